@@ -1,0 +1,1 @@
+"""Frozen, JSON-safe values that cross process boundaries."""

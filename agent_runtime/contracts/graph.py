@@ -1,0 +1,80 @@
+"""An exported forward pass as plain data."""
+
+from typing import Any
+
+from agent_runtime.contracts.base import Contract
+
+Size = int | str
+"""A number, or a polynomial in the graph's symbols such as `2*batch + 1`."""
+
+
+class Symbol(Contract):
+    """A dynamic leading dimension, and the range over which the graph holds."""
+
+    name: str
+    example: int
+    least: int
+    most: int | None = None
+
+
+class Value(Contract):
+    name: str
+    dtype: str
+    shape: tuple[Size, ...]
+
+
+class Input(Contract):
+    """A tensor that `forward` reads: an argument, a parameter, a buffer or a constant."""
+
+    value: Value
+    access: str
+    """The Python expression that yields it inside `forward`."""
+    strides: tuple[Size, ...] | None = None
+    """None when contiguous."""
+    is_argument: bool = False
+
+
+class Node(Contract):
+    """One ATen call. `args` follows the operator's schema, with defaults filled in.
+
+    Anything JSON cannot say is a one-key object: `{"tensor": name}`, `{"size": polynomial}`,
+    `{"float": "-inf"}`, `{"torch": "float32"}` or `{"device": "cpu"}`.
+    """
+
+    op: str
+    args: dict[str, Any]
+    keywords: tuple[str, ...] = ()
+    """The arguments that can only be passed by name."""
+    results: tuple[Value | None, ...]
+    returns_many: bool = False
+    line: int | None = None
+
+
+class Graph(Contract):
+    device: str
+    symbols: tuple[Symbol, ...]
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    returns: str
+    """What `forward` returns, as a Python expression with `{0}`, `{1}`, ... for the outputs."""
+    updates: dict[str, str] = {}
+    """Inputs that the reference changes in place, and the value each ends with."""
+    parameters: tuple[str, ...] | None
+    """The names of `forward`'s parameters, or None if it must take `*args`."""
+    assumptions: tuple[str, ...] = ()
+    """Python conditions on all that the export took as constant: scalar arguments, modes, settings."""
+    init_args: str | None = None
+    """`repr` of the constructor's arguments, bound by name."""
+
+    def other_batches(self) -> tuple[dict[int, int], ...]:
+        """Leading sizes, by tensor argument, that test the claim to serve any batch: the least, and an odd one."""
+        shapes = [given.value.shape for given in self.inputs if given.is_argument]
+        own = {s.name: s.example for s in self.symbols}
+        least = {s.name: s.least for s in self.symbols}
+        odd = {s.name: min((s.example + 1) | 1, s.most or 2**62) for s in self.symbols}
+        return tuple(
+            {k: sizes[shape[0]] for k, shape in enumerate(shapes) if shape and isinstance(shape[0], str)}
+            for sizes in (least, odd)
+            if sizes != own
+        )

@@ -1,0 +1,35 @@
+"""The runner's jobs, which agents call as tools."""
+
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.graph import Graph
+from agent_runtime.contracts.problem import Prepared
+from agent_runtime.contracts.schedule import Partition, Schedule
+
+
+class TuneJob(Contract):
+    prepared: Prepared
+    graph: Graph
+    schedules: tuple[Schedule, ...]
+
+
+class Trial(Contract):
+    schedule: Schedule
+    time_ms: float | None = None
+    failure: str | None = None
+
+
+class Candidate(Contract):
+    source: str
+    schedule: Schedule
+    partition: Partition
+    trials: tuple[Trial, ...] = ()
+
+
+class VerifyJob(Contract):
+    prepared: Prepared
+    source: str
+    filename: str = "kernel.py"
+    timing: bool = True
+    seed: int
+    other_batches: tuple[dict[int, int], ...] = ()
+    """Further shapes that the kernel claims: each maps a tensor input's position to its leading size."""

@@ -1,0 +1,61 @@
+"""How a graph is cut into loop nests and how those are walked. Nothing here names a DSL or a device."""
+
+from typing import Literal
+
+from agent_runtime.contracts.base import Contract
+
+
+class Splitting(Contract):
+    """When a long reduction becomes two: partial results per chunk, then their combination."""
+
+    chunk: int = 16384
+    min_rows: int = 4
+    """With fewer independent rows than this, a reduction longer than a chunk is split to fill the device."""
+    max_length: int = 262144
+    """A longer reduction is always split, which also keeps float32 sums accurate."""
+    strided_chunk: int = 512
+    """The chunk when neighbouring outputs, not neighbouring terms, are adjacent in memory."""
+
+
+class Schedule(Contract):
+    splitting: Splitting = Splitting()
+    tile: int = 1024
+    """Elements that one task handles at a time."""
+    width: int = 2
+    """Independent work within a task: vectors in flight on a CPU, warps on a GPU."""
+    resident: int = 16384
+    """The longest row whose values are kept between passes instead of being computed again."""
+    streaming: bool = False
+    """Write outputs past the cache."""
+
+    def __str__(self) -> str:
+        return f"tile {self.tile}, width {self.width}" + (", streaming stores" if self.streaming else "")
+
+
+class Region(Contract):
+    """What the planner and the designer know of one fused loop nest."""
+
+    kind: Literal["pointwise", "rows", "columns", "scan"]
+    rows: int
+    length: int
+    """Elements in the longest pass over one row; 1 for a pointwise nest."""
+    bytes_read: int
+    bytes_written: int
+
+
+class Delegated(Contract):
+    """An operator that PyTorch still runs."""
+
+    op: str
+    line: int | None = None
+    library: bool
+    """GEMM and convolution go to the vendor's library by design; any other operator makes a kernel partial."""
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return self.op + (f" (line {self.line})" if self.line else "")
+
+
+class Partition(Contract):
+    regions: tuple[Region, ...]
+    delegated: tuple[Delegated, ...]

@@ -1,0 +1,29 @@
+"""Failures that end a job. Each is written for the user; a wrong kernel is a `Verdict`, not an error."""
+
+from typing import ClassVar
+
+
+class FusewrightError(Exception):
+    """The base of every error that Fusewright raises on purpose."""
+
+    exit_code: ClassVar[int] = 1
+
+
+class NoKernelError(FusewrightError):
+    """Every attempt failed, or the operator is beyond the generator."""
+
+
+class InputError(FusewrightError):
+    """A file or an option is wrong, and the user can mend it."""
+
+    exit_code = 2
+
+
+class UndecidedError(FusewrightError):
+    """The question cannot be answered on this machine or for this problem."""
+
+    exit_code = 3
+
+
+BY_NAME: dict[str, type[FusewrightError]] = {e.__name__: e for e in (NoKernelError, InputError, UndecidedError)}
+"""For errors that cross a process boundary."""

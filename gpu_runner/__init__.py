@@ -1,0 +1,1 @@
+"""Everything that builds, runs and judges kernels. Private: the public surface is `fusewright`."""

@@ -1,0 +1,103 @@
+"""The child that looks a problem over: does it fit, does it run, is it deterministic, and what is its graph."""
+
+import contextlib
+import platform
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.errors import InputError, UndecidedError
+from agent_runtime.units import show_bytes
+from gpu_runner.child import sizing
+from gpu_runner.child.loading import Loaded, load_problem, located, tensors_in
+from gpu_runner.export.capture import capture
+from gpu_runner.source import on_cpu
+from gpu_runner.wire import dtype_name
+
+RUNTIME_BYTES = 400_000_000
+"""Roughly what a process takes once it has imported torch."""
+
+
+class Inspector:
+    loaded: Loaded
+
+    def __init__(self, device: str, folder: str) -> None:
+        self.folder = folder
+
+    def devices(self) -> list[str]:
+        """Best first."""
+        return ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+
+    def machine(self, device: str) -> dict[str, Any]:
+        toolchain = {"python": platform.python_version(), "torch": str(torch.__version__)}
+        if device == "cuda":
+            name, target = torch.cuda.get_device_name(), "sm_{}{}".format(*torch.cuda.get_device_capability())
+            toolchain["cuda"] = str(torch.version.cuda)
+        else:
+            wide = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
+            name, target = _processor(), wide or ("neon" if platform.machine() in ("aarch64", "arm64") else "generic")
+        return {"device": device, "name": name, "target": target, "threads": torch.get_num_threads(), "toolchain": toolchain}
+
+    def shrink(self, given: str) -> tuple[str, dict[str, str]]:
+        problem = Problem.model_validate_json(given)
+        assert problem.fit_bytes
+        return sizing.shrink(problem, problem.fit_bytes, self.folder)
+
+    def check_size(self, given: str, device: str, memory_bytes: int) -> None:
+        problem = Problem.model_validate_json(given)
+        source = on_cpu(problem.source, problem.filename)
+        footprint = sizing.measure(problem.model_copy(update={"source": source}), self.folder)
+        free = torch.cuda.mem_get_info()[0] if device == "cuda" else memory_bytes - RUNTIME_BYTES
+        if footprint.needed_bytes > free:
+            raise UndecidedError(
+                f"{problem.filename} is too large for this machine: its tensors take {show_bytes(footprint.size_bytes)}, "
+                f"checking them needs about {show_bytes(footprint.needed_bytes)}, and {show_bytes(max(free, 0))} is free. "
+                "Shrink it with --fit 64MB or --set NAME=VALUE."
+            )
+
+    def run_once(self, given: str, device: str) -> list[str]:
+        """Returns the inputs' shapes."""
+        self.loaded = load_problem(Problem.model_validate_json(given), device, self.folder)
+        model, inputs = self.loaded.model(), self.loaded.inputs(0)
+        with _RefuseRandomness(device, self.loaded.problem):
+            result = model(*inputs)
+        if not tensors_in(result):
+            raise InputError(f"{self.loaded.problem.filename}: forward returns no tensor")
+        return [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in tensors_in(inputs)]
+
+    def export(self) -> str:
+        loaded = self.loaded
+        return capture(loaded.model(), loaded.inputs(0), loaded.device, loaded.init_args(), vars(loaded.module)).model_dump_json()
+
+
+class _RefuseRandomness(TorchDispatchMode):
+    def __init__(self, device: str, problem: Problem) -> None:
+        super().__init__()
+        self.state = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
+        self.advice = "call module.eval() first" if problem.live else "pass --eval"
+        if problem.eval:
+            self.advice = "tie it to the mode, as in F.dropout(x, p, self.training)"
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Attention is tagged as random even without dropout, so the tag only says where to look.
+        before = self.state() if torch.Tag.nondeterministic_seeded in func.tags else None
+        result = func(*args, **(kwargs or {}))
+        if before is not None and not torch.equal(before, self.state()):
+            message = (
+                f"cannot be decided: forward draws random numbers ({func}), so it has no one right answer. "
+                f"If that is dropout, {self.advice}."
+            )
+            raise UndecidedError(located(message, traceback.extract_stack()))
+        return result
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

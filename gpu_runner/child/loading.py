@@ -1,0 +1,129 @@
+"""Runs a user's file as a module, and explains its failures in terms of the user's lines."""
+
+import inspect
+import itertools
+import sys
+import traceback
+import types
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.errors import InputError
+from gpu_runner.source import quoted_line, without_encoding_line
+
+BUILD_SEED = 0
+"""Used on both sides for import and construction, so that state outside `state_dict` is drawn alike."""
+_serials = itertools.count()
+_shown: dict[str, tuple[str, str]] = {}
+"""For each loaded file, the name that the user knows it by and its text."""
+
+
+def run_module(source: str, filename: str, folder: str) -> types.ModuleType:
+    # A real file, because Triton and torch.compile read functions' source.
+    name = f"user_module_{next(_serials)}"
+    path = Path(folder, "user-code", f"{name}.py")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(without_encoding_line(source), encoding="utf-8")
+    _shown[str(path)] = filename, source
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = str(path)
+    sys.argv = [filename]
+    torch.manual_seed(BUILD_SEED)
+    exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def is_user_file(path: str) -> bool:
+    return path in _shown
+
+
+def located(message: str, frames: list[traceback.FrameSummary]) -> str:
+    """The message, with the innermost of the user's lines among `frames`."""
+    for frame in reversed(frames):
+        if frame.filename in _shown:
+            filename, source = _shown[frame.filename]
+            return f"{filename}, line {frame.lineno}: {message}{quoted_line(source, frame.lineno)}"
+    return message
+
+
+def describe(error: BaseException) -> str:
+    lines = [line for line in str(error).strip().splitlines() if line.strip()]
+    errors = [line for line in lines[1:] if "error" in line.lower()]
+    text = " ".join(lines[:1] + (errors[:1] if lines and lines[0].endswith(":") else []))[:600]
+    return located(f"{type(error).__name__}: {text}".rstrip(": "), traceback.extract_tb(error.__traceback__))
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def construct(factory: Any, args: list[Any], device: str, in_eval: bool) -> Any:
+    torch.manual_seed(BUILD_SEED)
+    with torch.device(device):
+        model = factory(*args)
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{type(model).__name__} is not a torch.nn.Module")
+    if device != "cpu":
+        model.to(device)
+    return model.eval() if in_eval else model
+
+
+@dataclass
+class Loaded:
+    """A problem, ready to build models and draw inputs."""
+
+    problem: Problem
+    module: types.ModuleType
+    device: str
+
+    def init_args(self) -> list[Any]:
+        torch.manual_seed(BUILD_SEED)
+        with torch.device(self.device):
+            given = getattr(self.module, "get_init_inputs", list)()
+        return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+    def model(self) -> Any:
+        return construct(self.module.Model, self.init_args(), self.device, self.problem.eval)
+
+    def inputs(self, seed: int) -> list[Any]:
+        torch.manual_seed(seed)
+        with torch.device(self.device):
+            given = self.module.get_inputs()
+        if not isinstance(given, list | tuple | torch.Tensor):
+            line = self.module.get_inputs.__code__.co_firstlineno
+            raise InputError(
+                f"{self.problem.filename}, line {line}: get_inputs() must return a list of forward's arguments, "
+                f"not {type(given).__name__}"
+            )
+        arguments = [given] if isinstance(given, torch.Tensor) else list(given)
+        return list(tree_map_only(torch.Tensor, lambda t: t.detach().to(self.device), arguments))
+
+
+def load_problem(problem: Problem, device: str, folder: str) -> Loaded:
+    if problem.live:
+        return Loaded(problem, _live_module(problem.live.path), device)
+    with torch.device(device):
+        module = run_module(problem.source, problem.filename, folder)
+    if not hasattr(module, "Model"):
+        classes = [name for name, c in vars(module).items() if inspect.isclass(c) and c.__module__ == module.__name__]
+        found = f" (it defines {', '.join(classes)})" if classes else ""
+        raise InputError(f"{problem.filename} has no class `Model`{found}; a problem needs `Model` and `get_inputs()`")
+    if not callable(getattr(module, "get_inputs", None)):
+        raise InputError(f"{problem.filename} has no `get_inputs()`, which must return a list of forward's arguments")
+    return Loaded(problem, module, device)
+
+
+def _live_module(path: str) -> types.ModuleType:
+    """The caller of the Python API wrote this file, and is trusted."""
+    with open(path, "rb") as file:
+        search_path, model, inputs = cloudpickle.load(file)
+    sys.path += [entry for entry in search_path if entry not in sys.path]
+    module = types.ModuleType("live")
+    vars(module).update(Model=lambda: cloudpickle.loads(model), get_inputs=lambda: cloudpickle.loads(inputs))
+    return module

@@ -1,0 +1,89 @@
+"""The warm parent of every child. It must never run a parallel operator or touch CUDA: neither survives a fork."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import resource
+import signal
+import socket
+import warnings
+from typing import Any, NoReturn
+
+import torch
+import torch._dynamo  # Seconds of importing that every child then skips.
+
+from agent_runtime.errors import FusewrightError
+from gpu_runner.child.candidate import Candidate
+from gpu_runner.child.inspector import Inspector
+from gpu_runner.child.loading import describe
+from gpu_runner.child.reference import Reference
+from gpu_runner.wire import Wire
+
+ROLES = {"inspector": Inspector, "reference": Reference, "candidate": Candidate}
+
+
+def main(control_fd: int) -> NoReturn:
+    control = socket.socket(fileno=control_fd)
+    children: set[int] = set()
+    try:
+        while True:
+            message, fds, _, _ = socket.recv_fds(control, 65536, 1)
+            if not message:
+                break
+            request = json.loads(message)
+            if "end" in request:
+                children.discard(request["end"])
+                reply = _end(request["end"])
+            else:
+                if (reply := os.fork()) == 0:
+                    control.close()
+                    _become_child(socket.socket(fileno=fds[0]), request)
+                os.close(fds[0])
+                # Done on both sides of the fork, so that the group exists before anyone signals it.
+                with contextlib.suppress(OSError):
+                    os.setpgid(reply, reply)
+                children.add(reply)
+            control.sendall(f"{reply}\n".encode())
+    finally:
+        for pid in children:
+            _end(pid)
+        os._exit(0)
+
+
+def _end(pid: int) -> int:
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(OSError):
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _become_child(link: socket.socket, request: dict[str, Any]) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        link.set_inheritable(False)
+        link.setblocking(True)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # What a child prints is never evidence.
+        silence = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(silence, 1)
+        os.dup2(silence, 2)
+        warnings.simplefilter("ignore")
+        with open(os.path.join(request["folder"], "stack"), "w") as stack:
+            faulthandler.register(signal.SIGUSR1, stack)
+            role = ROLES[request["role"]](request["device"], request["folder"])
+            _serve(Wire(link, request["device"], request["memory_bytes"]), role)
+    finally:
+        os._exit(1)
+
+
+def _serve(wire: Wire, role: object) -> None:
+    while True:
+        method, *args = wire.receive()
+        try:
+            with torch.no_grad():
+                wire.send(["ok", getattr(role, method)(*args)])
+        except FusewrightError as error:
+            wire.send([type(error).__name__, str(error)])
+        except BaseException as error:  # noqa: BLE001  sys.exit() in the user's code is reported like any failure.
+            wire.send(["raised", describe(error)])

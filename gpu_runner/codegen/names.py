@@ -1,0 +1,47 @@
+"""Identifiers that are safe in Python, C++ and Triton at once."""
+
+import builtins
+import keyword
+import re
+from collections.abc import Iterable
+
+_CPP = """alignas alignof asm auto bitand bitor case catch char compl concept const consteval constexpr constinit
+decltype default delete do double enum explicit export extern false friend goto inline long mutable namespace new
+noexcept nullptr operator private protected public register requires short signed sizeof static struct switch
+template this throw true typedef typeid typename typeof union unsigned using virtual void volatile xor errno linux
+unix stdin stdout stderr major minor"""
+_OURS = """self args kwargs torch triton tl libdevice covered lanes lane u tile end threads load load_if load_one store
+stream drain gather splat select convert iota vec vf vi vl bf16 f16 flag non_negative at_least at_most maximum minimum
+confine failed each for_lanes carry inf std int32_t int64_t program start"""
+_RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_CPP.split(), *_OURS.split()])
+# Loop variables, temporaries and accumulators, and the v-prefixed vector functions.
+_GENERATED = re.compile(
+    r"([ijt]|sum|prod|max|min|peak|nest|row|col)\d*(_run|_ok|_[ij]\d*)?|.*_v\d+"
+    r"|v(exp(m1)?|log(1p)?|tanh|erf|abs|r?sqrt|sin|cos|pow|floor|ceil|trunc)"
+)
+
+
+class Names:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+
+    @staticmethod
+    def is_free(name: str) -> bool:
+        plain = re.fullmatch(r"[a-z][a-z0-9_]*", name)
+        return bool(plain) and name not in _RESERVED and not _GENERATED.fullmatch(name)
+
+    @staticmethod
+    def is_safe_in_python(name: str) -> bool:
+        """Whether `forward` can have a parameter of this name without hiding something that its body uses."""
+        used = r"_.*|self|torch|covered|batch\d*|super|len|type|list|tuple|dict|int|float|isinstance|getattr|globals"
+        return not re.fullmatch(used, name)
+
+    def new(self, hint: str) -> str:
+        stem = re.sub(r"[^a-z0-9]+", "_", hint.lower()).strip("_")
+        stem = stem if self.is_free(stem) else f"{stem if stem[:1].isalpha() else 'x' + stem}_of"
+        name, count = stem, 1
+        while name in self._taken:
+            count += 1
+            name = f"{stem}_{count}"
+        self._taken.add(name)
+        return name

@@ -1,0 +1,173 @@
+"""Views, slices, concatenation, padding and gathers: operators that only move elements."""
+
+from collections.abc import Sequence
+
+from gpu_runner.codegen.expr import Expr, all_hold, cast, const, guarded, make, only_where, position, where
+from gpu_runner.codegen.index import ZERO, Index, Lookup, below, of
+from gpu_runner.codegen.lazy import Lazy, Point, Reader, put, reshape, view
+from gpu_runner.codegen.ops.call import Call, Table, require
+from gpu_runner.codegen.ops.elementwise import converted
+
+OPS = Table()
+
+
+@OPS.register("view", "squeeze", "unsqueeze", "clone", "alias", "detach", "lift_fresh_copy")
+def _reshape(call: Call) -> Lazy:
+    require(call["dtype"] is None, "reinterpreting bits")
+    return reshape(call.x, call.shape)
+
+
+@OPS.register("permute")
+def _permute(call: Call) -> Lazy:
+    order = [d % len(call.shape) for d in call["dims"]]
+    return view(call.x, call.shape, lambda at: [at[order.index(d)] for d in range(len(order))])
+
+
+@OPS.register("expand")
+def _expand(call: Call) -> Lazy:
+    return view(call.x, call.shape, lambda at: at[len(at) - len(call.x.shape) :])
+
+
+@OPS.register("repeat")
+def _repeat(call: Call) -> Lazy:
+    shape = call.x.shape
+    return view(call.x, call.shape, lambda at: [i % n for i, n in zip(at[len(at) - len(shape) :], shape, strict=True)])
+
+
+@OPS.register("flip")
+def _flip(call: Call) -> Lazy:
+    dims = {d % max(len(call.shape), 1) for d in call["dims"]}
+    return view(call.x, call.shape, lambda at: [call.shape[d] - 1 - i if d in dims else i for d, i in enumerate(at)])
+
+
+def _start(given: Index | int | None, extent: Index) -> Index:
+    """A Python-style position counted from the front. The graph's symbol ranges keep dynamic ones in bounds."""
+    start = of(given or 0)
+    start = start + extent if start.example < 0 else start
+    return ZERO if start.example < 0 else start
+
+
+def _narrow(x: Lazy, dim: int, start: Index, length: Index, step: int = 1) -> Lazy:
+    return view(x, put(x.shape, dim, length), lambda at: put(at, dim, start + at[dim] * step))
+
+
+@OPS.register("slice")
+def _slice(call: Call) -> Lazy:
+    dim = call.dim()
+    return _narrow(call.x, dim, _start(call["start"], call.x.shape[dim]), call.shape[dim], call["step"])
+
+
+@OPS.register("select")
+def _select(call: Call) -> Lazy:
+    return _narrow(call.x, call.dim(), _start(call["index"], call.x.shape[call.dim()]), of(1))
+
+
+@OPS.register("split_with_sizes")
+def _split(call: Call) -> list[Lazy]:
+    sizes = [of(size) for size in call["split_sizes"]]
+    return [_narrow(call.x, call.dim(), sum(sizes[:k], ZERO), size) for k, size in enumerate(sizes)]
+
+
+@OPS.register("unfold")
+def _unfold(call: Call) -> Lazy:
+    require(call.x.shape, "unfolding a scalar")
+    dim = call.dim("dimension")
+    return view(call.x, call.shape, lambda at: put(at[:-1], dim, at[dim] * call["step"] + at[-1]))
+
+
+@OPS.register("cat")
+def _cat(call: Call) -> Lazy:
+    parts, dim = [converted(t, call.dtype) for t in call["tensors"]], call["dim"] % len(call.shape)
+
+    def formula(read: Reader, at: Point) -> Expr:
+        result, start = None, ZERO
+        for part in parts:
+            inner = at[dim] - start
+            inside = [inner, part.shape[dim] - 1 - inner]
+            start += part.shape[dim]
+            if all_hold(inside).attr is not False:
+                value = only_where(inside, read(part, put(at, dim, inner)))
+                result = value if result is None else where(all_hold([inner]), value, result)
+        return const(0, parts[0].kind) if result is None else result
+
+    return Lazy(call.shape, call.dtype, formula, is_view=True)
+
+
+def padded(x: Lazy, read: Reader, at: Sequence[Index], fill: float) -> Expr:
+    """An element of `x`, or `fill` outside it."""
+    inside = [side for i, n in zip(at, x.shape, strict=True) for side in (i, n - 1 - i)]
+    return guarded(inside, lambda: read(x, at), const(fill, x.kind))
+
+
+@OPS.register("constant_pad_nd")
+def _pad(call: Call) -> Lazy:
+    before = [0] * (len(call.shape) - len(call["pad"]) // 2) + call["pad"][-2::-2]
+
+    def formula(read: Reader, at: Point) -> Expr:
+        return padded(call.x, read, [i - k for i, k in zip(at, before, strict=True)], call["value"])
+
+    return Lazy(call.shape, call.dtype, formula, is_view=True)
+
+
+@OPS.register("slice_scatter")
+def _slice_scatter(call: Call) -> Lazy:
+    require(call["step"] == 1, "assignment to a stepped slice")
+    dim, source = call.dim(), converted(call["src"], call.dtype)
+    start = _start(call["start"], call.shape[dim])
+
+    def formula(read: Reader, at: Point) -> Expr:
+        inner = at[dim] - start
+        inside = [inner, source.shape[dim] - 1 - inner]
+        return guarded(inside, lambda: read(source, put(at, dim, inner)), read(call.x, at))
+
+    return Lazy(call.shape, call.dtype, formula)
+
+
+def _lookup(value: Expr, extent: Index, wrap: bool = False) -> Index:
+    if value.op == "position" and below(value.indices[0], extent):
+        return value.indices[0]
+    value = cast(value, "i64")
+    if wrap:
+        value = where(value < 0, value + position(extent), value)
+    return of(Lookup(make("confine", "i64", (value,), (extent,)), extent))
+
+
+@OPS.register("gather")
+def _gather(call: Call) -> Lazy:
+    x, dim = call.x, call.dim()
+    require(len(x.shape) == len(call.shape) > 0, "gathering with scalars")
+    return Lazy(call.shape, x.dtype, lambda read, at: read(x, put(at, dim, _lookup(read(call["index"], at), x.shape[dim]))))
+
+
+@OPS.register("index_select")
+def _index_select(call: Call) -> Lazy:
+    x, dim = call.x, call.dim()
+    require(x.shape, "selecting from a scalar")
+    chosen = reshape(call["index"], [call.shape[dim]])
+    return Lazy(call.shape, x.dtype, lambda read, at: read(x, put(at, dim, _lookup(read(chosen, [at[dim]]), x.shape[dim]))))
+
+
+@OPS.register("embedding")
+def _embedding(call: Call) -> Lazy:
+    table, rows = call.x, call["indices"]
+    return Lazy(call.shape, table.dtype, lambda read, at: read(table, [_lookup(read(rows, at[:-1]), table.shape[0]), at[-1]]))
+
+
+@OPS.register("index")
+def _index(call: Call) -> Lazy:
+    x = call.x
+    chosen = {d: t for d, t in enumerate(call["indices"]) if t is not None}
+    require(all(t.kind != "bool" for t in chosen.values()), "indexing with a mask")
+    rank = len(call.shape) - len(x.shape) + len(chosen)
+    # As in NumPy: adjacent index tensors keep their place in the result, scattered ones move to the front.
+    first = min(chosen) if max(chosen) - min(chosen) + 1 == len(chosen) else 0
+
+    def formula(read: Reader, at: Point) -> Expr:
+        shared, rest = at[first : first + rank], iter(at[:first] + at[first + rank :])
+        point = [
+            _lookup(read.broadcast(chosen[d], shared), n, wrap=True) if d in chosen else next(rest)
+            for d, n in enumerate(x.shape)
+        ]
+        return read(x, point)
+
+    return Lazy(call.shape, x.dtype, formula)

@@ -1,0 +1,216 @@
+"""Reductions of lazy tensors, split into chunks where one loop would be too long or too serial.
+
+Statistics that take two passes (variance, softmax, argmax) take both over each chunk and then combine the
+chunks exactly, so a split reduction still reads memory once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce as fold
+
+from agent_runtime.contracts.schedule import Splitting
+from gpu_runner.codegen.expr import Expr, all_hold, apply, cast, identity, make, only_where, position, where
+from gpu_runner.codegen.index import ONE, Index, ceil_div, of, product
+from gpu_runner.codegen.lazy import Lazy, Point, Reader, contiguous, new_point, offset, pointwise, put, reshape, unflatten
+
+UNROLLED = 4
+COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "peak": "max"}
+WIDE = {"f32": "float32", "i32": "int32", "i64": "int64"}
+Dims = Sequence[int]
+
+
+def whole(op: str, x: Lazy, dims: Dims) -> Lazy:
+    """One unsplit reduction. Reduced dimensions stay, with size 1."""
+    extents = [x.shape[d] for d in dims]
+    length = product(extents).constant
+
+    def formula(read: Reader, at: Point) -> Expr:
+        def term(inner: Point) -> Expr:
+            moved = dict(zip(dims, inner, strict=True))
+            return read(x, [moved.get(d, i) for d, i in enumerate(at)])
+
+        if length is not None and length <= UNROLLED:
+            terms = [term(unflatten(of(k), extents)) for k in range(length)]
+            start = [identity(op, x.kind)] if op == "peak" else []
+            return fold(lambda a, b: apply(COMBINE[op], a, b), terms + start)
+        inner, over = new_point(extents)
+        return make("reduce", x.kind, (term(inner),), at, op, over, origin=(result, x))
+
+    result = Lazy(tuple(ONE if d in dims else n for d, n in enumerate(x.shape)), WIDE[x.kind], formula)
+    return result
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Dimension `dim` of `shape`, seen as two: which chunk, and the place within it."""
+
+    shape: tuple[Index, ...]
+    dims: Dims
+    dim: int
+    size: int
+
+    @property
+    def within(self) -> list[int]:
+        return [d + 1 for d in self.dims if d >= self.dim]
+
+    @property
+    def across(self) -> list[int]:
+        return [d for d in self.dims if d <= self.dim]
+
+    def of(self, x: Lazy) -> Lazy:
+        """`x` in chunks. Past its end the values are arbitrary, and `reduce` leaves them out."""
+
+        def formula(read: Reader, at: Point) -> Expr:
+            return only_where(self._inside(at), read(x, (*at[: self.dim], self._along(at), *at[self.dim + 2 :])))
+
+        pieces = ceil_div(self.shape[self.dim], self.size)
+        return Lazy(put(x.shape, self.dim, pieces, of(self.size)), x.dtype, formula, is_view=True)
+
+    def reduce(self, op: str, chunked: Lazy) -> Lazy:
+        def formula(read: Reader, at: Point) -> Expr:
+            return where(all_hold(self._inside(at)), read(chunked, at), identity(op, chunked.kind))
+
+        return whole(op, Lazy(chunked.shape, chunked.dtype, formula, is_view=True), self.within)
+
+    def counts(self, like: Lazy) -> Lazy:
+        """How many real elements each chunk has."""
+        rest = product(self.shape[d] for d in self.dims if d > self.dim)
+
+        def formula(_: Reader, at: Point) -> Expr:
+            left = self.shape[self.dim] - at[self.dim] * self.size
+            return where(all_hold([left - self.size]), position(rest * self.size, "f32"), position(rest * left, "f32"))
+
+        return Lazy(like.shape, "float32", formula, is_view=True)
+
+    def _inside(self, at: Point) -> list[Index]:
+        return [self.shape[self.dim] - 1 - self._along(at)]
+
+    def _along(self, at: Point) -> Index:
+        return at[self.dim] * self.size + at[self.dim + 1]
+
+
+class Reducer:
+    def __init__(self, splitting: Splitting) -> None:
+        self.splitting = splitting
+
+    def reduce(self, op: str, x: Lazy, dims: Dims) -> Lazy:
+        if not (chunks := self._chunks(x, dims)):
+            return whole(op, x, dims)
+        return self._result(self._combine(op, chunks.reduce(op, chunks.of(x)), chunks), x, dims)
+
+    def mean(self, x: Lazy, dims: Dims) -> Lazy:
+        return pointwise(lambda s: s / count(x, dims), self.reduce("sum", x, dims))
+
+    def moments(self, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
+        """The mean, and the sum of squared distances from it."""
+        if not (chunks := self._chunks(x, dims)):
+            mean = pointwise(lambda s: s / count(x, dims), whole("sum", x, dims))
+            return mean, whole("sum", pointwise(_squared_distance, x, mean), dims)
+        parts = chunks.of(x)
+        sums = chunks.reduce("sum", parts)
+        counts = chunks.counts(sums)
+        means = pointwise(Expr.__truediv__, sums, counts)
+        spreads = chunks.reduce("sum", pointwise(_squared_distance, parts, means))
+        mean = pointwise(lambda s: s / count(x, dims), self._combine("sum", sums, chunks))
+        moved = pointwise(lambda s, n, m, c: s + n * _squared_distance(m, c), spreads, counts, means, mean)
+        return self._result(mean, x, dims), self._result(self._combine("sum", moved, chunks), x, dims)
+
+    def exp_sum(self, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
+        """The peak, and the sum of `exp(x - peak)`."""
+        if not (chunks := self._chunks(x, dims)):
+            peak = whole("peak", x, dims)
+            return peak, whole("sum", pointwise(exp_below, x, peak), dims)
+        parts = chunks.of(x)
+        peaks = chunks.reduce("peak", parts)
+        sums = chunks.reduce("sum", pointwise(exp_below, parts, peaks))
+        peak = self._combine("peak", peaks, chunks)
+        moved = pointwise(lambda s, p, top: s * exp_below(p, top), sums, peaks, peak)
+        return self._result(peak, x, dims), self._result(self._combine("sum", moved, chunks), x, dims)
+
+    def arg_extreme(self, op: str, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
+        """The max or min, and the flat position of its first occurrence. NaN wins, as in PyTorch."""
+        extents = [x.shape[d] for d in dims]
+        length = product(extents).constant
+        dtype = "int32" if length is not None and length < 2**30 else "int64"
+        places: Lazy = Lazy(
+            x.shape,
+            dtype,
+            lambda _, at: position(offset([at[d] for d in dims], contiguous(extents)), places.kind),
+            is_view=True,
+        )
+
+        def matching(values: Lazy, best: Lazy, where_found: Lazy) -> Lazy:
+            def formula(value: Expr, top: Expr, place: Expr) -> Expr:
+                return where(apply("eq", value, top) | apply("ne", value, value), place, identity("min", place.kind))
+
+            return pointwise(formula, values, best, where_found, dtype=dtype)
+
+        if not (chunks := self._chunks(x, dims)):
+            best = whole(op, x, dims)
+            first = whole("min", matching(x, best, places), dims)
+        else:
+            parts = chunks.of(x)
+            bests = chunks.reduce(op, parts)
+            firsts = chunks.reduce("min", matching(parts, bests, chunks.of(places)))
+            best = self._combine(op, bests, chunks)
+            first = self._combine("min", matching(bests, best, firsts), chunks)
+        wide = pointwise(lambda p: cast(p, "i64"), self._result(first, x, dims), dtype="int64")
+        return self._result(best, x, dims), wide
+
+    def _combine(self, op: str, partials: Lazy, chunks: Chunks) -> Lazy:
+        # Little data is left by now, so only a great many chunks are worth a further launch.
+        many = product(partials.shape[d] for d in chunks.across).example > 4096
+        combined = (self.reduce if many else whole)(op, partials, chunks.across)
+        combined.combines_chunks = True
+        return combined
+
+    @staticmethod
+    def _result(combined: Lazy, x: Lazy, dims: Dims) -> Lazy:
+        return reshape(combined, [ONE if d in dims else n for d, n in enumerate(x.shape)])
+
+    def _chunks(self, x: Lazy, dims: Dims) -> Chunks | None:
+        rules = self.splitting
+        length = product(x.shape[d] for d in dims)
+        if length.constant is not None and length.constant <= UNROLLED:
+            return None
+        last = max(d for d, n in enumerate(x.shape) if n != ONE)
+        rows = x.example_size // length.example
+        if last in dims:
+            chunk = rules.chunk
+            worth = length.example > chunk and (rows < rules.min_rows or length.example > rules.max_length)
+        else:
+            chunk = rules.strided_chunk
+            # A dynamic length has no bound, and one running sum per column would lose accuracy.
+            worth = length.example > 2 * chunk or length.constant is None
+        if not worth:
+            return None
+        for dim in sorted((d for d in dims if x.shape[d] != ONE), reverse=True):
+            extent = x.shape[dim]
+            if extent.constant is None or extent.constant > chunk:
+                break
+            chunk //= extent.constant
+        return Chunks(x.shape, dims, dim, _even_chunk(extent.constant, chunk))
+
+
+def _even_chunk(extent: int | None, most: int) -> int:
+    """A chunk size that leaves no overhang if there is one near `most`."""
+    if extent is None:
+        return most
+    fewest = math.ceil(extent / most)
+    exact = (extent // n for n in range(fewest, 2 * fewest) if extent % n == 0)
+    return next((size for size in exact if size % 16 == 0 or most < 64), most)
+
+
+def count(x: Lazy, dims: Dims) -> Expr:
+    return position(product(x.shape[d] for d in dims), "f32")
+
+
+def exp_below(value: Expr, peak: Expr) -> Expr:
+    return apply("exp", value - peak)
+
+
+def _squared_distance(value: Expr, centre: Expr) -> Expr:
+    return (value - centre) * (value - centre)

@@ -1,0 +1,31 @@
+"""What a DSL provides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.codegen.nest import Nest
+
+
+@dataclass(frozen=True)
+class Rendered:
+    imports: tuple[str, ...]
+    """Import statements beyond torch."""
+    definitions: str
+    """Module-level Python that defines the kernels."""
+    launches: list[str]
+    """A Python expression for each nest. Buffers and symbols are in scope under their own names."""
+    reports_failure: bool
+    """Whether a launch that met an index out of range says so with a true value."""
+
+
+class Dsl(Protocol):
+    name: str
+    device: str
+    """The torch device type that its kernels run on."""
+
+    def toolchain(self) -> dict[str, str]:
+        """Names and versions. Raises `UndecidedError`, saying what to install, if something is missing."""
+
+    def render(self, nests: Sequence[Nest], schedule: Schedule) -> Rendered: ...

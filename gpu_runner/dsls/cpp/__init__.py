@@ -1,0 +1,76 @@
+"""C++ with portable vectors and OpenMP, compiled on first import and called through ctypes."""
+
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.errors import UndecidedError
+from gpu_runner.codegen.nest import Nest
+from gpu_runner.dsls.base import Rendered
+from gpu_runner.dsls.cpp.loops import CppNest
+from gpu_runner.settings import Settings
+
+_HERE = Path(__file__).parent
+_DEFINES = re.compile(r"^(?:template <.*?> )?(?:struct (\w+) \{|enum class (\w+)|.*?INLINE \w+ (\w+)\()", re.MULTILINE)
+_PROBE = "#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n"
+
+
+class Cpp:
+    name = "cpp"
+    device = "cpu"
+
+    def toolchain(self) -> dict[str, str]:
+        return {"c++": _compiler_version(Settings.from_environment().compiler)}
+
+    def render(self, nests: Sequence[Nest], schedule: Schedule) -> Rendered:
+        functions = [CppNest(nest, schedule).function(f"nest{k}") for k, nest in enumerate(nests)]
+        code = "\n\n".join(functions)
+        _, imports, _, builder = (_HERE / "build.py").read_text().split("\n\n", 3)
+        signatures, launches = [], []
+        for k, nest in enumerate(nests):
+            buffers = [f"{b.name}.data_ptr()" for b in (*nest.reads, *nest.writes)]
+            sizes = [*(s.name for s in nest.symbols), "torch.get_num_threads()"]
+            signatures.append(f"_lib.nest{k}.argtypes = [ctypes.c_void_p] * {len(buffers)} + [ctypes.c_int64] * {len(sizes)}")
+            launches.append(f"_lib.nest{k}({', '.join(buffers + sizes)})")
+        parts = [
+            f'_KERNELS = r"""\n{code}\n"""',
+            f'_SIMD = r"""\n{helpers_for(code)}\n"""\n',
+            builder.strip() + "\n",
+            "\n".join(["_lib = _build(_SIMD + _KERNELS)", *signatures]),
+        ]
+        return Rendered(tuple(imports.splitlines()), "\n\n".join(parts), launches, reports_failure=True)
+
+
+def helpers_for(code: str) -> str:
+    """The blocks of simd.h that `code` needs. A block uses only those before it."""
+    _, base, *blocks = (_HERE / "simd.h").read_text().strip().split("\n\n")
+    needed: list[str] = []
+    for block in reversed(blocks):
+        defined = {name for groups in _DEFINES.findall(block) for name in groups if name}
+        used = set(re.findall(r"\w+", re.sub(r"//.*", "", "\n".join([code, *needed]))))
+        if defined & used:
+            needed.insert(0, block)
+    return "\n\n".join([base, *needed])
+
+
+@cache
+def _compiler_version(compiler: str) -> str:
+    advice = "Install one (Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++) or point CXX at it."
+    command = shlex.split(compiler)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            flags = ["-std=c++17", "-fopenmp", "-shared", "-fPIC", "-x", "c++", "-", "-o", os.path.join(folder, "a.so")]
+            probe = subprocess.run([*command, *flags], input=_PROBE, capture_output=True, text=True, timeout=60)
+        version = subprocess.run([*command, "--version"], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        raise UndecidedError(f"no C++ compiler: `{compiler}` could not be run. {advice}") from None
+    if probe.returncode:
+        cause = next(iter(probe.stderr.strip().splitlines()), f"exit status {probe.returncode}")
+        raise UndecidedError(f"the C++ compiler `{compiler}` cannot build C++17 with OpenMP ({cause}). {advice}")
+    return version.stdout.partition("\n")[0]

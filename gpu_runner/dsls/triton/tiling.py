@@ -1,0 +1,67 @@
+"""The shape of the tile that one Triton program works on."""
+
+from dataclasses import dataclass
+
+from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.codegen.index import Index, Var
+from gpu_runner.codegen.nest import Nest, size
+
+ENOUGH_PROGRAMS = 256
+"""About two for each multiprocessor of a large GPU."""
+COALESCED_ROWS = 32
+"""Neighbouring float32 rows that fill a 128-byte memory transaction."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    outer: tuple[Var, ...]
+    rows: int
+    columns: dict[tuple[Var, ...], int]
+    """The block size for each set of inner variables."""
+    spread: Var | None
+    """A pointwise nest's last variable: its blocks go to different programs, not round a loop."""
+    warps: int
+
+    def is_resident(self, over: tuple[Var, ...]) -> bool:
+        """Whether one block holds the whole row, whose values then stay in registers between passes."""
+        length = size(over).constant
+        return length is not None and length <= self.columns[over]
+
+
+def tile(nest: Nest, schedule: Schedule) -> Tiling:
+    spread = nest.outer[-1] if nest.is_pointwise and nest.outer else None
+    outer = nest.outer[:-1] if spread else nest.outer
+    row_count = size(outer).example
+    columns: dict[tuple[Var, ...], int] = {}
+    least_rows = 1
+    if spread:
+        columns[spread,] = _snug(spread.extent, schedule.tile)
+    else:
+        if nest.column:
+            least_rows = min(COALESCED_ROWS if row_count >= COALESCED_ROWS * ENOUGH_PROGRAMS else 8, _power(row_count))
+        for over in (p.over for p in nest.passes if p.over):
+            length = size(over)
+            fits = length.constant and _power(length.constant) * least_rows <= schedule.resident
+            columns[over] = _power(length.example) if fits else _snug(length, max(schedule.tile // least_rows, 2))
+    widest = max(columns.values(), default=1)
+    rows = min(max(schedule.tile // widest, least_rows), _power(row_count))
+    blocks = -(-spread.extent.example // widest) if spread else 1
+    while rows > least_rows and row_count // rows * blocks < ENOUGH_PROGRAMS:
+        rows //= 2
+    warps = min(max(rows * widest // (32 * 4 * schedule.width), 1), 32 if rows * widest > 8192 else 16)
+    return Tiling(outer, rows, columns, spread, _power(warps))
+
+
+def _power(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def _snug(length: Index, most: int) -> int:
+    """The largest block up to `most` whose overhang wastes little."""
+    if length.constant is None:
+        return _power(min(max(length.example, 128), most))
+    block = _power(min(length.constant, most))
+    while block > 32 and -length.constant % block > length.constant / 6:
+        block //= 2
+    return block

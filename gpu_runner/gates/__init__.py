@@ -1,0 +1,1 @@
+"""Deterministic checks on a kernel. Each returns a result; none can be overruled."""

@@ -1,0 +1,76 @@
+"""Optimising a module that lives in the caller's process. Nothing here is sandboxed: it is the caller's own code."""
+
+import contextlib
+import sys
+import sysconfig
+import types
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from agent_runtime.contracts.problem import LiveModule, Problem
+from agent_runtime.errors import FusewrightError, InputError
+from gpu_runner.child.loading import describe, tensors_in
+from gpu_runner.dsls import DSLS
+from gpu_runner.export.capture import capture
+
+
+def problem_from(module: Any, example_inputs: Any, folder: Path) -> Problem:
+    """Export the module here, and leave a copy of it in `folder` for the gates' child processes."""
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    if not isinstance(example_inputs, torch.Tensor | list | tuple):
+        raise InputError("example_inputs must be a tensor, or a tuple of forward's positional arguments")
+    inputs = [example_inputs] if isinstance(example_inputs, torch.Tensor) else list(example_inputs)
+    devices = {t.device.type for t in [*tensors_in(inputs), *module.parameters(), *module.buffers()]}
+    dsl = next((d for d in DSLS.values() if {d.device} == devices), None)
+    if dsl is None:
+        raise InputError(f"the module and its inputs must all be on the CPU or on one GPU; they are on {sorted(devices)}")
+    try:
+        graph = capture(module, inputs, dsl.device)
+    except FusewrightError:
+        raise
+    except Exception as error:
+        raise InputError(f"the module fails on its example inputs: {describe(error)}") from error
+    path = folder / "module.pickle"
+    path.write_bytes(_pickled(module, inputs))
+    name = type(module).__name__
+    return Problem(source=_summary(module), filename=name, dsl=dsl.name, live=LiveModule(path=str(path), graph=graph))
+
+
+def _summary(module: torch.nn.Module) -> str:
+    return "".join(f"# {line}\n" for line in repr(module).splitlines())
+
+
+def _pickled(module: torch.nn.Module, inputs: Sequence[Any]) -> bytes:
+    """The caller's own classes go by value: importing their file again in a child would run the caller's script."""
+    installed = tuple(sysconfig.get_paths()[key] for key in ("stdlib", "purelib", "platlib"))
+    homes = {sys.modules.get(type(layer).__module__) for layer in module.modules()}
+    own = [m for m in homes if m and not str(getattr(m, "__file__", "")).startswith(installed) and m.__name__.split(".")[0] != "torch"]
+    with contextlib.ExitStack() as registered:
+        for home in own:
+            if home.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(home)
+                registered.callback(cloudpickle.unregister_pickle_by_value, home)
+        try:
+            return bytes(cloudpickle.dumps((sys.path, cloudpickle.dumps(module), cloudpickle.dumps(list(inputs)))))
+        except Exception as error:
+            raise InputError(f"the gates need a copy of the module, and it cannot be pickled: {error}") from error
+
+
+def adopt(mixin: type, module: torch.nn.Module) -> torch.nn.Module:
+    """A twin of `module` with the kernel's forward. Parameters, buffers and layers are the very same objects."""
+    kind = type(type(module).__name__, (mixin, type(module)), {})
+    twin: torch.nn.Module = object.__new__(kind)
+    vars(twin).update(vars(module))
+    return twin
+
+
+def drop_in(kernel_path: Path, module: torch.nn.Module) -> torch.nn.Module:
+    loaded = types.ModuleType("fusewright_kernel")
+    loaded.__file__ = str(kernel_path)
+    exec(compile(kernel_path.read_text(encoding="utf-8"), kernel_path, "exec", dont_inherit=True), vars(loaded))
+    return adopt(loaded.ModelNew, module)

@@ -1,0 +1,100 @@
+"""The runner's jobs. It supervises; problems and kernels are loaded only in its children."""
+
+from collections.abc import Callable
+from types import TracebackType
+
+from agent_runtime.contracts.graph import Graph
+from agent_runtime.contracts.jobs import Candidate, TuneJob, VerifyJob
+from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
+from agent_runtime.contracts.schedule import Splitting
+from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.errors import InputError, NoKernelError, UndecidedError
+from gpu_runner.cascade import judge
+from gpu_runner.codegen.fuse import fuse
+from gpu_runner.dsls import DSLS
+from gpu_runner.gates.base import ask_reference
+from gpu_runner.sandbox import Child, ChildError, Sandbox
+from gpu_runner.settings import Settings
+from gpu_runner.source import on_cpu, with_overrides
+from gpu_runner.tuning import tune
+
+ANALYSIS_LIMIT_S = 180
+
+
+class Runner:
+    def __init__(self, progress: Callable[[str], None] = lambda _: None) -> None:
+        self.progress = progress
+        self.sandbox = Sandbox(Settings.from_environment())
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.sandbox.close()
+
+    def machine(self, dsl: str) -> Machine:
+        """Raises `UndecidedError` if this machine cannot run the DSL."""
+        with self.sandbox.child("inspector", "cpu", ANALYSIS_LIMIT_S) as child:
+            return _machine(child, dsl)[1]
+
+    def prepare(self, problem: Problem) -> Prepared:
+        """Apply the options, and make sure that the problem fits, runs and has one right answer."""
+        with self.sandbox.child("inspector", "cpu", problem.timeout_s) as child:
+            return self._prepare(child, problem)
+
+    def inspect(self, problem: Problem) -> Inspection:
+        """Prepare the problem, export it, and partition its graph."""
+        with self.sandbox.child("inspector", "cpu", problem.timeout_s) as child:
+            prepared = self._prepare(child, problem)
+            self.progress("exporting the graph")
+            try:
+                live = problem.live
+                graph = live.graph if live else Graph.model_validate_json(child.call("export", at_least_s=ANALYSIS_LIMIT_S))
+            except ChildError as error:
+                raise NoKernelError(f"the graph could not be exported: {error}") from None
+        return Inspection(prepared=prepared, graph=graph, partition=fuse(graph, Splitting()).partition())
+
+    def tune(self, job: TuneJob) -> Candidate:
+        """Render the schedules, and return the one that is measured fastest."""
+        return tune(self.sandbox, job, self.progress)
+
+    def verify(self, job: VerifyJob) -> Verdict:
+        """Put a kernel through the gates."""
+        return judge(self.sandbox, job, self.progress)
+
+    def _prepare(self, child: Child, problem: Problem) -> Prepared:
+        self.progress("loading the problem")
+        source = with_overrides(problem.source, problem.filename, problem.overrides)
+        dsl, machine = _machine(child, problem.dsl)
+        if problem.target not in (None, machine.device, machine.target):
+            raise UndecidedError(
+                f"cannot be decided: {dsl} kernels are measured on the hardware present, which is {machine.target}, "
+                f"not {problem.target}"
+            )
+        notes, sizes = [], dict(problem.overrides)
+        if machine.device == "cpu" and (moved := on_cpu(source, problem.filename)) != source:
+            source = moved
+            notes.append("the problem asks for CUDA, and was run on the CPU")
+        problem = problem.model_copy(update={"source": source, "dsl": dsl})
+        if problem.fit_bytes:
+            source, shrunk = ask_reference(child, "shrink", problem.model_dump_json(), at_least_s=ANALYSIS_LIMIT_S)
+            problem, sizes = problem.model_copy(update={"source": source}), sizes | shrunk
+        problem = problem.model_copy(update={"overrides": {}, "fit_bytes": None})
+        if not problem.live:
+            ask_reference(child, "check_size", problem.model_dump_json(), machine.device, self.sandbox.settings.memory_bytes)
+        shapes = ask_reference(child, "run_once", problem.model_dump_json(), machine.device)
+        return Prepared(problem=problem, machine=machine, sizes=sizes, input_shapes=shapes, notes=tuple(notes))
+
+
+def _machine(child: Child, wanted: str | None) -> tuple[str, Machine]:
+    if wanted is not None and wanted not in DSLS:
+        raise InputError(f"unknown DSL {wanted!r}; choose from {', '.join(DSLS)}")
+    try:
+        devices = child.call("devices", at_least_s=ANALYSIS_LIMIT_S)
+        dsl = DSLS[wanted] if wanted else next(d for d in DSLS.values() if d.device == devices[0])
+        if dsl.device not in devices:
+            raise UndecidedError(f"cannot be decided: {dsl.name} kernels need a {dsl.device} device, and torch finds none")
+        facts = child.call("machine", dsl.device, at_least_s=ANALYSIS_LIMIT_S)
+    except ChildError as error:
+        raise UndecidedError(f"the device could not be opened: {error}") from None
+    return dsl.name, Machine(**{**facts, "toolchain": facts["toolchain"] | dsl.toolchain()})

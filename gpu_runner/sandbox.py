@@ -1,0 +1,169 @@
+"""Child processes with limits on time and memory, forked from a parent that has already imported torch."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from agent_runtime.errors import BY_NAME, UndecidedError
+from agent_runtime.units import show_bytes
+from gpu_runner.settings import Settings, child_environment
+from gpu_runner.wire import ProtocolError, Wire
+
+ISOLATION = "separate processes with time and memory limits; files and network are not confined"
+_POLL_S = 0.1
+_START = "import sys; sys.path.append(sys.argv[1]); from gpu_runner.child.zygote import main; main(int(sys.argv[2]))"
+
+
+class ChildError(Exception):
+    """The code in a child raised, crashed, hung or ran out of memory. The text says which, and where."""
+
+
+class Sandbox:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._scratch = tempfile.TemporaryDirectory(prefix="fusewright-", ignore_cleanup_errors=True)
+        self._log = Path(self._scratch.name, "zygote.log")
+        self._control, theirs = socket.socketpair()
+        self._replies = self._control.makefile()
+        with theirs, self._log.open("wb") as log:
+            self._zygote = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, str(Path(__file__).parent.parent), str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=child_environment(),
+                start_new_session=True,  # Ctrl-C is the supervisor's to handle.
+            )
+
+    def close(self) -> None:
+        """The zygote ends its children when this socket closes, which also covers the supervisor being killed."""
+        self._replies.close()
+        self._control.close()
+        try:
+            self._zygote.wait(1)
+        except subprocess.TimeoutExpired:  # Still importing, so it has no children.
+            self._zygote.kill()
+            self._zygote.wait()
+        self._scratch.cleanup()
+
+    def ask(self, request: dict[str, Any], fds: tuple[int, ...] = ()) -> int:
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._control, [json.dumps(request).encode()], fds)
+            if reply := self._replies.readline():
+                return int(reply)
+        last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise UndecidedError(f"the runner's worker process ended: {last or 'no message'}")
+
+    @contextlib.contextmanager
+    def child(self, role: str, device: str, timeout_s: float) -> Iterator["Child"]:
+        ours, theirs = socket.socketpair()
+        with ours, tempfile.TemporaryDirectory(dir=self._scratch.name, ignore_cleanup_errors=True) as folder:
+            with theirs:
+                start = {"role": role, "device": device, "folder": folder, "memory_bytes": self.settings.memory_bytes}
+                child = Child(self, self.ask(start, (theirs.fileno(),)), ours, device, timeout_s, Path(folder))
+            try:
+                yield child
+            finally:
+                child.end()
+
+
+class Child:
+    def __init__(self, sandbox: Sandbox, pid: int, link: socket.socket, device: str, timeout_s: float, folder: Path) -> None:
+        self.pid, self.timeout_s, self._folder = pid, timeout_s, folder
+        self._sandbox, self._memory_bytes = sandbox, sandbox.settings.memory_bytes
+        link.settimeout(_POLL_S)
+        self._wire = Wire(link, device, self._memory_bytes, self._watch)
+        self._status: int | None = None
+        self._limit_s = self._deadline = 0.0
+
+    @property
+    def alive(self) -> bool:
+        return self._status is None
+
+    def call(self, method: str, *args: Any, at_least_s: float = 0) -> Any:
+        self.start(method, *args, at_least_s=at_least_s)
+        return self.finish()
+
+    def start(self, method: str, *args: Any, at_least_s: float = 0) -> None:
+        """`at_least_s` lengthens the time limit, for steps that are slow through no fault of the user's code."""
+        self._limit_s = max(self.timeout_s, at_least_s)
+        self._deadline = time.monotonic() + self._limit_s
+        with self._translated():
+            self._wire.send([method, *args])
+
+    def finish(self) -> Any:
+        with self._translated():
+            match self._wire.receive():
+                case ["ok", result]:
+                    return result
+                case ["raised", str(message)]:
+                    raise ChildError(message)
+                case [str(kind), str(message)] if kind in BY_NAME:
+                    raise BY_NAME[kind](message)
+            raise ProtocolError("an unknown reply")
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError):
+            # It closes its socket a moment before it has an exit status.
+            with contextlib.suppress(psutil.Error):
+                while psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE and time.monotonic() < self._deadline:
+                    time.sleep(0.01)
+            status = self.end()
+            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            raise ChildError(f"its process {cause}") from None
+        except ProtocolError as error:
+            self.end()
+            raise ChildError(f"its process sent {error}") from None
+
+    def _watch(self) -> None:
+        if time.monotonic() > self._deadline:
+            place = self._where()
+            self.end()
+            raise ChildError(f"no answer within {self._limit_s:g} s{place}; --timeout changes the limit")
+        with contextlib.suppress(psutil.Error):
+            if psutil.Process(self.pid).memory_info().rss > self._memory_bytes:
+                self.end()
+                raise ChildError(f"its process used more than {show_bytes(self._memory_bytes)} of memory")
+
+    def _where(self) -> str:
+        """The user's line that the child is stuck on, from the stack that SIGUSR1 makes it write."""
+        with contextlib.suppress(OSError):
+            os.kill(self.pid, signal.SIGUSR1)
+            time.sleep(0.2)
+            stack = (self._folder / "stack").read_text(errors="replace")
+            if found := re.search(r'File "[^"]*/user-code/[^"]*", line (\d+)', stack):
+                return f", at line {found[1]}"
+        return ""
+
+    def pause(self) -> None:
+        """An idle process's OpenMP threads spin, and would slow whichever one is being timed."""
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+
+    def end(self) -> int:
+        if self._status is None:
+            self._status = self._sandbox.ask({"end": self.pid})
+        return self._status

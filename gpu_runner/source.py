@@ -1,0 +1,169 @@
+"""Reads and edits a problem's text without running it. Edits keep line numbers, so errors point at the user's file."""
+
+import ast
+import io
+import re
+import tokenize
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_runtime.errors import InputError
+from agent_runtime.units import show_bytes
+
+MAX_SOURCE_BYTES = 2_000_000
+Edit = tuple[ast.expr | ast.stmt, str]
+
+
+def read_source(path: Path) -> str:
+    """A Python file's text with LF line ends, whatever its BOM, encoding line or line ends."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_SOURCE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_SOURCE_BYTES:
+        raise InputError(f"{path} is larger than the limit of {show_bytes(MAX_SOURCE_BYTES)} for a source file")
+    return re.sub(r"\r\n?", "\n", _decode(data, path)).lstrip("\ufeff")
+
+
+def _decode(data: bytes, path: Path) -> str:
+    try:
+        if data[:2] in (b"\xff\xfe", b"\xfe\xff"):  # What PowerShell's `>` writes.
+            return data.decode("utf-16")
+        # Only an encoding line matters here, so other bytes must not make the detection fail.
+        head = bytes(b if b < 128 else 63 for b in data[:1000].replace(b"\r", b"\n").replace(b"\n\n", b"\n"))
+        declared = "utf-8" if data[:3] == b"\xef\xbb\xbf" else tokenize.detect_encoding(io.BytesIO(head).readline)[0]
+        return data.decode(declared)
+    except SyntaxError as error:
+        raise InputError(f"{path}: {error.msg}") from None
+    except UnicodeDecodeError as error:
+        # In a comment, an undeclared legacy encoding cannot change the meaning.
+        text = data.decode("latin-1")
+        bare = (line.partition("#")[0] for line in text.splitlines())
+        if error.encoding == "utf-8" and all(line.isascii() for line in bare):
+            return data.decode("cp1252", errors="replace")
+        line = data[: error.start].count(b"\n") + 1
+        raise InputError(
+            f"{path}, line {line}: not valid {error.encoding}; save it as UTF-8 or add a `# coding:` line"
+        ) from None
+
+
+def parse(source: str, filename: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(source, filename, "exec", dont_inherit=True)
+            return ast.parse(source, filename)
+    except SyntaxError as error:
+        place = f"{filename}, line {error.lineno}" if error.lineno else filename
+        raise InputError(f"{place}: syntax error: {error.msg}{quoted_line(source, error.lineno)}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"{filename} is not Python source: {error}") from None
+
+
+def quoted_line(source: str, line: int | None) -> str:
+    lines = source.split("\n")
+    return f"\n    {lines[line - 1].strip()[:200]}" if line and 0 < line <= len(lines) else ""
+
+
+def apply_edits(source: str, edits: Iterable[Edit]) -> str:
+    """Replace nodes that do not overlap."""
+    data = source.encode()
+    starts = [0, *(match.end() for match in re.finditer(b"\n", data))]
+    for node, text in sorted(edits, key=lambda edit: (edit[0].lineno, edit[0].col_offset), reverse=True):
+        assert node.end_lineno is not None and node.end_col_offset is not None
+        if spanned := node.end_lineno - node.lineno - text.count("\n"):
+            text = f"({text}{chr(10) * spanned})" if isinstance(node, ast.expr) else text + "\n" * spanned
+        begin, end = starts[node.lineno - 1] + node.col_offset, starts[node.end_lineno - 1] + node.end_col_offset
+        data = data[:begin] + text.encode() + data[end:]
+    return data.decode()
+
+
+def assignments(tree: ast.Module) -> Iterator[tuple[ast.Assign | ast.AnnAssign, list[str]]]:
+    """Module-level assignments, with the names that each binds."""
+    for statement in tree.body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            parts = (node for target in targets for node in ast.walk(target))
+            yield statement, [n.id for n in parts if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+
+
+def with_overrides(source: str, filename: str, overrides: Mapping[str, str]) -> str:
+    """Give module-level names new values at the place they are set, so that derived sizes follow."""
+    found = list(assignments(parse(source, filename)))
+    known = list(dict.fromkeys(name for _, names in found for name in names))
+    values = {}
+    for name, text in overrides.items():
+        if name not in known:
+            raise InputError(f"{filename} sets no module-level `{name}`; it sets: {', '.join(known) or 'nothing'}")
+        values[name] = _literal(name, text)
+    edits: list[Edit] = []
+    for statement, names in found:
+        if changed := [name for name in names if name in values]:
+            target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+            if len(names) == 1 and isinstance(target, ast.Name) and statement.value:
+                edits.append((statement.value, values[names[0]]))
+            else:
+                again = "".join(f"; {name} = {values[name]}" for name in changed)
+                edits.append((statement, f"{ast.get_source_segment(source, statement)}{again}"))
+    return apply_edits(source, edits)
+
+
+def _literal(name: str, text: str) -> str:
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", text.strip()):
+        raise InputError(f"{name}={text} could be one number or several; drop the commas, or add brackets")
+    try:
+        return repr(ast.literal_eval(text.strip()))
+    except (ValueError, SyntaxError, TypeError):
+        raise InputError(f"{name}={text}: the value must be a Python literal, such as 64 or '(8, 128)'") from None
+
+
+def on_cpu(source: str, filename: str) -> str:
+    """Turn requests for a CUDA device into requests for the CPU. Tests of which device is in use are left alone."""
+    while True:  # One edit at a time, since `x.cuda().cuda()` nests.
+        tree = parse(source, filename)
+        asking = [n for n in ast.walk(tree) if isinstance(n, ast.Compare) or _calls(n, "autocast")]
+        spared = {id(part) for node in asking for part in ast.iter_child_nodes(node)}
+        spared |= {id(part.value) for node in asking for part in getattr(node, "keywords", [])}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Constant) and id(node) not in spared and re.fullmatch(r"cuda(:\d+)?", str(node.value)):
+                source = apply_edits(source, [(node, '"cpu"')])
+                break
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "cuda":
+                owner = ast.get_source_segment(source, node.func.value)
+                bare = isinstance(node.func.value, ast.Name | ast.Call | ast.Attribute | ast.Subscript)
+                source = apply_edits(source, [(node, f"{owner}.cpu()" if bare else f"({owner}).cpu()")])
+                break
+        else:
+            return source
+
+
+def _calls(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(name)
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """A problem's text, made fit to stand in the middle of another file."""
+
+    futures: tuple[str, ...]
+    body: str
+
+
+def embeddable(source: str) -> Embedded:
+    tree = parse(source, "problem")
+    futures = [s for s in tree.body if isinstance(s, ast.ImportFrom) and s.module == "__future__"]
+    mains = [
+        s for s in tree.body
+        if isinstance(s, ast.If) and not s.orelse and re.fullmatch(r"__name__ == '__main__'|'__main__' == __name__", ast.unparse(s.test))
+    ]  # fmt: skip
+    body = apply_edits(source, [(s, "pass" if ";" in source.split("\n")[s.lineno - 1] and s in futures else "") for s in (*futures, *mains)])
+    return Embedded(tuple(map(ast.unparse, futures)), without_encoding_line(body).strip())
+
+
+def without_encoding_line(source: str) -> str:
+    """The text is written out as UTF-8, whatever it was saved as."""
+    lines = source.split("\n")
+    head = ["" if re.match(r"\s*#.*?coding[:=]", line) else line for line in lines[:2]]
+    return "\n".join(head + lines[2:])

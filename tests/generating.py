@@ -1,0 +1,94 @@
+"""Generates and checks kernels inside the test's own process, which is much quicker than a whole run."""
+
+import tempfile
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.schedule import Schedule, Splitting
+from gpu_runner.child.candidate import Candidate
+from gpu_runner.child.cases import INPUT_SETS, copied
+from gpu_runner.child.loading import run_module
+from gpu_runner.child.reference import Reference
+from gpu_runner.codegen.fuse import Program, fuse
+from gpu_runner.codegen.module import render_module
+from gpu_runner.dsls import DSLS
+from gpu_runner.export.capture import capture
+from gpu_runner.source import embeddable
+from gpu_runner.tolerance import compare
+
+# The second and third make tiny tensors take the paths of large ones: chunks, tiles, loops and tails.
+SCHEDULES = [
+    Schedule(),
+    Schedule(splitting=Splitting(chunk=16, min_rows=1000, strided_chunk=6), tile=32, width=1, resident=16),
+    Schedule(splitting=Splitting(min_rows=0), tile=64, width=4, resident=8, streaming=True),
+]
+_SCRATCH = tempfile.TemporaryDirectory()
+
+
+def problem(body, inputs, init="pass"):
+    """A problem file from its three interesting parts. `body` starts with forward's parameters and a colon."""
+    parameters, _, statements = body.partition(":")
+    return f"""import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        {init}
+
+    def forward(self, {parameters}):
+        {statements.strip()}
+
+
+def get_inputs():
+    return [{inputs}]
+"""
+
+
+@dataclass
+class Generated:
+    source: str
+    program: Program
+    reference: Reference
+
+    def module(self):
+        return run_module(self.source, "kernel.py", _SCRATCH.name)
+
+    def model(self):
+        return self.module().ModelNew(*self.reference.loaded.init_args())
+
+    @torch.no_grad()
+    def check(self, sets=tuple(INPUT_SETS), model=None):
+        """Compare with PyTorch by the gates' own rule, at the problem's batch size and at others."""
+        loaded = self.reference.loaded
+        candidate = Candidate(loaded.device, _SCRATCH.name)
+        if model is None:
+            candidate.load(0, self.source, "kernel.py", loaded.init_args(), loaded.problem.model_dump_json())
+        else:
+            candidate.models[0] = model
+        checked = 0
+        for name, leading in [(name, {}) for name in sets] + [("normal", b) for b in self.program.graph.other_batches()]:
+            case = self.reference.case(name, checked, leading)
+            if isinstance(case, str):
+                continue
+            results = candidate.run(tree_map_only(torch.Tensor, copied, case["inputs"]), case["state"], case["updated"])
+            assert list(results) == [expected["name"] for expected in case["expected"]]
+            for expected in case["expected"]:
+                mismatch = compare(results[expected["name"]], expected, INPUT_SETS[name].stress).mismatch
+                assert mismatch is None, f"{name} {leading}: {mismatch}\n{loaded.problem.source}"
+            checked += 1
+        assert checked
+
+
+@torch.no_grad()
+def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu"):
+    reference = Reference(device, _SCRATCH.name)
+    init_args = reference.load(Problem(source=source).model_dump_json())
+    graph = capture(reference.model, reference.inputs, device, init_args, vars(reference.loaded.module))
+    program = fuse(graph, schedule.splitting)
+    return Generated(render_module(program, DSLS[dsl], schedule, embeddable(source)), program, reference)

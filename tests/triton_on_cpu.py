@@ -1,0 +1,61 @@
+"""Two ways to exercise generated Triton where there is no GPU."""
+
+import contextlib
+import types
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction, mangle_type
+
+
+def _elementwise(function):
+    def apply(*tensors):
+        data = function(*(t.handle.data for t in tensors)).astype(np.float32)
+        return tl.tensor(interpreter.TensorHandle(data, tl.float32), tl.block_type(tl.float32, list(data.shape)))
+
+    return apply
+
+
+@contextlib.contextmanager
+def interpreted(generated):
+    """The model, run by Triton's interpreter: right for float32, and with NumPy in place of libdevice."""
+    with triton.knobs.runtime.scope(), np.errstate(all="ignore"):
+        triton.knobs.runtime.interpret = True
+        module = generated.module()
+        names = {"expm1": np.expm1, "log1p": np.log1p, "tanh": np.tanh, "sin": np.sin, "cos": np.cos}
+        names |= {"pow": np.power, "trunc": np.trunc}
+        module.libdevice = types.SimpleNamespace(**{name: _elementwise(f) for name, f in names.items()})
+        yield module.ModelNew(*generated.reference.loaded.init_args())
+
+
+class _Compiling:
+    def __init__(self, kernel, results):
+        self.kernel, self.results = kernel, results
+
+    def __getitem__(self, grid):
+        return self.launch
+
+    def launch(self, *args, **options):
+        *given, index_type = args
+        types = {name: mangle_type(arg) for name, arg in zip(self.kernel.arg_names, given, strict=False)}
+        aligned = {(k,): [["tt.divisibility", 16]] for k, arg in enumerate(given) if torch.is_tensor(arg)}
+        source = ASTSource(self.kernel, types | {"INDEX": "constexpr"}, {"INDEX": index_type}, aligned)
+        self.results.append(triton.compile(source, GPUTarget("cuda", 90, 32), options))
+
+
+@torch.no_grad()
+def compiled_for_sm_90(generated, index_type=None):
+    """Every kernel that one call launches, compiled and not run."""
+    module, results = generated.module(), []
+    for name, value in list(vars(module).items()):
+        if name.startswith("_nest") and isinstance(value, JITFunction):
+            setattr(module, name, _Compiling(value, results))
+    if index_type:
+        module._index_type = lambda *_: index_type
+    module.ModelNew(*generated.reference.loaded.init_args())(*generated.reference.inputs)
+    return results
