@@ -26,3 +26,7 @@ def show_time(milliseconds: float) -> str:
     if milliseconds < 0.9995:
         return f"{milliseconds * 1000:.3g} us"
     return f"{milliseconds:.3g} ms" if milliseconds < 999.5 else f"{milliseconds / 1000:.3g} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -25,6 +25,7 @@ class Runner:
     def __init__(self, progress: Callable[[str], None] = lambda _: None) -> None:
         self.progress = progress
         self.sandbox = Sandbox(Settings.from_environment())
+        self._machines: dict[str, Machine] = {}
 
     def __enter__(self) -> "Runner":
         return self
@@ -34,8 +35,10 @@ class Runner:
 
     def machine(self, dsl: str) -> Machine:
         """Raises `UndecidedError` if this machine cannot run the DSL."""
-        with self.sandbox.child("inspector", "cpu", ANALYSIS_LIMIT_S) as child:
-            return _machine(child, dsl)[1]
+        if dsl not in self._machines:
+            with self.sandbox.child("inspector", "cpu", ANALYSIS_LIMIT_S) as child:
+                self._machines[dsl] = _machine(child, dsl)[1]
+        return self._machines[dsl]
 
     def prepare(self, problem: Problem) -> Prepared:
         """Apply the options, and make sure that the problem fits, runs and has one right answer."""
@@ -60,12 +63,15 @@ class Runner:
 
     def verify(self, job: VerifyJob) -> Verdict:
         """Put a kernel through the gates."""
-        return judge(self.sandbox, job, self.progress)
+        # A resumed run may have been prepared elsewhere, and the verdict must name where it was measured.
+        prepared = job.prepared.model_copy(update={"machine": self.machine(job.prepared.dsl)})
+        return judge(self.sandbox, job.model_copy(update={"prepared": prepared}), self.progress)
 
     def _prepare(self, child: Child, problem: Problem) -> Prepared:
         self.progress("loading the problem")
         source = with_overrides(problem.source, problem.filename, problem.overrides)
         dsl, machine = _machine(child, problem.dsl)
+        self._machines[dsl] = machine
         if problem.target not in (None, machine.device, machine.target):
             raise UndecidedError(
                 f"cannot be decided: {dsl} kernels are measured on the hardware present, which is {machine.target}, "

@@ -82,7 +82,6 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
 def _render(job: TuneJob) -> list[Candidate]:
     """One candidate for each schedule that gives different code."""
     problem = job.prepared.problem
-    assert problem.dsl
     reference = None if problem.live else embeddable(problem.source)
     programs: dict[Splitting, Program] = {}
     by_code: dict[str, Candidate] = {}
@@ -90,7 +89,7 @@ def _render(job: TuneJob) -> list[Candidate]:
         if schedule.splitting not in programs:
             programs[schedule.splitting] = fuse(job.graph, schedule.splitting)
         program = programs[schedule.splitting]
-        source = render_module(program, DSLS[problem.dsl], schedule, reference)
+        source = render_module(program, DSLS[job.prepared.dsl], schedule, reference)
         code = source.split('"""', 2)[2]  # The header names the schedule, even where it made no difference.
         by_code.setdefault(code, Candidate(source=source, schedule=schedule, partition=program.partition()))
     return list(by_code.values())

@@ -50,6 +50,11 @@ class Prepared(Contract):
     input_shapes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
+    @property
+    def dsl(self) -> str:
+        assert self.problem.dsl, "preparing a problem settles its DSL"
+        return self.problem.dsl
+
 
 class Inspection(Contract):
     prepared: Prepared

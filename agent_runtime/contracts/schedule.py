@@ -22,7 +22,7 @@ class Schedule(Contract):
     tile: int = 1024
     """Elements that one task handles at a time."""
     width: int = 2
-    """Independent work within a task: vectors in flight on a CPU, warps on a GPU."""
+    """Vectors that one thread has in flight."""
     resident: int = 16384
     """The longest row whose values are kept between passes instead of being computed again."""
     streaming: bool = False

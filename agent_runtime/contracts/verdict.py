@@ -5,6 +5,8 @@ from typing import Literal
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine
 
+Evidence = Literal["measured", "emulated", "compiled", "unchecked"]
+
 
 class Interval(Contract):
     """A median and its 99% confidence interval."""
@@ -12,6 +14,10 @@ class Interval(Contract):
     median: float
     low: float
     high: float
+
+    def __str__(self) -> str:
+        """As a ratio."""
+        return f"{self.median:.2f}x ({self.low:.2f} to {self.high:.2f})"
 
 
 class Baseline(Contract):
@@ -53,7 +59,7 @@ class Verdict(Contract):
     gates: tuple[GateResult, ...]
     """In order, up to the first that failed."""
     timing: Timing | None = None
-    evidence: Literal["measured", "emulated", "compiled", "unchecked"]
+    evidence: Evidence
     isolation: str
     seed: int
     machine: Machine

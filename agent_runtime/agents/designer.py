@@ -1,0 +1,64 @@
+"""The designer chooses which schedules are worth measuring. Those that render alike cost nothing."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from agent_runtime.agent import Agent
+from agent_runtime.contracts.schedule import Region, Schedule, Splitting
+from agent_runtime.contracts.steps import Design, DesignRequest
+from agent_runtime.dispatch import Context
+from agent_runtime.errors import NoKernelError
+from agent_runtime.units import counted, show_bytes
+
+CAUTIOUS = Splitting(chunk=1024, max_length=4096, strided_chunk=64)
+"""Shorter sums round less, which is the one thing a schedule can do for a kernel that failed on values."""
+
+
+def design(context: Context, request: DesignRequest) -> Design:
+    regions = request.partition.regions
+    if not regions:
+        raise NoKernelError("the partition has no loop nest to schedule")
+    heaviest = max(regions, key=lambda region: region.bytes_read + region.bytes_written)
+    if request.rejected:
+        schedules = [Schedule(splitting=CAUTIOUS, width=1)]
+    elif request.machine.device == "cpu":
+        schedules = list(_few_cores(heaviest, request.machine.threads))
+    else:
+        schedules = list(_many_cores(heaviest))
+    sketch = "; ".join(map(_describe, regions))
+    return Design(schedules=tuple(dict.fromkeys(schedules)), sketch=sketch)
+
+
+def _few_cores(region: Region, threads: int) -> Iterator[Schedule]:
+    """A CPU is bound by memory or by the latency of long polynomials: vary the stores, then the vectors in flight."""
+    splitting = Splitting(min_rows=2 * threads)
+    for width, streaming in product((2, 4, 1), (False, True)):
+        yield Schedule(splitting=splitting, width=width, streaming=streaming)
+    if region.kind == "columns":
+        yield Schedule(splitting=splitting, tile=256)
+    if region.kind == "rows":
+        yield Schedule(splitting=splitting, resident=0)
+
+
+def _many_cores(region: Region) -> Iterator[Schedule]:
+    """A GPU needs a few programs for each multiprocessor, and enough loads in flight to hide memory's latency."""
+    splitting = Splitting(chunk=8192, min_rows=256, strided_chunk=128)
+    for (tile, width), streaming in product(((2048, 2), (1024, 1), (4096, 4), (8192, 4), (1024, 4)), (False, True)):
+        yield Schedule(splitting=splitting, tile=tile, width=width, streaming=streaming)
+    if region.kind in ("rows", "scan"):
+        for tile, width in ((2048, 1), (4096, 2), (8192, 2)):
+            yield Schedule(splitting=splitting, tile=tile, width=width, resident=tile)
+        yield Schedule(splitting=splitting, width=8, resident=32768)
+
+
+def _describe(region: Region) -> str:
+    shape = {
+        "pointwise": counted(region.rows, "element"),
+        "rows": f"{counted(region.rows, 'row')} of {region.length:,}, vectorised along the row",
+        "columns": f"{counted(region.rows, 'column')} of {region.length:,}, vectorised across columns",
+        "scan": f"{counted(region.rows, 'scan')} of {region.length:,}",
+    }[region.kind]
+    return f"{shape} (reads {show_bytes(region.bytes_read)}, writes {show_bytes(region.bytes_written)})"
+
+
+DESIGNER = Agent("designer", "design", DesignRequest, Design, design)

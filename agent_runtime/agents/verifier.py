@@ -1,0 +1,48 @@
+"""The verifier asks the runner for a verdict and explains it. It cannot make or change one."""
+
+import secrets
+
+from agent_runtime.agent import Agent
+from agent_runtime.contracts.jobs import VerifyJob
+from agent_runtime.contracts.problem import Prepared
+from agent_runtime.contracts.steps import Finding, Review, VerifyRequest
+from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.dispatch import Context, dispatch
+from agent_runtime.tools import PREPARE, VERIFY
+
+
+def review(context: Context, request: VerifyRequest) -> Review:
+    problem = request.problem
+    job = VerifyJob(
+        prepared=problem if isinstance(problem, Prepared) else dispatch(context, PREPARE, problem),
+        source=request.source,
+        filename=request.filename,
+        timing=request.timing,
+        seed=secrets.randbits(31) if request.seed is None else request.seed,
+        other_batches=request.other_batches,
+    )
+    verdict = dispatch(context, VERIFY, job)
+    finding, diagnosis = classify(verdict)
+    return Review(verdict=verdict, finding=finding, diagnosis=diagnosis)
+
+
+def classify(verdict: Verdict) -> tuple[Finding, str]:
+    """A kernel is faster only when the whole interval says so."""
+    if not verdict.accepted:
+        failure = verdict.failure
+        return "rejected", f"failed the {failure.gate} gate: {failure.detail}" if failure else "was not fully checked"
+    if verdict.timing is None:
+        return "correct", "correct; not timed"
+    baselines, best = verdict.timing.baselines, verdict.timing.best_baseline
+    if all(baseline.beaten for baseline in baselines.values()):
+        return "faster", f"correct, and {baselines[best].speedup} the speed of {best}"
+    if not baselines["eager"].beaten:
+        return "no faster", f"correct, but no faster than eager PyTorch: {baselines['eager'].speedup}"
+    unbeaten = next(name for name, baseline in baselines.items() if not baseline.beaten)
+    return "faster than eager only", (
+        f"correct, and {baselines['eager'].speedup} the speed of eager, "
+        f"but no faster than {unbeaten}: {baselines[unbeaten].speedup}"
+    )
+
+
+VERIFIER = Agent("verifier", "verify", VerifyRequest, Review, review)

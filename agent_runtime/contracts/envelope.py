@@ -1,0 +1,62 @@
+"""Every message and event. Parent ids make a run's log a tree."""
+
+import uuid
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import Field
+
+from agent_runtime.contracts.base import Contract
+from agent_runtime.errors import BY_NAME, FusewrightError
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+class Envelope(Contract):
+    version: str = "1.0"
+    timestamp: str = Field(default_factory=now)
+    trace_id: str
+    sender: str
+    recipient: str
+    payload_type: str
+    payload: dict[str, Any]
+    id: str = Field(default_factory=new_id)
+    parent_id: str | None = None
+
+    def reply(self, payload_type: str, payload: Contract) -> "Envelope":
+        return Envelope(
+            trace_id=self.trace_id,
+            sender=self.recipient,
+            recipient=self.sender,
+            payload_type=payload_type,
+            payload=payload.model_dump(mode="json"),
+            parent_id=self.id,
+        )
+
+
+class Failure(Contract):
+    """The payload of an `error` envelope."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: FusewrightError) -> "Failure":
+        return cls(kind=type(error).__name__, message=str(error))
+
+    def error(self) -> FusewrightError:
+        return BY_NAME.get(self.kind, FusewrightError)(self.message)
+
+
+class ToolUse(Contract):
+    """The payload of a `tool` envelope."""
+
+    tool: str
+    duration_s: float
+    error: str | None = None

@@ -1,0 +1,47 @@
+"""The proof that is handed over with a kernel."""
+
+from typing import Literal
+
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.jobs import Trial
+from agent_runtime.contracts.problem import Machine
+from agent_runtime.contracts.schedule import Delegated, Schedule
+from agent_runtime.contracts.verdict import Evidence, GateResult, Timing
+
+Outcome = Literal["kernel", "partial", "unchanged"]
+
+
+class Attempt(Contract):
+    kernel_sha256: str
+    schedule: Schedule
+    trials: tuple[Trial, ...]
+    """The search's own rough times. Only `timing` is fit to quote."""
+    gates: tuple[GateResult, ...]
+    timing: Timing | None
+
+
+class Receipt(Contract):
+    version: int = 1
+    fusewright: str
+    run_id: str
+    created: str
+    outcome: Outcome
+    summary: str
+    problem: str
+    problem_sha256: str
+    """Of the problem's text as UTF-8 with LF line ends, before `sizes` were applied."""
+    kernel_sha256: str
+    sizes: dict[str, str]
+    input_shapes: tuple[str, ...]
+    eval: bool
+    dsl: str
+    machine: Machine
+    evidence: Evidence = "unchecked"
+    isolation: str | None = None
+    seed: int | None = None
+    gates: tuple[GateResult, ...] = ()
+    timing: Timing | None = None
+    """Like the four fields above, it describes `kernel.py`, so it is empty when the outcome is `unchanged`."""
+    left_to_pytorch: tuple[Delegated, ...] = ()
+    attempts: tuple[Attempt, ...] = ()
+    notes: tuple[str, ...] = ()

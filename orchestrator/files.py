@@ -1,0 +1,74 @@
+"""Writing a run's output so that a crash or a second run loses nothing."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from agent_runtime.contracts.problem import sha256
+from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.errors import InputError
+from orchestrator.conclusion import Delivery
+
+KERNEL, RECEIPT = "kernel.py", "receipt.json"
+
+
+def write_whole(folder: Path, texts: Mapping[str, str]) -> None:
+    """No file is replaced until all of them are on disk."""
+    staged = {name: folder / f".{name}.{secrets.token_hex(4)}" for name in texts}
+    try:
+        for name, path in staged.items():
+            with path.open("xb") as file:
+                file.write(texts[name].encode())
+                file.flush()
+                os.fsync(file.fileno())
+        for name, path in staged.items():
+            path.replace(folder / name)
+    finally:
+        for path in staged.values():
+            path.unlink(missing_ok=True)
+
+
+def check_destination(out: Path) -> None:
+    """Refuse at the start what would fail at the end. Creates nothing."""
+    try:
+        nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+        if not nearest.is_dir():
+            raise InputError(f"cannot write to {out}: {nearest} is not a folder")
+        if folders := [name for name in (KERNEL, RECEIPT) if (out / name).is_dir()]:
+            raise InputError(f"cannot write to {out}: {folders[0]} is a folder")
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {out}: {error.strerror}") from None
+
+
+def deliver(delivery: Delivery, out: Path) -> Path | None:
+    """Write the kernel and its receipt. Returns where a `kernel.py` with someone's own edits was kept, if anywhere."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        kept = _keep_edits(out, delivery)
+        write_whole(out, {KERNEL: delivery.kernel, RECEIPT: delivery.receipt.model_dump_json(indent=2) + "\n"})
+    except OSError as error:
+        again = f"`fusewright resume {delivery.receipt.run_id}` writes it again"
+        raise InputError(f"cannot write to {out}: {error.strerror}; {again}") from None
+    return kept
+
+
+def _keep_edits(out: Path, delivery: Delivery) -> Path | None:
+    """A kernel that matches its receipt is still in its run's trace; any other exists only here."""
+    if not (out / KERNEL).exists():
+        return None
+    earlier = (out / KERNEL).read_bytes()
+    found = sha256(earlier.decode(errors="replace"))
+    try:
+        generated = Receipt.model_validate_json((out / RECEIPT).read_bytes()).kernel_sha256
+    except (OSError, ValidationError):
+        generated = None
+    if found in (generated, delivery.receipt.kernel_sha256):
+        return None
+    kept = out / f"kernel_{found[:8]}.py"
+    kept.write_bytes(earlier)
+    return kept

@@ -1,0 +1,55 @@
+"""The workflow: a pure function from a run's record to its next step. Code owns retries and acceptance."""
+
+from dataclasses import dataclass
+
+from agent_runtime.agent import Agent
+from agent_runtime.agents import DESIGNER, KERNEL_GEN, PLANNER, VERIFIER
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.jobs import Candidate, TuneJob
+from agent_runtime.contracts.steps import DesignRequest, Plan, PlanRequest, Review, VerifyRequest
+from agent_runtime.tools import Gives, Takes
+from orchestrator.record import Record
+
+MOST_ATTEMPTS = 2
+
+
+@dataclass(frozen=True)
+class Step:
+    id: str
+    agent: str
+    payload_type: str
+    payload: Contract
+
+
+@dataclass(frozen=True)
+class Finished:
+    plan: Plan
+    attempts: tuple[tuple[Candidate, Review], ...]
+
+
+def advance(record: Record) -> Step | Finished:
+    def ask(agent: Agent[Takes, Gives], attempt: int, request: Takes) -> Gives | Step:
+        step_id = f"{record.run.id}.{attempt}.{agent.name}"
+        if step_id in record.results:
+            return agent.gives.model_validate(record.results[step_id])
+        return Step(step_id, agent.name, agent.accepts, request)
+
+    if isinstance(plan := ask(PLANNER, 0, PlanRequest(problem=record.run.problem)), Step):
+        return plan
+    prepared, graph, partition = plan.inspection.prepared, plan.inspection.graph, plan.inspection.partition
+    attempts: list[tuple[Candidate, Review]] = []
+    for attempt in range(MOST_ATTEMPTS if plan.worthwhile else 0):
+        rejected = tuple(candidate.schedule for candidate, _ in attempts)
+        wanted = DesignRequest(partition=partition, machine=prepared.machine, rejected=rejected)
+        if isinstance(design := ask(DESIGNER, attempt, wanted), Step):
+            return design
+        job = TuneJob(prepared=prepared, graph=graph, schedules=design.schedules)
+        if isinstance(candidate := ask(KERNEL_GEN, attempt, job), Step):
+            return candidate
+        check = VerifyRequest(problem=prepared, source=candidate.source, other_batches=graph.other_batches())
+        if isinstance(review := ask(VERIFIER, attempt, check), Step):
+            return review
+        attempts.append((candidate, review))
+        if review.verdict.accepted:
+            break
+    return Finished(plan, tuple(attempts))
