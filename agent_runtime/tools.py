@@ -40,4 +40,9 @@ class Jobs(Protocol):
 
 
 def runner_tools(runner: Jobs) -> Toolbox:
-    return {PREPARE.name: runner.prepare, INSPECT.name: runner.inspect, TUNE.name: runner.tune, VERIFY.name: runner.verify}
+    return {
+        PREPARE.name: runner.prepare,
+        INSPECT.name: runner.inspect,
+        TUNE.name: runner.tune,
+        VERIFY.name: runner.verify,
+    }

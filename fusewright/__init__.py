@@ -1,0 +1,19 @@
+"""Fusewright turns PyTorch code into a faster kernel, and proves it."""
+
+from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.errors import FusewrightError, InputError, NoKernelError, UndecidedError
+from agent_runtime.version import VERSION
+from fusewright.api import Optimized, optimize
+
+__version__ = VERSION
+__all__ = [
+    "FusewrightError",
+    "InputError",
+    "NoKernelError",
+    "Optimized",
+    "Receipt",
+    "UndecidedError",
+    "Verdict",
+    "optimize",
+]

@@ -19,7 +19,10 @@ def judge(sandbox: Sandbox, job: VerifyJob, progress: Callable[[str], None], gat
     prepared = job.prepared
     device, timeout_s = prepared.machine.device, prepared.problem.timeout_s
     results: list[GateResult] = []
-    with sandbox.child("reference", device, timeout_s) as reference, sandbox.child("candidate", device, timeout_s) as candidate:
+    with (
+        sandbox.child("reference", device, timeout_s) as reference,
+        sandbox.child("candidate", device, timeout_s) as candidate,
+    ):
         bench = Bench(job, reference, candidate, progress)
         for gate in gates:
             if gate.applies(job) and all(result.passed for result in results):

@@ -28,7 +28,9 @@ def problem_from(module: Any, example_inputs: Any, folder: Path) -> Problem:
     devices = {t.device.type for t in [*tensors_in(inputs), *module.parameters(), *module.buffers()]}
     dsl = next((d for d in DSLS.values() if {d.device} == devices), None)
     if dsl is None:
-        raise InputError(f"the module and its inputs must all be on the CPU or on one GPU; they are on {sorted(devices)}")
+        raise InputError(
+            f"the module and its inputs must all be on the CPU or on one GPU; they are on {sorted(devices)}"
+        )
     try:
         graph = capture(module, inputs, dsl.device)
     except FusewrightError:
@@ -49,7 +51,11 @@ def _pickled(module: torch.nn.Module, inputs: Sequence[Any]) -> bytes:
     """The caller's own classes go by value: importing their file again in a child would run the caller's script."""
     installed = tuple(sysconfig.get_paths()[key] for key in ("stdlib", "purelib", "platlib"))
     homes = {sys.modules.get(type(layer).__module__) for layer in module.modules()}
-    own = [m for m in homes if m and not str(getattr(m, "__file__", "")).startswith(installed) and m.__name__.split(".")[0] != "torch"]
+    own = [
+        m
+        for m in homes
+        if m and not str(getattr(m, "__file__", "")).startswith(installed) and m.__name__.split(".")[0] != "torch"
+    ]
     with contextlib.ExitStack() as registered:
         for home in own:
             if home.__name__ not in cloudpickle.list_registry_pickle_by_value():

@@ -11,17 +11,21 @@ from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.errors import InputError, NoKernelError, UndecidedError
 from gpu_runner.cascade import judge
 from gpu_runner.codegen.fuse import fuse
+from gpu_runner.codegen.module import render_unchanged
 from gpu_runner.dsls import DSLS
 from gpu_runner.gates.base import ask_reference
-from gpu_runner.sandbox import Child, ChildError, Sandbox
+from gpu_runner.sandbox import ISOLATION, Child, ChildError, Sandbox
 from gpu_runner.settings import Settings
-from gpu_runner.source import on_cpu, with_overrides
+from gpu_runner.source import embeddable, on_cpu, with_overrides
 from gpu_runner.tuning import tune
 
 ANALYSIS_LIMIT_S = 180
 
 
 class Runner:
+    dsls = tuple(DSLS)
+    isolation = ISOLATION
+
     def __init__(self, progress: Callable[[str], None] = lambda _: None) -> None:
         self.progress = progress
         self.sandbox = Sandbox(Settings.from_environment())
@@ -52,10 +56,17 @@ class Runner:
             self.progress("exporting the graph")
             try:
                 live = problem.live
-                graph = live.graph if live else Graph.model_validate_json(child.call("export", at_least_s=ANALYSIS_LIMIT_S))
+                graph = (
+                    live.graph if live else Graph.model_validate_json(child.call("export", at_least_s=ANALYSIS_LIMIT_S))
+                )
             except ChildError as error:
                 raise NoKernelError(f"the graph could not be exported: {error}") from None
-        return Inspection(prepared=prepared, graph=graph, partition=fuse(graph, Splitting()).partition())
+        return Inspection(
+            prepared=prepared,
+            graph=graph,
+            partition=fuse(graph, Splitting()).partition(),
+            reference=render_unchanged(None if problem.live else embeddable(prepared.problem.source)),
+        )
 
     def tune(self, job: TuneJob) -> Candidate:
         """Render the schedules, and return the one that is measured fastest."""
@@ -87,7 +98,9 @@ class Runner:
             problem, sizes = problem.model_copy(update={"source": source}), sizes | shrunk
         problem = problem.model_copy(update={"overrides": {}, "fit_bytes": None})
         if not problem.live:
-            ask_reference(child, "check_size", problem.model_dump_json(), machine.device, self.sandbox.settings.memory_bytes)
+            ask_reference(
+                child, "check_size", problem.model_dump_json(), machine.device, self.sandbox.settings.memory_bytes
+            )
         shapes = ask_reference(child, "run_once", problem.model_dump_json(), machine.device)
         return Prepared(problem=problem, machine=machine, sizes=sizes, input_shapes=shapes, notes=tuple(notes))
 
@@ -99,7 +112,9 @@ def _machine(child: Child, wanted: str | None) -> tuple[str, Machine]:
         devices = child.call("devices", at_least_s=ANALYSIS_LIMIT_S)
         dsl = DSLS[wanted] if wanted else next(d for d in DSLS.values() if d.device == devices[0])
         if dsl.device not in devices:
-            raise UndecidedError(f"cannot be decided: {dsl.name} kernels need a {dsl.device} device, and torch finds none")
+            raise UndecidedError(
+                f"cannot be decided: {dsl.name} kernels need a {dsl.device} device, and torch finds none"
+            )
         facts = child.call("machine", dsl.device, at_least_s=ANALYSIS_LIMIT_S)
     except ChildError as error:
         raise UndecidedError(f"the device could not be opened: {error}") from None

@@ -81,7 +81,9 @@ class Sandbox:
 
 
 class Child:
-    def __init__(self, sandbox: Sandbox, pid: int, link: socket.socket, device: str, timeout_s: float, folder: Path) -> None:
+    def __init__(
+        self, sandbox: Sandbox, pid: int, link: socket.socket, device: str, timeout_s: float, folder: Path
+    ) -> None:
         self.pid, self.timeout_s, self._folder = pid, timeout_s, folder
         self._sandbox, self._memory_bytes = sandbox, sandbox.settings.memory_bytes
         link.settimeout(_POLL_S)

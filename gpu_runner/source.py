@@ -127,7 +127,11 @@ def on_cpu(source: str, filename: str) -> str:
         spared = {id(part) for node in asking for part in ast.iter_child_nodes(node)}
         spared |= {id(part.value) for node in asking for part in getattr(node, "keywords", [])}
         for node in ast.walk(tree):
-            if isinstance(node, ast.Constant) and id(node) not in spared and re.fullmatch(r"cuda(:\d+)?", str(node.value)):
+            if (
+                isinstance(node, ast.Constant)
+                and id(node) not in spared
+                and re.fullmatch(r"cuda(:\d+)?", str(node.value))
+            ):
                 source = apply_edits(source, [(node, '"cpu"')])
                 break
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "cuda":
@@ -158,7 +162,10 @@ def embeddable(source: str) -> Embedded:
         s for s in tree.body
         if isinstance(s, ast.If) and not s.orelse and re.fullmatch(r"__name__ == '__main__'|'__main__' == __name__", ast.unparse(s.test))
     ]  # fmt: skip
-    body = apply_edits(source, [(s, "pass" if ";" in source.split("\n")[s.lineno - 1] and s in futures else "") for s in (*futures, *mains)])
+    body = apply_edits(
+        source,
+        [(s, "pass" if ";" in source.split("\n")[s.lineno - 1] and s in futures else "") for s in (*futures, *mains)],
+    )
     return Embedded(tuple(map(ast.unparse, futures)), without_encoding_line(body).strip())
 
 

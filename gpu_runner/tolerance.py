@@ -42,7 +42,9 @@ def expect(name: str, eager: Tensor, exact: Tensor, nudged: Tensor) -> Expected:
     if eager.is_complex():
         eager, exact, nudged = (torch.view_as_real(t.resolve_conj()) for t in (eager, exact, nudged))
     if not eager.is_floating_point() or not eager.numel():
-        return Expected(name=name, dtype=eager.dtype, exact=exact.to(eager.dtype), noise=None, alternatives=[eager, nudged])
+        return Expected(
+            name=name, dtype=eager.dtype, exact=exact.to(eager.dtype), noise=None, alternatives=[eager, nudged]
+        )
     exact = exact.double().contiguous()
     noise = torch.zeros(len(_rows(exact)), 1, dtype=torch.float64, device=exact.device)
     for other in (eager, nudged):
@@ -56,7 +58,9 @@ def compare(actual: Tensor, expected: Expected, stress: bool) -> Comparison:
     name, exact = expected["name"], expected["exact"]
     actual = torch.view_as_real(actual) if actual.is_complex() else actual
     if (actual.dtype, actual.shape) != (expected["dtype"], exact.shape):
-        found, wanted = (f"{dtype_name(d)}{list(t.shape)}" for d, t in ((actual.dtype, actual), (expected["dtype"], exact)))
+        found, wanted = (
+            f"{dtype_name(d)}{list(t.shape)}" for d, t in ((actual.dtype, actual), (expected["dtype"], exact))
+        )
         return Comparison(float("inf"), f"{name} is {found}, and the reference's is {wanted}")
     if expected["noise"] is None:
         wrong = actual != exact
@@ -78,18 +82,26 @@ def compare(actual: Tensor, expected: Expected, stress: bool) -> Comparison:
         used = max(used, float(share.max()))
     if used <= 1:
         return Comparison(used)
-    return _mismatch(actual, expected, wrong, f", the worst by {used:.3g} times its allowance" if used < float("inf") else "")
+    return _mismatch(
+        actual, expected, wrong, f", the worst by {used:.3g} times its allowance" if used < float("inf") else ""
+    )
 
 
 def _share(got: Tensor, want: Tensor, noise: Tensor, factor: float) -> Tensor:
     """Each element's error over its allowance."""
     info = torch.finfo(got.dtype)
-    relative, noises, floor = (2e-5, 8, 1.2e-38) if info.bits >= 32 else (info.eps, 2, max(info.tiny * info.eps, 1.2e-38))
+    relative, noises, floor = (
+        (2e-5, 8, 1.2e-38) if info.bits >= 32 else (info.eps, 2, max(info.tiny * info.eps, 1.2e-38))
+    )
     finite = want.isfinite()
     size = want.abs().nan_to_num_(0, 0, 0)
     # Scaled by the row's peak, so that squaring cannot overflow.
     peak = size.amax(1, keepdim=True).clamp_(min=1e-300)
-    rms = torch.linalg.vector_norm(size / peak, dim=1, keepdim=True) * peak / finite.sum(1, keepdim=True).clamp(min=1).sqrt()
+    rms = (
+        torch.linalg.vector_norm(size / peak, dim=1, keepdim=True)
+        * peak
+        / finite.sum(1, keepdim=True).clamp(min=1).sqrt()
+    )
     allowance = size.add_(rms).mul_(relative).add_(noise * noises).mul_(factor).add_(floor)
     share = (want - got).abs_().div_(allowance).nan_to_num_(torch.inf, torch.inf)
     if not finite.all():

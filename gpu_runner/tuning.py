@@ -40,7 +40,9 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
             return child
 
         def start(child: Child, slot: int) -> None:
-            child.start("try_out", slot, candidates[slot].source, init_args, options_of(problem), at_least_s=BUILD_LIMIT_S)
+            child.start(
+                "try_out", slot, candidates[slot].source, init_args, options_of(problem), at_least_s=BUILD_LIMIT_S
+            )
 
         # Builds fill the cache in parallel. The race is then run in one process, alone.
         builders = [spawn() for _ in range(min(job.prepared.machine.threads, len(candidates), MOST_BUILDERS))]
@@ -74,7 +76,9 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
                 best = _race(racer, times)
         except ChildError as error:
             raise NoKernelError(f"a generated kernel failed while being timed: {error}") from None
-    trials = [Trial(schedule=candidates[slot].schedule, time_ms=statistics.median(taken)) for slot, taken in times.items()]
+    trials = [
+        Trial(schedule=candidates[slot].schedule, time_ms=statistics.median(taken)) for slot, taken in times.items()
+    ]
     trials += [Trial(schedule=candidates[slot].schedule, failure=why) for slot, why in failures.items()]
     return candidates[best].model_copy(update={"trials": tuple(trials)})
 

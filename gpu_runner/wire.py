@@ -20,7 +20,9 @@ class ProtocolError(Exception):
 class Wire:
     """Carries JSON values, tuples, tensors, dtypes and devices. Tensors arrive on `device` with their strides."""
 
-    def __init__(self, link: socket.socket, device: str, max_bytes: int, waiting: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, link: socket.socket, device: str, max_bytes: int, waiting: Callable[[], None] = lambda: None
+    ) -> None:
         self.link, self.device, self.max_bytes = link, device, max_bytes
         self._waiting = waiting
         self._stage = bytearray(_STAGE_BYTES)

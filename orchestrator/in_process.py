@@ -24,7 +24,11 @@ def drive(folder: RunFolder, toolbox: Toolbox, out: Path | None, observe: Observ
         observe(envelope)
 
     def announce(payload_type: str, payload: dict[str, object]) -> None:
-        emit(Envelope(trace_id=folder.run.id, sender=SENDER, recipient="user", payload_type=payload_type, payload=payload))
+        emit(
+            Envelope(
+                trace_id=folder.run.id, sender=SENDER, recipient="user", payload_type=payload_type, payload=payload
+            )
+        )
 
     with folder.locked():
         while isinstance(state := advance(folder.record()), Step):

@@ -99,4 +99,6 @@ def find_run(runs: Path, wanted: str | None) -> RunFolder:
                 continue
             if folder.run.out == str(Path(wanted).resolve()) if wanted else folder.interrupted:
                 return folder
-    raise InputError(f"{wanted} is not a run's id, folder or output folder" if wanted else f"no interrupted run in {runs}")
+    raise InputError(
+        f"{wanted} is not a run's id, folder or output folder" if wanted else f"no interrupted run in {runs}"
+    )

@@ -72,7 +72,9 @@ class Generated:
         else:
             candidate.models[0] = model
         checked = 0
-        for name, leading in [(name, {}) for name in sets] + [("normal", b) for b in self.program.graph.other_batches()]:
+        for name, leading in [(name, {}) for name in sets] + [
+            ("normal", b) for b in self.program.graph.other_batches()
+        ]:
             case = self.reference.case(name, checked, leading)
             if isinstance(case, str):
                 continue

@@ -60,6 +60,8 @@ class Inspection(Contract):
     prepared: Prepared
     graph: Graph
     partition: Partition
+    reference: str
+    """The problem in the form of a kernel file, which is handed over when no kernel beats it."""
 
 
 def sha256(text: str) -> str:

@@ -56,7 +56,9 @@ def refilled(tensor: Tensor, values: Callable[[Tensor], Tensor], positive: bool)
     if not tensor.is_floating_point() or not tensor.numel():
         return tensor
     fresh = copied(tensor)
-    distinct = fresh.as_strided([n if s else 1 for n, s in zip(fresh.shape, fresh.stride(), strict=True)], fresh.stride())
+    distinct = fresh.as_strided(
+        [n if s else 1 for n, s in zip(fresh.shape, fresh.stride(), strict=True)], fresh.stride()
+    )
     drawn = values(torch.randn(distinct.shape, dtype=torch.float32, device=tensor.device))
     distinct.copy_(drawn.abs() if positive else drawn)
     return fresh

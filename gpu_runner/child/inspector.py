@@ -40,7 +40,13 @@ class Inspector:
         else:
             wide = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
             name, target = _processor(), wide or ("neon" if platform.machine() in ("aarch64", "arm64") else "generic")
-        return {"device": device, "name": name, "target": target, "threads": torch.get_num_threads(), "toolchain": toolchain}
+        return {
+            "device": device,
+            "name": name,
+            "target": target,
+            "threads": torch.get_num_threads(),
+            "toolchain": toolchain,
+        }
 
     def shrink(self, given: str) -> tuple[str, dict[str, str]]:
         problem = Problem.model_validate_json(given)
@@ -71,7 +77,9 @@ class Inspector:
 
     def export(self) -> str:
         loaded = self.loaded
-        return capture(loaded.model(), loaded.inputs(0), loaded.device, loaded.init_args(), vars(loaded.module)).model_dump_json()
+        return capture(
+            loaded.model(), loaded.inputs(0), loaded.device, loaded.init_args(), vars(loaded.module)
+        ).model_dump_json()
 
 
 class _RefuseRandomness(TorchDispatchMode):

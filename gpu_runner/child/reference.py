@@ -71,7 +71,9 @@ class Reference:
         return list(tree_unflatten(drawn, structure))
 
     def _expect(self, inputs: list[Any], state: dict[str, Tensor]) -> tuple[list[Expected], list[str]]:
-        def run(model: torch.nn.Module, prepare: Callable[[Tensor], Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        def run(
+            model: torch.nn.Module, prepare: Callable[[Tensor], Tensor]
+        ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
             model.load_state_dict(state)
             arguments = tree_map_only(Tensor, prepare, inputs)
             with _in_float64() if model is self.wide_model else contextlib.nullcontext():
@@ -86,7 +88,9 @@ class Reference:
             try:
                 outputs, after = run(self.wide_model, prepare)
             except (RuntimeError, TypeError) as error:
-                raise UndecidedError(f"cannot be decided: the reference does not run in float64: {describe(error)}") from None
+                raise UndecidedError(
+                    f"cannot be decided: the reference does not run in float64: {describe(error)}"
+                ) from None
             results.append(outputs | {name: after[name].clone() for name in updated})
         return [expect(name, *(result[name] for result in results)) for name in results[0]], updated
 

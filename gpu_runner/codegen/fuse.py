@@ -90,7 +90,10 @@ class _Fusion:
             if tensor.scan_dim is not None:
                 self._buffer(tensor)
         outputs = [self._fresh(tensors[name], inputs, "out") for name in self.graph.outputs]
-        updates = [(self._buffer(tensors[old]), self._fresh(tensors[new], inputs, "new")) for old, new in self.graph.updates.items()]
+        updates = [
+            (self._buffer(tensors[old]), self._fresh(tensors[new], inputs, "new"))
+            for old, new in self.graph.updates.items()
+        ]
         calls = {call.serial: self._torch_call(call) for call in self.lowered.foreign}
         while True:
             try:

@@ -37,7 +37,10 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Callable[[Lazy], Buffer |
     read = Reader(lambda tensor: None if tensor in targets else stored(tensor))
     space = _Space(list(variables), [read(t, point) for t in targets], offset(point, targets[first].strides))
     # The store rounds anyway.
-    space.values = [v.args[0] if v.op == f"to_{t.dtype}" and t.scan_dim is None else v for v, t in zip(space.values, targets, strict=True)]
+    space.values = [
+        v.args[0] if v.op == f"to_{t.dtype}" and t.scan_dim is None else v
+        for v, t in zip(space.values, targets, strict=True)
+    ]
     _refuse_recomputation(read)
     scanned = None if first.scan_dim is None else point[first.scan_dim].atom
     while split := next((s for s in _splits(space) if s[0] != scanned), None):

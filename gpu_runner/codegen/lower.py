@@ -103,7 +103,9 @@ class _Lowering:
         require(node.op.startswith("aten.") and name in LOWERINGS, "no lowering")
         wanted = {k: r for k, r in enumerate(node.results) if r and r.name in self.used}
         operands = [leaf for arg in args.values() for leaf in leaves(arg) if isinstance(leaf, Lazy)]
-        for dtype, shape in [(t.dtype, t.shape) for t in operands] + [(r.dtype, self._sizes(r.shape)) for r in wanted.values()]:
+        for dtype, shape in [(t.dtype, t.shape) for t in operands] + [
+            (r.dtype, self._sizes(r.shape)) for r in wanted.values()
+        ]:
             require(dtype in KINDS, f"dtype {dtype}")
             require(product(shape).example, "an empty tensor")
         first = node.results[0]

@@ -15,7 +15,7 @@ from gpu_runner.codegen.nest import Nest
 from gpu_runner.dsls.base import Dsl, Rendered
 from gpu_runner.source import Embedded
 
-_GUARDS = '''def _fits(tensor, dtype, shape, strides=None):
+_GUARDS = """def _fits(tensor, dtype, shape, strides=None):
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.dtype is dtype
@@ -37,7 +37,7 @@ def _fall_back(model):
         raise RuntimeError(message.replace("so the PyTorch reference is running instead", "and FUSEWRIGHT_STRICT is set"))
     if not model.__dict__.get("_warned"):
         model._warned = True
-        warnings.warn(message, RuntimeWarning, stacklevel=2)'''
+        warnings.warn(message, RuntimeWarning, stacklevel=2)"""
 
 _CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -58,14 +58,33 @@ def render_module(program: Program, dsl: Dsl, schedule: Schedule, reference: Emb
     third_party = ["import torch", *(line for line in rendered.imports if "triton" in line)]
     constructor = _CONSTRUCTOR.format(init_args=graph.init_args) if graph.init_args else ""
     body = textwrap.indent("\n".join(_forward(program, rendered)), "    ")
-    head = [_header(program, schedule), *(reference.futures if reference else ()), "\n".join(standard), "\n".join(third_party)]
+    head = [
+        _header(program, schedule),
+        *(reference.futures if reference else ()),
+        "\n".join(standard),
+        "\n".join(third_party),
+    ]
     parts = [
         "\n\n".join([*head, rendered.definitions]),
-        *([f"# The reference, which also serves every call that the kernel does not.\n{reference.body}"] if reference else []),
+        *(
+            [f"# The reference, which also serves every call that the kernel does not.\n{reference.body}"]
+            if reference
+            else []
+        ),
         _GUARDS.format(on_device=_ON_DEVICE[graph.device]),
         f"class ModelNew({'Model' if reference else 'torch.nn.Module'}):\n{constructor}{body}",
     ]
     return "\n\n\n".join(parts) + "\n"
+
+
+def render_unchanged(reference: Embedded | None) -> str:
+    parts = [
+        '"""The PyTorch reference, unchanged. receipt.json says why Fusewright wrote no kernel."""',
+        "\n".join(reference.futures) if reference else "",
+        reference.body if reference else "import torch",
+        f"\nclass ModelNew({'Model' if reference else 'torch.nn.Module'}):\n    pass",
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _header(program: Program, schedule: Schedule) -> str:
@@ -76,7 +95,9 @@ def _header(program: Program, schedule: Schedule) -> str:
     graph, partition = program.graph, program.partition()
     moved = sum(r.bytes_read + r.bytes_written for r in partition.regions)
     given = [f"{b.name}: {tensor(b)}" for b, i in zip(program.inputs, graph.inputs, strict=True) if i.is_argument]
-    sizes = [f"{s.name} from {s.least}{f' to {s.most}' if s.most else ' up'}, tuned at {s.example}" for s in graph.symbols]
+    sizes = [
+        f"{s.name} from {s.least}{f' to {s.most}' if s.most else ' up'}, tuned at {s.example}" for s in graph.symbols
+    ]
     facts = {
         "Takes": f"{', '.join(given)} on {graph.device}",
         "Returns": ", ".join(map(tensor, program.outputs)),
@@ -103,7 +124,10 @@ def _forward(program: Program, rendered: Rendered) -> Iterator[str]:
             lines += [f"{b.name} = {_allocation(b, program)}" for b in step.writes]
             launch = next(launches)
             if step.can_fail and rendered.reports_failure:
-                lines += [f"if {launch}:", f"    return super().forward({signature})  # To raise PyTorch's own index error."]
+                lines += [
+                    f"if {launch}:",
+                    f"    return super().forward({signature})  # To raise PyTorch's own index error.",
+                ]
             else:
                 lines.append(launch)
         else:
@@ -153,7 +177,11 @@ def _view(view: View) -> str:
     buffer = view.buffer
     if view == View.of(buffer):
         return buffer.name
-    if view.start == ZERO and (view.shape, view.strides) == (buffer.shape[::-1], buffer.strides[::-1]) and len(view.shape) == 2:
+    if (
+        view.start == ZERO
+        and (view.shape, view.strides) == (buffer.shape[::-1], buffer.strides[::-1])
+        and len(view.shape) == 2
+    ):
         return f"{buffer.name}.t()"
     start = "" if view.start == ZERO else f", {buffer.name}.storage_offset() + {spell(view.start)}"
     dense = (view.strides, buffer.strides) == (contiguous(view.shape), contiguous(buffer.shape))
@@ -186,4 +214,7 @@ def _torch_call(call: TorchCall) -> list[str]:
     if not call.node.returns_many:
         return [f"{call.writes[0].name} = {text}.contiguous()" if call.writes else text]
     names = [b.name if b else "_" for b in call.results]
-    return [f"{', '.join(names)}{',' if len(names) == 1 else ''} = {text}", *(f"{b.name} = {b.name}.contiguous()" for b in call.writes)]
+    return [
+        f"{', '.join(names)}{',' if len(names) == 1 else ''} = {text}",
+        *(f"{b.name} = {b.name}.contiguous()" for b in call.writes),
+    ]

@@ -14,7 +14,18 @@ from functools import reduce as fold
 from agent_runtime.contracts.schedule import Splitting
 from gpu_runner.codegen.expr import Expr, all_hold, apply, cast, identity, make, only_where, position, where
 from gpu_runner.codegen.index import ONE, Index, ceil_div, of, product
-from gpu_runner.codegen.lazy import Lazy, Point, Reader, contiguous, new_point, offset, pointwise, put, reshape, unflatten
+from gpu_runner.codegen.lazy import (
+    Lazy,
+    Point,
+    Reader,
+    contiguous,
+    new_point,
+    offset,
+    pointwise,
+    put,
+    reshape,
+    unflatten,
+)
 
 UNROLLED = 4
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "peak": "max"}

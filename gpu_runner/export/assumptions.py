@@ -19,7 +19,10 @@ _patching = threading.Lock()
 def signature_of(model: torch.nn.Module, count: int) -> tuple[str, ...] | None:
     """The names of forward's parameters, if the inputs fill exactly those and the kernel can reuse the names."""
     parameters = list(inspect.signature(model.forward).parameters.values())
-    plain = all(p.kind == p.POSITIONAL_OR_KEYWORD and p.default is p.empty and Names.is_safe_in_python(p.name) for p in parameters)
+    plain = all(
+        p.kind == p.POSITIONAL_OR_KEYWORD and p.default is p.empty and Names.is_safe_in_python(p.name)
+        for p in parameters
+    )
     return tuple(p.name for p in parameters) if plain and len(parameters) == count else None
 
 
@@ -46,12 +49,18 @@ def scalar_assumptions(inputs: list[Any], parameters: tuple[str, ...] | None) ->
     for path, value in _arguments(inputs, parameters):
         if isinstance(value, list | tuple | dict):
             kinds = "dict" if isinstance(value, dict) else "(list, tuple)"
-            yield f"isinstance({path}, {kinds}) and " + (f"list({path}) == {list(value)!r}" if isinstance(value, dict) else f"len({path}) == {len(value)}")
+            yield f"isinstance({path}, {kinds}) and " + (
+                f"list({path}) == {list(value)!r}" if isinstance(value, dict) else f"len({path}) == {len(value)}"
+            )
         elif not isinstance(value, torch.Tensor):
             if (condition := _equals(path, value)) is None:
-                raise NoKernelError(f"forward's argument {path} is a {type(value).__name__}, which a kernel cannot take")
+                raise NoKernelError(
+                    f"forward's argument {path} is a {type(value).__name__}, which a kernel cannot take"
+                )
             # 2 == 2.0, but the two promote an integer tensor differently.
-            yield f"type({path}) is {type(value).__name__} and {condition}" if type(value) in (int, float) else condition
+            yield (
+                f"type({path}) is {type(value).__name__} and {condition}" if type(value) in (int, float) else condition
+            )
 
 
 def literal(value: Any) -> str | None:
@@ -103,5 +112,7 @@ def settings_read(model: torch.nn.Module, inputs: list[Any]) -> list[str]:
         finally:
             del torch.nn.Module.__getattribute__
     # A layer swapped for another kind, as quantisation and adapters do, is no longer what was exported.
-    kinds = [f"type({attribute_path(name)}).__name__ == {type(m).__name__!r}" for name, m in model.named_modules() if name]
+    kinds = [
+        f"type({attribute_path(name)}).__name__ == {type(m).__name__!r}" for name, m in model.named_modules() if name
+    ]
     return [*kinds, *found.values()]

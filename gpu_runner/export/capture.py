@@ -44,7 +44,9 @@ def capture(
         except Exception:  # noqa: BLE001  Export has no one error type; fixed shapes get their own try and report.
             encoded = None
         try:
-            encoded = encoded or Encoder(_export(model, inputs, dynamic=False), inputs, paths, module_globals or {}).fields()
+            encoded = (
+                encoded or Encoder(_export(model, inputs, dynamic=False), inputs, paths, module_globals or {}).fields()
+            )
         except NoKernelError:
             raise
         except Exception as error:  # noqa: BLE001
@@ -69,7 +71,9 @@ def _export(model: torch.nn.Module, inputs: list[Any], dynamic: bool) -> Exporte
     first = next((t for t in tensors_in(inputs) if t.dim()), None)
     grow = dynamic and first is not None and len(first) == 1 and first.dim() > 1
     # Copies, since export would also take one tensor passed twice for one input.
-    example = tuple(tree_map_only(Tensor, lambda t: resized(t, 2) if grow and t.dim() and len(t) == 1 else copied(t), inputs))
+    example = tuple(
+        tree_map_only(Tensor, lambda t: resized(t, 2) if grow and t.dim() and len(t) == 1 else copied(t), inputs)
+    )
     shapes = ShapesCollection()
     for tensor in tensors_in(example):
         if dynamic and tensor.dim():
@@ -90,7 +94,9 @@ def _dynamic(model: torch.nn.Module, inputs: list[Any], paths: list[str], names:
     # Export assumed, without saying so, that no dynamic size is 1. Try each way that could be false.
     open_at_two = [s.name for s in fields["symbols"] if s.least == 2]
     trials = [ones for n in range(len(open_at_two)) for ones in itertools.combinations(open_at_two, n + 1)]
-    if len(open_at_two) <= 3 and all(_agrees(model, program, encoder.resized_inputs(dict.fromkeys(ones, 1))) for ones in trials):
+    if len(open_at_two) <= 3 and all(
+        _agrees(model, program, encoder.resized_inputs(dict.fromkeys(ones, 1))) for ones in trials
+    ):
         fields["symbols"] = tuple(s.model_copy(update={"least": 1}) if s.least == 2 else s for s in fields["symbols"])
     if any(s.example < s.least for s in fields["symbols"]):
         raise NeedsFixedShapesError("the problem's own batch size is a special case")
@@ -102,7 +108,9 @@ def _agrees(model: torch.nn.Module, program: ExportedProgram, inputs: list[Any])
     known = {**program.state_dict, **program.constants}
     given = iter(tree_leaves(tree_map_only(Tensor, copied, inputs)))
     signature = program.graph_signature
-    flat = [next(given) if s.kind == InputKind.USER_INPUT else known[str(s.target)].clone() for s in signature.input_specs]
+    flat = [
+        next(given) if s.kind == InputKind.USER_INPUT else known[str(s.target)].clone() for s in signature.input_specs
+    ]
     try:
         with _state_restored(model):
             wanted = tensors_in(model(*tree_map_only(Tensor, copied, inputs)))

@@ -32,7 +32,9 @@ class Encoder:
         self.program, self.inputs, self.module_globals = program, inputs, names
         self.placeholders = {n.name: n for n in program.graph.nodes if n.op == "placeholder"}
         specs = [s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
-        self.arguments = [s.arg.name for s in specs if isinstance(self.placeholders[s.arg.name].meta.get("val"), Tensor)]
+        self.arguments = [
+            s.arg.name for s in specs if isinstance(self.placeholders[s.arg.name].meta.get("val"), Tensor)
+        ]
         self.paths = dict(zip(self.arguments, paths, strict=True))
         self.symbols: dict[sympy.Symbol, Symbol] = {}
         self.leading: list[str | None] = []
@@ -42,7 +44,7 @@ class Encoder:
 
     def _symbol(self, size: Any, example: int) -> str | None:
         if not isinstance(size, torch.SymInt) or not (symbol := size.node.expr).is_Symbol:
-            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols or int(size) != example:
+            if (isinstance(size, torch.SymInt) and size.node.expr.free_symbols) or int(size) != example:
                 raise NeedsFixedShapesError
             return None
         if symbol not in self.symbols:
@@ -60,7 +62,9 @@ class Encoder:
 
     def resized_inputs(self, sizes: Mapping[str, int]) -> list[Any]:
         leading = iter(self.leading)
-        return list(tree_map_only(Tensor, lambda t: resized(t, sizes[n]) if (n := next(leading)) in sizes else t, self.inputs))
+        return list(
+            tree_map_only(Tensor, lambda t: resized(t, sizes[n]) if (n := next(leading)) in sizes else t, self.inputs)
+        )
 
     def fields(self) -> dict[str, Any]:
         signature = self.program.graph_signature
@@ -79,7 +83,9 @@ class Encoder:
                 raise NoKernelError("forward returns a computed value that is not a tensor, which a kernel cannot do")
             else:
                 returned.append(_Text(text))
-        inputs = [self._input(s) for s in signature.input_specs if s.kind != InputKind.USER_INPUT or s.arg.name in self.paths]
+        inputs = [
+            self._input(s) for s in signature.input_specs if s.kind != InputKind.USER_INPUT or s.arg.name in self.paths
+        ]
         calls = (self._node(n) for n in self.program.graph.nodes if n.op == "call_function")
         return {
             "symbols": tuple(self.symbols.values()),
@@ -103,7 +109,9 @@ class Encoder:
         dense = tuple(self._size(math.prod(tensor.shape[d + 1 :])) for d in range(len(shape)))
         contiguous = all(n == 1 or s == d for n, s, d in zip(shape, strides, dense, strict=True))
         value = self._value(self._name(node), tensor)
-        return Input(value=value, access=access, strides=None if contiguous else strides, is_argument=node.name in self.paths)
+        return Input(
+            value=value, access=access, strides=None if contiguous else strides, is_argument=node.name in self.paths
+        )
 
     def _constant(self, target: str) -> str:
         tensor: Any = self.program.constants[target]
@@ -113,7 +121,9 @@ class Encoder:
             if isinstance(value, Tensor) and value.data_ptr() == tensor.data_ptr() and value.shape == tensor.shape:
                 return f"globals()[{name!r}]"
         if tensor.numel() > LARGEST_LITERAL or (text := literal(tensor.tolist())) is None:
-            raise NoKernelError("forward uses a large tensor that is no attribute of the model; register it as a buffer")
+            raise NoKernelError(
+                "forward uses a large tensor that is no attribute of the model; register it as a buffer"
+            )
         return f"torch.tensor({text}, dtype={tensor.dtype}, device={tensor.device.type!r})"
 
     def _node(self, node: fx.Node) -> Node | None:
@@ -137,7 +147,9 @@ class Encoder:
         except NeedsFixedShapesError:
             if self.symbols:
                 raise
-            raise NoKernelError(f"unsupported operator {target}{place}: a size or a number depends on the data") from None
+            raise NoKernelError(
+                f"unsupported operator {target}{place}: a size or a number depends on the data"
+            ) from None
         keywords = tuple(p.name for p in target._schema.arguments if p.kwarg_only)
         return Node(op=str(target), args=args, keywords=keywords, results=results, returns_many=many, line=line)
 
@@ -176,7 +188,10 @@ class Encoder:
         expr = sympy.expand(size.node.expr)
         if expr.is_Integer:
             return int(expr)
-        simple = all(isinstance(part, sympy.Add | sympy.Mul | sympy.Pow | sympy.Symbol | sympy.Integer) for part in sympy.preorder_traversal(expr))
+        simple = all(
+            isinstance(part, sympy.Add | sympy.Mul | sympy.Pow | sympy.Symbol | sympy.Integer)
+            for part in sympy.preorder_traversal(expr)
+        )
         if not simple or not expr.free_symbols <= set(self.symbols) or not expr.is_polynomial():
             raise NeedsFixedShapesError
         return str(expr.subs({old: sympy.Symbol(new.name) for old, new in self.symbols.items()}))
@@ -196,7 +211,9 @@ def _default(parameter: Any) -> Any:
 
 def _line(node: fx.Node) -> int | None:
     frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [line for path, line in frames if is_user_file(path)] or [line for path, line in frames if "/torch/" not in path]
+    own = [line for path, line in frames if is_user_file(path)] or [
+        line for path, line in frames if "/torch/" not in path
+    ]
     return int(own[-1]) if own else None
 
 
@@ -208,7 +225,9 @@ class _Text(str):
 def _template(structure: Any) -> str:
     def check(value: Any) -> None:
         if type(value) not in (_Text, list, tuple, dict):
-            raise NoKernelError(f"forward returns a {type(value).__name__}; a kernel returns tensors, tuples, lists and dicts")
+            raise NoKernelError(
+                f"forward returns a {type(value).__name__}; a kernel returns tensors, tuples, lists and dicts"
+            )
         for item in () if isinstance(value, str) else value.values() if isinstance(value, dict) else value:
             check(item)
 

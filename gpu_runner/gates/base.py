@@ -38,7 +38,9 @@ class Bench:
         wanted = [expected["name"] for expected in case["expected"]]
         if not isinstance(results, dict) or list(results) != wanted or not all(map(torch.is_tensor, results.values())):
             count = len(results) - len(case["updated"]) if isinstance(results, dict) else 0
-            raise RejectedError(f"on {label}: {count} output(s), and the reference has {len(wanted) - len(case['updated'])}")
+            raise RejectedError(
+                f"on {label}: {count} output(s), and the reference has {len(wanted) - len(case['updated'])}"
+            )
         used = 0.0
         for expected in case["expected"]:
             comparison = compare(results[expected["name"]], expected, INPUT_SETS[name].stress)

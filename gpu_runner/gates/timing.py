@@ -48,7 +48,9 @@ class Speed:
         bench.timing = Timing(
             kernel_ms=interval(own),
             baselines={
-                name: Baseline(time_ms=interval(theirs), speedup=interval([t / k for t, k in zip(theirs, own, strict=True)]))
+                name: Baseline(
+                    time_ms=interval(theirs), speedup=interval([t / k for t, k in zip(theirs, own, strict=True)])
+                )
                 for name, theirs in times.items()
             },
             rounds=len(own),
@@ -72,7 +74,9 @@ class Speed:
                 if done >= FEWEST_ROUNDS and time.monotonic() > stop:
                     break
                 for name in order.sample(contenders, len(contenders)):
-                    busy, idle = (bench.candidate, bench.reference) if name == "kernel" else (bench.reference, bench.candidate)
+                    busy, idle = (
+                        (bench.candidate, bench.reference) if name == "kernel" else (bench.reference, bench.candidate)
+                    )
                     idle.pause()
                     busy.resume()
                     taken = busy.call("time", 0) if name == "kernel" else bench.ask_reference("time", name)

@@ -21,11 +21,15 @@ class Values:
         used = []
         for k, (name, label, leading) in enumerate(trials):
             bench.progress(f"checking values on {label}")
-            case = bench.ask_reference("case", name, bench.job.seed + k, leading, at_least_s=4 * bench.reference.timeout_s)
+            case = bench.ask_reference(
+                "case", name, bench.job.seed + k, leading, at_least_s=4 * bench.reference.timeout_s
+            )
             if isinstance(case, str):
                 bench.notes.append(f"skipped {label}: {case}")
             else:
                 used.append(bench.run(case, name, label))
         if len(used) < FEWEST_SETS:
-            raise UndecidedError(f"cannot be decided: only {len(used)} input set(s) give a usable reference; {bench.notes[0]}")
+            raise UndecidedError(
+                f"cannot be decided: only {len(used)} input set(s) give a usable reference; {bench.notes[0]}"
+            )
         return f"{len(used)} input sets agree with float64, using at most {max(used):.0%} of the tolerance"

@@ -25,7 +25,9 @@ def element(operand: Any, kind: Kind, read: Reader, at: Point, exact: bool = Fal
 
 def mapped(call: Call, formula: Formula, *names: str, kind: Kind | None = None, exact: bool = False) -> Lazy:
     operands, as_kind = [call[name] for name in names], kind or KINDS[call.dtype]
-    return Lazy(call.shape, call.dtype, lambda read, at: formula(*(element(o, as_kind, read, at, exact) for o in operands)))
+    return Lazy(
+        call.shape, call.dtype, lambda read, at: formula(*(element(o, as_kind, read, at, exact) for o in operands))
+    )
 
 
 def exp(x: Expr) -> Expr:
@@ -154,7 +156,9 @@ for _name in ("and", "or", "xor"):
     )
 OPS["logical_not"] = OPS["bitwise_not"] = lambda call: mapped(call, partial(apply, "not"), "self")
 OPS["isnan"] = lambda call: mapped(call, lambda x: apply("ne", x, x), "self", kind="f32")
-OPS["isinf"] = lambda call: mapped(call, lambda x: apply("eq", apply("abs", x), math.inf), "self", kind="f32", exact=True)
+OPS["isinf"] = lambda call: mapped(
+    call, lambda x: apply("eq", apply("abs", x), math.inf), "self", kind="f32", exact=True
+)
 
 
 @OPS.register("where")
@@ -188,7 +192,9 @@ def _copy(call: Call) -> Lazy:
 @OPS.register("full", "full_like", "scalar_tensor", "empty", "empty_strided", "empty_permuted")
 def _fill(call: Call) -> Lazy:
     value, kind = call.args.get("fill_value", call.args.get("s", 0)), KINDS[call.dtype]
-    return Lazy(call.shape, call.dtype, lambda read, at: rounded(element(value, kind, read, at), call.dtype), is_view=True)
+    return Lazy(
+        call.shape, call.dtype, lambda read, at: rounded(element(value, kind, read, at), call.dtype), is_view=True
+    )
 
 
 @OPS.register("arange")

@@ -136,7 +136,9 @@ def _lookup(value: Expr, extent: Index, wrap: bool = False) -> Index:
 def _gather(call: Call) -> Lazy:
     x, dim = call.x, call.dim()
     require(len(x.shape) == len(call.shape) > 0, "gathering with scalars")
-    return Lazy(call.shape, x.dtype, lambda read, at: read(x, put(at, dim, _lookup(read(call["index"], at), x.shape[dim]))))
+    return Lazy(
+        call.shape, x.dtype, lambda read, at: read(x, put(at, dim, _lookup(read(call["index"], at), x.shape[dim])))
+    )
 
 
 @OPS.register("index_select")
@@ -144,13 +146,17 @@ def _index_select(call: Call) -> Lazy:
     x, dim = call.x, call.dim()
     require(x.shape, "selecting from a scalar")
     chosen = reshape(call["index"], [call.shape[dim]])
-    return Lazy(call.shape, x.dtype, lambda read, at: read(x, put(at, dim, _lookup(read(chosen, [at[dim]]), x.shape[dim]))))
+    return Lazy(
+        call.shape, x.dtype, lambda read, at: read(x, put(at, dim, _lookup(read(chosen, [at[dim]]), x.shape[dim])))
+    )
 
 
 @OPS.register("embedding")
 def _embedding(call: Call) -> Lazy:
     table, rows = call.x, call["indices"]
-    return Lazy(call.shape, table.dtype, lambda read, at: read(table, [_lookup(read(rows, at[:-1]), table.shape[0]), at[-1]]))
+    return Lazy(
+        call.shape, table.dtype, lambda read, at: read(table, [_lookup(read(rows, at[:-1]), table.shape[0]), at[-1]])
+    )
 
 
 @OPS.register("index")

@@ -85,7 +85,9 @@ def _norm(call: Call) -> Lazy:
 @OPS.register("_softmax")
 def _softmax(call: Call) -> Lazy:
     # The sum is at least 1, so its reciprocal is safe and one division serves the row.
-    return pointwise(lambda v, peak, s: exp_below(v, peak) * (1 / s), call.x, *call.reducer.exp_sum(call.x, call.dims()))
+    return pointwise(
+        lambda v, peak, s: exp_below(v, peak) * (1 / s), call.x, *call.reducer.exp_sum(call.x, call.dims())
+    )
 
 
 @OPS.register("_log_softmax")

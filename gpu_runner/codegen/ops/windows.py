@@ -36,7 +36,9 @@ def _max_pool(rank: int, call: Call) -> list[Lazy]:
     window = Window(call, call["kernel_size"], rank)
 
     def formula(read: Reader, at: Point) -> Expr:
-        return reduce(partial(apply, "max"), (padded(call.x, read, window.source(at, t), -math.inf) for t in window.taps))
+        return reduce(
+            partial(apply, "max"), (padded(call.x, read, window.source(at, t), -math.inf) for t in window.taps)
+        )
 
     return [Lazy(call.shape, call.dtype, formula)]
 
@@ -78,7 +80,9 @@ def _depthwise(call: Call) -> Lazy:
     window = Window(call, [n.example for n in weight.shape[2:]], len(x.shape) - 2)
 
     def formula(read: Reader, at: Point) -> Expr:
-        terms = [padded(x, read, window.source(at, t), 0) * read(weight, [at[1], ZERO, *map(of, t)]) for t in window.taps]
+        terms = [
+            padded(x, read, window.source(at, t), 0) * read(weight, [at[1], ZERO, *map(of, t)]) for t in window.taps
+        ]
         return reduce(Expr.__add__, terms if bias is None else [*terms, read(bias, [at[1]])])
 
     return Lazy(call.shape, call.dtype, formula)

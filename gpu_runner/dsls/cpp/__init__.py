@@ -36,7 +36,9 @@ class Cpp:
         for k, nest in enumerate(nests):
             buffers = [f"{b.name}.data_ptr()" for b in (*nest.reads, *nest.writes)]
             sizes = [*(s.name for s in nest.symbols), "torch.get_num_threads()"]
-            signatures.append(f"_lib.nest{k}.argtypes = [ctypes.c_void_p] * {len(buffers)} + [ctypes.c_int64] * {len(sizes)}")
+            signatures.append(
+                f"_lib.nest{k}.argtypes = [ctypes.c_void_p] * {len(buffers)} + [ctypes.c_int64] * {len(sizes)}"
+            )
             launches.append(f"_lib.nest{k}({', '.join(buffers + sizes)})")
         parts = [
             f'_KERNELS = r"""\n{code}\n"""',

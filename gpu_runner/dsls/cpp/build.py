@@ -34,7 +34,9 @@ def _build(source: str) -> ctypes.CDLL:
         try:
             done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
         except OSError as error:
-            raise RuntimeError(f"this kernel needs a C++ compiler with OpenMP; install g++ or set CXX: {error}") from None
+            raise RuntimeError(
+                f"this kernel needs a C++ compiler with OpenMP; install g++ or set CXX: {error}"
+            ) from None
         if done.returncode:
             raise RuntimeError(f"{command[0]} could not compile the kernel:\n{done.stderr}")
         library = ctypes.CDLL(built)

@@ -9,7 +9,14 @@ from gpu_runner.codegen.scopes import Code, Emitter, infix, shortest
 
 SCALAR = {"f32": "float", "i32": "int32_t", "i64": "int64_t", "bool": "bool"}
 VECTOR = {"f32": "vf", "i32": "vi", "i64": "vl", "bool": "vi"}
-STORED = {"float32": "float", "bfloat16": "bf16", "float16": "f16", "int32": "int32_t", "int64": "int64_t", "bool": "flag"}
+STORED = {
+    "float32": "float",
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "int32": "int32_t",
+    "int64": "int64_t",
+    "bool": "flag",
+}
 UNARY, TERNARY = 14, 2
 OPERATORS = {
     "mul": ("*", 12), "div": ("/", 12), "add": ("+", 11), "sub": ("-", 11),
@@ -167,7 +174,9 @@ def _constant(node: Expr) -> Code:
     if node.kind == "bool":
         return Code(str(value).lower())
     if node.kind == "f32":
-        text = '__builtin_nanf("")' if math.isnan(value) else repr(value) if math.isinf(value) else shortest(value) + "f"
+        text = (
+            '__builtin_nanf("")' if math.isnan(value) else repr(value) if math.isinf(value) else shortest(value) + "f"
+        )
     elif abs(value) >= 2 ** (int(node.kind[1:]) - 1) - (value > 0):
         text = f"INT{node.kind[1:]}_{'MAX' if value > 0 else 'MIN'}"
     else:

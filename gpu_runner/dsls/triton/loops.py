@@ -12,7 +12,13 @@ from gpu_runner.codegen.scopes import ATOM, INDENT, Code, Scope
 from gpu_runner.dsls.triton.tiling import tile
 from gpu_runner.dsls.triton.values import TYPES, TritonValues
 
-STEPS = {"sum": "{} + {}", "prod": "{} * {}", "max": "_maximum({}, {})", "min": "_minimum({}, {})", "peak": "tl.maximum({}, {})"}
+STEPS = {
+    "sum": "{} + {}",
+    "prod": "{} * {}",
+    "max": "_maximum({}, {})",
+    "min": "_minimum({}, {})",
+    "peak": "tl.maximum({}, {})",
+}
 FOLDS = {
     "sum": "tl.sum({}, 1)",
     "prod": "tl.reduce({}, 1, _product)",
@@ -37,7 +43,9 @@ class TritonNest(TritonValues):
         if tiling.outer:
             blocks = self._blocks_per_row()
             block = "program" if blocks == "1" else f"program // {blocks}"
-            self._axis("row", tiling.outer, f"{block} * {tiling.rows} + tl.arange(0, {tiling.rows})[:, None]", tiling.rows)
+            self._axis(
+                "row", tiling.outer, f"{block} * {tiling.rows} + tl.arange(0, {tiling.rows})[:, None]", tiling.rows
+            )
         for current in nest.passes:
             self._pass(current)
         parameters = [b.name for b in (*nest.reads, *nest.writes)] + [s.name for s in nest.symbols]
@@ -99,9 +107,15 @@ class TritonNest(TritonValues):
                 else:
                     self.line(f"{name} = {FOLDS[node.attr].format(term.text)}[:, None]")
             for store in current.stores:
-                value = self._running_sum(store.value, over, shape, looped) if self.nest.scan else self.tensor(store.value).text
+                value = (
+                    self._running_sum(store.value, over, shape, looped)
+                    if self.nest.scan
+                    else self.tensor(store.value).text
+                )
                 mask = self.mask(store.offset.vars)
-                options = (f", mask={mask}" if mask else "") + (', cache_modifier=".cs"' if self.schedule.streaming else "")
+                options = (f", mask={mask}" if mask else "") + (
+                    ', cache_modifier=".cs"' if self.schedule.streaming else ""
+                )
                 self.line(f"tl.store({self.pointer(store.buffer.name, store.offset)}, {value}{options})")
         for node, name in names.items():
             if looped:

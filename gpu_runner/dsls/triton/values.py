@@ -74,7 +74,9 @@ class TritonValues(Emitter):
             case "confine", _:
                 return self._confine(node)
             case "where", (condition, *branches):
-                return Code(f"tl.where({self.value(condition).text}, {', '.join(c.text for c in self._pair(*branches))})")
+                return Code(
+                    f"tl.where({self.value(condition).text}, {', '.join(c.text for c in self._pair(*branches))})"
+                )
             case "cast", (x,):
                 return Code(f"{self.tensor(x).within(UNARY + 1)}.to({TYPES[node.kind]})")
             case "to_bfloat16" | "to_float16", (x,):

@@ -1,0 +1,58 @@
+"""The `fusewright` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from agent_runtime.errors import FusewrightError, InputError
+from agent_runtime.version import VERSION
+from fusewright.commands import bench, doctor, optimize, resume, verify
+from fusewright.terminal import Terminal
+
+COMMANDS = (optimize, verify, bench, resume, doctor)
+INTERRUPTED = 130
+EXIT_CODES = "exit codes: 0 verified or unchanged, 1 rejected or no kernel, 2 bad input, 3 cannot be decided here"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        prog="fusewright", description="Turn PyTorch code into a faster kernel, and prove it.", epilog=EXIT_CODES
+    )
+    top.add_argument("--version", action="version", version=f"fusewright {VERSION}")
+    choices = top.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        name = command.__name__.rpartition(".")[2]
+        # With abbreviations, every new flag could break someone's script.
+        own = choices.add_parser(
+            name, help=command.__doc__, description=command.__doc__, epilog=EXIT_CODES, allow_abbrev=False
+        )
+        command.add_arguments(own)
+        own.add_argument("--json", action="store_true", help="print one JSON document; progress goes to stderr")
+        own.set_defaults(run=command.run)
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    terminal = Terminal(as_json="--json" in words)
+    # Being told to stop is handled like Ctrl-C.
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        args = parser().parse_args(words)
+        with terminal:
+            return int(args.run(args, terminal))
+    except FusewrightError as error:
+        terminal.fail(type(error).__name__, str(error))
+        return error.exit_code
+    except KeyboardInterrupt as interrupt:
+        terminal.fail("Interrupted", "; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
+        return INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

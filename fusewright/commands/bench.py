@@ -1,0 +1,67 @@
+"""Optimize every problem in a folder. Failures count in the totals."""
+
+import argparse
+import time
+from pathlib import Path
+
+from agent_runtime.errors import FusewrightError, InputError
+from fusewright.commands.options import add_airgap, add_problem_options, path
+from fusewright.commands.running import carry_on, new_run
+from fusewright.local import start_runner
+from fusewright.suite import HEADINGS, Entry, Suite
+from fusewright.tables import hardware, table
+from fusewright.terminal import Terminal, plain
+from orchestrator.files import KERNEL, RECEIPT, check_destination
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=path, metavar="FOLDER", help="searched for .py files, subfolders too")
+    parser.add_argument(
+        "--out",
+        type=path,
+        default=Path("out/bench"),
+        metavar="DIR",
+        help="gets a folder for each problem (default: out/bench)",
+    )
+    add_airgap(parser)
+    add_problem_options(parser)
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> int:
+    files = _problems(args.folder)
+    check_destination(args.out)
+    entries, machine = [], None
+    with start_runner(terminal.progress) as runner:
+        for number, file in enumerate(files, 1):
+            name = file.relative_to(args.folder).with_suffix("")
+            label, started = str(name).encode(errors="replace").decode(), time.monotonic()
+            terminal.subject = f"[{number}/{len(files)}] {label}"
+            try:
+                receipt = carry_on(new_run(file, args.out / name, args), runner, args.out / name, terminal)
+                entry, machine = Entry.of(label, receipt, time.monotonic() - started), receipt.machine
+            except FusewrightError as error:
+                entry = Entry(problem=label, outcome="failed", detail=str(error), duration_s=time.monotonic() - started)
+            entries.append(entry)
+            terminal.log(entry.outcome, f"{terminal.subject}: {entry.detail}")
+    suite = Suite.of(entries, machine)
+    where = [plain(f"Speed-ups with 99% intervals, measured on {hardware(machine)}.", "dim")] if machine else []
+    failures = [plain(f"{entry.problem}: {entry.detail}") for entry in entries if entry.outcome == "failed"]
+    terminal.result(
+        suite.model_dump(mode="json"), table(HEADINGS, suite.rows()), *where, *failures, plain(suite.totals(), "bold")
+    )
+    return 1 if suite.failed else 0
+
+
+def _problems(folder: Path) -> list[Path]:
+    """Hidden files, package files and earlier output are not problems."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    found = [
+        file
+        for file in sorted(folder.rglob("*.py"))
+        if not any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)
+        and not (file.name.startswith(Path(KERNEL).stem) and (file.parent / RECEIPT).exists())
+    ]
+    if not found:
+        raise InputError(f"{folder} holds no .py file")
+    return found

@@ -1,0 +1,69 @@
+"""The options that say how a problem is read."""
+
+import argparse
+import math
+from pathlib import Path
+
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.errors import InputError
+from agent_runtime.units import parse_bytes
+from gpu_runner.source import parse, read_source
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:  # No such user, so the tilde is part of the name.
+        return Path(text)
+
+
+def add_problem_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--dsl", metavar="D", help="cpp or triton; the default follows the best device present")
+    add("--target", metavar="T", help="refuse to run unless the hardware is this: cpu, cuda, avx2, sm_90 and so on")
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help="override a module-level size; repeatable")
+    add("--fit", metavar="SIZE", help="shrink the problem's sizes until its tensors fit, such as 64MB")
+    add("--eval", action="store_true", help="put the model in eval mode")
+    add("--timeout", type=_seconds, default=60.0, metavar="S", help="the limit on one call of your code (default 60)")
+
+
+def add_airgap(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--airgap", action="store_true", help="use only the rules policies: no model and no network")
+
+
+def read_problem(file: Path, args: argparse.Namespace) -> Problem:
+    """What can be refused without torch is refused here, at once."""
+    source, filename = read_source(file), display_name(file)
+    parse(source, filename)
+    return Problem(
+        source=source,
+        filename=filename,
+        overrides=dict(map(_assignment, args.set)),
+        fit_bytes=None if args.fit is None else parse_bytes(args.fit),
+        eval=args.eval,
+        dsl=args.dsl,
+        target=args.target,
+        timeout_s=args.timeout,
+    )
+
+
+def display_name(file: Path) -> str:
+    return file.name.encode(errors="replace").decode()
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.strip().isidentifier() and value.strip()):
+        raise InputError(f"--set takes NAME=VALUE, not {text!r}")
+    return name.strip(), value.strip()
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text.removesuffix("s"))) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")

@@ -1,0 +1,21 @@
+"""Starts a runner on this machine."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from agent_runtime.errors import UndecidedError
+
+if TYPE_CHECKING:
+    from gpu_runner.runner import Runner
+
+RUNNER_NEEDS = ("torch", "numpy", "psutil", "cloudpickle")
+
+
+def start_runner(progress: Callable[[str], None] = lambda _: None) -> "Runner":
+    """Imported late: torch takes seconds to load, and is an extra."""
+    if missing := [name for name in RUNNER_NEEDS if not importlib.util.find_spec(name)]:
+        raise UndecidedError(f"not installed: {', '.join(missing)}; install Fusewright with its [runner] extra")
+    from gpu_runner.runner import Runner
+
+    return Runner(progress)

@@ -1,0 +1,71 @@
+"""Verdicts and receipts as short tables."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from agent_runtime.contracts.problem import Machine
+from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.contracts.steps import Review
+from agent_runtime.contracts.verdict import GateResult, Interval, Timing
+from agent_runtime.units import counted, show_time
+from fusewright.terminal import plain
+from orchestrator.files import KERNEL, RECEIPT
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        made.add_column(heading, overflow="fold")
+    for row in rows:
+        made.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return made
+
+
+def mark(passed: bool, good: str = "passed", bad: str = "FAILED") -> Text:
+    return Text(good, "green") if passed else Text(bad, "bold red")
+
+
+def hardware(machine: Machine) -> str:
+    threads = f", {counted(machine.threads, 'thread')}" if machine.device == "cpu" else ""
+    return f"{machine.name} ({machine.target}{threads})"
+
+
+def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
+    if receipt.attempts:
+        yield from _evidence(receipt.attempts[-1].gates, receipt.attempts[-1].timing, receipt.machine)
+    yield from _notes(receipt.sizes, receipt.notes)
+    for op in receipt.left_to_pytorch if receipt.outcome != "unchanged" else ():
+        yield plain(f"Left to PyTorch: {op}, {'a library call' if op.library else op.reason or 'unsupported'}")
+    won = receipt.timing and all(baseline.beaten for baseline in receipt.timing.baselines.values())
+    yield Text(f"{receipt.outcome}: ", "bold green" if won else "bold yellow") + plain(receipt.summary)
+    yield plain(f"Wrote {out / KERNEL}{' (the reference)' * (receipt.outcome == 'unchanged')} and {out / RECEIPT}")
+
+
+def show_review(review: Review) -> Iterator[RenderableType]:
+    verdict = review.verdict
+    yield from _evidence(verdict.gates, verdict.timing, verdict.machine)
+    yield from _notes(verdict.sizes, verdict.notes)
+    yield mark(verdict.accepted, "accepted: ", "rejected: ") + plain(review.diagnosis)
+
+
+def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machine) -> Iterator[RenderableType]:
+    yield table(("gate", "", ""), ((g.gate, mark(g.passed), "\n".join([g.detail, *g.notes])) for g in gates))
+    if timing:
+        rows = [(name, _time(b.time_ms), str(b.speedup)) for name, b in timing.baselines.items()]
+        yield table(("", "time", "kernel's speed-up"), [*rows, ("kernel", _time(timing.kernel_ms), "")])
+        yield plain(f"Medians with 99% intervals, measured on {hardware(machine)}.", "dim")
+
+
+def _time(time_ms: Interval) -> str:
+    return f"{show_time(time_ms.median)} ({show_time(time_ms.low)} to {show_time(time_ms.high)})"
+
+
+def _notes(sizes: dict[str, str], notes: Sequence[str]) -> Iterator[Text]:
+    if sizes:
+        yield plain("Sizes changed: " + ", ".join(f"{name} = {value}" for name, value in sizes.items()))
+    yield from (plain(f"Note: {note}") for note in notes)

@@ -1,0 +1,87 @@
+"""Live progress on stderr and results on stdout. Text from users is never read as markup."""
+
+import json
+import re
+import time
+from types import TracebackType
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.status import Status
+from rich.text import Text
+
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.jobs import Candidate
+from agent_runtime.contracts.steps import Design, Plan, Review
+from agent_runtime.units import counted
+
+
+def plain(text: str, style: str = "") -> Text:
+    """A problem's own error message could hold escape codes, or bytes that are not text."""
+    return Text(re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text), style)
+
+
+class Terminal:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self._out = Console(markup=False, highlight=False, emoji=False)
+        self._err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+        self._status = Status("", console=self._err) if self._err.is_terminal else None
+        self._started = time.monotonic()
+        self._agent = "runner"
+        self.subject = ""
+        """When set, it labels the live line and nothing else is logged: a suite prints a row for each problem."""
+
+    def __enter__(self) -> "Terminal":
+        if self._status:
+            self._status.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._settle()
+
+    def progress(self, doing: str) -> None:
+        if self._status:
+            self._status.update(plain(f"{self.subject} {self._agent}: {doing}".strip(), "dim"))
+        elif not self.subject:
+            self.log(self._agent, doing)
+
+    def observe(self, envelope: Envelope) -> None:
+        if envelope.sender == "orchestrator":
+            self._agent = envelope.recipient
+            if envelope.payload.get("kept"):
+                self.log("kept", f"the edited kernel.py that was there is now {envelope.payload['kept']}")
+        elif envelope.payload_type == "result" and not self.subject:
+            self.log(envelope.sender, _gist(envelope), "bold")
+
+    def log(self, who: str, what: str, style: str = "") -> None:
+        clock = Text(f"{time.monotonic() - self._started:6.1f} s  ", "dim")
+        self._err.print(clock + plain(f"{who:<11} ", style) + plain(what), soft_wrap=True)
+
+    def result(self, document: Any, *shown: RenderableType) -> None:
+        self._settle()
+        if self.as_json:
+            print(json.dumps(document, indent=2))
+        else:
+            for part in shown:
+                self._out.print(part, soft_wrap=isinstance(part, Text))
+
+    def fail(self, kind: str, message: str) -> None:
+        self._err.print(Text("error: ", "bold red") + plain(message), soft_wrap=True)
+        self.result({"error": {"kind": kind, "message": message}})
+
+    def _settle(self) -> None:
+        if self._status:
+            self._status.stop()
+
+
+def _gist(result: Envelope) -> str:
+    match result.sender:
+        case "planner":
+            return Plan.model_validate(result.payload).reason
+        case "designer":
+            return Design.model_validate(result.payload).sketch
+        case "kernel-gen":
+            candidate = Candidate.model_validate(result.payload)
+            return f"{candidate.schedule} (the fastest of {counted(len(candidate.trials), 'schedule')})"
+    return Review.model_validate(result.payload).diagnosis
