@@ -22,6 +22,8 @@ class Clock:
         self.device = device
         self.last: Any = None
         """What the latest timed call returned."""
+        self._wake_ms: float | None = None
+        """How long the host takes to notice that the device is idle."""
         if device == "cuda":
             l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
             self._evictor = torch.zeros(l2_bytes, dtype=torch.float32, device=device)
@@ -52,21 +54,28 @@ class Clock:
         return times
 
     def _on_gpu(self, call: Callable[[], Any]) -> list[float]:
-        times = []
-        for _ in range(GPU_CALLS + 1):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            # Reading four times the L2's size evicts the operands and leaves no dirty lines to write back.
-            self._evictor.sum()
-            # The device stays busy while Python launches, so that guards and dispatch are not counted as
-            # kernel time; they would count most against torch.compile.
-            torch.cuda._sleep(_HOST_ALLOWANCE_CYCLES)
-            start.record()
-            self.last = call()
-            torch.cuda.synchronize()  # Every stream, so work left on another is counted.
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end))
-        return times[1:]
+        """Time on the caller's stream; or, if other streams were still busy after it, until the device was idle."""
+        if self._wake_ms is None:
+            self._wake_ms = 1.25 * statistics.median(self._events(lambda: None)[1] for _ in range(2 * GPU_CALLS + 1))
+        calls = [self._events(call) for _ in range(GPU_CALLS + 1)][1:]
+        return [on_stream + max(until_idle - self._wake_ms, 0) for on_stream, until_idle in calls]
+
+    def _events(self, call: Callable[[], Any]) -> tuple[float, float]:
+        start, end, idle = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+        idle.record()  # An event is created when first recorded, which must not happen while timing.
+        # Reading four times the L2's size evicts the operands and leaves no dirty lines to write back.
+        self._evictor.sum()
+        # The device stays busy while Python launches, so that guards and dispatch are not counted as
+        # kernel time; they would count most against torch.compile.
+        torch.cuda._sleep(_HOST_ALLOWANCE_CYCLES)
+        stream = torch.cuda.current_stream()
+        start.record(stream)
+        self.last = call()
+        end.record(stream)
+        torch.cuda.synchronize()
+        idle.record(stream)
+        idle.synchronize()
+        return start.elapsed_time(end), end.elapsed_time(idle)
 
 
 def strict_float32() -> None:

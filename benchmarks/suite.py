@@ -1,0 +1,68 @@
+"""Runs `fusewright bench` on a suite with empty caches, and writes the results as a Markdown table."""
+
+import argparse
+import ast
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from fusewright.suite import HEADINGS, Suite
+from fusewright.tables import hardware
+from gpu_runner.source import apply_edits, read_source
+
+FUSED = Path(__file__).parent / "problems" / "fused"
+CACHES = ("FUSEWRIGHT_CACHE", "FUSEWRIGHT_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR")
+
+
+def with_larger_batch(source: str, factor: int) -> str:
+    """Multiply the first input's leading size wherever it leads a shape. A batch of one is the point of its problem."""
+    inputs = next(n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef) and n.name == "get_inputs")
+    shapes = [n.args if isinstance(n, ast.Call) else n.elts for n in ast.walk(inputs) if isinstance(n, ast.Call | ast.Tuple)]
+    leading = [shape[0] for shape in shapes if shape and isinstance(shape[0], ast.Constant)]
+    batch = min(leading, key=lambda node: (node.lineno, node.col_offset)).value
+    assert isinstance(batch, int)
+    return apply_edits(source, [(node, str(batch * factor)) for node in leading if node.value == batch != 1])
+
+
+def bench(folder: Path, dsl: str, out: Path) -> Suite:
+    with tempfile.TemporaryDirectory() as caches:
+        command = [sys.executable, "-m", "fusewright", "bench", str(folder), "--dsl", dsl, "--out", str(out), "--json"]
+        done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | dict.fromkeys(CACHES, caches))
+    if done.returncode > 1:
+        sys.exit(done.returncode)
+    return Suite.model_validate_json(done.stdout)
+
+
+def markdown(suite: Suite) -> str:
+    shapes = [entry.input_shapes[0] if entry.input_shapes else "" for entry in suite.problems]
+    rows = [[row[0], shape, *row[1:]] for row, shape in zip(suite.rows(), shapes, strict=True)]
+    headings = [HEADINGS[0], "first input", *HEADINGS[1:]]
+    lines = [f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows)]
+    if machine := suite.machine:
+        lines = [f"{hardware(machine)}; {', '.join(map(' '.join, machine.toolchain.items()))}.", "", *lines]
+    return "\n".join([*lines, "", suite.totals(), ""])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--problems", type=Path, default=FUSED)
+    parser.add_argument("--dsl", default="cpp")
+    parser.add_argument("--batch-factor", type=int, default=1, help="a GPU needs larger tensors than the suite's")
+    parser.add_argument("--out", type=Path, default=Path("out/suite"), help="gets results.md, results.json and the kernels")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scaled:
+        for file in args.problems.glob("*.py"):
+            source = read_source(file)
+            Path(scaled, file.name).write_text(with_larger_batch(source, args.batch_factor) if args.batch_factor > 1 else source)
+        suite = bench(Path(scaled), args.dsl, args.out)
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / "results.json").write_text(suite.model_dump_json(indent=2))
+    (args.out / "results.md").write_text(markdown(suite))
+    print(markdown(suite))
+    return 1 if suite.failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
