@@ -19,7 +19,9 @@ CACHES = ("FUSEWRIGHT_CACHE", "FUSEWRIGHT_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRI
 def with_larger_batch(source: str, factor: int) -> str:
     """Multiply the first input's leading size wherever it leads a shape. A batch of one is the point of its problem."""
     inputs = next(n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef) and n.name == "get_inputs")
-    shapes = [n.args if isinstance(n, ast.Call) else n.elts for n in ast.walk(inputs) if isinstance(n, ast.Call | ast.Tuple)]
+    shapes = [
+        n.args if isinstance(n, ast.Call) else n.elts for n in ast.walk(inputs) if isinstance(n, ast.Call | ast.Tuple)
+    ]
     leading = [shape[0] for shape in shapes if shape and isinstance(shape[0], ast.Constant)]
     batch = min(leading, key=lambda node: (node.lineno, node.col_offset)).value
     assert isinstance(batch, int)
@@ -50,12 +52,16 @@ def main() -> int:
     parser.add_argument("--problems", type=Path, default=FUSED)
     parser.add_argument("--dsl", default="cpp")
     parser.add_argument("--batch-factor", type=int, default=1, help="a GPU needs larger tensors than the suite's")
-    parser.add_argument("--out", type=Path, default=Path("out/suite"), help="gets results.md, results.json and the kernels")
+    parser.add_argument(
+        "--out", type=Path, default=Path("out/suite"), help="gets results.md, results.json and the kernels"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scaled:
         for file in args.problems.glob("*.py"):
             source = read_source(file)
-            Path(scaled, file.name).write_text(with_larger_batch(source, args.batch_factor) if args.batch_factor > 1 else source)
+            Path(scaled, file.name).write_text(
+                with_larger_batch(source, args.batch_factor) if args.batch_factor > 1 else source
+            )
         suite = bench(Path(scaled), args.dsl, args.out)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.json").write_text(suite.model_dump_json(indent=2))

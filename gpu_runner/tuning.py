@@ -26,7 +26,7 @@ ROUNDS = 3
 
 def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Candidate:
     problem, device = job.prepared.problem, job.prepared.machine.device
-    candidates = _render(job)
+    candidates = render_candidates(job)
     with sandbox.child("reference", device, problem.timeout_s) as reference:
         init_args = ask_reference(reference, "load", problem.model_dump_json())
         inputs = ask_reference(reference, "own_inputs")
@@ -83,7 +83,7 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
     return candidates[best].model_copy(update={"trials": tuple(trials)})
 
 
-def _render(job: TuneJob) -> list[Candidate]:
+def render_candidates(job: TuneJob) -> list[Candidate]:
     """One candidate for each schedule that gives different code."""
     problem = job.prepared.problem
     reference = None if problem.live else embeddable(problem.source)

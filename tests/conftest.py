@@ -1,7 +1,10 @@
+import contextlib
 import importlib.util
+import json
 import os
 import shutil
 import tempfile
+from typing import NamedTuple
 
 import pytest
 
@@ -35,3 +38,30 @@ def runner():
 
     with Runner() as started:
         yield started
+
+
+@pytest.fixture
+def cli(runner, monkeypatch, capsys, tmp_path):
+    """The command in this process, in an empty folder, on a runner that is already warm."""
+    from fusewright.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FUSEWRIGHT_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr("gpu_runner.runner.Runner", lambda progress: contextlib.nullcontext(runner))
+
+    def call(*words):
+        code = main([str(word) for word in words])
+        return Done(code, *capsys.readouterr())
+
+    return call
+
+
+class Done(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)

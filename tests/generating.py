@@ -63,7 +63,7 @@ class Generated:
         return self.module().ModelNew(*self.reference.loaded.init_args())
 
     @torch.no_grad()
-    def check(self, sets=tuple(INPUT_SETS), model=None):
+    def check(self, sets=tuple(INPUT_SETS), model=None, other_batches=True):
         """Compare with PyTorch by the gates' own rule, at the problem's batch size and at others."""
         loaded = self.reference.loaded
         candidate = Candidate(loaded.device, _SCRATCH.name)
@@ -72,9 +72,8 @@ class Generated:
         else:
             candidate.models[0] = model
         checked = 0
-        for name, leading in [(name, {}) for name in sets] + [
-            ("normal", b) for b in self.program.graph.other_batches()
-        ]:
+        batches = self.program.graph.other_batches() if other_batches else ()
+        for name, leading in [(name, {}) for name in sets] + [("normal", batch) for batch in batches]:
             case = self.reference.case(name, checked, leading)
             if isinstance(case, str):
                 continue

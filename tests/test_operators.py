@@ -1,0 +1,78 @@
+"""Each family of operators, on every input set, with nothing left to PyTorch."""
+
+import pytest
+import torch
+from generating import SCHEDULES, generate, problem
+
+X, XY = "torch.randn(5, 37)", "torch.randn(5, 37), torch.randn(5, 37)"
+CUBE = "torch.randn(3, 10, 7, 19)"
+CASES = {
+    "transcendentals": ("x: return x.exp(), x.abs().log(), x.tanh(), x.erf(), x.expm1(), x.abs().log1p()", X),
+    "activations": ("x: return F.gelu(x), F.silu(x), F.mish(x), F.softplus(x), F.elu(x), F.hardsigmoid(x)", X),
+    "broadcasting": ("a, b, c: return a * b - c", "torch.randn(4, 1, 9), torch.randn(6, 1), torch.randn(())"),
+    "views": ("x: return x.permute(0, 3, 1, 2).reshape(3, -1, 7)[:, 3::2, 1:] * 2", CUBE),
+    "cat": ("x, y: return torch.cat([x.relu(), y[:, 5:], x[:, :3] * 2], 1)", XY),
+    "gather": ("x, i: return x.gather(1, i) + x[:, :4]", f"{X}, torch.randint(0, 37, (5, 4))"),
+    "outer axes": ("x: return x.sum((0, 2)), x.amax(1), x.mean((1, 3), keepdim=True)", CUBE),
+    "everything reduced": ("x, y: return F.mse_loss(x, y), x.max()", XY),
+    "moments": ("x: return x.mean(0), x.var(0), x.std(1)", "torch.randn(40, 21)"),
+    "softmax": ("x: return x.softmax(1), x.log_softmax(-1)", CUBE),
+    "argmax": ("x: return x.argmax(1), x.min(0).indices", X),
+    "cross entropy": ("x, t: return F.cross_entropy(x, t)", f"{X}, torch.randint(0, 37, (5,))"),
+    "scan": ("x: return x.cumsum(1), x.cumsum(3)", CUBE),
+    "norms": ("x: return self.a(x), self.b(x)", CUBE, "self.a, self.b = nn.LayerNorm(19), nn.GroupNorm(2, 10)"),
+    "pooling": ("x: return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2)", CUBE),
+    "bfloat16": (
+        "x: return (x * x.float().pow(2).mean(-1, keepdim=True).add(1e-6).rsqrt()).to(x.dtype)",
+        X + ".bfloat16()",
+    ),
+    "a strided input": ("x: return x.sigmoid().sum(-1)", "torch.randn(6, 20, 9).transpose(1, 2)"),
+    "scalar arguments": ("x, k, name: return x * k if name == 'mul' else x", f"{X}, 2.5, 'mul'"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_the_cpu(name):
+    generated = generate(problem(*CASES[name]), schedule=SCHEDULES[list(CASES).index(name) % 3])
+    assert not generated.program.partition().delegated
+    generated.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_gpu(name):
+    generate(problem(*CASES[name]), "triton", SCHEDULES[list(CASES).index(name) % 3], "cuda").check()
+
+
+def test_gemm_stays_a_library_call_between_fused_nests():
+    generated = generate(problem("x: return F.gelu(self.fc(x.tanh())) * 2", X, "self.fc = nn.Linear(37, 11)"))
+    partition = generated.program.partition()
+    assert [op.library for op in partition.delegated] == [True]
+    assert len(partition.regions) == 2
+    generated.check()
+
+
+def test_an_unsupported_operator_is_left_to_pytorch_with_its_line():
+    generated = generate(problem("x: return (x * 2).sort(1).values.relu()", X))
+    (left,) = generated.program.partition().delegated
+    assert (left.op, left.line, left.library) == ("aten.sort.default", 12, False)
+    generated.check()
+
+
+def test_a_norm_and_its_neighbours_cross_memory_once():
+    source = problem("x, y: return F.layer_norm(x + y, [37]).relu(), x + y", XY)
+    (region,) = generate(source).program.partition().regions
+    assert (region.bytes_read, region.bytes_written) == (2 * 5 * 37 * 4,) * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "low", "high"),
+    [("exp", -87, 88), ("log", 1e-30, 1e3), ("tanh", -10, 10), ("erf", -5, 5), ("expm1", -3, 3), ("log1p", -0.99, 9)],
+)
+@torch.no_grad()
+def test_vector_functions_are_within_a_few_ulps(function, low, high):
+    model = generate(problem(f"x: return x.{function}()", "torch.rand(50)")).model()
+    special = torch.tensor([0, 1e-40, 1e-20, 1, -1, 1e30, -1e30, torch.inf, -torch.inf, torch.nan])
+    x = torch.cat([torch.linspace(low, high, 200_001), special])
+    exact = getattr(x.double(), function)().float()
+    torch.testing.assert_close(model(x), exact, rtol=6e-7, atol=1e-38, equal_nan=True)
