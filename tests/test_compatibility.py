@@ -1,0 +1,74 @@
+"""What a release has stored or promised still holds. Files under stored/ are only ever added to."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from surface import snapshot, surface
+
+from fusewright import Receipt
+
+RELEASES = sorted((Path(__file__).parent / "stored").glob("v*"))
+each_release = pytest.mark.parametrize("stored", RELEASES, ids=lambda path: path.name)
+
+
+def holds(new, old):
+    """Everything in `old` is in `new`, which may have more."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+
+def test_nothing_public_has_been_removed_or_changed():
+    assert sorted(snapshot() - surface()) == []
+
+
+def test_everything_public_is_in_the_snapshot():
+    assert sorted(surface() - snapshot()) == [], "run `python tests/surface.py`"
+
+
+@each_release
+def test_a_stored_receipt_opens_whole(stored):
+    text = (stored / "receipt.json").read_text()
+    assert holds(Receipt.model_validate_json(text).model_dump(mode="json"), json.loads(text))
+
+
+@each_release
+def test_a_finished_run_gives_the_same_kernel_and_receipt_again(cli, tmp_path, stored):
+    shutil.copytree(stored / "run", tmp_path / "run")
+    done = cli("resume", "run", "--out", "o", "--json")
+    earlier = json.loads((stored / "receipt.json").read_text())
+    del earlier["created"], earlier["fusewright"]
+    assert holds(done.json, earlier)
+    assert (tmp_path / "o/kernel.py").read_bytes() == (stored / "kernel.py").read_bytes()
+
+
+@each_release
+def test_a_run_that_was_interrupted_after_its_design_is_finished(cli, tmp_path, stored):
+    trace = shutil.copytree(stored / "run", tmp_path / "run") / "trace.jsonl"
+    lines = trace.read_text().splitlines(keepends=True)
+    trace.write_text("".join(lines[: [json.loads(line)["recipient"] for line in lines].index("kernel-gen") + 1]))
+    assert cli("resume", "run", "--out", "o").code == 0
+    assert all(gate["passed"] for gate in json.loads((tmp_path / "o/receipt.json").read_text())["attempts"][0]["gates"])
+    kernel = runpy.run_path(str(tmp_path / "o/kernel.py"))
+    model, inputs = kernel["ModelNew"](*kernel["get_init_inputs"]()), kernel["get_inputs"]()
+    with torch.no_grad():
+        torch.testing.assert_close(model(*inputs), kernel["Model"].forward(model, *inputs))
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "cause"),
+    [
+        ("run.json", lambda text: text.replace('"version": 1', '"version": 99', 1), "upgrade Fusewright"),
+        ("run.json", lambda text: text[:50], "cannot read"),
+        ("trace.jsonl", lambda text: text.replace("\n", "\nnoise\n", 1), "line 2 is damaged"),
+    ],
+)
+def test_a_run_that_cannot_be_opened_is_named_and_left_alone(cli, tmp_path, file, damage, cause):
+    path = shutil.copytree(RELEASES[0] / "run", tmp_path / "run") / file
+    path.write_text(damaged := damage(path.read_text()))
+    done = cli("resume", "run", "--out", "o")
+    assert (done.code, cause in done.err, path.read_text()) == (2, True, damaged)

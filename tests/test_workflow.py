@@ -1,0 +1,54 @@
+"""The workflow's decisions, on the results of a stored run."""
+
+import copy
+from pathlib import Path
+
+import pytest
+
+from agent_runtime.agents import DESIGNER
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.errors import NoKernelError
+from orchestrator.conclusion import conclude
+from orchestrator.record import Record
+from orchestrator.run_folder import RunFolder
+from orchestrator.workflow import advance
+
+STORED = RunFolder.open(Path(__file__).parent / "stored/v1/run").record()
+RUN, VERIFIED = STORED.run, f"{STORED.run.id}.0.verifier"
+
+
+def with_review(**changes):
+    results = copy.deepcopy(STORED.results)
+    results[VERIFIED]["verdict"]["accepted"] = changes["finding"] != "rejected"
+    results[VERIFIED] |= changes
+    return results
+
+
+def test_the_next_step_follows_from_the_record_alone():
+    done = {}
+    for agent, (step_id, result) in zip(("planner", "designer", "kernel-gen", "verifier"), STORED.results.items(), strict=True):
+        step = advance(Record(RUN, done))
+        assert step == advance(Record(RUN, done))
+        assert (step.agent, step.id) == (agent, step_id)
+        done[step_id] = result
+    assert conclude(RUN, advance(STORED)).receipt.outcome == "kernel"
+
+
+def test_a_rejected_kernel_is_tried_once_more_with_another_schedule_and_never_delivered():
+    results = with_review(finding="rejected", diagnosis="failed the values gate")
+    step = advance(Record(RUN, results))
+    request = Envelope(trace_id="", sender="", recipient="", payload_type=step.payload_type, payload=step.payload.model_dump())
+    schedules = DESIGNER.answer(request, {}, print).payload["schedules"]
+    assert step.id == f"{RUN.id}.1.designer"
+    assert step.payload.rejected[0].model_dump() not in schedules
+    results |= {step_id.replace(".0.", ".1."): result for step_id, result in results.items()}
+    with pytest.raises(NoKernelError, match="failed the values gate"):
+        conclude(RUN, advance(Record(RUN, results)))
+
+
+def test_a_kernel_no_faster_than_eager_is_discarded_and_claims_no_time():
+    delivery = conclude(RUN, advance(Record(RUN, with_review(finding="no faster", diagnosis="no faster than eager"))))
+    receipt = delivery.receipt
+    assert (receipt.outcome, receipt.timing, receipt.gates) == ("unchanged", None, ())
+    assert "no faster" in receipt.summary and receipt.attempts[0].timing
+    assert "ctypes" not in delivery.kernel
