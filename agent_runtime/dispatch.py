@@ -1,6 +1,7 @@
 """The one door between an agent and its tools: permission, limits and the trace."""
 
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -35,6 +36,12 @@ def dispatch(context: Context, tool: Tool[Takes, Gives], arguments: Takes) -> Gi
     except FusewrightError as error:
         record(str(error))
         raise
+    except Exception as error:
+        record(traceback.format_exc())
+        cause = f"{type(error).__name__}: {str(error)[:300]}"
+        raise FusewrightError(
+            f"`{tool.name}` hit a fault in Fusewright itself ({cause}); the trace has more"
+        ) from error
     record(None)
     return result
 

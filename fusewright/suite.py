@@ -69,8 +69,9 @@ class Suite(Contract):
 
     def totals(self) -> str:
         return (
-            f"{self.verified} of {self.total} verified, {self.faster} faster than both baselines, {self.failed} failed. "
-            f"Geometric mean {self.geomean_speedup:.2f}x over the faster baseline; a problem with no kernel counts as 1x."
+            f"{self.verified} of {self.total} verified, {self.faster} faster than both baselines, "
+            f"{self.failed} failed. Geometric mean {self.geomean_speedup:.2f}x over the faster baseline; "
+            "a problem with no kernel counts as 1x."
         )
 
 

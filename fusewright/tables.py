@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rich import box
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -17,13 +17,13 @@ from fusewright.terminal import plain
 from orchestrator.files import KERNEL, RECEIPT
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    made = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> RenderableType:
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     for heading in headings:
         made.add_column(heading, overflow="fold")
     for row in rows:
         made.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
-    return made
+    return Group("", made, "")
 
 
 def mark(passed: bool, good: str = "passed", bad: str = "FAILED") -> Text:
@@ -54,7 +54,9 @@ def show_review(review: Review) -> Iterator[RenderableType]:
 
 
 def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machine) -> Iterator[RenderableType]:
-    yield table(("gate", "", ""), ((g.gate, mark(g.passed), "\n".join([g.detail, *g.notes])) for g in gates))
+    yield table(
+        ("gate", "result", "detail"), ((g.gate, mark(g.passed), "\n".join([g.detail, *g.notes])) for g in gates)
+    )
     if timing:
         rows = [(name, _time(b.time_ms), str(b.speedup)) for name, b in timing.baselines.items()]
         yield table(("", "time", "kernel's speed-up"), [*rows, ("kernel", _time(timing.kernel_ms), "")])

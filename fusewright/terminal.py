@@ -25,6 +25,8 @@ class Terminal:
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
         self._out = Console(markup=False, highlight=False, emoji=False)
+        if not self._out.is_terminal:
+            self._out.width = max(self._out.width, 120)
         self._err = Console(markup=False, highlight=False, emoji=False, stderr=True)
         self._status = Status("", console=self._err) if self._err.is_terminal else None
         self._started = time.monotonic()

@@ -158,10 +158,8 @@ class Embedded:
 def embeddable(source: str) -> Embedded:
     tree = parse(source, "problem")
     futures = [s for s in tree.body if isinstance(s, ast.ImportFrom) and s.module == "__future__"]
-    mains = [
-        s for s in tree.body
-        if isinstance(s, ast.If) and not s.orelse and re.fullmatch(r"__name__ == '__main__'|'__main__' == __name__", ast.unparse(s.test))
-    ]  # fmt: skip
+    guards = ("__name__ == '__main__'", "'__main__' == __name__")
+    mains = [s for s in tree.body if isinstance(s, ast.If) and not s.orelse and ast.unparse(s.test) in guards]
     body = apply_edits(
         source,
         [(s, "pass" if ";" in source.split("\n")[s.lineno - 1] and s in futures else "") for s in (*futures, *mains)],

@@ -36,7 +36,7 @@ class Wire:
         stage = torch.frombuffer(self._stage, dtype=torch.uint8)
         for run in runs:
             for piece in run.split(_STAGE_BYTES):
-                self._write(memoryview((piece if piece.is_cpu else stage[: len(piece)].copy_(piece)).numpy()))
+                self._write((piece if piece.is_cpu else stage[: len(piece)].copy_(piece)).numpy().data)
 
     def receive(self) -> Any:
         (length,) = struct.unpack("<Q", self._read(memoryview(bytearray(8))))
@@ -71,7 +71,7 @@ class Wire:
         run = torch.empty(size, dtype=torch.uint8, device=self.device)
         for piece in run.split(_STAGE_BYTES) if size else ():
             if piece.is_cpu:
-                self._read(memoryview(piece.numpy()))
+                self._read(piece.numpy().data)
             else:
                 piece.copy_(torch.frombuffer(self._read(memoryview(self._stage)[: len(piece)]), dtype=torch.uint8))
         return (run.view(dtype) if size else run.to(dtype)).as_strided(shape, strides)

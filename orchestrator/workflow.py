@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from agent_runtime.agent import Agent
-from agent_runtime.agents import DESIGNER, KERNEL_GEN, PLANNER, VERIFIER
+from agent_runtime.agents.designer import DESIGNER
+from agent_runtime.agents.kernel_gen import KERNEL_GEN
+from agent_runtime.agents.planner import PLANNER
+from agent_runtime.agents.verifier import VERIFIER
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.jobs import Candidate, TuneJob
 from agent_runtime.contracts.steps import DesignRequest, Plan, PlanRequest, Review, VerifyRequest

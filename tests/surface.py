@@ -26,7 +26,8 @@ def _exports():
         if hasattr(value, "_fields"):
             yield f"export {name} unpacks to {value._fields}"
         if hasattr(value, "exit_code"):
-            yield f"export {name} is a FusewrightError: {issubclass(value, fusewright.FusewrightError)}, exit {value.exit_code}"
+            assert issubclass(value, fusewright.FusewrightError)
+            yield f"export {name} exits with {value.exit_code}"
 
 
 def _commands():

@@ -16,7 +16,9 @@ OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 
 def run(*command, **options):
-    return subprocess.run([str(word) for word in command], check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+    return subprocess.run(
+        [str(word) for word in command], check=True, stdout=subprocess.PIPE, text=True, **options
+    ).stdout
 
 
 def as_wheel(source):
@@ -26,13 +28,25 @@ def as_wheel(source):
 
 def as_git_url(source):
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
-        run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false", *words, cwd=source)
+        run(
+            "git",
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.com",
+            "-c",
+            "commit.gpgsign=false",
+            *words,
+            cwd=source,
+        )
     return f"git+{source.as_uri()}"
 
 
 @pytest.mark.parametrize("package", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.needs("git"))])
 def test_the_installed_command_optimises(tmp_path, package):
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "out", "dist", "__pycache__"))
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "out", "dist", "__pycache__")
+    )
     python, work = tmp_path / "env/bin/python", tmp_path / "work"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     # The dependencies are borrowed. Python reads no .pth file in a borrowed folder, so the checkout stays hidden.

@@ -67,7 +67,8 @@ def test_neon_code_is_correct_under_emulation(generated, tmp_path):
         arguments = [f"Any{{b{j}}}" for j in range(len(buffers))] + [str(s.example) for s in nest.symbols] + ["2"]
         written = "".join(f"fwrite(b{j}, sizeof b{j}, 1, stdout);" for j in range(len(buffers)))
         cases.append(f"if (atoi(v[1]) == {k}) {{ {declared} nest{k}({', '.join(arguments)}); {written} }}")
-    harness = "#include <cstdio>\n#include <cstdlib>\nstruct Any { char* p; template <class T> operator T*() { return (T*)p; } };\n"
+    harness = "#include <cstdio>\n#include <cstdlib>\n"
+    harness += "struct Any { char* p; template <class T> operator T*() { return (T*)p; } };\n"
     text = f"{cpp_of(module)}\n{harness}int main(int, char** v) {{ {' '.join(cases)} }}"
     subprocess.run(
         ["aarch64-linux-gnu-g++", "-static", "-o", tmp_path / "arm", *FLAGS], input=text.encode(), check=True

@@ -1,4 +1,4 @@
-"""The main job from end to end. Whether a kernel wins a race is for the benchmarks, so baselines here are slow by far."""
+"""The main job from end to end. Close races are for the benchmarks, so eager is slower by far here."""
 
 import hashlib
 import json
@@ -32,7 +32,11 @@ def test_a_problem_becomes_a_kernel_and_a_receipt_that_describes_it(cli, tmp_pat
     assert (receipt["outcome"], receipt["evidence"], receipt["left_to_pytorch"]) == ("kernel", "measured", [])
     for field, file in (("problem_sha256", "p.py"), ("kernel_sha256", "a/b/kernel.py")):
         assert receipt[field] == hashlib.sha256((tmp_path / file).read_bytes()).hexdigest()
-    assert [(gate["gate"], gate["passed"]) for gate in receipt["gates"]] == [("build", True), ("values", True), ("timing", True)]
+    assert [(gate["gate"], gate["passed"]) for gate in receipt["gates"]] == [
+        ("build", True),
+        ("values", True),
+        ("timing", True),
+    ]
     assert set(receipt["timing"]["baselines"]) == {"eager", "torch.compile"}
     for baseline in receipt["timing"]["baselines"].values():
         assert 0 < baseline["speedup"]["low"] <= baseline["speedup"]["median"] <= baseline["speedup"]["high"]

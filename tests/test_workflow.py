@@ -26,7 +26,9 @@ def with_review(**changes):
 
 def test_the_next_step_follows_from_the_record_alone():
     done = {}
-    for agent, (step_id, result) in zip(("planner", "designer", "kernel-gen", "verifier"), STORED.results.items(), strict=True):
+    for agent, (step_id, result) in zip(
+        ("planner", "designer", "kernel-gen", "verifier"), STORED.results.items(), strict=True
+    ):
         step = advance(Record(RUN, done))
         assert step == advance(Record(RUN, done))
         assert (step.agent, step.id) == (agent, step_id)
@@ -37,7 +39,9 @@ def test_the_next_step_follows_from_the_record_alone():
 def test_a_rejected_kernel_is_tried_once_more_with_another_schedule_and_never_delivered():
     results = with_review(finding="rejected", diagnosis="failed the values gate")
     step = advance(Record(RUN, results))
-    request = Envelope(trace_id="", sender="", recipient="", payload_type=step.payload_type, payload=step.payload.model_dump())
+    request = Envelope(
+        trace_id="", sender="", recipient="", payload_type=step.payload_type, payload=step.payload.model_dump()
+    )
     schedules = DESIGNER.answer(request, {}, print).payload["schedules"]
     assert step.id == f"{RUN.id}.1.designer"
     assert step.payload.rejected[0].model_dump() not in schedules

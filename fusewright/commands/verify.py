@@ -2,7 +2,7 @@
 
 import argparse
 
-from agent_runtime.agents import VERIFIER
+from agent_runtime.agents.verifier import VERIFIER
 from agent_runtime.contracts.envelope import new_id
 from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.tools import runner_tools

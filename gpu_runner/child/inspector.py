@@ -60,9 +60,9 @@ class Inspector:
         free = torch.cuda.mem_get_info()[0] if device == "cuda" else memory_bytes - RUNTIME_BYTES
         if footprint.needed_bytes > free:
             raise UndecidedError(
-                f"{problem.filename} is too large for this machine: its tensors take {show_bytes(footprint.size_bytes)}, "
-                f"checking them needs about {show_bytes(footprint.needed_bytes)}, and {show_bytes(max(free, 0))} is free. "
-                "Shrink it with --fit 64MB or --set NAME=VALUE."
+                f"{problem.filename} is too large for this machine: its tensors take "
+                f"{show_bytes(footprint.size_bytes)}, checking them needs about {show_bytes(footprint.needed_bytes)}, "
+                f"and {show_bytes(max(free, 0))} is free. Shrink it with --fit 64MB or --set NAME=VALUE."
             )
 
     def run_once(self, given: str, device: str) -> list[str]:
@@ -84,7 +84,7 @@ class Inspector:
 
 class _RefuseRandomness(TorchDispatchMode):
     def __init__(self, device: str, problem: Problem) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.state = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
         self.advice = "call module.eval() first" if problem.live else "pass --eval"
         if problem.eval:

@@ -53,6 +53,8 @@ def located(message: str, frames: list[traceback.FrameSummary]) -> str:
 
 
 def describe(error: BaseException) -> str:
+    if isinstance(error, SyntaxError) and error.filename in _shown:
+        return located(f"syntax error: {error.msg}", [traceback.FrameSummary(error.filename, error.lineno, "")])
     lines = [line for line in str(error).strip().splitlines() if line.strip()]
     errors = [line for line in lines[1:] if "error" in line.lower()]
     text = " ".join(lines[:1] + (errors[:1] if lines and lines[0].endswith(":") else []))[:600]
@@ -85,7 +87,7 @@ class Loaded:
     def init_args(self) -> list[Any]:
         torch.manual_seed(BUILD_SEED)
         with torch.device(self.device):
-            given = getattr(self.module, "get_init_inputs", list)()
+            given: Any = getattr(self.module, "get_init_inputs", list)()
         return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
 
     def model(self) -> Any:

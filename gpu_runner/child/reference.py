@@ -147,7 +147,7 @@ def _in_float64() -> Iterator[None]:
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _Promote():
+        with _Promote():  # type: ignore[no-untyped-call]
             yield
     finally:
         torch.set_default_dtype(usual)

@@ -237,10 +237,10 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) 
 def rewrite(
     roots: Iterable[Expr],
     values: Mapping[Var, Index] | None = None,
-    edit: Callable[[Expr], dict[str, Any]] = lambda _: {},
+    edit: Callable[[Expr, tuple[Index, ...]], dict[str, Any]] = lambda *_: {},
     enter: Callable[[Expr], bool] = lambda _: True,
 ) -> list[Expr]:
-    """Rebuild expressions with variables replaced by `values` and fields changed by `edit`."""
+    """Rebuild expressions with variables replaced by `values`. `edit` sees a node's new indices, and changes fields."""
     roots, values = list(roots), values or {}
     new: dict[Expr, Expr] = {}
 
@@ -253,11 +253,11 @@ def rewrite(
         if not enter(node):
             new[node] = node
             continue
-        fields = {"indices": node.indices, "origin": node.origin} | edit(node)
+        indices = tuple(i.replace(change) for i in node.indices)
+        fields = {"indices": indices, "origin": node.origin} | edit(node, indices)
         over = tuple(a for v in node.over for a in values.get(v, of(v)).atoms() if isinstance(a, Var))
-        indices = tuple(i.replace(change) for i in fields["indices"])
         args = tuple(new[a] for a in node.args)
-        new[node] = make(node.op, node.kind, args, indices, node.attr, over, fields["origin"])
+        new[node] = make(node.op, node.kind, args, fields["indices"], node.attr, over, fields["origin"])
     return [new[root] for root in roots]
 
 
@@ -271,7 +271,7 @@ def only_where(conditions: Iterable[Index], value: Expr) -> Expr:
         return value
     return rewrite(
         [value],
-        edit=lambda e: {"indices": e.indices + guards} if e.op in ("load", "confine") else {},
+        edit=lambda e, indices: {"indices": indices + guards} if e.op in ("load", "confine") else {},
         enter=lambda e: e.op != "reduce",
     )[0]
 

@@ -48,8 +48,8 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Callable[[Lazy], Buffer |
         space.substitute({var: of(new_var(var.extent // low)) * low + of(new_var(of(low)))})
 
     reductions = space.reductions()
-    rows = _rows(reductions, space.vars, scanned)
-    space.values = rewrite(space.values, edit=lambda e: {"indices": (), "origin": None} if e.op == "reduce" else {})
+    rows = _rows(reductions, space.vars, scanned, first if len(targets) == 1 else None)
+    space.values = rewrite(space.values, edit=lambda e, _: {"indices": (), "origin": None} if e.op == "reduce" else {})
     while merge := next(_merges(space, rows), None):
         a, b = merge
         merged = new_var(a.extent * b.extent)
@@ -114,16 +114,16 @@ def _if_exact(var: Var, low: int) -> Iterator[tuple[Var, int]]:
         yield var, low
 
 
-def _rows(reductions: list[Expr], variables: list[Var], scanned: object) -> set[Var]:
+def _rows(reductions: list[Expr], variables: list[Var], scanned: object, sole_target: Lazy | None) -> set[Var]:
     """The outer variables: those that every fused reduction is computed once for."""
     if not reductions:
         return {v for v in variables if v != scanned}
     for enclosing in reductions:
         for nested in walk(enclosing.args):
             if nested.op == "reduce" and nested.vars & set(enclosing.over):
-                terms, result = enclosing.origin[1], nested.origin[0]
+                terms, inner = enclosing.origin[1], nested.origin[0]
                 # Writing whichever is smaller: a mean of per-row losses writes the losses, not each statistic.
-                raise MustKeepError(terms if terms.example_size <= result.example_size else result)
+                raise MustKeepError(terms if terms.example_size <= inner.example_size else inner)
     rows = set(max((r.vars for r in reductions), key=lambda vs: size(vs).example))
     length = size(v for v in variables if v not in rows).example
     places: dict[Lazy, tuple[Index, ...]] = {}
@@ -138,6 +138,8 @@ def _rows(reductions: list[Expr], variables: list[Var], scanned: object) -> set[
         )
         # Few rows and much to write would leave most of the device idle.
         starved = length > (1 if result.combines_chunks else 4 * size(reduction.over).example)
+        if result is sole_target:
+            continue
         if not once_each or starved or (scanned and rows != set(variables) - {scanned}):
             raise MustKeepError(result)
     return rows

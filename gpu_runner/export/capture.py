@@ -7,7 +7,7 @@ import itertools
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from gpu_runner.child.loading import describe, tensors_in
 from gpu_runner.export.assumptions import argument_paths, scalar_assumptions, settings_read, signature_of
 from gpu_runner.export.encode import Encoder, NeedsFixedShapesError
 
-_LOWERED_WHOLE = ("silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm")
+_LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm")
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
 
 
@@ -74,7 +74,7 @@ def _export(model: torch.nn.Module, inputs: list[Any], dynamic: bool) -> Exporte
     example = tuple(
         tree_map_only(Tensor, lambda t: resized(t, 2) if grow and t.dim() and len(t) == 1 else copied(t), inputs)
     )
-    shapes = ShapesCollection()
+    shapes: Any = ShapesCollection()
     for tensor in tensors_in(example):
         if dynamic and tensor.dim():
             shapes[tensor] = {0: Dim.AUTO}
@@ -84,7 +84,8 @@ def _export(model: torch.nn.Module, inputs: list[Any], dynamic: bool) -> Exporte
             table.pop(getattr(torch.ops.aten, name).default)
     # cuDNN's and oneDNN's fused forms hide the arithmetic.
     with _state_restored(model), torch.backends.cudnn.flags(enabled=False):
-        return torch.export.export(model, example, dynamic_shapes=shapes if dynamic else None).run_decompositions(table)
+        program = torch.export.export(model, example, dynamic_shapes=shapes if dynamic else None)
+        return cast(ExportedProgram, program.run_decompositions(table))
 
 
 def _dynamic(model: torch.nn.Module, inputs: list[Any], paths: list[str], names: Mapping[str, Any]) -> dict[str, Any]:

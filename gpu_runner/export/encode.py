@@ -61,7 +61,7 @@ class Encoder:
         return self.symbols[symbol].name
 
     def resized_inputs(self, sizes: Mapping[str, int]) -> list[Any]:
-        leading = iter(self.leading)
+        leading = (name or "" for name in self.leading)
         return list(
             tree_map_only(Tensor, lambda t: resized(t, sizes[n]) if (n := next(leading)) in sizes else t, self.inputs)
         )
@@ -73,7 +73,7 @@ class Encoder:
         outputs: list[str] = []
         returned: list[_Text] = []
         updates: dict[str, str] = {}
-        for spec, result in zip(signature.output_specs, results, strict=True):  # type: ignore[arg-type]
+        for spec, result in zip(signature.output_specs, results, strict=True):
             if spec.kind != OutputKind.USER_OUTPUT:
                 updates[_short(by_target[str(spec.target)])] = self._name(result)
             elif isinstance(result, fx.Node) and isinstance(result.meta.get("val"), Tensor):
@@ -142,7 +142,9 @@ class Encoder:
                 given = node.args[k] if k < len(node.args) else node.kwargs.get(parameter.name, _default(parameter))
                 args[parameter.name] = self._argument(given)
             many = not isinstance(value, Tensor)
-            named = [(f"{node.name}.{k}", v) for k, v in enumerate(value)] if many else [(node.name, value)]
+            named: list[tuple[str, Any]] = (
+                [(f"{node.name}.{k}", v) for k, v in enumerate(value)] if many else [(node.name, value)]
+            )
             results = tuple(None if v is None else self._value(name, v) for name, v in named)
         except NeedsFixedShapesError:
             if self.symbols:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpu_runner.codegen.expr import Expr, all_hold, cast, const, guarded, make, only_where, position, where
-from gpu_runner.codegen.index import ZERO, Index, Lookup, below, of
+from gpu_runner.codegen.index import ZERO, Index, Lookup, below, of, product
 from gpu_runner.codegen.lazy import Lazy, Point, Reader, put, reshape, view
 from gpu_runner.codegen.ops.call import Call, Table, require
 from gpu_runner.codegen.ops.elementwise import converted
@@ -38,6 +38,22 @@ def _repeat(call: Call) -> Lazy:
 def _flip(call: Call) -> Lazy:
     dims = {d % max(len(call.shape), 1) for d in call["dims"]}
     return view(call.x, call.shape, lambda at: [call.shape[d] - 1 - i if d in dims else i for d, i in enumerate(at)])
+
+
+@OPS.register("roll")
+def _roll(call: Call) -> Lazy:
+    rolled = call.x if call["dims"] else reshape(call.x, [product(call.shape)])
+    require(all(isinstance(shift, int) for shift in call["shifts"]), "a shift that depends on the batch size")
+    for shift, dim in zip(call["shifts"], call["dims"] or [0], strict=True):
+        rolled = _rotated(rolled, dim % len(rolled.shape), shift)
+    return rolled
+
+
+def _rotated(x: Lazy, dim: int, shift: int) -> Lazy:
+    extent = x.shape[dim]
+    # A whole number of turns is added, since remainders are only taken of what is never negative.
+    ahead = extent * max(shift, 0) - shift
+    return view(x, x.shape, lambda at: put(at, dim, (at[dim] + ahead) % extent))
 
 
 def _start(given: Index | int | None, extent: Index) -> Index:

@@ -86,7 +86,7 @@ class CppNest(CppValues):
             for node, name in names.items():
                 start = self.value(identity(node.attr, node.kind)).text
                 self.line(f"Running<{node.attr.title()}, {SCALAR[node.kind]}, {width}> {name}_run({start});")
-            if self.nest.scan:
+            if self.nest.scan and current.stores:
                 self.line(f"Prefix<{SCALAR[current.stores[0].value.kind]}> carry;")
             worth_keeping = {node: self.fresh("row") for node in self._reused(current, passes[k + 1 :])}
             for name in worth_keeping.values():
@@ -143,7 +143,7 @@ class CppNest(CppValues):
             names = {r: self.fresh(r.attr) for r in current.reductions}
             for node, name in names.items():
                 declare(VECTOR[node.kind], name, self.value(identity(node.attr, node.kind)).text)
-            if self.nest.scan:
+            if self.nest.scan and current.stores:
                 kind = current.stores[0].value.kind
                 declare(VECTOR[kind], "carry", self.value(identity("sum", kind)).text)
             with self._serial(current, None), self._lanes(column, begin, end, self.schedule.width, slot):

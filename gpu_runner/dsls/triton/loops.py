@@ -95,7 +95,7 @@ class TritonNest(TritonValues):
         shape = f"[{tiling.rows}, {tiling.columns.get(over, 1)}]"
         for node, name in names.items() if looped else ():
             self.line(f"{name} = tl.full({shape}, {self._identity(node)}, {TYPES[node.kind]})")
-        if self.nest.scan and looped:
+        if self.nest.scan and looped and current.stores:
             self.line(f"carry = tl.zeros([{tiling.rows}, 1], {TYPES[current.stores[0].value.kind]})")
         read_again = looped and any(p.over for p in self.nest.passes[self.nest.passes.index(current) + 1 :])
         self.eviction = ("evict_last" if read_again else "evict_first") if self.schedule.streaming else ""
