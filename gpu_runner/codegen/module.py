@@ -34,10 +34,10 @@ def _fall_back(model):
         "settings, and no gradients, autocast or tracing)"
     )
     if os.environ.get("FUSEWRIGHT_STRICT") == "1":
-        raise RuntimeError(f"{cause}, and FUSEWRIGHT_STRICT forbids running the reference")
+        raise RuntimeError(cause + ", and FUSEWRIGHT_STRICT forbids running the reference")
     if not model.__dict__.get("_warned"):
         model._warned = True
-        warnings.warn(f"{cause}, so the PyTorch reference is running instead", RuntimeWarning, stacklevel=2)"""
+        warnings.warn(cause + ", so the PyTorch reference is running instead", RuntimeWarning, stacklevel=2)"""
 
 _CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
