@@ -36,6 +36,8 @@ class Lazy:
     """Set for a tensor that is in memory whatever fusion decides: an input, or a result from PyTorch."""
     scan_dim: int | None = None
     """The tensor is the running sum of `formula` along this dimension."""
+    per_chunk: bool = False
+    """One stage of a split reduction; `combines_chunks` marks the next."""
     combines_chunks: bool = False
     is_view: bool = False
     name: str = "partial"

@@ -123,7 +123,9 @@ def _rows(reductions: list[Expr], variables: list[Var], scanned: object, sole_ta
             if nested.op == "reduce" and nested.vars & set(enclosing.over):
                 terms, inner = enclosing.origin[1], nested.origin[0]
                 # Writing whichever is smaller: a mean of per-row losses writes the losses, not each statistic.
-                raise MustKeepError(terms if terms.example_size <= inner.example_size else inner)
+                # Chunks' results are written as they are: rescaling them first would need a second read of the input.
+                smaller = terms.example_size <= inner.example_size and not inner.per_chunk
+                raise MustKeepError(terms if smaller else inner)
     rows = set(max((r.vars for r in reductions), key=lambda vs: size(vs).example))
     length = size(v for v in variables if v not in rows).example
     places: dict[Lazy, tuple[Index, ...]] = {}

@@ -84,7 +84,9 @@ class Chunks:
         def formula(read: Reader, at: Point) -> Expr:
             return where(all_hold(self._inside(at)), read(chunked, at), identity(op, chunked.kind))
 
-        return whole(op, Lazy(chunked.shape, chunked.dtype, formula, is_view=True), self.within)
+        partials = whole(op, Lazy(chunked.shape, chunked.dtype, formula, is_view=True), self.within)
+        partials.per_chunk = True
+        return partials
 
     def counts(self, like: Lazy) -> Lazy:
         """How many real elements each chunk has."""
@@ -106,11 +108,12 @@ class Chunks:
 class Reducer:
     def __init__(self, splitting: Splitting) -> None:
         self.splitting = splitting
+        self._split: dict[tuple[str, Lazy, tuple[int, ...]], tuple[Lazy, Lazy]] = {}
 
     def reduce(self, op: str, x: Lazy, dims: Dims) -> Lazy:
         if not (chunks := self._chunks(x, dims)):
             return whole(op, x, dims)
-        return self._result(self._combine(op, chunks.reduce(op, chunks.of(x)), chunks), x, dims)
+        return self._result(self._stages(op, x, chunks)[1], x, dims)
 
     def mean(self, x: Lazy, dims: Dims) -> Lazy:
         return pointwise(lambda s: s / count(x, dims), self.reduce("sum", x, dims))
@@ -121,11 +124,11 @@ class Reducer:
             mean = pointwise(lambda s: s / count(x, dims), whole("sum", x, dims))
             return mean, whole("sum", pointwise(_squared_distance, x, mean), dims)
         parts = chunks.of(x)
-        sums = chunks.reduce("sum", parts)
+        sums, total = self._stages("sum", x, chunks)
         counts = chunks.counts(sums)
         means = pointwise(Expr.__truediv__, sums, counts)
         spreads = chunks.reduce("sum", pointwise(_squared_distance, parts, means))
-        mean = pointwise(lambda s: s / count(x, dims), self._combine("sum", sums, chunks))
+        mean = pointwise(lambda s: s / count(x, dims), total)
         moved = pointwise(lambda s, n, m, c: s + n * _squared_distance(m, c), spreads, counts, means, mean)
         return self._result(mean, x, dims), self._result(self._combine("sum", moved, chunks), x, dims)
 
@@ -135,9 +138,8 @@ class Reducer:
             peak = whole("peak", x, dims)
             return peak, whole("sum", pointwise(exp_below, x, peak), dims)
         parts = chunks.of(x)
-        peaks = chunks.reduce("peak", parts)
+        peaks, peak = self._stages("peak", x, chunks)
         sums = chunks.reduce("sum", pointwise(exp_below, parts, peaks))
-        peak = self._combine("peak", peaks, chunks)
         moved = pointwise(lambda s, p, top: s * exp_below(p, top), sums, peaks, peak)
         return self._result(peak, x, dims), self._result(self._combine("sum", moved, chunks), x, dims)
 
@@ -164,12 +166,19 @@ class Reducer:
             first = whole("min", matching(x, best, places), dims)
         else:
             parts = chunks.of(x)
-            bests = chunks.reduce(op, parts)
+            bests, best = self._stages(op, x, chunks)
             firsts = chunks.reduce("min", matching(parts, bests, chunks.of(places)))
-            best = self._combine(op, bests, chunks)
             first = self._combine("min", matching(bests, best, firsts), chunks)
         wide = pointwise(lambda p: cast(p, "i64"), self._result(first, x, dims), dtype="int64")
         return self._result(best, x, dims), wide
+
+    def _stages(self, op: str, x: Lazy, chunks: Chunks) -> tuple[Lazy, Lazy]:
+        """Each chunk's result, and their combination. A mean and a variance of one tensor share them."""
+        key = op, x, tuple(chunks.dims)
+        if key not in self._split:
+            partials = chunks.reduce(op, chunks.of(x))
+            self._split[key] = partials, self._combine(op, partials, chunks)
+        return self._split[key]
 
     def _combine(self, op: str, partials: Lazy, chunks: Chunks) -> Lazy:
         # Little data is left by now, so only a great many chunks are worth a further launch.
