@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+from unittest import mock
 
 import numpy as np
 import torch
@@ -24,7 +25,9 @@ def _elementwise(function):
 @contextlib.contextmanager
 def interpreted(generated):
     """The model, run by Triton's interpreter: right for float32, and with NumPy in place of libdevice."""
-    with triton.knobs.runtime.scope(), np.errstate(all="ignore"):
+    # Triton's own helpers, such as tl.sum, were set up for the compiler when it was imported.
+    helpers = mock.patch.object(JITFunction, "__call__", lambda f, *a, **k: interpreter.InterpretedFunction(f.fn)(*a, **k))
+    with triton.knobs.runtime.scope(), helpers, np.errstate(all="ignore"):
         triton.knobs.runtime.interpret = True
         module = generated.module()
         names = {"expm1": np.expm1, "log1p": np.log1p, "tanh": np.tanh, "sin": np.sin, "cos": np.cos}

@@ -126,7 +126,7 @@ def _rows(reductions: list[Expr], variables: list[Var], scanned: object, sole_ta
                 # Chunks' results are written as they are: rescaling them first would need a second read of the input.
                 smaller = terms.example_size <= inner.example_size and not inner.per_chunk
                 raise MustKeepError(terms if smaller else inner)
-    rows = set(max((r.vars for r in reductions), key=lambda vs: size(vs).example))
+    rows = set(max((r.vars for r in reductions), key=lambda vs: (size(vs).example, len(vs))))
     length = size(v for v in variables if v not in rows).example
     places: dict[Lazy, tuple[Index, ...]] = {}
     for reduction in reversed(reductions):
