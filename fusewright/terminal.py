@@ -1,7 +1,9 @@
 """Live progress on stderr and results on stdout. Text from users is never read as markup."""
 
+import io
 import json
 import re
+import sys
 import time
 from types import TracebackType
 from typing import Any
@@ -24,6 +26,8 @@ def plain(text: str, style: str = "") -> Text:
 class Terminal:
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not fit the locale.
+            sys.stdout.reconfigure(errors="backslashreplace")
         self._out = Console(markup=False, highlight=False, emoji=False)
         if not self._out.is_terminal:
             self._out.width = max(self._out.width, 120)

@@ -1,4 +1,7 @@
-"""A run on disk: `run.json` says what was asked, and `trace.jsonl` holds every envelope, one to a line."""
+"""A run on disk: `run.json` says what was asked, and `trace.jsonl` holds every envelope, one to a line.
+
+The `json` module reads and writes both, because pydantic refuses a path that is not valid Unicode.
+"""
 
 import contextlib
 import fcntl
@@ -30,7 +33,7 @@ class RunFolder:
         path = runs / run.id
         try:
             path.mkdir(parents=True, mode=0o700)
-            write_whole(path, {TRACE: "", RUN: run.model_dump_json(indent=2) + "\n"})
+            write_whole(path, {TRACE: "", RUN: json.dumps(run.model_dump(), indent=2) + "\n"})
         except OSError as error:
             raise InputError(f"cannot keep the run in {runs}: {error.strerror}; set FUSEWRIGHT_HOME") from None
         return cls(path, run)
@@ -51,9 +54,10 @@ class RunFolder:
         envelopes = []
         for number, line in enumerate(self._whole_lines().splitlines(), 1):
             try:
-                envelopes += [Envelope.model_validate_json(line)] if line.strip() else []
-            except ValidationError as error:
-                raise InputError(f"{self.path / TRACE}, line {number} is damaged: {explain(error)}") from None
+                envelopes += [Envelope.model_validate(json.loads(line))] if line.strip() else []
+            except ValueError as error:
+                cause = explain(error) if isinstance(error, ValidationError) else error
+                raise InputError(f"{self.path / TRACE}, line {number} is damaged: {cause}") from None
         return envelopes
 
     def record(self) -> Record:
@@ -77,7 +81,7 @@ class RunFolder:
 
     def append(self, envelope: Envelope) -> None:
         with (self.path / TRACE).open("ab") as file:
-            file.write(envelope.model_dump_json().encode() + b"\n")
+            file.write(json.dumps(envelope.model_dump()).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from generating import SCHEDULES, generate, problem
 
 X, XY = "torch.randn(5, 37)", "torch.randn(5, 37), torch.randn(5, 37)"
@@ -57,6 +58,24 @@ def test_an_unsupported_operator_is_left_to_pytorch_with_its_line():
     (left,) = generated.program.partition().delegated
     assert (left.op, left.line, left.library) == ("aten.sort.default", 12, False)
     generated.check()
+
+
+@torch.no_grad()
+def test_gelu_keeps_its_relative_accuracy_in_the_negative_tail():
+    model, x = generate(problem("x: return F.gelu(x)", "torch.rand(50)")).model(), torch.linspace(-5, 9, 100_001)
+    torch.testing.assert_close(model(x), F.gelu(x.double()).float(), rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("body", ["x.mean(0), x.var(0)", "x.log_softmax(1)[:, 0]"])
+def test_a_split_two_pass_statistic_reads_its_input_in_one_nest(body):
+    generated = generate(problem(f"x: return {body}", "torch.randn(40, 100)"), schedule=SCHEDULES[1])
+    passes = [p for nest in generated.program.nests for p in nest.passes if p.reductions]
+    readers = {nest for nest in generated.program.nests for p in nest.passes[:-1] if "x" in loaded_by(p)}
+    assert len(passes) > 2 and len(readers) == 1
+
+
+def loaded_by(one_pass):
+    return {node.attr.name for node in one_pass.body if node.op == "load"}
 
 
 def test_a_norm_and_its_neighbours_cross_memory_once():

@@ -58,6 +58,15 @@ def test_a_lone_gemm_is_unchanged_and_an_edited_kernel_is_kept(cli, tmp_path):
     assert [file.read_text() for file in (tmp_path / "o").glob("kernel_*.py")] == ["# mine"]
 
 
+def test_paths_need_not_be_valid_unicode(cli, tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    (tmp_path / f"{name}.py").write_text(problem("a: return a @ a", "torch.randn(8, 8)"))
+    assert cli("optimize", f"{name}.py", "--out", name).code == 0
+    (tmp_path / name / "kernel.py").unlink()
+    assert cli("resume", name).code == 0
+    assert outputs(tmp_path / name)[1]["problem"] == "caf\ufffd.py"
+
+
 def test_bench_counts_failures_and_names_what_is_partial(cli, tmp_path):
     (tmp_path / "suite").mkdir()
     (tmp_path / "suite/broken.py").write_text("def (")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_runtime.agents import DESIGNER
+from agent_runtime.agents.designer import DESIGNER
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.errors import NoKernelError
 from orchestrator.conclusion import conclude

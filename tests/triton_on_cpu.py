@@ -26,7 +26,9 @@ def _elementwise(function):
 def interpreted(generated):
     """The model, run by Triton's interpreter: right for float32, and with NumPy in place of libdevice."""
     # Triton's own helpers, such as tl.sum, were set up for the compiler when it was imported.
-    helpers = mock.patch.object(JITFunction, "__call__", lambda f, *a, **k: interpreter.InterpretedFunction(f.fn)(*a, **k))
+    helpers = mock.patch.object(
+        JITFunction, "__call__", lambda f, *a, **k: interpreter.InterpretedFunction(f.fn)(*a, **k)
+    )
     with triton.knobs.runtime.scope(), helpers, np.errstate(all="ignore"):
         triton.knobs.runtime.interpret = True
         module = generated.module()

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from agent_runtime.errors import FusewrightError, InputError
-from fusewright.commands.options import add_airgap, add_problem_options, path
+from fusewright.commands.options import add_airgap, add_problem_options, display_name, path
 from fusewright.commands.running import carry_on, new_run
 from fusewright.local import start_runner
 from fusewright.suite import HEADINGS, Entry, Suite
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     with start_runner(terminal.progress) as runner:
         for number, file in enumerate(files, 1):
             name = file.relative_to(args.folder).with_suffix("")
-            label, started = str(name).encode(errors="replace").decode(), time.monotonic()
+            label, started = display_name(name), time.monotonic()
             terminal.subject = f"[{number}/{len(files)}] {label}"
             try:
                 receipt = carry_on(new_run(file, args.out / name, args), runner, args.out / name, terminal)

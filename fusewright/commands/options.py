@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from pathlib import Path
 
 from agent_runtime.contracts.problem import Problem
@@ -35,7 +36,7 @@ def add_airgap(parser: argparse.ArgumentParser) -> None:
 
 def read_problem(file: Path, args: argparse.Namespace) -> Problem:
     """What can be refused without torch is refused here, at once."""
-    source, filename = read_source(file), display_name(file)
+    source, filename = read_source(file), display_name(file.name)
     parse(source, filename)
     return Problem(
         source=source,
@@ -49,8 +50,8 @@ def read_problem(file: Path, args: argparse.Namespace) -> Problem:
     )
 
 
-def display_name(file: Path) -> str:
-    return file.name.encode(errors="replace").decode()
+def display_name(name: str | Path) -> str:
+    return os.fsencode(name).decode(errors="replace")
 
 
 def _assignment(text: str) -> tuple[str, str]:

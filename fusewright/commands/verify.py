@@ -27,7 +27,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     request = VerifyRequest(
         problem=read_problem(args.problem, args),
         source=read_source(args.kernel),
-        filename=display_name(args.kernel),
+        filename=display_name(args.kernel.name),
         timing=not args.no_timing,
         seed=args.seed,
     )

@@ -21,7 +21,7 @@ KINDS: dict[str, Kind] = {
 BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "int32": 4, "bool": 1}
 FLOAT_MAX = 3.4028234663852886e38
 
-COSTLY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow"})
+COSTLY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "ndtr", "sin", "cos", "pow"})
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ _RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_CPP.split(), *_OURS.sp
 # Loop variables, temporaries and accumulators, and the v-prefixed vector functions.
 _GENERATED = re.compile(
     r"([ijt]|sum|prod|max|min|peak|nest|row|col)\d*(_run|_ok|_[ij]\d*)?|.*_v\d+"
-    r"|v(exp(m1)?|log(1p)?|tanh|erf|abs|r?sqrt|sin|cos|pow|floor|ceil|trunc)"
+    r"|v(exp(m1)?|log(1p)?|tanh|erf|ndtr|abs|r?sqrt|sin|cos|pow|floor|ceil|trunc)"
 )
 
 

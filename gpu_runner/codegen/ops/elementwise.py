@@ -117,7 +117,7 @@ def _gelu(call: Call) -> Lazy:
         # (1 + tanh(u)) / 2 is sigmoid(2u), which has no cancellation for negative u.
         k = -2 * math.sqrt(2 / math.pi)
         return mapped(call, lambda x: x / (1 + exp(x * (x * x * (k * 0.044715) + k))), "self")
-    return mapped(call, lambda x: x * 0.5 * (1 + apply("erf", x * math.sqrt(0.5))), "self")
+    return mapped(call, lambda x: x * apply("ndtr", x), "self")
 
 
 @OPS.register("clamp")

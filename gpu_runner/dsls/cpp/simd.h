@@ -358,6 +358,16 @@ INLINE vf verf(vf x) {
     return (vf)((vi)magnitude | ((vi)x & INT32_MIN));
 }
 
+// The normal distribution function, from a fit to log2 of its tail: unlike 1 + erf, it does not cancel for negative x.
+INLINE vf vndtr(vf x) {
+    const vf a = at_most(vabs(x), splat(6.5f));
+    const vf e = polynomial(a, -1.0f, -1.15111518f, -0.459123403f, -0.0527347066f, 0.00737199979f, -0.000341575011f,
+                            -0.000117065218f, 2.96264152e-05f, -2.97469933e-06f, 1.16639001e-07f);
+    const vf shifted = e + (0x1.8p23f + 127), r = (e - (shifted - (0x1.8p23f + 127))) * 0.693147181f;
+    const vf tail = vfma(exp_slope(r), r, splat(1.0f)) * (vf)((vi)((vec<uint32_t>)shifted << 23) & (a < 6.5f));
+    return x < 0.0f ? tail : 1.0f - tail;
+}
+
 INLINE vf vsin(vf x) { return each<vf>([&](int lane) { return __builtin_sinf(x[lane]); }); }
 
 INLINE vf vcos(vf x) { return each<vf>([&](int lane) { return __builtin_cosf(x[lane]); }); }

@@ -81,6 +81,8 @@ class TritonValues(Emitter):
                 return Code(f"{self.tensor(x).within(UNARY + 1)}.to({TYPES[node.kind]})")
             case "to_bfloat16" | "to_float16", (x,):
                 return Code(f"{self.tensor(x).within(UNARY + 1)}.to(tl.{node.op[3:]}).to(tl.float32)")
+            case "ndtr", (x,):
+                return Code(f"0.5 + 0.5 * tl.erf({self.tensor(x).within(12)} * 0.70710678)", 11)
             case "neg" | "not", (x,):
                 return Code(("-" if node.op == "neg" else "~") + self.tensor(x).within(UNARY + 1), UNARY)
             case "max" | "min", (a, b):
