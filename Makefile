@@ -20,7 +20,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.runner
-	$(BIN)/python -m benchmarks.suite --out $(OUT)/cpu
+	$(BIN)/python -m benchmarks.suite --apart --out $(OUT)/cpu
+	$(BIN)/python -m benchmarks.cold optimize examples/bias_swiglu.py --out $(OUT)/demo
 
 # Uses $(PYTHON) as it is, since a GPU machine has its own build of torch and Triton.
 test-gpu:

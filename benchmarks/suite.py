@@ -2,18 +2,17 @@
 
 import argparse
 import ast
-import os
-import subprocess
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.cold import Cost, run_cold
 from fusewright.suite import HEADINGS, Suite
 from fusewright.tables import hardware
 from gpu_runner.source import apply_edits, read_source
 
 FUSED = Path(__file__).parent / "problems" / "fused"
-CACHES = ("FUSEWRIGHT_CACHE", "FUSEWRIGHT_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR")
 
 
 def with_larger_batch(source: str, factor: int) -> str:
@@ -28,13 +27,21 @@ def with_larger_batch(source: str, factor: int) -> str:
     return apply_edits(source, [(node, str(batch * factor)) for node in leading if node.value == batch != 1])
 
 
-def bench(folder: Path, dsl: str, out: Path) -> Suite:
-    with tempfile.TemporaryDirectory() as caches:
-        command = [sys.executable, "-m", "fusewright", "bench", str(folder), "--dsl", dsl, "--out", str(out), "--json"]
-        done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | dict.fromkeys(CACHES, caches))
-    if done.returncode > 1:
-        sys.exit(done.returncode)
-    return Suite.model_validate_json(done.stdout)
+def bench(folder: Path, dsl: str, out: Path) -> tuple[Suite, Cost]:
+    printed, cost = run_cold(["bench", str(folder), "--dsl", dsl, "--out", str(out), "--json"])
+    return Suite.model_validate_json(printed), cost
+
+
+def bench_apart(folder: Path, dsl: str, out: Path) -> Suite:
+    """Each problem pays for starting up and for empty caches, as a first `optimize` does."""
+    entries, machine = [], None
+    for file in sorted(folder.glob("*.py")):
+        with tempfile.TemporaryDirectory() as alone:
+            shutil.copy(file, alone)
+            suite, cost = bench(Path(alone), dsl, out)
+        entries.append(suite.problems[0].model_copy(update={"duration_s": cost.wall_s}))
+        machine = suite.machine or machine
+    return Suite.of(entries, machine)
 
 
 def markdown(suite: Suite) -> str:
@@ -55,6 +62,7 @@ def main() -> int:
     parser.add_argument(
         "--out", type=Path, default=Path("out/suite"), help="gets results.md, results.json and the kernels"
     )
+    parser.add_argument("--apart", action="store_true", help="start afresh for each problem")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scaled:
         for file in args.problems.glob("*.py"):
@@ -62,7 +70,9 @@ def main() -> int:
             Path(scaled, file.name).write_text(
                 with_larger_batch(source, args.batch_factor) if args.batch_factor > 1 else source
             )
-        suite = bench(Path(scaled), args.dsl, args.out)
+        suite = (
+            bench_apart(Path(scaled), args.dsl, args.out) if args.apart else bench(Path(scaled), args.dsl, args.out)[0]
+        )
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.json").write_text(suite.model_dump_json(indent=2))
     (args.out / "results.md").write_text(markdown(suite))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.tools import runner_tools
 from fusewright.local import start_runner
-from orchestrator.files import KERNEL, check_destination
+from orchestrator.files import check_destination
 from orchestrator.in_process import drive
 from orchestrator.record import Run
 from orchestrator.run_folder import RunFolder
@@ -39,9 +39,10 @@ def optimize(module: "torch.nn.Module", example_inputs: Any, *, out: str | os.Pa
     if out is not None:
         check_destination(Path(out))
     with start_runner() as runner, tempfile.TemporaryDirectory(prefix="fusewright-") as scratch:
-        from gpu_runner.live import drop_in, problem_from
+        from gpu_runner.live import drop_in, original_of, problem_from
 
-        folder = RunFolder.create(runs_folder(), Run(problem=problem_from(module, example_inputs, Path(scratch))))
-        destination = folder.path if out is None else Path(out)
-        receipt = drive(folder, runner_tools(runner), destination).receipt
-    return Optimized(module if receipt.outcome == "unchanged" else drop_in(destination / KERNEL, module), receipt)
+        original = original_of(module)
+        folder = RunFolder.create(runs_folder(), Run(problem=problem_from(original, example_inputs, Path(scratch))))
+        delivery = drive(folder, runner_tools(runner), folder.path if out is None else Path(out))
+    unchanged = delivery.receipt.outcome == "unchanged"
+    return Optimized(module if unchanged else drop_in(delivery.kernel, original), delivery.receipt)

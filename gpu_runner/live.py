@@ -1,17 +1,19 @@
 """Optimising a module that lives in the caller's process. Nothing here is sandboxed: it is the caller's own code."""
 
 import contextlib
+import functools
+import linecache
 import sys
 import sysconfig
 import types
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import torch
 
-from agent_runtime.contracts.problem import LiveModule, Problem
+from agent_runtime.contracts.problem import LiveModule, Problem, sha256
 from agent_runtime.errors import FusewrightError, InputError
 from gpu_runner.child.loading import describe, tensors_in
 from gpu_runner.dsls import DSLS
@@ -67,16 +69,44 @@ def _pickled(module: torch.nn.Module, inputs: Sequence[Any]) -> bytes:
             raise InputError(f"the gates need a copy of the module, and it cannot be pickled: {error}") from error
 
 
-def adopt(mixin: type, module: torch.nn.Module) -> torch.nn.Module:
-    """A twin of `module` with the kernel's forward. Parameters, buffers and layers are the very same objects."""
-    kind = type(type(module).__name__, (mixin, type(module)), {})
-    twin: torch.nn.Module = object.__new__(kind)
-    vars(twin).update(vars(module))
+def adopt(mixin: type, module: torch.nn.Module, members: dict[str, Any] | None = None) -> torch.nn.Module:
+    """A twin of `module` with the kernel's forward. The two have one set of attributes, parameters and layers."""
+    twin = _blank(mixin, type(module), members or {})
+    object.__setattr__(twin, "__dict__", vars(module))
     return twin
 
 
-def drop_in(kernel_path: Path, module: torch.nn.Module) -> torch.nn.Module:
+def _blank(mixin: type, base: type, members: dict[str, Any]) -> torch.nn.Module:
+    twin: torch.nn.Module = object.__new__(type(base.__name__, (mixin, base), members))
+    return twin
+
+
+def drop_in(source: str, module: torch.nn.Module) -> torch.nn.Module:
+    return adopt(_mixin(source), module, _pickling(source, type(module)))
+
+
+def original_of(module: Any) -> Any:
+    """Optimising a drop-in again starts from the code that it replaced."""
+    if base := vars(type(module)).get("_fusewright_base"):
+        original: Any = object.__new__(base)
+        object.__setattr__(original, "__dict__", vars(module))
+        return original
+    return module
+
+
+def restore(source: str, base: type) -> torch.nn.Module:
+    """Pickles of drop-in modules name this function, so it must stay here."""
+    return _blank(_mixin(source), base, _pickling(source, base))
+
+
+def _pickling(source: str, base: type) -> dict[str, Any]:
+    return {"_fusewright_base": base, "__reduce_ex__": lambda self, _: (restore, (source, base), self.__getstate__())}
+
+
+@functools.cache
+def _mixin(source: str) -> type:
     loaded = types.ModuleType("fusewright_kernel")
-    loaded.__file__ = str(kernel_path)
-    exec(compile(kernel_path.read_text(encoding="utf-8"), kernel_path, "exec", dont_inherit=True), vars(loaded))
-    return adopt(loaded.ModelNew, module)
+    name = f"fusewright-kernel-{sha256(source)[:12]}.py"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # Triton reads its source.
+    exec(compile(source, name, "exec", dont_inherit=True), vars(loaded))
+    return cast(type, loaded.ModelNew)

@@ -68,7 +68,7 @@ class Generated:
         loaded = self.reference.loaded
         candidate = Candidate(loaded.device, _SCRATCH.name)
         if model is None:
-            candidate.load(0, self.source, "kernel.py", loaded.init_args(), loaded.problem.model_dump_json())
+            candidate.load(0, self.source, "kernel.py", loaded.packed_init_args(), loaded.problem.model_dump_json())
         else:
             candidate.models[0] = model
         checked = 0
@@ -89,7 +89,8 @@ class Generated:
 @torch.no_grad()
 def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu"):
     reference = Reference(device, _SCRATCH.name)
-    init_args = reference.load(Problem(source=source).model_dump_json())
+    reference.load(Problem(source=source).model_dump_json())
+    init_args = reference.loaded.init_args()
     graph = capture(reference.model, reference.inputs, device, init_args, vars(reference.loaded.module))
     program = fuse(graph, schedule.splitting)
     return Generated(render_module(program, DSLS[dsl], schedule, embeddable(source)), program, reference)

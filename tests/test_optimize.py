@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pickle
 import runpy
 import signal
 import subprocess
@@ -133,6 +134,8 @@ def test_a_live_module_gets_a_drop_in_that_shares_its_parameters(cli, monkeypatc
     with torch.no_grad():
         block.gain.mul_(-0.5)
         torch.testing.assert_close(fast(x[:3], steps=20), block(x[:3], 20))
+        assert pickle.loads(pickle.dumps(fast))(x, 20)["y"].equal(fast(x, 20)["y"])
+    assert not block.eval().training and not fast.training
     monkeypatch.delenv("FUSEWRIGHT_STRICT")
     with pytest.warns(RuntimeWarning):
         fast(x, 2)["y"].sum().backward()

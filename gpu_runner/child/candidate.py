@@ -9,7 +9,7 @@ from torch import Tensor
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import UndecidedError
 from gpu_runner.child.clock import Clock, strict_float32
-from gpu_runner.child.loading import construct, load_problem, run_module
+from gpu_runner.child.loading import construct, load_problem, run_module, unpacked
 from gpu_runner.child.results import mutable_state, outputs_of
 from gpu_runner.live import adopt
 
@@ -21,7 +21,7 @@ class Candidate:
         self.inputs: list[Any] = []
         self.clock: Clock | None = None
 
-    def load(self, slot: int, source: str, filename: str, init_args: list[Any], options: str) -> None:
+    def load(self, slot: int, source: str, filename: str, init_args: Tensor, options: str) -> None:
         """`options` is the problem without its source."""
         strict_float32()
         problem = Problem.model_validate_json(options)
@@ -35,12 +35,12 @@ class Candidate:
         if problem.live:
             self.models[slot] = adopt(module.ModelNew, load_problem(problem, self.device, self.folder).model())
         else:
-            self.models[slot] = construct(module.ModelNew, init_args, self.device, problem.eval)
+            self.models[slot] = construct(module.ModelNew, unpacked(init_args), self.device, problem.eval)
 
     def use(self, inputs: list[Any]) -> None:
         self.inputs = inputs
 
-    def try_out(self, slot: int, source: str, init_args: list[Any], options: str) -> None:
+    def try_out(self, slot: int, source: str, init_args: Tensor, options: str) -> None:
         """Load a generated kernel and call it once, which is when Triton compiles."""
         if slot not in self.models:
             self.load(slot, source, "kernel.py", init_args, options)

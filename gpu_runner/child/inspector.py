@@ -73,6 +73,8 @@ class Inspector:
             result = model(*inputs)
         if not tensors_in(result):
             raise InputError(f"{self.loaded.problem.filename}: forward returns no tensor")
+        if not any(tensor.numel() for tensor in tensors_in(result)):
+            raise InputError(f"{self.loaded.problem.filename}: every output is empty; is one of its sizes 0?")
         return [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in tensors_in(inputs)]
 
     def export(self) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import pickle
 import sys
 import traceback
 import types
@@ -57,12 +58,19 @@ def describe(error: BaseException) -> str:
         return located(f"syntax error: {error.msg}", [traceback.FrameSummary(error.filename, error.lineno, "")])
     lines = [line for line in str(error).strip().splitlines() if line.strip()]
     errors = [line for line in lines[1:] if "error" in line.lower()]
-    text = " ".join(lines[:1] + (errors[:1] if lines and lines[0].endswith(":") else []))[:600]
+    details = (errors[:1] or lines[1:3]) if lines and lines[0].endswith(":") else []
+    text = " ".join(line.strip() for line in lines[:1] + details)[:600]
+    if isinstance(error, ModuleNotFoundError):
+        text += " (a file is loaded by itself, so only installed modules can be imported)"
     return located(f"{type(error).__name__}: {text}".rstrip(": "), traceback.extract_tb(error.__traceback__))
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def unpacked(packed: torch.Tensor) -> list[Any]:
+    return list(cloudpickle.loads(packed.cpu().numpy().tobytes()))
 
 
 def construct(factory: Any, args: list[Any], device: str, in_eval: bool) -> Any:
@@ -89,6 +97,21 @@ class Loaded:
         with torch.device(self.device):
             given: Any = getattr(self.module, "get_init_inputs", list)()
         return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+    def packed_init_args(self) -> torch.Tensor:
+        """As bytes for the kernel's process, which alone unpickles them. The problem's own classes go by value."""
+        registered = self.module.__name__ in sys.modules
+        if registered:
+            cloudpickle.register_pickle_by_value(self.module)
+        try:
+            return torch.frombuffer(bytearray(cloudpickle.dumps(self.init_args())), dtype=torch.uint8)
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"{self.problem.filename}: get_init_inputs() gives what cannot be pickled: {error}"
+            ) from None
+        finally:
+            if registered:
+                cloudpickle.unregister_pickle_by_value(self.module)
 
     def model(self) -> Any:
         return construct(self.module.Model, self.init_args(), self.device, self.problem.eval)

@@ -25,7 +25,7 @@ class Reference:
         self.baselines: dict[str, Callable[..., Any]] = {}
         self.clock: Clock | None = None
 
-    def load(self, given: str) -> list[Any]:
+    def load(self, given: str) -> Tensor:
         """Returns the constructor's arguments."""
         strict_float32()
         self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
@@ -34,7 +34,7 @@ class Reference:
         self.inputs = self.loaded.inputs(0)
         self.own_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in tree_flatten(self.inputs)[0]]
         self.baselines["eager"] = self.model
-        return self.loaded.init_args()
+        return self.loaded.packed_init_args()
 
     def own_inputs(self) -> list[Any]:
         return self.inputs

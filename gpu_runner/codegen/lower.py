@@ -106,7 +106,7 @@ class _Lowering:
         for dtype, shape in [(t.dtype, t.shape) for t in operands] + [
             (r.dtype, self._sizes(r.shape)) for r in wanted.values()
         ]:
-            require(dtype in KINDS, f"dtype {dtype}")
+            require(dtype in KINDS, f"no operator is lowered for {dtype}")
             require(product(shape).example, "an empty tensor")
         first = node.results[0]
         assert first

@@ -5,7 +5,6 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.codegen.expr import Buffer
 from gpu_runner.codegen.fuse import Program, TorchCall, View
@@ -28,22 +27,55 @@ _GUARDS = """def _fits(tensor, dtype, shape, strides=None):
     )
 
 
-def _fall_back(model):
-    cause = (
-        "this call is outside what the kernel was made for (see the top of its file: shapes, dtypes, strides, device, "
-        "settings, and no gradients, autocast or tracing)"
+def _is_plain_call():
+    \"\"\"No autocast, tracing, vmap or forward-mode gradients, none of which can see into a kernel.\"\"\"
+    return not (
+        torch.is_autocast_enabled("{device}")
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     )
+
+
+_warned = weakref.WeakSet()
+
+
+def _fall_back(model, seen):
+    tensors = {{name: t for name, t in seen.items() if isinstance(t, torch.Tensor)}}
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values()):
+        cause = "this call needs gradients, and the kernel is forward only (try torch.no_grad())"
+    else:
+        given = ", ".join(f"{{name}} {{t.dtype}}{{list(t.shape)}}" for name, t in list(tensors.items())[:3])
+        cause = f"the tensors ({{given}}) or settings of this call are not those that the kernel was made for"
     if os.environ.get("FUSEWRIGHT_STRICT") == "1":
-        raise RuntimeError(cause + ", and FUSEWRIGHT_STRICT forbids running the reference")
-    if not model.__dict__.get("_warned"):
-        model._warned = True
-        warnings.warn(cause + ", so the PyTorch reference is running instead", RuntimeWarning, stacklevel=2)"""
+        raise RuntimeError(f"{{cause}}, and falling back is off (FUSEWRIGHT_STRICT, which the gates set)")
+    if model not in _warned:
+        _warned.add(model)
+        warnings.warn(f"{{cause}}, so the PyTorch reference is running instead", RuntimeWarning, stacklevel=5)"""
+
+_OPTIONAL_GUARDS = {
+    "_is_layer(": """def _is_layer(layer, kind, hooks=0):
+    hooked = len(layer._forward_pre_hooks) + len(layer._forward_hooks)
+    everywhere = torch.nn.modules.module._global_forward_pre_hooks or torch.nn.modules.module._global_forward_hooks
+    return type(layer).__name__ == kind and hooked == hooks and not everywhere and "forward" not in vars(layer)""",
+    "_lacks(": """def _lacks(read):
+    try:
+        read()
+    except AttributeError:
+        return True
+    return False""",
+    "_is_apart(": """def _is_apart(updated, *others):
+    return all(updated.untyped_storage().data_ptr() != other.untyped_storage().data_ptr() for other in others)""",
+}
 
 _CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         given = inspect.signature(super().__init__).bind(*args, **kwargs)
         given.apply_defaults()
-        self._built_alike = repr(dict(given.arguments)) == {init_args!r}
+        made_for = {init_args}
+        self._built_alike = all(repr(given.arguments[name]) == repr(value) for name, value in made_for.items())
 
 """
 _ON_DEVICE = {"cpu": "tensor.is_cpu", "cuda": "tensor.get_device() == torch.cuda.current_device()"}
@@ -53,7 +85,13 @@ def render_module(program: Program, dsl: Dsl, schedule: Schedule, reference: Emb
     """Without a reference, `ModelNew` is a mixin for a live module's class."""
     graph = program.graph
     rendered = dsl.render(program.nests, schedule)
-    imports = {"import os", "import warnings", *rendered.imports, *(["import inspect"] if graph.init_args else [])}
+    imports = {
+        "import os",
+        "import warnings",
+        "import weakref",
+        *rendered.imports,
+        *(["import inspect"] if graph.init_args else []),
+    }
     standard = sorted(line for line in imports if "triton" not in line)
     third_party = ["import torch", *(line for line in rendered.imports if "triton" in line)]
     constructor = _CONSTRUCTOR.format(init_args=graph.init_args) if graph.init_args else ""
@@ -71,7 +109,8 @@ def render_module(program: Program, dsl: Dsl, schedule: Schedule, reference: Emb
             if reference
             else []
         ),
-        _GUARDS.format(on_device=_ON_DEVICE[graph.device]),
+        _GUARDS.format(on_device=_ON_DEVICE[graph.device], device=graph.device),
+        *(helper for use, helper in _OPTIONAL_GUARDS.items() if use in body),
         f"class ModelNew({'Model' if reference else 'torch.nn.Module'}):\n{constructor}{body}",
     ]
     return "\n\n\n".join(parts) + "\n"
@@ -116,7 +155,7 @@ def _header(program: Program, schedule: Schedule) -> str:
 def _forward(program: Program, rendered: Rendered) -> Iterator[str]:
     graph = program.graph
     signature = ", ".join(graph.parameters) if graph.parameters is not None else "*args, **kwargs"
-    fall_back = ["    _fall_back(self)", f"    return super().forward({signature})"]
+    fall_back = ["    _fall_back(self, locals())", f"    return super().forward({signature})"]
     yield f"def forward({', '.join(filter(None, ['self', signature]))}):"
     lines = [*_checks(program), "if not covered:", *fall_back]
     launches = iter(rendered.launches)
@@ -140,7 +179,7 @@ def _forward(program: Program, rendered: Rendered) -> Iterator[str]:
 
 def _checks(program: Program) -> Iterator[str]:
     graph = program.graph
-    conditions = [*(["self._built_alike"] if graph.init_args else []), *graph.assumptions]
+    conditions = ["_is_plain_call()", *(["self._built_alike"] if graph.init_args else []), *graph.assumptions]
     yield "try:"
     for given, buffer in zip(graph.inputs, program.inputs, strict=True):
         if given.access != buffer.name:
@@ -151,16 +190,14 @@ def _checks(program: Program) -> Iterator[str]:
         source = next(b for b in program.inputs if b.shape and b.shape[0].atom == Sym(symbol.name, symbol.example))
         yield f"    {symbol.name} = {source.name}.shape[0]"
         conditions.append(f"{symbol.least} <= {symbol.name}" + (f" <= {symbol.most}" if symbol.most else ""))
-    conditions += _modes(graph)
+    for updated, _ in program.updates:  # The graph assumes that an update shows through no other tensor.
+        if others := [buffer.name for buffer in program.inputs if buffer is not updated]:
+            conditions.append(f"_is_apart({updated.name}, {', '.join(others)})")
     yield "    covered = ("
     yield from (f"        {'and ' if k else ''}{condition}" for k, condition in enumerate(conditions))
     yield "    )"
     yield "except (AttributeError, LookupError, TypeError, RuntimeError):"
     yield "    covered = False"
-
-
-def _modes(graph: Graph) -> list[str]:
-    return [f"not torch.is_autocast_enabled({graph.device!r})".replace("'", '"'), "not torch.jit.is_tracing()"]
 
 
 def _sizes(sizes: Shape) -> str:

@@ -1,9 +1,8 @@
-"""Everything that an export takes as constant, as conditions that the kernel checks on every call."""
+"""The arguments that an export takes as constant, as conditions that the kernel checks on every call."""
 
 import inspect
 import keyword
 import math
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +10,6 @@ import torch
 
 from agent_runtime.errors import NoKernelError
 from gpu_runner.codegen.names import Names
-
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
-_patching = threading.Lock()
 
 
 def signature_of(model: torch.nn.Module, count: int) -> tuple[str, ...] | None:
@@ -53,7 +49,7 @@ def scalar_assumptions(inputs: list[Any], parameters: tuple[str, ...] | None) ->
                 f"list({path}) == {list(value)!r}" if isinstance(value, dict) else f"len({path}) == {len(value)}"
             )
         elif not isinstance(value, torch.Tensor):
-            if (condition := _equals(path, value)) is None:
+            if (condition := equals(path, value)) is None:
                 raise NoKernelError(
                     f"forward's argument {path} is a {type(value).__name__}, which a kernel cannot take"
                 )
@@ -75,7 +71,7 @@ def literal(value: Any) -> str | None:
     return None
 
 
-def _equals(path: str, value: Any) -> str | None:
+def equals(path: str, value: Any) -> str | None:
     if (text := literal(value)) is None:
         return None
     if isinstance(value, float) and math.isnan(value):
@@ -89,30 +85,3 @@ def attribute_path(dotted: str) -> str:
         plain = part.isidentifier() and not keyword.iskeyword(part)
         path = f"{path}.{part}" if plain else f"getattr({path}, {part!r})"
     return path
-
-
-def settings_read(model: torch.nn.Module, inputs: list[Any]) -> list[str]:
-    """Run forward once and note which plain attributes it reads, such as `training` or `eps`."""
-    names = {id(module): name for name, module in model.named_modules()}
-    found: dict[str, str] = {}
-
-    def watch(module: torch.nn.Module, attribute: str) -> Any:
-        value = object.__getattribute__(module, attribute)
-        own = attribute in object.__getattribute__(module, "__dict__") and attribute not in _MODULE_INTERNALS
-        if own and id(module) in names:
-            path = attribute_path(f"{names[id(module)]}.{attribute}")
-            if (condition := _equals(path, value)) and found.setdefault(path, condition) != condition:
-                raise NoKernelError(f"forward changes {path}, which a kernel cannot do")
-        return value
-
-    with _patching:
-        torch.nn.Module.__getattribute__ = watch  # type: ignore[method-assign, assignment]
-        try:
-            model(*inputs)
-        finally:
-            del torch.nn.Module.__getattribute__
-    # A layer swapped for another kind, as quantisation and adapters do, is no longer what was exported.
-    kinds = [
-        f"type({attribute_path(name)}).__name__ == {type(m).__name__!r}" for name, m in model.named_modules() if name
-    ]
-    return [*kinds, *found.values()]

@@ -19,8 +19,9 @@ from agent_runtime.contracts.graph import Graph
 from agent_runtime.errors import NoKernelError
 from gpu_runner.child.cases import copied, resized
 from gpu_runner.child.loading import describe, tensors_in
-from gpu_runner.export.assumptions import argument_paths, scalar_assumptions, settings_read, signature_of
+from gpu_runner.export.assumptions import argument_paths, literal, scalar_assumptions, signature_of
 from gpu_runner.export.encode import Encoder, NeedsFixedShapesError
+from gpu_runner.export.settings import settings_read
 
 _LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm")
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
@@ -36,9 +37,9 @@ def capture(
     """`model` is left as it was. Without `init_args`, the kernel will not check its constructor's arguments."""
     parameters = signature_of(model, len(inputs))
     paths = argument_paths(inputs, parameters)
-    with torch.no_grad(), _quiet():
+    with torch.no_grad(), _quiet(), _without_own_hooks(model):
         with _state_restored(model):
-            settings = settings_read(model, tree_map_only(Tensor, copied, inputs))
+            settings = settings_read(model, tree_map_only(Tensor, copied, inputs), module_globals or {})
         try:
             encoded = _dynamic(model, inputs, paths, module_globals or {})
         except Exception:  # noqa: BLE001  Export has no one error type; fixed shapes get their own try and report.
@@ -60,10 +61,23 @@ def capture(
     )
 
 
-def _bound(model: torch.nn.Module, init_args: Sequence[Any]) -> str:
+def _bound(model: torch.nn.Module, init_args: Sequence[Any]) -> str | None:
     given = inspect.signature(model.__init__).bind(*init_args)  # type: ignore[misc]
     given.apply_defaults()
-    return repr(dict(given.arguments))
+    # Tensors and objects are left out: what forward reads of them is checked on every call.
+    plain = {name: text for name, value in given.arguments.items() if (text := literal(value))}
+    return "{" + ", ".join(f"{name!r}: {text}" for name, text in plain.items()) + "}" if plain else None
+
+
+@contextlib.contextmanager
+def _without_own_hooks(model: torch.nn.Module) -> Iterator[None]:
+    """They run around whichever forward the model has, so they must not be inside it as well."""
+    hooks = {name: vars(model)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
+    vars(model).update({name: type(kept)() for name, kept in hooks.items()})
+    try:
+        yield
+    finally:
+        vars(model).update(hooks)
 
 
 def _export(model: torch.nn.Module, inputs: list[Any], dynamic: bool) -> ExportedProgram:

@@ -26,7 +26,7 @@ class Cpp:
     device = "cpu"
 
     def toolchain(self) -> dict[str, str]:
-        return {"c++": _compiler_version(Settings.from_environment().compiler)}
+        return {"compiler": _compiler_version(Settings.from_environment().compiler)}
 
     def render(self, nests: Sequence[Nest], schedule: Schedule) -> Rendered:
         functions = [CppNest(nest, schedule).function(f"nest{k}") for k, nest in enumerate(nests)]
