@@ -23,13 +23,28 @@ def _elementwise(function):
 
 
 @contextlib.contextmanager
+def _language_restored():
+    """The interpreter patches the language for each helper that it runs, and the compiler then fails."""
+    saved = [(owner, dict(vars(owner))) for owner in (tl, tl.core, tl.math, tl.tensor, tl.dtype)]
+    try:
+        yield
+    finally:
+        for owner, members in saved:
+            for name, value in list(vars(owner).items()):
+                if name in members and members[name] is not value:
+                    setattr(owner, name, members[name])
+                elif name not in members and isinstance(owner, type):
+                    delattr(owner, name)
+
+
+@contextlib.contextmanager
 def interpreted(generated):
     """The model, run by Triton's interpreter: right for float32, and with NumPy in place of libdevice."""
     # Triton's own helpers, such as tl.sum, were set up for the compiler when it was imported.
     helpers = mock.patch.object(
         JITFunction, "__call__", lambda f, *a, **k: interpreter.InterpretedFunction(f.fn)(*a, **k)
     )
-    with triton.knobs.runtime.scope(), helpers, np.errstate(all="ignore"):
+    with triton.knobs.runtime.scope(), _language_restored(), helpers, np.errstate(all="ignore"):
         triton.knobs.runtime.interpret = True
         module = generated.module()
         names = {"expm1": np.expm1, "log1p": np.log1p, "tanh": np.tanh, "sin": np.sin, "cos": np.cos}
