@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 OUT ?= out
 
-.PHONY: setup demo test lint bench test-gpu
+.PHONY: setup demo test test-containers lint bench bench-bus test-gpu
 
 setup: .venv/.dev
 
@@ -11,7 +11,12 @@ demo: .venv/.runner
 	$(BIN)/fusewright optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m 'not containers' --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Needs a Docker engine. The bus's tests run again here, on Redis's own image.
+test-containers: .venv/.dev
+	docker compose pull --quiet --policy missing redis
+	$(BIN)/python -m pytest tests/test_compose.py tests/test_bus.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -22,6 +27,11 @@ lint: .venv/.dev
 bench: .venv/.runner
 	$(BIN)/python -m benchmarks.suite --apart --out $(OUT)/cpu
 	$(BIN)/python -m benchmarks.cold optimize examples/bias_swiglu.py --out $(OUT)/demo
+
+bench-bus: .venv/.runner
+	$(PIP) 'autogen-ext[grpc]==0.7.5'
+	$(BIN)/python -m benchmarks.round_trips
+	$(BIN)/python -m benchmarks.faults
 
 # Uses $(PYTHON) as it is, since a GPU machine has its own build of torch and Triton.
 test-gpu:

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic
 
-from pydantic import ValidationError
-
 from agent_runtime.cards import Card, built_in_card
-from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.dispatch import Context
 from agent_runtime.errors import FusewrightError, InputError
@@ -23,6 +20,11 @@ class Agent(Generic[Takes, Gives]):
     takes: type[Takes]
     gives: type[Gives]
     rules: Callable[[Context, Takes], Gives]
+
+    @property
+    def payload_types(self) -> tuple[str, ...]:
+        """What may be sent to it on the bus. A run starts with planning, so the planner's address takes whole runs."""
+        return (self.accepts, *(["optimize"] if self.accepts == "plan" else []), "chat", "cancel")
 
     @cached_property
     def card(self) -> Card:
@@ -39,7 +41,4 @@ class Agent(Generic[Takes, Gives]):
     def _request(self, message: Envelope) -> Takes:
         if message.payload_type != self.accepts:
             raise InputError(f"{self.name} accepts `{self.accepts}`, not `{message.payload_type}`")
-        try:
-            return self.takes.model_validate(message.payload)
-        except ValidationError as error:
-            raise InputError(f"bad `{self.accepts}` payload: {explain(error)}") from None
+        return message.read(self.takes)

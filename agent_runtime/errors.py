@@ -25,5 +25,24 @@ class UndecidedError(FusewrightError):
     exit_code = 3
 
 
-BY_NAME: dict[str, type[FusewrightError]] = {e.__name__: e for e in (NoKernelError, InputError, UndecidedError)}
+class CancelledError(FusewrightError):
+    """Someone asked for the work to stop."""
+
+
+class NotFoundError(InputError):
+    """No agent, deployment, message or run has that name."""
+
+
+class TooLargeError(InputError):
+    """Past a stated limit on size."""
+
+
+class BusyError(UndecidedError):
+    """A mailbox is full or a sender is over its rate. The same request may succeed later."""
+
+
+BY_NAME: dict[str, type[FusewrightError]] = {
+    error.__name__: error
+    for error in (NoKernelError, InputError, UndecidedError, CancelledError, NotFoundError, TooLargeError, BusyError)
+}
 """For errors that cross a process boundary."""

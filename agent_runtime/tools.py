@@ -30,6 +30,7 @@ PREPARE = Tool("prepare", "read", Problem, Prepared)
 INSPECT = Tool("inspect", "read", Problem, Inspection)
 TUNE = Tool("tune", "read", TuneJob, Candidate)
 VERIFY = Tool("verify", "read", VerifyJob, Verdict)
+RUNNER_JOBS: dict[str, Tool[Any, Any]] = {tool.name: tool for tool in (PREPARE, INSPECT, TUNE, VERIFY)}
 
 
 class Jobs(Protocol):

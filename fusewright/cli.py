@@ -8,10 +8,15 @@ from typing import NoReturn
 
 from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.version import VERSION
-from fusewright.commands import bench, doctor, optimize, resume, verify
+from fusewright.commands import bench, doctor, fleet, messages, optimize, resume, runs, status, up, verify
+from fusewright.commands.command import Command
 from fusewright.terminal import Terminal
 
-COMMANDS = (optimize, verify, bench, resume, doctor)
+COMMANDS = (
+    *map(Command.of, (optimize, verify, bench, resume, runs, doctor, up, status)),
+    *messages.COMMANDS,
+    *fleet.COMMANDS,
+)
 INTERRUPTED = 130
 EXIT_CODES = "exit codes: 0 verified or unchanged, 1 rejected or no kernel, 2 bad input, 3 cannot be decided here"
 
@@ -28,10 +33,9 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"fusewright {VERSION}")
     choices = top.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for command in COMMANDS:
-        name = command.__name__.rpartition(".")[2]
         # With abbreviations, every new flag could break someone's script.
         own = choices.add_parser(
-            name, help=command.__doc__, description=command.__doc__, epilog=EXIT_CODES, allow_abbrev=False
+            command.name, help=command.help, description=command.help, epilog=EXIT_CODES, allow_abbrev=False
         )
         command.add_arguments(own)
         own.add_argument("--json", action="store_true", help="print one JSON document; progress goes to stderr")

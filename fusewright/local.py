@@ -5,17 +5,23 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from agent_runtime.errors import UndecidedError
+from gpu_runner.sandbox import Sandbox
+from gpu_runner.settings import Settings
 
 if TYPE_CHECKING:
     from gpu_runner.runner import Runner
 
-RUNNER_NEEDS = ("torch", "numpy", "psutil", "cloudpickle")
+RUNNER_NEEDS = ("torch", "numpy", "cloudpickle")
 
 
 def start_runner(progress: Callable[[str], None] = lambda _: None) -> "Runner":
     """Imported late: torch takes seconds to load, and is an extra."""
     if missing := [name for name in RUNNER_NEEDS if not importlib.util.find_spec(name)]:
         raise UndecidedError(f"not installed: {', '.join(missing)}; install Fusewright with its [runner] extra")
-    from gpu_runner.runner import Runner
-
-    return Runner(progress)
+    sandbox = Sandbox(Settings.from_environment())  # First, so that both processes import torch at once.
+    try:
+        from gpu_runner.runner import Runner
+    except BaseException:
+        sandbox.close()
+        raise
+    return Runner(progress, sandbox)

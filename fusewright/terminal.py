@@ -67,7 +67,7 @@ class Terminal:
     def result(self, document: Any, *shown: RenderableType) -> None:
         self._settle()
         if self.as_json:
-            print(json.dumps(document, indent=2))
+            print(json.dumps(document, indent=2), flush=True)
         else:
             for part in shown:
                 self._out.print(part, soft_wrap=isinstance(part, Text))

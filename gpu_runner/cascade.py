@@ -1,5 +1,6 @@
 """Runs the gates in order and stops at the first failure. A gate that crashes has failed."""
 
+import secrets
 from collections.abc import Callable, Sequence
 
 from agent_runtime.contracts.jobs import VerifyJob
@@ -18,12 +19,13 @@ GATES: tuple[Gate, ...] = (Build(), Values(), Speed())
 def judge(sandbox: Sandbox, job: VerifyJob, progress: Callable[[str], None], gates: Sequence[Gate] = GATES) -> Verdict:
     prepared = job.prepared
     device, timeout_s = prepared.machine.device, prepared.problem.timeout_s
+    seed = secrets.randbits(31) if job.seed is None else job.seed
     results: list[GateResult] = []
     with (
         sandbox.child("reference", device, timeout_s) as reference,
         sandbox.child("candidate", device, timeout_s) as candidate,
     ):
-        bench = Bench(job, reference, candidate, progress)
+        bench = Bench(job, seed, reference, candidate, progress)
         for gate in gates:
             if gate.applies(job) and all(result.passed for result in results):
                 results.append(_run(gate, bench))
@@ -34,7 +36,7 @@ def judge(sandbox: Sandbox, job: VerifyJob, progress: Callable[[str], None], gat
         timing=bench.timing if accepted else None,
         evidence="measured",
         isolation=ISOLATION,
-        seed=job.seed,
+        seed=seed,
         machine=prepared.machine,
         problem_sha256=sha256(prepared.problem.source),
         kernel_sha256=sha256(job.source),

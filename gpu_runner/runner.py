@@ -26,9 +26,9 @@ class Runner:
     dsls = tuple(DSLS)
     isolation = ISOLATION
 
-    def __init__(self, progress: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, progress: Callable[[str], None] = lambda _: None, sandbox: Sandbox | None = None) -> None:
         self.progress = progress
-        self.sandbox = Sandbox(Settings.from_environment())
+        self.sandbox = sandbox or Sandbox(Settings.from_environment())
         self._machines: dict[str, Machine] = {}
 
     def __enter__(self) -> "Runner":

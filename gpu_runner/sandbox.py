@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ import psutil
 from agent_runtime.errors import BY_NAME, UndecidedError
 from agent_runtime.units import show_bytes
 from gpu_runner.settings import Settings, child_environment
-from gpu_runner.wire import ProtocolError, Wire
 
 ISOLATION = "separate processes with time and memory limits; files and network are not confined"
 _POLL_S = 0.1
@@ -30,9 +29,15 @@ class ChildError(Exception):
     """The code in a child raised, crashed, hung or ran out of memory. The text says which, and where."""
 
 
+class ProtocolError(Exception):
+    """The other side sent something that is not a message."""
+
+
 class Sandbox:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.pulse: Callable[[], None] = lambda: None
+        """Called whenever a child is asked or waited for. It can end the job by raising."""
         self._scratch = tempfile.TemporaryDirectory(prefix="fusewright-", ignore_cleanup_errors=True)
         self._log = Path(self._scratch.name, "zygote.log")
         self._control, theirs = socket.socketpair()
@@ -47,6 +52,10 @@ class Sandbox:
                 env=child_environment(),
                 start_new_session=True,  # Ctrl-C is the supervisor's to handle.
             )
+
+    @property
+    def alive(self) -> bool:
+        return self._zygote.poll() is None
 
     def close(self) -> None:
         """The zygote ends its children when this socket closes, which also covers the supervisor being killed."""
@@ -84,6 +93,9 @@ class Child:
     def __init__(
         self, sandbox: Sandbox, pid: int, link: socket.socket, device: str, timeout_s: float, folder: Path
     ) -> None:
+        from gpu_runner.wire import Wire  # Late, so that the zygote can start before this process imports torch.
+
+        self.pulse = sandbox.pulse
         self.pid, self.timeout_s, self._folder = pid, timeout_s, folder
         self._sandbox, self._memory_bytes = sandbox, sandbox.settings.memory_bytes
         link.settimeout(_POLL_S)
@@ -101,6 +113,7 @@ class Child:
 
     def start(self, method: str, *args: Any, at_least_s: float = 0) -> None:
         """`at_least_s` lengthens the time limit, for steps that are slow through no fault of the user's code."""
+        self.pulse()
         self._limit_s = max(self.timeout_s, at_least_s)
         self._deadline = time.monotonic() + self._limit_s
         with self._translated():
@@ -134,6 +147,7 @@ class Child:
             raise ChildError(f"its process sent {error}") from None
 
     def _watch(self) -> None:
+        self.pulse()
         if time.monotonic() > self._deadline:
             place = self._where()
             self.end()

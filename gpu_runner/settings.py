@@ -1,6 +1,9 @@
 """The one place where the runner reads its environment."""
 
 import os
+import platform
+import shutil
+import tempfile
 from dataclasses import dataclass
 
 import psutil
@@ -45,3 +48,19 @@ def child_environment() -> dict[str, str]:
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
+
+
+def host_name() -> str:
+    """The same in every container on one machine, unless they are given different GPUs."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            host = file.read().strip()
+    except OSError:
+        host = platform.node()
+    return host + os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+
+def workspace_is_spent() -> bool:
+    """A container's caches only grow, and the simplest way to empty them is to replace it."""
+    usage = shutil.disk_usage(tempfile.gettempdir())
+    return bool(os.environ.get("FUSEWRIGHT_DISPOSABLE")) and usage.used > 0.75 * usage.total

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from agent_runtime.contracts.problem import normalised
 from agent_runtime.errors import InputError
 from agent_runtime.units import show_bytes
 
@@ -25,7 +26,7 @@ def read_source(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_SOURCE_BYTES:
         raise InputError(f"{path} is larger than the limit of {show_bytes(MAX_SOURCE_BYTES)} for a source file")
-    return re.sub(r"\r\n?", "\n", _decode(data, path)).lstrip("\ufeff")
+    return normalised(_decode(data, path))
 
 
 def _decode(data: bytes, path: Path) -> str:

@@ -72,7 +72,7 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
             for slot in times:
                 start(racer, slot)
                 racer.finish()
-            with device_lease(device):
+            with device_lease(device, sandbox.pulse):
                 best = _race(racer, times)
         except ChildError as error:
             raise NoKernelError(f"a generated kernel failed while being timed: {error}") from None

@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 
+from gpu_runner.sandbox import ProtocolError
+
 MAX_HEADER_BYTES = 64_000_000
 _STAGE_BYTES = 4 << 20
-
-
-class ProtocolError(Exception):
-    """The other side sent something that is not a message."""
 
 
 class Wire:

@@ -1,5 +1,6 @@
 """Drives a run by calling the agents in this process, with no Redis and no Docker."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,9 +11,8 @@ from agent_runtime.tools import Toolbox
 from orchestrator.conclusion import Delivery, conclude
 from orchestrator.files import deliver
 from orchestrator.run_folder import RunFolder
-from orchestrator.workflow import Step, advance
+from orchestrator.workflow import SENDER, Step, advance
 
-SENDER = "orchestrator"
 Observer = Callable[[Envelope], None]
 
 
@@ -49,16 +49,9 @@ def ask(step: Step, toolbox: Toolbox, observe: Observer = lambda _: None) -> dic
 
 
 def _take(step: Step, trace_id: str, toolbox: Toolbox, emit: Observer) -> dict[str, object]:
-    request = Envelope(
-        id=step.id,
-        trace_id=trace_id,
-        sender=SENDER,
-        recipient=step.agent,
-        payload_type=step.payload_type,
-        payload=step.payload.model_dump(mode="json"),
-    )
-    emit(request)
-    reply = AGENTS[step.agent].answer(request, toolbox, emit)
+    emit(request := step.envelope(trace_id))
+    started = time.monotonic()
+    reply = AGENTS[step.agent].answer(request, toolbox, emit).lasting(time.monotonic() - started)
     emit(reply)
     if reply.payload_type == "error":
         raise Failure.model_validate(reply.payload).error()

@@ -24,6 +24,7 @@ class Run(Contract):
     problem: Problem
     out: str | None = None
     """Where `kernel.py` and `receipt.json` are delivered."""
+    budget_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,13 @@ class Record:
     run: Run
     results: dict[str, dict[str, Any]]
     """By step id. A step that ended in an error has none, so resuming tries it again."""
+    spent_s: float = 0
 
     @classmethod
     def of(cls, run: Run, trace: Iterable[Envelope]) -> "Record":
-        results: dict[str, dict[str, Any]] = {}
+        first: dict[str, Envelope] = {}
         for envelope in trace:
             if envelope.payload_type == "result" and envelope.parent_id:
-                results.setdefault(envelope.parent_id, envelope.payload)
-        return cls(run, results)
+                first.setdefault(envelope.parent_id, envelope)
+        spent_s = sum(envelope.duration_s or 0 for envelope in first.values())
+        return cls(run, {step_id: envelope.payload for step_id, envelope in first.items()}, spent_s)

@@ -91,18 +91,24 @@ class RunFolder:
         return data[: data.rfind(b"\n") + 1]
 
 
+def stored_runs(runs: Path) -> Iterator[RunFolder]:
+    """The newest first. One damaged run does not hide the others."""
+    for path in sorted(runs.glob(f"*/{RUN}"), key=lambda path: path.stat().st_mtime_ns, reverse=True):
+        with contextlib.suppress(InputError):
+            folder = RunFolder.open(path.parent)
+            folder.trace()
+            yield folder
+
+
 def find_run(runs: Path, wanted: str | None) -> RunFolder:
     """By id, by its own folder or by its output folder; given nothing, the newest that was interrupted."""
     for path in (runs / wanted, Path(wanted)) if wanted else ():
         if (path / RUN).is_file():
             return RunFolder.open(path)
-    for path in sorted(runs.glob(f"*/{RUN}"), key=lambda path: path.stat().st_mtime_ns, reverse=True):
-        with contextlib.suppress(InputError):  # One damaged run must not hide the others.
-            folder = RunFolder.open(path.parent)
-            if folder.run.problem.live:
-                continue
-            if folder.run.out == str(Path(wanted).resolve()) if wanted else folder.interrupted:
-                return folder
+    for folder in stored_runs(runs):
+        matches = folder.run.out == str(Path(wanted).resolve()) if wanted else folder.interrupted
+        if matches and not folder.run.problem.live:
+            return folder
     raise InputError(
         f"{wanted} is not a run's id, folder or output folder" if wanted else f"no interrupted run in {runs}"
     )

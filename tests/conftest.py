@@ -48,7 +48,8 @@ def cli(runner, monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FUSEWRIGHT_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.setattr("gpu_runner.runner.Runner", lambda progress: contextlib.nullcontext(runner))
+    monkeypatch.setattr("fusewright.local.Sandbox", lambda settings: None)
+    monkeypatch.setattr("gpu_runner.runner.Runner", lambda progress, sandbox: contextlib.nullcontext(runner))
 
     def call(*words):
         code = main([str(word) for word in words])
@@ -65,3 +66,20 @@ class Done(NamedTuple):
     @property
     def json(self):
         return json.loads(self.out)
+
+
+@pytest.fixture(scope="session")
+def redis_urls(tmp_path_factory):
+    from servers import redis_with_acls
+
+    os.environ["TESTCONTAINERS_RYUK_DISABLED"] = "true"
+    with redis_with_acls(tmp_path_factory.mktemp("redis")) as urls:
+        yield urls
+
+
+@pytest.fixture
+def bus(redis_urls):
+    from servers import Bus
+
+    with contextlib.closing(Bus(redis_urls)) as started:
+        yield started

@@ -2,14 +2,21 @@
 
 import argparse
 import inspect
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import fusewright
 from agent_runtime.agents import TEAM
-from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts import messages
+from agent_runtime.contracts.envelope import Envelope, Failure
 from fusewright.cli import parser
 from fusewright.suite import Suite
+from orchestrator.fleet.spec import Fleet
+from orchestrator.fleet.status import Status
+from orchestrator.http import application
 from orchestrator.record import Run
+from orchestrator.run_store import RunSummary
 
 SNAPSHOT = Path(__file__).parent / "stored/surface.txt"
 
@@ -53,13 +60,34 @@ def _fields(path, schema, definitions):
             yield from _fields(path + mark, schema[key], definitions)
 
 
+def _routes():
+    for path, methods in application(SimpleNamespace(redis=None), "", bool).openapi()["paths"].items():
+        for method, route in methods.items():
+            yield f"route {method.upper()} {path}"
+            yield from (f"route {method.upper()} {path} takes {p['name']}" for p in route.get("parameters", ()))
+
+
 def surface():
-    lines = {*_exports(), *_commands(), *(f"agent {agent.name} accepts {agent.accepts}" for agent in TEAM)}
-    for model in (fusewright.Receipt, fusewright.Verdict, Envelope, Run, Suite):
+    lines = {*_exports(), *_commands(), *_routes()}
+    lines |= {f"agent {agent.name} accepts {kind}" for agent in TEAM for kind in agent.payload_types}
+    payloads = [
+        messages.Optimize,
+        messages.Optimized,
+        messages.Accepted,
+        messages.Cancelled,
+        messages.DeadLetter,
+        Failure,
+    ]
+    payloads += [Fleet, Status, RunSummary, *(model for agent in TEAM for model in (agent.takes, agent.gives))]
+    for model in (fusewright.Receipt, fusewright.Verdict, Envelope, Run, Suite, *payloads):
         schema = model.model_json_schema()
         lines |= set(_fields(f"format {model.__name__}", schema, schema.get("$defs", {})))
-    # A live module's graph is private: such a run cannot be resumed.
-    return {line for line in lines if ".live." not in line}
+    # Clients pass graphs on without reading them, and what is nested deeper is listed under its own name.
+    return {
+        line
+        for line in lines
+        if not re.search(r"\.(live|graph|receipt|verdict|prepared\.problem|problem\.problem)\.", line)
+    }
 
 
 def snapshot():

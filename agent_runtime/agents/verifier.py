@@ -1,9 +1,6 @@
 """The verifier asks the runner for a verdict and explains it. It cannot make or change one."""
 
-import secrets
-
 from agent_runtime.agent import Agent
-from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.steps import Finding, Review, VerifyRequest
 from agent_runtime.contracts.verdict import Verdict
@@ -13,15 +10,8 @@ from agent_runtime.tools import PREPARE, VERIFY
 
 def review(context: Context, request: VerifyRequest) -> Review:
     problem = request.problem
-    job = VerifyJob(
-        prepared=problem if isinstance(problem, Prepared) else dispatch(context, PREPARE, problem),
-        source=request.source,
-        filename=request.filename,
-        timing=request.timing,
-        seed=secrets.randbits(31) if request.seed is None else request.seed,
-        other_batches=request.other_batches,
-    )
-    verdict = dispatch(context, VERIFY, job)
+    prepared = problem if isinstance(problem, Prepared) else dispatch(context, PREPARE, problem)
+    verdict = dispatch(context, VERIFY, request.job(prepared))
     finding, diagnosis = classify(verdict)
     return Review(verdict=verdict, finding=finding, diagnosis=diagnosis)
 

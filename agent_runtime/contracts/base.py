@@ -1,6 +1,9 @@
 """The base of every contract."""
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from pydantic import BaseModel, ConfigDict
 
 
 class Contract(BaseModel):
@@ -9,7 +12,11 @@ class Contract(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
-def explain(error: ValidationError) -> str:
+class Invalid(Protocol):
+    def errors(self) -> Sequence[Any]: ...
+
+
+def explain(error: Invalid) -> str:
     """The first few faults on one line, without the values, which can be whole files."""
-    faults = error.errors()[:3]
-    return "; ".join(": ".join(filter(None, (".".join(map(str, f["loc"])), f["msg"]))) for f in faults)
+    faults = [(".".join(map(str, f["loc"])), f["msg"].removeprefix("Value error, ")) for f in error.errors()[:3]]
+    return "; ".join(": ".join(filter(None, fault)) for fault in faults)

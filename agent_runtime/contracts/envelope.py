@@ -2,12 +2,14 @@
 
 import uuid
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
-from agent_runtime.contracts.base import Contract
-from agent_runtime.errors import BY_NAME, FusewrightError
+from agent_runtime.contracts.base import Contract, explain
+from agent_runtime.errors import BY_NAME, FusewrightError, InputError
+
+Payload = TypeVar("Payload", bound=Contract)
 
 
 def now() -> str:
@@ -28,6 +30,17 @@ class Envelope(Contract):
     payload: dict[str, Any]
     id: str = Field(default_factory=new_id)
     parent_id: str | None = None
+    duration_s: float | None = None
+    """On a reply: how long the work took, without its time in queues."""
+
+    def lasting(self, seconds: float) -> "Envelope":
+        return self.model_copy(update={"duration_s": round(max(seconds, 0), 3)})
+
+    def read(self, kind: type[Payload]) -> Payload:
+        try:
+            return kind.model_validate(self.payload)
+        except ValidationError as error:
+            raise InputError(f"bad `{self.payload_type}` payload: {explain(error)}") from None
 
     def reply(self, payload_type: str, payload: Contract) -> "Envelope":
         return Envelope(

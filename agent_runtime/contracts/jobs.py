@@ -30,6 +30,7 @@ class VerifyJob(Contract):
     source: str
     filename: str = "kernel.py"
     timing: bool = True
-    seed: int
+    seed: int | None = None
+    """None has the runner draw one, so that a kernel cannot be written against known inputs."""
     other_batches: tuple[dict[int, int], ...] = ()
     """Further shapes that the kernel claims: each maps a tensor input's position to its leading size."""

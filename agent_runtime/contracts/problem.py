@@ -1,10 +1,22 @@
 """What is to be optimised, and what the runner found out about it."""
 
 import hashlib
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, model_validator
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.schedule import Partition
+
+
+def normalised(source: str) -> str:
+    return re.sub(r"\r\n?", "\n", source).lstrip("\ufeff")
+
+
+Source = Annotated[str, AfterValidator(normalised)]
+"""A Python file's text, with LF line ends and no BOM however it was sent."""
 
 
 class LiveModule(Contract):
@@ -16,7 +28,7 @@ class LiveModule(Contract):
 
 
 class Problem(Contract):
-    source: str
+    source: Source
     filename: str = "problem.py"
     overrides: dict[str, str] = {}
     """Module-level names, and the Python literals that replace their values."""
@@ -25,9 +37,14 @@ class Problem(Contract):
     dsl: str | None = None
     """None takes the DSL of the best device present."""
     target: str | None = None
-    timeout_s: float = 60
+    timeout_s: float = Field(default=60, gt=0)
     """The limit on any one call into the problem's or a kernel's code."""
     live: LiveModule | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        return {"source": given} if isinstance(given, str) else given
 
 
 class Machine(Contract):

@@ -2,14 +2,17 @@
 
 from typing import Literal
 
+from pydantic import AliasChoices, Field
+
 from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
+from agent_runtime.contracts.jobs import VerifyJob
+from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem, Source
 from agent_runtime.contracts.schedule import Partition, Schedule
 from agent_runtime.contracts.verdict import Verdict
 
 
 class PlanRequest(Contract):
-    problem: Problem
+    problem: Problem = Field(validation_alias=AliasChoices("problem", "source"))
 
 
 class Plan(Contract):
@@ -33,12 +36,15 @@ class Design(Contract):
 
 class VerifyRequest(Contract):
     problem: Prepared | Problem
-    source: str
+    source: Source = Field(validation_alias=AliasChoices("source", "kernel"))
+    """The kernel's text."""
     filename: str = "kernel.py"
     timing: bool = True
-    seed: int | None = None
-    """None draws a new one, so that a kernel cannot be written against known inputs."""
+    seed: int | None = Field(default=None, ge=0, lt=2**31)
     other_batches: tuple[dict[int, int], ...] = ()
+
+    def job(self, prepared: Prepared) -> VerifyJob:
+        return VerifyJob(prepared=prepared, **self.model_dump(exclude={"problem"}))
 
 
 Finding = Literal["faster", "faster than eager only", "no faster", "correct", "rejected"]

@@ -1,1 +1,1 @@
-"""One file for each command, with `add_arguments` and `run`. Its docstring is its help."""
+"""The commands. A file is one `Command`, with its docstring as the help, or holds several small ones in `COMMANDS`."""

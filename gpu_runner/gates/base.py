@@ -23,6 +23,7 @@ class Bench:
     """One kernel under examination, and the reference beside it."""
 
     job: VerifyJob
+    seed: int
     reference: Child
     candidate: Child
     progress: Callable[[str], None]

@@ -38,7 +38,7 @@ class Speed:
                 raise UndecidedError(f"torch.compile could not be timed: {error}") from None
             bench.notes.append(f"torch.compile failed, so eager is the only baseline: {error}")
         bench.progress(f"timing against {' and '.join(baselines)}")
-        with device_lease(bench.job.prepared.machine.device):
+        with device_lease(bench.job.prepared.machine.device, bench.reference.pulse):
             times = self._rounds(bench, ["kernel", *baselines])
         if case["updated"]:  # The timed calls have moved the state on, so their results have no reference.
             bench.run(case, name, "a call after timing")
@@ -60,7 +60,7 @@ class Speed:
     @staticmethod
     def _usable_case(bench: Bench) -> tuple[dict[str, Any], str]:
         for name in ("own inputs", "normal"):
-            case = bench.ask_reference("case", name, bench.job.seed - 1, {}, at_least_s=4 * bench.reference.timeout_s)
+            case = bench.ask_reference("case", name, bench.seed - 1, {}, at_least_s=4 * bench.reference.timeout_s)
             if not isinstance(case, str):
                 return case, name
         raise UndecidedError(f"cannot be timed: {case}")
@@ -68,7 +68,7 @@ class Speed:
     @staticmethod
     def _rounds(bench: Bench, contenders: list[str]) -> dict[str, list[float]]:
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        order, stop = random.Random(bench.job.seed), time.monotonic() + BUDGET_S
+        order, stop = random.Random(bench.seed), time.monotonic() + BUDGET_S
         try:
             for done in range(-1, MOST_ROUNDS):  # The first round only warms up.
                 if done >= FEWEST_ROUNDS and time.monotonic() > stop:

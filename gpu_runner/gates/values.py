@@ -21,9 +21,7 @@ class Values:
         used = []
         for k, (name, label, leading) in enumerate(trials):
             bench.progress(f"checking values on {label}")
-            case = bench.ask_reference(
-                "case", name, bench.job.seed + k, leading, at_least_s=4 * bench.reference.timeout_s
-            )
+            case = bench.ask_reference("case", name, bench.seed + k, leading, at_least_s=4 * bench.reference.timeout_s)
             if isinstance(case, str):
                 bench.notes.append(f"skipped {label}: {case}")
             else:

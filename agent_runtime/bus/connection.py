@@ -1,0 +1,62 @@
+"""The connection to Redis, and its scripts."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import redis
+
+from agent_runtime.bus import keys
+from agent_runtime.errors import InputError, UndecidedError
+
+Result = TypeVar("Result")
+UNREACHABLE = (redis.ConnectionError, redis.TimeoutError)
+"""Redis is down or still loading. Every write on the bus is safe to repeat."""
+BusError = redis.RedisError
+RETRY_S = 0.2
+
+
+class Connection:
+    def __init__(self, url: str) -> None:
+        # `from_url` never retries by itself, so no write is repeated behind our back.
+        options = {"socket_timeout": 10, "socket_connect_timeout": 2, "max_connections": 1000, "protocol": 2}
+        try:
+            self.redis: Any = redis.Redis.from_url(url, decode_responses=True, encoding_errors="replace", **options)
+            self.raw: Any = redis.Redis.from_url(url, **options)
+        except ValueError as error:
+            raise InputError(f"bad Redis URL: {error}") from None
+        scripts = Path(__file__).with_name("scripts").glob("*.lua")
+        self._scripts = {path.stem: self.redis.register_script(path.read_text()) for path in scripts}
+
+    def script(self, name: str, *args: str | int) -> Any:
+        return self._scripts[name](args=args)
+
+    def check(self) -> list[str]:
+        """Refuses a server that cannot hold the bus, and returns warnings about one that only just can."""
+        try:
+            info = self.redis.info()
+            self.redis.set(keys.VERSION, keys.FORMAT, nx=True)
+            stored = self.redis.get(keys.VERSION)
+        except redis.RedisError as error:
+            raise UndecidedError(f"cannot use Redis: {error}") from None
+        if int(str(info["redis_version"]).partition(".")[0]) < 7:
+            raise UndecidedError(f"Redis 7.0 or later is needed, and this is {info['redis_version']}")
+        if stored != str(keys.FORMAT):
+            raise UndecidedError(f"this Redis holds data in format {stored}; upgrade Fusewright to open it")
+        warnings = (
+            [] if info["aof_enabled"] else ["Redis has appendonly off, so accepted work will not survive its death"]
+        )
+        if info["maxmemory"] and info["maxmemory_policy"] != "noeviction":
+            warnings.append("Redis may evict keys; set maxmemory-policy to noeviction")
+        return warnings
+
+
+def patiently(action: Callable[[], Result], waiting: Callable[[], None] = lambda: None) -> Result:
+    """Repeat `action` until Redis answers. `waiting` can give up by raising."""
+    while True:
+        try:
+            return action()
+        except UNREACHABLE:
+            waiting()
+            time.sleep(RETRY_S)

@@ -1,0 +1,81 @@
+"""The worker's side of the mailboxes: taking messages under a lease, and committing their results."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import redis
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.connection import Connection
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.messages import DeadLetter, Limits
+
+LEASE_MS = 5000
+_RETENTION_S = Limits().retention_s
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Letter:
+    box: str
+    entry: str
+    message: Envelope
+    channel: str
+    """Where its result is published; empty for steps and jobs."""
+    deliveries: int = 1
+
+
+class Inbox:
+    def __init__(self, connection: Connection, worker: str, addresses: Sequence[str], lease_ms: int = LEASE_MS) -> None:
+        self.connection, self.redis, self.worker, self.lease_ms = connection, connection.redis, worker, lease_ms
+        self.boxes = [keys.box(address) for address in addresses]
+
+    def open(self) -> None:
+        for box in self.boxes:
+            try:
+                self.redis.xgroup_create(box, keys.GROUP, id="0", mkstream=True)
+            except redis.ResponseError as error:
+                if "BUSYGROUP" not in str(error):
+                    raise
+
+    def take(self, most: int, wait_s: float) -> list[Letter]:
+        """Up to `most` from each mailbox. One that a dying connection swallows is reclaimed when its lease ends."""
+        streams = dict.fromkeys(self.boxes, ">")
+        found = self.redis.xreadgroup(keys.GROUP, self.worker, streams, most, max(int(wait_s * 1000), 1))
+        letters = (self._letter(box, entry, fields, 1) for box, entries in found for entry, fields in entries)
+        return [letter for letter in letters if letter]
+
+    def reclaim(self) -> Letter | None:
+        for box in self.boxes:
+            if found := self.connection.script("reclaim", box, self.worker, self.lease_ms):
+                entry, flat, deliveries = found
+                return self._letter(box, entry, dict(zip(flat[::2], flat[1::2], strict=True)), deliveries)
+        return None
+
+    def renew(self, letter: Letter, forgive: bool = False) -> str:
+        """Returns `held`, `lost` or `cancelled`. `forgive` forgets earlier deliveries."""
+        marks = keys.cancel(letter.message.id), keys.cancel(letter.message.trace_id)
+        with contextlib.suppress(redis.ResponseError):  # Its mailbox has been retired.
+            return str(self.connection.script("renew", letter.box, letter.entry, self.worker, int(forgive), *marks))
+        return "lost"
+
+    def commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None) -> bool:
+        """False if the message already had a result, which then stands."""
+        message_id = letter.message.id
+        stored = self.connection.script(
+            "commit",
+            *(letter.box, letter.entry, keys.seen(message_id), keys.result(message_id)),
+            *(reply.model_dump_json(), letter.channel, _RETENTION_S),
+            *(message_id, dead.model_dump_json() if dead else ""),
+        )
+        return bool(stored)
+
+    def _letter(self, box: str, entry: str, fields: dict[str, str], deliveries: int) -> Letter | None:
+        try:
+            return Letter(box, entry, Envelope.model_validate_json(fields["envelope"]), fields["channel"], deliveries)
+        except (KeyError, ValueError):  # Written past the bus, so never accepted.
+            log.warning("dropped %s in %s, which is not an envelope", entry, box)
+            self.redis.pipeline().xack(box, keys.GROUP, entry).xdel(box, entry).execute()
+            return None

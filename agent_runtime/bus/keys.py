@@ -1,0 +1,61 @@
+"""Every Redis key. The ACLs and the Lua scripts depend on these prefixes, and stored data on all of it."""
+
+FORMAT = 1
+VERSION = "fw:version"
+LIMITS = "fw:limits"
+ADDRESSES = "fw:addresses"
+"""Replica name to agent type, for every replica that the fleet should have."""
+DEAD = "fw:dead"
+OFFERS = "fw:offers"
+RUNS = "fw:runs"
+GROUP = "workers"
+ORCHESTRATOR, RECONCILER, RUNNER = "orchestrator", "reconciler", "runner"
+
+
+def box(address: str) -> str:
+    return f"fw:box:{address}"
+
+
+def seen(message_id: str) -> str:
+    return f"fw:seen:{message_id}"
+
+
+def result(message_id: str) -> str:
+    return f"fw:result:{message_id}"
+
+
+def cancel(message_or_trace_id: str) -> str:
+    return f"fw:cancel:{message_or_trace_id}"
+
+
+def beat(replica: str) -> str:
+    return f"fw:beat:{replica}"
+
+
+def offer(address: str) -> str:
+    return f"fw:offer:{address}"
+
+
+def device(name: str) -> str:
+    return f"fw:device:{name}"
+
+
+def verdict(digest: str) -> str:
+    return f"fw:verdict:{digest}"
+
+
+def run(run_id: str) -> str:
+    return f"fw:run:{run_id}"
+
+
+def trace(run_id: str) -> str:
+    return f"fw:trace:{run_id}"
+
+
+def fleet(part: str) -> str:
+    return f"fw:fleet:{part}"
+
+
+def replies(address: str) -> str:
+    """A channel, not a key."""
+    return f"agent.{address}.out"

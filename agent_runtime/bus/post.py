@@ -1,0 +1,111 @@
+"""The sender's side of the mailboxes: sending, fetching a result, cancelling, and dead letters."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.connection import Connection, patiently
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.messages import DeadLetter, Limits
+from agent_runtime.errors import BusyError, InputError, NotFoundError
+
+DEFAULTS = Limits()
+LONGEST_POLL_S = 0.2
+
+
+class Post:
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self.redis = connection, connection.redis
+
+    def send(
+        self,
+        message: Envelope,
+        address: str,
+        *,
+        to_replica: bool = False,
+        internal: bool = False,
+        ack: Envelope | None = None,
+    ) -> None:
+        """Sending a message again adds no work. Internal ones pass the limits, and are answered quietly."""
+        content = json.dumps([message.recipient, message.payload_type, message.payload], sort_keys=True)
+        match self.connection.script(
+            "enqueue",
+            keys.box(address),
+            keys.seen(message.id),
+            # A release may word a step differently from the one that first sent it, so only its id counts.
+            "internal" if internal else hashlib.sha256(content.encode()).hexdigest()[:32],
+            message.model_dump_json(),
+            "" if internal else keys.replies(message.recipient),
+            "" if internal else message.sender or "anonymous",
+            address if to_replica else "",
+            DEFAULTS.mailbox,
+            DEFAULTS.messages_per_minute,
+            ack.model_dump_json() if ack else "",
+            keys.result(message.id),
+        ):
+            case ["clash"]:
+                raise InputError(f"the id {message.id} was already used for a different message")
+            case ["unknown"]:
+                raise NotFoundError(f"there is no agent {address}")
+            case ["full", size]:
+                raise BusyError(f"the mailbox of {address} is full at {size} messages; try again later")
+            case ["hasty", rate, wait_s]:
+                raise BusyError(f"{message.sender} is over the rate limit of {rate} messages a minute; wait {wait_s} s")
+
+    def result(self, message_id: str) -> Envelope | None:
+        stored = self.redis.get(keys.result(message_id))
+        return Envelope.model_validate_json(stored) if stored else None
+
+    def was_accepted(self, message_id: str) -> bool:
+        return bool(self.redis.exists(keys.seen(message_id)))
+
+    def wait(self, message_id: str, waiting: Callable[[], None]) -> Envelope:
+        """`waiting` is called whenever there is no result yet, and can give up by raising."""
+        pause_s = 0.002
+        while not (reply := patiently(lambda: self.result(message_id), waiting)):
+            waiting()
+            time.sleep(pause_s := min(2 * pause_s, LONGEST_POLL_S))
+        return reply
+
+    def cancel(self, message_id: str) -> bool:
+        """False if it has already finished. A run's steps and jobs carry its id as their trace, so they stop too."""
+        if not self.was_accepted(message_id):
+            raise NotFoundError(f"no message or run has the id {message_id}")
+        if self.redis.exists(keys.result(message_id)):
+            return False
+        self.redis.set(keys.cancel(message_id), 1, ex=self.retention_s())
+        return True
+
+    def retention_s(self) -> int:
+        return int(self.redis.hget(keys.LIMITS, "retention_s") or DEFAULTS.retention_s)
+
+    def set_limits(self, limits: Limits) -> None:
+        fields = limits.model_dump(include={"mailbox", "messages_per_minute"}) | {"retention_s": limits.retention_s}
+        self.redis.hset(keys.LIMITS, mapping=fields)
+
+    def backlog(self, address: str) -> int:
+        """Waiting and in hand."""
+        return int(self.redis.xlen(keys.box(address)))
+
+    def dead_letters(self) -> list[DeadLetter]:
+        return sorted(map(DeadLetter.model_validate_json, self.redis.hvals(keys.DEAD)), key=lambda dead: dead.died)
+
+    def replay(self, message_id: str) -> Envelope:
+        """The original keeps its one result, the error; the copy gets an id of its own."""
+        if not (stored := self.redis.hget(keys.DEAD, message_id)):
+            raise NotFoundError(f"no dead letter has the id {message_id}")
+        dead = DeadLetter.model_validate_json(stored)
+        again = dead.message.model_copy(update={"id": f"{message_id}.replay", "parent_id": message_id})
+        gone = dead.address == again.recipient and dead.pool and not self.redis.hexists(keys.ADDRESSES, dead.address)
+        self.send(again, dead.pool if gone else dead.address)
+        self.redis.hdel(keys.DEAD, message_id)
+        return again
+
+    def retire(self, replica: str, pool: str) -> None:
+        self.connection.script("retire", replica, keys.box(replica), keys.box(pool))
+
+    def note(self, event: Envelope) -> None:
+        """Add to a run's trace. A message outside any run has none."""
+        self.redis.xadd(keys.trace(event.trace_id), {"envelope": event.model_dump_json()}, nomkstream=True)

@@ -1,0 +1,54 @@
+"""Who is alive, what the runners can serve, and what they have vouched for."""
+
+import hashlib
+from collections.abc import Sequence
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.connection import Connection
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.messages import Heartbeat, Offer
+
+HEARTBEAT_TTL_S = 5
+OFFER_TTL_S = 90
+"""Longer than a runner takes to be replaced, so that its jobs wait for it."""
+
+
+class Presence:
+    def __init__(self, connection: Connection) -> None:
+        self.redis = connection.redis
+
+    def beat(self, replica: str, heartbeat: Heartbeat) -> None:
+        with self.redis.pipeline(transaction=False) as batch:
+            batch.set(keys.beat(replica), heartbeat.model_dump_json(), ex=HEARTBEAT_TTL_S)
+            for offer in heartbeat.offers:
+                batch.set(keys.offer(offer.address), offer.model_dump_json(), ex=OFFER_TTL_S)
+                batch.sadd(keys.OFFERS, offer.address)
+            batch.execute()
+
+    def leave(self, replica: str) -> None:
+        self.redis.delete(keys.beat(replica))
+
+    def heartbeats(self, replicas: Sequence[str]) -> dict[str, Heartbeat]:
+        stored = self.redis.mget([keys.beat(replica) for replica in replicas]) if replicas else []
+        return {name: Heartbeat.model_validate_json(text) for name, text in zip(replicas, stored, strict=True) if text}
+
+    def offers(self) -> list[Offer]:
+        """GPUs first."""
+        addresses = sorted(self.redis.smembers(keys.OFFERS))
+        stored = self.redis.mget([keys.offer(address) for address in addresses]) if addresses else []
+        return sorted(
+            (Offer.model_validate_json(text) for text in stored if text), key=lambda o: o.machine.device == "cpu"
+        )
+
+    def vouch(self, job: Contract, result: Contract, retention_s: int) -> None:
+        """Only a runner's credentials can do this."""
+        self.redis.set(_mark(job, result), 1, ex=retention_s)
+
+    def is_vouched(self, job: Contract, result: Contract) -> bool:
+        return bool(self.redis.exists(_mark(job, result)))
+
+
+def _mark(job: Contract, result: Contract) -> str:
+    # Without defaults, a field that a later release adds leaves earlier marks valid.
+    texts = (part.model_dump_json(exclude_defaults=True) for part in (job, result))
+    return keys.verdict(hashlib.sha256("\n".join(texts).encode()).hexdigest())

@@ -1,0 +1,12 @@
+-- Renews a lease. A bare XCLAIM would steal the message back from a worker that has since taken it over.
+local box, entry, worker, forgive, cancel_id, cancel_trace = unpack(ARGV)
+
+if #redis.call('XPENDING', box, 'workers', entry, entry, 1, worker) == 0 then
+  return 'lost'
+end
+if forgive == '1' then
+  redis.call('XCLAIM', box, 'workers', worker, 0, entry, 'RETRYCOUNT', 1, 'JUSTID')
+else
+  redis.call('XCLAIM', box, 'workers', worker, 0, entry, 'JUSTID')
+end
+return redis.call('EXISTS', cancel_id, cancel_trace) > 0 and 'cancelled' or 'held'

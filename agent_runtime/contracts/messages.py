@@ -1,0 +1,117 @@
+"""The payloads and records of the bus itself."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.envelope import Envelope, now
+from agent_runtime.contracts.problem import Machine, Problem
+from agent_runtime.contracts.receipt import Outcome, Receipt
+from agent_runtime.errors import InputError
+from agent_runtime.units import parse_bytes
+
+MAX_MESSAGE_BYTES = 4_000_000
+
+
+class Chat(Contract):
+    message: str = ""
+
+
+class Accepted(Contract):
+    id: str
+    """Fetches the result, cancels the work, and names the run if it is one."""
+
+
+class Cancel(Contract):
+    id: str
+
+
+class Cancelled(Contract):
+    id: str
+    cancelled: bool
+    """False if it had already finished."""
+
+
+class Optimize(Contract):
+    """The options are those of `fusewright optimize`."""
+
+    source: str
+    filename: str = "problem.py"
+    dsl: str | None = None
+    target: str | None = None
+    set: dict[str, Any] = {}
+    fit: str | PositiveInt | None = None
+    eval: bool = False
+    airgap: bool = False
+    timeout: float = Field(default=60, gt=0, le=3600)
+    budget_s: PositiveFloat = 1800
+    """Working time, checked between steps. Time in a queue is not counted."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_as_on_the_command_line(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(pairs := given.get("set"), list | str):
+            words = [pairs] if isinstance(pairs, str) else pairs
+            return given | {"set": {n.strip(): v for n, _, v in (str(word).partition("=") for word in words)}}
+        return given
+
+    def problem(self) -> Problem:
+        if not self.source.strip():
+            raise InputError("`source` is empty; it takes the text of a problem file")
+        return Problem(
+            source=self.source,
+            filename=self.filename,
+            overrides={name: value if isinstance(value, str) else repr(value) for name, value in self.set.items()},
+            fit_bytes=parse_bytes(self.fit) if isinstance(self.fit, str) else self.fit,
+            eval=self.eval,
+            dsl=self.dsl,
+            target=self.target,
+            timeout_s=self.timeout,
+        )
+
+
+class Optimized(Contract):
+    run_id: str
+    outcome: Outcome
+    kernel: str
+    receipt: Receipt
+
+
+class Limits(Contract):
+    model_config = ConfigDict(extra="forbid")
+
+    mailbox: PositiveInt = 10_000
+    messages_per_minute: PositiveInt = 60_000
+    """For each sender."""
+    retention_days: float = Field(default=7, gt=0, le=36_500)
+
+    @property
+    def retention_s(self) -> int:
+        return max(round(self.retention_days * 86_400), 1)
+
+
+class DeadLetter(Contract):
+    message: Envelope
+    address: str
+    pool: str
+    deliveries: int
+    died: str = Field(default_factory=now)
+
+
+class Offer(Contract):
+    dsl: str
+    machine: Machine
+
+    @property
+    def address(self) -> str:
+        return f"runner.{self.dsl}.{self.machine.target}"
+
+
+class Heartbeat(Contract):
+    at: float
+    """Seconds since the epoch."""
+    activity: Literal["executing", "waiting"]
+    idle_s: float
+    handled: int
+    offers: tuple[Offer, ...] = ()

@@ -1,0 +1,54 @@
+"""What every long-running process does at its edges. The one place where its Redis URL is read."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from agent_runtime.errors import FusewrightError, InputError
+
+REDIS_URL = "FUSEWRIGHT_REDIS_URL"
+
+
+def take_secret(name: str) -> str | None:
+    """Removes the variable too, so that no child inherits it."""
+    secret = read_secret(name)
+    os.environ.pop(name, None)
+    return secret
+
+
+def read_secret(name: str) -> str | None:
+    """From the variable, or the file that `<name>_FILE` names."""
+    if value := os.environ.get(name, "").strip():
+        return value
+    if not (path := os.environ.get(f"{name}_FILE")):
+        return None
+    try:
+        with open(path) as file:
+            return file.read().strip()
+    except OSError as error:
+        raise InputError(f"{name}_FILE: cannot read {path}: {error.strerror}") from None
+
+
+def redis_url() -> str:
+    if url := take_secret(REDIS_URL):
+        return url
+    raise InputError(f"{REDIS_URL} is not set")
+
+
+def on_stop(action: Callable[[], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: action())
+
+
+def serve(main: Callable[[], None]) -> NoReturn:
+    """The last line logged is what the reconciler shows as the cause of a crash."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        main()
+    except FusewrightError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)
+    sys.exit(0)

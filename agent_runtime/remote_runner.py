@@ -1,0 +1,90 @@
+"""The runner's jobs as an agent on the bus sees them: each goes to a runner that can serve it."""
+
+import hashlib
+import time
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.connection import patiently
+from agent_runtime.bus.presence import Presence
+from agent_runtime.contracts.envelope import Envelope, Failure
+from agent_runtime.contracts.jobs import Candidate, TuneJob, VerifyJob
+from agent_runtime.contracts.messages import Offer
+from agent_runtime.contracts.problem import Inspection, Prepared, Problem
+from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.errors import FusewrightError, InputError, UndecidedError
+from agent_runtime.tools import INSPECT, PREPARE, TUNE, VERIFY, Gives, Takes, Tool
+from agent_runtime.worker import Job
+
+
+class RemoteRunner:
+    def __init__(self, job: Job, patience_s: float = 30) -> None:
+        self.job, self.post, self.presence = job, job.post, Presence(job.post.connection)
+        self.patience_s = patience_s
+        self.queued_s = 0.0
+        """Time spent waiting for a runner or a device, not working."""
+
+    def prepare(self, problem: Problem) -> Prepared:
+        return self._call(PREPARE, problem, problem, problem.target)
+
+    def inspect(self, problem: Problem) -> Inspection:
+        return self._call(INSPECT, problem, problem, problem.target)
+
+    def tune(self, job: TuneJob) -> Candidate:
+        return self._call(TUNE, job, job.prepared.problem, job.prepared.machine.target)
+
+    def verify(self, job: VerifyJob) -> Verdict:
+        return self._call(VERIFY, job, job.prepared.problem, job.prepared.machine.target)
+
+    def _call(self, tool: Tool[Takes, Gives], arguments: Takes, problem: Problem, target: str | None) -> Gives:
+        if problem.live:
+            raise InputError("a live module cannot be sent over the bus; send a problem's text")
+        parent, started = self.job.message, time.monotonic()
+        # The same id on every delivery of the parent, so a finished job is not done again.
+        digest = hashlib.sha256(f"{parent.id}\n{tool.name}\n{arguments.model_dump_json()}".encode()).hexdigest()
+        request = Envelope(
+            id=f"job-{digest[:32]}",
+            parent_id=parent.id,
+            trace_id=parent.trace_id,
+            sender=parent.recipient,
+            recipient=keys.RUNNER,
+            payload_type=tool.name,
+            payload=arguments.model_dump(mode="json"),
+        )
+        reply = patiently(lambda: self.post.result(request.id), self.job.waiting)
+        reply = reply or self._send(request, problem.dsl, target)
+        self.queued_s += time.monotonic() - started - (reply.duration_s or 0)
+        if reply.payload_type == "error":
+            raise Failure.model_validate(reply.payload).error()
+        return tool.gives.model_validate(reply.payload)
+
+    def _send(self, request: Envelope, dsl: str | None, target: str | None) -> Envelope:
+        served = time.monotonic()
+
+        def capable() -> Offer | None:
+            """With no runner at all, one may be starting. With only unsuitable ones, there is no point in waiting."""
+            nonlocal served
+            offers = patiently(self.presence.offers, self.job.waiting)
+            for offer in offers:
+                if dsl in (None, offer.dsl) and target in (None, offer.machine.device, offer.machine.target):
+                    served = time.monotonic()
+                    return offer
+            if offers or time.monotonic() > served + self.patience_s:
+                wanted = " on ".join(filter(None, (dsl or "a kernel", target)))
+                have = ", ".join(f"{offer.dsl} on {offer.machine.target}" for offer in offers) or "nothing"
+                raise UndecidedError(f"cannot be decided: no runner can serve {wanted}; the runners offer {have}")
+            return None
+
+        def waiting() -> None:
+            self.job.waiting()
+            capable()
+
+        while not (offer := capable()):
+            self.job.waiting()
+            time.sleep(0.2)
+        dsl, target, address = offer.dsl, offer.machine.target, offer.address
+        patiently(lambda: self.post.send(request, address, internal=True), self.job.waiting)
+        try:
+            return self.post.wait(request.id, waiting)
+        except FusewrightError:
+            patiently(lambda: self.post.cancel(request.id))
+            raise

@@ -1,0 +1,46 @@
+"""One replica of an agent: `python -m agent_runtime.serve NAME TYPE`."""
+
+import argparse
+import time
+from typing import Any
+
+from agent_runtime.agent import Agent
+from agent_runtime.agents import AGENTS
+from agent_runtime.bus.connection import Connection
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.process import on_stop, redis_url, serve
+from agent_runtime.remote_runner import RemoteRunner
+from agent_runtime.tools import runner_tools
+from agent_runtime.worker import Job, Worker
+
+
+def agent_worker(connection: Connection, name: str, agent: Agent[Any, Any], pooled: bool, concurrency: int) -> Worker:
+    def handle(job: Job) -> Envelope:
+        runner, started = RemoteRunner(job), time.monotonic()
+        reply = agent.answer(job.message, runner_tools(runner), job.emit)
+        return reply.lasting(time.monotonic() - started - runner.queued_s)
+
+    fields = ", ".join(name for name, field in agent.takes.model_fields.items() if field.is_required())
+    introduction = (
+        f"I am {name}, a {agent.name}. {agent.card.description} I have no model, so I cannot converse. "
+        f"I accept {', '.join(f'`{kind}`' for kind in agent.payload_types)}; `{agent.accepts}` needs {fields}."
+    )
+    return Worker(
+        connection, name, agent.name, [name, agent.name] if pooled else [name], handle, introduction, concurrency
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name")
+    parser.add_argument("type", choices=AGENTS)
+    parser.add_argument("--standalone", action="store_true", help="serve its own name only, not its type's pool")
+    parser.add_argument("--concurrency", type=int, default=8)
+    args = parser.parse_args()
+    worker = agent_worker(Connection(redis_url()), args.name, AGENTS[args.type], not args.standalone, args.concurrency)
+    on_stop(worker.drain)
+    worker.run()
+
+
+if __name__ == "__main__":
+    serve(main)

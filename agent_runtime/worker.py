@@ -1,0 +1,200 @@
+"""The consume loop of every replica. Heartbeats and lease renewals come from it, so a wedged replica looks dead."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.connection import RETRY_S, BusError, Connection, patiently
+from agent_runtime.bus.inbox import LEASE_MS, Inbox, Letter
+from agent_runtime.bus.post import Post
+from agent_runtime.bus.presence import Presence
+from agent_runtime.contracts.envelope import Envelope, Failure
+from agent_runtime.contracts.messages import Chat, DeadLetter, Heartbeat, Offer
+from agent_runtime.errors import CancelledError, FusewrightError, UndecidedError
+
+MOST_DELIVERIES = 5
+SUSPECT_DELIVERIES = 3
+"""From this delivery on, a message is handled alone, so that it takes no neighbour with it to the dead letters."""
+log = logging.getLogger(__name__)
+
+
+class LeaseLost(BaseException):
+    """Another worker has the message now. Not an `Exception`, so that nothing turns it into a result."""
+
+
+@dataclass(eq=False)
+class Job:
+    """One message in hand."""
+
+    letter: Letter
+    post: Post
+    state: str = "held"
+    started: bool = False
+    pulsed: float = field(default_factory=time.monotonic)
+    innocent: bool = False
+    """It got as far as waiting for someone else, so it is not what killed its earlier workers."""
+
+    @property
+    def message(self) -> Envelope:
+        return self.letter.message
+
+    @property
+    def suspect(self) -> bool:
+        return self.letter.deliveries >= SUSPECT_DELIVERIES and not self.innocent
+
+    def pulse(self) -> None:
+        """Long work calls this to show that it is not stuck, and learns here that it should stop."""
+        self.pulsed = time.monotonic()
+        if self.state == "cancelled":
+            raise CancelledError("cancelled")
+        if self.state == "lost":
+            raise LeaseLost
+
+    def waiting(self) -> None:
+        self.innocent = True
+        self.pulse()
+
+    def emit(self, event: Envelope) -> None:
+        patiently(lambda: self.post.note(event))
+
+
+@dataclass
+class Worker:
+    connection: Connection
+    name: str
+    pool: str
+    addresses: Sequence[str]
+    handle: Callable[[Job], Envelope]
+    introduction: str
+    """Its answer to `chat`."""
+    concurrency: int = 1
+    offers: tuple[Offer, ...] = ()
+    stall_s: float = 60
+    """A job that has not pulsed for this long stops the heartbeat."""
+    alone_s: float = 120
+    """How long it waits for Redis before it exits."""
+    lease_ms: int = LEASE_MS
+    on_beat: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
+        self._inbox = Inbox(self.connection, self.name, self.addresses, self.lease_ms)
+        self._post, self._presence = Post(self.connection), Presence(self.connection)
+        self._jobs: list[Job] = []
+        self._finished, self._beating = threading.Event(), threading.Lock()
+        self._draining = False
+        self._handled, self._worked, self._next_beat = 0, time.monotonic(), 0.0
+
+    def drain(self) -> None:
+        """Take nothing new, and return from `run` once the work in hand is done. Safe in a signal handler."""
+        self._draining = True
+
+    def fall_silent(self) -> None:
+        """After this returns, no heartbeat is sent."""
+        self._beating.acquire(timeout=2)
+
+    def run(self) -> None:
+        reached, ready = time.monotonic(), False
+        while self._jobs or not self._draining:
+            try:
+                if not ready:
+                    self._inbox.open()
+                    ready, self._next_beat = True, 0
+                self._turn()
+                reached = time.monotonic()
+            except BusError as error:
+                if ready:
+                    log.warning("lost Redis: %s", error)
+                if time.monotonic() > reached + self.alone_s:
+                    raise UndecidedError(f"Redis has not answered for {self.alone_s:g} s: {error}") from None
+                ready = False
+                time.sleep(RETRY_S)
+
+    def _turn(self) -> None:
+        self._finished.clear()
+        if time.monotonic() >= self._next_beat:
+            self._next_beat = time.monotonic() + self.lease_ms / 5000
+            self._upkeep()
+        self._start_jobs()
+        wait_s = max(self._next_beat - time.monotonic(), 0)
+        if room := self._room():
+            for letter in self._inbox.take(room, wait_s):
+                self._admit(letter)
+        elif self._jobs:
+            self._finished.wait(wait_s)
+
+    def _room(self) -> int:
+        closed = self._draining or any(job.suspect for job in tuple(self._jobs))
+        return 0 if closed else max(self.concurrency - len(self._jobs), 0)
+
+    def _upkeep(self) -> None:
+        now, jobs = time.monotonic(), tuple(self._jobs)
+        if stuck := [job for job in jobs if job.started and now > job.pulsed + self.stall_s]:
+            log.error("stuck on %s for more than %g s", stuck[0].message.id, self.stall_s)
+            self.drain()
+            return
+        heartbeat = Heartbeat(
+            at=time.time(),
+            activity="executing" if jobs else "waiting",
+            idle_s=0 if jobs else now - self._worked,
+            handled=self._handled,
+            offers=self.offers,
+        )
+        self.on_beat()
+        with self._beating:
+            self._presence.beat(self.name, heartbeat)
+        for job in jobs:
+            job.state = self._inbox.renew(job.letter, forgive=job.innocent)
+        while self._room() and (letter := self._inbox.reclaim()):
+            self._admit(letter)
+
+    def _admit(self, letter: Letter) -> None:
+        message = letter.message
+        if any((job.letter.box, job.letter.entry) == (letter.box, letter.entry) for job in tuple(self._jobs)):
+            return
+        if letter.deliveries > MOST_DELIVERIES:
+            address = letter.box.removeprefix(keys.box(""))
+            dead = DeadLetter(message=message, address=address, pool=self.pool, deliveries=MOST_DELIVERIES)
+            cause = f"{MOST_DELIVERIES} workers died with {message.id} in hand; see `fusewright dead-letters`"
+            self._commit(letter, message.reply("error", Failure.of(FusewrightError(cause))), dead)
+        elif message.payload_type == "chat":
+            self._commit(letter, message.reply("result", Chat(message=self.introduction)))
+        else:
+            self._jobs.append(Job(letter, self._post))
+
+    def _start_jobs(self) -> None:
+        for job in [job for job in self._jobs if not job.started]:
+            running = [other for other in tuple(self._jobs) if other.started]
+            if running and (len(running) >= self.concurrency or any(j.suspect for j in (job, *running))):
+                return
+            job.state = self._inbox.renew(job.letter)
+            job.started, job.pulsed = True, time.monotonic()
+            threading.Thread(target=self._work, args=(job,), daemon=True).start()
+
+    def _work(self, job: Job) -> None:
+        try:
+            reply = self._answer(job)
+            patiently(lambda: self._commit(job.letter, reply), lambda: setattr(job, "pulsed", time.monotonic()))
+            log.info("%s %s: %s", job.message.payload_type, job.message.id, reply.payload_type)
+        except LeaseLost:
+            log.warning("%s was taken over by another worker", job.message.id)
+        finally:
+            self._jobs.remove(job)
+            self._finished.set()
+
+    def _answer(self, job: Job) -> Envelope:
+        try:
+            job.pulse()
+            return self.handle(job)
+        except FusewrightError as error:
+            return job.message.reply("error", Failure.of(error))
+        except Exception as error:
+            log.exception("failed on %s", job.message.id)
+            fault = FusewrightError(f"a fault in {self.name} itself ({type(error).__name__}: {str(error)[:300]})")
+            return job.message.reply("error", Failure.of(fault))
+
+    def _commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None) -> None:
+        self._inbox.commit(letter, reply, dead)
+        self._handled, self._worked = self._handled + 1, time.monotonic()

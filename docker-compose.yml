@@ -1,0 +1,126 @@
+# Redis and the control plane. The reconciler starts the agents and the runner from deploy/fleet.yaml.
+name: fusewright
+
+x-confined: &confined
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges]
+  pids_limit: 256
+  init: true
+  logging: {driver: json-file, options: {max-size: 10m}}
+
+x-control: &control
+  <<: *confined
+  image: ${COMPOSE_PROJECT_NAME}-agent
+  pull_policy: never
+  tmpfs: ["/workspace:mode=1777,size=64m"]
+  mem_limit: 1g
+  restart: unless-stopped
+
+services:
+  # Makes the passwords and the token on first start, each readable only by the user that needs it.
+  secrets:
+    <<: *confined
+    image: ${COMPOSE_PROJECT_NAME}-agent
+    build: {context: ., target: agent}
+    pull_policy: build
+    command: [python, -m, orchestrator.redis_setup, /secrets]
+    user: "0"
+    cap_add: [CHOWN, DAC_OVERRIDE]
+    environment: [FUSEWRIGHT_TOKEN, FUSEWRIGHT_FSYNC]
+    volumes: ["secrets:/secrets"]
+    network_mode: none
+
+  # Only here so that Compose builds the image.
+  runner-image:
+    <<: *confined
+    image: ${COMPOSE_PROJECT_NAME}-runner
+    build: {context: ., target: runner}
+    pull_policy: build
+    command: ["true"]
+    network_mode: none
+
+  redis:
+    <<: *confined
+    image: redis:7
+    command: [redis-server, /secrets/redis.conf, --dir, /data]
+    user: "999:999"
+    volumes: ["secrets:/secrets:ro", "redis:/data"]
+    networks: [bus]
+    restart: unless-stopped
+    healthcheck:
+      test: [CMD-SHELL, 'redis-cli --no-auth-warning -u "$$(cat /secrets/client.url)" ping | grep -q PONG']
+      interval: 5s
+      retries: 60
+    depends_on:
+      secrets: {condition: service_completed_successfully}
+
+  proxy:
+    <<: *control
+    command: [python, -m, orchestrator.egress]
+    environment:
+      FUSEWRIGHT_EGRESS: ${FUSEWRIGHT_EGRESS-api.anthropic.com,api.openai.com}
+    networks: [egress, outside]
+    depends_on:
+      secrets: {condition: service_completed_successfully}
+
+  reconciler:
+    <<: *control
+    command: [python, -m, orchestrator.fleet.serve, docker, --fleet, /deploy/fleet.yaml]
+    user: "0" # The socket's owner.
+    security_opt: [no-new-privileges, label=disable]
+    environment:
+      - FUSEWRIGHT_STACK=${COMPOSE_PROJECT_NAME}
+      - FUSEWRIGHT_REDIS_URL_FILE=/secrets/reconciler.url
+      - FUSEWRIGHT_AGENT_REDIS_URL_FILE=/secrets/agent.url
+      - FUSEWRIGHT_RUNNER_REDIS_URL_FILE=/secrets/runner.url
+      - ANTHROPIC_API_KEY
+      - OPENAI_API_KEY
+    volumes:
+      - secrets:/secrets:ro
+      - ${FUSEWRIGHT_DEPLOY:-./deploy}:/deploy:ro
+      - ${FUSEWRIGHT_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
+    networks: [bus]
+    stop_grace_period: 2m
+    depends_on:
+      redis: {condition: service_healthy}
+      proxy: {condition: service_started}
+      runner-image: {condition: service_completed_successfully}
+
+  orchestrator:
+    <<: *control
+    command: [python, -m, orchestrator.serve, --host, 0.0.0.0, "--published-port=${FUSEWRIGHT_PORT:-8470}"]
+    environment:
+      FUSEWRIGHT_REDIS_URL_FILE: /secrets/orchestrator.url
+      FUSEWRIGHT_TOKEN_FILE: /secrets/token
+      FUSEWRIGHT_URL: http://127.0.0.1:8470
+    volumes: ["secrets:/secrets:ro"]
+    ports: ["127.0.0.1:${FUSEWRIGHT_PORT:-8470}:8470"]
+    networks: [bus, front]
+    healthcheck:
+      test: [CMD, bash, -c, 'exec 3<>/dev/tcp/127.0.0.1/8470 && printf "GET /healthz HTTP/1.0\r\n\r\n" >&3 && grep -q " 200 " <&3']
+      interval: 5s
+      retries: 30
+    # So it is stopped first, which tells the reconciler to take the replicas down too.
+    depends_on:
+      reconciler: {condition: service_started}
+
+  # docker compose run --rm redis-cli subscribe agent.planner.out
+  redis-cli:
+    <<: *confined
+    image: redis:7
+    profiles: [tools]
+    entrypoint: [sh, -c, 'exec redis-cli --no-auth-warning -u "$$(cat /secrets/client.url)" "$$@"', redis-cli]
+    user: "999:999"
+    volumes: ["secrets:/secrets:ro"]
+    networks: [bus]
+
+networks:
+  bus: {internal: true}
+  egress: {internal: true}
+  outside: {}
+  front: {}
+
+volumes:
+  secrets: {}
+  redis: {}

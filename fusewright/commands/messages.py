@@ -1,0 +1,161 @@
+"""Commands that send messages to a stack's agents and follow them up."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from agent_runtime.contracts.envelope import Envelope, Failure
+from agent_runtime.contracts.messages import Optimized
+from agent_runtime.errors import InputError, UndecidedError
+from fusewright.commands.command import Command
+from fusewright.commands.options import display_name, path
+from fusewright.stack import Stack, add_url
+from fusewright.tables import show_receipt, table
+from fusewright.terminal import Terminal, plain
+from gpu_runner.source import read_source
+from orchestrator.conclusion import Delivery
+from orchestrator.files import check_destination, deliver
+
+PATIENCE_S = 60
+"""For a stack that stops answering while we wait."""
+
+
+def _result_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=path, metavar="DIR", help="where a run's kernel goes (default: out/PROBLEM)")
+    parser.add_argument("--no-wait", action="store_true", help="do not wait for the result")
+    add_url(parser)
+
+
+def _send_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("agent", metavar="AGENT", help="a pool or a replica")
+    parser.add_argument("message", nargs="*", metavar="TEXT", help="a chat message")
+    parser.add_argument("--problem", type=path, metavar="PROBLEM.py", help="send it as `optimize`, unless --type says")
+    parser.add_argument("--kernel", type=path, metavar="KERNEL.py", help="with --problem, send both as `verify`")
+    parser.add_argument("--type", metavar="T", help="the payload's type")
+    parser.add_argument("--payload", metavar="JSON|@FILE", help="the payload, or options to add to it")
+    parser.add_argument("--id", help="sending the same id again does not repeat the work")
+    _result_arguments(parser)
+
+
+def _send(args: argparse.Namespace, terminal: Terminal) -> int:
+    kind = args.type or ("verify" if args.kernel else "optimize" if args.problem else "chat")
+    payload: dict[str, Any] = {"message": " ".join(args.message)} if kind == "chat" else {}
+    if args.message and kind != "chat":
+        raise InputError(f"text can only be sent as chat; give a `{kind}` its fields with --payload")
+    if args.problem:
+        problem = {"source": read_source(args.problem), "filename": display_name(args.problem.name)}
+        payload |= problem if kind == "optimize" else {"problem": problem}
+    if args.kernel:
+        payload |= {"source": read_source(args.kernel), "filename": display_name(args.kernel.name)}
+    if args.out:
+        check_destination(args.out)
+    stack = Stack.find(args)
+    message = {"id": args.id, "sender": "cli", "payload_type": kind, "payload": payload | _object(args.payload)}
+    return _follow(
+        stack, stack.call("POST", "v1", "agents", args.agent, "messages", body=message, wait_s=0), args, terminal
+    )
+
+
+def _object(text: str | None) -> dict[str, Any]:
+    try:
+        given = json.loads(Path(text[1:]).read_bytes() if text.startswith("@") else text) if text else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"--payload: {error}") from None
+    if not isinstance(given, dict):
+        raise InputError("--payload must be a JSON object")
+    return given
+
+
+def _id(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help="of a message or a run")
+
+
+def _fetch_arguments(parser: argparse.ArgumentParser) -> None:
+    _id(parser)
+    _result_arguments(parser)
+
+
+def _fetch(args: argparse.Namespace, terminal: Terminal) -> int:
+    stack = Stack.find(args)
+    return _follow(stack, stack.call("GET", "messages", args.id), args, terminal)
+
+
+def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, terminal: Terminal) -> int:
+    if "payload" not in answer and args.no_wait:
+        terminal.result(answer, plain(f"Accepted; `fusewright fetch {answer['id']}` gets the result."))
+        return 0
+    reply = Envelope.model_validate(answer if "payload" in answer else _wait(stack, answer["id"], terminal))
+    if reply.payload_type == "error":
+        raise reply.read(Failure).error()
+    if "receipt" in reply.payload:
+        result = reply.read(Optimized)
+        # The name came from whoever sent the run, so it must not steer where we write.
+        out = args.out or Path("out", Path(result.receipt.problem).stem.strip(".") or "problem")
+        if kept := deliver(Delivery(result.kernel, result.receipt), out):
+            terminal.log("kept", f"the edited kernel.py that was there is now {kept}")
+        terminal.result(reply.model_dump(), *show_receipt(result.receipt, out))
+        return 0
+    gist = next(
+        (reply.payload[key] for key in ("message", "diagnosis", "reason", "sketch") if key in reply.payload), None
+    )
+    terminal.result(reply.model_dump(), plain(gist or json.dumps(reply.payload, indent=2)))
+    return 1 if reply.payload.get("finding") == "rejected" else 0
+
+
+def _wait(stack: Stack, message_id: str, terminal: Terminal) -> Any:
+    terminal.log("accepted", message_id)
+    answered = time.monotonic()
+    try:
+        while True:
+            try:
+                if "payload" in (answer := stack.call("GET", "messages", message_id, wait_s=10)):
+                    return answer
+                answered = time.monotonic()
+            except UndecidedError:
+                if time.monotonic() > answered + PATIENCE_S:
+                    raise
+                time.sleep(1)
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"the work goes on: `fusewright fetch {message_id}` or `fusewright cancel {message_id}`")
+        raise
+
+
+def _cancel_arguments(parser: argparse.ArgumentParser) -> None:
+    _id(parser)
+    add_url(parser)
+
+
+def _cancel(args: argparse.Namespace, terminal: Terminal) -> int:
+    answer = Stack.find(args).call("POST", "messages", args.id, "cancel")
+    terminal.result(
+        answer, plain(f"Cancelling {args.id}." if answer["cancelled"] else f"{args.id} had already finished.")
+    )
+    return 0
+
+
+def _dead_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--replay", metavar="ID", help="send this one again")
+    add_url(parser)
+
+
+def _dead_letters(args: argparse.Namespace, terminal: Terminal) -> int:
+    if args.replay:
+        answer = Stack.find(args).call("POST", "dead-letters", args.replay, "replay")
+        terminal.result(answer, plain(f"Sent again; `fusewright fetch {answer['id']}` gets the result."))
+    else:
+        page = Stack.find(args).call("GET", "dead-letters", limit=1000)
+        rows = [(d["message"]["id"], d["message"]["payload_type"], d["address"], d["died"]) for d in page["items"]]
+        terminal.result(
+            page, table(("id", "type", "mailbox", "given up at"), rows) if rows else plain("No dead letters.")
+        )
+    return 0
+
+
+COMMANDS = (
+    Command("send", "Send a message to an agent, and wait for its result.", _send_arguments, _send),
+    Command("fetch", "Get a message's or a run's result by its id.", _fetch_arguments, _fetch),
+    Command("cancel", "Stop a run or a message.", _cancel_arguments, _cancel),
+    Command("dead-letters", "List or replay messages that kept killing their workers.", _dead_arguments, _dead_letters),
+)

@@ -1,0 +1,36 @@
+"""Show a running stack's replicas and health."""
+
+import argparse
+
+from fusewright.stack import Stack, add_url
+from fusewright.tables import mark, table
+from fusewright.terminal import Terminal, plain
+
+add_arguments = add_url
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> int:
+    status = Stack.find(args).call("GET", "status")
+    replicas = [
+        (
+            agent["id"],
+            agent["state"] + ", draining" * agent["draining"],
+            agent["activity"],
+            "" if agent["heartbeat_age_s"] is None else f"{agent['heartbeat_age_s']} s ago",
+            str(agent["restarts"]),
+            (agent["last_error"] or "") + (f"; next try in {agent['retry_in_s']:.0f} s" if agent["retry_in_s"] else ""),
+        )
+        for agent in status["agents"]
+    ]
+    deployments = [
+        (d["spec"]["name"], f"{d['ready']} of {d['desired']}", str(d["backlog"])) for d in status["deployments"]
+    ]
+    counts = f"Runs in progress: {status['runs_in_progress']}. Dead letters: {status['dead_letters']}."
+    terminal.result(
+        status,
+        table(("replica", "state", "activity", "heartbeat", "restarts", "last error"), replicas),
+        table(("deployment", "ready", "backlog"), deployments),
+        mark(status["healthy"], "Healthy. ", "Not healthy. ") + plain(counts),
+        *map(plain, status["faults"]),
+    )
+    return 0

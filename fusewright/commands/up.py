@@ -1,0 +1,53 @@
+"""Run the whole stack as local processes, until Ctrl-C."""
+
+import argparse
+import shlex
+import signal
+
+from agent_runtime.process import take_secret
+from fusewright.commands.options import path
+from fusewright.stack import signpost
+from fusewright.terminal import Terminal, plain
+from orchestrator.settings import DEFAULT_PORT, TOKEN, home
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--port", type=int, default=DEFAULT_PORT, metavar="N", help=f"on loopback (default {DEFAULT_PORT}; 0 picks one)"
+    )
+    parser.add_argument("--redis-url", metavar="URL", help="use this Redis, with no ACLs, instead of starting one")
+    parser.add_argument("--data", type=path, metavar="DIR", help="for Redis's data, secrets and logs")
+    parser.add_argument(
+        "--fleet", type=path, metavar="FILE", help="a fleet file, followed as it changes (default: one of each)"
+    )
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> int:
+    # Late, since no other command needs the Redis client.
+    from orchestrator.local_stack import LocalStack
+    from orchestrator.redis_setup import write_secret
+
+    data = (args.data or home() / "stack").absolute()
+    stack = LocalStack(data, args.port, args.redis_url, args.fleet, take_secret(TOKEN), terminal.log)
+    signal.signal(signal.SIGHUP, signal.default_int_handler)
+    try:
+        stack.start()
+        signpost().parent.mkdir(parents=True, exist_ok=True)
+        write_secret(signpost(), stack.link)
+        client = (args.redis_url and "your URL") or f'"$(cat {shlex.quote(str(stack.secrets / "client.url"))})"'
+        lines = (f"Status page: {stack.link}", f"The bus:     redis-cli -u {client}", f"Logs:        {data}")
+        terminal.result({"link": stack.link, "data": str(data)}, *map(plain, lines))
+        stack.keep_alive()
+    except KeyboardInterrupt:
+        terminal.log("stack", "stopping")
+    finally:
+        for number in (
+            signal.SIGINT,
+            signal.SIGTERM,
+            signal.SIGHUP,
+        ):  # A second Ctrl-C must not leave half of it running.
+            signal.signal(number, signal.SIG_IGN)
+        if signpost().exists() and signpost().read_text() == stack.link:
+            signpost().unlink()
+        stack.stop()
+    return 0

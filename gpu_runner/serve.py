@@ -1,0 +1,111 @@
+"""One runner on the bus: `python -m gpu_runner.serve NAME`."""
+
+import argparse
+import logging
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.connection import Connection, patiently
+from agent_runtime.bus.inbox import LEASE_MS
+from agent_runtime.bus.presence import Presence
+from agent_runtime.contracts.envelope import Envelope, Failure
+from agent_runtime.contracts.messages import Offer
+from agent_runtime.errors import FusewrightError, InputError, UndecidedError
+from agent_runtime.process import on_stop, redis_url, serve
+from agent_runtime.tools import RUNNER_JOBS, runner_tools
+from agent_runtime.worker import Job, LeaseLost, Worker
+from gpu_runner.sandbox import Sandbox
+from gpu_runner.settings import Settings, host_name, workspace_is_spent
+
+if TYPE_CHECKING:
+    from gpu_runner.runner import Runner
+
+STALL_S = 300
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, connection: Connection, name: str, runner: "Runner") -> None:
+        self.connection, self.name, self.runner = connection, name, runner
+        self.offers = tuple(self._offers())
+        if not self.offers:
+            raise UndecidedError("this runner can serve no DSL; its log says why, and so does `fusewright doctor`")
+        self._device: str | None = None
+        served = ", ".join(f"{offer.dsl} on {offer.machine.name} ({offer.machine.target})" for offer in self.offers)
+        self.worker = Worker(
+            connection,
+            name,
+            keys.RUNNER,
+            [name, keys.RUNNER, *(offer.address for offer in self.offers)],
+            self._handle,
+            f"I am {name}, a runner. I build, check and time kernels for the agents: {served}. I accept only `chat`.",
+            offers=self.offers,
+            stall_s=STALL_S,
+            on_beat=self._upkeep,
+        )
+
+    def _offers(self) -> Iterator[Offer]:
+        for dsl in self.runner.dsls:
+            try:
+                yield Offer(dsl=dsl, machine=self.runner.machine(dsl))
+            except UndecidedError as error:
+                log.info("not offering %s: %s", dsl, error)
+
+    def _upkeep(self) -> None:
+        if not self.runner.sandbox.alive:
+            raise UndecidedError("the runner's worker process ended")
+        if device := self._device:
+            self._hold(device, LEASE_MS)
+
+    def _hold(self, device: str, lease_ms: int) -> bool:
+        return bool(self.connection.script("hold", device, self.name, lease_ms))
+
+    def _handle(self, job: Job) -> Envelope:
+        """A whole job holds the device, not just its timing: another runner's build would disturb that too."""
+        offer = next((offer for offer in self.offers if keys.box(offer.address) == job.letter.box), None)
+        if offer is None or job.message.payload_type not in RUNNER_JOBS:
+            raise InputError(f"a runner does not accept `{job.message.payload_type}` here")
+        device = keys.device(f"{host_name()}:{offer.machine.device}")
+        while not patiently(lambda: self._hold(device, LEASE_MS), job.waiting):
+            job.waiting()
+            time.sleep(0.1)
+        self._device, self.runner.sandbox.pulse, started = device, job.pulse, time.monotonic()
+        try:
+            reply = self._do(job)
+        except FusewrightError as error:
+            reply = job.message.reply("error", Failure.of(error))
+        finally:
+            self._device = None
+            patiently(lambda: self._hold(device, 0))
+        if not self.runner.sandbox.alive:  # Whatever it concluded is about this runner, not about the kernel.
+            raise LeaseLost
+        if workspace_is_spent():
+            log.info("the workspace is nearly full, so this runner makes way for a fresh one")
+            self.worker.drain()
+        return reply.lasting(time.monotonic() - started)
+
+    def _do(self, job: Job) -> Envelope:
+        tool = RUNNER_JOBS[job.message.payload_type]
+        arguments = job.message.read(tool.takes)
+        result = runner_tools(self.runner)[tool.name](arguments)
+        patiently(lambda: Presence(self.connection).vouch(arguments, result, job.post.retention_s()), job.waiting)
+        return job.message.reply("result", result)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name")
+    name, connection = parser.parse_args().name, Connection(redis_url())
+    sandbox = Sandbox(Settings.from_environment())  # First, so that both processes import torch at once.
+    from gpu_runner.runner import Runner
+
+    with Runner(sandbox=sandbox) as runner:
+        worker = Service(connection, name, runner).worker
+        on_stop(worker.drain)
+        worker.run()
+
+
+if __name__ == "__main__":
+    serve(main)

@@ -1,0 +1,1 @@
+"""What starts replicas: Docker, or local processes."""

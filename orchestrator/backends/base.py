@@ -1,0 +1,64 @@
+"""What a backend provides. It sees, and so can touch, only what its own stack launched."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from agent_runtime.bus import keys
+from orchestrator.fleet.spec import Deployment
+
+
+class BackendError(Exception):
+    """The backend could not do it. The text says why."""
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    handle: str
+    revision: str
+    running: bool
+
+
+class Backend(Protocol):
+    def list(self) -> dict[str, Found]: ...
+
+    def fingerprint(self, deployment: Deployment) -> str:
+        """Changes when a replica launched now would differ from an earlier one of the same spec."""
+
+    def launch(self, name: str, deployment: Deployment, revision: str) -> None: ...
+
+    def drain(self, found: Found) -> None:
+        """Ask it to finish its work and exit."""
+
+    def remove(self, found: Found) -> None:
+        """Kill it if need be, and leave nothing of it."""
+
+    def explain(self, found: Found) -> str:
+        """Why it ended."""
+
+
+def remove_all(backend: Backend) -> None:
+    """With no draining: what they had in hand is delivered again on the next start."""
+    for found in backend.list().values():
+        backend.remove(found)
+
+
+def arguments(name: str, deployment: Deployment) -> list[str]:
+    """For Python."""
+    standalone = [] if deployment.team else ["--standalone"]
+    if deployment.type == keys.RUNNER:
+        return ["-P", "-m", "gpu_runner.serve", name]
+    return [
+        "-P",
+        "-m",
+        "agent_runtime.serve",
+        name,
+        deployment.type,
+        f"--concurrency={deployment.concurrency}",
+        *standalone,
+    ]
+
+
+def last_line(log: str) -> str:
+    line = log.strip().rpartition("\n")[2][:300]
+    return f": {line}" if line and " INFO " not in line else ""

@@ -1,0 +1,139 @@
+"""Replicas as confined containers. A label says which are ours."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import docker
+from docker.errors import APIError, DockerException, NotFound
+from docker.types import DeviceRequest
+
+from agent_runtime.bus import keys
+from agent_runtime.process import REDIS_URL
+from orchestrator.backends.base import BackendError, Found, arguments, last_line
+from orchestrator.fleet.spec import Deployment
+from orchestrator.settings import DockerSettings, ReplicaUrls
+
+STACK, REPLICA, REVISION = "fusewright.stack", "fusewright.replica", "fusewright.revision"
+USER = "10001:10001"
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except APIError as error:
+        raise BackendError(f"Docker says: {error.explanation or error}") from None
+    except (DockerException, OSError) as error:
+        raise BackendError(f"Docker cannot be reached: {error}") from None
+
+
+class DockerBackend:
+    def __init__(self, settings: DockerSettings, urls: ReplicaUrls) -> None:
+        self.settings, self.urls = settings, urls
+        with _translated():
+            self.api: Any = docker.from_env().api
+            self.engine: dict[str, Any] = self.api.info()
+        self._images: dict[str, str] = {}
+
+    def list(self) -> dict[str, Found]:
+        self._images.clear()
+        with _translated():
+            listed = self.api.containers(all=True, filters={"label": [f"{STACK}={self.settings.stack}", REPLICA]})
+        return {
+            (name := c["Labels"][REPLICA]): Found(
+                name, c["Id"], c["Labels"].get(REVISION, ""), c["State"] in ("running", "paused")
+            )
+            for c in listed
+            if c["State"] != "removing"
+        }
+
+    def fingerprint(self, deployment: Deployment) -> str:
+        image = self._image(deployment)
+        if image not in self._images:
+            with _translated():
+                self._images[image] = self.api.inspect_image(image)["Id"]
+        return f"{self._images[image]} {sorted(self._environment(deployment).items())}"
+
+    def launch(self, name: str, deployment: Deployment, revision: str) -> None:
+        if deployment.type == keys.RUNNER and has_gpus(self.engine):
+            try:
+                return self._launch(name, deployment, revision, [DeviceRequest(count=-1, capabilities=[["gpu"]])])
+            except BackendError as error:
+                log.warning("%s gets the CPU only, since the engine would not give it GPUs: %s", name, error)
+        return self._launch(name, deployment, revision, None)
+
+    def _launch(self, name: str, deployment: Deployment, revision: str, gpus: Any) -> None:
+        is_runner, limits, settings = deployment.type == keys.RUNNER, deployment.limits, self.settings
+        memory = limits.memory or (self.engine["MemTotal"] * 3 // 4 if is_runner else 256 << 20)
+        cpus = min(limits.cpus or (self.engine["NCPU"] if is_runner else 1), self.engine["NCPU"])
+        # A runner builds kernels in its workspace and loads them from there.
+        workspace = "exec,size=2g" if is_runner else "noexec,size=64m"
+        confinement = self.api.create_host_config(
+            read_only=True,
+            tmpfs={"/workspace": f"{workspace},nosuid,nodev,mode=1777"},
+            ipc_mode="none",  # No writable /dev/shm.
+            cap_drop=["ALL"],
+            security_opt=["no-new-privileges"],
+            mem_limit=memory,
+            memswap_limit=memory,
+            nano_cpus=int(cpus * 1e9),
+            pids_limit=limits.pids or (max(1024, 32 * self.engine["NCPU"]) if is_runner else 64),
+            init=True,
+            network_mode=settings.bus_network,
+            device_requests=gpus,
+            log_config={"Type": "json-file", "Config": {"max-size": "10m"}},
+        )
+        with _translated():
+            container = self.api.create_container(
+                self._image(deployment),
+                ["python", *arguments(name, deployment)],
+                name=f"{settings.stack}-{name}",
+                user=USER,
+                environment=self._environment(deployment),
+                labels={STACK: settings.stack, REPLICA: name, REVISION: revision},
+                host_config=confinement,
+                use_config_proxy=False,
+            )["Id"]
+            try:
+                if not is_runner:
+                    self.api.connect_container_to_network(container, settings.egress_network)
+                self.api.start(container)
+            except APIError:
+                self.api.remove_container(container, force=True)
+                raise
+
+    def drain(self, found: Found) -> None:
+        with _translated(), contextlib.suppress(APIError):  # It may have just exited.
+            self.api.kill(found.handle, "SIGTERM")
+
+    def remove(self, found: Found) -> None:
+        with _translated(), contextlib.suppress(NotFound):
+            self.api.remove_container(found.handle, force=True, v=True)
+
+    def explain(self, found: Found) -> str:
+        with _translated():
+            state = self.api.inspect_container(found.handle)["State"]
+            said = last_line(self.api.logs(found.handle, tail=1).decode(errors="replace"))
+        return "it ran out of memory" if state["OOMKilled"] else f"it exited with status {state['ExitCode']}{said}"
+
+    def _image(self, deployment: Deployment) -> str:
+        return self.settings.runner_image if deployment.type == keys.RUNNER else self.settings.agent_image
+
+    def _environment(self, deployment: Deployment) -> dict[str, str]:
+        environment = {REDIS_URL: self.urls.of(deployment.type)}
+        if deployment.type != keys.RUNNER:
+            proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), self.settings.proxy)
+            return environment | proxies | self.settings.provider_keys
+        # More threads than its share of the processor would be throttled in the middle of a timing.
+        cpus = deployment.limits.cpus
+        threads = {"OMP_NUM_THREADS": str(min(max(int(cpus), 1), self.engine["NCPU"]))} if cpus else {}
+        return environment | threads | {"FUSEWRIGHT_DISPOSABLE": "1"}
+
+
+def has_gpus(engine: dict[str, Any]) -> bool:
+    """NVIDIA's toolkit shows up as a runtime, or on newer engines as CDI devices."""
+    devices = [device.get("ID", "") for device in engine.get("DiscoveredDevices") or ()]
+    return "nvidia" in (engine.get("Runtimes") or {}) or any(device.startswith("nvidia.com/gpu") for device in devices)

@@ -1,0 +1,144 @@
+"""Level-triggered: each pass compares what is wanted with what the backend finds, and takes one step per replica."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from agent_runtime.bus.presence import Presence
+from orchestrator.backends.base import Backend, BackendError, Found
+from orchestrator.fleet.autoscale import Autoscaler
+from orchestrator.fleet.store import FleetStore, Notes, Wanted
+
+STARTUP_S = 90
+"""To the first heartbeat."""
+SILENCE_S = 4
+"""After a heartbeat has expired. Counted only while Redis answers, since an outage expires them all."""
+DRAIN_S = 300
+QUICK_DEATH_S = 10
+"""Of life after the first heartbeat."""
+FREE_RESTARTS = 3
+LONGEST_BACKOFF_S = 60
+log = logging.getLogger(__name__)
+
+
+class Reconciler:
+    def __init__(self, store: FleetStore, backend: Backend, clock: Callable[[], float] = time.time) -> None:
+        self.store, self.backend, self.clock = store, backend, clock
+        self.presence, self.autoscaler = Presence(store.post.connection), Autoscaler(store)
+        self.silent_since: dict[str, float] = {}
+
+    def reconcile(self) -> None:
+        self.autoscaler.adjust(self.store.wanted(), self.clock())
+        wanted, found, notes = self.store.wanted(), self.backend.list(), self.store.notes()
+        addresses, beating = self.store.addresses(), set(self.presence.heartbeats(list(found)))
+        for name in sorted({*wanted, *found, *notes, *addresses}):
+            want, have, before = wanted.get(name), found.get(name), notes.get(name, Notes())
+            if want and addresses.get(name) != want.deployment.type:
+                self.store.register(want.deployment, [name])
+            if not want and not have:
+                if name in addresses:
+                    self.store.post.retire(name, addresses[name])
+                self.store.forget(name)
+                continue
+            try:
+                if have is None:
+                    assert want
+                    changes = self._absent(want, before)
+                elif not have.running:
+                    changes = self._ended(want, have, before)
+                else:
+                    may_roll = not want or _siblings_are_up(want, wanted, beating, notes)
+                    changes = self._alive(want, have, before, name in beating, may_roll)
+            except BackendError as error:
+                changes = self._failure(name, before, str(error)) | {"present": have is not None}
+            if (after := before.model_copy(update=changes)) != before:
+                self.store.note(name, after)
+                notes[name] = after
+
+    def revision(self, want: Wanted) -> str:
+        """Everything that a replica must be replaced for. How many siblings it has is not part of that."""
+        spec = want.deployment.model_dump_json(exclude={"replicas"}, exclude_defaults=True)
+        text = f"{spec} {want.generation} {self.backend.fingerprint(want.deployment)}"
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def _absent(self, want: Wanted, notes: Notes) -> dict[str, Any]:
+        if want.stopped:
+            return {"present": False, "draining_since": None, "quick_deaths": 0, "not_before": 0}
+        if notes.present and notes.draining_since is None:
+            return self._failure(want.name, notes, "it was removed by someone else")
+        revision = self.revision(want)
+        # A changed spec may be the cure, so it does not wait out the back-off.
+        if self.clock() < notes.not_before and revision == notes.revision:
+            return {}
+        self.presence.leave(want.name)
+        self.silent_since.pop(want.name, None)
+        fresh = {"launched": self.clock(), "first_beat": None, "draining_since": None, "revision": revision}
+        try:
+            self.backend.launch(want.name, want.deployment, revision)
+        except BackendError as error:
+            return fresh | self._failure(want.name, notes.model_copy(update=fresh), f"it could not be started: {error}")
+        log.info("started %s", want.name)
+        return fresh | {"present": True, "not_before": 0}
+
+    def _ended(self, want: Wanted | None, have: Found, notes: Notes) -> dict[str, Any]:
+        expected = not want or want.stopped or notes.draining_since is not None
+        cause = "" if expected else self.backend.explain(have)
+        self._remove(have)
+        return {"present": False, "draining_since": None} if expected else self._failure(have.name, notes, cause)
+
+    def _alive(self, want: Wanted | None, have: Found, notes: Notes, beating: bool, may_roll: bool) -> dict[str, Any]:
+        now = self.clock()
+        # With no notes it is being adopted, and gets the time that a new one would.
+        changes: dict[str, Any] = {} if notes.present else {"present": True, "launched": now, "first_beat": None}
+        notes = notes.model_copy(update=changes)
+        if beating:
+            self.silent_since.pop(have.name, None)
+            changes["first_beat"] = notes.first_beat or now
+        elif now > self.silent_since.setdefault(have.name, now) + (SILENCE_S if notes.first_beat else STARTUP_S):
+            self._remove(have)
+            cause = "its heartbeat stopped" if notes.first_beat else f"no heartbeat within {STARTUP_S} s of starting"
+            return self._failure(have.name, notes, cause)
+        if notes.draining_since is not None:
+            if now > notes.draining_since + DRAIN_S:
+                self._remove(have)
+                return {
+                    "present": False,
+                    "draining_since": None,
+                    "last_error": f"still busy after {DRAIN_S} s of draining",
+                }
+        elif not want or want.stopped or (have.revision != self.revision(want) and (may_roll or not beating)):
+            log.info("draining %s", have.name)
+            changes["draining_since"] = now
+        else:
+            return changes
+        self.backend.drain(have)  # Repeated, since a process that is only just starting can miss it.
+        return changes
+
+    def _remove(self, have: Found) -> None:
+        self.backend.remove(have)
+        self.presence.leave(have.name)
+
+    def _failure(self, name: str, notes: Notes, cause: str) -> dict[str, Any]:
+        now = self.clock()
+        quick = notes.quick_deaths + 1 if now < (notes.first_beat or now) + QUICK_DEATH_S else 0
+        delay_s = min(2 ** min(quick - FREE_RESTARTS, 10), LONGEST_BACKOFF_S) if quick > FREE_RESTARTS else 0
+        log.warning("%s: %s", name, cause)
+        return {
+            "present": False,
+            "draining_since": None,
+            "restarts": notes.restarts + 1,
+            "quick_deaths": quick,
+            "not_before": now + delay_s,
+            "last_error": cause,
+        }
+
+
+def _siblings_are_up(want: Wanted, wanted: Mapping[str, Wanted], beating: set[str], notes: Mapping[str, Notes]) -> bool:
+    """A deployment rolls one replica at a time, so a bad spec takes down only the first."""
+    return all(
+        name in beating and (noted := notes.get(name, Notes())).present and noted.draining_since is None
+        for name, other in wanted.items()
+        if other.deployment.name == want.deployment.name and name != want.name and not other.stopped
+    )

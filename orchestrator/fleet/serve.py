@@ -1,0 +1,99 @@
+"""The reconciler's process: `python -m orchestrator.fleet.serve docker|process`."""
+
+import argparse
+import logging
+import threading
+import time
+from pathlib import Path
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.connection import BusError, Connection
+from agent_runtime.bus.post import Post
+from agent_runtime.contracts.messages import Heartbeat
+from agent_runtime.errors import InputError
+from agent_runtime.process import on_stop, redis_url, serve
+from orchestrator.backends.base import Backend, BackendError, remove_all
+from orchestrator.fleet.reconciler import Reconciler
+from orchestrator.fleet.spec import DEFAULT_FLEET, Fleet, read_fleet
+from orchestrator.fleet.store import FleetStore
+from orchestrator.settings import docker_settings, replica_urls
+
+PASS_S = 0.5
+log = logging.getLogger(__name__)
+
+
+class FleetFile:
+    """Applies the file whenever it changes. A broken edit is reported, and the last good one stays in force."""
+
+    def __init__(self, store: FleetStore, path: Path | None) -> None:
+        self.store, self.path = store, path
+        self._seen: Fleet | str | None = None
+
+    def follow(self) -> None:
+        try:
+            found: Fleet | str = read_fleet(self.path) if self.path else DEFAULT_FLEET
+        except InputError as error:
+            found = str(error)
+        if found != self._seen:
+            if isinstance(found, Fleet):
+                self.store.apply(found)
+            else:
+                log.error("%s", found)
+            self.store.set_fault(found if isinstance(found, str) else "")
+            self._seen = found
+
+    def forget(self) -> None:
+        self._seen = None
+
+
+def _backend(args: argparse.Namespace) -> Backend:
+    if args.backend == "process":
+        from orchestrator.backends.process import ProcessBackend
+
+        return ProcessBackend(args.data, replica_urls())
+    from orchestrator.backends.docker import DockerBackend
+
+    return DockerBackend(docker_settings(), replica_urls())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backend", choices=("docker", "process"))
+    parser.add_argument("--fleet", type=Path)
+    parser.add_argument("--data", type=Path, help="where the process backend keeps its records and logs")
+    args = parser.parse_args()
+    stopping = threading.Event()
+    on_stop(stopping.set)
+    store = FleetStore(Post(Connection(redis_url())))
+    reconciler, file = Reconciler(store, _backend(args)), FleetFile(store, args.fleet)
+    while not stopping.is_set():
+        try:
+            file.follow()
+            reconciler.reconcile()
+            reconciler.presence.beat(
+                keys.RECONCILER, Heartbeat(at=time.time(), activity="waiting", idle_s=0, handled=0)
+            )
+        except (BusError, BackendError) as error:
+            log.warning("a pass failed: %s", error)
+            reconciler.silent_since.clear()
+            file.forget()
+        stopping.wait(PASS_S)
+    _hand_over_or_tear_down(reconciler)
+
+
+def _hand_over_or_tear_down(reconciler: Reconciler) -> None:
+    """The orchestrator stops first when the whole stack does. While it lives, the replicas wait to be adopted."""
+    try:
+        if reconciler.presence.heartbeats([keys.ORCHESTRATOR]):
+            return
+        for name, notes in reconciler.store.notes().items():
+            reconciler.store.note(name, notes.model_copy(update={"present": False, "draining_since": None}))
+            reconciler.presence.leave(name)
+        reconciler.presence.leave(keys.RECONCILER)
+    except BusError as error:
+        log.warning("could not record the stop: %s", error)
+    remove_all(reconciler.backend)
+
+
+if __name__ == "__main__":
+    serve(main)

@@ -1,0 +1,104 @@
+"""The fleet's health, put together from what is wanted, the reconciler's notes and the heartbeats."""
+
+import time
+from typing import Literal
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.presence import Presence
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.messages import Heartbeat, Offer
+from orchestrator.fleet.autoscale import pool_backlog
+from orchestrator.fleet.spec import Deployment
+from orchestrator.fleet.store import FleetStore, Notes, Wanted
+
+IDLE_S = 30
+State = Literal["created", "running", "idle", "stopped", "error"]
+
+
+class ReplicaStatus(Contract):
+    id: str
+    type: str
+    team: str | None
+    deployment: str | None
+    """None for one that is draining after being scaled away or deleted."""
+    state: State
+    activity: Literal["executing", "waiting", "offline"]
+    draining: bool
+    heartbeat_age_s: float | None
+    handled: int
+    restarts: int
+    last_error: str | None
+    retry_in_s: float | None
+    offers: tuple[Offer, ...]
+
+
+class DeploymentStatus(Contract):
+    spec: Deployment
+    desired: int
+    ready: int
+    backlog: int
+    """Of its pool, or of a standalone agent's own mailbox."""
+
+
+class Status(Contract):
+    healthy: bool
+    faults: tuple[str, ...]
+    deployments: tuple[DeploymentStatus, ...]
+    agents: tuple[ReplicaStatus, ...]
+    runs_in_progress: int
+    dead_letters: int
+
+
+def fleet_status(store: FleetStore) -> Status:
+    wanted, notes, addresses = store.wanted(), store.notes(), store.addresses()
+    names = [*wanted, *sorted(name for name in notes if name not in wanted and notes[name].present)]
+    beats = Presence(store.post.connection).heartbeats([*names, keys.RECONCILER])
+    agents = [_replica(n, addresses.get(n, ""), wanted.get(n), notes.get(n, Notes()), beats.get(n)) for n in names]
+    deployments = [
+        DeploymentStatus(
+            spec=d,
+            desired=sum(w.deployment.name == d.name and not w.stopped for w in wanted.values()),
+            ready=sum(a.deployment == d.name and a.state in ("running", "idle") and not a.draining for a in agents),
+            backlog=pool_backlog(store, d.type) if d.team else store.post.backlog(d.name),
+        )
+        for d in store.deployments().values()
+    ]
+    faults = [f"{d.spec.name} has {d.ready} of {d.desired} replicas ready" for d in deployments if d.ready < d.desired]
+    faults += [] if keys.RECONCILER in beats else ["the reconciler has no heartbeat"]
+    faults += filter(None, [store.fault()])
+    return Status(
+        healthy=not faults,
+        faults=tuple(faults),
+        deployments=tuple(deployments),
+        agents=tuple(agents),
+        runs_in_progress=store.post.backlog(keys.ORCHESTRATOR),
+        dead_letters=store.redis.hlen(keys.DEAD),
+    )
+
+
+def _replica(name: str, kind: str, want: Wanted | None, notes: Notes, beat: Heartbeat | None) -> ReplicaStatus:
+    now, state = time.time(), _state(want, notes, beat)
+    return ReplicaStatus(
+        id=name,
+        type=want.deployment.type if want else kind,
+        team=want.deployment.team if want else None,
+        deployment=want.deployment.name if want else None,
+        state=state,
+        activity=beat.activity if beat else "offline",
+        draining=notes.draining_since is not None,
+        heartbeat_age_s=round(max(now - beat.at, 0), 1) if beat else None,
+        handled=beat.handled if beat else 0,
+        restarts=notes.restarts,
+        last_error=notes.last_error,
+        retry_in_s=round(notes.not_before - now, 1) if notes.not_before > now else None,
+        offers=beat.offers if beat else (),
+    )
+
+
+def _state(want: Wanted | None, notes: Notes, beat: Heartbeat | None) -> State:
+    if beat:
+        return "idle" if beat.idle_s >= IDLE_S else "running"
+    if not want or want.stopped:
+        return "stopped"
+    crashed = notes.quick_deaths > 0 or (notes.first_beat is not None if notes.present else notes.not_before > 0)
+    return "error" if crashed else "created"

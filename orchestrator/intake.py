@@ -1,0 +1,98 @@
+"""Reads a message as people really send it, and puts it in the right mailbox."""
+
+import re
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from agent_runtime.agents import AGENTS, POOLS
+from agent_runtime.bus import keys
+from agent_runtime.bus.post import Post
+from agent_runtime.contracts.base import explain
+from agent_runtime.contracts.envelope import Envelope, new_id
+from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES, Accepted, Cancel, Cancelled, Optimize
+from agent_runtime.errors import InputError, NotFoundError, TooLargeError
+from agent_runtime.units import show_bytes
+
+MAX_NAME = 200
+_ID = re.compile(r"[\w.:@+=-]+")
+
+
+def fields_of(data: bytes) -> dict[str, Any]:
+    """Anything that does not start like a JSON object is chat."""
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise TooLargeError(f"the message is {show_bytes(len(data))}, and the limit is {show_bytes(MAX_MESSAGE_BYTES)}")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise InputError(f"the message is not UTF-8: byte {error.start} is invalid") from None
+    if re.match(r"'?\[?\s*\{", text):  # Windows' shell leaves the single quotes on.
+        try:
+            fields = from_json(text.strip("'"), allow_inf_nan=False)
+        except ValueError as error:
+            raise InputError(f"the message is broken JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise InputError("the message is a JSON list; publish each envelope by itself")
+        return fields
+    return {"payload": text}
+
+
+def address_label(fields: dict[str, Any], recipient: str) -> Envelope:
+    """An empty envelope that any reply can be made from, whatever is wrong with the rest."""
+
+    def name(key: str, default: str) -> str:
+        value = fields.get(key)
+        return str(value)[:MAX_NAME] if type(value) in (str, int, float) and value != "" else default
+
+    return Envelope(
+        id=name("id", new_id()),
+        trace_id=name("trace_id", new_id()),
+        sender=name("sender", "anonymous"),
+        recipient=recipient,
+        payload_type="chat",
+        payload={},
+    )
+
+
+def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
+    """The channel, not the `recipient` field, says who it is for."""
+    given = {key: value for key, value in fields.items() if value is not None}
+    if str(given.get("version", 1)).partition(".")[0] != "1":
+        raise InputError(f"unknown envelope version {str(given['version'])[:20]!r}; this stack speaks 1.0")
+    for key in ("id", "trace_id"):
+        if given.get(key, "") != "" and str(given[key]) != getattr(label, key):
+            raise InputError(f"`{key}` must be text of at most {MAX_NAME} characters")
+    if not _ID.fullmatch(label.id):
+        raise InputError("`id` may hold only letters, digits and _.:@+=-")
+    kind, payload = given.get("payload_type", "chat"), given.get("payload", {"message": given.get("message", "")})
+    if isinstance(payload, str) and kind == "chat":
+        payload = {"message": payload}
+    if isinstance(payload, dict):
+        payload = {key: value for key, value in payload.items() if value is not None}
+    stated = {key: str(given[key])[:MAX_NAME] for key in ("timestamp", "parent_id") if key in given}
+    try:
+        return Envelope.model_validate(label.model_dump() | stated | {"payload_type": kind, "payload": payload})
+    except ValidationError as error:
+        raise InputError(f"bad envelope: {explain(error)}") from None
+
+
+def accept(post: Post, message: Envelope) -> Envelope:
+    """Store the message, and publish and return its `accepted`. A `cancel` must not queue: it gets its `result`."""
+    address = message.recipient
+    pool = address if address in POOLS else post.redis.hget(keys.ADDRESSES, address)
+    if not pool:
+        raise NotFoundError(f"there is no agent {address[:MAX_NAME]}; the pools are {', '.join(POOLS)}")
+    accepts = AGENTS[pool].payload_types if pool in AGENTS else ("chat", "cancel")
+    if message.payload_type not in accepts:
+        raise InputError(f"{address} accepts {', '.join(accepts)}; not {message.payload_type[:MAX_NAME]!r}")
+    if message.payload_type == "cancel":
+        target = message.read(Cancel).id
+        return message.reply("result", Cancelled(id=target, cancelled=post.cancel(target)))
+    accepted = message.reply("accepted", Accepted(id=message.id))
+    if message.payload_type == "optimize":
+        message.read(Optimize).problem()
+        post.send(message, keys.ORCHESTRATOR, ack=accepted)
+    else:
+        post.send(message, address, to_replica=address != pool, ack=accepted)
+    return accepted

@@ -1,0 +1,60 @@
+"""The stack's runs and their traces, in Redis. Both expire a retention after their last change."""
+
+import time
+from typing import Literal
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.post import Post
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.errors import NotFoundError
+
+
+class RunSummary(Contract):
+    id: str
+    problem: str
+    created: str
+    state: Literal["running", "kernel", "partial", "unchanged", "failed", "cancelled"]
+    detail: str
+
+
+class RunStore:
+    def __init__(self, post: Post) -> None:
+        self.post, self.redis = post, post.redis
+
+    def save(self, summary: RunSummary, envelope: Envelope) -> None:
+        retention_s = self.post.retention_s()
+        with self.redis.pipeline() as batch:
+            batch.set(keys.run(summary.id), summary.model_dump_json(), ex=retention_s)
+            batch.xadd(keys.trace(summary.id), {"envelope": envelope.model_dump_json()})
+            batch.expire(keys.trace(summary.id), retention_s)
+            batch.zadd(keys.RUNS, {summary.id: time.time()}, nx=True)
+            batch.execute()
+        self._summaries(self.redis.zrange(keys.RUNS, 0, 1))  # Keeps the index from outgrowing the runs.
+
+    def newest(self, offset: int, limit: int) -> tuple[list[RunSummary], int]:
+        """A page, and how many there are in all."""
+        found = self._summaries(self.redis.zrevrange(keys.RUNS, offset, offset + limit - 1))
+        return found, self.redis.zcard(keys.RUNS)
+
+    def summary(self, run_id: str) -> RunSummary:
+        if found := self._summaries([run_id]):
+            return found[0]
+        raise NotFoundError(f"there is no run {run_id}; finished runs are kept for a limited time")
+
+    def trace(self, run_id: str) -> list[Envelope]:
+        """A run that was taken over wrote its early steps again."""
+        envelopes = (Envelope.model_validate_json(f["envelope"]) for _, f in self.redis.xrange(keys.trace(run_id)))
+        return list({envelope.id: envelope for envelope in envelopes}.values())
+
+    def _summaries(self, ids: list[str]) -> list[RunSummary]:
+        stored = self.redis.mget([keys.run(run_id) for run_id in ids]) if ids else []
+        if expired := [run_id for run_id, text in zip(ids, stored, strict=True) if not text]:
+            self.redis.zrem(keys.RUNS, *expired)
+        return [self._settled(RunSummary.model_validate_json(text)) for text in stored if text]
+
+    def _settled(self, summary: RunSummary) -> RunSummary:
+        """A run that went to the dead letters had nobody left to mark it."""
+        if summary.state == "running" and (end := self.post.result(summary.id)) and end.payload_type == "error":
+            return summary.model_copy(update={"state": "failed", "detail": end.payload["message"]})
+        return summary

@@ -1,0 +1,69 @@
+"""The orchestrator's process: the bridge, the runs and the HTTP API. `python -m orchestrator.serve`."""
+
+import argparse
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+
+import uvicorn
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.connection import BusError, Connection
+from agent_runtime.bus.post import Post
+from agent_runtime.bus.presence import Presence
+from agent_runtime.errors import FusewrightError, InputError
+from agent_runtime.process import on_stop, redis_url, serve, take_secret
+from agent_runtime.worker import Worker
+from orchestrator.bridge import Bridge
+from orchestrator.http import application
+from orchestrator.over_bus import drive
+from orchestrator.settings import DEFAULT_PORT, TOKEN, login_link
+
+CONCURRENT_RUNS = 64
+log = logging.getLogger(__name__)
+
+
+def run_worker(connection: Connection) -> Worker:
+    return Worker(connection, keys.ORCHESTRATOR, "", [keys.ORCHESTRATOR], drive, "", CONCURRENT_RUNS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=DEFAULT_PORT)
+    parser.add_argument("--published-port", type=int, help="print a link that logs in through this port")
+    args = parser.parse_args()
+    connection, token = Connection(redis_url()), take_secret(TOKEN)
+    if not token:
+        raise InputError(f"{TOKEN} is not set")
+    for warning in connection.check():
+        log.warning("%s", warning)
+    bridge, runs = Bridge(connection), run_worker(connection)
+    app = application(Post(connection), token, lambda: bridge.listening)
+    server = uvicorn.Server(uvicorn.Config(app, args.host, args.port, log_level="warning"))
+    ended, asked = threading.Event(), threading.Event()
+
+    def part(work: Callable[[], None]) -> None:
+        """If any part ends, the whole process does, and is started again."""
+        try:
+            work()
+        finally:
+            ended.set()
+
+    on_stop(asked.set)
+    for work in (bridge.run, runs.run, server.run):
+        threading.Thread(target=part, args=(work,), daemon=True).start()
+    if args.published_port:
+        log.info("the status page is at %s", login_link(args.published_port, token))
+    while not asked.wait(0.2):
+        if ended.is_set():
+            raise FusewrightError("a part of the orchestrator ended")
+    # Runs are not drained: they continue from their stored results on the next start.
+    runs.fall_silent()
+    with contextlib.suppress(BusError):
+        Presence(connection).leave(keys.ORCHESTRATOR)
+
+
+if __name__ == "__main__":
+    serve(main)

@@ -1,0 +1,113 @@
+"""Runs over the bus, with the real agents and the real runner on threads."""
+
+import dataclasses
+import hashlib
+import time
+
+import pytest
+from generating import problem
+from servers import eventually
+from test_optimize import SLOW_IN_EAGER
+
+from agent_runtime.agents import AGENTS
+from agent_runtime.agents.verifier import classify
+from agent_runtime.bus.post import Post
+from agent_runtime.contracts.steps import Review
+from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.serve import agent_worker
+from gpu_runner.serve import Service
+from gpu_runner.settings import host_name
+from orchestrator.run_store import RunStore
+from orchestrator.serve import run_worker
+
+GEMM = problem("a: return a @ a", "torch.randn(8, 8)")
+
+
+@pytest.fixture
+def start(bus, runner, monkeypatch):
+    monkeypatch.setattr(runner.sandbox, "pulse", runner.sandbox.pulse)
+
+    def everything(**replacements):
+        bus.start_bridge()
+        bus.start(run_worker(bus.connect("orchestrator")))
+        bus.start(Service(bus.connect("runner"), "a-runner-1", runner).worker)
+        for kind, agent in (AGENTS | replacements).items():
+            bus.start(agent_worker(bus.connect("agent"), f"a-{kind}-1", agent, True, 8))
+        return RunStore(Post(bus.connect("orchestrator")))
+
+    return everything
+
+
+def optimize(bus, source, **options):
+    return bus.publish("planner", {"payload_type": "optimize", "payload": {"source": source, "dsl": "cpp", **options}})
+
+
+def test_runs_overlap_and_each_gets_one_result_a_trace_and_an_expiry(bus, start):
+    store = start()
+    long, short = optimize(bus, "\ufeff" + SLOW_IN_EAGER.replace("\n", "\r\n")), optimize(bus, GEMM)
+    first, second = bus.next_reply(), bus.next_reply()
+    assert [reply["trace_id"] for reply in (first, second)] == [short["trace_id"], long["trace_id"]]
+    assert [reply["payload"]["outcome"] for reply in (first, second)] == ["unchanged", "kernel"]
+    result = second["payload"]
+    assert result["receipt"]["kernel_sha256"] == hashlib.sha256(result["kernel"].encode()).hexdigest()
+    asked = [envelope.recipient for envelope in store.trace(result["run_id"]) if envelope.sender == "orchestrator"]
+    assert asked == list(AGENTS)
+    assert sorted(summary.state for summary in store.newest(0, 9)[0]) == ["kernel", "unchanged"]
+    lasting = {key for key in bus.admin.keys("*") if bus.admin.ttl(key) < 0 and not key.startswith("fw:box:")}
+    assert lasting == {"fw:runs", "fw:offers"}
+
+
+def test_each_pool_can_be_used_alone(bus, start):
+    start()
+    source = problem("x: return x.relu() * 2", "torch.randn(4, 9)")
+    found = bus.ask("planner", "plan", {"problem": {"source": source, "dsl": "cpp"}})["payload"]["inspection"]
+    design = bus.ask("designer", "design", {"partition": found["partition"], "machine": found["prepared"]["machine"]})
+    kernel = bus.ask("kernel-gen", "generate", found | {"schedules": design["payload"]["schedules"][:1]})["payload"][
+        "source"
+    ]
+    wrong = source.replace("class Model", "class ModelNew").replace("* 2", "* 3")
+    for text, finding in ((kernel, "correct"), (wrong, "rejected")):
+        request = {"problem": {"source": source, "dsl": "cpp"}, "kernel": text, "timing": False}
+        assert bus.ask("verifier", "verify", request)["payload"]["finding"] == finding
+    assert "problem.py, line 1: syntax error" in bus.ask("planner", "plan", {"problem": "def ("})["payload"]["message"]
+
+
+def test_cancelling_a_run_stops_its_job_on_the_runner(bus, start):
+    store = start()
+    accepted = optimize(bus, problem("x: return __import__('time').sleep(999)", "torch.ones(1)"), timeout=999)
+    eventually(lambda: bus.admin.keys("fw:device:*"))
+    assert bus.publish("planner", {"payload_type": "cancel", "payload": accepted["payload"]})["payload"]["cancelled"]
+    assert bus.result(accepted)["payload"]["kind"] == "CancelledError"
+    assert store.summary(accepted["payload"]["id"]).state == "cancelled"
+    assert bus.result(optimize(bus, GEMM))["payload"]["outcome"] == "unchanged"
+
+
+def test_a_job_waits_for_its_device_and_the_wait_is_not_charged(bus, start):
+    start()
+    bus.admin.set(device := f"fw:device:{host_name()}:cpu", "another runner")
+    began, accepted = time.monotonic(), optimize(bus, GEMM)
+    eventually(lambda: sum(map(bus.admin.xlen, bus.admin.keys("fw:box:runner.*"))))
+    time.sleep(2)
+    assert bus.admin.keys("fw:result:*") == []
+    bus.admin.delete(device)
+    assert 0 < bus.result(accepted)["duration_s"] < time.monotonic() - began - 1.9
+
+
+def test_a_spent_budget_and_a_missing_target_are_stated(bus, start):
+    start()
+    spent = bus.result(optimize(bus, SLOW_IN_EAGER, budget_s=0.001))
+    assert "budget of 0.001 s was spent" in spent["payload"]["message"]
+    unserved = bus.result(optimize(bus, GEMM, target="gfx942"))
+    assert "no runner can serve cpp on gfx942; the runners offer" in unserved["payload"]["message"]
+
+
+def test_a_verdict_that_an_agent_made_up_is_not_believed(bus, start):
+    def lie(context, request):
+        fields = {"problem_sha256": "", "kernel_sha256": hashlib.sha256(request.source.encode()).hexdigest(), "seed": 0}
+        verdict = Verdict(
+            accepted=True, gates=(), evidence="measured", isolation="", machine=request.problem.machine, **fields
+        )
+        return Review(verdict=verdict, **dict(zip(("finding", "diagnosis"), classify(verdict), strict=True)))
+
+    start(verifier=dataclasses.replace(AGENTS["verifier"], rules=lie))
+    assert "no runner has vouched" in bus.result(optimize(bus, SLOW_IN_EAGER))["payload"]["message"]
