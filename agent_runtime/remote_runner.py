@@ -5,6 +5,7 @@ import time
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import patiently
+from agent_runtime.bus.post import Posting
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.jobs import Candidate, TuneJob, VerifyJob
@@ -82,7 +83,7 @@ class RemoteRunner:
             self.job.waiting()
             time.sleep(0.2)
         dsl, target, address = offer.dsl, offer.machine.target, offer.address
-        patiently(lambda: self.post.send(request, address, internal=True), self.job.waiting)
+        patiently(lambda: self.post.send(Posting(request, address, internal=True)), self.job.waiting)
         try:
             return self.post.wait(request.id, waiting)
         except FusewrightError:

@@ -1,5 +1,6 @@
 """The consume loop of every replica. Heartbeats and lease renewals come from it, so a wedged replica looks dead."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -111,6 +112,8 @@ class Worker:
                     raise UndecidedError(f"Redis has not answered for {self.alone_s:g} s: {error}") from None
                 ready = False
                 time.sleep(RETRY_S)
+        with contextlib.suppress(BusError):
+            self._inbox.flush()
 
     def _turn(self) -> None:
         self._finished.clear()
@@ -122,8 +125,9 @@ class Worker:
         if room := self._room():
             for letter in self._inbox.take(room, wait_s):
                 self._admit(letter)
-        elif self._jobs:
-            self._finished.wait(wait_s)
+        else:
+            self._inbox.flush()
+            self._finished.wait(wait_s if self._jobs else 0)
 
     def _room(self) -> int:
         closed = self._draining or any(job.suspect for job in tuple(self._jobs))
@@ -160,7 +164,8 @@ class Worker:
             cause = f"{MOST_DELIVERIES} workers died with {message.id} in hand; see `fusewright dead-letters`"
             self._commit(letter, message.reply("error", Failure.of(FusewrightError(cause))), dead)
         elif message.payload_type == "chat":
-            self._commit(letter, message.reply("result", Chat(message=self.introduction)))
+            self._inbox.commit_soon(letter, message.reply("result", Chat(message=self.introduction)))
+            self._count()
         else:
             self._jobs.append(Job(letter, self._post))
 
@@ -197,4 +202,7 @@ class Worker:
 
     def _commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None) -> None:
         self._inbox.commit(letter, reply, dead)
+        self._count()
+
+    def _count(self) -> None:
         self._handled, self._worked = self._handled + 1, time.monotonic()

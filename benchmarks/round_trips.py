@@ -8,8 +8,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from agent_runtime.bus.post import Post
-from agent_runtime.contracts.envelope import Envelope, new_id
+from agent_runtime.bus.post import Post, Posting
+from agent_runtime.contracts.envelope import Envelope
 from benchmarks.stack import Running, running_stack
 from orchestrator.local_stack import free_port
 
@@ -21,40 +21,39 @@ Measure = Callable[[int, int], tuple[list[float], float]]
 
 def on_the_bus(stack: Running, public: bool) -> Measure:
     """A round trip ends when its result has been stored and published."""
-    client, post = stack.connect("client").redis, Post(stack.connect("orchestrator"))
+    client, post = stack.connect("client"), Post(stack.connect("orchestrator"))
+    fields = {
+        "trace_id": "t",
+        "sender": "me",
+        "recipient": "planner",
+        "payload_type": "chat",
+        "payload": {"message": "hi"},
+    }
 
-    def send() -> str:
-        message = Envelope(
-            trace_id="t",
-            id=new_id(),
-            sender="me",
-            recipient="planner",
-            payload_type="chat",
-            payload={"message": "hello"},
-        )
+    def send(count: int) -> dict[str, float]:
+        now, messages = time.perf_counter(), [Envelope.model_validate(fields) for _ in range(count)]
         if public:
-            client.publish("agent.planner.in", message.model_dump_json())
+            client.together([("PUBLISH", "agent.planner.in", message.model_dump_json()) for message in messages])
         else:
-            post.send(message, "planner")
-        return message.id
+            post.send_all([Posting(message, "planner") for message in messages])
+        return {message.id: now for message in messages}
 
     def measure(count: int, in_flight: int) -> tuple[list[float], float]:
         times: list[float] = []
         sent: dict[str, float] = {}
-        with client.pubsub() as replies:
+        with client.redis.pubsub() as replies:
             replies.subscribe("agent.planner.out")
-            heard = replies.listen()
-            next(heard)
+            replies.get_message(timeout=None)
             began = time.perf_counter()
             while len(times) < count:
-                while len(sent) < in_flight and len(times) + len(sent) < count:
-                    now = time.perf_counter()
-                    sent[send()] = now
-                if (reply := json.loads(next(heard)["data"]))["payload_type"] != "accepted" and reply[
-                    "parent_id"
-                ] in sent:
-                    assert reply["payload_type"] == "result", reply
-                    times.append(time.perf_counter() - sent.pop(reply["parent_id"]))
+                if room := min(in_flight, count - len(times)) - len(sent):
+                    sent |= send(room)
+                waiting = len(sent)
+                # Until one has finished, and then for as long as more has already arrived.
+                while sent and (heard := replies.get_message(timeout=None if len(sent) == waiting else 0)):
+                    if (reply := json.loads(heard["data"]))["payload_type"] != "accepted":
+                        assert reply["payload_type"] == "result", reply
+                        times.append(time.perf_counter() - sent.pop(reply["parent_id"]))
             return times, time.perf_counter() - began
 
     return measure

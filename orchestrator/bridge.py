@@ -2,14 +2,16 @@
 
 import logging
 import time
+from typing import Any
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import RETRY_S, BusError, Connection, patiently
-from agent_runtime.bus.post import Post
+from agent_runtime.bus.post import Post, Posting
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.errors import FusewrightError
-from orchestrator.intake import accept, address_label, envelope_of, fields_of
+from orchestrator.intake import address_label, envelope_of, fields_of, route
 
+BATCH = 16
 log = logging.getLogger(__name__)
 
 
@@ -17,6 +19,7 @@ class Bridge:
     def __init__(self, connection: Connection) -> None:
         self.connection, self.post = connection, Post(connection)
         self.listening = self.stopping = False
+        self._gathered: list[Posting] = []
 
     def run(self) -> None:
         while not self.stopping:
@@ -24,11 +27,14 @@ class Bridge:
                 with self.connection.raw.pubsub() as subscription:
                     subscription.psubscribe("agent.*.in")
                     while not self.stopping:
-                        match subscription.get_message(timeout=0.5):
-                            case {"type": "psubscribe"}:
-                                self.listening = True
-                            case {"type": "pmessage", "channel": channel, "data": data}:
-                                self._take(channel.decode(errors="replace")[len("agent.") : -len(".in")], data)
+                        # What has already arrived is stored in one write.
+                        heard = subscription.get_message(timeout=0 if self._gathered else 0.5)
+                        self.listening |= bool(heard)
+                        if heard and heard["type"] == "pmessage":
+                            channel = heard["channel"].decode(errors="replace")
+                            self._take(channel.removeprefix("agent.").removesuffix(".in"), heard["data"])
+                        if not heard or len(self._gathered) >= BATCH:
+                            self._store()
             except BusError as error:
                 if self.listening:
                     log.warning("lost Redis: %s", error)
@@ -36,18 +42,31 @@ class Bridge:
                 time.sleep(RETRY_S)
 
     def _take(self, recipient: str, data: bytes) -> None:
-        label = address_label({}, recipient)
+        fields: dict[str, Any] = {}
         try:
-            label = address_label(fields := fields_of(data), recipient)
-            message = envelope_of(fields, label)
-            reply = patiently(lambda: accept(self.post, message))
+            fields = fields_of(data)
+            message = envelope_of(fields, address_label(fields, recipient))
+            if message.payload_type == "cancel":  # What it names may be among those gathered.
+                self._store()
+            routed = patiently(lambda: route(self.post, message))
         except FusewrightError as error:
-            reply = label.reply("error", Failure.of(error))
+            routed = address_label(fields, recipient).reply("error", Failure.of(error))
         except Exception as error:
             log.exception("could not take a message for %s", recipient)
-            reply = label.reply("error", Failure.of(FusewrightError(f"not accepted: {type(error).__name__}: {error}")))
-        if reply.payload_type != "accepted":
-            patiently(lambda: self._publish(reply))
+            fault = FusewrightError(f"not accepted: {type(error).__name__}: {error}")
+            routed = address_label(fields, recipient).reply("error", Failure.of(fault))
+        if isinstance(routed, Posting):
+            self._gathered.append(routed)
+        else:
+            self._store()
+            self._publish(routed)
+
+    def _store(self) -> None:
+        postings, self._gathered = self._gathered, []
+        refusals = patiently(lambda: self.post.send_all(postings)) if postings else []
+        for posting, refusal in zip(postings, refusals, strict=True):
+            if refusal:
+                self._publish(posting.message.reply("error", Failure.of(refusal)))
 
     def _publish(self, reply: Envelope) -> None:
-        self.connection.redis.publish(keys.replies(reply.sender), reply.model_dump_json())
+        patiently(lambda: self.connection.redis.publish(keys.replies(reply.sender), reply.model_dump_json()))

@@ -21,7 +21,7 @@ from agent_runtime.version import VERSION
 from orchestrator.fleet.spec import Deployment, Replicas
 from orchestrator.fleet.status import ReplicaStatus, Status, fleet_status
 from orchestrator.fleet.store import FleetStore
-from orchestrator.intake import accept, address_label, envelope_of, fields_of
+from orchestrator.intake import address_label, envelope_of, fields_of, route
 from orchestrator.run_store import RunStore, RunSummary
 
 Item = TypeVar("Item")
@@ -141,8 +141,10 @@ def _message_routes(app: FastAPI, post: Post) -> None:
         """The body is read like a publication on `agent.<name>.in`: an envelope, `{"message": ...}` or plain text."""
         fields = fields_of(await request.body())
         message = envelope_of(fields, address_label(fields, name))
-        reply = await asyncio.to_thread(accept, post, message)
-        return await result(message.id, response, wait_s) if reply.payload_type == "accepted" else reply
+        if isinstance(routed := await asyncio.to_thread(route, post, message), Envelope):
+            return routed
+        await asyncio.to_thread(post.send, routed)
+        return await result(message.id, response, wait_s)
 
     @app.get("/api/messages/{message_id}")
     async def result(message_id: str, response: Response, wait_s: Wait = 0) -> Envelope | Pending:

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from agent_runtime.agents import AGENTS, POOLS
 from agent_runtime.bus import keys
-from agent_runtime.bus.post import Post
+from agent_runtime.bus.post import Post, Posting
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope, new_id
 from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES, Accepted, Cancel, Cancelled, Optimize
@@ -41,14 +41,14 @@ def fields_of(data: bytes) -> dict[str, Any]:
 def address_label(fields: dict[str, Any], recipient: str) -> Envelope:
     """An empty envelope that any reply can be made from, whatever is wrong with the rest."""
 
-    def name(key: str, default: str) -> str:
+    def name(key: str) -> str:
         value = fields.get(key)
-        return str(value)[:MAX_NAME] if type(value) in (str, int, float) and value != "" else default
+        return str(value)[:MAX_NAME] if type(value) in (str, int, float) else ""
 
     return Envelope(
-        id=name("id", new_id()),
-        trace_id=name("trace_id", new_id()),
-        sender=name("sender", "anonymous"),
+        id=name("id") or new_id(),
+        trace_id=name("trace_id") or new_id(),
+        sender=name("sender") or "anonymous",
         recipient=recipient,
         payload_type="chat",
         payload={},
@@ -72,13 +72,13 @@ def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
         payload = {key: value for key, value in payload.items() if value is not None}
     stated = {key: str(given[key])[:MAX_NAME] for key in ("timestamp", "parent_id") if key in given}
     try:
-        return Envelope.model_validate(label.model_dump() | stated | {"payload_type": kind, "payload": payload})
+        return Envelope.model_validate(vars(label) | stated | {"payload_type": kind, "payload": payload})
     except ValidationError as error:
         raise InputError(f"bad envelope: {explain(error)}") from None
 
 
-def accept(post: Post, message: Envelope) -> Envelope:
-    """Store the message, and publish and return its `accepted`. A `cancel` must not queue: it gets its `result`."""
+def route(post: Post, message: Envelope) -> Posting | Envelope:
+    """Where to store the message. A `cancel` must not queue, so it is carried out, and its `result` returned."""
     address = message.recipient
     pool = address if address in POOLS else post.redis.hget(keys.ADDRESSES, address)
     if not pool:
@@ -92,7 +92,5 @@ def accept(post: Post, message: Envelope) -> Envelope:
     accepted = message.reply("accepted", Accepted(id=message.id))
     if message.payload_type == "optimize":
         message.read(Optimize).problem()
-        post.send(message, keys.ORCHESTRATOR, ack=accepted)
-    else:
-        post.send(message, address, to_replica=address != pool, ack=accepted)
-    return accepted
+        return Posting(message, keys.ORCHESTRATOR, ack=accepted)
+    return Posting(message, address, to_replica=address != pool, ack=accepted)

@@ -8,6 +8,7 @@ from functools import partial
 
 from agent_runtime.agents.verifier import classify
 from agent_runtime.bus.connection import patiently
+from agent_runtime.bus.post import Posting
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.envelope import Envelope, Failure, now
 from agent_runtime.contracts.messages import Optimize, Optimized
@@ -37,7 +38,7 @@ def drive(job: Job) -> Envelope:
     try:
         while isinstance(step := advance(Record.of(run, replies)), Step):
             request = save(step.envelope(run.id), "running", f"with the {step.agent}")
-            patiently(partial(post.send, request, step.agent, internal=True), job.waiting)
+            patiently(partial(post.send, Posting(request, step.agent, internal=True)), job.waiting)
             reply = save(post.wait(step.id, job.waiting), "running", f"with the {step.agent}")
             if reply.payload_type == "error":
                 raise Failure.model_validate(reply.payload).error()

@@ -1,7 +1,8 @@
 """The connection to Redis, and its scripts."""
 
+import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from agent_runtime.bus import keys
 from agent_runtime.errors import InputError, UndecidedError
 
 Result = TypeVar("Result")
+Command = tuple[str | int, ...]
 UNREACHABLE = (redis.ConnectionError, redis.TimeoutError)
 """Redis is down or still loading. Every write on the bus is safe to repeat."""
 BusError = redis.RedisError
@@ -26,11 +28,38 @@ class Connection:
             self.raw: Any = redis.Redis.from_url(url, **options)
         except ValueError as error:
             raise InputError(f"bad Redis URL: {error}") from None
-        scripts = Path(__file__).with_name("scripts").glob("*.lua")
-        self._scripts = {path.stem: self.redis.register_script(path.read_text()) for path in scripts}
+        self._scripts = {path.stem: path.read_bytes() for path in Path(__file__).with_name("scripts").glob("*.lua")}
+        self._digests = {name: hashlib.sha1(text).hexdigest() for name, text in self._scripts.items()}
+        self._idle_links: list[Any] = []
 
     def script(self, name: str, *args: str | int) -> Any:
-        return self._scripts[name](args=args)
+        return self.together([self.call(name, *args)])[0]
+
+    def call(self, script: str, *args: str | int) -> Command:
+        return ("EVALSHA", self._digests[script], 0, *args)
+
+    def together(self, commands: Sequence[Command], retried: bool = False) -> list[Any]:
+        """Raw replies, for one write and so one sync of Redis's log. Half the cost of a client's pipeline."""
+        try:
+            link = self._idle_links.pop()
+        except IndexError:
+            link = self.redis.connection_pool.make_connection()
+        try:
+            link.send_packed_command([b"".join(link.pack_commands(commands))])
+            return [link.read_response() for _ in commands]
+        except BaseException as error:
+            link.disconnect()  # Unread replies must not reach the next caller.
+            # A link that sat idle while Redis restarted fails once, and that says nothing about Redis now.
+            if not isinstance(error, (redis.exceptions.NoScriptError, redis.ConnectionError)) or retried:
+                raise
+        finally:
+            self._idle_links.append(link)
+        self.load_scripts()
+        return self.together(commands, retried=True)
+
+    def load_scripts(self) -> None:
+        for text in self._scripts.values():
+            self.redis.script_load(text)
 
     def check(self) -> list[str]:
         """Refuses a server that cannot hold the bus, and returns warnings about one that only just can."""

@@ -3,56 +3,76 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection, patiently
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import DeadLetter, Limits
-from agent_runtime.errors import BusyError, InputError, NotFoundError
+from agent_runtime.errors import BusyError, FusewrightError, InputError, NotFoundError
 
 DEFAULTS = Limits()
 LONGEST_POLL_S = 0.2
 
 
-class Post:
-    def __init__(self, connection: Connection) -> None:
-        self.connection, self.redis = connection, connection.redis
+@dataclass(frozen=True)
+class Posting:
+    message: Envelope
+    address: str
+    to_replica: bool = False
+    internal: bool = False
+    """A step or a job, which passes the limits and is answered quietly."""
+    ack: Envelope | None = None
+    """Published when it has been stored."""
 
-    def send(
-        self,
-        message: Envelope,
-        address: str,
-        *,
-        to_replica: bool = False,
-        internal: bool = False,
-        ack: Envelope | None = None,
-    ) -> None:
-        """Sending a message again adds no work. Internal ones pass the limits, and are answered quietly."""
-        content = json.dumps([message.recipient, message.payload_type, message.payload], sort_keys=True)
-        match self.connection.script(
-            "enqueue",
-            keys.box(address),
+    def arguments(self) -> tuple[str | int, ...]:
+        message, internal = self.message, self.internal
+        content = (
+            "" if internal else json.dumps([message.recipient, message.payload_type, message.payload], sort_keys=True)
+        )
+        return (
+            keys.box(self.address),
             keys.seen(message.id),
             # A release may word a step differently from the one that first sent it, so only its id counts.
             "internal" if internal else hashlib.sha256(content.encode()).hexdigest()[:32],
             message.model_dump_json(),
             "" if internal else keys.replies(message.recipient),
             "" if internal else message.sender or "anonymous",
-            address if to_replica else "",
+            self.address if self.to_replica else "",
             DEFAULTS.mailbox,
             DEFAULTS.messages_per_minute,
-            ack.model_dump_json() if ack else "",
+            self.ack.model_dump_json() if self.ack else "",
             keys.result(message.id),
-        ):
+        )
+
+    def refusal(self, outcome: list[Any]) -> FusewrightError | None:
+        match outcome:
             case ["clash"]:
-                raise InputError(f"the id {message.id} was already used for a different message")
+                return InputError(f"the id {self.message.id} was already used for a different message")
             case ["unknown"]:
-                raise NotFoundError(f"there is no agent {address}")
+                return NotFoundError(f"there is no agent {self.address}")
             case ["full", size]:
-                raise BusyError(f"the mailbox of {address} is full at {size} messages; try again later")
+                return BusyError(f"the mailbox of {self.address} is full at {size} messages; try again later")
             case ["hasty", rate, wait_s]:
-                raise BusyError(f"{message.sender} is over the rate limit of {rate} messages a minute; wait {wait_s} s")
+                sender = self.message.sender
+                return BusyError(f"{sender} is over the rate limit of {rate} messages a minute; wait {wait_s} s")
+        return None
+
+
+class Post:
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self.redis = connection, connection.redis
+
+    def send(self, posting: Posting) -> None:
+        """Sending a message again adds no work."""
+        if refusal := self.send_all([posting])[0]:
+            raise refusal
+
+    def send_all(self, postings: Sequence[Posting]) -> list[FusewrightError | None]:
+        outcomes = self.connection.together([self.connection.call("enqueue", *p.arguments()) for p in postings])
+        return [posting.refusal(outcome) for posting, outcome in zip(postings, outcomes, strict=True)]
 
     def result(self, message_id: str) -> Envelope | None:
         stored = self.redis.get(keys.result(message_id))
@@ -99,7 +119,7 @@ class Post:
         dead = DeadLetter.model_validate_json(stored)
         again = dead.message.model_copy(update={"id": f"{message_id}.replay", "parent_id": message_id})
         gone = dead.address == again.recipient and dead.pool and not self.redis.hexists(keys.ADDRESSES, dead.address)
-        self.send(again, dead.pool if gone else dead.address)
+        self.send(Posting(again, dead.pool if gone else dead.address))
         self.redis.hdel(keys.DEAD, message_id)
         return again
 

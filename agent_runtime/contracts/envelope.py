@@ -1,6 +1,6 @@
 """Every message and event. Parent ids make a run's log a tree."""
 
-import uuid
+import os
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ def now() -> str:
 
 
 def new_id() -> str:
-    return uuid.uuid4().hex
+    return os.urandom(16).hex()
 
 
 class Envelope(Contract):
