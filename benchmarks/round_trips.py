@@ -96,7 +96,7 @@ def memory(stack: Running) -> None:
     agent, measure = stack.process("a-planner-1"), on_the_bus(stack, public=True)
     assert agent
     sizes = [f"{agent.memory_info().rss / 1e6:.1f} MB idle"]
-    for more, so_far in ((5_000, 5_000), (45_000, 50_000)):
+    for more, so_far in ((20_000, 20_000), (180_000, 200_000)):
         measure(more, IN_FLIGHT)
         sizes.append(f"{agent.memory_info().rss / 1e6:.1f} MB after {so_far:,} messages")
     print(f"An agent's resident memory: {', '.join(sizes)}.")
