@@ -36,6 +36,8 @@ def read(tmp_path, data):
         CLEAN.encode("utf-16"),
         CLEAN.encode("cp1252"),
         CLEAN.replace("  ", "\t").encode(),
+        CLEAN.replace("    ", "\t").encode(),
+        CLEAN.replace(": ", ":\u00a0").encode(),
         CLEAN.replace("kernel-gen", "Kernel_Gen").replace("256MB", "256 mb").replace("3}", "'3'}").encode(),
         ("---\n" + CLEAN + "limits:\n").encode(),
     ],

@@ -46,7 +46,15 @@ class Inbox:
 
     def take(self, most: int, wait_s: float) -> list[Letter]:
         """Up to `most` from each mailbox. One that a dying connection swallows is reclaimed when its lease ends."""
-        options = ("COUNT", most, "BLOCK", max(int(wait_s * 1000), 1), "STREAMS", *self.boxes, *">" * len(self.boxes))
+        options: Command = (
+            "COUNT",
+            most,
+            "BLOCK",
+            max(int(wait_s * 1000), 1),
+            "STREAMS",
+            *self.boxes,
+            *[">"] * len(self.boxes),
+        )
         found = self.flush(("XREADGROUP", "GROUP", keys.GROUP, self.worker, *options))[-1] or ()
         letters = (self._letter(box, entry, flat, 1) for box, entries in found for entry, flat in entries)
         return [letter for letter in letters if letter]

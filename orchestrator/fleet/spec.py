@@ -1,5 +1,6 @@
 """Deployments, and the YAML file that declares them."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -145,6 +146,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _load(text: str) -> Any:
+    """YAML forbids tabs, but editors write them. A wrong guess at their width misplaces a key, which is an error."""
+    for width in (2, 4, 8) if "\t" in text else ():
+        with contextlib.suppress(yaml.YAMLError):
+            return yaml.load(text.expandtabs(width), _Loader)
+    return yaml.load(text, _Loader)
+
+
 def read_fleet(path: Path) -> Fleet:
     try:
         with path.open("rb") as file:
@@ -154,7 +163,7 @@ def read_fleet(path: Path) -> Fleet:
         # Names are ASCII, so bytes in another encoding can only be in comments.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
         # An editor's half-written file must not read as a wish for no agents.
-        if not (declared := yaml.load(text.expandtabs(2), _Loader)):
+        if not (declared := _load(text.replace("\u00a0", " "))):
             raise ValueError("it is empty; write `teams: {}` for a fleet of none")
         fleet = Fleet.model_validate(declared)
         fleet.deployments()
