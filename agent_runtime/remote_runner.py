@@ -12,7 +12,7 @@ from agent_runtime.contracts.jobs import Candidate, TuneJob, VerifyJob
 from agent_runtime.contracts.messages import Offer
 from agent_runtime.contracts.problem import Inspection, Prepared, Problem
 from agent_runtime.contracts.verdict import Verdict
-from agent_runtime.errors import FusewrightError, InputError, UndecidedError
+from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.tools import INSPECT, PREPARE, TUNE, VERIFY, Gives, Takes, Tool
 from agent_runtime.worker import Job
 
@@ -71,7 +71,10 @@ class RemoteRunner:
                     return offer
             if offers or time.monotonic() > served + self.patience_s:
                 wanted = " on ".join(filter(None, (dsl or "a kernel", target)))
-                have = ", ".join(f"{offer.dsl} on {offer.machine.target}" for offer in offers) or "nothing"
+                have = (
+                    ", ".join(f"{offer.dsl} on {offer.machine.target}" for offer in offers)
+                    or "nothing, as none is running"
+                )
                 raise UndecidedError(f"cannot be decided: no runner can serve {wanted}; the runners offer {have}")
             return None
 
@@ -84,8 +87,4 @@ class RemoteRunner:
             time.sleep(0.2)
         dsl, target, address = offer.dsl, offer.machine.target, offer.address
         patiently(lambda: self.post.send(Posting(request, address, internal=True)), self.job.waiting)
-        try:
-            return self.post.wait(request.id, waiting)
-        except FusewrightError:
-            patiently(lambda: self.post.cancel(request.id))
-            raise
+        return self.post.wait(request.id, waiting)

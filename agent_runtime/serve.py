@@ -20,7 +20,7 @@ def agent_worker(connection: Connection, name: str, agent: Agent[Any, Any], pool
         reply = agent.answer(job.message, runner_tools(runner), job.emit)
         return reply.lasting(time.monotonic() - started - runner.queued_s)
 
-    fields = ", ".join(name for name, field in agent.takes.model_fields.items() if field.is_required())
+    fields = ", ".join(agent.takes.model_json_schema()["required"])
     introduction = (
         f"I am {name}, a {agent.name}. {agent.card.description} I have no model, so I cannot converse. "
         f"I accept {', '.join(f'`{kind}`' for kind in agent.payload_types)}; `{agent.accepts}` needs {fields}."

@@ -22,7 +22,14 @@ from gpu_runner.settings import Settings, child_environment
 
 ISOLATION = "separate processes with time and memory limits; files and network are not confined"
 _POLL_S = 0.1
-_START = "import sys; sys.path.append(sys.argv[1]); from gpu_runner.child.zygote import main; main(int(sys.argv[2]))"
+# While it imports, it cannot see its socket close, so it asks to die with its parent (PR_SET_PDEATHSIG) until then.
+_START = """import ctypes, sys
+prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)
+prctl(1, 9)
+sys.path.append(sys.argv[1])
+from gpu_runner.child.zygote import main
+prctl(1, 0)
+main(int(sys.argv[2]))"""
 
 
 class ChildError(Exception):

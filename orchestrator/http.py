@@ -10,6 +10,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
+from starlette.exceptions import HTTPException
 
 from agent_runtime.bus.connection import BusError
 from agent_runtime.bus.post import Post
@@ -83,7 +84,9 @@ def _guard(app: FastAPI, token: str) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         known = scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), token.encode())
         if not known and request.scope["path"] not in (*PAGE_FILES, "/healthz"):
-            return _error(401, "InputError", "the token is missing or wrong; set FUSEWRIGHT_TOKEN")
+            return _error(
+                401, "InputError", "the token is missing or wrong; use the login link, or set FUSEWRIGHT_TOKEN"
+            )
         if "transfer-encoding" in request.headers:
             return _error(411, "InputError", "a request's body needs a Content-Length")
         if int(request.headers.get("content-length", 0)) > MAX_MESSAGE_BYTES:
@@ -96,8 +99,14 @@ def _guard(app: FastAPI, token: str) -> None:
         return _error(status, type(error).__name__, str(error))
 
     @app.exception_handler(RequestValidationError)
-    def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
-        return _error(422, "InputError", explain(error))
+    def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
+        is_json = "json" in request.headers.get("content-type", "json")
+        cause = explain(error).replace("body.", "") if is_json else "send the body as Content-Type: application/json"
+        return _error(422, "InputError", cause)
+
+    @app.exception_handler(HTTPException)
+    def unrouted(_: Request, error: HTTPException) -> JSONResponse:
+        return _error(error.status_code, "InputError", error.detail)
 
     @app.exception_handler(BusError)
     def unreachable(_: Request, error: Exception) -> JSONResponse:

@@ -17,6 +17,7 @@ from agent_runtime.units import show_bytes
 
 MAX_NAME = 200
 _ID = re.compile(r"[\w.:@+=-]+")
+_INTERNAL_ID = re.compile(rf".+\.\d+\.({'|'.join(AGENTS)})|job-[0-9a-f]{{32}}")
 
 
 def fields_of(data: bytes) -> dict[str, Any]:
@@ -65,10 +66,14 @@ def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
             raise InputError(f"`{key}` must be text of at most {MAX_NAME} characters")
     if not _ID.fullmatch(label.id):
         raise InputError("`id` may hold only letters, digits and _.:@+=-")
+    if _INTERNAL_ID.fullmatch(label.id):
+        raise InputError(f"ids like {label.id} are kept for the steps and jobs of runs")
     kind, payload = given.get("payload_type", "chat"), given.get("payload", {"message": given.get("message", "")})
     if isinstance(payload, str) and kind == "chat":
         payload = {"message": payload}
     if isinstance(payload, dict):
+        if "payload_type" not in given and {"source", "problem"} & {*payload, *given}:
+            raise InputError("this looks like work, but it has no `payload_type`, such as `optimize`")
         payload = {key: value for key, value in payload.items() if value is not None}
     stated = {key: str(given[key])[:MAX_NAME] for key in ("timestamp", "parent_id") if key in given}
     try:

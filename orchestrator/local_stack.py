@@ -16,7 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError, Connection
+from agent_runtime.bus.presence import Presence
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.process import REDIS_URL
 from orchestrator import redis_setup
@@ -34,6 +36,8 @@ from orchestrator.settings import (
 )
 
 START_S = 60
+SILENCE_S = {keys.ORCHESTRATOR: 15, keys.RECONCILER: 60}
+"""After this long with no heartbeat a part is wedged. One pass of the reconciler can start many replicas."""
 _PR_SET_PDEATHSIG = 1
 
 
@@ -182,12 +186,26 @@ class LocalStack:
         return False
 
     def keep_alive(self) -> NoReturn:
+        presence, heard = Presence(Connection(self.urls["reconciler"])), dict.fromkeys(SILENCE_S, 0.0)
         while True:
+            try:
+                beating = set(presence.heartbeats(list(heard)))
+            except BusError:
+                beating = set(heard)
+            heard |= dict.fromkeys(beating, time.monotonic())
             for part in self.parts:
+                if (
+                    part.process
+                    and part.name in heard
+                    and time.monotonic() > max(heard[part.name], part.started) + SILENCE_S[part.name]
+                ):
+                    self.log(part.name, "its heartbeat stopped")
+                    part.process.kill()
+                    part.process.wait()
                 if time.monotonic() > part.started + 1 and (ending := part.ending()):
                     self.log(part.name, f"{ending}; starting it again")
                     part.start()
-            time.sleep(0.1)
+            time.sleep(0.25)
 
     def stop(self) -> None:
         """The orchestrator goes first, which tells the reconciler to take the replicas with it."""

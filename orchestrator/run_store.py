@@ -7,7 +7,7 @@ from agent_runtime.bus import keys
 from agent_runtime.bus.post import Post
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.errors import NotFoundError
+from agent_runtime.errors import CancelledError, NotFoundError
 
 
 class RunSummary(Contract):
@@ -54,7 +54,8 @@ class RunStore:
         return [self._settled(RunSummary.model_validate_json(text)) for text in stored if text]
 
     def _settled(self, summary: RunSummary) -> RunSummary:
-        """A run that went to the dead letters had nobody left to mark it."""
+        """A run that was cancelled or went to the dead letters may have had nobody left to mark it."""
         if summary.state == "running" and (end := self.post.result(summary.id)) and end.payload_type == "error":
-            return summary.model_copy(update={"state": "failed", "detail": end.payload["message"]})
+            state = "cancelled" if end.payload["kind"] == CancelledError.__name__ else "failed"
+            return summary.model_copy(update={"state": state, "detail": end.payload["message"]})
         return summary

@@ -86,6 +86,8 @@ def test_a_bad_message_gets_an_error_and_harms_nothing(bus):
         ("planner", {"payload_type": "dance"}, "accepts plan, optimize, chat, cancel"),
         ("planner", {"payload_type": "plan", "payload": [1]}, "payload: Input should be a valid dict"),
         ("planner", {"id": "a/b"}, "`id` may hold only"),
+        ("planner", {"id": "run.0.planner"}, "kept for the steps"),
+        ("planner", {"type": "optimize", "payload": {"source": "x"}}, "no `payload_type`"),
         ("planner", {"trace_id": {}}, "`trace_id` must be text"),
         ("planner", {"payload_type": "optimize", "payload": {}}, "source: Field required"),
         ("planner", {"payload_type": "optimize", "payload": {"source": "x", "fit": "big"}}, "not a size"),
@@ -121,6 +123,16 @@ def test_past_a_limit_a_message_is_refused_not_dropped(bus, limit, refusal):
     assert (refused["payload"]["kind"], refusal in refused["payload"]["message"]) == ("BusyError", True)
     start_agent(bus, "planner")
     assert [bus.result(accepted)["payload_type"] for accepted in taken] == ["result"] * 2
+
+
+def test_a_waiting_message_is_cancelled_at_once_and_its_trace_is_not(bus):
+    bus.admin.hset("fw:addresses", "gone", "designer")
+    first, second = (bus.publish("gone", WORK | {"id": number, "trace_id": 1}) for number in (1, 2))
+    Post(bus.connect("reconciler")).retire("gone", "designer")
+    assert bus.publish("designer", {"payload_type": "cancel", "payload": {"id": 1}})["payload"]["cancelled"]
+    assert (bus.result(first)["payload"]["kind"], bus.admin.xlen("fw:box:designer")) == ("CancelledError", 1)
+    start_worker(bus, "late", lambda job: None)
+    assert bus.result(second)["payload"] == {"message": "late"}
 
 
 def test_a_dead_workers_message_is_taken_over_and_its_late_result_discarded(bus):

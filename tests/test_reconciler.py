@@ -142,6 +142,8 @@ def test_stop_start_restart_and_delete(rig, bus):
     rig.store.delete("a-planner")
     rig.settle()
     assert (rig.agents(), rig.store.addresses()) == ({}, {})
+    bus.publish("planner", "hello")
+    assert "the planner pool has 1 message waiting and no replica to serve it" in fleet_status(rig.store).faults
 
 
 def test_a_pool_grows_with_its_backlog_and_shrinks_after_a_calm(rig, bus):

@@ -82,7 +82,17 @@ def test_a_run_survives_the_death_of_every_part(command, stack, tmp_path):
         "kernel-gen",
         "verifier",
     ]
+    (tmp_path / "o/kernel.py").write_text("# mine")
+    assert "kept" in command("fetch", run_id, "--out", "o").err
+    assert [file.read_text() for file in (tmp_path / "o").glob("kernel_*.py")] == ["# mine"]
     assert "had already finished" in command("cancel", run_id).out
+
+
+def test_a_wedged_orchestrator_is_replaced(command, stack):
+    (wedged,) = parts_of(stack.data, "orchestrator.serve")
+    wedged.suspend()
+    eventually(lambda: not wedged.is_running())
+    eventually(lambda: command("status", "--check").code == 0)
 
 
 def test_the_fleet_is_changed_by_command(command):
@@ -110,6 +120,7 @@ def test_the_fleet_is_changed_by_command(command):
         (["scale", "planner", "3-1"], "min 3 is above max 1"),
         (["create", "planner", "--team", "kernels"], "exists already"),
         (["create", "poet", "--team", "<b>"], "unknown type"),
+        (["create", "planner", "--name", "kernels"], "cannot both be named"),
         (["stop", "nobody"], "there is no deployment"),
         (["fetch", "nothing"], "no message has the id"),
         (["dead-letters", "--replay", "nothing"], "no dead letter"),

@@ -42,13 +42,17 @@ def _few_cores(region: Region, threads: int) -> Iterator[Schedule]:
 
 def _many_cores(region: Region) -> Iterator[Schedule]:
     """A GPU needs a few programs for each multiprocessor, and enough loads in flight to hide memory's latency."""
-    splitting = Splitting(chunk=8192, min_rows=256, strided_chunk=128)
-    for (tile, width), streaming in product(((2048, 2), (1024, 1), (4096, 4), (8192, 4), (1024, 4)), (False, True)):
-        yield Schedule(splitting=splitting, tile=tile, width=width, streaming=streaming)
-    if region.kind in ("rows", "scan"):
-        for tile, width in ((2048, 1), (4096, 2), (8192, 2)):
-            yield Schedule(splitting=splitting, tile=tile, width=width, resident=tile)
-        yield Schedule(splitting=splitting, width=8, resident=32768)
+    whole = Splitting(chunk=8192, min_rows=256, strided_chunk=128)
+    # A row too long for registers is better cut into chunks that fit, so that it is read once.
+    chunked = Splitting(chunk=4096, min_rows=4096, strided_chunk=64)
+    for (tile, width), splitting in product(((2048, 2), (1024, 1), (4096, 4), (1024, 2)), (whole, chunked)):
+        yield Schedule(splitting=splitting, tile=tile, width=width)
+    for tile, width in ((1024, 4), (512, 1), (256, 1) if region.kind == "pointwise" else (1024, 8)):
+        yield Schedule(splitting=whole, tile=tile, width=width)
+    yield Schedule(splitting=whole, tile=2048, width=2, streaming=True)
+    if region.kind != "pointwise":
+        for tile, width in ((2048, 4), (1024, 2), (4096, 2)):
+            yield Schedule(splitting=whole, tile=tile, width=width, resident=tile)
 
 
 def _describe(region: Region) -> str:

@@ -68,14 +68,19 @@ class Inbox:
 
     def renew(self, letter: Letter, forgive: bool = False) -> str:
         """Returns `held`, `lost` or `cancelled`. `forgive` forgets earlier deliveries."""
-        marks = keys.cancel(letter.message.id), keys.cancel(letter.message.trace_id)
+        mark = keys.cancel(letter.message.id)
         with contextlib.suppress(redis.ResponseError):  # Its mailbox has been retired.
-            return str(self.connection.script("renew", letter.box, letter.entry, self.worker, int(forgive), *marks))
+            return str(self.connection.script("renew", letter.box, letter.entry, self.worker, int(forgive), mark))
         return "lost"
 
     def commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None) -> bool:
         """False if the message already had a result, which then stands."""
         return bool(self.connection.together([self._commit(letter, reply, dead)])[0])
+
+    def find(self, box: str, entry: str) -> Letter | None:
+        """Without taking it."""
+        (found,) = self.connection.together([("XRANGE", box, entry, entry)])
+        return self._letter(box, entry, found[0][1], 1) if found else None
 
     def commit_soon(self, letter: Letter, reply: Envelope) -> None:
         """With the next `take` or `flush`, on the same thread. If that fails, the message is delivered again."""

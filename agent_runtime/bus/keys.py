@@ -24,8 +24,8 @@ def result(message_id: str) -> str:
     return f"fw:result:{message_id}"
 
 
-def cancel(message_or_trace_id: str) -> str:
-    return f"fw:cancel:{message_or_trace_id}"
+def cancel(message_id: str) -> str:
+    return f"fw:cancel:{message_id}"
 
 
 def beat(replica: str) -> str:

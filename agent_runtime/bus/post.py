@@ -9,9 +9,10 @@ from typing import Any
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection, patiently
-from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.bus.inbox import Inbox
+from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import DeadLetter, Limits
-from agent_runtime.errors import BusyError, FusewrightError, InputError, NotFoundError
+from agent_runtime.errors import BusyError, CancelledError, FusewrightError, InputError, NotFoundError
 
 DEFAULTS = Limits()
 LONGEST_POLL_S = 0.2
@@ -54,7 +55,7 @@ class Posting:
             case ["unknown"]:
                 return NotFoundError(f"there is no agent {self.address}")
             case ["full", size]:
-                return BusyError(f"the mailbox of {self.address} is full at {size} messages; try again later")
+                return BusyError(f"the mailbox of {self.message.recipient} is full at {size} messages; try again later")
             case ["hasty", rate, wait_s]:
                 sender = self.message.sender
                 return BusyError(f"{sender} is over the rate limit of {rate} messages a minute; wait {wait_s} s")
@@ -82,21 +83,28 @@ class Post:
         return bool(self.redis.exists(keys.seen(message_id)))
 
     def wait(self, message_id: str, waiting: Callable[[], None]) -> Envelope:
-        """`waiting` is called whenever there is no result yet, and can give up by raising."""
+        """`waiting` is called whenever there is no result yet, and can give up by raising, which cancels the work."""
         pause_s = 0.002
-        while not (reply := patiently(lambda: self.result(message_id), waiting)):
-            waiting()
-            time.sleep(pause_s := min(2 * pause_s, LONGEST_POLL_S))
+        try:
+            while not (reply := patiently(lambda: self.result(message_id), waiting)):
+                waiting()
+                time.sleep(pause_s := min(2 * pause_s, LONGEST_POLL_S))
+        except FusewrightError:
+            patiently(lambda: self.cancel(message_id))
+            raise
         return reply
 
     def cancel(self, message_id: str) -> bool:
-        """False if it has already finished. A run's steps and jobs carry its id as their trace, so they stop too."""
-        if not self.was_accepted(message_id):
+        """False if it had already finished. It gets its error at once, and whoever has it in hand then stops."""
+        if not (seen := self.redis.get(keys.seen(message_id))):
             raise NotFoundError(f"no message or run has the id {message_id}")
         if self.redis.exists(keys.result(message_id)):
             return False
         self.redis.set(keys.cancel(message_id), 1, ex=self.retention_s())
-        return True
+        inbox, place = Inbox(self.connection, "", []), seen.split()[1:]
+        if place and (letter := inbox.find(*place)):
+            inbox.commit(letter, letter.message.reply("error", Failure.of(CancelledError("cancelled"))))
+        return not (end := self.result(message_id)) or end.payload.get("kind") == CancelledError.__name__
 
     def retention_s(self) -> int:
         return int(self.redis.hget(keys.LIMITS, "retention_s") or DEFAULTS.retention_s)

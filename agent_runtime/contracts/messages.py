@@ -24,7 +24,7 @@ class Accepted(Contract):
 
 
 class Cancel(Contract):
-    id: str
+    id: str = Field(coerce_numbers_to_str=True)
 
 
 class Cancelled(Contract):

@@ -36,7 +36,7 @@ class Design(Contract):
 
 class VerifyRequest(Contract):
     problem: Prepared | Problem
-    source: Source = Field(validation_alias=AliasChoices("source", "kernel"))
+    source: Source = Field(validation_alias=AliasChoices("kernel", "source"))
     """The kernel's text."""
     filename: str = "kernel.py"
     timing: bool = True

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_runtime.contracts.envelope import Envelope, Failure
-from agent_runtime.contracts.messages import Optimized
+from agent_runtime.contracts.messages import Optimize, Optimized
 from agent_runtime.errors import InputError, UndecidedError
 from fusewright.commands.command import Command
 from fusewright.commands.options import display_name, path
@@ -93,6 +93,8 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
         result = reply.read(Optimized)
         # The name came from whoever sent the run, so it must not steer where we write.
         out = args.out or Path("out", Path(result.receipt.problem).stem.strip(".") or "problem")
+        if not args.out and result.receipt.problem == Optimize.model_fields["filename"].default:
+            out = out.with_name(f"run-{result.run_id}")
         if kept := deliver(Delivery(result.kernel, result.receipt), out):
             terminal.log("kept", f"the edited kernel.py that was there is now {kept}")
         terminal.result(reply.model_dump(), *show_receipt(result.receipt, out))

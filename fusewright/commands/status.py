@@ -6,7 +6,10 @@ from fusewright.stack import Stack, add_url
 from fusewright.tables import mark, table
 from fusewright.terminal import Terminal, plain
 
-add_arguments = add_url
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--check", action="store_true", help="exit with 1 unless it is healthy")
+    add_url(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -33,4 +36,4 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         mark(status["healthy"], "Healthy. ", "Not healthy. ") + plain(counts),
         *map(plain, status["faults"]),
     )
-    return 0
+    return int(args.check and not status["healthy"])

@@ -122,6 +122,8 @@ class Fleet(Declared):
     def deployments(self) -> dict[str, Deployment]:
         placed = [(t, {"team": name}) for name, team in self.teams.items() for t in team.deployments]
         placed += [(template, {"name": name}) for name, template in self.agents.items()]
+        if both := sorted(self.teams.keys() & self.agents.keys()):
+            raise ValueError(f"a team and a standalone agent cannot both be named {both[0]}")
         found: dict[str, Deployment] = {}
         for template, place in placed:
             deployment = Deployment.model_validate(template.model_dump() | place)

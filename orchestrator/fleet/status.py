@@ -3,10 +3,12 @@
 import time
 from typing import Literal
 
+from agent_runtime.agents import POOLS
 from agent_runtime.bus import keys
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.messages import Heartbeat, Offer
+from agent_runtime.units import counted
 from orchestrator.fleet.autoscale import pool_backlog
 from orchestrator.fleet.spec import Deployment
 from orchestrator.fleet.store import FleetStore, Notes, Wanted
@@ -64,6 +66,12 @@ def fleet_status(store: FleetStore) -> Status:
         for d in store.deployments().values()
     ]
     faults = [f"{d.spec.name} has {d.ready} of {d.desired} replicas ready" for d in deployments if d.ready < d.desired]
+    served = {d.spec.type for d in deployments if d.desired and d.spec.team}
+    faults += [
+        f"the {pool} pool has {counted(waiting, 'message')} waiting and no replica to serve it"
+        for pool in POOLS
+        if pool not in served and (waiting := pool_backlog(store, pool))
+    ]
     faults += [] if keys.RECONCILER in beats else ["the reconciler has no heartbeat"]
     faults += filter(None, [store.fault()])
     return Status(

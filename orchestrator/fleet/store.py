@@ -93,6 +93,8 @@ class FleetStore:
             self.redis.hdel(APPLIED, name)
 
     def create(self, deployment: Deployment) -> None:
+        if any(deployment.name == d.team or deployment.team == d.name for d in self.deployments().values()):
+            raise InputError(f"a team and a standalone agent cannot both be named {deployment.team or deployment.name}")
         if not self.redis.hsetnx(DEPLOYMENTS, deployment.name, deployment.model_dump_json()):
             raise InputError(f"{deployment.name} exists already; scale it, or delete it first")
         self._put(deployment)

@@ -10,7 +10,7 @@ local function acknowledge()
 end
 
 local earlier = redis.call('GET', seen)
-if earlier and earlier ~= digest then
+if earlier and string.sub(earlier, 1, #digest) ~= digest then
   return {'clash'}
 elseif earlier then
   acknowledge()
@@ -40,7 +40,7 @@ if sender ~= '' then
     return {'hasty', rate, redis.call('TTL', window)}
   end
 end
-redis.call('XADD', box, '*', 'envelope', envelope, 'channel', channel)
-redis.call('SET', seen, digest)
+local entry = redis.call('XADD', box, '*', 'envelope', envelope, 'channel', channel)
+redis.call('SET', seen, digest .. ' ' .. box .. ' ' .. entry)
 acknowledge()
 return {'accepted'}

@@ -1,6 +1,9 @@
 -- Renews a lease. A bare XCLAIM would steal the message back from a worker that has since taken it over.
-local box, entry, worker, forgive, cancel_id, cancel_trace = unpack(ARGV)
+local box, entry, worker, forgive, cancel = unpack(ARGV)
 
+if redis.call('EXISTS', cancel) == 1 then
+  return 'cancelled'
+end
 if #redis.call('XPENDING', box, 'workers', entry, entry, 1, worker) == 0 then
   return 'lost'
 end
@@ -9,4 +12,4 @@ if forgive == '1' then
 else
   redis.call('XCLAIM', box, 'workers', worker, 0, entry, 'JUSTID')
 end
-return redis.call('EXISTS', cancel_id, cancel_trace) > 0 and 'cancelled' or 'held'
+return 'held'

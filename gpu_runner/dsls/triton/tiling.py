@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from agent_runtime.contracts.schedule import Schedule
-from gpu_runner.codegen.index import Index, Var
+from gpu_runner.codegen.index import ONE, ZERO, Index, Var
 from gpu_runner.codegen.nest import Nest, size
 
 ENOUGH_PROGRAMS = 256
@@ -29,7 +29,7 @@ class Tiling:
 
 
 def tile(nest: Nest, schedule: Schedule) -> Tiling:
-    spread = nest.outer[-1] if nest.is_pointwise and nest.outer else None
+    spread = nest.outer[-1] if nest.is_pointwise and nest.outer and _is_dense(nest) else None
     outer = nest.outer[:-1] if spread else nest.outer
     row_count = size(outer).example
     columns: dict[tuple[Var, ...], int] = {}
@@ -50,6 +50,11 @@ def tile(nest: Nest, schedule: Schedule) -> Tiling:
         rows //= 2
     warps = min(max(rows * widest // (32 * 4 * schedule.width), 1), 32 if rows * widest > 8192 else 16)
     return Tiling(outer, rows, columns, spread, _power(warps))
+
+
+def _is_dense(nest: Nest) -> bool:
+    """Along its last variable. If not, Triton may lay a 2-D tile's threads across rows, so the tile is made flat."""
+    return all(offset.stride(nest.outer[-1]) in (ZERO, ONE) for offset in nest.passes[0].offsets)
 
 
 def _power(count: int) -> int:
