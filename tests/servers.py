@@ -41,7 +41,8 @@ def redis_with_acls(folder):
 
             container = DockerContainer("redis:7", command="redis-server /redis.conf")
             container.with_volume_mapping(str(folder / "redis.conf"), "/redis.conf")
-            running.enter_context(container.with_bind_ports(f"{port}/tcp", ("127.0.0.1", port)))
+            container.ports[f"{port}/tcp"] = ("127.0.0.1", port)  # `with_bind_ports` cannot name an address.
+            running.enter_context(container)
         else:
             server = running.enter_context(subprocess.Popen(redis_command(folder, folder), stdout=subprocess.DEVNULL))
             running.callback(server.kill)
