@@ -7,7 +7,7 @@ from agent_runtime.bus import keys
 from agent_runtime.bus.connection import patiently
 from agent_runtime.bus.post import Posting
 from agent_runtime.bus.presence import Presence
-from agent_runtime.contracts.envelope import Envelope, Failure
+from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.jobs import Candidate, TuneJob, VerifyJob
 from agent_runtime.contracts.messages import Offer
 from agent_runtime.contracts.problem import Inspection, Prepared, Problem
@@ -16,11 +16,13 @@ from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.tools import INSPECT, PREPARE, TUNE, VERIFY, Gives, Takes, Tool
 from agent_runtime.worker import Job
 
+PATIENCE_S = 30
+"""For a first offer, since a runner may be starting."""
+
 
 class RemoteRunner:
-    def __init__(self, job: Job, patience_s: float = 30) -> None:
+    def __init__(self, job: Job) -> None:
         self.job, self.post, self.presence = job, job.post, Presence(job.post.connection)
-        self.patience_s = patience_s
         self.queued_s = 0.0
         """Time spent waiting for a runner or a device, not working."""
 
@@ -54,8 +56,7 @@ class RemoteRunner:
         reply = patiently(lambda: self.post.result(request.id), self.job.waiting)
         reply = reply or self._send(request, problem.dsl, target)
         self.queued_s += time.monotonic() - started - (reply.duration_s or 0)
-        if reply.payload_type == "error":
-            raise Failure.model_validate(reply.payload).error()
+        reply.raise_if_error()
         return tool.gives.model_validate(reply.payload)
 
     def _send(self, request: Envelope, dsl: str | None, target: str | None) -> Envelope:
@@ -69,7 +70,7 @@ class RemoteRunner:
                 if dsl in (None, offer.dsl) and target in (None, offer.machine.device, offer.machine.target):
                     served = time.monotonic()
                     return offer
-            if offers or time.monotonic() > served + self.patience_s:
+            if offers or time.monotonic() > served + PATIENCE_S:
                 wanted = " on ".join(filter(None, (dsl or "a kernel", target)))
                 have = (
                     ", ".join(f"{offer.dsl} on {offer.machine.target}" for offer in offers)

@@ -16,7 +16,7 @@ from orchestrator.workflow import SENDER, Step, advance
 Observer = Callable[[Envelope], None]
 
 
-def drive(folder: RunFolder, toolbox: Toolbox, out: Path | None, observe: Observer = lambda _: None) -> Delivery:
+def drive(folder: RunFolder, toolbox: Toolbox, out: Path, observe: Observer = lambda _: None) -> Delivery:
     """Take the run from wherever its trace ends to the end. Every result is on disk before the next step starts."""
 
     def emit(envelope: Envelope) -> None:
@@ -35,7 +35,7 @@ def drive(folder: RunFolder, toolbox: Toolbox, out: Path | None, observe: Observ
             _take(state, folder.run.id, toolbox, emit)
         try:
             delivery = conclude(folder.run, state)
-            kept = deliver(delivery, out) if out else None
+            kept = deliver(delivery, out)
         except FusewrightError as error:
             announce("error", Failure.of(error).model_dump())
             raise
@@ -43,9 +43,9 @@ def drive(folder: RunFolder, toolbox: Toolbox, out: Path | None, observe: Observ
     return delivery
 
 
-def ask(step: Step, toolbox: Toolbox, observe: Observer = lambda _: None) -> dict[str, object]:
+def ask(step: Step, toolbox: Toolbox) -> dict[str, object]:
     """One agent alone, outside any run."""
-    return _take(step, step.id, toolbox, observe)
+    return _take(step, step.id, toolbox, lambda _: None)
 
 
 def _take(step: Step, trace_id: str, toolbox: Toolbox, emit: Observer) -> dict[str, object]:
@@ -53,6 +53,5 @@ def _take(step: Step, trace_id: str, toolbox: Toolbox, emit: Observer) -> dict[s
     started = time.monotonic()
     reply = AGENTS[step.agent].answer(request, toolbox, emit).lasting(time.monotonic() - started)
     emit(reply)
-    if reply.payload_type == "error":
-        raise Failure.model_validate(reply.payload).error()
+    reply.raise_if_error()
     return reply.payload

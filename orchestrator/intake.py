@@ -13,6 +13,7 @@ from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope, new_id
 from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES, Accepted, Cancel, Cancelled, Optimize
 from agent_runtime.errors import InputError, NotFoundError, TooLargeError
+from agent_runtime.text import decoded
 from agent_runtime.units import show_bytes
 
 MAX_NAME = 200
@@ -25,7 +26,7 @@ def fields_of(data: bytes) -> dict[str, Any]:
     if len(data) > MAX_MESSAGE_BYTES:
         raise TooLargeError(f"the message is {show_bytes(len(data))}, and the limit is {show_bytes(MAX_MESSAGE_BYTES)}")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+        text = decoded(data).strip()
     except UnicodeDecodeError as error:
         raise InputError(f"the message is not UTF-8: byte {error.start} is invalid") from None
     if re.match(r"'?\[?\s*\{", text):  # Windows' shell leaves the single quotes on.

@@ -161,7 +161,7 @@ class LocalStack:
         connection, own = Connection(self.urls["orchestrator"]), self.parts[0].name == "redis"
         if own:
             self.parts[0].start()
-            self._until(lambda: _answers(connection))
+            self._until(connection.answers)
         for warning in connection.check():
             self.log("warning", warning)
         for part in self.parts[own:]:
@@ -213,9 +213,3 @@ class LocalStack:
             part.stop()
         remove_all(ProcessBackend(self.data, ReplicaUrls("", "")))
         self._lock.close()
-
-
-def _answers(connection: Connection) -> bool:
-    with contextlib.suppress(BusError):
-        return bool(connection.redis.ping())
-    return False

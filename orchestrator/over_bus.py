@@ -40,8 +40,7 @@ def drive(job: Job) -> Envelope:
             request = save(step.envelope(run.id), "running", f"with the {step.agent}")
             patiently(partial(post.send, Posting(request, step.agent, internal=True)), job.waiting)
             reply = save(post.wait(step.id, job.waiting), "running", f"with the {step.agent}")
-            if reply.payload_type == "error":
-                raise Failure.model_validate(reply.payload).error()
+            reply.raise_if_error()
             if not patiently(partial(_is_the_runners_word, Presence(post.connection), step, reply), job.waiting):
                 raise FusewrightError(f"the {step.agent} reported something that no runner has vouched for")
             replies.append(reply)

@@ -8,7 +8,7 @@ import time
 
 import docker
 
-from agent_runtime.bus.connection import BusError, Connection
+from agent_runtime.bus.connection import Connection
 from orchestrator import redis_setup
 from orchestrator.local_stack import free_port, redis_command
 
@@ -46,13 +46,8 @@ def redis_with_acls(folder):
         else:
             server = running.enter_context(subprocess.Popen(redis_command(folder, folder), stdout=subprocess.DEVNULL))
             running.callback(server.kill)
-        eventually(lambda: _pings(urls["admin"]))
+        eventually(Connection(urls["admin"]).answers)
         yield urls
-
-
-def _pings(url):
-    with contextlib.suppress(BusError):
-        return Connection(url).redis.ping()
 
 
 class Bus:

@@ -21,7 +21,7 @@ RETRY_S = 0.2
 
 class Connection:
     def __init__(self, url: str) -> None:
-        # `from_url` never retries by itself, so no write is repeated behind our back.
+        # `from_url` never retries by itself, so only `together` and `patiently` repeat a write.
         options = {"socket_timeout": 10, "socket_connect_timeout": 2, "max_connections": 1000, "protocol": 2}
         try:
             self.redis: Any = redis.Redis.from_url(url, decode_responses=True, encoding_errors="replace", **options)
@@ -39,7 +39,7 @@ class Connection:
         return ("EVALSHA", self._digests[script], 0, *args)
 
     def together(self, commands: Sequence[Command], retried: bool = False) -> list[Any]:
-        """Raw replies, for one write and so one sync of Redis's log. Half the cost of a client's pipeline."""
+        """Raw replies, for one write and so one sync of Redis's log."""
         try:
             link = self._idle_links.pop()
         except IndexError:
@@ -60,6 +60,12 @@ class Connection:
     def load_scripts(self) -> None:
         for text in self._scripts.values():
             self.redis.script_load(text)
+
+    def answers(self) -> bool:
+        try:
+            return bool(self.redis.ping())
+        except redis.RedisError:
+            return False
 
     def check(self) -> list[str]:
         """Refuses a server that cannot hold the bus, and returns warnings about one that only just can."""

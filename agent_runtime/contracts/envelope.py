@@ -42,6 +42,10 @@ class Envelope(Contract):
         except ValidationError as error:
             raise InputError(f"bad `{self.payload_type}` payload: {explain(error)}") from None
 
+    def raise_if_error(self) -> None:
+        if self.payload_type == "error":
+            raise self.read(Failure).error()
+
     def reply(self, payload_type: str, payload: Contract) -> "Envelope":
         return Envelope(
             trace_id=self.trace_id,

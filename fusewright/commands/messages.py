@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from agent_runtime.contracts.envelope import Envelope, Failure
+from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import Optimize, Optimized
 from agent_runtime.errors import InputError, UndecidedError
 from fusewright.commands.command import Command
@@ -87,8 +87,7 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
         terminal.result(answer, plain(f"Accepted; `fusewright fetch {answer['id']}` gets the result."))
         return 0
     reply = Envelope.model_validate(answer if "payload" in answer else _wait(stack, answer["id"], terminal))
-    if reply.payload_type == "error":
-        raise reply.read(Failure).error()
+    reply.raise_if_error()
     if "receipt" in reply.payload:
         result = reply.read(Optimized)
         # The name came from whoever sent the run, so it must not steer where we write.

@@ -13,6 +13,7 @@ from agent_runtime.bus import keys
 from agent_runtime.contracts.base import Contract, explain
 from agent_runtime.contracts.messages import Limits
 from agent_runtime.errors import InputError
+from agent_runtime.text import decoded
 from agent_runtime.units import parse_bytes
 
 MOST_REPLICAS = 200
@@ -163,7 +164,7 @@ def read_fleet(path: Path) -> Fleet:
         if len(data) > MAX_FILE_BYTES:
             raise ValueError("a fleet file may be at most 1 MB")
         # Names are ASCII, so bytes in another encoding can only be in comments.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+        text = decoded(data, errors="replace")
         # An editor's half-written file must not read as a wish for no agents.
         if not (declared := _load(text.replace("\u00a0", " "))):
             raise ValueError("it is empty; write `teams: {}` for a fleet of none")
