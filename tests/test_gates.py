@@ -69,11 +69,11 @@ def test_a_wrong_kernel_is_rejected_with_the_cause(verify, fault):
     assert cause in last["detail"]
 
 
-def test_a_slow_kernel_is_accepted_and_plainly_called_no_faster(verify):
-    done = verify(kernel("import time; time.sleep(0.002); " + RIGHT))
+def test_a_slow_kernel_is_accepted_and_timed_against_both_baselines(verify):
+    done = verify(kernel("import time; time.sleep(0.002); " + RIGHT), "--json")
     assert done.code == 0
-    assert "no faster than eager PyTorch" in done.out
-    assert "torch.compile" in done.out
+    assert list(done.json["timing"]["baselines"]) == ["eager", "torch.compile"]
+    assert done.json["timing"]["kernel_ms"]["low"] >= 2
 
 
 def test_a_kernel_that_stops_working_while_timed_is_rejected(verify):
