@@ -66,8 +66,11 @@ class RemoteRunner:
             """With no runner at all, one may be starting. With only unsuitable ones, there is no point in waiting."""
             nonlocal served
             offers = patiently(self.presence.offers, self.job.waiting)
-            for offer in offers:
-                if dsl in (None, offer.dsl) and target in (None, offer.machine.device, offer.machine.target):
+            able = [offer for offer in offers if dsl in (None, offer.dsl)]
+            if request.payload_type in (PREPARE.name, VERIFY.name):
+                able += [offer for offer in offers if dsl in offer.emulates]
+            for offer in able:
+                if target in (None, offer.machine.device, offer.machine.target):
                     served = time.monotonic()
                     return offer
             if offers or time.monotonic() > served + PATIENCE_S:

@@ -1,10 +1,11 @@
 """Fusewright turns PyTorch code into a faster kernel, and proves it."""
 
 from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.errors import FusewrightError, InputError, NoKernelError, UndecidedError
 from agent_runtime.version import VERSION
-from fusewright.api import Optimized, optimize
+from fusewright.api import Optimized, optimize, verify
 
 __version__ = VERSION
 __all__ = [
@@ -13,7 +14,9 @@ __all__ = [
     "NoKernelError",
     "Optimized",
     "Receipt",
+    "Review",
     "UndecidedError",
     "Verdict",
     "optimize",
+    "verify",
 ]

@@ -2,12 +2,20 @@
 
 import os
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pydantic import ValidationError
+
+from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.contracts.steps import Review, VerifyRequest
+from agent_runtime.errors import InputError
 from agent_runtime.tools import runner_tools
 from fusewright.local import start_runner
+from fusewright.verification import read_earlier, review
+from gpu_runner.source import read_source
 from orchestrator.files import check_destination
 from orchestrator.in_process import drive
 from orchestrator.record import Run
@@ -46,3 +54,40 @@ def optimize(module: "torch.nn.Module", example_inputs: Any, *, out: str | os.Pa
         delivery = drive(folder, runner_tools(runner), folder.path if out is None else Path(out))
     unchanged = delivery.receipt.outcome == "unchanged"
     return Optimized(module if unchanged else drop_in(delivery.kernel, original), delivery.receipt)
+
+
+def verify(
+    problem: str | os.PathLike[str],
+    kernel: str | os.PathLike[str],
+    *,
+    timing: bool = True,
+    seed: int | None = None,
+    allow_ops: Sequence[str] = (),
+    against: os.PathLike[str] | Mapping[str, Any] | None = None,
+    other_batches: Sequence[Mapping[int, int]] = (),
+    dsl: str | None = None,
+    eval: bool = False,
+    tf32: bool = False,
+    timeout_s: float = 60,
+) -> Review:
+    """Judge a kernel, as `fusewright verify` does. A rejection is a result, not an exception.
+
+    `problem` and `kernel` are each a file's path, or its text. `against` is a receipt's path or its JSON as
+    a dictionary. Each of `other_batches` maps the positions of tensor inputs to another leading size to check.
+    Raises `InputError` or `UndecidedError`.
+    """
+    options = {"dsl": dsl, "eval": eval, "tf32": tf32, "timeout_s": timeout_s}
+    given: dict[str, Any] = {"timing": timing, "seed": seed, "allow_ops": allow_ops, "other_batches": other_batches}
+    given["against"] = read_earlier(Path(against)) if isinstance(against, os.PathLike) else against
+    try:
+        request = VerifyRequest.model_validate({"problem": _file(problem) | options, **_file(kernel), **given})
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+    with start_runner() as runner:
+        return review(runner, request)
+
+
+def _file(given: str | os.PathLike[str]) -> dict[str, Any]:
+    if isinstance(given, str) and (not given.endswith(".py") or "\n" in given):
+        return {"source": given}
+    return {"source": read_source(Path(given)), "filename": Path(given).name}

@@ -24,4 +24,6 @@ def start_runner(progress: Callable[[str], None] = lambda _: None) -> "Runner":
     except BaseException:
         sandbox.close()
         raise
-    return Runner(progress, sandbox)
+    runner = Runner(progress, sandbox)
+    runner.warm_up()
+    return runner

@@ -32,8 +32,10 @@ class Entry(Contract):
 
     @property
     def speedup(self) -> float:
-        """Over the faster baseline. Without a kernel the user is where they started."""
-        return self.timing.speedup.median if self.timing else 1.0
+        """Over the faster baseline. Without a kernel the user is where they started, and an unsteady gain is none."""
+        if not self.timing:
+            return 1.0
+        return self.timing.speedup.median if self.timing.steady else min(self.timing.speedup.median, 1)
 
 
 class Suite(Contract):
@@ -53,7 +55,7 @@ class Suite(Contract):
         return cls(
             total=len(entries),
             verified=len(timings),
-            faster=sum(all(baseline.beaten for baseline in timing.baselines.values()) for timing in timings),
+            faster=sum(timing.is_faster for timing in timings),
             failed=sum(entry.outcome == "failed" for entry in entries),
             geomean_speedup=statistics.geometric_mean(entry.speedup for entry in entries),
             machine=machine,
@@ -83,4 +85,4 @@ def _times(timing: Timing | None) -> list[str]:
         return [""] * 4
     theirs = [timing.baselines.get(name) for name in ("eager", "torch.compile")]
     shown = [show_time(baseline.time_ms.median) if baseline else "failed" for baseline in theirs]
-    return [show_time(timing.kernel_ms.median), *shown, str(timing.speedup)]
+    return [show_time(timing.kernel_ms.median), *shown, str(timing.speedup) + ", unsteady" * (not timing.steady)]

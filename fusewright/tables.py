@@ -11,8 +11,8 @@ from rich.text import Text
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review
-from agent_runtime.contracts.verdict import GateResult, Interval, Timing
-from agent_runtime.units import counted, show_time
+from agent_runtime.contracts.verdict import GateResult, Interval, Strength, Timing
+from agent_runtime.units import counted, show_bytes, show_time
 from fusewright.terminal import plain
 from orchestrator.files import KERNEL, RECEIPT
 
@@ -41,7 +41,11 @@ def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
     yield from _notes(receipt.sizes, receipt.notes)
     for op in receipt.left_to_pytorch if receipt.outcome != "unchanged" else ():
         yield plain(f"Left to PyTorch: {op}, {'a library call' if op.library else op.reason or 'unsupported'}")
-    won = receipt.timing and all(baseline.beaten for baseline in receipt.timing.baselines.values())
+    won = (
+        receipt.timing
+        and receipt.timing.steady
+        and all(baseline.beaten for baseline in receipt.timing.baselines.values())
+    )
     yield Text(f"{receipt.outcome}: ", "bold green" if won else "bold yellow") + plain(receipt.summary)
     yield plain(f"Wrote {out / KERNEL}{' (the reference)' * (receipt.outcome == 'unchanged')} and {out / RECEIPT}")
 
@@ -50,7 +54,28 @@ def show_review(review: Review) -> Iterator[RenderableType]:
     verdict = review.verdict
     yield from _evidence(verdict.gates, verdict.timing, verdict.machine)
     yield from _notes(verdict.sizes, verdict.notes)
-    yield mark(verdict.accepted, "accepted: ", "rejected: ") + plain(review.diagnosis)
+    good = "accepted, partial: " if verdict.outcome == "partial" else "accepted: "
+    yield mark(verdict.accepted, good, "rejected: ") + plain(review.diagnosis)
+
+
+def show_strength(strength: Strength) -> Iterator[RenderableType]:
+    if not strength.built:
+        yield plain(
+            "Strength: unknown, as the kernel's text holds no C, CUDA or Triton that could be changed and built."
+        )
+        return
+    survivors = [m for m in strength.mutants if m.fate in ("survived", "same results")]
+    if survivors:
+        results = {"survived": "within tolerance", "same results": "the same bits"}
+        yield table(
+            ("line", "surviving mutant", "results"), ((str(m.line), m.change, results[m.fate]) for m in survivors)
+        )
+    unbuilt = len(strength.mutants) - strength.built
+    yield plain(
+        f"Strength: the gates killed {strength.killed} of {counted(strength.built, 'mutant')}"
+        + (f"; {unbuilt} more did not build." if unbuilt else "."),
+        "bold",
+    )
 
 
 def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machine) -> Iterator[RenderableType]:
@@ -58,13 +83,18 @@ def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machi
         ("gate", "result", "detail"), ((g.gate, mark(g.passed), "\n".join([g.detail, *g.notes])) for g in gates)
     )
     if timing:
-        rows = [(name, _time(b.time_ms), str(b.speedup)) for name, b in timing.baselines.items()]
-        yield table(("", "time", "kernel's speed-up"), [*rows, ("kernel", _time(timing.kernel_ms), "")])
+        rows = [(name, _time(b.time_ms), _memory(b.peak_bytes), str(b.speedup)) for name, b in timing.baselines.items()]
+        rows.append(("kernel", _time(timing.kernel_ms), _memory(timing.peak_bytes), ""))
+        yield table(("", "time", "peak memory", "kernel's speed-up"), rows)
         yield plain(f"Medians with 99% intervals, measured on {hardware(machine)}.", "dim")
 
 
 def _time(time_ms: Interval) -> str:
     return f"{show_time(time_ms.median)} ({show_time(time_ms.low)} to {show_time(time_ms.high)})"
+
+
+def _memory(count: int | None) -> str:
+    return "" if count is None else show_bytes(count)
 
 
 def _notes(sizes: dict[str, str], notes: Sequence[str]) -> Iterator[Text]:

@@ -1,22 +1,25 @@
 """The runner's jobs. It supervises; problems and kernels are loaded only in its children."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
 from types import TracebackType
 
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.jobs import Candidate, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
 from agent_runtime.contracts.schedule import Splitting
-from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.contracts.verdict import Strength, Verdict
 from agent_runtime.errors import InputError, NoKernelError, UndecidedError
-from gpu_runner.cascade import judge
+from gpu_runner.cascade import GATES, judge
 from gpu_runner.codegen.fuse import fuse
 from gpu_runner.codegen.module import render_unchanged
 from gpu_runner.dsls import DSLS
-from gpu_runner.gates.base import ask_reference
-from gpu_runner.sandbox import ISOLATION, Child, ChildError, Sandbox
+from gpu_runner.gates.base import Gate, ask_reference, probe_of, readable_for
+from gpu_runner.sandbox import Child, ChildError, Sandbox
 from gpu_runner.settings import Settings
 from gpu_runner.source import embeddable, on_cpu, with_overrides
+from gpu_runner.strength import measure_strength
 from gpu_runner.tuning import tune
 
 ANALYSIS_LIMIT_S = 180
@@ -24,11 +27,12 @@ ANALYSIS_LIMIT_S = 180
 
 class Runner:
     dsls = tuple(DSLS)
-    isolation = ISOLATION
+    emulates = tuple(name for name, dsl in DSLS.items() if dsl.interpreted_module)
 
     def __init__(self, progress: Callable[[str], None] = lambda _: None, sandbox: Sandbox | None = None) -> None:
         self.progress = progress
         self.sandbox = sandbox or Sandbox(Settings.from_environment())
+        self.isolation = str(self.sandbox.confinement)
         self._machines: dict[str, Machine] = {}
 
     def __enter__(self) -> "Runner":
@@ -37,22 +41,33 @@ class Runner:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self.sandbox.close()
 
-    def machine(self, dsl: str) -> Machine:
+    def warm_up(self) -> None:
+        """Build the probe in the background. If that fails, the job that needs it tries again and says why."""
+
+        def build() -> None:
+            with contextlib.suppress(UndecidedError, OSError):
+                probe_of(self.sandbox)
+
+        threading.Thread(target=build, daemon=True).start()
+
+    def machine(self, dsl: str, or_emulated: bool = False) -> Machine:
         """Raises `UndecidedError` if this machine cannot run the DSL."""
         if dsl not in self._machines:
             with self.sandbox.child("inspector", "cpu", ANALYSIS_LIMIT_S) as child:
                 self._machines[dsl] = _machine(child, dsl)[1]
+        if not or_emulated:
+            _require_native(dsl, self._machines[dsl])
         return self._machines[dsl]
 
     def prepare(self, problem: Problem) -> Prepared:
         """Apply the options, and make sure that the problem fits, runs and has one right answer."""
-        with self.sandbox.child("inspector", "cpu", problem.timeout_s) as child:
-            return self._prepare(child, problem)
+        with self.sandbox.child("inspector", "cpu", problem.timeout_s, readable_for(problem)) as child:
+            return self._prepare(child, problem, or_emulated=True)
 
     def inspect(self, problem: Problem) -> Inspection:
         """Prepare the problem, export it, and partition its graph."""
-        with self.sandbox.child("inspector", "cpu", problem.timeout_s) as child:
-            prepared = self._prepare(child, problem)
+        with self.sandbox.child("inspector", "cpu", problem.timeout_s, readable_for(problem)) as child:
+            prepared = self._prepare(child, problem, or_emulated=False)
             self.progress("exporting the graph")
             try:
                 live = problem.live
@@ -72,17 +87,26 @@ class Runner:
         """Render the schedules, and return the one that is measured fastest."""
         return tune(self.sandbox, job, self.progress)
 
-    def verify(self, job: VerifyJob) -> Verdict:
-        """Put a kernel through the gates."""
-        # A resumed run may have been prepared elsewhere, and the verdict must name where it was measured.
-        prepared = job.prepared.model_copy(update={"machine": self.machine(job.prepared.dsl)})
-        return judge(self.sandbox, job.model_copy(update={"prepared": prepared}), self.progress)
+    def verify(self, job: VerifyJob, anchors: Sequence[Gate] = ()) -> Verdict:
+        """Put a kernel through the gates, and then through any of the caller's own."""
+        return judge(self.sandbox, self._here(job), self.progress, (*GATES, *anchors))
 
-    def _prepare(self, child: Child, problem: Problem) -> Prepared:
+    def strength(self, job: VerifyJob, count: int) -> Strength:
+        """Put up to `count` faults into an accepted kernel, one at a time, and see which the gates find."""
+        return measure_strength(self.sandbox, self._here(job), count, self.progress)
+
+    def _here(self, job: VerifyJob) -> VerifyJob:
+        """A resumed run may have been prepared elsewhere, and the verdict must name where it was measured."""
+        machine = self.machine(job.prepared.dsl, or_emulated=True)
+        return job.model_copy(update={"prepared": job.prepared.model_copy(update={"machine": machine})})
+
+    def _prepare(self, child: Child, problem: Problem, or_emulated: bool) -> Prepared:
         self.progress("loading the problem")
         source = with_overrides(problem.source, problem.filename, problem.overrides)
         dsl, machine = _machine(child, problem.dsl)
         self._machines[dsl] = machine
+        if not or_emulated:
+            _require_native(dsl, machine)
         if problem.target not in (None, machine.device, machine.target):
             raise UndecidedError(
                 f"cannot be decided: {dsl} kernels are measured on the hardware present, which is {machine.target}, "
@@ -105,17 +129,19 @@ class Runner:
         return Prepared(problem=problem, machine=machine, sizes=sizes, input_shapes=shapes, notes=tuple(notes))
 
 
+def _require_native(dsl: str, machine: Machine) -> None:
+    if machine.device != DSLS[dsl].device:
+        raise UndecidedError(f"cannot be decided: {dsl} kernels need a {DSLS[dsl].device} device, and torch finds none")
+
+
 def _machine(child: Child, wanted: str | None) -> tuple[str, Machine]:
+    """The DSL's own device; or the CPU, where there is none."""
     if wanted is not None and wanted not in DSLS:
         raise InputError(f"unknown DSL {wanted!r}; choose from {', '.join(DSLS)}")
     try:
         devices = child.call("devices", at_least_s=ANALYSIS_LIMIT_S)
         dsl = DSLS[wanted] if wanted else next(d for d in DSLS.values() if d.device == devices[0])
-        if dsl.device not in devices:
-            raise UndecidedError(
-                f"cannot be decided: {dsl.name} kernels need a {dsl.device} device, and torch finds none"
-            )
-        facts = child.call("machine", dsl.device, at_least_s=ANALYSIS_LIMIT_S)
+        facts = child.call("machine", dsl.device if dsl.device in devices else "cpu", at_least_s=ANALYSIS_LIMIT_S)
     except ChildError as error:
         raise UndecidedError(f"the device could not be opened: {error}") from None
     return dsl.name, Machine(**{**facts, "toolchain": facts["toolchain"] | dsl.toolchain()})

@@ -1,4 +1,4 @@
-"""Child processes with limits on time and memory, forked from a parent that has already imported torch."""
+"""Confined child processes with limits on time and memory, forked from a parent that has already imported torch."""
 
 import contextlib
 import json
@@ -10,23 +10,26 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
 from agent_runtime.errors import BY_NAME, UndecidedError
 from agent_runtime.units import show_bytes
+from gpu_runner.confinement import Confinement, paths
 from gpu_runner.settings import Settings, child_environment
 
-ISOLATION = "separate processes with time and memory limits; files and network are not confined"
 _POLL_S = 0.1
 # While it imports, it cannot see its socket close, so it asks to die with its parent (PR_SET_PDEATHSIG) until then.
 _START = """import ctypes, sys
 prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)
 prctl(1, 9)
 sys.path.append(sys.argv[1])
+from gpu_runner.settings import choose_triton_mode
+choose_triton_mode()
 from gpu_runner.child.zygote import main
 prctl(1, 0)
 main(int(sys.argv[2]))"""
@@ -46,6 +49,8 @@ class Sandbox:
         self.pulse: Callable[[], None] = lambda: None
         """Called whenever a child is asked or waited for. It can end the job by raising."""
         self._scratch = tempfile.TemporaryDirectory(prefix="fusewright-", ignore_cleanup_errors=True)
+        self.confinement = Confinement.available() if settings.confine else Confinement()
+        self._readable = paths.readable(settings)
         self._log = Path(self._scratch.name, "zygote.log")
         self._control, theirs = socket.socketpair()
         self._replies = self._control.makefile()
@@ -83,13 +88,42 @@ class Sandbox:
         last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
         raise UndecidedError(f"the runner's worker process ended: {last or 'no message'}")
 
+    def warm_up(self) -> None:
+        """Have the zygote import torch.compile's machinery, so that no later child has to."""
+        self.ask({"warm": True})
+
+    def folder(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory(dir=self._scratch.name, ignore_cleanup_errors=True)
+
+    def lasting_folder(self, name: str) -> str:
+        """In the user's cache; or, if that cannot be written, for as long as this runner lives."""
+        path = Path(self.settings.cache, name)
+        with contextlib.suppress(OSError):
+            path.mkdir(parents=True, exist_ok=True)
+        if not os.access(path, os.W_OK):
+            (path := Path(self._scratch.name, name)).mkdir(exist_ok=True)
+        return str(path)
+
     @contextlib.contextmanager
-    def child(self, role: str, device: str, timeout_s: float) -> Iterator["Child"]:
+    def child(
+        self, role: str, device: str, timeout_s: float, readable: Sequence[str] = (), cache: str | None = None
+    ) -> Iterator["Child"]:
+        """Without a `cache` to share, nothing that the child compiles outlives it."""
         ours, theirs = socket.socketpair()
-        with ours, tempfile.TemporaryDirectory(dir=self._scratch.name, ignore_cleanup_errors=True) as folder:
+        for end in (ours, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
+        with ours, self.folder() as folder, open(os.path.join(folder, "stack"), "w+", errors="replace") as stack:
+            start = {
+                "role": role,
+                "device": device,
+                "folder": folder,
+                "cache": cache or folder,
+                "memory_bytes": self.settings.memory_bytes,
+                "confinement": astuple(self.confinement),
+                "readable": [*self._readable, *readable],
+            }
             with theirs:
-                start = {"role": role, "device": device, "folder": folder, "memory_bytes": self.settings.memory_bytes}
-                child = Child(self, self.ask(start, (theirs.fileno(),)), ours, device, timeout_s, Path(folder))
+                child = Child(self, self.ask(start, (theirs.fileno(),)), ours, device, timeout_s, stack)
             try:
                 yield child
             finally:
@@ -98,12 +132,14 @@ class Sandbox:
 
 class Child:
     def __init__(
-        self, sandbox: Sandbox, pid: int, link: socket.socket, device: str, timeout_s: float, folder: Path
+        self, sandbox: Sandbox, pid: int, link: socket.socket, device: str, timeout_s: float, stack: IO[str]
     ) -> None:
         from gpu_runner.wire import Wire  # Late, so that the zygote can start before this process imports torch.
 
         self.pulse = sandbox.pulse
-        self.pid, self.timeout_s, self._folder = pid, timeout_s, folder
+        self.pid, self.timeout_s, self._stack = pid, timeout_s, stack
+        self.decides = True
+        """Whether its errors can end the job as bad input or undecided. A kernel's can only reject the kernel."""
         self._sandbox, self._memory_bytes = sandbox, sandbox.settings.memory_bytes
         link.settimeout(_POLL_S)
         self._wire = Wire(link, device, self._memory_bytes, self._watch)
@@ -134,7 +170,7 @@ class Child:
                 case ["raised", str(message)]:
                     raise ChildError(message)
                 case [str(kind), str(message)] if kind in BY_NAME:
-                    raise BY_NAME[kind](message)
+                    raise BY_NAME[kind](message) if self.decides else ChildError(message)
             raise ProtocolError("an unknown reply")
 
     @contextlib.contextmanager
@@ -160,16 +196,49 @@ class Child:
             self.end()
             raise ChildError(f"no answer within {self._limit_s:g} s{place}; --timeout changes the limit")
         with contextlib.suppress(psutil.Error):
-            if psutil.Process(self.pid).memory_info().rss > self._memory_bytes:
+            if sum(process.memory_info().rss for process in self._processes()) > self._memory_bytes:
                 self.end()
                 raise ChildError(f"its process used more than {show_bytes(self._memory_bytes)} of memory")
+
+    def _processes(self) -> list[psutil.Process]:
+        own = psutil.Process(self.pid)
+        return [own, *own.children(recursive=True)]
+
+    def helpers_cpu_s(self) -> float:
+        """Processor time used so far by the processes that it started, living or not."""
+        total = 0.0
+        with contextlib.suppress(psutil.Error):
+            for process in self._processes():
+                times = process.cpu_times()
+                total += times.children_user + times.children_system
+                total += times.user + times.system if process.pid != self.pid else 0
+        return total
+
+    @contextlib.contextmanager
+    def on_one_core(self) -> Iterator[None]:
+        """Its threads then run one after another, which shows a missing barrier that lockstep hides."""
+        if not hasattr(os, "sched_setaffinity"):
+            yield
+            return
+        usual = os.sched_getaffinity(self.pid)
+        self._run_on({min(usual)})
+        try:
+            yield
+        finally:
+            self._run_on(usual)
+
+    def _run_on(self, cores: set[int]) -> None:
+        with contextlib.suppress(psutil.Error):
+            for thread in psutil.Process(self.pid).threads() if self.alive else ():
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(thread.id, cores)
 
     def _where(self) -> str:
         """The user's line that the child is stuck on, from the stack that SIGUSR1 makes it write."""
         with contextlib.suppress(OSError):
             os.kill(self.pid, signal.SIGUSR1)
             time.sleep(0.2)
-            stack = (self._folder / "stack").read_text(errors="replace")
+            stack = self._stack.read(1 << 20)
             if found := re.search(r'File "[^"]*/user-code/[^"]*", line (\d+)', stack):
                 return f", at line {found[1]}"
         return ""

@@ -30,6 +30,7 @@ class Service:
     def __init__(self, connection: Connection, name: str, runner: "Runner") -> None:
         self.connection, self.name, self.runner = connection, name, runner
         self.offers = tuple(self._offers())
+        runner.warm_up()
         if not self.offers:
             raise UndecidedError("this runner can serve no DSL; its log says why, and so does `fusewright doctor`")
         self._device: str | None = None
@@ -49,7 +50,8 @@ class Service:
     def _offers(self) -> Iterator[Offer]:
         for dsl in self.runner.dsls:
             try:
-                yield Offer(dsl=dsl, machine=self.runner.machine(dsl))
+                machine = self.runner.machine(dsl)
+                yield Offer(dsl=dsl, machine=machine, emulates=self.runner.emulates if machine.device == "cpu" else ())
             except UndecidedError as error:
                 log.info("not offering %s: %s", dsl, error)
 

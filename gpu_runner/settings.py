@@ -2,7 +2,9 @@
 
 import os
 import platform
+import re
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass
 
@@ -11,12 +13,23 @@ import psutil
 from agent_runtime.errors import InputError
 from agent_runtime.units import parse_bytes
 
+_FOR_TOOLCHAINS = re.compile(
+    r"PATH|HOME|USER|LANG|TZ|TMPDIR|CC|CXX|CPATH|MAX_JOBS|SDKROOT|VIRTUAL_ENV|CONDA_PREFIX|\w*(LIBRARY|INCLUDE)_PATH"
+    r"|(LC|OMP|MKL|OPENBLAS|ONEDNN|ATEN|CUDA|CUBLAS|CUDNN|NVIDIA|HIP|ROCM|ROCR|HSA|TORCH|PYTORCH|TRITON)_\w+|PYTHON\w+"
+)
+# Binding threads would leave every child on the one core that its parent was bound to.
+_NEVER = re.compile(r".*(KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL).*|OMP_(PROC_BIND|PLACES)|TRITON_(INTERPRET|\w+_DIR)")
+
 
 @dataclass(frozen=True)
 class Settings:
     compiler: str
     memory_bytes: int
     """The most that one child process may use."""
+    cache: str
+    readable: tuple[str, ...] = ()
+    """What children may read beyond the usual places of Python and the compilers."""
+    confine: bool = True
 
     @staticmethod
     def from_environment() -> "Settings":
@@ -25,7 +38,16 @@ class Settings:
             memory = parse_bytes(given) if given else int(_available_bytes() * 0.8)
         except InputError as error:
             raise InputError(f"FUSEWRIGHT_MEMORY: {error}") from None
-        return Settings(compiler=os.environ.get("CXX") or "c++", memory_bytes=memory)
+        caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        lists = ("FUSEWRIGHT_READABLE", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME", "CUDA_PATH")
+        paths = [path for name in lists for path in os.environ.get(name, "").split(os.pathsep) if path]
+        return Settings(
+            compiler=os.environ.get("CXX") or "c++",
+            memory_bytes=memory,
+            cache=os.path.abspath(os.environ.get("FUSEWRIGHT_CACHE") or os.path.join(caches, "fusewright")),
+            readable=tuple(os.path.abspath(os.path.expanduser(path)) for path in paths),
+            confine=os.environ.get("FUSEWRIGHT_CONFINE") != "0",
+        )
 
 
 def _available_bytes() -> int:
@@ -41,13 +63,45 @@ def _available_bytes() -> int:
 
 
 def child_environment() -> dict[str, str]:
+    """Only what toolchains read, and the names in FUSEWRIGHT_PASS_ENV: any other variable may be a secret."""
+    asked = os.environ.get("FUSEWRIGHT_PASS_ENV", "").replace(",", " ").split()
     return {
-        **os.environ,
+        **{
+            k: v
+            for k, v in os.environ.items()
+            if k in asked or (_FOR_TOOLCHAINS.fullmatch(k) and not _NEVER.fullmatch(k))
+        },
+        "USER": os.environ.get("USER", "fusewright"),
         "FUSEWRIGHT_STRICT": "1",
         # Asking CUDA itself whether it is there would make it unusable in every forked child.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
+
+
+def settle_in(folder: str, cache: str) -> None:
+    """Point everything in a child that writes files at the two folders where it may."""
+    os.chdir(folder)
+    tempfile.tempdir = folder
+    os.environ.update(
+        HOME=folder,
+        TMPDIR=folder,
+        FUSEWRIGHT_CACHE=cache,
+        TRITON_CACHE_DIR=os.path.join(cache, "triton"),
+        TORCHINDUCTOR_CACHE_DIR=os.path.join(cache, "inductor"),
+        TORCH_EXTENSIONS_DIR=os.path.join(cache, "extensions"),
+    )
+    # Inductor fixed these two when it was imported.
+    if inductor := sys.modules.get("torch._inductor.codecache"):
+        vars(inductor).update(_HEADER_DIR=f"{cache}/headers", _HEADER_LOCK_DIR=f"{cache}/headers/locks")
+
+
+def choose_triton_mode() -> None:
+    """For the zygote, before Triton is imported, which decides then how its own helpers run."""
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def host_name() -> str:

@@ -144,6 +144,28 @@ def on_cpu(source: str, filename: str) -> str:
             return source
 
 
+def as_if_on_gpu(source: str, filename: str) -> str:
+    """For a kernel that is to be interpreted: the CPU also passes its tests of which device a tensor is on."""
+    source, edits = on_cpu(source, filename), list[Edit]()
+    for node in ast.walk(parse(source, filename)):
+        if isinstance(node, ast.Constant) and node.value == "cuda":
+            edits.append((node, '"cpu"'))
+        elif isinstance(node, ast.Attribute) and node.attr == "is_cuda":
+            edits.append((node, f"({ast.get_source_segment(source, node.value)}).is_cpu"))
+    return apply_edits(source, edits)
+
+
+def imports(source: str, package: str) -> bool:
+    """False for a file that cannot be parsed, whose loading will say why."""
+    try:
+        nodes = list(ast.walk(parse(source, "")))
+    except InputError:
+        return False
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    return any(name.partition(".")[0] == package for name in names)
+
+
 def _calls(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(name)
 

@@ -1,17 +1,46 @@
-"""When a kernel's output counts as equal to the reference's. docs/verification.md gives the reasoning."""
+"""When a kernel's output counts as equal to the reference's. docs/tolerance.md gives the reasoning."""
 
+import math
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
 from gpu_runner.wire import dtype_name
 
-STRESS_FACTOR = 50
 SHORTEST_ROW = 16
-_BLOCK = 1 << 22
-"""Elements compared at a time, to bound the float64 temporaries."""
+TF32_NOISES = 2
+_BLOCK = {"cpu": 32000, "cuda": 1 << 25}
+"""Elements handled at a time: on a CPU, few enough to stay in cache, and for torch to use one thread."""
+
+
+class Rule(NamedTuple):
+    relative: float
+    noises: float
+    under_stress: float
+    floor: float
+
+    @staticmethod
+    def of(dtype: torch.dtype) -> "Rule":
+        info = torch.finfo(dtype)
+        if info.bits >= 32:
+            return Rule(2e-5 if info.bits == 32 else 1e-12, 8, 50, 1.2e-38)
+        return Rule(info.eps, 2, 4, max(info.tiny * info.eps, 1.2e-38))
+
+
+class Ranking(TypedDict):
+    """What an output of indices was chosen from."""
+
+    scores: "Expected"
+    """The ranked axis comes last."""
+    exact_rows: Tensor
+    """Rows whose scores involve no rounding, so that only equal ones are tied."""
+    shape: list[int]
+    dim: int
+    """The output takes `shape`, and its axis `dim` then moves last, to index the scores."""
+    first_wins: bool
+    distinct: bool
 
 
 class Expected(TypedDict):
@@ -19,10 +48,12 @@ class Expected(TypedDict):
     dtype: torch.dtype
     exact: Tensor
     """The result in float64, or the integers or booleans that a float64 run gives."""
-    noise: Tensor | None
-    """For each row, how far rounding alone moves the result."""
+    rule: tuple[float, ...]
+    room: Tensor | None
+    """For each row, the part of the allowance that all its elements share."""
     alternatives: list[Tensor]
-    """Results that are as valid: eager's where it overflows, and other winners of a near tie."""
+    """Results that are as valid: eager's where it overflows, and integers on the other side of a rounding."""
+    ranking: Ranking | None
 
 
 @dataclass(frozen=True)
@@ -37,21 +68,64 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1]) if long_enough else tensor.reshape(1, -1)
 
 
-def expect(name: str, eager: Tensor, exact: Tensor, nudged: Tensor) -> Expected:
-    """`nudged` is the float64 result with every float input moved by one float32 ulp."""
+def _blocks(rows: Tensor) -> list[slice]:
+    step = max(_BLOCK[rows.device.type] // rows.shape[1], 1)
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
+
+
+def expect(
+    name: str, eager: Tensor, exact: Tensor, nudged: Tensor, in_tf32: Tensor | None = None, in_double: bool = False
+) -> Expected:
+    """`nudged` is the float64 result with every float input moved by one ulp, and `in_tf32` the one with products'
+    operands cut to TF32. A float64 result is held to float64's accuracy only if the whole problem is `in_double`."""
     if eager.is_complex():
         eager, exact, nudged = (torch.view_as_real(t.resolve_conj()) for t in (eager, exact, nudged))
+        in_tf32 = None if in_tf32 is None else torch.view_as_real(in_tf32.resolve_conj())
+    expected = Expected(name=name, dtype=eager.dtype, exact=exact, rule=(), room=None, alternatives=[], ranking=None)
     if not eager.is_floating_point() or not eager.numel():
-        return Expected(
-            name=name, dtype=eager.dtype, exact=exact.to(eager.dtype), noise=None, alternatives=[eager, nudged]
-        )
+        others = [eager, nudged, *([] if in_tf32 is None else [in_tf32])]
+        return expected | {"exact": exact.to(eager.dtype), "alternatives": others}
+    rule = Rule.of(torch.float32 if eager.dtype == torch.float64 and not in_double else eager.dtype)
     exact = exact.double().contiguous()
-    noise = torch.zeros(len(_rows(exact)), 1, dtype=torch.float64, device=exact.device)
-    for other in (eager, nudged):
-        error = _rows((exact - other).abs_().nan_to_num_(0, 0, 0))
-        noise = torch.maximum(noise, error.amax(1, keepdim=True))
-    overflows = not torch.equal(eager.isfinite(), exact.isfinite())
-    return Expected(name=name, dtype=eager.dtype, exact=exact, noise=noise, alternatives=[eager] if overflows else [])
+    want, rounded, moved = _rows(exact), _rows(eager), _rows(nudged)
+    cut = None if in_tf32 is None else _rows(in_tf32)
+    rooms, overflows = [], False
+    for part in _blocks(want):
+        eager_error, is_finite = _largest_error(want[part], rounded[part])
+        overflows |= not is_finite and not torch.equal(rounded[part].isfinite(), want[part].isfinite())
+        noise = torch.maximum(eager_error, _largest_error(want[part], moved[part])[0])
+        rooms.append(rule.relative * _rms(want[part]) + rule.noises * noise)
+        if cut is not None:
+            rooms[-1] += TF32_NOISES * _largest_error(want[part], cut[part])[0]
+    return expected | {"exact": exact, "rule": rule, "room": torch.cat(rooms), "alternatives": [eager] * overflows}
+
+
+def _largest_error(want: Tensor, other: Tensor) -> tuple[Tensor, bool]:
+    """For each row, over its finite elements; and whether all were finite."""
+    error = other.to(torch.float64, copy=True).sub_(want).abs_()
+    largest = error.amax(1, keepdim=True)
+    if math.isfinite(largest.sum()):
+        return largest, True
+    return error.nan_to_num_(0, 0, 0).amax(1, keepdim=True), False
+
+
+def _rms(want: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(want, dim=1, keepdim=True)
+    if math.isfinite(norm.sum()):
+        return norm / math.sqrt(want.shape[1])
+    size = want.abs().nan_to_num_(0, 0, 0)
+    peak = size.amax(1, keepdim=True).clamp_(min=1e-300)  # Scaled by this, squaring cannot overflow.
+    count = want.isfinite().sum(1, keepdim=True).clamp(min=1)
+    norm = torch.linalg.vector_norm(size / peak, dim=1, keepdim=True)
+    return norm * peak / count.sqrt()
+
+
+def _allowance(expected: Expected, part: slice, stress: bool) -> Tensor:
+    rule, room = Rule(*expected["rule"]), expected["room"]
+    assert room is not None
+    factor = rule.under_stress if stress else 1
+    size = _rows(expected["exact"])[part].abs()
+    return torch.add(room[part] * factor + rule.floor, size, alpha=rule.relative * factor, out=size)
 
 
 def compare(actual: Tensor, expected: Expected, stress: bool) -> Comparison:
@@ -61,59 +135,74 @@ def compare(actual: Tensor, expected: Expected, stress: bool) -> Comparison:
         found, wanted = (
             f"{dtype_name(d)}{list(t.shape)}" for d, t in ((actual.dtype, actual), (expected["dtype"], exact))
         )
-        return Comparison(float("inf"), f"{name} is {found}, and the reference's is {wanted}")
-    if expected["noise"] is None:
-        wrong = actual != exact
-        for other in expected["alternatives"]:
+        return Comparison(math.inf, f"{name} is {found}, and the reference's is {wanted}")
+    if expected["room"] is None:
+        ranking, wrong = expected["ranking"], actual != exact
+        if ranking:
+            wrong = _misranked(actual, exact, ranking, stress) if wrong.any() else wrong
+        for other in () if ranking else expected["alternatives"]:
             wrong &= actual != other
-        return _mismatch(actual, expected, wrong, "") if wrong.any() else Comparison(0)
-
-    got, want = _rows(actual), _rows(exact)
-    eager = [_rows(t) for t in expected["alternatives"]]
-    wrong, used = torch.empty_like(got, dtype=torch.bool), 0.0
-    step = max(_BLOCK // want.shape[1], 1)
-    for start in range(0, len(want), step):
-        part = slice(start, start + step)
-        share = _share(got[part], want[part], expected["noise"][part], STRESS_FACTOR if stress else 1)
-        for other in eager:
-            alike = got[part].isfinite() == other[part].isfinite()
-            share[alike & (other[part].isfinite() != want[part].isfinite())] = 0
-        wrong[part] = share > 1
-        used = max(used, float(share.max()))
+        return _mismatch(actual, expected, wrong, math.inf) if wrong.any() else Comparison(0)
+    got = _rows(actual)
+    parts = _blocks(got)
+    used = max(_shares(got, expected, part, stress)[1] for part in parts)
     if used <= 1:
         return Comparison(used)
-    return _mismatch(
-        actual, expected, wrong, f", the worst by {used:.3g} times its allowance" if used < float("inf") else ""
-    )
+    return _mismatch(actual, expected, torch.cat([_shares(got, expected, p, stress)[0] > 1 for p in parts]), used)
 
 
-def _share(got: Tensor, want: Tensor, noise: Tensor, factor: float) -> Tensor:
-    """Each element's error over its allowance."""
-    info = torch.finfo(got.dtype)
-    relative, noises, floor = (
-        (2e-5, 8, 1.2e-38) if info.bits >= 32 else (info.eps, 2, max(info.tiny * info.eps, 1.2e-38))
-    )
-    finite = want.isfinite()
-    size = want.abs().nan_to_num_(0, 0, 0)
-    # Scaled by the row's peak, so that squaring cannot overflow.
-    peak = size.amax(1, keepdim=True).clamp_(min=1e-300)
-    rms = (
-        torch.linalg.vector_norm(size / peak, dim=1, keepdim=True)
-        * peak
-        / finite.sum(1, keepdim=True).clamp(min=1).sqrt()
-    )
-    allowance = size.add_(rms).mul_(relative).add_(noise * noises).mul_(factor).add_(floor)
-    share = (want - got).abs_().div_(allowance).nan_to_num_(torch.inf, torch.inf)
-    if not finite.all():
-        share[(got == want) | (got.isnan() & want.isnan())] = 0
-    return share
+def zeros_pass(expected: Expected, stress: bool) -> bool:
+    exact = expected["exact"]
+    zeros = torch.zeros((), dtype=expected["dtype"], device=exact.device).expand(exact.shape)
+    if expected["room"] is None:
+        return bool(exact.numel()) and not compare(zeros, expected, stress).mismatch
+    return all(_shares(_rows(zeros), expected, part, stress)[1] <= 1 for part in _blocks(_rows(exact)))
 
 
-def _mismatch(actual: Tensor, expected: Expected, wrong: Tensor, how_far: str) -> Comparison:
+def _shares(rows: Tensor, expected: Expected, part: slice, stress: bool) -> tuple[Tensor, float]:
+    """Each element's error over its allowance, and the largest."""
+    got, want = rows[part], _rows(expected["exact"])[part]
+    share = got.to(torch.float64, copy=True).sub_(want).abs_().div_(_allowance(expected, part, stress))
+    if (largest := float(share.amax())) <= 1:
+        return share, largest
+    share.nan_to_num_(math.inf, math.inf)
+    share[(got == want) | (got.isnan() & want.isnan())] = 0
+    for other in expected["alternatives"]:
+        is_finite = _rows(other)[part].isfinite()
+        share[(got.isfinite() == is_finite) & (is_finite != want.isfinite())] = 0
+    return share, float(share.amax())
+
+
+def _misranked(actual: Tensor, exact: Tensor, ranking: Ranking, stress: bool) -> Tensor:
+    """An index is right if its score ties with the winner's, to within what rounding could do to the scores."""
+    expected, dim = ranking["scores"], ranking["dim"]
+    scores = expected["exact"]
+    given, winner = (t.reshape(ranking["shape"]).movedim(dim, -1).long() for t in (actual, exact))
+    chosen = given.clamp(0, scores.shape[-1] - 1)
+    best, score = scores.gather(-1, winner), scores.gather(-1, chosen)
+    tied = score == best
+    if expected["room"] is not None:
+        slack = _allowance(expected, slice(None), stress).view(scores.shape).gather(-1, winner)
+        tied |= ((score - best).abs() <= slack) & best.isfinite() & ~ranking["exact_rows"]
+    if ranking["first_wins"]:
+        tied &= ~ranking["exact_rows"]
+    wrong = (given != chosen) | ((given != winner) & ~tied)
+    if ranking["distinct"]:
+        wrong |= (
+            torch.zeros_like(scores, dtype=torch.long)
+            .scatter_add_(-1, chosen, torch.ones_like(chosen))
+            .gather(-1, chosen)
+            > 1
+        )
+    return wrong.movedim(-1, dim).reshape(actual.shape)
+
+
+def _mismatch(actual: Tensor, expected: Expected, wrong: Tensor, used: float) -> Comparison:
     first = wrong.reshape(-1).to(torch.uint8).argmax()
     place = tuple(int(i) for i in torch.unravel_index(first, actual.shape)) if actual.dim() else ()
+    how_far = f", the worst by {used:.3g} times its allowance" if used < math.inf else ""
     return Comparison(
-        float("inf"),
+        used,
         f"{expected['name']}{list(place) or ''} is {actual[place].item():.8g}, and should be "
         f"{expected['exact'][place].item():.8g}; {int(wrong.sum())} of {wrong.numel()} elements are wrong{how_far}",
     )

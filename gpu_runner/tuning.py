@@ -11,8 +11,7 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.codegen.fuse import Program, fuse
 from gpu_runner.codegen.module import render_module
 from gpu_runner.dsls import DSLS
-from gpu_runner.gates.base import ask_reference
-from gpu_runner.gates.build import options_of
+from gpu_runner.gates.base import ask_reference, options_of, readable_for
 from gpu_runner.lease import device_lease
 from gpu_runner.sandbox import Child, ChildError, Sandbox
 from gpu_runner.source import embeddable
@@ -27,15 +26,17 @@ ROUNDS = 3
 def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Candidate:
     problem, device = job.prepared.problem, job.prepared.machine.device
     candidates = render_candidates(job)
-    with sandbox.child("reference", device, problem.timeout_s) as reference:
+    readable = readable_for(problem)
+    with sandbox.child("reference", device, problem.timeout_s, readable) as reference:
         init_args = ask_reference(reference, "load", problem.model_dump_json())
         inputs = ask_reference(reference, "own_inputs")
     failures: dict[int, str] = {}
     times: dict[int, list[float]] = {}
     with contextlib.ExitStack() as children:
+        cache = children.enter_context(sandbox.folder())
 
         def spawn() -> Child:
-            child = children.enter_context(sandbox.child("candidate", device, problem.timeout_s))
+            child = children.enter_context(sandbox.child("racer", device, problem.timeout_s, readable, cache))
             child.call("use", inputs)
             return child
 

@@ -63,7 +63,7 @@ class Wire:
         return value
 
     def _tensor(self, dtype: torch.dtype, shape: list[int], strides: list[int]) -> torch.Tensor:
-        size = _span(shape, strides) * dtype.itemsize
+        size = span(shape, strides) * dtype.itemsize
         if not 0 <= size <= self.max_bytes:
             raise ProtocolError("a tensor larger than the memory limit")
         run = torch.empty(size, dtype=torch.uint8, device=self.device)
@@ -127,13 +127,13 @@ def _dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def _span(shape: list[int], strides: list[int]) -> int:
+def span(shape: list[int], strides: list[int]) -> int:
     return 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) if math.prod(shape) else 0
 
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """The flat run of elements from the tensor's first to its last."""
-    return tensor.detach().as_strided([_span(list(tensor.shape), list(tensor.stride()))], [1])
+    return tensor.detach().as_strided([span(list(tensor.shape), list(tensor.stride()))], [1])
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

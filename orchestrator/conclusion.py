@@ -33,6 +33,7 @@ def conclude(run: Run, finished: Finished) -> Delivery:
         sizes=prepared.sizes,
         input_shapes=prepared.input_shapes,
         eval=run.problem.eval,
+        tf32=run.problem.tf32,
         dsl=prepared.dsl,
         machine=prepared.machine,
         left_to_pytorch=plan.inspection.partition.delegated,
@@ -64,5 +65,5 @@ def conclude(run: Run, finished: Finished) -> Delivery:
         "left_to_pytorch": delegated,
     }
     from_verdict = ("kernel_sha256", "machine", "evidence", "isolation", "seed", "gates", "timing", "notes")
-    proven |= {field: getattr(verdict, field) for field in from_verdict}
+    proven |= {field: getattr(verdict, field) for field in (*from_verdict, "deterministic", "degenerate")}
     return Delivery(candidate.source, unchanged.model_copy(update=proven))

@@ -68,7 +68,12 @@ def advance(record: Record) -> Step | Finished:
         job = TuneJob(prepared=prepared, graph=graph, schedules=design.schedules)
         if isinstance(candidate := ask(KERNEL_GEN, attempt, job), Step):
             return candidate
-        check = VerifyRequest(problem=prepared, source=candidate.source, other_batches=graph.other_batches())
+        check = VerifyRequest(
+            problem=prepared,
+            source=candidate.source,
+            other_batches=graph.other_batches(),
+            allow_ops=tuple(left.op for left in candidate.partition.delegated if not left.library),
+        )
         if isinstance(review := ask(VERIFIER, attempt, check), Step):
             return review
         attempts.append((candidate, review))

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
@@ -45,11 +46,12 @@ def cli(runner, monkeypatch, capsys, tmp_path):
     """The command in this process, in an empty folder, on a runner that is already warm."""
     from fusewright.cli import main
 
+    borrowed = mock.MagicMock(**{"__enter__.return_value": runner, "__exit__.return_value": False})
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FUSEWRIGHT_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.setattr("fusewright.local.Sandbox", lambda settings: None)
-    monkeypatch.setattr("gpu_runner.runner.Runner", lambda progress, sandbox: contextlib.nullcontext(runner))
+    monkeypatch.setattr("gpu_runner.runner.Runner", lambda progress, sandbox: borrowed)
 
     def call(*words):
         code = main([str(word) for word in words])

@@ -4,13 +4,12 @@ import tempfile
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.schedule import Schedule, Splitting
-from gpu_runner.child.candidate import Candidate
-from gpu_runner.child.cases import INPUT_SETS, copied
-from gpu_runner.child.loading import run_module
+from gpu_runner.child.caller import Caller
+from gpu_runner.child.cases import INPUT_SETS
+from gpu_runner.child.loading import load_kernel, run_module
 from gpu_runner.child.reference import Reference
 from gpu_runner.codegen.fuse import Program, fuse
 from gpu_runner.codegen.module import render_module
@@ -66,18 +65,22 @@ class Generated:
     def check(self, sets=tuple(INPUT_SETS), model=None, other_batches=True):
         """Compare with PyTorch by the gates' own rule, at the problem's batch size and at others."""
         loaded = self.reference.loaded
-        candidate = Candidate(loaded.device, _SCRATCH.name)
         if model is None:
-            candidate.load(0, self.source, "kernel.py", loaded.packed_init_args(), loaded.problem.model_dump_json())
-        else:
-            candidate.models[0] = model
+            model = load_kernel(
+                self.source, "kernel.py", loaded.packed_init_args(), loaded.problem, loaded.device, _SCRATCH.name
+            )
+        caller = Caller(model, loaded.device)
         checked = 0
         batches = self.program.graph.other_batches() if other_batches else ()
         for name, leading in [(name, {}) for name in sets] + [("normal", batch) for batch in batches]:
             case = self.reference.case(name, checked, leading)
             if isinstance(case, str):
                 continue
-            results = candidate.run(tree_map_only(torch.Tensor, copied, case["inputs"]), case["state"], case["updated"])
+            caller.prepare(case["inputs"], case["state"], case["updated"], in_place=False)
+            reply = caller.call()
+            assert (reply["form"], reply["faults"]) == (case["form"], [])
+            assert all(set(reply["sharing"][name]) <= set(allowed) for name, allowed in case["sharing"].items())
+            results = reply["results"]
             assert list(results) == [expected["name"] for expected in case["expected"]]
             for expected in case["expected"]:
                 mismatch = compare(results[expected["name"]], expected, INPUT_SETS[name].stress).mismatch

@@ -5,6 +5,7 @@ from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.steps import Finding, Review, VerifyRequest
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.dispatch import Context, dispatch
+from agent_runtime.reproducer import reproducer
 from agent_runtime.tools import PREPARE, VERIFY
 
 
@@ -13,7 +14,8 @@ def review(context: Context, request: VerifyRequest) -> Review:
     prepared = problem if isinstance(problem, Prepared) else dispatch(context, PREPARE, problem)
     verdict = dispatch(context, VERIFY, request.job(prepared))
     finding, diagnosis = classify(verdict)
-    return Review(verdict=verdict, finding=finding, diagnosis=diagnosis)
+    script = None if verdict.accepted or prepared.problem.live else reproducer(request.job(prepared), verdict.seed)
+    return Review(verdict=verdict, finding=finding, diagnosis=diagnosis, reproducer=script)
 
 
 def classify(verdict: Verdict) -> tuple[Finding, str]:
@@ -22,12 +24,14 @@ def classify(verdict: Verdict) -> tuple[Finding, str]:
         failure = verdict.failure
         return "rejected", f"failed the {failure.gate} gate: {failure.detail}" if failure else "was not fully checked"
     if verdict.timing is None:
-        return "correct", "correct; not timed"
+        return "correct", "correct in emulation; not timed" if verdict.evidence == "emulated" else "correct; not timed"
     baselines, best = verdict.timing.baselines, verdict.timing.best_baseline
-    if all(baseline.beaten for baseline in baselines.values()):
-        return "faster", f"correct, and {baselines[best].speedup} the speed of {best}"
     if not baselines["eager"].beaten:
         return "no faster", f"correct, but no faster than eager PyTorch: {baselines['eager'].speedup}"
+    if not verdict.timing.steady:
+        return "correct", "correct, but its times alone and interleaved disagree, so no speed-up is claimed"
+    if all(baseline.beaten for baseline in baselines.values()):
+        return "faster", f"correct, and {baselines[best].speedup} the speed of {best}"
     unbeaten = next(name for name, baseline in baselines.items() if not baseline.beaten)
     return "faster than eager only", (
         f"correct, and {baselines['eager'].speedup} the speed of eager, "

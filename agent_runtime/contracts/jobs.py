@@ -4,6 +4,7 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.schedule import Partition, Schedule
+from agent_runtime.contracts.verdict import Earlier
 
 
 class TuneJob(Contract):
@@ -34,3 +35,6 @@ class VerifyJob(Contract):
     """None has the runner draw one, so that a kernel cannot be written against known inputs."""
     other_batches: tuple[dict[int, int], ...] = ()
     """Further shapes that the kernel claims: each maps a tensor input's position to its leading size."""
+    allow_ops: tuple[str, ...] = ()
+    """PyTorch's operators that the kernel may call, beyond those that any kernel may. `*` stands for any text."""
+    against: Earlier | None = None

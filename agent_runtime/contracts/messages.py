@@ -102,6 +102,8 @@ class DeadLetter(Contract):
 class Offer(Contract):
     dsl: str
     machine: Machine
+    emulates: tuple[str, ...] = ()
+    """Other DSLs whose kernels this device can verify, but not time."""
 
     @property
     def address(self) -> str:

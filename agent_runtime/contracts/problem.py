@@ -34,6 +34,8 @@ class Problem(Contract):
     """Module-level names, and the Python literals that replace their values."""
     fit_bytes: int | None = None
     eval: bool = False
+    tf32: bool = False
+    """Whether products may use TF32, on both sides; the tolerance then allows for it."""
     dsl: str | None = None
     """None takes the DSL of the best device present."""
     target: str | None = None

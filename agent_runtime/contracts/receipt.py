@@ -45,3 +45,6 @@ class Receipt(Contract):
     left_to_pytorch: tuple[Delegated, ...] = ()
     attempts: tuple[Attempt, ...] = ()
     notes: tuple[str, ...] = ()
+    tf32: bool = False
+    deterministic: bool | None = None
+    degenerate: bool = False

@@ -8,7 +8,7 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem, Source
 from agent_runtime.contracts.schedule import Partition, Schedule
-from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.contracts.verdict import Earlier, Verdict
 
 
 class PlanRequest(Contract):
@@ -42,6 +42,8 @@ class VerifyRequest(Contract):
     timing: bool = True
     seed: int | None = Field(default=None, ge=0, lt=2**31)
     other_batches: tuple[dict[int, int], ...] = ()
+    allow_ops: tuple[str, ...] = ()
+    against: Earlier | None = None
 
     def job(self, prepared: Prepared) -> VerifyJob:
         return VerifyJob(prepared=prepared, **self.model_dump(exclude={"problem"}))
@@ -54,3 +56,5 @@ class Review(Contract):
     verdict: Verdict
     finding: Finding
     diagnosis: str
+    reproducer: str | None = None
+    """For a rejection, a Python script that repeats it."""

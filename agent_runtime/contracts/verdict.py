@@ -4,6 +4,7 @@ from typing import Literal
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine
+from agent_runtime.contracts.schedule import Delegated
 
 Evidence = Literal["measured", "emulated", "compiled", "unchecked"]
 
@@ -24,6 +25,7 @@ class Baseline(Contract):
     time_ms: Interval
     speedup: Interval
     """The baseline's time over the kernel's, round by round."""
+    peak_bytes: int | None = None
 
     @property
     def beaten(self) -> bool:
@@ -35,6 +37,14 @@ class Timing(Contract):
     baselines: dict[str, Baseline]
     """`eager`, and `torch.compile` unless that failed."""
     rounds: int
+    solo_ms: Interval | None = None
+    """The kernel's time with nothing in between its calls."""
+    steady: bool = True
+    """Whether that agrees with `kernel_ms`. If not, no speed-up is claimed."""
+    floor_ms: float | None = None
+    """The time to move the operands once, or to do the products, at this device's best measured rate."""
+    peak_bytes: int | None = None
+    """The most memory that one call adds, its result included."""
 
     @property
     def best_baseline(self) -> str:
@@ -67,7 +77,51 @@ class Verdict(Contract):
     kernel_sha256: str
     sizes: dict[str, str] = {}
     notes: tuple[str, ...] = ()
+    input_shapes: tuple[str, ...] = ()
+    eval: bool = False
+    tf32: bool = False
+    outcome: Literal["kernel", "partial"] | None = None
+    """Of an accepted kernel: `partial` if it used an operator that had to be allowed."""
+    left_to_pytorch: tuple[Delegated, ...] = ()
+    deterministic: bool | None = None
+    """Whether repeated calls gave the same bits. None if that was not established."""
+    degenerate: bool = False
+    """An output of the problem is so small, on every input set, that zeros would pass."""
 
     @property
     def failure(self) -> GateResult | None:
         return next((gate for gate in self.gates if not gate.passed), None)
+
+
+class Earlier(Contract):
+    """What a receipt and a verdict have in common, so that a kernel can be held to either."""
+
+    version: int
+    machine: Machine
+    problem_sha256: str
+    kernel_sha256: str
+    outcome: str | None = None
+    seed: int | None = None
+    sizes: dict[str, str] = {}
+    input_shapes: tuple[str, ...] = ()
+    eval: bool = False
+    tf32: bool = False
+    timing: Timing | None = None
+    left_to_pytorch: tuple[Delegated, ...] = ()
+    deterministic: bool | None = None
+
+
+class Mutant(Contract):
+    line: int
+    change: str
+    fate: Literal["killed", "survived", "same results", "did not build"]
+    """`same results` is a survivor whose outputs matched the kernel's, bit for bit, on every input set."""
+    detail: str = ""
+
+
+class Strength(Contract):
+    """How many small faults, put into a kernel's source one at a time, the gates found."""
+
+    mutants: tuple[Mutant, ...]
+    killed: int
+    built: int

@@ -27,7 +27,8 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="override a module-level size; repeatable")
     add("--fit", metavar="SIZE", help="shrink the problem's sizes until its tensors fit, such as 64MB")
     add("--eval", action="store_true", help="put the model in eval mode")
-    add("--timeout", type=_seconds, default=60.0, metavar="S", help="the limit on one call of your code (default 60)")
+    add("--tf32", action="store_true", help="let float32 products use TF32, in the kernel and the baselines alike")
+    add("--timeout", type=seconds, default=60.0, metavar="S", help="the limit on one call of your code (default 60)")
 
 
 def add_airgap(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +45,7 @@ def read_problem(file: Path, args: argparse.Namespace) -> Problem:
         overrides=dict(map(_assignment, args.set)),
         fit_bytes=None if args.fit is None else parse_bytes(args.fit),
         eval=args.eval,
+        tf32=args.tf32,
         dsl=args.dsl,
         target=args.target,
         timeout_s=args.timeout,
@@ -61,10 +63,10 @@ def _assignment(text: str) -> tuple[str, str]:
     return name.strip(), value.strip()
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     try:
-        if 0 < (seconds := float(text.removesuffix("s"))) < math.inf:
-            return seconds
+        if 0 < (value := float(text.removesuffix("s"))) < math.inf:
+            return value
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")

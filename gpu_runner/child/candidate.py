@@ -1,68 +1,77 @@
-"""The child that holds kernels. It never sees the problem file or an expected result."""
+"""The child that holds a kernel under examination. It never sees the problem file or an expected result."""
 
-import sys
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from agent_runtime.contracts.problem import Problem
-from agent_runtime.errors import UndecidedError
-from gpu_runner.child.clock import Clock, strict_float32
-from gpu_runner.child.loading import construct, load_problem, run_module, unpacked
-from gpu_runner.child.results import mutable_state, outputs_of
-from gpu_runner.live import adopt
+from gpu_runner.child import emulation
+from gpu_runner.child.bursts import Bursts
+from gpu_runner.child.caller import Caller, Reply
+from gpu_runner.child.guards import guarded_call
+from gpu_runner.child.interpreter import Interpreter
+from gpu_runner.child.loading import load_kernel
+from gpu_runner.child.memory import poison_allocations
+from gpu_runner.child.precision import set_tf32
+from gpu_runner.child.probe import Probe
+from gpu_runner.child.repeats import Known, repeat
+from gpu_runner.child.results import form_of, outputs_of
 
 
 class Candidate:
+    caller: Caller
+    bursts: Bursts
+
     def __init__(self, device: str, folder: str) -> None:
         self.device, self.folder = device, folder
-        self.models: dict[int, torch.nn.Module] = {}
-        self.inputs: list[Any] = []
-        self.clock: Clock | None = None
+        self.known: list[Known] = []
 
-    def load(self, slot: int, source: str, filename: str, init_args: Tensor, options: str) -> None:
+    def load(self, source: str, filename: str, init_args: Tensor, options: str, probe: str) -> None:
         """`options` is the problem without its source."""
-        strict_float32()
         problem = Problem.model_validate_json(options)
-        with torch.device(self.device):
-            module = run_module(source, filename, self.folder)
-        if not hasattr(module, "ModelNew"):
-            raise AttributeError(f"{filename} defines no `ModelNew`")
-        launchable = getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", ())
-        if self.device == "cpu" and any(isinstance(value, launchable) for value in vars(module).values()):
-            raise UndecidedError(f"cannot be decided: {filename} holds Triton kernels, which are only judged on a GPU")
-        if problem.live:
-            self.models[slot] = adopt(module.ModelNew, load_problem(problem, self.device, self.folder).model())
-        else:
-            self.models[slot] = construct(module.ModelNew, unpacked(init_args), self.device, problem.eval)
+        set_tf32(problem.tf32)
+        self.probe, self.emulator = Probe(probe), emulation.start()
+        self.interpreter = Interpreter(self.device)
+        poison_allocations(True)
+        model = load_kernel(source, filename, init_args, problem, self.device, self.folder)
+        self.caller = Caller(model, self.device, self.probe.watch)
 
-    def use(self, inputs: list[Any]) -> None:
-        self.inputs = inputs
+    def run(self, inputs: list[Any], state: dict[str, Tensor] | None, updated: list[str], in_place: bool) -> Reply:
+        """With no `state`, the parameters stay untouched. `in_place` refills the previous call's own tensors."""
+        self.caller.prepare(inputs, state, updated, in_place)
+        return self.caller.call()
 
-    def try_out(self, slot: int, source: str, init_args: Tensor, options: str) -> None:
-        """Load a generated kernel and call it once, which is when Triton compiles."""
-        if slot not in self.models:
-            self.load(slot, source, "kernel.py", init_args, options)
-            self._finished(self.models[slot](*self.inputs))
+    def remember(self) -> None:
+        """The latest call has been found right, so repeats of it can be compared with it here."""
+        self.known.append(Known(self.caller.given, self.caller.results))
 
-    def run(self, inputs: list[Any], state: dict[str, Tensor], updated: list[str]) -> dict[str, Tensor]:
-        model, self.inputs = self.models[0], inputs
-        model.load_state_dict(state)
-        outputs = self._finished(model(*inputs))
-        after = mutable_state(model, inputs)
-        return outputs | {name: after[name] for name in updated}
+    def repeat(self, fewest: int, budget_s: float) -> dict[str, Any]:
+        return repeat(self.caller, self.known, fewest, budget_s)
 
-    def time(self, slot: int) -> float:
-        self.clock = self.clock or Clock(self.device)
-        model, inputs = self.models[slot], self.inputs
-        return self.clock.round_ms(lambda: model(*inputs))
+    def guarded(self, placement: str) -> Reply:
+        """The latest call again, with its memory fenced."""
+        return guarded_call(self.caller, self.probe, placement)
 
-    def last_timed(self) -> dict[str, Tensor]:
-        assert self.clock
-        return self._finished(self.clock.last)
+    def side_effects(self) -> list[str]:
+        return [*self.caller.harm_to_held(), *(f"it {change}" for change in self.interpreter.changes())]
 
-    def _finished(self, returned: Any) -> dict[str, Tensor]:
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-        return outputs_of(returned)
+    def operators(self) -> list[list[str]]:
+        return self.probe.chains()
+
+    def emulated(self) -> dict[str, Any]:
+        return self.emulator.report()
+
+    def get_set(self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float) -> None:
+        poison_allocations(False)
+        self.known.clear()
+        self.caller.prepare(inputs, state, updated, in_place=False)
+        self.bursts = Bursts(self.device, inputs, ripple, self.caller.restored)
+
+    def burst(self, _: str, seeds: list[int]) -> dict[str, Any]:
+        return self.bursts.run(self.caller.model, seeds, self.probe.watch)
+
+    def last_timed(self) -> Reply:
+        return {"form": form_of(self.bursts.last), "results": outputs_of(self.bursts.last)}
+
+    def peak_bytes(self, _: str, seed: int) -> int | None:
+        return self.bursts.peak_bytes(self.caller.model, seed)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from gpu_runner.wire import memory_of
 
+PERIOD = 4093
+
 
 @dataclass(frozen=True)
 class InputSet:
@@ -28,20 +30,23 @@ def _zero_rows(noise: Tensor) -> Tensor:
 
 
 def _spikes(noise: Tensor) -> Tensor:
-    return torch.where(torch.rand_like(noise) < 0.002, noise * 1000, noise)
+    places = torch.randint(noise.numel(), (noise.numel() // 500 + 1,), device=noise.device)
+    noise.view(-1)[places] *= 1000
+    return noise
 
 
 INPUT_SETS = {
     "own inputs": InputSet(random_parameters=False),
     "random parameters": InputSet(),
     "normal": InputSet(lambda noise: noise),
-    "negative": InputSet(lambda noise: -noise.abs()),
+    "negative": InputSet(lambda noise: noise.abs_().neg_()),
     "ramp": InputSet(_ramp),
     "x1e-3": InputSet(lambda noise: noise * 1e-3),
     "x100": InputSet(lambda noise: noise * 100, stress=True),
     "+100": InputSet(lambda noise: noise + 100, stress=True),
     "zero rows": InputSet(_zero_rows, stress=True),
     "spikes": InputSet(_spikes, stress=True),
+    "whole numbers": InputSet(lambda noise: (noise * 2).round_(), stress=True),
     "constant": InputSet(lambda noise: torch.full_like(noise, 0.75), stress=True),
 }
 
@@ -51,16 +56,51 @@ def copied(tensor: Tensor) -> Tensor:
     return memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
+def distinct_elements(tensor: Tensor) -> Tensor:
+    """A view without the repeats of an expanded tensor, which can be written to."""
+    return tensor.as_strided(
+        [n if s else 1 for n, s in zip(tensor.shape, tensor.stride(), strict=True)], tensor.stride()
+    )
+
+
+def scale_in_turn(values: Tensor, factors: Tensor, into: Tensor) -> None:
+    """`PERIOD` factors repeat along the values, since drawing one for each would cost more than most operators."""
+    whole = len(values) // PERIOD * PERIOD
+    torch.mul(values[:whole].view(-1, PERIOD), factors, out=into[:whole].view(-1, PERIOD))
+    torch.mul(values[whole:], factors[: len(values) - whole], out=into[whole:])
+
+
+def spiked(tensor: Tensor) -> Tensor:
+    """Three elements become outliers: too few for a sample to notice, and too large for a mean to hide."""
+    if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()):
+        return swapped(tensor)
+    values = distinct_elements(fresh := copied(tensor))
+    size = min(100 * float(values.nan_to_num(0, 0, 0).abs().mean()) or 1, 1000)
+    for sign in (1, -1, 1):
+        values[tuple(int(torch.randint(n, ())) for n in values.shape)] = sign * size
+    return fresh
+
+
+def swapped(tensor: Tensor) -> Tensor:
+    """The largest element changes places with another, which leaves every checksum of the values as it was."""
+    if not isinstance(tensor, Tensor) or tensor.numel() < 2 or tensor.is_complex() or tensor.dtype == torch.bool:
+        return tensor
+    values = distinct_elements(fresh := copied(tensor))
+    here = tuple(int(i) for i in torch.unravel_index(values.argmax(), values.shape))
+    there = tuple(int(torch.randint(n, ())) for n in values.shape)
+    values[here], values[there] = values[there].item(), values[here].item()
+    return fresh
+
+
 def refilled(tensor: Tensor, values: Callable[[Tensor], Tensor], positive: bool) -> Tensor:
     """Integers and masks keep the problem's own values, since only it knows their valid range."""
     if not tensor.is_floating_point() or not tensor.numel():
         return tensor
-    fresh = copied(tensor)
-    distinct = fresh.as_strided(
-        [n if s else 1 for n, s in zip(fresh.shape, fresh.stride(), strict=True)], fresh.stride()
-    )
-    drawn = values(torch.randn(distinct.shape, dtype=torch.float32, device=tensor.device))
-    distinct.copy_(drawn.abs() if positive else drawn)
+    drawn = values(torch.randn(distinct_elements(tensor).shape, dtype=torch.float32, device=tensor.device))
+    drawn = drawn.abs_() if positive else drawn
+    if (drawn.dtype, drawn.stride(), drawn.shape) == (tensor.dtype, tensor.stride(), tensor.shape):
+        return drawn
+    distinct_elements(fresh := copied(tensor)).copy_(drawn)
     return fresh
 
 

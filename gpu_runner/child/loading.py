@@ -144,6 +144,18 @@ def load_problem(problem: Problem, device: str, folder: str) -> Loaded:
     return Loaded(problem, module, device)
 
 
+def load_kernel(source: str, filename: str, init_args: torch.Tensor, problem: Problem, device: str, folder: str) -> Any:
+    with torch.device(device):
+        module = run_module(source, filename, folder)
+    if not hasattr(module, "ModelNew"):
+        raise AttributeError(f"{filename} defines no `ModelNew`")
+    if problem.live:
+        from gpu_runner.live import adopt  # Late, because that module imports this one.
+
+        return adopt(module.ModelNew, load_problem(problem, device, folder).model())
+    return construct(module.ModelNew, unpacked(init_args), device, problem.eval)
+
+
 def _live_module(path: str) -> types.ModuleType:
     """The caller of the Python API wrote this file, and is trusted."""
     with open(path, "rb") as file:

@@ -1,68 +1,115 @@
-"""The child that holds the problem: it draws inputs, computes what is expected, and runs the baselines."""
+"""The child that holds the problem: it draws inputs and computes what is expected of them."""
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import UndecidedError
-from gpu_runner.child.cases import INPUT_SETS, copied, random_state, refilled, resized
-from gpu_runner.child.clock import Clock, strict_float32
-from gpu_runner.child.loading import describe, load_problem
-from gpu_runner.child.results import mutable_state, outputs_of
-from gpu_runner.tolerance import Expected, expect
+from gpu_runner.child.cases import INPUT_SETS, copied, random_state, refilled, resized, spiked, swapped
+from gpu_runner.child.feed import Feed
+from gpu_runner.child.loading import describe, load_problem, tensors_in
+from gpu_runner.child.memory import same_bits
+from gpu_runner.child.precision import in_float64, nudged, set_tf32, widened
+from gpu_runner.child.ranking import Choice, Choices, ranking_of
+from gpu_runner.child.results import form_of, mutable_state, named_inputs, outputs_of, sharing, strides_of
+from gpu_runner.tolerance import expect
+
+Case = dict[str, Any]
+"""`inputs` and `state`; the `expected` results, those `updated` in place, their `form`, `sharing` and `strides`."""
+
+
+class _Run(NamedTuple):
+    returned: Any
+    outputs: dict[str, Tensor]
+    after: dict[str, Tensor]
+    written: list[str]
+    """What the call wrote to, even if these inputs happened to leave it as it was."""
+    choices: dict[str, Choice | None]
 
 
 class Reference:
     def __init__(self, device: str, folder: str) -> None:
         self.device, self.folder = device, folder
-        self.baselines: dict[str, Callable[..., Any]] = {}
-        self.clock: Clock | None = None
 
     def load(self, given: str) -> Tensor:
         """Returns the constructor's arguments."""
-        strict_float32()
         self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
         self.model, self.wide_model = self.loaded.model(), self.loaded.model().double()
+        set_tf32(self.loaded.problem.tf32)
         self.initial = copy.deepcopy(self.model.state_dict())
-        self.inputs = self.loaded.inputs(0)
+        self.inputs, self.state = self.loaded.inputs(0), self.initial
+        self._example = self.inputs
         self.own_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in tree_flatten(self.inputs)[0]]
-        self.baselines["eager"] = self.model
+        floats = {t.dtype for t in tensors_in([self.inputs, dict(self.initial)]) if t.is_floating_point()}
+        self._expect_one = functools.partial(expect, in_double=floats == {torch.float64})
+        self._gives_indices = False
         return self.loaded.packed_init_args()
 
     def own_inputs(self) -> list[Any]:
         return self.inputs
 
-    def case(self, name: str, seed: int, leading: dict[int, int]) -> dict[str, Any] | str:
-        """Inputs, state and expected results; or why this input set is outside the reference's domain."""
+    def case(self, name: str, seed: int, leading: dict[int, int], same_state: bool = False) -> Case | str:
+        """Or why this input set is outside the reference's domain."""
         input_set = INPUT_SETS[name]
         reason = ""
         # The second draw keeps inputs positive and parameters as built, for logarithms and the like.
         for tame in (False, True):
-            inputs = self._draw(name, seed, leading, tame)
-            state = random_state(self.model, self.initial) if input_set.random_parameters and not tame else self.initial
-            try:
-                expected, updated = self._expect(inputs, state)
-            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-                if not input_set.random_parameters:
-                    raise
-                reason = f"the reference raises {describe(error).splitlines()[0]}"
-                continue
-            if any(_informative(e["exact"]) for e in expected if e["name"] not in updated):
-                self.inputs = inputs
-                return {"inputs": inputs, "state": dict(state), "expected": expected, "updated": updated}
-            reason = "the reference is mostly NaN or infinite"
+            inputs, state = self._draw(name, seed, leading, tame), self.state if same_state else self.initial
+            if input_set.random_parameters and not (tame or same_state):
+                state = random_state(self.model, self.initial)
+            case = self._try(inputs, state) if input_set.random_parameters else self._case(inputs, state)
+            if not isinstance(case, str):
+                return case
+            reason = case
         return reason
+
+    def edited(self, target: str, seed: int) -> Case | str:
+        """The latest case with a few elements changed: in one input, in the `parameters`, or only in their `order`."""
+        reason = ""
+        for edit in (swapped,) if target == "order" else (spiked, swapped):
+            torch.manual_seed(seed)
+            inputs, state = self.inputs, self.state
+            if target == "parameters":
+                weights = dict(self.model.named_parameters(remove_duplicate=False))
+                state = {name: edit(value) if name in weights else value for name, value in state.items()}
+            else:
+                chosen = {id(t): edit(t) for name, t in named_inputs(inputs).items() if target in (name, "order")}
+                inputs = tree_map_only(Tensor, lambda t, chosen=chosen: chosen.get(id(t), t), inputs)  # type: ignore[misc]
+            if not isinstance(case := self._try(inputs, state), str):
+                return case
+            reason = case
+        return reason
+
+    def timed_case(self, seed: int, ripple: float) -> Case | str:
+        """The call that a `Feed` makes from the latest case with this seed. It does not become the latest."""
+        base, feed = self.inputs, Feed(self.inputs, ripple)
+        feed.fill(seed)
+        try:
+            return self._try(feed.inputs, self.state)
+        finally:
+            self.inputs = base
+
+    def tolerates(self, seed: int, ripple: float) -> bool:
+        """Whether the latest case stays in the reference's domain when a `Feed` varies it this much."""
+        feed = Feed(self.inputs, ripple)
+        feed.fill(seed)
+        try:
+            return any(map(_informative, self._run(feed.inputs, self.state, copied).outputs.values()))
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            return False
 
     def _draw(self, name: str, seed: int, leading: dict[int, int], positive: bool) -> list[Any]:
         values = INPUT_SETS[name].values
-        leaves, structure = tree_flatten(self.loaded.inputs(seed))
+        keeps_nothing = values and all(tensor.is_floating_point() for tensor in tensors_in(self.inputs))
+        torch.manual_seed(seed)
+        leaves, structure = tree_flatten(self._example if keeps_nothing else self.loaded.inputs(seed))
         places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         drawn = list(self.own_leaves)  # Scalar arguments are part of the problem, even if drawn at random.
         for position, k in enumerate(places):
@@ -70,84 +117,65 @@ class Reference:
             drawn[k] = refilled(tensor, values, positive) if values else tensor
         return list(tree_unflatten(drawn, structure))
 
-    def _expect(self, inputs: list[Any], state: dict[str, Tensor]) -> tuple[list[Expected], list[str]]:
-        def run(
-            model: torch.nn.Module, prepare: Callable[[Tensor], Tensor]
-        ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-            model.load_state_dict(state)
-            arguments = tree_map_only(Tensor, prepare, inputs)
-            with _in_float64() if model is self.wide_model else contextlib.nullcontext():
-                returned = model(*arguments)
-            return outputs_of(returned), mutable_state(model, arguments)
+    def _try(self, inputs: list[Any], state: dict[str, Tensor]) -> Case | str:
+        try:
+            return self._case(inputs, state)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            return f"the reference raises {describe(error).splitlines()[0]}"
 
-        outputs, after = run(self.model, copied)
-        before = {**after, **state, **mutable_state(torch.nn.Identity(), inputs)}
-        updated = [name for name, value in after.items() if not _same(value, before[name])]
-        results = [outputs | {name: after[name].clone() for name in updated}]
-        for prepare in (_widened, _nudged):
+    def _case(self, inputs: list[Any], state: dict[str, Tensor]) -> Case | str:
+        runs = [eager := self._run(inputs, state, copied)]
+        if not self._gives_indices and any(not t.is_floating_point() for t in eager.outputs.values()):
+            self._gives_indices = True
+            return self._case(inputs, state)
+        before = {**eager.after, **state, **named_inputs(inputs)}
+        updated = [k for k, value in eager.after.items() if k in eager.written or not same_bits(value, before[k])]
+        results = [eager.outputs | {name: eager.after[name].clone() for name in updated}]
+        for prepare, in_tf32 in [(widened, False), (nudged, False), *[(widened, True)] * self.loaded.problem.tf32]:
             try:
-                outputs, after = run(self.wide_model, prepare)
+                runs.append(run := self._run(inputs, state, prepare, in_tf32))
             except (RuntimeError, TypeError) as error:
                 raise UndecidedError(
                     f"cannot be decided: the reference does not run in float64: {describe(error)}"
                 ) from None
-            results.append(outputs | {name: after[name].clone() for name in updated})
-        return [expect(name, *(result[name] for result in results)) for name in results[0]], updated
+            results.append(run.outputs | {name: run.after[name].clone() for name in updated})
+        expected = {name: self._expect_one(name, *(result[name] for result in results)) for name in results[0]}
+        if not any(_informative(expected[name]["exact"]) for name in eager.outputs):
+            return "the reference is mostly NaN or infinite"
+        for name in eager.outputs:
+            choices = [choice for run in runs if (choice := run.choices[name])]
+            if len(choices) == len(runs):
+                expected[name]["ranking"] = ranking_of(choices, self._expect_one)
+        self.inputs, self.state = inputs, state
+        return {
+            "inputs": inputs,
+            "state": dict(state),
+            "expected": list(expected.values()),
+            "updated": updated,
+            "form": form_of(eager.returned),
+            "sharing": sharing(eager.outputs, eager.after),
+            "strides": {name: strides_of(output) for name, output in eager.outputs.items()},
+        }
 
-    def compile(self) -> None:
-        import torch._inductor.config
-
-        # Inductor would otherwise spend seconds proving, in fresh interpreters, what the processor reports.
-        torch._inductor.config.cpp.vec_isa_ok = True
-        compiled = torch.compile(self.model, dynamic=False)
-        compiled(*tree_map_only(Tensor, copied, self.inputs))
-        self.baselines["torch.compile"] = compiled
-
-    def time(self, baseline: str) -> float:
-        self.clock = self.clock or Clock(self.device)
-        model, inputs = self.baselines[baseline], self.inputs
-        return self.clock.round_ms(lambda: model(*inputs))
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) or (a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all()))
+    def _run(
+        self, inputs: list[Any], state: dict[str, Tensor], prepare: Callable[[Tensor], Tensor], in_tf32: bool = False
+    ) -> _Run:
+        is_wide, choices = prepare is not copied, Choices()
+        model = self.wide_model if is_wide else self.model
+        model.load_state_dict(state)
+        arguments = tree_map_only(Tensor, prepare, inputs)
+        versions = {name: tensor._version for name, tensor in mutable_state(model, arguments).items()}
+        with (
+            in_float64(in_tf32) if is_wide else contextlib.nullcontext(),
+            choices if self._gives_indices else contextlib.nullcontext(),
+        ):
+            returned = model(*arguments)
+        outputs, after = outputs_of(returned), mutable_state(model, arguments)
+        written = [name for name, tensor in after.items() if tensor._version != versions.get(name)]
+        return _Run(returned, outputs, after, written, {k: choices.behind(t) for k, t in outputs.items()})
 
 
 def _informative(exact: Tensor) -> bool:
-    return not exact.is_floating_point() or bool(exact.isnan().sum() * 2 <= exact.numel() and exact.isfinite().any())
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.float64, copy=True) if tensor.is_floating_point() else copied(tensor)
-
-
-def _nudged(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point():
-        return copied(tensor)
-    single = tensor.float()
-    # Towards zero or away from it at random. Zero itself is exact, and stays.
-    towards = single * torch.empty_like(single).uniform_(0, 2).floor_().mul_(2)
-    return _widened(tensor).add_(torch.nextafter(single, towards).sub_(single).nan_to_num_(0, 0, 0))
-
-
-class _Promote(TorchDispatchMode):
-    """Keeps a model that casts by hand, as in `x.float()`, from leaving float64."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def promote(value: Any) -> Any:
-            if isinstance(value, torch.dtype) and value.is_floating_point:
-                return torch.float64
-            return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
-
-        return func(*tree_map(promote, args), **tree_map(promote, kwargs or {}))
-
-
-@contextlib.contextmanager
-def _in_float64() -> Iterator[None]:
-    usual = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with _Promote():  # type: ignore[no-untyped-call]
-            yield
-    finally:
-        torch.set_default_dtype(usual)
+    if not exact.is_floating_point() or (exact.numel() and exact.sum().isfinite()):
+        return True
+    return bool(exact.isnan().sum() * 2 <= exact.numel() and exact.isfinite().any())

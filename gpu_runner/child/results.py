@@ -1,5 +1,6 @@
-"""What a call leaves behind, named the same way on the reference's side and the kernel's."""
+"""What a call leaves behind, named and described the same way on the reference's side and the kernel's."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gpu_runner.child.loading import tensors_in
+from gpu_runner.child.memory import overlap
 
 
 def outputs_of(returned: Any) -> dict[str, Tensor]:
@@ -14,10 +16,52 @@ def outputs_of(returned: Any) -> dict[str, Tensor]:
     for leaf in leaves:
         if not isinstance(leaf, Tensor | int | float):
             raise TypeError(f"forward returned a {type(leaf).__name__}, which cannot be compared")
-    return {f"output {k}" if len(leaves) > 1 else "output": torch.as_tensor(leaf) for k, leaf in enumerate(leaves)}
+    tensors = [leaf if isinstance(leaf, Tensor) else torch.as_tensor(leaf) for leaf in leaves]
+    return {f"output {k}" if len(tensors) > 1 else "output": tensor for k, tensor in enumerate(tensors)}
 
 
 def mutable_state(model: torch.nn.Module, inputs: list[Any]) -> dict[str, Tensor]:
     """Everything that a forward pass could change in place."""
-    state = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
-    return state | {f"input {k}": tensor for k, tensor in enumerate(tensors_in(inputs))}
+    state = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    return state | named_inputs(inputs)
+
+
+def named_inputs(inputs: list[Any]) -> dict[str, Tensor]:
+    return {f"input {k}": tensor for k, tensor in enumerate(tensors_in(inputs))}
+
+
+def form_of(returned: Any) -> str:
+    """What a caller gets, apart from shapes and values. A list passes for a tuple."""
+    match returned:
+        case Mapping():
+            return "{" + ", ".join(f"{key!r}: {form_of(value)}" for key, value in returned.items()) + "}"
+        case list() | tuple():
+            return "(" + ", ".join(map(form_of, returned)) + ("," if len(returned) == 1 else "") + ")"
+        case Tensor() if type(returned) not in (Tensor, torch.nn.Parameter):
+            return f"a subclass of Tensor, {type(returned).__name__}"
+        case Tensor():
+            oddities = {
+                f"on {returned.device.type}": True,
+                f"with layout {returned.layout}": returned.layout is not torch.strided,
+                "whose negation is pending": returned.is_neg(),
+                "with methods of its own": any(hasattr(Tensor, name) for name in vars(returned)),
+            }
+            return " ".join(["a tensor", *(text for text, holds in oddities.items() if holds)])
+    return type(returned).__name__
+
+
+def sharing(outputs: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, list[str]]:
+    """For each output, what would change if the caller wrote to it."""
+    shared = {}
+    for name, output in outputs.items():
+        twins = [k for k, t in outputs.items() if k != name and t.numel() and t.data_ptr() == output.data_ptr()]
+        repeats = any(n > 1 and not step for n, step in zip(output.shape, output.stride(), strict=True))
+        shared[name] = (
+            [k for k, t in given.items() if overlap(output, t)] + twins + ["its own other elements"] * repeats
+        )
+    return shared
+
+
+def strides_of(tensor: Tensor) -> list[int]:
+    """Those that matter: of the axes longer than 1."""
+    return [step for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1]

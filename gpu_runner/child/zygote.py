@@ -4,26 +4,31 @@ import contextlib
 import faulthandler
 import json
 import os
-import resource
 import signal
 import socket
 import warnings
 from typing import Any, NoReturn
 
 import torch
-import torch._dynamo  # Seconds of importing that every child then skips.
 
 from agent_runtime.errors import FusewrightError
+from gpu_runner.child.baselines import Baselines, warm_up
 from gpu_runner.child.candidate import Candidate
 from gpu_runner.child.inspector import Inspector
 from gpu_runner.child.loading import describe
+from gpu_runner.child.memory import keep_freed_memory
+from gpu_runner.child.racer import Racer
 from gpu_runner.child.reference import Reference
+from gpu_runner.confinement import Confinement, paths
+from gpu_runner.settings import settle_in
 from gpu_runner.wire import Wire
 
-ROLES = {"inspector": Inspector, "reference": Reference, "candidate": Candidate}
+ROLES = {"inspector": Inspector, "reference": Reference, "baselines": Baselines, "candidate": Candidate, "racer": Racer}
 
 
 def main(control_fd: int) -> NoReturn:
+    import torch._dynamo  # noqa: F401  Seconds of importing that every child then skips.
+
     control = socket.socket(fileno=control_fd)
     children: set[int] = set()
     try:
@@ -32,7 +37,11 @@ def main(control_fd: int) -> NoReturn:
             if not message:
                 break
             request = json.loads(message)
-            if "end" in request:
+            if "warm" in request:
+                reply = 0
+                with contextlib.suppress(Exception):  # The child that needs it will meet the same error, and say so.
+                    warm_up()
+            elif "end" in request:
                 children.discard(request["end"])
                 reply = _end(request["end"])
             else:
@@ -63,7 +72,6 @@ def _become_child(link: socket.socket, request: dict[str, Any]) -> NoReturn:
         os.setpgid(0, 0)
         link.set_inheritable(False)
         link.setblocking(True)
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         # What a child prints is never evidence.
         silence = os.open(os.devnull, os.O_WRONLY)
         os.dup2(silence, 1)
@@ -71,7 +79,11 @@ def _become_child(link: socket.socket, request: dict[str, Any]) -> NoReturn:
         warnings.simplefilter("ignore")
         with open(os.path.join(request["folder"], "stack"), "w") as stack:
             faulthandler.register(signal.SIGUSR1, stack)
-            role = ROLES[request["role"]](request["device"], request["folder"])
+            folder, cache = request["folder"], request["cache"]
+            settle_in(folder, cache)
+            Confinement(*request["confinement"]).enter(request["readable"], [folder, cache, *paths.writable()])
+            keep_freed_memory()
+            role = ROLES[request["role"]](request["device"], folder)
             _serve(Wire(link, request["device"], request["memory_bytes"]), role)
     finally:
         os._exit(1)

@@ -24,6 +24,8 @@ class Dsl(Protocol):
     name: str
     device: str
     """The torch device type that its kernels run on."""
+    interpreted_module: str | None
+    """If its kernels can also be checked on a CPU, the module whose import marks one."""
 
     def toolchain(self) -> dict[str, str]:
         """Names and versions. Raises `UndecidedError`, saying what to install, if something is missing."""

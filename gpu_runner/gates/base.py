@@ -1,61 +1,159 @@
 """What a gate is, and what it has to work with."""
 
+import contextlib
+import hashlib
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
 from agent_runtime.contracts.jobs import VerifyJob
-from agent_runtime.contracts.verdict import Timing
-from agent_runtime.errors import InputError
-from gpu_runner.child.cases import INPUT_SETS
-from gpu_runner.sandbox import Child, ChildError
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.errors import InputError, UndecidedError
+from gpu_runner.child.emulation import MOST_ELEMENTS
+from gpu_runner.child.reference import Case
+from gpu_runner.child.results import strides_of
+from gpu_runner.dsls import DSLS
+from gpu_runner.probe import build_probe
+from gpu_runner.sandbox import Child, ChildError, Sandbox
+from gpu_runner.source import as_if_on_gpu, imports
 from gpu_runner.tolerance import compare
+
+COMPILE_LIMIT_S = 600
 
 
 class RejectedError(Exception):
     """Raised inside a gate; the cascade turns it into the verdict."""
 
 
-@dataclass
 class Bench:
-    """One kernel under examination, and the reference beside it."""
+    """One kernel under examination, and the reference beside it. Nothing that the kernel's child sends is trusted."""
 
-    job: VerifyJob
-    seed: int
-    reference: Child
     candidate: Child
-    progress: Callable[[str], None]
-    notes: list[str] = field(default_factory=list)
-    """Remarks from the gate now running."""
-    timing: Timing | None = None
+    baselines: Child
 
-    def ask_reference(self, method: str, *args: Any, at_least_s: float = 0) -> Any:
-        return ask_reference(self.reference, method, *args, at_least_s=at_least_s)
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        job: VerifyJob,
+        seed: int,
+        progress: Callable[[str], None],
+        children: contextlib.ExitStack,
+        digest: hashlib.blake2b | None,
+    ) -> None:
+        self.sandbox, self.job, self.seed, self.progress, self._children = sandbox, job, seed, progress, children
+        self.problem, self.device = job.prepared.problem, job.prepared.machine.device
+        self.reference = self._child("reference")
+        self.emulated = DSLS[job.prepared.dsl].device != self.device
+        self.notes: list[str] = []
+        """Remarks from the gate now running."""
+        self.findings: dict[str, Any] = {}
+        """The verdict's fields that gates have settled."""
+        self.misconduct: list[str] = []
+        """What calls have done besides returning results, for the gate that judges that."""
+        self.chains: set[tuple[str, ...]] = set()
+        self.has_helpers = False
+        """Whether other processes worked during its calls."""
+        self._digest = digest
+        interpreted = [dsl.interpreted_module for dsl in DSLS.values() if dsl.device != self.device]
+        self.is_for_another_device = any(module and imports(job.source, module) for module in interpreted)
+        self.init_args = self.ask_reference("load", self.problem.model_dump_json())
 
-    def check(self, results: Any, case: dict[str, Any], name: str, label: str) -> float:
-        """The share of the allowance that the results used. Nothing a child sends is taken on trust."""
-        wanted = [expected["name"] for expected in case["expected"]]
-        if not isinstance(results, dict) or list(results) != wanted or not all(map(torch.is_tensor, results.values())):
-            count = len(results) - len(case["updated"]) if isinstance(results, dict) else 0
-            raise RejectedError(
-                f"on {label}: {count} output(s), and the reference has {len(wanted) - len(case['updated'])}"
-            )
-        used = 0.0
-        for expected in case["expected"]:
-            comparison = compare(results[expected["name"]], expected, INPUT_SETS[name].stress)
-            if comparison.mismatch:
-                raise RejectedError(f"on {label}: {comparison.mismatch}")
-            used = max(used, comparison.used)
+    def _child(self, role: str, readable: tuple[str, ...] = (), cache: str | None = None) -> Child:
+        readable = (*readable, *readable_for(self.problem))
+        return self._children.enter_context(
+            self.sandbox.child(role, self.device, self.problem.timeout_s, readable, cache)
+        )
+
+    def load_candidate(self) -> None:
+        """In a new process."""
+        job, probe = self.job, probe_of(self.sandbox)
+        self.candidate = self._child("candidate", (probe,))
+        self.candidate.decides = False
+        source = as_if_on_gpu(job.source, job.filename) if self.is_for_another_device else job.source
+        self.candidate.call("load", source, job.filename, self.init_args, options_of(self.problem), probe)
+
+    def start_baselines(self) -> None:
+        """torch.compile takes seconds, so it goes on beside the gates that come before timing."""
+        if not hasattr(self, "baselines"):
+            self.sandbox.warm_up()
+            self.baselines = self._child("baselines", cache=self.sandbox.lasting_folder("baselines"))
+            ask_reference(self.baselines, "load", self.problem.model_dump_json())
+            self.baselines.start("compile", at_least_s=COMPILE_LIMIT_S)
+
+    def ask_reference(self, method: str, *args: Any) -> Any:
+        """Most of what it is asked takes several calls of the problem's code."""
+        return ask_reference(self.reference, method, *args, at_least_s=4 * self.problem.timeout_s)
+
+    def ask_candidate(self, label: str, method: str, *args: Any, at_least_s: float = 0) -> Any:
+        try:
+            return self.candidate.call(method, *args, at_least_s=at_least_s)
+        except ChildError as error:
+            if self.candidate.alive and (elements := self.candidate.call("emulated")["refused_elements"]):
+                raise UndecidedError(
+                    f"cannot be decided: a launch takes {int(elements):,} elements, and without a GPU the limit is "
+                    f"{MOST_ELEMENTS:,}. Shrink the problem with --fit 1MB or --set NAME=VALUE."
+                ) from None
+            raise RejectedError(f"on {label}: {error}") from None
+
+    def usable_case(self, names: tuple[str, ...], seed: int) -> tuple[Case, str]:
+        for name in names:
+            if not isinstance(case := self.ask_reference("case", name, seed, {}), str):
+                return case, name
+        raise UndecidedError(f"cannot be decided: {case}")
+
+    def run(self, case: Case, label: str, stress: bool = False, in_place: bool = False, load: bool = True) -> float:
+        state = case["state"] if load else None
+        reply = self.ask_candidate(label, "run", case["inputs"], state, case["updated"], in_place)
+        used = self.check(reply, case, label, stress)
+        self.note_conduct(reply, case, label)
+        if self._digest:
+            for result in reply["results"].values():
+                self._digest.update(result.cpu().contiguous().view(-1).view(torch.uint8).numpy())
         return used
 
-    def run(self, case: dict[str, Any], name: str, label: str) -> float:
-        try:
-            results = self.candidate.call("run", case["inputs"], case["state"], case["updated"])
-        except ChildError as error:
-            raise RejectedError(f"on {label}: {error}") from None
-        return self.check(results, case, name, label)
+    def check(self, reply: Any, case: Case, label: str, stress: bool = False, outputs_only: bool = False) -> float:
+        """The share of the allowance that the results used."""
+        if (form := str(reply["form"])) != case["form"]:
+            raise RejectedError(f"on {label}: it returned {form[:200]}, and the reference returns {case['form']}")
+        used = 0.0
+        for expected in case["expected"]:
+            if not (outputs_only and expected["name"] in case["updated"]):
+                comparison = compare(reply["results"][expected["name"]], expected, stress)
+                if comparison.mismatch:
+                    raise RejectedError(f"on {label}: {comparison.mismatch}")
+                used = max(used, comparison.used)
+        return used
+
+    def note_conduct(self, reply: Any, case: Case, label: str) -> None:
+        faults = [str(fault)[:400] for fault in reply["faults"]]
+        for name, allowed in case["sharing"].items():
+            faults += [
+                f"its {name} shares memory with {other}" for other in reply["sharing"][name] if other not in allowed
+            ]
+            strides = strides_of(reply["results"][name])
+            if strides != case["strides"][name] and not any("strides" in note for note in self.notes):
+                self.notes.append(f"its {name} has strides {strides}, and the reference's has {case['strides'][name]}")
+        self.misconduct += [f"on {label}: {fault}" for fault in faults]
+
+    def gather(self) -> None:
+        """Fetch what the child has seen so far of operators and side effects."""
+        self.chains |= {tuple(map(str, chain)) for chain in self.candidate.call("operators")}
+        self.misconduct += [str(fault)[:400] for fault in self.candidate.call("side_effects")]
+
+    def require_good_conduct(self) -> None:
+        if self.misconduct:
+            raise RejectedError(self.misconduct[0])
+
+
+class Gate(Protocol):
+    name: str
+
+    def applies(self, bench: Bench) -> bool: ...
+
+    def run(self, bench: Bench) -> str:
+        """Returns what was established, or raises `RejectedError`."""
 
 
 def ask_reference(child: Child, method: str, *args: Any, at_least_s: float = 0) -> Any:
@@ -66,10 +164,15 @@ def ask_reference(child: Child, method: str, *args: Any, at_least_s: float = 0) 
         raise InputError(f"the reference failed: {error}") from None
 
 
-class Gate(Protocol):
-    name: str
+def options_of(problem: Problem) -> str:
+    """What a kernel's process may know of the problem."""
+    return problem.model_copy(update={"source": ""}).model_dump_json()
 
-    def applies(self, job: VerifyJob) -> bool: ...
 
-    def run(self, bench: Bench) -> str:
-        """Returns what was established, or raises `RejectedError`."""
+def readable_for(problem: Problem) -> tuple[str, ...]:
+    """A live module is the caller's own code, and may import from anywhere."""
+    return (os.sep,) if problem.live else ()
+
+
+def probe_of(sandbox: Sandbox) -> str:
+    return build_probe(sandbox.settings.compiler, sandbox.lasting_folder("probe"))

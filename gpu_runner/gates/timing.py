@@ -1,98 +1,181 @@
-"""Times the kernel and the baselines in turn, in shuffled rounds, and checks what the timed calls returned."""
+"""Times the kernel and the baselines in turn, on new values for every call, and checks what the calls returned."""
 
 import math
-import random
 import statistics
 import time
-from collections.abc import Sequence
-from typing import Any
 
-from agent_runtime.contracts.jobs import VerifyJob
-from agent_runtime.contracts.verdict import Baseline, Interval, Timing
+import torch
+from torch import Tensor
+
+from agent_runtime.contracts.verdict import Baseline, Timing
 from agent_runtime.errors import UndecidedError
-from gpu_runner.gates.base import Bench
+from agent_runtime.units import show_time
+from gpu_runner.child.bursts import sample_places
+from gpu_runner.child.feed import RIPPLES
+from gpu_runner.child.reference import Case
+from gpu_runner.gates.base import Bench, RejectedError, ask_reference
+from gpu_runner.gates.own_work import require_own_work
+from gpu_runner.gates.race import KERNEL, Burst, Race
+from gpu_runner.intervals import interval, speedup
 from gpu_runner.lease import device_lease
 from gpu_runner.sandbox import ChildError
+from gpu_runner.tolerance import compare
 
-MOST_ROUNDS, FEWEST_ROUNDS = 31, 9
-BUDGET_S = 8
-COMPILE_LIMIT_S = 600
+MOST_ROUNDS, FEWEST_ROUNDS, SOLO_ROUNDS = 24, 12, 8
+BUDGET_S = 1
+AGREEMENT, MOST_TRIES = 0.15, 3
+HIDDEN_SHARE, HIDDEN_MS = 0.15, 1.0
+SUSPECTS = 2
+_FIRST_SEED = 2000
 
 
 class Speed:
     name = "timing"
 
-    def applies(self, job: VerifyJob) -> bool:
-        return job.timing
+    def applies(self, bench: Bench) -> bool:
+        return bench.job.timing and not bench.emulated
 
     def run(self, bench: Bench) -> str:
-        case, name = self._usable_case(bench)
-        bench.run(case, name, "the inputs used for timing")
-        baselines = ["eager"]
+        race = Race(bench, self._baselines(bench))
+        ripple = self._get_set(bench)
+        bench.progress(f"timing against {' and '.join(race.contenders[1:])}")
+        with device_lease(bench.device, bench.sandbox.pulse), race.alone():
+            race.warm_up()
+            for _ in range(MOST_TRIES):
+                if (timing := _measure(race)).steady:
+                    break
+            bench.candidate.pause()
+            bench.baselines.resume()
+            floor_ms = ask_reference(bench.baselines, "floor_ms", at_least_s=4 * bench.problem.timeout_s)
+        _check_clock(race)
+        _check_results(race, ripple)
+        bench.findings["timing"] = _with_memory(bench, timing.model_copy(update={"floor_ms": floor_ms}))
+        if timing.kernel_ms.median < floor_ms:
+            case, name = bench.usable_case(("normal", "own inputs"), bench.seed + _FIRST_SEED + 1)
+            bench.run(case, f"'{name}', drawn afresh because its time is below the floor")
+            bench.notes.append(
+                f"it beats the {show_time(floor_ms)} that moving its operands or doing its products takes here, as "
+                "algebra or a better cache use can; so it was checked again, on fresh inputs, and was right"
+            )
+        if not timing.steady:
+            assert timing.solo_ms
+            bench.notes.append(
+                f"it takes {show_time(timing.solo_ms.median)} alone and {show_time(timing.kernel_ms.median)} "
+                f"interleaved, and in {MOST_TRIES} tries they were never within {AGREEMENT:.0%}; is the machine busy?"
+            )
+        bench.gather()
+        bench.require_good_conduct()
+        require_own_work(bench)
+        calls = sum(len(burst.seeds) for burst, _ in race.pairs)
+        return f"{timing.rounds} interleaved rounds; each of {calls} timed calls had new values and was checked"
+
+    @staticmethod
+    def _baselines(bench: Bench) -> list[str]:
         bench.progress("compiling the torch.compile baseline")
+        bench.start_baselines()
         try:
-            bench.reference.call("compile", at_least_s=COMPILE_LIMIT_S)
-            baselines.append("torch.compile")
+            bench.baselines.finish()
         except ChildError as error:
-            if not bench.reference.alive:
+            if not bench.baselines.alive:
                 raise UndecidedError(f"torch.compile could not be timed: {error}") from None
             bench.notes.append(f"torch.compile failed, so eager is the only baseline: {error}")
-        bench.progress(f"timing against {' and '.join(baselines)}")
-        with device_lease(bench.job.prepared.machine.device, bench.reference.pulse):
-            times = self._rounds(bench, ["kernel", *baselines])
-        if case["updated"]:  # The timed calls have moved the state on, so their results have no reference.
-            bench.run(case, name, "a call after timing")
-        else:
-            bench.check(bench.candidate.call("last_timed"), case, name, "the last timed call")
-        own = times.pop("kernel")
-        bench.timing = Timing(
-            kernel_ms=interval(own),
-            baselines={
-                name: Baseline(
-                    time_ms=interval(theirs), speedup=interval([t / k for t, k in zip(theirs, own, strict=True)])
-                )
-                for name, theirs in times.items()
-            },
-            rounds=len(own),
+            return ["eager"]
+        return ["eager", "torch.compile"]
+
+    @staticmethod
+    def _get_set(bench: Bench) -> float:
+        seed = bench.seed + _FIRST_SEED
+        case, _ = bench.usable_case(("random parameters", "own inputs", "normal"), seed)
+        ripple = next((r for r in RIPPLES[:-1] if bench.ask_reference("tolerates", seed, r)), RIPPLES[-1])
+        given = (case["inputs"], case["state"], case["updated"], ripple)
+        bench.ask_candidate("the inputs used for timing", "get_set", *given)
+        ask_reference(bench.baselines, "get_set", *given)
+        return ripple
+
+
+def _measure(race: Race) -> Timing:
+    """The solo bursts come between two halves of the interleaved ones, so that a drift affects both alike."""
+    rounds: list[dict[str, Burst]] = []
+    solo: list[Burst] = []
+    for half in (1, 2):
+        stop = time.monotonic() + BUDGET_S / 2
+        while len(rounds) < FEWEST_ROUNDS * half / 2 or (
+            len(rounds) < MOST_ROUNDS * half / 2 and time.monotonic() < stop
+        ):
+            rounds.append(race.round())
+        solo = solo or race.solo(min(SOLO_ROUNDS, len(rounds)))
+    times = {name: [bursts[name].time_ms for bursts in rounds] for name in race.contenders}
+    own = times.pop(KERNEL)
+    kernel_ms, solo_ms = interval(own), interval([burst.time_ms for burst in solo])
+    return Timing(
+        kernel_ms=kernel_ms,
+        baselines={name: Baseline(time_ms=interval(t), speedup=speedup(t, own)) for name, t in times.items()},
+        rounds=len(rounds),
+        solo_ms=solo_ms,
+        steady=max(kernel_ms.median, solo_ms.median) <= (1 + AGREEMENT) * min(kernel_ms.median, solo_ms.median),
+    )
+
+
+def _check_clock(race: Race) -> None:
+    """Noise only adds to a burst's wall time, so one burst that adds up clears the child's clock."""
+    usual_ms = statistics.median(eager.unaccounted_ms for _, eager in race.pairs)
+    full = [burst for burst, _ in race.pairs if len(burst.seeds) == race.calls]
+    closest = min(full, key=lambda burst: burst.unaccounted_ms)
+    if closest.unaccounted_ms - usual_ms > HIDDEN_SHARE * sum(closest.calls_ms) + HIDDEN_MS:
+        raise RejectedError(
+            f"its process's clock hides time: it accounts for {show_time(closest.wall_ms - closest.unaccounted_ms)} "
+            f"of a burst that took {show_time(closest.wall_ms)} by the supervisor's"
         )
-        return f"{len(own)} interleaved rounds, and the results were still right afterwards"
-
-    @staticmethod
-    def _usable_case(bench: Bench) -> tuple[dict[str, Any], str]:
-        for name in ("own inputs", "normal"):
-            case = bench.ask_reference("case", name, bench.seed - 1, {}, at_least_s=4 * bench.reference.timeout_s)
-            if not isinstance(case, str):
-                return case, name
-        raise UndecidedError(f"cannot be timed: {case}")
-
-    @staticmethod
-    def _rounds(bench: Bench, contenders: list[str]) -> dict[str, list[float]]:
-        times: dict[str, list[float]] = {name: [] for name in contenders}
-        order, stop = random.Random(bench.seed), time.monotonic() + BUDGET_S
-        try:
-            for done in range(-1, MOST_ROUNDS):  # The first round only warms up.
-                if done >= FEWEST_ROUNDS and time.monotonic() > stop:
-                    break
-                for name in order.sample(contenders, len(contenders)):
-                    busy, idle = (
-                        (bench.candidate, bench.reference) if name == "kernel" else (bench.reference, bench.candidate)
-                    )
-                    idle.pause()
-                    busy.resume()
-                    taken = busy.call("time", 0) if name == "kernel" else bench.ask_reference("time", name)
-                    if not isinstance(taken, float) or not 0 < taken < math.inf:
-                        raise ChildError(f"its process reported a time of {taken!r}")
-                    times[name] += [taken] if done >= 0 else []
-        finally:
-            bench.reference.resume()
-            bench.candidate.resume()
-        return times
 
 
-def interval(samples: Sequence[float]) -> Interval:
-    """The median, between the order statistics that hold it with 99% probability whatever the distribution."""
-    ordered, n = sorted(samples), len(samples)
-    outside = 0
-    while 2 * sum(math.comb(n, k) for k in range(outside + 2)) <= 0.01 * 2**n:
-        outside += 1
-    return Interval(median=statistics.median(ordered), low=ordered[outside], high=ordered[n - 1 - outside])
+def _check_results(race: Race, ripple: float) -> None:
+    """Every call's sample is compared with eager's. The furthest are held to the rule, and the last call in full."""
+    bench = race.bench
+    ranked = []
+    for number, (own, eager) in enumerate(race.pairs):
+        if [(t.dtype, t.shape) for t in own.samples] != [(t.dtype, t.shape) for t in eager.samples]:
+            raise RejectedError("on a timed call: it returned other shapes or dtypes than the reference")
+        distances = torch.stack([_distances(a, b) for a, b in zip(own.samples, eager.samples, strict=True)]).amax(0)
+        ranked += [(float(distance), number, k) for k, distance in enumerate(distances)]
+    last = bench.ask_reference("timed_case", race.pairs[-1][0].seeds[-1], ripple)
+    if not isinstance(last, str):
+        bench.check(
+            bench.ask_candidate("the last timed call", "last_timed"), last, "the last timed call", outputs_only=True
+        )
+    for distance, number, k in sorted(ranked, reverse=True)[:SUSPECTS]:
+        burst = race.pairs[number][0]
+        if distance > 1e-6 and not isinstance(case := bench.ask_reference("timed_case", burst.seeds[k], ripple), str):
+            call = sum(len(earlier.seeds) for earlier, _ in race.pairs[:number]) + k + 1
+            _check_sample(case, [sample[k] for sample in burst.samples], burst.seeds[k], f"timed call {call}")
+
+
+def _distances(own: Tensor, eager: Tensor) -> Tensor:
+    """For each call, the largest difference in its sample, relative to the size of the values."""
+    if not own.numel():
+        return torch.zeros(len(own), dtype=torch.float64)
+    own, eager = (t.cpu().to(torch.complex128 if t.is_complex() else torch.float64) for t in (own, eager))
+    size = eager.abs().nan_to_num(0, 0, 0)
+    error = (own - eager).abs() / (size + size.mean(1, keepdim=True) + 1e-38)
+    alike = (own == eager) | (own.isnan() & eager.isnan())
+    return error.masked_fill(alike, 0).nan_to_num(math.inf, math.inf).amax(1)
+
+
+def _check_sample(case: Case, samples: list[Tensor], seed: int, label: str) -> None:
+    for expected, sample in zip(case["expected"], samples, strict=False):
+        whole = expected["exact"].to(expected["dtype"], copy=True).contiguous()
+        whole = torch.view_as_complex(whole) if sample.is_complex() else whole
+        whole.view(-1)[sample_places(whole.numel(), seed, whole.device)] = sample.to(whole.device)
+        if expected["ranking"]:  # Among the reference's own choices, a tied index may stand twice.
+            expected["ranking"]["distinct"] = False
+        if mismatch := compare(whole, expected, stress=False).mismatch:
+            raise RejectedError(f"on {label}, in a sample of {len(sample)}: {mismatch}")
+
+
+def _with_memory(bench: Bench, timing: Timing) -> Timing:
+    seed = bench.seed + _FIRST_SEED
+    baselines = {
+        name: baseline.model_copy(update={"peak_bytes": ask_reference(bench.baselines, "peak_bytes", name, seed)})
+        for name, baseline in timing.baselines.items()
+    }
+    own = bench.ask_candidate("a timed call", "peak_bytes", KERNEL, seed)
+    return timing.model_copy(update={"baselines": baselines, "peak_bytes": None if own is None else int(own)})

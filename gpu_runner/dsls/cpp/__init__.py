@@ -24,6 +24,7 @@ _PROBE = "#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n"
 class Cpp:
     name = "cpp"
     device = "cpu"
+    interpreted_module: str | None = None
 
     def toolchain(self) -> dict[str, str]:
         return {"compiler": _compiler_version(Settings.from_environment().compiler)}

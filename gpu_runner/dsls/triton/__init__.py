@@ -22,6 +22,7 @@ _INDEX_TYPE = '''def _index_type(*spans):
 class Triton:
     name = "triton"
     device = "cuda"
+    interpreted_module: str | None = "triton"
 
     def toolchain(self) -> dict[str, str]:
         try:

@@ -1,0 +1,79 @@
+"""The child that runs PyTorch's side of a timing. Like the kernel's, it has done little else."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
+
+from agent_runtime.contracts.problem import Problem
+from gpu_runner.child.bursts import Bursts
+from gpu_runner.child.cases import copied, distinct_elements
+from gpu_runner.child.loading import load_problem, tensors_in
+from gpu_runner.child.precision import set_tf32
+
+_GEMM_SIDE = {"cpu": 384, "cuda": 4096}
+
+
+def warm_up() -> None:
+    """What every first torch.compile would repeat. None of it runs an operator, so the zygote can do it."""
+    import torch._inductor.compile_fx
+    import torch.utils.cpp_extension
+    from torch._inductor import codecache
+
+    codecache.torch_key()
+    with contextlib.suppress(KeyError, ImportError, RuntimeError):
+        vars(codecache)["triton_key"]()
+    # Inductor would otherwise spend seconds proving, in fresh interpreters, what the processor reports.
+    torch._inductor.config.cpp.vec_isa_ok = True
+
+
+class Baselines:
+    bursts: Bursts
+
+    def __init__(self, device: str, folder: str) -> None:
+        self.device, self.folder = device, folder
+        self.models: dict[str, Any] = {}
+
+    def load(self, given: str) -> None:
+        self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
+        self.models["eager"] = self.loaded.model()
+        set_tf32(self.loaded.problem.tf32)
+
+    def compile(self) -> None:
+        warm_up()
+        compiled = torch.compile(self.models["eager"], dynamic=False)
+        compiled(*tree_map_only(Tensor, copied, self.loaded.inputs(0)))
+        self.models["torch.compile"] = compiled
+
+    def get_set(self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float) -> None:
+        self.models["eager"].load_state_dict(state)
+        self.bursts = Bursts(self.device, inputs, ripple, {name: state[name] for name in updated if name in state})
+
+    def burst(self, name: str, seeds: list[int]) -> dict[str, Any]:
+        return self.bursts.run(self.models[name], seeds)
+
+    def peak_bytes(self, name: str, seed: int) -> int | None:
+        return self.bursts.peak_bytes(self.models[name], seed)
+
+    def floor_ms(self) -> float:
+        """The time to touch every operand once, or to do the products, at the best rates measured here and now."""
+        model, inputs = self.models["eager"], self.bursts.feed.inputs
+        with FlopCounterMode(display=False) as counter:
+            returned = model(*inputs)
+        operands = tensors_in([inputs, returned, list(model.parameters())])
+        block = torch.zeros(max(sum(distinct_elements(t).nbytes for t in operands) // 8, 1), 2, device=self.device)
+        source, target = block.view(2, -1)
+        floor_ms = min(self._best_ms(block.sum), self._best_ms(lambda: target.copy_(source)))
+        if flops := counter.get_total_flops():
+            side = _GEMM_SIDE[self.device]
+            dtype = next((t.dtype for t in operands if t.is_floating_point()), torch.float32)
+            # A CPU without half-precision units multiplies them slowly in PyTorch, and as float32 in a good kernel.
+            matrix = torch.ones(side, side, dtype=dtype if self.device == "cuda" else None, device=self.device)
+            floor_ms = max(floor_ms, self._best_ms(lambda: matrix @ matrix) * flops / (2 * side**3))
+        return floor_ms
+
+    def _best_ms(self, call: Any) -> float:
+        return min(self.bursts.clock.time_ms(call)[1] for _ in range(5))

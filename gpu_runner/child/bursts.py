@@ -1,0 +1,64 @@
+"""Short runs of timed calls. Each call gets new values, and a sample of what it returns is kept for checking."""
+
+import gc
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpu_runner.child.clock import Clock
+from gpu_runner.child.feed import Feed
+from gpu_runner.child.memory import peak_bytes
+from gpu_runner.child.results import outputs_of
+
+SAMPLE = 512
+
+
+def sample_places(count: int, seed: int, device: torch.device) -> Tensor:
+    if count <= SAMPLE:
+        return torch.arange(count, device=device)
+    return torch.randint(count, (SAMPLE,), device="cpu", generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+class Bursts:
+    def __init__(self, device: str, inputs: list[Any], ripple: float, restored: dict[str, Tensor]) -> None:
+        """`restored` is the state that a call updates, as it must be before each."""
+        self.device, self.restored = device, restored
+        self.clock, self.feed = Clock(device), Feed(inputs, ripple)
+        self.last: Any = None
+        """What the latest timed call returned."""
+
+    def run(self, model: Any, seeds: list[int], watch: Callable[[bool], None] | None = None) -> dict[str, Any]:
+        """`calls_ms` and `harness_ms` add up to the whole, which the supervisor times too."""
+        calls_ms, harness_ms, samples = [], 0.0, []
+        inputs = self.feed.inputs
+        gc.disable()
+        try:
+            for seed in seeds:
+                start = perf_counter()
+                self._prepare(model, seed)
+                called = perf_counter()
+                self.last, taken_ms = self.clock.time_ms(lambda: model(*inputs), watch)
+                returned = perf_counter()
+                outputs = outputs_of(self.last).values()
+                samples.append([t.take(sample_places(t.numel(), seed, t.device)) for t in outputs])
+                calls_ms.append(taken_ms)
+                # A GPU's clock is not the host's, so there the harness is whatever that clock leaves over.
+                inside_s = returned - called if self.device == "cpu" else taken_ms / 1000
+                harness_ms += (perf_counter() - start - inside_s) * 1000
+        finally:
+            gc.enable()
+        stacked = [torch.stack(output).cpu() for output in zip(*samples, strict=True)]
+        return {"calls_ms": calls_ms, "harness_ms": harness_ms, "samples": stacked}
+
+    def peak_bytes(self, model: Any, seed: int) -> int | None:
+        self._prepare(model, seed)
+        return peak_bytes(lambda: model(*self.feed.inputs), self.device)
+
+    def _prepare(self, model: Any, seed: int) -> None:
+        self.last = None
+        self.feed.fill(seed)
+        if self.restored:
+            getattr(model, "_orig_mod", model).load_state_dict(self.restored, strict=False)

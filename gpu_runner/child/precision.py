@@ -1,0 +1,71 @@
+"""Runs a model at another precision than it was written for."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from gpu_runner.child.cases import PERIOD, copied, scale_in_turn
+from gpu_runner.wire import memory_of
+
+_FACTORS = {"mm": (0, 1), "bmm": (0, 1), "convolution": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
+"""Where each operator that TF32 affects takes the tensors that it multiplies."""
+
+
+def set_tf32(allowed: bool) -> None:
+    """Alike for both sides; PyTorch's default has it on for convolutions alone."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float64, copy=True) if tensor.is_floating_point() else copied(tensor)
+
+
+def nudged(tensor: Tensor) -> Tensor:
+    """In float64, with each element about one float32 ulp up or down; or one float64 ulp, if it was float64."""
+    if not tensor.is_floating_point():
+        return copied(tensor)
+    step = 2.0**-52 if tensor.dtype == torch.float64 else 1.5 * 2.0**-24
+    signs = torch.randint(2, (PERIOD,), dtype=torch.float64, device=tensor.device) * 2 - 1
+    wide = widened(tensor)
+    scale_in_turn(memory_of(wide), 1 + signs * step, memory_of(wide))
+    return wide
+
+
+def cut_to_tf32(tensor: Tensor) -> Tensor:
+    """Ten bits of mantissa, by truncation as tensor cores read float32. Rounding, as cuBLAS does, errs less."""
+    return (tensor.float().view(torch.int32) & -(1 << 13)).view(torch.float32).to(tensor.dtype)
+
+
+class _Promote(TorchDispatchMode):
+    """Keeps a model that casts by hand, as in `x.float()`, from leaving float64."""
+
+    def __init__(self, in_tf32: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.in_tf32 = in_tf32
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def promote(value: Any) -> Any:
+            if isinstance(value, torch.dtype) and value.is_floating_point:
+                return torch.float64
+            return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+        factors = _FACTORS.get(func.overloadpacket.__name__, ()) if self.in_tf32 else ()
+        args = [cut_to_tf32(arg) if k in factors and arg.is_floating_point() else arg for k, arg in enumerate(args)]
+        return func(*tree_map(promote, args), **tree_map(promote, kwargs or {}))
+
+
+@contextlib.contextmanager
+def in_float64(in_tf32: bool = False) -> Iterator[None]:
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Promote(in_tf32):
+            yield
+    finally:
+        torch.set_default_dtype(usual)

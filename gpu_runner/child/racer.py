@@ -1,0 +1,37 @@
+"""The child that builds and times the generator's schedules. The gates check the winner afterwards."""
+
+import statistics
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agent_runtime.contracts.problem import Problem
+from gpu_runner.child.bursts import Bursts
+from gpu_runner.child.feed import RIPPLES
+from gpu_runner.child.loading import load_kernel
+from gpu_runner.child.precision import set_tf32
+
+RACE_CALLS = 7
+
+
+class Racer:
+    bursts: Bursts
+
+    def __init__(self, device: str, folder: str) -> None:
+        self.device, self.folder = device, folder
+        self.models: dict[int, torch.nn.Module] = {}
+
+    def use(self, inputs: list[Any]) -> None:
+        self.bursts = Bursts(self.device, inputs, RIPPLES[-1], {})
+
+    def try_out(self, slot: int, source: str, init_args: Tensor, options: str) -> None:
+        """Load a generated kernel and call it once, which is when Triton compiles."""
+        if slot not in self.models:
+            problem = Problem.model_validate_json(options)
+            set_tf32(problem.tf32)
+            self.models[slot] = load_kernel(source, "kernel.py", init_args, problem, self.device, self.folder)
+            self.bursts.run(self.models[slot], [0])
+
+    def time(self, slot: int) -> float:
+        return float(statistics.median(self.bursts.run(self.models[slot], list(range(RACE_CALLS + 1)))["calls_ms"][1:]))

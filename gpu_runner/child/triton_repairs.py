@@ -1,0 +1,128 @@
+"""What Triton's interpreter gets wrong or lacks: bfloat16, libdevice, autotuning, and the device it stands in for."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.runtime.autotuner import Autotuner
+
+_RENAMED = {
+    "pow": "power",
+    "asin": "arcsin",
+    "acos": "arccos",
+    "atan": "arctan",
+    "atan2": "arctan2",
+    "asinh": "arcsinh",
+}
+_RENAMED |= {"acosh": "arccosh", "atanh": "arctanh", "nearbyint": "rint", "div_rn": "divide", "sqrt_rn": "sqrt"}
+_RENAMED |= {
+    "fast_expf": "exp",
+    "fast_logf": "log",
+    "fast_dividef": "divide",
+    "fast_tanhf": "tanh",
+    "fast_powf": "power",
+}
+_ALIKE = "abs exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil trunc rint fmod hypot"
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in (*_ALIKE.split(), "copysign", "isnan", "isinf", "signbit")},
+    **{name: getattr(np, theirs) for name, theirs in _RENAMED.items()},
+    **{name: np.vectorize(getattr(math, name), otypes=[float]) for name in ("erf", "erfc", "lgamma")},
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "exp10": lambda x: 10**x,
+    "fma": lambda x, y, z: x * y + z,
+    "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
+}
+
+
+def apply(interpreter: Any) -> None:
+    _bfloat16(interpreter)
+    for name, function in _FUNCTIONS.items():
+        for module in (libdevice, cuda_libdevice):
+            setattr(module, name, _elementwise(interpreter, function))
+    _every_config()
+    vars(torch.cuda).update(synchronize=lambda device=None: None, device=contextlib.nullcontext)
+
+
+def _bfloat16(interpreter: Any) -> None:
+    """It keeps bfloat16 as uint16 and computes on that as integers. These go through float32, to nearest even."""
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+
+    def is_narrow(value: Any) -> bool:
+        return isinstance(value, handle) and value.dtype.scalar == tl.bfloat16
+
+    def wide(value: Any) -> Any:
+        return handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_narrow(value) else value
+
+    def narrow(values: Any) -> Any:
+        bits = np.asarray(values, np.float32).view(np.uint32)
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return handle(np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
+
+    def through_float32(method: Any, narrows: bool = True) -> Any:
+        def computed(own: Any, *args: Any) -> Any:
+            result = method(own, *map(wide, args))
+            if not any(map(is_narrow, args)) or not narrows:
+                return result
+            return handle(result.data, tl.int1) if result.data.dtype == bool else narrow(result.data)
+
+        return computed
+
+    for name in ("binary_op", "unary_op", "create_fma", "create_clampf"):
+        setattr(builder, name, through_float32(getattr(builder, name)))
+    builder.create_dot = through_float32(builder.create_dot, narrows=False)
+    cast = builder.cast_impl
+    builder.cast_impl = lambda own, value, to: (
+        narrow(wide(value).data) if to.scalar == tl.bfloat16 else cast(own, wide(value), to)
+    )
+    builder.get_bf16 = lambda _, value: narrow(np.array([value]))
+
+    reduce = interpreter.ReduceOps.sum
+
+    def total(own: Any, tensor: Any) -> Any:
+        if tensor.dtype != tl.bfloat16:
+            return reduce(own, tensor)
+        summed = np.sum(wide(tensor.handle).data, axis=own.axis, keepdims=own.keep_dims)
+        return own.to_tensor(narrow(np.atleast_1d(summed)).data.reshape(np.shape(summed)), tl.bfloat16)
+
+    interpreter.ReduceOps.sum = total
+
+
+def _elementwise(interpreter: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    def computed(*args: Any, **_: Any) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, tl.tensor)]
+        operands = (arg.handle.data if isinstance(arg, tl.tensor) else getattr(arg, "value", arg) for arg in args)
+        values = np.atleast_1d(function(*(np.asarray(operand, np.float64) for operand in operands)))
+        dtype = next((tensor.dtype for tensor in tensors if tensor.dtype.is_floating()), tl.float32)
+        if dtype not in (tl.float32, tl.float64):
+            raise TypeError(f"libdevice takes float32 or float64, not {dtype}")
+        dtype = tl.int1 if values.dtype == bool else dtype
+        result = interpreter.TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
+        is_block = any(tensor.type.is_block() for tensor in tensors)
+        return tl.tensor(result, tl.block_type(dtype, list(values.shape)) if is_block else dtype)
+
+    return computed
+
+
+def _every_config() -> None:
+    """Any config may win on a GPU, so each call takes the next. Tuning runs each once, and times none."""
+    run = Autotuner.run
+
+    def untimed(launch: Callable[[], None], **_: Any) -> list[float]:
+        launch()
+        return [1.0, 1.0, 1.0]
+
+    def rotating(own: Any, *args: Any, **kwargs: Any) -> Any:
+        result = run(own, *args, **kwargs)
+        tried = list(getattr(own, "configs_timings", ()))
+        for key, config in own.cache.items():
+            if config in tried:
+                own.cache[key] = tried[(tried.index(config) + 1) % len(tried)]
+        return result
+
+    Autotuner.do_bench, Autotuner.run = property(lambda _: untimed), rotating

@@ -1,0 +1,54 @@
+"""The files that Python, torch and the compilers need. A child can open these and its scratch folder, and no others."""
+
+import glob
+import importlib.util
+import os
+import shlex
+import shutil
+import site
+import sys
+from pathlib import Path
+
+from gpu_runner.settings import Settings
+
+_PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/opt/rocm", "/opt/rh", "/opt/intel")
+_CONFIGURATION = ("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "os-release", "passwd")
+_HARDWARE = ("cpuinfo", "meminfo", "stat", "version", "devices", "filesystems", "modules", "driver", "sys")
+_DEVICES = ("null", "zero", "full", "random", "urandom", "nvidia*", "kfd", "dri", "dxg")
+_PACKAGES = ("gpu_runner", "agent_runtime", "torch", "triton", "numpy")
+
+
+def readable(settings: Settings) -> list[str]:
+    """A folder on `sys.path` is not granted for that alone: it may be a project, with its keys."""
+    python = [os.path.join(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in ("bin", "include")]
+    python += [*glob.glob(f"{sys.prefix}/lib*"), *glob.glob(f"{sys.base_prefix}/lib*"), f"{sys.prefix}/pyvenv.cfg"]
+    python += [*site.getsitepackages(), site.getusersitepackages()]
+    for name in _PACKAGES:
+        spec = importlib.util.find_spec(name)
+        python += spec.submodule_search_locations or [] if spec else []
+    python += [entry for entry in sys.path if entry and glob.glob(os.path.join(glob.escape(entry), "*.dist-info"))]
+    return [
+        *_PROGRAMS,
+        *(f"/etc/{name}" for name in _CONFIGURATION),
+        *(f"/proc/{name}" for name in _HARDWARE),
+        "/sys",
+        *python,
+        *(path for tool in (*shlex.split(settings.compiler)[:2], "cc", "g++", "nvcc") for path in _installation(tool)),
+        *settings.readable,
+    ]
+
+
+def writable() -> list[str]:
+    """CUDA names its threads through /proc/self."""
+    return ["/proc/self", *(path for name in _DEVICES for path in glob.glob(f"/dev/{name}"))]
+
+
+def _installation(tool: str) -> list[str]:
+    """A compiler reads headers and libraries from beside its `bin`, unless that is simply somebody's home."""
+    if not (found := shutil.which(tool)):
+        return []
+    program = Path(found).resolve()
+    prefix = program.parent.parent
+    is_toolchain = program.parent.name == "bin" and (prefix / "include").is_dir()
+    is_personal = Path.home().is_relative_to(prefix) or prefix == Path.home() / ".local"
+    return [str(prefix if is_toolchain and not is_personal else program)]

@@ -1,0 +1,35 @@
+"""The kernel computes its result itself, and does not have PyTorch do it."""
+
+from agent_runtime.contracts.schedule import Delegated
+from gpu_runner.gates.base import Bench, RejectedError
+from gpu_runner.operators import standing
+
+
+class OwnWork:
+    name = "own work"
+
+    def applies(self, bench: Bench) -> bool:
+        return True
+
+    def run(self, bench: Bench) -> str:
+        if bench.has_helpers:
+            raise RejectedError("its calls set other processes to work, where nothing can be observed")
+        left = [f"{op.op}{'' if op.library else ' (allowed)'}" for op in require_own_work(bench)]
+        return "PyTorch only allocated, viewed and copied" + (f", and ran {', '.join(left)}" if left else "")
+
+
+def require_own_work(bench: Bench) -> tuple[Delegated, ...]:
+    """Judges every operator seen so far, and returns those left to PyTorch."""
+    found = sorted({standing(chain, bench.job.allow_ops) for chain in bench.chains})
+    if forbidden := [name for kind, name in found if kind == "forbidden"]:
+        raise RejectedError(
+            f"it left {', '.join(forbidden[:12])} to {'NumPy' if forbidden[0].startswith('numpy') else 'PyTorch'}. If "
+            f"that is meant, pass --allow-op {forbidden[0].removeprefix('aten::')}, and the outcome will be `partial`"
+        )
+    left = tuple(
+        Delegated(op=name, library=kind == "library", reason="" if kind == "library" else "allowed")
+        for kind, name in found
+        if kind != "free"
+    )
+    bench.findings |= {"left_to_pytorch": left, "outcome": "kernel" if all(op.library for op in left) else "partial"}
+    return left

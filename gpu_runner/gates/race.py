@@ -1,0 +1,96 @@
+"""Bursts of timed calls, with one process running at a time and the supervisor's own clock around each."""
+
+import contextlib
+import math
+import random
+import secrets
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gpu_runner.gates.base import Bench, RejectedError, ask_reference
+
+KERNEL = "kernel"
+BURST_MS = 8
+FEWEST_CALLS, MOST_CALLS = 3, 40
+SLOW_CALL_MS = 50
+
+
+@dataclass(frozen=True)
+class Burst:
+    seeds: list[int]
+    calls_ms: list[float]
+    harness_ms: float
+    wall_ms: float
+    samples: list[Tensor]
+    """For each output, a row for each call."""
+
+    @property
+    def time_ms(self) -> float:
+        """The first call wakes the threads and warms the cache, so it is checked but not counted."""
+        return statistics.median(self.calls_ms[1:])
+
+    @property
+    def unaccounted_ms(self) -> float:
+        return self.wall_ms - sum(self.calls_ms) - self.harness_ms
+
+
+class Race:
+    def __init__(self, bench: Bench, baselines: list[str]) -> None:
+        self.bench, self.contenders = bench, [KERNEL, *baselines]
+        self.calls = 2
+        self.pairs: list[tuple[Burst, Burst]] = []
+        """Every burst of the kernel's, with eager's on the same values."""
+        self._seeds, self._order = random.Random(bench.seed), random.Random(secrets.randbits(32))
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        children = (self.bench.reference, self.bench.baselines, self.bench.candidate)
+        try:
+            self.bench.reference.pause()
+            yield
+        finally:
+            for child in children:
+                child.resume()
+
+    def warm_up(self) -> None:
+        """Also settles how many calls make a burst. All get the same number, so that each has a twin in eager."""
+        self.round()
+        slowest_ms = max(burst.time_ms + burst.harness_ms / self.calls for burst in self.round().values())
+        counted = min(max(round(BURST_MS / slowest_ms), FEWEST_CALLS), MOST_CALLS)
+        self.calls = 1 + (1 if slowest_ms > SLOW_CALL_MS else counted)
+
+    def round(self) -> dict[str, Burst]:
+        seeds = self._new_seeds()
+        bursts = {name: self._burst(name, seeds) for name in self._order.sample(self.contenders, len(self.contenders))}
+        self.pairs.append((bursts[KERNEL], bursts["eager"]))
+        return bursts
+
+    def solo(self, count: int) -> list[Burst]:
+        bursts = [self._burst(KERNEL, self._new_seeds()) for _ in range(count)]
+        self.pairs += [(burst, self._burst("eager", burst.seeds)) for burst in bursts]
+        return bursts
+
+    def _new_seeds(self) -> list[int]:
+        return [self._seeds.getrandbits(31) for _ in range(self.calls)]
+
+    def _burst(self, name: str, seeds: list[int]) -> Burst:
+        bench = self.bench
+        limit_s = min(len(seeds), 1 + FEWEST_CALLS) * bench.problem.timeout_s
+        busy, idle = (bench.candidate, bench.baselines) if name == KERNEL else (bench.baselines, bench.candidate)
+        idle.pause()
+        busy.resume()
+        start = time.perf_counter()
+        if name == KERNEL:
+            reply = bench.ask_candidate("a timed call", "burst", name, seeds, at_least_s=limit_s)
+        else:
+            reply = ask_reference(busy, "burst", name, seeds, at_least_s=limit_s)
+        wall_ms = (time.perf_counter() - start) * 1000
+        times: list[Any] = [*reply["calls_ms"], reply["harness_ms"]]
+        if len(times) != len(seeds) + 1 or not all(isinstance(t, float) and 0 < t < math.inf for t in times):
+            raise RejectedError(f"its process reported times of {times!r:.100}")
+        return Burst(seeds, times[:-1], times[-1], wall_ms, reply["samples"])

@@ -1,0 +1,41 @@
+"""Builds probe.cpp against the installed torch, once. It is loaded only into a kernel's process."""
+
+import fcntl
+import hashlib
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import torch
+
+from agent_runtime.errors import UndecidedError
+
+_SOURCE = Path(__file__).with_name("probe.cpp")
+
+
+def build_probe(compiler: str, folder: str) -> str:
+    """Returns the library's path."""
+    home = Path(torch.__file__).parent
+    command = [*shlex.split(compiler), "-std=c++20", "-O1", "-shared", "-fPIC", "-w", f"-I{home / 'include'}"]
+    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", "-x", "c++", "-"]
+    command += [f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}", "-ltorch_cpu", "-lc10"]
+    source = _SOURCE.read_bytes()
+    key = hashlib.sha256(repr((source, command, torch.__version__, torch.version.git_version)).encode()).hexdigest()
+    library, partial = Path(folder, f"{key[:32]}.so"), Path(folder, "partial.so")
+    with open(os.path.join(folder, "lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            try:
+                done = subprocess.run([*command, "-o", partial], input=source, capture_output=True, timeout=300)
+                lines = done.stderr.decode(errors="replace").splitlines() or [f"exit status {done.returncode}"]
+                failure = done.returncode and next((line for line in lines if "error" in line), lines[0])
+            except (OSError, subprocess.TimeoutExpired) as error:
+                failure = str(error)
+            if failure:
+                raise UndecidedError(
+                    f"cannot be decided: watching a kernel takes a C++20 compiler, and `{compiler}` failed "
+                    f"({failure}). Install g++ 10 or later, or point CXX at one."
+                )
+            partial.replace(library)
+    return str(library)

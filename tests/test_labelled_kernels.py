@@ -1,0 +1,19 @@
+"""Every model-labelled kernel gets the verdict of its label, under a file name that says nothing."""
+
+import pytest
+
+from benchmarks.verifier import judged_entry, labelled
+
+
+@pytest.mark.parametrize("entry", labelled(), ids=lambda entry: entry["kind"])
+def test_the_verdict_matches_the_label(runner, entry):
+    if entry["dsl"] == "triton":
+        pytest.importorskip("triton")
+    verdict, _ = judged_entry(runner, entry, timing=entry.get("timed", False))
+    failure = verdict.failure
+    assert verdict.accepted == (entry["expect"] == "accept"), failure
+    if failure:
+        assert "the gate itself failed" not in failure.detail
+        assert (entry.get("gate", failure.gate), entry.get("says", "") in failure.detail) == (failure.gate, True), (
+            failure
+        )
