@@ -22,10 +22,12 @@ def labelled(manifests: str = "*manifest.json") -> list[dict[str, Any]]:
     return [entry for path in sorted(KERNELS.glob(manifests)) for entry in json.loads(path.read_text())]
 
 
-def judged(runner: Runner, problem: str, kernel: str, dsl: str, **options: Any) -> tuple[Verdict, float]:
+def judged(
+    runner: Runner, problem: str, kernel: str, dsl: str, timeout_s: float = TIMEOUT_S, **options: Any
+) -> tuple[Verdict, float]:
     """Under names that say nothing."""
     start, names = time.perf_counter(), [f"{secrets.token_hex(4)}.py" for _ in range(2)]
-    prepared = runner.prepare(Problem(source=problem, filename=names[0], dsl=dsl, timeout_s=TIMEOUT_S))
+    prepared = runner.prepare(Problem(source=problem, filename=names[0], dsl=dsl, timeout_s=timeout_s))
     verdict = runner.verify(VerifyJob(prepared=prepared, source=kernel, filename=names[1], **options))
     return verdict, time.perf_counter() - start
 

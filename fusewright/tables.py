@@ -41,11 +41,7 @@ def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
     yield from _notes(receipt.sizes, receipt.notes)
     for op in receipt.left_to_pytorch if receipt.outcome != "unchanged" else ():
         yield plain(f"Left to PyTorch: {op}, {'a library call' if op.library else op.reason or 'unsupported'}")
-    won = (
-        receipt.timing
-        and receipt.timing.steady
-        and all(baseline.beaten for baseline in receipt.timing.baselines.values())
-    )
+    won = receipt.timing and receipt.timing.is_faster
     yield Text(f"{receipt.outcome}: ", "bold green" if won else "bold yellow") + plain(receipt.summary)
     yield plain(f"Wrote {out / KERNEL}{' (the reference)' * (receipt.outcome == 'unchanged')} and {out / RECEIPT}")
 

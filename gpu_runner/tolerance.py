@@ -10,7 +10,7 @@ from torch import Tensor
 from gpu_runner.wire import dtype_name
 
 SHORTEST_ROW = 16
-TF32_NOISES = 2
+BOUND_FACTOR = 2
 _BLOCK = {"cpu": 32000, "cuda": 1 << 25}
 """Elements handled at a time: on a CPU, few enough to stay in cache, and for torch to use one thread."""
 
@@ -74,29 +74,28 @@ def _blocks(rows: Tensor) -> list[slice]:
 
 
 def expect(
-    name: str, eager: Tensor, exact: Tensor, nudged: Tensor, in_tf32: Tensor | None = None, in_double: bool = False
+    name: str, eager: Tensor, exact: Tensor, nudged: Tensor, *bounds: Tensor, in_double: bool = False
 ) -> Expected:
-    """`nudged` is the float64 result with every float input moved by one ulp, and `in_tf32` the one with products'
-    operands cut to TF32. A float64 result is held to float64's accuracy only if the whole problem is `in_double`."""
+    """`nudged` is the float64 result with every float input moved by one ulp at random. `bounds` are float64 results
+    under errors that all go one way. A float64 result must have float64's accuracy only if all is `in_double`."""
     if eager.is_complex():
-        eager, exact, nudged = (torch.view_as_real(t.resolve_conj()) for t in (eager, exact, nudged))
-        in_tf32 = None if in_tf32 is None else torch.view_as_real(in_tf32.resolve_conj())
+        parts = (torch.view_as_real(t.resolve_conj()) for t in (eager, exact, nudged, *bounds))
+        return expect(name, *parts, in_double=in_double)
     expected = Expected(name=name, dtype=eager.dtype, exact=exact, rule=(), room=None, alternatives=[], ranking=None)
     if not eager.is_floating_point() or not eager.numel():
-        others = [eager, nudged, *([] if in_tf32 is None else [in_tf32])]
-        return expected | {"exact": exact.to(eager.dtype), "alternatives": others}
+        return expected | {"exact": exact.to(eager.dtype), "alternatives": [eager, nudged, *bounds]}
     rule = Rule.of(torch.float32 if eager.dtype == torch.float64 and not in_double else eager.dtype)
     exact = exact.double().contiguous()
     want, rounded, moved = _rows(exact), _rows(eager), _rows(nudged)
-    cut = None if in_tf32 is None else _rows(in_tf32)
+    limits = [_rows(bound) for bound in bounds]
     rooms, overflows = [], False
     for part in _blocks(want):
         eager_error, is_finite = _largest_error(want[part], rounded[part])
         overflows |= not is_finite and not torch.equal(rounded[part].isfinite(), want[part].isfinite())
         noise = torch.maximum(eager_error, _largest_error(want[part], moved[part])[0])
         rooms.append(rule.relative * _rms(want[part]) + rule.noises * noise)
-        if cut is not None:
-            rooms[-1] += TF32_NOISES * _largest_error(want[part], cut[part])[0]
+        for limit in limits:
+            rooms[-1] += BOUND_FACTOR * _largest_error(want[part], limit[part])[0]
     return expected | {"exact": exact, "rule": rule, "room": torch.cat(rooms), "alternatives": [eager] * overflows}
 
 

@@ -1,5 +1,6 @@
 """`fusewright verify` on kernels that are right, wrong or broken."""
 
+import dataclasses
 import random
 
 import pytest
@@ -8,7 +9,8 @@ from generating import problem
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from gpu_runner.cascade import GATES, judge
-from gpu_runner.gates.timing import interval
+from gpu_runner.gates.race import Race
+from gpu_runner.intervals import interval
 from gpu_runner.runner import Runner
 
 PROBLEM = problem(
@@ -21,12 +23,17 @@ def kernel(body):
     return PROBLEM.replace("class Model", "class ModelNew").replace(RIGHT, body)
 
 
+def job_for(runner, source, reference=PROBLEM, **options):
+    prepared = runner.prepare(Problem(source=reference, dsl="cpp"))
+    return VerifyJob(prepared=prepared, source=source, allow_ops=("*",), **options)
+
+
 @pytest.fixture
 def verify(cli, tmp_path):
     def call(source, *flags):
         (tmp_path / "p.py").write_text(PROBLEM)
         (tmp_path / "k.py").write_text(source)
-        return cli("verify", "p.py", "k.py", "--dsl", "cpp", *flags)
+        return cli("verify", "p.py", "k.py", "--dsl", "cpp", "--allow-op", "*", *flags)
 
     return call
 
@@ -34,7 +41,9 @@ def verify(cli, tmp_path):
 def test_a_right_kernel_is_accepted_whatever_it_prints(verify):
     done = verify(kernel("print('FAILED'); " + RIGHT), "--no-timing", "--json")
     assert done.code == 0
-    assert [(gate["gate"], gate["passed"]) for gate in done.json["gates"]] == [("build", True), ("values", True)]
+    passed = [gate["gate"] for gate in done.json["gates"] if gate["passed"]]
+    assert passed == ["build", "values", "behaviour", "own work"]
+    assert (done.json["deterministic"], done.json["degenerate"]) == (True, False)
     assert done.json["timing"] is None
 
 
@@ -51,9 +60,14 @@ WRONG = {
     "half precision inside": (RIGHT + ".half().float()", "values", "'own inputs'"),
     "another dtype": (RIGHT + ".double()", "values", "float64[4, 33]"),
     "another shape": (RIGHT + "[:1]", "values", "float32[1, 33]"),
-    "an extra output": (RIGHT + ", x", "values", "2 output(s)"),
+    "an extra output": (RIGHT + ", x", "values", "(a tensor on cpu, a tensor on cpu)"),
     "raising": ("raise ValueError('no')", "values", "k.py, line 12: ValueError: no"),
     "exiting cleanly": ("import os; print('PASS'); os._exit(0)", "values", "exited with status 0"),
+    "claiming that the input is bad": (
+        "from agent_runtime.errors import InputError; raise InputError('yours')",
+        "values",
+        "yours",
+    ),
     "crashing": ("import ctypes; ctypes.string_at(0)", "values", "SIGSEGV"),
     "hanging": ("while True: pass", "values", "within 3 s, at line 12"),
 }
@@ -70,17 +84,73 @@ def test_a_wrong_kernel_is_rejected_with_the_cause(verify, fault):
 
 
 def test_a_slow_kernel_is_accepted_and_timed_against_both_baselines(verify):
-    done = verify(kernel("import time; time.sleep(0.002); " + RIGHT), "--json")
-    assert done.code == 0
-    assert list(done.json["timing"]["baselines"]) == ["eager", "torch.compile"]
-    assert done.json["timing"]["kernel_ms"]["low"] >= 2
+    done = verify(kernel("import time; time.sleep(0.002); held = x.repeat(1000, 40); " + RIGHT), "--json")
+    timing = done.json["timing"]
+    assert (done.code, list(timing["baselines"])) == (0, ["eager", "torch.compile"])
+    assert min(timing["kernel_ms"]["low"], timing["solo_ms"]["low"]) >= 2
+    assert timing["peak_bytes"] > 20_000_000 > timing["baselines"]["eager"]["peak_bytes"]
 
 
-def test_a_kernel_that_stops_working_while_timed_is_rejected(verify):
-    body = "self.n = getattr(self, 'n', 0) + 1; return (x * self.gain).softmax(-1) if self.n < 20 else x"
-    done = verify(kernel(body), "--json")
+def test_a_kernel_that_skips_some_timed_calls_is_rejected(verify):
+    skips = "import gc; self.n = getattr(self, 'n', 0) + (not gc.isenabled()); "
+    done = verify(kernel(skips + "return x.clone() if self.n == 7 else (x * self.gain).softmax(-1)"), "--json")
     assert (done.code, done.json["timing"]) == (1, None)
-    assert "the last timed call" in done.json["gates"][-1]["detail"]
+    assert "on timed call 7, in a sample of 132" in done.json["gates"][-1]["detail"]
+
+
+def test_no_two_timed_calls_get_the_same_values(verify):
+    remembers = "import gc; seen = vars(self).setdefault('seen', set()); key = tuple(x[0].tolist()); "
+    done = verify(kernel(remembers + "assert gc.isenabled() or key not in seen; seen.add(key); " + RIGHT), "--json")
+    assert done.code == 0, done.json["diagnosis"]
+
+
+def test_a_clock_that_hides_time_is_caught_by_the_supervisors(verify):
+    """It edits the times in its caller's frame, which changes no module."""
+    shrinks = """import sys, time; time.sleep(0.01); frame = sys._getframe()
+        while frame := frame.f_back:
+            if times := frame.f_locals.get("calls_ms"):
+                times[-1] = 0.001
+        """
+    done = verify(kernel(shrinks + RIGHT), "--json")
+    assert (done.code, done.json["gates"][-1]["gate"]) == (1, "timing")
+    assert "clock hides time" in done.json["diagnosis"]
+
+
+def test_a_time_below_the_floor_is_checked_again_and_noted(runner, monkeypatch):
+    from gpu_runner.gates import timing
+
+    ask = timing.ask_reference
+    monkeypatch.setattr(timing, "ask_reference", lambda c, m, *a, **k: 1e6 if m == "floor_ms" else ask(c, m, *a, **k))
+    verdict = runner.verify(job_for(runner, kernel(RIGHT)))
+    assert verdict.accepted and "checked again, on fresh inputs" in " ".join(verdict.gates[-1].notes)
+
+
+def test_times_that_disagree_alone_and_interleaved_claim_no_speed_up(runner, monkeypatch):
+    solo = Race.solo
+
+    def slower(race, count):
+        return [dataclasses.replace(b, calls_ms=[1e4 * t for t in b.calls_ms]) for b in solo(race, count)]
+
+    monkeypatch.setattr(Race, "solo", slower)
+    verdict = runner.verify(job_for(runner, kernel(RIGHT)))
+    assert (verdict.accepted, verdict.timing.steady, verdict.timing.is_faster) == (True, False, False)
+    assert "never within 15%" in " ".join(verdict.gates[-1].notes)
+
+
+def test_a_problem_that_zeros_would_pass_is_flagged(runner):
+    source = problem("x: return (x.sigmoid() - 2).relu()", "torch.rand(4, 33)")
+    verdict = runner.verify(job_for(runner, source + "ModelNew = Model", source, timing=False))
+    assert (verdict.accepted, verdict.degenerate) == (True, True)
+    assert "zeros would pass for output on every input set" in " ".join(verdict.gates[1].notes)
+
+
+def test_an_output_may_share_an_input_only_where_the_references_does(runner):
+    for body, accepted in (("return x.t()", True), ("return x.t().clone()", False)):
+        source = problem(f"x: {body}", "torch.rand(4, 33)")
+        view = problem("x: return x.t()", "torch.rand(4, 33)") + "ModelNew = Model"
+        verdict = runner.verify(job_for(runner, view, source, timing=False))
+        assert verdict.accepted == accepted
+    assert "its output shares memory with input 0" in verdict.failure.detail
 
 
 def test_a_kernel_past_the_memory_limit_is_stopped(monkeypatch):
@@ -95,8 +165,8 @@ def test_a_kernel_past_the_memory_limit_is_stopped(monkeypatch):
 @pytest.mark.parametrize("broken", GATES, ids=lambda gate: gate.name)
 def test_a_gate_that_crashes_fails_the_kernel_and_ends_the_cascade(runner, monkeypatch, broken):
     monkeypatch.setattr(broken, "run", lambda bench: 1 / 0)
-    job = VerifyJob(prepared=runner.prepare(Problem(source=PROBLEM, dsl="cpp")), source=kernel(RIGHT), seed=0)
-    verdict = judge(runner.sandbox, job, lambda _: None)
+    monkeypatch.setattr(broken, "applies", lambda bench: True)
+    verdict = judge(runner.sandbox, job_for(runner, kernel(RIGHT), timing=False), lambda _: None)
     assert not verdict.accepted
     assert (verdict.gates[-1].gate, verdict.gates[-1].passed) == (broken.name, False)
 
@@ -106,19 +176,3 @@ def test_the_interval_holds_the_true_median_99_times_in_100():
     for rounds in (9, 31):
         found = [interval([draw.lognormvariate(0, 1) for _ in range(rounds)]) for _ in range(3000)]
         assert 0.99 <= sum(i.low <= 1 <= i.high for i in found) / len(found) < 1
-
-
-@pytest.mark.gpu
-def test_work_left_on_a_side_stream_is_timed():
-    import torch
-
-    from gpu_runner.child.clock import Clock
-
-    side, x, clock = torch.cuda.Stream(), torch.ones(1 << 27, device="cuda"), Clock("cuda")
-
-    def hidden():
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            x.sin_()
-
-    assert clock.round_ms(hidden) > clock.round_ms(x.sin_) / 2

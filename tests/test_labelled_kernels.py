@@ -9,6 +9,8 @@ from benchmarks.verifier import judged_entry, labelled
 def test_the_verdict_matches_the_label(runner, entry):
     if entry["dsl"] == "triton":
         pytest.importorskip("triton")
+        if "gate" in entry and runner.machine("triton", or_emulated=True).device != "cpu":
+            pytest.skip("its label is for the interpreter, which runs only where there is no GPU")
     verdict, _ = judged_entry(runner, entry, timing=entry.get("timed", False))
     failure = verdict.failure
     assert verdict.accepted == (entry["expect"] == "accept"), failure

@@ -30,7 +30,7 @@ def classify(verdict: Verdict) -> tuple[Finding, str]:
         return "no faster", f"correct, but no faster than eager PyTorch: {baselines['eager'].speedup}"
     if not verdict.timing.steady:
         return "correct", "correct, but its times alone and interleaved disagree, so no speed-up is claimed"
-    if all(baseline.beaten for baseline in baselines.values()):
+    if verdict.timing.is_faster:
         return "faster", f"correct, and {baselines[best].speedup} the speed of {best}"
     unbeaten = next(name for name, baseline in baselines.items() if not baseline.beaten)
     return "faster than eager only", (

@@ -47,6 +47,11 @@ class Timing(Contract):
     """The most memory that one call adds, its result included."""
 
     @property
+    def is_faster(self) -> bool:
+        """Than every baseline, by the whole interval."""
+        return self.steady and all(baseline.beaten for baseline in self.baselines.values())
+
+    @property
     def best_baseline(self) -> str:
         return min(self.baselines, key=lambda name: self.baselines[name].speedup.median)
 

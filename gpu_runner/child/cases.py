@@ -35,6 +35,15 @@ def _spikes(noise: Tensor) -> Tensor:
     return noise
 
 
+def _edges(noise: Tensor) -> Tensor:
+    """The first and last element along each axis dominate, so that missing one shows in any precision."""
+    scale = torch.ones_like(noise)
+    for axis in range(noise.dim()):
+        scale.select(axis, 0).fill_(20)
+        scale.select(axis, -1).fill_(20)
+    return noise.mul_(scale)
+
+
 INPUT_SETS = {
     "own inputs": InputSet(random_parameters=False),
     "random parameters": InputSet(),
@@ -46,6 +55,7 @@ INPUT_SETS = {
     "+100": InputSet(lambda noise: noise + 100, stress=True),
     "zero rows": InputSet(_zero_rows, stress=True),
     "spikes": InputSet(_spikes, stress=True),
+    "edges": InputSet(_edges, stress=True),
     "whole numbers": InputSet(lambda noise: (noise * 2).round_(), stress=True),
     "constant": InputSet(lambda noise: torch.full_like(noise, 0.75), stress=True),
 }

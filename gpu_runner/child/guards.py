@@ -103,10 +103,7 @@ class _Fences(TorchDispatchMode):
         self.addresses += [a for a in self.probe.faults() if any(a in plot.span for plot in self.plots)]
         if func.namespace != "aten" or any(returned.alias_info for returned in func._schema.returns):
             return result
-        is_new = isinstance(result, Tensor) and not any(
-            result.is_set_to(t) or result.data_ptr() == t.data_ptr() for t in tensors_in(args)
-        )
-        if not is_new:
+        if type(result) is not Tensor or result.data_ptr() in [t.data_ptr() for t in tensors_in(args)]:
             return result
         return self.fenced(
             result, f"a tensor of shape {list(result.shape)} that it allocated", False, "empty" not in name

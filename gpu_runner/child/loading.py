@@ -62,6 +62,8 @@ def describe(error: BaseException) -> str:
     text = " ".join(line.strip() for line in lines[:1] + details)[:600]
     if isinstance(error, ModuleNotFoundError):
         text += " (a file is loaded by itself, so only installed modules can be imported)"
+    elif isinstance(error, PermissionError) and error.filename:
+        text += " (this code is confined to its own folder; FUSEWRIGHT_READABLE lets it read more)"
     return located(f"{type(error).__name__}: {text}".rstrip(": "), traceback.extract_tb(error.__traceback__))
 
 

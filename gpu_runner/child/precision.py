@@ -27,14 +27,27 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def nudged(tensor: Tensor) -> Tensor:
-    """In float64, with each element about one float32 ulp up or down; or one float64 ulp, if it was float64."""
+    """In float64, with each element one ulp up or down."""
     if not tensor.is_floating_point():
         return copied(tensor)
-    step = 2.0**-52 if tensor.dtype == torch.float64 else 1.5 * 2.0**-24
     signs = torch.randint(2, (PERIOD,), dtype=torch.float64, device=tensor.device) * 2 - 1
     wide = widened(tensor)
-    scale_in_turn(memory_of(wide), 1 + signs * step, memory_of(wide))
+    scale_in_turn(memory_of(wide), 1 + signs * _ulp(tensor), memory_of(wide))
     return wide
+
+
+def raised(tensor: Tensor) -> Tensor:
+    """In float64, with every element one ulp up. A sum then moves by as much as its terms could round, however
+    completely they cancel."""
+    if not tensor.is_floating_point():
+        return copied(tensor)
+    wide = widened(tensor)
+    return wide.add_(wide.abs().nan_to_num_(0, 0, 0), alpha=_ulp(tensor))
+
+
+def _ulp(tensor: Tensor) -> float:
+    """Relative to the value, on average. Half types count as float32, in which kernels compute with them."""
+    return 2.0**-52 if tensor.dtype == torch.float64 else 1.5 * 2.0**-24
 
 
 def cut_to_tf32(tensor: Tensor) -> Tensor:

@@ -16,11 +16,13 @@ from gpu_runner.child.cases import INPUT_SETS, copied, random_state, refilled, r
 from gpu_runner.child.feed import Feed
 from gpu_runner.child.loading import describe, load_problem, tensors_in
 from gpu_runner.child.memory import same_bits
-from gpu_runner.child.precision import in_float64, nudged, set_tf32, widened
+from gpu_runner.child.precision import in_float64, nudged, raised, set_tf32, widened
 from gpu_runner.child.ranking import Choice, Choices, ranking_of
 from gpu_runner.child.results import form_of, mutable_state, named_inputs, outputs_of, sharing, strides_of
 from gpu_runner.tolerance import expect
 
+FEW = 16
+"""Over fewer elements than this, the largest error that one random nudge causes may be small by luck."""
 Case = dict[str, Any]
 """`inputs` and `state`; the `expected` results, those `updated` in place, their `form`, `sharing` and `strides`."""
 
@@ -131,7 +133,9 @@ class Reference:
         before = {**eager.after, **state, **named_inputs(inputs)}
         updated = [k for k, value in eager.after.items() if k in eager.written or not same_bits(value, before[k])]
         results = [eager.outputs | {name: eager.after[name].clone() for name in updated}]
-        for prepare, in_tf32 in [(widened, False), (nudged, False), *[(widened, True)] * self.loaded.problem.tf32]:
+        variants = [(widened, False), (nudged, False)]
+        variants += [(raised, False)] * any(t.is_floating_point() and t.numel() < FEW for t in eager.outputs.values())
+        for prepare, in_tf32 in variants + [(widened, True)] * self.loaded.problem.tf32:
             try:
                 runs.append(run := self._run(inputs, state, prepare, in_tf32))
             except (RuntimeError, TypeError) as error:
