@@ -28,8 +28,9 @@ _START = """import ctypes, sys
 prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)
 prctl(1, 9)
 sys.path.append(sys.argv[1])
-from gpu_runner.settings import choose_triton_mode
-choose_triton_mode()
+import torch
+from gpu_runner.settings import interpret_triton
+interpret_triton(not torch.cuda.is_available())
 from gpu_runner.child.zygote import main
 prctl(1, 0)
 main(int(sys.argv[2]))"""

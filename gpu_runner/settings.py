@@ -96,12 +96,9 @@ def settle_in(folder: str, cache: str) -> None:
         vars(inductor).update(_HEADER_DIR=f"{cache}/headers", _HEADER_LOCK_DIR=f"{cache}/headers/locks")
 
 
-def choose_triton_mode() -> None:
+def interpret_triton(always: bool) -> None:
     """For the zygote, before Triton is imported, which decides then how its own helpers run."""
-    import torch
-
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = str(int(always))
 
 
 def host_name() -> str:
