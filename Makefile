@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 OUT ?= out
 
-.PHONY: setup demo test test-containers lint bench bench-bus test-gpu
+.PHONY: setup demo test test-containers lint bench bench-verifier bench-bus test-gpu
 
 setup: .venv/.dev
 
@@ -27,6 +27,11 @@ lint: .venv/.dev
 bench: .venv/.runner
 	$(BIN)/python -m benchmarks.suite --apart --out $(OUT)/cpu
 	$(BIN)/python -m benchmarks.cold optimize examples/bias_swiglu.py --out $(OUT)/demo
+
+bench-verifier: .venv/.dev
+	$(BIN)/python -m benchmarks.verifier labels
+	$(BIN)/python -m benchmarks.verifier itself
+	$(BIN)/python -m benchmarks.verifier speed
 
 bench-bus: .venv/.runner
 	$(PIP) 'autogen-ext[grpc]==0.7.5'

@@ -11,6 +11,8 @@ import pytest
 
 # Set before torch is imported. Asking CUDA itself whether it is there would break forked children.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# Test processes share cores, where a spinning OpenMP thread holds up the very thread that it waits for.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 _HOME = tempfile.TemporaryDirectory(prefix="fusewright-tests-")
 os.environ["FUSEWRIGHT_HOME"] = _HOME.name
 os.environ["FUSEWRIGHT_CACHE"] = os.path.join(_HOME.name, "cache")

@@ -62,5 +62,5 @@ def test_the_installed_command_optimises(tmp_path, package):
     assert where.startswith(str(tmp_path / "env"))
     words = ["optimize", "my problem.py", "--set", "tokens=4", "--set", "width=64", "--out", "o", "--json"]
     receipt = json.loads(run(python.with_name("fusewright"), *words, cwd=work, env=environment))
-    assert [gate["passed"] for gate in receipt["attempts"][0]["gates"]] == [True, True, True]
+    assert [gate["passed"] for gate in receipt["attempts"][0]["gates"]] == [True] * 5
     assert (work / "o/kernel.py").exists()

@@ -36,6 +36,8 @@ def test_a_problem_becomes_a_kernel_and_a_receipt_that_describes_it(cli, tmp_pat
     assert [(gate["gate"], gate["passed"]) for gate in receipt["gates"]] == [
         ("build", True),
         ("values", True),
+        ("behaviour", True),
+        ("own work", True),
         ("timing", True),
     ]
     assert set(receipt["timing"]["baselines"]) == {"eager", "torch.compile"}
