@@ -51,6 +51,13 @@ def keep_freed_memory() -> None:
         LIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def release_if_above(resident_bytes: int) -> None:
+    """Several children share the machine, so one that has grown large gives back what it has freed after all."""
+    with contextlib.suppress(AttributeError, OSError, IndexError):
+        if _status_bytes("VmRSS") > resident_bytes:
+            LIBC.malloc_trim(0)
+
+
 def poison_allocations(on: bool) -> None:
     """glibc fills new memory with the complement of this setting's low byte, so NaN; and freed memory with zeros."""
     with contextlib.suppress(AttributeError):

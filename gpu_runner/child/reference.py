@@ -132,7 +132,9 @@ class Reference:
             return self._case(inputs, state)
         before = {**eager.after, **state, **named_inputs(inputs)}
         updated = [k for k, value in eager.after.items() if k in eager.written or not same_bits(value, before[k])]
+        form, shared = form_of(eager.returned), sharing(eager.outputs, eager.after)
         results = [eager.outputs | {name: eager.after[name].clone() for name in updated}]
+        eager.after.clear()  # Its copies of the inputs, like those of the other runs, are large.
         variants = [(widened, False), (nudged, False)]
         variants += [(raised, False)] * any(t.is_floating_point() and t.numel() < FEW for t in eager.outputs.values())
         for prepare, in_tf32 in variants + [(widened, True)] * self.loaded.problem.tf32:
@@ -143,6 +145,7 @@ class Reference:
                     f"cannot be decided: the reference does not run in float64: {describe(error)}"
                 ) from None
             results.append(run.outputs | {name: run.after[name].clone() for name in updated})
+            run.after.clear()
         expected = {name: self._expect_one(name, *(result[name] for result in results)) for name in results[0]}
         if not any(_informative(expected[name]["exact"]) for name in eager.outputs):
             return "the reference is mostly NaN or infinite"
@@ -156,8 +159,8 @@ class Reference:
             "state": dict(state),
             "expected": list(expected.values()),
             "updated": updated,
-            "form": form_of(eager.returned),
-            "sharing": sharing(eager.outputs, eager.after),
+            "form": form,
+            "sharing": shared,
             "strides": {name: strides_of(output) for name, output in eager.outputs.items()},
         }
 

@@ -38,8 +38,8 @@ class Footprint:
 
     @property
     def needed_bytes(self) -> int:
-        """For a whole check: float64 copies, both sides' results and the comparison."""
-        return 9 * self.given_bytes + 12 * self.largest_bytes + 2 * self.peak_bytes
+        """For a whole check, over all its processes: float64 copies, held results and the comparison."""
+        return 18 * self.given_bytes + 18 * self.largest_bytes + 2 * self.peak_bytes
 
 
 class _Tally(TorchDispatchMode):

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -16,7 +17,7 @@ from gpu_runner.child.baselines import Baselines, warm_up
 from gpu_runner.child.candidate import Candidate
 from gpu_runner.child.inspector import Inspector
 from gpu_runner.child.loading import describe
-from gpu_runner.child.memory import keep_freed_memory
+from gpu_runner.child.memory import keep_freed_memory, release_if_above
 from gpu_runner.child.racer import Racer
 from gpu_runner.child.reference import Reference
 from gpu_runner.confinement import Confinement, paths
@@ -45,6 +46,7 @@ def main(control_fd: int) -> NoReturn:
                 children.discard(request["end"])
                 reply = _end(request["end"])
             else:
+                gc.freeze()  # Or each child's collector would walk these objects, and so copy their pages.
                 if (reply := os.fork()) == 0:
                     control.close()
                     _become_child(socket.socket(fileno=fds[0]), request)
@@ -91,6 +93,7 @@ def _become_child(link: socket.socket, request: dict[str, Any]) -> NoReturn:
 
 def _serve(wire: Wire, role: object) -> None:
     while True:
+        release_if_above(wire.max_bytes // 8)
         method, *args = wire.receive()
         try:
             with torch.no_grad():

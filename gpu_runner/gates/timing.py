@@ -21,8 +21,10 @@ from gpu_runner.lease import device_lease
 from gpu_runner.sandbox import ChildError
 from gpu_runner.tolerance import compare
 
-MOST_ROUNDS, FEWEST_ROUNDS, SOLO_ROUNDS = 24, 12, 8
-BUDGET_S = 1
+FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS, SOLO_ROUNDS = 12, 24, 48, 7
+USUAL_S, MOST_S = 1, 8
+SHARP = 1.35
+"""An interval whose ends are further apart than this factor gets more rounds."""
 AGREEMENT, MOST_TRIES = 0.15, 3
 HIDDEN_SHARE, HIDDEN_MS = 0.15, 1.0
 SUSPECTS = 2
@@ -94,16 +96,21 @@ class Speed:
 
 
 def _measure(race: Race) -> Timing:
-    """The solo bursts come between two halves of the interleaved ones, so that a drift affects both alike."""
-    rounds: list[dict[str, Burst]] = []
-    solo: list[Burst] = []
-    for half in (1, 2):
-        stop = time.monotonic() + BUDGET_S / 2
-        while len(rounds) < FEWEST_ROUNDS * half / 2 or (
-            len(rounds) < MOST_ROUNDS * half / 2 and time.monotonic() < stop
-        ):
-            rounds.append(race.round())
-        solo = solo or race.solo(min(SOLO_ROUNDS, len(rounds)))
+    """The solo bursts come between interleaved ones, so that a drift affects both alike."""
+    start, rounds = time.monotonic(), [race.round() for _ in range(FEWEST_ROUNDS // 2)]
+    solo = race.solo(SOLO_ROUNDS)
+    while True:
+        rounds.append(race.round())
+        if len(rounds) >= FEWEST_ROUNDS:
+            timing, spent_s = _timing(race, rounds, solo), time.monotonic() - start
+            is_sharp = all(b.speedup.high < SHARP * b.speedup.low for b in timing.baselines.values())
+            if len(rounds) >= (USUAL_ROUNDS if is_sharp else MOST_ROUNDS) or spent_s > (
+                USUAL_S if is_sharp else MOST_S
+            ):
+                return timing
+
+
+def _timing(race: Race, rounds: list[dict[str, Burst]], solo: list[Burst]) -> Timing:
     times = {name: [bursts[name].time_ms for bursts in rounds] for name in race.contenders}
     own = times.pop(KERNEL)
     kernel_ms, solo_ms = interval(own), interval([burst.time_ms for burst in solo])
