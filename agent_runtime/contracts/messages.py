@@ -43,6 +43,7 @@ class Optimize(Contract):
     set: dict[str, Any] = {}
     fit: str | PositiveInt | None = None
     eval: bool = False
+    tf32: bool = False
     airgap: bool = False
     timeout: float = Field(default=60, gt=0, le=3600)
     budget_s: PositiveFloat = 1800
@@ -65,6 +66,7 @@ class Optimize(Contract):
             overrides={name: value if isinstance(value, str) else repr(value) for name, value in self.set.items()},
             fit_bytes=parse_bytes(self.fit) if isinstance(self.fit, str) else self.fit,
             eval=self.eval,
+            tf32=self.tf32,
             dsl=self.dsl,
             target=self.target,
             timeout_s=self.timeout,
