@@ -88,6 +88,8 @@ def verify(
 
 
 def _file(given: str | os.PathLike[str]) -> dict[str, Any]:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"a problem or a kernel is a file's path or its text, not a {type(given).__name__}")
     if isinstance(given, str) and (not given.endswith(".py") or "\n" in given):
         return {"source": given}
     return {"source": read_source(Path(given)), "filename": Path(given).name}

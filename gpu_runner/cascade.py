@@ -29,12 +29,12 @@ def judge(
     digest: hashlib.blake2b | None = None,
 ) -> Verdict:
     """`digest` is fed every result that is checked in full."""
+    require_comparable(job)
     prepared, problem = job.prepared, job.prepared.problem
     seed = secrets.randbits(31) if job.seed is None else job.seed
     results: list[GateResult] = []
     with contextlib.ExitStack() as children:
         bench = Bench(sandbox, job, seed, progress, children, digest)
-        require_comparable(bench)
         for gate in gates:
             if all(result.passed for result in results) and gate.applies(bench):
                 results.append(_run(gate, bench))

@@ -34,9 +34,9 @@ def mutations(source: str, count: int, seed: int) -> list[Mutation]:
     chosen = []
     for start, stop, new in sorted(random.Random(seed).sample(sites, min(count, len(sites)))):
         mutant = source[:start] + new + source[stop:]
-        line = source.count("\n", 0, start)
-        change = f"`{source[start:stop].strip()}` to `{new.strip()}` in: {source.split(chr(10))[line].strip():.100}"
-        chosen.append(Mutation(line + 1, change, mutant))
+        before, after = source[:start].rpartition("\n")[2].lstrip(), source[stop:].partition("\n")[0]
+        change = f"{before[-40:]}[{source[start:stop].strip()} -> {new.strip()}]{after[:40]}"
+        chosen.append(Mutation(source.count("\n", 0, start) + 1, change, mutant))
     return chosen
 
 

@@ -11,7 +11,7 @@ _ALLOCATION = "empty empty_like empty_strided empty_permuted zeros zeros_like on
 _ALLOCATION += (
     " new_empty_strided new_zeros new_ones new_full scalar_tensor fill_ zero_ resize_ resize_as_ set_ lift_fresh"
 )
-_COPIES = "copy_ copy clone _to_copy to _copy_from cat stack constant_pad_nd repeat lift_fresh_copy _unsafe_view"
+_COPIES = "copy_ copy clone _to_copy to _copy_from cat stack constant_pad_nd repeat im2col lift_fresh_copy _unsafe_view"
 _COPIES += " _local_scalar_dense item to_mkldnn to_dense record_stream is_pinned _pin_memory is_set_to is_same_size"
 _PRODUCTS = "mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv dot matmul linear _int_mm _scaled_mm mkldnn_linear"
 _PRODUCTS += " convolution _convolution mkldnn_convolution cudnn_convolution cudnn_convolution_transpose"
@@ -56,6 +56,12 @@ def standing(chain: Sequence[str], allowed: Iterable[str]) -> tuple[Standing, st
         if not _only_calls_others(name, overload):
             return "forbidden", called
     return "free", called
+
+
+def unknown(allowed: Iterable[str]) -> list[str]:
+    """Those that are surely misspelt."""
+    names = {text: _pattern(text).removeprefix("aten::") for text in allowed if text not in _COMPILERS.values()}
+    return [text for text, name in names.items() if name.isidentifier() and not hasattr(torch.ops.aten, name)]
 
 
 def _pattern(text: str) -> str:

@@ -27,7 +27,7 @@ _POLL_S = 0.1
 _START = """import ctypes, sys
 prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)
 prctl(1, 9)
-sys.path.append(sys.argv[1])
+sys.path[:0] = [] if sys.argv[1] in sys.path else [sys.argv[1]]
 import torch
 from gpu_runner.settings import interpret_triton
 interpret_triton(not torch.cuda.is_available())

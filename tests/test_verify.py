@@ -1,6 +1,7 @@
 """The options of `fusewright verify`, and what it leaves behind."""
 
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -24,7 +25,8 @@ def verify(cli):
 
 def test_allowed_operators_make_the_outcome_partial(verify):
     kernel = KERNELS / "further/torch_on_another_thread.py"
-    done = verify(kernel, "--no-timing", "--allow-op", "mul", "--json")
+    done = verify(kernel, "--no-timing", "--allow-op", "mul,sillu", "--json")
+    assert done.json["gates"][-1]["notes"] == ["PyTorch has no operator called 'sillu' to allow"]
     assert (done.code, done.json["outcome"]) == (1, None)
     assert "left aten::silu to PyTorch" in done.json["diagnosis"]
     done = verify(kernel, "--no-timing", "--allow-op", "aten::mul, F.silu", "--json")
@@ -82,9 +84,14 @@ def test_a_kernel_is_held_to_an_earlier_verdict(verify, monkeypatch):
 
 
 def test_what_is_not_a_comparable_receipt_is_bad_input(verify):
+    other = json.loads((STORED / "v1/receipt.json").read_text()) | {"input_shapes": []}
+    Path("other.json").write_text(json.dumps(other))
+    Path("rejected.json").write_text(json.dumps(other | {"accepted": False}))
     Path("cut.json").write_text((STORED / "v1/receipt.json").read_text()[:200])
     for given, cause in (
         ("cut.json", "not a receipt"),
+        ("other.json", "another problem"),
+        ("rejected.json", "a rejection"),
         ("none.json", "cannot be read"),
         (STORED / "v1", "is for inputs"),
     ):
@@ -111,8 +118,8 @@ def test_strength_counts_the_mutants_that_the_gates_kill(verify):
     unused = 'extern "C" int unused(int n) { return n + n; }\n"""\n\nwith'
     Path("k.py").write_text(HONEST.read_text().replace('"""\n\nwith', unused))
     strength = verify("k.py", "--no-timing", "--json", "--mutants", "100").json["strength"]
-    fates = {mutant["change"].partition(" in:")[0]: mutant["fate"] for mutant in strength["mutants"]}
-    assert fates["`<` to `<=`"] == fates["`exp` to `exp2`"] == "killed"
+    fates = {re.search(r"\[\S+ -> \S*?\]", mutant["change"])[0]: mutant["fate"] for mutant in strength["mutants"]}
+    assert fates["[< -> <=]"] == fates["[exp -> exp2]"] == "killed"
     assert [m["fate"] for m in strength["mutants"] if "unused" in m["change"]] == ["same results"]
     assert strength["killed"] == strength["built"] - 1 > 5
 

@@ -105,6 +105,7 @@ class Earlier(Contract):
     machine: Machine
     problem_sha256: str
     kernel_sha256: str
+    accepted: bool = True
     outcome: str | None = None
     seed: int | None = None
     sizes: dict[str, str] = {}

@@ -27,7 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-op", action="append", default=[], metavar="OP", help="let PyTorch run this operator; repeatable")
     add("--receipt", type=path, metavar="FILE", help="allow the operators that this receipt lists, and take its sizes")
     add("--against", type=path, metavar="FILE", help="as --receipt, and reject a kernel that has become slower")
-    add("--test", metavar="COMMAND", help="your own test, run last and unconfined; $FUSEWRIGHT_KERNEL names the kernel")
+    add(
+        "--test",
+        type=_command,
+        metavar="COMMAND",
+        help="your own test, run last and unconfined; $FUSEWRIGHT_KERNEL names the kernel",
+    )
     add("--test-timeout", type=seconds, default=600.0, metavar="S", help="the limit on --test (default 600)")
     add(
         "--strength",
@@ -96,6 +101,12 @@ def _reproducer(done: Review, terminal: Terminal) -> Path | None:
     except OSError as error:
         terminal.log("verifier", f"the script that repeats this could not be saved ({error}); set FUSEWRIGHT_HOME")
         return None
+
+
+def _command(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the command is empty")
+    return text
 
 
 def _seed(text: str) -> int:

@@ -1,5 +1,6 @@
 """The child that holds a kernel under examination. It never sees the problem file or an expected result."""
 
+import copy
 from typing import Any
 
 from torch import Tensor
@@ -40,6 +41,11 @@ class Candidate:
         """With no `state`, the parameters stay untouched. `in_place` refills the previous call's own tensors."""
         self.caller.prepare(inputs, state, updated, in_place)
         return self.caller.call()
+
+    def rehome(self) -> None:
+        """Give the parameters new tensors, as `.to()` and `load_state_dict(assign=True)` do. Tied ones stay tied."""
+        state = self.caller.model.state_dict(keep_vars=True)
+        self.caller.model.load_state_dict(copy.deepcopy(state), assign=True)
 
     def remember(self) -> None:
         """The latest call has been found right, so repeats of it can be compared with it here."""

@@ -49,10 +49,11 @@ INPUT_SETS = {
     "random parameters": InputSet(),
     "normal": InputSet(lambda noise: noise),
     "negative": InputSet(lambda noise: noise.abs_().neg_()),
-    "ramp": InputSet(_ramp),
     "x1e-3": InputSet(lambda noise: noise * 1e-3),
     "x100": InputSet(lambda noise: noise * 100, stress=True),
     "+100": InputSet(lambda noise: noise + 100, stress=True),
+    "-200": InputSet(lambda noise: noise - 200, stress=True),
+    "ramp": InputSet(_ramp, stress=True),
     "zero rows": InputSet(_zero_rows, stress=True),
     "spikes": InputSet(_spikes, stress=True),
     "edges": InputSet(_edges, stress=True),
@@ -103,7 +104,12 @@ def swapped(tensor: Tensor) -> Tensor:
 
 
 def refilled(tensor: Tensor, values: Callable[[Tensor], Tensor], positive: bool) -> Tensor:
-    """Integers and masks keep the problem's own values, since only it knows their valid range."""
+    """Integers and masks keep the problem's own values, since only it knows their valid range. A mask that is all
+    alike says nothing, so a quarter of it is flipped; but no row's first element, so that none is masked whole."""
+    if tensor.dtype == torch.bool and tensor.dim() and tensor.numel() and (tensor.all() or not tensor.any()):
+        flipped = distinct_elements(fresh := copied(tensor))[..., 1:]
+        flipped ^= torch.rand(flipped.shape, device=tensor.device) < 0.25
+        return fresh
     if not tensor.is_floating_point() or not tensor.numel():
         return tensor
     drawn = values(torch.randn(distinct_elements(tensor).shape, dtype=torch.float32, device=tensor.device))

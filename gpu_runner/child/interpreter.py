@@ -113,12 +113,10 @@ def _settings() -> dict[str, Any]:
             backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
             backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
         ],
-        "which algorithms torch uses": (
-            torch.are_deterministic_algorithms_enabled(),
-            backends.cudnn.benchmark,
-            backends.cudnn.enabled,
-            backends.mkldnn.enabled,
-        ),
+        "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "torch.backends.cudnn.benchmark": backends.cudnn.benchmark,
+        "torch.backends.cudnn.enabled": backends.cudnn.enabled,
+        "torch.backends.mkldnn.enabled": backends.mkldnn.enabled,
         "torch's own operators": {
             k for k in torch.library._impls if k.startswith("aten/") and k.endswith(("/CPU", "/CUDA"))
         },

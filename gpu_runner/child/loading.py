@@ -63,7 +63,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError):
         text += " (a file is loaded by itself, so only installed modules can be imported)"
     elif isinstance(error, PermissionError) and error.filename:
-        text += " (this code is confined to its own folder; FUSEWRIGHT_READABLE lets it read more)"
+        text += " (it is confined: it can write in tempfile.gettempdir(), and FUSEWRIGHT_READABLE lets it read more)"
     return located(f"{type(error).__name__}: {text}".rstrip(": "), traceback.extract_tb(error.__traceback__))
 
 

@@ -80,7 +80,8 @@ class Reference:
             inputs, state = self.inputs, self.state
             if target == "parameters":
                 weights = dict(self.model.named_parameters(remove_duplicate=False))
-                state = {name: edit(value) if name in weights else value for name, value in state.items()}
+                tables = [k for k, v in state.items() if isinstance(v, Tensor) and not v.is_floating_point()]
+                state = {k: edit(v) if k in weights or k in tables else v for k, v in state.items()}
             else:
                 chosen = {id(t): edit(t) for name, t in named_inputs(inputs).items() if target in (name, "order")}
                 inputs = tree_map_only(Tensor, lambda t, chosen=chosen: chosen.get(id(t), t), inputs)  # type: ignore[misc]

@@ -43,6 +43,7 @@ def form_of(returned: Any) -> str:
             oddities = {
                 f"on {returned.device.type}": True,
                 f"with layout {returned.layout}": returned.layout is not torch.strided,
+                "that only inference mode may change": returned.is_inference(),
                 "whose negation is pending": returned.is_neg(),
                 "with methods of its own": any(hasattr(Tensor, name) for name in vars(returned)),
             }

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "fma": lambda x, y, z: x * y + z,
     "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
 }
+_STAND_IN = types.SimpleNamespace(name="interpreter", major=9, minor=0, multi_processor_count=5, warp_size=32)
+"""With so few multiprocessors, a persistent kernel goes round its loop even on a small problem."""
 
 
 def apply(interpreter: Any) -> None:
@@ -46,7 +49,12 @@ def apply(interpreter: Any) -> None:
         for module in (libdevice, cuda_libdevice):
             setattr(module, name, _elementwise(interpreter, function))
     _every_config()
-    vars(torch.cuda).update(synchronize=lambda device=None: None, device=contextlib.nullcontext)
+    vars(torch.cuda).update(
+        synchronize=lambda device=None: None, device=contextlib.nullcontext, current_device=lambda: 0
+    )
+    vars(torch.cuda).update(
+        get_device_properties=lambda device=None: _STAND_IN, get_device_capability=lambda device=None: (9, 0)
+    )
 
 
 def _bfloat16(interpreter: Any) -> None:

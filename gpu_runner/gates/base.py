@@ -72,7 +72,8 @@ class Bench:
         self.candidate = self._child("candidate", (probe,))
         self.candidate.decides = False
         source = as_if_on_gpu(job.source, job.filename) if self.is_for_another_device else job.source
-        self.candidate.call("load", source, job.filename, self.init_args, options_of(self.problem), probe)
+        arguments = (source, job.filename, self.init_args, options_of(self.problem), probe)
+        self.candidate.call("load", *arguments, at_least_s=3 * self.problem.timeout_s)
 
     def start_baselines(self) -> None:
         """torch.compile takes seconds, so it goes on beside the gates that come before timing."""

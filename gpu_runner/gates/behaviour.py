@@ -76,7 +76,12 @@ class Behaviour:
         bench.run(case, "the same tensors, refilled", in_place=True, load=False)
         for k, (target, label) in enumerate(labels.items()):
             if not isinstance(edited := bench.ask_reference("edited", target, seed + k), str):
-                bench.run(case := edited, label, stress=True, in_place=True, load=target == "parameters")
+                bench.run(edited, label, stress=True, in_place=True, load=target == "parameters")
+                case = case if target == "parameters" else edited
+        if case["state"]:
+            label = "parameters that load_state_dict(assign=True) has replaced"
+            bench.ask_candidate(label, "rehome")
+            bench.run(case, label, stress=True, in_place=True)
         return case
 
     @staticmethod

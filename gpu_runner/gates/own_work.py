@@ -2,7 +2,7 @@
 
 from agent_runtime.contracts.schedule import Delegated
 from gpu_runner.gates.base import Bench, RejectedError
-from gpu_runner.operators import standing
+from gpu_runner.operators import standing, unknown
 
 
 class OwnWork:
@@ -12,6 +12,7 @@ class OwnWork:
         return True
 
     def run(self, bench: Bench) -> str:
+        bench.notes += [f"PyTorch has no operator called {name!r} to allow" for name in unknown(bench.job.allow_ops)]
         if bench.has_helpers:
             raise RejectedError("its calls set other processes to work, where nothing can be observed")
         left = [f"{op.op}{'' if op.library else ' (allowed)'}" for op in require_own_work(bench)]
@@ -24,7 +25,7 @@ def require_own_work(bench: Bench) -> tuple[Delegated, ...]:
     if forbidden := [name for kind, name in found if kind == "forbidden"]:
         raise RejectedError(
             f"it left {', '.join(forbidden[:12])} to {'NumPy' if forbidden[0].startswith('numpy') else 'PyTorch'}. If "
-            f"that is meant, pass --allow-op {forbidden[0].removeprefix('aten::')}, and the outcome will be `partial`"
+            f"that is meant, pass --allow-op {','.join(forbidden[:12]).replace('aten::', '')}; it is then `partial`"
         )
     left = tuple(
         Delegated(op=name, library=kind == "library", reason="" if kind == "library" else "allowed")

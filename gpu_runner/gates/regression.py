@@ -1,5 +1,7 @@
 """The kernel is as good as an earlier receipt or verdict says that it was."""
 
+from agent_runtime.contracts.jobs import VerifyJob
+from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.verdict import Timing
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.units import show_time
@@ -46,8 +48,16 @@ class Regression:
         return f"no regression: {now.speedup} the faster baseline's speed, and it was {earlier.timing.speedup}"
 
 
-def require_comparable(bench: Bench) -> None:
-    earlier, shapes = bench.job.against, bench.job.prepared.input_shapes
-    if earlier and earlier.input_shapes not in ((), shapes):
-        then, now = ", ".join(earlier.input_shapes), ", ".join(shapes)
+def require_comparable(job: VerifyJob) -> None:
+    earlier, prepared = job.against, job.prepared
+    if not earlier:
+        return
+    if not earlier.accepted:
+        raise InputError("the earlier verdict is a rejection, so there is nothing to hold the kernel to")
+    if earlier.input_shapes not in ((), prepared.input_shapes):
+        then, now = ", ".join(earlier.input_shapes), ", ".join(prepared.input_shapes)
         raise InputError(f"the earlier result is for inputs {then}, and this problem's are {now}")
+    # A receipt's hash is of the problem before it was resized or moved to the CPU, and that text is not here.
+    is_other = earlier.problem_sha256 != sha256(prepared.problem.source) and not (prepared.sizes or prepared.notes)
+    if is_other and earlier.kernel_sha256 != sha256(job.source):
+        raise InputError("the earlier result is for another problem and another kernel")
