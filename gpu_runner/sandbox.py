@@ -205,14 +205,14 @@ class Child:
         own = psutil.Process(self.pid)
         return [own, *own.children(recursive=True)]
 
-    def helpers_cpu_s(self) -> float:
-        """Processor time used so far by the processes that it started, living or not."""
+    def cpu_s(self, own: bool) -> float:
+        """Processor time used so far by the processes that it started, living or not, and by itself if `own`."""
         total = 0.0
         with contextlib.suppress(psutil.Error):
             for process in self._processes():
                 times = process.cpu_times()
                 total += times.children_user + times.children_system
-                total += times.user + times.system if process.pid != self.pid else 0
+                total += times.user + times.system if own or process.pid != self.pid else 0
         return total
 
     @contextlib.contextmanager

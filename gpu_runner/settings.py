@@ -101,6 +101,10 @@ def interpret_triton(always: bool) -> None:
     os.environ["TRITON_INTERPRET"] = str(int(always))
 
 
+def threads_may_spin() -> bool:
+    return os.environ.get("OMP_WAIT_POLICY", "").lower() == "active"
+
+
 def host_name() -> str:
     """The same in every container on one machine, unless they are given different GPUs."""
     try:

@@ -78,7 +78,7 @@ class Generated:
                 continue
             caller.prepare(case["inputs"], case["state"], case["updated"], in_place=False)
             reply = caller.call()
-            assert (reply["form"], reply["faults"]) == (case["form"], [])
+            assert reply["form"] in case["forms"] and reply["faults"] == []
             assert all(set(reply["sharing"][name]) <= set(allowed) for name, allowed in case["sharing"].items())
             results = reply["results"]
             assert list(results) == [expected["name"] for expected in case["expected"]]

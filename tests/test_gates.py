@@ -144,6 +144,13 @@ def test_a_problem_that_zeros_would_pass_is_flagged(runner):
     assert "zeros would pass for output on every input set" in " ".join(verdict.gates[1].notes)
 
 
+def test_a_plain_tensor_stands_for_a_references_odd_one_but_not_the_other_way(runner):
+    plain = problem("x: return x + 1", "torch.rand(4, 33)")
+    odd = plain.replace("    def forward", "    @torch.inference_mode()\n    def forward")
+    for reference, source, accepted in ((odd, plain, True), (odd, odd, True), (plain, odd, False)):
+        assert runner.verify(job_for(runner, source + "ModelNew = Model", reference, timing=False)).accepted == accepted
+
+
 def test_an_output_may_share_an_input_only_where_the_references_does(runner):
     for body, accepted in (("return x.t()", True), ("return x.t().clone()", False)):
         source = problem(f"x: {body}", "torch.rand(4, 33)")

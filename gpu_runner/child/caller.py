@@ -76,6 +76,7 @@ class Caller:
             torch.cuda.synchronize()
         shared = sharing(outputs, after)
         faults = [f"it changed {change}" for change in kept.changes(after)]
+        faults += ["it turned gradients on"] * torch.is_grad_enabled()
         if self._first:  # The first call may build the kernel, with whatever that takes.
             faults += [f"it changed {name}" for name, value in _ambient_state().items() if value != settings[name]]
         for earlier in filter(None, (self._first, self._previous)):

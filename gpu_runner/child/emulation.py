@@ -7,8 +7,6 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from gpu_runner.child.memory import size_bytes
-
 MOST_ELEMENTS = 1 << 22
 """In one launch. The interpreter does about a million in a second, and the gates make dozens of calls."""
 
@@ -100,9 +98,12 @@ class _Watched:
     """Which program has read and written each element during one launch."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.start, self.step, self.shape = tensor.data_ptr(), tensor.element_size(), list(tensor.shape)
-        self.stop = self.start + size_bytes(tensor)
-        self.reader, self.writer, self.written = (np.zeros(size_bytes(tensor) // self.step, np.int64) for _ in range(3))
+        storage = tensor.untyped_storage()  # A kernel may be handed a view for the sake of its pointer alone.
+        self.start, self.step, self.shape = storage.data_ptr(), tensor.element_size(), list(tensor.shape)
+        self.stop = self.start + storage.nbytes()
+        self.reader, self.writer, self.written = (
+            np.zeros(storage.nbytes() // self.step + 1, np.int64) for _ in range(3)
+        )
 
     def conflict(self, program: int, addresses: Any, values: Any) -> str | None:
         places = (addresses - self.start) // self.step

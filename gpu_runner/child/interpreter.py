@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 import types
@@ -36,6 +37,7 @@ _ROUTINES = (
     classmethod,
     types.ModuleType,
 )
+_SPEED_VARIABLES = re.compile("G?OMP_|MKL_|ATEN_|TORCHDYNAMO_|TORCH_COMPILE_|NVIDIA_TF32_|CUDA_LAUNCH_|LD_PRELOAD")
 _HEAP_TYPE = 1 << 9
 _ABSENT = object()
 
@@ -126,5 +128,7 @@ def _settings() -> dict[str, Any]:
         "how often Python switches threads": sys.getswitchinterval(),
         "the standard streams": (sys.stdin, sys.stdout, sys.stderr),
         "signal handlers": [signal.getsignal(number) for number in sorted(signal.valid_signals())],
+        "variables that set PyTorch's speed": {k: v for k, v in os.environ.items() if _SPEED_VARIABLES.match(k)},
+        "whether torch.compile is on": torch._dynamo.config.disable,
         "the working directory": os.getcwd(),
     }

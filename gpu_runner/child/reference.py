@@ -24,7 +24,7 @@ from gpu_runner.tolerance import expect
 FEW = 16
 """Over fewer elements than this, the largest error that one random nudge causes may be small by luck."""
 Case = dict[str, Any]
-"""`inputs` and `state`; the `expected` results, those `updated` in place, their `form`, `sharing` and `strides`."""
+"""`inputs` and `state`; the `expected` results, those `updated` in place, their `forms`, `sharing` and `strides`."""
 
 
 class _Run(NamedTuple):
@@ -133,7 +133,7 @@ class Reference:
             return self._case(inputs, state)
         before = {**eager.after, **state, **named_inputs(inputs)}
         updated = [k for k, value in eager.after.items() if k in eager.written or not same_bits(value, before[k])]
-        form, shared = form_of(eager.returned), sharing(eager.outputs, eager.after)
+        shared = sharing(eager.outputs, eager.after)
         results = [eager.outputs | {name: eager.after[name].clone() for name in updated}]
         eager.after.clear()  # Its copies of the inputs, like those of the other runs, are large.
         variants = [(widened, False), (nudged, False)]
@@ -160,7 +160,7 @@ class Reference:
             "state": dict(state),
             "expected": list(expected.values()),
             "updated": updated,
-            "form": form,
+            "forms": [form_of(eager.returned, as_if_plain) for as_if_plain in (True, False)],
             "sharing": shared,
             "strides": {name: strides_of(output) for name, output in eager.outputs.items()},
         }

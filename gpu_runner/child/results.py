@@ -30,24 +30,25 @@ def named_inputs(inputs: list[Any]) -> dict[str, Tensor]:
     return {f"input {k}": tensor for k, tensor in enumerate(tensors_in(inputs))}
 
 
-def form_of(returned: Any) -> str:
+def form_of(returned: Any, as_if_plain: bool = False) -> str:
     """What a caller gets, apart from shapes and values. A list passes for a tuple."""
     match returned:
         case Mapping():
-            return "{" + ", ".join(f"{key!r}: {form_of(value)}" for key, value in returned.items()) + "}"
+            return "{" + ", ".join(f"{key!r}: {form_of(value, as_if_plain)}" for key, value in returned.items()) + "}"
         case list() | tuple():
-            return "(" + ", ".join(map(form_of, returned)) + ("," if len(returned) == 1 else "") + ")"
-        case Tensor() if type(returned) not in (Tensor, torch.nn.Parameter):
+            return "(" + ", ".join(form_of(value, as_if_plain) for value in returned) + "," * (len(returned) == 1) + ")"
+        case Tensor() if type(returned) is not Tensor and not as_if_plain:
             return f"a subclass of Tensor, {type(returned).__name__}"
         case Tensor():
             oddities = {
-                f"on {returned.device.type}": True,
                 f"with layout {returned.layout}": returned.layout is not torch.strided,
+                "that requires grad": returned.requires_grad,
                 "that only inference mode may change": returned.is_inference(),
                 "whose negation is pending": returned.is_neg(),
                 "with methods of its own": any(hasattr(Tensor, name) for name in vars(returned)),
             }
-            return " ".join(["a tensor", *(text for text, holds in oddities.items() if holds)])
+            odd = [text for text, holds in oddities.items() if holds and not as_if_plain]
+            return " ".join([f"a tensor on {returned.device.type}", *odd])
     return type(returned).__name__
 
 

@@ -116,8 +116,8 @@ class Bench:
 
     def check(self, reply: Any, case: Case, label: str, stress: bool = False, outputs_only: bool = False) -> float:
         """The share of the allowance that the results used."""
-        if (form := str(reply["form"])) != case["form"]:
-            raise RejectedError(f"on {label}: it returned {form[:200]}, and the reference returns {case['form']}")
+        if (form := str(reply["form"])) not in case["forms"]:
+            raise RejectedError(f"on {label}: it returned {form[:200]}, and the reference returns {case['forms'][0]}")
         used = 0.0
         for expected in case["expected"]:
             if not (outputs_only and expected["name"] in case["updated"]):

@@ -1,5 +1,7 @@
 """The kernel is right however it is called, and leaves everything else alone."""
 
+import time
+
 from gpu_runner.child.caller import Reply
 from gpu_runner.child.loading import tensors_in
 from gpu_runner.child.memory import size_bytes
@@ -8,10 +10,12 @@ from gpu_runner.child.repeats import PATIENCE_S
 from gpu_runner.child.results import named_inputs
 from gpu_runner.gates.base import Bench, RejectedError
 from gpu_runner.gates.values import note_emulation
+from gpu_runner.settings import threads_may_spin
 
 FEWEST_REPEATS, REPEAT_BUDGET_S = 48, 0.35
 REPEATS_ON_ONE_CORE = 4
 HELPERS_CPU_S = 0.03
+REST_LOOKS, LOOK_S = 25, 0.04
 _FIRST_SEED = 1000
 
 
@@ -31,15 +35,16 @@ class Behaviour:
         bench.candidate.call("remember")
         bench.run(cases[1], "the same tensors, refilled", in_place=True, load=False)
         bench.candidate.call("remember")
-        helpers_s = bench.candidate.helpers_cpu_s()
+        helpers_s = bench.candidate.cpu_s(own=False)
         calls = self._repeats(bench, cases)
-        bench.has_helpers = bench.candidate.helpers_cpu_s() > helpers_s + HELPERS_CPU_S
+        bench.has_helpers = bench.candidate.cpu_s(own=False) > helpers_s + HELPERS_CPU_S
         bench.progress("checking memory bounds")
         for placement in ("end", "start"):
             label = "fenced and poisoned memory"
             self._judge_fenced(bench, bench.ask_candidate(label, "guarded", placement), cases[1], label, stress=False)
         last = self._edits(bench, cases[1], seed + 2)
         note_emulation(bench)
+        self._at_rest(bench)
         bench.gather()
         bench.require_good_conduct()
         self._flush(bench, last)
@@ -83,6 +88,18 @@ class Behaviour:
             bench.ask_candidate(label, "rehome")
             bench.run(case, label, stress=True, in_place=True)
         return case
+
+    @staticmethod
+    def _at_rest(bench: Bench) -> None:
+        """A pool of threads may spin for a moment before it sleeps, or for ever if the user's settings say so."""
+        if threads_may_spin():
+            return
+        for _ in range(REST_LOOKS):
+            before_s = bench.candidate.cpu_s(own=True)
+            time.sleep(LOOK_S)
+            if bench.candidate.cpu_s(own=True) == before_s:
+                return
+        bench.misconduct.append(f"it keeps a core busy, {REST_LOOKS * LOOK_S:g} s after its last call returned")
 
     @staticmethod
     def _judge_fenced(bench: Bench, reply: Reply, case: Case, label: str, stress: bool) -> None:
