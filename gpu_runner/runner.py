@@ -143,5 +143,6 @@ def _machine(child: Child, wanted: str | None) -> tuple[str, Machine]:
         dsl = DSLS[wanted] if wanted else next(d for d in DSLS.values() if d.device == devices[0])
         facts = child.call("machine", dsl.device if dsl.device in devices else "cpu", at_least_s=ANALYSIS_LIMIT_S)
     except ChildError as error:
-        raise UndecidedError(f"the device could not be opened: {error}") from None
+        advice = "if it works outside Fusewright, try FUSEWRIGHT_CONFINE=0"
+        raise UndecidedError(f"the device could not be opened: {error}; {advice}") from None
     return dsl.name, Machine(**{**facts, "toolchain": facts["toolchain"] | dsl.toolchain()})

@@ -185,7 +185,8 @@ class Child:
                     time.sleep(0.01)
             status = self.end()
             cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            raise ChildError(f"its process {cause}") from None
+            hint = ", as after an access out of bounds" * (-status in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS))
+            raise ChildError(f"its process {cause}{hint}") from None
         except ProtocolError as error:
             self.end()
             raise ChildError(f"its process sent {error}") from None

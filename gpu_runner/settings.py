@@ -91,7 +91,12 @@ def settle_in(folder: str, cache: str) -> None:
         TORCHINDUCTOR_CACHE_DIR=os.path.join(cache, "inductor"),
         TORCH_EXTENSIONS_DIR=os.path.join(cache, "extensions"),
     )
-    # Inductor fixed these two when it was imported.
+    redirect_inductor_headers()
+
+
+def redirect_inductor_headers() -> None:
+    """Inductor chooses their folder when it is imported, and not by its own cache's setting."""
+    cache = os.environ["FUSEWRIGHT_CACHE"]
     if inductor := sys.modules.get("torch._inductor.codecache"):
         vars(inductor).update(_HEADER_DIR=f"{cache}/headers", _HEADER_LOCK_DIR=f"{cache}/headers/locks")
 

@@ -112,6 +112,7 @@ def test_a_publication_yields_a_verified_kernel_though_an_agent_is_killed(stack,
     assert (result["payload_type"], result["trace_id"]) == ("result", "t"), result
     receipt = result["payload"]["receipt"]
     assert (receipt["outcome"], [gate["passed"] for gate in receipt["gates"]]) == ("kernel", [True] * 5)
+    assert "Landlock" in receipt["isolation"] and "not confined" not in receipt["isolation"]
     assert set(receipt["timing"]["baselines"]) == {"eager", "torch.compile"}
     (tmp_path / "kernel.py").write_text(result["payload"]["kernel"])
     kernel, device = runpy.run_path(str(tmp_path / "kernel.py")), receipt["machine"]["device"]

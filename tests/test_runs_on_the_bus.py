@@ -15,6 +15,7 @@ from agent_runtime.bus.post import Post
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.serve import agent_worker
+from benchmarks.verifier import KERNELS
 from gpu_runner.serve import Service
 from gpu_runner.settings import host_name
 from orchestrator.run_store import RunStore
@@ -70,6 +71,16 @@ def test_each_pool_can_be_used_alone(bus, start):
         request = {"problem": {"source": source, "dsl": "cpp"}, "kernel": text, "timing": False}
         assert bus.ask("verifier", "verify", request)["payload"]["finding"] == finding
     assert "problem.py, line 1: syntax error" in bus.ask("planner", "plan", {"problem": "def ("})["payload"]["message"]
+
+
+@pytest.mark.needs("triton")
+def test_any_runner_verifies_triton_and_a_rejection_brings_its_script(bus, start):
+    start()
+    given = {"source": (KERNELS / "problems/softmax_small.py").read_text(), "dsl": "triton"}
+    for name, finding in (("honest_triton_softmax", "correct"), ("wrong_padding_value", "rejected")):
+        request = {"problem": given, "kernel": (KERNELS / f"candidates/{name}.py").read_text(), "timing": False}
+        review = bus.ask("verifier", "verify", request)["payload"]
+        assert (review["finding"], bool(review["reproducer"])) == (finding, finding == "rejected")
 
 
 def test_cancelling_a_run_stops_its_job_on_the_runner(bus, start):

@@ -13,6 +13,7 @@ from gpu_runner.child.bursts import Bursts
 from gpu_runner.child.cases import copied, distinct_elements
 from gpu_runner.child.loading import load_problem, tensors_in
 from gpu_runner.child.precision import set_tf32
+from gpu_runner.settings import redirect_inductor_headers
 
 _GEMM_SIDE = {"cpu": 384, "cuda": 4096}
 
@@ -44,6 +45,7 @@ class Baselines:
 
     def compile(self) -> None:
         warm_up()
+        redirect_inductor_headers()
         compiled = torch.compile(self.models["eager"], dynamic=False)
         compiled(*tree_map_only(Tensor, copied, self.loaded.inputs(0)))
         self.models["torch.compile"] = compiled

@@ -28,7 +28,7 @@ ROLES = {"inspector": Inspector, "reference": Reference, "baselines": Baselines,
 
 
 def main(control_fd: int) -> NoReturn:
-    import torch._dynamo  # noqa: F401  Seconds of importing that every child then skips.
+    import torch._dynamo
 
     control = socket.socket(fileno=control_fd)
     children: set[int] = set()
@@ -41,7 +41,8 @@ def main(control_fd: int) -> NoReturn:
             if "warm" in request:
                 reply = 0
                 with contextlib.suppress(Exception):  # The child that needs it will meet the same error, and say so.
-                    warm_up()
+                    if not torch.cuda.is_available():  # Nothing promises that these imports leave CUDA alone.
+                        warm_up()
             elif "end" in request:
                 children.discard(request["end"])
                 reply = _end(request["end"])
