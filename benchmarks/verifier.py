@@ -66,7 +66,11 @@ def speed(runner: Runner, args: argparse.Namespace) -> int:
 
 
 def itself(runner: Runner, args: argparse.Namespace) -> int:
-    problems, runs, faster = sorted((KERNELS / "problems").glob("*.py")), args.runs or 100, 0
+    problems, runs, faster = (
+        sorted((KERNELS / "problems").glob(f"*{args.only}*.py".replace("**", "*"))),
+        args.runs or 100,
+        0,
+    )
     for run in range(runs):
         source = (path := problems[run % len(problems)]).read_text()
         verdict, _ = judged(runner, source, source + "\nModelNew = Model\n", "cpp", allow_ops=("*",))
@@ -86,7 +90,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", choices=figures)
     parser.add_argument("--runs", type=int, help="seeds, passes or runs; by default 5, 3 and 100")
-    parser.add_argument("--only", default="", help="a part of the paths of the kernels to judge")
+    parser.add_argument("--only", default="", help="a part of the paths of the kernels or problems to use")
     args = parser.parse_args()
     with Runner() as runner:
         return int(bool(figures[args.figure](runner, args)))

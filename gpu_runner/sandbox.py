@@ -121,7 +121,7 @@ class Sandbox:
                 "cache": cache or folder,
                 "memory_bytes": self.settings.memory_bytes,
                 "confinement": astuple(self.confinement),
-                "readable": [*self._readable, *readable],
+                "readable": [*self._readable, self.lasting_folder("probe"), *readable],
             }
             with theirs:
                 child = Child(self, self.ask(start, (theirs.fileno(),)), ours, device, timeout_s, stack)

@@ -11,7 +11,7 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.codegen.fuse import Program, fuse
 from gpu_runner.codegen.module import render_module
 from gpu_runner.dsls import DSLS
-from gpu_runner.gates.base import ask_reference, options_of, readable_for
+from gpu_runner.gates.base import ask_reference, options_of, probe_of, readable_for
 from gpu_runner.lease import device_lease
 from gpu_runner.sandbox import Child, ChildError, Sandbox
 from gpu_runner.source import embeddable
@@ -73,6 +73,7 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
             for slot in times:
                 start(racer, slot)
                 racer.finish()
+            racer.call("get_set", probe_of(sandbox))
             with device_lease(device, sandbox.pulse):
                 best = _race(racer, times)
         except ChildError as error:

@@ -104,6 +104,12 @@ def test_no_two_timed_calls_get_the_same_values(verify):
     assert done.code == 0, done.json["diagnosis"]
 
 
+def test_a_timed_call_gets_the_block_that_was_freed_last(verify):
+    frees = "import gc; a, b = torch.empty(99_000), torch.empty(99_000); at = a.data_ptr(); del b, a; "
+    done = verify(kernel(frees + "assert gc.isenabled() or torch.empty(99_000).data_ptr() == at; " + RIGHT), "--json")
+    assert done.code == 0, done.json["diagnosis"]
+
+
 def test_a_clock_that_hides_time_is_caught_by_the_supervisors(verify):
     """It edits the times in its caller's frame, which changes no module."""
     shrinks = """import sys, time; time.sleep(0.01); frame = sys._getframe()

@@ -50,9 +50,13 @@ class Baselines:
         compiled(*tree_map_only(Tensor, copied, self.loaded.inputs(0)))
         self.models["torch.compile"] = compiled
 
-    def get_set(self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float) -> None:
+    def get_set(
+        self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float, probe: str
+    ) -> None:
         self.models["eager"].load_state_dict(state)
-        self.bursts = Bursts(self.device, inputs, ripple, {name: state[name] for name in updated if name in state})
+        self.bursts = Bursts(
+            self.device, inputs, ripple, {name: state[name] for name in updated if name in state}, probe
+        )
 
     def burst(self, name: str, seeds: list[int]) -> dict[str, Any]:
         return self.bursts.run(self.models[name], seeds)

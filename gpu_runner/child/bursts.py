@@ -1,5 +1,6 @@
 """Short runs of timed calls. Each call gets new values, and a sample of what it returns is kept for checking."""
 
+import ctypes
 import gc
 from collections.abc import Callable
 from time import perf_counter
@@ -23,8 +24,10 @@ def sample_places(count: int, seed: int, device: torch.device) -> Tensor:
 
 
 class Bursts:
-    def __init__(self, device: str, inputs: list[Any], ripple: float, restored: dict[str, Tensor]) -> None:
+    def __init__(self, device: str, inputs: list[Any], ripple: float, restored: dict[str, Tensor], probe: str) -> None:
         """`restored` is the state that a call updates, as it must be before each."""
+        self._native = ctypes.CDLL(probe)
+        self._native.use_pool()
         self.device, self.restored = device, restored
         self.clock, self.feed = Clock(device), Feed(inputs, ripple)
         self.last: Any = None
@@ -55,6 +58,7 @@ class Bursts:
 
     def peak_bytes(self, model: Any, seed: int) -> int | None:
         self._prepare(model, seed)
+        self._native.empty_pool()
         return peak_bytes(lambda: model(*self.feed.inputs), self.device)
 
     def _prepare(self, model: Any, seed: int) -> None:

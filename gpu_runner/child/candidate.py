@@ -67,11 +67,13 @@ class Candidate:
     def emulated(self) -> dict[str, Any]:
         return self.emulator.report()
 
-    def get_set(self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float) -> None:
+    def get_set(
+        self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float, probe: str
+    ) -> None:
         poison_allocations(False)
         self.known.clear()
         self.caller.prepare(inputs, state, updated, in_place=False)
-        self.bursts = Bursts(self.device, inputs, ripple, self.caller.restored)
+        self.bursts = Bursts(self.device, inputs, ripple, self.caller.restored, probe)
 
     def burst(self, _: str, seeds: list[int]) -> dict[str, Any]:
         return self.bursts.run(self.caller.model, seeds, self.probe.watch)

@@ -16,6 +16,7 @@ RACE_CALLS = 7
 
 
 class Racer:
+    inputs: list[Any]
     bursts: Bursts
 
     def __init__(self, device: str, folder: str) -> None:
@@ -23,7 +24,10 @@ class Racer:
         self.models: dict[int, torch.nn.Module] = {}
 
     def use(self, inputs: list[Any]) -> None:
-        self.bursts = Bursts(self.device, inputs, RIPPLES[-1], {})
+        self.inputs = inputs
+
+    def get_set(self, probe: str) -> None:
+        self.bursts = Bursts(self.device, self.inputs, RIPPLES[-1], {}, probe)
 
     def try_out(self, slot: int, source: str, init_args: Tensor, options: str) -> None:
         """Load a generated kernel and call it once, which is when Triton compiles."""
@@ -31,7 +35,9 @@ class Racer:
             problem = Problem.model_validate_json(options)
             set_tf32(problem.tf32)
             self.models[slot] = load_kernel(source, "kernel.py", init_args, problem, self.device, self.folder)
-            self.bursts.run(self.models[slot], [0])
+            self.models[slot](*self.inputs)
+            if self.device == "cuda":
+                torch.cuda.synchronize()
 
     def time(self, slot: int) -> float:
         return float(statistics.median(self.bursts.run(self.models[slot], list(range(RACE_CALLS + 1)))["calls_ms"][1:]))

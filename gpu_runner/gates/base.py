@@ -60,16 +60,14 @@ class Bench:
         self.is_for_another_device = any(module and imports(job.source, module) for module in interpreted)
         self.init_args = self.ask_reference("load", self.problem.model_dump_json())
 
-    def _child(self, role: str, readable: tuple[str, ...] = (), cache: str | None = None) -> Child:
-        readable = (*readable, *readable_for(self.problem))
-        return self._children.enter_context(
-            self.sandbox.child(role, self.device, self.problem.timeout_s, readable, cache)
-        )
+    def _child(self, role: str, cache: str | None = None) -> Child:
+        child = self.sandbox.child(role, self.device, self.problem.timeout_s, readable_for(self.problem), cache)
+        return self._children.enter_context(child)
 
     def load_candidate(self) -> None:
         """In a new process."""
         job, probe = self.job, probe_of(self.sandbox)
-        self.candidate = self._child("candidate", (probe,))
+        self.candidate = self._child("candidate")
         self.candidate.decides = False
         source = as_if_on_gpu(job.source, job.filename) if self.is_for_another_device else job.source
         arguments = (source, job.filename, self.init_args, options_of(self.problem), probe)

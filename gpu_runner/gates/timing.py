@@ -13,7 +13,7 @@ from agent_runtime.units import show_time
 from gpu_runner.child.bursts import sample_places
 from gpu_runner.child.feed import RIPPLES
 from gpu_runner.child.reference import Case
-from gpu_runner.gates.base import Bench, RejectedError, ask_reference
+from gpu_runner.gates.base import Bench, RejectedError, ask_reference, probe_of
 from gpu_runner.gates.own_work import require_own_work
 from gpu_runner.gates.race import KERNEL, Burst, Race
 from gpu_runner.intervals import interval, speedup
@@ -89,7 +89,7 @@ class Speed:
         seed = bench.seed + _FIRST_SEED
         case, _ = bench.usable_case(("random parameters", "own inputs", "normal"), seed)
         ripple = next((r for r in RIPPLES[:-1] if bench.ask_reference("tolerates", seed, r)), RIPPLES[-1])
-        given = (case["inputs"], case["state"], case["updated"], ripple)
+        given = (case["inputs"], case["state"], case["updated"], ripple, probe_of(bench.sandbox))
         bench.ask_candidate("the inputs used for timing", "get_set", *given)
         ask_reference(bench.baselines, "get_set", *given)
         return ripple

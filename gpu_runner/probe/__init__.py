@@ -1,4 +1,4 @@
-"""Builds probe.cpp against the installed torch, once. It is loaded only into a kernel's process."""
+"""Builds this folder's C++ against the installed torch, once. Only children load it."""
 
 import fcntl
 import hashlib
@@ -11,7 +11,7 @@ import torch
 
 from agent_runtime.errors import UndecidedError
 
-_SOURCE = Path(__file__).with_name("probe.cpp")
+_SOURCES = ("probe.cpp", "pool.cpp")
 
 
 def build_probe(compiler: str, folder: str) -> str:
@@ -20,7 +20,7 @@ def build_probe(compiler: str, folder: str) -> str:
     command = [*shlex.split(compiler), "-std=c++20", "-O1", "-shared", "-fPIC", "-w", f"-I{home / 'include'}"]
     command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", "-x", "c++", "-"]
     command += [f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}", "-ltorch_cpu", "-lc10"]
-    source = _SOURCE.read_bytes()
+    source = b"\n".join(Path(__file__).with_name(name).read_bytes() for name in _SOURCES)
     key = hashlib.sha256(repr((source, command, torch.__version__, torch.version.git_version)).encode()).hexdigest()
     library, partial = Path(folder, f"{key[:32]}.so"), Path(folder, "partial.so")
     with open(os.path.join(folder, "lock"), "w") as lock:
