@@ -51,5 +51,5 @@ test-gpu:
 	@touch $@
 
 .venv/.dev: .venv/.runner
-	$(PIP) --editable '.[runner,dev]'
+	$(PIP) --editable '.[runner,models,dev]'
 	@touch $@

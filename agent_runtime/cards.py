@@ -8,6 +8,7 @@ import yaml
 from pydantic import ConfigDict, PositiveInt, ValidationError
 
 from agent_runtime.contracts.base import Contract, explain
+from agent_runtime.contracts.conversation import Level
 from agent_runtime.errors import InputError
 
 Effect = Literal["read", "write", "external"]
@@ -30,7 +31,7 @@ class Card(Contract):
     """The effects that its tools may have."""
     tools: tuple[str, ...] = ()
     delegates: tuple[str, ...] = ()
-    model: Literal["complex", "standard", "fast"] = "standard"
+    model: Level = "standard"
     limits: Limits = Limits()
     role: str
 

@@ -41,8 +41,31 @@ class BusyError(UndecidedError):
     """A mailbox is full or a sender is over its rate. The same request may succeed later."""
 
 
+class ProviderError(UndecidedError):
+    """No model gave an answer."""
+
+
+class ContextOverflowError(ProviderError):
+    """The prompt is too long for the model. A shorter one may succeed."""
+
+
+class BudgetError(FusewrightError):
+    """The next call to a model would cost more than is left."""
+
+
 BY_NAME: dict[str, type[FusewrightError]] = {
     error.__name__: error
-    for error in (NoKernelError, InputError, UndecidedError, CancelledError, NotFoundError, TooLargeError, BusyError)
+    for error in (
+        NoKernelError,
+        InputError,
+        UndecidedError,
+        CancelledError,
+        NotFoundError,
+        TooLargeError,
+        BusyError,
+        ProviderError,
+        ContextOverflowError,
+        BudgetError,
+    )
 }
 """For errors that cross a process boundary."""

@@ -20,6 +20,8 @@ class Tool(Generic[Takes, Gives]):
     effect: Effect
     takes: type[Takes]
     gives: type[Gives]
+    description: str = ""
+    """For a model that is offered it."""
 
 
 Toolbox = dict[str, Callable[[Any], Contract]]

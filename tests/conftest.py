@@ -2,6 +2,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import tempfile
 from typing import NamedTuple
@@ -87,3 +88,27 @@ def bus(redis_urls):
 
     with contextlib.closing(Bus(redis_urls)) as started:
         yield started
+
+
+@pytest.fixture(autouse=True)
+def no_real_models(monkeypatch, tmp_path_factory):
+    """Neither the keys nor the settings of whoever runs the tests."""
+    for name in list(os.environ):
+        if re.match(r"ANTHROPIC_|OPENAI_|FUSEWRIGHT_(LADDER|STREAM|RECORD|REPLAY|RELAY|LOCAL_)", name):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "no-config"))
+
+
+@pytest.fixture
+def models(monkeypatch, tmp_path):
+    """A scripted server, which the environment names as all three providers."""
+    from model_server import model_server
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("agent_runtime.llm.ladder.FIRST_WAIT_S", 0.001)
+    with model_server() as server:
+        for name, path in (("ANTHROPIC_BASE_URL", ""), ("OPENAI_BASE_URL", "/v1"), ("FUSEWRIGHT_LOCAL_URL", "/v1")):
+            monkeypatch.setenv(name, server.url + path)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "first-secret")
+        monkeypatch.setenv("OPENAI_API_KEY", "second-secret")
+        yield server

@@ -1,0 +1,105 @@
+"""A call to a language model and its answer, in no provider's terms."""
+
+import json
+from typing import Any, Literal
+
+from agent_runtime.contracts.base import Contract
+
+Level = Literal["complex", "standard", "fast"]
+
+
+def estimated_tokens(text: str) -> int:
+    """Code runs to between three and four characters a token, so this errs on the high side."""
+    return -(-len(text) // 3)
+
+
+class ToolSpec(Contract):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """A JSON schema."""
+
+
+class ToolCall(Contract):
+    id: str
+    name: str
+    arguments: str
+    """As the model wrote them, so possibly not JSON."""
+
+    def as_object(self) -> str:
+        """For sending back. A server refuses a history whose arguments it cannot parse."""
+        try:
+            return self.arguments if isinstance(json.loads(self.arguments), dict) else "{}"
+        except ValueError:
+            return "{}"
+
+
+class Message(Contract):
+    role: Literal["user", "assistant", "tool"]
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    answers: str | None = None
+    """For a tool's result, the call's id."""
+    is_error: bool = False
+    native: dict[str, list[dict[str, Any]]] = {}
+    """An assistant's turn as its provider gave it, by that provider's name. Signed reasoning must go back unchanged."""
+
+
+class Request(Contract):
+    step: str
+    """Names the call within its run. A recording is replayed by this, so that editing a prompt does not spoil it."""
+    level: Level = "standard"
+    system: str
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...] = ()
+    max_output_tokens: int = 16_000
+    stream: bool | None = None
+    """None leaves it to the settings."""
+
+    @property
+    def estimated_tokens(self) -> int:
+        fields = {"system": True, "tools": True, "messages": {"__all__": {"text", "tool_calls"}}}
+        return estimated_tokens(self.model_dump_json(include=fields))  # type: ignore[arg-type]
+
+
+class Usage(Contract):
+    input_tokens: int = 0
+    """Not counting those read from or written to the provider's cache."""
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    """Reasoning included."""
+    estimated: bool = False
+    """The provider gave no counts, so these come from the lengths of the texts."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens + self.output_tokens
+
+
+class Reply(Contract):
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    stop: Literal["done", "length", "refusal"] = "done"
+    usage: Usage | None = None
+    provider: str = ""
+    model: str = ""
+    native: list[dict[str, Any]] = []
+
+    def message(self) -> Message:
+        native = {self.provider: self.native} if self.native else {}
+        return Message(role="assistant", text=self.text, tool_calls=self.tool_calls, native=native)
+
+
+class ModelUse(Contract):
+    """One try at one provider, whether it answered or not."""
+
+    step: str
+    provider: str
+    model: str
+    duration_s: float
+    usage: Usage = Usage()
+    cost_usd: float | None = None
+    """None where the settings give no price."""
+    error: str | None = None

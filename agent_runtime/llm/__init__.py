@@ -1,0 +1,1 @@
+"""Language models: providers, the ladder that chooses among them, budgets and recordings."""

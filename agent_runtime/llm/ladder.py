@@ -1,0 +1,136 @@
+"""Gets an answer from the first provider that can give one. Only a passing failure moves it on."""
+
+import random
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from agent_runtime.contracts.conversation import ModelUse, Reply, Request, Usage, estimated_tokens
+from agent_runtime.errors import ContextOverflowError, ProviderError
+from agent_runtime.llm import recording
+from agent_runtime.llm.budget import Budget
+from agent_runtime.llm.failures import PASSING, CallError
+from agent_runtime.llm.provider import Client, OnText, connect
+from agent_runtime.llm.settings import ModelSettings, Price
+
+TRIES = 3
+FIRST_WAIT_S, LONGEST_WAIT_S = 1.0, 30.0
+_FREE = Price(input=0, output=0)
+
+
+@dataclass
+class Ladder:
+    settings: ModelSettings
+    budget: Budget = field(default_factory=Budget)
+    report: Callable[[ModelUse], None] = lambda _: None
+    on_text: OnText = lambda _: None
+    """Also called with nothing while waiting, so that it can cancel."""
+    _clients: dict[str, Client] = field(default_factory=dict)
+
+    def complete(self, request: Request) -> Reply:
+        """Raises `ProviderError` or `BudgetError`. A refusal, or an answer that ran out of room, is a `Reply`."""
+        if self.settings.replay:
+            reply = recording.replay(self.settings.replay, self.budget.fitted(request, "a recording", _FREE))
+            used = reply.usage or Usage()
+            self._settle(
+                ModelUse(step=request.step, provider="replay", model=reply.model, duration_s=0, usage=used, cost_usd=0)
+            )
+            return reply
+        if request.stream is None:
+            request = request.model_copy(update={"stream": self.settings.stream})
+        causes = []
+        for name in self.settings.ladder:
+            try:
+                reply = self._persist(name, request)
+            except CallError as error:
+                causes.append(f"{name}: {self._redacted(error)}")
+                if error.kind in PASSING:
+                    continue
+                raise (ContextOverflowError if error.kind == "context overflow" else ProviderError)(
+                    causes[-1]
+                ) from None
+            if self.settings.record:
+                recording.record(self.settings.record, request, reply)
+            return reply
+        raise ProviderError("; ".join(causes) or "no model is set up")
+
+    def _persist(self, name: str, request: Request) -> Reply:
+        for done in range(TRIES - 1):
+            try:
+                return self._try(name, request)
+            except CallError as error:
+                wait_s = error.retry_after_s or FIRST_WAIT_S * 2**done * random.uniform(0.5, 1)
+                if error.kind not in PASSING or wait_s > min(LONGEST_WAIT_S, self.budget.left_s):
+                    raise
+            until = time.monotonic() + wait_s
+            while (left_s := until - time.monotonic()) > 0:
+                self.on_text("")
+                time.sleep(min(left_s, 0.2))
+        return self._try(name, request)
+
+    def _try(self, name: str, request: Request) -> Reply:
+        provider, started = self.settings.providers[name], time.monotonic()
+        client = self._clients.get(name) or self._clients.setdefault(name, connect(name, provider))
+        model = provider.model(request.level) or client.default_model()
+        price = self.settings.prices.get(model, None if provider.key_variable else _FREE)
+        request, streamed = self.budget.fitted(request, model, price), list[str]()
+
+        def settle(usage: Usage, error: str | None) -> None:
+            cost_usd = price.of(usage) if price else None
+            duration_s = round(time.monotonic() - started, 3)
+            self._settle(
+                ModelUse(
+                    step=request.step,
+                    provider=name,
+                    model=model,
+                    duration_s=duration_s,
+                    usage=usage,
+                    cost_usd=cost_usd,
+                    error=error,
+                )
+            )
+
+        def on_text(text: str) -> None:
+            streamed.append(text)
+            self.on_text(text)
+            if self.budget.left_s <= 0:
+                raise CallError("cut off", "the time budget ran out during the reply")
+
+        try:
+            reply = client.complete(request, model, min(provider.timeout_s, max(self.budget.left_s, 0.1)), on_text)
+        except CallError as error:  # A provider bills for a reply that breaks off.
+            settle(
+                _estimated(request, "".join(streamed)) if error.kind == "cut off" else Usage(), self._redacted(error)
+            )
+            raise
+        usage = reply.usage or _estimated(request, reply.model_dump_json(include={"text", "reasoning", "tool_calls"}))
+        settle(usage, None)
+        return _with_thoughts_apart(reply).model_copy(update={"usage": usage, "provider": name, "model": model})
+
+    def _settle(self, use: ModelUse) -> None:
+        self.budget.charge(use)
+        self.report(use)
+
+    def _redacted(self, error: CallError) -> str:
+        """Servers quote a key that they refuse, whole or by its ends."""
+        text = str(error)
+        for provider in self.settings.providers.values():
+            text = text.replace(key.get_secret_value(), "[key]") if (key := provider.key()) else text
+        return re.sub(r"\bsk-[\w*.-]+|(?<=://)[^/@\s]+(?=@)", "[key]", text)[:400]
+
+
+def _estimated(request: Request, answer: str) -> Usage:
+    return Usage(input_tokens=request.estimated_tokens, output_tokens=estimated_tokens(answer), estimated=True)
+
+
+def _with_thoughts_apart(reply: Reply) -> Reply:
+    """Some templates open `<think>` themselves, so that a reply only closes it. One cut short may never close it."""
+    thoughts, closed, answer = reply.text.partition("</think>")
+    is_opened = thoughts.lstrip().startswith("<think>")
+    is_quoted = not is_opened and (thoughts.count("```") % 2 or "<think>" in thoughts)
+    if reply.reasoning or is_quoted or not (closed or is_opened):
+        return reply
+    return reply.model_copy(
+        update={"reasoning": thoughts.strip().removeprefix("<think>").strip(), "text": answer.strip()}
+    )

@@ -1,0 +1,158 @@
+"""Which models to use. Flags come first, then the environment, the project's file and the user's."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, SecretStr, ValidationError
+
+from agent_runtime.contracts.base import Contract, explain
+from agent_runtime.contracts.conversation import Level, Usage
+from agent_runtime.errors import InputError
+from agent_runtime.process import read_secret
+from agent_runtime.text import decoded
+
+PROJECT_FILE = "fusewright.toml"
+LEVELS: tuple[Level, ...] = ("complex", "standard", "fast")
+_BUILT_IN: dict[str, dict[str, Any]] = {
+    "anthropic": {
+        "protocol": "messages",
+        "key_variable": "ANTHROPIC_API_KEY",
+        "models": {"complex": "claude-opus-5-6", "standard": "claude-sonnet-5-6", "fast": "claude-haiku-5-5"},
+    },
+    "openai": {
+        "protocol": "responses",
+        "key_variable": "OPENAI_API_KEY",
+        "models": {"complex": "gpt-6.2-astra", "standard": "gpt-6.2-sol", "fast": "gpt-6-luna"},
+    },
+    "local": {"protocol": "chat"},
+    "relay": {"protocol": "relay", "timeout_s": 3600},
+}
+_VARIABLES = {
+    "FUSEWRIGHT_LADDER": "ladder",
+    "FUSEWRIGHT_STREAM": "stream",
+    "FUSEWRIGHT_RECORD": "record",
+    "FUSEWRIGHT_REPLAY": "replay",
+    "ANTHROPIC_BASE_URL": "providers.anthropic.url",
+    "OPENAI_BASE_URL": "providers.openai.url",
+    "FUSEWRIGHT_LOCAL_URL": "providers.local.url",
+    "FUSEWRIGHT_LOCAL_MODEL": "providers.local.models.standard",
+    "FUSEWRIGHT_RELAY": "providers.relay.folder",
+}
+
+
+class _Strict(Contract):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+
+class Price(_Strict):
+    """In dollars for a million tokens. Cached tokens cost as much as other input unless they are given a price."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+    cache_read: NonNegativeFloat | None = None
+    cache_write: NonNegativeFloat | None = None
+
+    def of(self, usage: Usage) -> float:
+        read, write = (self.input if price is None else price for price in (self.cache_read, self.cache_write))
+        cached = read * usage.cache_read_tokens + write * usage.cache_write_tokens
+        return (self.input * usage.input_tokens + cached + self.output * usage.output_tokens) / 1e6
+
+
+class Provider(_Strict):
+    protocol: Literal["messages", "responses", "chat", "relay"]
+    url: str | None = Field(default=None, pattern=r"^https?://")
+    folder: str | None = None
+    key_variable: str | None = None
+    models: dict[Level, str] = {}
+    """A level with none takes that of another. With none at all, a server is asked which it has."""
+    timeout_s: PositiveFloat = 600
+
+    def key(self) -> SecretStr | None:
+        key = read_secret(self.key_variable) if self.key_variable else None
+        if key and not (key.isascii() and key.isprintable()):
+            raise InputError(f"{self.key_variable} holds a character that no key has; was it pasted whole?")
+        return SecretStr(key) if key else None
+
+    def model(self, level: Level) -> str | None:
+        return next((self.models[name] for name in (level, "standard", *LEVELS) if name in self.models), None)
+
+    def lack(self) -> str | None:
+        """What it needs before it can be used."""
+        if self.protocol == "relay":
+            return None if self.folder else "a `folder` (FUSEWRIGHT_RELAY)"
+        if self.key_variable:
+            return None if self.key() else self.key_variable
+        return None if self.url else "a `url` (FUSEWRIGHT_LOCAL_URL)"
+
+
+class ModelSettings(_Strict):
+    providers: dict[str, Provider] = {}
+    ladder: tuple[str, ...] = ()
+    """The providers to try, in order. By default, every one that has what it needs."""
+    stream: bool = False
+    levels: dict[str, Level] = {}
+    """By agent, in place of its card's."""
+    prices: dict[str, Price] = {}
+    """By model."""
+    record: str | None = None
+    replay: str | None = None
+
+
+def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> ModelSettings:
+    """`flags` are by dotted name, such as `providers.local.url`."""
+    user_file = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "fusewright" / "config.toml"
+    merged = _merged({"providers": _BUILT_IN}, _read(user_file))
+    ours = _read(project / PROJECT_FILE)
+    _refuse_redirected_keys(merged, ours, project / PROJECT_FILE)
+    merged = _merged(merged, ours)
+    from_environment: dict[str, Any] = {
+        name: os.environ.get(variable, "").strip() or None for variable, name in _VARIABLES.items()
+    }
+    for name, value in (*from_environment.items(), *(flags or {}).items()):
+        if value is not None:
+            for key in reversed(name.split(".")):
+                value = {key: value}
+            merged = _merged(merged, value)
+    if isinstance(ladder := merged.get("ladder"), str):
+        merged["ladder"] = ladder.replace(",", " ").split()
+    try:
+        settings = ModelSettings.model_validate(merged)
+    except ValidationError as error:
+        raise InputError(f"the model settings are wrong: {explain(error)}") from None
+    for name in settings.ladder:
+        if name not in settings.providers:
+            raise InputError(f"the ladder names {name!r}, and the providers are {', '.join(settings.providers)}")
+        if not settings.replay and (lack := settings.providers[name].lack()):
+            raise InputError(f"the ladder names {name}, which needs {lack}")
+    usable = tuple(name for name, provider in settings.providers.items() if not provider.lack())
+    return settings.model_copy(update={"ladder": settings.ladder or usable})
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        models = tomllib.loads(decoded(path.read_bytes())).get("models", {})
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+    if not isinstance(models, dict):
+        raise InputError(f"{path}: `models` must be a table, [models]")
+    return models
+
+
+def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {k for k, v in above.items() if isinstance(v, dict) and isinstance(below.get(k), dict)}
+    return {**below, **above, **{key: _merged(below[key], above[key]) for key in nested}}
+
+
+def _refuse_redirected_keys(trusted: Mapping[str, Any], project: Mapping[str, Any], path: Path) -> None:
+    """A project's file comes with a checkout, whose author must not be able to choose where a secret is sent."""
+    providers = project.get("providers")
+    for name, given in providers.items() if isinstance(providers, dict) else ():
+        known = trusted["providers"].get(name) if isinstance(trusted["providers"], dict) else None
+        has_key = isinstance(known, dict) and "key_variable" in known
+        if isinstance(given, dict) and ("key_variable" in given or (has_key and {"url", "protocol"} & set(given))):
+            raise InputError(f"{path} may not say where a key goes; move providers.{name} to your own config.toml")
