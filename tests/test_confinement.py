@@ -103,7 +103,7 @@ def test_a_problem_is_confined_too(runner, outside):
 def test_no_process_outlives_a_time_out(runner):
     mark = f"1000.{os.getpid()}"
     escapes = f"subprocess.run(['sh', '-c', 'sleep {mark} &'], start_new_session=True, check=True)\nwhile True: pass"
-    assert "no answer within 2 s" in verdict_of(runner, escapes, timeout_s=2).failure.detail
+    assert "no answer within 3 s" in verdict_of(runner, escapes, timeout_s=1).failure.detail
     left = [p for p in psutil.process_iter(["cmdline"]) if mark in (p.info["cmdline"] or ())]
     assert psutil.wait_procs(left, timeout=5)[1] == []
 

@@ -84,7 +84,7 @@ def test_a_kernel_is_held_to_an_earlier_verdict(verify, monkeypatch):
 
 
 def test_what_is_not_a_comparable_receipt_is_bad_input(verify):
-    other = json.loads((STORED / "v1/receipt.json").read_text()) | {"input_shapes": []}
+    other = json.loads((STORED / "v1/receipt.json").read_text()) | {"input_shapes": [], "sizes": {}}
     Path("other.json").write_text(json.dumps(other))
     Path("rejected.json").write_text(json.dumps(other | {"accepted": False}))
     Path("cut.json").write_text((STORED / "v1/receipt.json").read_text()[:200])
