@@ -11,7 +11,8 @@ def test_the_verdict_matches_the_label(runner, entry):
         pytest.importorskip("triton")
         if "gate" in entry and runner.machine("triton", or_emulated=True).device != "cpu":
             pytest.skip("its label is for the interpreter, which runs only where there is no GPU")
-    verdict, _ = judged_entry(runner, entry, timing=entry.get("timed", False))
+    # The seed decides which input shows a fault first, and so what the rejection says.
+    verdict, _ = judged_entry(runner, entry, seed=7919, timing=entry.get("timed", False))
     failure = verdict.failure
     assert verdict.accepted == (entry["expect"] == "accept"), failure
     if failure:
