@@ -196,9 +196,14 @@ def _misranked(actual: Tensor, exact: Tensor, ranking: Ranking, stress: bool) ->
     return wrong.movedim(-1, dim).reshape(actual.shape)
 
 
+def first_place(marks: Tensor, shape: torch.Size) -> tuple[int, ...]:
+    """The index, in a tensor of this shape, of the first element that is marked."""
+    first = marks.reshape(-1).to(torch.uint8).argmax()
+    return tuple(int(i) for i in torch.unravel_index(first, shape)) if shape else ()
+
+
 def _mismatch(actual: Tensor, expected: Expected, wrong: Tensor, used: float) -> Comparison:
-    first = wrong.reshape(-1).to(torch.uint8).argmax()
-    place = tuple(int(i) for i in torch.unravel_index(first, actual.shape)) if actual.dim() else ()
+    place = first_place(wrong, actual.shape)
     how_far = f", the worst by {used:.3g} times its allowance" if used < math.inf else ""
     return Comparison(
         used,

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from gpu_runner.child.cases import copied
 from gpu_runner.child.memory import overlap, same_bits
+from gpu_runner.tolerance import first_place
 
 
 class Kept:
@@ -42,6 +42,5 @@ def _facts(tensor: Tensor) -> tuple[object, ...]:
 
 def _first_difference(name: str, before: Tensor, after: Tensor) -> str:
     differs = (before != after) & ~(before.isnan() & after.isnan())
-    first = differs.reshape(-1).to(torch.uint8).argmax()
-    place = tuple(int(i) for i in torch.unravel_index(first, after.shape)) if after.dim() else ()
+    place = first_place(differs, after.shape)
     return f"{name}{list(place) or ''} from {before[place].item():.8g} to {after[place].item():.8g}"
