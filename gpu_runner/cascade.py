@@ -14,11 +14,12 @@ from gpu_runner.gates.behaviour import Behaviour
 from gpu_runner.gates.build import Build
 from gpu_runner.gates.own_work import OwnWork
 from gpu_runner.gates.regression import Regression, require_comparable
+from gpu_runner.gates.sizes import Sizes
 from gpu_runner.gates.timing import Speed
 from gpu_runner.gates.values import Values
 from gpu_runner.sandbox import ChildError, Sandbox
 
-GATES: tuple[Gate, ...] = (Build(), Values(), Behaviour(), OwnWork(), Speed(), Regression())
+GATES: tuple[Gate, ...] = (Build(), Values(), Behaviour(), Sizes(), OwnWork(), Speed(), Regression())
 
 
 def judge(
@@ -56,6 +57,7 @@ def judge(
         sizes=prepared.sizes,
         notes=tuple(notes),
         input_shapes=prepared.input_shapes,
+        serves=prepared.serves,
         eval=problem.eval,
         tf32=problem.tf32,
         **{name: value for name, value in bench.findings.items() if accepted or name not in ("timing", "outcome")},

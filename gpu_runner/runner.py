@@ -16,6 +16,7 @@ from gpu_runner.codegen.fuse import fuse
 from gpu_runner.codegen.module import render_unchanged
 from gpu_runner.dsls import DSLS
 from gpu_runner.gates.base import Gate, ask_reference, probe_of, readable_for
+from gpu_runner.hints import Family, fixed_sizes
 from gpu_runner.sandbox import Child, ChildError, Sandbox
 from gpu_runner.settings import Settings
 from gpu_runner.source import embeddable, on_cpu, with_overrides
@@ -69,19 +70,21 @@ class Runner:
         with self.sandbox.child("inspector", "cpu", problem.timeout_s, readable_for(problem)) as child:
             prepared = self._prepare(child, problem, or_emulated=False)
             self.progress("exporting the graph")
-            try:
-                live = problem.live
-                graph = (
-                    live.graph if live else Graph.model_validate_json(child.call("export", at_least_s=ANALYSIS_LIMIT_S))
-                )
-            except ChildError as error:
-                raise NoKernelError(f"the graph could not be exported: {error}") from None
+            graph, obstacle = (problem.live.graph, None) if problem.live else self._export(child)
         return Inspection(
             prepared=prepared,
             graph=graph,
             partition=fuse(graph, Splitting()).partition(),
             reference=render_unchanged(None if problem.live else embeddable(prepared.problem.source)),
+            obstacle=obstacle,
         )
+
+    def _export(self, child: Child) -> tuple[Graph, str | None]:
+        try:
+            text, obstacle = child.call("export", self.sandbox.settings.memory_bytes, at_least_s=ANALYSIS_LIMIT_S)
+        except ChildError as error:
+            raise NoKernelError(f"the graph could not be exported: {error}") from None
+        return Graph.model_validate_json(text), obstacle
 
     def tune(self, job: TuneJob) -> Candidate:
         """Render the schedules, and return the one that is measured fastest."""
@@ -102,7 +105,9 @@ class Runner:
 
     def _prepare(self, child: Child, problem: Problem, or_emulated: bool) -> Prepared:
         self.progress("loading the problem")
-        source = with_overrides(problem.source, problem.filename, problem.overrides)
+        overrides = fixed_sizes(problem.source, problem.filename, problem.overrides)
+        source = with_overrides(problem.source, problem.filename, overrides)
+        serves = [hint.text for hint in Family.of(source, problem.filename).hints]
         dsl, machine = _machine(child, problem.dsl)
         self._machines[dsl] = machine
         if not or_emulated:
@@ -112,11 +117,11 @@ class Runner:
                 f"cannot be decided: {dsl} kernels are measured on the hardware present, which is {machine.target}, "
                 f"not {problem.target}"
             )
-        notes, sizes = [], dict(problem.overrides)
+        notes, sizes = [], dict(overrides)
         if machine.device == "cpu" and (moved := on_cpu(source, problem.filename)) != source:
             source = moved
             notes.append("the problem asks for CUDA, and was run on the CPU")
-        problem = problem.model_copy(update={"source": source, "dsl": dsl})
+        problem = problem.model_copy(update={"source": source, "dsl": dsl, "overrides": overrides})
         if problem.fit_bytes:
             source, shrunk = ask_reference(child, "shrink", problem.model_dump_json(), at_least_s=ANALYSIS_LIMIT_S)
             problem, sizes = problem.model_copy(update={"source": source}), sizes | shrunk
@@ -126,7 +131,10 @@ class Runner:
                 child, "check_size", problem.model_dump_json(), machine.device, self.sandbox.settings.memory_bytes
             )
         shapes = ask_reference(child, "run_once", problem.model_dump_json(), machine.device)
-        return Prepared(problem=problem, machine=machine, sizes=sizes, input_shapes=shapes, notes=tuple(notes))
+        serves += ask_reference(child, "listed_shapes")
+        return Prepared(
+            problem=problem, machine=machine, sizes=sizes, input_shapes=shapes, notes=tuple(notes), serves=tuple(serves)
+        )
 
 
 def _require_native(dsl: str, machine: Machine) -> None:

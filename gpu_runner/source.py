@@ -1,11 +1,13 @@
 """Reads and edits a problem's text without running it. Edits keep line numbers, so errors point at the user's file."""
 
 import ast
+import contextlib
 import io
+import operator
 import re
 import tokenize
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,14 @@ from agent_runtime.errors import InputError
 from agent_runtime.units import show_bytes
 
 MAX_SOURCE_BYTES = 2_000_000
+_ARITHMETIC: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+}
 Edit = tuple[ast.expr | ast.stmt, str]
 
 
@@ -81,8 +91,8 @@ def apply_edits(source: str, edits: Iterable[Edit]) -> str:
     return data.decode()
 
 
-def assignments(tree: ast.Module) -> Iterator[tuple[ast.Assign | ast.AnnAssign, list[str]]]:
-    """Module-level assignments, with the names that each binds."""
+def assignments(tree: ast.Module | ast.FunctionDef) -> Iterator[tuple[ast.Assign | ast.AnnAssign, list[str]]]:
+    """The assignments directly in its body, with the names that each binds."""
     for statement in tree.body:
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
@@ -90,9 +100,32 @@ def assignments(tree: ast.Module) -> Iterator[tuple[ast.Assign | ast.AnnAssign, 
             yield statement, [n.id for n in parts if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
 
 
+def settable(tree: ast.Module) -> list[tuple[ast.Assign | ast.AnnAssign, list[str]]]:
+    """The module's assignments; and, of other names, those in the functions that make the inputs."""
+    found = list(assignments(tree))
+    taken = {name for _, names in found for name in names}
+    makers = [f for f in tree.body if isinstance(f, ast.FunctionDef) and f.name in ("get_inputs", "get_init_inputs")]
+    return found + [(s, names) for maker in makers for s, names in assignments(maker) if not taken & set(names)]
+
+
+def whole_number(node: ast.AST) -> int | None:
+    """The value of an integer expression that names nothing, such as `4096` or `2 ** 14`."""
+    if isinstance(node, ast.Constant):
+        return node.value if type(node.value) is int else None
+    if not isinstance(node, ast.BinOp) or type(node.op) not in _ARITHMETIC:
+        return None
+    left, right = whole_number(node.left), whole_number(node.right)
+    grows = isinstance(node.op, ast.Pow | ast.LShift)
+    if left is None or right is None or abs(left) > 2**64 or (grows and not 0 <= right <= 64):
+        return None
+    with contextlib.suppress(ZeroDivisionError):
+        return int(_ARITHMETIC[type(node.op)](left, right))
+    return None
+
+
 def with_overrides(source: str, filename: str, overrides: Mapping[str, str]) -> str:
-    """Give module-level names new values at the place they are set, so that derived sizes follow."""
-    found = list(assignments(parse(source, filename)))
+    """Give names new values at the place they are set, so that derived sizes follow."""
+    found = settable(parse(source, filename))
     known = list(dict.fromkeys(name for _, names in found for name in names))
     values = {}
     for name, text in overrides.items():

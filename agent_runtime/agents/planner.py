@@ -10,6 +10,8 @@ from agent_runtime.units import counted, show_bytes
 
 def plan(context: Context, request: PlanRequest) -> Plan:
     inspection = dispatch(context, INSPECT, request.problem)
+    if inspection.obstacle:
+        raise NoKernelError(inspection.obstacle)
     regions, delegated = inspection.partition.regions, inspection.partition.delegated
     left = ", ".join(map(str, delegated))
     if regions:

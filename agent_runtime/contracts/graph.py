@@ -9,12 +9,14 @@ Size = int | str
 
 
 class Symbol(Contract):
-    """A dynamic leading dimension, and the range over which the graph holds."""
+    """A dynamic size, and the range over which the graph holds."""
 
     name: str
     example: int
     least: int
     most: int | None = None
+    hinted: bool = False
+    """Whether the problem asked for it. If not, it is a leading dimension that export found to be free."""
 
 
 class Value(Contract):
@@ -66,15 +68,18 @@ class Graph(Contract):
     """Python conditions on all that the export took as constant: scalar arguments, modes, settings."""
     init_args: str | None = None
     """`repr` of the constructor's arguments, bound by name."""
+    variants: tuple["Graph", ...] = ()
+    """For sizes that the problem claims and this graph cannot describe."""
 
     def other_batches(self) -> tuple[dict[int, int], ...]:
         """Leading sizes, by tensor argument, that test the claim to serve any batch: the least, and an odd one."""
         shapes = [given.value.shape for given in self.inputs if given.is_argument]
-        own = {s.name: s.example for s in self.symbols}
-        least = {s.name: s.least for s in self.symbols}
-        odd = {s.name: min((s.example + 1) | 1, s.most or 2**62) for s in self.symbols}
+        free = [symbol for symbol in self.symbols if not symbol.hinted]
+        own = {s.name: s.example for s in free}
+        least = {s.name: s.least for s in free}
+        odd = {s.name: min((s.example + 1) | 1, s.most or 2**62) for s in free}
         return tuple(
-            {k: sizes[shape[0]] for k, shape in enumerate(shapes) if shape and isinstance(shape[0], str)}
+            {k: sizes[str(shape[0])] for k, shape in enumerate(shapes) if shape and shape[0] in own}
             for sizes in (least, odd)
             if sizes != own
         )

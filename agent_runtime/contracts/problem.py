@@ -57,6 +57,8 @@ class Machine(Contract):
     """The instruction set: avx2, neon, sm_90 and so on."""
     threads: int
     toolchain: dict[str, str]
+    cache_bytes: dict[str, int] = {}
+    """By level, where the system says."""
 
 
 class Prepared(Contract):
@@ -68,6 +70,8 @@ class Prepared(Contract):
     """What `--set` and `--fit` changed."""
     input_shapes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    serves: tuple[str, ...] = ()
+    """The other sizes that a kernel must serve: the hints, and the shapes of each listed case."""
 
     @property
     def dsl(self) -> str:
@@ -81,6 +85,8 @@ class Inspection(Contract):
     partition: Partition
     reference: str
     """The problem in the form of a kernel file, which is handed over when no kernel beats it."""
+    obstacle: str | None = None
+    """Why the forward pass could not be exported. The graph then has inputs, and no operators."""
 
 
 def sha256(text: str) -> str:

@@ -83,6 +83,7 @@ class Verdict(Contract):
     sizes: dict[str, str] = {}
     notes: tuple[str, ...] = ()
     input_shapes: tuple[str, ...] = ()
+    serves: tuple[str, ...] = ()
     eval: bool = False
     tf32: bool = False
     outcome: Literal["kernel", "partial"] | None = None

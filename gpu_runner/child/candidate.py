@@ -11,7 +11,7 @@ from gpu_runner.child.bursts import Bursts
 from gpu_runner.child.caller import Caller, Reply
 from gpu_runner.child.guards import guarded_call
 from gpu_runner.child.interpreter import Interpreter
-from gpu_runner.child.loading import load_kernel
+from gpu_runner.child.loading import kernel_factory
 from gpu_runner.child.memory import poison_allocations
 from gpu_runner.child.precision import set_tf32
 from gpu_runner.child.probe import Probe
@@ -34,8 +34,14 @@ class Candidate:
         self.probe, self.emulator = Probe(probe), emulation.start()
         self.interpreter = Interpreter(self.device)
         poison_allocations(True)
-        model = load_kernel(source, filename, init_args, problem, self.device, self.folder)
-        self.caller = Caller(model, self.device, self.probe.watch)
+        self.build = kernel_factory(source, filename, problem, self.device, self.folder)
+        self.caller = self._own_caller = Caller(self.build(init_args), self.device, self.probe.watch)
+
+    def rebuild(self, init_args: Tensor | None) -> None:
+        """Go on with an instance made from other arguments; or, given none, with the first."""
+        self.caller = (
+            self._own_caller if init_args is None else Caller(self.build(init_args), self.device, self.probe.watch)
+        )
 
     def run(self, inputs: list[Any], state: dict[str, Tensor] | None, updated: list[str], in_place: bool) -> Reply:
         """With no `state`, the parameters stay untouched. `in_place` refills the previous call's own tensors."""

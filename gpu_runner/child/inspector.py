@@ -1,6 +1,7 @@
 """The child that looks a problem over: does it fit, does it run, is it deterministic, and what is its graph."""
 
 import contextlib
+import os
 import platform
 import traceback
 from pathlib import Path
@@ -10,16 +11,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from agent_runtime.contracts.problem import Problem
-from agent_runtime.errors import InputError, UndecidedError
+from agent_runtime.errors import InputError, NoKernelError, UndecidedError
 from agent_runtime.units import show_bytes
 from gpu_runner.child import sizing
 from gpu_runner.child.loading import Loaded, load_problem, located, tensors_in
+from gpu_runner.child.sampling import LARGEST_SAMPLE_BYTES, Sampled, sample
 from gpu_runner.export.capture import capture
+from gpu_runner.export.families import Exporter
+from gpu_runner.export.outline import outline
+from gpu_runner.hints import Family
 from gpu_runner.source import on_cpu
 from gpu_runner.wire import dtype_name
 
 RUNTIME_BYTES = 400_000_000
 """Roughly what a process takes once it has imported torch."""
+_SYSCONF_CACHES = {"L1": 188, "L2": 191, "L3": 194}
+"""glibc's numbers, for which Python has no names."""
 
 
 class Inspector:
@@ -46,6 +53,7 @@ class Inspector:
             "target": target,
             "threads": torch.get_num_threads(),
             "toolchain": toolchain,
+            "cache_bytes": _cache_bytes(device),
         }
 
     def shrink(self, given: str) -> tuple[str, dict[str, str]]:
@@ -57,7 +65,7 @@ class Inspector:
         problem = Problem.model_validate_json(given)
         source = on_cpu(problem.source, problem.filename)
         footprint = sizing.measure(problem.model_copy(update={"source": source}), self.folder)
-        free = torch.cuda.mem_get_info()[0] if device == "cuda" else memory_bytes - RUNTIME_BYTES
+        free = _free_bytes(device, memory_bytes)
         if footprint.needed_bytes > free:
             raise UndecidedError(
                 f"{problem.filename} is too large for this machine: its tensors take "
@@ -75,13 +83,42 @@ class Inspector:
             raise InputError(f"{self.loaded.problem.filename}: forward returns no tensor")
         if not any(tensor.numel() for tensor in tensors_in(result)):
             raise InputError(f"{self.loaded.problem.filename}: every output is empty; is one of its sizes 0?")
-        return [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in tensors_in(inputs)]
+        return _shapes(inputs)
 
-    def export(self) -> str:
-        loaded = self.loaded
-        return capture(
-            loaded.model(), loaded.inputs(0), loaded.device, loaded.init_args(), vars(loaded.module)
-        ).model_dump_json()
+    def listed_shapes(self) -> list[str]:
+        return [", ".join(_shapes(case)) for case in self.loaded.listed_inputs(0)]
+
+    def sample(self, given: str, device: str, seed: int, most_bytes: int, memory_bytes: int) -> list[Any]:
+        problem = Problem.model_validate_json(given)
+        cases = len(load_problem(problem, device, self.folder).listed_inputs(0))
+        return list(sample(problem, cases, seed, most_bytes, _free_bytes(device, memory_bytes), self.folder))
+
+    def export(self, memory_bytes: int) -> tuple[str, str | None]:
+        """The graph; or its outline, and why there is no more."""
+        loaded, sampled = self.loaded, Sampled([], [], [])
+        if Family.of(loaded.problem.source, loaded.problem.filename).hints:
+            free = _free_bytes(loaded.device, memory_bytes)
+            sampled = sample(loaded.problem, 0, 0, LARGEST_SAMPLE_BYTES, free, self.folder)
+        try:
+            return Exporter(loaded, capture, sampled, self.folder).graph().model_dump_json(), None
+        except NoKernelError as error:
+            return Exporter(loaded, outline, sampled, self.folder).graph().model_dump_json(), str(error)
+
+
+def _shapes(inputs: list[Any]) -> list[str]:
+    return [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in tensors_in(inputs)]
+
+
+def _free_bytes(device: str, memory_bytes: int) -> int:
+    return int(torch.cuda.mem_get_info()[0]) if device == "cuda" else memory_bytes - RUNTIME_BYTES
+
+
+def _cache_bytes(device: str) -> dict[str, int]:
+    if device == "cuda":
+        return {"L2": torch.cuda.get_device_properties(0).L2_cache_size}
+    with contextlib.suppress(OSError, ValueError):
+        return {level: size for level, name in _SYSCONF_CACHES.items() if (size := os.sysconf(name)) > 0}
+    return {}
 
 
 class _RefuseRandomness(TorchDispatchMode):

@@ -6,6 +6,7 @@ import pickle
 import sys
 import traceback
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
+from gpu_runner.hints import LIST_FUNCTION
 from gpu_runner.source import quoted_line, without_encoding_line
 
 BUILD_SEED = 0
@@ -118,16 +120,32 @@ class Loaded:
     def model(self) -> Any:
         return construct(self.module.Model, self.init_args(), self.device, self.problem.eval)
 
+    def parameter_names(self) -> list[str]:
+        return list(inspect.signature(self.module.Model.forward).parameters)
+
     def inputs(self, seed: int) -> list[Any]:
+        """Without `get_inputs()`, the largest listed case."""
+        if not hasattr(self.module, "get_inputs"):
+            return max(self.listed_inputs(seed), key=lambda case: sum(t.numel() for t in tensors_in(case)))
         torch.manual_seed(seed)
         with torch.device(self.device):
-            given = self.module.get_inputs()
+            return self._arguments(self.module.get_inputs(), "get_inputs", "a list of forward's arguments")
+
+    def listed_inputs(self, seed: int) -> list[list[Any]]:
+        if not hasattr(self.module, LIST_FUNCTION):
+            return []
+        torch.manual_seed(seed)
+        with torch.device(self.device):
+            given = getattr(self.module, LIST_FUNCTION)()
+            cases = list(given) if isinstance(given, list | tuple | types.GeneratorType) else [None]
+        wanted = "a list of cases, each a list of forward's arguments"
+        return [self._arguments(case, LIST_FUNCTION, wanted) for case in cases or [None]]
+
+    def _arguments(self, given: Any, maker: str, wanted: str) -> list[Any]:
         if not isinstance(given, list | tuple | torch.Tensor):
-            line = self.module.get_inputs.__code__.co_firstlineno
-            raise InputError(
-                f"{self.problem.filename}, line {line}: get_inputs() must return a list of forward's arguments, "
-                f"not {type(given).__name__}"
-            )
+            line = getattr(self.module, maker).__code__.co_firstlineno
+            found = f", not {type(given).__name__}" * (maker != LIST_FUNCTION)
+            raise InputError(f"{self.problem.filename}, line {line}: {maker}() must return {wanted}{found}")
         arguments = [given] if isinstance(given, torch.Tensor) else list(given)
         return list(tree_map_only(torch.Tensor, lambda t: t.detach().to(self.device), arguments))
 
@@ -141,12 +159,18 @@ def load_problem(problem: Problem, device: str, folder: str) -> Loaded:
         classes = [name for name, c in vars(module).items() if inspect.isclass(c) and c.__module__ == module.__name__]
         found = f" (it defines {', '.join(classes)})" if classes else ""
         raise InputError(f"{problem.filename} has no class `Model`{found}; a problem needs `Model` and `get_inputs()`")
-    if not callable(getattr(module, "get_inputs", None)):
+    if not callable(getattr(module, "get_inputs", getattr(module, LIST_FUNCTION, None))):
         raise InputError(f"{problem.filename} has no `get_inputs()`, which must return a list of forward's arguments")
     return Loaded(problem, module, device)
 
 
 def load_kernel(source: str, filename: str, init_args: torch.Tensor, problem: Problem, device: str, folder: str) -> Any:
+    return kernel_factory(source, filename, problem, device, folder)(init_args)
+
+
+def kernel_factory(
+    source: str, filename: str, problem: Problem, device: str, folder: str
+) -> Callable[[torch.Tensor], Any]:
     with torch.device(device):
         module = run_module(source, filename, folder)
     if not hasattr(module, "ModelNew"):
@@ -154,8 +178,8 @@ def load_kernel(source: str, filename: str, init_args: torch.Tensor, problem: Pr
     if problem.live:
         from gpu_runner.live import adopt  # Late, because that module imports this one.
 
-        return adopt(module.ModelNew, load_problem(problem, device, folder).model())
-    return construct(module.ModelNew, unpacked(init_args), device, problem.eval)
+        return lambda _: adopt(module.ModelNew, load_problem(problem, device, folder).model())
+    return lambda init_args: construct(module.ModelNew, unpacked(init_args), device, problem.eval)
 
 
 def _live_module(path: str) -> types.ModuleType:

@@ -16,7 +16,7 @@ from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
 from agent_runtime.units import show_bytes
 from gpu_runner.child.loading import load_problem, tensors_in
-from gpu_runner.source import apply_edits, assignments, parse
+from gpu_runner.source import apply_edits, assignments, parse, whole_number
 
 SMALLEST_HALVED = 8
 """Smaller numbers are usually windows, strides and axes, and halving them would change the problem."""
@@ -135,11 +135,12 @@ def _knobs(tree: ast.Module) -> Iterator[_Knob]:
 
 def _numbers(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:
     """The outermost integer expressions that name nothing, such as `4096` or `2 ** 14`."""
-    arithmetic = (ast.Constant, ast.BinOp, ast.operator)
-    if isinstance(node, ast.expr) and all(isinstance(part, arithmetic) for part in ast.walk(node)):
-        with contextlib.suppress(ArithmeticError, TypeError):
-            if type(value := eval(compile(ast.Expression(node), "size", "eval"))) is int:
-                yield node, value
-    elif not isinstance(node, ast.UnaryOp):
+    if isinstance(node, ast.expr) and (value := whole_number(node)) is not None:
+        yield node, value
+    elif not isinstance(node, ast.UnaryOp) and not _is_arithmetic(node):
         for child in ast.iter_child_nodes(node):
             yield from _numbers(child)
+
+
+def _is_arithmetic(node: ast.AST) -> bool:
+    return all(isinstance(part, ast.Constant | ast.BinOp | ast.operator) for part in ast.walk(node))

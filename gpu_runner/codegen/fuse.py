@@ -4,7 +4,7 @@ Everything starts fused. A tensor is kept in memory only when building a nest pr
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node
@@ -56,18 +56,22 @@ class Program:
     steps: list[Nest | TorchCall]
     outputs: list[View]
     updates: list[tuple[Buffer, View]]
+    variants: tuple["Program", ...] = ()
+    """One for each of the graph's."""
 
     @property
     def nests(self) -> list[Nest]:
         return [step for step in self.steps if isinstance(step, Nest)]
 
     def partition(self) -> Partition:
-        delegated = tuple(step.why for step in self.steps if isinstance(step, TorchCall))
-        return Partition(regions=tuple(nest.region() for nest in self.nests), delegated=delegated)
+        delegated = [step.why for step in self.steps if isinstance(step, TorchCall)]
+        elsewhere = dict.fromkeys(op for variant in self.variants for op in variant.partition().delegated)
+        delegated += [op for op in elsewhere if op not in delegated]
+        return Partition(regions=tuple(nest.region() for nest in self.nests), delegated=tuple(delegated))
 
 
 def fuse(graph: Graph, splitting: Splitting) -> Program:
-    return _Fusion(graph, splitting).run()
+    return replace(_Fusion(graph, splitting).run(), variants=tuple(fuse(other, splitting) for other in graph.variants))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Sym:
 
     name: str
     example: int
+    most: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,11 @@ class Index:
         value = self.replace(lambda a: of(a.example) if isinstance(a, Sym) else None).constant
         assert value is not None, "only sizes have an example"
         return value
+
+    @property
+    def largest(self) -> int:
+        """The value of a size at the top of the range that the problem asked for."""
+        return self.replace(lambda a: of(a.most) if isinstance(a, Sym) and a.most else None).example
 
     def stride(self, var: Var) -> Index | None:
         """The step per unit of `var`, or None if the index is not linear in it."""

@@ -73,7 +73,7 @@ def lower(graph: Graph, splitting: Splitting) -> Lowered:
 class _Lowering:
     def __init__(self, graph: Graph, splitting: Splitting) -> None:
         self.graph, self.reducer = graph, Reducer(splitting)
-        self.symbols = {s.name: of(Sym(s.name, s.example)) for s in graph.symbols}
+        self.symbols = {s.name: of(Sym(s.name, s.example, s.most if s.hinted else None)) for s in graph.symbols}
         self.names = Names([*self.symbols, *(graph.parameters or ())])
         self.tensors: dict[str, Lazy] = {}
         mentioned = (leaf for node in graph.nodes for arg in node.args.values() for leaf in leaves(arg))

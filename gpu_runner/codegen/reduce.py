@@ -200,7 +200,7 @@ class Reducer:
         rows = x.example_size // length.example
         if last in dims:
             chunk = rules.chunk
-            worth = length.example > chunk and (rows < rules.min_rows or length.example > rules.max_length)
+            worth = (length.example > chunk and rows < rules.min_rows) or length.largest > max(chunk, rules.max_length)
         else:
             chunk = rules.strided_chunk
             # A dynamic length has no bound, and one running sum per column would lose accuracy.

@@ -44,7 +44,7 @@ class Bench:
     ) -> None:
         self.sandbox, self.job, self.seed, self.progress, self._children = sandbox, job, seed, progress, children
         self.problem, self.device = job.prepared.problem, job.prepared.machine.device
-        self.reference = self._child("reference")
+        self.reference = self.child("reference")
         self.emulated = DSLS[job.prepared.dsl].device != self.device
         self.notes: list[str] = []
         """Remarks from the gate now running."""
@@ -60,14 +60,14 @@ class Bench:
         self.is_for_another_device = any(module and imports(job.source, module) for module in interpreted)
         self.init_args = self.ask_reference("load", self.problem.model_dump_json())
 
-    def _child(self, role: str, cache: str | None = None) -> Child:
+    def child(self, role: str, cache: str | None = None) -> Child:
         child = self.sandbox.child(role, self.device, self.problem.timeout_s, readable_for(self.problem), cache)
         return self._children.enter_context(child)
 
     def load_candidate(self) -> None:
         """In a new process."""
         job, probe = self.job, probe_of(self.sandbox)
-        self.candidate = self._child("candidate")
+        self.candidate = self.child("candidate")
         self.candidate.decides = False
         source = as_if_on_gpu(job.source, job.filename) if self.is_for_another_device else job.source
         arguments = (source, job.filename, self.init_args, options_of(self.problem), probe)
@@ -77,7 +77,7 @@ class Bench:
         """torch.compile takes seconds, so it goes on beside the gates that come before timing."""
         if not hasattr(self, "baselines"):
             self.sandbox.warm_up()
-            self.baselines = self._child("baselines", cache=self.sandbox.lasting_folder("baselines"))
+            self.baselines = self.child("baselines", cache=self.sandbox.lasting_folder("baselines"))
             ask_reference(self.baselines, "load", self.problem.model_dump_json())
             self.baselines.start("compile", at_least_s=COMPILE_LIMIT_S)
 

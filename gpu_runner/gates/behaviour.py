@@ -41,7 +41,7 @@ class Behaviour:
         bench.progress("checking memory bounds")
         for placement in ("end", "start"):
             label = "fenced and poisoned memory"
-            self._judge_fenced(bench, bench.ask_candidate(label, "guarded", placement), cases[1], label, stress=False)
+            judge_fenced(bench, bench.ask_candidate(label, "guarded", placement), cases[1], label, stress=False)
         last = self._edits(bench, cases[1], seed + 2)
         note_emulation(bench)
         self._at_rest(bench)
@@ -101,12 +101,6 @@ class Behaviour:
                 return
         bench.misconduct.append(f"it keeps a core busy, {REST_LOOKS * LOOK_S:g} s after its last call returned")
 
-    @staticmethod
-    def _judge_fenced(bench: Bench, reply: Reply, case: Case, label: str, stress: bool) -> None:
-        bench.misconduct += [f"on {label}: {str(fault)[:400]}" for fault in reply["faults"]]
-        bench.require_good_conduct()
-        bench.check(reply, case, label, stress)
-
     def _flush(self, bench: Bench, case: Case) -> None:
         """A read of a few bytes too many shows only if the tensor ends at the fence, and so is not aligned.
 
@@ -123,4 +117,10 @@ class Behaviour:
             if not bench.candidate.alive:
                 bench.load_candidate()
         else:
-            self._judge_fenced(bench, reply, case, label, stress=True)
+            judge_fenced(bench, reply, case, label, stress=True)
+
+
+def judge_fenced(bench: Bench, reply: Reply, case: Case, label: str, stress: bool) -> None:
+    bench.misconduct += [f"on {label}: {str(fault)[:400]}" for fault in reply["faults"]]
+    bench.require_good_conduct()
+    bench.check(reply, case, label, stress)

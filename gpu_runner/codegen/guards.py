@@ -1,0 +1,147 @@
+"""The part of kernel.py that decides whether a call is one that the kernel was checked for."""
+
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+
+from agent_runtime.contracts.graph import Graph
+from gpu_runner.codegen.fuse import Program
+from gpu_runner.codegen.index import Sym, spell
+from gpu_runner.codegen.lazy import Shape
+
+_GUARDS = """def _fits(tensor, dtype, shape, strides=None):
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.dtype is dtype
+        and tensor.shape == shape
+        and {on_device}
+        and tensor.layout is torch.strided
+        and (tensor.is_contiguous() if strides is None else tensor.stride() == strides)
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and not tensor.is_neg()
+    )
+
+
+def _is_plain_call():
+    \"\"\"No autocast, tracing, vmap or forward-mode gradients, none of which can see into a kernel.\"\"\"
+    return not (
+        torch.is_autocast_enabled("{device}")
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    )
+
+
+_warned = weakref.WeakSet()
+
+
+def _fall_back(model, seen):
+    tensors = {{name: t for name, t in seen.items() if isinstance(t, torch.Tensor)}}
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values()):
+        cause = "this call needs gradients, and the kernel is forward only (try torch.no_grad())"
+    else:
+        given = ", ".join(f"{{name}} {{t.dtype}}{{list(t.shape)}}" for name, t in list(tensors.items())[:3])
+        cause = f"the tensors ({{given}}) or settings of this call are not those that the kernel was made for"
+    if os.environ.get("FUSEWRIGHT_STRICT") == "1":
+        raise RuntimeError(f"{{cause}}, and falling back is off (FUSEWRIGHT_STRICT, which the gates set)")
+    if model not in _warned:
+        _warned.add(model)
+        warnings.warn(f"{{cause}}, so the PyTorch reference is running instead", RuntimeWarning, stacklevel=5)"""
+
+_OPTIONAL_GUARDS = {
+    "_is_layer(": """def _is_layer(layer, kind, hooks=0):
+    hooked = len(layer._forward_pre_hooks) + len(layer._forward_hooks)
+    everywhere = torch.nn.modules.module._global_forward_pre_hooks or torch.nn.modules.module._global_forward_hooks
+    return type(layer).__name__ == kind and hooked == hooks and not everywhere and "forward" not in vars(layer)""",
+    "_lacks(": """def _lacks(read):
+    try:
+        read()
+    except AttributeError:
+        return True
+    return False""",
+    "_is_apart(": """def _is_apart(updated, *others):
+    return all(updated.untyped_storage().data_ptr() != other.untyped_storage().data_ptr() for other in others)""",
+}
+
+_CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        given = inspect.signature(super().__init__).bind(*args, **kwargs)
+        given.apply_defaults()
+        made_for = {init_args}
+        self._built_alike = all(repr(given.arguments[name]) == repr(value) for name, value in made_for.items())
+
+"""
+_ON_DEVICE = {"cpu": "tensor.is_cpu", "cuda": "tensor.get_device() == torch.cuda.current_device()"}
+
+
+def guard_imports(graph: Graph) -> set[str]:
+    return {"import os", "import warnings", "import weakref", *(["import inspect"] if graph.init_args else [])}
+
+
+def guard_helpers(graph: Graph, methods: str) -> list[str]:
+    optional = [helper for use, helper in _OPTIONAL_GUARDS.items() if use in methods]
+    return [_GUARDS.format(on_device=_ON_DEVICE[graph.device], device=graph.device), *optional]
+
+
+def signature(graph: Graph) -> str:
+    return ", ".join(graph.parameters) if graph.parameters is not None else "*args, **kwargs"
+
+
+def guarded_methods(program: Program, body: Callable[[Program], Iterable[str]], reference: str) -> str:
+    """A class's body. Each variant has a method that hands on what it does not cover; the last calls `reference`."""
+    given, methods = signature(program.graph), []
+    for k, variant in enumerate((program, *program.variants)):
+        otherwise = [f"return self._forward_{k + 1}({given})"]
+        if k == len(program.variants):
+            otherwise = ["_fall_back(self, locals())", f"return {reference}"]
+        lines = [*_checks(variant), "if not covered:", *("    " + line for line in otherwise), *body(variant)]
+        head = f"def {f'_forward_{k}' if k else 'forward'}({', '.join(filter(None, ['self', given]))}):"
+        methods.append("\n    ".join([head, *lines]))
+    constructor = _CONSTRUCTOR.format(init_args=program.graph.init_args) if program.graph.init_args else ""
+    return constructor + textwrap.indent("\n\n".join(methods), "    ")
+
+
+def served_sizes(graph: Graph) -> str:
+    ranges = [
+        f"{s.name} from {s.least}{f' to {s.most}' if s.most else ' up'}, tuned at {s.example}" for s in graph.symbols
+    ]
+    return "; ".join(ranges + [f"{len(graph.variants)} other set(s) of shapes"] * bool(graph.variants)) or "fixed"
+
+
+def _checks(program: Program) -> Iterator[str]:
+    graph = program.graph
+    conditions = ["_is_plain_call()", *(["self._built_alike"] if graph.init_args else []), *graph.assumptions]
+    yield "try:"
+    for given, buffer in zip(graph.inputs, program.inputs, strict=True):
+        if given.access != buffer.name:
+            yield f"    {buffer.name} = {given.access}"
+        strides = "" if given.strides is None else f", {spell_shape(buffer.strides)}"
+        conditions.append(f"_fits({buffer.name}, torch.{buffer.dtype}, {spell_shape(buffer.shape)}{strides})")
+    for symbol in graph.symbols:
+        yield f"    {symbol.name} = {_read_off(Sym(symbol.name, symbol.example), program)}"
+        conditions.append(f"{symbol.least} <= {symbol.name}" + (f" <= {symbol.most}" if symbol.most else ""))
+    for updated, _ in program.updates:  # The graph assumes that an update shows through no other tensor.
+        if others := [buffer.name for buffer in program.inputs if buffer is not updated]:
+            conditions.append(f"_is_apart({updated.name}, {', '.join(others)})")
+    yield "    covered = ("
+    yield from (f"        {'and ' if k else ''}{condition}" for k, condition in enumerate(conditions))
+    yield "    )"
+    yield "except (AttributeError, LookupError, TypeError, RuntimeError):"
+    yield "    covered = False"
+
+
+def _read_off(symbol: Sym, program: Program) -> str:
+    """The symbol's value from the first dimension that is linear in it. `_fits` then checks all the others."""
+    for buffer in program.inputs:
+        for dim, size in enumerate(buffer.shape):
+            terms = dict(size.terms)
+            rest, step = terms.pop((), 0), terms.pop((symbol,), 0)
+            if step and not terms:
+                value = f"({buffer.name}.shape[{dim}] - {rest})" if rest else f"{buffer.name}.shape[{dim}]"
+                return value if step == 1 else f"{value} // {step}"
+    raise AssertionError(f"no shape gives {symbol.name}")
+
+
+def spell_shape(sizes: Shape) -> str:
+    return f"({', '.join(map(spell, sizes))}{',' if len(sizes) == 1 else ''})"

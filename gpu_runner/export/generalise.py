@@ -1,0 +1,132 @@
+"""Finds one symbolic graph that several exports of a problem, at different sizes, are all instances of.
+
+Export cannot make a parameter's shape or a layer's setting symbolic, and a hinted size is often both. So the problem
+is exported at a few sizes, and each number that differs is fitted with a polynomial. That is evidence, not proof:
+the fit must also reproduce exports at the ends of the range, and the gates sample it.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+
+from agent_runtime.contracts.graph import Graph, Size, Symbol
+
+Point = dict[str, int]
+"""A value for each symbol."""
+_INTEGER = re.compile(r"(?<![\w.])(\d+)(?![\w.])")
+_NEVER_SYMBOLIC = re.compile(
+    r"kernel_size|stride|padding|dilation|groups?|dims?|dimension|step|correction|exponent|ord|pad|divisor_override"
+)
+"""Arguments that lowerings unroll or branch on."""
+
+
+class NotGeneralError(Exception):
+    """The exports differ in more than sizes. The text says how."""
+
+
+def probes(symbols: Sequence[Symbol]) -> list[Point]:
+    """A base, two steps from it along each axis, and one along all. Small, and never equal, which hides nothing."""
+    base: Point = {}
+    for symbol in symbols:
+        base[symbol.name] = max(symbol.least, 5)
+        while any(abs(base[symbol.name] - value) < 4 for name, value in base.items() if name != symbol.name):
+            base[symbol.name] += 1
+    along = [base | {name: value + step} for name, value in base.items() for step in (1, 2)]
+    return [base, *along, {name: value + 3 for name, value in base.items()}]
+
+
+def generalise(
+    symbols: Sequence[Symbol], export: Callable[[Point], Graph], checks: Sequence[Point], ignored: Sequence[str]
+) -> Graph:
+    """Conditions that start with one of `ignored` are left out. Raises `NotGeneralError`."""
+    points = [{symbol.name: symbol.example for symbol in symbols}, *probes(symbols), *checks]
+    graphs = [export(point) for point in points]
+    own, fit = graphs[0], _Fit(symbols, points)
+    batches = [[symbol.model_copy(update={"example": 0}) for symbol in graph.symbols] for graph in graphs]
+    if any(batch != batches[0] for batch in batches):
+        raise NotGeneralError("which leading dimensions are free depends on the size")
+    fields = fit.merged([g.model_dump(exclude={"symbols", "assumptions", "init_args"}) for g in graphs], "graph")
+    kept = [[c for c in graph.assumptions if not c.startswith(tuple(ignored))] for graph in graphs]
+    conditions = [fit.condition(texts, required=bool(own.nodes)) for texts in _zipped(kept, "what forward reads")]
+    used = [symbol for symbol in symbols if symbol.name in fit.used]
+    sizes = [fit.expression(size) for given in fields["inputs"] for size in given["value"]["shape"]]
+    for symbol in used:
+        alone = sympy.Symbol(symbol.name)
+        if not any(size.free_symbols == {alone} and sympy.degree(size, alone) == 1 for size in sizes):
+            raise NotGeneralError(f"no tensor's shape gives {symbol.name} away")
+    return Graph(
+        **fields,
+        symbols=(*own.symbols, *used),
+        assumptions=tuple(filter(None, conditions)),
+        init_args=own.init_args if all(graph.init_args == own.init_args for graph in graphs) else None,
+    )
+
+
+def _zipped(lists: Sequence[Sequence[Any]], what: str) -> list[tuple[Any, ...]]:
+    if len(set(map(len, lists))) > 1:
+        raise NotGeneralError(f"the size changes {what}")
+    return list(zip(*lists, strict=True))
+
+
+class _Fit:
+    def __init__(self, symbols: Sequence[Symbol], points: Sequence[Point]) -> None:
+        self.names, self.points = [symbol.name for symbol in symbols], points
+        self.used: set[str] = set()
+        self._known: dict[tuple[Size, ...], str] = {}
+
+    def merged(self, values: Sequence[Any], what: str, is_argument: bool = False) -> Any:
+        first = values[0]
+        if all(value == first for value in values):
+            return first
+        sizes = [v["size"] if isinstance(v, dict) and list(v) == ["size"] else v for v in values]
+        is_shape = not is_argument and what in ("shape", "strides")
+        if all(
+            type(s) is int or (type(s) is str and (is_shape or s is not v)) for s, v in zip(sizes, values, strict=True)
+        ):
+            if is_shape or (is_argument and not _NEVER_SYMBOLIC.fullmatch(what)):
+                return {"size": self.size(sizes)} if is_argument else self.size(sizes)
+        elif all(isinstance(value, list | tuple) for value in values):
+            parts = _zipped(values, "which operators run" if what == "nodes" else f"the length of `{what}`")
+            return [self.merged(part, what, is_argument) for part in parts]
+        elif all(isinstance(value, dict) and list(value) == list(first) for value in values):
+            inside = is_argument or what == "args"
+            return {key: self.merged([value[key] for value in values], key, inside) for key in first}
+        other = next(value for value in values if value != first)
+        raise NotGeneralError(f"`{what}` is {str(first)[:40]} at one size and {str(other)[:40]} at another")
+
+    def condition(self, texts: Sequence[str], required: bool) -> str | None:
+        try:
+            pieces = _zipped([_INTEGER.split(text) for text in texts], "")
+            return "".join(
+                piece[0] if len(set(piece)) == 1 else self.size([int(text) for text in piece]) for piece in pieces
+            )
+        except (NotGeneralError, ValueError):
+            if required:
+                raise NotGeneralError(f"`{texts[0]}` depends on the size") from None
+            return None
+
+    def expression(self, size: Size) -> Any:
+        return sympy.sympify(size, locals={n: sympy.Symbol(n) for n in re.findall(r"[a-z_]\w*", str(size))})
+
+    def size(self, sizes: Sequence[Size]) -> str:
+        """A sum or a product of quadratics, one in each symbol, which covers `cat`, windows and reshapes."""
+        if (key := tuple(sizes)) not in self._known:
+            values = [self.expression(size) for size in sizes]
+            base, along = values[1], []
+            for k, name in enumerate(self.names):
+                known = [(self.points[at][name], values[at]) for at in (1, 2 + 2 * k, 3 + 2 * k)]
+                along.append(sympy.interpolate(known, sympy.Symbol(name)))
+            forms = [base + sum(f - base for f in along), *([base * sympy.prod(f / base for f in along)] * bool(base))]
+            found = next((f for form in forms if self._holds(f := sympy.expand(sympy.cancel(form)), values)), None)
+            if found is None:
+                raise NotGeneralError(f"a size of {sizes[0]} is no polynomial in them, as after a division that rounds")
+            self._known[key] = str(found)
+            self.used |= set(map(str, found.free_symbols))
+        return self._known[key]
+
+    def _holds(self, form: Any, values: Sequence[Any]) -> bool:
+        whole = form.is_polynomial() and all(c.is_Integer for c in form.as_coefficients_dict().values())
+        at_points = (form.subs({sympy.Symbol(name): n for name, n in point.items()}) for point in self.points)
+        return bool(whole) and all(sympy.expand(a - b) == 0 for a, b in zip(at_points, values, strict=True))
