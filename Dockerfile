@@ -22,6 +22,7 @@ USER 10001:10001
 
 FROM base AS agent
 RUN apt-get update && apt-get install -y --no-install-recommends tinyproxy-bin && rm -rf /var/lib/apt/lists/*
+RUN python requirements.py models > /tmp/requirements && pip install -c constraints.txt -r /tmp/requirements
 RUN printf '#!/bin/sh\nexec python -P -m fusewright "$@"\n' > /usr/local/bin/fusewright && chmod +x /usr/local/bin/fusewright
 COPY --from=source /app /app
 ENV PYTHONPATH=/app PYTHONUNBUFFERED=1 HOME=/workspace TMPDIR=/workspace USER=fusewright

@@ -26,7 +26,7 @@ lint: .venv/.dev
 
 bench: .venv/.runner
 	$(BIN)/python -m benchmarks.suite --apart --out $(OUT)/cpu
-	$(BIN)/python -m benchmarks.cold optimize examples/bias_swiglu.py --out $(OUT)/demo
+	$(BIN)/python -m benchmarks.cold optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 bench-verifier: .venv/.dev
 	$(BIN)/python -m benchmarks.verifier labels

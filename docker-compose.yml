@@ -76,6 +76,17 @@ services:
       - FUSEWRIGHT_RUNNER_REDIS_URL_FILE=/secrets/runner.url
       - ANTHROPIC_API_KEY
       - OPENAI_API_KEY
+      - ANTHROPIC_BASE_URL
+      - OPENAI_BASE_URL
+      - FUSEWRIGHT_LOCAL_URL
+      - FUSEWRIGHT_LOCAL_MODEL
+      - FUSEWRIGHT_LADDER
+      - FUSEWRIGHT_STREAM
+      - FUSEWRIGHT_ATTEMPTS
+      - FUSEWRIGHT_PARALLEL
+      - FUSEWRIGHT_MAX_TOKENS
+      - FUSEWRIGHT_MAX_USD
+      - FUSEWRIGHT_MAX_TIME
     volumes:
       - secrets:/secrets:ro
       - ${FUSEWRIGHT_DEPLOY:-./deploy}:/deploy:ro

@@ -1,8 +1,9 @@
 """An agent's card: Markdown whose front matter says what the agent may do, and whose body is its role."""
 
+import json
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import yaml
 from pydantic import ConfigDict, PositiveInt, ValidationError
@@ -10,8 +11,10 @@ from pydantic import ConfigDict, PositiveInt, ValidationError
 from agent_runtime.contracts.base import Contract, explain
 from agent_runtime.contracts.conversation import Level
 from agent_runtime.errors import InputError
+from agent_runtime.text import decoded
 
 Effect = Literal["read", "write", "external"]
+MOST_BYTES = 1_000_000
 
 
 class Limits(Contract):
@@ -42,17 +45,36 @@ def prompts_folder() -> Path:
     return package / "prompts" if (package / "prompts").is_dir() else package.parent / "prompts"
 
 
-def read_card(path: Path) -> Card:
-    parts = re.fullmatch(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)(.*)", path.read_text(encoding="utf-8-sig"), re.DOTALL)
-    if not parts:
-        raise InputError(f"{path}: a card starts with front matter between two `---` lines")
+def read_front_matter(path: Path, kind: str) -> tuple[dict[str, Any], str]:
+    """The fields of a Markdown file, and its body."""
     try:
-        fields = yaml.safe_load(parts[1])
-        if not isinstance(fields, dict):
-            raise InputError(f"{path}: the front matter must be `key: value` lines")
-        return Card.model_validate({**fields, "role": parts[2].strip()})
+        with path.open("rb") as file:
+            text = re.sub(r"\r\n?", "\n", decoded(file.read(MOST_BYTES), "replace"))
+            if file.read(1):
+                raise InputError(f"{path} is over the limit of 1 MB for a {kind}")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not (parts := re.fullmatch(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)(.*)", text, re.DOTALL)):
+        raise InputError(f"{path}: a {kind} starts with front matter between two `---` lines")
+    # People write descriptions as sentences, with colons that YAML would take for structure.
+    matter = re.sub(
+        r"(?m)^description:[ \t]+([^\s'\"|>].*: .*)$(?!\n[ \t])",
+        lambda m: f"description: {json.dumps(m[1].strip())}",
+        parts[1],
+    )
+    try:
+        fields = yaml.safe_load(matter)
     except yaml.YAMLError as error:
         raise InputError(f"{path}: the front matter is not YAML: {error}") from None
+    if not isinstance(fields, dict):
+        raise InputError(f"{path}: the front matter must be `key: value` lines")
+    return fields, parts[2].strip()
+
+
+def read_card(path: Path) -> Card:
+    fields, role = read_front_matter(path, "card")
+    try:
+        return Card.model_validate({**fields, "role": role})
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from None
 

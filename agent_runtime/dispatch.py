@@ -4,11 +4,15 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from agent_runtime.cards import Card
 from agent_runtime.contracts.envelope import Envelope, ToolUse
 from agent_runtime.errors import FusewrightError
 from agent_runtime.tools import Gives, Takes, Tool, Toolbox
+
+if TYPE_CHECKING:
+    from agent_runtime.llm.settings import ModelSettings
 
 
 @dataclass
@@ -19,6 +23,9 @@ class Context:
     message: Envelope
     toolbox: Toolbox
     emit: Callable[[Envelope], None]
+    models: "ModelSettings | None" = None
+    pulse: Callable[[], None] = lambda: None
+    """Called while waiting for a model. It can end the work by raising."""
     calls: int = 0
 
 

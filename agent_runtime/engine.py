@@ -104,7 +104,8 @@ class _Workbench(StaticWorkbench):
         try:
             if self.stopped:
                 raise self.stopped
-            text = dispatch(self._context, tool, tool.takes.model_validate(arguments)).model_dump_json()
+            result = dispatch(self._context, tool, tool.takes.model_validate(arguments))
+            text = str(result) if "__str__" in vars(type(result)) else result.model_dump_json()
             is_error = False
         except ValidationError as error:
             text = f"bad arguments: {explain(error)}"

@@ -49,6 +49,10 @@ class ContextOverflowError(ProviderError):
     """The prompt is too long for the model. A shorter one may succeed."""
 
 
+class NoToolsError(ProviderError):
+    """The model cannot be offered tools. The same request without them may succeed."""
+
+
 class BudgetError(FusewrightError):
     """The next call to a model would cost more than is left."""
 
@@ -65,6 +69,7 @@ BY_NAME: dict[str, type[FusewrightError]] = {
         BusyError,
         ProviderError,
         ContextOverflowError,
+        NoToolsError,
         BudgetError,
     )
 }

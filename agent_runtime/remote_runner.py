@@ -8,12 +8,12 @@ from agent_runtime.bus.connection import patiently
 from agent_runtime.bus.post import Posting
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.contracts.jobs import Candidate, TuneJob, VerifyJob
+from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob, VerifyJob
 from agent_runtime.contracts.messages import Offer
 from agent_runtime.contracts.problem import Inspection, Prepared, Problem
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.errors import InputError, UndecidedError
-from agent_runtime.tools import INSPECT, PREPARE, TUNE, VERIFY, Gives, Takes, Tool
+from agent_runtime.tools import ASSEMBLE, INSPECT, PREPARE, TUNE, VERIFY, Gives, Takes, Tool
 from agent_runtime.worker import Job
 
 PATIENCE_S = 30
@@ -34,6 +34,9 @@ class RemoteRunner:
 
     def tune(self, job: TuneJob) -> Candidate:
         return self._call(TUNE, job, job.prepared.problem, job.prepared.machine.target)
+
+    def assemble(self, job: AssembleJob) -> Assembled:
+        return self._call(ASSEMBLE, job, job.prepared.problem, job.prepared.machine.target)
 
     def verify(self, job: VerifyJob) -> Verdict:
         return self._call(VERIFY, job, job.prepared.problem, job.prepared.machine.target)

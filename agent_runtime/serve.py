@@ -1,6 +1,7 @@
 """One replica of an agent: `python -m agent_runtime.serve NAME TYPE`."""
 
 import argparse
+import logging
 import time
 from typing import Any
 
@@ -8,25 +9,42 @@ from agent_runtime.agent import Agent
 from agent_runtime.agents import AGENTS
 from agent_runtime.bus.connection import Connection
 from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.llm.readiness import ready_models
+from agent_runtime.llm.settings import ModelSettings
 from agent_runtime.process import on_stop, redis_url, serve
 from agent_runtime.remote_runner import RemoteRunner
 from agent_runtime.tools import runner_tools
 from agent_runtime.worker import Job, Worker
 
 
-def agent_worker(connection: Connection, name: str, agent: Agent[Any, Any], pooled: bool, concurrency: int) -> Worker:
+def agent_worker(
+    connection: Connection,
+    name: str,
+    agent: Agent[Any, Any],
+    pooled: bool,
+    concurrency: int,
+    models: ModelSettings | None = None,
+) -> Worker:
     def handle(job: Job) -> Envelope:
         runner, started = RemoteRunner(job), time.monotonic()
-        reply = agent.answer(job.message, runner_tools(runner), job.emit)
+        reply = agent.answer(job.message, runner_tools(runner), job.emit, models, job.pulse)
         return reply.lasting(time.monotonic() - started - runner.queued_s)
 
     fields = ", ".join(agent.takes.model_json_schema()["required"])
     introduction = (
-        f"I am {name}, a {agent.name}. {agent.card.description} I have no model, so I cannot converse. "
+        f"I am {name}, a {agent.name}. {agent.card.description} "
+        f"{'Ask me something.' if models else 'I have no model, so I cannot converse.'} "
         f"I accept {', '.join(f'`{kind}`' for kind in agent.payload_types)}; `{agent.accepts}` needs {fields}."
     )
     return Worker(
-        connection, name, agent.name, [name, agent.name] if pooled else [name], handle, introduction, concurrency
+        connection,
+        name,
+        agent.name,
+        [name, agent.name] if pooled else [name],
+        handle,
+        introduction,
+        concurrency,
+        converses=bool(models),
     )
 
 
@@ -37,7 +55,12 @@ def main() -> None:
     parser.add_argument("--standalone", action="store_true", help="serve its own name only, not its type's pool")
     parser.add_argument("--concurrency", type=int, default=8)
     args = parser.parse_args()
-    worker = agent_worker(Connection(redis_url()), args.name, AGENTS[args.type], not args.standalone, args.concurrency)
+    found = ready_models()
+    logging.getLogger(__name__).info("%s", found if isinstance(found, str) else f"models: {', '.join(found.ladder)}")
+    models = None if isinstance(found, str) else found
+    worker = agent_worker(
+        Connection(redis_url()), args.name, AGENTS[args.type], not args.standalone, args.concurrency, models
+    )
     on_stop(worker.drain)
     worker.run()
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from agent_runtime.cards import Effect
 from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.jobs import Candidate, TuneJob, VerifyJob
+from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Inspection, Prepared, Problem
 from agent_runtime.contracts.verdict import Verdict
 
@@ -32,13 +32,15 @@ PREPARE = Tool("prepare", "read", Problem, Prepared)
 INSPECT = Tool("inspect", "read", Problem, Inspection)
 TUNE = Tool("tune", "read", TuneJob, Candidate)
 VERIFY = Tool("verify", "read", VerifyJob, Verdict)
-RUNNER_JOBS: dict[str, Tool[Any, Any]] = {tool.name: tool for tool in (PREPARE, INSPECT, TUNE, VERIFY)}
+ASSEMBLE = Tool("assemble", "read", AssembleJob, Assembled)
+RUNNER_JOBS: dict[str, Tool[Any, Any]] = {tool.name: tool for tool in (PREPARE, INSPECT, TUNE, ASSEMBLE, VERIFY)}
 
 
 class Jobs(Protocol):
     def prepare(self, problem: Problem) -> Prepared: ...
     def inspect(self, problem: Problem) -> Inspection: ...
     def tune(self, job: TuneJob) -> Candidate: ...
+    def assemble(self, job: AssembleJob) -> Assembled: ...
     def verify(self, job: VerifyJob) -> Verdict: ...
 
 
@@ -47,5 +49,6 @@ def runner_tools(runner: Jobs) -> Toolbox:
         PREPARE.name: runner.prepare,
         INSPECT.name: runner.inspect,
         TUNE.name: runner.tune,
+        ASSEMBLE.name: runner.assemble,
         VERIFY.name: runner.verify,
     }

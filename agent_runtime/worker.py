@@ -79,6 +79,8 @@ class Worker:
     """How long it waits for Redis before it exits."""
     lease_ms: int = LEASE_MS
     on_beat: Callable[[], None] = lambda: None
+    converses: bool = False
+    """Whether `chat` with some text in it is work for `handle`."""
 
     def __post_init__(self) -> None:
         self._inbox = Inbox(self.connection, self.name, self.addresses, self.lease_ms)
@@ -163,7 +165,9 @@ class Worker:
             dead = DeadLetter(message=message, address=address, pool=self.pool, deliveries=MOST_DELIVERIES)
             cause = f"{MOST_DELIVERIES} workers died with {message.id} in hand; see `fusewright dead-letters`"
             self._commit(letter, message.reply("error", Failure.of(FusewrightError(cause))), dead)
-        elif message.payload_type == "chat":
+        elif message.payload_type == "chat" and not (
+            self.converses and str(message.payload.get("message", "")).strip()
+        ):
             self._inbox.commit_soon(letter, message.reply("result", Chat(message=self.introduction)))
             self._count()
         else:

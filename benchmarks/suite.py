@@ -28,7 +28,7 @@ def with_larger_batch(source: str, factor: int) -> str:
 
 
 def bench(folder: Path, dsl: str, out: Path) -> tuple[Suite, Cost]:
-    printed, cost = run_cold(["bench", str(folder), "--dsl", dsl, "--out", str(out), "--json"])
+    printed, cost = run_cold(["bench", str(folder), "--dsl", dsl, "--out", str(out), "--airgap", "--json"])
     return Suite.model_validate_json(printed), cost
 
 

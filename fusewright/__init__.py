@@ -1,5 +1,6 @@
 """Fusewright turns PyTorch code into a faster kernel, and proves it."""
 
+from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Verdict
@@ -15,6 +16,7 @@ __all__ = [
     "Optimized",
     "Receipt",
     "Review",
+    "SearchBudget",
     "UndecidedError",
     "Verdict",
     "optimize",

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import ValidationError
 
 from agent_runtime.contracts.base import explain
+from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.errors import InputError
+from agent_runtime.llm.readiness import ready_models
 from agent_runtime.tools import runner_tools
 from fusewright.local import start_runner
 from fusewright.verification import read_earlier, review
@@ -31,7 +33,13 @@ class Optimized(NamedTuple):
     receipt: Receipt
 
 
-def optimize(module: "torch.nn.Module", example_inputs: Any, *, out: str | os.PathLike[str] | None = None) -> Optimized:
+def optimize(
+    module: "torch.nn.Module",
+    example_inputs: Any,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    budget: SearchBudget | None = None,
+) -> Optimized:
     """Return a drop-in replacement for `module` whose forward pass is a verified kernel, and its receipt.
 
     `example_inputs` is a tensor, or a tuple of forward's positional arguments. The kernel serves calls like
@@ -41,17 +49,26 @@ def optimize(module: "torch.nn.Module", example_inputs: Any, *, out: str | os.Pa
     The module is your own trusted code: it is exported in this process, and the replacement shares its
     parameters and runs here unsandboxed. The gates work on a copy, in child processes.
 
+    Language models are used only when given a `budget`, since what they write then runs in this process too.
+
     `kernel.py` and `receipt.json` are written to `out`, or else to the run's folder. Raises `InputError`,
     `NoKernelError` or `UndecidedError`.
     """
     if out is not None:
         check_destination(Path(out))
+    if isinstance(models := ready_models() if budget else None, str):
+        raise InputError(f"a budget was given, but {models}")
     with start_runner() as runner, tempfile.TemporaryDirectory(prefix="fusewright-") as scratch:
         from gpu_runner.live import drop_in, original_of, problem_from
 
         original = original_of(module)
-        folder = RunFolder.create(runs_folder(), Run(problem=problem_from(original, example_inputs, Path(scratch))))
-        delivery = drive(folder, runner_tools(runner), folder.path if out is None else Path(out))
+        problem = problem_from(original, example_inputs, Path(scratch))
+        limits = budget.model_dump(exclude_unset=True) if budget else {}
+        folder = RunFolder.create(runs_folder(), Run(problem=problem, airgap=not budget, budget=limits, recalls=True))
+        written = folder.path if out is None else Path(out)
+        delivery = drive(folder, runner_tools(runner), written, models=models)
+    if failure := delivery.failure:
+        raise type(failure)(f"{failure} in {written}")
     unchanged = delivery.receipt.outcome == "unchanged"
     return Optimized(module if unchanged else drop_in(delivery.kernel, original), delivery.receipt)
 

@@ -10,8 +10,10 @@ from rich.text import Text
 
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.contracts.search import Search
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import GateResult, Interval, Strength, Timing
+from agent_runtime.replies import clipped
 from agent_runtime.units import counted, show_bytes, show_time
 from fusewright.terminal import plain
 from orchestrator.files import KERNEL, RECEIPT
@@ -36,14 +38,35 @@ def hardware(machine: Machine) -> str:
 
 
 def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
-    if receipt.attempts:
+    if receipt.search and receipt.search.attempts:
+        yield _tree(receipt.search)
+    if receipt.gates:
+        yield from _evidence(receipt.gates, receipt.timing, receipt.machine)
+    elif receipt.attempts:
         yield from _evidence(receipt.attempts[-1].gates, receipt.attempts[-1].timing, receipt.machine)
     yield from _notes(receipt.sizes, receipt.notes)
     for op in receipt.left_to_pytorch if receipt.outcome != "unchanged" else ():
         yield plain(f"Left to PyTorch: {op}, {'a library call' if op.library else op.reason or 'unsupported'}")
+    if receipt.cost.calls:
+        yield plain(f"Cost: {receipt.cost}.")
     won = receipt.timing and receipt.timing.is_faster
     yield Text(f"{receipt.outcome}: ", "bold green" if won else "bold yellow") + plain(receipt.summary)
     yield plain(f"Wrote {out / KERNEL}{' (the reference)' * (receipt.outcome == 'unchanged')} and {out / RECEIPT}")
+
+
+def _tree(search: Search) -> RenderableType:
+    titles = {idea.number: idea.title for idea in search.ideas}
+    rows = [
+        (
+            attempt.id,
+            clipped(titles.pop(attempt.idea, ""), 50),
+            attempt.move + f" {attempt.parent}" * bool(attempt.parent),
+            mark(attempt.is_correct, "kept" if attempt.id == search.winner else "correct", attempt.finding),
+            _time(attempt.timing.kernel_ms) if attempt.timing else clipped(attempt.diagnosis, 70),
+        )
+        for attempt in search.attempts
+    ]
+    return table(("attempt", "idea", "move", "result", ""), rows)
 
 
 def show_review(review: Review) -> Iterator[RenderableType]:

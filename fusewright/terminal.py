@@ -13,9 +13,7 @@ from rich.status import Status
 from rich.text import Text
 
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.contracts.jobs import Candidate
-from agent_runtime.contracts.steps import Design, Plan, Review
-from agent_runtime.units import counted
+from orchestrator.narration import gist
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -35,6 +33,7 @@ class Terminal:
         self._status = Status("", console=self._err) if self._err.is_terminal else None
         self._started = time.monotonic()
         self._agent = "runner"
+        self._asked: dict[str, Envelope] = {}
         self.subject = ""
         """When set, it labels the live line and nothing else is logged: a suite prints a row for each problem."""
 
@@ -54,11 +53,29 @@ class Terminal:
 
     def observe(self, envelope: Envelope) -> None:
         if envelope.sender == "orchestrator":
-            self._agent = envelope.recipient
+            self._agent, self._asked[envelope.id] = envelope.recipient, envelope
             if envelope.payload.get("kept"):
                 self.log("kept", f"the edited kernel.py that was there is now {envelope.payload['kept']}")
-        elif envelope.payload_type == "result" and not self.subject:
-            self.log(envelope.sender, _gist(envelope), "bold")
+            if step := envelope.payload.get("allowance", {}).get("step"):
+                self.progress(f"asking the model ({step})")
+        elif not self.subject and (line := gist(self._asked.get(envelope.parent_id or ""), envelope)):
+            self.log(envelope.sender, line, "bold")
+
+    def show(self, text: str) -> None:
+        self._err.print(plain(f"\n{text}\n"), soft_wrap=True)
+
+    def confirm(self, question: str) -> bool:
+        """No answer is a no."""
+        self._settle()
+        self._err.print(plain(f"{question} [y/N] ", "bold"), end="")
+        try:
+            answer = sys.stdin.readline() if sys.stdin else ""
+        except (OSError, ValueError):
+            answer = ""
+        if not (answer and sys.stdin.isatty()):
+            self._err.print()
+        self.__enter__()
+        return answer.strip().lower() in ("y", "yes")
 
     def log(self, who: str, what: str, style: str = "") -> None:
         clock = Text(f"{time.monotonic() - self._started:6.1f} s  ", "dim")
@@ -72,22 +89,11 @@ class Terminal:
             for part in shown:
                 self._out.print(part, soft_wrap=isinstance(part, Text))
 
-    def fail(self, kind: str, message: str) -> None:
+    def fail(self, kind: str, message: str, kept: dict[str, Any] | None = None, *shown: RenderableType) -> None:
+        """`kept` and `shown` are what there is to give all the same."""
+        self.result({**(kept or {}), "error": {"kind": kind, "message": message}}, *shown)
         self._err.print(Text("error: ", "bold red") + plain(message), soft_wrap=True)
-        self.result({"error": {"kind": kind, "message": message}})
 
     def _settle(self) -> None:
         if self._status:
             self._status.stop()
-
-
-def _gist(result: Envelope) -> str:
-    match result.sender:
-        case "planner":
-            return Plan.model_validate(result.payload).reason
-        case "designer":
-            return Design.model_validate(result.payload).sketch
-        case "kernel-gen":
-            candidate = Candidate.model_validate(result.payload)
-            return f"{candidate.schedule} (the fastest of {counted(len(candidate.trials), 'schedule')})"
-    return Review.model_validate(result.payload).diagnosis

@@ -14,12 +14,13 @@ from agent_runtime.contracts.envelope import new_id
 from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import InputError
+from agent_runtime.files import write_whole
 from agent_runtime.text import decoded
 from agent_runtime.tools import VERIFY, runner_tools
-from orchestrator.files import RECEIPT, write_whole
+from orchestrator.files import RECEIPT
 from orchestrator.in_process import ask
 from orchestrator.settings import home
-from orchestrator.workflow import Step
+from orchestrator.steps import Step
 
 if TYPE_CHECKING:
     from gpu_runner.gates.base import Gate

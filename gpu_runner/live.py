@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import linecache
 import sys
 import sysconfig
@@ -46,7 +47,11 @@ def problem_from(module: Any, example_inputs: Any, folder: Path) -> Problem:
 
 
 def _summary(module: torch.nn.Module) -> str:
-    return "".join(f"# {line}\n" for line in repr(module).splitlines())
+    """For people and models to read. It is never run."""
+    text = repr(module)
+    with contextlib.suppress(OSError, TypeError):
+        text += "" if type(module).__module__.startswith("torch.") else f"\n\n{inspect.getsource(type(module))}"
+    return "".join(f"# {line}\n" for line in text.splitlines())
 
 
 def _pickled(module: torch.nn.Module, inputs: Sequence[Any]) -> bytes:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 
 from agent_runtime.contracts.graph import Graph
-from agent_runtime.contracts.jobs import Candidate, TuneJob, VerifyJob
+from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
 from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.contracts.verdict import Strength, Verdict
 from agent_runtime.errors import InputError, NoKernelError, UndecidedError
+from gpu_runner.assembly import assemble
 from gpu_runner.cascade import GATES, judge
 from gpu_runner.codegen.fuse import fuse
 from gpu_runner.codegen.module import render_unchanged
@@ -89,6 +90,10 @@ class Runner:
     def tune(self, job: TuneJob) -> Candidate:
         """Render the schedules, and return the one that is measured fastest."""
         return tune(self.sandbox, job, self.progress)
+
+    def assemble(self, job: AssembleJob) -> Assembled:
+        """Make a model's code into a kernel file. Nothing is run."""
+        return assemble(job)
 
     def verify(self, job: VerifyJob, anchors: Sequence[Gate] = ()) -> Verdict:
         """Put a kernel through the gates, and then through any of the caller's own."""

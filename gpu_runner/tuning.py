@@ -9,7 +9,7 @@ from agent_runtime.contracts.jobs import Candidate, Trial, TuneJob
 from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.errors import NoKernelError
 from gpu_runner.codegen.fuse import Program, fuse
-from gpu_runner.codegen.module import render_module
+from gpu_runner.codegen.module import render_excerpt, render_module
 from gpu_runner.dsls import DSLS
 from gpu_runner.gates.base import ask_reference, options_of, probe_of, readable_for
 from gpu_runner.lease import device_lease
@@ -82,7 +82,9 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
         Trial(schedule=candidates[slot].schedule, time_ms=statistics.median(taken)) for slot, taken in times.items()
     ]
     trials += [Trial(schedule=candidates[slot].schedule, failure=why) for slot, why in failures.items()]
-    return candidates[best].model_copy(update={"trials": tuple(trials)})
+    schedule = candidates[best].schedule
+    excerpt = render_excerpt(fuse(job.graph, schedule.splitting), DSLS[job.prepared.dsl], schedule)
+    return candidates[best].model_copy(update={"trials": tuple(trials), "excerpt": excerpt})
 
 
 def render_candidates(job: TuneJob) -> list[Candidate]:

@@ -5,10 +5,24 @@ from dataclasses import dataclass
 from agent_runtime.contracts.envelope import now
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.receipt import Attempt, Receipt
-from agent_runtime.errors import NoKernelError
+from agent_runtime.contracts.search import Search
+from agent_runtime.errors import FusewrightError, NoKernelError
+from agent_runtime.units import counted, show_time
 from agent_runtime.version import VERSION
 from orchestrator.record import Run
 from orchestrator.workflow import Finished
+
+_FROM_THE_VERDICT = (
+    "kernel_sha256",
+    "machine",
+    "evidence",
+    "isolation",
+    "seed",
+    "gates",
+    "timing",
+    "deterministic",
+    "degenerate",
+)
 
 
 @dataclass(frozen=True)
@@ -16,28 +30,41 @@ class Delivery:
     kernel: str
     receipt: Receipt
 
+    @property
+    def failure(self) -> FusewrightError | None:
+        """What cut the search short. The kernel is then only the best so far, and the run has not succeeded."""
+        if not (failure := self.receipt.search and self.receipt.search.failure):
+            return None
+        kept = (
+            "the reference stands in for a kernel"
+            if self.receipt.outcome == "unchanged"
+            else "the best kernel so far is kept"
+        )
+        return failure.model_copy(update={"message": f"the search failed ({failure.message}); {kept}"}).error()
+
 
 def conclude(run: Run, finished: Finished) -> Delivery:
-    """Raises `NoKernelError` if every attempt was rejected."""
-    plan = finished.plan
+    """Raises `NoKernelError`, or what ended the search, if a kernel was wanted and none was correct."""
+    plan, search, best = finished.plan, finished.search, finished.best
     prepared, reference = plan.inspection.prepared, plan.inspection.reference
-    unchanged = Receipt(
+    receipt = Receipt(
         fusewright=VERSION,
         run_id=run.id,
         created=now(),
         outcome="unchanged",
-        summary=f"No kernel is worth writing: {plan.reason}.",
+        summary="",
         problem=run.problem.filename,
         problem_sha256=sha256(run.problem.source),
         kernel_sha256=sha256(reference),
         sizes=prepared.sizes,
         input_shapes=prepared.input_shapes,
+        serves=prepared.serves,
         eval=run.problem.eval,
         tf32=run.problem.tf32,
         dsl=prepared.dsl,
-        machine=prepared.machine,
+        machine=finished.attempts[-1][1].verdict.machine if finished.attempts else prepared.machine,
         left_to_pytorch=plan.inspection.partition.delegated,
-        notes=prepared.notes,
+        notes=(*prepared.notes, *finished.notes),
         attempts=tuple(
             Attempt(
                 kernel_sha256=review.verdict.kernel_sha256,
@@ -48,22 +75,69 @@ def conclude(run: Run, finished: Finished) -> Delivery:
             )
             for candidate, review in finished.attempts
         ),
+        search=search,
+        cost=finished.cost,
+        description=run.described.description if run.described else None,
     )
-    if not finished.attempts:
-        return Delivery(reference, unchanged)
-    candidate, review = finished.attempts[-1]
-    verdict = review.verdict
-    if not verdict.accepted:
-        raise NoKernelError(f"every attempt was rejected; the last {review.diagnosis}")
-    if review.finding == "no faster":
-        summary = f"The generated kernel was {review.diagnosis}. It was discarded."
-        return Delivery(reference, unchanged.model_copy(update={"summary": summary, "machine": verdict.machine}))
-    delegated = candidate.partition.delegated
-    proven = {
+    if not best:
+        summary = " ".join(filter(None, [_why_unchanged(finished), _fruitless(search) if search else ""]))
+        return Delivery(reference, receipt.model_copy(update={"summary": summary}))
+    verdict = best.review.verdict
+    delegated = verdict.left_to_pytorch if best.attempt else finished.attempts[-1][0].partition.delegated
+    proven = {field: getattr(verdict, field) for field in _FROM_THE_VERDICT} | {
         "outcome": "kernel" if all(op.library for op in delegated) else "partial",
-        "summary": f"The kernel is {review.diagnosis}.",
+        "summary": " ".join(filter(None, [f"The kernel is {best.review.diagnosis}.", _origin(finished)])),
         "left_to_pytorch": delegated,
+        "notes": (*verdict.notes, *finished.notes),
+        "author": "model" if best.attempt else "generator",
+        "remembered": finished.remembered,
     }
-    from_verdict = ("kernel_sha256", "machine", "evidence", "isolation", "seed", "gates", "timing", "notes")
-    proven |= {field: getattr(verdict, field) for field in (*from_verdict, "deterministic", "degenerate")}
-    return Delivery(candidate.source, unchanged.model_copy(update=proven))
+    return Delivery(best.source, receipt.model_copy(update=proven))
+
+
+def _why_unchanged(finished: Finished) -> str:
+    plan, search = finished.plan, finished.search
+    review = finished.attempts[-1][1] if finished.attempts else None
+    if review and review.verdict.accepted:
+        return f"The generated kernel was {review.diagnosis}. It was discarded."
+    if not (plan.worthwhile or plan.beyond_generator):
+        return f"No kernel is worth writing: {plan.reason}."
+    cause = finished.generator_failure or (
+        f"every attempt was rejected; the last {review.diagnosis}" if review else plan.reason
+    )
+    is_answered = search and (
+        (search.ending == "planner stopped" and not search.attempts) or any(a.is_correct for a in search.attempts)
+    )
+    if is_answered or (plan.budget and not search):
+        return f"The generator has no kernel: {cause}."
+    if not search:
+        raise NoKernelError(cause)
+    told = f"{cause}. {_fruitless(search)} It took {finished.cost}."
+    if search.failure:
+        raise search.failure.model_copy(
+            update={"message": f"the search failed ({search.failure.message}), and {told}"}
+        ).error()
+    raise NoKernelError(told)
+
+
+def _fruitless(search: Search) -> str:
+    if not search.attempts:
+        return f"Models wrote nothing ({search.ending})." + f" {search.outlook}" * bool(search.outlook)
+    correct = sum(attempt.is_correct for attempt in search.attempts)
+    told = f"Models made {counted(len(search.attempts), 'attempt')} ({search.ending})"
+    return (
+        f"{told}: {correct} correct, none clearly faster."
+        if correct
+        else f"{told}, none correct; the last: {search.attempts[-1].diagnosis}"
+    )
+
+
+def _origin(finished: Finished) -> str:
+    search, timing = finished.search, finished.attempts[-1][1].verdict.timing if finished.attempts else None
+    told = [f"It was remembered from run {finished.remembered}, and verified again."] * bool(finished.remembered)
+    if search and search.winner and finished.best and (own := finished.best.review.verdict.timing):
+        versus = f", and the generator's {show_time(timing.kernel_ms.median)}" if timing else ""
+        told.append(f"A model wrote it; it takes {show_time(own.kernel_ms.median)}{versus}.")
+    elif search and not search.winner:
+        told.append(_fruitless(search))
+    return " ".join(told)

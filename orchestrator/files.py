@@ -1,9 +1,6 @@
 """Writing a run's output so that a crash or a second run loses nothing."""
 
-import os
-import secrets
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -11,25 +8,10 @@ from pydantic import ValidationError
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.errors import InputError
+from agent_runtime.files import write_whole
 from orchestrator.conclusion import Delivery
 
 KERNEL, RECEIPT = "kernel.py", "receipt.json"
-
-
-def write_whole(folder: Path, texts: Mapping[str, str]) -> None:
-    """No file is replaced until all of them are on disk."""
-    staged = {name: folder / f".{name}.{secrets.token_hex(4)}" for name in texts}
-    try:
-        for name, path in staged.items():
-            with path.open("xb") as file:
-                file.write(texts[name].encode())
-                file.flush()
-                os.fsync(file.fileno())
-        for name, path in staged.items():
-            path.replace(folder / name)
-    finally:
-        for path in staged.values():
-            path.unlink(missing_ok=True)
 
 
 def check_destination(out: Path) -> None:

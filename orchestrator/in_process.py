@@ -1,57 +1,129 @@
 """Drives a run by calling the agents in this process, with no Redis and no Docker."""
 
+import contextlib
+import queue
+import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from agent_runtime.agents import AGENTS
 from agent_runtime.contracts.envelope import Envelope, Failure
-from agent_runtime.errors import FusewrightError
+from agent_runtime.errors import CancelledError, FusewrightError
+from agent_runtime.llm.settings import ModelSettings
 from agent_runtime.tools import Toolbox
 from orchestrator.conclusion import Delivery, conclude
 from orchestrator.files import deliver
+from orchestrator.learning import learn
+from orchestrator.recall import FolderMemory, Key, recall
+from orchestrator.record import Record
 from orchestrator.run_folder import RunFolder
-from orchestrator.workflow import SENDER, Step, advance
+from orchestrator.settings import home
+from orchestrator.steps import SENDER, Step
+from orchestrator.workflow import Finished, advance
 
 Observer = Callable[[Envelope], None]
 
 
-def drive(folder: RunFolder, toolbox: Toolbox, out: Path, observe: Observer = lambda _: None) -> Delivery:
-    """Take the run from wherever its trace ends to the end. Every result is on disk before the next step starts."""
+def drive(
+    folder: RunFolder,
+    toolbox: Toolbox,
+    out: Path,
+    observe: Observer = lambda _: None,
+    models: ModelSettings | None = None,
+) -> Delivery:
+    """Take the run from wherever its trace ends to the end. Every result is on disk before the next step starts.
 
-    def emit(envelope: Envelope) -> None:
-        folder.append(envelope)
-        observe(envelope)
-
-    def announce(payload_type: str, payload: dict[str, object]) -> None:
-        emit(
-            Envelope(
-                trace_id=folder.run.id, sender=SENDER, recipient="user", payload_type=payload_type, payload=payload
-            )
-        )
-
-    with folder.locked():
-        while isinstance(state := advance(folder.record()), Step):
-            _take(state, folder.run.id, toolbox, emit)
+    The caller must look at the delivery's `failure`.
+    """
+    with folder.locked(), contextlib.closing(_Driver(folder, toolbox, observe, models)) as driver:
+        finished = driver.finish()
+        learn(driver.memory, folder.run, finished)
         try:
-            delivery = conclude(folder.run, state)
+            delivery = conclude(folder.run, finished)
             kept = deliver(delivery, out)
         except FusewrightError as error:
-            announce("error", Failure.of(error).model_dump())
+            driver.announce("error", Failure.of(error).model_dump())
             raise
-        announce("delivered", {"outcome": delivery.receipt.outcome, "kept": kept and str(kept)})
+        driver.announce("delivered", {"outcome": delivery.receipt.outcome, "kept": kept and str(kept)})
+        if delivery.failure:
+            driver.announce("error", Failure.of(delivery.failure).model_dump())
     return delivery
 
 
-def ask(step: Step, toolbox: Toolbox) -> dict[str, object]:
+def ask(
+    step: Step, toolbox: Toolbox, emit: Observer = lambda _: None, models: ModelSettings | None = None
+) -> dict[str, object]:
     """One agent alone, outside any run."""
-    return _take(step, step.id, toolbox, lambda _: None)
-
-
-def _take(step: Step, trace_id: str, toolbox: Toolbox, emit: Observer) -> dict[str, object]:
-    emit(request := step.envelope(trace_id))
-    started = time.monotonic()
-    reply = AGENTS[step.agent].answer(request, toolbox, emit).lasting(time.monotonic() - started)
-    emit(reply)
+    emit(request := step.envelope(step.id))
+    reply = AGENTS[step.agent].answer(request, toolbox, emit, models)
     reply.raise_if_error()
     return reply.payload
+
+
+@dataclass
+class _Driver:
+    """Steps that wait for a model each get a thread. The runner's are taken one at a time, on this one."""
+
+    folder: RunFolder
+    toolbox: Toolbox
+    observe: Observer
+    models: ModelSettings | None
+    memory: FolderMemory = field(default_factory=lambda: FolderMemory(home() / "memory"))
+
+    def __post_init__(self) -> None:
+        # Steps that ended in an error before this drive are tried again.
+        self._trace = [envelope for envelope in self.folder.trace() if envelope.payload_type != "error"]
+        self._writing, self._is_closed = threading.Lock(), False
+        self._ended = queue.SimpleQueue[Exception | None]()
+
+    def close(self) -> None:
+        with self._writing:
+            self._is_closed = True
+
+    def finish(self) -> Finished:
+        begun: set[str] = set()
+        while isinstance(steps := advance(Record.of(self.folder.run, tuple(self._trace))), tuple):
+            for step in steps:
+                if step.consults and step.id not in begun:
+                    begun.add(step.id)
+                    threading.Thread(target=self._take_aside, args=(step,), daemon=True).start()
+            if own := next((step for step in steps if not step.consults), None):
+                self._take(own)
+            elif fault := self._ended.get():
+                raise fault
+        return steps
+
+    def announce(self, payload_type: str, payload: dict[str, object]) -> None:
+        run_id = self.folder.run.id
+        self._emit(
+            Envelope(trace_id=run_id, sender=SENDER, recipient="user", payload_type=payload_type, payload=payload)
+        )
+
+    def _emit(self, envelope: Envelope) -> None:
+        with self._writing:
+            if not self._is_closed:
+                self.folder.append(envelope)
+                self._trace.append(envelope)
+                self.observe(envelope)
+
+    def _pulse(self) -> None:
+        if self._is_closed:
+            raise CancelledError("the run has ended")
+
+    def _take(self, step: Step) -> None:
+        request, started = step.envelope(self.folder.run.id), time.monotonic()
+        if isinstance(step.payload, Key):
+            self._emit(request.reply("result", recall(self.memory, step.payload)))
+            return
+        self._emit(request)
+        reply = AGENTS[step.agent].answer(request, self.toolbox, self._emit, self.models, self._pulse)
+        self._emit(reply.lasting(time.monotonic() - started))
+
+    def _take_aside(self, step: Step) -> None:
+        try:
+            self._take(step)
+            self._ended.put(None)
+        except Exception as error:  # noqa: BLE001  It is raised again on the driver's thread.
+            self._ended.put(error)

@@ -7,17 +7,19 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from agent_runtime.agents import AGENTS, POOLS
+from agent_runtime.agents.planner import PLANNER
 from agent_runtime.bus import keys
 from agent_runtime.bus.post import Post, Posting
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope, new_id
-from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES, Accepted, Cancel, Cancelled, Optimize
+from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES, Accepted, Cancel, Cancelled, Drafted, Optimize
 from agent_runtime.errors import InputError, NotFoundError, TooLargeError
 from agent_runtime.text import decoded
 from agent_runtime.units import show_bytes
 
 MAX_NAME = 200
 _ID = re.compile(r"[\w.:@+=-]+")
+_CONFIRMATION = re.compile(rf"\s*`?confirm\s+({_ID.pattern})`?\s*", re.IGNORECASE)
 _INTERNAL_ID = re.compile(rf".+\.\d+\.({'|'.join(AGENTS)})|job-[0-9a-f]{{32}}")
 
 
@@ -95,8 +97,22 @@ def route(post: Post, message: Envelope) -> Posting | Envelope:
     if message.payload_type == "cancel":
         target = message.read(Cancel).id
         return message.reply("result", Cancelled(id=target, cancelled=post.cancel(target)))
+    if pool == PLANNER.name and message.payload_type == "chat":
+        message = _confirmed(post, message)
     accepted = message.reply("accepted", Accepted(id=message.id))
     if message.payload_type == "optimize":
         message.read(Optimize).problem()
         return Posting(message, keys.ORCHESTRATOR, ack=accepted)
     return Posting(message, address, to_replica=address != pool, ack=accepted)
+
+
+def _confirmed(post: Post, message: Envelope) -> Envelope:
+    """`confirm ID` becomes a run of the reference that the planner wrote in answer to that message."""
+    if not (found := _CONFIRMATION.fullmatch(str(message.payload.get("message", "")))):
+        return message
+    answer = post.result(found[1]) or post.result(found[1].rstrip("."))
+    draft = answer.read(Drafted) if answer and answer.payload_type == "result" else None
+    if not (draft and draft.reference):
+        raise NotFoundError(f"the planner has written no reference under the id {found[1][:MAX_NAME]}")
+    order = Optimize(source=draft.reference, described=draft.described).model_dump(mode="json", exclude_defaults=True)
+    return message.model_copy(update={"payload_type": "optimize", "payload": order})

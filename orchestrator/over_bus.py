@@ -4,7 +4,9 @@ It keeps no state of its own. When an orchestrator dies, the `optimize` message 
 that had finished return their stored results at once.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from agent_runtime.agents.verifier import classify
 from agent_runtime.bus.connection import patiently
@@ -17,42 +19,100 @@ from agent_runtime.contracts.steps import Plan, PlanRequest, Review, VerifyReque
 from agent_runtime.errors import CancelledError, FusewrightError
 from agent_runtime.worker import Job
 from orchestrator.conclusion import conclude
+from orchestrator.learning import learn
+from orchestrator.recall import Key, RedisMemory, recall
 from orchestrator.record import Record, Run
 from orchestrator.run_store import RunStore, RunSummary
-from orchestrator.workflow import Step, advance
+from orchestrator.steps import Step
+from orchestrator.workflow import Finished, advance
+
+Result = TypeVar("Result")
 
 
 def drive(job: Job) -> Envelope:
-    message, post, store = job.message, job.post, RunStore(job.post)
-    order = message.read(Optimize)
-    run = Run(id=message.id, problem=order.problem(), budget_s=order.budget_s)
-    summary = RunSummary(id=run.id, problem=order.filename, created=now(), state="running", detail="")
+    message, driver = job.message, _Driver(job)
+    try:
+        finished = driver.finish()
+        driver.patiently(lambda: learn(driver.memory, driver.run, finished))
+        delivery = conclude(driver.run, finished)
+    except FusewrightError as error:
+        state = "cancelled" if isinstance(error, CancelledError) else "failed"
+        return driver.save(message.reply("error", Failure.of(error)), state, str(error))
+    receipt = delivery.receipt
+    result = Optimized(run_id=driver.run.id, outcome=receipt.outcome, kernel=delivery.kernel, receipt=receipt)
+    reply = message.reply("result", result).lasting(driver.record().spent_s)
+    if failure := delivery.failure:  # Never a `result`, though it carries the best kernel so far.
+        payload = reply.payload | Failure.of(failure).model_dump()
+        return driver.save(
+            reply.model_copy(update={"payload_type": "error", "payload": payload}), "failed", str(failure)
+        )
+    return driver.save(reply, receipt.outcome, receipt.summary)
 
-    def save(envelope: Envelope, state: str, detail: str) -> Envelope:
-        patiently(
-            lambda: store.save(summary.model_copy(update={"state": state, "detail": detail}), envelope), job.waiting
+
+class _Driver:
+    def __init__(self, job: Job) -> None:
+        self.job, self.post, self.store = job, job.post, RunStore(job.post)
+        self.memory, order = RedisMemory(job.post.connection), job.message.read(Optimize)
+        self.run = Run(
+            id=job.message.id,
+            problem=order.problem(),
+            budget_s=order.budget_s,
+            airgap=order.airgap,
+            budget=({"seconds": order.budget_s} if "budget_s" in order.model_fields_set else {}) | order.budget,
+            recalls=True,
+            fresh=order.fresh,
+            described=order.described,
+        )
+        self._summary = RunSummary(id=self.run.id, problem=order.filename, created=now(), state="running", detail="")
+        self._replies: list[Envelope] = []
+        self._uses: list[Envelope] = []
+        self._sent: dict[str, Step] = {}
+
+    def patiently(self, action: Callable[[], Result]) -> Result:
+        return patiently(action, self.job.waiting)
+
+    def record(self) -> Record:
+        return Record.of(self.run, [*self._replies, *self._uses])
+
+    def save(self, envelope: Envelope, state: str = "running", detail: str = "") -> Envelope:
+        detail = detail or f"with the {' and the '.join(dict.fromkeys(step.agent for step in self._sent.values()))}"
+        self.patiently(
+            lambda: self.store.save(self._summary.model_copy(update={"state": state, "detail": detail}), envelope)
         )
         return envelope
 
-    replies: list[Envelope] = []
-    try:
-        while isinstance(step := advance(Record.of(run, replies)), Step):
-            request = save(step.envelope(run.id), "running", f"with the {step.agent}")
-            patiently(partial(post.send, Posting(request, step.agent, internal=True)), job.waiting)
-            reply = save(post.wait(step.id, job.waiting), "running", f"with the {step.agent}")
-            reply.raise_if_error()
-            if not patiently(partial(_is_the_runners_word, Presence(post.connection), step, reply), job.waiting):
-                raise FusewrightError(f"the {step.agent} reported something that no runner has vouched for")
-            replies.append(reply)
-        delivery = conclude(run, step)
-    except FusewrightError as error:
-        state = "cancelled" if isinstance(error, CancelledError) else "failed"
-        return save(message.reply("error", Failure.of(error)), state, str(error))
-    receipt = delivery.receipt
-    result = Optimized(run_id=run.id, outcome=receipt.outcome, kernel=delivery.kernel, receipt=receipt)
-    return save(
-        message.reply("result", result).lasting(Record.of(run, replies).spent_s), receipt.outcome, receipt.summary
-    )
+    def finish(self) -> Finished:
+        while isinstance(steps := advance(self.record()), tuple):
+            if isinstance(key := steps[0].payload, Key):
+                self._replies.append(self._recalled(steps[0], key))
+                continue
+            for step in steps:
+                if step.id not in self._sent:
+                    self._sent[step.id] = step
+                    request = self.save(step.envelope(self.run.id))
+                    self.patiently(partial(self.post.send, Posting(request, step.agent, internal=True)))
+            self._receive()
+        return steps
+
+    def _recalled(self, step: Step, key: Key) -> Envelope:
+        """A run that was taken over must see what it saw the first time."""
+        trace = self.patiently(lambda: self.store.trace(self.run.id))
+        if earlier := next((envelope for envelope in trace if envelope.parent_id == step.id), None):
+            return earlier
+        found = self.patiently(lambda: recall(self.memory, key))
+        return self.save(step.envelope(self.run.id).reply("result", found), detail="with the planner")
+
+    def _receive(self) -> None:
+        step_id, reply = self.post.wait_for_any(list(self._sent), self.job.waiting)
+        self.save(reply)
+        step = self._sent.pop(step_id)
+        if step.consults:
+            trace = self.patiently(lambda: self.store.trace(self.run.id))
+            self._uses = [envelope for envelope in trace if envelope.payload_type == "model"]
+        is_sound = partial(_is_the_runners_word, Presence(self.post.connection), step, reply)
+        if reply.payload_type == "result" and not self.patiently(is_sound):
+            raise FusewrightError(f"the {step.agent} reported something that no runner has vouched for")
+        self._replies.append(reply)
 
 
 def _is_the_runners_word(presence: Presence, step: Step, reply: Envelope) -> bool:

@@ -2,15 +2,17 @@
 
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import Field
 
 from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.envelope import Envelope, now
+from agent_runtime.contracts.conversation import ModelUse
+from agent_runtime.contracts.envelope import Envelope, Failure, now
 from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.search import Described
 
 
 def _run_id() -> str:
@@ -25,20 +27,41 @@ class Run(Contract):
     out: str | None = None
     """Where `kernel.py` and `receipt.json` are delivered."""
     budget_s: float | None = None
+    airgap: bool = True
+    """Like `recalls`, its default is what holds for a run that was stored without it."""
+    recalls: bool = False
+    """Whether it reads and adds to the memory of other runs."""
+    fresh: bool = False
+    budget: dict[str, Any] = Field(default_factory=dict)
+    """Fields of a `SearchBudget`, in place of the planner's own."""
+    model_flags: dict[str, Any] = Field(default_factory=dict)
+    project: str | None = None
+    """The folder whose fusewright.toml applies."""
+    described: Described | None = None
 
 
 @dataclass(frozen=True)
 class Record:
     run: Run
     results: dict[str, dict[str, Any]]
-    """By step id. A step that ended in an error has none, so resuming tries it again."""
-    spent_s: float = 0
+    """By step id, as are the rest."""
+    durations: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
+    uses: dict[str, list[ModelUse]] = field(default_factory=dict)
+
+    @property
+    def spent_s(self) -> float:
+        return sum(self.durations.values())
 
     @classmethod
     def of(cls, run: Run, trace: Iterable[Envelope]) -> "Record":
-        first: dict[str, Envelope] = {}
+        record = cls(run, {})
         for envelope in trace:
-            if envelope.payload_type == "result" and envelope.parent_id:
-                first.setdefault(envelope.parent_id, envelope)
-        spent_s = sum(envelope.duration_s or 0 for envelope in first.values())
-        return cls(run, {step_id: envelope.payload for step_id, envelope in first.items()}, spent_s)
+            match envelope.payload_type, envelope.parent_id:
+                case "result", str(step_id) if step_id not in record.results:
+                    record.results[step_id], record.durations[step_id] = envelope.payload, envelope.duration_s or 0
+                case "error", str(step_id):
+                    record.failures[step_id] = envelope.read(Failure)
+                case "model", str(step_id):
+                    record.uses.setdefault(step_id, []).append(envelope.read(ModelUse))
+        return record

@@ -28,7 +28,8 @@ ROLES = {
     "agent": f"{_WORKER} ~fw:trace:* ~fw:cancel:*",
     "runner": f"{_WORKER} ~fw:verdict:* ~fw:offer:* ~fw:offers ~fw:device:*",
     "reconciler": _CONTROL,
-    "orchestrator": f"{_CONTROL} ~fw:trace:* ~fw:cancel:* ~fw:rate:* ~fw:run:* ~fw:runs &agent.*.in +psubscribe +info",
+    "orchestrator": f"{_CONTROL} ~fw:trace:* ~fw:cancel:* ~fw:rate:* ~fw:run:* ~fw:runs ~fw:memory:* "
+    "&agent.*.in +psubscribe +info",
     # It can send and listen, but not answer in an agent's name.
     "client": "+@connection -@dangerous +get %R~fw:result:* (+publish &agent.*.in) "
     "(+subscribe +psubscribe +unsubscribe +punsubscribe &*)",

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.errors import InputError
-from orchestrator.files import write_whole
+from agent_runtime.files import write_whole
 from orchestrator.record import Record, Run
 
 RUN, TRACE = "run.json", "trace.jsonl"

@@ -1,5 +1,6 @@
 """The one place where the orchestrator reads its environment."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from agent_runtime.errors import InputError
+from agent_runtime.llm.settings import PROJECT_FILE, USER_FILE_TEXT, VARIABLES
 from agent_runtime.process import take_secret
+from agent_runtime.text import decoded
 
 TOKEN = "FUSEWRIGHT_TOKEN"
 AGENT_URL, RUNNER_URL = "FUSEWRIGHT_AGENT_REDIS_URL", "FUSEWRIGHT_RUNNER_REDIS_URL"
@@ -78,14 +81,30 @@ class DockerSettings:
     egress_network: str
     proxy: str
     provider_keys: dict[str, str]
+    """And the other variables that choose models."""
+    models_file: Path | None = None
+
+    def for_agents(self) -> dict[str, str]:
+        """The file is read each time, so that saving it rolls the agents."""
+        with contextlib.suppress(OSError):
+            if self.models_file:
+                return self.provider_keys | {USER_FILE_TEXT: decoded(self.models_file.read_bytes(), "replace")}
+        return self.provider_keys
 
 
 def docker_settings() -> DockerSettings:
     """The names are those that docker-compose.yml gives."""
     stack = os.environ.get("FUSEWRIGHT_STACK") or "fusewright"
-    keys = {name: os.environ[name] for name in PROVIDER_KEYS if os.environ.get(name)}
+    keys = {name: os.environ[name] for name in (*PROVIDER_KEYS, *VARIABLES) if os.environ.get(name)}
     return DockerSettings(
-        stack, f"{stack}-agent", f"{stack}-runner", f"{stack}_bus", f"{stack}_egress", "http://proxy:8888", keys
+        stack,
+        f"{stack}-agent",
+        f"{stack}-runner",
+        f"{stack}_bus",
+        f"{stack}_egress",
+        "http://proxy:8888",
+        keys,
+        Path("/deploy", PROJECT_FILE),
     )
 
 

@@ -1,82 +1,170 @@
-"""The workflow: a pure function from a run's record to its next step. Code owns retries and acceptance."""
+"""The workflow: a pure function from a run's record to its next steps. Code owns budgets, retries and acceptance."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from agent_runtime.agent import Agent
 from agent_runtime.agents.designer import DESIGNER
 from agent_runtime.agents.kernel_gen import KERNEL_GEN
 from agent_runtime.agents.planner import PLANNER
 from agent_runtime.agents.verifier import VERIFIER
-from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.jobs import Candidate, TuneJob
+from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.contracts.search import Cost, ModelAttempt, Search
 from agent_runtime.contracts.steps import DesignRequest, Plan, PlanRequest, Review, VerifyRequest
+from agent_runtime.contracts.tasks import Situation, Tried
 from agent_runtime.errors import NoKernelError
 from agent_runtime.tools import Gives, Takes
+from agent_runtime.units import show_time
+from orchestrator.judging import Proven, allowed_ops, judged
+from orchestrator.recall import MEMORY, RECALL, Remembered, key_of
 from orchestrator.record import Record
+from orchestrator.search import Searcher
+from orchestrator.steps import Asker, Step, WaitingError
 
-SENDER = "orchestrator"
 MOST_ATTEMPTS = 2
 
 
-@dataclass(frozen=True)
-class Step:
-    id: str
-    agent: str
-    payload_type: str
-    payload: Contract
-
-    def envelope(self, trace_id: str) -> Envelope:
-        return Envelope(
-            id=self.id,
-            trace_id=trace_id,
-            sender=SENDER,
-            recipient=self.agent,
-            payload_type=self.payload_type,
-            payload=self.payload.model_dump(mode="json"),
-        )
-
-
-@dataclass(frozen=True)
+@dataclass
 class Finished:
     plan: Plan
-    attempts: tuple[tuple[Candidate, Review], ...]
+    attempts: list[tuple[Candidate, Review]] = field(default_factory=list)
+    """The generator's."""
+    best: Proven | None = None
+    """It beat eager."""
+    remembered: str | None = None
+    """The run that first found it."""
+    recalled: ModelAttempt | None = None
+    """How a model's kernel from memory fared."""
+    generator_failure: str | None = None
+    search: Search | None = None
+    cost: Cost = field(default_factory=Cost)
+    notes: list[str] = field(default_factory=list)
 
 
-def advance(record: Record) -> Step | Finished:
-    """Raises `NoKernelError` when the budget is spent."""
+def advance(record: Record) -> tuple[Step, ...] | Finished:
+    """Raises the error that ended the run."""
+    try:
+        return _Workflow(record).run()
+    except WaitingError as wait:
+        return wait.steps
 
-    def ask(agent: Agent[Takes, Gives], attempt: int, request: Takes) -> Gives | Step:
-        step_id = f"{record.run.id}.{attempt}.{agent.name}"
-        if step_id in record.results:
-            return agent.gives.model_validate(record.results[step_id])
-        if (budget_s := record.run.budget_s) and record.spent_s > budget_s:
-            raise NoKernelError(
-                f"the budget of {budget_s:g} s was spent before the {agent.name}'s turn; raise `budget_s`"
-            )
-        return Step(step_id, agent.name, agent.accepts, request)
 
-    if isinstance(plan := ask(PLANNER, 0, PlanRequest(problem=record.run.problem)), Step):
-        return plan
-    prepared, graph, partition = plan.inspection.prepared, plan.inspection.graph, plan.inspection.partition
-    attempts: list[tuple[Candidate, Review]] = []
-    for attempt in range(MOST_ATTEMPTS if plan.worthwhile else 0):
-        rejected = tuple(candidate.schedule for candidate, _ in attempts)
-        wanted = DesignRequest(partition=partition, machine=prepared.machine, rejected=rejected)
-        if isinstance(design := ask(DESIGNER, attempt, wanted), Step):
-            return design
-        job = TuneJob(prepared=prepared, graph=graph, schedules=design.schedules)
-        if isinstance(candidate := ask(KERNEL_GEN, attempt, job), Step):
-            return candidate
+class _Workflow:
+    def __init__(self, record: Record) -> None:
+        self.record, self.order, self.asker = record, record.run, Asker(record)
+        plan = self._ask(PLANNER, "0", PlanRequest(problem=self.order.problem, with_models=not self.order.airgap))
+        self.done, self.inspection = Finished(plan), plan.inspection
+        self.budget = plan.budget and SearchBudget(**plan.budget.model_dump() | self.order.budget)
+
+    def run(self) -> Finished:
+        done, known = self.done, Remembered()
+        if self.order.recalls:
+            known = self.asker.ask(MEMORY, RECALL, "recall.0", key_of(self.inspection))
+            known = Remembered(lessons=known.lessons) if self.order.fresh else known
+        from_memory = self._recalled(known)
+        is_settled = not self.budget or (known.settles(self.budget) and bool(from_memory or not known.code))
+        if not (from_memory and is_settled):
+            self._generate(known)
+        if from_memory and (
+            not done.best or (from_memory.attempt and from_memory.attempt.time_ms < _time_ms(done.best))
+        ):
+            done.best, done.remembered = from_memory, known.code_run
+        if self.budget and is_settled:
+            done.notes.append("models have searched this graph before; --fresh, or a larger budget, searches again")
+        elif self.budget:
+            done.search, winner = Searcher(self.record, self.budget, self._situation(known), done.best).run()
+            if winner:
+                done.best, done.remembered = winner, None
+        before = self.order.described.calls if self.order.described else ()
+        done.cost = Cost.of([*before, *(use for uses in self.record.uses.values() for use in uses)])
+        return done
+
+    def _ask(self, agent: Agent[Takes, Gives], key: str, request: Takes) -> Gives:
+        try:
+            return self.asker.ask(agent.name, agent.main, key, request)
+        except WaitingError:
+            if (budget_s := self.order.budget_s) and self.asker.spent_s > budget_s:
+                raise NoKernelError(
+                    f"the budget of {budget_s:g} s was spent before the {agent.name}'s turn; raise `budget_s`"
+                ) from None
+            raise
+
+    def _recalled(self, known: Remembered) -> Proven | None:
+        """An air-gapped run delivers nothing that a model wrote."""
+        if self.order.airgap or not known.code:
+            return None
+        attempt = ModelAttempt(id="0.0", idea=0, move="recall", finding="bad reply", diagnosis="", code=known.code)
+        self.done.recalled, proven = judged(self.asker, self.inspection, attempt)
+        if proven and proven.is_of_use:
+            return proven
+        self.done.notes.append(
+            f"the kernel remembered from run {known.code_run} was dropped: {self.done.recalled.diagnosis}"
+        )
+        return None
+
+    def _generate(self, known: Remembered) -> None:
+        done = self.done
+        if not done.plan.worthwhile:
+            return
+        try:
+            if known.schedule and self._try("recall.0", (known.schedule,)).is_of_use:
+                done.remembered = known.schedule_run
+                return
+            for attempt in map(str, range(MOST_ATTEMPTS)):
+                rejected = tuple(tried.schedule for tried, review in done.attempts if not review.verdict.accepted)
+                wanted = DesignRequest(
+                    partition=self.inspection.partition, machine=self.inspection.prepared.machine, rejected=rejected
+                )
+                if self._try(attempt, self._ask(DESIGNER, attempt, wanted).schedules).review.verdict.accepted:
+                    return
+        except NoKernelError as error:
+            if not self.budget or self.asker.asked[-1] not in self.record.failures:
+                raise
+            done.generator_failure = str(error)
+
+    def _try(self, key: str, schedules: tuple[Schedule, ...]) -> Proven:
+        prepared, graph = self.inspection.prepared, self.inspection.graph
+        candidate = self._ask(KERNEL_GEN, key, TuneJob(prepared=prepared, graph=graph, schedules=schedules))
         check = VerifyRequest(
             problem=prepared,
             source=candidate.source,
             other_batches=graph.other_batches(),
             allow_ops=tuple(left.op for left in candidate.partition.delegated if not left.library),
         )
-        if isinstance(review := ask(VERIFIER, attempt, check), Step):
-            return review
-        attempts.append((candidate, review))
-        if review.verdict.accepted:
-            break
-    return Finished(plan, tuple(attempts))
+        proven = Proven(candidate.source, self._ask(VERIFIER, key, check))
+        self.done.attempts.append((candidate, proven.review))
+        self.done.best = proven if proven.is_of_use else None
+        return proven
+
+    def _situation(self, known: Remembered) -> Situation:
+        """With no kernel to time, the reference is timed, which shows before any spending that the gates can decide."""
+        done, (candidate, review) = self.done, self.done.attempts[-1] if self.done.attempts else (None, None)
+        said = done.generator_failure or (
+            f"its kernel {'is ' * review.verdict.accepted}{review.diagnosis}" if review else done.plan.reason
+        )
+        if not (timing := review and review.verdict.timing):
+            check = VerifyRequest(problem=self.inspection.prepared, source=self.inspection.reference, allow_ops=("*",))
+            timing, candidate = self._ask(VERIFIER, "reference.0", check).verdict.timing, None
+        times = [baseline.time_ms.median for baseline in timing.baselines.values()] if timing else []
+        times += [_time_ms(done.best)] if done.best and done.best.review.verdict.timing else []
+        earlier = (
+            done.recalled
+            and done.recalled.timing
+            and Tried(idea="the best kernel of an earlier run", results=(show_time(done.recalled.time_ms),))
+        )
+        return Situation(
+            inspection=self.inspection,
+            timing=timing,
+            generated=candidate.excerpt if candidate else "",
+            generator_said=said,
+            best_ms=min(times, default=None),
+            allow_ops=allowed_ops(self.inspection),
+            lessons=known.lessons,
+            history=(earlier,) if earlier else (),
+        )
+
+
+def _time_ms(proven: Proven) -> float:
+    timing = proven.review.verdict.timing
+    return timing.kernel_ms.median if timing else float("inf")

@@ -94,7 +94,10 @@ def bus(redis_urls):
 def no_real_models(monkeypatch, tmp_path_factory):
     """Neither the keys nor the settings of whoever runs the tests."""
     for name in list(os.environ):
-        if re.match(r"ANTHROPIC_|OPENAI_|FUSEWRIGHT_(LADDER|STREAM|RECORD|REPLAY|RELAY|LOCAL_)", name):
+        if re.match(
+            r"ANTHROPIC_|OPENAI_|FUSEWRIGHT_(LADDER|STREAM|RECORD|REPLAY|RELAY|LOCAL_|SKILLS|MAX_|ATTEMPTS|PARALLEL|MODEL_)",
+            name,
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "no-config"))
 

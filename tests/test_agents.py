@@ -10,6 +10,7 @@ from agent_runtime.contracts.problem import Machine, Problem
 from agent_runtime.contracts.verdict import Baseline, Interval, Timing, Verdict
 from agent_runtime.dispatch import Context, dispatch
 from agent_runtime.errors import FusewrightError, InputError
+from agent_runtime.skills import READ_SKILL
 from agent_runtime.tools import Tool, runner_tools
 
 ECHO = Tool("echo", "write", Problem, Problem)
@@ -25,7 +26,7 @@ def test_its_card_names_only_what_exists(agent, runner):
     card = agent.card
     assert card.name == agent.name
     assert card.role and agent.accepts in card.capabilities
-    assert set(card.tools) <= set(runner_tools(runner))
+    assert set(card.tools) <= {*runner_tools(runner), READ_SKILL.name}
     assert set(card.delegates) <= set(AGENTS)
 
 

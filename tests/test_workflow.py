@@ -29,8 +29,8 @@ def test_the_next_step_follows_from_the_record_alone():
     for agent, (step_id, result) in zip(
         ("planner", "designer", "kernel-gen", "verifier"), STORED.results.items(), strict=True
     ):
-        step = advance(Record(RUN, done))
-        assert step == advance(Record(RUN, done))
+        (step,) = advance(Record(RUN, done))
+        assert (step,) == advance(Record(RUN, done))
         assert (step.agent, step.id) == (agent, step_id)
         done[step_id] = result
     assert conclude(RUN, advance(STORED)).receipt.outcome == "kernel"
@@ -38,7 +38,7 @@ def test_the_next_step_follows_from_the_record_alone():
 
 def test_a_rejected_kernel_is_tried_once_more_with_another_schedule_and_never_delivered():
     results = with_review(finding="rejected", diagnosis="failed the values gate")
-    step = advance(Record(RUN, results))
+    (step,) = advance(Record(RUN, results))
     request = Envelope(
         trace_id="", sender="", recipient="", payload_type=step.payload_type, payload=step.payload.model_dump()
     )

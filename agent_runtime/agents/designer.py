@@ -1,13 +1,17 @@
-"""The designer chooses which schedules are worth measuring. Those that render alike cost nothing."""
+"""The designer lists schedules to measure; those that render alike cost nothing. Its model sketches an idea."""
 
 from collections.abc import Iterator
 from itertools import product
 
-from agent_runtime.agent import Agent
+from agent_runtime.agent import Agent, Duty
+from agent_runtime.agents.chatting import CHAT
+from agent_runtime.consulting import Consultation
 from agent_runtime.contracts.schedule import Region, Schedule, Splitting
 from agent_runtime.contracts.steps import Design, DesignRequest
+from agent_runtime.contracts.tasks import Sketch, SketchTask
 from agent_runtime.dispatch import Context
 from agent_runtime.errors import NoKernelError
+from agent_runtime.replies import BadReplyError
 from agent_runtime.units import counted, show_bytes
 
 CAUTIOUS = Splitting(chunk=1024, max_length=4096, strided_chunk=64)
@@ -65,4 +69,15 @@ def _describe(region: Region) -> str:
     return f"{shape} (reads {show_bytes(region.bytes_read)}, writes {show_bytes(region.bytes_written)})"
 
 
-DESIGNER = Agent("designer", "design", DesignRequest, Design, design)
+def sketch(context: Context, task: SketchTask) -> Sketch:
+    def read(reply: str) -> Sketch:
+        if not reply.strip():
+            raise BadReplyError("the reply was empty")
+        return Sketch(text=reply.strip(), skills=tuple(consultation.loaded))
+
+    consultation = Consultation(context, task.allowance).offering("design", task.situation.inspection.prepared)
+    return consultation.ask("sketch", read, 12_000, situation=task.situation, idea=task.idea)
+
+
+SKETCH = Duty("sketch", SketchTask, Sketch, sketch)
+DESIGNER = Agent("designer", "design", DesignRequest, Design, design, (SKETCH, CHAT))

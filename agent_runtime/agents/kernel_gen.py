@@ -1,10 +1,14 @@
-"""Kernel-gen has the runner render the designer's schedules and race them."""
+"""Kernel-gen has the runner render the designer's schedules and race them. Its model writes, repairs and improves."""
 
-from agent_runtime.agent import Agent
-from agent_runtime.contracts.jobs import Candidate, TuneJob
+from agent_runtime.agent import Agent, Duty
+from agent_runtime.agents.chatting import CHAT
+from agent_runtime.consulting import Consultation
+from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob
+from agent_runtime.contracts.tasks import WriteTask, Written
 from agent_runtime.dispatch import Context, dispatch
 from agent_runtime.errors import InputError
-from agent_runtime.tools import TUNE
+from agent_runtime.replies import BadReplyError, clipped, code_defining, sections
+from agent_runtime.tools import ASSEMBLE, TUNE
 
 
 def generate(context: Context, request: TuneJob) -> Candidate:
@@ -13,4 +17,22 @@ def generate(context: Context, request: TuneJob) -> Candidate:
     return dispatch(context, TUNE, request)
 
 
-KERNEL_GEN = Agent("kernel-gen", "generate", TuneJob, Candidate, generate)
+def write(context: Context, task: WriteTask) -> Written:
+    """Each move has a prompt of its own."""
+
+    def read(reply: str) -> Written:
+        if code := code_defining("ModelNew", reply):
+            return Written(code=code)
+        if task.move == "improve" and (stop := sections(reply, "stop")):
+            return Written(stopped=clipped(stop[0][1], 300) or "no reason given")
+        raise BadReplyError("the reply holds no complete python block that defines `class ModelNew`")
+
+    prepared = task.situation.inspection.prepared
+    consultation = Consultation(context, task.allowance).offering("write", prepared, task.sketch.skills)
+    facts = {"situation": task.situation, "idea": task.idea, "sketch": task.sketch.text, "earlier": task.earlier}
+    return consultation.ask(task.move, read, 20_000, **facts)
+
+
+WRITE = Duty("write", WriteTask, Written, write)
+FINISH = Duty("assemble", AssembleJob, Assembled, lambda context, job: dispatch(context, ASSEMBLE, job))
+KERNEL_GEN = Agent("kernel-gen", "generate", TuneJob, Candidate, generate, (WRITE, FINISH, CHAT))

@@ -1,10 +1,14 @@
 """The verifier asks the runner for a verdict and explains it. It cannot make or change one."""
 
-from agent_runtime.agent import Agent
+from agent_runtime.agent import Agent, Duty
+from agent_runtime.agents.chatting import CHAT
+from agent_runtime.consulting import Consultation
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.steps import Finding, Review, VerifyRequest
+from agent_runtime.contracts.tasks import DiagnoseTask, Diagnosis
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.dispatch import Context, dispatch
+from agent_runtime.replies import clipped, prose, sections
 from agent_runtime.reproducer import reproducer
 from agent_runtime.tools import PREPARE, VERIFY
 
@@ -39,4 +43,16 @@ def classify(verdict: Verdict) -> tuple[Finding, str]:
     )
 
 
-VERIFIER = Agent("verifier", "verify", VerifyRequest, Review, review)
+def diagnose(context: Context, task: DiagnoseTask) -> Diagnosis:
+    def read(reply: str) -> Diagnosis:
+        parts = dict(sections(reply, "cause", "lesson"))
+        return Diagnosis(
+            advice=clipped(parts.get("CAUSE") or prose(reply), 700), lesson=clipped(parts.get("LESSON", ""), 250)
+        )
+
+    consultation = Consultation(context, task.allowance).offering("diagnose", task.situation.inspection.prepared)
+    return consultation.ask("diagnose", read, 4000, situation=task.situation, earlier=task.attempt)
+
+
+DIAGNOSE = Duty("diagnose", DiagnoseTask, Diagnosis, diagnose)
+VERIFIER = Agent("verifier", "verify", VerifyRequest, Review, review, (DIAGNOSE, CHAT))

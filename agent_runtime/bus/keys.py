@@ -52,6 +52,10 @@ def trace(run_id: str) -> str:
     return f"fw:trace:{run_id}"
 
 
+def memory(digest: str) -> str:
+    return f"fw:memory:{digest}"
+
+
 def fleet(part: str) -> str:
     return f"fw:fleet:{part}"
 

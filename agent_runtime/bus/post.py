@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from agent_runtime.bus import keys
@@ -83,16 +84,24 @@ class Post:
         return bool(self.redis.exists(keys.seen(message_id)))
 
     def wait(self, message_id: str, waiting: Callable[[], None]) -> Envelope:
+        return self.wait_for_any([message_id], waiting)[1]
+
+    def wait_for_any(self, ids: Sequence[str], waiting: Callable[[], None]) -> tuple[str, Envelope]:
         """`waiting` is called whenever there is no result yet, and can give up by raising, which cancels the work."""
+
+        def first() -> tuple[str, Envelope] | None:
+            return next(((one, reply) for one in ids if (reply := self.result(one))), None)
+
         pause_s = 0.002
         try:
-            while not (reply := patiently(lambda: self.result(message_id), waiting)):
+            while not (found := patiently(first, waiting)):
                 waiting()
                 time.sleep(pause_s := min(2 * pause_s, LONGEST_POLL_S))
         except FusewrightError:
-            patiently(lambda: self.cancel(message_id))
+            for message_id in ids:
+                patiently(partial(self.cancel, message_id))
             raise
-        return reply
+        return found
 
     def cancel(self, message_id: str) -> bool:
         """False if it had already finished. It gets its error at once, and whoever has it in hand then stops."""

@@ -3,7 +3,10 @@
 import json
 from typing import Any, Literal
 
+from pydantic import ConfigDict, Field, PositiveInt
+
 from agent_runtime.contracts.base import Contract
+from agent_runtime.units import counted
 
 Level = Literal["complex", "standard", "fast"]
 
@@ -103,3 +106,21 @@ class ModelUse(Contract):
     cost_usd: float | None = None
     """None where the settings give no price."""
     error: str | None = None
+
+
+class SearchBudget(Contract):
+    """What one run may spend on models. Each limit is checked before every call."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    attempts: int = Field(default=6, ge=1, le=200)
+    """Kernels that models are asked to write."""
+    parallel: int = Field(default=2, ge=1, le=8)
+    tokens: PositiveInt = 1_000_000
+    usd: float | None = Field(default=None, gt=0)
+    seconds: float = Field(default=1800, gt=0)
+    """From the search's start, without time in queues. Judging the winner again comes on top."""
+
+    def __str__(self) -> str:
+        money = f"${self.usd:g}, " if self.usd else ""
+        return f"{counted(self.attempts, 'attempt')}, {counted(self.tokens, 'token')}, {money}{self.seconds:g} s"

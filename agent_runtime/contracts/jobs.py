@@ -24,6 +24,20 @@ class Candidate(Contract):
     schedule: Schedule
     partition: Partition
     trials: tuple[Trial, ...] = ()
+    excerpt: str = ""
+    """Its kernels and their launches, without the helpers and the guard."""
+
+
+class AssembleJob(Contract):
+    prepared: Prepared
+    graph: Graph
+    code: str
+    """As a model wrote it."""
+
+
+class Assembled(Contract):
+    source: str = ""
+    fault: str | None = None
 
 
 class VerifyJob(Contract):

@@ -2,12 +2,14 @@
 
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.envelope import Envelope, now
 from agent_runtime.contracts.problem import Machine, Problem
 from agent_runtime.contracts.receipt import Outcome, Receipt
+from agent_runtime.contracts.search import Described
 from agent_runtime.errors import InputError
 from agent_runtime.units import parse_bytes
 
@@ -16,6 +18,14 @@ MAX_MESSAGE_BYTES = 4_000_000
 
 class Chat(Contract):
     message: str = ""
+
+
+class Drafted(Chat):
+    """The planner's answer to a description."""
+
+    reference: str | None = None
+    """A problem file that is known to run."""
+    described: Described | None = None
 
 
 class Accepted(Contract):
@@ -48,6 +58,15 @@ class Optimize(Contract):
     timeout: float = Field(default=60, gt=0, le=3600)
     budget_s: PositiveFloat = 1800
     """Working time, checked between steps. Time in a queue is not counted."""
+    budget: dict[str, Any] = {}
+    """Fields of a `SearchBudget`, in place of the planner's own."""
+    fresh: bool = False
+    described: Described | None = None
+
+    @field_validator("budget")
+    @classmethod
+    def _is_a_budget(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return SearchBudget.model_validate(given).model_dump(exclude_unset=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.jobs import Trial
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.schedule import Delegated, Schedule
+from agent_runtime.contracts.search import Cost, Search
 from agent_runtime.contracts.verdict import Evidence, GateResult, Timing
 
 Outcome = Literal["kernel", "partial", "unchanged"]
@@ -48,3 +49,10 @@ class Receipt(Contract):
     tf32: bool = False
     deterministic: bool | None = None
     degenerate: bool = False
+    serves: tuple[str, ...] = ()
+    author: Literal["generator", "model"] | None = None
+    remembered: str | None = None
+    """The earlier run that found this kernel, if this one only verified it again."""
+    search: Search | None = None
+    cost: Cost = Cost()
+    description: str | None = None

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import AliasChoices, Field
 
 from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem, Source
 from agent_runtime.contracts.schedule import Partition, Schedule
@@ -13,12 +14,17 @@ from agent_runtime.contracts.verdict import Earlier, Verdict
 
 class PlanRequest(Contract):
     problem: Problem = Field(validation_alias=AliasChoices("problem", "source"))
+    with_models: bool = False
+    """Whether a search may follow, in which case what the generator cannot do is no error."""
 
 
 class Plan(Contract):
     inspection: Inspection
     worthwhile: bool
     reason: str
+    beyond_generator: bool = False
+    budget: SearchBudget | None = None
+    """What the planner's settings let a search spend, if it has a model."""
 
 
 class DesignRequest(Contract):

@@ -6,11 +6,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 Kind = Literal[
-    "rate limit", "outage", "cut off", "bad key", "spent quota", "context overflow", "bad request", "no reply"
+    "rate limit",
+    "outage",
+    "cut off",
+    "bad key",
+    "spent quota",
+    "context overflow",
+    "no tools",
+    "bad request",
+    "no reply",
 ]
 PASSING: tuple[Kind, ...] = ("rate limit", "outage", "cut off")
 _QUOTA = re.compile(r"insufficient_quota|billing_(error|hard_limit|not_active)|credit balance|usage limits?\b", re.I)
 _OVERFLOW = re.compile(r"context[_ ](length|size|window)|prompt is too long|request_too_large|maximum context", re.I)
+_NO_TOOLS = re.compile(r"not support tools|tools? (param|choice) requires|tool_choice.*requires|enable-auto-tool", re.I)
+"""As Ollama, llama.cpp and vLLM say it."""
 
 
 class CallError(Exception):
@@ -32,6 +42,8 @@ def failure_of(status: int | None, body: Any, headers: Mapping[str, str] | None 
         kind = "rate limit"
     elif status == 413 or _OVERFLOW.search(text):
         kind = "context overflow"
+    elif _NO_TOOLS.search(text):
+        kind = "no tools"
     wait = (headers or {}).get("retry-after", "")
     return CallError(kind, " ".join(detail.split()), float(wait) if re.fullmatch(r"\d+(\.\d+)?", wait) else None)
 

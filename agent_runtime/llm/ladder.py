@@ -2,12 +2,14 @@
 
 import random
 import re
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
 from agent_runtime.contracts.conversation import ModelUse, Reply, Request, Usage, estimated_tokens
-from agent_runtime.errors import ContextOverflowError, ProviderError
+from agent_runtime.errors import BudgetError, ContextOverflowError, NoToolsError, ProviderError
 from agent_runtime.llm import recording
 from agent_runtime.llm.budget import Budget
 from agent_runtime.llm.failures import PASSING, CallError
@@ -16,6 +18,7 @@ from agent_runtime.llm.settings import ModelSettings, Price
 
 TRIES = 3
 FIRST_WAIT_S, LONGEST_WAIT_S = 1.0, 30.0
+_ERRORS: dict[str, type[ProviderError]] = {"context overflow": ContextOverflowError, "no tools": NoToolsError}
 _FREE = Price(input=0, output=0)
 
 
@@ -45,11 +48,11 @@ class Ladder:
                 reply = self._persist(name, request)
             except CallError as error:
                 causes.append(f"{name}: {self._redacted(error)}")
+                if self.budget.left_s <= 0:
+                    raise BudgetError(f"the time budget ran out during step {request.step}") from None
                 if error.kind in PASSING:
                     continue
-                raise (ContextOverflowError if error.kind == "context overflow" else ProviderError)(
-                    causes[-1]
-                ) from None
+                raise _ERRORS.get(error.kind, ProviderError)(causes[-1]) from None
             if self.settings.record:
                 recording.record(self.settings.record, request, reply)
             return reply
@@ -91,14 +94,11 @@ class Ladder:
                 )
             )
 
-        def on_text(text: str) -> None:
-            streamed.append(text)
-            self.on_text(text)
-            if self.budget.left_s <= 0:
-                raise CallError("cut off", "the time budget ran out during the reply")
+        def call(on_text: OnText) -> Reply:
+            return client.complete(request, model, min(provider.timeout_s, max(self.budget.left_s, 0.1)), on_text)
 
         try:
-            reply = client.complete(request, model, min(provider.timeout_s, max(self.budget.left_s, 0.1)), on_text)
+            reply = self._awaited(call, streamed)
         except CallError as error:  # A provider bills for a reply that breaks off.
             settle(
                 _estimated(request, "".join(streamed)) if error.kind == "cut off" else Usage(), self._redacted(error)
@@ -107,6 +107,35 @@ class Ladder:
         usage = reply.usage or _estimated(request, reply.model_dump_json(include={"text", "reasoning", "tool_calls"}))
         settle(usage, None)
         return _with_thoughts_apart(reply).model_copy(update={"usage": usage, "provider": name, "model": model})
+
+    def _awaited(self, call: Callable[[OnText], Reply], streamed: list[str]) -> Reply:
+        """An SDK blocks for minutes, so it does that on a thread, while this one can be cancelled and keeps time."""
+        result, abandoned, passed_on = Future[Reply](), threading.Event(), 0
+
+        def on_text(text: str) -> None:
+            if abandoned.is_set():
+                raise CallError("cut off", "nobody is waiting")
+            streamed.extend([text] * bool(text))
+
+        def work() -> None:
+            try:
+                result.set_result(call(on_text))
+            except Exception as error:  # noqa: BLE001  It is raised again on the thread that waits.
+                result.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        try:
+            while True:
+                is_done, pieces = bool(wait([result], 0.1).done), streamed[passed_on:]
+                passed_on += len(pieces)
+                for text in pieces or [""] * (not is_done):
+                    self.on_text(text)
+                if is_done:
+                    return result.result()
+                if self.budget.left_s <= 0:
+                    raise CallError("cut off", "the time budget ran out during the reply")
+        finally:
+            abandoned.set()
 
     def _settle(self, use: ModelUse) -> None:
         self.budget.charge(use)

@@ -1,6 +1,5 @@
 """A run's model calls as files, one for each step, from which it can be replayed with no provider."""
 
-import os
 from pathlib import Path
 from urllib.parse import quote
 
@@ -8,8 +7,8 @@ from pydantic import ValidationError
 
 from agent_runtime.contracts.base import Contract, explain
 from agent_runtime.contracts.conversation import Reply, Request
-from agent_runtime.contracts.envelope import new_id
 from agent_runtime.errors import InputError, ProviderError
+from agent_runtime.files import write_whole
 from agent_runtime.text import decoded
 
 
@@ -51,5 +50,4 @@ def file_stem(step: str) -> str:
 def write_at_once(path: Path, text: str) -> None:
     """Whoever watches the folder never sees half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    (staged := path.with_name(f".{new_id()}")).write_bytes(text.encode())
-    os.replace(staged, path)
+    write_whole(path.parent, {path.name: text})

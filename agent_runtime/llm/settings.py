@@ -1,6 +1,7 @@
 """Which models to use. Flags come first, then the environment, the project's file and the user's."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +10,14 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, SecretStr, ValidationError
 
 from agent_runtime.contracts.base import Contract, explain
-from agent_runtime.contracts.conversation import Level, Usage
+from agent_runtime.contracts.conversation import Level, SearchBudget, Usage
 from agent_runtime.errors import InputError
 from agent_runtime.process import read_secret
 from agent_runtime.text import decoded
 
 PROJECT_FILE = "fusewright.toml"
+USER_FILE_TEXT = "FUSEWRIGHT_MODEL_SETTINGS"
+"""Stands in for the user's file in a container."""
 LEVELS: tuple[Level, ...] = ("complex", "standard", "fast")
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "anthropic": {
@@ -30,11 +33,17 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
     "local": {"protocol": "chat"},
     "relay": {"protocol": "relay", "timeout_s": 3600},
 }
-_VARIABLES = {
+VARIABLES = {
     "FUSEWRIGHT_LADDER": "ladder",
     "FUSEWRIGHT_STREAM": "stream",
     "FUSEWRIGHT_RECORD": "record",
     "FUSEWRIGHT_REPLAY": "replay",
+    "FUSEWRIGHT_SKILLS": "skills",
+    "FUSEWRIGHT_ATTEMPTS": "budget.attempts",
+    "FUSEWRIGHT_PARALLEL": "budget.parallel",
+    "FUSEWRIGHT_MAX_TOKENS": "budget.tokens",
+    "FUSEWRIGHT_MAX_USD": "budget.usd",
+    "FUSEWRIGHT_MAX_TIME": "budget.seconds",
     "ANTHROPIC_BASE_URL": "providers.anthropic.url",
     "OPENAI_BASE_URL": "providers.openai.url",
     "FUSEWRIGHT_LOCAL_URL": "providers.local.url",
@@ -93,23 +102,27 @@ class ModelSettings(_Strict):
     ladder: tuple[str, ...] = ()
     """The providers to try, in order. By default, every one that has what it needs."""
     stream: bool = False
-    levels: dict[str, Level] = {}
+    levels: dict[Literal["planner", "designer", "kernel-gen", "verifier"], Level] = {}
     """By agent, in place of its card's."""
     prices: dict[str, Price] = {}
     """By model."""
     record: str | None = None
     replay: str | None = None
+    skills: tuple[str, ...] = ()
+    """Folders of one's own."""
+    budget: SearchBudget = SearchBudget()
 
 
 def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> ModelSettings:
-    """`flags` are by dotted name, such as `providers.local.url`."""
+    """`flags` are by dotted name, such as `providers.local.url`. `model` names the first provider's, at every level."""
     user_file = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "fusewright" / "config.toml"
-    merged = _merged({"providers": _BUILT_IN}, _read(user_file))
+    own_skills = [str(folder) for folder in [user_file.with_name("skills")] if folder.is_dir()]
+    merged = _merged({"providers": _BUILT_IN}, _read(user_file, os.environ.get(USER_FILE_TEXT)))
     ours = _read(project / PROJECT_FILE)
     _refuse_redirected_keys(merged, ours, project / PROJECT_FILE)
     merged = _merged(merged, ours)
     from_environment: dict[str, Any] = {
-        name: os.environ.get(variable, "").strip() or None for variable, name in _VARIABLES.items()
+        name: os.environ.get(variable, "").strip() or None for variable, name in VARIABLES.items()
     }
     for name, value in (*from_environment.items(), *(flags or {}).items()):
         if value is not None:
@@ -118,6 +131,9 @@ def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()
             merged = _merged(merged, value)
     if isinstance(ladder := merged.get("ladder"), str):
         merged["ladder"] = ladder.replace(",", " ").split()
+    if isinstance(skills := merged.get("skills"), str):
+        merged["skills"] = list(filter(None, skills.split(os.pathsep)))
+    model = merged.pop("model", None)
     try:
         settings = ModelSettings.model_validate(merged)
     except ValidationError as error:
@@ -128,18 +144,28 @@ def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()
         if not settings.replay and (lack := settings.providers[name].lack()):
             raise InputError(f"the ladder names {name}, which needs {lack}")
     usable = tuple(name for name, provider in settings.providers.items() if not provider.lack())
-    return settings.model_copy(update={"ladder": settings.ladder or usable})
+    ladder, providers = settings.ladder or usable, dict(settings.providers)
+    if model and ladder:
+        providers[ladder[0]] = providers[ladder[0]].model_copy(update={"models": {"standard": str(model)}})
+    return settings.model_copy(
+        update={"ladder": ladder, "providers": providers, "skills": (*own_skills, *settings.skills)}
+    )
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, text: str | None = None) -> dict[str, Any]:
     try:
-        models = tomllib.loads(decoded(path.read_bytes())).get("models", {})
+        document = tomllib.loads(re.sub(r"\r\n?", "\n", text or decoded(path.read_bytes(), "replace")))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
-    if not isinstance(models, dict):
+    if not isinstance(models := document.get("models", {}), dict):
         raise InputError(f"{path}: `models` must be a table, [models]")
+    if stray := [key for key in document if key in ModelSettings.model_fields or key == "model"]:
+        raise InputError(f"{path}: `{stray[0]}` belongs under [models]")
+    folders = [skills] if isinstance(skills := models.get("skills"), str) else skills
+    if isinstance(folders, list):
+        models["skills"] = [str(path.absolute().parent / Path(str(folder)).expanduser()) for folder in folders]
     return models
 
 

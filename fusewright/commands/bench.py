@@ -5,7 +5,9 @@ import time
 from pathlib import Path
 
 from agent_runtime.errors import FusewrightError, InputError
-from fusewright.commands.options import add_airgap, add_problem_options, display_name, path
+from agent_runtime.llm.readiness import ready_models
+from fusewright.commands.model_options import add_model_options, model_flags
+from fusewright.commands.options import add_problem_options, display_name, path
 from fusewright.commands.running import carry_on, new_run
 from fusewright.local import start_runner
 from fusewright.suite import HEADINGS, Entry, Suite
@@ -23,13 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="gets a folder for each problem (default: out/bench)",
     )
-    add_airgap(parser)
     add_problem_options(parser)
+    add_model_options(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     files = _problems(args.folder)
     check_destination(args.out)
+    if not args.airgap and not isinstance(models := ready_models(model_flags(args)), str):
+        terminal.log("models", f"up to {models.budget} for each of {len(files)} problems")
     entries, machine = [], None
     with start_runner(terminal.progress) as runner:
         for number, file in enumerate(files, 1):
@@ -37,8 +41,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
             label, started = display_name(name), time.monotonic()
             terminal.subject = f"[{number}/{len(files)}] {label}"
             try:
-                receipt = carry_on(new_run(file, args.out / name, args), runner, args.out / name, terminal)
-                entry, machine = Entry.of(label, receipt, time.monotonic() - started), receipt.machine
+                delivery = carry_on(new_run(file, args.out / name, args), runner, args.out / name, terminal)
+                entry, machine = Entry.of(label, delivery.receipt, time.monotonic() - started), delivery.receipt.machine
+                if delivery.failure:
+                    entry = entry.model_copy(update={"outcome": "failed", "detail": str(delivery.failure)})
             except FusewrightError as error:
                 entry = Entry(problem=label, outcome="failed", detail=str(error), duration_s=time.monotonic() - started)
             entries.append(entry)

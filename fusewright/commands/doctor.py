@@ -9,6 +9,7 @@ from agent_runtime.contracts.jobs import TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.errors import FusewrightError, UndecidedError
+from agent_runtime.llm.readiness import ready_models
 from agent_runtime.units import show_bytes
 from agent_runtime.version import VERSION
 from fusewright.local import start_runner
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     except FusewrightError as error:
         basics.append(Check(name="runner", ok=False, detail=str(error)))
     ready = all(check.ok for check in basics) and any(check.ok for check in dsls)
-    checks = basics + dsls
+    checks = [*basics, *dsls, _models()]
     terminal.result(
         {"fusewright": VERSION, "ready": ready, "checks": [check.model_dump() for check in checks]},
         table(("check", "", ""), ((check.name, mark(check.ok, "yes", "no"), check.detail) for check in checks)),
@@ -67,6 +68,17 @@ def _runs() -> Check:
     except FusewrightError as error:
         return Check(name="runs", ok=False, detail=f"{error}; set FUSEWRIGHT_HOME")
     return Check(name="runs", ok=True, detail=f"kept in {runs_folder()}")
+
+
+def _models() -> Check:
+    """None is called, as that would cost money."""
+    try:
+        found = ready_models()
+    except FusewrightError as error:
+        found = str(error)
+    if isinstance(found, str):
+        return Check(name="models", ok=False, detail=found)
+    return Check(name="models", ok=True, detail=f"{', then '.join(found.ladder) or 'a recording'} (not called)")
 
 
 def _dsls(runner: "Runner") -> Iterator[Check]:

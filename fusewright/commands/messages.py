@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Optimize, Optimized
 from agent_runtime.errors import InputError, UndecidedError
 from fusewright.commands.command import Command
@@ -87,7 +87,6 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
         terminal.result(answer, plain(f"Accepted; `fusewright fetch {answer['id']}` gets the result."))
         return 0
     reply = Envelope.model_validate(answer if "payload" in answer else _wait(stack, answer["id"], terminal))
-    reply.raise_if_error()
     if "receipt" in reply.payload:
         result = reply.read(Optimized)
         # The name came from whoever sent the run, so it must not steer where we write.
@@ -96,8 +95,13 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
             out = out.with_name(f"run-{result.run_id}")
         if kept := deliver(Delivery(result.kernel, result.receipt), out):
             terminal.log("kept", f"the edited kernel.py that was there is now {kept}")
+        if reply.payload_type == "error":
+            failure = reply.read(Failure)
+            terminal.fail(failure.kind, failure.message, reply.model_dump(), *show_receipt(result.receipt, out))
+            return failure.error().exit_code
         terminal.result(reply.model_dump(), *show_receipt(result.receipt, out))
         return 0
+    reply.raise_if_error()
     gist = next(
         (reply.payload[key] for key in ("message", "diagnosis", "reason", "sketch") if key in reply.payload), None
     )

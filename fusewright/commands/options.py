@@ -8,7 +8,8 @@ from pathlib import Path
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
 from agent_runtime.units import parse_bytes
-from gpu_runner.source import parse, read_source
+from gpu_runner.hints import read_hints
+from gpu_runner.source import read_source
 
 
 def path(text: str) -> Path:
@@ -31,14 +32,14 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=seconds, default=60.0, metavar="S", help="the limit on one call of your code (default 60)")
 
 
-def add_airgap(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--airgap", action="store_true", help="use only the rules policies: no model and no network")
-
-
 def read_problem(file: Path, args: argparse.Namespace) -> Problem:
     """What can be refused without torch is refused here, at once."""
     source, filename = read_source(file), display_name(file.name)
-    parse(source, filename)
+    read_hints(source, filename)
+    return problem_with(source, filename, args)
+
+
+def problem_with(source: str, filename: str, args: argparse.Namespace) -> Problem:
     return Problem(
         source=source,
         filename=filename,

@@ -3,13 +3,17 @@
 import argparse
 from pathlib import Path
 
-from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.contracts.search import Described
 from agent_runtime.errors import InputError
+from agent_runtime.llm.readiness import ready_models
+from agent_runtime.llm.settings import ModelSettings
 from agent_runtime.tools import Jobs, runner_tools
+from fusewright.commands.model_options import model_flags
 from fusewright.commands.options import read_problem
 from fusewright.local import start_runner
 from fusewright.tables import show_receipt
 from fusewright.terminal import Terminal
+from orchestrator.conclusion import Delivery
 from orchestrator.files import KERNEL, RECEIPT, check_destination
 from orchestrator.in_process import drive
 from orchestrator.record import Run
@@ -17,26 +21,55 @@ from orchestrator.run_folder import RunFolder
 from orchestrator.settings import runs_folder
 
 
-def new_run(file: Path, out: Path, args: argparse.Namespace) -> RunFolder:
+def new_run(file: Path, out: Path, args: argparse.Namespace, described: Described | None = None) -> RunFolder:
     problem = read_problem(file, args)
     check_destination(out)
     if any((out / name).exists() and (out / name).samefile(file) for name in (KERNEL, RECEIPT)):
         raise InputError(f"the output would overwrite {file}; choose another --out")
-    return RunFolder.create(runs_folder(), Run(problem=problem, out=str(out.resolve())))
+    run = Run(
+        problem=problem,
+        out=str(out.resolve()),
+        airgap=args.airgap,
+        model_flags={} if args.airgap else model_flags(args),
+        project=str(Path.cwd()),
+        recalls=True,
+        fresh=args.fresh,
+        described=described,
+    )
+    models_of(run)
+    return RunFolder.create(runs_folder(), run)
 
 
-def carry_on(folder: RunFolder, runner: Jobs, out: Path, terminal: Terminal) -> Receipt:
-    return drive(folder, runner_tools(runner), out, terminal.observe).receipt
+def models_of(run: Run) -> ModelSettings | str | None:
+    """Or why there are none. An air-gapped run does not so much as read the settings."""
+    return None if run.airgap else ready_models(run.model_flags, Path(run.project or "."))
+
+
+def carry_on(folder: RunFolder, runner: Jobs, out: Path, terminal: Terminal) -> Delivery:
+    models = models_of(folder.run)
+    if models and not terminal.subject:
+        terminal.log("models", f"{models}, so the generator works alone" if isinstance(models, str) else _named(models))
+    return drive(folder, runner_tools(runner), out, terminal.observe, None if isinstance(models, str) else models)
+
+
+def _named(models: ModelSettings) -> str:
+    source = f"the recording in {models.replay}" if models.replay else ", then ".join(models.ladder)
+    return f"{source}; up to {models.budget}"
 
 
 def finish(folder: RunFolder, out: Path, terminal: Terminal) -> int:
     """Take one run to its end and show the receipt."""
     terminal.log("run", folder.run.id)
+    again = f"continue with `fusewright resume {folder.run.id}`"
     try:
         with start_runner(terminal.progress) as runner:
-            receipt = carry_on(folder, runner, out, terminal)
+            delivery = carry_on(folder, runner, out, terminal)
     except KeyboardInterrupt as interrupt:
-        interrupt.add_note(f"continue with `fusewright resume {folder.run.id}`")
+        interrupt.add_note(again)
         raise
-    terminal.result(receipt.model_dump(mode="json"), *show_receipt(receipt, out))
+    document, shown = delivery.receipt.model_dump(mode="json"), show_receipt(delivery.receipt, out)
+    if failure := delivery.failure:
+        terminal.fail(type(failure).__name__, f"{failure}; {again}", document, *shown)
+        return failure.exit_code
+    terminal.result(document, *shown)
     return 0

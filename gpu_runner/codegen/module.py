@@ -51,6 +51,13 @@ def render_module(program: Program, dsl: Dsl, schedule: Schedule, reference: Emb
     return "\n\n\n".join(parts) + "\n"
 
 
+def render_excerpt(program: Program, dsl: Dsl, schedule: Schedule) -> str:
+    rendered = dsl.render(program.nests, schedule)
+    return "\n".join(
+        [rendered.kernels.strip(), "", "# forward:", *_body(program, iter(rendered.launches), rendered, "...")]
+    )
+
+
 def render_unchanged(reference: Embedded | None) -> str:
     parts = [
         '"""The PyTorch reference, unchanged. receipt.json says why Fusewright wrote no kernel."""',

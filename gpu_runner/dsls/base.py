@@ -18,6 +18,16 @@ class Rendered:
     """A Python expression for each nest. Buffers and symbols are in scope under their own names."""
     reports_failure: bool
     """Whether a launch that met an index out of range says so with a true value."""
+    kernels: str
+    """The kernels alone, for a model to read."""
+
+
+@dataclass(frozen=True)
+class Support:
+    """What is put in front of a model's code."""
+
+    imports: tuple[str, ...] = ()
+    definitions: str = ""
 
 
 class Dsl(Protocol):
@@ -31,3 +41,5 @@ class Dsl(Protocol):
         """Names and versions. Raises `UndecidedError`, saying what to install, if something is missing."""
 
     def render(self, nests: Sequence[Nest], schedule: Schedule) -> Rendered: ...
+
+    def support(self, code: str) -> Support: ...

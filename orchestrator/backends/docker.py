@@ -126,7 +126,7 @@ class DockerBackend:
         environment = {REDIS_URL: self.urls.of(deployment.type)}
         if deployment.type != keys.RUNNER:
             proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), self.settings.proxy)
-            return environment | proxies | self.settings.provider_keys
+            return environment | proxies | self.settings.for_agents()
         # More threads than its share of the processor would be throttled in the middle of a timing.
         cpus = deployment.limits.cpus
         threads = {"OMP_NUM_THREADS": str(min(max(int(cpus), 1), self.engine["NCPU"]))} if cpus else {}

@@ -12,12 +12,21 @@ from pathlib import Path
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.errors import UndecidedError
 from gpu_runner.codegen.nest import Nest
-from gpu_runner.dsls.base import Rendered
+from gpu_runner.dsls.base import Rendered, Support
 from gpu_runner.dsls.cpp.loops import CppNest
 from gpu_runner.settings import Settings
 
 _HERE = Path(__file__).parent
 _DEFINES = re.compile(r"^(?:template <.*?> )?(?:struct (\w+) \{|enum class (\w+)|.*?INLINE \w+ (\w+)\()", re.MULTILINE)
+_HEADERS = """#include <cstdint>
+#include <type_traits>
+#include <utility>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif"""
+"""Those of simd.h, which must be read outside any namespace first."""
 _PROBE = "#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n"
 
 
@@ -32,7 +41,7 @@ class Cpp:
     def render(self, nests: Sequence[Nest], schedule: Schedule) -> Rendered:
         functions = [CppNest(nest, schedule).function(f"nest{k}") for k, nest in enumerate(nests)]
         code = "\n\n".join(functions)
-        _, imports, _, builder = (_HERE / "build.py").read_text().split("\n\n", 3)
+        imports, builder = _builder()
         signatures, launches = [], []
         for k, nest in enumerate(nests):
             buffers = [f"{b.name}.data_ptr()" for b in (*nest.reads, *nest.writes)]
@@ -44,10 +53,25 @@ class Cpp:
         parts = [
             f'_KERNELS = r"""\n{code}\n"""',
             f'_SIMD = r"""\n{helpers_for(code)}\n"""\n',
-            builder.strip() + "\n",
+            builder + "\n",
             "\n".join(["_lib = _build(_SIMD + _KERNELS)", *signatures]),
         ]
-        return Rendered(tuple(imports.splitlines()), "\n\n".join(parts), launches, reports_failure=True)
+        return Rendered(imports, "\n\n".join(parts), launches, reports_failure=True, kernels=code)
+
+    def support(self, code: str) -> Support:
+        """The helpers get a namespace, since the code may use their names for its own."""
+        if "build_cpp" not in code:
+            return Support()
+        imports, builder = _builder()
+        helpers = f"{_HEADERS}\nnamespace fw {{\n{helpers_for(code)}\n}}"
+        wrapper = (_HERE / "support.py").read_text().rpartition("\n\n\n")[2].strip()
+        return Support((*imports, "import re"), "\n\n\n".join([f'_SIMD = r"""\n{helpers}\n"""', builder, wrapper]))
+
+
+def _builder() -> tuple[tuple[str, ...], str]:
+    """The imports of build.py other than torch, and its function."""
+    _, imports, _, builder = (_HERE / "build.py").read_text().split("\n\n", 3)
+    return tuple(imports.splitlines()), builder.strip()
 
 
 def helpers_for(code: str) -> str:

@@ -6,7 +6,7 @@ from importlib import metadata
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.errors import UndecidedError
 from gpu_runner.codegen.nest import Nest
-from gpu_runner.dsls.base import Rendered
+from gpu_runner.dsls.base import Rendered, Support
 from gpu_runner.dsls.triton.loops import TritonNest
 
 _HELPERS = {
@@ -39,4 +39,13 @@ class Triton:
         if "libdevice." in code:
             imports.append("from triton.language.extra import libdevice")
         definitions = "\n\n\n".join([*kernels, *helpers, _INDEX_TYPE])
-        return Rendered(tuple(imports), "\n" + definitions, [e.launch() for e in emitters], reports_failure=False)
+        return Rendered(
+            tuple(imports),
+            "\n" + definitions,
+            [e.launch() for e in emitters],
+            reports_failure=False,
+            kernels=definitions,
+        )
+
+    def support(self, code: str) -> Support:
+        return Support()

@@ -1,0 +1,62 @@
+"""The planner writes a problem file from a description. A person confirms it before anything more is spent."""
+
+from dataclasses import replace
+
+from agent_runtime.agent import Duty
+from agent_runtime.agents.chatting import allowance_for
+from agent_runtime.consulting import Consultation
+from agent_runtime.contracts.conversation import ModelUse
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.messages import Chat, Drafted
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.search import Described
+from agent_runtime.dispatch import Context, dispatch
+from agent_runtime.errors import InputError, UndecidedError
+from agent_runtime.replies import BadReplyError, code_defining, prose
+from agent_runtime.tools import PREPARE
+
+HOW_TO_CONFIRM = "If this is what you meant, send `confirm {id}` to the planner. Nothing more is spent until you do."
+
+
+def draft(context: Context, words: str, options: Problem) -> Drafted:
+    """With no `reference` if the words describe no operator."""
+    calls: list[ModelUse] = []
+
+    def emit(event: Envelope) -> None:
+        calls.extend([event.read(ModelUse)] if event.payload_type == "model" else [])
+        context.emit(event)
+
+    def read(reply: str) -> Drafted:
+        if not (source := code_defining("Model", reply)):
+            if not reply.strip() or "```" in reply:
+                raise BadReplyError("the reply holds no python block that defines `class Model`")
+            return Drafted(message=reply.strip())
+        try:
+            dispatch(context, PREPARE, options.model_copy(update={"source": source}))
+        except (InputError, UndecidedError) as error:
+            raise BadReplyError(f"the problem file cannot be used: {error}") from None
+        return Drafted(reference=source, message=prose(reply))
+
+    consultation = Consultation(replace(context, emit=emit), allowance_for(words, context, "describe"))
+    found = consultation.ask("describe", read, 8000, description=words)
+    return found.model_copy(update={"described": Described(description=words, calls=tuple(calls))})
+
+
+def describe(context: Context, request: Problem) -> Drafted:
+    """`request.source` is the description."""
+    return draft(context, request.source, request)
+
+
+def chat(context: Context, request: Chat) -> Drafted:
+    if request.message.strip(" .!").lower() in ("y", "yes", "ok", "confirm"):
+        return Drafted(
+            message="To go ahead with a reference that I wrote, send `confirm` and the id that came with it."
+        )
+    found = draft(context, request.message, Problem(source=""))
+    if not found.reference:
+        return found
+    parts = (found.message, found.reference.strip(), HOW_TO_CONFIRM.format(id=context.message.id))
+    return found.model_copy(update={"message": "\n\n".join(filter(None, parts))})
+
+
+DESCRIBE, PLANNERS_CHAT = Duty("describe", Problem, Drafted, describe), Duty("chat", Chat, Drafted, chat)

@@ -1,0 +1,89 @@
+"""The search by language models, as its receipt tells it."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.conversation import ModelUse, SearchBudget
+from agent_runtime.contracts.envelope import Failure
+from agent_runtime.contracts.steps import Finding
+from agent_runtime.contracts.verdict import GateResult, Timing
+from agent_runtime.units import counted
+
+Move = Literal["write", "repair", "improve", "recall"]
+Ending = Literal["planner stopped", "out of ideas", "attempts spent", "budget spent", "failed"]
+
+
+class Idea(Contract):
+    title: str
+    reason: str = ""
+
+
+class SearchedIdea(Idea):
+    number: int
+    sketch: str = ""
+
+
+class ModelAttempt(Contract):
+    """A node of the search's tree."""
+
+    id: str
+    """The idea's number and the attempt's, as in `2.1`."""
+    idea: int
+    parent: str | None = None
+    move: Move
+    finding: Finding | Literal["bad reply"]
+    diagnosis: str
+    advice: str = ""
+    """What the verifier's model made of a rejection."""
+    lesson: str = ""
+    code: str = ""
+    kernel_sha256: str = ""
+    gates: tuple[GateResult, ...] = ()
+    timing: Timing | None = None
+
+    @property
+    def is_correct(self) -> bool:
+        return self.finding not in ("rejected", "bad reply")
+
+    @property
+    def time_ms(self) -> float:
+        return self.timing.kernel_ms.median if self.timing else float("inf")
+
+
+class Cost(Contract):
+    tokens: int = 0
+    usd: float | None = 0
+    """None if a model that was used has no price in the settings."""
+    calls: tuple[ModelUse, ...] = ()
+
+    @classmethod
+    def of(cls, uses: Iterable[ModelUse]) -> "Cost":
+        calls = tuple(uses)
+        is_priced = all(use.cost_usd is not None or not use.usage.total_tokens for use in calls)
+        usd = round(sum(use.cost_usd or 0 for use in calls), 6) if is_priced else None
+        return cls(tokens=sum(use.usage.total_tokens for use in calls), usd=usd, calls=calls)
+
+    def __str__(self) -> str:
+        about = "about " * any(use.usage.estimated for use in self.calls)
+        price = "no price is set" if self.usd is None else f"${self.usd:.4f}"
+        return f"{counted(len(self.calls), 'model call')}, {about}{counted(self.tokens, 'token')}, {price}"
+
+
+class Search(Contract):
+    budget: SearchBudget
+    outlook: str = ""
+    """What the planner expected before anything was written."""
+    ending: Ending
+    failure: Failure | None = None
+    ideas: tuple[SearchedIdea, ...] = ()
+    attempts: tuple[ModelAttempt, ...] = ()
+    winner: str | None = None
+    """The attempt that is `kernel.py`."""
+
+
+class Described(Contract):
+    """The words that a problem file was written from, and what that took."""
+
+    description: str
+    calls: tuple[ModelUse, ...] = ()

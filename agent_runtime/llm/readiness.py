@@ -1,0 +1,31 @@
+"""Whether the agents have a model, found out before any work starts."""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from agent_runtime.errors import InputError, UndecidedError
+from agent_runtime.llm.settings import ModelSettings, load_settings
+from agent_runtime.skills import load_skills
+
+NEEDS = ("anthropic", "openai", "autogen_agentchat", "jinja2")
+NO_MODEL = "no model is set up (ANTHROPIC_API_KEY, OPENAI_API_KEY, FUSEWRIGHT_LOCAL_URL or FUSEWRIGHT_RELAY)"
+
+
+def ready_models(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> ModelSettings | str:
+    """Or why there are none. A key may be in the environment for some other program, so alone it demands nothing."""
+    settings = load_settings(flags, project)
+    if not (settings.ladder or settings.replay):
+        if flags:
+            raise InputError(f"options for models were given, but {NO_MODEL}")
+        return NO_MODEL
+    if missing := [name for name in NEEDS if not importlib.util.find_spec(name)]:
+        lack = f"models need {', '.join(missing)}; install Fusewright with its [models] extra"
+        if flags or settings.replay or not all(settings.providers[name].key_variable for name in settings.ladder):
+            raise UndecidedError(lack)
+        return lack
+    if settings.replay and not Path(settings.replay).expanduser().is_dir():
+        raise InputError(f"there is no recording at {settings.replay}")
+    load_skills(settings.skills)
+    return settings

@@ -1,0 +1,67 @@
+"""The options that say which models a run uses, and what it may spend."""
+
+import argparse
+import re
+from typing import Any
+
+from agent_runtime.errors import InputError
+from fusewright.commands.options import path, seconds
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fresh", action="store_true", help="start from no kernel that an earlier run found")
+    add = parser.add_argument_group("models", "Used when one is set up: see docs/models.md.").add_argument
+    add("--airgap", action="store_true", help="use only the rules policies: no model and no network")
+    add("--provider", action="append", metavar="NAME", help="anthropic, openai, local or relay; repeat for a ladder")
+    add("--model", metavar="NAME", help="the first provider's model, at every level")
+    add("--level", action="append", default=[], metavar="AGENT=LEVEL", help="complex, standard or fast; repeatable")
+    add("--local-url", metavar="URL", help="use this server, such as http://localhost:11434/v1")
+    add("--relay", type=path, metavar="DIR", help="write each request to this folder, and wait for a reply file")
+    add("--record", type=path, metavar="DIR", help="keep every request and reply")
+    add("--replay", type=path, metavar="DIR", help="take the replies from a recording, with no provider")
+    add("--stream", action=argparse.BooleanOptionalAction, help="stream the replies")
+    add("--skills", type=path, action="append", metavar="DIR", help="a folder of your own skills; repeatable")
+    add("--attempts", type=int, metavar="N", help="the most kernels that models write (default 6)")
+    add("--parallel", type=int, metavar="N", help="how many at a time (default 2)")
+    add("--max-tokens", type=_count, metavar="N", help="such as 200k (default 1M)")
+    add("--max-usd", type=_dollars, metavar="USD", help="needs a price for each model in the settings")
+    add("--max-time", type=seconds, metavar="S", help="for the search (default 1800)")
+
+
+def model_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """By the settings' dotted names. Paths are made absolute, since the run may be resumed from elsewhere."""
+    implied = [name for name, given in (("local", args.local_url), ("relay", args.relay)) if given]
+    flags = {
+        "ladder": ",".join(args.provider or implied) or None,
+        "model": args.model,
+        "providers.local.url": args.local_url,
+        "providers.relay.folder": args.relay and str(args.relay.absolute()),
+        "record": args.record and str(args.record.absolute()),
+        "replay": args.replay and str(args.replay.absolute()),
+        "stream": args.stream,
+        "skills": args.skills and [str(folder.absolute()) for folder in args.skills],
+        "budget.attempts": args.attempts,
+        "budget.parallel": args.parallel,
+        "budget.tokens": args.max_tokens,
+        "budget.usd": args.max_usd,
+        "budget.seconds": args.max_time,
+    }
+    for text in args.level:
+        agent, equals, level = text.partition("=")
+        if not equals:
+            raise InputError(f"--level takes AGENT=LEVEL, such as planner=fast, not {text!r}")
+        flags[f"levels.{agent.strip()}"] = level.strip()
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _count(text: str) -> int:
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([km]?)", re.sub(r"[_ ]|,(?=\d{3})", "", text.lower()))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count, such as 50000 or 200k")
+    return int(float(found[1]) * {"": 1, "k": 1e3, "m": 1e6}[found[2]])
+
+
+def _dollars(text: str) -> float:
+    try:
+        return float(text.strip().removeprefix("$"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an amount, such as 2.50") from None

@@ -1,0 +1,90 @@
+"""Makes a model's code into a whole kernel.py, by adding its builder, the reference and a guard."""
+
+import ast
+import re
+
+from agent_runtime.contracts.graph import Graph
+from agent_runtime.contracts.jobs import Assembled, AssembleJob
+from agent_runtime.contracts.schedule import Splitting
+from agent_runtime.errors import InputError
+from gpu_runner.codegen.fuse import fuse
+from gpu_runner.codegen.guards import guard_helpers, guard_imports, guarded_methods, served_sizes, signature
+from gpu_runner.dsls import DSLS
+from gpu_runner.hints import LIST_FUNCTION
+from gpu_runner.source import apply_edits, embeddable, parse
+
+_THE_PROBLEMS = ("Model", "get_inputs", "get_init_inputs", LIST_FUNCTION)
+_HEADER = '''"""A forward pass written by a language model. receipt.json records how Fusewright checked and timed it.
+
+Sizes: {sizes}.
+
+Any other call, or one that needs gradients, runs the PyTorch reference and warns once.
+"""'''
+_STANDING_ALONE = """    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._made_from = args, kwargs
+
+    def _reference(self, *args, **kwargs):
+        reference = Model(*self._made_from[0], **self._made_from[1]).train(self.training)
+        return torch.func.functional_call(reference, dict(self.state_dict(keep_vars=True)), args, kwargs)
+
+"""
+
+
+def assemble(job: AssembleJob) -> Assembled:
+    problem = job.prepared.problem
+    try:
+        tree = parse(job.code, "the code")
+    except InputError as error:
+        return Assembled(fault=str(error))
+    written = next((s for s in reversed(tree.body) if isinstance(s, ast.ClassDef) and s.name == "ModelNew"), None)
+    if written is None:
+        return Assembled(fault="the code defines no class `ModelNew` at its top level")
+    extends = [ast.unparse(base) for base in written.bases] == ["Model"]
+    if problem.live and not extends:
+        return Assembled(fault="`ModelNew` must derive from `Model`")
+    # A copy of the reference may differ from it, and the fallback must be the real one.
+    copies = [s for s in tree.body if isinstance(s, ast.ClassDef | ast.FunctionDef) and s.name in _THE_PROBLEMS]
+    code = embeddable(apply_edits(job.code, [(s, "") for s in copies if not s.decorator_list]))
+    reference = None if problem.live else embeddable(problem.source)
+    graph = _guard_only(job.graph, extends)
+    unfused = f"{'super(_Written, self).forward' if extends else 'self._reference'}({signature(graph)})"
+    methods = guarded_methods(
+        fuse(graph, Splitting()), lambda _: [f"return super().forward({signature(graph)})"], unfused
+    )
+    support = DSLS[job.prepared.dsl].support(code.body)
+    futures = dict.fromkeys([*(reference.futures if reference else ()), *code.futures])
+    imports = "\n".join([*futures, *sorted(guard_imports(graph) | set(support.imports)), "import torch"])
+    parts = [
+        f"{_HEADER.format(sizes=served_sizes(graph))}\n\n{imports}",
+        support.definitions,
+        f"# The reference, which also serves every call that the kernel does not.\n{reference.body}"
+        if reference
+        else "Model = torch.nn.Module",
+        f"# The model's code.\n{_with_own_name(code.body)}",
+        "# The guard.\n" + "\n\n\n".join(guard_helpers(graph, methods)),
+        f"class ModelNew(_Written):\n{_STANDING_ALONE * (not extends)}{methods}",
+    ]
+    return Assembled(source="\n\n\n".join(filter(None, parts)) + "\n")
+
+
+def _with_own_name(code: str) -> str:
+    """`ModelNew` is the guard, so `super(ModelNew, self)` must not mean that."""
+    return re.sub(r"\bModelNew\b", "_Written", code)
+
+
+def _guard_only(graph: Graph, extends: bool) -> Graph:
+    """A class that does not derive from `Model` need not have its attributes, so only its arguments are looked at."""
+    inputs = tuple(given for given in graph.inputs if extends or given.is_argument)
+    named = set(re.findall(r"\w+", str([given.value.shape for given in inputs])))
+    changes = {
+        "inputs": inputs,
+        "symbols": tuple(symbol for symbol in graph.symbols if symbol.name in named),
+        "assumptions": tuple(c for c in graph.assumptions if extends or not re.search(r"\b(self|globals)\b", c)),
+        "init_args": None,
+        "nodes": (),
+        "outputs": (),
+        "updates": {name: name for name in graph.updates if any(given.value.name == name for given in inputs)},
+        "variants": tuple(_guard_only(variant, extends) for variant in graph.variants),
+    }
+    return graph.model_copy(update=changes)

@@ -1,0 +1,66 @@
+"""Putting a model's code through the gates, and deciding whether it has beaten the kernel in hand."""
+
+from dataclasses import dataclass
+
+from agent_runtime.agents.kernel_gen import FINISH, KERNEL_GEN
+from agent_runtime.agents.verifier import VERIFIER
+from agent_runtime.contracts.jobs import AssembleJob
+from agent_runtime.contracts.problem import Inspection, sha256
+from agent_runtime.contracts.search import ModelAttempt
+from agent_runtime.contracts.steps import Review, VerifyRequest
+from agent_runtime.contracts.verdict import Timing
+from orchestrator.steps import Asker
+
+
+@dataclass(frozen=True)
+class Proven:
+    """A kernel that the gates accepted."""
+
+    source: str
+    review: Review
+    attempt: ModelAttempt | None = None
+    """None for the generator's."""
+
+    @property
+    def is_of_use(self) -> bool:
+        return self.review.verdict.accepted and self.review.finding != "no faster"
+
+
+def allowed_ops(inspection: Inspection) -> tuple[str, ...]:
+    """What the generator leaves to PyTorch, unless that is everything: a wrapper is no kernel."""
+    partition = inspection.partition
+    return tuple(left.op for left in partition.delegated if partition.regions and not left.library)
+
+
+def verified(asker: Asker, inspection: Inspection, purpose: str, source: str) -> Review:
+    """The step's id holds the kernel's hash, so no stored verdict can pass for another kernel's."""
+    request = VerifyRequest(
+        problem=inspection.prepared,
+        source=source,
+        other_batches=inspection.graph.other_batches(),
+        allow_ops=allowed_ops(inspection),
+    )
+    return asker.ask(VERIFIER.name, VERIFIER.main, f"{purpose}.{sha256(source)[:8]}.0", request)
+
+
+def judged(asker: Asker, inspection: Inspection, attempt: ModelAttempt) -> tuple[ModelAttempt, Proven | None]:
+    job = AssembleJob(prepared=inspection.prepared, graph=inspection.graph, code=attempt.code)
+    assembled = asker.ask(KERNEL_GEN.name, FINISH, f"assemble.{sha256(attempt.code)[:8]}.{attempt.id}", job)
+    if assembled.fault:
+        return attempt.model_copy(update={"finding": "rejected", "diagnosis": assembled.fault}), None
+    review = verified(asker, inspection, f"check.{attempt.id}", assembled.source)
+    attempt = with_review(attempt, review)
+    return attempt, Proven(assembled.source, review, attempt) if review.verdict.accepted else None
+
+
+def with_review(attempt: ModelAttempt, review: Review) -> ModelAttempt:
+    found = {name: getattr(review.verdict, name) for name in ("kernel_sha256", "gates", "timing")}
+    return attempt.model_copy(update={**found, "finding": review.finding, "diagnosis": review.diagnosis})
+
+
+def beats(challenger: Timing | None, holder: Timing | None) -> bool:
+    """By the whole interval; and against eager too, so that a machine that has grown quieter wins nothing."""
+    if not (challenger and holder):
+        return False
+    ours, theirs = (timing.baselines["eager"].speedup.median for timing in (challenger, holder))
+    return challenger.kernel_ms.high < holder.kernel_ms.low and ours > theirs

@@ -1,0 +1,64 @@
+"""Asking an agent, inside a pure function: the record has the answer, or the function stops and names the step."""
+
+from dataclasses import dataclass, field
+
+from agent_runtime.agent import Duty
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.conversation import ModelUse
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.tools import Gives, Takes
+from orchestrator.record import Record
+
+SENDER = "orchestrator"
+
+
+@dataclass(frozen=True)
+class Step:
+    id: str
+    agent: str
+    payload_type: str
+    payload: Contract
+    consults: bool = False
+    """It waits for a model and uses no runner."""
+
+    def envelope(self, trace_id: str) -> Envelope:
+        return Envelope(
+            id=self.id,
+            trace_id=trace_id,
+            sender=SENDER,
+            recipient=self.agent,
+            payload_type=self.payload_type,
+            payload=self.payload.model_dump(mode="json"),
+        )
+
+
+class WaitingError(Exception):
+    """The run can go no further until one of these is done. They can be done at the same time."""
+
+    def __init__(self, *steps: Step) -> None:
+        self.steps = steps
+
+
+@dataclass
+class Asker:
+    record: Record
+    asked: list[str] = field(default_factory=list)
+
+    def step_id(self, agent: str, key: str) -> str:
+        return f"{self.record.run.id}.{key}.{agent}"
+
+    def ask(self, agent: str, duty: Duty[Takes, Gives], key: str, request: Takes) -> Gives:
+        """Raises `WaitingError`, or the error that the step ended in. `key` ends in a number."""
+        self.asked.append(step_id := self.step_id(agent, key))
+        if step_id in self.record.results:
+            return duty.gives.model_validate(self.record.results[step_id])
+        if step_id in self.record.failures:
+            raise self.record.failures[step_id].error()
+        raise WaitingError(Step(step_id, agent, duty.name, request, duty.consults))
+
+    def uses(self, *also: str) -> list[ModelUse]:
+        return [use for step_id in (*self.asked, *also) for use in self.record.uses.get(step_id, ())]
+
+    @property
+    def spent_s(self) -> float:
+        return sum(self.record.durations.get(step_id, 0) for step_id in self.asked)

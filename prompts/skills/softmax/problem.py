@@ -1,0 +1,10 @@
+import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x.softmax(-1)
+
+
+def get_inputs():
+    return [torch.randn(6, 77)]
