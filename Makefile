@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 OUT ?= out
 
-.PHONY: setup demo test test-containers lint bench bench-verifier bench-bus test-gpu
+.PHONY: setup demo test test-containers test-local-model lint bench bench-verifier bench-bus test-gpu
 
 setup: .venv/.dev
 
@@ -11,12 +11,17 @@ demo: .venv/.runner
 	$(BIN)/fusewright optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -m 'not containers' --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -m 'not containers and not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Needs a Docker engine. The bus's tests run again here, on Redis's own image.
 test-containers: .venv/.dev
 	docker compose pull --quiet --policy missing redis
 	$(BIN)/python -m pytest tests/test_compose.py tests/test_bus.py
+
+# Needs llama.cpp's llama-server on PATH, and downloads a 270 MB model.
+test-local-model: .venv/.dev
+	$(PIP) gguf huggingface_hub safetensors
+	$(BIN)/python -m pytest -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -46,14 +46,27 @@ def converse(
         system_message=None,
         max_tool_iterations=most_turns,
     )
-    # Not `asyncio.run`, which would hold Ctrl-C back until a blocking call had ended.
-    with contextlib.closing(asyncio.new_event_loop()) as loop:
+    with _event_loop() as loop:
         loop.run_until_complete(agent.run(task=""))
         last = model.replies[-1]
         if not (last.tool_calls and last.stop == "done"):
             return Conversation(tuple(model.history), last, last.stop)
         model.note_results(loop.run_until_complete(agent.model_context.get_messages()))
     return Conversation(tuple(model.history), last, "turn limit")
+
+
+@contextlib.contextmanager
+def _event_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """Not `asyncio.run`, which would hold Ctrl-C back until a blocking call had ended."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        try:
+            yield loop
+        finally:  # An error leaves AutoGen's generators open, and they complain on stderr unless they are wound up.
+            loop.run_until_complete(loop.shutdown_asyncgens())
+            while tasks := asyncio.all_tasks(loop):
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
 
 @dataclass

@@ -111,7 +111,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.seen.append(body | {"path": self.path, "headers": dict(self.headers)})
-        turn = self.server.script.pop(0)
+        turn = self.server.answer(json.dumps(body))
         if isinstance(turn, Fail):
             text = turn.body if isinstance(turn.body, str) else json.dumps({"error": turn.body})
             return self.send(turn.status, text, {"retry-after": turn.retry_after})
@@ -136,9 +136,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def model_server():
-    """Append turns to its `script`, and read the requests in its `seen`."""
+    """Append turns to its `script`, or replace its `answer`; and read the requests in its `seen`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.seen, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
+        server.answer = lambda _: server.script.pop(0)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

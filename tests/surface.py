@@ -10,11 +10,13 @@ import fusewright
 from agent_runtime.agents import TEAM
 from agent_runtime.contracts import messages
 from agent_runtime.contracts.envelope import Envelope, Failure
+from agent_runtime.llm.recording import Recorded
 from fusewright.cli import parser
 from fusewright.suite import Suite
 from orchestrator.fleet.spec import Fleet
 from orchestrator.fleet.status import Status
 from orchestrator.http import application
+from orchestrator.recall import Remembered
 from orchestrator.record import Run
 from orchestrator.run_store import RunSummary
 
@@ -73,20 +75,21 @@ def surface():
     payloads = [
         messages.Optimize,
         messages.Optimized,
+        messages.Drafted,
         messages.Accepted,
         messages.Cancelled,
         messages.DeadLetter,
         Failure,
     ]
     payloads += [Fleet, Status, RunSummary, *(model for agent in TEAM for model in (agent.takes, agent.gives))]
-    for model in (fusewright.Receipt, fusewright.Verdict, Envelope, Run, Suite, *payloads):
+    for model in (fusewright.Receipt, Remembered, Recorded, fusewright.Verdict, Envelope, Run, Suite, *payloads):
         schema = model.model_json_schema()
         lines |= set(_fields(f"format {model.__name__}", schema, schema.get("$defs", {})))
     # Clients pass graphs on without reading them, and what is nested deeper is listed under its own name.
     return {
         line
         for line in lines
-        if not re.search(r"\.(live|graph|receipt|verdict|prepared\.problem|problem\.problem)\.", line)
+        if not re.search(r"\.(live|graph|request|receipt|verdict|prepared\.problem|problem\.problem)\.", line)
     }
 
 

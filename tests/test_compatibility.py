@@ -1,5 +1,6 @@
 """What a release has stored or promised still holds. Files under stored/ are only ever added to."""
 
+import ast
 import json
 import runpy
 import shutil
@@ -22,8 +23,16 @@ def holds(new, old):
     return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
 
+def asks_less(line, now):
+    """Whether the line lists required arguments, of which the last have since become optional."""
+    subject, found, required = line.partition(" requires ")
+    names = ast.literal_eval(required) if found else []
+    return any(f"{subject} requires {names[:count]}" in now for count in range(len(names)))
+
+
 def test_nothing_public_has_been_removed_or_changed():
-    assert sorted(snapshot() - surface()) == []
+    now = surface()
+    assert sorted(line for line in snapshot() - now if not asks_less(line, now)) == []
 
 
 def test_everything_public_is_in_the_snapshot():

@@ -6,6 +6,8 @@ import time
 
 import pytest
 from generating import problem
+from model_server import Fail, Say
+from searching import RUNNING_MAX, WRONG, block, remember_jobs, team
 from servers import eventually
 from test_optimize import SLOW_IN_EAGER
 
@@ -14,6 +16,7 @@ from agent_runtime.agents.verifier import classify
 from agent_runtime.bus.post import Post
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.llm.readiness import ready_models
 from agent_runtime.serve import agent_worker
 from benchmarks.verifier import KERNELS
 from gpu_runner.serve import Service
@@ -28,12 +31,12 @@ GEMM = problem("a: return a @ a", "torch.randn(8, 8)")
 def start(bus, runner, monkeypatch):
     monkeypatch.setattr(runner.sandbox, "pulse", runner.sandbox.pulse)
 
-    def everything(**replacements):
+    def everything(models=None, **replacements):
         bus.start_bridge()
         bus.start(run_worker(bus.connect("orchestrator")))
         bus.start(Service(bus.connect("runner"), "a-runner-1", runner).worker)
         for kind, agent in (AGENTS | replacements).items():
-            bus.start(agent_worker(bus.connect("agent"), f"a-{kind}-1", agent, True, 8))
+            bus.start(agent_worker(bus.connect("agent"), f"a-{kind}-1", agent, True, 8, models))
         return RunStore(Post(bus.connect("orchestrator")))
 
     return everything
@@ -122,3 +125,26 @@ def test_a_verdict_that_an_agent_made_up_is_not_believed(bus, start):
 
     start(verifier=dataclasses.replace(AGENTS["verifier"], rules=lie))
     assert "no runner has vouched" in bus.result(optimize(bus, SLOW_IN_EAGER))["payload"]["message"]
+
+
+@pytest.mark.needs("anthropic", "autogen_agentchat", "jinja2")
+def test_words_become_a_kernel_and_a_failed_search_is_an_error_that_keeps_it(bus, start, models, runner, monkeypatch):
+    remember_jobs(runner, monkeypatch)
+    store = start(models=ready_models({"ladder": "anthropic"}))
+    scripts = {"describe": [block(RUNNING_MAX)], "chat": [Say("I sketch.")], "write": [WRONG]}
+    prompts = team(models, **scripts, improve=[Fail(401, {"message": "No"})])
+    assert bus.ask("designer", "chat", {"message": "Who are you?"})["payload"]["message"] == "I sketch."
+    draft = bus.ask("planner", "chat", {"message": "A running maximum"})
+    assert (draft["payload"]["reference"], "propose" in prompts) == (RUNNING_MAX, False)
+    assert bus.publish("planner", "confirm nothing")["payload"]["kind"] == "NotFoundError"
+    failed = bus.result(bus.publish("planner", f"confirm {draft['parent_id']}"))
+    receipt = failed["payload"]["receipt"]
+    assert (failed["payload_type"], failed["payload"]["kind"], receipt["author"]) == ("error", "ProviderError", "model")
+    assert (store.summary(receipt["run_id"]).state, len(receipt["cost"]["calls"])) == ("failed", len(models.seen) - 1)
+
+    team(models, propose=[Say("STOP: Enough.")])
+    again = bus.result(optimize(bus, RUNNING_MAX, budget={"attempts": 1}))["payload"]["receipt"]
+    assert (again["remembered"], again["search"]["budget"]["attempts"]) == (receipt["run_id"], 1)
+    calls = len(models.seen)
+    assert bus.result(optimize(bus, RUNNING_MAX, airgap=True))["payload"]["kind"] == "NoKernelError"
+    assert len(models.seen) == calls

@@ -1,0 +1,23 @@
+"""The loop against a real server and a real model, which is far too small to write a kernel."""
+
+import pytest
+from smollm import llama_server
+from test_optimize import SLOW_IN_EAGER
+
+pytestmark = [pytest.mark.slow, pytest.mark.needs("llama-server", "gguf", "huggingface_hub", "safetensors", "openai")]
+
+
+def test_a_small_model_fails_cleanly_and_the_generators_kernel_is_kept(cli, tmp_path):
+    (tmp_path / "p.py").write_text(SLOW_IN_EAGER)
+    with llama_server(tmp_path, "--ctx-size", "8192", "--parallel", "1", "--n-predict", "200") as url:
+        done = cli("optimize", "p.py", "--dsl", "cpp", "--local-url", url, "--stream", "--attempts", 2, "--json")
+    receipt = done.json
+    assert (done.code, receipt["outcome"], receipt["author"], receipt["search"]["failure"]) == (
+        0,
+        "kernel",
+        "generator",
+        None,
+    )
+    answered = [call for call in receipt["cost"]["calls"] if not call["error"]]
+    assert answered and all(call["usage"]["output_tokens"] and not call["usage"]["estimated"] for call in answered)
+    assert receipt["search"]["attempts"], receipt["search"]
