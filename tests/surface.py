@@ -49,6 +49,8 @@ def _commands():
 
 
 def _fields(path, schema, definitions):
+    if ".graph." in path:  # It holds graphs itself.
+        return
     if "$ref" in schema:
         yield from _fields(path, definitions[schema["$ref"].rpartition("/")[2]], definitions)
     for option in schema.get("anyOf", ()):
