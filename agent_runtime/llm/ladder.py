@@ -77,6 +77,8 @@ class Ladder:
         client = self._clients.get(name) or self._clients.setdefault(name, connect(name, provider))
         model = provider.model(request.level) or client.default_model()
         price = self.settings.prices.get(model, None if provider.key_variable else _FREE)
+        most = min(request.max_output_tokens, provider.max_output_tokens or request.max_output_tokens)
+        request = request.model_copy(update={"max_output_tokens": most})
         request, streamed = self.budget.fitted(request, model, price), list[str]()
 
         def settle(usage: Usage, error: str | None) -> None:

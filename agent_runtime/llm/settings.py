@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, SecretStr, ValidationError
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, ValidationError
 
 from agent_runtime.contracts.base import Contract, explain
 from agent_runtime.contracts.conversation import Level, SearchBudget, Usage
@@ -78,6 +78,8 @@ class Provider(_Strict):
     models: dict[Level, str] = {}
     """A level with none takes that of another. With none at all, a server is asked which it has."""
     timeout_s: PositiveFloat = 600
+    max_output_tokens: PositiveInt | None = None
+    """For a model that allows fewer than a task asks for, or that rambles."""
 
     def key(self) -> SecretStr | None:
         key = read_secret(self.key_variable) if self.key_variable else None
