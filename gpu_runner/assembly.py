@@ -20,11 +20,7 @@ Sizes: {sizes}.
 
 Any other call, or one that needs gradients, runs the PyTorch reference and warns once.
 """'''
-_STANDING_ALONE = """    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self._made_from = args, kwargs
-
-    def _reference(self, *args, **kwargs):
+_STANDING_ALONE = """    def _reference(self, *args, **kwargs):
         reference = Model(*self._made_from[0], **self._made_from[1]).train(self.training)
         return torch.func.functional_call(reference, dict(self.state_dict(keep_vars=True)), args, kwargs)
 
@@ -47,7 +43,7 @@ def assemble(job: AssembleJob) -> Assembled:
     copies = [s for s in tree.body if isinstance(s, ast.ClassDef | ast.FunctionDef) and s.name in _THE_PROBLEMS]
     code = embeddable(apply_edits(job.code, [(s, "") for s in copies if not s.decorator_list]))
     reference = None if problem.live else embeddable(problem.source)
-    graph = _guard_only(job.graph, extends)
+    graph = _guard_only(job.graph, extends, problem.eval)
     unfused = f"{'super(_Written, self).forward' if extends else 'self._reference'}({signature(graph)})"
     methods = guarded_methods(
         fuse(graph, Splitting()), lambda _: [f"return super().forward({signature(graph)})"], unfused
@@ -73,18 +69,20 @@ def _with_own_name(code: str) -> str:
     return re.sub(r"\bModelNew\b", "_Written", code)
 
 
-def _guard_only(graph: Graph, extends: bool) -> Graph:
-    """A class that does not derive from `Model` need not have its attributes, so only its arguments are looked at."""
+def _guard_only(graph: Graph, extends: bool, in_eval: bool) -> Graph:
+    """A class not derived from `Model` need not have its attributes, so its arguments and mode stand for them."""
     inputs = tuple(given for given in graph.inputs if extends or given.is_argument)
     named = set(re.findall(r"\w+", str([given.value.shape for given in inputs])))
+    kept = [c for c in graph.assumptions if not re.search(r"\bself\b", c)]
+    kept += [f"self.training is {not in_eval}"] * any(".training" in c for c in graph.assumptions)
     changes = {
         "inputs": inputs,
         "symbols": tuple(symbol for symbol in graph.symbols if symbol.name in named),
-        "assumptions": tuple(c for c in graph.assumptions if extends or not re.search(r"\b(self|globals)\b", c)),
-        "init_args": None,
+        "assumptions": graph.assumptions if extends else tuple(kept),
+        "init_args": graph.init_args or (None if extends else "{}"),
         "nodes": (),
         "outputs": (),
         "updates": {name: name for name in graph.updates if any(given.value.name == name for given in inputs)},
-        "variants": tuple(_guard_only(variant, extends) for variant in graph.variants),
+        "variants": tuple(_guard_only(variant, extends, in_eval) for variant in graph.variants),
     }
     return graph.model_copy(update=changes)

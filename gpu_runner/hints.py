@@ -99,6 +99,8 @@ def _hint(text: str) -> Hint:
 
 
 def _size(node: ast.expr, least: int = 1) -> int:
+    if isinstance(node, ast.Tuple | ast.List):
+        raise ValueError(f"a hint is for one size; return whole shapes from {LIST_FUNCTION}()")
     if (value := whole_number(node)) is None or not least <= value <= LARGEST:
         raise ValueError(f"`{ast.unparse(node)}` is not a whole number from {least} to 2**40")
     return value
@@ -118,8 +120,10 @@ class Family:
     def of(cls, source: str, filename: str) -> "Family":
         hints, own = tuple(hint for hint in read_hints(source, filename) if len(hint.values) > 1), {}
         for hint in hints:
-            if not (value := _own_value(parse(source, filename), hint.name)) or value < 1:
-                raise InputError(f"{filename}: `{hint.name}` has a hint, so it must be set to a positive whole number")
+            if (value := _whole_numbers(parse(source, filename))[hint.name]) < 1:
+                raise InputError(
+                    f"{filename}: `{hint.name}` has a hint, so set it to one positive whole number, with no calls"
+                )
             own[hint.name] = value
         return cls(source, filename, hints, own)
 
@@ -127,12 +131,13 @@ class Family:
         return with_overrides(self.source, self.filename, {name: str(value) for name, value in sizes.items()})
 
     def samples(self, seed: int) -> list[Sizes]:
-        """All of a small family. Of a larger one, the ends and some awkward sizes between them."""
+        """All of a small family. Of a larger one, the ends, and some awkward and some round sizes between them."""
         if (points := combinations(self.hints)) is None:
             draw = random.Random(seed)
             least, most = ({hint.name: hint.values[end] for hint in self.hints} for end in (0, -1))
             points = [least, *(least | {name: value} for name, value in most.items()), most]
-            points += [{hint.name: _awkward(hint, draw) for hint in self.hints} for _ in range(3)]
+            points += [{hint.name: _awkward(hint, draw) for hint in self.hints} for _ in range(2)]
+            points += [{hint.name: _aligned(hint, draw) for hint in self.hints} for _ in range(2)]
         return [point for k, point in enumerate(points) if point not in (self.own, *points[:k])]
 
     def halved(self, sizes: Sizes) -> Sizes | None:
@@ -168,9 +173,19 @@ def _awkward(hint: Hint, draw: random.Random) -> int:
     return values[min(place + (values[place] // hint.unit % 2 == 0), len(values) - 1)]
 
 
-def _own_value(tree: ast.Module, name: str) -> int | None:
-    statement, names = next((s, names) for s, names in reversed(settable(tree)) if name in names)
-    value = statement.value
-    if isinstance(value, ast.Tuple | ast.List) and len(value.elts) == len(names) > 1:
-        value = value.elts[names.index(name)]
-    return whole_number(value) if value else None
+def _aligned(hint: Hint, draw: random.Random) -> int:
+    """Where a kernel's fast path is."""
+    powers = [2**k for k in range(41) if 2**k in hint.values and hint.values[0] < 2**k < hint.values[-1]]
+    return draw.choice(powers or hint.values)
+
+
+def _whole_numbers(tree: ast.Module) -> Sizes:
+    """The names that are set to one, directly or from each other."""
+    known: Sizes = {}
+    for statement, names in settable(tree):
+        value = statement.value
+        is_spread = isinstance(value, ast.Tuple | ast.List) and len(value.elts) == len(names) > 1
+        for k, name in enumerate(names):
+            part = value.elts[k] if is_spread else value  # type: ignore[union-attr]
+            known[name] = (part and whole_number(part, known)) or 0
+    return known

@@ -108,13 +108,15 @@ def settable(tree: ast.Module) -> list[tuple[ast.Assign | ast.AnnAssign, list[st
     return found + [(s, names) for maker in makers for s, names in assignments(maker) if not taken & set(names)]
 
 
-def whole_number(node: ast.AST) -> int | None:
-    """The value of an integer expression that names nothing, such as `4096` or `2 ** 14`."""
+def whole_number(node: ast.AST, known: Mapping[str, int] | None = None) -> int | None:
+    """The value of an integer expression such as `4096` or `2 ** 14`, which may use the `known` names."""
+    if isinstance(node, ast.Name):
+        return (known or {}).get(node.id) or None
     if isinstance(node, ast.Constant):
         return node.value if type(node.value) is int else None
     if not isinstance(node, ast.BinOp) or type(node.op) not in _ARITHMETIC:
         return None
-    left, right = whole_number(node.left), whole_number(node.right)
+    left, right = whole_number(node.left, known), whole_number(node.right, known)
     grows = isinstance(node.op, ast.Pow | ast.LShift)
     if left is None or right is None or abs(left) > 2**64 or (grows and not 0 <= right <= 64):
         return None

@@ -112,7 +112,7 @@ def _why_unchanged(finished: Finished) -> str:
         return f"The generator has no kernel: {cause}."
     if not search:
         raise NoKernelError(cause)
-    told = f"{cause}. {_fruitless(search)} It took {finished.cost}."
+    told = f"{cause}. {_fruitless(search)} It took {finished.cost}"
     if search.failure:
         raise search.failure.model_copy(
             update={"message": f"the search failed ({search.failure.message}), and {told}"}
@@ -128,15 +128,15 @@ def _fruitless(search: Search) -> str:
     return (
         f"{told}: {correct} correct, none clearly faster."
         if correct
-        else f"{told}, none correct; the last: {search.attempts[-1].diagnosis}"
+        else f"{told}, none correct; the last: {search.attempts[-1].diagnosis.rstrip('.')}."
     )
 
 
 def _origin(finished: Finished) -> str:
-    search, timing = finished.search, finished.attempts[-1][1].verdict.timing if finished.attempts else None
+    search = finished.search
     told = [f"It was remembered from run {finished.remembered}, and verified again."] * bool(finished.remembered)
     if search and search.winner and finished.best and (own := finished.best.review.verdict.timing):
-        versus = f", and the generator's {show_time(timing.kernel_ms.median)}" if timing else ""
+        versus = f", where the one before it takes {show_time(search.rival.kernel_ms.median)}" if search.rival else ""
         told.append(f"A model wrote it; it takes {show_time(own.kernel_ms.median)}{versus}.")
     elif search and not search.winner:
         told.append(_fruitless(search))

@@ -49,8 +49,10 @@ def _keep_edits(out: Path, delivery: Delivery) -> Path | None:
         generated = Receipt.model_validate_json((out / RECEIPT).read_bytes()).kernel_sha256
     except (OSError, ValidationError):
         generated = None
-    if found in (generated, delivery.receipt.kernel_sha256):
+    if found == delivery.receipt.kernel_sha256 or (found == generated and not delivery.failure):
         return None
+    if found == generated:  # A search that was cut short may have got less far than the one before it.
+        (out / f"receipt_{found[:8]}.json").write_bytes((out / RECEIPT).read_bytes())
     kept = out / f"kernel_{found[:8]}.py"
     kept.write_bytes(earlier)
     return kept

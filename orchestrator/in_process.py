@@ -76,9 +76,14 @@ class _Driver:
         # Steps that ended in an error before this drive are tried again.
         self._trace = [envelope for envelope in self.folder.trace() if envelope.payload_type != "error"]
         self._writing, self._is_closed = threading.Lock(), False
+        self._is_stopping, self._threads = False, list[threading.Thread]()
         self._ended = queue.SimpleQueue[Exception | None]()
 
     def close(self) -> None:
+        """Calls to models that are under way are given up, and get a moment to put what they cost in the trace."""
+        self._is_stopping = True
+        for thread in self._threads:
+            thread.join(1)
         with self._writing:
             self._is_closed = True
 
@@ -88,7 +93,8 @@ class _Driver:
             for step in steps:
                 if step.consults and step.id not in begun:
                     begun.add(step.id)
-                    threading.Thread(target=self._take_aside, args=(step,), daemon=True).start()
+                    self._threads.append(threading.Thread(target=self._take_aside, args=(step,), daemon=True))
+                    self._threads[-1].start()
             if own := next((step for step in steps if not step.consults), None):
                 self._take(own)
             elif fault := self._ended.get():
@@ -103,13 +109,13 @@ class _Driver:
 
     def _emit(self, envelope: Envelope) -> None:
         with self._writing:
-            if not self._is_closed:
+            if not (self._is_closed or (self._is_stopping and envelope.payload_type == "error")):
                 self.folder.append(envelope)
                 self._trace.append(envelope)
                 self.observe(envelope)
 
     def _pulse(self) -> None:
-        if self._is_closed:
+        if self._is_stopping:
             raise CancelledError("the run has ended")
 
     def _take(self, step: Step) -> None:

@@ -37,12 +37,13 @@ class Remembered(Contract):
     code_ms: float | None = None
     searched: SearchBudget | None = None
     """The budget of a search that ran its course."""
+    searched_by: str = ""
     lessons: tuple[str, ...] = ()
 
-    def settles(self, budget: SearchBudget) -> bool:
+    def settles(self, budget: SearchBudget, team: str) -> bool:
         """Whether a search with this budget would only repeat the earlier one."""
         was = self.searched
-        if not was or (was.usd and (budget.usd is None or budget.usd > was.usd)):
+        if not was or team != self.searched_by or (was.usd and (budget.usd is None or budget.usd > was.usd)):
             return False
         return budget.attempts <= was.attempts and budget.tokens <= was.tokens and budget.seconds <= was.seconds
 

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.errors import InputError
+from agent_runtime.errors import InputError, ProviderError
 from agent_runtime.files import write_whole
 from orchestrator.record import Record, Run
 
@@ -68,6 +68,11 @@ class RunFolder:
         trace = self.trace()
         return not trace or trace[-1].payload_type not in ENDINGS
 
+    @property
+    def can_go_on(self) -> bool:
+        """It was interrupted, or a provider failed."""
+        return self.interrupted or self.trace()[-1].payload.get("kind") == ProviderError.__name__
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The right to append. The kernel drops the lock if this process is killed."""
@@ -106,7 +111,7 @@ def find_run(runs: Path, wanted: str | None) -> RunFolder:
         if (path / RUN).is_file():
             return RunFolder.open(path)
     for folder in stored_runs(runs):
-        matches = folder.run.out == str(Path(wanted).resolve()) if wanted else folder.interrupted
+        matches = folder.run.out == str(Path(wanted).resolve()) if wanted else folder.can_go_on
         if matches and not folder.run.problem.live:
             return folder
     raise InputError(

@@ -14,8 +14,10 @@ from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.search import Ending, ModelAttempt, Search, SearchedIdea
+from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.tasks import Allowance, Answer, DiagnoseTask, Situation, SketchTask, Task, WriteTask
-from agent_runtime.errors import BudgetError, CancelledError, FusewrightError
+from agent_runtime.contracts.verdict import Timing
+from agent_runtime.errors import BudgetError, CancelledError, FusewrightError, ProviderError
 from orchestrator.ideas import Branch, Choice, choose
 from orchestrator.judging import Proven, beats, judged, verified, with_review
 from orchestrator.record import Record
@@ -59,6 +61,7 @@ class Searcher:
         before = self.record.run.described.calls if self.record.run.described else ()
         tokens, usd = sum(use.usage.total_tokens for use in before), sum(use.cost_usd or 0 for use in before)
         self._purse = Purse(self.budget.tokens, self.budget.usd, self.budget.seconds).less(tokens, usd, 0)
+        self._rival: Timing | None = None
         self._width, self._proposals = self.budget.parallel, 0
 
     def run(self) -> tuple[Search, Proven | None]:
@@ -77,6 +80,7 @@ class Searcher:
             ),
             attempts=tuple(self._attempts),
             winner=winner.attempt.id if winner and winner.attempt else None,
+            rival=self._rival,
         )
         return search, winner
 
@@ -112,7 +116,7 @@ class Searcher:
         for idea in proposal.ideas:
             self.branches.append(Branch(len(self.branches) + 1, idea))
         if proposal.fault:
-            return "budget spent" if proposal.out_of_budget else "out of ideas"
+            return "budget spent" if proposal.out_of_budget else "bad reply"
         return None if proposal.ideas else "planner stopped"
 
     def _round(self, choices: list[Choice], now: Situation) -> Ending | None:
@@ -175,9 +179,12 @@ class Searcher:
         self.proven += [proven] if proven else []
         if attempt.gates and not proven:
             allowance = self._allowance(purse, asker, VERIFIER.name, key := f"diagnose.{name}")
-            told = asker.ask(
-                VERIFIER.name, DIAGNOSE, key, DiagnoseTask(allowance=allowance, situation=now, attempt=attempt)
-            )
+            try:
+                told = asker.ask(
+                    VERIFIER.name, DIAGNOSE, key, DiagnoseTask(allowance=allowance, situation=now, attempt=attempt)
+                )
+            except ProviderError:  # The gates' own diagnosis will do, and the receipt's costs show the failure.
+                return
             branch.attempts[-1] = attempt.model_copy(update={"advice": told.advice, "lesson": told.lesson})
 
     def _allowance(self, purse: Purse, asker: Asker, agent: str, key: str) -> Allowance:
@@ -192,14 +199,16 @@ class Searcher:
         self.failure = self.failure or Failure.of(error)
 
     def _winner(self) -> Proven | None:
-        """The best of several is partly the luckiest, so it is judged again, alone and on fresh seeds."""
+        """The best of several is partly the luckiest, so it is judged again on fresh seeds, with the holder."""
         useful = [proven for proven in self.proven if proven.is_of_use]
         for finalist in sorted(useful, key=lambda p: p.attempt.time_ms if p.attempt else 0)[:MOST_FINALISTS]:
             if not self._wins(finalist):
                 continue
             assert finalist.attempt
             try:
-                review = verified(Asker(self.record), self.situation.inspection, "final", finalist.source)
+                review = self._again(finalist)
+                if self.holder and review.verdict.accepted and (held := self._again(self.holder)).verdict.accepted:
+                    self.holder, self._rival = Proven(self.holder.source, held), held.verdict.timing
             except FusewrightError as error:
                 self._fail(error)
                 return None
@@ -212,6 +221,9 @@ class Searcher:
                     update={"diagnosis": f"when judged again, {review.diagnosis}"}
                 )
         return None
+
+    def _again(self, proven: Proven) -> Review:
+        return verified(Asker(self.record), self.situation.inspection, "final", proven.source)
 
     def _wins(self, proven: Proven) -> bool:
         return not self.holder or beats(proven.review.verdict.timing, self.holder.review.verdict.timing)

@@ -16,7 +16,7 @@ from agent_runtime.contracts.tasks import Situation, Tried
 from agent_runtime.errors import NoKernelError
 from agent_runtime.tools import Gives, Takes
 from agent_runtime.units import show_time
-from orchestrator.judging import Proven, allowed_ops, judged
+from orchestrator.judging import Proven, allowed_ops, beats, judged
 from orchestrator.recall import MEMORY, RECALL, Remembered, key_of
 from orchestrator.record import Record
 from orchestrator.search import Searcher
@@ -63,15 +63,17 @@ class _Workflow:
             known = self.asker.ask(MEMORY, RECALL, "recall.0", key_of(self.inspection))
             known = Remembered(lessons=known.lessons) if self.order.fresh else known
         from_memory = self._recalled(known)
-        is_settled = not self.budget or (known.settles(self.budget) and bool(from_memory or not known.code))
+        is_settled = not self.budget or (
+            known.settles(self.budget, done.plan.team) and bool(from_memory or not known.code)
+        )
         if not (from_memory and is_settled):
             self._generate(known)
-        if from_memory and (
-            not done.best or (from_memory.attempt and from_memory.attempt.time_ms < _time_ms(done.best))
-        ):
+        if from_memory and (not done.best or beats(from_memory.review.verdict.timing, done.best.review.verdict.timing)):
             done.best, done.remembered = from_memory, known.code_run
         if self.budget and is_settled:
-            done.notes.append("models have searched this graph before; --fresh, or a larger budget, searches again")
+            done.notes.append(
+                "these models have searched this graph before; --fresh, or a larger budget, searches again"
+            )
         elif self.budget:
             done.search, winner = Searcher(self.record, self.budget, self._situation(known), done.best).run()
             if winner:

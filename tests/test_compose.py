@@ -78,7 +78,7 @@ def test_a_publication_yields_a_verified_kernel_though_an_agent_is_killed(stack,
         "trace_id": "t",
         "sender": "me",
         "payload_type": "optimize",
-        "payload": {"source": source},
+        "payload": {"source": source, "airgap": True},
     }
     words = [
         "docker",
@@ -228,6 +228,14 @@ except OSError as error:
         world.remove(force=True)
 
 
+def test_an_agent_can_load_every_providers_sdk_within_its_memory(stack):
+    code = (
+        "import agent_runtime.engine, agent_runtime.llm.messages, agent_runtime.llm.responses, agent_runtime.prompting"
+    )
+    assert stack.python(AGENTS[0], f"{code}; print(1)") == 1
+    assert "models: openai" in stack.container(AGENTS[0]).logs().decode()
+
+
 def test_the_reconciler_adopts_rolls_what_changed_and_leaves_strangers_alone(stack):
     def ids():
         return {c.labels["fusewright.replica"]: c.id for c in stack.all() if "fusewright.replica" in c.labels}
@@ -254,7 +262,7 @@ def test_the_reconciler_adopts_rolls_what_changed_and_leaves_strangers_alone(sta
 def test_down_leaves_nothing_and_accepted_work_is_there_after_up(stack):
     stack.command("stop", "solo")
     eventually(lambda: f"{PROJECT}-solo" not in [c.name for c in stack.all()])
-    stack.command("send", "solo", "hello", "--id", "kept", "--no-wait")
+    stack.command("send", "solo", "--id", "kept", "--no-wait")
     stack.compose("down")
     assert (stack.all(), stack.engine.networks.list(names=[PROJECT])) == ([], [])
     stack.compose("up", "--detach", "--wait")

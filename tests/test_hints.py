@@ -9,6 +9,7 @@ from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.errors import InputError
 from gpu_runner.child.loading import run_module
+from gpu_runner.export.branches import branch_on_size
 from gpu_runner.hints import Family, read_hints
 
 LAYER_NORM = """import torch
@@ -84,7 +85,8 @@ def test_samples_hold_the_ends_and_change_with_the_seed():
     family = Family.of(hinted("x: return x", "", "n in range(16, 65536)", "m in range(8, 800, 8)"), "p.py")
     first, second = family.samples(1), family.samples(2)
     assert first[:4] == second[:4] == [{"n": n, "m": m} for m in (8, 800) for n in (16, 65536)]
-    assert first != second and all(sizes["n"] % 2 and sizes["m"] % 16 == 8 for sizes in first[4:])
+    assert first != second and all(sizes["n"] % 2 and sizes["m"] % 16 == 8 for sizes in first[4:6])
+    assert first[6]["n"].bit_count() == 1
 
 
 @pytest.mark.parametrize(
@@ -140,10 +142,39 @@ def test_a_kernel_for_the_files_own_size_is_rejected_at_another(runner):
 
 
 def test_a_range_that_cannot_be_served_says_why(runner):
-    branching = hinted("x: return x.exp() if x.shape[1] < 300 else x.sin()", "torch.randn(2, n)", "n in range(8, 512)")
+    branching = hinted("x: return x.exp() if x.shape[1] != 300 else x.sin()", "torch.randn(2, n)", "n in range(8, 512)")
     assert "no one graph serves n in range(8, 512)" in runner.inspect(Problem(source=branching, dsl="cpp")).obstacle
     pairs = hinted("x: return x.view(2, -1, 2).sum(-1)", "torch.randn(2, n)", "n in range(8, 512)")
     with pytest.raises(InputError, match=r"(?s)the reference fails at n = 9.*give a range a step"):
         runner.inspect(Problem(source=pairs, dsl="cpp"))
     with pytest.raises(InputError, match="contradicts the hint"):
         runner.prepare(Problem(source=hinted("x: return x", "torch.ones(n)", "n = 4"), overrides={"n": "5"}))
+
+
+@pytest.mark.parametrize(
+    ("body", "line"),
+    [
+        ("x: return x * 0.5 if x.shape[-1] % 128 == 0 else x", 12),
+        ("x: b, w = x.size(); wide = w > 99; return x * wide", 12),
+        ("x: return x * (n == 256)", 12),
+        ("x: assert x.shape[1] > 2; y = x.view(len(x), -1); return (y > 0) * y if self.training else y", None),
+        ("x: return x.masked_fill(torch.arange(x.shape[1]) > 3, 0)", None),
+    ],
+)
+def test_a_branch_on_a_size_is_found_wherever_it_falls_in_the_range(body, line):
+    assert branch_on_size(hinted(body, "torch.randn(2, n) if n > 1 else None"), ["n"], False) == line
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        hinted("x: return x.softmax(-1)", "torch.randn(2, n)", "n in pow2(4, 7)"),
+        listed("x: return x.softmax(-1)", *(f"[torch.randn(2, {n})]" for n in (16, 64, 128))),
+    ],
+    ids=["pow2", "listed"],
+)
+def test_a_size_between_those_that_were_checked_runs_the_reference(runner, tmp_path, source):
+    model = run_module(generated(runner, source)[1], "kernel.py", str(tmp_path)).ModelNew()
+    torch.testing.assert_close(model(x := torch.randn(2, 64)), x.softmax(-1))
+    with pytest.raises(RuntimeError, match="falling back is off"):
+        model(torch.randn(2, 48))

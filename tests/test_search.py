@@ -129,15 +129,11 @@ def test_a_model_that_keeps_failing_is_reported_with_its_cost(optimize, models, 
     team(models, write=[bad])
     done = optimize("--provider", provider, "--attempts", 1)
     assert (done.code, told in done.err, "model calls" in done.err) == (1, True, True)
-    assert not (tmp_path / "o").exists()
+    assert done.json["cost"]["calls"] and not (tmp_path / "o").exists()
 
 
 @each_provider
-@pytest.mark.parametrize(
-    "failure",
-    [NO_KEY, Fail(500, "down"), Fail(400, {"message": "maximum context length"})],
-    ids=["key", "500", "overflow"],
-)
+@pytest.mark.parametrize("failure", [NO_KEY, Fail(500, "down")], ids=["key", "500"])
 def test_a_providers_failure_is_never_success_and_the_best_kernel_is_kept(
     optimize, cli, models, tmp_path, provider, failure
 ):
@@ -145,15 +141,47 @@ def test_a_providers_failure_is_never_success_and_the_best_kernel_is_kept(
     done = optimize("--provider", provider, "--attempts", 2)
     kept = json.loads((tmp_path / "o/receipt.json").read_text())
     assert (done.code, kept["search"]["ending"], kept["search"]["winner"]) == (3, "failed", "1.1")
-    assert done.json["error"]["kind"] in ("ProviderError", "ContextOverflowError")
+    assert done.json["error"]["kind"] == "ProviderError"
     assert cli("runs", "--local", "--json").json["items"][0]["state"] == "failed"
     written = [file.read_text() for file in tmp_path.rglob("*.json*")]
     assert not any("-secret" in text for text in (*written, done.out, done.err))
 
     prompts = team(models, improve=[FAST])
-    done = cli("resume", kept["run_id"], "--json")
+    done = cli("resume", "--json")
     assert (done.code, done.json["search"]["winner"], list(prompts)) == (0, "1.2", ["improve"])
     assert len(done.json["cost"]["calls"]) == len(kept["cost"]["calls"]) + 1
+
+
+def test_a_failed_diagnosis_or_code_too_long_to_repair_does_not_end_the_search(optimize, models):
+    overflow = Fail(400, {"message": "maximum context length"})
+    team(models, write=[WRONG, FAST], diagnose=[Fail(404, {"message": "no such model"})], repair=[overflow])
+    search = optimize("--attempts", 3).json["search"]
+    assert (search["winner"], "does not fit either" in search["attempts"][1]["diagnosis"]) == ("1.3", True)
+
+
+def test_a_failed_search_keeps_the_kernel_that_was_there(optimize, models, tmp_path):
+    team(models)
+    optimize("--attempts", 1)
+    earlier = (tmp_path / "o/kernel.py").read_text()
+    team(models, write=[SLOW], improve=[NO_KEY])
+    assert optimize("--attempts", 2, "--fresh").code == 3
+    assert [file.read_text() for file in (tmp_path / "o").glob("kernel_*.py")] == [earlier]
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "cause"),
+    [
+        ("", ("--max-usd", 1), "needs a price for claude-haiku"),
+        ("", ("--record", "p.py/tape"), "cannot record"),
+        ("", ("--local-url", "http://me:hunter2@127.0.0.1/v1"), "does not belong in a URL"),
+        ("", ("--local-url", "http://[127.0.0.1/v1"), "providers.local.url"),
+        ("[modles]\nbudget = {usd = 1}", (), "`modles` is unknown"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_spent(optimize, models, tmp_path, settings, flags, cause):
+    (tmp_path / "fusewright.toml").write_text(settings)
+    done = optimize(*flags)
+    assert (done.code, cause in done.err, "hunter2" in done.err, models.seen) == (2, True, False, [])
 
 
 def test_ideas_are_tried_side_by_side_and_a_buggy_one_is_not_buried(optimize, models):
@@ -223,6 +251,7 @@ def test_a_repeat_is_verified_again_and_not_regenerated(optimize, untimed, model
     again = optimize("--attempts", 2, source=f"# Renamed and moved.\n\n{RUNNING_MAX}").json
     assert (again["remembered"], again["author"], again["cost"]["calls"], prompts) == (first["run_id"], "model", [], {})
     assert again["seed"] != first["seed"] and "Renamed and moved" in (tmp_path / "o/kernel.py").read_text()
+    assert optimize("--attempts", 2, "--model", "another").json["search"]
     assert optimize("--airgap").code == 1
     assert optimize("--attempts", 1, "--fresh").json["remembered"] is None
     assert "Start a maximum at minus infinity" in prompts["propose"][0]
@@ -279,7 +308,7 @@ def test_a_models_kernel_must_serve_the_hinted_range(optimize, untimed, models):
     general = code().replace("rows) {", "rows, int64_t n) {").replace("33", "n").replace("c_int64]", "c_int64] * 2")
     prompts = team(models, repair=[block(general.replace("len(x)", "*x.shape"))])
     receipt = optimize("--attempts", 2, source=hinted).json
-    assert "any size from 8 to 40" in prompts["write"][0]
+    assert "ranges from 8 to 40" in prompts["write"][0]
     assert (receipt["search"]["attempts"][0]["gates"][-1]["gate"], receipt["search"]["winner"]) == ("sizes", "1.2")
     assert receipt["serves"] == ["n in range(8, 40)"]
 
@@ -287,13 +316,17 @@ def test_a_models_kernel_must_serve_the_hinted_range(optimize, untimed, models):
 def test_a_forward_that_cannot_be_exported_and_a_kernel_that_stands_alone(
     optimize, untimed, models, monkeypatch, tmp_path
 ):
-    branching = RUNNING_MAX.replace("x.cummax(-1).values", "x.cummax(-1).values if x.isfinite().all() else x")
-    team(models, write=[block(code().replace("(Model)", "(torch.nn.Module)"))])
+    branching = RUNNING_MAX.replace(
+        "x.cummax(-1).values", "self.gain * x.cummax(-1).values if x.isfinite().all() else x"
+    )
+    branching = branching.replace("__init__(self)", "__init__(self, gain=1)").replace("pass", "self.gain = gain")
+    alone = "(torch.nn.Module):\n    def __init__(self, gain=1):\n        super().__init__()\n"
+    team(models, write=[block(code().replace("(Model):", alone))])
     assert optimize("--attempts", 1, source=branching).json["author"] == "model"
     monkeypatch.delenv("FUSEWRIGHT_STRICT")
     with pytest.warns(RuntimeWarning):
-        result = runpy.run_path(str(tmp_path / "o/kernel.py"))["ModelNew"]()(x := torch.randn(2, 5))
-    assert result.equal(x.cummax(-1).values)
+        result = runpy.run_path(str(tmp_path / "o/kernel.py"))["ModelNew"](3)(x := torch.randn(4, 33))
+    assert result.equal(3 * x.cummax(-1).values)
 
 
 class RunningMax(torch.nn.Module):

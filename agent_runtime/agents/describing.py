@@ -9,9 +9,9 @@ from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import Chat, Drafted
 from agent_runtime.contracts.problem import Problem
-from agent_runtime.contracts.search import Described
+from agent_runtime.contracts.search import Cost, Described
 from agent_runtime.dispatch import Context, dispatch
-from agent_runtime.errors import InputError, UndecidedError
+from agent_runtime.errors import InputError, NoKernelError, UndecidedError
 from agent_runtime.replies import BadReplyError, code_defining, prose
 from agent_runtime.tools import PREPARE
 
@@ -38,7 +38,10 @@ def draft(context: Context, words: str, options: Problem) -> Drafted:
         return Drafted(reference=source, message=prose(reply))
 
     consultation = Consultation(replace(context, emit=emit), allowance_for(words, context, "describe"))
-    found = consultation.ask("describe", read, 8000, description=words)
+    try:
+        found = consultation.ask("describe", read, 8000, description=words)
+    except BadReplyError as error:
+        raise NoKernelError(f"the planner could not write the reference, in {Cost.of(calls)}: {error}") from None
     return found.model_copy(update={"described": Described(description=words, calls=tuple(calls))})
 
 

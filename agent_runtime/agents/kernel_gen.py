@@ -6,7 +6,7 @@ from agent_runtime.consulting import Consultation
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob
 from agent_runtime.contracts.tasks import WriteTask, Written
 from agent_runtime.dispatch import Context, dispatch
-from agent_runtime.errors import InputError
+from agent_runtime.errors import ContextOverflowError, InputError
 from agent_runtime.replies import BadReplyError, clipped, code_defining, sections
 from agent_runtime.tools import ASSEMBLE, TUNE
 
@@ -30,7 +30,12 @@ def write(context: Context, task: WriteTask) -> Written:
     prepared = task.situation.inspection.prepared
     consultation = Consultation(context, task.allowance).offering("write", prepared, task.sketch.skills)
     facts = {"situation": task.situation, "idea": task.idea, "sketch": task.sketch.text, "earlier": task.earlier}
-    return consultation.ask(task.move, read, 20_000, **facts)
+    try:
+        return consultation.ask(task.move, read, 20_000, **facts)
+    except ContextOverflowError as error:
+        if not task.earlier:
+            raise
+        raise BadReplyError(str(error)) from None  # It is this code that is too long, so other attempts may fit.
 
 
 WRITE = Duty("write", WriteTask, Written, write)

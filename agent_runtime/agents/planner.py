@@ -1,5 +1,7 @@
 """The planner has the graph partitioned, and decides whether a kernel is worth writing. Its model proposes ideas."""
 
+from typing import Any
+
 from agent_runtime.agent import Agent, Duty
 from agent_runtime.agents.describing import DESCRIBE, PLANNERS_CHAT
 from agent_runtime.consulting import Consultation
@@ -19,14 +21,15 @@ NEAR_THE_FLOOR = 1.15
 
 def plan(context: Context, request: PlanRequest) -> Plan:
     inspection = dispatch(context, INSPECT, request.problem)
-    budget = context.models.budget if context.models and request.with_models else None
+    models = context.models if request.with_models else None
+    search: dict[str, Any] = {"budget": models.budget, "team": models.team} if models else {}
     try:
         worthwhile, reason = _assess(inspection)
     except NoKernelError as error:
         if not request.with_models:
             raise
-        return Plan(inspection=inspection, worthwhile=False, reason=str(error), beyond_generator=True, budget=budget)
-    return Plan(inspection=inspection, worthwhile=worthwhile, reason=reason, budget=budget)
+        return Plan(inspection=inspection, worthwhile=False, reason=str(error), beyond_generator=True, **search)
+    return Plan(inspection=inspection, worthwhile=worthwhile, reason=reason, **search)
 
 
 def _assess(inspection: Inspection) -> tuple[bool, str]:

@@ -11,7 +11,7 @@ from agent_runtime.contracts.verdict import GateResult, Timing
 from agent_runtime.units import counted
 
 Move = Literal["write", "repair", "improve", "recall"]
-Ending = Literal["planner stopped", "out of ideas", "attempts spent", "budget spent", "failed"]
+Ending = Literal["planner stopped", "out of ideas", "attempts spent", "budget spent", "bad reply", "failed"]
 
 
 class Idea(Contract):
@@ -80,6 +80,8 @@ class Search(Contract):
     attempts: tuple[ModelAttempt, ...] = ()
     winner: str | None = None
     """The attempt that is `kernel.py`."""
+    rival: Timing | None = None
+    """Of the kernel that there was to beat, timed again beside the winner."""
 
 
 class Described(Contract):

@@ -25,6 +25,8 @@ class Plan(Contract):
     beyond_generator: bool = False
     budget: SearchBudget | None = None
     """What the planner's settings let a search spend, if it has a model."""
+    team: str = ""
+    """A digest of which models those are."""
 
 
 class DesignRequest(Contract):

@@ -76,7 +76,7 @@ class Ladder:
         provider, started = self.settings.providers[name], time.monotonic()
         client = self._clients.get(name) or self._clients.setdefault(name, connect(name, provider))
         model = provider.model(request.level) or client.default_model()
-        price = self.settings.prices.get(model, None if provider.key_variable else _FREE)
+        price = self.settings.prices.get(model, _FREE if provider.protocol == "relay" else None)
         most = min(request.max_output_tokens, provider.max_output_tokens or request.max_output_tokens)
         request = request.model_copy(update={"max_output_tokens": most})
         request, streamed = self.budget.fitted(request, model, price), list[str]()
@@ -101,10 +101,11 @@ class Ladder:
 
         try:
             reply = self._awaited(call, streamed)
-        except CallError as error:  # A provider bills for a reply that breaks off.
-            settle(
-                _estimated(request, "".join(streamed)) if error.kind == "cut off" else Usage(), self._redacted(error)
-            )
+        except CallError as error:
+            settle(_broken_off(request, streamed) if error.kind == "cut off" else Usage(), self._redacted(error))
+            raise
+        except BaseException:
+            settle(_broken_off(request, streamed), "abandoned")
             raise
         usage = reply.usage or _estimated(request, reply.model_dump_json(include={"text", "reasoning", "tool_calls"}))
         settle(usage, None)
@@ -153,6 +154,12 @@ class Ladder:
 
 def _estimated(request: Request, answer: str) -> Usage:
     return Usage(input_tokens=request.estimated_tokens, output_tokens=estimated_tokens(answer), estimated=True)
+
+
+def _broken_off(request: Request, streamed: list[str]) -> Usage:
+    """A provider bills for it all the same. Unless it was streamed, all that was allowed may have been written."""
+    usage = _estimated(request, "".join(streamed))
+    return usage if request.stream else usage.model_copy(update={"output_tokens": request.max_output_tokens})
 
 
 def _with_thoughts_apart(reply: Reply) -> Reply:

@@ -1,6 +1,7 @@
 """Whether the agents have a model, found out before any work starts."""
 
 import importlib.util
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,4 +29,18 @@ def ready_models(flags: Mapping[str, Any] | None = None, project: Path = Path())
     if settings.replay and not Path(settings.replay).expanduser().is_dir():
         raise InputError(f"there is no recording at {settings.replay}")
     load_skills(settings.skills)
+    _check_before_spending(settings)
     return settings
+
+
+def _check_before_spending(settings: ModelSettings) -> None:
+    paid = [settings.providers[name] for name in settings.ladder if settings.providers[name].protocol != "relay"]
+    unpriced = sorted({model for provider in paid for model in provider.models.values()} - set(settings.prices))
+    if settings.budget.usd and unpriced and not settings.replay:
+        raise InputError(f"a budget in dollars needs a price for {', '.join(unpriced)}, under [models.prices]")
+    if settings.record:
+        try:
+            (folder := Path(settings.record).expanduser()).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise InputError(f"cannot record in {settings.record}: {error.strerror}") from None

@@ -6,11 +6,22 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, ValidationError
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
 
 from agent_runtime.contracts.base import Contract, explain
 from agent_runtime.contracts.conversation import Level, SearchBudget, Usage
+from agent_runtime.contracts.problem import sha256
 from agent_runtime.errors import InputError
 from agent_runtime.process import read_secret
 from agent_runtime.text import decoded
@@ -81,6 +92,15 @@ class Provider(_Strict):
     max_output_tokens: PositiveInt | None = None
     """For a model that allows fewer than a task asks for, or that rambles."""
 
+    @field_validator("url")
+    @classmethod
+    def _is_plain(cls, url: str | None) -> str | None:
+        if url and (not (parts := urlsplit(url)).hostname or parts.port == 0):
+            raise ValueError("it names no host")
+        if url and parts.password:
+            raise ValueError("a password does not belong in a URL; name its variable in `key_variable`")
+        return url
+
     def key(self) -> SecretStr | None:
         key = read_secret(self.key_variable) if self.key_variable else None
         if key and not (key.isascii() and key.isprintable()):
@@ -113,6 +133,12 @@ class ModelSettings(_Strict):
     skills: tuple[str, ...] = ()
     """Folders of one's own."""
     budget: SearchBudget = SearchBudget()
+
+    @property
+    def team(self) -> str:
+        """Differs when other models would answer, or would be told other things."""
+        providers = [(name, self.providers[name].url, self.providers[name].models) for name in self.ladder]
+        return sha256(repr((providers, self.levels, self.skills, self.replay)))[:16]
 
 
 def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> ModelSettings:
@@ -163,8 +189,8 @@ def _read(path: Path, text: str | None = None) -> dict[str, Any]:
         raise InputError(f"{path} cannot be read: {error}") from None
     if not isinstance(models := document.get("models", {}), dict):
         raise InputError(f"{path}: `models` must be a table, [models]")
-    if stray := [key for key in document if key in ModelSettings.model_fields or key == "model"]:
-        raise InputError(f"{path}: `{stray[0]}` belongs under [models]")
+    if stray := [key for key in document if key != "models"]:
+        raise InputError(f"{path}: `{stray[0]}` is unknown; every setting goes under [models]")
     folders = [skills] if isinstance(skills := models.get("skills"), str) else skills
     if isinstance(folders, list):
         models["skills"] = [str(path.absolute().parent / Path(str(folder)).expanduser()) for folder in folders]

@@ -94,7 +94,7 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
         if not args.out and result.receipt.problem == Optimize.model_fields["filename"].default:
             out = out.with_name(f"run-{result.run_id}")
         if kept := deliver(Delivery(result.kernel, result.receipt), out):
-            terminal.log("kept", f"the edited kernel.py that was there is now {kept}")
+            terminal.log("kept", f"the kernel.py that was there is now {kept}")
         if reply.payload_type == "error":
             failure = reply.read(Failure)
             terminal.fail(failure.kind, failure.message, reply.model_dump(), *show_receipt(result.receipt, out))

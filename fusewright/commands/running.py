@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from agent_runtime.contracts.search import Described
-from agent_runtime.errors import InputError
+from agent_runtime.contracts.search import Cost, Described
+from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.llm.readiness import ready_models
 from agent_runtime.llm.settings import ModelSettings
 from agent_runtime.tools import Jobs, runner_tools
@@ -67,6 +67,14 @@ def finish(folder: RunFolder, out: Path, terminal: Terminal) -> int:
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(again)
         raise
+    except FusewrightError as error:
+        if not (cost := Cost.of(use for uses in folder.record().uses.values() for use in uses)).calls:
+            raise
+        advice = again if folder.can_go_on else f"`fusewright runs --local {folder.run.id}` shows its trace"
+        terminal.fail(
+            type(error).__name__, f"{error}; {advice}", {"run_id": folder.run.id, "cost": cost.model_dump(mode="json")}
+        )
+        return error.exit_code
     document, shown = delivery.receipt.model_dump(mode="json"), show_receipt(delivery.receipt, out)
     if failure := delivery.failure:
         terminal.fail(type(failure).__name__, f"{failure}; {again}", document, *shown)

@@ -66,7 +66,8 @@ _OPTIONAL_GUARDS = {
 
 _CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        given = inspect.signature(super().__init__).bind(*args, **kwargs)
+        self._made_from = args, kwargs
+        given = inspect.signature(Model.__init__).bind(self, *args, **kwargs)
         given.apply_defaults()
         made_for = {init_args}
         self._built_alike = all(repr(given.arguments[name]) == repr(value) for name, value in made_for.items())

@@ -56,12 +56,12 @@ def capture(
         device=device,
         parameters=parameters,
         assumptions=(*scalar_assumptions(inputs, parameters), *settings),
-        init_args=None if init_args is None else _bound(model, init_args),
+        init_args=None if init_args is None else bound_arguments(model, init_args),
         **encoded,
     )
 
 
-def _bound(model: torch.nn.Module, init_args: Sequence[Any]) -> str | None:
+def bound_arguments(model: torch.nn.Module, init_args: Sequence[Any]) -> str | None:
     given = inspect.signature(model.__init__).bind(*init_args)  # type: ignore[misc]
     given.apply_defaults()
     # Tensors and objects are left out: what forward reads of them is checked on every call.

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ from agent_runtime.errors import InputError, NoKernelError
 from gpu_runner.child.loading import Loaded, describe, load_problem, tensors_in
 from gpu_runner.child.sampling import Sampled
 from gpu_runner.codegen.names import Names
-from gpu_runner.export.generalise import NotGeneralError, Point, generalise
+from gpu_runner.export.branches import branch_on_size
+from gpu_runner.export.generalise import NotGeneralError, Point, generalise, shared_arguments
 from gpu_runner.hints import MOST_ENUMERATED, Family, Hint, Sizes, combinations, spelled
 
 Capture = Callable[[torch.nn.Module, list[Any], str, Sequence[Any], dict[str, Any]], Graph]
@@ -33,8 +34,9 @@ class Exporter:
         graphs = [*(self._hinted(family) if family.hints else ()), *self._listed()]
         if len(graphs) < 2:
             return graphs[0] if graphs else self._export(self.loaded)
-        # Each guard reads what it needs of the constructor's arguments from the model itself.
-        first, *others = (graph.model_copy(update={"init_args": None}) for graph in graphs)
+        # Each guard reads what it needs of the constructor's other arguments from the model itself.
+        shared = shared_arguments([graph.init_args or "{}" for graph in graphs])
+        first, *others = (graph.model_copy(update={"init_args": shared}) for graph in graphs)
         return first.model_copy(update={"variants": tuple(others)})
 
     def _export(self, loaded: Loaded, inputs: list[Any] | None = None) -> Graph:
@@ -56,7 +58,7 @@ class Exporter:
                 cause = str(error)
         raise NoKernelError(
             f"no one graph serves {' and '.join(hint.text for hint in family.hints)}: {cause}. "
-            f"Give the range a step, or list at most {MOST_ENUMERATED} sizes"
+            f"List at most {MOST_ENUMERATED} sizes; where a size is divided, a step in the range may do"
         )
 
     def _over(self, family: Family, hints: Sequence[Hint], fixed: Sizes) -> Graph:
@@ -88,10 +90,23 @@ class Exporter:
         checks = [{s.name: sizes[name] // units[name] for name, s in symbols.items()} for sizes in usable]
         ignored = [f"globals()[{hint.name!r}]" for hint in family.hints]
         if symbols:
-            return generalise(list(symbols.values()), export, checks, ignored)
+            graph = self._unbranched(generalise(list(symbols.values()), export, checks, ignored), family.own)
+            allowed = (
+                _only(symbols[hint.name], hint, units[hint.name])
+                for hint in hints
+                if symbols[hint.name] in graph.symbols
+            )
+            return graph.model_copy(update={"assumptions": (*graph.assumptions, *filter(None, allowed))})
         graph = export({})
         kept = tuple(condition for condition in graph.assumptions if not condition.startswith(tuple(ignored)))
         return graph.model_copy(update={"assumptions": kept})
+
+    def _unbranched(self, graph: Graph, hinted: Collection[str]) -> Graph:
+        """An outline says nothing of the operators, so it holds whatever they depend on."""
+        source, varies = self.loaded.problem.source, bool(self.loaded.init_args())
+        if graph.nodes and (line := branch_on_size(source, hinted, varies)):
+            raise NotGeneralError(f"line {line} decides something by a size")
+        return graph
 
     def _listed(self) -> list[Graph]:
         if not (listed := self.loaded.listed_inputs(0)):
@@ -108,7 +123,7 @@ class Exporter:
         return [self._export(self.loaded, case) for case in cases]
 
     def _between(self, cases: list[list[Any]]) -> Graph:
-        """Dimensions that vary together are one symbol, which takes every value from their least to their most."""
+        """Dimensions that vary together are one symbol. Only the listed cases are checked, so only they are served."""
         columns = list(zip(*([n for t in tensors_in(case) for n in t.shape] for case in cases), strict=True))
         names = Names(self.loaded.parameter_names())
         symbols = {
@@ -128,7 +143,25 @@ class Exporter:
                 raise NotGeneralError(f"the reference fails between them: {describe(error)}") from None
 
         checks = [point for point in points[1:] if 1 not in point.values()]
-        return generalise(list(symbols.values()), export, checks, ()) if symbols else export({})
+        graph = generalise(list(symbols.values()), export, checks, ()) if symbols else export({})
+        # The leading sizes that export left free are checked at others too.
+        if not (used := [symbol.name for symbol in graph.symbols if symbol.hinted]):
+            return graph
+        listed = sorted({tuple(point[name] for name in used) for point in points})
+        return graph.model_copy(
+            update={"assumptions": (*graph.assumptions, f"({', '.join(used)},) in {tuple(listed)}")}
+        )
+
+
+def _only(symbol: Symbol, hint: Hint, unit: int) -> str | None:
+    """The condition that keeps out what lies between a hint's values, since no gate has tried that."""
+    values = hint.values
+    if not isinstance(values, range):
+        return f"{symbol.name} in {tuple(sorted({symbol.example, *(value // unit for value in values)}))}"
+    if values.step == unit and values[0] <= symbol.example * unit <= values[-1]:
+        return None
+    steps = range(values[0] // unit, values[-1] // unit + 1, values.step // unit)
+    return f"({symbol.name} in {steps} or {symbol.name} == {symbol.example})"
 
 
 def _blank(like: Tensor, sizes: Iterator[int]) -> Tensor:

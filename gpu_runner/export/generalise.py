@@ -5,9 +5,10 @@ is exported at a few sizes, and each number that differs is fitted with a polyno
 the fit must also reproduce exports at the ends of the range, and the gates sample it.
 """
 
+import ast
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import sympy
 
@@ -60,8 +61,18 @@ def generalise(
         **fields,
         symbols=(*own.symbols, *used),
         assumptions=tuple(filter(None, conditions)),
-        init_args=own.init_args if all(graph.init_args == own.init_args for graph in graphs) else None,
+        init_args=shared_arguments([graph.init_args or "{}" for graph in graphs]),
     )
+
+
+def shared_arguments(texts: Sequence[str]) -> str | None:
+    """Those of the constructor's that are the same at every size."""
+    tables = [cast(ast.Dict, ast.parse(text, mode="eval").body) for text in texts]
+    first, *others = (
+        [f"{ast.unparse(k)}: {ast.unparse(v)}" for k, v in zip(t.keys, t.values, strict=True) if k] for t in tables
+    )
+    shared = [entry for entry in first if all(entry in other for other in others)]
+    return "{" + ", ".join(shared) + "}" if shared else None
 
 
 def _zipped(lists: Sequence[Sequence[Any]], what: str) -> list[tuple[Any, ...]]:
@@ -121,7 +132,9 @@ class _Fit:
             forms = [base + sum(f - base for f in along), *([base * sympy.prod(f / base for f in along)] * bool(base))]
             found = next((f for form in forms if self._holds(f := sympy.expand(sympy.cancel(form)), values)), None)
             if found is None:
-                raise NotGeneralError(f"a size of {sizes[0]} is no polynomial in them, as after a division that rounds")
+                raise NotGeneralError(
+                    "some size does not follow them evenly, as after a stride or a division that rounds"
+                )
             self._known[key] = str(found)
             self.used |= set(map(str, found.free_symbols))
         return self._known[key]

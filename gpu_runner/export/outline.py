@@ -13,12 +13,13 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.child.cases import copied
 from gpu_runner.child.loading import tensors_in
 from gpu_runner.export.assumptions import argument_paths, attribute_path, scalar_assumptions, signature_of
+from gpu_runner.export.capture import bound_arguments
 from gpu_runner.export.settings import settings_read
 from gpu_runner.wire import dtype_name
 
 
 def outline(
-    model: torch.nn.Module, inputs: list[Any], device: str, _: Sequence[Any], module_globals: Mapping[str, Any]
+    model: torch.nn.Module, inputs: list[Any], device: str, init_args: Sequence[Any], module_globals: Mapping[str, Any]
 ) -> Graph:
     """It runs `model`, and may leave it changed."""
     parameters, settings = signature_of(model, len(inputs)), []
@@ -45,4 +46,5 @@ def outline(
         returns="",
         parameters=parameters,
         assumptions=assumptions,
+        init_args=bound_arguments(model, init_args),
     )
