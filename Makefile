@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 OUT ?= out
 
-.PHONY: setup demo test test-containers test-local-model lint bench bench-verifier bench-bus test-gpu
+.PHONY: setup demo test test-containers test-local-model lint bench bench-verifier bench-bus bench-models test-gpu
 
 setup: .venv/.dev
 
@@ -37,6 +37,9 @@ bench-verifier: .venv/.dev
 	$(BIN)/python -m benchmarks.verifier labels
 	$(BIN)/python -m benchmarks.verifier itself
 	$(BIN)/python -m benchmarks.verifier speed
+
+bench-models: .venv/.dev
+	$(BIN)/python -m benchmarks.models
 
 bench-bus: .venv/.runner
 	$(PIP) 'autogen-ext[grpc]==0.7.5'

@@ -55,4 +55,6 @@ def _reviewed(key: list[str], review: Review) -> str:
             return f"{idea}.{number}: {told}"
         case ["final", *_]:
             return f"again, on fresh seeds: {told}"
+        case ["rival", *_]:
+            return f"the kernel to beat, again: {told}"
     return told

@@ -206,8 +206,12 @@ class Searcher:
                 continue
             assert finalist.attempt
             try:
-                review = self._again(finalist)
-                if self.holder and review.verdict.accepted and (held := self._again(self.holder)).verdict.accepted:
+                review = self._again("final", finalist)
+                if (
+                    self.holder
+                    and review.verdict.accepted
+                    and (held := self._again("rival", self.holder)).verdict.accepted
+                ):
                     self.holder, self._rival = Proven(self.holder.source, held), held.verdict.timing
             except FusewrightError as error:
                 self._fail(error)
@@ -222,8 +226,8 @@ class Searcher:
                 )
         return None
 
-    def _again(self, proven: Proven) -> Review:
-        return verified(Asker(self.record), self.situation.inspection, "final", proven.source)
+    def _again(self, purpose: str, proven: Proven) -> Review:
+        return verified(Asker(self.record), self.situation.inspection, purpose, proven.source)
 
     def _wins(self, proven: Proven) -> bool:
         return not self.holder or beats(proven.review.verdict.timing, self.holder.review.verdict.timing)

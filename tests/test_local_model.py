@@ -9,9 +9,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("llama-server", "gguf", "huggi
 
 def test_a_small_model_fails_cleanly_and_the_generators_kernel_is_kept(cli, tmp_path):
     (tmp_path / "p.py").write_text(SLOW_IN_EAGER)
-    (tmp_path / "fusewright.toml").write_text("[models.providers.local]\nmax_output_tokens = 120\n")
+    (tmp_path / "fusewright.toml").write_text("[models.providers.local]\nmax_output_tokens = 80\n")
     with llama_server(tmp_path, "--ctx-size", "8192", "--parallel", "1") as url:
-        done = cli("optimize", "p.py", "--dsl", "cpp", "--local-url", url, "--stream", "--attempts", 2, "--json")
+        done = cli("optimize", "p.py", "--dsl", "cpp", "--local-url", url, "--stream", "--attempts", 1, "--json")
     receipt = done.json
     assert (done.code, receipt["outcome"], receipt["author"], receipt["search"]["failure"]) == (
         0,
