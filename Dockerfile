@@ -11,6 +11,7 @@ COPY gpu_runner gpu_runner
 COPY orchestrator orchestrator
 COPY fusewright fusewright
 COPY prompts prompts
+COPY AGENTS.md ./
 RUN chmod -R a+rX /app && python -m compileall -q /app
 
 FROM base AS runner

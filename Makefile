@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 OUT ?= out
 
-.PHONY: setup demo test test-containers test-local-model lint bench bench-verifier bench-bus bench-models test-gpu
+.PHONY: setup demo test test-containers test-local-model test-web lint bench bench-verifier bench-bus bench-models bench-api test-gpu
 
 setup: .venv/.dev
 
@@ -11,12 +11,16 @@ demo: .venv/.runner
 	$(BIN)/fusewright optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -m 'not containers and not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -m 'not containers and not slow and not web' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Needs a Docker engine. The bus's tests run again here, on Redis's own image.
 test-containers: .venv/.dev
 	docker compose pull --quiet --policy missing redis
 	$(BIN)/python -m pytest tests/test_compose.py tests/test_bus.py
+
+# Needs Chromium on PATH.
+test-web: .venv/.dev
+	$(BIN)/python -m pytest -m web
 
 # Needs llama.cpp's llama-server on PATH, and downloads a 270 MB model.
 test-local-model: .venv/.dev
@@ -46,6 +50,9 @@ bench-bus: .venv/.runner
 	$(BIN)/python -m benchmarks.round_trips
 	$(BIN)/python -m benchmarks.faults
 
+bench-api: .venv/.dev
+	$(BIN)/python -m benchmarks.dashboard
+
 # Uses $(PYTHON) as it is, since a GPU machine has its own build of torch and Triton.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
@@ -59,5 +66,5 @@ test-gpu:
 	@touch $@
 
 .venv/.dev: .venv/.runner
-	$(PIP) --editable '.[runner,models,dev]'
+	$(PIP) --editable '.[runner,models,mcp,dev]'
 	@touch $@

@@ -105,6 +105,7 @@ services:
       FUSEWRIGHT_REDIS_URL_FILE: /secrets/orchestrator.url
       FUSEWRIGHT_TOKEN_FILE: /secrets/token
       FUSEWRIGHT_URL: http://127.0.0.1:8470
+      FUSEWRIGHT_HOSTS: ${FUSEWRIGHT_HOSTS-}
     volumes: ["secrets:/secrets:ro"]
     ports: ["127.0.0.1:${FUSEWRIGHT_PORT:-8470}:8470"]
     networks: [bus, front]

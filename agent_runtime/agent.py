@@ -64,6 +64,14 @@ class Agent(Generic[Takes, Gives]):
     def card(self) -> Card:
         return built_in_card(self.name)
 
+    def introduction(self, name: str, has_model: bool) -> str:
+        fields = ", ".join(self.takes.model_json_schema()["required"])
+        return (
+            f"I am {name}, a {self.name}. {self.card.description} "
+            f"{'Ask me something.' if has_model else 'I have no model, so I cannot converse.'} "
+            f"I accept {', '.join(f'`{kind}`' for kind in self.payload_types)}; `{self.accepts}` needs {fields}."
+        )
+
     def answer(
         self,
         message: Envelope,

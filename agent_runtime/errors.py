@@ -33,6 +33,10 @@ class NotFoundError(InputError):
     """No agent, deployment, message or run has that name."""
 
 
+class ConflictError(InputError):
+    """The request contradicts an earlier one, which stands."""
+
+
 class TooLargeError(InputError):
     """Past a stated limit on size."""
 
@@ -65,6 +69,7 @@ BY_NAME: dict[str, type[FusewrightError]] = {
         UndecidedError,
         CancelledError,
         NotFoundError,
+        ConflictError,
         TooLargeError,
         BusyError,
         ProviderError,

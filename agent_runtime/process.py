@@ -10,6 +10,17 @@ from typing import NoReturn
 from agent_runtime.errors import FusewrightError, InputError
 
 REDIS_URL = "FUSEWRIGHT_REDIS_URL"
+CALLERS = "FUSEWRIGHT_CALLERS"
+
+
+def callers_of_this_process() -> list[str]:
+    """The agents that it was started by, outermost first."""
+    return os.environ.get(CALLERS, "").replace(",", " ").split()
+
+
+def act_as(agent: str) -> None:
+    """Whatever this process starts can then tell that it must not call the agent back."""
+    os.environ[CALLERS] = ",".join([*callers_of_this_process(), agent])
 
 
 def take_secret(name: str) -> str | None:

@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import RETRY_S, BusError, Connection, patiently
 from agent_runtime.bus.inbox import LEASE_MS, Inbox, Letter
+from agent_runtime.bus.journal import Journal, RecentLog, Spending
 from agent_runtime.bus.post import Post
 from agent_runtime.bus.presence import Presence
+from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Chat, DeadLetter, Heartbeat, Offer
 from agent_runtime.errors import CancelledError, FusewrightError, UndecidedError
+from agent_runtime.tally import Tally
 
 MOST_DELIVERIES = 5
 SUSPECT_DELIVERIES = 3
@@ -32,6 +35,7 @@ class Job:
 
     letter: Letter
     post: Post
+    charge: Callable[[ModelUse], None] = lambda _: None
     state: str = "held"
     started: bool = False
     pulsed: float = field(default_factory=time.monotonic)
@@ -60,6 +64,8 @@ class Job:
 
     def emit(self, event: Envelope) -> None:
         patiently(lambda: self.post.note(event))
+        if event.payload_type == "model":
+            self.charge(event.read(ModelUse))
 
 
 @dataclass
@@ -81,6 +87,7 @@ class Worker:
     on_beat: Callable[[], None] = lambda: None
     converses: bool = False
     """Whether `chat` with some text in it is work for `handle`."""
+    recent_log: RecentLog = field(default_factory=RecentLog)
 
     def __post_init__(self) -> None:
         self._inbox = Inbox(self.connection, self.name, self.addresses, self.lease_ms)
@@ -88,7 +95,8 @@ class Worker:
         self._jobs: list[Job] = []
         self._finished, self._beating = threading.Event(), threading.Lock()
         self._draining = False
-        self._handled, self._worked, self._next_beat = 0, time.monotonic(), 0.0
+        self._tally, self._journal = Tally(), Journal(self.connection)
+        self._worked, self._next_beat = time.monotonic(), 0.0
 
     def drain(self) -> None:
         """Take nothing new, and return from `run` once the work in hand is done. Safe in a signal handler."""
@@ -145,12 +153,15 @@ class Worker:
             at=time.time(),
             activity="executing" if jobs else "waiting",
             idle_s=0 if jobs else now - self._worked,
-            handled=self._handled,
+            handled=self._tally.handled,
+            work=self._tally.work(),
             offers=self.offers,
         )
         self.on_beat()
         with self._beating:
             self._presence.beat(self.name, heartbeat)
+        if lines := self.recent_log.taken():
+            self._journal.write_log(self.name, lines)
         for job in jobs:
             job.state = self._inbox.renew(job.letter, forgive=job.innocent)
         while self._room() and (letter := self._inbox.reclaim()):
@@ -169,9 +180,9 @@ class Worker:
             self.converses and str(message.payload.get("message", "")).strip()
         ):
             self._inbox.commit_soon(letter, message.reply("result", Chat(message=self.introduction)))
-            self._count()
+            self._count(0, failed=False)
         else:
-            self._jobs.append(Job(letter, self._post))
+            self._jobs.append(Job(letter, self._post, self._charge))
 
     def _start_jobs(self) -> None:
         for job in [job for job in self._jobs if not job.started]:
@@ -184,9 +195,13 @@ class Worker:
 
     def _work(self, job: Job) -> None:
         try:
-            reply = self._answer(job)
-            patiently(lambda: self._commit(job.letter, reply), lambda: setattr(job, "pulsed", time.monotonic()))
-            log.info("%s %s: %s", job.message.payload_type, job.message.id, reply.payload_type)
+            started, reply = time.monotonic(), self._answer(job)
+            took_s = time.monotonic() - started
+            patiently(
+                lambda: self._commit(job.letter, reply, None, took_s), lambda: setattr(job, "pulsed", time.monotonic())
+            )
+            outcome = reply.payload.get("message") if reply.payload_type == "error" else "done"
+            log.info("%s %s: %s (%.2f s)", job.message.payload_type, job.message.id, outcome, took_s)
         except LeaseLost:
             log.warning("%s was taken over by another worker", job.message.id)
         finally:
@@ -204,9 +219,14 @@ class Worker:
             fault = FusewrightError(f"a fault in {self.name} itself ({type(error).__name__}: {str(error)[:300]})")
             return job.message.reply("error", Failure.of(fault))
 
-    def _commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None) -> None:
+    def _commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None, took_s: float = 0) -> None:
         self._inbox.commit(letter, reply, dead)
-        self._count()
+        self._count(took_s, reply.payload_type == "error")
 
-    def _count(self) -> None:
-        self._handled, self._worked = self._handled + 1, time.monotonic()
+    def _count(self, took_s: float, failed: bool) -> None:
+        self._tally.count(took_s, failed)
+        self._worked = time.monotonic()
+
+    def _charge(self, use: ModelUse) -> None:
+        self._tally.charge(use)
+        patiently(lambda: self._journal.charge(self.pool, Spending.of(use)))

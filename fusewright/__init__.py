@@ -7,9 +7,11 @@ from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.errors import FusewrightError, InputError, NoKernelError, UndecidedError
 from agent_runtime.version import VERSION
 from fusewright.api import Optimized, optimize, verify
+from fusewright.client import Client
 
 __version__ = VERSION
 __all__ = [
+    "Client",
     "FusewrightError",
     "InputError",
     "NoKernelError",

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.version import VERSION
-from fusewright.commands import bench, doctor, fleet, messages, optimize, resume, runs, status, up, verify
+from fusewright.commands import api, bench, doctor, fleet, mcp, messages, optimize, resume, runs, status, up, verify
 from fusewright.commands.command import Command
 from fusewright.terminal import Terminal
 
@@ -16,6 +16,7 @@ COMMANDS = (
     *map(Command.of, (optimize, verify, bench, resume, runs, doctor, up, status)),
     *messages.COMMANDS,
     *fleet.COMMANDS,
+    *map(Command.of, (api, mcp)),
 )
 INTERRUPTED = 130
 EXIT_CODES = "exit codes: 0 verified or unchanged, 1 rejected or no kernel, 2 bad input, 3 cannot be decided here"
@@ -53,7 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         with terminal:
             return int(args.run(args, terminal))
     except FusewrightError as error:
-        terminal.fail(type(error).__name__, str(error))
+        terminal.fail(
+            type(error).__name__,
+            "; ".join([str(error).rstrip("."), *notes]) if (notes := getattr(error, "__notes__", ())) else str(error),
+        )
         return error.exit_code
     except KeyboardInterrupt as interrupt:
         terminal.fail("Interrupted", "; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))

@@ -16,7 +16,7 @@ from agent_runtime.contracts.verdict import GateResult, Interval, Strength, Timi
 from agent_runtime.replies import clipped
 from agent_runtime.units import counted, show_bytes, show_time
 from fusewright.terminal import plain
-from orchestrator.files import KERNEL, RECEIPT
+from orchestrator.files import KERNEL, RECEIPT, REPORT
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> RenderableType:
@@ -51,7 +51,7 @@ def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
         yield plain(f"Cost: {receipt.cost}.")
     won = receipt.timing and receipt.timing.is_faster
     yield Text(f"{receipt.outcome}: ", "bold green" if won else "bold yellow") + plain(receipt.summary)
-    yield plain(f"Wrote {out / KERNEL}{' (the reference)' * (receipt.outcome == 'unchanged')} and {out / RECEIPT}")
+    yield plain(f"Wrote {out / KERNEL}{' (the reference)' * (receipt.outcome == 'unchanged')}, {RECEIPT} and {REPORT}")
 
 
 def _tree(search: Search) -> RenderableType:

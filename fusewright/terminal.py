@@ -43,7 +43,7 @@ class Terminal:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._settle()
+        self.settle()
 
     def progress(self, doing: str) -> None:
         if self._status:
@@ -66,7 +66,7 @@ class Terminal:
 
     def confirm(self, question: str) -> bool:
         """No answer is a no."""
-        self._settle()
+        self.settle()
         self._err.print(plain(f"{question} [y/N] ", "bold"), end="")
         try:
             answer = sys.stdin.readline() if sys.stdin else ""
@@ -82,18 +82,23 @@ class Terminal:
         self._err.print(clock + plain(f"{who:<11} ", style) + plain(what), soft_wrap=True)
 
     def result(self, document: Any, *shown: RenderableType) -> None:
-        self._settle()
+        self.settle()
         if self.as_json:
             print(json.dumps(document, indent=2), flush=True)
         else:
             for part in shown:
                 self._out.print(part, soft_wrap=isinstance(part, Text))
 
+    def verbatim(self, text: str) -> None:
+        """A file's own bytes, unless a terminal would act on them."""
+        self.settle()
+        print(plain(text).plain if self._out.is_terminal else text, end="", flush=True)
+
     def fail(self, kind: str, message: str, kept: dict[str, Any] | None = None, *shown: RenderableType) -> None:
         """`kept` and `shown` are what there is to give all the same."""
         self.result({**(kept or {}), "error": {"kind": kind, "message": message}}, *shown)
         self._err.print(Text("error: ", "bold red") + plain(message), soft_wrap=True)
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         if self._status:
             self._status.stop()

@@ -105,6 +105,8 @@ def main() -> None:
 
     with Runner(sandbox=sandbox) as runner:
         worker = Service(connection, name, runner).worker
+        logging.root.addHandler(worker.recent_log)
+        log.info("%s", worker.introduction)
         on_stop(worker.drain)
         worker.run()
 

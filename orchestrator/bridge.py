@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 from typing import Any
 
 from agent_runtime.bus import keys
@@ -9,7 +10,7 @@ from agent_runtime.bus.connection import RETRY_S, BusError, Connection, patientl
 from agent_runtime.bus.post import Post, Posting
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.errors import FusewrightError
-from orchestrator.intake import address_label, envelope_of, fields_of, route
+from orchestrator.intake import address_label, envelope_of, fields_of, index, route
 
 BATCH = 16
 log = logging.getLogger(__name__)
@@ -67,6 +68,8 @@ class Bridge:
         for posting, refusal in zip(postings, refusals, strict=True):
             if refusal:
                 self._publish(posting.message.reply("error", Failure.of(refusal)))
+            else:
+                patiently(partial(index, self.post, posting.message))
 
     def _publish(self, reply: Envelope) -> None:
         patiently(lambda: self.connection.redis.publish(keys.replies(reply.sender), reply.model_dump_json()))

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from agent_runtime.contracts.envelope import now
+from agent_runtime.contracts.envelope import Envelope, Failure, now
+from agent_runtime.contracts.messages import Optimized
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.receipt import Attempt, Receipt
 from agent_runtime.contracts.search import Search
@@ -29,6 +30,31 @@ _FROM_THE_VERDICT = (
 class Delivery:
     kernel: str
     receipt: Receipt
+
+    @property
+    def result(self) -> Optimized:
+        return Optimized(
+            run_id=self.receipt.run_id, outcome=self.receipt.outcome, kernel=self.kernel, receipt=self.receipt
+        )
+
+    @property
+    def ending(self) -> tuple[str, str]:
+        """The run's state, and a sentence."""
+        return ("failed", str(self.failure)) if self.failure else (self.receipt.outcome, self.receipt.summary)
+
+    @property
+    def speedup(self) -> float | None:
+        timing = self.receipt.timing
+        return timing.speedup.median if timing and timing.is_faster else None
+
+    def as_reply(self, message: Envelope) -> Envelope:
+        """After a failure it is never a `result`, though it carries the best kernel so far."""
+        reply = message.reply("result", self.result)
+        if not (failure := self.failure):
+            return reply
+        return reply.model_copy(
+            update={"payload_type": "error", "payload": reply.payload | Failure.of(failure).model_dump()}
+        )
 
     @property
     def failure(self) -> FusewrightError | None:

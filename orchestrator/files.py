@@ -10,8 +10,9 @@ from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.errors import InputError
 from agent_runtime.files import write_whole
 from orchestrator.conclusion import Delivery
+from orchestrator.views.report import MARK
 
-KERNEL, RECEIPT = "kernel.py", "receipt.json"
+KERNEL, RECEIPT, REPORT = "kernel.py", "receipt.json", "report.html"
 
 
 def check_destination(out: Path) -> None:
@@ -37,6 +38,18 @@ def deliver(delivery: Delivery, out: Path) -> Path | None:
         again = f"`fusewright resume {delivery.receipt.run_id}` writes it again"
         raise InputError(f"cannot write to {out}: {error.strerror}; {again}") from None
     return kept
+
+
+def write_report(page: str, out: Path, run_id: str) -> Path:
+    """Beside, not over, a report.html that Fusewright did not write."""
+    file = out / REPORT
+    try:
+        if file.is_dir() or (file.exists() and MARK.encode() not in file.read_bytes()[:500]):
+            file = out / f"report_{sha256(run_id)[:8]}.html"
+        write_whole(out, {file.name: page})
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}") from None
+    return file
 
 
 def _keep_edits(out: Path, delivery: Delivery) -> Path | None:

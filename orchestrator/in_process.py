@@ -14,13 +14,16 @@ from agent_runtime.errors import CancelledError, FusewrightError
 from agent_runtime.llm.settings import ModelSettings
 from agent_runtime.tools import Toolbox
 from orchestrator.conclusion import Delivery, conclude
-from orchestrator.files import deliver
+from orchestrator.files import deliver, write_report
 from orchestrator.learning import learn
+from orchestrator.local_runs import summary_of
 from orchestrator.recall import FolderMemory, Key, recall
 from orchestrator.record import Record
 from orchestrator.run_folder import RunFolder
 from orchestrator.settings import home
 from orchestrator.steps import SENDER, Step
+from orchestrator.views.report import report
+from orchestrator.views.run import view_of
 from orchestrator.workflow import Finished, advance
 
 Observer = Callable[[Envelope], None]
@@ -32,12 +35,13 @@ def drive(
     out: Path,
     observe: Observer = lambda _: None,
     models: ModelSettings | None = None,
+    pulse: Callable[[], None] = lambda: None,
 ) -> Delivery:
     """Take the run from wherever its trace ends to the end. Every result is on disk before the next step starts.
 
     The caller must look at the delivery's `failure`.
     """
-    with folder.locked(), contextlib.closing(_Driver(folder, toolbox, observe, models)) as driver:
+    with folder.locked(), contextlib.closing(_Driver(folder, toolbox, observe, models, pulse)) as driver:
         finished = driver.finish()
         learn(driver.memory, folder.run, finished)
         try:
@@ -45,10 +49,17 @@ def drive(
             kept = deliver(delivery, out)
         except FusewrightError as error:
             driver.announce("error", Failure.of(error).model_dump())
+            page = write_report(
+                report(view_of(summary_of(folder), folder.trace(), None, True)), folder.path, folder.run.id
+            )
+            error.add_note(f"its attempts are in {page}")
             raise
         driver.announce("delivered", {"outcome": delivery.receipt.outcome, "kept": kept and str(kept)})
         if delivery.failure:
             driver.announce("error", Failure.of(delivery.failure).model_dump())
+    state, detail = delivery.ending
+    summary = summary_of(folder).model_copy(update={"state": state, "detail": detail, "speedup": delivery.speedup})
+    write_report(report(view_of(summary, folder.trace(), delivery.result, True)), out, folder.run.id)
     return delivery
 
 
@@ -70,6 +81,7 @@ class _Driver:
     toolbox: Toolbox
     observe: Observer
     models: ModelSettings | None
+    pulse: Callable[[], None]
     memory: FolderMemory = field(default_factory=lambda: FolderMemory(home() / "memory"))
 
     def __post_init__(self) -> None:
@@ -115,6 +127,7 @@ class _Driver:
                 self.observe(envelope)
 
     def _pulse(self) -> None:
+        self.pulse()
         if self._is_stopping:
             raise CancelledError("the run has ended")
 

@@ -1,5 +1,6 @@
 """Reads a message as people really send it, and puts it in the right mailbox."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -9,13 +10,17 @@ from pydantic_core import from_json
 from agent_runtime.agents import AGENTS, POOLS
 from agent_runtime.agents.planner import PLANNER
 from agent_runtime.bus import keys
+from agent_runtime.bus.approvals import Approvals
 from agent_runtime.bus.post import Post, Posting
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope, new_id
 from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES, Accepted, Cancel, Cancelled, Drafted, Optimize
+from agent_runtime.contracts.problem import sha256
 from agent_runtime.errors import InputError, NotFoundError, TooLargeError
 from agent_runtime.text import decoded
 from agent_runtime.units import show_bytes
+from orchestrator.run_store import RunStore
+from orchestrator.verdict_store import VerdictStore
 
 MAX_NAME = 200
 _ID = re.compile(r"[\w.:@+=-]+")
@@ -106,13 +111,36 @@ def route(post: Post, message: Envelope) -> Posting | Envelope:
     return Posting(message, address, to_replica=address != pool, ack=accepted)
 
 
+def submit(post: Post, recipient: str, fields: dict[str, Any], key: str | None = None) -> Envelope | str:
+    """Returns the message's id; or the result, of a `cancel`. An idempotency key stands for the id."""
+    if key and fields.get("id") is None:
+        is_fit = re.fullmatch(r"\w[\w.:@+=-]*", key, re.ASCII) and not _INTERNAL_ID.fullmatch(key)
+        fields = fields | {"id": key if is_fit else f"key-{sha256(key)[:32]}"}
+    message = envelope_of(fields, address_label(fields, recipient))
+    if isinstance(routed := route(post, message), Envelope):
+        return routed
+    post.send(routed)
+    index(post, routed.message)
+    return message.id
+
+
+def index(post: Post, message: Envelope) -> None:
+    """Put what has been accepted on the list that it belongs to."""
+    if message.payload_type == "optimize":
+        RunStore(post).note(message)
+    elif message.payload_type == "verify":
+        VerdictStore(post).note(message)
+
+
 def _confirmed(post: Post, message: Envelope) -> Envelope:
     """`confirm ID` becomes a run of the reference that the planner wrote in answer to that message."""
     if not (found := _CONFIRMATION.fullmatch(str(message.payload.get("message", "")))):
         return message
     answer = post.result(found[1]) or post.result(found[1].rstrip("."))
     draft = answer.read(Drafted) if answer and answer.payload_type == "result" else None
-    if not (draft and draft.reference):
+    if not (answer and draft and draft.reference):
         raise NotFoundError(f"the planner has written no reference under the id {found[1][:MAX_NAME]}")
+    with contextlib.suppress(NotFoundError):
+        Approvals(post).decide(answer.parent_id or "", True)
     order = Optimize(source=draft.reference, described=draft.described).model_dump(mode="json", exclude_defaults=True)
     return message.model_copy(update={"payload_type": "optimize", "payload": order})

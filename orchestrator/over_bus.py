@@ -13,7 +13,7 @@ from agent_runtime.bus.connection import patiently
 from agent_runtime.bus.post import Posting
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.envelope import Envelope, Failure, now
-from agent_runtime.contracts.messages import Optimize, Optimized
+from agent_runtime.contracts.messages import Optimize
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.steps import Plan, PlanRequest, Review, VerifyRequest
 from agent_runtime.errors import CancelledError, FusewrightError
@@ -38,31 +38,15 @@ def drive(job: Job) -> Envelope:
     except FusewrightError as error:
         state = "cancelled" if isinstance(error, CancelledError) else "failed"
         return driver.save(message.reply("error", Failure.of(error)), state, str(error))
-    receipt = delivery.receipt
-    result = Optimized(run_id=driver.run.id, outcome=receipt.outcome, kernel=delivery.kernel, receipt=receipt)
-    reply = message.reply("result", result).lasting(driver.record().spent_s)
-    if failure := delivery.failure:  # Never a `result`, though it carries the best kernel so far.
-        payload = reply.payload | Failure.of(failure).model_dump()
-        return driver.save(
-            reply.model_copy(update={"payload_type": "error", "payload": payload}), "failed", str(failure)
-        )
-    return driver.save(reply, receipt.outcome, receipt.summary)
+    state, detail = delivery.ending
+    return driver.save(delivery.as_reply(message).lasting(driver.record().spent_s), state, detail, delivery.speedup)
 
 
 class _Driver:
     def __init__(self, job: Job) -> None:
         self.job, self.post, self.store = job, job.post, RunStore(job.post)
         self.memory, order = RedisMemory(job.post.connection), job.message.read(Optimize)
-        self.run = Run(
-            id=job.message.id,
-            problem=order.problem(),
-            budget_s=order.budget_s,
-            airgap=order.airgap,
-            budget=({"seconds": order.budget_s} if "budget_s" in order.model_fields_set else {}) | order.budget,
-            recalls=True,
-            fresh=order.fresh,
-            described=order.described,
-        )
+        self.run = Run.ordered(order).model_copy(update={"id": job.message.id})
         self._summary = RunSummary(id=self.run.id, problem=order.filename, created=now(), state="running", detail="")
         self._replies: list[Envelope] = []
         self._uses: list[Envelope] = []
@@ -74,10 +58,14 @@ class _Driver:
     def record(self) -> Record:
         return Record.of(self.run, [*self._replies, *self._uses])
 
-    def save(self, envelope: Envelope, state: str = "running", detail: str = "") -> Envelope:
+    def save(
+        self, envelope: Envelope, state: str = "running", detail: str = "", speedup: float | None = None
+    ) -> Envelope:
         detail = detail or f"with the {' and the '.join(dict.fromkeys(step.agent for step in self._sent.values()))}"
         self.patiently(
-            lambda: self.store.save(self._summary.model_copy(update={"state": state, "detail": detail}), envelope)
+            lambda: self.store.save(
+                self._summary.model_copy(update={"state": state, "detail": detail, "speedup": speedup}), envelope
+            )
         )
         return envelope
 

@@ -11,6 +11,7 @@ from pydantic import Field
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import Envelope, Failure, now
+from agent_runtime.contracts.messages import Optimize
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.search import Described
 
@@ -38,6 +39,18 @@ class Run(Contract):
     project: str | None = None
     """The folder whose fusewright.toml applies."""
     described: Described | None = None
+
+    @classmethod
+    def ordered(cls, order: Optimize) -> "Run":
+        return cls(
+            problem=order.problem(),
+            budget_s=order.budget_s,
+            airgap=order.airgap,
+            budget=({"seconds": order.budget_s} if "budget_s" in order.model_fields_set else {}) | order.budget,
+            recalls=True,
+            fresh=order.fresh,
+            described=order.described,
+        )
 
 
 @dataclass(frozen=True)

@@ -22,14 +22,14 @@ client-output-buffer-limit pubsub 256mb 128mb 60
 user default reset off ~* &* +@all
 """
 _COMMANDS = "+@read +@write +@transaction +@connection +publish +eval +evalsha +script|load -@dangerous -function"
-_WORKER = f"%R~fw:* ~fw:box:* ~fw:seen:* ~fw:result:* ~fw:beat:* ~fw:dead &agent.*.out {_COMMANDS}"
-_CONTROL = f"{_WORKER} ~fw:version ~fw:limits ~fw:addresses ~fw:fleet:*"
+_WORKER = f"%R~fw:* ~fw:box:* ~fw:seen:* ~fw:result:* ~fw:beat:* ~fw:dead ~fw:log:* &agent.*.out {_COMMANDS}"
+_CONTROL = f"{_WORKER} ~fw:version ~fw:limits ~fw:addresses ~fw:fleet:* ~fw:events"
 ROLES = {
-    "agent": f"{_WORKER} ~fw:trace:* ~fw:cancel:*",
+    "agent": f"{_WORKER} ~fw:trace:* ~fw:cancel:* ~fw:spending ~fw:events ~fw:approval:* ~fw:approvals",
     "runner": f"{_WORKER} ~fw:verdict:* ~fw:offer:* ~fw:offers ~fw:device:*",
     "reconciler": _CONTROL,
     "orchestrator": f"{_CONTROL} ~fw:trace:* ~fw:cancel:* ~fw:rate:* ~fw:run:* ~fw:runs ~fw:memory:* "
-    "&agent.*.in +psubscribe +info",
+    "~fw:verification:* ~fw:verifications ~fw:approvals ~fw:decision:* &agent.*.in +psubscribe +info",
     # It can send and listen, but not answer in an agent's name.
     "client": "+@connection -@dangerous +get %R~fw:result:* (+publish &agent.*.in) "
     "(+subscribe +psubscribe +unsubscribe +punsubscribe &*)",

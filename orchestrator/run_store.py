@@ -4,9 +4,10 @@ import time
 from typing import Literal
 
 from agent_runtime.bus import keys
+from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.post import Post
 from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.envelope import Envelope, now
 from agent_runtime.errors import CancelledError, NotFoundError
 
 
@@ -14,13 +15,24 @@ class RunSummary(Contract):
     id: str
     problem: str
     created: str
-    state: Literal["running", "kernel", "partial", "unchanged", "failed", "cancelled"]
+    state: Literal["running", "kernel", "partial", "unchanged", "failed", "cancelled", "unfinished"]
+    """Only a run on disk can be `unfinished`."""
     detail: str
+    speedup: float | None = None
+    """Over the faster baseline, where one is claimed."""
 
 
 class RunStore:
     def __init__(self, post: Post) -> None:
         self.post, self.redis = post, post.redis
+
+    def note(self, message: Envelope) -> None:
+        """So that a run can be found from the moment it is accepted."""
+        name = str(message.payload.get("filename", "problem.py"))
+        summary = RunSummary(id=message.id, problem=name, created=now(), state="running", detail="waiting for its turn")
+        if self.redis.set(keys.run(message.id), summary.model_dump_json(), nx=True, ex=self.post.retention_s()):
+            self.redis.zadd(keys.RUNS, {message.id: time.time()}, nx=True)
+            Journal(self.post.connection).event("run", message.id, f"{name} was submitted")
 
     def save(self, summary: RunSummary, envelope: Envelope) -> None:
         retention_s = self.post.retention_s()
@@ -30,6 +42,8 @@ class RunStore:
             batch.expire(keys.trace(summary.id), retention_s)
             batch.zadd(keys.RUNS, {summary.id: time.time()}, nx=True)
             batch.execute()
+        if summary.state != "running":
+            Journal(self.post.connection).event("run", summary.id, f"{summary.problem}: {summary.state}")
         self._summaries(self.redis.zrange(keys.RUNS, 0, 1))  # Keeps the index from outgrowing the runs.
 
     def newest(self, offset: int, limit: int) -> tuple[list[RunSummary], int]:

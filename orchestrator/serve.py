@@ -16,9 +16,9 @@ from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.process import on_stop, redis_url, serve, take_secret
 from agent_runtime.worker import Worker
 from orchestrator.bridge import Bridge
-from orchestrator.http import application
 from orchestrator.over_bus import drive
-from orchestrator.settings import DEFAULT_PORT, TOKEN, login_link
+from orchestrator.settings import DEFAULT_PORT, TOKEN, allowed_hosts, login_link
+from orchestrator.web.app import application
 
 CONCURRENT_RUNS = 64
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def main() -> None:
     for warning in connection.check():
         log.warning("%s", warning)
     bridge, runs = Bridge(connection), run_worker(connection)
-    app = application(Post(connection), token, lambda: bridge.listening)
+    app = application(Post(connection), token, lambda: bridge.listening, allowed_hosts())
     server = uvicorn.Server(uvicorn.Config(app, args.host, args.port, log_level="warning"))
     ended, asked = threading.Event(), threading.Event()
 
@@ -55,7 +55,7 @@ def main() -> None:
     for work in (bridge.run, runs.run, server.run):
         threading.Thread(target=part, args=(work,), daemon=True).start()
     if args.published_port:
-        log.info("the status page is at %s", login_link(args.published_port, token))
+        log.info("the dashboard is at %s", login_link(args.published_port, token))
     while not asked.wait(0.2):
         if ended.is_set():
             raise FusewrightError("a part of the orchestrator ended")

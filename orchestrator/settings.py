@@ -12,7 +12,7 @@ from agent_runtime.llm.settings import PROJECT_FILE, USER_FILE_TEXT, VARIABLES
 from agent_runtime.process import take_secret
 from agent_runtime.text import decoded
 
-TOKEN = "FUSEWRIGHT_TOKEN"
+TOKEN, MCP_TOKEN = "FUSEWRIGHT_TOKEN", "FUSEWRIGHT_MCP_TOKEN"
 AGENT_URL, RUNNER_URL = "FUSEWRIGHT_AGENT_REDIS_URL", "FUSEWRIGHT_RUNNER_REDIS_URL"
 PROVIDER_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
 DEFAULT_PORT = 8470
@@ -36,6 +36,12 @@ def append_fsync() -> str:
     if (policy := os.environ.get("FUSEWRIGHT_FSYNC") or "always") not in ("always", "no"):
         raise InputError(f"FUSEWRIGHT_FSYNC is `always` or `no`, not {policy!r}")
     return policy
+
+
+def allowed_hosts() -> list[str]:
+    """Names, with or without a scheme and a port."""
+    given = re.findall(r"[^\s,]+", os.environ.get("FUSEWRIGHT_HOSTS", "").lower())
+    return [re.sub(r"^\w+://|(:\d+)?(/.*)?$", "", entry) for entry in given]
 
 
 def egress_hosts() -> str:

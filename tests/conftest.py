@@ -115,3 +115,14 @@ def models(monkeypatch, tmp_path):
         monkeypatch.setenv("ANTHROPIC_API_KEY", "first-secret")
         monkeypatch.setenv("OPENAI_API_KEY", "second-secret")
         yield server
+
+
+@pytest.fixture
+def api(bus, runner, monkeypatch):
+    """The HTTP server over a real Redis. `api.staff()` starts the agents and the runner on threads."""
+    from servers import served
+
+    monkeypatch.setattr(runner.sandbox, "pulse", runner.sandbox.pulse)
+    with served(bus, runner) as server:
+        monkeypatch.setenv("FUSEWRIGHT_URL", server.link)
+        yield server

@@ -2,15 +2,26 @@
 
 import contextlib
 import json
+import socket
 import subprocess
 import threading
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import docker
+import httpx2
+import uvicorn
 
+from agent_runtime.agents import AGENTS
 from agent_runtime.bus.connection import Connection
+from agent_runtime.bus.post import Post
+from agent_runtime.serve import agent_worker
+from fusewright import Client
 from orchestrator import redis_setup
 from orchestrator.local_stack import free_port, redis_command
+from orchestrator.serve import run_worker
+from orchestrator.web.app import application
 
 
 def eventually(check, timeout_s=60):
@@ -113,3 +124,42 @@ class Bus:
         for thread, _ in self.running:
             thread.join(30)
         self.replies.close()
+
+
+def staff(bus, runner, models=None, **replacements):
+    """A whole team, the runner and the orchestrator's parts, on threads."""
+    from gpu_runner.serve import Service
+
+    bus.start_bridge()
+    bus.start(run_worker(bus.connect("orchestrator")))
+    bus.start(Service(bus.connect("runner"), "a-runner-1", runner).worker)
+    for kind, agent in (AGENTS | replacements).items():
+        bus.start(agent_worker(bus.connect("agent"), f"a-{kind}-1", agent, True, 8, models))
+
+
+@contextlib.contextmanager
+def served(bus, runner):
+    post, token = Post(bus.connect("orchestrator")), "a-token"
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        app = application(post, token, lambda: True, ["fusewright.test"])
+        server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=0))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        eventually(lambda: server.started)
+        with httpx2.Client(
+            base_url=url, headers={"Authorization": f"Bearer {token}"}, trust_env=False, timeout=90
+        ) as http:
+            link = f"{url}/#token={token}"
+            yield SimpleNamespace(
+                url=url,
+                link=link,
+                token=token,
+                post=post,
+                http=http,
+                app=app,
+                client=Client(link),
+                staff=partial(staff, bus, runner),
+            )
+        server.should_exit = server.force_exit = True
+        thread.join(30)

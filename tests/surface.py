@@ -4,7 +4,7 @@ import argparse
 import inspect
 import re
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import fusewright
 from agent_runtime.agents import TEAM
@@ -12,13 +12,15 @@ from agent_runtime.contracts import messages
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.llm.recording import Recorded
 from fusewright.cli import parser
+from fusewright.mcp.tools import every_tool
 from fusewright.suite import Suite
 from orchestrator.fleet.spec import Fleet
 from orchestrator.fleet.status import Status
-from orchestrator.http import application
+from orchestrator.operations import OPERATIONS
 from orchestrator.recall import Remembered
 from orchestrator.record import Run
 from orchestrator.run_store import RunSummary
+from orchestrator.web.app import application
 
 SNAPSHOT = Path(__file__).parent / "stored/surface.txt"
 
@@ -39,9 +41,20 @@ def _exports():
             yield f"export {name} exits with {value.exit_code}"
 
 
+def subcommands(command):
+    return next((action.choices for action in command._actions if isinstance(action, argparse._SubParsersAction)), {})
+
+
+def _tools():
+    for tool in every_tool():
+        yield f"tool {tool.name} requires {tool.schema.get('required', [])}"
+        yield from (f"tool {tool.name} takes {name}" for name in tool.schema["properties"])
+
+
 def _commands():
-    (choices,) = (action.choices for action in parser()._actions if isinstance(action, argparse._SubParsersAction))
-    for name, command in choices.items():
+    commands = subcommands(parser())
+    commands = commands | {f"api {name}": own for name, own in subcommands(commands["api"]).items() if "_" not in name}
+    for name, command in commands.items():
         yield f"command {name} requires {[a.metavar for a in command._actions if a.required]}"
         for action in command._actions:
             for flag in action.option_strings or [action.metavar]:
@@ -65,14 +78,18 @@ def _fields(path, schema, definitions):
 
 
 def _routes():
-    for path, methods in application(SimpleNamespace(redis=None), "", bool).openapi()["paths"].items():
+    for path, methods in application(mock.Mock(), "", bool).openapi()["paths"].items():
         for method, route in methods.items():
             yield f"route {method.upper()} {path}"
             yield from (f"route {method.upper()} {path} takes {p['name']}" for p in route.get("parameters", ()))
 
 
 def surface():
-    lines = {*_exports(), *_commands(), *_routes()}
+    lines = {*_exports(), *_commands(), *_routes(), *_tools()}
+    lines |= {f"client {name}" for name in vars(fusewright.Client) if name[0] != "_"}
+    for name in ("list_verdicts", "list_events", "list_approvals", "agent_logs"):
+        schema = OPERATIONS[name].gives.json_schema()
+        lines |= set(_fields(f"answer {name}", schema, schema["$defs"]))
     lines |= {f"agent {agent.name} accepts {kind}" for agent in TEAM for kind in agent.payload_types}
     payloads = [
         messages.Optimize,

@@ -32,7 +32,12 @@ def asks_less(line, now):
 
 def test_nothing_public_has_been_removed_or_changed():
     now = surface()
-    assert sorted(line for line in snapshot() - now if not asks_less(line, now)) == []
+    # One route with a choice of action has become a route for each.
+    verbs = ("start", "stop", "restart")
+    promised = {
+        line.replace("{action}", verb) for line in snapshot() for verb in verbs if not line.endswith("takes action")
+    }
+    assert sorted(line for line in promised - now if not asks_less(line, now)) == []
 
 
 def test_everything_public_is_in_the_snapshot():

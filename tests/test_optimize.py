@@ -55,10 +55,13 @@ def test_a_lone_gemm_is_unchanged_and_an_edited_kernel_is_kept(cli, tmp_path):
     assert (receipt["outcome"], receipt["timing"]) == ("unchanged", None)
     assert kernel["ModelNew"].forward is kernel["Model"].forward
     cli("optimize", "p.py", "--out", "o", "--eval")
-    assert len(list((tmp_path / "o").iterdir())) == 2
+    assert sorted(file.name for file in (tmp_path / "o").iterdir()) == ["kernel.py", "receipt.json", "report.html"]
+    (tmp_path / "o/report.html").write_text("mine too")
     (tmp_path / "o/kernel.py").write_text("# mine")
     assert "kept" in cli("optimize", "p.py", "--out", "o").err
     assert [file.read_text() for file in (tmp_path / "o").glob("kernel_*.py")] == ["# mine"]
+    (report,) = (tmp_path / "o").glob("report_*.html")
+    assert "No kernel is worth writing" in report.read_text() and (tmp_path / "o/report.html").read_text() == "mine too"
 
 
 def test_paths_need_not_be_valid_unicode(cli, tmp_path):

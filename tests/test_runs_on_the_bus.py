@@ -8,7 +8,7 @@ import pytest
 from generating import problem
 from model_server import Fail, Say
 from searching import RUNNING_MAX, WRONG, block, remember_jobs, team
-from servers import eventually
+from servers import eventually, staff
 from test_optimize import SLOW_IN_EAGER
 
 from agent_runtime.agents import AGENTS
@@ -17,12 +17,9 @@ from agent_runtime.bus.post import Post
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.llm.readiness import ready_models
-from agent_runtime.serve import agent_worker
 from benchmarks.verifier import KERNELS
-from gpu_runner.serve import Service
 from gpu_runner.settings import host_name
 from orchestrator.run_store import RunStore
-from orchestrator.serve import run_worker
 
 GEMM = problem("a: return a @ a", "torch.randn(8, 8)")
 
@@ -32,11 +29,7 @@ def start(bus, runner, monkeypatch):
     monkeypatch.setattr(runner.sandbox, "pulse", runner.sandbox.pulse)
 
     def everything(models=None, **replacements):
-        bus.start_bridge()
-        bus.start(run_worker(bus.connect("orchestrator")))
-        bus.start(Service(bus.connect("runner"), "a-runner-1", runner).worker)
-        for kind, agent in (AGENTS | replacements).items():
-            bus.start(agent_worker(bus.connect("agent"), f"a-{kind}-1", agent, True, 8, models))
+        staff(bus, runner, models, **replacements)
         return RunStore(Post(bus.connect("orchestrator")))
 
     return everything
@@ -58,7 +51,7 @@ def test_runs_overlap_and_each_gets_one_result_a_trace_and_an_expiry(bus, start)
     assert asked == list(AGENTS)
     assert sorted(summary.state for summary in store.newest(0, 9)[0]) == ["kernel", "unchanged"]
     lasting = {key for key in bus.admin.keys("*") if bus.admin.ttl(key) < 0 and not key.startswith("fw:box:")}
-    assert lasting == {"fw:runs", "fw:offers"}
+    assert lasting == {"fw:runs", "fw:offers", "fw:events"}
 
 
 def test_each_pool_can_be_used_alone(bus, start):

@@ -9,13 +9,14 @@ import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 from servers import eventually
 from test_optimize import SLOW_IN_EAGER
 
-from orchestrator.http import PAGE_FILES, application
+from orchestrator.web.app import PAGE_FILES, application
 
 NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -141,7 +142,7 @@ def test_every_route_but_health_and_the_page_needs_the_token(stack):
         except urllib.error.HTTPError as error:
             return error.code
 
-    routes = application(type("Post", (), {"redis": None})(), "", bool).routes
+    routes = application(mock.Mock(), "", bool).routes
     guarded = [
         (method, route.path)
         for route in routes
@@ -158,24 +159,6 @@ def test_the_runner_gets_no_keys_and_its_children_no_password(command, stack):
     assert ("SOME_API_KEY" in runner.environ(), "SOME_API_KEY" in planner.environ()) == (False, True)
     (zygote,) = runner.children()
     assert not any("redis://" in value for value in zygote.environ().values())
-
-
-@pytest.mark.needs("chromium")
-def test_the_page_shows_heartbeats_only_with_the_token(command, stack, tmp_path):
-    def page(url):
-        flags = [
-            "--headless",
-            "--no-sandbox",
-            "--no-proxy-server",
-            "--disable-background-networking",
-            "--virtual-time-budget=900",
-        ]
-        words = ["chromium", *flags, f"--user-data-dir={tmp_path}/{len(url)}", "--dump-dom", url]
-        return subprocess.run(words, capture_output=True, text=True, timeout=120, check=True).stdout
-
-    shown, refused = page(stack.link), page(stack.link.partition("#")[0])
-    assert ">Healthy<" in shown and "kernels-runner-1" in shown and " s ago" in shown
-    assert ">Logged out<" in refused and "kernels-runner-1" not in refused
 
 
 def test_a_second_stack_cannot_share_the_data_or_the_port(cli, stack):

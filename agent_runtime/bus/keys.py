@@ -8,6 +8,10 @@ ADDRESSES = "fw:addresses"
 DEAD = "fw:dead"
 OFFERS = "fw:offers"
 RUNS = "fw:runs"
+VERIFICATIONS = "fw:verifications"
+APPROVALS = "fw:approvals"
+EVENTS = "fw:events"
+SPENDING = "fw:spending"
 GROUP = "workers"
 ORCHESTRATOR, RECONCILER, RUNNER = "orchestrator", "reconciler", "runner"
 
@@ -54,6 +58,22 @@ def trace(run_id: str) -> str:
 
 def memory(digest: str) -> str:
     return f"fw:memory:{digest}"
+
+
+def verification(message_id: str) -> str:
+    return f"fw:verification:{message_id}"
+
+
+def approval(approval_id: str) -> str:
+    return f"fw:approval:{approval_id}"
+
+
+def decision(approval_id: str) -> str:
+    return f"fw:decision:{approval_id}"
+
+
+def log(replica: str) -> str:
+    return f"fw:log:{replica}"
 
 
 def fleet(part: str) -> str:

@@ -13,7 +13,7 @@ from agent_runtime.bus.connection import Connection, patiently
 from agent_runtime.bus.inbox import Inbox
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import DeadLetter, Limits
-from agent_runtime.errors import BusyError, CancelledError, FusewrightError, InputError, NotFoundError
+from agent_runtime.errors import BusyError, CancelledError, ConflictError, FusewrightError, NotFoundError
 
 DEFAULTS = Limits()
 LONGEST_POLL_S = 0.2
@@ -52,7 +52,7 @@ class Posting:
     def refusal(self, outcome: list[Any]) -> FusewrightError | None:
         match outcome:
             case ["clash"]:
-                return InputError(f"the id {self.message.id} was already used for a different message")
+                return ConflictError(f"the id {self.message.id} was already used for a different message")
             case ["unknown"]:
                 return NotFoundError(f"there is no agent {self.address}")
             case ["full", size]:
@@ -118,13 +118,20 @@ class Post:
     def retention_s(self) -> int:
         return int(self.redis.hget(keys.LIMITS, "retention_s") or DEFAULTS.retention_s)
 
+    def requests_per_minute(self) -> int:
+        return int(self.redis.hget(keys.LIMITS, "requests_per_minute") or DEFAULTS.requests_per_minute)
+
     def set_limits(self, limits: Limits) -> None:
-        fields = limits.model_dump(include={"mailbox", "messages_per_minute"}) | {"retention_s": limits.retention_s}
+        fields = limits.model_dump(exclude={"retention_days"}) | {"retention_s": limits.retention_s}
         self.redis.hset(keys.LIMITS, mapping=fields)
 
     def backlog(self, address: str) -> int:
         """Waiting and in hand."""
         return int(self.redis.xlen(keys.box(address)))
+
+    def backlogs(self, addresses: Sequence[str]) -> dict[str, int]:
+        lengths = self.connection.together([("XLEN", keys.box(address)) for address in addresses]) if addresses else []
+        return dict(zip(addresses, lengths, strict=True))
 
     def dead_letters(self) -> list[DeadLetter]:
         return sorted(map(DeadLetter.model_validate_json, self.redis.hvals(keys.DEAD)), key=lambda dead: dead.died)

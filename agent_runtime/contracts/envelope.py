@@ -44,7 +44,10 @@ class Envelope(Contract):
 
     def raise_if_error(self) -> None:
         if self.payload_type == "error":
-            raise self.read(Failure).error()
+            raise self.failure()
+
+    def failure(self) -> FusewrightError:
+        return self.read(Failure).error()
 
     def reply(self, payload_type: str, payload: Contract) -> "Envelope":
         return Envelope(

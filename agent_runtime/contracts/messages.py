@@ -46,8 +46,8 @@ class Cancelled(Contract):
 class Optimize(Contract):
     """The options are those of `fusewright optimize`."""
 
-    source: str
-    filename: str = "problem.py"
+    source: str = Field(description="The text of a file with `Model` and `get_inputs()`.")
+    filename: str = Field(default="problem.py", max_length=300)
     dsl: str | None = None
     target: str | None = None
     set: dict[str, Any] = {}
@@ -105,6 +105,8 @@ class Limits(Contract):
     mailbox: PositiveInt = 10_000
     messages_per_minute: PositiveInt = 60_000
     """For each sender."""
+    requests_per_minute: PositiveInt = 6000
+    """Over HTTP, in all."""
     retention_days: float = Field(default=7, gt=0, le=36_500)
 
     @property
@@ -131,6 +133,17 @@ class Offer(Contract):
         return f"runner.{self.dsl}.{self.machine.target}"
 
 
+class Work(Contract):
+    """Totals are since the replica started. Times and the rate are over its last 200 messages."""
+
+    errors: int = 0
+    tokens: int = 0
+    usd: float = 0
+    median_s: float | None = None
+    p95_s: float | None = None
+    error_rate: float | None = None
+
+
 class Heartbeat(Contract):
     at: float
     """Seconds since the epoch."""
@@ -138,3 +151,4 @@ class Heartbeat(Contract):
     idle_s: float
     handled: int
     offers: tuple[Offer, ...] = ()
+    work: Work = Work()

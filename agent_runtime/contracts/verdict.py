@@ -32,6 +32,17 @@ class Baseline(Contract):
         return self.speedup.low > 1
 
 
+class Roofline(Contract):
+    """The reference's work, and this device's best rates as measured beside the timing."""
+
+    bytes_moved: int
+    """Each operand once."""
+    operations: int
+    """Two for each multiply-add of a product, and one for each element of any other arithmetic."""
+    bytes_per_s: float
+    operations_per_s: float
+
+
 class Timing(Contract):
     kernel_ms: Interval
     baselines: dict[str, Baseline]
@@ -45,6 +56,7 @@ class Timing(Contract):
     """The time to move the operands once, or to do the products, at this device's best measured rate."""
     peak_bytes: int | None = None
     """The most memory that one call adds, its result included."""
+    roofline: Roofline | None = None
 
     @property
     def is_faster(self) -> bool:

@@ -6,8 +6,10 @@ from functools import partial
 
 from agent_runtime.agents import POOLS
 from fusewright.commands.command import Command
-from fusewright.stack import Stack, add_url
 from fusewright.terminal import Terminal, plain
+from fusewright.transport import Stack, add_url
+from orchestrator.operations import fleet
+from orchestrator.operations.base import Operation
 
 
 def _replicas(text: str) -> dict[str, int]:
@@ -37,7 +39,7 @@ def _create_arguments(parser: argparse.ArgumentParser) -> None:
 def _create(args: argparse.Namespace, terminal: Terminal) -> int:
     spec = {key: getattr(args, key) for key in ("type", "team", "name", "replicas", "concurrency")}
     limits = {key: getattr(args, key) for key in ("memory", "cpus", "pids")}
-    made = Stack.find(args).call("POST", "deployments", body=spec | {"limits": limits})
+    made = Stack.find(args.url).call(fleet.create_deployment, spec | {"limits": limits})
     terminal.result(made, plain(f"Created {made['name']}."))
     return 0
 
@@ -48,16 +50,15 @@ def _scale_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _scale(args: argparse.Namespace, terminal: Terminal) -> int:
-    scaled = Stack.find(args).call("POST", "deployments", args.name, "scale", body=args.replicas)
+    scaled = Stack.find(args.url).call(fleet.scale_deployment, {"name": args.name, **args.replicas})
     terminal.result(
         scaled, plain(f"Scaling {scaled['name']} to {'-'.join(map(str, dict.fromkeys(args.replicas.values())))}.")
     )
     return 0
 
 
-def _act(verb: str, doing: str, args: argparse.Namespace, terminal: Terminal) -> int:
-    request = ("DELETE", "deployments", args.name) if verb == "delete" else ("POST", "agents", args.name, verb)
-    affected = Stack.find(args).call(*request)
+def _act(operation: Operation[fleet.Affected], doing: str, args: argparse.Namespace, terminal: Terminal) -> int:
+    affected = Stack.find(args.url).call(operation, {"name": args.name})
     terminal.result(affected, plain(f"{doing} {', '.join(affected['names']) or 'no replicas'}."))
     return 0
 
@@ -65,15 +66,18 @@ def _act(verb: str, doing: str, args: argparse.Namespace, terminal: Terminal) ->
 COMMANDS = (
     Command("create", "Add a deployment to a team, or a standalone agent.", _create_arguments, _create),
     Command("scale", "Set a deployment's replicas.", _scale_arguments, _scale),
-    Command("start", "Start what was stopped.", _name, partial(_act, "start", "Starting")),
+    Command("start", "Start what was stopped.", _name, partial(_act, fleet.start_agent, "Starting")),
     Command(
-        "stop", "Stop replicas once their work is done; their mail waits.", _name, partial(_act, "stop", "Stopping")
+        "stop",
+        "Stop replicas once their work is done; their mail waits.",
+        _name,
+        partial(_act, fleet.stop_agent, "Stopping"),
     ),
-    Command("restart", "Replace replicas, one at a time.", _name, partial(_act, "restart", "Restarting")),
+    Command("restart", "Replace replicas, one at a time.", _name, partial(_act, fleet.restart_agent, "Restarting")),
     Command(
         "delete",
         "Remove deployments; their mail goes to the pool.",
         partial(_name, kinds="a deployment, team or pool"),
-        partial(_act, "delete", "Deleting"),
+        partial(_act, fleet.delete_deployment, "Deleting"),
     ),
 )

@@ -1,25 +1,25 @@
 """Commands that send messages to a stack's agents and follow them up."""
 
 import argparse
+import contextlib
 import json
-import time
 from pathlib import Path
 from typing import Any
 
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Optimize, Optimized
-from agent_runtime.errors import InputError, UndecidedError
+from agent_runtime.errors import InputError, NotFoundError
+from fusewright.client import Client
 from fusewright.commands.command import Command
 from fusewright.commands.options import display_name, path
-from fusewright.stack import Stack, add_url
 from fusewright.tables import show_receipt, table
 from fusewright.terminal import Terminal, plain
+from fusewright.transport import Stack, add_url
 from gpu_runner.source import read_source
 from orchestrator.conclusion import Delivery
-from orchestrator.files import check_destination, deliver
-
-PATIENCE_S = 60
-"""For a stack that stops answering while we wait."""
+from orchestrator.files import REPORT, check_destination, deliver, write_report
+from orchestrator.operations import messages
+from orchestrator.operations.runs import download
 
 
 def _result_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,10 +51,10 @@ def _send(args: argparse.Namespace, terminal: Terminal) -> int:
         payload |= {"source": read_source(args.kernel), "filename": display_name(args.kernel.name)}
     if args.out:
         check_destination(args.out)
-    stack = Stack.find(args)
+    stack = Stack.find(args.url)
     message = {"id": args.id, "sender": "cli", "payload_type": kind, "payload": payload | _object(args.payload)}
     return _follow(
-        stack, stack.call("POST", "v1", "agents", args.agent, "messages", body=message, wait_s=0), args, terminal
+        stack, stack.call(messages.send_message, {"name": args.agent, "wait_s": 0, **message}), args, terminal
     )
 
 
@@ -78,8 +78,8 @@ def _fetch_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _fetch(args: argparse.Namespace, terminal: Terminal) -> int:
-    stack = Stack.find(args)
-    return _follow(stack, stack.call("GET", "messages", args.id), args, terminal)
+    stack = Stack.find(args.url)
+    return _follow(stack, stack.call(messages.get_result, {"message_id": args.id}), args, terminal)
 
 
 def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, terminal: Terminal) -> int:
@@ -95,6 +95,8 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
             out = out.with_name(f"run-{result.run_id}")
         if kept := deliver(Delivery(result.kernel, result.receipt), out):
             terminal.log("kept", f"the kernel.py that was there is now {kept}")
+        with contextlib.suppress(NotFoundError):  # The trace can expire just before the result.
+            write_report(stack.call(download, {"run_id": result.run_id, "name": REPORT})["text"], out, result.run_id)
         if reply.payload_type == "error":
             failure = reply.read(Failure)
             terminal.fail(failure.kind, failure.message, reply.model_dump(), *show_receipt(result.receipt, out))
@@ -111,17 +113,8 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
 
 def _wait(stack: Stack, message_id: str, terminal: Terminal) -> Any:
     terminal.log("accepted", message_id)
-    answered = time.monotonic()
     try:
-        while True:
-            try:
-                if "payload" in (answer := stack.call("GET", "messages", message_id, wait_s=10)):
-                    return answer
-                answered = time.monotonic()
-            except UndecidedError:
-                if time.monotonic() > answered + PATIENCE_S:
-                    raise
-                time.sleep(1)
+        return Client(stack.url, stack.token).wait(message_id, check=False)
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"the work goes on: `fusewright fetch {message_id}` or `fusewright cancel {message_id}`")
         raise
@@ -133,7 +126,7 @@ def _cancel_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _cancel(args: argparse.Namespace, terminal: Terminal) -> int:
-    answer = Stack.find(args).call("POST", "messages", args.id, "cancel")
+    answer = Stack.find(args.url).call(messages.cancel, {"message_id": args.id})
     terminal.result(
         answer, plain(f"Cancelling {args.id}." if answer["cancelled"] else f"{args.id} had already finished.")
     )
@@ -147,10 +140,10 @@ def _dead_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _dead_letters(args: argparse.Namespace, terminal: Terminal) -> int:
     if args.replay:
-        answer = Stack.find(args).call("POST", "dead-letters", args.replay, "replay")
+        answer = Stack.find(args.url).call(messages.replay_dead_letter, {"message_id": args.replay})
         terminal.result(answer, plain(f"Sent again; `fusewright fetch {answer['id']}` gets the result."))
     else:
-        page = Stack.find(args).call("GET", "dead-letters", limit=1000)
+        page = Stack.find(args.url).call(messages.list_dead_letters, {"limit": 1000})
         rows = [(d["message"]["id"], d["message"]["payload_type"], d["address"], d["died"]) for d in page["items"]]
         terminal.result(
             page, table(("id", "type", "mailbox", "given up at"), rows) if rows else plain("No dead letters.")

@@ -70,7 +70,9 @@ def finish(folder: RunFolder, out: Path, terminal: Terminal) -> int:
     except FusewrightError as error:
         if not (cost := Cost.of(use for uses in folder.record().uses.values() for use in uses)).calls:
             raise
-        advice = again if folder.can_go_on else f"`fusewright runs --local {folder.run.id}` shows its trace"
+        advice = (
+            "; ".join([*getattr(error, "__notes__", ()), *[again] * folder.can_go_on]) or f"it was run {folder.run.id}"
+        )
         terminal.fail(
             type(error).__name__, f"{error}; {advice}", {"run_id": folder.run.id, "cost": cost.model_dump(mode="json")}
         )

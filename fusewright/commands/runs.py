@@ -4,9 +4,11 @@ import argparse
 import itertools
 from typing import Any
 
-from fusewright.stack import Stack, add_url, named_stack
 from fusewright.tables import table
 from fusewright.terminal import Terminal
+from fusewright.transport import Stack, add_url, named_stack
+from orchestrator.local_runs import summary_of
+from orchestrator.operations.runs import get_run, list_runs
 from orchestrator.run_folder import RunFolder, find_run, stored_runs
 from orchestrator.settings import runs_folder
 
@@ -22,13 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    stack = Stack.find(args) if named_stack(args) and not args.local else None
+    stack = Stack.find(args.url) if named_stack(args.url) and not args.local else None
     if args.id:
-        detail = stack.call("GET", "runs", args.id) if stack else _local_detail(find_run(runs_folder(), args.id))
+        detail = stack.call(get_run, {"run_id": args.id}) if stack else _local_detail(find_run(runs_folder(), args.id))
         events = [(e["timestamp"], e["sender"], e["recipient"], _gist(e)) for e in detail["trace"]]
         terminal.result(detail, table(("time", "from", "to", "message"), events), _table([detail["summary"]]))
     else:
-        page = stack.call("GET", "runs", limit=LISTED) if stack else _local_page()
+        page = stack.call(list_runs, {"limit": LISTED}) if stack else _local_page()
         terminal.result(page, _table(page["items"]))
     return 0
 
@@ -49,8 +51,4 @@ def _local_page() -> dict[str, Any]:
 
 
 def _local_detail(folder: RunFolder) -> dict[str, Any]:
-    trace, run = folder.trace(), folder.run
-    ending = {"outcome": "unfinished"} if folder.interrupted else trace[-1].payload
-    state, detail = ending.get("outcome", "failed"), ending.get("message") or run.out or str(folder.path)
-    summary = {"id": run.id, "problem": run.problem.filename, "created": run.created, "state": state, "detail": detail}
-    return {"summary": summary, "trace": [envelope.model_dump() for envelope in trace]}
+    return {"summary": summary_of(folder).model_dump(), "trace": [envelope.model_dump() for envelope in folder.trace()]}

@@ -2,9 +2,10 @@
 
 import argparse
 
-from fusewright.stack import Stack, add_url
 from fusewright.tables import mark, table
 from fusewright.terminal import Terminal, plain
+from fusewright.transport import Stack, add_url
+from orchestrator.operations import fleet
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    status = Stack.find(args).call("GET", "status")
+    status = Stack.find(args.url).call(fleet.status)
     replicas = [
         (
             agent["id"],

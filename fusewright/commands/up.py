@@ -6,8 +6,8 @@ import signal
 
 from agent_runtime.process import take_secret
 from fusewright.commands.options import path
-from fusewright.stack import signpost
 from fusewright.terminal import Terminal, plain
+from fusewright.transport import signpost
 from orchestrator.settings import DEFAULT_PORT, TOKEN, home
 
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         signpost().parent.mkdir(parents=True, exist_ok=True)
         write_secret(signpost(), stack.link)
         client = (args.redis_url and "your URL") or f'"$(cat {shlex.quote(str(stack.secrets / "client.url"))})"'
-        lines = (f"Status page: {stack.link}", f"The bus:     redis-cli -u {client}", f"Logs:        {data}")
+        lines = (f"Dashboard:   {stack.link}", f"The bus:     redis-cli -u {client}", f"Logs:        {data}")
         terminal.result({"link": stack.link, "data": str(data)}, *map(plain, lines))
         stack.keep_alive()
     except KeyboardInterrupt:

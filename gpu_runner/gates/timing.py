@@ -7,7 +7,7 @@ import time
 import torch
 from torch import Tensor
 
-from agent_runtime.contracts.verdict import Baseline, Timing
+from agent_runtime.contracts.verdict import Baseline, Roofline, Timing
 from agent_runtime.errors import UndecidedError
 from agent_runtime.units import show_time
 from gpu_runner.child.bursts import sample_places
@@ -48,10 +48,12 @@ class Speed:
                     break
             bench.candidate.pause()
             bench.baselines.resume()
-            floor_ms = ask_reference(bench.baselines, "floor_ms", at_least_s=4 * bench.problem.timeout_s)
+            floor_ms, roofline = ask_reference(bench.baselines, "limits", at_least_s=4 * bench.problem.timeout_s)
         _check_clock(race)
         _check_results(race, ripple)
-        bench.findings["timing"] = _with_memory(bench, timing.model_copy(update={"floor_ms": floor_ms}))
+        bench.findings["timing"] = _with_memory(
+            bench, timing.model_copy(update={"floor_ms": floor_ms, "roofline": Roofline(**roofline)})
+        )
         if timing.kernel_ms.median < floor_ms:
             case, name = bench.usable_case(("normal", "own inputs"), bench.seed + _FIRST_SEED + 1)
             bench.run(case, f"'{name}', drawn afresh because its time is below the floor")

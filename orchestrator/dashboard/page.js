@@ -1,74 +1,73 @@
-// Everything from the server goes in as text, never as markup.
-const $ = (selector) => document.querySelector(selector);
+// The frame: logging in, the theme, the connection's state, and which view is shown.
+import { listen, server } from "./api.js";
+import { consolePage } from "./console.js";
+import { fleetPage } from "./fleet.js";
+import { oneRunPage, runsPage } from "./runs.js";
 
-function element(tag, text, className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
-}
+const $ = (id) => document.getElementById(id);
+const VIEWS = { fleet: fleetPage, runs: runsPage, console: consolePage };
+let [leaving, isListening] = [new AbortController(), false];
 
-function row(...cells) {
-  const tr = document.createElement("tr");
-  for (const cell of cells) tr.insertCell().append(cell);
-  return tr;
-}
-
-function announce(text, kind, faults = []) {
-  if ($("#health").textContent !== text) $("#health").textContent = text;
-  $("#health").className = `pill ${kind}`;
-  $("#faults").replaceChildren(...faults.map((fault) => element("li", fault)));
-}
-
-function notes(agent) {
-  return [
-    agent.draining && "draining",
-    ...agent.offers.map((offer) => `${offer.dsl} on ${offer.machine.name} (${offer.machine.target})`),
-    agent.last_error && `last error: ${agent.last_error}`,
-    agent.retry_in_s && `next try in ${Math.ceil(agent.retry_in_s)} s`,
-  ].filter(Boolean).join("; ");
-}
-
-function show(status) {
-  announce(status.healthy ? "Healthy" : "Not healthy", status.healthy ? "healthy" : "error", status.faults);
-  $("#counts").textContent = `Runs in progress: ${status.runs_in_progress}. Dead letters: ${status.dead_letters}.`;
-  $("#replicas").replaceChildren(...status.agents.map((agent) => row(
-    agent.id,
-    element("span", agent.state, `pill ${agent.state}`),
-    agent.activity,
-    agent.heartbeat_age_s === null ? "none" : `${agent.heartbeat_age_s.toFixed(1)} s ago`,
-    agent.handled,
-    agent.restarts,
-    notes(agent),
-  )));
-  $("#deployments").replaceChildren(...status.deployments.map(({ spec, ready, desired, backlog }) => {
-    const { min, max } = spec.replicas;
-    return row(spec.name, `${ready} of ${desired}`, min === max ? min : `${min} to ${max}`, backlog);
-  }));
-}
-
-async function refresh() {
-  const fromLink = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (fromLink) {
-    sessionStorage.token = fromLink;
+function route() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (token) {
     history.replaceState(null, "", location.pathname);
+    logIn(token);
+    return;
   }
-  try {
-    const headers = { Authorization: `Bearer ${sessionStorage.token ?? ""}` };
-    const response = await fetch("api/status", { headers, signal: AbortSignal.timeout(5000) });
-    const body = await response.json();
-    $("#login").hidden = response.status !== 401;
-    $("main").hidden = response.status === 401;
-    $("main").classList.toggle("stale", !response.ok);
-    if (response.ok) show(body);
-    else if (response.status === 401) announce(sessionStorage.token ? "Wrong token" : "Logged out", "");
-    else announce("Not healthy", "error", [body.error.message]);
-  } catch {
-    $("main").classList.add("stale");
-    announce("Connection lost", "error");
-  }
-  setTimeout(refresh, 1000);
+  if (!isListening) return;
+  const [, wanted, id] = location.hash.split("/");
+  const name = Object.hasOwn(VIEWS, wanted) ? wanted : "fleet";
+  leaving.abort();
+  leaving = new AbortController();
+  $("main").replaceChildren();
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+  for (const open of document.querySelectorAll("dialog")) open.close();
+  document.title = `${name[0].toUpperCase()}${name.slice(1)} - Fusewright`;
+  (name === "runs" && id ? oneRunPage : VIEWS[name])($("main"), leaving.signal, new URLSearchParams(`id=${id?.replaceAll("+", "%2B")}`).get("id"));
 }
 
-$("#login").addEventListener("submit", (event) => {
-  event.preventDefault();
-  sessionStorage.token = $("#token").value.trim();
+function logIn(token) {
+  sessionStorage.token = token.replace(/[^ -~]/g, "").trim();
+  [$("login").hidden, $("main").hidden] = [true, false];
+  if (!isListening) listen();
+  isListening = true;
+  route();
+}
+
+function announce(text, tone, banner = "") {
+  if ($("health").textContent !== text) $("health").textContent = text;
+  if ($("lost").textContent !== banner) $("lost").textContent = banner;
+  $("health").className = `pill ${tone}`;
+  $("lost").hidden = !banner;
+  $("main").classList.toggle("stale", Boolean(banner));
+}
+
+server.addEventListener("status", ({ detail }) => announce(detail.healthy ? "Healthy" : "Not healthy", detail.healthy ? "good" : "bad"));
+server.addEventListener("lost", ({ detail }) => announce("Connection lost", "bad", `${detail || "The connection to the server is lost"}. Trying again; what you see may be out of date.`));
+server.addEventListener("refused", () => {
+  $("refused").textContent = sessionStorage.token ? "That token is wrong." : "";
+  [isListening, $("login").hidden, $("main").hidden] = [false, false, true];
+  leaving.abort();
+  announce("Logged out", "");
+  $("token").focus();
 });
-refresh();
+
+$("login").onsubmit = (event) => {
+  event.preventDefault();
+  const given = $("token").value;
+  logIn(new URLSearchParams(given.split("#")[1]).get("token") ?? given);
+};
+$("skip").onclick = () => $("main").focus();
+$("theme").onclick = () => {
+  const isDark = (localStorage.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light")) === "dark";
+  document.documentElement.dataset.theme = localStorage.theme = isDark ? "light" : "dark";
+};
+if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
+addEventListener("hashchange", () => {
+  route();
+  $("main").focus({ preventScroll: true });
+  scrollTo(0, 0);
+});
+if (location.hash.includes("token=")) route();
+else logIn(sessionStorage.token ?? "");

@@ -1,11 +1,14 @@
 """Level-triggered: each pass compares what is wanted with what the backend finds, and takes one step per replica."""
 
+import contextlib
 import hashlib
 import logging
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from agent_runtime.bus.connection import BusError
+from agent_runtime.bus.journal import Journal, LogLine
 from agent_runtime.bus.presence import Presence
 from orchestrator.backends.base import Backend, BackendError, Found
 from orchestrator.fleet.autoscale import Autoscaler
@@ -79,7 +82,7 @@ class Reconciler:
             self.backend.launch(want.name, want.deployment, revision)
         except BackendError as error:
             return fresh | self._failure(want.name, notes.model_copy(update=fresh), f"it could not be started: {error}")
-        log.info("started %s", want.name)
+        self._tell(want.name, logging.INFO, "started")
         return fresh | {"present": True, "not_before": 0}
 
     def _ended(self, want: Wanted | None, have: Found, notes: Notes) -> dict[str, Any]:
@@ -109,12 +112,22 @@ class Reconciler:
                     "last_error": f"still busy after {DRAIN_S} s of draining",
                 }
         elif not want or want.stopped or (have.revision != self.revision(want) and (may_roll or not beating)):
-            log.info("draining %s", have.name)
+            self._tell(have.name, logging.INFO, "draining")
             changes["draining_since"] = now
         else:
             return changes
         self.backend.drain(have)  # Repeated, since a process that is only just starting can miss it.
         return changes
+
+    def _tell(self, name: str, level: int, text: str) -> None:
+        log.log(level, "%s: %s", name, text)
+        journal, line = (
+            Journal(self.store.post.connection),
+            LogLine(level=logging.getLevelName(level).lower(), text=f"reconciler: {text}"),
+        )
+        with contextlib.suppress(BusError):  # What was just done must still reach the notes.
+            journal.write_log(name, [line])
+            journal.event("fleet", name, text)
 
     def _remove(self, have: Found) -> None:
         self.backend.remove(have)
@@ -124,7 +137,7 @@ class Reconciler:
         now = self.clock()
         quick = notes.quick_deaths + 1 if now < (notes.first_beat or now) + QUICK_DEATH_S else 0
         delay_s = min(2 ** min(quick - FREE_RESTARTS, 10), LONGEST_BACKOFF_S) if quick > FREE_RESTARTS else 0
-        log.warning("%s: %s", name, cause)
+        self._tell(name, logging.WARNING, cause)
         return {
             "present": False,
             "draining_since": None,

@@ -1,13 +1,18 @@
 """The fleet's health, put together from what is wanted, the reconciler's notes and the heartbeats."""
 
 import time
+from collections import Counter
 from typing import Literal
+
+from pydantic import Field
 
 from agent_runtime.agents import POOLS
 from agent_runtime.bus import keys
+from agent_runtime.bus.approvals import Approvals
+from agent_runtime.bus.journal import Journal, Spending
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.messages import Heartbeat, Offer
+from agent_runtime.contracts.messages import Heartbeat, Offer, Work
 from agent_runtime.units import counted
 from orchestrator.fleet.autoscale import pool_backlog
 from orchestrator.fleet.spec import Deployment
@@ -32,6 +37,7 @@ class ReplicaStatus(Contract):
     last_error: str | None
     retry_in_s: float | None
     offers: tuple[Offer, ...]
+    work: Work = Work()
 
 
 class DeploymentStatus(Contract):
@@ -49,6 +55,9 @@ class Status(Contract):
     agents: tuple[ReplicaStatus, ...]
     runs_in_progress: int
     dead_letters: int
+    approvals_pending: int = 0
+    spending: dict[str, Spending] = Field(default_factory=dict)
+    """On models, by pool, since the stack was first started."""
 
 
 def fleet_status(store: FleetStore) -> Status:
@@ -56,21 +65,20 @@ def fleet_status(store: FleetStore) -> Status:
     names = [*wanted, *sorted(name for name in notes if name not in wanted and notes[name].present)]
     beats = Presence(store.post.connection).heartbeats([*names, keys.RECONCILER])
     agents = [_replica(n, addresses.get(n, ""), wanted.get(n), notes.get(n, Notes()), beats.get(n)) for n in names]
+    specs, pools = store.deployments(), {pool: pool_backlog(store, pool) for pool in POOLS}
+    alone = store.post.backlogs([name for name, d in specs.items() if not d.team])
+    desired = Counter(w.deployment.name for w in wanted.values() if not w.stopped)
+    ready = Counter(a.deployment for a in agents if a.state in ("running", "idle") and not a.draining)
     deployments = [
-        DeploymentStatus(
-            spec=d,
-            desired=sum(w.deployment.name == d.name and not w.stopped for w in wanted.values()),
-            ready=sum(a.deployment == d.name and a.state in ("running", "idle") and not a.draining for a in agents),
-            backlog=pool_backlog(store, d.type) if d.team else store.post.backlog(d.name),
-        )
-        for d in store.deployments().values()
+        DeploymentStatus(spec=d, desired=desired[name], ready=ready[name], backlog=alone.get(name, pools[d.type]))
+        for name, d in specs.items()
     ]
     faults = [f"{d.spec.name} has {d.ready} of {d.desired} replicas ready" for d in deployments if d.ready < d.desired]
     served = {d.spec.type for d in deployments if d.desired and d.spec.team}
     faults += [
         f"the {pool} pool has {counted(waiting, 'message')} waiting and no replica to serve it"
         for pool in POOLS
-        if pool not in served and (waiting := pool_backlog(store, pool))
+        if pool not in served and (waiting := pools[pool])
     ]
     faults += [] if keys.RECONCILER in beats else ["the reconciler has no heartbeat"]
     faults += filter(None, [store.fault()])
@@ -81,6 +89,8 @@ def fleet_status(store: FleetStore) -> Status:
         agents=tuple(agents),
         runs_in_progress=store.post.backlog(keys.ORCHESTRATOR),
         dead_letters=store.redis.hlen(keys.DEAD),
+        approvals_pending=Approvals(store.post).count(),
+        spending=Journal(store.post.connection).spending(),
     )
 
 
@@ -100,6 +110,7 @@ def _replica(name: str, kind: str, want: Wanted | None, notes: Notes, beat: Hear
         last_error=notes.last_error,
         retry_in_s=round(notes.not_before - now, 1) if notes.not_before > now else None,
         offers=beat.offers if beat else (),
+        work=beat.work if beat else Work(),
     )
 
 

@@ -86,7 +86,7 @@ class FleetStore:
         self.post.set_limits(fleet.limits)
         for name, deployment in declared.items():
             if name not in earlier or Deployment.model_validate_json(earlier[name]) != deployment:
-                self._put(deployment)
+                self.put(deployment)
                 self.redis.hset(APPLIED, name, deployment.model_dump_json())
         for name in earlier.keys() - declared.keys():
             self._remove(name)
@@ -97,7 +97,7 @@ class FleetStore:
             raise InputError(f"a team and a standalone agent cannot both be named {deployment.team or deployment.name}")
         if not self.redis.hsetnx(DEPLOYMENTS, deployment.name, deployment.model_dump_json()):
             raise InputError(f"{deployment.name} exists already; scale it, or delete it first")
-        self._put(deployment)
+        self.put(deployment)
 
     def scale(self, name: str, replicas: Replicas) -> Deployment:
         first, *others = self._named(name)
@@ -107,7 +107,7 @@ class FleetStore:
             )
         if not first.team:
             raise InputError(f"{name} stands alone, so it has one replica; stop it, or put it in a team")
-        self._put(scaled := first.model_copy(update={"replicas": replicas}))
+        self.put(scaled := first.model_copy(update={"replicas": replicas}))
         return scaled
 
     def delete(self, name: str) -> list[str]:
@@ -150,7 +150,7 @@ class FleetStore:
             return group
         raise NotFoundError(f"there is no deployment, team or pool {name}; there are {', '.join(known) or 'none'}")
 
-    def _put(self, deployment: Deployment) -> None:
+    def put(self, deployment: Deployment) -> None:
         self.redis.hset(DEPLOYMENTS, deployment.name, deployment.model_dump_json())
         self.register(deployment, deployment.replica_names(deployment.replicas.min))
 

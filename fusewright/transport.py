@@ -4,18 +4,23 @@ import argparse
 import contextlib
 import http.client
 import json
+import re
 import urllib.error
 import urllib.request
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, urlencode, urlsplit
+
+from pydantic_core import to_jsonable_python
 
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES
 from agent_runtime.errors import InputError, TooLargeError, UndecidedError
 from agent_runtime.process import read_secret
 from agent_runtime.units import show_bytes
+from orchestrator.operations.base import KEY, WAIT, File, Operation
 from orchestrator.settings import DEFAULT_PORT, TOKEN, home, stack_url
 
 
@@ -30,40 +35,54 @@ def add_url(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def named_stack(args: argparse.Namespace) -> str | None:
+def named_stack(url: str | None) -> str | None:
     with contextlib.suppress(OSError):
-        return str(args.url or stack_url() or signpost().read_text())
+        return str(url or stack_url() or signpost().read_text())
     return None
 
 
 @dataclass(frozen=True)
 class Stack:
     url: str
-    token: str
+    token: str = field(repr=False)
 
     @classmethod
-    def find(cls, args: argparse.Namespace) -> "Stack":
-        url, in_link = _split(named_stack(args) or f"127.0.0.1:{DEFAULT_PORT}")
-        token = in_link or read_secret(TOKEN)
+    def find(cls, link: str | None = None, token: str | None = None) -> "Stack":
+        url, in_link = _split(named_stack(link) or f"127.0.0.1:{DEFAULT_PORT}")
+        token = token or in_link or read_secret(TOKEN)
         with contextlib.suppress(OSError):
             local_url, local_token = _split(signpost().read_text())
             token = token or (local_token if local_url == url.replace("//localhost", "//127.0.0.1") else None)
         return cls(url, token or "")
 
-    def call(self, method: str, *path: str, body: Any = None, **query: Any) -> Any:
-        data = None if body is None else json.dumps(body, ensure_ascii=False).encode(errors="replace")
+    def call(self, operation: Operation[Any], arguments: Mapping[str, Any] | None = None) -> Any:
+        """The answer as plain data."""
+        query, body = operation.split(arguments or {})
+        data = (
+            None
+            if body is None
+            else json.dumps(body, ensure_ascii=False, default=to_jsonable_python).encode(errors="replace")
+        )
         if data and len(data) > MAX_MESSAGE_BYTES:
             raise TooLargeError(
                 f"the message is {show_bytes(len(data))}, and the limit is {show_bytes(MAX_MESSAGE_BYTES)}"
             )
-        address = "/".join([self.url, "api", *(quote(part, safe="", errors="replace") for part in path)])
+        places = {name: str(query.pop(name)) for name in re.findall(r"{(\w+)}", operation.path)}
+        address = self.url + operation.path.format(
+            **{k: quote(v, safe="", errors="replace") for k, v in places.items()}
+        )
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        headers |= {"Idempotency-Key": quote(str(query.pop(KEY)), safe=".:@+=")} if KEY in query else {}
         is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
         try:
-            request = urllib.request.Request(f"{address}?{urlencode(query)}", data, headers, method=method)
-            with opener.open(request, timeout=query.get("wait_s", 0) + 30) as response:
-                return json.load(response)
+            request = urllib.request.Request(f"{address}?{urlencode(query)}", data, headers, method=operation.method)
+            with opener.open(request, timeout=90 if WAIT in operation.parameters else 30) as response:
+                return (
+                    {"name": places["name"], "text": response.read().decode()}
+                    if operation.returns is File
+                    else json.load(response)
+                )
         except urllib.error.HTTPError as error:
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 raise Failure.model_validate(json.load(error)["error"]).error() from None

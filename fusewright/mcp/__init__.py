@@ -1,0 +1,1 @@
+"""The MCP server: each operation and each agent as a tool."""

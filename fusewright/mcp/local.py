@@ -1,0 +1,168 @@
+"""The operations that make sense with no stack, done in this process."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agent_runtime.agents import AGENTS
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.envelope import Envelope, Failure, new_id
+from agent_runtime.contracts.messages import Chat, Optimize
+from agent_runtime.errors import (
+    CancelledError,
+    ConflictError,
+    FusewrightError,
+    InputError,
+    NotFoundError,
+    UndecidedError,
+)
+from agent_runtime.llm.readiness import ready_models
+from agent_runtime.llm.settings import ModelSettings
+from agent_runtime.tools import Toolbox, runner_tools
+from fusewright.local import start_runner
+from orchestrator.in_process import drive
+from orchestrator.local_runs import delivered_by, summary_of
+from orchestrator.narration import gist
+from orchestrator.operations import runs
+from orchestrator.operations.base import KEY, WAIT, File, Operation, Page
+from orchestrator.operations.messages import Outgoing
+from orchestrator.record import Run
+from orchestrator.run_folder import RunFolder, stored_runs
+from orchestrator.run_store import RunSummary
+from orchestrator.settings import runs_folder
+from orchestrator.views.report import FileName, file_of
+from orchestrator.views.run import RunView, view_of
+
+if TYPE_CHECKING:
+    from gpu_runner.runner import Runner
+
+
+class Local:
+    """Its public methods are named and typed like the operations. Work is done one job at a time, and to its end."""
+
+    def __init__(self) -> None:
+        # One lasting thread, since the runner's processes die with the thread that started them.
+        self._worker = ThreadPoolExecutor(1)
+        self._is_closed = False
+        self._progress: Callable[[str], None] = lambda _: None
+        self._done: dict[str, tuple[dict[str, Any], Contract]] = {}
+        self._runner: Runner | None = None
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._worker.shutdown(cancel_futures=True)
+        if self._runner:
+            self._runner.sandbox.close()
+
+    def call(
+        self, operation: Operation[Any], arguments: dict[str, Any], progress: Callable[[str], None]
+    ) -> dict[str, Any]:
+        if not (method := getattr(self, operation.name, None)):
+            raise UndecidedError(f"{operation.name} needs a running stack: start `fusewright up`, or pass --url")
+        given = operation.bind(arguments)
+        key, _ = given.pop(KEY, None), given.pop(WAIT, None)
+
+        def work() -> Contract:
+            if key in self._done:
+                if self._done[key][0] != given:
+                    raise ConflictError(f"the key {key} was already used for a different request")
+                return self._done[key][1]
+            self._progress = progress
+            self._tell("")
+            result: Contract = method(**given)
+            self._done |= {key: (given, result)} if key else {}
+            return result
+
+        if operation.access == "read":
+            return dict(method(**given).model_dump(mode="json"))
+        return self._worker.submit(work).result().model_dump(mode="json")
+
+    def optimize(self, body: Optimize) -> Envelope:
+        run = Run.ordered(body).model_copy(update={"project": str(Path.cwd())})
+        models, folder = None if body.airgap else _models(), RunFolder.create(runs_folder(), run)
+        asked, requests = _message("planner", "optimize", {}, run.id), dict[str, Envelope]()
+
+        def observe(envelope: Envelope) -> None:
+            requests[envelope.id] = envelope
+            with contextlib.suppress(CancelledError):
+                line = gist(requests.get(envelope.parent_id or ""), envelope)
+                self._tell(f"{envelope.sender}: {line}" if line else "")
+
+        try:
+            delivery = drive(folder, self._tools(), folder.path, observe, models, lambda: self._tell(""))
+        except FusewrightError as error:
+            return asked.reply("error", Failure.of(error))
+        return delivery.as_reply(asked)
+
+    def verify(self, body: runs.Verify) -> Envelope:
+        return self._answer(_message("verifier", "verify", body.request().model_dump(mode="json")))
+
+    def send_message(self, name: str, body: Outgoing) -> Envelope:
+        if name not in AGENTS:
+            raise NotFoundError(f"with no stack there is no agent {name[:100]}; there are {', '.join(AGENTS)}")
+        message = _message(name, body.payload_type or "chat", body.payload or {"message": body.message or ""}, body.id)
+        if message.payload_type == "optimize" and "optimize" in AGENTS[name].payload_types:
+            return self.optimize(message.read(Optimize))
+        if message.payload_type not in AGENTS[name].payload_types:
+            raise InputError(
+                f"{name} accepts {', '.join(AGENTS[name].payload_types)}; not {message.payload_type[:100]!r}"
+            )
+        if message.payload_type == "chat" and not _models():
+            return message.reply("result", Chat(message=AGENTS[name].introduction(name, has_model=False)))
+        return self._answer(message)
+
+    def list_runs(self, offset: int = 0, limit: int = 50) -> Page[RunSummary]:
+        folders = itertools.islice(stored_runs(runs_folder()), offset, offset + limit)
+        return Page[RunSummary](items=list(map(summary_of, folders)), total=len(list(runs_folder().glob("*/"))))
+
+    def get_run(self, run_id: str) -> runs.RunDetail:
+        folder = _folder(run_id)
+        return runs.RunDetail(summary=summary_of(folder), trace=folder.trace())
+
+    def view_run(self, run_id: str, highlight: bool = False) -> RunView:
+        folder = _folder(run_id)
+        return view_of(summary_of(folder), folder.trace(), delivered_by(folder), highlight)
+
+    def download(self, run_id: str, name: FileName) -> File:
+        folder = _folder(run_id)
+        return File(name=name, text=file_of(name, summary_of(folder), folder.trace(), delivered_by(folder)))
+
+    def list_examples(self, offset: int = 0, limit: int = 50) -> Page[File]:
+        return runs.list_examples.function(None, offset, limit)
+
+    def _answer(self, message: Envelope) -> Envelope:
+        models = _models() if message.payload_type == "chat" else None
+        return AGENTS[message.recipient].answer(message, self._tools(), lambda _: None, models, lambda: self._tell(""))
+
+    def _tools(self) -> Toolbox:
+        if self._runner and not self._runner.sandbox.alive:
+            self._runner.sandbox.close()
+            self._runner = None
+        if not self._runner:
+            self._runner = start_runner(self._tell)
+            self._runner.sandbox.pulse = lambda: self._tell("")
+        return runner_tools(self._runner)
+
+    def _tell(self, text: str) -> None:
+        if self._is_closed:
+            raise CancelledError("the server is stopping")
+        self._progress(text)
+
+
+def _models() -> ModelSettings | None:
+    return None if isinstance(found := ready_models(), str) else found
+
+
+def _message(agent: str, kind: str, payload: dict[str, Any], message_id: str | None = None) -> Envelope:
+    own = message_id or new_id()
+    return Envelope(id=own, trace_id=own, sender="mcp", recipient=agent, payload_type=kind, payload=payload)
+
+
+def _folder(run_id: str) -> RunFolder:
+    """By id alone: a client has no business naming other folders."""
+    if not (found := next((path for path in runs_folder().glob("*/") if path.name == run_id), None)):
+        raise NotFoundError(f"there is no run {run_id[:200]}")
+    return RunFolder.open(found)

@@ -1,0 +1,129 @@
+"""Which tools there are, who may call them, and where a call goes: to a stack if there is one, else to this process."""
+
+import contextlib
+import json
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+from agent_runtime.agents import AGENTS
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.errors import CancelledError, InputError, NotFoundError, UndecidedError
+from agent_runtime.process import callers_of_this_process
+from fusewright.client import Client
+from fusewright.mcp.local import Local
+from fusewright.transport import named_stack
+from orchestrator.operations import OPERATIONS
+from orchestrator.operations.base import WAIT, Access, Operation, Pending
+from orchestrator.operations.messages import get_result, send_message
+from orchestrator.operations.runs import optimize, verify
+
+CALLERS_META = "fusewright/callers"
+DEEPEST = 4
+Progress = Callable[[str], None]
+"""Takes news, or nothing. It raises when the client has given the call up."""
+_FLAGS = {"run": "--allow-run", "write": "--allow-write"}
+_TO_THE_END = "Seconds to wait before giving back the id. Leave it out to wait for the result, with progress."
+
+
+@dataclass(frozen=True)
+class Offered:
+    name: str
+    description: str
+    access: Access
+    schema: dict[str, Any]
+
+
+def every_tool() -> Iterator[Offered]:
+    for operation in OPERATIONS.values():
+        schema = operation.takes.model_json_schema()
+        if WAIT in operation.parameters and operation is not get_result:
+            schema["properties"][WAIT] = {"type": "number", "minimum": 0, "maximum": 60, "description": _TO_THE_END}
+        yield Offered(operation.name, operation.summary, operation.access, schema)
+    for agent in AGENTS.values():
+        fields = ", ".join(agent.takes.model_json_schema()["required"])
+        properties = {
+            "message": {"type": "string", "description": "Words, which its model answers."},
+            "request": {"type": "object", "description": f"Or a `{agent.accepts}` payload, which needs {fields}."},
+        }
+        schema = {"type": "object", "properties": properties, "additionalProperties": False}
+        yield Offered(
+            agent.name.replace("-", "_"), f"Ask the {agent.name} alone. {agent.card.description}", "run", schema
+        )
+
+
+class Toolset:
+    def __init__(self, allowed: Collection[str], url: str | None = None, is_local: bool = False) -> None:
+        self._known = {tool.name: tool for tool in every_tool()}
+        self.offered = [tool for tool in self._known.values() if tool.access in allowed]
+        self._url, self._is_local, self._local = url, is_local, Local()
+
+    def __enter__(self) -> "Toolset":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._local.close()
+
+    def call(self, name: str, arguments: dict[str, Any], callers: Any, progress: Progress) -> dict[str, Any]:
+        if not (tool := self._known.get(name)):
+            raise NotFoundError(f"there is no tool {name[:100]}")
+        if tool not in self.offered:
+            raise InputError(f"{name} is off; start `fusewright mcp` with {_FLAGS[tool.access]}")
+        operation, arguments = (OPERATIONS[name], arguments) if name in OPERATIONS else _as_message(name, arguments)
+        client = Client(self._url) if not self._is_local and named_stack(self._url) else None
+        if tool.access == "run":
+            _refuse_recursion(operation, arguments, callers, client)
+        if not client:
+            return self._local.call(operation, arguments, progress)
+        follows = WAIT in operation.parameters and operation is not get_result and arguments.get(WAIT) is None
+        answer: dict[str, Any] = client.stack.call(operation, arguments | ({WAIT: 0} if follows else {}))
+        return _followed(client, answer["id"], progress) if follows and "payload" not in answer else answer
+
+
+def _as_message(name: str, arguments: dict[str, Any]) -> tuple[Operation[Any], dict[str, Any]]:
+    agent = AGENTS[name.replace("_", "-")]
+    given = {key: value for key, value in arguments.items() if value is not None}
+    if list(given) not in (["message"], ["request"]):
+        raise InputError(f"{name} takes either `message` or `request`")
+    content = given if "message" in given else {"payload_type": agent.accepts, "payload": given["request"]}
+    return send_message, {"name": agent.name, "sender": "mcp", **content}
+
+
+def _refuse_recursion(
+    operation: Operation[Any], arguments: dict[str, Any], claimed: Any, client: Client | None
+) -> None:
+    """The agents that this call comes through are those that started this server, and any that the call names."""
+    if not isinstance(claimed, list | tuple):
+        raise InputError(f"`{CALLERS_META}` is a list of agents' names, not {json.dumps(claimed)[:100]}")
+    if not (callers := [*callers_of_this_process(), *map(str, claimed)]):
+        return
+    reached = {"verifier"} if operation is verify else set(AGENTS)
+    if operation is send_message:
+        kinds = {agent.id: agent.type for agent in client.list_agents().items} if client else {}
+        name, words = str(arguments.get("name")), str(arguments.get("message") or arguments.get("payload"))
+        if arguments.get("payload_type") != optimize.name and "confirm" not in words.lower():
+            reached = {name, kinds.get(name, name)}
+        callers += [kinds[caller] for caller in callers if caller in kinds and caller == name]
+    if again := [caller for caller in callers if caller in reached]:
+        raise InputError(f"refused: this call comes from {again[0]}, and would come back to it")
+    if len(callers) >= DEEPEST:
+        raise InputError(f"refused: this call has come through {len(callers)} agents, which is the limit")
+
+
+def _followed(client: Client, message_id: str, progress: Progress) -> dict[str, Any]:
+    """To its result. If the MCP client gives up, so does the stack."""
+    work: Envelope | Pending = Pending(id=message_id)
+    told = ""
+    try:
+        progress(f"accepted as {message_id}")
+        while isinstance(work, Pending):
+            with contextlib.suppress(TimeoutError):
+                work = client.wait(work, timeout_s=0.5, check=False)
+            with contextlib.suppress(UndecidedError):
+                doing = next((run.detail for run in client.list_runs(limit=200).items if run.id == message_id), told)
+                progress("" if doing == told else (told := doing))
+    except CancelledError:
+        client.cancel(message_id)
+        raise
+    return work.model_dump(mode="json")

@@ -1,0 +1,105 @@
+// One run's page. It knows no server, so the dashboard and report.html share it.
+import { attemptDetail, attemptTree, listing, tabs } from "./attempts.js";
+import { rooflinePlot, speedupPlot } from "./charts.js";
+import { card, empty, h, patch, pill, saveFile, stat, table } from "./dom.js";
+import { clock, compact, counted, dollars, duration, interval, times, toneOf } from "./format.js";
+
+// Returns a function that shows the latest view. `actions` gives the page's further buttons.
+export function runPage(root, actions = () => []) {
+  const chosen = { attempt: null, tab: "Gates", more: null };
+  let view;
+  const choose = (part) => (value) => {
+    chosen[part] = value;
+    show(view);
+  };
+  function show(latest) {
+    view = latest;
+    const attempt = view.attempts.find((a) => a.id === chosen.attempt) ?? view.attempts.find((a) => a.is_kept) ?? view.attempts.at(-1);
+    const more = {
+      Timeline: () => timeline(view),
+      "kernel.py": view.listings.kernel && (() => listing(view.listings.kernel, "kernel.py")),
+      Problem: view.listings.problem && (() => listing(view.listings.problem, "The problem")),
+      Cost: view.cost.calls.length > 0 && (() => costs(view.cost)),
+    };
+    patch(
+      root,
+      heading(view, actions(view)),
+      headline(view),
+      plots(view),
+      card("Attempts", null, view.outlook && h("p.aside", h("strong", "The planner's outlook: "), view.outlook),
+        attempt
+          ? h("div.split", attemptTree(view, attempt, choose("attempt")), attemptDetail(view, attempt, chosen.tab, choose("tab")))
+          : view.summary.state === "running" ? empty("The planner is reading the problem", "Attempts appear here as the agents make them.") : empty("No kernel was attempted", "The reason is at the top of the page.")),
+      h("section.card", { "data-key": "more" }, tabs("More", more, chosen.more, choose("more"))),
+    );
+  }
+  return show;
+}
+
+function heading({ summary, machine, input_shapes: shapes, kernel, receipt }, buttons) {
+  const facts = [summary.id, machine && `${machine.name} (${machine.target})`, shapes.slice(0, 3).join(", "), ...(receipt?.serves.slice(0, 3) ?? [])];
+  return h(
+    "div.page-head",
+    { "data-key": "heading" },
+    h("div", h("h1", summary.problem, " ", pill(summary.state, toneOf(summary.state))), h("p.dim.small", facts.filter(Boolean).join(" · "))),
+    h("div.buttons",
+      kernel && h("button.primary", { onclick: () => saveFile("kernel.py", kernel) }, "Download kernel.py"),
+      receipt && h("button", { onclick: () => saveFile("receipt.json", JSON.stringify(receipt, null, 2)) }, "receipt.json"),
+      buttons),
+    h("p.lead", { class: summary.state === "failed" && "bad", role: "status" }, summary.state === "running" ? `It is ${summary.detail}…` : summary.detail),
+    receipt?.notes.map((note) => h("p.dim.small.wide", `Note: ${note}`)),
+  );
+}
+
+function headline({ receipt, cost }) {
+  const timing = receipt?.timing;
+  if (!timing) return null;
+  const versus = Object.entries(timing.baselines).map(([name, { speedup }]) => {
+    const isClaimed = timing.steady && speedup.low > 1;
+    return stat(`Over ${name}`, times(speedup.median), `${interval(speedup)}${isClaimed ? "" : "; not claimed"}`, isClaimed ? "good" : "dim");
+  });
+  return h(
+    "div.stats",
+    { "data-key": "headline" },
+    stat("Kernel", duration(timing.kernel_ms.median), timing.floor_ms ? `the floor is ${duration(timing.floor_ms)}` : ""),
+    versus,
+    stat("Gates", `${receipt.gates.filter((gate) => gate.passed).length} of ${receipt.gates.length}`, `${receipt.evidence}; seed ${receipt.seed}`),
+    stat("Models", cost.calls.length ? (cost.usd ? dollars(cost.usd) : counted(cost.calls.length, "call")) : "None", cost.calls.length ? `${compact(cost.tokens)} tokens` : "nothing was spent"),
+  );
+}
+
+function plots({ attempts }) {
+  const timed = attempts.filter((attempt) => attempt.timing);
+  if (!timed.length) return null;
+  const best = timed.find((a) => a.is_kept) ?? timed.reduce((a, b) => (b.timing.kernel_ms.median < a.timing.kernel_ms.median ? b : a));
+  return h(
+    "div.pair",
+    { "data-key": "plots" },
+    card("Speed-up by attempt", h("span.dim.small", "99% intervals"), speedupPlot(attempts)),
+    best.timing.roofline && card("Roofline", h("span.dim.small", `attempt ${best.id}; the roof as measured`), rooflinePlot(best.timing)),
+  );
+}
+
+function timeline(view) {
+  if (!view.timeline.length) return empty("No messages yet", "The run is waiting for its turn.");
+  const row = (moment, k) => ({
+    key: `moment ${k}`,
+    kind: moment.kind === "error" ? "bad" : moment.text ? null : "dim",
+    cells: [clock(moment.at), h("span.unbroken", `${moment.sender} → ${moment.recipient}`), moment.kind, moment.text, moment.duration_s ? duration(moment.duration_s * 1000) : ""],
+  });
+  return h("div.scroll", { tabindex: 0, role: "region", "aria-label": "Messages" }, table(["Time", "Between", "Type", "Says", "Took "], view.timeline.map(row)));
+}
+
+function costs(cost) {
+  const row = ({ step, provider, model, usage, cost_usd: usd, duration_s: seconds, error }, k) => ({
+    key: `call ${k}`,
+    cells: [
+      step,
+      [`${provider}: ${model}`, error && h("span.note.bad", error)],
+      ...[usage.input_tokens + usage.cache_write_tokens, usage.cache_read_tokens, usage.output_tokens].map((count) => `${usage.estimated && count ? "~" : ""}${compact(count)}`),
+      usd == null ? "no price" : dollars(usd),
+      duration(seconds * 1000),
+    ],
+  });
+  return table(["Step", "Model", "In ", "Cached ", "Out ", "Cost ", "Took "], cost.calls.map(row));
+}

@@ -1,0 +1,119 @@
+"""Operations on the fleet. They change what is wanted, and the reconciler then makes it so."""
+
+from pydantic import Field, ValidationError
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.journal import Event, Journal, LogLine
+from agent_runtime.bus.post import Post
+from agent_runtime.contracts.base import Contract, explain
+from agent_runtime.errors import InputError, NotFoundError
+from orchestrator.fleet.spec import Declared, Deployment, Replicas, Resources, Scale
+from orchestrator.fleet.status import DeploymentStatus, ReplicaStatus, Status, fleet_status
+from orchestrator.fleet.store import FleetStore
+from orchestrator.operations.base import Limit, Offset, Page, operation
+
+
+class Affected(Contract):
+    names: list[str]
+
+
+class Changes(Declared):
+    """What is left out stays as it is."""
+
+    replicas: Scale | None = None
+    limits: Resources | None = None
+    concurrency: int | None = Field(default=None, ge=1, le=32)
+
+
+def _noted(post: Post, doing: str, names: list[str]) -> Affected:
+    Journal(post.connection).event("fleet", ", ".join(names[:5]) + " and others" * (len(names) > 5), doing)
+    return Affected(names=names)
+
+
+@operation("GET", "/status", "read")
+def status(post: Post) -> Status:
+    """Whether the stack is healthy and why not, with every deployment and replica."""
+    return fleet_status(FleetStore(post))
+
+
+@operation("GET", "/agents", "read")
+def list_agents(post: Post, offset: Offset = 0, limit: Limit = 1000) -> Page[ReplicaStatus]:
+    """The replicas, with state, heartbeat, restarts, response times and cost."""
+    return Page[ReplicaStatus].of(list(fleet_status(FleetStore(post)).agents), offset, limit)
+
+
+@operation("GET", "/agents/{name}/logs", "read")
+def agent_logs(post: Post, name: str, offset: Offset = 0, limit: Limit = 200) -> Page[LogLine]:
+    """A replica's recent log, newest first, with the reconciler's notes on it."""
+    lines = Journal(post.connection).log(name)
+    if not lines and not post.redis.hexists(keys.ADDRESSES, name):
+        raise NotFoundError(f"there is no replica {name[:200]}")
+    return Page[LogLine].of(lines, offset, limit)
+
+
+@operation("POST", "/agents/{name}/start", "write")
+def start_agent(post: Post, name: str) -> Affected:
+    """Start a stopped replica, deployment, team or pool."""
+    return _noted(post, "asked to start", FleetStore(post).start(name))
+
+
+@operation("POST", "/agents/{name}/stop", "write")
+def stop_agent(post: Post, name: str) -> Affected:
+    """Stop a replica, deployment, team or pool once its work is done. Its mail waits."""
+    return _noted(post, "asked to stop", FleetStore(post).stop(name))
+
+
+@operation("POST", "/agents/{name}/restart", "write")
+def restart_agent(post: Post, name: str) -> Affected:
+    """Replace a replica, or those of a deployment, team or pool one at a time."""
+    return _noted(post, "asked to restart", FleetStore(post).restart(name))
+
+
+@operation("GET", "/deployments", "read")
+def list_deployments(post: Post, offset: Offset = 0, limit: Limit = 1000) -> Page[DeploymentStatus]:
+    """The deployments, with desired and ready replicas and their backlog."""
+    return Page[DeploymentStatus].of(list(fleet_status(FleetStore(post)).deployments), offset, limit)
+
+
+@operation("POST", "/deployments", "write", 201)
+def create_deployment(post: Post, body: Deployment) -> Deployment:
+    """Add a deployment to a `team`, or a standalone agent with a `name`."""
+    FleetStore(post).create(body)
+    _noted(post, "created", [body.name])
+    return body
+
+
+@operation("PATCH", "/deployments/{name}", "write")
+def edit_deployment(post: Post, name: str, body: Changes) -> Deployment:
+    """Change a deployment's replicas, limits or concurrency. Its replicas are rolled one at a time."""
+    store = FleetStore(post)
+    if not (found := store.deployments().get(name)):
+        raise NotFoundError(f"there is no deployment {name[:200]}")
+    try:
+        changed = Deployment.model_validate(found.model_dump() | body.model_dump(exclude_none=True))
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+    store.put(changed)
+    _noted(post, "edited", [name])
+    return changed
+
+
+@operation("POST", "/deployments/{name}/scale", "write")
+def scale_deployment(post: Post, name: str, body: Replicas) -> Deployment:
+    """Set a deployment's replicas. Between `min` and `max` it follows its pool's backlog."""
+    scaled = FleetStore(post).scale(name, body)
+    _noted(post, f"scaled to {'-'.join(map(str, dict.fromkeys((body.min, body.max))))}", [scaled.name])
+    return scaled
+
+
+@operation("DELETE", "/deployments/{name}", "write")
+def delete_deployment(post: Post, name: str) -> Affected:
+    """Remove a deployment, or those of a team or pool. Their mail goes to the pool."""
+    return _noted(post, "deleted", FleetStore(post).delete(name))
+
+
+@operation("GET", "/events", "read")
+def list_events(post: Post, offset: Offset = 0, limit: Limit = 50) -> Page[Event]:
+    """What has happened lately to runs, replicas and approvals, newest first."""
+    events, total = Journal(post.connection).newest(offset, limit)
+    return Page[Event](items=events, total=total)

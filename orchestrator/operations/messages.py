@@ -1,0 +1,87 @@
+"""Operations on messages: sending and following them, dead letters, and approvals."""
+
+from typing import Any
+
+from pydantic import ConfigDict, Field
+
+from agent_runtime.agents.planner import PLANNER
+from agent_runtime.bus.approvals import Approval, Approvals
+from agent_runtime.bus.post import Post
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.messages import Cancelled, DeadLetter
+from agent_runtime.errors import NotFoundError
+from orchestrator.intake import submit
+from orchestrator.operations.base import Key, Limit, Offset, Page, Pending, Wait, operation
+
+
+class Outgoing(Contract):
+    """Over HTTP the body is read like a publication on `agent.<name>.in`, so plain text will do."""
+
+    model_config = ConfigDict(extra="allow")
+
+    message: str | None = Field(default=None, description="A chat message.")
+    payload_type: str | None = Field(default=None, description="Such as `plan` or `verify`, in place of `message`.")
+    payload: dict[str, Any] | None = None
+    id: str | None = None
+    trace_id: str | None = None
+    sender: str | None = None
+
+
+class Decision(Contract):
+    approve: bool = Field(strict=True)
+
+
+@operation("POST", "/v1/agents/{name}/messages", "run")
+def send_message(
+    post: Post, name: str, body: Outgoing, idempotency_key: Key = None, wait_s: Wait = 30
+) -> Envelope | Pending:
+    """Send a message to a pool, a replica or a standalone agent."""
+    sent = submit(post, name, {**vars(body), **(body.model_extra or {})}, idempotency_key)
+    return sent if isinstance(sent, Envelope) else Pending(id=sent)
+
+
+@operation("GET", "/messages/{message_id}", "read")
+def get_result(post: Post, message_id: str, wait_s: Wait = 0) -> Envelope | Pending:
+    """The result of a message, a run or a verification, by its id."""
+    if reply := post.result(message_id):
+        return reply
+    if not post.was_accepted(message_id):
+        raise NotFoundError(f"no message has the id {message_id[:200]}; results are kept for a limited time")
+    return Pending(id=message_id)
+
+
+@operation("POST", "/messages/{message_id}/cancel", "write")
+def cancel(post: Post, message_id: str) -> Cancelled:
+    """Stop a run or a message, on the runner too."""
+    return Cancelled(id=message_id, cancelled=post.cancel(message_id))
+
+
+@operation("GET", "/dead-letters", "read")
+def list_dead_letters(post: Post, offset: Offset = 0, limit: Limit = 50) -> Page[DeadLetter]:
+    """Messages that five workers died with."""
+    return Page[DeadLetter].of(post.dead_letters(), offset, limit)
+
+
+@operation("POST", "/dead-letters/{message_id}/replay", "run", 202)
+def replay_dead_letter(post: Post, message_id: str) -> Pending:
+    """Send a dead letter again, under a new id."""
+    return Pending(id=post.replay(message_id).id)
+
+
+@operation("GET", "/approvals", "read")
+def list_approvals(post: Post, offset: Offset = 0, limit: Limit = 50) -> Page[Approval]:
+    """What agents are waiting for a person to allow, oldest first."""
+    return Page[Approval].of(Approvals(post).pending(), offset, limit)
+
+
+@operation("POST", "/approvals/{approval_id}", "run")
+def decide_approval(post: Post, approval_id: str, body: Decision) -> Approval:
+    """Allow or refuse it. The first answer stands. Allowing a reference that the planner wrote starts its run."""
+    decided = Approvals(post).decide(approval_id, body.approve)
+    if decided.state == "approved" and decided.tool == "optimize":
+        started = submit(
+            post, PLANNER.name, {"message": f"confirm {decided.id}", "sender": "approval"}, f"{decided.id[:190]}.run"
+        )
+        return decided.model_copy(update={"started": started})
+    return decided

@@ -1,0 +1,120 @@
+"""Operations that make and judge kernels, and that read what came of it."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from agent_runtime.agents.planner import PLANNER
+from agent_runtime.agents.verifier import VERIFIER
+from agent_runtime.bus.post import Post
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.messages import Optimize, Optimized
+from agent_runtime.contracts.steps import VerifyRequest
+from agent_runtime.contracts.verdict import Earlier
+from agent_runtime.errors import InputError
+from orchestrator.intake import submit
+from orchestrator.operations.base import File, Key, Limit, Offset, Page, Pending, Wait, operation
+from orchestrator.run_store import RunStore, RunSummary
+from orchestrator.verdict_store import VerdictStore, VerdictSummary
+from orchestrator.views.report import DASHBOARD, FileName, file_of
+from orchestrator.views.run import RunView, view_of
+
+
+class Verify(Contract):
+    """The options are those of `fusewright verify`."""
+
+    problem: str = Field(description="The text of a file with `Model` and `get_inputs()`.")
+    kernel: str = Field(description="The text of a file with `ModelNew`.")
+    problem_filename: str = "problem.py"
+    kernel_filename: str = "kernel.py"
+    timing: bool = True
+    seed: int | None = Field(default=None, ge=0, lt=2**31)
+    allow_ops: tuple[str, ...] = ()
+    against: Earlier | None = Field(default=None, description="A receipt, or an earlier verdict.")
+    dsl: str | None = None
+    target: str | None = None
+    set: dict[str, Any] = Field(default_factory=dict)
+    fit: str | None = None
+    eval: bool = False
+    tf32: bool = False
+    timeout: float = Field(default=60, gt=0, le=3600)
+
+    def request(self) -> VerifyRequest:
+        if not (self.problem.strip() and self.kernel.strip()):
+            raise InputError("`problem` and `kernel` each take the text of a file")
+        options = self.model_dump(include={"dsl", "target", "set", "fit", "eval", "tf32", "timeout"})
+        problem = Optimize(source=self.problem, filename=self.problem_filename, **options).problem()
+        checks = self.model_dump(include={"timing", "seed", "allow_ops", "against"})
+        return VerifyRequest(problem=problem, source=self.kernel, filename=self.kernel_filename, **checks)
+
+
+class RunDetail(Contract):
+    summary: RunSummary
+    trace: list[Envelope]
+
+
+def _submitted(
+    post: Post, agent: str, kind: Literal["optimize", "verify"], payload: Contract, key: str | None
+) -> Pending:
+    fields = {"sender": "api", "payload_type": kind, "payload": payload.model_dump(mode="json", exclude_unset=True)}
+    return Pending(id=str(submit(post, agent, fields, key)))
+
+
+@operation("POST", "/runs", "run")
+def optimize(post: Post, body: Optimize, idempotency_key: Key = None, wait_s: Wait = 0) -> Envelope | Pending:
+    """Turn a problem's text into a verified kernel and its receipt. Uses models if they are set up, unless `airgap`."""
+    return _submitted(post, PLANNER.name, "optimize", body, idempotency_key)
+
+
+@operation("GET", "/runs", "read")
+def list_runs(post: Post, offset: Offset = 0, limit: Limit = 50) -> Page[RunSummary]:
+    """The runs, newest first."""
+    items, total = RunStore(post).newest(offset, limit)
+    return Page[RunSummary](items=items, total=total)
+
+
+@operation("GET", "/runs/{run_id}", "read")
+def get_run(post: Post, run_id: str) -> RunDetail:
+    """A run's raw trace: every envelope, which can be large."""
+    store = RunStore(post)
+    return RunDetail(summary=store.summary(run_id), trace=store.trace(run_id))
+
+
+@operation("GET", "/runs/{run_id}/view", "read")
+def view_run(post: Post, run_id: str, highlight: bool = False) -> RunView:
+    """A run so far, as its page shows it: attempts, gates, timings, sketches, code and timeline."""
+    detail = get_run.function(post, run_id)
+    return view_of(detail.summary, detail.trace, _delivered(post, run_id), highlight)
+
+
+@operation("GET", "/runs/{run_id}/files/{name}", "read")
+def download(post: Post, run_id: str, name: FileName) -> File:
+    """One of a run's files."""
+    detail = get_run.function(post, run_id)
+    return File(name=name, text=file_of(name, detail.summary, detail.trace, _delivered(post, run_id)))
+
+
+def _delivered(post: Post, run_id: str) -> Optimized | None:
+    reply = post.result(run_id)
+    return reply.read(Optimized) if reply and "receipt" in reply.payload else None
+
+
+@operation("POST", "/verdicts", "run")
+def verify(post: Post, body: Verify, idempotency_key: Key = None, wait_s: Wait = 0) -> Envelope | Pending:
+    """Judge anyone's kernel against a problem. A rejection is a result, with its gate and its cause."""
+    return _submitted(post, VERIFIER.name, "verify", body.request(), idempotency_key)
+
+
+@operation("GET", "/verdicts", "read")
+def list_verdicts(post: Post, offset: Offset = 0, limit: Limit = 50) -> Page[VerdictSummary]:
+    """Verifications that were asked for outside runs, newest first. `get_result` has each in full."""
+    items, total = VerdictStore(post).newest(offset, limit)
+    return Page[VerdictSummary](items=items, total=total)
+
+
+@operation("GET", "/examples", "read")
+def list_examples(post: Post | None, offset: Offset = 0, limit: Limit = 50) -> Page[File]:
+    """Problem files to start from."""
+    files = sorted((DASHBOARD / "examples").glob("*.py"))
+    return Page[File].of([File(name=file.name, text=file.read_text(encoding="utf-8")) for file in files], offset, limit)

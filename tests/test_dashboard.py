@@ -1,0 +1,265 @@
+"""The dashboard in real Chromium."""
+
+import contextlib
+import json
+import runpy
+import shutil
+import time
+
+import pytest
+import torch
+from model_server import Say
+from searching import RUNNING_MAX, SLOW, block, code, remember_jobs, team
+from servers import eventually
+from test_optimize import SLOW_IN_EAGER
+from test_up import parts_of, up
+
+from agent_runtime.bus.approvals import Approval, Approvals
+from agent_runtime.bus.journal import Journal, LogLine
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.messages import DeadLetter
+from agent_runtime.llm.readiness import ready_models
+from orchestrator.fleet.store import FleetStore, Notes
+
+pytestmark = [pytest.mark.web, pytest.mark.needs("chromium", "playwright")]
+MARKUP = "</script><img src=x onerror=alert(1)><u>{}</u>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as driver:
+        flags = ["--no-proxy-server", "--disable-background-networking"]
+        with contextlib.closing(
+            driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        ) as started:
+            yield started
+
+
+@pytest.fixture
+def expect():
+    from playwright.sync_api import expect
+
+    return expect
+
+
+@pytest.fixture
+def page(browser):
+    """No script may fail, break the page's policy or ask anything of another host."""
+    with contextlib.closing(browser.new_context(viewport={"width": 1360, "height": 900})) as context:
+        opened, faults = context.new_page(), []
+        opened.set_default_timeout(120_000)
+        opened.on("pageerror", lambda error: faults.append(str(error)))
+        opened.on("dialog", lambda dialog: faults.append(dialog.message))
+        opened.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+        opened.on(
+            "request", lambda r: r.url.startswith(("http://127.0.0.1:", "file:", "blob:")) or faults.append(r.url)
+        )
+        yield opened
+    assert faults == []
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    data = tmp_path_factory.mktemp("stack")
+    with up(data) as process:
+        process.data = data
+        yield process
+
+
+def saved(page, button, folder):
+    with page.expect_download() as download:
+        page.get_by_role("button", name=button).click()
+    download.value.save_as(file := folder / download.value.suggested_filename)
+    return file
+
+
+def is_narrow_enough(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_problem_is_uploaded_watched_and_its_kernel_downloaded(page, expect, stack, tmp_path):
+    page.goto(stack.link)
+    page.get_by_role("link", name="Runs", exact=True).click()
+    assert "token" not in page.url
+    expect(page.get_by_text("No runs yet")).to_be_visible()
+    page.get_by_label("Start from an example").select_option("softmax_any_length.py")
+    assert "@hint" in page.get_by_label("The problem's code").input_value()
+    (tmp_path / "chain.py").write_text(SLOW_IN_EAGER, encoding="utf-16", newline="\r\n")
+    page.locator("input[type=file]").set_input_files(tmp_path / "chain.py")
+    expect(page.get_by_label("The problem's code")).to_have_value(SLOW_IN_EAGER)
+    page.get_by_role("button", name="Optimise").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("chain.py running")
+    expect(page.get_by_role("heading", level=1)).to_have_text("chain.py kernel")
+    kernel = runpy.run_path(str(saved(page, "Download kernel.py", tmp_path)))
+    torch.testing.assert_close(kernel["ModelNew"]()(x := torch.randn(4, 33)), kernel["Model"]()(x))
+    receipt = json.loads(saved(page, "receipt.json", tmp_path).read_text())
+    expect(page.get_by_role("img", name="passed")).to_have_count(len(receipt["gates"]))
+    expect(page.locator(".plot circle")).to_have_count(2 + 3)
+
+    report = saved(page, "report.html", tmp_path)
+    page.context.set_offline(True)
+    page.goto(report.as_uri())
+    page.get_by_role("tab", name="kernel.py").click()
+    assert (
+        page.get_by_label("kernel.py", exact=True).locator("code").text_content()
+        == (tmp_path / "kernel.py").read_text()
+    )
+
+
+def test_a_pasted_run_is_cancelled(page, expect, stack):
+    page.goto(stack.link)
+    page.goto(stack.link.partition("#")[0] + "#/runs")
+    page.get_by_label("The problem's code").fill("import time\ntime.sleep(50)\n")
+    page.keyboard.press("Control+Enter")
+    page.get_by_role("button", name="Cancel the run").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("problem.py cancelled")
+
+
+def test_a_killed_agent_turns_unhealthy_and_recovers_and_a_lost_server_is_announced(page, expect, stack):
+    page.goto(stack.link)
+    health, row = page.locator("#health"), page.get_by_role("row").filter(has_text="kernels-designer-1")
+    expect(health).to_have_text("Healthy")
+    (reconciler,), (designer,) = (parts_of(stack.data, name) for name in ("fleet.serve", "kernels-designer-1"))
+    reconciler.suspend()  # Or the replica may be back between two of the page's updates.
+    try:
+        designer.kill()
+        expect(row.locator(".pill")).to_have_text("error")
+        expect(health).to_have_text("Not healthy")
+    finally:
+        reconciler.resume()
+    expect(health).to_have_text("Healthy")
+    expect(row).to_contain_text("Last error")
+    row.get_by_role("button", name="Log").click()
+    expect(page.get_by_role("dialog")).to_contain_text("reconciler: started")
+    page.keyboard.press("Escape")
+
+    parts_of(stack.data, "orchestrator.serve")[0].kill()
+    expect(page.get_by_role("alert").filter(has_text="connection to the server is lost")).to_be_visible()
+    expect(health).to_have_text("Healthy")
+    expect(page.locator("#lost")).to_be_hidden()
+
+
+def test_logging_in_and_changing_the_fleet_need_only_a_keyboard(page, expect, stack):
+    def press(name, key="Enter"):
+        for _ in range(120):
+            page.keyboard.press("Tab")
+            if page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent") == name:
+                return page.keyboard.press(key)
+        raise AssertionError(f"Tab never reaches {name}")
+
+    page.goto(stack.link.partition("#")[0])
+    expect(page.get_by_label("Token")).to_be_focused()
+    assert "kernels" not in page.content()
+    page.keyboard.type("wrong\n")
+    expect(page.get_by_text("That token is wrong.")).to_be_visible()
+    page.keyboard.press("Control+a")
+    page.keyboard.type(stack.link + "\n")
+    expect(page.get_by_text("Team kernels")).to_be_visible()
+    press("New deployment")
+    page.keyboard.type("v\t\tkernels\n")
+    expect(page.get_by_role("dialog")).to_contain_text("exists already")
+    page.keyboard.type("2\n")
+    group = page.get_by_label("Team kernels2")
+    for button, shown in (
+        (None, "1 of 1 ready"),
+        ("Scale up", "2 of 2 ready"),
+        ("Stop", "0 of 0 ready"),
+        ("Start", "2 of 2 ready"),
+    ):
+        if button:
+            press(f"{button} kernels2-verifier")
+        expect(group).to_contain_text(shown)
+    expect(page.get_by_label("Stop kernels2-verifier", exact=True)).to_be_focused()
+    press("Edit kernels2-verifier")
+    page.keyboard.press("Control+a")
+    page.keyboard.type("1\n")
+    expect(group).to_contain_text("scales 1 to 2")
+    press("Delete kernels2-verifier")
+    press("Delete")
+    expect(group).to_have_count(0)
+
+
+@pytest.mark.needs("anthropic", "autogen_agentchat", "jinja2")
+def test_markup_stays_text_in_every_view_and_every_view_fits_a_phone(
+    page, expect, api, bus, models, runner, monkeypatch, tmp_path
+):
+    def shows(*fields):
+        for field in fields:
+            expect(page.locator("body")).to_contain_text(MARKUP.format(field))
+        assert page.locator("u, main img, dialog img").count() == 0 and is_narrow_enough(page)
+
+    mark = MARKUP.format
+    remember_jobs(runner, monkeypatch)
+    wrong = block(f"# {mark('code')}\n" + code().replace("pass", f"raise ValueError({mark('gate')!r})"))
+    scripts = {
+        "propose": [Say(f"OUTLOOK: {mark('outlook')}\nIDEA: {mark('idea')}\n{mark('reason')}")],
+        "chat": [Say(mark("reply"))],
+    }
+    team(
+        models,
+        **scripts,
+        sketch=[Say(mark("sketch"))],
+        write=[wrong],
+        repair=[SLOW],
+        diagnose=[Say(f"CAUSE: {mark('advice')}")],
+    )
+    api.client.create_deployment("planner", team="a")
+    api.staff(ready_models({"ladder": "anthropic", "model": mark("model"), "budget.attempts": 2}))
+    run = api.client.optimize(f"# {mark('source')}\n{RUNNING_MAX}", filename=mark("name"), dsl="cpp")
+    api.client.wait(
+        api.client.verify("def (", "x", problem_filename=mark("problem"), kernel_filename=mark("kernel")), check=False
+    )
+    store, message = (
+        FleetStore(api.post),
+        Envelope(id=mark("id"), trace_id="t", sender="s", recipient="r", payload_type=mark("type"), payload={}),
+    )
+    store.set_fault(mark("fault"))
+    store.note("a-planner-1", Notes(last_error=mark("error")))
+    Journal(api.post.connection).write_log("a-planner-1", [LogLine(level="info", text=mark("log"))])
+    bus.admin.hset("fw:dead", "x", DeadLetter(message=message, address="a", pool="", deliveries=5).model_dump_json())
+    asked = Approval(
+        id="x",
+        agent=mark("agent"),
+        tool=mark("tool"),
+        arguments={mark("key"): mark("value")},
+        reason=mark("why"),
+        deadline=time.time() + 900,
+    )
+    Approvals(type(api.post)(bus.connect("agent"))).request(asked)
+    api.client.wait(run)
+
+    page.set_viewport_size({"width": 375, "height": 800})
+    page.goto(api.link)
+    shows("fault", "error", "id", "type", "agent", "tool", "key", "value", "why", "name")
+    page.get_by_label("Log of a-planner-1").click()
+    shows("log")
+    page.keyboard.press("Escape")
+    page.get_by_role("button", name="Deny").click()
+    eventually(lambda: not api.client.list_approvals().total)
+    page.get_by_role("link", name="Console").click()
+    page.get_by_label("To", exact=False).first.select_option("designer")
+    page.get_by_label("The message").fill(mark("message"))
+    page.get_by_role("button", name="Send").click()
+    shows("message", "reply")
+    page.get_by_role("link", name="Runs", exact=True).click()
+    shows("name", "problem", "kernel")
+    page.get_by_role("link", name=mark("name")).click()
+    shows("name", "outlook", "idea", "model")
+    for address in (page.url, saved(page, "report.html", tmp_path).as_uri()):
+        page.goto(address)
+        page.get_by_role("button", name="1.1").click()
+        for tab, fields in (
+            ("Gates", ["gate", "advice"]),
+            ("Sketch", ["sketch", "reason"]),
+            ("Code", ["code"]),
+            ("Problem", ["source"]),
+            ("Cost", ["model"]),
+        ):
+            page.get_by_role("tab", name=tab).click()
+            shows(*fields)
+        page.get_by_role("button", name="1.2").click()
+        page.get_by_role("tab", name="Code").press("ArrowRight")
+        expect(page.locator(".line.removed").first).to_contain_text(mark("code"))

@@ -1,0 +1,42 @@
+"""Generated requests, well formed and not, against every route."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from generating import problem
+
+from agent_runtime.contracts.messages import Limits
+
+pytestmark = [pytest.mark.web, pytest.mark.needs("schemathesis")]
+
+
+@pytest.mark.parametrize(
+    "known", ["", 'name = "t-planner"\nrun_id = "known"\nmessage_id = "known"\n'], ids=["any names", "names that exist"]
+)
+def test_schemathesis_finds_no_server_error(api, tmp_path, known):
+    """Nothing serves the mailboxes, so no generated text is ever run."""
+    api.post.set_limits(Limits(requests_per_minute=10**6))
+    api.client.create_deployment("planner", team="t")
+    api.client.optimize(problem("x: return x", "torch.ones(1)"), idempotency_key="known")
+    (tmp_path / "schemathesis.toml").write_text("[parameters]\nwait_s = 0\n" + known)
+    command = [
+        Path(sys.executable).with_name("schemathesis"),
+        "run",
+        f"{api.url}/openapi.json",
+        "--seed=1",
+        "--max-examples=40",
+    ]
+    command += [
+        "--checks=not_a_server_error,response_schema_conformance,status_code_conformance",
+        "--phases=coverage,fuzzing",
+    ]
+    command += [
+        "--header",
+        f"Authorization: Bearer {api.token}",
+        "--exclude-path=/api/events/stream",
+        "--suppress-health-check=all",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Tested: 2" in done.stdout, done.stdout[-6000:]
