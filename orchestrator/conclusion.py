@@ -162,7 +162,8 @@ def _origin(finished: Finished) -> str:
     search = finished.search
     told = [f"It was remembered from run {finished.remembered}, and verified again."] * bool(finished.remembered)
     if search and search.winner and finished.best and (own := finished.best.review.verdict.timing):
-        versus = f", where the one before it takes {show_time(search.rival.kernel_ms.median)}" if search.rival else ""
+        rival = "the best before it" if finished.recalled else "the generator's"
+        versus = f", and {rival} {show_time(search.rival.kernel_ms.median)}" if search.rival else ""
         told.append(f"A model wrote it; it takes {show_time(own.kernel_ms.median)}{versus}.")
     elif search and not search.winner:
         told.append(_fruitless(search))

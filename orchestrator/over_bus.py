@@ -4,6 +4,7 @@ It keeps no state of its own. When an orchestrator dies, the `optimize` message 
 that had finished return their stored results at once.
 """
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -16,7 +17,7 @@ from agent_runtime.contracts.envelope import Envelope, Failure, now
 from agent_runtime.contracts.messages import Optimize
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.steps import Plan, PlanRequest, Review, VerifyRequest
-from agent_runtime.errors import CancelledError, FusewrightError
+from agent_runtime.errors import CancelledError, FusewrightError, NotFoundError
 from agent_runtime.worker import Job
 from orchestrator.conclusion import conclude
 from orchestrator.learning import learn
@@ -48,6 +49,10 @@ class _Driver:
         self.memory, order = RedisMemory(job.post.connection), job.message.read(Optimize)
         self.run = Run.ordered(order).model_copy(update={"id": job.message.id})
         self._summary = RunSummary(id=self.run.id, problem=order.filename, created=now(), state="running", detail="")
+        with contextlib.suppress(NotFoundError):
+            self._summary = self._summary.model_copy(
+                update={"created": self.patiently(lambda: self.store.summary(self.run.id)).created}
+            )
         self._replies: list[Envelope] = []
         self._uses: list[Envelope] = []
         self._sent: dict[str, Step] = {}

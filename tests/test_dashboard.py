@@ -240,7 +240,7 @@ def test_markup_stays_text_in_every_view_and_every_view_fits_a_phone(
     page.get_by_role("button", name="Deny").click()
     eventually(lambda: not api.client.list_approvals().total)
     page.get_by_role("link", name="Console").click()
-    page.get_by_label("To", exact=False).first.select_option("designer")
+    page.locator("select[name=to]").select_option("designer")
     page.get_by_label("The message").fill(mark("message"))
     page.get_by_role("button", name="Send").click()
     shows("message", "reply")

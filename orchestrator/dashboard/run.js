@@ -85,7 +85,7 @@ function timeline(view) {
   const row = (moment, k) => ({
     key: `moment ${k}`,
     kind: moment.kind === "error" ? "bad" : moment.text ? null : "dim",
-    cells: [clock(moment.at), h("span.unbroken", `${moment.sender} → ${moment.recipient}`), moment.kind, moment.text, moment.duration_s ? duration(moment.duration_s * 1000) : ""],
+    cells: [h("span.unbroken", clock(moment.at)), h("span.unbroken", `${moment.sender} → ${moment.recipient}`), moment.kind, moment.text, moment.duration_s ? duration(moment.duration_s * 1000) : ""],
   });
   return h("div.scroll", { tabindex: 0, role: "region", "aria-label": "Messages" }, table(["Time", "Between", "Type", "Says", "Took "], view.timeline.map(row)));
 }
