@@ -7,7 +7,7 @@ from agent_runtime.errors import InputError
 
 def parse_bytes(text: str) -> int:
     """`64MB`, `1.5 GiB`, `512k` or a plain number. MB is 10^6 bytes and MiB is 2^20."""
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
     size = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")) if found else 0
     if size <= 0:
         raise InputError(f"{text!r} is not a size; write it like 64MB or 1.5GiB")

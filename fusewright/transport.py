@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 import re
+import socket
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from pydantic_core import to_jsonable_python
 
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES
-from agent_runtime.errors import InputError, TooLargeError, UndecidedError
+from agent_runtime.errors import InputError, NotFoundError, TooLargeError, UndecidedError
 from agent_runtime.process import read_secret
 from agent_runtime.units import show_bytes
 from orchestrator.operations.base import KEY, WAIT, File, Operation
@@ -53,7 +54,15 @@ class Stack:
         with contextlib.suppress(OSError):
             local_url, local_token = _split(signpost().read_text())
             token = token or (local_token if local_url == url.replace("//localhost", "//127.0.0.1") else None)
-        return cls(url, token or "")
+        if not ((token := (token or "").strip()).isascii() and token.isprintable()):
+            raise InputError("the token holds a character that no token has; was it pasted whole?")
+        return cls(url, token)
+
+    def is_listening(self) -> bool:
+        parts = urlsplit(self.url)
+        with contextlib.suppress(OSError), socket.create_connection((parts.hostname, parts.port or 80), 2):
+            return True
+        return False
 
     def call(self, operation: Operation[Any], arguments: Mapping[str, Any] | None = None) -> Any:
         """The answer as plain data."""
@@ -68,6 +77,8 @@ class Stack:
                 f"the message is {show_bytes(len(data))}, and the limit is {show_bytes(MAX_MESSAGE_BYTES)}"
             )
         places = {name: str(query.pop(name)) for name in re.findall(r"{(\w+)}", operation.path)}
+        if odd := [text for text in places.values() if "/" in text or not text.strip(".")]:
+            raise NotFoundError(f"nothing is named {odd[0][:100]!r}")
         address = self.url + operation.path.format(
             **{k: quote(v, safe="", errors="replace") for k, v in places.items()}
         )

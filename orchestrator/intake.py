@@ -22,7 +22,7 @@ from agent_runtime.units import show_bytes
 from orchestrator.run_store import RunStore
 from orchestrator.verdict_store import VerdictStore
 
-MAX_NAME = 200
+MAX_NAME, DEEPEST = 200, 40
 _ID = re.compile(r"[\w.:@+=-]+")
 _CONFIRMATION = re.compile(rf"\s*`?confirm\s+({_ID.pattern})`?\s*", re.IGNORECASE)
 _INTERNAL_ID = re.compile(rf".+\.\d+\.({'|'.join(AGENTS)})|job-[0-9a-f]{{32}}")
@@ -72,7 +72,7 @@ def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
     for key in ("id", "trace_id"):
         if given.get(key, "") != "" and str(given[key]) != getattr(label, key):
             raise InputError(f"`{key}` must be text of at most {MAX_NAME} characters")
-    if not _ID.fullmatch(label.id):
+    if not _ID.fullmatch(label.id) or not label.id.strip("."):
         raise InputError("`id` may hold only letters, digits and _.:@+=-")
     if _INTERNAL_ID.fullmatch(label.id):
         raise InputError(f"ids like {label.id} are kept for the steps and jobs of runs")
@@ -83,11 +83,21 @@ def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
         if "payload_type" not in given and {"source", "problem"} & {*payload, *given}:
             raise InputError("this looks like work, but it has no `payload_type`, such as `optimize`")
         payload = {key: value for key, value in payload.items() if value is not None}
+    check_depth(payload)
     stated = {key: str(given[key])[:MAX_NAME] for key in ("timestamp", "parent_id") if key in given}
     try:
         return Envelope.model_validate(vars(label) | stated | {"payload_type": kind, "payload": payload})
     except ValidationError as error:
         raise InputError(f"bad envelope: {explain(error)}") from None
+
+
+def check_depth(value: Any, left: int = DEEPEST) -> None:
+    """What is nested much deeper can be stored, and then not read back."""
+    if isinstance(value, dict | list | tuple):
+        if not left:
+            raise InputError(f"the payload is nested more than {DEEPEST} deep")
+        for part in value.values() if isinstance(value, dict) else value:
+            check_depth(part, left - 1)
 
 
 def route(post: Post, message: Envelope) -> Posting | Envelope:
@@ -113,7 +123,7 @@ def route(post: Post, message: Envelope) -> Posting | Envelope:
 
 def submit(post: Post, recipient: str, fields: dict[str, Any], key: str | None = None) -> Envelope | str:
     """Returns the message's id; or the result, of a `cancel`. An idempotency key stands for the id."""
-    if key and fields.get("id") is None:
+    if key and fields.get("id") in (None, ""):
         is_fit = re.fullmatch(r"\w[\w.:@+=-]*", key, re.ASCII) and not _INTERNAL_ID.fullmatch(key)
         fields = fields | {"id": key if is_fit else f"key-{sha256(key)[:32]}"}
     message = envelope_of(fields, address_label(fields, recipient))
@@ -122,6 +132,12 @@ def submit(post: Post, recipient: str, fields: dict[str, Any], key: str | None =
     post.send(routed)
     index(post, routed.message)
     return message.id
+
+
+def starts_a_run(fields: dict[str, Any]) -> bool:
+    """If it were sent to the planner."""
+    message = envelope_of(fields, address_label(fields, PLANNER.name))
+    return message.payload_type == "optimize" or bool(_CONFIRMATION.fullmatch(str(message.payload.get("message", ""))))
 
 
 def index(post: Post, message: Envelope) -> None:

@@ -46,7 +46,8 @@ class Run(Contract):
             problem=order.problem(),
             budget_s=order.budget_s,
             airgap=order.airgap,
-            budget=({"seconds": order.budget_s} if "budget_s" in order.model_fields_set else {}) | order.budget,
+            budget=({"seconds": order.budget_s} if order.budget_s != Optimize.model_fields["budget_s"].default else {})
+            | order.budget,
             recalls=True,
             fresh=order.fresh,
             described=order.described,

@@ -98,6 +98,10 @@ def test_a_deployment_is_edited_in_part(api):
     api.client.create_deployment("verifier", team="t", concurrency=3)
     edited = api.client.edit_deployment("t-verifier", replicas=2, limits={"memory": "64MB"})
     assert (edited.concurrency, edited.replicas.max, edited.limits.memory) == (3, 2, 64_000_000)
+    assert api.client.edit_deployment("t-verifier", limits={"pids": 99}).limits.memory == 64_000_000
+    assert api.client.edit_deployment("t-verifier", limits={"memory": None}).limits.model_dump(exclude_none=True) == {
+        "pids": 99
+    }
     assert [agent.id for agent in api.client.list_agents().items] == ["t-verifier-1", "t-verifier-2"]
     with pytest.raises(fusewright.InputError, match="concurrency"):
         api.client.edit_deployment("t-verifier", concurrency=0)
@@ -135,6 +139,27 @@ def test_sizes_and_rates_have_limits(api):
 def test_a_malformed_body_is_no_fault_of_the_servers(api, path, body):
     answer = api.http.post(f"{path}?wait_s=0", content=body, headers={"Content-Type": "application/json"})
     assert answer.status_code < 500 and (answer.status_code == 202 or answer.json()["error"]["message"])
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("runs", {"source": "x", "air_gap": True}, "air_gap"),
+        ("runs", {"source": "x", "fit": "9" * 400 + "GB"}, "is not a size"),
+        ("runs", {"source": "x", "set": {"a": json.loads("[" * 230 + "]" * 230)}}, "nested"),
+        ("verdicts", {"problem": "x", "kernel": "x", "problem_filename": "p" * 301}, "problem_filename"),
+    ],
+)
+def test_a_bad_order_is_refused_with_its_cause(api, path, body, cause):
+    answer = api.http.post(f"/api/{path}", json=body)
+    assert (answer.status_code in (400, 422), cause in answer.text, api.client.list_runs().total) == (True, True, 0)
+
+
+def test_a_key_means_the_same_over_http_and_in_the_client(api):
+    first = api.http.post("/api/runs", json={"source": "x", "airgap": False}, headers={"Idempotency-Key": "job 1/a"})
+    assert (
+        first.json()["id"] == fusewright.Client(api.url, api.token + "\n").optimize("x", idempotency_key="job 1/a").id
+    )
 
 
 def test_the_stream_gives_status_and_resumes_after_the_last_event_seen(api):

@@ -17,7 +17,7 @@ from test_up import parts_of, up
 from agent_runtime.bus.approvals import Approval, Approvals
 from agent_runtime.bus.journal import Journal, LogLine
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.contracts.messages import DeadLetter
+from agent_runtime.contracts.messages import DeadLetter, Limits
 from agent_runtime.llm.readiness import ready_models
 from orchestrator.fleet.store import FleetStore, Notes
 
@@ -159,7 +159,8 @@ def test_logging_in_and_changing_the_fleet_need_only_a_keyboard(page, expect, st
     page.keyboard.type(stack.link + "\n")
     expect(page.get_by_text("Team kernels")).to_be_visible()
     press("New deployment")
-    page.keyboard.type("v\t\tkernels\n")
+    for key in ("v", "Tab", "Tab", *"kernels", "Enter"):
+        page.keyboard.press(key)
     expect(page.get_by_role("dialog")).to_contain_text("exists already")
     page.keyboard.type("2\n")
     group = page.get_by_label("Team kernels2")
@@ -263,3 +264,15 @@ def test_markup_stays_text_in_every_view_and_every_view_fits_a_phone(
         page.get_by_role("button", name="1.2").click()
         page.get_by_role("tab", name="Code").press("ArrowRight")
         expect(page.locator(".line.removed").first).to_contain_text(mark("code"))
+
+
+def test_a_form_keeps_its_options_and_a_view_that_cannot_update_says_so(page, expect, api):
+    page.goto(api.link)
+    for view in ("Runs", "Fleet", "Runs"):
+        page.get_by_role("link", name=view, exact=True).click()
+        if view == "Runs" and not page.get_by_label("The problem's code").input_value():
+            page.get_by_label("The problem's code").fill("secret")
+            page.get_by_label("Use no language model").check()
+    expect(page.get_by_label("Use no language model")).to_be_checked()
+    api.post.set_limits(Limits(requests_per_minute=1))
+    expect(page.locator("#lost")).to_contain_text("not being updated: over the limit")

@@ -8,12 +8,12 @@ import sys
 
 import httpx2
 import pytest
-from generating import problem
 from searching import remember_jobs
 from servers import eventually
 from test_optimize import SLOW_IN_EAGER
 
 from fusewright.mcp.tools import CALLERS_META, Toolset
+from orchestrator.local_stack import free_port
 
 pytestmark = pytest.mark.needs("mcp")
 COMMAND = [sys.executable, "-m", "fusewright", "mcp"]
@@ -68,6 +68,7 @@ async def optimise_and_verify(client):
 
 
 def test_with_no_stack_it_optimises_and_verifies_over_stdio(tmp_path):
+    (tmp_path / "stack-link").write_text(f"http://127.0.0.1:{free_port()}/#token=of-a-stack-that-died")
     status = session(stdio(tmp_path, "--allow-run"), optimise_and_verify)
     assert status.is_error and "needs a running stack" in status.content[0].text
 
@@ -127,6 +128,9 @@ def test_only_reading_is_on_by_default(api, allowed, offered):
         ),
         (["a", "b", "c", "d"], "send_message", {"name": "planner", "wait_s": 0}, True),
         (["planner"], "send_message", {"name": "designer", "wait_s": 0}, False),
+        (["t-verifier-1"], "verifier", {"message": "hi"}, True),
+        (["kernel_gen"], "kernel_gen", {"message": "hi"}, True),
+        (["verifier"], "send_message", {"name": "planner", "payload": {"message": "confirm a"}}, True),
         (["planner"], "status", {}, False),
     ],
 )
@@ -139,12 +143,12 @@ def test_an_agent_cannot_reach_itself(api, monkeypatch, way, callers, tool, argu
     assert (answer.is_error, "refused: this call" in answer.content[0].text) == (is_refused, is_refused)
 
 
-def test_a_call_that_the_client_gives_up_is_cancelled_on_the_stack(api):
+@pytest.mark.parametrize("key", [None, "mine"])
+def test_a_call_that_the_client_gives_up_is_cancelled_unless_it_has_a_key(api, key):
     async def work(client):
-        call = asyncio.ensure_future(client.call_tool("optimize", {"source": problem("x: return x", "torch.ones(1)")}))
+        call = asyncio.ensure_future(client.call_tool("optimize", {"source": "x", "idempotency_key": key}))
         await asyncio.to_thread(eventually, lambda: api.client.list_runs().total)
         call.cancel()
-        await asyncio.to_thread(eventually, lambda: api.client.list_runs().items[0].state != "running")
 
-    session(in_process("run"), work)
-    assert api.client.list_runs().items[0].state == "cancelled"
+    session(in_process("run"), work)  # It returns once the server's thread has seen the cancellation.
+    assert api.client.list_runs().items[0].state == ("running" if key else "cancelled")

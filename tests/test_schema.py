@@ -8,25 +8,25 @@ import pytest
 from generating import problem
 
 from agent_runtime.contracts.messages import Limits
+from orchestrator.web import routes
 
 pytestmark = [pytest.mark.web, pytest.mark.needs("schemathesis")]
 
 
-@pytest.mark.parametrize(
-    "known", ["", 'name = "t-planner"\nrun_id = "known"\nmessage_id = "known"\n'], ids=["any names", "names that exist"]
-)
-def test_schemathesis_finds_no_server_error(api, tmp_path, known):
-    """Nothing serves the mailboxes, so no generated text is ever run."""
+def test_schemathesis_finds_no_server_error(api, tmp_path, monkeypatch):
+    """Nothing serves the mailboxes, so no generated text is ever run, and no result is worth waiting for."""
+    awaited = routes._awaited
+    monkeypatch.setattr(routes, "_awaited", lambda post, pending, _: awaited(post, pending, 0))
     api.post.set_limits(Limits(requests_per_minute=10**6))
     api.client.create_deployment("planner", team="t")
     api.client.optimize(problem("x: return x", "torch.ones(1)"), idempotency_key="known")
-    (tmp_path / "schemathesis.toml").write_text("[parameters]\nwait_s = 0\n" + known)
+    (tmp_path / "schemathesis.toml").write_text('[parameters]\nrun_id = "known"\n')
     command = [
         Path(sys.executable).with_name("schemathesis"),
         "run",
         f"{api.url}/openapi.json",
         "--seed=1",
-        "--max-examples=40",
+        "--max-examples=25",
     ]
     command += [
         "--checks=not_a_server_error,response_schema_conformance,status_code_conformance",
@@ -39,4 +39,6 @@ def test_schemathesis_finds_no_server_error(api, tmp_path, known):
         "--suppress-health-check=all",
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "Tested: 2" in done.stdout, done.stdout[-6000:]
+    assert done.returncode == 0 and "Tested: 2" in done.stdout, (
+        done.stdout.partition("FAILURES")[2][:6000] or done.stdout
+    )

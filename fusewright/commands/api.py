@@ -17,7 +17,7 @@ from gpu_runner.source import read_source
 from orchestrator.operations import OPERATIONS
 from orchestrator.operations.base import File
 
-_FILES = "A VALUE is text, or JSON where the field is not text; @FILE reads it from a file."
+_FILES = "A VALUE is text, or JSON where the field is not text; @FILE reads it from a file, and @@ is a plain @."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +69,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def _value(field: FieldInfo, text: str) -> Any:
-    if text.startswith("@"):
+    if text.startswith("@@"):
+        text = text[1:]
+    elif text.startswith("@"):
         path = Path(text[1:]).expanduser()
         try:
             text = read_source(path) if path.suffix == ".py" else decoded(path.read_bytes())

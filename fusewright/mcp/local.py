@@ -73,7 +73,8 @@ class Local:
             self._progress = progress
             self._tell("")
             result: Contract = method(**given)
-            self._done |= {key: (given, result)} if key else {}
+            is_cancelled = getattr(result, "payload", {}).get("kind") == CancelledError.__name__
+            self._done |= {key: (given, result)} if key and not is_cancelled else {}
             return result
 
         if operation.access == "read":

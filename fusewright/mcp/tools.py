@@ -14,17 +14,19 @@ from agent_runtime.process import callers_of_this_process
 from fusewright.client import Client
 from fusewright.mcp.local import Local
 from fusewright.transport import named_stack
+from orchestrator.intake import starts_a_run
 from orchestrator.operations import OPERATIONS
-from orchestrator.operations.base import WAIT, Access, Operation, Pending
+from orchestrator.operations.base import KEY, WAIT, Access, Operation, Pending
 from orchestrator.operations.messages import get_result, send_message
-from orchestrator.operations.runs import optimize, verify
+from orchestrator.operations.runs import verify
+from orchestrator.settings import stack_url
 
 CALLERS_META = "fusewright/callers"
 DEEPEST = 4
 Progress = Callable[[str], None]
 """Takes news, or nothing. It raises when the client has given the call up."""
 _FLAGS = {"run": "--allow-run", "write": "--allow-write"}
-_TO_THE_END = "Seconds to wait before giving back the id. Leave it out to wait for the result, with progress."
+_TO_THE_END = "With a stack, seconds to wait before giving back the id. Leave it out to wait for the result."
 
 
 @dataclass(frozen=True)
@@ -71,14 +73,24 @@ class Toolset:
         if tool not in self.offered:
             raise InputError(f"{name} is off; start `fusewright mcp` with {_FLAGS[tool.access]}")
         operation, arguments = (OPERATIONS[name], arguments) if name in OPERATIONS else _as_message(name, arguments)
-        client = Client(self._url) if not self._is_local and named_stack(self._url) else None
+        if arguments.get("payload_type") == "cancel" and self._known["cancel"] not in self.offered:
+            raise InputError(f"cancelling is off; start `fusewright mcp` with {_FLAGS['write']}")
+        client = self._stack()
         if tool.access == "run":
             _refuse_recursion(operation, arguments, callers, client)
         if not client:
             return self._local.call(operation, arguments, progress)
         follows = WAIT in operation.parameters and operation is not get_result and arguments.get(WAIT) is None
+        may_retry = bool(arguments.get(KEY) or arguments.get("id"))
         answer: dict[str, Any] = client.stack.call(operation, arguments | ({WAIT: 0} if follows else {}))
-        return _followed(client, answer["id"], progress) if follows and "payload" not in answer else answer
+        return _followed(client, answer["id"], progress, may_retry) if follows and "payload" not in answer else answer
+
+    def _stack(self) -> Client | None:
+        """One that was named must answer. One that only left its link behind may have died."""
+        if self._is_local or not named_stack(self._url):
+            return None
+        client = Client(self._url)
+        return client if self._url or stack_url() or client.stack.is_listening() else None
 
 
 def _as_message(name: str, arguments: dict[str, Any]) -> tuple[Operation[Any], dict[str, Any]]:
@@ -98,21 +110,19 @@ def _refuse_recursion(
         raise InputError(f"`{CALLERS_META}` is a list of agents' names, not {json.dumps(claimed)[:100]}")
     if not (callers := [*callers_of_this_process(), *map(str, claimed)]):
         return
+    kinds = {name.replace("-", "_"): name for name in AGENTS}
+    kinds |= {agent.id: agent.type for agent in client.list_agents().items if agent.team} if client else {}
     reached = {"verifier"} if operation is verify else set(AGENTS)
-    if operation is send_message:
-        kinds = {agent.id: agent.type for agent in client.list_agents().items} if client else {}
-        name, words = str(arguments.get("name")), str(arguments.get("message") or arguments.get("payload"))
-        if arguments.get("payload_type") != optimize.name and "confirm" not in words.lower():
-            reached = {name, kinds.get(name, name)}
-        callers += [kinds[caller] for caller in callers if caller in kinds and caller == name]
-    if again := [caller for caller in callers if caller in reached]:
+    if operation is send_message and not starts_a_run(arguments):
+        reached = {kinds.get(name := str(arguments.get("name")), name)}
+    if again := [caller for caller in callers if kinds.get(caller, caller) in reached]:
         raise InputError(f"refused: this call comes from {again[0]}, and would come back to it")
     if len(callers) >= DEEPEST:
         raise InputError(f"refused: this call has come through {len(callers)} agents, which is the limit")
 
 
-def _followed(client: Client, message_id: str, progress: Progress) -> dict[str, Any]:
-    """To its result. If the MCP client gives up, so does the stack."""
+def _followed(client: Client, message_id: str, progress: Progress, may_retry: bool) -> dict[str, Any]:
+    """To its result. If the MCP client gives up, so does the stack, unless the client has a key to come back with."""
     work: Envelope | Pending = Pending(id=message_id)
     told = ""
     try:
@@ -124,6 +134,7 @@ def _followed(client: Client, message_id: str, progress: Progress) -> dict[str, 
                 doing = next((run.detail for run in client.list_runs(limit=200).items if run.id == message_id), told)
                 progress("" if doing == told else (told := doing))
     except CancelledError:
-        client.cancel(message_id)
+        if not may_retry:
+            client.cancel(message_id)
         raise
     return work.model_dump(mode="json")

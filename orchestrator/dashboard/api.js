@@ -14,7 +14,7 @@ export async function call(method, address, body, headers = {}) {
   let response;
   try {
     const typed = { ...authorised(), "Content-Type": "application/json", ...headers };
-    response = await fetch(`api/${address}`, { method, headers: typed, body: body && JSON.stringify(body) });
+    response = await fetch(`api/${address}`, { method, signal: AbortSignal.timeout(20_000), headers: typed, body: body && JSON.stringify(body) });
   } catch {
     throw new Error("The server did not answer.");
   }
@@ -71,7 +71,7 @@ export function follow(signal, load) {
     if (busy) return;
     for (busy = true; wanted && !signal.aborted; ) {
       wanted = false;
-      await load().catch(() => {}); // A lost connection has its own banner.
+      await load().then(() => tell("fresh"), (error) => signal.aborted || tell("stale", error.message));
     }
     busy = false;
   }

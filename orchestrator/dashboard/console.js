@@ -21,10 +21,12 @@ export function consolePage(root, signal) {
   const text = h("textarea", { name: "text", rows: 4, required: true, placeholder: TEMPLATES.chat, "aria-label": "The message" });
   const kind = h("select", { name: "kind", onchange: () => (text.placeholder = TEMPLATES[kind.value]) }, Object.keys(TEMPLATES).map((name) => h("option", name)));
   const [problem, history] = [h("p.bad", { role: "alert" }), h("div.column", { "aria-live": "polite" })];
+  let isSending = false;
 
   async function onsubmit(event) {
     event.preventDefault();
-    problem.textContent = "";
+    if (isSending) return;
+    [isSending, problem.textContent] = [true, ""];
     try {
       const payload = kind.value === "chat" ? { message: text.value } : JSON.parse(text.value);
       const sent = { id: newKey(), to: recipient.value, kind: kind.value, text: text.value };
@@ -35,6 +37,7 @@ export function consolePage(root, signal) {
     } catch (error) {
       problem.textContent = error instanceof SyntaxError ? `The payload of a ${kind.value} is JSON, and this is not: ${error.message}` : error.message;
     }
+    isSending = false;
   }
 
   const form = h(
@@ -48,7 +51,9 @@ export function consolePage(root, signal) {
   root.append(h("div.page-head", h("h1", "Console")), form, history);
   const refresh = follow(signal, async () => {
     const option = (name) => h("option", { "data-key": name }, name);
-    patch(recipient, h("optgroup", { label: "Pools" }, POOLS.map(option)), h("optgroup", { label: "Replicas" }, latest.status?.agents.map((agent) => option(agent.id))));
+    // The chosen one stays listed even if it has gone, so that a message is refused and not sent to another.
+    const replicas = new Set([...(latest.status?.agents ?? []).map((agent) => agent.id), recipient.value].filter((name) => name && !POOLS.includes(name)));
+    patch(recipient, h("optgroup", { label: "Pools" }, POOLS.map(option)), h("optgroup", { label: "Replicas" }, [...replicas].map(option)));
     const show = () => patch(history, exchanges.length ? exchanges.map(exchange) : card("Replies", null, empty("Nothing sent yet", "Say hello to any agent, and it tells you what it accepts.")));
     show();
     for (const waiting of exchanges.filter((one) => !one.reply)) {

@@ -40,8 +40,11 @@ export function createDeployment() {
 
 export function editDeployment(spec) {
   const note = h("p.dim.small", "Between the fewest and the most, it follows the backlog. Other changes roll its replicas one at a time.");
-  const submit = (given) => call("PATCH", path`deployments/${spec.name}`, specOf(given)).then(() => toast(`Saved ${spec.name}.`));
-  dialog(`Edit ${spec.name}`, [specFields(spec), note], { verb: "Save", submit });
+  const submit = (given) => call("PATCH", path`deployments/${spec.name}`, edited(specOf(given))).then(() => toast(`Saved ${spec.name}.`));
+  const before = specOf(Object.fromEntries(new FormData(dialog(`Edit ${spec.name}`, [specFields(spec), note], { verb: "Save", submit }).firstChild)));
+  // Only what was touched, since someone else may have changed the rest meanwhile.
+  const differing = (now, was) => Object.fromEntries(Object.entries(now).filter(([key, value]) => JSON.stringify(value) !== JSON.stringify(was[key])));
+  const edited = (now) => ({ ...differing(now, before), limits: differing(now.limits, before.limits) });
 }
 
 export function deleteDeployment(name) {

@@ -43,7 +43,10 @@ function announce(text, tone, banner = "") {
   $("main").classList.toggle("stale", Boolean(banner));
 }
 
-server.addEventListener("status", ({ detail }) => announce(detail.healthy ? "Healthy" : "Not healthy", detail.healthy ? "good" : "bad"));
+let trouble = ""; // Why the view could not be updated, though the stream is up.
+server.addEventListener("stale", ({ detail }) => (trouble = `This view is not being updated: ${detail}`));
+server.addEventListener("fresh", () => (trouble = ""));
+server.addEventListener("status", ({ detail }) => announce(detail.healthy ? "Healthy" : "Not healthy", detail.healthy ? "good" : "bad", trouble));
 server.addEventListener("lost", ({ detail }) => announce("Connection lost", "bad", `${detail || "The connection to the server is lost"}. Trying again; what you see may be out of date.`));
 server.addEventListener("refused", () => {
   $("refused").textContent = sessionStorage.token ? "That token is wrong." : "";

@@ -62,7 +62,8 @@ export function oneRunPage(root, signal, id) {
       // A run's result is stored just after its summary, so an ending counts once it has been seen twice.
       [isSettled, shown] = [view.summary.state !== "running" && (Boolean(view.receipt) || stamp === shown), stamp];
     } catch (error) {
-      if (error.status) patch(live, card("This run cannot be shown", null, empty(error.message)));
+      if (error.status !== 404) throw error;
+      patch(live, card("This run cannot be shown", null, empty(error.message)));
       shown = "";
     }
   });

@@ -4,7 +4,7 @@ import { field } from "./dialogs.js";
 import { h } from "./dom.js";
 
 const MOST_BYTES = 2_000_000;
-const draft = { source: "", filename: "problem.py" }; // It outlives a visit to another view.
+let kept; // The whole form outlives a visit to another view: code that came back without its options would be a trap.
 const PLACEHOLDER = "class Model(torch.nn.Module):\n    def forward(self, x): ...\n\ndef get_inputs():\n    return [torch.randn(1024, 4096)]";
 
 async function textOf(file) {
@@ -19,12 +19,15 @@ async function textOf(file) {
 }
 
 export function submitCard() {
+  return (kept ??= submitForm());
+}
+
+function submitForm() {
   let key = newKey(); // So that a second click, or a retry, starts no second run.
   const problem = h("p.bad", { role: "alert" });
-  const source = h("textarea", { name: "source", rows: 11, required: true, spellcheck: "false", wrap: "off", placeholder: PLACEHOLDER, "aria-label": "The problem's code" }, draft.source);
-  const name = field("Name", "filename", { value: draft.filename, required: true, maxlength: 200 });
+  const source = h("textarea", { name: "source", rows: 11, required: true, spellcheck: "false", wrap: "off", placeholder: PLACEHOLDER, "aria-label": "The problem's code" });
+  const name = field("Name", "filename", { value: "problem.py", required: true, maxlength: 200 });
   const changed = () => {
-    Object.assign(draft, { source: source.value, filename: name.control.value });
     [key, problem.textContent] = [newKey(), ""];
   };
   const fill = (filename, text) => {
@@ -49,6 +52,7 @@ export function submitCard() {
     for (const flag of ["airgap", "eval", "fresh"]) order[flag] = flag in given;
     try {
       const accepted = await call("POST", "runs", order, { "Idempotency-Key": key });
+      key = newKey();
       location.hash = `#/runs/${encodeURIComponent(accepted.parent_id ?? accepted.id)}`;
     } catch (error) {
       problem.textContent = error.message;

@@ -66,6 +66,11 @@ class Replicas(Declared):
     min: Count = 1
     max: Count
 
+    @model_validator(mode="before")
+    @classmethod
+    def _none_at_most(cls, given: Any) -> Any:
+        return {"min": 0} | given if isinstance(given, dict) and given.get("max") == 0 else given
+
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if self.min > self.max:

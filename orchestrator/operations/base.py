@@ -21,7 +21,7 @@ BODY, KEY, WAIT = "body", "idempotency_key", "wait_s"
 Offset = Annotated[int, Field(ge=0, le=10**9)]
 Limit = Annotated[int, Field(ge=1, le=1000)]
 Wait = Annotated[float, Field(ge=0, le=60, description="Seconds to wait for the result.")]
-Key = Annotated[str | None, Field(max_length=200, description="Sending the same key again does not repeat the work.")]
+Key = Annotated[str | None, Field(max_length=2000, description="Sending the same key again does not repeat the work.")]
 
 
 class Page(Contract, Generic[Item]):
@@ -90,6 +90,13 @@ class Operation(Generic[Result]):
                 fields[name] = (p.annotation, ... if p.default is p.empty else p.default)
         return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
 
+    @cached_property
+    def _named(self) -> type[BaseModel]:
+        fields: dict[str, Any] = {
+            n: (f.annotation, f) for n, f in self.takes.model_fields.items() if n in self.parameters
+        }
+        return create_model(self.name, **fields)
+
     def split(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The named parameters and the body. Values are left for whoever runs it to check."""
         known = self.takes.model_fields
@@ -105,9 +112,7 @@ class Operation(Generic[Result]):
         """What `function` takes, checked."""
         named, body = self.split(arguments)
         try:
-            checked = {
-                name: TypeAdapter(self.parameters[name].annotation).validate_python(v) for name, v in named.items()
-            }
+            checked = self._named.model_validate(named).model_dump(exclude_unset=True)
             return checked | ({BODY: self.body.model_validate(body)} if self.body else {})
         except ValidationError as error:
             raise InputError(f"{self.name}: {explain(error)}") from None

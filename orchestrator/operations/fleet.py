@@ -7,7 +7,7 @@ from agent_runtime.bus.journal import Event, Journal, LogLine
 from agent_runtime.bus.post import Post
 from agent_runtime.contracts.base import Contract, explain
 from agent_runtime.errors import InputError, NotFoundError
-from orchestrator.fleet.spec import Declared, Deployment, Replicas, Resources, Scale
+from orchestrator.fleet.spec import Declared, Deployment, Replicas, Scale
 from orchestrator.fleet.status import DeploymentStatus, ReplicaStatus, Status, fleet_status
 from orchestrator.fleet.store import FleetStore
 from orchestrator.operations.base import Limit, Offset, Page, operation
@@ -21,7 +21,9 @@ class Changes(Declared):
     """What is left out stays as it is."""
 
     replicas: Scale | None = None
-    limits: Resources | None = None
+    limits: dict[str, str | float | None] | None = Field(
+        default=None, description="`memory`, `cpus` or `pids`; null removes one."
+    )
     concurrency: int | None = Field(default=None, ge=1, le=32)
 
 
@@ -90,7 +92,8 @@ def edit_deployment(post: Post, name: str, body: Changes) -> Deployment:
     if not (found := store.deployments().get(name)):
         raise NotFoundError(f"there is no deployment {name[:200]}")
     try:
-        changed = Deployment.model_validate(found.model_dump() | body.model_dump(exclude_none=True))
+        limits = {"limits": found.limits.model_dump() | (body.limits or {})}
+        changed = Deployment.model_validate(found.model_dump() | body.model_dump(exclude_none=True) | limits)
     except ValidationError as error:
         raise InputError(explain(error)) from None
     store.put(changed)

@@ -1,8 +1,8 @@
 """Operations that make and judge kernels, and that read what came of it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
 
 from agent_runtime.agents.planner import PLANNER
 from agent_runtime.agents.verifier import VERIFIER
@@ -13,7 +13,7 @@ from agent_runtime.contracts.messages import Optimize, Optimized
 from agent_runtime.contracts.steps import VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import InputError
-from orchestrator.intake import submit
+from orchestrator.intake import check_depth, submit
 from orchestrator.operations.base import File, Key, Limit, Offset, Page, Pending, Wait, operation
 from orchestrator.run_store import RunStore, RunSummary
 from orchestrator.verdict_store import VerdictStore, VerdictSummary
@@ -21,21 +21,31 @@ from orchestrator.views.report import DASHBOARD, FileName, file_of
 from orchestrator.views.run import RunView, view_of
 
 
+class Order(Optimize):
+    """The options are those of `fusewright optimize`."""
+
+    model_config = ConfigDict(extra="forbid")  # A misspelt `airgap` must not send the code to a provider.
+
+
 class Verify(Contract):
     """The options are those of `fusewright verify`."""
 
+    model_config = ConfigDict(extra="forbid")
+
     problem: str = Field(description="The text of a file with `Model` and `get_inputs()`.")
     kernel: str = Field(description="The text of a file with `ModelNew`.")
-    problem_filename: str = "problem.py"
-    kernel_filename: str = "kernel.py"
+    problem_filename: str = Field(default="problem.py", max_length=300)
+    kernel_filename: str = Field(default="kernel.py", max_length=300)
     timing: bool = True
     seed: int | None = Field(default=None, ge=0, lt=2**31)
-    allow_ops: tuple[str, ...] = ()
+    allow_ops: Annotated[
+        tuple[str, ...], BeforeValidator(lambda ops: ops.split(",") if isinstance(ops, str) else ops)
+    ] = ()
     against: Earlier | None = Field(default=None, description="A receipt, or an earlier verdict.")
     dsl: str | None = None
     target: str | None = None
-    set: dict[str, Any] = Field(default_factory=dict)
-    fit: str | None = None
+    set: dict[str, Any] | list[str] | str = Field(default_factory=dict)
+    fit: str | PositiveInt | None = None
     eval: bool = False
     tf32: bool = False
     timeout: float = Field(default=60, gt=0, le=3600)
@@ -43,6 +53,7 @@ class Verify(Contract):
     def request(self) -> VerifyRequest:
         if not (self.problem.strip() and self.kernel.strip()):
             raise InputError("`problem` and `kernel` each take the text of a file")
+        check_depth(self.set)
         options = self.model_dump(include={"dsl", "target", "set", "fit", "eval", "tf32", "timeout"})
         problem = Optimize(source=self.problem, filename=self.problem_filename, **options).problem()
         checks = self.model_dump(include={"timing", "seed", "allow_ops", "against"})
@@ -57,13 +68,14 @@ class RunDetail(Contract):
 def _submitted(
     post: Post, agent: str, kind: Literal["optimize", "verify"], payload: Contract, key: str | None
 ) -> Pending:
-    fields = {"sender": "api", "payload_type": kind, "payload": payload.model_dump(mode="json", exclude_unset=True)}
+    fields = {"sender": "api", "payload_type": kind, "payload": payload.model_dump(mode="json", exclude_defaults=True)}
     return Pending(id=str(submit(post, agent, fields, key)))
 
 
 @operation("POST", "/runs", "run")
-def optimize(post: Post, body: Optimize, idempotency_key: Key = None, wait_s: Wait = 0) -> Envelope | Pending:
+def optimize(post: Post, body: Order, idempotency_key: Key = None, wait_s: Wait = 0) -> Envelope | Pending:
     """Turn a problem's text into a verified kernel and its receipt. Uses models if they are set up, unless `airgap`."""
+    check_depth(body.set)
     return _submitted(post, PLANNER.name, "optimize", body, idempotency_key)
 
 

@@ -55,6 +55,7 @@ def application(post: Post, token: str, is_listening: Callable[[], bool], hosts:
         """For Prometheus."""
         return Response(exposition(status.function(post)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    @app.head(HEALTH, include_in_schema=False)
     @app.get(HEALTH)
     def healthz() -> JSONResponse:
         """Whether a publication would be accepted now."""

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 from fastapi import FastAPI, Header, Query, Request, Response
 
@@ -20,7 +21,9 @@ _REFUSALS = {
     401: "The token is missing or wrong.",
     403: "The Host or the Origin is not this server's.",
     404: "Nothing has that name.",
+    405: "A name with a slash in it has led to another route.",
     409: "It conflicts with an earlier request.",
+    411: "The body has no Content-Length.",
     413: "Past the limit on size.",
     422: "A field is missing or malformed.",
     429: "Past a rate limit, or the mailbox is full.",
@@ -38,6 +41,8 @@ def add_route(app: FastAPI, post: Post, operation: Operation[Any]) -> None:
     async def endpoint(request: Request, **arguments: Any) -> Response:
         if is_lenient:
             arguments[BODY] = Outgoing.model_construct().model_copy(update=fields_of(await request.body()))
+        if arguments.get(KEY):  # A header holds only ASCII, so a client escapes the rest.
+            arguments[KEY] = unquote(arguments[KEY])
         result = await asyncio.to_thread(operation.function, post, **arguments)
         if waits and isinstance(result, Pending):
             result = await _awaited(post, result, arguments[WAIT])
