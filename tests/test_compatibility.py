@@ -11,6 +11,7 @@ import torch
 from surface import snapshot, surface
 
 from fusewright import Receipt
+from orchestrator.recall import Remembered
 
 RELEASES = sorted((Path(__file__).parent / "stored").glob("v*"))
 each_release = pytest.mark.parametrize("stored", RELEASES, ids=lambda path: path.name)
@@ -86,3 +87,10 @@ def test_a_run_that_cannot_be_opened_is_named_and_left_alone(cli, tmp_path, file
     path.write_text(damaged := damage(path.read_text()))
     done = cli("resume", "run", "--out", "o")
     assert (done.code, cause in done.err, path.read_text()) == (2, True, damaged)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("receipt.json", Receipt), ("memory.json", Remembered)])
+def test_what_a_search_stored_opens_whole(name, kind):
+    """The code and the prose in these files are model-written."""
+    text = (Path(__file__).parent / "stored/search" / name).read_text()
+    assert holds(kind.model_validate_json(text).model_dump(mode="json"), json.loads(text))
