@@ -10,7 +10,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import docker
-import httpx2
 import uvicorn
 
 from agent_runtime.agents import AGENTS
@@ -139,6 +138,8 @@ def staff(bus, runner, models=None, **replacements):
 
 @contextlib.contextmanager
 def served(bus, runner):
+    import httpx2  # Late, like every import that the GPU tests must be collected without.
+
     post, token = Post(bus.connect("orchestrator")), "a-token"
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

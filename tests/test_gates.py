@@ -126,7 +126,12 @@ def test_a_time_below_the_floor_is_checked_again_and_noted(runner, monkeypatch):
     from gpu_runner.gates import timing
 
     ask = timing.ask_reference
-    monkeypatch.setattr(timing, "ask_reference", lambda c, m, *a, **k: 1e6 if m == "floor_ms" else ask(c, m, *a, **k))
+
+    def with_a_high_floor(child, method, *args, **options):
+        answer = ask(child, method, *args, **options)
+        return (1e6, answer[1]) if method == "limits" else answer
+
+    monkeypatch.setattr(timing, "ask_reference", with_a_high_floor)
     verdict = runner.verify(job_for(runner, kernel(RIGHT)))
     assert verdict.accepted and "checked again, on fresh inputs" in " ".join(verdict.gates[-1].notes)
 

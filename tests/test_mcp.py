@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 
-import httpx2
 import pytest
 from searching import remember_jobs
 from servers import eventually
@@ -74,6 +73,7 @@ def test_with_no_stack_it_optimises_and_verifies_over_stdio(tmp_path):
 
 
 def test_with_a_stack_it_does_so_over_http_behind_its_own_token(api, runner, monkeypatch):
+    import httpx2
     from mcp.client.streamable_http import streamable_http_client
 
     remember_jobs(runner, monkeypatch)
