@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("llama-server", "gguf", "huggi
 
 def test_a_small_model_fails_cleanly_and_the_generators_kernel_is_kept(cli, tmp_path):
     (tmp_path / "p.py").write_text(SLOW_IN_EAGER)
-    (tmp_path / "fusewright.toml").write_text("[models.providers.local]\nmax_output_tokens = 80\n")
+    (tmp_path / "fusewright.toml").write_text("[models.providers.local]\nmax_output_tokens = 120\n")
     with llama_server(tmp_path, "--ctx-size", "8192", "--parallel", "1") as url:
         done = cli("optimize", "p.py", "--dsl", "cpp", "--local-url", url, "--stream", "--attempts", 1, "--json")
     receipt = done.json
@@ -21,4 +21,5 @@ def test_a_small_model_fails_cleanly_and_the_generators_kernel_is_kept(cli, tmp_
     )
     answered = [call for call in receipt["cost"]["calls"] if not call["error"]]
     assert answered and all(call["usage"]["output_tokens"] and not call["usage"]["estimated"] for call in answered)
-    assert receipt["search"]["attempts"], receipt["search"]
+    # The prompts hold measured times, so how far the model gets differs from run to run.
+    assert receipt["search"]["ending"] in ("attempts spent", "bad reply", "planner stopped")

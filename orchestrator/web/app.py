@@ -23,7 +23,7 @@ from orchestrator.views.report import DASHBOARD
 from orchestrator.web.guard import HEALTH, Guard, refusal
 from orchestrator.web.live import Live
 from orchestrator.web.metrics import exposition
-from orchestrator.web.routes import add_route
+from orchestrator.web.routes import add_route, refusals
 
 PAGE_FILES = {"/": "index.html"} | {
     f"/{file.name}": file.name for file in DASHBOARD.iterdir() if file.suffix in (".js", ".css", ".svg")
@@ -44,13 +44,13 @@ def application(post: Post, token: str, is_listening: Callable[[], bool], hosts:
         add_route(app, post, operation)
     live = Live(post)
 
-    @app.get("/api/events/stream", response_class=StreamingResponse)
+    @app.get("/api/events/stream", response_class=StreamingResponse, responses=refusals())
     def stream(last_event_id: Annotated[str | None, Header()] = None) -> StreamingResponse:
         """Server-sent events: `status` every second, `event` as each happens, and `fault` while Redis is down."""
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         return StreamingResponse(live.listen(last_event_id), headers=headers, media_type="text/event-stream")
 
-    @app.get("/metrics", response_class=Response)
+    @app.get("/metrics", response_class=Response, responses=refusals())
     def metrics() -> Response:
         """For Prometheus."""
         return Response(exposition(status.function(post)), media_type=CONTENT_TYPE_PLAIN_0_0_4)

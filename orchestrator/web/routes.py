@@ -35,6 +35,10 @@ class Refusal(Contract):
     error: Failure
 
 
+def refusals() -> dict[int | str, dict[str, Any]]:
+    return {code: {"model": Refusal, "description": text} for code, text in _REFUSALS.items()}
+
+
 def add_route(app: FastAPI, post: Post, operation: Operation[Any]) -> None:
     is_lenient, waits = operation.body is Outgoing, WAIT in operation.parameters
 
@@ -58,9 +62,7 @@ def add_route(app: FastAPI, post: Post, operation: Operation[Any]) -> None:
     own = [_placed(operation, p) for p in operation.parameters.values() if not (is_lenient and p.name == BODY)]
     first = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Request)
     endpoint.__signature__ = inspect.Signature([first, *own])  # type: ignore[attr-defined]
-    responses: dict[int | str, dict[str, Any]] = {
-        code: {"model": Refusal, "description": text} for code, text in _REFUSALS.items()
-    }
+    responses = refusals()
     responses |= {202: {"model": Pending, "description": "Accepted, with no result yet."}} if waits else {}
     responses |= {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}} if operation.returns is File else {}
     body = {"requestBody": {"content": {"application/json": {"schema": Outgoing.model_json_schema()}}}}
