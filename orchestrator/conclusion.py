@@ -6,6 +6,7 @@ from agent_runtime.contracts.envelope import Envelope, Failure, now
 from agent_runtime.contracts.messages import Optimized
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.receipt import Attempt, Receipt
+from agent_runtime.contracts.schedule import outcome_of
 from agent_runtime.contracts.search import Search
 from agent_runtime.errors import FusewrightError, NoKernelError
 from agent_runtime.units import counted, show_time
@@ -111,7 +112,7 @@ def conclude(run: Run, finished: Finished) -> Delivery:
     verdict = best.review.verdict
     delegated = verdict.left_to_pytorch if best.attempt else finished.attempts[-1][0].partition.delegated
     proven = {field: getattr(verdict, field) for field in _FROM_THE_VERDICT} | {
-        "outcome": "kernel" if all(op.library for op in delegated) else "partial",
+        "outcome": outcome_of(delegated),
         "summary": " ".join(filter(None, [f"The kernel is {best.review.diagnosis}.", _origin(finished)])),
         "left_to_pytorch": delegated,
         "notes": (*verdict.notes, *finished.notes),

@@ -29,7 +29,7 @@ class Proven:
 def allowed_ops(inspection: Inspection) -> tuple[str, ...]:
     """What the generator leaves to PyTorch, unless that is everything: a wrapper is no kernel."""
     partition = inspection.partition
-    return tuple(left.op for left in partition.delegated if partition.regions and not left.library)
+    return partition.unsupported_ops if partition.regions else ()
 
 
 def verified(asker: Asker, inspection: Inspection, purpose: str, source: str) -> Review:

@@ -40,6 +40,11 @@ class Run(Contract):
     """The folder whose fusewright.toml applies."""
     described: Described | None = None
 
+    @property
+    def earlier_calls(self) -> tuple[ModelUse, ...]:
+        """Those that wrote its problem file."""
+        return self.described.calls if self.described else ()
+
     @classmethod
     def ordered(cls, order: Optimize) -> "Run":
         return cls(

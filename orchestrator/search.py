@@ -4,13 +4,14 @@ It goes in rounds. A round's attempts are chosen, and given their shares of the 
 the same record always gives the same tree, in whatever order the results came.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from agent_runtime.agents.designer import DESIGNER, SKETCH
 from agent_runtime.agents.kernel_gen import KERNEL_GEN, WRITE
 from agent_runtime.agents.planner import PLANNER, PROPOSE
 from agent_runtime.agents.verifier import DIAGNOSE, VERIFIER
-from agent_runtime.contracts.conversation import SearchBudget
+from agent_runtime.contracts.conversation import ModelUse, SearchBudget
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.search import Ending, ModelAttempt, Search, SearchedIdea
@@ -35,14 +36,14 @@ class Purse:
     def share(self, ways: int) -> "Purse":
         return Purse(self.tokens / ways, None if self.usd is None else self.usd / ways, self.seconds)
 
-    def less(self, tokens: float, usd: float, seconds: float) -> "Purse":
+    def less(self, uses: Sequence[ModelUse], seconds: float) -> "Purse":
+        tokens, usd = sum(use.usage.total_tokens for use in uses), sum(use.cost_usd or 0 for use in uses)
         return Purse(self.tokens - tokens, None if self.usd is None else self.usd - usd, self.seconds - seconds)
 
     def after(self, *askers: Asker, also: tuple[str, ...] = ()) -> "Purse":
         """They worked side by side, so only the slowest one's time counts."""
         uses = [use for asker in askers for use in asker.uses(*also)]
-        tokens, usd = sum(use.usage.total_tokens for use in uses), sum(use.cost_usd or 0 for use in uses)
-        return self.less(tokens, usd, max(asker.spent_s for asker in askers))
+        return self.less(uses, max(asker.spent_s for asker in askers))
 
 
 @dataclass
@@ -58,9 +59,8 @@ class Searcher:
     failure: Failure | None = None
 
     def __post_init__(self) -> None:
-        before = self.record.run.described.calls if self.record.run.described else ()
-        tokens, usd = sum(use.usage.total_tokens for use in before), sum(use.cost_usd or 0 for use in before)
-        self._purse = Purse(self.budget.tokens, self.budget.usd, self.budget.seconds).less(tokens, usd, 0)
+        whole = Purse(self.budget.tokens, self.budget.usd, self.budget.seconds)
+        self._purse = whole.less(self.record.run.earlier_calls, 0)
         self._rival: Timing | None = None
         self._width, self._proposals = self.budget.parallel, 0
 

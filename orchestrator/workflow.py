@@ -78,8 +78,7 @@ class _Workflow:
             done.search, winner = Searcher(self.record, self.budget, self._situation(known), done.best).run()
             if winner:
                 done.best, done.remembered = winner, None
-        before = self.order.described.calls if self.order.described else ()
-        done.cost = Cost.of([*before, *(use for uses in self.record.uses.values() for use in uses)])
+        done.cost = Cost.of([*self.order.earlier_calls, *(use for uses in self.record.uses.values() for use in uses)])
         return done
 
     def _ask(self, agent: Agent[Takes, Gives], key: str, request: Takes) -> Gives:
@@ -132,7 +131,7 @@ class _Workflow:
             problem=prepared,
             source=candidate.source,
             other_batches=graph.other_batches(),
-            allow_ops=tuple(left.op for left in candidate.partition.delegated if not left.library),
+            allow_ops=candidate.partition.unsupported_ops,
         )
         proven = Proven(candidate.source, self._ask(VERIFIER, key, check))
         self.done.attempts.append((candidate, proven.review))
@@ -149,7 +148,7 @@ class _Workflow:
             check = VerifyRequest(problem=self.inspection.prepared, source=self.inspection.reference, allow_ops=("*",))
             timing, candidate = self._ask(VERIFIER, "reference.0", check).verdict.timing, None
         times = [baseline.time_ms.median for baseline in timing.baselines.values()] if timing else []
-        times += [_time_ms(done.best)] if done.best and done.best.review.verdict.timing else []
+        times += [best.kernel_ms.median] if done.best and (best := done.best.review.verdict.timing) else []
         earlier = (
             done.recalled
             and done.recalled.timing
@@ -165,8 +164,3 @@ class _Workflow:
             lessons=known.lessons,
             history=(earlier,) if earlier else (),
         )
-
-
-def _time_ms(proven: Proven) -> float:
-    timing = proven.review.verdict.timing
-    return timing.kernel_ms.median if timing else float("inf")

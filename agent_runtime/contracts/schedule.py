@@ -1,5 +1,6 @@
 """How a graph is cut into loop nests and how those are walked. Nothing here names a DSL or a device."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from agent_runtime.contracts.base import Contract
@@ -59,3 +60,11 @@ class Delegated(Contract):
 class Partition(Contract):
     regions: tuple[Region, ...]
     delegated: tuple[Delegated, ...]
+
+    @property
+    def unsupported_ops(self) -> tuple[str, ...]:
+        return tuple(left.op for left in self.delegated if not left.library)
+
+
+def outcome_of(delegated: Iterable[Delegated]) -> Literal["kernel", "partial"]:
+    return "kernel" if all(op.library for op in delegated) else "partial"

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    # Late, since no other command needs the Redis client.
+    # Late, since no other command needs the stack's supervisor.
     from orchestrator.local_stack import LocalStack
     from orchestrator.redis_setup import write_secret
 

@@ -1,6 +1,6 @@
 """The kernel computes its result itself, and does not have PyTorch do it."""
 
-from agent_runtime.contracts.schedule import Delegated
+from agent_runtime.contracts.schedule import Delegated, outcome_of
 from gpu_runner.gates.base import Bench, RejectedError
 from gpu_runner.operators import standing, unknown
 
@@ -32,5 +32,5 @@ def require_own_work(bench: Bench) -> tuple[Delegated, ...]:
         for kind, name in found
         if kind != "free"
     )
-    bench.findings |= {"left_to_pytorch": left, "outcome": "kernel" if all(op.library for op in left) else "partial"}
+    bench.findings |= {"left_to_pytorch": left, "outcome": outcome_of(left)}
     return left
