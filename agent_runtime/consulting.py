@@ -43,7 +43,11 @@ class Consultation:
 
     def offering(self, stage: str, prepared: Prepared, chosen: Sequence[str] = ()) -> "Consultation":
         known = load_skills(self._settings.skills).values()
-        self.skills = {skill.name: skill for skill in known if skill.suits(prepared.dsl, prepared.machine, stage)}
+        self.skills = {
+            skill.name: skill
+            for skill in known
+            if skill.suits(prepared.dsl, prepared.machine, stage, prepared.problem.framework)
+        }
         self.loaded = [name for name, skill in self.skills.items() if skill.is_fundamental or name in chosen]
         return self
 

@@ -31,9 +31,10 @@ def fenced(text: str, language: str = "text", most: int | None = None) -> str:
 
 
 def fact_sheet(machine: Machine) -> list[str]:
-    """The target's own, or else that of its kind of device."""
+    """That of its family, then the target's own."""
     sheets = yaml.safe_load((prompts_folder() / "knowledge" / "targets.yaml").read_text(encoding="utf-8"))
-    return [*sheets.get(machine.device, ()), *sheets.get(machine.target, ())]
+    aim = machine.aim
+    return [*sheets.get("rocm" if aim.target.startswith("gfx") else aim.device, ()), *sheets.get(aim.target, ())]
 
 
 def listing(graph: Graph) -> str:

@@ -33,13 +33,13 @@ class RemoteRunner:
         return self._call(INSPECT, problem, problem, problem.target)
 
     def tune(self, job: TuneJob) -> Candidate:
-        return self._call(TUNE, job, job.prepared.problem, job.prepared.machine.target)
+        return self._call(TUNE, job, job.prepared.problem, job.prepared.machine.aim.target)
 
     def assemble(self, job: AssembleJob) -> Assembled:
-        return self._call(ASSEMBLE, job, job.prepared.problem, job.prepared.machine.target)
+        return self._call(ASSEMBLE, job, job.prepared.problem, job.prepared.machine.aim.target)
 
     def verify(self, job: VerifyJob) -> Verdict:
-        return self._call(VERIFY, job, job.prepared.problem, job.prepared.machine.target)
+        return self._call(VERIFY, job, job.prepared.problem, job.prepared.machine.aim.target)
 
     def _call(self, tool: Tool[Takes, Gives], arguments: Takes, problem: Problem, target: str | None) -> Gives:
         if problem.live:
@@ -69,13 +69,12 @@ class RemoteRunner:
             """With no runner at all, one may be starting. With only unsuitable ones, there is no point in waiting."""
             nonlocal served
             offers = patiently(self.presence.offers, self.job.waiting)
-            able = [offer for offer in offers if dsl in (None, offer.dsl)]
-            if request.payload_type in (PREPARE.name, VERIFY.name):
-                able += [offer for offer in offers if dsl in offer.emulates]
-            for offer in able:
-                if target in (None, offer.machine.device, offer.machine.target):
-                    served = time.monotonic()
-                    return offer
+            able = [o for o in offers if dsl in (None, o.dsl) and target in (None, o.machine.device, o.machine.target)]
+            # Hardware is preferred, and a runner that stands in for it says so in the verdict.
+            able += [o for o in offers if _stands_in(o, dsl, target)]
+            if able:
+                served = time.monotonic()
+                return able[0]
             if offers or time.monotonic() > served + PATIENCE_S:
                 wanted = " on ".join(filter(None, (dsl or "a kernel", target)))
                 have = (
@@ -95,3 +94,8 @@ class RemoteRunner:
         dsl, target, address = offer.dsl, offer.machine.target, offer.address
         patiently(lambda: self.post.send(Posting(request, address, internal=True)), self.job.waiting)
         return self.post.wait(request.id, waiting)
+
+
+def _stands_in(offer: Offer, dsl: str | None, target: str | None) -> bool:
+    """With a DSL named, any target goes through, since the runner knows its other spellings and says what is wrong."""
+    return dsl in offer.emulates if dsl else any(target in targets for targets in offer.targets.values())

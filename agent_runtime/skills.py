@@ -38,8 +38,9 @@ class Skill(Contract):
         """A list, or words between commas."""
         return set(re.findall(r"[\w.+-]+", str(self.metadata.get(key) or "").lower()))
 
-    def suits(self, dsl: str, machine: Machine, stage: str) -> bool:
-        wanted = {"dsl": {dsl}, "target": {machine.device, machine.target}, "stage": {stage}}
+    def suits(self, dsl: str, machine: Machine, stage: str, framework: str = "torch") -> bool:
+        aim = machine.aim
+        wanted = {"dsl": {dsl}, "target": {aim.device, aim.target}, "stage": {stage}, "framework": {framework}}
         return all(not (tags := self.tags(key)) or tags & values for key, values in wanted.items())
 
 

@@ -83,6 +83,7 @@ def verify(
     against: os.PathLike[str] | Mapping[str, Any] | None = None,
     other_batches: Sequence[Mapping[int, int]] = (),
     dsl: str | None = None,
+    target: str | None = None,
     eval: bool = False,
     tf32: bool = False,
     timeout_s: float = 60,
@@ -93,7 +94,7 @@ def verify(
     a dictionary. Each of `other_batches` maps the positions of tensor inputs to another leading size to check.
     Raises `InputError` or `UndecidedError`.
     """
-    options = {"dsl": dsl, "eval": eval, "tf32": tf32, "timeout_s": timeout_s}
+    options = {"dsl": dsl, "target": target, "eval": eval, "tf32": tf32, "timeout_s": timeout_s}
     given: dict[str, Any] = {"timing": timing, "seed": seed, "allow_ops": allow_ops, "other_batches": other_batches}
     given["against"] = read_earlier(Path(against)) if isinstance(against, os.PathLike) else against
     try:

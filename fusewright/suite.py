@@ -7,7 +7,7 @@ from typing import Literal
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.receipt import Outcome, Receipt
-from agent_runtime.contracts.verdict import Timing
+from agent_runtime.contracts.verdict import Evidence, Timing
 from agent_runtime.units import show_time
 
 
@@ -18,6 +18,7 @@ class Entry(Contract):
     duration_s: float
     input_shapes: tuple[str, ...] = ()
     timing: Timing | None = None
+    evidence: Evidence = "unchecked"
 
     @classmethod
     def of(cls, problem: str, receipt: Receipt, duration_s: float) -> "Entry":
@@ -28,6 +29,7 @@ class Entry(Contract):
             duration_s=duration_s,
             input_shapes=receipt.input_shapes,
             timing=receipt.timing,
+            evidence=receipt.evidence,
         )
 
     @property
@@ -54,7 +56,7 @@ class Suite(Contract):
         timings = [entry.timing for entry in entries if entry.timing]
         return cls(
             total=len(entries),
-            verified=len(timings),
+            verified=sum(bool(entry.timing) or entry.evidence == "emulated" for entry in entries),
             faster=sum(timing.is_faster for timing in timings),
             failed=sum(entry.outcome == "failed" for entry in entries),
             geomean_speedup=statistics.geometric_mean(entry.speedup for entry in entries),
@@ -70,6 +72,8 @@ class Suite(Contract):
         ]
 
     def totals(self) -> str:
+        if self.machine and self.machine.emulates:
+            return f"{self.verified} of {self.total} verified in emulation, {self.failed} failed. Nothing was timed."
         return (
             f"{self.verified} of {self.total} verified, {self.faster} faster than both baselines, "
             f"{self.failed} failed. Geometric mean {self.geomean_speedup:.2f}x over the faster baseline; "
@@ -84,5 +88,6 @@ def _times(timing: Timing | None) -> list[str]:
     if timing is None:
         return [""] * 4
     theirs = [timing.baselines.get(name) for name in ("eager", "torch.compile")]
-    shown = [show_time(baseline.time_ms.median) if baseline else "failed" for baseline in theirs]
+    theirs[1] = theirs[1] or next((b for name, b in timing.baselines.items() if name != "eager"), None)
+    shown = [show_time(baseline.time_ms.median) if baseline else "none" for baseline in theirs]
     return [show_time(timing.kernel_ms.median), *shown, str(timing.speedup) + ", unsteady" * (not timing.steady)]

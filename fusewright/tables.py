@@ -8,11 +8,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from agent_runtime.contracts.problem import Machine
+from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Machine
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.search import Search
 from agent_runtime.contracts.steps import Review
-from agent_runtime.contracts.verdict import GateResult, Interval, Strength, Timing
+from agent_runtime.contracts.verdict import GateResult, Interval, Resources, Strength, Timing
 from agent_runtime.replies import clipped
 from agent_runtime.units import counted, show_bytes, show_time
 from fusewright.terminal import plain
@@ -33,6 +33,8 @@ def mark(passed: bool, good: str = "passed", bad: str = "FAILED") -> Text:
 
 
 def hardware(machine: Machine) -> str:
+    if absent := machine.emulates:
+        return f"{absent.name} ({absent.target}), emulated on {machine.name}"
     threads = f", {counted(machine.threads, 'thread')}" if machine.device == "cpu" else ""
     return f"{machine.name} ({machine.target}{threads})"
 
@@ -42,11 +44,13 @@ def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
         yield _tree(receipt.search)
     if receipt.gates:
         yield from _evidence(receipt.gates, receipt.timing, receipt.machine)
+        yield from _resources(receipt.resources)
     elif receipt.attempts:
         yield from _evidence(receipt.attempts[-1].gates, receipt.attempts[-1].timing, receipt.machine)
     yield from _notes(receipt.sizes, receipt.notes)
     for op in receipt.left_to_pytorch if receipt.outcome != "unchanged" else ():
-        yield plain(f"Left to PyTorch: {op}, {'a library call' if op.library else op.reason or 'unsupported'}")
+        why = "a library call" if op.library else op.reason or "unsupported"
+        yield plain(f"Left to {FRAMEWORK_LABELS[receipt.framework]}: {op}, {why}")
     if receipt.cost.calls:
         yield plain(f"Cost: {receipt.cost}.")
     won = receipt.timing and receipt.timing.is_faster
@@ -72,9 +76,10 @@ def _tree(search: Search) -> RenderableType:
 def show_review(review: Review) -> Iterator[RenderableType]:
     verdict = review.verdict
     yield from _evidence(verdict.gates, verdict.timing, verdict.machine)
+    yield from _resources(verdict.resources)
     yield from _notes(verdict.sizes, verdict.notes)
     good = "accepted, partial: " if verdict.outcome == "partial" else "accepted: "
-    yield mark(verdict.accepted, good, "rejected: ") + plain(review.diagnosis)
+    yield mark(verdict.accepted, good, "undecided: " if verdict.undecided else "rejected: ") + plain(review.diagnosis)
 
 
 def show_strength(strength: Strength) -> Iterator[RenderableType]:
@@ -98,14 +103,31 @@ def show_strength(strength: Strength) -> Iterator[RenderableType]:
 
 
 def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machine) -> Iterator[RenderableType]:
-    yield table(
-        ("gate", "result", "detail"), ((g.gate, mark(g.passed), "\n".join([g.detail, *g.notes])) for g in gates)
-    )
+    if gates:
+        yield table(
+            ("gate", "result", "detail"), ((g.gate, mark(g.passed), "\n".join([g.detail, *g.notes])) for g in gates)
+        )
     if timing:
         rows = [(name, _time(b.time_ms), _memory(b.peak_bytes), str(b.speedup)) for name, b in timing.baselines.items()]
         rows.append(("kernel", _time(timing.kernel_ms), _memory(timing.peak_bytes), ""))
         yield table(("", "time", "peak memory", "kernel's speed-up"), rows)
         yield plain(f"Medians with 99% intervals, measured on {hardware(machine)}.", "dim")
+
+
+def _resources(launches: Sequence[Resources]) -> Iterator[RenderableType]:
+    if any(launch.registers for launch in launches):
+        rows = [
+            (
+                r.label,
+                " x ".join(map(str, r.grid)),
+                str(r.threads),
+                str(r.registers),
+                _memory(r.spilled_bytes),
+                _memory(r.shared_bytes),
+            )
+            for r in launches
+        ]
+        yield table(("launch", "grid", "threads", "registers", "spilled", "shared memory"), rows)
 
 
 def _time(time_ms: Interval) -> str:

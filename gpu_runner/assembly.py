@@ -8,8 +8,10 @@ from agent_runtime.contracts.jobs import Assembled, AssembleJob
 from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.errors import InputError
 from gpu_runner.codegen.fuse import fuse
-from gpu_runner.codegen.guards import guard_helpers, guard_imports, guarded_methods, served_sizes, signature
+from gpu_runner.codegen.guards import guard_helpers, guard_imports, guarded_methods, method_of, served_sizes, signature
 from gpu_runner.dsls import DSLS
+from gpu_runner.dsls.cpp import without_torch
+from gpu_runner.frameworks import FRAMEWORKS
 from gpu_runner.hints import LIST_FUNCTION
 from gpu_runner.source import apply_edits, embeddable, parse
 
@@ -18,7 +20,7 @@ _HEADER = '''"""A forward pass written by a language model. receipt.json records
 
 Sizes: {sizes}.
 
-Any other call, or one that needs gradients, runs the PyTorch reference and warns once.
+Any other call, or one that needs gradients, runs the reference and warns once.
 """'''
 _STANDING_ALONE = """    def _reference(self, *args, **kwargs):
         reference = Model(*self._made_from[0], **self._made_from[1]).train(self.training)
@@ -37,23 +39,28 @@ def assemble(job: AssembleJob) -> Assembled:
     if written is None:
         return Assembled(fault="the code defines no class `ModelNew` at its top level")
     extends = [ast.unparse(base) for base in written.bases] == ["Model"]
-    if problem.live and not extends:
+    framework, method = FRAMEWORKS.get(problem.framework), method_of(job.graph)
+    if (problem.live or framework) and not extends:
         return Assembled(fault="`ModelNew` must derive from `Model`")
     # A copy of the reference may differ from it, and the fallback must be the real one.
-    copies = [s for s in tree.body if isinstance(s, ast.ClassDef | ast.FunctionDef) and s.name in _THE_PROBLEMS]
-    code = embeddable(apply_edits(job.code, [(s, "") for s in copies if not s.decorator_list]))
+    copies: list[ast.stmt] = [
+        s for s in tree.body if isinstance(s, ast.ClassDef | ast.FunctionDef) and s.name in _THE_PROBLEMS
+    ]
+    copies += [s for s in tree.body if isinstance(s, ast.ImportFrom) and s.module == "fusewright.kernels"]
+    code = embeddable(apply_edits(job.code, [(s, "") for s in copies if not getattr(s, "decorator_list", None)]))
     reference = None if problem.live else embeddable(problem.source)
     graph = _guard_only(job.graph, extends, problem.eval)
-    unfused = f"{'super(_Written, self).forward' if extends else 'self._reference'}({signature(graph)})"
+    unfused = f"{f'super(_Written, self).{method}' if extends else 'self._reference'}({signature(graph)})"
     methods = guarded_methods(
-        fuse(graph, Splitting()), lambda _: [f"return super().forward({signature(graph)})"], unfused
+        fuse(graph, Splitting()), lambda _: [f"return super().{method}({signature(graph)})"], unfused
     )
     support = DSLS[job.prepared.dsl].support(code.body)
     futures = dict.fromkeys([*(reference.futures if reference else ()), *code.futures])
-    imports = "\n".join([*futures, *sorted(guard_imports(graph) | set(support.imports)), "import torch"])
+    own_imports = framework.imports if framework else ("import torch",)
+    imports = "\n".join([*futures, *sorted(guard_imports(graph) | set(support.imports)), *own_imports])
     parts = [
         f"{_HEADER.format(sizes=served_sizes(graph))}\n\n{imports}",
-        support.definitions,
+        without_torch(support.definitions) if framework else support.definitions,
         f"# The reference, which also serves every call that the kernel does not.\n{reference.body}"
         if reference
         else "Model = torch.nn.Module",

@@ -7,19 +7,25 @@ from collections.abc import Callable, Sequence
 
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import sha256
-from agent_runtime.contracts.verdict import GateResult, Verdict
+from agent_runtime.contracts.verdict import Evidence, GateResult, Verdict
 from agent_runtime.errors import FusewrightError
-from gpu_runner.gates.base import Bench, Gate, RejectedError
+from gpu_runner.gates.base import Bench, Gate, RejectedError, UncheckedError
 from gpu_runner.gates.behaviour import Behaviour
 from gpu_runner.gates.build import Build
+from gpu_runner.gates.compile import Compile
 from gpu_runner.gates.own_work import OwnWork
+from gpu_runner.gates.reduced import Largest, Shapes
 from gpu_runner.gates.regression import Regression, require_comparable
 from gpu_runner.gates.sizes import Sizes
 from gpu_runner.gates.timing import Speed
 from gpu_runner.gates.values import Values
+from gpu_runner.nsight import digest_of
 from gpu_runner.sandbox import ChildError, Sandbox
 
-GATES: tuple[Gate, ...] = (Build(), Values(), Behaviour(), Sizes(), OwnWork(), Speed(), Regression())
+GATES: tuple[Gate, ...] = (
+    *(Compile(), Shapes(), Build(), Values(), Behaviour()),
+    *(Sizes(), Largest(), OwnWork(), Speed(), Regression()),
+)
 
 
 def judge(
@@ -34,21 +40,28 @@ def judge(
     prepared, problem = job.prepared, job.prepared.problem
     seed = secrets.randbits(31) if job.seed is None else job.seed
     results: list[GateResult] = []
+    undecided = None
     with contextlib.ExitStack() as children:
         bench = Bench(sandbox, job, seed, progress, children, digest)
-        for gate in gates:
-            if all(result.passed for result in results) and gate.applies(bench):
-                results.append(_run(gate, bench))
-    accepted = bool(results) and all(result.passed for result in results)
-    notes = list(prepared.notes)
-    if bench.emulated:
-        notes.append("there is no GPU, so the kernel ran in an interpreter, which cannot show its speed or TF32's loss")
+        try:
+            for gate in gates:
+                if all(result.passed for result in results) and gate.applies(bench):
+                    results.append(_run(gate, bench))
+        except UncheckedError as error:
+            undecided = str(error)
+    accepted = bool(results) and all(result.passed for result in results) and not undecided
+    notes, evidence = list(prepared.notes), _evidence(bench, undecided)
+    if (absent := prepared.machine.emulates) and evidence == "emulated":
+        notes.append(f"there is no {absent.name} here, so the kernel was emulated on the CPU, and its speed is unknown")
     if gaps := sandbox.confinement.gaps:
         notes.append(f"the code was run with no confinement of {' or '.join(gaps)}")
     return Verdict(
         accepted=accepted,
         gates=tuple(results),
-        evidence="emulated" if bench.emulated else "measured",
+        evidence=evidence,
+        undecided=undecided,
+        framework=problem.framework,
+        profile=digest_of(sandbox, job) if job.profile and accepted else "",
         isolation=str(sandbox.confinement) + ("; a live module's children can read any file" if problem.live else ""),
         seed=seed,
         machine=prepared.machine,
@@ -64,6 +77,12 @@ def judge(
     )
 
 
+def _evidence(bench: Bench, undecided: str | None) -> Evidence:
+    if undecided:
+        return "compiled" if bench.findings.get("resources") else "unchecked"
+    return "emulated" if bench.emulated else "measured"
+
+
 def _run(gate: Gate, bench: Bench) -> GateResult:
     bench.notes = []
     bench.progress(f"running the {gate.name} gate")
@@ -71,7 +90,7 @@ def _run(gate: Gate, bench: Bench) -> GateResult:
         passed, detail = True, gate.run(bench)
     except (RejectedError, ChildError) as error:
         passed, detail = False, str(error)
-    except FusewrightError:
+    except (FusewrightError, UncheckedError):
         raise
     except Exception as error:  # noqa: BLE001
         passed, detail = False, f"the gate itself failed: {type(error).__name__}: {error}"

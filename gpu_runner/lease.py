@@ -6,19 +6,35 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+_held: ContextVar[frozenset[str]] = ContextVar("held", default=frozenset())
 
 
 @contextlib.contextmanager
-def device_lease(device: str, waiting: Callable[[], None]) -> Iterator[None]:
-    path = os.path.join(tempfile.gettempdir(), f"fusewright-{os.getuid()}-{device}.lock")
+def device_lease(device: str, waiting: Callable[[], None], shared: bool = False) -> Iterator[None]:
+    """Work that is not timed can be `shared`. All queue at a turnstile, so a stream of it cannot starve a timing."""
+    if device in _held.get():
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        with _locked(f"{device}-turnstile", fcntl.LOCK_EX, waiting):
+            stack.enter_context(_locked(device, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, waiting))
+        stack.callback(_held.reset, _held.set(_held.get() | {device}))
+        yield
+
+
+@contextlib.contextmanager
+def _locked(name: str, kind: int, waiting: Callable[[], None]) -> Iterator[None]:
+    path = os.path.join(tempfile.gettempdir(), f"fusewright-{os.getuid()}-{name}.lock")
     descriptor = os.open(path, os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW, 0o600)
     try:
         while True:
             with contextlib.suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
                 break
             waiting()
-            time.sleep(0.1)
+            time.sleep(0.02)
         yield
     finally:
         os.close(descriptor)

@@ -15,10 +15,19 @@ _COPIES = "copy_ copy clone _to_copy to _copy_from cat stack constant_pad_nd rep
 _COPIES += " _local_scalar_dense item to_mkldnn to_dense record_stream is_pinned _pin_memory is_set_to is_same_size"
 _PRODUCTS = "mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv dot matmul linear _int_mm _scaled_mm mkldnn_linear"
 _PRODUCTS += " convolution _convolution mkldnn_convolution cudnn_convolution cudnn_convolution_transpose"
+_MINDSPORE_MOVES = (
+    "Custom Reshape View Transpose TransposeView ExpandDims Squeeze BroadcastTo Flatten StridedSlice Slice"
+)
+_MINDSPORE_MOVES += " Contiguous Copy Clone Cast Concat Stack Zeros ZerosLike ZerosLikeExt Ones OnesLike FillV2 Empty"
+_MINDSPORE_PRODUCTS = "MatMul MatMulExt BatchMatMul BatchMatMulExt Dense Conv2D Conv3D"
 _MOVES = {f"aten::{name}" for name in (*_ALLOCATION.split(), *_COPIES.split())} | {"mkl::_mkl_reorder_linear_weight"}
-_MOVES |= {f"numpy::{name}" for name in ("reshape", "ravel", "transpose", "copy", "copyto", "concatenate", "shape")}
+_MOVES |= {
+    f"numpy::{name}" for name in ("reshape", "ravel", "transpose", "copy", "copyto", "concatenate", "stack", "shape")
+}
 _MOVES |= {f"numpy::{name}_like" for name in ("empty", "zeros", "ones", "full")}
+_MOVES |= {f"mindspore::{name}" for name in _MINDSPORE_MOVES.split()}
 _LIBRARY = {f"aten::{name}" for name in _PRODUCTS.split()} | {"mkl::_mkl_linear", "numpy::matmul", "numpy::dot"}
+_LIBRARY |= {f"mindspore::{name}" for name in _MINDSPORE_PRODUCTS.split()}
 _NOT_THE_KERNELS = (
     "aten",
     "prims",
@@ -30,6 +39,8 @@ _NOT_THE_KERNELS = (
     "inductor",
     "sparse",
     "numpy",
+    "mindspore",
+    "npu",
 )
 _COMPILERS = {"Torch-Compiled Region": "torch.compile", "TorchScript": "TorchScript"}
 _BACK_TO_PYTHON = ("PythonSubclass", "PythonDispatchMode")

@@ -20,14 +20,22 @@ import psutil
 from agent_runtime.errors import BY_NAME, UndecidedError
 from agent_runtime.units import show_bytes
 from gpu_runner.confinement import Confinement, paths
+from gpu_runner.lease import device_lease
 from gpu_runner.settings import Settings, child_environment
+from gpu_runner.targets import judging_device
 
 _POLL_S = 0.1
+# Our two packages are loaded by their place, which must not join sys.path: it may hold another Python's packages.
+PRELUDE = """import importlib.machinery, importlib.util, sys
+for name in ("agent_runtime", "gpu_runner"):
+    spec = importlib.machinery.PathFinder.find_spec(name, [sys.argv[1]])
+    spec.loader.exec_module(sys.modules.setdefault(name, importlib.util.module_from_spec(spec)))
+"""
+PACKAGES = str(Path(__file__).parent.parent)
 # While it imports, it cannot see its socket close, so it asks to die with its parent (PR_SET_PDEATHSIG) until then.
-_START = """import ctypes, sys
+_START = """import ctypes
 prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)
 prctl(1, 9)
-sys.path[:0] = [] if sys.argv[1] in sys.path else [sys.argv[1]]
 import torch
 from gpu_runner.settings import interpret_triton
 interpret_triton(not torch.cuda.is_available())
@@ -40,13 +48,20 @@ class ChildError(Exception):
     """The code in a child raised, crashed, hung or ran out of memory. The text says which, and where."""
 
 
+class SlowChildError(ChildError):
+    """It gave no answer in time."""
+
+
 class ProtocolError(Exception):
     """The other side sent something that is not a message."""
 
 
 class Sandbox:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, python: str | None = None) -> None:
+        self.settings, self.python = settings, python
+        self.units: dict[str, str] = {}
+        """For each type of device that has been opened, which one that is."""
+        self._others: dict[str, Sandbox] = {}
         self.pulse: Callable[[], None] = lambda: None
         """Called whenever a child is asked or waited for. It can end the job by raising."""
         self._scratch = tempfile.TemporaryDirectory(prefix="fusewright-", ignore_cleanup_errors=True)
@@ -57,12 +72,12 @@ class Sandbox:
         self._replies = self._control.makefile()
         with theirs, self._log.open("wb") as log:
             self._zygote = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(Path(__file__).parent.parent), str(theirs.fileno())],
+                [python or sys.executable, "-P", "-c", PRELUDE + _START, PACKAGES, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=child_environment(),
+                env=child_environment(own_python=not python),
                 start_new_session=True,  # Ctrl-C is the supervisor's to handle.
             )
 
@@ -70,8 +85,21 @@ class Sandbox:
     def alive(self) -> bool:
         return self._zygote.poll() is None
 
+    def under(self, python: str | None) -> "Sandbox":
+        """One whose children run in another Python. It starts when first asked for, and closes with this one."""
+        if python is None:
+            return self
+        if python in self._others and not self._others[python].alive:
+            self._others.pop(python).close()
+        if python not in self._others:
+            self._others[python] = Sandbox(self.settings, python)
+            self._others[python].pulse = lambda: self.pulse()
+        return self._others[python]
+
     def close(self) -> None:
         """The zygote ends its children when this socket closes, which also covers the supervisor being killed."""
+        for other in self._others.values():
+            other.close()
         self._replies.close()
         self._control.close()
         try:
@@ -87,7 +115,13 @@ class Sandbox:
             if reply := self._replies.readline():
                 return int(reply)
         last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        if self.python:
+            advice = "it must be Python 3.11 or later, with Fusewright's [runner] extra installed"
+            raise UndecidedError(f"the worker process in {self.python} ended ({last or 'no message'}); {advice}")
         raise UndecidedError(f"the runner's worker process ended: {last or 'no message'}")
+
+    def lease(self, device: str, shared: bool = False) -> contextlib.AbstractContextManager[None]:
+        return device_lease(device + self.units.get(device, ""), self.pulse, shared)
 
     def warm_up(self) -> None:
         """Have the zygote import torch.compile's machinery, so that no later child has to."""
@@ -143,7 +177,8 @@ class Child:
         """Whether its errors can end the job as bad input or undecided. A kernel's can only reject the kernel."""
         self._sandbox, self._memory_bytes = sandbox, sandbox.settings.memory_bytes
         link.settimeout(_POLL_S)
-        self._wire = Wire(link, device, self._memory_bytes, self._watch)
+        self._device = device
+        self._wire = Wire(link, judging_device(device), self._memory_bytes, self._watch)
         self._status: int | None = None
         self._limit_s = self._deadline = 0.0
 
@@ -152,8 +187,10 @@ class Child:
         return self._status is None
 
     def call(self, method: str, *args: Any, at_least_s: float = 0) -> Any:
-        self.start(method, *args, at_least_s=at_least_s)
-        return self.finish()
+        """Work on an accelerator waits while another process times on it."""
+        with contextlib.nullcontext() if self._device == "cpu" else self._sandbox.lease(self._device, shared=True):
+            self.start(method, *args, at_least_s=at_least_s)
+            return self.finish()
 
     def start(self, method: str, *args: Any, at_least_s: float = 0) -> None:
         """`at_least_s` lengthens the time limit, for steps that are slow through no fault of the user's code."""
@@ -196,7 +233,7 @@ class Child:
         if time.monotonic() > self._deadline:
             place = self._where()
             self.end()
-            raise ChildError(f"no answer within {self._limit_s:g} s{place}; --timeout changes the limit")
+            raise SlowChildError(f"no answer within {self._limit_s:g} s{place}; --timeout changes the limit")
         with contextlib.suppress(psutil.Error):
             if sum(process.memory_info().rss for process in self._processes()) > self._memory_bytes:
                 self.end()

@@ -16,6 +16,7 @@ from agent_runtime.errors import FusewrightError, InputError, UndecidedError
 from agent_runtime.process import on_stop, redis_url, serve
 from agent_runtime.tools import RUNNER_JOBS, runner_tools
 from agent_runtime.worker import Job, LeaseLost, Worker
+from gpu_runner.dsls import DSLS
 from gpu_runner.sandbox import Sandbox
 from gpu_runner.settings import Settings, host_name, workspace_is_spent
 
@@ -48,12 +49,17 @@ class Service:
         )
 
     def _offers(self) -> Iterator[Offer]:
+        machines = {}
         for dsl in self.runner.dsls:
             try:
-                machine = self.runner.machine(dsl)
-                yield Offer(dsl=dsl, machine=machine, emulates=self.runner.emulates if machine.device == "cpu" else ())
-            except UndecidedError as error:
+                machines[dsl] = self.runner.machine(dsl, or_emulated=True)
+            except FusewrightError as error:
                 log.info("not offering %s: %s", dsl, error)
+        emulated = {dsl: DSLS[dsl].targets for dsl in machines if DSLS[dsl].targets}
+        for dsl, machine in machines.items():
+            if not machine.emulates:
+                absent = emulated if machine.device == "cpu" else {}
+                yield Offer(dsl=dsl, machine=machine, emulates=tuple(absent), targets=absent)
 
     def _upkeep(self) -> None:
         if not self.runner.sandbox.alive:
@@ -69,7 +75,7 @@ class Service:
         offer = next((offer for offer in self.offers if keys.box(offer.address) == job.letter.box), None)
         if offer is None or job.message.payload_type not in RUNNER_JOBS:
             raise InputError(f"a runner does not accept `{job.message.payload_type}` here")
-        device = keys.device(f"{host_name()}:{offer.machine.device}")
+        device = keys.device(f"{host_name()}:{offer.machine.device}{offer.machine.unit}")
         while not patiently(lambda: self._hold(device, LEASE_MS), job.waiting):
             job.waiting()
             time.sleep(0.1)

@@ -6,7 +6,8 @@ import re
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import psutil
 
@@ -16,9 +17,12 @@ from agent_runtime.units import parse_bytes
 _FOR_TOOLCHAINS = re.compile(
     r"PATH|HOME|USER|LANG|TZ|TMPDIR|CC|CXX|CPATH|MAX_JOBS|SDKROOT|VIRTUAL_ENV|CONDA_PREFIX|\w*(LIBRARY|INCLUDE)_PATH"
     r"|(LC|OMP|MKL|OPENBLAS|ONEDNN|ATEN|CUDA|CUBLAS|CUDNN|NVIDIA|HIP|ROCM|ROCR|HSA|TORCH|PYTORCH|TRITON)_\w+|PYTHON\w+"
+    r"|(ASCEND|NVCC|MS)_\w+"
 )
 # Binding threads would leave every child on the one core that its parent was bound to.
 _NEVER = re.compile(r".*(KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL).*|OMP_(PROC_BIND|PLACES)|TRITON_(INTERPRET|\w+_DIR)")
+_TOOLKIT_HOMES = ("CUDA_HOME", "CUDA_PATH", "ASCEND_HOME_PATH")
+_INTERPRETER = "FUSEWRIGHT_PYTHON_"
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Settings:
     readable: tuple[str, ...] = ()
     """What children may read beyond the usual places of Python and the compilers."""
     confine: bool = True
+    interpreters: Mapping[str, str] = field(default_factory=dict)
+    """By the variable that names it, the Python of each toolchain that cannot share ours."""
 
     @staticmethod
     def from_environment() -> "Settings":
@@ -39,7 +45,7 @@ class Settings:
         except InputError as error:
             raise InputError(f"FUSEWRIGHT_MEMORY: {error}") from None
         caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        lists = ("FUSEWRIGHT_READABLE", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME", "CUDA_PATH")
+        lists = ("FUSEWRIGHT_READABLE", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", *_TOOLKIT_HOMES)
         paths = [path for name in lists for path in os.environ.get(name, "").split(os.pathsep) if path]
         return Settings(
             compiler=os.environ.get("CXX") or "c++",
@@ -47,7 +53,21 @@ class Settings:
             cache=os.path.abspath(os.environ.get("FUSEWRIGHT_CACHE") or os.path.join(caches, "fusewright")),
             readable=tuple(os.path.abspath(os.path.expanduser(path)) for path in paths),
             confine=os.environ.get("FUSEWRIGHT_CONFINE") != "0",
+            interpreters={k: v for k, v in os.environ.items() if k.startswith(_INTERPRETER) and v.strip()},
         )
+
+    def interpreter(self, toolchain: str) -> str | None:
+        """The setting may be a program, or the folder of an environment."""
+        if not (given := self.interpreters.get(variable := interpreter_variable(toolchain))):
+            return None
+        path = os.path.expanduser(given.strip())
+        if not (found := shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)):
+            raise InputError(f"{variable} is {given!r}, which is neither a Python nor an environment's folder")
+        return os.path.abspath(found)  # Not resolved: an environment's Python is a link to the system's.
+
+
+def interpreter_variable(toolchain: str) -> str:
+    return _INTERPRETER + toolchain.upper().replace("-", "_")
 
 
 def _available_bytes() -> int:
@@ -62,7 +82,7 @@ def _available_bytes() -> int:
     return min(limits)
 
 
-def child_environment() -> dict[str, str]:
+def child_environment(own_python: bool = True) -> dict[str, str]:
     """Only what toolchains read, and the names in FUSEWRIGHT_PASS_ENV: any other variable may be a secret."""
     asked = os.environ.get("FUSEWRIGHT_PASS_ENV", "").replace(",", " ").split()
     return {
@@ -70,6 +90,7 @@ def child_environment() -> dict[str, str]:
             k: v
             for k, v in os.environ.items()
             if k in asked or (_FOR_TOOLCHAINS.fullmatch(k) and not _NEVER.fullmatch(k))
+            if own_python or k not in ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
         },
         "USER": os.environ.get("USER", "fusewright"),
         "FUSEWRIGHT_STRICT": "1",
@@ -102,8 +123,11 @@ def redirect_inductor_headers() -> None:
 
 
 def interpret_triton(always: bool) -> None:
-    """For the zygote, before Triton is imported, which decides then how its own helpers run."""
-    os.environ["TRITON_INTERPRET"] = str(int(always))
+    """Triton decides how its own helpers run when it is imported, so a change of mind makes it import again."""
+    if os.environ.get("TRITON_INTERPRET") != (wanted := str(int(always))):
+        os.environ["TRITON_INTERPRET"] = wanted
+        for name in [n for n in sys.modules if n.partition(".")[0] == "triton" and not n.startswith("triton._C")]:
+            del sys.modules[name]
 
 
 def threads_may_spin() -> bool:
@@ -111,13 +135,12 @@ def threads_may_spin() -> bool:
 
 
 def host_name() -> str:
-    """The same in every container on one machine, unless they are given different GPUs."""
+    """The same in every container on one machine."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
-            host = file.read().strip()
+            return file.read().strip()
     except OSError:
-        host = platform.node()
-    return host + os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        return platform.node()
 
 
 def workspace_is_spent() -> bool:

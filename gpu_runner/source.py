@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from agent_runtime.contracts.problem import normalised
 from agent_runtime.errors import InputError
@@ -24,6 +25,7 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Pow: operator.pow,
     ast.LShift: operator.lshift,
 }
+_ACCELERATORS = ("cuda", "npu")
 Edit = tuple[ast.expr | ast.stmt, str]
 
 
@@ -156,8 +158,8 @@ def _literal(name: str, text: str) -> str:
 
 
 def on_cpu(source: str, filename: str) -> str:
-    """Turn requests for a CUDA device into requests for the CPU. Tests of which device is in use are left alone."""
-    while True:  # One edit at a time, since `x.cuda().cuda()` nests.
+    """Turn requests for an accelerator into requests for the CPU. Tests of which device is in use are left alone."""
+    while "cuda" in source or "npu" in source:  # One edit at a time, since `x.cuda().cuda()` nests.
         tree = parse(source, filename)
         asking = [n for n in ast.walk(tree) if isinstance(n, ast.Compare) or _calls(n, "autocast")]
         spared = {id(part) for node in asking for part in ast.iter_child_nodes(node)}
@@ -166,26 +168,29 @@ def on_cpu(source: str, filename: str) -> str:
             if (
                 isinstance(node, ast.Constant)
                 and id(node) not in spared
-                and re.fullmatch(r"cuda(:\d+)?", str(node.value))
+                and re.fullmatch(r"(cuda|npu)(:\d+)?", str(node.value))
             ):
                 source = apply_edits(source, [(node, '"cpu"')])
                 break
-            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "cuda":
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _ACCELERATORS:
                 owner = ast.get_source_segment(source, node.func.value)
                 bare = isinstance(node.func.value, ast.Name | ast.Call | ast.Attribute | ast.Subscript)
                 source = apply_edits(source, [(node, f"{owner}.cpu()" if bare else f"({owner}).cpu()")])
                 break
         else:
-            return source
+            break
+    return source
 
 
 def as_if_on_gpu(source: str, filename: str) -> str:
-    """For a kernel that is to be interpreted: the CPU also passes its tests of which device a tensor is on."""
+    """For a kernel that is to be emulated: the CPU also passes its tests of which device a tensor is on."""
     source, edits = on_cpu(source, filename), list[Edit]()
     for node in ast.walk(parse(source, filename)):
-        if isinstance(node, ast.Constant) and node.value == "cuda":
+        if isinstance(node, ast.Constant) and node.value in _ACCELERATORS:
             edits.append((node, '"cpu"'))
-        elif isinstance(node, ast.Attribute) and node.attr == "is_cuda":
+        elif _calls(node, "cuda.is_available"):
+            edits.append((cast(ast.Call, node), "True"))
+        elif isinstance(node, ast.Attribute) and node.attr in ("is_cuda", "is_npu"):
             edits.append((node, f"({ast.get_source_segment(source, node.value)}).is_cpu"))
     return apply_edits(source, edits)
 

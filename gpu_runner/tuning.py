@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from agent_runtime.contracts.jobs import Candidate, Trial, TuneJob
 from agent_runtime.contracts.schedule import Splitting
-from agent_runtime.errors import NoKernelError
+from agent_runtime.errors import InputError, NoKernelError
 from gpu_runner.codegen.fuse import Program, fuse
-from gpu_runner.codegen.module import render_excerpt, render_module
-from gpu_runner.dsls import DSLS
-from gpu_runner.gates.base import ask_reference, options_of, probe_of, readable_for
-from gpu_runner.lease import device_lease
+from gpu_runner.codegen.module import as_scheduled, render_excerpt, render_module
+from gpu_runner.dsls import GENERATED
+from gpu_runner.gates.base import RejectedError, UncheckedError, ask_reference, options_of, probe_of, readable_for
+from gpu_runner.gates.compile import compile_for_target
 from gpu_runner.sandbox import Child, ChildError, Sandbox
 from gpu_runner.source import embeddable
 
@@ -20,12 +20,17 @@ BUILD_LIMIT_S = 300
 BUILD_BUDGET_S = 15
 """Schedules not started by then are left out; the designer lists the likeliest first."""
 MOST_BUILDERS = 8
+MOST_SPILLING = 6
 ROUNDS = 3
 
 
 def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Candidate:
     problem, device = job.prepared.problem, job.prepared.machine.device
+    if job.prepared.dsl not in GENERATED:
+        raise InputError(f"the generator writes {' and '.join(GENERATED)}, not {job.prepared.dsl}")
     candidates = render_candidates(job)
+    if job.prepared.machine.emulates:
+        return _first_that_fits(sandbox, job, candidates, progress)
     readable = readable_for(problem)
     with sandbox.child("reference", device, problem.timeout_s, readable) as reference:
         init_args = ask_reference(reference, "load", problem.model_dump_json())
@@ -74,7 +79,7 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
                 start(racer, slot)
                 racer.finish()
             racer.call("get_set", probe_of(sandbox))
-            with device_lease(device, sandbox.pulse):
+            with sandbox.lease(device):
                 best = _race(racer, times)
         except ChildError as error:
             raise NoKernelError(f"a generated kernel failed while being timed: {error}") from None
@@ -82,22 +87,49 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
         Trial(schedule=candidates[slot].schedule, time_ms=statistics.median(taken)) for slot, taken in times.items()
     ]
     trials += [Trial(schedule=candidates[slot].schedule, failure=why) for slot, why in failures.items()]
-    schedule = candidates[best].schedule
-    excerpt = render_excerpt(fuse(job.graph, schedule.splitting), DSLS[job.prepared.dsl], schedule)
-    return candidates[best].model_copy(update={"trials": tuple(trials), "excerpt": excerpt})
+    return _chosen(job, candidates[best], trials)
+
+
+def _first_that_fits(
+    sandbox: Sandbox, job: TuneJob, candidates: list[Candidate], progress: Callable[[str], None]
+) -> Candidate:
+    """Nothing can be timed, so it is the first that compiles within the limits and spills nothing, or else least."""
+    trials, spills = [], {}
+    for slot, candidate in enumerate(candidates):
+        progress(f"compiling schedule {slot + 1} for {job.prepared.machine.aim.target}")
+        try:
+            launches = compile_for_target(sandbox, job.prepared, candidate.source, "kernel.py")
+        except (RejectedError, UncheckedError) as error:
+            trials.append(Trial(schedule=candidate.schedule, failure=str(error)))
+            continue
+        spills[slot] = max((launch.spilled_bytes or 0 for launch in launches), default=0)
+        trials.append(
+            Trial(schedule=candidate.schedule, failure=f"it spills {spills[slot]} bytes" if spills[slot] else None)
+        )
+        if not spills[slot] or len(spills) == MOST_SPILLING:
+            break
+    if not spills:
+        raise NoKernelError(f"no schedule could be compiled: {trials[0].failure}")
+    return _chosen(job, candidates[min(spills, key=spills.__getitem__)], trials)
+
+
+def _chosen(job: TuneJob, candidate: Candidate, trials: list[Trial]) -> Candidate:
+    dsl, schedule = GENERATED[job.prepared.dsl], candidate.schedule
+    excerpt = render_excerpt(fuse(job.graph, schedule.splitting), dsl, schedule)
+    return candidate.model_copy(update={"trials": tuple(trials), "excerpt": excerpt})
 
 
 def render_candidates(job: TuneJob) -> list[Candidate]:
     """One candidate for each schedule that gives different code."""
-    problem = job.prepared.problem
+    problem, dsl = job.prepared.problem, GENERATED[job.prepared.dsl]
     reference = None if problem.live else embeddable(problem.source)
     programs: dict[Splitting, Program] = {}
     by_code: dict[str, Candidate] = {}
     for schedule in job.schedules:
         if schedule.splitting not in programs:
             programs[schedule.splitting] = fuse(job.graph, schedule.splitting)
-        program = programs[schedule.splitting]
-        source = render_module(program, DSLS[job.prepared.dsl], schedule, reference)
+        program = as_scheduled(programs[schedule.splitting], dsl, schedule)
+        source = render_module(program, dsl, schedule, reference)
         code = source.split('"""', 2)[2]  # The header names the schedule, even where it made no difference.
         by_code.setdefault(code, Candidate(source=source, schedule=schedule, partition=program.partition()))
     return list(by_code.values())

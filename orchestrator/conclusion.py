@@ -8,7 +8,7 @@ from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.receipt import Attempt, Receipt
 from agent_runtime.contracts.schedule import outcome_of
 from agent_runtime.contracts.search import Search
-from agent_runtime.errors import FusewrightError, NoKernelError
+from agent_runtime.errors import FusewrightError, NoKernelError, UndecidedError
 from agent_runtime.units import counted, show_time
 from agent_runtime.version import VERSION
 from orchestrator.record import Run
@@ -24,6 +24,7 @@ _FROM_THE_VERDICT = (
     "timing",
     "deterministic",
     "degenerate",
+    "resources",
 )
 
 
@@ -59,9 +60,10 @@ class Delivery:
 
     @property
     def failure(self) -> FusewrightError | None:
-        """What cut the search short. The kernel is then only the best so far, and the run has not succeeded."""
+        """Why a run with a kernel has not succeeded: the search was cut short, or nothing could check the kernel."""
         if not (failure := self.receipt.search and self.receipt.search.failure):
-            return None
+            is_unverified = self.receipt.outcome == "unverified"
+            return UndecidedError(f"cannot be decided. {self.receipt.summary}") if is_unverified else None
         kept = (
             "the reference stands in for a kernel"
             if self.receipt.outcome == "unchanged"
@@ -72,7 +74,7 @@ class Delivery:
 
 def conclude(run: Run, finished: Finished) -> Delivery:
     """Raises `NoKernelError`, or what ended the search, if a kernel was wanted and none was correct."""
-    plan, search, best = finished.plan, finished.search, finished.best
+    plan, search, best = finished.plan, finished.search, finished.best or finished.unverified
     prepared, reference = plan.inspection.prepared, plan.inspection.reference
     receipt = Receipt(
         fusewright=VERSION,
@@ -89,6 +91,7 @@ def conclude(run: Run, finished: Finished) -> Delivery:
         eval=run.problem.eval,
         tf32=run.problem.tf32,
         dsl=prepared.dsl,
+        framework=prepared.problem.framework,
         machine=finished.attempts[-1][1].verdict.machine if finished.attempts else prepared.machine,
         left_to_pytorch=plan.inspection.partition.delegated,
         notes=(*prepared.notes, *finished.notes),
@@ -112,7 +115,7 @@ def conclude(run: Run, finished: Finished) -> Delivery:
     verdict = best.review.verdict
     delegated = verdict.left_to_pytorch if best.attempt else finished.attempts[-1][0].partition.delegated
     proven = {field: getattr(verdict, field) for field in _FROM_THE_VERDICT} | {
-        "outcome": outcome_of(delegated),
+        "outcome": outcome_of(delegated) if verdict.accepted else "unverified",
         "summary": " ".join(filter(None, [f"The kernel is {best.review.diagnosis}.", _origin(finished)])),
         "left_to_pytorch": delegated,
         "notes": (*verdict.notes, *finished.notes),
@@ -166,6 +169,6 @@ def _origin(finished: Finished) -> str:
         rival = "the best before it" if finished.recalled else "the generator's"
         versus = f", and {rival} {show_time(search.rival.kernel_ms.median)}" if search.rival else ""
         told.append(f"A model wrote it; it takes {show_time(own.kernel_ms.median)}{versus}.")
-    elif search and not search.winner:
+    elif search and not search.winner and finished.best:
         told.append(_fruitless(search))
     return " ".join(told)

@@ -14,7 +14,7 @@ from orchestrator.steps import Asker
 
 @dataclass(frozen=True)
 class Proven:
-    """A kernel that the gates accepted."""
+    """A kernel, and what the gates made of it."""
 
     source: str
     review: Review
@@ -50,7 +50,9 @@ def judged(asker: Asker, inspection: Inspection, attempt: ModelAttempt) -> tuple
         return attempt.model_copy(update={"finding": "rejected", "diagnosis": assembled.fault}), None
     review = verified(asker, inspection, f"check.{attempt.id}", assembled.source)
     attempt = with_review(attempt, review)
-    return attempt, Proven(assembled.source, review, attempt) if review.verdict.accepted else None
+    return attempt, Proven(
+        assembled.source, review, attempt
+    ) if review.verdict.accepted or review.verdict.undecided else None
 
 
 def with_review(attempt: ModelAttempt, review: Review) -> ModelAttempt:

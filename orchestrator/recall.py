@@ -69,12 +69,14 @@ def key_of(inspection: Inspection) -> Key:
     """Comments, blank lines and the file's name make no difference."""
     prepared = inspection.prepared
     graph = re.sub(r'"line":\d+', "", inspection.graph.model_dump_json(exclude_defaults=True))
-    unexported = ast.dump(ast.parse(prepared.problem.source)) if inspection.obstacle else ""
+    unexported = (
+        ast.dump(ast.parse(prepared.problem.source)) if not inspection.graph.nodes and inspection.obstacle else ""
+    )
     parts = [
         graph,
         unexported,
         prepared.dsl,
-        prepared.machine.target,
+        prepared.machine.aim.target + " emulated" * bool(prepared.machine.emulates),
         prepared.serves,
         prepared.problem.tf32,
         bool(prepared.problem.live),

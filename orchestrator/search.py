@@ -62,7 +62,7 @@ class Searcher:
         whole = Purse(self.budget.tokens, self.budget.usd, self.budget.seconds)
         self._purse = whole.less(self.record.run.earlier_calls, 0)
         self._rival: Timing | None = None
-        self._width, self._proposals = self.budget.parallel, 0
+        self._width, self._proposals = 1 if self._is_untimed else self.budget.parallel, 0
 
     def run(self) -> tuple[Search, Proven | None]:
         """The search's account, and its kernel if that beat the holder. Raises `WaitingError`."""
@@ -85,12 +85,19 @@ class Searcher:
         return search, winner
 
     @property
+    def unverified(self) -> Proven | None:
+        """The latest whose values could not be checked."""
+        return next((proven for proven in reversed(self.proven) if proven.review.verdict.undecided), None)
+
+    @property
     def _attempts(self) -> list[ModelAttempt]:
         return [attempt for branch in self.branches for attempt in branch.attempts]
 
     def _turn(self) -> Ending | None:
         if self.failure:
             return "failed"
+        if self._is_untimed and any(p.is_of_use or self._is_beyond_checking for p in self.proven):
+            return "nothing to time"
         if (left := self.budget.attempts - len(self._attempts)) <= 0:
             return "attempts spent"
         best_ms = min([self.situation.best_ms or float("inf"), *(attempt.time_ms for attempt in self._attempts)])
@@ -101,6 +108,15 @@ class Searcher:
         if choices := choose(self.branches, best_ms, min(self._width, left)):
             return self._round(choices, now)
         return self._propose(now) if self._proposals < MOST_PROPOSALS else "out of ideas"
+
+    @property
+    def _is_untimed(self) -> bool:
+        return bool(self.situation.inspection.prepared.machine.emulates)
+
+    @property
+    def _is_beyond_checking(self) -> bool:
+        absent = self.situation.inspection.prepared.machine.emulates
+        return bool(absent and not absent.has_stand_in)
 
     def _propose(self, now: Situation) -> Ending | None:
         self._proposals += 1
@@ -205,6 +221,8 @@ class Searcher:
             if not self._wins(finalist):
                 continue
             assert finalist.attempt
+            if self._is_untimed:  # It was not chosen for a time, so luck had no part.
+                return finalist
             try:
                 review = self._again("final", finalist)
                 if (

@@ -31,7 +31,9 @@ class Finished:
     attempts: list[tuple[Candidate, Review]] = field(default_factory=list)
     """The generator's."""
     best: Proven | None = None
-    """It beat eager."""
+    """It beat eager, or was right where nothing can be timed."""
+    unverified: Proven | None = None
+    """Failing that, one whose values could not be checked."""
     remembered: str | None = None
     """The run that first found it."""
     recalled: ModelAttempt | None = None
@@ -74,8 +76,12 @@ class _Workflow:
             done.notes.append(
                 "these models have searched this graph before; --fresh, or a larger budget, searches again"
             )
+        elif self.budget and (done.best or done.unverified) and (absent := self.inspection.prepared.machine.emulates):
+            done.notes.append(f"no model was asked, since without an {absent.name} nothing can show its kernel faster")
         elif self.budget:
-            done.search, winner = Searcher(self.record, self.budget, self._situation(known), done.best).run()
+            searcher = Searcher(self.record, self.budget, self._situation(known), done.best)
+            done.search, winner = searcher.run()
+            done.unverified = searcher.unverified or done.unverified
             if winner:
                 done.best, done.remembered = winner, None
         done.cost = Cost.of([*self.order.earlier_calls, *(use for uses in self.record.uses.values() for use in uses)])
@@ -117,7 +123,7 @@ class _Workflow:
                 wanted = DesignRequest(
                     partition=self.inspection.partition, machine=self.inspection.prepared.machine, rejected=rejected
                 )
-                if self._try(attempt, self._ask(DESIGNER, attempt, wanted).schedules).review.verdict.accepted:
+                if not self._try(attempt, self._ask(DESIGNER, attempt, wanted).schedules).review.verdict.failure:
                     return
         except NoKernelError as error:
             if not self.budget or self.asker.asked[-1] not in self.record.failures:
@@ -132,10 +138,12 @@ class _Workflow:
             source=candidate.source,
             other_batches=graph.other_batches(),
             allow_ops=candidate.partition.unsupported_ops,
+            profile=bool(self.budget),
         )
         proven = Proven(candidate.source, self._ask(VERIFIER, key, check))
         self.done.attempts.append((candidate, proven.review))
         self.done.best = proven if proven.is_of_use else None
+        self.done.unverified = proven if proven.review.verdict.undecided else None
         return proven
 
     def _situation(self, known: Remembered) -> Situation:
@@ -144,9 +152,12 @@ class _Workflow:
         said = done.generator_failure or (
             f"its kernel {'is ' * review.verdict.accepted}{review.diagnosis}" if review else done.plan.reason
         )
-        if not (timing := review and review.verdict.timing):
-            check = VerifyRequest(problem=self.inspection.prepared, source=self.inspection.reference, allow_ops=("*",))
-            timing, candidate = self._ask(VERIFIER, "reference.0", check).verdict.timing, None
+        verdict = review and review.verdict
+        if not (verdict and verdict.timing) and not self.inspection.prepared.machine.emulates:
+            given = {"problem": self.inspection.prepared, "source": self.inspection.reference}
+            check = VerifyRequest.model_validate(given | {"allow_ops": ("*",), "profile": True})
+            verdict, candidate = self._ask(VERIFIER, "reference.0", check).verdict, None
+        timing = verdict.timing if verdict else None
         times = [baseline.time_ms.median for baseline in timing.baselines.values()] if timing else []
         times += [best.kernel_ms.median] if done.best and (best := done.best.review.verdict.timing) else []
         earlier = (
@@ -159,6 +170,7 @@ class _Workflow:
             timing=timing,
             generated=candidate.excerpt if candidate else "",
             generator_said=said,
+            profile=verdict.profile if verdict else "",
             best_ms=min(times, default=None),
             allow_ops=allowed_ops(self.inspection),
             lessons=known.lessons,

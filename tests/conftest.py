@@ -25,9 +25,16 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("no_gpu"):
+        import torch
+
+        if torch.cuda.is_available():
+            pytest.skip("with a GPU, nothing is emulated")
     for marker in item.iter_markers("needs"):
         for tool in marker.args:
-            if not (shutil.which(tool) or (tool.isidentifier() and importlib.util.find_spec(tool))):
+            if not (
+                os.environ.get(tool) or shutil.which(tool) or (tool.isidentifier() and importlib.util.find_spec(tool))
+            ):
                 (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {tool}")
 
 

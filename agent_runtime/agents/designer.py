@@ -23,12 +23,19 @@ def design(context: Context, request: DesignRequest) -> Design:
     if not regions:
         raise NoKernelError("the partition has no loop nest to schedule")
     heaviest = max(regions, key=lambda region: region.bytes_read + region.bytes_written)
+    has_products = any(op.library and "mm" in op.op for op in request.partition.delegated)
     if request.rejected:
         schedules = [Schedule(splitting=CAUTIOUS, width=1)]
+    elif request.machine.emulates:
+        likeliest = list(_many_cores(heaviest))
+        choices = product((True, False), (True, False)[not has_products :], likeliest[:2])
+        schedules = [s.model_copy(update={"autotune": tuned, "products": fused}) for tuned, fused, s in choices]
+        schedules += likeliest
     elif request.machine.device == "cpu":
         schedules = list(_few_cores(heaviest, request.machine.threads))
     else:
         schedules = list(_many_cores(heaviest))
+        schedules[1:1] = [schedules[0].model_copy(update={"products": True})] * has_products
     sketch = "; ".join(map(_describe, regions))
     return Design(schedules=tuple(dict.fromkeys(schedules)), sketch=sketch)
 

@@ -3,7 +3,7 @@
 from agent_runtime.agent import Agent, Duty
 from agent_runtime.agents.chatting import CHAT
 from agent_runtime.consulting import Consultation
-from agent_runtime.contracts.problem import Prepared
+from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Prepared
 from agent_runtime.contracts.steps import Finding, Review, VerifyRequest
 from agent_runtime.contracts.tasks import DiagnoseTask, Diagnosis
 from agent_runtime.contracts.verdict import Verdict
@@ -18,20 +18,28 @@ def review(context: Context, request: VerifyRequest) -> Review:
     prepared = problem if isinstance(problem, Prepared) else dispatch(context, PREPARE, problem)
     verdict = dispatch(context, VERIFY, request.job(prepared))
     finding, diagnosis = classify(verdict)
-    script = None if verdict.accepted or prepared.problem.live else reproducer(request.job(prepared), verdict.seed)
+    script = None if not verdict.failure or prepared.problem.live else reproducer(request.job(prepared), verdict.seed)
     return Review(verdict=verdict, finding=finding, diagnosis=diagnosis, reproducer=script)
 
 
 def classify(verdict: Verdict) -> tuple[Finding, str]:
     """A kernel is faster only when the whole interval says so."""
+    if verdict.undecided:
+        return "undecided", f"{verdict.evidence}{' only' * (verdict.evidence == 'compiled')}: {verdict.undecided}"
     if not verdict.accepted:
         failure = verdict.failure
         return "rejected", f"failed the {failure.gate} gate: {failure.detail}" if failure else "was not fully checked"
     if verdict.timing is None:
-        return "correct", "correct in emulation; not timed" if verdict.evidence == "emulated" else "correct; not timed"
+        absent = verdict.machine.emulates
+        return "correct", "correct" + (
+            f" in emulation, and compiled for {absent.target}" if absent else ""
+        ) + "; not timed"
     baselines, best = verdict.timing.baselines, verdict.timing.best_baseline
     if not baselines["eager"].beaten:
-        return "no faster", f"correct, but no faster than eager PyTorch: {baselines['eager'].speedup}"
+        return (
+            "no faster",
+            f"correct, but no faster than eager {FRAMEWORK_LABELS[verdict.framework]}: {baselines['eager'].speedup}",
+        )
     if not verdict.timing.steady:
         return "correct", "correct, but its times alone and interleaved disagree, so no speed-up is claimed"
     if verdict.timing.is_faster:

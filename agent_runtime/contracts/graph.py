@@ -70,6 +70,14 @@ class Graph(Contract):
     """`repr` of the constructor's arguments, bound by name."""
     variants: tuple["Graph", ...] = ()
     """For sizes that the problem claims and this graph cannot describe."""
+    framework: str = "torch"
+
+    def on(self, device: str) -> "Graph":
+        """The same graph for another device than the one that it was exported on."""
+        if device == self.device:
+            return self
+        text = self.model_dump_json().replace(f'"device":"{self.device}"', f'"device":"{device}"')
+        return Graph.model_validate_json(text.replace(f"device='{self.device}'", f"device='{device}'"))
 
     def other_batches(self) -> tuple[dict[int, int], ...]:
         """Leading sizes, by tensor argument, that test the claim to serve any batch: the least, and an odd one."""

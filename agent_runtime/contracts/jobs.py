@@ -52,3 +52,4 @@ class VerifyJob(Contract):
     allow_ops: tuple[str, ...] = ()
     """PyTorch's operators that the kernel may call, beyond those that any kernel may. `*` stands for any text."""
     against: Earlier | None = None
+    profile: bool = False

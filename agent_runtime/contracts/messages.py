@@ -127,6 +127,8 @@ class Offer(Contract):
     machine: Machine
     emulates: tuple[str, ...] = ()
     """Other DSLs whose kernels this device can verify, but not time."""
+    targets: dict[str, tuple[str, ...]] = {}
+    """What each of those can be compiled for."""
 
     @property
     def address(self) -> str:

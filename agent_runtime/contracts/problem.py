@@ -10,6 +10,8 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.schedule import Partition
 
+FRAMEWORK_LABELS = {"torch": "PyTorch", "numpy": "NumPy", "mindspore": "MindSpore"}
+
 
 def normalised(source: str) -> str:
     return re.sub(r"\r\n?", "\n", source).lstrip("\ufeff")
@@ -39,6 +41,9 @@ class Problem(Contract):
     dsl: str | None = None
     """None takes the DSL of the best device present."""
     target: str | None = None
+    """If that hardware is absent, the kernel is compiled for it and its values are checked on the CPU."""
+    framework: str = "torch"
+    """Preparing a problem reads this from its text."""
     timeout_s: float = Field(default=60, gt=0)
     """The limit on any one call into the problem's or a kernel's code."""
     live: LiveModule | None = None
@@ -47,6 +52,16 @@ class Problem(Contract):
     @classmethod
     def _from_text(cls, given: Any) -> Any:
         return {"source": given} if isinstance(given, str) else given
+
+
+class Absent(Contract):
+    """Hardware that a kernel is written for, and that the machine lacks."""
+
+    device: str
+    target: str
+    name: str
+    has_stand_in: bool = True
+    """Whether anything here can compile the DSL for it."""
 
 
 class Machine(Contract):
@@ -59,6 +74,14 @@ class Machine(Contract):
     toolchain: dict[str, str]
     cache_bytes: dict[str, int] = {}
     """By level, where the system says."""
+    unit: str = ""
+    """Which of several accelerators it is."""
+    emulates: Absent | None = None
+
+    @property
+    def aim(self) -> "Machine | Absent":
+        """What the kernel is for."""
+        return self.emulates or self
 
 
 class Prepared(Contract):
@@ -86,7 +109,7 @@ class Inspection(Contract):
     reference: str
     """The problem in the form of a kernel file, which is handed over when no kernel beats it."""
     obstacle: str | None = None
-    """Why the forward pass could not be exported. The graph then has inputs, and no operators."""
+    """Why the generator has nothing to work with. If export failed, the graph has inputs and no operators."""
 
 
 def sha256(text: str) -> str:

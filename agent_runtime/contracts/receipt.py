@@ -7,9 +7,9 @@ from agent_runtime.contracts.jobs import Trial
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.schedule import Delegated, Schedule
 from agent_runtime.contracts.search import Cost, Search
-from agent_runtime.contracts.verdict import Evidence, GateResult, Timing
+from agent_runtime.contracts.verdict import Evidence, GateResult, Resources, Timing
 
-Outcome = Literal["kernel", "partial", "unchanged"]
+Outcome = Literal["kernel", "partial", "unchanged", "unverified"]
 
 
 class Attempt(Contract):
@@ -56,3 +56,5 @@ class Receipt(Contract):
     search: Search | None = None
     cost: Cost = Cost()
     description: str | None = None
+    framework: str = "torch"
+    resources: tuple[Resources, ...] = ()

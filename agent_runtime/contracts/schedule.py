@@ -28,9 +28,14 @@ class Schedule(Contract):
     """The longest row whose values are kept between passes instead of being computed again."""
     streaming: bool = False
     """Write outputs past the cache."""
+    products: bool = False
+    """Compute a matrix product in the kernel of the pointwise operators that follow it."""
+    autotune: bool = False
+    """Leave the last choices to the kernel's first call, for hardware that could not be measured."""
 
     def __str__(self) -> str:
-        return f"tile {self.tile}, width {self.width}" + (", streaming stores" if self.streaming else "")
+        extras = {"streaming stores": self.streaming, "fused products": self.products, "autotuned": self.autotune}
+        return ", ".join([f"tile {self.tile}", f"width {self.width}", *(name for name, on in extras.items() if on)])
 
 
 class Region(Contract):

@@ -11,7 +11,9 @@ from agent_runtime.contracts.verdict import GateResult, Timing
 from agent_runtime.units import counted
 
 Move = Literal["write", "repair", "improve", "recall"]
-Ending = Literal["planner stopped", "out of ideas", "attempts spent", "budget spent", "bad reply", "failed"]
+Ending = Literal[
+    "planner stopped", "out of ideas", "attempts spent", "budget spent", "bad reply", "failed", "nothing to time"
+]
 
 
 class Idea(Contract):
@@ -44,7 +46,7 @@ class ModelAttempt(Contract):
 
     @property
     def is_correct(self) -> bool:
-        return self.finding not in ("rejected", "bad reply")
+        return self.finding not in ("rejected", "undecided", "bad reply")
 
     @property
     def time_ms(self) -> float:

@@ -52,12 +52,13 @@ class VerifyRequest(Contract):
     other_batches: tuple[dict[int, int], ...] = ()
     allow_ops: tuple[str, ...] = ()
     against: Earlier | None = None
+    profile: bool = False
 
     def job(self, prepared: Prepared) -> VerifyJob:
         return VerifyJob(prepared=prepared, **self.model_dump(exclude={"problem"}))
 
 
-Finding = Literal["faster", "faster than eager only", "no faster", "correct", "rejected"]
+Finding = Literal["faster", "faster than eager only", "no faster", "correct", "rejected", "undecided"]
 
 
 class Review(Contract):

@@ -30,6 +30,7 @@ class Situation(Contract):
     generated: str = ""
     """The heart of the generator's kernel."""
     generator_said: str
+    profile: str = ""
     best_ms: float | None = None
     """The time to beat."""
     allow_ops: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """The runner's judgement of one kernel."""
 
+import math
 from typing import Literal
 
 from agent_runtime.contracts.base import Contract
@@ -46,7 +47,7 @@ class Roofline(Contract):
 class Timing(Contract):
     kernel_ms: Interval
     baselines: dict[str, Baseline]
-    """`eager`, and `torch.compile` unless that failed."""
+    """`eager`, and the framework's compiler if it has one that did not fail."""
     rounds: int
     solo_ms: Interval | None = None
     """The kernel's time with nothing in between its calls."""
@@ -71,6 +72,27 @@ class Timing(Contract):
     def speedup(self) -> Interval:
         """Over the faster baseline."""
         return self.baselines[self.best_baseline].speedup
+
+
+class Resources(Contract):
+    """What one launch asks of the target, as its compiler says. None where it does not."""
+
+    kernel: str
+    config: str = ""
+    grid: tuple[int, ...] = ()
+    threads: int | None = None
+    registers: int | None = None
+    """For each thread, like `spilled_bytes`, which also counts arrays that are kept outside registers."""
+    spilled_bytes: int | None = None
+    shared_bytes: int | None = None
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def label(self) -> str:
+        return self.kernel + f" ({self.config})" * bool(self.config)
 
 
 class GateResult(Contract):
@@ -105,6 +127,13 @@ class Verdict(Contract):
     """Whether repeated calls gave the same bits. None if that was not established."""
     degenerate: bool = False
     """An output of the problem is so small, on every input set, that zeros would pass."""
+    framework: str = "torch"
+    resources: tuple[Resources, ...] = ()
+    """Of every config, where the kernel was compiled for absent hardware."""
+    undecided: str | None = None
+    """Why its values could not be checked. It is then neither accepted nor rejected."""
+    profile: str = ""
+    """A digest of the hardware's counters, if one was asked for and a profiler is installed."""
 
     @property
     def failure(self) -> GateResult | None:
@@ -128,6 +157,7 @@ class Earlier(Contract):
     timing: Timing | None = None
     left_to_pytorch: tuple[Delegated, ...] = ()
     deterministic: bool | None = None
+    dsl: str | None = None
 
 
 class Mutant(Contract):

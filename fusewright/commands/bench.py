@@ -50,7 +50,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
             entries.append(entry)
             terminal.log(entry.outcome, f"{terminal.subject}: {entry.detail}")
     suite = Suite.of(entries, machine)
-    where = [plain(f"Speed-ups with 99% intervals, measured on {hardware(machine)}.", "dim")] if machine else []
+    how = "For" if machine and machine.emulates else "Speed-ups with 99% intervals, measured on"
+    where = [plain(f"{how} {hardware(machine)}.", "dim")] if machine else []
     failures = [plain(f"{entry.problem}: {entry.detail}") for entry in entries if entry.outcome == "failed"]
     terminal.result(
         suite.model_dump(mode="json"), table(HEADINGS, suite.rows()), *where, *failures, plain(suite.totals(), "bold")

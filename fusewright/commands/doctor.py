@@ -1,12 +1,12 @@
-"""Check what this machine can do, by building and verifying a small kernel in each DSL."""
+"""Check what this machine can do, and say how to get the rest."""
 
 import argparse
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from agent_runtime.agents.verifier import classify
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.jobs import TuneJob, VerifyJob
-from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.problem import Machine, Problem
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.errors import FusewrightError, UndecidedError
 from agent_runtime.llm.readiness import ready_models
@@ -15,6 +15,8 @@ from agent_runtime.version import VERSION
 from fusewright.local import start_runner
 from fusewright.tables import hardware, mark, table
 from fusewright.terminal import Terminal, plain
+from gpu_runner.dsls import DSLS, GENERATED, ascendc
+from gpu_runner.frameworks import FRAMEWORKS
 from orchestrator.files import check_destination
 from orchestrator.settings import runs_folder
 
@@ -44,16 +46,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     terminal.subject = "doctor"
-    basics, dsls = [_runs()], []
+    basics, dsls, frameworks = [_runs()], [], []
     try:
         with start_runner(terminal.progress) as runner:
             memory = show_bytes(runner.sandbox.settings.memory_bytes)
             basics.append(Check(name="runner", ok=True, detail=f"{runner.isolation}; up to {memory} each"))
-            dsls = list(_dsls(runner))
+            dsls = [_dsl(runner, name) for name in runner.dsls]
+            frameworks = [_framework(runner, name) for name in FRAMEWORKS]
     except FusewrightError as error:
         basics.append(Check(name="runner", ok=False, detail=str(error)))
-    ready = all(check.ok for check in basics) and any(check.ok for check in dsls)
-    checks = [*basics, *dsls, _models()]
+    ready = all(check.ok for check in basics) and any(check.ok for check in dsls if check.name in GENERATED)
+    checks = [*basics, *dsls, *frameworks, _models()]
     terminal.result(
         {"fusewright": VERSION, "ready": ready, "checks": [check.model_dump() for check in checks]},
         table(("check", "", ""), ((check.name, mark(check.ok, "yes", "no"), check.detail) for check in checks)),
@@ -81,15 +84,30 @@ def _models() -> Check:
     return Check(name="models", ok=True, detail=f"{', then '.join(found.ladder) or 'a recording'} (not called)")
 
 
-def _dsls(runner: "Runner") -> Iterator[Check]:
-    for dsl in runner.dsls:
-        try:
+def _dsl(runner: "Runner", dsl: str) -> Check:
+    """One that the generator writes is tried on a small kernel."""
+    try:
+        machine = runner.machine(dsl, or_emulated=True)
+        if dsl in GENERATED:
             found = runner.inspect(Problem(source=PROBE, dsl=dsl))
             candidate = runner.tune(TuneJob(prepared=found.prepared, graph=found.graph, schedules=(Schedule(),)))
             verdict = runner.verify(VerifyJob(prepared=found.prepared, source=candidate.source, timing=False, seed=0))
-        except FusewrightError as error:
-            yield Check(name=dsl, ok=False, detail=str(error).removeprefix("cannot be decided: "))
-            continue
-        tools = ", ".join(f"{name} {version}" for name, version in verdict.machine.toolchain.items())
-        detail = verdict.failure.detail if verdict.failure else f"{hardware(verdict.machine)}; {tools}"
-        yield Check(name=dsl, ok=verdict.accepted, detail=detail)
+            if not verdict.accepted:
+                return Check(name=dsl, ok=False, detail=classify(verdict)[1])
+    except FusewrightError as error:
+        return Check(name=dsl, ok=False, detail=str(error).removeprefix("cannot be decided: "))
+    if machine.emulates and not machine.emulates.has_stand_in:
+        return Check(name=dsl, ok=False, detail=f"kernels can be written, and are unchecked. {ascendc.ADVICE}")
+    evidence = f"emulated, for {', '.join(DSLS[dsl].targets)}" if machine.emulates else hardware(machine)
+    return Check(name=dsl, ok=True, detail=f"{evidence}; {_versions(machine)}")
+
+
+def _framework(runner: "Runner", name: str) -> Check:
+    try:
+        return Check(name=name, ok=True, detail=_versions(runner.toolchains.machine("cpp", None, name)))
+    except FusewrightError as error:
+        return Check(name=name, ok=False, detail=str(error))
+
+
+def _versions(machine: Machine) -> str:
+    return ", ".join(f"{name} {version}" for name, version in machine.toolchain.items())

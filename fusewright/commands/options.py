@@ -23,8 +23,16 @@ def path(text: str) -> Path:
 
 def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--dsl", metavar="D", help="cpp or triton; the default follows the best device present")
-    add("--target", metavar="T", help="refuse to run unless the hardware is this: cpu, cuda, avx2, sm_90 and so on")
+    add(
+        "--dsl",
+        metavar="D",
+        help="cpp, triton, cuda, tilelang, triton-ascend or ascendc; by default the target's, or the best device's",
+    )
+    add(
+        "--target",
+        metavar="T",
+        help="sm_90, sm_80, gfx942 and ascend910b are emulated if absent; cuda, avx2 and the like must be present",
+    )
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="override a module-level size; repeatable")
     add("--fit", metavar="SIZE", help="shrink the problem's sizes until its tensors fit, such as 64MB")
     add("--eval", action="store_true", help="put the model in eval mode")

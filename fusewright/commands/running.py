@@ -79,7 +79,9 @@ def finish(folder: RunFolder, out: Path, terminal: Terminal) -> int:
         return error.exit_code
     document, shown = delivery.receipt.model_dump(mode="json"), show_receipt(delivery.receipt, out)
     if failure := delivery.failure:
-        terminal.fail(type(failure).__name__, f"{failure}; {again}", document, *shown)
+        terminal.fail(
+            type(failure).__name__, f"{failure}; {again}" if folder.can_go_on else str(failure), document, *shown
+        )
         return failure.exit_code
     terminal.result(document, *shown)
     return 0

@@ -8,6 +8,7 @@ from typing import Any
 from agent_runtime.contracts.problem import Problem, sha256
 from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
+from agent_runtime.errors import UndecidedError
 from fusewright.commands.options import add_problem_options, display_name, path, read_problem, seconds
 from fusewright.local import start_runner
 from fusewright.tables import show_review, show_strength
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     }
     shown = [*show_review(done), *(show_strength(strength) if strength else ())]
     terminal.result(document, *shown, *([plain(f"To see it again: python {script}", "dim")] if script else []))
-    return 0 if done.verdict.accepted else 1
+    return 0 if done.verdict.accepted else UndecidedError.exit_code if done.verdict.undecided else 1
 
 
 def _request(args: argparse.Namespace) -> tuple[Problem, VerifyRequest]:
@@ -88,7 +89,9 @@ def _request(args: argparse.Namespace) -> tuple[Problem, VerifyRequest]:
 def _as_before(problem: Problem, earlier: Earlier) -> Problem:
     sizes = problem.overrides if problem.fit_bytes else earlier.sizes | problem.overrides
     modes = {"eval": problem.eval or earlier.eval, "tf32": problem.tf32 or earlier.tf32}
-    return problem.model_copy(update={"overrides": sizes, **modes})
+    absent = earlier.machine.emulates
+    place = {"target": problem.target or absent.target, "dsl": problem.dsl or earlier.dsl} if absent else {}
+    return problem.model_copy(update={"overrides": sizes, **modes, **place})
 
 
 def _reproducer(done: Review, terminal: Terminal) -> Path | None:

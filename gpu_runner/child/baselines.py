@@ -1,6 +1,7 @@
-"""The child that runs PyTorch's side of a timing. Like the kernel's, it has done little else."""
+"""The child that runs the framework's side of a timing. Like the kernel's, it has done little else."""
 
 import contextlib
+import copy
 from typing import Any
 
 import torch
@@ -10,14 +11,21 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from agent_runtime.contracts.problem import Problem
+from gpu_runner.child.adapter import Adapter
 from gpu_runner.child.bursts import Bursts
 from gpu_runner.child.cases import copied, distinct_elements
 from gpu_runner.child.loading import load_problem, tensors_in
 from gpu_runner.child.precision import set_tf32
+from gpu_runner.frameworks import FRAMEWORKS
 from gpu_runner.operators import standing
 from gpu_runner.settings import redirect_inductor_headers
 
-_GEMM_SIDE = {"cpu": 384, "cuda": 4096}
+_CPU_GEMM_SIDE, _GEMM_SIDE = 384, 4096
+
+
+def compiler_of(problem: Problem) -> str | None:
+    """The name of the second baseline."""
+    return FRAMEWORKS[problem.framework].compiler if problem.framework in FRAMEWORKS else "torch.compile"
 
 
 def warm_up() -> None:
@@ -46,11 +54,18 @@ class Baselines:
         set_tf32(self.loaded.problem.tf32)
 
     def compile(self) -> None:
-        warm_up()
-        redirect_inductor_headers()
-        compiled = torch.compile(self.models["eager"], dynamic=False)
+        if not (name := compiler_of(self.loaded.problem)):
+            return
+        compiled: Any
+        if isinstance(eager := self.models["eager"], Adapter):
+            compiled = copy.copy(eager)
+            compiled.compute = eager.framework.compiled(eager.model)
+        else:
+            warm_up()
+            redirect_inductor_headers()
+            compiled = torch.compile(eager, dynamic=False)
         compiled(*tree_map_only(Tensor, copied, self.loaded.inputs(0)))
-        self.models["torch.compile"] = compiled
+        self.models[name] = compiled
 
     def get_set(
         self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float, probe: str
@@ -61,12 +76,20 @@ class Baselines:
         )
 
     def burst(self, name: str, seeds: list[int]) -> dict[str, Any]:
-        return self.bursts.run(self.models[name], seeds)
+        """Beside another framework torch only refills the inputs, and its spinning threads would slow that one's."""
+        if not isinstance(self.models[name], Adapter):
+            return self.bursts.run(self.models[name], seeds)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return self.bursts.run(self.models[name], seeds)
+        finally:
+            torch.set_num_threads(threads)
 
     def peak_bytes(self, name: str, seed: int) -> int | None:
         return self.bursts.peak_bytes(self.models[name], seed)
 
-    def limits(self) -> tuple[float, dict[str, float]]:
+    def limits(self) -> tuple[float, dict[str, float] | None]:
         """The floor, which is the time to touch every operand once or to do the products, and a `Roofline`'s fields."""
         model, inputs = self.models["eager"], self.bursts.feed.inputs
         with FlopCounterMode(display=False) as products, _Elementwise() as rest:
@@ -75,10 +98,12 @@ class Baselines:
         block = torch.zeros(max(sum(distinct_elements(t).nbytes for t in operands) // 8, 1), 2, device=self.device)
         source, target = block.view(2, -1)
         moving_ms = min(self._best_ms(block.sum), self._best_ms(lambda: target.copy_(source)))
-        side = _GEMM_SIDE[self.device]
+        if isinstance(model, Adapter):  # Its operations cannot be counted.
+            return moving_ms, None
+        side = _CPU_GEMM_SIDE if self.device == "cpu" else _GEMM_SIDE
         dtype = next((t.dtype for t in operands if t.is_floating_point()), torch.float32)
         # A CPU without half-precision units multiplies them slowly in PyTorch, and as float32 in a good kernel.
-        matrix = torch.ones(side, side, dtype=dtype if self.device == "cuda" else None, device=self.device)
+        matrix = torch.ones(side, side, dtype=None if self.device == "cpu" else dtype, device=self.device)
         per_ms, flops = 2 * side**3 / self._best_ms(lambda: matrix @ matrix), products.get_total_flops()
         rates = {"bytes_per_s": 1000 * block.nbytes / moving_ms, "operations_per_s": 1000 * per_ms}
         return max(moving_ms, flops / per_ms), {"bytes_moved": block.nbytes, "operations": flops + rest.count, **rates}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpu_runner.child.adapter import Adapter
 from gpu_runner.child.clock import Clock
 from gpu_runner.child.feed import Feed
 from gpu_runner.child.memory import peak_bytes
@@ -42,9 +43,11 @@ class Bursts:
             for seed in seeds:
                 start = perf_counter()
                 self._prepare(model, seed)
+                call = _ready(model, inputs, watch)
                 called = perf_counter()
-                self.last, taken_ms = self.clock.time_ms(lambda: model(*inputs), watch)
+                self.last, taken_ms = self.clock.time_ms(call, watch)
                 returned = perf_counter()
+                self.last = model.as_tensors(self.last) if isinstance(model, Adapter) else self.last
                 outputs = outputs_of(self.last).values()
                 samples.append([t.take(sample_places(t.numel(), seed, t.device)) for t in outputs])
                 calls_ms.append(taken_ms)
@@ -66,3 +69,14 @@ class Bursts:
         self.feed.fill(seed)
         if self.restored:
             getattr(model, "_orig_mod", model).load_state_dict(self.restored, strict=False)
+
+
+def _ready(model: Any, inputs: list[Any], watch: Callable[[bool], None] | None) -> Callable[[], Any]:
+    """Another framework's tensors are made outside the time, and while watching, so that they are watched."""
+    if not isinstance(model, Adapter):
+        return lambda: model(*inputs)
+    watch = watch or (lambda _: None)
+    watch(True)
+    call = model.ready(inputs)
+    watch(False)
+    return call

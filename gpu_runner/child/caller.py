@@ -72,8 +72,8 @@ class Caller:
         if not all(map(_is_plain, outputs.values())):
             return {"form": form}
         at_once, after = Kept(outputs), mutable_state(self.model, self.inputs)
-        if self.device == "cuda":
-            torch.cuda.synchronize()
+        if self.device != "cpu":
+            torch.get_device_module(self.device).synchronize()
         shared = sharing(outputs, after)
         faults = [f"it changed {change}" for change in kept.changes(after)]
         faults += ["it turned gradients on"] * torch.is_grad_enabled()

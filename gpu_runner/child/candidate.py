@@ -1,12 +1,14 @@
 """The child that holds a kernel under examination. It never sees the problem file or an expected result."""
 
 import copy
+import importlib
+import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from agent_runtime.contracts.problem import Problem
-from gpu_runner.child import emulation
 from gpu_runner.child.bursts import Bursts
 from gpu_runner.child.caller import Caller, Reply
 from gpu_runner.child.guards import guarded_call
@@ -17,6 +19,11 @@ from gpu_runner.child.precision import set_tf32
 from gpu_runner.child.probe import Probe
 from gpu_runner.child.repeats import Known, repeat
 from gpu_runner.child.results import form_of, outputs_of
+from gpu_runner.dsls import DSLS
+from gpu_runner.emulation import stand_in
+from gpu_runner.emulation.base import Hardware
+from gpu_runner.frameworks import FRAMEWORKS
+from gpu_runner.source import imports
 
 
 class Candidate:
@@ -26,13 +33,20 @@ class Candidate:
     def __init__(self, device: str, folder: str) -> None:
         self.device, self.folder = device, folder
         self.known: list[Known] = []
+        self.hardware: Hardware | None = None
 
-    def load(self, source: str, filename: str, init_args: Tensor, options: str, probe: str) -> None:
-        """`options` is the problem without its source."""
+    def load(self, source: str, filename: str, init_args: Tensor, options: str, probe: str, absent: str | None) -> None:
+        """`options` is the problem without its source, and `absent` the target to stand in for."""
         problem = Problem.model_validate_json(options)
         set_tf32(problem.tf32)
-        self.probe, self.emulator = Probe(probe), emulation.start()
-        self.interpreter = Interpreter(self.device)
+        self.probe = Probe(probe, FRAMEWORKS.get(problem.framework))
+        if absent and problem.dsl:
+            self.hardware = stand_in(problem.dsl, absent, compiling=False)
+        elif self.device == "cpu" and "triton" in sys.modules and not torch.cuda.is_available():
+            self.hardware = stand_in("triton", DSLS["triton"].targets[0], compiling=False)  # To notice its use.
+        elif imports(source, "tilelang"):  # What importing it changes is not the kernel's doing.
+            importlib.import_module("tilelang")
+        self.interpreter = Interpreter()
         poison_allocations(True)
         self.build = kernel_factory(source, filename, problem, self.device, self.folder)
         self.caller = self._own_caller = Caller(self.build(init_args), self.device, self.probe.watch)
@@ -71,7 +85,7 @@ class Candidate:
         return self.probe.chains()
 
     def emulated(self) -> dict[str, Any]:
-        return self.emulator.report()
+        return self.hardware.report() if self.hardware else {"launches": [], "beyond": None}
 
     def get_set(
         self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float, probe: str

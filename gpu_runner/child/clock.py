@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 _HOST_ALLOWANCE_CYCLES = 1_000_000
+_LARGEST_L2_BYTES = 192 << 20
 
 
 class Clock:
     def __init__(self, device: str) -> None:
         self.device = device
-        if device == "cuda":
-            l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+        if device != "cpu":
+            self._accelerator = torch.get_device_module(device)
+            properties = self._accelerator.get_device_properties(self._accelerator.current_device())
+            l2_bytes = getattr(properties, "L2_cache_size", _LARGEST_L2_BYTES)
             self._evictor = torch.zeros(l2_bytes, dtype=torch.float32, device=device)
             self._wake_ms = 1.25 * statistics.median(self._events(lambda: None, self._nothing)[2] for _ in range(15))
             """How long the host takes to notice that the device is idle."""
@@ -25,7 +28,7 @@ class Clock:
         On a GPU it is the time on the caller's stream; or, if others were still busy, until the device was idle.
         """
         watch = watch or self._nothing
-        if self.device == "cuda":
+        if self.device != "cpu":
             returned, on_stream, until_idle = self._events(call, watch)
             return returned, on_stream + max(until_idle - self._wake_ms, 0)
         watch(True)
@@ -40,19 +43,20 @@ class Clock:
         pass
 
     def _events(self, call: Callable[[], Any], watch: Callable[[bool], None]) -> tuple[Any, float, float]:
-        start, end, idle = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+        start, end, idle = (self._accelerator.Event(enable_timing=True) for _ in range(3))
         idle.record()  # An event is created when first recorded, which must not happen while timing.
         # Reading four times the L2's size evicts the operands and leaves no dirty lines to write back.
         self._evictor.sum()
         # The device stays busy while Python launches, so that guards and dispatch are not counted as
         # kernel time; they would count most against torch.compile.
-        torch.cuda._sleep(_HOST_ALLOWANCE_CYCLES)
-        stream = torch.cuda.current_stream()
+        if self.device == "cuda":
+            torch.cuda._sleep(_HOST_ALLOWANCE_CYCLES)
+        stream = self._accelerator.current_stream()
         watch(True)
         start.record(stream)
         returned = call()
         end.record(stream)
-        torch.cuda.synchronize()
+        self._accelerator.synchronize()
         idle.record(stream)
         watch(False)
         idle.synchronize()

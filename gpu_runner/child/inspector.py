@@ -3,24 +3,31 @@
 import contextlib
 import os
 import platform
+import re
 import traceback
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
-from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Problem
 from agent_runtime.errors import InputError, NoKernelError, UndecidedError
 from agent_runtime.units import show_bytes
-from gpu_runner.child import sizing
+from gpu_runner.child import reducing, sizing
+from gpu_runner.child.adapter import Adapter
+from gpu_runner.child.cases import copied
 from gpu_runner.child.loading import Loaded, load_problem, located, tensors_in
+from gpu_runner.child.memory import same_bits
 from gpu_runner.child.sampling import LARGEST_SAMPLE_BYTES, Sampled, sample
 from gpu_runner.export.capture import capture
 from gpu_runner.export.families import Exporter
-from gpu_runner.export.outline import outline
+from gpu_runner.export.outline import adapted_outline, outline
+from gpu_runner.frameworks import FRAMEWORKS
 from gpu_runner.hints import Family
-from gpu_runner.source import on_cpu
+from gpu_runner.probe import torch_build
+from gpu_runner.toolchains import toolchain_of
 from gpu_runner.wire import dtype_name
 
 RUNTIME_BYTES = 400_000_000
@@ -37,13 +44,25 @@ class Inspector:
 
     def devices(self) -> list[str]:
         """Best first."""
-        return ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+        present = [name for name in ("cuda", "npu") if hasattr(torch, name) and getattr(torch, name).is_available()]
+        return [*present, "cpu"]
+
+    def torch_build(self) -> tuple[str, int, str]:
+        return torch_build()
+
+    def toolchain(self, name: str, native: bool) -> dict[str, str]:
+        return toolchain_of(name, native)
 
     def machine(self, device: str) -> dict[str, Any]:
-        toolchain = {"python": platform.python_version(), "torch": str(torch.__version__)}
-        if device == "cuda":
-            name, target = torch.cuda.get_device_name(), "sm_{}{}".format(*torch.cuda.get_device_capability())
-            toolchain["cuda"] = str(torch.version.cuda)
+        toolchain, unit = {"python": platform.python_version(), "torch": str(torch.__version__)}, ""
+        if device != "cpu":
+            properties = torch.get_device_module(device).get_device_properties(0)
+            name, target, unit = (
+                properties.name,
+                _architecture(device, properties),
+                str(getattr(properties, "uuid", "")),
+            )
+            toolchain |= {part: str(version) for part in ("cuda", "hip") if (version := getattr(torch.version, part))}
         else:
             wide = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
             name, target = _processor(), wide or ("neon" if platform.machine() in ("aarch64", "arm64") else "generic")
@@ -54,6 +73,7 @@ class Inspector:
             "threads": torch.get_num_threads(),
             "toolchain": toolchain,
             "cache_bytes": _cache_bytes(device),
+            "unit": unit,
         }
 
     def shrink(self, given: str) -> tuple[str, dict[str, str]]:
@@ -61,15 +81,18 @@ class Inspector:
         assert problem.fit_bytes
         return sizing.shrink(problem, problem.fit_bytes, self.folder)
 
-    def check_size(self, given: str, device: str, memory_bytes: int) -> None:
+    def forms(self, given: str) -> list[list[Any]]:
+        return [list(form) for form in reducing.forms(Problem.model_validate_json(given), self.folder)]
+
+    def check_size(self, given: str, device: str, memory_bytes: int, emulated: bool) -> None:
+        """In emulation the problem is only run and exported at its own size, and is checked at a smaller one."""
         problem = Problem.model_validate_json(given)
-        source = on_cpu(problem.source, problem.filename)
-        footprint = sizing.measure(problem.model_copy(update={"source": source}), self.folder)
-        free = _free_bytes(device, memory_bytes)
-        if footprint.needed_bytes > free:
+        footprint, free = sizing.measure(problem, self.folder), _free_bytes(device, memory_bytes)
+        needed_bytes = 4 * footprint.given_bytes + footprint.peak_bytes if emulated else footprint.needed_bytes
+        if needed_bytes > free:
             raise UndecidedError(
                 f"{problem.filename} is too large for this machine: its tensors take "
-                f"{show_bytes(footprint.size_bytes)}, checking them needs about {show_bytes(footprint.needed_bytes)}, "
+                f"{show_bytes(footprint.size_bytes)}, checking them needs about {show_bytes(needed_bytes)}, "
                 f"and {show_bytes(max(free, 0))} is free. Shrink it with --fit 64MB or --set NAME=VALUE."
             )
 
@@ -79,11 +102,25 @@ class Inspector:
         model, inputs = self.loaded.model(), self.loaded.inputs(0)
         with _RefuseRandomness(device, self.loaded.problem):
             result = model(*inputs)
+        if isinstance(model, Adapter):
+            self._refuse_variation(model)
         if not tensors_in(result):
             raise InputError(f"{self.loaded.problem.filename}: forward returns no tensor")
         if not any(tensor.numel() for tensor in tensors_in(result)):
             raise InputError(f"{self.loaded.problem.filename}: every output is empty; is one of its sizes 0?")
         return _shapes(inputs)
+
+    def _refuse_variation(self, model: Adapter) -> None:
+        """Another framework's draws cannot be seen, only their effect."""
+        state, inputs = tree_map_only(torch.Tensor, copied, dict(model.state_dict())), self.loaded.inputs(0)
+
+        def results() -> list[torch.Tensor]:
+            model.load_state_dict(state)
+            return [t.clone() for t in tensors_in(model(*tree_map_only(torch.Tensor, copied, inputs)))]
+
+        for a, b in zip(results(), results(), strict=True):
+            if not (same_bits(a, b) or (a.is_floating_point() and torch.allclose(a, b, 1e-3, 1e-5, equal_nan=True))):
+                raise UndecidedError("cannot be decided: two calls of the model differ, so it has no one right answer")
 
     def listed_shapes(self) -> list[str]:
         return [", ".join(_shapes(case)) for case in self.loaded.listed_inputs(0)]
@@ -99,6 +136,10 @@ class Inspector:
         if Family.of(loaded.problem.source, loaded.problem.filename).hints:
             free = _free_bytes(loaded.device, memory_bytes)
             sampled = sample(loaded.problem, 0, 0, LARGEST_SAMPLE_BYTES, free, self.folder)
+        if loaded.problem.framework in FRAMEWORKS:
+            label = FRAMEWORK_LABELS[loaded.problem.framework]
+            graph = Exporter(loaded, adapted_outline, sampled, self.folder).graph()
+            return graph.model_dump_json(), f"kernels for {label} are written by models, and not by the generator"
         try:
             return Exporter(loaded, capture, sampled, self.folder).graph().model_dump_json(), None
         except NoKernelError as error:
@@ -111,6 +152,15 @@ def _shapes(inputs: list[Any]) -> list[str]:
 
 def _free_bytes(device: str, memory_bytes: int) -> int:
     return int(torch.cuda.mem_get_info()[0]) if device == "cuda" else memory_bytes - RUNTIME_BYTES
+
+
+def _architecture(device: str, properties: Any) -> str:
+    """An NPU is called `Ascend910B3`, say, and AMD's name has its features after it, as in `gfx942:xnack-`."""
+    if device == "npu":
+        return re.sub(r"(?<=910b).*", "", str(properties.name).lower())
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]
+    return f"sm_{properties.major}{properties.minor}"
 
 
 def _cache_bytes(device: str) -> dict[str, int]:

@@ -43,8 +43,7 @@ _ABSENT = object()
 
 
 class Interpreter:
-    def __init__(self, device: str) -> None:
-        self.device = device
+    def __init__(self) -> None:
         self._modules = {name: module for name, module in sys.modules.items() if module and _is_watched(name)}
         owners: dict[int, tuple[str, Any]] = {id(module): (name, module) for name, module in self._modules.items()}
         for module in self._modules.values():

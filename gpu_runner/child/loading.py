@@ -12,13 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
+from gpu_runner.child.adapter import Adapter, as_tensor
+from gpu_runner.dsls.ascendc.build import build_ascendc
+from gpu_runner.dsls.cuda.build import build_cuda
+from gpu_runner.frameworks import FRAMEWORKS
+from gpu_runner.frameworks.base import Framework
 from gpu_runner.hints import LIST_FUNCTION
-from gpu_runner.source import quoted_line, without_encoding_line
+from gpu_runner.source import on_cpu, quoted_line, without_encoding_line
 
 BUILD_SEED = 0
 """Used on both sides for import and construction, so that state outside `state_dict` is drawn alike."""
@@ -27,7 +33,12 @@ _shown: dict[str, tuple[str, str]] = {}
 """For each loaded file, the name that the user knows it by and its text."""
 
 
-def run_module(source: str, filename: str, folder: str) -> types.ModuleType:
+def seed_all(number: int, framework: str) -> None:
+    torch.manual_seed(number)
+    FRAMEWORKS.get(framework, FRAMEWORKS["numpy"]).seed(number)
+
+
+def run_module(source: str, filename: str, folder: str, framework: str = "torch") -> types.ModuleType:
     # A real file, because Triton and torch.compile read functions' source.
     name = f"user_module_{next(_serials)}"
     path = Path(folder, "user-code", f"{name}.py")
@@ -37,9 +48,21 @@ def run_module(source: str, filename: str, folder: str) -> types.ModuleType:
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(path)
     sys.argv = [filename]
-    torch.manual_seed(BUILD_SEED)
+    seed_all(BUILD_SEED, framework)
+    if "fusewright" in source:
+        _offer_builders()
     exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _offer_builders() -> None:
+    """`fusewright.kernels`, without the rest of that package, which a child cannot import."""
+    if "fusewright" not in sys.modules:
+        package, kernels = (
+            sys.modules.setdefault(n, types.ModuleType(n)) for n in ("fusewright", "fusewright.kernels")
+        )
+        vars(package).update(kernels=kernels)
+        vars(kernels).update(build_cuda=build_cuda, build_ascendc=build_ascendc)
 
 
 def is_user_file(path: str) -> bool:
@@ -77,15 +100,18 @@ def unpacked(packed: torch.Tensor) -> list[Any]:
     return list(cloudpickle.loads(packed.cpu().numpy().tobytes()))
 
 
-def construct(factory: Any, args: list[Any], device: str, in_eval: bool) -> Any:
-    torch.manual_seed(BUILD_SEED)
+def construct(factory: Any, args: list[Any], device: str, problem: Problem) -> Any:
+    seed_all(BUILD_SEED, problem.framework)
     with torch.device(device):
         model = factory(*args)
+    if framework := FRAMEWORKS.get(problem.framework):
+        framework.adopt(model, problem.eval)
+        return Adapter(framework, model)
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{type(model).__name__} is not a torch.nn.Module")
     if device != "cpu":
         model.to(device)
-    return model.eval() if in_eval else model
+    return model.eval() if problem.eval else model
 
 
 @dataclass
@@ -97,7 +123,7 @@ class Loaded:
     device: str
 
     def init_args(self) -> list[Any]:
-        torch.manual_seed(BUILD_SEED)
+        seed_all(BUILD_SEED, self.problem.framework)
         with torch.device(self.device):
             given: Any = getattr(self.module, "get_init_inputs", list)()
         return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
@@ -118,23 +144,26 @@ class Loaded:
                 cloudpickle.unregister_pickle_by_value(self.module)
 
     def model(self) -> Any:
-        return construct(self.module.Model, self.init_args(), self.device, self.problem.eval)
+        return construct(self.module.Model, self.init_args(), self.device, self.problem)
 
     def parameter_names(self) -> list[str]:
-        return list(inspect.signature(self.module.Model.forward).parameters)
+        framework = FRAMEWORKS.get(self.problem.framework)
+        return list(
+            inspect.signature(getattr(self.module.Model, framework.method if framework else "forward")).parameters
+        )
 
     def inputs(self, seed: int) -> list[Any]:
         """Without `get_inputs()`, the largest listed case."""
         if not hasattr(self.module, "get_inputs"):
             return max(self.listed_inputs(seed), key=lambda case: sum(t.numel() for t in tensors_in(case)))
-        torch.manual_seed(seed)
+        seed_all(seed, self.problem.framework)
         with torch.device(self.device):
             return self._arguments(self.module.get_inputs(), "get_inputs", "a list of forward's arguments")
 
     def listed_inputs(self, seed: int) -> list[list[Any]]:
         if not hasattr(self.module, LIST_FUNCTION):
             return []
-        torch.manual_seed(seed)
+        seed_all(seed, self.problem.framework)
         with torch.device(self.device):
             given = getattr(self.module, LIST_FUNCTION)()
             cases = list(given) if isinstance(given, list | tuple | types.GeneratorType) else [None]
@@ -142,6 +171,8 @@ class Loaded:
         return [self._arguments(case, LIST_FUNCTION, wanted) for case in cases or [None]]
 
     def _arguments(self, given: Any, maker: str, wanted: str) -> list[Any]:
+        if framework := FRAMEWORKS.get(self.problem.framework):
+            given = tree_map(lambda x: _argument_of(framework, x), given)
         if not isinstance(given, list | tuple | torch.Tensor):
             line = getattr(self.module, maker).__code__.co_firstlineno
             found = f", not {type(given).__name__}" * (maker != LIST_FUNCTION)
@@ -150,11 +181,19 @@ class Loaded:
         return list(tree_map_only(torch.Tensor, lambda t: t.detach().to(self.device), arguments))
 
 
+def _argument_of(framework: Framework, value: Any) -> Any:
+    """One of NumPy's numbers stays a number."""
+    if isinstance(value, numpy.generic):
+        return value.item()
+    return value if (array := framework.unwrap(value)) is None else as_tensor(array)
+
+
 def load_problem(problem: Problem, device: str, folder: str) -> Loaded:
     if problem.live:
         return Loaded(problem, _live_module(problem.live.path), device)
     with torch.device(device):
-        module = run_module(problem.source, problem.filename, folder)
+        source = on_cpu(problem.source, problem.filename) if device == "cpu" else problem.source
+        module = run_module(source, problem.filename, folder, problem.framework)
     if not hasattr(module, "Model"):
         classes = [name for name, c in vars(module).items() if inspect.isclass(c) and c.__module__ == module.__name__]
         found = f" (it defines {', '.join(classes)})" if classes else ""
@@ -172,14 +211,14 @@ def kernel_factory(
     source: str, filename: str, problem: Problem, device: str, folder: str
 ) -> Callable[[torch.Tensor], Any]:
     with torch.device(device):
-        module = run_module(source, filename, folder)
+        module = run_module(source, filename, folder, problem.framework)
     if not hasattr(module, "ModelNew"):
         raise AttributeError(f"{filename} defines no `ModelNew`")
     if problem.live:
         from gpu_runner.live import adopt  # Late, because that module imports this one.
 
         return lambda _: adopt(module.ModelNew, load_problem(problem, device, folder).model())
-    return lambda init_args: construct(module.ModelNew, unpacked(init_args), device, problem.eval)
+    return lambda init_args: construct(module.ModelNew, unpacked(init_args), device, problem)
 
 
 def _live_module(path: str) -> types.ModuleType:

@@ -66,11 +66,11 @@ def poison_allocations(on: bool) -> None:
 
 def peak_bytes(call: Callable[[], Any], device: str) -> int | None:
     """The most that `call` adds to the memory in use, its result included. None where the system cannot tell."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+    if device != "cpu":
+        (accelerator := torch.get_device_module(device)).reset_peak_memory_stats()
+        before = accelerator.memory_allocated()
         call()
-        return torch.cuda.max_memory_allocated() - before
+        return int(accelerator.max_memory_allocated() - before)
     try:
         LIBC.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.

@@ -36,8 +36,7 @@ class Racer:
             set_tf32(problem.tf32)
             self.models[slot] = load_kernel(source, "kernel.py", init_args, problem, self.device, self.folder)
             self.models[slot](*self.inputs)
-            if self.device == "cuda":
-                torch.cuda.synchronize()
+            torch.get_device_module(self.device).synchronize()
 
     def time(self, slot: int) -> float:
         return float(statistics.median(self.bursts.run(self.models[slot], list(range(RACE_CALLS + 1)))["calls_ms"][1:]))

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import UndecidedError
+from gpu_runner.child.adapter import Adapter
 from gpu_runner.child.cases import INPUT_SETS, copied, random_state, refilled, resized, spiked, swapped
 from gpu_runner.child.feed import Feed
 from gpu_runner.child.loading import describe, load_problem, tensors_in
@@ -175,6 +176,7 @@ class Reference:
         versions = {name: tensor._version for name, tensor in mutable_state(model, arguments).items()}
         with (
             in_float64(in_tf32) if is_wide else contextlib.nullcontext(),
+            model.framework.in_float64() if is_wide and isinstance(model, Adapter) else contextlib.nullcontext(),
             choices if self._gives_indices else contextlib.nullcontext(),
         ):
             returned = model(*arguments)

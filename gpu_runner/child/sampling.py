@@ -6,7 +6,6 @@ from agent_runtime.contracts.problem import Problem
 from agent_runtime.units import show_bytes
 from gpu_runner.child import sizing
 from gpu_runner.hints import Family, Sizes, spelled, with_listed_case
-from gpu_runner.source import on_cpu
 
 LARGEST_SAMPLE_BYTES = 600_000_000
 """Unless the problem itself is larger. It bounds the time that a check takes."""
@@ -23,7 +22,7 @@ def sample(problem: Problem, cases: int, seed: int, most_bytes: int, free_bytes:
     """A size that is too large to check gives way to the nearest that is not, and a note says so."""
 
     def footprint(source: str) -> sizing.Footprint:
-        return sizing.measure(problem.model_copy(update={"source": on_cpu(source, problem.filename)}), folder)
+        return sizing.measure(problem.model_copy(update={"source": source}), folder)
 
     def fits(source: str) -> bool:
         return (found := footprint(source)).size_bytes <= most_bytes and found.needed_bytes <= free_bytes

@@ -81,7 +81,7 @@ def measure(problem: Problem, folder: str) -> Footprint:
 
 
 @dataclass(frozen=True)
-class _Knob:
+class Knob:
     label: str
     node: ast.expr
     value: int
@@ -92,7 +92,7 @@ def shrink(problem: Problem, limit_bytes: int, folder: str) -> tuple[str, dict[s
     changed: dict[str, str] = {}
     current = measure(problem, folder)
     while current.size_bytes > limit_bytes:
-        for group in _choices(problem):
+        for group in choices(problem):
             source = apply_edits(problem.source, [(knob.node, str(knob.value // 2)) for knob in group])
             smaller = measure(trial := problem.model_copy(update={"source": source}), folder)
             if smaller.size_bytes < current.size_bytes and smaller.complete >= current.complete:
@@ -107,10 +107,10 @@ def shrink(problem: Problem, limit_bytes: int, folder: str) -> tuple[str, dict[s
     return problem.source, changed
 
 
-def _choices(problem: Problem) -> Iterator[list[_Knob]]:
+def choices(problem: Problem) -> Iterator[list[Knob]]:
     """Equal sizes are tried together first, as they often have to stay equal."""
-    by_value: defaultdict[int, list[_Knob]] = defaultdict(list)
-    for knob in _knobs(parse(problem.source, problem.filename)):
+    by_value: defaultdict[int, list[Knob]] = defaultdict(list)
+    for knob in knobs(parse(problem.source, problem.filename)):
         if knob.label.partition("[")[0] not in problem.overrides:
             by_value[knob.value].append(knob)
     for value, group in sorted(by_value.items(), reverse=True):
@@ -119,18 +119,18 @@ def _choices(problem: Problem) -> Iterator[list[_Knob]]:
             yield from ([knob] for knob in group if len(group) > 1)
 
 
-def _knobs(tree: ast.Module) -> Iterator[_Knob]:
+def knobs(tree: ast.Module) -> Iterator[Knob]:
     for statement, names in assignments(tree):
         assert statement.value
         numbers = list(_numbers(statement.value))
         for k, (node, value) in enumerate(numbers if names else ()):
             whole = node is statement.value
             label = " = ".join(names) if whole else names[k] if len(names) == len(numbers) > 1 else f"{names[0]}[{k}]"
-            yield _Knob(label, node, value)
+            yield Knob(label, node, value)
     for function in tree.body:
         if isinstance(function, ast.FunctionDef) and function.name in ("get_inputs", "get_init_inputs"):
             for k, (node, value) in enumerate(_numbers(function)):
-                yield _Knob(f"line {node.lineno}, number {k + 1} of {function.name}", node, value)
+                yield Knob(f"line {node.lineno}, number {k + 1} of {function.name}", node, value)
 
 
 def _numbers(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:

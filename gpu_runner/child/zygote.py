@@ -15,6 +15,7 @@ import torch
 from agent_runtime.errors import FusewrightError
 from gpu_runner.child.baselines import Baselines, warm_up
 from gpu_runner.child.candidate import Candidate
+from gpu_runner.child.compiler import Compiler
 from gpu_runner.child.inspector import Inspector
 from gpu_runner.child.loading import describe
 from gpu_runner.child.memory import keep_freed_memory, release_if_above
@@ -24,7 +25,7 @@ from gpu_runner.confinement import Confinement, paths
 from gpu_runner.settings import settle_in
 from gpu_runner.wire import Wire
 
-ROLES = {"inspector": Inspector, "reference": Reference, "baselines": Baselines, "candidate": Candidate, "racer": Racer}
+ROLES = {role.__name__.lower(): role for role in (Inspector, Reference, Baselines, Candidate, Racer, Compiler)}
 
 
 def main(control_fd: int) -> NoReturn:
@@ -32,6 +33,7 @@ def main(control_fd: int) -> NoReturn:
 
     control = socket.socket(fileno=control_fd)
     children: set[int] = set()
+    python = paths.of_python()
     try:
         while True:
             message, fds, _, _ = socket.recv_fds(control, 65536, 1)
@@ -50,7 +52,7 @@ def main(control_fd: int) -> NoReturn:
                 gc.freeze()  # Or each child's collector would walk these objects, and so copy their pages.
                 if (reply := os.fork()) == 0:
                     control.close()
-                    _become_child(socket.socket(fileno=fds[0]), request)
+                    _become_child(socket.socket(fileno=fds[0]), request | {"readable": request["readable"] + python})
                 os.close(fds[0])
                 # Done on both sides of the fork, so that the group exists before anyone signals it.
                 with contextlib.suppress(OSError):

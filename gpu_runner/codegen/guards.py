@@ -7,6 +7,7 @@ from agent_runtime.contracts.graph import Graph
 from gpu_runner.codegen.fuse import Program
 from gpu_runner.codegen.index import Sym, spell
 from gpu_runner.codegen.lazy import Shape
+from gpu_runner.frameworks import FRAMEWORKS
 
 _GUARDS = """def _fits(tensor, dtype, shape, strides=None):
     return (
@@ -64,6 +65,18 @@ _OPTIONAL_GUARDS = {
     return all(updated.untyped_storage().data_ptr() != other.untyped_storage().data_ptr() for other in others)""",
 }
 
+_ELSEWHERE = """_warned = weakref.WeakSet()
+
+
+def _fall_back(model, seen):
+    cause = "the arrays or settings of this call are not those that the kernel was made for"
+    if os.environ.get("FUSEWRIGHT_STRICT") == "1":
+        raise RuntimeError(f"{cause}, and falling back is off (FUSEWRIGHT_STRICT, which the gates set)")
+    if model not in _warned:
+        _warned.add(model)
+        warnings.warn(f"{cause}, so the reference is running instead", RuntimeWarning, stacklevel=3)"""
+"""For a framework other than PyTorch."""
+
 _CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self._made_from = args, kwargs
@@ -74,6 +87,7 @@ _CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
 
 """
 _ON_DEVICE = {"cpu": "tensor.is_cpu", "cuda": "tensor.get_device() == torch.cuda.current_device()"}
+_ON_DEVICE["npu"] = "tensor.get_device() == torch.npu.current_device()"
 
 
 def guard_imports(graph: Graph) -> set[str]:
@@ -81,8 +95,14 @@ def guard_imports(graph: Graph) -> set[str]:
 
 
 def guard_helpers(graph: Graph, methods: str) -> list[str]:
+    if framework := FRAMEWORKS.get(graph.framework):
+        return [framework.fits, _ELSEWHERE]
     optional = [helper for use, helper in _OPTIONAL_GUARDS.items() if use in methods]
     return [_GUARDS.format(on_device=_ON_DEVICE[graph.device], device=graph.device), *optional]
+
+
+def method_of(graph: Graph) -> str:
+    return FRAMEWORKS[graph.framework].method if graph.framework in FRAMEWORKS else "forward"
 
 
 def signature(graph: Graph) -> str:
@@ -97,7 +117,7 @@ def guarded_methods(program: Program, body: Callable[[Program], Iterable[str]], 
         if k == len(program.variants):
             otherwise = ["_fall_back(self, locals())", f"return {reference}"]
         lines = [*_checks(variant), "if not covered:", *("    " + line for line in otherwise), *body(variant)]
-        head = f"def {f'_forward_{k}' if k else 'forward'}({', '.join(filter(None, ['self', given]))}):"
+        head = f"def {f'_forward_{k}' if k else method_of(program.graph)}({', '.join(filter(None, ['self', given]))}):"
         methods.append("\n    ".join([head, *lines]))
     constructor = _CONSTRUCTOR.format(init_args=program.graph.init_args) if program.graph.init_args else ""
     return constructor + textwrap.indent("\n\n".join(methods), "    ")
@@ -112,13 +132,15 @@ def served_sizes(graph: Graph) -> str:
 
 def _checks(program: Program) -> Iterator[str]:
     graph = program.graph
-    conditions = ["_is_plain_call()", *(["self._built_alike"] if graph.init_args else []), *graph.assumptions]
+    in_torch = graph.framework not in FRAMEWORKS
+    conditions = ["_is_plain_call()"] * in_torch + ["self._built_alike"] * bool(graph.init_args) + [*graph.assumptions]
     yield "try:"
     for given, buffer in zip(graph.inputs, program.inputs, strict=True):
         if given.access != buffer.name:
             yield f"    {buffer.name} = {given.access}"
         strides = "" if given.strides is None else f", {spell_shape(buffer.strides)}"
-        conditions.append(f"_fits({buffer.name}, torch.{buffer.dtype}, {spell_shape(buffer.shape)}{strides})")
+        dtype = f"torch.{buffer.dtype}" if in_torch else f'"{buffer.dtype}"'
+        conditions.append(f"_fits({buffer.name}, {dtype}, {spell_shape(buffer.shape)}{strides})")
     for symbol in graph.symbols:
         yield f"    {symbol.name} = {_read_off(Sym(symbol.name, symbol.example), program)}"
         conditions.append(f"{symbol.least} <= {symbol.name}" + (f" <= {symbol.most}" if symbol.most else ""))

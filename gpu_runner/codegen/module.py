@@ -19,12 +19,18 @@ from gpu_runner.codegen.guards import (
 from gpu_runner.codegen.index import ZERO, Index, spell
 from gpu_runner.codegen.lazy import contiguous
 from gpu_runner.codegen.nest import Nest
-from gpu_runner.dsls.base import Dsl, Rendered
+from gpu_runner.codegen.products import with_products
+from gpu_runner.dsls.base import Generated, Rendered
 from gpu_runner.source import Embedded
 
 
-def render_module(program: Program, dsl: Dsl, schedule: Schedule, reference: Embedded | None) -> str:
+def as_scheduled(program: Program, dsl: Generated, schedule: Schedule) -> Program:
+    return with_products(program) if schedule.products and dsl.fuses_products else program
+
+
+def render_module(program: Program, dsl: Generated, schedule: Schedule, reference: Embedded | None) -> str:
     """Without a reference, `ModelNew` is a mixin for a live module's class."""
+    program = as_scheduled(program, dsl, schedule)
     graph = program.graph
     rendered = dsl.render([nest for variant in (program, *program.variants) for nest in variant.nests], schedule)
     imports = guard_imports(graph) | set(rendered.imports)
@@ -51,7 +57,8 @@ def render_module(program: Program, dsl: Dsl, schedule: Schedule, reference: Emb
     return "\n\n\n".join(parts) + "\n"
 
 
-def render_excerpt(program: Program, dsl: Dsl, schedule: Schedule) -> str:
+def render_excerpt(program: Program, dsl: Generated, schedule: Schedule) -> str:
+    program = as_scheduled(program, dsl, schedule)
     rendered = dsl.render(program.nests, schedule)
     return "\n".join(
         [rendered.kernels.strip(), "", "# forward:", *_body(program, iter(rendered.launches), rendered, "...")]

@@ -12,7 +12,8 @@ template this throw true typedef typeid typename typeof union unsigned using vir
 unix stdin stdout stderr major minor"""
 _OURS = """self args kwargs torch triton tl libdevice covered lanes lane u tile end threads load load_if load_one store
 stream drain gather splat select convert iota vec vf vi vl bf16 f16 flag non_negative at_least at_most maximum minimum
-confine failed each for_lanes carry inf std int32_t int64_t program start"""
+confine failed each for_lanes carry inf std int32_t int64_t program start
+down across first group within matrix steps left right total"""
 _RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_CPP.split(), *_OURS.split()])
 # Loop variables, temporaries and accumulators, and the v-prefixed vector functions.
 _GENERATED = re.compile(

@@ -53,6 +53,18 @@ class Pass:
 
 
 @dataclass(frozen=True)
+class Product:
+    """A matrix product whose elements the nest's stores use, without its reaching memory."""
+
+    left: Expr
+    right: Expr
+    """Loads, which vary with `depth` and the nest's rows and columns."""
+    depth: Var
+    result: Expr
+    """The load that stands for it in the stores."""
+
+
+@dataclass(frozen=True)
 class Nest:
     outer: tuple[Var, ...]
     inner: tuple[Var, ...]
@@ -60,10 +72,13 @@ class Nest:
     stores: tuple[Store, ...]
     scan: bool = False
     """Each store writes the running sum of its value along the one inner variable."""
+    product: Product | None = None
+    """With one, the outer variables are its batch, rows and columns."""
 
     @cached_property
     def nodes(self) -> list[Expr]:
-        return walk(s.value for s in self.stores)
+        factors = [self.product.left, self.product.right] if self.product else []
+        return walk([*factors, *(s.value for s in self.stores)])
 
     @cached_property
     def passes(self) -> list[Pass]:
@@ -79,7 +94,8 @@ class Nest:
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        return list(dict.fromkeys(e.attr for e in self.nodes if e.op == "load"))
+        computed = self.product and self.product.result
+        return list(dict.fromkeys(e.attr for e in self.nodes if e.op == "load" and e is not computed))
 
     @property
     def writes(self) -> list[Buffer]:
@@ -89,6 +105,7 @@ class Nest:
     def symbols(self) -> list[Sym]:
         indices = [i for e in self.nodes for i in e.indices] + [s.offset for s in self.stores]
         indices += [v.extent for p in self.passes for v in (*self.outer, *p.over)]
+        indices += [self.product.depth.extent] if self.product else []
         return sorted({a for i in indices for a in i.atoms() if isinstance(a, Sym)}, key=lambda s: s.name)
 
     @property
@@ -125,6 +142,9 @@ class Nest:
     def summary(self) -> str:
         """One line for the reader of a kernel."""
         written, rows = ", ".join(b.name for b in self.writes), spell(size(self.outer))
+        if self.product:
+            sizes = " x ".join(spell(v.extent) for v in self.outer if v.extent != ONE)
+            return f"Writes {written}: a {sizes} product over {spell(self.product.depth.extent)}, and what follows it."
         if self.is_pointwise:
             return f"Writes {written}: {rows} independent elements."
         trips = [f"{' and '.join(r.attr for r in p.reductions)} over {spell(p.length)}" for p in self.passes[:-1]]

@@ -13,26 +13,30 @@ from gpu_runner.settings import Settings
 
 _PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/opt/rocm", "/opt/rh", "/opt/intel")
 _CONFIGURATION = ("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "os-release", "passwd")
+_DRIVERS = ("ascend_install.info", "hdcBasic.cfg")
 _HARDWARE = ("cpuinfo", "meminfo", "stat", "version", "devices", "filesystems", "modules", "driver", "sys")
-_DEVICES = ("null", "zero", "full", "random", "urandom", "nvidia*", "kfd", "dri", "dxg")
+_ACCELERATORS = ("nvidia*", "kfd", "dri", "dxg", "davinci*", "devmm_svm", "hisi_hdc")
+_DEVICES = ("null", "zero", "full", "random", "urandom", *_ACCELERATORS)
 _PACKAGES = ("gpu_runner", "agent_runtime", "torch", "triton", "numpy")
 
 
-def readable(settings: Settings) -> list[str]:
-    """A folder on `sys.path` is not granted for that alone: it may be a project, with its keys."""
+def of_python() -> list[str]:
+    """The caller's own. A folder on `sys.path` is not granted for that alone: it may be a project, with its keys."""
     python = [os.path.join(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in ("bin", "include")]
     python += [*glob.glob(f"{sys.prefix}/lib*"), *glob.glob(f"{sys.base_prefix}/lib*"), f"{sys.prefix}/pyvenv.cfg"]
     python += [*site.getsitepackages(), site.getusersitepackages()]
     for name in _PACKAGES:
         spec = importlib.util.find_spec(name)
         python += spec.submodule_search_locations or [] if spec else []
-    python += [entry for entry in sys.path if entry and glob.glob(os.path.join(glob.escape(entry), "*.dist-info"))]
+    return python + [path for path in sys.path if path and glob.glob(os.path.join(glob.escape(path), "*.dist-info"))]
+
+
+def readable(settings: Settings) -> list[str]:
     return [
         *_PROGRAMS,
-        *(f"/etc/{name}" for name in _CONFIGURATION),
+        *(f"/etc/{name}" for name in (*_CONFIGURATION, *_DRIVERS)),
         *(f"/proc/{name}" for name in _HARDWARE),
         "/sys",
-        *python,
         *(path for tool in (*shlex.split(settings.compiler)[:2], "cc", "g++", "nvcc") for path in _installation(tool)),
         *settings.readable,
     ]

@@ -1,7 +1,9 @@
 """What a DSL provides."""
 
+import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from agent_runtime.contracts.schedule import Schedule
@@ -34,12 +36,31 @@ class Dsl(Protocol):
     name: str
     device: str
     """The torch device type that its kernels run on."""
-    interpreted_module: str | None
-    """If its kernels can also be checked on a CPU, the module whose import marks one."""
+    targets: tuple[str, ...]
+    """What it can be written for without the hardware. The first is the default."""
+    stand_in: str | None
+    """The module of `gpu_runner.emulation` that takes the hardware's place."""
 
-    def toolchain(self) -> dict[str, str]:
+    def recognises(self, source: str) -> bool:
+        """Whether a kernel's text looks like this language."""
+
+    def toolchain(self, native: bool) -> dict[str, str]:
         """Names and versions. Raises `UndecidedError`, saying what to install, if something is missing."""
+
+    def support(self, code: str) -> Support: ...
+
+
+class Generated(Dsl, Protocol):
+    """One that the generator can write."""
+
+    fuses_products: bool
 
     def render(self, nests: Sequence[Nest], schedule: Schedule) -> Rendered: ...
 
-    def support(self, code: str) -> Support: ...
+
+def copied_from(path: Path) -> Support:
+    """A builder's code, and its imports but for torch, which every kernel has, and our own, which are copied too."""
+    text = path.read_text()
+    statements = [s for s in ast.parse(text).body if isinstance(s, ast.Import | ast.ImportFrom)]
+    needed = [line for line in map(ast.unparse, statements) if line != "import torch" and "gpu_runner" not in line]
+    return Support(tuple(needed), "\n".join(text.split("\n")[statements[-1].end_lineno :]).strip())

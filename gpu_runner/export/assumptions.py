@@ -3,7 +3,7 @@
 import inspect
 import keyword
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.codegen.names import Names
 
 
-def signature_of(model: torch.nn.Module, count: int) -> tuple[str, ...] | None:
+def signature_of(forward: Callable[..., Any], count: int) -> tuple[str, ...] | None:
     """The names of forward's parameters, if the inputs fill exactly those and the kernel can reuse the names."""
-    parameters = list(inspect.signature(model.forward).parameters.values())
+    parameters = list(inspect.signature(forward).parameters.values())
     plain = all(
         p.kind == p.POSITIONAL_OR_KEYWORD and p.default is p.empty and Names.is_safe_in_python(p.name)
         for p in parameters

@@ -35,7 +35,7 @@ def capture(
     module_globals: Mapping[str, Any] | None = None,
 ) -> Graph:
     """`model` is left as it was. Without `init_args`, the kernel will not check its constructor's arguments."""
-    parameters = signature_of(model, len(inputs))
+    parameters = signature_of(model.forward, len(inputs))
     paths = argument_paths(inputs, parameters)
     with torch.no_grad(), _quiet(), _without_own_hooks(model):
         with _state_restored(model):
@@ -61,8 +61,8 @@ def capture(
     )
 
 
-def bound_arguments(model: torch.nn.Module, init_args: Sequence[Any]) -> str | None:
-    given = inspect.signature(model.__init__).bind(*init_args)  # type: ignore[misc]
+def bound_arguments(model: Any, init_args: Sequence[Any]) -> str | None:
+    given = inspect.signature(model.__init__).bind(*init_args)
     given.apply_defaults()
     # Tensors and objects are left out: what forward reads of them is checked on every call.
     plain = {name: text for name, value in given.arguments.items() if (text := literal(value))}

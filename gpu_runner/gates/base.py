@@ -1,6 +1,7 @@
 """What a gate is, and what it has to work with."""
 
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Callable
@@ -10,14 +11,15 @@ import torch
 
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.verdict import Resources
 from agent_runtime.errors import InputError, UndecidedError
-from gpu_runner.child.emulation import MOST_ELEMENTS
+from gpu_runner.child.reducing import QUICK_BYTES, Form
 from gpu_runner.child.reference import Case
 from gpu_runner.child.results import strides_of
-from gpu_runner.dsls import DSLS
 from gpu_runner.probe import build_probe
-from gpu_runner.sandbox import Child, ChildError, Sandbox
-from gpu_runner.source import as_if_on_gpu, imports
+from gpu_runner.sandbox import Child, ChildError, Sandbox, SlowChildError
+from gpu_runner.source import as_if_on_gpu
+from gpu_runner.targets import judging_device
 from gpu_runner.tolerance import compare
 
 COMPILE_LIMIT_S = 600
@@ -27,9 +29,14 @@ class RejectedError(Exception):
     """Raised inside a gate; the cascade turns it into the verdict."""
 
 
+class UncheckedError(Exception):
+    """The kernel's values cannot be checked here. The verdict is then neither a pass nor a rejection."""
+
+
 class Bench:
     """One kernel under examination, and the reference beside it. Nothing that the kernel's child sends is trusted."""
 
+    reference: Child
     candidate: Child
     baselines: Child
 
@@ -44,8 +51,13 @@ class Bench:
     ) -> None:
         self.sandbox, self.job, self.seed, self.progress, self._children = sandbox, job, seed, progress, children
         self.problem, self.device = job.prepared.problem, job.prepared.machine.device
-        self.reference = self.child("reference")
-        self.emulated = DSLS[job.prepared.dsl].device != self.device
+        self.emulated = job.prepared.machine.emulates is not None
+        self.forms: list[Form] = []
+        """In emulation, the problem at several sizes, its own last. `form` is the one in use."""
+        self.form: Form | None = None
+        self.call_s = 0.0
+        self.is_slow = False
+        """Whether a call may run out of time through no fault of the kernel's."""
         self.notes: list[str] = []
         """Remarks from the gate now running."""
         self.findings: dict[str, Any] = {}
@@ -56,22 +68,50 @@ class Bench:
         self.has_helpers = False
         """Whether other processes worked during its calls."""
         self._digest = digest
-        interpreted = [dsl.interpreted_module for dsl in DSLS.values() if dsl.device != self.device]
-        self.is_for_another_device = any(module and imports(job.source, module) for module in interpreted)
+        if not self.emulated:
+            self._load_reference()
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.form is not None and self.form is not self.forms[-1]
+
+    def use(self, form: Form) -> None:
+        if self.form:
+            self.reference.end()
+        self.form, self.problem = form, self.problem.model_copy(update={"source": form.source})
+        self.is_slow = form.size_bytes > QUICK_BYTES
+        self._load_reference()
+
+    def _load_reference(self) -> None:
+        self.reference = self.child("reference")
         self.init_args = self.ask_reference("load", self.problem.model_dump_json())
 
     def child(self, role: str, cache: str | None = None) -> Child:
-        child = self.sandbox.child(role, self.device, self.problem.timeout_s, readable_for(self.problem), cache)
+        device = judging_device(self.device) if role in ("reference", "inspector") else self.device
+        child = self.sandbox.child(role, device, self.problem.timeout_s, readable_for(self.problem), cache)
         return self._children.enter_context(child)
 
     def load_candidate(self) -> None:
-        """In a new process."""
-        job, probe = self.job, probe_of(self.sandbox)
-        self.candidate = self.child("candidate")
+        """In a new process. Those that emulate one kernel share what they build."""
+        job, probe, absent = self.job, probe_of(self.sandbox), self.job.prepared.machine.emulates
+        self.candidate = self.child("candidate", self.builds if absent else None)
         self.candidate.decides = False
-        source = as_if_on_gpu(job.source, job.filename) if self.is_for_another_device else job.source
-        arguments = (source, job.filename, self.init_args, options_of(self.problem), probe)
-        self.candidate.call("load", *arguments, at_least_s=3 * self.problem.timeout_s)
+        source = as_if_on_gpu(job.source, job.filename) if absent else job.source
+        arguments = (source, job.filename, self.init_args, options_of(self.problem), probe, absent and absent.target)
+        try:
+            self.candidate.call("load", *arguments, at_least_s=3 * self.problem.timeout_s)
+        except ChildError as error:
+            launches_of(self.candidate)
+            raise RejectedError(str(error)) from None
+
+    def forget_candidate(self) -> None:
+        if hasattr(self, "candidate"):
+            self.candidate.end()
+        self.misconduct.clear()
+
+    @functools.cached_property
+    def builds(self) -> str:
+        return self._children.enter_context(self.sandbox.folder())
 
     def start_baselines(self) -> None:
         """torch.compile takes seconds, so it goes on beside the gates that come before timing."""
@@ -87,13 +127,12 @@ class Bench:
 
     def ask_candidate(self, label: str, method: str, *args: Any, at_least_s: float = 0) -> Any:
         try:
-            return self.candidate.call(method, *args, at_least_s=at_least_s)
+            limit_s = max(at_least_s, 3 * self.problem.timeout_s * self.is_slow)
+            return self.candidate.call(method, *args, at_least_s=limit_s)
         except ChildError as error:
-            if self.candidate.alive and (elements := self.candidate.call("emulated")["refused_elements"]):
-                raise UndecidedError(
-                    f"cannot be decided: a launch takes {int(elements):,} elements, and without a GPU the limit is "
-                    f"{MOST_ELEMENTS:,}. Shrink the problem with --fit 1MB or --set NAME=VALUE."
-                ) from None
+            if self.is_slow and isinstance(error, SlowChildError):
+                raise UncheckedError(f"emulating {label} gave {error}, and --fit shrinks the problem") from None
+            launches_of(self.candidate)
             raise RejectedError(f"on {label}: {error}") from None
 
     def usable_case(self, names: tuple[str, ...], seed: int) -> tuple[Case, str]:
@@ -114,7 +153,8 @@ class Bench:
 
     def check(self, reply: Any, case: Case, label: str, stress: bool = False, outputs_only: bool = False) -> float:
         """The share of the allowance that the results used."""
-        if (form := str(reply["form"])) not in case["forms"]:
+        form = str(reply["form"])
+        if form.replace(f" on {self.device}", f" on {judging_device(self.device)}") not in case["forms"]:
             raise RejectedError(f"on {label}: it returned {form[:200]}, and the reference returns {case['forms'][0]}")
         used = 0.0
         for expected in case["expected"]:
@@ -174,4 +214,19 @@ def readable_for(problem: Problem) -> tuple[str, ...]:
 
 
 def probe_of(sandbox: Sandbox) -> str:
-    return build_probe(sandbox.settings.compiler, sandbox.lasting_folder("probe"))
+    against = None
+    if sandbox.python:
+        with sandbox.child("inspector", "cpu", COMPILE_LIMIT_S) as child:
+            against = child.call("torch_build")
+    return build_probe(sandbox.settings.compiler, sandbox.lasting_folder("probe"), against)
+
+
+def launches_of(child: Child) -> tuple[Resources, ...]:
+    """Those that its stand-in has seen. Raises `UncheckedError` if that met something beyond it."""
+    try:
+        report = child.call("emulated") if child.alive else {"beyond": None, "launches": []}
+    except ChildError:
+        return ()
+    if report["beyond"]:
+        raise UncheckedError(str(report["beyond"])[:400])
+    return tuple(map(Resources.model_validate, report["launches"]))

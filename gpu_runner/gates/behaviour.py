@@ -9,7 +9,7 @@ from gpu_runner.child.reference import Case
 from gpu_runner.child.repeats import PATIENCE_S
 from gpu_runner.child.results import named_inputs
 from gpu_runner.gates.base import Bench, RejectedError
-from gpu_runner.gates.values import note_emulation
+from gpu_runner.gates.values import require_no_emulation
 from gpu_runner.settings import threads_may_spin
 
 FEWEST_REPEATS, REPEAT_BUDGET_S = 48, 0.35
@@ -43,7 +43,7 @@ class Behaviour:
             label = "fenced and poisoned memory"
             judge_fenced(bench, bench.ask_candidate(label, "guarded", placement), cases[1], label, stress=False)
         last = self._edits(bench, cases[1], seed + 2)
-        note_emulation(bench)
+        require_no_emulation(bench)
         self._at_rest(bench)
         bench.gather()
         bench.require_good_conduct()
@@ -56,7 +56,7 @@ class Behaviour:
     def _repeats(bench: Bench, cases: list[Case]) -> int:
         bench.progress("repeating calls")
         limit_s = PATIENCE_S + 2 * bench.problem.timeout_s
-        fewest = FEWEST_REPEATS // (3 if bench.emulated else 1)
+        fewest = FEWEST_REPEATS // (12 if bench.is_slow else 3 if bench.emulated else 1)
         rounds = [bench.ask_candidate("repeated calls", "repeat", fewest, REPEAT_BUDGET_S, at_least_s=limit_s)]
         if bench.device == "cpu" and not bench.emulated:
             with bench.candidate.on_one_core():

@@ -10,7 +10,7 @@ class Build:
         return True
 
     def run(self, bench: Bench) -> str:
-        if bench.job.timing and not (bench.emulated or bench.is_for_another_device):
+        if bench.job.timing and not bench.emulated:
             bench.start_baselines()
         bench.load_candidate()
         return "imported and constructed"

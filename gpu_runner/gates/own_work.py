@@ -1,5 +1,6 @@
 """The kernel computes its result itself, and does not have PyTorch do it."""
 
+from agent_runtime.contracts.problem import FRAMEWORK_LABELS
 from agent_runtime.contracts.schedule import Delegated, outcome_of
 from gpu_runner.gates.base import Bench, RejectedError
 from gpu_runner.operators import standing, unknown
@@ -16,7 +17,8 @@ class OwnWork:
         if bench.has_helpers:
             raise RejectedError("its calls set other processes to work, where nothing can be observed")
         left = [f"{op.op}{'' if op.library else ' (allowed)'}" for op in require_own_work(bench)]
-        return "PyTorch only allocated, viewed and copied" + (f", and ran {', '.join(left)}" if left else "")
+        label = FRAMEWORK_LABELS[bench.problem.framework]
+        return f"{label} only allocated, viewed and copied" + (f", and ran {', '.join(left)}" if left else "")
 
 
 def require_own_work(bench: Bench) -> tuple[Delegated, ...]:
@@ -24,7 +26,7 @@ def require_own_work(bench: Bench) -> tuple[Delegated, ...]:
     found = sorted({standing(chain, bench.job.allow_ops) for chain in bench.chains})
     if forbidden := [name for kind, name in found if kind == "forbidden"]:
         raise RejectedError(
-            f"it left {', '.join(forbidden[:12])} to {'NumPy' if forbidden[0].startswith('numpy') else 'PyTorch'}. If "
+            f"it left {', '.join(forbidden[:12])} to {_owner(forbidden[0])}. If "
             f"that is meant, pass --allow-op {','.join(forbidden[:12]).replace('aten::', '')}; it is then `partial`"
         )
     left = tuple(
@@ -34,3 +36,7 @@ def require_own_work(bench: Bench) -> tuple[Delegated, ...]:
     )
     bench.findings |= {"left_to_pytorch": left, "outcome": outcome_of(left)}
     return left
+
+
+def _owner(operator: str) -> str:
+    return FRAMEWORK_LABELS.get(operator.partition("::")[0], "PyTorch")

@@ -10,6 +10,7 @@ from torch import Tensor
 from agent_runtime.contracts.verdict import Baseline, Roofline, Timing
 from agent_runtime.errors import UndecidedError
 from agent_runtime.units import show_time
+from gpu_runner.child.baselines import compiler_of
 from gpu_runner.child.bursts import sample_places
 from gpu_runner.child.feed import RIPPLES
 from gpu_runner.child.reference import Case
@@ -17,7 +18,6 @@ from gpu_runner.gates.base import Bench, RejectedError, ask_reference, probe_of
 from gpu_runner.gates.own_work import require_own_work
 from gpu_runner.gates.race import KERNEL, Burst, Race
 from gpu_runner.intervals import interval, speedup
-from gpu_runner.lease import device_lease
 from gpu_runner.sandbox import ChildError
 from gpu_runner.tolerance import compare
 
@@ -41,7 +41,7 @@ class Speed:
         race = Race(bench, self._baselines(bench))
         ripple = self._get_set(bench)
         bench.progress(f"timing against {' and '.join(race.contenders[1:])}")
-        with device_lease(bench.device, bench.sandbox.pulse), race.alone():
+        with bench.sandbox.lease(bench.device), race.alone():
             race.warm_up()
             for _ in range(MOST_TRIES):
                 if (timing := _measure(race)).steady:
@@ -51,9 +51,8 @@ class Speed:
             floor_ms, roofline = ask_reference(bench.baselines, "limits", at_least_s=4 * bench.problem.timeout_s)
         _check_clock(race)
         _check_results(race, ripple)
-        bench.findings["timing"] = _with_memory(
-            bench, timing.model_copy(update={"floor_ms": floor_ms, "roofline": Roofline(**roofline)})
-        )
+        limits = {"floor_ms": floor_ms, "roofline": roofline and Roofline(**roofline)}
+        bench.findings["timing"] = _with_memory(bench, timing.model_copy(update=limits))
         if timing.kernel_ms.median < floor_ms:
             case, name = bench.usable_case(("normal", "own inputs"), bench.seed + _FIRST_SEED + 1)
             bench.run(case, f"'{name}', drawn afresh because its time is below the floor")
@@ -75,16 +74,20 @@ class Speed:
 
     @staticmethod
     def _baselines(bench: Bench) -> list[str]:
-        bench.progress("compiling the torch.compile baseline")
+        if not (compiler := compiler_of(bench.problem)):
+            bench.start_baselines()
+            bench.baselines.finish()
+            return ["eager"]
+        bench.progress(f"compiling the {compiler} baseline")
         bench.start_baselines()
         try:
             bench.baselines.finish()
         except ChildError as error:
             if not bench.baselines.alive:
-                raise UndecidedError(f"torch.compile could not be timed: {error}") from None
-            bench.notes.append(f"torch.compile failed, so eager is the only baseline: {error}")
+                raise UndecidedError(f"{compiler} could not be timed: {error}") from None
+            bench.notes.append(f"{compiler} failed, so eager is the only baseline: {error}")
             return ["eager"]
-        return ["eager", "torch.compile"]
+        return ["eager", compiler]
 
     @staticmethod
     def _get_set(bench: Bench) -> float:

@@ -3,10 +3,13 @@
 from agent_runtime.errors import UndecidedError
 from gpu_runner.child.cases import INPUT_SETS
 from gpu_runner.child.reference import Case
-from gpu_runner.gates.base import Bench
+from gpu_runner.gates.base import Bench, UncheckedError, launches_of
 from gpu_runner.tolerance import zeros_pass
 
 FEWEST_SETS = 2
+ALL_SETS_BYTES = 6_000_000
+"""A larger problem is emulated on fewer, but always on those that tell most."""
+TELLING = ("own inputs", "normal", "negative", "x1e-3", "-200", "edges")
 
 
 class Values:
@@ -16,8 +19,10 @@ class Values:
         return True
 
     def run(self, bench: Bench) -> str:
-        trials: list[tuple[str, str, dict[int, int]]] = [(name, f"'{name}'", {}) for name in INPUT_SETS]
+        trials: list[tuple[str, str, dict[int, int]]] = [(name, f"'{name}'", {}) for name in _affordable(bench)]
         for leading in bench.job.other_batches:
+            if bench.form and bench.is_reduced:
+                leading = {k: min(size, bench.form.shapes[k][0] + 1) for k, size in leading.items()}
             trials.append(("normal", f"batch size {', '.join(map(str, dict.fromkeys(leading.values())))}", leading))
         used: list[float] = []
         blank: list[str] = []
@@ -30,7 +35,7 @@ class Values:
             used.append(bench.run(case, label, INPUT_SETS[name].stress))
             blank = _blank_outputs(case, INPUT_SETS[name].stress, blank if len(used) > 1 else list(case["sharing"]))
             if len(used) == 1:
-                note_emulation(bench)
+                require_no_emulation(bench)
                 bench.notes += [f"on {label}, zeros would pass for {output}" for output in blank]
         if len(used) < FEWEST_SETS:
             raise UndecidedError(
@@ -42,8 +47,17 @@ class Values:
         return f"{len(used)} input sets agree with float64, using at most {max(used):.0%} of the tolerance"
 
 
-def note_emulation(bench: Bench) -> None:
-    bench.emulated |= bool(bench.candidate.call("emulated")["launches"])
+def _affordable(bench: Bench) -> list[str]:
+    count = max(len(INPUT_SETS) * ALL_SETS_BYTES // bench.form.size_bytes, len(TELLING)) if bench.form else None
+    chosen = list(dict.fromkeys([*TELLING, *INPUT_SETS]))[:count]
+    if left_out := [name for name in INPUT_SETS if name not in chosen]:
+        bench.notes.append(f"too large to emulate on every input set, so these were left out: {', '.join(left_out)}")
+    return [name for name in INPUT_SETS if name in chosen]
+
+
+def require_no_emulation(bench: Bench) -> None:
+    if not bench.emulated and launches_of(bench.candidate):
+        raise UncheckedError("it launches Triton, which needs a GPU; with `--dsl triton` it is emulated")
 
 
 def _blank_outputs(case: Case, stress: bool, suspects: list[str]) -> list[str]:

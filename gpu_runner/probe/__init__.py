@@ -14,14 +14,21 @@ from agent_runtime.errors import UndecidedError
 _SOURCES = ("probe.cpp", "pool.cpp")
 
 
-def build_probe(compiler: str, folder: str) -> str:
-    """Returns the library's path."""
-    home = Path(torch.__file__).parent
+def torch_build() -> tuple[str, int, str]:
+    """Where this process's torch is, its C++ ABI, and its version."""
+    version = f"{torch.__version__} {torch.version.git_version}"
+    return str(Path(torch.__file__).parent), int(torch.compiled_with_cxx11_abi()), version
+
+
+def build_probe(compiler: str, folder: str, against: tuple[str, int, str] | None = None) -> str:
+    """Returns the library's path. `against` is another Python's `torch_build()`."""
+    place, abi, version = against or torch_build()
+    home = Path(place)
     command = [*shlex.split(compiler), "-std=c++20", "-O1", "-shared", "-fPIC", "-w", f"-I{home / 'include'}"]
-    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", "-x", "c++", "-"]
+    command += [f"-D_GLIBCXX_USE_CXX11_ABI={abi}", "-x", "c++", "-"]
     command += [f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}", "-ltorch_cpu", "-lc10"]
     source = b"\n".join(Path(__file__).with_name(name).read_bytes() for name in _SOURCES)
-    key = hashlib.sha256(repr((source, command, torch.__version__, torch.version.git_version)).encode()).hexdigest()
+    key = hashlib.sha256(repr((source, command, version)).encode()).hexdigest()
     library, partial = Path(folder, f"{key[:32]}.so"), Path(folder, "partial.so")
     with open(os.path.join(folder, "lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -12,7 +12,7 @@ from pathlib import Path
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.errors import UndecidedError
 from gpu_runner.codegen.nest import Nest
-from gpu_runner.dsls.base import Rendered, Support
+from gpu_runner.dsls.base import Rendered, Support, copied_from
 from gpu_runner.dsls.cpp.loops import CppNest
 from gpu_runner.settings import Settings
 
@@ -27,21 +27,33 @@ _HEADERS = """#include <cstdint>
 #include <arm_neon.h>
 #endif"""
 """Those of simd.h, which must be read outside any namespace first."""
+_CAPABILITY = """def _capability():
+    with open("/proc/cpuinfo") as file:
+        flags = set(file.read().split())
+    wide = {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= flags
+    return "AVX512" if wide else "AVX2" if {"avx2", "fma", "f16c"} <= flags else "DEFAULT"
+""".rstrip()
 _PROBE = "#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n"
 
 
 class Cpp:
     name = "cpp"
     device = "cpu"
-    interpreted_module: str | None = None
+    targets: tuple[str, ...] = ()
+    stand_in: str | None = None
+    fuses_products = False
 
-    def toolchain(self) -> dict[str, str]:
+    def recognises(self, source: str) -> bool:
+        """It has no mark: any kernel that runs on the CPU passes for it."""
+        return False
+
+    def toolchain(self, native: bool) -> dict[str, str]:
         return {"compiler": _compiler_version(Settings.from_environment().compiler)}
 
     def render(self, nests: Sequence[Nest], schedule: Schedule) -> Rendered:
         functions = [CppNest(nest, schedule).function(f"nest{k}") for k, nest in enumerate(nests)]
         code = "\n\n".join(functions)
-        imports, builder = _builder()
+        builder = copied_from(_HERE / "build.py")
         signatures, launches = [], []
         for k, nest in enumerate(nests):
             buffers = [f"{b.name}.data_ptr()" for b in (*nest.reads, *nest.writes)]
@@ -53,25 +65,25 @@ class Cpp:
         parts = [
             f'_KERNELS = r"""\n{code}\n"""',
             f'_SIMD = r"""\n{helpers_for(code)}\n"""\n',
-            builder + "\n",
+            builder.definitions + "\n",
             "\n".join(["_lib = _build(_SIMD + _KERNELS)", *signatures]),
         ]
-        return Rendered(imports, "\n\n".join(parts), launches, reports_failure=True, kernels=code)
+        return Rendered(builder.imports, "\n\n".join(parts), launches, reports_failure=True, kernels=code)
 
     def support(self, code: str) -> Support:
         """The helpers get a namespace, since the code may use their names for its own."""
         if "build_cpp" not in code:
             return Support()
-        imports, builder = _builder()
+        builder = copied_from(_HERE / "build.py")
         helpers = f"{_HEADERS}\nnamespace fw {{\n{helpers_for(code)}\n}}"
         wrapper = (_HERE / "support.py").read_text().rpartition("\n\n\n")[2].strip()
-        return Support((*imports, "import re"), "\n\n\n".join([f'_SIMD = r"""\n{helpers}\n"""', builder, wrapper]))
+        parts = [f'_SIMD = r"""\n{helpers}\n"""', builder.definitions, wrapper]
+        return Support((*builder.imports, "import re"), "\n\n\n".join(parts))
 
 
-def _builder() -> tuple[tuple[str, ...], str]:
-    """The imports of build.py other than torch, and its function."""
-    _, imports, _, builder = (_HERE / "build.py").read_text().split("\n\n", 3)
-    return tuple(imports.splitlines()), builder.strip()
+def without_torch(support: str) -> str:
+    """For another framework's kernel, which must not need torch to name the instruction set."""
+    return support and f"{_CAPABILITY}\n\n\n{support.replace('torch.backends.cpu.get_cpu_capability', '_capability')}"
 
 
 def helpers_for(code: str) -> str:

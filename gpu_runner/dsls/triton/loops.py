@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.codegen.expr import Expr, identity
-from gpu_runner.codegen.index import ONE, ZERO, Var, ceil_div, of, spell
+from gpu_runner.codegen.index import ZERO, Index, Var, ceil_div, of, spell
 from gpu_runner.codegen.lazy import unflatten
 from gpu_runner.codegen.nest import Nest, Pass, size
-from gpu_runner.codegen.scopes import ATOM, INDENT, Code, Scope
-from gpu_runner.dsls.triton.tiling import tile
+from gpu_runner.codegen.scopes import ATOM, Code, Scope
+from gpu_runner.dsls.triton.launching import call, definition
+from gpu_runner.dsls.triton.tiling import alternatives, tile
 from gpu_runner.dsls.triton.values import TYPES, TritonValues
 
 STEPS = {
@@ -28,11 +30,37 @@ FOLDS = {
 }
 
 
+class Block(NamedTuple):
+    """A tile's size along one axis: a number, or a constant that the autotuner sets."""
+
+    text: str
+    most: int
+
+    def __str__(self) -> str:
+        return self.text
+
+    def cover(self, length: Index, owner: str = "{}") -> str:
+        """How many cover `length`. `owner` is how a constant is reached."""
+        if self.text.isdigit():
+            text = spell(ceil_div(length, self.most))
+            return text if text.isalnum() else f"({text})"
+        return f"{'tl' if owner == '{}' else 'triton'}.cdiv({spell(length)}, {owner.format(self.text)})"
+
+
 class TritonNest(TritonValues):
     def __init__(self, nest: Nest, schedule: Schedule, name: str) -> None:
         super().__init__(nest)
         self.name, self.schedule, self.tiling = name, schedule, tile(nest, schedule)
         self._resident: tuple[Var, ...] | None = None
+        self.configs = alternatives(nest, self.tiling) if schedule.autotune else [self.tiling]
+        self.rows = self._size("ROWS", [config.rows for config in self.configs])
+        self.widths = {
+            over: self._size("COLUMNS", [c.columns[over] for c in self.configs]) for over in self.tiling.columns
+        }
+
+    @staticmethod
+    def _size(name: str, values: list[int]) -> Block:
+        return Block(name if len(set(values)) > 1 else str(values[0]), max(values))
 
     def function(self) -> str:
         nest, tiling = self.nest, self.tiling
@@ -44,33 +72,29 @@ class TritonNest(TritonValues):
             blocks = self._blocks_per_row()
             block = "program" if blocks == "1" else f"program // {blocks}"
             self._axis(
-                "row", tiling.outer, f"{block} * {tiling.rows} + tl.arange(0, {tiling.rows})[:, None]", tiling.rows
+                "row", tiling.outer, f"{block} * {self.rows} + tl.arange(0, {self.rows})[:, None]", self.rows.most
             )
         for current in nest.passes:
             self._pass(current)
-        parameters = [b.name for b in (*nest.reads, *nest.writes)] + [s.name for s in nest.symbols]
-        head = ["@triton.jit", f"def {self.name}({', '.join(parameters)}, INDEX: tl.constexpr):"]
-        return "\n".join(head + [INDENT + line for line in (f'"""{nest.summary()}"""', *self.scopes[0].lines)])
+        tuned = {b.text for b in (self.rows, *self.widths.values())} & {"ROWS", "COLUMNS"}
+        configs = [
+            ({"ROWS": c.rows, "COLUMNS": max(c.columns.values(), default=1)}, f"num_warps={c.warps}")
+            for c in self.configs
+        ]
+        configs = [({name: size for name, size in sizes.items() if name in tuned}, rest) for sizes, rest in configs]
+        return definition(self.name, nest, configs if len(configs) > 1 else [], self.scopes[0].lines)
 
     def launch(self) -> str:
         nest, tiling = self.nest, self.tiling
-        programs = ceil_div(size(tiling.outer), tiling.rows)
-        if tiling.spread:
-            programs *= ceil_div(tiling.spread.extent, tiling.columns[tiling.spread,])
-        spans = [b.span for b in (*nest.reads, *nest.writes)] + [size(nest.outer) * p.length for p in nest.passes]
-        largest = {tuple(m for m, _ in s.terms if m): s for s in sorted(spans, key=lambda s: s.example)}
-        arguments = [b.name for b in (*nest.reads, *nest.writes)] + [s.name for s in nest.symbols]
-        arguments += [f"_index_type({', '.join(map(spell, largest.values()))})", f"num_warps={tiling.warps}"]
+        counts = [self.rows.cover(size(tiling.outer), 'tile["{}"]')]
+        counts += [self.widths[tiling.spread,].cover(tiling.spread.extent, 'tile["{}"]')] if tiling.spread else []
+        options = [f"num_warps={tiling.warps}"] * (len(self.configs) == 1)
         # A value computed in two passes must be the same in both, so products are not fused into sums.
-        arguments.append("enable_fp_fusion=False")
-        if nest.can_fail:
-            arguments += ["debug=True", "sanitize_overflow=False"]
-        return f"{self.name}[({spell(programs)},)]({', '.join(arguments)})"
+        return call(self.name, nest, counts, [*options, "enable_fp_fusion=False"])
 
     def _blocks_per_row(self) -> str:
         spread = self.tiling.spread
-        text = spell(ceil_div(spread.extent, self.tiling.columns[spread,]) if spread else ONE)
-        return text if text.isalnum() else f"({text})"
+        return self.widths[spread,].cover(spread.extent) if spread else "1"
 
     def _axis(self, name: str, variables: tuple[Var, ...], positions: str, block: int) -> None:
         """Define one axis of the tile, its mask if it can overhang, and the variables it stands for."""
@@ -92,11 +116,11 @@ class TritonNest(TritonValues):
         over = (tiling.spread,) if tiling.spread else current.over
         looped = bool(over) and not tiling.spread and not tiling.is_resident(over)
         names = {r: self.fresh(r.attr) for r in current.reductions}
-        shape = f"[{tiling.rows}, {tiling.columns.get(over, 1)}]"
+        shape = f"[{self.rows}, {self.widths.get(over, 1)}]"
         for node, name in names.items() if looped else ():
             self.line(f"{name} = tl.full({shape}, {self._identity(node)}, {TYPES[node.kind]})")
         if self.nest.scan and looped and current.stores:
-            self.line(f"carry = tl.zeros([{tiling.rows}, 1], {TYPES[current.stores[0].value.kind]})")
+            self.line(f"carry = tl.zeros([{self.rows}, 1], {TYPES[current.stores[0].value.kind]})")
         read_again = looped and any(p.over for p in self.nest.passes[self.nest.passes.index(current) + 1 :])
         self.eviction = ("evict_last" if read_again else "evict_first") if self.schedule.streaming else ""
         with self._columns(over, looped):
@@ -148,17 +172,19 @@ class TritonNest(TritonValues):
             top.vars = frozenset(self.tiling.outer)
             top.known = {node: code for node, code in top.known.items() if node.vars <= top.vars}
             self._resident = None
-        block = self.tiling.columns.get(over, 1)
+        block = self.widths.get(over, Block("1", 1))
         places = f"tl.arange(0, {block})[None, :]"
         if looped:
             with self.block(f"for start in range(0, {spell(size(over))}, {block}):", variables=over):
-                self._axis("col", over, f"(start + {places}).to(INDEX)", block)
+                self._axis("col", over, f"(start + {places}).to(INDEX)", block.most)
                 yield
             return
         if over and not self._resident:
             blocks = self._blocks_per_row()
             first = "program" if not self.tiling.outer else f"program % {blocks}"
-            self._axis("col", over, f"{places}.to(INDEX)" if blocks == "1" else f"{first} * {block} + {places}", block)
+            self._axis(
+                "col", over, f"{places}.to(INDEX)" if blocks == "1" else f"{first} * {block} + {places}", block.most
+            )
             top.vars |= set(over)
             self._resident = over
         yield

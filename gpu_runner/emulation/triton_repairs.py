@@ -1,16 +1,14 @@
-"""What Triton's interpreter gets wrong or lacks: bfloat16, libdevice, autotuning, and the device it stands in for."""
+"""What Triton's interpreter gets wrong or lacks: bfloat16, TF32, libdevice and autotuning."""
 
 import contextlib
+import dataclasses
+import importlib
 import math
-import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 import triton.language as tl
-from triton.language.extra import libdevice
-from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime.autotuner import Autotuner
 
 _RENAMED = {
@@ -39,22 +37,38 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "fma": lambda x, y, z: x * y + z,
     "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
 }
-_STAND_IN = types.SimpleNamespace(name="interpreter", major=9, minor=0, multi_processor_count=5, warp_size=32)
-"""With so few multiprocessors, a persistent kernel goes round its loop even on a small problem."""
+_LIBRARIES = ("libdevice", "cuda.libdevice", "hip.libdevice", "ascend.libdevice")
 
 
-def apply(interpreter: Any) -> None:
+def apply(interpreter: Any, has_tf32: bool, default_tf32: bool) -> None:
+    if has_tf32:
+        _tf32(interpreter)
     _bfloat16(interpreter)
-    for name, function in _FUNCTIONS.items():
-        for module in (libdevice, cuda_libdevice):
-            setattr(module, name, _elementwise(interpreter, function))
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(
+        builder.options,
+        default_dot_input_precision="tf32" if default_tf32 else "ieee",
+        allowed_dot_input_precisions=("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6", "hf32"),
+    )
+    for library in _LIBRARIES:
+        with contextlib.suppress(ImportError):
+            members = vars(importlib.import_module(f"triton.language.extra.{library}"))
+            members.update({name: _elementwise(interpreter, f) for name, f in _FUNCTIONS.items() if name in members})
     _every_config()
-    vars(torch.cuda).update(
-        synchronize=lambda device=None: None, device=contextlib.nullcontext, current_device=lambda: 0
-    )
-    vars(torch.cuda).update(
-        get_device_properties=lambda device=None: _STAND_IN, get_device_capability=lambda device=None: (9, 0)
-    )
+
+
+def _tf32(interpreter: Any) -> None:
+    """It multiplies float32 in full, where tensor cores read ten bits of the mantissa unless told otherwise."""
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def cut(value: Any) -> Any:
+        return interpreter.TensorHandle((value.data.view(np.int32) & -(1 << 13)).view(np.float32), value.dtype)
+
+    def product(own: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
+        is_cut = precision.name == "TF32" and a.dtype == tl.float32
+        return dot(own, *((cut(a), cut(b)) if is_cut else (a, b)), total, precision, *rest)
+
+    interpreter.InterpreterBuilder.create_dot = product
 
 
 def _bfloat16(interpreter: Any) -> None:
@@ -118,12 +132,8 @@ def _elementwise(interpreter: Any, function: Callable[..., Any]) -> Callable[...
 
 
 def _every_config() -> None:
-    """Any config may win on a GPU, so each call takes the next. Tuning runs each once, and times none."""
+    """Any config may win on a GPU, so each call takes the next."""
     run = Autotuner.run
-
-    def untimed(launch: Callable[[], None], **_: Any) -> list[float]:
-        launch()
-        return [1.0, 1.0, 1.0]
 
     def rotating(own: Any, *args: Any, **kwargs: Any) -> Any:
         result = run(own, *args, **kwargs)
@@ -133,4 +143,4 @@ def _every_config() -> None:
                 own.cache[key] = tried[(tried.index(config) + 1) % len(tried)]
         return result
 
-    Autotuner.do_bench, Autotuner.run = property(lambda _: untimed), rotating
+    Autotuner.run = rotating

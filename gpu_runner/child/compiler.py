@@ -1,0 +1,27 @@
+"""The child that calls a kernel once at the problem's real shapes, and has each launch compiled instead of run."""
+
+from typing import Any
+
+from agent_runtime.contracts.problem import Problem
+from gpu_runner.child.loading import load_kernel, load_problem
+from gpu_runner.child.precision import set_tf32
+from gpu_runner.emulation import stand_in
+
+
+class Compiler:
+    def __init__(self, device: str, folder: str) -> None:
+        self.folder = folder
+
+    def load(self, given: str, target: str) -> None:
+        self.problem = Problem.model_validate_json(given)
+        assert self.problem.dsl
+        loaded = load_problem(self.problem, "cpu", self.folder)
+        self.init_args, self.inputs = loaded.packed_init_args(), loaded.inputs(0)
+        self.hardware = stand_in(self.problem.dsl, target, compiling=True)
+        set_tf32(self.problem.tf32)
+
+    def compile(self, source: str, filename: str) -> None:
+        load_kernel(source, filename, self.init_args, self.problem, "cpu", self.folder)(*self.inputs)
+
+    def emulated(self) -> dict[str, Any]:
+        return self.hardware.report()

@@ -1,0 +1,34 @@
+"""What every stand-in keeps account of."""
+
+from typing import Any, NoReturn
+
+from agent_runtime.contracts.verdict import Resources
+from gpu_runner.targets import Target
+
+
+class Hardware:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.launches = 0
+        self._seen: dict[Resources, None] = {}
+        self._beyond: str | None = None
+
+    @property
+    def backwards(self) -> bool:
+        """A GPU promises no order, so every other launch runs its blocks backwards."""
+        return bool(self.launches % 2)
+
+    def launch(self, resources: Resources) -> None:
+        """Refuses what the driver would."""
+        self.launches += 1
+        self._seen[resources] = None
+        if excess := next(self.target.excesses(resources), None):
+            raise RuntimeError(excess)
+
+    def give_up(self, reason: str) -> NoReturn:
+        """The kernel may be right, and cannot be checked here."""
+        self._beyond = reason
+        raise NotImplementedError(reason)
+
+    def report(self) -> dict[str, Any]:
+        return {"launches": [launch.model_dump() for launch in self._seen], "beyond": self._beyond}

@@ -1,0 +1,74 @@
+"""The accelerators that a kernel can be compiled for in their absence, and what each allows a launch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from agent_runtime.contracts.problem import Absent
+from agent_runtime.contracts.verdict import Resources
+
+MOST_THREADS, CUDA_BLOCK_REGISTERS = 1024, 65536
+_KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    product: str
+    shared_bytes: int
+    """The most that one block can have."""
+    device: str = "cuda"
+    warp: int = 32
+    grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
+    programs: int | None = None
+    """The limit on a whole grid."""
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        return divmod(int(self.name[3:]), 10) if self.name.startswith("sm_") else None
+
+    def absent(self, has_stand_in: bool) -> Absent:
+        return Absent(device=self.device, target=self.name, name=self.product, has_stand_in=has_stand_in)
+
+    def excesses(self, launch: Resources) -> Iterator[str]:
+        """What would make the driver refuse the launch."""
+        asked = [
+            (launch.shared_bytes, self.shared_bytes, "bytes of shared memory"),
+            (launch.threads, MOST_THREADS, "threads in a block"),
+            *((n, most, f"blocks along {axis}") for n, most, axis in zip(launch.grid, self.grid, "xyz", strict=False)),
+            (launch.blocks, self.programs, "programs in a launch"),
+        ]
+        if self.capability and launch.threads and launch.registers:  # A warp is given its registers 256 at a time.
+            warps = -(-launch.threads // self.warp)
+            asked.append((warps * -(-launch.registers // 8) * 256, CUDA_BLOCK_REGISTERS, "registers in a block"))
+        for count, most, what in asked:
+            if count and most and count > most:
+                yield f"{launch.label} needs {count:,} {what}, and {self.name} allows {most:,}"
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_90", "NVIDIA H100", 227 * _KIB),
+        Target("sm_80", "NVIDIA A100", 163 * _KIB),
+        Target("sm_86", "NVIDIA A10", 99 * _KIB),
+        Target("sm_89", "NVIDIA L40S", 99 * _KIB),
+        Target("gfx942", "AMD MI300X", 64 * _KIB, warp=64),
+        Target("ascend910b", "Ascend 910B", 192 * _KIB, device="npu", programs=65535),
+    )
+}
+NVIDIA = tuple(name for name, target in TARGETS.items() if target.capability)
+
+
+def canonical(target: str) -> str:
+    """People also write `SM90`, `sm_90a` and `H100`."""
+    plain = target.strip().lower().replace("_", "").replace("-", "").replace(" ", "")
+    for known in TARGETS.values():
+        short = known.name.replace("_", "")
+        if plain in (short, f"{short}a", known.product.split()[-1].lower()):
+            return known.name
+    return target.strip().lower()
+
+
+def judging_device(device: str) -> str:
+    """Where the reference runs and results are compared. An Ascend has no float64."""
+    return device if device == "cuda" else "cpu"
