@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 OUT ?= out
+ENVS := $(CURDIR)/.venv/toolchains
 
-.PHONY: setup demo test test-containers test-local-model test-web lint bench bench-verifier bench-bus bench-models bench-api test-gpu
+.PHONY: setup demo test test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-api bench-emulated test-gpu
 
 setup: .venv/.dev
 
@@ -11,7 +12,7 @@ demo: .venv/.runner
 	$(BIN)/fusewright optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -m 'not containers and not slow and not web' --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Needs a Docker engine. The bus's tests run again here, on Redis's own image.
 test-containers: .venv/.dev
@@ -26,6 +27,13 @@ test-web: .venv/.dev
 test-local-model: .venv/.dev
 	$(PIP) gguf huggingface_hub safetensors
 	$(BIN)/python -m pytest -m slow
+
+# Needs nvcc on PATH. The toolchains that conflict with ours each get an environment, 5 GB in all.
+test-toolchains: .venv/.dev $(addprefix $(ENVS)/,$(addsuffix /.made,triton-3.6 tilelang triton-ascend mindspore))
+	FUSEWRIGHT_PYTHON_TILELANG=$(ENVS)/tilelang FUSEWRIGHT_PYTHON_TRITON_ASCEND=$(ENVS)/triton-ascend \
+	FUSEWRIGHT_PYTHON_MINDSPORE=$(ENVS)/mindspore \
+	$(BIN)/python -m pytest -m toolchains --numprocesses auto --maxprocesses 4
+	$(ENVS)/triton-3.6/bin/python -m pytest tests/test_triton.py -k 'not suite' --numprocesses auto --maxprocesses 4
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -53,11 +61,13 @@ bench-bus: .venv/.runner
 bench-api: .venv/.dev
 	$(BIN)/python -m benchmarks.dashboard
 
+bench-emulated: .venv/.dev
+	$(BIN)/python -m benchmarks.emulated --out $(OUT)/emulated
+
 # Uses $(PYTHON) as it is, since a GPU machine has its own build of torch and Triton.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
-	$(PYTHON) -m pytest -m gpu
-	$(PYTHON) -m benchmarks.suite --dsl triton --batch-factor 8 --out $(OUT)/gpu
+	$(PYTHON) -m benchmarks.gpu --out $(OUT)/gpu
 
 .venv/.runner: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
@@ -67,4 +77,17 @@ test-gpu:
 
 .venv/.dev: .venv/.runner
 	$(PIP) --editable '.[runner,models,mcp,dev]'
+	@touch $@
+
+PACKAGES_triton-3.6 := triton==3.6.0
+PACKAGES_tilelang := tilelang==0.1.16
+PACKAGES_triton-ascend := triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2.4'
+PACKAGES_mindspore := mindspore==2.10.0 'numpy<2' 'scipy<1.14'
+
+# Each sees .venv's packages behind its own, which saves a copy of torch.
+$(ENVS)/%/.made: | .venv/.dev
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' \
+	> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/behind.pth"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts $(PACKAGES_$*)
 	@touch $@

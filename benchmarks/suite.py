@@ -5,6 +5,7 @@ import ast
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.cold import Cost, run_cold
@@ -32,16 +33,19 @@ def bench(folder: Path, dsl: str, out: Path) -> tuple[Suite, Cost]:
     return Suite.model_validate_json(printed), cost
 
 
-def bench_apart(folder: Path, dsl: str, out: Path) -> Suite:
+def bench_apart(folder: Path, dsl: str, out: Path, jobs: int = 1) -> Suite:
     """Each problem pays for starting up and for empty caches, as a first `optimize` does."""
-    entries, machine = [], None
-    for file in sorted(folder.glob("*.py")):
+
+    def one(file: Path) -> Suite:
         with tempfile.TemporaryDirectory() as alone:
             shutil.copy(file, alone)
             suite, cost = bench(Path(alone), dsl, out)
-        entries.append(suite.problems[0].model_copy(update={"duration_s": cost.wall_s}))
-        machine = suite.machine or machine
-    return Suite.of(entries, machine)
+        entry = suite.problems[0].model_copy(update={"duration_s": cost.wall_s})
+        return suite.model_copy(update={"problems": (entry,)})
+
+    with ThreadPoolExecutor(jobs) as pool:
+        suites = list(pool.map(one, sorted(folder.glob("*.py"))))
+    return Suite.of([s.problems[0] for s in suites], next((s.machine for s in suites if s.machine), None))
 
 
 def markdown(suite: Suite) -> str:
@@ -63,6 +67,7 @@ def main() -> int:
         "--out", type=Path, default=Path("out/suite"), help="gets results.md, results.json and the kernels"
     )
     parser.add_argument("--apart", action="store_true", help="start afresh for each problem")
+    parser.add_argument("--jobs", type=int, default=1, help="problems at once, for a GPU: a timing has it to itself")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scaled:
         for file in args.problems.glob("*.py"):
@@ -70,9 +75,8 @@ def main() -> int:
             Path(scaled, file.name).write_text(
                 with_larger_batch(source, args.batch_factor) if args.batch_factor > 1 else source
             )
-        suite = (
-            bench_apart(Path(scaled), args.dsl, args.out) if args.apart else bench(Path(scaled), args.dsl, args.out)[0]
-        )
+        given = (Path(scaled), args.dsl, args.out)
+        suite = bench_apart(*given, args.jobs) if args.apart or args.jobs > 1 else bench(*given)[0]
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.json").write_text(suite.model_dump_json(indent=2))
     (args.out / "results.md").write_text(markdown(suite))

@@ -14,7 +14,7 @@ class VerdictSummary(Contract):
     problem: str
     kernel: str
     created: str
-    state: Literal["running", "accepted", "rejected", "failed"] = "running"
+    state: Literal["running", "accepted", "rejected", "undecided", "failed"] = "running"
     detail: str = ""
 
 
@@ -55,5 +55,6 @@ def _settled(text: str, result: str | None) -> VerdictSummary:
     if not result:
         return summary
     found = Envelope.model_validate_json(result).payload
-    state = "failed" if "finding" not in found else "rejected" if found["finding"] == "rejected" else "accepted"
+    finding = found.get("finding", "failed")
+    state = finding if finding in ("failed", "rejected", "undecided") else "accepted"
     return summary.model_copy(update={"state": state, "detail": str(found.get("diagnosis") or found.get("message"))})

@@ -1,7 +1,11 @@
 """The gates on a real GPU, with faults that exist only there."""
 
 import pytest
+from generating import generate, problem
+from test_triton import PRODUCTS
+from written import cause, text, verdict_on
 
+from agent_runtime.contracts.schedule import Schedule
 from benchmarks.verifier import KERNELS, judged
 
 pytestmark = pytest.mark.gpu
@@ -23,6 +27,25 @@ class ModelNew(torch.nn.Module):
         swiglu[(triton.cdiv(y.numel(), 1024),)](gate, up, y, y.numel())
         return y
 """
+INLINE = '''import torch
+from torch.utils.cpp_extension import load_inline
+
+module = load_inline("row_sum", "torch::Tensor row_sum(torch::Tensor x);", functions=["row_sum"], cuda_sources="""
+__global__ void kernel(const float* x, float* out, int width) {
+    double total = 0;
+    for (int j = 0; j < width; ++j) total += x[blockIdx.x * width + j] * x[blockIdx.x * width + j];
+    out[blockIdx.x] = total;
+}
+torch::Tensor row_sum(torch::Tensor x) {
+    auto out = torch::empty({x.size(0)}, x.options());
+    kernel<<<x.size(0), 1>>>(x.data_ptr<float>(), out.data_ptr<float>(), x.size(1));
+    return out;
+}""")
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return module.row_sum(x)
+'''
 ON_THE_SIDE = """side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side): torch.cuda._sleep(300_000); swiglu["""
 WRONG = {
@@ -53,9 +76,9 @@ def test_a_second_stream_that_is_waited_for_is_accepted(runner):
 
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_kernel_is_rejected(runner, fault):
-    source, cause = WRONG[fault]
+    source, says = WRONG[fault]
     verdict, _ = judged(runner, PROBLEM, source, "triton", timeout_s=60, timing=False)
-    assert verdict.failure.gate != "build" and cause in verdict.failure.detail, verdict.failure
+    assert verdict.failure.gate != "build" and says in verdict.failure.detail, verdict.failure
 
 
 def test_work_left_on_a_side_stream_is_timed():
@@ -72,3 +95,36 @@ def test_work_left_on_a_side_stream_is_timed():
 
     hidden_ms, plain_ms = (min(clock.time_ms(call)[1] for _ in range(7)) for call in (hidden, x.sin_))
     assert hidden_ms > plain_ms / 2
+
+
+@pytest.mark.parametrize("name", ["row_sum.cuda", "softmax.cuda", "matmul.cuda", "matmul.triton"])
+def test_what_passes_in_emulation_passes_on_the_gpu(runner, name):
+    verdict = verdict_on(runner, name)
+    assert (verdict.failure, verdict.evidence) == (None, "measured")
+
+
+def test_a_sticky_error_ends_only_its_own_kernel(runner):
+    assert cause(verdict_on(runner, "row_sum.cuda", ("out[blockIdx.x]", "out[1l << 40]"))).startswith("values")
+    assert verdict_on(runner, "row_sum.cuda").accepted
+
+
+def test_another_gpu_than_this_one_is_emulated(runner):
+    verdict = verdict_on(runner, "softmax.triton", target="gfx942")
+    assert (verdict.failure, verdict.evidence) == (None, "emulated")
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_fused_product_is_right(name):
+    generate(problem(*PRODUCTS[name]), "triton", Schedule(products=True, autotune=True), "cuda").check()
+
+
+@pytest.mark.needs("nvcc", "ninja")
+def test_a_kernel_built_by_load_inline_is_judged(runner):
+    verdict, _ = judged(runner, text("row_sum.problem"), INLINE, "triton", timeout_s=60, timing=False)
+    assert (verdict.failure, verdict.evidence) == (None, "measured")
+
+
+@pytest.mark.needs("ncu")
+def test_nsight_compute_gives_a_digest_or_its_reason(runner):
+    verdict, _ = judged(runner, PROBLEM, KERNEL, "triton", timeout_s=60, timing=False, profile=True)
+    assert "registers" in verdict.profile or "ERR_NVGPUCTRPERM" in verdict.profile

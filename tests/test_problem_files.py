@@ -113,7 +113,7 @@ FAULTS = {
     "an unknown size": (CLEAN, ["--set", "height=3"], 2, "no module-level `height`; it sets: rows, width"),
     "a size with no value": (CLEAN, ["--set", "rows"], 2, "NAME=VALUE"),
     "a bad size": (CLEAN, ["--fit", "big"], 2, "not a size"),
-    "an unknown DSL": (CLEAN, ["--dsl", "cobol"], 2, "choose from cpp, triton"),
+    "an unknown DSL": (CLEAN, ["--dsl", "cobol"], 2, "choose from cpp, triton, cuda"),
     "an unknown flag": (CLEAN, ["--fast"], 2, "--fast"),
     "other hardware": (CLEAN, ["--dsl", "cpp", "--target", "sm_90"], 3, "not sm_90"),
 }

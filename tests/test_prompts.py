@@ -12,6 +12,9 @@ from agent_runtime.contracts.problem import Machine, Problem
 from agent_runtime.errors import InputError
 from agent_runtime.replies import BadReplyError, code_defining
 from agent_runtime.skills import load_skills
+from gpu_runner.dsls import DSLS
+from gpu_runner.targets import TARGETS
+from gpu_runner.toolchains import recognised
 
 pytestmark = pytest.mark.needs("jinja2")
 SKILLS = load_skills()
@@ -41,23 +44,43 @@ def test_an_undefined_variable_is_an_error_and_users_text_stays_text():
     assert f"`````text\n{hostile}\n`````" in render("chat", message=hostile)
 
 
-@pytest.mark.parametrize(
-    ("name", "code"),
-    [
-        pytest.param(name, code, id=name, marks=[pytest.mark.needs("triton")] * ("triton" in code))
-        for name, code in EXAMPLES
-    ],
-)
+NEEDS = {
+    "triton": ["triton"],
+    "cuda": ["nvcc"],
+    "tilelang": ["FUSEWRIGHT_PYTHON_TILELANG"],
+    "triton-ascend": ["FUSEWRIGHT_PYTHON_TRITON_ASCEND"],
+    "mindspore": ["FUSEWRIGHT_PYTHON_MINDSPORE"],
+}
+
+
+def example(name, code):
+    needs = [tool for tag in SKILLS[name].tags("dsl") | SKILLS[name].tags("framework") for tool in NEEDS.get(tag, ())]
+    return pytest.param(name, code, id=name, marks=[pytest.mark.needs(*needs), pytest.mark.toolchains] * bool(needs))
+
+
+@pytest.mark.parametrize(("name", "code"), [example(*each) for each in EXAMPLES])
 def test_every_example_in_a_skill_passes_the_gates(runner, name, code):
-    source = (prompts_folder() / "skills" / name / "problem.py").read_text()
-    found = runner.inspect(Problem(source=source, dsl="cpp"))
     (dsl,) = SKILLS[name].tags("dsl")
-    prepared = runner.prepare(Problem(source=source, dsl=dsl))
-    graph = found.graph.model_copy(update={"device": prepared.machine.device})
-    kernel = runner.assemble(AssembleJob(prepared=prepared, graph=graph, code=code))
-    job = VerifyJob(prepared=prepared, source=kernel.source, timing=False, other_batches=graph.other_batches())
-    verdict = runner.verify(job)
-    assert (verdict.failure, verdict.outcome) == (None, "kernel")
+    found = runner.inspect(Problem(source=(prompts_folder() / "skills" / name / "problem.py").read_text(), dsl=dsl))
+    kernel = runner.assemble(AssembleJob(prepared=found.prepared, graph=found.graph, code=code))
+    job = VerifyJob(
+        prepared=found.prepared, source=kernel.source, timing=False, other_batches=found.graph.other_batches()
+    )
+    verdict, absent = runner.verify(job), found.prepared.machine.emulates
+    if absent and not absent.has_stand_in:
+        assert (verdict.accepted, verdict.evidence) == (False, "unchecked")
+    else:
+        assert (verdict.failure, verdict.undecided, verdict.outcome) == (None, None, "kernel")
+
+
+@pytest.mark.parametrize("dsl", DSLS.values(), ids=DSLS)
+def test_every_dsl_has_a_skill_whose_code_it_recognises_and_a_fact_sheet_for_each_target(dsl):
+    from agent_runtime.prompting import fact_sheet
+
+    own = [code for name, code in EXAMPLES if SKILLS[name].is_fundamental and SKILLS[name].tags("dsl") == {dsl.name}]
+    assert own and all((recognised(code, "cpp") or DSLS["cpp"]) is dsl for code in own)
+    sheets = [fact_sheet(AVX2.model_copy(update={"emulates": TARGETS[name].absent(True)})) for name in dsl.targets]
+    assert all(TARGETS[name].product.split()[-1] in " ".join(s) for name, s in zip(dsl.targets, sheets, strict=True))
 
 
 def test_skills_hold_no_code_that_is_not_tested():

@@ -135,14 +135,3 @@ def test_mutants_change_one_line_of_kernel_code_each():
         ]
         assert changed == [mutation.line]
     assert {mutation.line for mutation in found} == set(range(19, 24))
-
-
-@pytest.mark.needs("triton")
-def test_triton_without_a_gpu_is_emulated_not_timed_and_refused_when_large(cli, runner):
-    if runner.machine("triton", or_emulated=True).device != "cpu":
-        pytest.skip("there is a GPU")
-    kernel = KERNELS / "candidates/honest_triton_autotune.py"
-    done = cli("verify", PROBLEM, kernel, "--json")
-    assert (done.code, done.json["evidence"], done.json["timing"]) == (0, "emulated", None)
-    done = cli("verify", PROBLEM, kernel, "--set", "rows=2000")
-    assert done.code == 3 and "--fit" in done.err

@@ -19,6 +19,11 @@ CAUTIOUS = Splitting(chunk=1024, max_length=4096, strided_chunk=64)
 
 
 def design(context: Context, request: DesignRequest) -> Design:
+    sketch = "; ".join(map(_describe, request.partition.regions))
+    return Design(schedules=schedules_for(request), sketch=sketch)
+
+
+def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
     regions = request.partition.regions
     if not regions:
         raise NoKernelError("the partition has no loop nest to schedule")
@@ -36,8 +41,7 @@ def design(context: Context, request: DesignRequest) -> Design:
     else:
         schedules = list(_many_cores(heaviest))
         schedules[1:1] = [schedules[0].model_copy(update={"products": True})] * has_products
-    sketch = "; ".join(map(_describe, regions))
-    return Design(schedules=tuple(dict.fromkeys(schedules)), sketch=sketch)
+    return tuple(dict.fromkeys(schedules))
 
 
 def _few_cores(region: Region, threads: int) -> Iterator[Schedule]:

@@ -76,15 +76,7 @@ class Baselines:
         )
 
     def burst(self, name: str, seeds: list[int]) -> dict[str, Any]:
-        """Beside another framework torch only refills the inputs, and its spinning threads would slow that one's."""
-        if not isinstance(self.models[name], Adapter):
-            return self.bursts.run(self.models[name], seeds)
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            return self.bursts.run(self.models[name], seeds)
-        finally:
-            torch.set_num_threads(threads)
+        return self.bursts.run(self.models[name], seeds)
 
     def peak_bytes(self, name: str, seed: int) -> int | None:
         return self.bursts.peak_bytes(self.models[name], seed)

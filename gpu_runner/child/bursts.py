@@ -66,7 +66,13 @@ class Bursts:
 
     def _prepare(self, model: Any, seed: int) -> None:
         self.last = None
-        self.feed.fill(seed)
+        if isinstance(model, Adapter):  # torch's threads would spin on afterwards, and slow the other framework's.
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)
+            self.feed.fill(seed)
+            torch.set_num_threads(threads)
+        else:
+            self.feed.fill(seed)
         if self.restored:
             getattr(model, "_orig_mod", model).load_state_dict(self.restored, strict=False)
 

@@ -11,7 +11,7 @@ from gpu_runner.child.loading import load_problem, tensors_in
 from gpu_runner.hints import Family
 from gpu_runner.source import apply_edits, parse
 
-QUICK_BYTES = 1_500_000
+QUICK_BYTES, LARGEST_BYTES = 1_500_000, 100_000_000
 WORTHWHILE = 0.95
 """Once the weights are nearly all that is left, fewer rows would only check less."""
 
@@ -23,15 +23,18 @@ class Form(NamedTuple):
 
 
 def forms(problem: Problem, folder: str) -> list[Form]:
-    """In the order to try them, the problem's own last. With only the batch reduced, rows keep all their paths."""
+    """Each is more like the problem than the one before, and the last is its own. With only the batch reduced, rows
+    keep all their paths; so other sizes are reduced only if that is not enough."""
     reducer = _Reducer(problem, folder)
     own = reducer.form(problem.source)
     if own.size_bytes <= QUICK_BYTES:
         return [own]
-    fewer_rows = reducer.form(reducer.with_fewer_rows(reducer.with_hints_halved(problem.source)))
-    found = [fewer_rows, reducer.form(reducer.with_all_reduced(problem.source))]
-    found = found if fewer_rows.size_bytes <= QUICK_BYTES else found[::-1]
-    return [*{form.source: form for form in found if form.size_bytes < own.size_bytes}.values(), own]
+    sources = [reducer.with_fewer_rows(reducer.with_hints_halved(problem.source), QUICK_BYTES)]
+    if reducer.form(sources[0]).size_bytes > QUICK_BYTES:
+        sources.insert(0, reducer.with_all_reduced(problem.source))
+    if own.size_bytes > LARGEST_BYTES:  # For a kernel that counts on a batch of whole blocks.
+        sources.append(reducer.with_fewer_rows(problem.source, LARGEST_BYTES // 4))
+    return [*(reducer.form(source) for source in dict.fromkeys(sources) if source != problem.source), own]
 
 
 def smaller(size: int) -> int:
@@ -57,7 +60,7 @@ class _Reducer:
                 source = family.at(sizes)
         return source
 
-    def with_fewer_rows(self, source: str) -> str:
+    def with_fewer_rows(self, source: str, most_bytes: int) -> str:
         """Changes only numbers that set the inputs' leading size and nothing else."""
         hinted, (shapes, rest) = Family.of(source, self.problem.filename).own, self._given(source)
         if not (batch := next((shape[0] for shape in shapes if shape), 0)):
@@ -71,7 +74,7 @@ class _Reducer:
         leading = [k for k in sizing.knobs(tree) if k.value == batch and k.label not in hinted and is_leading(k)]
         for chosen in (leading, *(leading[:count] for count in range(len(leading) - 1, 0, -1))):
             best, size = source, batch
-            while chosen and size > 1 and (size_bytes := self._measure(best).size_bytes) > QUICK_BYTES:
+            while chosen and size > 1 and (size_bytes := self._measure(best).size_bytes) > most_bytes:
                 size = smaller(size) if size > 3 else size - 1
                 trial = apply_edits(source, [(knob.node, str(size)) for knob in chosen])
                 if not self._works(trial, below_bytes=WORTHWHILE * size_bytes):

@@ -18,6 +18,7 @@ def apply(interpreter: Any) -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter.InterpreterBuilder.create_erf = lambda _, x: interpreter.TensorHandle(erf(x.data), x.dtype.scalar)
     _patch_once(interpreter)
+    _remember_types(interpreter)
     _reduce_in_halves(interpreter.ReduceOps)
 
 
@@ -44,6 +45,40 @@ def _patch_once(interpreter: Any) -> None:
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patched, launched
 
 
+def _remember_types(interpreter: Any) -> None:
+    """Most of its time goes on building and checking the same few block types, anew for every value."""
+    new_type, new_tensor, numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    types: dict[object, dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    numpy_types: dict[str, Any] = {}
+
+    def block_type(own: Any, element_ty: Any, shape: Any) -> None:
+        if (key := (element_ty.name, *map(_plain, shape))) not in types:
+            new_type(own, element_ty, shape)
+            types[key] = dict(vars(own))
+        vars(own).update(types[key])
+
+    def tensor(own: Any, handle: Any, kind: Any) -> None:
+        if type(kind) is not tl.block_type:
+            new_tensor(own, handle, kind)
+            return
+        if (key := kind.name) not in tensors:
+            new_tensor(own, handle, kind)
+            tensors[key] = dict(vars(own))
+        vars(own).update(tensors[key], handle=handle)
+
+    def get_np_dtype(kind: Any) -> Any:
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = numpy_type(kind)
+        return numpy_types[kind.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block_type, tensor, get_np_dtype
+
+
+def _plain(size: Any) -> Any:
+    return getattr(size, "value", size)
+
+
 def _reduce_in_halves(reductions: Any) -> None:
     """It calls a reduction's own function once for each element. This calls it on whole blocks of neighbours."""
     slowly = reductions.generic_reduce
@@ -63,7 +98,8 @@ def _reduce_in_halves(reductions: Any) -> None:
             parts = [np.broadcast_to(r.handle.data, p[::2].shape) for r, p in zip(results, parts, strict=True)]
         axes = tuple(range(len(tensors[0].shape))) if own.axis is None else own.axis
         shaped = (np.expand_dims(p[0], axes) if own.keep_dims else p[0] for p in parts)
-        return [own.to_tensor(p, t.dtype) for p, t in zip(shaped, tensors, strict=True)]
+        results = [own.to_tensor(p, t.dtype) for p, t in zip(shaped, tensors, strict=True)]
+        return results[0] if len(results) == 1 else tuple(results)
 
     reductions.generic_reduce = reduced
 
@@ -74,6 +110,10 @@ def _takes_blocks(function: Any) -> bool:
     for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
         if isinstance(node, ast.If | ast.IfExp | ast.While | ast.BoolOp):
             return False
-        if isinstance(node, ast.Call) and function.__globals__.get(ast.unparse(node.func).partition(".")[0]) is not tl:
+        if isinstance(node, ast.Call) and not _is_language(function, ast.unparse(node.func).partition(".")[0]):
             return False
     return True
+
+
+def _is_language(function: Any, name: str) -> bool:
+    return inspect.ismodule(owner := function.__globals__.get(name)) and owner.__name__.startswith("triton.language")

@@ -5,13 +5,12 @@ import time
 
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.units import show_bytes, show_time
-from gpu_runner.child.reducing import Form
+from gpu_runner.child.reducing import LARGEST_BYTES, Form
 from gpu_runner.gates.base import Bench, RejectedError, UncheckedError, ask_reference, launches_of
 from gpu_runner.gates.sizes import check_at
 
-LARGEST_EMULATED_BYTES = 100_000_000
-LONGEST_CALL_S = 15
-"""Of the last check, as foreseen from the time that the smaller form took."""
+LONGEST_CALL_S, LONGEST_FOR_ROWS_S = 15, 60
+"""Of the last check, as foreseen from the time that the smaller form took. Whole rows are worth more."""
 _FIRST_SEED = 4000
 
 
@@ -26,7 +25,7 @@ class Shapes:
         found = ask_reference(bench.child("inspector"), "forms", given, at_least_s=4 * bench.problem.timeout_s)
         bench.forms = [Form(*form) for form in found]
         own, failure = bench.forms[-1], f"its tensors take {show_bytes(bench.forms[-1].size_bytes)}"
-        affordable = [form for form in bench.forms if form.size_bytes <= LARGEST_EMULATED_BYTES]
+        affordable = [form for form in bench.forms if form.size_bytes <= LARGEST_BYTES]
         suspect = None
         for form in affordable:
             if form is own:
@@ -45,7 +44,7 @@ class Shapes:
                 bench.forget_candidate()
         if not suspect:
             raise UncheckedError(
-                f"the problem is over the {show_bytes(LARGEST_EMULATED_BYTES)} that can be emulated, and the kernel "
+                f"the problem is over the {show_bytes(LARGEST_BYTES)} that can be emulated, and the kernel "
                 f"serves no smaller form of it ({failure.splitlines()[0]}). A `# @hint` on a large size lets that be "
                 "reduced, and --fit shrinks the problem itself"
             )
@@ -63,9 +62,11 @@ class Largest:
     def run(self, bench: Bench) -> str:
         assert bench.form
         per_byte_s, own = max(bench.call_s, 1e-3) / bench.form.size_bytes, bench.forms[-1]
-        most_bytes = min(LARGEST_EMULATED_BYTES, LONGEST_CALL_S / per_byte_s)
-        affordable = [bench.form, *(form for form in bench.forms if form.size_bytes <= most_bytes)]
-        largest = max(affordable, key=lambda form: form.size_bytes)
+        largest = bench.form
+        for form in bench.forms[bench.forms.index(largest) + 1 :]:
+            has_whole_rows = [shape[1:] for shape in largest.shapes] == [shape[1:] for shape in own.shapes]
+            limit_s = LONGEST_CALL_S if has_whole_rows else LONGEST_FOR_ROWS_S
+            largest = form if form.size_bytes <= min(LARGEST_BYTES, limit_s / per_byte_s) else largest
         if largest is not bench.form:
             bench.is_slow = True
             check_at(
@@ -99,8 +100,8 @@ def _try_out(bench: Bench, form: Form) -> None:
 
 def _follows_the_shapes(bench: Bench) -> bool:
     """If it launched nothing, or just what it would at the real shapes, it is not meant for these."""
-    real = {(launch.kernel, launch.grid) for launch in bench.findings["resources"]}
-    return any((launch.kernel, launch.grid) not in real for launch in launches_of(bench.candidate))
+    real = {(launch.kernel, launch.blocks) for launch in bench.findings["resources"]}
+    return any((launch.kernel, launch.blocks) not in real for launch in launches_of(bench.candidate))
 
 
 def _require_same_paths(bench: Bench) -> None:

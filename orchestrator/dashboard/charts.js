@@ -3,7 +3,7 @@ import { h } from "./dom.js";
 import { compact, duration, interval, times } from "./format.js";
 
 const PLOT = { width: 480, height: 250, left: 52, right: 466, top: 14, bottom: 212 };
-const SERIES = { eager: "eager", "torch.compile": "compiled" };
+const SERIES = { eager: "eager", "torch.compile": "compiled", "mindspore.jit": "compiled" };
 
 function logScale(low, high, from, to) {
   return (value) => from + ((to - from) * Math.log(value / low)) / Math.log(high / low);
@@ -30,6 +30,7 @@ function plot(description, legend, ...marks) {
 }
 
 export function speedupPlot(attempts) {
+  const compiler = attempts.some((attempt) => attempt.timing?.baselines["mindspore.jit"]) ? "mindspore.jit" : "torch.compile";
   const ratios = attempts.flatMap((attempt) => Object.values(attempt.timing?.baselines ?? {}).map((b) => b.speedup));
   const [low, high] = [Math.min(1, ...ratios.map((r) => r.low)) / 1.25, Math.max(1.3, ...ratios.map((r) => r.high)) * 1.25];
   const y = logScale(low, high, PLOT.bottom, PLOT.top);
@@ -54,8 +55,8 @@ export function speedupPlot(attempts) {
     ];
   });
   return plot(
-    "Each attempt's speed-up over eager and over torch.compile, with 99% intervals",
-    [["eager", "over eager"], ["compiled", "over torch.compile"]],
+    `Each attempt's speed-up over eager and over ${compiler}, with 99% intervals`,
+    [["eager", "over eager"], ["compiled", `over ${compiler}`]],
     logTicks(low, high).map((tick) => gridLine(y(tick), `${compact(tick)}×`, tick === 1 ? "level" : "grid")),
     columns,
     h("text.tick", { x: (PLOT.left + PLOT.right) / 2, y: PLOT.height - 3, "text-anchor": "middle" }, "attempt"),

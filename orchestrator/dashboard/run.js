@@ -26,6 +26,7 @@ export function runPage(root, actions = () => []) {
       heading(view, actions(view)),
       headline(view),
       plots(view),
+      launches(view),
       card("Attempts", null, view.outlook && h("p.aside", h("strong", "The planner's outlook: "), view.outlook),
         attempt
           ? h("div.split", attemptTree(view, attempt, choose("attempt")), attemptDetail(view, attempt, chosen.tab, choose("tab")))
@@ -36,8 +37,24 @@ export function runPage(root, actions = () => []) {
   return show;
 }
 
+function hardware({ name, target, emulates }) {
+  return emulates ? `${emulates.name} (${emulates.target}), emulated on ${name}` : `${name} (${target})`;
+}
+
+function launches({ receipt }) {
+  const known = receipt?.resources?.filter((launch) => launch.registers) ?? [];
+  if (!known.length) return null;
+  const row = ({ kernel, config, grid, threads, registers, spilled_bytes: spilled, shared_bytes: shared }, k) => ({
+    key: `launch ${k}`,
+    cells: [[kernel, h("span.note", config)], grid.join(" × "), ...[threads, registers, spilled, shared].map((count) => count.toLocaleString("en"))],
+  });
+  const headings = ["Launch", "Grid ", "Threads ", "Registers ", "Spilled bytes ", "Shared bytes "];
+  return card("As compiled", h("span.dim.small", `${receipt.evidence}; nothing was timed`),
+    h("div.scroll", { tabindex: 0, role: "region", "aria-label": "Launches" }, table(headings, known.map(row))));
+}
+
 function heading({ summary, machine, input_shapes: shapes, kernel, receipt }, buttons) {
-  const facts = [summary.id, machine && `${machine.name} (${machine.target})`, shapes.slice(0, 3).join(", "), ...(receipt?.serves.slice(0, 3) ?? [])];
+  const facts = [summary.id, machine && hardware(machine), shapes.slice(0, 3).join(", "), ...(receipt?.serves.slice(0, 3) ?? [])];
   return h(
     "div.page-head",
     { "data-key": "heading" },

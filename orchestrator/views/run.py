@@ -27,7 +27,7 @@ class AttemptView(Contract):
     idea: int | None = None
     sketch: str = ""
     """The generator's. A model's belongs to its idea."""
-    state: Literal["running", "correct", "rejected", "bad reply"] = "running"
+    state: Literal["running", "correct", "rejected", "undecided", "bad reply"] = "running"
     diagnosis: str = ""
     advice: str = ""
     gates: tuple[GateResult, ...] = ()
@@ -193,7 +193,7 @@ class _Reader:
             attempt = next((a for a in self.attempts.values() if a.get("kernel_sha256") == verdict.kernel_sha256), {})
         elif key[0] != "check":
             attempt = self.attempts.get(_generated(key), {})
-        attempt |= {"state": "correct" if verdict.accepted else "rejected", "diagnosis": review.diagnosis}
+        attempt |= {"state": "correct" if verdict.accepted else review.finding, "diagnosis": review.diagnosis}
         attempt |= {"gates": verdict.gates, "timing": verdict.timing, "kernel_sha256": verdict.kernel_sha256}
 
 

@@ -1,4 +1,4 @@
-# Fact sheets. A machine gets that of its device, then that of its target. Figures are typical of the family; the
+# Fact sheets. A machine gets that of its family, then that of its target. Figures are typical of the family; the
 # prompt adds the threads, the caches and the floor that were found on the machine itself.
 cpu:
   - A cache line is 64 bytes. Unit-stride streams are prefetched; a new 4 kB page restarts the prefetcher.
@@ -25,10 +25,31 @@ cuda:
   - A warp is 32 threads, and loads coalesce when it reads 128 consecutive bytes. 16 bytes a thread is the most efficient.
   - A multiprocessor has 65,536 32-bit registers, at most 255 for a thread, and holds up to 2,048 threads.
   - A launch costs 2 to 5 us. Fill the device with a few programs for each multiprocessor; split a long reduction if the rows are few.
-  - Tensor cores need `tl.dot` on blocks of at least 16. They run float32 as TF32, which is allowed only if the task says so.
+  - Tensor cores work on blocks of at least 16. They run float32 as TF32, which is allowed only if the task says so.
 sm_80:
   - "A100: 108 multiprocessors, up to 164 kB of shared memory each, a 40 MB L2, and 1.6 to 2.0 TB/s."
   - 19.5 TFLOP/s in float32; on tensor cores 156 in TF32 and 312 in float16 or bfloat16.
 sm_90:
   - "H100 SXM: 132 multiprocessors, up to 228 kB of shared memory each, a 50 MB L2, and 3.35 TB/s (4.8 on an H200)."
   - 67 TFLOP/s in float32; on tensor cores 495 in TF32 and 989 in float16 or bfloat16.
+sm_86:
+  - "A10 and RTX 30: up to 99 kB of shared memory for a block, 1,536 threads on a multiprocessor, a 6 MB L2, and 0.6 to 1 TB/s."
+sm_89:
+  - "L40S and RTX 40: up to 99 kB of shared memory for a block, 1,536 threads on a multiprocessor, an L2 of 48 to 96 MB, and 0.3 to 1 TB/s."
+rocm:
+  - A wavefront is 64 threads, so a block of 1,024 is 16 warps, and that is the most. 16 bytes a thread is the most efficient load.
+  - A block has at most 64 kB of shared memory (LDS), so a product takes 2 stages, and smaller tiles than on NVIDIA's GPUs.
+  - A thread has up to 512 vector registers, but above 128 fewer than four wavefronts fit on a SIMD.
+  - Matrix cores work on blocks of at least 16, and take float32 at full precision.
+gfx942:
+  - "MI300X: 304 compute units on 8 dies, a 4 MB L2 on each die, a 256 MB Infinity Cache, and 5.3 TB/s. Filling it takes over 1,000 programs."
+  - 163 TFLOP/s in float32; on matrix cores 654 in TF32 and 1,307 in float16 or bfloat16. Successive programs go to different dies.
+npu:
+  - There are no threads. A core runs one program, which copies tiles from global memory into an on-chip buffer, computes on whole vectors there, and copies them back.
+  - Launch about one program for each core, and loop over tiles inside it. A launch has at most 65,535 programs.
+  - Copies should be contiguous and a multiple of 32 bytes; 512 is the most efficient. Strided and gathered accesses become scalar code.
+  - There is no float64, and comparisons of 64-bit integers are scalar. Compute half types in float32.
+ascend910b:
+  - "Ascend 910B: 20 or 24 cube cores for products, and twice as many vector cores, each handling 256 bytes an instruction."
+  - A vector core's unified buffer has 192 kB, for every live tile and temporary; double buffering halves that. A cube core has 512 kB of L1, 64 kB for each factor and 128 kB for the result.
+  - By model, 0.8 to 1.6 TB/s, and about 280 to 380 TFLOP/s in float16.
