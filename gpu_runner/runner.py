@@ -103,12 +103,20 @@ class Runner:
 
     def verify(self, job: VerifyJob, anchors: Sequence[Gate] = ()) -> Verdict:
         """Put a kernel through the gates, and then through any of the caller's own."""
-        job = self._recognised(stated := job)
-        verdict = judge(self._sandbox_for(job.prepared), job, self.progress, (*GATES, *anchors))
-        is_mistaken = verdict.gates and verdict.gates[0].passed and verdict.machine.emulates and not verdict.resources
-        if is_mistaken and not stated.prepared.machine.emulates:  # It imports the language, and does not use it here.
-            job = stated.model_copy(update={"prepared": self._here(stated.prepared, stated.prepared.dsl)})
+
+        def judged(job: VerifyJob) -> Verdict:
             return judge(self._sandbox_for(job.prepared), job, self.progress, (*GATES, *anchors))
+
+        verdict = judged(self._recognised(job))
+        if verdict.machine.emulates and not (job.prepared.machine.emulates or verdict.resources):
+            # It has the look of a language and launched nothing in it, so it may be for this machine after all.
+            if verdict.gates[:1] and verdict.gates[0].passed:
+                return judged(self._as(job, job.prepared.dsl))
+            if (
+                not verdict.machine.emulates.has_stand_in
+                and (native := judged(self._as(job, job.prepared.dsl))).accepted
+            ):
+                return native
         return verdict
 
     def strength(self, job: VerifyJob, count: int) -> Strength:
@@ -119,7 +127,10 @@ class Runner:
     def _recognised(self, job: VerifyJob) -> VerifyJob:
         """A kernel is judged in the language that it is written in, whichever was expected."""
         other = None if job.prepared.problem.framework in FRAMEWORKS else recognised(job.source, job.prepared.dsl)
-        return job.model_copy(update={"prepared": self._here(job.prepared, other.name if other else job.prepared.dsl)})
+        return self._as(job, other.name if other else job.prepared.dsl)
+
+    def _as(self, job: VerifyJob, dsl: str) -> VerifyJob:
+        return job.model_copy(update={"prepared": self._here(job.prepared, dsl)})
 
     def _here(self, prepared: Prepared, dsl: str) -> Prepared:
         """A resumed run may have been prepared elsewhere, and the verdict must name where it was measured."""

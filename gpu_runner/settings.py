@@ -106,6 +106,8 @@ def settle_in(folder: str, cache: str) -> None:
     tempfile.tempdir = folder
     os.environ.update(
         HOME=folder,
+        # For the ninja that load_inline runs, which is beside this Python whether or not its environment is active.
+        PATH=os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]),
         TMPDIR=folder,
         FUSEWRIGHT_CACHE=cache,
         TRITON_CACHE_DIR=os.path.join(cache, "triton"),

@@ -79,6 +79,15 @@ def test_any_runner_verifies_triton_and_a_rejection_brings_its_script(bus, start
         assert (review["finding"], bool(review["reproducer"])) == (finding, finding == "rejected")
 
 
+@pytest.mark.needs("triton")
+@pytest.mark.no_gpu
+def test_a_runner_with_no_gpu_takes_a_run_for_one(bus, start):
+    start()
+    optimize(bus, problem("x: return x.softmax(1)", "torch.randn(3, 40)"), dsl=None, target="sm_80", airgap=True)
+    receipt = bus.next_reply()["payload"]["receipt"]
+    assert (receipt["evidence"], receipt["machine"]["emulates"]["target"]) == ("emulated", "sm_80")
+
+
 def test_cancelling_a_run_stops_its_job_on_the_runner(bus, start):
     store = start()
     accepted = optimize(bus, problem("x: return __import__('time').sleep(999)", "torch.ones(1)"), timeout=999)

@@ -3,7 +3,10 @@
 import re
 
 import pytest
+from generating import problem
 from written import cause, text, verdict_on
+
+from benchmarks.verifier import judged
 
 pytestmark = pytest.mark.toolchains
 tilelang = pytest.mark.needs("FUSEWRIGHT_PYTHON_TILELANG", "nvcc")
@@ -76,3 +79,20 @@ def test_a_mindspore_kernel_is_timed_against_mindspore(runner):
 )
 def test_a_wrong_mindspore_kernel_is_rejected(runner, edit, says):
     assert re.search(says, cause(verdict_on(runner, "mindspore_norm.cpp", edit)))
+
+
+def test_load_inline_works_under_confinement(runner):
+    """With C++ alone, which takes the same path through ninja and the loader as CUDA does."""
+    kernel = """import torch
+from torch.utils.cpp_extension import load_inline
+module = load_inline("negated", functions=["negated"], cpp_sources='''
+torch::Tensor negated(torch::Tensor x) {
+    auto out = torch::empty_like(x);
+    for (long i = 0; i < x.numel(); ++i) out.data_ptr<float>()[i] = -x.data_ptr<float>()[i];
+    return out;
+}''')
+class ModelNew(torch.nn.Module):
+    def forward(self, x): return module.negated(x)
+"""
+    verdict, _ = judged(runner, problem("x: return -x", "torch.randn(50)"), kernel, "cpp", timeout_s=120, timing=False)
+    assert (verdict.failure, verdict.outcome) == (None, "kernel")

@@ -113,7 +113,20 @@ def test_a_smaller_size_keeps_the_tail():
 def test_importing_triton_does_not_make_a_kernel_triton(runner):
     source = "import torch, triton\nclass ModelNew(torch.nn.Module):\n    def forward(self, x): return x.clone()"
     prepared = runner.prepare(Problem(source=problem("x: return x * 1", "torch.randn(3)"), dsl="cpp"))
-    assert runner.verify(VerifyJob(prepared=prepared, source=source, timing=False)).evidence == "measured"
+    for kernel in (source, source.replace(", triton", "  # __aicore__")):
+        assert runner.verify(VerifyJob(prepared=prepared, source=kernel, timing=False)).evidence == "measured"
+
+
+def test_triton_under_another_name_is_never_timed(runner):
+    edit = (
+        "import triton\nimport triton.language as tl",
+        "tl = (triton := __import__('triton')).language",
+        "x.is_cuda",
+        "1",
+    )
+    prepared = runner.prepare(Problem(source=text("softmax.problem"), dsl="cpp"))
+    verdict = runner.verify(VerifyJob(prepared=prepared, source=text("softmax.triton", edit)))
+    assert (verdict.accepted, verdict.timing, verdict.evidence) == (False, None, "unchecked")
 
 
 @pytest.mark.parametrize("name", PRODUCTS)

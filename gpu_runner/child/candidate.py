@@ -19,11 +19,11 @@ from gpu_runner.child.precision import set_tf32
 from gpu_runner.child.probe import Probe
 from gpu_runner.child.repeats import Known, repeat
 from gpu_runner.child.results import form_of, outputs_of
-from gpu_runner.dsls import DSLS
-from gpu_runner.emulation import stand_in
+from gpu_runner.emulation import stand_in, triton
 from gpu_runner.emulation.base import Hardware
 from gpu_runner.frameworks import FRAMEWORKS
 from gpu_runner.source import imports
+from gpu_runner.targets import TARGETS
 
 
 class Candidate:
@@ -43,7 +43,8 @@ class Candidate:
         if absent and problem.dsl:
             self.hardware = stand_in(problem.dsl, absent, compiling=False)
         elif self.device == "cpu" and "triton" in sys.modules and not torch.cuda.is_available():
-            self.hardware = stand_in("triton", DSLS["triton"].targets[0], compiling=False)  # To notice its use.
+            self.hardware = Hardware(next(iter(TARGETS.values())))
+            triton.emulate_launches(self.hardware)  # Or its interpreter could be timed as if it were the kernel.
         elif imports(source, "tilelang"):  # What importing it changes is not the kernel's doing.
             importlib.import_module("tilelang")
         self.interpreter = Interpreter()
