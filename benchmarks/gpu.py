@@ -31,7 +31,7 @@ def run_tests(jobs: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("out/gpu"), help="gets results.md and the kernels")
-    out, cores, start = parser.parse_args().out, os.cpu_count() or 1, time.monotonic()
+    out, cores, start = parser.parse_args().out, len(os.sched_getaffinity(0)), time.monotonic()
     passed = run_tests(max(min(cores // 2, 8), 1))
     suite = ["--dsl", "triton", "--batch-factor", str(BATCH_FACTOR), "--jobs", str(max(min(cores // 4, 4), 1))]
     failed = subprocess.run([sys.executable, "-m", "benchmarks.suite", *suite, "--out", str(out)]).returncode

@@ -10,13 +10,14 @@ from pydantic import ValidationError
 
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.conversation import SearchBudget
+from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.errors import InputError
 from agent_runtime.llm.readiness import ready_models
 from agent_runtime.tools import runner_tools
 from fusewright.local import start_runner
-from fusewright.verification import read_earlier, review
+from fusewright.verification import prepared_for, read_earlier, review
 from gpu_runner.source import read_source
 from orchestrator.files import check_destination
 from orchestrator.in_process import drive
@@ -102,7 +103,10 @@ def verify(
     except ValidationError as error:
         raise InputError(explain(error)) from None
     with start_runner() as runner:
-        return review(runner, request)
+        assert isinstance(request.problem, Problem)
+        return review(
+            runner, request.model_copy(update={"problem": prepared_for(runner, request.problem, request.source)})
+        )
 
 
 def _file(given: str | os.PathLike[str]) -> dict[str, Any]:

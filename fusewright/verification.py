@@ -11,12 +11,14 @@ from pydantic import ValidationError
 from agent_runtime.agents.verifier import VERIFIER
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import new_id
+from agent_runtime.contracts.problem import Prepared, Problem
 from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
-from agent_runtime.errors import InputError
+from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.files import write_whole
 from agent_runtime.text import decoded
 from agent_runtime.tools import VERIFY, runner_tools
+from gpu_runner.toolchains import recognised
 from orchestrator.files import RECEIPT
 from orchestrator.in_process import ask
 from orchestrator.settings import home
@@ -34,6 +36,16 @@ def review(runner: "Runner", request: VerifyRequest, anchors: Sequence["Gate"] =
     """Anchors run commands, so they are given to the runner here and are no part of a request."""
     tools = runner_tools(runner) | {VERIFY.name: functools.partial(runner.verify, anchors=anchors)}
     return Review.model_validate(ask(Step(new_id(), VERIFIER.name, VERIFIER.accepts, request), tools))
+
+
+def prepared_for(runner: "Runner", problem: Problem, kernel: str) -> Prepared:
+    """What is too large for this machine's own DSL may yet be emulated in the kernel's."""
+    try:
+        return runner.prepare(problem)
+    except UndecidedError:
+        if problem.dsl or not (dsl := recognised(kernel, "cpp")):
+            raise
+        return runner.prepare(problem.model_copy(update={"dsl": dsl.name}))
 
 
 def read_earlier(path: Path) -> Earlier:

@@ -14,7 +14,7 @@ from gpu_runner.gates.behaviour import Behaviour
 from gpu_runner.gates.build import Build
 from gpu_runner.gates.compile import Compile
 from gpu_runner.gates.own_work import OwnWork
-from gpu_runner.gates.reduced import Largest, Shapes
+from gpu_runner.gates.reduced import Largest, Processors, Shapes
 from gpu_runner.gates.regression import Regression, require_comparable
 from gpu_runner.gates.sizes import Sizes
 from gpu_runner.gates.timing import Speed
@@ -24,7 +24,7 @@ from gpu_runner.sandbox import ChildError, Sandbox
 
 GATES: tuple[Gate, ...] = (
     *(Compile(), Shapes(), Build(), Values(), Behaviour()),
-    *(Sizes(), Largest(), OwnWork(), Speed(), Regression()),
+    *(Sizes(), Largest(), Processors(), OwnWork(), Speed(), Regression()),
 )
 
 
@@ -49,10 +49,12 @@ def judge(
                     results.append(_run(gate, bench))
         except UncheckedError as error:
             undecided = str(error)
+        blind_spots = bench.blind_spots()
     accepted = bool(results) and all(result.passed for result in results) and not undecided
     notes, evidence = list(prepared.notes), _evidence(bench, undecided)
-    if (absent := prepared.machine.emulates) and evidence == "emulated":
+    if (absent := prepared.machine.emulates) and accepted:
         notes.append(f"there is no {absent.name} here, so the kernel was emulated on the CPU, and its speed is unknown")
+        notes += blind_spots
     if gaps := sandbox.confinement.gaps:
         notes.append(f"the code was run with no confinement of {' or '.join(gaps)}")
     return Verdict(

@@ -26,7 +26,8 @@ def device_lease(device: str, waiting: Callable[[], None], shared: bool = False)
 
 @contextlib.contextmanager
 def _locked(name: str, kind: int, waiting: Callable[[], None]) -> Iterator[None]:
-    path = os.path.join(tempfile.gettempdir(), f"fusewright-{os.getuid()}-{name}.lock")
+    folder = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()  # TMPDIR may differ from job to job.
+    path = os.path.join(folder, f"fusewright-{os.getuid()}-{name}.lock")
     descriptor = os.open(path, os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW, 0o600)
     try:
         while True:

@@ -172,6 +172,9 @@ def on_cpu(source: str, filename: str) -> str:
             ):
                 source = apply_edits(source, [(node, '"cpu"')])
                 break
+            if isinstance(node, ast.JoinedStr) and re.fullmatch(r"f.(cuda|npu):\{.*\}.", ast.unparse(node)):
+                source = apply_edits(source, [(node, '"cpu"')])
+                break
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _ACCELERATORS:
                 owner = ast.get_source_segment(source, node.func.value)
                 bare = isinstance(node.func.value, ast.Name | ast.Call | ast.Attribute | ast.Subscript)

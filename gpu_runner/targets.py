@@ -16,6 +16,8 @@ class Target:
     product: str
     shared_bytes: int
     """The most that one block can have."""
+    processors: int
+    l2_bytes: int
     device: str = "cuda"
     warp: int = 32
     grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
@@ -48,12 +50,12 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_90", "NVIDIA H100", 227 * _KIB),
-        Target("sm_80", "NVIDIA A100", 163 * _KIB),
-        Target("sm_86", "NVIDIA A10", 99 * _KIB),
-        Target("sm_89", "NVIDIA L40S", 99 * _KIB),
-        Target("gfx942", "AMD MI300X", 64 * _KIB, warp=64),
-        Target("ascend910b", "Ascend 910B", 192 * _KIB, device="npu", programs=65535),
+        Target("sm_90", "NVIDIA H100", 227 * _KIB, 132, 50 << 20),
+        Target("sm_80", "NVIDIA A100", 163 * _KIB, 108, 40 << 20),
+        Target("sm_86", "NVIDIA A10", 99 * _KIB, 72, 6 << 20),
+        Target("sm_89", "NVIDIA L40S", 99 * _KIB, 142, 96 << 20),
+        Target("gfx942", "AMD MI300X", 64 * _KIB, 304, 4 << 20, warp=64),
+        Target("ascend910b", "Ascend 910B", 192 * _KIB, 40, 192 << 20, device="npu", programs=65535),
     )
 }
 NVIDIA = tuple(name for name, target in TARGETS.items() if target.capability)

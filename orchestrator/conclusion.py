@@ -63,7 +63,13 @@ class Delivery:
         """Why a run with a kernel has not succeeded: the search was cut short, or nothing could check the kernel."""
         if not (failure := self.receipt.search and self.receipt.search.failure):
             is_unverified = self.receipt.outcome == "unverified"
-            return UndecidedError(f"cannot be decided. {self.receipt.summary}") if is_unverified else None
+            return (
+                UndecidedError(
+                    f"cannot be decided: the kernel is written, and its evidence is only `{self.receipt.evidence}`"
+                )
+                if is_unverified
+                else None
+            )
         kept = (
             "the reference stands in for a kernel"
             if self.receipt.outcome == "unchanged"

@@ -123,7 +123,8 @@ class _Workflow:
                 wanted = DesignRequest(
                     partition=self.inspection.partition, machine=self.inspection.prepared.machine, rejected=rejected
                 )
-                if not self._try(attempt, self._ask(DESIGNER, attempt, wanted).schedules).review.verdict.failure:
+                verdict = self._try(attempt, self._ask(DESIGNER, attempt, wanted).schedules).review.verdict
+                if verdict.accepted or verdict.undecided:
                     return
         except NoKernelError as error:
             if not self.budget or self.asker.asked[-1] not in self.record.failures:

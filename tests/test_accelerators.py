@@ -49,8 +49,7 @@ def can_take(device, shared):
     return outcome[0]
 
 
-def test_a_timing_has_its_gpu_to_itself_and_leaves_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+def test_a_timing_has_its_gpu_to_itself_and_leaves_the_others():
     with device_lease("cudaA", lambda: None), device_lease("cudaA", pytest.fail, shared=True):
         assert [can_take("cudaA", True), can_take("cudaA", False), can_take("cudaB", False)] == [False, False, True]
     with device_lease("cudaA", lambda: None, shared=True):

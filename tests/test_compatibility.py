@@ -94,3 +94,8 @@ def test_what_a_search_stored_opens_whole(name, kind):
     """The code and the prose in these files are model-written."""
     text = (Path(__file__).parent / "stored/search" / name).read_text()
     assert holds(kind.model_validate_json(text).model_dump(mode="json"), json.loads(text))
+
+
+def test_a_stored_receipt_for_absent_hardware_opens_whole():
+    text = (Path(__file__).parent / "stored/emulated/receipt.json").read_text()
+    assert holds(Receipt.model_validate_json(text).model_dump(mode="json"), json.loads(text))

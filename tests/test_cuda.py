@@ -39,6 +39,7 @@ WRONG = {
     "too many threads": ("row_sum", (", 256]", ", 2048]"), "compile: .*2,048 threads"),
     "past its launch bounds": ("row_sum", ("void sum", "void __launch_bounds__(128) sum"), "compile: .*128 threads"),
     "a float for an int": ("row_sum", ("x.shape[1])", "x.shape[1] / 1)"), "compile: .*argument 2 is an integer"),
+    "bytes of the wrong size": ("row_sum", ("x.shape[1])", "b'ab')"), "compile: .*must be 4 bytes"),
     "a typing error": ("row_sum", ("total += row", "totl += row"), "compile: .*totl.* in `for"),
 }
 FEATURES = r'''import torch
@@ -111,6 +112,12 @@ def test_a_right_kernel_is_emulated_and_never_timed(runner, name, target):
 def test_a_wrong_kernel_is_rejected(runner, fault):
     name, edit, says = WRONG[fault]
     assert re.search(says, cause(verdict_on(runner, f"{name}.cuda", edit)), re.DOTALL)
+
+
+def test_a_kernel_in_a_namespace_takes_lists_and_numpys_numbers(runner):
+    edit = ('extern "C" __global__', "namespace ns { __global__", '}\n""")', '}}\n""")')
+    edit += ("[x.shape[0], 256](x, out, x.shape[1])", "[[len(x)], 256](x, out, __import__('numpy').int64(1003))")
+    assert verdict_on(runner, "row_sum.cuda", edit).accepted
 
 
 def test_the_limit_is_the_targets_own(runner):

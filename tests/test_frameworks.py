@@ -11,6 +11,7 @@ from searching import block, team
 from written import cause, text, verdict_on
 
 from agent_runtime.cards import prompts_folder
+from benchmarks.verifier import judged
 from gpu_runner.frameworks import framework_of
 
 with_models = pytest.mark.needs("anthropic", "openai", "autogen_agentchat", "jinja2")
@@ -47,6 +48,17 @@ def test_a_numpy_kernel_is_timed_against_numpy_alone(runner):
 def test_a_wrong_numpy_kernel_is_rejected(runner, fault):
     edit, says = WRONG[fault]
     assert re.search(says, cause(verdict_on(runner, "numpy_norm.cpp", edit)))
+
+
+def test_arrays_in_tuples_are_parameters_too(runner):
+    source = """import numpy as np
+class Model:
+    def __init__(self): self.layers = ({"scale": (np.ones(9, "f"),)},)
+    def __call__(self, x): return x * self.layers[0]["scale"][0]
+def get_inputs(): return [np.random.randn(9).astype("f")]
+"""
+    kernel = source + "class ModelNew(Model):\n    def __call__(self, x): return x.copy()"
+    assert "random parameters" in cause(judged(runner, source, kernel, "cpp")[0])
 
 
 @pytest.mark.parametrize(

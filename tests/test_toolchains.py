@@ -81,6 +81,15 @@ def test_a_wrong_mindspore_kernel_is_rejected(runner, edit, says):
     assert re.search(says, cause(verdict_on(runner, "mindspore_norm.cpp", edit)))
 
 
+@mindspore
+def test_a_parameter_tuple_is_varied(runner):
+    edit = ("ms.Parameter(ops.ones(width, ms.float32))", "ms.ParameterTuple([ms.Parameter(ops.ones(width), 'w')])")
+    source = text("mindspore_norm.problem", (*edit, "* self.weight", "* self.weight[0]"))
+    right = text("mindspore_norm.cpp", (*edit, "x, self.weight)", "x, self.weight[0])"))
+    assert judged(runner, source, right, "cpp", 60, timing=False)[0].accepted
+    assert "random parameters" in cause(judged(runner, source, right.replace(" * weight[j]", ""), "cpp", 60)[0])
+
+
 def test_load_inline_works_under_confinement(runner):
     """With C++ alone, which takes the same path through ninja and the loader as CUDA does."""
     kernel = """import torch

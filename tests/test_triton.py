@@ -15,12 +15,63 @@ from gpu_runner.child.reducing import smaller
 pytestmark = [pytest.mark.toolchains, pytest.mark.needs("triton"), pytest.mark.no_gpu]
 SUITE = Path(__file__).parent.parent / "benchmarks" / "problems"
 LARGE = {"rows": 3000, "width": 9001}
+REVERSED_TWICE = """    for _ in range(2):
+        tl.store(out + start + columns, e, columns < width)
+        e = tl.load(out + start + width - 1 - columns, columns < width, other=0.0)
+"""
+RIGHT = {
+    "barriers": (
+        "    e = tl.exp(v - tl.max(v, 0))\n",
+        "    e = tl.exp(v - tl.max(v, 0))\n" + REVERSED_TWICE.replace("        e =", "        tl.debug_barrier(); e ="),
+    ),
+    "casts of numbers": (
+        "    columns = ",
+        "    for k in range(width - 1, width): start += k.to(tl.int64) * 0\n    columns = ",
+    ),
+    "a device by its number": ("empty_like(x)", 'empty_like(x, device=f"cuda:{torch.cuda.current_device()}")'),
+    "a kernel that was warmed up": (
+        "softmax[(rows,)](x, out, width, BLOCK=triton.next_power_of_2(width))",
+        "k = softmax.warmup(x, out, width, BLOCK=1024, grid=(1,)); k._init_handles(); assert k.n_regs\n"
+        "        k[rows, 1, 1](x, out, width, 1024)",
+    ),
+}
 WRONG = {
     "a bad mask": ("softmax", (", columns < width, other", ", columns <= width, other"), {}, "values: .*outside every"),
     "an overrun": ("softmax", (", mask=columns < width", ""), {}, "values: .*lane.* of a store"),
     "padding that counts": ("softmax", ('float("-inf")', "0.0"), {}, "values: .*output"),
     "the same, too large to emulate whole": ("softmax", ('float("-inf")', "0.0"), LARGE, "values: .*output"),
     "a row longer than its block": ("softmax", ("triton.next_power_of_2(width)", "1024"), LARGE, "values: .*output"),
+    "no barrier between a store and a load": (
+        "softmax",
+        ("    e = tl.exp(v - tl.max(v, 0))\n", "    e = tl.exp(v - tl.max(v, 0))\n" + REVERSED_TWICE),
+        {},
+        "values: .*no tl.debug_barrier",
+    ),
+    "a race beside an atomic": (
+        "softmax",
+        ("    columns = ", "    tl.atomic_add(out, 0.0)\n    tl.store(out + 1, start.to(tl.float32))\n    columns = "),
+        {},
+        "values: .*they race",
+    ),
+    "a count of processors that the target exceeds": (
+        "softmax",
+        ("[(rows,)]", "[(max(rows, torch.cuda.get_device_properties(0).multi_processor_count),)]"),
+        {},
+        "values: .*outside every",
+    ),
+    "no loop for a device with few processors": (
+        "softmax",
+        ("[(rows,)]", "[(min(rows, torch.cuda.get_device_properties(0).multi_processor_count),)]"),
+        {},
+        "processors: ",
+    ),
+    "one config that stops short at the real shapes": (
+        "matmul",
+        ('triton.cdiv(m, tile["SIDE"])', 'min(triton.cdiv(m, tile["SIDE"]), 100)'),
+        {"m": 5000, "k": 32, "n": 64},
+        "largest shapes: .*nan",
+    ),
+    "a removed function": ("softmax", ("tl.exp(", "tl.no_such("), {}, "compile: .*no_such.* in `e = "),
     "TF32 by default": ("matmul", (', input_precision="ieee"', ""), {}, "values: .*output"),
     "a fault in one config": ("matmul", ("range(0, k, DEPTH)", "range(0, k, 16)"), {}, "values: .*output"),
     "too much shared memory": (
@@ -73,6 +124,35 @@ def test_a_wrong_kernel_is_rejected(runner, fault):
     assert re.search(says, cause(verdict_on(runner, f"{name}.triton", edit, **sizes)), re.DOTALL)
 
 
+@pytest.mark.parametrize("habit", RIGHT)
+def test_what_people_really_write_is_accepted(runner, habit):
+    verdict = verdict_on(runner, "softmax.triton", RIGHT[habit])
+    assert (verdict.failure, verdict.undecided) == (None, None)
+
+
+def test_bfloat16_is_ranked_and_scanned_as_numbers(runner):
+    source = problem("x: return x.argmax(1), x.sign().cumsum(1)", "torch.randn(3, 32).bfloat16()")
+    kernel = """import torch, triton, triton.language as tl
+@triton.jit
+def k(x, best, sums):
+    at = tl.program_id(0) * 32 + tl.arange(0, 32)
+    v = tl.load(x + at)
+    tl.store(best + tl.program_id(0), tl.argmax(v, 0))
+    tl.store(sums + at, tl.cumsum(((v > 0).to(tl.float32) - (v < 0).to(tl.float32)).to(tl.bfloat16), 0))
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        k[(3,)](x, best := x.new_empty(3, dtype=torch.int64), sums := torch.empty_like(x))
+        return best, sums
+"""
+    verdict = runner.verify(VerifyJob(prepared=runner.prepare(Problem(source=source)), source=kernel))
+    assert (verdict.failure, verdict.evidence) == (None, "emulated")
+
+
+def test_a_grid_whose_cap_was_never_reached_is_undecided(runner):
+    verdict = verdict_on(runner, "softmax.triton", ("[(rows,)]", "[(min(rows, 2000),)]"), **LARGE)
+    assert not verdict.accepted and "stops growing at 2,000" in verdict.undecided
+
+
 def test_amds_blocks_have_half_the_warps(runner):
     assert "2,048 threads" in cause(
         verdict_on(runner, "softmax.triton", ("(width))", "(width), num_warps=32)"), "MI300X")
@@ -87,7 +167,7 @@ def test_spills_are_reported(runner):
 def test_a_large_problem_is_compiled_whole_and_emulated_with_its_rows_whole(runner):
     verdict = verdict_on(runner, "softmax.triton", **LARGE)
     details = {gate.gate: gate.detail for gate in verdict.gates}
-    assert verdict.accepted and verdict.resources[0].grid == (3000,)
+    assert verdict.accepted and verdict.reduced and verdict.resources[0].grid == (3000,)
     assert re.fullmatch(r"reduced to \[\d\d?, 9001\]", details["shapes"])
 
 
@@ -154,7 +234,7 @@ def test_a_kernel_too_large_to_emulate_is_handed_over_unverified(cli, tmp_path):
     (tmp_path / "p.py").write_text(problem("x: return x.relu() * 2", "torch.empty(1, 3600, 3600).fill_(1)"))
     done = cli("optimize", "p.py", "--dsl", "triton", "--out", "o", "--airgap", "--json")
     assert (done.code, done.json["outcome"], done.json["evidence"]) == (3, "unverified", "compiled")
-    assert "@hint" in done.err and "triton.jit" in (tmp_path / "o/kernel.py").read_text()
+    assert "@hint" in done.json["summary"] and "triton.jit" in (tmp_path / "o/kernel.py").read_text()
 
 
 def test_a_hint_lets_a_large_size_be_reduced(runner):

@@ -30,10 +30,10 @@ def classify(verdict: Verdict) -> tuple[Finding, str]:
         failure = verdict.failure
         return "rejected", f"failed the {failure.gate} gate: {failure.detail}" if failure else "was not fully checked"
     if verdict.timing is None:
-        absent = verdict.machine.emulates
-        return "correct", "correct" + (
-            f" in emulation, and compiled for {absent.target}" if absent else ""
-        ) + "; not timed"
+        if not (absent := verdict.machine.emulates):
+            return "correct", "correct; not timed"
+        where = " at reduced shapes" * verdict.reduced
+        return "correct", f"correct in emulation{where}, and compiled for {absent.target}; not timed"
     baselines, best = verdict.timing.baselines, verdict.timing.best_baseline
     if not baselines["eager"].beaten:
         return (

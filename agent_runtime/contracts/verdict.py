@@ -130,6 +130,8 @@ class Verdict(Contract):
     framework: str = "torch"
     resources: tuple[Resources, ...] = ()
     """Of every config, where the kernel was compiled for absent hardware."""
+    reduced: bool = False
+    """Whether its values were checked only at smaller shapes than the problem's."""
     undecided: str | None = None
     """Why its values could not be checked. It is then neither accepted nor rejected."""
     profile: str = ""

@@ -13,7 +13,7 @@ from fusewright.commands.options import add_problem_options, display_name, path,
 from fusewright.local import start_runner
 from fusewright.tables import show_review, show_strength
 from fusewright.terminal import Terminal, plain
-from fusewright.verification import keep_reproducer, read_earlier, review
+from fusewright.verification import keep_reproducer, prepared_for, read_earlier, review
 from gpu_runner.source import read_source
 
 MUTANTS, MOST_MUTANTS = 20, 1000
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 
         files = {"FUSEWRIGHT_KERNEL": str(args.kernel.absolute()), "FUSEWRIGHT_PROBLEM": str(args.problem.absolute())}
         anchors = [Anchor(args.test, os.environ | files, args.test_timeout)] if args.test else []
-        job = request.job(runner.prepare(problem))
+        job = request.job(prepared_for(runner, problem, request.source))
         done = review(runner, request.model_copy(update={"problem": job.prepared}), anchors)
         strength = None
         if done.verdict.accepted and (args.strength or args.mutants):

@@ -35,13 +35,22 @@ class Candidate:
         self.known: list[Known] = []
         self.hardware: Hardware | None = None
 
-    def load(self, source: str, filename: str, init_args: Tensor, options: str, probe: str, absent: str | None) -> None:
+    def load(
+        self,
+        source: str,
+        filename: str,
+        init_args: Tensor,
+        options: str,
+        probe: str,
+        absent: str | None,
+        processors: int | None,
+    ) -> None:
         """`options` is the problem without its source, and `absent` the target to stand in for."""
         problem = Problem.model_validate_json(options)
         set_tf32(problem.tf32)
         self.probe = Probe(probe, FRAMEWORKS.get(problem.framework))
         if absent and problem.dsl:
-            self.hardware = stand_in(problem.dsl, absent, compiling=False)
+            self.hardware = stand_in(problem.dsl, absent, compiling=False, processors=processors)
         elif self.device == "cpu" and "triton" in sys.modules and not torch.cuda.is_available():
             self.hardware = Hardware(next(iter(TARGETS.values())))
             triton.emulate_launches(self.hardware)  # Or its interpreter could be timed as if it were the kernel.

@@ -2,8 +2,12 @@
 
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
 from agent_runtime.contracts.problem import Problem
-from gpu_runner.child.loading import load_kernel, load_problem
+from gpu_runner.child.cases import resized
+from gpu_runner.child.loading import load_kernel, load_problem, tensors_in
 from gpu_runner.child.precision import set_tf32
 from gpu_runner.emulation import stand_in
 
@@ -19,6 +23,11 @@ class Compiler:
         self.init_args, self.inputs = loaded.packed_init_args(), loaded.inputs(0)
         self.hardware = stand_in(self.problem.dsl, target, compiling=True)
         set_tf32(self.problem.tf32)
+
+    def double(self, positions: list[int]) -> None:
+        """The leading size of these tensor inputs."""
+        chosen = {id(tensor) for k, tensor in enumerate(tensors_in(self.inputs)) if k in positions}
+        self.inputs = tree_map_only(Tensor, lambda t: resized(t, 2 * len(t)) if id(t) in chosen else t, self.inputs)
 
     def compile(self, source: str, filename: str) -> None:
         load_kernel(source, filename, self.init_args, self.problem, "cpu", self.folder)(*self.inputs)

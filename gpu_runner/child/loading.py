@@ -82,6 +82,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename in _shown:
         return located(f"syntax error: {error.msg}", [traceback.FrameSummary(error.filename, error.lineno, "")])
     lines = [line for line in str(error).strip().splitlines() if line.strip()]
+    if all(hasattr(error, name) for name in ("error_message", "src", "node")):
+        lines = [_tritons_cause(error)]
     errors = [line for line in lines[1:] if "error" in line.lower()]
     details = (errors[:1] or lines[1:3]) if lines and lines[0].endswith(":") else []
     text = " ".join(line.strip() for line in lines[:1] + details)[:600]
@@ -90,6 +92,15 @@ def describe(error: BaseException) -> str:
     elif isinstance(error, PermissionError) and error.filename:
         text += " (it is confined: it can write in tempfile.gettempdir(), and FUSEWRIGHT_READABLE lets it read more)"
     return located(f"{type(error).__name__}: {text}".rstrip(": "), traceback.extract_tb(error.__traceback__))
+
+
+def _tritons_cause(error: Any) -> str:
+    """Its compiler's own text starts with pages of source, and the reason may be in another exception."""
+    lines, number = str(error.src or "").split("\n"), getattr(error.node, "lineno", 0)
+    place = f" in `{lines[number - 1].strip()}`" if 0 < number <= len(lines) else ""
+    while error.__cause__:
+        error = error.__cause__
+    return " ".join(str(getattr(error, "error_message", None) or error).split())[:400] + place
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

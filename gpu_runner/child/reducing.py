@@ -20,6 +20,7 @@ class Form(NamedTuple):
     source: str
     size_bytes: int
     shapes: list[list[int]]
+    most_elements: int
 
 
 def forms(problem: Problem, folder: str) -> list[Form]:
@@ -50,7 +51,8 @@ class _Reducer:
         self.is_traceable = self._measure(problem.source).complete
 
     def form(self, source: str) -> Form:
-        return Form(source, self._measure(source).size_bytes, self._given(source)[0])
+        found = self._measure(source)
+        return Form(source, found.size_bytes, self._given(source)[0], found.most_elements)
 
     def with_hints_halved(self, source: str) -> str:
         family = Family.of(source, self.problem.filename)

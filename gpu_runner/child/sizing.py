@@ -31,6 +31,8 @@ class Footprint:
     peak_bytes: int
     """The most that the forward pass holds at once."""
     complete: bool
+    most_elements: int
+    """In any one tensor."""
 
     @property
     def size_bytes(self) -> int:
@@ -45,7 +47,7 @@ class Footprint:
 class _Tally(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = self.largest = 0
+        self.live = self.peak = self.largest = self.most_elements = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -53,6 +55,7 @@ class _Tally(TorchDispatchMode):
             for tensor in tensors_in(result):
                 size = _bytes([tensor])
                 self.largest, self.live = max(self.largest, size), self.live + size
+                self.most_elements = max(self.most_elements, size // tensor.element_size())
                 self.peak = max(self.peak, self.live)
                 weakref.finalize(tensor, self._release, size)
         return result
@@ -77,7 +80,8 @@ def measure(problem: Problem, folder: str) -> Footprint:
         with forward:
             model(*inputs)
         complete = True
-    return Footprint(setup.peak if given is None else given, forward.largest, forward.peak, complete)
+    most_elements = max(setup.most_elements, forward.most_elements)
+    return Footprint(setup.peak if given is None else given, forward.largest, forward.peak, complete, most_elements)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from gpu_runner.emulation.devices import pretend
 from gpu_runner.targets import TARGETS
 
 
-def stand_in(dsl: str, target: str, compiling: bool) -> Hardware:
+def stand_in(dsl: str, target: str, compiling: bool, processors: int | None = None) -> Hardware:
     """For the rest of this process's life."""
-    hardware = Hardware(TARGETS[target])
+    hardware = Hardware(TARGETS[target], processors)
     module = importlib.import_module(f"{__name__}.{DSLS[dsl].stand_in}")
     (module.compile_launches if compiling else module.emulate_launches)(hardware)
     pretend(hardware)

@@ -7,8 +7,11 @@ from gpu_runner.targets import Target
 
 
 class Hardware:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, processors: int | None = None) -> None:
+        self.target, self._processors = target, processors or target.processors
+        self._was_counted = False
+        self.blind_spots: dict[str, None] = {}
+        """What could not be checked in this kernel, for its verdict."""
         self.launches = 0
         self._seen: dict[Resources, None] = {}
         self._beyond: str | None = None
@@ -17,6 +20,11 @@ class Hardware:
     def backwards(self) -> bool:
         """A GPU promises no order, so every other launch runs its blocks backwards."""
         return bool(self.launches % 2)
+
+    @property
+    def processors(self) -> int:
+        self._was_counted = True
+        return self._processors
 
     def launch(self, resources: Resources) -> None:
         """Refuses what the driver would."""
@@ -31,4 +39,9 @@ class Hardware:
         raise NotImplementedError(reason)
 
     def report(self) -> dict[str, Any]:
-        return {"launches": [launch.model_dump() for launch in self._seen], "beyond": self._beyond}
+        return {
+            "launches": [launch.model_dump() for launch in self._seen],
+            "beyond": self._beyond,
+            "blind_spots": list(self.blind_spots),
+            "counts_processors": self._was_counted,
+        }

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 import tempfile
 from collections import deque
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from agent_runtime.contracts.verdict import Resources
 from gpu_runner.emulation import cubin
 from gpu_runner.emulation.base import Hardware
 from gpu_runner.emulation.ptx import Allocation, Program, UnsupportedError
+from gpu_runner.emulation.ptx.translate import HAS_FENCES
 
 _NO_BINARY_FOR_GPU = 209
 _STATIC_SHARED_BYTES = 48 * 1024
@@ -34,6 +36,16 @@ class _Function:
     program: Program
     usage: cubin.Usage
     allowed_shared_bytes: int = field(init=False)
+
+    @property
+    def label(self) -> str:
+        """Without C++'s mangling, unless that is what tells two apart."""
+        found = re.match(r"_Z(\d+)(\w+)", self.name)
+        return (
+            found[2][: int(found[1])]
+            if found and self.program.ptx.count(f".entry _Z{found[1]}{found[2][: int(found[1])]}") == 1
+            else self.name
+        )
 
     def __post_init__(self) -> None:
         self.allowed_shared_bytes = _STATIC_SHARED_BYTES - self.usage.static_shared_bytes
@@ -109,7 +121,7 @@ class _Driver:
         grid, block, dynamic, parameters, usage = given[:3], given[3:6], given[6], given[8], function.usage
         self.hardware.launch(
             Resources(
-                kernel=function.name,
+                kernel=function.label,
                 grid=grid,
                 threads=math.prod(block),
                 registers=usage.registers,
@@ -123,6 +135,8 @@ class _Driver:
         if dynamic > function.allowed_shared_bytes:
             raise RuntimeError(f"{function.name} asks for more than 48 kB of shared memory without opting in")
         if self.runs:
+            if HAS_FENCES.search(function.program.ptx):
+                self.hardware.blind_spots["its fences are trusted to order what its blocks share"] = None
             try:
                 launch = (*grid, *block, dynamic, self.hardware.backwards)
                 function.program.run(function.name, launch, parameters, self._allocations)

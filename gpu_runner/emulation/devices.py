@@ -9,24 +9,25 @@ import torch
 
 from gpu_runner.emulation.base import Hardware
 
-PROCESSORS = 5
-"""With so few, a persistent kernel goes round its loop even on a small problem."""
+
+class _Properties:
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware, target = hardware, hardware.target
+        self.name, self.warp_size, self.L2_cache_size = target.product, target.warp, target.l2_bytes
+        self.major, self.minor = target.capability or (9, 4)
+        self.max_threads_per_multi_processor, self.regs_per_multiprocessor = 2048, 65536
+        self.shared_memory_per_block, self.shared_memory_per_block_optin = 48 << 10, target.shared_bytes
+
+    def __getattr__(self, name: str) -> int:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in ("multi_processor_count", "vector_core_num", "cube_core_num"):
+            self._hardware.give_up(f"it asks for the device's {name}, which is not known here")
+        return max(self._hardware.processors // (2 if name.startswith("cube") else 1), 1)
 
 
 def pretend(hardware: Hardware) -> None:
-    target = hardware.target
-    major, minor = target.capability or (9, 4)
-    properties = types.SimpleNamespace(
-        name=target.product,
-        major=major,
-        minor=minor,
-        multi_processor_count=PROCESSORS,
-        vector_core_num=PROCESSORS,
-        cube_core_num=PROCESSORS,
-        warp_size=target.warp,
-        max_threads_per_multi_processor=2048,
-        shared_memory_per_block_optin=target.shared_bytes,
-    )
+    target, properties = hardware.target, _Properties(hardware)
     stream = types.SimpleNamespace(cuda_stream=0, npu_stream=0, synchronize=lambda: None)
 
     def side_stream(*_: Any, **__: Any) -> None:
@@ -39,9 +40,10 @@ def pretend(hardware: Hardware) -> None:
         "current_device": lambda: 0,
         "current_stream": lambda device=None: stream,
         "get_device_properties": lambda device=None: properties,
-        "get_device_capability": lambda device=None: (major, minor),
+        "get_device_capability": lambda device=None: (properties.major, properties.minor),
         "get_device_name": lambda device=None: target.product,
         "Stream": side_stream,
+        "_lazy_init": lambda: hardware.give_up("it opens the GPU in a way that cannot be turned into the CPU"),
     }
     vars(torch.cuda).update(answers)
     torch.Tensor.get_device = lambda _: 0  # type: ignore[method-assign,assignment]

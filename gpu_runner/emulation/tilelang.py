@@ -39,6 +39,8 @@ def compile_launches(hardware: Hardware) -> None:
 
 
 def emulate_launches(hardware: Hardware) -> None:
+    hardware.blind_spots["TileLang runs one block and one thread at a time on a CPU, so no race was looked for"] = None
+
     def build(func: Any, out_idx: Any, compile_with: Callable[..., Any], **_: Any) -> Callable[..., Any]:
         options = {"target": "c", "execution_backend": "cython", "pass_configs": {"tirx.disable_vectorize": True}}
         try:

@@ -1,15 +1,14 @@
 """Triton with no GPU: its compiler with no driver, and its interpreter. All of this rests on its private API."""
 
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
 from agent_runtime.contracts.verdict import Resources
 from gpu_runner.emulation import cubin
 from gpu_runner.emulation.base import Hardware
-from gpu_runner.emulation.devices import PROCESSORS
 from gpu_runner.settings import interpret_triton
-from gpu_runner.targets import Target
 
 
 def emulate_launches(hardware: Hardware) -> None:
@@ -18,12 +17,30 @@ def emulate_launches(hardware: Hardware) -> None:
 
     from gpu_runner.emulation import triton_memory, triton_repairs, triton_speed
 
-    _Driver(hardware.target).activate()
+    _Driver(hardware).activate()
     triton_repairs.apply(
         interpreter, has_tf32=hardware.target.device == "cuda", default_tf32=bool(hardware.target.capability)
     )
     triton_speed.apply(interpreter)
     triton_memory.Monitor(hardware).install(interpreter)
+    launch = interpreter.GridExecutor.__call__
+
+    def launched(own: Any, *args: Any, **kwargs: Any) -> Any:
+        """The compiler has taken this code, so if Python cannot, that is the interpreter's lack."""
+        try:
+            return launch(own, *args, **kwargs)
+        except interpreter.InterpreterError as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            if isinstance(cause, AttributeError | TypeError | ValueError | NotImplementedError):
+                hardware.give_up(f"Triton's interpreter cannot run {own.fn.__name__}: {cause}")
+            raise cause.with_traceback(error.__traceback__) from None
+
+    def warmed(own: Any, *args: Any, grid: Any, **options: Any) -> _Warmed:
+        return _Warmed(own, options, registers=32, shared_bytes=1024)
+
+    interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.warmup = launched, warmed
 
 
 def compile_launches(hardware: Hardware, read: Callable[[Any], dict[str, Any]] | None = None) -> None:
@@ -32,19 +49,20 @@ def compile_launches(hardware: Hardware, read: Callable[[Any], dict[str, Any]] |
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.jit import JITFunction
 
-    _Driver(hardware.target).activate()
+    _Driver(hardware).activate()
     run, tune = JITFunction.run, Autotuner.run
     tuned: list[str] = []
 
     def compiled(own: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> Any:
         kernel = run(own, *args, grid=grid, warmup=True, **options)
-        if not warmup:
-            defaults = {p.name: p.default for p in own.params if p.has_default}
-            given = defaults | dict(zip(own.arg_names, args, strict=False)) | options
-            config = ", ".join(f"{name}={options[name]}" for name in dict.fromkeys(tuned) if name in options)
-            sizes = tuple(map(int, grid(given) if callable(grid) else grid))
-            found = (read or _resources)(kernel)
-            hardware.launch(Resources(kernel=own.fn.__name__, config=config, grid=sizes, **found))
+        found = (read or _resources)(kernel)
+        if warmup:
+            return _Warmed(own, options, int(found.get("registers") or 32), found.get("shared_bytes") or 0)
+        defaults = {p.name: p.default for p in own.params if p.has_default}
+        given = defaults | dict(zip(own.arg_names, args, strict=False)) | options
+        config = ", ".join(f"{name}={options[name]}" for name in dict.fromkeys(tuned) if name in options)
+        sizes = tuple(map(int, grid(given) if callable(grid) else grid))
+        hardware.launch(Resources(kernel=own.fn.__name__, config=config, grid=sizes, **found))
         return kernel
 
     def tuning(own: Any, *args: Any, **options: Any) -> Any:
@@ -68,18 +86,36 @@ def _resources(kernel: Any) -> dict[str, Any]:
     return found | {"registers": notes["vgpr_count"], "spilled_bytes": notes["private_segment_fixed_size"]}
 
 
+class _Warmed:
+    """What `warmup` returns, which a kernel may size its grid by and then launch."""
+
+    def __init__(self, function: Any, options: dict[str, Any], registers: int, shared_bytes: int) -> None:
+        self._function, self._options = function, options
+        self.n_regs, self.n_spills, self.metadata = registers, 0, types.SimpleNamespace(shared=shared_bytes)
+
+    def _init_handles(self) -> None:
+        """There is no device to load it on."""
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        def launch(*args: Any) -> None:
+            given = self._function.arg_names[: len(args)]
+            self._function[grid](*args, **{name: v for name, v in self._options.items() if name not in given})
+
+        return launch
+
+
 class _Driver:
     """It has a target, and no device."""
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.utils = target, self
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware, self.target, self.utils = hardware, hardware.target, self
 
     def activate(self) -> None:
         from triton.runtime import driver
         from triton.runtime.autotuner import Autotuner
 
         driver.set_active(self)
-        Autotuner.do_bench = property(lambda _: _untimed, lambda *_: None)
+        Autotuner.do_bench = property(lambda own: vars(own).get("stand_in_bench", _untimed), lambda *_: None)
 
     def get_current_target(self) -> Any:
         from triton.backends.compiler import GPUTarget
@@ -105,7 +141,8 @@ class _Driver:
         return _untimed
 
     def get_device_properties(self, device: object) -> dict[str, int]:
-        counts = dict.fromkeys(("multiprocessor_count", "num_vectorcore", "num_aicore"), PROCESSORS)
+        counts = dict.fromkeys(("multiprocessor_count", "num_vectorcore"), self.hardware.processors)
+        counts["num_aicore"] = max(self.hardware.processors // 2, 1)
         return counts | {
             "max_shared_mem": self.target.shared_bytes,
             "max_num_regs": 65536,

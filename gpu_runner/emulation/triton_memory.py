@@ -16,8 +16,10 @@ class Monitor:
         self._tensors: list[_Watched] = []
         self._program = 0
         self._kernel = ""
-        self._race: str | None = None
-        self._has_atomics = False
+        self._barriers = 0
+        self._races: dict[str, str] = {}
+        """The first of each kind: met on a `load`, on a `store`, or `within` a program."""
+        self._excused: set[str] = set()
 
     def install(self, interpreter: Any) -> None:
         builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
@@ -32,7 +34,7 @@ class Monitor:
             lay_out(own, *map(int, grid))
 
         def set_grid_idx(own: Any, *index: int) -> None:
-            self._program += 1
+            self._program, self._barriers = self._program + 1, self._barriers + 1
             backwards = self.hardware.backwards
             enter(own, *(n - 1 - i if backwards else i for i, n in zip(index, own.grid_dim, strict=True)))
 
@@ -52,7 +54,9 @@ class Monitor:
 
         def atomic(run: Any, pointers_at: int, mask_at: int | None) -> Any:
             def checked(own: Any, *args: Any) -> Any:
-                self._has_atomics = True
+                # After a counter, one program may read what others wrote. Under a lock, they may all write.
+                is_lock = mask_at is None or args[0].name == "XCHG"
+                self._excused |= {"load", "store"} if is_lock else {"load"}
                 self._access("atomic", args[pointers_at].data, True if mask_at is None else args[mask_at].data)
                 return run(own, *args)
 
@@ -62,6 +66,21 @@ class Monitor:
         builder.create_masked_load, builder.create_masked_store = masked_load, masked_store
         builder.create_atomic_rmw = atomic(builder.create_atomic_rmw, 1, 3)
         builder.create_atomic_cas = atomic(builder.create_atomic_cas, 0, None)
+
+        def with_barrier(run: Any) -> Any:
+            def passed(*args: Any) -> Any:
+                self._barriers += 1
+                return run(*args)
+
+            return passed
+
+        # The last three pass through shared memory, and so have a barrier of their own.
+        for owner, name in (
+            (builder, "create_barrier"),
+            (builder, "create_dot"),
+            *((o, "apply") for o in (interpreter.ReduceOps, interpreter.ScanOps)),
+        ):
+            setattr(owner, name, with_barrier(getattr(owner, name)))
         for name in ("create_inline_asm", "create_extern_elementwise"):
             setattr(builder, name, lambda *_: self.hardware.give_up("the interpreter runs no assembly or library code"))
 
@@ -71,13 +90,18 @@ class Monitor:
         )
         tensors = {leaf.untyped_storage().data_ptr(): leaf for leaf in leaves if torch.is_tensor(leaf) and leaf.numel()}
         self._tensors = [_Watched(tensor) for tensor in tensors.values()]
-        self._kernel, self._program, self._race, self._has_atomics = kernel, 0, None, False
+        self._kernel, self._program, self._races = kernel, 0, {}
+        self._excused = set() if self.hardware.target.device == "cuda" else {"within"}  # An NPU has no threads.
         return args, kwargs
 
     def _end(self) -> None:
         self._tensors = []
-        if self._race and not self._has_atomics:  # With atomics, programs may be taking turns properly.
-            raise RuntimeError(self._race)
+        if race := next((told for kind, told in self._races.items() if kind not in self._excused), None):
+            raise RuntimeError(race)
+        if self._races.keys() - {"within"}:
+            self.hardware.blind_spots[
+                f"{self._kernel}'s programs share elements, and its atomics are trusted to order them"
+            ] = None
 
     def _access(self, kind: str, addresses: Any, mask: Any, values: Any = None) -> None:
         shape, stored = addresses.shape, None
@@ -95,7 +119,12 @@ class Monitor:
                 stray -= (own := addresses[inside]).size
                 if kind != "atomic":
                     given = None if stored is None else stored[inside]
-                    self._race = self._race or tensor.conflict(self._program, own, given)
+                    if race := tensor.conflict(self._program, own, given):
+                        self._races.setdefault(kind, race)
+                    if tensor.is_written:
+                        lanes = np.arange(int(np.prod(shape))).reshape(shape)[live].ravel()[inside]
+                        if race := tensor.unordered(self._barriers, own, lanes, kind == "store"):
+                            self._races.setdefault("within", race)
         if stray > 0:
             raise IndexError(f"{stray} unmasked lane(s) of a {kind} are outside every tensor that the kernel was given")
 
@@ -110,13 +139,31 @@ class _Watched:
         self._reads: list[tuple[int, Any]] | None = []
         """Most tensors are never written, so their reads are only listed until one is."""
 
+    @property
+    def is_written(self) -> bool:
+        return self._reads is None
+
+    def unordered(self, barriers: int, addresses: Any, lanes: Any, stores: bool) -> str | None:
+        """Another lane may be another thread, which sees a store only after a barrier."""
+        places = (addresses - self.start) // self.step
+        if stores:
+            self.stored[places] = barriers << 24 | lanes
+            return None
+        last = self.stored[places]
+        if not (clash := (last >> 24 == barriers) & (last & 0xFFFFFF != lanes)).any():
+            return None
+        return (
+            f"element {places[clash][0]} of a {self.shape} tensor is stored by one lane and loaded by another, with no "
+            "tl.debug_barrier() in between: they race"
+        )
+
     def conflict(self, program: int, addresses: Any, values: Any) -> str | None:
         if self._reads is not None:
             if values is None:
                 self._reads.append((program, addresses))
                 return None
             count = (self.stop - self.start) // self.step + 1
-            self.reader, self.writer, self.written = (np.zeros(count, kind) for kind in ("i4", "i4", "i8"))
+            self.reader, self.writer, self.written, self.stored = (np.zeros(count, f"i{n}") for n in (4, 4, 8, 8))
             for earlier, read in reversed(self._reads):
                 self.reader[(read - self.start) // self.step] = earlier
             self._reads = None

@@ -1,5 +1,6 @@
 """What Triton's interpreter gets wrong or lacks: bfloat16, TF32, libdevice and autotuning."""
 
+import ast
 import contextlib
 import dataclasses
 import importlib
@@ -44,6 +45,7 @@ def apply(interpreter: Any, has_tf32: bool, default_tf32: bool) -> None:
     if has_tf32:
         _tf32(interpreter)
     _bfloat16(interpreter)
+    _casts_of_numbers(interpreter)
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(
         builder.options,
@@ -104,15 +106,48 @@ def _bfloat16(interpreter: Any) -> None:
     )
     builder.get_bf16 = lambda _, value: narrow(np.array([value]))
 
-    reduce = interpreter.ReduceOps.sum
+    def widening(apply: Any) -> Any:
+        def applied(own: Any, given: Any) -> Any:
+            tensors = given if isinstance(given, tuple) else (given,)
+            if not any(is_narrow(tensor.handle) for tensor in tensors):
+                return apply(own, given)
+            results = apply(
+                own,
+                tuple(own.to_tensor(wide(t.handle).data, tl.float32) if is_narrow(t.handle) else t for t in tensors),
+            )
+            back = [
+                tl.tensor(
+                    narrow(r.handle.data),
+                    tl.block_type(tl.bfloat16, list(r.handle.data.shape)) if r.type.is_block() else tl.bfloat16,
+                )
+                if is_narrow(t.handle)
+                else r
+                for r, t in zip(results if isinstance(results, tuple) else (results,), tensors, strict=True)
+            ]
+            return tuple(back) if isinstance(results, tuple) and isinstance(given, tuple) else back[0]
 
-    def total(own: Any, tensor: Any) -> Any:
-        if tensor.dtype != tl.bfloat16:
-            return reduce(own, tensor)
-        summed = np.sum(wide(tensor.handle).data, axis=own.axis, keepdims=own.keep_dims)
-        return own.to_tensor(narrow(np.atleast_1d(summed)).data.reshape(np.shape(summed)), tl.bfloat16)
+        return applied
 
-    interpreter.ReduceOps.sum = total
+    for operations in (interpreter.ReduceOps, interpreter.ScanOps):
+        operations.apply = widening(operations.apply)
+
+
+def _casts_of_numbers(interpreter: Any) -> None:
+    """A loop's variable and a float argument are Python's numbers there, which have no `.to`."""
+
+    def as_tensor(value: Any) -> Any:
+        if isinstance(value, float):
+            return tl.tensor(interpreter.TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
+        return interpreter._implicit_cvt(value) if isinstance(value, int) else value
+
+    def visit(own: Any, node: ast.Attribute) -> ast.Attribute:
+        own.generic_visit(node)
+        if node.attr == "to":
+            node.value = ast.copy_location(ast.Call(ast.Name("_as_tensor", ast.Load()), [node.value], []), node.value)
+        return node
+
+    # The interpreter copies its own globals into each kernel's.
+    interpreter._as_tensor, interpreter.ASTTransformer.visit_Attribute = as_tensor, visit
 
 
 def _elementwise(interpreter: Any, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -132,11 +167,13 @@ def _elementwise(interpreter: Any, function: Callable[..., Any]) -> Callable[...
 
 
 def _every_config() -> None:
-    """Any config may win on a GPU, so each call takes the next."""
+    """Any config may win on a GPU, so each call takes the next. Only the first tuning runs them all, since what one
+    leaves in an output would hide what another does not write."""
     run = Autotuner.run
 
     def rotating(own: Any, *args: Any, **kwargs: Any) -> Any:
         result = run(own, *args, **kwargs)
+        own.stand_in_bench = lambda *_, **__: [1.0, 1.0, 1.0]
         tried = list(getattr(own, "configs_timings", ()))
         for key, config in own.cache.items():
             if config in tried:

@@ -1,7 +1,10 @@
 """What a framework provides. Its tensors cross to the gates as NumPy arrays over the same memory."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Collection, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 
@@ -14,6 +17,35 @@ class Held(NamedTuple):
     is_learnt: bool
     replace: Callable[[Any], None]
     """Makes the model use this array's memory from now on."""
+
+
+Replace = Callable[[Any], None]
+
+
+def leaves_of(value: Any, access: str, replace: Replace, seen: set[int]) -> Iterator[tuple[str, Any, Replace]]:
+    """Through tuples, lists, dictionaries and the user's own objects; each with how to put another in its place."""
+    members: list[tuple[str, Any, Replace]]
+    if isinstance(value, tuple):
+        items = list(value)
+
+        def rebuild(k: int, new: Any) -> None:
+            items[k] = new
+            replace(getattr(value, "_make", type(value))(items))
+
+        members = [(f"{access}[{k}]", item, functools.partial(rebuild, k)) for k, item in enumerate(items)]
+    elif isinstance(value, list | dict):
+        keys = value if isinstance(value, dict) else range(len(value))
+        members = [(f"{access}[{k!r}]", value[k], functools.partial(operator.setitem, value, k)) for k in keys]
+    elif isinstance(value, SimpleNamespace) or type(value).__module__.startswith("user_module"):
+        slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
+        names = [name for name in (*getattr(value, "__dict__", ()), *slots) if hasattr(value, name)]
+        members = [(f"{access}.{n}", getattr(value, n), functools.partial(object.__setattr__, value, n)) for n in names]
+    else:
+        yield access, value, replace
+        return
+    if id(value) not in seen:
+        seen.add(id(value))
+        yield from (leaf for path, member, put in members for leaf in leaves_of(member, path, put, seen))
 
 
 class Watch(Protocol):

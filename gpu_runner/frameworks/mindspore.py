@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 from unittest import mock
 
-from gpu_runner.frameworks.base import Held, Watch
+from gpu_runner.frameworks.base import Held, Watch, leaves_of
 from gpu_runner.packages import installed
 from gpu_runner.source import imports
 
@@ -52,24 +52,31 @@ class MindSpore:
             model.set_train(False)
 
     def held_by(self, model: Any) -> Iterator[Held]:
-        for path, cell in model.cells_and_names():
+        cells = list(model.cells_and_names())
+        seen, bookkeeping = {id(cell) for _, cell in cells}, set(vars(self._ms.nn.Cell()))
+        for path, cell in cells:
             access = "self" + "".join(f"[{p}]" if p.isdigit() else f".{p}" for p in path.split(".") if p)
-            tensors = {**vars(cell), **cell._params, **getattr(cell, "_buffers", {})}
-            for name, tensor in tensors.items():
-                if isinstance(tensor, self._ms.Tensor):
-                    is_learnt = isinstance(tensor, self._ms.Parameter) and tensor.requires_grad
-                    replace = functools.partial(self._replace, cell, name)
-                    yield Held(f"{access}.{name}", tensor.asnumpy(), is_learnt, replace)
+            own = {name: value for name, value in vars(cell).items() if name not in bookkeeping}
+            groups = (own, cell._params_list, cell._params, cell._buffers)
+            known: set[int] = set()
+            for group, name in [(each, key) for each in groups for key in each]:
+                put = functools.partial((vars(cell) if group is own else group).__setitem__, name)
+                for place, tensor, replace in leaves_of(group[name], f"{access}.{name}", put, seen):
+                    if isinstance(tensor, self._ms.Tensor) and id(tensor) not in known:
+                        known.add(id(tensor))
+                        is_learnt = isinstance(tensor, self._ms.Parameter) and tensor.requires_grad
+                        yield Held(
+                            place, tensor.asnumpy(), is_learnt, functools.partial(self._replace, tensor, replace)
+                        )
 
-    def _replace(self, cell: Any, name: str, array: Any) -> None:
+    def _replace(self, old: Any, replace: Callable[[Any], None], array: Any) -> None:
         """A parameter keeps its dtype for life, and a new one copies what it is given."""
-        new, old = self.wrap(array), getattr(cell, name)
-        if not isinstance(old, self._ms.Parameter):
-            setattr(cell, name, new)
-            return
-        if old.dtype != new.dtype:
-            setattr(cell, name, self._ms.Parameter(new, old.name, old.requires_grad))
-        getattr(cell, name).assign_value(new)
+        new = self.wrap(array)
+        if isinstance(old, self._ms.Parameter):
+            holder = old if old.dtype == new.dtype else self._ms.Parameter(new, old.name, old.requires_grad)
+            holder.assign_value(new)
+            new = holder
+        replace(new)
 
     def wrap(self, array: Any) -> Any:
         return self._ms.Tensor.from_numpy(array)

@@ -1,14 +1,12 @@
 """NumPy: a plain class with `__call__`. The arrays among its attributes are its parameters."""
 
 import contextlib
-import functools
-import operator
 from collections.abc import Callable, Collection, Iterator
 from importlib import import_module
 from typing import Any
 from unittest import mock
 
-from gpu_runner.frameworks.base import Held, Watch
+from gpu_runner.frameworks.base import Held, Watch, leaves_of
 from gpu_runner.packages import installed
 from gpu_runner.source import imports
 
@@ -44,7 +42,9 @@ class NumPy:
             raise TypeError(f"{type(model).__name__} has no __call__")
 
     def held_by(self, model: Any) -> Iterator[Held]:
-        return _held(model, "self", set())
+        for access, value, replace in leaves_of(model, "self", lambda _: None, set()):
+            if isinstance(value, import_module("numpy").ndarray) and value.dtype.kind in "biufc":
+                yield Held(access, value, False, replace)
 
     def wrap(self, array: Any) -> Any:
         return array
@@ -63,21 +63,3 @@ class NumPy:
 
     def observe(self, watch: Watch) -> None:
         """The probe watches NumPy for every framework."""
-
-
-def _held(owner: Any, access: str, seen: set[int]) -> Iterator[Held]:
-    """In attributes, lists, dictionaries, and objects of the user's own classes."""
-    if id(owner) in seen:
-        return
-    seen.add(id(owner))
-    members: list[tuple[str, Any, Callable[[Any], None]]] = []
-    if isinstance(owner, list | dict):
-        keys = owner if isinstance(owner, dict) else range(len(owner))
-        members = [(f"{access}[{k!r}]", owner[k], functools.partial(operator.setitem, owner, k)) for k in keys]
-    elif type(owner).__module__.startswith("user_module") and hasattr(owner, "__dict__"):
-        members = [(f"{access}.{k}", v, functools.partial(vars(owner).__setitem__, k)) for k, v in vars(owner).items()]
-    for path, value, replace in members:
-        if isinstance(value, import_module("numpy").ndarray) and value.dtype.kind in "biufc":
-            yield Held(path, value, False, replace)
-        else:
-            yield from _held(value, path, seen)

@@ -91,7 +91,7 @@ class Bench:
         child = self.sandbox.child(role, device, self.problem.timeout_s, readable_for(self.problem), cache)
         return self._children.enter_context(child)
 
-    def load_candidate(self) -> None:
+    def load_candidate(self, processors: int | None = None) -> None:
         """In a new process. Those that emulate one kernel share what they build."""
         job, probe, absent = self.job, probe_of(self.sandbox), self.job.prepared.machine.emulates
         self.candidate = self.child("candidate", self.builds if absent else None)
@@ -99,10 +99,17 @@ class Bench:
         source = as_if_on_gpu(job.source, job.filename) if absent else job.source
         arguments = (source, job.filename, self.init_args, options_of(self.problem), probe, absent and absent.target)
         try:
-            self.candidate.call("load", *arguments, at_least_s=3 * self.problem.timeout_s)
+            self.candidate.call("load", *arguments, processors, at_least_s=3 * self.problem.timeout_s)
         except ChildError as error:
             launches_of(self.candidate)
             raise RejectedError(str(error)) from None
+
+    def blind_spots(self) -> list[str]:
+        """What the emulator says that it could not check."""
+        with contextlib.suppress(ChildError):
+            if self.emulated and hasattr(self, "candidate") and self.candidate.alive:
+                return [str(spot)[:300] for spot in self.candidate.call("emulated")["blind_spots"]]
+        return []
 
     def forget_candidate(self) -> None:
         if hasattr(self, "candidate"):

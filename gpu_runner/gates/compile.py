@@ -1,5 +1,7 @@
 """Without the hardware: every launch, in every config, compiles for the target at the real shapes and fits it."""
 
+from collections.abc import Sequence
+
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.verdict import Resources
 from agent_runtime.units import counted, show_bytes
@@ -32,14 +34,15 @@ class Compile:
 
 
 def compile_for_target(
-    sandbox: Sandbox, prepared: Prepared, source: str, filename: str, cache: str | None = None
+    sandbox: Sandbox, prepared: Prepared, source: str, filename: str, doubled: Sequence[int] = ()
 ) -> tuple[Resources, ...]:
-    """Raises `RejectedError` or `UncheckedError`."""
+    """`doubled` are inputs to make twice as long. Raises `RejectedError` or `UncheckedError`."""
     problem, target = prepared.problem, prepared.machine.aim.target
     if not DSLS[prepared.dsl].stand_in:
         raise UncheckedError(f"nothing can compile or run {prepared.dsl} without its own toolchain and an {target}")
-    with sandbox.child("compiler", "cpu", problem.timeout_s, cache=cache) as child:
+    with sandbox.child("compiler", "cpu", problem.timeout_s) as child:
         ask_reference(child, "load", problem.model_dump_json(), target, at_least_s=4 * problem.timeout_s)
+        child.call("double", list(doubled))
         child.decides = False
         try:
             limit_s = min(COMPILE_LIMIT_S, 5 * problem.timeout_s)

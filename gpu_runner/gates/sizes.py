@@ -43,8 +43,8 @@ class Sizes:
         return f"right and in bounds at {'; '.join(checked)}" if checked else "no other size could be checked"
 
 
-def check_at(bench: Bench, label: str, source: str, seed: int, sets: Sequence[str] = SETS, once: bool = False) -> bool:
-    """Whether any of the sets could be used. `once` stops at the first, and leaves out the fences."""
+def check_at(bench: Bench, label: str, source: str, seed: int, sets: Sequence[str] = SETS, calls: int = 0) -> bool:
+    """Whether any of the sets could be used. With `calls`, only the first is, that many times and unfenced."""
     bench.progress(f"checking {label}")
     reference, limit_s = bench.child("reference"), 4 * bench.problem.timeout_s
     problem, checked = bench.problem.model_copy(update={"source": source}).model_dump_json(), False
@@ -58,8 +58,9 @@ def check_at(bench: Bench, label: str, source: str, seed: int, sets: Sequence[st
             if not checked:
                 # With the same arguments, the one instance must serve every size.
                 bench.ask_candidate(label, "rebuild", None if init_args.equal(bench.init_args) else init_args)
-            bench.run(case, f"'{name}' at {label}", stress := INPUT_SETS[name].stress)
-            if once:
+            for _ in range(calls or 1):
+                bench.run(case, f"'{name}' at {label}", stress := INPUT_SETS[name].stress)
+            if calls:
                 return True
             if not checked:
                 fenced = f"fenced memory at {label}"

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import re
 import struct
 from typing import Any
@@ -24,7 +25,7 @@ class _CudaModule:
         self._source, self._options = source, options
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._loaded: dict[int, tuple[ctypes.c_void_p, dict[str, str]]] = {}
-        self._functions: dict[tuple[int, str], tuple[ctypes.c_void_p, list[str]]] = {}
+        self._functions: dict[tuple[int, str], tuple[ctypes.c_void_p, list[tuple[str, str]]]] = {}
         self._module()
 
     def __getattr__(self, name: str) -> "_CudaKernel":
@@ -58,14 +59,17 @@ class _CudaModule:
                     return self._loaded.setdefault(device, (module, entries))
         raise failure
 
-    def _function(self, name: str) -> tuple[ctypes.c_void_p, list[str]]:
+    def _function(self, name: str) -> tuple[ctypes.c_void_p, list[tuple[str, str]]]:
         module, entries = self._module()
         if (key := (torch.cuda.current_device(), name)) not in self._functions:
-            found = [entry for entry in entries if entry == name or entry.startswith(f"_Z{len(name)}{name}")]
+            found = [entry for entry in entries if re.match(rf"{name}$|_Z(N\w*?)?{len(name)}{name}", entry)]
             if len(found) != 1:
-                raise AttributeError(f"no one __global__ function is called {name}; there are {', '.join(entries)}")
+                raise AttributeError(
+                    f"{len(found)} __global__ functions are called {name}, among {', '.join(entries)}; each use of a "
+                    'template needs its own extern "C" __global__ function'
+                )
             self._call("cuModuleGetFunction", ctypes.pointer(function := ctypes.c_void_p()), module, found[0].encode())
-            types = re.findall(r"\.param\s+(?:\.align \d+\s+)?\.([a-z]\d+)", entries[found[0]])
+            types = re.findall(r"\.param\s+(?:\.align \d+\s+)?\.([a-z]\d+)[^,\[]*(\[\d+\])?", entries[found[0]])
             self._functions[key] = function, types
         return self._functions[key]
 
@@ -73,8 +77,9 @@ class _CudaModule:
         function, types = self._function(name)
         if len(arguments) != len(types):
             raise TypeError(f"{name} takes {len(types)} arguments, and was given {len(arguments)}")
-        packed = [_cuda_argument(value, kind, k) for k, (value, kind) in enumerate(zip(arguments, types, strict=True))]
-        sizes = [n for given in (grid, block) for n in (*(given if isinstance(given, tuple) else [given]), 1, 1)[:3]]
+        packed = [_cuda_argument(value, *kind, k) for k, (value, kind) in enumerate(zip(arguments, types, strict=True))]
+        shapes = (given if isinstance(given, tuple | list) else [given] for given in (grid, block))
+        sizes, shared_bytes = [operator.index(n) for shape in shapes for n in (*shape, 1, 1)[:3]], int(shared_bytes)
         if 0 in sizes[:3]:
             return
         if shared_bytes:  # More than 48 kB in all has to be asked for.
@@ -92,11 +97,14 @@ class _CudaKernel:
         return functools.partial(self._module._launch, self._name, *(*shape, 0)[:3])
 
 
-def _cuda_argument(value: Any, kind: str, position: int) -> bytes:
-    """PTX tells floats from integers by `f`, or leaves it open with `b`. A struct is passed as its bytes."""
-    size = int(kind[1:]) // 8
-    if isinstance(value, bytes):
+def _cuda_argument(value: Any, kind: str, count: str, position: int) -> bytes:
+    """PTX tells floats from integers by `f`, or leaves it open with `b`. A struct or a half is passed as its bytes."""
+    size = int(kind[1:]) // 8 * int(count.strip("[]") or 1)
+    if count or isinstance(value, bytes):
+        if not isinstance(value, bytes) or len(value) != size:
+            raise TypeError(f"argument {position} must be {size} bytes, as struct.pack gives")
         return value
+    value = value.item() if type(value).__module__ == "numpy" else value
     if isinstance(value, torch.Tensor):
         if size != 8 or kind[0] == "f" or value.get_device() != torch.cuda.current_device():
             raise TypeError(f"argument {position} is not a pointer, or its tensor is not on the current GPU")

@@ -8,6 +8,7 @@ from pathlib import Path
 from gpu_runner.emulation.ptx.arithmetic import TYPE, compared, computed, is_float, value, word
 from gpu_runner.emulation.ptx.parse import Function, Module, UnsupportedError, Variable, bits, operands, variable
 
+HAS_FENCES = re.compile(r"\b(membar|fence)\.|\.(acquire|release|acq_rel)\.")
 _INSTRUCTION = re.compile(r"(?:@(!?\S+) )?([\w.:]+) ?(.*)")
 _SPECIAL = {
     **{f"%{name}.{axis}": f"u64({place}[{k}])" for k, axis in enumerate("xyz") for name, place in (
@@ -28,11 +29,10 @@ def translate(module: Module) -> str:
     whole = _Module(module)
     bodies = [_Function(whole, name).text() for name in module.functions]
     stored = re.findall(r"\b(?:st|atom|red)\.(?!param|local)\S*?(8|16)\s", whole.instructions)
-    has_fences = bool(re.search(r"\b(membar|fence)\.|\.(acquire|release|acq_rel)\.", whole.instructions))
     return "\n".join(
         [
             f"#define GRAIN {min(map(int, stored), default=32) // 8}",
-            f"#define HAS_FENCES {int(has_fences)}",
+            f"#define HAS_FENCES {int(bool(HAS_FENCES.search(whole.instructions)))}",
             f"#define HAS_SWAPS {int('.cas.' in whole.instructions)}",
             *(Path(__file__).with_name(name).read_text() for name in ("numbers.h", "machine.h")),
             *whole.definitions,
