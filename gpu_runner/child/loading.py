@@ -19,8 +19,6 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
 from gpu_runner.child.adapter import Adapter, as_tensor
-from gpu_runner.dsls.ascendc.build import build_ascendc
-from gpu_runner.dsls.cuda.build import build_cuda
 from gpu_runner.frameworks import FRAMEWORKS
 from gpu_runner.frameworks.base import Framework
 from gpu_runner.hints import LIST_FUNCTION
@@ -49,20 +47,8 @@ def run_module(source: str, filename: str, folder: str, framework: str = "torch"
     module.__file__ = str(path)
     sys.argv = [filename]
     seed_all(BUILD_SEED, framework)
-    if "fusewright" in source:
-        _offer_builders()
     exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     return module
-
-
-def _offer_builders() -> None:
-    """`fusewright.kernels`, without the rest of that package, which a child cannot import."""
-    if "fusewright" not in sys.modules:
-        package, kernels = (
-            sys.modules.setdefault(n, types.ModuleType(n)) for n in ("fusewright", "fusewright.kernels")
-        )
-        vars(package).update(kernels=kernels)
-        vars(kernels).update(build_cuda=build_cuda, build_ascendc=build_ascendc)
 
 
 def is_user_file(path: str) -> bool:

@@ -7,6 +7,8 @@ import json
 import os
 import signal
 import socket
+import sys
+import types
 import warnings
 from typing import Any, NoReturn
 
@@ -22,6 +24,8 @@ from gpu_runner.child.memory import keep_freed_memory, release_if_above
 from gpu_runner.child.racer import Racer
 from gpu_runner.child.reference import Reference
 from gpu_runner.confinement import Confinement, paths
+from gpu_runner.dsls.ascendc.build import build_ascendc
+from gpu_runner.dsls.cuda.build import build_cuda
 from gpu_runner.settings import settle_in
 from gpu_runner.wire import Wire
 
@@ -31,6 +35,7 @@ ROLES = {role.__name__.lower(): role for role in (Inspector, Reference, Baseline
 def main(control_fd: int) -> NoReturn:
     import torch._dynamo
 
+    _offer_builders()
     control = socket.socket(fileno=control_fd)
     children: set[int] = set()
     python = paths.of_python()
@@ -63,6 +68,15 @@ def main(control_fd: int) -> NoReturn:
         for pid in children:
             _end(pid)
         os._exit(0)
+
+
+def _offer_builders() -> None:
+    """`fusewright.kernels`, without the rest of that package, which a child cannot import."""
+    package, kernels = (
+        sys.modules.setdefault(name, types.ModuleType(name)) for name in ("fusewright", "fusewright.kernels")
+    )
+    vars(package).update(kernels=kernels)
+    vars(kernels).update(build_cuda=build_cuda, build_ascendc=build_ascendc)
 
 
 def _end(pid: int) -> int:

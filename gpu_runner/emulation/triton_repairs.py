@@ -46,6 +46,7 @@ def apply(interpreter: Any, has_tf32: bool, default_tf32: bool) -> None:
         _tf32(interpreter)
     _bfloat16(interpreter)
     _casts_of_numbers(interpreter)
+    _loop_bounds(interpreter)
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(
         builder.options,
@@ -148,6 +149,17 @@ def _casts_of_numbers(interpreter: Any) -> None:
 
     # The interpreter copies its own globals into each kernel's.
     interpreter._as_tensor, interpreter.ASTTransformer.visit_Attribute = as_tensor, visit
+
+
+def _loop_bounds(interpreter: Any) -> None:
+    """Triton 3.6 takes `int()` of an array of one element, which NumPy refuses from 2.4."""
+    patch = interpreter._patch_lang_tensor
+
+    def patched(tensor: Any, *scope: Any) -> None:
+        patch(tensor, *scope)
+        tensor.__index__ = lambda own: int(own.handle.data.item())
+
+    interpreter._patch_lang_tensor = patched
 
 
 def _elementwise(interpreter: Any, function: Callable[..., Any]) -> Callable[..., Any]:
