@@ -1,7 +1,9 @@
 """`fusewright verify` on kernels that are right, wrong or broken."""
 
 import dataclasses
+import os
 import random
+from pathlib import Path
 
 import pytest
 from generating import problem
@@ -86,9 +88,18 @@ def test_a_wrong_kernel_is_rejected_with_the_cause(verify, fault):
 def test_a_slow_kernel_is_accepted_and_timed_against_both_baselines(verify):
     done = verify(kernel("import time; time.sleep(0.002); held = x.repeat(1000, 40); " + RIGHT), "--json")
     timing = done.json["timing"]
-    assert (done.code, list(timing["baselines"])) == (0, ["eager", "torch.compile"])
+    assert (done.code, list(timing["baselines"])) == (0, ["eager", "torch.compile"]), done.json["notes"]
     assert min(timing["kernel_ms"]["low"], timing["solo_ms"]["low"]) >= 2
     assert timing["peak_bytes"] > 20_000_000 > timing["baselines"]["eager"]["peak_bytes"]
+
+
+def test_half_a_file_in_the_compilers_cache_costs_no_baseline(verify):
+    verify(kernel(RIGHT))
+    built = list(Path(os.environ["FUSEWRIGHT_CACHE"], "baselines", "inductor").rglob("*.so"))
+    assert built
+    for file in built:
+        file.write_bytes(b"")
+    assert list(verify(kernel(RIGHT), "--json").json["timing"]["baselines"]) == ["eager", "torch.compile"]
 
 
 def test_a_kernel_that_skips_some_timed_calls_is_rejected(verify):

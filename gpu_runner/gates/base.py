@@ -4,7 +4,9 @@ import contextlib
 import functools
 import hashlib
 import os
+import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -127,6 +129,22 @@ class Bench:
             self.baselines = self.child("baselines", cache=self.sandbox.lasting_folder("baselines"))
             ask_reference(self.baselines, "load", self.problem.model_dump_json())
             self.baselines.start("compile", at_least_s=COMPILE_LIMIT_S)
+
+    def finish_baselines(self) -> None:
+        """Inductor trusts any file in its cache, even half of one from a child that was ended while it compiled. So a
+        failure counts only from an empty cache."""
+        self.start_baselines()
+        try:
+            self.baselines.finish()
+        except ChildError:
+            if not self.baselines.alive:
+                raise
+            self.baselines.end()
+            del self.baselines
+            for part in ("inductor", "headers"):
+                shutil.rmtree(Path(self.sandbox.lasting_folder("baselines"), part), ignore_errors=True)
+            self.start_baselines()
+            self.baselines.finish()
 
     def ask_reference(self, method: str, *args: Any) -> Any:
         """Most of what it is asked takes several calls of the problem's code."""

@@ -75,13 +75,11 @@ class Speed:
     @staticmethod
     def _baselines(bench: Bench) -> list[str]:
         if not (compiler := compiler_of(bench.problem)):
-            bench.start_baselines()
-            bench.baselines.finish()
+            bench.finish_baselines()
             return ["eager"]
         bench.progress(f"compiling the {compiler} baseline")
-        bench.start_baselines()
         try:
-            bench.baselines.finish()
+            bench.finish_baselines()
         except ChildError as error:
             if not bench.baselines.alive:
                 raise UndecidedError(f"{compiler} could not be timed: {error}") from None
