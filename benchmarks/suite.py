@@ -5,18 +5,19 @@ import ast
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.cold import Cost, run_cold
-from fusewright.suite import HEADINGS, Suite
+from fusewright.suite import SCORE_HEADINGS, Suite
 from fusewright.tables import hardware
 from gpu_runner.source import apply_edits, read_source
 
 FUSED = Path(__file__).parent / "problems" / "fused"
 
 
-def with_larger_batch(source: str, factor: int) -> str:
+def with_scaled_batch(source: str, factor: float) -> str:
     """Multiply the first input's leading size wherever it leads a shape. A batch of one is the point of its problem."""
     inputs = next(n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef) and n.name == "get_inputs")
     shapes = [
@@ -25,21 +26,23 @@ def with_larger_batch(source: str, factor: int) -> str:
     leading = [shape[0] for shape in shapes if shape and isinstance(shape[0], ast.Constant)]
     batch = min(leading, key=lambda node: (node.lineno, node.col_offset)).value
     assert isinstance(batch, int)
-    return apply_edits(source, [(node, str(batch * factor)) for node in leading if node.value == batch != 1])
+    return apply_edits(
+        source, [(node, str(max(round(batch * factor), 1))) for node in leading if node.value == batch != 1]
+    )
 
 
-def bench(folder: Path, dsl: str, out: Path) -> tuple[Suite, Cost]:
-    printed, cost = run_cold(["bench", str(folder), "--dsl", dsl, "--out", str(out), "--airgap", "--json"])
+def bench(folder: Path, dsl: str, out: Path, *flags: str) -> tuple[Suite, Cost]:
+    printed, cost = run_cold(["bench", str(folder), "--dsl", dsl, "--out", str(out), "--airgap", "--json", *flags])
     return Suite.model_validate_json(printed), cost
 
 
-def bench_apart(folder: Path, dsl: str, out: Path, jobs: int = 1) -> Suite:
+def bench_apart(folder: Path, dsl: str, out: Path, jobs: int = 1, *flags: str) -> Suite:
     """Each problem pays for starting up and for empty caches, as a first `optimize` does."""
 
     def one(file: Path) -> Suite:
         with tempfile.TemporaryDirectory() as alone:
             shutil.copy(file, alone)
-            suite, cost = bench(Path(alone), dsl, out)
+            suite, cost = bench(Path(alone), dsl, out, *flags)
         entry = suite.problems[0].model_copy(update={"duration_s": cost.wall_s})
         return suite.model_copy(update={"problems": (entry,)})
 
@@ -48,11 +51,16 @@ def bench_apart(folder: Path, dsl: str, out: Path, jobs: int = 1) -> Suite:
     return Suite.of([s.problems[0] for s in suites], next((s.machine for s in suites if s.machine), None))
 
 
+def table(headings: Sequence[str], rows: list[list[str]]) -> list[str]:
+    return [f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows)]
+
+
 def markdown(suite: Suite) -> str:
     shapes = [entry.input_shapes[0] if entry.input_shapes else "" for entry in suite.problems]
-    rows = [[row[0], shape, *row[1:]] for row, shape in zip(suite.rows(), shapes, strict=True)]
-    headings = [HEADINGS[0], "first input", *HEADINGS[1:]]
-    lines = [f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows)]
+    headings, cells = suite.table()
+    rows = [[row[0], shape, *row[1:]] for row, shape in zip(cells, shapes, strict=True)]
+    lines = table([headings[0], "first input", *headings[1:]], rows)
+    lines += ["", *table(SCORE_HEADINGS, suite.score_rows())] * bool(suite.scores)
     if machine := suite.machine:
         lines = [f"{hardware(machine)}; {', '.join(map(' '.join, machine.toolchain.items()))}.", "", *lines]
     return "\n".join([*lines, "", suite.totals(), ""])
@@ -62,21 +70,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", type=Path, default=FUSED)
     parser.add_argument("--dsl", default="cpp")
-    parser.add_argument("--batch-factor", type=int, default=1, help="a GPU needs larger tensors than the suite's")
+    parser.add_argument("--batch-factor", type=float, default=1, help="a GPU needs larger tensors than the suite's")
     parser.add_argument(
         "--out", type=Path, default=Path("out/suite"), help="gets results.md, results.json and the kernels"
     )
     parser.add_argument("--apart", action="store_true", help="start afresh for each problem")
     parser.add_argument("--jobs", type=int, default=1, help="problems at once, for a GPU: a timing has it to itself")
+    parser.add_argument("--max-autotune", action="store_true", help="time that as a further column")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scaled:
         for file in args.problems.glob("*.py"):
             source = read_source(file)
             Path(scaled, file.name).write_text(
-                with_larger_batch(source, args.batch_factor) if args.batch_factor > 1 else source
+                with_scaled_batch(source, args.batch_factor) if args.batch_factor != 1 else source
             )
         given = (Path(scaled), args.dsl, args.out)
-        suite = bench_apart(*given, args.jobs) if args.apart or args.jobs > 1 else bench(*given)[0]
+        flags = ["--max-autotune"] * args.max_autotune
+        suite = bench_apart(*given, args.jobs, *flags) if args.apart or args.jobs > 1 else bench(*given, *flags)[0]
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.json").write_text(suite.model_dump_json(indent=2))
     (args.out / "results.md").write_text(markdown(suite))

@@ -4,10 +4,12 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal
 
+from pydantic import Field
+
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.receipt import Outcome, Receipt
-from agent_runtime.contracts.verdict import Evidence, Timing
+from agent_runtime.contracts.verdict import MAX_AUTOTUNE, Evidence, Timing
 from agent_runtime.units import show_time
 
 
@@ -19,6 +21,8 @@ class Entry(Contract):
     input_shapes: tuple[str, ...] = ()
     timing: Timing | None = None
     evidence: Evidence = "unchecked"
+    rewrites: tuple[str, ...] = ()
+    """The algebra that its kernel uses."""
 
     @classmethod
     def of(cls, problem: str, receipt: Receipt, duration_s: float) -> "Entry":
@@ -30,14 +34,35 @@ class Entry(Contract):
             input_shapes=receipt.input_shapes,
             timing=receipt.timing,
             evidence=receipt.evidence,
+            rewrites=receipt.rewrites,
         )
 
     @property
     def speedup(self) -> float:
         """Over the faster baseline. Without a kernel the user is where they started, and an unsteady gain is none."""
-        if not self.timing:
+        return self.speedup_over(self.timing.best_baseline) if self.timing else 1.0
+
+    def speedup_over(self, baseline: str) -> float:
+        if not self.timing or not (rival := self.timing.baselines.get(baseline)):
             return 1.0
-        return self.timing.speedup.median if self.timing.steady else min(self.timing.speedup.median, 1)
+        return rival.speedup.median if self.timing.steady else min(rival.speedup.median, 1)
+
+
+class Score(Contract):
+    """Against one baseline, over all the problems."""
+
+    fast_1: float
+    """The share whose kernel is verified and has the lower median, as in KernelBench."""
+    geomean: float
+    median: float
+
+    @classmethod
+    def of(cls, speedups: Sequence[float]) -> "Score":
+        return cls(
+            fast_1=statistics.fmean(speedup > 1 for speedup in speedups),
+            geomean=statistics.geometric_mean(speedups),
+            median=statistics.median(speedups),
+        )
 
 
 class Suite(Contract):
@@ -50,13 +75,20 @@ class Suite(Contract):
     geomean_speedup: float
     machine: Machine | None
     problems: tuple[Entry, ...]
+    correct: float = 0
+    """The share with a verified kernel. `unchanged` is none."""
+    scores: dict[str, Score] = Field(default_factory=dict)
+    """Against each baseline, and against the faster on each problem."""
 
     @classmethod
     def of(cls, entries: Sequence[Entry], machine: Machine | None) -> "Suite":
         timings = [entry.timing for entry in entries if entry.timing]
+        verified = sum(bool(entry.timing) or entry.evidence == "emulated" for entry in entries)
         return cls(
             total=len(entries),
-            verified=sum(bool(entry.timing) or entry.evidence == "emulated" for entry in entries),
+            verified=verified,
+            correct=verified / len(entries),
+            scores={name: Score.of(speedups) for name, speedups in speedups_of(entries).items()},
             faster=sum(timing.is_faster for timing in timings),
             failed=sum(entry.outcome == "failed" for entry in entries),
             geomean_speedup=statistics.geometric_mean(entry.speedup for entry in entries),
@@ -64,11 +96,25 @@ class Suite(Contract):
             problems=tuple(entries),
         )
 
-    def rows(self) -> list[list[str]]:
-        """Under `HEADINGS`."""
-        return [
-            [entry.problem, entry.outcome, *_times(entry.timing), f"{entry.duration_s:.0f} s"]
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """Headings and rows. A column that no problem has a figure for is left out."""
+        rows = [
+            [
+                entry.problem,
+                entry.outcome + ", algebra" * bool(entry.rewrites),
+                *_times(entry.timing),
+                f"{entry.duration_s:.0f} s",
+            ]
             for entry in self.problems
+        ]
+        shown = [k for k in range(len(HEADINGS)) if any(row[k] for row in rows)]
+        return [HEADINGS[k] for k in shown], [[row[k] for k in shown] for row in rows]
+
+    def score_rows(self) -> list[list[str]]:
+        """Under `SCORE_HEADINGS`."""
+        return [
+            [name, f"{self.correct:.0%}", f"{score.fast_1:.0%}", f"{score.geomean:.2f}x", f"{score.median:.2f}x"]
+            for name, score in self.scores.items()
         ]
 
     def totals(self) -> str:
@@ -81,13 +127,28 @@ class Suite(Contract):
         )
 
 
-HEADINGS = ("problem", "outcome", "kernel", "eager", "torch.compile", "speed-up", "took")
+HEADINGS = ("problem", "outcome", "kernel", "eager", "torch.compile", MAX_AUTOTUNE, "speed-up", "roofline", "took")
+SCORE_HEADINGS = ("against", "correct", "fast_1", "geometric mean", "median")
+
+
+def speedups_of(entries: Sequence[Entry]) -> dict[str, list[float]]:
+    """Every problem's, by baseline. Empty if nothing was timed."""
+    names = dict.fromkeys(name for entry in entries if entry.timing for name in entry.timing.baselines)
+    each = {name: [entry.speedup_over(name) for entry in entries] for name in names}
+    return each and each | {"the faster": [entry.speedup for entry in entries]}
 
 
 def _times(timing: Timing | None) -> list[str]:
     if timing is None:
-        return [""] * 4
+        return [""] * 6
     theirs = [timing.baselines.get(name) for name in ("eager", "torch.compile")]
     theirs[1] = theirs[1] or next((b for name, b in timing.baselines.items() if name != "eager"), None)
     shown = [show_time(baseline.time_ms.median) if baseline else "none" for baseline in theirs]
-    return [show_time(timing.kernel_ms.median), *shown, str(timing.speedup) + ", unsteady" * (not timing.steady)]
+    hardest, share = timing.others.get(MAX_AUTOTUNE), timing.roofline_share
+    return [
+        show_time(timing.kernel_ms.median),
+        *shown,
+        show_time(hardest.time_ms.median) if hardest else "",
+        str(timing.speedup) + ", unsteady" * (not timing.steady),
+        f"{share:.0%}" if share else "",
+    ]

@@ -51,6 +51,7 @@ def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
     for op in receipt.left_to_pytorch if receipt.outcome != "unchanged" else ():
         why = "a library call" if op.library else op.reason or "unsupported"
         yield plain(f"Left to {FRAMEWORK_LABELS[receipt.framework]}: {op}, {why}")
+    yield from (plain(f"Algebra: {rewrite}") for rewrite in receipt.rewrites)
     if receipt.cost.calls:
         yield plain(f"Cost: {receipt.cost}.")
     won = receipt.timing and receipt.timing.is_faster
@@ -108,7 +109,8 @@ def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machi
             ("gate", "result", "detail"), ((g.gate, mark(g.passed), "\n".join([g.detail, *g.notes])) for g in gates)
         )
     if timing:
-        rows = [(name, _time(b.time_ms), _memory(b.peak_bytes), str(b.speedup)) for name, b in timing.baselines.items()]
+        rivals = timing.baselines | timing.others
+        rows = [(name, _time(b.time_ms), _memory(b.peak_bytes), str(b.speedup)) for name, b in rivals.items()]
         rows.append(("kernel", _time(timing.kernel_ms), _memory(timing.peak_bytes), ""))
         yield table(("", "time", "peak memory", "kernel's speed-up"), rows)
         yield plain(f"Medians with 99% intervals, measured on {hardware(machine)}.", "dim")

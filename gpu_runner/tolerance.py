@@ -88,15 +88,27 @@ def expect(
     exact = exact.double().contiguous()
     want, rounded, moved = _rows(exact), _rows(eager), _rows(nudged)
     limits = [_rows(bound) for bound in bounds]
-    rooms, overflows = [], False
+    rooms, noises, counts, overflows = [], [], [], False
     for part in _blocks(want):
         eager_error, is_finite = _largest_error(want[part], rounded[part])
         overflows |= not is_finite and not torch.equal(rounded[part].isfinite(), want[part].isfinite())
         noise = torch.maximum(eager_error, _largest_error(want[part], moved[part])[0])
-        rooms.append(rule.relative * _rms(want[part]) + rule.noises * noise)
+        rooms.append(rule.relative * _rms(want[part]))
+        noises.append(noise)
+        counts.append(want[part].count_nonzero(1)[:, None])
         for limit in limits:
             rooms[-1] += BOUND_FACTOR * _largest_error(want[part], limit[part])[0]
-    return expected | {"exact": exact, "rule": rule, "room": torch.cat(rooms), "alternatives": [eager] * overflows}
+    room = torch.cat(rooms) + rule.noises * _pooled(torch.cat(noises), torch.cat(counts))
+    return expected | {"exact": exact, "rule": rule, "room": room, "alternatives": [eager] * overflows}
+
+
+def _pooled(noise: Tensor, nonzero: Tensor) -> Tensor:
+    """A row that is nearly all zeros, as after a ReLU, has too few errors for the largest to mean anything. It takes
+    the median of the full rows', if that is more."""
+    is_full = nonzero >= SHORTEST_ROW
+    if is_full.all() or not is_full.any():
+        return noise
+    return torch.where(is_full | (nonzero == 0), noise, noise.clamp(min=noise[is_full].median()))
 
 
 def _largest_error(want: Tensor, other: Tensor) -> tuple[Tensor, bool]:

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 
 from agent_runtime.contracts.jobs import Candidate, Trial, TuneJob
-from agent_runtime.contracts.schedule import Splitting
+from agent_runtime.costs import HOPELESS, estimate
 from agent_runtime.errors import InputError, NoKernelError
-from gpu_runner.codegen.fuse import Program, fuse
-from gpu_runner.codegen.module import as_scheduled, render_excerpt, render_module
+from gpu_runner.codegen.fuse import Program
+from gpu_runner.codegen.module import program_for, render_excerpt, render_module
 from gpu_runner.dsls import GENERATED
 from gpu_runner.gates.base import RejectedError, UncheckedError, ask_reference, options_of, probe_of, readable_for
 from gpu_runner.gates.compile import compile_for_target
@@ -115,7 +115,7 @@ def _first_that_fits(
 
 def _chosen(job: TuneJob, candidate: Candidate, trials: list[Trial]) -> Candidate:
     dsl, schedule = GENERATED[job.prepared.dsl], candidate.schedule
-    excerpt = render_excerpt(fuse(job.graph, schedule.splitting), dsl, schedule)
+    excerpt = render_excerpt(program_for(job.graph, dsl, schedule), dsl, schedule)
     return candidate.model_copy(update={"trials": tuple(trials), "excerpt": excerpt})
 
 
@@ -123,16 +123,25 @@ def render_candidates(job: TuneJob) -> list[Candidate]:
     """One candidate for each schedule that gives different code."""
     problem, dsl = job.prepared.problem, GENERATED[job.prepared.dsl]
     reference = None if problem.live else embeddable(problem.source)
-    programs: dict[Splitting, Program] = {}
+    programs: dict[object, Program] = {}
     by_code: dict[str, Candidate] = {}
     for schedule in job.schedules:
-        if schedule.splitting not in programs:
-            programs[schedule.splitting] = fuse(job.graph, schedule.splitting)
-        program = as_scheduled(programs[schedule.splitting], dsl, schedule)
+        if (
+            key := (schedule.splitting, schedule.algebra, schedule.products, schedule.winograd, schedule.holds)
+        ) not in programs:
+            programs[key] = program_for(job.graph, dsl, schedule)
+        if not (program := programs[key]).nests and by_code:  # That is the reference again.
+            continue
         source = render_module(program, dsl, schedule, reference)
         code = source.split('"""', 2)[2]  # The header names the schedule, even where it made no difference.
         by_code.setdefault(code, Candidate(source=source, schedule=schedule, partition=program.partition()))
-    return list(by_code.values())
+    found = list(by_code.values())
+    if job.prepared.machine.aim.device != "cpu":
+        return found
+    times_us = [estimate(candidate.partition, job.prepared.machine.threads).total_us for candidate in found]
+    return [
+        candidate for candidate, time_us in zip(found, times_us, strict=True) if time_us <= HOPELESS * min(times_us)
+    ]
 
 
 def _race(racer: Child, times: dict[int, list[float]]) -> int:

@@ -124,6 +124,7 @@ def conclude(run: Run, finished: Finished) -> Delivery:
         "outcome": outcome_of(delegated) if verdict.accepted else "unverified",
         "summary": " ".join(filter(None, [f"The kernel is {best.review.diagnosis}.", _origin(finished)])),
         "left_to_pytorch": delegated,
+        "rewrites": () if best.attempt else finished.attempts[-1][0].partition.rewrites,
         "notes": (*verdict.notes, *finished.notes),
         "author": "model" if best.attempt else "generator",
         "remembered": finished.remembered,

@@ -22,7 +22,8 @@ from orchestrator.record import Record
 from orchestrator.search import Searcher
 from orchestrator.steps import Asker, Step, WaitingError
 
-MOST_ATTEMPTS = 2
+MOST_ATTEMPTS = 3
+"""The third is only for a kernel with products of its own, which can still leave them to the library."""
 
 
 @dataclass
@@ -124,7 +125,7 @@ class _Workflow:
                     partition=self.inspection.partition, machine=self.inspection.prepared.machine, rejected=rejected
                 )
                 verdict = self._try(attempt, self._ask(DESIGNER, attempt, wanted).schedules).review.verdict
-                if verdict.accepted or verdict.undecided:
+                if verdict.accepted or verdict.undecided or (rejected and not done.attempts[-1][0].schedule.products):
                     return
         except NoKernelError as error:
             if not self.budget or self.asker.asked[-1] not in self.record.failures:

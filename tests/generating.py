@@ -11,8 +11,8 @@ from gpu_runner.child.caller import Caller
 from gpu_runner.child.cases import INPUT_SETS
 from gpu_runner.child.loading import load_kernel, run_module
 from gpu_runner.child.reference import Reference
-from gpu_runner.codegen.fuse import Program, fuse
-from gpu_runner.codegen.module import render_module
+from gpu_runner.codegen.fuse import Program
+from gpu_runner.codegen.module import program_for, render_module
 from gpu_runner.dsls import DSLS
 from gpu_runner.export.capture import capture
 from gpu_runner.source import embeddable
@@ -95,5 +95,5 @@ def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu"):
     reference.load(Problem(source=source).model_dump_json())
     init_args = reference.loaded.init_args()
     graph = capture(reference.model, reference.inputs, device, init_args, vars(reference.loaded.module))
-    program = fuse(graph, schedule.splitting)
+    program = program_for(graph, DSLS[dsl], schedule)
     return Generated(render_module(program, DSLS[dsl], schedule, embeddable(source)), program, reference)

@@ -7,11 +7,16 @@ import subprocess
 
 import pytest
 import torch
-from generating import SCHEDULES, generate, problem
+from generating import generate, problem
+
+from agent_runtime.contracts.schedule import Schedule
 
 SOURCE = problem(
-    "x, h, keep: return (F.gelu(x).tanh() * h).log_softmax(1), (x * keep).cumsum(1), x[:, ::2].amax(1), h.sigmoid()",
-    "torch.randn(3, 77), torch.randn(3, 77).bfloat16(), torch.rand(3, 77) > 0.5",
+    "x, h, keep, image: return (F.gelu(x).tanh() * h).log_softmax(1), (x * keep).cumsum(1), x[:, ::2].amax(1), "
+    "h.sigmoid(), self.l(x), self.l(x[:3]), (x @ x.T).softmax(1) @ x, self.c(image).relu(), self.t(image), "
+    "F.max_pool2d(image, 3, 2, 1), keep.to(torch.int8) * 77 * 7, x.tanh().cumprod(1)",
+    "torch.randn(19, 77), torch.randn(19, 77).bfloat16(), torch.rand(19, 77) > 0.5, torch.randn(2, 5, 14, 37)",
+    "self.l, self.c, self.t = nn.Linear(77, 29), nn.Conv2d(5, 9, 3, padding=1), nn.ConvTranspose2d(5, 3, 4, 2)",
 )
 FLAGS = [
     "-std=c++17",
@@ -29,7 +34,7 @@ FLAGS = [
 
 @pytest.fixture(scope="module")
 def generated():
-    return generate(SOURCE, schedule=SCHEDULES[0])
+    return generate(SOURCE, schedule=Schedule(products=True, winograd=True, holds=True, prefetch=True))
 
 
 def cpp_of(module):
@@ -50,7 +55,7 @@ def test_x86_code_uses_the_widest_registers_and_calls_no_libm(generated, march, 
 @pytest.mark.needs("clang++")
 def test_clang_builds_a_correct_kernel(generated, monkeypatch):
     monkeypatch.setenv("CXX", "clang++")
-    generated.check(["normal", "x100"])
+    generated.check(["normal", "random parameters"])
 
 
 @pytest.mark.needs("aarch64-linux-gnu-g++", "qemu-aarch64")
@@ -91,5 +96,5 @@ def test_neon_code_is_correct_under_emulation(generated, tmp_path):
             return launch
 
     module._lib = OnArm()
-    generated.check(["normal", "x100"], module.ModelNew(), other_batches=False)
+    generated.check(["normal", "random parameters"], module.ModelNew(), other_batches=False)
     assert len(launched) == 2 * len(program.nests)

@@ -21,6 +21,34 @@ CASES = {
     "argmax": ("x: return x.argmax(1), x.min(0).indices", X),
     "cross entropy": ("x, t: return F.cross_entropy(x, t)", f"{X}, torch.randint(0, 37, (5,))"),
     "scan": ("x: return x.cumsum(1), x.cumsum(3)", CUBE),
+    "other scans": (
+        "x: return x.tanh().cumprod(1), x.cumprod(3), *x.cummax(1), *x.cummin(3), x.flip(3).cumsum(3).flip(3)",
+        CUBE,
+    ),
+    "large windows": (
+        "x: return F.avg_pool2d(x, (6, 9), 2, 3), F.max_pool2d(x, 4), F.max_pool1d(x.flatten(2), 60, 3, 5)",
+        CUBE,
+    ),
+    "uneven windows": (
+        "x: return F.adaptive_avg_pool2d(x, (3, 7)), *F.adaptive_max_pool2d(x, (4, 11), True), "
+        "F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 4, 3, 2, True, False), "
+        "*F.max_pool2d(x, 2, 2, 1, 1, True, True)",
+        CUBE,
+    ),
+    "padded lines": (
+        "x: return self.c(x), F.max_pool1d(x, 3, 2, 1), F.pad(x, (3, 9), 'reflect'), F.pad(x, (2, 1), value=4.0)",
+        "torch.randn(2, 3, 151)",
+        "self.c = nn.Conv1d(3, 3, 4, padding=3, groups=3)",
+    ),
+    "narrow integers": (
+        "a, b, c: return a / 255, (a * 3 + a) > 300, (b * 5).sum(1), c * c - b, a.argmax(1), (b + 100).abs(), a.any(0)",
+        ", ".join(f"torch.randint(-30000, 30000, (5, 37)).to(torch.{t})" for t in ("uint8", "int8", "int16")),
+    ),
+    "rounding": (
+        "x, i: return i // 7, i % 7, i.fmod(5), (i << 3) ^ (i >> 2), (i / 2).round(), "
+        "i.float() % -3, i.float() // 2.5, x.diagonal(2) + 1, x.tril(3)",
+        f"{X}, torch.randint(-99, 99, (5, 37))",
+    ),
     "norms": ("x: return self.a(x), self.b(x)", CUBE, "self.a, self.b = nn.LayerNorm(19), nn.GroupNorm(2, 10)"),
     "pooling": ("x: return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2)", CUBE),
     "bfloat16": (
@@ -86,7 +114,15 @@ def test_a_norm_and_its_neighbours_cross_memory_once():
 
 @pytest.mark.parametrize(
     ("function", "low", "high"),
-    [("exp", -87, 88), ("log", 1e-30, 1e3), ("tanh", -10, 10), ("erf", -5, 5), ("expm1", -3, 3), ("log1p", -0.99, 9)],
+    [
+        ("exp", -87, 88),
+        ("log", 1e-30, 1000.0),
+        ("tanh", -10, 10),
+        ("erf", -5, 5),
+        ("log1p", -0.99, 9),
+        ("expm1", -3, 3),
+        ("expm1", -30, 88.7),
+    ],
 )
 @torch.no_grad()
 def test_vector_functions_are_within_a_few_ulps(function, low, high):
@@ -95,3 +131,14 @@ def test_vector_functions_are_within_a_few_ulps(function, low, high):
     x = torch.cat([torch.linspace(low, high, 200_001), special])
     exact = getattr(x.double(), function)().float()
     torch.testing.assert_close(model(x), exact, rtol=6e-7, atol=1e-38, equal_nan=True)
+
+
+@torch.no_grad()
+def test_the_quicker_exponentials_hold_over_their_whole_range():
+    source = problem("x: return x.sigmoid(), x.softmax(1), F.gelu(x), F.softplus(x)", "torch.rand(50, 16)")
+    generated = generate(source)
+    x = torch.linspace(-85, 100, 160_000).view(16, -1).t().contiguous()
+    for own, exact, floor in zip(
+        generated.model()(x), generated.reference.model(x.double()), (0, 1e-37, 1e-9, 0), strict=True
+    ):
+        torch.testing.assert_close(own, exact.float(), rtol=1e-5, atol=floor)

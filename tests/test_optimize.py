@@ -8,6 +8,7 @@ import runpy
 import signal
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import psutil
 import pytest
@@ -85,6 +86,18 @@ def test_bench_counts_failures_and_names_what_is_partial(cli, tmp_path):
     assert done.json["geomean_speedup"] == pytest.approx(least**0.5)
     (left,) = outputs(tmp_path / "out/bench/sorting")[1]["left_to_pytorch"]
     assert (left["op"], left["line"]) == ("aten.sort.default", 13)
+    assert done.json["correct"] == 0.5 and list(done.json["scores"]) == ["eager", "torch.compile", "the faster"]
+    eager = sorting["timing"]["baselines"]["eager"]["speedup"]["median"]
+    assert done.json["scores"]["eager"] == pytest.approx(
+        {"fast_1": 0.5, "geomean": eager**0.5, "median": (eager + 1) / 2}
+    )
+    assert "fast_1 is 50%" in "".join(ElementTree.parse(tmp_path / "out/bench/fast_p.svg").getroot().itertext())
+
+    (tmp_path / "suite/broken.py").write_text(problem("x: return x", "torch.rand(3)"))
+    mended, kept = cli("bench", "suite", "--json", "--resume").json["problems"]
+    assert (mended["outcome"], kept) == ("unchanged", sorting)
+    (tmp_path / "suite/sorting.py").write_text("def (")
+    assert cli("bench", "suite", "--json", "--resume").json["problems"][1]["outcome"] == "failed"
 
 
 def test_ctrl_c_loses_nothing_and_resume_repeats_no_finished_step(cli, tmp_path):

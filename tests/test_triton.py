@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from generating import problem
+from test_operators import CASES
 from written import cause, text, verdict_on
 
 from agent_runtime.contracts.jobs import TuneJob, VerifyJob
@@ -215,6 +216,15 @@ def test_a_product_is_fused_with_what_follows_it(runner, name):
     verdict = runner.verify(job)
     assert (verdict.failure, verdict.evidence, job.source.count("tl.dot(")) == (None, "emulated", 1)
     assert len(verdict.left_to_pytorch) == name.startswith("two")
+
+
+@pytest.mark.parametrize(
+    "name", ["other scans", "large windows", "uneven windows", "padded lines", "narrow integers", "rounding"]
+)
+def test_scans_windows_and_integers_are_rendered_too(runner, name):
+    source = problem(*CASES[name]).replace("(3, 10, ", "(1, 2, ")
+    verdict = runner.verify(generated(runner, source, Schedule()))
+    assert (verdict.failure, verdict.evidence, verdict.left_to_pytorch) == (None, "emulated", ())
 
 
 def test_optimize_writes_a_kernel_for_the_gpu_and_verify_reads_its_receipt(cli, tmp_path):

@@ -36,6 +36,19 @@ def test_the_next_step_follows_from_the_record_alone():
     assert conclude(RUN, advance(STORED)).receipt.outcome == "kernel"
 
 
+def test_rejected_products_get_a_third_try_in_the_library():
+    results = with_review(finding="rejected", diagnosis="failed the values gate")
+    results[f"{RUN.id}.0.kernel-gen"]["schedule"]["products"] = True
+    results[f"{RUN.id}.0.planner"]["inspection"]["partition"]["delegated"] = [
+        {"op": "aten.mm", "library": True, "operations": 10**9}
+    ]
+    results |= {step_id.replace(".0.", ".1."): result for step_id, result in results.items()}
+    (step,) = advance(Record(RUN, results))
+    schedules = DESIGNER.answer(step.envelope(""), {}, print).payload["schedules"]
+    assert step.id == f"{RUN.id}.2.designer" and schedules
+    assert not any(schedule[bold] for schedule in schedules for bold in ("products", "winograd", "algebra"))
+
+
 def test_a_rejected_kernel_is_tried_once_more_with_another_schedule_and_never_delivered():
     results = with_review(finding="rejected", diagnosis="failed the values gate")
     (step,) = advance(Record(RUN, results))

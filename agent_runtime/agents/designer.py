@@ -6,9 +6,10 @@ from itertools import product
 from agent_runtime.agent import Agent, Duty
 from agent_runtime.agents.chatting import CHAT
 from agent_runtime.consulting import Consultation
-from agent_runtime.contracts.schedule import Region, Schedule, Splitting
+from agent_runtime.contracts.schedule import Partition, Region, Schedule, Splitting
 from agent_runtime.contracts.steps import Design, DesignRequest
 from agent_runtime.contracts.tasks import Sketch, SketchTask
+from agent_runtime.costs import estimate
 from agent_runtime.dispatch import Context
 from agent_runtime.errors import NoKernelError
 from agent_runtime.replies import BadReplyError
@@ -24,35 +25,52 @@ def design(context: Context, request: DesignRequest) -> Design:
 
 
 def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
-    regions = request.partition.regions
-    if not regions:
+    partition, threads = request.partition, request.machine.threads
+    if request.machine.aim.device == "cpu" and partition.has_large_products:
+        return tuple(dict.fromkeys(_with_contractions(partition, threads, len(request.rejected))))
+    if not (regions := partition.regions):
         raise NoKernelError("the partition has no loop nest to schedule")
     heaviest = max(regions, key=lambda region: region.bytes_read + region.bytes_written)
-    has_products = any(op.library and "mm" in op.op for op in request.partition.delegated)
+    has_products = any(op.library and "mm" in op.op for op in partition.delegated)
     if request.rejected:
-        schedules = [Schedule(splitting=CAUTIOUS, width=1)]
+        schedules = [Schedule(splitting=CAUTIOUS, width=1, holds=request.machine.aim.device == "cpu")]
     elif request.machine.emulates:
         likeliest = list(_many_cores(heaviest))
         choices = product((True, False), (True, False)[not has_products :], likeliest[:2])
         schedules = [s.model_copy(update={"autotune": tuned, "products": fused}) for tuned, fused, s in choices]
         schedules += likeliest
     elif request.machine.device == "cpu":
-        schedules = list(_few_cores(heaviest, request.machine.threads))
+        schedules = list(_few_cores(partition, heaviest, threads))
     else:
         schedules = list(_many_cores(heaviest))
         schedules[1:1] = [schedules[0].model_copy(update={"products": True})] * has_products
     return tuple(dict.fromkeys(schedules))
 
 
-def _few_cores(region: Region, threads: int) -> Iterator[Schedule]:
-    """A CPU is bound by memory or by the latency of long polynomials: vary the stores, then the vectors in flight."""
-    splitting = Splitting(min_rows=2 * threads)
-    for width, streaming in product((2, 4, 1), (False, True)):
-        yield Schedule(splitting=splitting, width=width, streaming=streaming)
-    if region.kind == "columns":
-        yield Schedule(splitting=splitting, tile=256)
-    if region.kind == "rows":
-        yield Schedule(splitting=splitting, resident=0)
+def _few_cores(partition: Partition, heaviest: Region, threads: int) -> Iterator[Schedule]:
+    """Only what bears on the estimated bound is varied."""
+    first = Schedule(splitting=Splitting(min_rows=2 * threads), width=4, prefetch=True, holds=True)
+    bound = estimate(partition, threads).bound
+    changes: list[dict[str, object]] = [{}, {"width": 2}]
+    if bound != "calls":
+        changes += [{"streaming": True}, {"prefetch": False}, {"prefetch": False, "streaming": True}]
+        changes += [{"tile": 256}, {"tile": 4096}] * (heaviest.kind == "columns")
+    if bound == "arithmetic":
+        changes += [{"width": 1}]
+    if bound == "memory":
+        changes += [{"width": 2, "streaming": True}, {"resident": 0}]
+    return (first.model_copy(update=change) for change in changes)
+
+
+def _with_contractions(partition: Partition, threads: int, rejections: int) -> Iterator[Schedule]:
+    """What matters is who computes them, and how. Each rejection moves the rounding closer to PyTorch's own."""
+    splitting, bold, own = CAUTIOUS if rejections else Splitting(min_rows=2 * threads), not rejections, rejections < 2
+    first = Schedule(splitting=splitting, products=own, winograd=bold, algebra=bold, prefetch=True, holds=True)
+    changes: list[dict[str, object]] = [{}, {"products": False, "winograd": False}, {"winograd": False}]
+    costs = estimate(partition, threads)
+    if costs.products < 4 * max(costs.memory, costs.arithmetic):
+        changes += [{"width": 4}]
+    return (first.model_copy(update=change) for change in changes)
 
 
 def _many_cores(region: Region) -> Iterator[Schedule]:

@@ -35,6 +35,15 @@ class Input(Contract):
     """None when contiguous."""
     is_argument: bool = False
 
+    @property
+    def is_parameter(self) -> bool:
+        """The export marks a parameter's name with one `@`, and a buffer's with two."""
+        return self.value.name.count("@") == 1
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.value.name.count("@") == 2
+
 
 class Node(Contract):
     """One ATen call. `args` follows the operator's schema, with defaults filled in.

@@ -47,6 +47,8 @@ class Problem(Contract):
     timeout_s: float = Field(default=60, gt=0)
     """The limit on any one call into the problem's or a kernel's code."""
     live: LiveModule | None = None
+    max_autotune: bool = False
+    """Whether to time Inductor with freezing and max-autotune as well."""
 
     @model_validator(mode="before")
     @classmethod

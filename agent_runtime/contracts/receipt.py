@@ -58,3 +58,5 @@ class Receipt(Contract):
     description: str | None = None
     framework: str = "torch"
     resources: tuple[Resources, ...] = ()
+    rewrites: tuple[str, ...] = ()
+    """The algebra that the generator's kernel uses."""

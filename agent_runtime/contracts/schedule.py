@@ -5,6 +5,8 @@ from typing import Literal
 
 from agent_runtime.contracts.base import Contract
 
+LARGE_PRODUCT = 500_000
+
 
 class Splitting(Contract):
     """When a long reduction becomes two: partial results per chunk, then their combination."""
@@ -29,12 +31,20 @@ class Schedule(Contract):
     streaming: bool = False
     """Write outputs past the cache."""
     products: bool = False
-    """Compute a matrix product in the kernel of the pointwise operators that follow it."""
+    """Compute products and convolutions in the kernel, with the pointwise operators that follow them."""
+    winograd: bool = False
+    algebra: bool = False
+    """Take sums before the products and convolutions that feed them."""
+    prefetch: bool = False
+    """Start loading the next row while working on this one."""
+    holds: bool = False
+    """Keep what depends only on the weights from one call to the next."""
     autotune: bool = False
     """Leave the last choices to the kernel's first call, for hardware that could not be measured."""
 
     def __str__(self) -> str:
-        extras = {"streaming stores": self.streaming, "fused products": self.products, "autotuned": self.autotune}
+        extras = {"streaming stores": self.streaming, "own products": self.products, "autotuned": self.autotune}
+        extras |= {"Winograd": self.winograd, "algebra": self.algebra, "prefetch": self.prefetch}
         return ", ".join([f"tile {self.tile}", f"width {self.width}", *(name for name, on in extras.items() if on)])
 
 
@@ -47,6 +57,9 @@ class Region(Contract):
     """Elements in the longest pass over one row; 1 for a pointwise nest."""
     bytes_read: int
     bytes_written: int
+    operations: int = 0
+    """On single elements, with a transcendental function as twenty."""
+    multiply_adds: int = 0
 
 
 class Delegated(Contract):
@@ -57,6 +70,8 @@ class Delegated(Contract):
     library: bool
     """GEMM and convolution go to the vendor's library by design; any other operator makes a kernel partial."""
     reason: str = ""
+    operations: int = 0
+    """Of a library call: about how many multiply-adds it does."""
 
     def __str__(self) -> str:
         return self.op + (f" (line {self.line})" if self.line else "")
@@ -65,6 +80,12 @@ class Delegated(Contract):
 class Partition(Contract):
     regions: tuple[Region, ...]
     delegated: tuple[Delegated, ...]
+    rewrites: tuple[str, ...] = ()
+
+    @property
+    def has_large_products(self) -> bool:
+        """Whether the library has enough to do for a kernel of our own to gain on it."""
+        return any(left.operations >= LARGE_PRODUCT for left in self.delegated)
 
     @property
     def unsupported_ops(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.schedule import Delegated
 
+MAX_AUTOTUNE = "max-autotune"
 Evidence = Literal["measured", "emulated", "compiled", "unchecked"]
 
 
@@ -34,7 +35,7 @@ class Baseline(Contract):
 
 
 class Roofline(Contract):
-    """The reference's work, and this device's best rates as measured beside the timing."""
+    """The reference's work, and this device's rates at that size as measured beside the timing."""
 
     bytes_moved: int
     """Each operand once."""
@@ -58,6 +59,16 @@ class Timing(Contract):
     peak_bytes: int | None = None
     """The most memory that one call adds, its result included."""
     roofline: Roofline | None = None
+    others: dict[str, Baseline] = {}
+    """Timed in the same rounds because that was asked for. They decide nothing."""
+
+    @property
+    def roofline_share(self) -> float | None:
+        """Above 1 if the kernel does less work than the reference, or uses the cache better than a copy does."""
+        if not (roof := self.roofline):
+            return None
+        least_s = max(roof.bytes_moved / roof.bytes_per_s, roof.operations / roof.operations_per_s)
+        return 1000 * least_s / self.kernel_ms.median
 
     @property
     def is_faster(self) -> bool:

@@ -1,19 +1,28 @@
 """Optimize every problem in a folder. Failures count in the totals."""
 
 import argparse
+import re
 import time
 from pathlib import Path
 
+from agent_runtime.contracts.problem import Machine, sha256
 from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.llm.readiness import ready_models
+from agent_runtime.tools import Jobs
+from agent_runtime.version import VERSION
 from fusewright.commands.model_options import add_model_options, model_flags
-from fusewright.commands.options import add_problem_options, display_name, path
+from fusewright.commands.options import add_problem_options, display_name, path, read_problem
 from fusewright.commands.running import carry_on, new_run
 from fusewright.local import start_runner
-from fusewright.suite import HEADINGS, Entry, Suite
+from fusewright.plot import fast_p
+from fusewright.progress import Finished, save
+from fusewright.suite import SCORE_HEADINGS, Entry, Suite
 from fusewright.tables import hardware, table
 from fusewright.terminal import Terminal, plain
+from gpu_runner.settings import host_name
 from orchestrator.files import KERNEL, RECEIPT, check_destination
+
+RESULTS, PLOT = "suite.json", "fast_p.svg"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="gets a folder for each problem (default: out/bench)",
     )
+    parser.add_argument(
+        "--resume", action="store_true", help="keep the results in DIR whose problem and options have not changed"
+    )
     add_problem_options(parser)
     add_model_options(parser)
 
@@ -35,28 +47,53 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if not args.airgap and not isinstance(models := ready_models(model_flags(args)), str):
         terminal.log("models", f"up to {models.budget} for each of {len(files)} problems")
     entries, machine = [], None
-    with start_runner(terminal.progress) as runner:
-        for number, file in enumerate(files, 1):
-            name = file.relative_to(args.folder).with_suffix("")
-            label, started = display_name(name), time.monotonic()
-            terminal.subject = f"[{number}/{len(files)}] {label}"
-            try:
-                delivery = carry_on(new_run(file, args.out / name, args), runner, args.out / name, terminal)
-                entry, machine = Entry.of(label, delivery.receipt, time.monotonic() - started), delivery.receipt.machine
-                if delivery.failure:
-                    entry = entry.model_copy(update={"outcome": "failed", "detail": str(delivery.failure)})
-            except FusewrightError as error:
-                entry = Entry(problem=label, outcome="failed", detail=str(error), duration_s=time.monotonic() - started)
-            entries.append(entry)
-            terminal.log(entry.outcome, f"{terminal.subject}: {entry.detail}")
+    try:
+        with start_runner(terminal.progress) as runner:
+            for number, file in enumerate(files, 1):
+                name = file.relative_to(args.folder).with_suffix("")
+                terminal.subject = f"[{number}/{len(files)}] {display_name(name)}"
+                entry, used = _one(file, name, args, runner, terminal)
+                entries.append(entry)
+                machine = used or machine
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note("continue with the same command and --resume")
+        raise
     suite = Suite.of(entries, machine)
+    written = {RESULTS: suite.model_dump_json(indent=2)} | ({PLOT: fast_p(suite)} if suite.scores else {})
+    save(args.out, written)
     how = "For" if machine and machine.emulates else "Speed-ups with 99% intervals, measured on"
-    where = [plain(f"{how} {hardware(machine)}.", "dim")] if machine else []
-    failures = [plain(f"{entry.problem}: {entry.detail}") for entry in entries if entry.outcome == "failed"]
     terminal.result(
-        suite.model_dump(mode="json"), table(HEADINGS, suite.rows()), *where, *failures, plain(suite.totals(), "bold")
+        suite.model_dump(mode="json"),
+        table(*suite.table()),
+        *([plain(f"{how} {hardware(machine)}.", "dim")] if machine else []),
+        *(plain(f"{entry.problem}: {entry.detail}") for entry in entries if entry.outcome == "failed"),
+        *([table(SCORE_HEADINGS, suite.score_rows())] if suite.scores else []),
+        plain(suite.totals(), "bold"),
+        plain(f"Wrote {' and '.join(display_name(args.out / name) for name in written)}"),
     )
     return 1 if suite.failed else 0
+
+
+def _one(
+    file: Path, name: Path, args: argparse.Namespace, runner: Jobs, terminal: Terminal
+) -> tuple[Entry, Machine | None]:
+    """A failure is not kept, so resuming tries it again."""
+    label, out, started, machine = display_name(name), args.out / name, time.monotonic(), None
+    try:
+        key = sha256(repr((read_problem(file, args), args.airgap or model_flags(args), VERSION, host_name())))
+        if args.resume and (earlier := Finished.find(out, key)):
+            terminal.log("kept", f"{terminal.subject}: {earlier.entry.detail}")
+            return earlier.entry, earlier.machine
+        delivery = carry_on(new_run(file, out, args), runner, out, terminal)
+        entry, machine = Entry.of(label, delivery.receipt, time.monotonic() - started), delivery.receipt.machine
+        if delivery.failure:
+            entry = entry.model_copy(update={"outcome": "failed", "detail": str(delivery.failure)})
+        else:
+            Finished(key=key, entry=entry, machine=machine).save(out)
+    except FusewrightError as error:
+        entry = Entry(problem=label, outcome="failed", detail=str(error), duration_s=time.monotonic() - started)
+    terminal.log(entry.outcome, f"{terminal.subject}: {entry.detail}")
+    return entry, machine
 
 
 def _problems(folder: Path) -> list[Path]:
@@ -65,10 +102,14 @@ def _problems(folder: Path) -> list[Path]:
         raise InputError(f"{folder} is not a folder")
     found = [
         file
-        for file in sorted(folder.rglob("*.py"))
+        for file in sorted(folder.rglob("*.py"), key=_numbers_in_order)
         if not any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)
         and not (file.name.startswith(Path(KERNEL).stem) and (file.parent / RECEIPT).exists())
     ]
     if not found:
         raise InputError(f"{folder} holds no .py file")
     return found
+
+
+def _numbers_in_order(file: Path) -> list[str]:
+    return [re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), part) for part in file.parts]

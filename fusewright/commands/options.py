@@ -37,6 +37,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--fit", metavar="SIZE", help="shrink the problem's sizes until its tensors fit, such as 64MB")
     add("--eval", action="store_true", help="put the model in eval mode")
     add("--tf32", action="store_true", help="let float32 products use TF32, in the kernel and the baselines alike")
+    add("--max-autotune", action="store_true", help="also time Inductor with freezing and max-autotune")
     add("--timeout", type=seconds, default=60.0, metavar="S", help="the limit on one call of your code (default 60)")
 
 
@@ -58,6 +59,7 @@ def problem_with(source: str, filename: str, args: argparse.Namespace) -> Proble
         dsl=args.dsl,
         target=args.target,
         timeout_s=args.timeout,
+        max_autotune=args.max_autotune,
     )
 
 

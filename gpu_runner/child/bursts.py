@@ -16,6 +16,8 @@ from gpu_runner.child.memory import peak_bytes
 from gpu_runner.child.results import outputs_of
 
 SAMPLE = 512
+WARMING_S, MOST_WARMING = 0.003, 12
+"""After another process has run, a short call needs several repeats to get back to its usual time."""
 
 
 def sample_places(count: int, seed: int, device: torch.device) -> Tensor:
@@ -36,7 +38,7 @@ class Bursts:
 
     def run(self, model: Any, seeds: list[int], watch: Callable[[bool], None] | None = None) -> dict[str, Any]:
         """`calls_ms` and `harness_ms` add up to the whole, which the supervisor times too."""
-        calls_ms, harness_ms, samples = [], 0.0, []
+        calls_ms, harness_ms, samples = list[float](), 0.0, []
         inputs = self.feed.inputs
         gc.disable()
         try:
@@ -50,6 +52,9 @@ class Bursts:
                 self.last = model.as_tensors(self.last) if isinstance(model, Adapter) else self.last
                 outputs = outputs_of(self.last).values()
                 samples.append([t.take(sample_places(t.numel(), seed, t.device)) for t in outputs])
+                del outputs
+                if not calls_ms and len(seeds) > 1:
+                    self._warm(model, seed, watch, start + WARMING_S)
                 calls_ms.append(taken_ms)
                 # A GPU's clock is not the host's, so there the harness is whatever that clock leaves over.
                 inside_s = returned - called if self.device == "cpu" else taken_ms / 1000
@@ -58,6 +63,14 @@ class Bursts:
             gc.enable()
         stacked = [torch.stack(output).cpu() for output in zip(*samples, strict=True)]
         return {"calls_ms": calls_ms, "harness_ms": harness_ms, "samples": stacked}
+
+    def _warm(self, model: Any, seed: int, watch: Callable[[bool], None] | None, until: float) -> None:
+        """These calls are watched and get new values like the rest, but nothing is taken from them."""
+        for k in range(1, MOST_WARMING + 1):
+            if perf_counter() > until:
+                return
+            self._prepare(model, seed + k)
+            self.clock.time_ms(_ready(model, self.feed.inputs, watch), watch)
 
     def peak_bytes(self, model: Any, seed: int) -> int | None:
         self._prepare(model, seed)

@@ -16,12 +16,24 @@ from gpu_runner.codegen.index import Atom, Index, Lookup, Var, below, never_nega
 Kind = Literal["bool", "i32", "i64", "f32"]
 KINDS: dict[str, Kind] = {
     "float32": "f32", "bfloat16": "f32", "float16": "f32", "int64": "i64", "int32": "i32", "bool": "bool",
+    "int16": "i32", "int8": "i32", "uint8": "i32",
 }  # fmt: skip
 """The dtypes that can be loaded and stored, and what each is computed in."""
-BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "int32": 4, "bool": 1}
+BYTES = {
+    "float32": 4,
+    "bfloat16": 2,
+    "float16": 2,
+    "int64": 8,
+    "int32": 4,
+    "bool": 1,
+    "int16": 2,
+    "int8": 1,
+    "uint8": 1,
+}
+NARROW_INTEGERS = ("int16", "int8", "uint8")
 FLOAT_MAX = 3.4028234663852886e38
 
-COSTLY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "ndtr", "sin", "cos", "pow"})
+COSTLY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "ndtr", "sin", "cos", "pow", "fmod"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +62,8 @@ class Expr:
     holds      whether `indices[0] >= 0`.
     load       `attr[indices[0]]`. Memory is touched only where all of `indices[1:]` are >= 0.
     confine    `args[0]` if it is in `range(indices[0])`; else 0, and an error where `indices[1:]` are >= 0.
+    quot       a quotient of integers, rounded towards zero.
+    exp        `attr` may allow a cheaper form: `small` if the operand is below 40, `large` if underflow cannot matter.
     reduce     `args[0]` over the variables `over`; `attr` is sum, prod, max, min or peak (a max that skips
                NaN and is never -inf). Until fusion is settled, `origin` and `indices` say which element of
                which tensor it is.
@@ -184,6 +198,10 @@ def apply(op: str, *operands: Operand) -> Expr:
     return make(op, "bool" if op in ("lt", "le", "gt", "ge", "eq", "ne") else kind, args)
 
 
+def exp(value: Expr, form: Literal["small", "large"] | None = None) -> Expr:
+    return make("exp", "f32", (value,), attr=form)
+
+
 def where(condition: Expr, yes: Operand, no: Operand) -> Expr:
     kind: Kind = next((x.kind for x in (yes, no) if isinstance(x, Expr)), "f32")
     return make("where", kind, (condition, *(x if isinstance(x, Expr) else const(x, kind) for x in (yes, no))))
@@ -200,7 +218,7 @@ def cast(value: Expr, kind: Kind) -> Expr:
 def rounded(value: Expr, dtype: str) -> Expr:
     """The value as `dtype` would store it. Half types are otherwise carried in float32 between operators."""
     stored = (value.op == "load" and value.attr.dtype == dtype) or value.op == f"to_{dtype}"
-    return apply(f"to_{dtype}", value) if dtype in ("bfloat16", "float16") and not stored else value
+    return apply(f"to_{dtype}", value) if dtype in ("bfloat16", "float16", *NARROW_INTEGERS) and not stored else value
 
 
 def position(index: Index, kind: Kind = "i64") -> Expr:

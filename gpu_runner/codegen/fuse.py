@@ -9,26 +9,13 @@ from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node
 from agent_runtime.contracts.schedule import Delegated, Partition, Splitting
+from gpu_runner.codegen.contractions import View
 from gpu_runner.codegen.expr import KINDS, Buffer
-from gpu_runner.codegen.index import ZERO, Index, Var, never_negative, product
-from gpu_runner.codegen.lazy import Lazy, MustKeepError, Reader, Shape, contiguous, new_point
+from gpu_runner.codegen.index import ZERO, Var, never_negative, product
+from gpu_runner.codegen.lazy import Lazy, MustKeepError, Reader, contiguous, new_point
 from gpu_runner.codegen.loops import build_nest
 from gpu_runner.codegen.lower import Foreign, leaves, lower, map_leaves
 from gpu_runner.codegen.nest import Nest
-
-
-@dataclass(frozen=True)
-class View:
-    """A strided window on a buffer, which PyTorch can take without a copy."""
-
-    buffer: Buffer
-    shape: Shape
-    strides: Shape
-    start: Index = ZERO
-
-    @staticmethod
-    def of(buffer: Buffer) -> "View":
-        return View(buffer, buffer.shape, buffer.strides)
 
 
 @dataclass(frozen=True)
@@ -58,6 +45,9 @@ class Program:
     updates: list[tuple[Buffer, View]]
     variants: tuple["Program", ...] = ()
     """One for each of the graph's."""
+    rewrites: tuple[str, ...] = ()
+    held: int = 0
+    """This many of the first steps depend only on the weights."""
 
     @property
     def nests(self) -> list[Nest]:
@@ -67,7 +57,8 @@ class Program:
         delegated = [step.why for step in self.steps if isinstance(step, TorchCall)]
         elsewhere = dict.fromkeys(op for variant in self.variants for op in variant.partition().delegated)
         delegated += [op for op in elsewhere if op not in delegated]
-        return Partition(regions=tuple(nest.region() for nest in self.nests), delegated=tuple(delegated))
+        regions = (step.region() for step in self.steps[self.held :] if isinstance(step, Nest))
+        return Partition(regions=tuple(regions), delegated=tuple(delegated), rewrites=self.rewrites)
 
 
 def fuse(graph: Graph, splitting: Splitting) -> Program:

@@ -35,7 +35,10 @@ class Lazy:
     buffer: Buffer | None = None
     """Set for a tensor that is in memory whatever fusion decides: an input, or a result from PyTorch."""
     scan_dim: int | None = None
-    """The tensor is the running sum of `formula` along this dimension."""
+    scan_op: str = ""
+    """The tensor is the running sum, prod, max or min of `formula` along that dimension."""
+    is_stage: bool = False
+    """Its readers do better to load it than to compute it."""
     per_chunk: bool = False
     """One stage of a split reduction; `combines_chunks` marks the next."""
     combines_chunks: bool = False

@@ -34,7 +34,13 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Callable[[Lazy], Buffer |
     """The nest that writes `targets`, and the reductions fused into it. Raises `MustKeepError` if it cannot be."""
     first = next(iter(targets))
     point, variables = new_point(first.shape)
-    read = Reader(lambda tensor: None if tensor in targets else stored(tensor))
+
+    def source(tensor: Lazy) -> Buffer | None:
+        if tensor not in targets and (tensor.scan_op or tensor.is_stage) and not stored(tensor):
+            raise MustKeepError(tensor)
+        return None if tensor in targets else stored(tensor)
+
+    read = Reader(source)
     space = _Space(list(variables), [read(t, point) for t in targets], offset(point, targets[first].strides))
     # The store rounds anyway.
     space.values = [
@@ -67,7 +73,7 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Callable[[Lazy], Buffer |
         tuple(itertools.compress(space.vars, is_outer)),
         tuple(v for v, is_row in zip(space.vars, is_outer, strict=True) if not is_row),
         tuple(Store(buffer, space.offset, value) for buffer, value in zip(targets.values(), space.values, strict=True)),
-        scan=scanned is not None,
+        scan=first.scan_op,
     )
     nest.check()
     return nest, {r.origin[0] for r in reductions}

@@ -3,15 +3,16 @@
 import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node, Size, Value
 from agent_runtime.contracts.schedule import Delegated, Splitting
-from gpu_runner.codegen.expr import KINDS, Buffer
+from gpu_runner.codegen.expr import KINDS, NARROW_INTEGERS, Buffer, rounded
 from gpu_runner.codegen.index import Index, Sym, of, product
-from gpu_runner.codegen.lazy import Lazy, Shape, UnsupportedError, contiguous, reshape
+from gpu_runner.codegen.lazy import Lazy, Shape, UnsupportedError, contiguous, pointwise, reshape
 from gpu_runner.codegen.names import Names
-from gpu_runner.codegen.ops import LIBRARY, LOWERINGS
+from gpu_runner.codegen.ops import LIBRARY, LOWERINGS, MOVES
 from gpu_runner.codegen.ops.call import Call, require
 from gpu_runner.codegen.reduce import Reducer
 
@@ -95,7 +96,8 @@ class _Lowering:
                 serial = Lazy((), "bool").serial
                 results = [self._in_memory(r, self.names.new(name)) if r else None for r in node.results]
                 library = name in LIBRARY
-                why = Delegated(op=node.op, line=node.line, library=library, reason="" if library else str(error))
+                reason, work = ("", _multiply_adds(args, results[0])) if library else (str(error), 0)
+                why = Delegated(op=node.op, line=node.line, library=library, reason=reason, operations=work)
                 foreign.append(Foreign(node, args, results, why, serial))
         return Lowered(self.tensors, foreign, self.names)
 
@@ -118,6 +120,8 @@ class _Lowering:
             result = reshape(result, self._sizes(value.shape))
             if result.dtype != value.dtype:
                 result = _retyped(result, value.dtype)
+            if value.dtype in NARROW_INTEGERS and name not in MOVES:
+                result = pointwise(partial(rounded, dtype=value.dtype), result, dtype=value.dtype)
             if result not in self.tensors.values():
                 result.name = name
             self.tensors[value.name] = result
@@ -140,6 +144,15 @@ class _Lowering:
             case {"float": text}:
                 return float(text)
         return leaf
+
+
+def _multiply_adds(args: dict[str, Any], result: Lazy | None) -> int:
+    if not result or KINDS.get(result.dtype) != "f32":
+        return 0
+    if "weight" not in args:
+        return result.example_size * int((args.get("mat2") or args["batch2"]).shape[-2].example)
+    places = args["input"] if args["transposed"] else result
+    return int(places.example_size * product(args["weight"].shape[1:]).example)
 
 
 def _retyped(tensor: Lazy, dtype: str) -> Lazy:

@@ -1,13 +1,19 @@
 """Assembles kernel.py: the kernels, the reference, and a `ModelNew` that chooses between them."""
 
 import math
+import re
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.codegen.algebra import simplified
+from gpu_runner.codegen.contractions import Convolution, View
 from gpu_runner.codegen.expr import Buffer
-from gpu_runner.codegen.fuse import Program, TorchCall, View
+from gpu_runner.codegen.folding import folded
+from gpu_runner.codegen.fuse import Program, TorchCall, fuse
 from gpu_runner.codegen.guards import (
     guard_helpers,
     guard_imports,
@@ -16,6 +22,7 @@ from gpu_runner.codegen.guards import (
     signature,
     spell_shape,
 )
+from gpu_runner.codegen.holding import HELPERS, can_hold, refresher, with_holding
 from gpu_runner.codegen.index import ZERO, Index, spell
 from gpu_runner.codegen.lazy import contiguous
 from gpu_runner.codegen.nest import Nest
@@ -23,14 +30,30 @@ from gpu_runner.codegen.products import with_products
 from gpu_runner.dsls.base import Generated, Rendered
 from gpu_runner.source import Embedded
 
+_REFRESH = "Call refresh() after editing one through `.data`."
 
-def as_scheduled(program: Program, dsl: Generated, schedule: Schedule) -> Program:
-    return with_products(program) if schedule.products and dsl.fuses_products else program
+
+def program_for(graph: Graph, dsl: Generated, schedule: Schedule) -> Program:
+    graph, rewrites = simplified(graph) if schedule.algebra else (graph, ())
+    holds = schedule.holds and can_hold(graph)
+    if holds and schedule.algebra:
+        graph, folds = folded(graph)
+        rewrites += folds
+    program = fuse(graph, schedule.splitting)
+    if schedule.products:
+        program = with_products(program, dsl.contractions, dsl.rivals_the_library)
+    program = with_holding(program) if holds else program
+    if schedule.winograd and any(_may_transform(nest) for nest in program.nests):
+        rewrites += ("Winograd's transform is used along one axis of a convolution",)
+    return replace(program, rewrites=rewrites)
+
+
+def _may_transform(nest: Nest) -> bool:
+    return isinstance(nest.contraction, Convolution) and nest.contraction.may_transform
 
 
 def render_module(program: Program, dsl: Generated, schedule: Schedule, reference: Embedded | None) -> str:
     """Without a reference, `ModelNew` is a mixin for a live module's class."""
-    program = as_scheduled(program, dsl, schedule)
     graph = program.graph
     rendered = dsl.render([nest for variant in (program, *program.variants) for nest in variant.nests], schedule)
     imports = guard_imports(graph) | set(rendered.imports)
@@ -38,6 +61,11 @@ def render_module(program: Program, dsl: Generated, schedule: Schedule, referenc
     third_party = ["import torch", *(line for line in rendered.imports if "triton" in line)]
     launches, unfused = iter(rendered.launches), f"super().forward({signature(graph)})"
     methods = guarded_methods(program, lambda variant: _body(variant, launches, rendered, unfused), unfused)
+    holds = any(variant.held for variant in (program, *program.variants))
+    if holds:  # The reference may be about to train.
+        methods = re.sub(r"( +)_fall_back\(", r"\1_held.pop(self, None)\n\g<0>", methods)
+    if schedule.holds and can_hold(graph):
+        methods += refresher(holds, may_inherit=not reference or "refresh" in reference.body)
     head = [
         _header(program, schedule),
         *(reference.futures if reference else ()),
@@ -52,13 +80,13 @@ def render_module(program: Program, dsl: Generated, schedule: Schedule, referenc
             else []
         ),
         *guard_helpers(graph, methods),
+        *[HELPERS] * holds,
         f"class ModelNew({'Model' if reference else 'torch.nn.Module'}):\n{methods}",
     ]
     return "\n\n\n".join(parts) + "\n"
 
 
 def render_excerpt(program: Program, dsl: Generated, schedule: Schedule) -> str:
-    program = as_scheduled(program, dsl, schedule)
     rendered = dsl.render(program.nests, schedule)
     return "\n".join(
         [rendered.kernels.strip(), "", "# forward:", *_body(program, iter(rendered.launches), rendered, "...")]
@@ -83,12 +111,15 @@ def _header(program: Program, schedule: Schedule) -> str:
     graph, partition = program.graph, program.partition()
     moved = sum(r.bytes_read + r.bytes_written for r in partition.regions)
     given = [f"{b.name}: {tensor(b)}" for b, i in zip(program.inputs, graph.inputs, strict=True) if i.is_argument]
+    held = ", ".join(b.name for b in _held_from(program))
     facts = {
         "Takes": f"{', '.join(given)} on {graph.device}",
         "Returns": ", ".join(map(tensor, program.outputs)),
         "Sizes": served_sizes(graph),
         "Schedule": f"{len(partition.regions)} loop nest(s) moving {moved / 1e6:.3g} MB; {schedule}",
         "In PyTorch": ", ".join(dict.fromkeys(d.op for d in partition.delegated)) or "nothing",
+        **({"Holds": f"what it derives from {held}. {_REFRESH}"} if held else {}),
+        **({"Algebra": "; ".join(program.rewrites)} if program.rewrites else {}),
     }
     table = "\n".join(textwrap.fill(f"{k:<12}{v}", 118, subsequent_indent=" " * 12) for k, v in facts.items())
     return (
@@ -98,9 +129,31 @@ def _header(program: Program, schedule: Schedule) -> str:
     )
 
 
+def _held_from(program: Program) -> list[Buffer]:
+    return [b for b in program.inputs if any(b in step.reads for step in program.steps[: program.held])]
+
+
 def _body(program: Program, launches: Iterator[str], rendered: Rendered, unfused: str) -> list[str]:
+    early, late = program.steps[: program.held], program.steps[program.held :]
     lines = []
-    for step in program.steps:
+    if needed := [b.name for step in early for b in step.writes if any(b in other.reads for other in late)]:
+        making = [*_steps(early, program, launches, rendered, unfused), f"return {', '.join(needed)}"]
+        weights = ", ".join(b.name for b in _held_from(program))
+        lines = [
+            "def _make():",
+            *("    " + line for line in making),
+            f"{', '.join(needed)} = _hold(self, _make, {weights})",
+        ]
+    lines += _steps(late if needed else program.steps, program, launches, rendered, unfused)
+    lines += [f"{target.name}.copy_({_view(value)})" for target, value in program.updates]
+    return [*lines, "return " + program.graph.returns.format(*map(_view, program.outputs))]
+
+
+def _steps(
+    steps: list[Nest | TorchCall], program: Program, launches: Iterator[str], rendered: Rendered, unfused: str
+) -> list[str]:
+    lines = []
+    for step in steps:
         if isinstance(step, Nest):
             lines += [f"{b.name} = {_allocation(b, program)}" for b in step.writes]
             launch = next(launches)
@@ -113,8 +166,7 @@ def _body(program: Program, launches: Iterator[str], rendered: Rendered, unfused
                 lines.append(launch)
         else:
             lines += _torch_call(step)
-    lines += [f"{target.name}.copy_({_view(value)})" for target, value in program.updates]
-    return [*lines, "return " + program.graph.returns.format(*map(_view, program.outputs))]
+    return lines
 
 
 def _allocation(buffer: Buffer, program: Program) -> str:

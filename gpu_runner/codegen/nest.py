@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from agent_runtime.contracts.schedule import Region
-from gpu_runner.codegen.expr import KINDS, Buffer, Expr, walk
-from gpu_runner.codegen.index import ONE, ZERO, Index, Sym, Var, product, spell
+from gpu_runner.codegen.contractions import Attention, Contraction, View
+from gpu_runner.codegen.expr import COSTLY, KINDS, Buffer, Expr, walk
+from gpu_runner.codegen.index import ONE, ZERO, Index, Sym, Var, of, product, spell
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,14 @@ class Pass:
     def offsets(self) -> list[Index]:
         return [e.indices[0] for e in self.body if e.op == "load"] + [s.offset for s in self.stores]
 
+    def cost(self) -> int:
+        """About how many operations it does for each element."""
+        return sum(20 if e.op in COSTLY else 4 if e.op in ("div", "sqrt", "rsqrt") else 1 for e in self._varying)
+
+    @property
+    def _varying(self) -> list[Expr]:
+        return [e for e in self.body if e.vars and (not self.over or e.vars & set(self.over))]
+
     def affinity(self, var: Var) -> float:
         """How well the pass's memory traffic suits making neighbouring values of `var` run together."""
         score = 0.0
@@ -53,32 +62,24 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Product:
-    """A matrix product whose elements the nest's stores use, without its reaching memory."""
-
-    left: Expr
-    right: Expr
-    """Loads, which vary with `depth` and the nest's rows and columns."""
-    depth: Var
-    result: Expr
-    """The load that stands for it in the stores."""
-
-
-@dataclass(frozen=True)
 class Nest:
     outer: tuple[Var, ...]
     inner: tuple[Var, ...]
     """The variables that the stores range over within one row."""
     stores: tuple[Store, ...]
-    scan: bool = False
-    """Each store writes the running sum of its value along the one inner variable."""
-    product: Product | None = None
-    """With one, the outer variables are its batch, rows and columns."""
+    scan: str = ""
+    """Each store writes the running sum, prod, max or min of its value along the one inner variable."""
+    contraction: Contraction | None = None
+    total: Expr | None = None
+    """The load that stands for the contraction's element in the stores."""
 
     @cached_property
     def nodes(self) -> list[Expr]:
-        factors = [self.product.left, self.product.right] if self.product else []
-        return walk([*factors, *(s.value for s in self.stores)])
+        return walk(s.value for s in self.stores)
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.contraction.operands if self.contraction else ()
 
     @cached_property
     def passes(self) -> list[Pass]:
@@ -94,8 +95,8 @@ class Nest:
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        computed = self.product and self.product.result
-        return list(dict.fromkeys(e.attr for e in self.nodes if e.op == "load" and e is not computed))
+        loaded = (e.attr for e in self.nodes if e.op == "load" and e is not self.total)
+        return list(dict.fromkeys([*(view.buffer for view in self.operands), *loaded]))
 
     @property
     def writes(self) -> list[Buffer]:
@@ -105,7 +106,8 @@ class Nest:
     def symbols(self) -> list[Sym]:
         indices = [i for e in self.nodes for i in e.indices] + [s.offset for s in self.stores]
         indices += [v.extent for p in self.passes for v in (*self.outer, *p.over)]
-        indices += [self.product.depth.extent] if self.product else []
+        indices += [n for view in self.operands for n in (*view.shape, *view.strides, view.start)]
+        indices += map(of, self.contraction.weighing.symbols if isinstance(self.contraction, Attention) else ())
         return sorted({a for i in indices for a in i.atoms() if isinstance(a, Sym)}, key=lambda s: s.name)
 
     @property
@@ -137,18 +139,20 @@ class Nest:
             length=max(p.length.example for p in self.passes),
             bytes_read=sum(b.example_bytes for b in self.reads),
             bytes_written=sum(b.example_bytes for b in self.writes),
+            operations=size(self.outer).example * sum(p.length.example * p.cost() for p in self.passes),
+            multiply_adds=size(self.outer).example * self.contraction.depth if self.contraction else 0,
         )
 
     def summary(self) -> str:
         """One line for the reader of a kernel."""
         written, rows = ", ".join(b.name for b in self.writes), spell(size(self.outer))
-        if self.product:
+        if self.contraction:
             sizes = " x ".join(spell(v.extent) for v in self.outer if v.extent != ONE)
-            return f"Writes {written}: a {sizes} product over {spell(self.product.depth.extent)}, and what follows it."
+            return f"Writes {written}{f': {sizes},' * bool(sizes)} from {self.contraction}."
         if self.is_pointwise:
             return f"Writes {written}: {rows} independent elements."
         trips = [f"{' and '.join(r.attr for r in p.reductions)} over {spell(p.length)}" for p in self.passes[:-1]]
-        trips.append(f"{'running sum of' if self.scan else 'store'} {spell(size(self.inner))}")
+        trips.append((f"running {self.scan} of " if self.scan else "store ") + spell(size(self.inner)))
         return f"Writes {written}. Per row, of {rows}: {', then '.join(trips)}."
 
     def check(self) -> None:

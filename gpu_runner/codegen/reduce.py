@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import reduce as fold
 
 from agent_runtime.contracts.schedule import Splitting
-from gpu_runner.codegen.expr import Expr, all_hold, apply, cast, identity, make, only_where, position, where
+from gpu_runner.codegen.expr import Expr, all_hold, apply, cast, exp, identity, make, only_where, position, where
 from gpu_runner.codegen.index import ONE, Index, ceil_div, of, product
 from gpu_runner.codegen.lazy import (
     Lazy,
@@ -229,7 +229,7 @@ def count(x: Lazy, dims: Dims) -> Expr:
 
 
 def exp_below(value: Expr, peak: Expr) -> Expr:
-    return apply("exp", value - peak)
+    return exp(value - peak, "small")
 
 
 def _squared_distance(value: Expr, centre: Expr) -> Expr:

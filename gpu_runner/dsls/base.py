@@ -53,7 +53,10 @@ class Dsl(Protocol):
 class Generated(Dsl, Protocol):
     """One that the generator can write."""
 
-    fuses_products: bool
+    contractions: tuple[type, ...]
+    """The kinds that it can compute itself."""
+    rivals_the_library: bool
+    """Whether that is worth trying even with nothing to fuse."""
 
     def render(self, nests: Sequence[Nest], schedule: Schedule) -> Rendered: ...
 

@@ -7,21 +7,22 @@ import time
 import torch
 from torch import Tensor
 
-from agent_runtime.contracts.verdict import Baseline, Roofline, Timing
+from agent_runtime.contracts.verdict import MAX_AUTOTUNE, Baseline, Roofline, Timing
 from agent_runtime.errors import UndecidedError
 from agent_runtime.units import show_time
 from gpu_runner.child.baselines import compiler_of
 from gpu_runner.child.bursts import sample_places
 from gpu_runner.child.feed import RIPPLES
 from gpu_runner.child.reference import Case
-from gpu_runner.gates.base import Bench, RejectedError, ask_reference, probe_of
+from gpu_runner.gates.base import COMPILE_LIMIT_S, Bench, RejectedError, ask_reference, probe_of
 from gpu_runner.gates.own_work import require_own_work
 from gpu_runner.gates.race import KERNEL, Burst, Race
 from gpu_runner.intervals import interval, speedup
 from gpu_runner.sandbox import ChildError
 from gpu_runner.tolerance import compare
 
-FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS, SOLO_ROUNDS = 12, 24, 48, 7
+FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 12, 24, 48
+SOLO_EVERY, SOLO_BURSTS = 4, 3
 USUAL_S, MOST_S = 1, 8
 SHARP = 1.35
 """An interval whose ends are further apart than this factor gets more rounds."""
@@ -85,6 +86,15 @@ class Speed:
                 raise UndecidedError(f"{compiler} could not be timed: {error}") from None
             bench.notes.append(f"{compiler} failed, so eager is the only baseline: {error}")
             return ["eager"]
+        if bench.problem.max_autotune and bench.problem.framework == "torch":
+            bench.progress(f"compiling with freezing and {MAX_AUTOTUNE}")
+            try:
+                bench.baselines.call("compile_hardest", at_least_s=COMPILE_LIMIT_S)
+                return ["eager", compiler, MAX_AUTOTUNE]
+            except ChildError as error:
+                if not bench.baselines.alive:
+                    raise UndecidedError(f"{MAX_AUTOTUNE} could not be timed: {error}") from None
+                bench.notes.append(f"{MAX_AUTOTUNE} failed: {error}")
         return ["eager", compiler]
 
     @staticmethod
@@ -100,10 +110,11 @@ class Speed:
 
 def _measure(race: Race) -> Timing:
     """The solo bursts come between interleaved ones, so that a drift affects both alike."""
-    start, rounds = time.monotonic(), [race.round() for _ in range(FEWEST_ROUNDS // 2)]
-    solo = race.solo(SOLO_ROUNDS)
+    start, rounds, solo = time.monotonic(), [], []
     while True:
         rounds.append(race.round())
+        if len(rounds) % SOLO_EVERY == SOLO_EVERY // 2:
+            solo += race.solo(SOLO_BURSTS)[1:]  # The first follows another process.
         if len(rounds) >= FEWEST_ROUNDS:
             timing, spent_s = _timing(race, rounds, solo), time.monotonic() - start
             is_sharp = all(b.speedup.high < SHARP * b.speedup.low for b in timing.baselines.values())
@@ -117,9 +128,11 @@ def _timing(race: Race, rounds: list[dict[str, Burst]], solo: list[Burst]) -> Ti
     times = {name: [bursts[name].time_ms for bursts in rounds] for name in race.contenders}
     own = times.pop(KERNEL)
     kernel_ms, solo_ms = interval(own), interval([burst.time_ms for burst in solo])
+    rivals = {name: Baseline(time_ms=interval(t), speedup=speedup(t, own)) for name, t in times.items()}
     return Timing(
         kernel_ms=kernel_ms,
-        baselines={name: Baseline(time_ms=interval(t), speedup=speedup(t, own)) for name, t in times.items()},
+        baselines={name: rival for name, rival in rivals.items() if name != MAX_AUTOTUNE},
+        others={name: rival for name, rival in rivals.items() if name == MAX_AUTOTUNE},
         rounds=len(rounds),
         solo_ms=solo_ms,
         steady=max(kernel_ms.median, solo_ms.median) <= (1 + AGREEMENT) * min(kernel_ms.median, solo_ms.median),

@@ -8,3 +8,5 @@ LOWERINGS: dict[str, Lowering] = {**elementwise.OPS, **indexing.OPS, **reduction
 
 LIBRARY = frozenset({"mm", "bmm", "addmm", "baddbmm", "convolution"})
 """Left to the vendor's library by design."""
+MOVES = frozenset(indexing.OPS)
+"""Those that compute no new values."""

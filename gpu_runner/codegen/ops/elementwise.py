@@ -5,8 +5,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gpu_runner.codegen.expr import KINDS, Expr, Kind, apply, cast, const, position, rounded, where
-from gpu_runner.codegen.index import Index
+from gpu_runner.codegen.expr import (
+    BYTES,
+    KINDS,
+    NARROW_INTEGERS,
+    Expr,
+    Kind,
+    apply,
+    cast,
+    const,
+    exp,
+    position,
+    rounded,
+    where,
+)
+from gpu_runner.codegen.index import Index, below, of
 from gpu_runner.codegen.lazy import Lazy, Point, Reader, pointwise
 from gpu_runner.codegen.ops.call import Call, Table, require
 
@@ -25,22 +38,21 @@ def element(operand: Any, kind: Kind, read: Reader, at: Point, exact: bool = Fal
 
 def mapped(call: Call, formula: Formula, *names: str, kind: Kind | None = None, exact: bool = False) -> Lazy:
     operands, as_kind = [call[name] for name in names], kind or KINDS[call.dtype]
-    return Lazy(
-        call.shape, call.dtype, lambda read, at: formula(*(element(o, as_kind, read, at, exact) for o in operands))
-    )
 
+    def value(read: Reader, at: Point) -> Expr:
+        given = [element(operand, as_kind, read, at, exact) for operand in operands]
+        return formula(*(rounded(v, call.dtype) if call.dtype in NARROW_INTEGERS else v for v in given))
 
-def exp(x: Expr) -> Expr:
-    return apply("exp", x)
+    return Lazy(call.shape, call.dtype, value)
 
 
 def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + exp(-x))
+    return 1 / (1 + exp(-x, "large"))
 
 
 def mish(x: Expr) -> Expr:
     # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2): one exp. Past 20 the ratio rounds to 1.
-    e = exp(apply("min", x, 20.0))
+    e = exp(apply("min", x, 20.0), "small")
     n = e * (e + 2)
     return x * (n / (n + 2))
 
@@ -57,9 +69,17 @@ for _name in ("neg", "abs", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin"
     simple(_name, partial(apply, _name))
 for _name in ("floor", "ceil", "trunc"):
     simple(_name, partial(lambda op, x: apply(op, x) if x.kind == "f32" else x, _name), exact=True)
+
+
+@OPS.register("round")
+def _round(call: Call) -> Lazy:
+    require(not call["decimals"], "rounding to decimals")
+    return mapped(call, lambda x: apply("rint", x) if x.kind == "f32" else x, "self", exact=True)
+
+
 simple("relu", lambda x: apply("max", x, 0))
 simple("sigmoid", sigmoid)
-simple("silu", lambda x: x / (1 + exp(-x)))
+simple("silu", lambda x: x / (1 + exp(-x, "large")))
 simple("mish", mish)
 simple("reciprocal", lambda x: 1 / x)
 simple("exp2", lambda x: exp(x * math.log(2)))
@@ -88,10 +108,56 @@ def _mul(call: Call) -> Lazy:
     return mapped(call, lambda a, b: a & b if a.kind == "bool" else a * b, "self", "other")
 
 
+def _truncated_rest(a: Expr, b: Expr) -> Expr:
+    return apply("fmod", a, b) if a.kind == "f32" else a - apply("quot", a, b) * b
+
+
+def _overshoots(a: Expr, b: Expr) -> Expr:
+    """Whether rounding the quotient towards zero rounded it up."""
+    rest = _truncated_rest(a, b)
+    return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+
+
+def _floored(a: Expr, b: Expr) -> Expr:
+    if a.kind != "f32":
+        return apply("quot", a, b) - cast(_overshoots(a, b), a.kind)
+    whole = apply("rint", (a - _truncated_rest(a, b)) / b) - cast(_overshoots(a, b), "f32")
+    return where(apply("eq", b, 0), a / b, whole)
+
+
+_DIVISIONS: dict[str, Formula] = {
+    "fmod": _truncated_rest,
+    "remainder": lambda a, b: _truncated_rest(a, b) + where(_overshoots(a, b), b, 0),
+    "floor": _floored,
+    "trunc": lambda a, b: apply("trunc", a / b) if a.kind == "f32" else apply("quot", a, b),
+}
+
+
+def _divided(name: str, call: Call) -> Lazy:
+    """An integer divisor must be a plain number, since a zero would end the process where PyTorch raises an error."""
+    divisor = call["other"]
+    is_safe = isinstance(divisor, int) and 0 < divisor < 2 ** (8 * BYTES[call.dtype] - 1)
+    require(call.dtype == "float32" or (KINDS[call.dtype] in ("i32", "i64") and is_safe), "this divisor or dtype")
+    return mapped(call, _DIVISIONS[name], "self", "other", exact=True)
+
+
+OPS["fmod"], OPS["remainder"] = partial(_divided, "fmod"), partial(_divided, "remainder")
+
+
 @OPS.register("div")
 def _div(call: Call) -> Lazy:
-    require(call["rounding_mode"] is None, "division with rounding")
-    return mapped(call, Expr.__truediv__, "self", "other")
+    mode = call["rounding_mode"]
+    return _divided(mode, call) if mode else mapped(call, Expr.__truediv__, "self", "other")
+
+
+def _shifted(formula: Formula, call: Call) -> Lazy:
+    places = call["other"]
+    require(isinstance(places, int) and 0 <= places < 8 * BYTES[call.dtype] - 1, "this shift")
+    return mapped(call, lambda x: formula(x, const(1 << places, x.kind)), "self")
+
+
+OPS["__lshift__"] = OPS["bitwise_left_shift"] = partial(_shifted, Expr.__mul__)
+OPS["__rshift__"] = OPS["bitwise_right_shift"] = partial(_shifted, _floored)
 
 
 @OPS.register("pow")
@@ -116,7 +182,7 @@ def _gelu(call: Call) -> Lazy:
     if call["approximate"] == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which has no cancellation for negative u.
         k = -2 * math.sqrt(2 / math.pi)
-        return mapped(call, lambda x: x / (1 + exp(x * (x * x * (k * 0.044715) + k))), "self")
+        return mapped(call, lambda x: x / (1 + exp(x * (x * x * (k * 0.044715) + k), "large")), "self")
     return mapped(call, lambda x: x * apply("ndtr", x), "self")
 
 
@@ -140,12 +206,29 @@ def _compare(op: str, call: Call) -> Lazy:
     else:
         kind = "f32" if isinstance(other, float) else max(x.kind, "i32", key=RANKED.index)
     # PyTorch compares in the promoted dtype, so a number or a 0-d tensor is first rounded to the other side's.
-    floats = [t for t in (x, other) if isinstance(t, Lazy) and t.kind == "f32"]
-    dtypes = {t.dtype for t in [t for t in floats if t.shape] or floats}
+    alike = [t for t in (x, other) if isinstance(t, Lazy) and t.kind != "bool" and (t.kind == "f32") == (kind == "f32")]
+    dtypes = {t.dtype for t in [t for t in alike if t.shape] or alike}
     common = dtypes.pop() if len(dtypes) == 1 else "float32"
-    return mapped(
-        call, lambda a, b: apply(op, rounded(a, common), rounded(b, common)), "self", "other", kind=kind, exact=True
-    )
+    kind = "i32" if common in NARROW_INTEGERS else kind
+
+    def formula(a: Expr, b: Expr) -> Expr:
+        return apply(op, *_in_32_bits(rounded(a, common), rounded(b, common)))
+
+    return mapped(call, formula, "self", "other", kind=kind, exact=True)
+
+
+def _in_32_bits(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Masks are made by comparing positions, which go twice as fast in the narrower type."""
+
+    def is_small(v: Expr) -> bool:
+        if v.op in ("add", "sub"):
+            return all(arg.op in ("position", "const") and is_small(arg) for arg in v.args)
+        return abs(v.attr) < 2**29 if v.op == "const" else v.op == "position" and below(v.indices[0] + 2**29, of(2**30))
+
+    def narrowed(v: Expr) -> Expr:
+        return apply(v.op, *map(narrowed, v.args)) if v.args else cast(v, "i32")
+
+    return (narrowed(a), narrowed(b)) if a.kind == "i64" and is_small(a) and is_small(b) else (a, b)
 
 
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
@@ -174,7 +257,7 @@ def converted(x: Lazy, dtype: str) -> Lazy:
     if x.dtype == dtype:
         return x
     if KINDS[dtype] != "f32":
-        return pointwise(lambda v: cast(rounded(v, x.dtype), KINDS[dtype]), x, dtype=dtype)
+        return pointwise(lambda v: rounded(cast(rounded(v, x.dtype), KINDS[dtype]), dtype), x, dtype=dtype)
     return pointwise(lambda v: rounded(cast(v, "f32"), dtype), x, dtype=dtype)
 
 

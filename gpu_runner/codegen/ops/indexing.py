@@ -84,6 +84,17 @@ def _split(call: Call) -> list[Lazy]:
     return [_narrow(call.x, call.dim(), sum(sizes[:k], ZERO), size) for k, size in enumerate(sizes)]
 
 
+@OPS.register("diagonal")
+def _diagonal(call: Call) -> Lazy:
+    starts = {call.dim("dim1"): max(-call["offset"], 0), call.dim("dim2"): max(call["offset"], 0)}
+
+    def source(at: Point) -> list[Index]:
+        rest = iter(at)
+        return [at[-1] + starts[d] if d in starts else next(rest) for d in range(len(call.x.shape))]
+
+    return view(call.x, call.shape, source)
+
+
 @OPS.register("unfold")
 def _unfold(call: Call) -> Lazy:
     require(call.x.shape, "unfolding a scalar")
@@ -179,7 +190,7 @@ def _embedding(call: Call) -> Lazy:
 def _index(call: Call) -> Lazy:
     x = call.x
     chosen = {d: t for d, t in enumerate(call["indices"]) if t is not None}
-    require(all(t.kind != "bool" for t in chosen.values()), "indexing with a mask")
+    require(all(t.dtype not in ("bool", "uint8") for t in chosen.values()), "indexing with a mask")
     rank = len(call.shape) - len(x.shape) + len(chosen)
     # As in NumPy: adjacent index tensors keep their place in the result, scattered ones move to the front.
     first = min(chosen) if max(chosen) - min(chosen) + 1 == len(chosen) else 0

@@ -3,9 +3,9 @@
 import math
 from functools import partial
 
-from gpu_runner.codegen.expr import KINDS, Expr, apply, cast, rounded
-from gpu_runner.codegen.index import ONE, of, product
-from gpu_runner.codegen.lazy import Lazy, pointwise, reshape, view
+from gpu_runner.codegen.expr import KINDS, Expr, apply, cast, position, rounded, where
+from gpu_runner.codegen.index import ONE, ZERO, of, product
+from gpu_runner.codegen.lazy import Lazy, Point, Reader, pointwise, reshape, view
 from gpu_runner.codegen.ops import elementwise
 from gpu_runner.codegen.ops.call import Call, Table, require
 from gpu_runner.codegen.reduce import WIDE, count, exp_below
@@ -50,7 +50,7 @@ for _op in ("max", "min"):
 def _any(call: Call) -> Lazy:
     flags = pointwise(lambda v: cast(cast(v, "bool"), "i32"), call.x, dtype="int32")
     dims = [] if call["dim"] == [] else call.dims()
-    return pointwise(lambda v: v > 0, call.reducer.reduce("max", flags, dims), dtype="bool")
+    return elementwise.converted(call.reducer.reduce("max", flags, dims), call.dtype)
 
 
 @OPS.register("mean")
@@ -95,12 +95,29 @@ def _log_softmax(call: Call) -> Lazy:
     return pointwise(lambda v, peak, s: v - peak - apply("log", s), call.x, *call.reducer.exp_sum(call.x, call.dims()))
 
 
-@OPS.register("cumsum")
-def _cumsum(call: Call) -> Lazy:
-    terms = _terms(call)
-    if not call.shape or call.shape[call.dim()] == ONE:
+def _scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:
+    if not terms.shape or terms.shape[dim] == ONE:
         return terms
-    return Lazy(call.shape, call.dtype, lambda read, at: read(terms, at), scan_dim=call.dim())
+    return Lazy(terms.shape, dtype, lambda read, at: read(terms, at), scan_dim=dim, scan_op=op)
+
+
+def _running_extreme(op: str, call: Call) -> tuple[Lazy, Lazy]:
+    """The position is the latest at which the extreme was met."""
+    x, dim = _terms(call), call.dim()
+    extremes = _scan(op, x, dim, call.dtype)
+
+    def place(read: Reader, at: Point) -> Expr:
+        value = rounded(read(x, at), call.dtype)
+        is_met = apply("eq", value, read(extremes, at)) | apply("ne", value, value)
+        return where(is_met, position(at[dim] if at else ZERO), 0)
+
+    return extremes, _scan("max", Lazy(x.shape, "int64", place), dim, "int64")
+
+
+for _op in ("sum", "prod"):
+    OPS[f"cum{_op}"] = partial(lambda op, call: _scan(op, _terms(call), call.dim(), call.dtype), _op)
+for _op in ("max", "min"):
+    OPS[f"cum{_op}"] = partial(_running_extreme, _op)
 
 
 def _standardise(call: Call, x: Lazy, dims: list[int]) -> tuple[Lazy, Lazy, Lazy, Lazy]:

@@ -1,75 +1,176 @@
-"""Pooling and depthwise convolution: small windows, unrolled into pointwise formulas."""
+"""Pooling and depthwise convolution. A small window is unrolled into a formula; a large one goes axis by axis."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 
-from gpu_runner.codegen.expr import Expr, all_hold, apply, cast
+from gpu_runner.codegen.expr import Expr, all_hold, apply, const, guarded, identity, position, rounded, where
 from gpu_runner.codegen.index import ONE, ZERO, Index, of
-from gpu_runner.codegen.lazy import Lazy, Point, Reader, reshape
+from gpu_runner.codegen.lazy import Lazy, Point, Reader, contiguous, offset, put, reshape
 from gpu_runner.codegen.ops.call import Call, Table, require
 from gpu_runner.codegen.ops.indexing import padded
+from gpu_runner.codegen.reduce import COMBINE, whole
 
 OPS = Table()
 MAX_TAPS = 49
 
 
+@dataclass(frozen=True)
 class Window:
-    def __init__(self, call: Call, size: Sequence[int], rank: int) -> None:
-        def each(values: Sequence[int]) -> list[int]:
-            return list(values) * rank if len(values) == 1 else list(values)
+    """Along one axis of the input."""
 
-        self.size, self.step = each(size), each(call["stride"] or size)
-        self.padding, self.dilation = each(call["padding"]), each(call["dilation"] or [1])
-        require(math.prod(self.size) <= MAX_TAPS, f"a window of more than {MAX_TAPS} elements")
-        self.taps = list(itertools.product(*map(range, self.size)))
+    dim: int
+    size: Index
+    out: Index
+    taps: int
+    step: int
+    padding: int = 0
+    dilation: int = 1
+    is_adaptive: bool = False
 
-    def source(self, at: Point, tap: Sequence[int]) -> list[Index]:
-        """Where in the input one tap of an output element falls."""
-        along = zip(at[-len(tap) :], tap, self.step, self.dilation, self.padding, strict=True)
-        return [*at[: -len(tap)], *(i * step + k * dilation - pad for i, k, step, dilation, pad in along)]
+    def start(self, i: Index) -> Index:
+        return i * self.size // self.out if self.is_adaptive else i * self.step - self.padding
 
+    def end(self, i: Index) -> Index:
+        """Of an adaptive window."""
+        return ((i + 1) * self.size + self.out - 1) // self.out
 
-def _max_pool(rank: int, call: Call) -> list[Lazy]:
-    require(call.x.kind == "f32", "pooling integers")
-    window = Window(call, call["kernel_size"], rank)
+    def source(self, i: Index, tap: Index | int) -> Index:
+        return self.start(i) + of(tap) * self.dilation
 
-    def formula(read: Reader, at: Point) -> Expr:
+    def inside(self, i: Index, tap: Index | int) -> list[Index]:
+        return [self.source(i, tap), (self.end(i) if self.is_adaptive else self.size) - 1 - self.source(i, tap)]
+
+    def count(self, i: Index, with_padding: bool) -> Expr:
+        if self.is_adaptive:
+            return position(self.end(i) - self.start(i), "f32")
+        margin = self.padding * with_padding
+        before, after = self.start(i) + margin, self.size + margin - self.start(i) - self.taps
         return reduce(
-            partial(apply, "max"), (padded(call.x, read, window.source(at, t), -math.inf) for t in window.taps)
+            Expr.__add__,
+            (where(all_hold([room]), 0, position(room, "f32")) for room in (before, after)),
+            const(self.taps, "f32"),
         )
 
-    return [Lazy(call.shape, call.dtype, formula)]
+
+def _sliding(call: Call, size: Sequence[int], rank: int) -> list[Window]:
+    given = size, call["stride"] or size, call["padding"], call["dilation"] or [1]
+    settings = [list(values) * (rank if len(values) == 1 else 1) for values in given]
+    require(all(isinstance(n, int) for values in settings for n in values), "a window that depends on a size")
+    dims = range(len(call.shape) - rank, len(call.shape))
+    return [Window(d, call.x.shape[d], call.shape[d], *rest) for d, *rest in zip(dims, *settings, strict=True)]
 
 
-def _avg_pool(rank: int, call: Call) -> Lazy:
-    require(call.x.kind == "f32" and not call["ceil_mode"], "pooling integers or with ceil_mode")
-    window = Window(call, call["kernel_size"], rank)
+def _adaptive(call: Call, rank: int) -> list[Window]:
+    windows = []
+    for dim in range(len(call.shape) - rank, len(call.shape)):
+        size, out = call.x.shape[dim].constant, call.shape[dim].constant
+        require(size and out, "adaptive windows of a dynamic size")
+        assert size and out
+        taps = max(-(-(i + 1) * size // out) - i * size // out for i in range(out))
+        windows.append(Window(dim, of(size), of(out), taps, -(-size // out), is_adaptive=size % out > 0))
+    return windows
+
+
+def _taps(windows: Sequence[Window], at: Point) -> Iterator[tuple[Point, list[Index]]]:
+    """Where each tap of an output element falls, and the conditions for it to be in the input."""
+    for taps in itertools.product(*(range(window.taps) for window in windows)):
+        point, inside = at, []
+        for window, tap in zip(windows, taps, strict=True):
+            point = put(point, window.dim, window.source(at[window.dim], tap))
+            inside += window.inside(at[window.dim], tap)
+        yield point, inside
+
+
+def _pooled(op: str, x: Lazy, windows: Sequence[Window]) -> Lazy:
+    *leading, last = windows
+    taps = math.prod(window.taps for window in windows)
+    # The leading axes are pooled with whole vectors, which leaves less for a long step to gather.
+    if taps > last.taps and (taps > MAX_TAPS or last.step > 2):
+        x, windows, taps = _pooled(op, x, leading), [last], last.taps
+        x.is_stage = True
+    shape = x.shape
+    for window in windows:
+        shape = put(shape, window.dim, window.out)
+    neutral = identity(op, "f32")
+
+    def unrolled(read: Reader, at: Point) -> Expr:
+        terms = (guarded(inside, partial(read, x, point), neutral) for point, inside in _taps(windows, at))
+        return reduce(partial(apply, COMBINE[op]), terms)
+
+    def one_tap(read: Reader, at: Point) -> Expr:
+        i, tap = at[last.dim], at[-1]
+        point = put(at[:-1], last.dim, last.source(i, tap))
+        for window in windows[:-1]:
+            point = put(point, window.dim, window.source(at[window.dim], 0))
+        inside = [side for window in windows[:-1] for side in window.inside(at[window.dim], 0)]
+        return guarded([*inside, *last.inside(i, tap)], lambda: read(x, point), neutral)
+
+    if taps <= MAX_TAPS:
+        return Lazy(shape, "float32", unrolled)
+    result = whole(op, Lazy((*shape, of(taps)), "float32", one_tap, is_view=True), [len(shape)])
+    return Lazy(shape, "float32", lambda read, at: read(result, (*at, ZERO)))
+
+
+def _blocks(call: Call, rank: int) -> tuple[Lazy, list[int]] | None:
+    """Adaptive windows that divide their axes, as axes of their own."""
+    sides = list(zip(call.x.shape[-rank:], call.shape[-rank:], strict=True))
+    if any(big % small != ZERO for big, small in sides):
+        return None
+    lead = call.x.shape[:-rank]
+    blocks = reshape(call.x, [*lead, *(n for big, small in sides for n in (small, big // small))])
+    return blocks, [len(lead) + 2 * k + 1 for k in range(rank)]
+
+
+def _maxima(call: Call, windows: list[Window]) -> list[Lazy]:
+    """And their places, if the window is small: the first of equals, or the last NaN, as in PyTorch."""
+    require(call.x.kind == "f32", "pooling integers")
+    x, rank = call.x, len(windows)
+
+    def places(read: Reader, at: Point) -> Expr:
+        best, place = identity("max", "f32"), const(-1, "i64")
+        for point, inside in _taps(windows, at):
+            value = rounded(guarded(inside, partial(read, x, point), identity("max", "f32")), x.dtype)
+            wins = all_hold(inside) & ((value > best) | apply("ne", value, value) | (place < 0))
+            here = position(offset(point[-rank:], contiguous(x.shape[-rank:])))
+            best, place = where(wins, value, best), where(wins, here, place)
+        return place
+
+    is_small = math.prod(window.taps for window in windows) <= MAX_TAPS
+    return [_pooled("max", x, windows), *[Lazy(call.shape, "int64", places)] * is_small]
+
+
+def _means(call: Call, windows: list[Window]) -> Lazy:
+    require(call.x.kind == "f32", "pooling integers")
+    sums = _pooled("sum", call.x, windows)
 
     def formula(read: Reader, at: Point) -> Expr:
-        points = [window.source(at, tap) for tap in window.taps]
-        summed = reduce(Expr.__add__, (padded(call.x, read, point, 0) for point in points))
-        if call["divisor_override"] or call["count_include_pad"] or not any(window.padding):
-            return summed / float(call["divisor_override"] or len(points))
-        sides = ([s for i, n in zip(p, call.x.shape, strict=True) for s in (i, n - 1 - i)] for p in points)
-        return summed / reduce(Expr.__add__, (cast(all_hold(inside), "f32") for inside in sides))
+        counts = [window.count(at[window.dim], bool(call["count_include_pad"])) for window in windows]
+        if all(count.op == "const" for count in counts) or call["divisor_override"]:
+            return read(sums, at) / float(call["divisor_override"] or math.prod(count.attr for count in counts))
+        return read(sums, at) / reduce(Expr.__mul__, counts)
 
     return Lazy(call.shape, call.dtype, formula)
 
 
-def _adaptive_avg_pool(rank: int, call: Call) -> Lazy:
-    sides = list(zip(call.x.shape[-rank:], call.shape[-rank:], strict=True))
-    require(all(big % small == ZERO for big, small in sides), "uneven adaptive windows")
-    lead = call.x.shape[:-rank]
-    blocks = reshape(call.x, [*lead, *(n for big, small in sides for n in (small, big // small))])
-    return call.reducer.mean(blocks, [len(lead) + 2 * k + 1 for k in range(rank)])
+def _adaptive_means(rank: int, call: Call) -> Lazy:
+    blocks = _blocks(call, rank)
+    return call.reducer.mean(*blocks) if blocks else _means(call, _adaptive(call, rank))
+
+
+def _adaptive_maxima(rank: int, call: Call) -> Sequence[Lazy]:
+    if all(n == ONE for n in call.shape[-rank:]):
+        return [call.reducer.reduce("max", call.x, range(len(call.shape))[-rank:])]
+    return _maxima(call, _adaptive(call, rank))
 
 
 for _rank in (2, 3):
-    OPS[f"max_pool{_rank}d_with_indices"] = partial(_max_pool, _rank)
-    OPS[f"avg_pool{_rank}d"] = partial(_avg_pool, _rank)
-    OPS[f"_adaptive_avg_pool{_rank}d"] = partial(_adaptive_avg_pool, _rank)
+    OPS[f"max_pool{_rank}d_with_indices"] = partial(lambda n, c: _maxima(c, _sliding(c, c["kernel_size"], n)), _rank)
+    OPS[f"avg_pool{_rank}d"] = partial(lambda n, c: _means(c, _sliding(c, c["kernel_size"], n)), _rank)
+    OPS[f"_adaptive_avg_pool{_rank}d"] = partial(_adaptive_means, _rank)
+    OPS[f"adaptive_max_pool{_rank}d"] = partial(_adaptive_maxima, _rank)
 
 
 @OPS.register("convolution")
@@ -77,12 +178,13 @@ def _depthwise(call: Call) -> Lazy:
     x, weight, bias = call.x, call["weight"], call["bias"]
     require(not call["transposed"] and weight.shape[1] == ONE and x.shape[1] == call.shape[1], "not depthwise")
     require(x.kind == "f32" and all(n.constant for n in weight.shape), "not depthwise")
-    window = Window(call, [n.example for n in weight.shape[2:]], len(x.shape) - 2)
+    size = [n.example for n in weight.shape[2:]]
+    require(math.prod(size) <= MAX_TAPS, f"a window of more than {MAX_TAPS} elements")
+    windows = _sliding(call, size, len(size))
 
     def formula(read: Reader, at: Point) -> Expr:
-        terms = [
-            padded(x, read, window.source(at, t), 0) * read(weight, [at[1], ZERO, *map(of, t)]) for t in window.taps
-        ]
+        taps = zip(_taps(windows, at), itertools.product(*map(range, size)), strict=True)
+        terms = [padded(x, read, point, 0) * read(weight, [at[1], ZERO, *map(of, tap)]) for (point, _), tap in taps]
         return reduce(Expr.__add__, terms if bias is None else [*terms, read(bias, [at[1]])])
 
     return Lazy(call.shape, call.dtype, formula)

@@ -11,8 +11,10 @@ from pathlib import Path
 
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.errors import UndecidedError
+from gpu_runner.codegen.contractions import Attention, Convolution, Product
 from gpu_runner.codegen.nest import Nest
 from gpu_runner.dsls.base import Rendered, Support, copied_from
+from gpu_runner.dsls.cpp.contractions import CppContraction
 from gpu_runner.dsls.cpp.loops import CppNest
 from gpu_runner.settings import Settings
 
@@ -41,7 +43,8 @@ class Cpp:
     device = "cpu"
     targets: tuple[str, ...] = ()
     stand_in: str | None = None
-    fuses_products = False
+    contractions: tuple[type, ...] = (Product, Attention, Convolution)
+    rivals_the_library = True
 
     def recognises(self, source: str) -> bool:
         """It has no mark: any kernel that runs on the CPU passes for it."""
@@ -51,7 +54,10 @@ class Cpp:
         return {"compiler": _compiler_version(Settings.from_environment().compiler)}
 
     def render(self, nests: Sequence[Nest], schedule: Schedule) -> Rendered:
-        functions = [CppNest(nest, schedule).function(f"nest{k}") for k, nest in enumerate(nests)]
+        functions = [
+            (CppContraction if nest.contraction else CppNest)(nest, schedule).function(f"nest{k}")
+            for k, nest in enumerate(nests)
+        ]
         code = "\n\n".join(functions)
         builder = copied_from(_HERE / "build.py")
         signatures, launches = [], []
@@ -62,9 +68,12 @@ class Cpp:
                 f"_lib.nest{k}.argtypes = [ctypes.c_void_p] * {len(buffers)} + [ctypes.c_int64] * {len(sizes)}"
             )
             launches.append(f"_lib.nest{k}({', '.join(buffers + sizes)})")
+        kinds = {type(nest.contraction) for nest in nests if nest.contraction}
+        headers = ["products.h"] * bool(kinds) + ["convolution.h"] * (Convolution in kinds)
+        library = "".join("\n\n" + (_HERE / name).read_text().strip() for name in headers)
         parts = [
             f'_KERNELS = r"""\n{code}\n"""',
-            f'_SIMD = r"""\n{helpers_for(code)}\n"""\n',
+            f'_SIMD = r"""\n{helpers_for(code + library)}{library}\n"""\n',
             builder.definitions + "\n",
             "\n".join(["_lib = _build(_SIMD + _KERNELS)", *signatures]),
         ]
@@ -87,8 +96,9 @@ def without_torch(support: str) -> str:
 
 
 def helpers_for(code: str) -> str:
-    """The blocks of simd.h that `code` needs. A block uses only those before it."""
+    """The blocks of simd.h and maths.h that `code` needs. A block uses only those before it."""
     _, base, *blocks = (_HERE / "simd.h").read_text().strip().split("\n\n")
+    blocks += (_HERE / "maths.h").read_text().strip().split("\n\n")[1:]
     needed: list[str] = []
     for block in reversed(blocks):
         defined = {name for groups in _DEFINES.findall(block) for name in groups if name}

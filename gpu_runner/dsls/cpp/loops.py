@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.codegen.expr import COSTLY, Expr, identity, walk
-from gpu_runner.codegen.index import ONE, ZERO, Var, spell
+from gpu_runner.codegen.index import ONE, ZERO, Index, Var, of, spell
 from gpu_runner.codegen.nest import Nest, Pass, Store, size
 from gpu_runner.codegen.scopes import Code, Scope
 from gpu_runner.dsls.cpp.values import SCALAR, STORED, VECTOR, CppValues
@@ -41,6 +41,20 @@ class CppNest(CppValues):
         return tile
 
     def function(self, name: str) -> str:
+        nest, body = self.nest, self.body()
+        body = ["int failed = 0;", *body, "return failed;"] if nest.can_fail else [*body, "return 0;"]
+        parameters = [f"const {STORED[b.dtype]}* {b.name}" for b in nest.reads]
+        parameters += [f"{STORED[b.dtype]}* __restrict {b.name}" for b in nest.writes]
+        parameters += [f"int64_t {s.name}" for s in nest.symbols] + ["int64_t threads"]
+        head = f'extern "C" int {name}({", ".join(parameters)}) {{'
+        return "\n".join([f"// {nest.summary()}", head, *indented(body), "}"])
+
+    def one_row(self) -> list[str]:
+        self.scopes = [Scope(frozenset(self.nest.outer))]
+        self._along_rows()
+        return self.scopes[0].lines
+
+    def body(self) -> list[str]:
         nest = self.nest
         rows = [v for v in nest.outer if v != self.column]
         loops = [_loop(v) for v in rows]
@@ -54,23 +68,18 @@ class CppNest(CppValues):
             self._along_rows()
         body = self.scopes[0].lines
         if loops:
-            body = [*loops[:-1], loops[-1] + " {", *_indented(body), "}"]
+            body = [*loops[:-1], loops[-1] + " {", *indented(body), "}"]
             work = spell(size(nest.outer) * sum((p.length for p in nest.passes), ZERO), divide="/")
             team = f"num_threads(threads) if({work} > {SERIAL_WORK})"
             share = "for schedule(static)" + (f" collapse({len(loops)})" if len(loops) > 1 else "")
             if self.streams:
                 inside = [f"#pragma omp {share} nowait", *body, "drain();"]
-                body = [f"#pragma omp parallel {team}", "{", *_indented(inside), "}"]
+                body = [f"#pragma omp parallel {team}", "{", *indented(inside), "}"]
             else:
                 body = [f"#pragma omp parallel {share} {team}", *body]
         elif self.streams:
             body.append("drain();")
-        body = ["int failed = 0;", *body, "return failed;"] if nest.can_fail else [*body, "return 0;"]
-        parameters = [f"const {STORED[b.dtype]}* {b.name}" for b in nest.reads]
-        parameters += [f"{STORED[b.dtype]}* __restrict {b.name}" for b in nest.writes]
-        parameters += [f"int64_t {s.name}" for s in nest.symbols] + ["int64_t threads"]
-        head = f'extern "C" int {name}({", ".join(parameters)}) {{'
-        return "\n".join([f"// {nest.summary()}", head, *_indented(body), "}"])
+        return body
 
     def _along_rows(self) -> None:
         passes = self.nest.passes
@@ -87,12 +96,17 @@ class CppNest(CppValues):
                 start = self.value(identity(node.attr, node.kind)).text
                 self.line(f"Running<{node.attr.title()}, {SCALAR[node.kind]}, {width}> {name}_run({start});")
             if self.nest.scan and current.stores:
-                self.line(f"Prefix<{SCALAR[current.stores[0].value.kind]}> carry;")
+                kind = current.stores[0].value.kind
+                start = self.value(identity(self.nest.scan, kind)).text
+                self.line(f"Prefix<{self.nest.scan.title()}, {SCALAR[kind]}> carry({start});")
             worth_keeping = {node: self.fresh("row") for node in self._reused(current, passes[k + 1 :])}
             for name in worth_keeping.values():
                 self.line(f"vf {name}[{along.extent.constant} / W + 1];")
             slot = f"{along.name} / W"
-            with self._serial(current, along), self._lanes(along, "0", self.index(along.extent), width, slot):
+            with self._serial(current, along), self._lanes(along, "0", self.index(along.extent), width, slot, current):
+                for node in self._next_row(current, along):
+                    ahead = node.indices[0].substitute({self.nest.outer[-1]: of(self.nest.outer[-1]) + 1})
+                    self.line(f"fetch({self.address(node.attr.name, ahead)}, u);")
                 for node, name in worth_keeping.items():
                     self._keep(node, name, slot)
                 for node, name in names.items():
@@ -103,6 +117,15 @@ class CppNest(CppValues):
             for node, name in names.items():
                 self.line(f"const {SCALAR[node.kind]} {name} = {name}_run.result();")
                 self.scopes[0].known[node] = Code(name)
+
+    def _next_row(self, current: Pass, along: Var) -> list[Expr]:
+        """Only a row's first pass waits for memory, so the costliest of the others starts on the next row's loads."""
+        first, *later = (p for p in self.nest.passes if p.length == current.length)
+        if not (self.schedule.prefetch and self.nest.outer) or current is not max(later, key=Pass.cost, default=None):
+            return []
+        walked = first if first.over == current.over else current
+        loads = (e for e in walked.body if e.op == "load" and len(e.indices) == 1 and not e.children)
+        return [e for e in loads if e.indices[0].stride(along) == ONE and self.nest.outer[-1] in e.vars][:4]
 
     def _reused(self, current: Pass, later: list[Pass]) -> list[Expr]:
         """Costly values of this pass that a later pass over the same elements needs again."""
@@ -145,13 +168,14 @@ class CppNest(CppValues):
                 declare(VECTOR[node.kind], name, self.value(identity(node.attr, node.kind)).text)
             if self.nest.scan and current.stores:
                 kind = current.stores[0].value.kind
-                declare(VECTOR[kind], "carry", self.value(identity("sum", kind)).text)
-            with self._serial(current, None), self._lanes(column, begin, end, self.schedule.width, slot):
+                carried = f"Prefixes<{self.nest.scan.title()}, {SCALAR[kind]}>"
+                declare(carried, "carry", self.value(identity(self.nest.scan, kind)).text)
+            with self._serial(current, None), self._lanes(column, begin, end, self.schedule.width, slot, current):
                 for node, name in names.items():
                     self.line(f"{name}[{slot}] = {node.attr.title()}::of({name}[{slot}], {self.vector(node.args[0])});")
                 for store in current.stores:
                     value = self.vector(store.value)
-                    self._store(store, f"carry[{slot}] += {value}" if self.nest.scan else value)
+                    self._store(store, f"carry[{slot}].next({value})" if self.nest.scan else value)
             for node, name in names.items():
                 if self.varies(node):
                     self.arrays[node] = name
@@ -179,8 +203,14 @@ class CppNest(CppValues):
             yield
 
     @contextmanager
-    def _lanes(self, var: Var, begin: str, end: str, width: int, slot: str) -> Iterator[None]:
-        opening = f"for_lanes<{width}>({begin}, {end}, [&](int64_t {var.name}, auto lanes, int u) {{"
+    def _lanes(
+        self, var: Var, begin: str, end: str, width: int, slot: str, current: Pass | None = None
+    ) -> Iterator[None]:
+        loop, self.edges = f"for_lanes<{width}>", set()
+        if current and current.stores and not (self.nest.scan or self.arrays):
+            self.edges, low, high = _inner_part(current, var)
+            loop = f"for_vectors<{width}{f', {low}, {high}' * bool(self.edges)}>"
+        opening = f"{loop}({begin}, {end}, [&](int64_t {var.name}, auto lanes, int u) {{"
         with self.block(opening, "});", [var]) as scope:
             scope.known |= {node: Code(f"{name}[{slot}]") for node, name in self.arrays.items()}
             yield
@@ -194,9 +224,26 @@ class CppNest(CppValues):
         self.line(f"{'stream' if streamed else 'store'}({address}, {value}, lanes{self.step(store.offset)});")
 
 
+def _inner_part(current: Pass, var: Var) -> tuple[set[Index], int, int]:
+    """The conditions on `var` that fail only near its ends, and the range in which all of them hold."""
+    if not (extent := var.extent.constant):
+        return set(), 0, 0
+    edges, low, high = set(), 0, extent
+    for node in current.body:
+        for index in node.indices[node.op == "load" :] if node.op in ("holds", "load") else ():
+            step, first = index.stride(var), index.substitute({var: ZERO}).constant
+            if step is not None and step.constant and first is not None:
+                rises = step.constant > 0
+                begin, end = (-(first // step.constant), extent) if rises else (0, first // -step.constant + 1)
+                if 4 * (end - begin) >= 3 * extent:
+                    edges.add(index)
+                    low, high = max(low, begin), min(high, end)
+    return edges, low, high
+
+
 def _loop(var: Var) -> str:
     return f"for (int64_t {var.name} = 0; {var.name} < {spell(var.extent, divide='/')}; ++{var.name})"
 
 
-def _indented(lines: list[str]) -> list[str]:
+def indented(lines: list[str]) -> list[str]:
     return ["    " + line for line in lines]

@@ -22,6 +22,7 @@ using vf = vec<float>;
 using vi = vec<int32_t>;  // Also a mask: -1 or 0 in each lane.
 using vl = vec<int64_t>;
 using Full = std::integral_constant<int, W>;  // The lane count of every vector but a row's last.
+struct Inner : Full {};                       // The same, of a vector that touches no padding.
 constexpr float inf = __builtin_inff();
 
 template <class To, class From> INLINE To bits(From from) {
@@ -51,6 +52,9 @@ template <class V> INLINE V select(vi mask, V yes, V no) { return convert<declty
 // The lanes in which first + lane * step >= 0.
 INLINE vi non_negative(int64_t first, int32_t step) {
     return iota() * step >= int32_t(first > 1 << 30 ? -(1 << 30) : first < -(1 << 30) ? 1 << 30 : -first);
+}
+template <class Lanes> INLINE vi non_negative(int64_t first, int32_t step, Lanes) {
+    return std::is_same_v<Lanes, Inner> ? splat(true) : non_negative(first, step);
 }
 
 INLINE bool all(vi mask) {
@@ -88,6 +92,25 @@ template <int U, class Body> __attribute__((flatten)) INLINE void for_lanes(int6
     if (at < end) body(at, int(end - at), 0);
 }
 
+// The same for a body that may run twice on an element, so that the tail can be a whole vector too. Positions in
+// [Low, High) are clear of padding.
+template <int U, int64_t Low = 0, int64_t High = INT64_MAX, class Body>
+__attribute__((flatten)) INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
+    if (end - begin < W) return body(begin, int(end - begin), 0);
+    for (int64_t at = begin; at < end; at += W) {
+        for (; at >= Low && at + U * W <= (end < High ? end : High); at += U * W) {
+#pragma GCC unroll 8
+            for (int u = 0; u < U; ++u) body(at + u * W, Inner{}, u);
+        }
+        if (at < end) body(at + W <= end ? at : end - W, Full{}, 0);
+    }
+}
+
+// Starts on memory that a later row needs, once for each cache line if the loop is unrolled that far.
+template <class T> INLINE void fetch(const T* from, int u) {
+    if (u * W * sizeof(T) % 64 == 0) __builtin_prefetch(from, 0, 2);
+}
+
 // How a stored type becomes the type it is computed in, and back.
 template <class T> struct Format {
     using Raw = T;
@@ -110,24 +133,42 @@ template <> struct Format<flag> {
     static INLINE vec<Raw> narrow(vi mask) { return convert<vec<Raw>>(convert<vec<uint16_t>>(mask & 1)); }
 };
 
+// Narrow integers are computed as int32_t, and wrap round after each operator.
+template <class T> struct Narrow {
+    using Raw = T;
+    static INLINE vi widen(vec<T> raw) { return convert<vi>(convert<vec<int16_t>>(raw)); }
+    static INLINE vec<T> narrow(vi v) { return convert<vec<T>>(convert<vec<int16_t>>(v)); }
+    static INLINE vi round(vi v) { return std::is_signed_v<T> ? v << (32 - 8 * sizeof(T)) >> (32 - 8 * sizeof(T)) : v & 255; }
+};
+enum class u8 : uint8_t {};
+enum class i8 : int8_t {};
+enum class i16 : int16_t {};
+template <> struct Format<u8> : Narrow<uint8_t> {};
+template <> struct Format<i8> : Narrow<int8_t> {};
+template <> struct Format<i16> : Narrow<int16_t> {};
+
 enum class bf16 : uint16_t {};
 template <> struct Format<bf16> {
     using Raw = uint16_t;
     using Bits = vec<uint32_t>;
     static INLINE vf widen(vec<Raw> raw) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+        return (vf)((Bits)_mm512_cvtepu16_epi32((__m256i)raw) << 16);
+#elif defined(__AVX2__)
         return (vf)((Bits)_mm256_cvtepu16_epi32((__m128i)raw) << 16);
 #else
         return (vf)(convert<Bits>(raw) << 16);
 #endif
     }
-    static INLINE vf round(vf v) {  // To nearest, ties to even.
-        const Bits nearest = ((Bits)v + 0x7fff + ((Bits)v >> 16 & 1)) & 0xffff0000;
-        return v == v ? (vf)nearest : splat(__builtin_nanf(""));
+    static INLINE Bits nearest(vf v) {  // In the upper half. Ties go to even.
+        return v == v ? (Bits)v + 0x7fff + ((Bits)v >> 16 & 1) : Bits{} + 0x7fc00000;
     }
+    static INLINE vf round(vf v) { return (vf)(nearest(v) & 0xffff0000); }
     static INLINE vec<Raw> narrow(vf v) {
-        const Bits top = (Bits)round(v) >> 16;
-#if defined(__AVX2__) && !defined(__AVX512F__)
+        const Bits top = nearest(v) >> 16;
+#if defined(__AVX512F__)
+        return (vec<Raw>)_mm512_cvtepi32_epi16((__m512i)top);
+#elif defined(__AVX2__)
         return (vec<Raw>)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)top), _mm256_extracti128_si256((__m256i)top, 1));
 #else
         return convert<vec<Raw>>(top);
@@ -163,35 +204,53 @@ template <class T, class F> INLINE auto gather(const T* from, F offset, int lane
     return Format<T>::widen(raw);
 }
 
-template <class T, class Lanes> INLINE auto load(const T* from, Lanes lanes, int64_t step = 1) {
-    vec<typename Format<T>::Raw> raw{}, next{};
-    if (lanes == W && (step == 1 || step == 2)) {
-        __builtin_memcpy(&raw, from, sizeof raw);
-        if (step == 1) return Format<T>::widen(raw);
-        __builtin_memcpy(&next, from + W - 1, sizeof next);  // One early, to stop at the last element wanted.
-        return pick<0, 2, 1>(Format<T>::widen(raw), Format<T>::widen(next));
-    }
+template <class T> INLINE auto load_some(vi mask, const T* from, int lanes, int64_t step) {
+#if defined(__AVX2__)
+    if constexpr (std::is_same_v<T, float>) {
+        const vi live = mask & (iota() < lanes);
 #if defined(__AVX512F__)
-    if constexpr (std::is_same_v<T, float>) if (step == 1) return (vf)_mm512_maskz_loadu_ps((1 << lanes) - 1, from);
-#elif defined(__AVX2__)
-    if constexpr (std::is_same_v<T, float>) if (step == 1) return (vf)_mm256_maskload_ps(from, (__m256i)(iota() < int(lanes)));
+        const auto some = [](const float* at, vi m) { return (vf)_mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)m), at); };
+        const vi low = (vi)_mm512_cvtepu32_epi64(_mm512_castsi512_si256((__m512i)live));
+        const vi high = (vi)_mm512_slli_epi64(_mm512_cvtepu32_epi64(_mm512_extracti64x4_epi64((__m512i)live, 1)), 32);
+#else
+        const auto some = [](const float* at, vi m) { return (vf)_mm256_maskload_ps(at, (__m256i)m); };
+        const vi low = (vi)_mm256_cvtepu32_epi64(_mm256_castsi256_si128((__m256i)live));
+        const vi high = (vi)_mm256_slli_epi64(_mm256_cvtepu32_epi64(_mm256_extracti128_si256((__m256i)live, 1)), 32);
 #endif
-    return gather(from, [&](int lane) { return lane * step; }, lanes);
-}
-
-template <class T, class Lanes> INLINE auto load_if(vi mask, const T* from, Lanes lanes, int64_t step = 1) {
-    if (__builtin_expect(all(mask), true)) return load(from, lanes, step);
+        if (step == 1) return some(from, live);
+        if (step == 2) return pick<0, 2, 1>(some(from, low), some(from + W - 1, high));
+    }
+#endif
     return gather(from, [&](int lane) { return lane * step; }, lanes, mask);
 }
 
+template <class T, class Lanes> INLINE auto load(const T* from, Lanes lanes, int64_t step = 1) {
+    vec<typename Format<T>::Raw> raw{}, next{};
+    if (lanes == W && (step == 1 || step == 2 || step == -1)) {
+        __builtin_memcpy(&raw, step == -1 ? from + 1 - W : from, sizeof raw);
+        if (step == 1) return Format<T>::widen(raw);
+        if (step == -1) return pick<W - 1, -1>(Format<T>::widen(raw), Format<T>::widen(raw));
+        __builtin_memcpy(&next, from + W - 1, sizeof next);  // One early, to stop at the last element wanted.
+        return pick<0, 2, 1>(Format<T>::widen(raw), Format<T>::widen(next));
+    }
+    return load_some(splat(true), from, lanes, step);
+}
+
+template <class T, class Lanes> INLINE auto load_if(vi mask, const T* from, Lanes lanes, int64_t step = 1) {
+    return __builtin_expect(all(mask), true) ? load(from, lanes, step) : load_some(mask, from, lanes, step);
+}
+
 template <class T> INLINE auto load_one(const T* from) {
-    if constexpr (sizeof(T) == 1) return *from != T{};
-    else if constexpr (std::is_enum_v<T>) return Format<T>::widen(splat(typename Format<T>::Raw(*from)))[0] + 0;
+    if constexpr (std::is_enum_v<T>) return Format<T>::widen(splat(typename Format<T>::Raw(*from)))[0] + 0;
     else return *from;
 }
 
 template <class T, class V> INLINE void store(T* to, V value, int lanes, int64_t step = 1) {
     const auto raw = Format<T>::narrow(value);
+#if defined(__AVX512F__)
+    if constexpr (sizeof raw == 64)
+        if (lanes != W && step == 1) return _mm512_mask_storeu_epi32(to, (1 << lanes) - 1, (__m512i)raw);
+#endif
     if (lanes == W && step == 1) __builtin_memcpy(to, &raw, sizeof raw);
     else for (int lane = 0; lane < lanes; ++lane) to[lane * step] = T(raw[lane]);
 }
@@ -260,116 +319,34 @@ template <class Op, class T, int U> struct Running {
     }
 };
 
-// A running sum along a row. The carry is a double so that error does not grow with the row.
-template <class T> struct Prefix {
-    std::conditional_t<std::is_same_v<T, float>, double, T> carry = 0;
-    INLINE vec<T> next(vec<T> v) {
-        v += pick<W - 1>(vec<T>{}, v);
-        v += pick<W - 2>(vec<T>{}, v);
-        if constexpr (W >= 8) v += pick<W - 4>(vec<T>{}, v);
-        if constexpr (W >= 16) v += pick<W - 8>(vec<T>{}, v);
-        const T before = carry;
-        carry += v[W - 1];
-        return v + before;
+// What a running result is carried in. A double keeps a sum's error from growing with the row, and a product in range.
+template <class Op, class T> struct Carried { using type = T; };
+template <> struct Carried<Sum, float> { using type = double; };
+template <> struct Carried<Prod, float> { using type = double; };
+
+// A running result along a row.
+template <class Op, class T> struct Prefix {
+    using Wide = typename Carried<Op, T>::type;
+    using Lane = std::conditional_t<std::is_same_v<Op, Sum>, T, Wide>;
+    const vec<Lane> start;
+    Wide carry;
+    INLINE Prefix(T identity) : start(splat(Lane(identity))), carry(identity) {}
+    INLINE vec<T> next(vec<T> terms) {
+        vec<Lane> v = convert<vec<Lane>>(terms);
+        v = Op::of(v, pick<W - 1>(start, v));
+        v = Op::of(v, pick<W - 2>(start, v));
+        if constexpr (W >= 8) v = Op::of(v, pick<W - 4>(start, v));
+        if constexpr (W >= 16) v = Op::of(v, pick<W - 8>(start, v));
+        const Lane before = carry;
+        carry = Op::of(carry, Wide(v[W - 1]));
+        return convert<vec<T>>(Op::of(v, splat(before)));
     }
 };
 
-// Contraction is off, so that a value computed in two passes is the same in both; polynomials fuse by hand.
-INLINE vf vfma(vf a, vf b, vf c) {
-#if defined(__AVX512F__)
-    return _mm512_fmadd_ps(a, b, c);
-#elif defined(__AVX2__)
-    return _mm256_fmadd_ps(a, b, c);
-#elif defined(__aarch64__)
-    return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
-#else
-    return a * b + c;
-#endif
-}
-
-template <class... Higher> INLINE vf polynomial(vf x, float lowest, Higher... higher) {
-    if constexpr (sizeof...(higher) == 0) return splat(lowest);
-    else return vfma(polynomial(x, higher...), x, splat(lowest));
-}
-
-template <class V> INLINE V vabs(V v) {
-    if constexpr (std::is_same_v<V, vf>) return (vf)((vi)v & 0x7fffffff);
-    else return v < 0 ? -v : v;
-}
-
-INLINE vf vsqrt(vf v) {
-#if defined(__AVX512F__)
-    return _mm512_sqrt_ps(v);
-#elif defined(__AVX2__)
-    return _mm256_sqrt_ps(v);
-#else
-    return each<vf>([&](int lane) { return __builtin_sqrtf(v[lane]); });
-#endif
-}
-
-INLINE vf vrsqrt(vf v) { return 1.0f / vsqrt(v); }
-
-INLINE vf vtrunc(vf v) { return vabs(v) < 0x1p23f ? convert<vf>(convert<vi>(v)) : v; }
-
-INLINE vf vfloor(vf v) { return vtrunc(v) > v ? vtrunc(v) - 1.0f : vtrunc(v); }
-
-INLINE vf vceil(vf v) { return vtrunc(v) < v ? vtrunc(v) + 1.0f : vtrunc(v); }
-
-// (exp(r) - 1) / r for |r| <= ln(2) / 2: a minimax fit with relative error 1.3e-8.
-INLINE vf exp_slope(vf r) { return polynomial(r, 1.0f, 0.499999982f, 0.166665435f, 0.0416672004f, 0.00836653816f, 0.0013882518f); }
-
-// exp(x) = 2^n exp(r). 2^n is applied in two halves, which gives subnormals and infinity for free.
-INLINE vf vexp(vf x) {
-    const vi vanishes = x < -104.0f;  // Masked out, not computed: underflow is slow on some processors.
-    x = at_most((vf)((vi)x & ~vanishes), splat(89.0f));
-    const vf shifted = vfma(x, splat(1.44269504f), splat(0x1.8p23f + 254)), n = shifted - (0x1.8p23f + 254);
-    const vf r = vfma(n, splat(2.12194440e-4f), vfma(n, splat(-0.693359375f), x));
-    const auto biased = (vec<uint32_t>)shifted, half = biased >> 1;
-    return vfma(exp_slope(r), r, splat(1.0f)) * (vf)(half << 23) * (vf)((vi)((biased - half) << 23) & ~vanishes);
-}
-
-INLINE vf vexpm1(vf x) { return vabs(x) < 0.3465f ? x * exp_slope(x) : vexp(x) - 1.0f; }
-
-// log(x) = n log(2) + 2 atanh(s), with x = 2^n m, m near 1 and s = (m - 1) / (m + 1).
-INLINE vf vlog(vf x) {
-    const vi tiny = x < 0x1p-126f, raw = (vi)vabs(tiny ? x * 0x1p24f : x), n = (raw - 0x3f3504f3) >> 23;
-    const vf m = (vf)(raw - n * (1 << 23)), s = (m - 1.0f) / (m + 1.0f);
-    const vf y = vfma(convert<vf>(n - (tiny & 24)), splat(0.693147181f), s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9));
-    return x > 0.0f ? (x < inf ? y : x) : (x == 0.0f ? splat(-inf) : splat(__builtin_nanf("")));
-}
-
-// The quotient undoes the rounding of 1 + x.
-INLINE vf vlog1p(vf x) {
-    const vf u = x + 1.0f;
-    return (u == 1.0f) | (u == inf) ? x : vlog(u) * (x / (u - 1.0f));
-}
-
-INLINE vf vtanh(vf x) {
-    const vf small = x * polynomial(x * x, 1.0f, -0.333333176f, 0.133325861f, -0.05385231f, 0.0210716794f, -0.00627424003f);
-    return vabs(x) < 0.55f ? small : 1.0f - 2.0f / (vexp(x + x) + 1.0f);
-}
-
-// A rational minimax fit with relative error 1.9e-8. From 3.92 on, erf rounds to 1.
-INLINE vf verf(vf x) {
-    const vf z = x * x;
-    const vf p = polynomial(z, 1.12837915f, 0.190406897f, 0.0527487861f, 0.00376563703f, 0.000284883453f, 2.0500876e-06f);
-    const vf q = polynomial(z, 1.0f, 0.50207646f, 0.114109295f, 0.0149692566f, 0.00116254089f, 3.80917563e-05f);
-    const vf magnitude = z > 15.3664f ? splat(1.0f) : at_most(vabs(x) * p / q, splat(1.0f));
-    return (vf)((vi)magnitude | ((vi)x & INT32_MIN));
-}
-
-// The normal distribution function, from a fit to log2 of its tail: unlike 1 + erf, it does not cancel for negative x.
-INLINE vf vndtr(vf x) {
-    const vf a = at_most(vabs(x), splat(6.5f));
-    const vf e = polynomial(a, -1.0f, -1.15111518f, -0.459123403f, -0.0527347066f, 0.00737199979f, -0.000341575011f,
-                            -0.000117065218f, 2.96264152e-05f, -2.97469933e-06f, 1.16639001e-07f);
-    const vf shifted = e + (0x1.8p23f + 127), r = (e - (shifted - (0x1.8p23f + 127))) * 0.693147181f;
-    const vf tail = vfma(exp_slope(r), r, splat(1.0f)) * (vf)((vi)((vec<uint32_t>)shifted << 23) & (a < 6.5f));
-    return x < 0.0f ? tail : 1.0f - tail;
-}
-
-INLINE vf vsin(vf x) { return each<vf>([&](int lane) { return __builtin_sinf(x[lane]); }); }
-
-INLINE vf vcos(vf x) { return each<vf>([&](int lane) { return __builtin_cosf(x[lane]); }); }
-
-INLINE vf vpow(vf x, vf y) { return each<vf>([&](int lane) { return __builtin_powf(x[lane], y[lane]); }); }
+// One for each lane, down a column.
+template <class Op, class T> struct Prefixes {
+    using Lane = std::conditional_t<std::is_same_v<Op, Prod>, typename Carried<Op, T>::type, T>;
+    vec<Lane> carry;
+    INLINE void operator=(vec<T> identity) { carry = convert<vec<Lane>>(identity); }
+    INLINE vec<T> next(vec<T> terms) { return convert<vec<T>>(carry = Op::of(carry, convert<vec<Lane>>(terms))); }
+};

@@ -16,20 +16,25 @@ STORED = {
     "int32": "int32_t",
     "int64": "int64_t",
     "bool": "flag",
+    "int16": "i16",
+    "int8": "i8",
+    "uint8": "u8",
 }
 UNARY, TERNARY = 14, 2
 OPERATORS = {
-    "mul": ("*", 12), "div": ("/", 12), "add": ("+", 11), "sub": ("-", 11),
+    "mul": ("*", 12), "div": ("/", 12), "quot": ("/", 12), "add": ("+", 11), "sub": ("-", 11),
     "lt": ("<", 8), "le": ("<=", 8), "gt": (">", 8), "ge": (">=", 8), "eq": ("==", 8), "ne": ("!=", 8),
     "and": ("&", 5), "or": ("|", 5), "xor": ("^", 5),
 }  # fmt: skip
-ROUNDINGS = {"to_bfloat16": "Format<bf16>::round", "to_float16": "Format<f16>::round"}
+ROUNDINGS = {f"to_{dtype}": f"Format<{name}>::round" for dtype, name in STORED.items()}
 
 
 class CppValues(Emitter):
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
         self.lane_var: Var | None = None
+        self.edges: set[Index] = set()
+        """Conditions that hold in the inner part of the loop being written."""
 
     def varies(self, node: Expr | Index) -> bool:
         return self.lane_var in node.vars
@@ -93,7 +98,7 @@ class CppValues(Emitter):
         return Code(operator + self.value(node.args[0]).within(UNARY + 1), UNARY)
 
     def _function(self, node: Expr) -> Code:
-        name = ROUNDINGS.get(node.op, f"v{node.op}")
+        name = ROUNDINGS.get(node.op, f"v{node.op}" + f"_{node.attr}" * bool(node.attr))
         return Code(f"{name}({', '.join(map(self.vector, node.args))})" + ("" if self.varies(node) else "[0]"))
 
     def _like(self, node: Expr, operand: Expr) -> str:
@@ -137,7 +142,7 @@ class CppValues(Emitter):
         if not self.varies(node):
             return Code(f"{self.index(index)} >= 0", 8)
         if step := self._small_step(index):
-            return Code(f"non_negative({self.index(index)}, {step})")
+            return Code(f"non_negative({self.index(index)}, {step}{', lanes' * (index in self.edges)})")
         return self._each(node, f"-({self.index(index, per_lane=True)} >= 0)")
 
     def _each(self, node: Expr, text: str) -> Code:
@@ -156,6 +161,7 @@ class CppValues(Emitter):
         if not self.varies(node):
             plain = node.attr.dtype in ("float32", "int32", "int64")
             text = f"{name}[{self.index(offset)}]" if plain else f"load_one({self.address(name, offset)})"
+            text = f"bool({text})" if node.kind == "bool" else text
         elif (step := self.step(offset)) is None:
             mask = f", {self.vector(guard)}" if guard.attr is not True else ""
             return Code(f"gather({name}, [&](int lane) {{ return {self.index(offset, per_lane=True)}; }}, lanes{mask})")

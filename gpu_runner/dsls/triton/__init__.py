@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.codegen.contractions import Product
 from gpu_runner.codegen.nest import Nest
 from gpu_runner.dsls.base import Rendered, Support
 from gpu_runner.dsls.triton.loops import TritonNest
@@ -30,7 +31,8 @@ class Triton:
     device = "cuda"
     targets = (*NVIDIA, "gfx942")
     stand_in: str | None = "triton"
-    fuses_products = True
+    contractions: tuple[type, ...] = (Product,)
+    rivals_the_library = False
 
     def recognises(self, source: str) -> bool:
         return imports(source, "triton")
@@ -41,7 +43,7 @@ class Triton:
 
     def render(self, nests: Sequence[Nest], schedule: Schedule) -> Rendered:
         emitters = [
-            TritonProduct(nest, f"_product{k}") if nest.product else TritonNest(nest, schedule, f"_nest{k}")
+            TritonProduct(nest, f"_product{k}") if nest.contraction else TritonNest(nest, schedule, f"_nest{k}")
             for k, nest in enumerate(nests)
         ]
         kernels = [emitter.function() for emitter in emitters]

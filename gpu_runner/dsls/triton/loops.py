@@ -28,6 +28,12 @@ FOLDS = {
     "min": "tl.reduce({}, 1, _minimum)",
     "peak": "tl.max({}, 1)",
 }
+SCANS = {
+    "sum": "tl.cumsum({}, 1)",
+    "prod": "tl.cumprod({}, 1)",
+    "max": "tl.associative_scan({}, 1, _maximum)",
+    "min": "tl.associative_scan({}, 1, _minimum)",
+}
 
 
 class Block(NamedTuple):
@@ -120,7 +126,10 @@ class TritonNest(TritonValues):
         for node, name in names.items() if looped else ():
             self.line(f"{name} = tl.full({shape}, {self._identity(node)}, {TYPES[node.kind]})")
         if self.nest.scan and looped and current.stores:
-            self.line(f"carry = tl.zeros([{self.rows}, 1], {TYPES[current.stores[0].value.kind]})")
+            kind = current.stores[0].value.kind
+            self.line(
+                f"carry = tl.full([{self.rows}, 1], {self.value(identity(self.nest.scan, kind)).text}, {TYPES[kind]})"
+            )
         read_again = looped and any(p.over for p in self.nest.passes[self.nest.passes.index(current) + 1 :])
         self.eviction = ("evict_last" if read_again else "evict_first") if self.schedule.streaming else ""
         with self._columns(over, looped):
@@ -132,9 +141,7 @@ class TritonNest(TritonValues):
                     self.line(f"{name} = {FOLDS[node.attr].format(term.text)}[:, None]")
             for store in current.stores:
                 value = (
-                    self._running_sum(store.value, over, shape, looped)
-                    if self.nest.scan
-                    else self.tensor(store.value).text
+                    self._running(store.value, over, shape, looped) if self.nest.scan else self.tensor(store.value).text
                 )
                 mask = self.mask(store.offset.vars)
                 options = (f", mask={mask}" if mask else "") + (
@@ -156,13 +163,14 @@ class TritonNest(TritonValues):
             return Code(f"tl.where({mask}, {term.text}, {neutral})")
         return term if node.vars & set(over) else Code(f"tl.broadcast_to({term.text}, {shape})")
 
-    def _running_sum(self, node: Expr, over: tuple[Var, ...], shape: str, looped: bool) -> str:
-        terms, sums = self.fresh("t"), self.fresh("t")
-        self.line(f"{terms} = {self._term(node, over, '0', shape).text}")
-        self.line(f"{sums} = tl.cumsum({terms}, 1)" + (" + carry" if looped else ""))
+    def _running(self, node: Expr, over: tuple[Var, ...], shape: str, looped: bool) -> str:
+        op, terms, results = self.nest.scan, self.fresh("t"), self.fresh("t")
+        self.line(f"{terms} = {self._term(node, over, self.value(identity(op, node.kind)).text, shape).text}")
+        scanned = SCANS[op].format(terms)
+        self.line(f"{results} = {STEPS[op].format(scanned, 'carry') if looped else scanned}")
         if looped:
-            self.line(f"carry += tl.sum({terms}, 1)[:, None]")
-        return sums
+            self.line(f"carry = {STEPS[op].format('carry', FOLDS[op].format(terms) + '[:, None]')}")
+        return results
 
     @contextmanager
     def _columns(self, over: tuple[Var, ...], looped: bool) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """Triton for a matrix product and the pointwise operators that follow it."""
 
+from gpu_runner.codegen.contractions import Product
 from gpu_runner.codegen.expr import Expr
-from gpu_runner.codegen.index import ONE, ZERO, Var, spell
+from gpu_runner.codegen.index import ONE, ZERO, Var, of, spell
 from gpu_runner.codegen.nest import Nest
 from gpu_runner.codegen.scopes import Code, Scope
 from gpu_runner.dsls.triton.launching import Config, call, definition
@@ -21,11 +22,13 @@ _HALF = ((128, 128, 32, 8, 3), (64, 128, 32, 4, 3), (64, 64, 64, 4, 3))
 class TritonProduct(TritonValues):
     def __init__(self, nest: Nest, name: str) -> None:
         super().__init__(nest)
-        assert nest.product
-        self.name, self.product = name, nest.product
-        self.matrix, self.row, self.column = nest.outer
-        self.is_single = self.product.left.attr.dtype == "float32"
-        axes = {"ROWS": self.row, "COLUMNS": self.column, "DEPTH": self.product.depth}
+        assert isinstance(nest.contraction, Product) and nest.total
+        self.name, self.total, (left, right) = name, nest.total, nest.contraction.operands
+        (self.matrix, self.row, self.column), self.depth = nest.outer, Var("k", left.shape[2])
+        matrix, row, column, depth = map(of, (*nest.outer, self.depth))
+        self.left, self.right = left.element((matrix, row, depth)), right.element((matrix, depth, column))
+        self.is_single = left.buffer.dtype == "float32"
+        axes = {"ROWS": self.row, "COLUMNS": self.column, "DEPTH": self.depth}
         self.configs: list[Config] = []
         for *sizes, warps, stages in _SINGLE if self.is_single else _HALF:
             tile = {
@@ -50,12 +53,12 @@ class TritonProduct(TritonValues):
         self._axis(self.row, "ROWS", "(first + within % group) * ROWS + tl.arange(0, ROWS)[:, None]")
         self._axis(self.column, "COLUMNS", "within // group * COLUMNS + tl.arange(0, COLUMNS)[None, :]")
         self.line("total = tl.zeros([ROWS, COLUMNS], tl.float32)")
-        with self.block(f"for start in range(0, {spell(self.product.depth.extent)}, DEPTH):"):
+        with self.block(f"for start in range(0, {spell(self.depth.extent)}, DEPTH):"):
             self.line("steps = (start + tl.arange(0, DEPTH)).to(INDEX)")
-            self.line(f"left = {self._factor(self.product.left, self.row, 'steps[None, :]', '[ROWS, DEPTH]')}")
-            self.line(f"right = {self._factor(self.product.right, self.column, 'steps[:, None]', '[DEPTH, COLUMNS]')}")
+            self.line(f"left = {self._factor(self.left, self.row, 'steps[None, :]', '[ROWS, DEPTH]')}")
+            self.line(f"right = {self._factor(self.right, self.column, 'steps[:, None]', '[DEPTH, COLUMNS]')}")
             self.line(f"total = tl.dot(left, right, total{', input_precision=PRECISION' * self.is_single})")
-        self.scopes[0].known[self.product.result] = Code("total")
+        self.scopes[0].known[self.total] = Code("total")
         for store in nest.stores:
             value, mask = self.tensor(store.value).text, self.mask(frozenset(nest.outer))
             self.line(
@@ -81,7 +84,7 @@ class TritonProduct(TritonValues):
 
     def _factor(self, node: Expr, along: Var, steps: str, shape: str) -> str:
         """In its own dtype. Past the depth it is zero, which adds nothing."""
-        depth = self.product.depth
+        depth = self.depth
         self.spellings[depth] = steps
         inside = [self.masks[along], f"({steps} < {spell(depth.extent)})" * self._overhangs(depth, "DEPTH")]
         pointers = self.pointer(node.attr.name, node.indices[0])

@@ -2,7 +2,7 @@
 
 import math
 
-from gpu_runner.codegen.expr import Expr, all_hold
+from gpu_runner.codegen.expr import NARROW_INTEGERS, Expr, all_hold
 from gpu_runner.codegen.index import Div, Index, Lookup, Mod, Sym, Var, spell
 from gpu_runner.codegen.nest import Nest
 from gpu_runner.codegen.scopes import Code, Emitter, infix, shortest
@@ -10,13 +10,13 @@ from gpu_runner.codegen.scopes import Code, Emitter, infix, shortest
 TYPES = {"f32": "tl.float32", "i32": "tl.int32", "i64": "tl.int64", "bool": "tl.int1"}
 UNARY = 13
 OPERATORS = {
-    "mul": ("*", 12), "div": ("/", 12), "add": ("+", 11), "sub": ("-", 11),
+    "mul": ("*", 12), "div": ("/", 12), "quot": ("//", 12), "add": ("+", 11), "sub": ("-", 11),
     "and": ("&", 9), "xor": ("^", 8), "or": ("|", 7),
     "lt": ("<", 5), "le": ("<=", 5), "gt": (">", 5), "ge": (">=", 5), "eq": ("==", 5), "ne": ("!=", 5),
 }  # fmt: skip
 FUNCTIONS = {
     **{op: f"tl.{op}" for op in ("abs", "exp", "log", "erf", "rsqrt", "floor", "ceil")},
-    **{op: f"libdevice.{op}" for op in ("expm1", "log1p", "tanh", "sin", "cos", "pow", "trunc")},
+    **{op: f"libdevice.{op}" for op in ("expm1", "log1p", "tanh", "sin", "cos", "pow", "trunc", "rint", "fmod")},
     "sqrt": "tl.sqrt_rn",
 }
 
@@ -79,8 +79,8 @@ class TritonValues(Emitter):
                 )
             case "cast", (x,):
                 return Code(f"{self.tensor(x).within(UNARY + 1)}.to({TYPES[node.kind]})")
-            case "to_bfloat16" | "to_float16", (x,):
-                return Code(f"{self.tensor(x).within(UNARY + 1)}.to(tl.{node.op[3:]}).to(tl.float32)")
+            case op, (x,) if op.startswith("to_"):
+                return Code(f"{self.tensor(x).within(UNARY + 1)}.to(tl.{op[3:]}).to({TYPES[node.kind]})")
             case "ndtr", (x,):
                 return Code(f"0.5 + 0.5 * tl.erf({self.tensor(x).within(12)} * 0.70710678)", 11)
             case "neg" | "not", (x,):
@@ -107,7 +107,7 @@ class TritonValues(Emitter):
         if self.eviction and node.vars >= self.scopes[-1].vars:
             options += f', eviction_policy="{self.eviction}"'
         text = f"tl.load({self.pointer(node.attr.name, node.indices[0])}{options})"
-        return Code(text + (".to(tl.float32)" if node.attr.dtype in ("bfloat16", "float16") else ""))
+        return Code(text + f".to({TYPES[node.kind]})" * (node.attr.dtype in ("bfloat16", "float16", *NARROW_INTEGERS)))
 
     def _confine(self, node: Expr) -> Code:
         home, index, inside = self._home(node), self.fresh("t"), self.fresh("t")

@@ -1,0 +1,87 @@
+"""What a kernel keeps of its weights between calls is never out of date."""
+
+import copy
+
+import pytest
+import torch
+from generating import generate, problem
+
+from agent_runtime.contracts.schedule import Schedule
+
+SOURCE = problem(
+    "x, image: return self.a(self.l(x)).relu(), self.l(x).sum(1), self.b(self.c(image)) * self.gain.exp().sum()",
+    "torch.randn(21, 300), torch.randn(21, 3, 8, 9)",
+    "self.l, self.c = nn.Linear(300, 50), nn.ConvTranspose2d(3, 4, 3, bias=False); "
+    "self.a, self.b, self.gain = nn.BatchNorm1d(50).eval(), nn.BatchNorm2d(4).eval(), nn.Parameter(torch.ones(9))",
+)
+
+
+@pytest.fixture(scope="module")
+def generated():
+    return generate(SOURCE, schedule=Schedule(products=True, algebra=True, holds=True))
+
+
+@pytest.fixture
+def model(generated):
+    return generated.model()
+
+
+@torch.no_grad()
+def agrees(model):
+    inputs = torch.randn(21, 300), torch.randn(21, 3, 8, 9)
+    pairs = zip(model(*inputs), type(model).__base__.forward(model, *inputs), strict=True)
+    return all(torch.allclose(own, theirs, rtol=1e-3, atol=1e-3) for own, theirs in pairs)
+
+
+def fused_step(model):
+    model.l.weight.grad = torch.ones_like(model.l.weight)
+    torch.optim.Adam([model.l.weight], lr=0.1, fused=True).step()
+
+
+def test_weights_are_packed_and_folded_once(generated):
+    program = generated.program
+    assert sum("BatchNorm" in rewrite for rewrite in program.rewrites) == 2
+    late = {buffer.name for step in program.steps[program.held :] for buffer in step.reads}
+    assert any(name.endswith("_packed") for name in late) and not late & {"l_weight", "c_weight", "gain"}
+    generated.check(("own inputs", "random parameters", "normal"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}),
+        lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}, assign=True),
+        lambda m: m.l.weight[-1].add_(1),
+        lambda m: setattr(m.l.weight, "data", torch.cat([m.l.weight[:-1], m.l.weight[-1:] + 1])),
+        lambda m: m.a.train()(torch.randn(9, 50) + 5) is m.a.eval(),
+        fused_step,
+    ],
+)
+def test_a_change_of_weights_is_noticed(model, change):
+    assert agrees(model)
+    with torch.no_grad():
+        change(model)
+    assert agrees(model) and agrees(copy.deepcopy(model))
+
+
+def test_an_edit_through_data_needs_refresh(model):
+    assert agrees(model)
+    model.l.weight.data[-1] += 1
+    assert not agrees(model)
+    model.refresh()
+    assert agrees(model)
+
+
+@torch.inference_mode()
+def test_weights_made_in_inference_mode_are_read_every_time(generated):
+    model = generated.model()
+    assert agrees(model)
+    model.l.weight[-1] += 1
+    assert agrees(model)
+
+
+def test_a_models_own_refresh_is_still_called():
+    source = problem("x: return x * 2", "torch.rand(3)").replace(
+        "    def forward", "    refresh = lambda _, n: n + 1\n\n    def forward"
+    )
+    assert generate(source, schedule=Schedule(holds=True)).model().refresh(4) == 5
