@@ -1,5 +1,6 @@
 """Replays a model's first attempt at six problems, so that its kernels are judged and timed again here."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -44,6 +45,7 @@ def row(problem: Path) -> list[str]:
 
 
 if __name__ == "__main__":
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"  # What the model was asked to write for.
     print("| problem | generator's kernel | model's kernel | its speed-up | kept |\n|---|---|---|---|---|")
     for problem in PROBLEMS:
         print(f"| {' | '.join(row(problem))} |", flush=True)

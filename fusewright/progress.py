@@ -3,10 +3,9 @@
 import contextlib
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.problem import Machine
+from agent_runtime.contracts.problem import Machine, sha256
+from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.errors import InputError
 from agent_runtime.files import write_whole
 from fusewright.suite import Entry
@@ -29,9 +28,10 @@ class Finished(Contract):
 
     @staticmethod
     def find(out: Path, key: str) -> "Finished | None":
-        with contextlib.suppress(OSError, ValidationError):
+        with contextlib.suppress(OSError, ValueError):
             found = Finished.model_validate_json((out / FINISHED).read_bytes())
-            if found.key == key and (out / KERNEL).is_file() and (out / RECEIPT).is_file():
+            receipt = Receipt.model_validate_json((out / RECEIPT).read_bytes())
+            if found.key == key and sha256((out / KERNEL).read_text(encoding="utf-8")) == receipt.kernel_sha256:
                 return found
         return None
 

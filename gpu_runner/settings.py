@@ -1,5 +1,6 @@
 """The one place where the runner reads its environment."""
 
+import importlib.metadata
 import os
 import platform
 import re
@@ -143,6 +144,13 @@ def host_name() -> str:
             return file.read().strip()
     except OSError:
         return platform.node()
+
+
+def timing_conditions() -> tuple[object, ...]:
+    """What a stored time depends on besides the code. It outlasts a reboot."""
+    variables = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "ATEN_CPU_CAPABILITY", "CUDA_VISIBLE_DEVICES", "CXX")
+    versions = [found.version for found in importlib.metadata.distributions(name="torch")]
+    return platform.node(), len(os.sched_getaffinity(0)), versions, *map(os.environ.get, variables)
 
 
 def workspace_is_spent() -> bool:

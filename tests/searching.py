@@ -7,7 +7,9 @@ from generating import problem
 from model_server import Say
 
 # The sleeps set the order of the times, whatever else the machine is doing.
-RUNNING_MAX = "import time\n" + problem("x: time.sleep(0.006); return x.cummax(-1).values", "torch.randn(4, 33)")
+RUNNING_MAX = "import time\n" + problem(
+    "x: time.sleep(0.006); return x.double().cummax(-1).values.float()", "torch.randn(4, 33)"
+)
 TASKS = {
     "propose": "propose up to",
     "sketch": "Sketch this idea",

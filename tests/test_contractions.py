@@ -108,3 +108,20 @@ def test_a_row_that_a_relu_nearly_empties_admits_pytorchs_other_convolution():
         other = reference.model(case["inputs"][0].contiguous(memory_format=torch.channels_last)).contiguous()
         assert compare(other, case["expected"][0], stress=False).mismatch is None
         assert compare(other + 1e-4 * (other > 0), case["expected"][0], stress=False).mismatch
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs", "layer"),
+    [
+        ("(self.m(x) / y).sum(1)", "torch.randn(9, 6), torch.tensor(3.0, dtype=torch.float64)", "nn.Linear(6, 20)"),
+        ("y * 2, self.m(x).mean(0)", "torch.randn(0, 6), torch.randn(3)", "nn.Linear(6, 20)"),
+        (
+            "(self.m(x) * y).mean((2, 3))",
+            "torch.randn(2, 3, 9, 9).bfloat16(), torch.randn(4, 1, 1)",
+            "nn.Conv2d(3, 4, 3).bfloat16()",
+        ),
+    ],
+)
+def test_algebra_leaves_other_types_and_empty_tensors_alone(body, inputs, layer):
+    made = generate(problem(f"x, y: return {body}", inputs, f"self.m = {layer}"), schedule=Schedule(algebra=True))
+    assert not made.program.rewrites

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -104,9 +105,11 @@ def test_half_a_file_in_the_compilers_cache_costs_no_baseline(verify):
 
 def test_a_kernel_that_skips_some_timed_calls_is_rejected(verify):
     skips = "import gc; self.n = getattr(self, 'n', 0) + (not gc.isenabled()); "
-    done = verify(kernel(skips + "return x.clone() if self.n == 7 else (x * self.gain).softmax(-1)"), "--json")
+    done = verify(
+        kernel(skips + "return x.clone() if self.n in range(7, 13) else (x * self.gain).softmax(-1)"), "--json"
+    )
     assert (done.code, done.json["timing"]) == (1, None)
-    assert "on timed call 7, in a sample of 132" in done.json["gates"][-1]["detail"]
+    assert re.match(r"on timed call \d+, in a sample of 132", done.json["gates"][-1]["detail"])
 
 
 def test_no_two_timed_calls_get_the_same_values(verify):

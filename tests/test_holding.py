@@ -34,8 +34,9 @@ def agrees(model):
 
 
 def fused_step(model):
-    model.l.weight.grad = torch.ones_like(model.l.weight)
-    torch.optim.Adam([model.l.weight], lr=0.1, fused=True).step()
+    model.l.weight.grad = torch.zeros_like(model.l.weight)
+    model.l.weight.grad[-1, -1] = 1
+    torch.optim.Adam([model.l.weight], lr=1, fused=True).step()
 
 
 def test_weights_are_packed_and_folded_once(generated):
@@ -55,6 +56,7 @@ def test_weights_are_packed_and_folded_once(generated):
         lambda m: setattr(m.l.weight, "data", torch.cat([m.l.weight[:-1], m.l.weight[-1:] + 1])),
         lambda m: m.a.train()(torch.randn(9, 50) + 5) is m.a.eval(),
         fused_step,
+        lambda m: m.l.weight.data[40:].mul_(2),
     ],
 )
 def test_a_change_of_weights_is_noticed(model, change):
@@ -66,7 +68,7 @@ def test_a_change_of_weights_is_noticed(model, change):
 
 def test_an_edit_through_data_needs_refresh(model):
     assert agrees(model)
-    model.l.weight.data[-1] += 1
+    model.l.weight.data[-1, -1] += 1
     assert not agrees(model)
     model.refresh()
     assert agrees(model)
@@ -85,3 +87,15 @@ def test_a_models_own_refresh_is_still_called():
         "    def forward", "    refresh = lambda _, n: n + 1\n\n    def forward"
     )
     assert generate(source, schedule=Schedule(holds=True)).model().refresh(4) == 5
+
+
+@torch.no_grad()
+def test_nothing_that_is_held_reaches_the_caller_through_a_view():
+    source = problem(
+        "x: return x * 2, torch.view_as_complex((self.w * 3).view(-1, 2))",
+        "torch.randn(4, 6)",
+        "self.w = nn.Parameter(torch.ones(6)); self.register_buffer('unused', torch.ones(2, dtype=torch.float64))",
+    )
+    model, x = generate(source, schedule=Schedule(holds=True)).model(), torch.randn(4, 6)
+    model(x)[1].zero_()
+    assert model(x)[1].tolist() == [3 + 3j] * 3

@@ -96,6 +96,9 @@ def test_bench_counts_failures_and_names_what_is_partial(cli, tmp_path):
     (tmp_path / "suite/broken.py").write_text(problem("x: return x", "torch.rand(3)"))
     mended, kept = cli("bench", "suite", "--json", "--resume").json["problems"]
     assert (mended["outcome"], kept) == ("unchanged", sorting)
+    (edited,) = tmp_path.glob("**/sorting*/kernel.py")
+    edited.write_text("raise SystemExit")
+    assert cli("bench", "suite", "--json", "--resume").json["problems"][1] != sorting
     (tmp_path / "suite/sorting.py").write_text("def (")
     assert cli("bench", "suite", "--json", "--resume").json["problems"][1]["outcome"] == "failed"
 

@@ -317,7 +317,7 @@ def test_a_forward_that_cannot_be_exported_and_a_kernel_that_stands_alone(
     optimize, untimed, models, monkeypatch, tmp_path
 ):
     branching = RUNNING_MAX.replace(
-        "x.cummax(-1).values", "self.gain * x.cummax(-1).values if x.isfinite().all() else x"
+        "x.double().cummax(-1).values.float()", "self.gain * x.cummax(-1).values if x.isfinite().all() else x"
     )
     branching = branching.replace("__init__(self)", "__init__(self, gain=1)").replace("pass", "self.gain = gain")
     alone = "(torch.nn.Module):\n    def __init__(self, gain=1):\n        super().__init__()\n"
@@ -331,7 +331,7 @@ def test_a_forward_that_cannot_be_exported_and_a_kernel_that_stands_alone(
 
 class RunningMax(torch.nn.Module):
     def forward(self, x):
-        return x.cummax(-1).values
+        return x.double().cummax(-1).values.float()
 
 
 def test_a_live_module_gets_a_model_only_when_given_a_budget(cli, untimed, models):
@@ -340,5 +340,5 @@ def test_a_live_module_gets_a_model_only_when_given_a_budget(cli, untimed, model
         fusewright.optimize(RunningMax(), x)
     assert not prompts
     fast, receipt = fusewright.optimize(RunningMax(), x, budget=fusewright.SearchBudget(attempts=1))
-    assert (receipt.author, "x.cummax(-1)" in prompts["write"][0]) == ("model", True)
+    assert (receipt.author, ".cummax(-1)" in prompts["write"][0]) == ("model", True)
     assert fast(x).equal(x.cummax(-1).values)

@@ -19,7 +19,7 @@ from fusewright.progress import Finished, save
 from fusewright.suite import SCORE_HEADINGS, Entry, Suite
 from fusewright.tables import hardware, table
 from fusewright.terminal import Terminal, plain
-from gpu_runner.settings import host_name
+from gpu_runner.settings import timing_conditions
 from orchestrator.files import KERNEL, RECEIPT, check_destination
 
 RESULTS, PLOT = "suite.json", "fast_p.svg"
@@ -80,7 +80,7 @@ def _one(
     """A failure is not kept, so resuming tries it again."""
     label, out, started, machine = display_name(name), args.out / name, time.monotonic(), None
     try:
-        key = sha256(repr((read_problem(file, args), args.airgap or model_flags(args), VERSION, host_name())))
+        key = sha256(repr((read_problem(file, args), args.airgap or model_flags(args), VERSION, timing_conditions())))
         if args.resume and (earlier := Finished.find(out, key)):
             terminal.log("kept", f"{terminal.subject}: {earlier.entry.detail}")
             return earlier.entry, earlier.machine

@@ -4,29 +4,46 @@ from dataclasses import replace
 
 from agent_runtime.contracts.graph import Graph
 from gpu_runner.codegen.contractions import Packing, Product, View
-from gpu_runner.codegen.expr import Buffer, const
+from gpu_runner.codegen.expr import BYTES, Buffer, const
 from gpu_runner.codegen.fuse import Program
 from gpu_runner.codegen.index import ONE, ZERO, of
 from gpu_runner.codegen.names import Names
 from gpu_runner.codegen.nest import Nest, Store
 
 COMPARED_BYTES = 16384
-"""This much of each tensor is compared on every call. A buffer must fit, since BatchNorm updates one unannounced."""
+"""A tensor of up to this size is compared whole on every call. A buffer must fit, since BatchNorm updates one unannounced."""
 FEWEST_ROWS = 17
 """With fewer, products.h reads the weights where they lie."""
 WIDEST_PANEL = 48
 
-HELPERS = f'''_held = weakref.WeakKeyDictionary()
+HELPERS = f'''_held, _hooks = weakref.WeakKeyDictionary(), []
+
+
+def _sample(weight):
+    """A small one whole, or bytes from all over a large one. They show most updates that are not counted."""
+    data, size = ctypes.cast(weight.data_ptr(), ctypes.POINTER(ctypes.c_char)), weight.nbytes
+    return data[0 : size : 1 if size <= {COMPARED_BYTES} else size // 256 | 1] if size else b""
+
+
+def _stepped(optimizer, *_):
+    """A fused optimizer does not count its updates."""
+    stepped = {{id(p) for group in optimizer.param_groups for p in group["params"]}} if _held else ()
+    for model, (_, _, weights) in list(_held.items()):
+        if any(id(w) in stepped for w, _ in weights):
+            _held.pop(model, None)
 
 
 def _hold(model, make, *weights):
     """What `make` gives, made again whenever a weight has been replaced or updated."""
     if any(w.is_inference() for w in weights):  # These do not count their updates.
         return make()
-    # The bytes also show most updates that are not counted, such as a fused optimizer's.
-    starts = [ctypes.string_at(w.data_ptr(), min(w.nbytes, {COMPARED_BYTES})) for w in weights]
-    stamp, last = (make.__code__, starts, [(id(w), w.data_ptr(), w._version) for w in weights]), _held.get(model)
+    marks = [(id(w), w.data_ptr(), w._version, _sample(w)) for w in weights]
+    stamp, last = (make.__code__, marks), _held.get(model)
     if not last or last[0] != stamp:
+        if not _hooks:
+            from torch.optim.optimizer import register_optimizer_step_post_hook
+
+            _hooks.append(register_optimizer_step_post_hook(_stepped))
         # Holding the weights keeps others from taking their addresses.
         last = _held[model] = stamp, make(), [(w, w.untyped_storage()) for w in weights]
     return last[1]'''
@@ -57,8 +74,11 @@ def with_holding(program: Program) -> Program:
         buffer
         for given, buffer in zip(program.graph.inputs, program.inputs, strict=True)
         if not given.is_argument and given.strides is None and buffer not in changing and buffer.span.constant
-        if given.is_parameter or (given.is_buffer and buffer.example_bytes <= COMPARED_BYTES)
+        if buffer.dtype in BYTES
+        and (given.is_parameter or (given.is_buffer and buffer.example_bytes <= COMPARED_BYTES))
     }
+    # What PyTorch makes of these may be a view, and so hand the caller what is held.
+    changing |= {b for step in program.steps if not (isinstance(step, Nest) or step.why.library) for b in step.reads}
     names = Names(b.name for b in (*program.inputs, *(b for step in program.steps for b in step.writes)))
     held, steps = [], []
     for step in program.steps:

@@ -94,11 +94,12 @@ def render_excerpt(program: Program, dsl: Generated, schedule: Schedule) -> str:
 
 
 def render_unchanged(reference: Embedded | None) -> str:
+    body = refresher(False, False).strip() if reference and "refresh" not in reference.body else "pass"
     parts = [
         '"""The PyTorch reference, unchanged. receipt.json says why Fusewright wrote no kernel."""',
         "\n".join(reference.futures) if reference else "",
         reference.body if reference else "import torch",
-        f"\nclass ModelNew({'Model' if reference else 'torch.nn.Module'}):\n    pass",
+        f"\nclass ModelNew({'Model' if reference else 'torch.nn.Module'}):\n    {body}",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -85,12 +85,15 @@ class Rewriter(ABC):
 
     def _maker(self, x: Value) -> Node:
         """If anything else needs the whole tensor, there is nothing to save."""
-        if x.name not in self.makers or self.uses[x.name] > 1 or KINDS.get(x.dtype) != "f32":
+        if x.name not in self.makers or self.uses[x.name] > 1 or x.dtype != "float32":
             raise CannotError
         return self.makers[x.name]
 
     def _value(self, given: dict[str, str]) -> Value:
-        return self.values[given["tensor"]]
+        """What is made of it must be lowered too, and is labelled float32."""
+        if (value := self.values[given["tensor"]]).dtype not in KINDS or 0 in value.shape:
+            raise CannotError
+        return value
 
     def _sum(self, x: Value, dims: list[int]) -> Value:
         return self._emit("sum", without(x.shape, dims), self=x, dim=dims, keepdim=True) if dims else x
