@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= out
 ENVS := $(CURDIR)/.venv/toolchains
 
-.PHONY: setup demo test test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-api bench-emulated test-gpu
+.PHONY: setup demo test test-stack test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-api bench-emulated test-gpu
 
 setup: .venv/.dev
 
@@ -12,7 +12,11 @@ demo: .venv/.runner
 	$(BIN)/fusewright optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains' --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack' --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# The whole stack as processes, and the installed package.
+test-stack: .venv/.dev
+	$(BIN)/python -m pytest -m stack --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Needs a Docker engine. The bus's tests run again here, on Redis's own image.
 test-containers: .venv/.dev
@@ -76,7 +80,7 @@ test-gpu:
 	@touch $@
 
 .venv/.dev: .venv/.runner
-	$(PIP) --editable '.[runner,models,mcp,dev]'
+	$(PIP) --editable '.[runner,agents,dev]'
 	@touch $@
 
 PACKAGES_triton-3.6 := triton==3.6.0

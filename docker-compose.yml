@@ -66,7 +66,7 @@ services:
 
   reconciler:
     <<: *control
-    command: [python, -m, orchestrator.fleet.serve, docker, --fleet, /deploy/fleet.yaml]
+    command: [python, -m, orchestrator.fleet.serve, docker, --fleet, /deploy/fleet.yaml, --agents, /agents]
     user: "0" # The socket's owner.
     security_opt: [no-new-privileges, label=disable]
     environment:
@@ -90,6 +90,7 @@ services:
     volumes:
       - secrets:/secrets:ro
       - ${FUSEWRIGHT_DEPLOY:-./deploy}:/deploy:ro
+      - ${FUSEWRIGHT_AGENTS:-./agents}:/agents:ro
       - ${FUSEWRIGHT_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
     networks: [bus]
     stop_grace_period: 2m

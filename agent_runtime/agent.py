@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
 
-from agent_runtime.cards import Card, built_in_card
+from agent_runtime.cards import built_in_card
+from agent_runtime.context import Context
+from agent_runtime.contracts.card import Card
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.tasks import Answer
-from agent_runtime.dispatch import Context
 from agent_runtime.errors import BudgetError, FusewrightError, InputError
 from agent_runtime.replies import BadReplyError
+from agent_runtime.site import Site
 from agent_runtime.tools import Gives, Takes, Toolbox
 
 if TYPE_CHECKING:
@@ -50,11 +52,13 @@ class Agent(Generic[Takes, Gives]):
     rules: Callable[[Context, Takes], Gives]
     duties: tuple[Duty[Any, Any], ...] = ()
     """Its model policy."""
+    given_card: Card | None = None
+    """With none, it is the one of that name among the prompts."""
 
     @property
     def payload_types(self) -> tuple[str, ...]:
         """What may be sent to it on the bus. A run starts with planning, so the planner's address takes whole runs."""
-        return (self.accepts, *(["optimize"] if self.accepts == "plan" else []), "chat", "cancel")
+        return tuple(dict.fromkeys((self.accepts, *["optimize"] * (self.accepts == "plan"), "chat", "cancel")))
 
     @property
     def main(self) -> Duty[Takes, Gives]:
@@ -62,9 +66,11 @@ class Agent(Generic[Takes, Gives]):
 
     @cached_property
     def card(self) -> Card:
-        return built_in_card(self.name)
+        return self.given_card or built_in_card(self.name)
 
     def introduction(self, name: str, has_model: bool) -> str:
+        if self.accepts == "chat":
+            return f"I am {name}, a {self.name}. {self.card.description} I accept `chat` and `cancel`."
         fields = ", ".join(self.takes.model_json_schema()["required"])
         return (
             f"I am {name}, a {self.name}. {self.card.description} "
@@ -79,11 +85,13 @@ class Agent(Generic[Takes, Gives]):
         emit: Callable[[Envelope], None],
         models: "ModelSettings | None" = None,
         pulse: Callable[[], None] = lambda: None,
+        site: Site | None = None,
     ) -> Envelope:
         """A `result` or an `error`. Events on the way go to `emit`."""
         try:
             if not (duty := next((d for d in (self.main, *self.duties) if d.name == message.payload_type), None)):
                 raise InputError(f"{self.name} accepts `{self.accepts}`, not `{message.payload_type}`")
-            return message.reply("result", duty.do(Context(self.card, message, toolbox, emit, models, pulse)))
+            context = Context(self.card, message, toolbox, emit, models, pulse, site or Site())
+            return message.reply("result", duty.do(context))
         except FusewrightError as error:
             return message.reply("error", Failure.of(error))

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from agent_runtime.context import Context
 from agent_runtime.contracts.conversation import Message, Request
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.tasks import Allowance
-from agent_runtime.dispatch import Context
-from agent_runtime.errors import ContextOverflowError, InputError, NoToolsError, ProviderError
+from agent_runtime.errors import ContextOverflowError, NoToolsError, ProviderError
 from agent_runtime.llm.budget import Budget
-from agent_runtime.llm.ladder import Ladder
+from agent_runtime.metering import Meter
 from agent_runtime.replies import BadReplyError, clipped
-from agent_runtime.skills import READ_SKILL, Skill, SkillName, SkillText, load_skills
+from agent_runtime.skills import READ_SKILL, Skill, SkillName, SkillText, load_skills, named_skill
 
 Read = TypeVar("Read")
 MOST_TURNS, CORRECTIONS = 4, 1
@@ -34,11 +34,10 @@ class Consultation:
         if not context.models:
             raise ProviderError(f"the {context.card.name} has no model; give every agent the same settings")
         self._settings = context.models
-        self._ladder = Ladder(
+        self._meter = Meter(
+            context,
             context.models,
             Budget(allowed.tokens, math.inf if allowed.usd is None else allowed.usd, allowed.seconds),
-            lambda use: context.emit(context.message.reply("model", use)),
-            lambda _: context.pulse(),
         )
 
     def offering(self, stage: str, prepared: Prepared, chosen: Sequence[str] = ()) -> "Consultation":
@@ -88,9 +87,10 @@ class Consultation:
         request = Request(
             step=self.allowance.step, level=level, system=system, messages=messages, max_output_tokens=tokens
         )
-        context = replace(self.context, toolbox={READ_SKILL.name: self._read_skill}, calls=0)
+        afresh = replace(self.context.progress, calls=0)
+        context = replace(self.context, toolbox={READ_SKILL.name: self._read_skill}, progress=afresh)
         for correction in range(1, CORRECTIONS + 2):
-            done = converse(context, self._ladder, request, [READ_SKILL] * bool(catalogue), MOST_TURNS)
+            done = converse(context, self._meter, request, [READ_SKILL] * bool(catalogue), MOST_TURNS)
             if done.ending == "refusal":
                 raise BadReplyError(f"the model refused: {clipped(done.last.text, 200) or 'it gave no reason'}")
             try:
@@ -109,8 +109,7 @@ class Consultation:
         raise fault
 
     def _read_skill(self, wanted: SkillName) -> SkillText:
-        if not (skill := self.skills.get(wanted.name.strip())):
-            raise InputError(f"there is no skill {wanted.name[:80]!r}; there are: {', '.join(self.skills)}")
+        skill = named_skill(self.skills, wanted.name)
         self.loaded += [skill.name] * (skill.name not in self.loaded)
         return SkillText(text=skill.text)
 

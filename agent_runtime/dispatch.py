@@ -1,45 +1,49 @@
-"""The one door between an agent and its tools: permission, limits and the trace."""
+"""The one door between an agent and its tools: permission, limits, approval, the journal and the trace."""
 
+import json
 import time
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any
 
-from agent_runtime.cards import Card
-from agent_runtime.contracts.envelope import Envelope, ToolUse
-from agent_runtime.errors import FusewrightError
-from agent_runtime.tools import Gives, Takes, Tool, Toolbox
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 
-if TYPE_CHECKING:
-    from agent_runtime.llm.settings import ModelSettings
+from agent_runtime.approving import approved
+from agent_runtime.context import Context
+from agent_runtime.contracts.base import explain
+from agent_runtime.contracts.envelope import ToolUse
+from agent_runtime.errors import FusewrightError, InputError
+from agent_runtime.journal import begin, journaled
+from agent_runtime.replies import clipped
+from agent_runtime.tools import Gives, Takes, Tool, shown
+from agent_runtime.waiting import aside, waited
 
-
-@dataclass
-class Context:
-    """One agent at work on one message."""
-
-    card: Card
-    message: Envelope
-    toolbox: Toolbox
-    emit: Callable[[Envelope], None]
-    models: "ModelSettings | None" = None
-    pulse: Callable[[], None] = lambda: None
-    """Called while waiting for a model. It can end the work by raising."""
-    calls: int = 0
+MOST_TRACED_CHARACTERS = 2000
 
 
-def dispatch(context: Context, tool: Tool[Takes, Gives], arguments: Takes) -> Gives:
+def dispatch(context: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapping[str, Any]) -> Gives:
     started = time.monotonic()
+    given = _canonical(arguments)
+    call = context.under(context.step("tool", f"{tool.name} {given}"))
 
-    def record(error: str | None) -> None:
+    def record(error: str | None, result: Gives | None = None) -> None:
         use = ToolUse(tool=tool.name, duration_s=round(time.monotonic() - started, 3), error=error)
-        context.emit(context.message.reply("tool", use))
+        if tool.function:  # The runner's jobs carry whole graphs, which their steps already hold.
+            texts = {"arguments": given, "result": result and shown(result)}
+            use = use.model_copy(
+                update={k: text and clipped(text, MOST_TRACED_CHARACTERS) for k, text in texts.items()}
+            )
+        context.note("tool", use, call.node)
+
+    def work() -> Gives:
+        return journaled(call, tool, lambda: _performed(call, tool, checked))
 
     try:
         _permit(context, tool)
-        context.calls += 1
-        result = tool.gives.model_validate(context.toolbox[tool.name](tool.takes.model_validate(arguments)))
+        checked = _checked(context, tool, arguments)
+        # A function may block for as long as it likes. A runner's processes must be started by a thread that lasts.
+        result = waited(aside(work), context.pulse) if tool.function else work()
     except FusewrightError as error:
         record(str(error))
         raise
@@ -49,17 +53,47 @@ def dispatch(context: Context, tool: Tool[Takes, Gives], arguments: Takes) -> Gi
         raise FusewrightError(
             f"`{tool.name}` hit a fault in Fusewright itself ({cause}); the trace has more"
         ) from error
-    record(None)
+    record(None, result)
+    context.progress.sources.append(clipped(f"{tool.name} {given}", 200))
     return result
 
 
+def _canonical(arguments: object) -> str:
+    try:
+        return json.dumps(
+            to_jsonable_python(arguments, fallback=repr, bytes_mode="base64"), sort_keys=True, ensure_ascii=False
+        )
+    except ValueError:  # A lone surrogate, or nesting without end. Checking the arguments will say so.
+        return ascii(arguments)
+
+
 def _permit(context: Context, tool: Tool[Takes, Gives]) -> None:
-    card = context.card
-    if tool.name not in card.tools:
+    card, progress = context.card, context.progress
+    if not tool.is_among(card.tools):
         raise FusewrightError(f"{card.name} may not call `{tool.name}`: its card does not list that tool")
     if tool.effect not in card.scopes:
         raise FusewrightError(f"{card.name} may not call `{tool.name}`: its card lacks the `{tool.effect}` scope")
-    if tool.name not in context.toolbox:
+    if not tool.function and tool.name not in context.toolbox:
         raise FusewrightError(f"{card.name} cannot call `{tool.name}`: nothing here provides it")
-    if context.calls >= card.limits.tool_calls:
-        raise FusewrightError(f"{card.name} reached its limit of {card.limits.tool_calls} tool calls for one message")
+    with progress.lock:
+        if progress.calls >= (most := card.limits.tool_calls):
+            raise FusewrightError(f"{card.name} reached its limit of {most} tool calls for one message")
+        progress.calls += 1
+
+
+def _checked(context: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapping[str, Any]) -> Takes:
+    try:
+        return tool.takes.model_validate(arguments)
+    except ValidationError as error:
+        where = f" ({file})" if (file := tool.file or context.card.file) else ""
+        raise InputError(f"bad arguments for `{tool.name}`{where}: {explain(error)}") from None
+
+
+def _performed(call: Context, tool: Tool[Takes, Gives], arguments: Takes) -> Gives:
+    if tool.needs_approval or tool.is_among(call.card.approve):
+        arguments = approved(call, tool, arguments)
+    if tool.function:
+        call.pulse()
+    begin(call, tool)
+    given = tool.function(call, arguments) if tool.function else call.toolbox[tool.name](arguments)
+    return tool.gives.model_validate(given)

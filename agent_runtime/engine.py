@@ -4,39 +4,46 @@ import asyncio
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Protocol
 
 from autogen_agentchat.agents import AssistantAgent
 from autogen_core import FunctionCall
 from autogen_core.models import CreateResult, FunctionExecutionResultMessage, LLMMessage, RequestUsage
 from autogen_core.tools import StaticWorkbench, TextResultContent, ToolResult, ToolSchema
-from pydantic import ValidationError
 
-from agent_runtime.contracts.base import explain
+from agent_runtime.context import Context
+from agent_runtime.contracts.asking import Outcome
 from agent_runtime.contracts.conversation import Message, Reply, Request, ToolSpec
-from agent_runtime.dispatch import Context, dispatch
+from agent_runtime.contracts.envelope import ToolUse
+from agent_runtime.dispatch import dispatch
 from agent_runtime.errors import CancelledError, FusewrightError
-from agent_runtime.llm.ladder import Ladder
-from agent_runtime.tools import Tool
+from agent_runtime.tools import Tool, shown
+from agent_runtime.waiting import aside
 
 MOST_RESULT_CHARACTERS = 20_000
+MOST_AT_ONCE = 8
+
+
+class Completer(Protocol):
+    def complete(self, request: Request) -> Reply: ...
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
-    last: Reply
-    ending: Literal["done", "length", "refusal", "turn limit"]
+    replies: tuple[Reply, ...]
+    ending: Outcome
+
+    @property
+    def last(self) -> Reply:
+        return self.replies[-1]
 
 
 def converse(
-    context: Context, ladder: Ladder, opening: Request, tools: Sequence[Tool[Any, Any]] = (), most_turns: int = 8
+    context: Context, ladder: Completer, opening: Request, tools: Sequence[Tool[Any, Any]] = (), most_turns: int = 8
 ) -> Conversation:
     """Raises what the ladder raises. A tool's failure is told to the model, which may try again."""
-    specs = tuple(
-        ToolSpec(name=tool.name, description=tool.description, parameters=tool.takes.model_json_schema())
-        for tool in tools
-    )
+    specs = tuple(ToolSpec(name=tool.name, description=tool.description, parameters=tool.parameters) for tool in tools)
     workbench = _Workbench(context, tools)
     model = _Model(ladder, opening.model_copy(update={"tools": specs}), list(opening.messages), workbench)
     agent = AssistantAgent(
@@ -50,9 +57,9 @@ def converse(
         loop.run_until_complete(agent.run(task=""))
         last = model.replies[-1]
         if not (last.tool_calls and last.stop == "done"):
-            return Conversation(tuple(model.history), last, last.stop)
+            return Conversation(tuple(model.history), tuple(model.replies), last.stop)
         model.note_results(loop.run_until_complete(agent.model_context.get_messages()))
-    return Conversation(tuple(model.history), last, "turn limit")
+    return Conversation(tuple(model.history), tuple(model.replies), "turn limit")
 
 
 @contextlib.contextmanager
@@ -73,7 +80,7 @@ def _event_loop() -> Iterator[asyncio.AbstractEventLoop]:
 class _Model:
     """As much of a `ChatCompletionClient` as the loop uses. AutoGen's own messages cannot hold signed reasoning."""
 
-    ladder: Ladder
+    ladder: Completer
     opening: Request
     history: list[Message]
     workbench: "_Workbench"
@@ -84,6 +91,7 @@ class _Model:
         if self.workbench.stopped:
             raise self.workbench.stopped
         if isinstance(results := messages[-1], FunctionExecutionResultMessage):
+            self.workbench.note_unmade(results)
             self.history += [
                 Message(role="tool", text=result.content, answers=result.call_id, is_error=bool(result.is_error))
                 for result in results.content
@@ -101,29 +109,43 @@ class _Model:
 
 
 class _Workbench(StaticWorkbench):
-    """Its calls never wait, so those of one turn run in the order given."""
+    """AutoGen starts a turn's calls together. Without `parallel_tools` none yields, so they keep their order."""
 
     def __init__(self, context: Context, tools: Sequence[Tool[Any, Any]]) -> None:
         super().__init__([])
         self._context, self._offered = context, {tool.name: tool for tool in tools}
+        self._made, self._room = set[str](), asyncio.Semaphore(MOST_AT_ONCE)
         self.stopped: BaseException | None = None
         """AutoGen waits for ever on a call that raises, so what must end the loop is kept for the next turn."""
 
     async def list_tools(self) -> list[ToolSchema]:
         return [{"name": name} for name in self._offered]
 
-    async def call_tool(self, name: str, arguments: Mapping[str, Any] | None = None, *_: Any, **__: Any) -> ToolResult:
-        tool, is_error = self._offered[name], True
+    async def call_tool(
+        self, name: str, arguments: Mapping[str, Any] | None = None, *_: Any, **more: Any
+    ) -> ToolResult:
+        self._made.add(more["call_id"])
+        if not self._context.card.parallel_tools:
+            return self._call(name, arguments)
+        async with self._room:
+            return await asyncio.wrap_future(aside(lambda: self._call(name, arguments)))
+
+    def note_unmade(self, results: FunctionExecutionResultMessage) -> None:
+        """AutoGen itself answers a call that is not JSON, or names no tool."""
+        for result in results.content:
+            if result.call_id not in self._made:
+                self._context.note("tool", ToolUse(tool=result.name[:100], duration_s=0, error=result.content[:300]))
+        self._made.clear()
+
+    def _call(self, name: str, arguments: Mapping[str, Any] | None) -> ToolResult:
+        is_error = True
         try:
             if self.stopped:
                 raise self.stopped
-            result = dispatch(self._context, tool, tool.takes.model_validate(arguments))
-            text = str(result) if "__str__" in vars(type(result)) else result.model_dump_json()
-            is_error = False
-        except ValidationError as error:
-            text = f"bad arguments: {explain(error)}"
+            text = shown(dispatch(self._context, self._offered[name], {} if arguments is None else arguments))
+            text, is_error = text or "(nothing)", False
         except FusewrightError as error:
-            text, self.stopped = str(error), error if isinstance(error, CancelledError) else None
+            text, self.stopped = str(error), error if isinstance(error, CancelledError) else self.stopped
         except BaseException as error:  # noqa: BLE001
             text, self.stopped = "", error
         if len(text) > MOST_RESULT_CHARACTERS:

@@ -1,5 +1,7 @@
 """Failures that end a job. Each is written for the user; a wrong kernel is a `Verdict`, not an error."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import ClassVar
 
 
@@ -61,6 +63,18 @@ class BudgetError(FusewrightError):
     """The next call to a model would cost more than is left."""
 
 
+class ToolError(FusewrightError):
+    """A tool failed. A model is told, and may try something else."""
+
+
+class DeniedError(ToolError):
+    """A call needed approval, and did not get it."""
+
+
+class LeaseLost(BaseException):
+    """The message is another worker's now. Not an `Exception`, so that nothing turns it into a result."""
+
+
 BY_NAME: dict[str, type[FusewrightError]] = {
     error.__name__: error
     for error in (
@@ -76,6 +90,17 @@ BY_NAME: dict[str, type[FusewrightError]] = {
         ContextOverflowError,
         NoToolsError,
         BudgetError,
+        ToolError,
+        DeniedError,
     )
 }
 """For errors that cross a process boundary."""
+
+
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the import of something optional."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UndecidedError(f"not installed: {error.name}; install Fusewright with its [{extra}] extra") from None

@@ -5,12 +5,20 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from agent_runtime.errors import FusewrightError, InputError
 
 REDIS_URL = "FUSEWRIGHT_REDIS_URL"
 CALLERS = "FUSEWRIGHT_CALLERS"
+CALLERS_META = "fusewright/callers"
+
+
+def home() -> Path:
+    if given := os.environ.get("FUSEWRIGHT_HOME"):
+        return Path(given).expanduser()
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser() / "fusewright"
 
 
 def callers_of_this_process() -> list[str]:
@@ -41,6 +49,12 @@ def read_secret(name: str) -> str | None:
             return file.read().strip()
     except OSError as error:
         raise InputError(f"{name}_FILE: cannot read {path}: {error.strerror}") from None
+
+
+def needed_secret(name: str) -> str:
+    if not (secret := read_secret(name)):
+        raise InputError(f"{name} is not set")
+    return secret
 
 
 def redis_url() -> str:

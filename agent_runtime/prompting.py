@@ -2,14 +2,17 @@
 
 import functools
 import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jinja2
 import yaml
 
-from agent_runtime.cards import Card, prompts_folder
+from agent_runtime.cards import prompts_folder
+from agent_runtime.contracts.card import Card
 from agent_runtime.contracts.graph import Graph, Node, Value
 from agent_runtime.contracts.problem import Machine
+from agent_runtime.errors import InputError
 from agent_runtime.units import show_bytes, show_time
 
 
@@ -20,6 +23,21 @@ def system_prompt(card: Card) -> str:
 def render(task: str, **facts: Any) -> str:
     """Values are substituted once and never read as templates. A name that is not given is an error."""
     return _environment().get_template(f"{task}.j2").render(**facts).strip()
+
+
+def render_own(name: str, read: Callable[[str], str], values: Mapping[str, Any]) -> str:
+    """A user's template, with our filters. `read` gives it, and any that it includes."""
+    try:
+        return (
+            _environment()
+            .overlay(loader=jinja2.FunctionLoader(read), cache_size=0)
+            .get_template(name)
+            .render(values)
+            .strip()
+        )
+    except jinja2.TemplateError as error:
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise InputError(f"{name}{line}: {error.message}") from None
 
 
 def fenced(text: str, language: str = "text", most: int | None = None) -> str:

@@ -3,21 +3,80 @@
 import argparse
 import logging
 import time
+from pathlib import Path
 from typing import Any
 
 from agent_runtime.agent import Agent
 from agent_runtime.agents import AGENTS
-from agent_runtime.bus.approvals import Approval, Approvals
+from agent_runtime.bus.approvals import Approvals
 from agent_runtime.bus.connection import Connection, patiently
+from agent_runtime.bus.roster import Roster
+from agent_runtime.bus.site import BusTeam, RedisStore, close_journal, decided
+from agent_runtime.contracts.asking import Approval
 from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.errors import LeaseLost
 from agent_runtime.llm.readiness import ready_models
 from agent_runtime.llm.settings import ModelSettings
 from agent_runtime.process import act_as, on_stop, redis_url, serve
 from agent_runtime.remote_runner import RemoteRunner
+from agent_runtime.site import Pulse, Site
 from agent_runtime.tools import runner_tools
 from agent_runtime.worker import Job, Worker
 
 CONFIRMATION_S = 86_400
+
+
+def site_of(job: Job, team: str, guarded: tuple[Path, ...] = ()) -> Site:
+    def approver(approval: Approval, pulse: Pulse) -> str:
+        def waiting() -> None:
+            job.innocent = True
+            pulse()
+            if job.is_draining():  # The answer may take a day, and its successor can wait for it just as well.
+                raise LeaseLost
+
+        job.approvals.add(approval.id)
+        try:
+            return decided(job.post, approval, waiting)
+        finally:
+            job.approvals.discard(approval.id)
+
+    store = RedisStore(job.post, job.waiting)
+    return Site(team, BusTeam(job.post, team), store, store, approver, guarded)
+
+
+def own_worker(
+    connection: Connection,
+    name: str,
+    kind: str,
+    team: str | None,
+    concurrency: int,
+    models: ModelSettings | None = None,
+) -> Worker:
+    """For an agent of the team's own, whose definition comes from the roster."""
+    from agent_runtime.own.following import Follower  # Late, to keep the built-in agents' memory small.
+
+    follower = Follower(Roster(connection), kind, name)
+
+    def handle(job: Job) -> Envelope:
+        job.is_in_a_run, job.afterwards = False, lambda: close_journal(job.post, job.message.id)
+        job.emit(job.message)
+        version = follower.ready(job.pulse)
+        site = site_of(job, team or name, (version.origin,))
+        reply = version.agent.answer(job.message, runner_tools(RemoteRunner(job)), job.emit, models, job.pulse, site)
+        if reply.payload_type == "error":
+            return reply.model_copy(
+                update={"payload": reply.payload | {"message": version.named(reply.payload["message"])}}
+            )
+        return reply.lasting(reply.payload["duration_s"])
+
+    def on_beat() -> None:
+        follower.follow()
+        if follower.current:
+            worker.introduction = follower.current.agent.introduction(name, True)
+
+    addresses, starting = [name, kind] if team else [name], f"I am {name}, and my definition has not loaded."
+    worker = Worker(connection, name, kind, addresses, handle, starting, concurrency, on_beat=on_beat, converses=True)
+    return worker
 
 
 def agent_worker(
@@ -30,7 +89,8 @@ def agent_worker(
 ) -> Worker:
     def handle(job: Job) -> Envelope:
         runner, started = RemoteRunner(job), time.monotonic()
-        reply = agent.answer(job.message, runner_tools(runner), job.emit, models, job.pulse)
+        job.is_in_a_run = not job.message.callers
+        reply = agent.answer(job.message, runner_tools(runner), job.emit, models, job.pulse, site_of(job, name))
         if reference := job.message.payload_type == "chat" and reply.payload.get("reference"):
             asked = Approval(
                 id=job.message.id,
@@ -59,15 +119,18 @@ def agent_worker(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name")
-    parser.add_argument("type", choices=AGENTS)
+    parser.add_argument("type")
+    parser.add_argument("--team", default="kernels")
     parser.add_argument("--standalone", action="store_true", help="serve its own name only, not its type's pool")
     parser.add_argument("--concurrency", type=int, default=8)
     args = parser.parse_args()
     found = ready_models()
     models = None if isinstance(found, str) else found
-    worker = agent_worker(
-        Connection(redis_url()), args.name, AGENTS[args.type], not args.standalone, args.concurrency, models
-    )
+    connection, team = Connection(redis_url()), None if args.standalone else args.team
+    if args.type in AGENTS:
+        worker = agent_worker(connection, args.name, AGENTS[args.type], bool(team), args.concurrency, models)
+    else:
+        worker = own_worker(connection, args.name, args.type, team, args.concurrency, models)
     act_as(args.type)
     logging.root.addHandler(worker.recent_log)
     logging.getLogger(__name__).info("%s", found if isinstance(found, str) else f"models: {', '.join(found.ladder)}")

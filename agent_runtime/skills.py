@@ -1,7 +1,7 @@
 """Skills: folders with a SKILL.md. Code filters them by their tags, and the model chooses among the rest."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,12 @@ class SkillText(Contract):
 
 
 READ_SKILL = Tool("read_skill", "read", SkillName, SkillText, "Returns the text of a skill from the catalogue.")
+
+
+def named_skill(skills: Mapping[str, Skill], name: str) -> Skill:
+    if not (skill := skills.get(name.strip())):
+        raise InputError(f"there is no skill {name[:80]!r}; there are: {', '.join(skills)}")
+    return skill
 
 
 def read_skill(path: Path) -> Skill:

@@ -1,6 +1,9 @@
 """Sizes and times as people write and read them."""
 
 import re
+from typing import Any
+
+from pydantic import BeforeValidator
 
 from agent_runtime.errors import InputError
 
@@ -12,6 +15,16 @@ def parse_bytes(text: str) -> int:
     if size <= 0:
         raise InputError(f"{text!r} is not a size; write it like 64MB or 1.5GiB")
     return size
+
+
+def _size(value: Any) -> Any:
+    try:
+        return parse_bytes(value) if isinstance(value, str) else value
+    except InputError as error:
+        raise ValueError(str(error)) from None
+
+
+Size = BeforeValidator(_size)
 
 
 def show_bytes(size: float) -> str:

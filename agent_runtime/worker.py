@@ -16,17 +16,13 @@ from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Chat, DeadLetter, Heartbeat, Offer
-from agent_runtime.errors import CancelledError, FusewrightError, UndecidedError
+from agent_runtime.errors import CancelledError, FusewrightError, LeaseLost, UndecidedError
 from agent_runtime.tally import Tally
 
 MOST_DELIVERIES = 5
 SUSPECT_DELIVERIES = 3
 """From this delivery on, a message is handled alone, so that it takes no neighbour with it to the dead letters."""
 log = logging.getLogger(__name__)
-
-
-class LeaseLost(BaseException):
-    """Another worker has the message now. Not an `Exception`, so that nothing turns it into a result."""
 
 
 @dataclass(eq=False)
@@ -41,6 +37,13 @@ class Job:
     pulsed: float = field(default_factory=time.monotonic)
     innocent: bool = False
     """It got as far as waiting for someone else, so it is not what killed its earlier workers."""
+    is_draining: Callable[[], bool] = lambda: False
+    approvals: set[str] = field(default_factory=set)
+    """Those that it is waiting for."""
+    is_in_a_run: bool = True
+    """If not, its steps have a trace of their own."""
+    afterwards: Callable[[], None] = lambda: None
+    """Tidies up, once its result is stored."""
 
     @property
     def message(self) -> Envelope:
@@ -63,7 +66,7 @@ class Job:
         self.pulse()
 
     def emit(self, event: Envelope) -> None:
-        patiently(lambda: self.post.note(event))
+        patiently(lambda: (self.post.note if self.is_in_a_run else self.post.note_step)(event))
         if event.payload_type == "model":
             self.charge(event.read(ModelUse))
 
@@ -151,7 +154,8 @@ class Worker:
             return
         heartbeat = Heartbeat(
             at=time.time(),
-            activity="executing" if jobs else "waiting",
+            activity="executing" if any(not job.approvals for job in jobs) else "waiting",
+            approvals=sum(len(job.approvals) for job in jobs),
             idle_s=0 if jobs else now - self._worked,
             handled=self._tally.handled,
             work=self._tally.work(),
@@ -176,13 +180,15 @@ class Worker:
             dead = DeadLetter(message=message, address=address, pool=self.pool, deliveries=MOST_DELIVERIES)
             cause = f"{MOST_DELIVERIES} workers died with {message.id} in hand; see `fusewright dead-letters`"
             self._commit(letter, message.reply("error", Failure.of(FusewrightError(cause))), dead)
-        elif message.payload_type == "chat" and not (
-            self.converses and str(message.payload.get("message", "")).strip()
+        elif (
+            message.payload_type == "chat"
+            and not message.callers
+            and not (self.converses and (str(message.payload.get("message", "")).strip() or "data" in message.payload))
         ):
             self._inbox.commit_soon(letter, message.reply("result", Chat(message=self.introduction)))
             self._count(0, failed=False)
         else:
-            self._jobs.append(Job(letter, self._post, self._charge))
+            self._jobs.append(Job(letter, self._post, self._charge, is_draining=lambda: self._draining))
 
     def _start_jobs(self) -> None:
         for job in [job for job in self._jobs if not job.started]:
@@ -200,10 +206,12 @@ class Worker:
             patiently(
                 lambda: self._commit(job.letter, reply, None, took_s), lambda: setattr(job, "pulsed", time.monotonic())
             )
+            with contextlib.suppress(BusError):
+                job.afterwards()
             outcome = reply.payload.get("message") if reply.payload_type == "error" else "done"
             log.info("%s %s: %s (%.2f s)", job.message.payload_type, job.message.id, outcome, took_s)
         except LeaseLost:
-            log.warning("%s was taken over by another worker", job.message.id)
+            log.warning("%s is left to another worker", job.message.id)
         finally:
             self._jobs.remove(job)
             self._finished.set()

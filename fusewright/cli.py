@@ -8,13 +8,30 @@ from typing import NoReturn
 
 from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.version import VERSION
-from fusewright.commands import api, bench, doctor, fleet, mcp, messages, optimize, resume, runs, status, up, verify
+from fusewright.commands import (
+    agents,
+    api,
+    approvals,
+    bench,
+    doctor,
+    fleet,
+    mcp,
+    messages,
+    optimize,
+    resume,
+    runs,
+    status,
+    up,
+    verify,
+)
 from fusewright.commands.command import Command
 from fusewright.terminal import Terminal
 
 COMMANDS = (
     *map(Command.of, (optimize, verify, bench, resume, runs, doctor, up, status)),
     *messages.COMMANDS,
+    *agents.COMMANDS,
+    *approvals.COMMANDS,
     *fleet.COMMANDS,
     *map(Command.of, (api, mcp)),
 )
@@ -44,13 +61,24 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def _parsed(words: list[str]) -> argparse.Namespace:
+    """argparse takes a message's words only if no option comes before them."""
+    top = parser()
+    args, rest = top.parse_known_args(words)
+    if isinstance(getattr(args, "message", None), list) and not any(word.startswith("-") for word in rest):
+        args.message += rest
+    elif rest:
+        top.error(f"unrecognized arguments: {' '.join(rest)}")
+    return args
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     terminal = Terminal(as_json="--json" in words)
     # Being told to stop is handled like Ctrl-C.
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        args = parser().parse_args(words)
+        args = _parsed(words)
         with terminal:
             return int(args.run(args, terminal))
     except FusewrightError as error:

@@ -70,6 +70,7 @@ class Client:
     list_examples = _Method(runs.list_examples)
     send_message = _Method(messages.send_message)
     get_result = _Method(messages.get_result)
+    get_trace = _Method(messages.get_trace)
     cancel = _Method(messages.cancel)
     list_dead_letters = _Method(messages.list_dead_letters)
     replay_dead_letter = _Method(messages.replay_dead_letter)

@@ -19,10 +19,10 @@ from pydantic_core import to_jsonable_python
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES
 from agent_runtime.errors import InputError, NotFoundError, TooLargeError, UndecidedError
-from agent_runtime.process import read_secret
+from agent_runtime.process import home, read_secret
 from agent_runtime.units import show_bytes
 from orchestrator.operations.base import KEY, WAIT, File, Operation
-from orchestrator.settings import DEFAULT_PORT, TOKEN, home, stack_url
+from orchestrator.settings import DEFAULT_PORT, TOKEN, stack_url
 
 
 def signpost() -> Path:

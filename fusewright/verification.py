@@ -16,12 +16,12 @@ from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.files import write_whole
+from agent_runtime.process import home
 from agent_runtime.text import decoded
 from agent_runtime.tools import VERIFY, runner_tools
 from gpu_runner.toolchains import recognised
 from orchestrator.files import RECEIPT
 from orchestrator.in_process import ask
-from orchestrator.settings import home
 from orchestrator.steps import Step
 
 if TYPE_CHECKING:

@@ -12,6 +12,7 @@ from agent_runtime.agents import AGENTS
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.errors import CancelledError, FusewrightError
 from agent_runtime.llm.settings import ModelSettings
+from agent_runtime.process import home
 from agent_runtime.tools import Toolbox
 from orchestrator.conclusion import Delivery, conclude
 from orchestrator.files import deliver, write_report
@@ -20,7 +21,6 @@ from orchestrator.local_runs import summary_of
 from orchestrator.recall import FolderMemory, Key, recall
 from orchestrator.record import Record
 from orchestrator.run_folder import RunFolder
-from orchestrator.settings import home
 from orchestrator.steps import SENDER, Step
 from orchestrator.views.report import report
 from orchestrator.views.run import view_of

@@ -12,6 +12,8 @@ from agent_runtime.agents.planner import PLANNER
 from agent_runtime.bus import keys
 from agent_runtime.bus.approvals import Approvals
 from agent_runtime.bus.post import Post, Posting
+from agent_runtime.bus.roster import Roster
+from agent_runtime.contracts.asking import Ask
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope, new_id
 from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES, Accepted, Cancel, Cancelled, Drafted, Optimize
@@ -104,14 +106,16 @@ def route(post: Post, message: Envelope) -> Posting | Envelope:
     """Where to store the message. A `cancel` must not queue, so it is carried out, and its `result` returned."""
     address = message.recipient
     pool = address if address in POOLS else post.redis.hget(keys.ADDRESSES, address)
-    if not pool:
-        raise NotFoundError(f"there is no agent {address[:MAX_NAME]}; the pools are {', '.join(POOLS)}")
+    if not pool and (pool := address) not in (own := Roster(post.connection).names()):
+        raise NotFoundError(f"there is no agent {address[:MAX_NAME]}; the pools are {', '.join((*POOLS, *own))}")
     accepts = AGENTS[pool].payload_types if pool in AGENTS else ("chat", "cancel")
     if message.payload_type not in accepts:
         raise InputError(f"{address} accepts {', '.join(accepts)}; not {message.payload_type[:MAX_NAME]!r}")
     if message.payload_type == "cancel":
         target = message.read(Cancel).id
         return message.reply("result", Cancelled(id=target, cancelled=post.cancel(target)))
+    if pool not in POOLS:
+        message.read(Ask)
     if pool == PLANNER.name and message.payload_type == "chat":
         message = _confirmed(post, message)
     accepted = message.reply("accepted", Accepted(id=message.id))

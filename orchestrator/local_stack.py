@@ -18,13 +18,16 @@ from typing import NoReturn
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError, Connection
+from agent_runtime.bus.post import Post
 from agent_runtime.bus.presence import Presence
 from agent_runtime.errors import InputError, UndecidedError
+from agent_runtime.own.folder import listed
 from agent_runtime.process import REDIS_URL
 from orchestrator import redis_setup
 from orchestrator.backends.base import last_line, remove_all
 from orchestrator.backends.process import ProcessBackend
 from orchestrator.fleet.spec import read_fleet
+from orchestrator.fleet.store import FleetStore
 from orchestrator.settings import (
     AGENT_URL,
     RUNNER_URL,
@@ -109,9 +112,12 @@ class LocalStack:
         fleet: Path | None,
         token: str | None,
         log: Callable[[str, str], None],
+        agents: Path = Path("agents"),
     ) -> None:
         if fleet:
-            read_fleet(fleet)
+            found = listed(agents)
+            # A file that is broken for now may be the one that the fleet names.
+            read_fleet(fleet, [*found.files, *(Path(file).stem for file in found.faults)])
         self.data, self.secrets, self.log = data, data / "secrets", log
         try:
             self.secrets.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -141,6 +147,7 @@ class LocalStack:
                 "orchestrator.fleet.serve",
                 "process",
                 f"--data={data}",
+                f"--agents={agents.absolute()}",
                 *([f"--fleet={fleet.absolute()}"] if fleet else []),
             ],
             {REDIS_URL: urls["reconciler"], AGENT_URL: urls["agent"], RUNNER_URL: urls["runner"]},
@@ -186,10 +193,14 @@ class LocalStack:
         return False
 
     def keep_alive(self) -> NoReturn:
-        presence, heard = Presence(Connection(self.urls["reconciler"])), dict.fromkeys(SILENCE_S, 0.0)
+        store, told = FleetStore(Post(Connection(self.urls["reconciler"]))), list[str]()
+        presence, heard = Presence(store.post.connection), dict.fromkeys(SILENCE_S, 0.0)
         while True:
             try:
-                beating = set(presence.heartbeats(list(heard)))
+                beating, faults = set(presence.heartbeats(list(heard))), store.faults()
+                for fault in (fault for fault in faults if fault not in told):
+                    self.log("not applied", fault)
+                told = faults
             except BusError:
                 beating = set(heard)
             heard |= dict.fromkeys(beating, time.monotonic())

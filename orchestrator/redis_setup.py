@@ -25,7 +25,7 @@ _COMMANDS = "+@read +@write +@transaction +@connection +publish +eval +evalsha +
 _WORKER = f"%R~fw:* ~fw:box:* ~fw:seen:* ~fw:result:* ~fw:beat:* ~fw:dead ~fw:log:* &agent.*.out {_COMMANDS}"
 _CONTROL = f"{_WORKER} ~fw:version ~fw:limits ~fw:addresses ~fw:fleet:* ~fw:events"
 ROLES = {
-    "agent": f"{_WORKER} ~fw:trace:* ~fw:cancel:* ~fw:spending ~fw:events ~fw:approval:* ~fw:approvals",
+    "agent": f"{_WORKER} ~fw:trace:* ~fw:cancel:* ~fw:spending ~fw:events ~fw:approval:* ~fw:approvals ~fw:own:*",
     "runner": f"{_WORKER} ~fw:verdict:* ~fw:offer:* ~fw:offers ~fw:device:*",
     "reconciler": _CONTROL,
     "orchestrator": f"{_CONTROL} ~fw:trace:* ~fw:cancel:* ~fw:rate:* ~fw:run:* ~fw:runs ~fw:memory:* "

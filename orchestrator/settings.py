@@ -9,19 +9,14 @@ from urllib.parse import quote
 
 from agent_runtime.errors import InputError
 from agent_runtime.llm.settings import PROJECT_FILE, USER_FILE_TEXT, VARIABLES
-from agent_runtime.process import take_secret
+from agent_runtime.process import home, take_secret
 from agent_runtime.text import decoded
 
 TOKEN, MCP_TOKEN = "FUSEWRIGHT_TOKEN", "FUSEWRIGHT_MCP_TOKEN"
 AGENT_URL, RUNNER_URL = "FUSEWRIGHT_AGENT_REDIS_URL", "FUSEWRIGHT_RUNNER_REDIS_URL"
 PROVIDER_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
 DEFAULT_PORT = 8470
-
-
-def home() -> Path:
-    if given := os.environ.get("FUSEWRIGHT_HOME"):
-        return Path(given).expanduser()
-    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser() / "fusewright"
+SECRETS_FILE = "agents.env"
 
 
 def runs_folder() -> Path:
@@ -96,6 +91,18 @@ class DockerSettings:
             if self.models_file:
                 return self.provider_keys | {USER_FILE_TEXT: decoded(self.models_file.read_bytes(), "replace")}
         return self.provider_keys
+
+    def for_own_agents(self) -> dict[str, str]:
+        """The NAME=VALUE lines of `agents.env`, beside the models' file."""
+        try:
+            text = decoded(self.models_file.with_name(SECRETS_FILE).read_bytes(), "replace") if self.models_file else ""
+        except OSError:
+            return {}
+        lines = (
+            re.fullmatch(r"""(?:export\s+)?(\w+)\s*=\s*(?:(["'])(.*)\2|(.*?))(?:\s+#.*)?""", line.strip())
+            for line in text.splitlines()
+        )
+        return {found[1]: found[3] or found[4] or "" for found in lines if found}
 
 
 def docker_settings() -> DockerSettings:

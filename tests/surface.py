@@ -9,8 +9,11 @@ from unittest import mock
 import fusewright
 from agent_runtime.agents import TEAM
 from agent_runtime.contracts import messages
+from agent_runtime.contracts.asking import Ask
+from agent_runtime.contracts.card import Card
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.llm.recording import Recorded
+from agent_runtime.toolsets import built_in_tools
 from fusewright.cli import parser
 from fusewright.mcp.tools import every_tool
 from fusewright.suite import Suite
@@ -86,6 +89,16 @@ def _routes():
 
 def surface():
     lines = {*_exports(), *_commands(), *_routes(), *_tools()}
+    for kind in (fusewright.Agent, fusewright.Registry, fusewright.Context):
+        for name, member in inspect.getmembers(kind):
+            if name[0] != "_" or name == "__init__":
+                taken = inspect.signature(member).parameters if callable(member) else ()
+                lines |= {
+                    f"member {kind.__name__}.{name}",
+                    *(f"member {kind.__name__}.{name} takes {p}" for p in taken),
+                }
+    for name, tool in built_in_tools().items():
+        lines |= {f"agent tool {tool.group}.{name} takes {field}" for field in tool.parameters["properties"]}
     lines |= {f"client {name}" for name in vars(fusewright.Client) if name[0] != "_"}
     for name in ("list_verdicts", "list_events", "list_approvals", "agent_logs"):
         schema = OPERATIONS[name].gives.json_schema()
@@ -99,6 +112,10 @@ def surface():
         messages.Cancelled,
         messages.DeadLetter,
         Failure,
+        Card,
+        Ask,
+        fusewright.Result,
+        fusewright.Note,
     ]
     payloads += [Fleet, Status, RunSummary, *(model for agent in TEAM for model in (agent.takes, agent.gives))]
     for model in (fusewright.Receipt, Remembered, Recorded, fusewright.Verdict, Envelope, Run, Suite, *payloads):

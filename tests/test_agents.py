@@ -4,11 +4,13 @@ import pytest
 
 from agent_runtime.agents import AGENTS, TEAM
 from agent_runtime.agents.verifier import classify
-from agent_runtime.cards import Card, read_card
+from agent_runtime.cards import read_card
+from agent_runtime.context import Context
+from agent_runtime.contracts.card import Card
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.problem import Machine, Problem
 from agent_runtime.contracts.verdict import Baseline, Interval, Timing, Verdict
-from agent_runtime.dispatch import Context, dispatch
+from agent_runtime.dispatch import dispatch
 from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.skills import READ_SKILL
 from agent_runtime.tools import Tool, runner_tools

@@ -27,6 +27,7 @@ class Stack:
             "COMPOSE_PROJECT_NAME": PROJECT,
             "FUSEWRIGHT_PORT": str(free_port()),
             "FUSEWRIGHT_DEPLOY": str(deploy),
+            "FUSEWRIGHT_AGENTS": str(deploy / "agents"),
             "FUSEWRIGHT_EGRESS": "allowed.test",
             "OPENAI_API_KEY": "not-a-real-key",
         }
@@ -61,6 +62,7 @@ class Stack:
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     started = Stack(shutil.copytree(ROOT / "deploy", tmp_path_factory.mktemp("compose") / "deploy"))
+    (started.deploy / "agents").mkdir()
     try:
         started.compose("up", "--detach", "--wait")
         started.settled()
@@ -69,6 +71,8 @@ def stack(tmp_path_factory):
         started.compose("down", "--volumes", "--remove-orphans")
         for container in started.all():
             container.remove(force=True)
+        for volume in started.engine.volumes.list(filters={"name": f"{PROJECT}-data-"}):
+            volume.remove(force=True)
 
 
 def test_a_publication_yields_a_verified_kernel_though_an_agent_is_killed(stack, tmp_path):
@@ -234,6 +238,34 @@ def test_an_agent_can_load_every_providers_sdk_within_its_memory(stack):
     )
     assert stack.python(AGENTS[0], f"{code}; print(1)") == 1
     assert "models: openai" in stack.container(AGENTS[0]).logs().decode()
+
+
+KEEPER = """import os
+from fusewright import Agent
+
+keeper = Agent("keeper", tools=["files", "code"], approve=["read_file"])
+
+@keeper.handler
+async def handle(context, message):
+    await context.call_tool("write_file", path="kept", content=os.environ["A_WORD"])
+    return (await context.call_tool("run_code", code="await read_file('kept')"))["value"]
+"""
+
+
+def test_ones_own_agent_keeps_its_files_and_its_approval_when_its_container_is_killed(stack):
+    (stack.deploy / "agents.env").write_bytes(b'# Secrets\r\nexport A_WORD="two words" # why\r\n')
+    (stack.deploy / "agents/keeper.py").write_text(KEEPER)
+    eventually(lambda: "kernels-keeper-1" in str(stack.settled()))
+    sent = stack.command("send", "keeper", "Go.", "--no-wait")
+    (asked,) = eventually(lambda: stack.command("approvals")["items"])
+    assert stack.python("kernels-keeper-1", LOOK_AROUND) == [10001, ["/data", "/workspace"], 0, "1"]
+    assert stack.container("kernels-keeper-1").exec_run(["git", "--version"]).exit_code == 0
+    assert "two words" not in str(stack.container(AGENTS[0]).attrs["Config"]["Env"])
+    stack.container("kernels-keeper-1").kill()
+    stack.command("approve", asked["id"])
+    assert stack.command("fetch", sent["id"])["payload"]["message"] == "two words"
+    (stack.deploy / "agents/keeper.py").unlink()
+    eventually(lambda: not any("keeper" in container.name for container in stack.all()))
 
 
 def test_the_reconciler_adopts_rolls_what_changed_and_leaves_strangers_alone(stack):

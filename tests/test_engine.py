@@ -5,11 +5,11 @@ import json
 import pytest
 from model_server import PROVIDERS, Fail, Say
 
-from agent_runtime.cards import Card
+from agent_runtime.context import Context
 from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.card import Card
 from agent_runtime.contracts.conversation import Message, Request
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.dispatch import Context
 from agent_runtime.errors import CancelledError, ProviderError
 from agent_runtime.llm.ladder import Ladder
 from agent_runtime.llm.settings import load_settings

@@ -18,6 +18,7 @@ from test_optimize import SLOW_IN_EAGER
 
 from orchestrator.web.app import PAGE_FILES, application
 
+pytestmark = pytest.mark.stack
 NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -120,7 +121,8 @@ def test_the_fleet_is_changed_by_command(command):
         (["scale", "kernels", "2"], "names several deployments"),
         (["scale", "planner", "3-1"], "min 3 is above max 1"),
         (["create", "planner", "--team", "kernels"], "exists already"),
-        (["create", "poet", "--team", "<b>"], "unknown type"),
+        (["create", "poet", "--team", "a"], "unknown type"),
+        (["create", "planner", "--team", "<b>"], "is not a name"),
         (["create", "planner", "--name", "kernels"], "cannot both be named"),
         (["stop", "nobody"], "there is no deployment"),
         (["fetch", "nothing"], "no message has the id"),

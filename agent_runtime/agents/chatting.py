@@ -2,11 +2,11 @@
 
 from agent_runtime.agent import Duty
 from agent_runtime.consulting import Consultation
+from agent_runtime.context import Context
 from agent_runtime.contracts.messages import Chat
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.tasks import Allowance
-from agent_runtime.dispatch import Context
-from agent_runtime.errors import TooLargeError
+from agent_runtime.errors import ProviderError, TooLargeError
 from agent_runtime.replies import BadReplyError
 
 MOST_CHARACTERS, MOST_TOKENS = 20_000, 60_000
@@ -16,7 +16,8 @@ def allowance_for(words: str, context: Context, kind: str) -> Allowance:
     """A small share of what a run may spend."""
     if len(words) > MOST_CHARACTERS:
         raise TooLargeError(f"the text has {len(words):,} characters, and the limit is {MOST_CHARACTERS:,}")
-    assert context.models
+    if not context.models:
+        raise ProviderError(f"the {context.card.name} has no model, so it cannot converse")
     budget = context.models.budget
     step = f"{sha256(words)[:6]}.{kind}"
     return Allowance(step=step, tokens=min(budget.tokens, MOST_TOKENS), usd=budget.usd, seconds=budget.seconds)

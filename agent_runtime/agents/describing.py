@@ -5,12 +5,13 @@ from dataclasses import replace
 from agent_runtime.agent import Duty
 from agent_runtime.agents.chatting import allowance_for
 from agent_runtime.consulting import Consultation
+from agent_runtime.context import Context
 from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import Chat, Drafted
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.search import Cost, Described
-from agent_runtime.dispatch import Context, dispatch
+from agent_runtime.dispatch import dispatch
 from agent_runtime.errors import InputError, NoKernelError, UndecidedError
 from agent_runtime.replies import BadReplyError, code_defining, prose
 from agent_runtime.tools import PREPARE

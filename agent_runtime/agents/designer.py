@@ -6,11 +6,11 @@ from itertools import product
 from agent_runtime.agent import Agent, Duty
 from agent_runtime.agents.chatting import CHAT
 from agent_runtime.consulting import Consultation
+from agent_runtime.context import Context
 from agent_runtime.contracts.schedule import Partition, Region, Schedule, Splitting
 from agent_runtime.contracts.steps import Design, DesignRequest
 from agent_runtime.contracts.tasks import Sketch, SketchTask
 from agent_runtime.costs import estimate
-from agent_runtime.dispatch import Context
 from agent_runtime.errors import NoKernelError
 from agent_runtime.replies import BadReplyError
 from agent_runtime.units import counted, show_bytes

@@ -3,9 +3,10 @@
 from agent_runtime.agent import Agent, Duty
 from agent_runtime.agents.chatting import CHAT
 from agent_runtime.consulting import Consultation
+from agent_runtime.context import Context
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob
 from agent_runtime.contracts.tasks import WriteTask, Written
-from agent_runtime.dispatch import Context, dispatch
+from agent_runtime.dispatch import dispatch
 from agent_runtime.errors import ContextOverflowError, InputError
 from agent_runtime.replies import BadReplyError, clipped, code_defining, sections
 from agent_runtime.tools import ASSEMBLE, TUNE

@@ -5,11 +5,12 @@ from typing import Any
 from agent_runtime.agent import Agent, Duty
 from agent_runtime.agents.describing import DESCRIBE, PLANNERS_CHAT
 from agent_runtime.consulting import Consultation
+from agent_runtime.context import Context
 from agent_runtime.contracts.problem import Inspection
 from agent_runtime.contracts.search import Idea
 from agent_runtime.contracts.steps import Plan, PlanRequest
 from agent_runtime.contracts.tasks import Proposal, Task
-from agent_runtime.dispatch import Context, dispatch
+from agent_runtime.dispatch import dispatch
 from agent_runtime.errors import NoKernelError
 from agent_runtime.replies import BadReplyError, clipped, sections
 from agent_runtime.tools import INSPECT

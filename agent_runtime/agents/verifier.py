@@ -3,11 +3,12 @@
 from agent_runtime.agent import Agent, Duty
 from agent_runtime.agents.chatting import CHAT
 from agent_runtime.consulting import Consultation
+from agent_runtime.context import Context
 from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Prepared
 from agent_runtime.contracts.steps import Finding, Review, VerifyRequest
 from agent_runtime.contracts.tasks import DiagnoseTask, Diagnosis
 from agent_runtime.contracts.verdict import Verdict
-from agent_runtime.dispatch import Context, dispatch
+from agent_runtime.dispatch import dispatch
 from agent_runtime.replies import clipped, prose, sections
 from agent_runtime.reproducer import reproducer
 from agent_runtime.tools import PREPARE, VERIFY

@@ -5,31 +5,14 @@ request that is changed afterwards is not approved.
 """
 
 import time
-from typing import Any, Literal
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.post import Post
-from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.problem import sha256
+from agent_runtime.contracts.asking import Approval
 from agent_runtime.errors import ConflictError, NotFoundError
 
-
-class Approval(Contract):
-    id: str
-    agent: str
-    tool: str
-    arguments: dict[str, Any]
-    reason: str = ""
-    deadline: float
-    """Seconds since the epoch."""
-    state: Literal["pending", "approved", "denied", "expired"] = "pending"
-    started: str | None = None
-    """In the answer to a decision, the run that it began."""
-
-    @property
-    def digest(self) -> str:
-        return sha256(self.model_dump_json(include={"agent", "tool", "arguments"}))
+MOST_LOOKED_AT = 50
 
 
 class Approvals:
@@ -48,9 +31,23 @@ class Approvals:
         if not stored:
             return None
         found = Approval.model_validate_json(stored)
-        unanswered = "pending" if time.time() < found.deadline else "expired"
+        is_over = time.time() >= found.deadline or (found.message and self.redis.exists(keys.result(found.message)))
+        unanswered = "expired" if is_over else "pending"
         state = "approved" if decision == found.digest else "denied" if decision else unanswered
         return found.model_copy(update={"state": state, "started": None})
+
+    def unlist(self, approval_id: str) -> None:
+        self.redis.zrem(keys.APPROVALS, approval_id)
+
+    def withdraw(self, approval: Approval) -> None:
+        """Nobody waits for it any more, so it is over."""
+        self.redis.set(
+            keys.approval(approval.id),
+            approval.model_copy(update={"deadline": 0}).model_dump_json(),
+            keepttl=True,
+            xx=True,
+        )
+        self.unlist(approval.id)
 
     def pending(self) -> list[Approval]:
         self.redis.zremrangebyscore(keys.APPROVALS, 0, time.time())
@@ -58,7 +55,9 @@ class Approvals:
         return [approval for approval in found if approval and approval.state == "pending"]
 
     def count(self) -> int:
-        return int(self.redis.zcount(keys.APPROVALS, time.time(), "+inf"))
+        """A message that was cancelled while no replica had it leaves its request on the list."""
+        listed = int(self.redis.zcount(keys.APPROVALS, time.time(), "+inf"))
+        return len(self.pending()) if 0 < listed <= MOST_LOOKED_AT else listed
 
     def decide(self, approval_id: str, approve: bool) -> Approval:
         """Giving the same answer again is harmless."""
@@ -69,7 +68,7 @@ class Approvals:
         answer = found.digest if approve else "denied"
         if found.state == "pending" and self.redis.set(keys.decision(approval_id), answer, nx=True, ex=kept_s):
             self.journal.event("approval", approval_id, wanted)
-        self.redis.zrem(keys.APPROVALS, approval_id)
+        self.unlist(approval_id)
         if (decided := self.get(approval_id) or found).state != wanted:
             raise ConflictError(f"{approval_id} cannot be {wanted}: it is already {decided.state}")
         return decided

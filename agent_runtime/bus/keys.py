@@ -12,6 +12,7 @@ VERIFICATIONS = "fw:verifications"
 APPROVALS = "fw:approvals"
 EVENTS = "fw:events"
 SPENDING = "fw:spending"
+DEPLOYMENTS = "fw:fleet:deployments"
 GROUP = "workers"
 ORCHESTRATOR, RECONCILER, RUNNER = "orchestrator", "reconciler", "runner"
 
@@ -78,6 +79,15 @@ def log(replica: str) -> str:
 
 def fleet(part: str) -> str:
     return f"fw:fleet:{part}"
+
+
+def own(table: str) -> str:
+    """What agents write for themselves: memory, journals, and the traces of messages that are not runs."""
+    return f"fw:own:{table}"
+
+
+def steps(trace_id: str) -> str:
+    return own(f"trace:{trace_id}")
 
 
 def replies(address: str) -> str:

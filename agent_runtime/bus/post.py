@@ -17,6 +17,7 @@ from agent_runtime.errors import BusyError, CancelledError, ConflictError, Fusew
 
 DEFAULTS = Limits()
 LONGEST_POLL_S = 0.2
+MOST_STEPS = 10_000
 
 
 @dataclass(frozen=True)
@@ -153,3 +154,29 @@ class Post:
     def note(self, event: Envelope) -> None:
         """Add to a run's trace. A message outside any run has none."""
         self.redis.xadd(keys.trace(event.trace_id), {"envelope": event.model_dump_json()}, nomkstream=True)
+
+    def note_step(self, event: Envelope) -> None:
+        """Add to the trace of work that is not a run."""
+        key, text = keys.steps(event.trace_id), event.model_dump_json()
+        with self.redis.pipeline() as batch:
+            batch.xadd(key, {"envelope": text}, maxlen=MOST_STEPS).expire(key, self.retention_s())
+            if event.payload_type in ("event", "approval"):
+                batch.publish(keys.replies(event.sender), text)
+            batch.execute()
+
+    def steps(self, message_id: str) -> list[Envelope]:
+        """The message and all that descends from it. Of a step that was taken again, the first record stands."""
+        if not (known := self.result(message_id) or self._waiting(message_id)):
+            raise NotFoundError(f"no message has the id {message_id[:200]}; results are kept for a limited time")
+        stored = [Envelope.model_validate_json(f["envelope"]) for _, f in self.redis.xrange(keys.steps(known.trace_id))]
+        found: dict[str, Envelope] = {}
+        for envelope in (*stored, known):
+            found.setdefault(envelope.id, envelope)
+        # A call is recorded when it ends, after its children, so the links between them may not be there yet.
+        asked = {message_id} | {e.id for e in found.values() if any(caller.id == message_id for caller in e.callers)}
+        return [e for e in found.values() if asked & {e.id, e.parent_id, *(caller.id for caller in e.callers)}]
+
+    def _waiting(self, message_id: str) -> Envelope | None:
+        place = (self.redis.get(keys.seen(message_id)) or "").split()[1:]
+        letter = Inbox(self.connection, "", []).find(*place) if place else None
+        return letter.message if letter else None

@@ -3,13 +3,24 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 
 class Contract(BaseModel):
     """Immutable, and tolerant of fields that a later release adds."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+class Declared(Contract):
+    """Written by a person. A misspelt key is an error, and a key left empty takes its default."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, given: Any) -> Any:
+        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given or {}
 
 
 class Invalid(Protocol):

@@ -20,6 +20,18 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
+class Caller(Contract):
+    """An agent that is waiting for this work, and the limits that it set."""
+
+    agent: str
+    id: str
+    """Of the message that it is working on."""
+    depth: int
+    tokens: int | None = None
+    usd: float | None = None
+    left_s: float | None = None
+
+
 class Envelope(Contract):
     version: str = "1.0"
     timestamp: str = Field(default_factory=now)
@@ -32,6 +44,8 @@ class Envelope(Contract):
     parent_id: str | None = None
     duration_s: float | None = None
     """On a reply: how long the work took, without its time in queues."""
+    callers: tuple[Caller, ...] = ()
+    """On delegated work, and on a step within a tool call. Outermost first."""
 
     def lasting(self, seconds: float) -> "Envelope":
         return self.model_copy(update={"duration_s": round(max(seconds, 0), 3)})
@@ -80,3 +94,6 @@ class ToolUse(Contract):
     tool: str
     duration_s: float
     error: str | None = None
+    arguments: str | None = None
+    result: str | None = None
+    """Like `arguments`, only its start."""

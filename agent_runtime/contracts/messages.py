@@ -154,3 +154,5 @@ class Heartbeat(Contract):
     handled: int
     offers: tuple[Offer, ...] = ()
     work: Work = Work()
+    approvals: int = 0
+    """That it is waiting for."""

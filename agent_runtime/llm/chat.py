@@ -6,8 +6,9 @@ from typing import Any
 
 import openai
 
-from agent_runtime.contracts.conversation import Message, Reply, Request, ToolCall
+from agent_runtime.contracts.conversation import Reply, Request, ToolCall
 from agent_runtime.contracts.envelope import new_id
+from agent_runtime.llm.chat_format import chat_messages, chat_tools
 from agent_runtime.llm.failures import CallError, translated
 from agent_runtime.llm.openai_sdk import OpenAiClient, usage_of
 from agent_runtime.llm.provider import OnText
@@ -20,30 +21,18 @@ class Chat(OpenAiClient):
     def complete(self, request: Request, model: str, timeout_s: float, on_text: OnText) -> Reply:
         arguments: dict[str, Any] = {
             "model": model,
-            "messages": [{"role": "system", "content": request.system}, *map(_turn, request.messages)],
+            "messages": chat_messages(request),
             "max_tokens": request.max_output_tokens,
             "timeout": timeout_s,
         }
         if request.tools:
-            arguments["tools"] = [{"type": "function", "function": tool.model_dump()} for tool in request.tools]
+            arguments["tools"] = chat_tools(request)
         with translated(openai):
             create = self.sdk.chat.completions.create
             if not request.stream:
                 return _gathered([create(**arguments)], lambda _: None)
             with create(**arguments, stream=True, stream_options={"include_usage": True}) as stream:
                 return _gathered(stream, on_text)
-
-
-def _turn(message: Message) -> dict[str, Any]:
-    turn: dict[str, Any] = {"role": message.role, "content": message.text}
-    if message.answers:
-        turn["tool_call_id"] = message.answers
-    if message.tool_calls:
-        turn["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.as_object()}}
-            for call in message.tool_calls
-        ]
-    return turn
 
 
 def _gathered(chunks: Iterable[Any], on_text: OnText) -> Reply:

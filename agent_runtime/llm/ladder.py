@@ -15,6 +15,7 @@ from agent_runtime.llm.budget import Budget
 from agent_runtime.llm.failures import PASSING, CallError
 from agent_runtime.llm.provider import Client, OnText, connect
 from agent_runtime.llm.settings import ModelSettings, Price
+from agent_runtime.text import without_passwords
 
 TRIES = 3
 FIRST_WAIT_S, LONGEST_WAIT_S = 1.0, 30.0
@@ -149,7 +150,7 @@ class Ladder:
         text = str(error)
         for provider in self.settings.providers.values():
             text = text.replace(key.get_secret_value(), "[key]") if (key := provider.key()) else text
-        return re.sub(r"\bsk-[\w*.-]+|(?<=://)[^/@\s]+(?=@)", "[key]", text)[:400]
+        return re.sub(r"\bsk-[\w*.-]+", "[key]", without_passwords(text))[:400]
 
 
 def _estimated(request: Request, answer: str) -> Usage:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from agent_runtime.contracts.conversation import Reply, Request
-from agent_runtime.errors import UndecidedError
+from agent_runtime.errors import needing
 from agent_runtime.llm.settings import Provider
 
 OnText = Callable[[str], None]
@@ -22,9 +22,7 @@ class Client(Protocol):
 
 def connect(name: str, provider: Provider) -> Client:
     """Imported only now, since each SDK takes tens of megabytes."""
-    try:
+    with needing("models"):
         module = importlib.import_module(f"agent_runtime.llm.{provider.protocol}")
-    except ModuleNotFoundError as error:
-        raise UndecidedError(f"not installed: {error.name}; install Fusewright with its [models] extra") from None
     client: Client = getattr(module, _CLIENTS[provider.protocol])(name, provider)
     return client

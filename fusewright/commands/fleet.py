@@ -24,7 +24,7 @@ def _name(parser: argparse.ArgumentParser, kinds: str = "a replica, deployment, 
 
 
 def _create_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("type", metavar="TYPE", help=", ".join(POOLS))
+    parser.add_argument("type", metavar="TYPE", help=f"{', '.join(POOLS)}, or an agent of your own")
     place = parser.add_mutually_exclusive_group(required=True)
     place.add_argument("--team", help="its replicas are TEAM-TYPE-N, and serve the type's pool")
     place.add_argument("--name", help="one standalone agent, which answers to this name only")

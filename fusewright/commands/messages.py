@@ -8,8 +8,9 @@ from typing import Any
 
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Optimize, Optimized
-from agent_runtime.errors import InputError, NotFoundError
+from agent_runtime.errors import InputError, NotFoundError, UndecidedError
 from fusewright.client import Client
+from fusewright.commands.approvals import described
 from fusewright.commands.command import Command
 from fusewright.commands.options import display_name, path
 from fusewright.tables import show_receipt, table
@@ -35,6 +36,7 @@ def _send_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel", type=path, metavar="KERNEL.py", help="with --problem, send both as `verify`")
     parser.add_argument("--type", metavar="T", help="the payload's type")
     parser.add_argument("--payload", metavar="JSON|@FILE", help="the payload, or options to add to it")
+    parser.add_argument("--session", metavar="NAME", help="with your own agent, the conversation to continue")
     parser.add_argument("--id", help="sending the same id again does not repeat the work")
     _result_arguments(parser)
 
@@ -42,6 +44,7 @@ def _send_arguments(parser: argparse.ArgumentParser) -> None:
 def _send(args: argparse.Namespace, terminal: Terminal) -> int:
     kind = args.type or ("verify" if args.kernel else "optimize" if args.problem else "chat")
     payload: dict[str, Any] = {"message": " ".join(args.message)} if kind == "chat" else {}
+    payload |= {"session": args.session} if args.session else {}
     if args.message and kind != "chat":
         raise InputError(f"text can only be sent as chat; give a `{kind}` its fields with --payload")
     if args.problem:
@@ -105,16 +108,24 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
         return 0
     reply.raise_if_error()
     gist = next(
-        (reply.payload[key] for key in ("message", "diagnosis", "reason", "sketch") if key in reply.payload), None
+        (reply.payload[key] for key in ("message", "diagnosis", "reason", "sketch") if reply.payload.get(key)), None
     )
     terminal.result(reply.model_dump(), plain(gist or json.dumps(reply.payload, indent=2)))
-    return 1 if reply.payload.get("finding") == "rejected" else 0
+    return int(reply.payload.get("finding") == "rejected" or reply.payload.get("outcome", "done") != "done")
 
 
 def _wait(stack: Stack, message_id: str, terminal: Terminal) -> Any:
     terminal.log("accepted", message_id)
+    client, told = Client(stack.url, stack.token), set[str]()
     try:
-        return Client(stack.url, stack.token).wait(message_id, check=False)
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return client.wait(message_id, timeout_s=2, check=False)
+            with contextlib.suppress(UndecidedError):
+                for asked in client.list_approvals(limit=1000).items:
+                    if asked.message == message_id and asked.id not in told:
+                        told.add(asked.id)
+                        terminal.show(f"{described(asked)}\nTo answer: fusewright approve|deny {asked.id}")
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"the work goes on: `fusewright fetch {message_id}` or `fusewright cancel {message_id}`")
         raise

@@ -3,12 +3,14 @@
 import argparse
 import shlex
 import signal
+from pathlib import Path
 
-from agent_runtime.process import take_secret
+from agent_runtime.errors import InputError
+from agent_runtime.process import home, take_secret
 from fusewright.commands.options import path
 from fusewright.terminal import Terminal, plain
 from fusewright.transport import signpost
-from orchestrator.settings import DEFAULT_PORT, TOKEN, home
+from orchestrator.settings import DEFAULT_PORT, TOKEN
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fleet", type=path, metavar="FILE", help="a fleet file, followed as it changes (default: one of each)"
     )
+    parser.add_argument(
+        "--agents", type=path, metavar="DIR", help="your own agents, reloaded as they change (default: agents)"
+    )
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -28,7 +33,11 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     from orchestrator.redis_setup import write_secret
 
     data = (args.data or home() / "stack").absolute()
-    stack = LocalStack(data, args.port, args.redis_url, args.fleet, take_secret(TOKEN), terminal.log)
+    if args.agents and not args.agents.is_dir():
+        raise InputError(f"{args.agents} is not a folder")
+    stack = LocalStack(
+        data, args.port, args.redis_url, args.fleet, take_secret(TOKEN), terminal.log, args.agents or Path("agents")
+    )
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         stack.start()

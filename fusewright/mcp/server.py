@@ -18,9 +18,9 @@ from mcp.server.stdio import stdio_server
 
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.errors import CancelledError, FusewrightError, InputError
-from agent_runtime.process import take_secret
+from agent_runtime.process import CALLERS_META, take_secret
 from agent_runtime.version import VERSION
-from fusewright.mcp.tools import CALLERS_META, Toolset
+from fusewright.mcp.tools import Toolset
 from fusewright.terminal import Terminal, plain
 from orchestrator.settings import MCP_TOKEN
 from orchestrator.web.guard import Guard

@@ -10,18 +10,17 @@ from typing import Any
 from agent_runtime.agents import AGENTS
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.errors import CancelledError, InputError, NotFoundError, UndecidedError
-from agent_runtime.process import callers_of_this_process
+from agent_runtime.process import CALLERS_META, callers_of_this_process
 from fusewright.client import Client
-from fusewright.mcp.local import Local
+from fusewright.local_operations import Local
 from fusewright.transport import named_stack
 from orchestrator.intake import starts_a_run
 from orchestrator.operations import OPERATIONS
 from orchestrator.operations.base import KEY, WAIT, Access, Operation, Pending
-from orchestrator.operations.messages import get_result, send_message
+from orchestrator.operations.messages import decide_approval, get_result, send_message
 from orchestrator.operations.runs import verify
 from orchestrator.settings import stack_url
 
-CALLERS_META = "fusewright/callers"
 DEEPEST = 4
 Progress = Callable[[str], None]
 """Takes news, or nothing. It raises when the client has given the call up."""
@@ -110,6 +109,8 @@ def _refuse_recursion(
         raise InputError(f"`{CALLERS_META}` is a list of agents' names, not {json.dumps(claimed)[:100]}")
     if not (callers := [*callers_of_this_process(), *map(str, claimed)]):
         return
+    if operation is decide_approval:
+        raise InputError(f"refused: this call comes from {callers[-1]}, and approvals are for people to give")
     kinds = {name.replace("-", "_"): name for name in AGENTS}
     kinds |= {agent.id: agent.type for agent in client.list_agents().items if agent.team} if client else {}
     reached = {"verifier"} if operation is verify else set(AGENTS)

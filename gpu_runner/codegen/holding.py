@@ -11,7 +11,7 @@ from gpu_runner.codegen.names import Names
 from gpu_runner.codegen.nest import Nest, Store
 
 COMPARED_BYTES = 16384
-"""A tensor of up to this size is compared whole on every call. A buffer must fit, since BatchNorm updates one unannounced."""
+"""A tensor this small is compared whole on every call. A buffer must be, since BatchNorm updates one unannounced."""
 FEWEST_ROWS = 17
 """With fewer, products.h reads the weights where they lie."""
 WIDEST_PANEL = 48

@@ -45,7 +45,7 @@ def remove_all(backend: Backend) -> None:
 
 def arguments(name: str, deployment: Deployment) -> list[str]:
     """For Python."""
-    standalone = [] if deployment.team else ["--standalone"]
+    place = f"--team={deployment.team}" if deployment.team else "--standalone"
     if deployment.type == keys.RUNNER:
         return ["-P", "-m", "gpu_runner.serve", name]
     return [
@@ -55,7 +55,7 @@ def arguments(name: str, deployment: Deployment) -> list[str]:
         name,
         deployment.type,
         f"--concurrency={deployment.concurrency}",
-        *standalone,
+        place,
     ]
 
 

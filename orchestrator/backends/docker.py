@@ -9,6 +9,7 @@ import docker
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest
 
+from agent_runtime.agents import POOLS
 from agent_runtime.bus import keys
 from agent_runtime.process import REDIS_URL
 from orchestrator.backends.base import BackendError, Found, arguments, last_line
@@ -16,7 +17,7 @@ from orchestrator.fleet.spec import Deployment
 from orchestrator.settings import DockerSettings, ReplicaUrls
 
 STACK, REPLICA, REVISION = "fusewright.stack", "fusewright.replica", "fusewright.revision"
-USER = "10001:10001"
+USER, DATA = "10001:10001", "/data"
 log = logging.getLogger(__name__)
 
 
@@ -67,7 +68,9 @@ class DockerBackend:
 
     def _launch(self, name: str, deployment: Deployment, revision: str, gpus: Any) -> None:
         is_runner, limits, settings = deployment.type == keys.RUNNER, deployment.limits, self.settings
-        memory = limits.memory or (self.engine["MemTotal"] * 3 // 4 if is_runner else 256 << 20)
+        # One's own agent may run git and MCP servers, and its files must outlive a container.
+        is_own = deployment.type not in POOLS
+        memory = limits.memory or (self.engine["MemTotal"] * 3 // 4 if is_runner else (512 if is_own else 256) << 20)
         cpus = min(limits.cpus or (self.engine["NCPU"] if is_runner else 1), self.engine["NCPU"])
         # A runner builds kernels in its workspace and loads them from there.
         workspace = "exec,size=2g" if is_runner else "noexec,size=64m"
@@ -80,7 +83,8 @@ class DockerBackend:
             mem_limit=memory,
             memswap_limit=memory,
             nano_cpus=int(cpus * 1e9),
-            pids_limit=limits.pids or (max(1024, 32 * self.engine["NCPU"]) if is_runner else 64),
+            pids_limit=limits.pids or (max(1024, 32 * self.engine["NCPU"]) if is_runner else 256 if is_own else 64),
+            binds=[f"{settings.stack}-data-{deployment.type}:{DATA}"] if is_own else None,
             init=True,
             network_mode=settings.bus_network,
             device_requests=gpus,
@@ -92,6 +96,7 @@ class DockerBackend:
                 ["python", *arguments(name, deployment)],
                 name=f"{settings.stack}-{name}",
                 user=USER,
+                working_dir=DATA if is_own else None,
                 environment=self._environment(deployment),
                 labels={STACK: settings.stack, REPLICA: name, REVISION: revision},
                 host_config=confinement,
@@ -126,7 +131,10 @@ class DockerBackend:
         environment = {REDIS_URL: self.urls.of(deployment.type)}
         if deployment.type != keys.RUNNER:
             proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), self.settings.proxy)
-            return environment | proxies | self.settings.for_agents()
+            own = (
+                {} if deployment.type in POOLS else self.settings.for_own_agents() | {"FUSEWRIGHT_HOME": f"{DATA}/home"}
+            )
+            return own | environment | proxies | self.settings.for_agents()
         # More threads than its share of the processor would be throttled in the middle of a timing.
         cpus = deployment.limits.cpus
         threads = {"OMP_NUM_THREADS": str(min(max(int(cpus), 1), self.engine["NCPU"]))} if cpus else {}

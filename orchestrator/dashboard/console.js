@@ -1,6 +1,6 @@
 // Sends any message to any agent, and shows what comes back.
 import { call, follow, latest, newKey, path } from "./api.js";
-import { POOLS } from "./deployments.js";
+import { pools } from "./deployments.js";
 import { attempt } from "./dialogs.js";
 import { card, empty, h, patch, pill } from "./dom.js";
 import { duration } from "./format.js";
@@ -52,8 +52,8 @@ export function consolePage(root, signal) {
   const refresh = follow(signal, async () => {
     const option = (name) => h("option", { "data-key": name }, name);
     // The chosen one stays listed even if it has gone, so that a message is refused and not sent to another.
-    const replicas = new Set([...(latest.status?.agents ?? []).map((agent) => agent.id), recipient.value].filter((name) => name && !POOLS.includes(name)));
-    patch(recipient, h("optgroup", { label: "Pools" }, POOLS.map(option)), h("optgroup", { label: "Replicas" }, [...replicas].map(option)));
+    const replicas = new Set([...(latest.status?.agents ?? []).map((agent) => agent.id), recipient.value].filter((name) => name && !pools().includes(name)));
+    patch(recipient, h("optgroup", { label: "Pools" }, pools().map(option)), h("optgroup", { label: "Replicas" }, [...replicas].map(option)));
     const show = () => patch(history, exchanges.length ? exchanges.map(exchange) : card("Replies", null, empty("Nothing sent yet", "Say hello to any agent, and it tells you what it accepts.")));
     show();
     for (const waiting of exchanges.filter((one) => !one.reply)) {
@@ -66,7 +66,7 @@ export function consolePage(root, signal) {
 
 function exchange({ id, to, kind, text, reply }) {
   const payload = reply?.payload ?? {};
-  const gist = payload.message ?? payload.diagnosis ?? payload.reason ?? payload.sketch ?? payload.receipt?.summary;
+  const gist = (payload.message || (payload.data != null ? JSON.stringify(payload.data, null, 2) : null)) ?? payload.diagnosis ?? payload.reason ?? payload.sketch ?? payload.receipt?.summary;
   const confirm = () => attempt(async () => (location.hash = path`#/runs/${(await call("POST", path`approvals/${id}`, { approve: true })).started}`));
   return h(
     "article.card",

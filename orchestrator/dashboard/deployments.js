@@ -1,10 +1,11 @@
 // The dialogs that create, edit and delete a deployment, and that show a replica's log.
-import { call, follow, path } from "./api.js";
+import { call, follow, latest, path } from "./api.js";
 import { dialog, field, toast } from "./dialogs.js";
 import { empty, h, patch } from "./dom.js";
 import { clock } from "./format.js";
 
-export const POOLS = ["planner", "designer", "kernel-gen", "verifier", "runner"];
+const BUILT_IN = ["planner", "designer", "kernel-gen", "verifier", "runner"];
+export const pools = () => [...new Set([...BUILT_IN, ...(latest.status?.own_agents ?? [])])];
 
 function specFields({ team, replicas, concurrency, limits }) {
   const count = { type: "number", min: 0, max: 200, required: true };
@@ -26,7 +27,7 @@ function specOf({ min, max, concurrency, memory, cpus, pids }) {
 export function createDeployment() {
   const content = [
     h("div.fields",
-      h("label", "Type", h("select", { name: "type" }, POOLS.map((pool) => h("option", pool)))),
+      h("label", "Type", h("select", { name: "type" }, pools().map((pool) => h("option", pool)))),
       h("label", "Placed", h("select", { name: "place" }, h("option", { value: "team" }, "in a team"), h("option", { value: "name" }, "standalone")))),
     field("Name of the team, or of the standalone agent", "label", { required: true }),
     specFields({ replicas: { min: 1, max: 1 }, concurrency: 8, limits: {} }),

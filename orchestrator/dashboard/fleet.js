@@ -91,7 +91,7 @@ function deploymentRow({ spec, ready, desired, backlog }) {
 function replicaRow(agent) {
   const { id, work, heartbeat_age_s: age } = agent;
   const state = agent.draining ? "draining" : agent.state === "running" && agent.activity === "executing" ? "working" : agent.state;
-  const tone = { running: "good", idle: "good", working: "busy", created: "busy", error: "bad" }[state];
+  const tone = { running: "good", idle: "good", working: "busy", waiting: "busy", created: "busy", error: "bad" }[state];
   const trouble = [agent.last_error && `Last error: ${agent.last_error}`, agent.retry_in_s && `next try in ${Math.ceil(agent.retry_in_s)} s`].filter(Boolean).join("; ");
   return {
     key: `replica ${id}`,
@@ -133,7 +133,7 @@ function approvalCard({ items, total }) {
   const item = (approval) =>
     h("article.request", { "data-key": approval.id },
       h("strong", `${approval.agent} asks to ${approval.tool}`),
-      h("p", approval.reason),
+      h("p.prose", approval.reason),
       Object.entries(approval.arguments).map(([name, value]) => [h("span.dim.small", name), h("pre.prose.scroll", { tabindex: 0 }, typeof value === "string" ? value : JSON.stringify(value, null, 2))]),
       h("div.buttons", h("button.primary", { onclick: decide(approval.id, true) }, "Approve"), h("button", { onclick: decide(approval.id, false) }, "Deny"),
         h("span.dim.small", `Unanswered, it is denied ${ago(new Date(approval.deadline * 1000).toISOString())}.`)));

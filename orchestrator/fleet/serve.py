@@ -4,6 +4,7 @@ import argparse
 import logging
 import threading
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from agent_runtime.bus import keys
@@ -13,6 +14,7 @@ from agent_runtime.contracts.messages import Heartbeat
 from agent_runtime.errors import InputError
 from agent_runtime.process import on_stop, redis_url, serve
 from orchestrator.backends.base import Backend, BackendError, remove_all
+from orchestrator.fleet.agents import AgentsFolder
 from orchestrator.fleet.reconciler import Reconciler
 from orchestrator.fleet.spec import DEFAULT_FLEET, Fleet, read_fleet
 from orchestrator.fleet.store import FleetStore
@@ -29,10 +31,12 @@ class FleetFile:
         self.store, self.path = store, path
         self._seen: Fleet | str | None = None
 
-    def follow(self) -> None:
+    def follow(self, own: Collection[str] = ()) -> None:
         try:
-            found: Fleet | str = read_fleet(self.path) if self.path else DEFAULT_FLEET
-        except InputError as error:
+            found: Fleet | str = (read_fleet(self.path, own) if self.path else DEFAULT_FLEET).with_agents(own)
+            assert isinstance(found, Fleet)
+            found.deployments()
+        except (InputError, ValueError) as error:
             found = str(error)
         if found != self._seen:
             if isinstance(found, Fleet):
@@ -60,15 +64,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=("docker", "process"))
     parser.add_argument("--fleet", type=Path)
+    parser.add_argument("--agents", type=Path, default=Path("agents"))
     parser.add_argument("--data", type=Path, help="where the process backend keeps its records and logs")
     args = parser.parse_args()
     stopping = threading.Event()
     on_stop(stopping.set)
     store = FleetStore(Post(Connection(redis_url())))
     reconciler, file = Reconciler(store, _backend(args)), FleetFile(store, args.fleet)
+    agents = AgentsFolder(store.roster, args.agents.absolute())
     while not stopping.is_set():
         try:
-            file.follow()
+            file.follow(agents.follow())
             reconciler.reconcile()
             reconciler.presence.beat(
                 keys.RECONCILER, Heartbeat(at=time.time(), activity="waiting", idle_s=0, handled=0)
@@ -77,6 +83,7 @@ def main() -> None:
             log.warning("a pass failed: %s", error)
             reconciler.silent_since.clear()
             file.forget()
+            agents.forget()
         stopping.wait(PASS_S)
     _hand_over_or_tear_down(reconciler)
 

@@ -1,63 +1,39 @@
 """Deployments, and the YAML file that declares them."""
 
-import contextlib
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from agent_runtime.agents import POOLS
 from agent_runtime.bus import keys
-from agent_runtime.contracts.base import Contract, explain
+from agent_runtime.contracts.base import Declared, explain
+from agent_runtime.contracts.card import Name, checked_name
 from agent_runtime.contracts.messages import Limits
 from agent_runtime.errors import InputError
 from agent_runtime.text import decoded
-from agent_runtime.units import parse_bytes
+from agent_runtime.units import Size
+from agent_runtime.yaml_text import load_yaml
 
 MOST_REPLICAS = 200
 MAX_FILE_BYTES = 1_000_000
 
 
-def _size(value: Any) -> Any:
-    try:
-        return parse_bytes(value) if isinstance(value, str) else value
-    except InputError as error:
-        raise ValueError(str(error)) from None
+def _type(text: str) -> str:
+    """Whether there is such an agent depends on the folder of agents, so `check_types` says."""
+    return kind if (kind := text.strip().lower().replace("_", "-")) in POOLS else checked_name(text.strip())
 
 
-def _name(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}", text):
-        raise ValueError(f"{text[:70]!r} is not a name: use up to 63 letters, digits, - and _")
-    return text
-
-
-def _known_type(text: str) -> str:
-    if (kind := text.strip().lower().replace("_", "-")) not in POOLS:
-        raise ValueError(f"unknown type {text[:70]!r}; choose from {', '.join(POOLS)}")
-    return kind
-
-
-Name = Annotated[str, AfterValidator(_name)]
 Count = Annotated[int, Field(ge=0, le=MOST_REPLICAS, strict=False)]
-
-
-class Declared(Contract):
-    """A misspelt key is an error, and a key left empty takes its default."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_blanks(cls, given: Any) -> Any:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given or {}
 
 
 class Resources(Declared):
     """None leaves it to the backend."""
 
-    memory: Annotated[int | None, BeforeValidator(_size), Field(ge=32_000_000)] = None
+    memory: Annotated[int | None, Size, Field(ge=32_000_000)] = None
     cpus: float | None = Field(default=None, ge=0.01, le=4096)
     pids: int | None = Field(default=None, ge=16)
 
@@ -82,7 +58,7 @@ Scale = Annotated[Replicas, BeforeValidator(lambda n: n if isinstance(n, dict | 
 
 
 class Template(Declared):
-    type: Annotated[str, AfterValidator(_known_type)]
+    type: Annotated[str, AfterValidator(_type)]
     replicas: Scale = Replicas(max=1)
     limits: Resources = Resources()
     concurrency: int = Field(default=8, ge=1, le=32)
@@ -103,7 +79,9 @@ class Deployment(Template):
         elif not self.name:
             raise ValueError("give it a team, or a name if it stands alone")
         elif (
-            re.fullmatch(rf"({keys.ORCHESTRATOR}|{keys.RECONCILER})|(.*-)?({'|'.join(POOLS)})-\d+", _name(self.name))
+            re.fullmatch(
+                rf"({keys.ORCHESTRATOR}|{keys.RECONCILER})|(.*-)?({'|'.join(POOLS)})-\d+", checked_name(self.name)
+            )
             or self.name in POOLS
         ):
             raise ValueError(f"the name {self.name} is kept for a pool, a team's replica or the stack itself")
@@ -137,32 +115,27 @@ class Fleet(Declared):
                 raise ValueError(f"{deployment.name} is declared twice")
         return found
 
+    def with_agents(self, own: Iterable[str]) -> "Fleet":
+        """Each of the team's own agents that the file does not place joins its first team."""
+        placed = {deployment.type for deployment in self.deployments().values()}
+        if not (added := tuple(Template(type=name) for name in own if name not in placed)):
+            return self
+        name, team = next(iter(self.teams.items()), ("agents", Team()))
+        return self.model_copy(update={"teams": self.teams | {name: Team(deployments=(*team.deployments, *added))}})
+
+
+def check_types(deployments: Iterable[Deployment], own: Collection[str]) -> None:
+    for deployment in deployments:
+        if deployment.type not in (*POOLS, *own):
+            raise ValueError(f"unknown type {deployment.type!r}; choose from {', '.join((*POOLS, *own))}")
+        if deployment.name in own:
+            raise ValueError(f"the name {deployment.name} is kept for the pool of that agent")
+
 
 DEFAULT_FLEET = Fleet(teams={"kernels": Team(deployments=tuple(Template(type=pool) for pool in POOLS))})
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Keys are text as typed, so a team can be called `no` or `2024`; and the last of two must not win silently."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-                key.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
-
-
-def _load(text: str) -> Any:
-    """YAML forbids tabs, but editors write them. A wrong guess at their width misplaces a key, which is an error."""
-    for width in (2, 4, 8) if "\t" in text else ():
-        with contextlib.suppress(yaml.YAMLError):
-            return yaml.load(text.expandtabs(width), _Loader)
-    return yaml.load(text, _Loader)
-
-
-def read_fleet(path: Path) -> Fleet:
+def read_fleet(path: Path, own: Collection[str] = ()) -> Fleet:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -171,10 +144,10 @@ def read_fleet(path: Path) -> Fleet:
         # Names are ASCII, so bytes in another encoding can only be in comments.
         text = decoded(data, errors="replace")
         # An editor's half-written file must not read as a wish for no agents.
-        if not (declared := _load(text.replace("\u00a0", " "))):
+        if not (declared := load_yaml(text)):
             raise ValueError("it is empty; write `teams: {}` for a fleet of none")
         fleet = Fleet.model_validate(declared)
-        fleet.deployments()
+        check_types(fleet.deployments().values(), own)
         return fleet
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None

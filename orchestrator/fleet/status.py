@@ -19,7 +19,8 @@ from orchestrator.fleet.spec import Deployment
 from orchestrator.fleet.store import FleetStore, Notes, Wanted
 
 IDLE_S = 30
-State = Literal["created", "running", "idle", "stopped", "error"]
+State = Literal["created", "running", "idle", "waiting", "stopped", "error"]
+UP = ("running", "idle", "waiting")
 
 
 class ReplicaStatus(Contract):
@@ -58,6 +59,7 @@ class Status(Contract):
     approvals_pending: int = 0
     spending: dict[str, Spending] = Field(default_factory=dict)
     """On models, by pool, since the stack was first started."""
+    own_agents: tuple[str, ...] = ()
 
 
 def fleet_status(store: FleetStore) -> Status:
@@ -65,10 +67,12 @@ def fleet_status(store: FleetStore) -> Status:
     names = [*wanted, *sorted(name for name in notes if name not in wanted and notes[name].present)]
     beats = Presence(store.post.connection).heartbeats([*names, keys.RECONCILER])
     agents = [_replica(n, addresses.get(n, ""), wanted.get(n), notes.get(n, Notes()), beats.get(n)) for n in names]
-    specs, pools = store.deployments(), {pool: pool_backlog(store, pool) for pool in POOLS}
+    specs, own = store.deployments(), store.roster.names()
+    kinds = dict.fromkeys((*POOLS, *own, *(d.type for d in specs.values())))
+    pools = {pool: pool_backlog(store, pool) for pool in kinds}
     alone = store.post.backlogs([name for name, d in specs.items() if not d.team])
     desired = Counter(w.deployment.name for w in wanted.values() if not w.stopped)
-    ready = Counter(a.deployment for a in agents if a.state in ("running", "idle") and not a.draining)
+    ready = Counter(a.deployment for a in agents if a.state in UP and not a.draining)
     deployments = [
         DeploymentStatus(spec=d, desired=desired[name], ready=ready[name], backlog=alone.get(name, pools[d.type]))
         for name, d in specs.items()
@@ -77,11 +81,11 @@ def fleet_status(store: FleetStore) -> Status:
     served = {d.spec.type for d in deployments if d.desired and d.spec.team}
     faults += [
         f"the {pool} pool has {counted(waiting, 'message')} waiting and no replica to serve it"
-        for pool in POOLS
+        for pool in pools
         if pool not in served and (waiting := pools[pool])
     ]
     faults += [] if keys.RECONCILER in beats else ["the reconciler has no heartbeat"]
-    faults += filter(None, [store.fault()])
+    faults += store.faults()
     return Status(
         healthy=not faults,
         faults=tuple(faults),
@@ -91,6 +95,7 @@ def fleet_status(store: FleetStore) -> Status:
         dead_letters=store.redis.hlen(keys.DEAD),
         approvals_pending=Approvals(store.post).count(),
         spending=Journal(store.post.connection).spending(),
+        own_agents=tuple(own),
     )
 
 
@@ -116,7 +121,7 @@ def _replica(name: str, kind: str, want: Wanted | None, notes: Notes, beat: Hear
 
 def _state(want: Wanted | None, notes: Notes, beat: Heartbeat | None) -> State:
     if beat:
-        return "idle" if beat.idle_s >= IDLE_S else "running"
+        return "waiting" if beat.approvals else "idle" if beat.idle_s >= IDLE_S else "running"
     if not want or want.stopped:
         return "stopped"
     crashed = notes.quick_deaths > 0 or (notes.first_beat is not None if notes.present else notes.not_before > 0)

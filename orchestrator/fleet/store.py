@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.post import Post
+from agent_runtime.bus.roster import Roster
 from agent_runtime.contracts.base import Contract
 from agent_runtime.errors import InputError, NotFoundError
-from orchestrator.fleet.spec import Deployment, Fleet, Replicas
+from orchestrator.fleet.spec import Deployment, Fleet, Replicas, check_types
 
-DEPLOYMENTS, APPLIED, STOPPED, RESTARTS, SCALED, NOTES, FAULT = map(
-    keys.fleet, ("deployments", "applied", "stopped", "restarts", "scaled", "replicas", "fault")
+DEPLOYMENTS = keys.DEPLOYMENTS
+APPLIED, STOPPED, RESTARTS, SCALED, NOTES, FAULT = map(
+    keys.fleet, ("applied", "stopped", "restarts", "scaled", "replicas", "fault")
 )
 
 
@@ -39,7 +41,7 @@ class Wanted:
 
 class FleetStore:
     def __init__(self, post: Post) -> None:
-        self.post, self.redis = post, post.redis
+        self.post, self.redis, self.roster = post, post.redis, Roster(post.connection)
 
     def deployments(self) -> dict[str, Deployment]:
         return {
@@ -77,6 +79,10 @@ class FleetStore:
         """Why the fleet file is not in force."""
         return self.redis.get(FAULT) or None
 
+    def faults(self) -> list[str]:
+        """With the files of agents that cannot be loaded."""
+        return [*filter(None, [self.fault()]), *self.roster.faults()]
+
     def set_fault(self, message: str) -> None:
         self.redis.set(FAULT, message)
 
@@ -93,6 +99,10 @@ class FleetStore:
             self.redis.hdel(APPLIED, name)
 
     def create(self, deployment: Deployment) -> None:
+        try:
+            check_types([deployment], self.roster.names())
+        except ValueError as error:
+            raise InputError(str(error)) from None
         if any(deployment.name == d.team or deployment.team == d.name for d in self.deployments().values()):
             raise InputError(f"a team and a standalone agent cannot both be named {deployment.team or deployment.name}")
         if not self.redis.hsetnx(DEPLOYMENTS, deployment.name, deployment.model_dump_json()):

@@ -5,9 +5,9 @@ from pydantic import Field, ValidationError
 from agent_runtime.bus import keys
 from agent_runtime.bus.journal import Event, Journal, LogLine
 from agent_runtime.bus.post import Post
-from agent_runtime.contracts.base import Contract, explain
+from agent_runtime.contracts.base import Contract, Declared, explain
 from agent_runtime.errors import InputError, NotFoundError
-from orchestrator.fleet.spec import Declared, Deployment, Replicas, Scale
+from orchestrator.fleet.spec import Deployment, Replicas, Scale
 from orchestrator.fleet.status import DeploymentStatus, ReplicaStatus, Status, fleet_status
 from orchestrator.fleet.store import FleetStore
 from orchestrator.operations.base import Limit, Offset, Page, operation

@@ -5,8 +5,9 @@ from typing import Any
 from pydantic import ConfigDict, Field
 
 from agent_runtime.agents.planner import PLANNER
-from agent_runtime.bus.approvals import Approval, Approvals
+from agent_runtime.bus.approvals import Approvals
 from agent_runtime.bus.post import Post
+from agent_runtime.contracts.asking import Approval
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import Cancelled, DeadLetter
@@ -51,6 +52,12 @@ def get_result(post: Post, message_id: str, wait_s: Wait = 0) -> Envelope | Pend
     return Pending(id=message_id)
 
 
+@operation("GET", "/messages/{message_id}/trace", "read")
+def get_trace(post: Post, message_id: str, offset: Offset = 0, limit: Limit = 1000) -> Page[Envelope]:
+    """The steps that one of the team's own agents has taken for a message so far. Parent ids make them a tree."""
+    return Page[Envelope].of(post.steps(message_id), offset, limit)
+
+
 @operation("POST", "/messages/{message_id}/cancel", "write")
 def cancel(post: Post, message_id: str) -> Cancelled:
     """Stop a run or a message, on the runner too."""
@@ -79,7 +86,7 @@ def list_approvals(post: Post, offset: Offset = 0, limit: Limit = 50) -> Page[Ap
 def decide_approval(post: Post, approval_id: str, body: Decision) -> Approval:
     """Allow or refuse it. The first answer stands. Allowing a reference that the planner wrote starts its run."""
     decided = Approvals(post).decide(approval_id, body.approve)
-    if decided.state == "approved" and decided.tool == "optimize":
+    if decided.state == "approved" and decided.tool == "optimize" and not decided.message:
         started = submit(
             post, PLANNER.name, {"message": f"confirm {decided.id}", "sender": "approval"}, f"{decided.id[:190]}.run"
         )

@@ -7,7 +7,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from orchestrator.fleet.status import Status
+from orchestrator.fleet.status import UP, Status
 
 Samples = Iterable[tuple[Sequence[str], float | None]]
 
@@ -45,9 +45,7 @@ class _Snapshot(Collector):
             ("backlog", "Messages waiting or in hand in the deployment's pool.", "backlog"),
         ):
             yield _family(name, about, ["deployment"], (([d.spec.name], getattr(d, field)) for d in status.deployments))
-        replicas = [
-            ([a.id, a.type], dict(a) | dict(a.work) | {"up": a.state in ("running", "idle")}) for a in status.agents
-        ]
+        replicas = [([a.id, a.type], dict(a) | dict(a.work) | {"up": a.state in UP}) for a in status.agents]
         for name, about, field in (
             ("replica_up", "Whether it has a heartbeat.", "up"),
             ("heartbeat_age_seconds", "Since its last heartbeat.", "heartbeat_age_s"),

@@ -4,8 +4,9 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from agent_runtime.agents import AGENTS
 from agent_runtime.contracts.base import Contract
@@ -21,7 +22,9 @@ from agent_runtime.errors import (
 )
 from agent_runtime.llm.readiness import ready_models
 from agent_runtime.llm.settings import ModelSettings
-from agent_runtime.tools import Toolbox, runner_tools
+from agent_runtime.site import Pulse, Site
+from agent_runtime.tools import RUNNER_JOBS, Toolbox, runner_tools
+from agent_runtime.waiting import waited
 from fusewright.local import start_runner
 from orchestrator.in_process import drive
 from orchestrator.local_runs import delivered_by, summary_of
@@ -39,9 +42,11 @@ from orchestrator.views.run import RunView, view_of
 if TYPE_CHECKING:
     from gpu_runner.runner import Runner
 
+Value = TypeVar("Value")
+
 
 class Local:
-    """Its public methods are named and typed like the operations. Work is done one job at a time, and to its end."""
+    """Each has a method that is named and typed like it. Work is done one job at a time, and to its end."""
 
     def __init__(self) -> None:
         # One lasting thread, since the runner's processes die with the thread that started them.
@@ -80,6 +85,38 @@ class Local:
         if operation.access == "read":
             return dict(method(**given).model_dump(mode="json"))
         return self._worker.submit(work).result().model_dump(mode="json")
+
+    def deliver(self, message: Envelope, emit: Callable[[Envelope], None], pulse: Pulse, site: Site) -> Envelope:
+        """For a built-in agent, from another agent."""
+
+        def work() -> Envelope:
+            if message.payload_type == "optimize":
+                done = self.optimize(message.read(Optimize))
+                return message.reply(done.payload_type, Chat()).model_copy(update={"payload": done.payload})
+            toolbox: Toolbox = {name: partial(self._job, name) for name in RUNNER_JOBS}
+            return AGENTS[message.recipient].answer(message, toolbox, emit, _models(), pulse, site)
+
+        return self._in_turn(work, pulse)
+
+    def job(self, name: str, pulse: Pulse, arguments: Contract) -> Contract:
+        """One of the runner's."""
+        return self._in_turn(lambda: self._job(name, arguments), pulse)
+
+    def result(self, run_id: str) -> Envelope | None:
+        with contextlib.suppress(NotFoundError):
+            if done := delivered_by(_folder(run_id)):
+                return _message("planner", "optimize", {}, run_id).reply("result", done)
+        return None
+
+    def _in_turn(self, work: Callable[[], Value], pulse: Pulse) -> Value:
+        def begun() -> Value:
+            self._progress = lambda _: pulse()
+            return work()
+
+        return waited(self._worker.submit(begun), pulse)
+
+    def _job(self, name: str, arguments: Contract) -> Contract:
+        return self._tools()[name](arguments)
 
     def optimize(self, body: Optimize) -> Envelope:
         run = Run.ordered(body).model_copy(update={"project": str(Path.cwd())})

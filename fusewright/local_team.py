@@ -1,0 +1,83 @@
+"""What surrounds an agent that runs in this process, in place of the bus."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from agent_runtime.agents import AGENTS
+from agent_runtime.approving import by_callback
+from agent_runtime.bus.connection import Connection
+from agent_runtime.bus.post import Post
+from agent_runtime.bus.site import RedisStore, decided
+from agent_runtime.contracts.asking import Approval, Profile
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.delegation import profile_of
+from agent_runtime.errors import UndecidedError
+from agent_runtime.llm.readiness import ready_models
+from agent_runtime.own.definition import Definition, runnable
+from agent_runtime.site import LocalStore, Pulse, Site, Store
+from agent_runtime.tools import RUNNER_JOBS
+from fusewright.local_operations import Local
+
+
+class Home:
+    """What lasts from one message to the next."""
+
+    def __init__(self, team: str, redis_url: str | None, approver: Callable[[Approval], Any] | None) -> None:
+        self.team, self.approver, self.guarded = team, approver, set[Path]()
+        self.post = Post(Connection(redis_url)) if redis_url else None
+        if self.post and not self.post.connection.answers():
+            _unreachable()
+        self.memory: Store = RedisStore(self.post, _unreachable) if self.post else LocalStore()
+
+
+class LocalTeam:
+    """For one message and all that it delegates."""
+
+    def __init__(
+        self,
+        home: Home,
+        agents: Mapping[str, Definition],
+        approver: Callable[[Approval], Any] | None,
+        emit: Callable[[Envelope], None],
+        loop: asyncio.AbstractEventLoop | None,
+    ) -> None:
+        self.home, self.agents, self.emit = home, agents, emit
+        callback, post = approver or home.approver, home.post
+        asks = by_callback(callback, loop) if callback else functools.partial(decided, post) if post else None
+        journal = home.memory if post else LocalStore()
+        self.site = Site(home.team, self, home.memory, journal, asks, tuple(home.guarded), loop)
+
+    def answer(self, request: Envelope, pulse: Pulse) -> Envelope:
+        self.emit(request)
+        self.emit(reply := self.send(request, pulse))
+        return reply
+
+    def profiles(self) -> list[Profile]:
+        cards = [agent.card for agent in AGENTS.values()] + [agent.card for agent in self.agents.values()]
+        return list(map(profile_of, cards))
+
+    def send(self, request: Envelope, pulse: Pulse) -> Envelope:
+        if request.recipient in AGENTS:
+            started = time.monotonic()
+            return _local().deliver(request, self.emit, pulse, self.site).lasting(time.monotonic() - started)
+        models = None if isinstance(found := ready_models(), str) else found
+        toolbox: dict[str, Any] = {name: functools.partial(_local().job, name, pulse) for name in RUNNER_JOBS}
+        reply = runnable(self.agents[request.recipient]).answer(request, toolbox, self.emit, models, pulse, self.site)
+        return reply.lasting(reply.payload.get("duration_s", 0))
+
+    def result(self, run_id: str) -> Envelope | None:
+        return _local().result(run_id) or (self.home.post.result(run_id) if self.home.post else None)
+
+
+@functools.cache
+def _local() -> Local:
+    """It starts a runner only when one is needed, and all agents then share that."""
+    return Local()
+
+
+def _unreachable() -> NoReturn:
+    raise UndecidedError("Redis does not answer, or refuses these credentials")
