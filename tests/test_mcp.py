@@ -131,6 +131,7 @@ def test_only_reading_is_on_by_default(api, allowed, offered):
         (["t-verifier-1"], "verifier", {"message": "hi"}, True),
         (["kernel_gen"], "kernel_gen", {"message": "hi"}, True),
         (["verifier"], "send_message", {"name": "planner", "payload": {"message": "confirm a"}}, True),
+        (["reviewer"], "decide_approval", {"approval_id": "a", "approve": True}, True),
         (["planner"], "status", {}, False),
     ],
 )
