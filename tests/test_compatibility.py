@@ -7,10 +7,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import redis
 import torch
+from own_agents import script
 from surface import snapshot, surface
 
-from fusewright import Receipt
+from fusewright import Receipt, Registry
 from orchestrator.recall import Remembered
 
 RELEASES = sorted((Path(__file__).parent / "stored").glob("v*"))
@@ -99,3 +101,19 @@ def test_what_a_search_stored_opens_whole(name, kind):
 def test_a_stored_receipt_for_absent_hardware_opens_whole():
     text = (Path(__file__).parent / "stored/emulated/receipt.json").read_text()
     assert holds(Receipt.model_validate_json(text).model_dump(mode="json"), json.loads(text))
+
+
+def test_an_agents_stored_journal_notes_and_transcript_are_read_back(bus):
+    def deploy(what: str):
+        deployed.append(what)
+
+    with redis.Redis.from_url(bus.urls["agent"]) as server:
+        for table, fields in json.loads((Path(__file__).parent / "stored/agents/redis.json").read_text()).items():
+            server.hset(table, mapping=fields)
+    deployed, model = [], script("Wide.")
+    keeper = Registry(redis_url=bus.urls["agent"]).create("keeper", tools=["memory", deploy], model=model)
+    assert (keeper.run("Deploy x.", session="s", id="m").message, deployed, model.seen) == ("Deployed.", [], [])
+    keeper.run("Which tiles?", session="s")
+    system, *turns = (message["content"] for message in model.seen[0])
+    assert all(f"{scope} tiles are wide" in system for scope in ("session", "agent", "team"))
+    assert turns == ["Deploy x.", "Deployed.", "Which tiles?"]
