@@ -1,12 +1,14 @@
 """One agent at work on one message."""
 
 import contextlib
+import functools
+import inspect
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.card import Card
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from agent_runtime.llm.settings import ModelSettings
     from agent_runtime.own.outfit import Outfit
     from agent_runtime.tools import Toolbox
+
+Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
 class Clock:
@@ -115,3 +119,21 @@ class Facade:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._begun: list[Any] = []
+
+    def _check_awaited(self) -> None:
+        """Python only warns of a forgotten `await`, and the work would be lost."""
+        idle = [call for call in self._begun if inspect.getcoroutinestate(call) == inspect.CORO_CREATED]
+        for call in idle:
+            call.close()
+        if idle:
+            raise TypeError(f"`context.{idle[0].__name__}` was not awaited; use `await`, in an `async def`")
+
+
+def must_be_awaited(method: Method) -> Method:
+    @functools.wraps(method)
+    def begin(self: Facade, /, *arguments: Any, **named: Any) -> Any:
+        self._begun.append(call := method(self, *arguments, **named))
+        return call
+
+    return cast(Method, begin)

@@ -1,12 +1,13 @@
 """The one door between an agent and its tools: permission, limits, approval, the journal and the trace."""
 
+import dataclasses
 import json
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from agent_runtime.approving import approved
@@ -60,16 +61,34 @@ def dispatch(context: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapp
 
 def _canonical(arguments: object) -> str:
     try:
+        ordered = _in_order(arguments) if isinstance(arguments, Mapping) else arguments
         return json.dumps(
-            to_jsonable_python(arguments, fallback=repr, bytes_mode="base64"), sort_keys=True, ensure_ascii=False
+            to_jsonable_python(ordered, fallback=repr, bytes_mode="base64"), sort_keys=True, ensure_ascii=False
         )
-    except ValueError:  # A lone surrogate, or nesting without end. Checking the arguments will say so.
+    except (
+        ValueError,
+        RecursionError,
+    ):  # A lone surrogate, or nesting without end. Checking the arguments will say so.
         return ascii(arguments)
+
+
+def _in_order(value: object) -> object:
+    """A set's order differs between processes, and a call must be recognised after a restart."""
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _in_order(part) for key, part in value.items()}
+    if isinstance(value, Set):
+        return sorted(map(_in_order, value), key=repr)
+    return list(map(_in_order, value)) if isinstance(value, list | tuple) else value
 
 
 def _permit(context: Context, tool: Tool[Takes, Gives]) -> None:
     card, progress = context.card, context.progress
-    if not tool.is_among(card.tools):
+    is_spelt_out = context.outfit and tool.group not in card.mcp
+    if not (tool.name in card.tools if is_spelt_out else tool.is_among(card.tools)):
         raise FusewrightError(f"{card.name} may not call `{tool.name}`: its card does not list that tool")
     if tool.effect not in card.scopes:
         raise FusewrightError(f"{card.name} may not call `{tool.name}`: its card lacks the `{tool.effect}` scope")

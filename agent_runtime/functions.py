@@ -1,10 +1,12 @@
 """A tool from a typed function: its signature gives the schema, and its docstring the description."""
 
+import functools
 import inspect
 import logging
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
+from types import SimpleNamespace
+from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints, overload
 
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
 from pydantic_core import to_jsonable_python
@@ -64,8 +66,9 @@ def tool(
     }
 
     def marked(given: Function) -> Function:
-        setattr(given, _OPTIONS, options)
-        return given
+        holder = given if hasattr(given, "__dict__") and not inspect.ismethod(given) else functools.partial(given)
+        setattr(holder, _OPTIONS, options)
+        return cast(Function, holder)
 
     return marked(function) if function else marked
 
@@ -73,13 +76,16 @@ def tool(
 def tool_of(function: Callable[..., Any], **changes: Any) -> Tool[Any, Returned]:
     import docstring_parser  # Late, since a program that defines no tool has no use for it.
 
-    options = getattr(function, _OPTIONS, {}) | changes
-    name = options.get("name") or getattr(function, "__name__", "")
-    file = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", "") if callable(function) else ""
+    layers = _layers(function)
+    options = next((getattr(layer, _OPTIONS) for layer in layers if hasattr(layer, _OPTIONS)), {}) | changes
+    name = options.get("name") or next((layer.__name__ for layer in layers if hasattr(layer, "__name__")), "")
+    file = getattr(getattr(inspect.unwrap(layers[-1]), "__code__", None), "co_filename", "")
     where = f"{file}: " * bool(file) + f"tool `{name}`"
     if not callable(function) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", name):
         raise InputError(f"{where}: a tool is a function with a name of up to 64 letters, digits and _")
-    told = docstring_parser.parse(inspect.getdoc(function) or "")
+    if inspect.isasyncgenfunction(function):
+        raise InputError(f"{where}: it must return its result, not yield it")
+    told = docstring_parser.parse(inspect.getdoc(layers[-1]) or "")
     try:
         takes, contexts = _signature(name, function, {p.arg_name: p.description for p in told.params})
         takes.model_json_schema()
@@ -88,10 +94,12 @@ def tool_of(function: Callable[..., Any], **changes: Any) -> Tool[Any, Returned]
 
     def run(context: Context, arguments: Contract) -> Returned:
         given = {str(field.alias): getattr(arguments, key) for key, field in takes.model_fields.items()}
-        given |= {key: context if kind is Context else kind(context) for key, kind in contexts.items()}
+        facades = {key: kind(context) for key, kind in contexts.items() if kind is not Context}
         try:
-            value = function(**given)
+            value = function(**given | dict.fromkeys(contexts, context) | facades)
             value = awaited(value, context.pulse, context.site.loop) if inspect.isawaitable(value) else value
+            for facade in facades.values():
+                facade._check_awaited()
             return Returned(value=as_json(value))
         except FusewrightError:
             raise
@@ -112,20 +120,32 @@ def tool_of(function: Callable[..., Any], **changes: Any) -> Tool[Any, Returned]
     )
 
 
+def _layers(function: Callable[..., Any]) -> list[Any]:
+    return [function, *(_layers(function.func) if isinstance(function, functools.partial) else ())]
+
+
 def _signature(
     name: str, function: Callable[..., Any], described: dict[str, str | None]
 ) -> tuple[type[Contract], dict[str, Any]]:
     """The model of its arguments, and the parameters that take a context."""
-    hints = get_type_hints(getattr(function, "func", function), include_extras=True)
+    *partials, inner = _layers(function)
+    # What a partial has fixed is not the model's to change.
+    fixed = {key for layer in partials for key in layer.keywords}
+    parameters = {key: found for key, found in inspect.signature(function).parameters.items() if key not in fixed}
+    # Not the result's type, which may be imported only for type checking.
+    annotations = {key: found.annotation for key, found in parameters.items() if found.annotation is not found.empty}
+    names = getattr(inspect.unwrap(inner), "__globals__", None) or vars(inspect.getmodule(inner) or object)
+    hints = get_type_hints(SimpleNamespace(__annotations__=annotations), dict(names), include_extras=True)
     fields: dict[str, Any] = {}
     contexts = {}
-    for key, parameter in inspect.signature(function).parameters.items():
+    for key, parameter in parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"`{parameter}` cannot be given by name")
         if key not in hints:
             raise TypeError(f"`{key}` has no type annotation")
-        if isinstance(kind := hints[key], type) and issubclass(kind, Context | Facade):
-            contexts[key] = kind
+        kind = hints[key]
+        if wanted := [k for k in (kind, *get_args(kind)) if isinstance(k, type) and issubclass(k, Context | Facade)]:
+            contexts[key] = wanted[0]
             continue
         # Under an alias, since a parameter may be called `json` or `schema`, which a model's field may not.
         about: dict[str, Any] = {"description": described[key]} if described.get(key) else {}
@@ -142,6 +162,8 @@ def as_json(value: Any) -> Any:
         return {as_json(str(key)): as_json(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return [as_json(part) for part in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(as_json, value), key=repr)
     return to_jsonable_python(
         value.tolist() if hasattr(value, "tolist") else value, fallback=str, inf_nan_mode="strings"
     )

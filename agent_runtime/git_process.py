@@ -52,6 +52,12 @@ class Repository:
             raise ToolError(f"{stray.relative_to(self.workspace.root)} is outside the repository")
         return ["--", *(str(path.relative_to(self.folder)) for path in found)]
 
+    def spare_settings(self, *difference: str) -> None:
+        """Refuses if `git diff` of these, which is what is about to change, touches an agent's definition."""
+        inside = [str(p.relative_to(self.folder)) for p in self.workspace.settings if p.is_relative_to(self.folder)]
+        if inside and (names := self.run("diff", "--name-only", "--no-renames", *difference, "--", *inside)):
+            raise ToolError(f"that would change {names.splitlines()[0]}, which defines agents or their settings")
+
     def tried(self, *words: str) -> str | None:
         with contextlib.suppress(ToolError):
             return self.run(*words)

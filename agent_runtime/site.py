@@ -78,3 +78,5 @@ class Site:
     """Folders that define agents, which none of them may write to."""
     loop: asyncio.AbstractEventLoop | None = None
     """Where handlers and async tools run, if the caller has a loop of its own."""
+    approver_prevails: bool = False
+    """It was given for this one message, so it answers in place of an agent's own."""

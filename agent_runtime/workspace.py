@@ -31,7 +31,7 @@ class Workspace:
         """Held from a path's check to its use, since a checkout in between could put a link in its way."""
         defined = Path(card.file).resolve()
         # An agent that could write to these could change what it is allowed to do.
-        self._settings = [defined, *(folder.resolve() for folder in (Path("agents"), *context.site.guarded))]
+        self.settings = [defined, *(p.resolve() for p in (Path("agents"), Path(PROJECT_FILE), *context.site.guarded))]
 
     def path(self, given: str, *, writing: bool = False, follows: bool = True) -> Path:
         """With `follows` off, a link at the end is itself what is meant."""
@@ -46,7 +46,7 @@ class Workspace:
             raise ToolError(f"{given[:200]!r} is outside the workspace")
         if ".git" in (part.lower() for part in found.relative_to(self.root).parts):
             raise ToolError(f"{given[:200]!r} is git's own; use the git tools")
-        if writing and (found.name == PROJECT_FILE or any(map(found.is_relative_to, self._settings))):
+        if writing and (found.name == PROJECT_FILE or any(map(found.is_relative_to, self.settings))):
             raise ToolError(f"{given[:200]!r} defines agents or their settings, so no agent may change it")
         return found
 

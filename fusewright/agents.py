@@ -2,7 +2,6 @@
 
 import asyncio
 import builtins
-import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +20,7 @@ from agent_runtime.errors import CancelledError, ConflictError, InputError, NotF
 from agent_runtime.functions import as_json
 from agent_runtime.own.definition import Definition
 from agent_runtime.own.folder import listed
-from agent_runtime.own.loading import load
+from agent_runtime.own.loading import load, named
 from agent_runtime.ranking import terms
 from agent_runtime.waiting import LOOP_THREAD, aside, waited
 from fusewright.local_team import Home, LocalTeam
@@ -188,13 +187,14 @@ class Registry:
         """A card, a Python file or a folder of them, in place of any agents of those names. One fault loads none."""
         if not (given := Path(path).expanduser()).exists():
             raise InputError(f"there is no file or folder {given}")
-        files = [given]
         if given.is_dir():
             if (listing := listed(given)).faults:
                 raise InputError("\n".join(listing.faults.values()))
-            files = [given / name for name in dict.fromkeys(listing.files.values())]
+            loaded = {file: load(given / file, Agent) for file in dict.fromkeys(listing.files.values())}
+            found = {name: named(loaded[file], name, given / file) for name, file in listing.files.items()}
             self._home.guarded.add(given.absolute())
-        found = functools.reduce(dict.__or__, (load(file, Agent) for file in files), dict[str, Agent]())
+        else:
+            found = load(given, Agent)
         return [self.register(agent, replace=True) for agent in found.values()]
 
     def list(self, scope: Effect | None = None, *, capability: str | None = None) -> builtins.list[Agent]:

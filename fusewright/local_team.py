@@ -49,7 +49,7 @@ class LocalTeam:
         callback, post = approver or home.approver, home.post
         asks = by_callback(callback, loop) if callback else functools.partial(decided, post) if post else None
         journal = home.memory if post else LocalStore()
-        self.site = Site(home.team, self, home.memory, journal, asks, tuple(home.guarded), loop)
+        self.site = Site(home.team, self, home.memory, journal, asks, tuple(home.guarded), loop, bool(approver))
 
     def answer(self, request: Envelope, pulse: Pulse) -> Envelope:
         self.emit(request)

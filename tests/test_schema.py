@@ -1,5 +1,6 @@
 """Generated requests, well formed and not, against every route."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,7 @@ def test_schemathesis_finds_no_server_error(api, tmp_path, monkeypatch):
         "--suppress-health-check=all",
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "Tested: 2" in done.stdout, (
+    selected = re.search(r"Selected: ([1-9]\d+)/", done.stdout)
+    assert done.returncode == 0 and selected and f"Tested: {selected[1]}" in done.stdout, (
         done.stdout.partition("FAILURES")[2][:6000] or done.stdout
     )

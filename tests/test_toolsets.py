@@ -149,6 +149,44 @@ def test_git_does_its_work_with_hooks_off(cloned, tmp_path):
     assert "topic" not in call("git_branch") and not (tmp_path / "hooked").exists()
 
 
+def test_git_commits_a_deletion_whether_or_not_it_is_staged(cloned):
+    call, work, _ = cloned
+    call("write_file", path="other", content="x")
+    call("git_commit", message="Add", paths="other")
+    for name in ("README", "other"):
+        call("delete_file", path=name)
+    call("git_add", paths="README")
+    call("git_commit", message="Remove", paths=["README", "other"])
+    assert git(work, "ls-tree", "HEAD") == ""
+
+
+def test_git_does_not_change_an_agents_definition(cloned, tmp_path, monkeypatch):
+    _, work, remote = cloned
+    seed = tmp_path / "seed"
+    (seed / "agents").mkdir()
+    (seed / "agents/a.md").write_text("theirs")
+    for words in (["add", "."], ["commit", "-qm", "Theirs"], ["push", "-q", remote, "main", "main:topic"]):
+        git(seed, *words)
+    monkeypatch.chdir(work)
+    git(work, "fetch", "-q")
+    call, card = caller(tools=["git"], workspace="."), work / "agents/a.md"
+
+    def refused(name, **arguments):
+        with pytest.raises(ToolError, match=r"would change agents/a\.md"):
+            call(name, **arguments)
+
+    refused("git_pull")
+    refused("git_checkout", branch="topic")
+    refused("git_merge", branch="origin/topic")
+    git(work, "merge", "-q", "origin/topic")
+    card.write_text("stricter")
+    refused("git_stash")
+    git(work, "stash")
+    refused("git_stash", action="pop")
+    call("git_checkout", branch="topic")
+    assert (card.read_text(), git(work, "branch", "--show-current")) == ("theirs", "topic")
+
+
 def test_git_refuses_options_strangers_and_paths_outside(cloned, tmp_path):
     call, work, remote = cloned
     (work / "plain").mkdir()

@@ -17,6 +17,7 @@ ModelCallback = Callable[[list[dict[str, Any]], list[dict[str, Any]]], Any]
 NAME = "callback"
 # Like a relay, it has no price and may be slow.
 SETTINGS = ModelSettings(providers={NAME: Provider(protocol="relay")}, ladder=(NAME,))
+_COUNTS = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
 
 
 class Callback:
@@ -57,11 +58,9 @@ def _reply(given: Any) -> Reply:
         return Reply(text=given)
     if not isinstance(given, Mapping) or not {"content", "tool_calls"} & set(given):
         raise TypeError(f"it returned {given!r:.80}, not text or a message with `content` or `tool_calls`")
-    usage = Usage.model_validate(given["usage"]) if given.get("usage") else None
+    usage = Usage.model_validate({_COUNTS.get(key, key): n for key, n in dict(given.get("usage") or {}).items()})
     calls = tuple(map(_call, given.get("tool_calls") or ()))
-    return Reply(
-        text=given.get("content") or "", tool_calls=calls, usage=usage if usage and usage.total_tokens else None
-    )
+    return Reply(text=given.get("content") or "", tool_calls=calls, usage=usage if usage.total_tokens else None)
 
 
 def _call(given: Mapping[str, Any]) -> ToolCall:

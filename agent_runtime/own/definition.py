@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 
 from agent_runtime import memory
 from agent_runtime.agent import Agent
@@ -52,7 +52,7 @@ class Definition:
     ) -> None:
         """`fields` are a card's. `tools` holds functions, and the names of built-in tools and sets."""
         file = fields.pop("file", None) or _calling_file()
-        listed = [tools] if isinstance(tools, str) else tools
+        listed = [tools] if isinstance(tools, str) or callable(tools) else tools
         names = ", ".join(given for given in listed if isinstance(given, str))
         if isinstance(skills := fields.get("skills"), os.PathLike | list | tuple):
             fields["skills"] = [str(skills)] if isinstance(skills, os.PathLike) else list(map(str, skills))
@@ -88,10 +88,16 @@ class Definition:
         """With its tools and scopes spelt out. Raises `InputError` if it names something that is not there."""
         return self._ready().card
 
-    def add_tool(self, function: Function, **options: Any) -> Function:
+    @overload
+    def add_tool(self, function: Function, **options: Any) -> Function: ...
+    @overload
+    def add_tool(self, function: None = None, **options: Any) -> Callable[[Function], Function]: ...
+    def add_tool(self, function: Callable[..., Any] | None = None, **options: Any) -> Any:
         """`options` are those of `tool`. It returns the function, so it can be a decorator."""
         if unknown := sorted(options.keys() - {"name", "description", "effect", "approval", "repeatable"}):
             raise InputError(f"add_tool has no option `{unknown[0]}`")
+        if function is None:
+            return partial(self.add_tool, **options)
         made = tool_of(function, **options)
         self._functions[made.name] = made
         self.close()
@@ -103,6 +109,10 @@ class Definition:
             inspect.signature(function).bind(None, None)
         except TypeError:
             raise InputError(f"{self._declared.file}: handler: it must take a context and a message") from None
+        if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
+            raise InputError(
+                f"{self._declared.file}: handler: it must return its answer; `context.emit` tells of progress"
+            )
         self._handler = function
         return function
 
@@ -122,9 +132,9 @@ class Definition:
         def stop() -> BaseException | None:
             return ended or (BudgetError(f"{self.name}'s time is spent") if left_s(given) <= 0 else None)
 
-        site = (
-            replace(given.site, approver=by_callback(self._approver, given.site.loop)) if self._approver else given.site
-        )
+        site = given.site
+        if self._approver and not site.approver_prevails:
+            site = replace(site, approver=by_callback(self._approver, site.loop))
         context = replace(given, outfit=outfit, site=site).unless(stop)
         try:
             result = self._answered(outfit, context, asked)
@@ -142,7 +152,9 @@ class Definition:
                 raise InputError("the message is empty")
             return looped(context, prompt, list(outfit.tools(context).values()), context.card.limits.turns)
         try:
-            given = called(lambda: handler(HandlerContext(context), asked.message), context.pulse, context.site.loop)
+            facade = HandlerContext(context)
+            given = called(lambda: handler(facade, asked.message), context.pulse, context.site.loop)
+            facade._check_awaited()
             if isinstance(given, Result):
                 return given.model_copy(update={"data": as_json(given.data)})
             return Result(message=as_json(given)) if isinstance(given, str) else Result(data=as_json(given))

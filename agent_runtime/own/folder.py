@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import contextlib
 import os
 from functools import cached_property
 from pathlib import Path
@@ -70,7 +71,7 @@ def listed(folder: Path) -> Listing:
     """Cards and Python files at its top. A card that a Python file loads is that file's."""
     paths = sorted(path for path in folder.glob("*") if path.is_file() and path.name[0] not in "._#")
     files: dict[str, str] = {}
-    faults, taken = {}, set[Path]()
+    faults, taken = {}, {path.parent / skill for path in paths for skill in _skills(path)}
     for path in sorted(paths, key=lambda path: path.suffix.lower() != ".py"):
         try:
             for name in _names(path, taken):
@@ -81,8 +82,23 @@ def listed(folder: Path) -> Listing:
     return Listing(files=files, faults=faults)
 
 
+def _skills(path: Path) -> list[str]:
+    """A file that an agent has as a skill is not a card."""
+    with contextlib.suppress(InputError):
+        if path.suffix.lower() == ".md":
+            return list(read_card(path).skills)
+        given = [word.value for call in _definitions(path) for word in call.keywords if word.arg == "skills"]
+        return [text for value in given for node in ast.walk(value) if (text := _literal(node))]
+    return []
+
+
 def _names(path: Path, taken: set[Path]) -> list[str]:
     if path.suffix.lower() == ".md" and path.name.lower() not in _NOT_CARDS and path not in taken:
+        if not source_of(path).lstrip().startswith("---"):
+            raise InputError(
+                f"{path}: a card starts with front matter between two `---` lines; "
+                "if it is not a card, move it into a subfolder"
+            )
         cards = [read_card(path)]
     elif path.suffix == ".py":
         cards = []
@@ -110,18 +126,40 @@ def source_of(path: Path) -> str:
 
 
 def _definitions(path: Path) -> list[ast.Call]:
-    if "fusewright" not in (text := source_of(path)):
+    if path.suffix != ".py" or "fusewright" not in (text := source_of(path)):
         return []
     try:
-        nodes = list(ast.walk(ast.parse(text)))
+        nodes = _run_on_import(ast.parse(text))
     except (SyntaxError, ValueError) as error:
         raise InputError(
             f"{path}, line {getattr(error, 'lineno', None) or 1}: {getattr(error, 'msg', error)}"
         ) from None
     kinds = {"Agent", *(node.asname for node in nodes if isinstance(node, ast.alias) and node.name == "Agent")}
+    for node in nodes:
+        if isinstance(node, ast.ClassDef) and any(ast.unparse(b).rpartition(".")[2] in kinds for b in node.bases):
+            kinds.add(node.name)
     calls = (node for node in nodes if isinstance(node, ast.Call))
     return [call for call in calls if ast.unparse(call.func).removesuffix(".from_card").rpartition(".")[2] in kinds]
 
 
-def _literal(node: ast.expr | None) -> str | None:
+def _run_on_import(module: ast.Module) -> list[ast.AST]:
+    """An agent that a handler makes for its own use is not one to deploy."""
+    functions = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
+    nodes: list[ast.AST] = [*module.body]
+    for node in nodes:
+        if isinstance(node, ast.Call) and (function := functions.pop(ast.unparse(node.func), None)):
+            nodes += function.body
+        is_main = isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+        if not (is_main or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)):
+            nodes += ast.iter_child_nodes(node)
+    return nodes
+
+
+def passed_over(folder: Path) -> list[Path]:
+    """Python files that could have been meant to define an agent, and do not."""
+    used = listed(folder).files.values()
+    return [path for path in sorted(folder.glob("[!._#]*.py")) if path.name not in used]
+
+
+def _literal(node: ast.AST | None) -> str | None:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None

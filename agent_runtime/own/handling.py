@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from agent_runtime import memory
 from agent_runtime.cards import read_text
-from agent_runtime.context import Context, Facade
+from agent_runtime.context import Context, Facade, must_be_awaited
 from agent_runtime.contracts.asking import Ask, Emitted, Note, Result, Turn
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.card import Scope
@@ -20,7 +20,7 @@ from agent_runtime.contracts.conversation import Reply, ToolSpec
 from agent_runtime.contracts.messages import Chat
 from agent_runtime.dispatch import dispatch
 from agent_runtime.errors import CancelledError, FusewrightError, InputError, NotFoundError, ProviderError, needing
-from agent_runtime.functions import as_json
+from agent_runtime.functions import as_json, tool_of
 from agent_runtime.journal import once
 from agent_runtime.own.looping import looped, opened
 from agent_runtime.own.outfit import Outfit
@@ -49,6 +49,7 @@ class HandlerContext(Facade):
     def workspace(self) -> Path:
         return Workspace(self._context).root
 
+    @must_be_awaited
     async def complete(self, prompt: Prompt, *, system: str | None = None) -> str:
         """The model's answer. Text continues the session; a list of messages is the whole conversation."""
         return await self._run(lambda context: _whole(_completed(context, prompt, system, None)))
@@ -69,31 +70,42 @@ class HandlerContext(Facade):
         finally:
             work.cancel()
 
+    @must_be_awaited
     async def complete_with_tools(
-        self, prompt: Prompt, *, tools: Sequence[str] | None = None, turns: int | None = None, system: str | None = None
+        self,
+        prompt: Prompt,
+        *,
+        tools: Sequence[str | Callable[..., Any]] | None = None,
+        turns: int | None = None,
+        system: str | None = None,
     ) -> Result:
-        """The tool loop, with all the agent's tools or those named, for at most the card's turns."""
+        """The tool loop, with all the agent's tools or some of them, for at most the card's turns."""
 
         def work(context: Context) -> Result:
             outfit, most = self._outfit, context.card.limits.turns
-            offered = (
-                outfit.tools(context).values() if tools is None else [outfit.tool(context, name) for name in tools]
-            )
-            return looped(context, turns_of(prompt), list(offered), max(min(turns or most, most), 1), system)
+            wanted = [tools] if isinstance(tools, str) else tools or ()
+            names = (given if isinstance(given, str) else tool_of(given).name for given in wanted)
+            some = {tool.name: tool for name in names for tool in outfit.chosen(context, name)}
+            offered = outfit.tools(context) if tools is None else some
+            return looped(context, turns_of(prompt), list(offered.values()), max(min(turns or most, most), 1), system)
 
         return await self._run(work)
 
+    @must_be_awaited
     async def call_tool(self, name: str, arguments: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
         """Its result as JSON data. Raises `ToolError` if it fails, and `DeniedError` if it is not approved."""
         return await self._run(lambda context: self._called(context, name, {**(arguments or {}), **named}))
 
+    @must_be_awaited
     async def list_tools(self) -> list[ToolSpec]:
         tools = await self._run(self._outfit.tools)
         return [ToolSpec(name=t.name, description=t.description, parameters=t.parameters) for t in tools.values()]
 
+    @must_be_awaited
     async def remember(self, text: str, scope: Scope = "agent") -> None:
         await self._run(lambda context: memory.remember(context, text, scope))
 
+    @must_be_awaited
     async def recall(self, query: str = "", scope: Scope | None = None, limit: int = 5) -> list[Note]:
         """The notes that match best, or with no query the newest."""
 
@@ -114,9 +126,11 @@ class HandlerContext(Facade):
         logging.getLogger(f"fusewright.agents.{self._context.card.name}").info("%s", line)
         self._context.note("log", Chat(message=line), self._context.step("log", line))
 
+    @must_be_awaited
     async def delegate(self, agent: str, message: str, data: Any = None) -> Result:
         return await self._run(lambda context: self._delegated(context, agent, message, data))
 
+    @must_be_awaited
     async def ask(self, message: str, data: Any = None, *, capability: str | None = None) -> Result:
         """Delegates to the teammate who suits it best."""
         if not (found := await self.call_tool("discover_agent", task=message, capability=capability)):
@@ -124,6 +138,7 @@ class HandlerContext(Facade):
             raise NotFoundError(f"no agent that {self._context.card.name} may ask {wanted}")
         return await self.delegate(found[0]["name"], message, data)
 
+    @must_be_awaited
     async def broadcast(
         self, message: str, data: Any = None, *, agents: Sequence[str] | None = None, capability: str | None = None
     ) -> Result:

@@ -29,7 +29,12 @@ def load(path: Path, kind: type[Kind]) -> dict[str, Kind]:
 
 
 def load_one(path: Path, name: str, kind: type[Kind]) -> Kind:
-    if name not in (found := load(path, kind)):
+    return named(load(path, kind), name, path)
+
+
+def named(found: dict[str, Kind], name: str, path: Path) -> Kind:
+    """The one that reading the file, without running it, has promised."""
+    if name not in found:
         raise InputError(
             f"{path}: name: no variable at the top of the file holds an agent called {name}; "
             "give the name as plain text, or name the file after it"

@@ -45,6 +45,12 @@ class Outfit:
             raise InputError(f"{self.card.name} has no tool `{name[:100]}`{nearest(name, known)}")
         return known[name]
 
+    def chosen(self, context: Context, name: str) -> list[Tool[Any, Any]]:
+        """The tool of that name, or what the agent has of that set or server."""
+        known = self.tools(context) if name in self.card.mcp else self.local_tools
+        members = [tool for tool in known.values() if tool.group == name and name not in known]
+        return members or [self.tool(context, name)]
+
     def close(self) -> None:
         for server in self.servers:
             server.close()
@@ -61,9 +67,11 @@ def outfitted(card: Card, folder: Path, own: Mapping[str, Tool[Any, Any]], model
     if unknown := [name for name in card.tools if name not in {*known, *groups, *card.mcp, READ_SKILL.name}]:
         hint = nearest(unknown[0], [*known, *groups]) or f"; the sets are {', '.join(sorted(groups))}"
         raise refuse("tools", f"there is no tool `{unknown[0]}`{hint}")
-    names = (*card.tools, *own, *["team"] * bool(card.delegates))
-    tools = {name: tool for name, tool in known.items() if tool.is_among(names)}
-    needs = {name: tool.effect for name, tool in tools.items() if name in names} | dict.fromkeys(card.mcp, "external")
+    # A function called `git` stands for itself, and does not grant the set of that name.
+    granted = (*(name for name in card.tools if name not in own), *["team"] * bool(card.delegates))
+    tools = {name: tool for name, tool in known.items() if name in own or tool.is_among(granted)}
+    needs = {name: tool.effect for name, tool in tools.items() if name in (*card.tools, *own)}
+    needs |= dict.fromkeys(card.mcp, "external")
     needs |= {"send_agent_message": "write"} if card.delegates else {}
     effects = {"read", *needs.values(), *(tool.effect for tool in tools.values())}
     scopes = card.scopes if "scopes" in card.model_fields_set else tuple(e for e in get_args(Effect) if e in effects)
@@ -121,7 +129,7 @@ def _skills(
             for file in files:
                 text = read_text(file, "skill").strip()
                 skills.append(read_skill(file)) if text.startswith("---") else texts.append(text)
-        elif len(entry.split()) > 1 and not entry.endswith(".md"):
+        elif len(entry.split()) > 1 and not entry.endswith((".md", ".txt", ".rst")):
             texts.append(entry.strip())
         elif built_in := load_skills().get(entry):
             skills.append(built_in)

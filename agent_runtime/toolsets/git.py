@@ -1,5 +1,6 @@
 """Git, in a repository of the workspace. No argument can be read as an option, and nothing can be forced."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -69,8 +70,8 @@ def git_commit(context: Context, message: str, paths: Paths = (), repository: Fo
     """Commits what is staged. With `paths`, it stages those and commits nothing else."""
     git = Repository(context, repository)
     with git.workspace.lock:
-        if paths:
-            git.run("add", *git.paths(list(paths)))
+        if present := [path for path in paths if os.path.lexists(git.folder / path)]:  # `commit` sees deletions.
+            git.run("add", *git.paths(present))
         return git.recording("commit", "--file=-", "--cleanup=whitespace", *git.paths(list(paths)), text=message)
 
 
@@ -90,17 +91,28 @@ def git_branch(
 
 def git_checkout(context: Context, branch: Revision, create: bool = False, repository: Folder = ".") -> str:
     """Switches to a branch or a commit, or to a new branch. It refuses if changes would be lost."""
-    return Repository(context, repository).run("checkout", *["-b"] * create, branch, "--")
+    git = Repository(context, repository)
+    with git.workspace.lock:
+        if not create:
+            for target in _meanings(git, branch):
+                git.spare_settings("HEAD", target)
+        return git.run("checkout", *["-b"] * create, branch, "--")
 
 
 def git_merge(context: Context, branch: Revision, repository: Folder = ".") -> str:
     """Merges a branch into the current one. A merge with conflicts is undone."""
-    return _merged(Repository(context, repository), "merge", "--no-edit", "--", branch)
+    return _merged(Repository(context, repository), branch)
 
 
 def git_stash(context: Context, action: Literal["push", "pop", "list"] = "push", repository: Folder = ".") -> str:
     """Sets changes aside, brings the latest back, or lists them."""
-    return Repository(context, repository).recording("stash", action) or "nothing is stashed"
+    git = Repository(context, repository)
+    with git.workspace.lock:
+        if action == "push":
+            git.spare_settings("HEAD")
+        elif action == "pop" and git.tried("rev-parse", "--verify", "--quiet", "refs/stash"):
+            git.spare_settings("refs/stash^", "refs/stash")
+        return git.recording("stash", action) or "nothing is stashed"
 
 
 def git_clone(context: Context, url: str | None = None, folder: str = ".") -> str:
@@ -125,7 +137,9 @@ def git_pull(
 ) -> str:
     """Fetches from a remote of the repository and merges. A merge with conflicts is undone."""
     git = Repository(context, repository)
-    return _merged(git, "pull", "--no-rebase", "--no-edit", "--", _remote(git, remote), branch or _current(git))
+    with git.workspace.lock:
+        git.run("fetch", "--", _remote(git, remote), branch or _current(git))
+        return _merged(git, "FETCH_HEAD")
 
 
 def git_push(
@@ -176,12 +190,22 @@ def _remote(git: Repository, name: str) -> str:
     return name
 
 
-def _merged(git: Repository, *words: str) -> str:
+def _meanings(git: Repository, name: str) -> list[str]:
+    """To `checkout`, a name is a local branch before it is a tag, and at last a remote's branch."""
+    for revision in (f"refs/heads/{name}", name):
+        if found := git.tried("rev-parse", "--verify", "--quiet", revision):
+            return found.split()[-1:]
+    return git.run("for-each-ref", "--format=%(objectname)", f"refs/remotes/*/{name}").split()
+
+
+def _merged(git: Repository, revision: str) -> str:
     with git.workspace.lock:
         if git.tried("rev-parse", "--verify", "--quiet", "MERGE_HEAD"):
             raise ToolError("someone's merge is unfinished here")
+        if git.tried("rev-parse", "--verify", "--quiet", "HEAD"):
+            git.spare_settings(f"HEAD...{revision}")
         try:
-            return git.recording(*words)
+            return git.recording("merge", "--no-edit", "--", revision)
         except ToolError as error:
             raise ToolError(
                 str(error) + "\nThe merge was undone." * (git.tried("merge", "--abort") is not None)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from agent_runtime.contracts.asking import Approval
 from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.own.folder import passed_over
 from agent_runtime.replies import clipped
 from fusewright.agents import Registry
 from fusewright.commands.approvals import described
@@ -31,6 +32,8 @@ def _list_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _list(args: argparse.Namespace, terminal: Terminal) -> int:
     cards = [agent.card for agent in Registry(args.folder).list(args.scope)]
+    for file in passed_over(args.folder):
+        terminal.show(f'{file} is taken for a helper module, since it has no `name = Agent("name", ...)`.')
     rows = [(c.name, c.description, ", ".join(c.scopes), ", ".join(c.tools), ", ".join(c.approve)) for c in cards]
     shown = (
         table(("agent", "does", "scopes", "tools", "asks before"), rows)
