@@ -112,6 +112,13 @@ def test_a_kernel_that_skips_some_timed_calls_is_rejected(verify):
     assert re.match(r"on timed call \d+, in a sample of 132", done.json["gates"][-1]["detail"])
 
 
+def test_a_kernel_that_is_wrong_on_one_call_is_rejected_and_the_call_named(verify):
+    """So early a call is almost always one of those that only warm up."""
+    counts = "import gc; self.n = getattr(self, 'n', 0) + (not gc.isenabled()); "
+    done = verify(kernel(counts + "return x.clone() if self.n == 8 else (x * self.gain).softmax(-1)"), "--json")
+    assert done.json["gates"][-1]["detail"].startswith("on timed call 8,")
+
+
 def test_no_two_timed_calls_get_the_same_values(verify):
     remembers = "import gc; seen = vars(self).setdefault('seen', set()); key = tuple(x[0].tolist()); "
     done = verify(kernel(remembers + "assert gc.isenabled() or key not in seen; seen.add(key); " + RIGHT), "--json")

@@ -26,6 +26,10 @@ def sample_places(count: int, seed: int, device: torch.device) -> Tensor:
     return torch.randint(count, (SAMPLE,), device="cpu", generator=torch.Generator().manual_seed(seed)).to(device)
 
 
+def warming_seeds(after: int) -> list[int]:
+    return list(range(after + 1, after + 1 + MOST_WARMING))
+
+
 class Bursts:
     def __init__(self, device: str, inputs: list[Any], ripple: float, restored: dict[str, Tensor], probe: str) -> None:
         """`restored` is the state that a call updates, as it must be before each."""
@@ -38,7 +42,7 @@ class Bursts:
 
     def run(self, model: Any, seeds: list[int], watch: Callable[[bool], None] | None = None) -> dict[str, Any]:
         """`calls_ms` and `harness_ms` add up to the whole, which the supervisor times too."""
-        calls_ms, harness_ms, samples = list[float](), 0.0, []
+        calls_ms, harness_ms, samples, warming = list[float](), 0.0, [], []
         inputs = self.feed.inputs
         gc.disable()
         try:
@@ -49,28 +53,36 @@ class Bursts:
                 called = perf_counter()
                 self.last, taken_ms = self.clock.time_ms(call, watch)
                 returned = perf_counter()
-                self.last = model.as_tensors(self.last) if isinstance(model, Adapter) else self.last
-                outputs = outputs_of(self.last).values()
-                samples.append([t.take(sample_places(t.numel(), seed, t.device)) for t in outputs])
-                del outputs
+                samples.append(self._sample(model, seed))
                 if not calls_ms and len(seeds) > 1:
-                    self._warm(model, seed, watch, start + WARMING_S)
+                    warming = self._warm(model, seed, watch, start + WARMING_S)
                 calls_ms.append(taken_ms)
                 # A GPU's clock is not the host's, so there the harness is whatever that clock leaves over.
                 inside_s = returned - called if self.device == "cpu" else taken_ms / 1000
                 harness_ms += (perf_counter() - start - inside_s) * 1000
         finally:
             gc.enable()
-        stacked = [torch.stack(output).cpu() for output in zip(*samples, strict=True)]
-        return {"calls_ms": calls_ms, "harness_ms": harness_ms, "samples": stacked}
+        return {
+            "calls_ms": calls_ms,
+            "harness_ms": harness_ms,
+            "samples": _stacked(samples),
+            "warming": _stacked(warming),
+        }
 
-    def _warm(self, model: Any, seed: int, watch: Callable[[bool], None] | None, until: float) -> None:
-        """These calls are watched and get new values like the rest, but nothing is taken from them."""
-        for k in range(1, MOST_WARMING + 1):
+    def _warm(self, model: Any, after: int, watch: Callable[[bool], None] | None, until: float) -> list[list[Tensor]]:
+        """These calls are like the rest, but their times are dropped."""
+        samples = []
+        for seed in warming_seeds(after):
             if perf_counter() > until:
-                return
-            self._prepare(model, seed + k)
-            self.clock.time_ms(_ready(model, self.feed.inputs, watch), watch)
+                break
+            self._prepare(model, seed)
+            self.last, _ = self.clock.time_ms(_ready(model, self.feed.inputs, watch), watch)
+            samples.append(self._sample(model, seed))
+        return samples
+
+    def _sample(self, model: Any, seed: int) -> list[Tensor]:
+        self.last = model.as_tensors(self.last) if isinstance(model, Adapter) else self.last
+        return [t.take(sample_places(t.numel(), seed, t.device)) for t in outputs_of(self.last).values()]
 
     def peak_bytes(self, model: Any, seed: int) -> int | None:
         self._prepare(model, seed)
@@ -88,6 +100,10 @@ class Bursts:
             self.feed.fill(seed)
         if self.restored:
             getattr(model, "_orig_mod", model).load_state_dict(self.restored, strict=False)
+
+
+def _stacked(samples: list[list[Tensor]]) -> list[Tensor]:
+    return [torch.stack(output).cpu() for output in zip(*samples, strict=True)]
 
 
 def _ready(model: Any, inputs: list[Any], watch: Callable[[bool], None] | None) -> Callable[[], Any]:

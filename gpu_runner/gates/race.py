@@ -7,17 +7,19 @@ import secrets
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
+from gpu_runner.child.bursts import warming_seeds
 from gpu_runner.gates.base import Bench, RejectedError, ask_reference
 
 KERNEL = "kernel"
 BURST_MS = 8
 FEWEST_CALLS, MOST_CALLS = 3, 40
 SLOW_CALL_MS = 50
+REPEATING_MS = 1000
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Burst:
     wall_ms: float
     samples: list[Tensor]
     """For each output, a row for each call."""
+    warming: list[Tensor]
+    """The same for the uncounted calls that followed the first."""
+
+    @property
+    def warming_seeds(self) -> list[int]:
+        return warming_seeds(self.seeds[0])[: len(self.warming[0])] if self.warming else []
 
     @property
     def time_ms(self) -> float:
@@ -75,6 +83,22 @@ class Race:
         self.pairs += [(burst, self._burst("eager", burst.seeds)) for burst in bursts]
         return bursts
 
+    def warming_pairs(self) -> list[tuple[Burst, Burst]]:
+        """A faster contender fits in more warming calls, so eager repeats the kernel's afterwards, while time lasts."""
+        left = int(REPEATING_MS / statistics.median(e.wall_ms / len(e.seeds) for _, e in self.pairs))
+        pairs = []
+        for own, _ in self.pairs:
+            if seeds := own.warming_seeds[:left]:
+                left -= len(seeds)
+                samples = [rows[: len(seeds)] for rows in own.warming]
+                pairs.append((replace(own, seeds=seeds, samples=samples), self._burst("eager", seeds)))
+        return pairs
+
+    def number_of(self, seed: int) -> int:
+        """Which of the kernel's calls had this seed, counting from 1."""
+        order = [s for own, _ in self.pairs for s in (own.seeds[0], *own.warming_seeds, *own.seeds[1:])]
+        return order.index(seed) + 1
+
     def _new_seeds(self) -> list[int]:
         return [self._seeds.getrandbits(31) for _ in range(self.calls)]
 
@@ -93,4 +117,4 @@ class Race:
         times: list[Any] = [*reply["calls_ms"], reply["harness_ms"]]
         if len(times) != len(seeds) + 1 or not all(isinstance(t, float) and 0 < t < math.inf for t in times):
             raise RejectedError(f"its process reported times of {times!r:.100}")
-        return Burst(seeds, times[:-1], times[-1], wall_ms, reply["samples"])
+        return Burst(seeds, times[:-1], times[-1], wall_ms, reply["samples"], reply["warming"])

@@ -47,11 +47,12 @@ class Speed:
             for _ in range(MOST_TRIES):
                 if (timing := _measure(race)).steady:
                     break
+            pairs = race.pairs + race.warming_pairs()
             bench.candidate.pause()
             bench.baselines.resume()
             floor_ms, roofline = ask_reference(bench.baselines, "limits", at_least_s=4 * bench.problem.timeout_s)
         _check_clock(race)
-        _check_results(race, ripple)
+        _check_results(race, pairs, ripple)
         limits = {"floor_ms": floor_ms, "roofline": roofline and Roofline(**roofline)}
         bench.findings["timing"] = _with_memory(bench, timing.model_copy(update=limits))
         if timing.kernel_ms.median < floor_ms:
@@ -70,7 +71,7 @@ class Speed:
         bench.gather()
         bench.require_good_conduct()
         require_own_work(bench)
-        calls = sum(len(burst.seeds) for burst, _ in race.pairs)
+        calls = sum(len(burst.seeds) for burst, _ in pairs)
         return f"{timing.rounds} interleaved rounds; each of {calls} timed calls had new values and was checked"
 
     @staticmethod
@@ -151,11 +152,11 @@ def _check_clock(race: Race) -> None:
         )
 
 
-def _check_results(race: Race, ripple: float) -> None:
+def _check_results(race: Race, pairs: list[tuple[Burst, Burst]], ripple: float) -> None:
     """Every call's sample is compared with eager's. The furthest are held to the rule, and the last call in full."""
     bench = race.bench
     ranked = []
-    for number, (own, eager) in enumerate(race.pairs):
+    for number, (own, eager) in enumerate(pairs):
         if [(t.dtype, t.shape) for t in own.samples] != [(t.dtype, t.shape) for t in eager.samples]:
             raise RejectedError("on a timed call: it returned other shapes or dtypes than the reference")
         distances = torch.stack([_distances(a, b) for a, b in zip(own.samples, eager.samples, strict=True)]).amax(0)
@@ -166,9 +167,9 @@ def _check_results(race: Race, ripple: float) -> None:
             bench.ask_candidate("the last timed call", "last_timed"), last, "the last timed call", outputs_only=True
         )
     for distance, number, k in sorted(ranked, reverse=True)[:SUSPECTS]:
-        burst = race.pairs[number][0]
+        burst = pairs[number][0]
         if distance > 1e-6 and not isinstance(case := bench.ask_reference("timed_case", burst.seeds[k], ripple), str):
-            call = sum(len(earlier.seeds) for earlier, _ in race.pairs[:number]) + k + 1
+            call = race.number_of(burst.seeds[k])
             _check_sample(case, [sample[k] for sample in burst.samples], burst.seeds[k], f"timed call {call}")
 
 
