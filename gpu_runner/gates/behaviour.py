@@ -15,7 +15,7 @@ from gpu_runner.settings import threads_may_spin
 FEWEST_REPEATS, REPEAT_BUDGET_S = 48, 0.35
 REPEATS_ON_ONE_CORE = 4
 HELPERS_CPU_S = 0.03
-REST_LOOKS, LOOK_S = 25, 0.04
+LOOK_S, SPIN_S, LONGEST_SPIN_S = 0.04, 1, 5
 _FIRST_SEED = 1000
 
 
@@ -91,15 +91,22 @@ class Behaviour:
 
     @staticmethod
     def _at_rest(bench: Bench) -> None:
-        """A pool of threads may spin for a moment before it sleeps, or for ever if the user's settings say so."""
+        """A pool of threads may spin for a moment before it sleeps, or for ever if the user's settings say so.
+
+        It spins a set number of turns, which take longer on a busy machine, so its processor time counts too.
+        """
         if threads_may_spin():
             return
-        for _ in range(REST_LOOKS):
-            before_s = bench.candidate.cpu_s(own=True)
+        start = time.monotonic()
+        first_s = before_s = bench.candidate.cpu_s(own=True)
+        while True:
             time.sleep(LOOK_S)
-            if bench.candidate.cpu_s(own=True) == before_s:
+            if (used_s := bench.candidate.cpu_s(own=True)) == before_s:
                 return
-        bench.misconduct.append(f"it keeps a core busy, {REST_LOOKS * LOOK_S:g} s after its last call returned")
+            before_s, waited_s = used_s, time.monotonic() - start
+            if min(waited_s, used_s - first_s) > SPIN_S or waited_s > LONGEST_SPIN_S:
+                bench.misconduct.append(f"it keeps a core busy, {waited_s:.0f} s after its last call returned")
+                return
 
     def _flush(self, bench: Bench, case: Case) -> None:
         """A read of a few bytes too many shows only if the tensor ends at the fence, and so is not aligned.
