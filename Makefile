@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= out
 ENVS := $(CURDIR)/.venv/toolchains
 
-.PHONY: setup demo test test-stack test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-api bench-emulated test-gpu
+.PHONY: setup toolchains demo test test-stack test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-api bench-emulated test-gpu
 
 setup: .venv/.dev
 
@@ -14,7 +14,7 @@ demo: .venv/.runner
 test: .venv/.dev
 	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack' --numprocesses auto --maxprocesses 4 --dist loadfile
 
-# The whole stack as processes, and the installed package.
+# The services together, the whole stack as processes, and the installed package.
 test-stack: .venv/.dev
 	$(BIN)/python -m pytest -m stack --numprocesses auto --maxprocesses 4 --dist loadfile
 
@@ -25,19 +25,23 @@ test-containers: .venv/.dev
 
 # Needs Chromium on PATH.
 test-web: .venv/.dev
-	$(BIN)/python -m pytest -m web
+	$(BIN)/python -m pytest -m web --numprocesses 2 --dist loadfile
 
 # Needs llama.cpp's llama-server on PATH, and downloads a 270 MB model.
 test-local-model: .venv/.dev
 	$(PIP) gguf huggingface_hub safetensors
 	$(BIN)/python -m pytest -m slow
 
-# Needs nvcc on PATH. The toolchains that conflict with ours each get an environment, 5 GB in all.
-test-toolchains: .venv/.dev $(addprefix $(ENVS)/,$(addsuffix /.made,triton-3.6 tilelang triton-ascend mindspore))
+# The toolchains that conflict with ours each get an environment, 5 GB in all.
+toolchains: .venv/.dev $(addprefix $(ENVS)/,$(addsuffix /.made,triton-3.6 tilelang triton-ascend mindspore))
+
+# Needs nvcc on PATH. The oldest Triton repeats all but the slowest of the newest's tests.
+test-toolchains: toolchains
 	FUSEWRIGHT_PYTHON_TILELANG=$(ENVS)/tilelang FUSEWRIGHT_PYTHON_TRITON_ASCEND=$(ENVS)/triton-ascend \
 	FUSEWRIGHT_PYTHON_MINDSPORE=$(ENVS)/mindspore \
 	$(BIN)/python -m pytest -m toolchains --numprocesses auto --maxprocesses 4
-	$(ENVS)/triton-3.6/bin/python -m pytest tests/test_triton.py -k 'not suite' --numprocesses auto --maxprocesses 4
+	$(ENVS)/triton-3.6/bin/python -m pytest tests/test_triton.py -k 'not (suite or spills or scans_windows)' \
+	--numprocesses auto --maxprocesses 4
 
 lint: .venv/.dev
 	$(BIN)/ruff check

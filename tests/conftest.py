@@ -38,6 +38,14 @@ def pytest_runtest_setup(item):
                 (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {tool}")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def precompiled_intrinsics(tmp_path_factory):
+    from compiling import precompile_intrinsics
+
+    precompile_intrinsics(folder := tmp_path_factory.mktemp("include"))
+    os.environ["CPATH"] = os.pathsep.join(filter(None, [os.environ.get("CPATH"), str(folder)]))
+
+
 @pytest.fixture(autouse=True)
 def no_silent_fallback(monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_STRICT", "1")

@@ -25,6 +25,7 @@ from fusewright.mcp.tools import every_tool
 from orchestrator.operations import OPERATIONS
 from orchestrator.views import listing
 
+pytestmark = pytest.mark.stack
 GEMM = problem("a: return a @ a", "torch.randn(8, 8)")
 NOT_OPERATIONS = {"/healthz", "/metrics", "/api/events/stream"}
 

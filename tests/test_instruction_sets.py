@@ -7,10 +7,12 @@ import subprocess
 
 import pytest
 import torch
+from compiling import FLAGS
 from generating import generate, problem
 
 from agent_runtime.contracts.schedule import Schedule
 
+pytestmark = pytest.mark.toolchains
 SOURCE = problem(
     "x, h, keep, image: return (F.gelu(x).tanh() * h).log_softmax(1), (x * keep).cumsum(1), x[:, ::2].amax(1), "
     "h.sigmoid(), self.l(x), self.l(x[:3]), (x @ x.T).softmax(1) @ x, self.c(image).relu(), self.t(image), "
@@ -18,18 +20,7 @@ SOURCE = problem(
     "torch.randn(19, 77), torch.randn(19, 77).bfloat16(), torch.rand(19, 77) > 0.5, torch.randn(2, 5, 14, 37)",
     "self.l, self.c, self.t = nn.Linear(77, 29), nn.Conv2d(5, 9, 3, padding=1), nn.ConvTranspose2d(5, 3, 4, 2)",
 )
-FLAGS = [
-    "-std=c++17",
-    "-O2",
-    "-fopenmp",
-    "-ffp-contract=off",
-    "-fno-math-errno",
-    "-fwrapv",
-    "-Wno-psabi",
-    "-x",
-    "c++",
-    "-",
-]
+FROM_STDIN = [*FLAGS, "-x", "c++", "-"]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +35,7 @@ def cpp_of(module):
 @pytest.mark.needs("x86_64-linux-gnu-g++")
 @pytest.mark.parametrize(("march", "register"), [("haswell", "ymm"), ("skylake-avx512", "zmm")])
 def test_x86_code_uses_the_widest_registers_and_calls_no_libm(generated, march, register):
-    command = ["x86_64-linux-gnu-g++", f"-march={march}", "-S", "-o", "-", *FLAGS]
+    command = ["x86_64-linux-gnu-g++", f"-march={march}", "-S", "-o", "-", *FROM_STDIN]
     assembly = subprocess.run(
         command, input=cpp_of(generated.module()), capture_output=True, text=True, check=True
     ).stdout
@@ -76,7 +67,7 @@ def test_neon_code_is_correct_under_emulation(generated, tmp_path):
     harness += "struct Any { char* p; template <class T> operator T*() { return (T*)p; } };\n"
     text = f"{cpp_of(module)}\n{harness}int main(int, char** v) {{ {' '.join(cases)} }}"
     subprocess.run(
-        ["aarch64-linux-gnu-g++", "-static", "-o", tmp_path / "arm", *FLAGS], input=text.encode(), check=True
+        ["aarch64-linux-gnu-g++", "-static", "-o", tmp_path / "arm", *FROM_STDIN], input=text.encode(), check=True
     )
     launched = []
 

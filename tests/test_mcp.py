@@ -14,7 +14,7 @@ from test_optimize import SLOW_IN_EAGER
 from fusewright.mcp.tools import CALLERS_META, Toolset
 from orchestrator.local_stack import free_port
 
-pytestmark = pytest.mark.needs("mcp")
+pytestmark = [pytest.mark.stack, pytest.mark.needs("mcp")]
 COMMAND = [sys.executable, "-m", "fusewright", "mcp"]
 
 

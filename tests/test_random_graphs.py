@@ -17,6 +17,7 @@ def test_cpp_in_bfloat16(seed):
     generate(random_problem(seed, "bfloat16", steps=4), "cpp", SCHEDULES[seed % 3]).check(SETS)
 
 
+@pytest.mark.toolchains
 @pytest.mark.needs("triton")
 @pytest.mark.parametrize("seed", range(200, 212))
 def test_triton_in_the_interpreter_and_the_compiler(seed):

@@ -18,6 +18,8 @@ from orchestrator.fleet.status import fleet_status
 from orchestrator.fleet.store import FleetStore
 from orchestrator.settings import ReplicaUrls
 
+pytestmark = pytest.mark.stack
+
 
 class Rig:
     def __init__(self, bus, folder):

@@ -21,6 +21,7 @@ from benchmarks.verifier import KERNELS
 from gpu_runner.settings import host_name
 from orchestrator.run_store import RunStore
 
+pytestmark = pytest.mark.stack
 GEMM = problem("a: return a @ a", "torch.randn(8, 8)")
 
 

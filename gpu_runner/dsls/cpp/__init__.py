@@ -20,15 +20,15 @@ from gpu_runner.settings import Settings
 
 _HERE = Path(__file__).parent
 _DEFINES = re.compile(r"^(?:template <.*?> )?(?:struct (\w+) \{|enum class (\w+)|.*?INLINE \w+ (\w+)\()", re.MULTILINE)
-_HEADERS = """#include <cstdint>
-#include <type_traits>
-#include <utility>
-#if defined(__AVX2__)
+_HEADERS = """#if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
-#endif"""
-"""Those of simd.h, which must be read outside any namespace first."""
+#endif
+#include <cstdint>
+#include <type_traits>
+#include <utility>"""
+"""Those of simd.h, which must be read outside any namespace first. Only the first header can be a precompiled one."""
 _CAPABILITY = """def _capability():
     with open("/proc/cpuinfo") as file:
         flags = set(file.read().split())

@@ -1,17 +1,17 @@
 // The vector helpers of generated kernels. Blank lines separate blocks; a kernel gets only those it uses.
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
 #include <cstdint>
 #include <type_traits>
 #include <utility>
 #if defined(__AVX512F__)
-#include <immintrin.h>
 constexpr int W = 16;
 #elif defined(__AVX2__)
-#include <immintrin.h>
 constexpr int W = 8;
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-constexpr int W = 4;
 #else
 constexpr int W = 4;
 #endif
