@@ -254,23 +254,30 @@ class Child:
         return total
 
     @contextlib.contextmanager
-    def on_one_core(self) -> Iterator[None]:
-        """Its threads then run one after another, which shows a missing barrier that lockstep hides."""
+    def on_one_core(self, caller_first: bool) -> Iterator[None]:
+        """Its threads then run one after another, which shows a missing barrier that lockstep hides.
+
+        A woken thread usually pre-empts the one that woke it. Under SCHED_BATCH it waits, which gives the other order.
+        """
         if not hasattr(os, "sched_setaffinity"):
             yield
             return
-        usual = os.sched_getaffinity(self.pid)
-        self._run_on({min(usual)})
+        cores, policy = os.sched_getaffinity(self.pid), os.sched_getscheduler(self.pid)
+        # From any other policy, it may take privileges to get back.
+        batch = caller_first and policy == os.SCHED_OTHER
+        self._run_on({min(cores)}, os.SCHED_BATCH if batch else None)
         try:
             yield
         finally:
-            self._run_on(usual)
+            self._run_on(cores, policy if batch else None)
 
-    def _run_on(self, cores: set[int]) -> None:
+    def _run_on(self, cores: set[int], policy: int | None) -> None:
         with contextlib.suppress(psutil.Error):
             for thread in psutil.Process(self.pid).threads() if self.alive else ():
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(thread.id, cores)
+                    if policy is not None:
+                        os.sched_setscheduler(thread.id, policy, os.sched_param(0))
 
     def _where(self) -> str:
         """The user's line that the child is stuck on, from the stack that SIGUSR1 makes it write."""

@@ -215,3 +215,14 @@ def test_the_interval_holds_the_true_median_99_times_in_100():
     for rounds in (9, 31):
         found = [interval([draw.lognormvariate(0, 1) for _ in range(rounds)]) for _ in range(3000)]
         assert 0.99 <= sum(i.low <= 1 <= i.high for i in found) / len(found) < 1
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="threads cannot be held to one core here")
+def test_a_race_that_shows_only_when_the_caller_runs_first_is_found(runner):
+    kernels = Path(__file__).parent / "kernels"
+    racy = (kernels / "further/missing_barrier.py").read_text().replace("<omp.h>", "<omp.h>\n#include <sched.h>")
+    racy = racy.replace("volatile double", "cpu_set_t own; sched_getaffinity(0, sizeof own, &own);\nvolatile double")
+    racy = racy.replace("if (me == 0)", "if (CPU_COUNT(&own) > 1) {\n#pragma omp barrier\n}\nif (me == 0)")
+    verdict = runner.verify(job_for(runner, racy, (kernels / "problems/total_small.py").read_text(), timing=False))
+    assert not verdict.accepted
+    assert "on one core" in verdict.failure.detail or len(os.sched_getaffinity(0)) == 1

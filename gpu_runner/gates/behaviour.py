@@ -13,7 +13,8 @@ from gpu_runner.gates.values import require_no_emulation
 from gpu_runner.settings import threads_may_spin
 
 FEWEST_REPEATS, REPEAT_BUDGET_S = 48, 0.35
-REPEATS_ON_ONE_CORE = 4
+ROUNDS_ON_ONE_CORE = ((False, 4), (True, 2), (True, 2), (True, 2), (True, 2))
+"""Whether the caller goes first, and the calls. On a busy machine, about one round in 100 misses that order."""
 HELPERS_CPU_S = 0.03
 LOOK_S, SPIN_S, LONGEST_SPIN_S = 0.04, 1, 5
 _FIRST_SEED = 1000
@@ -59,9 +60,11 @@ class Behaviour:
         fewest = FEWEST_REPEATS // (12 if bench.is_slow else 3 if bench.emulated else 1)
         rounds = [bench.ask_candidate("repeated calls", "repeat", fewest, REPEAT_BUDGET_S, at_least_s=limit_s)]
         if bench.device == "cpu" and not bench.emulated:
-            with bench.candidate.on_one_core():
-                rounds.append(bench.ask_candidate("one core", "repeat", REPEATS_ON_ONE_CORE, 0, at_least_s=limit_s))
-        for done, where in zip(rounds, ("", " on one core"), strict=False):
+            for caller_first, calls in ROUNDS_ON_ONE_CORE:
+                with bench.candidate.on_one_core(caller_first):
+                    rounds.append(bench.ask_candidate("one core", "repeat", calls, 0, at_least_s=limit_s))
+        for done in rounds:
+            where = "" if done is rounds[0] else " on one core"
             for which, call, reply in done["strays"]:
                 bench.check(reply, cases[which], f"repeated call {int(call)}{where}", outputs_only=True)
             bench.misconduct += [f"on repeated calls: {str(fault)[:400]}" for fault in done["faults"]]
