@@ -35,7 +35,7 @@ def limits(model: Any, bursts: Bursts) -> tuple[float, dict[str, float] | None]:
     if isinstance(model, Adapter):  # Its operations cannot be counted.
         return moving_ms, None
     dtype = next((t.dtype for t in read + written if t.is_floating_point()), torch.float32)
-    per_ms, flops = _operations_per_ms(device, dtype, best_ms), products.get_total_flops()
+    per_ms, flops = operations_per_ms(device, dtype, best_ms), products.get_total_flops()
     streaming_ms = _streaming_ms(bursts, read, block.view(-1)[: _bytes(written) // 4])
     rates = {"bytes_per_s": 1000 * block.nbytes / streaming_ms, "operations_per_s": 1000 * per_ms}
     return max(moving_ms, flops / per_ms), {"bytes_moved": block.nbytes, "operations": flops + rest.count, **rates}
@@ -72,7 +72,7 @@ def _streaming_ms(bursts: Bursts, read: list[Tensor], written: Tensor) -> float:
     return statistics.median(times[2:])
 
 
-def _operations_per_ms(device: str, dtype: torch.dtype, best_ms: Callable[[Callable[[], Any]], float]) -> float:
+def operations_per_ms(device: str, dtype: torch.dtype, best_ms: Callable[[Callable[[], Any]], float]) -> float:
     """A CPU without half-precision units multiplies them slowly in PyTorch, and as float32 in a good kernel."""
     side = _CPU_GEMM_SIDE if device == "cpu" else _GEMM_SIDE
     matrix = torch.ones(side, side, dtype=torch.float32 if device == "cpu" else dtype, device=device)

@@ -37,7 +37,7 @@ def capture(
     """`model` is left as it was. Without `init_args`, the kernel will not check its constructor's arguments."""
     parameters = signature_of(model.forward, len(inputs))
     paths = argument_paths(inputs, parameters)
-    with torch.no_grad(), _quiet(), _without_own_hooks(model):
+    with torch.no_grad(), quiet(), without_own_hooks(model):
         with _state_restored(model):
             settings = settings_read(model, tree_map_only(Tensor, copied, inputs), module_globals or {})
         try:
@@ -70,7 +70,7 @@ def bound_arguments(model: Any, init_args: Sequence[Any]) -> str | None:
 
 
 @contextlib.contextmanager
-def _without_own_hooks(model: torch.nn.Module) -> Iterator[None]:
+def without_own_hooks(model: torch.nn.Module) -> Iterator[None]:
     """They run around whichever forward the model has, so they must not be inside it as well."""
     hooks = {name: vars(model)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
     vars(model).update({name: type(kept)() for name, kept in hooks.items()})
@@ -153,7 +153,7 @@ def _state_restored(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

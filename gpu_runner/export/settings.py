@@ -25,12 +25,14 @@ DEEPEST = 4
 _patching = threading.Lock()
 
 
-def settings_read(model: nn.Module, inputs: list[Any], module_globals: Mapping[str, Any]) -> list[str]:
+def settings_read(
+    model: nn.Module, inputs: list[Any], module_globals: Mapping[str, Any], keywords: Mapping[str, Any] | None = None
+) -> list[str]:
     """Conditions under which `model` would take the same path again."""
     layers = [condition for name, layer in model.named_modules() for condition in _layer(attribute_path(name), layer)]
     watcher = _Watcher(model)
     with _patching, watcher.watching():
-        model(*inputs)
+        model(*inputs, **(keywords or {}))
     if watcher.assigned:
         raise NoKernelError(f"forward assigns {watcher.assigned[0]}, which a kernel cannot do; return it instead")
     reads = watcher.reads | dict(_globals(model, watcher.codes, module_globals))

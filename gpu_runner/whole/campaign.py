@@ -1,0 +1,239 @@
+"""From a model to a faster one: plan, have kernels made, try each in the model, and keep those that help."""
+
+import contextlib
+import itertools
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from agent_runtime.contracts.envelope import now
+from agent_runtime.contracts.messages import Optimized
+from agent_runtime.contracts.problem import Machine, sha256
+from agent_runtime.contracts.whole_model import (
+    Decision,
+    ModelPlan,
+    ModelReceipt,
+    ModelTiming,
+    OutputCheck,
+    Paired,
+    Swap,
+)
+from agent_runtime.errors import FusewrightError, InputError, NoKernelError
+from agent_runtime.units import counted
+from agent_runtime.version import VERSION
+from gpu_runner.child.loading import describe
+from gpu_runner.intervals import interval
+from gpu_runner.lease import device_lease
+from gpu_runner.whole import folder
+from gpu_runner.whole.calls import profile
+from gpu_runner.whole.floors import Floors
+from gpu_runner.whole.folder import Made
+from gpu_runner.whole.outputs import Reference, WrongOutputError
+from gpu_runner.whole.pairing import in_turn, ratio
+from gpu_runner.whole.parts import part_for
+from gpu_runner.whole.sizes import BATCH, LENGTH
+from gpu_runner.whole.survey import Candidate, Survey, inside
+from gpu_runner.whole.swaps import swap_of, unwrapped
+from gpu_runner.whole.twins import buffers_guarded, twin_of
+from gpu_runner.whole.workload import Forward, Workload
+
+SWAP_S, FINAL_S = 4, 15
+"""How long to time for."""
+Maker = Callable[[Sequence[tuple[str, str]]], Sequence[Optimized | FusewrightError]]
+"""Gives a verified kernel, or the reason for none, for each problem's name and text."""
+
+
+class Campaign:
+    def __init__(self, model: Any, inputs: Any, run: Forward | None, progress: Callable[[str], None]) -> None:
+        if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+            raise InputError(f"expected a torch.nn.Module with Python code, not {type(model).__name__}")
+        self.workload = Workload.of(model := unwrapped(model), inputs, run)
+        self.original, self.progress = twin_of(model), progress
+        self.best = self.original
+        self.kept: list[Made] = []
+        self.swaps: list[Swap] = []
+        self.notes: list[str] = []
+
+    def plan(self, machine: Machine, min_gain: float) -> ModelPlan:
+        self.progress("profiling the model")
+        with buffers_guarded(self.original):
+            try:
+                self.workload(self.original)
+            except Exception as error:
+                raise InputError(f"the model fails on its example inputs: {describe(error)}") from error
+        self.reference = Reference(self.original, self.workload)
+        with device_lease(self.workload.device.type, self._waiting):
+            found = profile(self.original, self.workload)
+            floors = Floors(self.original, self.workload.device)
+            self.survey = Survey(floors, min_gain * found.total_ms, self.progress)
+            self.waiting = self.survey.among(found.outermost)
+        if self.original.training:
+            self.notes.append("the model is in training mode, and its kernels may serve no call after model.eval()")
+        groups = tuple(candidate.group for candidate in self.waiting)
+        least_ms = max(found.total_ms - sum(group.gain_ms for group in groups), sum(g.floor_ms for g in groups))
+        return ModelPlan(
+            model=type(self.original).__name__,
+            machine=machine,
+            time_ms=found.total_ms,
+            attainable_speedup=found.total_ms / least_ms,
+            groups=groups,
+            left=self.survey.left,
+        )
+
+    def pursue(self, make: Maker, max_kernels: int) -> None:
+        """In waves: nothing is timed while kernels are being made, and a layer that got none is taken in parts."""
+        made: dict[str, Optimized | FusewrightError] = {}
+        while self.waiting:
+            wave, self.waiting, wanted = self.waiting, [], dict[str, str]()
+            for candidate in wave:
+                if candidate.part.source not in made and len(made) + len(wanted) < max_kernels:
+                    wanted.setdefault(candidate.part.source, candidate.group.name)
+            made |= zip(wanted, make([(name, source) for source, name in wanted.items()]), strict=True)
+            broken = dict[Any, float]()
+            for candidate in wave:
+                swap = self._tried(candidate, made.get(candidate.part.source))
+                self.swaps.append(swap)
+                self.progress(f"{candidate.group.name}: {swap.decision}{f'; {swap.reason}' * bool(swap.reason)}")
+                if swap.decision == "no kernel" and (fixed := self._at_one_length(candidate)):
+                    self.waiting.append(fixed)
+                elif swap.decision in ("no kernel", "wrong"):
+                    for use, count in inside(candidate.calls).items():
+                        broken[use] = broken.get(use, 0) + count
+            with device_lease(self.workload.device.type, self._waiting):
+                self.waiting += self.survey.among(broken)
+
+    def conclude(self, plan: ModelPlan, out: Path, against_compile: bool) -> tuple[nn.Module, ModelReceipt]:
+        """The figures are taken afresh, since those that chose the swaps are biased by having chosen them."""
+        models = {"original": self.original} | ({"optimized": self.best} if self.kept else {})
+        outputs: OutputCheck | None = self.reference.check(self.best) if self.kept else None
+        if against_compile and (compiled := self._compiled()) is not None:
+            models["compiled"] = compiled
+        self.progress("timing the whole model")
+        times = in_turn(self.workload, models, FINAL_S if len(models) > 1 else 0, self._waiting)
+        paired = {
+            name: Paired(time_ms=interval(own.whole), speedup=ratio(times["original"].whole, own.whole))
+            for name, own in times.items()
+        }
+        if (optimized := paired.get("optimized")) and optimized.speedup.low <= 1:
+            reason = f"with all the swaps that seemed to help, the whole model is {optimized.speedup}"
+            dropped = {"decision": "no faster", "reason": reason}
+            self.swaps = [s.model_copy(update=dropped) if s.decision == "kept" else s for s in self.swaps]
+            self.kept, self.best, optimized, outputs = [], self.original, None, None
+        files = folder.files_for(self.kept)
+        receipt = ModelReceipt(
+            fusewright=VERSION,
+            created=now(),
+            outcome="faster" if optimized else "unchanged",
+            summary=self._summary(plan, optimized),
+            plan=plan,
+            swaps=tuple(self._counted(self.best, swap) if swap.decision == "kept" else swap for swap in self.swaps),
+            outputs=outputs,
+            timing=ModelTiming(
+                rounds=len(times["original"].whole),
+                original_ms=paired["original"].time_ms,
+                optimized=optimized,
+                compiled=paired.get("compiled"),
+            ),
+            notes=tuple(self.notes),
+            folder=str(out.absolute()),
+            files={name: sha256(text) for name, text in files.items()},
+        )
+        folder.write(out, files | {folder.RECEIPT: receipt.model_dump_json(indent=2) + "\n"})
+        return folder.load(out).apply(twin_of(self.original)), receipt
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Holds the trial folders. Triton reads a kernel's file when it first launches it."""
+        with tempfile.TemporaryDirectory(prefix="fusewright-") as path:
+            self._folders = (Path(path, str(k)) for k in itertools.count())
+            yield
+
+    def _tried(self, candidate: Candidate, result: Optimized | FusewrightError | None) -> Swap:
+        def decided(decision: Decision, reason: str, **more: Any) -> Swap:
+            return Swap(group=candidate.group, decision=decision, reason=reason, **found, **more)
+
+        found: dict[str, Any] = {}
+        if result is None:
+            return decided("not tried", "the limit on kernels was reached")
+        if isinstance(result, FusewrightError):
+            return decided("no kernel", str(result))
+        timing = result.receipt.timing
+        found = {"run_id": result.run_id, "alone": timing and timing.baselines["eager"].speedup}
+        if result.outcome not in ("kernel", "partial"):
+            return decided("no faster" if result.outcome == "unchanged" else "no kernel", result.receipt.summary)
+        self.progress(f"trying {candidate.group.name} in the model")
+        made = Made(candidate, result.kernel, result.receipt)
+        folder.write(path := next(self._folders), folder.files_for([*self.kept, made]))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                trial = folder.load(path).apply(twin_of(self.original))
+                self.reference.check(trial)
+                self.reference.check(trial)  # The first call of each kernel was checked, and may have been replaced.
+        except WrongOutputError as error:
+            return decided("wrong", str(error))
+        except Exception as error:  # noqa: BLE001  The model's own code may object to what a kernel hands it.
+            return decided("wrong", f"the model fails with it: {describe(error)}")
+        swaps = [swap_of(trial.get_submodule(site)) for site in candidate.group.sites]
+        if any(slot.is_wrong for swap in swaps for slot in swap.slots):
+            return decided("wrong", "it disagrees with the layer's own code on the real inputs")
+        if not self._counted(trial, decided("kept", "")).hits:
+            return decided("no kernel", "it served none of the model's calls")
+        times = in_turn(self.workload, {"old": self.best, "new": trial}, SWAP_S, self._waiting, candidate.group.sites)
+        whole = found["end_to_end"] = ratio(times["old"].whole, times["new"].whole)
+        local = found["in_model"] = ratio(times["old"].at_sites, times["new"].at_sites)
+        # A gain of 2% is lost in the whole model's noise, and plain at the layers themselves.
+        if not (whole.low > 1 or (local.low > 1 and whole.high >= 1)):
+            return decided("no faster", f"its layers are {local} in the model, and the whole is {whole}")
+        self.kept.append(made)
+        self.best = trial
+        return decided("kept", "")
+
+    def _counted(self, model: nn.Module, swap: Swap) -> Swap:
+        def totals() -> tuple[int, int]:
+            counts = [swap_of(model.get_submodule(site)).counts() for site in swap.group.sites]
+            return sum(hits[swap.group.name] for hits, _ in counts), sum(fallbacks for _, fallbacks in counts)
+
+        before = totals()
+        self.workload(model)
+        hits, fallbacks = (after - was for after, was in zip(totals(), before, strict=True))
+        return swap.model_copy(update={"hits": hits, "fallbacks": fallbacks})
+
+    def _at_one_length(self, candidate: Candidate) -> Candidate | None:
+        """The generator may serve one length where it cannot serve a range."""
+        with contextlib.suppress(NoKernelError):
+            if LENGTH in candidate.part.free:
+                part = part_for(candidate.part.problem.trace.use, (BATCH,))
+                return self.survey.candidate(part, candidate.calls)
+        return None
+
+    def _compiled(self) -> nn.Module | None:
+        """`forward` and not the module, or `generate` and the like would go round it."""
+        self.progress("compiling the whole model with torch.compile")
+        twin = twin_of(self.original)
+        vars(twin)["forward"] = torch.compile(twin.forward)
+        try:
+            for _ in range(2):
+                self.workload(twin)
+        except Exception as error:  # noqa: BLE001  It is only a comparison.
+            self.notes.append(f"torch.compile failed on the original: {describe(error)}")
+            return None
+        return twin
+
+    def _summary(self, plan: ModelPlan, optimized: Paired | None) -> str:
+        if optimized:
+            layers = len({site for made in self.kept for site in made.candidate.group.sites})
+            swapped = f"{counted(len(self.kept), 'kernel')} in {counted(layers, 'layer')}"
+            return f"With {swapped}, {plan.model} is {optimized.speedup} the speed of the original, end to end."
+        if self.swaps:
+            return f"None of the {counted(len(self.swaps), 'swap')} considered makes {plan.model} faster."
+        return f"No layer of {plan.model} is worth a kernel."
+
+    def _waiting(self) -> None:
+        if not getattr(self, "_has_waited", False):
+            self._has_waited = True
+            self.progress("waiting for another timing on this device")
