@@ -5,6 +5,7 @@ from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.contracts.whole_model import ModelPlan, ModelReceipt
 from agent_runtime.errors import (
     BudgetError,
     DeniedError,
@@ -20,6 +21,7 @@ from agent_runtime.version import VERSION
 from fusewright.agents import Agent, Registry
 from fusewright.api import Optimized, optimize, verify
 from fusewright.client import Client
+from fusewright.whole_model import OptimizedModel, kernel_counts, optimize_model, plan_model
 
 __version__ = VERSION
 __all__ = [
@@ -32,9 +34,12 @@ __all__ = [
     "Evidence",
     "FusewrightError",
     "InputError",
+    "ModelPlan",
+    "ModelReceipt",
     "NoKernelError",
     "Note",
     "Optimized",
+    "OptimizedModel",
     "Receipt",
     "Registry",
     "Result",
@@ -43,7 +48,10 @@ __all__ = [
     "ToolError",
     "UndecidedError",
     "Verdict",
+    "kernel_counts",
     "optimize",
+    "optimize_model",
+    "plan_model",
     "tool",
     "verify",
 ]

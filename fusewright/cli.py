@@ -18,6 +18,7 @@ from fusewright.commands import (
     mcp,
     messages,
     optimize,
+    optimize_model,
     resume,
     runs,
     status,
@@ -28,7 +29,9 @@ from fusewright.commands.command import Command
 from fusewright.terminal import Terminal
 
 COMMANDS = (
-    *map(Command.of, (optimize, verify, bench, resume, runs, doctor, up, status)),
+    Command.of(optimize),
+    optimize_model.COMMAND,
+    *map(Command.of, (verify, bench, resume, runs, doctor, up, status)),
     *messages.COMMANDS,
     *agents.COMMANDS,
     *approvals.COMMANDS,

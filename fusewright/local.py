@@ -14,10 +14,14 @@ if TYPE_CHECKING:
 RUNNER_NEEDS = ("torch", "numpy", "cloudpickle")
 
 
-def start_runner(progress: Callable[[str], None] = lambda _: None) -> "Runner":
-    """Imported late: torch takes seconds to load, and is an extra."""
+def require_runner() -> None:
     if missing := [name for name in RUNNER_NEEDS if not importlib.util.find_spec(name)]:
         raise UndecidedError(f"not installed: {', '.join(missing)}; install Fusewright with its [runner] extra")
+
+
+def start_runner(progress: Callable[[str], None] = lambda _: None) -> "Runner":
+    """Imported late: torch takes seconds to load, and is an extra."""
+    require_runner()
     sandbox = Sandbox(Settings.from_environment())  # First, so that both processes import torch at once.
     try:
         from gpu_runner.runner import Runner

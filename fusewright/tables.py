@@ -67,7 +67,7 @@ def _tree(search: Search) -> RenderableType:
             clipped(titles.pop(attempt.idea, ""), 50),
             attempt.move + f" {attempt.parent}" * bool(attempt.parent),
             mark(attempt.is_correct, "kept" if attempt.id == search.winner else "correct", attempt.finding),
-            _time(attempt.timing.kernel_ms) if attempt.timing else clipped(attempt.diagnosis, 70),
+            show_interval(attempt.timing.kernel_ms) if attempt.timing else clipped(attempt.diagnosis, 70),
         )
         for attempt in search.attempts
     ]
@@ -110,8 +110,8 @@ def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machi
         )
     if timing:
         rivals = timing.baselines | timing.others
-        rows = [(name, _time(b.time_ms), _memory(b.peak_bytes), str(b.speedup)) for name, b in rivals.items()]
-        rows.append(("kernel", _time(timing.kernel_ms), _memory(timing.peak_bytes), ""))
+        rows = [(name, show_interval(b.time_ms), _memory(b.peak_bytes), str(b.speedup)) for name, b in rivals.items()]
+        rows.append(("kernel", show_interval(timing.kernel_ms), _memory(timing.peak_bytes), ""))
         yield table(("", "time", "peak memory", "kernel's speed-up"), rows)
         yield plain(f"Medians with 99% intervals, measured on {hardware(machine)}.", "dim")
 
@@ -132,7 +132,7 @@ def _resources(launches: Sequence[Resources]) -> Iterator[RenderableType]:
         yield table(("launch", "grid", "threads", "registers", "spilled", "shared memory"), rows)
 
 
-def _time(time_ms: Interval) -> str:
+def show_interval(time_ms: Interval) -> str:
     return f"{show_time(time_ms.median)} ({show_time(time_ms.low)} to {show_time(time_ms.high)})"
 
 

@@ -64,6 +64,10 @@ class Terminal:
     def show(self, text: str) -> None:
         self._err.print(plain(f"\n{text}\n"), soft_wrap=True)
 
+    def aside(self, *shown: RenderableType) -> None:
+        for part in shown:
+            self._err.print(part)
+
     def confirm(self, question: str) -> bool:
         """No answer is a no."""
         self.settle()

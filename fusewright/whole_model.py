@@ -46,7 +46,7 @@ def plan_model(
 
     The arguments are those of `optimize_model`.
     """
-    _check_limits(min_gain, MAX_KERNELS)
+    check_options(min_gain, MAX_KERNELS, None)
     with start_runner() as runner:
         from gpu_runner.whole.campaign import Campaign
 
@@ -82,9 +82,8 @@ def optimize_model(
 
     The model is your own trusted code and runs in this process. Raises `InputError` or `UndecidedError`.
     """
-    _check_limits(min_gain, max_kernels)
     folder = home() / "models" / f"model_{secrets.token_hex(6)}" if out is None else Path(out).expanduser()
-    check_destination(folder)
+    check_options(min_gain, max_kernels, folder)
     say, client = progress or (lambda _: None), find_fleet(fleet)
     with start_runner() as runner:
         from gpu_runner.whole.campaign import Campaign
@@ -124,7 +123,9 @@ def outlook(plan: ModelPlan) -> str:
     )
 
 
-def _check_limits(min_gain: float, max_kernels: int) -> None:
+def check_options(min_gain: float, max_kernels: int, out: Path | None) -> None:
+    if out is not None:
+        check_destination(out)
     if not (isinstance(min_gain, int | float) and 0 <= min_gain < 1):
         raise InputError(f"min_gain is a share of the run's time, from 0 to below 1, not {min_gain!r}")
     if not (isinstance(max_kernels, int) and max_kernels > 0):

@@ -36,7 +36,10 @@ def seed_all(number: int, framework: str) -> None:
     FRAMEWORKS.get(framework, FRAMEWORKS["numpy"]).seed(number)
 
 
-def run_module(source: str, filename: str, folder: str, framework: str = "torch") -> types.ModuleType:
+def run_module(
+    source: str, filename: str, folder: str, framework: str = "torch", home: Path | None = None
+) -> types.ModuleType:
+    """`home` is where the file really is, for one that may look for others beside it."""
     # A real file, because Triton and torch.compile read functions' source.
     name = f"user_module_{next(_serials)}"
     path = Path(folder, "user-code", f"{name}.py")
@@ -44,7 +47,7 @@ def run_module(source: str, filename: str, folder: str, framework: str = "torch"
     path.write_text(without_encoding_line(source), encoding="utf-8")
     _shown[str(path)] = filename, source
     module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = str(path)
+    module.__file__ = str(home or path)
     sys.argv = [filename]
     seed_all(BUILD_SEED, framework)
     exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
@@ -64,7 +67,8 @@ def located(message: str, frames: list[traceback.FrameSummary]) -> str:
     return message
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, alone: bool = True) -> str:
+    """`alone` says that the code ran in a child, and so by itself and confined."""
     if isinstance(error, SyntaxError) and error.filename in _shown:
         return located(f"syntax error: {error.msg}", [traceback.FrameSummary(error.filename, error.lineno, "")])
     lines = [line for line in str(error).strip().splitlines() if line.strip()]
@@ -73,9 +77,9 @@ def describe(error: BaseException) -> str:
     errors = [line for line in lines[1:] if "error" in line.lower()]
     details = (errors[:1] or lines[1:3]) if lines and lines[0].endswith(":") else []
     text = " ".join(line.strip() for line in lines[:1] + details)[:600]
-    if isinstance(error, ModuleNotFoundError):
+    if alone and isinstance(error, ModuleNotFoundError):
         text += " (a file is loaded by itself, so only installed modules can be imported)"
-    elif isinstance(error, PermissionError) and error.filename:
+    elif alone and isinstance(error, PermissionError) and error.filename:
         text += " (it is confined: it can write in tempfile.gettempdir(), and FUSEWRIGHT_READABLE lets it read more)"
     return located(f"{type(error).__name__}: {text}".rstrip(": "), traceback.extract_tb(error.__traceback__))
 

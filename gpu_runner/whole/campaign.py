@@ -65,7 +65,7 @@ class Campaign:
             try:
                 self.workload(self.original)
             except Exception as error:
-                raise InputError(f"the model fails on its example inputs: {describe(error)}") from error
+                raise InputError(f"the model fails on its example inputs: {describe(error, alone=False)}") from error
         self.reference = Reference(self.original, self.workload)
         with device_lease(self.workload.device.type, self._waiting):
             found = profile(self.original, self.workload)
@@ -177,7 +177,7 @@ class Campaign:
         except WrongOutputError as error:
             return decided("wrong", str(error))
         except Exception as error:  # noqa: BLE001  The model's own code may object to what a kernel hands it.
-            return decided("wrong", f"the model fails with it: {describe(error)}")
+            return decided("wrong", f"the model fails with it: {describe(error, alone=False)}")
         swaps = [swap_of(trial.get_submodule(site)) for site in candidate.group.sites]
         if any(slot.is_wrong for swap in swaps for slot in swap.slots):
             return decided("wrong", "it disagrees with the layer's own code on the real inputs")
@@ -220,7 +220,7 @@ class Campaign:
             for _ in range(2):
                 self.workload(twin)
         except Exception as error:  # noqa: BLE001  It is only a comparison.
-            self.notes.append(f"torch.compile failed on the original: {describe(error)}")
+            self.notes.append(f"torch.compile failed on the original: {describe(error, alone=False)}")
             return None
         return twin
 

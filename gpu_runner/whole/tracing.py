@@ -116,7 +116,7 @@ def isolated(layer: nn.Module) -> Iterator[None]:
     except NoKernelError:
         raise
     except Exception as error:  # noqa: BLE001  Neither export nor a user's code has one error type.
-        raise NoKernelError(f"it cannot be captured as one graph ({describe(error)[:200]})") from None
+        raise NoKernelError(f"it cannot be captured as one graph ({describe(error, alone=False)[:200]})") from None
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fast)
 

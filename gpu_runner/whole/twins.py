@@ -24,7 +24,9 @@ def twin_of(model: nn.Module) -> nn.Module:
         try:
             twin = copy.deepcopy(model, {id(value): value for value in shared})
         except Exception as error:
-            raise InputError(f"the model cannot be copied with copy.deepcopy: {describe(error)}") from error
+            raise InputError(
+                f"the model cannot be copied with copy.deepcopy: {describe(error, alone=False)}"
+            ) from error
     for layer in twin.modules():
         if not is_patched(layer):
             vars(layer).pop("forward", None)
