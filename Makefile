@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= out
 ENVS := $(CURDIR)/.venv/toolchains
 
-.PHONY: setup toolchains demo test test-stack test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-api bench-emulated test-gpu
+.PHONY: setup toolchains demo test test-stack test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-api bench-emulated bench-whole-models test-gpu
 
 setup: .venv/.dev
 
@@ -73,6 +73,10 @@ bench-api: .venv/.dev
 bench-emulated: .venv/.dev
 	$(BIN)/python -m benchmarks.emulated --out $(OUT)/emulated
 
+# Downloads 400 MB of weights.
+bench-whole-models: $(ENVS)/models/.made
+	$(ENVS)/models/bin/python -m benchmarks.whole_models --out $(OUT)/models
+
 # Uses $(PYTHON) as it is, since a GPU machine has its own build of torch and Triton.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
@@ -91,6 +95,7 @@ test-gpu:
 PACKAGES_triton-3.6 := triton==3.6.0
 PACKAGES_tilelang := tilelang==0.1.16
 PACKAGES_triton-ascend := triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2.4'
+PACKAGES_models := --constraint constraints.txt transformers timm
 PACKAGES_mindspore := mindspore==2.10.0 'numpy<2' 'scipy<1.14'
 
 # Each sees .venv's packages behind its own, which saves a copy of torch.

@@ -91,14 +91,16 @@ def show_plan(plan: ModelPlan) -> Iterator[RenderableType]:
 
     if plan.groups:
         rows = [
-            (g.name, str(len(g.sites)), str(g.calls), ", ".join(g.inputs), show_time(g.time_ms), share(g.time_ms))
-            + (show_time(g.floor_ms), share(g.gain_ms))
+            (
+                *(g.name, str(len(g.sites)), str(g.calls), ", ".join(g.inputs)),
+                *(show_time(g.time_ms), share(g.time_ms), show_time(g.floor_ms), share(g.gain_ms)),
+            )
             for g in plan.groups
         ]
         yield table(("group", "layers", "calls", "inputs", "time", "share", "floor", "could save"), rows)
     if left := [entry for entry in plan.left if entry.time_ms >= SMALLEST_SHOWN * plan.time_ms]:
-        rows = [(entry.layer, show_time(entry.time_ms), share(entry.time_ms), entry.reason) for entry in left]
-        yield table(("left as it is", "own time", "share", "why"), rows)
+        reasons = [(entry.layer, show_time(entry.time_ms), share(entry.time_ms), entry.reason) for entry in left]
+        yield table(("left as it is", "own time", "share", "why"), reasons)
 
 
 def show_model_receipt(receipt: ModelReceipt, out: Path) -> Iterator[RenderableType]:

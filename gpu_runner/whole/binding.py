@@ -8,7 +8,7 @@ from gpu_runner.export.assumptions import attribute_path
 from gpu_runner.whole.problem_text import ProblemText, permuted, undone
 from gpu_runner.whole.tracing import Trace
 
-_HEAD = '''"""Which calls each kernel takes. `takes` gives the kernel's tensors, or None for a call that is not its own."""
+_HEAD = '''"""Which calls each kernel takes. `takes` gives the kernel's tensors, or None for any other call."""
 
 import math
 
@@ -30,8 +30,7 @@ def _is_layer(layer, kind, hooks=0):
     everywhere = torch.nn.modules.module._global_forward_pre_hooks or torch.nn.modules.module._global_forward_hooks
     if type(layer).__name__ != kind or everywhere or len(layer._forward_pre_hooks) + len(layer._forward_hooks) != hooks:
         return False
-    forward = layer.forward
-    return getattr(forward, "is_transparent", False) or getattr(forward, "__func__", None) is type(layer).forward
+    return "forward" not in layer.__dict__ or getattr(layer.forward, "is_transparent", False)
 
 
 def _lacks(read):
@@ -51,11 +50,10 @@ def bindings_file(bindings: Iterable[tuple[str, str]]) -> str:
 def binding(name: str, sites: Sequence[str], problem: ProblemText) -> str:
     trace = problem.trace
     outputs = [permuted(f"outputs[{k}]", undone(order)) for k, (_, order) in enumerate(trace.outputs)]
-    listed = textwrap.fill(f"sites = {list(sites)!r}".replace(" ", "\0").replace("',\0", "', "), 112, **_UNBROKEN)
     lines = [
         f"name, kind, device = {name!r}, {type(trace.use.layer).__name__!r}, {problem.given[0].seen.device.type!r}",
-        *listed.replace("\0", " ").split("\n"),
-        f"weights = {problem.weights!r}",
+        *_listed("sites", sites),
+        *_listed("weights", problem.weights),
         "",
         "@staticmethod",
         "def takes(self, args, kwargs):",
@@ -68,7 +66,9 @@ def binding(name: str, sites: Sequence[str], problem: ProblemText) -> str:
     return f"class {_class_name(name)}:\n" + textwrap.indent("\n".join(lines), "    ")
 
 
-_UNBROKEN = {"break_long_words": False, "break_on_hyphens": False, "subsequent_indent": " " * 9}
+def _listed(name: str, items: Sequence[str]) -> list[str]:
+    line = f"{name} = {tuple(items)!r}"
+    return [line] if len(line) <= 116 else [f"{name} = (", *(f"    {item!r}," for item in items), ")"]
 
 
 def _class_name(name: str) -> str:

@@ -85,8 +85,11 @@ class Use:
         return tuple(leaf.shape for leaf in self.leaves if isinstance(leaf, Seen))
 
     def arguments(self, blank: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        leaves = [(v.blank() if blank else v.made_up()) if isinstance(v, Seen) else v for v in self.leaves]
-        args, kwargs = tree_unflatten(leaves, self.structure)
+        return self.filled([v.blank() if blank else v.made_up() for v in self.leaves if isinstance(v, Seen)])
+
+    def filled(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given = iter(tensors)
+        args, kwargs = tree_unflatten([next(given) if isinstance(v, Seen) else v for v in self.leaves], self.structure)
         return args, kwargs
 
 

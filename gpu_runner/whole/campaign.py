@@ -58,6 +58,7 @@ class Campaign:
         self.kept: list[Made] = []
         self.swaps: list[Swap] = []
         self.notes: list[str] = []
+        self._has_waited = False
 
     def plan(self, machine: Machine, min_gain: float) -> ModelPlan:
         self.progress("profiling the model")
@@ -74,6 +75,8 @@ class Campaign:
             self.waiting = self.survey.among(found.outermost)
         if self.original.training:
             self.notes.append("the model is in training mode, and its kernels may serve no call after model.eval()")
+        if weak := self.reference.weak:
+            self.notes.append(f"rounding moves {weak[0]} by as much as its own size, so its check says little")
         groups = tuple(candidate.group for candidate in self.waiting)
         least_ms = max(found.total_ms - sum(group.gain_ms for group in groups), sum(g.floor_ms for g in groups))
         return ModelPlan(
@@ -172,6 +175,8 @@ class Campaign:
         try:
             with warnings.catch_warnings(action="ignore"):
                 trial = folder.load(path).apply(twin_of(self.original))
+                for swap in filter(None, map(swap_of, trial.modules())):
+                    swap.is_on_trial = True
                 self.reference.check(trial)
                 self.reference.check(trial)  # The first call of each kernel was checked, and may have been replaced.
         except WrongOutputError as error:
@@ -234,6 +239,6 @@ class Campaign:
         return f"No layer of {plan.model} is worth a kernel."
 
     def _waiting(self) -> None:
-        if not getattr(self, "_has_waited", False):
+        if not self._has_waited:
             self._has_waited = True
             self.progress("waiting for another timing on this device")

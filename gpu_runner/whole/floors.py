@@ -73,7 +73,7 @@ class Floors:
         block = torch.ones(size_bytes // 4, dtype=torch.float32, device=self.device)
         source, target = block.view(2, -1)
         rows, across = block.view(-1, 1024), block[:1024].clone()
-        ways = (block.sum, lambda: rows @ across, lambda: target.copy_(source))
+        ways: list[Callable[[], Any]] = [block.sum, lambda: rows @ across, lambda: target.copy_(source)]
         return size_bytes / min(map(self._best_ms, ways))
 
     def _best_ms(self, call: Callable[[], Any]) -> float:

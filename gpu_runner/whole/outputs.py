@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from agent_runtime.contracts.whole_model import OutputCheck
 from agent_runtime.errors import InputError
-from gpu_runner.tolerance import Expected, compare, expect
+from gpu_runner.tolerance import Expected, compare, expect, zeros_pass
+from gpu_runner.whole.swaps import is_close
 from gpu_runner.whole.twins import nudged, nudged_twin
 from gpu_runner.whole.workload import Forward, Workload, wrapped
 
 DEEPEST = 8
-FIRST = "the first forward pass"
+FIRST, LAST = "the first forward pass", "the last forward pass"
 Outputs = dict[str, Tensor | str]
 
 
@@ -32,26 +33,27 @@ class Reference:
         self.own = _outputs(model, workload)
         if not self.own:
             raise InputError("the model returns no tensor, number or text, so there is nothing to check")
+        again = _outputs(model, workload)
+        for name in self.own.keys() | again.keys():
+            own, other = self.own.get(name, ""), again.get(name, "")
+            if not is_close(other, own) if _is_float(own) else _differs(other, own):
+                raise InputError(f"two runs of the model on the same inputs differ in {name}, so none can be checked")
         moved = _outputs(nudged_twin(model), workload.with_tensors(nudged))
-        # After another token was chosen, the two runs differ by more than rounding.
-        same_path = moved.keys() == self.own.keys() and not any(
+        # Once it has chosen another token, that run differs by more than rounding.
+        strayed = moved.keys() != self.own.keys() or any(
             _differs(moved[name], own) for name, own in self.own.items() if not _is_float(own)
         )
         self.expected: dict[str, Expected] = {}
         for name, own in self.own.items():
-            other = moved.get(name)
-            if isinstance(own, Tensor) and _is_float(own):
-                is_comparable = isinstance(other, Tensor) and other.shape == own.shape
-                is_last = name.startswith("the last") and not same_path
-                if is_comparable and not is_last:
-                    assert isinstance(other, Tensor)
-                    self.expected[name] = expect(name, own, own, other)
-                elif not is_last:
-                    self.expected[name] = expect(name, own, own, own)
-        try:
-            self.check(model)
-        except WrongOutputError as error:
-            raise InputError(f"two runs of the model on the same inputs differ: {error}") from None
+            if isinstance(own, Tensor) and _is_float(own) and not (strayed and name.startswith(LAST)):
+                near = moved.get(name)
+                near = near if isinstance(near, Tensor) and near.shape == own.shape else own
+                self.expected[name] = expect(name, own, own, near)
+
+    @property
+    def weak(self) -> list[str]:
+        """Outputs that rounding moves so far that zeros would pass for them."""
+        return [name for name, each in self.expected.items() if each["exact"].any() and zeros_pass(each, stress=False)]
 
     def check(self, model: nn.Module) -> OutputCheck:
         """Raises `WrongOutputError`."""
@@ -73,7 +75,7 @@ class Reference:
 
 
 def _is_float(value: Tensor | str) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()) and value.numel() > 0
+    return isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0
 
 
 def _differs(one: Tensor | str, other: Tensor | str) -> bool:
@@ -89,7 +91,7 @@ def _outputs(model: nn.Module, workload: Workload) -> Outputs:
     def keeping(_: str, forward: Forward) -> Forward:
         def call(*args: Any, **kwargs: Any) -> Any:
             result = forward(*args, **kwargs)
-            passes[1:] = [dict(_named(result, "the last forward pass" if passes else FIRST))]
+            passes[1:] = [dict(_named(result, LAST if passes else FIRST))]
             return result
 
         return call
@@ -105,9 +107,10 @@ def _named(value: Any, name: str, depth: int = DEEPEST) -> Iterator[tuple[str, T
         if value.is_nested:
             parts = {f"[{k}]": item for k, item in enumerate(value.unbind())}
         else:
-            yield name, (value.dequantize() if value.is_quantized else value.detach().to_dense()).clone()
+            plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
+            yield name, (torch.view_as_real(plain.resolve_conj()) if plain.is_complex() else plain).clone()
     elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        yield name, torch.from_numpy(np.array(value))
+        yield from _named(torch.from_numpy(np.array(value)), name)
     elif isinstance(value, float):
         yield name, torch.tensor(value, dtype=torch.float32)  # It is most likely a float32's `item()`.
     elif isinstance(value, str | bytes | numbers.Integral):

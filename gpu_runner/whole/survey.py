@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from agent_runtime.contracts.whole_model import Group, Left
@@ -41,8 +41,7 @@ class Survey:
 
     def among(self, calls: Calls) -> list[Candidate]:
         """By falling gain. Outer layers are settled first, so that all that they hand down is grouped together."""
-        pending, found = Counter[Use](), []
-        pending.update(calls)  # type: ignore[arg-type]
+        pending, found = defaultdict[Use, float](float, calls), []
         while pending:
             outermost = max(pending, key=self._height)
             kin = {use: pending.pop(use) for use in list(pending) if self._kin(use) == self._kin(outermost)}
@@ -52,7 +51,8 @@ class Survey:
                     continue
                 inner = inside(settled)
                 self._left[type(outermost.layer).__name__, outcome] += _time_ms(settled) - _time_ms(inner)
-                pending.update(inner)  # type: ignore[arg-type]
+                for use, count in inner.items():
+                    pending[use] += count
         return sorted(found, key=lambda candidate: -candidate.group.gain_ms)
 
     def candidate(self, part: Part, calls: Calls, name: str | None = None) -> Candidate:
@@ -127,12 +127,12 @@ def _time_ms(calls: Calls) -> float:
     return sum(use.time_ms * count / use.calls for use, count in calls.items())
 
 
-def _kin(use: Use) -> Hashable:
+def _kin(use: Use) -> object:
     return type(use.layer), tuple(weight.shape for weight in use.layer.parameters())
 
 
 def _heaviest(calls: Calls) -> Use:
-    by_shapes = defaultdict[Hashable, dict[Use, float]](dict)
+    by_shapes = defaultdict[object, dict[Use, float]](dict)
     for use, count in calls.items():
         by_shapes[use.shapes][use] = count
     return next(iter(max(by_shapes.values(), key=_time_ms)))
@@ -140,7 +140,7 @@ def _heaviest(calls: Calls) -> Use:
 
 def _repeats(use: Use) -> bool:
     """One kernel for a block serves all its copies, and is made in a fraction of the time."""
-    blocks, waiting = defaultdict[Hashable, set[str]](set), _below(use)
+    blocks, waiting = defaultdict[object, set[str]](set), _below(use)
     while waiting:
         block = waiting.pop()
         if inner := _below(block):

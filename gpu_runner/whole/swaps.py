@@ -109,6 +109,8 @@ class Swap:
 
     is_transparent = True
     """A kernel for an enclosing layer need not mind it."""
+    is_on_trial = False
+    """Fallbacks are expected while the kernels are being chosen, whatever FUSEWRIGHT_STRICT says."""
 
     def __init__(self, layer: nn.Module, slots: Sequence[Slot]) -> None:
         self.layer, self.slots, self.fallbacks = layer, list(slots), 0
@@ -145,7 +147,7 @@ class Swap:
 
     def _fall_back(self, needs_gradients: bool) -> None:
         cause = "needs gradients (try torch.no_grad())" if needs_gradients else "is not one that a kernel was made for"
-        if os.environ.get("FUSEWRIGHT_STRICT") == "1":
+        if os.environ.get("FUSEWRIGHT_STRICT") == "1" and not self.is_on_trial:
             name = type(self.layer).__name__
             raise RuntimeError(f"this call of {name} {cause}, and falling back is off (FUSEWRIGHT_STRICT)")
         self.fallbacks += 1

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 from agent_runtime.errors import NoKernelError
 from gpu_runner.child.cases import resized
@@ -124,7 +124,7 @@ def isolated(layer: nn.Module) -> Iterator[None]:
 def dense_order(tensor: Tensor) -> tuple[int, ...] | None:
     if tensor.is_contiguous():
         return tuple(range(tensor.dim()))
-    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)))
+    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
     return order if tensor.permute(order).is_contiguous() else None
 
 
@@ -132,12 +132,10 @@ class _Flat(nn.Module):
     def __init__(self, use: Use) -> None:
         super().__init__()
         self.layer = use.layer
-        self.rebuilt = lambda given: tree_unflatten(
-            [next(given) if isinstance(leaf, Seen) else leaf for leaf in use.leaves], use.structure
-        )
+        self.rebuilt = use.filled
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        args, kwargs = self.rebuilt(iter(tensors))
+        args, kwargs = self.rebuilt(tensors)
         return tensors_in(self.layer(*args, **kwargs))
 
 
@@ -201,7 +199,8 @@ def _has_windows(node: Node) -> bool:
 def _weight(layer: nn.Module, target: str) -> tuple[str, Tensor]:
     name = target.removeprefix("layer.")
     with contextlib.suppress(AttributeError):
-        if type(tensor := functools.reduce(getattr, name.split("."), layer)) in (Tensor, nn.Parameter):
+        tensor: Any = functools.reduce(getattr, name.split("."), layer)
+        if type(tensor) in (Tensor, nn.Parameter):
             return name, tensor
     raise NoKernelError("it reads a tensor that is not a plain attribute of it")
 

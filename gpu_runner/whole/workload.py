@@ -39,7 +39,8 @@ class Workload:
             raise InputError(f"example_inputs must be {wanted}, not {type(inputs).__name__}")
         if run is not None and not callable(run):
             raise InputError(f"run must be a function of the model and the inputs, not {type(run).__name__}")
-        devices = {t.device for t in [*model.parameters()] or [*model.buffers(), *tensors_in([args, kwargs])]}
+        placed = tensors_in([*model.parameters()]) or tensors_in([[*model.buffers()], args, kwargs])
+        devices = {tensor.device for tensor in placed}
         device = next(iter(devices), torch.device("cpu"))
         if len(devices) > 1 or device.type not in ("cpu", "cuda"):
             raise InputError(f"the model must be on the CPU or on one GPU; it is on {sorted(map(str, devices))}")

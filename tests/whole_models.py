@@ -1,0 +1,107 @@
+"""Small whole models, and kernels for them that skip the tuning and the gates."""
+
+import functools
+import time
+from pathlib import Path
+
+import torch
+from generating import generate
+from torch import nn
+from torch.nn import functional as F
+
+from agent_runtime.contracts.messages import Optimized
+from agent_runtime.contracts.receipt import Receipt
+from gpu_runner.whole.campaign import Campaign
+
+RECEIPT = Receipt.model_validate_json((Path(__file__).parent / "stored/v1/receipt.json").read_text())
+
+
+def dawdle():
+    """Export does not see it, so a kernel is faster than its layer on any machine under any load."""
+    if not torch.compiler.is_compiling():
+        time.sleep(0.004)
+
+
+class Gate(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.drop, self.scale = nn.LayerNorm(width), nn.Dropout(0.5), 0.5
+        nn.init.normal_(self.norm.weight, 1, 0.2)
+
+    def forward(self, x, *, shift=None):
+        dawdle()
+        y = self.drop(F.silu(self.norm(x))) * self.scale
+        return (y if shift is None else y + shift), None
+
+
+class Memory:
+    """Stands for a cache of keys and values: an object that no kernel can be given."""
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gate = Gate(width)
+
+    def forward(self, x, memory):
+        return x + self.gate(x, shift=x.mean(1, keepdim=True))[0]
+
+
+class Tiny(nn.Module):
+    def __init__(self, width=32, depth=3):
+        super().__init__()
+        self.embed = nn.Embedding(50, width)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x, Memory())
+        return {"logits": x @ self.embed.weight.T}
+
+    def generate(self, tokens, count):
+        for _ in range(count):
+            tokens = torch.cat([tokens, self(tokens)["logits"][:, -1:].argmin(-1)], 1)
+        return tokens
+
+
+def tiny(**sizes):
+    torch.manual_seed(0)
+    return Tiny(**sizes).eval()
+
+
+def tokens(batch=2, length=6):
+    return torch.arange(batch * length).view(batch, length) * 7 % 50
+
+
+@functools.cache
+def kernel_for(source):
+    return generate(source).source
+
+
+def quick(change=lambda kernel: kernel):
+    def make(problems):
+        kernels = [change(kernel_for(source)) for _, source in problems]
+        return [Optimized(run_id="a-run", outcome="kernel", kernel=kernel, receipt=RECEIPT) for kernel in kernels]
+
+    return make
+
+
+def planned(model, inputs, run=None, min_gain=0.1):
+    campaign = Campaign(model, inputs, run, lambda _: None)
+    return campaign, campaign.plan(RECEIPT.machine, min_gain)
+
+
+def optimized(model, inputs, out, make=None, run=None, max_kernels=4):
+    campaign, plan = planned(model, inputs, run)
+    with campaign.scratch():
+        campaign.pursue(make or quick(), max_kernels)
+        return campaign.conclude(plan, out, against_compile=False)
+
+
+def hurry(monkeypatch):
+    for name in ("campaign.SWAP_S", "campaign.FINAL_S", "calls.PROFILE_MS"):
+        monkeypatch.setattr(f"gpu_runner.whole.{name}", 0)
+    monkeypatch.setattr("gpu_runner.whole.pairing.FEWEST_ROUNDS", 30)
+    monkeypatch.setattr("gpu_runner.child.roofline._CPU_GEMM_SIDE", 64)
+    monkeypatch.delenv("FUSEWRIGHT_STRICT", raising=False)
