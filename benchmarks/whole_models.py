@@ -45,7 +45,8 @@ def check_compiled(model: Any, inputs: Any, kit: Any) -> str:
 
         seen: list[Any] = []
         torch.compiler.reset()
-        reference.check(torch.compile(twin, backend=backend))
+        compiled: Any = torch.compile(twin, backend=backend)
+        reference.check(compiled)
         return len(seen)
 
     reference = Reference(model, Workload.of(model, inputs, None))

@@ -291,3 +291,13 @@ def test_a_fleet_that_is_there_gets_every_problem_before_any_is_answered(api, tm
     runs = {run.run_id for run in fusewright.Client().list_runs().items}
     assert {swap.run_id for swap in receipt.swaps} == runs and len(runs) == 2
     assert receipt.outcome == "faster" and receipt.timing.compiled
+
+
+@pytest.mark.gpu
+def test_a_model_on_a_gpu_gets_triton_kernels(tmp_path):
+    model, given = tiny().cuda(), tokens().cuda()
+    faster, receipt = fusewright.optimize_model(model, given, out=tmp_path, min_gain=0.1, fleet=False)
+    assert receipt.outcome == "faster" and "@triton.jit" in (tmp_path / "gate_1/kernel.py").read_text()
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(faster, fullgraph=True)(given), model(given), rtol=1e-4, atol=1e-4)
+    assert set(fusewright.kernel_counts(faster).values()) == {(1, 0)}

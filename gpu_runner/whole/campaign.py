@@ -151,7 +151,7 @@ class Campaign:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[None]:
-        """Holds the trial folders. Triton reads a kernel's file when it first launches it."""
+        """Holds the folders that are tried."""
         with tempfile.TemporaryDirectory(prefix="fusewright-") as path:
             self._folders = (Path(path, str(k)) for k in itertools.count())
             yield

@@ -109,8 +109,9 @@ def isolated(layer: nn.Module) -> Iterator[None]:
     """For running a layer on made-up inputs. Whatever goes wrong is a reason to have no kernel for it."""
     was_fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # Its one fused operator hides the arithmetic.
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
-        with torch.no_grad(), quiet(), without_own_hooks(layer), torch.random.fork_rng([]):
+        with torch.no_grad(), quiet(), without_own_hooks(layer), torch.random.fork_rng(devices):
             torch.default_generator.manual_seed(0)
             yield
     except NoKernelError:
