@@ -139,9 +139,10 @@ def render_candidates(job: TuneJob) -> list[Candidate]:
     if job.prepared.machine.aim.device != "cpu":
         return found
     times_us = [estimate(candidate.partition, job.prepared.machine.threads).total_us for candidate in found]
-    return [
-        candidate for candidate, time_us in zip(found, times_us, strict=True) if time_us <= HOPELESS * min(times_us)
-    ]
+    # What a library call reads is not counted, so its estimate is too low to judge the others by.
+    whole = [time_us for candidate, time_us in zip(found, times_us, strict=True) if candidate.schedule.products]
+    limit_us = HOPELESS * min(whole or times_us)
+    return [candidate for candidate, time_us in zip(found, times_us, strict=True) if time_us <= limit_us]
 
 
 def _race(racer: Child, times: dict[int, list[float]]) -> int:

@@ -4,8 +4,13 @@ import pytest
 import torch
 from generating import generate, problem
 
+from agent_runtime.agents.designer import schedules_for
+from agent_runtime.contracts.jobs import TuneJob
+from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.contracts.steps import DesignRequest
 from gpu_runner.tolerance import compare
+from gpu_runner.tuning import render_candidates
 
 OWN = Schedule(products=True, winograd=True)
 SETS = ("own inputs", "normal", "+100", "edges")
@@ -125,3 +130,12 @@ def test_a_row_that_a_relu_nearly_empties_admits_pytorchs_other_convolution():
 def test_algebra_leaves_other_types_and_empty_tensors_alone(body, inputs, layer):
     made = generate(problem(f"x, y: return {body}", inputs, f"self.m = {layer}"), schedule=Schedule(algebra=True))
     assert not made.program.rewrites
+
+
+def test_one_row_against_large_weights_is_raced_against_the_library(runner):
+    """Its time is all in reading the weights, which the library must read as well."""
+    source = problem("x: return self.a(x).sigmoid() * x", "torch.randn(1, 2048)", "self.a = nn.Linear(2048, 2048)")
+    found = runner.inspect(Problem(source=source, dsl="cpp"))
+    schedules = schedules_for(DesignRequest(partition=found.partition, machine=found.prepared.machine))
+    raced = render_candidates(TuneJob(prepared=found.prepared, graph=found.graph, schedules=schedules))
+    assert {candidate.schedule.products for candidate in raced} == {True, False}
