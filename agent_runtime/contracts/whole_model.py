@@ -59,7 +59,7 @@ class Swap(Contract):
     alone: Interval | None = None
     """The kernel's speed-up over eager, by itself."""
     in_model: Interval | None = None
-    """That of its layers, inside the model."""
+    """That of the calls that it serves, inside the model."""
     end_to_end: Interval | None = None
     """That of the whole model, over the model with the swaps kept before this one."""
     hits: int = 0

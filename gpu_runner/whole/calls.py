@@ -97,6 +97,8 @@ class Use:
 class Profile:
     total_ms: float
     outermost: dict[Use, int]
+    order: dict[str, list[Use]]
+    """Each layer's calls in one run."""
 
 
 def profile(model: nn.Module, workload: Workload) -> Profile:
@@ -144,7 +146,7 @@ def profile(model: nn.Module, workload: Workload) -> Profile:
     total_ms = statistics.median(workload(model)[1] for _ in totals)
     for use, shares in times.items():
         use.time_ms = statistics.median(shares) * total_ms
-    return Profile(total_ms, outermost)
+    return Profile(total_ms, outermost, order)
 
 
 def _is_plain(leaf: Any) -> bool:

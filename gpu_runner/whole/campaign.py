@@ -34,7 +34,7 @@ from gpu_runner.whole.calls import profile
 from gpu_runner.whole.floors import Floors
 from gpu_runner.whole.folder import Made
 from gpu_runner.whole.outputs import Reference, WrongOutputError
-from gpu_runner.whole.pairing import in_turn, ratio
+from gpu_runner.whole.pairing import in_turn, ratio, ratio_at_sites
 from gpu_runner.whole.parts import part_for
 from gpu_runner.whole.sizes import BATCH, LENGTH
 from gpu_runner.whole.survey import Candidate, Survey, inside
@@ -70,7 +70,7 @@ class Campaign:
         self.reference = Reference(self.original, self.workload)
         with device_lease(self.workload.device.type, self._waiting):
             found = profile(self.original, self.workload)
-            floors = Floors(self.original, self.workload.device)
+            self._order, floors = found.order, Floors(self.original, self.workload.device)
             self.survey = Survey(floors, min_gain * found.total_ms, self.progress)
             self.waiting = self.survey.among(found.outermost)
         if self.original.training:
@@ -190,10 +190,11 @@ class Campaign:
             return decided("no kernel", "it served none of the model's calls")
         times = in_turn(self.workload, {"old": self.best, "new": trial}, SWAP_S, self._waiting, candidate.group.sites)
         whole = found["end_to_end"] = ratio(times["old"].whole, times["new"].whole)
-        local = found["in_model"] = ratio(times["old"].at_sites, times["new"].at_sites)
+        is_served = [use in candidate.calls for site in candidate.group.sites for use in self._order[site]]
+        local = found["in_model"] = ratio_at_sites(times["old"], times["new"], is_served)
         # A gain of 2% is lost in the whole model's noise, and plain at the layers themselves.
         if not (whole.low > 1 or (local.low > 1 and whole.high >= 1)):
-            return decided("no faster", f"its layers are {local} in the model, and the whole is {whole}")
+            return decided("no faster", f"its calls are {local} in the model, and the whole is {whole}")
         self.kept.append(made)
         self.best = trial
         return decided("kept", "")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 from torch import nn
 
@@ -16,7 +17,8 @@ FEWEST_ROUNDS, MOST_ROUNDS = 12, 400
 @dataclass(frozen=True)
 class Times:
     whole: list[float]
-    at_sites: list[float]
+    calls: list[list[float]]
+    """For each round, those of the sites, one site after another."""
 
 
 def in_turn(
@@ -35,9 +37,20 @@ def in_turn(
             for name in names[k % len(names) :] + names[: k % len(names)]:
                 whole_ms, by_site = timed_by_layer(workload, models[name], layers[name])
                 times[name].whole.append(whole_ms)
-                times[name].at_sites.append(sum(map(sum, by_site.values())))
+                times[name].calls.append([span for spans in by_site.values() for span in spans])
     return times
 
 
 def ratio(before: Sequence[float], after: Sequence[float]) -> Interval:
     return interval([b / a for b, a in zip(before, after, strict=True)])
+
+
+def ratio_at_sites(before: Times, after: Times, is_served: Sequence[bool]) -> Interval:
+    """Of the calls that a kernel serves, which are also charged with what its checks cost the layers' other calls.
+
+    Those may be a hundred times as many, and their noise would hide the gain. So each counts by its best round.
+    """
+    served = ([sum(compress(calls, is_served)) for calls in times.calls] for times in (before, after))
+    least_before, least_after = (list(map(min, zip(*times.calls, strict=True))) for times in (before, after))
+    toll = sum(new - old for old, new, own in zip(least_before, least_after, is_served, strict=True) if not own)
+    return ratio(next(served), [time_ms + max(toll, 0) for time_ms in next(served)])
