@@ -28,6 +28,8 @@ class Consultation:
     """Those on offer."""
     loaded: list[str] = field(default_factory=list)
     """Those of them that are in the prompt, or that the model has read."""
+    preamble: str = "always"
+    """The file that comes before the agent's role."""
 
     def __post_init__(self) -> None:
         context, allowed = self.context, self.allowance
@@ -81,7 +83,7 @@ class Consultation:
         card = self.context.card
         shown = [self.skills[name] for name in self.loaded if self.skills[name].is_fundamental or not facts["short"]]
         catalogue = [skill for skill in self.skills.values() if has_tools and skill.name not in self.loaded]
-        system = f"{system_prompt(card)}\n\n{render('skills', loaded=shown, catalogue=catalogue)}".strip()
+        system = f"{system_prompt(card, self.preamble)}\n\n{render('skills', loaded=shown, catalogue=catalogue)}".strip()
         messages = (Message(role="user", text=render(task, **facts)),)
         level = next((level for agent, level in self._settings.levels.items() if agent == card.name), card.model)
         request = Request(

@@ -16,8 +16,8 @@ from agent_runtime.errors import InputError
 from agent_runtime.units import show_bytes, show_time
 
 
-def system_prompt(card: Card) -> str:
-    return f"{(prompts_folder() / 'always.md').read_text(encoding='utf-8').strip()}\n\n{card.role}"
+def system_prompt(card: Card, preamble: str = "always") -> str:
+    return f"{(prompts_folder() / f'{preamble}.md').read_text(encoding='utf-8').strip()}\n\n{card.role}"
 
 
 def render(task: str, **facts: Any) -> str:

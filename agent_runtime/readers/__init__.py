@@ -19,7 +19,7 @@ KNOWN = (
     "a torch.profiler trace, Nsight Compute CSV, rocprofv3's CSV or database, a log of nvidia-smi or amd-smi, "
     "kernel source, or a receipt"
 )
-PEEK, MOST_JSON_BYTES = 1 << 20, 50_000_000
+PEEK = 1 << 20
 _BINARY = {
     b"NVR\0": "it is Nsight Compute's own report; export it with `ncu --import FILE --csv --page raw`",
     b"NVIDIA Tegra Prof": "it is a report of Nsight Systems, which is not read; record a torch.profiler trace",
@@ -97,11 +97,11 @@ def _json(source: Source, head: str) -> Digest:
         return chrome.read(source, is_a_list)
     if '"rocprofiler-sdk-tool"' in head[:200]:
         raise source.unknown("it is rocprofv3's JSON; record it with `--output-format csv` or `rocpd`")
-    if len(data := source.head(MOST_JSON_BYTES + 1)) > MOST_JSON_BYTES and '"gpu"' not in head:
+    if len(source.head(source.most_whole + 1)) > source.most_whole and '"gpu"' not in head:
         return chrome.read(source, is_a_list)
-    text = decoded(data, "replace")
+    text = decoded(source.whole(), "replace")
     if re.search(r'"gpu"\s*:\s*\d', head) and '"kernel_sha256"' not in head and '"fusewright' not in head:
-        return smi.read_json(source, decoded(source.whole(MOST_JSON_BYTES), "replace"))
+        return smi.read_json(source, text)
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:

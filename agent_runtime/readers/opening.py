@@ -27,6 +27,8 @@ class Source:
     pulse: Callable[[], None] = lambda: None
     is_optional: bool = False
     """It was found in a folder, which may hold anything else too."""
+    most_whole: int = 50_000_000
+    """Bytes of JSON that is not a trace, and so cannot be streamed."""
 
     def fault(self, cause: str, line: int | None = None) -> InputError:
         return InputError(f"{self.name}{f', line {line}' if line else ''}: {cause}")
@@ -52,8 +54,8 @@ class Source:
         with self.opened() as file:
             return file.read(size)
 
-    def whole(self, most: int) -> bytes:
-        if len(data := self.head(most + 1)) > most:
+    def whole(self) -> bytes:
+        if len(data := self.head((most := self.most_whole) + 1)) > most:
             raise TooLargeError(f"{self.name} is over the limit of {show_bytes(most)} for a file of its kind")
         return data
 
