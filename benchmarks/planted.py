@@ -26,6 +26,11 @@ class Program(NamedTuple):
     steps: int
 
 
+def one_call(more: float) -> Step:
+    x = torch.randn(8)
+    return lambda: functools.reduce(lambda y, _: y + x, range(round(100 * more)), x)
+
+
 def scalars(more: float) -> Step:
     x = torch.randn(64)
 
@@ -55,6 +60,11 @@ def small_network(more: float) -> Step:
     return lambda: functools.reduce(lambda y, _: y.softmax(1), range(round(20 * more)), network(x))
 
 
+def one_sum(more: float) -> Step:
+    x, y, out = (torch.randn(round(16_000_000 * more)) for _ in range(3))
+    return lambda: torch.add(x, y, out=out)
+
+
 def elementwise(more: float) -> Step:
     x, y, z = torch.randn(12_000_000), torch.randn(12_000_000), torch.randn(round(12_000_000 * more))
     return lambda: ((x + y).relu(), z * 2)
@@ -68,6 +78,11 @@ def norms(more: float) -> Step:
 def decode(more: float) -> Step:
     first, second, x = nn.Linear(4096, 6144), torch.randn(round(6000 * more), 4096), torch.randn(1, 4096)
     return lambda: (first(x).relu(), torch.mv(second, x[0]))
+
+
+def one_product(more: float) -> Step:
+    left, right = torch.randn(round(1024 * more), 1024), torch.randn(1024, 1024)
+    return lambda: left @ right
 
 
 def perceptron(more: float) -> Step:
@@ -89,12 +104,15 @@ def transformer(more: float) -> Step:
 
 
 PROGRAMS = {
+    "one_call": Program("launch", one_call, "aten::add", 30),
     "scalars": Program("launch", scalars, "aten::tanh", 30),
     "recurrence": Program("launch", recurrence, "aten::cos", 20),
     "small_network": Program("launch", small_network, "aten::_softmax", 30),
+    "one_sum": Program("bandwidth", one_sum, "aten::add", 20),
     "elementwise": Program("bandwidth", elementwise, "aten::mul", 20),
     "norms": Program("bandwidth", norms, "aten::_softmax", 20),
-    "decode": Program("bandwidth", decode, "aten::addmv_", 20),
+    "decode": Program("bandwidth", decode, "aten::mv", 20),
+    "one_product": Program("gemm", one_product, "aten::mm", 20),
     "perceptron": Program("gemm", perceptron, "aten::mm", 20),
     "convolutions": Program("gemm", convolutions, "aten::bmm", 20),
     "transformer": Program("gemm", transformer, "aten::bmm", 20),

@@ -128,6 +128,9 @@ class Timeline(Contract):
     """The part of the short gaps in which the next kernel had already been launched."""
     long_gaps_us: Amount = 0
     longest_gaps: tuple[Gap, ...] = ()
+    waits: Count = 0
+    wait_times: Times | None = None
+    """Of the gap before each kernel."""
     exposed_collectives_us: Amount = 0
     exposed_transfers_us: Amount = 0
     """Like collectives, the part that no kernel overlaps."""

@@ -1,12 +1,14 @@
 """The time in which nothing ran."""
 
 import heapq
+from array import array
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from agent_runtime.contracts.digest import Gap
 from agent_runtime.knowledge import threshold
 from agent_runtime.readers.events import EventLog, Label
+from agent_runtime.readers.times import times_of
 
 MOST_LISTED, LEAST_REPEATS = 3, 3
 
@@ -33,10 +35,12 @@ class Gaps:
         self._calls: dict[Hashable, int] = {}
         self._first: dict[Hashable, tuple[float, float, str]] = {}
         self._longest: list[tuple[float, float, str]] = []
+        self._lengths_us = array("f")
 
     def see(self, start: float, stop: float, key: Hashable, name: str, launched: float | None = None) -> None:
         calls = self._calls[key] = self._calls.get(key, 0) + 1
-        if (length := start - self.busy.reached) >= self._least_long_us:
+        self._lengths_us.append(max(length := start - self.busy.reached, 0))
+        if length >= self._least_long_us:
             if calls == 1:
                 self._first[key] = (length, self.busy.reached, name)
             else:
@@ -51,6 +55,7 @@ class Gaps:
 
         So is one in which the host waits from the start for an idle device: that work began before the profiler.
         """
+        waits, wait_times = len(self._lengths_us), times_of(self._lengths_us, True) if self._lengths_us else None
         self.see(stop, stop, None, "")
         warm_up_us = 0.0
         for key, gap in self._first.items():
@@ -73,6 +78,8 @@ class Gaps:
             "queued_gaps_us": self._queued_us,
             "long_gaps_us": self._long_us,
             "longest_gaps": tuple(longest),
+            "waits": waits,
+            "wait_times": wait_times,
         }
 
     def _count(self, gap: tuple[float, float, str]) -> None:

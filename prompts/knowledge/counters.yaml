@@ -78,6 +78,26 @@ counters:
   multiplies: [smsp__sass_thread_inst_executed_op_fmul_pred_on.sum, sm__sass_thread_inst_executed_op_fmul_pred_on.sum]
   matrix_flops: [MfmaFlops]
 
+# Those that a comparison of two runs shows, and what it calls them.
+compared:
+  compute_pct: compute
+  memory_pct: memory
+  dram_pct: DRAM
+  matrix_pct: matrix units
+  float64_pct: float64 units
+  occupancy_pct: occupancy
+  l1_hit_pct: L1 hits
+  l2_hit_pct: L2 hits
+  dram_read_bytes: bytes read
+  dram_written_bytes: bytes written
+  sectors: sectors
+  bank_conflicts: bank conflicts
+  registers: registers
+  spilled_bytes: bytes spilled
+  shared_bytes: bytes of shared memory
+  threads: threads in a block
+  blocks: blocks
+
 # Columns and keys of nvidia-smi and amd-smi, in lower case with `_` between words; nested keys are joined. Each is a
 # regular expression, matched whole. Of a reading, the first that a log has is used; of a reason, all.
 readings:

@@ -35,7 +35,11 @@ hot_c: {nvidia: 83, amd: 95}
 slowed_clock: 0.95
 
 # Two runs
-least_change: 0.07          # Less is what two runs of one program differ by.
+least_change: 0.07          # Less is what two quiet runs of one program differ by.
 least_share: 0.01           # Of a kernel in its run, for it to get a verdict.
-few_calls_change: 0.5       # On a CPU, with fewer than `few_calls`.
-few_calls: 3
+least_wait_share: 0.05      # Of the run, for a change in the time between kernels to get one.
+scatter_margin: 1           # On a CPU, a change must also exceed this many times the other operators' scatter.
+in_step: 0.015              # Operators that scatter by less have not been disturbed, even if they all moved.
+few_calls: 3                # On a CPU, a time from fewer calls
+few_calls_change: 0.5       # must change by this much, unless the other operators are in step.
+other_length: 1.5           # With no steps marked, a run with this many times every call was only recorded for longer.
