@@ -10,6 +10,7 @@ from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.version import VERSION
 from fusewright.commands import (
     agents,
+    analyze,
     api,
     approvals,
     bench,
@@ -31,7 +32,7 @@ from fusewright.terminal import Terminal
 COMMANDS = (
     Command.of(optimize),
     optimize_model.COMMAND,
-    *map(Command.of, (verify, bench, resume, runs, doctor, up, status)),
+    *map(Command.of, (verify, analyze, bench, resume, runs, doctor, up, status)),
     *messages.COMMANDS,
     *agents.COMMANDS,
     *approvals.COMMANDS,

@@ -109,7 +109,12 @@ LATENCY = _specialist(
 SPECIALISTS = (COMPUTE, MEMORY, LATENCY)
 """Those that look at one run."""
 _KERNELS, _CAUSES = _tool(compare_kernels), (_finder(compare_counters), _finder(compare_conditions))
-_HOT, _BOTTLENECK, _RANK, _NARRATE = _tool(hot_kernels), _tool(main_bottleneck), _tool(rank_changes), _tool(narrate_verdicts)
+_HOT, _BOTTLENECK, _RANK, _NARRATE = (
+    _tool(hot_kernels),
+    _tool(main_bottleneck),
+    _tool(rank_changes),
+    _tool(narrate_verdicts),
+)
 _ROUTE, _COLLECT = _tool(route_by_rules), _tool(what_to_collect)
 
 

@@ -66,7 +66,9 @@ def main_bottleneck(case: Case) -> Bottleneck:
     total_us = sum(times.values())
     shares = {bound: times[bound] / total_us for bound in sorted(times, key=lambda bound: -times[bound])}
     main = next(iter(shares))
-    return Bottleneck(bottleneck=main, evidence=_evidence(run, hardware, main, shares[main], groups[main]), shares=shares)
+    return Bottleneck(
+        bottleneck=main, evidence=_evidence(run, hardware, main, shares[main], groups[main]), shares=shares
+    )
 
 
 def _times(run: Digest, groups: dict[Bound, list[Kernel]]) -> dict[Bound, float]:

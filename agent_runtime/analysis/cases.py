@@ -29,7 +29,9 @@ def case_of(inquiry: Inquiry, pulse: Callable[[], None]) -> Case:
 
 
 def _digest(files: Sequence[Document | Digest], pulse: Callable[[], None]) -> Digest:
-    sources = [Source(f.name, _contents(f), pulse, most_whole=MOST_WHOLE_BYTES) for f in files if isinstance(f, Document)]
+    sources = [
+        Source(f.name, _contents(f), pulse, most_whole=MOST_WHOLE_BYTES) for f in files if isinstance(f, Document)
+    ]
     left = MOST_UNPACKED_BYTES
     for source in sources:
         with source.opened() as file:

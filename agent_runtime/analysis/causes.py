@@ -15,7 +15,9 @@ MOST_KERNELS, LEAST_POINTS = 8, 5
 def compare_counters(case: Case) -> Said:
     """The counters that moved, in the longest kernels that both runs have."""
     before = baseline_of(case)
-    both = [(p.before, p.after) for p in pairs_of(before, case.run, scale_of(before, case.run)[0]) if p.before and p.after]
+    both = [
+        (p.before, p.after) for p in pairs_of(before, case.run, scale_of(before, case.run)[0]) if p.before and p.after
+    ]
     if not both and len(before.kernels) == len(case.run.kernels) == 1:  # A rewrite under another name.
         both = [(before.kernels[0], case.run.kernels[0])]
     for earlier, later in sorted(both, key=lambda pair: -pair[1].total_us)[:MOST_KERNELS]:
@@ -24,7 +26,11 @@ def compare_counters(case: Case) -> Said:
             if (old := earlier.counters.get(name)) is None or (new := later.counters.get(name)) is None:
                 continue
             unit = "%" * name.endswith("_pct")
-            if abs(new - old) >= LEAST_POINTS if unit else not math.isclose(old, new, rel_tol=threshold("least_change")):
+            if (
+                abs(new - old) >= LEAST_POINTS
+                if unit
+                else not math.isclose(old, new, rel_tol=threshold("least_change"))
+            ):
                 told.append(f"{label} from {old:,.0f}{unit} to {new:,.0f}{unit}")
                 figures |= {f"{name}_before": old, f"{name}_after": new}
         if told:

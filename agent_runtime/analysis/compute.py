@@ -33,7 +33,11 @@ def roofline(case: Case) -> Said:
         if kernel.total_us and (flops_of(kernel) or kernel.bytes) and standing(kernel, hardware).bound != "launch":
             yield _against_the_roof(kernel, hardware)
         elif computing is not None or moving is not None:
-            told = [f"{what} {pct:.0f}% busy" for what, pct in (("compute", computing), ("memory", moving)) if pct is not None]
+            told = [
+                f"{what} {pct:.0f}% busy"
+                for what, pct in (("compute", computing), ("memory", moving))
+                if pct is not None
+            ]
             yield about(kernel, "roofline", ", ".join(told), compute_pct=computing, memory_pct=moving)
         if (doubles := kernel.counters.get("float64_pct", 0)) >= threshold("saturated_pct"):
             saves = 1 - moving / doubles if moving is not None else None
@@ -41,7 +45,12 @@ def roofline(case: Case) -> Said:
     yield from in_source(marks(case, "float64", *ON_A_GPU), "roofline", "a float64 literal", "single_precision")
     if not any(flops_of(k) or k.bytes or busy_pct(k, hardware) != (None, None) for k in case.run.kernels):
         is_traced = any("torch" in origin.format for origin in case.run.origins) or not case.run.kernels
-        yield lack(case, "roofline", "operand shapes" if is_traced else "throughput counters", "shapes" if is_traced else "counters")
+        yield lack(
+            case,
+            "roofline",
+            "operand shapes" if is_traced else "throughput counters",
+            "shapes" if is_traced else "counters",
+        )
     elif any(flops_of(k) or k.bytes for k in kernels) and not hardware.bytes_per_s:
         yield lack(case, "roofline", f"the peaks of {hardware.name or 'the device'}", "peaks")
 
@@ -51,7 +60,11 @@ def _against_the_roof(kernel: Kernel, hardware: Hardware) -> Finding:
     bound, floor_us = standing(kernel, hardware).bound, least_us(kernel, hardware)
     told = [flop_rate(flops / seconds)] if flops else []
     told += [bandwidth(moved / seconds)] if moved else []
-    told += [f"{flops / moved:,.3g} operations a byte" if flops < 999 * moved else "over 1,000 operations a byte"] if flops and moved else []
+    told += (
+        [f"{flops / moved:,.3g} operations a byte" if flops < 999 * moved else "over 1,000 operations a byte"]
+        if flops and moved
+        else []
+    )
     reached, change, saves = floor_us / 1e6 / seconds if floor_us else None, None, None
     if reached is not None:
         told.append(f"{percent(reached)} of the roofline" + (", so caches or algebra spare it work" * (reached > 1.05)))
@@ -89,7 +102,9 @@ def matrix_units(case: Case) -> Said:
         told = "a product is summed one element at a time"
         yield from in_source(marks(case, "scalar_product", *ON_A_GPU), "matrix units", told, "lower_precision")
     if is_unknown:
-        yield lack(case, "matrix units", *(("operand types", "shapes") if hardware.is_cpu else ("their use", "counters")))
+        yield lack(
+            case, "matrix units", *(("operand types", "shapes") if hardware.is_cpu else ("their use", "counters"))
+        )
 
 
 def fusion(case: Case) -> Said:
@@ -117,7 +132,9 @@ def _chain(run: Digest, chain: Chain, topic: str, wording: str, change: str) -> 
     launches = sum(kernel.calls for kernel in run.kernels if kernel.kind != "overhead")
     gaps_us = run.timeline.short_gaps_us * max(chain.launches - chain.runs, 0) / max(launches, chain.launches, 1)
     felt = sum(kernel.felt_us for kernel in run.kernels) / (run.kernels_us or 1)
-    names = ", ".join(label_of(name).removeprefix("aten::") for name in chain.names[:8]) + ", ..." * (len(chain.names) > 8)
+    names = ", ".join(label_of(name).removeprefix("aten::") for name in chain.names[:8]) + ", ..." * (
+        len(chain.names) > 8
+    )
     extent = f"{counted(chain.launches, 'call')} in {counted(chain.runs, 'run')}, {micros(chain.total_us)}"
     return Finding(
         topic=topic,

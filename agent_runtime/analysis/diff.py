@@ -75,7 +75,9 @@ class _Judge:
 
     def row(self, pair: Pair) -> KernelDiff | None:
         """None for one too small to matter."""
-        totals = [kernel.total_us * scale if kernel else 0 for kernel, scale in ((pair.before, 1), (pair.after, pair.scale))]
+        totals = [
+            kernel.total_us * scale if kernel else 0 for kernel, scale in ((pair.before, 1), (pair.after, pair.scale))
+        ]
         if max(totals) < threshold("least_share") * self.totals_us[0]:
             return None
         if not (pair.before and pair.after):
@@ -95,7 +97,9 @@ class _Judge:
         before_us, after_us = waits.totals_us(self.usual)
         if abs(after_us - before_us) < threshold("least_wait_share") * self.whole_us:
             return None
-        verdict = self._on_a_cpu(waits) if self.is_shared else self._direction(list(map(waits.ratio, QUARTILES)), self.least)
+        verdict = (
+            self._on_a_cpu(waits) if self.is_shared else self._direction(list(map(waits.ratio, QUARTILES)), self.least)
+        )
         # A GPU that waits for its host waits less when a kernel takes longer, and that is no gain.
         is_an_echo = not self.is_shared and any(row.verdict not in ("neutral", verdict) for row in rows)
         return None if is_an_echo else _row(waits, (before_us, after_us), verdict, _work(waits))
@@ -185,7 +189,11 @@ def _summary(verdict: Direction, rows: Sequence[KernelDiff], change: float | Non
     if counts["neutral"] == len(rows):
         return f"Neutral: of {counted(len(rows), 'kernel')}, none changed by more than the noise.{whole}"
     first = next((row for row in rows if row.verdict == verdict), None)
-    lead = f"{first.label} ({first.reason if first.change is None else f'{first.change:+.0%}'})" if first else "they cancel"
+    lead = (
+        f"{first.label} ({first.reason if first.change is None else f'{first.change:+.0%}'})"
+        if first
+        else "they cancel"
+    )
     tally = ", ".join(f"{counts[kind]} {kind}" for kind in ("regressed", "improved", "neutral") if counts[kind])  # type: ignore[index]
     return f"{verdict.capitalize()}: {lead}; {tally}.{whole}"
 

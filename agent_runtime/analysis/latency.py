@@ -44,7 +44,13 @@ def _dispatch(run: Digest, line: Timeline) -> Finding:
         f"{percent(share)} of the run. The profiler adds to this{', and with_stack adds much' * line.has_stacks}."
     )
     change = "fewer_calls" if share >= 5 * threshold("worth_a_word") else None
-    return Finding(topic="launch overhead", text=text, figures={"share": share}, change=change, saves_us=lost_us if change else None)
+    return Finding(
+        topic="launch overhead",
+        text=text,
+        figures={"share": share},
+        change=change,
+        saves_us=lost_us if change else None,
+    )
 
 
 def _launches(case: Case, line: Timeline) -> Said:
@@ -133,7 +139,9 @@ def collectives(case: Case) -> Said:
         text = f"They take {micros(total_us)}, of which {micros(exposed_us)} overlaps no kernel."
         change = "overlap" if exposed_us >= threshold("worth_a_word") * run.whole_us else None
         figures = {"total_us": total_us, "exposed_us": exposed_us}
-        yield Finding(topic="collectives", text=text, figures=figures, change=change, saves_us=exposed_us if change else None)
+        yield Finding(
+            topic="collectives", text=text, figures=figures, change=change, saves_us=exposed_us if change else None
+        )
     sized = [(kernel, carried) for kernel in found if (carried := bus_bytes(kernel)) and kernel.typical_us]
     for kernel, carried in sized[:MOST_COLLECTIVES]:
         # A call includes the wait for the slowest rank, so the fastest call says the most about the links.

@@ -61,14 +61,20 @@ def misses(case: Case) -> Said:
     for kernel in notable(case):
         counters, is_moving = kernel.counters, standing(kernel, hardware).bound in ("bandwidth", "latency")
         l1, l2 = counters.get("l1_hit_pct"), counters.get("l2_hit_pct")
-        if l2 is None and (lookups := counters.get("l2_hits", 0) + counters.get("l2_misses", 0)) and "l2_misses" in counters:
+        if (
+            l2 is None
+            and (lookups := counters.get("l2_hits", 0) + counters.get("l2_misses", 0))
+            and "l2_misses" in counters
+        ):
             l2 = 100 * counters["l2_hits"] / lookups if "l2_hits" in counters else None
         if told := [f"{100 - pct:.0f}% miss {level}" for level, pct in (("L1", l1), ("L2", l2)) if pct is not None]:
             has_rates = True
             # A stream misses by nature, so only what could reuse its operands is blamed.
             is_poor = is_moving and kernel.kind in ("gemm", "convolution") and (l2 or 100) < threshold("low_hit_pct")
             change = "reuse" if is_poor else None
-            yield about(kernel, "misses", f"of its accesses, {' and '.join(told)}", change, l1_hit_pct=l1, l2_hit_pct=l2)
+            yield about(
+                kernel, "misses", f"of its accesses, {' and '.join(told)}", change, l1_hit_pct=l1, l2_hit_pct=l2
+            )
         if kernel.bytes and (moved := dram_bytes(kernel)) and moved > REFETCHED * kernel.bytes and is_moving:
             text = f"it moves {moved / kernel.bytes:.1f} times its operands through DRAM"
             yield about(kernel, "misses", text, "reuse", 1 - kernel.bytes / moved)
@@ -88,7 +94,10 @@ def _until_the_next_limit(kernel: Kernel, hardware: Hardware, saves: float) -> f
 def _coalescing(kernel: Kernel, hardware: Hardware) -> Said:
     counters = kernel.counters
     if counters.get("sectors") and "ideal_sectors" in counters:
-        wasted, basis = 1 - counters["ideal_sectors"] / counters["sectors"], "of the sectors that it asks for are excess"
+        wasted, basis = (
+            1 - counters["ideal_sectors"] / counters["sectors"],
+            "of the sectors that it asks for are excess",
+        )
     elif "uncoalesced_gain_pct" in counters:
         wasted, basis = counters["uncoalesced_gain_pct"] / 100, "of its time goes on excess sectors, by Nsight's rule"
     elif counters.get("load_sectors") and counters.get("load_requests"):
@@ -170,6 +179,8 @@ def _translation(kernel: Kernel) -> Said:
     if (missed := counters.get("tlb_misses")) and "tlb_hits" in counters:
         share = missed / (missed + counters["tlb_hits"])
         change = "coalesce" if share >= threshold("tlb_miss_share") else None
-        yield about(kernel, "paging", f"{percent(share)} of its address translations miss", change, tlb_miss_share=share)
+        yield about(
+            kernel, "paging", f"{percent(share)} of its address translations miss", change, tlb_miss_share=share
+        )
     if (moved := counters.get("host_bytes", 0)) > threshold("worth_a_word") * (dram_bytes(kernel) or 0) + 1e6:
         yield about(kernel, "paging", f"it reaches into the host's memory for {show_bytes(moved)}", "resident")

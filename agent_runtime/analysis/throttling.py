@@ -21,7 +21,9 @@ def _causes(gpu: Monitored, vendor: str) -> list[tuple[str, str | None]]:
     if (gpu.power_share or 0) >= least:
         found.append((f"power throttling {percent(gpu.power_share or 0)} of the time", "power"))
     elif gpu.power_share is None and (gpu.at_limit_share or 0) >= least:
-        found.append((f"probably power throttling, at its limit {percent(gpu.at_limit_share or 0)} of the time", "power"))
+        found.append(
+            (f"probably power throttling, at its limit {percent(gpu.at_limit_share or 0)} of the time", "power")
+        )
     if (gpu.unexplained_share or 0) >= least:
         found.append((f"throttled, for a reason not given, {percent(gpu.unexplained_share or 0)} of the time", None))
     return found if gpu.busy else []

@@ -41,7 +41,12 @@ def notable(case: Case, wanted: Callable[[Kernel], object] = lambda _: True) -> 
 
 
 def about(
-    kernel: Kernel, topic: str, text: str, change: str | None = None, saves: float | None = None, **figures: float | None
+    kernel: Kernel,
+    topic: str,
+    text: str,
+    change: str | None = None,
+    saves: float | None = None,
+    **figures: float | None,
 ) -> Finding:
     """`saves` is a share of the kernel's time, of which only what is on the critical path counts."""
     subject = label_of(kernel.name) + f" [{kernel.shapes}]" * bool(kernel.shapes)
@@ -56,7 +61,9 @@ def about(
 
 
 def marks(case: Case, what: str, *languages: str) -> list[tuple[Code, Mark]]:
-    found = ((code, mark) for code in case.run.code if not languages or code.language in languages for mark in code.marks)
+    found = (
+        (code, mark) for code in case.run.code if not languages or code.language in languages for mark in code.marks
+    )
     return [(code, mark) for code, mark in found if mark.what == what]
 
 

@@ -33,7 +33,10 @@ def read(source: Source, text: str) -> Digest | None:
     notes = _check_whole(source, text, lines, is_python)
     constants, shown = _constants(lines), text.split("\n")
     found = [
-        (what, k) for what, pattern in known["marks"].items() for k, line in enumerate(lines) if re.search(pattern, line)
+        (what, k)
+        for what, pattern in known["marks"].items()
+        for k, line in enumerate(lines)
+        if re.search(pattern, line)
     ]
     found += _python_loops(lines) if language == "triton" else _loops(lines, constants)
     found += _arrays(lines, constants) if language in ("cuda", "hip") else ()
@@ -70,7 +73,9 @@ def _check_whole(source: Source, text: str, lines: list[str], is_python: bool) -
 
 
 def _constants(lines: list[str]) -> dict[str, int]:
-    defining = re.compile(r"(?:#\s*define\s+(\w+)\s+\(?|const(?:expr)?\s[\w\s]{0,30}?(\w+)\s*=\s*)(\d{1,9})\)?\s*(?:;|$)")
+    defining = re.compile(
+        r"(?:#\s*define\s+(\w+)\s+\(?|const(?:expr)?\s[\w\s]{0,30}?(\w+)\s*=\s*)(\d{1,9})\)?\s*(?:;|$)"
+    )
     return {found[1] or found[2]: int(found[3]) for line in lines if (found := defining.search(line))}
 
 
@@ -108,7 +113,11 @@ def _loops(lines: list[str], constants: dict[str, int]) -> Found:
             continue
         before = next((earlier for earlier in reversed(lines[max(k - 3, 0) : k]) if earlier.strip()), "")
         body = _body("\n".join(lines[k : k + LONGEST_BODY])[found.end() :])
-        if body and "pragma" not in before.lower() and not re.search(r"\b(for|while|break|return|printf)\b|sync|<<<", body):
+        if (
+            body
+            and "pragma" not in before.lower()
+            and not re.search(r"\b(for|while|break|return|printf)\b|sync|<<<", body)
+        ):
             count = _value(found[1], constants)
             yield "constant_loop" if count is not None and count <= SHORT_LOOP else "loop", k
 

@@ -79,7 +79,9 @@ class EventLog:
     def on_device(
         self, device: Hashable, stream: Hashable, start: float, stop: float, label: int, correlation: int | None
     ) -> None:
-        self.add("device", (start, stop, self._lanes.setdefault((device, stream), len(self._lanes)), label, correlation))
+        self.add(
+            "device", (start, stop, self._lanes.setdefault((device, stream), len(self._lanes)), label, correlation)
+        )
 
     def add(self, table: str, row: tuple[Any, ...]) -> None:
         (waiting := self._waiting[table]).append(row)

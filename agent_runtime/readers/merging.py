@@ -49,8 +49,12 @@ def merged(digests: Sequence[Digest]) -> Digest:
 def _with_counters(kernel: Kernel, counted: Sequence[Kernel]) -> Kernel:
     """Profilers spell templates and arguments differently. Counters of another grid are of other work."""
     name, blocks = short_name(kernel.name), kernel.counters.get("blocks")
-    same = [k for k in counted if short_name(k.name) == name and (not blocks or k.counters.get("blocks", blocks) == blocks)]
-    found = min(same, key=lambda other: (other.name != kernel.name, abs(other.typical_us - kernel.typical_us)), default=None)
+    same = [
+        k for k in counted if short_name(k.name) == name and (not blocks or k.counters.get("blocks", blocks) == blocks)
+    ]
+    found = min(
+        same, key=lambda other: (other.name != kernel.name, abs(other.typical_us - kernel.typical_us)), default=None
+    )
     if not found:
         return kernel
     # A trace's shared memory is the static and the dynamic together.

@@ -110,7 +110,9 @@ def read(source: Source, lines: Iterator[Line]) -> Digest:
         grid = table.cell(metric.cells, "Grid Size")
         own = found.get((metric.kernel, grid)) or found.setdefault((metric.kernel, grid), _Launches())
         if metric.launch not in own.calls:
-            own.calls[metric.launch] = max(int(table.numbers.read(table.cell(metric.cells, "Invocations"), True) or 1), 1)
+            own.calls[metric.launch] = max(
+                int(table.numbers.read(table.cell(metric.cells, "Invocations"), True) or 1), 1
+            )
             _take_launch(table, metric.cells, own.means, device)
         if metric.name == "device__attribute_display_name":
             device["name"] = metric.text[:100]

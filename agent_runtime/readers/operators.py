@@ -69,7 +69,9 @@ def short_name(name: str) -> str:
         return name
     plain = re.sub(r"\(anonymous namespace\)::|<unnamed>::|^std::enable_if<.*?>::type |^void ", "", name)
     head = re.split(r"[<(]", plain, maxsplit=1)[0].rpartition("::")[2].strip() or name
-    inner = re.findall(r"\w+Functor\w*|\w+_kernel_(?:cuda|impl)\b|\w+KernelImpl|cutlass_\w+|\w+Ops\b", plain[len(head) :])
+    inner = re.findall(
+        r"\w+Functor\w*|\w+_kernel_(?:cuda|impl)\b|\w+KernelImpl|cutlass_\w+|\w+Ops\b", plain[len(head) :]
+    )
     telling = [part for part in inner if not re.match(r"[AB]?(Unary|Binary)Functor|gpu_kernel", part) and part != head]
     return f"{head}<{telling[0]}>" if telling else head
 
@@ -138,5 +140,7 @@ def _convolved(image: list[int], weight: list[int], *settings: Any) -> int:
     for k, (length, taps) in enumerate(zip(image[2:], weight[2:], strict=True)):
         step, pad, apart, more = (values[k % len(values)] for values in (stride, padding, dilation, extra))
         reach = apart * (taps - 1) + 1
-        count *= (length - 1) * step - 2 * pad + reach + more if is_transposed else (length + 2 * pad - reach) // step + 1
+        count *= (
+            (length - 1) * step - 2 * pad + reach + more if is_transposed else (length + 2 * pad - reach) // step + 1
+        )
     return int(count)

@@ -72,7 +72,9 @@ class Run:
 
         def number(*names: str) -> float | None:
             text = table.cell(cells, *names)
-            value = int(text) if text.isdecimal() and len(text) < 30 else table.numbers.read(text, "Value" not in names[0])
+            value = (
+                int(text) if text.isdecimal() and len(text) < 30 else table.numbers.read(text, "Value" not in names[0])
+            )
             if text and (value is None or (names[0].endswith("Timestamp") and "e" in text.lower())):
                 raise ValueError(f"{names[0]} is {text[:40]!r}; has a spreadsheet rounded it?")
             return value
@@ -133,7 +135,9 @@ class Run:
 
     def _count(self, record: Record) -> None:
         key = self._kernel(record)
-        if (meaning := meaning_of(record.text("Counter_Name"))) and (value := record.number("Counter_Value")) is not None:
+        if (meaning := meaning_of(record.text("Counter_Name"))) and (
+            value := record.number("Counter_Value")
+        ) is not None:
             self._counters[key].add(meaning, value)
         start, stop = self._interval(record) if record.text("Start_Timestamp") else (0, None)
         dispatch = (len(self.origins), record.text("Process_Id"), record.text("Dispatch_Id", "Correlation_Id"))
