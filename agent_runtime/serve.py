@@ -79,6 +79,15 @@ def own_worker(
     return worker
 
 
+def _analysed(job: Job, models: ModelSettings | None) -> Envelope:
+    """The analysis agents hold no state and need no runner, so their mail comes to the planner's replicas."""
+    from agent_runtime.agents.analysts import ANALYSTS, ROOT  # Late, to keep an idle replica's memory small.
+
+    job.is_in_a_run, started = False, time.monotonic()
+    agent = ANALYSTS.get(job.message.recipient, ROOT).agent
+    return agent.answer(job.message, {}, job.emit, models, job.pulse).lasting(time.monotonic() - started)
+
+
 def agent_worker(
     connection: Connection,
     name: str,
@@ -88,6 +97,8 @@ def agent_worker(
     models: ModelSettings | None = None,
 ) -> Worker:
     def handle(job: Job) -> Envelope:
+        if job.message.payload_type == "analyze":
+            return _analysed(job, models)
         runner, started = RemoteRunner(job), time.monotonic()
         job.is_in_a_run = not job.message.callers
         reply = agent.answer(job.message, runner_tools(runner), job.emit, models, job.pulse, site_of(job, name))

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from rich import box
-from rich.console import RenderableType
-from rich.padding import Padding
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
@@ -27,8 +28,25 @@ from agent_runtime.replies import clipped
 from fusewright.terminal import plain
 
 Shown = Iterator[RenderableType]
-BAR, MOST_OF_A_TOPIC, MOST_ROWS, LONGEST_SHAPES = 30, 4, 15, 40
+BAR, MOST_OF_A_TOPIC, MOST_ROWS, LONGEST_SHAPES = 30, 4, 15, 32
 _STYLES = {"regressed": "bold red", "rejected": "bold red", "improved": "bold green", "accepted": "bold green"}
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Wrapped between words and indented, with no spaces at the ends of its lines, so that it pastes well."""
+
+    content: RenderableType
+    indent: int = 0
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for line in console.render_lines(
+            self.content, options.update_width(options.max_width - self.indent), pad=False
+        ):
+            text = Text.assemble(" " * self.indent, *((part.text, part.style or "") for part in line), end="")
+            text.rstrip()
+            yield from text.render(console)
+            yield Segment.line()
 
 
 def show_answer(told: Explained) -> Shown:
@@ -44,11 +62,11 @@ def show_answer(told: Explained) -> Shown:
         yield _headline(told.summary, told.verdict)
         yield from _comparison(told)
     elif isinstance(told, Findings):
-        yield _wrapped(plain(told.summary, "bold"))
+        yield _Block(plain(told.summary, "bold"))
         yield from _findings(told.findings)
         yield from _lacks("Not in the input", told.missing)
-    yield from _section("A model's explanation", *[_wrapped(plain(told.explanation), 2)] * bool(told.explanation))
-    yield from _section("Notes", *(_wrapped(plain(note), 2) for note in told.notes))
+    yield from _section("A model's explanation", *[_Block(plain(told.explanation), 2)] * bool(told.explanation))
+    yield from _section("Notes", *(_Block(plain(note), 2) for note in told.notes))
 
 
 def _report(report: Report) -> Shown:
@@ -61,23 +79,18 @@ def _report(report: Report) -> Shown:
     if analysis := report.analysis:
         yield from _analysis(analysis, report.changes, with_lacks=not report.collect)
     elif not report.narration:
-        yield _wrapped(plain("Record any of these, and give the files to `fusewright analyze`.", "bold"))
+        yield _Block(plain("Record any of these, and give the files to `fusewright analyze`.", "bold"))
     yield from _lacks("What to record", report.collect)
 
 
 def _origins(verb: str, origins: Sequence[Origin]) -> Shown:
     if origins:
-        yield _wrapped(plain(f"{verb}: {', '.join(f'{origin.name} ({origin.format})' for origin in origins)}", "dim"))
-
-
-def _wrapped(text: Text, indent: int = 0) -> RenderableType:
-    """Bare text would be left for the terminal to break in the middle of words."""
-    return Padding(text, (0, 0, 0, indent), expand=False)
+        yield _Block(plain(f"{verb}: {', '.join(f'{origin.name} ({origin.format})' for origin in origins)}", "dim"))
 
 
 def _headline(summary: str, verdict: str) -> RenderableType:
     lead, colon, rest = summary.partition(": ")
-    return _wrapped(plain(lead + colon, _STYLES.get(verdict, "bold yellow")) + plain(rest, "not bold default"))
+    return _Block(plain(lead + colon, _STYLES.get(verdict, "bold yellow")) + plain(rest, "not bold default"))
 
 
 def _section(title: str, *parts: RenderableType) -> Shown:
@@ -99,7 +112,7 @@ def _grid(
         made.add_column(heading, justify="right" if k in right else "left", no_wrap=k in right, overflow="fold")
     for row in cells:
         made.add_row(*(row[k] for k in kept))
-    return Padding(made, (0, 0, 0, 2), expand=False)
+    return _Block(made, 2)
 
 
 def _analysis(analysis: Analysis, changes: Sequence[Change] = (), with_lacks: bool = True) -> Shown:
@@ -163,17 +176,17 @@ def _lacks(title: str, lacks: Sequence[Lack]) -> Shown:
     for lack in lacks:
         by_remedy[lack.how].append(lack.what)
     for how, absent in by_remedy.items():
-        parts.append(_wrapped(plain("; ".join(dict.fromkeys(absent)) + ":" * bool(how)), 2))
+        parts.append(_Block(plain("; ".join(dict.fromkeys(absent)) + ":" * bool(how)), 2))
         parts += [plain(f"    {how}", "dim")] * bool(how)
     yield from _section(title, *parts)
 
 
 def _narration(narration: Narration) -> Shown:
     yield _headline(narration.summary, narration.verdict)
-    yield from (_wrapped(plain(line), 2) for line in narration.story)
+    yield from (_Block(plain(line), 2) for line in narration.story)
     if narration.comparison:
         yield from _comparison(narration.comparison)
-        yield from _section("Notes", *(_wrapped(plain(note), 2) for note in narration.comparison.notes))
+        yield from _section("Notes", *(_Block(plain(note), 2) for note in narration.comparison.notes))
 
 
 def _comparison(comparison: Comparison) -> Shown:

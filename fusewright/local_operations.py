@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from agent_runtime.agents import AGENTS
+from agent_runtime.agents.analysts import ANALYSTS
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope, Failure, new_id
 from agent_runtime.contracts.messages import Chat, Optimize
@@ -139,9 +140,14 @@ class Local:
         return self._answer(_message("verifier", "verify", body.request().model_dump(mode="json")))
 
     def send_message(self, name: str, body: Outgoing) -> Envelope:
-        if name not in AGENTS:
-            raise NotFoundError(f"with no stack there is no agent {name[:100]}; there are {', '.join(AGENTS)}")
+        if name not in AGENTS and name not in ANALYSTS:
+            known = ", ".join((*AGENTS, *ANALYSTS))
+            raise NotFoundError(f"with no stack there is no agent {name[:100]}; there are {known}")
         message = _message(name, body.payload_type or "chat", body.payload or {"message": body.message or ""}, body.id)
+        if (analyst := ANALYSTS.get(name)) and message.payload_type == "chat":
+            return message.reply("result", Chat(message=analyst.introduction))
+        if analyst:
+            return analyst.agent.answer(message, {}, lambda _: None, _models(), lambda: self._tell(""))
         if message.payload_type == "optimize" and "optimize" in AGENTS[name].payload_types:
             return self.optimize(message.read(Optimize))
         if message.payload_type not in AGENTS[name].payload_types:

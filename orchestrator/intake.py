@@ -8,15 +8,17 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from agent_runtime.agents import AGENTS, POOLS
+from agent_runtime.agents.analysts import ANALYSTS
 from agent_runtime.agents.planner import PLANNER
 from agent_runtime.bus import keys
 from agent_runtime.bus.approvals import Approvals
 from agent_runtime.bus.post import Post, Posting
 from agent_runtime.bus.roster import Roster
+from agent_runtime.contracts.analysis import Inquiry
 from agent_runtime.contracts.asking import Ask
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope, new_id
-from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES, Accepted, Cancel, Cancelled, Drafted, Optimize
+from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES, Accepted, Cancel, Cancelled, Chat, Drafted, Optimize
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.errors import InputError, NotFoundError, TooLargeError
 from agent_runtime.text import decoded
@@ -104,16 +106,22 @@ def check_depth(value: Any, left: int = DEEPEST) -> None:
 
 def route(post: Post, message: Envelope) -> Posting | Envelope:
     """Where to store the message. A `cancel` must not queue, so it is carried out, and its `result` returned."""
-    address = message.recipient
+    address, analyst = message.recipient, None
     pool = address if address in POOLS else post.redis.hget(keys.ADDRESSES, address)
     if not pool and (pool := address) not in (own := Roster(post.connection).names()):
-        raise NotFoundError(f"there is no agent {address[:MAX_NAME]}; the pools are {', '.join((*POOLS, *own))}")
-    accepts = AGENTS[pool].payload_types if pool in AGENTS else ("chat", "cancel")
+        if address not in ANALYSTS:
+            known = f"the pools are {', '.join((*POOLS, *own))}, and the analysts {', '.join(ANALYSTS)}"
+            raise NotFoundError(f"there is no agent {address[:MAX_NAME]}; {known}")
+        analyst = ANALYSTS[address].agent  # Only now, so that one's own agent of that name keeps its address.
+    agent = analyst or AGENTS.get(pool)
+    accepts = agent.payload_types if agent else ("chat", "cancel")
     if message.payload_type not in accepts:
         raise InputError(f"{address} accepts {', '.join(accepts)}; not {message.payload_type[:MAX_NAME]!r}")
     if message.payload_type == "cancel":
         target = message.read(Cancel).id
         return message.reply("result", Cancelled(id=target, cancelled=post.cancel(target)))
+    if analyst:
+        return _for_an_analyst(message)
     if pool not in POOLS:
         message.read(Ask)
     if pool == PLANNER.name and message.payload_type == "chat":
@@ -123,6 +131,14 @@ def route(post: Post, message: Envelope) -> Posting | Envelope:
         message.read(Optimize).problem()
         return Posting(message, keys.ORCHESTRATOR, ack=accepted)
     return Posting(message, address, to_replica=address != pool, ack=accepted)
+
+
+def _for_an_analyst(message: Envelope) -> Posting | Envelope:
+    """They have no replicas of their own: the planner's answer for them."""
+    if message.payload_type == "chat":
+        return message.reply("result", Chat(message=ANALYSTS[message.recipient].introduction))
+    message.read(Inquiry)
+    return Posting(message, PLANNER.name, ack=message.reply("accepted", Accepted(id=message.id)))
 
 
 def submit(post: Post, recipient: str, fields: dict[str, Any], key: str | None = None) -> Envelope | str:

@@ -173,6 +173,7 @@ class _Workflow:
             generated=candidate.excerpt if candidate else "",
             generator_said=said,
             profile=verdict.profile if verdict else "",
+            resources=verdict.resources if verdict else (),
             best_ms=min(times, default=None),
             allow_ops=allowed_ops(self.inspection),
             lessons=known.lessons,

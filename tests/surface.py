@@ -8,7 +8,9 @@ from unittest import mock
 
 import fusewright
 from agent_runtime.agents import TEAM
+from agent_runtime.agents.analysts import ANALYSTS
 from agent_runtime.contracts import messages
+from agent_runtime.contracts.analysis import Inquiry
 from agent_runtime.contracts.asking import Ask
 from agent_runtime.contracts.card import Card
 from agent_runtime.contracts.envelope import Envelope, Failure
@@ -104,7 +106,13 @@ def surface():
         schema = OPERATIONS[name].gives.json_schema()
         lines |= set(_fields(f"answer {name}", schema, schema["$defs"]))
     lines |= {f"agent {agent.name} accepts {kind}" for agent in TEAM for kind in agent.payload_types}
+    lines |= {f"agent {name} accepts {kind}" for name, one in ANALYSTS.items() for kind in one.agent.payload_types}
     payloads = [
+        Inquiry,
+        fusewright.Digest,
+        fusewright.Findings,
+        fusewright.Recommendation,
+        fusewright.Report,
         messages.Optimize,
         messages.Optimized,
         messages.Drafted,

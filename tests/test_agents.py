@@ -3,6 +3,7 @@
 import pytest
 
 from agent_runtime.agents import AGENTS, TEAM
+from agent_runtime.agents.analysts import SPECIALISTS
 from agent_runtime.agents.verifier import classify
 from agent_runtime.cards import read_card
 from agent_runtime.context import Context
@@ -28,7 +29,7 @@ def test_its_card_names_only_what_exists(agent, runner):
     card = agent.card
     assert card.name == agent.name
     assert card.role and agent.accepts in card.capabilities
-    assert set(card.tools) <= {*runner_tools(runner), READ_SKILL.name}
+    assert set(card.tools) <= {*runner_tools(runner), READ_SKILL.name, *(one.tool.name for one in SPECIALISTS)}
     assert set(card.delegates) <= set(AGENTS)
 
 

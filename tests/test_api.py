@@ -15,6 +15,7 @@ from surface import subcommands
 
 import fusewright
 from agent_runtime.agents import AGENTS
+from agent_runtime.agents.analysts import ANALYSTS
 from agent_runtime.bus.approvals import Approval, Approvals
 from agent_runtime.bus.connection import BusError
 from agent_runtime.bus.post import Post
@@ -52,7 +53,11 @@ def test_http_the_client_the_cli_and_mcp_offer_the_same_operations_with_the_same
             name.replace("-", "_"): {a.dest.partition(".")[2] for a in command._actions if "." in a.dest}
             for name, command in commands.items()
         },
-        "mcp": {t.name: set(t.schema["properties"]) for t in every_tool() if t.name.replace("_", "-") not in AGENTS},
+        "mcp": {
+            t.name: set(t.schema["properties"])
+            for t in every_tool()
+            if t.name.replace("_", "-") not in (*AGENTS, *ANALYSTS)
+        },
     }
     wanted = {name: set(operation.takes.model_fields) for name, operation in OPERATIONS.items()}
     assert surfaces == dict.fromkeys(surfaces, wanted)

@@ -61,6 +61,13 @@ class Analyst(Generic[Told]):
         """When it is asked alone."""
         return Agent(self.name, ANALYZE, Inquiry, self.gives, self._answer)
 
+    @property
+    def introduction(self) -> str:
+        return (
+            f"I am {self.name}. {self.agent.card.description} I do not converse. I accept `{ANALYZE}`, which takes "
+            "`files`, each with its `text` or `base64`, and optionally a `baseline` and a `question`."
+        )
+
     @cached_property
     def tool(self) -> Tool[Case, Told]:
         """When another agent consults it. It works under its own card, and its calls join the caller's trace."""

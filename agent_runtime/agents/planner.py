@@ -53,9 +53,12 @@ def _assess(inspection: Inspection) -> tuple[bool, str]:
 
 
 def propose(context: Context, task: Task) -> Proposal:
+    from agent_runtime.agents.advising import advice_on  # Late, to keep the other agents' memory small.
+
     situation = task.situation
+    facts = {"situation": situation, "most_ideas": MOST_IDEAS, "advice": advice_on(context, situation)}
     consultation = Consultation(context, task.allowance).offering("plan", situation.inspection.prepared)
-    proposal = consultation.ask("propose", _proposal, 8000, situation=situation, most_ideas=MOST_IDEAS)
+    proposal = consultation.ask("propose", _proposal, 8000, **facts)
     floor_ms = situation.timing and situation.timing.floor_ms
     if floor_ms and situation.best_ms and situation.best_ms < NEAR_THE_FLOOR * floor_ms:
         measured = (

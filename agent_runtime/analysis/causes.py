@@ -18,8 +18,6 @@ def compare_counters(case: Case) -> Said:
     both = [
         (p.before, p.after) for p in pairs_of(before, case.run, scale_of(before, case.run)[0]) if p.before and p.after
     ]
-    if not both and len(before.kernels) == len(case.run.kernels) == 1:  # A rewrite under another name.
-        both = [(before.kernels[0], case.run.kernels[0])]
     for earlier, later in sorted(both, key=lambda pair: -pair[1].total_us)[:MOST_KERNELS]:
         told, figures = [], {}
         for name, label in sheet("counters")["compared"].items():

@@ -1,8 +1,11 @@
 """The compute specialist's tools."""
 
+from collections import defaultdict
+
 from agent_runtime.analysis.bounds import busy_pct, dram_bytes, flops_of, least_us, standing
 from agent_runtime.analysis.hardware import Hardware, hardware_of, uses_matrix_units
 from agent_runtime.analysis.wording import (
+    MOST_KERNELS,
     Said,
     about,
     bandwidth,
@@ -77,25 +80,30 @@ def _against_the_roof(kernel: Kernel, hardware: Hardware) -> Finding:
     return about(kernel, "roofline", ", ".join(told), change, saves, roofline_share=reached, **rates)
 
 
+def _use_of_matrix_units(kernel: Kernel, hardware: Hardware) -> tuple[bool, str] | None:
+    if (busy := kernel.counters.get("matrix_pct")) is not None:
+        return busy >= threshold("idle_matrix_pct"), f"matrix units are {busy:.0f}% busy"
+    if (instructions := kernel.counters.get("matrix_instructions")) is not None:
+        return instructions > 0, f"{instructions:,.0f} matrix instructions a call"
+    if hardware.is_cpu and kernel.dtype in ("float32", "float64"):
+        return False, f"{kernel.dtype}, which a CPU's bfloat16 and matrix instructions do not serve"
+    if not hardware.is_cpu and (named := uses_matrix_units(kernel)) is not None:
+        return named, f"on {'matrix' if named else 'vector'} units, going by name"
+    return None
+
+
 def matrix_units(case: Case) -> Said:
-    """Whether the products run on tensor or matrix cores."""
-    hardware, is_unknown = hardware_of(case), False
-    for kernel in notable(case, lambda kernel: kernel.kind in PRODUCTS or kernel.counters.get("matrix_pct")):
-        busy, instructions = kernel.counters.get("matrix_pct"), kernel.counters.get("matrix_instructions")
-        if busy is not None:
-            is_using, told = busy >= threshold("idle_matrix_pct"), f"its matrix units are {busy:.0f}% busy"
-        elif instructions is not None:
-            is_using, told = instructions > 0, f"it issues {instructions:,.0f} matrix instructions"
-        elif hardware.is_cpu and kernel.dtype == "float32":
-            is_using, told = False, "a float32 product, which a CPU's bfloat16 and matrix instructions do not serve"
-        elif (named := None if hardware.is_cpu else uses_matrix_units(kernel)) is not None:
-            is_using, told = named, f"by its name, it runs on {'matrix' if named else 'vector'} units"
-        else:
-            is_unknown = True
-            continue
-        can_gain = not is_using and standing(kernel, hardware).bound in ("gemm", "latency")
-        saves = 1 - 1 / threshold("half_precision_gain")
-        yield about(kernel, "matrix units", told, "lower_precision" if can_gain else None, saves, matrix_pct=busy)
+    """Whether the products run on tensor or matrix cores. A model has many small ones, so like ones are taken together."""
+    hardware, alike = hardware_of(case), defaultdict[tuple[bool, str] | None, list[Kernel]](list)
+    for kernel in case.run.kernels:
+        if kernel.kind in PRODUCTS or kernel.counters.get("matrix_pct"):
+            alike[_use_of_matrix_units(kernel, hardware)].append(kernel)
+    least_us = threshold("worth_a_word") * case.run.kernels_us
+    worthy = {use: some for use, some in alike.items() if sum(kernel.total_us for kernel in some) >= least_us}
+    for use, kernels in list(worthy.items())[:MOST_KERNELS]:
+        if use:
+            yield _products(kernels, hardware, *use)
+    is_unknown = None in worthy
     if used := marks(case, "matrix_unit"):
         yield from in_source(used, "matrix units", "it uses matrix units")
     else:
@@ -103,8 +111,21 @@ def matrix_units(case: Case) -> Said:
         yield from in_source(marks(case, "scalar_product", *ON_A_GPU), "matrix units", told, "lower_precision")
     if is_unknown:
         yield lack(
-            case, "matrix units", *(("operand types", "shapes") if hardware.is_cpu else ("their use", "counters"))
+            case,
+            "matrix units",
+            *(("operand types", "shapes") if hardware.is_cpu else ("the use of matrix units", "counters")),
         )
+
+
+def _products(kernels: list[Kernel], hardware: Hardware, is_using: bool, told: str) -> Finding:
+    gaining = [k for k in kernels if not is_using and standing(k, hardware).bound in ("gemm", "latency")]
+    found = about(kernels[0], "matrix units", told, matrix_pct=kernels[0].counters.get("matrix_pct"))
+    time_us = sum(kernel.total_us for kernel in kernels)
+    many = f"{label_of(kernels[0].name)} and {counted(len(kernels) - 1, 'other')}, {micros(time_us)} in all: {told}."
+    saves_us = (1 - 1 / threshold("half_precision_gain")) * sum(kernel.felt_us for kernel in gaining)
+    change = "lower_precision" if gaining else None
+    text = many if len(kernels) > 1 else found.text
+    return found.model_copy(update={"text": text, "change": change, "saves_us": saves_us or None})
 
 
 def fusion(case: Case) -> Said:

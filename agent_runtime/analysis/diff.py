@@ -41,14 +41,14 @@ def compare_kernels(case: Case) -> Comparison:
         lack = Lack(topic="diff", what=f"kernels' times in {side}")
         return Comparison(verdict="undecided", summary=f"Undecided: {side} holds no kernel's time.", missing=(lack,))
     scale, note = scale_of(before, after)
-    pairs = list(pairs_of(before, after, scale))
+    pairs = pairs_of(before, after, scale)
     judge = _Judge(before, after, pairs)
     rows = [row for pair in pairs if (row := judge.row(pair))]
     waits = waits_of(before, after, scale)
     rows += [row] if waits and (row := judge.waits_row(waits, rows)) else []
     rows.sort(key=lambda row: (row.verdict == "neutral", -abs(row.after_us - row.before_us)))
-    if not any(pair.before and pair.after for pair in pairs):
-        note = f"The runs have no kernel in common, so only their totals are compared. {note}".strip()
+    if not {kernel.name for kernel in before.kernels} & {kernel.name for kernel in after.kernels}:
+        note = f"The runs have no kernel's name in common. {note}".strip()
     change = judge.totals_us[1] / judge.totals_us[0] - 1 if judge.totals_us[0] else None
     verdict, drifted = _balance(rows), list(_drifted(judge.drift))
     summary = _summary(verdict, rows, change)
@@ -150,13 +150,13 @@ def _mean_us(kernel: Kernel) -> tuple[float, float]:
 def _work(pair: Pair) -> str:
     """What has changed other than its time."""
     assert pair.before and pair.after
-    told = []
+    told = [f"was {label_of(pair.before.name)}"] * (pair.before.name != pair.after.name)
     if not math.isclose(pair.calls_ratio, 1, rel_tol=SAME_COUNT):
         told.append(f"{pair.after.calls * pair.scale:,.0f} calls, from {pair.before.calls:,}")
-    if pair.before.shapes and pair.after.shapes and pair.before.shapes != pair.after.shapes:
-        told.append(f"was {pair.before.shapes}")
     if not math.isclose(pair.size_ratio, 1, rel_tol=SAME_COUNT):
-        told.append(f"{pair.size_ratio - 1:+.0%} work in a call")
+        told.append(f"{pair.size_ratio - 1:+.0%} work a call")
+    elif pair.before.shapes and pair.after.shapes and pair.before.shapes != pair.after.shapes:
+        told.append(f"was {pair.before.shapes}")
     return "; ".join(told)
 
 

@@ -84,7 +84,19 @@ def _calls_by_name(run: Digest) -> dict[str, int]:
     return dict(calls)
 
 
-def pairs_of(before: Digest, after: Digest, scale: float) -> Iterator[Pair]:
+def pairs_of(before: Digest, after: Digest, scale: float) -> list[Pair]:
+    """If one kernel has gone and one of its kind has come, they are a pair: a rewrite, or a library's other choice."""
+    pairs = list(_by_name(before, after, scale))
+    for kind in dict.fromkeys(pair.either.kind for pair in pairs):
+        gone = [pair for pair in pairs if not pair.after and pair.either.kind == kind]
+        new = [pair for pair in pairs if not pair.before and pair.either.kind == kind]
+        if len(gone) == len(new) == 1 and kind != "overhead":
+            pairs = [pair for pair in pairs if pair is not gone[0] and pair is not new[0]]
+            pairs.append(Pair(gone[0].before, new[0].after, scale))
+    return pairs
+
+
+def _by_name(before: Digest, after: Digest, scale: float) -> Iterator[Pair]:
     """By name and shapes. A name's shapes whose calls differ are taken together, as one may have replaced another."""
     by_name = defaultdict[str, dict[str, tuple[list[Kernel], list[Kernel]]]](dict)
     for side, run in enumerate((before, after)):
@@ -143,7 +155,10 @@ def drift_of(pairs: Sequence[Pair], but: Pair | None = None) -> Drift:
     logs = [
         math.log(ratio / pair.calls_ratio)
         for pair in pairs
-        if pair is not but and pair.before and pair.after and pair.before.shapes == pair.after.shapes
+        if pair is not but
+        and pair.before
+        and pair.after
+        and (pair.before.name, pair.before.shapes) == (pair.after.name, pair.after.shapes)
         if (ratio := pair.ratio(UNDISTURBED[-1])) > 0
     ]
     if not logs:

@@ -8,7 +8,7 @@ from agent_runtime.knowledge import sheet, threshold
 from agent_runtime.readers.operators import short_name
 from agent_runtime.units import show_bytes, show_time
 
-MOST_KERNELS, LONGEST_LABEL = 8, 60
+MOST_KERNELS, LONGEST_LABEL = 8, 48
 Said = Iterator[Finding | Lack]
 
 
@@ -34,8 +34,9 @@ def label_of(name: str) -> str:
 
 
 def notable(case: Case, wanted: Callable[[Kernel], object] = lambda _: True) -> list[Kernel]:
-    """The longest that do work. Those of a file with no times all count."""
-    least_us = threshold("worth_a_word") * case.run.kernels_us
+    """The longest that do work. The bar is lower where none stands out, and those with no times all count."""
+    longest_us = max((kernel.total_us for kernel in case.run.kernels), default=0)
+    least_us = min(threshold("worth_a_word") * case.run.kernels_us, longest_us / 4)
     working = (kernel for kernel in case.run.kernels if kernel.kind != "overhead" and wanted(kernel))
     return [k for k in working if k.total_us >= least_us or (not k.total_us and k.counters)][:MOST_KERNELS]
 

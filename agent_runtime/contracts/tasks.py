@@ -3,7 +3,7 @@
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Inspection
 from agent_runtime.contracts.search import Idea, ModelAttempt, Move
-from agent_runtime.contracts.verdict import Timing
+from agent_runtime.contracts.verdict import Resources, Timing
 
 
 class Allowance(Contract):
@@ -31,6 +31,7 @@ class Situation(Contract):
     """The heart of the generator's kernel."""
     generator_said: str
     profile: str = ""
+    resources: tuple[Resources, ...] = ()
     best_ms: float | None = None
     """The time to beat."""
     allow_ops: tuple[str, ...] = ()

@@ -30,6 +30,7 @@ _BINARY = {
     b"version https://git-lfs": "it is a Git LFS pointer, not the file itself; run `git lfs pull`",
 }
 _MISTAKES = {
+    r'"(Launch Attribute","Value|Address","Source)"': "it is Nsight Compute's session or source page; use --page raw",
     r"\s*Section: (GPU Speed|Command line profiler|Launch Stat)": "it is Nsight Compute's text; run it with --csv",
     r'"?Index"?,"?KernelName': "it is from the first rocprof; record it with rocprofv3",
     r"[^a-z]*\bName +Self CPU %": "it is the profiler's printed table; save a trace with `export_chrome_trace`",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from agent_runtime.contracts.digest import Device, Digest, Kernel, Origin
+from agent_runtime.errors import InputError
 from agent_runtime.readers.counters import Means, meaning_of
 from agent_runtime.readers.events import bounded
 from agent_runtime.readers.opening import Line, Source
@@ -167,6 +168,22 @@ def _kernel(name: str, grid: str, launches: _Launches) -> Kernel:
         total_us=sum(time_us * launches.calls[launch] for launch, time_us in durations.items()),
         times=times_of(list(durations.values()), may_cycle=True) if durations else None,
         counters=launches.means.counters(),
+    )
+
+
+def in_brief(printed: str) -> str:
+    """A verdict's `profile`: a line for each launch, from all that the tool printed. Raises `InputError`."""
+    source, lines = Source("its output", b""), list(enumerate(printed.splitlines(keepends=True), 1))
+    start = next((k for k, (_, line) in enumerate(lines) if recognises(line)), None)
+    launches: dict[tuple[str, str], dict[str, str]] = {}
+    for metric in metrics(Table(source, iter(lines[start:]))) if start is not None else ():
+        if metric.name in BRIEF and metric.text not in ("", "n/a"):
+            launches.setdefault((metric.launch, metric.kernel[:60]), {})[metric.name] = metric.text
+    if not launches:
+        raise InputError(next(filter(None, (refusal(line) for _, line in lines)), "no kernel was profiled"))
+    return "\n".join(
+        f"{kernel}: " + ", ".join(told.format(found[name]) for name, told in BRIEF.items() if name in found)
+        for (_, kernel), found in launches.items()
     )
 
 

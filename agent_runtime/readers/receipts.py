@@ -70,10 +70,14 @@ def _launch(launch: Resources) -> Kernel:
     return Kernel(name=launch.label, counters=given | ({"blocks": launch.blocks} if launch.grid else {}))
 
 
-def _digest(origin: Origin, judged: Judged, machine: Machine, resources: Sequence[Resources], profile: str) -> Digest:
+def kernels_of(timing: Timing | None, resources: Sequence[Resources], profile: str) -> tuple[Kernel, ...]:
     """The profiler's launches are parts of the timed call, so only their counters are kept beside it."""
-    parts = [part.model_copy(update={"total_us": 0}) if judged.timing else part for part in kernels_in_brief(profile)]
-    kernels = (*([kernel_of(judged.timing)] if judged.timing else []), *parts, *map(_launch, resources))
+    parts = [part.model_copy(update={"total_us": 0}) if timing else part for part in kernels_in_brief(profile)]
+    return (*([kernel_of(timing)] if timing else []), *parts, *map(_launch, resources))
+
+
+def _digest(origin: Origin, judged: Judged, machine: Machine, resources: Sequence[Resources], profile: str) -> Digest:
+    kernels = kernels_of(judged.timing, resources, profile)
     return Digest(origins=(origin,), device=device_of(machine, judged.timing), kernels=kernels, judged=(judged,))
 
 

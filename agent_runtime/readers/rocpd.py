@@ -31,6 +31,7 @@ _COLUMNS = {
     "pid": ("process_id",),
     "type": ("agent_type",),
     "agent_abs_index": ("agent_id",),
+    "agent_absolute_index": ("agent_id",),
     "value": ("counter_value",),
     # What the CSV files call the correlation id. The column of that name holds an id from outside the profiler.
     "stack_id": ("correlation_id",),
@@ -53,7 +54,12 @@ def read(source: Source) -> Digest:
                     run.take(VIEWS[view], record)
             except ValueError as error:
                 raise source.fault(f"in `{view}`, {error}") from None
-        return run.digest()
+        digest = run.digest()
+        if "counters_collection" not in present and "pmc_events" in present:
+            is_counted = database.execute("SELECT 1 FROM pmc_events LIMIT 1").fetchone()
+            note = f"{source.name} keeps its counters in a layout that is not read; export them with `rocpd convert`."
+            return digest.model_copy(update={"notes": digest.notes + (note,) * bool(is_counted)})
+        return digest
 
 
 def _records(database: sqlite3.Connection, view: str) -> Iterator[Record]:

@@ -91,7 +91,7 @@ def _aligned(monitor: Monitor, lines: Iterator[Line]) -> Iterator[Sample]:
     """`nvidia-smi dmon` and `amd-smi monitor`, which repeat their headings, and print other tables in between."""
     keys: list[str] = []
     for number, line in lines:
-        if layout_of(line):
+        if layout_of(line) and "PID" not in line.upper().split():
             keys = list(map(key_of, line.lstrip("# ").split()))
         elif re.match(r"\s*GPU\s|PROCESS INFO", line):
             keys = []

@@ -78,7 +78,13 @@ async def _report(
 
 def _described(tool: Any) -> types.Tool:
     hints = types.ToolAnnotations(read_only_hint=tool.access == "read", open_world_hint=tool.access == "run")
-    return types.Tool(name=tool.name, description=tool.description, input_schema=tool.schema, annotations=hints)
+    return types.Tool(
+        name=tool.name,
+        description=tool.description,
+        input_schema=tool.schema,
+        output_schema=tool.gives,
+        annotations=hints,
+    )
 
 
 def _guide() -> str:

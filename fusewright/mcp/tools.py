@@ -8,9 +8,12 @@ from types import TracebackType
 from typing import Any
 
 from agent_runtime.agents import AGENTS
+from agent_runtime.agents.analysts import ANALYSTS
+from agent_runtime.contracts.analysis import Inquiry
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.errors import CancelledError, InputError, NotFoundError, UndecidedError
 from agent_runtime.process import CALLERS_META, callers_of_this_process
+from fusewright.analysts import answer as analysed
 from fusewright.client import Client
 from fusewright.local_operations import Local
 from fusewright.transport import named_stack
@@ -18,7 +21,7 @@ from orchestrator.intake import starts_a_run
 from orchestrator.operations import OPERATIONS
 from orchestrator.operations.base import KEY, WAIT, Access, Operation, Pending
 from orchestrator.operations.messages import decide_approval, get_result, send_message
-from orchestrator.operations.runs import verify
+from orchestrator.operations.runs import optimize, verify
 from orchestrator.settings import stack_url
 
 DEEPEST = 4
@@ -34,6 +37,7 @@ class Offered:
     description: str
     access: Access
     schema: dict[str, Any]
+    gives: dict[str, Any] | None = None
 
 
 def every_tool() -> Iterator[Offered]:
@@ -52,6 +56,9 @@ def every_tool() -> Iterator[Offered]:
         yield Offered(
             agent.name.replace("-", "_"), f"Ask the {agent.name} alone. {agent.card.description}", "run", schema
         )
+    for name, analyst in ANALYSTS.items():
+        description = f"{analyst.agent.card.description} It takes the files' contents, and runs nothing."
+        yield Offered(name, description, "read", Inquiry.model_json_schema(), analyst.gives.model_json_schema())
 
 
 class Toolset:
@@ -71,6 +78,8 @@ class Toolset:
             raise NotFoundError(f"there is no tool {name[:100]}")
         if tool not in self.offered:
             raise InputError(f"{name} is off; start `fusewright mcp` with {_FLAGS[tool.access]}")
+        if name in ANALYSTS:
+            return self._analyse(name, arguments, progress)
         operation, arguments = (OPERATIONS[name], arguments) if name in OPERATIONS else _as_message(name, arguments)
         if arguments.get("payload_type") == "cancel" and self._known["cancel"] not in self.offered:
             raise InputError(f"cancelling is off; start `fusewright mcp` with {_FLAGS['write']}")
@@ -83,6 +92,13 @@ class Toolset:
         may_retry = bool(arguments.get(KEY) or arguments.get("id"))
         answer: dict[str, Any] = client.stack.call(operation, arguments | ({WAIT: 0} if follows else {}))
         return _followed(client, answer["id"], progress, may_retry) if follows and "payload" not in answer else answer
+
+    def _analyse(self, name: str, arguments: dict[str, Any], progress: Progress) -> dict[str, Any]:
+        """Always in this process, since it needs nothing of a stack."""
+        given = {key: value for key, value in arguments.items() if value is not None}
+        if given.get("explain") and self._known[optimize.name] not in self.offered:
+            raise InputError(f"`explain` spends on a model; start `fusewright mcp` with {_FLAGS['run']}")
+        return dict(analysed(ANALYSTS[name], given, lambda: progress("")).model_dump(mode="json"))
 
     def _stack(self) -> Client | None:
         """One that was named must answer. One that only left its link behind may have died."""
