@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= out
 ENVS := $(CURDIR)/.venv/toolchains
 
-.PHONY: setup toolchains demo test test-stack test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-api bench-emulated bench-whole-models test-gpu
+.PHONY: setup toolchains demo test test-stack test-cluster test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-whole-models test-gpu
 
 setup: .venv/.dev
 
@@ -12,11 +12,15 @@ demo: .venv/.runner
 	$(BIN)/fusewright optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack' --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack and not cluster' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # The services together, the whole stack as processes, and the installed package.
 test-stack: .venv/.dev
 	$(BIN)/python -m pytest -m stack --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Needs root, to make network namespaces; and etcd, kube-apiserver, kube-controller-manager, kube-scheduler and helm on PATH.
+test-cluster: .venv/.dev
+	$(BIN)/python -m pytest -m cluster --numprocesses 2 --dist loadfile
 
 # Needs a Docker engine. The bus's tests run again here, on Redis's own image.
 test-containers: .venv/.dev
@@ -66,6 +70,9 @@ bench-bus: .venv/.runner
 	$(PIP) 'autogen-ext[grpc]==0.7.5'
 	$(BIN)/python -m benchmarks.round_trips
 	$(BIN)/python -m benchmarks.faults
+
+bench-runners: .venv/.runner
+	$(BIN)/python -m benchmarks.runners
 
 bench-api: .venv/.dev
 	$(BIN)/python -m benchmarks.dashboard

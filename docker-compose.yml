@@ -74,6 +74,7 @@ services:
       - FUSEWRIGHT_REDIS_URL_FILE=/secrets/reconciler.url
       - FUSEWRIGHT_AGENT_REDIS_URL_FILE=/secrets/agent.url
       - FUSEWRIGHT_RUNNER_REDIS_URL_FILE=/secrets/runner.url
+      - FUSEWRIGHT_BACKUP_REDIS_URL_FILE=/secrets/backup.url
       - ANTHROPIC_API_KEY
       - OPENAI_API_KEY
       - ANTHROPIC_BASE_URL

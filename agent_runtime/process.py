@@ -1,5 +1,6 @@
 """What every long-running process does at its edges. The one place where its Redis URL is read."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -7,10 +8,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
+from urllib.parse import urlencode
 
 from agent_runtime.errors import FusewrightError, InputError
 
-REDIS_URL = "FUSEWRIGHT_REDIS_URL"
+REDIS_URL, REDIS_CA = "FUSEWRIGHT_REDIS_URL", "FUSEWRIGHT_REDIS_CA_FILE"
 CALLERS = "FUSEWRIGHT_CALLERS"
 CALLERS_META = "fusewright/callers"
 
@@ -59,8 +61,22 @@ def needed_secret(name: str) -> str:
 
 def redis_url() -> str:
     if url := take_secret(REDIS_URL):
-        return url
+        return trusting(url, os.environ.get(REDIS_CA))
     raise InputError(f"{REDIS_URL} is not set")
+
+
+def trusting(url: str, ca_file: str | Path | None) -> str:
+    """The URL, with a file of certificates that may vouch for the server."""
+    if not (ca_file and url.lower().startswith("rediss:")):
+        return url
+    return f"{url}{'&' if '?' in url else '?'}{urlencode({'ssl_ca_certs': str(ca_file)}, safe='/')}"
+
+
+def show_life() -> None:
+    """For a supervisor's probe, which reads the file's age."""
+    if path := os.environ.get("FUSEWRIGHT_PULSE_FILE"):
+        with contextlib.suppress(OSError):
+            Path(path).touch()
 
 
 def on_stop(action: Callable[[], None]) -> None:

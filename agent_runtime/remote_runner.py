@@ -4,13 +4,14 @@ import hashlib
 import time
 
 from agent_runtime.bus import keys
+from agent_runtime.bus.blobs import Blobs
 from agent_runtime.bus.connection import patiently
 from agent_runtime.bus.post import Posting
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob, VerifyJob
 from agent_runtime.contracts.messages import Offer
-from agent_runtime.contracts.problem import Inspection, Prepared, Problem
+from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.tools import ASSEMBLE, INSPECT, PREPARE, TUNE, VERIFY, Gives, Takes, Tool
@@ -23,25 +24,26 @@ PATIENCE_S = 30
 class RemoteRunner:
     def __init__(self, job: Job) -> None:
         self.job, self.post, self.presence = job, job.post, Presence(job.post.connection)
-        self.queued_s = 0.0
+        self.blobs, self.queued_s = Blobs(job.post), 0.0
         """Time spent waiting for a runner or a device, not working."""
 
     def prepare(self, problem: Problem) -> Prepared:
-        return self._call(PREPARE, problem, problem, problem.target)
+        return self._call(PREPARE, problem, problem, None)
 
     def inspect(self, problem: Problem) -> Inspection:
-        return self._call(INSPECT, problem, problem, problem.target)
+        return self._call(INSPECT, problem, problem, None)
 
     def tune(self, job: TuneJob) -> Candidate:
-        return self._call(TUNE, job, job.prepared.problem, job.prepared.machine.aim.target)
+        return self._call(TUNE, job, job.prepared.problem, job.prepared.machine)
 
     def assemble(self, job: AssembleJob) -> Assembled:
-        return self._call(ASSEMBLE, job, job.prepared.problem, job.prepared.machine.aim.target)
+        return self._call(ASSEMBLE, job, job.prepared.problem, job.prepared.machine)
 
     def verify(self, job: VerifyJob) -> Verdict:
-        return self._call(VERIFY, job, job.prepared.problem, job.prepared.machine.aim.target)
+        return self._call(VERIFY, job, job.prepared.problem, job.prepared.machine)
 
-    def _call(self, tool: Tool[Takes, Gives], arguments: Takes, problem: Problem, target: str | None) -> Gives:
+    def _call(self, tool: Tool[Takes, Gives], arguments: Takes, problem: Problem, machine: Machine | None) -> Gives:
+        """`machine` is where the problem was prepared. A run stays on that kind, so that its times compare."""
         if problem.live:
             raise InputError("a live module cannot be sent over the bus; send a problem's text")
         parent, started = self.job.message, time.monotonic()
@@ -54,18 +56,22 @@ class RemoteRunner:
             sender=parent.recipient,
             recipient=keys.RUNNER,
             payload_type=tool.name,
-            payload=arguments.model_dump(mode="json"),
+            payload=patiently(lambda: self.blobs.stow(arguments.model_dump(mode="json")), self.job.waiting),
+            team=parent.team,
         )
         reply = patiently(lambda: self.post.result(request.id), self.job.waiting)
-        reply = reply or self._send(request, problem.dsl, target)
+        target, kind = (
+            (machine.aim.target, "" if machine.emulates else machine.kind) if machine else (problem.target, "")
+        )
+        reply = reply or self._send(request, problem.dsl, target, kind)
         self.queued_s += time.monotonic() - started - (reply.duration_s or 0)
         reply.raise_if_error()
-        return tool.gives.model_validate(reply.payload)
+        return tool.gives.model_validate(patiently(lambda: self.blobs.fetch(reply.payload), self.job.waiting))
 
-    def _send(self, request: Envelope, dsl: str | None, target: str | None) -> Envelope:
+    def _send(self, request: Envelope, dsl: str | None, target: str | None, kind: str) -> Envelope:
         served = time.monotonic()
 
-        def capable() -> Offer | None:
+        def capable() -> list[Offer]:
             """With no runner at all, one may be starting. With only unsuitable ones, there is no point in waiting."""
             nonlocal served
             offers = patiently(self.presence.offers, self.job.waiting)
@@ -74,7 +80,7 @@ class RemoteRunner:
             able += [o for o in offers if _stands_in(o, dsl, target)]
             if able:
                 served = time.monotonic()
-                return able[0]
+                return able
             if offers or time.monotonic() > served + PATIENCE_S:
                 wanted = " on ".join(filter(None, (dsl or "a kernel", target)))
                 have = (
@@ -82,17 +88,22 @@ class RemoteRunner:
                     or "nothing, as none is running"
                 )
                 raise UndecidedError(f"cannot be decided: no runner can serve {wanted}; the runners offer {have}")
-            return None
+            return []
 
         def waiting() -> None:
             self.job.waiting()
             capable()
 
-        while not (offer := capable()):
+        while not (able := capable()):
             self.job.waiting()
             time.sleep(0.2)
-        dsl, target, address = offer.dsl, offer.machine.target, offer.address
-        patiently(lambda: self.post.send(Posting(request, address, internal=True)), self.job.waiting)
+        # Among targets that will do equally well, the one with the shortest queue.
+        alike = {o.address: o for o in able if (o.dsl, o.machine.device) == (able[0].dsl, able[0].machine.device)}
+        queues = patiently(lambda: self.post.backlogs(list(alike)), self.job.waiting)
+        offer = alike[min(alike, key=queues.__getitem__)]
+        dsl, target = offer.dsl, offer.machine.target
+        posting = Posting(request, offer.address, internal=True, kind=kind)
+        patiently(lambda: self.post.send(posting), self.job.waiting)
         return self.post.wait(request.id, waiting)
 
 

@@ -24,6 +24,7 @@ from agent_runtime.tools import runner_tools
 from agent_runtime.worker import Job, Worker
 
 CONFIRMATION_S = 86_400
+MOST_GUESTS = 16
 
 
 def site_of(job: Job, team: str, guarded: tuple[Path, ...] = ()) -> Site:
@@ -41,7 +42,7 @@ def site_of(job: Job, team: str, guarded: tuple[Path, ...] = ()) -> Site:
             job.approvals.discard(approval.id)
 
     store = RedisStore(job.post, job.waiting)
-    return Site(team, BusTeam(job.post, team), store, store, approver, guarded)
+    return Site(team, BusTeam(job.post, team, job.message.team), store, store, approver, guarded)
 
 
 def own_worker(
@@ -113,6 +114,7 @@ def agent_worker(
         introduction,
         concurrency,
         converses=bool(models),
+        guests=min(concurrency, MOST_GUESTS),
     )
 
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +19,9 @@ from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Chat, DeadLetter, Heartbeat, Offer
 from agent_runtime.errors import CancelledError, FusewrightError, LeaseLost, UndecidedError
+from agent_runtime.process import show_life
 from agent_runtime.tally import Tally
+from agent_runtime.version import VERSION
 
 MOST_DELIVERIES = 5
 SUSPECT_DELIVERIES = 3
@@ -44,6 +48,7 @@ class Job:
     """If not, its steps have a trace of their own."""
     afterwards: Callable[[], None] = lambda: None
     """Tidies up, once its result is stored."""
+    is_guest: bool = False
 
     @property
     def message(self) -> Envelope:
@@ -91,9 +96,15 @@ class Worker:
     converses: bool = False
     """Whether `chat` with some text in it is work for `handle`."""
     recent_log: RecentLog = field(default_factory=RecentLog)
+    guests: int = 0
+    """Places beyond `concurrency`, for teams that have less than their share of it. One team's long queue would
+    otherwise fill every place with messages that are only waiting for a runner."""
 
     def __post_init__(self) -> None:
-        self._inbox = Inbox(self.connection, self.name, self.addresses, self.lease_ms)
+        self.identity = f"{self.name}/{secrets.token_hex(4)}"
+        """Leases are held under it, since two processes may have one name, as orchestrators do."""
+        kinds = {offer.address: offer.machine.kind for offer in self.offers} or None
+        self._inbox = Inbox(self.connection, self.identity, self.addresses, self.lease_ms, kinds)
         self._post, self._presence = Post(self.connection), Presence(self.connection)
         self._jobs: list[Job] = []
         self._finished, self._beating = threading.Event(), threading.Lock()
@@ -124,6 +135,7 @@ class Worker:
                 if time.monotonic() > reached + self.alone_s:
                     raise UndecidedError(f"Redis has not answered for {self.alone_s:g} s: {error}") from None
                 ready = False
+                show_life()
                 time.sleep(RETRY_S)
         with contextlib.suppress(BusError):
             self._inbox.flush()
@@ -142,9 +154,17 @@ class Worker:
             self._inbox.flush()
             self._finished.wait(wait_s if self._jobs else 0)
 
-    def _room(self) -> int:
+    def _room(self, beyond: int = 0) -> int:
         closed = self._draining or any(job.suspect for job in tuple(self._jobs))
-        return 0 if closed else max(self.concurrency - len(self._jobs), 0)
+        return 0 if closed else max(self.concurrency + beyond - len(self._jobs), 0)
+
+    def _admit_guests(self) -> None:
+        while self._room(self.guests) and not self._room():
+            in_hand = Counter(keys.team_of(job.letter.box) for job in tuple(self._jobs))
+            share = max(self.concurrency // max(len(in_hand), 2), 1)
+            if not (letters := self._inbox.take_in_turn(1, [team for team, n in in_hand.items() if n >= share])):
+                return
+            self._admit(letters[0], is_guest=True)
 
     def _upkeep(self) -> None:
         now, jobs = time.monotonic(), tuple(self._jobs)
@@ -160,8 +180,10 @@ class Worker:
             handled=self._tally.handled,
             work=self._tally.work(),
             offers=self.offers,
+            release=VERSION,
         )
         self.on_beat()
+        show_life()
         with self._beating:
             self._presence.beat(self.name, heartbeat)
         if lines := self.recent_log.taken():
@@ -170,13 +192,15 @@ class Worker:
             job.state = self._inbox.renew(job.letter, forgive=job.innocent)
         while self._room() and (letter := self._inbox.reclaim()):
             self._admit(letter)
+        self._admit_guests()
+        self._inbox.is_rung = True  # A ring may have gone to a worker that then died.
 
-    def _admit(self, letter: Letter) -> None:
+    def _admit(self, letter: Letter, is_guest: bool = False) -> None:
         message = letter.message
         if any((job.letter.box, job.letter.entry) == (letter.box, letter.entry) for job in tuple(self._jobs)):
             return
         if letter.deliveries > MOST_DELIVERIES:
-            address = letter.box.removeprefix(keys.box(""))
+            address = keys.address_of(letter.box)
             dead = DeadLetter(message=message, address=address, pool=self.pool, deliveries=MOST_DELIVERIES)
             cause = f"{MOST_DELIVERIES} workers died with {message.id} in hand; see `fusewright dead-letters`"
             self._commit(letter, message.reply("error", Failure.of(FusewrightError(cause))), dead)
@@ -188,13 +212,18 @@ class Worker:
             self._inbox.commit_soon(letter, message.reply("result", Chat(message=self.introduction)))
             self._count(0, failed=False)
         else:
-            self._jobs.append(Job(letter, self._post, self._charge, is_draining=lambda: self._draining))
+            self._jobs.append(
+                Job(letter, self._post, self._charge, is_draining=lambda: self._draining, is_guest=is_guest)
+            )
 
     def _start_jobs(self) -> None:
         for job in [job for job in self._jobs if not job.started]:
             running = [other for other in tuple(self._jobs) if other.started]
-            if running and (len(running) >= self.concurrency or any(j.suspect for j in (job, *running))):
+            is_full = len(running) >= self.concurrency + self.guests * job.is_guest
+            if running and any(j.suspect for j in (job, *running)):
                 return
+            if is_full:
+                continue
             job.state = self._inbox.renew(job.letter)
             job.started, job.pulsed = True, time.monotonic()
             threading.Thread(target=self._work, args=(job,), daemon=True).start()
@@ -203,12 +232,13 @@ class Worker:
         try:
             started, reply = time.monotonic(), self._answer(job)
             took_s = time.monotonic() - started
-            patiently(
+            stands = patiently(
                 lambda: self._commit(job.letter, reply, None, took_s), lambda: setattr(job, "pulsed", time.monotonic())
             )
             with contextlib.suppress(BusError):
                 job.afterwards()
             outcome = reply.payload.get("message") if reply.payload_type == "error" else "done"
+            outcome = outcome if stands or reply.payload_type == "error" else "too late, so its result is discarded"
             log.info("%s %s: %s (%.2f s)", job.message.payload_type, job.message.id, outcome, took_s)
         except LeaseLost:
             log.warning("%s is left to another worker", job.message.id)
@@ -227,9 +257,10 @@ class Worker:
             fault = FusewrightError(f"a fault in {self.name} itself ({type(error).__name__}: {str(error)[:300]})")
             return job.message.reply("error", Failure.of(fault))
 
-    def _commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None, took_s: float = 0) -> None:
-        self._inbox.commit(letter, reply, dead)
+    def _commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None, took_s: float = 0) -> bool:
+        stands = self._inbox.commit(letter, reply, dead, took_s)
         self._count(took_s, reply.payload_type == "error")
+        return stands
 
     def _count(self, took_s: float, failed: bool) -> None:
         self._tally.count(took_s, failed)

@@ -12,6 +12,7 @@ from fusewright.commands import (
     agents,
     api,
     approvals,
+    backups,
     bench,
     doctor,
     fleet,
@@ -20,6 +21,7 @@ from fusewright.commands import (
     optimize,
     optimize_model,
     resume,
+    runner,
     runs,
     status,
     up,
@@ -31,11 +33,12 @@ from fusewright.terminal import Terminal
 COMMANDS = (
     Command.of(optimize),
     optimize_model.COMMAND,
-    *map(Command.of, (verify, bench, resume, runs, doctor, up, status)),
+    *map(Command.of, (verify, bench, resume, runs, doctor, up, runner, status)),
     *messages.COMMANDS,
     *agents.COMMANDS,
     *approvals.COMMANDS,
     *fleet.COMMANDS,
+    *backups.COMMANDS,
     *map(Command.of, (api, mcp)),
 )
 INTERRUPTED = 130

@@ -30,7 +30,7 @@ from orchestrator.in_process import drive
 from orchestrator.local_runs import delivered_by, summary_of
 from orchestrator.narration import gist
 from orchestrator.operations import runs
-from orchestrator.operations.base import KEY, WAIT, File, Operation, Page
+from orchestrator.operations.base import KEY, TEAM, WAIT, File, Operation, Page
 from orchestrator.operations.messages import Outgoing
 from orchestrator.record import Run
 from orchestrator.run_folder import RunFolder, stored_runs
@@ -68,7 +68,7 @@ class Local:
         if not (method := getattr(self, operation.name, None)):
             raise UndecidedError(f"{operation.name} needs a running stack: start `fusewright up`, or pass --url")
         given = operation.bind(arguments)
-        key, _ = given.pop(KEY, None), given.pop(WAIT, None)
+        key, *_ = (given.pop(name, None) for name in (KEY, WAIT, TEAM))
 
         def work() -> Contract:
             if key in self._done:

@@ -21,8 +21,8 @@ from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES
 from agent_runtime.errors import InputError, NotFoundError, TooLargeError, UndecidedError
 from agent_runtime.process import home, read_secret
 from agent_runtime.units import show_bytes
-from orchestrator.operations.base import KEY, WAIT, File, Operation
-from orchestrator.settings import DEFAULT_PORT, TOKEN, stack_url
+from orchestrator.operations.base import KEY, TEAM, WAIT, File, Operation
+from orchestrator.settings import DEFAULT_PORT, TOKEN, own_team, stack_url
 
 
 def signpost() -> Path:
@@ -67,6 +67,8 @@ class Stack:
     def call(self, operation: Operation[Any], arguments: Mapping[str, Any] | None = None) -> Any:
         """The answer as plain data."""
         query, body = operation.split(arguments or {})
+        if TEAM in operation.parameters and TEAM not in query and (team := own_team()):
+            query[TEAM] = team
         data = (
             None
             if body is None
@@ -87,7 +89,9 @@ class Stack:
         is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
         try:
-            request = urllib.request.Request(f"{address}?{urlencode(query)}", data, headers, method=operation.method)
+            request = urllib.request.Request(
+                f"{address}?{urlencode(query, errors='replace')}", data, headers, method=operation.method
+            )
             with opener.open(request, timeout=90 if WAIT in operation.parameters else 30) as response:
                 return (
                     {"name": places["name"], "text": response.read().decode()}

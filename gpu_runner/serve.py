@@ -1,14 +1,17 @@
 """One runner on the bus: `python -m gpu_runner.serve NAME`."""
 
 import argparse
+import contextlib
 import logging
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from agent_runtime.bus import keys
-from agent_runtime.bus.connection import Connection, patiently
+from agent_runtime.bus.blobs import Blobs
+from agent_runtime.bus.connection import BusError, Connection, patiently
 from agent_runtime.bus.inbox import LEASE_MS
+from agent_runtime.bus.post import Post
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Offer
@@ -29,24 +32,34 @@ log = logging.getLogger(__name__)
 
 class Service:
     def __init__(self, connection: Connection, name: str, runner: "Runner") -> None:
-        self.connection, self.name, self.runner = connection, name, runner
+        self.connection, self.name, self.runner, self.host = connection, name, runner, host_name()
         self.offers = tuple(self._offers())
         runner.warm_up()
         if not self.offers:
             raise UndecidedError("this runner can serve no DSL; its log says why, and so does `fusewright doctor`")
         self._device: str | None = None
+        self._blobs = Blobs(Post(connection))
         served = ", ".join(f"{offer.dsl} on {offer.machine.name} ({offer.machine.target})" for offer in self.offers)
+        self._description = f"{name} serves {served}"
+        own = [] if name.startswith(keys.REMOTE) else [name, keys.RUNNER]
         self.worker = Worker(
             connection,
             name,
             keys.RUNNER,
-            [name, keys.RUNNER, *(offer.address for offer in self.offers)],
+            [*own, *(offer.address for offer in self.offers)],
             self._handle,
             f"I am {name}, a runner. I build, check and time kernels for the agents: {served}. I accept only `chat`.",
             offers=self.offers,
             stall_s=STALL_S,
             on_beat=self._upkeep,
         )
+
+    def __str__(self) -> str:
+        return self._description
+
+    def leave(self) -> None:
+        with contextlib.suppress(BusError):
+            Presence(self.connection).leave(self.name)
 
     def _offers(self) -> Iterator[Offer]:
         machines = {}
@@ -68,14 +81,14 @@ class Service:
             self._hold(device, LEASE_MS)
 
     def _hold(self, device: str, lease_ms: int) -> bool:
-        return bool(self.connection.script("hold", device, self.name, lease_ms))
+        return bool(self.connection.script("hold", device, self.worker.identity, lease_ms))
 
     def _handle(self, job: Job) -> Envelope:
         """A whole job holds the device, not just its timing: another runner's build would disturb that too."""
-        offer = next((offer for offer in self.offers if keys.box(offer.address) == job.letter.box), None)
+        offer = next((offer for offer in self.offers if offer.address == keys.address_of(job.letter.box)), None)
         if offer is None or job.message.payload_type not in RUNNER_JOBS:
             raise InputError(f"a runner does not accept `{job.message.payload_type}` here")
-        device = keys.device(f"{host_name()}:{offer.machine.device}{offer.machine.unit}")
+        device = keys.device(f"{self.host}:{offer.machine.device}{offer.machine.unit}")
         while not patiently(lambda: self._hold(device, LEASE_MS), job.waiting):
             job.waiting()
             time.sleep(0.1)
@@ -96,10 +109,14 @@ class Service:
 
     def _do(self, job: Job) -> Envelope:
         tool = RUNNER_JOBS[job.message.payload_type]
-        arguments = job.message.read(tool.takes)
+        payload = patiently(lambda: self._blobs.fetch(job.message.payload), job.waiting)
+        arguments = job.message.model_copy(update={"payload": payload}).read(tool.takes)
         result = runner_tools(self.runner)[tool.name](arguments)
         patiently(lambda: Presence(self.connection).vouch(arguments, result, job.post.retention_s()), job.waiting)
-        return job.message.reply("result", result)
+        reply = job.message.reply("result", result)
+        if payload == job.message.payload:  # Its sender is of a release that sends, and reads, everything in place.
+            return reply
+        return reply.model_copy(update={"payload": patiently(lambda: self._blobs.stow(reply.payload), job.waiting)})
 
 
 def main() -> None:

@@ -146,6 +146,10 @@ def host_name() -> str:
         return platform.node()
 
 
+def visible_devices() -> str:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+
 def timing_conditions() -> tuple[object, ...]:
     """What a stored time depends on besides the code. It outlasts a reboot."""
     variables = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "ATEN_CPU_CAPABILITY", "CUDA_VISIBLE_DEVICES", "CXX")

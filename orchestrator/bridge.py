@@ -1,14 +1,19 @@
-"""From the public `agent.<id>.in` channels to the mailboxes. What it has not acknowledged was not accepted."""
+"""From the public `agent.<id>.in` channels to the mailboxes. What it has not acknowledged was not accepted.
 
+Several may listen at once. Each publication is then taken by one of them.
+"""
+
+import hashlib
 import logging
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import RETRY_S, BusError, Connection, patiently
-from agent_runtime.bus.post import Post, Posting
-from agent_runtime.contracts.envelope import Envelope, Failure
+from agent_runtime.bus.post import Hearing, Post, Posting
+from agent_runtime.contracts.envelope import Envelope, Failure, new_id
 from agent_runtime.errors import FusewrightError
 from orchestrator.intake import address_label, envelope_of, fields_of, index, route
 
@@ -21,11 +26,13 @@ class Bridge:
         self.connection, self.post = connection, Post(connection)
         self.listening = self.stopping = False
         self._gathered: list[Posting] = []
+        self._listener = "", 0
 
     def run(self) -> None:
         while not self.stopping:
             try:
                 with self.connection.raw.pubsub() as subscription:
+                    self._listener = new_id()[:12], int(self.connection.redis.incr(keys.BRIDGES))
                     subscription.psubscribe("agent.*.in")
                     while not self.stopping:
                         # What has already arrived is stored in one write.
@@ -56,19 +63,22 @@ class Bridge:
             log.exception("could not take a message for %s", recipient)
             fault = FusewrightError(f"not accepted: {type(error).__name__}: {error}")
             routed = address_label(fields, recipient).reply("error", Failure.of(fault))
+        digest = hashlib.sha256(f"{recipient}\n".encode(errors="replace") + data).hexdigest()[:32]
+        hearing = Hearing(keys.heard(digest), *self._listener)
         if isinstance(routed, Posting):
-            self._gathered.append(routed)
+            self._gathered.append(replace(routed, hearing=hearing))
         else:
             self._store()
-            self._publish(routed)
+            if patiently(lambda: self.post.is_first_to_bring(hearing)):
+                self._publish(routed)
 
     def _store(self) -> None:
         postings, self._gathered = self._gathered, []
-        refusals = patiently(lambda: self.post.send_all(postings)) if postings else []
-        for posting, refusal in zip(postings, refusals, strict=True):
-            if refusal:
+        outcomes = patiently(lambda: self.post.outcomes(postings)) if postings else []
+        for posting, outcome in zip(postings, outcomes, strict=True):
+            if refusal := posting.refusal(outcome):
                 self._publish(posting.message.reply("error", Failure.of(refusal)))
-            else:
+            elif outcome != ["taken"]:
                 patiently(partial(index, self.post, posting.message))
 
     def _publish(self, reply: Envelope) -> None:

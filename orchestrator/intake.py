@@ -86,7 +86,9 @@ def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
             raise InputError("this looks like work, but it has no `payload_type`, such as `optimize`")
         payload = {key: value for key, value in payload.items() if value is not None}
     check_depth(payload)
-    stated = {key: str(given[key])[:MAX_NAME] for key in ("timestamp", "parent_id") if key in given}
+    stated: dict[str, str] = {key: str(given[key])[:MAX_NAME] for key in ("timestamp", "parent_id") if key in given}
+    if team := str(given.get("team", "")).strip()[:MAX_NAME] or (label.sender != "anonymous" and label.sender):
+        stated["team"] = team
     try:
         return Envelope.model_validate(vars(label) | stated | {"payload_type": kind, "payload": payload})
     except ValidationError as error:

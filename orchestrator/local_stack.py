@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -98,9 +98,9 @@ def free_port(wanted: int = 0) -> int:
         return int(probe.getsockname()[1])
 
 
-def redis_command(data: Path, secrets: Path) -> list[str]:
+def redis_command(data: Path, secrets: Path, interfaces: Sequence[str] = ("127.0.0.1",)) -> list[str]:
     (data / "redis").mkdir(exist_ok=True)
-    return [redis_server(), str(secrets / "redis.conf"), "--bind", "127.0.0.1", "--dir", str(data / "redis")]
+    return [redis_server(), str(secrets / "redis.conf"), "--bind", *interfaces, "--dir", str(data / "redis")]
 
 
 class LocalStack:
@@ -113,6 +113,7 @@ class LocalStack:
         token: str | None,
         log: Callable[[str, str], None],
         agents: Path = Path("agents"),
+        door: redis_setup.Door | None = None,
     ) -> None:
         if fleet:
             found = listed(agents)
@@ -137,8 +138,8 @@ class LocalStack:
         if redis_url:
             self.urls = dict.fromkeys(redis_setup.ROLES, redis_url)
         else:
-            self.urls = redis_setup.prepare(self.secrets, "127.0.0.1", free_port(), append_fsync())
-            self._add("redis", redis_command(data, self.secrets), {})
+            self.urls = redis_setup.prepare(self.secrets, "127.0.0.1", 0 if door else free_port(), append_fsync(), door)
+            self._add("redis", redis_command(data, self.secrets, door.interfaces if door else ["127.0.0.1"]), {})
         python, urls = [sys.executable, "-P", "-m"], self.urls
         self._add(
             "reconciler",

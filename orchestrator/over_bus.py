@@ -82,7 +82,7 @@ class _Driver:
             for step in steps:
                 if step.id not in self._sent:
                     self._sent[step.id] = step
-                    request = self.save(step.envelope(self.run.id))
+                    request = self.save(step.envelope(self.run.id).model_copy(update={"team": self.job.message.team}))
                     self.patiently(partial(self.post.send, Posting(request, step.agent, internal=True)))
             self._receive()
         return steps

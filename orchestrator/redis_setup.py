@@ -1,14 +1,20 @@
 """Redis's configuration and the stack's secrets, made on first start: `python -m orchestrator.redis_setup DIR`."""
 
+import argparse
+import contextlib
 import hashlib
+import ipaddress
 import os
+import re
 import secrets
-import sys
+import socket
 from pathlib import Path
-from urllib.parse import urlsplit
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
-from agent_runtime.process import serve, take_secret
-from orchestrator.settings import TOKEN, append_fsync
+from agent_runtime.errors import InputError
+from agent_runtime.process import serve, take_secret, trusting
+from orchestrator.settings import TOKEN, append_fsync, runners_address
 
 # With `everysec`, Redis can answer before it has written, and so lose accepted work when killed.
 SETTINGS = """appendonly yes
@@ -24,33 +30,100 @@ user default reset off ~* &* +@all
 _COMMANDS = "+@read +@write +@transaction +@connection +publish +eval +evalsha +script|load -@dangerous -function"
 _WORKER = f"%R~fw:* ~fw:box:* ~fw:seen:* ~fw:result:* ~fw:beat:* ~fw:dead ~fw:log:* &agent.*.out {_COMMANDS}"
 _CONTROL = f"{_WORKER} ~fw:version ~fw:limits ~fw:addresses ~fw:fleet:* ~fw:events"
+_JUDGE = "~fw:verdict:* ~fw:offer:* ~fw:offers ~fw:device:* ~fw:blob:* ~fw:runners"
 ROLES = {
-    "agent": f"{_WORKER} ~fw:trace:* ~fw:cancel:* ~fw:spending ~fw:events ~fw:approval:* ~fw:approvals ~fw:own:*",
-    "runner": f"{_WORKER} ~fw:verdict:* ~fw:offer:* ~fw:offers ~fw:device:*",
+    "agent": f"{_WORKER} ~fw:trace:* ~fw:cancel:* ~fw:spending ~fw:events ~fw:approval:* ~fw:approvals ~fw:own:* "
+    "~fw:blob:*",
+    "runner": f"{_WORKER} {_JUDGE}",
+    # A runner on someone's own machine. It sees jobs, and no other mail, result or memory; nor can it list keys.
+    "remote": f"{_JUDGE} ~fw:box:runner.* ~fw:seen:job-* ~fw:result:job-* ~fw:beat:remote.* ~fw:log:remote.* "
+    f"%W~fw:dead %R~fw:cancel:job-* %R~fw:limits %R~fw:version {_COMMANDS} -scan -randomkey",
     "reconciler": _CONTROL,
-    "orchestrator": f"{_CONTROL} ~fw:trace:* ~fw:cancel:* ~fw:rate:* ~fw:run:* ~fw:runs ~fw:memory:* "
-    "~fw:verification:* ~fw:verifications ~fw:approvals ~fw:decision:* &agent.*.in +psubscribe +info",
+    "orchestrator": f"{_CONTROL} ~fw:trace:* ~fw:cancel:* ~fw:rate:* ~fw:run:* ~fw:runs ~fw:memory:* ~fw:heard:* "
+    "~fw:bridges ~fw:verification:* ~fw:verifications ~fw:approvals ~fw:decision:* &agent.*.in +psubscribe +info",
+    "backup": f"~fw:* {_COMMANDS}",
     # It can send and listen, but not answer in an agent's name.
     "client": "+@connection -@dangerous +get %R~fw:result:* (+publish &agent.*.in) "
     "(+subscribe +psubscribe +unsubscribe +punsubscribe &*)",
 }
-CONTAINER_OWNERS = {"orchestrator.url": 10001, "token": 10001, "client.url": 999}
+CERTIFICATE, KEY, TLS_PORT = "tls.crt", "tls.key", 6380
+CONTAINER_OWNERS = {"orchestrator.url": 10001, "token": 10001, "client.url": 999, KEY: 999}
 """By uid; the rest belong to root, which the reconciler runs as."""
 
 
-def prepare(folder: Path, host: str, port: int, fsync: str) -> dict[str, str]:
-    """Write `redis.conf`, a `<role>.url` for each role and `token`, keeping secrets that exist. Returns the URLs."""
+class Door(NamedTuple):
+    """Where runners on other machines reach Redis, over TLS."""
+
+    host: str
+    port: int
+
+    @staticmethod
+    def at(address: str) -> "Door":
+        try:
+            is_bare_ipv6 = address.count(":") > 1 and "[" not in address and "/" not in address
+            text = f"//[{address}]" if is_bare_ipv6 else address if "//" in address else f"//{address}"
+            parts = urlsplit(text.strip())
+            if re.fullmatch(r"[\w.:-]+", host := parts.hostname or "") and host not in ("0.0.0.0", "::"):
+                return Door(host.encode("idna").decode(), parts.port or TLS_PORT)
+        except ValueError:
+            pass
+        raise InputError(f"{address[:100]!r} is not the HOST or HOST:PORT by which other machines reach this one")
+
+    @property
+    def interfaces(self) -> list[str]:
+        """A name may stand for any of them, and so may an address that is translated on the way here."""
+        with contextlib.suppress(ValueError, OSError):
+            family = socket.AF_INET6 if ipaddress.ip_address(self.host).version == 6 else socket.AF_INET
+            socket.create_server((self.host, 0), family=family).close()
+            return list(dict.fromkeys(["127.0.0.1", self.host]))
+        return ["*", "-::*"]
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def prepare(folder: Path, host: str, port: int, fsync: str, door: Door | None = None) -> dict[str, str]:
+    """Write `redis.conf` and a `<role>.url` for each role, keeping secrets that exist. Returns the URLs.
+
+    With a `door` and a `port` of 0, everything goes through the door's port, and nothing is in the clear.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    urls, users = {}, []
-    for role, rules in ROLES.items():
+    urls = {}
+    for role in ROLES:
         path = folder / f"{role}.url"
         password = (path.exists() and urlsplit(path.read_text()).password) or secrets.token_hex(24)
         urls[role] = f"redis://{role}:{password}@{host}:{port}"
+        if door and role == "remote":
+            urls[role] = f"rediss://{role}:{password}@{door}"
+        elif door and not port:
+            urls[role] = f"rediss://{role}:{password}@{host}:{door.port}"
+            urls[role] = urls[role] if role == "client" else trusting(urls[role], folder / CERTIFICATE)
         write_secret(path, urls[role])
-        users.append(f"user {role} reset on #{hashlib.sha256(password.encode()).hexdigest()} {rules}\n")
-    # It holds only hashes of the passwords.
-    write_secret(folder / "redis.conf", f"port {port}\n{SETTINGS.format(fsync=fsync)}{''.join(users)}", 0o644)
+    if door:
+        _certify(folder, [door.host, host])
+    write_secret(folder / "redis.conf", configuration(urls, port, fsync, door and (door.port, folder)), 0o644)
     return urls
+
+
+def configuration(urls: dict[str, str], port: int, fsync: str, tls: tuple[int, Path] | None) -> str:
+    """It holds only hashes of the passwords."""
+    lines = [f"port {port}", SETTINGS.format(fsync=fsync).strip()]
+    if tls:
+        files = (str(tls[1] / name).replace("\\", "\\\\").replace('"', '\\"') for name in (CERTIFICATE, KEY))
+        lines += [f"tls-port {tls[0]}", 'tls-cert-file "{}"\ntls-key-file "{}"'.format(*files), "tls-auth-clients no"]
+    for role, rules in ROLES.items():
+        digest = hashlib.sha256(unquote(urlsplit(urls[role]).password or "").encode()).hexdigest()
+        lines.append(f"user {role} reset on #{digest} {rules}")
+    return "\n".join(lines) + "\n"
+
+
+def _certify(folder: Path, hosts: list[str]) -> None:
+    from orchestrator.certificate import needs_making, self_signed  # Late: it is slow to import, and rarely needed.
+
+    if needs_making(folder / CERTIFICATE, hosts) or not (folder / KEY).exists():
+        certificate, key = self_signed(hosts)
+        write_secret(folder / KEY, key)
+        write_secret(folder / CERTIFICATE, certificate, 0o644)
 
 
 def stack_token(folder: Path, given: str | None) -> str:
@@ -71,11 +144,21 @@ def write_secret(path: Path, text: str, mode: int = 0o600) -> None:
 
 
 def main() -> None:
-    folder = Path(sys.argv[1])
-    prepare(folder, "redis", 6379, append_fsync())
-    stack_token(folder, take_secret(TOKEN))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--urls", type=Path, help="write only redis.conf, for the passwords in this folder's URLs")
+    parser.add_argument("--tls", type=Path, help=f"with --urls, a folder that holds {CERTIFICATE} and {KEY}")
+    args = parser.parse_args()
+    if args.urls:
+        urls = {role: (args.urls / f"{role}.url").read_text().strip() for role in ROLES}
+        text = configuration(urls, 6379, append_fsync(), args.tls and (TLS_PORT, args.tls))
+        return write_secret(args.folder / "redis.conf", text, 0o644)
+    address = runners_address()
+    prepare(args.folder, "redis", 6379, append_fsync(), Door.at(address) if address else None)
+    stack_token(args.folder, take_secret(TOKEN))
     for name, owner in CONTAINER_OWNERS.items():
-        os.chown(folder / name, owner, owner)
+        if (args.folder / name).exists():
+            os.chown(args.folder / name, owner, owner)
 
 
 if __name__ == "__main__":

@@ -218,7 +218,7 @@ class Searcher:
         """The best of several is partly the luckiest, so it is judged again on fresh seeds, with the holder."""
         useful = [proven for proven in self.proven if proven.is_of_use]
         for finalist in sorted(useful, key=lambda p: p.attempt.time_ms if p.attempt else 0)[:MOST_FINALISTS]:
-            if not self._wins(finalist):
+            if self._is_comparable(finalist) and not self._wins(finalist):
                 continue
             assert finalist.attempt
             if self._is_untimed:  # It was not chosen for a time, so luck had no part.
@@ -248,4 +248,10 @@ class Searcher:
         return verified(Asker(self.record), self.situation.inspection, purpose, proven.source)
 
     def _wins(self, proven: Proven) -> bool:
-        return not self.holder or beats(proven.review.verdict.timing, self.holder.review.verdict.timing)
+        if not self.holder:
+            return True
+        return self._is_comparable(proven) and beats(proven.review.verdict.timing, self.holder.review.verdict.timing)
+
+    def _is_comparable(self, proven: Proven) -> bool:
+        """A run moves to another kind of machine when the last of its own kind is lost."""
+        return not self.holder or proven.review.verdict.machine.kind == self.holder.review.verdict.machine.kind

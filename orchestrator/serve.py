@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 
 def run_worker(connection: Connection) -> Worker:
-    return Worker(connection, keys.ORCHESTRATOR, "", [keys.ORCHESTRATOR], drive, "", CONCURRENT_RUNS)
+    return Worker(
+        connection, keys.ORCHESTRATOR, "", [keys.ORCHESTRATOR], drive, "", CONCURRENT_RUNS, guests=CONCURRENT_RUNS
+    )
 
 
 def main() -> None:

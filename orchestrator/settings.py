@@ -1,6 +1,7 @@
 """The one place where the orchestrator reads its environment."""
 
 import contextlib
+import getpass
 import os
 import re
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from agent_runtime.text import decoded
 
 TOKEN, MCP_TOKEN = "FUSEWRIGHT_TOKEN", "FUSEWRIGHT_MCP_TOKEN"
 AGENT_URL, RUNNER_URL = "FUSEWRIGHT_AGENT_REDIS_URL", "FUSEWRIGHT_RUNNER_REDIS_URL"
+BACKUP_URL = "FUSEWRIGHT_BACKUP_REDIS_URL"
 PROVIDER_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
 DEFAULT_PORT = 8470
 SECRETS_FILE = "agents.env"
@@ -25,6 +27,17 @@ def runs_folder() -> Path:
 
 def stack_url() -> str | None:
     return os.environ.get("FUSEWRIGHT_URL")
+
+
+def runners_address() -> str | None:
+    return os.environ.get("FUSEWRIGHT_RUNNERS")
+
+
+def own_team() -> str | None:
+    """Whose turn the work that this process sends is taken in."""
+    with contextlib.suppress(KeyError, OSError):
+        return os.environ.get("FUSEWRIGHT_TEAM") or getpass.getuser()
+    return None
 
 
 def append_fsync() -> str:

@@ -55,7 +55,7 @@ def test_every_agent_says_what_it_accepts_on_the_senders_trace(bus):
         ]
         assert f"`{agent.accepts}`" in reply["payload"]["message"]
         assert bus.result(accepted) == reply
-    eventually(lambda: not any(bus.admin.xlen(key) for key in bus.admin.keys("fw:box:*")))
+    eventually(lambda: not any(bus.admin.xlen(key) for key in bus.admin.keys("fw:box:*") if "#" not in key))
     assert all(bus.admin.ttl(key) > 0 for pattern in ("fw:seen:*", "fw:result:*") for key in bus.admin.keys(pattern))
 
 
@@ -140,7 +140,7 @@ def test_a_dead_workers_message_is_taken_over_and_its_late_result_discarded(bus)
     (letter,) = late.take(1, 1)
     release = threading.Event()
     start_worker(bus, "heir", lambda job: release.wait(30) and None)
-    eventually(lambda: bus.admin.xpending_range("fw:box:designer", "workers", "-", "+", 1, "heir"))
+    eventually(lambda: bus.admin.xpending_range("fw:box:designer", "workers", "-", "+", 1)[0]["consumer"].startswith("heir/"))
     assert late.renew(letter) == "lost"
     release.set()
     assert bus.next_reply()["payload"] == {"message": "heir"}

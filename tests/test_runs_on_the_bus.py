@@ -103,7 +103,7 @@ def test_a_job_waits_for_its_device_and_the_wait_is_not_charged(bus, start):
     start()
     bus.admin.set(device := f"fw:device:{host_name()}:cpu", "another runner")
     began, accepted = time.monotonic(), optimize(bus, GEMM)
-    eventually(lambda: sum(map(bus.admin.xlen, bus.admin.keys("fw:box:runner.*"))))
+    eventually(lambda: sum(map(bus.admin.xlen, bus.admin.keys("fw:box:runner.*#*#*"))))
     time.sleep(2)
     assert bus.admin.keys("fw:result:*") == []
     bus.admin.delete(device)

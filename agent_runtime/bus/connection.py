@@ -17,6 +17,13 @@ UNREACHABLE = (redis.ConnectionError, redis.TimeoutError)
 """Redis is down or still loading. Every write on the bus is safe to repeat."""
 BusError = redis.RedisError
 RETRY_S = 0.2
+_ADVICE = {
+    "mismatch": "use the name that the certificate was made for",
+    "CERTIFICATE_VERIFY_FAILED": "give the stack's certificate with --ca-file",
+    "reset by peer": "if it speaks TLS, the URL must start with rediss://",
+    "closed by server": "if it speaks TLS, the URL must start with rediss://",
+    "Timeout connecting": "check the address, the firewall, and that this port speaks TLS if the URL is rediss://",
+}
 
 
 class Connection:
@@ -66,6 +73,20 @@ class Connection:
             return bool(self.redis.ping())
         except redis.RedisError:
             return False
+
+    def check_access(self) -> None:
+        """For a command that is given a URL: says what is wrong with it, and needs no more rights than any role has."""
+        try:
+            stored = self.redis.get(keys.VERSION)
+        except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+            raise InputError(f"Redis refuses the user or the password in this URL: {error}") from None
+        except (redis.RedisError, OSError, TypeError) as error:
+            advice = next((text for sign, text in _ADVICE.items() if sign in str(error)), "")
+            raise UndecidedError(
+                f"cannot reach Redis: {str(error).rstrip('.')}{f'; {advice}' * bool(advice)}"
+            ) from None
+        if stored not in (None, str(keys.FORMAT)):
+            raise UndecidedError(f"this Redis holds data in format {stored}; upgrade Fusewright to open it")
 
     def check(self) -> list[str]:
         """Refuses a server that cannot hold the bus, and returns warnings about one that only just can."""

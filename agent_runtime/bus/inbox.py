@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import DeadLetter, Limits
 
 LEASE_MS = 5000
+GONE_MS = 86_400_000
 _RETENTION_S = Limits().retention_s
 log = logging.getLogger(__name__)
 
@@ -29,42 +30,66 @@ class Letter:
 
 
 class Inbox:
-    def __init__(self, connection: Connection, worker: str, addresses: Sequence[str], lease_ms: int = LEASE_MS) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        worker: str,
+        addresses: Sequence[str],
+        lease_ms: int = LEASE_MS,
+        kinds: Mapping[str, str] | None = None,
+    ) -> None:
+        """`kinds` is for a runner: the kind of machine that it serves each address with."""
         self.connection, self.redis, self.worker, self.lease_ms = connection, connection.redis, worker, lease_ms
-        self.boxes = [keys.box(address) for address in addresses]
+        self.kinds = {keys.box(address): (kinds or {}).get(address, "") for address in addresses}
+        self.boxes, self.is_strict = list(self.kinds), kinds is not None
+        self.bells = [keys.bell(a, kind) for a in addresses for kind in {"", self.kinds[keys.box(a)]}]
+        self.is_rung = True
+        """Whether the lanes may hold something."""
         self._unsent: list[Command] = []
 
     def open(self) -> None:
         # Now, since a missing script would have a batch sent twice, and the first read's messages would wait a lease.
         self.connection.load_scripts()
-        for box in self.boxes:
+        for box in (*self.boxes, *self.bells):
             try:
                 self.redis.xgroup_create(box, keys.GROUP, id="0", mkstream=True)
             except redis.ResponseError as error:
                 if "BUSYGROUP" not in str(error):
                     raise
+                for other in self.redis.xinfo_consumers(box, keys.GROUP):
+                    if other["idle"] > GONE_MS and (box in self.bells or not other["pending"]):
+                        self.redis.xgroup_delconsumer(box, keys.GROUP, other["name"])
 
     def take(self, most: int, wait_s: float) -> list[Letter]:
         """Up to `most` from each mailbox. One that a dying connection swallows is reclaimed when its lease ends."""
-        options: Command = (
-            "COUNT",
-            most,
-            "BLOCK",
-            max(int(wait_s * 1000), 1),
-            "STREAMS",
-            *self.boxes,
-            *[">"] * len(self.boxes),
-        )
-        found = self.flush(("XREADGROUP", "GROUP", keys.GROUP, self.worker, *options))[-1] or ()
-        letters = (self._letter(box, entry, flat, 1) for box, entries in found for entry, flat in entries)
-        return [letter for letter in letters if letter]
+        if self.is_rung and (in_turn := self.take_in_turn(most)):
+            return in_turn
+        self.is_rung, streams = False, [*self.boxes, *self.bells]
+        options: Command = ("COUNT", most, "BLOCK", max(int(wait_s * 1000), 1), "STREAMS", *streams)
+        read = ("XREADGROUP", "GROUP", keys.GROUP, self.worker, *options, *[">"] * len(streams))
+        letters = []
+        for box, entries in self.flush(read)[-1] or ():
+            if box in self.bells:
+                self.is_rung, rings = True, [entry for entry, _ in entries]
+                self._unsent += [("XACK", box, keys.GROUP, *rings), ("XDEL", box, *rings)]
+            else:
+                letters += [self._letter(box, entry, flat, 1) for entry, flat in entries]
+        return [letter for letter in letters if letter] or (self.take_in_turn(most) if self.is_rung else [])
+
+    def take_in_turn(self, most: int, passed_over: Sequence[str] = ()) -> list[Letter]:
+        """From the teams whose turn it is, without waiting."""
+        return self._taken("new", most, passed_over)
 
     def reclaim(self) -> Letter | None:
-        for box in self.boxes:
-            if found := self.connection.script("reclaim", box, self.worker, self.lease_ms):
-                entry, flat, deliveries = found
-                return self._letter(box, entry, flat, deliveries)
-        return None
+        return next(iter(self._taken("stale", 1, ())), None)
+
+    def _taken(self, wanted: str, most: int, passed_over: Sequence[str]) -> list[Letter]:
+        for _ in self.boxes:
+            self.boxes.append(box := self.boxes.pop(0))
+            given: Command = (box, self.worker, self.kinds[box], wanted, most, self.lease_ms, *passed_over)
+            if found := self.flush(self.connection.call("take", *given))[-1]:
+                return [letter for each in found if (letter := self._letter(*each))]
+        return []
 
     def renew(self, letter: Letter, forgive: bool = False) -> str:
         """Returns `held`, `lost` or `cancelled`. `forgive` forgets earlier deliveries."""
@@ -73,9 +98,9 @@ class Inbox:
             return str(self.connection.script("renew", letter.box, letter.entry, self.worker, int(forgive), mark))
         return "lost"
 
-    def commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None) -> bool:
-        """False if the message already had a result, which then stands."""
-        return bool(self.connection.together([self._commit(letter, reply, dead)])[0])
+    def commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None, took_s: float = 0) -> bool:
+        """False if the message already had a result, which then stands; or if a runner has lost its lease."""
+        return bool(self.connection.together([self._commit(letter, reply, dead, took_s)])[0])
 
     def find(self, box: str, entry: str) -> Letter | None:
         """Without taking it."""
@@ -90,13 +115,14 @@ class Inbox:
         commands, self._unsent = [*self._unsent, *then], []
         return self.connection.together(commands) if commands else []
 
-    def _commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None) -> Command:
+    def _commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None, took_s: float = 0) -> Command:
         message_id = letter.message.id
         return self.connection.call(
             "commit",
             *(letter.box, letter.entry, keys.seen(message_id), keys.result(message_id)),
             *(reply.model_dump_json(), letter.channel, _RETENTION_S),
             *(message_id, dead.model_dump_json() if dead else ""),
+            *(self.worker if self.is_strict else "", f"{took_s:.3f}"),
         )
 
     def _letter(self, box: str, entry: str, flat: list[str], deliveries: int) -> Letter | None:

@@ -1,5 +1,7 @@
 """Every Redis key. The ACLs and the Lua scripts depend on these prefixes, and stored data on all of it."""
 
+import re
+
 FORMAT = 1
 VERSION = "fw:version"
 LIMITS = "fw:limits"
@@ -7,6 +9,10 @@ ADDRESSES = "fw:addresses"
 """Replica name to agent type, for every replica that the fleet should have."""
 DEAD = "fw:dead"
 OFFERS = "fw:offers"
+REMOTE_RUNNERS = "fw:runners"
+BRIDGES = "fw:bridges"
+"""How many have begun to listen."""
+LEADER = "fw:fleet:leader"
 RUNS = "fw:runs"
 VERIFICATIONS = "fw:verifications"
 APPROVALS = "fw:approvals"
@@ -15,10 +21,42 @@ SPENDING = "fw:spending"
 DEPLOYMENTS = "fw:fleet:deployments"
 GROUP = "workers"
 ORCHESTRATOR, RECONCILER, RUNNER = "orchestrator", "reconciler", "runner"
+REMOTE = "remote."
+"""How the name of a runner that joined by itself begins. No replica's name has a dot."""
 
 
 def box(address: str) -> str:
     return f"fw:box:{address}"
+
+
+def lane(team: str | None, kind: str = "") -> str:
+    """Added to a mailbox's key: where one team's work waits, perhaps for one kind of machine."""
+    return f"#{kind}#{team_label(team)}" if team or kind else ""
+
+
+def team_label(team: str | None) -> str:
+    return re.sub(r"[^\w.@+-]", "_", team or "")[:64]
+
+
+def bell(address: str, kind: str = "") -> str:
+    """Rung for each message that is put in a lane."""
+    return f"fw:box:{address}#bell{kind}"
+
+
+def address_of(box_or_lane: str) -> str:
+    return box_or_lane.removeprefix(box("")).partition("#")[0]
+
+
+def team_of(box_or_lane: str) -> str:
+    return box_or_lane.partition("#")[2].partition("#")[2]
+
+
+def heard(digest: str) -> str:
+    return f"fw:heard:{digest}"
+
+
+def blob(digest: str) -> str:
+    return f"fw:blob:{digest}"
 
 
 def seen(message_id: str) -> str:
@@ -37,8 +75,8 @@ def beat(replica: str) -> str:
     return f"fw:beat:{replica}"
 
 
-def offer(address: str) -> str:
-    return f"fw:offer:{address}"
+def offer(address: str, kind: str = "") -> str:
+    return f"fw:offer:{address}{f'#{kind}' if kind else ''}"
 
 
 def device(name: str) -> str:

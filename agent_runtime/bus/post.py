@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection, patiently
@@ -20,6 +20,14 @@ LONGEST_POLL_S = 0.2
 MOST_STEPS = 10_000
 
 
+class Hearing(NamedTuple):
+    """Of a publication by one bridge. Only the first bridge to bring it is listened to."""
+
+    key: str = ""
+    bridge: str = ""
+    since: int = 0
+
+
 @dataclass(frozen=True)
 class Posting:
     message: Envelope
@@ -29,12 +37,16 @@ class Posting:
     """A step or a job, which passes the limits and is answered quietly."""
     ack: Envelope | None = None
     """Published when it has been stored."""
+    kind: str = ""
+    """Of the machine that should do it."""
+    hearing: Hearing = Hearing()  # noqa: RUF009  It cannot be changed.
 
     def arguments(self) -> tuple[str | int, ...]:
         message, internal = self.message, self.internal
         content = (
             "" if internal else json.dumps([message.recipient, message.payload_type, message.payload], sort_keys=True)
         )
+        takes_turns = not self.to_replica and message.payload_type != "chat"
         return (
             keys.box(self.address),
             keys.seen(message.id),
@@ -48,6 +60,9 @@ class Posting:
             DEFAULTS.messages_per_minute,
             self.ack.model_dump_json() if self.ack else "",
             keys.result(message.id),
+            keys.lane(message.team, self.kind) if takes_turns else "",
+            keys.bell(self.address, self.kind),
+            *self.hearing,
         )
 
     def refusal(self, outcome: list[Any]) -> FusewrightError | None:
@@ -74,8 +89,14 @@ class Post:
             raise refusal
 
     def send_all(self, postings: Sequence[Posting]) -> list[FusewrightError | None]:
-        outcomes = self.connection.together([self.connection.call("enqueue", *p.arguments()) for p in postings])
-        return [posting.refusal(outcome) for posting, outcome in zip(postings, outcomes, strict=True)]
+        return [posting.refusal(outcome) for posting, outcome in zip(postings, self.outcomes(postings), strict=True)]
+
+    def outcomes(self, postings: Sequence[Posting]) -> list[list[Any]]:
+        return self.connection.together([self.connection.call("enqueue", *p.arguments()) for p in postings])
+
+    def is_first_to_bring(self, hearing: Hearing) -> bool:
+        """For a publication that is answered without being stored."""
+        return bool(self.connection.script("enqueue", *[""] * 13, *hearing) != ["taken"])
 
     def result(self, message_id: str) -> Envelope | None:
         stored = self.redis.get(keys.result(message_id))
@@ -128,11 +149,11 @@ class Post:
 
     def backlog(self, address: str) -> int:
         """Waiting and in hand."""
-        return int(self.redis.xlen(keys.box(address)))
+        return self.backlogs([address])[address]
 
     def backlogs(self, addresses: Sequence[str]) -> dict[str, int]:
-        lengths = self.connection.together([("XLEN", keys.box(address)) for address in addresses]) if addresses else []
-        return dict(zip(addresses, lengths, strict=True))
+        counts = [self.connection.call("backlog", keys.box(address)) for address in addresses]
+        return dict(zip(addresses, self.connection.together(counts) if counts else [], strict=True))
 
     def dead_letters(self) -> list[DeadLetter]:
         return sorted(map(DeadLetter.model_validate_json, self.redis.hvals(keys.DEAD)), key=lambda dead: dead.died)

@@ -11,6 +11,9 @@ from agent_runtime.contracts.messages import Heartbeat, Offer
 HEARTBEAT_TTL_S = 5
 OFFER_TTL_S = 90
 """Longer than a runner takes to be replaced, so that its jobs wait for it."""
+KIND_TTL_S = 20
+"""After this long with no machine of a kind, others take the jobs that were meant for it."""
+REMEMBERED_S = 86_400
 
 
 class Presence:
@@ -22,7 +25,11 @@ class Presence:
             batch.set(keys.beat(replica), heartbeat.model_dump_json(), ex=HEARTBEAT_TTL_S)
             for offer in heartbeat.offers:
                 batch.set(keys.offer(offer.address), offer.model_dump_json(), ex=OFFER_TTL_S)
+                batch.set(keys.offer(offer.address, offer.machine.kind), 1, ex=KIND_TTL_S)
                 batch.sadd(keys.OFFERS, offer.address)
+            if replica.startswith(keys.REMOTE):
+                batch.zadd(keys.REMOTE_RUNNERS, {replica: heartbeat.at})
+                batch.zremrangebyscore(keys.REMOTE_RUNNERS, 0, heartbeat.at - REMEMBERED_S)
             batch.execute()
 
     def leave(self, replica: str) -> None:
@@ -31,6 +38,9 @@ class Presence:
     def heartbeats(self, replicas: Sequence[str]) -> dict[str, Heartbeat]:
         stored = self.redis.mget([keys.beat(replica) for replica in replicas]) if replicas else []
         return {name: Heartbeat.model_validate_json(text) for name, text in zip(replicas, stored, strict=True) if text}
+
+    def remote_runners(self) -> dict[str, Heartbeat]:
+        return self.heartbeats(sorted(self.redis.zrange(keys.REMOTE_RUNNERS, 0, -1)))
 
     def offers(self) -> list[Offer]:
         """GPUs first."""

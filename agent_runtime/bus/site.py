@@ -70,8 +70,9 @@ class _Placed(Contract):
 
 
 class BusTeam:
-    def __init__(self, post: Post, name: str) -> None:
-        self.post, self.name = post, name
+    def __init__(self, post: Post, name: str, charged: str | None = None) -> None:
+        """What is sent waits its turn as the work of the team that is `charged`."""
+        self.post, self.name, self.charged = post, name, charged
 
     def profiles(self) -> list[Profile]:
         known = {name: profile_of(agent.card) for name, agent in AGENTS.items()}
@@ -84,7 +85,8 @@ class BusTeam:
         if not any(placed.type == request.recipient and placed.team for placed in self._deployed()):
             raise NotFoundError(f"the fleet has no {request.recipient}")
         address = keys.ORCHESTRATOR if request.payload_type == "optimize" else request.recipient
-        patiently(lambda: self.post.send(Posting(request, address, internal=True)), pulse)
+        posting = Posting(request.model_copy(update={"team": self.charged}), address, internal=True)
+        patiently(lambda: self.post.send(posting), pulse)
         return self.post.wait(request.id, pulse)
 
     def result(self, run_id: str) -> Envelope | None:

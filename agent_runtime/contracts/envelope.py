@@ -46,6 +46,8 @@ class Envelope(Contract):
     """On a reply: how long the work took, without its time in queues."""
     callers: tuple[Caller, ...] = ()
     """On delegated work, and on a step within a tool call. Outermost first."""
+    team: str | None = None
+    """Whose work it is. Teams take turns."""
 
     def lasting(self, seconds: float) -> "Envelope":
         return self.model_copy(update={"duration_s": round(max(seconds, 0), 3)})

@@ -156,3 +156,4 @@ class Heartbeat(Contract):
     work: Work = Work()
     approvals: int = 0
     """That it is waiting for."""
+    release: str = ""

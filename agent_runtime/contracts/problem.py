@@ -81,6 +81,11 @@ class Machine(Contract):
     emulates: Absent | None = None
 
     @property
+    def kind(self) -> str:
+        """The same for machines whose times can be compared."""
+        return sha256(f"{self.name} {self.target} {self.threads if self.device == 'cpu' else ''}")[:8]
+
+    @property
     def aim(self) -> "Machine | Absent":
         """What the kernel is for."""
         return self.emulates or self

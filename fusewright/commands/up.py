@@ -17,7 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--port", type=int, default=DEFAULT_PORT, metavar="N", help=f"on loopback (default {DEFAULT_PORT}; 0 picks one)"
     )
-    parser.add_argument("--redis-url", metavar="URL", help="use this Redis, with no ACLs, instead of starting one")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--redis-url", metavar="URL", help="use this Redis, with no ACLs, instead of starting one")
+    add(
+        "--runners", metavar="HOST[:PORT]", help="let runners on other machines join over TLS, by this name (port 6380)"
+    )
     parser.add_argument("--data", type=path, metavar="DIR", help="for Redis's data, secrets and logs")
     parser.add_argument(
         "--fleet", type=path, metavar="FILE", help="a fleet file, followed as it changes (default: one of each)"
@@ -30,21 +34,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     # Late, since no other command needs the stack's supervisor.
     from orchestrator.local_stack import LocalStack
-    from orchestrator.redis_setup import write_secret
+    from orchestrator.redis_setup import CERTIFICATE, Door, write_secret
 
     data = (args.data or home() / "stack").absolute()
     if args.agents and not args.agents.is_dir():
         raise InputError(f"{args.agents} is not a folder")
-    stack = LocalStack(
-        data, args.port, args.redis_url, args.fleet, take_secret(TOKEN), terminal.log, args.agents or Path("agents")
-    )
+    door, agents = None if args.runners is None else Door.at(args.runners), args.agents or Path("agents")
+    stack = LocalStack(data, args.port, args.redis_url, args.fleet, take_secret(TOKEN), terminal.log, agents, door)
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         stack.start()
         signpost().parent.mkdir(parents=True, exist_ok=True)
         write_secret(signpost(), stack.link)
         client = (args.redis_url and "your URL") or f'"$(cat {shlex.quote(str(stack.secrets / "client.url"))})"'
-        lines = (f"Dashboard:   {stack.link}", f"The bus:     redis-cli -u {client}", f"Logs:        {data}")
+        client += f" --cacert {shlex.quote(str(stack.secrets / CERTIFICATE))}" * bool(door)
+        lines = [f"Dashboard:   {stack.link}", f"The bus:     redis-cli -u {client}", f"Logs:        {data}"]
+        if door:
+            lines += [
+                f"Runners:     copy remote.url and {CERTIFICATE} from {stack.secrets}, and there run",
+                f"             FUSEWRIGHT_REDIS_URL_FILE=remote.url fusewright runner --ca-file {CERTIFICATE}",
+            ]
         terminal.result({"link": stack.link, "data": str(data)}, *map(plain, lines))
         stack.keep_alive()
     except KeyboardInterrupt:

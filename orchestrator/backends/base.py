@@ -17,9 +17,16 @@ class Found:
     handle: str
     revision: str
     running: bool
+    is_settled: bool = True
+    """Like the two below, it comes from a backend that supervises: whether the revision is the one that runs."""
+    restarts: int = 0
+    trouble: str = ""
 
 
 class Backend(Protocol):
+    supervises: bool
+    """It restarts a replica that has died or is stuck, and `launch` changes one that exists."""
+
     def list(self) -> dict[str, Found]: ...
 
     def fingerprint(self, deployment: Deployment) -> str:

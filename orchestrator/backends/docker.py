@@ -32,6 +32,8 @@ def _translated() -> Iterator[None]:
 
 
 class DockerBackend:
+    supervises = False
+
     def __init__(self, settings: DockerSettings, urls: ReplicaUrls) -> None:
         self.settings, self.urls = settings, urls
         with _translated():
@@ -59,9 +61,10 @@ class DockerBackend:
         return f"{self._images[image]} {sorted(self._environment(deployment).items())}"
 
     def launch(self, name: str, deployment: Deployment, revision: str) -> None:
-        if deployment.type == keys.RUNNER and has_gpus(self.engine):
+        if deployment.type == keys.RUNNER and has_gpus(self.engine) and deployment.limits.gpus != 0:
+            wanted = DeviceRequest(count=deployment.limits.gpus or -1, capabilities=[["gpu"]])
             try:
-                return self._launch(name, deployment, revision, [DeviceRequest(count=-1, capabilities=[["gpu"]])])
+                return self._launch(name, deployment, revision, [wanted])
             except BackendError as error:
                 log.warning("%s gets the CPU only, since the engine would not give it GPUs: %s", name, error)
         return self._launch(name, deployment, revision, None)

@@ -19,6 +19,8 @@ from orchestrator.settings import ReplicaUrls, inherited_environment
 
 
 class ProcessBackend:
+    supervises = False
+
     def __init__(self, data: Path, urls: ReplicaUrls) -> None:
         self.folder, self.urls = data / "replicas", urls
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -68,7 +68,9 @@ function teams({ deployments, agents }, wanted) {
   const matching = deployments.filter((d) => shown.has(d.spec.name) || d.spec.name.toLowerCase().includes(wanted));
   const cards = [...Map.groupBy(matching, (d) => d.spec.team)].map(([team, members]) =>
     card(team ? `Team ${team}` : "Standalone agents", null, table(HEADINGS, members.flatMap((d) => [deploymentRow(d), ...(shown.get(d.spec.name) ?? []).map(replicaRow)]))));
-  if (shown.has(null)) cards.push(card("Leaving", null, table(HEADINGS, shown.get(null).map(replicaRow))));
+  for (const [title, members] of Map.groupBy(shown.get(null) ?? [], (a) => (a.remote ? "Remote runners" : "Leaving"))) {
+    cards.push(card(title, null, table(HEADINGS, members.map(replicaRow))));
+  }
   return cards.length ? cards : card("No match", null, empty("Nothing matches the filter", "Clear it to see every replica."));
 }
 

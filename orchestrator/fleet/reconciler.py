@@ -5,6 +5,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from agent_runtime.bus.connection import BusError
@@ -27,8 +28,15 @@ log = logging.getLogger(__name__)
 
 
 class Reconciler:
-    def __init__(self, store: FleetStore, backend: Backend, clock: Callable[[], float] = time.time) -> None:
-        self.store, self.backend, self.clock = store, backend, clock
+    def __init__(
+        self,
+        store: FleetStore,
+        backend: Backend,
+        clock: Callable[[], float] = time.time,
+        may_act: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`may_act` is asked before each replica's step, and ends the pass by raising."""
+        self.store, self.backend, self.clock, self.may_act = store, backend, clock, may_act
         self.presence, self.autoscaler = Presence(store.post.connection), Autoscaler(store)
         self.silent_since: dict[str, float] = {}
 
@@ -37,6 +45,7 @@ class Reconciler:
         wanted, found, notes = self.store.wanted(), self.backend.list(), self.store.notes()
         addresses, beating = self.store.addresses(), set(self.presence.heartbeats(list(found)))
         for name in sorted({*wanted, *found, *notes, *addresses}):
+            self.may_act()
             want, have, before = wanted.get(name), found.get(name), notes.get(name, Notes())
             if want and addresses.get(name) != want.deployment.type:
                 self.store.register(want.deployment, [name])
@@ -49,6 +58,12 @@ class Reconciler:
                 if have is None:
                     assert want
                     changes = self._absent(want, before)
+                elif self.backend.supervises:
+                    settled = {name for name in beating if found[name].is_settled}
+                    may_roll = name not in beating or not want or _siblings_are_up(want, wanted, settled, notes)
+                    changes = self._supervised(want, have, before, name in beating, may_roll)
+                    if "revision" in changes:
+                        found[name] = replace(have, is_settled=False)
                 elif not have.running:
                     changes = self._ended(want, have, before)
                 else:
@@ -118,6 +133,37 @@ class Reconciler:
             return changes
         self.backend.drain(have)  # Repeated, since a process that is only just starting can miss it.
         return changes
+
+    def _supervised(
+        self, want: Wanted | None, have: Found, notes: Notes, beating: bool, may_roll: bool
+    ) -> dict[str, Any]:
+        """The backend deals with death and silence: a pod may wait for a GPU for hours. They are only reported."""
+        now = self.clock()
+        if not want or want.stopped:
+            if not beating or now > (notes.draining_since or now) + DRAIN_S:
+                self._remove(have)
+                return {"present": False, "draining_since": None}
+            if have.running:
+                self._tell(have.name, logging.INFO, "draining")
+                self.backend.drain(have)
+            return {"draining_since": notes.draining_since or now}
+        revision = self.revision(want)
+        if not have.running or (have.revision != revision and may_roll):
+            if now < notes.not_before:
+                return {}
+            self.backend.launch(want.name, want.deployment, revision)
+            self._tell(want.name, logging.INFO, "rolling")
+            fresh = {"launched": now, "first_beat": None, "draining_since": None, "quick_deaths": 0, "not_before": 0}
+            return fresh | {"present": True, "revision": revision}
+        if have.trouble and have.trouble != notes.last_error:
+            self._tell(have.name, logging.WARNING, have.trouble)
+        return {
+            "present": True,
+            "first_beat": notes.first_beat or (now if beating and have.is_settled else None),
+            "restarts": have.restarts,
+            "quick_deaths": int(bool(have.trouble) and not beating),
+            "last_error": have.trouble or notes.last_error,
+        }
 
     def _tell(self, name: str, level: int, text: str) -> None:
         log.log(level, "%s: %s", name, text)

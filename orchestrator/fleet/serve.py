@@ -1,4 +1,4 @@
-"""The reconciler's process: `python -m orchestrator.fleet.serve docker|process`."""
+"""The reconciler's process: `python -m orchestrator.fleet.serve docker|process|kubernetes`."""
 
 import argparse
 import logging
@@ -12,9 +12,10 @@ from agent_runtime.bus.connection import BusError, Connection
 from agent_runtime.bus.post import Post
 from agent_runtime.contracts.messages import Heartbeat
 from agent_runtime.errors import InputError
-from agent_runtime.process import on_stop, redis_url, serve
+from agent_runtime.process import on_stop, redis_url, serve, show_life
 from orchestrator.backends.base import Backend, BackendError, remove_all
 from orchestrator.fleet.agents import AgentsFolder
+from orchestrator.fleet.leadership import DeposedError, Leadership
 from orchestrator.fleet.reconciler import Reconciler
 from orchestrator.fleet.spec import DEFAULT_FLEET, Fleet, read_fleet
 from orchestrator.fleet.store import FleetStore
@@ -55,6 +56,10 @@ def _backend(args: argparse.Namespace) -> Backend:
         from orchestrator.backends.process import ProcessBackend
 
         return ProcessBackend(args.data, replica_urls())
+    if args.backend == "kubernetes":
+        from orchestrator.backends.kubernetes import KubernetesBackend
+
+        return KubernetesBackend(args.stack, args.templates, args.owner)
     from orchestrator.backends.docker import DockerBackend
 
     return DockerBackend(docker_settings(), replica_urls())
@@ -62,30 +67,39 @@ def _backend(args: argparse.Namespace) -> Backend:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("backend", choices=("docker", "process"))
+    parser.add_argument("backend", choices=("docker", "process", "kubernetes"))
     parser.add_argument("--fleet", type=Path)
     parser.add_argument("--agents", type=Path, default=Path("agents"))
     parser.add_argument("--data", type=Path, help="where the process backend keeps its records and logs")
+    parser.add_argument("--stack", default="fusewright", help="on Kubernetes, the Helm release")
+    parser.add_argument("--templates", type=Path, default=Path("/templates"), help="the chart's pod templates")
+    parser.add_argument("--owner", help="the Deployment that the replicas are deleted with")
     args = parser.parse_args()
     stopping = threading.Event()
     on_stop(stopping.set)
     store = FleetStore(Post(Connection(redis_url())))
-    reconciler, file = Reconciler(store, _backend(args)), FleetFile(store, args.fleet)
+    leadership, file = Leadership(store.post.connection), FleetFile(store, args.fleet)
+    reconciler = Reconciler(store, _backend(args), may_act=leadership.hold_if_due)
     agents = AgentsFolder(store.roster, args.agents.absolute())
     while not stopping.is_set():
+        show_life()
         try:
+            leadership.hold()
             file.follow(agents.follow())
             reconciler.reconcile()
             reconciler.presence.beat(
                 keys.RECONCILER, Heartbeat(at=time.time(), activity="waiting", idle_s=0, handled=0)
             )
-        except (BusError, BackendError) as error:
-            log.warning("a pass failed: %s", error)
+        except (BusError, BackendError, DeposedError) as error:
+            if not isinstance(error, DeposedError):
+                log.warning("a pass failed: %s", error)
             reconciler.silent_since.clear()
             file.forget()
             agents.forget()
         stopping.wait(PASS_S)
-    _hand_over_or_tear_down(reconciler)
+    if leadership.is_held is not False and not reconciler.backend.supervises:
+        _hand_over_or_tear_down(reconciler)
+    leadership.resign()
 
 
 def _hand_over_or_tear_down(reconciler: Reconciler) -> None:

@@ -27,6 +27,13 @@ def _type(text: str) -> str:
     return kind if (kind := text.strip().lower().replace("_", "-")) in POOLS else checked_name(text.strip())
 
 
+def _labels(given: Any) -> Any:
+    """YAML reads `true` and `80` as other things than text."""
+    if not isinstance(given, dict):
+        return given
+    return {key: str(v).lower() if isinstance(v, bool | int | float) else v for key, v in given.items()}
+
+
 Count = Annotated[int, Field(ge=0, le=MOST_REPLICAS, strict=False)]
 
 
@@ -36,6 +43,7 @@ class Resources(Declared):
     memory: Annotated[int | None, Size, Field(ge=32_000_000)] = None
     cpus: float | None = Field(default=None, ge=0.01, le=4096)
     pids: int | None = Field(default=None, ge=16)
+    gpus: int | None = Field(default=None, ge=0, le=64)
 
 
 class Replicas(Declared):
@@ -63,6 +71,8 @@ class Template(Declared):
     limits: Resources = Resources()
     concurrency: int = Field(default=8, ge=1, le=32)
     """Messages that one agent has in hand at once. A runner always has one."""
+    node_selector: Annotated[dict[str, str], BeforeValidator(_labels)] = {}
+    """On Kubernetes."""
 
 
 class Deployment(Template):

@@ -28,7 +28,7 @@ class ReplicaStatus(Contract):
     type: str
     team: str | None
     deployment: str | None
-    """None for one that is draining after being scaled away or deleted."""
+    """None for a remote runner, and for one that is draining after being scaled away or deleted."""
     state: State
     activity: Literal["executing", "waiting", "offline"]
     draining: bool
@@ -39,6 +39,9 @@ class ReplicaStatus(Contract):
     retry_in_s: float | None
     offers: tuple[Offer, ...]
     work: Work = Work()
+    remote: bool = False
+    """A runner that joined by itself, and belongs to no deployment."""
+    release: str = ""
 
 
 class DeploymentStatus(Contract):
@@ -60,6 +63,8 @@ class Status(Contract):
     spending: dict[str, Spending] = Field(default_factory=dict)
     """On models, by pool, since the stack was first started."""
     own_agents: tuple[str, ...] = ()
+    leader: str | None = None
+    """The reconciler that acts."""
 
 
 def fleet_status(store: FleetStore) -> Status:
@@ -67,6 +72,8 @@ def fleet_status(store: FleetStore) -> Status:
     names = [*wanted, *sorted(name for name in notes if name not in wanted and notes[name].present)]
     beats = Presence(store.post.connection).heartbeats([*names, keys.RECONCILER])
     agents = [_replica(n, addresses.get(n, ""), wanted.get(n), notes.get(n, Notes()), beats.get(n)) for n in names]
+    remote = Presence(store.post.connection).remote_runners()
+    agents += [_replica(name, keys.RUNNER, None, Notes(), beat) for name, beat in remote.items()]
     specs, own = store.deployments(), store.roster.names()
     kinds = dict.fromkeys((*POOLS, *own, *(d.type for d in specs.values())))
     pools = {pool: pool_backlog(store, pool) for pool in kinds}
@@ -78,7 +85,7 @@ def fleet_status(store: FleetStore) -> Status:
         for name, d in specs.items()
     ]
     faults = [f"{d.spec.name} has {d.ready} of {d.desired} replicas ready" for d in deployments if d.ready < d.desired]
-    served = {d.spec.type for d in deployments if d.desired and d.spec.team}
+    served = {d.spec.type for d in deployments if d.desired and d.spec.team} | ({keys.RUNNER} if remote else set())
     faults += [
         f"the {pool} pool has {counted(waiting, 'message')} waiting and no replica to serve it"
         for pool in pools
@@ -96,6 +103,7 @@ def fleet_status(store: FleetStore) -> Status:
         approvals_pending=Approvals(store.post).count(),
         spending=Journal(store.post.connection).spending(),
         own_agents=tuple(own),
+        leader=store.redis.get(keys.LEADER),
     )
 
 
@@ -116,6 +124,8 @@ def _replica(name: str, kind: str, want: Wanted | None, notes: Notes, beat: Hear
         retry_in_s=round(notes.not_before - now, 1) if notes.not_before > now else None,
         offers=beat.offers if beat else (),
         work=beat.work if beat else Work(),
+        remote=name.startswith(keys.REMOTE),
+        release=beat.release if beat else "",
     )
 
 

@@ -15,13 +15,14 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Access = Literal["read", "write", "run"]
 """`write` changes the stack; `run` can also execute submitted code or spend money."""
-BODY, KEY, WAIT = "body", "idempotency_key", "wait_s"
+BODY, KEY, WAIT, TEAM = "body", "idempotency_key", "wait_s", "team"
 """Parameters that each surface treats in its own way."""
 
 Offset = Annotated[int, Field(ge=0, le=10**9)]
 Limit = Annotated[int, Field(ge=1, le=1000)]
 Wait = Annotated[float, Field(ge=0, le=60, description="Seconds to wait for the result.")]
 Key = Annotated[str | None, Field(max_length=2000, description="Sending the same key again does not repeat the work.")]
+Team = Annotated[str | None, Field(max_length=200, description="Whose work it is. Teams take turns on the runners.")]
 
 
 class Page(Contract, Generic[Item]):

@@ -22,7 +22,7 @@ class Changes(Declared):
 
     replicas: Scale | None = None
     limits: dict[str, str | float | None] | None = Field(
-        default=None, description="`memory`, `cpus` or `pids`; null removes one."
+        default=None, description="`memory`, `cpus`, `gpus` or `pids`; null removes one."
     )
     concurrency: int | None = Field(default=None, ge=1, le=32)
 

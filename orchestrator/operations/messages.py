@@ -13,7 +13,7 @@ from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import Cancelled, DeadLetter
 from agent_runtime.errors import NotFoundError
 from orchestrator.intake import submit
-from orchestrator.operations.base import Key, Limit, Offset, Page, Pending, Wait, operation
+from orchestrator.operations.base import Key, Limit, Offset, Page, Pending, Team, Wait, operation
 
 
 class Outgoing(Contract):
@@ -35,10 +35,10 @@ class Decision(Contract):
 
 @operation("POST", "/v1/agents/{name}/messages", "run")
 def send_message(
-    post: Post, name: str, body: Outgoing, idempotency_key: Key = None, wait_s: Wait = 30
+    post: Post, name: str, body: Outgoing, idempotency_key: Key = None, wait_s: Wait = 30, team: Team = None
 ) -> Envelope | Pending:
     """Send a message to a pool, a replica or a standalone agent."""
-    sent = submit(post, name, {**vars(body), **(body.model_extra or {})}, idempotency_key)
+    sent = submit(post, name, {"team": team, **vars(body), **(body.model_extra or {})}, idempotency_key)
     return sent if isinstance(sent, Envelope) else Pending(id=sent)
 
 

@@ -14,7 +14,7 @@ from agent_runtime.contracts.steps import VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import InputError
 from orchestrator.intake import check_depth, submit
-from orchestrator.operations.base import File, Key, Limit, Offset, Page, Pending, Wait, operation
+from orchestrator.operations.base import File, Key, Limit, Offset, Page, Pending, Team, Wait, operation
 from orchestrator.run_store import RunStore, RunSummary
 from orchestrator.verdict_store import VerdictStore, VerdictSummary
 from orchestrator.views.report import DASHBOARD, FileName, file_of
@@ -66,17 +66,19 @@ class RunDetail(Contract):
 
 
 def _submitted(
-    post: Post, agent: str, kind: Literal["optimize", "verify"], payload: Contract, key: str | None
+    post: Post, agent: str, kind: Literal["optimize", "verify"], payload: Contract, key: str | None, team: str | None
 ) -> Pending:
     fields = {"sender": "api", "payload_type": kind, "payload": payload.model_dump(mode="json", exclude_defaults=True)}
-    return Pending(id=str(submit(post, agent, fields, key)))
+    return Pending(id=str(submit(post, agent, fields | {"team": team}, key)))
 
 
 @operation("POST", "/runs", "run")
-def optimize(post: Post, body: Order, idempotency_key: Key = None, wait_s: Wait = 0) -> Envelope | Pending:
+def optimize(
+    post: Post, body: Order, idempotency_key: Key = None, wait_s: Wait = 0, team: Team = None
+) -> Envelope | Pending:
     """Turn a problem's text into a verified kernel and its receipt. Uses models if they are set up, unless `airgap`."""
     check_depth(body.set)
-    return _submitted(post, PLANNER.name, "optimize", body, idempotency_key)
+    return _submitted(post, PLANNER.name, "optimize", body, idempotency_key, team)
 
 
 @operation("GET", "/runs", "read")
@@ -113,9 +115,11 @@ def _delivered(post: Post, run_id: str) -> Optimized | None:
 
 
 @operation("POST", "/verdicts", "run")
-def verify(post: Post, body: Verify, idempotency_key: Key = None, wait_s: Wait = 0) -> Envelope | Pending:
+def verify(
+    post: Post, body: Verify, idempotency_key: Key = None, wait_s: Wait = 0, team: Team = None
+) -> Envelope | Pending:
     """Judge anyone's kernel against a problem. A rejection is a result, with its gate and its cause."""
-    return _submitted(post, VERIFIER.name, "verify", body.request(), idempotency_key)
+    return _submitted(post, VERIFIER.name, "verify", body.request(), idempotency_key, team)
 
 
 @operation("GET", "/verdicts", "read")

@@ -1,7 +1,11 @@
--- Stores a result and acknowledges its message in one step. The first result wins, whoever holds the lease.
+-- Stores a result and acknowledges its message in one step. The first result wins: whoever holds the lease, or with
+-- `holder`, only while that worker does.
 local box, entry, seen, result, reply, channel = unpack(ARGV, 1, 6)
-local default_retention, id, dead_letter = unpack(ARGV, 7, 9)
+local default_retention, id, dead_letter, holder, took_s = unpack(ARGV, 7, 11)
 
+if holder ~= '' and not redis.pcall('XPENDING', box, 'workers', entry, entry, 1, holder)[1] then
+  return 0
+end
 local retention = redis.call('HGET', 'fw:limits', 'retention_s') or default_retention
 local first = redis.call('SET', result, reply, 'NX', 'EX', retention)
 if first then
@@ -12,6 +16,10 @@ if first then
   if channel ~= '' then
     redis.call('PUBLISH', channel, reply)
   end
+end
+local shares, team = string.match(box, '^[^#]*') .. '#shares', string.match(box, '^[^#]*#[^#]*(#.*)$') or '#'
+if tonumber(took_s) > 0 and redis.call('EXISTS', shares) == 1 then
+  redis.call('HINCRBYFLOAT', shares, team, took_s)
 end
 redis.call('XACK', box, 'workers', entry)
 redis.call('XDEL', box, entry)

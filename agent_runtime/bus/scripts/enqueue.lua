@@ -1,6 +1,31 @@
 -- Accepts a message once. Keys come in ARGV because ACLs would demand write access to everything in KEYS.
 local box, seen, digest, envelope, channel, sender = unpack(ARGV, 1, 6)
 local replica, default_size, default_rate, acknowledgement, result = unpack(ARGV, 7, 11)
+local lane, bell, heard, bridge, since = unpack(ARGV, 12, 16)
+local MOST_LANES, REMEMBERED = 256, 256
+
+-- Every bridge hears every publication, and the same text may be published twice on purpose. So each bridge counts
+-- its hearings of a text, and the nth belongs to whichever gets here first with it.
+if heard ~= '' then
+  local taken = tonumber(redis.call('HGET', heard, 'taken') or 0)
+  local before = tonumber(redis.call('HGET', heard, bridge))
+  if not before then -- It has not heard those that were taken before it began to listen.
+    before = taken
+    while before > 0 and tonumber(redis.call('HGET', heard, before) or 0) >= tonumber(since) do
+      before = before - 1
+    end
+  end
+  redis.call('HSET', heard, bridge, before + 1)
+  redis.call('EXPIRE', heard, 60)
+  if before < taken then
+    return {'taken'}
+  end
+  redis.call('HSET', heard, 'taken', before + 1, before + 1, redis.call('GET', 'fw:bridges') or since)
+  redis.call('HDEL', heard, before + 1 - REMEMBERED)
+  if box == '' then
+    return {'accepted'}
+  end
+end
 
 -- Published from here, so that it cannot come after the result.
 local function acknowledge()
@@ -24,6 +49,11 @@ end
 if replica ~= '' and redis.call('HEXISTS', 'fw:addresses', replica) == 0 then
   return {'unknown'}
 end
+local lanes, is_new = box .. '#lanes', lane ~= '' and redis.call('EXISTS', box .. lane) == 0
+if is_new and redis.call('SCARD', lanes) >= MOST_LANES then
+  lane, is_new = '', false
+end
+box = box .. lane
 -- Steps and runner jobs have no sender: they belong to work that was already accepted.
 if sender ~= '' then
   local limits = redis.call('HMGET', 'fw:limits', 'mailbox', 'messages_per_minute')
@@ -41,6 +71,13 @@ if sender ~= '' then
   end
 end
 local entry = redis.call('XADD', box, '*', 'envelope', envelope, 'channel', channel)
+if is_new then
+  redis.call('XGROUP', 'CREATE', box, 'workers', 0)
+  redis.call('SADD', lanes, lane)
+end
+if lane ~= '' then -- A worker cannot wait on lanes that come and go.
+  redis.call('XADD', bell, 'MAXLEN', 256, '*', 'lane', lane)
+end
 redis.call('SET', seen, digest .. ' ' .. box .. ' ' .. entry)
 acknowledge()
 return {'accepted'}

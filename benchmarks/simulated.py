@@ -1,0 +1,47 @@
+"""A runner that only sleeps, behind the real service. It measures and tests the queue, and says so in each verdict."""
+
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, cast
+
+from agent_runtime.bus.connection import Connection
+from agent_runtime.contracts.jobs import VerifyJob
+from agent_runtime.contracts.problem import Machine, Prepared, Problem, sha256
+from agent_runtime.contracts.verdict import Verdict
+from gpu_runner.serve import Service
+
+MACHINE = Machine(device="cpu", name="simulated", target="avx2", threads=1, toolchain={})
+
+
+class SimulatedRunner:
+    dsls = ("cpp",)
+
+    def __init__(self, machine: Machine, work: Callable[[VerifyJob], None]) -> None:
+        self.own, self.work = machine, work
+        self.sandbox = SimpleNamespace(alive=True, pulse=lambda: None)
+        self.inspect = self.tune = self.assemble = self.prepare
+
+    def warm_up(self) -> None:
+        pass
+
+    def machine(self, dsl: str, or_emulated: bool = False) -> Machine:
+        return self.own
+
+    def prepare(self, problem: Problem) -> Prepared:
+        return Prepared(problem=problem.model_copy(update={"dsl": "cpp"}), machine=self.own)
+
+    def verify(self, job: VerifyJob) -> Verdict:
+        self.work(job)
+        found: dict[str, Any] = {"kernel_sha256": sha256(job.source), "machine": self.own, "gates": (), "seed": 0}
+        return Verdict(**found, evidence="unchecked", isolation="none", undecided="this runner is simulated")
+
+
+def simulated(
+    connection: Connection, name: str, work: float | Callable[[VerifyJob], None], machine: Machine = MACHINE
+) -> Service:
+    """On a machine of its own. `work` is what each verification does, or how many seconds it takes."""
+    runner = SimulatedRunner(machine, work if callable(work) else lambda _: time.sleep(work))
+    service = Service(connection, name, cast(Any, runner))
+    service.host = name
+    return service

@@ -1,0 +1,71 @@
+{{/* The pods that the reconciler makes Deployments of. It adds the command, and what the fleet says of each. */}}
+
+{{- define "fw.agentPod" -}}
+{{- $root := first . }}{{ $own := last . }}{{ $agents := $root.Values.agents }}{{ $ours := $root.Values.ownAgents -}}
+metadata:
+  labels: {{- include "fw.labels" (list $root "agent") | nindent 4 }}
+spec:
+  {{- include "fw.pod" (list $root $agents 10001) | nindent 2 }}
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: 300
+  containers:
+    - name: agent
+      {{- include "fw.container" (list $root $root.Values.images.agent (ternary $ours.resources $agents.resources $own)) | nindent 6 }}
+      {{- include "fw.probes" $root | nindent 6 }}
+      readinessProbe: {{- include "fw.pulse" $root | nindent 8 }}
+      {{- with compact (list $agents.keysSecret (ternary $ours.secret "" $own)) }}
+      envFrom:
+        {{- range . }}
+        - secretRef: {name: {{ . | quote }}}
+        {{- end }}
+      {{- end }}
+      env:
+        {{- include "fw.env" (list $root "agent") | nindent 8 }}
+        {{- range list "HTTP_PROXY" "HTTPS_PROXY" "http_proxy" "https_proxy" }}
+        - {name: {{ . }}, value: "http://{{ include "fw.name" $root }}-proxy:8888"}
+        {{- end }}
+        {{- with $agents.models }}
+        - {name: FUSEWRIGHT_MODEL_SETTINGS, value: {{ replace "$" "$$" . | toJson }}}
+        {{- end }}
+        {{- if $own }}
+        - {name: FUSEWRIGHT_HOME, value: /data/home}
+      workingDir: /data
+        {{- end }}
+      volumeMounts:
+        {{- include "fw.mounts" $root | nindent 8 }}
+        {{- if $own }}
+        - {name: data, mountPath: /data}
+        {{- end }}
+  volumes:
+    {{- include "fw.volumes" (list $root "agent") | nindent 4 }}
+    {{- if and $own $ours.dataClaim }}
+    - {name: data, persistentVolumeClaim: {claimName: {{ $ours.dataClaim | quote }}}}
+    {{- else if $own }}
+    - {name: data, emptyDir: {}}
+    {{- end }}
+{{- end }}
+
+{{- define "fw.runnerPod" -}}
+{{- $runner := .Values.runner }}
+{{- $gpus := ternary (dict $runner.gpuResource (toString $runner.gpus)) dict (gt (int $runner.gpus) 0) }}
+{{- $resources := mergeOverwrite (deepCopy $runner.resources) (dict "limits" $gpus "requests" $gpus) -}}
+metadata:
+  labels: {{- include "fw.labels" (list . "runner") | nindent 4 }}
+  annotations: {fusewright/gpu-resource: {{ $runner.gpuResource | quote }}}
+spec:
+  {{- include "fw.pod" (list . $runner 10001) | nindent 2 }}
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: 300
+  shareProcessNamespace: true  # So that the pause process reaps what a kernel leaves behind.
+  {{- with $runner.runtimeClassName }}
+  runtimeClassName: {{ . | quote }}
+  {{- end }}
+  containers:
+    - name: runner
+      {{- include "fw.container" (list . .Values.images.runner $resources) | nindent 6 }}
+      {{- include "fw.probes" . | nindent 6 }}
+      readinessProbe: {{- include "fw.pulse" . | nindent 8 }}
+      env: {{- include "fw.env" (list . "runner") | nindent 8 }}
+      volumeMounts: {{- include "fw.mounts" . | nindent 8 }}
+  volumes: {{- include "fw.volumes" (list . "runner") | nindent 4 }}
+{{- end }}

@@ -1,0 +1,108 @@
+"""Puts a backup into Redis. It only adds, so the stack may be running, may have new work, and may get it twice."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import IO, Any
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.connection import Command, Connection
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.errors import InputError
+from orchestrator.backup import BATCH, MAIL, RESULTS, SEEN, Entry, entries, kind_of
+from orchestrator.fleet.store import APPLIED, DEPLOYMENTS
+
+_OF_A_MESSAGE = (SEEN, keys.run(""), keys.verification(""))
+"""These are left out for a message that came while the backup was being made, and so is in neither place."""
+
+
+def restore(connection: Connection, file: IO[bytes], name: str) -> Counter[str]:
+    """The whole file is checked before anything is written. Returns how many keys it holds of each kind."""
+    known, answered = set[str](), set[str]()
+    fleet: dict[str, dict[str, str]] = {DEPLOYMENTS: {}, APPLIED: {}}
+    for entry in entries(file, name):
+        try:
+            _commands(entry)
+            known.update(message.id for message, _ in _messages(entry))
+        except (ValueError, TypeError, LookupError) as error:
+            raise InputError(f"{name} is damaged at {entry.key[:100]}: {str(error)[:200]}") from None
+        answered.update([entry.key.removeprefix(RESULTS)] * entry.key.startswith(RESULTS))
+        fleet |= {entry.key: _pairs(entry.value)} if entry.key in fleet else {}
+    known |= answered
+    counts, marks = Counter[str](), dict[str, str]()
+    _keep_commands_given(connection, fleet)
+    for batch in _batches(entry for entry in entries(file, name) if not entry.key.startswith(MAIL)):
+        wanted = []
+        for entry in batch:
+            if entry.key.startswith(SEEN) and (message_id := entry.key.removeprefix(SEEN)) not in answered:
+                marks[message_id] = entry.value.split()[0]
+            elif not (entry.key.startswith(_OF_A_MESSAGE) and entry.key.split(":", 2)[2] not in known):
+                wanted.append(entry)
+        exists = connection.together([("EXISTS", entry.key) for entry in wanted]) if wanted else []
+        commands = [c for entry, is_there in zip(wanted, exists, strict=True) for c in _commands(entry, bool(is_there))]
+        if commands:
+            replies = connection.together([("MULTI",), *commands, ("EXEC",)])[-1]
+            if failure := next((reply for reply in replies if isinstance(reply, Exception)), None):
+                raise failure
+        counts.update(kind_of(entry.key) for entry in wanted)
+    # Mail comes last, so that whoever takes it finds all that it refers to.
+    for entry in (entry for entry in entries(file, name) if entry.key.startswith(MAIL)):
+        for letters in _batches(letter for letter in _messages(entry) if letter[0].id not in answered):
+            connection.together([_posted(connection, entry.key, message, fields, marks) for message, fields in letters])
+            counts["message"] += len(letters)
+    return counts
+
+
+def _keep_commands_given(connection: Connection, fleet: dict[str, dict[str, str]]) -> None:
+    """A new stack has already applied its fleet file. What was changed by command still outlives that."""
+    deployed, applied = (connection.redis.hgetall(key) for key in (DEPLOYMENTS, APPLIED))
+    for name, saved in fleet[DEPLOYMENTS].items():
+        if saved != fleet[APPLIED].get(name) and name in deployed and deployed[name] == applied.get(name):
+            connection.redis.hset(DEPLOYMENTS, name, saved)
+
+
+def _messages(entry: Entry) -> Iterator[tuple[Envelope, dict[str, str]]]:
+    for _, flat in entry.value if entry.key.startswith(MAIL) else ():
+        fields = _pairs(flat)
+        if {"envelope", "channel"} <= fields.keys():
+            yield Envelope.model_validate_json(fields["envelope"]), fields
+
+
+def _posted(
+    connection: Connection, box: str, message: Envelope, fields: dict[str, str], marks: dict[str, str]
+) -> Command:
+    """Through the usual door, which lets each id in once."""
+    address, mailbox = keys.address_of(box), box.partition("#")[0]
+    lane, digest = box.removeprefix(mailbox), marks.get(message.id, "internal")
+    given = (mailbox, keys.seen(message.id), digest, fields["envelope"], fields["channel"], "", "", 0, 0, "")
+    bell = keys.bell(address, lane.split("#")[1] if lane else "")
+    return connection.call("enqueue", *given, keys.result(message.id), lane, bell, "", "", 0)
+
+
+def _commands(entry: Entry, exists: bool = False) -> list[Command]:
+    key, value = entry.key, entry.value
+    commands: list[Command]
+    match entry.type:
+        case "string":
+            commands = [("SET", key, "" + value, "NX")]
+        case "hash":
+            commands = [("HSETNX", key, field, text) for field, text in _pairs(value).items()]
+        case "set":
+            commands = [("SADD", key, *value)]
+        case "zset":
+            commands = [("ZADD", key, "NX", score, member) for member, score in _pairs(value).items()]
+        case "list":
+            commands = [] if exists else [("RPUSH", key, *value)]
+        case _:
+            commands = [] if exists else [("XADD", key, place, *flat) for place, flat in value]
+    return commands + [("PEXPIRE", key, entry.ttl_ms)] * (entry.ttl_ms > 0 and not exists)
+
+
+def _pairs(flat: list[str]) -> dict[str, str]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
+    rest = iter(items)
+    while batch := list(islice(rest, BATCH)):
+        yield batch
