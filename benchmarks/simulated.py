@@ -5,13 +5,20 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, cast
 
+from agent_runtime.bus import keys
+from agent_runtime.bus.blobs import Blobs
 from agent_runtime.bus.connection import Connection
+from agent_runtime.bus.post import Post, Posting
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.messages import Offer
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Machine, Prepared, Problem, sha256
 from agent_runtime.contracts.verdict import Verdict
 from gpu_runner.serve import Service
 
 MACHINE = Machine(device="cpu", name="simulated", target="avx2", threads=1, toolchain={})
+PREPARED = Prepared(problem=Problem(source="# A problem of a usual length.\n" * 30, dsl="cpp"), machine=MACHINE)
+ADDRESS = Offer(dsl="cpp", machine=MACHINE).address
 
 
 class SimulatedRunner:
@@ -45,3 +52,17 @@ def simulated(
     service = Service(connection, name, cast(Any, runner))
     service.host = name
     return service
+
+
+def verification(message_id: str, team: str | None = None) -> Envelope:
+    """For the verifier, with a 20 kB kernel of its own."""
+    payload = {"problem": PREPARED.model_dump(mode="json"), "source": f"# {message_id}\n".ljust(20_000, "#")}
+    return Envelope(id=message_id, sender="me", recipient="verifier", payload_type="verify", payload=payload, team=team)
+
+
+def runner_job(post: Post, name: str, team: str | None = None, kind: str = MACHINE.kind) -> Posting:
+    """What the verifier makes of one."""
+    asked = verification(f"job-{name}", team)
+    job = VerifyJob(prepared=PREPARED, source=asked.payload["source"]).model_dump(mode="json")
+    message = asked.model_copy(update={"recipient": keys.RUNNER, "payload": Blobs(post).stow(job)})
+    return Posting(message, ADDRESS, internal=True, kind=kind)

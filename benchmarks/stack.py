@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,12 +42,13 @@ class Running:
 
 
 @contextlib.contextmanager
-def running_stack(fleet: str, fsync: str | None = None) -> Iterator[Running]:
+def running_stack(fleet: str, fsync: str | None = None, flags: Sequence[str] = ()) -> Iterator[Running]:
     # Beside the checkout, since /tmp can be memory, where a sync costs nothing.
     with tempfile.TemporaryDirectory(prefix=".stack-", dir=".") as folder:
         data = Path(folder).absolute()
         (data / "fleet.yaml").write_text(fleet)
         command = [sys.executable, "-m", "fusewright", "up", "--port=0", f"--data={data}", f"--fleet={data}/fleet.yaml"]
+        command += flags
         environment = os.environ | {"FUSEWRIGHT_HOME": str(data), "FUSEWRIGHT_FSYNC": fsync or ""}
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
             try:
