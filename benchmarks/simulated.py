@@ -57,7 +57,8 @@ def simulated(
 def verification(message_id: str, team: str | None = None) -> Envelope:
     """For the verifier, with a 20 kB kernel of its own."""
     payload = {"problem": PREPARED.model_dump(mode="json"), "source": f"# {message_id}\n".ljust(20_000, "#")}
-    return Envelope(id=message_id, sender="me", recipient="verifier", payload_type="verify", payload=payload, team=team)
+    names: dict[str, Any] = {"id": message_id, "trace_id": message_id, "sender": "me", "team": team}
+    return Envelope(**names, recipient="verifier", payload_type="verify", payload=payload)
 
 
 def runner_job(post: Post, name: str, team: str | None = None, kind: str = MACHINE.kind) -> Posting:

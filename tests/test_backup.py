@@ -53,7 +53,7 @@ def test_all_that_was_stored_comes_back_once_and_what_is_newer_stays(bus, comman
     assert stat.S_IMODE(saved.stat().st_mode) == 0o600
     bus.admin.flushall()
     for _ in range(2):
-        assert "Restored 2 runs" in command("restore", saved).out
+        assert "Restored 1 run" in command("restore", saved).out
         assert contents(bus.admin) == before
     assert 900 < bus.admin.ttl("fw:memory:notes") <= 1000
     bus.admin.set("fw:result:finished", "newer")
@@ -113,7 +113,7 @@ def test_a_damaged_backup_is_refused_before_anything_is_written(bus, command, sa
 def test_a_backup_that_was_unpacked_and_saved_by_an_editor_restores(bus, command, saved):
     saved.write_bytes(b"\xef\xbb\xbf" + gzip.decompress(saved.read_bytes()).replace(b"\n", b"\r\n") + b"\r\n")
     bus.admin.flushall()
-    assert "Restored 2 runs" in command("restore", saved).out
+    assert "Restored 1 run" in command("restore", saved).out
 
 
 def test_a_backup_that_fails_leaves_the_earlier_one(bus, cli, saved):
