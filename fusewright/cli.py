@@ -13,6 +13,7 @@ from fusewright.commands import (
     analyze,
     api,
     approvals,
+    backups,
     bench,
     doctor,
     fleet,
@@ -21,6 +22,7 @@ from fusewright.commands import (
     optimize,
     optimize_model,
     resume,
+    runner,
     runs,
     status,
     up,
@@ -32,11 +34,12 @@ from fusewright.terminal import Terminal
 COMMANDS = (
     Command.of(optimize),
     optimize_model.COMMAND,
-    *map(Command.of, (verify, analyze, bench, resume, runs, doctor, up, status)),
+    *map(Command.of, (verify, analyze, bench, resume, runs, doctor, up, runner, status)),
     *messages.COMMANDS,
     *agents.COMMANDS,
     *approvals.COMMANDS,
     *fleet.COMMANDS,
+    *backups.COMMANDS,
     *map(Command.of, (api, mcp)),
 )
 INTERRUPTED = 130
