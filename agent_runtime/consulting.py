@@ -83,7 +83,9 @@ class Consultation:
         card = self.context.card
         shown = [self.skills[name] for name in self.loaded if self.skills[name].is_fundamental or not facts["short"]]
         catalogue = [skill for skill in self.skills.values() if has_tools and skill.name not in self.loaded]
-        system = f"{system_prompt(card, self.preamble)}\n\n{render('skills', loaded=shown, catalogue=catalogue)}".strip()
+        system = (
+            f"{system_prompt(card, self.preamble)}\n\n{render('skills', loaded=shown, catalogue=catalogue)}".strip()
+        )
         messages = (Message(role="user", text=render(task, **facts)),)
         level = next((level for agent, level in self._settings.levels.items() if agent == card.name), card.model)
         request = Request(

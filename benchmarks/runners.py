@@ -62,7 +62,11 @@ def measure(stack: Running, case: Case) -> tuple[float, dict[str, float]]:
     """Jobs a second, and the cores that each part used."""
     post = Post(stack.connect("orchestrator" if case.verifiers else "agent"))
     for number in range(JOBS):
-        post.send(Posting(verification(f"m{number}", "a"), "verifier") if case.verifiers else runner_job(post, str(number), "a"))
+        post.send(
+            Posting(verification(f"m{number}", "a"), "verifier")
+            if case.verifiers
+            else runner_job(post, str(number), "a")
+        )
     url = trusting((stack.data / "secrets/remote.url").read_text(), stack.data / "secrets/tls.crt")
     shares = [range(first, min(first + PER_PROCESS, case.runners)) for first in range(0, case.runners, PER_PROCESS)]
     fresh, queue = multiprocessing.get_context("spawn"), "verifier" if case.verifiers else ADDRESS

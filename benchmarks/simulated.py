@@ -10,8 +10,8 @@ from agent_runtime.bus.blobs import Blobs
 from agent_runtime.bus.connection import Connection
 from agent_runtime.bus.post import Post, Posting
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.contracts.messages import Offer
 from agent_runtime.contracts.jobs import VerifyJob
+from agent_runtime.contracts.messages import Offer
 from agent_runtime.contracts.problem import Machine, Prepared, Problem, sha256
 from agent_runtime.contracts.verdict import Verdict
 from gpu_runner.serve import Service

@@ -60,9 +60,10 @@ class Door(NamedTuple):
     @staticmethod
     def at(address: str) -> "Door":
         try:
+            address = address.strip()
             is_bare_ipv6 = address.count(":") > 1 and "[" not in address and "/" not in address
             text = f"//[{address}]" if is_bare_ipv6 else address if "//" in address else f"//{address}"
-            parts = urlsplit(text.strip())
+            parts = urlsplit(text)
             if re.fullmatch(r"[\w.:-]+", host := parts.hostname or "") and host not in ("0.0.0.0", "::"):
                 return Door(host.encode("idna").decode(), parts.port or TLS_PORT)
         except ValueError:

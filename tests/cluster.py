@@ -19,7 +19,11 @@ from orchestrator.local_stack import free_port
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "helm")
 RESTRICTED = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
-_GROUPS = {"deployments": "apis/apps/v1", "statefulsets": "apis/apps/v1", "networkpolicies": "apis/networking.k8s.io/v1"}
+_GROUPS = {
+    "deployments": "apis/apps/v1",
+    "statefulsets": "apis/apps/v1",
+    "networkpolicies": "apis/networking.k8s.io/v1",
+}
 
 
 class Cluster:
@@ -40,11 +44,15 @@ class Cluster:
             "users": [{"name": "u", "user": {"token": token}}],
             "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": namespace}}],
         }
-        (path := self.folder / f"{name}.kubeconfig").write_text(json.dumps({"apiVersion": "v1", "kind": "Config"} | config))
+        (path := self.folder / f"{name}.kubeconfig").write_text(
+            json.dumps({"apiVersion": "v1", "kind": "Config"} | config)
+        )
         return path
 
     def namespace(self, name):
-        self.admin.post("/api/v1/namespaces", json={"metadata": {"name": name, "labels": RESTRICTED}}).raise_for_status()
+        self.admin.post(
+            "/api/v1/namespaces", json={"metadata": {"name": name, "labels": RESTRICTED}}
+        ).raise_for_status()
         return Namespace(self, name)
 
 
@@ -114,7 +122,10 @@ class Container:
         return subprocess.Popen([*map(self.here, self.spec["command"]), *more], env=environment, cwd=self.root)
 
     def passes(self, probe):
-        return subprocess.run([self._replaced(self.here(word)) for word in self.spec[probe]["exec"]["command"]]).returncode == 0
+        return (
+            subprocess.run([self._replaced(self.here(word)) for word in self.spec[probe]["exec"]["command"]]).returncode
+            == 0
+        )
 
 
 @contextlib.contextmanager
@@ -136,7 +147,11 @@ def control_plane(folder):
 
         start(
             *("etcd", "--unsafe-no-fsync", f"--listen-client-urls={store}", f"--advertise-client-urls={store}"),
-            *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}", f"--initial-cluster=default={peer}"),
+            *(
+                f"--listen-peer-urls={peer}",
+                f"--initial-advertise-peer-urls={peer}",
+                f"--initial-cluster=default={peer}",
+            ),
         )
         start(
             *("kube-apiserver", f"--etcd-servers={store}", f"--secure-port={port}", "--bind-address=127.0.0.1"),

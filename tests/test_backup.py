@@ -75,7 +75,10 @@ def test_work_that_was_waiting_or_in_hand_is_done_by_a_stack_that_is_already_run
 
 
 def test_a_scaling_by_command_outlives_the_new_stacks_fleet_file(bus, command):
-    store, fleet = FleetStore(Post(bus.connect("reconciler"))), Fleet(teams={"a": {"deployments": [{"type": "planner"}]}})
+    store, fleet = (
+        FleetStore(Post(bus.connect("reconciler"))),
+        Fleet(teams={"a": {"deployments": [{"type": "planner"}]}}),
+    )
     store.apply(fleet)
     store.scale("a-planner", Replicas(min=3, max=3))
     command("backup", "stack.gz")

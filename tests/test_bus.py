@@ -140,7 +140,9 @@ def test_a_dead_workers_message_is_taken_over_and_its_late_result_discarded(bus)
     (letter,) = late.take(1, 1)
     release = threading.Event()
     start_worker(bus, "heir", lambda job: release.wait(30) and None)
-    eventually(lambda: bus.admin.xpending_range("fw:box:designer", "workers", "-", "+", 1)[0]["consumer"].startswith("heir/"))
+    eventually(
+        lambda: bus.admin.xpending_range("fw:box:designer", "workers", "-", "+", 1)[0]["consumer"].startswith("heir/")
+    )
     assert late.renew(letter) == "lost"
     release.set()
     assert bus.next_reply()["payload"] == {"message": "heir"}

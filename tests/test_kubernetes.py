@@ -77,7 +77,9 @@ class Rig:
 
     def come_up(self, replica):
         revision = self.backend.list()[replica].revision
-        eventually(lambda: [p["metadata"]["annotations"]["fusewright/revision"] for p in self.pods(replica)] == [revision])
+        eventually(
+            lambda: [p["metadata"]["annotations"]["fusewright/revision"] for p in self.pods(replica)] == [revision]
+        )
         self.report(replica, {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]})
         self.beating.add(replica)
         eventually(lambda: self.backend.list()[replica].is_settled)
@@ -126,9 +128,12 @@ def test_the_backend_creates_scales_rolls_and_deletes_under_the_charts_own_rbac(
 
 def test_a_runner_asks_for_its_gpu_and_is_left_to_wait_for_one(rig):
     large = {"type": "runner", "limits": {"gpus": 2, "cpus": 1.5}, "node_selector": {"accelerator": "b200"}}
-    made = rig.declare({"type": "runner"}, **{"Big_One": large})
+    made = rig.declare({"type": "runner"}, Big_One=large)
     usual, big = (pod_of(made[name]) for name in sorted(made))
-    assert (usual["nodeSelector"], big["nodeSelector"]["accelerator"]) == ({"accelerator": "h100", "spot": "false"}, "b200")
+    assert (usual["nodeSelector"], big["nodeSelector"]["accelerator"]) == (
+        {"accelerator": "h100", "spot": "false"},
+        "b200",
+    )
     assert usual["containers"][0]["resources"]["limits"] == {"cpu": "4", "memory": "8Gi", "nvidia.com/gpu": "1"}
     assert big["containers"][0]["resources"]["requests"] == {"cpu": "1500m", "memory": "8Gi", "nvidia.com/gpu": "2"}
     assert {"name": "OMP_NUM_THREADS", "value": "1"} in big["containers"][0]["env"]
@@ -170,7 +175,9 @@ def test_every_pod_passes_the_restricted_level_and_uninstalling_removes_the_repl
     for pod in rig.space.all("pods").values():
         part, container = pod["metadata"]["labels"]["app.kubernetes.io/component"], pod["spec"]["containers"][0]
         assert {"livenessProbe", "readinessProbe"} <= container.keys() and container["resources"]["limits"]["memory"]
-        assert any("serviceaccount" in mount["mountPath"] for mount in container["volumeMounts"]) == (part == "reconciler")
+        assert any("serviceaccount" in mount["mountPath"] for mount in container["volumeMounts"]) == (
+            part == "reconciler"
+        )
         assert ("envFrom" in container) == (part == "agent")
     policies = {name[11:]: each["spec"] for name, each in rig.space.all("networkpolicies").items()}
     assert policies.keys() == parts and all(each["policyTypes"] == ["Ingress", "Egress"] for each in policies.values())
@@ -230,7 +237,9 @@ def test_the_pods_commands_files_and_probes_make_a_working_stack_as_local_proces
         start("orchestrator", control["orchestrator"], "--host=127.0.0.1", f"--port={port}")
         config = space.cluster.kubeconfig(space.name, space.token(ACCOUNT), space.name)
         start("reconciler", control["reconciler"], KUBECONFIG=str(config), no_proxy="127.0.0.1")
-        planner = start("planner", pod_of(eventually(lambda: space.all("deployments").get("fusewright-kernels-planner-1"))))
+        planner = start(
+            "planner", pod_of(eventually(lambda: space.all("deployments").get("fusewright-kernels-planner-1")))
+        )
         token = base64.b64decode(space.all("secrets")["fusewright-token"]["data"]["token"]).decode()
         client = fusewright.Client(f"127.0.0.1:{port}", token)
         assert "kernels-planner-1" in client.send_message("planner").payload["message"]

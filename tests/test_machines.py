@@ -96,7 +96,9 @@ def test_cutting_a_runner_off_moves_its_job_and_its_late_result_is_discarded(sit
     stored = site.redis.get(f"fw:result:{job}")
     assert len(remote(site)) == 1
     site.net.link(cut, "up")
-    eventually(lambda: f"{job}: too late, so its result is discarded" in log(site, cut) or f"{job} is left" in log(site, cut))
+    eventually(
+        lambda: f"{job}: too late, so its result is discarded" in log(site, cut) or f"{job} is left" in log(site, cut)
+    )
     assert site.redis.get(f"fw:result:{job}") == stored and f"verify {job}: done" not in log(site, cut)
     eventually(lambda: len(remote(site)) == 2)
 
@@ -111,7 +113,9 @@ def test_cutting_a_runner_off_moves_its_job_and_its_late_result_is_discarded(sit
     ],
 )
 def test_a_runner_that_cannot_join_says_why(site, cli, change, has_certificate, code, cause):
-    done = cli("runner", "--redis-url", site.url.replace(*change), *["--ca-file", site.away / "tls.crt"] * has_certificate)
+    done = cli(
+        "runner", "--redis-url", site.url.replace(*change), *["--ca-file", site.away / "tls.crt"] * has_certificate
+    )
     assert (done.code, cause in done.err, site.url.split(":")[2][:48] in done.err) == (code, True, False), done
 
 
