@@ -40,8 +40,17 @@ class SimulatedRunner:
 
     def verify(self, job: VerifyJob) -> Verdict:
         self.work(job)
-        found: dict[str, Any] = {"kernel_sha256": sha256(job.source), "machine": self.own, "gates": (), "seed": 0}
-        return Verdict(**found, evidence="unchecked", isolation="none", undecided="this runner is simulated")
+        return Verdict(
+            accepted=False,
+            undecided="this runner is simulated",
+            evidence="unchecked",
+            isolation="none",
+            gates=(),
+            seed=0,
+            machine=self.own,
+            problem_sha256=sha256(job.prepared.problem.source),
+            kernel_sha256=sha256(job.source),
+        )
 
 
 def simulated(
