@@ -157,7 +157,7 @@ def control_plane(folder):
             *("kube-apiserver", f"--etcd-servers={store}", f"--secure-port={port}", "--bind-address=127.0.0.1"),
             *("--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none", "--authorization-mode=RBAC"),
             *("--tls-cert-file=tls.crt", "--tls-private-key-file=tls.key", "--token-auth-file=tokens.csv"),
-            *("--service-account-key-file=tls.key", "--service-account-signing-key-file=tls.key"),
+            *("--service-account-key-file=tls.crt", "--service-account-signing-key-file=tls.key"),
             *("--service-account-issuer=https://cluster.test", "--service-cluster-ip-range=10.96.0.0/24"),
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
         )
