@@ -45,6 +45,9 @@ def roofline(case: Case) -> Said:
         if (doubles := kernel.counters.get("float64_pct", 0)) >= threshold("saturated_pct"):
             saves = 1 - moving / doubles if moving is not None else None
             yield about(kernel, "roofline", f"its float64 units are {doubles:.0f}% busy", "single_precision", saves)
+        elif (gain := kernel.counters.get("float64_gain_pct", 0) / 100) >= threshold("worth_a_word"):
+            told = f"{percent(gain)} of its time goes on float64, by Nsight's rule"
+            yield about(kernel, "roofline", told, "single_precision", gain)
     yield from in_source(marks(case, "float64", *ON_A_GPU), "roofline", "a float64 literal", "single_precision")
     if not any(flops_of(k) or k.bytes or busy_pct(k, hardware) != (None, None) for k in case.run.kernels):
         is_traced = any("torch" in origin.format for origin in case.run.origins) or not case.run.kernels
@@ -93,7 +96,7 @@ def _use_of_matrix_units(kernel: Kernel, hardware: Hardware) -> tuple[bool, str]
 
 
 def matrix_units(case: Case) -> Said:
-    """Whether the products run on tensor or matrix cores. A model has many small ones, so like ones are taken together."""
+    """Whether the products run on tensor or matrix cores. Like ones are taken together, as a model has many."""
     hardware, alike = hardware_of(case), defaultdict[tuple[bool, str] | None, list[Kernel]](list)
     for kernel in case.run.kernels:
         if kernel.kind in PRODUCTS or kernel.counters.get("matrix_pct"):

@@ -125,7 +125,7 @@ class _Judge:
         return _row(pair, totals, verdict, _work(pair) or "in only some of its calls")
 
     def _on_a_cpu(self, pair: Pair) -> Direction:
-        """Calls and shapes are exact, so if the work has changed, the time need only agree. Alone, it must stand out."""
+        """Calls and shapes are exact, so if the work has changed, time need only agree. Alone, it must stand out."""
         drift, ratios = drift_of(self.pairs, but=pair), [pair.ratio(q) for q in UNDISTURBED]
         work, views = pair.calls_ratio * pair.size_ratio, [*ratios, *(ratio / drift.factor for ratio in ratios)]
         if work > self.least and max(views) > math.sqrt(self.least):
@@ -205,7 +205,8 @@ def _has_moved(drift: Drift) -> bool:
 def _drifted(drift: Drift) -> list[Finding]:
     if not _has_moved(drift):
         return []
-    moved = f"Operators whose work is the same take {percent(abs(drift.factor - 1))} {'more' if drift.factor > 1 else 'less'} time"
+    way = "more" if drift.factor > 1 else "less"
+    moved = f"Operators whose work is the same take {percent(abs(drift.factor - 1))} {way} time"
     if drift.is_in_step:
         text = f"{moved}, all in step, as they would at another clock rate."
     else:

@@ -111,7 +111,8 @@ def critical_path(case: Case) -> Said:
     kernels_us, hidden_us = sum(on_path.values()), max(run.kernels_us - sum(on_path.values()), 0)
     longest = [(name, on_path[name]) for name in sorted(on_path, key=lambda name: -on_path[name])[:3]]
     listed = ", ".join(f"{name} {percent(t / whole_us)}" for name, t in longest if t >= 0.005 * whole_us)
-    text = f"{percent(min(line.critical_host_us / whole_us, 1))} of it is the host, and {percent(min(kernels_us / whole_us, 1))}"
+    host, own = (percent(min(time_us / whole_us, 1)) for time_us in (line.critical_host_us, kernels_us))
+    text = f"{host} of it is the host, and {own}"
     text += f" {'kernels' if line.on_device else 'operators'}" + f" ({listed})" * bool(listed) + "."
     if hidden_us >= threshold("worth_a_word") * whole_us:
         text += f" Another {micros(hidden_us)} of work is off it, so making that faster gains nothing."

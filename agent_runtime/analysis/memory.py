@@ -159,11 +159,11 @@ def paging(case: Case) -> Said:
     if line:
         spent, blocks = line.runtime.get("allocation"), line.allocations
         if spent and spent.total_us >= threshold("worth_a_word") * line.span_us:
-            text = f"{counted(spent.calls, 'call')} that allocate or free memory take {micros(spent.total_us)}."
+            text = f"Allocating and freeing memory takes {micros(spent.total_us)}, in {counted(spent.calls, 'call')}."
             yield Finding(topic="paging", text=text, figures={"total_us": spent.total_us}, change="reuse_buffers")
         if blocks and blocks.large:
             text = (
-                f"{counted(blocks.large, 'large block')} of {show_bytes(blocks.large_bytes)} in all are allocated; with "
+                f"It allocates {show_bytes(blocks.large_bytes)} in {counted(blocks.large, 'large block')}; with "
                 f"the default allocator every page of them faults. At most {show_bytes(blocks.peak_bytes)} is in use."
             )
             yield Finding(topic="paging", text=text, figures={"bytes": blocks.large_bytes}, change="reuse_buffers")

@@ -24,6 +24,7 @@ Kind = Literal[
     "other",
 ]
 Vendor = Literal["nvidia", "amd", "cpu", ""]
+Language = Literal["cuda", "hip", "cpp", "triton", "python"]
 PRODUCTS = frozenset({"gemm", "convolution", "attention"})
 STREAMING = frozenset({"elementwise", "reduction", "normalization", "copy"})
 
@@ -174,7 +175,7 @@ class Mark(Contract):
 
 class Code(Contract):
     name: str
-    language: Literal["cuda", "hip", "cpp", "triton", "python"]
+    language: Language
     marks: tuple[Mark, ...] = ()
 
 

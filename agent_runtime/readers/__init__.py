@@ -88,6 +88,8 @@ def _read(source: Source, runs: list[rocprof.Run]) -> Digest | None:
         raise source.unknown(f"it is binary, and not {KNOWN}")
     if re.match(r'\{\s*("|\}|$)|\[\s*(\{|\]|$)', text):
         return _json(source, text)
+    if smi.holds_json(text) and not code.language_of(text):
+        return smi.read_json(source, decoded(source.whole(), "replace"))
     with source.text() as file:
         return _text(source, source.lines(file), runs)
 

@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 
-from agent_runtime.contracts.digest import Code, Digest, Mark, Origin
+from agent_runtime.contracts.digest import Code, Digest, Language, Mark, Origin
 from agent_runtime.knowledge import sheet
 from agent_runtime.readers.opening import Source
 
@@ -20,11 +20,13 @@ _RANGE = re.compile(r"\s*for \w+ in range\((.*)\):")
 Found = Iterator[tuple[str, int]]
 
 
+def language_of(text: str) -> Language | None:
+    return next((name for name, sign in sheet("source")["languages"].items() if re.search(sign, text)), None)
+
+
 def read(source: Source, text: str) -> Digest | None:
     """None if it is not code that we know."""
-    known = sheet("source")
-    language = next((name for name, sign in known["languages"].items() if re.search(sign, text)), None)
-    if not language or "\0" in text:
+    if not (language := language_of(text)) or "\0" in text:
         return None
     if len(text) > MOST_CHARACTERS:
         raise source.fault(f"source files may have up to {MOST_CHARACTERS:,} characters")
@@ -34,7 +36,7 @@ def read(source: Source, text: str) -> Digest | None:
     constants, shown = _constants(lines), text.split("\n")
     found = [
         (what, k)
-        for what, pattern in known["marks"].items()
+        for what, pattern in sheet("source")["marks"].items()
         for k, line in enumerate(lines)
         if re.search(pattern, line)
     ]

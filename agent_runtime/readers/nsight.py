@@ -64,15 +64,22 @@ def metrics(table: Table) -> Iterator[Metric]:
         return
     if value is None:
         raise table.source.fault("the header is cut off, or has no `Metric Value`", table.line)
-    for line, cells in table.rows(value + 1):
+    for line, cells in table.rows(value + 1, check=lambda cells: _misaligned(table, cells)):
         kernel, name = table.cell(cells, *_NAMES), table.cell(cells, "Metric Name")
-        launch = table.cell(cells, "Process ID") + "/" + (table.cell(cells, "ID") or kernel)
+        launch = "/".join(table.cell(cells, column) for column in ("Process ID", "ID", "Device", "Block Size"))
         if name:  # `--print-metric-name label-name` gives both.
             name = found[1] if (found := re.search(r"\((\w+__[\w.]+)\)$", name)) else name
             yield Metric(line, launch, kernel, name, table.cell(cells, "Metric Unit"), cells[value], cells)
         elif table.cell(cells, "Estimated Speedup Type") == "global":
             rule, gain = f"rule {table.cell(cells, 'Rule Name')}", table.cell(cells, "Estimated Speedup")
             yield Metric(line, launch, kernel, rule, "%", gain, cells)
+
+
+def _misaligned(table: Table, cells: list[str]) -> str | None:
+    """Nsight Compute 2026.1 breaks the rows of a raw page's summary for each GPU in the wrong places."""
+    if table.place("Invocations") is None or table.cell(cells, "Invocations")[:1].isdecimal():
+        return None
+    return "its cells are out of line with the header; use `--print-summary per-kernel`, or no summary"
 
 
 def _raw(table: Table) -> Iterator[Metric]:

@@ -14,6 +14,9 @@ Layout = Callable[[Monitor, Iterator[Line]], Iterator[Sample]]
 _GPU = re.compile(r'\s*(?:GPU:\s*(\d+)|GPU ([\dA-Fa-f]{4,8}:[\w:.]+)|<gpu id="([^"]*)">)\s*$')
 _VALUE = re.compile(r"\[.*?\]|(?:[\d.,]+/\s*)?\S+(?: (?:W|.{0,2}C|MHz|%|[KMG]i?B|[MG]b/s|ns)(?!\S))?")
 _BOXED = re.compile(r"\|\s*\S+\s+(?P<temp>\d+)C\s+\w+\s+(?P<pwr>\S+)\s*/\s*(?P<pwr_cap>\S+)\s*\|.*\|\s*(?P<sm>\S+)")
+_JSON = re.compile(r'(?m)^\[?\s{0,40}\{[^{}]*(?:\{[^{}]*)?"gpu"\s*:\s*\d')
+_OPENING = re.compile(r'\{\s*"')
+MOST_FAULTS = 20
 
 
 def layout_of(line: str) -> tuple[Vendor, Layout] | None:
@@ -45,8 +48,13 @@ def read(source: Source, lines: Iterator[Line], vendor: Vendor, layout: Layout) 
     return monitor.digest(layout(monitor, lines))
 
 
+def holds_json(head: str) -> bool:
+    """amd-smi's, which may follow a banner or a warning."""
+    return bool(_JSON.search(head[:4096]))
+
+
 def read_json(source: Source, text: str) -> Digest:
-    """amd-smi's. While it watches, it prints one document after another."""
+    """While amd-smi watches, it prints one document after another, or writes a file as one long list."""
 
     def samples(value: Any) -> Iterator[Sample]:
         if isinstance(value, dict) and "gpu" in value:
@@ -56,16 +64,20 @@ def read_json(source: Source, text: str) -> Digest:
                 yield from samples(part)
 
     def documents() -> Iterator[Sample]:
-        place, decoder = 0, json.JSONDecoder()
-        while found := re.compile(r"[\[{]").search(text, place):
+        """Of one that is cut off, the parts that are whole are read."""
+        place, faults, decoder = 0, 0, json.JSONDecoder()
+        while found := _OPENING.search(text, place):
             try:
                 document, place = decoder.raw_decode(text, found.start())
             except json.JSONDecodeError as error:
-                if not place:
-                    raise source.fault(f"the JSON is cut off or damaged: {error.msg}", error.lineno) from None
-                monitor.notes.append(f"{source.name}: it is cut off at line {error.lineno}; what came before was read.")
-                return
-            yield from samples(document)
+                if (faults := faults + 1) > MOST_FAULTS:
+                    raise source.fault(f"the JSON is damaged: {error.msg}", error.lineno) from None
+                note = f"{source.name}: line {error.lineno} is cut off, and its sample was left out."
+                monitor.notes, place = monitor.notes or [note], found.start() + 1
+            except ValueError as error:
+                raise source.fault(f"the JSON is damaged: {error}") from None
+            else:
+                yield from samples(document)
 
     monitor = Monitor(source, "amd")
     return monitor.digest(documents())

@@ -3,12 +3,14 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from agent_runtime.readers.numbers import Numbers
 from agent_runtime.readers.opening import Line, Source
 
 Row = tuple[int, list[str]]
+Check = Callable[[list[str]], str | None]
+"""What is wrong with a row's cells, if anything."""
 MOST_LINES_IN_A_ROW, SAMPLED_CELLS = 50, 200_000
 _LIKE_A_ROW = re.compile(r'\s*(?:"|[\w./:+ -]+[,;\t]["\d])|\d+[,;\t]')
 _HEADING = re.compile(r'(?:"[A-Z][A-Za-z ()/-]*"[,;\t]?)+\n')
@@ -52,9 +54,9 @@ class Table:
         place = self.place(*names)
         return cells[place] if place is not None and place < len(cells) else ""
 
-    def rows(self, least: int | None = None, is_a_log: bool = False) -> Iterator[Row]:
+    def rows(self, least: int | None = None, is_a_log: bool = False, check: Check = lambda _: None) -> Iterator[Row]:
         """Those with at least `least` cells, by default all. A log ends where it was stopped, so it may be cut."""
-        rows = self._rows(least or len(self.columns), is_a_log)
+        rows = self._rows(least or len(self.columns), is_a_log, check)
         first = list(itertools.islice(rows, SAMPLED_CELLS // len(self.columns) + 2))
         cells = (cell for _, row in first for cell in row if len(cell) < 40 and ("," in cell or "." in cell))
         # A compute capability and a driver's version have a dot under every locale.
@@ -62,7 +64,7 @@ class Table:
         self.numbers = Numbers(cell for cell in set(cells) if cell not in versions)
         return itertools.chain(first, rows)
 
-    def _rows(self, least: int, is_a_log: bool) -> Iterator[Row]:
+    def _rows(self, least: int, is_a_log: bool, check: Check) -> Iterator[Row]:
         is_in_another_table = False
         for number, line in self._lines:
             if line.startswith("==") or not line.strip(' \n,;\t"'):
@@ -79,6 +81,8 @@ class Table:
                 cause = f"it has {len(cells)} cells under {len(self.columns)} columns; is a comma in a value unquoted?"
                 raise self.source.fault(cause, number)
             if len(cells) >= least and not is_open:
+                if fault := check(cells):
+                    raise self.source.fault(fault, number)
                 is_in_another_table = False
                 yield number, cells
             elif is_row and line.endswith('"\n') and not is_open and (is_in_another_table or _HEADING.fullmatch(line)):

@@ -43,9 +43,12 @@ class _Gpu:
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
 
     def add(self, readings: dict[str, float], reasons: dict[str, float]) -> None:
-        """An idle GPU lowers its clock by itself, and some then report that as throttling."""
+        """An idle GPU lowers its clock by itself, and some then report that as throttling.
+
+        One that is partitioned gives no utilisation, but does give idleness as a reason.
+        """
         self.samples += 1
-        is_busy = readings.get("utilization", 100) >= threshold("busy_pct")
+        is_busy = readings.get("utilization", 0 if reasons.get("idle") else 100) >= threshold("busy_pct")
         self.busy += is_busy
         for name, value in readings.items():
             if is_busy or name != "clock":

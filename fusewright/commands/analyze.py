@@ -42,6 +42,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     before, after = _runs(args, terminal)
     if args.fail_on_regression and not before:
         raise InputError("--fail-on-regression needs two runs: use --diff or --baseline")
+    if args.fail_on_regression and ANALYSTS[args.agent].gives not in (Report, Narration, Comparison):
+        raise InputError(f"{args.agent} does not compare runs, so --fail-on-regression needs another --agent")
     inquiry: dict[str, Any] = {
         name: getattr(args, name) for name in (*Options.model_fields, "question", "route", "explain")
     }

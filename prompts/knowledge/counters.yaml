@@ -73,6 +73,7 @@ counters:
     - MfmaUtil
   matrix_instructions: [sm__inst_executed_pipe_tensor.sum, SQ_INSTS_MFMA]
   float64_pct: [sm__pipe_fp64_cycles_active.avg.pct_of_peak_sustained_active, FP64]
+  float64_gain_pct: [rule SOLFPRoofline]
   fused_multiply_adds: [smsp__sass_thread_inst_executed_op_ffma_pred_on.sum, sm__sass_thread_inst_executed_op_ffma_pred_on.sum]
   adds: [smsp__sass_thread_inst_executed_op_fadd_pred_on.sum, sm__sass_thread_inst_executed_op_fadd_pred_on.sum]
   multiplies: [smsp__sass_thread_inst_executed_op_fmul_pred_on.sum, sm__sass_thread_inst_executed_op_fmul_pred_on.sum]
@@ -110,7 +111,7 @@ readings:
   power:
     - power_draw|pwr|power(_usage)?|(power_)?(average_|current_)?socket_power
     - power_draw_(average|instant)|(gpu_)?power_readings_(average_|instantaneous_|instant_)?power_draw
-  limit: ['enforced_power_limit', 'power_limit|pwr_cap|max_power', '(gpu_)?power_readings_(current_|enforced_)?power_limit']
+  limit: ['enforced_power_limit', 'power_limit|pwr_cap|max_power', '(gpu_)?power_readings_(gpu_ceiling_power_limit_)?(current_|enforced_)?power_limit']
   clock: ['clocks_(current_)?sm(_clock)?', 'clocks_(current_)?gr(aphics)?(_clock)?', 'pclk|gfx_cl(oc)?k|(clock_)?gfx_0_clk']
   top_clock: ['(clocks_max|max_clocks)_(sm|gr|graphics)(_clock)?', '(clock_)?gfx_0_max_clk']
   utilization: ['utilization_gpu(_util)?|sm|gfx(_util|_pct)?|(usage_)?gfx_(activity|usage)']
@@ -119,5 +120,6 @@ reasons:
   thermal: ['clocks_(event|throttle)_reasons_(?!counters).*thermal_slowdown', '(\w+_)?tviol', '\w*(prochot|thermal)_violation_activity']
   power: ['clocks_(event|throttle)_reasons_(?!counters).*(sw_power_cap|power_brake_slowdown)', pviol, '\w*ppt_violation_activity']
   unexplained: ['clocks_(event|throttle)_reasons_(\w+_reason_)?hw_slowdown', '(power_)?throttle_status']
+  idle: ['clocks_(event|throttle)_reasons_(\w+_reason_)?(gpu_)?idle']
 # NVML's bits.
-masks: {thermal: 0x60, power: 0x84, unexplained: 0x08}
+masks: {thermal: 0x60, power: 0x84, unexplained: 0x08, idle: 0x01}
