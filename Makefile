@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= out
 ENVS := $(CURDIR)/.venv/toolchains
 
-.PHONY: setup toolchains demo test test-stack test-cluster test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-whole-models test-gpu
+.PHONY: setup toolchains demo test test-stack test-cluster test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
 
 setup: .venv/.dev
 
@@ -79,6 +79,9 @@ bench-api: .venv/.dev
 
 bench-emulated: .venv/.dev
 	$(BIN)/python -m benchmarks.emulated --out $(OUT)/emulated
+
+bench-analysis: .venv/.dev
+	for words in planted 'planted --no-shapes' large; do $(BIN)/python -m benchmarks.analysis $$words || exit; done
 
 # Downloads 400 MB of weights.
 bench-whole-models: $(ENVS)/models/.made

@@ -107,10 +107,10 @@ PROGRAMS = {
     "one_call": Program("launch", one_call, "aten::add", 30),
     "scalars": Program("launch", scalars, "aten::tanh", 30),
     "recurrence": Program("launch", recurrence, "aten::cos", 20),
-    "small_network": Program("launch", small_network, "aten::_softmax", 30),
+    "small_network": Program("launch", small_network, "aten::softmax", 30),
     "one_sum": Program("bandwidth", one_sum, "aten::add", 20),
     "elementwise": Program("bandwidth", elementwise, "aten::mul", 20),
-    "norms": Program("bandwidth", norms, "aten::_softmax", 20),
+    "norms": Program("bandwidth", norms, "aten::softmax", 20),
     "decode": Program("bandwidth", decode, "aten::mv", 20),
     "one_product": Program("gemm", one_product, "aten::mm", 20),
     "perceptron": Program("gemm", perceptron, "aten::mm", 20),
@@ -134,9 +134,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--no-shapes", action="store_true")
+    parser.add_argument("--only", choices=PROGRAMS)
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    for name, program in PROGRAMS.items():
+    for name in [args.only] if args.only else PROGRAMS:
+        program = PROGRAMS[name]
         for variant, more in (("plain", 1), ("planted", MORE)):
             record(program.build(more), program.steps, args.folder / f"{name}.{variant}.json.gz", not args.no_shapes)
 
