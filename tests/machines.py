@@ -19,8 +19,8 @@ def _enter(namespace):
 
 class Network:
     def __init__(self, cleanup):
-        self.cleanup, self.hub = cleanup, self._namespace("hub")
-        self.count = 1
+        self.cleanup, self.count = cleanup, 1
+        self.hub = self._namespace("hub")
         ip("-n", self.hub, "link", "add", "switch", "type", "bridge")
         ip("-n", self.hub, "address", "add", f"{HUB}/24", "dev", "switch")
         self.link("switch", "up")

@@ -113,6 +113,8 @@ def surface():
         fusewright.Findings,
         fusewright.Recommendation,
         fusewright.Report,
+        fusewright.ModelPlan,
+        fusewright.ModelReceipt,
         messages.Optimize,
         messages.Optimized,
         messages.Drafted,
