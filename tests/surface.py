@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from unittest import mock
 
+import yaml
+
 import fusewright
 from agent_runtime.agents import TEAM
 from agent_runtime.agents.analysts import ANALYSTS
@@ -89,8 +91,17 @@ def _routes():
             yield from (f"route {method.upper()} {path} takes {p['name']}" for p in route.get("parameters", ()))
 
 
+def _chart_values():
+    values = yaml.safe_load((Path(__file__).parent.parent / "deploy/chart/values.yaml").read_text())
+    for part, settings in values.items():
+        for name, value in settings.items():
+            yield f"chart {part}.{name}"
+            if name in ("external", "apiServer", "proxy"):
+                yield from (f"chart {part}.{name}.{key}" for key in value)
+
+
 def surface():
-    lines = {*_exports(), *_commands(), *_routes(), *_tools()}
+    lines = {*_exports(), *_commands(), *_routes(), *_tools(), *_chart_values()}
     for kind in (fusewright.Agent, fusewright.Registry, fusewright.Context):
         for name, member in inspect.getmembers(kind):
             if name[0] != "_" or name == "__init__":

@@ -1,5 +1,6 @@
 """The real Dockerfile and compose file on a real engine. The tests share one stack, and the last takes it down."""
 
+import gzip
 import json
 import os
 import runpy
@@ -12,6 +13,8 @@ import pytest
 import torch
 from servers import eventually
 
+from agent_runtime.bus.connection import Connection
+from agent_runtime.process import trusting
 from orchestrator.local_stack import free_port
 
 pytestmark = pytest.mark.containers
@@ -32,9 +35,9 @@ class Stack:
             "OPENAI_API_KEY": "not-a-real-key",
         }
 
-    def compose(self, *words, **options):
+    def compose(self, *words, text=True, **options):
         done = subprocess.run(
-            ["docker", "compose", *words], cwd=ROOT, env=self.environment, capture_output=True, text=True, **options
+            ["docker", "compose", *words], cwd=ROOT, env=self.environment, capture_output=True, text=text, **options
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
@@ -291,12 +294,29 @@ def test_the_reconciler_adopts_rolls_what_changed_and_leaves_strangers_alone(sta
     assert stack.container(AGENTS[1]).attrs["HostConfig"]["Memory"] == 128 << 20
 
 
-def test_down_leaves_nothing_and_accepted_work_is_there_after_up(stack):
+def test_a_backup_goes_out_and_back_in_through_a_pipe(stack):
+    command = ("exec", "-T", "reconciler", "fusewright")
+    packed = stack.compose(*command, "backup", "-", text=False)
+    assert b'"key": "fw:runs"' in gzip.decompress(packed)
+    assert b"Restored 1 run" in stack.compose(*command, "restore", "-", input=packed, text=False)
+
+
+def test_down_leaves_nothing_and_accepted_work_is_there_after_up_with_a_door_for_runners(stack, tmp_path):
     stack.command("stop", "solo")
     eventually(lambda: f"{PROJECT}-solo" not in [c.name for c in stack.all()])
     stack.command("send", "solo", "--id", "kept", "--no-wait")
     stack.compose("down")
     assert (stack.all(), stack.engine.networks.list(names=[PROJECT])) == ([], [])
+    stack.environment |= {
+        "COMPOSE_FILE": "docker-compose.yml:deploy/remote-runners.yml",
+        "FUSEWRIGHT_RUNNERS": "127.0.0.1",
+        "FUSEWRIGHT_RUNNERS_BIND": "127.0.0.1",
+    }
     stack.compose("up", "--detach", "--wait")
     stack.command("start", "solo")
     assert "I am solo" in stack.command("fetch", "kept")["payload"]["message"]
+    url, certificate = (
+        stack.compose("exec", "-T", "reconciler", "cat", f"/secrets/{f}") for f in ("remote.url", "tls.crt")
+    )
+    (tmp_path / "tls.crt").write_text(certificate)
+    assert Connection(trusting(url, tmp_path / "tls.crt")).redis.ping()
