@@ -99,7 +99,7 @@ def test_a_bad_message_gets_an_error_and_harms_nothing(bus):
         reply = bus.publish(agent, sent | {"sender": "me"} if isinstance(sent, dict) else sent)
         assert (reply["payload_type"], reply["recipient"]) == ("error", "me" if isinstance(sent, dict) else "anonymous")
         assert cause in reply["payload"]["message"]
-    assert [key for key in bus.admin.keys() if not 0 < bus.admin.ttl(key) <= 60] == ["fw:bridges"]
+    assert [key for key in bus.admin.keys("*") if not 0 < bus.admin.ttl(key) <= 60] == ["fw:bridges"]
     assert bus.publish("planner", "hello")["payload_type"] == "accepted"
 
 
