@@ -19,7 +19,7 @@ def compare_counters(case: Case) -> Said:
         (p.before, p.after) for p in pairs_of(before, case.run, scale_of(before, case.run)[0]) if p.before and p.after
     ]
     for earlier, later in sorted(both, key=lambda pair: -pair[1].total_us)[:MOST_KERNELS]:
-        told, figures = [], {}
+        told, figures = [], dict[str, float]()
         for name, label in sheet("counters")["compared"].items():
             if (old := earlier.counters.get(name)) is None or (new := later.counters.get(name)) is None:
                 continue

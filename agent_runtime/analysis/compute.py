@@ -36,12 +36,12 @@ def roofline(case: Case) -> Said:
         if kernel.total_us and (flops_of(kernel) or kernel.bytes) and standing(kernel, hardware).bound != "launch":
             yield _against_the_roof(kernel, hardware)
         elif computing is not None or moving is not None:
-            told = [
+            shares = [
                 f"{what} {pct:.0f}% busy"
                 for what, pct in (("compute", computing), ("memory", moving))
                 if pct is not None
             ]
-            yield about(kernel, "roofline", ", ".join(told), compute_pct=computing, memory_pct=moving)
+            yield about(kernel, "roofline", ", ".join(shares), compute_pct=computing, memory_pct=moving)
         if (doubles := kernel.counters.get("float64_pct", 0)) >= threshold("saturated_pct"):
             saves = 1 - moving / doubles if moving is not None else None
             yield about(kernel, "roofline", f"its float64 units are {doubles:.0f}% busy", "single_precision", saves)

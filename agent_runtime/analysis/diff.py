@@ -194,7 +194,7 @@ def _summary(verdict: Direction, rows: Sequence[KernelDiff], change: float | Non
         if first
         else "they cancel"
     )
-    tally = ", ".join(f"{counts[kind]} {kind}" for kind in ("regressed", "improved", "neutral") if counts[kind])  # type: ignore[index]
+    tally = ", ".join(f"{counts[kind]} {kind}" for kind in ("regressed", "improved", "neutral") if counts[kind])
     return f"{verdict.capitalize()}: {lead}; {tally}.{whole}"
 
 

@@ -50,7 +50,8 @@ def uses_matrix_units(kernel: Kernel) -> bool | None:
 def hardware_of(case: Case) -> Hardware:
     device, known = case.run.device, sheet("devices")
     name = case.device or device.name
-    product = next((about for sign, about in known["products"].items() if re.search(sign, name, re.IGNORECASE)), {})
+    matches = (about for sign, about in known["products"].items() if re.search(sign, name, re.IGNORECASE))
+    product: dict[str, Any] = next(matches, {})
     if case.device and not product:
         names = dict.fromkeys(re.split(r"[.$\\]", sign.removeprefix(r"\b"))[0] for sign in known["products"])
         raise InputError(f"no peaks are known for {case.device}; give them yourself, or choose from {', '.join(names)}")

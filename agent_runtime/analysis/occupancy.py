@@ -54,6 +54,7 @@ def _occupancy(kernel: Kernel, hardware: Hardware) -> Said:
     most, limit = possible(counters, hardware.limits) or (None, "")
     most, achieved = counters.get("possible_occupancy_pct", most), counters.get("occupancy_pct")
     blocks, processors = counters.get("blocks"), hardware.processors or counters.get("processors")
+    saves: float | None
     if blocks and processors and blocks < processors / 2 and bound != "launch":
         told = f"its {counted(int(blocks), 'block')} leave most of the {processors:.0f} multiprocessors idle"
         saves = 1 - max(blocks / processors, threshold("tiny_kernel_us") / (kernel.typical_us or 1))

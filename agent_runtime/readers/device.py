@@ -3,7 +3,6 @@
 import bisect
 from array import array
 from collections import Counter, defaultdict
-from functools import partial
 from typing import Any
 
 from agent_runtime.contracts.digest import Kernel, Kind
@@ -24,7 +23,7 @@ _NOBODY = Label("")
 class Device:
     def __init__(self, log: EventLog, start: float) -> None:
         self.log, self.start, self.gaps, self.chains = log, start, Gaps(start), Chains()
-        self._durations: dict[Key, array[float]] = defaultdict(partial(array, "f"))
+        self._durations: dict[Key, array[float]] = defaultdict(lambda: array("f"))
         self._about: dict[Key, tuple[Kind, str]] = {}
         self._operator_calls, self._critical = Counter[int](), defaultdict[Key, float](float)
         self._computing, self._local = Cover(start), Cover(start)

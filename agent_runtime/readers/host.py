@@ -4,7 +4,6 @@ import bisect
 from array import array
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from agent_runtime.contracts.digest import Kernel, Spent
@@ -34,7 +33,7 @@ class Host:
     def __init__(self, log: EventLog, start: float) -> None:
         self.log, self.gaps, self.chains = log, Gaps(start), Chains()
         self.syncs = array("d")
-        self._durations: dict[int, array[float]] = defaultdict(partial(array, "f"))
+        self._durations: dict[int, array[float]] = defaultdict(lambda: array("f"))
         self._by_thread: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         self._runtime: dict[str, list[float]] = defaultdict(lambda: [0, 0.0])
         self._steps, self._used_steps = sorted(log.steps), set[int]()
