@@ -1,6 +1,7 @@
 """What a release has stored or promised still holds. Files under stored/ are only ever added to."""
 
 import ast
+import gzip
 import json
 import runpy
 import shutil
@@ -10,12 +11,18 @@ import pytest
 import redis
 import torch
 from own_agents import script
+from servers import eventually
 from surface import snapshot, surface
 
-from fusewright import Receipt, Registry
+from agent_runtime.agents import AGENTS
+from agent_runtime.bus.blobs import Blobs
+from agent_runtime.serve import agent_worker
+from benchmarks.simulated import simulated
+from fusewright import ModelReceipt, Receipt, Registry
 from orchestrator.recall import Remembered
 
-RELEASES = sorted((Path(__file__).parent / "stored").glob("v*"))
+STORED = Path(__file__).parent / "stored"
+RELEASES = sorted(STORED.glob("v*"))
 each_release = pytest.mark.parametrize("stored", RELEASES, ids=lambda path: path.name)
 
 
@@ -91,16 +98,40 @@ def test_a_run_that_cannot_be_opened_is_named_and_left_alone(cli, tmp_path, file
     assert (done.code, cause in done.err, path.read_text()) == (2, True, damaged)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("receipt.json", Receipt), ("memory.json", Remembered)])
-def test_what_a_search_stored_opens_whole(name, kind):
-    """The code and the prose in these files are model-written."""
-    text = (Path(__file__).parent / "stored/search" / name).read_text()
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("search/receipt.json", Receipt),
+        ("search/memory.json", Remembered),
+        ("emulated/receipt.json", Receipt),
+        ("whole-model/receipt.json", ModelReceipt),
+    ],
+)
+def test_a_stored_document_opens_whole(name, kind):
+    """The code and the prose in the search's files are model-written."""
+    text = (STORED / name).read_text()
     assert holds(kind.model_validate_json(text).model_dump(mode="json"), json.loads(text))
 
 
-def test_a_stored_receipt_for_absent_hardware_opens_whole():
-    text = (Path(__file__).parent / "stored/emulated/receipt.json").read_text()
-    assert holds(Receipt.model_validate_json(text).model_dump(mode="json"), json.loads(text))
+@pytest.mark.parametrize("file", ["redis.json", "backup.jsonl"])
+def test_teams_stored_queues_are_worked_off_and_their_run_opens_whole(api, bus, cli, file):
+    commands = json.loads((STORED / "teams/redis.json").read_text())
+    if file == "redis.json":
+        for words in commands:
+            bus.admin.execute_command(*words)
+    else:
+        Path("stack.gz").write_bytes(gzip.compress((STORED / "teams" / file).read_bytes()))
+        assert cli("restore", "stack.gz", "--redis-url", bus.urls["backup"]).code == 0
+    (result,) = (json.loads(words[2]) for words in commands if words[1] == "fw:result:finished")
+    trace = [json.loads(words[4]) for words in commands if words[1] == "fw:trace:finished"]
+    assert holds(cli("fetch", "finished", "--json").json, result)
+    assert holds(cli("runs", "finished", "--json").json["trace"], trace)
+    judged, names = [], ("job-in-hand", "job-waiting", "waiting")
+    bus.start(simulated(bus.connect("remote"), "remote.one", lambda job: judged.append(job.source.split()[1])).worker)
+    bus.start(agent_worker(bus.connect("agent"), "a-verifier-1", AGENTS["verifier"], True, 8))
+    answers = [eventually(lambda name=name: api.post.result(name)) for name in names]
+    assert [answer.payload_type for answer in answers] == ["result"] * 3 and tuple(sorted(judged)) == names
+    assert Blobs(api.post).fetch(answers[0].payload)["evidence"] == "unchecked"
 
 
 def test_an_agents_stored_journal_notes_and_transcript_are_read_back(bus):
@@ -108,7 +139,7 @@ def test_an_agents_stored_journal_notes_and_transcript_are_read_back(bus):
         deployed.append(what)
 
     with redis.Redis.from_url(bus.urls["agent"]) as server:
-        for table, fields in json.loads((Path(__file__).parent / "stored/agents/redis.json").read_text()).items():
+        for table, fields in json.loads((STORED / "agents/redis.json").read_text()).items():
             server.hset(table, mapping=fields)
     deployed, model = [], script("Wide.")
     keeper = Registry(redis_url=bus.urls["agent"]).create("keeper", tools=["memory", deploy], model=model)
