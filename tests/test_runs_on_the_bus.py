@@ -52,7 +52,7 @@ def test_runs_overlap_and_each_gets_one_result_a_trace_and_an_expiry(bus, start)
     assert asked == list(AGENTS)
     assert sorted(summary.state for summary in store.newest(0, 9)[0]) == ["kernel", "unchanged"]
     lasting = {key for key in bus.admin.keys("*") if bus.admin.ttl(key) < 0 and not key.startswith("fw:box:")}
-    assert lasting == {"fw:runs", "fw:offers", "fw:events"}
+    assert lasting == {"fw:runs", "fw:offers", "fw:events", "fw:bridges"}
 
 
 def test_each_pool_can_be_used_alone(bus, start):
@@ -100,10 +100,10 @@ def test_cancelling_a_run_stops_its_job_on_the_runner(bus, start):
 
 
 def test_a_job_waits_for_its_device_and_the_wait_is_not_charged(bus, start):
-    start()
+    store = start()
     bus.admin.set(device := f"fw:device:{host_name()}:cpu", "another runner")
     began, accepted = time.monotonic(), optimize(bus, GEMM)
-    eventually(lambda: sum(map(bus.admin.xlen, bus.admin.keys("fw:box:runner.*#*#*"))))
+    eventually(lambda: sum(store.post.backlog(address) for address in bus.admin.smembers("fw:offers")))
     time.sleep(2)
     assert bus.admin.keys("fw:result:*") == []
     bus.admin.delete(device)

@@ -288,7 +288,7 @@ def test_a_fleet_that_is_there_gets_every_problem_before_any_is_answered(api, tm
     _, receipt = fusewright.optimize_model(
         model.eval(), torch.randn(4, 32), out=tmp_path, min_gain=0.1, against_compile=True, progress=progress
     )
-    runs = {run.run_id for run in fusewright.Client().list_runs().items}
+    runs = {run.id for run in fusewright.Client().list_runs().items}
     assert {swap.run_id for swap in receipt.swaps} == runs and len(runs) == 2
     assert receipt.outcome == "faster" and receipt.timing.compiled
 
