@@ -100,7 +100,7 @@ def optimized(model, inputs, out, make=None, run=None, max_kernels=4):
 
 
 def hurry(monkeypatch):
-    for name in ("campaign.SWAP_S", "campaign.FINAL_S", "calls.PROFILE_MS"):
+    for name in ("campaign.SWAP_S", "campaign.FINAL_S", "calls.PROFILE_MS", "floors.PROBE_S"):
         monkeypatch.setattr(f"gpu_runner.whole.{name}", 0)
     monkeypatch.setattr("gpu_runner.whole.pairing.FEWEST_ROUNDS", 30)
     monkeypatch.setattr("gpu_runner.child.roofline._CPU_GEMM_SIDE", 64)

@@ -17,6 +17,8 @@ from gpu_runner.whole.tracing import isolated
 
 CALL_MS = 0.01
 """For the checks and the launch."""
+PROBE_S = 0.1
+"""How long a rate is measured for. One that a neighbour's burst has lowered would make every layer look finished."""
 LARGEST_BLOCK_BYTES = 512 << 20
 _LOOKUPS = ("aten.embedding.", "aten.index.", "aten.index_select.")
 
@@ -26,7 +28,7 @@ class Floors:
         self.device = device
         self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self._bytes_per_ms = functools.cache(self._streamed)
-        self._operations_per_ms = functools.cache(lambda dtype: operations_per_ms(device.type, dtype, self._best_ms))
+        self._operations_per_ms = functools.cache(self._multiplied)
         self._known: dict[tuple[str, str], float] = {}
 
     def of(self, part: Part, use: Use) -> float:
@@ -69,6 +71,9 @@ class Floors:
     def _rate(self, size_bytes: int) -> float:
         return self._bytes_per_ms(min(1 << max(size_bytes.bit_length(), 20), LARGEST_BLOCK_BYTES))
 
+    def _multiplied(self, dtype: torch.dtype) -> float:
+        return max(operations_per_ms(self.device.type, dtype, self._best_ms) for _ in range(4))
+
     def _streamed(self, size_bytes: int) -> float:
         block = torch.ones(size_bytes // 4, dtype=torch.float32, device=self.device)
         source, target = block.view(2, -1)
@@ -77,8 +82,8 @@ class Floors:
         return size_bytes / min(map(self._best_ms, ways))
 
     def _best_ms(self, call: Callable[[], Any]) -> float:
-        times = []
-        for _ in range(7):
+        times, until = list[float](), time.perf_counter() + PROBE_S
+        while len(times) < 7 or time.perf_counter() < until:
             started = time.perf_counter()
             call()
             if self.device.type == "cuda":
