@@ -14,7 +14,7 @@ demo: .venv/.runner
 test: .venv/.dev
 	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack and not cluster' --numprocesses auto --maxprocesses 4 --dist loadfile
 
-# The services together, the whole stack as processes, and the installed package.
+# The services together, the whole stack as processes, the installed package, and the longest whole commands.
 test-stack: .venv/.dev
 	$(BIN)/python -m pytest -m stack --numprocesses auto --maxprocesses 4 --dist loadfile
 

@@ -74,6 +74,7 @@ def test_paths_need_not_be_valid_unicode(cli, tmp_path):
     assert outputs(tmp_path / name)[1]["problem"] == "caf\ufffd.py"
 
 
+@pytest.mark.stack
 def test_bench_counts_failures_and_names_what_is_partial(cli, tmp_path):
     (tmp_path / "suite").mkdir()
     (tmp_path / "suite/broken.py").write_text("def (")
@@ -103,6 +104,7 @@ def test_bench_counts_failures_and_names_what_is_partial(cli, tmp_path):
     assert cli("bench", "suite", "--json", "--resume").json["problems"][1]["outcome"] == "failed"
 
 
+@pytest.mark.stack
 def test_ctrl_c_loses_nothing_and_resume_repeats_no_finished_step(cli, tmp_path):
     (tmp_path / "p.py").write_text(SLOW_IN_EAGER)
     command = [sys.executable, "-m", "fusewright", "optimize", "p.py", "--out", "o"]
@@ -128,6 +130,7 @@ def test_ctrl_c_loses_nothing_and_resume_repeats_no_finished_step(cli, tmp_path)
     assert asked == ["planner", "designer", "kernel-gen", "verifier", "verifier", "user"]
 
 
+@pytest.mark.stack
 def test_doctor_builds_a_kernel_and_notices_a_missing_compiler(cli, monkeypatch):
     healthy = cli("doctor", "--json")
     assert (healthy.code, healthy.json["ready"]) == (0, True)

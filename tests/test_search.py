@@ -184,6 +184,7 @@ def test_bad_settings_are_refused_before_anything_is_spent(optimize, models, tmp
     assert (done.code, cause in done.err, "hunter2" in done.err, models.seen) == (2, True, False, [])
 
 
+@pytest.mark.stack
 def test_ideas_are_tried_side_by_side_and_a_buggy_one_is_not_buried(optimize, models):
     together = threading.Barrier(2, timeout=60)
 
@@ -244,6 +245,7 @@ def test_a_budget_is_checked_before_each_call(optimize, models, tmp_path, flags,
     assert done.json["cost"]["usd"] == pytest.approx(calls * (WRITTEN * 1000 + CACHED * 1250) / 1e6)
 
 
+@pytest.mark.stack
 def test_a_repeat_is_verified_again_and_not_regenerated(optimize, untimed, models, tmp_path):
     team(models, write=[WRONG])
     first = optimize("--attempts", 2).json
@@ -257,6 +259,7 @@ def test_a_repeat_is_verified_again_and_not_regenerated(optimize, untimed, model
     assert "Start a maximum at minus infinity" in prompts["propose"][0]
 
 
+@pytest.mark.stack
 def test_the_generators_schedule_is_remembered_and_damaged_memory_is_ignored(optimize, tmp_path):
     first, again = (optimize("--airgap", source=SLOW_IN_EAGER).json for _ in range(2))
     assert (again["remembered"], len(again["attempts"][0]["trials"])) == (first["run_id"], 1)
@@ -265,6 +268,7 @@ def test_the_generators_schedule_is_remembered_and_damaged_memory_is_ignored(opt
     assert optimize("--airgap", source=SLOW_IN_EAGER).json["remembered"] is None
 
 
+@pytest.mark.stack
 def test_a_recorded_run_replays_with_no_provider(optimize, models, monkeypatch):
     team(models, write=[WRONG])
     first = optimize("--record", "tape").json
@@ -290,6 +294,7 @@ def test_airgap_opens_no_connection(optimize, models, runner, monkeypatch):
         watching.clear()
 
 
+@pytest.mark.stack
 def test_a_description_is_confirmed_before_more_is_spent(optimize, untimed, cli, models, monkeypatch, tmp_path):
     prompts = team(models, describe=[block(RUNNING_MAX.replace("cummax", "cumax")), block(RUNNING_MAX)])
     words = ("optimize", "--describe", "running {{ maximum }}", "--out", "o", "--dsl", "cpp", "--attempts", 1, "--json")
@@ -303,6 +308,7 @@ def test_a_description_is_confirmed_before_more_is_spent(optimize, untimed, cli,
     assert cli(*words, "--airgap").code == 2
 
 
+@pytest.mark.stack
 def test_a_models_kernel_must_serve_the_hinted_range(optimize, untimed, models):
     hinted = RUNNING_MAX.replace("(4, 33)", "(4, n)") + "n = 33  # @hint: n in range(8, 40)\n"
     general = code().replace("rows) {", "rows, int64_t n) {").replace("33", "n").replace("c_int64]", "c_int64] * 2")
@@ -334,6 +340,7 @@ class RunningMax(torch.nn.Module):
         return x.double().cummax(-1).values.float()
 
 
+@pytest.mark.stack
 def test_a_live_module_gets_a_model_only_when_given_a_budget(cli, untimed, models):
     prompts, x = team(models), torch.randn(4, 33)
     with pytest.raises(fusewright.NoKernelError):

@@ -267,6 +267,7 @@ def test_a_bad_file_or_option_is_refused(cli, tmp_path, text, words, cause):
     assert (done.code, cause in done.err) == (2, True), done.err
 
 
+@pytest.mark.stack
 def test_the_command_states_the_gain_first_and_ends_with_a_verified_faster_model(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_STRICT", "1")
     (tmp_path / "tiny.py").write_text(MODEL_FILE)
