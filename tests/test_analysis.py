@@ -259,6 +259,18 @@ def test_a_busy_machine_is_allowed_for_and_said_to_be():
     assert (verdicts(found), "quiet machine" in about(found, "conditions")[0].text) == (("neutral", {}), True)
 
 
+def test_a_change_that_differs_from_call_to_call_is_put_down_to_the_machine_and_the_answer_says_so():
+    def alone(*times_us):
+        trace = profiles.Trace()
+        for time_us in times_us * 10:
+            trace.operator("aten::mm", time_us, [[512, 512]] * 2, gap=5)
+        return trace.data
+
+    assert compare(alone(1000, 1400), alone(1150, 1610)).verdict == "regressed"
+    unsteady = compare(alone(1000, 1000), alone(1150, 1400))
+    assert (unsteady.verdict, "unsteady" in unsteady.summary) == ("neutral", True)
+
+
 def test_counters_and_conditions_that_moved_are_told():
     later = counters(**{DURATION: ("us", 1500.0), REGISTERS: 128})
     found = compare(counters(), [later, LOGS["nvidia-smi csv"].encode()])

@@ -52,6 +52,7 @@ def compare_kernels(case: Case) -> Comparison:
     change = judge.totals_us[1] / judge.totals_us[0] - 1 if judge.totals_us[0] else None
     verdict, drifted = _balance(rows), list(_drifted(judge.drift))
     summary = _summary(verdict, rows, change)
+    summary += _too_noisy(pairs) if judge.is_shared and verdict == "neutral" and not judge.drift.is_in_step else ""
     return Comparison(
         verdict=verdict,
         summary=summary + " The machine ran at another speed, which was allowed for." * judge.has_drifted,
@@ -128,16 +129,30 @@ class _Judge:
         """Calls and shapes are exact, so if the work has changed, time need only agree. Alone, it must stand out."""
         drift, ratios = drift_of(self.pairs, but=pair), [pair.ratio(q) for q in UNDISTURBED]
         work, views = pair.calls_ratio * pair.size_ratio, [*ratios, *(ratio / drift.factor for ratio in ratios)]
-        if work > self.least and max(views) > math.sqrt(self.least):
+        noise = _noise(pair)
+        if work > self.least and max(views) * noise > math.sqrt(self.least):
             return "regressed"
-        if work < 1 / self.least and min(views) < 1 / math.sqrt(self.least):
+        if work < 1 / self.least and min(views) / noise < 1 / math.sqrt(self.least):
             return "improved"
         if drift.is_in_step:
             return self._direction(ratios, self.least)
         repeats = min(kernel.times.repeats if kernel and kernel.times else 1 for kernel in (pair.before, pair.after))
-        margin = self.least + threshold("scatter_margin") * (drift.scatter or 0)
+        margin = max(self.least + threshold("scatter_margin") * (drift.scatter or 0), noise)
         margin = max(margin, 1 + threshold("few_calls_change")) if repeats < threshold("few_calls") else margin
         return self._direction(ratios, margin * max(drift.factor, 1), margin / min(drift.factor, 1))
+
+
+def _noise(pair: Pair) -> float:
+    """Without shapes, time is the only sign of more work, so less of it is put down to the machine."""
+    has_shapes = pair.either.shapes or pair.either.name == WAITS
+    return float(pair.unsteadiness ** (threshold("unsteady_margin") if has_shapes else 1))
+
+
+def _too_noisy(pairs: Sequence[Pair]) -> str:
+    longest = max((p for p in pairs if p.before and p.after), key=lambda p: p.either.total_us, default=None)
+    if not longest or (hidden := _noise(longest) - 1) < 2 * threshold("least_change"):
+        return ""
+    return f" The times are unsteady, and would hide {hidden:.0%} in {label_of(longest.either.name)}: record again."
 
 
 def _mean_us(kernel: Kernel) -> tuple[float, float]:

@@ -44,6 +44,12 @@ class Pair:
         return after_us / before_us if before_us else 1
 
     @property
+    def unsteadiness(self) -> float:
+        """How far the ratios of its faster and its slower calls disagree. Slower code slows them all alike."""
+        ratios = [self.ratio(quantile) or 1 for quantile in (*UNDISTURBED, 0.5, 0.75)]
+        return max(ratios) / min(ratios)
+
+    @property
     def calls_ratio(self) -> float:
         return self.after.calls * self.scale / self.before.calls if self.before and self.after else 1
 

@@ -39,6 +39,7 @@ least_change: 0.07          # Less is what two quiet runs of one program differ 
 least_share: 0.01           # Of a kernel in its run, for it to get a verdict.
 least_wait_share: 0.05      # Of the run, for a change in the time between kernels to get one.
 scatter_margin: 1           # On a CPU, a change must also exceed this many times the other operators' scatter.
+unsteady_margin: 3          # And this many times the disagreement between its own faster and slower calls.
 in_step: 0.015              # Operators that scatter by less have not been disturbed, even if they all moved.
 few_calls: 3                # On a CPU, a time from fewer calls
 few_calls_change: 0.5       # must change by this much, unless the other operators are in step.
