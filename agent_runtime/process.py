@@ -11,6 +11,7 @@ from typing import NoReturn
 from urllib.parse import urlencode
 
 from agent_runtime.errors import FusewrightError, InputError
+from agent_runtime.text import decoded
 
 REDIS_URL, REDIS_CA = "FUSEWRIGHT_REDIS_URL", "FUSEWRIGHT_REDIS_CA_FILE"
 CALLERS = "FUSEWRIGHT_CALLERS"
@@ -47,8 +48,9 @@ def read_secret(name: str) -> str | None:
     if not (path := os.environ.get(f"{name}_FILE")):
         return None
     try:
-        with open(path) as file:
-            return file.read().strip()
+        return decoded(Path(path).read_bytes()).strip()
+    except UnicodeError:
+        raise InputError(f"{name}_FILE: {path} is not text") from None
     except OSError as error:
         raise InputError(f"{name}_FILE: cannot read {path}: {error.strerror}") from None
 

@@ -121,17 +121,19 @@ class Worker:
         self._beating.acquire(timeout=2)
 
     def run(self) -> None:
-        reached, ready = time.monotonic(), False
+        reached, ready, cause = time.monotonic(), False, ""
         while self._jobs or not self._draining:
             try:
                 if not ready:
                     self._inbox.open()
                     ready, self._next_beat = True, 0
                 self._turn()
-                reached = time.monotonic()
+                if cause:
+                    log.info("reached Redis")
+                reached, cause = time.monotonic(), ""
             except BusError as error:
-                if ready:
-                    log.warning("lost Redis: %s", error)
+                if str(error) != cause:  # It may come back with another password or certificate.
+                    log.warning("lost Redis: %s", cause := str(error))
                 if time.monotonic() > reached + self.alone_s:
                     raise UndecidedError(f"Redis has not answered for {self.alone_s:g} s: {error}") from None
                 ready = False

@@ -15,6 +15,7 @@ from agent_runtime.serve import agent_worker
 from benchmarks.simulated import simulated, verification
 from orchestrator.fleet.spec import Fleet, Replicas
 from orchestrator.fleet.store import FleetStore
+from orchestrator.settings import BACKUP_URL
 
 READ = {
     "string": lambda redis, key: redis.get(key),
@@ -124,3 +125,12 @@ def test_a_backup_that_fails_leaves_the_earlier_one(bus, cli, saved):
     done = cli("backup", saved, "--redis-url", bus.urls["remote"])
     assert done.code and "no permissions" in done.err
     assert saved.read_bytes() == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_url_in_a_file_is_read_as_windows_saves_it(bus, cli, monkeypatch, encoding):
+    Path("url").write_text(bus.urls["backup"] + "\r\n", encoding)
+    monkeypatch.setenv(f"{BACKUP_URL}_FILE", "url")
+    assert cli("backup", "stack.gz").code == 0
+    done = cli("backup", "stack.gz", "--ca-file", "url")
+    assert (done.code, "holds no certificate" in done.err) == (2, True)

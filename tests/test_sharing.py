@@ -185,3 +185,16 @@ def test_the_address_for_runners_is_read_as_people_write_it():
     for text in ("", "0.0.0.0", "hub:port", "a b"):
         with pytest.raises(InputError, match="HOST:PORT"):
             Door.at(text)
+
+
+def test_a_runner_that_is_locked_out_says_so_and_says_when_it_is_back(bus, caplog):
+    caplog.set_level("INFO")
+    bus.start(simulated(bus.connect("remote"), "remote.one", 0).worker)
+    eventually(lambda: bus.admin.exists("fw:beat:remote.one"))
+    bus.admin.execute_command("ACL", "SETUSER", "remote", "off")
+    try:
+        bus.admin.client_kill_filter(user="remote")
+        eventually(lambda: "invalid username-password pair" in caplog.text)
+    finally:
+        bus.admin.execute_command("ACL", "SETUSER", "remote", "on")
+    eventually(lambda: "reached Redis" in caplog.text)

@@ -20,6 +20,7 @@ RETRY_S = 0.2
 _ADVICE = {
     "mismatch": "use the name that the certificate was made for",
     "CERTIFICATE_VERIFY_FAILED": "give the stack's certificate with --ca-file",
+    "Connection refused": "start the stack, or check the address",
     "reset by peer": "if it speaks TLS, the URL must start with rediss://",
     "closed by server": "if it speaks TLS, the URL must start with rediss://",
     "Timeout connecting": "check the address, the firewall, and that this port speaks TLS if the URL is rediss://",

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import ssl
+from pathlib import Path
 
 from agent_runtime.errors import InputError
 from agent_runtime.process import REDIS_CA, take_secret, trusting
@@ -18,8 +20,17 @@ def redis_url_from(args: argparse.Namespace, variable: str) -> str | None:
     stored, ca_file = take_secret(variable), args.ca_file or os.environ.get(REDIS_CA)
     if not (url := (args.redis_url or stored or "").strip().lstrip("\ufeff")):
         return None
-    if ca_file and not os.path.isfile(ca_file):
-        raise InputError(f"there is no certificate file {ca_file}")
+    if ca_file:
+        _check_certificate(ca_file)
     if args.ca_file and not url.lower().startswith("rediss:"):
         raise InputError("--ca-file is for TLS, whose URLs start with rediss://")
     return trusting(url, ca_file and os.path.abspath(ca_file))
+
+
+def _check_certificate(file: str | Path) -> None:
+    if not os.path.isfile(file):
+        raise InputError(f"there is no certificate file {file}")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
+    except OSError as error:
+        raise InputError(f"{file} holds no certificate in PEM form; copy tls.crt byte for byte ({error})") from None
