@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import redis
 from generating import problem
 from machines import HUB, network
 from servers import eventually
@@ -72,6 +73,13 @@ def log(site, name):
 
 
 def in_hand(site, address, payload_type):
+    try:
+        return _in_hand(site, address, payload_type)
+    except redis.ResponseError:  # A lane goes with its last message, which may be while it is being read.
+        return []
+
+
+def _in_hand(site, address, payload_type):
     """Each such message's id, with its holder."""
     return [
         (json.loads(fields["envelope"])["id"], held["consumer"])
