@@ -15,5 +15,7 @@ def precompile_intrinsics(folder):
 
     march = {"AVX512": "skylake-avx512", "AVX2": "haswell"}.get(torch.backends.cpu.get_cpu_capability())
     if march and shutil.which("g++"):
-        command = ["g++", f"-march={march}", *FLAGS, "-fPIC", "-x", "c++-header", "-", "-o", folder / "immintrin.h.gch"]
-        subprocess.run(command, input="#include <immintrin.h>\n", text=True, check=False)
+        (header := folder / "precompiled.h").write_text("#include <immintrin.h>\n")
+        subprocess.run(
+            ["g++", f"-march={march}", *FLAGS, "-fPIC", header, "-o", folder / "immintrin.h.gch"], check=True
+        )
