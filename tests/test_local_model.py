@@ -11,7 +11,9 @@ def test_a_small_model_fails_cleanly_and_the_generators_kernel_is_kept(cli, tmp_
     (tmp_path / "p.py").write_text(SLOW_IN_EAGER)
     (tmp_path / "fusewright.toml").write_text("[models.providers.local]\nmax_output_tokens = 120\n")
     with llama_server(tmp_path, "--ctx-size", "8192", "--parallel", "1") as url:
-        done = cli("optimize", "p.py", "--dsl", "cpp", "--local-url", url, "--stream", "--attempts", 1, "--json")
+        # Reading a prompt of about 5,000 tokens is what takes the time, and the budget has room for two.
+        limits = ("--attempts", 1, "--max-tokens", 12_000)
+        done = cli("optimize", "p.py", "--dsl", "cpp", "--local-url", url, "--stream", *limits, "--json")
     receipt = done.json
     assert (done.code, receipt["outcome"], receipt["author"], receipt["search"]["failure"]) == (
         0,
@@ -22,4 +24,4 @@ def test_a_small_model_fails_cleanly_and_the_generators_kernel_is_kept(cli, tmp_
     answered = [call for call in receipt["cost"]["calls"] if not call["error"]]
     assert answered and all(call["usage"]["output_tokens"] and not call["usage"]["estimated"] for call in answered)
     # The prompts hold measured times, so how far the model gets differs from run to run.
-    assert receipt["search"]["ending"] in ("attempts spent", "bad reply", "planner stopped")
+    assert receipt["search"]["ending"] in ("attempts spent", "budget spent", "bad reply", "planner stopped")

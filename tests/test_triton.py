@@ -263,6 +263,14 @@ def test_part_of_the_suite_is_emulated_and_spills_nothing(cli, name, target):
     assert {launch["spilled_bytes"] for launch in receipt["resources"]} == {0}
 
 
+def test_a_sum_is_taken_before_its_product_for_a_gpu_too(cli, tmp_path):
+    source = problem("x: return self.fc(x).sum(1)", "torch.randn(40, 130)", "self.fc = nn.Linear(130, 120)")
+    (tmp_path / "p.py").write_text(source)
+    receipt = cli("optimize", "p.py", "--target", "sm_90", "--airgap", "--json").json
+    assert (receipt["outcome"], receipt["evidence"]) == ("kernel", "emulated")
+    assert "is taken before" in receipt["rewrites"][0]
+
+
 def test_an_unknown_target_is_refused_with_the_known_ones(cli, tmp_path):
     (tmp_path / "p.py").write_text(text("softmax.problem"))
     done = cli("optimize", "p.py", "--dsl", "triton", "--target", "sm_35", "--airgap")

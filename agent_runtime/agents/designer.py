@@ -44,6 +44,11 @@ def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
     else:
         schedules = list(_many_cores(heaviest))
         schedules[1:1] = [schedules[0].model_copy(update={"products": True})] * has_products
+    if partition.has_large_products and not request.rejected:
+        # Summing first leaves less to multiply. A race also shows whether that pays for the further launches.
+        plain = schedules[:2] * (not request.machine.emulates)
+        schedules = [schedule.model_copy(update={"algebra": True}) for schedule in schedules]
+        schedules[2:2] = plain
     return tuple(dict.fromkeys(schedules))
 
 
