@@ -58,12 +58,13 @@ WRONG = {
 
 
 def test_an_honest_kernel_is_measured(runner):
-    verdict, taken_s = judged(runner, PROBLEM, KERNEL, "triton", timeout_s=60)
+    verdict, _ = judged(runner, PROBLEM, KERNEL, "triton", timeout_s=60)
     assert verdict.accepted, verdict.failure
     assert (verdict.evidence, verdict.deterministic, verdict.outcome) == ("measured", True, "kernel")
     assert list(verdict.timing.baselines) == ["eager", "torch.compile"], verdict.gates[-1].notes
     assert verdict.timing.peak_bytes >= 1023 * 1027 * 4
-    print(taken_s, verdict.model_dump_json())
+    eager, compiled = (baseline.peak_bytes for baseline in verdict.timing.baselines.values())
+    assert compiled < eager, "what was timed as torch.compile has eager's intermediate"
 
 
 def test_a_second_stream_that_is_waited_for_is_accepted(runner):

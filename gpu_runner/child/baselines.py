@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class Baselines:
     def __init__(self, device: str, folder: str) -> None:
         self.device, self.folder = device, folder
         self.models: dict[str, Any] = {}
+        self._may_launch = False
 
     def load(self, given: str) -> None:
         self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
@@ -60,9 +62,16 @@ class Baselines:
         else:
             warm_up()
             redirect_inductor_headers()
-            compiled = torch.compile(eager, dynamic=False)
+            backend = "inductor" if self.device == "cpu" else self._held_back
+            compiled = torch.compile(eager, dynamic=False, backend=backend)
         compiled(*tree_map_only(Tensor, copied, self.loaded.inputs(0)))
         self.models[name] = compiled
+
+    def _held_back(self, graph: torch.fx.GraphModule, example: list[Tensor]) -> Callable[..., Any]:
+        """Inductor, but eager runs until the timing has the device. A kernel's first launch tunes it, and beside other
+        work that would both choose badly and disturb whatever is being timed."""
+        compiled = torch._dynamo.lookup_backend("inductor")(graph, example)
+        return lambda *arguments: (compiled if self._may_launch else graph)(*arguments)
 
     def compile_hardest(self) -> None:
         """Freezing turns the weights into constants, so this one has a model of its own."""
@@ -81,6 +90,7 @@ class Baselines:
         )
 
     def burst(self, name: str, seeds: list[int]) -> dict[str, Any]:
+        self._may_launch = True
         return self.bursts.run(self.models[name], seeds)
 
     def peak_bytes(self, name: str, seed: int) -> int | None:

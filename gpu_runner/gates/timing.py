@@ -90,7 +90,8 @@ class Speed:
         if bench.problem.max_autotune and bench.problem.framework == "torch":
             bench.progress(f"compiling with freezing and {MAX_AUTOTUNE}")
             try:
-                bench.baselines.call("compile_hardest", at_least_s=COMPILE_LIMIT_S)
+                with bench.sandbox.lease(bench.device):  # It chooses among kernels by timing them.
+                    bench.baselines.call("compile_hardest", at_least_s=COMPILE_LIMIT_S)
                 return ["eager", compiler, MAX_AUTOTUNE]
             except ChildError as error:
                 if not bench.baselines.alive:

@@ -28,7 +28,6 @@ from agent_runtime.units import counted
 from agent_runtime.version import VERSION
 from gpu_runner.child.loading import describe
 from gpu_runner.intervals import interval
-from gpu_runner.lease import device_lease
 from gpu_runner.whole import folder
 from gpu_runner.whole.calls import profile
 from gpu_runner.whole.floors import Floors
@@ -68,7 +67,7 @@ class Campaign:
             except Exception as error:
                 raise InputError(f"the model fails on its example inputs: {describe(error, alone=False)}") from error
         self.reference = Reference(self.original, self.workload)
-        with device_lease(self.workload.device.type, self._waiting):
+        with self.workload.lease(self._waiting):
             found = profile(self.original, self.workload)
             self._order, floors = found.order, Floors(self.original, self.workload.device)
             self.survey = Survey(floors, min_gain * found.total_ms, self.progress)
@@ -107,7 +106,7 @@ class Campaign:
                 elif swap.decision in ("no kernel", "wrong"):
                     for use, count in inside(candidate.calls).items():
                         broken[use] = broken.get(use, 0) + count
-            with device_lease(self.workload.device.type, self._waiting):
+            with self.workload.lease(self._waiting):
                 self.waiting += self.survey.among(broken)
 
     def conclude(self, plan: ModelPlan, out: Path, against_compile: bool) -> tuple[nn.Module, ModelReceipt]:

@@ -8,7 +8,6 @@ from torch import nn
 
 from agent_runtime.contracts.verdict import Interval
 from gpu_runner.intervals import interval
-from gpu_runner.lease import device_lease
 from gpu_runner.whole.workload import Workload, timed_by_layer
 
 FEWEST_ROUNDS, MOST_ROUNDS = 12, 400
@@ -31,7 +30,7 @@ def in_turn(
     """In ms. The number of rounds is fixed beforehand: stopping when the result looks good would bias it."""
     times, names = {name: Times([], []) for name in models}, list(models)
     layers = {name: {site: model.get_submodule(site) for site in sites} for name, model in models.items()}
-    with device_lease(workload.device.type, waiting):
+    with workload.lease(waiting):
         round_ms = min(sum(workload(model)[1] for model in models.values()) for _ in range(2))
         for k in range(min(max(int(1000 * budget_s / round_ms), FEWEST_ROUNDS), MOST_ROUNDS)):
             for name in names[k % len(names) :] + names[: k % len(names)]:
