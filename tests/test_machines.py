@@ -73,22 +73,18 @@ def log(site, name):
 
 
 def in_hand(site, address, payload_type):
+    """Each such message's id, with its holder."""
     try:
-        return _in_hand(site, address, payload_type)
+        return [
+            (json.loads(fields["envelope"])["id"], held["consumer"])
+            for lane in site.redis.scan_iter(f"fw:box:{address}*#*#*")
+            if site.redis.xinfo_groups(lane)
+            for held in site.redis.xpending_range(lane, "workers", "-", "+", 9)
+            for _, fields in site.redis.xrange(lane, held["message_id"], held["message_id"])
+            if json.loads(fields["envelope"])["payload_type"] == payload_type
+        ]
     except redis.ResponseError:  # A lane goes with its last message, which may be while it is being read.
         return []
-
-
-def _in_hand(site, address, payload_type):
-    """Each such message's id, with its holder."""
-    return [
-        (json.loads(fields["envelope"])["id"], held["consumer"])
-        for lane in site.redis.scan_iter(f"fw:box:{address}*#*#*")
-        if site.redis.xinfo_groups(lane)
-        for held in site.redis.xpending_range(lane, "workers", "-", "+", 9)
-        for _, fields in site.redis.xrange(lane, held["message_id"], held["message_id"])
-        if json.loads(fields["envelope"])["payload_type"] == payload_type
-    ]
 
 
 def result(client, sent):
