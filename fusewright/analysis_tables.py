@@ -206,8 +206,7 @@ def _comparison(comparison: Comparison) -> Shown:
     more = [Text(f"  and {len(comparison.kernels) - MOST_ROWS} more, in --json", "dim")] * (
         len(comparison.kernels) > MOST_ROWS
     )
-    yield from _section(
-        "Kernels, by their typical calls", *([_grid(rows, range(2, 5), headings), *more] if rows else [])
-    )
+    title = "Kernels' totals, by their typical calls (in a CPU's trace, the fastest quarter)"
+    yield from _section(title, *([_grid(rows, range(2, 5), headings), *more] if rows else []))
     yield from _findings(comparison.findings)
     yield from _lacks("Not in the input", comparison.missing)
