@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Command, Connection
@@ -16,8 +16,17 @@ _OF_A_MESSAGE = (SEEN, keys.run(""), keys.verification(""))
 """These are left out for a message that came while the backup was being made, and so is in neither place."""
 
 
-def restore(connection: Connection, file: IO[bytes], name: str) -> Counter[str]:
-    """The whole file is checked before anything is written. Returns how many keys it holds of each kind."""
+class Restored(NamedTuple):
+    held: Counter[str]
+    """The backup's keys, by kind."""
+    added: Counter[str]
+    """Those of them that the stack lacked, in whole or in part."""
+    messages: int
+    """Put in a mailbox, since the stack had not seen them."""
+
+
+def restore(connection: Connection, file: IO[bytes], name: str) -> Restored:
+    """The whole file is checked before anything is written."""
     known, answered = set[str](), set[str]()
     fleet: dict[str, dict[str, str]] = {DEPLOYMENTS: {}, APPLIED: {}}
     for entry in entries(file, name):
@@ -29,8 +38,8 @@ def restore(connection: Connection, file: IO[bytes], name: str) -> Counter[str]:
         answered.update([entry.key.removeprefix(RESULTS)] * entry.key.startswith(RESULTS))
         fleet |= {entry.key: _pairs(entry.value)} if entry.key in fleet else {}
     known |= answered
-    counts, marks = Counter[str](), dict[str, str]()
-    _keep_commands_given(connection, fleet)
+    held, marks, messages = Counter[str](), dict[str, str](), 0
+    added = {DEPLOYMENTS} if _keep_commands_given(connection, fleet) else set()
     for batch in _batches(entry for entry in entries(file, name) if not entry.key.startswith(MAIL)):
         wanted = []
         for entry in batch:
@@ -38,27 +47,42 @@ def restore(connection: Connection, file: IO[bytes], name: str) -> Counter[str]:
                 marks[message_id] = entry.value.split()[0]
             elif not (entry.key.startswith(_OF_A_MESSAGE) and entry.key.split(":", 2)[2] not in known):
                 wanted.append(entry)
-        exists = connection.together([("EXISTS", entry.key) for entry in wanted]) if wanted else []
-        commands = [c for entry, is_there in zip(wanted, exists, strict=True) for c in _commands(entry, bool(is_there))]
-        if commands:
-            replies = connection.together([("MULTI",), *commands, ("EXEC",)])[-1]
-            if failure := next((reply for reply in replies if isinstance(reply, Exception)), None):
-                raise failure
-        counts.update(kind_of(entry.key) for entry in wanted)
+        added |= _add(connection, wanted)
+        held.update(kind_of(entry.key) for entry in wanted)
     # Mail comes last, so that whoever takes it finds all that it refers to.
     for entry in (entry for entry in entries(file, name) if entry.key.startswith(MAIL)):
         for letters in _batches(letter for letter in _messages(entry) if letter[0].id not in answered):
+            messages += len(letters) - connection.redis.exists(*(keys.seen(message.id) for message, _ in letters))
             connection.together([_posted(connection, entry.key, message, fields, marks) for message, fields in letters])
-            counts["message"] += len(letters)
-    return counts
+    return Restored(held, Counter(map(kind_of, added)), messages)
 
 
-def _keep_commands_given(connection: Connection, fleet: dict[str, dict[str, str]]) -> None:
-    """A new stack has already applied its fleet file. What was changed by command still outlives that."""
+def _add(connection: Connection, wanted: list[Entry]) -> set[str]:
+    """Returns the keys that changed."""
+    exists = connection.together([("EXISTS", entry.key) for entry in wanted]) if wanted else []
+    commands = [c for entry, is_there in zip(wanted, exists, strict=True) for c in _commands(entry, bool(is_there))]
+    replies = connection.together([("MULTI",), *commands, ("EXEC",)])[-1] if commands else []
+    if failure := next((reply for reply in replies if isinstance(reply, Exception)), None):
+        raise failure
+    return {str(command[1]) for command, reply in zip(commands, replies, strict=True) if reply}
+
+
+def _keep_commands_given(connection: Connection, fleet: dict[str, dict[str, str]]) -> dict[str, str]:
+    """A new stack has already applied its fleet file. What was changed by command still outlives that.
+
+    Returns the deployments that changed.
+    """
     deployed, applied = (connection.redis.hgetall(key) for key in (DEPLOYMENTS, APPLIED))
-    for name, saved in fleet[DEPLOYMENTS].items():
-        if saved != fleet[APPLIED].get(name) and name in deployed and deployed[name] == applied.get(name):
-            connection.redis.hset(DEPLOYMENTS, name, saved)
+    changed = {
+        name: saved
+        for name, saved in fleet[DEPLOYMENTS].items()
+        if name in deployed
+        and deployed[name] == applied.get(name)
+        and saved not in (fleet[APPLIED].get(name), deployed[name])
+    }
+    for name, saved in changed.items():
+        connection.redis.hset(DEPLOYMENTS, name, saved)
+    return changed
 
 
 def _messages(entry: Entry) -> Iterator[tuple[Envelope, dict[str, str]]]:

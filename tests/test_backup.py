@@ -53,13 +53,21 @@ def test_all_that_was_stored_comes_back_once_and_what_is_newer_stays(bus, comman
     before = contents(bus.admin)
     assert stat.S_IMODE(saved.stat().st_mode) == 0o600
     bus.admin.flushall()
-    for _ in range(2):
-        assert "Restored 1 run" in command("restore", saved).out
+    for told in ("Restored 1 run", "Nothing was restored. Already there: 1 run"):
+        assert command("restore", saved).out.startswith(told)
         assert contents(bus.admin) == before
     assert 900 < bus.admin.ttl("fw:memory:notes") <= 1000
     bus.admin.set("fw:result:finished", "newer")
     command("restore", saved)
     assert bus.admin.get("fw:result:finished") == "newer"
+
+
+def test_a_restore_counts_only_what_the_stack_lacked(bus, command, saved):
+    bus.admin.flushall()
+    first = json.loads(command("restore", saved, "--json").out)
+    assert first["added"] == first["keys"] and first["messages"]
+    bus.admin.delete("fw:memory:notes")
+    assert json.loads(command("restore", saved, "--json").out) == first | {"added": {"memory": 1}, "messages": 0}
 
 
 def test_work_that_was_waiting_or_in_hand_is_done_by_a_stack_that_is_already_running(bus, command):

@@ -298,7 +298,7 @@ def test_a_backup_goes_out_and_back_in_through_a_pipe(stack):
     command = ("exec", "-T", "reconciler", "fusewright")
     packed = stack.compose(*command, "backup", "-", text=False)
     assert b'"key": "fw:runs"' in gzip.decompress(packed)
-    assert b"Restored 1 run" in stack.compose(*command, "restore", "-", input=packed, text=False)
+    assert b"Already there: 1 run" in stack.compose(*command, "restore", "-", input=packed, text=False)
 
 
 def test_down_leaves_nothing_and_accepted_work_is_there_after_up_with_a_door_for_runners(stack, tmp_path):

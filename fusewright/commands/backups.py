@@ -82,9 +82,11 @@ def _restore(args: argparse.Namespace, terminal: Terminal) -> int:
                 shutil.copyfileobj(given, copy)
         except OSError as error:
             raise InputError(f"cannot read {name}: {error.strerror}") from None
-        counts = restore(connection, copy, name)
-    waiting = counted(counts.pop("message", 0), "message")
-    terminal.result({"keys": counts}, plain(f"Restored {_held(counts)}, and {waiting} still to be answered."))
+        held, added, messages = restore(connection, copy, name)
+    told = f"Restored {_held(added)}, and {counted(messages, 'message')} still to be answered."
+    told = told if added or messages else "Nothing was restored."
+    told += f" Already there: {_held(held - added)}." * (held != added)
+    terminal.result({"keys": held, "added": added, "messages": messages}, plain(told))
     return 0
 
 
