@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from agent_runtime.errors import InputError
 from agent_runtime.process import serve, take_secret, trusting
+from agent_runtime.text import decoded
 from orchestrator.settings import TOKEN, append_fsync, runners_address
 
 # With `everysec`, Redis can answer before it has written, and so lose accepted work when killed.
@@ -144,6 +145,18 @@ def write_secret(path: Path, text: str, mode: int = 0o600) -> None:
     staged.replace(path)
 
 
+def _url_in(path: Path) -> str:
+    """One with no password is refused, since anyone could then log in as its role."""
+    try:
+        if urlsplit(url := decoded(path.read_bytes()).strip()).password:
+            return url
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; each of {', '.join(ROLES)} needs one") from None
+    except ValueError:
+        pass
+    raise InputError(f"{path} must hold a URL with a password, such as redis://{path.stem}:PASSWORD@HOST:6379")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -151,9 +164,13 @@ def main() -> None:
     parser.add_argument("--tls", type=Path, help=f"with --urls, a folder that holds {CERTIFICATE} and {KEY}")
     args = parser.parse_args()
     if args.urls:
-        urls = {role: (args.urls / f"{role}.url").read_text().strip() for role in ROLES}
+        urls = {role: _url_in(args.urls / f"{role}.url") for role in ROLES}
         text = configuration(urls, 6379, append_fsync(), args.tls and (TLS_PORT, args.tls))
-        return write_secret(args.folder / "redis.conf", text, 0o644)
+        try:
+            args.folder.mkdir(parents=True, exist_ok=True)
+            return write_secret(args.folder / "redis.conf", text, 0o644)
+        except OSError as error:
+            raise InputError(f"cannot write {args.folder / 'redis.conf'}: {error.strerror}") from None
     address = runners_address()
     prepare(args.folder, "redis", 6379, append_fsync(), Door.at(address) if address else None)
     stack_token(args.folder, take_secret(TOKEN))

@@ -1,0 +1,35 @@
+"""Writing the settings for a Redis of one's own, from a URL for each role."""
+
+import sys
+
+import pytest
+
+from agent_runtime.errors import InputError
+from orchestrator.redis_setup import ROLES, main
+
+
+@pytest.fixture
+def written(tmp_path, monkeypatch):
+    for role in ROLES:
+        (tmp_path / f"{role}.url").write_text(f"redis://{role}:secret@hub")
+    monkeypatch.setattr(sys, "argv", ["redis_setup", str(tmp_path / "new"), "--urls", str(tmp_path)])
+    return tmp_path / "new/redis.conf"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_urls_are_read_as_the_pods_read_them(written, tmp_path, encoding):
+    main()
+    expected = written.read_text()
+    (tmp_path / "agent.url").write_text("redis://agent:secret@hub\r\n", encoding)
+    main()
+    assert written.read_text() == expected
+
+
+@pytest.mark.parametrize("text", [None, "", "secret", "redis://backup@hub", "redis://backup:secret@[hub"])
+def test_a_role_with_no_password_is_refused_by_its_file(written, tmp_path, text):
+    (path := tmp_path / "backup.url").unlink()
+    if text is not None:
+        path.write_text(text)
+    with pytest.raises(InputError, match=r"backup\.url"):
+        main()
+    assert not written.exists()
