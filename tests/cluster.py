@@ -75,6 +75,7 @@ class Namespace:
     def install(self, **values):
         done = self.helm("upgrade", "--install", "fusewright", ROOT / "deploy/chart", values=values)
         assert done.returncode == 0 and "PodSecurity" not in done.stderr, done.stderr
+        return done.stdout
 
     def token(self, account):
         made = self.cluster.admin.post(f"{self.path('serviceaccounts')}/{account}/token", json={"spec": {}})

@@ -217,6 +217,16 @@ def test_secrets_outlive_an_upgrade_and_an_external_redis_replaces_the_charts(sp
 
 
 @pytest.mark.needs("redis-server", "redis-cli")
+def test_a_misspelt_value_is_named_and_one_name_serves_for_a_list(space):
+    assert "WARNING" not in space.install(orchestrator={"hosts": "hub.example"}, images={"pullSecrets": "login"})
+    pod = pod_of(space.all("deployments")["fusewright-orchestrator"])
+    assert pod["imagePullSecrets"] == [{"name": "login"}]
+    assert any(each.get("value", "").endswith(",hub.example") for each in pod["containers"][0]["env"])
+    told = space.install(runner={"gpu": 1}, runners={"gpus": 1}, redis={"external": {"enable": True}})
+    warned = [line.split()[3] for line in told.splitlines() if line.startswith("WARNING")]
+    assert sorted(warned) == ["redis.external.enable", "runner.gpu", "runners"]
+
+
 def test_the_pods_commands_files_and_probes_make_a_working_stack_as_local_processes(space, tmp_path):
     space.install(fleet={"teams": {"kernels": {"deployments": [{"type": "planner"}]}}})
     redis_port, port = free_port(), free_port()

@@ -28,7 +28,7 @@ securityContext:
   runAsGroup: {{ $user }}
   fsGroup: {{ $user }}
   seccompProfile: {type: RuntimeDefault}
-{{- with $root.Values.images.pullSecrets }}
+{{- with toStrings $root.Values.images.pullSecrets }}
 imagePullSecrets:
 {{- range . }}
   - name: {{ . | quote }}

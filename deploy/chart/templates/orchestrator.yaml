@@ -34,7 +34,7 @@ spec:
             - {name: FUSEWRIGHT_TOKEN_FILE, value: /token/token}
             - {name: FUSEWRIGHT_URL, value: "http://127.0.0.1:8470"}
             - name: FUSEWRIGHT_HOSTS
-              value: {{ concat (list $name $service (print $service ".svc") (print $service ".svc.cluster.local")) $own.hosts | join "," | quote }}
+              value: {{ concat (list $name $service (print $service ".svc") (print $service ".svc.cluster.local")) (toStrings $own.hosts) | join "," | quote }}
           volumeMounts:
             {{- include "fw.mounts" . | nindent 12 }}
             - {name: token, mountPath: /token, readOnly: true}
