@@ -19,3 +19,5 @@ def precompile_intrinsics(folder):
         subprocess.run(
             ["g++", f"-march={march}", *FLAGS, "-fPIC", header, "-o", folder / "immintrin.h.gch"], check=True
         )
+        # GCC looks for a second inclusion beside the first.
+        (folder / "immintrin.h").write_text("#include_next <immintrin.h>\n")
