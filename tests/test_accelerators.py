@@ -3,6 +3,7 @@
 import os
 import threading
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from generating import problem
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from gpu_runner import nsight
+from gpu_runner.child.baselines import Baselines, warm_up
 from gpu_runner.child.inspector import _architecture
 from gpu_runner.dsls.ascendc.build import build_ascendc
 from gpu_runner.lease import device_lease
@@ -98,3 +100,26 @@ def test_an_ascendc_launcher_gets_the_stream_and_its_arguments(tmp_path, monkeyp
 
 def test_an_npus_model_is_no_part_of_its_target():
     assert _architecture("npu", types.SimpleNamespace(name="Ascend910B4-1")) == "ascend910b"
+
+
+@pytest.mark.stack
+@torch.no_grad()
+def test_a_gpus_compiled_baseline_launches_its_own_kernels_only_once_timing_begins(tmp_path):
+    """On the CPU's tensors, and across a break in the graph."""
+
+    def forward(x):
+        y = x.sin() * 2
+        torch._dynamo.graph_break()
+        return y.cos() + 1
+
+    def left_to_eager(call):
+        with torch.profiler.profile() as profiler:
+            torch.testing.assert_close(call(), expected)
+        return {event.name for event in profiler.events()} & {"aten::sin", "aten::cos"}
+
+    warm_up()
+    baselines, x = Baselines("cuda", str(tmp_path)), torch.randn(4, 8)
+    compiled = baselines.models["compiled"] = torch.compile(forward, dynamic=False, backend=baselines._held_back)
+    baselines.bursts, expected = mock.Mock(run=lambda model, seeds: model(x)), compiled(x)
+    assert left_to_eager(lambda: compiled(x)) == {"aten::sin", "aten::cos"}
+    assert left_to_eager(lambda: baselines.burst("compiled", [0])) == set()
