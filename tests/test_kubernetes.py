@@ -216,7 +216,6 @@ def test_secrets_outlive_an_upgrade_and_an_external_redis_replaces_the_charts(sp
     assert space.all("networkpolicies")["fusewright-runner"]["spec"]["egress"][1]["ports"][0]["port"] == 6390
 
 
-@pytest.mark.needs("redis-server", "redis-cli")
 def test_a_misspelt_value_is_named_and_one_name_serves_for_a_list(space):
     assert "WARNING" not in space.install(orchestrator={"hosts": "hub.example"}, images={"pullSecrets": "login"})
     pod = pod_of(space.all("deployments")["fusewright-orchestrator"])
@@ -227,6 +226,7 @@ def test_a_misspelt_value_is_named_and_one_name_serves_for_a_list(space):
     assert sorted(warned) == ["redis.external.enable", "runner.gpu", "runners"]
 
 
+@pytest.mark.needs("redis-server", "redis-cli")
 def test_the_pods_commands_files_and_probes_make_a_working_stack_as_local_processes(space, tmp_path):
     space.install(fleet={"teams": {"kernels": {"deployments": [{"type": "planner"}]}}})
     redis_port, port = free_port(), free_port()
