@@ -18,6 +18,7 @@ from agent_runtime.units import show_bytes
 from gpu_runner.child import reducing, sizing
 from gpu_runner.child.adapter import Adapter
 from gpu_runner.child.cases import copied
+from gpu_runner.child.device_unit import unit_of
 from gpu_runner.child.loading import Loaded, load_problem, located, tensors_in
 from gpu_runner.child.memory import same_bits
 from gpu_runner.child.sampling import LARGEST_SAMPLE_BYTES, Sampled, sample
@@ -54,14 +55,10 @@ class Inspector:
         return toolchain_of(name, native)
 
     def machine(self, device: str) -> dict[str, Any]:
-        toolchain, unit = {"python": platform.python_version(), "torch": str(torch.__version__)}, ""
+        toolchain = {"python": platform.python_version(), "torch": str(torch.__version__)}
         if device != "cpu":
             properties = torch.get_device_module(device).get_device_properties(0)
-            name, target, unit = (
-                properties.name,
-                _architecture(device, properties),
-                str(getattr(properties, "uuid", "")),
-            )
+            name, target = properties.name, _architecture(device, properties)
             toolchain |= {part: str(version) for part in ("cuda", "hip") if (version := getattr(torch.version, part))}
         else:
             wide = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
@@ -73,7 +70,7 @@ class Inspector:
             "threads": torch.get_num_threads(),
             "toolchain": toolchain,
             "cache_bytes": _cache_bytes(device),
-            "unit": unit,
+            "unit": unit_of(torch.device(device, 0)),
         }
 
     def shrink(self, given: str) -> tuple[str, dict[str, str]]:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map
 
 from agent_runtime.errors import InputError
 from gpu_runner.child.cases import copied
+from gpu_runner.child.device_unit import unit_of
 from gpu_runner.child.loading import tensors_in
 from gpu_runner.lease import device_lease
 
@@ -53,8 +54,7 @@ class Workload:
 
     def lease(self, waiting: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
         """The same that a runner takes to time a kernel on this device."""
-        unit = torch.cuda.get_device_properties(self.device).uuid if self.device.type == "cuda" else ""
-        return device_lease(f"{self.device.type}{unit}", waiting)
+        return device_lease(self.device.type + unit_of(self.device), waiting)
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Workload":
         args, kwargs = tree_map(lambda v: change(v) if isinstance(v, Tensor) else v, (self.args, self.kwargs))
