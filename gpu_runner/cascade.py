@@ -75,6 +75,7 @@ def judge(
         serves=prepared.serves,
         eval=problem.eval,
         tf32=problem.tf32,
+        freeze=problem.freeze,
         **{name: value for name, value in bench.findings.items() if accepted or name not in ("timing", "outcome")},
     )
 

@@ -125,7 +125,8 @@ def render_candidates(job: TuneJob) -> list[Candidate]:
     reference = None if problem.live else embeddable(problem.source)
     programs: dict[object, Program] = {}
     by_code: dict[str, Candidate] = {}
-    for schedule in job.schedules:
+    for proposed in job.schedules:
+        schedule = proposed.model_copy(update={"holds": problem.freeze})
         if (
             key := (schedule.splitting, schedule.algebra, schedule.products, schedule.winograd, schedule.holds)
         ) not in programs:

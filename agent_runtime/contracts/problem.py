@@ -38,6 +38,8 @@ class Problem(Contract):
     eval: bool = False
     tf32: bool = False
     """Whether products may use TF32, on both sides; the tolerance then allows for it."""
+    freeze: bool = False
+    """The user's promise that the weights stay as they are, which lets a kernel hold what it derives from them."""
     dsl: str | None = None
     """None takes the DSL of the best device present."""
     target: str | None = None

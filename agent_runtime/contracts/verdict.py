@@ -131,6 +131,7 @@ class Verdict(Contract):
     serves: tuple[str, ...] = ()
     eval: bool = False
     tf32: bool = False
+    freeze: bool = False
     outcome: Literal["kernel", "partial"] | None = None
     """Of an accepted kernel: `partial` if it used an operator that had to be allowed."""
     left_to_pytorch: tuple[Delegated, ...] = ()

@@ -20,11 +20,9 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.child.cases import copied, resized
 from gpu_runner.child.loading import describe, tensors_in
 from gpu_runner.export.assumptions import argument_paths, literal, scalar_assumptions, signature_of
+from gpu_runner.export.decompositions import decompositions
 from gpu_runner.export.encode import Encoder, NeedsFixedShapesError
 from gpu_runner.export.settings import settings_read
-
-_LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm")
-"""Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
 
 
 def capture(
@@ -92,14 +90,10 @@ def _export(model: torch.nn.Module, inputs: list[Any], dynamic: bool) -> Exporte
     for tensor in tensors_in(example):
         if dynamic and tensor.dim():
             shapes[tensor] = {0: Dim.AUTO}
-    table = torch.export.default_decompositions()
-    for name in _LOWERED_WHOLE:
-        with contextlib.suppress(KeyError):
-            table.pop(getattr(torch.ops.aten, name).default)
     # cuDNN's and oneDNN's fused forms hide the arithmetic.
     with _state_restored(model), torch.backends.cudnn.flags(enabled=False):
         program = torch.export.export(model, example, dynamic_shapes=shapes if dynamic else None)
-        return cast(ExportedProgram, program.run_decompositions(table))
+        return cast(ExportedProgram, program.run_decompositions(decompositions()))
 
 
 def _dynamic(model: torch.nn.Module, inputs: list[Any], paths: list[str], names: Mapping[str, Any]) -> dict[str, Any]:
