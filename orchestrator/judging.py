@@ -39,6 +39,7 @@ def verified(asker: Asker, inspection: Inspection, purpose: str, source: str) ->
         source=source,
         other_batches=inspection.graph.other_batches(),
         allow_ops=allowed_ops(inspection),
+        strict=True,
     )
     return asker.ask(VERIFIER.name, VERIFIER.main, f"{purpose}.{sha256(source)[:8]}.0", request)
 

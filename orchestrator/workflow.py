@@ -141,6 +141,7 @@ class _Workflow:
             other_batches=graph.other_batches(),
             allow_ops=candidate.partition.unsupported_ops,
             profile=bool(self.budget),
+            strict=True,
         )
         proven = Proven(candidate.source, self._ask(VERIFIER, key, check))
         self.done.attempts.append((candidate, proven.review))

@@ -53,3 +53,5 @@ class VerifyJob(Contract):
     """PyTorch's operators that the kernel may call, beyond those that any kernel may. `*` stands for any text."""
     against: Earlier | None = None
     profile: bool = False
+    strict: bool = False
+    """Whether the kernel is one that Fusewright would deliver. What is a note for another's kernel then rejects it."""

@@ -53,6 +53,7 @@ class VerifyRequest(Contract):
     allow_ops: tuple[str, ...] = ()
     against: Earlier | None = None
     profile: bool = False
+    strict: bool = False
 
     def job(self, prepared: Prepared) -> VerifyJob:
         return VerifyJob(prepared=prepared, **self.model_dump(exclude={"problem"}))

@@ -121,7 +121,12 @@ def verify_kernel(
     against = work.plan.inspection.prepared if work.plan else Problem(source=problem or "")
     batches = work.plan.inspection.graph.other_batches() if work.plan else ()
     request = VerifyRequest(
-        problem=against, source=work.source or "", timing=timing, allow_ops=work.unfused, other_batches=batches
+        problem=against,
+        source=work.source or "",
+        timing=timing,
+        allow_ops=work.unfused,
+        other_batches=batches,
+        strict=work.plan is not None,
     )
     review = _asked(context, "verifier", "verify", request, Review)
     handle = _stored(context, "verified", _Work(source=work.source, review=review)) if review.verdict.accepted else None
