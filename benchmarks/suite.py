@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from agent_runtime.contracts.problem import FREEZE_HELP
 from benchmarks.cold import Cost, run_cold
 from fusewright.suite import SCORE_HEADINGS, Suite
 from fusewright.tables import hardware
@@ -77,6 +78,7 @@ def main() -> int:
     parser.add_argument("--apart", action="store_true", help="start afresh for each problem")
     parser.add_argument("--jobs", type=int, default=1, help="problems at once, for a GPU: a timing has it to itself")
     parser.add_argument("--max-autotune", action="store_true", help="time that as a further column")
+    parser.add_argument("--freeze", action="store_true", help=FREEZE_HELP)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scaled:
         for file in args.problems.glob("*.py"):
@@ -85,7 +87,7 @@ def main() -> int:
                 with_scaled_batch(source, args.batch_factor) if args.batch_factor != 1 else source
             )
         given = (Path(scaled), args.dsl, args.out)
-        flags = ["--max-autotune"] * args.max_autotune
+        flags = [flag for flag, given in (("--max-autotune", args.max_autotune), ("--freeze", args.freeze)) if given]
         suite = bench_apart(*given, args.jobs, *flags) if args.apart or args.jobs > 1 else bench(*given, *flags)[0]
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.json").write_text(suite.model_dump_json(indent=2))

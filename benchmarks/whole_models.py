@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import fusewright
+from agent_runtime.contracts.problem import FREEZE_HELP
 from agent_runtime.units import show_time
 from gpu_runner.whole import folder
 from gpu_runner.whole.model_file import load_model_file
@@ -57,7 +58,7 @@ def check_compiled(model: Any, inputs: Any, kit: Any) -> str:
     return f"under torch.compile, {after} graph(s) and {hits} hits"
 
 
-def row(file: Path, out: Path) -> list[str]:
+def row(file: Path, out: Path, freeze: bool) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FUSEWRIGHT_HOME"] = scratch  # No kernel is recalled from an earlier run.
         model, inputs, run = load_model_file(file, file.name, scratch, eval=False)
@@ -69,7 +70,7 @@ def row(file: Path, out: Path) -> list[str]:
                 spent_s.append(time.monotonic() - started)
 
         _, receipt = fusewright.optimize_model(
-            model, inputs, run=run, out=out, fleet=False, against_compile=True, progress=progress
+            model, inputs, run=run, out=out, fleet=False, against_compile=True, freeze=freeze, progress=progress
         )
         kit, (fresh, *_) = folder.load(out), load_model_file(file, file.name, scratch, eval=False)
         reference = Reference(model, Workload.of(model, inputs, run))
@@ -88,14 +89,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, default=MODELS)
     parser.add_argument("--out", type=Path, default=Path("out/models"))
+    parser.add_argument("--freeze", action="store_true", help=FREEZE_HELP)
     args = parser.parse_args()
     if len(args.files) == 1:
         allow_torchvision()
-        print(f"| {' | '.join(row(args.files[0], args.out / args.files[0].stem))} |")
+        print(f"| {' | '.join(row(args.files[0], args.out / args.files[0].stem, args.freeze))} |")
         return
     print(f"| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|", flush=True)
+    flags = [f"--out={args.out}", *(["--freeze"] if args.freeze else [])]
     for file in args.files:  # Each in a process of its own, so that none inherits another's heap.
-        subprocess.run([sys.executable, "-m", "benchmarks.whole_models", str(file), f"--out={args.out}"], check=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.whole_models", str(file), *flags], check=True)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ def optimize(
     *,
     out: str | os.PathLike[str] | None = None,
     budget: SearchBudget | None = None,
+    freeze: bool = False,
 ) -> Optimized:
     """Return a drop-in replacement for `module` whose forward pass is a verified kernel, and its receipt.
 
@@ -49,6 +50,9 @@ def optimize(
 
     The module is your own trusted code: it is exported in this process, and the replacement shares its
     parameters and runs here unsandboxed. The gates work on a copy, in child processes.
+
+    The kernel follows any edit of the weights. `freeze=True` promises that they will not change, so that it may hold
+    packed copies of them; it is then timed against torch.compile with freezing.
 
     Language models are used only when given a `budget`, since what they write then runs in this process too.
 
@@ -63,7 +67,7 @@ def optimize(
         from gpu_runner.live import drop_in, original_of, problem_from
 
         original = original_of(module)
-        problem = problem_from(original, example_inputs, Path(scratch))
+        problem = problem_from(original, example_inputs, Path(scratch)).model_copy(update={"freeze": bool(freeze)})
         limits = budget.model_dump(exclude_unset=True) if budget else {}
         folder = RunFolder.create(runs_folder(), Run(problem=problem, airgap=not budget, budget=limits, recalls=True))
         written = folder.path if out is None else Path(out)
@@ -87,6 +91,7 @@ def verify(
     target: str | None = None,
     eval: bool = False,
     tf32: bool = False,
+    freeze: bool = False,
     timeout_s: float = 60,
 ) -> Review:
     """Judge a kernel, as `fusewright verify` does. A rejection is a result, not an exception.
@@ -95,7 +100,7 @@ def verify(
     a dictionary. Each of `other_batches` maps the positions of tensor inputs to another leading size to check.
     Raises `InputError` or `UndecidedError`.
     """
-    options = {"dsl": dsl, "target": target, "eval": eval, "tf32": tf32, "timeout_s": timeout_s}
+    options = {"dsl": dsl, "target": target, "eval": eval, "tf32": tf32, "freeze": freeze, "timeout_s": timeout_s}
     given: dict[str, Any] = {"timing": timing, "seed": seed, "allow_ops": allow_ops, "other_batches": other_batches}
     given["against"] = read_earlier(Path(against)) if isinstance(against, os.PathLike) else against
     try:

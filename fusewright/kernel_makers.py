@@ -36,6 +36,7 @@ class Order:
     dsl: str
     budget: SearchBudget | None
     progress: Callable[[str], None]
+    freeze: bool
 
     @property
     def limits(self) -> dict[str, object]:
@@ -53,7 +54,9 @@ class Here:
         results: list[Optimized | FusewrightError] = []
         for k, (name, source) in enumerate(problems, 1):
             self.order.progress(f"making a kernel for {name} ({k} of {len(problems)})")
-            problem = Problem(source=source, filename=f"{name}.py", eval=True, dsl=self.order.dsl)
+            problem = Problem(
+                source=source, filename=f"{name}.py", eval=True, freeze=self.order.freeze, dsl=self.order.dsl
+            )
             run = Run(problem=problem, airgap=not self.order.budget, budget=self.order.limits, recalls=True)
             folder = RunFolder.create(runs_folder(), run)
             try:
@@ -72,6 +75,8 @@ class OnFleet:
     def __call__(self, problems: Problems) -> list[Optimized | FusewrightError]:
         """A stack that stops answering ends the work. What it says of one problem does not."""
         options = {"eval": True, "dsl": self.order.dsl, "airgap": not self.order.budget, "budget": self.order.limits}
+        if self.order.freeze:  # A stack of an earlier release refuses an option that it does not know.
+            options["freeze"] = True
         results: list[Optimized | FusewrightError] = []
         sent = []
         try:

@@ -108,7 +108,9 @@ class Suite(Contract):
             for entry in self.problems
         ]
         shown = [k for k in range(len(HEADINGS)) if any(row[k] for row in rows)]
-        return [HEADINGS[k] for k in shown], [[row[k] for k in shown] for row in rows]
+        compiler = next((name for name in self.scores if name not in ("eager", THE_FASTER)), "torch.compile")
+        headings = [compiler if heading == "torch.compile" else heading for heading in HEADINGS]
+        return [headings[k] for k in shown], [[row[k] for k in shown] for row in rows]
 
     def score_rows(self) -> list[list[str]]:
         """Under `SCORE_HEADINGS`."""
@@ -128,6 +130,7 @@ class Suite(Contract):
 
 
 HEADINGS = ("problem", "outcome", "kernel", "eager", "torch.compile", MAX_AUTOTUNE, "speed-up", "roofline", "took")
+THE_FASTER = "the faster"
 SCORE_HEADINGS = ("against", "correct", "fast_1", "geometric mean", "median")
 
 
@@ -135,7 +138,7 @@ def speedups_of(entries: Sequence[Entry]) -> dict[str, list[float]]:
     """Every problem's, by baseline. Empty if nothing was timed."""
     names = dict.fromkeys(name for entry in entries if entry.timing for name in entry.timing.baselines)
     each = {name: [entry.speedup_over(name) for entry in entries] for name in names}
-    return each and each | {"the faster": [entry.speedup for entry in entries]}
+    return each and each | {THE_FASTER: [entry.speedup for entry in entries]}
 
 
 def _times(timing: Timing | None) -> list[str]:

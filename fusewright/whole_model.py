@@ -65,6 +65,7 @@ def optimize_model(
     min_gain: float = MIN_GAIN,
     max_kernels: int = MAX_KERNELS,
     against_compile: bool = False,
+    freeze: bool = False,
     progress: Progress | None = _on_stderr,
     on_plan: Callable[[ModelPlan], None] | None = None,
 ) -> OptimizedModel:
@@ -78,7 +79,8 @@ def optimize_model(
     `Client` or address, or False for none; by default, a running one is used. Language models are used only with a
     `budget`, which is for each kernel. A group of layers is worth a kernel if that could save `min_gain` of the run's
     time. `against_compile` also times the original under torch.compile. `on_plan` is called before anything is spent,
-    and may raise to stop.
+    and may raise to stop. `freeze=True` promises that the weights will not change, so that kernels may hold packed
+    copies of them, and torch.compile may freeze them.
 
     The model is your own trusted code and runs in this process. Raises `InputError` or `UndecidedError`.
     """
@@ -90,9 +92,9 @@ def optimize_model(
         from gpu_runner.whole.folder import earlier_files
 
         earlier_files(folder)
-        campaign = Campaign(model, example_inputs, run, say)
+        campaign = Campaign(model, example_inputs, run, say, freeze)
         dsl, machine = _machine(runner, campaign)
-        order = Order(dsl, budget, say)
+        order = Order(dsl, budget, say, freeze)
         make = OnFleet(client, order) if client else Here(runner, order)
         plan = campaign.plan(machine, min_gain)
         say(outlook(plan))

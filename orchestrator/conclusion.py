@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from agent_runtime.contracts.envelope import Envelope, Failure, now
 from agent_runtime.contracts.messages import Optimized
-from agent_runtime.contracts.problem import sha256
+from agent_runtime.contracts.problem import FROZEN, sha256
 from agent_runtime.contracts.receipt import Attempt, Receipt
 from agent_runtime.contracts.schedule import outcome_of
 from agent_runtime.contracts.search import Search
@@ -96,6 +96,7 @@ def conclude(run: Run, finished: Finished) -> Delivery:
         serves=prepared.serves,
         eval=run.problem.eval,
         tf32=run.problem.tf32,
+        freeze=run.problem.freeze,
         dsl=prepared.dsl,
         framework=prepared.problem.framework,
         machine=finished.attempts[-1][1].verdict.machine if finished.attempts else prepared.machine,
@@ -120,16 +121,24 @@ def conclude(run: Run, finished: Finished) -> Delivery:
         return Delivery(reference, receipt.model_copy(update={"summary": summary}))
     verdict = best.review.verdict
     delegated = verdict.left_to_pytorch if best.attempt else finished.attempts[-1][0].partition.delegated
+    told = [f"The kernel is {best.review.diagnosis}.", _origin(finished), FROZEN if run.problem.freeze else ""]
     proven = {field: getattr(verdict, field) for field in _FROM_THE_VERDICT} | {
         "outcome": outcome_of(delegated) if verdict.accepted else "unverified",
-        "summary": " ".join(filter(None, [f"The kernel is {best.review.diagnosis}.", _origin(finished)])),
+        "summary": " ".join(filter(None, told)),
         "left_to_pytorch": delegated,
         "rewrites": () if best.attempt else finished.attempts[-1][0].partition.rewrites,
-        "notes": (*verdict.notes, *finished.notes),
+        "notes": (*verdict.notes, *finished.notes, *_unpromised(run, finished)),
         "author": "model" if best.attempt else "generator",
         "remembered": finished.remembered,
     }
     return Delivery(best.source, receipt.model_copy(update=proven))
+
+
+def _unpromised(run: Run, finished: Finished) -> list[str]:
+    """Release 0.1.0 held copies of weights unasked, and a run that it made can still be resumed."""
+    if run.problem.freeze or not finished.best or finished.best.attempt or not finished.attempts[-1][0].schedule.holds:
+        return []
+    return ["an earlier release made this kernel, and it may miss an edit of its weights; run `optimize` again"]
 
 
 def _why_unchanged(finished: Finished) -> str:

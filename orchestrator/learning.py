@@ -3,6 +3,7 @@
 from agent_runtime.contracts.search import Search
 from agent_runtime.replies import clipped
 from agent_runtime.units import show_time
+from agent_runtime.version import VERSION
 from orchestrator.judging import Proven
 from orchestrator.recall import Memory, Remembered, key_of, recall
 from orchestrator.record import Run
@@ -21,6 +22,7 @@ def learn(memory: Memory, run: Run, finished: Finished) -> None:
         candidate, review = finished.attempts[-1]
         schedule = candidate.schedule if Proven(candidate.source, review).is_of_use else None
         changes |= {"schedule": schedule, "schedule_run": known.schedule_run if schedule == known.schedule else run.id}
+        changes["schedule_release"] = VERSION
     if finished.recalled and not finished.recalled.is_correct:
         known = known.model_copy(update={"code": "", "code_ms": None, "searched": None})
     written = finished.best and finished.best.attempt

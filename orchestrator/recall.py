@@ -19,6 +19,7 @@ from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.problem import Inspection, sha256
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.files import write_whole
+from agent_runtime.version import VERSION
 
 MEMORY = "memory"
 KEPT_S = 180 * 86_400
@@ -32,6 +33,8 @@ class Remembered(Contract):
     version: int = 1
     schedule: Schedule | None = None
     schedule_run: str = ""
+    schedule_release: str = ""
+    """The release whose generator chose the schedule."""
     code: str = ""
     code_run: str = ""
     code_ms: float | None = None
@@ -56,9 +59,11 @@ class Memory(Protocol):
 def recall(memory: Memory, key: Key) -> Remembered:
     """It is only ever a head start, so what is damaged is as good as absent."""
     try:
-        return Remembered.model_validate_json(memory.read(key) or "{}")
+        known = Remembered.model_validate_json(memory.read(key) or "{}")
     except ValueError:
         return Remembered()
+    # Another generator's best schedule need not be this one's, so the schedules are timed afresh.
+    return known if known.schedule_release == VERSION else known.model_copy(update={"schedule": None})
 
 
 RECALL = Duty("recall", Key, Remembered, lambda *_: Remembered())
@@ -81,6 +86,9 @@ def key_of(inspection: Inspection) -> Key:
         prepared.problem.tf32,
         bool(prepared.problem.live),
     ]
+    # Release 0.1.0 let every kernel hold copies of weights, so what it stored is found only under that promise.
+    if not prepared.problem.freeze:
+        parts.append("follows its weights")
     return Key(digest=sha256(json.dumps(parts))[:32])
 
 

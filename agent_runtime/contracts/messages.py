@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_valida
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.envelope import Envelope, now
-from agent_runtime.contracts.problem import Machine, Problem
+from agent_runtime.contracts.problem import FREEZE_HELP, Machine, Problem
 from agent_runtime.contracts.receipt import Outcome, Receipt
 from agent_runtime.contracts.search import Described
 from agent_runtime.errors import InputError
@@ -54,6 +54,7 @@ class Optimize(Contract):
     fit: str | PositiveInt | None = None
     eval: bool = False
     tf32: bool = False
+    freeze: bool = Field(default=False, description=FREEZE_HELP)
     airgap: bool = False
     timeout: float = Field(default=60, gt=0, le=3600)
     budget_s: PositiveFloat = 1800
@@ -86,6 +87,7 @@ class Optimize(Contract):
             fit_bytes=parse_bytes(self.fit) if isinstance(self.fit, str) else self.fit,
             eval=self.eval,
             tf32=self.tf32,
+            freeze=self.freeze,
             dsl=self.dsl,
             target=self.target,
             timeout_s=self.timeout,

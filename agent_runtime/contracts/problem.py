@@ -11,6 +11,9 @@ from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.schedule import Partition
 
 FRAMEWORK_LABELS = {"torch": "PyTorch", "numpy": "NumPy", "mindspore": "MindSpore"}
+FREEZE_HELP = "promise that the weights will not change, so that kernels and torch.compile may hold copies of them"
+FROZEN = "The weights were promised not to change (--freeze), so copies of them may be held."
+"""What the summary of a result says when that promise was made."""
 
 
 def normalised(source: str) -> str:

@@ -47,6 +47,8 @@ class Receipt(Contract):
     attempts: tuple[Attempt, ...] = ()
     notes: tuple[str, ...] = ()
     tf32: bool = False
+    freeze: bool = False
+    """Whether the user promised that the weights do not change."""
     deterministic: bool | None = None
     degenerate: bool = False
     serves: tuple[str, ...] = ()

@@ -8,6 +8,7 @@ from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.schedule import Delegated
 
 MAX_AUTOTUNE = "max-autotune"
+FROZEN_COMPILE = "torch.compile with freezing"
 Evidence = Literal["measured", "emulated", "compiled", "unchecked"]
 
 
@@ -168,6 +169,7 @@ class Earlier(Contract):
     input_shapes: tuple[str, ...] = ()
     eval: bool = False
     tf32: bool = False
+    freeze: bool = False
     timing: Timing | None = None
     left_to_pytorch: tuple[Delegated, ...] = ()
     deterministic: bool | None = None

@@ -103,6 +103,8 @@ class ModelReceipt(Contract):
     """Like `timing.optimized`, it describes the model that is handed over, and is empty if that is unchanged."""
     timing: ModelTiming
     notes: tuple[str, ...] = ()
+    freeze: bool = False
+    """Whether the user promised that the weights do not change."""
     folder: str = ""
     files: dict[str, str] = {}
     """The SHA-256 of each of the folder's other files."""

@@ -12,6 +12,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from agent_runtime.contracts.conversation import SearchBudget
+from agent_runtime.contracts.problem import FREEZE_HELP
+from agent_runtime.contracts.verdict import FROZEN_COMPILE
 from agent_runtime.contracts.whole_model import ModelPlan, ModelReceipt
 from agent_runtime.errors import InputError
 from agent_runtime.units import counted, show_time
@@ -32,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=path, metavar="DIR", help="where to write (default: out/MODEL)")
     add("--plan", action="store_true", help="only say where the time goes and what could be gained")
     add("--eval", action="store_true", help="put the model in eval mode")
+    add("--freeze", action="store_true", help=FREEZE_HELP)
     add("--compile", action="store_true", help="also time the whole model under torch.compile")
     add("--min-gain", type=_share, default=MIN_GAIN, metavar="SHARE", help="what a kernel must be able to save (1%%)")
     add("--max-kernels", type=int, default=MAX_KERNELS, metavar="N", help=f"the most to make ({MAX_KERNELS})")
@@ -72,6 +75,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
                 min_gain=args.min_gain,
                 max_kernels=args.max_kernels,
                 against_compile=args.compile,
+                freeze=args.freeze,
                 progress=lambda line: terminal.log("model", line),
                 on_plan=show_first,
             )
@@ -113,7 +117,7 @@ def show_model_receipt(receipt: ModelReceipt, out: Path) -> Iterator[RenderableT
         yield table(("swap", "result", "alone", "in the model", "hits", "fallbacks"), rows)
     yield from (plain(f"{swap.group.name}: {swap.reason}") for swap in receipt.swaps if swap.reason)
     timing = receipt.timing
-    others = {"torch.compile": timing.compiled, "with kernels": timing.optimized}
+    others = {FROZEN_COMPILE if receipt.freeze else "torch.compile": timing.compiled, "with kernels": timing.optimized}
     times = [(name, show_interval(own.time_ms), str(own.speedup)) for name, own in others.items() if own]
     yield table(("", "time", "speed-up"), [("original", show_interval(timing.original_ms), ""), *times])
     where = hardware(receipt.plan.machine)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from agent_runtime.contracts.problem import Problem
-from agent_runtime.contracts.verdict import MAX_AUTOTUNE
+from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE
 from gpu_runner.child.adapter import Adapter
 from gpu_runner.child.bursts import Bursts
 from gpu_runner.child.cases import copied
@@ -23,7 +23,9 @@ from gpu_runner.settings import redirect_inductor_headers
 
 def compiler_of(problem: Problem) -> str | None:
     """The name of the second baseline."""
-    return FRAMEWORKS[problem.framework].compiler if problem.framework in FRAMEWORKS else "torch.compile"
+    if problem.framework in FRAMEWORKS:
+        return FRAMEWORKS[problem.framework].compiler
+    return FROZEN_COMPILE if problem.freeze else "torch.compile"
 
 
 def warm_up() -> None:
@@ -53,7 +55,8 @@ class Baselines:
         set_tf32(self.loaded.problem.tf32)
 
     def compile(self) -> None:
-        if not (name := compiler_of(self.loaded.problem)):
+        """A baseline that freezes the weights must wait for those that are timed, so `compile_frozen` makes it."""
+        if (name := compiler_of(self.loaded.problem)) in (None, FROZEN_COMPILE):
             return
         compiled: Any
         if isinstance(eager := self.models["eager"], Adapter):
@@ -65,7 +68,7 @@ class Baselines:
             backend = "inductor" if self.device == "cpu" else self._held_back
             compiled = torch.compile(eager, dynamic=False, backend=backend)
         compiled(*tree_map_only(Tensor, copied, self.loaded.inputs(0)))
-        self.models[name] = compiled
+        self.models[str(name)] = compiled
 
     def _held_back(self, graph: torch.fx.GraphModule, example: list[Tensor]) -> Callable[..., Any]:
         """Inductor, but eager runs until the timing has the device. A kernel's first launch tunes it, and beside other
@@ -73,13 +76,17 @@ class Baselines:
         compiled = torch._dynamo.lookup_backend("inductor")(graph, example)
         return lambda *arguments: (compiled if self._may_launch else graph)(*arguments)
 
-    def compile_hardest(self) -> None:
-        """Freezing turns the weights into constants, so this one has a model of its own."""
-        options: dict[str, Any] = {"freezing": True, "max_autotune": True}
-        with torch._inductor.config.patch(options):
-            compiled = torch.compile(self.loaded.model(), dynamic=False, options=options)
-            compiled(*tree_map_only(Tensor, copied, self.loaded.inputs(0)))
-        self.models[MAX_AUTOTUNE] = compiled
+    def compile_frozen(self, name: str, inputs: list[Any], state: dict[str, Tensor]) -> None:
+        """Freezing turns the weights into constants, so each such baseline has a model of its own."""
+        warm_up()
+        redirect_inductor_headers()
+        model = self.loaded.model()
+        model.load_state_dict(state)
+        options: dict[str, Any] = {"freezing": True, "max_autotune": name == MAX_AUTOTUNE}
+        with torch._inductor.config.patch(options):  # Dynamo reads `freezing` too, before Inductor gets its options.
+            compiled = torch.compile(model, dynamic=False, options=options)
+            compiled(*tree_map_only(Tensor, copied, inputs))
+        self.models[name] = compiled
 
     def get_set(
         self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float, probe: str

@@ -1,5 +1,6 @@
 """Times the kernel and the baselines in turn, on new values for every call, and checks what the calls returned."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -7,7 +8,7 @@ import time
 import torch
 from torch import Tensor
 
-from agent_runtime.contracts.verdict import MAX_AUTOTUNE, Baseline, Roofline, Timing
+from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE, Baseline, Roofline, Timing
 from agent_runtime.errors import UndecidedError
 from agent_runtime.units import show_time
 from gpu_runner.child.baselines import compiler_of
@@ -39,8 +40,9 @@ class Speed:
         return bench.job.timing and not bench.emulated
 
     def run(self, bench: Bench) -> str:
-        race = Race(bench, self._baselines(bench))
-        ripple = self._get_set(bench)
+        case, _ = bench.usable_case(("random parameters", "own inputs", "normal"), bench.seed + _FIRST_SEED)
+        race = Race(bench, _baselines(bench, case))
+        ripple = _get_set(bench, case)
         bench.progress(f"timing against {' and '.join(race.contenders[1:])}")
         with bench.sandbox.lease(bench.device), race.alone():
             race.warm_up()
@@ -74,40 +76,46 @@ class Speed:
         calls = sum(len(burst.seeds) for burst, _ in pairs)
         return f"{timing.rounds} interleaved rounds; each of {calls} timed calls had new values and was checked"
 
-    @staticmethod
-    def _baselines(bench: Bench) -> list[str]:
-        if not (compiler := compiler_of(bench.problem)):
-            bench.finish_baselines()
-            return ["eager"]
-        bench.progress(f"compiling the {compiler} baseline")
+
+def _baselines(bench: Bench, case: Case) -> list[str]:
+    """The names of those that could be compiled, after eager."""
+    if not (compiler := compiler_of(bench.problem)):
+        bench.finish_baselines()
+        return ["eager"]
+    names = [compiler]
+    if bench.problem.max_autotune and bench.problem.framework == "torch":
+        names.append(MAX_AUTOTUNE)
+    ready = ["eager"]
+    for name in names:
+        bench.progress(f"compiling the {name} baseline")
         try:
-            bench.finish_baselines()
+            if name == compiler:
+                bench.finish_baselines()
+            if name in (FROZEN_COMPILE, MAX_AUTOTUNE):
+                _compile_frozen(bench, name, case)
         except ChildError as error:
             if not bench.baselines.alive:
-                raise UndecidedError(f"{compiler} could not be timed: {error}") from None
-            bench.notes.append(f"{compiler} failed, so eager is the only baseline: {error}")
-            return ["eager"]
-        if bench.problem.max_autotune and bench.problem.framework == "torch":
-            bench.progress(f"compiling with freezing and {MAX_AUTOTUNE}")
-            try:
-                with bench.sandbox.lease(bench.device):  # It chooses among kernels by timing them.
-                    bench.baselines.call("compile_hardest", at_least_s=COMPILE_LIMIT_S)
-                return ["eager", compiler, MAX_AUTOTUNE]
-            except ChildError as error:
-                if not bench.baselines.alive:
-                    raise UndecidedError(f"{MAX_AUTOTUNE} could not be timed: {error}") from None
-                bench.notes.append(f"{MAX_AUTOTUNE} failed: {error}")
-        return ["eager", compiler]
+                raise UndecidedError(f"{name} could not be timed: {error}") from None
+            bench.notes.append(f"{name} failed{', so eager is the only baseline' if name == compiler else ''}: {error}")
+            break
+        ready.append(name)
+    return ready
 
-    @staticmethod
-    def _get_set(bench: Bench) -> float:
-        seed = bench.seed + _FIRST_SEED
-        case, _ = bench.usable_case(("random parameters", "own inputs", "normal"), seed)
-        ripple = next((r for r in RIPPLES[:-1] if bench.ask_reference("tolerates", seed, r)), RIPPLES[-1])
-        given = (case["inputs"], case["state"], case["updated"], ripple, probe_of(bench.sandbox))
-        bench.ask_candidate("the inputs used for timing", "get_set", *given)
-        ask_reference(bench.baselines, "get_set", *given)
-        return ripple
+
+def _compile_frozen(bench: Bench, name: str, case: Case) -> None:
+    """Max-autotune chooses among kernels by timing them, and so does a first launch on a GPU."""
+    times_kernels = name == MAX_AUTOTUNE or bench.device != "cpu"
+    with bench.sandbox.lease(bench.device) if times_kernels else contextlib.nullcontext():
+        bench.baselines.call("compile_frozen", name, case["inputs"], case["state"], at_least_s=COMPILE_LIMIT_S)
+
+
+def _get_set(bench: Bench, case: Case) -> float:
+    seed = bench.seed + _FIRST_SEED
+    ripple = next((r for r in RIPPLES[:-1] if bench.ask_reference("tolerates", seed, r)), RIPPLES[-1])
+    given = (case["inputs"], case["state"], case["updated"], ripple, probe_of(bench.sandbox))
+    bench.ask_candidate("the inputs used for timing", "get_set", *given)
+    ask_reference(bench.baselines, "get_set", *given)
+    return ripple
 
 
 def _measure(race: Race) -> Timing:

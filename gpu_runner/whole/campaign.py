@@ -1,6 +1,7 @@
 """From a model to a faster one: plan, have kernels made, try each in the model, and keep those that help."""
 
 import contextlib
+import importlib
 import itertools
 import tempfile
 import warnings
@@ -13,7 +14,7 @@ from torch import nn
 
 from agent_runtime.contracts.envelope import now
 from agent_runtime.contracts.messages import Optimized
-from agent_runtime.contracts.problem import Machine, sha256
+from agent_runtime.contracts.problem import FROZEN, Machine, sha256
 from agent_runtime.contracts.whole_model import (
     Decision,
     ModelPlan,
@@ -48,11 +49,13 @@ Maker = Callable[[Sequence[tuple[str, str]]], Sequence[Optimized | FusewrightErr
 
 
 class Campaign:
-    def __init__(self, model: Any, inputs: Any, run: Forward | None, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, model: Any, inputs: Any, run: Forward | None, progress: Callable[[str], None], freeze: bool = False
+    ) -> None:
         if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
             raise InputError(f"expected a torch.nn.Module with Python code, not {type(model).__name__}")
         self.workload = Workload.of(model := unwrapped(model), inputs, run)
-        self.original, self.progress = twin_of(model), progress
+        self.original, self.progress, self.freeze = twin_of(model), progress, freeze
         self.best = self.original
         self.kept: list[Made] = []
         self.swaps: list[Swap] = []
@@ -142,6 +145,7 @@ class Campaign:
                 compiled=paired.get("compiled"),
             ),
             notes=tuple(self.notes),
+            freeze=self.freeze,
             folder=str(out.absolute()),
             files={name: sha256(text) for name, text in files.items()},
         )
@@ -220,10 +224,12 @@ class Campaign:
         """`forward` and not the module, or `generate` and the like would go round it."""
         self.progress("compiling the whole model with torch.compile")
         twin = twin_of(self.original)
-        vars(twin)["forward"] = torch.compile(twin.forward)
+        options: dict[str, Any] = {"freezing": True} if self.freeze else {}
+        vars(twin)["forward"] = torch.compile(twin.forward, options=options)
         try:
-            for _ in range(2):
-                self.workload(twin)
+            with importlib.import_module("torch._inductor.config").patch(options):  # Dynamo reads it while it traces.
+                for _ in range(2):
+                    self.workload(twin)
         except Exception as error:  # noqa: BLE001  It is only a comparison.
             self.notes.append(f"torch.compile failed on the original: {describe(error, alone=False)}")
             return None
@@ -233,7 +239,8 @@ class Campaign:
         if optimized:
             layers = len({site for made in self.kept for site in made.candidate.group.sites})
             swapped = f"{counted(len(self.kept), 'kernel')} in {counted(layers, 'layer')}"
-            return f"With {swapped}, {plan.model} is {optimized.speedup} the speed of the original, end to end."
+            told = f"With {swapped}, {plan.model} is {optimized.speedup} the speed of the original, end to end."
+            return f"{told} {FROZEN}" if self.freeze else told
         if self.swaps:
             return f"None of the {counted(len(self.swaps), 'swap')} considered makes {plan.model} faster."
         return f"No layer of {plan.model} is worth a kernel."

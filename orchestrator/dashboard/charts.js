@@ -3,7 +3,7 @@ import { h } from "./dom.js";
 import { compact, duration, interval, times } from "./format.js";
 
 const PLOT = { width: 480, height: 250, left: 52, right: 466, top: 14, bottom: 212 };
-const SERIES = { eager: "eager", "torch.compile": "compiled", "mindspore.jit": "compiled" };
+const SERIES = { eager: "eager", "torch.compile": "compiled", "torch.compile with freezing": "compiled", "mindspore.jit": "compiled" };
 
 function logScale(low, high, from, to) {
   return (value) => from + ((to - from) * Math.log(value / low)) / Math.log(high / low);
@@ -30,7 +30,7 @@ function plot(description, legend, ...marks) {
 }
 
 export function speedupPlot(attempts) {
-  const compiler = attempts.some((attempt) => attempt.timing?.baselines["mindspore.jit"]) ? "mindspore.jit" : "torch.compile";
+  const compiler = attempts.flatMap((attempt) => Object.keys(attempt.timing?.baselines ?? {})).find((name) => name !== "eager") ?? "torch.compile";
   const ratios = attempts.flatMap((attempt) => Object.values(attempt.timing?.baselines ?? {}).map((b) => b.speedup));
   const [low, high] = [Math.min(1, ...ratios.map((r) => r.low)) / 1.25, Math.max(1.3, ...ratios.map((r) => r.high)) * 1.25];
   const y = logScale(low, high, PLOT.bottom, PLOT.top);

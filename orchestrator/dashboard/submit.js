@@ -49,7 +49,7 @@ function submitForm() {
     const given = Object.fromEntries(new FormData(form));
     const budget = Object.fromEntries(["attempts", "usd"].filter((limit) => given[limit]).map((limit) => [limit, Number(given[limit])]));
     const order = { source: source.value, filename: given.filename, set: given.set.match(/\w+\s*=.*?(?=[,;\s]+\w+\s*=|$)/g) ?? given.set.split(/\s+/).filter(Boolean), fit: given.fit.trim() || null, budget };
-    for (const flag of ["airgap", "eval", "fresh"]) order[flag] = flag in given;
+    for (const flag of ["airgap", "eval", "freeze", "fresh"]) order[flag] = flag in given;
     try {
       const accepted = await call("POST", "runs", order, { "Idempotency-Key": key });
       key = newKey();
@@ -68,7 +68,7 @@ function submitForm() {
     h("details", h("summary", "Options"),
       h("div.fields", name, field("Sizes", "set", { placeholder: "rows=64 n=512" }), field("Shrink to fit", "fit", { placeholder: "64MB" }),
         field("Model attempts", "attempts", { type: "number", min: 1, max: 200, placeholder: "default" }), field("Most dollars", "usd", { type: "number", min: 0.01, step: "any", placeholder: "default" })),
-      h("div.buttons", tick("Eval mode", "eval"), tick("Ignore remembered kernels", "fresh"))),
+      h("div.buttons", tick("Eval mode", "eval"), tick("The weights will not change", "freeze"), tick("Ignore remembered kernels", "fresh"))),
     problem,
     h("div.buttons", h("button.primary", "Optimise"), tick("Use no language model", "airgap")),
   );

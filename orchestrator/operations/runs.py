@@ -10,6 +10,7 @@ from agent_runtime.bus.post import Post
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import Optimize, Optimized
+from agent_runtime.contracts.problem import FREEZE_HELP
 from agent_runtime.contracts.steps import VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import InputError
@@ -48,13 +49,14 @@ class Verify(Contract):
     fit: str | PositiveInt | None = None
     eval: bool = False
     tf32: bool = False
+    freeze: bool = Field(default=False, description=FREEZE_HELP)
     timeout: float = Field(default=60, gt=0, le=3600)
 
     def request(self) -> VerifyRequest:
         if not (self.problem.strip() and self.kernel.strip()):
             raise InputError("`problem` and `kernel` each take the text of a file")
         check_depth(self.set)
-        options = self.model_dump(include={"dsl", "target", "set", "fit", "eval", "tf32", "timeout"})
+        options = self.model_dump(include={"dsl", "target", "set", "fit", "eval", "tf32", "freeze", "timeout"})
         problem = Optimize(source=self.problem, filename=self.problem_filename, **options).problem()
         checks = self.model_dump(include={"timing", "seed", "allow_ops", "against"})
         return VerifyRequest(problem=problem, source=self.kernel, filename=self.kernel_filename, **checks)
