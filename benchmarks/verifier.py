@@ -34,7 +34,7 @@ def judged(
 
 def judged_entry(runner: Runner, entry: dict[str, str], **options: Any) -> tuple[Verdict, float]:
     problem, kernel = ((KERNELS / entry[part]).read_text() for part in ("problem", "candidate"))
-    return judged(runner, problem, kernel, entry["dsl"], **options)
+    return judged(runner, problem, kernel, entry["dsl"], strict=entry.get("strict", False), **options)
 
 
 def labels(runner: Runner, args: argparse.Namespace) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -54,6 +54,10 @@ class Expected(TypedDict):
     alternatives: list[Tensor]
     """Results that are as valid: eager's where it overflows, and integers on the other side of a rounding."""
     ranking: Ranking | None
+    sparing: NotRequired["Expected"]
+    """The result when a matmul skips terms whose weight is zero. It is as valid where it alone is finite."""
+    excused: NotRequired[Tensor]
+    """Elements that are not judged."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ def expect(
     rooms, noises, counts, overflows = [], [], [], False
     for part in _blocks(want):
         eager_error, is_finite = _largest_error(want[part], rounded[part])
-        overflows |= not is_finite and not torch.equal(rounded[part].isfinite(), want[part].isfinite())
+        overflows |= not is_finite and not torch.equal(_kinds(rounded[part]), _kinds(want[part]))
         noise = torch.maximum(eager_error, _largest_error(want[part], moved[part])[0])
         rooms.append(rule.relative * _rms(want[part]))
         noises.append(noise)
@@ -100,6 +104,11 @@ def expect(
             rooms[-1] += BOUND_FACTOR * _largest_error(want[part], limit[part])[0]
     room = torch.cat(rooms) + rule.noises * _pooled(torch.cat(noises), torch.cat(counts))
     return expected | {"exact": exact, "rule": rule, "room": room, "alternatives": [eager] * overflows}
+
+
+def _kinds(values: Tensor) -> Tensor:
+    """0 for a finite value, and a number of its own for NaN and for each infinity."""
+    return values.masked_fill(values.isfinite(), 0).nan_to_num_(1, 2, 3).to(torch.int8)
 
 
 def _pooled(noise: Tensor, nonzero: Tensor) -> Tensor:
@@ -153,6 +162,8 @@ def compare(actual: Tensor, expected: Expected, stress: bool) -> Comparison:
             wrong = _misranked(actual, exact, ranking, stress) if wrong.any() else wrong
         for other in () if ranking else expected["alternatives"]:
             wrong &= actual != other
+        if "excused" in expected:
+            wrong &= ~expected["excused"]
         return _mismatch(actual, expected, wrong, math.inf) if wrong.any() else Comparison(0)
     got = _rows(actual)
     parts = _blocks(got)
@@ -179,8 +190,14 @@ def _shares(rows: Tensor, expected: Expected, part: slice, stress: bool) -> tupl
     share.nan_to_num_(math.inf, math.inf)
     share[(got == want) | (got.isnan() & want.isnan())] = 0
     for other in expected["alternatives"]:
-        is_finite = _rows(other)[part].isfinite()
-        share[(got.isfinite() == is_finite) & (is_finite != want.isfinite())] = 0
+        eager = _rows(other)[part]
+        overflows_too = ~got.isfinite() & ~eager.isfinite() & want.isfinite()
+        share[overflows_too | ((_kinds(got) == _kinds(eager)) & (_kinds(eager) != _kinds(want)))] = 0
+    if "sparing" in expected:
+        spared = _shares(rows, expected["sparing"], part, stress)[0]
+        share = torch.where(want.isnan() & got.isfinite(), torch.minimum(share, spared), share)
+    if "excused" in expected:
+        share[_rows(expected["excused"])[part]] = 0
     return share, float(share.amax())
 
 
@@ -191,7 +208,7 @@ def _misranked(actual: Tensor, exact: Tensor, ranking: Ranking, stress: bool) ->
     given, winner = (t.reshape(ranking["shape"]).movedim(dim, -1).long() for t in (actual, exact))
     chosen = given.clamp(0, scores.shape[-1] - 1)
     best, score = scores.gather(-1, winner), scores.gather(-1, chosen)
-    tied = score == best
+    tied = (score == best) | (score.isnan() & best.isnan())
     if expected["room"] is not None:
         slack = _allowance(expected, slice(None), stress).view(scores.shape).gather(-1, winner)
         tied |= ((score - best).abs() <= slack) & best.isfinite() & ~ranking["exact_rows"]

@@ -11,6 +11,7 @@ from gpu_runner.child.caller import Caller
 from gpu_runner.child.cases import INPUT_SETS
 from gpu_runner.child.loading import load_kernel, run_module
 from gpu_runner.child.reference import Reference
+from gpu_runner.child.special import SPECIAL_SETS
 from gpu_runner.codegen.fuse import Program
 from gpu_runner.codegen.module import program_for, render_module
 from gpu_runner.dsls import DSLS
@@ -62,7 +63,7 @@ class Generated:
         return self.module().ModelNew(*self.reference.loaded.init_args())
 
     @torch.no_grad()
-    def check(self, sets=tuple(INPUT_SETS), model=None, other_batches=True):
+    def check(self, sets=(*INPUT_SETS, *SPECIAL_SETS), model=None, other_batches=True):
         """Compare with PyTorch by the gates' own rule, at the problem's batch size and at others."""
         loaded = self.reference.loaded
         if model is None:
@@ -71,9 +72,7 @@ class Generated:
             )
         caller = Caller(model, loaded.device)
         checked = 0
-        batches = self.program.graph.other_batches() if other_batches else ()
-        for name, leading in [(name, {}) for name in sets] + [("normal", batch) for batch in batches]:
-            case = self.reference.case(name, checked, leading)
+        for label, case, stress in self._cases(sets, self.program.graph.other_batches() if other_batches else ()):
             if isinstance(case, str):
                 continue
             caller.prepare(case["inputs"], case["state"], case["updated"], in_place=False)
@@ -83,10 +82,18 @@ class Generated:
             results = reply["results"]
             assert list(results) == [expected["name"] for expected in case["expected"]]
             for expected in case["expected"]:
-                mismatch = compare(results[expected["name"]], expected, INPUT_SETS[name].stress).mismatch
-                assert mismatch is None, f"{name} {leading}: {mismatch}\n{loaded.problem.source}"
+                mismatch = compare(results[expected["name"]], expected, stress).mismatch
+                assert mismatch is None, f"{label}: {mismatch}\n{loaded.problem.source}"
             checked += 1
         assert checked
+
+    def _cases(self, sets, batches):
+        trials = [(name, {}) for name in sets if name not in SPECIAL_SETS] + [("normal", batch) for batch in batches]
+        for seed, (name, leading) in enumerate(trials):
+            yield f"{name} {leading}", self.reference.case(name, seed, leading), INPUT_SETS[name].stress
+        for placing in self.reference.special_placings(0) if set(sets) & set(SPECIAL_SETS) else ():
+            if placing.name in sets:
+                yield placing, self.reference.special_case(placing, 0), True
 
 
 @torch.no_grad()

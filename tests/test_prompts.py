@@ -64,7 +64,11 @@ def test_every_example_in_a_skill_passes_the_gates(runner, name, code):
     found = runner.inspect(Problem(source=(prompts_folder() / "skills" / name / "problem.py").read_text(), dsl=dsl))
     kernel = runner.assemble(AssembleJob(prepared=found.prepared, graph=found.graph, code=code))
     job = VerifyJob(
-        prepared=found.prepared, source=kernel.source, timing=False, other_batches=found.graph.other_batches()
+        prepared=found.prepared,
+        source=kernel.source,
+        timing=False,
+        other_batches=found.graph.other_batches(),
+        strict=True,
     )
     verdict, absent = runner.verify(job), found.prepared.machine.emulates
     if absent and not absent.has_stand_in:

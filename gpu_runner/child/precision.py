@@ -14,6 +14,7 @@ from gpu_runner.wire import memory_of
 
 _FACTORS = {"mm": (0, 1), "bmm": (0, 1), "convolution": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
 """Where each operator that TF32 affects takes the tensors that it multiplies."""
+_WEIGHTED = {"mm": 1, "bmm": 1, "_scaled_dot_product_flash_attention_for_cpu": 2}
 
 
 def set_tf32(allowed: bool) -> None:
@@ -61,6 +62,7 @@ class _Promote(TorchDispatchMode):
     def __init__(self, in_tf32: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.in_tf32 = in_tf32
+        self.weighs_special_values = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def promote(value: Any) -> Any:
@@ -68,17 +70,47 @@ class _Promote(TorchDispatchMode):
                 return torch.float64
             return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
+        self.weighs_special_values |= weighted_operand(func, args) is not None
         factors = _FACTORS.get(func.overloadpacket.__name__, ()) if self.in_tf32 else ()
         args = [cut_to_tf32(arg) if k in factors and arg.is_floating_point() else arg for k, arg in enumerate(args)]
         return func(*tree_map(promote, args), **tree_map(promote, kwargs or {}))
 
 
+class SparingZeros(TorchDispatchMode):
+    """Matmuls and attention leave out the terms whose weight is exactly zero, so `0 * NaN` adds nothing.
+
+    Under a causal mask, PyTorch's own attention multiplies such terms or skips them by where its blocks happen to end.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        place = weighted_operand(func, args)
+        if place is None:
+            return result
+
+        def applied(weights: Tensor, values: Tensor) -> Any:
+            found = func(weights, *args[1:place], values, *args[place + 1 :], **(kwargs or {}))
+            return found[0] if isinstance(found, tuple) else found
+
+        values = args[place]
+        is_reached = applied(args[0].abs() if place == 1 else args[0], (~values.isfinite()).to(values.dtype)) != 0
+        output = result[0] if isinstance(result, tuple) else result
+        output.copy_(torch.where(is_reached, output, applied(args[0], values.nan_to_num(0, 0, 0))))
+        return result
+
+
+def weighted_operand(func: Any, args: Any) -> int | None:
+    """The place of the operand that a matmul or attention takes weighted sums of, if it holds a NaN or an infinity."""
+    place = _WEIGHTED.get(func.overloadpacket.__name__)
+    return None if place is None or args[place].sum().isfinite() else place
+
+
 @contextlib.contextmanager
-def in_float64(in_tf32: bool = False) -> Iterator[None]:
+def in_float64(in_tf32: bool = False) -> Iterator[_Promote]:
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _Promote(in_tf32):
-            yield
+        with _Promote(in_tf32) as mode:
+            yield mode
     finally:
         torch.set_default_dtype(usual)

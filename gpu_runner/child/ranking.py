@@ -68,7 +68,7 @@ def ranking_of(runs: Sequence[Choice], expect: Callable[..., Expected]) -> Ranki
     eager, exact = runs[:2]
     return Ranking(
         scores=expect("scores", *(run.scores for run in runs)),
-        exact_rows=torch.eq(eager.scores, exact.scores).all(-1, keepdim=True),
+        exact_rows=((eager.scores == exact.scores) | exact.scores.isnan()).all(-1, keepdim=True),
         shape=exact.shape,
         dim=exact.dim,
         first_wins=exact.first_wins,

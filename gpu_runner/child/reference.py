@@ -17,13 +17,15 @@ from gpu_runner.child.cases import INPUT_SETS, copied, random_state, refilled, r
 from gpu_runner.child.feed import Feed
 from gpu_runner.child.loading import describe, load_problem, tensors_in
 from gpu_runner.child.memory import same_bits
-from gpu_runner.child.precision import in_float64, nudged, raised, set_tf32, widened
+from gpu_runner.child.precision import SparingZeros, in_float64, nudged, raised, set_tf32, widened
 from gpu_runner.child.ranking import Choice, Choices, ranking_of
 from gpu_runner.child.results import form_of, mutable_state, named_inputs, outputs_of, sharing, strides_of
+from gpu_runner.child.special import Placing, placed, placings
 from gpu_runner.tolerance import expect
 
 FEW = 16
 """Over fewer elements than this, the largest error that one random nudge causes may be small by luck."""
+_OUTSIDE_ITS_DOMAIN = (RuntimeError, ValueError, IndexError, AssertionError)
 Case = dict[str, Any]
 """`inputs` and `state`; the `expected` results, those `updated` in place, their `forms`, `sharing` and `strides`."""
 
@@ -35,6 +37,10 @@ class _Run(NamedTuple):
     written: list[str]
     """What the call wrote to, even if these inputs happened to leave it as it was."""
     choices: dict[str, Choice | None]
+    weighs_special_values: bool
+
+    def results(self, updated: list[str]) -> dict[str, Tensor]:
+        return self.outputs | {name: self.after[name].clone() for name in updated}
 
 
 class Reference:
@@ -73,6 +79,32 @@ class Reference:
             reason = case
         return reason
 
+    def special_placings(self, seed: int) -> list[Placing]:
+        """Draws ordinary inputs, and says where special values should go in them."""
+        for name, tame in (("normal", False), ("normal", True), ("own inputs", True)):
+            inputs = self._draw(name, seed, {}, tame)
+            self._ordinary = inputs, state = inputs, self.initial if tame else random_state(self.model, self.initial)
+            if self._finite_share(inputs, state) >= 0.5:
+                break
+        return list(placings(inputs, lambda placing: self._finite_share(placed(inputs, placing, seed), state)))
+
+    def special_case(self, placing: Placing, seed: int) -> Case | str:
+        inputs, state = self._ordinary
+        return self._try(placed(inputs, Placing(*placing), seed), state, is_special=True)
+
+    def without_special_values(self, updated: list[str]) -> dict[str, Tensor]:
+        """The float64 results on the inputs that the special values were put into."""
+        results = self._run(*self._ordinary, widened).results(updated)
+        return {name: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for name, t in results.items()}
+
+    def _finite_share(self, inputs: list[Any], state: dict[str, Tensor]) -> float:
+        """Of the output that has most."""
+        try:
+            outputs = [t for t in self._run(inputs, state, copied).outputs.values() if t.numel()]
+        except _OUTSIDE_ITS_DOMAIN:
+            return 0
+        return max((int(t.isfinite().count_nonzero()) / t.numel() for t in outputs), default=0)
+
     def edited(self, target: str, seed: int) -> Case | str:
         """The latest case with a few elements changed: in one input, in the `parameters`, or only in their `order`."""
         reason = ""
@@ -106,7 +138,7 @@ class Reference:
         feed.fill(seed)
         try:
             return any(map(_informative, self._run(feed.inputs, self.state, copied).outputs.values()))
-        except (RuntimeError, ValueError, IndexError, AssertionError):
+        except _OUTSIDE_ITS_DOMAIN:
             return False
 
     def _draw(self, name: str, seed: int, leading: dict[int, int], positive: bool) -> list[Any]:
@@ -121,21 +153,21 @@ class Reference:
             drawn[k] = refilled(tensor, values, positive) if values else tensor
         return list(tree_unflatten(drawn, structure))
 
-    def _try(self, inputs: list[Any], state: dict[str, Tensor]) -> Case | str:
+    def _try(self, inputs: list[Any], state: dict[str, Tensor], is_special: bool = False) -> Case | str:
         try:
-            return self._case(inputs, state)
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            return self._case(inputs, state, is_special)
+        except _OUTSIDE_ITS_DOMAIN as error:
             return f"the reference raises {describe(error).splitlines()[0]}"
 
-    def _case(self, inputs: list[Any], state: dict[str, Tensor]) -> Case | str:
+    def _case(self, inputs: list[Any], state: dict[str, Tensor], is_special: bool = False) -> Case | str:
         runs = [eager := self._run(inputs, state, copied)]
         if not self._gives_indices and any(not t.is_floating_point() for t in eager.outputs.values()):
             self._gives_indices = True
-            return self._case(inputs, state)
+            return self._case(inputs, state, is_special)
         before = {**eager.after, **state, **named_inputs(inputs)}
         updated = [k for k, value in eager.after.items() if k in eager.written or not same_bits(value, before[k])]
         shared = sharing(eager.outputs, eager.after)
-        results = [eager.outputs | {name: eager.after[name].clone() for name in updated}]
+        results = [eager.results(updated)]
         eager.after.clear()  # Its copies of the inputs, like those of the other runs, are large.
         variants = [(widened, False), (nudged, False)]
         variants += [(raised, False)] * any(t.is_floating_point() and t.numel() < FEW for t in eager.outputs.values())
@@ -146,11 +178,19 @@ class Reference:
                 raise UndecidedError(
                     f"cannot be decided: the reference does not run in float64: {describe(error)}"
                 ) from None
-            results.append(run.outputs | {name: run.after[name].clone() for name in updated})
+            results.append(run.results(updated))
             run.after.clear()
         expected = {name: self._expect_one(name, *(result[name] for result in results)) for name in results[0]}
-        if not any(_informative(expected[name]["exact"]) for name in eager.outputs):
+        if not is_special and not any(_informative(expected[name]["exact"]) for name in eager.outputs):
             return "the reference is mostly NaN or infinite"
+        if is_special and runs[1].weighs_special_values:
+            with SparingZeros():
+                spared = self._run(inputs, state, widened).results(updated)
+            for name, result in spared.items():
+                if result.is_floating_point():
+                    expected[name]["sparing"] = self._expect_one(
+                        name, result.to(results[0][name].dtype), result, result
+                    )
         for name in eager.outputs:
             choices = [choice for run in runs if (choice := run.choices[name])]
             if len(choices) == len(runs):
@@ -175,14 +215,15 @@ class Reference:
         arguments = tree_map_only(Tensor, prepare, inputs)
         versions = {name: tensor._version for name, tensor in mutable_state(model, arguments).items()}
         with (
-            in_float64(in_tf32) if is_wide else contextlib.nullcontext(),
+            in_float64(in_tf32) if is_wide else contextlib.nullcontext() as promoting,
             model.framework.in_float64() if is_wide and isinstance(model, Adapter) else contextlib.nullcontext(),
             choices if self._gives_indices else contextlib.nullcontext(),
         ):
             returned = model(*arguments)
         outputs, after = outputs_of(returned), mutable_state(model, arguments)
         written = [name for name, tensor in after.items() if tensor._version != versions.get(name)]
-        return _Run(returned, outputs, after, written, {k: choices.behind(t) for k, t in outputs.items()})
+        behind = {name: choices.behind(output) for name, output in outputs.items()}
+        return _Run(returned, outputs, after, written, behind, bool(promoting and promoting.weighs_special_values))
 
 
 def _informative(exact: Tensor) -> bool:

@@ -31,6 +31,10 @@ class RejectedError(Exception):
     """Raised inside a gate; the cascade turns it into the verdict."""
 
 
+class WrongValuesError(RejectedError):
+    """The call returned, and a result is not the reference's."""
+
+
 class UncheckedError(Exception):
     """The kernel's values cannot be checked here. The verdict is then neither a pass nor a rejection."""
 
@@ -167,14 +171,21 @@ class Bench:
         raise UndecidedError(f"cannot be decided: {case}")
 
     def run(self, case: Case, label: str, stress: bool = False, in_place: bool = False, load: bool = True) -> float:
-        state = case["state"] if load else None
-        reply = self.ask_candidate(label, "run", case["inputs"], state, case["updated"], in_place)
+        reply = self.call(case, label, in_place, load)
         used = self.check(reply, case, label, stress)
+        self.record(reply, case, label)
+        return used
+
+    def call(self, case: Case, label: str, in_place: bool = False, load: bool = True) -> Any:
+        state = case["state"] if load else None
+        return self.ask_candidate(label, "run", case["inputs"], state, case["updated"], in_place)
+
+    def record(self, reply: Any, case: Case, label: str) -> None:
+        """Keep what later gates need of a call that has been checked."""
         self.note_conduct(reply, case, label)
         if self._digest:
             for result in reply["results"].values():
                 self._digest.update(result.cpu().contiguous().view(-1).view(torch.uint8).numpy())
-        return used
 
     def check(self, reply: Any, case: Case, label: str, stress: bool = False, outputs_only: bool = False) -> float:
         """The share of the allowance that the results used."""
@@ -186,7 +197,7 @@ class Bench:
             if not (outputs_only and expected["name"] in case["updated"]):
                 comparison = compare(reply["results"][expected["name"]], expected, stress)
                 if comparison.mismatch:
-                    raise RejectedError(f"on {label}: {comparison.mismatch}")
+                    raise WrongValuesError(f"on {label}: {comparison.mismatch}")
                 used = max(used, comparison.used)
         return used
 

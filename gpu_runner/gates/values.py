@@ -3,13 +3,15 @@
 from agent_runtime.errors import UndecidedError
 from gpu_runner.child.cases import INPUT_SETS
 from gpu_runner.child.reference import Case
+from gpu_runner.child.special import MASK, NANS, SPECIAL_SETS
 from gpu_runner.gates.base import Bench, UncheckedError, launches_of
+from gpu_runner.gates.special import check_special_values
 from gpu_runner.tolerance import zeros_pass
 
 FEWEST_SETS = 2
 ALL_SETS_BYTES = 6_000_000
 """A larger problem is emulated on fewer, but always on those that tell most."""
-TELLING = ("own inputs", "normal", "negative", "x1e-3", "-200", "edges")
+TELLING = ("own inputs", "normal", "negative", "x1e-3", "-200", "edges", MASK, NANS)
 
 
 class Values:
@@ -19,7 +21,8 @@ class Values:
         return True
 
     def run(self, bench: Bench) -> str:
-        trials: list[tuple[str, str, dict[int, int]]] = [(name, f"'{name}'", {}) for name in _affordable(bench)]
+        names = _affordable(bench)
+        trials: list[tuple[str, str, dict[int, int]]] = [(n, f"'{n}'", {}) for n in names if n in INPUT_SETS]
         for leading in bench.job.other_batches:
             if bench.form and bench.is_reduced:
                 leading = {k: min(size, bench.form.shapes[k][0] + 1) for k, size in leading.items()}
@@ -44,15 +47,18 @@ class Values:
         if blank:
             bench.findings["degenerate"] = True
             bench.notes.append(f"degenerate problem: zeros would pass for {' and '.join(blank)} on every input set")
-        return f"{len(used)} input sets agree with float64, using at most {max(used):.0%} of the tolerance"
+        detail = f"{len(used)} input sets agree with float64, using at most {max(used):.0%} of the tolerance"
+        special = check_special_values(bench, names)
+        return f"{detail}; so do those with special values ({', '.join(special)})" if special else detail
 
 
 def _affordable(bench: Bench) -> list[str]:
-    count = max(len(INPUT_SETS) * ALL_SETS_BYTES // bench.form.size_bytes, len(TELLING)) if bench.form else None
-    chosen = list(dict.fromkeys([*TELLING, *INPUT_SETS]))[:count]
-    if left_out := [name for name in INPUT_SETS if name not in chosen]:
+    every = [*INPUT_SETS, *SPECIAL_SETS]
+    count = max(len(every) * ALL_SETS_BYTES // bench.form.size_bytes, len(TELLING)) if bench.form else None
+    chosen = list(dict.fromkeys([*TELLING, *every]))[:count]
+    if left_out := [name for name in every if name not in chosen]:
         bench.notes.append(f"too large to emulate on every input set, so these were left out: {', '.join(left_out)}")
-    return [name for name in INPUT_SETS if name in chosen]
+    return [name for name in every if name in chosen]
 
 
 def require_no_emulation(bench: Bench) -> None:
