@@ -69,6 +69,27 @@ static float at_point(int p, int k, int r) {
     return __builtin_powi(x, k) / (2 * x * x * (x * x - other));
 }
 
+// The transform mixes six rows, so a NaN, an infinity or the rounding error of a value that dwarfs the others would
+// reach outputs whose windows do not hold it. Sizes are compared as the bits of |value|, in which NaN is the largest
+// and a difference is a ratio.
+constexpr int32_t OCTAVE = 1 << 23, SIZE_OF_ONE = 127 * OCTAVE, SIZE_OF_INFINITY = 255 * OCTAVE;
+
+// Whether a block of `rows` outputs of r taps is safe from that. `sizes` holds each row's largest over the channels.
+INLINE bool may_mix(const vi* sizes, int rows, int r) {
+    vi largest = {}, least_row = splat(INT32_MAX), least_window = least_row;
+    for (int k = 0; k < 6; ++k) largest = at_least(largest, sizes[k]), least_row = sizes[k] > 0 ? at_most(least_row, sizes[k]) : least_row;
+    for (int row = 0; row < rows; ++row) {
+        vi window = {};
+        for (int k = 0; k < r; ++k) window = at_least(window, sizes[row + k]);
+        least_window = at_most(least_window, window);
+    }
+    // Single rows count too, by a wider margin, since a window's largest value may meet a weight of zero.
+    return all((largest < SIZE_OF_ONE + 60 * OCTAVE) & (largest - least_window <= 6 * OCTAVE) & (largest - least_row <= 16 * OCTAVE));
+}
+
+// What the weights allow: anything, no transform, or only the terms inside the image, as 0 * inf is NaN.
+enum Weights { ORDINARY, UNEVEN, NOT_FINITE };
+
 // One phase of the first axis with one of the second.
 struct Plane {
     const Phase *deep, *high;
@@ -130,10 +151,13 @@ struct Convolution {
     }
 
     // For MR output channels, as [point][channel / MR][line][tap][channel % MR].
-    template <class T> void arrange(Tensor5<T> weight, int64_t group, int64_t first, float* to) const {
+    template <class T> Weights arrange(Tensor5<T> weight, int64_t group, int64_t first, float* to) const {
         const int64_t* steps = weight.steps;
         const int64_t out_step = steps[transposed], in_step = steps[!transposed];
         const T* const own = weight.data + group * (transposed ? inputs : outputs) * steps[0] + first * out_step;
+        typedef float Channels __attribute__((vector_size(MR * sizeof(float))));
+        typedef int32_t Sizes __attribute__((vector_size(MR * sizeof(float))));
+        Sizes largest = {}, size_sum = {}, nonzero = {};
         for (const Plane& plane : planes) {
             const int64_t r = plane.high->taps.size(), mixed = plane.points > 1 ? r : 1;
             float shares[6][5] = {{1}};
@@ -147,11 +171,14 @@ struct Convolution {
                         for (int64_t high = 0; high < r; high += mixed)
                             for (const Phase::Tap& across : phases[2][phase].taps) {
                                 const T* const from = own + input * in_step + deep.index * steps[2] + across.index * steps[4];
-                                typedef float Channels __attribute__((vector_size(MR * sizeof(float))));
                                 Channels taps[5] = {};
                                 for (int k = 0; k < mixed; ++k)
                                     for (int c = 0; c < lesser(MR, outputs - first); ++c)
                                         taps[k][c] = load_one(from + c * out_step + plane.high->taps[high + k].index * steps[3]);
+                                for (int k = 0; k < mixed; ++k) {
+                                    const Sizes size = (Sizes)taps[k] & INT32_MAX;
+                                    largest = at_least(largest, size), size_sum += size >> 23, nonzero -= size > 0;
+                                }
                                 for (int p = 0; p < plane.points; ++p) {
                                     Channels sum = {};
                                     for (int k = 0; k < mixed; ++k) sum += shares[p][k] * taps[k];
@@ -161,16 +188,26 @@ struct Convolution {
                             }
             }
         }
+        Weights found = ORDINARY;
+        for (int c = 0; c < MR; ++c) {
+            if (largest[c] >= SIZE_OF_INFINITY) return NOT_FINITE;
+            // The mean exponent stands for the usual weight, since a few huge ones hardly move it.
+            if (nonzero[c] && (largest[c] > SIZE_OF_ONE + 40 * OCTAVE || largest[c] / OCTAVE - size_sum[c] / nonzero[c] > 9)) found = UNEVEN;
+        }
+        return found;
     }
 
     // As [point][line][part of the line][block]. Outside the image it is zero. `Step` is that between lanes, if not 0.
+    // Returns false if these blocks must be computed without the transform.
     template <int Points, int Step, class T>
-    void stage(const Plane& plane, const T* image, const int64_t* steps, int64_t level, int64_t block, int64_t blocks, int64_t first, float* to) const {
+    bool stage(const Plane& plane, const T* image, const int64_t* steps, int64_t level, int64_t block, int64_t blocks, int64_t first, float* to) const {
         const int64_t start = first * stride + least_shift, apart = plane.lines * plane.line_floats, height = axes[1].in;
         const int64_t r = Points > 1 ? 1 : plane.high->taps.size(), parts = Step ? Step : stride, vectors = pieces(pitch, W);
         const int64_t lane_step = Step ? Step : stride * steps[4], down = steps[3], block_step = plane.rows * plane.high->stride;
         const int64_t part_floats = plane.part_floats, row_floats = pitch;
-        vi* const inside = (vi*)scratch<2>(parts * vectors * W);
+        vi* const inside = (vi*)scratch<2>(parts * vectors * (1 + 6 * blocks) * W);
+        vi* const sizes = inside + parts * vectors;
+        if constexpr (Points > 1) __builtin_memset(sizes, 0, parts * vectors * 6 * blocks * sizeof(vi));
         for (int64_t part = 0; part < parts; ++part)
             for (int64_t v = 0, x = start + part; v < vectors; ++v, x += W * stride)
                 inside[part * vectors + v] = non_negative(x, stride) & non_negative(axes[2].in - 1 - x, -stride);
@@ -178,6 +215,7 @@ struct Convolution {
             for (const Phase::Tap& deep : plane.deep->taps)
                 for (int64_t high = 0; high < r; ++high, to += plane.line_floats) {
                     const int64_t z = level * plane.deep->stride + deep.shift, rows = z >= 0 && z < axes[0].in ? height : 0;
+                    vi* size = sizes;
                     for (int64_t part = 0; part < parts; ++part) {
                         const T* const sheet = image + input * steps[1] + z * steps[2] + (start + part) * steps[4];
                         for (int64_t b = 0, y = block * block_step + plane.high->taps[high].shift; b < blocks; ++b, y += block_step)
@@ -190,12 +228,21 @@ struct Convolution {
                                     const T* const from = sheet + (y + k) * down + v * W * lane_step;
                                     d[k] = uint64_t(y + k) >= uint64_t(rows) ? vf{} : is_whole ? load(from, W, lane_step) : load_some(mask, from, W, lane_step);
                                 }
-                                if constexpr (Points > 1) to_points(d);
+                                if constexpr (Points > 1) {
+#pragma GCC unroll 6
+                                    for (int k = 0; k < 6; ++k, ++size) *size = at_least(*size, (vi)d[k] & INT32_MAX);
+                                    to_points(d);
+                                }
 #pragma GCC unroll 6
                                 for (int k = 0; k < Points; ++k) store(to + part * part_floats + b * row_floats + v * W + k * apart, d[k], W);
                             }
                     }
                 }
+        for (int64_t at = 0; at < parts * blocks * vectors && Points > 1; ++at) {
+            const int64_t rows = lesser(plane.rows, plane.high->count - (block + at / vectors % blocks) * plane.rows);
+            if (!may_mix(sizes + 6 * at, rows, 7 - plane.rows)) return false;
+        }
+        return true;
     }
 
     template <int V = NV>
@@ -242,45 +289,128 @@ static const float* interleaved(const float* from, int64_t apart, int64_t phases
     return to;
 }
 
+// Some blocks of one plane, for one run of columns.
+struct Task {
+    int64_t sample, group, plane, level, block, blocks, first;
+};
+
+static Task task_of(const Convolution& c, int64_t number) {
+    int64_t k = 0;
+    while (number % c.tasks >= c.planes[k].first_task + c.planes[k].tasks) ++k;
+    const Plane& plane = c.planes[k];
+    const int64_t own = number % c.tasks - plane.first_task, bands = pieces(plane.blocks, plane.task_blocks);
+    const int64_t runs = pieces(c.phases[2][0].count, c.run), block = own / runs % bands * plane.task_blocks;
+    return {number / c.tasks / c.groups, number / c.tasks % c.groups, k, own / runs / bands, block, lesser(plane.task_blocks, plane.blocks - block), own % runs * c.run};
+}
+
+// Returns false, having written nothing, if the task's inputs do not suit the transform.
+template <class X, class Finish> static bool run_task(const Convolution& c, Task task, Tensor5<X> x, const float* weights, const Finish& finish) {
+    const auto [sample, group, which, level, block, blocks, first] = task;
+    const Plane& plane = c.planes[which];
+    const Phase& across = c.phases[2][0];
+    const int64_t phases = c.phases[2].size(), vectors = pieces(lesser(c.run, across.count - first), W);
+    const int64_t row_floats = c.is_tight ? c.pitch : vectors * W, sums_pitch = skewed(blocks * row_floats + W), apart = c.CHANNELS * sums_pitch;
+    const int64_t staged_floats = plane.points * plane.lines * plane.line_floats, sums_floats = phases * plane.points * apart;
+    float *const staged = scratch<0>(staged_floats + sums_floats + c.run * across.step), *const sums = staged + staged_floats;
+    const bool is_dense = c.stride == 1 && x.steps[4] == 1;
+    const auto stage = plane.points > 1 ? (is_dense ? &Convolution::stage<6, 1, X> : &Convolution::stage<6, 0, X>)
+                                        : (is_dense ? &Convolution::stage<1, 1, X> : &Convolution::stage<1, 0, X>);
+    if (!(c.*stage)(plane, x.data + sample * x.steps[0] + group * c.inputs * x.steps[1], x.steps, level, block, blocks, first, staged)) return false;
+    const int64_t begin = first * across.step, end = lesser((first + c.run) * across.step, c.axes[2].out);
+    const int64_t top = (plane.deep->first + level * plane.deep->step) * c.axes[1].out + plane.high->first;
+    const int64_t rows = lesser(blocks * plane.rows, plane.high->count - block * plane.rows);
+    for (int64_t lowest = 0; lowest < c.outputs; lowest += c.CHANNELS) {
+        c.compute(plane, weights + group * c.weight_floats, staged, lowest, blocks, vectors, sums, sums_pitch);
+        for (int64_t channel = 0; channel < lesser(c.CHANNELS, c.outputs - lowest); ++channel)
+            for (int64_t row = 0, b = 0, within = 0; row < rows; ++row, ++within) {
+                if (within == plane.rows) within = 0, ++b;
+                const float* const from = sums + within * apart + channel * sums_pitch + b * row_floats;
+                finish(sample, group * c.outputs + lowest + channel, top + (block * plane.rows + row) * plane.high->step, begin, end,
+                       interleaved(from, plane.points * apart, phases, across.step, vectors * W, sums + sums_floats));
+            }
+    }
+    return true;
+}
+
+// The input that a tap brings to an output, or -1 if that is padding.
+INLINE int64_t source_of(const Axis& axis, bool transposed, int64_t out, int64_t tap) {
+    const int64_t reach = tap * axis.dilation - axis.padding;
+    if (transposed && (out - reach) % axis.stride) return -1;
+    const int64_t in = transposed ? (out - reach) / axis.stride : out * axis.stride + reach;
+    return in >= 0 && in < axis.in ? in : -1;
+}
+
+// One line of the result term by term, with no term for padding. It is slow, and serves weights that are not finite.
+template <class X, class K>
+__attribute__((cold)) static void line_by_terms(const Convolution& c, Tensor5<X> x, Tensor5<K> weight, int64_t sample, int64_t channel, int64_t line, float* to) {
+    const int64_t group = channel / c.outputs, *steps = weight.steps;
+    const K* const own = weight.data + group * (c.transposed ? c.inputs : c.outputs) * steps[0] + channel % c.outputs * steps[c.transposed];
+    const X* const image = x.data + sample * x.steps[0] + group * c.inputs * x.steps[1];
+    for (int64_t column = 0; column < c.axes[2].out; ++column) {
+        double sum = 0;
+        for (int64_t deep = 0; deep < c.axes[0].taps; ++deep)
+            for (int64_t high = 0; high < c.axes[1].taps; ++high)
+                for (int64_t across = 0; across < c.axes[2].taps; ++across) {
+                    const int64_t z = source_of(c.axes[0], c.transposed, line / c.axes[1].out, deep);
+                    const int64_t y = source_of(c.axes[1], c.transposed, line % c.axes[1].out, high), at = source_of(c.axes[2], c.transposed, column, across);
+                    for (int64_t input = 0; input < c.inputs && (z | y | at) >= 0; ++input)
+                        sum += load_one(image + input * x.steps[1] + z * x.steps[2] + y * x.steps[3] + at * x.steps[4]) *
+                               load_one(own + input * steps[!c.transposed] + deep * steps[2] + high * steps[3] + across * steps[4]);
+                }
+        to[column] = sum;
+    }
+}
+
 // Calls finish(sample, channel, line, begin, end, values) on every piece of every line of the result.
 template <class X, class K, class Finish> static void convolve(Tensor5<X> x, Tensor5<K> weight, Convolution c, int threads, Finish finish) {
+    Convolution direct = c;
     c.plan(threads);
-    float* const weights = scratch<1>(c.groups * c.weight_floats);
-    const Phase& across = c.phases[2][0];
-    const int64_t phases = c.phases[2].size(), runs = pieces(across.count, c.run);
+    float* weights = scratch<1>(c.groups * c.weight_floats);
+    std::vector<Task> declined;
+    int worst = ORDINARY;
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for collapse(2) reduction(max : worst)
+        for (int64_t group = 0; group < c.groups; ++group)
+            for (int64_t first = 0; first < c.outputs; first += MR) worst = at_least<int>(worst, c.arrange(weight, group, first, weights + group * c.weight_floats));
+        if (worst == NOT_FINITE) {
+            const int64_t lines = c.axes[0].out * c.axes[1].out, channels = c.groups * c.outputs;
+            float* const values = scratch<0>(c.axes[2].out);
+#pragma omp for nowait
+            for (int64_t at = 0; at < c.batch * channels * lines; ++at) {
+                line_by_terms(c, x, weight, at / lines / channels, at / lines % channels, at % lines, values);
+                finish(at / lines / channels, at / lines % channels, at % lines, 0, c.axes[2].out, values);
+            }
+        } else {
+#pragma omp for schedule(guided) nowait
+            for (int64_t number = 0; number < c.batch * c.groups * c.tasks; ++number) {
+                const Task task = task_of(c, number);
+                if ((worst == UNEVEN && c.planes[task.plane].points > 1) || !run_task(c, task, x, weights, finish)) {
+#pragma omp critical
+                    declined.push_back(task);
+                }
+            }
+        }
+    }
+    if (declined.empty()) return;
+
+    // The same rows again, without the transform. There a block is one row.
+    direct.transforms = false;
+    direct.plan(threads);
+    weights = scratch<1>(c.groups * direct.weight_floats);
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for collapse(2)
         for (int64_t group = 0; group < c.groups; ++group)
-            for (int64_t first = 0; first < c.outputs; first += MR) c.arrange(weight, group, first, weights + group * c.weight_floats);
-#pragma omp for schedule(guided)
-        for (int64_t task = 0; task < c.batch * c.groups * c.tasks; ++task) {
-            const int64_t sample = task / c.tasks / c.groups, group = task / c.tasks % c.groups;
-            const Plane* found = c.planes.data();
-            while (task % c.tasks >= found->first_task + found->tasks) ++found;
-            const Plane& plane = *found;
-            const int64_t own = task % c.tasks - plane.first_task, bands = pieces(plane.blocks, plane.task_blocks);
-            const int64_t level = own / runs / bands, block = own / runs % bands * plane.task_blocks, first = own % runs * c.run;
-            const int64_t blocks = lesser(plane.task_blocks, plane.blocks - block), vectors = pieces(lesser(c.run, across.count - first), W);
-            const int64_t row_floats = c.is_tight ? c.pitch : vectors * W, sums_pitch = skewed(blocks * row_floats + W), apart = c.CHANNELS * sums_pitch;
-            const int64_t staged_floats = plane.points * plane.lines * plane.line_floats, sums_floats = phases * plane.points * apart;
-            float *const staged = scratch<0>(staged_floats + sums_floats + c.run * across.step), *const sums = staged + staged_floats;
-            const bool is_dense = c.stride == 1 && x.steps[4] == 1;
-            const auto stage = plane.points > 1 ? (is_dense ? &Convolution::stage<6, 1, X> : &Convolution::stage<6, 0, X>)
-                                                : (is_dense ? &Convolution::stage<1, 1, X> : &Convolution::stage<1, 0, X>);
-            (c.*stage)(plane, x.data + sample * x.steps[0] + group * c.inputs * x.steps[1], x.steps, level, block, blocks, first, staged);
-            const int64_t begin = first * across.step, end = lesser((first + c.run) * across.step, c.axes[2].out);
-            const int64_t top = (plane.deep->first + level * plane.deep->step) * c.axes[1].out + plane.high->first;
-            const int64_t rows = lesser(blocks * plane.rows, plane.high->count - block * plane.rows);
-            for (int64_t lowest = 0; lowest < c.outputs; lowest += c.CHANNELS) {
-                c.compute(plane, weights + group * c.weight_floats, staged, lowest, blocks, vectors, sums, sums_pitch);
-                for (int64_t channel = 0; channel < lesser(c.CHANNELS, c.outputs - lowest); ++channel)
-                    for (int64_t row = 0, b = 0, within = 0; row < rows; ++row, ++within) {
-                        if (within == plane.rows) within = 0, ++b;
-                        const float* const from = sums + within * apart + channel * sums_pitch + b * row_floats;
-                        finish(sample, group * c.outputs + lowest + channel, top + (block * plane.rows + row) * plane.high->step, begin, end,
-                               interleaved(from, plane.points * apart, phases, across.step, vectors * W, sums + sums_floats));
-                    }
+            for (int64_t first = 0; first < c.outputs; first += MR) direct.arrange(weight, group, first, weights + group * direct.weight_floats);
+#pragma omp for schedule(guided) nowait
+        for (std::size_t k = 0; k < declined.size(); ++k) {
+            Task task = declined[k];
+            const Plane& plane = direct.planes[task.plane];
+            const int64_t rows = c.planes[task.plane].rows, end = lesser((task.block + task.blocks) * rows, plane.blocks);
+            for (task.block *= rows; task.block < end; task.block += task.blocks) {
+                task.blocks = lesser(plane.task_blocks, end - task.block);
+                run_task(direct, task, x, weights, finish);
             }
         }
     }
