@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 def _elementwise(function):
     def apply(*tensors):
-        data = function(*(t.handle.data for t in tensors)).astype(np.float32)
+        data = function(*(t.handle.data.astype(np.float64) for t in tensors)).astype(np.float32)
         return tl.tensor(interpreter.TensorHandle(data, tl.float32), tl.block_type(tl.float32, list(data.shape)))
 
     return apply
@@ -48,7 +48,8 @@ def interpreted(generated):
         triton.knobs.runtime.interpret = True
         module = generated.module()
         names = {"expm1": np.expm1, "log1p": np.log1p, "tanh": np.tanh, "sin": np.sin, "cos": np.cos}
-        names |= {"pow": np.power, "trunc": np.trunc}
+        names |= {"pow": np.power, "trunc": np.trunc, "rint": np.rint, "fmod": np.fmod}
+        names |= {"exp2": np.exp2, "log2": np.log2, "log10": np.log10}
         module.libdevice = types.SimpleNamespace(**{name: _elementwise(f) for name, f in names.items()})
         yield module.ModelNew(*generated.reference.loaded.init_args())
 

@@ -31,9 +31,12 @@ BYTES = {
     "uint8": 1,
 }
 NARROW_INTEGERS = ("int16", "int8", "uint8")
+HALVES = ("bfloat16", "float16")
 FLOAT_MAX = 3.4028234663852886e38
 
-COSTLY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "ndtr", "sin", "cos", "pow", "fmod"})
+COSTLY = frozenset(
+    {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "ndtr", "sin", "cos", "pow", "fmod"}
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +66,11 @@ class Expr:
     load       `attr[indices[0]]`. Memory is touched only where all of `indices[1:]` are >= 0.
     confine    `args[0]` if it is in `range(indices[0])`; else 0, and an error where `indices[1:]` are >= 0.
     quot       a quotient of integers, rounded towards zero.
+    div        `attr` is `exact` if the quotient must be correctly rounded, which a GPU's quick division is not.
     exp        `attr` may allow a cheaper form: `small` if the operand is below 40, `large` if underflow cannot matter.
-    reduce     `args[0]` over the variables `over`; `attr` is sum, prod, max, min or peak (a max that skips
-               NaN and is never -inf). Until fusion is settled, `origin` and `indices` say which element of
-               which tensor it is.
+    reduce     `args[0]` over the variables `over`; `attr` is sum, prod, max, min, peak (a max that may skip
+               NaN and is never -inf) or trough (such a min). Until fusion is settled, `origin` and `indices` say
+               which element of which tensor it is.
     """
 
     op: str
@@ -86,6 +90,19 @@ class Expr:
     def vars(self) -> frozenset[Var]:
         """The loop variables that the value depends on."""
         return frozenset().union(*(a.vars for a in self.args), *(i.vars for i in self.indices)) - set(self.over)
+
+    @cached_property
+    def fits(self) -> frozenset[str]:
+        """The dtypes that are known to hold the value as it is, so that rounding to them can be left out."""
+        if self.op == "load":
+            return frozenset([self.attr.dtype])
+        if self.op.startswith("to_"):
+            return frozenset([self.op.removeprefix("to_")])
+        if self.op == "const" and self.kind == "f32" and (self.attr in (0, 1, -1) or not math.isfinite(self.attr)):
+            return frozenset(HALVES)
+        if self.op in ("where", "max", "min", "neg", "abs") and self.kind == "f32":
+            return frozenset(HALVES).intersection(*(a.fits for a in self.args if a.kind == "f32"))
+        return frozenset()
 
     def __add__(self, other: Operand) -> Expr:
         return apply("add", self, other)
@@ -156,7 +173,7 @@ def make(
     node = _interned.get(key)
     if node is None:
         node = _interned[key] = Expr(op, kind, args, indices, attr, over, origin)
-        _ = node.vars  # Cached bottom-up, so that no later query recurses.
+        _ = node.vars, node.fits  # Cached bottom-up, so that no later query recurses.
     return node
 
 
@@ -169,10 +186,17 @@ def _simplify(op: str, kind: Kind, args: tuple[Expr, ...]) -> Expr | None:
             return const(value, kind)
         case "neg", [value] if value is not None:
             return const(-value, kind)
-        case ("mul" | "div", [_, 1]) | ("add" | "sub", [_, 0]):
+        case "mul" | "div", [_, 1]:
             return args[0]
-        case ("mul", [1, _]) | ("add", [0, _]):
+        case "mul", [1, _]:
             return args[1]
+        # Adding +0.0 turns -0.0 into +0.0, so the float that changes nothing is -0.0.
+        case "add", [_, 0] if kind != "f32" or math.copysign(1, args[1].attr) < 0:
+            return args[0]
+        case "add", [0, _] if kind != "f32" or math.copysign(1, args[0].attr) < 0:
+            return args[1]
+        case "sub", [_, 0] if math.copysign(1, args[1].attr) > 0:
+            return args[0]
         case "div", [_, float(value)] if abs(math.frexp(value)[0]) == 0.5 and 1e-30 < abs(value) < 1e30:
             return args[0] * (1 / value)
         case "and", [bool(flag), _]:
@@ -202,6 +226,10 @@ def exp(value: Expr, form: Literal["small", "large"] | None = None) -> Expr:
     return make("exp", "f32", (value,), attr=form)
 
 
+def exact_quotient(a: Expr, b: Expr) -> Expr:
+    return make("div", "f32", (a, b), attr="exact")
+
+
 def where(condition: Expr, yes: Operand, no: Operand) -> Expr:
     kind: Kind = next((x.kind for x in (yes, no) if isinstance(x, Expr)), "f32")
     return make("where", kind, (condition, *(x if isinstance(x, Expr) else const(x, kind) for x in (yes, no))))
@@ -216,9 +244,10 @@ def cast(value: Expr, kind: Kind) -> Expr:
 
 
 def rounded(value: Expr, dtype: str) -> Expr:
-    """The value as `dtype` would store it. Half types are otherwise carried in float32 between operators."""
-    stored = (value.op == "load" and value.attr.dtype == dtype) or value.op == f"to_{dtype}"
-    return apply(f"to_{dtype}", value) if dtype in ("bfloat16", "float16", *NARROW_INTEGERS) and not stored else value
+    """The value as `dtype` would store it, still in the kind that it is computed in."""
+    if dtype in (*HALVES, *NARROW_INTEGERS) and dtype not in value.fits:
+        return apply(f"to_{dtype}", value)
+    return value
 
 
 def position(index: Index, kind: Kind = "i64") -> Expr:
@@ -302,4 +331,5 @@ def guarded(conditions: list[Index], value: Callable[[], Expr], otherwise: Expr)
 
 def identity(reduction: str, kind: Kind) -> Expr:
     largest = {"f32": math.inf, "i32": 2**31 - 1, "i64": 2**63 - 1}[kind]
-    return const({"sum": 0, "prod": 1, "min": largest, "max": -largest - 1, "peak": -FLOAT_MAX}[reduction], kind)
+    values = {"sum": 0, "prod": 1, "min": largest, "max": -largest - 1, "peak": -FLOAT_MAX, "trough": FLOAT_MAX}
+    return const(values[reduction], kind)

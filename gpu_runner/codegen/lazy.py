@@ -43,6 +43,8 @@ class Lazy:
     """One stage of a split reduction; `combines_chunks` marks the next."""
     combines_chunks: bool = False
     is_view: bool = False
+    is_constant: bool = False
+    """It depends on no input and no dynamic size."""
     name: str = "partial"
     serial: int = field(default_factory=_serials.__next__)
 

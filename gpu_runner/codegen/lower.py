@@ -15,6 +15,7 @@ from gpu_runner.codegen.names import Names
 from gpu_runner.codegen.ops import LIBRARY, LOWERINGS, MOVES
 from gpu_runner.codegen.ops.call import Call, require
 from gpu_runner.codegen.reduce import Reducer
+from gpu_runner.codegen.rounding import observed
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ def leaves(argument: Any) -> Iterator[Any]:
         yield argument
 
 
+def tensors_of(node: Node) -> list[str]:
+    """The names of its tensor arguments."""
+    given = (leaf for arg in node.args.values() for leaf in leaves(arg))
+    return [leaf["tensor"] for leaf in given if isinstance(leaf, dict) and "tensor" in leaf]
+
+
 def map_leaves(argument: Any, change: Callable[[Any], Any]) -> Any:
     return [map_leaves(item, change) for item in argument] if isinstance(argument, list) else change(argument)
 
@@ -77,9 +84,8 @@ class _Lowering:
         self.symbols = {s.name: of(Sym(s.name, s.example, s.most if s.hinted else None)) for s in graph.symbols}
         self.names = Names([*self.symbols, *(graph.parameters or ())])
         self.tensors: dict[str, Lazy] = {}
-        mentioned = (leaf for node in graph.nodes for arg in node.args.values() for leaf in leaves(arg))
-        self.used = {leaf["tensor"] for leaf in mentioned if isinstance(leaf, dict) and "tensor" in leaf}
-        self.used |= {*graph.outputs, *graph.updates.values()}
+        self.used = {*graph.outputs, *graph.updates.values(), *(t for node in graph.nodes for t in tensors_of(node))}
+        self.observed = observed(graph, {r.name: tensors_of(node) for node in graph.nodes for r in node.results if r})
 
     def run(self) -> Lowered:
         for given in self.graph.inputs:
@@ -102,7 +108,7 @@ class _Lowering:
         return Lowered(self.tensors, foreign, self.names)
 
     def _inline(self, node: Node, name: str, args: dict[str, Any]) -> None:
-        require(node.op.startswith("aten.") and name in LOWERINGS, "no lowering")
+        require(node.op.startswith(("aten.", "fusewright.")) and name in LOWERINGS, "no lowering")
         wanted = {k: r for k, r in enumerate(node.results) if r and r.name in self.used}
         operands = [leaf for arg in args.values() for leaf in leaves(arg) if isinstance(leaf, Lazy)]
         for dtype, shape in [(t.dtype, t.shape) for t in operands] + [
@@ -112,19 +118,30 @@ class _Lowering:
             require(product(shape).example, "an empty tensor")
         first = node.results[0]
         assert first
-        made = LOWERINGS[name](Call(args, self._sizes(first.shape), first.dtype, self.reducer))
+        is_observed = first.name in self.observed
+        call = Call(args, self._sizes(first.shape), first.dtype, self.reducer, self.graph.device, is_observed)
+        made = LOWERINGS[name](call)
         results = [made] if isinstance(made, Lazy) else made
         require(all(k < len(results) for k in wanted), "its extra results")
+        is_dynamic = any(isinstance(leaf, Index) for arg in args.values() for leaf in leaves(arg))
+        is_constant = not is_dynamic and all(operand.is_constant for operand in operands)
         for k, value in wanted.items():
             result = results[k]
             result = reshape(result, self._sizes(value.shape))
             if result.dtype != value.dtype:
                 result = _retyped(result, value.dtype)
-            if value.dtype in NARROW_INTEGERS and name not in MOVES:
+            if self._must_round(value) and name not in MOVES and not result.is_view and result.scan_dim is None:
                 result = pointwise(partial(rounded, dtype=value.dtype), result, dtype=value.dtype)
             if result not in self.tensors.values():
-                result.name = name
+                result.name, result.is_constant = name, is_constant
             self.tensors[value.name] = result
+
+    def _must_round(self, value: Value) -> bool:
+        """Narrow integers wrap round and float16 overflows, which any reader can tell. A bfloat16 has the range of
+        a float32 and is slow to round, so it keeps its extra bits unless a reader would show them."""
+        if value.dtype == "bfloat16":
+            return value.name in self.observed
+        return value.dtype in ("float16", *NARROW_INTEGERS)
 
     def _in_memory(self, value: Value, name: str, strides: Shape | None = None) -> Lazy:
         shape = self._sizes(value.shape)

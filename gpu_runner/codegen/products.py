@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from gpu_runner.codegen.contractions import Attention, Axis, Contraction, Convolution, Product, View
-from gpu_runner.codegen.expr import KINDS, Buffer, Expr, load, make, rewrite, walk
+from gpu_runner.codegen.expr import KINDS, Buffer, Expr, load, make, rewrite, rounded, walk
 from gpu_runner.codegen.fuse import Program, TorchCall
 from gpu_runner.codegen.index import ONE, ZERO, Index, Var, of, product
 from gpu_runner.codegen.lazy import Point, Shape, contiguous, offset, unflatten
@@ -98,7 +98,8 @@ def _fused(call: TorchCall, contraction: Contraction, nest: Nest | None) -> Nest
     stores = [Store(result, flat, biased)]
     if nest:
         moved = dict(zip(nest.outer, unflatten(flat, [v.extent for v in nest.outer]), strict=True))
-        values = _redirected(rewrite([store.value for store in nest.stores], moved), result, lambda _: biased)
+        stored = rounded(biased, result.dtype)
+        values = _redirected(rewrite([store.value for store in nest.stores], moved), result, lambda _: stored)
         stores = [Store(store.buffer, flat, value) for store, value in zip(nest.stores, values, strict=True)]
     return Nest(outer, (), tuple(stores), contraction=contraction, total=total)
 
@@ -176,5 +177,7 @@ def _weighing(first: Nest, rows: Nest, shape: Shape) -> Nest | None:
         _redirected([stored.value], first.total.attr, lambda _: load(scores, of(col))), {col: of(column)}
     )
     moved = dict(zip(rows.outer, unflatten(_flat((matrix, row)), [v.extent for v in rows.outer]), strict=True))
-    (value,) = _redirected(rewrite([written.value], moved), stored.buffer, lambda _: score)
-    return Nest((matrix, row), (column,), (Store(weights, of(column), value),))
+    (value,) = _redirected(
+        rewrite([written.value], moved), stored.buffer, lambda _: rounded(score, stored.buffer.dtype)
+    )
+    return Nest((matrix, row), (column,), (Store(weights, of(column), rounded(value, written.buffer.dtype)),))

@@ -7,12 +7,14 @@ chunks exactly, so a split reduction still reads memory once.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from functools import reduce as fold
+from typing import NamedTuple
 
 from agent_runtime.contracts.schedule import Splitting
-from gpu_runner.codegen.expr import Expr, all_hold, apply, cast, exp, identity, make, only_where, position, where
+from gpu_runner.codegen.expr import Expr, all_hold, apply, cast, const, exp, identity, make, only_where, position, where
 from gpu_runner.codegen.index import ONE, Index, ceil_div, of, product
 from gpu_runner.codegen.lazy import (
     Lazy,
@@ -28,9 +30,17 @@ from gpu_runner.codegen.lazy import (
 )
 
 UNROLLED = 4
-COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "peak": "max"}
+COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "peak": "max", "trough": "min"}
 WIDE = {"f32": "float32", "i32": "int32", "i64": "int64"}
 Dims = Sequence[int]
+Reduce = Callable[[str, Lazy], Lazy]
+
+
+class Moments(NamedTuple):
+    mean: Lazy
+    spread: Lazy
+    """The sum of squared distances from the mean, each distance multiplied by `scale` first."""
+    scale: Lazy
 
 
 def whole(op: str, x: Lazy, dims: Dims) -> Lazy:
@@ -45,7 +55,8 @@ def whole(op: str, x: Lazy, dims: Dims) -> Lazy:
 
         if length is not None and length <= UNROLLED:
             terms = [term(unflatten(of(k), extents)) for k in range(length)]
-            start = [identity(op, x.kind)] if op == "peak" else []
+            # A sum of negative zeros is +0.0, as in eager.
+            start = [identity(op, x.kind)] if op in ("peak", "trough", "sum") else []
             return fold(lambda a, b: apply(COMBINE[op], a, b), terms + start)
         inner, over = new_point(extents)
         return make("reduce", x.kind, (term(inner),), at, op, over, origin=(result, x))
@@ -88,7 +99,7 @@ class Chunks:
         partials.per_chunk = True
         return partials
 
-    def counts(self, like: Lazy) -> Lazy:
+    def counts(self, chunked: Lazy) -> Lazy:
         """How many real elements each chunk has."""
         rest = product(self.shape[d] for d in self.dims if d > self.dim)
 
@@ -96,7 +107,8 @@ class Chunks:
             left = self.shape[self.dim] - at[self.dim] * self.size
             return where(all_hold([left - self.size]), position(rest * self.size, "f32"), position(rest * left, "f32"))
 
-        return Lazy(like.shape, "float32", formula, is_view=True)
+        shape = tuple(ONE if d in self.within else n for d, n in enumerate(chunked.shape))
+        return Lazy(shape, "float32", formula, is_view=True)
 
     def _inside(self, at: Point) -> list[Index]:
         return [self.shape[self.dim] - 1 - self._along(at)]
@@ -118,19 +130,29 @@ class Reducer:
     def mean(self, x: Lazy, dims: Dims) -> Lazy:
         return pointwise(lambda s: s / count(x, dims), self.reduce("sum", x, dims))
 
-    def moments(self, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
-        """The mean, and the sum of squared distances from it."""
+    def moments(self, x: Lazy, dims: Dims, rescales: bool = False) -> Moments:
+        """`rescales` keeps the spread in range whatever the size of the values, for a multiplication more."""
         if not (chunks := self._chunks(x, dims)):
-            mean = pointwise(lambda s: s / count(x, dims), whole("sum", x, dims))
-            return mean, whole("sum", pointwise(_squared_distance, x, mean), dims)
+            reduce = partial(whole, dims=dims)
+            mean, scale = _centre(reduce, x, _number(count(x, dims)), product(x.shape[d] for d in dims), rescales)
+            return Moments(mean, reduce("sum", pointwise(_squared_distance, x, mean, scale)), scale)
         parts = chunks.of(x)
-        sums, total = self._stages("sum", x, chunks)
-        counts = chunks.counts(sums)
-        means = pointwise(Expr.__truediv__, sums, counts)
-        spreads = chunks.reduce("sum", pointwise(_squared_distance, parts, means))
-        mean = pointwise(lambda s: s / count(x, dims), total)
-        moved = pointwise(lambda s, n, m, c: s + n * _squared_distance(m, c), spreads, counts, means, mean)
-        return self._result(mean, x, dims), self._result(self._combine("sum", moved, chunks), x, dims)
+        counts = chunks.counts(parts)
+        means, scales = _centre(chunks.reduce, parts, counts, product(parts.shape[d] for d in chunks.within), rescales)
+        spreads = chunks.reduce("sum", pointwise(_squared_distance, parts, means, scales))
+        means.is_stage, scales.is_stage = True, rescales
+        combine = partial(self._combine, chunks=chunks)
+        total = combine("sum", pointwise(lambda m, n: m * (n / count(x, dims)), means, counts))
+        mean = pointwise(_between, total, *_extremes(combine, means))
+        scale = combine("min", scales) if rescales else scales
+
+        def moved(spread: Expr, n: Expr, own_mean: Expr, own_scale: Expr, mean: Expr, scale: Expr) -> Expr:
+            ratio = scale / own_scale
+            return spread * ratio * ratio + n * _squared_distance(own_mean, mean, scale)
+
+        spread = combine("sum", pointwise(moved, spreads, counts, means, scales, mean, scale))
+        scale = self._result(scale, x, dims) if rescales else scale
+        return Moments(self._result(mean, x, dims), self._result(spread, x, dims), scale)
 
     def exp_sum(self, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
         """The peak, and the sum of `exp(x - peak)`."""
@@ -173,7 +195,7 @@ class Reducer:
         return self._result(best, x, dims), wide
 
     def _stages(self, op: str, x: Lazy, chunks: Chunks) -> tuple[Lazy, Lazy]:
-        """Each chunk's result, and their combination. A mean and a variance of one tensor share them."""
+        """Each chunk's result, and their combination. Equal reductions of one tensor share them."""
         key = op, x, tuple(chunks.dims)
         if key not in self._split:
             partials = chunks.reduce(op, chunks.of(x))
@@ -232,5 +254,36 @@ def exp_below(value: Expr, peak: Expr) -> Expr:
     return exp(value - peak, "small")
 
 
-def _squared_distance(value: Expr, centre: Expr) -> Expr:
-    return (value - centre) * (value - centre)
+def _number(value: Expr) -> Lazy:
+    return Lazy((), "float32", lambda *_: value, is_view=True)
+
+
+def _centre(reduce: Reduce, x: Lazy, counts: Lazy, most: Index, rescales: bool) -> tuple[Lazy, Lazy]:
+    """The mean of up to `most` terms, and a scale for their distances from it.
+
+    The terms shrink by a power of two, which is exact, so that their sum cannot overflow. The mean is then held
+    between their extremes, so that equal values are at no distance from it however large they are.
+    """
+    shrink = 0.5 ** (most.constant or 2**31).bit_length()
+    total, extremes = reduce("sum", pointwise(lambda v: v * shrink, x)), _extremes(reduce, x)
+    mean = pointwise(lambda s, n, *ends: _between(s / (n * shrink), *ends), total, counts, *extremes)
+    return mean, pointwise(_scale, *extremes) if rescales else _number(const(1, "f32"))
+
+
+def _extremes(reduce: Reduce, x: Lazy) -> tuple[Lazy, Lazy]:
+    return reduce("trough", x), reduce("peak", x)
+
+
+def _between(value: Expr, low: Expr, high: Expr) -> Expr:
+    return where(value < low, low, where(value > high, high, value))
+
+
+def _scale(low: Expr, high: Expr) -> Expr:
+    """A power of two under which the squared distances between such values neither overflow nor vanish."""
+    largest = apply("max", high, -low)
+    return where(largest > 2.0**45, 2.0**-80, where(largest < 2.0**-35, 2.0**80, 1))
+
+
+def _squared_distance(value: Expr, centre: Expr, scale: Expr) -> Expr:
+    distance = value * scale - centre * scale
+    return distance * distance

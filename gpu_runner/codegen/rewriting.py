@@ -8,7 +8,7 @@ from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node, Size, Value
 from gpu_runner.codegen.expr import KINDS
-from gpu_runner.codegen.lower import leaves
+from gpu_runner.codegen.lower import tensors_of
 
 
 class CannotError(Exception):
@@ -19,20 +19,11 @@ def op_of(node: Node) -> str:
     return node.op.split(".")[1]
 
 
-def _tensors(node: Node) -> list[str]:
-    return [
-        leaf["tensor"]
-        for arg in node.args.values()
-        for leaf in leaves(arg)
-        if isinstance(leaf, dict) and "tensor" in leaf
-    ]
-
-
 def _live(graph: Graph, nodes: Sequence[Node]) -> tuple[Node, ...]:
     wanted, kept = {*graph.outputs, *graph.updates.values()}, []
     for node in reversed(nodes):
         if any(result and result.name in wanted for result in node.results):
-            wanted.update(_tensors(node))
+            wanted.update(tensors_of(node))
             kept.append(node)
     return tuple(reversed(kept))
 
@@ -49,7 +40,7 @@ class Rewriter(ABC):
             v.name: v for v in (*(i.value for i in graph.inputs), *(r for n in graph.nodes for r in n.results if r))
         }
         self.uses = Counter(
-            [*graph.outputs, *graph.updates.values(), *(t for node in graph.nodes for t in _tensors(node))]
+            [*graph.outputs, *graph.updates.values(), *(t for node in graph.nodes for t in tensors_of(node))]
         )
 
     @classmethod

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from gpu_runner.codegen.expr import Expr, walk
 from gpu_runner.codegen.index import Var
-from gpu_runner.codegen.nest import Nest
+from gpu_runner.codegen.nest import Nest, Pass
 
 INDENT = "    "
 LONGEST_INLINE = 56
@@ -89,6 +89,10 @@ class Emitter(ABC):
     def fresh(self, stem: str) -> str:
         self._counts[stem] += 1
         return f"{stem}{self._counts[stem] - 1}"
+
+    def accumulators(self, current: Pass) -> dict[Expr, str]:
+        """A new name for each reduction of the pass, from the stems that no tensor can have."""
+        return {r: self.fresh("min" if r.attr == "trough" else r.attr) for r in current.reductions}
 
     def line(self, text: str) -> None:
         self.scopes[-1].lines.append(text)

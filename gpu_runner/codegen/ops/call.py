@@ -16,6 +16,9 @@ class Call:
     dtype: str
     """Shape and dtype of the first result."""
     reducer: Reducer
+    device: str
+    is_observed: bool
+    """Whether a comparison, a cast or the like depends on the result, which must then round as eager's does."""
 
     def __getitem__(self, name: str) -> Any:
         return self.args.get(name)

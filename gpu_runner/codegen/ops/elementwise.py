@@ -7,6 +7,7 @@ from typing import Any
 
 from gpu_runner.codegen.expr import (
     BYTES,
+    HALVES,
     KINDS,
     NARROW_INTEGERS,
     Expr,
@@ -14,6 +15,7 @@ from gpu_runner.codegen.expr import (
     apply,
     cast,
     const,
+    exact_quotient,
     exp,
     position,
     rounded,
@@ -28,20 +30,28 @@ RANKED: list[Kind] = ["bool", "i32", "i64", "f32"]
 Formula = Callable[..., Expr]
 
 
-def element(operand: Any, kind: Kind, read: Reader, at: Point, exact: bool = False) -> Expr:
-    """A tensor's element, a dynamic size or a number, as `kind`. `exact` rounds half types as eager would."""
+def element(operand: Any, kind: Kind, read: Reader, at: Point) -> Expr:
+    """A tensor's element, a dynamic size or a number, as `kind`."""
     if isinstance(operand, Lazy):
-        value = read.broadcast(operand, at)
-        return cast(rounded(value, operand.dtype) if exact else value, kind)
+        return cast(read.broadcast(operand, at), kind)
     return cast(position(operand), kind) if isinstance(operand, Index) else const(operand, kind)
 
 
-def mapped(call: Call, formula: Formula, *names: str, kind: Kind | None = None, exact: bool = False) -> Lazy:
+def mapped(call: Call, formula: Formula, *names: str, kind: Kind | None = None, rounds_numbers: bool = False) -> Lazy:
+    """Operands take the result's dtype first, as in eager. Beside a half type, numbers and 0-d tensors stay in
+    float32, except in those of eager's CPU kernels that `rounds_numbers` stands for."""
     operands, as_kind = [call[name] for name in names], kind or KINDS[call.dtype]
 
+    def is_converted(operand: Any) -> bool:
+        if call.dtype not in HALVES:
+            return call.dtype in NARROW_INTEGERS
+        if isinstance(operand, Lazy) and (operand.shape or operand.dtype == call.dtype):
+            return operand.dtype != call.dtype
+        return rounds_numbers and call.device == "cpu" and (call.dtype == "float16" or call.is_observed)
+
     def value(read: Reader, at: Point) -> Expr:
-        given = [element(operand, as_kind, read, at, exact) for operand in operands]
-        return formula(*(rounded(v, call.dtype) if call.dtype in NARROW_INTEGERS else v for v in given))
+        given = [(element(operand, as_kind, read, at), is_converted(operand)) for operand in operands]
+        return formula(*(rounded(v, call.dtype) if converts else v for v, converts in given))
 
     return Lazy(call.shape, call.dtype, value)
 
@@ -57,38 +67,36 @@ def mish(x: Expr) -> Expr:
     return x * (n / (n + 2))
 
 
-def simple(name: str, formula: Formula, *operands: str, exact: bool = False) -> None:
+def simple(name: str, formula: Formula, *operands: str, rounds_numbers: bool = False) -> None:
     def lower(call: Call) -> Lazy:
         require(call.dtype != "bool", "arithmetic on bool")
-        return mapped(call, formula, *(operands or ["self"]), exact=exact)
+        return mapped(call, formula, *(operands or ["self"]), rounds_numbers=rounds_numbers)
 
     OPS[name] = lower
 
 
-for _name in ("neg", "abs", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt"):
+for _name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"):
+    simple(_name, partial(apply, _name))
+for _name in ("neg", "abs", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt"):
     simple(_name, partial(apply, _name))
 for _name in ("floor", "ceil", "trunc"):
-    simple(_name, partial(lambda op, x: apply(op, x) if x.kind == "f32" else x, _name), exact=True)
+    simple(_name, partial(lambda op, x: apply(op, x) if x.kind == "f32" else x, _name))
 
 
 @OPS.register("round")
 def _round(call: Call) -> Lazy:
     require(not call["decimals"], "rounding to decimals")
-    return mapped(call, lambda x: apply("rint", x) if x.kind == "f32" else x, "self", exact=True)
+    return mapped(call, lambda x: apply("rint", x) if x.kind == "f32" else x, "self")
 
 
 simple("relu", lambda x: apply("max", x, 0))
 simple("sigmoid", sigmoid)
 simple("silu", lambda x: x / (1 + exp(-x, "large")))
 simple("mish", mish)
-simple("reciprocal", lambda x: 1 / x)
-simple("exp2", lambda x: exp(x * math.log(2)))
-simple("log2", lambda x: apply("log", x) * (1 / math.log(2)))
-simple("log10", lambda x: apply("log", x) * (1 / math.log(10)))
-simple("sign", lambda x: cast(x > 0, x.kind) - cast(x < 0, x.kind), exact=True)
+simple("sign", lambda x: cast(x > 0, x.kind) - cast(x < 0, x.kind))
 simple("maximum", partial(apply, "max"), "self", "other")
 simple("minimum", partial(apply, "min"), "self", "other")
-simple("sub", lambda a, b, alpha: a - b * alpha, "self", "other", "alpha")
+simple("sub", lambda a, b, alpha: a - b * alpha, "self", "other", "alpha", rounds_numbers=True)
 simple("leaky_relu", lambda x, slope: where(x > 0, x, x * slope), "self", "negative_slope")
 simple("hardtanh", lambda x, low, high: apply("min", apply("max", x, low), high), "self", "min_val", "max_val")
 simple(
@@ -100,7 +108,10 @@ simple(
 
 @OPS.register("add")
 def _add(call: Call) -> Lazy:
-    return mapped(call, lambda a, b, k: a | (b & k) if a.kind == "bool" else a + b * k, "self", "other", "alpha")
+    def formula(a: Expr, b: Expr, alpha: Expr) -> Expr:
+        return a | (b & alpha) if a.kind == "bool" else a + b * alpha
+
+    return mapped(call, formula, "self", "other", "alpha", rounds_numbers=True)
 
 
 @OPS.register("mul")
@@ -122,14 +133,20 @@ def _floored(a: Expr, b: Expr) -> Expr:
     if a.kind != "f32":
         return apply("quot", a, b) - cast(_overshoots(a, b), a.kind)
     whole = apply("rint", (a - _truncated_rest(a, b)) / b) - cast(_overshoots(a, b), "f32")
-    return where(apply("eq", b, 0), a / b, whole)
+    # A zero takes the sign of the true quotient, which is then finite.
+    return where(apply("eq", b, 0), a / b, where(apply("eq", whole, 0), a / b * 0, whole))
+
+
+def _floored_rest(a: Expr, b: Expr) -> Expr:
+    rest = _truncated_rest(a, b)
+    return where(_overshoots(a, b), rest + b, rest)
 
 
 _DIVISIONS: dict[str, Formula] = {
     "fmod": _truncated_rest,
-    "remainder": lambda a, b: _truncated_rest(a, b) + where(_overshoots(a, b), b, 0),
+    "remainder": _floored_rest,
     "floor": _floored,
-    "trunc": lambda a, b: apply("trunc", a / b) if a.kind == "f32" else apply("quot", a, b),
+    "trunc": lambda a, b: apply("trunc", exact_quotient(a, b)) if a.kind == "f32" else apply("quot", a, b),
 }
 
 
@@ -138,7 +155,7 @@ def _divided(name: str, call: Call) -> Lazy:
     divisor = call["other"]
     is_safe = isinstance(divisor, int) and 0 < divisor < 2 ** (8 * BYTES[call.dtype] - 1)
     require(call.dtype == "float32" or (KINDS[call.dtype] in ("i32", "i64") and is_safe), "this divisor or dtype")
-    return mapped(call, _DIVISIONS[name], "self", "other", exact=True)
+    return mapped(call, _DIVISIONS[name], "self", "other")
 
 
 OPS["fmod"], OPS["remainder"] = partial(_divided, "fmod"), partial(_divided, "remainder")
@@ -147,7 +164,16 @@ OPS["fmod"], OPS["remainder"] = partial(_divided, "fmod"), partial(_divided, "re
 @OPS.register("div")
 def _div(call: Call) -> Lazy:
     mode = call["rounding_mode"]
-    return _divided(mode, call) if mode else mapped(call, Expr.__truediv__, "self", "other")
+    return _divided(mode, call) if mode else mapped(call, _division(call), "self", "other")
+
+
+@OPS.register("reciprocal")
+def _reciprocal(call: Call) -> Lazy:
+    return mapped(call, partial(_division(call), const(1, "f32")), "self")
+
+
+def _division(call: Call) -> Formula:
+    return exact_quotient if call.is_observed else Expr.__truediv__
 
 
 def _shifted(formula: Formula, call: Call) -> Lazy:
@@ -168,13 +194,13 @@ def _pow(call: Call) -> Lazy:
 
         def repeated(x: Expr) -> Expr:
             result = math.prod([x] * (abs(int(power)) - 1), start=x)
-            return result if power > 0 else 1 / result
+            return result if power > 0 else _division(call)(const(1, "f32"), result)
 
         return mapped(call, repeated, "self")
     require(is_float, "integer powers")
     if power in (0.5, -0.5):
         return mapped(call, partial(apply, "sqrt" if power > 0 else "rsqrt"), "self")
-    return mapped(call, partial(apply, "pow"), "self", "exponent")
+    return mapped(call, partial(apply, "pow"), "self", "exponent", rounds_numbers=True)
 
 
 @OPS.register("gelu")
@@ -214,7 +240,7 @@ def _compare(op: str, call: Call) -> Lazy:
     def formula(a: Expr, b: Expr) -> Expr:
         return apply(op, *_in_32_bits(rounded(a, common), rounded(b, common)))
 
-    return mapped(call, formula, "self", "other", kind=kind, exact=True)
+    return mapped(call, formula, "self", "other", kind=kind)
 
 
 def _in_32_bits(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -239,15 +265,15 @@ for _name in ("and", "or", "xor"):
     )
 OPS["logical_not"] = OPS["bitwise_not"] = lambda call: mapped(call, partial(apply, "not"), "self")
 OPS["isnan"] = lambda call: mapped(call, lambda x: apply("ne", x, x), "self", kind="f32")
-OPS["isinf"] = lambda call: mapped(
-    call, lambda x: apply("eq", apply("abs", x), math.inf), "self", kind="f32", exact=True
-)
+OPS["isinf"] = lambda call: mapped(call, lambda x: apply("eq", apply("abs", x), math.inf), "self", kind="f32")
 
 
 @OPS.register("where")
 def _where(call: Call) -> Lazy:
+    branches = [converted(call[name], call.dtype) for name in ("self", "other")]
+
     def formula(read: Reader, at: Point) -> Expr:
-        yes, no = (element(call[name], KINDS[call.dtype], read, at) for name in ("self", "other"))
+        yes, no = (read.broadcast(branch, at) for branch in branches)
         return where(element(call["condition"], "bool", read, at), yes, no)
 
     return Lazy(call.shape, call.dtype, formula)
@@ -256,9 +282,7 @@ def _where(call: Call) -> Lazy:
 def converted(x: Lazy, dtype: str) -> Lazy:
     if x.dtype == dtype:
         return x
-    if KINDS[dtype] != "f32":
-        return pointwise(lambda v: rounded(cast(rounded(v, x.dtype), KINDS[dtype]), dtype), x, dtype=dtype)
-    return pointwise(lambda v: rounded(cast(v, "f32"), dtype), x, dtype=dtype)
+    return pointwise(lambda v: rounded(cast(v, KINDS[dtype]), dtype), x, dtype=dtype)
 
 
 @OPS.register("_to_copy")
@@ -286,4 +310,6 @@ def _arange(call: Call) -> Lazy:
     if isinstance(start, float) or isinstance(step, float):
         require(kind == "f32", "a fractional range of integers")
         return Lazy(call.shape, call.dtype, lambda _, at: position(at[0], kind) * step + start)
-    return Lazy(call.shape, call.dtype, lambda _, at: position(at[0] * step + start, kind), is_view=True)
+    return Lazy(
+        call.shape, call.dtype, lambda _, at: rounded(position(at[0] * step + start, kind), call.dtype), is_view=True
+    )

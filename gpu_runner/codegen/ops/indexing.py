@@ -1,9 +1,9 @@
-"""Views, slices, concatenation, padding and gathers: operators that only move elements."""
+"""Views, slices, concatenation and padding: operators that only move elements."""
 
 from collections.abc import Sequence
 
-from gpu_runner.codegen.expr import Expr, all_hold, cast, const, guarded, make, only_where, position, where
-from gpu_runner.codegen.index import ZERO, Index, Lookup, below, of, product
+from gpu_runner.codegen.expr import Expr, all_hold, const, guarded, only_where, rounded, where
+from gpu_runner.codegen.index import ZERO, Index, of, product
 from gpu_runner.codegen.lazy import Lazy, Point, Reader, put, reshape, view
 from gpu_runner.codegen.ops.call import Call, Table, require
 from gpu_runner.codegen.ops.elementwise import converted
@@ -123,7 +123,7 @@ def _cat(call: Call) -> Lazy:
 def padded(x: Lazy, read: Reader, at: Sequence[Index], fill: float) -> Expr:
     """An element of `x`, or `fill` outside it."""
     inside = [side for i, n in zip(at, x.shape, strict=True) for side in (i, n - 1 - i)]
-    return guarded(inside, lambda: read(x, at), const(fill, x.kind))
+    return guarded(inside, lambda: read(x, at), rounded(const(fill, x.kind), x.dtype))
 
 
 @OPS.register("constant_pad_nd")
@@ -148,59 +148,3 @@ def _slice_scatter(call: Call) -> Lazy:
         return guarded(inside, lambda: read(source, put(at, dim, inner)), read(call.x, at))
 
     return Lazy(call.shape, call.dtype, formula)
-
-
-def _lookup(value: Expr, extent: Index, wrap: bool = False) -> Index:
-    if value.op == "position" and below(value.indices[0], extent):
-        return value.indices[0]
-    value = cast(value, "i64")
-    if wrap:
-        value = where(value < 0, value + position(extent), value)
-    return of(Lookup(make("confine", "i64", (value,), (extent,)), extent))
-
-
-@OPS.register("gather")
-def _gather(call: Call) -> Lazy:
-    x, dim = call.x, call.dim()
-    require(len(x.shape) == len(call.shape) > 0, "gathering with scalars")
-    return Lazy(
-        call.shape, x.dtype, lambda read, at: read(x, put(at, dim, _lookup(read(call["index"], at), x.shape[dim])))
-    )
-
-
-@OPS.register("index_select")
-def _index_select(call: Call) -> Lazy:
-    x, dim = call.x, call.dim()
-    require(x.shape, "selecting from a scalar")
-    chosen = reshape(call["index"], [call.shape[dim]])
-    return Lazy(
-        call.shape, x.dtype, lambda read, at: read(x, put(at, dim, _lookup(read(chosen, [at[dim]]), x.shape[dim])))
-    )
-
-
-@OPS.register("embedding")
-def _embedding(call: Call) -> Lazy:
-    table, rows = call.x, call["indices"]
-    return Lazy(
-        call.shape, table.dtype, lambda read, at: read(table, [_lookup(read(rows, at[:-1]), table.shape[0]), at[-1]])
-    )
-
-
-@OPS.register("index")
-def _index(call: Call) -> Lazy:
-    x = call.x
-    chosen = {d: t for d, t in enumerate(call["indices"]) if t is not None}
-    require(all(t.dtype not in ("bool", "uint8") for t in chosen.values()), "indexing with a mask")
-    rank = len(call.shape) - len(x.shape) + len(chosen)
-    # As in NumPy: adjacent index tensors keep their place in the result, scattered ones move to the front.
-    first = min(chosen) if max(chosen) - min(chosen) + 1 == len(chosen) else 0
-
-    def formula(read: Reader, at: Point) -> Expr:
-        shared, rest = at[first : first + rank], iter(at[:first] + at[first + rank :])
-        point = [
-            _lookup(read.broadcast(chosen[d], shared), n, wrap=True) if d in chosen else next(rest)
-            for d, n in enumerate(x.shape)
-        ]
-        return read(x, point)
-
-    return Lazy(call.shape, x.dtype, formula)

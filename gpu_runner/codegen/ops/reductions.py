@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from gpu_runner.codegen.expr import KINDS, Expr, apply, cast, position, rounded, where
+from gpu_runner.codegen.expr import KINDS, Expr, apply, cast, position, where
 from gpu_runner.codegen.index import ONE, ZERO, of, product
 from gpu_runner.codegen.lazy import Lazy, Point, Reader, pointwise, reshape, view
 from gpu_runner.codegen.ops import elementwise
@@ -29,10 +29,8 @@ for _name, _op in {"sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}.i
 
 
 def _extreme(op: str, call: Call) -> tuple[Lazy, Lazy]:
-    x = call.x
-    require(x.kind != "bool", "arithmetic on bool")
-    # Ties decide the position, so the values must be the ones that eager would see.
-    return call.reducer.arg_extreme(op, pointwise(lambda v: rounded(v, x.dtype), x, dtype=x.dtype), call.dims())
+    require(call.x.kind != "bool", "arithmetic on bool")
+    return call.reducer.arg_extreme(op, call.x, call.dims())
 
 
 def _max_or_min(op: str, call: Call) -> Lazy | tuple[Lazy, Lazy]:
@@ -58,12 +56,16 @@ def _mean(call: Call) -> Lazy:
     return call.reducer.mean(_terms(call), call.dims())
 
 
-@OPS.register("var", "var_mean")
-def _var(call: Call) -> Lazy | tuple[Lazy, Lazy]:
+def _dispersion(formula: elementwise.Formula, call: Call) -> tuple[Lazy, Lazy]:
+    """Eager takes these in float64, where no square of a float32 overflows."""
     require("correction" in call.args, "this overload")
-    mean, spread = call.reducer.moments(call.x, call.dims())
+    mean, spread, scale = call.reducer.moments(call.x, call.dims(), rescales=True)
     freedom = apply("max", count(call.x, call.dims()) - (1 if call["correction"] is None else call["correction"]), 0)
-    return pointwise(lambda s: s / freedom, spread), mean
+    return pointwise(lambda s, k: formula(s / freedom, k), spread, scale), mean
+
+
+OPS["var"] = OPS["var_mean"] = partial(_dispersion, lambda variance, scale: variance / scale / scale)
+OPS["std"] = OPS["std_mean"] = partial(_dispersion, lambda variance, scale: apply("sqrt", variance) / scale)
 
 
 @OPS.register("linalg_vector_norm")
@@ -95,7 +97,7 @@ def _log_softmax(call: Call) -> Lazy:
     return pointwise(lambda v, peak, s: v - peak - apply("log", s), call.x, *call.reducer.exp_sum(call.x, call.dims()))
 
 
-def _scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:
+def scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:
     if not terms.shape or terms.shape[dim] == ONE:
         return terms
     return Lazy(terms.shape, dtype, lambda read, at: read(terms, at), scan_dim=dim, scan_op=op)
@@ -104,25 +106,25 @@ def _scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:
 def _running_extreme(op: str, call: Call) -> tuple[Lazy, Lazy]:
     """The position is the latest at which the extreme was met."""
     x, dim = _terms(call), call.dim()
-    extremes = _scan(op, x, dim, call.dtype)
+    extremes = scan(op, x, dim, call.dtype)
 
     def place(read: Reader, at: Point) -> Expr:
-        value = rounded(read(x, at), call.dtype)
+        value = read(x, at)
         is_met = apply("eq", value, read(extremes, at)) | apply("ne", value, value)
         return where(is_met, position(at[dim] if at else ZERO), 0)
 
-    return extremes, _scan("max", Lazy(x.shape, "int64", place), dim, "int64")
+    return extremes, scan("max", Lazy(x.shape, "int64", place), dim, "int64")
 
 
 for _op in ("sum", "prod"):
-    OPS[f"cum{_op}"] = partial(lambda op, call: _scan(op, _terms(call), call.dim(), call.dtype), _op)
+    OPS[f"cum{_op}"] = partial(lambda op, call: scan(op, _terms(call), call.dim(), call.dtype), _op)
 for _op in ("max", "min"):
     OPS[f"cum{_op}"] = partial(_running_extreme, _op)
 
 
 def _standardise(call: Call, x: Lazy, dims: list[int]) -> tuple[Lazy, Lazy, Lazy, Lazy]:
     """The normalised tensor, the mean, the reciprocal deviation and the sum of squared distances."""
-    mean, spread = call.reducer.moments(x, dims)
+    mean, spread, _ = call.reducer.moments(x, dims)
     scale = pointwise(lambda s: apply("rsqrt", s / count(x, dims) + call["eps"]), spread)
     return pointwise(lambda v, m, s: (v - m) * s, x, mean, scale), mean, scale, spread
 

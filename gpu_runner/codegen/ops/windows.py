@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from gpu_runner.codegen.expr import Expr, all_hold, apply, const, guarded, identity, position, rounded, where
+from gpu_runner.codegen.expr import Expr, all_hold, apply, const, guarded, identity, position, where
 from gpu_runner.codegen.index import ONE, ZERO, Index, of
 from gpu_runner.codegen.lazy import Lazy, Point, Reader, contiguous, offset, put, reshape
 from gpu_runner.codegen.ops.call import Call, Table, require
@@ -132,7 +132,7 @@ def _maxima(call: Call, windows: list[Window]) -> list[Lazy]:
     def places(read: Reader, at: Point) -> Expr:
         best, place = identity("max", "f32"), const(-1, "i64")
         for point, inside in _taps(windows, at):
-            value = rounded(guarded(inside, partial(read, x, point), identity("max", "f32")), x.dtype)
+            value = guarded(inside, partial(read, x, point), identity("max", "f32"))
             wins = all_hold(inside) & ((value > best) | apply("ne", value, value) | (place < 0))
             here = position(offset(point[-rank:], contiguous(x.shape[-rank:])))
             best, place = where(wins, value, best), where(wins, here, place)
@@ -182,9 +182,17 @@ def _depthwise(call: Call) -> Lazy:
     require(math.prod(size) <= MAX_TAPS, f"a window of more than {MAX_TAPS} elements")
     windows = _sliding(call, size, len(size))
 
+    # Eager's depthwise routines leave padding out, and its general one multiplies it: by an infinite weight, to NaN.
+    skips_padding = call["groups"] > 1 and (x.dtype == "float32" or call.device != "cpu")
+
+    def term(read: Reader, point: Point, inside: list[Index], factor: Expr) -> Expr:
+        if skips_padding:
+            return guarded(inside, lambda: read(x, point) * factor, const(0, "f32"))
+        return padded(x, read, point, 0) * factor
+
     def formula(read: Reader, at: Point) -> Expr:
         taps = zip(_taps(windows, at), itertools.product(*map(range, size)), strict=True)
-        terms = [padded(x, read, point, 0) * read(weight, [at[1], ZERO, *map(of, tap)]) for (point, _), tap in taps]
+        terms = [term(read, *place, read(weight, [at[1], ZERO, *map(of, tap)])) for place, tap in taps]
         return reduce(Expr.__add__, terms if bias is None else [*terms, read(bias, [at[1]])])
 
     return Lazy(call.shape, call.dtype, formula)

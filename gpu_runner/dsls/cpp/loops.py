@@ -91,7 +91,7 @@ class CppNest(CppValues):
                 continue
             self.lane_var = along = max(reversed(current.over), key=current.affinity)
             width = 1 if self.nest.scan else self.schedule.width
-            names = {r: self.fresh(r.attr) for r in current.reductions}
+            names = self.accumulators(current)
             for node, name in names.items():
                 start = self.value(identity(node.attr, node.kind)).text
                 self.line(f"Running<{node.attr.title()}, {SCALAR[node.kind]}, {width}> {name}_run({start});")
@@ -163,7 +163,7 @@ class CppNest(CppValues):
                 with self._lanes(column, begin, end, 1, slot):
                     for node, name in per_row.items():
                         self._keep(node, name, slot)
-            names = {r: self.fresh(r.attr) for r in current.reductions}
+            names = self.accumulators(current)
             for node, name in names.items():
                 declare(VECTOR[node.kind], name, self.value(identity(node.attr, node.kind)).text)
             if self.nest.scan and current.stores:

@@ -35,7 +35,7 @@ INLINE vf vsqrt(vf v) {
 
 INLINE vf vrsqrt(vf v) { return 1.0f / vsqrt(v); }
 
-INLINE vf vtrunc(vf v) { return vabs(v) < 0x1p23f ? convert<vf>(convert<vi>(v)) : v; }
+INLINE vf vtrunc(vf v) { return vabs(v) < 0x1p23f ? (vf)((vi)convert<vf>(convert<vi>(v)) | ((vi)v & INT32_MIN)) : v; }
 
 INLINE vf vrint(vf v) { return vabs(v) < 0x1p23f ? (vf)((vi)(vabs(v) + 0x1p23f - 0x1p23f) | ((vi)v & INT32_MIN)) : v; }
 
@@ -61,6 +61,15 @@ INLINE vf exp2_near(vf f, float scale) {
     return polynomial(f, scale, scale * 0.693146978f, scale * 0.240222421f, scale * 0.0555073374f, scale * 0.00967151263f, scale * 0.00132647272f);
 }
 
+// As vexp, and exact for whole numbers.
+INLINE vf vexp2(vf x) {
+    const vi vanishes = x < -151.0f;
+    x = at_most((vf)((vi)x & ~vanishes), splat(129.0f));
+    const vf shifted = x + (0x1.8p23f + 254), f = x - (shifted - (0x1.8p23f + 254));
+    const auto biased = (vec<uint32_t>)shifted, half = biased >> 1;
+    return exp2_near(f, 1.0f) * (vf)(half << 23) * (vf)((vi)((biased - half) << 23) & ~vanishes);
+}
+
 // exp(x) in half the instructions, over the 254 powers of two from 2^-Bias. Rounding log2(e) costs 1.4e-8 |x|.
 template <int Bias> INLINE vf exp_window(vf x, float scale) {
     x = at_least(x, splat(Bias * -0.693147181f));
@@ -82,23 +91,36 @@ INLINE vf vexpm1(vf x) {
     return vabs(x) < 0x1p-30f ? x : 2.0f * vfma(half, r * exp_slope(r), half - 0.5f);
 }
 
-// log(2^n (1 + f)) = n log(2) + 2 atanh(f / (2 + f)), for a small f.
-INLINE vf log_near(vi n, vf f) {
+// log(1 + f) = 2 atanh(f / (2 + f)), for a small f.
+INLINE vf log_near(vf f) {
     const vf s = f / (f + 2.0f);
-    return vfma(convert<vf>(n), splat(0.693147181f), s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9));
+    return s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
 }
 
-INLINE vf vlog(vf x) {
+// A logarithm of x = 2^n (1 + f), as in_base(n, log(1 + f)).
+template <class InBase> INLINE vf log_from(vf x, InBase in_base) {
     const vi tiny = x < 0x1p-126f, raw = (vi)vabs(tiny ? x * 0x1p24f : x), n = (raw - 0x3f3504f3) >> 23;
-    const vf y = log_near(n - (tiny & 24), (vf)(raw - n * (1 << 23)) - 1.0f);
+    const vf y = in_base(convert<vf>(n - (tiny & 24)), log_near((vf)(raw - n * (1 << 23)) - 1.0f));
     return x > 0.0f ? (x < inf ? y : x) : (x == 0.0f ? splat(-inf) : splat(__builtin_nanf("")));
+}
+
+// log(2) comes in two parts, the first so short that n times it is exact. Powers of two then round as in eager.
+INLINE vf vlog(vf x) {
+    return log_from(x, [](vf n, vf rest) { return vfma(n, splat(0.693359375f), vfma(n, splat(-2.12194440e-4f), rest)); });
+}
+
+INLINE vf vlog2(vf x) { return log_from(x, [](vf n, vf rest) { return vfma(rest, splat(1.44269504f), n); }); }
+
+// log10(2) comes in two parts likewise, which makes powers of ten exact.
+INLINE vf vlog10(vf x) {
+    return log_from(x, [](vf n, vf rest) { return vfma(n, splat(0.30078125f), vfma(rest, splat(0.434294482f), n * 2.48745664e-4f)); });
 }
 
 // Near 0, x itself stands for the rounded (1 + x) - 1. Further out that rounding costs under two ulps.
 INLINE vf vlog1p(vf x) {
     const vf u = x + 1.0f;
     const vi n = ((vi)vabs(u) - 0x3f3504f3) >> 23;
-    const vf y = log_near(n, n == 0 ? x : (vf)((vi)vabs(u) - n * (1 << 23)) - 1.0f);
+    const vf y = vfma(convert<vf>(n), splat(0.693147181f), log_near(n == 0 ? x : (vf)((vi)vabs(u) - n * (1 << 23)) - 1.0f));
     return u > 0.0f ? (u == 1.0f ? x : u < inf ? y : x) : (u == 0.0f ? splat(-inf) : splat(__builtin_nanf("")));
 }
 

@@ -301,6 +301,8 @@ struct Min { template <class V> static INLINE V of(V a, V b) { return minimum(a,
 
 struct Peak { template <class V> static INLINE V of(V a, V b) { return at_least(a, b); } };  // Skips NaN.
 
+struct Trough { template <class V> static INLINE V of(V a, V b) { return at_most(a, b); } };  // Skips NaN.
+
 // A reduction along a row, in U independent vectors so that no step waits for the one before.
 template <class Op, class T, int U> struct Running {
     vec<T> start, part[U];

@@ -20,6 +20,7 @@ STEPS = {
     "max": "_maximum({}, {})",
     "min": "_minimum({}, {})",
     "peak": "tl.maximum({}, {})",
+    "trough": "tl.minimum({}, {})",
 }
 FOLDS = {
     "sum": "tl.sum({}, 1)",
@@ -27,6 +28,7 @@ FOLDS = {
     "max": "tl.reduce({}, 1, _maximum)",
     "min": "tl.reduce({}, 1, _minimum)",
     "peak": "tl.max({}, 1)",
+    "trough": "tl.min({}, 1)",
 }
 SCANS = {
     "sum": "tl.cumsum({}, 1)",
@@ -121,7 +123,7 @@ class TritonNest(TritonValues):
         tiling = self.tiling
         over = (tiling.spread,) if tiling.spread else current.over
         looped = bool(over) and not tiling.spread and not tiling.is_resident(over)
-        names = {r: self.fresh(r.attr) for r in current.reductions}
+        names = self.accumulators(current)
         shape = f"[{self.rows}, {self.widths.get(over, 1)}]"
         for node, name in names.items() if looped else ():
             self.line(f"{name} = tl.full({shape}, {self._identity(node)}, {TYPES[node.kind]})")

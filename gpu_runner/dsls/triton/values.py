@@ -17,6 +17,7 @@ OPERATORS = {
 FUNCTIONS = {
     **{op: f"tl.{op}" for op in ("abs", "exp", "log", "erf", "rsqrt", "floor", "ceil")},
     **{op: f"libdevice.{op}" for op in ("expm1", "log1p", "tanh", "sin", "cos", "pow", "trunc", "rint", "fmod")},
+    **{op: f"libdevice.{op}" for op in ("exp2", "log2", "log10")},
     "sqrt": "tl.sqrt_rn",
 }
 
@@ -59,7 +60,9 @@ class TritonValues(Emitter):
     def tensor(self, node: Expr) -> Code:
         """The value, as a tensor even if it is a constant."""
         code = self.value(node)
-        return Code(f"tl.full([1, 1], {code.text}, {TYPES[node.kind]})") if node.op == "const" else code
+        if node.op == "const" and not code.text.startswith("tl."):
+            return Code(f"tl.full([1, 1], {code.text}, {TYPES[node.kind]})")
+        return code
 
     def spell(self, node: Expr) -> Code:
         match node.op, node.args:
@@ -83,6 +86,11 @@ class TritonValues(Emitter):
                 return Code(f"{self.tensor(x).within(UNARY + 1)}.to(tl.{op[3:]}).to({TYPES[node.kind]})")
             case "ndtr", (x,):
                 return Code(f"0.5 + 0.5 * tl.erf({self.tensor(x).within(12)} * 0.70710678)", 11)
+            case "div", (a, b) if node.attr == "exact":
+                return Code(f"tl.div_rn({self.tensor(a).text}, {self.tensor(b).text})")
+            case "neg", (x,) if node.kind == "f32":
+                # Older Tritons negate by subtracting from zero, which makes +0.0 of +0.0.
+                return infix(self.tensor(x), "*", Code("-1.0"), 12)
             case "neg" | "not", (x,):
                 return Code(("-" if node.op == "neg" else "~") + self.tensor(x).within(UNARY + 1), UNARY)
             case "max" | "min", (a, b):
@@ -124,5 +132,8 @@ def _constant(node: Expr) -> Code:
     # Triton reads a literal below the smallest normal float32 as a float64.
     if node.kind == "f32" and 0 < abs(node.attr) < 2**-126:
         return Code(f"tl.full([1, 1], {node.attr!r}, tl.float32)")
+    # Older Tritons take any literal that equals zero for +0.0.
+    if node.kind == "f32" and node.attr == 0 and math.copysign(1, node.attr) < 0:
+        return Code("tl.full([1, 1], -(2**31), tl.int32).to(tl.float32, bitcast=True)")
     text = shortest(node.attr) if node.kind == "f32" else str(node.attr)
     return Code(text, UNARY) if text.startswith("-") else Code(text)
