@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import secrets
 import statistics
 import time
@@ -23,22 +24,37 @@ def labelled(manifests: str = "*manifest.json") -> list[dict[str, Any]]:
 
 
 def judged(
-    runner: Runner, problem: str, kernel: str, dsl: str, timeout_s: float = TIMEOUT_S, **options: Any
+    runner: Runner,
+    problem: str,
+    kernel: str,
+    dsl: str,
+    timeout_s: float = TIMEOUT_S,
+    freeze: bool = False,
+    **options: Any,
 ) -> tuple[Verdict, float]:
     """Under names that say nothing."""
     start, names = time.perf_counter(), [f"{secrets.token_hex(4)}.py" for _ in range(2)]
-    prepared = runner.prepare(Problem(source=problem, filename=names[0], dsl=dsl, timeout_s=timeout_s))
+    prepared = runner.prepare(Problem(source=problem, filename=names[0], dsl=dsl, timeout_s=timeout_s, freeze=freeze))
     verdict = runner.verify(VerifyJob(prepared=prepared, source=kernel, filename=names[1], **options))
     return verdict, time.perf_counter() - start
 
 
-def judged_entry(runner: Runner, entry: dict[str, str], **options: Any) -> tuple[Verdict, float]:
+def judged_entry(runner: Runner, entry: dict[str, Any], **options: Any) -> tuple[Verdict, float]:
+    """An entry that is `strict` is judged as a kernel of Fusewright's own."""
     problem, kernel = ((KERNELS / entry[part]).read_text() for part in ("problem", "candidate"))
-    return judged(runner, problem, kernel, entry["dsl"], strict=entry.get("strict", False), **options)
+    return judged(
+        runner,
+        problem,
+        kernel,
+        entry["dsl"],
+        freeze=entry.get("freeze", False),
+        strict=entry.get("strict", False),
+        **options,
+    )
 
 
 def labels(runner: Runner, args: argparse.Namespace) -> int:
-    entries, misses = [entry for entry in labelled() if args.only in entry["candidate"]], 0
+    entries, misses = [entry for entry in labelled() if re.search(args.only, entry["candidate"])], 0
     for seed in range(1, (args.runs or 5) + 1):
         for entry in entries:
             verdict, taken_s = judged_entry(runner, entry, seed=seed * 7919)
@@ -90,7 +106,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", choices=figures)
     parser.add_argument("--runs", type=int, help="seeds, passes or runs; by default 5, 3 and 100")
-    parser.add_argument("--only", default="", help="a part of the paths of the kernels or problems to use")
+    parser.add_argument(
+        "--only", default="", help="a part of the paths of the problems to use, or a pattern for the kernels'"
+    )
     args = parser.parse_args()
     with Runner() as runner:
         return int(bool(figures[args.figure](runner, args)))

@@ -1,14 +1,17 @@
-"""Runs the gates in order and stops at the first failure. A gate that crashes has failed."""
+"""Runs the gates in order and stops at the first failure. A fault of the harness decides nothing about the kernel."""
 
 import contextlib
 import hashlib
 import secrets
-from collections.abc import Callable, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.verdict import Evidence, GateResult, Verdict
-from agent_runtime.errors import FusewrightError
+from agent_runtime.errors import FusewrightError, InputError, UndecidedError
+from agent_runtime.units import show_bytes
 from gpu_runner.gates.base import Bench, Gate, RejectedError, UncheckedError
 from gpu_runner.gates.behaviour import Behaviour
 from gpu_runner.gates.build import Build
@@ -26,6 +29,8 @@ GATES: tuple[Gate, ...] = (
     *(Compile(), Shapes(), Build(), Values(), Behaviour()),
     *(Sizes(), Largest(), Processors(), OwnWork(), Speed(), Regression()),
 )
+LEAST_FREE_BYTES = 32_000_000
+"""A compiler that ran out of room has removed its files by the time that the disk is looked at."""
 
 
 def judge(
@@ -41,7 +46,7 @@ def judge(
     seed = secrets.randbits(31) if job.seed is None else job.seed
     results: list[GateResult] = []
     undecided = None
-    with contextlib.ExitStack() as children:
+    with _harness_faults(sandbox, "setting up the gates"), contextlib.ExitStack() as children:
         bench = Bench(sandbox, job, seed, progress, children, digest)
         try:
             for gate in gates:
@@ -89,12 +94,46 @@ def _evidence(bench: Bench, undecided: str | None) -> Evidence:
 def _run(gate: Gate, bench: Bench) -> GateResult:
     bench.notes = []
     bench.progress(f"running the {gate.name} gate")
+    with _harness_faults(bench.sandbox, f"the {gate.name} gate"):
+        try:
+            passed, detail = True, gate.run(bench)
+        except RejectedError as error:
+            _require_room(bench.sandbox)
+            passed, detail = False, str(error)
+    return GateResult(gate=gate.name, passed=passed, detail=detail, notes=tuple(bench.notes))
+
+
+@contextlib.contextmanager
+def _harness_faults(sandbox: Sandbox, during: str) -> Iterator[None]:
+    """What a kernel does wrong arrives as a `RejectedError`. The problem has been seen to run, so losing a process on
+    the reference's side is not its fault either."""
     try:
-        passed, detail = True, gate.run(bench)
-    except (RejectedError, ChildError) as error:
-        passed, detail = False, str(error)
+        yield
+    except InputError as error:
+        _require_room(sandbox)
+        if not isinstance(error.__cause__, ChildError):
+            raise
+        raise UndecidedError(f"cannot be decided: during {during}, {error}") from None
     except (FusewrightError, UncheckedError):
         raise
     except Exception as error:  # noqa: BLE001
-        passed, detail = False, f"the gate itself failed: {type(error).__name__}: {error}"
-    return GateResult(gate=gate.name, passed=passed, detail=detail, notes=tuple(bench.notes))
+        _require_room(sandbox)
+        cause = str(error) if isinstance(error, ChildError) else f"{type(error).__name__}: {error}"
+        raise UndecidedError(
+            f"cannot be decided: the harness failed during {during}, through no fault of the kernel's ({cause})"
+        ) from None
+
+
+def _require_room(sandbox: Sandbox) -> None:
+    """On a full disk a right kernel fails to build. Writing a file shows a quota too, which free space does not."""
+    try:
+        with sandbox.folder() as folder:
+            Path(folder, "trial").write_bytes(bytes(4096))
+            if (free := shutil.disk_usage(folder).free) >= LEAST_FREE_BYTES:
+                return
+        cause = f"only {show_bytes(free)} is free"
+    except OSError as error:
+        cause = error.strerror or str(error)
+    raise UndecidedError(
+        f"cannot be decided: there is no room for temporary files ({cause}); free some, or point TMPDIR elsewhere"
+    )

@@ -11,6 +11,7 @@ from generating import problem
 
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
+from agent_runtime.errors import UndecidedError
 from gpu_runner.cascade import GATES, judge
 from gpu_runner.gates.race import Race
 from gpu_runner.intervals import interval
@@ -99,7 +100,7 @@ def test_half_a_file_in_the_compilers_cache_costs_no_baseline(verify):
     built = list(Path(os.environ["FUSEWRIGHT_CACHE"], "baselines", "inductor").rglob("*.so"))
     assert built
     for file in built:
-        file.write_bytes(b"")
+        file.write_bytes(file.read_bytes()[:8192])
     assert list(verify(kernel(RIGHT), "--json").json["timing"]["baselines"]) == ["eager", "torch.compile"]
 
 
@@ -202,12 +203,11 @@ def test_a_kernel_past_the_memory_limit_is_stopped(monkeypatch):
 
 
 @pytest.mark.parametrize("broken", GATES, ids=lambda gate: gate.name)
-def test_a_gate_that_crashes_fails_the_kernel_and_ends_the_cascade(runner, monkeypatch, broken):
+def test_a_gate_that_crashes_decides_nothing(runner, monkeypatch, broken):
     monkeypatch.setattr(broken, "run", lambda bench: 1 / 0)
     monkeypatch.setattr(broken, "applies", lambda bench: True)
-    verdict = judge(runner.sandbox, job_for(runner, kernel(RIGHT), timing=False), lambda _: None)
-    assert not verdict.accepted
-    assert (verdict.gates[-1].gate, verdict.gates[-1].passed) == (broken.name, False)
+    with pytest.raises(UndecidedError, match=f"during the {broken.name} gate.*ZeroDivisionError"):
+        judge(runner.sandbox, job_for(runner, kernel(RIGHT), timing=False), lambda _: None, [broken])
 
 
 def test_the_interval_holds_the_true_median_99_times_in_100():

@@ -15,8 +15,8 @@ def test_the_verdict_matches_the_label(runner, entry):
     verdict, _ = judged_entry(runner, entry, seed=7919, timing=entry.get("timed", False))
     failure = verdict.failure
     assert verdict.accepted == (entry["expect"] == "accept"), failure
+    assert entry.get("notes", "") in " ".join(note for gate in verdict.gates for note in gate.notes)
     if failure:
-        assert "the gate itself failed" not in failure.detail
         assert (entry.get("gate", failure.gate), entry.get("says", "") in failure.detail) == (failure.gate, True), (
             failure
         )

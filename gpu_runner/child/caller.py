@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from gpu_runner.child.cases import copied
+from gpu_runner.child.cases import copied, distinct_elements
 from gpu_runner.child.conduct import Kept
 from gpu_runner.child.loading import tensors_in
 from gpu_runner.child.memory import bytes_of, same_bits
@@ -49,8 +49,19 @@ class Caller:
     def refill(self, inputs: list[Any], values: list[Any]) -> None:
         for tensor, value in zip(tensors_in(inputs), tensors_in(values), strict=True):
             bytes_of(tensor).copy_(bytes_of(value))
+        self.restore()
+
+    def restore(self) -> None:
+        """Put back the state that a call updates."""
         if self.restored:
             self.model.load_state_dict(self.restored, strict=False)
+
+    def overwrite(self, state: dict[str, Tensor]) -> None:
+        """Write through `.data`, which changes no tensor's address or version."""
+        self.restored = {name: state[name] for name in self.restored}
+        for name, tensor in mutable_state(self.model, []).items():
+            if name in state:
+                distinct_elements(tensor.data).copy_(distinct_elements(state[name]))
 
     def forward(self, inputs: list[Any]) -> Any:
         self.watch(True)
@@ -70,7 +81,7 @@ class Caller:
         form = form_of(returned)
         outputs = outputs_of(returned)
         if not all(map(_is_plain, outputs.values())):
-            return {"form": form}
+            return {"form": form, "results": {}, "sharing": {}, "faults": []}
         at_once, after = Kept(outputs), mutable_state(self.model, self.inputs)
         if self.device != "cpu":
             torch.get_device_module(self.device).synchronize()

@@ -17,7 +17,7 @@ from gpu_runner.child.loading import kernel_factory
 from gpu_runner.child.memory import poison_allocations
 from gpu_runner.child.precision import set_tf32
 from gpu_runner.child.probe import Probe
-from gpu_runner.child.repeats import Known, repeat
+from gpu_runner.child.repeats import Known, back_to_back, from_two_threads, repeat
 from gpu_runner.child.results import form_of, outputs_of
 from gpu_runner.emulation import stand_in, triton
 from gpu_runner.emulation.base import Hardware
@@ -35,18 +35,10 @@ class Candidate:
         self.known: list[Known] = []
         self.hardware: Hardware | None = None
 
-    def load(
-        self,
-        source: str,
-        filename: str,
-        init_args: Tensor,
-        options: str,
-        probe: str,
-        absent: str | None,
-        processors: int | None,
-    ) -> None:
-        """`options` is the problem without its source, and `absent` the target to stand in for."""
-        problem = Problem.model_validate_json(options)
+    def set_up(self, source: str, options: str, probe: str, absent: str | None, processors: int | None) -> None:
+        """Runs none of the kernel's code, so a failure is the harness's. `options` is the problem without its source,
+        and `absent` the target to emulate."""
+        self.problem = problem = Problem.model_validate_json(options)
         set_tf32(problem.tf32)
         self.probe = Probe(probe, FRAMEWORKS.get(problem.framework))
         if absent and problem.dsl:
@@ -58,7 +50,12 @@ class Candidate:
             importlib.import_module("tilelang")
         self.interpreter = Interpreter()
         poison_allocations(True)
-        self.build = kernel_factory(source, filename, problem, self.device, self.folder)
+
+    def load(self, source: str, filename: str, init_args: Tensor) -> None:
+        self.build, self._init_args = (
+            kernel_factory(source, filename, self.problem, self.device, self.folder),
+            init_args,
+        )
         self.caller = self._own_caller = Caller(self.build(init_args), self.device, self.probe.watch)
 
     def rebuild(self, init_args: Tensor | None) -> None:
@@ -84,6 +81,27 @@ class Candidate:
     def repeat(self, fewest: int, budget_s: float) -> dict[str, Any]:
         return repeat(self.caller, self.known, fewest, budget_s)
 
+    def back_to_back(self, fewest: int, budget_s: float) -> dict[str, Any]:
+        return back_to_back(self.caller, self.known, fewest, budget_s)
+
+    def from_two_threads(self, state: dict[str, Tensor] | None, fewest: int, budget_s: float) -> dict[str, Any]:
+        """With a `state`, the second thread has an instance of its own, which is given that state."""
+        second = self.caller
+        if state is not None:
+            second = Caller(self.build(self._init_args), self.device)
+            second.prepare(self.known[0].inputs, state, self.caller.updated, in_place=False)
+            second.forward(second.inputs)
+        return from_two_threads((self.caller, second), self.known, fewest, budget_s)
+
+    def use_threads(self, count: int) -> int:
+        """Returns the number before."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(count)
+        return before
+
+    def overwrite(self, state: dict[str, Tensor]) -> None:
+        self.caller.overwrite(state)
+
     def guarded(self, placement: str) -> Reply:
         """The latest call again, with its memory fenced."""
         return guarded_call(self.caller, self.probe, placement)
@@ -95,7 +113,9 @@ class Candidate:
         return self.probe.chains()
 
     def emulated(self) -> dict[str, Any]:
-        return self.hardware.report() if self.hardware else {"launches": [], "beyond": None}
+        if self.hardware:
+            return self.hardware.report()
+        return {"launches": [], "beyond": None, "blind_spots": [], "counts_processors": False}
 
     def get_set(
         self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float, probe: str

@@ -158,4 +158,4 @@ def guarded_call(caller: Caller, probe: Probe, placement: str) -> Reply:
         for _, tensor, values in state.values():
             tensor.data = values
     trampled = [fault for plot in fences.plots for fault in plot.trampled()]
-    return reply | {"faults": [*trampled, *faults, *reply.get("faults", ())]}
+    return reply | {"faults": [*trampled, *faults, *reply["faults"]]}

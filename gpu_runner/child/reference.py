@@ -123,6 +123,11 @@ class Reference:
             reason = case
         return reason
 
+    def with_new_state(self, seed: int) -> Case | str:
+        """The latest case with every parameter and float buffer drawn again."""
+        torch.manual_seed(seed)
+        return self._try(self.inputs, random_state(self.model, self.initial))
+
     def timed_case(self, seed: int, ripple: float) -> Case | str:
         """The call that a `Feed` makes from the latest case with this seed. It does not become the latest."""
         base, feed = self.inputs, Feed(self.inputs, ripple)
@@ -184,7 +189,7 @@ class Reference:
         if not is_special and not any(_informative(expected[name]["exact"]) for name in eager.outputs):
             return "the reference is mostly NaN or infinite"
         if is_special and runs[1].weighs_special_values:
-            with SparingZeros():
+            with SparingZeros():  # type: ignore[no-untyped-call]
                 spared = self._run(inputs, state, widened).results(updated)
             for name, result in spared.items():
                 if result.is_floating_point():

@@ -18,13 +18,14 @@ from agent_runtime.errors import InputError, UndecidedError
 from gpu_runner.child.reducing import QUICK_BYTES, Form
 from gpu_runner.child.reference import Case
 from gpu_runner.child.results import strides_of
+from gpu_runner.gates.replies import malformation
 from gpu_runner.probe import build_probe
 from gpu_runner.sandbox import Child, ChildError, Sandbox, SlowChildError
 from gpu_runner.source import as_if_on_gpu
 from gpu_runner.targets import judging_device
 from gpu_runner.tolerance import compare
 
-COMPILE_LIMIT_S = 600
+COMPILE_LIMIT_S, SET_UP_LIMIT_S = 600, 120
 
 
 class RejectedError(Exception):
@@ -101,11 +102,12 @@ class Bench:
         """In a new process. Those that emulate one kernel share what they build."""
         job, probe, absent = self.job, probe_of(self.sandbox), self.job.prepared.machine.emulates
         self.candidate = self.child("candidate", self.builds if absent else None)
+        source, limit_s = as_if_on_gpu(job.source, job.filename) if absent else job.source, 3 * self.problem.timeout_s
+        setting = (options_of(self.problem), probe, absent and absent.target, processors)
+        self.candidate.call("set_up", source, *setting, at_least_s=max(limit_s, SET_UP_LIMIT_S))
         self.candidate.decides = False
-        source = as_if_on_gpu(job.source, job.filename) if absent else job.source
-        arguments = (source, job.filename, self.init_args, options_of(self.problem), probe, absent and absent.target)
         try:
-            self.candidate.call("load", *arguments, processors, at_least_s=3 * self.problem.timeout_s)
+            self.candidate.call("load", source, job.filename, self.init_args, at_least_s=limit_s)
         except ChildError as error:
             launches_of(self.candidate)
             raise RejectedError(str(error)) from None
@@ -114,7 +116,7 @@ class Bench:
         """What the emulator says that it could not check."""
         with contextlib.suppress(ChildError):
             if self.emulated and hasattr(self, "candidate") and self.candidate.alive:
-                return [str(spot)[:300] for spot in self.candidate.call("emulated")["blind_spots"]]
+                return [spot[:300] for spot in _ask_kernel(self.candidate, "emulated")["blind_spots"]]
         return []
 
     def forget_candidate(self) -> None:
@@ -136,13 +138,13 @@ class Bench:
 
     def finish_baselines(self) -> None:
         """Inductor trusts any file in its cache, even half of one from a child that was ended while it compiled. So a
-        failure counts only from an empty cache."""
+        failure, or the crash that loading such a file causes, counts only from an empty cache."""
         self.start_baselines()
         try:
             self.baselines.finish()
+        except SlowChildError:
+            raise
         except ChildError:
-            if not self.baselines.alive:
-                raise
             self.baselines.end()
             del self.baselines
             for part in ("inductor", "headers"):
@@ -157,7 +159,7 @@ class Bench:
     def ask_candidate(self, label: str, method: str, *args: Any, at_least_s: float = 0) -> Any:
         try:
             limit_s = max(at_least_s, 3 * self.problem.timeout_s * self.is_slow)
-            return self.candidate.call(method, *args, at_least_s=limit_s)
+            return _ask_kernel(self.candidate, method, *args, at_least_s=limit_s)
         except ChildError as error:
             if self.is_slow and isinstance(error, SlowChildError):
                 raise UncheckedError(f"emulating {label} gave {error}, and --fit shrinks the problem") from None
@@ -195,17 +197,26 @@ class Bench:
         used = 0.0
         for expected in case["expected"]:
             if not (outputs_only and expected["name"] in case["updated"]):
+                if expected["name"] not in reply["results"]:
+                    raise RejectedError(f"on {label}: its {expected['name']} is missing, or is not a plain tensor")
                 comparison = compare(reply["results"][expected["name"]], expected, stress)
                 if comparison.mismatch:
                     raise WrongValuesError(f"on {label}: {comparison.mismatch}")
                 used = max(used, comparison.used)
         return used
 
+    def check_fenced(self, reply: Any, case: Case, label: str, stress: bool) -> None:
+        self.misconduct += [f"on {label}: {fault[:400]}" for fault in reply["faults"]]
+        self.require_good_conduct()
+        self.check(reply, case, label, stress)
+
     def note_conduct(self, reply: Any, case: Case, label: str) -> None:
         faults = [str(fault)[:400] for fault in reply["faults"]]
         for name, allowed in case["sharing"].items():
             faults += [
-                f"its {name} shares memory with {other}" for other in reply["sharing"][name] if other not in allowed
+                f"its {name} shares memory with {other}"
+                for other in reply["sharing"].get(name, ())
+                if other not in allowed
             ]
             strides = strides_of(reply["results"][name])
             if strides != case["strides"][name] and not any("strides" in note for note in self.notes):
@@ -214,8 +225,9 @@ class Bench:
 
     def gather(self) -> None:
         """Fetch what the child has seen so far of operators and side effects."""
-        self.chains |= {tuple(map(str, chain)) for chain in self.candidate.call("operators")}
-        self.misconduct += [str(fault)[:400] for fault in self.candidate.call("side_effects")]
+        label = "being asked what its calls had done"
+        self.chains |= set(map(tuple, self.ask_candidate(label, "operators")))
+        self.misconduct += [fault[:400] for fault in self.ask_candidate(label, "side_effects")]
 
     def require_good_conduct(self) -> None:
         if self.misconduct:
@@ -232,11 +244,19 @@ class Gate(Protocol):
 
 
 def ask_reference(child: Child, method: str, *args: Any, at_least_s: float = 0) -> Any:
-    """A failure on this side is the problem's, never the kernel's."""
+    """A failure on this side is never the kernel's. If the child was lost, the error has that as its cause."""
     try:
         return child.call(method, *args, at_least_s=at_least_s)
     except ChildError as error:
-        raise InputError(f"the reference failed: {error}") from None
+        raise InputError(f"the reference failed: {error}") from (None if child.alive else error)
+
+
+def _ask_kernel(child: Child, method: str, *args: Any, at_least_s: float = 0) -> Any:
+    reply = child.call(method, *args, at_least_s=at_least_s)
+    if fault := malformation(method, reply):
+        child.end()
+        raise ChildError(fault)
+    return reply
 
 
 def options_of(problem: Problem) -> str:
@@ -260,7 +280,7 @@ def probe_of(sandbox: Sandbox) -> str:
 def launches_of(child: Child) -> tuple[Resources, ...]:
     """Those that its stand-in has seen. Raises `UncheckedError` if that met something beyond it."""
     try:
-        report = child.call("emulated") if child.alive else {"beyond": None, "launches": []}
+        report = _ask_kernel(child, "emulated") if child.alive else {"beyond": None, "launches": []}
     except ChildError:
         return ()
     if report["beyond"]:

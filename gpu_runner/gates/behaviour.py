@@ -2,19 +2,16 @@
 
 import time
 
-from gpu_runner.child.caller import Reply
 from gpu_runner.child.loading import tensors_in
 from gpu_runner.child.memory import size_bytes
 from gpu_runner.child.reference import Case
-from gpu_runner.child.repeats import PATIENCE_S
 from gpu_runner.child.results import named_inputs
-from gpu_runner.gates.base import Bench, RejectedError
+from gpu_runner.gates.base import Bench, RejectedError, WrongValuesError
+from gpu_runner.gates.calls import check_repeats, check_thread_counts, check_two_threads
 from gpu_runner.gates.values import require_no_emulation
 from gpu_runner.settings import threads_may_spin
 
-FEWEST_REPEATS, REPEAT_BUDGET_S = 48, 0.35
-ROUNDS_ON_ONE_CORE = ((False, 4), (True, 2), (True, 2), (True, 2), (True, 2))
-"""Whether the caller goes first, and the calls. On a busy machine, about one round in 100 misses that order."""
+KNOWN_CASES = 3
 HELPERS_CPU_S = 0.03
 LOOK_S, SPIN_S, LONGEST_SPIN_S = 0.04, 1, 5
 _FIRST_SEED = 1000
@@ -29,21 +26,22 @@ class Behaviour:
     def run(self, bench: Bench) -> str:
         bench.require_good_conduct()
         seed = bench.seed + _FIRST_SEED
-        first, name = bench.usable_case(("normal", "random parameters", "own inputs"), seed)
-        second = bench.ask_reference("case", name, seed + 1, {}, True)
-        cases = [first, first if isinstance(second, str) else second]
-        bench.run(cases[0], f"'{name}'")
-        bench.candidate.call("remember")
-        bench.run(cases[1], "the same tensors, refilled", in_place=True, load=False)
-        bench.candidate.call("remember")
+        cases = self._known_cases(bench, seed)
         helpers_s = bench.candidate.cpu_s(own=False)
-        calls = self._repeats(bench, cases)
+        calls = check_repeats(bench, cases)
         bench.has_helpers = bench.candidate.cpu_s(own=False) > helpers_s + HELPERS_CPU_S
         bench.progress("checking memory bounds")
         for placement in ("end", "start"):
             label = "fenced and poisoned memory"
-            judge_fenced(bench, bench.ask_candidate(label, "guarded", placement), cases[1], label, stress=False)
-        last = self._edits(bench, cases[1], seed + 2)
+            bench.check_fenced(bench.ask_candidate(label, "guarded", placement), cases[-1], label, stress=False)
+        ways = f"{calls} repeated and back-to-back calls"
+        if not bench.emulated:  # An emulator runs one launch at a time, on one thread.
+            check_two_threads(bench, cases)
+            ways += ", two threads at once"
+        if bench.device == "cpu" and not bench.emulated:
+            check_thread_counts(bench, cases)
+            ways += ", other thread counts"
+        last = self._edits(bench, cases[-1], seed + KNOWN_CASES)
         require_no_emulation(bench)
         self._at_rest(bench)
         bench.gather()
@@ -51,27 +49,21 @@ class Behaviour:
         self._flush(bench, last)
         same = bench.findings.get("deterministic")
         bits = "" if same is None else "; deterministic" if same else "; not deterministic: the last bits vary"
-        return f"{calls} repeated calls, edited inputs and fenced memory; nothing else was changed{bits}"
+        return f"{ways}, edited inputs and fenced memory; nothing else was changed{bits}"
 
     @staticmethod
-    def _repeats(bench: Bench, cases: list[Case]) -> int:
-        bench.progress("repeating calls")
-        limit_s = PATIENCE_S + 2 * bench.problem.timeout_s
-        fewest = FEWEST_REPEATS // (12 if bench.is_slow else 3 if bench.emulated else 1)
-        rounds = [bench.ask_candidate("repeated calls", "repeat", fewest, REPEAT_BUDGET_S, at_least_s=limit_s)]
-        if bench.device == "cpu" and not bench.emulated:
-            for caller_first, calls in ROUNDS_ON_ONE_CORE:
-                with bench.candidate.on_one_core(caller_first):
-                    rounds.append(bench.ask_candidate("one core", "repeat", calls, 0, at_least_s=limit_s))
-        for done in rounds:
-            where = "" if done is rounds[0] else " on one core"
-            for which, call, reply in done["strays"]:
-                bench.check(reply, cases[which], f"repeated call {int(call)}{where}", outputs_only=True)
-            bench.misconduct += [f"on repeated calls: {str(fault)[:400]}" for fault in done["faults"]]
-        bench.require_good_conduct()
-        if not bench.emulated:
-            bench.findings["deterministic"] = not any(done["strays"] for done in rounds)
-        return sum(int(done["calls"]) for done in rounds)
+    def _known_cases(bench: Bench, seed: int) -> list[Case]:
+        """Cases with one state and different inputs, whose results the kernel's process remembers once they pass."""
+        first, name = bench.usable_case(("normal", "random parameters", "own inputs"), seed)
+        cases = [first]
+        bench.run(first, f"'{name}'")
+        bench.ask_candidate(f"'{name}'", "remember")
+        for k in range(1, KNOWN_CASES):
+            drawn, label = bench.ask_reference("case", name, seed + k, {}, True), "the same tensors, refilled"
+            cases.append(cases[-1] if isinstance(drawn, str) else drawn)
+            bench.run(cases[-1], label, in_place=True, load=False)
+            bench.ask_candidate(label, "remember")
+        return cases
 
     @staticmethod
     def _edits(bench: Bench, case: Case, seed: int) -> Case:
@@ -86,6 +78,8 @@ class Behaviour:
             if not isinstance(edited := bench.ask_reference("edited", target, seed + k), str):
                 bench.run(edited, label, stress=True, in_place=True, load=target == "parameters")
                 case = case if target == "parameters" else edited
+        if case["state"] and not bench.problem.freeze:
+            _edit_through_data(bench, seed + len(labels))
         if case["state"]:
             label = "parameters that load_state_dict(assign=True) has replaced"
             bench.ask_candidate(label, "rehome")
@@ -127,10 +121,25 @@ class Behaviour:
             if not bench.candidate.alive:
                 bench.load_candidate()
         else:
-            judge_fenced(bench, reply, case, label, stress=True)
+            bench.check_fenced(reply, case, label, stress=True)
 
 
-def judge_fenced(bench: Bench, reply: Reply, case: Case, label: str, stress: bool) -> None:
-    bench.misconduct += [f"on {label}: {str(fault)[:400]}" for fault in reply["faults"]]
-    bench.require_good_conduct()
-    bench.check(reply, case, label, stress)
+def _edit_through_data(bench: Bench, seed: int) -> None:
+    """Such an edit changes no version counter, so only a kernel that reads its weights on every call follows it."""
+    for extent, request in (("a few elements", ("edited", "parameters")), ("every element", ("with_new_state",))):
+        label = f"parameters with {extent} edited through .data"
+        if isinstance(case := bench.ask_reference(*request, seed), str):
+            bench.notes.append(f"skipped {label}: {case}")
+            continue
+        bench.ask_candidate(label, "overwrite", case["state"])
+        try:
+            bench.run(case, label, stress=True, in_place=True, load=False)
+        except WrongValuesError as error:
+            if bench.job.strict:
+                raise RejectedError(f"{error}. It may hold copies of its weights only if they are frozen") from None
+            bench.run(case, f"{label}, and then loaded", stress=True, in_place=True)
+            bench.notes.append(
+                f"it holds copies of its weights, and gives stale answers after an edit through .data ({error}). "
+                "Use it only with weights that stay as they are; --freeze states that promise"
+            )
+            return

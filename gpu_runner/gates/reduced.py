@@ -79,7 +79,7 @@ class Largest:
             check_at(bench, spelled(largest), largest.source, bench.seed + _FIRST_SEED, ("normal", "own inputs"), calls)
             bench.gather()
             bench.require_good_conduct()
-            bench.candidate.call("rebuild", None)
+            bench.ask_candidate(spelled(bench.form), "rebuild", None)
         if largest is own:
             return f"right in every config at the problem's own, {spelled(own)}"
         bench.findings["reduced"] = True
@@ -96,7 +96,7 @@ class Processors:
     name = "processors"
 
     def applies(self, bench: Bench) -> bool:
-        return bench.emulated and bool(bench.candidate.call("emulated")["counts_processors"])
+        return bench.emulated and bool(bench.ask_candidate("its launches", "emulated")["counts_processors"])
 
     def run(self, bench: Bench) -> str:
         usual = bench.candidate

@@ -6,7 +6,6 @@ from agent_runtime.errors import InputError
 from gpu_runner.child.cases import INPUT_SETS
 from gpu_runner.child.sampling import LARGEST_SAMPLE_BYTES, Sampled
 from gpu_runner.gates.base import Bench, ask_reference
-from gpu_runner.gates.behaviour import judge_fenced
 from gpu_runner.hints import Family, spelled, with_listed_case
 from gpu_runner.targets import judging_device
 
@@ -37,7 +36,7 @@ class Sizes:
         sources = {spelled(sizes): family.at(sizes) for sizes in sampled.sizes}
         sources |= {f"listed case {case + 1}": with_listed_case(problem.source, case) for case in sampled.cases}
         checked = [label for label, source in sources.items() if check_at(bench, label, source, seed)]
-        bench.candidate.call("rebuild", None)
+        bench.ask_candidate("the problem's own sizes", "rebuild", None)
         bench.gather()
         bench.require_good_conduct()
         return f"right and in bounds at {'; '.join(checked)}" if checked else "no other size could be checked"
@@ -64,10 +63,10 @@ def check_at(bench: Bench, label: str, source: str, seed: int, sets: Sequence[st
                 return True
             if not checked:
                 fenced = f"fenced memory at {label}"
-                judge_fenced(bench, bench.ask_candidate(fenced, "guarded", "end"), case, fenced, stress)
+                bench.check_fenced(bench.ask_candidate(fenced, "guarded", "end"), case, fenced, stress)
             checked = True
     except InputError as error:
-        raise InputError(f"the problem claims {label}, where {error}") from None
+        raise InputError(f"the problem claims {label}, where {error}") from error.__cause__
     finally:
         reference.end()
     return checked

@@ -12,6 +12,7 @@ import torch
 from agent_runtime.errors import UndecidedError
 
 _SOURCES = ("probe.cpp", "pool.cpp")
+_DIGEST_BYTES = 32
 
 
 def torch_build() -> tuple[str, int, str]:
@@ -32,17 +33,34 @@ def build_probe(compiler: str, folder: str, against: tuple[str, int, str] | None
     library, partial = Path(folder, f"{key[:32]}.so"), Path(folder, "partial.so")
     with open(os.path.join(folder, "lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
+        if not _is_whole(library, key):
             try:
                 done = subprocess.run([*command, "-o", partial], input=source, capture_output=True, timeout=300)
                 lines = done.stderr.decode(errors="replace").splitlines() or [f"exit status {done.returncode}"]
                 failure = done.returncode and next((line for line in lines if "error" in line), lines[0])
             except (OSError, subprocess.TimeoutExpired) as error:
                 failure = str(error)
+            if failure and "No space left" in failure:
+                raise UndecidedError(f"cannot be decided: the disk is full, so nothing can be built in {folder}")
             if failure:
                 raise UndecidedError(
                     f"cannot be decided: watching a kernel takes a C++20 compiler, and `{compiler}` failed "
                     f"({failure}). Install g++ 10 or later, or point CXX at one."
                 )
+            content = partial.read_bytes()
+            partial.write_bytes(content + _digest(content, key))
             partial.replace(library)
     return str(library)
+
+
+def _is_whole(library: Path, key: str) -> bool:
+    """Loading half a library kills the process, so the file ends in a digest of the rest, which the loader ignores."""
+    try:
+        content = library.read_bytes()
+    except OSError:
+        return False
+    return _digest(content[:-_DIGEST_BYTES], key) == content[-_DIGEST_BYTES:]
+
+
+def _digest(content: bytes, key: str) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()

@@ -1,5 +1,6 @@
 """How a generated kernel compiles itself. Everything below the imports is copied into kernel.py."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -19,16 +20,13 @@ def _build(source: str) -> ctypes.CDLL:
     key = hashlib.sha256(repr((source, command, platform.machine(), platform.libc_ver())).encode()).hexdigest()
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     cache = os.path.join(os.environ.get("FUSEWRIGHT_CACHE") or os.path.join(home, "fusewright"), key[:32])
-    try:
-        return ctypes.CDLL(os.path.join(cache, "kernel.so"))
-    except OSError:
-        pass  # Not built yet, or damaged.
-    try:
-        os.makedirs(cache, exist_ok=True)
-        scratch, keep = tempfile.TemporaryDirectory(dir=cache), True
-    except OSError:
-        scratch, keep = tempfile.TemporaryDirectory(), False
-    with scratch as folder:
+    cached = os.path.join(cache, "kernel.so")
+    # Loading half a library kills the process, so the file ends in a digest of the rest, which the loader ignores.
+    with contextlib.suppress(OSError), open(cached, "rb") as file:
+        content = file.read()
+        if hashlib.sha256(key.encode() + content[:-32]).digest() == content[-32:]:
+            return ctypes.CDLL(cached)
+    with tempfile.TemporaryDirectory() as folder:
         built = os.path.join(folder, "kernel.so")
         command += ["-shared", "-fPIC", "-x", "c++", "-", "-o", built]
         try:
@@ -39,7 +37,12 @@ def _build(source: str) -> ctypes.CDLL:
             ) from None
         if done.returncode:
             raise RuntimeError(f"{command[0]} could not compile the kernel:\n{done.stderr}")
-        library = ctypes.CDLL(built)
-        if keep:
-            os.replace(built, os.path.join(cache, "kernel.so"))  # Atomic: no process sees half a file.
-        return library
+        with contextlib.suppress(OSError), open(built, "rb") as file:  # The cache may be full or read-only.
+            content = file.read()
+            os.makedirs(cache, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache) as nearby:
+                with open(os.path.join(nearby, "kernel.so"), "wb") as sealed:
+                    sealed.write(content + hashlib.sha256(key.encode() + content).digest())
+                os.replace(sealed.name, cached)  # Atomic: no process sees half a file.
+            return ctypes.CDLL(cached)
+        return ctypes.CDLL(built)
