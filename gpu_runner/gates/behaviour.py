@@ -35,7 +35,8 @@ class Behaviour:
             label = "fenced and poisoned memory"
             bench.check_fenced(bench.ask_candidate(label, "guarded", placement), cases[-1], label, stress=False)
         ways = f"{calls} repeated and back-to-back calls"
-        if not bench.emulated:  # An emulator runs one launch at a time, on one thread.
+        # An emulator runs one launch at a time, and a kernel with helper processes fails the next gate anyway.
+        if not (bench.emulated or bench.has_helpers):
             check_two_threads(bench, cases)
             ways += ", two threads at once"
         if bench.device == "cpu" and not bench.emulated:
