@@ -39,8 +39,11 @@ def row(problem: Path) -> list[str]:
     (attempt,) = receipt.search.attempts
     written = receipt.timing if receipt.search.winner else attempt.timing
     generated = receipt.search.rival or next((tried.timing for tried in receipt.attempts), None)
-    times = [show_time(timing.kernel_ms.median) if timing else "none" for timing in (generated, written)]
-    speedup = f"{written.speedup}{', unsteady' * (not written.steady)}" if written else attempt.diagnosis
+    times = [
+        show_time(timing.kernel_ms.median) if timing and not timing.contention else "none"
+        for timing in (generated, written)
+    ]
+    speedup = written.claim(written.best_baseline) if written else attempt.diagnosis
     return [problem.stem, *times, speedup, receipt.author or "neither"]
 
 

@@ -77,6 +77,8 @@ def row(file: Path, out: Path, freeze: bool) -> list[str]:
         outputs = [reference.check(kit.apply(fresh)) for _ in range(2)][-1]
         if receipt.outcome == "faster":
             progress(check_compiled(model, inputs, kit))
+    if receipt.timing.contention:
+        raise SystemExit(f"{file.stem} has no figures, since {receipt.timing.contention}")
     timing, kept = receipt.timing, sum(swap.decision == "kept" for swap in receipt.swaps)
     return [
         *(file.stem, show_time(timing.original_ms.median), f"{receipt.plan.attainable_speedup:.2f}x"),

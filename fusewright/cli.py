@@ -1,6 +1,7 @@
 """The `fusewright` command."""
 
 import argparse
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -76,6 +77,7 @@ def _parsed(words: list[str]) -> argparse.Namespace:
         args.message += rest
     elif rest:
         top.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.command_line = shlex.join(["fusewright", *words])
     return args
 
 

@@ -10,7 +10,7 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.receipt import Outcome, Receipt
 from agent_runtime.contracts.verdict import MAX_AUTOTUNE, Evidence, Timing
-from agent_runtime.units import show_time
+from agent_runtime.units import counted, show_time
 
 
 class Entry(Contract):
@@ -39,13 +39,15 @@ class Entry(Contract):
 
     @property
     def speedup(self) -> float:
-        """Over the faster baseline. Without a kernel the user is where they started, and an unsteady gain is none."""
+        """Over the faster baseline. Without a kernel the user is where they started, and a gain not shown is none."""
         return self.speedup_over(self.timing.best_baseline) if self.timing else 1.0
 
     def speedup_over(self, baseline: str) -> float:
-        if not self.timing or not (rival := self.timing.baselines.get(baseline)):
-            return 1.0
-        return rival.speedup.median if self.timing.steady else min(rival.speedup.median, 1)
+        return self.timing.credit(baseline) if self.timing and baseline in self.timing.baselines else 1.0
+
+    @property
+    def is_inconclusive(self) -> bool:
+        return bool(self.timing and self.timing.is_inconclusive)
 
 
 class Score(Contract):
@@ -122,11 +124,14 @@ class Suite(Contract):
     def totals(self) -> str:
         if self.machine and self.machine.emulates:
             return f"{self.verified} of {self.total} verified in emulation, {self.failed} failed. Nothing was timed."
-        return (
+        told = (
             f"{self.verified} of {self.total} verified, {self.faster} faster than both baselines, "
             f"{self.failed} failed. Geometric mean {self.geomean_speedup:.2f}x over the faster baseline; "
             "a problem with no kernel counts as 1x."
         )
+        if undecided := sum(entry.is_inconclusive for entry in self.problems):
+            told += f" The timing decided nothing for {counted(undecided, 'kernel')}, and no gain is counted there."
+        return told
 
 
 HEADINGS = ("problem", "outcome", "kernel", "eager", "torch.compile", MAX_AUTOTUNE, "speed-up", "roofline", "took")
@@ -144,6 +149,8 @@ def speedups_of(entries: Sequence[Entry]) -> dict[str, list[float]]:
 def _times(timing: Timing | None) -> list[str]:
     if timing is None:
         return [""] * 6
+    if timing.contention:
+        return ["", "", "", "", "inconclusive", ""]
     theirs = [timing.baselines.get(name) for name in ("eager", "torch.compile")]
     theirs[1] = theirs[1] or next((b for name, b in timing.baselines.items() if name != "eager"), None)
     shown = [show_time(baseline.time_ms.median) if baseline else "none" for baseline in theirs]
@@ -152,6 +159,6 @@ def _times(timing: Timing | None) -> list[str]:
         show_time(timing.kernel_ms.median),
         *shown,
         show_time(hardest.time_ms.median) if hardest else "",
-        str(timing.speedup) + ", unsteady" * (not timing.steady),
+        timing.claim(timing.best_baseline),
         f"{share:.0%}" if share else "",
     ]

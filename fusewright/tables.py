@@ -67,7 +67,7 @@ def _tree(search: Search) -> RenderableType:
             clipped(titles.pop(attempt.idea, ""), 50),
             attempt.move + f" {attempt.parent}" * bool(attempt.parent),
             mark(attempt.is_correct, "kept" if attempt.id == search.winner else "correct", attempt.finding),
-            show_interval(attempt.timing.kernel_ms) if attempt.timing else clipped(attempt.diagnosis, 70),
+            show_interval(own.kernel_ms) if (own := attempt.quiet_timing) else clipped(attempt.diagnosis, 70),
         )
         for attempt in search.attempts
     ]
@@ -108,9 +108,11 @@ def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machi
         yield table(
             ("gate", "result", "detail"), ((g.gate, mark(g.passed), "\n".join([g.detail, *g.notes])) for g in gates)
         )
-    if timing:
+    if timing and not timing.contention:
         rivals = timing.baselines | timing.others
-        rows = [(name, show_interval(b.time_ms), _memory(b.peak_bytes), str(b.speedup)) for name, b in rivals.items()]
+        rows = [
+            (name, show_interval(b.time_ms), _memory(b.peak_bytes), timing.claim(name)) for name, b in rivals.items()
+        ]
         rows.append(("kernel", show_interval(timing.kernel_ms), _memory(timing.peak_bytes), ""))
         yield table(("", "time", "peak memory", "kernel's speed-up"), rows)
         yield plain(f"Medians with 99% intervals, measured on {hardware(machine)}.", "dim")

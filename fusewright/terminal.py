@@ -55,7 +55,7 @@ class Terminal:
         if envelope.sender == "orchestrator":
             self._agent, self._asked[envelope.id] = envelope.recipient, envelope
             if envelope.payload.get("kept"):
-                self.log("kept", f"the kernel.py that was there is now {envelope.payload['kept']}")
+                self.log("kept", f"what was there before is now {envelope.payload['kept']}")
             if step := envelope.payload.get("allowance", {}).get("step"):
                 self.progress(f"asking the model ({step})")
         elif not self.subject and (line := gist(self._asked.get(envelope.parent_id or ""), envelope)):

@@ -115,13 +115,14 @@ def kernel_counts(model: "torch.nn.Module") -> "dict[str, Counts]":
 
 
 def outlook(plan: ModelPlan) -> str:
+    rough = f"; these figures are only rough, since {plan.contention}" if plan.contention else ""
     took = f"one run takes {show_time(plan.time_ms)}"
     if not plan.groups:
-        return f"{took}, and no layer is worth a kernel"
+        return f"{took}, and no layer is worth a kernel{rough}"
     share = sum(group.time_ms for group in plan.groups) / plan.time_ms
     return (
         f"{took}; {counted(len(plan.groups), 'kernel')} would cover {share:.0%} of it, "
-        f"and could make it about {plan.attainable_speedup:.2f}x at best"
+        f"and could make it about {plan.attainable_speedup:.2f}x at best{rough}"
     )
 
 

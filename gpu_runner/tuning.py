@@ -10,9 +10,11 @@ from agent_runtime.costs import HOPELESS, estimate
 from agent_runtime.errors import InputError, NoKernelError
 from gpu_runner.codegen.fuse import Program
 from gpu_runner.codegen.module import program_for, render_excerpt, render_module
+from gpu_runner.contention import Monitor
 from gpu_runner.dsls import GENERATED
 from gpu_runner.gates.base import RejectedError, UncheckedError, ask_reference, options_of, probe_of, readable_for
 from gpu_runner.gates.compile import compile_for_target
+from gpu_runner.rounds import REPEATING_S
 from gpu_runner.sandbox import Child, ChildError, Sandbox
 from gpu_runner.source import embeddable
 
@@ -21,7 +23,7 @@ BUILD_BUDGET_S = 15
 """Schedules not started by then are left out; the designer lists the likeliest first."""
 MOST_BUILDERS = 8
 MOST_SPILLING = 6
-ROUNDS = 3
+ROUNDS, MOST_TRIES = 3, 3
 
 
 def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Candidate:
@@ -148,11 +150,25 @@ def render_candidates(job: TuneJob) -> list[Candidate]:
 
 def _race(racer: Child, times: dict[int, list[float]]) -> int:
     """Successive halving: the slower half drops out after each heat, so the close ones get the most rounds."""
-    running = list(times)
+    running, monitor, spare_s = list(times), Monitor([racer.pid]), REPEATING_S
+
+    def quiet_time(slot: int) -> float:
+        """A disturbed burst is repeated while spare time lasts. Other jobs only add time, so the least counts."""
+        nonlocal spare_s
+        taken: list[float] = []
+        while True:
+            start = time.monotonic()
+            with monitor.watching(racer.pid) as stretch:
+                taken.append(racer.call("time", slot))
+            if stretch.disturbance:
+                spare_s -= time.monotonic() - start
+            if not stretch.disturbance or spare_s <= 0 or len(taken) == MOST_TRIES:
+                return min(taken)
+
     while True:
         for _ in range(ROUNDS):
             for slot in running:
-                times[slot].append(racer.call("time", slot))
+                times[slot].append(quiet_time(slot))
         running.sort(key=lambda slot: statistics.median(times[slot]))
         running = running[: (len(running) + 1) // 2]
         if len(running) == 1:

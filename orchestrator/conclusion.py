@@ -1,13 +1,17 @@
 """Turns a finished run into what the user is given: a kernel's text and its receipt."""
 
+import os
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 from agent_runtime.contracts.envelope import Envelope, Failure, now
 from agent_runtime.contracts.messages import Optimized
-from agent_runtime.contracts.problem import FROZEN, sha256
+from agent_runtime.contracts.problem import FROZEN, Problem, sha256
 from agent_runtime.contracts.receipt import Attempt, Receipt
 from agent_runtime.contracts.schedule import outcome_of
 from agent_runtime.contracts.search import Search
+from agent_runtime.contracts.verdict import Timing
 from agent_runtime.errors import FusewrightError, NoKernelError, UndecidedError
 from agent_runtime.units import counted, show_time
 from agent_runtime.version import VERSION
@@ -47,7 +51,7 @@ class Delivery:
     @property
     def speedup(self) -> float | None:
         timing = self.receipt.timing
-        return timing.speedup.median if timing and timing.is_faster else None
+        return timing.credit(timing.best_baseline) if timing and timing.is_faster else None
 
     def as_reply(self, message: Envelope) -> Envelope:
         """After a failure it is never a `result`, though it carries the best kernel so far."""
@@ -78,7 +82,7 @@ class Delivery:
         return failure.model_copy(update={"message": f"the search failed ({failure.message}); {kept}"}).error()
 
 
-def conclude(run: Run, finished: Finished) -> Delivery:
+def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
     """Raises `NoKernelError`, or what ended the search, if a kernel was wanted and none was correct."""
     plan, search, best = finished.plan, finished.search, finished.best or finished.unverified
     prepared, reference = plan.inspection.prepared, plan.inspection.reference
@@ -127,11 +131,25 @@ def conclude(run: Run, finished: Finished) -> Delivery:
         "summary": " ".join(filter(None, told)),
         "left_to_pytorch": delegated,
         "rewrites": () if best.attempt else finished.attempts[-1][0].partition.rewrites,
-        "notes": (*verdict.notes, *finished.notes, *_unpromised(run, finished)),
+        "notes": (*verdict.notes, *finished.notes, *_unpromised(run, finished), *_time_again(run, verdict.timing, out)),
         "author": "model" if best.attempt else "generator",
         "remembered": finished.remembered,
     }
     return Delivery(best.source, receipt.model_copy(update=proven))
+
+
+def _time_again(run: Run, timing: Timing | None, out: Path | None) -> list[str]:
+    """A stack does not know where its caller keeps the files, so there they go by their names."""
+    if not (timing and timing.is_inconclusive):
+        return []
+    if run.problem.live:
+        return ["to time it again, repeat the call of `fusewright.optimize` on a quiet machine"]
+    folder = out.absolute() if out and run.file else Path()
+    words = [run.file or run.problem.filename, str(folder / "kernel.py"), "--receipt", str(folder / "receipt.json")]
+    if run.problem.timeout_s != Problem.model_fields["timeout_s"].default:
+        words += ["--timeout", f"{run.problem.timeout_s:g}"]
+    command = os.fsencode(shlex.join(words)).decode(errors="replace")
+    return [f"to time it again on a quiet machine: fusewright verify {command}"]
 
 
 def _unpromised(run: Run, finished: Finished) -> list[str]:
@@ -171,6 +189,11 @@ def _fruitless(search: Search) -> str:
         return f"Models wrote nothing ({search.ending})." + f" {search.outlook}" * bool(search.outlook)
     correct = sum(attempt.is_correct for attempt in search.attempts)
     told = f"Models made {counted(len(search.attempts), 'attempt')} ({search.ending})"
+    if search.runner_up:
+        return (
+            f"{told}: {correct} correct, and the timing did not decide whether attempt {search.runner_up} is faster. "
+            "Its code is in the receipt; repeat the run on a quiet machine to compare them."
+        )
     return (
         f"{told}: {correct} correct, none clearly faster."
         if correct
@@ -183,8 +206,10 @@ def _origin(finished: Finished) -> str:
     told = [f"It was remembered from run {finished.remembered}, and verified again."] * bool(finished.remembered)
     if search and search.winner and finished.best and (own := finished.best.review.verdict.timing):
         rival = "the best before it" if finished.recalled else "the generator's"
-        versus = f", and {rival} {show_time(search.rival.kernel_ms.median)}" if search.rival else ""
-        told.append(f"A model wrote it; it takes {show_time(own.kernel_ms.median)}{versus}.")
+        other = search.rival
+        versus = f", and {rival} {show_time(other.kernel_ms.median)}" if other and not other.contention else ""
+        takes = "" if own.contention else f"; it takes {show_time(own.kernel_ms.median)}{versus}"
+        told.append(f"A model wrote it{takes}.")
     elif search and not search.winner and finished.best:
         told.append(_fruitless(search))
     return " ".join(told)

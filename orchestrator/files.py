@@ -1,5 +1,7 @@
 """Writing a run's output so that a crash or a second run loses nothing."""
 
+import hashlib
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -28,16 +30,19 @@ def check_destination(out: Path) -> None:
         raise InputError(f"cannot write to {out}: {error.strerror}") from None
 
 
-def deliver(delivery: Delivery, out: Path) -> Path | None:
-    """Write the kernel and its receipt. Returns where a `kernel.py` with someone's own edits was kept, if anywhere."""
+def deliver(delivery: Delivery, out: Path) -> tuple[Delivery, list[Path]]:
+    """Write the kernel and its receipt. Returns them as written, and the copies that were kept of earlier ones."""
     try:
         out.mkdir(parents=True, exist_ok=True)
-        kept = _keep_edits(out, delivery)
+        if kept := _keep_earlier(out, delivery):
+            note = f"what was in the folder before is kept as {' and '.join(file.name for file in kept)}"
+            receipt = delivery.receipt.model_copy(update={"notes": (*delivery.receipt.notes, note)})
+            delivery = Delivery(delivery.kernel, receipt)
         write_whole(out, {KERNEL: delivery.kernel, RECEIPT: delivery.receipt.model_dump_json(indent=2) + "\n"})
     except OSError as error:
         again = f"`fusewright resume {delivery.receipt.run_id}` writes it again"
         raise InputError(f"cannot write to {out}: {error.strerror}; {again}") from None
-    return kept
+    return delivery, kept
 
 
 def write_report(page: str, out: Path, run_id: str) -> Path:
@@ -52,20 +57,39 @@ def write_report(page: str, out: Path, run_id: str) -> Path:
     return file
 
 
-def _keep_edits(out: Path, delivery: Delivery) -> Path | None:
-    """A kernel that matches its receipt is still in its run's trace; any other exists only here."""
-    if not (out / KERNEL).exists():
-        return None
-    earlier = (out / KERNEL).read_bytes()
-    found = sha256(earlier.decode(errors="replace"))
+def _keep_earlier(out: Path, delivery: Delivery) -> list[Path]:
+    """Copies the kernel and the receipt that are about to be replaced, under one stamp, if that would lose work."""
+    found = {name: (out / name).read_bytes() for name in (KERNEL, RECEIPT) if (out / name).exists()}
+    if not found or _loses_nothing(found, delivery):
+        return []
+    stamp = hashlib.sha256(found.get(KERNEL) or found.get(RECEIPT, b"")).hexdigest()[:8]
+    for number in itertools.count(1):
+        suffix = f"_{stamp}" if number == 1 else f"_{stamp}_{number}"
+        copies = {(out / name).with_stem(Path(name).stem + suffix): data for name, data in found.items()}
+        if all(not file.exists() or (file.is_file() and file.read_bytes() == data) for file, data in copies.items()):
+            break
+    for file, data in copies.items():
+        file.write_bytes(data)
+    return list(copies)
+
+
+def _loses_nothing(found: dict[str, bytes], delivery: Delivery) -> bool:
+    """Only an unedited result that cost nothing gives way, and only to one that does the same job as well."""
+    new, kernel = delivery.receipt, sha256(found.get(KERNEL, b"").decode(errors="replace"))
+    is_same_kernel = KERNEL not in found or kernel == new.kernel_sha256
     try:
-        generated = Receipt.model_validate_json((out / RECEIPT).read_bytes()).kernel_sha256
-    except (OSError, ValidationError):
-        generated = None
-    if found == delivery.receipt.kernel_sha256 or (found == generated and not delivery.failure):
-        return None
-    if found == generated:  # A search that was cut short may have got less far than the one before it.
-        (out / f"receipt_{found[:8]}.json").write_bytes((out / RECEIPT).read_bytes())
-    kept = out / f"kernel_{found[:8]}.py"
-    kept.write_bytes(earlier)
-    return kept
+        old = Receipt.model_validate_json(found.get(RECEIPT, b""))
+    except ValidationError:
+        return is_same_kernel and RECEIPT not in found
+    if not is_same_kernel and kernel != old.kernel_sha256:
+        return False
+    if old.run_id == new.run_id and is_same_kernel:
+        return True
+    if old.search or old.cost.calls or (old.author == "model" and not is_same_kernel):
+        return False
+    if is_same_kernel or old.outcome == "unchanged":
+        return True
+    job = {"problem_sha256", "sizes", "eval", "tf32", "freeze", "dsl"}
+    is_same_job = old.model_dump(include=job) == new.model_dump(include=job) and old.machine.aim == new.machine.aim
+    is_proven = new.outcome in ("kernel", "partial") and not (new.timing and new.timing.is_inconclusive)
+    return is_same_job and is_proven and not delivery.failure

@@ -45,7 +45,7 @@ class Branch:
     def told(self) -> Tried:
         """A line for each attempt. An idea whose code was never right has not been shown to be a bad one."""
         lines = [
-            f"{a.move}: {show_time(a.time_ms) if a.timing else clipped(a.advice or a.diagnosis, 300)}"
+            f"{a.move}: {show_time(a.time_ms) if a.quiet_timing else clipped(a.advice or a.diagnosis, 300)}"
             for a in self.attempts
         ]
         untested = ["its code was never correct, so its speed is unknown"] * (

@@ -45,8 +45,7 @@ def drive(
         finished = driver.finish()
         learn(driver.memory, folder.run, finished)
         try:
-            delivery = conclude(folder.run, finished)
-            kept = deliver(delivery, out)
+            delivery, kept = deliver(conclude(folder.run, finished, out), out)
         except FusewrightError as error:
             driver.announce("error", Failure.of(error).model_dump())
             page = write_report(
@@ -54,7 +53,9 @@ def drive(
             )
             error.add_note(f"its attempts are in {page}")
             raise
-        driver.announce("delivered", {"outcome": delivery.receipt.outcome, "kept": kept and str(kept)})
+        driver.announce(
+            "delivered", {"outcome": delivery.receipt.outcome, "kept": " and ".join(map(str, kept)) or None}
+        )
         if delivery.failure:
             driver.announce("error", Failure.of(delivery.failure).model_dump())
     state, detail = delivery.ending

@@ -21,17 +21,13 @@ def learn(memory: Memory, run: Run, finished: Finished) -> None:
     if finished.attempts:
         candidate, review = finished.attempts[-1]
         schedule = candidate.schedule if Proven(candidate.source, review).is_of_use else None
-        changes |= {"schedule": schedule, "schedule_run": known.schedule_run if schedule == known.schedule else run.id}
-        changes["schedule_release"] = VERSION
+        # On a busy machine the choice among schedules was partly luck, and a later run should make it again.
+        if not (review.verdict.timing and review.verdict.timing.contention):
+            first_run = known.schedule_run if schedule == known.schedule else run.id
+            changes |= {"schedule": schedule, "schedule_run": first_run, "schedule_release": VERSION}
     if finished.recalled and not finished.recalled.is_correct:
         known = known.model_copy(update={"code": "", "code_ms": None, "searched": None})
-    written = finished.best and finished.best.attempt
-    if (
-        written
-        and written.move != "recall"
-        and (finished.recalled or written.time_ms <= (known.code_ms or float("inf")))
-    ):
-        changes |= {"code": written.code, "code_run": run.id, "code_ms": written.timing and written.time_ms}
+    changes |= _code(known, run, finished)
     if search := finished.search:
         changes["lessons"] = tuple(dict.fromkeys([*known.lessons, *_lessons(search)]))[-MOST_LESSONS:]
         had_its_chance = search.ending == "planner stopped" or any(attempt.is_correct for attempt in search.attempts)
@@ -44,11 +40,26 @@ def learn(memory: Memory, run: Run, finished: Finished) -> None:
         memory.write(key, learnt.model_dump_json())
 
 
+def _code(known: Remembered, run: Run, finished: Finished) -> dict[str, object]:
+    """A kernel that may be the faster is remembered too, so that comparing it again costs nothing."""
+    written, search = finished.best and finished.best.attempt, finished.search
+    if written and written.move == "recall":
+        return {"code_has_won": True}
+    if written:
+        time_ms = written.time_ms if written.quiet_timing else None
+        if finished.recalled or known.code_ms is None or (time_ms is not None and time_ms <= known.code_ms):
+            return {"code": written.code, "code_run": run.id, "code_ms": time_ms, "code_has_won": True}
+    elif search and search.runner_up and not known.code:
+        code = next(attempt.code for attempt in search.attempts if attempt.id == search.runner_up)
+        return {"code": code, "code_run": run.id, "code_ms": None, "code_has_won": False}
+    return {}
+
+
 def _lessons(search: Search) -> list[str]:
     lessons = [
         a.lesson or clipped(f"A kernel {a.diagnosis}", 250) for a in search.attempts if a.gates and not a.is_correct
     ]
     for idea in search.ideas:
-        if times := [attempt.time_ms for attempt in search.attempts if attempt.idea == idea.number and attempt.timing]:
+        if times := [a.time_ms for a in search.attempts if a.idea == idea.number and a.quiet_timing]:
             lessons.append(f"The idea '{idea.title}' reached {show_time(min(times))}.")
     return lessons

@@ -45,10 +45,13 @@ def gist(request: Envelope | None, reply: Envelope) -> str | None:
 
 def _reviewed(key: list[str], review: Review) -> str:
     timing = review.verdict.timing
+    timing = None if timing and timing.contention else timing
     told = review.diagnosis + (f", in {show_time(timing.kernel_ms.median)}" if timing else "")
     match key:
         case ["reference", *_] if timing:
             return "; ".join(f"{name} takes {show_time(b.time_ms.median)}" for name, b in timing.baselines.items())
+        case ["reference", *_] if review.verdict.timing:
+            return f"the baselines' times are only rough, since {review.verdict.timing.contention}"
         case ["check", "0", *_] | ["recall", *_]:
             return f"remembered: {told}"
         case ["check", idea, number, *_]:

@@ -115,6 +115,9 @@ def _is_the_runners_word(presence: Presence, step: Step, reply: Envelope) -> boo
             return presence.is_vouched(problem, reply.read(Plan).inspection)
         case VerifyRequest(problem=Prepared() as prepared) as request:
             review = reply.read(Review)
-            faithful = (review.finding, review.diagnosis) == classify(review.verdict)
+            # A run can outlive an upgrade, and release 0.1.0 had other words for a timing that decided nothing.
+            timing = review.verdict.timing
+            is_older = bool(timing and timing.disturbed_rounds is None and review.finding in ("correct", "no faster"))
+            faithful = is_older or (review.finding, review.diagnosis) == classify(review.verdict)
             return faithful and presence.is_vouched(request.job(prepared), review.verdict)
     return True

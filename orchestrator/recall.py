@@ -38,6 +38,8 @@ class Remembered(Contract):
     code: str = ""
     code_run: str = ""
     code_ms: float | None = None
+    code_has_won: bool = True
+    """False while no timing has decided between the code and the generator's kernel."""
     searched: SearchBudget | None = None
     """The budget of a search that ran its course."""
     searched_by: str = ""

@@ -25,6 +25,8 @@ class Run(Contract):
     id: str = Field(default_factory=_run_id)
     created: str = Field(default_factory=now)
     problem: Problem
+    file: str | None = None
+    """Where the problem was read from."""
     out: str | None = None
     """Where `kernel.py` and `receipt.json` are delivered."""
     budget_s: float | None = None

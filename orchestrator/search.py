@@ -17,10 +17,11 @@ from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.search import Ending, ModelAttempt, Search, SearchedIdea
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.tasks import Allowance, Answer, DiagnoseTask, Situation, SketchTask, Task, WriteTask
-from agent_runtime.contracts.verdict import Timing
+from agent_runtime.contracts.verdict import Standing, Timing
 from agent_runtime.errors import BudgetError, CancelledError, FusewrightError, ProviderError
+from orchestrator.comparing import compared
 from orchestrator.ideas import Branch, Choice, choose
-from orchestrator.judging import Proven, beats, judged, verified, with_review
+from orchestrator.judging import Proven, judged, verified, with_review
 from orchestrator.record import Record
 from orchestrator.steps import Asker, Step, WaitingError
 
@@ -62,6 +63,7 @@ class Searcher:
         whole = Purse(self.budget.tokens, self.budget.usd, self.budget.seconds)
         self._purse = whole.less(self.record.run.earlier_calls, 0)
         self._rival: Timing | None = None
+        self._runner_up: str | None = None
         self._width, self._proposals = 1 if self._is_untimed else self.budget.parallel, 0
 
     def run(self) -> tuple[Search, Proven | None]:
@@ -81,6 +83,7 @@ class Searcher:
             attempts=tuple(self._attempts),
             winner=winner.attempt.id if winner and winner.attempt else None,
             rival=self._rival,
+            runner_up=None if winner else self._runner_up,
         )
         return search, winner
 
@@ -218,7 +221,7 @@ class Searcher:
         """The best of several is partly the luckiest, so it is judged again on fresh seeds, with the holder."""
         useful = [proven for proven in self.proven if proven.is_of_use]
         for finalist in sorted(useful, key=lambda p: p.attempt.time_ms if p.attempt else 0)[:MOST_FINALISTS]:
-            if self._is_comparable(finalist) and not self._wins(finalist):
+            if self._standing(finalist) == "no faster":
                 continue
             assert finalist.attempt
             if self._is_untimed:  # It was not chosen for a time, so luck had no part.
@@ -235,8 +238,13 @@ class Searcher:
                 self._fail(error)
                 return None
             again = Proven(finalist.source, review, with_review(finalist.attempt, review))
-            if again.is_of_use and self._wins(again):
+            standing = self._standing(again) if again.is_of_use else "no faster"
+            if standing == "faster":
                 return again
+            if standing == "inconclusive":
+                self._runner_up = self._runner_up or finalist.attempt.id
+                if review.verdict.timing and review.verdict.timing.contention:  # The next would fare no better.
+                    return None
             if not review.verdict.accepted and again.attempt:
                 attempts = self.branches[finalist.attempt.idea - 1].attempts
                 attempts[attempts.index(finalist.attempt)] = again.attempt.model_copy(
@@ -247,11 +255,10 @@ class Searcher:
     def _again(self, purpose: str, proven: Proven) -> Review:
         return verified(Asker(self.record), self.situation.inspection, purpose, proven.source)
 
-    def _wins(self, proven: Proven) -> bool:
+    def _standing(self, proven: Proven) -> Standing:
         if not self.holder:
-            return True
-        return self._is_comparable(proven) and beats(proven.review.verdict.timing, self.holder.review.verdict.timing)
-
-    def _is_comparable(self, proven: Proven) -> bool:
-        """A run moves to another kind of machine when the last of its own kind is lost."""
-        return not self.holder or proven.review.verdict.machine.kind == self.holder.review.verdict.machine.kind
+            return "faster"
+        # A run moves to another kind of machine when the last of its own kind is lost.
+        if proven.review.verdict.machine.kind != self.holder.review.verdict.machine.kind:
+            return "inconclusive"
+        return compared(proven, self.holder)

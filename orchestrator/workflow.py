@@ -16,7 +16,8 @@ from agent_runtime.contracts.tasks import Situation, Tried
 from agent_runtime.errors import NoKernelError
 from agent_runtime.tools import Gives, Takes
 from agent_runtime.units import show_time
-from orchestrator.judging import Proven, allowed_ops, beats, judged
+from orchestrator.comparing import compared
+from orchestrator.judging import Proven, allowed_ops, judged
 from orchestrator.recall import MEMORY, RECALL, Remembered, key_of
 from orchestrator.record import Record
 from orchestrator.search import Searcher
@@ -32,7 +33,7 @@ class Finished:
     attempts: list[tuple[Candidate, Review]] = field(default_factory=list)
     """The generator's."""
     best: Proven | None = None
-    """It beat eager, or was right where nothing can be timed."""
+    """It is right, and was not shown to be no faster than eager."""
     unverified: Proven | None = None
     """Failing that, one whose values could not be checked."""
     remembered: str | None = None
@@ -69,10 +70,10 @@ class _Workflow:
         is_settled = not self.budget or (
             known.settles(self.budget, done.plan.team) and bool(from_memory or not known.code)
         )
-        if not (from_memory and is_settled):
+        if not (from_memory and is_settled and known.code_has_won):
             self._generate(known)
-        if from_memory and (not done.best or beats(from_memory.review.verdict.timing, done.best.review.verdict.timing)):
-            done.best, done.remembered = from_memory, known.code_run
+        if from_memory:
+            self._weigh(from_memory, known)
         if self.budget and is_settled:
             done.notes.append(
                 "these models have searched this graph before; --fresh, or a larger budget, searches again"
@@ -110,6 +111,18 @@ class _Workflow:
             f"the kernel remembered from run {known.code_run} was dropped: {self.done.recalled.diagnosis}"
         )
         return None
+
+    def _weigh(self, from_memory: Proven, known: Remembered) -> None:
+        """If today's timings do not decide between it and the generator's kernel, an earlier result stands."""
+        done = self.done
+        standing = compared(from_memory, done.best) if done.best else "faster"
+        if standing == "faster" or (standing == "inconclusive" and known.code_has_won):
+            done.best, done.remembered = from_memory, known.code_run
+        if standing == "inconclusive":
+            done.notes.append(
+                f"the timing did not decide between the generator's kernel and the one from run {known.code_run}; "
+                "repeat the run on a quiet machine to compare them"
+            )
 
     def _generate(self, known: Remembered) -> None:
         done = self.done
@@ -165,7 +178,7 @@ class _Workflow:
         times += [best.kernel_ms.median] if done.best and (best := done.best.review.verdict.timing) else []
         earlier = (
             done.recalled
-            and done.recalled.timing
+            and done.recalled.quiet_timing
             and Tried(idea="the best kernel of an earlier run", results=(show_time(done.recalled.time_ms),))
         )
         return Situation(

@@ -5,8 +5,9 @@ import json
 
 from generating import problem
 from model_server import Say
+from timings import timing
 
-# The sleeps set the order of the times, whatever else the machine is doing.
+# `by_sleeps` reads the times from the sleeps, so their order is the same whatever else the machine is doing.
 RUNNING_MAX = "import time\n" + problem(
     "x: time.sleep(0.006); return x.double().cummax(-1).values.float()", "torch.randn(4, 33)"
 )
@@ -93,6 +94,13 @@ def remember_jobs(runner, monkeypatch):
 
     for name in ("prepare", "inspect", "tune", "verify"):
         monkeypatch.setattr(runner, name, once(name, getattr(runner, name)))
+
+
+def by_sleeps(source, contention=None):
+    """Eager takes 6 ms. The reference is no faster, and a model's kernel takes what it sleeps."""
+    is_reference = "ctypes" not in source
+    kernel_ms = 6 if is_reference else 2 if "sleep(0.002)" in source else 0.01
+    return timing(6 / kernel_ms, kernel_ms, contention=contention)
 
 
 def skip_timing(runner, monkeypatch):

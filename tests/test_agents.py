@@ -79,7 +79,7 @@ def test_a_broken_card_names_its_fault(tmp_path, text, cause):
 
 @pytest.mark.parametrize(
     ("eager_low", "compiled_low", "finding"),
-    [(1.1, 1.1, "faster"), (1.1, 0.99, "faster than eager only"), (0.99, 1.1, "no faster")],
+    [(1.1, 1.1, "faster"), (1.1, 0.99, "faster than eager only"), (0.99, 1.1, "correct")],
 )
 def test_faster_means_the_whole_interval(eager_low, compiled_low, finding):
     time = Interval(median=1, low=1, high=1)

@@ -9,10 +9,11 @@ import time
 import pytest
 import torch
 from model_server import Say
-from searching import RUNNING_MAX, SLOW, block, code, remember_jobs, team
+from searching import RUNNING_MAX, SLOW, block, by_sleeps, code, remember_jobs, team
 from servers import eventually
 from test_optimize import SLOW_IN_EAGER
 from test_up import parts_of, up
+from timings import BUSY, script_timing, timing
 
 from agent_runtime.bus.approvals import Approval, Approvals
 from agent_runtime.bus.journal import Journal, LogLine
@@ -92,12 +93,15 @@ def test_a_problem_is_uploaded_watched_and_its_kernel_downloaded(page, expect, s
     expect(page.get_by_label("The problem's code")).to_have_value(SLOW_IN_EAGER)
     page.get_by_role("button", name="Optimise").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("chain.py running")
-    expect(page.get_by_role("heading", level=1)).to_have_text("chain.py kernel")
+    expect(page.get_by_role("heading", level=1)).not_to_have_text("chain.py running")
+    assert page.get_by_role("heading", level=1).text_content() == "chain.py kernel", page.locator(
+        ".lead"
+    ).text_content()
     kernel = runpy.run_path(str(saved(page, "Download kernel.py", tmp_path)))
     torch.testing.assert_close(kernel["ModelNew"]()(x := torch.randn(4, 33)), kernel["Model"]()(x))
     receipt = json.loads(saved(page, "receipt.json", tmp_path).read_text())
     expect(page.get_by_role("img", name="passed")).to_have_count(len(receipt["gates"]))
-    expect(page.locator(".plot circle")).to_have_count(2 + 3)
+    assert page.locator(".plot circle").count() == (0 if receipt["timing"]["contention"] else 2 + 3)
 
     report = saved(page, "report.html", tmp_path)
     page.context.set_offline(True)
@@ -107,6 +111,24 @@ def test_a_problem_is_uploaded_watched_and_its_kernel_downloaded(page, expect, s
         page.get_by_label("kernel.py", exact=True).locator("code").text_content()
         == (tmp_path / "kernel.py").read_text()
     )
+
+
+@pytest.mark.parametrize(
+    ("measured", "shown", "hidden"),
+    [
+        (timing(228, contention=BUSY), "Inconclusive", "228"),
+        (timing((2.54, 0.82, 16.88)), "Inconclusive", "2.54"),
+        (timing(70, wobble=1.23), "≥ 55", "70.0"),
+    ],
+    ids=["busy", "wide", "unsteady"],
+)
+def test_a_report_shows_only_the_figure_that_holds(page, cli, runner, monkeypatch, tmp_path, measured, shown, hidden):
+    script_timing(runner, monkeypatch, lambda _: measured)
+    (tmp_path / "p.py").write_text(SLOW_IN_EAGER)
+    cli("optimize", "p.py", "--out", "o", "--airgap", "--dsl", "cpp")
+    page.goto((tmp_path / "o/report.html").as_uri())
+    headline = page.locator(".stats").text_content()
+    assert shown in headline and f"{hidden}\N{MULTIPLICATION SIGN}" not in page.locator("main").text_content()
 
 
 def test_a_pasted_run_is_cancelled(page, expect, stack):
@@ -194,6 +216,7 @@ def test_markup_stays_text_in_every_view_and_every_view_fits_a_phone(
 
     mark = MARKUP.format
     remember_jobs(runner, monkeypatch)
+    script_timing(runner, monkeypatch, by_sleeps)
     wrong = block(f"# {mark('code')}\n" + code().replace("pass", f"raise ValueError({mark('gate')!r})"))
     scripts = {
         "propose": [Say(f"OUTLOOK: {mark('outlook')}\nIDEA: {mark('idea')}\n{mark('reason')}")],

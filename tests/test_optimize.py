@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 from generating import problem
+from timings import script_timing, timing
 
 import fusewright
 
@@ -75,7 +76,8 @@ def test_paths_need_not_be_valid_unicode(cli, tmp_path):
 
 
 @pytest.mark.stack
-def test_bench_counts_failures_and_names_what_is_partial(cli, tmp_path):
+def test_bench_counts_failures_and_names_what_is_partial(cli, runner, monkeypatch, tmp_path):
+    script_timing(runner, monkeypatch, lambda _: timing(9, compiled=4))
     (tmp_path / "suite").mkdir()
     (tmp_path / "suite/broken.py").write_text("def (")
     (tmp_path / "suite/sorting.py").write_text(SLOW_IN_EAGER.replace("range(30), x)", "range(30), x.sort().values)"))
@@ -83,15 +85,11 @@ def test_bench_counts_failures_and_names_what_is_partial(cli, tmp_path):
     broken, sorting = done.json["problems"]
     assert (done.code, broken["outcome"], sorting["outcome"]) == (1, "failed", "partial")
     assert (done.json["total"], done.json["verified"], done.json["failed"]) == (2, 1, 1)
-    least = min(baseline["speedup"]["median"] for baseline in sorting["timing"]["baselines"].values())
-    assert done.json["geomean_speedup"] == pytest.approx(least**0.5)
+    assert done.json["geomean_speedup"] == pytest.approx(2)
     (left,) = outputs(tmp_path / "out/bench/sorting")[1]["left_to_pytorch"]
     assert (left["op"], left["line"]) == ("aten.sort.default", 13)
     assert done.json["correct"] == 0.5 and list(done.json["scores"]) == ["eager", "torch.compile", "the faster"]
-    eager = sorting["timing"]["baselines"]["eager"]["speedup"]["median"]
-    assert done.json["scores"]["eager"] == pytest.approx(
-        {"fast_1": 0.5, "geomean": eager**0.5, "median": (eager + 1) / 2}
-    )
+    assert done.json["scores"]["eager"] == pytest.approx({"fast_1": 0.5, "geomean": 3, "median": 5})
     assert "fast_1 is 50%" in "".join(ElementTree.parse(tmp_path / "out/bench/fast_p.svg").getroot().itertext())
 
     (tmp_path / "suite/broken.py").write_text(problem("x: return x", "torch.rand(3)"))

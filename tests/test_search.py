@@ -10,8 +10,22 @@ import pytest
 import torch
 from generating import problem
 from model_server import CACHED, FRESH, PROVIDERS, WRITTEN, Fail, Say
-from searching import FAST, RUNNING_MAX, SLOW, WRONG, block, code, remember_jobs, skip_timing, team, trace, tree
+from searching import (
+    FAST,
+    RUNNING_MAX,
+    SLOW,
+    WRONG,
+    block,
+    by_sleeps,
+    code,
+    remember_jobs,
+    skip_timing,
+    team,
+    trace,
+    tree,
+)
 from test_optimize import SLOW_IN_EAGER
+from timings import BUSY, script_timing, timing
 
 import fusewright
 
@@ -24,6 +38,7 @@ NO_KEY = Fail(401, {"message": "invalid key first-secret second-secret"})
 @pytest.fixture
 def optimize(cli, models, runner, monkeypatch, tmp_path):
     remember_jobs(runner, monkeypatch)
+    script_timing(runner, monkeypatch, by_sleeps)
 
     def call(*flags, source=RUNNING_MAX):
         (tmp_path / "p.py").write_text(source)
@@ -220,6 +235,24 @@ def test_a_winner_that_fails_on_fresh_seeds_gives_way(optimize, models, runner, 
     team(models, write=[SLOW], improve=[FAST])
     search = optimize("--attempts", 2).json["search"]
     assert (search["winner"], "when judged again" in search["attempts"][1]["diagnosis"]) == ("1.1", True)
+
+
+def test_a_kernel_that_a_busy_machine_could_not_compare_is_compared_again_for_free(
+    optimize, models, runner, monkeypatch
+):
+    def measured(source):
+        kernel_ms = 1 if "running_max" in source else 2
+        return timing(6 / kernel_ms, kernel_ms, contention=contention)
+
+    script_timing(runner, monkeypatch, measured)
+    source, contention = problem("x: return x.cummax(-1).values", "torch.randn(4, 33)"), BUSY
+    team(models)
+    first = optimize("--attempts", 1, source=source).json
+    assert (first["author"], first["search"]["runner_up"]) == ("generator", "1.1")
+    assert "did not decide whether attempt 1.1 is faster" in first["summary"]
+    contention = None
+    again = optimize("--attempts", 1, source=source).json
+    assert (again["author"], again["cost"]["calls"], len(again["attempts"])) == ("model", [], 1)
 
 
 def test_the_generators_kernel_stays_unless_it_is_beaten_and_the_planner_can_stop(optimize, models):

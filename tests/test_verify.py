@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from timings import timing
 
 import fusewright
 from benchmarks.verifier import KERNELS
@@ -70,7 +71,7 @@ def test_the_function_refuses_a_bad_option_by_name():
 
 
 def test_a_kernel_is_held_to_an_earlier_verdict(verify, monkeypatch):
-    monkeypatch.setattr("gpu_runner.gates.timing.AGREEMENT", 1e9)
+    monkeypatch.setattr("gpu_runner.gates.timing._timing", lambda *_: timing(3).model_copy(update={"rounds": 24}))
     earlier = verify(HONEST, "--json", "--set", "rows=4").json
     earlier["machine"]["toolchain"]["torch"] = "2.0"
     for factor, code, said in ((1e-6, 0, "no regression"), (1e6, 1, "the speed of eager, and now at")):

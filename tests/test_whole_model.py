@@ -6,12 +6,15 @@ import threading
 import pytest
 import torch
 import whole_models
+from timings import disturb
 from torch import nn
 from whole_models import Gate, dawdle, hurry, optimized, planned, quick, tiny, tokens
 
 import fusewright
 from agent_runtime.errors import NoKernelError
 from fusewright import InputError, ModelReceipt
+from gpu_runner.contention import OTHER_JOBS
+from gpu_runner.whole import folder
 from gpu_runner.whole.calls import profile
 from gpu_runner.whole.outputs import WrongOutputError
 from gpu_runner.whole.parts import part_for
@@ -151,7 +154,7 @@ ModelNew.forward = _changed
 @pytest.mark.parametrize(
     ("line", "decision", "reason"),
     [
-        ("__import__('time').sleep(0.012)", "no faster", "in the model"),
+        ("__import__('whole_models').dawdle(0.012)", "no faster", "in the model"),
         ("out[0].mul_(1.0005)", "wrong", "the output['logits']"),
         ("out[0].mul_(2)", "wrong", "disagrees with the layer's own code"),
         ("raise OSError('no device')", "wrong", "no device"),
@@ -166,6 +169,23 @@ def test_a_kernel_that_is_slow_or_wrong_in_the_model_is_dropped(tmp_path, line, 
         model, receipt = campaign.conclude(plan, tmp_path, against_compile=False)
     assert (receipt.swaps[0].decision, reason in receipt.swaps[0].reason) == (decision, True), receipt.swaps[0].reason
     assert (receipt.outcome, receipt.speedup, fusewright.kernel_counts(model)) == ("unchanged", 1, {})
+
+
+def test_on_a_busy_machine_a_right_kernel_is_kept_and_no_speed_up_is_claimed(tmp_path, monkeypatch):
+    disturb(monkeypatch, OTHER_JOBS)
+    model, receipt = optimized(tiny(), tokens(), tmp_path)
+    (swap,) = receipt.swaps
+    assert (receipt.outcome, receipt.speedup, len(fusewright.kernel_counts(model))) == ("inconclusive", 1, 3)
+    assert (swap.decision, swap.in_model, swap.end_to_end, OTHER_JOBS in swap.reason) == ("kept", None, None, True)
+    assert "no speed-up is claimed" in receipt.summary and receipt.plan.contention == OTHER_JOBS
+
+
+def test_the_summary_says_which_swaps_were_not_tried_and_why(tmp_path):
+    model = tiny()
+    model.blocks[0].gate.scale, model.blocks[1].gate.scale = 0.25, 0.125
+    slow = quick(after_kernel("__import__('whole_models').dawdle(0.012)"))
+    _, receipt = optimized(model, tokens(), tmp_path, slow, max_kernels=1)
+    assert "Of 3 swaps considered, 1 was timed with no gain; 2 were not tried, because the limit" in receipt.summary
 
 
 def test_a_layer_that_gets_no_kernel_is_tried_at_one_length_and_then_in_parts(tmp_path):
@@ -213,7 +233,12 @@ def test_an_export_replaces_an_earlier_one_but_nothing_of_the_users(tmp_path):
         "bindings.py",
         "receipt.json",
         "notes.txt",
+        "earlier",
     }
+    (earlier,) = (tmp_path / "earlier").iterdir()
+    assert (earlier / "gate_1/kernel.py").read_text() == text
+    assert earlier.name in json.loads((tmp_path / "receipt.json").read_text())["notes"][-1]
+    assert len(fusewright.kernel_counts(folder.load(earlier).apply(tiny()))) == 3
     (tmp_path / "receipt.json").write_text("{}")
     with pytest.raises(InputError, match="is not from an earlier export"):
         optimized(nn.Identity(), x, tmp_path)

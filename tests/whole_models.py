@@ -2,10 +2,12 @@
 
 import functools
 import time
+import types
 from pathlib import Path
 
 import torch
 from generating import generate
+from timings import disturb
 from torch import nn
 from torch.nn import functional as F
 
@@ -16,10 +18,22 @@ from gpu_runner.whole.campaign import Campaign
 RECEIPT = Receipt.model_validate_json((Path(__file__).parent / "stored/v1/receipt.json").read_text())
 
 
-def dawdle():
-    """Export does not see it, so a kernel is faster than its layer on any machine under any load."""
+def virtual_time():
+    """Stands in for `time` where whole models are timed. Only readings and sleeps move it, so load does not."""
+    now_s = 0.0
+
+    def advance(by_s=1e-5):
+        nonlocal now_s
+        now_s += by_s
+        return now_s
+
+    return types.SimpleNamespace(perf_counter=advance, sleep=advance)
+
+
+def dawdle(wait_s=0.004):
+    """Export does not see it, so a kernel is faster than its layer. Under `hurry` it takes no real time."""
     if not torch.compiler.is_compiling():
-        time.sleep(0.004)
+        getattr(time, "virtual_sleep", time.sleep)(wait_s)
 
 
 class Gate(nn.Module):
@@ -102,6 +116,11 @@ def optimized(model, inputs, out, make=None, run=None, max_kernels=4):
 def hurry(monkeypatch):
     for name in ("campaign.SWAP_S", "campaign.FINAL_S", "calls.PROFILE_MS", "floors.PROBE_S"):
         monkeypatch.setattr(f"gpu_runner.whole.{name}", 0)
-    monkeypatch.setattr("gpu_runner.whole.pairing.FEWEST_ROUNDS", 30)
+    clock = virtual_time()
+    for module in ("gpu_runner.whole.workload", "gpu_runner.whole.floors"):
+        monkeypatch.setattr(f"{module}.time", clock)
+    # Where a layer could see the clock, its kernel would count it as state that keeps changing.
+    monkeypatch.setattr(time, "virtual_sleep", clock.sleep, raising=False)
+    disturb(monkeypatch, None)
     monkeypatch.setattr("gpu_runner.child.roofline._CPU_GEMM_SIDE", 64)
     monkeypatch.delenv("FUSEWRIGHT_STRICT", raising=False)

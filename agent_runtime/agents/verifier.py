@@ -7,7 +7,7 @@ from agent_runtime.context import Context
 from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Prepared
 from agent_runtime.contracts.steps import Finding, Review, VerifyRequest
 from agent_runtime.contracts.tasks import DiagnoseTask, Diagnosis
-from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.contracts.verdict import Timing, Verdict
 from agent_runtime.dispatch import dispatch
 from agent_runtime.replies import clipped, prose, sections
 from agent_runtime.reproducer import reproducer
@@ -35,21 +35,32 @@ def classify(verdict: Verdict) -> tuple[Finding, str]:
             return "correct", "correct; not timed"
         where = " at reduced shapes" * verdict.reduced
         return "correct", f"correct in emulation{where}, and compiled for {absent.target}; not timed"
-    baselines, best = verdict.timing.baselines, verdict.timing.best_baseline
-    if not baselines["eager"].beaten:
+    return _by_speed(verdict.timing, f"eager {FRAMEWORK_LABELS[verdict.framework]}")
+
+
+def _by_speed(timing: Timing, eager: str) -> tuple[Finding, str]:
+    if timing.contention:
+        return "correct", f"correct, but the timing decided nothing, so no speed-up is claimed: {timing.contention}"
+    if timing.is_inconclusive:
         return (
-            "no faster",
-            f"correct, but no faster than eager {FRAMEWORK_LABELS[verdict.framework]}: {baselines['eager'].speedup}",
+            "correct",
+            f"correct, but the timing decided nothing, so no speed-up is claimed: {_span(timing, 'eager')}",
         )
-    if not verdict.timing.steady:
-        return "correct", "correct, but its times alone and interleaved disagree, so no speed-up is claimed"
-    if verdict.timing.is_faster:
-        return "faster", f"correct, and {baselines[best].speedup} the speed of {best}"
-    unbeaten = next(name for name, baseline in baselines.items() if not baseline.beaten)
-    return "faster than eager only", (
-        f"correct, and {baselines['eager'].speedup} the speed of eager, "
-        f"but no faster than {unbeaten}: {baselines[unbeaten].speedup}"
-    )
+    if timing.standing("eager") == "no faster":
+        return "no faster", f"correct, but no faster than {eager}: {timing.claim('eager')}"
+    if timing.is_faster:
+        return "faster", f"correct, and {timing.claim(timing.best_baseline)} the speed of {timing.best_baseline}"
+    unbeaten = next(name for name in timing.baselines if timing.standing(name) != "faster")
+    if timing.standing(unbeaten) == "no faster":
+        rest = f"no faster than {unbeaten}: {timing.claim(unbeaten)}"
+    else:
+        rest = f"the timing did not decide the rest: {_span(timing, unbeaten)}"
+    return "faster than eager only", f"correct, and {timing.claim('eager')} the speed of eager, but {rest}"
+
+
+def _span(timing: Timing, name: str) -> str:
+    least, most = timing.bounds(name)
+    return f"it may have anything from {least:.2f} to {most:.2f} times the speed of {name}"
 
 
 def diagnose(context: Context, task: DiagnoseTask) -> Diagnosis:

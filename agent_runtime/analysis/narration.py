@@ -52,9 +52,12 @@ def _story(judged: Judged) -> Iterator[str]:
 
 
 def _timing(timing: Timing) -> Iterator[str]:
+    if timing.contention:
+        yield f"The timing decided nothing, since {timing.contention}. Time it again on a quiet machine."
+        return
     yield f"A call takes {show_time(timing.kernel_ms.median)}, over {counted(timing.rounds, 'round')}."
     for name, baseline in timing.baselines.items():
-        claim = "faster" if baseline.beaten and timing.steady else "no speed-up is claimed"
-        yield f"Against {name}, at {show_time(baseline.time_ms.median)}: {baseline.speedup}, so {claim}."
+        claim = "faster" if timing.standing(name) == "faster" else "no speed-up is claimed"
+        yield f"Against {name}, at {show_time(baseline.time_ms.median)}: {timing.claim(name)}, so {claim}."
     if (roof := timing.roofline) and roof.bytes_per_s and roof.operations_per_s and timing.kernel_ms.median:
         yield f"It reaches {percent(timing.roofline_share or 0)} of the roofline that was measured beside it."

@@ -49,7 +49,13 @@ class ModelAttempt(Contract):
         return self.finding not in ("rejected", "undecided", "bad reply")
 
     @property
+    def quiet_timing(self) -> Timing | None:
+        """Its timing, if that is fit to quote."""
+        return self.timing if self.timing and not self.timing.contention else None
+
+    @property
     def time_ms(self) -> float:
+        """It steers the search, so a rough one will do."""
         return self.timing.kernel_ms.median if self.timing else float("inf")
 
 
@@ -84,6 +90,8 @@ class Search(Contract):
     """The attempt that is `kernel.py`."""
     rival: Timing | None = None
     """Of the kernel that there was to beat, timed again beside the winner."""
+    runner_up: str | None = None
+    """A correct attempt that may be faster than `kernel.py`: their timings decided nothing."""
 
 
 class Described(Contract):

@@ -10,6 +10,9 @@ from agent_runtime.contracts.schedule import Delegated
 MAX_AUTOTUNE = "max-autotune"
 FROZEN_COMPILE = "torch.compile with freezing"
 Evidence = Literal["measured", "emulated", "compiled", "unchecked"]
+Standing = Literal["faster", "no faster", "inconclusive"]
+NO_GAIN = 1.15
+"""A kernel is called no faster only if its interval rules out a larger speed-up than this."""
 
 
 class Interval(Contract):
@@ -32,6 +35,7 @@ class Baseline(Contract):
 
     @property
     def beaten(self) -> bool:
+        """By the interval alone. `Timing.standing` also allows for how the times were taken."""
         return self.speedup.low > 1
 
 
@@ -54,7 +58,11 @@ class Timing(Contract):
     solo_ms: Interval | None = None
     """The kernel's time with nothing in between its calls."""
     steady: bool = True
-    """Whether that agrees with `kernel_ms`. If not, no speed-up is claimed."""
+    """Whether that agrees with `kernel_ms`, on a quiet machine. If not, at most a lower bound is claimed."""
+    contention: str | None = None
+    """What disturbed too many of the rounds. If it is set, no time or ratio here is fit to quote."""
+    disturbed_rounds: int | None = None
+    """Without `contention`, they were dropped. None if the release that took the timing did not look for them."""
     floor_ms: float | None = None
     """The time to move the operands once, or to do the products, at this device's best measured rate."""
     peak_bytes: int | None = None
@@ -66,15 +74,61 @@ class Timing(Contract):
     @property
     def roofline_share(self) -> float | None:
         """Above 1 if the kernel does less work than the reference, or uses the cache better than a copy does."""
-        if not (roof := self.roofline):
+        if self.contention or not (roof := self.roofline):
             return None
         least_s = max(roof.bytes_moved / roof.bytes_per_s, roof.operations / roof.operations_per_s)
         return 1000 * least_s / self.kernel_ms.median
 
     @property
+    def wobble(self) -> float:
+        """The factor by which an unsteady kernel's times alone and interleaved differ."""
+        if self.steady:
+            return 1
+        if self.contention or not self.solo_ms:
+            return math.inf
+        return max(self.solo_ms.median / self.kernel_ms.median, self.kernel_ms.median / self.solo_ms.median)
+
+    def bounds(self, name: str) -> tuple[float, float]:
+        """The least and the most that the speed-up over a baseline can be, whichever of the kernel's times is true."""
+        if self.contention:
+            return 0, math.inf
+        ratio = (self.baselines | self.others)[name].speedup
+        return ratio.low / self.wobble, ratio.high * self.wobble
+
+    def standing(self, name: str) -> Standing:
+        least, most = self.bounds(name)
+        return "faster" if least > 1 else "no faster" if most <= NO_GAIN else "inconclusive"
+
+    def claim(self, name: str) -> str:
+        """The speed-up over a baseline, in the only form that may be quoted."""
+        least, most = self.bounds(name)
+        ratio, standing = (self.baselines | self.others)[name].speedup, self.standing(name)
+        if standing == "inconclusive":
+            return "inconclusive" if most == math.inf else f"inconclusive ({least:.2f} to {most:.2f})"
+        if self.steady:
+            return str(ratio)
+        if standing == "no faster":
+            return f"at most {math.ceil(100 * most) / 100:.2f}x"
+        return f"at least {math.floor(least)}x" if least >= 10 else f"at least {math.floor(100 * least) / 100:.2f}x"
+
+    def credit(self, name: str) -> float:
+        """The speed-up that totals and lists may count. It is 1 at most if the timing has shown no gain."""
+        if self.contention:
+            return 1
+        median = self.baselines[name].speedup.median
+        if self.steady and not self.is_inconclusive:
+            return median
+        return self.bounds(name)[0] if self.standing(name) == "faster" else min(median, 1)
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Whether it shows neither that the kernel beats eager nor that it does not."""
+        return self.standing("eager") == "inconclusive"
+
+    @property
     def is_faster(self) -> bool:
         """Than every baseline, by the whole interval."""
-        return self.steady and all(baseline.beaten for baseline in self.baselines.values())
+        return all(self.standing(name) == "faster" for name in self.baselines)
 
     @property
     def best_baseline(self) -> str:

@@ -7,6 +7,8 @@ from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.verdict import Interval
 
 Decision = Literal["kept", "no kernel", "wrong", "no faster", "not tried"]
+ModelOutcome = Literal["faster", "unchanged", "inconclusive"]
+"""With the last, right kernels are swapped in, and no timing has shown whether they help."""
 
 
 class Group(Contract):
@@ -48,12 +50,15 @@ class ModelPlan(Contract):
     groups: tuple[Group, ...]
     """Those worth a kernel, by falling gain."""
     left: tuple[Left, ...]
+    contention: str | None = None
+    """What disturbed the profile, whose times are then only rough."""
 
 
 class Swap(Contract):
     group: Group
     decision: Decision
     reason: str = ""
+    """A swap that is kept has one only if its own timing decided nothing."""
     run_id: str | None = None
     """Of the run that made and verified the kernel."""
     alone: Interval | None = None
@@ -89,13 +94,15 @@ class ModelTiming(Contract):
     optimized: Paired | None
     compiled: Paired | None = None
     """The original under torch.compile, if that was asked for. It decides nothing."""
+    contention: str | None = None
+    """What disturbed too many of the rounds. If it is set, no time or ratio here is fit to quote."""
 
 
 class ModelReceipt(Contract):
     version: int = 1
     fusewright: str
     created: str
-    outcome: Literal["faster", "unchanged"]
+    outcome: ModelOutcome
     summary: str
     plan: ModelPlan
     swaps: tuple[Swap, ...]
@@ -111,5 +118,5 @@ class ModelReceipt(Contract):
 
     @property
     def speedup(self) -> float:
-        """End to end, over the original."""
-        return self.timing.optimized.speedup.median if self.timing.optimized else 1.0
+        """End to end, over the original. It is 1 unless a gain was shown."""
+        return self.timing.optimized.speedup.median if self.timing.optimized and self.outcome == "faster" else 1.0

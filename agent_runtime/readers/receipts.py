@@ -41,7 +41,7 @@ def read(source: Source, document: Any) -> Digest | None:
 
 
 def device_of(machine: Machine, timing: Timing | None = None) -> Device:
-    aim, roof = machine.aim, timing and timing.roofline
+    aim, roof = machine.aim, timing.roofline if timing and not timing.contention else None
     vendor: Vendor = "cpu" if aim.device == "cpu" else "amd" if aim.target.startswith("gfx") else "nvidia"
     return Device(
         vendor=vendor if aim.device != "npu" else "",
@@ -72,6 +72,7 @@ def _launch(launch: Resources) -> Kernel:
 
 def kernels_of(timing: Timing | None, resources: Sequence[Resources], profile: str) -> tuple[Kernel, ...]:
     """The profiler's launches are parts of the timed call, so only their counters are kept beside it."""
+    timing = None if timing and timing.contention else timing  # Such a time must not reach a comparison.
     parts = [part.model_copy(update={"total_us": 0}) if timing else part for part in kernels_in_brief(profile)]
     return (*([kernel_of(timing)] if timing else []), *parts, *map(_launch, resources))
 
@@ -133,6 +134,6 @@ def of_model(name: str, receipt: ModelReceipt) -> Digest:
     return Digest(
         origins=(Origin(name=name, format="model's receipt"),),
         device=device_of(receipt.plan.machine),
-        kernels=(_timed(receipt.plan.model, time_ms, timing.rounds),),
+        kernels=() if timing.contention else (_timed(receipt.plan.model, time_ms, timing.rounds),),
         judged=(judged,),
     )

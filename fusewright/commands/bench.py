@@ -61,6 +61,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     suite = Suite.of(entries, machine)
     written = {RESULTS: suite.model_dump_json(indent=2)} | ({PLOT: fast_p(suite)} if suite.scores else {})
     save(args.out, written)
+    is_inconclusive = any(entry.is_inconclusive for entry in entries)
+    again = display_name(args.command_line) + ("" if args.resume else " --resume")
     how = "For" if machine and machine.emulates else "Speed-ups with 99% intervals, measured on"
     terminal.result(
         suite.model_dump(mode="json"),
@@ -69,6 +71,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         *(plain(f"{entry.problem}: {entry.detail}") for entry in entries if entry.outcome == "failed"),
         *([table(SCORE_HEADINGS, suite.score_rows())] if suite.scores else []),
         plain(suite.totals(), "bold"),
+        *([plain(f"To time those again on a quiet machine: {again}")] if is_inconclusive else []),
         plain(f"Wrote {' and '.join(display_name(args.out / name) for name in written)}"),
     )
     return 1 if suite.failed else 0
@@ -77,11 +80,11 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 def _one(
     file: Path, name: Path, args: argparse.Namespace, runner: Jobs, terminal: Terminal
 ) -> tuple[Entry, Machine | None]:
-    """A failure is not kept, so resuming tries it again."""
+    """Resuming tries a failure again, and a kernel whose timing decided nothing."""
     label, out, started, machine = display_name(name), args.out / name, time.monotonic(), None
     try:
         key = sha256(repr((read_problem(file, args), args.airgap or model_flags(args), VERSION, timing_conditions())))
-        if args.resume and (earlier := Finished.find(out, key)):
+        if args.resume and (earlier := Finished.find(out, key)) and not earlier.entry.is_inconclusive:
             terminal.log("kept", f"{terminal.subject}: {earlier.entry.detail}")
             return earlier.entry, earlier.machine
         delivery = carry_on(new_run(file, out, args), runner, out, terminal)

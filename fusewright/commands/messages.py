@@ -96,8 +96,8 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
         out = args.out or Path("out", Path(result.receipt.problem).stem.strip(".") or "problem")
         if not args.out and result.receipt.problem == Optimize.model_fields["filename"].default:
             out = out.with_name(f"run-{result.run_id}")
-        if kept := deliver(Delivery(result.kernel, result.receipt), out):
-            terminal.log("kept", f"the kernel.py that was there is now {kept}")
+        if kept := deliver(Delivery(result.kernel, result.receipt), out)[1]:
+            terminal.log("kept", f"what was there before is now {' and '.join(map(str, kept))}")
         with contextlib.suppress(NotFoundError):  # The trace can expire just before the result.
             write_report(stack.call(download, {"run_id": result.run_id, "name": REPORT})["text"], out, result.run_id)
         if reply.payload_type == "error":

@@ -82,7 +82,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if args.plan:
         terminal.result(plan.model_dump(mode="json"), *show_plan(plan), plain(f"{plan.model}: {outlook(plan)}."))
     else:
-        terminal.result(receipt.model_dump(mode="json"), *show_model_receipt(receipt, out))
+        shown_receipt = list(show_model_receipt(receipt, out))
+        if receipt.outcome == "inconclusive":
+            shown_receipt.append(plain(f"To time it again on a quiet machine: {display_name(args.command_line)}"))
+        terminal.result(receipt.model_dump(mode="json"), *shown_receipt)
     return 0
 
 
@@ -117,11 +120,10 @@ def show_model_receipt(receipt: ModelReceipt, out: Path) -> Iterator[RenderableT
         yield table(("swap", "result", "alone", "in the model", "hits", "fallbacks"), rows)
     yield from (plain(f"{swap.group.name}: {swap.reason}") for swap in receipt.swaps if swap.reason)
     timing = receipt.timing
-    others = {FROZEN_COMPILE if receipt.freeze else "torch.compile": timing.compiled, "with kernels": timing.optimized}
-    times = [(name, show_interval(own.time_ms), str(own.speedup)) for name, own in others.items() if own]
-    yield table(("", "time", "speed-up"), [("original", show_interval(timing.original_ms), ""), *times])
-    where = hardware(receipt.plan.machine)
-    yield plain(f"Medians with 99% intervals from {timing.rounds} paired rounds, measured on {where}.", "dim")
+    if timing.contention:
+        yield plain(f"No time is given for the whole model, since {timing.contention}.")
+    else:
+        yield from _times(receipt)
     if outputs := receipt.outputs:
         close = f"{counted(outputs.values, 'value')} within {outputs.allowance_used:.0%} of the allowance"
         checks = [close] * bool(outputs.values) + [f"{outputs.exact:,} that must be equal are"] * bool(outputs.exact)
@@ -130,6 +132,20 @@ def show_model_receipt(receipt: ModelReceipt, out: Path) -> Iterator[RenderableT
     style = "bold green" if receipt.outcome == "faster" else "bold yellow"
     yield Text(f"{receipt.outcome}: ", style) + plain(receipt.summary)
     yield plain(f"Wrote {out}, whose apply(model) {'swaps the kernels in' if timing.optimized else 'does nothing'}")
+
+
+def _times(receipt: ModelReceipt) -> Iterator[RenderableType]:
+    timing, rows = receipt.timing, []
+    if own := timing.compiled:
+        rows.append(
+            (FROZEN_COMPILE if receipt.freeze else "torch.compile", show_interval(own.time_ms), str(own.speedup))
+        )
+    if own := timing.optimized:
+        claim = str(own.speedup) if receipt.outcome == "faster" else "inconclusive"
+        rows.append(("with kernels", show_interval(own.time_ms), claim))
+    yield table(("", "time", "speed-up"), [("original", show_interval(timing.original_ms), ""), *rows])
+    where = hardware(receipt.plan.machine)
+    yield plain(f"Medians with 99% intervals from {timing.rounds} paired rounds, measured on {where}.", "dim")
 
 
 @contextlib.contextmanager

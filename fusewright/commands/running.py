@@ -28,6 +28,7 @@ def new_run(file: Path, out: Path, args: argparse.Namespace, described: Describe
         raise InputError(f"the output would overwrite {file}; choose another --out")
     run = Run(
         problem=problem,
+        file=str(file.resolve()),
         out=str(out.resolve()),
         airgap=args.airgap,
         model_flags={} if args.airgap else model_flags(args),

@@ -56,13 +56,18 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         strength = None
         if done.verdict.accepted and (args.strength or args.mutants):
             strength = runner.strength(job.model_copy(update={"seed": done.verdict.seed}), args.mutants or MUTANTS)
+    timing = done.verdict.timing
+    again = display_name(args.command_line) if timing and timing.is_inconclusive else None
     document: dict[str, Any] = done.verdict.model_dump(mode="json") | {
         "finding": done.finding,
         "diagnosis": done.diagnosis,
         "reproducer": (script := _reproducer(done, terminal)) and str(script),
+        "time_again": again,
         "strength": strength and strength.model_dump(mode="json"),
     }
     shown = [*show_review(done), *(show_strength(strength) if strength else ())]
+    if again:
+        shown.append(plain(f"To time it again on a quiet machine: {again}"))
     terminal.result(document, *shown, *([plain(f"To see it again: python {script}", "dim")] if script else []))
     return 0 if done.verdict.accepted else UndecidedError.exit_code if done.verdict.undecided else 1
 

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from gpu_runner.child.bursts import warming_seeds
+from gpu_runner.contention import Monitor
 from gpu_runner.gates.base import Bench, RejectedError, ask_reference
 
 KERNEL = "kernel"
@@ -32,6 +33,7 @@ class Burst:
     """For each output, a row for each call."""
     warming: list[Tensor]
     """The same for the uncounted calls that followed the first."""
+    disturbance: str | None = None
 
     @property
     def warming_seeds(self) -> list[int]:
@@ -58,6 +60,7 @@ class Race:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         children = (self.bench.reference, self.bench.baselines, self.bench.candidate)
+        self._monitor = Monitor([child.pid for child in children])
         try:
             self.bench.reference.pause()
             yield
@@ -108,13 +111,14 @@ class Race:
         busy, idle = (bench.candidate, bench.baselines) if name == KERNEL else (bench.baselines, bench.candidate)
         idle.pause()
         busy.resume()
-        start = time.perf_counter()
-        if name == KERNEL:
-            reply = bench.ask_candidate("a timed call", "burst", name, seeds, at_least_s=limit_s)
-        else:
-            reply = ask_reference(busy, "burst", name, seeds, at_least_s=limit_s)
-        wall_ms = (time.perf_counter() - start) * 1000
+        with self._monitor.watching(busy.pid) as stretch:
+            start = time.perf_counter()
+            if name == KERNEL:
+                reply = bench.ask_candidate("a timed call", "burst", name, seeds, at_least_s=limit_s)
+            else:
+                reply = ask_reference(busy, "burst", name, seeds, at_least_s=limit_s)
+            wall_ms = (time.perf_counter() - start) * 1000
         times: list[Any] = [*reply["calls_ms"], reply["harness_ms"]]
         if len(times) != len(seeds) + 1 or not all(isinstance(t, float) and 0 < t < math.inf for t in times):
             raise RejectedError(f"its process reported times of {times!r:.100}")
-        return Burst(seeds, times[:-1], times[-1], wall_ms, reply["samples"], reply["warming"])
+        return Burst(seeds, times[:-1], times[-1], wall_ms, reply["samples"], reply["warming"], stretch.disturbance)

@@ -3,7 +3,7 @@
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.verdict import Timing
-from agent_runtime.errors import InputError, UndecidedError
+from agent_runtime.errors import InputError
 from agent_runtime.units import show_time
 from gpu_runner.gates.base import Bench, RejectedError
 
@@ -29,23 +29,32 @@ class Regression:
         now: Timing | None = bench.findings.get("timing")
         if not (now and earlier.timing):
             return f"still right; speed was not compared, as {'the earlier' if now else 'this'} run was not timed"
-        if not now.steady:
-            raise UndecidedError(
-                "cannot be decided: this run's times are too unsteady to compare; is the machine busy?"
+        return _compare_speed(bench, now, earlier.timing, (earlier.machine.name, earlier.machine.threads))
+
+
+def _compare_speed(bench: Bench, now: Timing, before: Timing, hardware: tuple[str, int]) -> str:
+    """Each side counts by the bounds that hold for it, so a kernel is rejected only when it is shown to be slower."""
+    if contention := now.contention or before.contention:
+        run = "this" if now.contention else "the earlier"
+        return f"still right; speed was not compared, as in {run} run {contention}"
+    machine = bench.job.prepared.machine
+    # A timing with no solo time reused its inputs, and is not comparable in size either.
+    is_alike = hardware == (machine.name, machine.threads) and before.solo_ms is not None
+    shared = [name for name in now.baselines if name in before.baselines]
+    for name in shared:
+        least_before, most = before.bounds(name)[0], now.bounds(name)[1]
+        if most < 1 < least_before or (is_alike and most < least_before * (1 - SLACK)):
+            raise RejectedError(
+                f"it ran at {before.claim(name)} the speed of {name}, and now at {now.claim(name)}; its own time went "
+                f"from {show_time(before.kernel_ms.median)} to {show_time(now.kernel_ms.median)}"
             )
-        # A timing with no solo time reused its inputs, and is not comparable in size either.
-        is_alike = (earlier.machine.name, earlier.machine.threads) == (machine.name, machine.threads)
-        is_alike &= earlier.timing.solo_ms is not None and earlier.timing.steady
-        for name in [name for name in now.baselines if name in earlier.timing.baselines]:
-            was, ratio = earlier.timing.baselines[name], now.baselines[name].speedup
-            if (was.beaten and ratio.high < 1) or (is_alike and ratio.high < was.speedup.low * (1 - SLACK)):
-                raise RejectedError(
-                    f"it ran at {was.speedup} the speed of {name}, and now at {ratio}; its own time went from "
-                    f"{show_time(earlier.timing.kernel_ms.median)} to {show_time(now.kernel_ms.median)}"
-                )
-        if not is_alike:
-            bench.notes.append("the earlier timing was taken differently or elsewhere, so only a lost lead counts")
-        return f"no regression: {now.speedup} the faster baseline's speed, and it was {earlier.timing.speedup}"
+    if not is_alike:
+        bench.notes.append("the earlier timing was taken differently or elsewhere, so only a lost lead counts")
+    if now.is_inconclusive or before.is_inconclusive:
+        run = "this" if now.is_inconclusive else "the earlier"
+        return f"still right; no regression was shown or ruled out, as {run} run's timing decided nothing"
+    name = now.best_baseline if now.best_baseline in shared else "eager"
+    return f"no regression: against {name} it is {now.claim(name)}, and it was {before.claim(name)}"
 
 
 def require_comparable(job: VerifyJob) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE, Baseline, Roofline, Timing
 from agent_runtime.errors import UndecidedError
-from agent_runtime.units import show_time
+from agent_runtime.units import counted, show_time
 from gpu_runner.child.baselines import compiler_of
 from gpu_runner.child.bursts import sample_places
 from gpu_runner.child.feed import RIPPLES
@@ -19,6 +19,7 @@ from gpu_runner.gates.base import COMPILE_LIMIT_S, Bench, RejectedError, ask_ref
 from gpu_runner.gates.own_work import require_own_work
 from gpu_runner.gates.race import KERNEL, Burst, Race
 from gpu_runner.intervals import interval, speedup
+from gpu_runner.rounds import Rounds
 from gpu_runner.sandbox import ChildError
 from gpu_runner.tolerance import compare
 
@@ -28,6 +29,8 @@ USUAL_S, MOST_S = 1, 8
 SHARP = 1.35
 """An interval whose ends are further apart than this factor gets more rounds."""
 AGREEMENT, MOST_TRIES = 0.15, 3
+BUSY_SHARE = 0.25
+"""With more disturbed rounds than this for each quiet one, no more time is spent on a sharper figure."""
 HIDDEN_SHARE, HIDDEN_MS = 0.15, 1.0
 SUSPECTS = 2
 _FIRST_SEED = 2000
@@ -46,9 +49,7 @@ class Speed:
         bench.progress(f"timing against {' and '.join(race.contenders[1:])}")
         with bench.sandbox.lease(bench.device), race.alone():
             race.warm_up()
-            for _ in range(MOST_TRIES):
-                if (timing := _measure(race)).steady:
-                    break
+            timing = _steadiest(race)
             pairs = race.pairs + race.warming_pairs()
             bench.candidate.pause()
             bench.baselines.resume()
@@ -60,16 +61,12 @@ class Speed:
         if timing.kernel_ms.median < floor_ms:
             case, name = bench.usable_case(("normal", "own inputs"), bench.seed + _FIRST_SEED + 1)
             bench.run(case, f"'{name}', drawn afresh because its time is below the floor")
+            floor = "the time" if timing.contention else f"the {show_time(floor_ms)}"
             bench.notes.append(
-                f"it beats the {show_time(floor_ms)} that moving its operands or doing its products takes here, as "
+                f"it beats {floor} that moving its operands or doing its products takes here, as "
                 "algebra or a better cache use can; so it was checked again, on fresh inputs, and was right"
             )
-        if not timing.steady:
-            assert timing.solo_ms
-            bench.notes.append(
-                f"it takes {show_time(timing.solo_ms.median)} alone and {show_time(timing.kernel_ms.median)} "
-                f"interleaved, and in {MOST_TRIES} tries they were never within {AGREEMENT:.0%}; is the machine busy?"
-            )
+        bench.notes += _caveats(timing)
         bench.gather()
         bench.require_good_conduct()
         require_own_work(bench)
@@ -118,34 +115,65 @@ def _get_set(bench: Bench, case: Case) -> float:
     return ripple
 
 
+def _caveats(timing: Timing) -> list[str]:
+    if timing.contention:
+        return [f"no time is given, since {timing.contention}"]
+    notes = []
+    if timing.disturbed_rounds:
+        notes.append(f"it leaves out {counted(timing.disturbed_rounds, 'more round')} that other work disturbed")
+    if not timing.steady and timing.solo_ms:
+        notes.append(
+            f"it takes {show_time(timing.solo_ms.median)} alone and {show_time(timing.kernel_ms.median)} "
+            f"interleaved, and they were never within {AGREEMENT:.0%}; only a bound that holds for both is claimed"
+        )
+    return notes
+
+
+def _steadiest(race: Race) -> Timing:
+    """An unsteady timing is taken again, unless other work disturbed it: that has had its repeats."""
+    tries = [_measure(race)]
+    while len(tries) < MOST_TRIES and not tries[-1].steady and not _was_busy(tries[-1]):
+        tries.append(_measure(race))
+    return min(tries, key=lambda timing: timing.wobble)
+
+
+def _was_busy(timing: Timing) -> bool:
+    return bool(timing.contention) or (timing.disturbed_rounds or 0) > BUSY_SHARE * timing.rounds
+
+
 def _measure(race: Race) -> Timing:
     """The solo bursts come between interleaved ones, so that a drift affects both alike."""
-    start, rounds, solo = time.monotonic(), [], []
+    start, rounds, solo = time.monotonic(), Rounds[dict[str, Burst]](FEWEST_ROUNDS), []
     while True:
-        rounds.append(race.round())
-        if len(rounds) % SOLO_EVERY == SOLO_EVERY // 2:
+        bursts = race.round()
+        rounds.add(bursts, [burst.disturbance for burst in bursts.values()])
+        if len(rounds.every) % SOLO_EVERY == SOLO_EVERY // 2:
             solo += race.solo(SOLO_BURSTS)[1:]  # The first follows another process.
-        if len(rounds) >= FEWEST_ROUNDS:
-            timing, spent_s = _timing(race, rounds, solo), time.monotonic() - start
-            is_sharp = all(b.speedup.high < SHARP * b.speedup.low for b in timing.baselines.values())
-            if len(rounds) >= (USUAL_ROUNDS if is_sharp else MOST_ROUNDS) or spent_s > (
-                USUAL_S if is_sharp else MOST_S
-            ):
-                return timing
+        if rounds.needs_more:
+            continue
+        timing = _timing(race, rounds, solo)
+        is_sharp = all(b.speedup.high < SHARP * b.speedup.low for b in timing.baselines.values())
+        is_settled = is_sharp and not (timing.steady and timing.is_inconclusive)
+        most_rounds, most_s = (USUAL_ROUNDS, USUAL_S) if is_settled else (MOST_ROUNDS, MOST_S)
+        if _was_busy(timing) or timing.rounds >= most_rounds or time.monotonic() - start > most_s:
+            return timing
 
 
-def _timing(race: Race, rounds: list[dict[str, Burst]], solo: list[Burst]) -> Timing:
-    times = {name: [bursts[name].time_ms for bursts in rounds] for name in race.contenders}
-    own = times.pop(KERNEL)
+def _timing(race: Race, rounds: Rounds[dict[str, Burst]], solo: list[Burst]) -> Timing:
+    times = {name: [bursts[name].time_ms for bursts in rounds.counted] for name in race.contenders}
+    own, solo = times.pop(KERNEL), [burst for burst in solo if not burst.disturbance] or solo
     kernel_ms, solo_ms = interval(own), interval([burst.time_ms for burst in solo])
     rivals = {name: Baseline(time_ms=interval(t), speedup=speedup(t, own)) for name, t in times.items()}
+    agree = max(kernel_ms.median, solo_ms.median) <= (1 + AGREEMENT) * min(kernel_ms.median, solo_ms.median)
     return Timing(
         kernel_ms=kernel_ms,
         baselines={name: rival for name, rival in rivals.items() if name != MAX_AUTOTUNE},
         others={name: rival for name, rival in rivals.items() if name == MAX_AUTOTUNE},
-        rounds=len(rounds),
+        rounds=len(own),
         solo_ms=solo_ms,
-        steady=max(kernel_ms.median, solo_ms.median) <= (1 + AGREEMENT) * min(kernel_ms.median, solo_ms.median),
+        steady=agree and not rounds.contention,
+        contention=rounds.contention,
+        disturbed_rounds=rounds.disturbed,
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +15,11 @@ from torch import nn
 
 from agent_runtime.contracts.envelope import now
 from agent_runtime.contracts.messages import Optimized
-from agent_runtime.contracts.problem import FROZEN, Machine, sha256
+from agent_runtime.contracts.problem import Machine, sha256
+from agent_runtime.contracts.verdict import NO_GAIN, Interval
 from agent_runtime.contracts.whole_model import (
     Decision,
+    ModelOutcome,
     ModelPlan,
     ModelReceipt,
     ModelTiming,
@@ -25,9 +28,9 @@ from agent_runtime.contracts.whole_model import (
     Swap,
 )
 from agent_runtime.errors import FusewrightError, InputError, NoKernelError
-from agent_runtime.units import counted
 from agent_runtime.version import VERSION
 from gpu_runner.child.loading import describe
+from gpu_runner.contention import Monitor
 from gpu_runner.intervals import interval
 from gpu_runner.whole import folder
 from gpu_runner.whole.calls import profile
@@ -37,6 +40,7 @@ from gpu_runner.whole.outputs import Reference, WrongOutputError
 from gpu_runner.whole.pairing import in_turn, ratio, ratio_at_sites
 from gpu_runner.whole.parts import part_for
 from gpu_runner.whole.sizes import BATCH, LENGTH
+from gpu_runner.whole.summary import LIMIT_REACHED, summary
 from gpu_runner.whole.survey import Candidate, Survey, inside
 from gpu_runner.whole.swaps import swap_of, unwrapped
 from gpu_runner.whole.twins import buffers_guarded, twin_of
@@ -44,6 +48,8 @@ from gpu_runner.whole.workload import Forward, Workload
 
 SWAP_S, FINAL_S = 4, 15
 """How long to time for."""
+NO_WHOLE_GAIN = 1.03
+"""A whole model is called no faster only if its interval rules out a larger speed-up than this."""
 Maker = Callable[[Sequence[tuple[str, str]]], Sequence[Optimized | FusewrightError]]
 """Gives a verified kernel, or the reason for none, for each problem's name and text."""
 
@@ -71,7 +77,8 @@ class Campaign:
                 raise InputError(f"the model fails on its example inputs: {describe(error, alone=False)}") from error
         self.reference = Reference(self.original, self.workload)
         with self.workload.lease(self._waiting):
-            found = profile(self.original, self.workload)
+            with Monitor([os.getpid()]).watching(os.getpid()) as stretch:
+                found = profile(self.original, self.workload)
             self._order, floors = found.order, Floors(self.original, self.workload.device)
             self.survey = Survey(floors, min_gain * found.total_ms, self.progress)
             self.waiting = self.survey.among(found.outermost)
@@ -88,6 +95,7 @@ class Campaign:
             attainable_speedup=found.total_ms / least_ms,
             groups=groups,
             left=self.survey.left,
+            contention=stretch.disturbance,
         )
 
     def pursue(self, make: Maker, max_kernels: int) -> None:
@@ -119,31 +127,41 @@ class Campaign:
         if against_compile and (compiled := self._compiled()) is not None:
             models["compiled"] = compiled
         self.progress("timing the whole model")
-        times = in_turn(self.workload, models, FINAL_S if len(models) > 1 else 0, self._waiting)
+        times, contention = in_turn(self.workload, models, FINAL_S if len(models) > 1 else 0, self._waiting)
         paired = {
             name: Paired(time_ms=interval(own.whole), speedup=ratio(times["original"].whole, own.whole))
             for name, own in times.items()
         }
-        if (optimized := paired.get("optimized")) and optimized.speedup.low <= 1:
+        optimized = paired.get("optimized")
+        if optimized and not contention and optimized.speedup.low <= 1 and optimized.speedup.high <= NO_WHOLE_GAIN:
             reason = f"with all the swaps that seemed to help, the whole model is {optimized.speedup}"
             dropped = {"decision": "no faster", "reason": reason}
             self.swaps = [s.model_copy(update=dropped) if s.decision == "kept" else s for s in self.swaps]
             self.kept, self.best, optimized, outputs = [], self.original, None, None
+        outcome: ModelOutcome = "unchanged"
+        if optimized:
+            outcome = "faster" if optimized.speedup.low > 1 and not contention else "inconclusive"
+        timing = ModelTiming(
+            rounds=len(times["original"].whole),
+            original_ms=paired["original"].time_ms,
+            optimized=optimized,
+            compiled=paired.get("compiled"),
+            contention=contention,
+        )
+        if outcome == "inconclusive":
+            self.notes.append("to time it again, repeat the command or the call on a quiet machine")
         files = folder.files_for(self.kept)
+        if earlier := folder.keep_earlier(out, files):
+            self.notes.append(f"the export that was in the folder before is kept in {earlier.relative_to(out)}")
         receipt = ModelReceipt(
             fusewright=VERSION,
             created=now(),
-            outcome="faster" if optimized else "unchanged",
-            summary=self._summary(plan, optimized),
+            outcome=outcome,
+            summary=summary(outcome, plan, self.swaps, timing, self.freeze),
             plan=plan,
             swaps=tuple(self._counted(self.best, swap) if swap.decision == "kept" else swap for swap in self.swaps),
             outputs=outputs,
-            timing=ModelTiming(
-                rounds=len(times["original"].whole),
-                original_ms=paired["original"].time_ms,
-                optimized=optimized,
-                compiled=paired.get("compiled"),
-            ),
+            timing=timing,
             notes=tuple(self.notes),
             freeze=self.freeze,
             folder=str(out.absolute()),
@@ -165,13 +183,15 @@ class Campaign:
 
         found: dict[str, Any] = {}
         if result is None:
-            return decided("not tried", "the limit on kernels was reached")
+            return decided("not tried", LIMIT_REACHED)
         if isinstance(result, FusewrightError):
             return decided("no kernel", str(result))
         timing = result.receipt.timing
-        found = {"run_id": result.run_id, "alone": timing and timing.baselines["eager"].speedup}
+        found = {"run_id": result.run_id}
+        if timing and timing.steady and not timing.is_inconclusive:
+            found["alone"] = timing.baselines["eager"].speedup
         if result.outcome not in ("kernel", "partial"):
-            return decided("no faster" if result.outcome == "unchanged" else "no kernel", result.receipt.summary)
+            return decided(_without_a_kernel(result), result.receipt.summary)
         self.progress(f"trying {candidate.group.name} in the model")
         made = Made(candidate, result.kernel, result.receipt)
         folder.write(path := next(self._folders), folder.files_for([*self.kept, made]))
@@ -191,16 +211,29 @@ class Campaign:
             return decided("wrong", "it disagrees with the layer's own code on the real inputs")
         if not self._counted(trial, decided("kept", "")).hits:
             return decided("no kernel", "it served none of the model's calls")
-        times = in_turn(self.workload, {"old": self.best, "new": trial}, SWAP_S, self._waiting, candidate.group.sites)
-        whole = found["end_to_end"] = ratio(times["old"].whole, times["new"].whole)
-        is_served = [use in candidate.calls for site in candidate.group.sites for use in self._order[site]]
-        local = found["in_model"] = ratio_at_sites(times["old"], times["new"], is_served)
+        decision, reason, figures = self._timed(candidate, trial)
+        if decision == "kept":
+            self.kept.append(made)
+            self.best = trial
+        return decided(decision, reason, **figures)
+
+    def _timed(self, candidate: Candidate, trial: nn.Module) -> tuple[Decision, str, dict[str, Interval]]:
+        """A right kernel is dropped only when it is shown to bring no gain."""
+        models, sites = {"old": self.best, "new": trial}, candidate.group.sites
+        times, contention = in_turn(self.workload, models, SWAP_S, self._waiting, sites)
+        if contention:
+            return "kept", f"it is right, but its timing decided nothing: {contention}", {}
+        whole = ratio(times["old"].whole, times["new"].whole)
+        is_served = [use in candidate.calls for site in sites for use in self._order[site]]
+        local = ratio_at_sites(times["old"], times["new"], is_served)
+        figures = {"end_to_end": whole, "in_model": local}
         # A gain of 2% is lost in the whole model's noise, and plain at the layers themselves.
-        if not (whole.low > 1 or (local.low > 1 and whole.high >= 1)):
-            return decided("no faster", f"its calls are {local} in the model, and the whole is {whole}")
-        self.kept.append(made)
-        self.best = trial
-        return decided("kept", "")
+        if whole.low > 1 or (local.low > 1 and whole.high >= 1):
+            return "kept", "", figures
+        if whole.high < 1 or local.high <= NO_GAIN:
+            return "no faster", f"its calls are {local} in the model, and the whole is {whole}", figures
+        span = f"its calls may have anything from {local.low:.2f} to {local.high:.2f} times their speed"
+        return "kept", f"it is right, but its timing decided nothing: {span}", {}
 
     def _counted(self, model: nn.Module, swap: Swap) -> Swap:
         def totals() -> tuple[int, int]:
@@ -235,17 +268,18 @@ class Campaign:
             return None
         return twin
 
-    def _summary(self, plan: ModelPlan, optimized: Paired | None) -> str:
-        if optimized:
-            layers = len({site for made in self.kept for site in made.candidate.group.sites})
-            swapped = f"{counted(len(self.kept), 'kernel')} in {counted(layers, 'layer')}"
-            told = f"With {swapped}, {plan.model} is {optimized.speedup} the speed of the original, end to end."
-            return f"{told} {FROZEN}" if self.freeze else told
-        if self.swaps:
-            return f"None of the {counted(len(self.swaps), 'swap')} considered makes {plan.model} faster."
-        return f"No layer of {plan.model} is worth a kernel."
-
     def _waiting(self) -> None:
         if not self._has_waited:
             self._has_waited = True
             self.progress("waiting for another timing on this device")
+
+
+def _without_a_kernel(result: Optimized) -> Decision:
+    """`unchanged` stands for a kernel that was timed and lost, and also for a layer that had nothing to fuse."""
+    receipt = result.receipt
+    written = receipt.search.attempts if receipt.search else ()
+    if result.outcome != "unchanged":
+        return "no kernel"
+    if any(attempt.timing for attempt in receipt.attempts) or any(attempt.timing for attempt in written):
+        return "no faster"
+    return "no kernel" if receipt.attempts or written else "not tried"

@@ -16,7 +16,7 @@ from agent_runtime.files import write_whole
 from gpu_runner.whole.binding import binding, bindings_file
 from gpu_runner.whole.survey import Candidate
 
-RECEIPT = "receipt.json"
+RECEIPT, EARLIER = "receipt.json", "earlier"
 _COPIED = {"__init__.py": "entry.py", "swaps.py": "swaps.py"}
 
 
@@ -53,6 +53,27 @@ def earlier_files(folder: Path) -> list[Path]:
                 raise InputError(f"{path} {what}, and would be overwritten; choose another folder")
             ours.append(path)
     return ours
+
+
+def keep_earlier(folder: Path, files: Mapping[str, str]) -> Path | None:
+    """Copies the earlier export, whole and still importable, if `files` would replace or drop one of its kernels."""
+    try:
+        found = {
+            path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in earlier_files(folder)
+        }
+        if not any(_is_lost(name, text, files.get(name)) for name, text in found.items() if "/" in name):
+            return None
+    except OSError as error:
+        raise InputError(f"cannot read the earlier export in {folder}: {error.strerror}") from None
+    write(copy := folder / EARLIER / f"export_{sha256(found[RECEIPT])[:8]}", found)
+    return copy
+
+
+def _is_lost(name: str, text: str, replacement: str | None) -> bool:
+    """A kernel's receipt is worth keeping for itself only if it holds what models were paid to write."""
+    if text == replacement:
+        return False
+    return not name.endswith(RECEIPT) or bool(Receipt.model_validate_json(text).search)
 
 
 def _digest(path: Path) -> str:

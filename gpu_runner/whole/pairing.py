@@ -1,5 +1,6 @@
 """Times whole models in turn, so that what slows the machine slows them all alike."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -7,7 +8,9 @@ from itertools import compress
 from torch import nn
 
 from agent_runtime.contracts.verdict import Interval
+from gpu_runner.contention import Monitor
 from gpu_runner.intervals import interval
+from gpu_runner.rounds import Rounds
 from gpu_runner.whole.workload import Workload, timed_by_layer
 
 FEWEST_ROUNDS, MOST_ROUNDS = 12, 400
@@ -26,18 +29,29 @@ def in_turn(
     budget_s: float,
     waiting: Callable[[], None],
     sites: Sequence[str] = (),
-) -> dict[str, Times]:
-    """In ms. The number of rounds is fixed beforehand: stopping when the result looks good would bias it."""
-    times, names = {name: Times([], []) for name in models}, list(models)
+) -> tuple[dict[str, Times], str | None]:
+    """The times in ms, and the contention that makes them unfit to quote, if there was any.
+
+    The number of rounds is fixed beforehand: stopping when the result looks good would bias it.
+    """
+    names = list(models)
     layers = {name: {site: model.get_submodule(site) for site in sites} for name, model in models.items()}
     with workload.lease(waiting):
+        monitor = Monitor([os.getpid()])
         round_ms = min(sum(workload(model)[1] for model in models.values()) for _ in range(2))
-        for k in range(min(max(int(1000 * budget_s / round_ms), FEWEST_ROUNDS), MOST_ROUNDS)):
-            for name in names[k % len(names) :] + names[: k % len(names)]:
-                whole_ms, by_site = timed_by_layer(workload, models[name], layers[name])
-                times[name].whole.append(whole_ms)
-                times[name].calls.append([span for spans in by_site.values() for span in spans])
-    return times
+        wanted = min(max(int(1000 * budget_s / round_ms), FEWEST_ROUNDS), MOST_ROUNDS)
+        rounds = Rounds[dict[str, tuple[float, dict[str, list[float]]]]](wanted)
+        while rounds.needs_more:
+            first = len(rounds.every) % len(names)
+            with monitor.watching(os.getpid()) as stretch:
+                taken = {n: timed_by_layer(workload, models[n], layers[n]) for n in names[first:] + names[:first]}
+            rounds.add(taken, [stretch.disturbance])
+    times = {name: Times([], []) for name in names}
+    for taken in rounds.counted:
+        for name, (whole_ms, by_site) in taken.items():
+            times[name].whole.append(whole_ms)
+            times[name].calls.append([span for spans in by_site.values() for span in spans])
+    return times, rounds.contention
 
 
 def ratio(before: Sequence[float], after: Sequence[float]) -> Interval:

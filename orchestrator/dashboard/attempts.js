@@ -1,6 +1,6 @@
 // A run's tree of attempts, and the gates, sketch and code of the one that is chosen.
 import { empty, h, pill, table } from "./dom.js";
-import { duration, interval, times, toneOf } from "./format.js";
+import { claim, duration, quiet, toneOf } from "./format.js";
 
 export function listing(rows, label) {
   const marks = { "+": "added", "-": "removed", "...": "gap" };
@@ -22,8 +22,9 @@ export function gateList(gates) {
 }
 
 export function timingTable(timing) {
+  if (timing.contention) return h("p.aside", `The timing decided nothing: ${timing.contention}.`);
   const spread = (t) => [duration(t.median), h("span.note", `${duration(t.low)} to ${duration(t.high)}`)];
-  const rows = Object.entries(timing.baselines).map(([name, b]) => [name, spread(b.time_ms), [times(b.speedup.median), h("span.note", interval(b.speedup))]]);
+  const rows = Object.entries(timing.baselines).map(([name, b]) => [name, spread(b.time_ms), [claim(timing, b).figure, h("span.note", claim(timing, b).detail)]]);
   return table(["Timed", "Median ", "Kernel's speed-up "], [...rows, ["kernel", spread(timing.kernel_ms), ""]].map((cells) => ({ key: cells[0], cells })));
 }
 
@@ -51,7 +52,7 @@ export function attemptTree(view, chosen, choose) {
       { "data-key": attempt.id },
       h("button.attempt", { "aria-pressed": String(attempt === chosen), onclick: () => choose(attempt.id) },
         h("span.dot", { class: toneOf(attempt.state) }), h("strong", attempt.id), attempt.move, attempt.is_kept && pill("kept", "good"),
-        h("span.result", attempt.timing ? duration(attempt.timing.kernel_ms.median) : attempt.state)),
+        h("span.result", quiet(attempt.timing) ? duration(attempt.timing.kernel_ms.median) : attempt.state)),
       children.length > 0 && h("ul", children.map(node)),
     );
   };

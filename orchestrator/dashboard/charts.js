@@ -1,6 +1,6 @@
 // The two plots of a run. Both axes that span decades are logarithmic.
 import { h } from "./dom.js";
-import { compact, duration, interval, times } from "./format.js";
+import { claim, compact, duration, quiet } from "./format.js";
 
 const PLOT = { width: 480, height: 250, left: 52, right: 466, top: 14, bottom: 212 };
 const SERIES = { eager: "eager", "torch.compile": "compiled", "torch.compile with freezing": "compiled", "mindspore.jit": "compiled" };
@@ -31,18 +31,19 @@ function plot(description, legend, ...marks) {
 
 export function speedupPlot(attempts) {
   const compiler = attempts.flatMap((attempt) => Object.keys(attempt.timing?.baselines ?? {})).find((name) => name !== "eager") ?? "torch.compile";
-  const ratios = attempts.flatMap((attempt) => Object.values(attempt.timing?.baselines ?? {}).map((b) => b.speedup));
+  const ratios = attempts.flatMap((attempt) => Object.values(quiet(attempt.timing)?.baselines ?? {}).map((b) => b.speedup));
   const [low, high] = [Math.min(1, ...ratios.map((r) => r.low)) / 1.25, Math.max(1.3, ...ratios.map((r) => r.high)) * 1.25];
   const y = logScale(low, high, PLOT.bottom, PLOT.top);
   const slot = (PLOT.right - PLOT.left) / attempts.length;
   const columns = attempts.map((attempt, k) => {
     const x = PLOT.left + slot * (k + 0.5);
-    const points = Object.entries(attempt.timing?.baselines ?? {}).map(([name, { speedup }]) => {
+    const points = Object.entries(quiet(attempt.timing)?.baselines ?? {}).map(([name, { speedup }]) => {
+      const { figure, detail } = claim(attempt.timing, { speedup });
       const at = x + Math.min(slot / 6, 9) * (name === "eager" ? -1 : 1);
       return h(
         "g",
         { class: SERIES[name] },
-        h("title", `${attempt.id}: ${times(speedup.median)} the speed of ${name} (${interval(speedup)})`),
+        h("title", `${attempt.id}: against ${name}, ${figure} (${detail})`),
         h("line.whisker", { x1: at, x2: at, y1: y(speedup.low), y2: y(speedup.high) }),
         h("circle", { cx: at, cy: y(speedup.median), r: 4.5 }),
       );

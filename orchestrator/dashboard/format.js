@@ -1,5 +1,6 @@
 // Numbers and times as people read them.
 
+const NO_GAIN = 1.15;
 const three = (value) => Number(value.toPrecision(3)).toLocaleString("en");
 
 export function duration(ms) {
@@ -19,6 +20,23 @@ export function times(ratio) {
 
 export function interval({ low, high }) {
   return `${times(low)} to ${times(high)}`;
+}
+
+// What may be said of a speed-up, as `Timing.claim` decides it: a figure, a line under it, and whether it is a gain.
+export function claim(timing, { speedup }) {
+  if (timing.contention) return { figure: "Inconclusive", detail: "the machine was busy", isGain: false };
+  const solo = timing.solo_ms?.median / timing.kernel_ms.median;
+  const wobble = timing.steady ? 1 : Math.max(solo, 1 / solo) || Infinity;
+  const [low, high] = [speedup.low / wobble, speedup.high * wobble];
+  if (low <= 1 && high > NO_GAIN) return { figure: "Inconclusive", detail: interval({ low, high }), isGain: false };
+  if (timing.steady) return { figure: times(speedup.median), detail: interval(speedup), isGain: low > 1 };
+  const bound = low >= 10 ? `≥ ${Math.floor(low)}×` : low > 1 ? `≥ ${times(Math.floor(100 * low) / 100)}` : `≤ ${times(high)}`;
+  return { figure: bound, detail: "its times alone and interleaved differ", isGain: low > 1 };
+}
+
+// A timing from a busy machine has no figure to show.
+export function quiet(timing) {
+  return timing?.contention ? null : timing;
 }
 
 export function dollars(usd) {

@@ -2,7 +2,7 @@
 import { attemptDetail, attemptTree, listing, tabs } from "./attempts.js";
 import { rooflinePlot, speedupPlot } from "./charts.js";
 import { card, empty, h, patch, pill, saveFile, stat, table } from "./dom.js";
-import { clock, compact, counted, dollars, duration, interval, times, toneOf } from "./format.js";
+import { claim, clock, compact, counted, dollars, duration, quiet, toneOf } from "./format.js";
 
 // Returns a function that shows the latest view. `actions` gives the page's further buttons.
 export function runPage(root, actions = () => []) {
@@ -71,14 +71,14 @@ function heading({ summary, machine, input_shapes: shapes, kernel, receipt }, bu
 function headline({ receipt, cost }) {
   const timing = receipt?.timing;
   if (!timing) return null;
-  const versus = Object.entries(timing.baselines).map(([name, { speedup }]) => {
-    const isClaimed = timing.steady && speedup.low > 1;
-    return stat(`Over ${name}`, times(speedup.median), `${interval(speedup)}${isClaimed ? "" : "; not claimed"}`, isClaimed ? "good" : "dim");
+  const versus = Object.entries(timing.baselines).map(([name, baseline]) => {
+    const { figure, detail, isGain } = claim(timing, baseline);
+    return stat(`Over ${name}`, figure, `${detail}${isGain ? "" : "; not claimed"}`, isGain ? "good" : "dim");
   });
   return h(
     "div.stats",
     { "data-key": "headline" },
-    stat("Kernel", duration(timing.kernel_ms.median), timing.floor_ms ? `the floor is ${duration(timing.floor_ms)}` : ""),
+    quiet(timing) && stat("Kernel", duration(timing.kernel_ms.median), timing.floor_ms ? `the floor is ${duration(timing.floor_ms)}` : ""),
     versus,
     stat("Gates", `${receipt.gates.filter((gate) => gate.passed).length} of ${receipt.gates.length}`, `${receipt.evidence}; seed ${receipt.seed}`),
     stat("Models", cost.calls.length ? (cost.usd ? dollars(cost.usd) : counted(cost.calls.length, "call")) : "None", cost.calls.length ? `${compact(cost.tokens)} tokens` : "nothing was spent"),
@@ -86,7 +86,7 @@ function headline({ receipt, cost }) {
 }
 
 function plots({ attempts }) {
-  const timed = attempts.filter((attempt) => attempt.timing);
+  const timed = attempts.filter((attempt) => quiet(attempt.timing));
   if (!timed.length) return null;
   const best = timed.find((a) => a.is_kept) ?? timed.reduce((a, b) => (b.timing.kernel_ms.median < a.timing.kernel_ms.median ? b : a));
   return h(

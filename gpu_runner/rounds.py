@@ -1,0 +1,59 @@
+"""Which rounds of a timing count, and how long to go on for the sake of those that were disturbed."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+FEWEST_QUIET = 8
+"""Fewer rounds give no 99% interval."""
+QUIET_SHARE = 0.25
+"""If quiet rounds are rarer than this, they are gaps in a busy machine, and say little about a quiet one."""
+REPEATING_S = 2.0
+SPARE_ROUNDS = 4
+Round = TypeVar("Round")
+
+
+@dataclass
+class Rounds(Generic[Round]):
+    wanted: int
+    quiet: list[Round] = field(default_factory=list)
+    every: list[Round] = field(default_factory=list)
+    _causes: list[str] = field(default_factory=list)
+    _repeating_since: float = 0
+
+    def add(self, taken: Round, disturbances: Sequence[str | None]) -> None:
+        self.every.append(taken)
+        if cause := next(filter(None, disturbances), None):
+            self._causes.append(cause)
+        else:
+            self.quiet.append(taken)
+        if len(self.every) == self.wanted:
+            self._repeating_since = time.monotonic()
+
+    @property
+    def needs_more(self) -> bool:
+        """Disturbed rounds are repeated for a short while. Slow rounds get a few repeats if that could be enough."""
+        if len(self.every) < self.wanted:
+            return True
+        if len(self.quiet) >= self.wanted:
+            return False
+        spare = self.wanted + SPARE_ROUNDS - len(self.every)
+        return time.monotonic() - self._repeating_since < REPEATING_S or 0 < FEWEST_QUIET - len(self.quiet) <= spare
+
+    @property
+    def disturbed(self) -> int:
+        return len(self._causes)
+
+    @property
+    def contention(self) -> str | None:
+        """Why the rounds support no figure, if too few were quiet."""
+        if not self._causes or len(self.quiet) >= max(FEWEST_QUIET, QUIET_SHARE * len(self.every)):
+            return None
+        return f"{statistics.mode(self._causes)} in {self.disturbed} of {len(self.every)} rounds"
+
+    @property
+    def counted(self) -> list[Round]:
+        """Under contention it is all of them, which is only a rough guide."""
+        return self.every if self.contention else self.quiet
