@@ -14,8 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
-LOST_SHARE = 0.1
-"""A stretch that loses more than this share of its time is disturbed."""
+LOST_SHARE = 0.2
+"""A stretch that loses more than this share of its time is disturbed. A busy job on a thread's core takes half."""
+WAKING_S = 0.001
+"""On an idle machine too, a thread waits up to this long after its process is continued."""
 WINDOW_S, SLACK_S = 0.25, 0.02
 """/proc/stat counts in ticks of 10 ms, so it is read over a longer window than a stretch, and two ticks are noise."""
 SWITCH_S = 0.001
@@ -55,13 +57,14 @@ class Monitor:
         start = time.monotonic()
         yield stretch
         wall_s = time.monotonic() - start
-        waited_s = sum(total - waits.get(thread, 0) for thread, total in _waits_s(pid).items())
+        # The threads meet at barriers, so the one that waited longest held up the rest.
+        waited_s = max((total - waits.get(thread, 0) for thread, total in _waits_s(pid).items()), default=0)
         # While its own threads filled the cores, it was waiting for nobody else.
         waited_s = min(waited_s, len(self._cores) * wall_s - (_cpu_s(pid) - ran_s))
         has_others, has_steal = self._lately()
         if self._throttled_s() - throttled_s > LOST_SHARE * wall_s:
             stretch.disturbance = QUOTA
-        elif has_others and waited_s > LOST_SHARE * wall_s:
+        elif has_others and waited_s > WAKING_S + LOST_SHARE * wall_s:
             stretch.disturbance = OTHER_JOBS
         elif has_steal:
             stretch.disturbance = STEAL

@@ -10,18 +10,24 @@ FEWEST_QUIET = 8
 """Fewer rounds give no 99% interval."""
 QUIET_SHARE = 0.25
 """If quiet rounds are rarer than this, they are gaps in a busy machine, and say little about a quiet one."""
-REPEATING_S = 2.0
+REPEATING_S, PATIENCE_S = 2.0, 3.0
 SPARE_ROUNDS = 4
+FEWEST_TO_GIVE_UP = 6
 Round = TypeVar("Round")
 
 
 @dataclass
 class Rounds(Generic[Round]):
     wanted: int
+    patience_s: float = PATIENCE_S
+    """After this long, a machine that has hardly been quiet is given up on, even short of the wanted rounds."""
     quiet: list[Round] = field(default_factory=list)
     every: list[Round] = field(default_factory=list)
     _causes: list[str] = field(default_factory=list)
     _repeating_since: float = 0
+
+    def __post_init__(self) -> None:
+        self._start = time.monotonic()
 
     def add(self, taken: Round, disturbances: Sequence[str | None]) -> None:
         self.every.append(taken)
@@ -35,6 +41,9 @@ class Rounds(Generic[Round]):
     @property
     def needs_more(self) -> bool:
         """Disturbed rounds are repeated for a short while. Slow rounds get a few repeats if that could be enough."""
+        is_hopeless = len(self.every) >= FEWEST_TO_GIVE_UP and len(self.quiet) < QUIET_SHARE * len(self.every)
+        if is_hopeless and time.monotonic() - self._start > self.patience_s:
+            return False
         if len(self.every) < self.wanted:
             return True
         if len(self.quiet) >= self.wanted:

@@ -96,10 +96,13 @@ def test_a_real_job_on_the_same_core_is_found():
 
 
 def taken(monkeypatch, is_disturbed, round_s):
+    clock = types.SimpleNamespace(monotonic=lambda: round_s * (number + 1))
+    monkeypatch.setattr(rounds, "time", clock)
+    number = -1
     made = Rounds(12)
-    monkeypatch.setattr(rounds, "time", types.SimpleNamespace(monotonic=lambda: round_s * len(made.every)))
     while made.needs_more:
-        made.add(number := len(made.every), [None, OTHER_JOBS if is_disturbed(number) else None])
+        number += 1
+        made.add(number, [None, OTHER_JOBS if is_disturbed(number) else None])
     return made
 
 
@@ -108,7 +111,7 @@ def test_disturbed_rounds_are_dropped_and_repeated(monkeypatch):
     assert (made.counted, made.disturbed, made.contention) == (list(range(10, 22)), 10, None)
 
 
-@pytest.mark.parametrize(("round_s", "most"), [(0.05, 53), (10, 13)])
+@pytest.mark.parametrize(("round_s", "most"), [(0.05, 53), (10, 6)])
 def test_a_machine_that_stays_busy_is_given_up_on_soon(monkeypatch, round_s, most):
     made = taken(monkeypatch, lambda _: True, round_s)
     assert len(made.every) <= most and made.contention.startswith(OTHER_JOBS)
@@ -119,4 +122,4 @@ def test_rare_gaps_in_a_busy_machine_give_no_figure(monkeypatch):
 
 
 def test_slow_rounds_get_a_few_repeats_when_that_is_enough(monkeypatch):
-    assert taken(monkeypatch, lambda number: number < 6, round_s=10).counted == list(range(6, 14))
+    assert taken(monkeypatch, lambda number: number % 2, round_s=10).counted == list(range(0, 16, 2))

@@ -8,7 +8,7 @@ import time
 import torch
 from torch import Tensor
 
-from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE, Baseline, Roofline, Timing
+from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE, Baseline, Interval, Roofline, Timing
 from agent_runtime.errors import UndecidedError
 from agent_runtime.units import counted, show_time
 from gpu_runner.child.baselines import compiler_of
@@ -117,7 +117,9 @@ def _get_set(bench: Bench, case: Case) -> float:
 
 def _caveats(timing: Timing) -> list[str]:
     if timing.contention:
-        return [f"no time is given, since {timing.contention}"]
+        is_apart = timing.solo_ms and not _agree(timing.kernel_ms, timing.solo_ms)
+        also = f"; its times alone and interleaved were never within {AGREEMENT:.0%}" if is_apart else ""
+        return [f"no time is given, since {timing.contention}{also}"]
     notes = []
     if timing.disturbed_rounds:
         notes.append(f"it leaves out {counted(timing.disturbed_rounds, 'more round')} that other work disturbed")
@@ -164,17 +166,20 @@ def _timing(race: Race, rounds: Rounds[dict[str, Burst]], solo: list[Burst]) -> 
     own, solo = times.pop(KERNEL), [burst for burst in solo if not burst.disturbance] or solo
     kernel_ms, solo_ms = interval(own), interval([burst.time_ms for burst in solo])
     rivals = {name: Baseline(time_ms=interval(t), speedup=speedup(t, own)) for name, t in times.items()}
-    agree = max(kernel_ms.median, solo_ms.median) <= (1 + AGREEMENT) * min(kernel_ms.median, solo_ms.median)
     return Timing(
         kernel_ms=kernel_ms,
         baselines={name: rival for name, rival in rivals.items() if name != MAX_AUTOTUNE},
         others={name: rival for name, rival in rivals.items() if name == MAX_AUTOTUNE},
         rounds=len(own),
         solo_ms=solo_ms,
-        steady=agree and not rounds.contention,
+        steady=_agree(kernel_ms, solo_ms) and not rounds.contention,
         contention=rounds.contention,
         disturbed_rounds=rounds.disturbed,
     )
+
+
+def _agree(interleaved: Interval, solo: Interval) -> bool:
+    return max(interleaved.median, solo.median) <= (1 + AGREEMENT) * min(interleaved.median, solo.median)
 
 
 def _check_clock(race: Race) -> None:

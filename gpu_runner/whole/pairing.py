@@ -10,7 +10,7 @@ from torch import nn
 from agent_runtime.contracts.verdict import Interval
 from gpu_runner.contention import Monitor
 from gpu_runner.intervals import interval
-from gpu_runner.rounds import Rounds
+from gpu_runner.rounds import PATIENCE_S, Rounds
 from gpu_runner.whole.workload import Workload, timed_by_layer
 
 FEWEST_ROUNDS, MOST_ROUNDS = 12, 400
@@ -40,7 +40,7 @@ def in_turn(
         monitor = Monitor([os.getpid()])
         round_ms = min(sum(workload(model)[1] for model in models.values()) for _ in range(2))
         wanted = min(max(int(1000 * budget_s / round_ms), FEWEST_ROUNDS), MOST_ROUNDS)
-        rounds = Rounds[dict[str, tuple[float, dict[str, list[float]]]]](wanted)
+        rounds = Rounds[dict[str, tuple[float, dict[str, list[float]]]]](wanted, max(budget_s, PATIENCE_S))
         while rounds.needs_more:
             first = len(rounds.every) % len(names)
             with monitor.watching(os.getpid()) as stretch:
