@@ -31,7 +31,10 @@ using namespace fw;
 extern "C" void running_max(const float* x, float* out, int64_t rows) {{
     for (int64_t r = 0; r < rows; ++r) {{
         float best = {start};
-        for (int j = 0; j < 33; ++j) out[r * 33 + j] = best = x[r * 33 + j] > best ? x[r * 33 + j] : best;
+        for (int j = 0; j < 33; ++j) {{
+            const float value = x[r * 33 + j];
+            out[r * 33 + j] = best = value > best || value != value ? value : best;
+        }}
     }}
 }}
 """)

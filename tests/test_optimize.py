@@ -92,7 +92,7 @@ def test_bench_counts_failures_and_names_what_is_partial(cli, runner, monkeypatc
     assert done.json["scores"]["eager"] == pytest.approx({"fast_1": 0.5, "geomean": 3, "median": 5})
     assert "fast_1 is 50%" in "".join(ElementTree.parse(tmp_path / "out/bench/fast_p.svg").getroot().itertext())
 
-    (tmp_path / "suite/broken.py").write_text(problem("x: return x", "torch.rand(3)"))
+    (tmp_path / "suite/broken.py").write_text(problem("x: return x @ x", "torch.rand(3, 3)"))
     mended, kept = cli("bench", "suite", "--json", "--resume").json["problems"]
     assert (mended["outcome"], kept) == ("unchanged", sorting)
     (edited,) = tmp_path.glob("**/sorting*/kernel.py")

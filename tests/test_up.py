@@ -67,7 +67,13 @@ def states(command):
 def test_a_run_survives_the_death_of_every_part(command, stack, tmp_path):
     (tmp_path / "p.py").write_text(SLOW_IN_EAGER)
     run_id = command("send", "planner", "--problem", "p.py", "--no-wait", "--json").json["id"]
-    eventually(lambda: "kernel-gen" in command("runs").out)
+
+    def is_generating():
+        own = [run for run in command("runs", "--json").json["items"] if run["id"] == run_id]
+        assert all(run["state"] == "running" for run in own), own
+        return any("kernel-gen" in run["detail"] for run in own)
+
+    eventually(is_generating)
     (redis,) = (child for child in psutil.Process(stack.pid).children() if child.name().endswith("-server"))
     redis.kill()
     for marker in ("orchestrator.serve", "orchestrator.fleet.serve", "kernels-kernel-gen-1", "kernels-runner-1"):

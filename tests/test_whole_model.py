@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 import whole_models
-from timings import disturb
+from timings import disturb, script_timing, timing
 from torch import nn
 from whole_models import Gate, dawdle, hurry, optimized, planned, quick, tiny, tokens
 
@@ -293,7 +293,8 @@ def test_a_bad_file_or_option_is_refused(cli, tmp_path, text, words, cause):
 
 
 @pytest.mark.stack
-def test_the_command_states_the_gain_first_and_ends_with_a_verified_faster_model(cli, tmp_path, monkeypatch):
+def test_the_command_states_the_gain_first_and_ends_with_a_verified_faster_model(cli, runner, tmp_path, monkeypatch):
+    script_timing(runner, monkeypatch, lambda _: timing(3))
     monkeypatch.setenv("FUSEWRIGHT_STRICT", "1")
     (tmp_path / "tiny.py").write_text(MODEL_FILE)
     done = cli("optimize-model", "tiny.py", "--min-gain", "0.1")
@@ -304,7 +305,9 @@ def test_the_command_states_the_gain_first_and_ends_with_a_verified_faster_model
 
 
 @pytest.mark.stack
-def test_a_fleet_that_is_there_gets_every_problem_before_any_is_answered(api, tmp_path):
+def test_a_fleet_that_is_there_gets_every_problem_before_any_is_answered(api, runner, tmp_path, monkeypatch):
+    script_timing(runner, monkeypatch, lambda _: timing(3))
+
     def progress(line):
         if line.startswith("waiting for gate") and "(1 of 2)" in line:
             api.staff()  # Until now, nobody could have answered.
