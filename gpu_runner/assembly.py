@@ -8,7 +8,8 @@ from agent_runtime.contracts.jobs import Assembled, AssembleJob
 from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.errors import InputError
 from gpu_runner.codegen.fuse import fuse
-from gpu_runner.codegen.guards import guard_helpers, guard_imports, guarded_methods, method_of, served_sizes, signature
+from gpu_runner.codegen.guards import guard_support, guarded_methods, method_of, served_sizes, signature
+from gpu_runner.codegen.namespace import kept_apart
 from gpu_runner.dsls import DSLS
 from gpu_runner.dsls.cpp import without_torch
 from gpu_runner.frameworks import FRAMEWORKS
@@ -57,16 +58,24 @@ def assemble(job: AssembleJob) -> Assembled:
     support = DSLS[job.prepared.dsl].support(code.body)
     futures = dict.fromkeys([*(reference.futures if reference else ()), *code.futures])
     own_imports = framework.imports if framework else ("import torch",)
-    imports = "\n".join([*futures, *sorted(guard_imports(graph) | set(support.imports)), *own_imports])
+    guards = guard_support(graph, methods)
+    imports, builder, own, guarded = kept_apart(
+        [
+            "\n".join([*sorted({*guards.imports, *support.imports}), *own_imports]),
+            without_torch(support.definitions) if framework else support.definitions,
+            _with_own_name(code.body),
+            f"{guards.definitions}\n\n\nclass ModelNew(_Written):\n{_STANDING_ALONE * (not extends)}{methods}",
+        ],
+        graph.namespace,
+    )
     parts = [
-        f"{_HEADER.format(sizes=served_sizes(graph))}\n\n{imports}",
-        without_torch(support.definitions) if framework else support.definitions,
+        "\n".join([_HEADER.format(sizes=served_sizes(graph)), "", *futures, imports]),
+        builder,
         f"# The reference, which also serves every call that the kernel does not.\n{reference.body}"
         if reference
         else "Model = torch.nn.Module",
-        f"# The model's code.\n{_with_own_name(code.body)}",
-        "# The guard.\n" + "\n\n\n".join(guard_helpers(graph, methods)),
-        f"class ModelNew(_Written):\n{_STANDING_ALONE * (not extends)}{methods}",
+        f"# The model's code.\n{own}",
+        f"# The guard.\n{guarded}",
     ]
     return Assembled(source="\n\n\n".join(filter(None, parts)) + "\n")
 
@@ -89,6 +98,7 @@ def _guard_only(graph: Graph, extends: bool, in_eval: bool) -> Graph:
         "init_args": graph.init_args or (None if extends else "{}"),
         "nodes": (),
         "outputs": (),
+        "aliases": {},
         "updates": {name: name for name in graph.updates if any(given.value.name == name for given in inputs)},
         "variants": tuple(_guard_only(variant, extends, in_eval) for variant in graph.variants),
     }

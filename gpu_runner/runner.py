@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 
-from agent_runtime.contracts.graph import Graph
+from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
 from agent_runtime.contracts.schedule import Splitting
@@ -95,11 +95,16 @@ class Runner:
     def tune(self, job: TuneJob) -> Candidate:
         """Render the schedules, and return the one that is measured fastest; or, with no hardware, that fits it."""
         prepared = self._here(job.prepared, job.prepared.dsl)
-        return tune(self._sandbox_for(prepared), job.model_copy(update={"prepared": prepared}), self.progress)
+        job = job.model_copy(update={"prepared": prepared, "graph": self._current(job.graph, prepared)})
+        return tune(self._sandbox_for(prepared), job, self.progress)
 
     def assemble(self, job: AssembleJob) -> Assembled:
-        """Make a model's code into a kernel file. Nothing is run."""
-        return assemble(job)
+        """Make a model's code into a kernel file. That code is not run."""
+        return assemble(job.model_copy(update={"graph": self._current(job.graph, job.prepared)}))
+
+    def _current(self, graph: Graph, prepared: Prepared) -> Graph:
+        """A resumed run's graph may be in an older format."""
+        return graph if graph.version >= GRAPH_VERSION else self.inspect(prepared.problem).graph
 
     def verify(self, job: VerifyJob, anchors: Sequence[Gate] = ()) -> Verdict:
         """Put a kernel through the gates, and then through any of the caller's own."""

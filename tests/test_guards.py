@@ -125,7 +125,7 @@ def test_an_updated_input_that_aliases_another_gets_the_reference(monkeypatch):
 @pytest.mark.parametrize(
     ("body", "init", "cause"),
     [
-        ("x: self.last = x.mean(); return x * 2", "pass", r"assigns self\.last"),
+        ("x: self.last = x.mean(); return x * 2", "pass", "forward changes self"),
         ("x: return self.a(x)", "self.a = nn.ReLU(); self.a.register_forward_hook(lambda *_: None)", r"self\.a has a"),
     ],
 )

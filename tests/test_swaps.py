@@ -105,6 +105,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Gate's code or settings have changed")
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_layer_that_has_changed_runs_its_own_code_and_is_counted(kit, change):
     model, other = kit.apply(tiny()), tiny()
@@ -138,6 +139,15 @@ def test_a_hook_on_the_layer_itself_still_runs(kit):
 
 def test_a_layer_whose_code_has_changed_switches_its_kernel_off(kit, monkeypatch):
     monkeypatch.setattr(Gate, "forward", lambda self, x, shift: (x - shift, None))
+    model = kit.apply(tiny())
+    with pytest.warns(RuntimeWarning, match="Gate's code or settings have changed"):
+        same(model, tiny())
+    assert totals(model) == (0, 3)
+
+
+def test_a_kernel_that_disagrees_on_its_first_call_is_switched_off(kit, monkeypatch):
+    """The guards do not look inside PyTorch's own functions."""
+    monkeypatch.setattr(torch._C._nn, "silu", torch.tanh)
     model = kit.apply(tiny())
     with pytest.warns(RuntimeWarning, match="disagrees with Gate.forward"):
         same(model, tiny())

@@ -4,6 +4,7 @@ from typing import Any
 
 from agent_runtime.contracts.base import Contract
 
+GRAPH_VERSION = 2
 Size = int | str
 """A number, or a polynomial in the graph's symbols such as `2*batch + 1`."""
 
@@ -61,7 +62,22 @@ class Node(Contract):
     line: int | None = None
 
 
+class Alias(Contract):
+    """An output that is a view of an input or of another output, and so has no memory of its own."""
+
+    base: str | int
+    """An input's name, or an output's position."""
+    dtype: str
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size
+    is_base: bool
+    """Whether the output is that very tensor."""
+
+
 class Graph(Contract):
+    version: int = 1
+    """Below `GRAPH_VERSION`, it lacks what a kernel needs, and the runner exports the problem again."""
     device: str
     symbols: tuple[Symbol, ...]
     inputs: tuple[Input, ...]
@@ -69,6 +85,10 @@ class Graph(Contract):
     outputs: tuple[str, ...]
     returns: str
     """What `forward` returns, as a Python expression with `{0}`, `{1}`, ... for the outputs."""
+    aliases: dict[int, Alias] = {}
+    """By the output's position."""
+    orders: dict[int, tuple[int, ...]] = {}
+    """For each other output that is not contiguous, its axes from the outermost in memory to the innermost."""
     updates: dict[str, str] = {}
     """Inputs that the reference changes in place, and the value each ends with."""
     parameters: tuple[str, ...] | None
@@ -80,6 +100,8 @@ class Graph(Contract):
     variants: tuple["Graph", ...] = ()
     """For sizes that the problem claims and this graph cannot describe."""
     framework: str = "torch"
+    namespace: dict[str, str] = {}
+    """The problem's globals. A module, class or function has the dotted name under which it can be imported."""
 
     def on(self, device: str) -> "Graph":
         """The same graph for another device than the one that it was exported on."""
@@ -94,6 +116,9 @@ class Graph(Contract):
         free = [symbol for symbol in self.symbols if not symbol.hinted]
         own = {s.name: s.example for s in free}
         least = {s.name: s.least for s in free}
+        at_one = [tuple(1 if size in own else size for size in shape) for shape in shapes]
+        if any([i.value.shape for i in variant.inputs if i.is_argument] == at_one for variant in self.variants):
+            least = dict.fromkeys(own, 1)
         odd = {s.name: min((s.example + 1) | 1, s.most or 2**62) for s in free}
         return tuple(
             {k: sizes[str(shape[0])] for k, shape in enumerate(shapes) if shape and shape[0] in own}

@@ -11,10 +11,10 @@ from agent_runtime.contracts.graph import Graph, Node
 from agent_runtime.contracts.schedule import Delegated, Partition, Splitting
 from gpu_runner.codegen.contractions import View
 from gpu_runner.codegen.expr import KINDS, Buffer
-from gpu_runner.codegen.index import ZERO, Var, never_negative, product
-from gpu_runner.codegen.lazy import Lazy, MustKeepError, Reader, contiguous, new_point
+from gpu_runner.codegen.index import ZERO, Sym, Var, never_negative, of, product
+from gpu_runner.codegen.lazy import Lazy, MustKeepError, Reader, contiguous, new_point, view
 from gpu_runner.codegen.loops import build_nest
-from gpu_runner.codegen.lower import Foreign, leaves, lower, map_leaves
+from gpu_runner.codegen.lower import Foreign, leaves, lower, map_leaves, parse_size
 from gpu_runner.codegen.nest import Nest
 
 
@@ -42,6 +42,7 @@ class Program:
     """One for each of the graph's inputs."""
     steps: list[Nest | TorchCall]
     outputs: list[View]
+    """One for each of the graph's."""
     updates: list[tuple[Buffer, View]]
     variants: tuple["Program", ...] = ()
     """One for each of the graph's."""
@@ -84,7 +85,7 @@ class _Fusion:
         for tensor in tensors.values():
             if tensor.scan_dim is not None:
                 self._buffer(tensor)
-        outputs = [self._fresh(tensors[name], inputs, "out") for name in self.graph.outputs]
+        outputs = self._outputs(inputs)
         updates = [
             (self._buffer(tensors[old]), self._fresh(tensors[new], inputs, "new"))
             for old, new in self.graph.updates.items()
@@ -98,6 +99,30 @@ class _Fusion:
                 self._buffer(need.tensor)
             else:
                 return Program(self.graph, inputs, steps, outputs, updates)
+
+    def _outputs(self, inputs: list[Buffer]) -> list[View]:
+        """Each is laid out as in eager, and is a view of whatever eager's is a view of."""
+        graph, tensors = self.graph, self.lowered.tensors
+        outputs: dict[int, View] = {}
+        for k, name in enumerate(graph.outputs):
+            if k not in graph.aliases:
+                taken = [*inputs, *(output.buffer for output in outputs.values())]
+                outputs[k] = self._in_order(tensors[name], graph.orders.get(k), taken)
+        symbols = {s.name: of(Sym(s.name, s.example, s.most if s.hinted else None)) for s in graph.symbols}
+        for k, alias in graph.aliases.items():
+            base = outputs[alias.base] if isinstance(alias.base, int) else View.of(self._buffer(tensors[alias.base]))
+            shape, strides = (tuple(parse_size(n, symbols) for n in sizes) for sizes in (alias.shape, alias.strides))
+            start = base.start + parse_size(alias.offset, symbols)
+            outputs[k] = base if alias.is_base else View(base.buffer, shape, strides, start)
+        return [outputs[k] for k in sorted(outputs)]
+
+    def _in_order(self, tensor: Lazy, order: tuple[int, ...] | None, taken: list[Buffer]) -> View:
+        if not order or tensor.dtype not in KINDS or not tensor.example_size:
+            return self._fresh(tensor, taken, "out")
+        back = [order.index(axis) for axis in range(len(order))]
+        turned = view(tensor, [tensor.shape[axis] for axis in order], lambda at: [at[k] for k in back])
+        stored = self._fresh(turned, taken, "out")
+        return View(stored.buffer, tensor.shape, tuple(stored.strides[k] for k in back), stored.start)
 
     def _buffer(self, tensor: Lazy, name: str | None = None) -> Buffer:
         """Where the tensor is stored; from now on it is."""
@@ -131,12 +156,13 @@ class _Fusion:
         strides = tuple(step if i != ZERO else usual for step, i, usual in zip(strides, point, dense, strict=True))
         return View(value.attr, tensor.shape, strides, value.indices[0].substitute(dict.fromkeys(variables, ZERO)))
 
-    def _fresh(self, tensor: Lazy, inputs: list[Buffer], name: str) -> View:
-        """A result that aliases no input and holds on to no larger buffer."""
+    def _fresh(self, tensor: Lazy, taken: list[Buffer], name: str) -> View:
+        """A contiguous result that is in none of the buffers that are `taken`, and holds on to no larger one."""
         found = self._view(tensor)
-        if found and found.buffer not in inputs and product(found.shape) == product(found.buffer.shape):
+        is_whole = found and found.strides == contiguous(found.shape) and found.start == ZERO
+        if found and is_whole and found.buffer not in taken and product(found.shape) == product(found.buffer.shape):
             return found
-        if tensor.buffer in inputs:
+        if (tensor.buffer or self.kept.get(tensor)) in taken:
             if tensor.dtype not in KINDS or not tensor.example_size:
                 return View.of(self._buffer(tensor))
             source = tensor

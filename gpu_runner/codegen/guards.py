@@ -1,12 +1,15 @@
 """The part of kernel.py that decides whether a call is one that the kernel was checked for."""
 
+import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from agent_runtime.contracts.graph import Graph
 from gpu_runner.codegen.fuse import Program
 from gpu_runner.codegen.index import Sym, spell
 from gpu_runner.codegen.lazy import Shape
+from gpu_runner.dsls.base import Support, copied_from
 from gpu_runner.frameworks import FRAMEWORKS
 
 _GUARDS = """def _fits(tensor, dtype, shape, strides=None):
@@ -23,7 +26,7 @@ _GUARDS = """def _fits(tensor, dtype, shape, strides=None):
 
 
 def _is_plain_call():
-    \"\"\"No autocast, tracing, vmap or forward-mode gradients, none of which can see into a kernel.\"\"\"
+    \"\"\"No autocast, tracing, vmap, forward-mode AD or function mode, none of which can see into a kernel.\"\"\"
     return not (
         torch.is_autocast_enabled("{device}")
         or torch._C._is_tracing()
@@ -31,6 +34,10 @@ def _is_plain_call():
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        or (
+            torch._C._is_torch_function_mode_enabled()
+            and any(type(m).__name__ != "DeviceContext" for m in torch.overrides._get_current_function_mode_stack())
+        )
     )
 
 
@@ -50,20 +57,8 @@ def _fall_back(model, seen):
         _warned.add(model)
         warnings.warn(f"{{cause}}, so the PyTorch reference is running instead", RuntimeWarning, stacklevel=5)"""
 
-_OPTIONAL_GUARDS = {
-    "_is_layer(": """def _is_layer(layer, kind, hooks=0):
-    hooked = len(layer._forward_pre_hooks) + len(layer._forward_hooks)
-    everywhere = torch.nn.modules.module._global_forward_pre_hooks or torch.nn.modules.module._global_forward_hooks
-    return type(layer).__name__ == kind and hooked == hooks and not everywhere and "forward" not in vars(layer)""",
-    "_lacks(": """def _lacks(read):
-    try:
-        read()
-    except AttributeError:
-        return True
-    return False""",
-    "_is_apart(": """def _is_apart(updated, *others):
-    return all(updated.untyped_storage().data_ptr() != other.untyped_storage().data_ptr() for other in others)""",
-}
+_CHECKS = Path(__file__).parents[1] / "export" / "checks.py"
+_LAYER = re.compile(r"\bself(\._modules\['\w+'\])+")
 
 _ELSEWHERE = """_warned = weakref.WeakSet()
 
@@ -90,15 +85,38 @@ _ON_DEVICE = {"cpu": "tensor.is_cpu", "cuda": "tensor.get_device() == torch.cuda
 _ON_DEVICE["npu"] = "tensor.get_device() == torch.npu.current_device()"
 
 
-def guard_imports(graph: Graph) -> set[str]:
-    return {"import os", "import warnings", "import weakref", *(["import inspect"] if graph.init_args else [])}
-
-
-def guard_helpers(graph: Graph, methods: str) -> list[str]:
+def guard_support(graph: Graph, methods: str) -> Support:
+    """What the guards in `methods` call."""
+    imports = ["import os", "import warnings", "import weakref", *(["import inspect"] if graph.init_args else [])]
     if framework := FRAMEWORKS.get(graph.framework):
-        return [framework.fits, _ELSEWHERE]
-    optional = [helper for use, helper in _OPTIONAL_GUARDS.items() if use in methods]
-    return [_GUARDS.format(on_device=_ON_DEVICE[graph.device], device=graph.device), *optional]
+        return Support(tuple(imports), f"{framework.fits}\n\n\n{_ELSEWHERE}")
+    checks, own = checks_for(methods), _GUARDS.format(on_device=_ON_DEVICE[graph.device], device=graph.device)
+    return Support((*imports, *checks.imports), "\n\n\n".join(filter(None, [own, checks.definitions])))
+
+
+def checks_for(code: str) -> Support:
+    """The parts of checks.py that `code` needs. A part uses only those before it."""
+    whole, needed = copied_from(_CHECKS), list[str]()
+    for part in reversed(whole.definitions.split("\n\n\n")):
+        defined = re.findall(r"^(?:def )?(\w+)", part, re.MULTILINE)
+        if any(re.search(rf"(?<![\w.]){name}\b", "\n".join([code, *needed])) for name in defined):
+            needed.insert(0, part)
+    text = "\n\n\n".join(needed)
+    return Support(tuple(line for line in whole.imports if re.search(rf"\b{line.split()[-1]}\b", text)), text)
+
+
+def with_layers_named(conditions: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Statements that give each layer in the conditions a local name, and the conditions in those names."""
+    names: dict[str, str] = {}
+
+    def local(found: re.Match[str]) -> str:
+        name = "_layer_" + "_".join(re.findall(r"'(\w+)'", found[0]))
+        while names.setdefault(name, found[0]) != found[0]:
+            name += "_"
+        return name
+
+    shortened = [_LAYER.sub(local, condition) for condition in conditions]
+    return [f"{name} = {path}" for name, path in names.items()], shortened
 
 
 def method_of(graph: Graph) -> str:
@@ -133,8 +151,10 @@ def served_sizes(graph: Graph) -> str:
 def _checks(program: Program) -> Iterator[str]:
     graph = program.graph
     in_torch = graph.framework not in FRAMEWORKS
-    conditions = ["_is_plain_call()"] * in_torch + ["self._built_alike"] * bool(graph.init_args) + [*graph.assumptions]
+    layers, assumptions = with_layers_named(graph.assumptions)
+    conditions = ["_is_plain_call()"] * in_torch + ["self._built_alike"] * bool(graph.init_args) + assumptions
     yield "try:"
+    yield from (f"    {line}" for line in layers)
     for given, buffer in zip(graph.inputs, program.inputs, strict=True):
         if given.access != buffer.name:
             yield f"    {buffer.name} = {given.access}"
@@ -150,7 +170,7 @@ def _checks(program: Program) -> Iterator[str]:
     yield "    covered = ("
     yield from (f"        {'and ' if k else ''}{condition}" for k, condition in enumerate(conditions))
     yield "    )"
-    yield "except (AttributeError, LookupError, TypeError, RuntimeError):"
+    yield "except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):"
     yield "    covered = False"
 
 

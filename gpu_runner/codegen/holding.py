@@ -1,5 +1,6 @@
 """Finds the steps that depend only on the weights, whose results a kernel can keep from one call to the next."""
 
+import re
 from dataclasses import replace
 
 from agent_runtime.contracts.graph import Graph
@@ -52,7 +53,8 @@ def _hold(model, make, *weights):
 def can_hold(graph: Graph) -> bool:
     """Not if the model has an attribute that `refresh` would hide."""
     return graph.device == "cpu" and not any(
-        "self.refresh" in text for text in (*graph.assumptions, *(given.access for given in graph.inputs))
+        re.search(r"self\.refresh|\['refresh'\]", text)
+        for text in (*graph.assumptions, *(given.access for given in graph.inputs))
     )
 
 

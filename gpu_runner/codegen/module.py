@@ -15,8 +15,7 @@ from gpu_runner.codegen.expr import Buffer
 from gpu_runner.codegen.folding import folded
 from gpu_runner.codegen.fuse import Program, TorchCall, fuse
 from gpu_runner.codegen.guards import (
-    guard_helpers,
-    guard_imports,
+    guard_support,
     guarded_methods,
     served_sizes,
     signature,
@@ -25,6 +24,7 @@ from gpu_runner.codegen.guards import (
 from gpu_runner.codegen.holding import HELPERS, can_hold, refresher, with_holding
 from gpu_runner.codegen.index import ZERO, Index, spell
 from gpu_runner.codegen.lazy import contiguous
+from gpu_runner.codegen.namespace import kept_apart
 from gpu_runner.codegen.nest import Nest
 from gpu_runner.codegen.products import with_products
 from gpu_runner.dsls.base import Generated, Rendered
@@ -56,34 +56,30 @@ def render_module(program: Program, dsl: Generated, schedule: Schedule, referenc
     """Without a reference, `ModelNew` is a mixin for a live module's class."""
     graph = program.graph
     rendered = dsl.render([nest for variant in (program, *program.variants) for nest in variant.nests], schedule)
-    imports = guard_imports(graph) | set(rendered.imports)
-    standard = sorted(line for line in imports if "triton" not in line)
-    third_party = ["import torch", *(line for line in rendered.imports if "triton" in line)]
     launches, unfused = iter(rendered.launches), f"super().forward({signature(graph)})"
     methods = guarded_methods(program, lambda variant: _body(variant, launches, rendered, unfused), unfused)
     holds = any(variant.held for variant in (program, *program.variants))
     if holds:  # The reference may be about to train.
         methods = re.sub(r"( +)_fall_back\(", r"\1_held.pop(self, None)\n\g<0>", methods)
-    if schedule.holds and can_hold(graph):
+    if can_hold(graph):
         methods += refresher(holds, may_inherit=not reference or "refresh" in reference.body)
-    head = [
-        _header(program, schedule),
-        *(reference.futures if reference else ()),
-        "\n".join(standard),
-        "\n".join(third_party),
-    ]
-    parts = [
-        "\n\n".join([*head, rendered.definitions]),
-        *(
-            [f"# The reference, which also serves every call that the kernel does not.\n{reference.body}"]
-            if reference
-            else []
-        ),
-        *guard_helpers(graph, methods),
-        *[HELPERS] * holds,
-        f"class ModelNew({'Model' if reference else 'torch.nn.Module'}):\n{methods}",
-    ]
-    return "\n\n\n".join(parts) + "\n"
+    guards = guard_support(graph, methods)
+    standard = sorted(line for line in {*guards.imports, *rendered.imports} if "triton" not in line)
+    third_party = ["import torch", *(line for line in rendered.imports if "triton" in line)]
+    model = f"class ModelNew({'Model' if reference else 'torch.nn.Module'}):\n{methods}"
+    imports, kernels, guarded = kept_apart(
+        [
+            "\n".join([*standard, "", *third_party]),
+            rendered.definitions,
+            "\n\n\n".join([guards.definitions, *([HELPERS] if holds else []), model]),
+        ],
+        graph.namespace,
+    )
+    head = "\n\n".join([_header(program, schedule), *(reference.futures if reference else ()), imports, kernels])
+    if not reference:
+        return f"{head}\n\n\n{guarded}\n"
+    comment = "# The reference, which also serves every call that the kernel does not."
+    return f"{head}\n\n\n{comment}\n{reference.body}\n\n\n{guarded}\n"
 
 
 def render_excerpt(program: Program, dsl: Generated, schedule: Schedule) -> str:
@@ -147,7 +143,18 @@ def _body(program: Program, launches: Iterator[str], rendered: Rendered, unfused
         ]
     lines += _steps(late if needed else program.steps, program, launches, rendered, unfused)
     lines += [f"{target.name}.copy_({_view(value)})" for target, value in program.updates]
-    return [*lines, "return " + program.graph.returns.format(*map(_view, program.outputs))]
+    return [*lines, "return " + program.graph.returns.format(*_returned(program))]
+
+
+def _returned(program: Program) -> Iterator[str]:
+    for position, output in enumerate(program.outputs):
+        alias, buffer = program.graph.aliases.get(position), output.buffer
+        if alias and alias.dtype != buffer.dtype:
+            yield f"{_view(output)}.view(torch.{alias.dtype})"
+        elif alias and not alias.is_base and output == View.of(buffer):
+            yield f"{buffer.name}.view_as({buffer.name})"
+        else:
+            yield _view(output)
 
 
 def _steps(
@@ -189,7 +196,7 @@ def _view(view: View) -> str:
         return f"{buffer.name}.t()"
     start = "" if view.start == ZERO else f", {buffer.name}.storage_offset() + {spell(view.start)}"
     dense = (view.strides, buffer.strides) == (contiguous(view.shape), contiguous(buffer.shape))
-    if dense and Buffer("", "", view.shape, view.strides).span == buffer.span:
+    if dense and view.start == ZERO and Buffer("", "", view.shape, view.strides).span == buffer.span:
         return f"{buffer.name}.view({spell_shape(view.shape)})"
     return f"{buffer.name}.as_strided({spell_shape(view.shape)}, {spell_shape(view.strides)}{start})"
 
@@ -215,7 +222,7 @@ def _torch_call(call: TorchCall) -> list[str]:
     keywords = call.node.keywords
     arguments = [f"{name}={_literal(arg)}" if name in keywords else _literal(arg) for name, arg in call.args.items()]
     text = f"torch.ops.{call.node.op}({', '.join(arguments)})"
-    if not call.node.returns_many:
+    if not (call.node.returns_many and call.results):
         return [f"{call.writes[0].name} = {text}.contiguous()" if call.writes else text]
     names = [b.name if b else "_" for b in call.results]
     return [

@@ -37,7 +37,7 @@ class Names:
     def is_safe_in_python(name: str) -> bool:
         """Whether `forward` can have a parameter of this name without hiding something that its body uses."""
         used = r"_.*|self|torch|covered|batch\d*|super|len|type|list|tuple|dict|int|float|isinstance|getattr|globals"
-        used += "|locals|str"
+        used += "|locals|str|vars|hasattr|repr|set"
         return not re.fullmatch(used, name)
 
     def new(self, hint: str) -> str:

@@ -13,14 +13,17 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
-from agent_runtime.contracts.graph import Input, Node, Size, Symbol, Value
+from agent_runtime.contracts.graph import Alias, Input, Node, Size, Symbol, Value
 from agent_runtime.errors import NoKernelError
 from gpu_runner.child.cases import resized
 from gpu_runner.child.loading import is_user_file, tensors_in
 from gpu_runner.export.assumptions import attribute_path, literal
+from gpu_runner.export.layouts import Layout
+from gpu_runner.export.settings import Settings
 from gpu_runner.wire import dtype_name
 
 LARGEST_LITERAL = 4096
+_CHECKED_BY_THE_GUARD = ("aten._assert_tensor_metadata.default",)
 
 
 class NeedsFixedShapesError(Exception):
@@ -28,8 +31,8 @@ class NeedsFixedShapesError(Exception):
 
 
 class Encoder:
-    def __init__(self, program: ExportedProgram, inputs: list[Any], paths: list[str], names: Mapping[str, Any]) -> None:
-        self.program, self.inputs, self.module_globals = program, inputs, names
+    def __init__(self, program: ExportedProgram, inputs: list[Any], paths: list[str], settings: Settings) -> None:
+        self.program, self.inputs, self.settings = program, inputs, settings
         self.placeholders = {n.name: n for n in program.graph.nodes if n.op == "placeholder"}
         specs = [s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
         self.arguments = [
@@ -66,7 +69,8 @@ class Encoder:
             tree_map_only(Tensor, lambda t: resized(t, sizes[n]) if (n := next(leading)) in sizes else t, self.inputs)
         )
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self, layouts: list[Layout], traced: list[Tensor]) -> dict[str, Any]:
+        """`layouts` are eager's. `traced` are the outputs before decomposition, which has no views of inputs."""
         signature = self.program.graph_signature
         by_target = {s.target or s.arg.name: s.arg.name for s in signature.input_specs}
         (results,) = self.program.graph.output_node().args
@@ -87,14 +91,37 @@ class Encoder:
             self._input(s) for s in signature.input_specs if s.kind != InputKind.USER_INPUT or s.arg.name in self.paths
         ]
         calls = (self._node(n) for n in self.program.graph.nodes if n.op == "call_function")
+        pairs = list(enumerate(zip(layouts, traced, strict=True)))
         return {
             "symbols": tuple(self.symbols.values()),
             "inputs": tuple(sorted(inputs, key=lambda given: not given.is_argument)),
             "nodes": tuple(node for node in calls if node),
             "outputs": tuple(outputs),
-            "returns": _template(tree_unflatten(returned, self.program.call_spec.out_spec)),
+            "returns": _template(tree_unflatten(returned, self.program.call_spec.out_spec), self.settings.classes),
+            "aliases": {k: self._alias(layout, fake) for k, (layout, fake) in pairs if layout.base},
+            "orders": {k: own.order for k, (own, _) in pairs if not own.base and list(own.order) != sorted(own.order)},
             "updates": updates,
         }
+
+    def _alias(self, layout: Layout, traced: Tensor) -> Alias:
+        assert layout.base
+        (name, base), output = layout.base, layout.output
+        if output.element_size() != base.element_size() or output.is_conj() or output.is_neg():
+            raise NoKernelError("forward returns a view that reinterprets another tensor, which a kernel cannot do")
+        seen, sizes = ((*t.shape, *t.stride(), t.storage_offset()) for t in (output, traced))
+        if tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes) != seen:
+            if self.symbols:
+                raise NeedsFixedShapesError
+            sizes = seen
+        rank = output.dim()
+        return Alias(
+            base=_short(name) if isinstance(name, str) else name,
+            dtype=dtype_name(output.dtype),
+            shape=tuple(map(self._size, sizes[:rank])),
+            strides=tuple(map(self._size, sizes[rank:-1])),
+            offset=self._size(sizes[-1] - base.storage_offset()),
+            is_base=output is base,
+        )
 
     def _input(self, spec: Any) -> Input:
         node = self.placeholders[spec.arg.name]
@@ -115,11 +142,10 @@ class Encoder:
 
     def _constant(self, target: str) -> str:
         tensor: Any = self.program.constants[target]
+        if access := self.settings.access(tensor):
+            return access
         if "lifted_tensor" not in target:
             return attribute_path(target)
-        for name, value in self.module_globals.items():
-            if isinstance(value, Tensor) and value.data_ptr() == tensor.data_ptr() and value.shape == tensor.shape:
-                return f"globals()[{name!r}]"
         if tensor.numel() > LARGEST_LITERAL or (text := literal(tensor.tolist())) is None:
             raise NoKernelError(
                 "forward uses a large tensor that is no attribute of the model; register it as a buffer"
@@ -132,6 +158,10 @@ class Encoder:
         place = f" (line {line})" if line else ""
         if "assert_scalar" in str(target) or "constrain_range" in str(target):
             raise NeedsFixedShapesError if self.symbols else NoKernelError(f"a size depends on the data{place}")
+        # An operator that returns nothing is there for its effect, which is mostly to raise an error.
+        is_check = isinstance(target, torch._ops.OpOverload) and not target._schema.returns
+        if is_check and str(target) not in _CHECKED_BY_THE_GUARD:
+            value = ()
         if target is operator.getitem or not isinstance(value, Tensor | list | tuple):
             return None
         if not isinstance(target, torch._ops.OpOverload):
@@ -220,18 +250,26 @@ def _line(node: fx.Node) -> int | None:
 
 
 class _Text(str):
-    def __repr__(self) -> str:
-        return str(self)
+    """Source text that stands for one returned value."""
 
 
-def _template(structure: Any) -> str:
-    def check(value: Any) -> None:
-        if type(value) not in (_Text, list, tuple, dict):
-            raise NoKernelError(
-                f"forward returns a {type(value).__name__}; a kernel returns tensors, tuples, lists and dicts"
-            )
-        for item in () if isinstance(value, str) else value.values() if isinstance(value, dict) else value:
-            check(item)
+def _template(structure: Any, classes: Mapping[type, str]) -> str:
+    """`classes` says where a kernel finds the classes that `forward` names."""
 
-    check(structure)
-    return re.sub(r"<(\d+)>", r"{\1}", repr(structure).replace("{", "{{").replace("}", "}}"))
+    def printed(value: Any) -> str:
+        kind = type(value)
+        if kind is _Text:
+            return str(value)
+        if kind is dict:
+            return "{" + ", ".join(f"{key!r}: {printed(item)}" for key, item in value.items()) + "}"
+        is_named = hasattr(kind, "_fields") and kind in classes
+        if not (kind in (list, tuple) or is_named or kind.__module__ == "torch.return_types"):
+            raise NoKernelError(f"forward returns a {kind.__name__}; a kernel returns tensors, tuples, lists and dicts")
+        items = ", ".join(map(printed, value))
+        if kind is tuple:
+            return f"({items},)" if len(value) == 1 else f"({items})"
+        if kind is list:
+            return f"[{items}]"
+        return f"{classes[kind]}._make([{items}])" if is_named else f"torch.return_types.{kind.__name__}([{items}])"
+
+    return re.sub(r"<(\d+)>", r"{\1}", printed(structure).replace("{", "{{").replace("}", "}}"))

@@ -36,7 +36,8 @@ class Exporter:
             return graphs[0] if graphs else self._export(self.loaded)
         # Each guard reads what it needs of the constructor's other arguments from the model itself.
         shared = shared_arguments([graph.init_args or "{}" for graph in graphs])
-        first, *others = (graph.model_copy(update={"init_args": shared}) for graph in graphs)
+        flat = (each for graph in graphs for each in (graph, *graph.variants))
+        first, *others = (graph.model_copy(update={"init_args": shared, "variants": ()}) for graph in flat)
         return first.model_copy(update={"variants": tuple(others)})
 
     def _export(self, loaded: Loaded, inputs: list[Any] | None = None) -> Graph:
@@ -98,8 +99,8 @@ class Exporter:
             )
             return graph.model_copy(update={"assumptions": (*graph.assumptions, *filter(None, allowed))})
         graph = export({})
-        kept = tuple(condition for condition in graph.assumptions if not condition.startswith(tuple(ignored)))
-        return graph.model_copy(update={"assumptions": kept})
+        kept = tuple(condition for condition in graph.assumptions if not any(text in condition for text in ignored))
+        return graph.model_copy(update={"assumptions": kept, "variants": ()})
 
     def _unbranched(self, graph: Graph, hinted: Collection[str]) -> Graph:
         """An outline says nothing of the operators, so it holds whatever they depend on."""

@@ -17,6 +17,7 @@ from agent_runtime.contracts.graph import Graph, Size, Symbol
 Point = dict[str, int]
 """A value for each symbol."""
 _INTEGER = re.compile(r"(?<![\w.])(\d+)(?![\w.])")
+_NOT_FITTED = {"symbols", "assumptions", "init_args", "variants"}
 _NEVER_SYMBOLIC = re.compile(
     r"kernel_size|stride|padding|dilation|groups?|dims?|dimension|step|correction|exponent|ord|pad|divisor_override"
 )
@@ -41,15 +42,15 @@ def probes(symbols: Sequence[Symbol]) -> list[Point]:
 def generalise(
     symbols: Sequence[Symbol], export: Callable[[Point], Graph], checks: Sequence[Point], ignored: Sequence[str]
 ) -> Graph:
-    """Conditions that start with one of `ignored` are left out. Raises `NotGeneralError`."""
+    """Conditions that mention one of `ignored` are left out. Raises `NotGeneralError`."""
     points = [{symbol.name: symbol.example for symbol in symbols}, *probes(symbols), *checks]
     graphs = [export(point) for point in points]
     own, fit = graphs[0], _Fit(symbols, points)
     batches = [[symbol.model_copy(update={"example": 0}) for symbol in graph.symbols] for graph in graphs]
     if any(batch != batches[0] for batch in batches):
         raise NotGeneralError("which leading dimensions are free depends on the size")
-    fields = fit.merged([g.model_dump(exclude={"symbols", "assumptions", "init_args"}) for g in graphs], "graph")
-    kept = [[c for c in graph.assumptions if not c.startswith(tuple(ignored))] for graph in graphs]
+    fields = fit.merged([g.model_dump(exclude=_NOT_FITTED) for g in graphs], "graph")
+    kept = [[c for c in graph.assumptions if not any(text in c for text in ignored)] for graph in graphs]
     conditions = [fit.condition(texts, required=bool(own.nodes)) for texts in _zipped(kept, "what forward reads")]
     used = [symbol for symbol in symbols if symbol.name in fit.used]
     sizes = [fit.expression(size) for given in fields["inputs"] for size in given["value"]["shape"]]
@@ -92,7 +93,7 @@ class _Fit:
         if all(value == first for value in values):
             return first
         sizes = [v["size"] if isinstance(v, dict) and list(v) == ["size"] else v for v in values]
-        is_shape = not is_argument and what in ("shape", "strides")
+        is_shape = not is_argument and what in ("shape", "strides", "offset")
         if all(
             type(s) is int or (type(s) is str and (is_shape or s is not v)) for s, v in zip(sizes, values, strict=True)
         ):

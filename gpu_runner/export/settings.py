@@ -1,158 +1,263 @@
-"""Watches one forward pass for the attributes, layers and globals that it reads, which export takes as constant."""
+"""Prints Dynamo's guards on a forward pass as Python conditions, which hold in any process and need no Dynamo.
+
+Export takes as constant whatever `forward` reads besides tensors. A kernel checks these conditions on every call. A
+guard that cannot be printed is a reason to make no kernel.
+"""
 
 import contextlib
-import dis
-import enum
-import functools
 import inspect
-import sys
-import threading
+import os
+import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from agent_runtime.errors import NoKernelError
-from gpu_runner.export.assumptions import attribute_path, equals, literal
+from gpu_runner.export import checks
+from gpu_runner.export.assumptions import attribute_path, literal
+from gpu_runner.export.conditions import hooks_of, is_same_layer, is_same_type, is_same_value, is_torch_hook
+from gpu_runner.export.dynamo import Read, is_library, trace
 
-_INTERNAL = frozenset([*vars(nn.Module()), *dir(nn.Module)]) - {"training"}
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_RECORDS = (types.SimpleNamespace, functools.partial)
-_ABSENT = object()
-DEEPEST = 4
-_patching = threading.Lock()
-
-
-def settings_read(
-    model: nn.Module, inputs: list[Any], module_globals: Mapping[str, Any], keywords: Mapping[str, Any] | None = None
-) -> list[str]:
-    """Conditions under which `model` would take the same path again."""
-    layers = [condition for name, layer in model.named_modules() for condition in _layer(attribute_path(name), layer)]
-    watcher = _Watcher(model)
-    with _patching, watcher.watching():
-        model(*inputs, **(keywords or {}))
-    if watcher.assigned:
-        raise NoKernelError(f"forward assigns {watcher.assigned[0]}, which a kernel cannot do; return it instead")
-    reads = watcher.reads | dict(_globals(model, watcher.codes, module_globals))
-    names = {name for code in watcher.codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
-    return [*layers, *(c for path, value in reads.items() for c in _conditions(path, value, names, DEEPEST))]
+_REGISTERED = re.compile(r"self(\._modules\['[^']*'\])*\._(parameters|buffers)\['[^']*'\]")
+_BOOKKEEPING = re.compile(r".*\.(_modules|_parameters|_buffers|__dict__|_non_persistent_buffers_set)")
+"""Tables that every layer has. Their entries are guarded, and their own type says nothing."""
+_IDENTITIES = ("CONSTANT", "CONSTANT_SUBCLASS", "EQUALS", "BOOL", "NONE", "ID", "CLASS", "MODULE", "CLOSURE", "BUILTIN")
+_ENVIRONMENT = {getattr(os.environ, name).__code__ for name in ("encodekey", "__iter__", "__len__")}
+MOST_KEYS = 64
 
 
-def _layer(path: str, layer: nn.Module) -> Iterator[str]:
-    """Quantisation, adapters and pruning swap, add and hook layers. The model's own hooks run around the kernel."""
-    hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
-    if "forward" in vars(layer) or any(not type(hook).__module__.startswith("torch.nn.utils") for hook in hooks):
-        raise NoKernelError(f"{path} has a forward hook or a patched forward, which a kernel would not run; remove it")
-    if path != "self":
-        yield f"_is_layer({path}, {type(layer).__name__!r}{f', hooks={len(hooks)}' if hooks else ''})"
-    if isinstance(layer, _CONTAINERS):
-        yield f"len({path}) == {len(layer)}"
+class Settings:
+    """What one forward pass of `model` reads. A problem's `module_globals` are those of its kernel.py too."""
+
+    def __init__(
+        self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], module_globals: Mapping[str, Any]
+    ) -> None:
+        _refuse_hooks(model)
+        self._model, self._trace = model, trace(model, args, kwargs)
+        self._module_globals, self._codes = module_globals, set(self._trace.codes)
+        self._scopes = {id(module_globals): "globals()"}
+        """An expression for each dictionary of globals that has been reached."""
+        self._tensors: dict[str, tuple[Tensor, str]] = {}
+        """Those that are neither arguments, parameters nor buffers, each with Dynamo's name for it."""
+        self.classes: dict[type, str] = {}
+        """An expression for each class that `forward` names."""
+        self._refuse_changes()
+        if self._codes & _ENVIRONMENT:  # Dynamo has no guard for a variable that is not set.
+            raise NoKernelError("forward reads os.environ, whose changes a kernel could not see; read it in __init__")
+        reads = sorted(self._trace.reads, key=lambda read: ("G[" in read.source.name, "G['__" in read.source.name))
+        self._conditions = [c for read in reads if (path := self._path(read.source)) for c in self._guard(read, path)]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that `forward` reads, apart from arguments, parameters and buffers."""
+        return [tensor for tensor, _ in self._tensors.values()]
+
+    def access(self, tensor: Tensor) -> str | None:
+        """The expression through which `forward` reached this tensor, if it is one that export lifted."""
+        same = [path for path, (own, _) in self._tensors.items() if own is tensor]
+        views = [
+            path for path, (own, _) in self._tensors.items() if own.is_set_to(tensor) and own.dtype == tensor.dtype
+        ]
+        return same[0] if same else views[0] if len(views) == 1 else None
+
+    def conditions(self, lifted: Iterable[Tensor]) -> list[str]:
+        """`lifted` are the tensors that the kernel reads afresh on each call. Any other is part of its code."""
+        read = {self.access(tensor) for tensor in lifted}
+        found = [*self._conditions, *(c for path in self._tensors for c in self._baked(path, path in read))]
+        scope = {**vars(checks), "self": self._model, "globals": lambda: self._module_globals}
+        for condition in (unique := list(dict.fromkeys(found))):
+            try:
+                holds = eval(condition, scope)
+            except (AttributeError, LookupError, NameError, SyntaxError, TypeError):
+                holds = False
+            if not holds:
+                raise NoKernelError(f"forward depends on `{condition[:200]}`, which a kernel could not check")
+        return unique
+
+    def _baked(self, path: str, is_lifted: bool) -> Iterator[str]:
+        tensor, name = self._tensors[path]
+        registered = (*self._model.named_parameters(), *self._model.named_buffers())
+        if not is_lifted and (twin := next((own for own, t in registered if t is tensor), None)):
+            yield f"{path} is {attribute_path(twin)}"
+        elif name in self._trace.unwrapped or (name in self._trace.operands and not is_lifted):
+            yield from is_same_value(path, tensor)
+        elif not is_lifted:
+            yield f"{path}.shape == {tuple(tensor.shape)} and {path}.dtype is {tensor.dtype}"
+
+    def _refuse_changes(self) -> None:
+        """Export follows an assignment to a buffer, and PyTorch's own hooks only put a weight together."""
+        for name in self._trace.changed:
+            with contextlib.suppress(Exception):
+                if name.endswith("._buffers") or hooks_of(eval(name, self._trace.scope)):
+                    continue
+            shown = re.sub(r"L\['(\w+)'\]|G\['(\w+)'\]|_modules\['(\w+)'\]", r"\1\2\3", name)
+            raise NoKernelError(f"forward changes {shown}, which a kernel cannot do; return the new value instead")
+
+    def _path(self, source: Any) -> str | None:
+        """An expression for the source inside a kernel's `forward`. None if nothing there needs a guard."""
+        name = source.name
+        if not (base := getattr(source, "base", None)):
+            return "self" if name == "L['self']" else self._global(name) if name.startswith("G[") else None
+        if name.startswith("___") and not name.startswith(("___from_numpy", "___odict_getitem")):
+            return None if "_fields(" in name else name
+        if name == "L['self'].__class__.forward":
+            return f"{_ancestor('type(self)', type(self._model), type(self._model))}.forward"
+        if name == base.name:
+            return self._path(base)
+        owner = self._trace.value(base)
+        if isinstance(owner, types.ModuleType):
+            return self._member(source, owner)
+        if not (path := self._path(base)):
+            return None
+        if (found := re.search(r"\.__dict__\)?\['(\w+)'\]$", name)) and (
+            member := self._class_member(source, found[1])
+        ):
+            return member
+        if name.endswith("]") and base.name.endswith(".__mro__"):
+            return f"{path}[{owner.index(self._trace.value(source)) - len(owner)}]"
+        if inspect.isroutine(owner) and is_library(owner) and re.search(r"__(code|defaults|kwdefaults)__", name):
+            return None
+        text = name.replace(base.name, path).replace("___odict_getitem", "dict.__getitem__")
+        if inner := getattr(getattr(source, "index", None), "name", None):  # A key that has a source of its own.
+            text = text.replace(inner, self._path(source.index) or inner)
+        return str(re.sub(r"\.__dict__\['(_modules|_parameters|_buffers)'\]$", r".\1", text))
+
+    def _global(self, name: str) -> str | None:
+        """Dynamo's own globals stand for builtins and for the modules whose functions it entered."""
+        key = name[3:-2]
+        if key.startswith("__builtins_dict"):
+            return None
+        if key.startswith("___unnamed_scope"):
+            return self._scopes.get(id(self._trace.scope["G"][key]))
+        return None if key.startswith("__import_") else f"{self._scope(self._trace.home)}[{key!r}]"
+
+    def _scope(self, names: Mapping[str, Any]) -> str:
+        return self._scopes.get(id(names)) or f"vars(_module({names.get('__name__')!r}))"
+
+    def _member(self, source: Any, module: types.ModuleType) -> str | None:
+        """Of PyTorch's and Python's modules, only the public functions and settings are likely to be changed."""
+        member, value = source.name.removeprefix(f"{source.base.name}."), self._trace.value(source)
+        package = module.__name__.partition(".")[0]
+        if package not in checks._LIBRARIES:
+            path = None if id(vars(module)) in self._scopes else self._path(source.base)
+            return f"{path}.{member}" if path else f"{self._scope(vars(module))}[{member!r}]"
+        is_constant = isinstance(value, type | types.ModuleType | torch.dtype | torch.memory_format | torch.layout)
+        if is_constant or "._" in f".{module.__name__}.{member}" or (package != "torch" and callable(value)):
+            return None
+        return f"{_module_path(module)}.{member}"
+
+    def _class_member(self, source: Any, name: str) -> str | None:
+        """A plain lookup, which also sees an override in a subclass, where that gives the same thing."""
+        kind = source.base.base
+        if re.search(r"\.__mro__\[\d+\]$", kind.name):
+            kind = kind.base.base
+        owner, path = self._trace.value(kind), self._path(kind)
+        is_plain = isinstance(owner, type) and getattr(owner, name, None) is self._trace.value(source)
+        return f"{path}.{name}" if path and is_plain else None
+
+    def _guard(self, read: Read, path: str) -> Iterator[str]:
+        value, kind = self._trace.value(read.source), read.kind.removesuffix("_MATCH")
+        if inspect.isfunction(value):
+            self._scopes.setdefault(id(value.__globals__), f"{path}.__globals__")
+        if re.search(r"_hooks(_with_kwargs)?$|\._compiled_call_impl$", path) or id(value) in self._scopes:
+            return  # `_is_layer` looks at the hooks.
+        if _BOOKKEEPING.fullmatch(path) and (kind != "DICT_KEYS" or "__dict__" in path) and "CONTAINS" not in kind:
+            return
+        match kind:
+            case "TENSOR" if path.startswith("___from_numpy("):
+                array = path.removeprefix("___from_numpy(")[:-1]
+                yield from is_same_value(array, self._trace.value(read.source.base))
+            case "TENSOR":
+                if not _REGISTERED.fullmatch(path):
+                    self._tensors[path] = value, read.source.name
+            case "TYPE" | "NN_MODULE":
+                yield from self._type(path, value)
+            case "DUPLICATE_INPUT":
+                is_named = isinstance(value, type | types.ModuleType) or inspect.isbuiltin(value)
+                other = None if is_named else self._path(read.details["source_b"])
+                yield from [f"{path} is {other}"] if other else self._identity(path, value)
+            case "NOT_PRESENT_IN_GENERIC_DICT":
+                attribute = read.details["attr"]
+                if not (attribute.startswith("__") or (isinstance(value, nn.Module) and hasattr(nn.Module, attribute))):
+                    yield f"{attribute!r} not in vars({path})"
+            case "HASATTR":
+                attribute = read.details["attr"]
+                yield f"{'' if hasattr(value, attribute) else 'not '}hasattr({path}, {attribute!r})"
+            case "DICT_CONTAINS" | "DICT_NOT_CONTAINS" | "SET_CONTAINS" | "SET_NOT_CONTAINS":
+                key = read.details["key"]
+                yield f"{literal(key) or '...'} {'in' if key in value else 'not in'} {path}"
+            case "SEQUENCE_LENGTH":
+                yield f"{is_same_type(path, value)} and len({path}) == {len(value)}"
+            case "DICT_KEYS" | "MAPPING_KEYS_CHECK":
+                yield _same_keys(path, value)
+            case "NOT_NONE" | "WEAKREF_ALIVE":
+                yield f"{path} is not None"
+            case _ if kind in _IDENTITIES:
+                yield from self._identity(path, value)
+            case _:
+                raise NoKernelError(f"forward reads {path} in a way that a kernel could not check ({read.kind})")
+
+    def _type(self, path: str, value: Any) -> Iterator[str]:
+        if value is not self._model:
+            yield is_same_layer(path, value) if isinstance(value, nn.Module) else is_same_type(path, value)
+        if type(value) is dict and len(value) <= MOST_KEYS:  # Dynamo has no guard for a KeyError that was caught.
+            yield _same_keys(path, value)
+        yield from self._methods(f"type({path})", type(value), is_layer=isinstance(value, nn.Module))
+
+    def _identity(self, path: str, value: Any) -> Iterator[str]:
+        if isinstance(value, types.ModuleType):
+            if value.__name__ != "__main__":
+                yield f"{path} is {_module_path(value)}"
+        elif value is type(self._model) and path.startswith(("self.__class__", "type(self)")):
+            return  # There the class is the kernel's own.
+        else:
+            yield from is_same_value(path, value)
+        if isinstance(value, type):
+            self.classes.setdefault(value, path)
+            yield from self._methods(path, value, is_layer=False)
+        if re.fullmatch(r"torch\.(is|get|are)_\w+", path):  # A question about the process, such as its grad mode.
+            with contextlib.suppress(TypeError):
+                yield from is_same_value(f"{path}()", value())
+
+    def _methods(self, path: str, kind: type, is_layer: bool) -> Iterator[str]:
+        """Dynamo guards an object's class, and takes it that the class keeps its methods."""
+        for owner in kind.__mro__:
+            for name, member in vars(owner).items():
+                function = getattr(member, "__func__", member)
+                if not inspect.isfunction(function) or function.__code__ not in self._codes:
+                    continue
+                if is_library(function) and (name.startswith("__") or owner is nn.Module or not is_layer):
+                    continue
+                is_first = inspect.getattr_static(kind, name) is member
+                is_root = path == "type(self)" and name == "forward"
+                found = f"{path if is_first and not is_root else _ancestor(path, kind, owner)}.{name}"
+                self._scopes.setdefault(id(function.__globals__), f"{found}.__globals__")
+                if not (is_layer and is_first and name == "forward"):  # That one has its guard already.
+                    yield from is_same_value(found, function)
 
 
-class _Watcher:
-    def __init__(self, model: nn.Module) -> None:
-        self.names = {id(layer): name for name, layer in model.named_modules()}
-        self.reads: dict[str, Any] = {}
-        self.assigned: list[str] = []
-        self.codes: dict[types.CodeType, dict[str, Any]] = {}
-        """The user's functions that ran, and their globals."""
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        usual_set, usual_profile = nn.Module.__setattr__, sys.getprofile()
-
-        def get(layer: nn.Module, attribute: str) -> Any:
-            if attribute not in _INTERNAL and id(layer) in self.names:
-                self._read(layer, attribute)
-            return object.__getattribute__(layer, attribute)
-
-        def put(layer: nn.Module, attribute: str, value: Any) -> None:
-            by_user = not _is_library(sys._getframe(1).f_globals.get("__name__", ""))
-            if by_user and id(layer) in self.names and attribute not in layer._buffers:
-                self.assigned.append(attribute_path(f"{self.names[id(layer)]}.{attribute}"))
-            usual_set(layer, attribute, value)
-
-        def called(frame: types.FrameType, event: str, _: Any) -> None:
-            if event == "call" and not _is_library(frame.f_globals.get("__name__", "")):
-                self.codes[frame.f_code] = frame.f_globals
-
-        nn.Module.__getattribute__, nn.Module.__setattr__ = get, put  # type: ignore[method-assign, assignment]
-        sys.setprofile(called)
-        try:
-            yield
-        finally:
-            sys.setprofile(usual_profile)
-            nn.Module.__setattr__ = usual_set  # type: ignore[method-assign]
-            del nn.Module.__getattribute__
-
-    def _read(self, layer: nn.Module, attribute: str) -> None:
-        own = vars(layer)
-        homes = (own, own["_parameters"], own["_buffers"], own["_modules"], *map(vars, type(layer).__mro__))
-        home = next((home for home in homes if attribute in home), {attribute: _ABSENT})
-        value = home[attribute]
-        # What a method or a property depends on is seen when it runs.
-        computed = isinstance(home, types.MappingProxyType) and hasattr(type(value), "__get__")
-        if not (computed or attribute.startswith("__")):
-            self.reads.setdefault(attribute_path(f"{self.names[id(layer)]}.{attribute}"), value)
+def _ancestor(path: str, kind: type, owner: type) -> str:
+    """It counts from the end, since a kernel's class comes in front of the model's."""
+    return f"{path}.__mro__[{kind.__mro__.index(owner) - len(kind.__mro__)}]"
 
 
-def _is_library(module_name: str) -> bool:
-    top = module_name.partition(".")[0]
-    return top in ("torch", "numpy", "gpu_runner") or top in sys.stdlib_module_names
+def _module_path(module: types.ModuleType) -> str:
+    return module.__name__ if module.__name__.partition(".")[0] == "torch" else f"_module({module.__name__!r})"
 
 
-def _globals(
-    model: nn.Module, codes: Mapping[types.CodeType, dict[str, Any]], module_globals: Mapping[str, Any]
-) -> Iterator[tuple[str, Any]]:
-    """A problem's globals are the kernel file's own. A live module's are reached through a `forward`."""
-    homes = {id(module_globals): "globals()"}
+def _same_keys(path: str, table: Mapping[Any, Any]) -> str:
+    keys = literal(list(table))
+    return f"list({path}) == {keys}" if keys else f"len({path}) == {len(table)}"
+
+
+def _refuse_hooks(model: nn.Module) -> None:
+    """The model's own hooks run around the kernel, and have been set aside."""
     for name, layer in model.named_modules():
-        path, forward = f"{attribute_path(name) if name else 'super()'}.forward", type(layer).forward
-        while hasattr(forward, "__wrapped__"):
-            path, forward = f"{path}.__wrapped__", forward.__wrapped__
-        homes.setdefault(id(getattr(forward, "__globals__", None)), f"{path}.__globals__")
-    for code, scope in codes.items():
-        for step in dis.get_instructions(code) if id(scope) in homes else ():
-            value = scope.get(step.argval, _ABSENT) if step.opname == "LOAD_GLOBAL" else _ABSENT
-            is_code = inspect.isroutine(value) and getattr(value, "__name__", None) == step.argval
-            if value is not _ABSENT and not is_code and not step.argval.startswith("__"):
-                yield f"{homes[id(scope)]}[{step.argval!r}]", value
-
-
-def _conditions(path: str, value: Any, names: set[str], depth: int) -> Iterator[str]:
-    """Of an object's fields, only those that the code mentions by name count."""
-    parts: dict[str, Any] = {}
-    if value is _ABSENT:
-        yield f"_lacks(lambda: {path})"
-    elif condition := equals(path, value):
-        yield condition
-    elif isinstance(value, enum.Enum | torch.device):
-        yield f"str({path}) == {str(value)!r}"
-    elif isinstance(value, set | frozenset) and all(map(literal, value)):
-        yield f"{path} == {{{', '.join(sorted(map(repr, value)))}}}" if value else f"not {path}"
-    elif type(value).__module__ == "numpy" and (text := literal(getattr(value, "tolist", object)())):
-        yield f"{path}.tolist() == {text}"
-    elif isinstance(value, list | tuple | dict):
-        yield f"len({path}) == {len(value)}"
-        keys = value if isinstance(value, dict) else range(len(value))
-        parts = {f"{path}[{literal(key)}]": value[key] for key in keys if literal(key)}
-    elif inspect.isroutine(value):
-        kind = "__qualname__" if value.__name__ == "<lambda>" else "__name__"
-        yield f"{path}.{kind} == {getattr(value, kind)!r}"
-        cells = () if _is_library(value.__module__ or "torch") else getattr(value, "__closure__", None) or ()
-        parts = {f"{path}.__closure__[{k}].cell_contents": cell.cell_contents for k, cell in enumerate(cells)}
-    elif _is_record(value):
-        fields = ("func", "args", "keywords") if isinstance(value, functools.partial) else sorted(names)
-        found = {name: getattr(value, name, _ABSENT) for name in fields if name.isidentifier() and name[:2] != "__"}
-        parts = {f"{path}.{n}": v for n, v in found.items() if v is not _ABSENT and not inspect.ismethod(v)}
-    for inner, part in parts.items() if depth else ():
-        yield from _conditions(inner, part, names, depth - 1)
-
-
-def _is_record(value: Any) -> bool:
-    kind = value if isinstance(value, type) else type(value)
-    if issubclass(kind, torch.Tensor | nn.Module | torch.autograd.Function):
-        return False
-    return issubclass(kind, _RECORDS) or kind.__name__ == "Namespace" or not _is_library(kind.__module__)
+        if "forward" in vars(layer) or not all(map(is_torch_hook, hooks_of(layer))):
+            path = attribute_path(name)
+            raise NoKernelError(
+                f"{path} has a forward hook or a patched forward, which a kernel would not run; remove it"
+            )

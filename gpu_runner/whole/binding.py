@@ -4,18 +4,22 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from gpu_runner.codegen.guards import checks_for, with_layers_named
 from gpu_runner.export.assumptions import attribute_path
 from gpu_runner.whole.problem_text import ProblemText, permuted, undone
 from gpu_runner.whole.tracing import Trace
 
-_HEAD = '''"""Which calls each kernel takes. `takes` gives the kernel's tensors, or None for any other call."""
+_HEAD = '''"""Which calls each kernel takes. `takes` gives the kernel's tensors, or None for any other call.
 
-import math
+`is_unchanged` says whether the layer still has the code and the settings that the kernel was made from.
+"""
+
+{imports}
 
 import torch
 
 
-def _is(tensor, dtype, device, rank):
+def _fits(tensor, dtype, device, rank):
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.dtype is dtype
@@ -23,33 +27,24 @@ def _is(tensor, dtype, device, rank):
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and tensor.dim() == rank
-    )
-
-
-def _is_layer(layer, kind, hooks=0):
-    everywhere = torch.nn.modules.module._global_forward_pre_hooks or torch.nn.modules.module._global_forward_hooks
-    if type(layer).__name__ != kind or everywhere or len(layer._forward_pre_hooks) + len(layer._forward_hooks) != hooks:
-        return False
-    return "forward" not in layer.__dict__ or getattr(layer.forward, "is_transparent", False)
-
-
-def _lacks(read):
-    try:
-        read()
-    except AttributeError:
-        return True
-    return False'''
+    )'''
+_CONSTANT = """# torch.compile calls these while it traces a binding, where it would otherwise trace into them.
+_is._dynamo_marked_constant = _module._dynamo_marked_constant = True"""
 
 
 def bindings_file(bindings: Iterable[tuple[str, str]]) -> str:
     """From each kernel's name and its `binding`."""
     texts = {_class_name(name): text for name, text in bindings}
-    return "\n\n\n".join([_HEAD, *texts.values(), f"BINDINGS = [{', '.join(texts)}]"]) + "\n"
+    checks = checks_for("\n".join([_CONSTANT, *texts.values()]))
+    head = _HEAD.format(imports="\n".join(sorted([*checks.imports, "import math"])))
+    parts = [head, checks.definitions, _CONSTANT, *texts.values(), f"BINDINGS = [{', '.join(texts)}]"]
+    return "\n\n\n".join(parts) + "\n"
 
 
 def binding(name: str, sites: Sequence[str], problem: ProblemText) -> str:
     trace = problem.trace
     outputs = [permuted(f"outputs[{k}]", undone(order)) for k, (_, order) in enumerate(trace.outputs)]
+    layers, settings = with_layers_named(trace.settings)
     lines = [
         f"name, kind, device = {name!r}, {type(trace.use.layer).__name__!r}, {problem.given[0].seen.device.type!r}",
         *_listed("sites", sites),
@@ -58,6 +53,10 @@ def binding(name: str, sites: Sequence[str], problem: ProblemText) -> str:
         "@staticmethod",
         "def takes(self, args, kwargs):",
         *("    " + line for line in _takes(problem)),
+        "",
+        "@staticmethod",
+        "def is_unchanged(self):",
+        *("    " + line for line in (*layers, *_unless(settings, "False"), "return True")),
         "",
         "@staticmethod",
         "def gives(outputs):",
@@ -81,16 +80,16 @@ def _takes(problem: ProblemText) -> Iterator[str]:
     # Keywords may come in any order.
     forms = [re.sub(r"^(isinstance\(kwargs, dict\) and )list\(kwargs\) == (.*)", _keys, c) for c in trace.conditions]
     forms = [re.sub(r"^isinstance\(args, \(list, tuple\)\) and ", "", c) for c in forms]
-    kinds = [f"_is({a.path}, {a.seen.dtype}, {a.seen.device.type!r}, {len(a.sizes)})" for a in trace.arguments]
+    kinds = [f"_fits({a.path}, {a.seen.dtype}, {a.seen.device.type!r}, {len(a.sizes)})" for a in trace.arguments]
     yield from _unless([*forms, *kinds])
     for name in trace.ranges:
         yield f"{name} = " + next(f"{a.path}.shape[{a.sizes.index(name)}]" for a in trace.arguments if name in a.sizes)
     weights = {f"w{k}": entry for k, entry in enumerate(trace.weights.values())}
-    yield from _unless([*_sizes(trace), *(setting.replace("super().", "type(self).") for setting in trace.settings)])
+    yield from _unless(list(_sizes(trace)))
     yield from (f"{own} = {attribute_path(name)}" for own, (name, _) in weights.items())
     yield from _unless(
         [
-            f"_is({own}, {w.dtype}, {w.device.type!r}, {w.dim()}) and {own}.shape == {tuple(w.shape)}"
+            f"_fits({own}, {w.dtype}, {w.device.type!r}, {w.dim()}) and {own}.shape == {tuple(w.shape)}"
             for own, (_, w) in weights.items()
         ]
     )
@@ -115,9 +114,9 @@ def _sizes(trace: Trace) -> Iterator[str]:
     yield from (f"({condition})" for condition in trace.size_conditions)
 
 
-def _unless(conditions: Sequence[str]) -> Iterator[str]:
+def _unless(conditions: Sequence[str], answer: str = "None") -> Iterator[str]:
     if conditions:
         yield "if not ("
         yield from (f"    {'and ' * bool(k)}{condition}" for k, condition in enumerate(dict.fromkeys(conditions)))
         yield "):"
-        yield "    return None"
+        yield f"    return {answer}"

@@ -124,10 +124,7 @@ class Swap:
         if torch.compiler.is_exporting():  # An exported program must run without this folder.
             return self.__wrapped__(*args, **kwargs)
         for slot in self.slots:
-            try:
-                tensors = None if slot.is_wrong else slot.binding.takes(self.layer, args, kwargs)
-            except (AttributeError, LookupError, TypeError):  # The layer is no longer built as it was.
-                continue
+            tensors = self._tensors_for(slot, args, kwargs)
             if tensors is None or torch.is_autocast_enabled(slot.binding.device):
                 continue
             if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
@@ -144,6 +141,19 @@ class Swap:
         else:
             self._fall_back(needs_gradients)
         return self.__wrapped__(*args, **kwargs)
+
+    def _tensors_for(self, slot: Slot, args: Any, kwargs: Any) -> Any:
+        """None if the slot's kernel is not for this call."""
+        try:
+            tensors = None if slot.is_wrong else slot.binding.takes(self.layer, args, kwargs)
+            if tensors is None or slot.binding.is_unchanged(self.layer):
+                return tensors
+        except (AttributeError, LookupError, TypeError, ValueError):  # The layer is no longer built as it was.
+            pass
+        if not (torch.compiler.is_compiling() or self.is_on_trial or self.layer.training):
+            said = f"{type(self.layer).__name__}'s code or settings have changed since {slot.binding.name} was made"
+            warnings.warn(f"{said}, so its own code is running", RuntimeWarning, stacklevel=1)
+        return None
 
     def _fall_back(self, needs_gradients: bool) -> None:
         cause = "needs gradients (try torch.no_grad())" if needs_gradients else "is not one that a kernel was made for"

@@ -18,7 +18,7 @@ from gpu_runner.child.cases import resized
 from gpu_runner.child.loading import describe, tensors_in
 from gpu_runner.export.assumptions import argument_paths, literal, scalar_assumptions
 from gpu_runner.export.capture import quiet, without_own_hooks
-from gpu_runner.export.settings import settings_read
+from gpu_runner.export.settings import Settings
 from gpu_runner.whole.calls import Seen, Use
 from gpu_runner.whole.sizes import BATCH, LENGTH, Size, Sizes
 from gpu_runner.whole.swaps import is_patched
@@ -64,7 +64,7 @@ def trace(use: Use, free: Sequence[str], least_batch: int) -> Trace:
         raise NoKernelError(use.obstacle or "its forward has been replaced")
     with isolated(use.layer):
         args, kwargs = use.arguments()
-        settings = settings_read(use.layer, list(args), {}, kwargs)
+        settings = Settings(use.layer, args, kwargs, {})
         both, names = list(use.arguments()), ("args", "kwargs")
         tensors = tensors_in(both)
         returned = _rehearsed(use.layer, *both)
@@ -100,7 +100,13 @@ def trace(use: Use, free: Sequence[str], least_batch: int) -> Trace:
     conditions = list(scalar_assumptions(both, names))
     return Trace(
         *(use, nodes, arguments, weights, literals, outputs, _template(returned)),
-        *(sizes.examples, sizes.ranges, conditions, sizes.conditions, settings),
+        *(
+            sizes.examples,
+            sizes.ranges,
+            conditions,
+            sizes.conditions,
+            settings.conditions(t for _, t in weights.values()),
+        ),
     )
 
 

@@ -1,0 +1,80 @@
+"""The checks that a kernel's guard calls. Each kernel.py gets a copy of those that it uses, and so needs only torch."""
+
+import dis
+import importlib
+import re
+import sys
+import zlib
+from typing import Any
+
+import torch
+
+_LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
+_names: dict[tuple[int, str], tuple[Any, str]] = {}
+
+
+def _digest(code: Any) -> int:
+    """Sums up what a function does, wherever it stands in its file and whichever device it names."""
+    steps = []
+    for step in dis.get_instructions(code):
+        operand = sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else step.argval
+        steps.append((step.opname, _digest(operand) if hasattr(operand, "co_code") else operand))
+    return zlib.crc32(re.sub("cuda|npu", "cpu", repr(steps)).encode())
+
+
+def _package_of(thing: Any) -> str:
+    """A function's globals say where it is from, since `functools.wraps` copies its `__module__` from another."""
+    home = (
+        thing.__globals__.get("__name__", "?") if hasattr(thing, "__globals__") else getattr(thing, "__module__", None)
+    )
+    return (home or "builtins").partition(".")[0]
+
+
+def _name_of(thing: Any) -> str:
+    """Names a class or a function alike in every process. A function of the user's is also known by its bytecode."""
+    if (package := _package_of(thing)) in _LIBRARIES:
+        return f"{thing.__module__ if isinstance(thing, type) else package}.{thing.__name__}"
+    if code := getattr(thing, "__code__", None):
+        return f"{code.co_name} py{sys.version_info.major}{sys.version_info.minor} x{_digest(code):x}"
+    return str(thing.__qualname__)
+
+
+def _is(thing: Any, name: str) -> bool:
+    code = getattr(thing, "__code__", thing)
+    if (key := (id(code), thing.__name__)) not in _names:
+        _names[key] = code, _name_of(thing)  # Holding the code keeps its id from being used again.
+    if (found := _names[key][1]) == name:
+        return True
+    # Another release of Python has other bytecode, and there the name has to do.
+    ours, theirs = name.split(), found.split()
+    return len(ours) == len(theirs) == 3 and ours[0] == theirs[0] and ours[1] != theirs[1]
+
+
+def _is_layer(layer: Any, kind: str, forward: str, hooks: tuple[str, ...] = ()) -> bool:
+    """Whether calling the layer runs that `forward` of that class, and those hooks alone."""
+    everywhere, own = torch.nn.modules.module, vars(layer)
+    hooked = [*own["_forward_pre_hooks"].values(), *own["_forward_hooks"].values()]
+    return (
+        _is(type(layer), kind)
+        and _is(type(layer).forward, forward)
+        and ("forward" not in own or getattr(own["forward"], "is_transparent", False))
+        and (tuple(type(hook).__name__ for hook in hooked) if hooked else ()) == hooks
+        and not (everywhere._global_forward_pre_hooks or everywhere._global_forward_hooks)
+    )
+
+
+def _equals(found: Any, value: Any) -> bool:
+    """Stricter than `==`, since 2 and 2.0 promote a tensor differently, and 0.0 and -0.0 divide it differently."""
+    if isinstance(value, list | tuple):
+        return isinstance(found, type(value)) and len(found) == len(value) and all(map(_equals, found, value))
+    if isinstance(value, float):
+        return isinstance(found, float) and found.hex() == value.hex()
+    return type(found) is type(value) and bool(found == value)
+
+
+def _module(name: str) -> Any:
+    return sys.modules.get(name) or importlib.import_module(name)
+
+
+def _is_apart(updated: Any, *others: Any) -> bool:
+    return all(updated.untyped_storage().data_ptr() != other.untyped_storage().data_ptr() for other in others)
