@@ -5,7 +5,6 @@ import functools
 import inspect
 import linecache
 import sys
-import sysconfig
 import types
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from agent_runtime.errors import FusewrightError, InputError
 from gpu_runner.child.loading import describe, tensors_in
 from gpu_runner.dsls import DSLS
 from gpu_runner.export.capture import capture
+from gpu_runner.export.settings import INSTALLED
 
 
 def problem_from(module: Any, example_inputs: Any, folder: Path) -> Problem:
@@ -56,12 +56,11 @@ def _summary(module: torch.nn.Module) -> str:
 
 def _pickled(module: torch.nn.Module, inputs: Sequence[Any]) -> bytes:
     """The caller's own classes go by value: importing their file again in a child would run the caller's script."""
-    installed = tuple(sysconfig.get_paths()[key] for key in ("stdlib", "purelib", "platlib"))
     homes = {sys.modules.get(type(layer).__module__) for layer in module.modules()}
     own = [
         m
         for m in homes
-        if m and not str(getattr(m, "__file__", "")).startswith(installed) and m.__name__.split(".")[0] != "torch"
+        if m and not str(getattr(m, "__file__", "")).startswith(INSTALLED) and m.__name__.split(".")[0] != "torch"
     ]
     with contextlib.ExitStack() as registered:
         for home in own:

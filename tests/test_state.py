@@ -43,6 +43,8 @@ class Helper:
     @staticmethod
     def twice(x): return x * 2
 
+FIRST, OTHER = Helper(), Helper()
+
 def enclosed(gain=2):
     def change(new):
         nonlocal gain
@@ -67,13 +69,14 @@ class Model(nn.Module):
         self.temperature, self.long, self.array = torch.tensor(2.0), torch.ones(9000), numpy.ones(8, "float32")
         self.step, self.helper, (self.closure, self.change) = STEPS[0], Helper(), enclosed()
         self.queue, self.empty, self.deep = collections.deque([2]), {}, [[[[[{"gain": [2]}]]]]]
-        self.mode, self.gain_1, self.whole = Mode.LOW, 2, 2
+        self.mode, self.gain_1, self.whole, self.chosen = Mode.LOW, 2, 2, FIRST
         self.partial = functools.partial(torch.mul, other=torch.ones(8))
 
     def forward(self, x):
         numbers = (
             len(self.long), self.queue[0], looked_up(self.empty), self.deep[0][0][0][0][0]["gain"][0], self.mode.value,
             getattr(self, "gain_" + str(1)), float(self.temperature), 2 if torch.is_grad_enabled() else 3,
+            2 if self.chosen is FIRST else 3,
         )
         tensors = self.tables[0], self.config.mean, SHIFT, elsewhere.TABLE, torch.from_numpy(self.array)
         calls = (
@@ -119,6 +122,8 @@ NOTICED = [
     "Helper.twice = staticmethod(lambda x: x * 5)",
     "looked_up.__code__ = (lambda table: 5).__code__",
     "Model.forward = lambda self, x: [x]",
+    "model.chosen = OTHER",
+    "patch.setattr(nn.GELU, '__call__', lambda self, x: x)",
     "LOCAL.gain = 5",
     "elsewhere.GAIN = 5.0",
     "patch.setattr(nn.Linear, 'forward', lambda self, x: x)",

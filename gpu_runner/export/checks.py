@@ -24,9 +24,8 @@ def _digest(code: Any) -> int:
 
 def _package_of(thing: Any) -> str:
     """A function's globals say where it is from, since `functools.wraps` copies its `__module__` from another."""
-    home = (
-        thing.__globals__.get("__name__", "?") if hasattr(thing, "__globals__") else getattr(thing, "__module__", None)
-    )
+    names = getattr(thing, "__globals__", None)
+    home = names.get("__name__", "?") if isinstance(names, dict) else getattr(thing, "__module__", None)
     return (home or "builtins").partition(".")[0]
 
 
@@ -50,13 +49,14 @@ def _is(thing: Any, name: str) -> bool:
     return len(ours) == len(theirs) == 3 and ours[0] == theirs[0] and ours[1] != theirs[1]
 
 
-def _is_layer(layer: Any, kind: str, forward: str, hooks: tuple[str, ...] = ()) -> bool:
+def _is_layer(layer: Any, kind: str, forward: str, hooks: tuple[str, ...] = (), own_call: bool = False) -> bool:
     """Whether calling the layer runs that `forward` of that class, and those hooks alone."""
     everywhere, own = torch.nn.modules.module, vars(layer)
     hooked = [*own["_forward_pre_hooks"].values(), *own["_forward_hooks"].values()]
     return (
         _is(type(layer), kind)
         and _is(type(layer).forward, forward)
+        and (type(layer).__call__ is not torch.nn.Module.__call__) == own_call
         and ("forward" not in own or getattr(own["forward"], "is_transparent", False))
         and (tuple(type(hook).__name__ for hook in hooked) if hooked else ()) == hooks
         and not (everywhere._global_forward_pre_hooks or everywhere._global_forward_hooks)

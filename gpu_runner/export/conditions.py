@@ -57,13 +57,12 @@ def is_same_type(path: str, value: Any) -> str:
 def is_same_layer(path: str, layer: nn.Module) -> str:
     hooks = tuple(type(hook).__name__ for hook in hooks_of(layer))
     given = [path, repr(_name_of(type(layer))), repr(_name_of(type(layer).forward))]
-    return f"_is_layer({', '.join([*given, repr(hooks)] if hooks else given)})"
+    if hooks:
+        given.append(f"hooks={hooks!r}")
+    if type(layer).__call__ is not nn.Module.__call__:
+        given.append("own_call=True")
+    return f"_is_layer({', '.join(given)})"
 
 
 def hooks_of(layer: nn.Module) -> list[Any]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
-
-
-def is_torch_hook(hook: Any) -> bool:
-    """Weight norm and pruning use a hook to compute a weight, which export follows."""
-    return type(hook).__module__.startswith("torch.nn.utils")

@@ -5,9 +5,10 @@ guard that cannot be printed is a reason to make no kernel.
 """
 
 import contextlib
+import enum
 import inspect
-import os
 import re
+import sysconfig
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,14 +19,15 @@ from torch import Tensor, nn
 from agent_runtime.errors import NoKernelError
 from gpu_runner.export import checks
 from gpu_runner.export.assumptions import attribute_path, literal
-from gpu_runner.export.conditions import hooks_of, is_same_layer, is_same_type, is_same_value, is_torch_hook
+from gpu_runner.export.conditions import is_same_layer, is_same_type, is_same_value
 from gpu_runner.export.dynamo import Read, is_library, trace
+from gpu_runner.export.effects import refuse_changes, refuse_environment, refuse_hooks
 
 _REGISTERED = re.compile(r"self(\._modules\['[^']*'\])*\._(parameters|buffers)\['[^']*'\]")
 _BOOKKEEPING = re.compile(r".*\.(_modules|_parameters|_buffers|__dict__|_non_persistent_buffers_set)")
 """Tables that every layer has. Their entries are guarded, and their own type says nothing."""
 _IDENTITIES = ("CONSTANT", "CONSTANT_SUBCLASS", "EQUALS", "BOOL", "NONE", "ID", "CLASS", "MODULE", "CLOSURE", "BUILTIN")
-_ENVIRONMENT = {getattr(os.environ, name).__code__ for name in ("encodekey", "__iter__", "__len__")}
+INSTALLED = tuple(sysconfig.get_paths()[key] for key in ("stdlib", "purelib", "platlib"))
 MOST_KEYS = 64
 
 
@@ -35,18 +37,18 @@ class Settings:
     def __init__(
         self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], module_globals: Mapping[str, Any]
     ) -> None:
-        _refuse_hooks(model)
+        refuse_hooks(model)
         self._model, self._trace = model, trace(model, args, kwargs)
         self._module_globals, self._codes = module_globals, set(self._trace.codes)
         self._scopes = {id(module_globals): "globals()"}
         """An expression for each dictionary of globals that has been reached."""
         self._tensors: dict[str, tuple[Tensor, str]] = {}
         """Those that are neither arguments, parameters nor buffers, each with Dynamo's name for it."""
+        self._objects: dict[type, dict[str, Any]] = {}
         self.classes: dict[type, str] = {}
         """An expression for each class that `forward` names."""
-        self._refuse_changes()
-        if self._codes & _ENVIRONMENT:  # Dynamo has no guard for a variable that is not set.
-            raise NoKernelError("forward reads os.environ, whose changes a kernel could not see; read it in __init__")
+        refuse_changes(self._trace, lambda: model(*args, **kwargs))
+        refuse_environment(self._trace)
         reads = sorted(self._trace.reads, key=lambda read: ("G[" in read.source.name, "G['__" in read.source.name))
         self._conditions = [c for read in reads if (path := self._path(read.source)) for c in self._guard(read, path)]
 
@@ -87,15 +89,6 @@ class Settings:
         elif not is_lifted:
             yield f"{path}.shape == {tuple(tensor.shape)} and {path}.dtype is {tensor.dtype}"
 
-    def _refuse_changes(self) -> None:
-        """Export follows an assignment to a buffer, and PyTorch's own hooks only put a weight together."""
-        for name in self._trace.changed:
-            with contextlib.suppress(Exception):
-                if name.endswith("._buffers") or hooks_of(eval(name, self._trace.scope)):
-                    continue
-            shown = re.sub(r"L\['(\w+)'\]|G\['(\w+)'\]|_modules\['(\w+)'\]", r"\1\2\3", name)
-            raise NoKernelError(f"forward changes {shown}, which a kernel cannot do; return the new value instead")
-
     def _path(self, source: Any) -> str | None:
         """An expression for the source inside a kernel's `forward`. None if nothing there needs a guard."""
         name = source.name
@@ -105,7 +98,7 @@ class Settings:
             return None if "_fields(" in name else name
         if name == "L['self'].__class__.forward":
             return f"{_ancestor('type(self)', type(self._model), type(self._model))}.forward"
-        if name == base.name:
+        if name in (base.name, f"dict({base.name})"):
             return self._path(base)
         owner = self._trace.value(base)
         if isinstance(owner, types.ModuleType):
@@ -135,7 +128,10 @@ class Settings:
         return None if key.startswith("__import_") else f"{self._scope(self._trace.home)}[{key!r}]"
 
     def _scope(self, names: Mapping[str, Any]) -> str:
-        return self._scopes.get(id(names)) or f"vars(_module({names.get('__name__')!r}))"
+        """The gates copy a live module's own code, whose globals can then be reached only through its functions."""
+        is_installed = str(names.get("__file__")).startswith(INSTALLED) and names is not self._module_globals
+        known = None if is_installed else self._scopes.get(id(names))
+        return known or f"_module({names.get('__name__')!r}).__dict__"
 
     def _member(self, source: Any, module: types.ModuleType) -> str | None:
         """Of PyTorch's and Python's modules, only the public functions and settings are likely to be changed."""
@@ -160,6 +156,8 @@ class Settings:
 
     def _guard(self, read: Read, path: str) -> Iterator[str]:
         value, kind = self._trace.value(read.source), read.kind.removesuffix("_MATCH")
+        if inspect.iscode(value) and path.endswith(".__code__"):
+            value, path = self._trace.value(read.source.base), path.removesuffix(".__code__")
         if inspect.isfunction(value):
             self._scopes.setdefault(id(value.__globals__), f"{path}.__globals__")
         if re.search(r"_hooks(_with_kwargs)?$|\._compiled_call_impl$", path) or id(value) in self._scopes:
@@ -188,7 +186,8 @@ class Settings:
                 yield f"{'' if hasattr(value, attribute) else 'not '}hasattr({path}, {attribute!r})"
             case "DICT_CONTAINS" | "DICT_NOT_CONTAINS" | "SET_CONTAINS" | "SET_NOT_CONTAINS":
                 key = read.details["key"]
-                yield f"{literal(key) or '...'} {'in' if key in value else 'not in'} {path}"
+                if ".__mro__[" not in path or not path.endswith(".__dict__"):
+                    yield f"{literal(key) or '...'} {'in' if key in value else 'not in'} {path}"
             case "SEQUENCE_LENGTH":
                 yield f"{is_same_type(path, value)} and len({path}) == {len(value)}"
             case "DICT_KEYS" | "MAPPING_KEYS_CHECK":
@@ -203,6 +202,12 @@ class Settings:
     def _type(self, path: str, value: Any) -> Iterator[str]:
         if value is not self._model:
             yield is_same_layer(path, value) if isinstance(value, nn.Module) else is_same_type(path, value)
+        if not isinstance(value, nn.Module) and (type(value) is object or not is_library(type(value))):
+            # `forward` may have told it from another of its kind with `is`, or by using it as a key.
+            others = self._objects.setdefault(type(value), {})
+            for own, other in list(others.items())[:MOST_KEYS]:
+                yield from [f"{path} {'is' if other is value else 'is not'} {own}"] if own != path else ()
+            others[path] = value
         if type(value) is dict and len(value) <= MOST_KEYS:  # Dynamo has no guard for a KeyError that was caught.
             yield _same_keys(path, value)
         yield from self._methods(f"type({path})", type(value), is_layer=isinstance(value, nn.Module))
@@ -213,6 +218,8 @@ class Settings:
                 yield f"{path} is {_module_path(value)}"
         elif value is type(self._model) and path.startswith(("self.__class__", "type(self)")):
             return  # There the class is the kernel's own.
+        elif type(value) is object or not (is_library(type(value)) or isinstance(value, type | enum.Enum | int | str)):
+            yield from self._type(path, value)  # Whatever was read from it has a guard of its own.
         else:
             yield from is_same_value(path, value)
         if isinstance(value, type):
@@ -251,13 +258,3 @@ def _module_path(module: types.ModuleType) -> str:
 def _same_keys(path: str, table: Mapping[Any, Any]) -> str:
     keys = literal(list(table))
     return f"list({path}) == {keys}" if keys else f"len({path}) == {len(table)}"
-
-
-def _refuse_hooks(model: nn.Module) -> None:
-    """The model's own hooks run around the kernel, and have been set aside."""
-    for name, layer in model.named_modules():
-        if "forward" in vars(layer) or not all(map(is_torch_hook, hooks_of(layer))):
-            path = attribute_path(name)
-            raise NoKernelError(
-                f"{path} has a forward hook or a patched forward, which a kernel would not run; remove it"
-            )
