@@ -49,8 +49,12 @@ class Settings:
         """An expression for each class that `forward` names."""
         refuse_changes(self._trace, lambda: model(*args, **kwargs))
         refuse_environment(self._trace)
+        self._mentioned = {name for code in self._codes for name in code.co_names}
         reads = sorted(self._trace.reads, key=lambda read: ("G[" in read.source.name, "G['__" in read.source.name))
         self._conditions = [c for read in reads if (path := self._path(read.source)) for c in self._guard(read, path)]
+        for name, value in self._trace.home.items():
+            if name in self._mentioned:
+                self._conditions += self._told_apart(f"{self._scope(self._trace.home)}[{name!r}]", value)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -202,15 +206,21 @@ class Settings:
     def _type(self, path: str, value: Any) -> Iterator[str]:
         if value is not self._model:
             yield is_same_layer(path, value) if isinstance(value, nn.Module) else is_same_type(path, value)
-        if not isinstance(value, nn.Module) and (type(value) is object or not is_library(type(value))):
-            # `forward` may have told it from another of its kind with `is`, or by using it as a key.
-            others = self._objects.setdefault(type(value), {})
-            for own, other in list(others.items())[:MOST_KEYS]:
-                yield from [f"{path} {'is' if other is value else 'is not'} {own}"] if own != path else ()
-            others[path] = value
+        yield from self._told_apart(path, value)
+        if _is_plain_object(value) or isinstance(value, nn.Module):
+            for name, part in getattr(value, "__dict__", {}).items():
+                yield from self._told_apart(f"{path}.{name}", part) if name in self._mentioned else ()
         if type(value) is dict and len(value) <= MOST_KEYS:  # Dynamo has no guard for a KeyError that was caught.
             yield _same_keys(path, value)
         yield from self._methods(f"type({path})", type(value), is_layer=isinstance(value, nn.Module))
+
+    def _told_apart(self, path: str, value: Any) -> Iterator[str]:
+        """Dynamo has no guard for an object that `forward` only compared with `is`, or used as a key."""
+        others = self._objects.setdefault(type(value), {})
+        if _is_plain_object(value) and path not in others:
+            for own, other in list(others.items())[:MOST_KEYS]:
+                yield f"{path} {'is' if other is value else 'is not'} {own}"
+            others[path] = value
 
     def _identity(self, path: str, value: Any) -> Iterator[str]:
         if isinstance(value, types.ModuleType):
@@ -218,7 +228,7 @@ class Settings:
                 yield f"{path} is {_module_path(value)}"
         elif value is type(self._model) and path.startswith(("self.__class__", "type(self)")):
             return  # There the class is the kernel's own.
-        elif type(value) is object or not (is_library(type(value)) or isinstance(value, type | enum.Enum | int | str)):
+        elif _is_plain_object(value):
             yield from self._type(path, value)  # Whatever was read from it has a guard of its own.
         else:
             yield from is_same_value(path, value)
@@ -244,6 +254,12 @@ class Settings:
                 self._scopes.setdefault(id(function.__globals__), f"{found}.__globals__")
                 if not (is_layer and is_first and name == "forward"):  # That one has its guard already.
                     yield from is_same_value(found, function)
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether it is an instance of the user's own class, or a bare `object()`."""
+    is_special = isinstance(value, type | enum.Enum | int | str | nn.Module | Tensor)
+    return type(value) is object or not (is_special or is_library(type(value)))
 
 
 def _ancestor(path: str, kind: type, owner: type) -> str:
