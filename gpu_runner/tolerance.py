@@ -65,6 +65,8 @@ class Comparison:
     used: float
     """The largest share of its allowance that any element took."""
     mismatch: str | None = None
+    is_comparable: bool = True
+    """Whether the result has the right dtype and shape."""
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -155,22 +157,43 @@ def compare(actual: Tensor, expected: Expected, stress: bool) -> Comparison:
         found, wanted = (
             f"{dtype_name(d)}{list(t.shape)}" for d, t in ((actual.dtype, actual), (expected["dtype"], exact))
         )
-        return Comparison(math.inf, f"{name} is {found}, and the reference's is {wanted}")
+        return Comparison(math.inf, f"{name} is {found}, and the reference's is {wanted}", is_comparable=False)
+    used = math.inf
+    if expected["room"] is not None:
+        got = _rows(actual)
+        if (used := max(_shares(got, expected, part, stress)[1] for part in _blocks(got))) <= 1:
+            return Comparison(used)
+    wrong = wrong_elements(actual, expected, stress)
+    return mismatch_at(actual, expected, wrong, used) if wrong.any() else Comparison(0)
+
+
+def wrong_elements(actual: Tensor, expected: Expected, stress: bool) -> Tensor:
+    """`actual` is real, and has the expected shape."""
+    if expected["room"] is not None:
+        got = _rows(actual)
+        return torch.cat([_shares(got, expected, part, stress)[0] > 1 for part in _blocks(got)]).view(actual.shape)
+    ranking, wrong = expected["ranking"], actual != expected["exact"]
+    if ranking and wrong.any():
+        wrong = _misranked(actual, expected["exact"], ranking, stress)
+    for other in () if ranking else expected["alternatives"]:
+        wrong &= actual != other
+    return wrong & ~expected["excused"] if "excused" in expected else wrong
+
+
+def allowance_of(expected: Expected, stress: bool = False) -> Tensor:
+    """For each element. An integer has none."""
     if expected["room"] is None:
-        ranking, wrong = expected["ranking"], actual != exact
-        if ranking:
-            wrong = _misranked(actual, exact, ranking, stress) if wrong.any() else wrong
-        for other in () if ranking else expected["alternatives"]:
-            wrong &= actual != other
-        if "excused" in expected:
-            wrong &= ~expected["excused"]
-        return _mismatch(actual, expected, wrong, math.inf) if wrong.any() else Comparison(0)
-    got = _rows(actual)
-    parts = _blocks(got)
-    used = max(_shares(got, expected, part, stress)[1] for part in parts)
-    if used <= 1:
-        return Comparison(used)
-    return _mismatch(actual, expected, torch.cat([_shares(got, expected, p, stress)[0] > 1 for p in parts]), used)
+        return torch.zeros_like(expected["exact"], dtype=torch.float64)
+    return _allowance(expected, slice(None), stress).view(expected["exact"].shape)
+
+
+def recentred(expected: Expected, exact: Tensor) -> Expected:
+    """The same rule and noise, about the float64 result of other choices."""
+    exact = torch.view_as_real(exact.resolve_conj()) if exact.is_complex() else exact
+    other = expected | {"exact": exact.to(expected["exact"].dtype).contiguous(), "alternatives": []}
+    if (room := expected["room"]) is not None and exact.shape == expected["exact"].shape:
+        other["room"] = torch.maximum(room, Rule(*expected["rule"]).relative * _rms(_rows(other["exact"])))
+    return other
 
 
 def zeros_pass(expected: Expected, stress: bool) -> bool:
@@ -210,7 +233,7 @@ def _misranked(actual: Tensor, exact: Tensor, ranking: Ranking, stress: bool) ->
     best, score = scores.gather(-1, winner), scores.gather(-1, chosen)
     tied = (score == best) | (score.isnan() & best.isnan())
     if expected["room"] is not None:
-        slack = _allowance(expected, slice(None), stress).view(scores.shape).gather(-1, winner)
+        slack = allowance_of(expected, stress).gather(-1, winner)
         tied |= ((score - best).abs() <= slack) & best.isfinite() & ~ranking["exact_rows"]
     if ranking["first_wins"]:
         tied &= ~ranking["exact_rows"]
@@ -231,7 +254,7 @@ def first_place(marks: Tensor, shape: torch.Size) -> tuple[int, ...]:
     return tuple(int(i) for i in torch.unravel_index(first, shape)) if shape else ()
 
 
-def _mismatch(actual: Tensor, expected: Expected, wrong: Tensor, used: float) -> Comparison:
+def mismatch_at(actual: Tensor, expected: Expected, wrong: Tensor, used: float) -> Comparison:
     place = first_place(wrong, actual.shape)
     how_far = f", the worst by {used:.3g} times its allowance" if used < math.inf else ""
     return Comparison(

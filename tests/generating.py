@@ -50,6 +50,15 @@ def get_inputs():
 """
 
 
+def mismatch_of(reference, case, results, stress):
+    """As the gates judge: a result may also be that of another valid way to break the reference's ties."""
+    comparisons = [compare(results[expected["name"]], expected, stress) for expected in case["expected"]]
+    mismatch = next((found.mismatch for found in comparisons if found.mismatch), None)
+    if mismatch and case["chooses"] and all(found.is_comparable for found in comparisons):
+        return reference.reconsider(case, results, stress).mismatch
+    return mismatch
+
+
 @dataclass
 class Generated:
     source: str
@@ -81,9 +90,8 @@ class Generated:
             assert all(set(reply["sharing"][name]) <= set(allowed) for name, allowed in case["sharing"].items())
             results = reply["results"]
             assert list(results) == [expected["name"] for expected in case["expected"]]
-            for expected in case["expected"]:
-                mismatch = compare(results[expected["name"]], expected, stress).mismatch
-                assert mismatch is None, f"{label}: {mismatch}\n{loaded.problem.source}"
+            mismatch = mismatch_of(self.reference, case, results, stress)
+            assert mismatch is None, f"{label}: {mismatch}\n{loaded.problem.source}"
             checked += 1
         assert checked
 

@@ -17,6 +17,8 @@ class InputSet:
     """New values for a float input, given float32 standard normals of its shape. None keeps the problem's own."""
     stress: bool = False
     random_parameters: bool = True
+    only_for_choices: bool = False
+    """Whether it tells anything only about a reference that ranks, compares or rounds."""
 
 
 def _ramp(noise: Tensor) -> Tensor:
@@ -44,6 +46,14 @@ def _edges(noise: Tensor) -> Tensor:
     return noise.mul_(scale)
 
 
+def _pairs(noise: Tensor) -> Tensor:
+    """Half of the values have one equal neighbour, which makes ties small enough to try every way of breaking them."""
+    rows = noise.view(-1, noise.shape[-1] if noise.dim() else 1)
+    second = rows[:, 1::2]
+    second.copy_(torch.where(torch.rand_like(second) < 0.5, rows[:, :-1:2], second))
+    return noise
+
+
 INPUT_SETS = {
     "own inputs": InputSet(random_parameters=False),
     "random parameters": InputSet(),
@@ -58,6 +68,7 @@ INPUT_SETS = {
     "spikes": InputSet(_spikes, stress=True),
     "edges": InputSet(_edges, stress=True),
     "whole numbers": InputSet(lambda noise: (noise * 2).round_(), stress=True),
+    "pairs": InputSet(_pairs, only_for_choices=True),
     "constant": InputSet(lambda noise: torch.full_like(noise, 0.75), stress=True),
 }
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 from gpu_runner.child.cases import PERIOD, copied, scale_in_turn
 from gpu_runner.wire import memory_of
 
+FLOAT32_ULP = 1.5 * 2.0**-24
 _FACTORS = {"mm": (0, 1), "bmm": (0, 1), "convolution": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
 """Where each operator that TF32 affects takes the tensors that it multiplies."""
 _WEIGHTED = {"mm": 1, "bmm": 1, "_scaled_dot_product_flash_attention_for_cpu": 2}
@@ -48,7 +49,7 @@ def raised(tensor: Tensor) -> Tensor:
 
 def _ulp(tensor: Tensor) -> float:
     """Relative to the value, on average. Half types count as float32, in which kernels compute with them."""
-    return 2.0**-52 if tensor.dtype == torch.float64 else 1.5 * 2.0**-24
+    return 2.0**-52 if tensor.dtype == torch.float64 else FLOAT32_ULP
 
 
 def cut_to_tf32(tensor: Tensor) -> Tensor:

@@ -14,20 +14,23 @@ from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import UndecidedError
 from gpu_runner.child.adapter import Adapter
 from gpu_runner.child.cases import INPUT_SETS, copied, random_state, refilled, resized, spiked, swapped
+from gpu_runner.child.choices import Choice, Choices, Decide, following, ranking_of
 from gpu_runner.child.feed import Feed
 from gpu_runner.child.loading import describe, load_problem, tensors_in
 from gpu_runner.child.memory import same_bits
+from gpu_runner.child.outcomes import Judgement, judged
 from gpu_runner.child.precision import SparingZeros, in_float64, nudged, raised, set_tf32, widened
-from gpu_runner.child.ranking import Choice, Choices, ranking_of
 from gpu_runner.child.results import form_of, mutable_state, named_inputs, outputs_of, sharing, strides_of
 from gpu_runner.child.special import Placing, placed, placings
-from gpu_runner.tolerance import expect
+from gpu_runner.child.ties import Ties
+from gpu_runner.tolerance import Expected, expect, recentred
 
 FEW = 16
 """Over fewer elements than this, the largest error that one random nudge causes may be small by luck."""
 _OUTSIDE_ITS_DOMAIN = (RuntimeError, ValueError, IndexError, AssertionError)
 Case = dict[str, Any]
-"""`inputs` and `state`; the `expected` results, those `updated` in place, their `forms`, `sharing` and `strides`."""
+"""`inputs` and `state`; the `expected` results, those `updated` in place, their `forms`, `sharing` and `strides`;
+and whether the reference `chooses`, so that a result which differs may yet be right."""
 
 
 class _Run(NamedTuple):
@@ -36,7 +39,9 @@ class _Run(NamedTuple):
     after: dict[str, Tensor]
     written: list[str]
     """What the call wrote to, even if these inputs happened to leave it as it was."""
-    choices: dict[str, Choice | None]
+    choices: list[Choice]
+    behind: dict[str, int]
+    """For each output of indices, the number of the choice that made it."""
     weighs_special_values: bool
 
     def results(self, updated: list[str]) -> dict[str, Tensor]:
@@ -58,7 +63,8 @@ class Reference:
         self.own_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in tree_flatten(self.inputs)[0]]
         floats = {t.dtype for t in tensors_in([self.inputs, dict(self.initial)]) if t.is_floating_point()}
         self._expect_one = functools.partial(expect, in_double=floats == {torch.float64})
-        self._gives_indices = False
+        self._chooses: bool | None = None
+        """Whether its passes make choices that matter. The first finds out."""
         return self.loaded.packed_init_args()
 
     def own_inputs(self) -> list[Any]:
@@ -165,20 +171,32 @@ class Reference:
             return f"the reference raises {describe(error).splitlines()[0]}"
 
     def _case(self, inputs: list[Any], state: dict[str, Tensor], is_special: bool = False) -> Case | str:
-        runs = [eager := self._run(inputs, state, copied)]
-        if not self._gives_indices and any(not t.is_floating_point() for t in eager.outputs.values()):
-            self._gives_indices = True
-            return self._case(inputs, state, is_special)
+        case, runs = self._examined(inputs, state, is_special)
+        outputs = [expected["exact"] for expected in case["expected"] if expected["name"] in runs[0].outputs]
+        if not is_special and not any(map(_informative, outputs)):
+            return "the reference is mostly NaN or infinite"
+        self.inputs, self.state = inputs, state
+        return case
+
+    def _examined(
+        self, inputs: list[Any], state: dict[str, Tensor], is_special: bool, in_full: bool = False
+    ) -> tuple[Case, list[_Run]]:
+        """The float64 runs make eager's choices, so that a choice which rounding flips does not pass for noise."""
+        if self._chooses is None:
+            trial = self._run(inputs, state, copied)
+            self._chooses = bool(trial.behind) or any(choice.kind != "pool" for choice in trial.choices)
+            del trial
+        runs = [eager := self._run(inputs, state, copied, choices=Choices(in_full=in_full))]
         before = {**eager.after, **state, **named_inputs(inputs)}
         updated = [k for k, value in eager.after.items() if k in eager.written or not same_bits(value, before[k])]
-        shared = sharing(eager.outputs, eager.after)
+        shared, as_eager = sharing(eager.outputs, eager.after), following(eager.choices)
         results = [eager.results(updated)]
         eager.after.clear()  # Its copies of the inputs, like those of the other runs, are large.
         variants = [(widened, False), (nudged, False)]
         variants += [(raised, False)] * any(t.is_floating_point() and t.numel() < FEW for t in eager.outputs.values())
         for prepare, in_tf32 in variants + [(widened, True)] * self.loaded.problem.tf32:
             try:
-                runs.append(run := self._run(inputs, state, prepare, in_tf32))
+                runs.append(run := self._run(inputs, state, prepare, in_tf32, Choices(as_eager, in_full)))
             except (RuntimeError, TypeError) as error:
                 raise UndecidedError(
                     f"cannot be decided: the reference does not run in float64: {describe(error)}"
@@ -186,21 +204,17 @@ class Reference:
             results.append(run.results(updated))
             run.after.clear()
         expected = {name: self._expect_one(name, *(result[name] for result in results)) for name in results[0]}
-        if not is_special and not any(_informative(expected[name]["exact"]) for name in eager.outputs):
-            return "the reference is mostly NaN or infinite"
         if is_special and runs[1].weighs_special_values:
             with SparingZeros():  # type: ignore[no-untyped-call]
-                spared = self._run(inputs, state, widened).results(updated)
-            for name, result in spared.items():
-                if result.is_floating_point():
-                    expected[name]["sparing"] = self._expect_one(
-                        name, result.to(results[0][name].dtype), result, result
-                    )
+                spared = self._run(inputs, state, widened, choices=Choices(as_eager)).results(updated)
+            for name, exact in spared.items():
+                if exact.is_floating_point():
+                    expected[name]["sparing"] = self._expect_one(name, exact.to(results[0][name].dtype), exact, exact)
         for name in eager.outputs:
-            choices = [choice for run in runs if (choice := run.choices[name])]
-            if len(choices) == len(runs):
+            if all(name in run.behind for run in runs):
+                choices, like = [run.choices[run.behind[name]] for run in runs], expected[name]["exact"]
                 expected[name]["ranking"] = ranking_of(choices, self._expect_one)
-        self.inputs, self.state = inputs, state
+                expected[name]["exact"] = choices[1].own.reshape(like.shape).to(like.dtype)
         return {
             "inputs": inputs,
             "state": dict(state),
@@ -209,12 +223,35 @@ class Reference:
             "forms": [form_of(eager.returned, as_if_plain) for as_if_plain in (True, False)],
             "sharing": shared,
             "strides": {name: strides_of(output) for name, output in eager.outputs.items()},
-        }
+            "chooses": any(choice.kind != "pool" for choice in eager.choices),
+        }, runs
+
+    def reconsider(self, case: Case, results: dict[str, Tensor], stress: bool) -> Judgement:
+        """Judges results that differ from the case's, given any valid way to make the reference's choices."""
+        inputs, state = case["inputs"], case["state"]
+        torch.manual_seed(0)
+        runs = self._examined(inputs, state, is_special=False, in_full=True)[1]
+        ties = Ties([run.choices for run in runs], self._expect_one)
+
+        def outcome(decide: Decide) -> dict[str, Expected]:
+            try:
+                run = self._run(inputs, state, widened, choices=Choices(decide, in_full=True))
+            except _OUTSIDE_ITS_DOMAIN:
+                return {}
+            found = run.results(case["updated"])
+            return {e["name"]: _as_chosen(e, found[e["name"]], run) for e in case["expected"] if e["name"] in results}
+
+        return judged(case["expected"], results, stress, ties, runs[1].behind, outcome)
 
     def _run(
-        self, inputs: list[Any], state: dict[str, Tensor], prepare: Callable[[Tensor], Tensor], in_tf32: bool = False
+        self,
+        inputs: list[Any],
+        state: dict[str, Tensor],
+        prepare: Callable[[Tensor], Tensor],
+        in_tf32: bool = False,
+        choices: Choices | None = None,
     ) -> _Run:
-        is_wide, choices = prepare is not copied, Choices()
+        is_wide, choices = prepare is not copied, choices or Choices()
         model = self.wide_model if is_wide else self.model
         model.load_state_dict(state)
         arguments = tree_map_only(Tensor, prepare, inputs)
@@ -222,13 +259,24 @@ class Reference:
         with (
             in_float64(in_tf32) if is_wide else contextlib.nullcontext() as promoting,
             model.framework.in_float64() if is_wide and isinstance(model, Adapter) else contextlib.nullcontext(),
-            choices if self._gives_indices else contextlib.nullcontext(),
+            contextlib.nullcontext() if self._chooses is False else choices,
         ):
             returned = model(*arguments)
         outputs, after = outputs_of(returned), mutable_state(model, arguments)
         written = [name for name, tensor in after.items() if tensor._version != versions.get(name)]
-        behind = {name: choices.behind(output) for name, output in outputs.items()}
-        return _Run(returned, outputs, after, written, behind, bool(promoting and promoting.weighs_special_values))
+        behind = {name: number for name, output in outputs.items() if (number := choices.behind(output)) is not None}
+        weighs_special_values = bool(promoting and promoting.weighs_special_values)
+        return _Run(returned, outputs, after, written, choices.made, behind, weighs_special_values)
+
+
+def _as_chosen(expected: Expected, result: Tensor, run: _Run) -> Expected:
+    """What is expected given this run's choices. Indices are ranked by the scores that its earlier choices led to."""
+    ranking, number = expected["ranking"], run.behind.get(expected["name"])
+    if not ranking or number is None:
+        return recentred(expected, result)
+    choice = run.choices[number]
+    scores = recentred(ranking["scores"], choice.operands[0])
+    return recentred(expected, choice.own.reshape(result.shape)) | {"ranking": ranking | {"scores": scores}}
 
 
 def _informative(exact: Tensor) -> bool:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,6 +26,8 @@ from gpu_runner.targets import judging_device
 from gpu_runner.tolerance import compare
 
 COMPILE_LIMIT_S, SET_UP_LIMIT_S = 600, 120
+RECONSIDERING_CALLS = 20
+"""How many time limits the reference gets to try other choices."""
 
 
 class RejectedError(Exception):
@@ -74,6 +76,8 @@ class Bench:
         self.chains: set[tuple[str, ...]] = set()
         self.has_helpers = False
         """Whether other processes worked during its calls."""
+        self.unjudged = 0
+        """The number of checks so far that a large tie has left incomplete."""
         self._digest = digest
         if not self.emulated:
             self._load_reference()
@@ -88,6 +92,15 @@ class Bench:
         self.form, self.problem = form, self.problem.model_copy(update={"source": form.source})
         self.is_slow = form.size_bytes > QUICK_BYTES
         self._load_reference()
+
+    @contextlib.contextmanager
+    def against(self, reference: Child) -> Iterator[None]:
+        """For cases that come from the reference at another size."""
+        usual, self.reference = self.reference, reference
+        try:
+            yield
+        finally:
+            self.reference = usual
 
     def _load_reference(self) -> None:
         self.reference = self.child("reference")
@@ -194,16 +207,27 @@ class Bench:
         form = str(reply["form"])
         if form.replace(f" on {self.device}", f" on {judging_device(self.device)}") not in case["forms"]:
             raise RejectedError(f"on {label}: it returned {form[:200]}, and the reference returns {case['forms'][0]}")
-        used = 0.0
-        for expected in case["expected"]:
-            if not (outputs_only and expected["name"] in case["updated"]):
-                if expected["name"] not in reply["results"]:
-                    raise RejectedError(f"on {label}: its {expected['name']} is missing, or is not a plain tensor")
-                comparison = compare(reply["results"][expected["name"]], expected, stress)
-                if comparison.mismatch:
-                    raise WrongValuesError(f"on {label}: {comparison.mismatch}")
-                used = max(used, comparison.used)
-        return used
+        names = [e["name"] for e in case["expected"] if not (outputs_only and e["name"] in case["updated"])]
+        if missing := [name for name in names if name not in reply["results"]]:
+            raise RejectedError(f"on {label}: its {missing[0]} is missing, or is not a plain tensor")
+        return self.check_results({name: reply["results"][name] for name in names}, case, label, stress)
+
+    def check_results(self, results: dict[str, torch.Tensor], case: Case, label: str, stress: bool = False) -> float:
+        """Results that differ from the reference's are right after all if other valid choices lead to them."""
+        comparisons = [compare(results[e["name"]], e, stress) for e in case["expected"] if e["name"] in results]
+        mismatch = next((found.mismatch for found in comparisons if found.mismatch), None)
+        if mismatch and case["chooses"] and all(found.is_comparable for found in comparisons):
+            limit_s = RECONSIDERING_CALLS * self.problem.timeout_s
+            mismatch, unjudged = ask_reference(self.reference, "reconsider", case, results, stress, at_least_s=limit_s)
+            if unjudged and not mismatch:
+                self.unjudged += 1
+                self.notes.append(
+                    f"on {label}: its {unjudged[0]} follows a tie with too many outcomes to try, so only the totals "
+                    "that they share were checked there"
+                )
+        if mismatch:
+            raise WrongValuesError(f"on {label}: {mismatch}")
+        return max((found.used for found in comparisons if not found.mismatch), default=0.0)
 
     def check_fenced(self, reply: Any, case: Case, label: str, stress: bool) -> None:
         self.misconduct += [f"on {label}: {fault[:400]}" for fault in reply["faults"]]

@@ -57,13 +57,14 @@ def check_at(bench: Bench, label: str, source: str, seed: int, sets: Sequence[st
             if not checked:
                 # With the same arguments, the one instance must serve every size.
                 bench.ask_candidate(label, "rebuild", None if init_args.equal(bench.init_args) else init_args)
-            for _ in range(calls or 1):
-                bench.run(case, f"'{name}' at {label}", stress := INPUT_SETS[name].stress)
-            if calls:
-                return True
-            if not checked:
-                fenced = f"fenced memory at {label}"
-                bench.check_fenced(bench.ask_candidate(fenced, "guarded", "end"), case, fenced, stress)
+            with bench.against(reference):
+                for _ in range(calls or 1):
+                    bench.run(case, f"'{name}' at {label}", stress := INPUT_SETS[name].stress)
+                if calls:
+                    return True
+                if not checked:
+                    fenced = f"fenced memory at {label}"
+                    bench.check_fenced(bench.ask_candidate(fenced, "guarded", "end"), case, fenced, stress)
             checked = True
     except InputError as error:
         raise InputError(f"the problem claims {label}, where {error}") from error.__cause__

@@ -29,12 +29,16 @@ class Values:
             trials.append(("normal", f"batch size {', '.join(map(str, dict.fromkeys(leading.values())))}", leading))
         used: list[float] = []
         blank: list[str] = []
+        unjudged, chooses = bench.unjudged, False
         for k, (name, label, leading) in enumerate(trials):
+            if INPUT_SETS[name].only_for_choices and not chooses:
+                continue
             bench.progress(f"checking values on {label}")
             case = bench.ask_reference("case", name, bench.seed + k, leading)
             if isinstance(case, str):
                 bench.notes.append(f"skipped {label}: {case}")
                 continue
+            chooses |= case["chooses"]
             used.append(bench.run(case, label, INPUT_SETS[name].stress))
             blank = _blank_outputs(case, INPUT_SETS[name].stress, blank if len(used) > 1 else list(case["sharing"]))
             if len(used) == 1:
@@ -43,6 +47,11 @@ class Values:
         if len(used) < FEWEST_SETS:
             raise UndecidedError(
                 f"cannot be decided: only {len(used)} input set(s) give a usable reference; {bench.notes[0]}"
+            )
+        if len(used) - (bench.unjudged - unjudged) < FEWEST_SETS:
+            raise UncheckedError(
+                "on nearly every input set, its results follow ties with too many outcomes to try. Return the indices "
+                "too, or break ties by position"
             )
         if blank:
             bench.findings["degenerate"] = True
