@@ -356,7 +356,7 @@ def test_a_forward_that_cannot_be_exported_and_a_kernel_that_stands_alone(
     optimize, untimed, models, monkeypatch, tmp_path
 ):
     branching = RUNNING_MAX.replace(
-        "x.double().cummax(-1).values.float()", "self.gain * x.cummax(-1).values if x.isfinite().all() else x"
+        "x.double().cummax(-1).values.float()", "self.gain * x.cummax(-1).values if x.isnan().sum() >= 0 else x"
     )
     branching = branching.replace("__init__(self)", "__init__(self, gain=1)").replace("pass", "self.gain = gain")
     alone = "(torch.nn.Module):\n    def __init__(self, gain=1):\n        super().__init__()\n"
