@@ -13,7 +13,7 @@ from gpu_runner.tolerance import compare
 from gpu_runner.tuning import render_candidates
 
 OWN = Schedule(products=True, winograd=True)
-SETS = ("own inputs", "normal", "+100", "edges")
+SETS = ("own inputs", "normal", "+100", "edges", "NaNs", "infinities")
 
 
 def layers(*made):
@@ -76,7 +76,8 @@ def test_nothing_is_left_to_the_library(name):
 def test_a_sum_is_taken_before_what_feeds_it(products):
     generated = generate(ALGEBRA, schedule=Schedule(algebra=True, products=products))
     assert [rewrite.rpartition(" ")[2] for rewrite in generated.program.rewrites].count("product") == 2
-    assert all(max(b.example_bytes for b in step.writes) < 15_000 for step in generated.program.steps)
+    given = {buffer.shape for buffer in generated.program.inputs}  # The correction for infinities copies an image.
+    assert all(b.example_bytes < 15_000 or b.shape in given for step in generated.program.steps for b in step.writes)
     generated.check(SETS)
 
 

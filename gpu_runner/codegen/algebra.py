@@ -1,11 +1,17 @@
 """Rewrites of the graph that are exact over the reals: a sum, a mean or an average pool is taken before the product
-or convolution that feeds it, and not after."""
+or convolution that feeds it, and not after.
+
+An infinity needs a correction. Multiplied by factors of both signs, or by a zero, and then summed, it gives NaN; but
+multiplied by their sum it stays infinite. So a rewrite adds `excess * agreement`. The excess is 0 for a finite value
+and the value itself otherwise. The agreement is the sign that all the summed factors share, or else 0.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node, Size, Value
+from gpu_runner.codegen.expr import FLOAT_MAX
 from gpu_runner.codegen.rewriting import CannotError, Rewriter, as_argument, op_of, without
 
 MOST_TAPS = 11
@@ -93,13 +99,34 @@ class _Sums(Rewriter):
             raise CannotError
         self.through, last = "product", len(x.shape) - 1
         left, right = self._value(args.get("mat1") or args["self"]), self._value(args["mat2"])
-        left, right = self._sum(left, [last - 1] * (last - 1 in dims)), self._sum(right, [last] * (last in dims))
-        # One side is now a vector, so the rest is a plain reduction.
-        terms = (*left.shape, right.shape[-1])
-        a, b = self._view(left, (*left.shape, 1)), self._view(right, (*right.shape[:-2], 1, *right.shape[-2:]))
-        summed = self._sum(self._emit("mul", terms, self=a, other=b), [*(d for d in dims if d < last - 1), last])
+        rows, columns = ([d for d in dims if d == axis] for axis in (last - 1, last))
+
+        def outer(a: Value, b: Value) -> Value:
+            terms = (*a.shape, b.shape[-1])
+            a, b = self._view(a, (*a.shape, 1)), self._view(b, (*b.shape[:-2], 1, *b.shape[-2:]))
+            return self._emit("mul", terms, self=a, other=b)
+
+        # One side becomes a vector, so the rest is a plain reduction.
+        left_sum, right_sum = self._sum(left, rows), self._sum(right, columns)
+        terms = outer(left_sum, right_sum)
+        if columns:
+            terms = self._plus(terms, outer(self._excess(left_sum), self._agreement(right, columns)))
+        if rows:
+            terms = self._plus(terms, outer(self._agreement(left, rows), self._excess(right_sum)))
+        summed = self._sum(terms, [*(d for d in dims if d < last - 1), last])
         total = self._view(summed, without(x.shape, dims))
         return self._plus(total, self._term(args["self"], x, dims)) if "mat1" in args else total
+
+    def _excess(self, x: Value) -> Value:
+        finite = self._emit("clamp", x.shape, self=x, min=-FLOAT_MAX, max=FLOAT_MAX)
+        return self._emit("sub", x.shape, self=x, other=finite, alpha=1)
+
+    def _agreement(self, x: Value, dims: list[int]) -> Value:
+        signs = self._sum(self._emit("sign", x.shape, self=x), dims)
+        return self._whole_part(signs, as_argument(_times([x.shape[d] for d in dims])))
+
+    def _whole_part(self, x: Value, divisor: Any) -> Value:
+        return self._emit("div", x.shape, self=x, other=divisor, rounding_mode="trunc")
 
     def _convolution(self, x: Value, args: dict[str, Any], dims: list[int]) -> Value:
         image, weight, args = (
@@ -111,7 +138,7 @@ class _Sums(Rewriter):
             raise CannotError
         self.through = "convolution"
         image = self._sum(image, [0] * (0 in dims))
-        weight = self._sum(weight, [int(args["transposed"])] * (1 in dims))
+        channels = [int(args["transposed"])] if 1 in dims else []
         for dim in (d for d in dims if d > 1):
             image = self._under_each_tap(image, dim, weight.shape[dim], x.shape[dim], args)
             plain = {
@@ -121,9 +148,14 @@ class _Sums(Rewriter):
                 "padding": (int(weight.shape[dim]) - 1) * args["transposed"],
             }
             args |= {key: [*args[key][: dim - 2], value, *args[key][dim - 1 :]] for key, value in plain.items()}
-        total = self._emit(
-            "convolution", without(x.shape, dims), **args | {"input": image, "weight": weight, "bias": None}
-        )
+
+        def convolved(image: Value, weight: Value) -> Value:
+            given = args | {"input": image, "weight": weight, "bias": None}
+            return self._emit("convolution", without(x.shape, dims), **given)
+
+        total = convolved(image, self._sum(weight, channels))
+        if channels:
+            total = self._plus(total, convolved(self._excess(image), self._agreement(weight, channels)))
         if not args["bias"]:
             return total
         bias = self._view(self._value(args["bias"]), (x.shape[1], *[1] * (len(x.shape) - 2)))
@@ -167,19 +199,25 @@ class _Sums(Rewriter):
         if not is_plain or any(pool.args["padding"]) or pool.args["ceil_mode"] or pool.args["divisor_override"]:
             raise CannotError
         taps = [int(n) + k - 1 for n, k in zip(weight.shape[2:], window, strict=True)]
-        if 1.5 * math.prod(taps) > math.prod(map(int, weight.shape[2:])) * math.prod(step):
+        # The correction for infinities is a second convolution of the same size.
+        if 2.5 * math.prod(taps) > math.prod(map(int, weight.shape[2:])) * math.prod(step):
             raise CannotError
         self.through = "convolution"
         padded = (*weight.shape[:2], *(n + k - 1 for n, k in zip(taps, window, strict=True)))
-        wide = self._emit(
-            "constant_pad_nd", padded, self=weight, pad=[k - 1 for k in reversed(window) for _ in "ab"], value=0
-        )
-        settings = pool.args | {"self": wide, "stride": [1] * rank}
-        return self._emit(
-            "convolution",
-            result.shape,
-            **args | {"weight": self._emit(op_of(pool), (*weight.shape[:2], *taps), **settings), "stride": step},
-        )
+        margins = [k - 1 for k in reversed(window) for _ in "ab"]
+
+        def pooled(factors: Value, divisor: int | None) -> Value:
+            wide = self._emit("constant_pad_nd", padded, self=factors, pad=margins, value=0)
+            settings = pool.args | {"self": wide, "stride": [1] * rank, "divisor_override": divisor}
+            return self._emit(op_of(pool), (*weight.shape[:2], *taps), **settings)
+
+        signs = pooled(self._emit("sign", weight.shape, self=weight), 1)
+        counts = pooled(self._emit("full", weight.shape, size=list(weight.shape), fill_value=1), 1)
+        args |= {"stride": step}
+        total = self._emit("convolution", result.shape, **args | {"weight": pooled(weight, None)})
+        excess, agreement = self._excess(self._value(args["input"])), self._whole_part(signs, counts)
+        correction = args | {"input": excess, "weight": agreement, "bias": None}
+        return self._plus(total, self._emit("convolution", result.shape, **correction))
 
 
 def _is_tensor(given: Any) -> bool:
