@@ -73,7 +73,10 @@ def test_statistics_of_huge_and_tiny_rows(dsl, schedule):
     x[0], x[1], x[2], x[3, 5], x[4, 9] = LOWEST, -1e9 - 64, 1e20, LOWEST, 1e20
     x[5] *= 1e-30
     pairs = results(generated, x, dsl=dsl)
-    assert_close(pairs[:2])
+    # Eager's variance overflows in the rows with one huge value, and gives them 0 or NaN according to their length.
+    exact = torch.nn.functional.layer_norm(x.double(), [37]).float()
+    for own, eager in pairs[:2]:
+        assert_close([(own[:3], eager[:3]), (own.view(7, 37), exact)])
     for own, eager in pairs[2:]:
         torch.testing.assert_close(own, eager, rtol=1e-5, atol=0)
 
@@ -124,16 +127,17 @@ def convolutions():
 @pytest.mark.parametrize("place", ["a pixel", "a region", "a weight"])
 def test_winograds_transform_spreads_no_special_value(convolutions, place, value):
     model, x = convolutions.model(), torch.randn(2, 8, 41, 30)
+    x = x.relu() if place == "a weight" else x
+    usual = [layer(x) for layer in model.layers]
     if place == "a weight":
-        x = x.relu()
         for layer in model.layers:
             layer.weight[1, 0, 0, 0] = value
     else:
         x[(0, 3, 17, 11) if place == "a pixel" else (1, slice(None), slice(22, None))] = value
-    for own, layer in zip(model(x), model.layers, strict=True):
+    for own, layer, before in zip(model(x), model.layers, usual, strict=True):
         eager = layer(x)
-        is_ordinary = eager.abs() < 5
-        torch.testing.assert_close(own[is_ordinary], eager[is_ordinary], rtol=0, atol=1e-2 if value == -9999 else 1e-4)
+        untouched = eager == before
+        torch.testing.assert_close(own[untouched], eager[untouched], rtol=0, atol=2e-5)
         assert value == LOWEST or torch.equal(own.isfinite(), eager.isfinite())
 
 
@@ -145,6 +149,7 @@ def test_winograds_transform_spreads_no_special_value(convolutions, place, value
         ("torch.where(i[:, None] < 6, x.index_select(0, i), 0)[1:3]", -1),
         ("F.pad(F.embedding(i, x), (0, 0, 0, -2))", -1),
         ("F.cross_entropy(x, i, reduction='none')[:1]", -1),
+        ("torch.cat([x, F.embedding(i, x)])[0]", -1),
         ("x.index_add(0, i, x)", -1),
         ("(i // (i % 37 - 25))[0] + x.take(i)[0]", 25),
     ],

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from gpu_runner.codegen.expr import KINDS, Buffer, Expr, Kind, load
+from gpu_runner.codegen.expr import KINDS, Buffer, Expr, Kind, const, load
 from gpu_runner.codegen.index import ONE, ZERO, Index, Var, of, product, total
 
 Shape = tuple[Index, ...]
@@ -43,6 +43,8 @@ class Lazy:
     """One stage of a split reduction; `combines_chunks` marks the next."""
     combines_chunks: bool = False
     is_view: bool = False
+    checks: tuple[Lazy, ...] = ()
+    """The bounds checks that eager makes before this tensor. Each is computed, though nothing reads its result."""
     is_constant: bool = False
     """It depends on no input and no dynamic size."""
     name: str = "partial"
@@ -115,6 +117,11 @@ def put(point: Sequence[Index], dim: int, *coordinates: Index) -> Point:
 
 def view(x: Lazy, shape: Sequence[Index], source: Callable[[Point], Sequence[Index]]) -> Lazy:
     return Lazy(tuple(shape), x.dtype, lambda read, at: read(x, source(at)), is_view=True)
+
+
+def number(value: float | Expr) -> Lazy:
+    element = value if isinstance(value, Expr) else const(value, "f32")
+    return Lazy((), "float32", lambda *_: element, is_view=True)
 
 
 def reshape(x: Lazy, shape: Sequence[Index]) -> Lazy:

@@ -36,6 +36,9 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Callable[[Lazy], Buffer |
     point, variables = new_point(first.shape)
 
     def source(tensor: Lazy) -> Buffer | None:
+        for check in tensor.checks:
+            if not stored(check):
+                raise MustKeepError(check)
         if tensor not in targets and (tensor.scan_op or tensor.is_stage) and not stored(tensor):
             raise MustKeepError(tensor)
         return None if tensor in targets else stored(tensor)

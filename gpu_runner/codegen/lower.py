@@ -84,6 +84,7 @@ class _Lowering:
         self.symbols = {s.name: of(Sym(s.name, s.example, s.most if s.hinted else None)) for s in graph.symbols}
         self.names = Names([*self.symbols, *(graph.parameters or ())])
         self.tensors: dict[str, Lazy] = {}
+        self.checks: list[Lazy] = []
         self.used = {*graph.outputs, *graph.updates.values(), *(t for node in graph.nodes for t in tensors_of(node))}
         self.observed = observed(graph, {r.name: tensors_of(node) for node in graph.nodes for r in node.results if r})
 
@@ -119,7 +120,9 @@ class _Lowering:
         first = node.results[0]
         assert first
         is_observed = first.name in self.observed
-        call = Call(args, self._sizes(first.shape), first.dtype, self.reducer, self.graph.device, is_observed)
+        call = Call(
+            args, self._sizes(first.shape), first.dtype, self.reducer, self.graph.device, is_observed, self.checks
+        )
         made = LOWERINGS[name](call)
         results = [made] if isinstance(made, Lazy) else made
         require(all(k < len(results) for k in wanted), "its extra results")
@@ -133,7 +136,7 @@ class _Lowering:
             if self._must_round(value) and name not in MOVES and not result.is_view and result.scan_dim is None:
                 result = pointwise(partial(rounded, dtype=value.dtype), result, dtype=value.dtype)
             if result not in self.tensors.values():
-                result.name, result.is_constant = name, is_constant
+                result.name, result.is_constant, result.checks = name, is_constant, tuple(self.checks)
             self.tensors[value.name] = result
 
     def _must_round(self, value: Value) -> bool:

@@ -22,6 +22,7 @@ from gpu_runner.codegen.lazy import (
     Reader,
     contiguous,
     new_point,
+    number,
     offset,
     pointwise,
     put,
@@ -130,29 +131,29 @@ class Reducer:
     def mean(self, x: Lazy, dims: Dims) -> Lazy:
         return pointwise(lambda s: s / count(x, dims), self.reduce("sum", x, dims))
 
-    def moments(self, x: Lazy, dims: Dims, rescales: bool = False) -> Moments:
-        """`rescales` keeps the spread in range whatever the size of the values, for a multiplication more."""
+    def moments(self, x: Lazy, dims: Dims, magnifies: bool) -> Moments:
+        """The spread never overflows. If it `magnifies` tiny values, it does not underflow either."""
         if not (chunks := self._chunks(x, dims)):
             reduce = partial(whole, dims=dims)
-            mean, scale = _centre(reduce, x, _number(count(x, dims)), product(x.shape[d] for d in dims), rescales)
+            mean, scale = _centre(reduce, x, number(count(x, dims)), product(x.shape[d] for d in dims), magnifies)
             return Moments(mean, reduce("sum", pointwise(_squared_distance, x, mean, scale)), scale)
         parts = chunks.of(x)
         counts = chunks.counts(parts)
-        means, scales = _centre(chunks.reduce, parts, counts, product(parts.shape[d] for d in chunks.within), rescales)
+        means, scales = _centre(chunks.reduce, parts, counts, product(parts.shape[d] for d in chunks.within), magnifies)
         spreads = chunks.reduce("sum", pointwise(_squared_distance, parts, means, scales))
-        means.is_stage, scales.is_stage = True, rescales
+        means.is_stage = scales.is_stage = True
         combine = partial(self._combine, chunks=chunks)
         total = combine("sum", pointwise(lambda m, n: m * (n / count(x, dims)), means, counts))
-        mean = pointwise(_between, total, *_extremes(combine, means))
-        scale = combine("min", scales) if rescales else scales
+        ends = _extremes(combine, means)
+        mean = pointwise(_between, total, *ends)
+        scale = pointwise(lambda own, *e: apply("min", own, _scale(magnifies, *e)), combine("min", scales), *ends)
 
         def moved(spread: Expr, n: Expr, own_mean: Expr, own_scale: Expr, mean: Expr, scale: Expr) -> Expr:
             ratio = scale / own_scale
             return spread * ratio * ratio + n * _squared_distance(own_mean, mean, scale)
 
         spread = combine("sum", pointwise(moved, spreads, counts, means, scales, mean, scale))
-        scale = self._result(scale, x, dims) if rescales else scale
-        return Moments(self._result(mean, x, dims), self._result(spread, x, dims), scale)
+        return Moments(*(self._result(part, x, dims) for part in (mean, spread, scale)))
 
     def exp_sum(self, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
         """The peak, and the sum of `exp(x - peak)`."""
@@ -254,11 +255,7 @@ def exp_below(value: Expr, peak: Expr) -> Expr:
     return exp(value - peak, "small")
 
 
-def _number(value: Expr) -> Lazy:
-    return Lazy((), "float32", lambda *_: value, is_view=True)
-
-
-def _centre(reduce: Reduce, x: Lazy, counts: Lazy, most: Index, rescales: bool) -> tuple[Lazy, Lazy]:
+def _centre(reduce: Reduce, x: Lazy, counts: Lazy, most: Index, magnifies: bool) -> tuple[Lazy, Lazy]:
     """The mean of up to `most` terms, and a scale for their distances from it.
 
     The terms shrink by a power of two, which is exact, so that their sum cannot overflow. The mean is then held
@@ -267,7 +264,7 @@ def _centre(reduce: Reduce, x: Lazy, counts: Lazy, most: Index, rescales: bool) 
     shrink = 0.5 ** (most.constant or 2**31).bit_length()
     total, extremes = reduce("sum", pointwise(lambda v: v * shrink, x)), _extremes(reduce, x)
     mean = pointwise(lambda s, n, *ends: _between(s / (n * shrink), *ends), total, counts, *extremes)
-    return mean, pointwise(_scale, *extremes) if rescales else _number(const(1, "f32"))
+    return mean, pointwise(partial(_scale, magnifies), *extremes)
 
 
 def _extremes(reduce: Reduce, x: Lazy) -> tuple[Lazy, Lazy]:
@@ -278,10 +275,10 @@ def _between(value: Expr, low: Expr, high: Expr) -> Expr:
     return where(value < low, low, where(value > high, high, value))
 
 
-def _scale(low: Expr, high: Expr) -> Expr:
+def _scale(magnifies: bool, low: Expr, high: Expr) -> Expr:
     """A power of two under which the squared distances between such values neither overflow nor vanish."""
-    largest = apply("max", high, -low)
-    return where(largest > 2.0**45, 2.0**-80, where(largest < 2.0**-35, 2.0**80, 1))
+    usual = where(apply("max", high, -low) < 2.0**-35, 2.0**80, 1) if magnifies else const(1, "f32")
+    return where(high - low > 2.0**45, 2.0**-80, usual)
 
 
 def _squared_distance(value: Expr, centre: Expr, scale: Expr) -> Expr:

@@ -1,14 +1,17 @@
 """The decompositions that take an exported graph down to the operators that the generator lowers."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gpu_runner.export.attention import with_causal_masking
 
 _LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm")
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
+_TENSOR_ENDS = ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 _UNLIKE_EAGER = (
     # The variance overflows where the deviation does not.
     "std.correction",
@@ -16,6 +19,20 @@ _UNLIKE_EAGER = (
     # They would accept the negative indices that eager refuses.
     "index_add.default",
     "index_copy.default",
+    # They accept negative indices, and would become `index_copy`.
+    "index_fill.int_Scalar",
+    "index_fill.int_Tensor",
+    # They would accept ends that the dtype cannot hold.
+    *(f"{name}.{ends}" for name in ("linspace", "logspace") for ends in _TENSOR_ENDS),
+    # They would treat NaN and infinity differently.
+    "_softmax_backward_data.default",
+    "upsample_linear1d.default",
+    "upsample_linear1d.vec",
+    "multi_margin_loss.default",
+    "multilabel_margin_loss_forward.default",
+    # They would differ on a negative index, and on the sign of a zero.
+    "_unsafe_masked_index.default",
+    "native_dropout_backward.default",
 )
 """Operators whose decompositions differ from eager on some values."""
 
@@ -28,4 +45,17 @@ def decompositions() -> Any:
             table.pop(getattr(getattr(aten, packet), overload or "default"))
     attention = aten._scaled_dot_product_flash_attention_for_cpu.default
     table[attention] = with_causal_masking(table[attention])
+    entropy = aten.binary_cross_entropy.default
+    table[entropy] = _with_range_check(table[entropy])
     return table
+
+
+def _with_range_check(usual: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Eager refuses a probability outside [0, 1]. Here one becomes an index out of range, which a kernel checks."""
+
+    def decomposition(given: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        is_outside = ~((given >= 0) & (given <= 1) & (target >= 0) & (target <= 1))
+        zero = given.new_zeros(1).gather(0, is_outside.any().long().view(1))
+        return usual(given, target, *args, **kwargs) - zero[0]
+
+    return decomposition

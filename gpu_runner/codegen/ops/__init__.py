@@ -1,11 +1,11 @@
 """The lowering of each ATen operator to lazy tensors."""
 
-from gpu_runner.codegen.ops import attention, elementwise, gathers, indexing, reductions, windows
+from gpu_runner.codegen.ops import attention, elementwise, gathers, indexing, norms, reductions, windows
 from gpu_runner.codegen.ops.call import Lowering
 
 LOWERINGS: dict[str, Lowering] = {
     name: lowering
-    for family in (attention, elementwise, gathers, indexing, reductions, windows)
+    for family in (attention, elementwise, gathers, indexing, norms, reductions, windows)
     for name, lowering in family.OPS.items()
 }
 """By the operator's name without its overload."""

@@ -19,6 +19,8 @@ class Call:
     device: str
     is_observed: bool
     """Whether a comparison, a cast or the like depends on the result, which must then round as eager's does."""
+    checks: list[Lazy]
+    """The graph's bounds checks so far, to which a lowering may add."""
 
     def __getitem__(self, name: str) -> Any:
         return self.args.get(name)

@@ -67,6 +67,15 @@ def mish(x: Expr) -> Expr:
     return x * (n / (n + 2))
 
 
+def _difference(a: Expr, b: Expr, alpha: Expr) -> Expr:
+    return a - b if alpha.attr == 1 else _scaled_sum(a, b, -alpha)
+
+
+def _scaled_sum(a: Expr, b: Expr, alpha: Expr) -> Expr:
+    """Eager fuses the multiplication, which therefore cannot overflow by itself."""
+    return apply("fma", b, alpha, a) if a.kind == "f32" and alpha.attr != 1 else a + b * alpha
+
+
 def simple(name: str, formula: Formula, *operands: str, rounds_numbers: bool = False) -> None:
     def lower(call: Call) -> Lazy:
         require(call.dtype != "bool", "arithmetic on bool")
@@ -96,7 +105,7 @@ simple("mish", mish)
 simple("sign", lambda x: cast(x > 0, x.kind) - cast(x < 0, x.kind))
 simple("maximum", partial(apply, "max"), "self", "other")
 simple("minimum", partial(apply, "min"), "self", "other")
-simple("sub", lambda a, b, alpha: a - b * alpha, "self", "other", "alpha", rounds_numbers=True)
+simple("sub", _difference, "self", "other", "alpha", rounds_numbers=True)
 simple("leaky_relu", lambda x, slope: where(x > 0, x, x * slope), "self", "negative_slope")
 simple("hardtanh", lambda x, low, high: apply("min", apply("max", x, low), high), "self", "min_val", "max_val")
 simple(
@@ -109,7 +118,7 @@ simple(
 @OPS.register("add")
 def _add(call: Call) -> Lazy:
     def formula(a: Expr, b: Expr, alpha: Expr) -> Expr:
-        return a | (b & alpha) if a.kind == "bool" else a + b * alpha
+        return a | (b & alpha) if a.kind == "bool" else _scaled_sum(a, b, alpha)
 
     return mapped(call, formula, "self", "other", "alpha", rounds_numbers=True)
 

@@ -42,17 +42,11 @@ def _gathered(
     nest of its own. Constant indices need none, since eager has already run with them.
     """
     flags = [_any_outside(call, indices, extent, wrap) for indices, extent in bounds if _may_vary(indices, extent)]
-    check = None
     if flags:
         check = pointwise(lambda *found: _confined(reduce(Expr.__or__, found), ONE), *flags, dtype="int64")
-        check.is_stage, check.name = True, "bounds_check"
-
-    def formula(read: Reader, at: Point) -> Expr:
-        if check:
-            read(check, ())  # Asking for a stage is what makes fusion give it a nest.
-        return read(call.x, source(read, at))
-
-    return Lazy(call.shape, call.x.dtype, formula)
+        check.name = "bounds_check"
+        call.checks.append(check)
+    return Lazy(call.shape, call.x.dtype, lambda read, at: read(call.x, source(read, at)))
 
 
 def _may_vary(indices: Lazy, extent: Index) -> bool:

@@ -1,11 +1,11 @@
-"""Reductions, scans, and the normalisations built from them."""
+"""Reductions and scans."""
 
 import math
 from functools import partial
 
-from gpu_runner.codegen.expr import KINDS, Expr, apply, cast, position, where
-from gpu_runner.codegen.index import ONE, ZERO, of, product
-from gpu_runner.codegen.lazy import Lazy, Point, Reader, pointwise, reshape, view
+from gpu_runner.codegen.expr import KINDS, Expr, all_hold, apply, cast, position, where
+from gpu_runner.codegen.index import ONE, ZERO
+from gpu_runner.codegen.lazy import Lazy, Point, Reader, pointwise
 from gpu_runner.codegen.ops import elementwise
 from gpu_runner.codegen.ops.call import Call, Table, require
 from gpu_runner.codegen.reduce import WIDE, count, exp_below
@@ -59,9 +59,20 @@ def _mean(call: Call) -> Lazy:
 def _dispersion(formula: elementwise.Formula, call: Call) -> tuple[Lazy, Lazy]:
     """Eager takes these in float64, where no square of a float32 overflows."""
     require("correction" in call.args, "this overload")
-    mean, spread, scale = call.reducer.moments(call.x, call.dims(), rescales=True)
+    mean, spread, scale = call.reducer.moments(call.x, call.dims(), magnifies=True)
     freedom = apply("max", count(call.x, call.dims()) - (1 if call["correction"] is None else call["correction"]), 0)
-    return pointwise(lambda s, k: formula(s / freedom, k), spread, scale), mean
+    return pointwise(lambda s, k: formula(s / freedom, k), spread, scale), _running_mean(call, mean)
+
+
+def _running_mean(call: Call, mean: Lazy) -> Lazy:
+    """Eager updates this mean term by term, so any term after an infinity turns it into NaN."""
+    x, dims = call.x, call.dims()
+
+    def spoils(read: Reader, at: Point) -> Expr:
+        is_last = all_hold([at[d] + 1 - x.shape[d] for d in dims])
+        return where(is_last, 0, read(x, at) * 0)
+
+    return pointwise(Expr.__add__, mean, call.reducer.reduce("sum", Lazy(x.shape, "float32", spoils), dims))
 
 
 OPS["var"] = OPS["var_mean"] = partial(_dispersion, lambda variance, scale: variance / scale / scale)
@@ -120,60 +131,3 @@ for _op in ("sum", "prod"):
     OPS[f"cum{_op}"] = partial(lambda op, call: scan(op, _terms(call), call.dim(), call.dtype), _op)
 for _op in ("max", "min"):
     OPS[f"cum{_op}"] = partial(_running_extreme, _op)
-
-
-def _standardise(call: Call, x: Lazy, dims: list[int]) -> tuple[Lazy, Lazy, Lazy, Lazy]:
-    """The normalised tensor, the mean, the reciprocal deviation and the sum of squared distances."""
-    mean, spread, _ = call.reducer.moments(x, dims)
-    scale = pointwise(lambda s: apply("rsqrt", s / count(x, dims) + call["eps"]), spread)
-    return pointwise(lambda v, m, s: (v - m) * s, x, mean, scale), mean, scale, spread
-
-
-def _per_channel(values: Lazy, rank: int) -> Lazy:
-    return view(values, values.shape + (ONE,) * (rank - 2), lambda at: at[:1])
-
-
-def _affine(call: Call, x: Lazy, per_channel: bool) -> Lazy:
-    for name, op in (("weight", Expr.__mul__), ("bias", Expr.__add__)):
-        if call[name] is not None:
-            x = pointwise(op, x, _per_channel(call[name], len(x.shape)) if per_channel else call[name])
-    return x
-
-
-@OPS.register("native_layer_norm")
-def _layer_norm(call: Call) -> tuple[Lazy, Lazy, Lazy]:
-    rank = len(call.shape)
-    x, mean, scale, _ = _standardise(call, call.x, list(range(rank - len(call["normalized_shape"]), rank)))
-    return _affine(call, x, per_channel=False), mean, scale
-
-
-@OPS.register("native_group_norm")
-def _group_norm(call: Call) -> tuple[Lazy, Lazy, Lazy]:
-    grouped = reshape(call.x, [call.shape[0], of(call["group"]), product(call.shape[1:]) // call["group"]])
-    x, mean, scale, _ = _standardise(call, grouped, [2])
-    return _affine(call, reshape(x, call.shape), per_channel=True), mean, scale
-
-
-@OPS.register("_native_batch_norm_legit_no_training")
-def _batch_norm_inference(call: Call) -> list[Lazy]:
-    mean, variance = (_per_channel(call[name], len(call.shape)) for name in ("running_mean", "running_var"))
-    x = pointwise(lambda v, m, s: (v - m) * apply("rsqrt", s + call["eps"]), call.x, mean, variance)
-    return [_affine(call, x, per_channel=True)]
-
-
-@OPS.register("_native_batch_norm_legit", "_native_batch_norm_legit_functional")
-def _batch_norm_training(call: Call) -> list[Lazy]:
-    require(call["training"], "this mode")
-    dims = [d for d in range(len(call.shape)) if d != 1]
-    x, mean, scale, spread = _standardise(call, call.x, dims)
-    results = [_affine(call, x, per_channel=True), mean, scale]
-    if call["running_mean"] is not None:
-        unbiased = pointwise(lambda s: s / (count(call.x, dims) - 1), spread)
-        for old, new in ((call["running_mean"], mean), (call["running_var"], unbiased)):
-            rate = call["momentum"]
-            results.append(pointwise(partial(_blend, rate), old, reshape(new, old.shape)))
-    return results
-
-
-def _blend(rate: float, old: Expr, new: Expr) -> Expr:
-    return old * (1 - rate) + new * rate

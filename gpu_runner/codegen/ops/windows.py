@@ -98,7 +98,8 @@ def _pooled(op: str, x: Lazy, windows: Sequence[Window]) -> Lazy:
 
     def unrolled(read: Reader, at: Point) -> Expr:
         terms = (guarded(inside, partial(read, x, point), neutral) for point, inside in _taps(windows, at))
-        return reduce(partial(apply, COMBINE[op]), terms)
+        pooled = reduce(partial(apply, COMBINE[op]), terms)
+        return pooled + 0 if op == "sum" else pooled  # Eager's sums start from +0.0.
 
     def one_tap(read: Reader, at: Point) -> Expr:
         i, tap = at[last.dim], at[-1]
@@ -193,6 +194,6 @@ def _depthwise(call: Call) -> Lazy:
     def formula(read: Reader, at: Point) -> Expr:
         taps = zip(_taps(windows, at), itertools.product(*map(range, size)), strict=True)
         terms = [term(read, *place, read(weight, [at[1], ZERO, *map(of, tap)])) for place, tap in taps]
-        return reduce(Expr.__add__, terms if bias is None else [*terms, read(bias, [at[1]])])
+        return reduce(Expr.__add__, [*terms, const(0, "f32") if bias is None else read(bias, [at[1]])])
 
     return Lazy(call.shape, call.dtype, formula)

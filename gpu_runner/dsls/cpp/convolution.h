@@ -340,6 +340,13 @@ INLINE int64_t source_of(const Axis& axis, bool transposed, int64_t out, int64_t
     return in >= 0 && in < axis.in ? in : -1;
 }
 
+// Whether eager leaves padding out of its sums, as oneDNN's direct routines do. Its others multiply the zeros.
+template <class X> static bool skips_padding(const Convolution& c) {
+    const bool is_large = c.batch > 1 || c.inputs * c.axes[0].in * c.axes[1].in * c.axes[2].in > 20480;
+    const bool is_onednn = std::is_same_v<X, float> && (is_large || c.groups > 1 || (c.axes[1].taps > 3 && c.axes[2].taps > 3));
+    return c.transposed || (is_onednn && (c.groups == 1 || (c.inputs % 8 == 0 && c.outputs % 8 == 0)));
+}
+
 // One line of the result term by term, with no term for padding. It is slow, and serves weights that are not finite.
 template <class X, class K>
 __attribute__((cold)) static void line_by_terms(const Convolution& c, Tensor5<X> x, Tensor5<K> weight, int64_t sample, int64_t channel, int64_t line, float* to) {
@@ -373,7 +380,7 @@ template <class X, class K, class Finish> static void convolve(Tensor5<X> x, Ten
 #pragma omp for collapse(2) reduction(max : worst)
         for (int64_t group = 0; group < c.groups; ++group)
             for (int64_t first = 0; first < c.outputs; first += MR) worst = at_least<int>(worst, c.arrange(weight, group, first, weights + group * c.weight_floats));
-        if (worst == NOT_FINITE) {
+        if (worst == NOT_FINITE && skips_padding<X>(c)) {
             const int64_t lines = c.axes[0].out * c.axes[1].out, channels = c.groups * c.outputs;
             float* const values = scratch<0>(c.axes[2].out);
 #pragma omp for nowait
@@ -385,7 +392,7 @@ template <class X, class K, class Finish> static void convolve(Tensor5<X> x, Ten
 #pragma omp for schedule(guided) nowait
             for (int64_t number = 0; number < c.batch * c.groups * c.tasks; ++number) {
                 const Task task = task_of(c, number);
-                if ((worst == UNEVEN && c.planes[task.plane].points > 1) || !run_task(c, task, x, weights, finish)) {
+                if ((worst != ORDINARY && c.planes[task.plane].points > 1) || !run_task(c, task, x, weights, finish)) {
 #pragma omp critical
                     declined.push_back(task);
                 }

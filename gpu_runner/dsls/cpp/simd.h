@@ -241,7 +241,7 @@ template <class T, class Lanes> INLINE auto load_if(vi mask, const T* from, Lane
 }
 
 template <class T> INLINE auto load_one(const T* from) {
-    if constexpr (std::is_enum_v<T>) return Format<T>::widen(splat(typename Format<T>::Raw(*from)))[0] + 0;
+    if constexpr (std::is_enum_v<T>) return Format<T>::widen(splat(typename Format<T>::Raw(*from)))[0] * 1;
     else return *from;
 }
 
@@ -340,7 +340,7 @@ template <class Op, class T> struct Prefix {
         if constexpr (W >= 8) v = Op::of(v, pick<W - 4>(start, v));
         if constexpr (W >= 16) v = Op::of(v, pick<W - 8>(start, v));
         const Lane before = carry;
-        carry = Op::of(carry, Wide(v[W - 1]));
+        carry = Op::of(Wide(v[W - 1]), carry);  // Of 0.0 and -0.0 the later wins, as in eager.
         return convert<vec<T>>(Op::of(v, splat(before)));
     }
 };
@@ -350,5 +350,5 @@ template <class Op, class T> struct Prefixes {
     using Lane = std::conditional_t<std::is_same_v<Op, Prod>, typename Carried<Op, T>::type, T>;
     vec<Lane> carry;
     INLINE void operator=(vec<T> identity) { carry = convert<vec<Lane>>(identity); }
-    INLINE vec<T> next(vec<T> terms) { return convert<vec<T>>(carry = Op::of(carry, convert<vec<Lane>>(terms))); }
+    INLINE vec<T> next(vec<T> terms) { return convert<vec<T>>(carry = Op::of(convert<vec<Lane>>(terms), carry)); }
 };

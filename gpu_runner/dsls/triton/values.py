@@ -15,7 +15,7 @@ OPERATORS = {
     "lt": ("<", 5), "le": ("<=", 5), "gt": (">", 5), "ge": (">=", 5), "eq": ("==", 5), "ne": ("!=", 5),
 }  # fmt: skip
 FUNCTIONS = {
-    **{op: f"tl.{op}" for op in ("abs", "exp", "log", "erf", "rsqrt", "floor", "ceil")},
+    **{op: f"tl.{op}" for op in ("abs", "exp", "log", "erf", "rsqrt", "floor", "ceil", "fma")},
     **{op: f"libdevice.{op}" for op in ("expm1", "log1p", "tanh", "sin", "cos", "pow", "trunc", "rint", "fmod")},
     **{op: f"libdevice.{op}" for op in ("exp2", "log2", "log10")},
     "sqrt": "tl.sqrt_rn",

@@ -1,0 +1,93 @@
+"""Layer, group and batch norm."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+from gpu_runner.codegen.expr import Expr, apply, where
+from gpu_runner.codegen.index import ONE, ZERO, of, product
+from gpu_runner.codegen.lazy import Lazy, number, pointwise, reshape, view
+from gpu_runner.codegen.ops.call import Call, Table, require
+from gpu_runner.codegen.reduce import count
+
+OPS = Table()
+
+
+class _Standardised(NamedTuple):
+    values: Lazy
+    mean: Lazy
+    gain: Lazy
+    """The reciprocal of the deviation."""
+    unbiased_variance: Lazy
+
+
+def _standardise(call: Call, x: Lazy, dims: list[int]) -> _Standardised:
+    mean, spread, scale = call.reducer.moments(x, dims, magnifies=False)
+    n = count(x, dims)
+    gain = pointwise(lambda s, k: apply("rsqrt", s / n + k * k * call["eps"]), spread, scale)
+    return _Standardised(
+        pointwise(lambda v, m, k, g: (v * k - m * k) * g, x, mean, scale, gain),
+        mean,
+        pointwise(Expr.__mul__, gain, scale),
+        pointwise(lambda s, k: s / (n - 1) / k / k, spread, scale),
+    )
+
+
+def _per_channel(call: Call, name: str, default: float = 0) -> Lazy:
+    if (values := call[name]) is None:
+        return number(default)
+    return view(values, values.shape + (ONE,) * (len(call.shape) - 2), lambda at: at[:1])
+
+
+def _affine_per_channel(call: Call, values: Lazy, mean: Lazy, gain: Lazy) -> Lazy:
+    """Eager folds the mean into the bias. That loses accuracy, so it is copied only for an infinite slope, where it
+    decides between NaN and infinity."""
+
+    def formula(x: Expr, value: Expr, mean: Expr, gain: Expr, weight: Expr, bias: Expr) -> Expr:
+        slope = gain * weight
+        is_infinite = apply("eq", apply("abs", slope), math.inf)
+        return where(is_infinite, x * slope + (bias - mean * slope), value * weight + bias)
+
+    return pointwise(formula, call.x, values, mean, gain, _per_channel(call, "weight", 1), _per_channel(call, "bias"))
+
+
+@OPS.register("native_layer_norm")
+def _layer_norm(call: Call) -> Lazy:
+    """The mean and the gain, which only a backward pass reads, are left to PyTorch."""
+    rank = len(call.shape)
+    values = _standardise(call, call.x, list(range(rank - len(call["normalized_shape"]), rank))).values
+    return pointwise(lambda v, w, b: v * w + b, values, call["weight"] or number(1), call["bias"] or number(0))
+
+
+@OPS.register("native_group_norm")
+def _group_norm(call: Call) -> Lazy:
+    grouped = reshape(call.x, [call.shape[0], of(call["group"]), product(call.shape[1:]) // call["group"]])
+    values, mean, gain, _ = _standardise(call, grouped, [2])
+    if call["weight"] is None and call["bias"] is None:
+        return values
+    by_channel = [call.shape[0], call.shape[1], *(ONE for _ in call.shape[2:])]
+    members = call.shape[1] // call["group"]
+    mean, gain = (view(t, by_channel, lambda at: [at[0], at[1] // members, ZERO]) for t in (mean, gain))
+    return _affine_per_channel(call, reshape(values, call.shape), mean, gain)
+
+
+@OPS.register("_native_batch_norm_legit_no_training")
+def _batch_norm_inference(call: Call) -> Lazy:
+    mean = _per_channel(call, "running_mean")
+    gain = pointwise(lambda s: apply("rsqrt", s + call["eps"]), _per_channel(call, "running_var"))
+    return _affine_per_channel(call, pointwise(lambda v, m, g: (v - m) * g, call.x, mean, gain), mean, gain)
+
+
+@OPS.register("_native_batch_norm_legit", "_native_batch_norm_legit_functional")
+def _batch_norm_training(call: Call) -> list[Lazy]:
+    require(call["training"], "this mode")
+    values, mean, gain, variance = _standardise(call, call.x, [d for d in range(len(call.shape)) if d != 1])
+    results = [_affine_per_channel(call, values, mean, gain), mean, gain]
+    if call["running_mean"] is not None:
+        for old, new in ((call["running_mean"], mean), (call["running_var"], variance)):
+            results.append(pointwise(partial(_blend, call["momentum"]), old, reshape(new, old.shape)))
+    return results
+
+
+def _blend(rate: float, old: Expr, new: Expr) -> Expr:
+    return old * (1 - rate) + new * rate
