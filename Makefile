@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= out
 ENVS := $(CURDIR)/.venv/toolchains
 
-.PHONY: setup toolchains demo test test-stack test-cluster test-containers test-local-model test-toolchains test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
+.PHONY: setup toolchains demo test test-stack test-cluster test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
 
 setup: .venv/.dev
 
@@ -13,6 +13,11 @@ demo: .venv/.runner
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack and not cluster' --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Every operator that the generator lowers, against eager on PyTorch's own samples. SAMPLES=all lifts the limit.
+SAMPLES ?= 8
+test-operators: .venv/.dev
+	TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python -m benchmarks.operators $(if $(filter all,$(SAMPLES)),,--most $(SAMPLES))
 
 # The services together, the whole stack as processes, the installed package, and the longest whole commands.
 test-stack: .venv/.dev

@@ -1,0 +1,80 @@
+"""When a result agrees with eager's. Each element is judged alone, so that one huge value excuses no other."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from benchmarks.operators.samples import Sample, copy_of
+from gpu_runner.child.precision import in_float64
+from gpu_runner.tolerance import first_place
+
+TOLERANCES = {torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
+SINGLE = (1.3e-6, 1e-5)
+"""Relative and absolute, as in `torch.testing.assert_close`."""
+_EITHER_ZERO = re.compile(r"(?<!cum)(?<!soft)(max|min)(imum|_pool.d|\b)|clamp|softshrink")
+"""In these, eager's vector loops give 0.0 where its scalar tails give -0.0, or the other way round."""
+NUDGES = 6
+NOISES = 4
+"""An ill-conditioned element may be off by this many times what an ulp's change in the inputs does to it."""
+
+
+def run_eagerly(sample: Sample, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The results, and then the arguments as the call left them."""
+    given = [copy_of(tensor) for tensor in tensors]
+    return [*sample(given), *given]
+
+
+def _in_float64(sample: Sample, tensors: Sequence[Tensor], is_nudged: bool) -> list[Tensor]:
+    def widened(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        wide = copy_of(tensor, torch.float64)
+        if is_nudged:
+            wide *= 1 + (torch.rand(wide.shape, dtype=torch.float64) * 2 - 1) * torch.finfo(tensor.dtype).eps
+        return wide
+
+    with in_float64(False):
+        return run_eagerly(sample, [widened(tensor) for tensor in tensors])
+
+
+def _agrees(got: Tensor, want: Tensor, slack: Tensor | float = 0) -> Tensor:
+    if not got.is_floating_point():
+        return got == want.to(got.dtype)
+    relative, absolute = TOLERANCES.get(got.dtype, SINGLE)
+    rounded, got, want = want.to(got.dtype).double(), got.double(), want.double()
+    is_close = ((got - want).abs() <= absolute + relative * want.abs() + slack) & want.isfinite() & got.isfinite()
+    is_same = (got == rounded) | (got.isnan() & want.isnan())
+    return (is_close | is_same) & ~((got == 0) & (want == 0) & (got.signbit() != want.signbit()))
+
+
+def disagreement(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor], eager: list[Tensor]) -> str | None:
+    """Where eager overflows early or rounds badly, the answer in float64 is accepted as well."""
+    is_elementwise = torch.tensor(sample.is_elementwise)
+    for k, (own, want) in enumerate(zip(got, eager, strict=True)):
+        if (own.dtype, own.shape) != (want.dtype, want.shape):
+            return f"result {k} is {own.dtype}{list(own.shape)}, and eager's is {want.dtype}{list(want.shape)}"
+        if own.is_complex():
+            own, want = (torch.view_as_real(t.resolve_conj()) for t in (own, want))
+        right = _agrees(own, want)
+        if _EITHER_ZERO.search(sample.operator):
+            right |= own == want
+        if right.all():
+            continue
+        try:
+            exact, *nudged = (_in_float64(sample, tensors, n > 0)[k] for n in range(NUDGES + 1))
+        except (RuntimeError, TypeError):
+            exact, nudged = want, [want]
+        noise = torch.stack([(other.double() - exact.double()).abs() for other in nudged]).nan_to_num(0, 0, 0).amax(0)
+        right |= _agrees(own, exact, NOISES * noise)
+        # Once a sum has overflowed, its order decides between NaN and the infinities.
+        right |= ~own.isfinite() & ~want.isfinite() & exact.isfinite() & ~is_elementwise
+        if not right.all():
+            at = first_place(~right, own.shape)
+            seen = [t[at].item() for t in tensors if t.shape == own.shape]
+            return (
+                f"result {k}{list(at)} is {own[at].item()}; eager gives {want[at].item()} and float64 "
+                f"{exact[at].item()}{f', from {seen}' if seen else ''}; {int((~right).sum())} of {own.numel()} differ"
+            )
+    return None

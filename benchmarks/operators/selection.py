@@ -1,0 +1,93 @@
+"""Chooses the samples that the generator may lower, without the cost of exporting each."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.operators.samples import DTYPES, Sample, copy_of, emptied, is_repeatable, samples_of, widened
+from gpu_runner.codegen.ops import LIBRARY, LOWERINGS
+from gpu_runner.export.capture import quiet
+from gpu_runner.export.decompositions import decompositions
+
+_REPLACED_BY_EXPORT = {
+    "native_batch_norm",
+    "lift_fresh",
+    "take",
+    "view_copy",
+    "permute_copy",
+    "narrow_copy",
+    "unbind_copy",
+}
+_KNOWN = {*LOWERINGS, *LIBRARY, *_REPLACED_BY_EXPORT}
+
+
+class _Decomposing(TorchDispatchMode):
+    """Notes whether a call comes down to operators that the generator knows."""
+
+    def __init__(self, table: Mapping[Any, Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.table, self.is_known = table, True
+        self.sums_products = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        self.sums_products |= name in (*LIBRARY, "linalg_cross", "dot", "mv", "vdot")
+        # Export turns an operator that works in place into the one that does not.
+        plain = name if name.endswith("__") else name.removesuffix("_")
+        if plain not in _KNOWN:
+            pure = getattr(getattr(torch.ops.aten, plain, None), func._overloadname, func)
+            with self:
+                result = self.table.get(pure, pure.decompose)(*args, **kwargs or {})
+            self.is_known &= result is not NotImplemented
+        return func(*args, **kwargs or {})
+
+
+def _screened(sample: Sample, table: Mapping[Any, Any]) -> Sample | None:
+    """None if the generator cannot lower it."""
+    tensors = [copy_of(tensor) for tensor in sample.tensors]
+    try:
+        with _Decomposing(table) as mode:
+            results = sample(tensors)
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+        return sample  # Some decompositions run only under export, which then decides.
+    if not mode.is_known or any(tensor.dtype not in (*DTYPES, torch.int16) for tensor in (*tensors, *results)):
+        return None
+    return replace(sample, sums_products=mode.sums_products)
+
+
+def _chosen(op: Any, most: int | None, seed: int, table: Mapping[Any, Any]) -> list[Sample]:
+    def usable(samples: Iterable[Sample], count: int | None) -> list[Sample]:
+        return list(itertools.islice(filter(None, (_screened(s, table) for s in samples if is_repeatable(s))), count))
+
+    def derived(make: Callable[[Sample], Sample], samples: list[Sample]) -> list[Sample]:
+        shaped = [s for s in samples if s.tensors and s.tensors[0].dim() and s.tensors[0].numel()]
+        return usable(map(make, shaped[:4]), 1)
+
+    first, *others = [dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")] or [DTYPES[0]]
+    every = samples_of(op, first, None, seed)
+    if not usable((s for s in every if all(tensor.numel() for tensor in s.tensors)), 1):
+        return []
+    chosen = usable(every, most)
+    chosen += [*derived(widened, chosen), *derived(emptied, chosen)]
+    if most is not None and (whole := [dtype for dtype in others if not dtype.is_floating_point]):
+        others = [dtype for dtype in others if dtype.is_floating_point]
+        others.append(random.Random(f"{op.full_name} {seed}").choice(whole))
+    for dtype in others:
+        few = usable(samples_of(op, dtype, 40, seed), 4)
+        chosen += derived(widened, few) or few[:1]
+    return chosen
+
+
+def chosen_samples(ops: Iterable[Any], most: int | None, seed: int) -> Iterator[Sample]:
+    """For each operator, up to `most` of its samples in its first dtype, one made longer and one made empty; and one
+    in each other dtype. Under a limit, one integer or boolean dtype is drawn to stand for all."""
+    table = decompositions().materialize()
+    for op in ops:
+        with quiet(), torch.no_grad():
+            chosen = _chosen(op, most, seed, table)
+        yield from chosen
