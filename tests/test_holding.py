@@ -1,4 +1,4 @@
-"""What a kernel keeps of its weights between calls is never out of date."""
+"""What a kernel keeps of its weights between calls is never out of date, and it keeps nothing unless they are frozen."""
 
 import copy
 
@@ -66,7 +66,16 @@ def test_a_change_of_weights_is_noticed(model, change):
     assert agrees(model) and agrees(copy.deepcopy(model))
 
 
-def test_an_edit_through_data_needs_refresh(model):
+def test_by_default_nothing_is_held_and_any_edit_is_followed():
+    generated = generate(SOURCE, schedule=Schedule(products=True, algebra=True))
+    assert generated.program.held == 0 and agrees(model := generated.model())
+    model.l.weight.data[-1, -1] += 1
+    model.c.weight.detach().numpy()[0] = 2
+    assert agrees(model)
+    model.refresh()
+
+
+def test_with_frozen_weights_an_edit_through_data_needs_refresh(model):
     assert agrees(model)
     model.l.weight.data[-1, -1] += 1
     assert not agrees(model)

@@ -33,7 +33,7 @@ def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
     heaviest = max(regions, key=lambda region: region.bytes_read + region.bytes_written)
     has_products = any(op.library and "mm" in op.op for op in partition.delegated)
     if request.rejected:
-        schedules = [Schedule(splitting=CAUTIOUS, width=1, holds=request.machine.aim.device == "cpu")]
+        schedules = [Schedule(splitting=CAUTIOUS, width=1)]
     elif request.machine.emulates:
         likeliest = list(_many_cores(heaviest))
         choices = product((True, False), (True, False)[not has_products :], likeliest[:2])
@@ -54,7 +54,7 @@ def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
 
 def _few_cores(partition: Partition, heaviest: Region, threads: int) -> Iterator[Schedule]:
     """Only what bears on the estimated bound is varied."""
-    first = Schedule(splitting=Splitting(min_rows=2 * threads), width=4, prefetch=True, holds=True)
+    first = Schedule(splitting=Splitting(min_rows=2 * threads), width=4, prefetch=True)
     bound = estimate(partition, threads).bound
     changes: list[dict[str, object]] = [{}, {"width": 2}]
     if bound != "calls":
@@ -70,7 +70,7 @@ def _few_cores(partition: Partition, heaviest: Region, threads: int) -> Iterator
 def _with_contractions(partition: Partition, threads: int, rejections: int) -> Iterator[Schedule]:
     """What matters is who computes them, and how. Each rejection moves the rounding closer to PyTorch's own."""
     splitting, bold, own = CAUTIOUS if rejections else Splitting(min_rows=2 * threads), not rejections, rejections < 2
-    first = Schedule(splitting=splitting, products=own, winograd=bold, algebra=bold, prefetch=True, holds=True)
+    first = Schedule(splitting=splitting, products=own, winograd=bold, algebra=bold, prefetch=True)
     changes: list[dict[str, object]] = [{}, {"products": False, "winograd": False}, {"winograd": False}]
     costs = estimate(partition, threads)
     if costs.products < 4 * max(costs.memory, costs.arithmetic):

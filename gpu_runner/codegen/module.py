@@ -30,7 +30,7 @@ from gpu_runner.codegen.products import with_products
 from gpu_runner.dsls.base import Generated, Rendered
 from gpu_runner.source import Embedded
 
-_REFRESH = "Call refresh() after editing one through `.data`."
+_REFRESH = "They were promised to be frozen; call refresh() if one is edited after all."
 
 
 def program_for(graph: Graph, dsl: Generated, schedule: Schedule) -> Program:

@@ -22,7 +22,7 @@ def op_of(node: Node) -> str:
 def _live(graph: Graph, nodes: Sequence[Node]) -> tuple[Node, ...]:
     wanted, kept = {*graph.outputs, *graph.updates.values()}, []
     for node in reversed(nodes):
-        if any(result and result.name in wanted for result in node.results):
+        if not node.results or any(result and result.name in wanted for result in node.results):
             wanted.update(tensors_of(node))
             kept.append(node)
     return tuple(reversed(kept))

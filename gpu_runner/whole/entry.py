@@ -3,7 +3,7 @@
     apply(model)    swap the kernels in, in place; returns the model
     revert(model)   take them out again
     counts(model)   hits and fallbacks, for each swapped layer
-    refresh(model)  forget what was derived from the weights, after editing one through `.data`
+    refresh(model)  forget what was derived from frozen weights, after editing one all the same
     operators       the `torch.library` operator of each kernel, by name
 
 bindings.py says which calls each kernel takes, and receipt.json how the model was checked and timed.

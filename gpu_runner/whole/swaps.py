@@ -239,7 +239,7 @@ def counts(model: nn.Module) -> dict[str, Counts]:
 
 
 def refresh(model: nn.Module) -> None:
-    """Forget what the kernels derived from the weights. Only an edit through `.data` needs this."""
+    """Forget what the kernels derived from frozen weights. Only an edit through `.data` needs this."""
     for layer in unwrapped(model).modules():
         for slot in swap.slots if (swap := swap_of(layer)) else ():
             slot.holder = slot.kernel.holder()
