@@ -56,11 +56,11 @@ def fact_sheet(machine: Machine) -> list[str]:
 
 
 def listing(graph: Graph) -> str:
+    names = {given.value.name: re.sub(r"\._modules\['([^\W\d]\w*)'\]", r".\1", given.access) for given in graph.inputs}
     lines = [
-        f"{given.access}: {_typed(given.value)}" + f" with strides {given.strides}" * bool(given.strides)
+        f"{names[given.value.name]}: {_typed(given.value)}" + f" with strides {given.strides}" * bool(given.strides)
         for given in graph.inputs
     ]
-    names = {given.value.name: given.access for given in graph.inputs}
     lines += [_call(node, names) for node in graph.nodes]
     lines += [f"{names.get(old, old)} is updated in place to {new}" for old, new in graph.updates.items()]
     return "\n".join(lines + [f"return {graph.returns.format(*graph.outputs)}"] * bool(graph.nodes))

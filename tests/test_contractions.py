@@ -94,8 +94,10 @@ def test_no_sum_passes_what_is_not_linear_or_is_needed_whole(body):
 
 
 def test_the_receipt_names_the_algebra(cli, tmp_path):
-    body = "x: __import__('time').sleep(0.005); return self.l(x).sum(1)"
-    (tmp_path / "p.py").write_text(problem(body, "torch.randn(64, 128)", "self.l = nn.Linear(128, 128)"))
+    body = "x: time.sleep(0.005); return self.l(x).sum(1)"
+    (tmp_path / "p.py").write_text(
+        problem(body, "torch.randn(256, 512)", "self.l = nn.Linear(512, 512)") + "import time"
+    )
     receipt = cli("optimize", "p.py", "--dsl", "cpp", "--airgap", "--json").json
     assert (receipt["outcome"], receipt["rewrites"]) == ("kernel", ["a sum (line 12) is taken before the product"])
 

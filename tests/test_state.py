@@ -203,7 +203,7 @@ def test_a_change_gives_eagers_new_answer(built, change, monkeypatch):
     ("value", "cause"),
     [
         ("float(os.getenv('NOT_SET', 1))", "reads os.environ"),
-        ("next(COUNTER)", "changes COUNTER"),
+        ("next(COUNTER)", "changes COUNTER|Dynamo cannot trace"),
         ("LOG.append(1) or 2", "changes LOG"),
         ("VARIABLE.get()", "Dynamo cannot trace"),
         ("random.random()", "Dynamo cannot trace|could not check"),

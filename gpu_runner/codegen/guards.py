@@ -151,13 +151,14 @@ def served_sizes(graph: Graph) -> str:
 def _checks(program: Program) -> Iterator[str]:
     graph = program.graph
     in_torch = graph.framework not in FRAMEWORKS
-    layers, assumptions = with_layers_named(graph.assumptions)
+    layers, texts = with_layers_named([*(given.access for given in graph.inputs), *graph.assumptions])
+    accesses, assumptions = texts[: len(graph.inputs)], texts[len(graph.inputs) :]
     conditions = ["_is_plain_call()"] * in_torch + ["self._built_alike"] * bool(graph.init_args) + assumptions
     yield "try:"
     yield from (f"    {line}" for line in layers)
-    for given, buffer in zip(graph.inputs, program.inputs, strict=True):
-        if given.access != buffer.name:
-            yield f"    {buffer.name} = {given.access}"
+    for given, access, buffer in zip(graph.inputs, accesses, program.inputs, strict=True):
+        if access != buffer.name:
+            yield f"    {buffer.name} = {access}"
         strides = "" if given.strides is None else f", {spell_shape(buffer.strides)}"
         dtype = f"torch.{buffer.dtype}" if in_torch else f'"{buffer.dtype}"'
         conditions.append(f"_fits({buffer.name}, {dtype}, {spell_shape(buffer.shape)}{strides})")

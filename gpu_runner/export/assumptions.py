@@ -79,8 +79,7 @@ def equals(path: str, value: Any) -> str | None:
     return f"{path} {'is' if value is None or isinstance(value, bool) else '=='} {text}"
 
 
-def attribute_path(dotted: str) -> str:
-    path = "self"
+def attribute_path(dotted: str, path: str = "self") -> str:
     for part in filter(None, dotted.split(".")):
         plain = part.isidentifier() and not keyword.iskeyword(part)
         path = f"{path}.{part}" if plain else f"getattr({path}, {part!r})"

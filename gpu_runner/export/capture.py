@@ -163,6 +163,7 @@ def _export(model: torch.nn.Module, inputs: list[Any], dynamic: bool) -> _Export
     for tensor in tensors_in(example):
         if dynamic and tensor.dim():
             shapes[tensor] = {0: Dim.AUTO}
+    torch.fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)  # Or torch 2.11 drops it as unused.
     # cuDNN's and oneDNN's fused forms hide the arithmetic.
     with _state_restored(model), torch.backends.cudnn.flags(enabled=False):
         program = torch.export.export(model, example, dynamic_shapes=shapes if dynamic else None)

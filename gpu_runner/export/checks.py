@@ -51,24 +51,25 @@ def _is(thing: Any, name: str) -> bool:
 
 def _is_layer(layer: Any, kind: str, forward: str, hooks: tuple[str, ...] = (), own_call: bool = False) -> bool:
     """Whether calling the layer runs that `forward` of that class, and those hooks alone."""
-    everywhere, own = torch.nn.modules.module, vars(layer)
-    hooked = [*own["_forward_pre_hooks"].values(), *own["_forward_hooks"].values()]
+    everywhere, own, of = torch.nn.modules.module, layer.__dict__, type(layer)
+    before, after = own["_forward_pre_hooks"], own["_forward_hooks"]
+    found = tuple(type(hook).__name__ for hook in (*before.values(), *after.values())) if before or after else ()
     return (
-        _is(type(layer), kind)
-        and _is(type(layer).forward, forward)
-        and (type(layer).__call__ is not torch.nn.Module.__call__) == own_call
+        _is(of, kind)
+        and _is(of.forward, forward)
+        and (of.__call__ is not everywhere.Module.__call__) == own_call
         and ("forward" not in own or getattr(own["forward"], "is_transparent", False))
-        and (tuple(type(hook).__name__ for hook in hooked) if hooked else ()) == hooks
+        and found == hooks
         and not (everywhere._global_forward_pre_hooks or everywhere._global_forward_hooks)
     )
 
 
 def _equals(found: Any, value: Any) -> bool:
     """Stricter than `==`, since 2 and 2.0 promote a tensor differently, and 0.0 and -0.0 divide it differently."""
-    if isinstance(value, list | tuple):
-        return isinstance(found, type(value)) and len(found) == len(value) and all(map(_equals, found, value))
     if isinstance(value, float):
-        return isinstance(found, float) and found.hex() == value.hex()
+        return isinstance(found, float) and (found == value if value and value == value else str(found) == str(value))
+    if isinstance(value, (list, tuple)):
+        return isinstance(found, type(value)) and len(found) == len(value) and all(map(_equals, found, value))
     return type(found) is type(value) and bool(found == value)
 
 

@@ -4,6 +4,7 @@ import ast
 import builtins
 import logging
 import re
+import time
 import types
 import warnings
 from collections.abc import Mapping, Sequence
@@ -17,16 +18,19 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.child.loading import describe
 from gpu_runner.export.checks import _LIBRARIES, _package_of
 
+_LOGGING = [
+    getattr(owner, name) for owner in (logging, logging.Logger) for name in ("debug", "info", "warning", "error")
+]
 _CONFIG: dict[str, Any] = {
     "allow_rnn": True,
     "automatic_dynamic_shapes": False,
     "capture_dynamic_output_shape_ops": True,
     "capture_scalar_outputs": True,
+    "ignore_logger_methods": {print, time.sleep, warnings.warn, *_LOGGING},  # They read nothing that bears on a result.
     "side_effect_replay_policy": "warn",
     "specialize_float": True,
     "specialize_int": True,
 }
-_LOGGING = ("debug", "info", "warning", "error")
 
 
 @dataclass(frozen=True)
@@ -81,15 +85,10 @@ def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T
         (f.__globals__ for f in forwards if hasattr(f, "__globals__") and not is_library(f)), {"__builtins__": builtins}
     )
     before = set(home)
-    ignored = {
-        print,
-        warnings.warn,
-        *(getattr(owner, name) for owner in (logging, logging.Logger) for name in _LOGGING),
-    }
     try:
         with (
-            torch._dynamo.config.patch(ignore_logger_methods=ignored, **_CONFIG),
             get_metrics_context(),
+            torch._dynamo.config.patch(**_CONFIG),
             warnings.catch_warnings(record=True, action="always") as warned,
         ):
             captured = fullgraph_capture(types.FunctionType(_call.__code__, home), (model, args, kwargs))
@@ -103,14 +102,22 @@ def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T
             del home[name]
     output = captured.graph_capture_output
     guards = sorted(output.output_graph.guards, key=lambda guard: (guard.name, guard.create_fn_name()))
-    reads = [Read(g.create_fn_name(), g.originating_source, getattr(g.create_fn, "keywords", {})) for g in guards]
+    reads = [_read(guard) for guard in guards if guard.name]
     nodes = list(captured.backend_input.graph_module.graph.nodes) if captured.backend_input else []
     through_numpy = any("numpy" in code.co_names for code in output.traced_code)
     numbers = [n for n in nodes if through_numpy or (n.op != "placeholder" and _is_number(n.meta.get("example_value")))]
     effects = (re.search(r"side effects.*?(\[.*\])", str(warning.message)) for warning in warned)
     changed = [source for found in effects if found for source in ast.literal_eval(found[1])]
-    named = [read for read in reads if read.source.name]
-    return Trace(named, scope, home, output.traced_code, _fed(nodes), _fed(numbers), changed)
+    return Trace(reads, scope, home, output.traced_code, _fed(nodes), _fed(numbers), changed)
+
+
+def _read(guard: Any) -> Read:
+    kind, source, details = guard.create_fn_name(), guard.originating_source, getattr(guard.create_fn, "keywords", {})
+    if kind == "HASATTR" and not details:  # In torch 2.11 the source is the attribute itself.
+        while source.name == source.base.name:
+            source = source.base
+        return Read(kind, source.base, {"attr": source.member})
+    return Read(kind, source, details)
 
 
 def _cause(error: Exception) -> str:

@@ -131,7 +131,8 @@ class Encoder:
         elif spec.kind == InputKind.CONSTANT_TENSOR:
             access = self._constant(spec.target)
         else:
-            access = attribute_path(spec.target)
+            *layers, own = spec.target.split(".")  # As in the guards, which then share one lookup of each layer.
+            access = attribute_path(own, "self" + "".join(f"._modules[{name!r}]" for name in layers))
         shape, strides = (tuple(map(self._size, sizes)) for sizes in (tensor.shape, tensor.stride()))
         dense = tuple(self._size(math.prod(tensor.shape[d + 1 :])) for d in range(len(shape)))
         contiguous = all(n == 1 or s == d for n, s, d in zip(shape, strides, dense, strict=True))

@@ -206,6 +206,8 @@ class Settings:
     def _type(self, path: str, value: Any) -> Iterator[str]:
         if value is not self._model:
             yield is_same_layer(path, value) if isinstance(value, nn.Module) else is_same_type(path, value)
+        if inspect.ismethod(value):
+            yield from is_same_value(f"{path}.__func__", value.__func__)
         yield from self._told_apart(path, value)
         if _is_plain_object(value) or isinstance(value, nn.Module):
             for name, part in getattr(value, "__dict__", {}).items():
@@ -254,6 +256,8 @@ class Settings:
                 self._scopes.setdefault(id(function.__globals__), f"{found}.__globals__")
                 if not (is_layer and is_first and name == "forward"):  # That one has its guard already.
                     yield from is_same_value(found, function)
+                if function.__defaults__ and not is_library(function) and literal(function.__defaults__):
+                    yield from is_same_value(f"{found}.__defaults__", function.__defaults__)
 
 
 def _is_plain_object(value: Any) -> bool:
