@@ -1,4 +1,4 @@
-"""What a kernel keeps of its weights between calls is never out of date, and it keeps nothing unless they are frozen."""
+"""A kernel holds what it derives from weights only if they are frozen, and even then notices most changes."""
 
 import copy
 
@@ -68,7 +68,8 @@ def test_a_change_of_weights_is_noticed(model, change):
 
 def test_by_default_nothing_is_held_and_any_edit_is_followed():
     generated = generate(SOURCE, schedule=Schedule(products=True, algebra=True))
-    assert generated.program.held == 0 and agrees(model := generated.model())
+    model = generated.model()
+    assert generated.program.held == 0 and agrees(model)
     model.l.weight.data[-1, -1] += 1
     model.c.weight.detach().numpy()[0] = 2
     assert agrees(model)
