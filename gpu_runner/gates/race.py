@@ -1,6 +1,7 @@
 """Bursts of timed calls, with one process running at a time and the supervisor's own clock around each."""
 
 import contextlib
+import ctypes
 import math
 import random
 import secrets
@@ -15,12 +16,14 @@ from torch import Tensor
 from gpu_runner.child.bursts import warming_seeds
 from gpu_runner.contention import Monitor
 from gpu_runner.gates.base import Bench, RejectedError, ask_reference
+from gpu_runner.settings import threads_may_spin
 
 KERNEL = "kernel"
 BURST_MS = 8
 FEWEST_CALLS, MOST_CALLS = 3, 40
 SLOW_CALL_MS = 50
 REPEATING_MS = 1000
+_OMP_PAUSE_SOFT = 1
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Race:
         self._monitor = Monitor([child.pid for child in children])
         try:
             self.bench.reference.pause()
+            _rest_own_threads()
             yield
         finally:
             for child in children:
@@ -122,3 +126,9 @@ class Race:
         if len(times) != len(seeds) + 1 or not all(isinstance(t, float) and 0 < t < math.inf for t in times):
             raise RejectedError(f"its process reported times of {times!r:.100}")
         return Burst(seeds, times[:-1], times[-1], wall_ms, reply["samples"], reply["warming"], stretch.disturbance)
+
+
+def _rest_own_threads() -> None:
+    """Under OMP_WAIT_POLICY=ACTIVE the supervisor's idle threads would spin through every burst, like another job."""
+    if threads_may_spin() and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(_OMP_PAUSE_SOFT)
