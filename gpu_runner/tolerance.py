@@ -55,7 +55,7 @@ class Expected(TypedDict):
     """Results that are as valid: eager's where it overflows, and integers on the other side of a rounding."""
     ranking: Ranking | None
     sparing: NotRequired["Expected"]
-    """The result when a matmul skips terms whose weight is zero. It is as valid where it alone is finite."""
+    """The result when a matmul skips terms whose weight is zero. It is as valid where the other is NaN."""
     excused: NotRequired[Tensor]
     """Elements that are not judged."""
 
@@ -218,7 +218,7 @@ def _shares(rows: Tensor, expected: Expected, part: slice, stress: bool) -> tupl
         share[overflows_too | ((_kinds(got) == _kinds(eager)) & (_kinds(eager) != _kinds(want)))] = 0
     if "sparing" in expected:
         spared = _shares(rows, expected["sparing"], part, stress)[0]
-        share = torch.where(want.isnan() & got.isfinite(), torch.minimum(share, spared), share)
+        share = torch.where(want.isnan(), torch.minimum(share, spared), share)
     if "excused" in expected:
         share[_rows(expected["excused"])[part]] = 0
     return share, float(share.amax())

@@ -1,6 +1,7 @@
 """Runs a model at another precision than it was written for."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -94,9 +95,17 @@ class SparingZeros(TorchDispatchMode):
             return found[0] if isinstance(found, tuple) else found
 
         values = args[place]
-        is_reached = applied(args[0].abs() if place == 1 else args[0], (~values.isfinite()).to(values.dtype)) != 0
-        output = result[0] if isinstance(result, tuple) else result
-        output.copy_(torch.where(is_reached, output, applied(args[0], values.nan_to_num(0, 0, 0))))
+        spared = applied(args[0], values.nan_to_num(0, 0, 0))
+        # Attention's weights are never negative, and its first operand is not them.
+        parts = [(args[0].clamp(min=0), 1), (args[0].clamp(max=0), -1)] if place == 1 else [(args[0], 1)]
+        for special, marks in (
+            (math.inf, values.isposinf()),
+            (-math.inf, values.isneginf()),
+            (math.nan, values.isnan()),
+        ):
+            for weights, sign in parts if marks.any() else ():
+                spared += torch.where(applied(weights, marks.to(values.dtype)) != 0, sign * special, 0.0)
+        (result[0] if isinstance(result, tuple) else result).copy_(spared)
         return result
 
 

@@ -21,7 +21,7 @@ from gpu_runner.child.memory import same_bits
 from gpu_runner.child.outcomes import Judgement, judged
 from gpu_runner.child.precision import SparingZeros, in_float64, nudged, raised, set_tf32, widened
 from gpu_runner.child.results import form_of, mutable_state, named_inputs, outputs_of, sharing, strides_of
-from gpu_runner.child.special import Placing, placed, placings
+from gpu_runner.child.special import Placing, finite_share, placed, placings
 from gpu_runner.child.ties import Ties
 from gpu_runner.tolerance import Expected, expect, recentred
 
@@ -90,9 +90,9 @@ class Reference:
         for name, tame in (("normal", False), ("normal", True), ("own inputs", True)):
             inputs = self._draw(name, seed, {}, tame)
             self._ordinary = inputs, state = inputs, self.initial if tame else random_state(self.model, self.initial)
-            if self._finite_share(inputs, state) >= 0.5:
+            if finite_share(usual := self._eager_outputs(inputs, state)) >= 0.5:
                 break
-        return list(placings(inputs, lambda placing: self._finite_share(placed(inputs, placing, seed), state)))
+        return list(placings(inputs, usual, lambda placing: self._eager_outputs(placed(inputs, placing, seed), state)))
 
     def special_case(self, placing: Placing, seed: int) -> Case | str:
         inputs, state = self._ordinary
@@ -103,13 +103,11 @@ class Reference:
         results = self._run(*self._ordinary, widened).results(updated)
         return {name: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for name, t in results.items()}
 
-    def _finite_share(self, inputs: list[Any], state: dict[str, Tensor]) -> float:
-        """Of the output that has most."""
+    def _eager_outputs(self, inputs: list[Any], state: dict[str, Tensor]) -> list[Tensor]:
         try:
-            outputs = [t for t in self._run(inputs, state, copied).outputs.values() if t.numel()]
+            return list(self._run(inputs, state, copied).outputs.values())
         except _OUTSIDE_ITS_DOMAIN:
-            return 0
-        return max((int(t.isfinite().count_nonzero()) / t.numel() for t in outputs), default=0)
+            return []
 
     def edited(self, target: str, seed: int) -> Case | str:
         """The latest case with a few elements changed: in one input, in the `parameters`, or only in their `order`."""

@@ -25,25 +25,41 @@ class Placing(NamedTuple):
     """Whether each gets as few as can be, because more would leave nothing finite to compare."""
 
 
-def placings(inputs: list[Any], finite_share: Callable[[Placing], float]) -> Iterator[Placing]:
+def placings(
+    inputs: list[Any], usual: list[Tensor], outputs_with: Callable[[Placing], list[Tensor]]
+) -> Iterator[Placing]:
     """All float inputs get the values at once if that leaves enough of the result finite, and otherwise each alone.
 
-    An input counts as one that can be masked only if the reference absorbs the mask, as a softmax does.
+    An input is masked only if the reference absorbs the mask, as a softmax does: the results that the mask changes from
+    their `usual` values stay finite.
     """
+
+    def absorbed(targets: list[int], sparse: bool) -> bool:
+        outputs = outputs_with(Placing(MASK, targets, sparse))
+        changed = [new[new != old] if new.shape == old.shape else new for new, old in zip(outputs, usual, strict=False)]
+        if not any(values.numel() for values in changed):
+            return bool(changed)
+        return finite_share(changed) >= (1 if sparse else 0.5)
+
     floats = [k for k, tensor in enumerate(tensors_in(inputs)) if tensor.is_floating_point() and tensor.numel()]
     if not floats:
         return
     alone = [[floats[k]] for k in sorted(torch.randperm(len(floats))[:MOST_INPUTS_ALONE].tolist())]
-    for targets in [floats] if len(floats) == 1 or finite_share(Placing(MASK, floats, False)) >= 0.5 else alone:
-        for sparse, enough in ((False, 0.5), (True, 1)):
-            if finite_share(Placing(MASK, targets, sparse)) >= enough:
+    for targets in [floats] if len(floats) == 1 or absorbed(floats, False) else alone:
+        for sparse in (False, True):
+            if absorbed(targets, sparse):
                 yield from (Placing(name, targets, sparse) for name in (MASK, LEADING_MASK))
                 break
     for name in (NANS, INFINITIES):
-        if finite_share(together := Placing(name, floats, False)) >= 0.25:
+        if finite_share(outputs_with(together := Placing(name, floats, False))) >= 0.25:
             yield together
         else:
             yield from (Placing(name, targets, True) for targets in alone)
+
+
+def finite_share(outputs: list[Tensor]) -> float:
+    """Of the output that has most."""
+    return max((int(t.isfinite().count_nonzero()) / t.numel() for t in outputs if t.numel()), default=0)
 
 
 def placed(inputs: list[Any], placing: Placing, seed: int) -> list[Any]:
