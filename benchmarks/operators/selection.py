@@ -57,7 +57,8 @@ def _screened(sample: Sample, table: Mapping[Any, Any]) -> Sample | None:
         return sample  # Some decompositions run only under export, which then decides.
     if not mode.is_known or any(tensor.dtype not in (*DTYPES, torch.int16) for tensor in (*tensors, *results)):
         return None
-    return replace(sample, sums_products=mode.sums_products)
+    # The hinge loss sums its inputs times 1 or -1.
+    return replace(sample, sums_products=mode.sums_products or "hinge" in sample.operator)
 
 
 def _chosen(op: Any, most: int | None, seed: int, table: Mapping[Any, Any]) -> list[Sample]:

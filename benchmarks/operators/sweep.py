@@ -26,10 +26,11 @@ from gpu_runner.export.settings import Settings
 
 BATCH = 40
 SCHEDULES = (
-    Schedule(products=True, winograd=True, width=1),
+    Schedule(products=True, width=1),
     Schedule(products=True, splitting=Splitting(chunk=16, min_rows=1000, strided_chunk=6), tile=32, width=1),
 )
-"""Batches take turns. The second makes small tensors take the paths of large ones."""
+"""Batches take turns. The second makes small tensors take the paths of large ones. Winograd's transform and the algebra
+round differently by design, so the gates' rule judges them, in tests/test_contractions.py."""
 
 
 @dataclass

@@ -199,6 +199,9 @@ def _simplify(op: str, kind: Kind, args: tuple[Expr, ...]) -> Expr | None:
             return args[0]
         case "div", [_, float(value)] if abs(math.frexp(value)[0]) == 0.5 and 1e-30 < abs(value) < 1e30:
             return args[0] * (1 / value)
+        # This is cheaper, and GCC 12 gets the extreme of two booleans wrong when it vectorises a scalar loop.
+        case "max" | "min", _ if all(a.op == "cast" and a.args[0].kind == "bool" for a in args):
+            return cast(apply("or" if op == "max" else "and", *(a.args[0] for a in args)), kind)
         case "and", [bool(flag), _]:
             return args[1] if flag else args[0]
         case "and", [_, bool(flag)]:

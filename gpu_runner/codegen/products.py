@@ -39,7 +39,8 @@ def _contraction(call: TorchCall) -> Product | Convolution | None:
         return None
     if name in _FACTORS:
         left, right = (args[factor].with_rank(3) for factor in _FACTORS[name])
-        return Product(left, right) if 0 < left.shape[2].largest <= LONGEST_DEPTH else None
+        # Over one term the library gives a bare product, whose zeros keep their signs.
+        return Product(left, right) if left.shape[2] != ONE and 0 < left.shape[2].largest <= LONGEST_DEPTH else None
     if name != "convolution" or not 0 < product(args["weight"].shape[1:]).largest <= LONGEST_DEPTH:
         return None
     rank, image, weight = len(result.shape) - 2, args["input"].with_rank(5, 2), args["weight"].with_rank(5, 2)

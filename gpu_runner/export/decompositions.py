@@ -16,6 +16,8 @@ _UNLIKE_EAGER = (
     # The variance overflows where the deviation does not.
     "std.correction",
     "std_mean.correction",
+    # The outer product overflows before `alpha` can shrink it.
+    "addr.default",
     # They would accept the negative indices that eager refuses.
     "index_add.default",
     "index_copy.default",

@@ -150,7 +150,9 @@ def _means(call: Call, windows: list[Window]) -> Lazy:
     def formula(read: Reader, at: Point) -> Expr:
         counts = [window.count(at[window.dim], bool(call["count_include_pad"])) for window in windows]
         if all(count.op == "const" for count in counts) or call["divisor_override"]:
-            return read(sums, at) / float(call["divisor_override"] or math.prod(count.attr for count in counts))
+            divisor = float(call["divisor_override"] or math.prod(count.attr for count in counts))
+            mean = read(sums, at) / divisor
+            return mean if divisor > 0 else mean + 0  # Eager adds it to +0.0.
         return read(sums, at) / reduce(Expr.__mul__, counts)
 
     return Lazy(call.shape, call.dtype, formula)

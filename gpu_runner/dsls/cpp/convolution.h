@@ -344,7 +344,8 @@ INLINE int64_t source_of(const Axis& axis, bool transposed, int64_t out, int64_t
 template <class X> static bool skips_padding(const Convolution& c) {
     const bool is_large = c.batch > 1 || c.inputs * c.axes[0].in * c.axes[1].in * c.axes[2].in > 20480;
     const bool is_onednn = std::is_same_v<X, float> && (is_large || c.groups > 1 || (c.axes[1].taps > 3 && c.axes[2].taps > 3));
-    return c.transposed || (is_onednn && (c.groups == 1 || (c.inputs % 8 == 0 && c.outputs % 8 == 0)));
+    const bool is_dilated = c.axes[0].dilation * c.axes[1].dilation * c.axes[2].dilation > 1;
+    return c.transposed || (is_onednn && !is_dilated && (c.groups == 1 || (c.inputs % 8 == 0 && c.outputs % 8 == 0)));
 }
 
 // One line of the result term by term, with no term for padding. It is slow, and serves weights that are not finite.
