@@ -13,24 +13,24 @@ from gpu_runner.codegen.reduce import count
 OPS = Table()
 
 
-class _Standardised(NamedTuple):
-    values: Lazy
+class _Statistics(NamedTuple):
     mean: Lazy
+    scale: Lazy
+    """What values are multiplied by first, so that their variance does not overflow."""
     gain: Lazy
-    """The reciprocal of the deviation."""
+    """The reciprocal of the scaled values' deviation."""
     unbiased_variance: Lazy
 
 
-def _standardise(call: Call, x: Lazy, dims: list[int]) -> _Standardised:
+def _statistics(call: Call, x: Lazy, dims: list[int]) -> _Statistics:
     mean, spread, scale = call.reducer.moments(x, dims, magnifies=False)
     n = count(x, dims)
     gain = pointwise(lambda s, k: apply("rsqrt", s / n + k * k * call["eps"]), spread, scale)
-    return _Standardised(
-        pointwise(lambda v, m, k, g: (v * k - m * k) * g, x, mean, scale, gain),
-        mean,
-        pointwise(Expr.__mul__, gain, scale),
-        pointwise(lambda s, k: s / (n - 1) / k / k, spread, scale),
-    )
+    return _Statistics(mean, scale, gain, pointwise(lambda s, k: s / (n - 1) / k / k, spread, scale))
+
+
+def _standardised(x: Lazy, found: _Statistics) -> Lazy:
+    return pointwise(lambda v, m, k, g: (v * k - m * k) * g, x, found.mean, found.scale, found.gain)
 
 
 def _per_channel(call: Call, name: str, default: float = 0) -> Lazy:
@@ -39,50 +39,49 @@ def _per_channel(call: Call, name: str, default: float = 0) -> Lazy:
     return view(values, values.shape + (ONE,) * (len(call.shape) - 2), lambda at: at[:1])
 
 
-def _affine_per_channel(call: Call, values: Lazy, mean: Lazy, gain: Lazy) -> Lazy:
+def _affine_per_channel(call: Call, mean: Lazy, scale: Lazy, gain: Lazy) -> Lazy:
     """Eager folds the mean into the bias. That loses accuracy, so it is copied only for an infinite slope, where it
-    decides between NaN and infinity."""
+    decides between NaN and infinity. The choice is made once for a channel."""
 
-    def formula(x: Expr, value: Expr, mean: Expr, gain: Expr, weight: Expr, bias: Expr) -> Expr:
-        slope = gain * weight
-        is_infinite = apply("eq", apply("abs", slope), math.inf)
-        return where(is_infinite, x * slope + (bias - mean * slope), value * weight + bias)
+    def formula(x: Expr, mean: Expr, scale: Expr, gain: Expr, weight: Expr, bias: Expr) -> Expr:
+        slope, centre = gain * weight, mean * scale
+        folds = apply("eq", apply("abs", slope), math.inf)
+        return (x * scale - where(folds, 0, centre)) * slope + where(folds, bias - centre * slope, bias)
 
-    return pointwise(formula, call.x, values, mean, gain, _per_channel(call, "weight", 1), _per_channel(call, "bias"))
+    return pointwise(formula, call.x, mean, scale, gain, _per_channel(call, "weight", 1), _per_channel(call, "bias"))
 
 
 @OPS.register("native_layer_norm")
 def _layer_norm(call: Call) -> Lazy:
     """The mean and the gain, which only a backward pass reads, are left to PyTorch."""
     rank = len(call.shape)
-    values = _standardise(call, call.x, list(range(rank - len(call["normalized_shape"]), rank))).values
+    values = _standardised(call.x, _statistics(call, call.x, list(range(rank - len(call["normalized_shape"]), rank))))
     return pointwise(lambda v, w, b: v * w + b, values, call["weight"] or number(1), call["bias"] or number(0))
 
 
 @OPS.register("native_group_norm")
 def _group_norm(call: Call) -> Lazy:
     grouped = reshape(call.x, [call.shape[0], of(call["group"]), product(call.shape[1:]) // call["group"]])
-    values, mean, gain, _ = _standardise(call, grouped, [2])
+    found = _statistics(call, grouped, [2])
     if call["weight"] is None and call["bias"] is None:
-        return values
+        return _standardised(grouped, found)
     by_channel = [call.shape[0], call.shape[1], *(ONE for _ in call.shape[2:])]
     members = call.shape[1] // call["group"]
-    mean, gain = (view(t, by_channel, lambda at: [at[0], at[1] // members, ZERO]) for t in (mean, gain))
-    return _affine_per_channel(call, reshape(values, call.shape), mean, gain)
+    mean, scale, gain = (view(t, by_channel, lambda at: [at[0], at[1] // members, ZERO]) for t in found[:3])
+    return _affine_per_channel(call, mean, scale, gain)
 
 
 @OPS.register("_native_batch_norm_legit_no_training")
 def _batch_norm_inference(call: Call) -> Lazy:
-    mean = _per_channel(call, "running_mean")
     gain = pointwise(lambda s: apply("rsqrt", s + call["eps"]), _per_channel(call, "running_var"))
-    return _affine_per_channel(call, pointwise(lambda v, m, g: (v - m) * g, call.x, mean, gain), mean, gain)
+    return _affine_per_channel(call, _per_channel(call, "running_mean"), number(1), gain)
 
 
 @OPS.register("_native_batch_norm_legit", "_native_batch_norm_legit_functional")
 def _batch_norm_training(call: Call) -> list[Lazy]:
     require(call["training"], "this mode")
-    values, mean, gain, variance = _standardise(call, call.x, [d for d in range(len(call.shape)) if d != 1])
-    results = [_affine_per_channel(call, values, mean, gain), mean, gain]
+    mean, scale, gain, variance = _statistics(call, call.x, [d for d in range(len(call.shape)) if d != 1])
+    results = [_affine_per_channel(call, mean, scale, gain), mean, pointwise(Expr.__mul__, gain, scale)]
     if call["running_mean"] is not None:
         for old, new in ((call["running_mean"], mean), (call["running_var"], variance)):
             results.append(pointwise(partial(_blend, call["momentum"]), old, reshape(new, old.shape)))
