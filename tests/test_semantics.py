@@ -4,6 +4,8 @@ import pytest
 import torch
 from generating import generate, problem
 
+from agent_runtime.contracts.jobs import AssembleJob
+from agent_runtime.contracts.problem import Problem
 from gpu_runner.child.loading import tensors_in
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -113,3 +115,25 @@ def test_the_problem_may_use_any_name_that_the_kernel_does(monkeypatch):
     monkeypatch.delenv("FUSEWRIGHT_STRICT")
     with pytest.warns(RuntimeWarning, match=r"x torch.float32\[2, 3, 9\]"):
         both(model, torch.randn(2, 3, 9))
+
+
+def test_a_models_code_and_the_problem_may_use_the_same_names(runner, monkeypatch):
+    source = problem("x: return x * GAIN * len", "torch.randn(3, 9)") + "GAIN, os, len = 2, 'linux', 3\n"
+    code = """
+GAIN = 6
+
+def scaled(x, os=None):
+    return torch.stack([row * GAIN for row in x][: len(x)])
+
+class ModelNew(Model):
+    def forward(self, x):
+        return scaled(x, os=1)
+"""
+    found = runner.inspect(Problem(source=source, dsl="cpp"))
+    file = {}
+    exec(runner.assemble(AssembleJob(prepared=found.prepared, graph=found.graph, code=code)).source, file)
+    model = file["ModelNew"]()
+    assert model(torch.ones(3, 9)).unique().tolist() == [6]
+    monkeypatch.delenv("FUSEWRIGHT_STRICT")
+    with pytest.warns(RuntimeWarning):
+        assert model(torch.ones(9)).unique().tolist() == [6]
