@@ -36,9 +36,9 @@ class Part:
         """What the kernel would be given, with no values in the arguments; or None if this call is not for it."""
         if use.obstacle or type(use.layer) is not type(self.problem.trace.use.layer) or is_patched(use.layer):
             return None
-        with contextlib.suppress(AttributeError, LookupError, TypeError):
+        with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
             tensors: list[Tensor] | None = self.bound.takes(use.layer, *use.arguments(blank=True))
-            return tensors
+            return tensors if self.bound.is_unchanged(use.layer) else None
         return None
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
