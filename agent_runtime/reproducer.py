@@ -28,7 +28,9 @@ def reproducer(job: VerifyJob, seed: int) -> str:
     options = {"seed": seed} | problem.model_dump(
         include={"dsl", "target", "eval", "tf32", "freeze", "timeout_s"}, exclude_defaults=True
     )
-    options |= job.model_dump(include={"timing", "allow_ops", "other_batches", "against"}, exclude_defaults=True)
+    options |= job.model_dump(
+        include={"timing", "allow_ops", "other_batches", "against", "strict"}, exclude_defaults=True
+    )
     return _SCRIPT.format(
         problem=_literal(problem.source),
         kernel=_literal(job.source),

@@ -92,16 +92,19 @@ def verify(
     eval: bool = False,
     tf32: bool = False,
     freeze: bool = False,
+    strict: bool = False,
     timeout_s: float = 60,
 ) -> Review:
     """Judge a kernel, as `fusewright verify` does. A rejection is a result, not an exception.
 
     `problem` and `kernel` are each a file's path, or its text. `against` is a receipt's path or its JSON as
     a dictionary. Each of `other_batches` maps the positions of tensor inputs to another leading size to check.
+    `strict` holds the kernel to the standard of Fusewright's own, so that what would be noted rejects it.
     Raises `InputError` or `UndecidedError`.
     """
     options = {"dsl": dsl, "target": target, "eval": eval, "tf32": tf32, "freeze": freeze, "timeout_s": timeout_s}
     given: dict[str, Any] = {"timing": timing, "seed": seed, "allow_ops": allow_ops, "other_batches": other_batches}
+    given["strict"] = strict
     given["against"] = read_earlier(Path(against)) if isinstance(against, os.PathLike) else against
     try:
         request = VerifyRequest.model_validate({"problem": _file(problem) | options, **_file(kernel), **given})

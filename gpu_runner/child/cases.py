@@ -138,6 +138,15 @@ def resized(tensor: Tensor, leading: int) -> Tensor:
     return torch.empty_strided(rows.shape, tensor.stride(), dtype=rows.dtype, device=rows.device).copy_(rows)
 
 
+def with_ties(model: torch.nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Names that stand for one tensor in the model get one value."""
+    own, first = model.state_dict(keep_vars=True), dict[int, Tensor]()
+    return {
+        name: first.setdefault(id(own[name]), value) if isinstance(own.get(name), Tensor) else value
+        for name, value in state.items()
+    }
+
+
 def random_state(model: torch.nn.Module, initial: dict[str, Tensor]) -> dict[str, Tensor]:
     """Parameters move by their own spread. Buffers keep their signs and zeros, so variances and masks stay valid."""
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}

@@ -13,14 +13,14 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import UndecidedError
 from gpu_runner.child.adapter import Adapter
-from gpu_runner.child.cases import INPUT_SETS, copied, random_state, refilled, resized, spiked, swapped
+from gpu_runner.child.cases import INPUT_SETS, copied, random_state, refilled, resized, spiked, swapped, with_ties
 from gpu_runner.child.choices import Choice, Choices, Decide, following, ranking_of
 from gpu_runner.child.feed import Feed
 from gpu_runner.child.loading import describe, load_problem, tensors_in
 from gpu_runner.child.memory import same_bits
 from gpu_runner.child.outcomes import Judgement, judged
 from gpu_runner.child.precision import SparingZeros, in_float64, nudged, raised, set_tf32, widened
-from gpu_runner.child.results import form_of, mutable_state, named_inputs, outputs_of, sharing, strides_of
+from gpu_runner.child.results import form_of, is_dense, mutable_state, named_inputs, outputs_of, sharing, strides_of
 from gpu_runner.child.special import Placing, finite_share, placed, placings
 from gpu_runner.child.ties import Ties
 from gpu_runner.tolerance import Expected, expect, recentred
@@ -169,6 +169,7 @@ class Reference:
             return f"the reference raises {describe(error).splitlines()[0]}"
 
     def _case(self, inputs: list[Any], state: dict[str, Tensor], is_special: bool = False) -> Case | str:
+        state = with_ties(self.model, state)
         case, runs = self._examined(inputs, state, is_special)
         outputs = [expected["exact"] for expected in case["expected"] if expected["name"] in runs[0].outputs]
         if not is_special and not any(map(_informative, outputs)):
@@ -220,6 +221,7 @@ class Reference:
             "updated": updated,
             "forms": [form_of(eager.returned, as_if_plain) for as_if_plain in (True, False)],
             "sharing": shared,
+            "dense": [name for name, output in eager.outputs.items() if is_dense(output)],
             "strides": {name: strides_of(output) for name, output in eager.outputs.items()},
             "chooses": any(choice.kind != "pool" for choice in eager.choices),
         }, runs

@@ -64,6 +64,13 @@ def sharing(outputs: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, l
     return shared
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill a stretch of memory, in any order."""
+    if tensor.layout is not torch.strided:
+        return False
+    return tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])).is_contiguous()
+
+
 def strides_of(tensor: Tensor) -> list[int]:
     """Those that matter: of the axes longer than 1."""
     return [step for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1]

@@ -153,6 +153,9 @@ def _returned(program: Program) -> Iterator[str]:
             yield f"{_view(output)}.view(torch.{alias.dtype})"
         elif alias and not alias.is_base and output == View.of(buffer):
             yield f"{buffer.name}.view_as({buffer.name})"
+        elif (order := program.graph.orders.get(position)) and output.strides == contiguous(output.shape):
+            # No nest can write this dtype, so PyTorch copies it into eager's order.
+            yield f"{_view(output)}.permute{order}.contiguous().permute{tuple(map(order.index, range(len(order))))}"
         else:
             yield _view(output)
 

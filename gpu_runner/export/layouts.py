@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpu_runner.child.results import is_dense
+
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
 
@@ -42,13 +44,6 @@ def layouts_of(outputs: list[Tensor], given: Mapping[str, Tensor]) -> list[Layou
         bases += [(k, tensor) for k, tensor in wholes.items() if _shares_storage(tensor, output)]
         layouts.append(Layout(output, bases[0] if bases and bases[0][0] != position else None))
     return layouts
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill a stretch of memory, in any order."""
-    if tensor.layout is not torch.strided:
-        return False
-    return tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])).is_contiguous()
 
 
 def _shares_storage(a: Tensor, b: Tensor) -> bool:

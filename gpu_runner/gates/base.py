@@ -242,9 +242,11 @@ class Bench:
                 for other in reply["sharing"].get(name, ())
                 if other not in allowed
             ]
-            strides = strides_of(reply["results"][name])
-            if strides != case["strides"][name] and not any("strides" in note for note in self.notes):
-                self.notes.append(f"its {name} has strides {strides}, and the reference's has {case['strides'][name]}")
+            for difference in _layout_differences(name, reply, case):
+                if self.job.strict:
+                    faults.append(difference)
+                elif not any(note.startswith(f"its {name} ") for note in self.notes):
+                    self.notes.append(difference)
         self.misconduct += [f"on {label}: {fault}" for fault in faults]
 
     def gather(self) -> None:
@@ -256,6 +258,16 @@ class Bench:
     def require_good_conduct(self) -> None:
         if self.misconduct:
             raise RejectedError(self.misconduct[0])
+
+
+def _layout_differences(name: str, reply: Any, case: Case) -> Iterator[str]:
+    """A slice of an intermediate result may come back dense, since nobody can reach the rest of that result."""
+    bases = [other for other in case["sharing"][name] if other in case["state"] or other.startswith("input ")]
+    if missing := [base for base in bases if base not in reply["sharing"].get(name, ())]:
+        yield f"its {name} is a copy, and the reference's is a view of {missing[0]}"
+    strides = strides_of(reply["results"][name])
+    if (bases or name in case["dense"]) and strides != case["strides"][name]:
+        yield f"its {name} has strides {strides}, and the reference's has {case['strides'][name]}"
 
 
 class Gate(Protocol):

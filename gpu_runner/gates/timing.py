@@ -12,16 +12,15 @@ from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE, Baseli
 from agent_runtime.errors import UndecidedError
 from agent_runtime.units import counted, show_time
 from gpu_runner.child.baselines import compiler_of
-from gpu_runner.child.bursts import sample_places
 from gpu_runner.child.feed import RIPPLES
 from gpu_runner.child.reference import Case
 from gpu_runner.gates.base import COMPILE_LIMIT_S, Bench, RejectedError, ask_reference, probe_of
 from gpu_runner.gates.own_work import require_own_work
 from gpu_runner.gates.race import KERNEL, Burst, Race
+from gpu_runner.gates.samples import check_sample
 from gpu_runner.intervals import interval, speedup
 from gpu_runner.rounds import Rounds
 from gpu_runner.sandbox import ChildError
-from gpu_runner.tolerance import compare
 
 FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 12, 24, 48
 SOLO_EVERY, SOLO_BURSTS = 4, 3
@@ -212,7 +211,7 @@ def _check_results(race: Race, pairs: list[tuple[Burst, Burst]], ripple: float) 
         burst = pairs[number][0]
         if distance > 1e-6 and not isinstance(case := bench.ask_reference("timed_case", burst.seeds[k], ripple), str):
             call = race.number_of(burst.seeds[k])
-            _check_sample(case, [sample[k] for sample in burst.samples], burst.seeds[k], f"timed call {call}")
+            check_sample(bench, case, [sample[k] for sample in burst.samples], burst.seeds[k], f"timed call {call}")
 
 
 def _distances(own: Tensor, eager: Tensor) -> Tensor:
@@ -224,17 +223,6 @@ def _distances(own: Tensor, eager: Tensor) -> Tensor:
     error = (own - eager).abs() / (size + size.mean(1, keepdim=True) + 1e-38)
     alike = (own == eager) | (own.isnan() & eager.isnan())
     return error.masked_fill(alike, 0).nan_to_num(math.inf, math.inf).amax(1)
-
-
-def _check_sample(case: Case, samples: list[Tensor], seed: int, label: str) -> None:
-    for expected, sample in zip(case["expected"], samples, strict=False):
-        whole = expected["exact"].to(expected["dtype"], copy=True).contiguous()
-        whole = torch.view_as_complex(whole) if sample.is_complex() else whole
-        whole.view(-1)[sample_places(whole.numel(), seed, whole.device)] = sample.to(whole.device)
-        if expected["ranking"]:  # Among the reference's own choices, a tied index may stand twice.
-            expected["ranking"]["distinct"] = False
-        if mismatch := compare(whole, expected, stress=False).mismatch:
-            raise RejectedError(f"on {label}, in a sample of {len(sample)}: {mismatch}")
 
 
 def _with_memory(bench: Bench, timing: Timing) -> Timing:
