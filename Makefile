@@ -14,10 +14,9 @@ demo: .venv/.runner
 test: .venv/.dev
 	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack and not cluster' --numprocesses auto --maxprocesses 4 --dist loadfile
 
-# Every operator that the generator lowers, against eager on PyTorch's own samples. SAMPLES=all lifts the limit.
-SAMPLES ?= 8
+# Every operator that the generator lowers, against eager on PyTorch's own samples. SAMPLES=8 takes that many of each.
 test-operators: .venv/.dev
-	TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python -m benchmarks.operators $(if $(filter all,$(SAMPLES)),,--most $(SAMPLES))
+	TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python -m benchmarks.operators $(if $(SAMPLES),--most $(SAMPLES))
 
 # The services together, the whole stack as processes, the installed package, and the longest whole commands.
 test-stack: .venv/.dev

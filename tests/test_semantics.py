@@ -55,7 +55,8 @@ def test_views_of_inputs_weights_and_other_outputs_stay_views():
 
 
 def test_outputs_keep_eagers_order_in_memory():
-    body = "x: y = self.c(x).relu(); return y, y.mean(1), self.n(x) + x, F.max_pool2d(x, 2), x.permute(3, 0, 2, 1).sin(), x.double().exp()"
+    body = "x: y = self.c(x).relu(); return y, y.mean(1), self.n(x) + x, F.max_pool2d(x, 2), "
+    body += "x.permute(3, 0, 2, 1).sin(), x.double().exp()"
     layers = "self.c, self.n = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(3).eval()"
     model = generate(problem(body, "torch.randn(2, 3, 6, 8).to(memory_format=torch.channels_last)", layers)).model()
     for batch in (2, 3, 1):

@@ -21,7 +21,7 @@ from gpu_runner.codegen.lower import tensors_of
 from gpu_runner.codegen.module import program_for, render_module
 from gpu_runner.dsls.cpp import Cpp
 from gpu_runner.export.assumptions import argument_paths
-from gpu_runner.export.capture import _fixed, quiet
+from gpu_runner.export.capture import at_fixed_shapes, quiet
 from gpu_runner.export.settings import Settings
 
 BATCH = 40
@@ -72,7 +72,7 @@ def _graph(samples: Sequence[Sample]) -> Graph | None:
     """At fixed shapes and with no guards on settings, which takes a fraction of `capture`'s time."""
     inputs = [copy_of(tensor) for sample in samples for tensor in sample.tensors]
     try:
-        _, captured = _fixed(Batch(samples), inputs, argument_paths(inputs, None), _no_settings())
+        _, captured = at_fixed_shapes(Batch(samples), inputs, argument_paths(inputs, None), _no_settings())
         return Graph(version=GRAPH_VERSION, device="cpu", parameters=None, **captured.fields)
     except Exception:  # noqa: BLE001  Export has no one error type.
         return None

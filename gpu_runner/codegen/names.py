@@ -20,7 +20,7 @@ _RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_CPP.split(), *_OURS.sp
 # Loop variables, temporaries and accumulators, and the v-prefixed vector functions.
 _GENERATED = re.compile(
     r"([ijt]|sum|prod|max|min|peak|nest|row|col)\d*(_run|_ok|_[ij]\d*)?|.*_v\d+"
-    r"|v(exp(m1|_small|_large)?|rint|fmod|log(1p)?|tanh|erf|ndtr|abs|r?sqrt|sin|cos|pow|floor|ceil|trunc)"
+    r"|v(exp(m1|2|_small|_large)?|rint|fma|fmod|log(1p|2|10)?|tanh|erf|ndtr|abs|r?sqrt|sin|cos|pow|floor|ceil|trunc)"
 )
 
 

@@ -87,7 +87,7 @@ def _capture(
     with contextlib.suppress(Exception):
         found = _dynamic(model, inputs, paths, settings) if dynamic else None
     try:
-        exported, (fields, single) = found or _fixed(model, inputs, paths, settings)
+        exported, (fields, single) = found or at_fixed_shapes(model, inputs, paths, settings)
     except NoKernelError:
         raise
     except Exception as error:  # noqa: BLE001
@@ -184,7 +184,7 @@ def _eager_layouts(model: torch.nn.Module, program: ExportedProgram, inputs: Seq
     return layouts_of(outputs, {name: value for name, value in named.items() if isinstance(value, Tensor)})
 
 
-def _fixed(
+def at_fixed_shapes(
     model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Settings
 ) -> tuple[_Exported, _Captured]:
     exported = _export(model, inputs, dynamic=False)

@@ -70,6 +70,7 @@ class Cpp:
             launches.append(f"_lib.nest{k}({', '.join(buffers + sizes)})")
         kinds = {type(nest.contraction) for nest in nests if nest.contraction}
         needed = {"products.h": kinds, "attention.h": Attention in kinds, "convolution.h": Convolution in kinds}
+        needed["convolve.h"] = Convolution in kinds
         headers = [name for name, is_needed in needed.items() if is_needed]
         library = "".join("\n\n" + (_HERE / name).read_text().strip() for name in headers)
         parts = [
