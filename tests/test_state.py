@@ -70,13 +70,14 @@ class Model(nn.Module):
         self.step, self.helper, (self.closure, self.change) = STEPS[0], Helper(), enclosed()
         self.queue, self.empty, self.deep = collections.deque([2]), {}, [[[[[{"gain": [2]}]]]]]
         self.mode, self.gain_1, self.whole, self.chosen = Mode.LOW, 2, 2, FIRST
+        self.post_hooks = []
         self.partial = functools.partial(torch.mul, other=torch.ones(8))
 
     def forward(self, x):
         numbers = (
             len(self.long), self.queue[0], looked_up(self.empty), self.deep[0][0][0][0][0]["gain"][0], self.mode.value,
             getattr(self, "gain_" + str(1)), float(self.temperature), 2 if torch.is_grad_enabled() else 3,
-            2 if self.chosen is FIRST else 3,
+            2 if self.chosen is FIRST else 3, 2 + len(self.post_hooks),
         )
         tensors = self.tables[0], self.config.mean, SHIFT, elsewhere.TABLE, torch.from_numpy(self.array)
         calls = (
@@ -123,6 +124,7 @@ NOTICED = [
     "looked_up.__code__ = (lambda table: 5).__code__",
     "Model.forward = lambda self, x: [x]",
     "model.chosen = OTHER",
+    "model.post_hooks.append(print)",
     "patch.setattr(nn.GELU, '__call__', lambda self, x: x)",
     "LOCAL.gain = 5",
     "elsewhere.GAIN = 5.0",

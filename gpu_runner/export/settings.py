@@ -26,6 +26,7 @@ from gpu_runner.export.effects import refuse_changes, refuse_environment, refuse
 _REGISTERED = re.compile(r"self(\._modules\['[^']*'\])*\._(parameters|buffers)\['[^']*'\]")
 _BOOKKEEPING = re.compile(r".*\.(_modules|_parameters|_buffers|__dict__|_non_persistent_buffers_set)")
 """Tables that every layer has. Their entries are guarded, and their own type says nothing."""
+_HOOKS = re.compile(r"\._((forward|backward)(_pre)?_hooks(_with_kwargs)?|compiled_call_impl)$")
 _IDENTITIES = ("CONSTANT", "CONSTANT_SUBCLASS", "EQUALS", "BOOL", "NONE", "ID", "CLASS", "MODULE", "CLOSURE", "BUILTIN")
 INSTALLED = tuple(sysconfig.get_paths()[key] for key in ("stdlib", "purelib", "platlib"))
 MOST_KEYS = 64
@@ -164,7 +165,7 @@ class Settings:
             value, path = self._trace.value(read.source.base), path.removesuffix(".__code__")
         if inspect.isfunction(value):
             self._scopes.setdefault(id(value.__globals__), f"{path}.__globals__")
-        if re.search(r"_hooks(_with_kwargs)?$|\._compiled_call_impl$", path) or id(value) in self._scopes:
+        if _HOOKS.search(path) or id(value) in self._scopes:
             return  # `_is_layer` looks at the hooks.
         if _BOOKKEEPING.fullmatch(path) and (kind != "DICT_KEYS" or "__dict__" in path) and "CONTAINS" not in kind:
             return
