@@ -5,6 +5,7 @@ import builtins
 import logging
 import re
 import time
+import traceback
 import types
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 
 from agent_runtime.errors import NoKernelError
-from gpu_runner.child.loading import describe
+from gpu_runner.child.loading import located
 from gpu_runner.export.checks import _LIBRARIES, _package_of
 
 _LOGGING = [
@@ -94,9 +95,7 @@ def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T
             captured = fullgraph_capture(types.FunctionType(_call.__code__, home), (model, args, kwargs))
         scope = {**_get_closure_vars(), "G": dict(home), "L": {"self": model, "args": args, "kwargs": kwargs}}
     except Exception as error:  # noqa: BLE001  Dynamo has no one error type.
-        raise NoKernelError(
-            f"Dynamo cannot trace forward, so a kernel could not tell when it is out of date: {_cause(error)}"
-        ) from None
+        raise _refusal(error) from None
     finally:
         for name in set(home) - before:
             del home[name]
@@ -120,10 +119,15 @@ def _read(guard: Any) -> Read:
     return Read(kind, source, details)
 
 
-def _cause(error: Exception) -> str:
-    """Dynamo's own line is in its message, not in the traceback."""
-    places = re.findall(r'File ".*?", line (\d+)', str(error).rpartition("from user code")[2])
-    return describe(error).splitlines()[0] + (f" (line {places[-1]})" if places else "")
+def _refusal(error: Exception) -> NoKernelError:
+    """The user's line is in Dynamo's message, not in the traceback."""
+    places = re.findall(r'File "(.*?)", line (\d+)', str(error).rpartition("from user code")[2])
+    frames = [traceback.FrameSummary(path, int(line), "") for path, line in places if path != __file__]
+    cause = str(error).strip().partition("\n")[0][:300]
+    message = f"Dynamo cannot trace forward, so a kernel could not tell when it is out of date: {cause}"
+    if (placed := located(message, frames)) == message and frames:  # A live module's file is not one that we loaded.
+        placed = f"{frames[-1].filename}, line {frames[-1].lineno}: {message}"
+    return NoKernelError(placed)
 
 
 def _is_number(example: Any) -> bool:
