@@ -166,3 +166,11 @@ def test_an_index_that_is_never_read_is_still_checked_before_any_update(lookup, 
     assert calls == 0
     assert_close([(model(x, torch.arange(6), calls), generated.reference.model(x, torch.arange(6), torch.zeros(1)))])
     assert calls == 1
+
+
+@pytest.mark.parametrize("dsl", ["cpp", "triton"])
+def test_a_chunk_that_is_masked_whole_spoils_no_softmax(dsl):
+    generated = generate(problem("x: return x.softmax(1), x.logsumexp(1)", "torch.randn(2, 64)"), dsl, SCHEDULES[1])
+    x = torch.randn(2, 64)
+    x[0, 16:48] = -torch.inf
+    assert_close(results(generated, x, dsl=dsl))

@@ -19,7 +19,7 @@ def _digest(code: Any) -> int:
     for step in dis.get_instructions(code):
         operand = sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else step.argval
         steps.append((step.opname, _digest(operand) if hasattr(operand, "co_code") else operand))
-    return zlib.crc32(re.sub("cuda|npu", "cpu", repr(steps)).encode())
+    return zlib.crc32(re.sub("[cn]pu|cuda", "", repr(steps)).encode())
 
 
 def _package_of(thing: Any) -> str:

@@ -139,8 +139,11 @@ class TritonNest(TritonValues):
                 term = self._term(node.args[0], over, self._identity(node), shape)
                 if looped:
                     self.line(f"{name} = {STEPS[node.attr].format(name, term.within(ATOM))}")
-                else:
-                    self.line(f"{name} = {FOLDS[node.attr].format(term.text)}[:, None]")
+                    continue
+                folded = f"{FOLDS[node.attr].format(term.text)}[:, None]"
+                if node.attr in ("peak", "trough"):  # It must be finite, even for a block that is masked whole.
+                    folded = STEPS[node.attr].format(folded, self._identity(node))
+                self.line(f"{name} = {folded}")
             for store in current.stores:
                 value = (
                     self._running(store.value, over, shape, looped) if self.nest.scan else self.tensor(store.value).text
