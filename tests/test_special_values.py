@@ -168,7 +168,7 @@ def test_an_index_that_is_never_read_is_still_checked_before_any_update(lookup, 
     assert calls == 1
 
 
-@pytest.mark.parametrize("dsl", ["cpp", "triton"])
+@pytest.mark.parametrize("dsl", ["cpp", TRITON])
 def test_a_chunk_that_is_masked_whole_spoils_no_softmax(dsl):
     generated = generate(problem("x: return x.softmax(1), x.logsumexp(1)", "torch.randn(2, 64)"), dsl, SCHEDULES[1])
     x = torch.randn(2, 64)
