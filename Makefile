@@ -58,8 +58,9 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.runner
-	$(BIN)/python -m benchmarks.suite --apart --max-autotune --out $(OUT)/cpu
-	$(BIN)/python -m benchmarks.suite --apart --max-autotune --problems benchmarks/problems/contraction --out $(OUT)/contraction
+	$(BIN)/python -m benchmarks.suite --out $(OUT)/cpu
+	$(BIN)/python -m benchmarks.suite --problems benchmarks/problems/contraction --out $(OUT)/contraction
+	$(BIN)/python -m benchmarks.suite --problems benchmarks/problems/contraction --freeze --out $(OUT)/frozen
 	$(BIN)/python -m benchmarks.cold optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 bench-verifier: .venv/.dev
