@@ -16,6 +16,9 @@ _UNLIKE_EAGER = (
     # The variance overflows where the deviation does not.
     "std.correction",
     "std_mean.correction",
+    # The product overflows unless it is fused with the sum.
+    "lerp.Scalar",
+    "lerp.Tensor",
     # The outer product overflows before `alpha` can shrink it.
     "addr.default",
     # They would accept the negative indices that eager refuses.

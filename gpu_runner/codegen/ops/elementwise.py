@@ -67,6 +67,12 @@ def mish(x: Expr) -> Expr:
     return x * (n / (n + 2))
 
 
+def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
+    """It starts from the nearer end, so that weights of 0 and 1 give the ends exactly."""
+    is_near = apply("abs", weight) < 0.5
+    return apply("fma", where(is_near, weight, weight - 1), end - start, where(is_near, start, end))
+
+
 def _difference(a: Expr, b: Expr, alpha: Expr) -> Expr:
     return a - b if alpha.attr == 1 else _scaled_sum(a, b, -alpha)
 
@@ -106,6 +112,7 @@ simple("sign", lambda x: cast(x > 0, x.kind) - cast(x < 0, x.kind))
 simple("maximum", partial(apply, "max"), "self", "other")
 simple("minimum", partial(apply, "min"), "self", "other")
 simple("sub", _difference, "self", "other", "alpha", rounds_numbers=True)
+simple("lerp", _lerp, "self", "end", "weight")
 simple("leaky_relu", lambda x, slope: where(x > 0, x, x * slope), "self", "negative_slope")
 simple("hardtanh", lambda x, low, high: apply("min", apply("max", x, low), high), "self", "min_val", "max_val")
 simple(
