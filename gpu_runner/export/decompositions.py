@@ -52,7 +52,31 @@ def decompositions() -> Any:
     table[attention] = with_causal_masking(table[attention])
     entropy = aten.binary_cross_entropy.default
     table[entropy] = _with_range_check(table[entropy])
+    norm, loss = aten.linalg_vector_norm.default, aten.nll_loss_forward.default
+    usual_norm = table[norm] if norm in table else torch._decomp.decomposition_table[norm]
+    table[norm], table[loss] = _with_single_terms(usual_norm), _summed_from_zero(table[loss])
     return table
+
+
+def _with_single_terms(usual: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Eager takes a norm of one element as its size, with no power that could overflow."""
+
+    def decomposition(x: Tensor, ord: float = 2, dim: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        sizes = [x.shape[axis] for axis in dim] if dim and x.dim() else x.shape
+        is_single = ord != 0 and all(isinstance(size, int) and size == 1 for size in sizes)
+        return usual(x, 1 if is_single else ord, dim, *args, **kwargs)
+
+    return decomposition
+
+
+def _summed_from_zero(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Eager adds the unreduced loss of an unbatched input to 0, so it is never -0."""
+
+    def decomposition(given: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
+        loss, total = usual(given, target, weight, reduction, ignored)
+        return loss.sum() if given.dim() == 1 and not reduction else loss, total
+
+    return decomposition
 
 
 def _with_range_check(usual: Callable[..., Tensor]) -> Callable[..., Tensor]:
