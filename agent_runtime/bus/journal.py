@@ -15,6 +15,7 @@ from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import now
 
 MOST_EVENTS, MOST_LINES, LONGEST_LINE, LOG_TTL_S = 2000, 200, 2000, 86_400
+MOST_EXITS = 10_000
 Kind = Literal["run", "fleet", "approval"]
 
 
@@ -62,6 +63,10 @@ class Journal:
 
     def after(self, event_id: str) -> list[Event]:
         return [Event(id=entry, **fields) for entry, fields in self.redis.xrange(keys.EVENTS, f"({event_id}")]
+
+    def note_exit(self, replica: str, cause: str) -> None:
+        """Records why a replica ended, so that a dead letter can say how each of its workers died."""
+        self.redis.xadd(keys.EXITS, {"replica": replica, "cause": cause[:LONGEST_LINE]}, maxlen=MOST_EXITS)
 
     def write_log(self, replica: str, lines: Sequence[LogLine]) -> None:
         key, texts = keys.log(replica), (line.model_dump_json() for line in lines)
