@@ -29,16 +29,17 @@ def _create_arguments(parser: argparse.ArgumentParser) -> None:
     place.add_argument("--team", help="its replicas are TEAM-TYPE-N, and serve the type's pool")
     place.add_argument("--name", help="one standalone agent, which answers to this name only")
     parser.add_argument("--replicas", type=_replicas, metavar="N|MIN-MAX")
-    parser.add_argument("--concurrency", type=int, metavar="N", help="messages in hand at once (default 8)")
+    parser.add_argument("--concurrency", type=int, metavar="N", help="messages worked on at once (default 8)")
     parser.add_argument("--memory", metavar="SIZE")
     parser.add_argument("--cpus", metavar="N")
+    parser.add_argument("--gpus", type=int, metavar="N", help="for each runner (default 1 if there are any)")
     parser.add_argument("--pids", type=int, metavar="N")
     add_url(parser)
 
 
 def _create(args: argparse.Namespace, terminal: Terminal) -> int:
     spec = {key: getattr(args, key) for key in ("type", "team", "name", "replicas", "concurrency")}
-    limits = {key: getattr(args, key) for key in ("memory", "cpus", "pids")}
+    limits = {key: getattr(args, key) for key in ("memory", "cpus", "gpus", "pids")}
     made = Stack.find(args.url).call(fleet.create_deployment, spec | {"limits": limits})
     terminal.result(made, plain(f"Created {made['name']}."))
     return 0

@@ -1,6 +1,7 @@
 """Show a running stack's replicas and health."""
 
 import argparse
+from typing import Any
 
 from fusewright.tables import mark, table
 from fusewright.terminal import Terminal, plain
@@ -13,13 +14,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
 
 
+def _activity(agent: dict[str, Any]) -> str:
+    waits = ", ".join(f"{count} for {what}" for what, count in agent.get("waiting_for", {}).items())
+    return f"{agent['activity']} (waiting: {waits})" if waits else str(agent["activity"])
+
+
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     status = Stack.find(args.url).call(fleet.status)
     replicas = [
         (
             agent["id"],
-            agent["state"] + ", draining" * agent["draining"],
-            agent["activity"],
+            f"{agent['state']}, draining" if agent["draining"] else agent["state"],
+            _activity(agent),
             "" if agent["heartbeat_age_s"] is None else f"{agent['heartbeat_age_s']} s ago",
             str(agent["restarts"]),
             (agent["last_error"] or "") + (f"; next try in {agent['retry_in_s']:.0f} s" if agent["retry_in_s"] else ""),
@@ -35,6 +41,6 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         table(("replica", "state", "activity", "heartbeat", "restarts", "last error"), replicas),
         table(("deployment", "ready", "backlog"), deployments),
         mark(status["healthy"], "Healthy. ", "Not healthy. ") + plain(counts),
-        *map(plain, status["faults"]),
+        *(plain(f"- {fault}") for fault in status["faults"]),
     )
     return int(args.check and not status["healthy"])

@@ -34,18 +34,16 @@ class FleetFile:
 
     def follow(self, own: Collection[str] = ()) -> None:
         try:
-            found: Fleet | str = (read_fleet(self.path, own) if self.path else DEFAULT_FLEET).with_agents(own)
-            assert isinstance(found, Fleet)
-            found.deployments()
+            fleet = (read_fleet(self.path, own) if self.path else DEFAULT_FLEET).with_agents(own)
+            if fleet != self._seen:
+                self.store.apply(fleet)
+                self.store.set_fault("")
+                self._seen = fleet
         except (InputError, ValueError) as error:
-            found = str(error)
-        if found != self._seen:
-            if isinstance(found, Fleet):
-                self.store.apply(found)
-            else:
-                log.error("%s", found)
-            self.store.set_fault(found if isinstance(found, str) else "")
-            self._seen = found
+            if str(error) != self._seen:
+                log.error("%s", error)
+                self.store.set_fault(str(error))
+                self._seen = str(error)
 
     def forget(self) -> None:
         self._seen = None

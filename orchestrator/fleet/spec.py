@@ -57,20 +57,39 @@ class Replicas(Declared):
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        if self.min > self.max:
-            raise ValueError(f"min {self.min} is above max {self.max}")
+        _check_order(self.min, self.max)
         return self
 
 
-Scale = Annotated[Replicas, BeforeValidator(lambda n: n if isinstance(n, dict | Replicas) else {"min": n, "max": n})]
+class Scaling(Declared):
+    """A change to a deployment's replicas."""
+
+    min: Count | None = Field(default=None, description="If left out, it stays as it is, or comes down to `max`.")
+    max: Count
+
+    def applied_to(self, current: Replicas) -> Replicas:
+        return Replicas(min=min(current.min, self.max) if self.min is None else self.min, max=self.max)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        _check_order(self.min or 0, self.max)
+        return self
+
+
+def _check_order(least: int, most: int) -> None:
+    if least > most:
+        raise ValueError(f"min {least} is above max {most}")
+
+
+CountOrRange = BeforeValidator(lambda n: n if isinstance(n, dict | Declared) else {"min": n, "max": n})
 
 
 class Template(Declared):
     type: Annotated[str, AfterValidator(_type)]
-    replicas: Scale = Replicas(max=1)
+    replicas: Annotated[Replicas, CountOrRange] = Replicas(max=1)
     limits: Resources = Resources()
     concurrency: int = Field(default=8, ge=1, le=32)
-    """Messages that one agent has in hand at once. A runner always has one."""
+    """Messages that one agent works on at once; those that only wait do not count. A runner always has one."""
     node_selector: Annotated[dict[str, str], BeforeValidator(_labels)] = {}
     """On Kubernetes."""
 
@@ -102,6 +121,24 @@ class Deployment(Template):
     def replica_names(self, count: int) -> list[str]:
         return [f"{self.name}-{n}" for n in range(1, count + 1)] if self.team else [self.name]
 
+    def clash(self, other: "Deployment") -> str | None:
+        """Why the two cannot be in one fleet: a name would then stand for both."""
+        if self.name == other.name:
+            return None if self.team == other.team else f"{self.name} names both {self._role} and {other._role}"
+        for one, two in ((self, other), (other, self)):
+            if one.name == two.team:
+                return f"a team and a standalone agent cannot both be named {one.name}"
+            if not one.team and one.name == two.type:
+                return f"the name {one.name} is kept for the pool of that agent, so no standalone agent can have it"
+            for name in (one.name, one.type):
+                if two.team and name.rpartition("-")[0] == two.name and name.rpartition("-")[2].isdigit():
+                    return f"the name {name} is kept for a replica of {two.name}"
+        return None
+
+    @property
+    def _role(self) -> str:
+        return f"a deployment of the team {self.team}" if self.team else "a standalone agent"
+
 
 class Team(Declared):
     deployments: tuple[Template, ...] = ()
@@ -123,6 +160,8 @@ class Fleet(Declared):
             deployment = Deployment.model_validate(template.model_dump() | place)
             if found.setdefault(deployment.name, deployment) is not deployment:
                 raise ValueError(f"{deployment.name} is declared twice")
+        if clash := first_clash(found.values(), found.values()):
+            raise ValueError(clash)
         return found
 
     def with_agents(self, own: Iterable[str]) -> "Fleet":
@@ -132,6 +171,10 @@ class Fleet(Declared):
             return self
         name, team = next(iter(self.teams.items()), ("agents", Team()))
         return self.model_copy(update={"teams": self.teams | {name: Team(deployments=(*team.deployments, *added))}})
+
+
+def first_clash(added: Iterable[Deployment], others: Collection[Deployment]) -> str | None:
+    return next((clash for one in added for other in others if (clash := one.clash(other))), None)
 
 
 def check_types(deployments: Iterable[Deployment], own: Collection[str]) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -42,6 +43,8 @@ class ReplicaStatus(Contract):
     remote: bool = False
     """A runner that joined by itself, and belongs to no deployment."""
     release: str = ""
+    waiting_for: dict[str, int] = Field(default_factory=dict)
+    """How many of its messages wait for a runner, an approval or each other agent."""
 
 
 class DeploymentStatus(Contract):
@@ -55,6 +58,7 @@ class DeploymentStatus(Contract):
 class Status(Contract):
     healthy: bool
     faults: tuple[str, ...]
+    """Why it is not healthy."""
     deployments: tuple[DeploymentStatus, ...]
     agents: tuple[ReplicaStatus, ...]
     runs_in_progress: int
@@ -84,13 +88,21 @@ def fleet_status(store: FleetStore) -> Status:
         DeploymentStatus(spec=d, desired=desired[name], ready=ready[name], backlog=alone.get(name, pools[d.type]))
         for name, d in specs.items()
     ]
-    faults = [f"{d.spec.name} has {d.ready} of {d.desired} replicas ready" for d in deployments if d.ready < d.desired]
-    served = {d.spec.type for d in deployments if d.desired and d.spec.team} | ({keys.RUNNER} if remote else set())
-    faults += [
-        f"the {pool} pool has {counted(waiting, 'message')} waiting and no replica to serve it"
-        for pool in pools
-        if pool not in served and (waiting := pools[pool])
+    faults = [_shortfall(d, agents) for d in deployments if d.ready < d.desired]
+    stopped = store.stopped()
+    # A range that starts at zero serves its pool too, since a message brings a replica up.
+    active = [
+        d.spec
+        for d in deployments
+        if d.desired or (d.spec.name not in stopped and d.spec.replicas.min == 0 < d.spec.replicas.max)
     ]
+    # Jobs go to any runner, in a team or not. A standalone agent takes only its own mail.
+    served = {d.type for d in active if d.team or d.type == keys.RUNNER} | ({keys.RUNNER} if remote else set())
+    for pool, waiting in pools.items():
+        if pool not in served and waiting:
+            faults.append(f"the {pool} pool has {counted(waiting, 'message')} waiting and no replica to serve it")
+        elif pool not in served and pool in _needed_pools(specs.values()):
+            faults.append(_absence(pool, specs.values()))
     faults += [] if keys.RECONCILER in beats else ["the reconciler has no heartbeat"]
     faults += store.faults()
     return Status(
@@ -105,6 +117,30 @@ def fleet_status(store: FleetStore) -> Status:
         own_agents=tuple(own),
         leader=store.redis.get(keys.LEADER),
     )
+
+
+def _shortfall(deployment: DeploymentStatus, agents: Sequence[ReplicaStatus]) -> str:
+    name = deployment.spec.name
+    fault = f"{name} has {deployment.ready} of {deployment.desired} replicas ready"
+    for agent in (agent for agent in agents if agent.deployment == name):
+        if agent.state == "error":
+            return f"{fault}; {agent.id}: {agent.last_error or 'its heartbeat stopped'}"
+    return fault
+
+
+def _needed_pools(deployments: Collection[Deployment]) -> set[str]:
+    """The pools without which the rest of the fleet cannot do its work."""
+    types = {deployment.type for deployment in deployments}
+    if {d.type for d in deployments if d.team} & {"designer", "kernel-gen"}:  # These only take part in runs.
+        return set(POOLS)
+    return types & {keys.RUNNER}
+
+
+def _absence(pool: str, deployments: Collection[Deployment]) -> str:
+    idle = [d.name for d in deployments if d.type == pool and (d.team or pool == keys.RUNNER)]
+    remedy = f"start or scale up {', '.join(idle)}" if idle else f"add one with `fusewright create {pool} --team TEAM`"
+    loss = "no kernel can be built or judged" if pool == keys.RUNNER else "no run can finish"
+    return f"no {pool} is running, so {loss}; {remedy}"
 
 
 def _replica(name: str, kind: str, want: Wanted | None, notes: Notes, beat: Heartbeat | None) -> ReplicaStatus:

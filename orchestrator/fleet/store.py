@@ -7,7 +7,7 @@ from agent_runtime.bus.post import Post
 from agent_runtime.bus.roster import Roster
 from agent_runtime.contracts.base import Contract
 from agent_runtime.errors import InputError, NotFoundError
-from orchestrator.fleet.spec import Deployment, Fleet, Replicas, check_types
+from orchestrator.fleet.spec import Deployment, Fleet, Replicas, Scaling, check_types, first_clash
 
 DEPLOYMENTS = keys.DEPLOYMENTS
 APPLIED, STOPPED, RESTARTS, SCALED, NOTES, FAULT = map(
@@ -56,6 +56,10 @@ class FleetStore:
             for name in d.replica_names(min(max(int(scaled.get(d.name, 0)), d.replicas.min), d.replicas.max))
         }
 
+    def stopped(self) -> set[str]:
+        """The names of replicas and deployments."""
+        return set(self.redis.smembers(STOPPED))
+
     def notes(self) -> dict[str, Notes]:
         return {name: Notes.model_validate_json(text) for name, text in self.redis.hgetall(NOTES).items()}
 
@@ -89,27 +93,34 @@ class FleetStore:
     def apply(self, fleet: Fleet) -> None:
         """Only entries that changed in the file are touched, so changes made by command outlive a restart."""
         earlier, declared = self.redis.hgetall(APPLIED), fleet.deployments()
+        changed = [
+            deployment
+            for name, deployment in declared.items()
+            if name not in earlier or Deployment.model_validate_json(earlier[name]) != deployment
+        ]
+        by_command = [deployment for name, deployment in self.deployments().items() if name not in earlier]
+        if clash := first_clash(changed, by_command):
+            raise InputError(f"{clash}; rename one, or delete the one that was made by command")
         self.post.set_limits(fleet.limits)
-        for name, deployment in declared.items():
-            if name not in earlier or Deployment.model_validate_json(earlier[name]) != deployment:
-                self.put(deployment)
-                self.redis.hset(APPLIED, name, deployment.model_dump_json())
         for name in earlier.keys() - declared.keys():
             self._remove(name)
             self.redis.hdel(APPLIED, name)
+        for deployment in changed:
+            self.put(deployment)
+            self.redis.hset(APPLIED, deployment.name, deployment.model_dump_json())
 
     def create(self, deployment: Deployment) -> None:
         try:
             check_types([deployment], self.roster.names())
         except ValueError as error:
             raise InputError(str(error)) from None
-        if any(deployment.name == d.team or deployment.team == d.name for d in self.deployments().values()):
-            raise InputError(f"a team and a standalone agent cannot both be named {deployment.team or deployment.name}")
+        if clash := first_clash([deployment], self.deployments().values()):
+            raise InputError(clash)
         if not self.redis.hsetnx(DEPLOYMENTS, deployment.name, deployment.model_dump_json()):
             raise InputError(f"{deployment.name} exists already; scale it, or delete it first")
         self.put(deployment)
 
-    def scale(self, name: str, replicas: Replicas) -> Deployment:
+    def scale(self, name: str, replicas: Replicas | Scaling) -> Deployment:
         first, *others = self._named(name)
         if others:
             raise InputError(
@@ -117,6 +128,8 @@ class FleetStore:
             )
         if not first.team:
             raise InputError(f"{name} stands alone, so it has one replica; stop it, or put it in a team")
+        if isinstance(replicas, Scaling):
+            replicas = replicas.applied_to(first.replicas)
         self.put(scaled := first.model_copy(update={"replicas": replicas}))
         return scaled
 

@@ -1,5 +1,7 @@
 """Operations on the fleet. They change what is wanted, and the reconciler then makes it so."""
 
+from typing import Annotated, Literal
+
 from pydantic import Field, ValidationError
 
 from agent_runtime.bus import keys
@@ -7,7 +9,7 @@ from agent_runtime.bus.journal import Event, Journal, LogLine
 from agent_runtime.bus.post import Post
 from agent_runtime.contracts.base import Contract, Declared, explain
 from agent_runtime.errors import InputError, NotFoundError
-from orchestrator.fleet.spec import Deployment, Replicas, Scale
+from orchestrator.fleet.spec import CountOrRange, Deployment, Scaling
 from orchestrator.fleet.status import DeploymentStatus, ReplicaStatus, Status, fleet_status
 from orchestrator.fleet.store import FleetStore
 from orchestrator.operations.base import Limit, Offset, Page, operation
@@ -20,8 +22,8 @@ class Affected(Contract):
 class Changes(Declared):
     """What is left out stays as it is."""
 
-    replicas: Scale | None = None
-    limits: dict[str, str | float | None] | None = Field(
+    replicas: Annotated[Scaling, CountOrRange] | None = None
+    limits: dict[Literal["memory", "cpus", "gpus", "pids"], str | float | None] | None = Field(
         default=None, description="`memory`, `cpus`, `gpus` or `pids`; null removes one."
     )
     concurrency: int | None = Field(default=None, ge=1, le=32)
@@ -92,8 +94,11 @@ def edit_deployment(post: Post, name: str, body: Changes) -> Deployment:
     if not (found := store.deployments().get(name)):
         raise NotFoundError(f"there is no deployment {name[:200]}")
     try:
-        limits = {"limits": found.limits.model_dump() | (body.limits or {})}
-        changed = Deployment.model_validate(found.model_dump() | body.model_dump(exclude_none=True) | limits)
+        merged = {
+            "limits": found.limits.model_dump() | (body.limits or {}),
+            "replicas": body.replicas.applied_to(found.replicas) if body.replicas else found.replicas,
+        }
+        changed = Deployment.model_validate(found.model_dump() | body.model_dump(exclude_none=True) | merged)
     except ValidationError as error:
         raise InputError(explain(error)) from None
     store.put(changed)
@@ -102,10 +107,11 @@ def edit_deployment(post: Post, name: str, body: Changes) -> Deployment:
 
 
 @operation("POST", "/deployments/{name}/scale", "write")
-def scale_deployment(post: Post, name: str, body: Replicas) -> Deployment:
+def scale_deployment(post: Post, name: str, body: Scaling) -> Deployment:
     """Set a deployment's replicas. Between `min` and `max` it follows its pool's backlog."""
     scaled = FleetStore(post).scale(name, body)
-    _noted(post, f"scaled to {'-'.join(map(str, dict.fromkeys((body.min, body.max))))}", [scaled.name])
+    bounds = dict.fromkeys((scaled.replicas.min, scaled.replicas.max))
+    _noted(post, f"scaled to {'-'.join(map(str, bounds))}", [scaled.name])
     return scaled
 
 

@@ -1,0 +1,128 @@
+"""Health, names and changes to the fleet, over HTTP and a real Redis. No replica runs: the tests send heartbeats."""
+
+import time
+
+import pytest
+from servers import served
+
+from agent_runtime.bus import keys
+from agent_runtime.bus.presence import Presence
+from agent_runtime.contracts.messages import Heartbeat
+from agent_runtime.errors import InputError
+from agent_runtime.own.folder import Listing
+from orchestrator.fleet.serve import FleetFile
+from orchestrator.fleet.spec import DEFAULT_FLEET
+from orchestrator.fleet.store import FleetStore, Notes
+
+pytestmark = pytest.mark.stack
+
+
+@pytest.fixture
+def fleet(bus):
+    with served(bus, None) as server:
+        server.store = FleetStore(server.post)
+        server.store.roster.publish(Listing(files={"keeper": "keeper.md"}), None)
+        server.store.apply(DEFAULT_FLEET)
+        yield server
+
+
+def beat(bus, *names, **fields):
+    for name in names:
+        heartbeat = Heartbeat(at=time.time(), activity="waiting", idle_s=0, handled=0, **fields)
+        Presence(bus.connect("admin")).beat(name, heartbeat)
+        bus.admin.persist(keys.beat(name))
+
+
+def faults(bus, fleet, *others):
+    """With every replica up that should be."""
+    beat(bus, keys.RECONCILER, *others, *(name for name, want in fleet.store.wanted().items() if not want.stopped))
+    status = fleet.client.status()
+    assert status.healthy == (not status.faults)
+    return list(status.faults)
+
+
+@pytest.mark.parametrize("pool", ["runner", "verifier"])
+def test_a_team_that_lacks_a_pool_is_not_healthy_and_says_why(bus, fleet, pool):
+    assert faults(bus, fleet) == []
+    for change, remedy in (
+        (lambda: fleet.client.stop_agent(pool), f"start or scale up kernels-{pool}"),
+        (lambda: fleet.client.scale_deployment(pool, max=0), f"start or scale up kernels-{pool}"),
+        (lambda: fleet.client.delete_deployment(pool), f"fusewright create {pool}"),
+    ):
+        fleet.client.start_agent(pool)
+        change()
+        (fault,) = faults(bus, fleet)
+        assert fault.startswith(f"no {pool} is running") and remedy in fault
+
+
+def test_a_standalone_or_remote_runner_is_enough_and_so_is_a_range_from_zero(bus, fleet):
+    fleet.client.scale_deployment("designer", min=0, max=2)
+    fleet.client.stop_agent("kernels-runner")
+    bus.admin.xadd(keys.box(keys.RUNNER), {"envelope": "{}"})
+    fleet.client.create_deployment("runner", name="solo")
+    assert faults(bus, fleet) == []
+    fleet.client.delete_deployment("solo")
+    assert faults(bus, fleet) == ["the runner pool has 1 message waiting and no replica to serve it"]
+    assert faults(bus, fleet, "remote.far") == []
+
+
+def test_a_missing_replicas_fault_gives_the_cause(fleet):
+    fleet.store.note("kernels-runner-1", Notes(quick_deaths=1, last_error="it ran out of memory"))
+    expected = "kernels-runner has 0 of 1 replicas ready; kernels-runner-1: it ran out of memory"
+    assert expected in fleet.client.status().faults
+
+
+@pytest.mark.parametrize("name", ["a-keeper-1", "a-keeper-12", "a-keeper", "a"])
+def test_a_standalone_agent_and_a_team_cannot_share_a_name_whichever_comes_first(fleet, name):
+    alone, team = {"type": "planner", "name": name}, {"type": "keeper", "team": "a"}
+    for first, second in ((alone, team), (team, alone)):
+        made = fleet.client.create_deployment(**first)
+        before = fleet.store.deployments()
+        with pytest.raises(InputError, match=name):
+            fleet.client.create_deployment(**second)
+        assert fleet.store.deployments() == before
+        fleet.client.delete_deployment(made.name)
+
+
+def test_nor_can_the_fleet_file_or_a_new_agents_file_displace_one(fleet, tmp_path):
+    file, before = FleetFile(fleet.store, tmp_path / "fleet.yaml"), fleet.store.deployments()
+    team = "teams: {a: {deployments: [type: keeper]}}\n"
+    file.path.write_text(team + "agents: {a-keeper-1: {type: planner}}")
+    file.follow(["keeper"])
+    assert "kept for a replica of a-keeper" in fleet.store.fault() and fleet.store.deployments() == before
+    file.path.write_text(team)
+    for name, own in (("a-keeper-1", ["keeper"]), ("a-keeper", ["keeper"]), ("solo", ["keeper", "solo"])):
+        made = fleet.client.create_deployment("planner", name=name)
+        file.follow(own)
+        assert name in fleet.store.fault() and fleet.store.deployments() == before | {name: made}
+        fleet.client.delete_deployment(name)
+    file.follow(["keeper"])
+    assert (fleet.store.fault(), list(fleet.store.wanted())) == (None, ["a-keeper-1"])
+
+
+def test_a_minimum_that_is_left_out_stays(fleet):
+    def bounds(method, path, body):
+        return tuple(fleet.http.request(method, f"/api/deployments/{path}", json=body).json()["replicas"].values())
+
+    assert bounds("POST", "kernels-planner/scale", {"min": 3, "max": 4}) == (3, 4)
+    assert bounds("POST", "kernels-planner/scale", {"max": 8}) == (3, 8)
+    assert bounds("PATCH", "kernels-planner", {"replicas": {"max": 6}}) == (3, 6)
+    assert bounds("PATCH", "kernels-planner", {"concurrency": 2}) == (3, 6)
+    assert bounds("POST", "kernels-planner/scale", {"max": 2}) == (2, 2)
+    assert bounds("PATCH", "kernels-planner", {"replicas": 0}) == (0, 0)
+    assert fleet.client.scale_deployment("planner", max=5).replicas.min == 0
+
+
+def test_a_misspelt_field_is_refused_at_any_depth(fleet):
+    before = fleet.store.deployments()
+    for method, path, body in (
+        ("POST", "", {"type": "planner", "team": "b", "misspelt": 2}),
+        ("POST", "", {"type": "planner", "team": "b", "limits": {"misspelt": 2}}),
+        ("PATCH", "/kernels-planner", {"misspelt": 2}),
+        ("PATCH", "/kernels-planner", {"limits": {"misspelt": None}}),
+        ("PATCH", "/kernels-planner", {"replicas": {"misspelt": 2, "max": 3}}),
+        ("POST", "/kernels-planner/scale", {"misspelt": 2, "max": 3}),
+    ):
+        answer = fleet.http.request(method, f"/api/deployments{path}", json=body)
+        assert (answer.status_code, "misspelt" in answer.text) == (422, True), body
+    assert fleet.store.deployments() == before
