@@ -7,6 +7,7 @@ from typing import Any
 
 from agent_runtime.context import Context
 from agent_runtime.contracts.asking import Approval
+from agent_runtime.contracts.card import Card
 from agent_runtime.errors import DeniedError, FusewrightError
 from agent_runtime.journal import once
 from agent_runtime.replies import clipped
@@ -17,10 +18,21 @@ from agent_runtime.waiting import called
 _REFUSALS = {"denied": "was denied", "expired": "got no answer in time, which is a no"}
 
 
+def must_ask(card: Card, tool: Tool[Takes, Any], arguments: Takes) -> bool:
+    """What a card says of a tool comes before what it says of the tool's set."""
+    if tool.needs_approval:
+        return True
+    for name in (tool.name, tool.group):
+        if name in (*card.approve, *card.waive):
+            return name in card.approve
+    return tool.needs_approval is None and (tool.effect == "external" or tool.deletes(arguments))
+
+
 def approved(context: Context, tool: Tool[Takes, Any], arguments: Takes) -> Takes:
     """The arguments that were allowed. Raises `DeniedError`."""
     if not (approver := context.site.approver):
-        raise DeniedError(f"`{tool.name}` needs approval, and there is nobody to ask; pass an `approver`")
+        waiver = "" if tool.needs_approval or tool.is_among(context.card.approve) else ", or list it under `waive`"
+        raise DeniedError(f"`{tool.name}` needs approval, and there is nobody to ask; pass an `approver`{waiver}")
 
     def request() -> str:
         pinned, detail = tool.preview(context, arguments) if tool.preview else (arguments, "")

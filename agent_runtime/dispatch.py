@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from agent_runtime.approving import approved
+from agent_runtime.approving import approved, must_ask
 from agent_runtime.context import Context
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import ToolUse
@@ -109,7 +109,7 @@ def _checked(context: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapp
 
 
 def _performed(call: Context, tool: Tool[Takes, Gives], arguments: Takes) -> Gives:
-    if tool.needs_approval or tool.is_among(call.card.approve):
+    if must_ask(call.card, tool, arguments):
         arguments = approved(call, tool, arguments)
     if tool.function:
         call.pulse()

@@ -35,7 +35,7 @@ def tool(
     name: str | None = None,
     description: str | None = None,
     effect: Effect = "write",
-    approval: bool = False,
+    approval: bool | None = None,
     repeatable: bool = False,
 ) -> Callable[[Function], Function]: ...
 def tool(
@@ -45,13 +45,14 @@ def tool(
     name: str | None = None,
     description: str | None = None,
     effect: Effect = "write",
-    approval: bool = False,
+    approval: bool | None = None,
     repeatable: bool = False,
 ) -> Any:
     """Marks a typed function, sync or async, as a tool. It stays an ordinary function.
 
-    `effect` is `read`, `write` or `external`. With `approval`, each call waits for a yes. A call that a crash
-    interrupted is made again only if it reads, or is `repeatable`. A parameter annotated `Context` gets the context.
+    `effect` is `read`, `write` or `external`. With `approval`, each call waits for a yes; by default, only an
+    `external` tool's calls do. A call that a crash interrupted is made again only if it reads, or is `repeatable`.
+    A parameter annotated `Context` gets the context.
     """
     if effect not in get_args(Effect):
         raise InputError(f"effect: {effect!r} is not one of {', '.join(get_args(Effect))}")
@@ -114,7 +115,7 @@ def tool_of(function: Callable[..., Any], **changes: Any) -> Tool[Any, Returned]
         Returned,
         options.get("description") or " ".join((told.description or "").split()),
         run,
-        needs_approval=options.get("approval", False),
+        needs_approval=options.get("approval"),
         repeatable=options.get("repeatable", False),
         file=file,
     )

@@ -14,11 +14,13 @@ from agent_runtime.contracts.messages import Offer
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.errors import InputError, UndecidedError
+from agent_runtime.job import RUNNER, Job, Wait
 from agent_runtime.tools import ASSEMBLE, INSPECT, PREPARE, TUNE, VERIFY, Gives, Takes, Tool
-from agent_runtime.worker import Job
 
 PATIENCE_S = 30
 """For a first offer, since a runner may be starting."""
+RECHECK_S = 5
+"""Between checks that some runner can still serve a queued job."""
 
 
 class RemoteRunner:
@@ -63,18 +65,20 @@ class RemoteRunner:
         target, kind = (
             (machine.aim.target, "" if machine.emulates else machine.kind) if machine else (problem.target, "")
         )
-        reply = reply or self._send(request, problem.dsl, target, kind)
+        if not reply:
+            with self.job.waiting_for(Wait(RUNNER)):
+                reply = self._send(request, problem.dsl, target, kind)
         self.queued_s += time.monotonic() - started - (reply.duration_s or 0)
         reply.raise_if_error()
         return tool.gives.model_validate(patiently(lambda: self.blobs.fetch(reply.payload), self.job.waiting))
 
     def _send(self, request: Envelope, dsl: str | None, target: str | None, kind: str) -> Envelope:
-        served = time.monotonic()
+        served = checked = time.monotonic()
 
         def capable() -> list[Offer]:
             """With no runner at all, one may be starting. With only unsuitable ones, there is no point in waiting."""
-            nonlocal served
-            offers = patiently(self.presence.offers, self.job.waiting)
+            nonlocal served, checked
+            offers, checked = patiently(self.presence.offers, self.job.waiting), time.monotonic()
             able = [o for o in offers if dsl in (None, o.dsl) and target in (None, o.machine.device, o.machine.target)]
             # Hardware is preferred, and a runner that stands in for it says so in the verdict.
             able += [o for o in offers if _stands_in(o, dsl, target)]
@@ -92,7 +96,8 @@ class RemoteRunner:
 
         def waiting() -> None:
             self.job.waiting()
-            capable()
+            if time.monotonic() > checked + RECHECK_S:
+                capable()
 
         while not (able := capable()):
             self.job.waiting()
@@ -102,7 +107,7 @@ class RemoteRunner:
         queues = patiently(lambda: self.post.backlogs(list(alike)), self.job.waiting)
         offer = alike[min(alike, key=queues.__getitem__)]
         dsl, target = offer.dsl, offer.machine.target
-        posting = Posting(request, offer.address, internal=True, kind=kind)
+        posting = Posting(request, offer.address, internal=True, kind=kind, parent=self.job.message.id)
         patiently(lambda: self.post.send(posting), self.job.waiting)
         return self.post.wait(request.id, waiting)
 

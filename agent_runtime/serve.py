@@ -15,34 +15,32 @@ from agent_runtime.bus.site import BusTeam, RedisStore, close_journal, decided
 from agent_runtime.contracts.asking import Approval
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.errors import LeaseLost
+from agent_runtime.job import Job
 from agent_runtime.llm.readiness import ready_models
 from agent_runtime.llm.settings import ModelSettings
 from agent_runtime.process import act_as, on_stop, redis_url, serve
 from agent_runtime.remote_runner import RemoteRunner
 from agent_runtime.site import Pulse, Site
 from agent_runtime.tools import runner_tools
-from agent_runtime.worker import Job, Worker
+from agent_runtime.worker import Worker
 
 CONFIRMATION_S = 86_400
 MOST_GUESTS = 16
+MOST_WAITING = 128
+"""Twice the runners that one replica should keep busy, so that each has its next job queued."""
 
 
 def site_of(job: Job, team: str, guarded: tuple[Path, ...] = ()) -> Site:
     def approver(approval: Approval, pulse: Pulse) -> str:
         def waiting() -> None:
-            job.innocent = True
             pulse()
             if job.is_draining():  # The answer may take a day, and its successor can wait for it just as well.
                 raise LeaseLost
 
-        job.approvals.add(approval.id)
-        try:
-            return decided(job.post, approval, waiting)
-        finally:
-            job.approvals.discard(approval.id)
+        return decided(job.post, approval, waiting, job.waiting_for)
 
     store = RedisStore(job.post, job.waiting)
-    return Site(team, BusTeam(job.post, team, job.message.team), store, store, approver, guarded)
+    return Site(team, BusTeam(job, team), store, store, approver, guarded)
 
 
 def own_worker(
@@ -76,7 +74,18 @@ def own_worker(
             worker.introduction = follower.current.agent.introduction(name, True)
 
     addresses, starting = [name, kind] if team else [name], f"I am {name}, and my definition has not loaded."
-    worker = Worker(connection, name, kind, addresses, handle, starting, concurrency, on_beat=on_beat, converses=True)
+    worker = Worker(
+        connection,
+        name,
+        kind,
+        addresses,
+        handle,
+        starting,
+        concurrency,
+        on_beat=on_beat,
+        converses=True,
+        most_waiting=MOST_WAITING,
+    )
     return worker
 
 
@@ -125,6 +134,7 @@ def agent_worker(
         introduction,
         concurrency,
         converses=bool(models),
+        most_waiting=MOST_WAITING,
         guests=min(concurrency, MOST_GUESTS),
     )
 

@@ -30,7 +30,9 @@ class Tool(Generic[Takes, Gives]):
     """With none, the toolbox has it."""
     group: str = ""
     """Its tool set or MCP server, which a card can name for all their tools."""
-    needs_approval: bool = False
+    needs_approval: bool | None = None
+    """With None, a call asks if it deletes or reaches outside, unless the card says otherwise."""
+    deletes: Callable[[Any], bool] = lambda arguments: False
     preview: "Callable[[Context, Takes], tuple[Takes, str]] | None" = None
     """For an approval: the arguments with nothing left open to change, and what the call would do."""
     repeatable: bool = False

@@ -11,69 +11,23 @@ from dataclasses import dataclass, field
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import RETRY_S, BusError, Connection, patiently
-from agent_runtime.bus.inbox import LEASE_MS, Inbox, Letter
+from agent_runtime.bus.inbox import LEASE_MS, MOST_DELIVERIES, Inbox, Letter
 from agent_runtime.bus.journal import Journal, RecentLog, Spending
 from agent_runtime.bus.post import Post
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Chat, DeadLetter, Heartbeat, Offer
-from agent_runtime.errors import CancelledError, FusewrightError, LeaseLost, UndecidedError
+from agent_runtime.errors import FusewrightError, LeaseLost, UndecidedError
+from agent_runtime.job import APPROVAL, Slots
+from agent_runtime.job import Job as Job
 from agent_runtime.process import show_life
 from agent_runtime.tally import Tally
 from agent_runtime.version import VERSION
 
-MOST_DELIVERIES = 5
-SUSPECT_DELIVERIES = 3
-"""From this delivery on, a message is handled alone, so that it takes no neighbour with it to the dead letters."""
+MOST_WAITING_BYTES = 16_000_000
+"""The size of all the messages that wait in one replica's memory."""
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class Job:
-    """One message in hand."""
-
-    letter: Letter
-    post: Post
-    charge: Callable[[ModelUse], None] = lambda _: None
-    state: str = "held"
-    started: bool = False
-    pulsed: float = field(default_factory=time.monotonic)
-    innocent: bool = False
-    """It got as far as waiting for someone else, so it is not what killed its earlier workers."""
-    is_draining: Callable[[], bool] = lambda: False
-    approvals: set[str] = field(default_factory=set)
-    """Those that it is waiting for."""
-    is_in_a_run: bool = True
-    """If not, its steps have a trace of their own."""
-    afterwards: Callable[[], None] = lambda: None
-    """Tidies up, once its result is stored."""
-    is_guest: bool = False
-
-    @property
-    def message(self) -> Envelope:
-        return self.letter.message
-
-    @property
-    def suspect(self) -> bool:
-        return self.letter.deliveries >= SUSPECT_DELIVERIES and not self.innocent
-
-    def pulse(self) -> None:
-        """Long work calls this to show that it is not stuck, and learns here that it should stop."""
-        self.pulsed = time.monotonic()
-        if self.state == "cancelled":
-            raise CancelledError("cancelled")
-        if self.state == "lost":
-            raise LeaseLost
-
-    def waiting(self) -> None:
-        self.innocent = True
-        self.pulse()
-
-    def emit(self, event: Envelope) -> None:
-        patiently(lambda: (self.post.note if self.is_in_a_run else self.post.note_step)(event))
-        if event.payload_type == "model":
-            self.charge(event.read(ModelUse))
 
 
 @dataclass
@@ -86,6 +40,7 @@ class Worker:
     introduction: str
     """Its answer to `chat`."""
     concurrency: int = 1
+    """How many messages it works on at once. One that waits for a runner, a teammate or a person does not count."""
     offers: tuple[Offer, ...] = ()
     stall_s: float = 60
     """A job that has not pulsed for this long stops the heartbeat."""
@@ -96,9 +51,11 @@ class Worker:
     converses: bool = False
     """Whether `chat` with some text in it is work for `handle`."""
     recent_log: RecentLog = field(default_factory=RecentLog)
+    most_waiting: int = 0
+    """How many waiting messages it keeps in memory. Further waits for a teammate or a person are parked in Redis."""
     guests: int = 0
-    """Places beyond `concurrency`, for teams that have less than their share of it. One team's long queue would
-    otherwise fill every place with messages that are only waiting for a runner."""
+    """Room beyond those two limits, for teams that have less than their share. One team's long queue would otherwise
+    keep the others out until one of its messages ended."""
 
     def __post_init__(self) -> None:
         self.identity = f"{self.name}/{secrets.token_hex(4)}"
@@ -107,8 +64,8 @@ class Worker:
         self._inbox = Inbox(self.connection, self.identity, self.addresses, self.lease_ms, kinds)
         self._post, self._presence = Post(self.connection), Presence(self.connection)
         self._jobs: list[Job] = []
-        self._finished, self._beating = threading.Event(), threading.Lock()
-        self._draining = False
+        self._slots, self._beating = Slots(self.concurrency, self.guests), threading.Lock()
+        self._draining = self._looks_back = False
         self._tally, self._journal = Tally(), Journal(self.connection)
         self._worked, self._next_beat = time.monotonic(), 0.0
 
@@ -143,22 +100,46 @@ class Worker:
             self._inbox.flush()
 
     def _turn(self) -> None:
-        self._finished.clear()
+        self._slots.freed.clear()
         if time.monotonic() >= self._next_beat:
             self._next_beat = time.monotonic() + self.lease_ms / 5000
             self._upkeep()
         self._start_jobs()
+        self._park_excess()
         wait_s = max(self._next_beat - time.monotonic(), 0)
         if room := self._room():
-            for letter in self._inbox.take(room, wait_s):
+            for letter in self._earlier_work(room) or self._inbox.take(room, wait_s):
                 self._admit(letter)
         else:
             self._inbox.flush()
-            self._finished.wait(wait_s if self._jobs else 0)
+            self._slots.freed.wait(wait_s if self._jobs else 0)
+
+    def _earlier_work(self, room: int) -> list[Letter]:
+        """A dead worker's messages and parked ones go before new mail. They are looked for once in each beat."""
+        if not self._looks_back:
+            return []
+        stale = self._inbox.reclaim()
+        letters = [stale] if stale else self._inbox.wake(room) if self.most_waiting else []
+        self._looks_back = bool(letters)
+        return letters
 
     def _room(self, beyond: int = 0) -> int:
-        closed = self._draining or any(job.suspect for job in tuple(self._jobs))
-        return 0 if closed else max(self.concurrency + beyond - len(self._jobs), 0)
+        jobs = tuple(self._jobs)
+        if self._draining or any(job.suspect or not (job.started or beyond) for job in jobs):
+            return 0
+        waiting = [job for job in jobs if job.waits]
+        most_waiting = 0 if _are_too_large(waiting) and not beyond else self.most_waiting
+        return max(self.concurrency + beyond + min(len(waiting), most_waiting) - len(jobs), 0)
+
+    def _park_excess(self) -> None:
+        """A wait for a runner is not parked: it always ends, and a replica that is full of them has queued enough."""
+        waiting = [job for job in tuple(self._jobs) if job.waits and not job.parked_on]
+        for job in waiting[::-1]:
+            if len(waiting) <= self.most_waiting and not _are_too_large(waiting):
+                return
+            if (waits := tuple(job.waits)) and all(wait.keys for wait in waits):
+                job.parked_on = waits
+                waiting.remove(job)
 
     def _admit_guests(self) -> None:
         while self._room(self.guests) and not self._room():
@@ -174,10 +155,12 @@ class Worker:
             log.error("stuck on %s for more than %g s", stuck[0].message.id, self.stall_s)
             self.drain()
             return
+        waits = [wait for job in jobs for wait in tuple(job.waits)]
         heartbeat = Heartbeat(
             at=time.time(),
-            activity="executing" if any(not job.approvals for job in jobs) else "waiting",
-            approvals=sum(len(job.approvals) for job in jobs),
+            activity="executing" if any(not job.waits for job in jobs) else "waiting",
+            approvals=sum(wait.reason == APPROVAL for wait in waits),
+            waiting_for=Counter(wait.reason for wait in waits),
             idle_s=0 if jobs else now - self._worked,
             handled=self._tally.handled,
             work=self._tally.work(),
@@ -190,20 +173,26 @@ class Worker:
             self._presence.beat(self.name, heartbeat)
         if lines := self.recent_log.taken():
             self._journal.write_log(self.name, lines)
-        for job in jobs:
-            job.state = self._inbox.renew(job.letter, forgive=job.innocent)
-        while self._room() and (letter := self._inbox.reclaim()):
-            self._admit(letter)
+        self._renew(jobs)
         self._admit_guests()
+        self._looks_back = True
         self._inbox.is_rung = True  # A ring may have gone to a worker that then died.
+
+    def _renew(self, jobs: Sequence[Job]) -> None:
+        for job, state in zip(jobs, self._inbox.renew({job.letter: job.innocent for job in jobs}), strict=True):
+            job.state = state
 
     def _admit(self, letter: Letter, is_guest: bool = False) -> None:
         message = letter.message
-        if any((job.letter.box, job.letter.entry) == (letter.box, letter.entry) for job in tuple(self._jobs)):
+        in_hand = [(job.letter.box, job.letter.entry) for job in tuple(self._jobs) if not job.parked_on]
+        if (letter.box, letter.entry) in in_hand:
             return
         if letter.deliveries > MOST_DELIVERIES:
             address = keys.address_of(letter.box)
-            dead = DeadLetter(message=message, address=address, pool=self.pool, deliveries=MOST_DELIVERIES)
+            deaths = self._inbox.deaths(letter)
+            dead = DeadLetter(
+                message=message, address=address, pool=self.pool, deliveries=MOST_DELIVERIES, deaths=deaths
+            )
             cause = f"{MOST_DELIVERIES} workers died with {message.id} in hand; see `fusewright dead-letters`"
             self._commit(letter, message.reply("error", Failure.of(FusewrightError(cause))), dead)
         elif (
@@ -215,20 +204,22 @@ class Worker:
             self._count(0, failed=False)
         else:
             self._jobs.append(
-                Job(letter, self._post, self._charge, is_draining=lambda: self._draining, is_guest=is_guest)
+                Job(
+                    letter, self._post, self._slots, self._charge, is_draining=lambda: self._draining, is_guest=is_guest
+                )
             )
 
     def _start_jobs(self) -> None:
-        for job in [job for job in self._jobs if not job.started]:
-            running = [other for other in tuple(self._jobs) if other.started]
-            is_full = len(running) >= self.concurrency + self.guests * job.is_guest
-            if running and any(j.suspect for j in (job, *running)):
-                return
-            if is_full:
-                continue
-            job.state = self._inbox.renew(job.letter)
-            job.started, job.pulsed = True, time.monotonic()
-            threading.Thread(target=self._work, args=(job,), daemon=True).start()
+        new = [job for job in tuple(self._jobs) if not job.started]
+        is_held_up = any(job.suspect for job in new)  # The others must not keep a suspect from its turn alone.
+        if not (ready := [job for job in new if job.suspect == is_held_up and self._slots.take(job)]):
+            return
+        self._renew(ready)
+        for job in ready:
+            job.pulsed = time.monotonic()
+            with contextlib.suppress(RuntimeError):  # At the limit on threads, it starts when another job has ended.
+                threading.Thread(target=self._work, args=(job,), daemon=True).start()
+                job.started = True
 
     def _work(self, job: Job) -> None:
         try:
@@ -243,10 +234,20 @@ class Worker:
             outcome = outcome if stands or reply.payload_type == "error" else "too late, so its result is discarded"
             log.info("%s %s: %s (%.2f s)", job.message.payload_type, job.message.id, outcome, took_s)
         except LeaseLost:
-            log.warning("%s is left to another worker", job.message.id)
+            self._let_go(job)
         finally:
+            job.is_over = True
             self._jobs.remove(job)
-            self._finished.set()
+            self._slots.give_up(job)
+
+    def _let_go(self, job: Job) -> None:
+        if not job.parked_on:
+            log.warning("%s is left to another worker", job.message.id)
+            return
+        awaited = [key for wait in job.parked_on for key in wait.keys]
+        with contextlib.suppress(BusError):  # Its lease runs out instead, and it is delivered again.
+            self._inbox.park(job.letter, awaited, min(wait.deadline for wait in job.parked_on))
+            log.info("%s is parked while it waits for %s", job.message.id, job.parked_on[0].reason)
 
     def _answer(self, job: Job) -> Envelope:
         try:
@@ -271,3 +272,7 @@ class Worker:
     def _charge(self, use: ModelUse) -> None:
         self._tally.charge(use)
         patiently(lambda: self._journal.charge(self.pool, Spending.of(use)))
+
+
+def _are_too_large(jobs: Sequence[Job]) -> bool:
+    return sum(job.letter.size_bytes for job in jobs) > MOST_WAITING_BYTES

@@ -20,26 +20,20 @@ from benchmarks.stack import Running, running_stack
 from orchestrator.local_stack import free_port
 
 JOBS, WINDOW_S, PER_PROCESS = 1000, 20, 16
-HEADINGS = ("simulated runners", "job", "verifiers' places", "jobs/s", "of linear", "limited by")
+HEADINGS = ("simulated runners", "job", "verifier", "jobs/s", "of linear", "limited by")
 
 
 @dataclass(frozen=True)
 class Case:
     runners: int
     job_s: float = 1
-    verifiers: int = 0
-    """With none, the jobs are put straight on the runners' queue."""
-    concurrency: int = 8
-
-    @property
-    def places(self) -> int:
-        return self.verifiers * self.concurrency
+    through_verifier: bool = False
+    """Whether the jobs pass through one verifier with default settings, or are put straight on the runners' queue."""
 
 
 CASES = (
-    *(Case(count) for count in (1, 2, 4, 8, 16, 32, 64)),
-    Case(64, verifiers=1),
-    Case(64, verifiers=4, concurrency=32),
+    *(Case(count) for count in (1, 4, 16, 32, 64)),
+    Case(64, through_verifier=True),
     Case(64, job_s=0.1),
 )
 
@@ -60,19 +54,19 @@ def _cpu_s(parts: list[tuple[str, psutil.Process]]) -> Counter[str]:
 
 def measure(stack: Running, case: Case) -> tuple[float, dict[str, float]]:
     """Jobs a second, and the cores that each part used."""
-    post = Post(stack.connect("orchestrator" if case.verifiers else "agent"))
+    post = Post(stack.connect("orchestrator" if case.through_verifier else "agent"))
     for number in range(JOBS):
         post.send(
             Posting(verification(f"m{number}", "a"), "verifier")
-            if case.verifiers
+            if case.through_verifier
             else runner_job(post, str(number), "a")
         )
     url = trusting((stack.data / "secrets/remote.url").read_text(), stack.data / "secrets/tls.crt")
     shares = [range(first, min(first + PER_PROCESS, case.runners)) for first in range(0, case.runners, PER_PROCESS)]
-    fresh, queue = multiprocessing.get_context("spawn"), "verifier" if case.verifiers else ADDRESS
+    fresh, queue = multiprocessing.get_context("spawn"), "verifier" if case.through_verifier else ADDRESS
     start = fresh.Barrier(len(shares) + 1)
     with contextlib.ExitStack() as running:
-        names = {"redis": "Redis"} | {f"a-verifier-{k + 1}": "verifiers" for k in range(case.verifiers)}
+        names = {"redis": "Redis", "a-verifier-1": "verifier"}
         parts = [(label, process) for name, label in names.items() if (process := stack.process(name))]
         for numbers in shares:
             (host := fresh.Process(target=_serve, args=(url, numbers, case.job_s, start))).start()
@@ -93,8 +87,6 @@ def limit(case: Case, rate: float, cores: dict[str, float]) -> str:
     busy = rate * case.job_s
     if busy > 0.8 * case.runners:
         return "the runners"
-    if 0.8 * case.places < busy <= 2 * case.places:
-        return "the verifiers' places"
     return "cores: " + ", ".join(f"{name} {used:.2f}" for name, used in sorted(cores.items(), key=lambda c: -c[1]))
 
 
@@ -102,13 +94,14 @@ def main() -> None:
     print(f"{__doc__}\n\n| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|")
     alone = 0.0
     for case in CASES:
-        verifiers = {"type": "verifier", "replicas": case.verifiers, "concurrency": case.concurrency}
+        verifiers = {"type": "verifier", "replicas": int(case.through_verifier)}
         fleet = json.dumps({"teams": {"a": {"deployments": [verifiers]}}})
         with running_stack(fleet, flags=[f"--runners=127.0.0.1:{free_port()}"]) as stack:
             rate, cores = measure(stack, case)
         alone = alone or rate * case.job_s
         share = rate * case.job_s / (alone * case.runners)
-        cells = (case.runners, f"{case.job_s:g} s", case.places or "bypassed", f"{rate:.2f}", f"{share:.0%}")
+        verifier = "default" if case.through_verifier else "bypassed"
+        cells = (case.runners, f"{case.job_s:g} s", verifier, f"{rate:.2f}", f"{share:.0%}")
         print(f"| {' | '.join(map(str, cells))} | {limit(case, rate, cores)} |", flush=True)
 
 

@@ -16,7 +16,7 @@ import psutil
 from agent_runtime.bus.connection import Connection, patiently
 from agent_runtime.bus.post import Post
 from orchestrator.backends.process import ProcessBackend
-from orchestrator.fleet.status import fleet_status
+from orchestrator.fleet.status import Status, fleet_status
 from orchestrator.fleet.store import FleetStore
 from orchestrator.settings import ReplicaUrls
 
@@ -41,6 +41,11 @@ class Running:
         return None
 
 
+def _is_up(status: Status) -> bool:
+    """A benchmark's fleet lacks some pools on purpose, so it is never healthy."""
+    return bool(status.leader) and all(deployment.ready >= deployment.desired for deployment in status.deployments)
+
+
 @contextlib.contextmanager
 def running_stack(fleet: str, fsync: str | None = None, flags: Sequence[str] = ()) -> Iterator[Running]:
     # Beside the checkout, since /tmp can be memory, where a sync costs nothing.
@@ -55,7 +60,7 @@ def running_stack(fleet: str, fsync: str | None = None, flags: Sequence[str] = (
                 assert process.stdout and process.stdout.readline(), "the stack did not start; try `fusewright up`"
                 stack = Running(data, psutil.Process(process.pid))
                 store = FleetStore(Post(stack.connect("reconciler")))
-                while not patiently(lambda: fleet_status(store)).healthy:
+                while not _is_up(patiently(lambda: fleet_status(store))):
                     time.sleep(0.2)
                 yield stack
             finally:

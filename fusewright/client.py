@@ -74,6 +74,7 @@ class Client:
     cancel = _Method(messages.cancel)
     list_dead_letters = _Method(messages.list_dead_letters)
     replay_dead_letter = _Method(messages.replay_dead_letter)
+    discard_dead_letter = _Method(messages.discard_dead_letter)
     list_approvals = _Method(messages.list_approvals)
     decide_approval = _Method(messages.decide_approval)
     status = _Method(fleet.status)

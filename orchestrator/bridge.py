@@ -15,7 +15,7 @@ from agent_runtime.bus.connection import RETRY_S, BusError, Connection, patientl
 from agent_runtime.bus.post import Hearing, Post, Posting
 from agent_runtime.contracts.envelope import Envelope, Failure, new_id
 from agent_runtime.errors import FusewrightError
-from orchestrator.intake import address_label, envelope_of, fields_of, index, route
+from orchestrator.intake import address_label, envelope_of, fields_of, index, route, salvaged
 
 BATCH = 16
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Bridge:
                 self._store()
             routed = patiently(lambda: route(self.post, message))
         except FusewrightError as error:
-            routed = address_label(fields, recipient).reply("error", Failure.of(error))
+            routed = address_label(fields or salvaged(data), recipient).reply("error", Failure.of(error))
         except Exception as error:
             log.exception("could not take a message for %s", recipient)
             fault = FusewrightError(f"not accepted: {type(error).__name__}: {error}")

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from agent_runtime.agent import Agent
 from agent_runtime.agents import AGENTS, POOLS
 from agent_runtime.agents.analysts import ANALYSTS
 from agent_runtime.agents.planner import PLANNER
@@ -16,20 +17,27 @@ from agent_runtime.bus.post import Post, Posting
 from agent_runtime.bus.roster import Roster
 from agent_runtime.contracts.analysis import Inquiry
 from agent_runtime.contracts.asking import Ask
-from agent_runtime.contracts.base import explain
+from agent_runtime.contracts.base import Contract, explain
 from agent_runtime.contracts.envelope import Envelope, new_id
 from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES, Accepted, Cancel, Cancelled, Chat, Drafted, Optimize
 from agent_runtime.contracts.problem import sha256
+from agent_runtime.contracts.steps import VerifyRequest
 from agent_runtime.errors import InputError, NotFoundError, TooLargeError
 from agent_runtime.text import decoded
 from agent_runtime.units import show_bytes
 from orchestrator.run_store import RunStore
+from orchestrator.spelling import check_fields, check_near_misses
 from orchestrator.verdict_store import VerdictStore
 
 MAX_NAME, DEEPEST = 200, 40
 _ID = re.compile(r"[\w.:@+=-]+")
 _CONFIRMATION = re.compile(rf"\s*`?confirm\s+({_ID.pattern})`?\s*", re.IGNORECASE)
-_INTERNAL_ID = re.compile(rf".+\.\d+\.({'|'.join(AGENTS)})|job-[0-9a-f]{{32}}")
+STEP_ID, JOB_ID = re.compile(rf".+\.\d+\.({'|'.join(AGENTS)})"), re.compile("job-[0-9a-f]{32}")
+_INTERNAL_ID = re.compile(f"{STEP_ID.pattern}|{JOB_ID.pattern}")
+_ENVELOPE_FIELDS = (*Envelope.model_fields, "message")
+_WITH_OPTIONS: dict[str, type[Contract]] = {"optimize": Optimize, "verify": VerifyRequest, "chat": Ask}
+_PASSED_ALONG = ("chat", "design", "generate")
+"""Payloads that may hold more than their agent reads, such as the whole of another agent's result."""
 
 
 def fields_of(data: bytes) -> dict[str, Any]:
@@ -49,6 +57,15 @@ def fields_of(data: bytes) -> dict[str, Any]:
             raise InputError("the message is a JSON list; publish each envelope by itself")
         return fields
     return {"payload": text}
+
+
+def salvaged(data: bytes) -> dict[str, Any]:
+    """Returns the fields that can be read of a message that is too large or cut short, so that its error finds it."""
+    try:
+        fields = from_json(decoded(data, "replace").strip().lstrip("'"), allow_partial=True)
+    except ValueError:
+        return {}
+    return fields if isinstance(fields, dict) else {}
 
 
 def address_label(fields: dict[str, Any], recipient: str) -> Envelope:
@@ -87,6 +104,10 @@ def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
         if "payload_type" not in given and {"source", "problem"} & {*payload, *given}:
             raise InputError("this looks like work, but it has no `payload_type`, such as `optimize`")
         payload = {key: value for key, value in payload.items() if value is not None}
+    check_near_misses(given, _ENVELOPE_FIELDS, "an envelope")
+    options = _WITH_OPTIONS.get(str(kind), Chat).model_fields
+    if misplaced := [name for name in given if name in options and name not in _ENVELOPE_FIELDS]:
+        raise InputError(f"`{misplaced[0]}` belongs inside `payload`")
     check_depth(payload)
     stated: dict[str, str] = {key: str(given[key])[:MAX_NAME] for key in ("timestamp", "parent_id") if key in given}
     if team := str(given.get("team", "")).strip()[:MAX_NAME] or (label.sender != "anonymous" and label.sender):
@@ -119,6 +140,7 @@ def route(post: Post, message: Envelope) -> Posting | Envelope:
     accepts = agent.payload_types if agent else ("chat", "cancel")
     if message.payload_type not in accepts:
         raise InputError(f"{address} accepts {', '.join(accepts)}; not {message.payload_type[:MAX_NAME]!r}")
+    _check_payload(message, agent)
     if message.payload_type == "cancel":
         target = message.read(Cancel).id
         return message.reply("result", Cancelled(id=target, cancelled=post.cancel(target)))
@@ -126,13 +148,23 @@ def route(post: Post, message: Envelope) -> Posting | Envelope:
         return _for_an_analyst(message)
     if pool not in POOLS:
         message.read(Ask)
+    sent = message
     if pool == PLANNER.name and message.payload_type == "chat":
         message = _confirmed(post, message)
-    accepted = message.reply("accepted", Accepted(id=message.id))
+    accepted = sent.reply("accepted", Accepted(id=message.id))
     if message.payload_type == "optimize":
         message.read(Optimize).problem()
         return Posting(message, keys.ORCHESTRATOR, ack=accepted)
     return Posting(message, address, to_replica=address != pool, ack=accepted)
+
+
+def _check_payload(message: Envelope, agent: Agent[Any, Any] | None) -> None:
+    kind = message.payload_type
+    takes = _WITH_OPTIONS.get(kind) or (agent.takes if agent and kind != "cancel" else Cancel)
+    if kind in _PASSED_ALONG:
+        check_near_misses(message.payload, takes.model_fields, f"the `{kind}` payload")
+    else:
+        check_fields(message.payload, [takes], f"the `{kind}` payload")
 
 
 def _for_an_analyst(message: Envelope) -> Posting | Envelope:
@@ -153,7 +185,7 @@ def submit(post: Post, recipient: str, fields: dict[str, Any], key: str | None =
         return routed
     post.send(routed)
     index(post, routed.message)
-    return message.id
+    return routed.message.id
 
 
 def starts_a_run(fields: dict[str, Any]) -> bool:
@@ -171,7 +203,10 @@ def index(post: Post, message: Envelope) -> None:
 
 
 def _confirmed(post: Post, message: Envelope) -> Envelope:
-    """`confirm ID` becomes a run of the reference that the planner wrote in answer to that message."""
+    """`confirm ID` becomes a run of the reference that the planner wrote in answer to that message.
+
+    However often it is confirmed, there is one run, which has the id of the first confirmation.
+    """
     if not (found := _CONFIRMATION.fullmatch(str(message.payload.get("message", "")))):
         return message
     answer = post.result(found[1]) or post.result(found[1].rstrip("."))
@@ -181,4 +216,15 @@ def _confirmed(post: Post, message: Envelope) -> Envelope:
     with contextlib.suppress(NotFoundError):
         Approvals(post).decide(answer.parent_id or "", True)
     order = Optimize(source=draft.reference, described=draft.described).model_dump(mode="json", exclude_defaults=True)
-    return message.model_copy(update={"payload_type": "optimize", "payload": order})
+    run_id, _, recipient = _first_confirmation(post, answer.parent_id or "", message).partition(" ")
+    return message.model_copy(
+        update={"id": run_id, "recipient": recipient, "payload_type": "optimize", "payload": order}
+    )
+
+
+def _first_confirmation(post: Post, draft_id: str, message: Envelope) -> str:
+    """Returns its id and its recipient. An id that another message has used cannot be the run's."""
+    key, own = keys.confirmation(draft_id), f"{message.id} {message.recipient}"
+    if post.was_accepted(message.id):
+        return str(post.redis.get(key) or own)
+    return str(post.redis.set(key, own, nx=True, get=True, ex=post.retention_s()) or own)

@@ -18,7 +18,7 @@ from agent_runtime.contracts.messages import Optimize
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.steps import Plan, PlanRequest, Review, VerifyRequest
 from agent_runtime.errors import CancelledError, FusewrightError, NotFoundError
-from agent_runtime.worker import Job
+from agent_runtime.job import Job
 from orchestrator.conclusion import conclude
 from orchestrator.learning import learn
 from orchestrator.recall import Key, RedisMemory, recall
@@ -83,7 +83,8 @@ class _Driver:
                 if step.id not in self._sent:
                     self._sent[step.id] = step
                     request = self.save(step.envelope(self.run.id).model_copy(update={"team": self.job.message.team}))
-                    self.patiently(partial(self.post.send, Posting(request, step.agent, internal=True)))
+                    posting = Posting(request, step.agent, internal=True, parent=self.run.id)
+                    self.patiently(partial(self.post.send, posting))
             self._receive()
         return steps
 

@@ -23,6 +23,8 @@ def script(*turns):
 
 
 def caller(**card):
+    """Whatever needs approval gets it, unless the card has an `approver` of its own."""
+    card = {"approver": lambda approval: True} | card
     agent = Agent("caller", handler=lambda context, name: context.call_tool(name, context.data), **card)
 
     def call(name, /, **arguments):

@@ -19,7 +19,8 @@ from agent_runtime.agents.analysts import ANALYSTS
 from agent_runtime.bus.approvals import Approval, Approvals
 from agent_runtime.bus.connection import BusError
 from agent_runtime.bus.post import Post
-from agent_runtime.contracts.messages import Limits
+from agent_runtime.contracts.messages import Limits, Optimize
+from agent_runtime.contracts.steps import VerifyRequest
 from agent_runtime.llm.readiness import ready_models
 from fusewright.cli import parser
 from fusewright.mcp.tools import every_tool
@@ -257,3 +258,27 @@ def test_the_guide_for_mcp_clients_names_only_tools_that_exist():
         name for row in re.findall(r"(?m)^\|.*\| (`.*)\|$", _guide()) for name in re.findall(r"(?:^|then )`(\w+)`", row)
     }
     assert len(named) > 6 and named <= {tool.name for tool in every_tool()}
+
+
+def test_a_misspelt_query_parameter_or_field_is_refused(api):
+    for path, body, cause in (
+        ("/api/runs?airgap=true", {"source": "x"}, "optimize has no query parameter `airgap`"),
+        ("/api/runs?wait=5", {"source": "x"}, "did you mean `wait_s`"),
+        ("/api/approvals/a", {"approve": True, "reson": ""}, "reson"),
+        ("/api/v1/agents/planner/messages", {"mesage": "hi"}, "did you mean `message`"),
+        ("/api/v1/agents/planner/messages", {"message": "hi", "session": "s"}, "belongs inside `payload`"),
+    ):
+        answer = api.http.post(path, json=body)
+        assert answer.is_client_error and cause in answer.json()["error"]["message"]
+    assert api.post.backlogs(["planner", "orchestrator"]) == {"planner": 0, "orchestrator": 0}
+
+
+def test_send_takes_the_options_that_advice_names(api, cli, bus, tmp_path):
+    (file := tmp_path / "op.py").write_text("n = 4\n")
+    options = ("--problem", file, "--no-wait", "--set", "n=8", "--fit", "1MB", "--eval", "--max-autotune")
+    assert cli("send", "planner", *options, "--airgap", "--id", "run").code == 0
+    assert cli("send", "verifier", *options, "--kernel", file, "--seed", 7, "--id", "check").code == 0
+    order, request = api.post._waiting("run").read(Optimize), api.post._waiting("check").read(VerifyRequest)
+    assert order.problem() == request.problem and (order.airgap, request.seed) == (True, 7)
+    assert (order.set, order.fit, order.eval, order.max_autotune) == ({"n": "8"}, 1_000_000, True, True)
+    assert "--seed needs --problem and --kernel" in cli("send", "planner", *options, "--seed", 7).err

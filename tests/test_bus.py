@@ -9,11 +9,13 @@ import redis
 from servers import eventually
 
 from agent_runtime.agents import AGENTS
+from agent_runtime.bus.approvals import Approval, Approvals
 from agent_runtime.bus.inbox import Inbox
 from agent_runtime.bus.post import Post
-from agent_runtime.contracts.messages import Chat, Limits
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.messages import Chat, Drafted, Limits
 from agent_runtime.serve import agent_worker
-from agent_runtime.worker import MOST_DELIVERIES, Worker
+from agent_runtime.worker import Worker
 from orchestrator.redis_setup import ROLES
 
 WORK = {"payload_type": "design", "payload": {}}
@@ -94,6 +96,14 @@ def test_a_bad_message_gets_an_error_and_harms_nothing(bus):
         ("planner", {"payload_type": "cancel", "payload": {"id": "x"}}, "no message or run"),
         ("designer", {"payload_type": "optimize"}, "designer accepts"),
         ("runner", {"payload_type": "verify"}, "runner accepts chat"),
+        ("planner", {"payload": "x" * 4_000_001}, "the limit is 4 MB"),
+        ("planner", {"payloadType": "optimize"}, "did you mean `payload_type`"),
+        ("planner", {"payload": {"mesage": "hi"}}, "did you mean `message`"),
+        ("planner", {"payload_type": "optimize", "payload": {"source": "x", "air_gap": True}}, "mean `airgap`"),
+        ("planner", {"payload_type": "optimize", "payload": {"source": "x", "offline": True}}, "it takes source"),
+        ("planner", {"payload_type": "optimize", "payload": {"source": "x"}, "airgap": True}, "inside `payload`"),
+        ("planner", {"payload_type": "plan", "payload": {"problem": {"source": "x", "taget": "a"}}}, "mean `target`"),
+        ("verifier", {"payload_type": "verify", "payload": {"kernel": "x", "timings": False}}, "mean `timing`"),
         ("nobody", "hello", "there is no agent nobody"),
     ):
         reply = bus.publish(agent, sent | {"sender": "me"} if isinstance(sent, dict) else sent)
@@ -101,6 +111,32 @@ def test_a_bad_message_gets_an_error_and_harms_nothing(bus):
         assert cause in reply["payload"]["message"]
     assert [key for key in bus.admin.keys("*") if not 0 < bus.admin.ttl(key) <= 60] == ["fw:bridges"]
     assert bus.publish("planner", "hello")["payload_type"] == "accepted"
+
+
+def test_the_error_for_a_message_that_cannot_be_read_whole_has_its_senders_ids(bus):
+    large, short = ({"id": name, "trace_id": "t", "sender": "me"} for name in ("large", "short"))
+    for ids, sent in (
+        (large, json.dumps({"payload": "x" * 4_000_001} | large)),
+        (short, json.dumps(short | {"payload": "cut short"})[:-5]),
+    ):
+        reply = bus.publish("planner", sent)
+        assert [reply[key] for key in ("payload_type", "parent_id", "trace_id", "recipient")] == [
+            "error",
+            *ids.values(),
+        ]
+
+
+def test_a_draft_that_is_confirmed_in_several_ways_starts_one_run(bus, api):
+    asked = Envelope(id="draft", trace_id="t", sender="me", recipient="planner", payload_type="chat", payload={})
+    bus.admin.set("fw:result:draft", asked.reply("result", Drafted(reference="class Model: ...")).model_dump_json())
+    Approvals(Post(bus.connect("agent"))).request(
+        Approval(id="draft", agent="a", tool="optimize", arguments={}, deadline=time.time() + 99)
+    )
+    accepted = [bus.publish("planner", {"id": name, "message": "confirm draft"}) for name in ("first", "second")]
+    assert [(one["parent_id"], one["payload"]["id"]) for one in accepted] == [("first", "first"), ("second", "first")]
+    assert api.client.decide_approval("draft", True).started == "first"
+    assert api.client.send_message("planner", message="confirm draft", wait_s=0).id == "first"
+    assert (api.post.backlog("orchestrator"), api.client.list_runs().total) == (1, 1)
 
 
 def test_one_id_is_one_piece_of_work_and_a_deliberate_repeat_is_another(bus):
@@ -143,7 +179,7 @@ def test_a_dead_workers_message_is_taken_over_and_its_late_result_discarded(bus)
     eventually(
         lambda: bus.admin.xpending_range("fw:box:designer", "workers", "-", "+", 1)[0]["consumer"].startswith("heir/")
     )
-    assert late.renew(letter) == "lost"
+    assert late.renew({letter: False}) == ["lost"]
     release.set()
     assert bus.next_reply()["payload"] == {"message": "heir"}
     assert not late.commit(letter, letter.message.reply("result", Chat(message="late")))
@@ -162,18 +198,6 @@ def test_a_lease_is_renewed_through_a_long_job(bus):
         start_worker(bus, name, slowly)
     bus.result(bus.publish("designer", WORK))
     assert handled == [1]
-
-
-def test_a_message_that_keeps_killing_workers_becomes_a_dead_letter_and_can_be_replayed(bus):
-    accepted, dying = bus.publish("designer", WORK | {"id": "poison"}), dead_worker(bus)
-    dying.take(1, 1)
-    assert [dying.reclaim().deliveries for _ in range(MOST_DELIVERIES - 1)] == [2, 3, 4, 5]
-    start_worker(bus, "mended", lambda job: None)
-    assert "5 workers died" in bus.result(accepted)["payload"]["message"]
-    post = Post(bus.connect("orchestrator"))
-    assert [dead.message.id for dead in post.dead_letters()] == ["poison"]
-    assert post.wait(post.replay("poison").id, lambda: None).payload == {"message": "mended"}
-    assert post.dead_letters() == []
 
 
 def test_a_suspect_message_is_handled_alone(bus):

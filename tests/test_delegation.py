@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from generating import problem
@@ -75,7 +76,7 @@ def test_on_the_bus_a_team_is_the_fleets(bus):
         "b": {"deployments": [{"type": "verifier"}]},
     }
     FleetStore(Post(bus.connect("reconciler"))).apply(Fleet(teams=teams, agents={"solo": {"type": "planner"}}))
-    site = Site("a", BusTeam(Post(bus.connect("agent")), "a"))
+    site = Site("a", BusTeam(SimpleNamespace(post=Post(bus.connect("agent"))), "a"))
     agent = runnable(caller(tools=["team"]).agent)
 
     def called(name, **data):

@@ -42,8 +42,8 @@ def test_a_function_named_like_a_set_does_not_grant_it(name, member):
 @pytest.mark.parametrize("fixed", [partial(deploy, "staging"), partial(deploy, place="staging")])
 def test_a_partial_keeps_its_approval_and_what_it_has_fixed(fixed):
     with pytest.raises(DeniedError):
-        caller(tools=[fixed])("deploy", version=1)
-    call = caller(tools=fixed, approver=lambda approval: True)
+        caller(tools=[fixed], approver=None)("deploy", version=1)
+    call = caller(tools=fixed)
     assert call("deploy", version=1) == "1 to staging"
     with pytest.raises(InputError, match="place"):
         call("deploy", version=1, place="production")

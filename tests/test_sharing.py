@@ -15,7 +15,7 @@ from agent_runtime.bus.post import Post, Posting
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.messages import Chat, Heartbeat, Offer
 from agent_runtime.errors import InputError, UndecidedError
-from agent_runtime.serve import agent_worker
+from agent_runtime.serve import MOST_WAITING, agent_worker
 from benchmarks.simulated import ADDRESS, MACHINE, PREPARED, runner_job, simulated, verification
 from orchestrator.fleet.leadership import DeposedError, Leadership
 from orchestrator.redis_setup import Door
@@ -66,9 +66,9 @@ def test_a_long_queue_that_fills_the_verifier_does_not_starve_another_team(bus):
     post.send_all([Posting(verification(f"b{k}", "benchmark"), "verifier") for k in range(250)])
     bus.start(simulated(bus.connect("remote"), "remote.one", work).worker)
     bus.start(agent_worker(bus.connect("agent"), "a-verifier-1", AGENTS["verifier"], True, 8))
-    eventually(lambda: order and post.backlog(ADDRESS) == 8)
+    eventually(lambda: order and post.backlog(ADDRESS) == 8 + MOST_WAITING)
     post.send(Posting(verification("mine", "engineer"), "verifier"))
-    eventually(lambda: post.backlog(ADDRESS) == 9)
+    eventually(lambda: post.backlog(ADDRESS) == 9 + MOST_WAITING)
     gate.release(2)
     assert eventually(lambda: post.result("mine")).payload["diagnosis"].endswith("this runner is simulated")
     assert order[1] == "mine"

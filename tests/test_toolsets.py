@@ -20,7 +20,7 @@ from servers import eventually
 from agent_runtime.addresses import check_addresses, is_listed, is_public
 from agent_runtime.contracts.card import Http
 from agent_runtime.toolsets import built_in_tools
-from fusewright import Agent, DeniedError, FusewrightError, InputError, ToolError
+from fusewright import Agent, DeniedError, FusewrightError, InputError, ToolError, tool
 from orchestrator.local_stack import free_port
 
 pytestmark = pytest.mark.needs("autogen_agentchat", "mcp", "httpx2", "git")
@@ -39,6 +39,59 @@ def test_every_tool_is_documented_and_off_unless_granted(name):
     assert f"`{name}`" in (Path(__file__).parent.parent / "docs/agents.md").read_text()
     with pytest.raises(FusewrightError, match="its card does not list that tool"):
         caller()(name)
+
+
+@pytest.mark.parametrize(
+    ("card", "asking"),
+    [
+        ({}, "delete_file git_branch git_clone git_pull git_push http_get http_post web_search page"),
+        ({"waive": ["git", "http_get", "search", "delete_file", "page"]}, "http_post"),
+        (
+            {"waive": ["git", "http", "search", "files"], "approve": ["git_push", "read_file"]},
+            "read_file git_push page",
+        ),
+        (
+            {"waive": ["git", "http_get", "search", "page"], "approve": ["http"]},
+            "delete_file http_post",
+        ),
+    ],
+)
+def test_what_deletes_or_reaches_outside_asks_unless_the_card_waives_it(card, asking):
+    @tool(effect="external")
+    def page() -> None: ...
+
+    @tool(effect="external", approval=False)
+    def ping() -> None: ...
+
+    asked, url = [], f"http://127.0.0.1:{free_port()}/"
+    settings = {"http": {"allow": ["example.test"]}, "search": {"engine": "searxng", "url": url}, "workspace": "w"}
+    call = caller(tools=["files", "git", "http", "search", page, ping], approver=asked.append, **settings, **card)
+    git(Path.cwd(), "init", "--quiet", "w")
+    calls = [
+        *((name, {"path": "a"}) for name in ("read_file", "delete_file")),
+        ("write_file", {"path": "a", "content": ""}),
+        *(("git_branch", {"name": "b", "delete": delete}) for delete in (False, True)),
+        *((name, {}) for name in ("git_clone", "git_pull", "git_push")),
+        *((name, {"url": url}) for name in ("http_get", "http_post")),
+        ("web_search", {"query": "x"}),
+        *((name, {}) for name in ("page", "ping")),
+    ]
+    call("write_file", path="README", content="")
+    call("git_commit", message="Start", paths="README")
+    git("w", "remote", "add", "origin", str(Path.cwd() / "absent.git"))
+    for name, arguments in calls:
+        with contextlib.suppress(ToolError):
+            call(name, **arguments)
+    assert [approval.tool for approval in asked] == asking.split()
+
+
+def test_a_waiver_must_name_a_tool_that_is_not_also_to_be_approved():
+    for card, cause in (
+        ({"waive": "delete_fil"}, "mean `delete_file`"),
+        ({"waive": "files", "approve": "files"}, "also"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            caller(tools=["files"], **card)("list_files")
 
 
 def test_files_are_written_listed_read_and_deleted(tmp_path):
@@ -411,11 +464,13 @@ def test_an_mcp_server_over_http_is_offered_to_the_model_under_the_cards_rules()
     with subprocess.Popen([sys.executable, SERVER, str(port)], stderr=subprocess.DEVNULL) as process:
         try:
             eventually(is_listening)
-            agent = Agent("a", mcp={"s": server}, model=(model := script(("s_add_up", {"numbers": [4, 5]}), "Nine.")))
+            agent = Agent(
+                "a", mcp={"s": server}, waive="s", model=(model := script(("s_add_up", {"numbers": [4, 5]}), "Nine."))
+            )
             agent.run("Add.")
             assert (model.offered, model.results()) == (["s_add_up"], ["9"])
             with pytest.raises(DeniedError):
-                caller(mcp={"s": server}, approve=["s"])("s_add_up", numbers=[])
+                caller(mcp={"s": server}, approver=None)("s_add_up", numbers=[])
             with pytest.raises(InputError, match="approve: `s_addup` is not one of its tools"):
                 caller(mcp={"s": server}, approve=["s_addup"])("s_add_up", numbers=[])
         finally:

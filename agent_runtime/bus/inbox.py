@@ -1,9 +1,12 @@
 """The worker's side of the mailboxes: taking messages under a lease, and committing their results."""
 
-import contextlib
+import json
 import logging
+import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import redis
@@ -11,15 +14,17 @@ import redis
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Command, Connection
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.contracts.messages import DeadLetter, Limits
+from agent_runtime.contracts.messages import DeadLetter, Death, Limits
+from agent_runtime.errors import CancelledError
 
 LEASE_MS = 5000
+MOST_DELIVERIES = 5
 GONE_MS = 86_400_000
 _RETENTION_S = Limits().retention_s
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Letter:
     box: str
     entry: str
@@ -27,6 +32,7 @@ class Letter:
     channel: str
     """Where its result is published; empty for steps and jobs."""
     deliveries: int = 1
+    size_bytes: int = 0
 
 
 class Inbox:
@@ -78,25 +84,54 @@ class Inbox:
 
     def take_in_turn(self, most: int, passed_over: Sequence[str] = ()) -> list[Letter]:
         """From the teams whose turn it is, without waiting."""
-        return self._taken("new", most, passed_over)
+        return [letter for each in self._taken("new", most, passed_over) if (letter := self._letter(*each))]
 
     def reclaim(self) -> Letter | None:
-        return next(iter(self._taken("stale", 1, ())), None)
+        """Takes over a message whose lease has run out, and records the death of the worker that had it."""
+        for *entry, worker, silent_ms in self._taken("stale", 1, ()):
+            if letter := self._letter(*entry):
+                at = datetime.fromtimestamp(time.time() - silent_ms / 1000, UTC).isoformat(timespec="milliseconds")
+                key, death = keys.deaths(letter.message.id), Death(worker=worker.partition("/")[0], at=at)
+                self.flush(
+                    ("RPUSH", key, death.model_dump_json()),
+                    ("LTRIM", key, -MOST_DELIVERIES, -1),
+                    ("EXPIRE", key, _RETENTION_S),
+                )
+                return letter
+        return None
 
-    def _taken(self, wanted: str, most: int, passed_over: Sequence[str]) -> list[Letter]:
+    def deaths(self, letter: Letter) -> tuple[Death, ...]:
+        return tuple(map(Death.model_validate_json, self.redis.lrange(keys.deaths(letter.message.id), 0, -1)))
+
+    def _taken(self, wanted: str, most: int, passed_over: Sequence[str]) -> list[Any]:
         for _ in self.boxes:
             self.boxes.append(box := self.boxes.pop(0))
             given: Command = (box, self.worker, self.kinds[box], wanted, most, self.lease_ms, *passed_over)
             if found := self.flush(self.connection.call("take", *given))[-1]:
-                return [letter for each in found if (letter := self._letter(*each))]
+                return list(found)
         return []
 
-    def renew(self, letter: Letter, forgive: bool = False) -> str:
-        """Returns `held`, `lost` or `cancelled`. `forgive` forgets earlier deliveries."""
-        mark = keys.cancel(letter.message.id)
-        with contextlib.suppress(redis.ResponseError):  # Its mailbox has been retired.
-            return str(self.connection.script("renew", letter.box, letter.entry, self.worker, int(forgive), mark))
-        return "lost"
+    def renew(self, letters: Mapping[Letter, bool]) -> list[str]:
+        """Returns `held`, `lost` or `cancelled` for each. A letter's flag says to forget its earlier deliveries."""
+        calls = [
+            self.connection.call("renew", one.box, one.entry, self.worker, int(forgive), keys.cancel(one.message.id))
+            for one, forgive in letters.items()
+        ]
+        return self.connection.together(calls) if calls else []
+
+    def park(self, letter: Letter, awaited: Sequence[str], deadline: float) -> None:
+        """Leaves a message in Redis until one of the `awaited` keys exists, or until the deadline."""
+        condition: dict[str, object] = {"keys": [*awaited, keys.result(letter.message.id)]}
+        if math.isfinite(deadline):
+            condition["deadline"] = deadline
+        box = keys.box(keys.address_of(letter.box))
+        self.connection.script("park", box, letter.box, letter.entry, self.worker, json.dumps(condition))
+
+    def wake(self, most: int) -> list[Letter]:
+        """Takes parked messages whose wait is over, up to `most` from each mailbox."""
+        calls = [self.connection.call("wake", box, self.worker, most, f"{time.time():.3f}") for box in self.boxes]
+        woken = [each for found in self.connection.together(calls) for each in found]
+        return [letter for each in woken if (letter := self._letter(*each))]
 
     def commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None, took_s: float = 0) -> bool:
         """False if the message already had a result, which then stands; or if a runner has lost its lease."""
@@ -117,18 +152,20 @@ class Inbox:
 
     def _commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None, took_s: float = 0) -> Command:
         message_id = letter.message.id
+        has_failed = reply.payload_type == "error" and reply.payload.get("kind") != CancelledError.__name__
         return self.connection.call(
             "commit",
             *(letter.box, letter.entry, keys.seen(message_id), keys.result(message_id)),
             *(reply.model_dump_json(), letter.channel, _RETENTION_S),
             *(message_id, dead.model_dump_json() if dead else ""),
-            *(self.worker if self.is_strict else "", f"{took_s:.3f}"),
+            *(self.worker if self.is_strict else "", f"{took_s:.3f}", int(has_failed)),
         )
 
     def _letter(self, box: str, entry: str, flat: list[str], deliveries: int) -> Letter | None:
         fields = dict(zip(flat[::2], flat[1::2], strict=True))
         try:
-            return Letter(box, entry, Envelope.model_validate_json(fields["envelope"]), fields["channel"], deliveries)
+            text = fields["envelope"]
+            return Letter(box, entry, Envelope.model_validate_json(text), fields["channel"], deliveries, len(text))
         except (KeyError, ValueError):  # Written past the bus, so never accepted.
             log.warning("dropped %s in %s, which is not an envelope", entry, box)
             self.redis.pipeline().xack(box, keys.GROUP, entry).xdel(box, entry).execute()

@@ -64,6 +64,20 @@ def seen(message_id: str) -> str:
     return f"fw:seen:{message_id}"
 
 
+def children(message_id: str) -> str:
+    """The steps, jobs and delegated messages that were sent for it. No id has a `#` in it."""
+    return f"{seen(message_id)}#children"
+
+
+def failed(message_id: str) -> str:
+    """The envelope of a message that had children and failed, which the replay of a dead letter starts from."""
+    return f"{seen(message_id)}#failed"
+
+
+def deaths(message_id: str) -> str:
+    return f"{seen(message_id)}#deaths"
+
+
 def result(message_id: str) -> str:
     return f"fw:result:{message_id}"
 
@@ -110,6 +124,11 @@ def approval(approval_id: str) -> str:
 
 def decision(approval_id: str) -> str:
     return f"fw:decision:{approval_id}"
+
+
+def confirmation(draft_id: str) -> str:
+    """The message that first confirmed a reference that the planner wrote."""
+    return f"{decision(draft_id)}#run"
 
 
 def log(replica: str) -> str:

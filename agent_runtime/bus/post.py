@@ -1,8 +1,8 @@
-"""The sender's side of the mailboxes: sending, fetching a result, cancelling, and dead letters."""
+"""The sender's side of the mailboxes: sending, fetching a result, and cancelling."""
 
+import contextlib
 import hashlib
 import json
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection, patiently
 from agent_runtime.bus.inbox import Inbox
+from agent_runtime.bus.watcher import Watcher
 from agent_runtime.contracts.envelope import Envelope, Failure
-from agent_runtime.contracts.messages import DeadLetter, Limits
+from agent_runtime.contracts.messages import Limits
 from agent_runtime.errors import BusyError, CancelledError, ConflictError, FusewrightError, NotFoundError
 
 DEFAULTS = Limits()
-LONGEST_POLL_S = 0.2
 MOST_STEPS = 10_000
 
 
@@ -40,6 +40,8 @@ class Posting:
     kind: str = ""
     """Of the machine that should do it."""
     hearing: Hearing = Hearing()  # noqa: RUF009  It cannot be changed.
+    parent: str = ""
+    """The id of the message that it is sent for. Cancelling that one cancels this one."""
 
     def arguments(self) -> tuple[str | int, ...]:
         message, internal = self.message, self.internal
@@ -63,12 +65,15 @@ class Posting:
             keys.lane(message.team, self.kind) if takes_turns else "",
             keys.bell(self.address, self.kind),
             *self.hearing,
+            self.parent,
         )
 
     def refusal(self, outcome: list[Any]) -> FusewrightError | None:
         match outcome:
             case ["clash"]:
                 return ConflictError(f"the id {self.message.id} was already used for a different message")
+            case ["cancelled"]:
+                return CancelledError("cancelled")
             case ["unknown"]:
                 return NotFoundError(f"there is no agent {self.address}")
             case ["full", size]:
@@ -82,6 +87,7 @@ class Posting:
 class Post:
     def __init__(self, connection: Connection) -> None:
         self.connection, self.redis = connection, connection.redis
+        self.watcher = Watcher(connection)
 
     def send(self, posting: Posting) -> None:
         """Sending a message again adds no work."""
@@ -114,11 +120,9 @@ class Post:
         def first() -> tuple[str, Envelope] | None:
             return next(((one, reply) for one in ids if (reply := self.result(one))), None)
 
-        pause_s = 0.002
         try:
             while not (found := patiently(first, waiting)):
-                waiting()
-                time.sleep(pause_s := min(2 * pause_s, LONGEST_POLL_S))
+                self.watcher.wait([keys.result(one) for one in ids], waiting)
         except FusewrightError:
             for message_id in ids:
                 patiently(partial(self.cancel, message_id))
@@ -126,12 +130,18 @@ class Post:
         return found
 
     def cancel(self, message_id: str) -> bool:
-        """False if it had already finished. It gets its error at once, and whoever has it in hand then stops."""
+        """False if it had already finished. It gets its error at once, and whoever has it in hand then stops.
+
+        So does all the work that was sent for it, which must not depend on a worker staying alive to pass that on.
+        """
         if not (seen := self.redis.get(keys.seen(message_id))):
             raise NotFoundError(f"no message or run has the id {message_id}")
         if self.redis.exists(keys.result(message_id)):
             return False
         self.redis.set(keys.cancel(message_id), 1, ex=self.retention_s())
+        for child in self.redis.smembers(keys.children(message_id)):
+            with contextlib.suppress(NotFoundError):  # It finished so long ago that it has expired.
+                self.cancel(child)
         inbox, place = Inbox(self.connection, "", []), seen.split()[1:]
         if place and (letter := inbox.find(*place)):
             inbox.commit(letter, letter.message.reply("error", Failure.of(CancelledError("cancelled"))))
@@ -154,20 +164,6 @@ class Post:
     def backlogs(self, addresses: Sequence[str]) -> dict[str, int]:
         counts = [self.connection.call("backlog", keys.box(address)) for address in addresses]
         return dict(zip(addresses, self.connection.together(counts) if counts else [], strict=True))
-
-    def dead_letters(self) -> list[DeadLetter]:
-        return sorted(map(DeadLetter.model_validate_json, self.redis.hvals(keys.DEAD)), key=lambda dead: dead.died)
-
-    def replay(self, message_id: str) -> Envelope:
-        """The original keeps its one result, the error; the copy gets an id of its own."""
-        if not (stored := self.redis.hget(keys.DEAD, message_id)):
-            raise NotFoundError(f"no dead letter has the id {message_id}")
-        dead = DeadLetter.model_validate_json(stored)
-        again = dead.message.model_copy(update={"id": f"{message_id}.replay", "parent_id": message_id})
-        gone = dead.address == again.recipient and dead.pool and not self.redis.hexists(keys.ADDRESSES, dead.address)
-        self.send(Posting(again, dead.pool if gone else dead.address))
-        self.redis.hdel(keys.DEAD, message_id)
-        return again
 
     def retire(self, replica: str, pool: str) -> None:
         self.connection.script("retire", replica, keys.box(replica), keys.box(pool))

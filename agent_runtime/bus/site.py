@@ -1,7 +1,7 @@
 """An agent's surroundings on the bus: tables in Redis, teammates behind mailboxes, and people at the dashboard."""
 
-import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from agent_runtime.agents import AGENTS
@@ -15,9 +15,9 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.delegation import profile_of
 from agent_runtime.errors import FusewrightError, NotFoundError
+from agent_runtime.job import APPROVAL, Job, Wait
 from agent_runtime.site import Pulse
 
-POLL_S = 0.2
 LONGEST_WAIT_S = 30 * 86_400
 """For an approval. A journal must outlast it."""
 
@@ -69,41 +69,58 @@ class _Placed(Contract):
     team: str | None = None
 
 
+def _deployments(post: Post) -> list[_Placed]:
+    return list(map(_Placed.model_validate_json, post.redis.hvals(keys.DEPLOYMENTS)))
+
+
+def is_deployed(post: Post, pool: str) -> bool:
+    """Whether some team's deployment serves that pool. A standalone agent serves none."""
+    return any(placed.type == pool and placed.team for placed in _deployments(post))
+
+
 class BusTeam:
-    def __init__(self, post: Post, name: str, charged: str | None = None) -> None:
-        """What is sent waits its turn as the work of the team that is `charged`."""
-        self.post, self.name, self.charged = post, name, charged
+    def __init__(self, job: Job, name: str) -> None:
+        """What is sent belongs to the job: it waits its turn as that team's work, and is cancelled with it."""
+        self.job, self.post, self.name = job, job.post, name
 
     def profiles(self) -> list[Profile]:
         known = {name: profile_of(agent.card) for name, agent in AGENTS.items()}
         known |= patiently(Roster(self.post.connection).profiles)
-        members = sorted({placed.type for placed in self._deployed() if placed.team == self.name} - {keys.RUNNER})
+        deployed = patiently(lambda: _deployments(self.post))
+        members = sorted({placed.type for placed in deployed if placed.team == self.name} - {keys.RUNNER})
         # One that is still starting has not said what it does, but it can be written to.
         return [known.get(name) or Profile(name=name, description="") for name in members]
 
     def send(self, request: Envelope, pulse: Pulse) -> Envelope:
-        if not any(placed.type == request.recipient and placed.team for placed in self._deployed()):
+        if not patiently(lambda: is_deployed(self.post, request.recipient), pulse):
             raise NotFoundError(f"the fleet has no {request.recipient}")
         address = keys.ORCHESTRATOR if request.payload_type == "optimize" else request.recipient
-        posting = Posting(request.model_copy(update={"team": self.charged}), address, internal=True)
+        asked = self.job.message
+        posting = Posting(request.model_copy(update={"team": asked.team}), address, internal=True, parent=asked.id)
         patiently(lambda: self.post.send(posting), pulse)
-        return self.post.wait(request.id, pulse)
+        if reply := patiently(lambda: self.post.result(request.id), pulse):
+            return reply
+        with self.job.waiting_for(Wait(request.recipient, (keys.result(request.id),))):
+            return self.post.wait(request.id, pulse)
 
     def result(self, run_id: str) -> Envelope | None:
         return patiently(lambda: self.post.result(run_id))
 
-    def _deployed(self) -> list[_Placed]:
-        return list(map(_Placed.model_validate_json, patiently(lambda: self.post.redis.hvals(keys.DEPLOYMENTS))))
 
-
-def decided(post: Post, approval: Approval, pulse: Pulse) -> str:
-    """Waits for the dashboard, the command line or the API."""
+def decided(
+    post: Post,
+    approval: Approval,
+    pulse: Pulse,
+    waiting_for: Callable[[Wait], AbstractContextManager[object]] = nullcontext,
+) -> str:
+    """Waits for the dashboard, the command line or the API, within `waiting_for`."""
     approvals = Approvals(post)
+    wait = Wait(APPROVAL, (keys.decision(approval.id), keys.result(approval.message or "")), approval.deadline)
     patiently(lambda: approvals.request(approval), pulse)
     try:
         while (found := patiently(lambda: approvals.get(approval.id), pulse)) and found.state == "pending":
-            pulse()
-            time.sleep(POLL_S)
+            with waiting_for(wait):
+                post.watcher.wait(wait.keys, pulse, wait.deadline)
     except FusewrightError:
         patiently(lambda: approvals.withdraw(approval))
         raise

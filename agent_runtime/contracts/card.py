@@ -117,6 +117,8 @@ class Card(Declared):
     """The effects that its tools may have."""
     tools: Words = ()
     approve: Words = ()
+    waive: Words = ()
+    """Tools, sets or MCP servers that may delete or reach outside without asking."""
     delegates: Words = ()
     model: Level = "standard"
     skills: Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = ()

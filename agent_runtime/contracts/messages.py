@@ -55,6 +55,7 @@ class Optimize(Contract):
     eval: bool = False
     tf32: bool = False
     freeze: bool = Field(default=False, description=FREEZE_HELP)
+    max_autotune: bool = Field(default=False, description="Also time Inductor with freezing and max-autotune.")
     airgap: bool = False
     timeout: float = Field(default=60, gt=0, le=3600)
     budget_s: PositiveFloat = 1800
@@ -77,6 +78,11 @@ class Optimize(Contract):
             return given | {"set": {n.strip(): v for n, _, v in (str(word).partition("=") for word in words)}}
         return given
 
+    @classmethod
+    def of(cls, problem: Problem) -> "Optimize":
+        same = problem.model_dump(include=set(cls.model_fields))
+        return cls(**same, set=problem.overrides, fit=problem.fit_bytes, timeout=problem.timeout_s)
+
     def problem(self) -> Problem:
         if not self.source.strip():
             raise InputError("`source` is empty; it takes the text of a problem file")
@@ -91,6 +97,7 @@ class Optimize(Contract):
             dsl=self.dsl,
             target=self.target,
             timeout_s=self.timeout,
+            max_autotune=self.max_autotune,
         )
 
 
@@ -116,12 +123,22 @@ class Limits(Contract):
         return max(round(self.retention_days * 86_400), 1)
 
 
+class Death(Contract):
+    """A worker that had a message, and stopped renewing its lease."""
+
+    worker: str
+    at: str
+    """When it was last heard from."""
+    cause: str = ""
+
+
 class DeadLetter(Contract):
     message: Envelope
     address: str
     pool: str
     deliveries: int
     died: str = Field(default_factory=now)
+    deaths: tuple[Death, ...] = ()
 
 
 class Offer(Contract):
@@ -158,4 +175,6 @@ class Heartbeat(Contract):
     work: Work = Work()
     approvals: int = 0
     """That it is waiting for."""
+    waiting_for: dict[str, int] = {}
+    """How many of its messages wait for each thing: "an approval", "a runner", or a teammate's name."""
     release: str = ""

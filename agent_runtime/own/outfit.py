@@ -97,8 +97,11 @@ def _prefixes(card: Card) -> tuple[str, ...]:
 def _check_approve(card: Card, tools: Mapping[str, Tool[Any, Any]], later: tuple[str, ...]) -> None:
     """A misspelt name would let the tool run unasked. A server's tools are checked when it has listed them."""
     known = {*tools, *(tool.group for tool in tools.values()), *card.mcp}
-    if stray := [name for name in card.approve if name not in known and not name.startswith(later)]:
-        raise InputError(f"{card.file}: approve: `{stray[0]}` is not one of its tools{nearest(stray[0], known)}")
+    for field, names in (("approve", card.approve), ("waive", card.waive)):
+        if stray := [name for name in names if name not in known and not name.startswith(later)]:
+            raise InputError(f"{card.file}: {field}: `{stray[0]}` is not one of its tools{nearest(stray[0], known)}")
+    if both := sorted({*card.approve} & {*card.waive}):
+        raise InputError(f"{card.file}: waive: `{both[0]}` is also under `approve`")
 
 
 def _check_settings(card: Card, groups: set[str], refuse: Callable[[str, str], InputError]) -> None:

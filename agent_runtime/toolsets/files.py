@@ -1,6 +1,7 @@
 """Files in the workspace."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import NonNegativeInt
@@ -76,5 +77,5 @@ def file_exists(context: Context, path: str) -> bool:
 TOOLS = (
     *(tool_of(function, effect="read") for function in (read_file, list_files, file_exists)),
     tool_of(write_file, repeatable=True),
-    tool_of(delete_file),
+    replace(tool_of(delete_file), deletes=lambda arguments: True),
 )

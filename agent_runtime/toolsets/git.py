@@ -215,7 +215,8 @@ def _merged(git: Repository, revision: str) -> str:
 TOOLS = (
     *(tool_of(function, effect="read") for function in (git_status, git_diff, git_log)),
     tool_of(git_add, repeatable=True),
-    *(tool_of(function) for function in (git_commit, git_branch, git_checkout, git_merge, git_stash)),
+    *(tool_of(function) for function in (git_commit, git_checkout, git_merge, git_stash)),
+    replace(tool_of(git_branch), deletes=lambda arguments: arguments.model_dump(by_alias=True)["delete"]),
     tool_of(git_clone, effect="external"),
     tool_of(git_pull, effect="external"),
     replace(tool_of(git_push, effect="external", repeatable=True), preview=_preview_push),

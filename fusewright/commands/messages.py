@@ -3,8 +3,11 @@
 import argparse
 import contextlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from rich.console import RenderableType
 
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Optimize, Optimized
@@ -12,21 +15,30 @@ from agent_runtime.errors import InputError, NotFoundError, UndecidedError
 from fusewright.client import Client
 from fusewright.commands.approvals import described
 from fusewright.commands.command import Command
-from fusewright.commands.options import display_name, path
+from fusewright.commands.options import add_problem_options, display_name, path, read_problem
+from fusewright.commands.verify import add_check_options, read_request
 from fusewright.tables import show_receipt, table
 from fusewright.terminal import Terminal, plain
 from fusewright.transport import Stack, add_url
 from gpu_runner.source import read_source
 from orchestrator.conclusion import Delivery
+from orchestrator.dead_letters import ExplainedLetter
 from orchestrator.files import REPORT, check_destination, deliver, write_report
 from orchestrator.operations import messages
 from orchestrator.operations.runs import download
+
+CONTENT_LINES = 8
 
 
 def _result_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=path, metavar="DIR", help="where a run's kernel goes (default: out/PROBLEM)")
     parser.add_argument("--no-wait", action="store_true", help="do not wait for the result")
     add_url(parser)
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--airgap", action="store_true", help="use only the rules policies: no model and no network")
+    parser.add_argument("--fresh", action="store_true", help="start from no kernel that an earlier run found")
 
 
 def _send_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +50,9 @@ def _send_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--payload", metavar="JSON|@FILE", help="the payload, or options to add to it")
     parser.add_argument("--session", metavar="NAME", help="with your own agent, the conversation to continue")
     parser.add_argument("--id", help="sending the same id again does not repeat the work")
+    add_problem_options(parser)
+    add_check_options(parser)
+    _add_run_options(parser)
     _result_arguments(parser)
 
 
@@ -47,11 +62,7 @@ def _send(args: argparse.Namespace, terminal: Terminal) -> int:
     payload |= {"session": args.session} if args.session else {}
     if args.message and kind != "chat":
         raise InputError(f"text can only be sent as chat; give a `{kind}` its fields with --payload")
-    if args.problem:
-        problem = {"source": read_source(args.problem), "filename": display_name(args.problem.name)}
-        payload |= problem if kind == "optimize" else {"problem": problem}
-    if args.kernel:
-        payload |= {"source": read_source(args.kernel), "filename": display_name(args.kernel.name)}
+    payload |= _from_files(kind, args)
     if args.out:
         check_destination(args.out)
     stack = Stack.find(args.url)
@@ -59,6 +70,32 @@ def _send(args: argparse.Namespace, terminal: Terminal) -> int:
     return _follow(
         stack, stack.call(messages.send_message, {"name": args.agent, "wait_s": 0, **message}), args, terminal
     )
+
+
+def _from_files(kind: str, args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the fields that --problem, --kernel and their options stand for."""
+    _refuse_unused(args, add_problem_options, bool(args.problem), "--problem")
+    _refuse_unused(args, add_check_options, bool(args.problem and args.kernel), "--problem and --kernel")
+    _refuse_unused(args, _add_run_options, kind == "optimize", "--problem, for an `optimize`")
+    if args.problem and args.kernel:
+        return read_request(args)[1].model_dump(mode="json", exclude_defaults=True)
+    fields: dict[str, Any] = {}
+    if args.kernel:
+        fields = {"source": read_source(args.kernel), "filename": display_name(args.kernel.name)}
+    elif args.problem:
+        problem = read_problem(args.problem, args)
+        order = Optimize.of(problem).model_dump(mode="json", exclude_defaults=True)
+        fields = order if kind == "optimize" else {"problem": problem.model_dump(mode="json", exclude_defaults=True)}
+    return fields | {name: True for name in ("airgap", "fresh") if getattr(args, name)}
+
+
+def _refuse_unused(
+    args: argparse.Namespace, add_options: Callable[[argparse.ArgumentParser], None], are_used: bool, needed: str
+) -> None:
+    add_options(alone := argparse.ArgumentParser())
+    for name, default in vars(alone.parse_args([])).items():
+        if not are_used and getattr(args, name) != default:
+            raise InputError(f"--{name.replace('_', '-')} needs {needed}")
 
 
 def _object(text: str | None) -> dict[str, Any]:
@@ -145,26 +182,50 @@ def _cancel(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def _dead_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--replay", metavar="ID", help="send this one again")
-    add_url(parser)
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--replay", metavar="ID", help="send this one again or resume its run, and wait for the result")
+    action.add_argument("--discard", metavar="ID", help="remove this one for good")
+    parser.add_argument("--offset", type=int, default=0, metavar="N", help="leave out the N newest")
+    parser.add_argument("--limit", type=int, metavar="N", help="list this many (default 10, or 1000 with --json)")
+    _result_arguments(parser)
 
 
 def _dead_letters(args: argparse.Namespace, terminal: Terminal) -> int:
+    stack = Stack.find(args.url)
     if args.replay:
-        answer = Stack.find(args.url).call(messages.replay_dead_letter, {"message_id": args.replay})
-        terminal.result(answer, plain(f"Sent again; `fusewright fetch {answer['id']}` gets the result."))
-    else:
-        page = Stack.find(args.url).call(messages.list_dead_letters, {"limit": 1000})
-        rows = [(d["message"]["id"], d["message"]["payload_type"], d["address"], d["died"]) for d in page["items"]]
-        terminal.result(
-            page, table(("id", "type", "mailbox", "given up at"), rows) if rows else plain("No dead letters.")
-        )
+        if args.out:
+            check_destination(args.out)
+        return _follow(stack, stack.call(messages.replay_dead_letter, {"message_id": args.replay}), args, terminal)
+    if args.discard:
+        discarded = stack.call(messages.discard_dead_letter, {"message_id": args.discard})
+        terminal.result(discarded, plain(f"Discarded {args.discard}."))
+        return 0
+    limit = args.limit if args.limit is not None else 1000 if args.json else 10
+    page = stack.call(messages.list_dead_letters, {"offset": args.offset, "limit": limit})
+    shown = [part for item in page["items"] for part in _dead_letter(ExplainedLetter.model_validate(item))]
+    end, total = args.offset + len(page["items"]), page["total"]
+    if end < total:
+        shown.append(plain(f"{args.offset + 1} to {end} of {total}; --offset {end} lists older ones.", "dim"))
+    terminal.result(page, *shown or [plain(f"There are only {total}." if total else "No dead letters.")])
     return 0
+
+
+def _dead_letter(dead: ExplainedLetter) -> list[RenderableType]:
+    message, lines = dead.message, dead.content.splitlines()
+    facts = [f"A `{message.payload_type}` from {message.sender} to {dead.address}, given up at {dead.died}."]
+    if dead.run_id:
+        facts.append(f"It belongs to run {dead.run_id}.")
+    if len(lines) > CONTENT_LINES:
+        lines[CONTENT_LINES:] = [f"[{len(lines) - CONTENT_LINES} more lines; --json has them]"]
+    shown: list[RenderableType] = [plain(message.id, "bold"), plain(" ".join(facts))]
+    if dead.deaths:
+        shown.append(table(("worker", "last seen", "how it died"), [(d.worker, d.at, d.cause) for d in dead.deaths]))
+    return [*shown, plain("".join(f"  | {line[:200]}\n" for line in lines))]
 
 
 COMMANDS = (
     Command("send", "Send a message to an agent, and wait for its result.", _send_arguments, _send),
     Command("fetch", "Get a message's or a run's result by its id.", _fetch_arguments, _fetch),
     Command("cancel", "Stop a run or a message.", _cancel_arguments, _cancel),
-    Command("dead-letters", "List or replay messages that kept killing their workers.", _dead_arguments, _dead_letters),
+    Command("dead-letters", "See, replay or discard messages that killed workers.", _dead_arguments, _dead_letters),
 )

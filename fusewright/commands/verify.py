@@ -19,15 +19,20 @@ from gpu_runner.source import read_source
 MUTANTS, MOST_MUTANTS = 20, 1000
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_check_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("problem", type=path, metavar="PROBLEM.py", help="a file with Model and get_inputs()")
-    add("kernel", type=path, metavar="KERNEL.py", help="a file with ModelNew")
     add("--no-timing", action="store_true", help="leave out the timing gate")
     add("--seed", type=_seed, metavar="N", help="repeat an earlier verdict's inputs")
     add("--allow-op", action="append", default=[], metavar="OP", help="let PyTorch run this operator; repeatable")
     add("--receipt", type=path, metavar="FILE", help="allow the operators that this receipt lists, and take its sizes")
     add("--against", type=path, metavar="FILE", help="as --receipt, and reject a kernel that has become slower")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("problem", type=path, metavar="PROBLEM.py", help="a file with Model and get_inputs()")
+    add("kernel", type=path, metavar="KERNEL.py", help="a file with ModelNew")
+    add_check_options(parser)
     add(
         "--test",
         type=_command,
@@ -45,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    problem, request = _request(args)
+    problem, request = read_request(args)
     with start_runner(terminal.progress) as runner:
         from gpu_runner.gates.anchor import Anchor
 
@@ -72,7 +77,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     return 0 if done.verdict.accepted else UndecidedError.exit_code if done.verdict.undecided else 1
 
 
-def _request(args: argparse.Namespace) -> tuple[Problem, VerifyRequest]:
+def read_request(args: argparse.Namespace) -> tuple[Problem, VerifyRequest]:
     problem, source = read_problem(args.problem, args), read_source(args.kernel)
     allowed = [op.strip() for given in args.allow_op for op in given.split(",") if op.strip()]
     against = read_earlier(args.against) if args.against else None

@@ -10,8 +10,9 @@ from agent_runtime.bus.post import Post
 from agent_runtime.contracts.asking import Approval
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.contracts.messages import Cancelled, DeadLetter
+from agent_runtime.contracts.messages import Cancelled
 from agent_runtime.errors import NotFoundError
+from orchestrator.dead_letters import DeadLetters, ExplainedLetter
 from orchestrator.intake import submit
 from orchestrator.operations.base import Key, Limit, Offset, Page, Pending, Team, Wait, operation
 
@@ -30,6 +31,8 @@ class Outgoing(Contract):
 
 
 class Decision(Contract):
+    model_config = ConfigDict(extra="forbid")
+
     approve: bool = Field(strict=True)
 
 
@@ -65,15 +68,22 @@ def cancel(post: Post, message_id: str) -> Cancelled:
 
 
 @operation("GET", "/dead-letters", "read")
-def list_dead_letters(post: Post, offset: Offset = 0, limit: Limit = 50) -> Page[DeadLetter]:
-    """Messages that five workers died with."""
-    return Page[DeadLetter].of(post.dead_letters(), offset, limit)
+def list_dead_letters(post: Post, offset: Offset = 0, limit: Limit = 50) -> Page[ExplainedLetter]:
+    """Messages that five workers died with, newest first: their content, their run, and how each worker died."""
+    items, total = DeadLetters(post).newest(offset, limit)
+    return Page[ExplainedLetter](items=items, total=total)
 
 
 @operation("POST", "/dead-letters/{message_id}/replay", "run", 202)
 def replay_dead_letter(post: Post, message_id: str) -> Pending:
-    """Send a dead letter again, under a new id."""
-    return Pending(id=post.replay(message_id).id)
+    """Send a dead letter again, or resume the run that it belongs to. `get_result` has the outcome under the new id."""
+    return Pending(id=DeadLetters(post).replay(message_id))
+
+
+@operation("DELETE", "/dead-letters/{message_id}", "write")
+def discard_dead_letter(post: Post, message_id: str) -> ExplainedLetter:
+    """Remove a dead letter for good."""
+    return DeadLetters(post).discard(message_id)
 
 
 @operation("GET", "/approvals", "read")

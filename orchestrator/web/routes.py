@@ -9,8 +9,10 @@ from urllib.parse import unquote
 from fastapi import FastAPI, Header, Query, Request, Response
 
 from agent_runtime.bus.post import Post
+from agent_runtime.cards import nearest
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Failure
+from agent_runtime.errors import InputError
 from orchestrator.intake import fields_of
 from orchestrator.operations.base import BODY, KEY, WAIT, File, Operation, Pending
 from orchestrator.operations.messages import Outgoing, get_result
@@ -41,8 +43,12 @@ def refusals() -> dict[int | str, dict[str, Any]]:
 
 def add_route(app: FastAPI, post: Post, operation: Operation[Any]) -> None:
     is_lenient, waits = operation.body is Outgoing, WAIT in operation.parameters
+    in_query = [name for name in operation.parameters if name not in (BODY, KEY) and not _is_in_path(operation, name)]
 
     async def endpoint(request: Request, **arguments: Any) -> Response:
+        if unknown := [name for name in request.query_params if name not in in_query]:
+            hint = nearest(unknown[0][:100], in_query) or f"; its query takes {', '.join(in_query) or 'nothing'}"
+            raise InputError(f"{operation.name} has no query parameter `{unknown[0][:100]}`{hint}")
         if is_lenient:
             arguments[BODY] = Outgoing.model_construct().model_copy(update=fields_of(await request.body()))
         if arguments.get(KEY):  # A header holds only ASCII, so a client escapes the rest.
@@ -84,8 +90,12 @@ def add_route(app: FastAPI, post: Post, operation: Operation[Any]) -> None:
     )
 
 
+def _is_in_path(operation: Operation[Any], name: str) -> bool:
+    return f"{{{name}}}" in operation.path
+
+
 def _placed(operation: Operation[Any], parameter: inspect.Parameter) -> inspect.Parameter:
-    if parameter.name == BODY or f"{{{parameter.name}}}" in operation.path:
+    if parameter.name == BODY or _is_in_path(operation, parameter.name):
         return parameter
     place = Header(alias="Idempotency-Key") if parameter.name == KEY else Query()
     rules = operation.takes.model_fields[parameter.name]

@@ -1,7 +1,7 @@
 -- Accepts a message once. Keys come in ARGV because ACLs would demand write access to everything in KEYS.
 local box, seen, digest, envelope, channel, sender = unpack(ARGV, 1, 6)
 local replica, default_size, default_rate, acknowledgement, result = unpack(ARGV, 7, 11)
-local lane, bell, heard, bridge, since = unpack(ARGV, 12, 16)
+local lane, bell, heard, bridge, since, parent = unpack(ARGV, 12, 17)
 local MOST_LANES, REMEMBERED = 256, 256
 
 -- Every bridge hears every publication, and the same text may be published twice on purpose. So each bridge counts
@@ -31,6 +31,15 @@ end
 local function acknowledge()
   if acknowledgement ~= '' then
     redis.call('PUBLISH', channel, acknowledgement)
+  end
+end
+
+-- A cancellation finds a message's children here, and no child can be added behind its back.
+if parent and parent ~= '' then
+  if redis.call('EXISTS', 'fw:cancel:' .. parent) == 1 then
+    return {'cancelled'}
+  elseif redis.call('EXISTS', 'fw:result:' .. parent) == 0 then
+    redis.call('SADD', 'fw:seen:' .. parent .. '#children', string.sub(seen, #'fw:seen:' + 1))
   end
 end
 

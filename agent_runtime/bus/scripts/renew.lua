@@ -4,7 +4,7 @@ local box, entry, worker, forgive, cancel = unpack(ARGV)
 if redis.call('EXISTS', cancel) == 1 then
   return 'cancelled'
 end
-if #redis.call('XPENDING', box, 'workers', entry, entry, 1, worker) == 0 then
+if not redis.pcall('XPENDING', box, 'workers', entry, entry, 1, worker)[1] then -- Its mailbox may be retired.
   return 'lost'
 end
 if forgive == '1' then

@@ -9,5 +9,5 @@ for _, entry in ipairs(redis.call('XRANGE', box, '-', '+')) do
     redis.call('SET', seen, string.match(earlier, '%S+') .. ' ' .. pool .. ' ' .. moved, 'KEEPTTL')
   end
 end
-redis.call('DEL', box)
+redis.call('DEL', box, box .. '#parked')
 redis.call('HDEL', 'fw:addresses', replica)

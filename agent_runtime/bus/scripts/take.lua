@@ -29,13 +29,13 @@ for _, name in ipairs(redis.call('SMEMBERS', box .. '#lanes')) do
   end
 end
 
--- The oldest whose lease has run out, with how often it has been delivered.
+-- The oldest whose lease has run out, with how often it has been delivered, who had it, and how many ms ago.
 if wanted == 'stale' then
   for _, lane in ipairs(lanes) do
     local stale = lane.held > 0 and redis.call('XPENDING', lane.key, 'workers', 'IDLE', lease_ms, '-', '+', 1)[1]
     local claimed = stale and redis.call('XCLAIM', lane.key, 'workers', worker, lease_ms, stale[1])[1]
     if claimed then
-      return {{lane.key, claimed[1], claimed[2], stale[4] + 1}}
+      return {{lane.key, claimed[1], claimed[2], stale[4] + 1, stale[2], stale[3]}}
     end
   end
   return {}
