@@ -11,6 +11,7 @@ from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.tasks import Allowance
 from agent_runtime.errors import ContextOverflowError, NoToolsError, ProviderError
 from agent_runtime.llm.budget import Budget
+from agent_runtime.llm.readiness import why_no_model
 from agent_runtime.metering import Meter
 from agent_runtime.replies import BadReplyError, clipped
 from agent_runtime.skills import READ_SKILL, Skill, SkillName, SkillText, load_skills, named_skill
@@ -34,7 +35,7 @@ class Consultation:
     def __post_init__(self) -> None:
         context, allowed = self.context, self.allowance
         if not context.models:
-            raise ProviderError(f"the {context.card.name} has no model; give every agent the same settings")
+            raise ProviderError(f"the {context.card.name} cannot go on, since {why_no_model()}")
         self._settings = context.models
         self._meter = Meter(
             context,

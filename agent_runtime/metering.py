@@ -1,17 +1,27 @@
 """Every agent's way to a model. It spends the budget of the agent and of all its callers, and leaves a trace."""
 
+import functools
 import json
+import logging
 import math
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from agent_runtime.context import Context
-from agent_runtime.contracts.conversation import ModelUse, Reply, Request
+from agent_runtime.contracts.conversation import DEFAULT_USD, ModelUse, Reply, Request
 from agent_runtime.contracts.envelope import Caller, new_id
-from agent_runtime.llm.budget import Budget
+from agent_runtime.contracts.search import unpriced_note
+from agent_runtime.errors import BudgetError
+from agent_runtime.llm.budget import Budget, highest_cost
 from agent_runtime.llm.ladder import Ladder
+from agent_runtime.llm.prices import Pricing
 from agent_runtime.llm.provider import Client, OnText
 from agent_runtime.llm.settings import ModelSettings
+
+_reserving = threading.Condition()
+_under_way: dict[str, str] = {}
+"""For each reservation that this process holds, the message at the top of its chain of callers."""
 
 
 def as_caller(context: Context) -> Caller:
@@ -21,9 +31,16 @@ def as_caller(context: Context) -> Caller:
         id=context.message.id,
         depth=limits.depth,
         tokens=limits.tokens,
-        usd=limits.usd,
+        usd=limits.usd or _default_usd(context),
         left_s=None if math.isinf(left := left_s(context)) else left,
     )
+
+
+def _default_usd(context: Context) -> float | None:
+    """A user's agent may spend on a message what a run may on a problem. A built-in one is given an allowance."""
+    if not context.outfit:
+        return None
+    return context.models.budget.usd if context.models else DEFAULT_USD
 
 
 def left_s(context: Context) -> float:
@@ -57,6 +74,60 @@ def _accounts(context: Context) -> list[Caller]:
     return [account for account in (*context.message.callers, as_caller(context)) if account.tokens or account.usd]
 
 
+class _SharedBudget(Budget):
+    """Reserves each call's highest cost before it is made, so that simultaneous calls cannot each spend all that is
+    left. A call whose process dies stays charged at that cost."""
+
+    def __init__(self, context: Context, own: Budget) -> None:
+        super().__init__(seconds=min(own.left_s, left_s(context)))
+        self.context, self.own, self._key = context, own, ""
+        self._chain = next((account.id for account in _accounts(context)), "")
+
+    def fitted(self, request: Request, pricing: Pricing | None) -> Request:
+        if not self._chain:
+            self.tokens, self.usd = self.own.tokens, self.own.usd
+            return super().fitted(request, pricing)
+        with _reserving:
+            while not (fitted := self._fitted_now(request, pricing)):
+                self.context.pulse()
+                _reserving.wait(0.1)
+            key, usd = new_id(), highest_cost(fitted, pricing) if pricing else 0
+            charge(self.context, fitted.estimated_tokens + fitted.max_output_tokens, usd, key)
+            self._key, _under_way[key] = key, self._chain
+        return fitted
+
+    def _fitted_now(self, request: Request, pricing: Pricing | None) -> Request | None:
+        """Returns None if the request should wait, since calls that are under way will give most of theirs back."""
+        shared, can_wait = left(self.context), self._chain in _under_way.values() and self.left_s > 0
+        self.tokens, self.usd = min(self.own.tokens, shared.tokens), min(self.own.usd, shared.usd)
+        try:
+            fitted = super().fitted(request, pricing)
+        except BudgetError:
+            if can_wait:
+                return None
+            raise
+        return None if can_wait and fitted.max_output_tokens < request.max_output_tokens else fitted
+
+    def charge(self, use: ModelUse) -> None:
+        self.own.charge(use)
+        try:
+            charge(self.context, use.usage.total_tokens, use.cost_usd, self._key)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        if self._key:
+            with _reserving:
+                del _under_way[self._key]
+                self._key = ""
+                _reserving.notify_all()
+
+
+@functools.cache
+def _warn_once(model: str) -> None:
+    logging.getLogger(__name__).warning("%s", unpriced_note([model]))
+
+
 @dataclass
 class Meter:
     context: Context
@@ -71,12 +142,11 @@ class Meter:
     def complete(
         self, request: Request, on_text: OnText = lambda _: None, on_failure: OnText = lambda _: None
     ) -> Reply:
-        context, own, shared = self.context, self.allowance, left(self.context)
-        budget = Budget(min(own.tokens, shared.tokens), min(own.usd, shared.usd), min(own.left_s, shared.left_s))
+        context, budget = self.context, _SharedBudget(self.context, self.allowance)
 
         def report(use: ModelUse) -> None:
-            own.charge(use)
-            charge(context, use.usage.total_tokens, use.cost_usd)
+            if context.outfit and use.cost_usd is None:  # A run says this in its receipt.
+                _warn_once(use.model)
             context.note("model", use)
             if use.error and use.error != "abandoned":
                 on_failure(use.error)
@@ -85,4 +155,7 @@ class Meter:
             context.pulse()
             on_text(text)
 
-        return Ladder(self.settings, budget, report, passing, self._clients).complete(request)
+        try:
+            return Ladder(self.settings, budget, report, passing, self._clients).complete(request)
+        finally:
+            budget.release()

@@ -1,15 +1,20 @@
 """Has the kernels for a whole model made: one after another here, or all at once on a running stack."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.messages import Optimized
 from agent_runtime.contracts.problem import Problem
-from agent_runtime.errors import FusewrightError, InputError, NoKernelError, UndecidedError
+from agent_runtime.contracts.search import unpriced_note
+from agent_runtime.errors import FusewrightError, InputError, NoKernelError, NotFoundError, UndecidedError
+from agent_runtime.llm.prices import unpriced_models
 from agent_runtime.llm.readiness import ready_models
+from agent_runtime.llm.settings import load_settings
 from agent_runtime.tools import Jobs, runner_tools
 from fusewright.client import Client
+from fusewright.suite_budget import SuiteBudget
 from fusewright.transport import named_stack
 from orchestrator.in_process import drive
 from orchestrator.record import Run
@@ -38,9 +43,12 @@ class Order:
     progress: Callable[[str], None]
     freeze: bool
 
-    @property
-    def limits(self) -> dict[str, object]:
-        return self.budget.model_dump(exclude_unset=True) if self.budget else {}
+    def suite(self) -> SuiteBudget:
+        return SuiteBudget.of(self.budget, load_settings().budget) if self.budget else SuiteBudget()
+
+    def limits(self, suite: SuiteBudget, ways: int = 1) -> dict[str, object]:
+        """The budget of each of that many kernels that are made at once."""
+        return self.budget.model_dump(exclude_unset=True) | suite.share(ways) if self.budget else {}
 
 
 class Here:
@@ -48,7 +56,9 @@ class Here:
         models = ready_models() if order.budget else None
         if isinstance(models, str):
             raise InputError(f"a budget was given, but {models}")
-        self.runner, self.order, self.models = runner, order, models
+        self.runner, self.order, self.models, self.suite = runner, order, models, order.suite()
+        if models and (unpriced := unpriced_models(models)):
+            order.progress(unpriced_note(unpriced))
 
     def __call__(self, problems: Problems) -> list[Optimized | FusewrightError]:
         results: list[Optimized | FusewrightError] = []
@@ -57,24 +67,27 @@ class Here:
             problem = Problem(
                 source=source, filename=f"{name}.py", eval=True, freeze=self.order.freeze, dsl=self.order.dsl
             )
-            run = Run(problem=problem, airgap=not self.order.budget, budget=self.order.limits, recalls=True)
+            run = Run(problem=problem, airgap=not self.order.budget, budget=self.order.limits(self.suite), recalls=True)
             folder = RunFolder.create(runs_folder(), run)
             try:
                 delivery = drive(folder, runner_tools(self.runner), folder.path, models=self.models)
                 results.append(delivery.failure or delivery.result)
             except (NoKernelError, InputError, UndecidedError) as error:
                 results.append(error)
+            if self.models:
+                self.suite.charge(folder)
+                self.order.progress(f"models have cost {self.suite}")
         return results
 
 
-@dataclass(frozen=True)
 class OnFleet:
-    client: Client
-    order: Order
+    def __init__(self, client: Client, order: Order) -> None:
+        self.client, self.order, self.suite = client, order, order.suite()
 
     def __call__(self, problems: Problems) -> list[Optimized | FusewrightError]:
         """A stack that stops answering ends the work. What it says of one problem does not."""
-        options = {"eval": True, "dsl": self.order.dsl, "airgap": not self.order.budget, "budget": self.order.limits}
+        limits = self.order.limits(self.suite, len(problems) or 1)
+        options = {"eval": True, "dsl": self.order.dsl, "airgap": not self.order.budget, "budget": limits}
         if self.order.freeze:  # A stack of an earlier release refuses an option that it does not know.
             options["freeze"] = True
         results: list[Optimized | FusewrightError] = []
@@ -92,8 +105,17 @@ class OnFleet:
                     results.append(Optimized.model_validate(reply.payload))
                 except FusewrightError as error:
                     results.append(error)
+                if self.order.budget:
+                    self._charge(work.id, results[-1])
         except KeyboardInterrupt:
             for work in sent[len(results) :]:
                 self.client.cancel(work.id)
             raise
         return results
+
+    def _charge(self, run_id: str, result: Optimized | FusewrightError) -> None:
+        """A run that failed has no receipt, so its cost is asked for. One that was refused never began."""
+        with contextlib.suppress(NotFoundError):
+            cost = result.receipt.cost if isinstance(result, Optimized) else self.client.view_run(run_id).cost
+            self.suite.spent_usd += cost.priced_usd
+        self.order.progress(f"models have cost {self.suite}")

@@ -23,6 +23,8 @@ class Entry(Contract):
     evidence: Evidence = "unchecked"
     rewrites: tuple[str, ...] = ()
     """The algebra that its kernel uses."""
+    capped: bool = False
+    """Whether the suite's dollar cap cut its search short."""
 
     @classmethod
     def of(cls, problem: str, receipt: Receipt, duration_s: float) -> "Entry":
@@ -81,9 +83,11 @@ class Suite(Contract):
     """The share with a verified kernel. `unchanged` is none."""
     scores: dict[str, Score] = Field(default_factory=dict)
     """Against each baseline, and against the faster on each problem."""
+    cost_usd: float = 0
+    """What the models that have a price cost, before a `--resume` too."""
 
     @classmethod
-    def of(cls, entries: Sequence[Entry], machine: Machine | None) -> "Suite":
+    def of(cls, entries: Sequence[Entry], machine: Machine | None, cost_usd: float = 0) -> "Suite":
         timings = [entry.timing for entry in entries if entry.timing]
         verified = sum(bool(entry.timing) or entry.evidence == "emulated" for entry in entries)
         return cls(
@@ -96,6 +100,7 @@ class Suite(Contract):
             geomean_speedup=statistics.geometric_mean(entry.speedup for entry in entries),
             machine=machine,
             problems=tuple(entries),
+            cost_usd=round(cost_usd, 6),
         )
 
     def table(self) -> tuple[list[str], list[list[str]]]:

@@ -77,10 +77,10 @@ def optimize_model(
 
     `out` gets a folder whose `apply(model)` does the same to a model without Fusewright. `fleet` is a stack's
     `Client` or address, or False for none; by default, a running one is used. Language models are used only with a
-    `budget`, which is for each kernel. A group of layers is worth a kernel if that could save `min_gain` of the run's
-    time. `against_compile` also times the original under torch.compile. `on_plan` is called before anything is spent,
-    and may raise to stop. `freeze=True` promises that the weights will not change, so that kernels may hold packed
-    copies of them, and torch.compile may freeze them.
+    `budget`, which is for each kernel, except that its `suite_usd` ($25) is for all. A group of layers is worth a
+    kernel if that could save `min_gain` of the run's time. `against_compile` also times the original under
+    torch.compile. `on_plan` is called before anything is spent, and may raise to stop. `freeze=True` promises that the
+    weights will not change, so that kernels may hold packed copies of them, and torch.compile may freeze them.
 
     The model is your own trusted code and runs in this process. Raises `InputError` or `UndecidedError`.
     """

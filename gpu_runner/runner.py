@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 
@@ -10,7 +11,7 @@ from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, Tune
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
 from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.contracts.verdict import Strength, Verdict
-from agent_runtime.errors import NoKernelError, UndecidedError
+from agent_runtime.errors import BudgetError, NoKernelError, UndecidedError
 from gpu_runner.assembly import assemble
 from gpu_runner.cascade import GATES, judge
 from gpu_runner.codegen.fuse import fuse
@@ -108,7 +109,29 @@ class Runner:
 
     def verify(self, job: VerifyJob, anchors: Sequence[Gate] = ()) -> Verdict:
         """Put a kernel through the gates, and then through any of the caller's own."""
+        with self._within(job.time_limit_s):
+            return self._verdict(job, anchors)
 
+    @contextlib.contextmanager
+    def _within(self, limit_s: float | None) -> Iterator[None]:
+        """Running out of time ends the job as cancelling does, so that no gate takes it for the kernel's fault."""
+        if limit_s is None:
+            yield
+            return
+        outer, deadline = self.sandbox.pulse, time.monotonic() + limit_s
+
+        def pulse() -> None:
+            outer()
+            if time.monotonic() >= deadline:
+                raise BudgetError("the time budget ran out during the gates")
+
+        self.sandbox.pulse = pulse
+        try:
+            yield
+        finally:
+            self.sandbox.pulse = outer
+
+    def _verdict(self, job: VerifyJob, anchors: Sequence[Gate]) -> Verdict:
         def judged(job: VerifyJob) -> Verdict:
             return judge(self._sandbox_for(job.prepared), job, self.progress, (*GATES, *anchors))
 

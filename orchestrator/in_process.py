@@ -1,6 +1,7 @@
 """Drives a run by calling the agents in this process, with no Redis and no Docker."""
 
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -91,6 +92,7 @@ class _Driver:
         self._writing, self._is_closed = threading.Lock(), False
         self._is_stopping, self._threads = False, list[threading.Thread]()
         self._ended = queue.SimpleQueue[Exception | None]()
+        self._deadline = math.inf
 
     def close(self) -> None:
         """Calls to models that are under way are given up, and get a moment to put what they cost in the trace."""
@@ -103,6 +105,7 @@ class _Driver:
     def finish(self) -> Finished:
         begun: set[str] = set()
         while isinstance(steps := advance(Record.of(self.folder.run, tuple(self._trace))), tuple):
+            steps = self._on_the_clock(steps)
             for step in steps:
                 if step.consults and step.id not in begun:
                     begun.add(step.id)
@@ -113,6 +116,12 @@ class _Driver:
             elif fault := self._ended.get():
                 raise fault
         return steps
+
+    def _on_the_clock(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        """The record counts attempts as side by side, but here their gates take turns, and the wait counts too."""
+        now, limits = time.monotonic(), [step.time_limit_s for step in steps if step.time_limit_s is not None]
+        self._deadline = min([self._deadline, *(now + limit_s for limit_s in limits)])
+        return tuple(step.within(max(self._deadline - now, 0)) for step in steps)
 
     def announce(self, payload_type: str, payload: dict[str, object]) -> None:
         run_id = self.folder.run.id

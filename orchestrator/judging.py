@@ -32,24 +32,30 @@ def allowed_ops(inspection: Inspection) -> tuple[str, ...]:
     return partition.unsupported_ops if partition.regions else ()
 
 
-def verified(asker: Asker, inspection: Inspection, purpose: str, source: str) -> Review:
-    """The step's id holds the kernel's hash, so no stored verdict can pass for another kernel's."""
+def verified(asker: Asker, inspection: Inspection, purpose: str, source: str, left_s: float | None = None) -> Review:
+    """The step's id holds the kernel's hash, so no stored verdict can pass for another kernel's.
+
+    Raises `BudgetError` if the gates take longer than `left_s`.
+    """
     request = VerifyRequest(
         problem=inspection.prepared,
         source=source,
         other_batches=inspection.graph.other_batches(),
         allow_ops=allowed_ops(inspection),
         strict=True,
+        time_limit_s=None if left_s is None else max(round(left_s, 3), 0),
     )
     return asker.ask(VERIFIER.name, VERIFIER.main, f"{purpose}.{sha256(source)[:8]}.0", request)
 
 
-def judged(asker: Asker, inspection: Inspection, attempt: ModelAttempt) -> tuple[ModelAttempt, Proven | None]:
+def judged(
+    asker: Asker, inspection: Inspection, attempt: ModelAttempt, left_s: float | None = None
+) -> tuple[ModelAttempt, Proven | None]:
     job = AssembleJob(prepared=inspection.prepared, graph=inspection.graph, code=attempt.code)
     assembled = asker.ask(KERNEL_GEN.name, FINISH, f"assemble.{sha256(attempt.code)[:8]}.{attempt.id}", job)
     if assembled.fault:
         return attempt.model_copy(update={"finding": "rejected", "diagnosis": assembled.fault}), None
-    review = verified(asker, inspection, f"check.{attempt.id}", assembled.source)
+    review = verified(asker, inspection, f"check.{attempt.id}", assembled.source, left_s)
     attempt = with_review(attempt, review)
     return attempt, Proven(
         assembled.source, review, attempt

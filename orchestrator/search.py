@@ -5,7 +5,7 @@ the same record always gives the same tree, in whatever order the results came.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from agent_runtime.agents.designer import DESIGNER, SKETCH
 from agent_runtime.agents.kernel_gen import KERNEL_GEN, WRITE
@@ -26,6 +26,10 @@ from orchestrator.record import Record
 from orchestrator.steps import Asker, Step, WaitingError
 
 MOST_PROPOSALS, MOST_FINALISTS = 3, 3
+_JUDGED_ONCE = (
+    "the time budget ran out before the best kernels were judged again side by side, so the choice rests on their "
+    "first verdicts, and the winner's time may be a lucky one"
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,9 @@ class Searcher:
     proven: list[Proven] = field(default_factory=list)
     outlook: str = ""
     failure: Failure | None = None
+    unjudged: str | None = None
+    """An attempt whose gates were stopped because the time ran out."""
+    notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         whole = Purse(self.budget.tokens, self.budget.usd, self.budget.seconds)
@@ -99,6 +106,8 @@ class Searcher:
     def _turn(self) -> Ending | None:
         if self.failure:
             return "failed"
+        if self.unjudged:
+            return "budget spent"
         if self._is_untimed and any(p.is_of_use or self._is_beyond_checking for p in self.proven):
             return "nothing to time"
         if (left := self.budget.attempts - len(self._attempts)) <= 0:
@@ -151,7 +160,7 @@ class Searcher:
                 self._fail(error)
         if waiting:
             raise WaitingError(*waiting)
-        self._purse = self._purse.after(*askers)
+        self._purse = replace(self._purse, seconds=0) if self.unjudged else self._purse.after(*askers)
         self._width = 1 if is_short else self._width  # What is too little for each of several may do for one.
         return "budget spent" if is_short and len(choices) == 1 else None
 
@@ -193,7 +202,15 @@ class Searcher:
         if written.stopped:
             branch.closed = True
             return
-        attempt, proven = judged(asker, now.inspection, attempt.model_copy(update={"code": written.code}))
+        attempt = attempt.model_copy(update={"code": written.code})
+        try:
+            attempt, proven = judged(asker, now.inspection, attempt, purse.after(asker).seconds)
+        except BudgetError as error:
+            self.unjudged = name
+            branch.attempts.append(
+                attempt.model_copy(update={"finding": "undecided", "diagnosis": f"not judged: {error}"})
+            )
+            return
         branch.attempts.append(attempt)
         self.proven += [proven] if proven else []
         if attempt.gates and not proven:
@@ -253,7 +270,16 @@ class Searcher:
         return None
 
     def _again(self, purpose: str, proven: Proven) -> Review:
-        return verified(Asker(self.record), self.situation.inspection, purpose, proven.source)
+        """With no time left for a second verdict, the first stands, and a note says so."""
+        asker = Asker(self.record)
+        try:
+            review = verified(asker, self.situation.inspection, purpose, proven.source, self._purse.seconds)
+        except BudgetError:
+            self._purse = replace(self._purse, seconds=0)
+            self.notes = [_JUDGED_ONCE]
+            return proven.review
+        self._purse = self._purse.after(asker)
+        return review
 
     def _standing(self, proven: Proven) -> Standing:
         if not self.holder:

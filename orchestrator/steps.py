@@ -1,11 +1,13 @@
 """Asking an agent, inside a pure function: the record has the answer, or the function stops and names the step."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from agent_runtime.agent import Duty
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.steps import VerifyRequest
+from agent_runtime.contracts.tasks import Task
 from agent_runtime.tools import Gives, Takes
 from orchestrator.record import Record
 
@@ -20,6 +22,22 @@ class Step:
     payload: Contract
     consults: bool = False
     """It waits for a model and uses no runner."""
+
+    @property
+    def time_limit_s(self) -> float | None:
+        """For a step of the search, the time that the record says is left."""
+        if isinstance(self.payload, Task):
+            return self.payload.allowance.seconds
+        return self.payload.time_limit_s if isinstance(self.payload, VerifyRequest) else None
+
+    def within(self, left_s: float) -> "Step":
+        """Returns the step with that time limit, if it has one at all."""
+        if self.time_limit_s is None:
+            return self
+        change: dict[str, object] = {"time_limit_s": left_s}
+        if isinstance(self.payload, Task):
+            change = {"allowance": self.payload.allowance.model_copy(update={"seconds": left_s})}
+        return replace(self, payload=self.payload.model_copy(update=change))
 
     def envelope(self, trace_id: str) -> Envelope:
         return Envelope(

@@ -8,12 +8,13 @@ from agent_runtime.agents.kernel_gen import KERNEL_GEN
 from agent_runtime.agents.planner import PLANNER
 from agent_runtime.agents.verifier import VERIFIER
 from agent_runtime.contracts.conversation import SearchBudget
+from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.jobs import Candidate, TuneJob
 from agent_runtime.contracts.schedule import Schedule
-from agent_runtime.contracts.search import Cost, ModelAttempt, Search
+from agent_runtime.contracts.search import Cost, ModelAttempt, Search, unpriced_note
 from agent_runtime.contracts.steps import DesignRequest, Plan, PlanRequest, Review, VerifyRequest
 from agent_runtime.contracts.tasks import Situation, Tried
-from agent_runtime.errors import NoKernelError
+from agent_runtime.errors import NoKernelError, UndecidedError
 from agent_runtime.tools import Gives, Takes
 from agent_runtime.units import show_time
 from orchestrator.comparing import compared
@@ -59,7 +60,9 @@ class _Workflow:
         self.record, self.order, self.asker = record, record.run, Asker(record)
         plan = self._ask(PLANNER, "0", PlanRequest(problem=self.order.problem, with_models=not self.order.airgap))
         self.done, self.inspection = Finished(plan), plan.inspection
-        self.budget = plan.budget and SearchBudget(**plan.budget.model_dump() | self.order.budget)
+        # A plan that an earlier release stored has None for `usd`, and gets the default cap.
+        limits = plan.budget.model_dump(exclude_none=True) if plan.budget else None
+        self.budget = SearchBudget(**limits | self.order.budget).for_one_run() if limits else None
 
     def run(self) -> Finished:
         done, known = self.done, Remembered()
@@ -81,13 +84,26 @@ class _Workflow:
         elif self.budget and (done.best or done.unverified) and (absent := self.inspection.prepared.machine.emulates):
             done.notes.append(f"no model was asked, since without an {absent.name} nothing can show its kernel faster")
         elif self.budget:
-            searcher = Searcher(self.record, self.budget, self._situation(known), done.best)
-            done.search, winner = searcher.run()
-            done.unverified = searcher.unverified or done.unverified
-            if winner:
-                done.best, done.remembered = winner, None
+            self._search(self.budget, known)
         done.cost = Cost.of([*self.order.earlier_calls, *(use for uses in self.record.uses.values() for use in uses)])
+        if unpriced := done.cost.unpriced_models:
+            done.notes.append(unpriced_note(unpriced))
         return done
+
+    def _search(self, budget: SearchBudget, known: Remembered) -> None:
+        done = self.done
+        searcher = Searcher(self.record, budget, self._situation(known), done.best)
+        search, winner = searcher.run()
+        done.unverified = searcher.unverified or done.unverified
+        done.notes += searcher.notes
+        if winner:
+            done.best, done.remembered = winner, None
+        has_answer = done.best or any(attempt.is_correct for attempt in search.attempts)
+        if searcher.unjudged and not has_answer and (done.plan.beyond_generator or done.generator_failure):
+            # The only kernel that there may be was neither accepted nor rejected.
+            error = UndecidedError(f"the time ran out before attempt {searcher.unjudged} was judged")
+            search = search.model_copy(update={"failure": search.failure or Failure.of(error)})
+        done.search = search
 
     def _ask(self, agent: Agent[Takes, Gives], key: str, request: Takes) -> Gives:
         try:

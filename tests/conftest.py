@@ -127,9 +127,18 @@ def models(monkeypatch, tmp_path):
     with model_server() as server:
         for name, path in (("ANTHROPIC_BASE_URL", ""), ("OPENAI_BASE_URL", "/v1"), ("FUSEWRIGHT_LOCAL_URL", "/v1")):
             monkeypatch.setenv(name, server.url + path)
+        monkeypatch.setenv("FUSEWRIGHT_LADDER", "anthropic,openai,local")
         monkeypatch.setenv("ANTHROPIC_API_KEY", "first-secret")
         monkeypatch.setenv("OPENAI_API_KEY", "second-secret")
         yield server
+
+
+@pytest.fixture
+def user_settings(monkeypatch, tmp_path):
+    """The path of the user's own settings file, for a test to write."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    (tmp_path / "config/fusewright").mkdir(parents=True)
+    return tmp_path / "config/fusewright/config.toml"
 
 
 @pytest.fixture

@@ -88,7 +88,7 @@ def remember_jobs(runner, monkeypatch):
 
     def once(name, work):
         def cached(job):
-            counts[key := name + job.model_dump_json()] += 1
+            counts[key := name + job.model_dump_json(exclude={"time_limit_s"})] += 1
             if (key := (key, counts[key] if name == "verify" else 0)) not in _DONE:
                 _DONE[key] = work(job)
             return _DONE[key]

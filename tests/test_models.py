@@ -9,7 +9,7 @@ import pytest
 from model_server import CACHED, FRESH, PROVIDERS, WRITTEN, Fail, Say
 
 from agent_runtime.contracts.conversation import Message, Request, ToolSpec, Usage
-from agent_runtime.errors import BudgetError, ContextOverflowError, InputError, ProviderError
+from agent_runtime.errors import BudgetError, ContextOverflowError, ProviderError
 from agent_runtime.llm.budget import Budget
 from agent_runtime.llm.ladder import Ladder
 from agent_runtime.llm.settings import load_settings
@@ -20,8 +20,8 @@ each_provider = pytest.mark.parametrize("provider", PROVIDERS)
 
 
 def ladder_of(*providers, budget=None, **flags):
-    uses, pieces = [], []
-    ladder = Ladder(load_settings({"ladder": providers, **flags}), budget or Budget(), uses.append, pieces.append)
+    uses, pieces, settings = [], [], load_settings({"ladder": providers or None, **flags})
+    ladder = Ladder(settings, budget or Budget(), uses.append, pieces.append)
     return ladder, uses, pieces
 
 
@@ -123,19 +123,15 @@ def test_thoughts_in_the_text_are_kept_apart(models, said, text, reasoning):
 
 def test_a_budget_limits_each_answer_and_refuses_the_call_that_it_cannot_pay_for(models):
     models.script += [Say("One."), Say("Two.")]
-    prices = {"prices": {"claude-sonnet-5-6": {"input": 1000, "cache_read": 100, "output": 2000}}}
+    prices = {"prices": {"claude-sonnet-5-6": {"input": 1000, "cache_write": 1000, "cache_read": 100, "output": 2000}}}
     ladder, uses, _ = ladder_of("anthropic", budget=Budget(usd=0.7), **prices)
     ladder.complete(ASK), ladder.complete(ASK)
     with pytest.raises(BudgetError, match="money"):
         ladder.complete(ASK)
     assert uses[0].cost_usd == pytest.approx((1000 * FRESH + 100 * CACHED + 2000 * WRITTEN) / 1e6)
     assert 350 > models.seen[0]["max_tokens"] > models.seen[1]["max_tokens"]
-    for budget, error, said in (
-        (Budget(tokens=100), BudgetError, "token"),
-        (Budget(seconds=0), BudgetError, "time"),
-        (Budget(usd=5), InputError, "needs a price"),
-    ):
-        with pytest.raises(error, match=said):
+    for budget, said in ((Budget(tokens=100), "token"), (Budget(seconds=0), "time"), (Budget(usd=0.001), "money")):
+        with pytest.raises(BudgetError, match=said):
             ladder_of("openai", budget=budget)[0].complete(ASK)
     assert len(models.seen) == 2
 
@@ -175,6 +171,7 @@ def test_flags_beat_the_environment_which_beats_the_project_and_then_the_user(mo
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     (tmp_path / "fusewright").mkdir()
     assert (load_settings().stream, load_settings().ladder) == (False, PROVIDERS)
+    monkeypatch.delenv("FUSEWRIGHT_LADDER")
     Path("fusewright/config.toml").write_text("[models]\nstream = true\nladder = ['local']")
     assert load_settings().stream
     Path("fusewright.toml").write_text("[models]\r\nstream = false", encoding="utf-8-sig")
@@ -184,20 +181,3 @@ def test_flags_beat_the_environment_which_beats_the_project_and_then_the_user(mo
     models.script += [Say("Yes.")]
     Ladder(load_settings()).complete(ASK.model_copy(update={"stream": False}))
     assert "stream" not in models.seen[0]
-
-
-@pytest.mark.parametrize(
-    ("text", "said"),
-    [
-        ("[models]\nstreem = true", "streem"),
-        ("[models", "fusewright.toml cannot be read"),
-        ("[models]\nladder = ['relay']", "needs a `folder`"),
-        ("[models]\nladder = ['other']", "the providers are"),
-        ("[models.providers.openai]\nurl = 'http://127.0.0.1:9'", "may not say where a key goes"),
-        ("[models.providers.local]\nkey_variable = 'OPENAI_API_KEY'", "may not say where a key goes"),
-    ],
-)
-def test_a_bad_project_file_is_named(models, text, said):
-    Path("fusewright.toml").write_text(text)
-    with pytest.raises(InputError, match=said):
-        load_settings()

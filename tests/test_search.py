@@ -186,7 +186,7 @@ def test_a_failed_search_keeps_the_kernel_that_was_there(optimize, models, tmp_p
 @pytest.mark.parametrize(
     ("settings", "flags", "cause"),
     [
-        ("", ("--max-usd", 1), "needs a price for claude-haiku"),
+        ("[models.budget]\nusd = 50", (), "may not raise `budget.usd`"),
         ("", ("--record", "p.py/tape"), "cannot record"),
         ("", ("--local-url", "http://me:hunter2@127.0.0.1/v1"), "does not belong in a URL"),
         ("", ("--local-url", "http://[127.0.0.1/v1"), "providers.local.url"),
@@ -269,8 +269,8 @@ def test_the_generators_kernel_stays_unless_it_is_beaten_and_the_planner_can_sto
 @pytest.mark.parametrize(
     ("flags", "calls"), [(("--max-tokens", "100"), 0), (("--max-usd", "$0.34"), 2), (("--max-time", "0.001"), 0)]
 )
-def test_a_budget_is_checked_before_each_call(optimize, models, tmp_path, flags, calls):
-    (tmp_path / "fusewright.toml").write_text("[models.prices.dear]\ninput = 0\noutput = 1000\ncache_read = 1250\n")
+def test_a_budget_is_checked_before_each_call(optimize, models, user_settings, flags, calls):
+    user_settings.write_text("[models.prices.dear]\ninput = 0\noutput = 1000\ncache_read = 1250\n")
     prompts = team(models)
     done = optimize("--provider", "openai", "--model", "dear", *flags, source=SLOW_IN_EAGER)
     assert (done.code, done.json["author"], done.json["search"]["ending"]) == (0, "generator", "budget spent")
@@ -305,7 +305,7 @@ def test_the_generators_schedule_is_remembered_and_damaged_memory_is_ignored(opt
 def test_a_recorded_run_replays_with_no_provider(optimize, models, monkeypatch):
     team(models, write=[WRONG])
     first = optimize("--record", "tape").json
-    for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "FUSEWRIGHT_LOCAL_URL"):
+    for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "FUSEWRIGHT_LOCAL_URL", "FUSEWRIGHT_LADDER"):
         monkeypatch.delenv(name)
     calls = len(models.seen)
     again = optimize("--replay", "tape", "--fresh").json

@@ -10,6 +10,7 @@ from agent_runtime.consulting import Consultation
 from agent_runtime.context import Context
 from agent_runtime.contracts.analysis import Explained, Route
 from agent_runtime.errors import BudgetError, ProviderError
+from agent_runtime.llm.readiness import why_no_model
 from agent_runtime.replies import BadReplyError, clipped
 
 Told = TypeVar("Told", bound=Explained)
@@ -52,7 +53,7 @@ def route_by_model(context: Context, question: str) -> Route | None:
 
 def _asked(context: Context, task: str, read: Callable[[str], Read], question: str, **facts: str) -> Read:
     if not context.models:
-        raise ProviderError("no model is set up")
+        raise ProviderError(why_no_model())
     allowance = allowance_for(" ".join([question, *facts.values()]), context, f"{task}.{context.card.name}")
     return Consultation(context, allowance, preamble="analysis").ask(task, read, 2000, question=question, **facts)
 

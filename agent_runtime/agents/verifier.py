@@ -9,12 +9,15 @@ from agent_runtime.contracts.steps import Finding, Review, VerifyRequest
 from agent_runtime.contracts.tasks import DiagnoseTask, Diagnosis
 from agent_runtime.contracts.verdict import Timing, Verdict
 from agent_runtime.dispatch import dispatch
+from agent_runtime.errors import BudgetError
 from agent_runtime.replies import clipped, prose, sections
 from agent_runtime.reproducer import reproducer
 from agent_runtime.tools import PREPARE, VERIFY
 
 
 def review(context: Context, request: VerifyRequest) -> Review:
+    if request.time_limit_s == 0:  # No runner need be waited for.
+        raise BudgetError("the time budget ran out before the gates began")
     problem = request.problem
     prepared = problem if isinstance(problem, Prepared) else dispatch(context, PREPARE, problem)
     verdict = dispatch(context, VERIFY, request.job(prepared))

@@ -9,11 +9,15 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.units import counted
 
 Level = Literal["complex", "standard", "fast"]
+DEFAULT_USD, DEFAULT_SUITE_USD = 5.0, 25.0
 
 
 def estimated_tokens(text: str) -> int:
-    """Code runs to between three and four characters a token, so this errs on the high side."""
-    return -(-len(text) // 3)
+    """Code runs to between three and four characters a token, so this errs on the high side.
+
+    It counts bytes, since other scripts take about a token a character.
+    """
+    return -(-len(text.encode(errors="replace")) // 3)
 
 
 class ToolSpec(Contract):
@@ -104,7 +108,7 @@ class ModelUse(Contract):
     duration_s: float
     usage: Usage = Usage()
     cost_usd: float | None = None
-    """None where the settings give no price."""
+    """None where the model has no known price."""
     error: str | None = None
 
 
@@ -117,9 +121,17 @@ class SearchBudget(Contract):
     """Kernels that models are asked to write."""
     parallel: int = Field(default=2, ge=1, le=8)
     tokens: PositiveInt = 1_000_000
-    usd: float | None = Field(default=None, gt=0)
+    usd: float | None = Field(default=DEFAULT_USD, gt=0)
+    """It holds for the models that have a price."""
     seconds: float = Field(default=1800, gt=0)
-    """From the search's start, without time in queues. Judging the winner again comes on top."""
+    """From the search's start, with its gates, and without time in a stack's queues."""
+    suite_usd: float | None = Field(default=None, gt=0, exclude_if=lambda usd: usd is None)
+    """For all the problems of a suite, or the kernels of a model, together. None stands for $25."""
+
+    def for_one_run(self) -> "SearchBudget":
+        """Returns this budget with the lower of its two dollar caps as `usd`."""
+        usd = min(filter(None, (self.usd, self.suite_usd)), default=None)
+        return self.model_copy(update={"usd": usd, "suite_usd": None})
 
     def __str__(self) -> str:
         money = f"${self.usd:g}, " if self.usd else ""

@@ -55,3 +55,5 @@ class VerifyJob(Contract):
     profile: bool = False
     strict: bool = False
     """Whether the kernel is one that Fusewright would deliver. What is a note for another's kernel then rejects it."""
+    time_limit_s: float | None = None
+    """For all the gates together. Past it the job ends in a `BudgetError`, with no verdict."""

@@ -62,7 +62,7 @@ class ModelAttempt(Contract):
 class Cost(Contract):
     tokens: int = 0
     usd: float | None = 0
-    """None if a model that was used has no price in the settings."""
+    """None if a model that was used has no known price."""
     calls: tuple[ModelUse, ...] = ()
 
     @classmethod
@@ -72,10 +72,28 @@ class Cost(Contract):
         usd = round(sum(use.cost_usd or 0 for use in calls), 6) if is_priced else None
         return cls(tokens=sum(use.usage.total_tokens for use in calls), usd=usd, calls=calls)
 
+    @property
+    def priced_usd(self) -> float:
+        """What the calls that have a price cost, which is what a dollar cap counts."""
+        return sum(use.cost_usd or 0 for use in self.calls)
+
+    @property
+    def unpriced_models(self) -> list[str]:
+        return sorted({use.model for use in self.calls if use.cost_usd is None and use.usage.total_tokens})
+
     def __str__(self) -> str:
-        about = "about " * any(use.usage.estimated for use in self.calls)
-        price = "no price is set" if self.usd is None else f"${self.usd:.4f}"
+        about = "about " if any(use.usage.estimated for use in self.calls) else ""
+        price = f"${self.usd or self.priced_usd:.4f}"
+        if self.usd is None:
+            price = f"{price} and some with no known price" if self.priced_usd else "no known price"
         return f"{counted(len(self.calls), 'model call')}, {about}{counted(self.tokens, 'token')}, {price}"
+
+
+def unpriced_note(models: Iterable[str]) -> str:
+    return (
+        f"no price is known for {', '.join(models)}, so the token cap limits that spending and the dollar cap does "
+        "not; give a price under [models.prices] in your own settings"
+    )
 
 
 class Search(Contract):

@@ -54,6 +54,7 @@ class VerifyRequest(Contract):
     against: Earlier | None = None
     profile: bool = False
     strict: bool = False
+    time_limit_s: float | None = Field(default=None, ge=0)
 
     def job(self, prepared: Prepared) -> VerifyJob:
         return VerifyJob(prepared=prepared, **self.model_dump(exclude={"problem"}))

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, field
 
 from agent_runtime.contracts.conversation import ModelUse, Request, Usage
-from agent_runtime.errors import BudgetError, InputError
-from agent_runtime.llm.settings import Price
+from agent_runtime.errors import BudgetError
+from agent_runtime.llm.prices import Pricing
 
 FEWEST_OUTPUT_TOKENS = 256
 
@@ -22,17 +22,18 @@ class Budget:
     def left_s(self) -> float:
         return self.seconds - (time.monotonic() - self._started)
 
-    def fitted(self, request: Request, model: str, price: Price | None) -> Request:
-        """The request, with its answer limited to what can be paid for. Raises `BudgetError` if that is too little."""
+    def fitted(self, request: Request, pricing: Pricing | None) -> Request:
+        """The request, with its answer limited to what can be paid for. Raises `BudgetError` if that is too little.
+
+        A model with no price is held to the tokens and the time alone.
+        """
         if self.left_s <= 0:
             raise BudgetError(f"the time budget is spent before step {request.step}")
-        needed = request.estimated_tokens
-        room = {"token": self.tokens - needed}
-        if self.usd < math.inf:
-            if price is None:
-                raise InputError(f"a budget in dollars needs a price for {model}; give it under [models.prices]")
-            left = self.usd - max(price.of(Usage(input_tokens=needed)), price.of(Usage(cache_write_tokens=needed)))
-            room["money"] = left * 1e6 / price.output if price.output else math.copysign(math.inf, left)
+        room = {"token": self.tokens - request.estimated_tokens}
+        if pricing and (whole := highest_cost(request, pricing)) > max(self.usd, 0):
+            prompt = highest_cost(request.model_copy(update={"max_output_tokens": 0}), pricing)
+            share = (self.usd - prompt) / (whole - prompt) if self.usd > prompt else 0
+            room["money"] = share * request.max_output_tokens
         tightest = min(room, key=room.__getitem__)
         if room[tightest] < min(FEWEST_OUTPUT_TOKENS, request.max_output_tokens):
             raise BudgetError(f"the {tightest} budget has too little left for step {request.step}")
@@ -41,3 +42,12 @@ class Budget:
     def charge(self, use: ModelUse) -> None:
         self.tokens -= use.usage.total_tokens
         self.usd -= use.cost_usd or 0
+
+
+def highest_cost(request: Request, pricing: Pricing) -> float:
+    """The cost if nothing is read from the cache and the answer takes all its room."""
+    prompt, answer = request.estimated_tokens, request.max_output_tokens
+    return max(
+        pricing(Usage(input_tokens=prompt, output_tokens=answer)),
+        pricing(Usage(cache_write_tokens=prompt, output_tokens=answer)),
+    )

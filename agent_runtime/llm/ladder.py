@@ -1,5 +1,6 @@
 """Gets an answer from the first provider that can give one. Only a passing failure moves it on."""
 
+import contextlib
 import random
 import re
 import threading
@@ -9,18 +10,18 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
 from agent_runtime.contracts.conversation import ModelUse, Reply, Request, Usage, estimated_tokens
-from agent_runtime.errors import BudgetError, ContextOverflowError, NoToolsError, ProviderError
+from agent_runtime.errors import BudgetError, ContextOverflowError, InputError, NoToolsError, ProviderError
 from agent_runtime.llm import recording
 from agent_runtime.llm.budget import Budget
 from agent_runtime.llm.failures import PASSING, CallError
+from agent_runtime.llm.prices import free, pricing_of
 from agent_runtime.llm.provider import Client, OnText, connect
-from agent_runtime.llm.settings import ModelSettings, Price
+from agent_runtime.llm.settings import ModelSettings
 from agent_runtime.text import without_passwords
 
 TRIES = 3
 FIRST_WAIT_S, LONGEST_WAIT_S = 1.0, 30.0
 _ERRORS: dict[str, type[ProviderError]] = {"context overflow": ContextOverflowError, "no tools": NoToolsError}
-_FREE = Price(input=0, output=0)
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Ladder:
     def complete(self, request: Request) -> Reply:
         """Raises `ProviderError` or `BudgetError`. A refusal, or an answer that ran out of room, is a `Reply`."""
         if self.settings.replay:
-            reply = recording.replay(self.settings.replay, self.budget.fitted(request, "a recording", _FREE))
+            reply = recording.replay(self.settings.replay, self.budget.fitted(request, free))
             used = reply.usage or Usage()
             self._settle(
                 ModelUse(step=request.step, provider="replay", model=reply.model, duration_s=0, usage=used, cost_usd=0)
@@ -77,13 +78,13 @@ class Ladder:
         provider, started = self.settings.providers[name], time.monotonic()
         client = self._clients.get(name) or self._clients.setdefault(name, connect(name, provider))
         model = provider.model(request.level) or client.default_model()
-        price = self.settings.prices.get(model, _FREE if provider.protocol == "relay" else None)
+        pricing = pricing_of(self.settings, name, model)
         most = min(request.max_output_tokens, provider.max_output_tokens or request.max_output_tokens)
         request = request.model_copy(update={"max_output_tokens": most})
-        request, streamed = self.budget.fitted(request, model, price), list[str]()
+        request, streamed = self.budget.fitted(request, pricing), list[str]()
 
         def settle(usage: Usage, error: str | None) -> None:
-            cost_usd = price.of(usage) if price else None
+            cost_usd = pricing(usage) if pricing else None
             duration_s = round(time.monotonic() - started, 3)
             self._settle(
                 ModelUse(
@@ -149,7 +150,8 @@ class Ladder:
         """Servers quote a key that they refuse, whole or by its ends."""
         text = str(error)
         for provider in self.settings.providers.values():
-            text = text.replace(key.get_secret_value(), "[key]") if (key := provider.key()) else text
+            with contextlib.suppress(InputError):  # A key that cannot be read was not sent.
+                text = text.replace(key.get_secret_value(), "[key]") if (key := provider.key()) else text
         return re.sub(r"\bsk-[\w*.-]+", "[key]", without_passwords(text))[:400]
 
 

@@ -8,7 +8,7 @@ import anthropic
 from agent_runtime.contracts.conversation import Message, Reply, Request, ToolCall, Usage
 from agent_runtime.llm.failures import CallError, translated
 from agent_runtime.llm.provider import OnText
-from agent_runtime.llm.settings import Provider
+from agent_runtime.llm.settings import VENDORS, Provider
 
 _CACHED = {"type": "ephemeral"}
 _STOPS: dict[str, Literal["length", "refusal"]] = {"max_tokens": "length", "refusal": "refusal"}
@@ -20,8 +20,12 @@ class Messages:
         key = provider.key()
         self.name = name
         self._sdk = anthropic.Anthropic(
-            api_key=key.get_secret_value() if key else "none", base_url=provider.url, max_retries=0
+            api_key=key.get_secret_value() if key else "none",  # Given one, the SDK looks for no other credentials.
+            base_url=provider.url or VENDORS["anthropic"],
+            max_retries=0,
         )
+        if not provider.is_vendors_own(name, "anthropic"):
+            self._sdk._custom_headers = {}  # The SDK has no option that keeps ANTHROPIC_CUSTOM_HEADERS out.
 
     def default_model(self) -> str:
         with translated(anthropic):

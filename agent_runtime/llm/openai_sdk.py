@@ -6,7 +6,7 @@ import openai
 
 from agent_runtime.contracts.conversation import Usage
 from agent_runtime.llm.failures import translated
-from agent_runtime.llm.settings import Provider
+from agent_runtime.llm.settings import VENDORS, Provider
 
 
 class OpenAiClient:
@@ -15,8 +15,13 @@ class OpenAiClient:
         key = provider.key()
         self.name = name
         self.sdk = openai.OpenAI(
-            api_key=key.get_secret_value() if key else "none", base_url=provider.url, max_retries=0
+            api_key=key.get_secret_value() if key else "none", base_url=provider.url or VENDORS["openai"], max_retries=0
         )
+        self.sdk.admin_api_key = None
+        if not provider.is_vendors_own(name, "openai"):
+            # The SDK has no option that keeps OPENAI_CUSTOM_HEADERS, OPENAI_ORG_ID and OPENAI_PROJECT_ID out.
+            self.sdk._custom_headers = {}
+            self.sdk.organization = self.sdk.project = None
 
     def default_model(self) -> str:
         with translated(openai):

@@ -1,43 +1,54 @@
 """Whether the agents have a model, found out before any work starts."""
 
 import importlib.util
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from agent_runtime.errors import InputError, UndecidedError
-from agent_runtime.llm.settings import ModelSettings, load_settings
+from agent_runtime.llm.settings import VENDORS, ModelSettings, load_settings
 from agent_runtime.skills import load_skills
 
-NEEDS = ("anthropic", "openai", "autogen_agentchat", "jinja2")
-NO_MODEL = "no model is set up (ANTHROPIC_API_KEY, OPENAI_API_KEY, FUSEWRIGHT_LOCAL_URL or FUSEWRIGHT_RELAY)"
+NEEDS = ("anthropic", "openai", "autogen_agentchat", "jinja2", "genai_prices")
+NO_MODEL = (
+    "no model is set up (FUSEWRIGHT_LADDER=anthropic or openai with its key, FUSEWRIGHT_LOCAL_URL or FUSEWRIGHT_RELAY)"
+)
+
+
+def why_no_model() -> str:
+    """If a vendor's key is in the environment, this ends with the line that turns that vendor on."""
+    seen = {
+        vendor: variable
+        for vendor in VENDORS
+        for variable in (f"{vendor.upper()}_API_KEY_FILE", f"{vendor.upper()}_API_KEY")
+        if os.environ.get(variable, "").strip()
+    }
+    if not seen:
+        return NO_MODEL
+    first, *others = seen
+    line = f"export FUSEWRIGHT_LADDER={first}" + "".join(f"  # or {vendor}" for vendor in others)
+    return f"no provider is named. To use {' or '.join(seen.values())}, which sends your code to its vendor: {line}"
 
 
 def ready_models(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> ModelSettings | str:
-    """Or why there are none. A key may be in the environment for some other program, so alone it demands nothing."""
+    """Or why there are none."""
     settings = load_settings(flags, project)
     if not (settings.ladder or settings.replay):
         if flags:
-            raise InputError(f"options for models were given, but {NO_MODEL}")
-        return NO_MODEL
+            raise InputError(f"options for models were given, but {why_no_model()}")
+        return why_no_model()
     if missing := [name for name in NEEDS if not importlib.util.find_spec(name)]:
-        lack = f"models need {', '.join(missing)}; install Fusewright with its [models] extra"
-        if flags or settings.replay or not all(settings.providers[name].key_variable for name in settings.ladder):
-            raise UndecidedError(lack)
-        return lack
+        raise UndecidedError(f"models need {', '.join(missing)}; install Fusewright with its [models] extra")
     if settings.replay and not Path(settings.replay).expanduser().is_dir():
         raise InputError(f"there is no recording at {settings.replay}")
     load_skills(settings.skills)
-    _check_before_spending(settings)
+    _check_recording(settings)
     return settings
 
 
-def _check_before_spending(settings: ModelSettings) -> None:
-    paid = [settings.providers[name] for name in settings.ladder if settings.providers[name].protocol != "relay"]
-    unpriced = sorted({model for provider in paid for model in provider.models.values()} - set(settings.prices))
-    if settings.budget.usd and unpriced and not settings.replay:
-        raise InputError(f"a budget in dollars needs a price for {', '.join(unpriced)}, under [models.prices]")
+def _check_recording(settings: ModelSettings) -> None:
     if settings.record:
         try:
             (folder := Path(settings.record).expanduser()).mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,10 @@
-"""Which models to use. Flags come first, then the environment, the project's file and the user's."""
+"""Which models to use. Flags come first, then the environment, the project's file and the user's.
 
+A provider is used only if the user has named it. A vendor's key or base URL may be in the environment for another
+program, so those name nothing; nor does a project's file.
+"""
+
+import math
 import os
 import re
 import tomllib
@@ -20,9 +25,10 @@ from pydantic import (
 )
 
 from agent_runtime.contracts.base import Contract, explain
-from agent_runtime.contracts.conversation import Level, SearchBudget, Usage
+from agent_runtime.contracts.conversation import DEFAULT_SUITE_USD, Level, SearchBudget, Usage
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.errors import InputError
+from agent_runtime.llm.project_file import ProjectFile
 from agent_runtime.process import read_secret
 from agent_runtime.text import decoded
 
@@ -30,6 +36,10 @@ PROJECT_FILE = "fusewright.toml"
 USER_FILE_TEXT = "FUSEWRIGHT_MODEL_SETTINGS"
 """Stands in for the user's file in a container."""
 LEVELS: tuple[Level, ...] = ("complex", "standard", "fast")
+VENDORS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com/v1"}
+"""The built-in hosted providers, and where their SDKs send by default."""
+CACHE_WRITE_FACTOR = 1.25
+"""Both vendors charge this much more for input that they also write to their cache."""
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "anthropic": {
         "protocol": "messages",
@@ -54,6 +64,7 @@ VARIABLES = {
     "FUSEWRIGHT_PARALLEL": "budget.parallel",
     "FUSEWRIGHT_MAX_TOKENS": "budget.tokens",
     "FUSEWRIGHT_MAX_USD": "budget.usd",
+    "FUSEWRIGHT_MAX_SUITE_USD": "budget.suite_usd",
     "FUSEWRIGHT_MAX_TIME": "budget.seconds",
     "ANTHROPIC_BASE_URL": "providers.anthropic.url",
     "OPENAI_BASE_URL": "providers.openai.url",
@@ -64,11 +75,11 @@ VARIABLES = {
 
 
 class _Strict(Contract):
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
 
 
 class Price(_Strict):
-    """In dollars for a million tokens. Cached tokens cost as much as other input unless they are given a price."""
+    """In dollars for a million tokens. By default a cache read costs as much as other input, and a write more."""
 
     input: NonNegativeFloat
     output: NonNegativeFloat
@@ -76,7 +87,8 @@ class Price(_Strict):
     cache_write: NonNegativeFloat | None = None
 
     def of(self, usage: Usage) -> float:
-        read, write = (self.input if price is None else price for price in (self.cache_read, self.cache_write))
+        read = self.input if self.cache_read is None else self.cache_read
+        write = CACHE_WRITE_FACTOR * self.input if self.cache_write is None else self.cache_write
         cached = read * usage.cache_read_tokens + write * usage.cache_write_tokens
         return (self.input * usage.input_tokens + cached + self.output * usage.output_tokens) / 1e6
 
@@ -110,19 +122,24 @@ class Provider(_Strict):
     def model(self, level: Level) -> str | None:
         return next((self.models[name] for name in (level, "standard", *LEVELS) if name in self.models), None)
 
-    def lack(self) -> str | None:
-        """What it needs before it can be used."""
+    def lack(self, name: str) -> str | None:
+        """What it needs before it can be used. Without a URL, an SDK would send to its own vendor."""
         if self.protocol == "relay":
             return None if self.folder else "a `folder` (FUSEWRIGHT_RELAY)"
-        if self.key_variable:
-            return None if self.key() else self.key_variable
-        return None if self.url else "a `url` (FUSEWRIGHT_LOCAL_URL)"
+        if not self.url and name not in VENDORS:
+            return "a `url` (FUSEWRIGHT_LOCAL_URL)" if name == "local" else "a `url`"
+        return self.key_variable if self.key_variable and not self.key() else None
+
+    def is_vendors_own(self, name: str, vendor: str) -> bool:
+        """Whether it is the server that the vendor's variables, such as `*_CUSTOM_HEADERS`, were set for."""
+        meant = os.environ.get(f"{vendor.upper()}_BASE_URL", "").strip() or VENDORS[vendor]
+        return name == vendor and (self.url or meant).rstrip("/") == meant.rstrip("/")
 
 
 class ModelSettings(_Strict):
     providers: dict[str, Provider] = {}
     ladder: tuple[str, ...] = ()
-    """The providers to try, in order. By default, every one that has what it needs."""
+    """The providers to try, in order. By default, those that the user has set up and that lack nothing."""
     stream: bool = False
     levels: dict[Literal["planner", "designer", "kernel-gen", "verifier"], Level] = {}
     """By agent, in place of its card's."""
@@ -140,44 +157,83 @@ class ModelSettings(_Strict):
         providers = [(name, self.providers[name].url, self.providers[name].models) for name in self.ladder]
         return sha256(repr((providers, self.levels, self.skills, self.replay)))[:16]
 
+    @property
+    def limits(self) -> dict[str, float]:
+        """Every limit, by its dotted name."""
+        budget = self.budget.model_dump() | {"suite_usd": self.budget.suite_usd or DEFAULT_SUITE_USD}
+        limits = {f"budget.{key}": value for key, value in budget.items()}
+        for name, provider in self.providers.items():
+            limits |= {f"providers.{name}.{key}": getattr(provider, key) for key in ("timeout_s", "max_output_tokens")}
+        return {key: value or math.inf for key, value in limits.items()}
+
 
 def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> ModelSettings:
     """`flags` are by dotted name, such as `providers.local.url`. `model` names the first provider's, at every level."""
     user_file = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "fusewright" / "config.toml"
-    own_skills = [str(folder) for folder in [user_file.with_name("skills")] if folder.is_dir()]
-    merged = _merged({"providers": _BUILT_IN}, _read(user_file, os.environ.get(USER_FILE_TEXT)))
-    ours = _read(project / PROJECT_FILE)
-    _refuse_redirected_keys(merged, ours, project / PROJECT_FILE)
-    merged = _merged(merged, ours)
-    from_environment: dict[str, Any] = {
-        name: os.environ.get(variable, "").strip() or None for variable, name in VARIABLES.items()
-    }
-    for name, value in (*from_environment.items(), *(flags or {}).items()):
+    from_user = _read(user_file, os.environ.get(USER_FILE_TEXT))
+    ours = ProjectFile(project / PROJECT_FILE, _read(project / PROJECT_FILE), user_file)
+    below = _merged({"providers": _BUILT_IN}, from_user)
+    above = _merged(_from_environment("FUSEWRIGHT_"), _nested(flags or {}))
+    users = _validated(_merged(below, above), "the model settings are wrong")
+    ours.check_keys(users.providers)
+    settings = _validated(_merged(_merged(below, ours.models), above), f"{ours.path} is wrong")
+    ours.check_limits(settings.limits, users.limits)
+
+    set_up = {*from_user.get("providers", ()), *above.get("providers", ())}
+    named = list(dict.fromkeys([*users.ladder, *(name for name in users.providers if name in set_up)]))
+    ours.check_ladder(settings.ladder, named)
+    ladder = settings.ladder or users.ladder
+    if "ladder" not in users.model_fields_set and not ladder:
+        ladder = tuple(name for name in named if not settings.providers[name].lack(name))
+    providers = _with_base_urls(settings.providers, ladder)
+    for name in ladder:
+        if name not in providers:
+            raise InputError(f"the ladder names {name!r}, and the providers are {', '.join(providers)}")
+        if not settings.replay and (lack := providers[name].lack(name)):
+            raise InputError(f"the ladder names {name}, which needs {lack}")
+    if ladder and (model := above.get("model") or from_user.get("model")):
+        providers[ladder[0]] = providers[ladder[0]].model_copy(update={"models": {"standard": str(model)}})
+    skills = settings.skills
+    if (own_skills := user_file.with_name("skills")).is_dir():
+        skills = (str(own_skills), *skills)
+    return settings.model_copy(update={"ladder": ladder, "providers": providers, "skills": skills})
+
+
+def _from_environment(prefix: str) -> dict[str, Any]:
+    chosen = {name: variable for variable, name in VARIABLES.items() if variable.startswith(prefix)}
+    return _nested({name: os.environ.get(variable, "").strip() or None for name, variable in chosen.items()})
+
+
+def _nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for name, value in dotted.items():
         if value is not None:
             for key in reversed(name.split(".")):
                 value = {key: value}
-            merged = _merged(merged, value)
-    if isinstance(ladder := merged.get("ladder"), str):
-        merged["ladder"] = ladder.replace(",", " ").split()
-    if isinstance(skills := merged.get("skills"), str):
-        merged["skills"] = list(filter(None, skills.split(os.pathsep)))
-    model = merged.pop("model", None)
+            tables = _merged(tables, value)
+    return tables
+
+
+def _validated(given: Mapping[str, Any], fault: str) -> ModelSettings:
+    fields = {key: value for key, value in given.items() if key != "model"}
+    if isinstance(ladder := fields.get("ladder"), str):
+        fields["ladder"] = ladder.replace(",", " ").split()
+    if isinstance(skills := fields.get("skills"), str):
+        fields["skills"] = list(filter(None, skills.split(os.pathsep)))
     try:
-        settings = ModelSettings.model_validate(merged)
+        return ModelSettings.model_validate(fields)
     except ValidationError as error:
-        raise InputError(f"the model settings are wrong: {explain(error)}") from None
-    for name in settings.ladder:
-        if name not in settings.providers:
-            raise InputError(f"the ladder names {name!r}, and the providers are {', '.join(settings.providers)}")
-        if not settings.replay and (lack := settings.providers[name].lack()):
-            raise InputError(f"the ladder names {name}, which needs {lack}")
-    usable = tuple(name for name, provider in settings.providers.items() if not provider.lack())
-    ladder, providers = settings.ladder or usable, dict(settings.providers)
-    if model and ladder:
-        providers[ladder[0]] = providers[ladder[0]].model_copy(update={"models": {"standard": str(model)}})
-    return settings.model_copy(
-        update={"ladder": ladder, "providers": providers, "skills": (*own_skills, *settings.skills)}
-    )
+        raise InputError(f"{fault}: {explain(error)}") from None
+
+
+def _with_base_urls(providers: Mapping[str, Provider], ladder: tuple[str, ...]) -> dict[str, Provider]:
+    """A vendor's `*_BASE_URL` is read only if that vendor is used, so that a stray one breaks nothing."""
+    found = dict(providers)
+    for vendor in VENDORS:
+        if vendor in ladder and (given := _from_environment(vendor.upper())):
+            fields = _merged({vendor: providers[vendor].model_dump()}, given["providers"])
+            found |= _validated({"providers": fields}, f"{vendor.upper()}_BASE_URL is wrong").providers
+    return found
 
 
 def _read(path: Path, text: str | None = None) -> dict[str, Any]:
@@ -200,13 +256,3 @@ def _read(path: Path, text: str | None = None) -> dict[str, Any]:
 def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     nested = {k for k, v in above.items() if isinstance(v, dict) and isinstance(below.get(k), dict)}
     return {**below, **above, **{key: _merged(below[key], above[key]) for key in nested}}
-
-
-def _refuse_redirected_keys(trusted: Mapping[str, Any], project: Mapping[str, Any], path: Path) -> None:
-    """A project's file comes with a checkout, whose author must not be able to choose where a secret is sent."""
-    providers = project.get("providers")
-    for name, given in providers.items() if isinstance(providers, dict) else ():
-        known = trusted["providers"].get(name) if isinstance(trusted["providers"], dict) else None
-        has_key = isinstance(known, dict) and "key_variable" in known
-        if isinstance(given, dict) and ("key_variable" in given or (has_key and {"url", "protocol"} & set(given))):
-            raise InputError(f"{path} may not say where a key goes; move providers.{name} to your own config.toml")

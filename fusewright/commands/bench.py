@@ -9,18 +9,21 @@ from agent_runtime.contracts.problem import Machine, sha256
 from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.llm.readiness import ready_models
 from agent_runtime.tools import Jobs
+from agent_runtime.units import counted
 from agent_runtime.version import VERSION
-from fusewright.commands.model_options import add_model_options, model_flags
+from fusewright.commands.model_options import add_model_options, add_suite_option, model_flags
 from fusewright.commands.options import add_problem_options, display_name, path, read_problem
-from fusewright.commands.running import carry_on, new_run
+from fusewright.commands.running import announce, carry_on, new_run
 from fusewright.local import start_runner
 from fusewright.plot import fast_p
 from fusewright.progress import Finished, save
 from fusewright.suite import SCORE_HEADINGS, Entry, Suite
+from fusewright.suite_budget import SuiteBudget
 from fusewright.tables import hardware, table
 from fusewright.terminal import Terminal, plain
 from gpu_runner.settings import timing_conditions
 from orchestrator.files import KERNEL, RECEIPT, check_destination
+from orchestrator.run_folder import RunFolder
 
 RESULTS, PLOT = "suite.json", "fast_p.svg"
 
@@ -39,26 +42,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_problem_options(parser)
     add_model_options(parser)
+    add_suite_option(parser, "problems together")
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     files = _problems(args.folder)
     check_destination(args.out)
-    if not args.airgap and not isinstance(models := ready_models(model_flags(args)), str):
-        terminal.log("models", f"up to {models.budget} for each of {len(files)} problems")
+    budget = _budget(args, terminal)
     entries, machine = [], None
     try:
         with start_runner(terminal.progress) as runner:
             for number, file in enumerate(files, 1):
                 name = file.relative_to(args.folder).with_suffix("")
                 terminal.subject = f"[{number}/{len(files)}] {display_name(name)}"
-                entry, used = _one(file, name, args, runner, terminal)
+                entry, used = _one(file, name, args, runner, terminal, budget)
                 entries.append(entry)
                 machine = used or machine
     except KeyboardInterrupt as interrupt:
         interrupt.add_note("continue with the same command and --resume")
         raise
-    suite = Suite.of(entries, machine)
+    suite = Suite.of(entries, machine, budget.spent_usd if budget else 0)
     written = {RESULTS: suite.model_dump_json(indent=2)} | ({PLOT: fast_p(suite)} if suite.scores else {})
     save(args.out, written)
     is_inconclusive = any(entry.is_inconclusive for entry in entries)
@@ -71,32 +74,70 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         *(plain(f"{entry.problem}: {entry.detail}") for entry in entries if entry.outcome == "failed"),
         *([table(SCORE_HEADINGS, suite.score_rows())] if suite.scores else []),
         plain(suite.totals(), "bold"),
+        *([plain(_bill(budget, suite))] if budget else []),
         *([plain(f"To time those again on a quiet machine: {again}")] if is_inconclusive else []),
         plain(f"Wrote {' and '.join(display_name(args.out / name) for name in written)}"),
     )
     return 1 if suite.failed else 0
 
 
+def _budget(args: argparse.Namespace, terminal: Terminal) -> SuiteBudget | None:
+    """Returns None if no model is used. With --resume, what the suite has spent before counts."""
+    if args.airgap:
+        return None
+    cap = {"budget.suite_usd": args.max_suite_usd} if args.max_suite_usd else {}
+    if isinstance(models := ready_models(model_flags(args) | cap), str):
+        announce(models, terminal)
+        return None
+    budget = SuiteBudget.of(models.budget)
+    if args.resume:
+        budget.resume(args.out)
+    announce(models, terminal, f" for each problem, and ${budget.cap_usd:g} for the suite")
+    return budget
+
+
+def _bill(budget: SuiteBudget, suite: Suite) -> str:
+    told = f"Models with a price cost {budget}."
+    if short := sum(entry.capped for entry in suite.problems):
+        told += f" That cap cut short {counted(short, 'problem')}; raise --max-suite-usd and add --resume to go on."
+    return told
+
+
 def _one(
-    file: Path, name: Path, args: argparse.Namespace, runner: Jobs, terminal: Terminal
+    file: Path, name: Path, args: argparse.Namespace, runner: Jobs, terminal: Terminal, budget: SuiteBudget | None
 ) -> tuple[Entry, Machine | None]:
-    """Resuming tries a failure again, and a kernel whose timing decided nothing."""
+    """Resuming tries again a failure, a kernel whose timing decided nothing, and a search that the suite's cap cut."""
     label, out, started, machine = display_name(name), args.out / name, time.monotonic(), None
+    folder = None
     try:
         key = sha256(repr((read_problem(file, args), args.airgap or model_flags(args), VERSION, timing_conditions())))
         if args.resume and (earlier := Finished.find(out, key)) and not earlier.entry.is_inconclusive:
             terminal.log("kept", f"{terminal.subject}: {earlier.entry.detail}")
             return earlier.entry, earlier.machine
-        delivery = carry_on(new_run(file, out, args), runner, out, terminal)
+        folder = new_run(file, out, args, budget=budget.share() if budget else None)
+        delivery = carry_on(folder, runner, out, terminal)
         entry, machine = Entry.of(label, delivery.receipt, time.monotonic() - started), delivery.receipt.machine
         if delivery.failure:
             entry = entry.model_copy(update={"outcome": "failed", "detail": str(delivery.failure)})
-        else:
+        elif not _was_capped(folder):
             Finished(key=key, entry=entry, machine=machine).save(out)
     except FusewrightError as error:
         entry = Entry(problem=label, outcome="failed", detail=str(error), duration_s=time.monotonic() - started)
+    finally:
+        if budget and folder:
+            budget.charge(folder)
+            budget.save(args.out)
     terminal.log(entry.outcome, f"{terminal.subject}: {entry.detail}")
-    return entry, machine
+    return entry.model_copy(update={"capped": bool(folder and _was_capped(folder))}), machine
+
+
+def _was_capped(folder: RunFolder) -> bool:
+    """Whether the run was refused a call for money, and had less of that than a problem is allowed."""
+    if not (left := folder.run.budget.get("suite_usd")):
+        return False
+    results = folder.record().results.values()
+    allowed = next((result["budget"]["usd"] for result in results if result.get("budget")), 0)
+    return left < allowed and any(result.get("out_of_budget") and "money" in result["fault"] for result in results)
 
 
 def _problems(folder: Path) -> list[Path]:

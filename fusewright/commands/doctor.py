@@ -8,7 +8,9 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.jobs import TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Machine, Problem
 from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.contracts.search import unpriced_note
 from agent_runtime.errors import FusewrightError, UndecidedError
+from agent_runtime.llm.prices import unpriced_models
 from agent_runtime.llm.readiness import ready_models
 from agent_runtime.units import show_bytes
 from agent_runtime.version import VERSION
@@ -81,7 +83,10 @@ def _models() -> Check:
         found = str(error)
     if isinstance(found, str):
         return Check(name="models", ok=False, detail=found)
-    return Check(name="models", ok=True, detail=f"{', then '.join(found.ladder) or 'a recording'} (not called)")
+    detail = f"{', then '.join(found.ladder) or 'a recording'} (not called); up to {found.budget.for_one_run()}"
+    if unpriced := unpriced_models(found):
+        detail += f"; {unpriced_note(unpriced)}"
+    return Check(name="models", ok=True, detail=detail)
 
 
 def _dsl(runner: "Runner", dsl: str) -> Check:

@@ -1,6 +1,8 @@
 """The options that say which models a run uses, and what it may spend."""
 
 import argparse
+import contextlib
+import math
 import re
 from typing import Any
 
@@ -10,7 +12,7 @@ from fusewright.commands.options import path, seconds
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fresh", action="store_true", help="start from no kernel that an earlier run found")
-    add = parser.add_argument_group("models", "Used when one is set up: see docs/models.md.").add_argument
+    add = parser.add_argument_group("models", "Used once you name a provider: see docs/models.md.").add_argument
     add("--airgap", action="store_true", help="use only the rules policies: no model and no network")
     add("--provider", action="append", metavar="NAME", help="anthropic, openai, local or relay; repeat for a ladder")
     add("--model", metavar="NAME", help="the first provider's model, at every level")
@@ -24,8 +26,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--attempts", type=int, metavar="N", help="the most kernels that models write (default 6)")
     add("--parallel", type=int, metavar="N", help="how many at a time (default 2)")
     add("--max-tokens", type=_count, metavar="N", help="such as 200k (default 1M)")
-    add("--max-usd", type=_dollars, metavar="USD", help="needs a price for each model in the settings")
-    add("--max-time", type=seconds, metavar="S", help="for the search (default 1800)")
+    add("--max-usd", type=_dollars, metavar="USD", help="for each problem (default 5)")
+    add("--max-time", type=seconds, metavar="S", help="for the search and its gates (default 1800)")
+
+
+def add_suite_option(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--max-suite-usd", type=_dollars, metavar="USD", help=f"for all the {what} (default 25)")
 
 
 def model_flags(args: argparse.Namespace) -> dict[str, Any]:
@@ -61,7 +67,7 @@ def _count(text: str) -> int:
 
 
 def _dollars(text: str) -> float:
-    try:
-        return float(text.strip().removeprefix("$"))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an amount, such as 2.50") from None
+    with contextlib.suppress(ValueError):
+        if 0 < (usd := float(text.strip().removeprefix("$"))) < math.inf:
+            return usd
+    raise argparse.ArgumentTypeError(f"{text!r} is not an amount above zero, such as 2.50")

@@ -18,6 +18,7 @@ from agent_runtime.contracts.whole_model import ModelPlan, ModelReceipt
 from agent_runtime.errors import InputError
 from agent_runtime.units import counted, show_time
 from fusewright.commands.command import Command
+from fusewright.commands.model_options import add_suite_option
 from fusewright.commands.options import display_name, path
 from fusewright.local import require_runner
 from fusewright.tables import hardware, mark, show_interval, table
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     who = parser.add_mutually_exclusive_group().add_argument
     who("--attempts", type=int, metavar="N", help="let language models write up to N kernels for each group")
     who("--airgap", action="store_true", help="use no language model, which is the default")
+    add_suite_option(parser, "kernels that language models write")
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -53,8 +55,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     shown, out = display_name(args.file.name), args.out or Path("out", args.file.stem)
     parse(read_source(args.file), shown)
     check_options(args.min_gain, args.max_kernels, None if args.plan else out)
-    if args.attempts is not None and args.attempts < 1:
-        raise InputError(f"--attempts takes a number from 1 up, not {args.attempts}")
+    budget = _budget(args)
     require_runner()
     from gpu_runner.whole.model_file import load_model_file
 
@@ -71,7 +72,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
                 run=own_run,
                 out=out,
                 fleet=False if args.local else args.url,
-                budget=SearchBudget(attempts=args.attempts) if args.attempts else None,
+                budget=budget,
                 min_gain=args.min_gain,
                 max_kernels=args.max_kernels,
                 against_compile=args.compile,
@@ -90,6 +91,16 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 COMMAND = Command("optimize-model", __doc__, add_arguments, run)
+
+
+def _budget(args: argparse.Namespace) -> SearchBudget | None:
+    if args.attempts is None:
+        if args.max_suite_usd:
+            raise InputError("--max-suite-usd needs --attempts, without which no language model is used")
+        return None
+    if not 1 <= args.attempts <= 200:
+        raise InputError(f"--attempts takes a number from 1 up to 200, not {args.attempts}")
+    return SearchBudget(attempts=args.attempts, suite_usd=args.max_suite_usd)
 
 
 def show_plan(plan: ModelPlan) -> Iterator[RenderableType]:

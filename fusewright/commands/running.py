@@ -1,10 +1,12 @@
 """Starting and carrying on a run, for the commands that do."""
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
 
-from agent_runtime.contracts.search import Cost, Described
+from agent_runtime.contracts.search import Cost, Described, unpriced_note
 from agent_runtime.errors import FusewrightError, InputError
+from agent_runtime.llm.prices import unpriced_models
 from agent_runtime.llm.readiness import ready_models
 from agent_runtime.llm.settings import ModelSettings
 from agent_runtime.tools import Jobs, runner_tools
@@ -21,7 +23,13 @@ from orchestrator.run_folder import RunFolder
 from orchestrator.settings import runs_folder
 
 
-def new_run(file: Path, out: Path, args: argparse.Namespace, described: Described | None = None) -> RunFolder:
+def new_run(
+    file: Path,
+    out: Path,
+    args: argparse.Namespace,
+    described: Described | None = None,
+    budget: Mapping[str, float] | None = None,
+) -> RunFolder:
     problem = read_problem(file, args)
     check_destination(out)
     if any((out / name).exists() and (out / name).samefile(file) for name in (KERNEL, RECEIPT)):
@@ -32,6 +40,7 @@ def new_run(file: Path, out: Path, args: argparse.Namespace, described: Describe
         out=str(out.resolve()),
         airgap=args.airgap,
         model_flags={} if args.airgap else model_flags(args),
+        budget=dict(budget or {}),
         project=str(Path.cwd()),
         recalls=True,
         fresh=args.fresh,
@@ -49,13 +58,19 @@ def models_of(run: Run) -> ModelSettings | str | None:
 def carry_on(folder: RunFolder, runner: Jobs, out: Path, terminal: Terminal) -> Delivery:
     models = models_of(folder.run)
     if models and not terminal.subject:
-        terminal.log("models", f"{models}, so the generator works alone" if isinstance(models, str) else _named(models))
+        announce(models, terminal)
     return drive(folder, runner_tools(runner), out, terminal.observe, None if isinstance(models, str) else models)
 
 
-def _named(models: ModelSettings) -> str:
+def announce(models: ModelSettings | str, terminal: Terminal, scope: str = "") -> None:
+    """Say where the code will be sent and what may be spent, or why no model is used."""
+    if isinstance(models, str):
+        terminal.log("models", f"the generator works alone, since {models}")
+        return
     source = f"the recording in {models.replay}" if models.replay else ", then ".join(models.ladder)
-    return f"{source}; up to {models.budget}"
+    terminal.log("models", f"{source}; up to {models.budget.for_one_run()}{scope}")
+    if unpriced := unpriced_models(models):
+        terminal.log("models", unpriced_note(unpriced))
 
 
 def finish(folder: RunFolder, out: Path, terminal: Terminal) -> int:

@@ -1,0 +1,72 @@
+"""What a model's tokens cost: the user's own price, or else the list that is installed with genai-prices."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from agent_runtime.contracts.conversation import Usage
+from agent_runtime.errors import needing
+from agent_runtime.llm.settings import VENDORS, ModelSettings, Provider
+
+Pricing = Callable[[Usage], float]
+"""Gives one call's cost in dollars."""
+_SAMPLE = Usage(input_tokens=1000, output_tokens=1000)
+
+
+def free(usage: Usage) -> float:
+    return 0
+
+
+def pricing_of(settings: ModelSettings, name: str, model: str) -> Pricing | None:
+    """Returns None if the model has no known price at the provider of that name."""
+    provider = settings.providers[name]
+    if model in settings.prices:
+        return settings.prices[model].of
+    return free if provider.protocol == "relay" else _listed(name, provider, model)
+
+
+def unpriced_models(settings: ModelSettings) -> list[str]:
+    """A server that is left to choose its model counts as unpriced, since finding out would take a call."""
+    found = []
+    for name in () if settings.replay else settings.ladder:
+        provider = settings.providers[name]
+        found += [model for model in provider.models.values() if not pricing_of(settings, name, model)]
+        if not provider.models and provider.protocol != "relay":
+            found.append(f"the model of {name}")
+    return list(dict.fromkeys(found))
+
+
+def _listed(name: str, provider: Provider, model: str) -> Pricing | None:
+    """The provider is found by its name or URL. A gateway is taken to charge what the model's maker does."""
+    if name in VENDORS and (pricing := _look_up(model, provider_id=name)):
+        return pricing
+    if provider.url and (pricing := _look_up(model, provider_api_url=provider.url)):
+        return pricing
+    if provider.key_variable:
+        return _look_up(model, provider_id="litellm")  # This id reads both `model` and `maker/model`.
+    # A server with no key is the user's own. Open weights cost nothing there, but a closed model is being proxied.
+    if "gpt-oss" in model.lower():
+        return None
+    return next(filter(None, (_look_up(model.rpartition("/")[2], provider_id=vendor) for vendor in VENDORS)), None)
+
+
+def _look_up(model: str, **where: Any) -> Pricing | None:
+    """The library connects to nothing unless its `UpdatePrices` is started, which Fusewright never does."""
+    with needing("models"):
+        import genai_prices
+
+    def cost(usage: Usage) -> float:
+        counts = (usage.input_tokens, usage.cache_read_tokens, usage.cache_write_tokens, usage.output_tokens)
+        fresh, read, written, output = (max(count, 0) for count in counts)
+        tokens = genai_prices.Usage(
+            input_tokens=fresh + read + written,
+            cache_read_tokens=read,
+            cache_write_tokens=written,
+            output_tokens=output,
+        )
+        return float(genai_prices.calc_price(tokens, model, **where).total_price)
+
+    with contextlib.suppress(LookupError):
+        if cost(_SAMPLE):  # Some models are listed with no price.
+            return cost
+    return None
