@@ -82,14 +82,17 @@ def team(server, **scripts):
 _DONE = {}
 
 
-def remember_jobs(runner, monkeypatch):
-    """The runner does each job for real once, and later tests get that result. A repeat within a test is new work."""
+def remember_jobs(runner, monkeypatch, repeats_too=False):
+    """The runner does each job for real once, and later tests get that result.
+
+    Judging a kernel again within a test is new work, unless `repeats_too` is set.
+    """
     counts = collections.Counter()
 
     def once(name, work):
         def cached(job):
             counts[key := name + job.model_dump_json(exclude={"time_limit_s"})] += 1
-            if (key := (key, counts[key] if name == "verify" else 0)) not in _DONE:
+            if (key := (key, counts[key] if name == "verify" and not repeats_too else 1)) not in _DONE:
                 _DONE[key] = work(job)
             return _DONE[key]
 
