@@ -21,7 +21,8 @@ from agent_runtime.tools import RUNNER_JOBS, runner_tools
 from agent_runtime.worker import Job, Worker
 from gpu_runner.dsls import DSLS
 from gpu_runner.sandbox import Sandbox
-from gpu_runner.settings import Settings, host_name, workspace_is_spent
+from gpu_runner.settings import Settings, host_name
+from gpu_runner.workspace import empty_workspace, is_spent
 
 if TYPE_CHECKING:
     from gpu_runner.runner import Runner
@@ -102,7 +103,7 @@ class Service:
             patiently(lambda: self._hold(device, 0))
         if not self.runner.sandbox.alive:  # Whatever it concluded is about this runner, not about the kernel.
             raise LeaseLost
-        if workspace_is_spent():
+        if is_spent(self.runner.sandbox.settings):
             log.info("the workspace is nearly full, so this runner makes way for a fresh one")
             self.worker.drain()
         return reply.lasting(time.monotonic() - started)
@@ -123,7 +124,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name")
     name, connection = parser.parse_args().name, Connection(redis_url())
-    sandbox = Sandbox(Settings.from_environment())  # First, so that both processes import torch at once.
+    settings = Settings.from_environment()
+    empty_workspace(settings)
+    sandbox = Sandbox(settings)  # First, so that both processes import torch at once.
     from gpu_runner.runner import Runner
 
     with Runner(sandbox=sandbox) as runner:
@@ -132,6 +135,7 @@ def main() -> None:
         log.info("%s", worker.introduction)
         on_stop(worker.drain)
         worker.run()
+    empty_workspace(settings)  # The heartbeat's file would pass the next container's startup probe.
 
 
 if __name__ == "__main__":

@@ -35,25 +35,31 @@ class Settings:
     readable: tuple[str, ...] = ()
     """What children may read beyond the usual places of Python and the compilers."""
     confine: bool = True
+    trusted: bool = False
+    """Whether children will run only the caller's own code and the generator's, which need no confinement."""
+    disposable: bool = False
+    """Whether this is a container that the stack made for one runner."""
+    workspace: str | None = None
+    """The scratch volume of such a container, if it outlives the container."""
+    workspace_bytes: int | None = None
+    """That volume's limit, if its file system does not show it."""
     interpreters: Mapping[str, str] = field(default_factory=dict)
     """By the variable that names it, the Python of each toolchain that cannot share ours."""
 
     @staticmethod
     def from_environment() -> "Settings":
-        given = os.environ.get("FUSEWRIGHT_MEMORY")
-        try:
-            memory = parse_bytes(given) if given else int(_available_bytes() * 0.8)
-        except InputError as error:
-            raise InputError(f"FUSEWRIGHT_MEMORY: {error}") from None
         caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         lists = ("FUSEWRIGHT_READABLE", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", *_TOOLKIT_HOMES)
         paths = [path for name in lists for path in os.environ.get(name, "").split(os.pathsep) if path]
         return Settings(
             compiler=os.environ.get("CXX") or "c++",
-            memory_bytes=memory,
+            memory_bytes=_size("FUSEWRIGHT_MEMORY") or int(_available_bytes() * 0.8),
             cache=os.path.abspath(os.environ.get("FUSEWRIGHT_CACHE") or os.path.join(caches, "fusewright")),
             readable=tuple(os.path.abspath(os.path.expanduser(path)) for path in paths),
             confine=os.environ.get("FUSEWRIGHT_CONFINE") != "0",
+            disposable=bool(os.environ.get("FUSEWRIGHT_DISPOSABLE")),
+            workspace=os.environ.get("FUSEWRIGHT_WORKSPACE"),
+            workspace_bytes=_size("FUSEWRIGHT_WORKSPACE_SIZE"),
             interpreters={k: v for k, v in os.environ.items() if k.startswith(_INTERPRETER) and v.strip()},
         )
 
@@ -69,6 +75,13 @@ class Settings:
 
 def interpreter_variable(toolchain: str) -> str:
     return _INTERPRETER + toolchain.upper().replace("-", "_")
+
+
+def _size(variable: str) -> int | None:
+    try:
+        return parse_bytes(given) if (given := os.environ.get(variable)) else None
+    except InputError as error:
+        raise InputError(f"{variable}: {error}") from None
 
 
 def _available_bytes() -> int:
@@ -155,9 +168,3 @@ def timing_conditions() -> tuple[object, ...]:
     variables = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "ATEN_CPU_CAPABILITY", "CUDA_VISIBLE_DEVICES", "CXX")
     versions = [found.version for found in importlib.metadata.distributions(name="torch")]
     return platform.node(), len(os.sched_getaffinity(0)), versions, *map(os.environ.get, variables)
-
-
-def workspace_is_spent() -> bool:
-    """A container's caches only grow, and the simplest way to empty them is to replace it."""
-    usage = shutil.disk_usage(tempfile.gettempdir())
-    return bool(os.environ.get("FUSEWRIGHT_DISPOSABLE")) and usage.used > 0.75 * usage.total

@@ -1,4 +1,4 @@
-"""A real Kubernetes control plane on loopback. It has no node, so pods are admitted and stay Pending."""
+"""A real Kubernetes control plane on loopback. Without node.py, pods are admitted and stay Pending."""
 
 import base64
 import contextlib
@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import httpx2
+from lightkube.utils.quantity import parse_quantity
 from servers import eventually
 
 from orchestrator.certificate import self_signed
@@ -117,8 +118,16 @@ class Container:
         paths = rf"(?<![^\s=])({'|'.join(self.mounts)})(?=/|$)"
         return sys.executable if word == "python" else re.sub(paths, lambda found: str(self.mounts[found[1]]), word)
 
+    def _value(self, variable):
+        if "value" in variable:
+            return self.here(variable["value"])
+        field = variable["valueFrom"]["resourceFieldRef"]
+        (container,) = (each for each in self.pod["containers"] if each["name"] == field["containerName"])
+        kind, resource = field["resource"].split(".")
+        return str(int(parse_quantity(container["resources"][kind][resource])))
+
     def start(self, *more, **variables):
-        own = {entry["name"]: self.here(entry["value"]) for entry in self.spec.get("env", ())}
+        own = {entry["name"]: self._value(entry) for entry in self.spec.get("env", ())}
         environment = os.environ | {"PYTHONPATH": str(ROOT)} | own | variables
         return subprocess.Popen([*map(self.here, self.spec["command"]), *more], env=environment, cwd=self.root)
 
@@ -130,8 +139,9 @@ class Container:
 
 
 @contextlib.contextmanager
-def control_plane(folder):
-    for name, text in zip(("tls.crt", "tls.key"), self_signed(["127.0.0.1"]), strict=True):
+def control_plane(folder, address=None):
+    """With an `address`, pods can reach it there, and it has the controllers that a node needs."""
+    for name, text in zip(("tls.crt", "tls.key"), self_signed(["127.0.0.1", "10.96.0.1"]), strict=True):
         (folder / name).write_text(text)
     (folder / "tokens.csv").write_text("admin-token,admin,admin,system:masters\n")
     cluster, store, peer = Cluster(folder, port := free_port()), *(f"http://127.0.0.1:{free_port()}" for _ in "ab")
@@ -154,9 +164,10 @@ def control_plane(folder):
                 f"--initial-cluster=default={peer}",
             ),
         )
+        alone = ("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none")
         start(
-            *("kube-apiserver", f"--etcd-servers={store}", f"--secure-port={port}", "--bind-address=127.0.0.1"),
-            *("--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none", "--authorization-mode=RBAC"),
+            *("kube-apiserver", f"--etcd-servers={store}", f"--secure-port={port}", "--authorization-mode=RBAC"),
+            *([f"--advertise-address={address}"] if address else alone),
             *("--tls-cert-file=tls.crt", "--tls-private-key-file=tls.key", "--token-auth-file=tokens.csv"),
             *("--service-account-key-file=tls.crt", "--service-account-signing-key-file=tls.key"),
             *("--service-account-issuer=https://cluster.test", "--service-cluster-ip-range=10.96.0.0/24"),
@@ -164,6 +175,8 @@ def control_plane(folder):
         )
         eventually(is_ready, 120)
         controllers = "deployment,replicaset,statefulset,garbagecollector,serviceaccount"
-        start("kube-controller-manager", *follower, f"--controllers={controllers}")
+        if address:
+            controllers += ",endpointslice,nodelifecycle,root-ca-cert-publisher,persistentvolume-binder"
+        start("kube-controller-manager", *follower, f"--controllers={controllers}", "--root-ca-file=tls.crt")
         start("kube-scheduler", *follower)
         yield cluster

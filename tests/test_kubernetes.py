@@ -2,27 +2,32 @@
 
 import base64
 import contextlib
+import json
 import os
+import re
+import subprocess
 import time
+from ipaddress import ip_address, ip_network
 
 import pytest
+import yaml
 from cluster import PROGRAMS, ROOT, Container, control_plane
 from lightkube import Client, KubeConfig
 from servers import eventually
 
 import fusewright
 from agent_runtime.bus.post import Post
-from agent_runtime.contracts.messages import Heartbeat
+from agent_runtime.contracts.messages import Heartbeat, Limits
 from orchestrator.backends.kubernetes import KubernetesBackend
 from orchestrator.fleet.reconciler import Reconciler
-from orchestrator.fleet.spec import Fleet, Replicas
+from orchestrator.fleet.spec import Fleet, Replicas, Resources, Template
 from orchestrator.fleet.status import fleet_status
 from orchestrator.fleet.store import FleetStore
 from orchestrator.local_stack import free_port
 
 pytestmark = [pytest.mark.cluster, pytest.mark.needs(*PROGRAMS)]
 CONTROL = {"fusewright-orchestrator", "fusewright-proxy", "fusewright-reconciler"}
-ACCOUNT = "fusewright-reconciler"
+ACCOUNT, CHART = "fusewright-reconciler", ROOT / "deploy/chart"
 
 
 @pytest.fixture(scope="module")
@@ -188,6 +193,30 @@ def test_every_pod_passes_the_restricted_level_and_uninstalling_removes_the_repl
     assert list(rig.space.all("persistentvolumeclaims")) == ["data-fusewright-redis-0"]
 
 
+def test_an_own_agents_replicas_share_a_claim_and_a_node_and_the_claim_outlives_them(rig):
+    def claims():
+        found = rig.space.all("persistentvolumeclaims")
+        return {name: each["metadata"] for name, each in found.items() if "redis" not in name}
+
+    def claim_of(pod):
+        return [each["persistentVolumeClaim"]["claimName"] for each in pod["volumes"] if each["name"] == "data"]
+
+    made = rig.declare({"type": "reviewer", "replicas": 2}, {"type": "planner"}, solo={"type": "Note_Taker"})
+    before, (other,) = claims(), claim_of(pod_of(made["solo"]))
+    assert before.keys() == {"fusewright-data-reviewer", other} and "affinity" not in pod_of(made["a-planner-1"])
+    for name in ("a-reviewer-1", "a-reviewer-2"):
+        template = made[name]["spec"]["template"]
+        (rule,) = template["spec"]["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        assert claim_of(template["spec"]) == ["fusewright-data-reviewer"]
+        assert rule["labelSelector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
+    rig.space.install(ownAgents={"accessMode": "ReadWriteMany", "storage": "3Gi"})
+    rig.mounted.mount()
+    rolled = pod_of(rig.step()["a-reviewer-1"])
+    assert claim_of(rolled) == ["fusewright-data-reviewer"] and "affinity" not in rolled
+    assert rig.declare() == {} and rig.space.helm("uninstall", "fusewright").returncode == 0
+    assert claims() == before and not any("ownerReferences" in claim for claim in before.values())
+
+
 def test_the_account_can_do_nothing_else(rig):
     account, space = rig.space.cluster.client(rig.space.token(ACCOUNT)), rig.space
     assert account.get(space.path("deployments")).status_code == 200
@@ -196,9 +225,10 @@ def test_the_account_can_do_nothing_else(rig):
         account.post(space.path("pods"), json={}),
         account.get(f"{space.path('pods')}/fusewright-redis-0/log"),
         account.delete(f"{space.path('statefulsets')}/fusewright-redis"),
+        account.delete(f"{space.path('persistentvolumeclaims')}/data-fusewright-redis-0"),
         account.get("/apis/apps/v1/namespaces/default/deployments"),
     ]
-    assert [reply.status_code for reply in forbidden] == [403] * 5
+    assert [reply.status_code for reply in forbidden] == [403] * 6
 
 
 def test_secrets_outlive_an_upgrade_and_an_external_redis_replaces_the_charts(space):
@@ -209,21 +239,64 @@ def test_secrets_outlive_an_upgrade_and_an_external_redis_replaces_the_charts(sp
     before = secrets()
     space.install(orchestrator={"replicas": 3})
     assert secrets() == before and len(before) == 2
-    refused = space.helm("template", ROOT / "deploy/chart", values={"redis": {"external": {"enabled": True}}})
+    refused = space.helm("template", CHART, values={"redis": {"external": {"enabled": True}}})
     assert "needs redis.existingSecret" in refused.stderr
     space.install(redis={"existingSecret": "ours", "external": {"enabled": True, "caSecret": "ca", "port": 6390}})
     assert (space.all("statefulsets"), list(secrets())) == ({}, ["fusewright-token"])
     assert space.all("networkpolicies")["fusewright-runner"]["spec"]["egress"][1]["ports"][0]["port"] == 6390
 
 
-def test_a_misspelt_value_is_named_and_one_name_serves_for_a_list(space):
-    assert "WARNING" not in space.install(orchestrator={"hosts": "hub.example"}, images={"pullSecrets": "login"})
+def test_one_name_serves_for_a_list_and_maps_of_ones_own_take_any_key(space):
+    space.install(
+        orchestrator={"hosts": "hub.example", "nodeSelector": {"any/label": 1}},
+        images={"pullSecrets": "login"},
+        ownAgents={"files": {"any.md": "text"}, "resources": {"limits": {"vendor.test/device": 1}}},
+        fleet={"teams": {"kernels": None, "ours": {"deployments": [{"type": "runner", "node_selector": {"a": "b"}}]}}},
+    )
     pod = pod_of(space.all("deployments")["fusewright-orchestrator"])
     assert pod["imagePullSecrets"] == [{"name": "login"}]
     assert any(each.get("value", "").endswith(",hub.example") for each in pod["containers"][0]["env"])
-    told = space.install(runner={"gpu": 1}, runners={"gpus": 1}, redis={"external": {"enable": True}})
-    warned = [line.split()[3] for line in told.splitlines() if line.startswith("WARNING")]
-    assert sorted(warned) == ["redis.external.enable", "runner.gpu", "runners"]
+
+
+@pytest.mark.parametrize(
+    "setting, named",
+    [
+        ("runners.gpus=1", "runners"),
+        ("runner.gpu=1", "gpu"),
+        ("redis.external.enable=true", "enable"),
+        ("agents.resources.limit.memory=1Gi", "limit"),
+        ("runner.resources.limits.memroy=1Gi", "memroy"),
+        ("runner.tolerations[0].efect=NoSchedule", "efect"),
+        ("networkPolicy.dashboardFrom[0].podSelector.matchLabel.app=ingress", "matchLabel"),
+        ("fleet.teams.kernels.deployments[0].replica=2", "replica"),
+        ("networkPolicy.enabled=flase", "enabled"),
+        ("runner.workspace=4GB", "workspace"),
+    ],
+)
+def test_a_misspelt_value_is_refused_by_name(setting, named):
+    done = subprocess.run(["helm", "template", CHART, "--set", setting], capture_output=True, text=True)
+    assert done.returncode and re.search(rf"schema.*\b{named}\b", done.stderr, re.DOTALL), done.stderr
+
+
+def test_the_charts_schema_knows_the_fields_of_a_fleet_file():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    fleet, deployment = schema["properties"]["fleet"]["properties"], schema["definitions"]["deployment"]["properties"]
+    assert (fleet.keys(), deployment.keys()) == (Fleet.model_fields.keys(), Template.model_fields.keys())
+    assert fleet["limits"]["properties"].keys() == Limits.model_fields.keys()
+    assert deployment["limits"]["properties"].keys() == Resources.model_fields.keys()
+
+
+def test_dns_is_allowed_to_pods_and_to_resolvers_on_the_node_but_not_to_the_internet():
+    rendered = yaml.safe_load_all(subprocess.check_output(["helm", "template", CHART]))
+    policies = [each["spec"] for each in rendered if each and each["kind"] == "NetworkPolicy"]
+    rules = [policy["egress"][0] for policy in policies if "egress" in policy]
+    assert rules == [rules[0]] * 5 and {"namespaceSelector": {}} in rules[0]["to"]
+    assert rules[0]["ports"] == [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]
+    blocks = [ip_network(peer["ipBlock"]["cidr"]) for peer in rules[0]["to"] if "ipBlock" in peer]
+    assert ip_network("169.254.0.0/16") in blocks
+    services = ["10.96.0.10", "172.20.0.10", "100.64.0.10", "34.118.224.10", "fd00::a"]
+    allowed = [text for text in [*services, "203.0.113.1"] if any(ip_address(text) in block for block in blocks)]
+    assert allowed == services
 
 
 @pytest.mark.needs("redis-server", "redis-cli")
@@ -242,8 +315,11 @@ def test_the_pods_commands_files_and_probes_make_a_working_stack_as_local_proces
             eventually(lambda: container.passes(probe))
             return container
 
-        start("redis", redis, "--port", str(redis_port), "--bind", "127.0.0.1")
         control = {name[11:]: pod_of(each) for name, each in space.all("deployments").items()}
+        waiting = Container(space, control["orchestrator"], tmp_path / "orchestrator", places, "initContainers").start()
+        running.callback(running.enter_context(waiting).kill)
+        start("redis", redis, "--port", str(redis_port), "--bind", "127.0.0.1")
+        assert waiting.wait() == 0
         start("orchestrator", control["orchestrator"], "--host=127.0.0.1", f"--port={port}")
         config = space.cluster.kubeconfig(space.name, space.token(ACCOUNT), space.name)
         start("reconciler", control["reconciler"], KUBECONFIG=str(config), no_proxy="127.0.0.1")

@@ -37,13 +37,18 @@ agents:
   nodeSelector: {}
   tolerations: []
   keysSecret: ""  # Its keys, such as ANTHROPIC_API_KEY, become the agents' variables. Runners never get them.
-  models: ""  # The text of a fusewright.toml.
+  # The text of a fusewright.toml. A key alone turns no hosted provider on: name each, as in `ladder = ["anthropic"]`.
+  models: ""
   egress: [api.anthropic.com, api.openai.com]  # The hosts that agents may reach, through the proxy.
 
 ownAgents:
   files: {}  # File name to text, such as --set-file 'ownAgents.files.reviewer\.md=agents/reviewer.md'.
   secret: ""  # Its keys become their variables.
-  dataClaim: ""  # A PersistentVolumeClaim for /data. Without one, their files go with the pod.
+  # Each agent gets a PersistentVolumeClaim for /data, which outlives rollouts, the agent and the release.
+  storage: 2Gi
+  storageClassName: ""  # By default, Redis's.
+  accessMode: ReadWriteOnce  # The pods of one claim then share a node. ReadWriteMany lets them spread.
+  dataClaim: ""  # A claim of your own for all of them, in place of those. Give its `accessMode` above.
   resources: {requests: {cpu: 50m, memory: 256Mi}, limits: {cpu: "1", memory: 512Mi}}
 
 runner:
@@ -52,7 +57,7 @@ runner:
   runtimeClassName: ""
   # Equal requests and limits, so that no neighbour can disturb a timing.
   resources: {requests: {cpu: "4", memory: 8Gi}, limits: {cpu: "4", memory: 8Gi}}
-  workspace: 4Gi
+  workspace: 4Gi  # At three quarters of this, a runner restarts between jobs with an empty one.
   nodeSelector: {}
   tolerations: []
 
@@ -60,7 +65,7 @@ redis:
   storage: 8Gi
   storageClassName: ""
   fsync: always
-  resources: {requests: {cpu: 250m, memory: 512Mi}, limits: {memory: 4Gi}}
+  resources: {requests: {cpu: 250m, memory: 512Mi}, limits: {memory: 4Gi}}  # `maxmemory` follows the limit.
   nodeSelector: {}
   tolerations: []
   # With the keys orchestrator.url, reconciler.url, agent.url, runner.url, backup.url, remote.url and client.url.
@@ -82,5 +87,18 @@ remoteRunners:
 networkPolicy:
   enabled: true
   dashboardFrom: [{podSelector: {}}]  # Add your ingress controller. `kubectl port-forward` needs nothing.
+  dns:
+    ports: [53]
+    to:  # Empty is anywhere, on those ports.
+      - namespaceSelector: {}  # CoreDNS or kube-dns.
+      # A resolver on the node is not a pod. NodeLocal DNSCache and GKE's Cloud DNS answer at link-local addresses,
+      - ipBlock: {cidr: 169.254.0.0/16}
+      # and NodeLocal DNSCache also at the DNS Service's own, which is in a private range or in GKE's.
+      - ipBlock: {cidr: 10.0.0.0/8}
+      - ipBlock: {cidr: 172.16.0.0/12}
+      - ipBlock: {cidr: 192.168.0.0/16}
+      - ipBlock: {cidr: 100.64.0.0/10}
+      - ipBlock: {cidr: 34.118.224.0/20}
+      - ipBlock: {cidr: "fc00::/7"}
   apiServer: {to: [], ports: [443, 6443]}
   proxy: {to: [], ports: [443, 80]}  # Add the port of a local model server.

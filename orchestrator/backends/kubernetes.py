@@ -6,6 +6,7 @@ Each replica has a Deployment of one pod, because its name is an address with a 
 import contextlib
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ import httpx2
 import yaml
 from lightkube import ApiError, Client, ConfigError
 from lightkube.resources.apps_v1 import Deployment as Workload
-from lightkube.resources.core_v1 import Pod
+from lightkube.resources.core_v1 import PersistentVolumeClaim, Pod
 from lightkube.types import CascadeType, PatchType
 
 from agent_runtime.agents import POOLS
@@ -26,6 +27,7 @@ from orchestrator.fleet.spec import Deployment
 STACK, MANAGER = "app.kubernetes.io/instance", "app.kubernetes.io/managed-by"
 SELECTED, POOL = "fusewright/replica", "fusewright/pool"
 NAME, REVISION, GPU = "fusewright/name", "fusewright/revision", "fusewright/gpu-resource"
+CLAIM, ACCESS = "fusewright/claim", "fusewright/access-mode"
 US = "fusewright-reconciler"
 
 
@@ -45,6 +47,7 @@ class KubernetesBackend:
     def __init__(self, stack: str, templates: Path, owner: str | None = None, client: Client | None = None) -> None:
         """`stack` is the Helm release. When the Deployment `owner` is deleted, so are the replicas."""
         self.stack, self.templates, self.owner = stack, templates, owner
+        logging.getLogger("httpx2").setLevel(logging.WARNING)  # Or it logs every request of every pass.
         with _translated():
             self.client = client or Client()
         self._ours = {STACK: stack, MANAGER: US}
@@ -75,6 +78,10 @@ class KubernetesBackend:
         head["annotations"] = (head.get("annotations") or {}) | notes
         _fit(pod["spec"], name, deployment, head["annotations"].get(GPU, "nvidia.com/gpu"))
         with _translated():
+            for template in pod.pop("volumeClaimTemplates", ()):
+                pod["spec"]["volumes"].append(self._claimed(template, deployment.type))
+            if head["annotations"].get(ACCESS) == "ReadWriteOnce":
+                _keep_with_its_volume(pod)
             body = {
                 "apiVersion": "apps/v1",
                 "kind": "Deployment",
@@ -100,6 +107,17 @@ class KubernetesBackend:
 
     def explain(self, found: Found) -> str:
         return found.trouble or "its Deployment has no pod"
+
+    def _claimed(self, template: dict[str, Any], agent: str) -> dict[str, Any]:
+        """Returns the volume of an agent's claim, which is made if need be. Nothing owns it, so nothing deletes it."""
+        volume = template["metadata"]["name"]
+        name = self._object_name(f"{volume}-{agent}")
+        labels = template["metadata"].get("labels", {}) | self._ours | {POOL: _label(agent)}
+        # Looked for first, since a full quota would refuse even the one that exists.
+        if not list(self.client.list(PersistentVolumeClaim, fields={"metadata.name": name})):
+            claim: Any = template | {"metadata": {"name": name, "labels": labels}}
+            self.client.create(PersistentVolumeClaim.from_dict(claim))
+        return {"name": volume, "persistentVolumeClaim": {"claimName": name}}
 
     def _ownership(self) -> dict[str, Any]:
         if not self.owner:
@@ -165,6 +183,15 @@ def _fit(pod: dict[str, Any], name: str, deployment: Deployment, gpu: str) -> No
         container["env"] = [*others, {"name": "OMP_NUM_THREADS", "value": str(max(threads, 1))}]
 
 
+def _keep_with_its_volume(pod: dict[str, Any]) -> None:
+    """Only one node can mount a ReadWriteOnce volume, and the scheduler does not allow for that by itself."""
+    (claim,) = (each["persistentVolumeClaim"] for each in pod["spec"]["volumes"] if "persistentVolumeClaim" in each)
+    mark = {CLAIM: _label(claim["claimName"])}
+    pod["metadata"]["labels"] |= mark
+    together = {"labelSelector": {"matchLabels": mark}, "topologyKey": "kubernetes.io/hostname"}
+    pod["spec"]["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [together]}}
+
+
 def _found(workload: Any, pods: list[Any]) -> Found:
     head, status = workload["metadata"], workload.get("status", {})
     is_current = status.get("observedGeneration") == head["generation"]
@@ -194,7 +221,7 @@ def _troubles(status: Any, pods: list[Any], containers: list[Any]) -> Iterator[s
             if ended.get("reason") == "OOMKilled":
                 yield "it ran out of memory"
             elif ended["exitCode"]:
-                yield f"it exited with status {ended['exitCode']}{f': {said}' * bool(said)}"
+                yield f"it exited with status {ended['exitCode']}" + (f": {said}" if said else "")
     for condition in (each for pod in pods for each in pod.get("status", {}).get("conditions", ())):
         if (condition["type"], condition["status"]) == ("PodScheduled", "False"):
             yield f"its pod cannot be scheduled: {condition.get('message', '')}"

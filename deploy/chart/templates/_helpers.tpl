@@ -27,6 +27,7 @@ securityContext:
   runAsUser: {{ $user }}
   runAsGroup: {{ $user }}
   fsGroup: {{ $user }}
+  fsGroupChangePolicy: OnRootMismatch  # Or each start would open every stored file to the group.
   seccompProfile: {type: RuntimeDefault}
 {{- with toStrings $root.Values.images.pullSecrets }}
 imagePullSecrets:
@@ -70,6 +71,17 @@ startupProbe:
   failureThreshold: 60
 livenessProbe:
   {{- include "fw.pulse" . | nindent 2 }}
+{{- end }}
+
+{{/* Takes the root, the pod's role and its resources. */}}
+{{- define "fw.waitForRedis" -}}
+{{- $root := first . -}}
+initContainers:
+  - name: wait-for-redis
+    {{- include "fw.container" (list $root $root.Values.images.agent (last .)) | nindent 4 }}
+    command: [python, -m, orchestrator.wait_for_redis]
+    env: {{- include "fw.env" . | nindent 6 }}
+    volumeMounts: {{- include "fw.mounts" $root | nindent 6 }}
 {{- end }}
 
 {{/* The next three give a pod one role's Redis URL, and no other's. They take the root and the roles. */}}

@@ -4,6 +4,9 @@
 {{- $root := first . }}{{ $own := last . }}{{ $agents := $root.Values.agents }}{{ $ours := $root.Values.ownAgents -}}
 metadata:
   labels: {{- include "fw.labels" (list $root "agent") | nindent 4 }}
+  {{- if $own }}
+  annotations: {fusewright/access-mode: {{ $ours.accessMode }}}
+  {{- end }}
 spec:
   {{- include "fw.pod" (list $root $agents 10001) | nindent 2 }}
   automountServiceAccountToken: false
@@ -41,7 +44,17 @@ spec:
     {{- if and $own $ours.dataClaim }}
     - {name: data, persistentVolumeClaim: {claimName: {{ $ours.dataClaim | quote }}}}
     {{- else if $own }}
-    - {name: data, emptyDir: {}}
+# The reconciler makes one claim for each agent, which its replicas share.
+volumeClaimTemplates:
+  - metadata:
+      name: data
+      labels: {{- include "fw.labels" (list $root "agent") | nindent 8 }}
+    spec:
+      accessModes: [{{ $ours.accessMode }}]
+      resources: {requests: {storage: {{ $ours.storage | quote }}}}
+      {{- with $ours.storageClassName | default $root.Values.redis.storageClassName }}
+      storageClassName: {{ . | quote }}
+      {{- end }}
     {{- end }}
 {{- end }}
 
@@ -65,7 +78,12 @@ spec:
       {{- include "fw.container" (list . .Values.images.runner $resources) | nindent 6 }}
       {{- include "fw.probes" . | nindent 6 }}
       readinessProbe: {{- include "fw.pulse" . | nindent 8 }}
-      env: {{- include "fw.env" (list . "runner") | nindent 8 }}
+      env:
+        {{- include "fw.env" (list . "runner") | nindent 8 }}
+        - {name: FUSEWRIGHT_DISPOSABLE, value: "1"}
+        # An emptyDir outlives its container, and does not show its limit, so the runner empties and measures it.
+        - {name: FUSEWRIGHT_WORKSPACE, value: /workspace}
+        - {name: FUSEWRIGHT_WORKSPACE_SIZE, value: {{ $runner.workspace | quote }}}
       volumeMounts: {{- include "fw.mounts" . | nindent 8 }}
   volumes: {{- include "fw.volumes" (list . "runner") | nindent 4 }}
 {{- end }}

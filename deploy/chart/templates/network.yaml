@@ -37,8 +37,14 @@ spec:
   ingress: [{ports: [{port: 8470}], from: {{ toJson $rules.dashboardFrom }}}]
   {{- end }}
   egress:
-    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
-      to: [{namespaceSelector: {}}]
+    - ports:
+        {{- range $rules.dns.ports | default (list 53) }}
+        - {port: {{ int . }}, protocol: UDP}
+        - {port: {{ int . }}, protocol: TCP}
+        {{- end }}
+      {{- with $rules.dns.to }}
+      to: {{ toJson . }}
+      {{- end }}
     {{- if eq $part "proxy" }}
     - {ports: {{ include "fw.ports" $rules.proxy.ports }}{{ with $rules.proxy.to }}, to: {{ toJson . }}{{ end }}}
     {{- else if $external.enabled }}

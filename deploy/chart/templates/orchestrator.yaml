@@ -22,6 +22,7 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "fw.labels" (list . "orchestrator") | nindent 14 }}
+      {{- include "fw.waitForRedis" (list . "orchestrator" $own.resources) | nindent 6 }}
       containers:
         - name: orchestrator
           {{- include "fw.container" (list . .Values.images.agent $own.resources) | nindent 10 }}

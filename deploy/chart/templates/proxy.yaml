@@ -19,8 +19,10 @@ spec:
           {{- include "fw.container" (list . .Values.images.agent .Values.agents.resources) | nindent 10 }}
           command: [python, -m, orchestrator.egress]
           ports: [{name: proxy, containerPort: 8888}]
-          readinessProbe: {tcpSocket: {port: proxy}}
-          livenessProbe: {tcpSocket: {port: proxy}, initialDelaySeconds: 10}
+          # Whether port 8888 is listening. tinyproxy would log each TCP probe as an error.
+          {{- $listens := `exec: {command: [sh, -c, 'cat /proc/net/tcp* | grep -q ":22B8 0*:0000 0A"']}, timeoutSeconds: 5` }}
+          readinessProbe: { {{- $listens }}}
+          livenessProbe: { {{- $listens }}, initialDelaySeconds: 10}
           env: [{name: FUSEWRIGHT_EGRESS, value: {{ join "," .Values.agents.egress | quote }}}]
           volumeMounts: [{name: workspace, mountPath: /workspace}]
       volumes: [{name: workspace, emptyDir: {sizeLimit: 8Mi}}]

@@ -16,6 +16,8 @@ rules:
   - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $name }}], verbs: [get]}
   # To say why a replica is not running.
   - {apiGroups: [""], resources: [pods], verbs: [list]}
+  # For own agents' files. It cannot change or delete a claim.
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -59,6 +61,7 @@ spec:
     spec:
       {{- include "fw.pod" (list . $own 10001) | nindent 6 }}
       serviceAccountName: {{ $name }}
+      {{- include "fw.waitForRedis" (list . "reconciler" $own.resources) | nindent 6 }}
       containers:
         - name: reconciler
           {{- include "fw.container" (list . .Values.images.agent $own.resources) | nindent 10 }}

@@ -23,6 +23,10 @@ spec:
           command: [python, -m, orchestrator.redis_setup, /settings, --urls=/urls{{ if $remote.enabled }}, --tls=/tls{{ end }}]
           env:
             - {name: FUSEWRIGHT_FSYNC, value: {{ eq (toString $redis.fsync) "false" | ternary "no" $redis.fsync | quote }}}
+            {{- if dig "limits" "memory" "" ($redis.resources | default dict) }}
+            - name: FUSEWRIGHT_REDIS_MEMORY
+              valueFrom: {resourceFieldRef: {containerName: redis, resource: limits.memory, divisor: "1"}}
+            {{- end }}
           volumeMounts:
             - {name: settings, mountPath: /settings}
             - {name: urls, mountPath: /urls, readOnly: true}
