@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from agent_runtime.errors import UndecidedError
@@ -19,10 +20,14 @@ def require_runner() -> None:
         raise UndecidedError(f"not installed: {', '.join(missing)}; install Fusewright with its [runner] extra")
 
 
-def start_runner(progress: Callable[[str], None] = lambda _: None) -> "Runner":
-    """Imported late: torch takes seconds to load, and is an extra."""
+def start_runner(progress: Callable[[str], None] = lambda _: None, trusted: bool = False) -> "Runner":
+    """Imported late: torch takes seconds to load, and is an extra.
+
+    `trusted` promises that it will run only a live module and the generator's kernels, which may go unconfined.
+    """
     require_runner()
-    sandbox = Sandbox(Settings.from_environment())  # First, so that both processes import torch at once.
+    settings = replace(Settings.from_environment(), trusted=trusted)
+    sandbox = Sandbox(settings)  # First, so that both processes import torch at once.
     try:
         from gpu_runner.runner import Runner
     except BaseException:

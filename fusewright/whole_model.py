@@ -47,7 +47,7 @@ def plan_model(
     The arguments are those of `optimize_model`.
     """
     check_options(min_gain, MAX_KERNELS, None)
-    with start_runner() as runner:
+    with start_runner(trusted=True) as runner:
         from gpu_runner.whole.campaign import Campaign
 
         campaign = Campaign(model, example_inputs, run, lambda _: None)
@@ -87,7 +87,7 @@ def optimize_model(
     folder = home() / "models" / f"model_{secrets.token_hex(6)}" if out is None else Path(out).expanduser()
     check_options(min_gain, max_kernels, folder)
     say, client = progress or (lambda _: None), find_fleet(fleet)
-    with start_runner() as runner:
+    with start_runner(trusted=not budget) as runner:
         from gpu_runner.whole.campaign import Campaign
         from gpu_runner.whole.folder import earlier_files
 

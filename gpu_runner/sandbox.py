@@ -58,6 +58,7 @@ class ProtocolError(Exception):
 
 class Sandbox:
     def __init__(self, settings: Settings, python: str | None = None) -> None:
+        self.confinement = Confinement.required_by(settings)
         self.settings, self.python = settings, python
         self.units: dict[str, str] = {}
         """For each type of device that has been opened, which one that is."""
@@ -65,7 +66,6 @@ class Sandbox:
         self.pulse: Callable[[], None] = lambda: None
         """Called whenever a child is asked or waited for. It can end the job by raising."""
         self._scratch = tempfile.TemporaryDirectory(prefix="fusewright-", ignore_cleanup_errors=True)
-        self.confinement = Confinement.available() if settings.confine else Confinement()
         self._readable = paths.readable(settings)
         self._log = Path(self._scratch.name, "zygote.log")
         self._control, theirs = socket.socketpair()
@@ -222,8 +222,9 @@ class Child:
                     time.sleep(0.01)
             status = self.end()
             cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            hint = ", as after an access out of bounds" * (-status in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS))
-            raise ChildError(f"its process {cause}{hint}") from None
+            if -status in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS):
+                cause += ", as after an access out of bounds"
+            raise ChildError(f"its process {cause}") from None
         except ProtocolError as error:
             self.end()
             raise ChildError(f"its process sent {error}") from None

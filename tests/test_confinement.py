@@ -11,14 +11,18 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from generating import problem
+from unconfined import on_a_system_without
 
+import fusewright
+from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
-from agent_runtime.errors import InputError
-from gpu_runner.confinement import Confinement, landlock, seccomp
+from agent_runtime.errors import InputError, UndecidedError
+from gpu_runner.confinement import Confinement, container, landlock, seccomp
 from gpu_runner.runner import Runner
-from gpu_runner.settings import child_environment
+from gpu_runner.settings import Settings, child_environment
 
 PROBLEM = problem("x: return x.clone()", "torch.rand(4, 33)")
 HERE = Confinement.available()
@@ -121,11 +125,55 @@ def test_a_child_gets_no_secret_and_only_the_files_that_it_is_given(monkeypatch,
     assert verdict.accepted, verdict.failure
 
 
-def test_a_verdict_says_when_the_system_could_not_confine(runner, outside, monkeypatch):
-    monkeypatch.setattr(runner.sandbox, "confinement", Confinement())
+def test_a_verdict_says_when_confinement_was_turned_off(runner, outside, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CONFINE", "0")
+    monkeypatch.setattr(runner.sandbox, "confinement", Confinement.required_by(Settings.from_environment()))
     verdict = verdict_of(runner, REACHES["reading a file"].format(**outside))
-    assert verdict.accepted and "not confined: files (no Landlock), the network" in verdict.isolation
+    assert verdict.accepted and "Landlock" not in verdict.isolation
+    assert verdict.isolation.endswith("not confined: files, network and other processes (FUSEWRIGHT_CONFINE=0)")
     assert sum("no confinement of files" in note for note in verdict.notes) == 1
+
+
+@confined
+@pytest.mark.parametrize(
+    "lacking, words, variables",
+    [
+        ("Landlock", ["verify", "p.py", "p.py"], {"FUSEWRIGHT_CONFINE": "off"}),
+        ("seccomp", ["optimize", "p.py", "--airgap"], {}),
+        # The stack's mark is not enough, where the process is not held as the stack would hold it.
+        ("Landlock or seccomp", ["bench", "suite", "--airgap"], {"FUSEWRIGHT_DISPOSABLE": "1"}),
+    ],
+)
+def test_a_system_that_cannot_confine_runs_nothing(tmp_path, lacking, words, variables):
+    (tmp_path / "suite").mkdir()
+    for name in ("p.py", "suite/p.py"):
+        (tmp_path / name).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n{PROBLEM}\nModelNew = Model")
+    command = on_a_system_without(lacking, sys.executable, "-m", "fusewright", *words)
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
+    told = " ".join(done.stderr.split())
+    assert done.returncode == 3 and f"has no {lacking} to" in told and "FUSEWRIGHT_CONFINE=0" in told, told
+    assert not (tmp_path / "ran").exists()
+
+
+def test_only_trusted_code_and_the_stacks_own_containers_do_without(monkeypatch):
+    def isolation(is_locked_down, **settings):
+        monkeypatch.setattr(container, "is_locked_down", lambda: is_locked_down)
+        return str(Confinement.required_by(Settings("c++", 1 << 30, "", **settings)))
+
+    monkeypatch.setattr(landlock, "abi", lambda: 0)
+    monkeypatch.setattr(seccomp, "works", lambda: False)
+    with pytest.raises(UndecidedError) as refused:
+        isolation(True)
+    assert len(str(refused.value)) <= 300, "`status` shows no more of why a replica ended"
+    assert "container without privileges; not confined: the container's files" in isolation(True, disposable=True)
+    assert "limits; not confined: files (no Landlock), the network" in isolation(False, trusted=True)
+
+
+def test_a_live_model_is_trusted_and_a_language_models_kernel_for_it_is_not(monkeypatch):
+    monkeypatch.setattr(landlock, "abi", lambda: 0)
+    assert fusewright.plan_model(torch.nn.ReLU(), torch.ones(4)).time_ms > 0
+    with pytest.raises(UndecidedError, match="no Landlock"):
+        fusewright.optimize_model(torch.nn.ReLU(), torch.ones(4), fleet=False, budget=SearchBudget(attempts=1))
 
 
 @pytest.mark.needs("c++", "aarch64-linux-gnu-g++")

@@ -43,8 +43,8 @@ def test_the_promise_is_in_the_receipt_and_names_the_baseline_and_is_taken_from_
 def test_the_frozen_baseline_computes_with_the_timed_weights_and_holds_them(runner):
     from gpu_runner.gates.base import probe_of
 
-    x, gain, cache = torch.randn(4, 33), torch.randn(33), runner.sandbox.lasting_folder("baselines")
-    with runner.sandbox.child("baselines", "cpu", 600, cache=cache) as child:
+    x, gain = torch.randn(4, 33), torch.randn(33)
+    with runner.sandbox.child("baselines", "cpu", 600) as child:
         child.call("load", Problem(source=SCALED, freeze=True, dsl="cpp").model_dump_json())
         child.call("compile_frozen", FROZEN_COMPILE, [x], {"gain": gain})
         child.call("get_set", [x], {"gain": gain}, [], 0.1, probe_of(runner.sandbox))

@@ -97,7 +97,7 @@ def test_a_slow_kernel_is_accepted_and_timed_against_both_baselines(verify):
 
 def test_half_a_file_in_the_compilers_cache_costs_no_baseline(verify):
     verify(kernel(RIGHT))
-    built = list(Path(os.environ["FUSEWRIGHT_CACHE"], "baselines", "inductor").rglob("*.so"))
+    built = list(Path(os.environ["FUSEWRIGHT_CACHE"], "baselines").glob("*/inductor/**/*.so"))
     assert built
     for file in built:
         file.write_bytes(file.read_bytes()[:8192])

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +50,34 @@ class Baselines:
         self.device, self.folder = device, folder
         self.models: dict[str, Any] = {}
         self._may_launch = False
+        self._headers: str | None = None
+
+    def build_headers(self) -> None:
+        """Precompiles Inductor's header into this child's cache, by compiling a function of our own."""
+        warm_up()
+        redirect_inductor_headers()
+        torch.compile(lambda x: x.exp() + x, dynamic=False)(torch.ones(64))
+
+    def use_headers(self, folder: str | None) -> None:
+        self._headers = folder
+
+    def _set_up_inductor(self) -> None:
+        """A header that is not precompiled yet is left that way: it would add 150 MB to this one problem's cache."""
+        warm_up()
+        redirect_inductor_headers()
+        inductor = vars(torch._inductor.codecache)
+        if "_precompile_header" not in inductor:
+            return
+        precompile = inspect.unwrap(inductor["_precompile_header"])
+
+        @functools.wraps(precompile)
+        @functools.cache
+        def if_built(*args: Any, **kwargs: Any) -> str | None:
+            with contextlib.suppress(OSError):  # Inductor may look in the folder, but cannot add to it.
+                return precompile(*args, **kwargs) if self._headers else None
+            return None
+
+        inductor.update(_precompile_header=if_built, _HEADER_DIR=self._headers or inductor["_HEADER_DIR"])
 
     def load(self, given: str) -> None:
         self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
@@ -63,8 +93,7 @@ class Baselines:
             compiled = copy.copy(eager)
             compiled.compute = eager.framework.compiled(eager.model)
         else:
-            warm_up()
-            redirect_inductor_headers()
+            self._set_up_inductor()
             backend = "inductor" if self.device == "cpu" else self._held_back
             compiled = torch.compile(eager, dynamic=False, backend=backend)
         compiled(*tree_map_only(Tensor, copied, self.loaded.inputs(0)))
@@ -78,8 +107,7 @@ class Baselines:
 
     def compile_frozen(self, name: str, inputs: list[Any], state: dict[str, Tensor]) -> None:
         """Freezing turns the weights into constants, so each such baseline has a model of its own."""
-        warm_up()
-        redirect_inductor_headers()
+        self._set_up_inductor()
         model = self.loaded.model()
         model.load_state_dict(state)
         options: dict[str, Any] = {"freezing": True, "max_autotune": name == MAX_AUTOTUNE}

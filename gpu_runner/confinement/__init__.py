@@ -6,10 +6,12 @@ import os
 import resource
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from gpu_runner.confinement import landlock, seccomp
+from agent_runtime.errors import UndecidedError
+from gpu_runner.confinement import container, landlock, seccomp
 from gpu_runner.confinement.libc import prctl, system_call
+from gpu_runner.settings import Settings
 
 LARGEST_FILE_BYTES = 2 << 30
 MOST_NEW_TASKS = 4096
@@ -20,10 +22,31 @@ _CAP_DAC_OVERRIDE = 1 << 1
 
 @dataclass(frozen=True)
 class Confinement:
-    """The means that this system offers."""
+    """The means that are in force."""
 
     landlock_abi: int = 0
     has_seccomp: bool = False
+    container: bool = False
+    """Whether the runner is in a locked-down container of the stack's, which holds nothing of the user's."""
+    turned_off: bool = False
+
+    @staticmethod
+    def required_by(settings: Settings) -> "Confinement":
+        """Raises `UndecidedError` if untrusted code would run unconfined, and the user has not allowed that."""
+        # Nothing inside a container shows whose files it was given, so only the stack's own word for it counts.
+        is_contained = settings.disposable and container.is_locked_down()
+        if not settings.confine:
+            return Confinement(container=is_contained, turned_off=True)
+        found = replace(Confinement.available(), container=is_contained)
+        if found.gaps and not (is_contained or settings.trusted):
+            means = {"Landlock": found.landlock_abi, "seccomp": found.has_seccomp}
+            lacking = " or ".join(name for name, works in means.items() if not works)
+            raise UndecidedError(
+                f"this system has no {lacking} to confine problems and kernels, so none was run. Use Linux 5.13 or "
+                "later with Landlock and seccomp enabled, or the stack's containers (`docker compose up`); or, if you "
+                "trust the code with your files and network, set FUSEWRIGHT_CONFINE=0"
+            )
+        return found
 
     @staticmethod
     def available() -> "Confinement":
@@ -31,12 +54,19 @@ class Confinement:
 
     @property
     def gaps(self) -> list[str]:
-        files = [] if self.landlock_abi else ["files (no Landlock)"]
-        return files + ([] if self.has_seccomp else ["the network and other processes (no seccomp)"])
+        whose = "the container's " if self.container else ""
+        if self.turned_off:
+            return [f"{whose}files, network and other processes (FUSEWRIGHT_CONFINE=0)"]
+        files = [] if self.landlock_abi else [f"{whose}files (no Landlock)"]
+        return files + ([] if self.has_seccomp else [f"{whose or 'the '}network and other processes (no seccomp)"])
 
     def __str__(self) -> str:
-        means = [f"Landlock {self.landlock_abi}"] * bool(self.landlock_abi) + ["seccomp"] * self.has_seccomp
+        means = [f"Landlock {self.landlock_abi}"] if self.landlock_abi else []
+        if self.has_seccomp:
+            means.append("seccomp")
         held = f"separate processes under {', '.join([*means, 'time and memory limits'])}"
+        if self.container:
+            held += ", in a read-only container without privileges"
         return held + (f"; not confined: {', '.join(self.gaps)}" if self.gaps else "")
 
     def enter(self, readable: Sequence[str], writable: Sequence[str]) -> None:

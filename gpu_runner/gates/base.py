@@ -4,8 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +14,7 @@ from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.verdict import Resources
 from agent_runtime.errors import InputError, UndecidedError
+from gpu_runner.baseline_cache import BaselineCache
 from gpu_runner.child.reducing import QUICK_BYTES, Form
 from gpu_runner.child.reference import Case
 from gpu_runner.child.results import strides_of
@@ -24,6 +24,7 @@ from gpu_runner.sandbox import Child, ChildError, Sandbox, SlowChildError
 from gpu_runner.source import as_if_on_gpu
 from gpu_runner.targets import judging_device
 from gpu_runner.tolerance import compare
+from gpu_runner.workspace import remove
 
 COMPILE_LIMIT_S, SET_UP_LIMIT_S = 600, 120
 RECONSIDERING_CALLS = 20
@@ -106,10 +107,10 @@ class Bench:
         self.reference = self.child("reference")
         self.init_args = self.ask_reference("load", self.problem.model_dump_json())
 
-    def child(self, role: str, cache: str | None = None) -> Child:
+    def child(self, role: str, cache: str | None = None, readable: Sequence[str] = ()) -> Child:
         device = judging_device(self.device) if role in ("reference", "inspector") else self.device
-        child = self.sandbox.child(role, device, self.problem.timeout_s, readable_for(self.problem), cache)
-        return self._children.enter_context(child)
+        readable = (*readable_for(self.problem), *readable)
+        return self._children.enter_context(self.sandbox.child(role, device, self.problem.timeout_s, readable, cache))
 
     def load_candidate(self, processors: int | None = None) -> None:
         """In a new process. Those that emulate one kernel share what they build."""
@@ -141,11 +142,19 @@ class Bench:
     def builds(self) -> str:
         return self._children.enter_context(self.sandbox.folder())
 
-    def start_baselines(self) -> None:
+    @functools.cached_property
+    def _baseline_cache(self) -> BaselineCache:
+        return BaselineCache(self.sandbox, self._children)
+
+    def start_baselines(self, share_headers: bool = True) -> None:
         """torch.compile takes seconds, so it goes on beside the gates that come before timing."""
         if not hasattr(self, "baselines"):
             self.sandbox.warm_up()
-            self.baselines = self.child("baselines", cache=self.sandbox.lasting_folder("baselines"))
+            folder = self._baseline_cache.folder_for(self.problem)
+            share_headers = share_headers and self.device == "cpu" and self.problem.framework == "torch"
+            headers = self._baseline_cache.headers_for(self.job.prepared.machine) if share_headers else None
+            self.baselines = self.child("baselines", folder, [headers] if headers else [])
+            self.baselines.call("use_headers", headers)
             ask_reference(self.baselines, "load", self.problem.model_dump_json())
             self.baselines.start("compile", at_least_s=COMPILE_LIMIT_S)
 
@@ -160,9 +169,9 @@ class Bench:
         except ChildError:
             self.baselines.end()
             del self.baselines
-            for part in ("inductor", "headers"):
-                shutil.rmtree(Path(self.sandbox.lasting_folder("baselines"), part), ignore_errors=True)
-            self.start_baselines()
+            for part in Path(self._baseline_cache.folder_for(self.problem)).iterdir():
+                remove(part)
+            self.start_baselines(share_headers=False)
             self.baselines.finish()
 
     def ask_reference(self, method: str, *args: Any) -> Any:
