@@ -47,8 +47,10 @@ def test_a_problem_can_change_nothing_that_another_loads_and_its_own_builds_last
     prepared = runner.prepare(Problem(source=HONEST, dsl="cpp"))
     with contextlib.ExitStack() as earlier:
         BaselineCache(runner.sandbox, earlier).folder_for(Problem(source="# The first gets no headers."))
+        own = BaselineCache(runner.sandbox, earlier).folder_for(prepared.problem)
     with baselines_of(runner, prepared, HONEST) as bench:
         bench.baselines.finish()
+    assert Path(own, "headers/locks").exists(), "Inductor takes a lock only for a header that it has found"
     libraries, headers = built("baselines/*/inductor/**/*.so"), built("baselines/headers-*/headers/*ch")
     assert libraries and headers and list(built("baselines/*/headers/*ch")) == list(headers)
     paths = [*map(str, [*libraries, *headers]), probe_of(runner.sandbox)]

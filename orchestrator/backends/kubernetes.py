@@ -115,8 +115,8 @@ class KubernetesBackend:
         labels = template["metadata"].get("labels", {}) | self._ours | {POOL: _label(agent)}
         # Looked for first, since a full quota would refuse even the one that exists.
         if not list(self.client.list(PersistentVolumeClaim, fields={"metadata.name": name})):
-            claim: Any = template | {"metadata": {"name": name, "labels": labels}}
-            self.client.create(PersistentVolumeClaim.from_dict(claim))
+            claim: Any = PersistentVolumeClaim.from_dict(template | {"metadata": {"name": name, "labels": labels}})
+            self.client.create(claim)
         return {"name": volume, "persistentVolumeClaim": {"claimName": name}}
 
     def _ownership(self) -> dict[str, Any]:
