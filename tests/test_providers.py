@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 from generating import problem
 from model_server import Fail, Say
+from searching import by_sleeps, remember_jobs
 from test_models import ASK, ladder_of
+from timings import script_timing
 
 import fusewright
 from agent_runtime.errors import InputError, ProviderError
@@ -15,6 +17,7 @@ from agent_runtime.llm.readiness import ready_models
 from agent_runtime.llm.settings import load_settings
 
 pytestmark = pytest.mark.needs("anthropic", "openai", "genai_prices")
+GEMM = problem("a: return a @ a", "torch.randn(8, 8)")
 TURN_ON = "export FUSEWRIGHT_LADDER=anthropic"
 LAB = "[models.providers.lab]\nprotocol = '{protocol}'\nurl = '{url}'\nmodels = {{standard = 'm'}}\n"
 
@@ -32,7 +35,7 @@ def test_a_key_alone_sends_nothing_and_prints_the_line_that_turns_it_on(cli, key
     for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
         monkeypatch.delenv(name)
     Path("suite").mkdir()
-    Path("suite/p.py").write_text(problem("a: return a @ a", "torch.randn(8, 8)"))
+    Path("suite/p.py").write_text(GEMM)
     for words, code in (
         (("optimize", "suite/p.py"), 0),
         (("bench", "suite"), 0),
@@ -48,6 +51,18 @@ def test_a_key_alone_sends_nothing_and_prints_the_line_that_turns_it_on(cli, key
     assert keys.seen == []
     monkeypatch.setenv(*TURN_ON.removeprefix("export ").split("="))
     assert ready_models().ladder == ("anthropic",)
+
+
+def test_resuming_needs_the_provider_to_be_named_still(cli, keys, runner, monkeypatch):
+    remember_jobs(runner, monkeypatch, repeats_too=True)
+    script_timing(runner, monkeypatch, by_sleeps)
+    Path("p.py").write_text(GEMM)
+    keys.answer = lambda _: Fail(401, {"message": "No"})
+    monkeypatch.setenv("FUSEWRIGHT_LADDER", "anthropic")
+    assert cli("optimize", "p.py", "--dsl", "cpp").code == 3
+    monkeypatch.delenv("FUSEWRIGHT_LADDER")
+    done = cli("resume")
+    assert (done.code, f"{TURN_ON}  # or openai" in done.err, len(keys.seen)) == (3, True, 1)
 
 
 @pytest.mark.parametrize(
