@@ -46,7 +46,9 @@ class Delivery:
     @property
     def ending(self) -> tuple[str, str]:
         """The run's state, and a sentence."""
-        return ("failed", str(self.failure)) if self.failure else (self.receipt.outcome, self.receipt.summary)
+        if not self.failure:
+            return self.receipt.outcome, self.receipt.summary
+        return "failed" if self.receipt.search and self.receipt.search.failure else "unverified", str(self.failure)
 
     @property
     def speedup(self) -> float | None:

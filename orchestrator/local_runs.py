@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from agent_runtime.contracts.messages import Optimized
-from agent_runtime.errors import FusewrightError
+from agent_runtime.errors import FusewrightError, UndecidedError
 from orchestrator.conclusion import conclude
 from orchestrator.run_folder import RunFolder
 from orchestrator.run_store import RunSummary
@@ -14,12 +14,15 @@ from orchestrator.workflow import advance
 def summary_of(folder: RunFolder) -> RunSummary:
     run = folder.run
     ending: dict[str, Any] = {"outcome": "unfinished"} if folder.interrupted else folder.trace()[-1].payload
+    state = ending.get("outcome", "failed")
+    if ending.get("kind") == UndecidedError.__name__ and folder.trace()[-2].payload.get("outcome") == "unverified":
+        state = "unverified"
     detail = ending.get("message") or run.out or str(folder.path)
     return RunSummary(
         id=run.id,
         problem=run.problem.filename,
         created=run.created,
-        state=ending.get("outcome", "failed"),
+        state=state,
         detail=detail.encode(errors="replace").decode(),
     )
 

@@ -45,7 +45,7 @@ def restore(connection: Connection, file: IO[bytes], name: str) -> Restored:
         for entry in batch:
             if entry.key.startswith(SEEN) and (message_id := entry.key.removeprefix(SEEN)) not in answered:
                 marks[message_id] = entry.value.split()[0]
-            elif not (entry.key.startswith(_OF_A_MESSAGE) and entry.key.split(":", 2)[2] not in known):
+            elif not (entry.key.startswith(_OF_A_MESSAGE) and _message_of(entry.key) not in known):
                 wanted.append(entry)
         added |= _add(connection, wanted)
         held.update(kind_of(entry.key) for entry in wanted)
@@ -130,3 +130,7 @@ def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
     rest = iter(items)
     while batch := list(islice(rest, BATCH)):
         yield batch
+
+
+def _message_of(key: str) -> str:
+    return key.split(":", 2)[2].partition("#")[0]

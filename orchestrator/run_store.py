@@ -1,7 +1,8 @@
 """The stack's runs and their traces, in Redis. Both expire a retention after their last change."""
 
+import json
 import time
-from typing import Literal
+from typing import Any, Literal
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.journal import Journal
@@ -15,11 +16,16 @@ class RunSummary(Contract):
     id: str
     problem: str
     created: str
-    state: Literal["running", "kernel", "partial", "unchanged", "failed", "cancelled", "unfinished"]
-    """Only a run on disk can be `unfinished`."""
+    state: Literal["running", "kernel", "partial", "unchanged", "unverified", "failed", "cancelled", "unfinished"]
+    """An `unverified` run wrote a kernel that nothing could check. Only a run on disk can be `unfinished`."""
     detail: str
     speedup: float | None = None
     """Over the faster baseline, where one is claimed."""
+
+
+def _order_key(run_id: str) -> str:
+    """No id holds a `#`."""
+    return keys.run(f"{run_id}#order")
 
 
 class RunStore:
@@ -30,7 +36,9 @@ class RunStore:
         """So that a run can be found from the moment it is accepted."""
         name = str(message.payload.get("filename", "problem.py"))
         summary = RunSummary(id=message.id, problem=name, created=now(), state="running", detail="waiting for its turn")
-        if self.redis.set(keys.run(message.id), summary.model_dump_json(), nx=True, ex=self.post.retention_s()):
+        retention_s = self.post.retention_s()
+        self.redis.set(_order_key(message.id), json.dumps(message.payload), nx=True, ex=retention_s)
+        if self.redis.set(keys.run(message.id), summary.model_dump_json(), nx=True, ex=retention_s):
             self.redis.zadd(keys.RUNS, {message.id: time.time()}, nx=True)
             Journal(self.post.connection).event("run", message.id, f"{name} was submitted")
 
@@ -40,6 +48,7 @@ class RunStore:
             batch.set(keys.run(summary.id), summary.model_dump_json(), ex=retention_s)
             batch.xadd(keys.trace(summary.id), {"envelope": envelope.model_dump_json()})
             batch.expire(keys.trace(summary.id), retention_s)
+            batch.expire(_order_key(summary.id), retention_s)
             batch.zadd(keys.RUNS, {summary.id: time.time()}, nx=True)
             batch.execute()
         if summary.state != "running":
@@ -55,6 +64,11 @@ class RunStore:
         if found := self._summaries([run_id]):
             return found[0]
         raise NotFoundError(f"there is no run {run_id}; finished runs are kept for a limited time")
+
+    def order(self, run_id: str) -> dict[str, Any] | None:
+        """The payload that started it. None for a run that an agent delegated, or that an earlier release took."""
+        stored = self.redis.get(_order_key(run_id))
+        return dict(json.loads(stored)) if stored else None
 
     def trace(self, run_id: str) -> list[Envelope]:
         """A run that was taken over wrote its early steps again."""

@@ -6,7 +6,8 @@ from typing import Any, Literal
 from agent_runtime.bus import keys
 from agent_runtime.bus.post import Post
 from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.envelope import Envelope, now
+from agent_runtime.contracts.envelope import Envelope, Failure, now
+from agent_runtime.errors import CancelledError, UndecidedError
 
 
 class VerdictSummary(Contract):
@@ -14,7 +15,7 @@ class VerdictSummary(Contract):
     problem: str
     kernel: str
     created: str
-    state: Literal["running", "accepted", "rejected", "undecided", "failed"] = "running"
+    state: Literal["running", "accepted", "rejected", "undecided", "cancelled", "failed"] = "running"
     detail: str = ""
 
 
@@ -54,7 +55,12 @@ def _settled(text: str, result: str | None) -> VerdictSummary:
     summary = VerdictSummary.model_validate_json(text)
     if not result:
         return summary
-    found = Envelope.model_validate_json(result).payload
-    finding = found.get("finding", "failed")
-    state = finding if finding in ("failed", "rejected", "undecided") else "accepted"
-    return summary.model_copy(update={"state": state, "detail": str(found.get("diagnosis") or found.get("message"))})
+    reply = Envelope.model_validate_json(result)
+    if reply.payload_type == "error":
+        error = reply.read(Failure).error()
+        states = ((CancelledError, "cancelled"), (UndecidedError, "undecided"))
+        state, detail = next((name for kind, name in states if isinstance(error, kind)), "failed"), str(error)
+    else:
+        finding, detail = reply.payload.get("finding"), str(reply.payload.get("diagnosis"))
+        state = finding if finding in ("rejected", "undecided") else "accepted"
+    return summary.model_copy(update={"state": state, "detail": detail})

@@ -1,13 +1,12 @@
 """The dashboard in real Chromium."""
 
-import contextlib
+# ruff: noqa: F811
 import json
 import runpy
-import shutil
-import time
 
 import pytest
 import torch
+from browsing import ask_approval, browser, bury, expect, page, paste, press, saved  # noqa: F401
 from model_server import Say
 from searching import RUNNING_MAX, SLOW, block, by_sleeps, code, remember_jobs, team
 from servers import eventually
@@ -15,10 +14,8 @@ from test_optimize import SLOW_IN_EAGER
 from test_up import parts_of, up
 from timings import BUSY, script_timing, timing
 
-from agent_runtime.bus.approvals import Approval, Approvals
 from agent_runtime.bus.journal import Journal, LogLine
-from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.contracts.messages import DeadLetter, Limits
+from agent_runtime.contracts.messages import Limits
 from agent_runtime.llm.readiness import ready_models
 from orchestrator.fleet.store import FleetStore, Notes
 
@@ -27,54 +24,11 @@ MARKUP = "</script><img src=x onerror=alert(1)><u>{}</u>"
 
 
 @pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import expect, sync_playwright
-
-    expect.set_options(timeout=120_000)
-    with sync_playwright() as driver:
-        flags = ["--no-proxy-server", "--disable-background-networking"]
-        with contextlib.closing(
-            driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        ) as started:
-            yield started
-
-
-@pytest.fixture
-def expect():
-    from playwright.sync_api import expect
-
-    return expect
-
-
-@pytest.fixture
-def page(browser):
-    """No script may fail, break the page's policy or ask anything of another host."""
-    with contextlib.closing(browser.new_context(viewport={"width": 1360, "height": 900})) as context:
-        opened, faults = context.new_page(), []
-        opened.set_default_timeout(120_000)
-        opened.on("pageerror", lambda error: faults.append(str(error)))
-        opened.on("dialog", lambda dialog: faults.append(dialog.message))
-        opened.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-        opened.on(
-            "request", lambda r: r.url.startswith(("http://127.0.0.1:", "file:", "blob:")) or faults.append(r.url)
-        )
-        yield opened
-    assert faults == []
-
-
-@pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     data = tmp_path_factory.mktemp("stack")
     with up(data) as process:
         process.data = data
         yield process
-
-
-def saved(page, button, folder):
-    with page.expect_download() as download:
-        page.get_by_role("button", name=button).click()
-    download.value.save_as(file := folder / download.value.suggested_filename)
-    return file
 
 
 def is_narrow_enough(page):
@@ -131,15 +85,6 @@ def test_a_report_shows_only_the_figure_that_holds(page, cli, runner, monkeypatc
     assert shown in headline and f"{hidden}\N{MULTIPLICATION SIGN}" not in page.locator("main").text_content()
 
 
-def test_a_pasted_run_is_cancelled(page, expect, stack):
-    page.goto(stack.link)
-    page.goto(stack.link.partition("#")[0] + "#/runs")
-    page.get_by_label("The problem's code").fill("import time\ntime.sleep(50)\n")
-    page.keyboard.press("Control+Enter")
-    page.get_by_role("button", name="Cancel the run").click()
-    expect(page.get_by_role("heading", level=1)).to_have_text("problem.py cancelled")
-
-
 def test_a_killed_agent_turns_unhealthy_and_recovers_and_a_lost_server_is_announced(page, expect, stack):
     page.goto(stack.link)
     health, row = page.locator("#health"), page.get_by_role("row").filter(has_text="kernels-designer-1")
@@ -165,13 +110,6 @@ def test_a_killed_agent_turns_unhealthy_and_recovers_and_a_lost_server_is_announ
 
 
 def test_logging_in_and_changing_the_fleet_need_only_a_keyboard(page, expect, stack):
-    def press(name, key="Enter"):
-        for _ in range(120):
-            page.keyboard.press("Tab")
-            if page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent") == name:
-                return page.keyboard.press(key)
-        raise AssertionError(f"Tab never reaches {name}")
-
     page.goto(stack.link.partition("#")[0])
     expect(page.get_by_label("Token")).to_be_focused()
     assert "kernels" not in page.content()
@@ -180,7 +118,7 @@ def test_logging_in_and_changing_the_fleet_need_only_a_keyboard(page, expect, st
     page.keyboard.press("Control+a")
     page.keyboard.type(stack.link + "\n")
     expect(page.get_by_text("Team kernels")).to_be_visible()
-    press("New deployment")
+    press(page, "New deployment")
     for key in ("v", "Tab", "Tab", *"kernels", "Enter"):
         page.keyboard.press(key)
     expect(page.get_by_role("dialog")).to_contain_text("exists already")
@@ -193,15 +131,15 @@ def test_logging_in_and_changing_the_fleet_need_only_a_keyboard(page, expect, st
         ("Start", "2 of 2 ready"),
     ):
         if button:
-            press(f"{button} kernels2-verifier")
+            press(page, f"{button} kernels2-verifier")
         expect(group).to_contain_text(shown)
     expect(page.get_by_label("Stop kernels2-verifier", exact=True)).to_be_focused()
-    press("Edit kernels2-verifier")
+    press(page, "Edit kernels2-verifier")
     page.keyboard.press("Control+a")
     page.keyboard.type("1\n")
     expect(group).to_contain_text("scales 1 to 2")
-    press("Delete kernels2-verifier")
-    press("Delete")
+    press(page, "Delete kernels2-verifier")
+    press(page, "Delete")
     expect(group).to_have_count(0)
 
 
@@ -236,28 +174,19 @@ def test_markup_stays_text_in_every_view_and_every_view_fits_a_phone(
     api.client.wait(
         api.client.verify("def (", "x", problem_filename=mark("problem"), kernel_filename=mark("kernel")), check=False
     )
-    store, message = (
-        FleetStore(api.post),
-        Envelope(id=mark("id"), trace_id="t", sender="s", recipient="r", payload_type=mark("type"), payload={}),
-    )
+    store = FleetStore(api.post)
     store.set_fault(mark("fault"))
     store.note("a-planner-1", Notes(last_error=mark("error")))
     Journal(api.post.connection).write_log("a-planner-1", [LogLine(level="info", text=mark("log"))])
-    bus.admin.hset("fw:dead", "x", DeadLetter(message=message, address="a", pool="", deliveries=5).model_dump_json())
-    asked = Approval(
-        id="x",
-        agent=mark("agent"),
-        tool=mark("tool"),
-        arguments={mark("key"): mark("value")},
-        reason=mark("why"),
-        deadline=time.time() + 900,
+    bury(bus, mark("id"), payload_type=mark("type"), payload={"message": mark("content")})
+    ask_approval(
+        bus, "x", agent=mark("agent"), tool=mark("tool"), arguments={mark("key"): mark("value")}, reason=mark("why")
     )
-    Approvals(type(api.post)(bus.connect("agent"))).request(asked)
     api.client.wait(run)
 
     page.set_viewport_size({"width": 375, "height": 800})
     page.goto(api.link)
-    shows("fault", "error", "id", "type", "agent", "tool", "key", "value", "why", "name")
+    shows("fault", "error", "id", "type", "content", "agent", "tool", "key", "value", "why", "name")
     page.get_by_label("Log of a-planner-1").click()
     shows("log")
     page.keyboard.press("Escape")
@@ -265,11 +194,15 @@ def test_markup_stays_text_in_every_view_and_every_view_fits_a_phone(
     eventually(lambda: not api.client.list_approvals().total)
     page.get_by_role("link", name="Console").click()
     page.locator("select[name=to]").select_option("designer")
-    page.get_by_label("The message").fill(mark("message"))
+    page.get_by_label("The message").focus()
+    paste(page, mark("message"))
     page.get_by_role("button", name="Send").click()
     shows("message", "reply")
     page.get_by_role("link", name="Runs", exact=True).click()
     shows("name", "problem", "kernel")
+    page.get_by_role("link", name="Judge", exact=True).click()
+    shows("problem", "kernel")
+    page.go_back()
     page.get_by_role("link", name=mark("name")).click()
     shows("name", "outlook", "idea", "model")
     for address in (page.url, saved(page, "report.html", tmp_path).as_uri()):
@@ -289,13 +222,8 @@ def test_markup_stays_text_in_every_view_and_every_view_fits_a_phone(
         expect(page.locator(".line.removed").first).to_contain_text(mark("code"))
 
 
-def test_a_form_keeps_its_options_and_a_view_that_cannot_update_says_so(page, expect, api):
+def test_a_view_that_cannot_update_says_so(page, expect, api):
     page.goto(api.link)
-    for view in ("Runs", "Fleet", "Runs"):
-        page.get_by_role("link", name=view, exact=True).click()
-        if view == "Runs" and not page.get_by_label("The problem's code").input_value():
-            page.get_by_label("The problem's code").fill("secret")
-            page.get_by_label("Use no language model").check()
-    expect(page.get_by_label("Use no language model")).to_be_checked()
+    expect(page.get_by_text("The fleet is empty")).to_be_visible()
     api.post.set_limits(Limits(requests_per_minute=1))
     expect(page.locator("#lost")).to_contain_text("not being updated: over the limit")

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from agent_runtime.agent import Duty
 from agent_runtime.agents.chatting import allowance_for
+from agent_runtime.agents.dialogue import Dialogue, SessionChat
 from agent_runtime.consulting import Consultation
 from agent_runtime.context import Context
 from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.contracts.messages import Chat, Drafted
+from agent_runtime.contracts.messages import Drafted
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.search import Cost, Described
 from agent_runtime.dispatch import dispatch
@@ -51,16 +52,18 @@ def describe(context: Context, request: Problem) -> Drafted:
     return draft(context, request.source, request)
 
 
-def chat(context: Context, request: Chat) -> Drafted:
-    if request.message.strip(" .!").lower() in ("y", "yes", "ok", "confirm"):
+def chat(context: Context, request: SessionChat) -> Drafted:
+    dialogue = Dialogue(context, request.session)
+    if not dialogue.is_open and request.message.strip(" .!").lower() in ("y", "yes", "ok", "confirm"):
         return Drafted(
             message="To go ahead with a reference that I wrote, send `confirm` and the id that came with it."
         )
-    found = draft(context, request.message, Problem(source=""))
+    found = draft(context, dialogue.with_answer(request.message), Problem(source=""))
+    dialogue.record(request.message, None if found.reference else found.message)
     if not found.reference:
         return found
     parts = (found.message, found.reference.strip(), HOW_TO_CONFIRM.format(id=context.message.id))
     return found.model_copy(update={"message": "\n\n".join(filter(None, parts))})
 
 
-DESCRIBE, PLANNERS_CHAT = Duty("describe", Problem, Drafted, describe), Duty("chat", Chat, Drafted, chat)
+DESCRIBE, PLANNERS_CHAT = Duty("describe", Problem, Drafted, describe), Duty("chat", SessionChat, Drafted, chat)

@@ -24,7 +24,7 @@ export function gateList(gates) {
 export function timingTable(timing) {
   if (timing.contention) return h("p.aside", `The timing decided nothing: ${timing.contention}.`);
   const spread = (t) => [duration(t.median), h("span.note", `${duration(t.low)} to ${duration(t.high)}`)];
-  const rows = Object.entries(timing.baselines).map(([name, b]) => [name, spread(b.time_ms), [claim(timing, b).figure, h("span.note", claim(timing, b).detail)]]);
+  const rows = Object.entries({ ...timing.baselines, ...timing.others }).map(([name, b]) => [name, spread(b.time_ms), [claim(timing, b).figure, h("span.note", claim(timing, b).detail)]]);
   return table(["Timed", "Median ", "Kernel's speed-up "], [...rows, ["kernel", spread(timing.kernel_ms), ""]].map((cells) => ({ key: cells[0], cells })));
 }
 
@@ -71,10 +71,10 @@ export function attemptDetail(view, attempt, tab, chooseTab) {
   const idea = view.ideas.find((one) => one.number === attempt.idea);
   const [code, diff] = [view.listings[`code ${attempt.id}`], view.listings[`diff ${attempt.id}`]];
   const sketch = idea?.sketch || attempt.sketch;
-  const waiting = attempt.state === "running" && view.summary.state === "running";
+  const waiting = attempt.state === "running";
   const panels = {
     Gates: () => [
-      attempt.gates.length ? gateList(attempt.gates) : waiting ? empty("Under way", "Its gates appear here when they have run.") : empty("It never reached the gates", attempt.diagnosis),
+      attempt.gates.length ? gateList(attempt.gates) : waiting ? empty("Under way", "Its gates appear here when they have run.") : empty("It was not judged", attempt.diagnosis || "The run ended first."),
       attempt.advice && h("p.aside", h("strong", "The verifier's reading: "), attempt.advice),
       attempt.timing && timingTable(attempt.timing),
     ],

@@ -1,83 +1,67 @@
-// Sends any message to any agent, and shows what comes back.
-import { call, follow, latest, newKey, path } from "./api.js";
-import { pools } from "./deployments.js";
-import { attempt } from "./dialogs.js";
-import { card, empty, h, patch, pill } from "./dom.js";
-import { duration } from "./format.js";
+// The Console: the message form, and below it what was sent and what came back.
+import { call, cancel, path } from "./api.js";
+import { approvalItem, decide } from "./approvals.js";
+import { messageForm } from "./compose.js";
+import { card, empty, h, pill } from "./dom.js";
+import { exchanges, fetchReplies, inFlight, replyTo } from "./exchanges.js";
+import { duration, stateOf, toneOf } from "./format.js";
+import { follow } from "./live.js";
+import { gistOf } from "./replies.js";
+import { action, redraw } from "./steady.js";
+import { verdictDetail } from "./verdicts.js";
+import { whyWaiting } from "./waiting.js";
 
-const exchanges = []; // They outlive a visit to another view.
-const TEMPLATES = {
-  chat: "Say something. Describe an operator to the planner, and it writes the reference for you to confirm.",
-  plan: '{"problem": "<the text of a problem file>"}',
-  design: '{"partition": ..., "machine": ...}',
-  generate: '{"prepared": ..., "graph": ..., "schedules": ...}',
-  verify: '{"problem": "<text>", "kernel": "<text>"}',
-  optimize: '{"source": "<the text of a problem file>"}',
-  cancel: '{"id": "<a message or a run>"}',
-};
+const mayNeedAnAnswer = (exchange) => (replyTo(exchange) ? replyTo(exchange).payload.reference && !exchange.decision : !exchange.gone);
 
 export function consolePage(root, signal) {
-  const recipient = h("select", { name: "to" });
-  const text = h("textarea", { name: "text", rows: 4, required: true, placeholder: TEMPLATES.chat, "aria-label": "The message" });
-  const kind = h("select", { name: "kind", onchange: () => (text.placeholder = TEMPLATES[kind.value]) }, Object.keys(TEMPLATES).map((name) => h("option", name)));
-  const [problem, history] = [h("p.bad", { role: "alert" }), h("div.column", { "aria-live": "polite" })];
-  let isSending = false;
-
-  async function onsubmit(event) {
-    event.preventDefault();
-    if (isSending) return;
-    [isSending, problem.textContent] = [true, ""];
-    try {
-      const payload = kind.value === "chat" ? { message: text.value } : JSON.parse(text.value);
-      const sent = { id: newKey(), to: recipient.value, kind: kind.value, text: text.value };
-      const answer = await call("POST", path`v1/agents/${sent.to}/messages?wait_s=0.5`, { id: sent.id, sender: "console", payload_type: sent.kind, payload });
-      exchanges.unshift({ ...sent, reply: answer.payload && answer });
-      text.value = "";
-      refresh();
-    } catch (error) {
-      problem.textContent = error instanceof SyntaxError ? `The payload of a ${kind.value} is JSON, and this is not: ${error.message}` : error.message;
-    }
-    isSending = false;
+  const history = h("div.column", { tabindex: -1 });
+  let approvals = null; // Null until it is known which are pending.
+  function show() {
+    const sent = exchanges.all().map((exchange) => exchangeCard(exchange, approvals));
+    redraw(history, sent.length ? sent : card("Replies", null, empty("Nothing sent yet", "Say hello to any agent, and it tells you what it accepts.")));
   }
-
-  const form = h(
-    "form.card",
-    { onsubmit, onkeydown: (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit() },
-    h("div.fields", h("label", "To", recipient), h("label", "Type", kind)),
-    text,
-    problem,
-    h("div.buttons", h("button.primary", "Send"), h("span.dim.small", "or Ctrl+Enter")),
-  );
-  root.append(h("div.page-head", h("h1", "Console")), form, history);
   const refresh = follow(signal, async () => {
-    const option = (name) => h("option", { "data-key": name }, name);
-    // The chosen one stays listed even if it has gone, so that a message is refused and not sent to another.
-    const replicas = new Set([...(latest.status?.agents ?? []).map((agent) => agent.id), recipient.value].filter((name) => name && !pools().includes(name)));
-    patch(recipient, h("optgroup", { label: "Pools" }, pools().map(option)), h("optgroup", { label: "Replicas" }, [...replicas].map(option)));
-    const show = () => patch(history, exchanges.length ? exchanges.map(exchange) : card("Replies", null, empty("Nothing sent yet", "Say hello to any agent, and it tells you what it accepts.")));
-    show();
-    for (const waiting of exchanges.filter((one) => !one.reply)) {
-      const answer = await call("GET", path`messages/${waiting.id}`);
-      waiting.reply = answer.payload && answer;
-    }
+    await fetchReplies();
+    approvals = exchanges.all().some(mayNeedAnAnswer) ? (await call("GET", "approvals?limit=1000")).items : null;
     show();
   });
+  root.append(h("div.page-head", h("h1", "Console")), messageForm(signal, show, refresh), history);
+  show();
 }
 
-function exchange({ id, to, kind, text, reply }) {
-  const payload = reply?.payload ?? {};
-  const gist = (payload.message || (payload.data != null ? JSON.stringify(payload.data, null, 2) : null)) ?? payload.diagnosis ?? payload.reason ?? payload.sketch ?? payload.receipt?.summary;
-  const confirm = () => attempt(async () => (location.hash = path`#/runs/${(await call("POST", path`approvals/${id}`, { approve: true })).started}`));
-  return h(
-    "article.card",
-    { "data-key": id },
-    h("div.card-head", h("h2", `${kind} to ${to}`), reply ? pill(`${reply.payload_type}${reply.duration_s ? ` in ${duration(reply.duration_s * 1000)}` : ""}`, reply.payload_type === "error" ? "bad" : "good") : pill("waiting", "busy")),
-    h("pre.prose.scroll.dim", text),
-    gist && h("pre.prose.reply", String(gist)),
-    h("div.buttons",
-      payload.reference && h("button.primary", { onclick: confirm }, "Confirm and optimise"),
-      kind === "optimize" && h("a", { href: path`#/runs/${id}` }, "Open the run"),
-      !reply && h("button", { onclick: () => attempt(() => call("POST", path`messages/${id}/cancel`)) }, "Cancel")),
-    reply && h("details", h("summary", "The envelope"), h("pre.prose.scroll", { tabindex: 0 }, JSON.stringify(reply, null, 2))),
-  );
+// A state, and for a message with no reply the reason.
+function standing(exchange, asked) {
+  const reply = replyTo(exchange);
+  if (reply) return [stateOf(reply)];
+  if (exchange.gone) return ["expired", "The stack no longer has its result."];
+  if (inFlight.has(exchange.id)) return ["sending"];
+  if (!exchange.follow) return ["not delivered", "The stack does not have this message. Sending it again is safe."];
+  if (asked.length) return ["waiting", "It waits for your answer."];
+  if (exchange.run) return ["running", "Its run is in progress."];
+  return ["waiting", whyWaiting(exchange.to, ...(["plan", "generate", "verify"].includes(exchange.kind) ? ["runner"] : []))];
+}
+
+function draftButtons({ id, decision }, approvals) {
+  if (decision) return h("span.dim", { "data-key": "decision" }, decision === "approved" ? "Confirmed." : "Denied; nothing was run.");
+  if (approvals && !approvals.some((approval) => approval.id === id)) return h("span.dim", { "data-key": "decision" }, "This was answered elsewhere, or has expired.");
+  return [action("button.primary", "Confirm and optimise", () => decide(id, true)), action("button", "Deny", () => decide(id, false))];
+}
+
+function exchangeCard(exchange, approvals) {
+  const { id, to, kind, text, follow: accepted } = exchange;
+  const reply = replyTo(exchange);
+  const asked = reply ? [] : (approvals ?? []).filter((approval) => approval.message === accepted);
+  const [state, reason] = standing(exchange, asked);
+  const run = exchange.run ?? reply?.payload.run_id;
+  return h("article.card", { "data-key": id, tabindex: -1, "aria-label": `${kind} to ${to}` },
+    h("div.card-head", { "data-key": "head" }, h("h2", `${kind} to ${to}`), pill(`${state}${reply?.duration_s ? ` in ${duration(reply.duration_s * 1000)}` : ""}`, toneOf(state))),
+    h("pre.prose.scroll.dim", { "data-key": "sent" }, text),
+    h("div", { "data-key": "said", role: "status" }, reply ? gistOf(reply) && h("pre.prose.reply", gistOf(reply)) : reason),
+    reply?.payload.verdict?.gates && verdictDetail(reply.payload),
+    asked.map(approvalItem),
+    h("div.buttons", { "data-key": "buttons" },
+      reply?.payload.reference && draftButtons(exchange, approvals),
+      run && h("a", { "data-key": "run", href: path`#/runs/${run}` }, "Open the run"),
+      ["waiting", "running"].includes(state) && action("button", "Cancel", () => cancel(accepted))),
+    reply && h("details", { "data-key": "envelope", "data-same": reply.id }, h("summary", "The envelope"), h("pre.prose.scroll", { tabindex: 0 }, JSON.stringify(reply, null, 2))));
 }

@@ -1,11 +1,11 @@
 // The dialogs that create, edit and delete a deployment, and that show a replica's log.
-import { call, follow, latest, path } from "./api.js";
-import { dialog, field, toast } from "./dialogs.js";
+import { call, path } from "./api.js";
+import { askDialog, showDialog } from "./dialogs.js";
 import { empty, h, patch } from "./dom.js";
 import { clock } from "./format.js";
-
-const BUILT_IN = ["planner", "designer", "kernel-gen", "verifier", "runner"];
-export const pools = () => [...new Set([...BUILT_IN, ...(latest.status?.own_agents ?? [])])];
+import { field } from "./forms.js";
+import { follow } from "./live.js";
+import { pools } from "./recipients.js";
 
 function specFields({ team, replicas, concurrency, limits }) {
   const count = { type: "number", min: 0, max: 200, required: true };
@@ -34,29 +34,32 @@ export function createDeployment() {
   ];
   const submit = async (given) => {
     const made = await call("POST", "deployments", { type: given.type, [given.place]: given.label.trim(), ...specOf(given) });
-    toast(`Created ${made.name}.`);
+    return `Created ${made.name}.`;
   };
-  dialog("New deployment", content, { verb: "Create", submit });
+  askDialog("New deployment", content, { verb: "Create", submit });
 }
 
 export function editDeployment(spec) {
   const note = h("p.dim.small", "Between the fewest and the most, it follows the backlog. Other changes roll its replicas one at a time.");
-  const submit = (given) => call("PATCH", path`deployments/${spec.name}`, edited(specOf(given))).then(() => toast(`Saved ${spec.name}.`));
-  const before = specOf(Object.fromEntries(new FormData(dialog(`Edit ${spec.name}`, [specFields(spec), note], { verb: "Save", submit }).firstChild)));
   // Only what was touched, since someone else may have changed the rest meanwhile.
   const differing = (now, was) => Object.fromEntries(Object.entries(now).filter(([key, value]) => JSON.stringify(value) !== JSON.stringify(was[key])));
-  const edited = (now) => ({ ...differing(now, before), limits: differing(now.limits, before.limits) });
+  async function submit(given, opened) {
+    const [now, before] = [specOf(given), specOf(opened)];
+    if (!Object.keys(differing(now, before)).length) return "Nothing was changed.";
+    await call("PATCH", path`deployments/${spec.name}`, { ...differing(now, before), limits: differing(now.limits, before.limits) });
+    return `Saved ${spec.name}.`;
+  }
+  askDialog(`Edit ${spec.name}`, [specFields(spec), note], { verb: "Save", submit });
 }
 
 export function deleteDeployment(name) {
-  const submit = () => call("DELETE", path`deployments/${name}`).then(() => toast(`Deleting ${name}.`));
-  dialog(`Delete ${name}?`, h("p", "Its replicas finish their work first, and their mail goes to the pool."), { verb: "Delete", submit, danger: true });
+  const submit = () => call("DELETE", path`deployments/${name}`).then(() => `Deleting ${name}.`);
+  askDialog(`Delete ${name}?`, h("p", "Its replicas finish their work first, and their mail goes to the pool."), { verb: "Delete", submit, danger: true });
 }
 
 export function showLog(name) {
-  const [lines, closed] = [h("div.scroll.log", { tabindex: 0, role: "region", "aria-label": "Log, newest first" }), new AbortController()];
-  dialog(`Log of ${name}`, lines).addEventListener("close", () => closed.abort());
-  follow(closed.signal, async () => {
+  const lines = h("div.scroll.log", { tabindex: 0, role: "region", "aria-label": "Log, newest first" });
+  follow(showDialog(`Log of ${name}`, lines), async () => {
     const { items } = await call("GET", path`agents/${name}/logs`);
     const line = ({ at, level, text }) => h("p", { class: level !== "info" && "bad" }, h("span.dim", clock(at)), h("span", text));
     patch(lines, items.length ? items.map(line) : empty("Nothing logged yet", "Lines appear with the replica's next heartbeat."));

@@ -1,7 +1,7 @@
 // Building and updating the page. Strings only ever become text nodes and attribute values, never markup.
 
 const SVG_TAGS = new Set(["svg", "g", "line", "path", "circle", "text", "title"]);
-const HANDLERS = ["onclick", "onsubmit", "onchange", "oninput", "onkeydown", "onclose", "ontoggle"];
+const HANDLERS = ["onclick", "onsubmit", "onchange", "oninput", "onkeydown", "onclose"];
 
 // h("a.button.quiet", { href }, "text", child, [more]). False, null and undefined are left out.
 export function h(selector, ...rest) {
@@ -10,7 +10,8 @@ export function h(selector, ...rest) {
   const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
   const className = [...classes, attributes.class].filter(Boolean).join(" ");
   for (const [name, value] of Object.entries({ ...attributes, class: className || null })) {
-    if (HANDLERS.includes(name)) node[name] = value;
+    // What a handler returns is dropped, since `false` would cancel the event.
+    if (HANDLERS.includes(name)) node[name] = (event) => void value(event);
     else if (value !== false && value != null) node.setAttribute(name, value === true ? "" : value);
   }
   node.append(...present(rest));
@@ -22,8 +23,17 @@ function present(children) {
 }
 
 // Makes `parent`'s children like these, reusing nodes so that focus, selection and scrolling survive an update.
-// A node with the same `data-same` as before is left as it is.
+// A node with the same `data-same` as before is left as it is. If the focused node goes, the focus goes to the nearest
+// region around it, and never to a neighbour, which a second Enter would press.
 export function patch(parent, ...children) {
+  const refuges = [];
+  for (let node = document.activeElement; node && node !== document.body; node = node.parentElement.closest("[tabindex]")) refuges.push(node);
+  patchChildren(parent, children);
+  const refuge = refuges.find((node) => node.isConnected);
+  if (refuge && refuge !== document.activeElement) refuge.focus({ preventScroll: true });
+}
+
+function patchChildren(parent, children) {
   const wanted = present(children).map((child) => (child instanceof Node ? child : document.createTextNode(child)));
   const keyed = new Map([...parent.children].filter((old) => old.dataset.key).map((old) => [old.dataset.key, old]));
   const staying = new Set(wanted.map((fresh) => fresh.dataset?.key));
@@ -46,10 +56,11 @@ function morph(old, fresh) {
   if (old.nodeType === Node.TEXT_NODE) {
     if (old.data !== fresh.data) old.data = fresh.data;
   } else if (!old.dataset.same || old.dataset.same !== fresh.dataset.same) {
-    for (const { name } of [...old.attributes]) if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+    const isOwn = (name) => name === "open" || (name === "aria-disabled" && old.suspensions);
+    for (const { name } of [...old.attributes]) if (!isOwn(name) && !fresh.hasAttribute(name)) old.removeAttribute(name);
     for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
     for (const name of HANDLERS) old[name] = fresh[name];
-    patch(old, [...fresh.childNodes]);
+    patchChildren(old, [...fresh.childNodes]);
   }
   return old;
 }
@@ -59,7 +70,7 @@ export function pill(text, tone = "") {
 }
 
 export function card(title, aside, ...content) {
-  return h("section.card", { "data-key": title, "aria-label": title }, h("div.card-head", h("h2", title), aside), content);
+  return h("section.card", { "data-key": title, "aria-label": title, tabindex: -1 }, h("div.card-head", h("h2", title), aside), content);
 }
 
 export function empty(title, ...advice) {

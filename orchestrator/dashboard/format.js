@@ -58,10 +58,29 @@ export function clock(timestamp) {
   return new Date(timestamp).toLocaleTimeString("en-GB");
 }
 
+export function hardware({ name, target, emulates }) {
+  return emulates ? `${emulates.name} (${emulates.target}), emulated on ${name}` : `${name} (${target})`;
+}
+
+// What a kernel was judged under, where that is not the problem file as it stands.
+export function conditions({ eval: isEval, tf32, freeze, max_autotune: isTuned, sizes }) {
+  const changed = Object.entries(sizes).map(([name, value]) => `${name}=${value}`).join(", ");
+  return [isEval && "eval mode", tf32 && "TF32 allowed", freeze && "weights frozen", changed && `sizes changed: ${changed}`, isTuned && "max-autotune timed too"].filter(Boolean);
+}
+
+// In a word, what a reply says of the work. A `result` need not be a success.
+export function stateOf({ payload_type: type, payload }) {
+  if (payload.outcome === "unverified") return payload.outcome;
+  if (type === "error") return { CancelledError: "cancelled", UndecidedError: "undecided" }[payload.kind] ?? "failed";
+  if (payload.finding) return ["rejected", "undecided"].includes(payload.finding) ? payload.finding : "accepted";
+  if (typeof payload.verdict === "string") return payload.verdict;
+  return payload.narration?.verdict ?? (payload.outcome && payload.outcome !== "done" ? payload.outcome : "answered");
+}
+
 const TONES = {
-  good: ["idle", "kernel", "partial", "accepted", "correct"],
-  bad: ["error", "failed", "rejected", "bad reply"],
-  busy: ["running", "created"],
+  good: ["kernel", "partial", "accepted", "correct", "answered", "improved"],
+  bad: ["failed", "rejected", "bad reply", "regressed", "not delivered", "turn limit", "length", "refusal"],
+  busy: ["running", "waiting", "sending"],
 };
 
 export function toneOf(state) {

@@ -1,38 +1,31 @@
-// The frame: logging in, the theme, the connection's state, and which view is shown.
-import { listen, server } from "./api.js";
+// The frame: the theme, the connection's state, and which view is shown.
+import { server } from "./api.js";
 import { consolePage } from "./console.js";
 import { fleetPage } from "./fleet.js";
+import { judgePage } from "./judge.js";
+import { followLoginLink, isLoggedIn, startLogin } from "./login.js";
 import { oneRunPage, runsPage } from "./runs.js";
+import { guardAgainstStrayPresses } from "./steady.js";
+import { shared } from "./storage.js";
 
 const $ = (id) => document.getElementById(id);
-const VIEWS = { fleet: fleetPage, runs: runsPage, console: consolePage };
-let [leaving, isListening] = [new AbortController(), false];
+const VIEWS = { fleet: fleetPage, runs: runsPage, judge: judgePage, console: consolePage };
+let leaving = new AbortController();
 
-function route() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (token) {
-    history.replaceState(null, "", location.pathname);
-    logIn(token);
-    return;
-  }
-  if (!isListening) return;
-  const [, wanted, id] = location.hash.split("/");
-  const name = Object.hasOwn(VIEWS, wanted) ? wanted : "fleet";
+function leave() {
   leaving.abort();
   leaving = new AbortController();
-  $("main").replaceChildren();
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
   for (const open of document.querySelectorAll("dialog")) open.close();
-  document.title = `${name[0].toUpperCase()}${name.slice(1)} - Fusewright`;
-  (name === "runs" && id ? oneRunPage : VIEWS[name])($("main"), leaving.signal, new URLSearchParams(`id=${id?.replaceAll("+", "%2B")}`).get("id"));
+  $("main").replaceChildren();
 }
 
-function logIn(token) {
-  sessionStorage.token = token.replace(/[^ -~]/g, "").trim();
-  [$("login").hidden, $("main").hidden] = [true, false];
-  if (!isListening) listen();
-  isListening = true;
-  route();
+function route() {
+  const [, wanted, id] = location.hash.split("/");
+  const name = Object.hasOwn(VIEWS, wanted) ? wanted : "fleet";
+  leave();
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+  document.title = `${name[0].toUpperCase()}${name.slice(1)} - Fusewright`;
+  (name === "runs" && id ? oneRunPage : VIEWS[name])($("main"), leaving.signal, new URLSearchParams(`id=${id?.replaceAll("+", "%2B")}`).get("id"));
 }
 
 function announce(text, tone, banner = "") {
@@ -48,29 +41,25 @@ server.addEventListener("stale", ({ detail }) => (trouble = `This view is not be
 server.addEventListener("fresh", () => (trouble = ""));
 server.addEventListener("status", ({ detail }) => announce(detail.healthy ? "Healthy" : "Not healthy", detail.healthy ? "good" : "bad", trouble));
 server.addEventListener("lost", ({ detail }) => announce("Connection lost", "bad", `${detail || "The connection to the server is lost"}. Trying again; what you see may be out of date.`));
-server.addEventListener("refused", () => {
-  $("refused").textContent = sessionStorage.token ? "That token is wrong." : "";
-  [isListening, $("login").hidden, $("main").hidden] = [false, false, true];
-  leaving.abort();
+server.addEventListener("logged in", route);
+server.addEventListener("logged out", () => {
+  leave();
   announce("Logged out", "");
-  $("token").focus();
 });
 
-$("login").onsubmit = (event) => {
-  event.preventDefault();
-  const given = $("token").value;
-  logIn(new URLSearchParams(given.split("#")[1]).get("token") ?? given);
-};
+const theme = shared("colours");
 $("skip").onclick = () => $("main").focus();
 $("theme").onclick = () => {
-  const isDark = (localStorage.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light")) === "dark";
-  document.documentElement.dataset.theme = localStorage.theme = isDark ? "light" : "dark";
+  const isDark = (theme.get() ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light")) === "dark";
+  theme.set((document.documentElement.dataset.theme = isDark ? "light" : "dark"));
 };
-if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
+if (theme.get()) document.documentElement.dataset.theme = theme.get();
 addEventListener("hashchange", () => {
-  route();
+  followLoginLink();
+  if (!isLoggedIn()) return;
   $("main").focus({ preventScroll: true });
+  route();
   scrollTo(0, 0);
 });
-if (location.hash.includes("token=")) route();
-else logIn(sessionStorage.token ?? "");
+guardAgainstStrayPresses();
+startLogin();

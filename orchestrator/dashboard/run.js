@@ -2,17 +2,18 @@
 import { attemptDetail, attemptTree, listing, tabs } from "./attempts.js";
 import { rooflinePlot, speedupPlot } from "./charts.js";
 import { card, empty, h, patch, pill, saveFile, stat, table } from "./dom.js";
-import { claim, clock, compact, counted, dollars, duration, quiet, toneOf } from "./format.js";
+import { claim, clock, compact, conditions, counted, dollars, duration, hardware, quiet, toneOf } from "./format.js";
 
-// Returns a function that shows the latest view. `actions` gives the page's further buttons.
-export function runPage(root, actions = () => []) {
+// Returns a function that shows the latest view. `actions` gives the page's further buttons, and `update`
+// draws a view that has just arrived.
+export function runPage(root, actions = () => [], update = patch) {
   const chosen = { attempt: null, tab: "Gates", more: null };
   let view;
   const choose = (part) => (value) => {
     chosen[part] = value;
-    show(view);
+    show(view, patch);
   };
-  function show(latest) {
+  function show(latest, draw = update) {
     view = latest;
     const attempt = view.attempts.find((a) => a.id === chosen.attempt) ?? view.attempts.find((a) => a.is_kept) ?? view.attempts.at(-1);
     const more = {
@@ -21,7 +22,7 @@ export function runPage(root, actions = () => []) {
       Problem: view.listings.problem && (() => listing(view.listings.problem, "The problem")),
       Cost: view.cost.calls.length > 0 && (() => costs(view.cost)),
     };
-    patch(
+    draw(
       root,
       heading(view, actions(view)),
       headline(view),
@@ -29,16 +30,12 @@ export function runPage(root, actions = () => []) {
       launches(view),
       card("Attempts", null, view.outlook && h("p.aside", h("strong", "The planner's outlook: "), view.outlook),
         attempt
-          ? h("div.split", attemptTree(view, attempt, choose("attempt")), attemptDetail(view, attempt, chosen.tab, choose("tab")))
-          : view.summary.state === "running" ? empty("The planner is reading the problem", "Attempts appear here as the agents make them.") : empty("No kernel was attempted", "The reason is at the top of the page.")),
-      h("section.card", { "data-key": "more" }, tabs("More", more, chosen.more, choose("more"))),
+          ? h("div.split", { "data-key": "attempts" }, attemptTree(view, attempt, choose("attempt")), attemptDetail(view, attempt, chosen.tab, choose("tab")))
+          : view.summary.state === "running" ? empty("No attempt yet", "Attempts appear here as the agents make them.") : empty("No kernel was attempted", "The reason is at the top of the page.")),
+      h("section.card", { "data-key": "more", tabindex: -1 }, tabs("More", more, chosen.more, choose("more"))),
     );
   }
   return show;
-}
-
-function hardware({ name, target, emulates }) {
-  return emulates ? `${emulates.name} (${emulates.target}), emulated on ${name}` : `${name} (${target})`;
 }
 
 function launches({ receipt }) {
@@ -53,17 +50,27 @@ function launches({ receipt }) {
     h("div.scroll", { tabindex: 0, role: "region", "aria-label": "Launches" }, table(headings, known.map(row))));
 }
 
-function heading({ summary, machine, input_shapes: shapes, kernel, receipt }, buttons) {
+// Where no kernel was worth writing, `kernel.py` is only the reference, and is not offered as a kernel.
+function kernelButton({ kernel, receipt }) {
+  if (!kernel || receipt.outcome === "unchanged") return null;
+  const isVerified = receipt.outcome !== "unverified";
+  return h("button", { class: isVerified && "primary", "data-key": "kernel", onclick: () => saveFile("kernel.py", kernel) }, isVerified ? "Download kernel.py" : "Download the unverified kernel.py");
+}
+
+function heading(view, buttons) {
+  const { summary, machine, input_shapes: shapes, receipt } = view;
   const facts = [summary.id, machine && hardware(machine), shapes.slice(0, 3).join(", "), ...(receipt?.serves.slice(0, 3) ?? [])];
+  const outcome = summary.state === "cancelled" ? (receipt?.summary ?? "The run was cancelled before it had a kernel worth keeping.") : summary.detail;
   return h(
     "div.page-head",
-    { "data-key": "heading" },
+    { "data-key": "heading", tabindex: -1 },
     h("div", h("h1", summary.problem, " ", pill(summary.state, toneOf(summary.state))), h("p.dim.small", facts.filter(Boolean).join(" · "))),
     h("div.buttons",
-      kernel && h("button.primary", { onclick: () => saveFile("kernel.py", kernel) }, "Download kernel.py"),
-      receipt && h("button", { onclick: () => saveFile("receipt.json", JSON.stringify(receipt, null, 2)) }, "receipt.json"),
+      kernelButton(view),
+      receipt && h("button", { "data-key": "receipt", onclick: () => saveFile("receipt.json", JSON.stringify(receipt, null, 2)) }, "receipt.json"),
       buttons),
-    h("p.lead", { class: summary.state === "failed" && "bad", role: "status" }, summary.state === "running" ? `It is ${summary.detail}…` : summary.detail),
+    h("p.lead", { class: summary.state === "failed" && "bad", role: "status" }, outcome),
+    h("div.buttons.wide", conditions(view.conditions).map((condition) => pill(condition, "condition"))),
     receipt?.notes.map((note) => h("p.dim.small.wide", `Note: ${note}`)),
   );
 }
@@ -71,7 +78,7 @@ function heading({ summary, machine, input_shapes: shapes, kernel, receipt }, bu
 function headline({ receipt, cost }) {
   const timing = receipt?.timing;
   if (!timing) return null;
-  const versus = Object.entries(timing.baselines).map(([name, baseline]) => {
+  const versus = Object.entries({ ...timing.baselines, ...timing.others }).map(([name, baseline]) => {
     const { figure, detail, isGain } = claim(timing, baseline);
     return stat(`Over ${name}`, figure, `${detail}${isGain ? "" : "; not claimed"}`, isGain ? "good" : "dim");
   });

@@ -7,16 +7,18 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
 from agent_runtime.agents.planner import PLANNER
 from agent_runtime.agents.verifier import VERIFIER
 from agent_runtime.bus.post import Post
+from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import Optimize, Optimized
 from agent_runtime.contracts.problem import FREEZE_HELP
-from agent_runtime.contracts.steps import VerifyRequest
+from agent_runtime.contracts.steps import PlanRequest, VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import InputError
 from orchestrator.intake import check_depth, submit
 from orchestrator.operations.base import File, Key, Limit, Offset, Page, Pending, Team, Wait, operation
 from orchestrator.run_store import RunStore, RunSummary
+from orchestrator.salvage import salvage
 from orchestrator.verdict_store import VerdictStore, VerdictSummary
 from orchestrator.views.report import DASHBOARD, FileName, file_of
 from orchestrator.views.run import RunView, view_of
@@ -50,13 +52,14 @@ class Verify(Contract):
     eval: bool = False
     tf32: bool = False
     freeze: bool = Field(default=False, description=FREEZE_HELP)
+    max_autotune: bool = False
     timeout: float = Field(default=60, gt=0, le=3600)
 
     def request(self) -> VerifyRequest:
         if not (self.problem.strip() and self.kernel.strip()):
             raise InputError("`problem` and `kernel` each take the text of a file")
         check_depth(self.set)
-        options = self.model_dump(include={"dsl", "target", "set", "fit", "eval", "tf32", "freeze", "timeout"})
+        options = self.model_dump(include=set(Optimize.model_fields))
         problem = Optimize(source=self.problem, filename=self.problem_filename, **options).problem()
         checks = self.model_dump(include={"timing", "seed", "allow_ops", "against"})
         return VerifyRequest(problem=problem, source=self.kernel, filename=self.kernel_filename, **checks)
@@ -101,19 +104,32 @@ def get_run(post: Post, run_id: str) -> RunDetail:
 def view_run(post: Post, run_id: str, highlight: bool = False) -> RunView:
     """A run so far, as its page shows it: attempts, gates, timings, sketches, code and timeline."""
     detail = get_run.function(post, run_id)
-    return view_of(detail.summary, detail.trace, _delivered(post, run_id), highlight)
+    view = view_of(detail.summary, detail.trace, _delivered(post, detail), highlight)
+    if detail.summary.state == "running":
+        return view
+    return view.model_copy(update={"order": RunStore(post).order(run_id) or _order_in(detail.trace)})
+
+
+def _order_in(trace: list[Envelope]) -> dict[str, Any] | None:
+    """For a run whose order is not stored. Its budget is not in the trace."""
+    if not (first := next((envelope for envelope in trace if envelope.payload_type == "plan"), None)):
+        return None
+    asked = first.read(PlanRequest)
+    return Optimize.of(asked.problem).model_dump(mode="json", exclude_defaults=True) | {"airgap": not asked.with_models}
 
 
 @operation("GET", "/runs/{run_id}/files/{name}", "read")
 def download(post: Post, run_id: str, name: FileName) -> File:
-    """One of a run's files."""
+    """One of a run's files. A cancelled run has the best kernel that it had verified."""
     detail = get_run.function(post, run_id)
-    return File(name=name, text=file_of(name, detail.summary, detail.trace, _delivered(post, run_id)))
+    return File(name=name, text=file_of(name, detail.summary, detail.trace, _delivered(post, detail)))
 
 
-def _delivered(post: Post, run_id: str) -> Optimized | None:
-    reply = post.result(run_id)
-    return reply.read(Optimized) if reply and "receipt" in reply.payload else None
+def _delivered(post: Post, run: RunDetail) -> Optimized | None:
+    reply = post.result(run.summary.id)
+    if reply and "receipt" in reply.payload:
+        return reply.read(Optimized)
+    return salvage(run.summary.id, run.trace, Presence(post.connection)) if run.summary.state == "cancelled" else None
 
 
 @operation("POST", "/verdicts", "run")

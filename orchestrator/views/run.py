@@ -27,7 +27,8 @@ class AttemptView(Contract):
     idea: int | None = None
     sketch: str = ""
     """The generator's. A model's belongs to its idea."""
-    state: Literal["running", "correct", "rejected", "undecided", "bad reply"] = "running"
+    state: Literal["running", "correct", "rejected", "undecided", "bad reply", "unfinished"] = "running"
+    """`unfinished` if the run ended first."""
     diagnosis: str = ""
     advice: str = ""
     gates: tuple[GateResult, ...] = ()
@@ -35,6 +36,7 @@ class AttemptView(Contract):
     kernel_sha256: str = ""
     code: str = ""
     is_kept: bool = False
+    """It passed the gates, and is `kernel.py`."""
 
 
 class Moment(Contract):
@@ -46,11 +48,23 @@ class Moment(Contract):
     duration_s: float | None
 
 
+class Conditions(Contract):
+    """What the kernel was made and timed under."""
+
+    eval: bool = False
+    tf32: bool = False
+    freeze: bool = False
+    max_autotune: bool = False
+    sizes: dict[str, str]
+    """Those that differ from the problem file's."""
+
+
 class RunView(Contract):
     summary: RunSummary
     source: str
     machine: Machine | None
     input_shapes: tuple[str, ...]
+    conditions: Conditions
     outlook: str
     ideas: list[SearchedIdea]
     attempts: list[AttemptView]
@@ -60,20 +74,19 @@ class RunView(Contract):
     receipt: Receipt | None
     listings: dict[str, list[listing.Row]]
     """If asked for: `problem`, `kernel`, and `code ID` and `diff ID` for each attempt."""
+    order: dict[str, Any] | None = None
+    """Of a stack's run that has ended, the arguments of `optimize` that repeat it."""
 
 
 def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized | None, highlight: bool) -> RunView:
     reader = _Reader(summary.id)
     for envelope in trace:
         reader.read(envelope)
-    kept = delivered.receipt.kernel_sha256 if delivered else None
-    # Two attempts can be the same code.
-    winner = delivered and delivered.receipt.search and delivered.receipt.search.winner
-    attempts = [
-        AttemptView(**fields, is_kept=fields.get("kernel_sha256") == kept and winner in (None, fields["id"]))
-        for fields in reader.attempts.values()
-    ]
-    texts = {"problem": reader.source, "kernel": delivered.kernel if delivered else ""}
+    kept = _kept(list(reader.attempts.values()), delivered.receipt) if delivered else None
+    unjudged = {"state": "running" if summary.state == "running" else "unfinished"}
+    attempts = [AttemptView(**unjudged | fields, is_kept=name == kept) for name, fields in reader.attempts.items()]
+    has_kernel = delivered and delivered.outcome != "unchanged"
+    texts = {"problem": reader.source, "kernel": delivered.kernel if delivered and has_kernel else ""}
     texts |= {f"code {attempt.id}": attempt.code for attempt in attempts}
     listings = {name: listing.rows(text) for name, text in texts.items() if text and highlight}
     for attempt in attempts if highlight else ():
@@ -84,6 +97,9 @@ def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized
         source=reader.source,
         machine=reader.prepared.get("machine"),
         input_shapes=reader.prepared.get("input_shapes", ()),
+        conditions=Conditions(
+            **reader.problem, sizes=reader.prepared.get("sizes", reader.problem.get("overrides", {}))
+        ),
         outlook=reader.outlook,
         ideas=reader.ideas,
         attempts=attempts,
@@ -95,10 +111,18 @@ def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized
     )
 
 
+def _kept(attempts: list[dict[str, Any]], receipt: Receipt) -> str | None:
+    """Two attempts can be the same code."""
+    winner = receipt.search.winner if receipt.search else None
+    same = [a["id"] for a in attempts if a.get("state") == "correct" and a["kernel_sha256"] == receipt.kernel_sha256]
+    return winner if winner in same else next(iter(same), None)
+
+
 class _Reader:
     def __init__(self, run_id: str) -> None:
         self._run_id, self._requests = run_id, dict[str, Envelope]()
         self.source = self.outlook = self._sketch = ""
+        self.problem: dict[str, Any] = {}
         self.prepared: dict[str, Any] = {}
         self.attempts: dict[str, dict[str, Any]] = {}
         self.ideas: list[SearchedIdea] = []
@@ -139,7 +163,7 @@ class _Reader:
         payload = request.payload
         match request.payload_type, key:
             case "plan", _:
-                self.source = payload["problem"]["source"]
+                self.problem, self.source = payload["problem"], payload["problem"]["source"]
             case "generate", _:
                 name = _generated(key)
                 self.attempts[name] = {

@@ -1,0 +1,44 @@
+// Reading the files that a person picks or drops.
+import { h } from "./dom.js";
+
+const MOST_BYTES = 2_000_000;
+
+async function bytesOf(file) {
+  if (file.size > MOST_BYTES) throw new Error(`${file.name} is over the page's limit of 2 MB for a file.`);
+  return new Uint8Array(await file.arrayBuffer());
+}
+
+export async function textOf(file) {
+  const bytes = await bytesOf(file);
+  const encoding = { 0xff: "utf-16le", 0xfe: "utf-16be" }[bytes[0]] ?? "utf-8";
+  try {
+    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+  } catch {
+    return new TextDecoder("windows-1252").decode(bytes);
+  }
+}
+
+export async function base64Of(file) {
+  return btoa(Array.from(await bytesOf(file), (byte) => String.fromCharCode(byte)).join(""));
+}
+
+// A button that has `take` called with the chosen files.
+export function filePicker(text, take, attributes = {}) {
+  function onchange() {
+    const files = [...input.files];
+    input.value = "";
+    if (files.length) take(files);
+  }
+  const input = h("input", { type: "file", hidden: true, onchange, ...attributes });
+  return [h("button", { type: "button", onclick: () => input.click() }, text), input];
+}
+
+export function onDrop(node, take) {
+  const hasFiles = (event) => event.dataTransfer.types.includes("Files");
+  node.addEventListener("dragover", (event) => hasFiles(event) && event.preventDefault());
+  node.addEventListener("drop", (event) => {
+    if (!hasFiles(event)) return;
+    event.preventDefault();
+    take([...event.dataTransfer.files]);
+  });
+}
