@@ -188,7 +188,7 @@ def _why_unchanged(finished: Finished) -> str:
 
 def _fruitless(search: Search) -> str:
     if not search.attempts:
-        return f"Models wrote nothing ({search.ending})." + f" {search.outlook}" * bool(search.outlook)
+        return f"Models wrote nothing ({search.ending}). {search.outlook}".rstrip()
     correct = sum(attempt.is_correct for attempt in search.attempts)
     told = f"Models made {counted(len(search.attempts), 'attempt')} ({search.ending})"
     if search.runner_up:
@@ -205,7 +205,7 @@ def _fruitless(search: Search) -> str:
 
 def _origin(finished: Finished) -> str:
     search = finished.search
-    told = [f"It was remembered from run {finished.remembered}, and verified again."] * bool(finished.remembered)
+    told = [f"It was remembered from run {finished.remembered}, and verified again."] if finished.remembered else []
     if search and search.winner and finished.best and (own := finished.best.review.verdict.timing):
         rival = "the best before it" if finished.recalled else "the generator's"
         other = search.rival

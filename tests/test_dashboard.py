@@ -85,6 +85,35 @@ def test_a_report_shows_only_the_figure_that_holds(page, cli, runner, monkeypatc
     assert shown in headline and f"{hidden}\N{MULTIPLICATION SIGN}" not in page.locator("main").text_content()
 
 
+def test_a_report_gives_its_conditions_and_offers_no_reference_as_a_kernel(
+    page, expect, cli, runner, monkeypatch, tmp_path
+):
+    remember_jobs(runner, monkeypatch)
+    slow = timing(0.5)
+    script_timing(
+        runner, monkeypatch, lambda _: slow.model_copy(update={"others": {"max-autotune": slow.baselines["eager"]}})
+    )
+    source = "import torch\nn = 9\nclass Model(torch.nn.Module):\n    def forward(self, x):\n        return x + 1\n"
+    (tmp_path / "p.py").write_text(f"{source}def get_inputs():\n    return [torch.randn(n)]\n")
+    flags = ("--eval", "--tf32", "--set", "n=16", "--max-autotune")
+    cli("optimize", "p.py", "--out", "o", "--airgap", "--dsl", "cpp", *flags)
+    page.goto((tmp_path / "o/report.html").as_uri())
+    expect(page.get_by_role("heading", level=1)).to_have_text("p.py unchanged")
+    shown = page.locator(".condition").all_text_contents()
+    assert shown == ["eval mode", "TF32 allowed", "sizes changed: n=16", "max-autotune timed too"]
+    expect(page.get_by_role("cell", name="max-autotune")).to_be_visible()
+    assert page.get_by_text("kernel.py").count() == page.get_by_text("kept", exact=True).count() == 0
+
+    verdict = {"accepted": False, "undecided": "nothing can run it", "evidence": "compiled", "timing": None}
+    verify = runner.verify
+    monkeypatch.setattr(runner, "verify", lambda job: verify(job).model_copy(update=verdict))
+    cli("optimize", "p.py", "--out", "o", "--airgap", "--dsl", "cpp", "--fresh", *flags)
+    page.reload()
+    expect(page.get_by_role("heading", level=1)).to_have_text("p.py unverified")
+    expect(page.get_by_role("button", name="Download the unverified kernel.py")).to_be_visible()
+    assert page.locator(".pill.good").count() == 0
+
+
 def test_a_killed_agent_turns_unhealthy_and_recovers_and_a_lost_server_is_announced(page, expect, stack):
     page.goto(stack.link)
     health, row = page.locator("#health"), page.get_by_role("row").filter(has_text="kernels-designer-1")

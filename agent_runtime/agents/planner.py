@@ -40,9 +40,8 @@ def _assess(inspection: Inspection) -> tuple[bool, str]:
     left = ", ".join(map(str, delegated))
     if regions:
         moved = show_bytes(sum(region.bytes_read + region.bytes_written for region in regions))
-        return True, f"{counted(len(regions), 'fused loop nest')} moving {moved}" + f"; PyTorch keeps {left}" * bool(
-            left
-        )
+        fused = f"{counted(len(regions), 'fused loop nest')} moving {moved}"
+        return True, f"{fused}; PyTorch keeps {left}" if left else fused
     if inspection.partition.has_large_products and inspection.prepared.machine.aim.device == "cpu":
         return True, f"all the work is in {left}, so kernels of our own will race the vendor's library"
     if unsupported := next((op for op in delegated if not op.library), None):

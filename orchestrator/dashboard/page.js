@@ -6,7 +6,6 @@ import { judgePage } from "./judge.js";
 import { followLoginLink, isLoggedIn, startLogin } from "./login.js";
 import { oneRunPage, runsPage } from "./runs.js";
 import { guardAgainstStrayPresses } from "./steady.js";
-import { shared } from "./storage.js";
 
 const $ = (id) => document.getElementById(id);
 const VIEWS = { fleet: fleetPage, runs: runsPage, judge: judgePage, console: consolePage };
@@ -47,13 +46,12 @@ server.addEventListener("logged out", () => {
   announce("Logged out", "");
 });
 
-const theme = shared("colours");
 $("skip").onclick = () => $("main").focus();
 $("theme").onclick = () => {
-  const isDark = (theme.get() ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light")) === "dark";
-  theme.set((document.documentElement.dataset.theme = isDark ? "light" : "dark"));
+  const isDark = (localStorage.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light")) === "dark";
+  document.documentElement.dataset.theme = localStorage.theme = isDark ? "light" : "dark";
 };
-if (theme.get()) document.documentElement.dataset.theme = theme.get();
+if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
 addEventListener("hashchange", () => {
   followLoginLink();
   if (!isLoggedIn()) return;

@@ -22,7 +22,7 @@ export function verdictList(signal) {
   return pagedList(signal, "verdicts", 25, ({ items }, pager) =>
     card("Verdicts", pager, items.length
       ? table(["Kernel", "State", "Summary", "Asked "], items.map(row))
-      : empty("No kernel of yours has been judged", "Give one with its problem under ", h("a", { href: "#/judge" }, "Judge"), ".")));
+      : empty("No kernel of yours has been judged", "Paste it and its problem into the form of the ", h("a", { href: "#/judge" }, "Judge"), " view.")));
 }
 
 // A verifier's result, below its diagnosis.

@@ -35,7 +35,8 @@ def rows(code: str) -> list[Row]:
 def changes(before: str, after: str) -> list[Row]:
     old, new, found = _lines(before), _lines(after), list[Row]()
     for group in difflib.SequenceMatcher(None, before.split("\n"), after.split("\n")).get_grouped_opcodes(3):
-        found += [("...", None, [])] * bool(found or group[0][3])
+        if found or group[0][3]:
+            found.append(("...", None, []))
         for kind, i, i_end, j, j_end in group:
             found += [("-", None, line) for line in old[i:i_end] if kind != "equal"]
             found += [("" if kind == "equal" else "+", k, line) for k, line in enumerate(new[j:j_end], j + 1)]
@@ -47,10 +48,12 @@ def _lines(code: str) -> list[Line]:
     lines: list[Line] = [[]]
     for style, text in _pieces(code):
         for k, part in enumerate(text.split("\n")):
-            lines += [[]] * bool(k)
+            if k:
+                lines.append([])
             if lines[-1] and lines[-1][-1][0] == style:
                 part = lines[-1].pop()[1] + part
-            lines[-1] += [(style, part)] * bool(part)
+            if part:
+                lines[-1].append((style, part))
     return lines if lines[-1] else lines[:-1]
 
 

@@ -83,7 +83,7 @@ def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized
     for envelope in trace:
         reader.read(envelope)
     kept = _kept(list(reader.attempts.values()), delivered.receipt) if delivered else None
-    unjudged = {"state": "running" if summary.state == "running" else "unfinished"}
+    unjudged: dict[str, Any] = {"state": "running" if summary.state == "running" else "unfinished"}
     attempts = [AttemptView(**unjudged | fields, is_kept=name == kept) for name, fields in reader.attempts.items()]
     has_kernel = delivered and delivered.outcome != "unchanged"
     texts = {"problem": reader.source, "kernel": delivered.kernel if delivered and has_kernel else ""}
