@@ -118,7 +118,7 @@ def agent_worker(
                 agent=name,
                 tool="optimize",
                 arguments={"source": reference},
-                reason=f"Is this what was meant by: {job.message.payload['message']}",
+                reason=f"Is this what was meant by: {reply.payload['described']['description']}",
                 deadline=time.time() + CONFIRMATION_S,
             )
             patiently(lambda: Approvals(job.post).request(asked), job.waiting)

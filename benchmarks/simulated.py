@@ -15,6 +15,7 @@ from agent_runtime.contracts.messages import Offer
 from agent_runtime.contracts.problem import Machine, Prepared, Problem, sha256
 from agent_runtime.contracts.verdict import Verdict
 from gpu_runner.serve import Service
+from gpu_runner.settings import Settings
 
 MACHINE = Machine(device="cpu", name="simulated", target="avx2", threads=1, toolchain={})
 PREPARED = Prepared(problem=Problem(source="# A problem of a usual length.\n" * 30, dsl="cpp"), machine=MACHINE)
@@ -26,7 +27,7 @@ class SimulatedRunner:
 
     def __init__(self, machine: Machine, work: Callable[[VerifyJob], None]) -> None:
         self.own, self.work = machine, work
-        self.sandbox = SimpleNamespace(alive=True, pulse=lambda: None)
+        self.sandbox = SimpleNamespace(alive=True, pulse=lambda: None, settings=Settings("c++", 0, ""))
         self.inspect = self.tune = self.assemble = self.prepare
 
     def warm_up(self) -> None:

@@ -43,7 +43,7 @@ class DeadLetters:
     def discard(self, message_id: str) -> ExplainedLetter:
         dead = self._explained(self._find(message_id))
         if self.redis.hdel(keys.DEAD, message_id):
-            Journal(self.post.connection).event("run", message_id, "the dead letter was discarded")
+            Journal(self.post.connection).event("fleet", message_id, "the dead letter was discarded")
         return dead
 
     def replay(self, message_id: str) -> str:
@@ -65,7 +65,7 @@ class DeadLetters:
         self.post.send(posting)
         index(self.post, again)
         self.redis.hdel(keys.DEAD, message_id)
-        Journal(self.post.connection).event("run", message_id, f"the dead letter was replayed as {again.id}")
+        Journal(self.post.connection).event("fleet", message_id, f"the dead letter was replayed as {again.id}")
         return again.id
 
     def _find(self, message_id: str) -> DeadLetter:

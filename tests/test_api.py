@@ -207,7 +207,11 @@ def test_an_approved_reference_is_run_and_its_search_and_cost_can_be_read(api, m
     skip_timing(runner, monkeypatch)
     team(models, describe=[block(RUNNING_MAX)], write=[WRONG], sketch=[Say("Scan <b>it</b>.")])
     api.client.create_deployment("planner", team="a")
-    api.staff(ready_models({"ladder": "anthropic", "model": "m", "prices.m": {"input": 1000, "output": 1000}}))
+    api.staff(
+        ready_models(
+            {"ladder": "anthropic", "model": "m", "prices.m": {"input": 1000, "output": 1000}, "budget.usd": 1000}
+        )
+    )
     api.client.wait(api.client.send_message("planner", message="A running maximum"))
     (asked,) = api.client.list_approvals().items
     run_id = api.client.decide_approval(asked.id, True).started
@@ -276,9 +280,9 @@ def test_a_misspelt_query_parameter_or_field_is_refused(api):
 def test_send_takes_the_options_that_advice_names(api, cli, bus, tmp_path):
     (file := tmp_path / "op.py").write_text("n = 4\n")
     options = ("--problem", file, "--no-wait", "--set", "n=8", "--fit", "1MB", "--eval", "--max-autotune")
-    assert cli("send", "planner", *options, "--airgap", "--id", "run").code == 0
+    assert cli("send", "planner", *options, "--airgap", "--max-usd", 2, "--id", "run").code == 0
     assert cli("send", "verifier", *options, "--kernel", file, "--seed", 7, "--id", "check").code == 0
     order, request = api.post._waiting("run").read(Optimize), api.post._waiting("check").read(VerifyRequest)
-    assert order.problem() == request.problem and (order.airgap, request.seed) == (True, 7)
+    assert order.problem() == request.problem and (order.airgap, order.budget, request.seed) == (True, {"usd": 2}, 7)
     assert (order.set, order.fit, order.eval, order.max_autotune) == ({"n": "8"}, 1_000_000, True, True)
     assert "--seed needs --problem and --kernel" in cli("send", "planner", *options, "--seed", 7).err

@@ -22,7 +22,7 @@ def staffed(api, models, runner, monkeypatch):
     return api.client
 
 
-def test_a_cancelled_search_keeps_the_generators_kernel(staffed, models, monkeypatch):
+def test_a_cancelled_search_keeps_the_generators_kernel(staffed, models, cli, tmp_path):
     over = threading.Event()
     prompts = team(models, propose=[lambda _: over.wait(120) and Say("STOP: Too late.")])
     run = staffed.optimize(SLOW_IN_EAGER, dsl="cpp")
@@ -34,6 +34,8 @@ def test_a_cancelled_search_keeps_the_generators_kernel(staffed, models, monkeyp
         over.set()
     assert (view.summary.state, view.receipt.author, view.attempts[0].is_kept) == ("cancelled", "generator", True)
     assert sha256(staffed.download(run.id, "kernel.py").text) == view.receipt.kernel_sha256
+    fetched = cli("fetch", run.id, "--out", tmp_path / "o")
+    assert (fetched.code, sha256((tmp_path / "o/kernel.py").read_text())) == (1, view.receipt.kernel_sha256)
 
 
 def test_an_answer_reaches_the_planner_with_its_own_description_only(staffed, models):

@@ -11,10 +11,11 @@ from rich.console import RenderableType
 
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Optimize, Optimized
-from agent_runtime.errors import InputError, NotFoundError, UndecidedError
+from agent_runtime.errors import CancelledError, InputError, NotFoundError, UndecidedError
 from fusewright.client import Client
 from fusewright.commands.approvals import described
 from fusewright.commands.command import Command
+from fusewright.commands.model_options import add_run_options, budget_flags
 from fusewright.commands.options import add_problem_options, display_name, path, read_problem
 from fusewright.commands.verify import add_check_options, read_request
 from fusewright.tables import show_receipt, table
@@ -36,11 +37,6 @@ def _result_arguments(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
 
 
-def _add_run_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--airgap", action="store_true", help="use only the rules policies: no model and no network")
-    parser.add_argument("--fresh", action="store_true", help="start from no kernel that an earlier run found")
-
-
 def _send_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("agent", metavar="AGENT", help="a pool or a replica")
     parser.add_argument("message", nargs="*", metavar="TEXT", help="a chat message")
@@ -48,11 +44,13 @@ def _send_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel", type=path, metavar="KERNEL.py", help="with --problem, send both as `verify`")
     parser.add_argument("--type", metavar="T", help="the payload's type")
     parser.add_argument("--payload", metavar="JSON|@FILE", help="the payload, or options to add to it")
-    parser.add_argument("--session", metavar="NAME", help="with your own agent, the conversation to continue")
+    parser.add_argument(
+        "--session", metavar="NAME", help="with the planner or your own agent, the conversation to continue"
+    )
     parser.add_argument("--id", help="sending the same id again does not repeat the work")
     add_problem_options(parser)
     add_check_options(parser)
-    _add_run_options(parser)
+    add_run_options(parser)
     _result_arguments(parser)
 
 
@@ -76,7 +74,7 @@ def _from_files(kind: str, args: argparse.Namespace) -> dict[str, Any]:
     """Returns the fields that --problem, --kernel and their options stand for."""
     _refuse_unused(args, add_problem_options, bool(args.problem), "--problem")
     _refuse_unused(args, add_check_options, bool(args.problem and args.kernel), "--problem and --kernel")
-    _refuse_unused(args, _add_run_options, kind == "optimize", "--problem, for an `optimize`")
+    _refuse_unused(args, add_run_options, kind == "optimize", "--problem, for an `optimize`")
     if args.problem and args.kernel:
         return read_request(args)[1].model_dump(mode="json", exclude_defaults=True)
     fields: dict[str, Any] = {}
@@ -86,7 +84,8 @@ def _from_files(kind: str, args: argparse.Namespace) -> dict[str, Any]:
         problem = read_problem(args.problem, args)
         order = Optimize.of(problem).model_dump(mode="json", exclude_defaults=True)
         fields = order if kind == "optimize" else {"problem": problem.model_dump(mode="json", exclude_defaults=True)}
-    return fields | {name: True for name in ("airgap", "fresh") if getattr(args, name)}
+    options = {"airgap": args.airgap, "fresh": args.fresh, "budget": budget_flags(args)}
+    return fields | {name: value for name, value in options.items() if value}
 
 
 def _refuse_unused(
@@ -127,6 +126,8 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
         terminal.result(answer, plain(f"Accepted; `fusewright fetch {answer['id']}` gets the result."))
         return 0
     reply = Envelope.model_validate(answer if "payload" in answer else _wait(stack, answer["id"], terminal))
+    if reply.payload.get("kind") == CancelledError.__name__:
+        reply = _with_best_kernel(stack, reply)
     if "receipt" in reply.payload:
         result = reply.read(Optimized)
         # The name came from whoever sent the run, so it must not steer where we write.
@@ -149,6 +150,20 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
     )
     terminal.result(reply.model_dump(), plain(gist or json.dumps(reply.payload, indent=2)))
     return int(reply.payload.get("finding") == "rejected" or reply.payload.get("outcome", "done") != "done")
+
+
+def _with_best_kernel(stack: Stack, reply: Envelope) -> Envelope:
+    """A cancelled run may have verified a kernel by then."""
+    try:
+        kernel, text = (
+            stack.call(download, {"run_id": reply.parent_id, "name": name})["text"]
+            for name in ("kernel.py", "receipt.json")
+        )
+    except NotFoundError:
+        return reply
+    receipt = json.loads(text)
+    found = {"run_id": reply.parent_id, "outcome": receipt["outcome"], "kernel": kernel, "receipt": receipt}
+    return reply.model_copy(update={"payload": reply.payload | found})
 
 
 def _wait(stack: Stack, message_id: str, terminal: Terminal) -> Any:

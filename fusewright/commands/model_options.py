@@ -10,10 +10,21 @@ from agent_runtime.errors import InputError
 from fusewright.commands.options import path, seconds
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--fresh", action="store_true", help="start from no kernel that an earlier run found")
-    add = parser.add_argument_group("models", "Used once you name a provider: see docs/models.md.").add_argument
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the options that a run takes on a stack too, whose own settings name the providers."""
+    add = parser.add_argument_group("the search", "What language models may spend on one problem.").add_argument
     add("--airgap", action="store_true", help="use only the rules policies: no model and no network")
+    add("--fresh", action="store_true", help="start from no kernel that an earlier run found")
+    add("--attempts", type=int, metavar="N", help="the most kernels that models write (default 6)")
+    add("--parallel", type=int, metavar="N", help="how many at a time (default 2)")
+    add("--max-tokens", type=_count, metavar="N", help="such as 200k (default 1M)")
+    add("--max-usd", type=_dollars, metavar="USD", help="for each problem (default 5)")
+    add("--max-time", type=seconds, metavar="S", help="for the search and its gates (default 1800)")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser)
+    add = parser.add_argument_group("models", "Used once you name a provider: see docs/models.md.").add_argument
     add("--provider", action="append", metavar="NAME", help="anthropic, openai, local or relay; repeat for a ladder")
     add("--model", metavar="NAME", help="the first provider's model, at every level")
     add("--level", action="append", default=[], metavar="AGENT=LEVEL", help="complex, standard or fast; repeatable")
@@ -23,15 +34,17 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--replay", type=path, metavar="DIR", help="take the replies from a recording, with no provider")
     add("--stream", action=argparse.BooleanOptionalAction, help="stream the replies")
     add("--skills", type=path, action="append", metavar="DIR", help="a folder of your own skills; repeatable")
-    add("--attempts", type=int, metavar="N", help="the most kernels that models write (default 6)")
-    add("--parallel", type=int, metavar="N", help="how many at a time (default 2)")
-    add("--max-tokens", type=_count, metavar="N", help="such as 200k (default 1M)")
-    add("--max-usd", type=_dollars, metavar="USD", help="for each problem (default 5)")
-    add("--max-time", type=seconds, metavar="S", help="for the search and its gates (default 1800)")
 
 
 def add_suite_option(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("--max-suite-usd", type=_dollars, metavar="USD", help=f"for all the {what} (default 25)")
+
+
+def budget_flags(args: argparse.Namespace) -> dict[str, float]:
+    """Returns the limits that were given, by their names in a `SearchBudget`."""
+    limits = {"attempts": args.attempts, "parallel": args.parallel}
+    limits |= {"tokens": args.max_tokens, "usd": args.max_usd, "seconds": args.max_time}
+    return {name: limit for name, limit in limits.items() if limit is not None}
 
 
 def model_flags(args: argparse.Namespace) -> dict[str, Any]:
@@ -46,11 +59,7 @@ def model_flags(args: argparse.Namespace) -> dict[str, Any]:
         "replay": args.replay and str(args.replay.absolute()),
         "stream": args.stream,
         "skills": args.skills and [str(folder.absolute()) for folder in args.skills],
-        "budget.attempts": args.attempts,
-        "budget.parallel": args.parallel,
-        "budget.tokens": args.max_tokens,
-        "budget.usd": args.max_usd,
-        "budget.seconds": args.max_time,
+        **{f"budget.{name}": limit for name, limit in budget_flags(args).items()},
     }
     for text in args.level:
         agent, equals, level = text.partition("=")

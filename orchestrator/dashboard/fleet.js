@@ -67,8 +67,7 @@ function runnerCard({ agents }) {
 }
 
 function eventCard({ items }, pager) {
-  const isOfARun = ({ kind, text }) => kind === "run" && !text.startsWith("the dead letter was ");
-  const subject = (event) => (isOfARun(event) ? h("a", { href: path`#/runs/${event.subject}` }, event.text) : `${event.subject}: ${event.text}`);
+  const subject = (event) => (event.kind === "run" ? h("a", { href: path`#/runs/${event.subject}` }, event.text) : `${event.subject}: ${event.text}`);
   const item = (event) => h("li", { "data-key": event.id }, h("span", subject(event)), h("span.dim.small", { title: event.at }, ago(event.at)));
   return card("Events", pager, items.length ? h("ul.feed", items.map(item)) : empty("Nothing has happened yet"));
 }
