@@ -1,7 +1,6 @@
 """The chart's pods on a real kubelet and containerd. The tests share one installation, and the last one removes it."""
 
 import base64
-import json
 import re
 import time
 
@@ -74,7 +73,7 @@ class Stack:
         return self.result(self.client.send_message("keeper", message=message))["message"]
 
     def judge(self):
-        return self.result(self.client.verify(problem=PROBLEM, source=f"{PROBLEM}\nModelNew = Model", timing=False))
+        return self.result(self.client.verify(problem=PROBLEM, kernel=f"{PROBLEM}\nModelNew = Model", timing=False))
 
 
 @pytest.fixture(scope="module")
@@ -106,13 +105,13 @@ def test_redis_refuses_writes_before_it_reaches_its_containers_limit(stack):
 
 
 def test_without_landlock_the_runners_container_confines_but_only_as_the_stacks_own(stack):
-    def doctor(*more):
-        command = on_a_system_without("Landlock", "env", *more, "python", "-m", "fusewright", "doctor", "--json")
-        checks = json.loads(stack.node.execute(stack.pod(RUNNER), "python", *command[1:]).stdout)["checks"]
-        return next(check for check in checks if check["name"] == "runner")
+    def isolation(*variables):
+        code = "from gpu_runner.sandbox import *; print(Confinement.required_by(Settings.from_environment()))"
+        command = on_a_system_without("Landlock", "env", *variables, "python", "-c", code)
+        return stack.node.execute(stack.pod(RUNNER), "python", *command[1:])
 
-    assert "container without privileges; not confined: the container's files (no Landlock)" in doctor()["detail"]
-    assert not doctor("FUSEWRIGHT_DISPOSABLE=")["ok"]
+    assert "container without privileges; not confined: the container's files (no Landlock)" in isolation().stdout
+    assert "has no Landlock" in isolation("FUSEWRIGHT_DISPOSABLE=").stderr
 
 
 def test_a_runner_whose_workspace_is_nearly_full_finishes_its_job_and_starts_afresh(stack):

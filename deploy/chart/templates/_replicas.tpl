@@ -11,6 +11,14 @@ spec:
   {{- include "fw.pod" (list $root $agents 10001) | nindent 2 }}
   automountServiceAccountToken: false
   terminationGracePeriodSeconds: 300
+  {{- if and $own (not $ours.dataClaim) }}
+  # The top of a volume belongs to root, and git refuses a repository that is another user's.
+  initContainers:
+    - name: own-folder
+      {{- include "fw.container" (list $root $root.Values.images.agent $ours.resources) | nindent 6 }}
+      command: [mkdir, -p, /volume/data]
+      volumeMounts: [{name: data, mountPath: /volume}]
+  {{- end }}
   containers:
     - name: agent
       {{- include "fw.container" (list $root $root.Values.images.agent (ternary $ours.resources $agents.resources $own)) | nindent 6 }}
@@ -37,7 +45,7 @@ spec:
       volumeMounts:
         {{- include "fw.mounts" $root | nindent 8 }}
         {{- if $own }}
-        - {name: data, mountPath: /data}
+        - {name: data, mountPath: /data{{ if not $ours.dataClaim }}, subPath: data{{ end }}}
         {{- end }}
   volumes:
     {{- include "fw.volumes" (list $root "agent") | nindent 4 }}
