@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= out
 ENVS := $(CURDIR)/.venv/toolchains
 
-.PHONY: setup toolchains demo test test-stack test-cluster test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
+.PHONY: setup toolchains demo test test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
 
 setup: .venv/.dev
 
@@ -12,7 +12,7 @@ demo: .venv/.runner
 	$(BIN)/fusewright optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack and not cluster' --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack and not cluster and not node' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Every operator that the generator lowers, against eager on PyTorch's own samples. SAMPLES=8 takes that many of each.
 test-operators: .venv/.dev
@@ -25,6 +25,10 @@ test-stack: .venv/.dev
 # Needs root, to make network namespaces; and etcd, kube-apiserver, kube-controller-manager, kube-scheduler and helm on PATH.
 test-cluster: .venv/.dev
 	$(BIN)/python -m pytest -m cluster --numprocesses 2 --dist loadfile
+
+# The chart's pods on a real kubelet. docs/kubernetes.md says what it needs.
+test-node: .venv/.dev
+	.ci/with-node $(BIN)/python -m pytest -m node
 
 # Needs a Docker engine. The bus's tests run again here, on Redis's own image.
 test-containers: .venv/.dev

@@ -63,7 +63,7 @@ def optimize(
         check_destination(Path(out))
     if isinstance(models := ready_models() if budget else None, str):
         raise InputError(f"a budget was given, but {models}")
-    with start_runner() as runner, tempfile.TemporaryDirectory(prefix="fusewright-") as scratch:
+    with start_runner(trusted=not budget) as runner, tempfile.TemporaryDirectory(prefix="fusewright-") as scratch:
         from gpu_runner.live import drop_in, original_of, problem_from
 
         original = original_of(module)

@@ -13,7 +13,7 @@ from unconfined import on_a_system_without
 
 import fusewright
 
-pytestmark = [pytest.mark.cluster, pytest.mark.skipif(not IS_SET_APART, reason="run by `make test-node`")]
+pytestmark = [pytest.mark.node, pytest.mark.skipif(not IS_SET_APART, reason="run by `make test-node`")]
 pytestmark += [pytest.mark.needs(*cluster.PROGRAMS, *PROGRAMS)] if IS_SET_APART else []
 PATIENCE_S = 600
 RUNNER, KEEPER_POD = "fusewright-kernels-runner-1", "fusewright-kernels-keeper-1"
