@@ -5,15 +5,17 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlencode
 
 from agent_runtime.errors import FusewrightError, InputError
-from agent_runtime.text import decoded
+from agent_runtime.text import decoded, indented, one_line
 
 REDIS_URL, REDIS_CA = "FUSEWRIGHT_REDIS_URL", "FUSEWRIGHT_REDIS_CA_FILE"
+REDIS_FOLDER = "FUSEWRIGHT_REDIS_FOLDER"
 CALLERS = "FUSEWRIGHT_CALLERS"
 CALLERS_META = "fusewright/callers"
 
@@ -67,6 +69,11 @@ def redis_url() -> str:
     raise InputError(f"{REDIS_URL} is not set")
 
 
+def redis_folder() -> Path | None:
+    """Where Redis keeps its data, if this process can see that disk."""
+    return Path(folder) if (folder := os.environ.get(REDIS_FOLDER)) else None
+
+
 def trusting(url: str, ca_file: str | Path | None) -> str:
     """The URL, with a file of certificates that may vouch for the server."""
     if not (ca_file and url.lower().startswith("rediss:")):
@@ -86,12 +93,34 @@ def on_stop(action: Callable[[], None]) -> None:
         signal.signal(number, lambda *_: action())
 
 
+class LogFormatter(logging.Formatter):
+    """Users' text is in many messages, such as a file's name. Each record still starts exactly one line."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return one_line(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        return indented(super().format(record))
+
+
+def log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+
+
 def serve(main: Callable[[], None]) -> NoReturn:
     """The last line logged is what the reconciler shows as the cause of a crash."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log_to_stderr()
+    threading.excepthook = lambda failed: logging.error("a thread failed", exc_info=failed.exc_value)
     try:
         main()
     except FusewrightError as error:
-        print(error, file=sys.stderr)
+        print(one_line(str(error)), file=sys.stderr)
         sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Exception:
+        logging.exception("failed")
+        sys.exit(1)
     sys.exit(0)

@@ -2,6 +2,8 @@
 
 import re
 
+UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 def decoded(data: bytes, errors: str = "strict") -> str:
     """UTF-8 with or without a BOM, or the UTF-16 that PowerShell writes."""
@@ -11,3 +13,13 @@ def decoded(data: bytes, errors: str = "strict") -> str:
 def without_passwords(text: str) -> str:
     """Those that are written into URLs."""
     return re.sub(r"(?<=://)[^/@\s]+(?=@)", "[key]", text)
+
+
+def one_line(text: str) -> str:
+    """With line breaks, terminal codes and direction overrides written as escapes, so that it cannot forge output."""
+    return UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def indented(text: str) -> str:
+    """For text of several lines in a log. No line but the first can then pass for an entry of its own."""
+    return "\n    ".join(map(one_line, text.split("\n")))

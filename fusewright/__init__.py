@@ -1,72 +1,26 @@
-"""Fusewright turns PyTorch code into a faster kernel, and proves it."""
+"""Fusewright turns PyTorch code into a faster kernel, and proves it.
 
-from agent_runtime.contracts.analysis import Analysis, Comparison, Findings, Narration, Recommendation, Report
-from agent_runtime.contracts.asking import Approval, Evidence, Note, Result
-from agent_runtime.contracts.conversation import SearchBudget
-from agent_runtime.contracts.digest import Digest
-from agent_runtime.contracts.receipt import Receipt
-from agent_runtime.contracts.steps import Review
-from agent_runtime.contracts.verdict import Verdict
-from agent_runtime.contracts.whole_model import ModelPlan, ModelReceipt
-from agent_runtime.errors import (
-    BudgetError,
-    DeniedError,
-    FusewrightError,
-    InputError,
-    NoKernelError,
-    ToolError,
-    UndecidedError,
-)
-from agent_runtime.functions import tool
-from agent_runtime.own.handling import HandlerContext as Context
+What it exports is listed in `exports`, and is imported on first use: the command must handle Ctrl-C before then.
+"""
+
+import importlib.util
+
 from agent_runtime.version import VERSION
-from fusewright import analysts
-from fusewright.agents import Agent, Registry
-from fusewright.analysts import analyze, compare, read_profile
-from fusewright.api import Optimized, optimize, verify
-from fusewright.client import Client
-from fusewright.whole_model import OptimizedModel, kernel_counts, optimize_model, plan_model
 
 __version__ = VERSION
-__all__ = [
-    "Agent",
-    "Analysis",
-    "Approval",
-    "BudgetError",
-    "Client",
-    "Comparison",
-    "Context",
-    "DeniedError",
-    "Digest",
-    "Evidence",
-    "Findings",
-    "FusewrightError",
-    "InputError",
-    "ModelPlan",
-    "ModelReceipt",
-    "Narration",
-    "NoKernelError",
-    "Note",
-    "Optimized",
-    "OptimizedModel",
-    "Receipt",
-    "Recommendation",
-    "Registry",
-    "Report",
-    "Result",
-    "Review",
-    "SearchBudget",
-    "ToolError",
-    "UndecidedError",
-    "Verdict",
-    "analysts",
-    "analyze",
-    "compare",
-    "kernel_counts",
-    "optimize",
-    "optimize_model",
-    "plan_model",
-    "read_profile",
-    "tool",
-    "verify",
-]
+TYPE_CHECKING = False  # Importing `typing` takes longer than all else here.
+if TYPE_CHECKING:
+    from fusewright.exports import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        if not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            exports = importlib.import_module(f"{__name__}.exports")
+            if name in ("__all__", *exports.__all__):
+                return globals().setdefault(name, getattr(exports, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__getattr__("__all__")})

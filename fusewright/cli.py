@@ -1,103 +1,66 @@
-"""The `fusewright` command."""
+"""The `fusewright` command. It imports next to nothing at the top, so that Ctrl-C is handled from the start."""
 
-import argparse
-import shlex
+import os
 import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
 
-from agent_runtime.errors import FusewrightError, InputError
-from agent_runtime.version import VERSION
-from fusewright.commands import (
-    agents,
-    analyze,
-    api,
-    approvals,
-    backups,
-    bench,
-    doctor,
-    fleet,
-    mcp,
-    messages,
-    optimize,
-    optimize_model,
-    resume,
-    runner,
-    runs,
-    status,
-    up,
-    verify,
-)
-from fusewright.commands.command import Command
-from fusewright.terminal import Terminal
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import argparse
 
-COMMANDS = (
-    Command.of(optimize),
-    optimize_model.COMMAND,
-    *map(Command.of, (verify, analyze, bench, resume, runs, doctor, up, runner, status)),
-    *messages.COMMANDS,
-    *agents.COMMANDS,
-    *approvals.COMMANDS,
-    *fleet.COMMANDS,
-    *backups.COMMANDS,
-    *map(Command.of, (api, mcp)),
-)
-INTERRUPTED = 130
-EXIT_CODES = "exit codes: 0 verified or unchanged, 1 rejected or no kernel, 2 bad input, 3 cannot be decided here"
+INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see `{self.prog} --help`)")
-
-
-def parser() -> argparse.ArgumentParser:
-    top = _Parser(
-        prog="fusewright", description="Turn PyTorch code into a faster kernel, and prove it.", epilog=EXIT_CODES
-    )
-    top.add_argument("--version", action="version", version=f"fusewright {VERSION}")
-    choices = top.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        # With abbreviations, every new flag could break someone's script.
-        own = choices.add_parser(
-            command.name, help=command.help, description=command.help, epilog=EXIT_CODES, allow_abbrev=False
-        )
-        command.add_arguments(own)
-        own.add_argument("--json", action="store_true", help="print one JSON document; progress goes to stderr")
-        own.set_defaults(run=command.run)
-    return top
-
-
-def _parsed(words: list[str]) -> argparse.Namespace:
-    """argparse takes a message's words only if no option comes before them."""
-    top = parser()
-    args, rest = top.parse_known_args(words)
-    if isinstance(getattr(args, "message", None), list) and not any(word.startswith("-") for word in rest):
-        args.message += rest
-    elif rest:
-        top.error(f"unrecognized arguments: {' '.join(rest)}")
-    args.command_line = shlex.join(["fusewright", *words])
-    return args
-
-
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: list[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    terminal = Terminal(as_json="--json" in words)
-    # Being told to stop is handled like Ctrl-C.
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    earlier = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handled = [number for number, handler in earlier.items() if handler is not signal.SIG_IGN]
+
+    def leave(*_: object) -> None:
+        """Nothing needs undoing yet, and an exception in the middle of an import can turn into any other."""
+        if "--json" in words:
+            print('{"error": {"kind": "Interrupted", "message": "interrupted"}}', flush=True)
+        print("error: interrupted", file=sys.stderr, flush=True)
+        os._exit(INTERRUPTED)
+
+    for number in handled:
+        signal.signal(number, leave)
     try:
-        args = _parsed(words)
-        with terminal:
-            return int(args.run(args, terminal))
-    except FusewrightError as error:
-        terminal.fail(
-            type(error).__name__,
-            "; ".join([str(error).rstrip("."), *notes]) if (notes := getattr(error, "__notes__", ())) else str(error),
-        )
-        return error.exit_code
-    except KeyboardInterrupt as interrupt:
-        terminal.fail("Interrupted", "; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
+        from fusewright.commands.dispatching import dispatch
+
+        for number in handled:  # Being told to stop is handled like Ctrl-C.
+            signal.signal(number, signal.default_int_handler)
+        try:
+            return dispatch(words)
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except KeyboardInterrupt:  # A second one, or one between two steps.
         return INTERRUPTED
+    except BrokenPipeError:
+        if not _silence_closed_pipes():
+            raise
+        return PIPE_CLOSED
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        # As a program it has only to exit now, which Ctrl-C must not turn into a traceback.
+        for number in handled:
+            signal.signal(number, signal.SIG_DFL if argv is None else earlier[number])
+
+
+def parser() -> "argparse.ArgumentParser":
+    from fusewright.commands import dispatching
+
+    return dispatching.parser()
+
+
+def _silence_closed_pipes() -> bool:
+    """As after `| head`. Python would complain again when it flushes them at exit. Returns whether there were any."""
+    import select
+
+    poll = select.poll()
+    for stream in (1, 2):
+        poll.register(stream, select.POLLERR | select.POLLHUP)
+    closed = [stream for stream, _ in poll.poll(0)]
+    for stream in closed:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    return bool(closed)

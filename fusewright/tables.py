@@ -15,7 +15,7 @@ from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import GateResult, Interval, Resources, Strength, Timing
 from agent_runtime.replies import clipped
 from agent_runtime.units import counted, show_bytes, show_time
-from fusewright.terminal import plain
+from fusewright.terminal import plain, plain_line
 from orchestrator.files import KERNEL, RECEIPT, REPORT
 
 
@@ -24,7 +24,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Rend
     for heading in headings:
         made.add_column(heading, overflow="fold")
     for row in rows:
-        made.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+        made.add_row(*(cell if isinstance(cell, Text) else plain_line(cell) for cell in row))
     return Group("", made, "")
 
 
@@ -106,7 +106,8 @@ def show_strength(strength: Strength) -> Iterator[RenderableType]:
 def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machine) -> Iterator[RenderableType]:
     if gates:
         yield table(
-            ("gate", "result", "detail"), ((g.gate, mark(g.passed), "\n".join([g.detail, *g.notes])) for g in gates)
+            ("gate", "result", "detail"),
+            ((g.gate, mark(g.passed), plain("\n".join([g.detail, *g.notes]))) for g in gates),
         )
     if timing and not timing.contention:
         rivals = timing.baselines | timing.others

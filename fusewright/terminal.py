@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import sys
 import time
 from types import TracebackType
@@ -13,12 +12,25 @@ from rich.status import Status
 from rich.text import Text
 
 from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.text import UNPRINTABLE
 from orchestrator.narration import gist
 
 
 def plain(text: str, style: str = "") -> Text:
     """A problem's own error message could hold escape codes, or bytes that are not text."""
-    return Text(re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text), style)
+    return Text("\n".join(UNPRINTABLE.sub("?", line) for line in text.split("\n")), style)
+
+
+def plain_line(text: str, style: str = "") -> Text:
+    """For a log's line or a table's cell, where a line break would let a name pass for another entry."""
+    return plain(text.replace("\n", "\\n"), style)
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with 1, which here means that a kernel was rejected."""
+        self.quiet = True
+        raise BrokenPipeError
 
 
 class Terminal:
@@ -26,16 +38,18 @@ class Terminal:
         self.as_json = as_json
         if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not fit the locale.
             sys.stdout.reconfigure(errors="backslashreplace")
-        self._out = Console(markup=False, highlight=False, emoji=False)
+        self._out = _Console(markup=False, highlight=False, emoji=False)
         if not self._out.is_terminal:
             self._out.width = max(self._out.width, 120)
-        self._err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+        self._err = _Console(markup=False, highlight=False, emoji=False, stderr=True)
         self._status = Status("", console=self._err) if self._err.is_terminal else None
         self._started = time.monotonic()
         self._agent = "runner"
         self._asked: dict[str, Envelope] = {}
         self.subject = ""
         """When set, it labels the live line and nothing else is logged: a suite prints a row for each problem."""
+        self.file_names: list[str] = []
+        """Those on the command line. A line break in one is not printed, whatever message it turns up in."""
 
     def __enter__(self) -> "Terminal":
         if self._status:
@@ -47,7 +61,7 @@ class Terminal:
 
     def progress(self, doing: str) -> None:
         if self._status:
-            self._status.update(plain(f"{self.subject} {self._agent}: {doing}".strip(), "dim"))
+            self._status.update(plain_line(f"{self.subject} {self._agent}: {doing}".strip(), "dim"))
         elif not self.subject:
             self.log(self._agent, doing)
 
@@ -62,7 +76,7 @@ class Terminal:
             self.log(envelope.sender, line, "bold")
 
     def show(self, text: str) -> None:
-        self._err.print(plain(f"\n{text}\n"), soft_wrap=True)
+        self._err.print(self._names_joined(plain(f"\n{text}\n")), soft_wrap=True)
 
     def aside(self, *shown: RenderableType) -> None:
         for part in shown:
@@ -83,7 +97,7 @@ class Terminal:
 
     def log(self, who: str, what: str, style: str = "") -> None:
         clock = Text(f"{time.monotonic() - self._started:6.1f} s  ", "dim")
-        self._err.print(clock + plain(f"{who:<11} ", style) + plain(what), soft_wrap=True)
+        self._err.print(clock + plain_line(f"{who:<11} ", style) + plain_line(what), soft_wrap=True)
 
     def result(self, document: Any, *shown: RenderableType) -> None:
         self.settle()
@@ -91,7 +105,8 @@ class Terminal:
             print(json.dumps(document, indent=2), flush=True)
         else:
             for part in shown:
-                self._out.print(part, soft_wrap=isinstance(part, Text))
+                is_text = isinstance(part, Text)
+                self._out.print(self._names_joined(part) if isinstance(part, Text) else part, soft_wrap=is_text)
 
     def verbatim(self, text: str) -> None:
         """A file's own bytes, unless a terminal would act on them."""
@@ -101,7 +116,13 @@ class Terminal:
     def fail(self, kind: str, message: str, kept: dict[str, Any] | None = None, *shown: RenderableType) -> None:
         """`kept` and `shown` are what there is to give all the same."""
         self.result({**(kept or {}), "error": {"kind": kind, "message": message}}, *shown)
-        self._err.print(Text("error: ", "bold red") + plain(message), soft_wrap=True)
+        lines = self._names_joined(plain(message)).plain.replace("\n", "\n       ")
+        self._err.print(Text("error: ", "bold red") + Text(lines), soft_wrap=True)
+
+    def _names_joined(self, text: Text) -> Text:
+        for name in (plain(name).plain for name in self.file_names if "\n" in name):
+            text.plain = text.plain.replace(name, name.replace("\n", "?"))  # The same length, so styles stay in place.
+        return text
 
     def settle(self) -> None:
         if self._status:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -153,3 +154,31 @@ def test_a_call_that_the_client_gives_up_is_cancelled_unless_it_has_a_key(api, k
 
     session(in_process("run"), work)  # It returns once the server's thread has seen the cancellation.
     assert api.client.list_runs().items[0].state == ("running" if key else "cancelled")
+
+
+def test_every_tools_error_is_readable_and_fits_its_output_schema(tmp_path, monkeypatch):
+    """Some clients check the structured content of an error too, so the test does."""
+    import jsonschema
+
+    monkeypatch.setenv("FUSEWRIGHT_HOME", str(tmp_path))
+    monkeypatch.delenv("FUSEWRIGHT_URL", raising=False)
+
+    async def work(client):
+        tools = (await client.list_tools()).tools
+        assert sum(bool(tool.output_schema) for tool in tools) >= 5
+        for tool in tools:
+            answer = await client.call_tool(tool.name, {"files": 3, "misspelt": 1})
+            assert answer.is_error and json.loads(answer.content[0].text)["error"]["message"], tool.name
+            if tool.output_schema and answer.structured_content is not None:
+                jsonschema.validate(answer.structured_content, tool.output_schema)
+
+    session(in_process("run", "write"), work)
+
+
+def test_ctrl_c_ends_the_server_though_its_input_stays_open():
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, "--local"], text=True, **pipes) as server:
+        print('{"jsonrpc": "2.0", "id": 1, "method": "ping"}', file=server.stdin, flush=True)
+        assert json.loads(server.stdout.readline())["id"] == 1
+        server.send_signal(signal.SIGINT)
+        assert (server.wait(60), "Traceback" in server.stderr.read()) == (130, False)

@@ -13,6 +13,8 @@ from agent_runtime.bus.connection import Connection
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import now
+from agent_runtime.process import LogFormatter
+from agent_runtime.text import one_line
 
 MOST_EVENTS, MOST_LINES, LONGEST_LINE, LOG_TTL_S = 2000, 200, 2000, 86_400
 MOST_EXITS = 10_000
@@ -54,7 +56,7 @@ class Journal:
         self.redis = connection.redis
 
     def event(self, kind: Kind, subject: str, text: str) -> None:
-        fields = {"at": now(), "kind": kind, "subject": subject, "text": text[:LONGEST_LINE]}
+        fields = {"at": now(), "kind": kind, "subject": one_line(subject), "text": one_line(text)[:LONGEST_LINE]}
         self.redis.xadd(keys.EVENTS, fields, maxlen=MOST_EVENTS, approximate=False)
 
     def newest(self, offset: int, limit: int) -> tuple[list[Event], int]:
@@ -66,7 +68,7 @@ class Journal:
 
     def note_exit(self, replica: str, cause: str) -> None:
         """Records why a replica ended, so that a dead letter can say how each of its workers died."""
-        self.redis.xadd(keys.EXITS, {"replica": replica, "cause": cause[:LONGEST_LINE]}, maxlen=MOST_EXITS)
+        self.redis.xadd(keys.EXITS, {"replica": replica, "cause": one_line(cause)[:LONGEST_LINE]}, maxlen=MOST_EXITS)
 
     def write_log(self, replica: str, lines: Sequence[LogLine]) -> None:
         key, texts = keys.log(replica), (line.model_dump_json() for line in lines)
@@ -96,10 +98,11 @@ class RecentLog(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
+        self.setFormatter(LogFormatter())
         self._lines: deque[LogLine] = deque(maxlen=MOST_LINES)
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record)[-LONGEST_LINE:].encode(errors="replace").decode()
+        text = self.format(record)[-LONGEST_LINE:]
         at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         self._lines.append(LogLine(at=at, level=record.levelname.lower(), text=text))
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.schedule import Partition
+from agent_runtime.text import one_line
 
 FRAMEWORK_LABELS = {"torch": "PyTorch", "numpy": "NumPy", "mindspore": "MindSpore"}
 FREEZE_HELP = "promise that the weights will not change, so that kernels and torch.compile may hold copies of them"
@@ -34,7 +35,8 @@ class LiveModule(Contract):
 
 class Problem(Contract):
     source: Source
-    filename: str = "problem.py"
+    filename: Annotated[str, AfterValidator(one_line)] = "problem.py"
+    """Only ever shown: in errors, logs and the kernel's header."""
     overrides: dict[str, str] = {}
     """Module-level names, and the Python literals that replace their values."""
     fit_bytes: int | None = None

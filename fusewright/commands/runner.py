@@ -6,7 +6,7 @@ import math
 import signal
 
 from agent_runtime.errors import InputError
-from agent_runtime.process import REDIS_CA, REDIS_URL
+from agent_runtime.process import REDIS_CA, REDIS_URL, log_to_stderr
 from fusewright.commands.redis_options import add_redis_options, redis_url_from
 from fusewright.local import start_runner
 from fusewright.terminal import Terminal, plain
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         terminal.result(
             {"name": name, "offers": [o.model_dump(mode="json") for o in worker.offers]}, plain(str(service))
         )
-        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+        log_to_stderr()
         logging.root.addHandler(worker.recent_log)
 
         def finish(*_: object) -> None:

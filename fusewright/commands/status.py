@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from fusewright.tables import mark, table
-from fusewright.terminal import Terminal, plain
+from fusewright.terminal import Terminal, plain, plain_line
 from fusewright.transport import Stack, add_url
 from orchestrator.operations import fleet
 
@@ -41,6 +41,6 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         table(("replica", "state", "activity", "heartbeat", "restarts", "last error"), replicas),
         table(("deployment", "ready", "backlog"), deployments),
         mark(status["healthy"], "Healthy. ", "Not healthy. ") + plain(counts),
-        *(plain(f"- {fault}") for fault in status["faults"]),
+        *(plain_line(f"- {fault}") for fault in status["faults"]),
     )
     return int(args.check and not status["healthy"])

@@ -44,10 +44,14 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         stack.start()
-        signpost().parent.mkdir(parents=True, exist_ok=True)
-        write_secret(signpost(), stack.link)
+        try:
+            signpost().parent.mkdir(parents=True, exist_ok=True)
+            write_secret(signpost(), stack.link)
+        except OSError as error:
+            raise InputError(f"cannot write {signpost()}: {error.strerror}") from None
         client = (args.redis_url and "your URL") or f'"$(cat {shlex.quote(str(stack.secrets / "client.url"))})"'
-        client += f" --cacert {shlex.quote(str(stack.secrets / CERTIFICATE))}" * bool(door)
+        if door:
+            client += f" --cacert {shlex.quote(str(stack.secrets / CERTIFICATE))}"
         lines = [f"Dashboard:   {stack.link}", f"The bus:     redis-cli -u {client}", f"Logs:        {data}"]
         if door:
             lines += [

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import queue
 import secrets
 import socket
@@ -18,8 +19,9 @@ from mcp.server.stdio import stdio_server
 
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.errors import CancelledError, FusewrightError, InputError
-from agent_runtime.process import CALLERS_META, take_secret
+from agent_runtime.process import CALLERS_META, on_stop, take_secret
 from agent_runtime.version import VERSION
+from fusewright.cli import INTERRUPTED
 from fusewright.mcp.tools import Toolset
 from fusewright.terminal import Terminal, plain
 from orchestrator.settings import MCP_TOKEN
@@ -27,6 +29,8 @@ from orchestrator.web.guard import Guard
 
 QUIET_S = 5
 """After this long without news, the last is repeated, so that a client does not give the call up."""
+GRACE_S = 1
+"""For calls in progress to be cancelled, after Ctrl-C."""
 
 
 def server_of(tools: Toolset) -> Server[Any]:
@@ -58,7 +62,10 @@ def server_of(tools: Toolset) -> Server[Any]:
             work.add_done_callback(lambda done: done.cancelled() or done.exception())
         text = types.TextContent(type="text", text=json.dumps(answer))
         failed = "error" in answer or answer.get("payload_type") == "error"
-        return types.CallToolResult(content=[text], structured_content=answer, is_error=failed)
+        # Structured content must fit the tool's output schema, and an error does not.
+        is_typed = any(tool.name == params.name and tool.gives for tool in tools.offered)
+        structured = None if failed and is_typed else answer
+        return types.CallToolResult(content=[text], structured_content=structured, is_error=failed)
 
     return Server(
         "fusewright", version=VERSION, instructions=_guide(), on_list_tools=list_tools, on_call_tool=call_tool
@@ -100,6 +107,16 @@ def serve_stdio(tools: Toolset) -> None:
         async with stdio_server() as (reading, writing):
             await server.run(reading, writing, server.create_initialization_options())
 
+    def leave() -> None:
+        tools.close()
+        os._exit(INTERRUPTED)
+
+    def interrupt() -> None:
+        """The thread that reads stdin cannot be cancelled, and would keep the process alive until the next line."""
+        threading.Timer(GRACE_S, leave).start()
+        raise KeyboardInterrupt
+
+    on_stop(interrupt)
     asyncio.run(serve())
 
 

@@ -71,6 +71,9 @@ class Toolset:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._local.close()
 
     def call(self, name: str, arguments: dict[str, Any], callers: Any, progress: Progress) -> dict[str, Any]:
