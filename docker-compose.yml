@@ -17,6 +17,19 @@ x-control: &control
   mem_limit: 1g
   restart: unless-stopped
 
+# Docker restarts a container that exits, but never one that is only unhealthy. So the health check ends a service whose
+# heartbeat loop has not touched its file for $1 seconds, even if SIGSTOP has frozen it. With $2, that port must answer.
+x-watchdog: &watchdog |
+  touched=$$(stat -c %Y /workspace/heartbeat 2>/dev/null) || touched=$$(($$(stat -c %Y /workspace) + 90))
+  if (($$(date +%s) - touched > $$1)); then
+    echo "it was wedged, with no heartbeat for $$1 s, so its health check killed it" >/proc/1/fd/2
+    kill -CONT 1
+    kill -KILL -1
+    exit 1
+  fi
+  [[ -e /workspace/heartbeat ]] || exit 1
+  [[ -z $$2 ]] || { exec 3<>/dev/tcp/127.0.0.1/$$2 && printf 'GET /healthz HTTP/1.0\r\n\r\n' >&3 && read -rt 4 line <&3 && [[ $$line == *" 200 "* ]]; }
+
 services:
   # Makes the passwords and the token on first start, each readable only by the user that needs it.
   secrets:
@@ -27,7 +40,7 @@ services:
     command: [python, -m, orchestrator.redis_setup, /secrets]
     user: "0"
     cap_add: [CHOWN, DAC_OVERRIDE]
-    environment: [FUSEWRIGHT_TOKEN, FUSEWRIGHT_FSYNC]
+    environment: [FUSEWRIGHT_TOKEN, FUSEWRIGHT_FSYNC, FUSEWRIGHT_REDIS_MEMORY]
     volumes: ["secrets:/secrets"]
     network_mode: none
 
@@ -45,6 +58,7 @@ services:
     image: redis:7
     command: [redis-server, /secrets/redis.conf, --dir, /data]
     user: "999:999"
+    mem_limit: ${FUSEWRIGHT_REDIS_MEMORY:-0} # Without one, `maxmemory` is set from the machine's memory.
     volumes: ["secrets:/secrets:ro", "redis:/data"]
     networks: [bus]
     restart: unless-stopped
@@ -68,9 +82,11 @@ services:
     <<: *control
     command: [python, -m, orchestrator.fleet.serve, docker, --fleet, /deploy/fleet.yaml, --agents, /agents]
     user: "0" # The socket's owner.
+    cap_add: [DAC_OVERRIDE] # To read your settings and agents whatever their mode. They are mounted read-only.
     security_opt: [no-new-privileges, label=disable]
     environment:
       - FUSEWRIGHT_STACK=${COMPOSE_PROJECT_NAME}
+      - FUSEWRIGHT_PULSE_FILE=/workspace/heartbeat
       - FUSEWRIGHT_REDIS_URL_FILE=/secrets/reconciler.url
       - FUSEWRIGHT_AGENT_REDIS_URL_FILE=/secrets/agent.url
       - FUSEWRIGHT_RUNNER_REDIS_URL_FILE=/secrets/runner.url
@@ -87,6 +103,7 @@ services:
       - FUSEWRIGHT_PARALLEL
       - FUSEWRIGHT_MAX_TOKENS
       - FUSEWRIGHT_MAX_USD
+      - FUSEWRIGHT_MAX_SUITE_USD
       - FUSEWRIGHT_MAX_TIME
     volumes:
       - secrets:/secrets:ro
@@ -95,6 +112,11 @@ services:
       - ${FUSEWRIGHT_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
     networks: [bus]
     stop_grace_period: 2m
+    healthcheck:
+      test: [CMD, bash, -c, *watchdog, watchdog, "45"]
+      interval: 5s
+      timeout: 10s
+      retries: 30
     depends_on:
       redis: {condition: service_healthy}
       proxy: {condition: service_started}
@@ -108,12 +130,15 @@ services:
       FUSEWRIGHT_TOKEN_FILE: /secrets/token
       FUSEWRIGHT_URL: http://127.0.0.1:8470
       FUSEWRIGHT_HOSTS: ${FUSEWRIGHT_HOSTS-}
-    volumes: ["secrets:/secrets:ro"]
+      FUSEWRIGHT_PULSE_FILE: /workspace/heartbeat
+      FUSEWRIGHT_REDIS_FOLDER: /redis # Only to tell when its disk is full.
+    volumes: ["secrets:/secrets:ro", "redis:/redis:ro"]
     ports: ["127.0.0.1:${FUSEWRIGHT_PORT:-8470}:8470"]
     networks: [bus, front]
     healthcheck:
-      test: [CMD, bash, -c, 'exec 3<>/dev/tcp/127.0.0.1/8470 && printf "GET /healthz HTTP/1.0\r\n\r\n" >&3 && grep -q " 200 " <&3']
+      test: [CMD, bash, -c, *watchdog, watchdog, "30", "8470"]
       interval: 5s
+      timeout: 10s
       retries: 30
     # So it is stopped first, which tells the reconciler to take the replicas down too.
     depends_on:

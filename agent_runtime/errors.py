@@ -44,7 +44,7 @@ class TooLargeError(InputError):
 
 
 class BusyError(UndecidedError):
-    """A mailbox is full or a sender is over its rate. The same request may succeed later."""
+    """A mailbox or Redis is full, or a sender is over its rate. The same request may succeed later."""
 
 
 class ProviderError(UndecidedError):
@@ -93,7 +93,7 @@ BY_NAME: dict[str, type[FusewrightError]] = {
         ToolError,
         DeniedError,
     )
-}
+} | {"NoRoomError": BusyError}
 """For errors that cross a process boundary."""
 
 

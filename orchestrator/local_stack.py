@@ -2,9 +2,12 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import http.client
 import importlib.util
+import math
+import os
 import shutil
 import signal
 import socket
@@ -12,21 +15,24 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError, Connection
+from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.post import Post
 from agent_runtime.bus.presence import Presence
+from agent_runtime.bus.room import full_disk, shortages
 from agent_runtime.errors import InputError, UndecidedError
-from agent_runtime.own.folder import listed
-from agent_runtime.process import REDIS_URL
+from agent_runtime.llm.settings import load_settings
+from agent_runtime.process import REDIS_FOLDER, REDIS_URL
 from orchestrator import redis_setup
-from orchestrator.backends.base import last_line, remove_all
+from orchestrator.backends.base import remove_all
+from orchestrator.backends.exits import OUT_OF_MEMORY, LogFile, OomKills, exit_cause
 from orchestrator.backends.process import ProcessBackend
-from orchestrator.fleet.spec import read_fleet
+from orchestrator.fleet.spec import check_fleet_file
 from orchestrator.fleet.store import FleetStore
 from orchestrator.settings import (
     AGENT_URL,
@@ -41,6 +47,8 @@ from orchestrator.settings import (
 START_S = 60
 SILENCE_S = {keys.ORCHESTRATOR: 15, keys.RECONCILER: 60}
 """After this long with no heartbeat a part is wedged. One pass of the reconciler can start many replicas."""
+STEADY_S, LONGEST_BACKOFF_S = 10, 30
+"""A part that ends sooner than the first after its start waits twice as long as the last time, up to the second."""
 _PR_SET_PDEATHSIG = 1
 
 
@@ -49,13 +57,22 @@ class Part:
     name: str
     command: list[str]
     environment: dict[str, str]
-    log: Path
+    log: LogFile
     process: subprocess.Popen[bytes] | None = None
     started: float = 0
+    delay_s: float = 0
+    due: float | None = None
+    """While it is down, when it is started again."""
+    lacks_disk: bool = False
+    oom_kills: OomKills = field(default_factory=OomKills)
 
     def start(self) -> None:
         prctl = ctypes.CDLL(None).prctl
-        with self.log.open("ab") as log:
+        try:
+            log = self.log.open()
+        except OSError as error:
+            raise InputError(f"cannot write {self.log.path}: {error.strerror}") from None
+        with log:
             self.process = subprocess.Popen(
                 self.command,
                 stdin=subprocess.DEVNULL,
@@ -65,12 +82,28 @@ class Part:
                 start_new_session=True,  # Ctrl-C is ours to handle, in order.
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             )
-        self.started = time.monotonic()
+        self.started, self.due = time.monotonic(), None
 
     def ending(self) -> str | None:
+        self.oom_kills.look()
         if self.process is None or (status := self.process.poll()) is None:
             return None
-        return f"ended with status {status}{last_line(self.log.read_text(errors='replace')) if status > 0 else ''}"
+        if self.oom_kills.explains(status):
+            return OUT_OF_MEMORY
+        output = self.log.tail() if status > 0 else ""
+        # On a full disk, its log may have had no room for the cause.
+        if status > 0 and (disk := full_disk(self.log.path.parent / "redis")):
+            return f"it exited with status {status}: {disk}"
+        if os.strerror(errno.ENOSPC) in "".join(output.splitlines()[-3:]):
+            return f"it exited with status {status}: the disk is full; free some space"
+        return exit_cause(status, output)
+
+    def back_off(self) -> None:
+        """Sets when it is started again, now that it has ended."""
+        now = time.monotonic()
+        is_quick = now < self.started + STEADY_S
+        self.delay_s = min(2 * self.delay_s or 1, LONGEST_BACKOFF_S) if is_quick else 0
+        self.due = now + self.delay_s
 
     def stop(self) -> None:
         if self.process:
@@ -116,9 +149,8 @@ class LocalStack:
         door: redis_setup.Door | None = None,
     ) -> None:
         if fleet:
-            found = listed(agents)
-            # A file that is broken for now may be the one that the fleet names.
-            read_fleet(fleet, [*found.files, *(Path(file).stem for file in found.faults)])
+            check_fleet_file(fleet, agents)
+        load_settings()  # Every agent would refuse to start.
         self.data, self.secrets, self.log = data, data / "secrets", log
         try:
             self.secrets.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -132,14 +164,19 @@ class LocalStack:
             self.port = free_port(port)
         except (OSError, OverflowError) as error:
             raise InputError(f"cannot listen on port {port} ({error}); choose another with --port") from None
-        token = redis_setup.stack_token(self.secrets, token)
-        self.link = login_link(self.port, token)
         self.parts: list[Part] = []
-        if redis_url:
-            self.urls = dict.fromkeys(redis_setup.ROLES, redis_url)
-        else:
-            self.urls = redis_setup.prepare(self.secrets, "127.0.0.1", 0 if door else free_port(), append_fsync(), door)
-            self._add("redis", redis_command(data, self.secrets, door.interfaces if door else ["127.0.0.1"]), {})
+        self._shared = {} if redis_url else {REDIS_FOLDER: str(data / "redis")}
+        try:
+            token = redis_setup.stack_token(self.secrets, token)
+            if redis_url:
+                self.urls = dict.fromkeys(redis_setup.ROLES, redis_url)
+            else:
+                redis_port = 0 if door else free_port()
+                self.urls = redis_setup.prepare(self.secrets, "127.0.0.1", redis_port, append_fsync(), door)
+                self._add("redis", redis_command(data, self.secrets, door.interfaces if door else ["127.0.0.1"]), {})
+        except OSError as error:
+            raise InputError(f"cannot use {data}: {full_disk(data) or error.strerror}") from None
+        self.link = login_link(self.port, token)
         python, urls = [sys.executable, "-P", "-m"], self.urls
         self._add(
             "reconciler",
@@ -160,9 +197,8 @@ class LocalStack:
         )
 
     def _add(self, name: str, command: list[str], environment: dict[str, str]) -> None:
-        log = self.data / f"{name}.log"
-        log.write_bytes(b"")
-        self.parts.append(Part(name, command, inherited_environment(with_keys=name == "reconciler") | environment, log))
+        environment = inherited_environment(with_keys=name == "reconciler") | self._shared | environment
+        self.parts.append(Part(name, command, environment, LogFile(self.data / f"{name}.log")))
 
     def start(self) -> None:
         """Returns once a publication would be accepted."""
@@ -181,7 +217,7 @@ class LocalStack:
         while not ready():
             for part in self.parts:
                 if ending := part.ending():
-                    raise UndecidedError(f"{part.name} {ending} (see {part.log})")
+                    raise UndecidedError(f"{part.name} did not start: {ending} (see {part.log.path})")
             if time.monotonic() > deadline:
                 raise UndecidedError(f"the stack did not start within {START_S} s; the logs are in {self.data}")
             time.sleep(0.1)
@@ -194,30 +230,52 @@ class LocalStack:
         return False
 
     def keep_alive(self) -> NoReturn:
-        store, told = FleetStore(Post(Connection(self.urls["reconciler"]))), list[str]()
+        store, told = FleetStore(Post(Connection(self.urls["reconciler"]))), set[str]()
         presence, heard = Presence(store.post.connection), dict.fromkeys(SILENCE_S, 0.0)
+        exits: list[tuple[str, str]] = []
         while True:
             try:
-                beating, faults = set(presence.heartbeats(list(heard))), store.faults()
-                for fault in (fault for fault in faults if fault not in told):
-                    self.log("not applied", fault)
-                told = faults
+                beating = set(presence.heartbeats(list(heard)))
+                told = self._tell_faults(store, told)
+                presence.redis.ping()  # This fails too while Redis cannot write, and so takes no heartbeats.
+                while exits:
+                    Journal(store.post.connection).note_exit(*exits[0])
+                    del exits[0]
             except BusError:
                 beating = set(heard)
             heard |= dict.fromkeys(beating, time.monotonic())
             for part in self.parts:
-                if (
-                    part.process
-                    and part.name in heard
-                    and time.monotonic() > max(heard[part.name], part.started) + SILENCE_S[part.name]
-                ):
-                    self.log(part.name, "its heartbeat stopped")
-                    part.process.kill()
-                    part.process.wait()
-                if time.monotonic() > part.started + 1 and (ending := part.ending()):
-                    self.log(part.name, f"{ending}; starting it again")
-                    part.start()
+                silent_s = time.monotonic() - max(heard.get(part.name, math.inf), part.started)
+                if cause := self._supervise(part, silent_s > SILENCE_S.get(part.name, 0)):
+                    exits += [(part.name, cause)] if part.name == keys.ORCHESTRATOR else []
             time.sleep(0.25)
+
+    def _tell_faults(self, store: FleetStore, told: set[str]) -> set[str]:
+        """Logs the faults that are new, and returns all that there are."""
+        faults = {fault: ("not applied", fault) for fault in store.faults()}
+        # The sizes in a shortage change all the time, so it is known by the words before them.
+        faults |= {text.partition(" (")[0]: ("redis", text) for text in shortages(store.redis)}
+        for key, line in faults.items():
+            if key not in told:
+                self.log(*line)
+        return set(faults)
+
+    def _supervise(self, part: Part, is_wedged: bool) -> str | None:
+        """Returns why the part has ended, if it just has."""
+        part.log.trim()
+        if part.due is not None:
+            if time.monotonic() >= part.due or (part.lacks_disk and not full_disk(self.data / "redis")):
+                part.start()
+            return None
+        if not (cause := part.ending()) and is_wedged and part.process:
+            part.process.kill()
+            part.process.wait()
+            cause = "its heartbeat stopped, so it was killed"
+        if cause:
+            part.back_off()
+            part.lacks_disk = bool(full_disk(self.data / "redis"))
+            self.log(part.name, f"{cause}; starting it again" + (f" in {part.delay_s:g} s" if part.delay_s else ""))
+        return cause
 
     def stop(self) -> None:
         """The orchestrator goes first, which tells the reconciler to take the replicas with it."""

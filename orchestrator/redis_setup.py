@@ -15,22 +15,25 @@ from urllib.parse import unquote, urlsplit
 from agent_runtime.errors import InputError
 from agent_runtime.process import serve, take_secret, trusting
 from agent_runtime.text import decoded
-from orchestrator.settings import TOKEN, append_fsync, runners_address
+from orchestrator.settings import TOKEN, append_fsync, redis_memory_bytes, runners_address
 
 # With `everysec`, Redis can answer before it has written, and so lose accepted work when killed.
 SETTINGS = """appendonly yes
 appendfsync {fsync}
 save ""
+maxmemory {maxmemory}
 maxmemory-policy noeviction
 proto-max-bulk-len 64mb
-client-output-buffer-limit pubsub 256mb 128mb 60
+client-output-buffer-limit pubsub {buffer} {half_buffer} 60
 # Nobody can log in as `default`, but it needs its rights: Redis 7.0 replays the log's transactions under them, and
 # silently drops those that they forbid.
 user default reset off ~* &* +@all
 """
+DATA_SHARE = 0.4
+"""Of Redis's memory. Rewriting the log forks, which can double it; the rest is for writes that pass the limit."""
 _COMMANDS = "+@read +@write +@transaction +@connection +publish +eval +evalsha +script|load -@dangerous -function"
 _WORKER = f"%R~fw:* ~fw:box:* ~fw:seen:* ~fw:result:* ~fw:beat:* ~fw:dead ~fw:log:* &agent.*.out {_COMMANDS}"
-_CONTROL = f"{_WORKER} ~fw:version ~fw:limits ~fw:addresses ~fw:fleet:* ~fw:events"
+_CONTROL = f"{_WORKER} ~fw:version ~fw:limits ~fw:addresses ~fw:fleet:* ~fw:events +info"
 _JUDGE = "~fw:verdict:* ~fw:offer:* ~fw:offers ~fw:device:* ~fw:blob:* ~fw:runners"
 ROLES = {
     "agent": f"{_WORKER} ~fw:trace:* ~fw:cancel:* ~fw:spending ~fw:events ~fw:approval:* ~fw:approvals ~fw:own:* "
@@ -41,7 +44,7 @@ ROLES = {
     f"%W~fw:dead %R~fw:cancel:job-* %R~fw:limits %R~fw:version {_COMMANDS} -scan -randomkey",
     "reconciler": _CONTROL,
     "orchestrator": f"{_CONTROL} ~fw:trace:* ~fw:cancel:* ~fw:rate:* ~fw:run:* ~fw:runs ~fw:memory:* ~fw:heard:* "
-    "~fw:bridges ~fw:verification:* ~fw:verifications ~fw:approvals ~fw:decision:* &agent.*.in +psubscribe +info",
+    "~fw:bridges ~fw:verification:* ~fw:verifications ~fw:approvals ~fw:decision:* &agent.*.in +psubscribe",
     "backup": f"~fw:* {_COMMANDS}",
     # It can send and listen, but not answer in an agent's name.
     "client": "+@connection -@dangerous +get %R~fw:result:* (+publish &agent.*.in) "
@@ -109,7 +112,10 @@ def prepare(folder: Path, host: str, port: int, fsync: str, door: Door | None = 
 
 def configuration(urls: dict[str, str], port: int, fsync: str, tls: tuple[int, Path] | None) -> str:
     """It holds only hashes of the passwords."""
-    lines = [f"port {port}", SETTINGS.format(fsync=fsync).strip()]
+    memory = redis_memory_bytes()
+    buffer = min(256 << 20, memory // 4)
+    settings = SETTINGS.format(fsync=fsync, maxmemory=int(DATA_SHARE * memory), buffer=buffer, half_buffer=buffer // 2)
+    lines = [f"port {port}", settings.strip()]
     if tls:
         files = (str(tls[1] / name).replace("\\", "\\\\").replace('"', '\\"') for name in (CERTIFICATE, KEY))
         lines += [f"tls-port {tls[0]}", 'tls-cert-file "{}"\ntls-key-file "{}"'.format(*files), "tls-auth-clients no"]
@@ -172,8 +178,11 @@ def main() -> None:
         except OSError as error:
             raise InputError(f"cannot write {args.folder / 'redis.conf'}: {error.strerror}") from None
     address = runners_address()
-    prepare(args.folder, "redis", 6379, append_fsync(), Door.at(address) if address else None)
-    stack_token(args.folder, take_secret(TOKEN))
+    try:
+        prepare(args.folder, "redis", 6379, append_fsync(), Door.at(address) if address else None)
+        stack_token(args.folder, take_secret(TOKEN))
+    except OSError as error:
+        raise InputError(f"cannot write in {args.folder}: {error.strerror}") from None
     for name, owner in CONTAINER_OWNERS.items():
         if (args.folder / name).exists():
             os.chown(args.folder / name, owner, owner)

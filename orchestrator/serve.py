@@ -5,11 +5,13 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError, Connection
+from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.post import Post
 from agent_runtime.bus.presence import Presence
 from agent_runtime.errors import FusewrightError, InputError
@@ -21,6 +23,7 @@ from orchestrator.settings import DEFAULT_PORT, TOKEN, allowed_hosts, login_link
 from orchestrator.web.app import application
 
 CONCURRENT_RUNS = 64
+CHECK_S, HTTP_STALL_S = 0.2, 45
 log = logging.getLogger(__name__)
 
 
@@ -43,8 +46,13 @@ def main() -> None:
         log.warning("%s", warning)
     bridge, runs = Bridge(connection), run_worker(connection)
     app = application(Post(connection), token, lambda: bridge.listening, allowed_hosts())
-    server = uvicorn.Server(uvicorn.Config(app, args.host, args.port, log_level="warning"))
-    ended, asked = threading.Event(), threading.Event()
+    ended, asked, served = threading.Event(), threading.Event(), threading.Event()
+
+    async def tick() -> None:
+        served.set()
+
+    options: dict[str, Any] = {"log_level": "warning", "log_config": None, "callback_notify": tick, "timeout_notify": 1}
+    server = uvicorn.Server(uvicorn.Config(app, args.host, args.port, **options))
 
     def part(work: Callable[[], None]) -> None:
         """If any part ends, the whole process does, and is started again."""
@@ -58,13 +66,20 @@ def main() -> None:
         threading.Thread(target=part, args=(work,), daemon=True).start()
     if args.published_port:
         log.info("the dashboard is at %s", login_link(args.published_port, token))
-    while not asked.wait(0.2):
+    stuck_s = 0.0
+    while not asked.wait(CHECK_S):
         if ended.is_set():
             raise FusewrightError("a part of the orchestrator ended")
+        stuck_s = 0 if served.is_set() else stuck_s + CHECK_S
+        served.clear()
+        if stuck_s > HTTP_STALL_S:
+            runs.fall_silent()  # If a stuck thread keeps the process from ending, its supervisor then kills it.
+            raise FusewrightError(f"the HTTP server was stuck for {HTTP_STALL_S} s")
     # Runs are not drained: they continue from their stored results on the next start.
     runs.fall_silent()
     with contextlib.suppress(BusError):
         Presence(connection).leave(keys.ORCHESTRATOR)
+        Journal(connection).note_exit(keys.ORCHESTRATOR, "it was told to stop")
 
 
 if __name__ == "__main__":

@@ -2,23 +2,28 @@
 
 import contextlib
 import getpass
+import itertools
 import os
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+import psutil
+
 from agent_runtime.errors import InputError
-from agent_runtime.llm.settings import PROJECT_FILE, USER_FILE_TEXT, VARIABLES
+from agent_runtime.llm.settings import VARIABLES
 from agent_runtime.process import home, take_secret
-from agent_runtime.text import decoded
+from agent_runtime.units import parse_bytes, show_bytes
 
 TOKEN, MCP_TOKEN = "FUSEWRIGHT_TOKEN", "FUSEWRIGHT_MCP_TOKEN"
 AGENT_URL, RUNNER_URL = "FUSEWRIGHT_AGENT_REDIS_URL", "FUSEWRIGHT_RUNNER_REDIS_URL"
 BACKUP_URL = "FUSEWRIGHT_BACKUP_REDIS_URL"
 PROVIDER_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
 DEFAULT_PORT = 8470
-SECRETS_FILE = "agents.env"
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+REDIS_MEMORY, LEAST_REDIS_BYTES = "FUSEWRIGHT_REDIS_MEMORY", 16_000_000
 
 
 def runs_folder() -> Path:
@@ -44,6 +49,32 @@ def append_fsync() -> str:
     if (policy := os.environ.get("FUSEWRIGHT_FSYNC") or "always") not in ("always", "no"):
         raise InputError(f"FUSEWRIGHT_FSYNC is `always` or `no`, not {policy!r}")
     return policy
+
+
+def redis_memory_bytes() -> int:
+    """What Redis may use in all. By default a quarter of the machine's, since a runner takes the rest."""
+    machine = int(psutil.virtual_memory().total)
+    if (given := os.environ.get(REDIS_MEMORY, "").strip()) in ("", "0"):
+        # A container's limit does not show in the machine's figures.
+        for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                machine = min(machine, int(Path(path).read_text()))
+        return machine // 4
+    try:
+        size = parse_bytes(given)
+    except InputError as error:
+        raise InputError(f"{REDIS_MEMORY}: {error}") from None
+    if size < LEAST_REDIS_BYTES:
+        raise InputError(f"{REDIS_MEMORY} is {show_bytes(size)}, and Redis needs {show_bytes(LEAST_REDIS_BYTES)}")
+    return min(size, machine)
+
+
+def visible_gpus() -> list[str] | None:
+    """None if nothing restricts them. Like CUDA, it stops at the first entry that names no GPU."""
+    if (given := os.environ.get(VISIBLE_GPUS)) is None:
+        return None
+    entries = (entry.strip() for entry in given.split(","))
+    return list(dict.fromkeys(itertools.takewhile(re.compile(r"\d+|(GPU|MIG)-.+").fullmatch, entries)))
 
 
 def allowed_hosts() -> list[str]:
@@ -94,34 +125,15 @@ class DockerSettings:
     bus_network: str
     egress_network: str
     proxy: str
-    provider_keys: dict[str, str]
-    """And the other variables that choose models."""
-    models_file: Path | None = None
-
-    def for_agents(self) -> dict[str, str]:
-        """The file is read each time, so that saving it rolls the agents."""
-        with contextlib.suppress(OSError):
-            if self.models_file:
-                return self.provider_keys | {USER_FILE_TEXT: decoded(self.models_file.read_bytes(), "replace")}
-        return self.provider_keys
-
-    def for_own_agents(self) -> dict[str, str]:
-        """The NAME=VALUE lines of `agents.env`, beside the models' file."""
-        try:
-            text = decoded(self.models_file.with_name(SECRETS_FILE).read_bytes(), "replace") if self.models_file else ""
-        except OSError:
-            return {}
-        lines = (
-            re.fullmatch(r"""(?:export\s+)?(\w+)\s*=\s*(?:(["'])(.*)\2|(.*?))(?:\s+#.*)?""", line.strip())
-            for line in text.splitlines()
-        )
-        return {found[1]: found[3] or found[4] or "" for found in lines if found}
+    deploy_folder: Path
+    model_variables: dict[str, str]
+    """The providers' keys, and the other variables that choose models."""
 
 
 def docker_settings() -> DockerSettings:
     """The names are those that docker-compose.yml gives."""
     stack = os.environ.get("FUSEWRIGHT_STACK") or "fusewright"
-    keys = {name: os.environ[name] for name in (*PROVIDER_KEYS, *VARIABLES) if os.environ.get(name)}
+    variables = {name: os.environ[name] for name in (*PROVIDER_KEYS, *VARIABLES) if os.environ.get(name)}
     return DockerSettings(
         stack,
         f"{stack}-agent",
@@ -129,9 +141,24 @@ def docker_settings() -> DockerSettings:
         f"{stack}_bus",
         f"{stack}_egress",
         "http://proxy:8888",
-        keys,
-        Path("/deploy", PROJECT_FILE),
+        Path("/deploy"),
+        variables,
     )
+
+
+@contextlib.contextmanager
+def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
+    """For trying settings as an agent would read them."""
+    earlier = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            if name in earlier:
+                os.environ[name] = earlier[name]
+            else:
+                del os.environ[name]
 
 
 def login_link(port: int, token: str) -> str:

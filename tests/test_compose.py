@@ -21,6 +21,7 @@ pytestmark = pytest.mark.containers
 ROOT, PROJECT = Path(__file__).parent.parent, "fusewright-test"
 AGENTS = ["kernels-planner-1", "kernels-designer-1", "kernels-kernel-gen-1", "kernels-verifier-1"]
 RUNNER = "kernels-runner-1"
+SETTINGS = '[models]\nladder = ["openai"]\nbudget.tokens = 12345\n'
 
 
 class Stack:
@@ -33,6 +34,7 @@ class Stack:
             "FUSEWRIGHT_AGENTS": str(deploy / "agents"),
             "FUSEWRIGHT_EGRESS": "allowed.test",
             "OPENAI_API_KEY": "not-a-real-key",
+            "FUSEWRIGHT_REDIS_MEMORY": "512MiB",
         }
 
     def compose(self, *words, text=True, **options):
@@ -65,7 +67,12 @@ class Stack:
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     started = Stack(shutil.copytree(ROOT / "deploy", tmp_path_factory.mktemp("compose") / "deploy"))
-    (started.deploy / "agents").mkdir()
+    (started.deploy / "agents").mkdir(mode=0o700)
+    (started.deploy / "fusewright.toml").write_text(SETTINGS)
+    (started.deploy / "agents.env").write_bytes(b'# Secrets\r\nexport A_WORD="two words" # why\r\n')
+    for path in started.deploy.iterdir():  # Private to a user who is not the reconciler's.
+        path.chmod(0o700 if path.is_dir() else 0o600)
+        os.chown(path, os.getuid() or 1000, -1)
     try:
         started.compose("up", "--detach", "--wait")
         started.settled()
@@ -127,7 +134,8 @@ def test_a_publication_yields_a_verified_kernel_though_an_agent_is_killed(stack,
     with torch.no_grad():
         torch.testing.assert_close(model(x), kernel["Model"].forward(model, x))
     (verifier,) = (agent for agent in stack.settled() if agent["type"] == "verifier")
-    assert (verifier["restarts"], "status 137" in verifier["last_error"]) == (1, True)
+    assert (verifier["restarts"], "SIGKILL" in verifier["last_error"]) == (1, True)
+    assert "its last output" in str(stack.command("api", "agent-logs", "kernels-verifier-1"))
 
 
 LOOK_AROUND = """
@@ -243,6 +251,56 @@ def test_an_agent_can_load_every_providers_sdk_within_its_memory(stack):
     assert "models: openai" in stack.container(AGENTS[0]).logs().decode()
 
 
+def test_private_settings_are_read_and_broken_ones_neither_lift_the_cap_nor_start(stack):
+    before = stack.container(AGENTS[0])
+    assert f"FUSEWRIGHT_MODEL_SETTINGS={SETTINGS}" in before.attrs["Config"]["Env"]
+    (stack.deploy / "fusewright.toml").write_text("[models")
+    try:
+        eventually(lambda: "/deploy/fusewright.toml" in str(stack.command("status")["faults"]))
+        status, said = stack.container("reconciler-1").exec_run("python -m orchestrator.fleet.serve docker")
+        assert (status, b"/deploy/fusewright.toml" in said) == (2, True), said
+    finally:
+        (stack.deploy / "fusewright.toml").write_text(SETTINGS)
+    stack.settled()
+    assert stack.container(AGENTS[0]).id == before.id
+
+
+def test_redis_stops_short_of_its_containers_memory(stack):
+    code = "import redis; print(redis.from_url(open('/secrets/orchestrator.url').read()).info()['maxmemory'])"
+    assert 0 < 2 * stack.python("orchestrator-1", code) < stack.container("redis-1").attrs["HostConfig"]["Memory"]
+
+
+def test_a_runner_whose_gpus_the_engine_refuses_says_so_and_does_not_run(stack):
+    def error():
+        return next(agent["last_error"] for agent in stack.command("status")["agents"] if agent["id"] == "greedy")
+
+    stack.command("create", "runner", "--name", "greedy", "--gpus", "64")
+    try:
+        assert "GPU" in eventually(error)
+        assert f"{PROJECT}-greedy" not in [c.name for c in stack.all() if c.status == "running"]
+    finally:
+        stack.command("delete", "greedy")
+
+
+EXITS = """
+import json, redis
+exits = redis.from_url(open('/secrets/reconciler.url').read(), decode_responses=True).xrange('fw:fleet:exits')
+print(json.dumps([fields['cause'] for _, fields in exits if fields['replica'] == 'orchestrator']))
+"""
+
+
+def test_a_frozen_orchestrator_or_reconciler_is_restarted(stack):
+    """Its heartbeat's file is aged, to save the wait. The signal goes to every process in that container."""
+    for name in ("orchestrator-1", "reconciler-1"):
+        frozen = stack.container(name)
+        frozen.exec_run(["bash", "-c", "kill -STOP -1; touch -d '1 minute ago' /workspace/heartbeat"])
+        eventually(lambda frozen=frozen: frozen.reload() or frozen.attrs["RestartCount"], 120)
+        if name == "orchestrator-1":
+            assert "wedged" in eventually(lambda: stack.python("reconciler-1", EXITS))[0]
+    eventually(lambda: stack.container("reconciler-1").status == "running")
+    stack.settled()
+
+
 KEEPER = """import os
 from fusewright import Agent
 
@@ -256,7 +314,6 @@ async def handle(context, message):
 
 
 def test_ones_own_agent_keeps_its_files_and_its_approval_when_its_container_is_killed(stack):
-    (stack.deploy / "agents.env").write_bytes(b'# Secrets\r\nexport A_WORD="two words" # why\r\n')
     (stack.deploy / "agents/keeper.py").write_text(KEEPER)
     eventually(lambda: "kernels-keeper-1" in str(stack.settled()))
     sent = stack.command("send", "keeper", "Go.", "--no-wait")

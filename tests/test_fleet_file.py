@@ -1,13 +1,15 @@
-"""The fleet file as people write it, and the proxy's list of hosts."""
+"""The fleet file as people write it, the settings beside it, and the proxy's list of hosts."""
 
 import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from agent_runtime.errors import InputError
-from orchestrator.backends.docker import has_gpus
+from agent_runtime.llm.settings import VARIABLES
 from orchestrator.egress import allowed_patterns
+from orchestrator.fleet.agent_settings import AgentSettings
 from orchestrator.fleet.spec import DEFAULT_FLEET, read_fleet
 
 ROOT = Path(__file__).parent.parent
@@ -98,10 +100,53 @@ def test_allowed_hosts_match_whole_names():
         allowed_patterns(".*")
 
 
-def test_gpus_are_asked_for_only_where_the_engine_has_them():
-    engines = [
-        {"Runtimes": {"runc": {}}},
-        {"Runtimes": {"nvidia": {}}},
-        {"DiscoveredDevices": [{"ID": "nvidia.com/gpu=0"}]},
-    ]
-    assert list(map(has_gpus, engines)) == [False, True, True]
+CAPPED = "[models.budget]\ntokens = 1000\n"
+
+
+@pytest.fixture
+def deploy(tmp_path):
+    (tmp_path / "fleet.yaml").write_text("teams: {}")
+    (tmp_path / "fusewright.toml").write_text(CAPPED)
+    (tmp_path / "agents.env").write_bytes(b"\xef\xbb\xbf# Secrets\r\nexport A='x # y' # why\r\nB=\r\n")
+    settings = AgentSettings(tmp_path, {"OPENAI_API_KEY": "live"})
+    assert (settings.follow(), settings.for_own_agents) == ([], {"A": "x # y", "B": ""})
+    return settings
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "cause"),
+    [
+        ("fusewright.toml", lambda path: path.mkdir(), "Is a directory"),
+        ("fusewright.toml", lambda path: path.symlink_to("/no/such/file"), "links to"),
+        ("fusewright.toml", lambda path: path.write_text("[models"), "Expected"),
+        ("fusewright.toml", lambda path: path.write_text(CAPPED.replace("budget", "budgit")), "budgit"),
+        ("fusewright.toml", lambda path: path.write_text(CAPPED.replace("1000", "-1")), "budget.tokens"),
+        ("fusewright.toml", lambda path: path.write_text(CAPPED, "utf-16-le"), "not UTF-8"),
+        ("agents.env", lambda path: path.mkdir(), "Is a directory"),
+        ("agents.env", lambda path: path.write_text("A=1\nB: secret"), "line 2"),
+        ("agents.env", lambda path: path.write_text('A="secret\nB=2'), "line 1"),
+    ],
+)
+def test_settings_that_cannot_be_used_are_a_fault_and_the_cap_stays(deploy, name, spoil, cause):
+    before = deploy.for_agents, deploy.for_own_agents
+    (deploy.folder / name).unlink()
+    spoil(deploy.folder / name)
+    (fault,) = deploy.follow()
+    assert name in fault and cause in fault and "secret" not in fault.replace(str(deploy.folder), "")
+    assert (deploy.for_agents, deploy.for_own_agents) == before
+    assert AgentSettings(deploy.folder, {}).follow() == [fault]
+
+
+def test_a_cap_outlasts_an_emptied_or_lost_file_until_it_is_cleared_on_purpose(deploy):
+    file = deploy.folder / "fusewright.toml"
+    for spoil in (lambda: file.write_text("\n"), file.unlink, (deploy.folder / "fleet.yaml").unlink):
+        spoil()
+        assert "empty or missing" in deploy.follow()[0] and CAPPED in deploy.for_agents.values()
+    assert "check FUSEWRIGHT_DEPLOY" in AgentSettings(deploy.folder, {}).follow()[0]
+    file.write_text("[models]")
+    assert deploy.follow() == [] and CAPPED not in deploy.for_agents.values()
+
+
+def test_compose_passes_on_every_limit():
+    passed = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]["reconciler"]["environment"]
+    assert {variable for variable, name in VARIABLES.items() if name.startswith(("budget.", "ladder"))} <= set(passed)

@@ -6,12 +6,16 @@ import pytest
 from servers import served
 
 from agent_runtime.bus import keys
+from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.messages import Heartbeat
 from agent_runtime.errors import InputError
 from agent_runtime.own.folder import Listing
+from fusewright.cli import main
+from orchestrator.fleet.agents import AgentsFolder
+from orchestrator.fleet.autoscale import Autoscaler
 from orchestrator.fleet.serve import FleetFile
-from orchestrator.fleet.spec import DEFAULT_FLEET
+from orchestrator.fleet.spec import DEFAULT_FLEET, Fleet
 from orchestrator.fleet.store import FleetStore, Notes
 
 pytestmark = pytest.mark.stack
@@ -126,3 +130,45 @@ def test_a_misspelt_field_is_refused_at_any_depth(fleet):
         answer = fleet.http.request(method, f"/api/deployments{path}", json=body)
         assert (answer.status_code, "misspelt" in answer.text) == (422, True), body
     assert fleet.store.deployments() == before
+
+
+def test_an_agent_whose_file_or_folder_cannot_be_read_is_a_fault_and_keeps_its_replicas(fleet, tmp_path):
+    folder = AgentsFolder(fleet.store.roster, tmp_path / "agents")
+    folder.folder.mkdir()
+    (card := folder.folder / "keeper.md").write_text("---\nname: keeper\ndescription: Keeps.\n---\nKeep it.")
+    assert (folder.follow(), fleet.store.faults()) == (["keeper"], [])
+    card.unlink()
+    card.symlink_to("/not/in/the/container.md")
+    assert folder.follow() == ["keeper"] and "links to /not/in" in fleet.store.faults()[0]
+    card.unlink()
+    folder.folder.rmdir()
+    folder.folder.touch()
+    assert folder.follow() == ["keeper"] and "Not a directory" in fleet.store.faults()[0]
+
+
+def test_users_text_cannot_forge_an_event(fleet):
+    Journal(fleet.post.connection).event("run", "a\nb.py", "failed: \x1b[2J\u2028\udc80")
+    (event,) = fleet.client.list_events().items
+    assert (event.subject, event.text) == (r"a\nb.py", r"failed: \x1b[2J\u2028\udc80")
+
+
+def test_messages_that_only_wait_are_shown_and_add_no_replicas(bus, fleet, capsys):
+    def replicas_after(seconds):
+        scaler.adjust(fleet.store.wanted(), seconds)
+        return sum(name.startswith("kernels-verifier") for name in fleet.store.wanted())
+
+    scaler = Autoscaler(fleet.store)
+    fleet.client.edit_deployment("kernels-verifier", concurrency=2, replicas={"min": 0, "max": 9})
+    for _ in range(10):
+        bus.admin.xadd(keys.box("verifier"), {"envelope": "{}"})
+    beat(bus, "kernels-verifier-1", waiting_for={"runner": 5, "approval": 1})
+    assert replicas_after(0) == 2
+    assert main(["status", "--url", fleet.link]) == 0 and "5 for runner, 1 for approval" in capsys.readouterr().out
+    bus.admin.hset(f"{keys.box('verifier')}#parked", mapping=dict.fromkeys("abcd", "{}"))
+    assert replicas_after(60) == 1
+
+
+@pytest.mark.parametrize(("types", "is_needed"), [([], True), (["verifier"], True), (["keeper"], False)])
+def test_only_a_fleet_of_ones_own_agents_needs_no_runner(bus, fleet, types, is_needed):
+    fleet.store.apply(Fleet(teams={"a": {"deployments": [{"type": kind} for kind in types]}}))
+    assert [fault.startswith("no runner is running") for fault in faults(bus, fleet)] == ([True] if is_needed else [])

@@ -8,6 +8,8 @@ import psutil
 import pytest
 from servers import eventually
 
+from agent_runtime.bus import keys
+from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.post import Post
 from orchestrator.backends.base import remove_all
 from orchestrator.backends.process import ProcessBackend
@@ -75,6 +77,9 @@ def test_a_dead_or_wedged_replica_is_replaced_and_the_cause_shown(rig, bus, blow
     rig.until(lambda: rig.agents()[ONE].restarts)
     assert rig.settle(ONE)[ONE] != first.pid and not first.is_running()
     assert cause in rig.agents()[ONE].last_error
+    assert [fields for _, fields in bus.admin.xrange(keys.EXITS)] == [
+        {"replica": ONE, "cause": rig.agents()[ONE].last_error}
+    ]
 
 
 def test_a_crash_loop_backs_off_and_a_changed_spec_is_tried_at_once(rig, bus):
@@ -89,6 +94,9 @@ def test_a_crash_loop_backs_off_and_a_changed_spec_is_tried_at_once(rig, bus):
     assert rig.backend.list() == {}
     rig.backend.urls = rig.urls
     rig.settle(ONE)
+    assert (rig.backend.folder / f"{ONE}.log").read_text().count("bad Redis URL") == 4
+    kept = [line.text for line in Journal(bus.connect("admin")).log(ONE) if "last output" in line.text]
+    assert [text.count("bad Redis URL") for text in kept] == [1] * 4
 
 
 def test_only_a_changed_spec_is_rolled_out_and_one_replica_at_a_time(rig):

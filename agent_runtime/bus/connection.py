@@ -9,14 +9,18 @@ from typing import Any, TypeVar
 import redis
 
 from agent_runtime.bus import keys
+from agent_runtime.bus.room import PAST_THE_LIMIT, Client, NoRoomError, causes_named, past_the_limit
 from agent_runtime.errors import InputError, UndecidedError
 
 Result = TypeVar("Result")
 Command = tuple[str | int, ...]
-UNREACHABLE = (redis.ConnectionError, redis.TimeoutError)
-"""Redis is down or still loading. Every write on the bus is safe to repeat."""
+UNREACHABLE = (redis.ConnectionError, redis.TimeoutError, NoRoomError)
+"""Redis is down, still loading or full. Every write on the bus is safe to repeat."""
 BusError = redis.RedisError
 RETRY_S = 0.2
+_WITHIN_THE_LIMIT = ("enqueue", "backlog")
+"""The one script that adds work, and the one that only reads. A full Redis runs all the others."""
+_ADDING = ("SET", "HSET", "SADD", "ZADD", "XADD", "LPUSH", "RPUSH")
 _ADVICE = {
     "mismatch": "use the name that the certificate was made for",
     "CERTIFICATE_VERIFY_FAILED": "give the stack's certificate with --ca-file",
@@ -32,11 +36,14 @@ class Connection:
         # `from_url` never retries by itself, so only `together` and `patiently` repeat a write.
         options = {"socket_timeout": 10, "socket_connect_timeout": 2, "max_connections": 1000, "protocol": 2}
         try:
-            self.redis: Any = redis.Redis.from_url(url, decode_responses=True, encoding_errors="replace", **options)
+            self.redis: Any = Client.from_url(url, decode_responses=True, encoding_errors="replace", **options)
             self.raw: Any = redis.Redis.from_url(url, **options)
         except ValueError as error:
             raise InputError(f"bad Redis URL: {error}") from None
-        self._scripts = {path.stem: path.read_bytes() for path in Path(__file__).with_name("scripts").glob("*.lua")}
+        self._scripts = {
+            path.stem: (b"" if path.stem in _WITHIN_THE_LIMIT else PAST_THE_LIMIT.encode()) + path.read_bytes()
+            for path in Path(__file__).with_name("scripts").glob("*.lua")
+        }
         self._digests = {name: hashlib.sha1(text).hexdigest() for name, text in self._scripts.items()}
         self._idle_links: list[Any] = []
 
@@ -46,8 +53,15 @@ class Connection:
     def call(self, script: str, *args: str | int) -> Command:
         return ("EVALSHA", self._digests[script], 0, *args)
 
-    def together(self, commands: Sequence[Command], retried: bool = False) -> list[Any]:
+    def together(self, commands: Sequence[Command]) -> list[Any]:
         """Raw replies, for one write and so one sync of Redis's log."""
+        # A batch that a full Redis refused in part could not be repeated. A transaction is refused whole.
+        if ("MULTI",) not in commands:
+            commands = [past_the_limit(command) if command[0] in _ADDING else command for command in commands]
+        with causes_named():
+            return self._exchange(commands)
+
+    def _exchange(self, commands: Sequence[Command], retried: bool = False) -> list[Any]:
         try:
             link = self._idle_links.pop()
         except IndexError:
@@ -63,7 +77,7 @@ class Connection:
         finally:
             self._idle_links.append(link)
         self.load_scripts()
-        return self.together(commands, retried=True)
+        return self._exchange(commands, retried=True)
 
     def load_scripts(self) -> None:
         for text in self._scripts.values():
@@ -83,9 +97,8 @@ class Connection:
             raise InputError(f"Redis refuses the user or the password in this URL: {error}") from None
         except (redis.RedisError, OSError, TypeError) as error:
             advice = next((text for sign, text in _ADVICE.items() if sign in str(error)), "")
-            raise UndecidedError(
-                f"cannot reach Redis: {str(error).rstrip('.')}{f'; {advice}' * bool(advice)}"
-            ) from None
+            cause = "; ".join(filter(None, [str(error).rstrip("."), advice]))
+            raise UndecidedError(f"cannot reach Redis: {cause}") from None
         if stored not in (None, str(keys.FORMAT)):
             raise UndecidedError(f"this Redis holds data in format {stored}; upgrade Fusewright to open it")
 
@@ -110,7 +123,7 @@ class Connection:
 
 
 def patiently(action: Callable[[], Result], waiting: Callable[[], None] = lambda: None) -> Result:
-    """Repeat `action` until Redis answers. `waiting` can give up by raising."""
+    """Repeat `action` until Redis answers and has room. `waiting` can give up by raising."""
     while True:
         try:
             return action()

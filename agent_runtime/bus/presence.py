@@ -21,7 +21,7 @@ class Presence:
         self.redis = connection.redis
 
     def beat(self, replica: str, heartbeat: Heartbeat) -> None:
-        with self.redis.pipeline(transaction=False) as batch:
+        with self.redis.pipeline() as batch:
             batch.set(keys.beat(replica), heartbeat.model_dump_json(), ex=HEARTBEAT_TTL_S)
             for offer in heartbeat.offers:
                 batch.set(keys.offer(offer.address), offer.model_dump_json(), ex=OFFER_TTL_S)

@@ -1,9 +1,10 @@
 """What a backend provides. It sees, and so can touch, only what its own stack launched."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from agent_runtime.bus import keys
+from agent_runtime.process import show_life
 from orchestrator.fleet.spec import Deployment
 
 
@@ -44,9 +45,17 @@ class Backend(Protocol):
         """Why it ended."""
 
 
+@runtime_checkable
+class KeepsOutput(Protocol):
+    """A backend from which a replica's last output can be read before the replica is removed."""
+
+    def output(self, found: Found) -> str: ...
+
+
 def remove_all(backend: Backend) -> None:
     """With no draining: what they had in hand is delivered again on the next start."""
     for found in backend.list().values():
+        show_life()
         backend.remove(found)
 
 
@@ -64,8 +73,3 @@ def arguments(name: str, deployment: Deployment) -> list[str]:
         f"--concurrency={deployment.concurrency}",
         place,
     ]
-
-
-def last_line(log: str) -> str:
-    line = log.strip().rpartition("\n")[2][:300]
-    return f": {line}" if line and " INFO " not in line else ""

@@ -11,27 +11,34 @@ from pathlib import Path
 import psutil
 
 from agent_runtime.bus import keys
+from agent_runtime.bus.room import full_disk
 from agent_runtime.process import REDIS_URL
 from agent_runtime.version import VERSION
-from orchestrator.backends.base import BackendError, Found, arguments, last_line
+from orchestrator.backends.base import BackendError, Found, arguments
+from orchestrator.backends.exits import OUT_OF_MEMORY, LogFile, OomKills, exit_cause
+from orchestrator.backends.gpus import GpuAssignments, local_gpus
 from orchestrator.fleet.spec import Deployment
-from orchestrator.settings import ReplicaUrls, inherited_environment
+from orchestrator.settings import VISIBLE_GPUS, ReplicaUrls, inherited_environment
 
 
 class ProcessBackend:
     supervises = False
 
-    def __init__(self, data: Path, urls: ReplicaUrls) -> None:
+    def __init__(self, data: Path, urls: ReplicaUrls, gpus: GpuAssignments | None = None) -> None:
+        self.gpus, self._oom_kills = gpus or GpuAssignments(), OomKills()
         self.folder, self.urls = data / "replicas", urls
         self.folder.mkdir(parents=True, exist_ok=True)
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     def list(self) -> dict[str, Found]:
-        found = {}
+        found, assigned = {}, {}
+        self._oom_kills.look()
         for path in self.folder.glob("*.json"):
-            pid, born, revision = json.loads(path.read_text())
+            pid, born, revision, *assigned[path.stem] = json.loads(path.read_text())
+            self._log(path.stem).trim()
             handle = f"{pid} {born}"
             found[path.stem] = Found(path.stem, handle, revision, _process(handle) is not None)
+        self.gpus.observe(assigned)
         return found
 
     def fingerprint(self, deployment: Deployment) -> str:
@@ -44,15 +51,21 @@ class ProcessBackend:
             environment["FUSEWRIGHT_MEMORY"] = str(limits.memory)
         if is_runner and limits.cpus:
             environment["OMP_NUM_THREADS"] = str(max(int(limits.cpus), 1))
+        gpus: list[str] = []
+        if is_runner and limits.gpus == 0:
+            environment[VISIBLE_GPUS] = ""
+        elif is_runner and ((present := local_gpus()) or limits.gpus):
+            gpus = self.gpus.choose(name, limits.gpus or 1, present)
+            environment[VISIBLE_GPUS] = ",".join(gpus)
 
         def record() -> None:
             """Written by the child, so that no replica is unrecorded even if the reconciler dies right now."""
             staged = self.folder / f"{name}.new"
-            staged.write_text(json.dumps([os.getpid(), _birth(os.getpid()), revision]))
+            staged.write_text(json.dumps([os.getpid(), _birth(os.getpid()), revision, *gpus]))
             staged.replace(self.folder / f"{name}.json")
 
         try:
-            with (self.folder / f"{name}.log").open("wb") as log:
+            with self._log(name).open() as log:
                 self._children[name] = subprocess.Popen(
                     [sys.executable, *arguments(name, deployment)],
                     stdin=subprocess.DEVNULL,
@@ -63,7 +76,8 @@ class ProcessBackend:
                     preexec_fn=record,
                 )
         except (OSError, subprocess.SubprocessError) as error:
-            raise BackendError(str(error)) from None
+            raise BackendError(full_disk(self.folder) or str(error)) from None
+        self.gpus.assign(name, gpus)
 
     def drain(self, found: Found) -> None:
         _signal(found, signal.SIGTERM)
@@ -75,16 +89,14 @@ class ProcessBackend:
         (self.folder / f"{found.name}.json").unlink(missing_ok=True)
 
     def explain(self, found: Found) -> str:
-        child, log = self._children.get(found.name), self.folder / f"{found.name}.log"
-        status = child.wait() if child else None
-        how = (
-            "ended"
-            if status is None
-            else f"exited with status {status}"
-            if status >= 0
-            else f"was killed by signal {-status}"
-        )
-        return f"it {how}{last_line(log.read_text(errors='replace')) if log.exists() else ''}"
+        status = child.wait() if (child := self._children.get(found.name)) else None
+        return OUT_OF_MEMORY if self._oom_kills.explains(status) else exit_cause(status, self.output(found))
+
+    def output(self, found: Found) -> str:
+        return self._log(found.name).tail()
+
+    def _log(self, name: str) -> LogFile:
+        return LogFile(self.folder / f"{name}.log")
 
 
 def _birth(pid: int) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from pathlib import Path
 
 from agent_runtime.bus.roster import Roster
@@ -20,8 +21,9 @@ class AgentsFolder:
     def follow(self) -> list[str]:
         """The agents' names. One whose file is broken keeps its name, and so its replicas."""
         if (state := self._state()) != self._seen:
-            listing, bundle = self._listing(), None
+            bundle = None
             try:
+                listing = self._listing()
                 bundle = Bundle.of(self.folder, listing.files) if listing.files else None
             except InputError as error:
                 listing = Listing(files=self.roster.listing().files, faults={"": str(error)})
@@ -35,11 +37,15 @@ class AgentsFolder:
         self._seen = None
 
     def _listing(self) -> Listing:
-        found = listed(self.folder)
-        files, faults = dict(found.files), dict(found.faults)
+        try:
+            faults = _unreadable(self.folder)
+            found = listed(self.folder)
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        files, faults = dict(found.files), faults | found.faults
         for name, file in self.roster.listing().files.items():
             # An editor empties a file before it writes it.
-            if (self.folder / file).exists() and file not in found.files.values() and name not in files:
+            if os.path.lexists(self.folder / file) and file not in found.files.values() and name not in files:
                 files[name] = file
                 faults.setdefault(file, f"{self.folder / file} no longer defines {name}; delete it to remove the agent")
         return Listing(files=files, faults=faults)
@@ -47,9 +53,23 @@ class AgentsFolder:
     def _state(self) -> object:
         """A folder that defines no agent may be anything, of any size, so only its top is looked at."""
         with contextlib.suppress(OSError, InputError):
-            paths = files_in(self.folder) if self._names else sorted(self.folder.glob("*"))
+            paths = [*sorted(self.folder.glob("*")), *(files_in(self.folder) if self._names else ())]
+            paths += [self.folder] if os.path.lexists(self.folder) else []
             return [
                 (path, (found := path.lstat() if not path.exists() else path.stat()).st_ctime_ns, found.st_size)
                 for path in paths
             ]
         return "unreadable"
+
+
+def _unreadable(folder: Path) -> dict[str, str]:
+    """Faults by file, for what a listing passes over in silence. Raises `OSError` if the folder itself is such."""
+    faults = {}
+    for path in sorted(folder.iterdir()) if os.path.lexists(folder) else ():
+        if path.name[0] in "._#":
+            continue
+        if path.is_symlink() and not path.exists():
+            faults[path.name] = f"cannot read {path}: it links to {path.readlink()}, which is not there"
+        elif path.is_dir() and not os.access(path, os.R_OK | os.X_OK):
+            faults[path.name] = f"cannot read {path}: Permission denied"
+    return faults

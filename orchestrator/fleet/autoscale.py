@@ -1,4 +1,4 @@
-"""Sizes each pool to its backlog: up at once, and down only when the need has stayed lower."""
+"""Sizes each pool to the work in its backlog: up at once, and down only when the need has stayed lower."""
 
 import math
 from collections.abc import Mapping
@@ -25,14 +25,24 @@ class Autoscaler:
         for deployment in self.store.deployments().values():
             if deployment.replicas.min < deployment.replicas.max:
                 current = sum(w.deployment.name == deployment.name for w in wanted.values())
-                needed = self._needed(deployment)
+                needed = self._needed(deployment, wanted)
                 if needed >= current:
                     self._last_needed[deployment.name] = now
                 if needed > current or now > self._last_needed.setdefault(deployment.name, now) + CALM_S:
                     self.store.autoscale(deployment.name, needed)
 
-    def _needed(self, deployment: Deployment) -> int:
+    def _needed(self, deployment: Deployment, wanted: Mapping[str, Wanted]) -> int:
         each = 1 if deployment.type == keys.RUNNER else deployment.concurrency
-        # Jobs are only queued for a runner that has made an offer, so one must stay.
-        least = max(deployment.replicas.min, deployment.type == keys.RUNNER)
-        return min(max(math.ceil(pool_backlog(self.store, deployment.type) / each), least), deployment.replicas.max)
+        backlog = pool_backlog(self.store, deployment.type)
+        work = backlog - self._only_waiting(deployment.type, wanted)
+        # Jobs are only queued for a runner that has made an offer, and a wait ends only if a replica is watching it.
+        least = max(deployment.replicas.min, 1 if backlog or deployment.type == keys.RUNNER else 0)
+        return min(max(math.ceil(work / each), least), deployment.replicas.max)
+
+    def _only_waiting(self, pool: str, wanted: Mapping[str, Wanted]) -> int:
+        """The pool's messages that wait for a runner, a teammate or a person. More replicas would not speed them up."""
+        alone = {name for name, want in wanted.items() if not want.deployment.team}
+        replicas = [name for name, kind in self.store.addresses().items() if kind == pool and name not in alone]
+        beats = Presence(self.store.post.connection).heartbeats(replicas).values()
+        parked: int = self.store.redis.hlen(f"{keys.box(pool)}#parked")
+        return parked + sum(sum(beat.waiting_for.values()) for beat in beats)

@@ -11,7 +11,8 @@ from typing import Any
 from agent_runtime.bus.connection import BusError
 from agent_runtime.bus.journal import Journal, LogLine
 from agent_runtime.bus.presence import Presence
-from orchestrator.backends.base import Backend, BackendError, Found
+from agent_runtime.text import indented, one_line
+from orchestrator.backends.base import Backend, BackendError, Found, KeepsOutput
 from orchestrator.fleet.autoscale import Autoscaler
 from orchestrator.fleet.store import FleetStore, Notes, Wanted
 
@@ -24,6 +25,7 @@ QUICK_DEATH_S = 10
 """Of life after the first heartbeat."""
 FREE_RESTARTS = 3
 LONGEST_BACKOFF_S = 60
+LONGEST_OUTPUT = 8000
 log = logging.getLogger(__name__)
 
 
@@ -85,7 +87,7 @@ class Reconciler:
         if want.stopped:
             return {"present": False, "draining_since": None, "quick_deaths": 0, "not_before": 0}
         if notes.present and notes.draining_since is None:
-            return self._failure(want.name, notes, "it was removed by someone else")
+            return self._death(want.name, notes, "it was removed by someone else")
         revision = self.revision(want)
         # A changed spec may be the cure, so it does not wait out the back-off.
         if self.clock() < notes.not_before and revision == notes.revision:
@@ -102,9 +104,16 @@ class Reconciler:
 
     def _ended(self, want: Wanted | None, have: Found, notes: Notes) -> dict[str, Any]:
         expected = not want or want.stopped or notes.draining_since is not None
-        cause = "" if expected else self.backend.explain(have)
+        cause = self.backend.explain(have)
+        if not expected:
+            self._keep_output(have)
+            self._remove(have)
+            return self._death(have.name, notes, cause)
+        if not cause.startswith(("it exited with status 0", "it ended")):
+            self._keep_output(have)
+            self._note_exit(have.name, f"{cause}, while draining")
         self._remove(have)
-        return {"present": False, "draining_since": None} if expected else self._failure(have.name, notes, cause)
+        return {"present": False, "draining_since": None}
 
     def _alive(self, want: Wanted | None, have: Found, notes: Notes, beating: bool, may_roll: bool) -> dict[str, Any]:
         now = self.clock()
@@ -115,17 +124,16 @@ class Reconciler:
             self.silent_since.pop(have.name, None)
             changes["first_beat"] = notes.first_beat or now
         elif now > self.silent_since.setdefault(have.name, now) + (SILENCE_S if notes.first_beat else STARTUP_S):
+            self._keep_output(have)
             self._remove(have)
             cause = "its heartbeat stopped" if notes.first_beat else f"no heartbeat within {STARTUP_S} s of starting"
-            return self._failure(have.name, notes, cause)
+            return self._death(have.name, notes, f"{cause}, so the reconciler killed it")
         if notes.draining_since is not None:
             if now > notes.draining_since + DRAIN_S:
                 self._remove(have)
-                return {
-                    "present": False,
-                    "draining_since": None,
-                    "last_error": f"still busy after {DRAIN_S} s of draining",
-                }
+                cause = f"still busy after {DRAIN_S} s of draining, so the reconciler killed it"
+                self._note_exit(have.name, cause)
+                return {"present": False, "draining_since": None, "last_error": cause}
         elif not want or want.stopped or (have.revision != self.revision(want) and (may_roll or not beating)):
             self._tell(have.name, logging.INFO, "draining")
             changes["draining_since"] = now
@@ -141,6 +149,8 @@ class Reconciler:
         now = self.clock()
         if not want or want.stopped:
             if not beating or now > (notes.draining_since or now) + DRAIN_S:
+                if beating:
+                    self._note_exit(have.name, f"still busy after {DRAIN_S} s of draining, so it was removed")
                 self._remove(have)
                 return {"present": False, "draining_since": None}
             if have.running:
@@ -157,6 +167,8 @@ class Reconciler:
             return fresh | {"present": True, "revision": revision}
         if have.trouble and have.trouble != notes.last_error:
             self._tell(have.name, logging.WARNING, have.trouble)
+        if have.restarts > notes.restarts:
+            self._note_exit(have.name, have.trouble or "it exited or failed its liveness probe, and was restarted")
         return {
             "present": True,
             "first_beat": notes.first_beat or (now if beating and have.is_settled else None),
@@ -169,11 +181,26 @@ class Reconciler:
         log.log(level, "%s: %s", name, text)
         journal, line = (
             Journal(self.store.post.connection),
-            LogLine(level=logging.getLevelName(level).lower(), text=f"reconciler: {text}"),
+            LogLine(level=logging.getLevelName(level).lower(), text=f"reconciler: {one_line(text)}"),
         )
         with contextlib.suppress(BusError):  # What was just done must still reach the notes.
             journal.write_log(name, [line])
             journal.event("fleet", name, text)
+
+    def _keep_output(self, have: Found) -> None:
+        """In the replica's log in Redis, since a container's own goes with it."""
+        with contextlib.suppress(BusError, BackendError):
+            if isinstance(self.backend, KeepsOutput) and (output := self.backend.output(have)):
+                text = indented(f"reconciler: its last output was\n{output[-LONGEST_OUTPUT:]}")
+                Journal(self.store.post.connection).write_log(have.name, [LogLine(level="warning", text=text)])
+
+    def _note_exit(self, name: str, cause: str) -> None:
+        with contextlib.suppress(BusError):
+            Journal(self.store.post.connection).note_exit(name, cause)
+
+    def _death(self, name: str, notes: Notes, cause: str) -> dict[str, Any]:
+        self._note_exit(name, cause)
+        return self._failure(name, notes, cause)
 
     def _remove(self, have: Found) -> None:
         self.backend.remove(have)

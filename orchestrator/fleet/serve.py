@@ -4,16 +4,19 @@ import argparse
 import logging
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError, Connection
+from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.post import Post
 from agent_runtime.contracts.messages import Heartbeat
 from agent_runtime.errors import InputError
 from agent_runtime.process import on_stop, redis_url, serve, show_life
 from orchestrator.backends.base import Backend, BackendError, remove_all
+from orchestrator.backends.exits import STACK_STOPPED
+from orchestrator.backends.gpus import GpuAssignments
 from orchestrator.fleet.agents import AgentsFolder
 from orchestrator.fleet.leadership import DeposedError, Leadership
 from orchestrator.fleet.reconciler import Reconciler
@@ -49,18 +52,26 @@ class FleetFile:
         self._seen = None
 
 
-def _backend(args: argparse.Namespace) -> Backend:
+def _backend(args: argparse.Namespace, store: FleetStore) -> tuple[Backend, Callable[[], None]]:
+    """With what must be done before each pass."""
+    gpus = GpuAssignments(lambda: [name for name, want in store.wanted().items() if not want.stopped])
     if args.backend == "process":
         from orchestrator.backends.process import ProcessBackend
 
-        return ProcessBackend(args.data, replica_urls())
+        return ProcessBackend(args.data, replica_urls(), gpus), lambda: None
     if args.backend == "kubernetes":
         from orchestrator.backends.kubernetes import KubernetesBackend
+        from orchestrator.fleet.orchestrator_pods import OrchestratorPods
 
-        return KubernetesBackend(args.stack, args.templates, args.owner)
+        cluster = KubernetesBackend(args.stack, args.templates, args.owner)
+        return cluster, OrchestratorPods(cluster, Journal(store.post.connection)).note_exits
     from orchestrator.backends.docker import DockerBackend
+    from orchestrator.fleet.compose import ComposeStack
 
-    return DockerBackend(docker_settings(), replica_urls())
+    engine = DockerBackend(docker_settings(), replica_urls(), gpus)
+    stack = ComposeStack(engine, store)
+    stack.check(args.fleet, args.agents)
+    return engine, stack.follow
 
 
 def main() -> None:
@@ -77,20 +88,24 @@ def main() -> None:
     on_stop(stopping.set)
     store = FleetStore(Post(Connection(redis_url())))
     leadership, file = Leadership(store.post.connection), FleetFile(store, args.fleet)
-    reconciler = Reconciler(store, _backend(args), may_act=leadership.hold_if_due)
+    backend, before_pass = _backend(args, store)
+    reconciler = Reconciler(store, backend, may_act=leadership.hold_if_due)
     agents = AgentsFolder(store.roster, args.agents.absolute())
+    failure = ""
     while not stopping.is_set():
         show_life()
         try:
             leadership.hold()
             file.follow(agents.follow())
+            before_pass()
             reconciler.reconcile()
             reconciler.presence.beat(
                 keys.RECONCILER, Heartbeat(at=time.time(), activity="waiting", idle_s=0, handled=0)
             )
+            failure = ""
         except (BusError, BackendError, DeposedError) as error:
-            if not isinstance(error, DeposedError):
-                log.warning("a pass failed: %s", error)
+            if not isinstance(error, DeposedError) and str(error) != failure:
+                log.warning("a pass failed: %s", failure := str(error))
             reconciler.silent_since.clear()
             file.forget()
             agents.forget()
@@ -108,6 +123,8 @@ def _hand_over_or_tear_down(reconciler: Reconciler) -> None:
         for name, notes in reconciler.store.notes().items():
             reconciler.store.note(name, notes.model_copy(update={"present": False, "draining_since": None}))
             reconciler.presence.leave(name)
+            if notes.present:
+                Journal(reconciler.store.post.connection).note_exit(name, STACK_STOPPED)
         reconciler.presence.leave(keys.RECONCILER)
     except BusError as error:
         log.warning("could not record the stop: %s", error)

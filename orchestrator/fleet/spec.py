@@ -14,6 +14,7 @@ from agent_runtime.contracts.base import Declared, explain
 from agent_runtime.contracts.card import Name, checked_name
 from agent_runtime.contracts.messages import Limits
 from agent_runtime.errors import InputError
+from agent_runtime.own.folder import listed
 from agent_runtime.text import decoded
 from agent_runtime.units import Size
 from agent_runtime.yaml_text import load_yaml
@@ -186,6 +187,15 @@ def check_types(deployments: Iterable[Deployment], own: Collection[str]) -> None
 
 
 DEFAULT_FLEET = Fleet(teams={"kernels": Team(deployments=tuple(Template(type=pool) for pool in POOLS))})
+
+
+def check_fleet_file(path: Path, agents: Path) -> None:
+    """Before a stack starts. An agent's file that is broken for now may be the one that the fleet names."""
+    try:
+        found = listed(agents)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    read_fleet(path, [*found.files, *(Path(file).stem for file in found.faults)])
 
 
 def read_fleet(path: Path, own: Collection[str] = ()) -> Fleet:

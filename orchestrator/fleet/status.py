@@ -12,8 +12,10 @@ from agent_runtime.bus import keys
 from agent_runtime.bus.approvals import Approvals
 from agent_runtime.bus.journal import Journal, Spending
 from agent_runtime.bus.presence import Presence
+from agent_runtime.bus.room import shortages
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.messages import Heartbeat, Offer, Work
+from agent_runtime.text import one_line
 from agent_runtime.units import counted
 from orchestrator.fleet.autoscale import pool_backlog
 from orchestrator.fleet.spec import Deployment
@@ -88,7 +90,8 @@ def fleet_status(store: FleetStore) -> Status:
         DeploymentStatus(spec=d, desired=desired[name], ready=ready[name], backlog=alone.get(name, pools[d.type]))
         for name, d in specs.items()
     ]
-    faults = [_shortfall(d, agents) for d in deployments if d.ready < d.desired]
+    faults = shortages(store.redis)
+    faults += [_shortfall(d, agents) for d in deployments if d.ready < d.desired]
     stopped = store.stopped()
     # A range that starts at zero serves its pool too, since a message brings a replica up.
     active = [
@@ -107,7 +110,7 @@ def fleet_status(store: FleetStore) -> Status:
     faults += store.faults()
     return Status(
         healthy=not faults,
-        faults=tuple(faults),
+        faults=tuple(map(one_line, faults)),
         deployments=tuple(deployments),
         agents=tuple(agents),
         runs_in_progress=store.post.backlog(keys.ORCHESTRATOR),
@@ -133,7 +136,8 @@ def _needed_pools(deployments: Collection[Deployment]) -> set[str]:
     types = {deployment.type for deployment in deployments}
     if {d.type for d in deployments if d.team} & {"designer", "kernel-gen"}:  # These only take part in runs.
         return set(POOLS)
-    return types & {keys.RUNNER}
+    has_only_own_agents = types and types.isdisjoint(POOLS)
+    return set() if has_only_own_agents else {keys.RUNNER}
 
 
 def _absence(pool: str, deployments: Collection[Deployment]) -> str:
@@ -162,6 +166,7 @@ def _replica(name: str, kind: str, want: Wanted | None, notes: Notes, beat: Hear
         work=beat.work if beat else Work(),
         remote=name.startswith(keys.REMOTE),
         release=beat.release if beat else "",
+        waiting_for=beat.waiting_for if beat else {},
     )
 
 

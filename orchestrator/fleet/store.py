@@ -7,11 +7,12 @@ from agent_runtime.bus.post import Post
 from agent_runtime.bus.roster import Roster
 from agent_runtime.contracts.base import Contract
 from agent_runtime.errors import InputError, NotFoundError
+from agent_runtime.text import one_line
 from orchestrator.fleet.spec import Deployment, Fleet, Replicas, Scaling, check_types, first_clash
 
 DEPLOYMENTS = keys.DEPLOYMENTS
-APPLIED, STOPPED, RESTARTS, SCALED, NOTES, FAULT = map(
-    keys.fleet, ("applied", "stopped", "restarts", "scaled", "replicas", "fault")
+APPLIED, STOPPED, RESTARTS, SCALED, NOTES, FAULT, SETTINGS_FAULTS = map(
+    keys.fleet, ("applied", "stopped", "restarts", "scaled", "replicas", "fault", "faults-in-settings")
 )
 
 
@@ -84,8 +85,12 @@ class FleetStore:
         return self.redis.get(FAULT) or None
 
     def faults(self) -> list[str]:
-        """With the files of agents that cannot be loaded."""
-        return [*filter(None, [self.fault()]), *self.roster.faults()]
+        """With the settings and the files of agents that cannot be loaded."""
+        settings = (self.redis.get(SETTINGS_FAULTS) or "").splitlines()
+        return [*filter(None, [self.fault()]), *settings, *self.roster.faults()]
+
+    def set_settings_faults(self, faults: list[str]) -> None:
+        self.redis.set(SETTINGS_FAULTS, "\n".join(map(one_line, faults)))
 
     def set_fault(self, message: str) -> None:
         self.redis.set(FAULT, message)
