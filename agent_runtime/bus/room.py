@@ -104,13 +104,14 @@ def past_the_limit(words: Sequence[Any]) -> tuple[Any, ...]:
 
 class Client(redis.Redis):
     def execute_command(self, *words: Any, **options: Any) -> Any:
+        execute: Any = super().execute_command
         with causes_named():
             try:
-                return super().execute_command(*words, **options)
+                return execute(*words, **options)
             except redis.ResponseError as error:
                 if not (_is_out_of_memory(error) and _is_ours(words)):
                     raise
-            return _parsed(self, words, options, super().execute_command(*past_the_limit(words)))
+            return _parsed(self, words, options, execute(*past_the_limit(words)))
 
     def pipeline(self, transaction: Any = True, shard_hint: Any = None) -> Pipeline:
         return _Batch(self.connection_pool, self.response_callbacks, transaction, shard_hint)
@@ -119,16 +120,17 @@ class Client(redis.Redis):
 class _Batch(Pipeline):
     def execute(self, raise_on_error: bool = True) -> list[Any]:
         commands: list[Any] = list(self.command_stack)
+        is_transaction = vars(self)["transaction"]  # The flag hides a method of that name.
         with causes_named():
             try:
                 return super().execute(raise_on_error)
             except redis.ResponseError as error:
                 # Only a transaction is known to have done nothing.
-                if not (_is_out_of_memory(error) and self.transaction and _is_ours(commands[0][0])):
+                if not (_is_out_of_memory(error) and is_transaction and _is_ours(commands[0][0])):
                     raise
             counted = [word for words, _ in commands for word in (len(_split(words)), *_split(words))]
             replies: Any = redis.Redis(connection_pool=self.connection_pool).eval(_ALL, 0, *counted)
-        return [_parsed(self, *command, reply) for command, reply in zip(commands, replies, strict=True)]
+        return [_parsed(self, words, options, reply) for (words, options), reply in zip(commands, replies, strict=True)]
 
 
 def _is_out_of_memory(error: redis.ResponseError) -> bool:
@@ -144,6 +146,6 @@ def _split(words: Sequence[Any]) -> list[Any]:
     return [*words[0].split(), *words[1:]]
 
 
-def _parsed(client: redis.Redis, words: Sequence[Any], options: dict[str, Any], reply: Any) -> Any:
+def _parsed(client: Any, words: Sequence[Any], options: dict[str, Any], reply: Any) -> Any:
     parse = client.response_callbacks.get(words[0])
     return parse(reply, **{name: value for name, value in options.items() if name != "keys"}) if parse else reply

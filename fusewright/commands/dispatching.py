@@ -115,6 +115,6 @@ def dispatch(words: list[str]) -> int:
 
 def _interrupt_behind(error: BaseException | None) -> KeyboardInterrupt | None:
     """Ctrl-C during an import can come out as an `ImportError` or a `RuntimeError`."""
-    while error and not isinstance(error, KeyboardInterrupt):
+    while error is not None and not isinstance(error, KeyboardInterrupt):
         error = None if isinstance(error, FusewrightError) else error.__cause__ or error.__context__
     return error
