@@ -43,7 +43,8 @@ def restore(connection: Connection, file: IO[bytes], name: str) -> Restored:
     for batch in _batches(entry for entry in entries(file, name) if not entry.key.startswith(MAIL)):
         wanted = []
         for entry in batch:
-            if entry.key.startswith(SEEN) and (message_id := entry.key.removeprefix(SEEN)) not in answered:
+            is_mark = entry.key.startswith(SEEN) and "#" not in entry.key  # Not a record beside it, like its children.
+            if is_mark and (message_id := entry.key.removeprefix(SEEN)) not in answered:
                 marks[message_id] = entry.value.split()[0]
             elif not (entry.key.startswith(_OF_A_MESSAGE) and _message_of(entry.key) not in known):
                 wanted.append(entry)

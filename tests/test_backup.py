@@ -9,6 +9,7 @@ import pytest
 from servers import eventually
 
 from agent_runtime.agents import AGENTS
+from agent_runtime.bus import keys
 from agent_runtime.bus.inbox import Inbox
 from agent_runtime.bus.post import Post, Posting
 from agent_runtime.serve import agent_worker
@@ -75,6 +76,7 @@ def test_work_that_was_waiting_or_in_hand_is_done_by_a_stack_that_is_already_run
     post.send_all([Posting(verification(f"m{k}", team), "verifier") for k, team in enumerate(("a", "b", None))])
     (lost := Inbox(bus.connect("agent"), "lost", ["verifier"])).open()
     assert lost.take(1, 1)
+    bus.admin.sadd(keys.children("m0"), "a-job")
     command("backup", "stack.gz")
     bus.admin.flushall()
     bus.start(simulated(bus.connect("remote"), "remote.one", 0).worker)
