@@ -132,3 +132,27 @@ def test_a_log_is_bounded_and_an_earlier_lifes_last_line_is_not_blamed(tmp_path)
     log.open().close()
     assert exit_cause(-11, log.tail()) == "it was killed by signal 11 (SIGSEGV)"
     assert "the cause" in log.path.read_text() and log.path.stat().st_size < MOST_LOG_BYTES / 5
+
+
+def test_a_restart_of_the_orchestrators_pod_is_recorded_once(monkeypatch):
+    from lightkube.resources.core_v1 import Pod
+
+    from orchestrator.fleet.orchestrator_pods import OrchestratorPods
+
+    monkeypatch.setattr("orchestrator.fleet.orchestrator_pods.POLL_S", 0)
+    pods = OrchestratorPods(mock.Mock(), mock.Mock())
+    for restarts, reason in ((3, "Error"), (4, "OOMKilled"), (4, "OOMKilled"), (5, "Error")):
+        ended = {"terminated": {"exitCode": 1, "reason": reason, "message": "a log\nits end\n"}}
+        container = {
+            "name": "",
+            "image": "",
+            "imageID": "",
+            "ready": True,
+            "restartCount": restarts,
+            "lastState": ended,
+        }
+        pod = Pod.from_dict({"metadata": {"uid": "a"}, "status": {"containerStatuses": [container]}})
+        pods.backend.client.list.return_value = [pod]
+        pods.note_exits()
+    causes = [call.args[1] for call in pods.journal.note_exit.call_args_list]
+    assert causes == ["it ran out of memory", "it exited with status 1: its end"]

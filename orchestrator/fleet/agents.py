@@ -70,6 +70,6 @@ def _unreadable(folder: Path) -> dict[str, str]:
             continue
         if path.is_symlink() and not path.exists():
             faults[path.name] = f"cannot read {path}: it links to {path.readlink()}, which is not there"
-        elif path.is_dir() and not os.access(path, os.R_OK | os.X_OK):
+        elif path.is_dir() and not os.access(path, os.R_OK | os.X_OK, effective_ids=True):
             faults[path.name] = f"cannot read {path}: Permission denied"
     return faults
