@@ -146,6 +146,7 @@ def main() -> None:
     parser.add_argument("--team", default="kernels")
     parser.add_argument("--standalone", action="store_true", help="serve its own name only, not its type's pool")
     parser.add_argument("--concurrency", type=int, default=8)
+    parser.add_argument("--most-threads", type=int, help="its container's limit on pids, if that is not the default")
     args = parser.parse_args()
     found = ready_models()
     models = None if isinstance(found, str) else found
@@ -154,6 +155,8 @@ def main() -> None:
         worker = agent_worker(connection, args.name, AGENTS[args.type], bool(team), args.concurrency, models)
     else:
         worker = own_worker(connection, args.name, args.type, team, args.concurrency, models)
+    if args.most_threads:  # A waiting message has up to four threads, and half are left for those that work.
+        worker.most_waiting = min(worker.most_waiting, args.most_threads // 8)
     act_as(args.type)
     logging.root.addHandler(worker.recent_log)
     logging.getLogger(__name__).info("%s", found if isinstance(found, str) else f"models: {', '.join(found.ladder)}")

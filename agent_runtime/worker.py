@@ -19,8 +19,7 @@ from agent_runtime.contracts.conversation import ModelUse
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Chat, DeadLetter, Heartbeat, Offer
 from agent_runtime.errors import FusewrightError, LeaseLost, UndecidedError
-from agent_runtime.job import APPROVAL, Slots
-from agent_runtime.job import Job as Job
+from agent_runtime.job import APPROVAL, Job, Slots
 from agent_runtime.process import show_life
 from agent_runtime.tally import Tally
 from agent_runtime.version import VERSION

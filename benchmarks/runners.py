@@ -31,11 +31,7 @@ class Case:
     """Whether the jobs pass through one verifier with default settings, or are put straight on the runners' queue."""
 
 
-CASES = (
-    *(Case(count) for count in (1, 4, 16, 32, 64)),
-    Case(64, through_verifier=True),
-    Case(64, job_s=0.1),
-)
+CASES = (Case(1), Case(64), Case(64, through_verifier=True))
 
 
 def _serve(url: str, numbers: range, job_s: float, start: Barrier) -> None:

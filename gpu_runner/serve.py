@@ -16,9 +16,10 @@ from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Offer
 from agent_runtime.errors import FusewrightError, InputError, LeaseLost, UndecidedError
+from agent_runtime.job import Job
 from agent_runtime.process import on_stop, redis_url, serve
 from agent_runtime.tools import RUNNER_JOBS, runner_tools
-from agent_runtime.worker import Job, Worker
+from agent_runtime.worker import Worker
 from gpu_runner.dsls import DSLS
 from gpu_runner.sandbox import Sandbox
 from gpu_runner.settings import Settings, host_name

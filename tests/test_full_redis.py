@@ -83,3 +83,16 @@ def test_a_full_disk_is_named_in_errors_and_a_part_that_it_ends_backs_off(tmp_pa
         part.back_off()
         delays.append(part.delay_s)
     assert delays == [1, 2, 4, 8, 16, LONGEST_BACKOFF_S, LONGEST_BACKOFF_S]
+
+
+def test_the_bridge_refuses_before_the_limit_and_past_it_and_still_acknowledges_a_repeat(bus):
+    bus.start_bridge()
+    first = {"id": "first", "payload": "hello"}
+    assert bus.publish("planner", first)["payload_type"] == "accepted"
+    for most in (int(1.15 * bus.admin.info("memory")["used_memory"]), 1):
+        with limited(bus, most):
+            assert "memory is full" in bus.publish("planner", "more")["payload"]["message"]
+            assert "there is no agent" in bus.publish("nobody", "more")["payload"]["message"]
+            assert bus.publish("planner", first)["payload_type"] == "accepted"
+    assert bus.admin.xlen(keys.box("planner")) == 1
+    assert bus.publish("planner", "more")["payload_type"] == "accepted"

@@ -329,7 +329,7 @@ def test_the_pods_commands_files_and_probes_make_a_working_stack_as_local_proces
         token = base64.b64decode(space.all("secrets")["fusewright-token"]["data"]["token"]).decode()
         client = fusewright.Client(f"127.0.0.1:{port}", token)
         assert "kernels-planner-1" in client.send_message("planner").payload["message"]
-        eventually(lambda: client.status().healthy)
+        eventually(lambda: [fault.partition(",")[0] for fault in client.status().faults] == ["no runner is running"])
         assert [path.name for path in (tmp_path / "planner/redis").iterdir()] == ["agent.url"]
     os.utime(tmp_path / "planner/workspace/pulse", (0, time.time() - 40))
     assert not planner.passes("livenessProbe")

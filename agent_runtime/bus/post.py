@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection, patiently
 from agent_runtime.bus.inbox import Inbox
+from agent_runtime.bus.room import memory_is_full
 from agent_runtime.bus.watcher import Watcher
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Limits
@@ -78,6 +79,8 @@ class Posting:
                 return NotFoundError(f"there is no agent {self.address}")
             case ["full", size]:
                 return BusyError(f"the mailbox of {self.message.recipient} is full at {size} messages; try again later")
+            case ["no room", used, most]:
+                return BusyError(memory_is_full(used, most))
             case ["hasty", rate, wait_s]:
                 sender = self.message.sender
                 return BusyError(f"{sender} is over the rate limit of {rate} messages a minute; wait {wait_s} s")

@@ -59,6 +59,7 @@ class Presence:
 
 
 def _mark(job: Contract, result: Contract) -> str:
-    # Without defaults, a field that a later release adds leaves earlier marks valid.
-    texts = (part.model_dump_json(exclude_defaults=True) for part in (job, result))
+    # Without defaults, a field that a later release adds leaves earlier marks valid. A time limit has no
+    # bearing on a verdict, and a runner of release 0.1.0 drops it.
+    texts = (part.model_dump_json(exclude_defaults=True, exclude={"time_limit_s"}) for part in (job, result))
     return keys.verdict(hashlib.sha256("\n".join(texts).encode()).hexdigest())

@@ -20,7 +20,9 @@ class Declared(Contract):
     @model_validator(mode="before")
     @classmethod
     def _without_blanks(cls, given: Any) -> Any:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given or {}
+        if not isinstance(given, dict):
+            return given or {}
+        return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
 
 
 class Invalid(Protocol):

@@ -240,6 +240,8 @@ def _read(path: Path, text: str | None = None) -> dict[str, Any]:
     try:
         document = tomllib.loads(re.sub(r"\r\n?", "\n", text or decoded(path.read_bytes(), "replace")))
     except (FileNotFoundError, NotADirectoryError):
+        if path.is_symlink():  # Its caps must not vanish unnoticed.
+            raise InputError(f"{path} links to {path.readlink()}, which is not there") from None
         return {}
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None

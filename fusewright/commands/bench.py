@@ -8,6 +8,7 @@ from pathlib import Path
 from agent_runtime.contracts.problem import Machine, sha256
 from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.llm.readiness import ready_models
+from agent_runtime.text import one_line
 from agent_runtime.tools import Jobs
 from agent_runtime.units import counted
 from agent_runtime.version import VERSION
@@ -107,7 +108,7 @@ def _one(
     file: Path, name: Path, args: argparse.Namespace, runner: Jobs, terminal: Terminal, budget: SuiteBudget | None
 ) -> tuple[Entry, Machine | None]:
     """Resuming tries again a failure, a kernel whose timing decided nothing, and a search that the suite's cap cut."""
-    label, out, started, machine = display_name(name), args.out / name, time.monotonic(), None
+    label, out, started, machine = one_line(display_name(name)), args.out / name, time.monotonic(), None
     folder = None
     try:
         key = sha256(repr((read_problem(file, args), args.airgap or model_flags(args), VERSION, timing_conditions())))

@@ -72,4 +72,5 @@ def arguments(name: str, deployment: Deployment) -> list[str]:
         deployment.type,
         f"--concurrency={deployment.concurrency}",
         place,
+        *([f"--most-threads={deployment.limits.pids}"] if deployment.limits.pids else []),
     ]

@@ -99,7 +99,7 @@ class DockerBackend:
             mem_limit=memory,
             memswap_limit=memory,
             nano_cpus=int(cpus * 1e9),
-            pids_limit=limits.pids or (max(1024, 32 * self.engine["NCPU"]) if is_runner else 256 if is_own else 64),
+            pids_limit=limits.pids or (max(1024, 32 * self.engine["NCPU"]) if is_runner else 1024 if is_own else 256),
             binds=[f"{settings.stack}-data-{deployment.type}:{DATA}"] if is_own else None,
             init=True,
             network_mode=settings.bus_network,

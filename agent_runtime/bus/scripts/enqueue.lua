@@ -3,6 +3,7 @@ local box, seen, digest, envelope, channel, sender = unpack(ARGV, 1, 6)
 local replica, default_size, default_rate, acknowledgement, result = unpack(ARGV, 7, 11)
 local lane, bell, heard, bridge, since, parent = unpack(ARGV, 12, 17)
 local MOST_LANES, REMEMBERED = 256, 256
+local NEW_WORK_SHARE = 0.8 -- Of maxmemory, as in room.py.
 
 -- Every bridge hears every publication, and the same text may be published twice on purpose. So each bridge counts
 -- its hearings of a text, and the nth belongs to whichever gets here first with it.
@@ -15,6 +16,8 @@ if heard ~= '' then
       before = before - 1
     end
   end
+  -- A full Redis stops a script only at its first write, and only if that adds data. A bridge must get an answer.
+  redis.call('PERSIST', heard)
   redis.call('HSET', heard, bridge, before + 1)
   redis.call('EXPIRE', heard, 60)
   if before < taken then
@@ -65,6 +68,12 @@ end
 box = box .. lane
 -- Steps and runner jobs have no sender: they belong to work that was already accepted.
 if sender ~= '' then
+  local memory = tostring(redis.pcall('INFO', 'memory'))
+  local used = tonumber(string.match(memory, 'used_memory:(%d+)'))
+  local most = tonumber(string.match(memory, 'maxmemory:(%d+)'))
+  if used and most and most > 0 and used > NEW_WORK_SHARE * most then
+    return {'no room', used, most}
+  end
   local limits = redis.call('HMGET', 'fw:limits', 'mailbox', 'messages_per_minute')
   local size, rate = tonumber(limits[1] or default_size), tonumber(limits[2] or default_rate)
   if redis.call('XLEN', box) >= size then
