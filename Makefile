@@ -33,7 +33,7 @@ test-node: .venv/.dev
 # Needs a Docker engine. The bus's tests run again here, on Redis's own image.
 test-containers: .venv/.dev
 	docker compose pull --quiet --policy missing redis
-	$(BIN)/python -m pytest tests/test_compose.py tests/test_bus.py
+	$(BIN)/python -m pytest tests/integration/test_compose.py tests/agent_runtime/bus/test_bus.py
 
 # Needs Chromium on PATH.
 test-web: .venv/.dev
@@ -52,7 +52,7 @@ test-toolchains: toolchains
 	FUSEWRIGHT_PYTHON_TILELANG=$(ENVS)/tilelang FUSEWRIGHT_PYTHON_TRITON_ASCEND=$(ENVS)/triton-ascend \
 	FUSEWRIGHT_PYTHON_MINDSPORE=$(ENVS)/mindspore \
 	$(BIN)/python -m pytest -m toolchains --numprocesses auto --maxprocesses 4
-	$(ENVS)/triton-3.6/bin/python -m pytest tests/test_triton.py -k 'not (suite or spills or scans_windows)' \
+	$(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton.py -k 'not (suite or spills or scans_windows)' \
 	--numprocesses auto --maxprocesses 4
 
 lint: .venv/.dev

@@ -14,21 +14,21 @@ from typing import Any
 from playwright.sync_api import sync_playwright
 from rich.console import Console
 
-from agent_runtime.agents import POOLS
+from agent_runtime.builtin import POOLS
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection
-from agent_runtime.bus.post import Post
 from agent_runtime.bus.presence import Presence
+from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.envelope import Envelope, now
 from agent_runtime.contracts.messages import Heartbeat, Work
 from benchmarks.stack import running_stack
-from fusewright.tables import table
+from fusewright.cli.tables import table
 from fusewright.transport import Stack
+from orchestrator.api.operations import OPERATIONS
 from orchestrator.fleet.spec import Deployment
 from orchestrator.fleet.store import FleetStore
-from orchestrator.operations import OPERATIONS
-from orchestrator.run_store import RunStore, RunSummary
-from orchestrator.verdict_store import VerdictStore
+from orchestrator.storage.run_store import RunStore, RunSummary
+from orchestrator.storage.verdict_store import VerdictStore
 
 TEAMS, EACH, RUNS, CALLS, WATCH_S = 10, 4, 10_000, 200, 15
 _CALLS: list[tuple[str, dict[str, int]]] = [
@@ -46,21 +46,23 @@ _OBSERVE = """() => {
 
 
 def fill(connection: Connection) -> None:
-    post = Post(connection)
+    producer = Producer(connection)
     for team in range(TEAMS):
         for pool in POOLS:
-            FleetStore(post).create(Deployment.model_validate({"type": pool, "team": f"team{team}", "replicas": EACH}))
+            FleetStore(producer).create(
+                Deployment.model_validate({"type": pool, "team": f"team{team}", "replicas": EACH})
+            )
     detail = "The kernel is correct, and 1.85x (1.71 to 1.99) the speed of torch.compile."
     for number in range(RUNS):
         message = Envelope(id=f"run-{number}", trace_id="t", sender="s", recipient="r", payload_type="chat", payload={})
         summary = RunSummary(id=message.id, problem=f"op_{number}.py", created=now(), state="kernel", detail=detail)
-        RunStore(post).save(summary, message)
-        VerdictStore(post).note(message)
+        RunStore(producer).save(summary, message)
+        VerdictStore(producer).note(message)
 
 
 @contextlib.contextmanager
 def beating(connection: Connection) -> Iterator[None]:
-    names, over = [*FleetStore(Post(connection)).wanted(), keys.RECONCILER], threading.Event()
+    names, over = [*FleetStore(Producer(connection)).wanted(), keys.RECONCILER], threading.Event()
 
     def beat() -> None:
         for turn in range(10**9):
@@ -131,7 +133,7 @@ def main() -> None:
                 browser.close()
         finally:
             for team in range(TEAMS):
-                FleetStore(Post(connection)).delete(f"team{team}")
+                FleetStore(Producer(connection)).delete(f"team{team}")
             reconciler.resume()
     Console().print(
         table(("call", "median", "p95"), calls), table(("view", "shown in", "longest task", "slowest key"), views)

@@ -5,14 +5,13 @@ import sys
 import time
 from pathlib import Path
 
-from agent_runtime.agents.designer import schedules_for
-from agent_runtime.agents.verifier import classify
-from agent_runtime.contracts.jobs import TuneJob, VerifyJob
+from agent_runtime.builtin.verifier import classify
+from agent_runtime.contracts.jobs import DesignRequest, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Problem
-from agent_runtime.contracts.steps import DesignRequest
-from gpu_runner.gates.compile import compile_for_target
-from gpu_runner.runner import Runner
-from gpu_runner.source import read_source
+from gpu_runner.compiler.tuning.space import schedules_for
+from gpu_runner.problem.source import read_source
+from gpu_runner.service.runner import Runner
+from gpu_runner.verify.gates.compile import compile_for_target
 
 PROBLEMS = Path(__file__).parent / "problems"
 TARGETS = ("sm_90", "sm_80", "gfx942")

@@ -11,9 +11,9 @@ from collections import Counter, defaultdict
 from functools import partial
 from typing import Any
 
-from agent_runtime.agents import POOLS
+from agent_runtime.builtin import POOLS
 from agent_runtime.bus import keys
-from agent_runtime.bus.connection import UNREACHABLE, patiently
+from agent_runtime.bus.connection import UNREACHABLE, retry
 from agent_runtime.bus.presence import Presence
 from benchmarks.stack import Running, running_stack
 
@@ -91,7 +91,7 @@ class Trial:
                     del unanswered[number]
                 elif now > sent + RESEND_S:
                     agent, envelope = message(number)
-                    patiently(partial(self.client.publish, f"agent.{agent}.in", json.dumps(envelope)))
+                    retry(partial(self.client.publish, f"agent.{agent}.in", json.dumps(envelope)))
                     unanswered[number], self.resent = time.monotonic(), self.resent + bool(sent)
             time.sleep(0.01)
 
@@ -111,7 +111,7 @@ class Trial:
 
     def _watch(self, name: str, killed_at: float) -> None:
         presence = Presence(self.stack.connect("reconciler"))
-        while not ((beat := patiently(lambda: presence.heartbeats([name])).get(name)) and beat.at > killed_at):
+        while not ((beat := retry(lambda: presence.heartbeats([name])).get(name)) and beat.at > killed_at):
             time.sleep(0.1)
         self.back_s[name].append(beat.at - killed_at)
 
@@ -120,7 +120,7 @@ class Trial:
         found: dict[str, dict[str, Any]] = {}
         while (missing := self.accepted - found.keys()) and time.monotonic() < deadline:
             for message_id in missing:
-                if text := patiently(partial(self.client.get, keys.result(message_id))):
+                if text := retry(partial(self.client.get, keys.result(message_id))):
                     found[message_id] = json.loads(text)
             time.sleep(0.5)
         return found

@@ -8,10 +8,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from agent_runtime.bus.post import Post, Posting
+from agent_runtime.bus.producer import Producer, Submission
 from agent_runtime.contracts.envelope import Envelope
 from benchmarks.stack import Running, running_stack
-from orchestrator.local_stack import free_port
+from orchestrator.fleet.local_stack import free_port
 
 FLEET = "teams: {a: {deployments: [type: planner]}}\nlimits: {messages_per_minute: 100000000}"
 TURNS, COUNT, IN_FLIGHT = 7, 640, 32
@@ -21,7 +21,7 @@ Measure = Callable[[int, int], tuple[list[float], float]]
 
 def on_the_bus(stack: Running, public: bool) -> Measure:
     """A round trip ends when its result has been stored and published."""
-    client, post = stack.connect("client"), Post(stack.connect("orchestrator"))
+    client, producer = stack.connect("client"), Producer(stack.connect("orchestrator"))
     fields = {
         "trace_id": "t",
         "sender": "me",
@@ -35,7 +35,7 @@ def on_the_bus(stack: Running, public: bool) -> Measure:
         if public:
             client.together([("PUBLISH", "agent.planner.in", message.model_dump_json()) for message in messages])
         else:
-            post.send_all([Posting(message, "planner") for message in messages])
+            producer.send_all([Submission(message, "planner") for message in messages])
         return {message.id: now for message in messages}
 
     def measure(count: int, in_flight: int) -> tuple[list[float], float]:

@@ -13,11 +13,11 @@ import psutil
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection
-from agent_runtime.bus.post import Post, Posting
+from agent_runtime.bus.producer import Producer, Submission
 from agent_runtime.process import trusting
 from benchmarks.simulated import ADDRESS, runner_job, simulated, verification
 from benchmarks.stack import Running, running_stack
-from orchestrator.local_stack import free_port
+from orchestrator.fleet.local_stack import free_port
 
 JOBS, WINDOW_S, PER_PROCESS = 1000, 20, 16
 HEADINGS = ("simulated runners", "job", "verifier", "jobs/s", "of linear", "limited by")
@@ -50,12 +50,12 @@ def _cpu_s(parts: list[tuple[str, psutil.Process]]) -> Counter[str]:
 
 def measure(stack: Running, case: Case) -> tuple[float, dict[str, float]]:
     """Jobs a second, and the cores that each part used."""
-    post = Post(stack.connect("orchestrator" if case.through_verifier else "agent"))
+    producer = Producer(stack.connect("orchestrator" if case.through_verifier else "agent"))
     for number in range(JOBS):
-        post.send(
-            Posting(verification(f"m{number}", "a"), "verifier")
+        producer.send(
+            Submission(verification(f"m{number}", "a"), "verifier")
             if case.through_verifier
-            else runner_job(post, str(number), "a")
+            else runner_job(producer, str(number), "a")
         )
     url = trusting((stack.data / "secrets/remote.url").read_text(), stack.data / "secrets/tls.crt")
     shares = [range(first, min(first + PER_PROCESS, case.runners)) for first in range(0, case.runners, PER_PROCESS)]
@@ -73,7 +73,7 @@ def measure(stack: Running, case: Case) -> tuple[float, dict[str, float]]:
         before, left = _cpu_s(parts), JOBS
         while left and time.monotonic() < began + WINDOW_S:
             time.sleep(0.02)
-            if (now := post.backlog(queue)) < left:
+            if (now := producer.backlog(queue)) < left:
                 left, last = now, time.monotonic()
         cores = {name: ms / 1000 / (time.monotonic() - began) for name, ms in (_cpu_s(parts) - before).items()}
     return (JOBS - left) / (last - began), cores

@@ -8,13 +8,13 @@ from typing import Any, cast
 from agent_runtime.bus import keys
 from agent_runtime.bus.blobs import Blobs
 from agent_runtime.bus.connection import Connection
-from agent_runtime.bus.post import Post, Posting
+from agent_runtime.bus.producer import Producer, Submission
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.messages import Offer
 from agent_runtime.contracts.problem import Machine, Prepared, Problem, sha256
 from agent_runtime.contracts.verdict import Verdict
-from gpu_runner.serve import Service
+from gpu_runner.service.serve import Service
 from gpu_runner.settings import Settings
 
 MACHINE = Machine(device="cpu", name="simulated", target="avx2", threads=1, toolchain={})
@@ -27,8 +27,8 @@ class SimulatedRunner:
 
     def __init__(self, machine: Machine, work: Callable[[VerifyJob], None]) -> None:
         self.own, self.work = machine, work
-        self.sandbox = SimpleNamespace(alive=True, pulse=lambda: None, settings=Settings("c++", 0, ""))
-        self.inspect = self.tune = self.assemble = self.prepare
+        self.sandbox = SimpleNamespace(alive=True, heartbeat=lambda: None, settings=Settings("c++", 0, ""))
+        self.inspect = self.schedules = self.tune = self.assemble = self.prepare
 
     def warm_up(self) -> None:
         pass
@@ -71,9 +71,9 @@ def verification(message_id: str, team: str | None = None) -> Envelope:
     return Envelope(**names, recipient="verifier", payload_type="verify", payload=payload)
 
 
-def runner_job(post: Post, name: str, team: str | None = None, kind: str = MACHINE.kind) -> Posting:
+def runner_job(producer: Producer, name: str, team: str | None = None, kind: str = MACHINE.kind) -> Submission:
     """What the verifier makes of one."""
     asked = verification(f"job-{name}", team)
     job = VerifyJob(prepared=PREPARED, source=asked.payload["source"]).model_dump(mode="json")
-    message = asked.model_copy(update={"recipient": keys.RUNNER, "payload": Blobs(post).stow(job)})
-    return Posting(message, ADDRESS, internal=True, kind=kind)
+    message = asked.model_copy(update={"recipient": keys.RUNNER, "payload": Blobs(producer).stow(job)})
+    return Submission(message, ADDRESS, internal=True, kind=kind)

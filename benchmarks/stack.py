@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from agent_runtime.bus.connection import Connection, patiently
-from agent_runtime.bus.post import Post
-from orchestrator.backends.process import ProcessBackend
+from agent_runtime.bus.connection import Connection, retry
+from agent_runtime.bus.producer import Producer
+from orchestrator.fleet.backends.process import ProcessBackend
 from orchestrator.fleet.status import Status, fleet_status
 from orchestrator.fleet.store import FleetStore
 from orchestrator.settings import ReplicaUrls
@@ -59,8 +59,8 @@ def running_stack(fleet: str, fsync: str | None = None, flags: Sequence[str] = (
             try:
                 assert process.stdout and process.stdout.readline(), "the stack did not start; try `fusewright up`"
                 stack = Running(data, psutil.Process(process.pid))
-                store = FleetStore(Post(stack.connect("reconciler")))
-                while not _is_up(patiently(lambda: fleet_status(store))):
+                store = FleetStore(Producer(stack.connect("reconciler")))
+                while not _is_up(retry(lambda: fleet_status(store))):
                     time.sleep(0.2)
                 yield stack
             finally:

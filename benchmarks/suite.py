@@ -11,9 +11,9 @@ from pathlib import Path
 
 from agent_runtime.contracts.problem import FREEZE_HELP
 from benchmarks.cold import Cost, run_cold
-from fusewright.suite import SCORE_HEADINGS, Suite
-from fusewright.tables import hardware
-from gpu_runner.source import apply_edits, read_source
+from fusewright.cli.tables import hardware
+from fusewright.suite.totals import SCORE_HEADINGS, Suite
+from gpu_runner.problem.source import apply_edits, read_source
 
 FUSED = Path(__file__).parent / "problems" / "fused"
 

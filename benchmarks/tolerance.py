@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from agent_runtime.contracts.problem import Problem
-from gpu_runner.child.cases import INPUT_SETS
-from gpu_runner.child.precision import cut_to_tf32
-from gpu_runner.child.reference import Reference
-from gpu_runner.tolerance import compare
+from gpu_runner.problem.cases import INPUT_SETS
+from gpu_runner.problem.precision import cut_to_tf32
+from gpu_runner.verify.reference.reference import Reference
+from gpu_runner.verify.tolerance import compare
 
 Round = Callable[[Tensor], Tensor]
 Imitation = Callable[[Tensor, Tensor, Round], Tensor]

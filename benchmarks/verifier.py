@@ -9,13 +9,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from agent_runtime.agents.verifier import classify
+from agent_runtime.builtin.verifier import classify
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.verdict import Verdict
-from gpu_runner.runner import Runner
+from gpu_runner.service.runner import Runner
 
-KERNELS = Path(__file__).parent.parent / "tests" / "kernels"
+KERNELS = Path(__file__).parent.parent / "tests" / "data" / "kernels"
 TIMEOUT_S = 10
 
 

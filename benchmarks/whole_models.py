@@ -15,11 +15,11 @@ import torch
 import fusewright
 from agent_runtime.contracts.problem import FREEZE_HELP
 from agent_runtime.units import show_time
-from gpu_runner.whole import folder
-from gpu_runner.whole.model_file import load_model_file
-from gpu_runner.whole.outputs import Reference
-from gpu_runner.whole.twins import twin_of
-from gpu_runner.whole.workload import Workload
+from fusewright.model import folder
+from fusewright.model.copies import twin_of
+from fusewright.model.model_file import load_model_file
+from fusewright.model.outputs import Reference
+from fusewright.model.workload import Workload
 
 MODELS = sorted((Path(__file__).parent.parent / "examples/models").glob("*.py"))
 HEADINGS = ("model", "eager", "attainable", "with kernels", "torch.compile", "kernels kept", "allowance used", "took")

@@ -11,18 +11,18 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from agent_runtime.cards import nearest
 from agent_runtime.contracts.asking import Approval, Ask, Result
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.card import Effect
 from agent_runtime.contracts.envelope import Envelope, new_id
+from agent_runtime.core.cards import nearest
+from agent_runtime.core.ranking import terms
+from agent_runtime.core.waiting import LOOP_THREAD, aside, waited
+from agent_runtime.custom.definition import Definition
+from agent_runtime.custom.folder import listed
+from agent_runtime.custom.loading import load, named
 from agent_runtime.errors import CancelledError, ConflictError, InputError, NotFoundError
-from agent_runtime.functions import as_json
-from agent_runtime.own.definition import Definition
-from agent_runtime.own.folder import listed
-from agent_runtime.own.loading import load, named
-from agent_runtime.ranking import terms
-from agent_runtime.waiting import LOOP_THREAD, aside, waited
+from agent_runtime.tools.functions import as_json
 from fusewright.local_team import Home, LocalTeam
 
 Messages = Sequence[Mapping[str, Any]]
@@ -101,12 +101,12 @@ class Agent(Definition):
             registry._home, registry._agents | {self.name: self}, approver, on_event or (lambda _: None), loop
         )
 
-        def pulse() -> None:
+        def heartbeat() -> None:
             if stop.is_set():
                 raise CancelledError("cancelled")
 
         def work() -> Result:
-            reply = team.answer(request, pulse)
+            reply = team.answer(request, heartbeat)
             reply.raise_if_error()
             result = reply.read(Result)
             if history is not None:

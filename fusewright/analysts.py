@@ -8,21 +8,21 @@ from typing import Any, Generic, Protocol, TypedDict, Unpack, runtime_checkable
 
 from pydantic import ValidationError
 
-from agent_runtime.agents import analysts as team
-from agent_runtime.agents.explaining import Told
-from agent_runtime.contracts.analysis import MOST_FILES, Comparison, Inquiry, Report, Route
+from agent_runtime.analysis.agents import analysts as team
+from agent_runtime.analysis.agents.explaining import Told
+from agent_runtime.analysis.contracts import MOST_FILES, Comparison, Inquiry, Report, Route
+from agent_runtime.analysis.digest import Digest
+from agent_runtime.analysis.readers import read_all
+from agent_runtime.analysis.readers.merging import merged
+from agent_runtime.analysis.readers.opening import Source
 from agent_runtime.contracts.base import explain
-from agent_runtime.contracts.digest import Digest
 from agent_runtime.contracts.envelope import Envelope, new_id
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.contracts.whole_model import ModelReceipt
+from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.errors import InputError
-from agent_runtime.llm.readiness import ready_models
-from agent_runtime.readers import read_all
-from agent_runtime.readers.merging import merged
-from agent_runtime.readers.opening import Source
 
 
 @runtime_checkable
@@ -53,11 +53,11 @@ def read_profile(*files: Files) -> Digest:
     return merged(digests)
 
 
-def digests_of(files: Iterable[Files], pulse: Callable[[], None] = lambda: None) -> list[Digest]:
+def digests_of(files: Iterable[Files], heartbeat: Callable[[], None] = lambda: None) -> list[Digest]:
     given = list(_flat(files))
     with tempfile.TemporaryDirectory() as scratch:
         sources = [
-            source for file in given if not isinstance(file, Digest) for source in _sources(file, scratch, pulse)
+            source for file in given if not isinstance(file, Digest) for source in _sources(file, scratch, heartbeat)
         ]
         return [*(file for file in given if isinstance(file, Digest)), *read_all(sources)]
 
@@ -72,11 +72,11 @@ def _flat(files: Iterable[Files]) -> Iterator[File]:
             raise InputError(f"give a path, bytes, a receipt, a verdict or a profiler, not {type(file).__name__}")
 
 
-def _sources(file: File, scratch: str, pulse: Callable[[], None]) -> list[Source]:
+def _sources(file: File, scratch: str, heartbeat: Callable[[], None]) -> list[Source]:
     if isinstance(file, bytes):
-        return [Source("the bytes", file, pulse)]
+        return [Source("the bytes", file, heartbeat)]
     if isinstance(file, Digest | Receipt | ModelReceipt | Verdict | Review):
-        return [Source(type(file).__name__.lower(), file.model_dump_json().encode(), pulse)]
+        return [Source(type(file).__name__.lower(), file.model_dump_json().encode(), heartbeat)]
     if isinstance(file, Profiler):
         path = Path(scratch, f"{new_id()}.json")
         try:
@@ -85,15 +85,15 @@ def _sources(file: File, scratch: str, pulse: Callable[[], None]) -> list[Source
             raise InputError(
                 f"the profiler gave no trace ({error}); it must have ended, and exports only once"
             ) from None
-        return [Source("the profiler", path, pulse)]
+        return [Source("the profiler", path, heartbeat)]
     name = os.fsencode(file).decode(errors="replace")
     if not name or "\0" in name or "\n" in name:
         raise InputError(f"{name[:40]!r} is not a path; give a file's contents as bytes")
     if os.path.isdir(path := Path(os.path.expanduser(file))):
-        return [Source(str(Path(name, found.relative_to(path))), found, pulse, True) for found in _within(path)]
+        return [Source(str(Path(name, found.relative_to(path))), found, heartbeat, True) for found in _within(path)]
     if os.path.exists(path) and not path.is_file():  # A pipe can be read only once.
-        return [Source(name, _spooled(path, scratch), pulse)]
-    return [Source(name, path, pulse)]
+        return [Source(name, _spooled(path, scratch), heartbeat)]
+    return [Source(name, path, heartbeat)]
 
 
 def _within(folder: Path) -> list[Path]:
@@ -121,17 +121,17 @@ def _spooled(pipe: Path, scratch: str) -> Path:
     return kept
 
 
-def answer(analyst: team.Analyst[Told], inquiry: dict[str, Any], pulse: Callable[[], None] = lambda: None) -> Told:
+def answer(analyst: team.Analyst[Told], inquiry: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> Told:
     """In this process. Only an inquiry that asks for an explanation comes near a model."""
     try:
         checked = Inquiry.model_validate(inquiry)
     except ValidationError as error:
         raise InputError(f"{analyst.name}: {explain(error)}") from None
-    found = ready_models() if checked.explain else ""
+    found = ready_llms() if checked.explain else ""
     message = Envelope(
         trace_id=new_id(), sender="user", recipient=analyst.name, payload_type=team.ANALYZE, payload=dict(checked)
     )
-    reply = analyst.agent.answer(message, {}, lambda _: None, None if isinstance(found, str) else found, pulse)
+    reply = analyst.agent.answer(message, {}, lambda _: None, None if isinstance(found, str) else found, heartbeat)
     reply.raise_if_error()
     return reply.read(analyst.gives)
 

@@ -13,17 +13,17 @@ from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review, VerifyRequest
+from agent_runtime.core.loop.readiness import ready_llms
+from agent_runtime.core.tool import runner_tools
 from agent_runtime.errors import InputError
-from agent_runtime.llm.readiness import ready_models
-from agent_runtime.tools import runner_tools
 from fusewright.local import start_runner
 from fusewright.verification import prepared_for, read_earlier, review
-from gpu_runner.source import read_source
-from orchestrator.files import check_destination
-from orchestrator.in_process import drive
-from orchestrator.record import Run
-from orchestrator.run_folder import RunFolder
+from gpu_runner.problem.source import read_source
 from orchestrator.settings import runs_folder
+from orchestrator.storage.record import Run
+from orchestrator.storage.run_folder import RunFolder
+from orchestrator.workflow.drivers.files import check_destination
+from orchestrator.workflow.drivers.in_process import drive
 
 if TYPE_CHECKING:
     import torch
@@ -61,8 +61,8 @@ def optimize(
     """
     if out is not None:
         check_destination(Path(out))
-    if isinstance(models := ready_models() if budget else None, str):
-        raise InputError(f"a budget was given, but {models}")
+    if isinstance(llms := ready_llms() if budget else None, str):
+        raise InputError(f"a budget was given, but {llms}")
     with start_runner(trusted=not budget) as runner, tempfile.TemporaryDirectory(prefix="fusewright-") as scratch:
         from gpu_runner.live import drop_in, original_of, problem_from
 
@@ -71,7 +71,7 @@ def optimize(
         limits = budget.model_dump(exclude_unset=True) if budget else {}
         folder = RunFolder.create(runs_folder(), Run(problem=problem, airgap=not budget, budget=limits, recalls=True))
         written = folder.path if out is None else Path(out)
-        delivery = drive(folder, runner_tools(runner), written, models=models)
+        delivery = drive(folder, runner_tools(runner), written, llms=llms)
     if failure := delivery.failure:
         raise type(failure)(f"{failure} in {written}")
     unchanged = delivery.receipt.outcome == "unchanged"

@@ -8,8 +8,8 @@ from typing import Any, Generic, cast
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.errors import UndecidedError
 from fusewright.transport import Stack
-from orchestrator.operations import fleet, messages, runs
-from orchestrator.operations.base import Operation, Pending, Result
+from orchestrator.api.operations import fleet, messages, runs
+from orchestrator.api.operations.base import Operation, Pending, Result
 
 PATIENCE_S = 60
 """For a stack that stops answering while we wait."""

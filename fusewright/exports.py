@@ -1,13 +1,14 @@
 """What the `fusewright` package exports."""
 
-from agent_runtime.contracts.analysis import Analysis, Comparison, Findings, Narration, Recommendation, Report
+from agent_runtime.analysis.contracts import Analysis, Comparison, Findings, Narration, Recommendation, Report
+from agent_runtime.analysis.digest import Digest
 from agent_runtime.contracts.asking import Approval, Evidence, Note, Result
 from agent_runtime.contracts.conversation import SearchBudget
-from agent_runtime.contracts.digest import Digest
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.contracts.whole_model import ModelPlan, ModelReceipt
+from agent_runtime.custom.handling import HandlerContext as Context
 from agent_runtime.errors import (
     BudgetError,
     DeniedError,
@@ -17,14 +18,13 @@ from agent_runtime.errors import (
     ToolError,
     UndecidedError,
 )
-from agent_runtime.functions import tool
-from agent_runtime.own.handling import HandlerContext as Context
+from agent_runtime.tools.functions import tool
 from fusewright import analysts
 from fusewright.agents import Agent, Registry
 from fusewright.analysts import analyze, compare, read_profile
 from fusewright.api import Optimized, optimize, verify
 from fusewright.client import Client
-from fusewright.whole_model import OptimizedModel, kernel_counts, optimize_model, plan_model
+from fusewright.model.api import OptimizedModel, kernel_counts, optimize_model, plan_model
 
 __all__ = [
     "Agent",

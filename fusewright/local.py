@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from agent_runtime.errors import UndecidedError
-from gpu_runner.sandbox import Sandbox
+from gpu_runner.sandbox.processes import Sandbox
 from gpu_runner.settings import Settings
 
 if TYPE_CHECKING:
-    from gpu_runner.runner import Runner
+    from gpu_runner.service.runner import Runner
 
 RUNNER_NEEDS = ("torch", "numpy", "cloudpickle")
 
@@ -29,7 +29,7 @@ def start_runner(progress: Callable[[str], None] = lambda _: None, trusted: bool
     settings = replace(Settings.from_environment(), trusted=trusted)
     sandbox = Sandbox(settings)  # First, so that both processes import torch at once.
     try:
-        from gpu_runner.runner import Runner
+        from gpu_runner.service.runner import Runner
     except BaseException:
         sandbox.close()
         raise

@@ -8,11 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from agent_runtime.agents import AGENTS
-from agent_runtime.agents.analysts import ANALYSTS
+from agent_runtime.analysis.agents.analysts import ANALYSTS
+from agent_runtime.builtin import AGENTS
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope, Failure, new_id
 from agent_runtime.contracts.messages import Chat, Optimize
+from agent_runtime.core.dependencies import Dependencies, HeartbeatCallback
+from agent_runtime.core.loop.readiness import ready_llms
+from agent_runtime.core.tool import RUNNER_JOBS, Toolbox, runner_tools
+from agent_runtime.core.waiting import waited
 from agent_runtime.errors import (
     CancelledError,
     ConflictError,
@@ -21,27 +25,23 @@ from agent_runtime.errors import (
     NotFoundError,
     UndecidedError,
 )
-from agent_runtime.llm.readiness import ready_models
-from agent_runtime.llm.settings import ModelSettings
-from agent_runtime.site import Pulse, Site
-from agent_runtime.tools import RUNNER_JOBS, Toolbox, runner_tools
-from agent_runtime.waiting import waited
+from agent_runtime.llm.settings import LlmSettings
 from fusewright.local import start_runner
-from orchestrator.in_process import drive
-from orchestrator.local_runs import delivered_by, summary_of
-from orchestrator.narration import gist
-from orchestrator.operations import runs
-from orchestrator.operations.base import KEY, TEAM, WAIT, File, Operation, Page
-from orchestrator.operations.messages import Outgoing
-from orchestrator.record import Run
-from orchestrator.run_folder import RunFolder, stored_runs
-from orchestrator.run_store import RunSummary
+from orchestrator.api.operations import runs
+from orchestrator.api.operations.base import KEY, TEAM, WAIT, File, Operation, Page
+from orchestrator.api.operations.messages import Outgoing
+from orchestrator.api.views.narration import gist
+from orchestrator.api.views.report import FileName, file_of
+from orchestrator.api.views.run import RunView, view_of
 from orchestrator.settings import runs_folder
-from orchestrator.views.report import FileName, file_of
-from orchestrator.views.run import RunView, view_of
+from orchestrator.storage.record import Run
+from orchestrator.storage.run_folder import RunFolder, stored_runs
+from orchestrator.storage.run_store import RunSummary
+from orchestrator.workflow.drivers.in_process import drive
+from orchestrator.workflow.drivers.local_runs import delivered_by, summary_of
 
 if TYPE_CHECKING:
-    from gpu_runner.runner import Runner
+    from gpu_runner.service.runner import Runner
 
 Value = TypeVar("Value")
 
@@ -87,7 +87,9 @@ class Local:
             return dict(method(**given).model_dump(mode="json"))
         return self._worker.submit(work).result().model_dump(mode="json")
 
-    def deliver(self, message: Envelope, emit: Callable[[Envelope], None], pulse: Pulse, site: Site) -> Envelope:
+    def deliver(
+        self, message: Envelope, emit: Callable[[Envelope], None], heartbeat: HeartbeatCallback, site: Dependencies
+    ) -> Envelope:
         """For a built-in agent, from another agent."""
 
         def work() -> Envelope:
@@ -95,13 +97,13 @@ class Local:
                 done = self.optimize(message.read(Optimize))
                 return message.reply(done.payload_type, Chat()).model_copy(update={"payload": done.payload})
             toolbox: Toolbox = {name: partial(self._job, name) for name in RUNNER_JOBS}
-            return AGENTS[message.recipient].answer(message, toolbox, emit, _models(), pulse, site)
+            return AGENTS[message.recipient].answer(message, toolbox, emit, _models(), heartbeat, site)
 
-        return self._in_turn(work, pulse)
+        return self._in_turn(work, heartbeat)
 
-    def job(self, name: str, pulse: Pulse, arguments: Contract) -> Contract:
+    def job(self, name: str, heartbeat: HeartbeatCallback, arguments: Contract) -> Contract:
         """One of the runner's."""
-        return self._in_turn(lambda: self._job(name, arguments), pulse)
+        return self._in_turn(lambda: self._job(name, arguments), heartbeat)
 
     def result(self, run_id: str) -> Envelope | None:
         with contextlib.suppress(NotFoundError):
@@ -109,19 +111,19 @@ class Local:
                 return _message("planner", "optimize", {}, run_id).reply("result", done)
         return None
 
-    def _in_turn(self, work: Callable[[], Value], pulse: Pulse) -> Value:
+    def _in_turn(self, work: Callable[[], Value], heartbeat: HeartbeatCallback) -> Value:
         def begun() -> Value:
-            self._progress = lambda _: pulse()
+            self._progress = lambda _: heartbeat()
             return work()
 
-        return waited(self._worker.submit(begun), pulse)
+        return waited(self._worker.submit(begun), heartbeat)
 
     def _job(self, name: str, arguments: Contract) -> Contract:
         return self._tools()[name](arguments)
 
     def optimize(self, body: Optimize) -> Envelope:
         run = Run.ordered(body).model_copy(update={"project": str(Path.cwd())})
-        models, folder = None if body.airgap else _models(), RunFolder.create(runs_folder(), run)
+        llms, folder = None if body.airgap else _models(), RunFolder.create(runs_folder(), run)
         asked, requests = _message("planner", "optimize", {}, run.id), dict[str, Envelope]()
 
         def observe(envelope: Envelope) -> None:
@@ -131,7 +133,7 @@ class Local:
                 self._tell(f"{envelope.sender}: {line}" if line else "")
 
         try:
-            delivery = drive(folder, self._tools(), folder.path, observe, models, lambda: self._tell(""))
+            delivery = drive(folder, self._tools(), folder.path, observe, llms, lambda: self._tell(""))
         except FusewrightError as error:
             return asked.reply("error", Failure.of(error))
         return delivery.as_reply(asked)
@@ -178,8 +180,8 @@ class Local:
         return runs.list_examples.function(None, offset, limit)
 
     def _answer(self, message: Envelope) -> Envelope:
-        models = _models() if message.payload_type == "chat" else None
-        return AGENTS[message.recipient].answer(message, self._tools(), lambda _: None, models, lambda: self._tell(""))
+        llms = _models() if message.payload_type == "chat" else None
+        return AGENTS[message.recipient].answer(message, self._tools(), lambda _: None, llms, lambda: self._tell(""))
 
     def _tools(self) -> Toolbox:
         if self._runner and not self._runner.sandbox.alive:
@@ -187,7 +189,7 @@ class Local:
             self._runner = None
         if not self._runner:
             self._runner = start_runner(self._tell)
-            self._runner.sandbox.pulse = lambda: self._tell("")
+            self._runner.sandbox.heartbeat = lambda: self._tell("")
         return runner_tools(self._runner)
 
     def _tell(self, text: str) -> None:
@@ -196,8 +198,8 @@ class Local:
         self._progress(text)
 
 
-def _models() -> ModelSettings | None:
-    return None if isinstance(found := ready_models(), str) else found
+def _models() -> LlmSettings | None:
+    return None if isinstance(found := ready_llms(), str) else found
 
 
 def _message(agent: str, kind: str, payload: dict[str, Any], message_id: str | None = None) -> Envelope:

@@ -7,19 +7,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from agent_runtime.agents import AGENTS
-from agent_runtime.approving import by_callback
+from agent_runtime.builtin import AGENTS
 from agent_runtime.bus.connection import Connection
-from agent_runtime.bus.post import Post
-from agent_runtime.bus.site import RedisStore, decided
+from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.asking import Approval, Profile
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.delegation import profile_of
+from agent_runtime.core.approving import by_callback
+from agent_runtime.core.delegation import profile_of
+from agent_runtime.core.dependencies import Dependencies, HeartbeatCallback, LocalStore, Store
+from agent_runtime.core.loop.readiness import ready_llms
+from agent_runtime.core.tool import RUNNER_JOBS
+from agent_runtime.custom.definition import Definition, runnable
 from agent_runtime.errors import UndecidedError
-from agent_runtime.llm.readiness import ready_models
-from agent_runtime.own.definition import Definition, runnable
-from agent_runtime.site import LocalStore, Pulse, Site, Store
-from agent_runtime.tools import RUNNER_JOBS
+from agent_runtime.service.dependencies import RedisStore, decided
 from fusewright.local_operations import Local
 
 
@@ -28,10 +28,10 @@ class Home:
 
     def __init__(self, team: str, redis_url: str | None, approver: Callable[[Approval], Any] | None) -> None:
         self.team, self.approver, self.guarded = team, approver, set[Path]()
-        self.post = Post(Connection(redis_url)) if redis_url else None
-        if self.post and not self.post.connection.answers():
+        self.producer = Producer(Connection(redis_url)) if redis_url else None
+        if self.producer and not self.producer.connection.answers():
             _unreachable()
-        self.memory: Store = RedisStore(self.post, _unreachable) if self.post else LocalStore()
+        self.memory: Store = RedisStore(self.producer, _unreachable) if self.producer else LocalStore()
 
 
 class LocalTeam:
@@ -46,31 +46,37 @@ class LocalTeam:
         loop: asyncio.AbstractEventLoop | None,
     ) -> None:
         self.home, self.agents, self.emit = home, agents, emit
-        callback, post = approver or home.approver, home.post
-        asks = by_callback(callback, loop) if callback else functools.partial(decided, post) if post else None
-        journal = home.memory if post else LocalStore()
-        self.site = Site(home.team, self, home.memory, journal, asks, tuple(home.guarded), loop, bool(approver))
+        callback, producer = approver or home.approver, home.producer
+        asks = by_callback(callback, loop) if callback else functools.partial(decided, producer) if producer else None
+        journal = home.memory if producer else LocalStore()
+        self.dependencies = Dependencies(
+            home.team, self, home.memory, journal, asks, tuple(home.guarded), loop, bool(approver)
+        )
 
-    def answer(self, request: Envelope, pulse: Pulse) -> Envelope:
+    def answer(self, request: Envelope, heartbeat: HeartbeatCallback) -> Envelope:
         self.emit(request)
-        self.emit(reply := self.send(request, pulse))
+        self.emit(reply := self.send(request, heartbeat))
         return reply
 
     def profiles(self) -> list[Profile]:
         cards = [agent.card for agent in AGENTS.values()] + [agent.card for agent in self.agents.values()]
         return list(map(profile_of, cards))
 
-    def send(self, request: Envelope, pulse: Pulse) -> Envelope:
+    def send(self, request: Envelope, heartbeat: HeartbeatCallback) -> Envelope:
         if request.recipient in AGENTS:
             started = time.monotonic()
-            return _local().deliver(request, self.emit, pulse, self.site).lasting(time.monotonic() - started)
-        models = None if isinstance(found := ready_models(), str) else found
-        toolbox: dict[str, Any] = {name: functools.partial(_local().job, name, pulse) for name in RUNNER_JOBS}
-        reply = runnable(self.agents[request.recipient]).answer(request, toolbox, self.emit, models, pulse, self.site)
+            return (
+                _local().deliver(request, self.emit, heartbeat, self.dependencies).lasting(time.monotonic() - started)
+            )
+        llms = None if isinstance(found := ready_llms(), str) else found
+        toolbox: dict[str, Any] = {name: functools.partial(_local().job, name, heartbeat) for name in RUNNER_JOBS}
+        reply = runnable(self.agents[request.recipient]).answer(
+            request, toolbox, self.emit, llms, heartbeat, self.dependencies
+        )
         return reply.lasting(reply.payload.get("duration_s", 0))
 
     def result(self, run_id: str) -> Envelope | None:
-        return _local().result(run_id) or (self.home.post.result(run_id) if self.home.post else None)
+        return _local().result(run_id) or (self.home.producer.result(run_id) if self.home.producer else None)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES
 from agent_runtime.errors import InputError, NotFoundError, TooLargeError, UndecidedError
 from agent_runtime.process import home, read_secret
 from agent_runtime.units import show_bytes
-from orchestrator.operations.base import KEY, TEAM, WAIT, File, Operation
+from orchestrator.api.operations.base import KEY, TEAM, WAIT, File, Operation
 from orchestrator.settings import DEFAULT_PORT, TOKEN, own_team, stack_url
 
 

@@ -8,25 +8,25 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from agent_runtime.agents.verifier import VERIFIER
+from agent_runtime.builtin.verifier import VERIFIER
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import new_id
 from agent_runtime.contracts.problem import Prepared, Problem
 from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
+from agent_runtime.core.tool import VERIFY, runner_tools
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.files import write_whole
 from agent_runtime.process import home
 from agent_runtime.text import decoded
-from agent_runtime.tools import VERIFY, runner_tools
-from gpu_runner.toolchains import recognised
-from orchestrator.files import RECEIPT
-from orchestrator.in_process import ask
-from orchestrator.steps import Step
+from gpu_runner.service.placement import recognised
+from orchestrator.workflow.drivers.files import RECEIPT
+from orchestrator.workflow.drivers.in_process import ask
+from orchestrator.workflow.steps import Step
 
 if TYPE_CHECKING:
-    from gpu_runner.gates.base import Gate
-    from gpu_runner.runner import Runner
+    from gpu_runner.service.runner import Runner
+    from gpu_runner.verify.context import Gate
 
 MOST_RECEIPT_BYTES = 10_000_000
 KEPT_REPRODUCERS = 200

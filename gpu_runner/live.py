@@ -15,10 +15,10 @@ import torch
 
 from agent_runtime.contracts.problem import LiveModule, Problem, sha256
 from agent_runtime.errors import FusewrightError, InputError
-from gpu_runner.child.loading import describe, tensors_in
-from gpu_runner.dsls import DSLS
-from gpu_runner.export.capture import capture
-from gpu_runner.export.settings import INSTALLED
+from gpu_runner.compiler.frontend.capture import capture
+from gpu_runner.compiler.frontend.guards.printer import INSTALLED
+from gpu_runner.problem.loading import adopt, blank_instance, describe, tensors_in
+from gpu_runner.toolchains import DSLS
 
 
 def problem_from(module: Any, example_inputs: Any, folder: Path) -> Problem:
@@ -73,18 +73,6 @@ def _pickled(module: torch.nn.Module, inputs: Sequence[Any]) -> bytes:
             raise InputError(f"the gates need a copy of the module, and it cannot be pickled: {error}") from error
 
 
-def adopt(mixin: type, module: torch.nn.Module, members: dict[str, Any] | None = None) -> torch.nn.Module:
-    """A twin of `module` with the kernel's forward. The two have one set of attributes, parameters and layers."""
-    twin = _blank(mixin, type(module), members or {})
-    object.__setattr__(twin, "__dict__", vars(module))
-    return twin
-
-
-def _blank(mixin: type, base: type, members: dict[str, Any]) -> torch.nn.Module:
-    twin: torch.nn.Module = object.__new__(type(base.__name__, (mixin, base), members))
-    return twin
-
-
 def drop_in(source: str, module: torch.nn.Module) -> torch.nn.Module:
     return adopt(_mixin(source), module, _pickling(source, type(module)))
 
@@ -100,7 +88,7 @@ def original_of(module: Any) -> Any:
 
 def restore(source: str, base: type) -> torch.nn.Module:
     """Pickles of drop-in modules name this function, so it must stay here."""
-    return _blank(_mixin(source), base, _pickling(source, base))
+    return blank_instance(_mixin(source), base, _pickling(source, base))
 
 
 def _pickling(source: str, base: type) -> dict[str, Any]:

@@ -55,21 +55,21 @@ CONTAINER_OWNERS = {"orchestrator.url": 10001, "token": 10001, "client.url": 999
 """By uid; the rest belong to root, which the reconciler runs as."""
 
 
-class Door(NamedTuple):
+class TlsEndpoint(NamedTuple):
     """Where runners on other machines reach Redis, over TLS."""
 
     host: str
     port: int
 
     @staticmethod
-    def at(address: str) -> "Door":
+    def at(address: str) -> "TlsEndpoint":
         try:
             address = address.strip()
             is_bare_ipv6 = address.count(":") > 1 and "[" not in address and "/" not in address
             text = f"//[{address}]" if is_bare_ipv6 else address if "//" in address else f"//{address}"
             parts = urlsplit(text)
             if re.fullmatch(r"[\w.:-]+", host := parts.hostname or "") and host not in ("0.0.0.0", "::"):
-                return Door(host.encode("idna").decode(), parts.port or TLS_PORT)
+                return TlsEndpoint(host.encode("idna").decode(), parts.port or TLS_PORT)
         except ValueError:
             pass
         raise InputError(f"{address[:100]!r} is not the HOST or HOST:PORT by which other machines reach this one")
@@ -87,7 +87,7 @@ class Door(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def prepare(folder: Path, host: str, port: int, fsync: str, door: Door | None = None) -> dict[str, str]:
+def prepare(folder: Path, host: str, port: int, fsync: str, tls_endpoint: TlsEndpoint | None = None) -> dict[str, str]:
     """Write `redis.conf` and a `<role>.url` for each role, keeping secrets that exist. Returns the URLs.
 
     With a `door` and a `port` of 0, everything goes through the door's port, and nothing is in the clear.
@@ -98,15 +98,17 @@ def prepare(folder: Path, host: str, port: int, fsync: str, door: Door | None = 
         path = folder / f"{role}.url"
         password = (path.exists() and urlsplit(path.read_text()).password) or secrets.token_hex(24)
         urls[role] = f"redis://{role}:{password}@{host}:{port}"
-        if door and role == "remote":
-            urls[role] = f"rediss://{role}:{password}@{door}"
-        elif door and not port:
-            urls[role] = f"rediss://{role}:{password}@{host}:{door.port}"
+        if tls_endpoint and role == "remote":
+            urls[role] = f"rediss://{role}:{password}@{tls_endpoint}"
+        elif tls_endpoint and not port:
+            urls[role] = f"rediss://{role}:{password}@{host}:{tls_endpoint.port}"
             urls[role] = urls[role] if role == "client" else trusting(urls[role], folder / CERTIFICATE)
         write_secret(path, urls[role])
-    if door:
-        _certify(folder, [door.host, host])
-    write_secret(folder / "redis.conf", configuration(urls, port, fsync, door and (door.port, folder)), 0o644)
+    if tls_endpoint:
+        _certify(folder, [tls_endpoint.host, host])
+    write_secret(
+        folder / "redis.conf", configuration(urls, port, fsync, tls_endpoint and (tls_endpoint.port, folder)), 0o644
+    )
     return urls
 
 
@@ -179,7 +181,7 @@ def main() -> None:
             raise InputError(f"cannot write {args.folder / 'redis.conf'}: {error.strerror}") from None
     address = runners_address()
     try:
-        prepare(args.folder, "redis", 6379, append_fsync(), Door.at(address) if address else None)
+        prepare(args.folder, "redis", 6379, append_fsync(), TlsEndpoint.at(address) if address else None)
         stack_token(args.folder, take_secret(TOKEN))
     except OSError as error:
         raise InputError(f"cannot write in {args.folder}: {error.strerror}") from None

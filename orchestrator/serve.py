@@ -12,15 +12,15 @@ import uvicorn
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError, Connection
 from agent_runtime.bus.journal import Journal
-from agent_runtime.bus.post import Post
 from agent_runtime.bus.presence import Presence
+from agent_runtime.bus.producer import Producer
 from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.process import on_stop, redis_url, serve, take_secret
-from agent_runtime.worker import Worker
-from orchestrator.bridge import Bridge
-from orchestrator.over_bus import drive
+from agent_runtime.service.worker import Worker
+from orchestrator.api.bridge import Bridge
+from orchestrator.api.http.app import application
 from orchestrator.settings import DEFAULT_PORT, TOKEN, allowed_hosts, login_link
-from orchestrator.web.app import application
+from orchestrator.workflow.drivers.over_bus import drive
 
 CONCURRENT_RUNS = 64
 CHECK_S, HTTP_STALL_S = 0.2, 45
@@ -45,7 +45,7 @@ def main() -> None:
     for warning in connection.check():
         log.warning("%s", warning)
     bridge, runs = Bridge(connection), run_worker(connection)
-    app = application(Post(connection), token, lambda: bridge.listening, allowed_hosts())
+    app = application(Producer(connection), token, lambda: bridge.listening, allowed_hosts())
     ended, asked, served = threading.Event(), threading.Event(), threading.Event()
 
     async def tick() -> None:

@@ -40,7 +40,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def precompiled_intrinsics(tmp_path_factory):
-    from compiling import precompile_intrinsics
+    from tests.support.compiling import precompile_intrinsics
 
     precompile_intrinsics(folder := tmp_path_factory.mktemp("include"))
     os.environ["CPATH"] = os.pathsep.join(filter(None, [os.environ.get("CPATH"), str(folder)]))
@@ -53,7 +53,7 @@ def no_silent_fallback(monkeypatch):
 
 @pytest.fixture(scope="session")
 def runner():
-    from gpu_runner.runner import Runner
+    from gpu_runner.service.runner import Runner
 
     with Runner() as started:
         yield started
@@ -69,7 +69,7 @@ def cli(runner, monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("FUSEWRIGHT_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.setattr("fusewright.local.Sandbox", lambda settings: None)
-    monkeypatch.setattr("gpu_runner.runner.Runner", lambda progress, sandbox: borrowed)
+    monkeypatch.setattr("gpu_runner.service.runner.Runner", lambda progress, sandbox: borrowed)
 
     def call(*words):
         code = main([str(word) for word in words])
@@ -90,7 +90,7 @@ class Done(NamedTuple):
 
 @pytest.fixture(scope="session")
 def redis_urls(tmp_path_factory):
-    from servers import redis_with_acls
+    from tests.support.servers import redis_with_acls
 
     os.environ["TESTCONTAINERS_RYUK_DISABLED"] = "true"
     with redis_with_acls(tmp_path_factory.mktemp("redis")) as urls:
@@ -99,7 +99,7 @@ def redis_urls(tmp_path_factory):
 
 @pytest.fixture
 def bus(redis_urls):
-    from servers import Bus
+    from tests.support.servers import Bus
 
     with contextlib.closing(Bus(redis_urls)) as started:
         yield started
@@ -120,10 +120,10 @@ def no_real_models(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def models(monkeypatch, tmp_path):
     """A scripted server, which the environment names as all three providers."""
-    from model_server import model_server
+    from tests.support.model_server import model_server
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("agent_runtime.llm.ladder.FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr("agent_runtime.llm.fallback.FIRST_WAIT_S", 0.001)
     with model_server() as server:
         for name, path in (("ANTHROPIC_BASE_URL", ""), ("OPENAI_BASE_URL", "/v1"), ("FUSEWRIGHT_LOCAL_URL", "/v1")):
             monkeypatch.setenv(name, server.url + path)
@@ -144,9 +144,9 @@ def user_settings(monkeypatch, tmp_path):
 @pytest.fixture
 def api(bus, runner, monkeypatch):
     """The HTTP server over a real Redis. `api.staff()` starts the agents and the runner on threads."""
-    from servers import served
+    from tests.support.servers import served
 
-    monkeypatch.setattr(runner.sandbox, "pulse", runner.sandbox.pulse)
+    monkeypatch.setattr(runner.sandbox, "heartbeat", runner.sandbox.heartbeat)
     with served(bus, runner) as server:
         monkeypatch.setenv("FUSEWRIGHT_URL", server.link)
         yield server

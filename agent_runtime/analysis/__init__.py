@@ -1,1 +1,1 @@
-"""The analysis agents' tools: pure functions from a digest and the tables in `prompts/knowledge` to findings."""
+"""Performance analysis: readers turn profiles into digests, rules turn those into findings, and agents answer."""

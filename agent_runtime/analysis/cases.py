@@ -4,13 +4,13 @@ import base64
 import binascii
 from collections.abc import Callable, Sequence
 
-from agent_runtime.analysis.hardware import hardware_of
-from agent_runtime.contracts.analysis import Case, Document, Inquiry, Options
-from agent_runtime.contracts.digest import Digest
+from agent_runtime.analysis.contracts import Case, Document, Inquiry, Options
+from agent_runtime.analysis.digest import Digest
+from agent_runtime.analysis.readers import read_all
+from agent_runtime.analysis.readers.merging import merged
+from agent_runtime.analysis.readers.opening import Source
+from agent_runtime.analysis.rules.hardware import hardware_of
 from agent_runtime.errors import InputError, TooLargeError
-from agent_runtime.readers import read_all
-from agent_runtime.readers.merging import merged
-from agent_runtime.readers.opening import Source
 from agent_runtime.units import show_bytes
 
 MOST_UNPACKED_BYTES = 100_000_000
@@ -18,19 +18,19 @@ MOST_UNPACKED_BYTES = 100_000_000
 MOST_WHOLE_BYTES = 4_000_000
 
 
-def case_of(inquiry: Inquiry, pulse: Callable[[], None]) -> Case:
+def case_of(inquiry: Inquiry, heartbeat: Callable[[], None]) -> Case:
     options = {name: getattr(inquiry, name) for name in Options.model_fields}
     if inquiry.baseline and not inquiry.files:
         raise InputError("there is a `baseline`, and no `files` to compare with it")
-    run = _digest(inquiry.files, pulse) if inquiry.files else Digest(origins=())
-    case = Case(run=run, baseline=_digest(inquiry.baseline, pulse) if inquiry.baseline else None, **options)
+    run = _digest(inquiry.files, heartbeat) if inquiry.files else Digest(origins=())
+    case = Case(run=run, baseline=_digest(inquiry.baseline, heartbeat) if inquiry.baseline else None, **options)
     hardware_of(case)  # A misspelt device is refused whichever tools come to run.
     return case
 
 
-def _digest(files: Sequence[Document | Digest], pulse: Callable[[], None]) -> Digest:
+def _digest(files: Sequence[Document | Digest], heartbeat: Callable[[], None]) -> Digest:
     sources = [
-        Source(f.name, _contents(f), pulse, most_whole=MOST_WHOLE_BYTES) for f in files if isinstance(f, Document)
+        Source(f.name, _contents(f), heartbeat, most_whole=MOST_WHOLE_BYTES) for f in files if isinstance(f, Document)
     ]
     left = MOST_UNPACKED_BYTES
     for source in sources:

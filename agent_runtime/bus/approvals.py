@@ -8,7 +8,7 @@ import time
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.journal import Journal
-from agent_runtime.bus.post import Post
+from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.asking import Approval
 from agent_runtime.errors import ConflictError, NotFoundError
 
@@ -16,12 +16,12 @@ MOST_LOOKED_AT = 50
 
 
 class Approvals:
-    def __init__(self, post: Post) -> None:
-        self.post, self.redis, self.journal = post, post.redis, Journal(post.connection)
+    def __init__(self, producer: Producer) -> None:
+        self.producer, self.redis, self.journal = producer, producer.redis, Journal(producer.connection)
 
     def request(self, approval: Approval) -> None:
         """Asking again under the same id changes nothing."""
-        kept_s = int(max(approval.deadline - time.time(), 0)) + self.post.retention_s()
+        kept_s = int(max(approval.deadline - time.time(), 0)) + self.producer.retention_s()
         if self.redis.set(keys.approval(approval.id), approval.model_dump_json(), nx=True, ex=kept_s):
             self.journal.event("approval", approval.id, f"{approval.agent} asks to {approval.tool}")
         self.redis.zadd(keys.APPROVALS, {approval.id: approval.deadline}, nx=True)

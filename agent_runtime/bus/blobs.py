@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from agent_runtime.bus import keys
-from agent_runtime.bus.post import Post
+from agent_runtime.bus.producer import Producer
 from agent_runtime.errors import UndecidedError
 
 MARK = "$sha256"
@@ -18,8 +18,8 @@ CACHED = 64
 
 
 class Blobs:
-    def __init__(self, post: Post) -> None:
-        self.post, self.connection = post, post.connection
+    def __init__(self, producer: Producer) -> None:
+        self.producer, self.connection = producer, producer.connection
         self._text = functools.lru_cache(CACHED)(self._fetched)
 
     def stow(self, document: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class Blobs:
                 return [packed(item) for item in value]
             return reference(value) if isinstance(value, str) and len(value) >= SHORTEST else value
 
-        whole, life_s = reference(packed(document)), self.post.retention_s() + GRACE_S
+        whole, life_s = reference(packed(document)), self.producer.retention_s() + GRACE_S
         known = self.connection.together([("EXPIRE", keys.blob(digest), life_s) for digest in texts])
         if new := [entry for entry, is_known in zip(texts.items(), known, strict=True) if not is_known]:
             self.connection.together([("SET", keys.blob(digest), text, "EX", life_s) for digest, text in new])

@@ -33,7 +33,7 @@ _ADVICE = {
 
 class Connection:
     def __init__(self, url: str) -> None:
-        # `from_url` never retries by itself, so only `together` and `patiently` repeat a write.
+        # `from_url` never retries by itself, so only `together` and `retry` repeat a write.
         options = {"socket_timeout": 10, "socket_connect_timeout": 2, "max_connections": 1000, "protocol": 2}
         try:
             self.redis: Any = Client.from_url(url, decode_responses=True, encoding_errors="replace", **options)
@@ -122,7 +122,7 @@ class Connection:
         return warnings
 
 
-def patiently(action: Callable[[], Result], waiting: Callable[[], None] = lambda: None) -> Result:
+def retry(action: Callable[[], Result], waiting: Callable[[], None] = lambda: None) -> Result:
     """Repeat `action` until Redis answers and has room. `waiting` can give up by raising."""
     while True:
         try:

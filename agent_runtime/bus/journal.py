@@ -11,7 +11,7 @@ from pydantic import Field
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection
 from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.conversation import ModelUse
+from agent_runtime.contracts.conversation import LlmUse
 from agent_runtime.contracts.envelope import now
 from agent_runtime.process import LogFormatter
 from agent_runtime.text import one_line
@@ -46,7 +46,7 @@ class Spending(Contract):
         return Spending(**{name: value + getattr(other, name) for name, value in self})
 
     @classmethod
-    def of(cls, use: ModelUse) -> "Spending":
+    def of(cls, use: LlmUse) -> "Spending":
         tokens = use.usage.total_tokens
         return cls(calls=1, tokens=tokens, usd=use.cost_usd or 0, unpriced_tokens=tokens * (use.cost_usd is None))
 

@@ -50,11 +50,11 @@ class Presence:
             (Offer.model_validate_json(text) for text in stored if text), key=lambda o: o.machine.device == "cpu"
         )
 
-    def vouch(self, job: Contract, result: Contract, retention_s: int) -> None:
+    def attest(self, job: Contract, result: Contract, retention_s: int) -> None:
         """Only a runner's credentials can do this."""
         self.redis.set(_mark(job, result), 1, ex=retention_s)
 
-    def is_vouched(self, job: Contract, result: Contract) -> bool:
+    def is_attested(self, job: Contract, result: Contract) -> bool:
         return bool(self.redis.exists(_mark(job, result)))
 
 

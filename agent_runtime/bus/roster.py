@@ -4,7 +4,7 @@ from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection
 from agent_runtime.bus.journal import Journal
 from agent_runtime.contracts.asking import Profile
-from agent_runtime.own.folder import Bundle, Listing
+from agent_runtime.custom.folder import Bundle, Listing
 
 LISTING, DIGEST, BUNDLES = map(keys.fleet, ("agents", "agents-digest", "agents-bundles"))
 """Agents cannot write these, so none can change what another runs."""

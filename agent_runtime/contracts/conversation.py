@@ -99,7 +99,7 @@ class Reply(Contract):
         return Message(role="assistant", text=self.text, tool_calls=self.tool_calls, native=native)
 
 
-class ModelUse(Contract):
+class LlmUse(Contract):
     """One try at one provider, whether it answered or not."""
 
     step: str

@@ -2,9 +2,21 @@
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.graph import Graph
-from agent_runtime.contracts.problem import Prepared
+from agent_runtime.contracts.problem import Machine, Prepared
 from agent_runtime.contracts.schedule import Partition, Schedule
 from agent_runtime.contracts.verdict import Earlier
+
+
+class DesignRequest(Contract):
+    partition: Partition
+    machine: Machine
+    rejected: tuple[Schedule, ...] = ()
+    """Schedules whose kernels failed a gate."""
+
+
+class Schedules(Contract):
+    schedules: tuple[Schedule, ...]
+    """The likeliest first."""
 
 
 class TuneJob(Contract):

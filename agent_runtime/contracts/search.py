@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.conversation import ModelUse, SearchBudget
+from agent_runtime.contracts.conversation import LlmUse, SearchBudget
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.steps import Finding
 from agent_runtime.contracts.verdict import GateResult, Timing
@@ -26,7 +26,7 @@ class SearchedIdea(Idea):
     sketch: str = ""
 
 
-class ModelAttempt(Contract):
+class LlmAttempt(Contract):
     """A node of the search's tree."""
 
     id: str
@@ -63,10 +63,10 @@ class Cost(Contract):
     tokens: int = 0
     usd: float | None = 0
     """None if a model that was used has no known price."""
-    calls: tuple[ModelUse, ...] = ()
+    calls: tuple[LlmUse, ...] = ()
 
     @classmethod
-    def of(cls, uses: Iterable[ModelUse]) -> "Cost":
+    def of(cls, uses: Iterable[LlmUse]) -> "Cost":
         calls = tuple(uses)
         is_priced = all(use.cost_usd is not None or not use.usage.total_tokens for use in calls)
         usd = round(sum(use.cost_usd or 0 for use in calls), 6) if is_priced else None
@@ -103,7 +103,7 @@ class Search(Contract):
     ending: Ending
     failure: Failure | None = None
     ideas: tuple[SearchedIdea, ...] = ()
-    attempts: tuple[ModelAttempt, ...] = ()
+    attempts: tuple[LlmAttempt, ...] = ()
     winner: str | None = None
     """The attempt that is `kernel.py`."""
     rival: Timing | None = None
@@ -116,4 +116,4 @@ class Described(Contract):
     """The words that a problem file was written from, and what that took."""
 
     description: str
-    calls: tuple[ModelUse, ...] = ()
+    calls: tuple[LlmUse, ...] = ()

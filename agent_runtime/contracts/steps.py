@@ -7,8 +7,8 @@ from pydantic import AliasChoices, Field
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.jobs import VerifyJob
-from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem, Source
-from agent_runtime.contracts.schedule import Partition, Schedule
+from agent_runtime.contracts.problem import Inspection, Prepared, Problem, Source
+from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.contracts.verdict import Earlier, Verdict
 
 
@@ -27,13 +27,6 @@ class Plan(Contract):
     """What the planner's settings let a search spend, if it has a model."""
     team: str = ""
     """A digest of which models those are."""
-
-
-class DesignRequest(Contract):
-    partition: Partition
-    machine: Machine
-    rejected: tuple[Schedule, ...] = ()
-    """Schedules whose kernels failed a gate."""
 
 
 class Design(Contract):

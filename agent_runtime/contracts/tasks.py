@@ -2,7 +2,7 @@
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Inspection
-from agent_runtime.contracts.search import Idea, ModelAttempt, Move
+from agent_runtime.contracts.search import Idea, LlmAttempt, Move
 from agent_runtime.contracts.verdict import Resources, Timing
 
 
@@ -68,7 +68,7 @@ class Sketch(Answer):
 class WriteTask(SketchTask):
     sketch: Sketch
     move: Move
-    earlier: ModelAttempt | None = None
+    earlier: LlmAttempt | None = None
 
 
 class Written(Answer):
@@ -78,7 +78,7 @@ class Written(Answer):
 
 
 class DiagnoseTask(Task):
-    attempt: ModelAttempt
+    attempt: LlmAttempt
 
 
 class Diagnosis(Answer):

@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from agent_runtime.contracts.conversation import ModelUse, Request, Usage
+from agent_runtime.contracts.conversation import LlmUse, Request, Usage
 from agent_runtime.errors import BudgetError
 from agent_runtime.llm.prices import Pricing
 
@@ -39,7 +39,7 @@ class Budget:
             raise BudgetError(f"the {tightest} budget has too little left for step {request.step}")
         return request.model_copy(update={"max_output_tokens": int(min(request.max_output_tokens, room[tightest]))})
 
-    def charge(self, use: ModelUse) -> None:
+    def charge(self, use: LlmUse) -> None:
         self.tokens -= use.usage.total_tokens
         self.usd -= use.cost_usd or 0
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from agent_runtime.contracts.conversation import Usage
 from agent_runtime.errors import needing
-from agent_runtime.llm.settings import VENDORS, ModelSettings, Provider
+from agent_runtime.llm.settings import VENDORS, LlmSettings, Provider
 
 Pricing = Callable[[Usage], float]
 """Gives one call's cost in dollars."""
@@ -17,7 +17,7 @@ def free(usage: Usage) -> float:
     return 0
 
 
-def pricing_of(settings: ModelSettings, name: str, model: str) -> Pricing | None:
+def pricing_of(settings: LlmSettings, name: str, model: str) -> Pricing | None:
     """Returns None if the model has no known price at the provider of that name."""
     provider = settings.providers[name]
     if model in settings.prices:
@@ -25,7 +25,7 @@ def pricing_of(settings: ModelSettings, name: str, model: str) -> Pricing | None
     return free if provider.protocol == "relay" else _listed(name, provider, model)
 
 
-def unpriced_models(settings: ModelSettings) -> list[str]:
+def unpriced_models(settings: LlmSettings) -> list[str]:
     """A server that is left to choose its model counts as unpriced, since finding out would take a call."""
     found = []
     for name in () if settings.replay else settings.ladder:

@@ -136,7 +136,7 @@ class Provider(_Strict):
         return name == vendor and (self.url or meant).rstrip("/") == meant.rstrip("/")
 
 
-class ModelSettings(_Strict):
+class LlmSettings(_Strict):
     providers: dict[str, Provider] = {}
     ladder: tuple[str, ...] = ()
     """The providers to try, in order. By default, those that the user has set up and that lack nothing."""
@@ -167,7 +167,7 @@ class ModelSettings(_Strict):
         return {key: value or math.inf for key, value in limits.items()}
 
 
-def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> ModelSettings:
+def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> LlmSettings:
     """`flags` are by dotted name, such as `providers.local.url`. `model` names the first provider's, at every level."""
     user_file = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "fusewright" / "config.toml"
     from_user = _read(user_file, os.environ.get(USER_FILE_TEXT))
@@ -214,14 +214,14 @@ def _nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
     return tables
 
 
-def _validated(given: Mapping[str, Any], fault: str) -> ModelSettings:
+def _validated(given: Mapping[str, Any], fault: str) -> LlmSettings:
     fields = {key: value for key, value in given.items() if key != "model"}
     if isinstance(ladder := fields.get("ladder"), str):
         fields["ladder"] = ladder.replace(",", " ").split()
     if isinstance(skills := fields.get("skills"), str):
         fields["skills"] = list(filter(None, skills.split(os.pathsep)))
     try:
-        return ModelSettings.model_validate(fields)
+        return LlmSettings.model_validate(fields)
     except ValidationError as error:
         raise InputError(f"{fault}: {explain(error)}") from None
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.operators.samples import Sample, copy_of
-from gpu_runner.child.precision import in_float64
-from gpu_runner.tolerance import first_place
+from gpu_runner.problem.precision import in_float64
+from gpu_runner.verify.tolerance import first_place
 
 TOLERANCES = {torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
 SINGLE = (1.3e-6, 1e-5)

@@ -10,9 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.operators.samples import DTYPES, Sample, copy_of, emptied, is_repeatable, samples_of, widened
-from gpu_runner.codegen.ops import LIBRARY, LOWERINGS
-from gpu_runner.export.capture import quiet
-from gpu_runner.export.decompositions import decompositions
+from gpu_runner.compiler.frontend.capture import quiet
+from gpu_runner.compiler.frontend.decompositions import decompositions
+from gpu_runner.compiler.lowering.ops import LIBRARY, LOWERINGS
 
 _REPLACED_BY_EXPORT = {
     "native_batch_norm",

@@ -15,14 +15,14 @@ from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
 from agent_runtime.contracts.schedule import Schedule, Splitting
 from benchmarks.operators.comparison import disagreement, run_eagerly
 from benchmarks.operators.samples import VARIANTS, Sample, batches, copy_of, varied
-from gpu_runner.child.loading import run_module
-from gpu_runner.codegen.fuse import Program, TorchCall
-from gpu_runner.codegen.lower import tensors_of
-from gpu_runner.codegen.module import program_for, render_module
-from gpu_runner.dsls.cpp import Cpp
-from gpu_runner.export.assumptions import argument_paths
-from gpu_runner.export.capture import at_fixed_shapes, quiet
-from gpu_runner.export.settings import Settings
+from gpu_runner.compiler.backends.module import program_for, render_module
+from gpu_runner.compiler.frontend.capture import at_fixed_shapes, quiet
+from gpu_runner.compiler.frontend.guards.assumptions import argument_paths
+from gpu_runner.compiler.frontend.guards.printer import Settings
+from gpu_runner.compiler.lowering.lower import tensors_of
+from gpu_runner.compiler.passes.fuse import Program, TorchCall
+from gpu_runner.problem.loading import run_module
+from gpu_runner.toolchains.cpp import Cpp
 
 BATCH = 40
 SCHEDULES = (
@@ -30,7 +30,7 @@ SCHEDULES = (
     Schedule(products=True, splitting=Splitting(chunk=16, min_rows=1000, strided_chunk=6), tile=32, width=1),
 )
 """Batches take turns. The second makes small tensors take the paths of large ones. Winograd's transform and the algebra
-round differently by design, so the gates' rule judges them, in tests/test_contractions.py."""
+round differently by design, so the gates' rule judges them, in tests/gpu_runner/compiler/test_templates.py."""
 
 
 @dataclass

@@ -24,8 +24,8 @@ from agent_runtime.version import VERSION
 from fusewright.cli import INTERRUPTED
 from fusewright.mcp.tools import Toolset
 from fusewright.terminal import Terminal, plain
+from orchestrator.api.http.guard import Guard
 from orchestrator.settings import MCP_TOKEN
-from orchestrator.web.guard import Guard
 
 QUIET_S = 5
 """After this long without news, the last is repeated, so that a client does not give the call up."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
-from agent_runtime.agents import AGENTS
-from agent_runtime.agents.analysts import ANALYSTS
-from agent_runtime.contracts.analysis import Inquiry
+from agent_runtime.analysis.agents.analysts import ANALYSTS
+from agent_runtime.analysis.contracts import Inquiry
+from agent_runtime.builtin import AGENTS
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.errors import CancelledError, InputError, NotFoundError, UndecidedError
 from agent_runtime.process import CALLERS_META, callers_of_this_process
@@ -17,11 +17,11 @@ from fusewright.analysts import answer as analysed
 from fusewright.client import Client
 from fusewright.local_operations import Local
 from fusewright.transport import named_stack
-from orchestrator.intake import starts_a_run
-from orchestrator.operations import OPERATIONS
-from orchestrator.operations.base import KEY, WAIT, Access, Operation, Pending
-from orchestrator.operations.messages import decide_approval, get_result, send_message
-from orchestrator.operations.runs import optimize, verify
+from orchestrator.api.intake import starts_a_run
+from orchestrator.api.operations import OPERATIONS
+from orchestrator.api.operations.base import KEY, WAIT, Access, Operation, Pending
+from orchestrator.api.operations.messages import decide_approval, get_result, send_message
+from orchestrator.api.operations.runs import optimize, verify
 from orchestrator.settings import stack_url
 
 DEEPEST = 4

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from agent_runtime.bus.roster import Roster
+from agent_runtime.custom.folder import Bundle, Listing, files_in, listed
 from agent_runtime.errors import InputError
-from agent_runtime.own.folder import Bundle, Listing, files_in, listed
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ CALM_S = 30
 
 
 def pool_backlog(store: FleetStore, pool: str) -> int:
-    jobs = [offer.address for offer in Presence(store.post.connection).offers()] if pool == keys.RUNNER else []
-    return sum(map(store.post.backlog, [pool, *jobs]))
+    jobs = [offer.address for offer in Presence(store.producer.connection).offers()] if pool == keys.RUNNER else []
+    return sum(map(store.producer.backlog, [pool, *jobs]))
 
 
 class Autoscaler:
@@ -43,6 +43,6 @@ class Autoscaler:
         """The pool's messages that wait for a runner, a teammate or a person. More replicas would not speed them up."""
         alone = {name for name, want in wanted.items() if not want.deployment.team}
         replicas = [name for name, kind in self.store.addresses().items() if kind == pool and name not in alone]
-        beats = Presence(self.store.post.connection).heartbeats(replicas).values()
+        beats = Presence(self.store.producer.connection).heartbeats(replicas).values()
         parked: int = self.store.redis.hlen(f"{keys.box(pool)}#parked")
         return parked + sum(sum(beat.waiting_for.values()) for beat in beats)

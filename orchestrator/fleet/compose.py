@@ -12,8 +12,8 @@ from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError
 from agent_runtime.bus.journal import Journal
 from agent_runtime.errors import InputError
-from orchestrator.backends.docker import KILLED, DockerBackend
-from orchestrator.backends.exits import OUT_OF_MEMORY, exit_cause
+from orchestrator.fleet.backends.docker import KILLED, DockerBackend
+from orchestrator.fleet.backends.exits import OUT_OF_MEMORY, exit_cause
 from orchestrator.fleet.spec import check_fleet_file
 from orchestrator.fleet.store import FleetStore
 
@@ -62,7 +62,7 @@ class ComposeStack:
             elif status := int(event["Actor"]["Attributes"].get("exitCode", 0)):
                 is_oom, self._ran_out_of_memory = self._ran_out_of_memory and status == KILLED, False
                 cause = OUT_OF_MEMORY if is_oom else exit_cause(status, self._last_output(event))
-                journal = Journal(self.store.post.connection)
+                journal = Journal(self.store.producer.connection)
                 journal.note_exit(keys.ORCHESTRATOR, cause)
                 journal.event("fleet", keys.ORCHESTRATOR, cause)
 

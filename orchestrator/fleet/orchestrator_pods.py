@@ -11,8 +11,8 @@ from lightkube.resources.core_v1 import Pod
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.journal import Journal
-from orchestrator.backends.exits import OUT_OF_MEMORY, exit_cause
-from orchestrator.backends.kubernetes import STACK, KubernetesBackend
+from orchestrator.fleet.backends.exits import OUT_OF_MEMORY, exit_cause
+from orchestrator.fleet.backends.kubernetes import STACK, KubernetesBackend
 
 POLL_S = 3
 

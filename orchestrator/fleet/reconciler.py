@@ -12,8 +12,8 @@ from agent_runtime.bus.connection import BusError
 from agent_runtime.bus.journal import Journal, LogLine
 from agent_runtime.bus.presence import Presence
 from agent_runtime.text import indented, one_line
-from orchestrator.backends.base import Backend, BackendError, Found, KeepsOutput
 from orchestrator.fleet.autoscale import Autoscaler
+from orchestrator.fleet.backends.base import Backend, BackendError, Found, KeepsOutput
 from orchestrator.fleet.store import FleetStore, Notes, Wanted
 
 STARTUP_S = 90
@@ -39,7 +39,7 @@ class Reconciler:
     ) -> None:
         """`may_act` is asked before each replica's step, and ends the pass by raising."""
         self.store, self.backend, self.clock, self.may_act = store, backend, clock, may_act
-        self.presence, self.autoscaler = Presence(store.post.connection), Autoscaler(store)
+        self.presence, self.autoscaler = Presence(store.producer.connection), Autoscaler(store)
         self.silent_since: dict[str, float] = {}
 
     def reconcile(self) -> None:
@@ -53,7 +53,7 @@ class Reconciler:
                 self.store.register(want.deployment, [name])
             if not want and not have:
                 if name in addresses:
-                    self.store.post.retire(name, addresses[name])
+                    self.store.producer.retire(name, addresses[name])
                 self.store.forget(name)
                 continue
             try:
@@ -180,7 +180,7 @@ class Reconciler:
     def _tell(self, name: str, level: int, text: str) -> None:
         log.log(level, "%s: %s", name, text)
         journal, line = (
-            Journal(self.store.post.connection),
+            Journal(self.store.producer.connection),
             LogLine(level=logging.getLevelName(level).lower(), text=f"reconciler: {one_line(text)}"),
         )
         with contextlib.suppress(BusError):  # What was just done must still reach the notes.
@@ -192,11 +192,11 @@ class Reconciler:
         with contextlib.suppress(BusError, BackendError):
             if isinstance(self.backend, KeepsOutput) and (output := self.backend.output(have)):
                 text = indented(f"reconciler: its last output was\n{output[-LONGEST_OUTPUT:]}")
-                Journal(self.store.post.connection).write_log(have.name, [LogLine(level="warning", text=text)])
+                Journal(self.store.producer.connection).write_log(have.name, [LogLine(level="warning", text=text)])
 
     def _note_exit(self, name: str, cause: str) -> None:
         with contextlib.suppress(BusError):
-            Journal(self.store.post.connection).note_exit(name, cause)
+            Journal(self.store.producer.connection).note_exit(name, cause)
 
     def _death(self, name: str, notes: Notes, cause: str) -> dict[str, Any]:
         self._note_exit(name, cause)

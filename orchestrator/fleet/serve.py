@@ -10,14 +10,14 @@ from pathlib import Path
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError, Connection
 from agent_runtime.bus.journal import Journal
-from agent_runtime.bus.post import Post
+from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.messages import Heartbeat
 from agent_runtime.errors import InputError
 from agent_runtime.process import on_stop, redis_url, serve, show_life
-from orchestrator.backends.base import Backend, BackendError, remove_all
-from orchestrator.backends.exits import STACK_STOPPED
-from orchestrator.backends.gpus import GpuAssignments
 from orchestrator.fleet.agents import AgentsFolder
+from orchestrator.fleet.backends.base import Backend, BackendError, remove_all
+from orchestrator.fleet.backends.exits import STACK_STOPPED
+from orchestrator.fleet.backends.gpus import GpuAssignments
 from orchestrator.fleet.leadership import DeposedError, Leadership
 from orchestrator.fleet.reconciler import Reconciler
 from orchestrator.fleet.spec import DEFAULT_FLEET, Fleet, read_fleet
@@ -56,16 +56,16 @@ def _backend(args: argparse.Namespace, store: FleetStore) -> tuple[Backend, Call
     """With what must be done before each pass."""
     gpus = GpuAssignments(lambda: [name for name, want in store.wanted().items() if not want.stopped])
     if args.backend == "process":
-        from orchestrator.backends.process import ProcessBackend
+        from orchestrator.fleet.backends.process import ProcessBackend
 
         return ProcessBackend(args.data, replica_urls(), gpus), lambda: None
     if args.backend == "kubernetes":
-        from orchestrator.backends.kubernetes import KubernetesBackend
+        from orchestrator.fleet.backends.kubernetes import KubernetesBackend
         from orchestrator.fleet.orchestrator_pods import OrchestratorPods
 
         cluster = KubernetesBackend(args.stack, args.templates, args.owner)
-        return cluster, OrchestratorPods(cluster, Journal(store.post.connection)).note_exits
-    from orchestrator.backends.docker import DockerBackend
+        return cluster, OrchestratorPods(cluster, Journal(store.producer.connection)).note_exits
+    from orchestrator.fleet.backends.docker import DockerBackend
     from orchestrator.fleet.compose import ComposeStack
 
     engine = DockerBackend(docker_settings(), replica_urls(), gpus)
@@ -86,8 +86,8 @@ def main() -> None:
     args = parser.parse_args()
     stopping = threading.Event()
     on_stop(stopping.set)
-    store = FleetStore(Post(Connection(redis_url())))
-    leadership, file = Leadership(store.post.connection), FleetFile(store, args.fleet)
+    store = FleetStore(Producer(Connection(redis_url())))
+    leadership, file = Leadership(store.producer.connection), FleetFile(store, args.fleet)
     backend, before_pass = _backend(args, store)
     reconciler = Reconciler(store, backend, may_act=leadership.hold_if_due)
     agents = AgentsFolder(store.roster, args.agents.absolute())
@@ -124,7 +124,7 @@ def _hand_over_or_tear_down(reconciler: Reconciler) -> None:
             reconciler.store.note(name, notes.model_copy(update={"present": False, "draining_since": None}))
             reconciler.presence.leave(name)
             if notes.present:
-                Journal(reconciler.store.post.connection).note_exit(name, STACK_STOPPED)
+                Journal(reconciler.store.producer.connection).note_exit(name, STACK_STOPPED)
         reconciler.presence.leave(keys.RECONCILER)
     except BusError as error:
         log.warning("could not record the stop: %s", error)

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from agent_runtime.agents import POOLS
+from agent_runtime.builtin import POOLS
 from agent_runtime.bus import keys
 from agent_runtime.contracts.base import Declared, explain
 from agent_runtime.contracts.card import Name, checked_name
 from agent_runtime.contracts.messages import Limits
+from agent_runtime.custom.folder import listed
 from agent_runtime.errors import InputError
-from agent_runtime.own.folder import listed
 from agent_runtime.text import decoded
 from agent_runtime.units import Size
 from agent_runtime.yaml_text import load_yaml

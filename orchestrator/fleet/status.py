@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from agent_runtime.agents import POOLS
+from agent_runtime.builtin import POOLS
 from agent_runtime.bus import keys
 from agent_runtime.bus.approvals import Approvals
 from agent_runtime.bus.journal import Journal, Spending
@@ -76,14 +76,14 @@ class Status(Contract):
 def fleet_status(store: FleetStore) -> Status:
     wanted, notes, addresses = store.wanted(), store.notes(), store.addresses()
     names = [*wanted, *sorted(name for name in notes if name not in wanted and notes[name].present)]
-    beats = Presence(store.post.connection).heartbeats([*names, keys.RECONCILER])
+    beats = Presence(store.producer.connection).heartbeats([*names, keys.RECONCILER])
     agents = [_replica(n, addresses.get(n, ""), wanted.get(n), notes.get(n, Notes()), beats.get(n)) for n in names]
-    remote = Presence(store.post.connection).remote_runners()
+    remote = Presence(store.producer.connection).remote_runners()
     agents += [_replica(name, keys.RUNNER, None, Notes(), beat) for name, beat in remote.items()]
     specs, own = store.deployments(), store.roster.names()
     kinds = dict.fromkeys((*POOLS, *own, *(d.type for d in specs.values())))
     pools = {pool: pool_backlog(store, pool) for pool in kinds}
-    alone = store.post.backlogs([name for name, d in specs.items() if not d.team])
+    alone = store.producer.backlogs([name for name, d in specs.items() if not d.team])
     desired = Counter(w.deployment.name for w in wanted.values() if not w.stopped)
     ready = Counter(a.deployment for a in agents if a.state in UP and not a.draining)
     deployments = [
@@ -113,10 +113,10 @@ def fleet_status(store: FleetStore) -> Status:
         faults=tuple(map(one_line, faults)),
         deployments=tuple(deployments),
         agents=tuple(agents),
-        runs_in_progress=store.post.backlog(keys.ORCHESTRATOR),
+        runs_in_progress=store.producer.backlog(keys.ORCHESTRATOR),
         dead_letters=store.redis.hlen(keys.DEAD),
-        approvals_pending=Approvals(store.post).count(),
-        spending=Journal(store.post.connection).spending(),
+        approvals_pending=Approvals(store.producer).count(),
+        spending=Journal(store.producer.connection).spending(),
         own_agents=tuple(own),
         leader=store.redis.get(keys.LEADER),
     )

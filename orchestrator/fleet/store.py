@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from agent_runtime.bus import keys
-from agent_runtime.bus.post import Post
+from agent_runtime.bus.producer import Producer
 from agent_runtime.bus.roster import Roster
 from agent_runtime.contracts.base import Contract
 from agent_runtime.errors import InputError, NotFoundError
@@ -41,8 +41,8 @@ class Wanted:
 
 
 class FleetStore:
-    def __init__(self, post: Post) -> None:
-        self.post, self.redis, self.roster = post, post.redis, Roster(post.connection)
+    def __init__(self, producer: Producer) -> None:
+        self.producer, self.redis, self.roster = producer, producer.redis, Roster(producer.connection)
 
     def deployments(self) -> dict[str, Deployment]:
         return {
@@ -106,7 +106,7 @@ class FleetStore:
         by_command = [deployment for name, deployment in self.deployments().items() if name not in earlier]
         if clash := first_clash(changed, by_command):
             raise InputError(f"{clash}; rename one, or delete the one that was made by command")
-        self.post.set_limits(fleet.limits)
+        self.producer.set_limits(fleet.limits)
         for name in earlier.keys() - declared.keys():
             self._remove(name)
             self.redis.hdel(APPLIED, name)

@@ -1,0 +1,1 @@
+"""One reader for each profiler's or monitor's format."""

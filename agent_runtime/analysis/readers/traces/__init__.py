@@ -1,0 +1,1 @@
+"""Turns a trace's events into kernels and a timeline."""

@@ -1,0 +1,118 @@
+"""The one door between an agent and its tools: permission, limits, approval, the journal and the trace."""
+
+import dataclasses
+import json
+import time
+import traceback
+from collections.abc import Mapping, Set
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
+
+from agent_runtime.contracts.base import explain
+from agent_runtime.contracts.envelope import ToolUse
+from agent_runtime.core.approving import approved, must_ask
+from agent_runtime.core.context import Context
+from agent_runtime.core.journal import begin, journaled
+from agent_runtime.core.replies import clipped
+from agent_runtime.core.tool import Gives, Takes, Tool, shown
+from agent_runtime.core.waiting import aside, waited
+from agent_runtime.errors import FusewrightError, InputError
+
+MOST_TRACED_CHARACTERS = 2000
+
+
+def dispatch(context: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapping[str, Any]) -> Gives:
+    started = time.monotonic()
+    given = _canonical(arguments)
+    call = context.under(context.step("tool", f"{tool.name} {given}"))
+
+    def record(error: str | None, result: Gives | None = None) -> None:
+        use = ToolUse(tool=tool.name, duration_s=round(time.monotonic() - started, 3), error=error)
+        if tool.function:  # The runner's jobs carry whole graphs, which their steps already hold.
+            texts = {"arguments": given, "result": result and shown(result)}
+            use = use.model_copy(
+                update={k: text and clipped(text, MOST_TRACED_CHARACTERS) for k, text in texts.items()}
+            )
+        context.note("tool", use, call.node)
+
+    def work() -> Gives:
+        return journaled(call, tool, lambda: _performed(call, tool, checked))
+
+    try:
+        _permit(context, tool)
+        checked = _checked(context, tool, arguments)
+        # A function may block for as long as it likes. A runner's processes must be started by a thread that lasts.
+        result = waited(aside(work), context.heartbeat) if tool.function else work()
+    except FusewrightError as error:
+        record(str(error))
+        raise
+    except Exception as error:
+        record(traceback.format_exc())
+        cause = f"{type(error).__name__}: {str(error)[:300]}"
+        raise FusewrightError(
+            f"`{tool.name}` hit a fault in Fusewright itself ({cause}); the trace has more"
+        ) from error
+    record(None, result)
+    context.progress.sources.append(clipped(f"{tool.name} {given}", 200))
+    return result
+
+
+def _canonical(arguments: object) -> str:
+    try:
+        ordered = _in_order(arguments) if isinstance(arguments, Mapping) else arguments
+        return json.dumps(
+            to_jsonable_python(ordered, fallback=repr, bytes_mode="base64"), sort_keys=True, ensure_ascii=False
+        )
+    except (
+        ValueError,
+        RecursionError,
+    ):  # A lone surrogate, or nesting without end. Checking the arguments will say so.
+        return ascii(arguments)
+
+
+def _in_order(value: object) -> object:
+    """A set's order differs between processes, and a call must be recognised after a restart."""
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _in_order(part) for key, part in value.items()}
+    if isinstance(value, Set):
+        return sorted(map(_in_order, value), key=repr)
+    return list(map(_in_order, value)) if isinstance(value, list | tuple) else value
+
+
+def _permit(context: Context, tool: Tool[Takes, Gives]) -> None:
+    card, progress = context.card, context.progress
+    is_spelt_out = context.toolkit and tool.group not in card.mcp
+    if not (tool.name in card.tools if is_spelt_out else tool.is_among(card.tools)):
+        raise FusewrightError(f"{card.name} may not call `{tool.name}`: its card does not list that tool")
+    if tool.effect not in card.scopes:
+        raise FusewrightError(f"{card.name} may not call `{tool.name}`: its card lacks the `{tool.effect}` scope")
+    if not tool.function and tool.name not in context.toolbox:
+        raise FusewrightError(f"{card.name} cannot call `{tool.name}`: nothing here provides it")
+    with progress.lock:
+        if progress.calls >= (most := card.limits.tool_calls):
+            raise FusewrightError(f"{card.name} reached its limit of {most} tool calls for one message")
+        progress.calls += 1
+
+
+def _checked(context: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapping[str, Any]) -> Takes:
+    try:
+        return tool.takes.model_validate(arguments)
+    except ValidationError as error:
+        where = f" ({file})" if (file := tool.file or context.card.file) else ""
+        raise InputError(f"bad arguments for `{tool.name}`{where}: {explain(error)}") from None
+
+
+def _performed(call: Context, tool: Tool[Takes, Gives], arguments: Takes) -> Gives:
+    if must_ask(call.card, tool, arguments):
+        arguments = approved(call, tool, arguments)
+    if tool.function:
+        call.heartbeat()
+    begin(call, tool)
+    given = tool.function(call, arguments) if tool.function else call.toolbox[tool.name](arguments)
+    return tool.gives.model_validate(given)

@@ -1,0 +1,1 @@
+"""How an agent talks to an LLM: prompts, the tool loop and the meter."""

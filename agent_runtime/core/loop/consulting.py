@@ -1,0 +1,125 @@
+"""How an agent puts one task to a model: the prompt, its skills, the budget, and what to do about a bad reply."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from agent_runtime.contracts.conversation import Message, Request
+from agent_runtime.contracts.problem import Prepared
+from agent_runtime.contracts.tasks import Allowance
+from agent_runtime.core.context import Context
+from agent_runtime.core.loop.metering import Meter
+from agent_runtime.core.loop.readiness import why_no_model
+from agent_runtime.core.replies import BadReplyError, clipped
+from agent_runtime.core.skills import READ_SKILL, Skill, SkillName, SkillText, load_skills, named_skill
+from agent_runtime.errors import ContextOverflowError, NoToolsError, ProviderError
+from agent_runtime.llm.budget import Budget
+
+Read = TypeVar("Read")
+MOST_TURNS, CORRECTIONS = 4, 1
+SHORT_OUTPUT_TOKENS = 2048
+
+
+@dataclass
+class Consultation:
+    context: Context
+    allowance: Allowance
+    skills: dict[str, Skill] = field(default_factory=dict)
+    """Those on offer."""
+    loaded: list[str] = field(default_factory=list)
+    """Those of them that are in the prompt, or that the model has read."""
+    preamble: str = "always"
+    """The file that comes before the agent's role."""
+
+    def __post_init__(self) -> None:
+        context, allowed = self.context, self.allowance
+        if not context.llms:
+            raise ProviderError(f"the {context.card.name} cannot go on, since {why_no_model()}")
+        self._settings = context.llms
+        self._meter = Meter(
+            context,
+            context.llms,
+            Budget(allowed.tokens, math.inf if allowed.usd is None else allowed.usd, allowed.seconds),
+        )
+
+    def offering(self, stage: str, prepared: Prepared, chosen: Sequence[str] = ()) -> "Consultation":
+        known = load_skills(self._settings.skills).values()
+        self.skills = {
+            skill.name: skill
+            for skill in known
+            if skill.suits(prepared.dsl, prepared.machine, stage, prepared.problem.framework)
+        }
+        self.loaded = [name for name, skill in self.skills.items() if skill.is_fundamental or name in chosen]
+        return self
+
+    def ask(self, task: str, read: Callable[[str], Read], output_tokens: int, **facts: Any) -> Read:
+        """`read` makes the result of a reply's text, or raises `BadReplyError` to have it corrected.
+
+        Raises `BadReplyError`, `BudgetError` or `ProviderError`.
+        """
+        is_short, has_tools = False, READ_SKILL.name in self.context.card.tools
+        while True:
+            try:
+                tokens = min(output_tokens, SHORT_OUTPUT_TOKENS) if is_short else output_tokens
+                return self._converse(task, read, tokens, has_tools and not is_short, {**facts, "short": is_short})
+            except ContextOverflowError as error:
+                if is_short:
+                    raise ContextOverflowError(
+                        f"{error}; the shortest form of the prompt does not fit either"
+                    ) from None
+                is_short = True
+            except NoToolsError:
+                if not has_tools:
+                    raise
+                has_tools = False
+
+    def _converse(
+        self, task: str, read: Callable[[str], Read], tokens: int, has_tools: bool, facts: dict[str, Any]
+    ) -> Read:
+        # Late, since only the [models] extra has what these need.
+        from agent_runtime.core.loop.engine import converse
+        from agent_runtime.core.loop.prompting import render, system_prompt
+
+        card = self.context.card
+        shown = [self.skills[name] for name in self.loaded if self.skills[name].is_fundamental or not facts["short"]]
+        catalogue = [skill for skill in self.skills.values() if has_tools and skill.name not in self.loaded]
+        system = (
+            f"{system_prompt(card, self.preamble)}\n\n{render('skills', loaded=shown, catalogue=catalogue)}".strip()
+        )
+        messages = (Message(role="user", text=render(task, **facts)),)
+        level = next((level for agent, level in self._settings.levels.items() if agent == card.name), card.model)
+        request = Request(
+            step=self.allowance.step, level=level, system=system, messages=messages, max_output_tokens=tokens
+        )
+        afresh = replace(self.context.progress, calls=0)
+        context = replace(self.context, toolbox={READ_SKILL.name: self._read_skill}, progress=afresh)
+        for correction in range(1, CORRECTIONS + 2):
+            done = converse(context, self._meter, request, [READ_SKILL] * bool(catalogue), MOST_TURNS)
+            if done.ending == "refusal":
+                raise BadReplyError(f"the model refused: {clipped(done.last.text, 200) or 'it gave no reason'}")
+            try:
+                if done.ending != "done":
+                    raise BadReplyError(_UNFINISHED[done.ending])
+                return read(done.last.text)
+            except BadReplyError as error:
+                fault = error
+            # A reply that ran out of room is not worth paying to read again, and an empty turn is refused.
+            is_worth_keeping = done.ending == "turn limit" or (done.ending == "done" and done.last.text.strip())
+            history = done.messages if is_worth_keeping else done.messages[:-1]
+            told = Message(role="user", text=render("correct", fault=str(fault)))
+            request = request.model_copy(
+                update={"step": f"{self.allowance.step}.again{correction}", "messages": (*history, told)}
+            )
+        raise fault
+
+    def _read_skill(self, wanted: SkillName) -> SkillText:
+        skill = named_skill(self.skills, wanted.name)
+        self.loaded += [skill.name] * (skill.name not in self.loaded)
+        return SkillText(text=skill.text)
+
+
+_UNFINISHED = {
+    "length": "the reply ran past the limit on its length",
+    "turn limit": f"the reply was still calling tools after {MOST_TURNS} turns",
+}

@@ -1,0 +1,153 @@
+"""The tool loop, on AutoGen's `AssistantAgent`. The history is ours, and every tool call goes through `dispatch`."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from autogen_agentchat.agents import AssistantAgent
+from autogen_core import FunctionCall
+from autogen_core.models import CreateResult, FunctionExecutionResultMessage, LLMMessage, RequestUsage
+from autogen_core.tools import StaticWorkbench, TextResultContent, ToolResult, ToolSchema
+
+from agent_runtime.contracts.asking import Outcome
+from agent_runtime.contracts.conversation import Message, Reply, Request, ToolSpec
+from agent_runtime.contracts.envelope import ToolUse
+from agent_runtime.core.context import Context
+from agent_runtime.core.dispatch import dispatch
+from agent_runtime.core.tool import Tool, shown
+from agent_runtime.core.waiting import aside
+from agent_runtime.errors import CancelledError, FusewrightError
+
+MOST_RESULT_CHARACTERS = 20_000
+MOST_AT_ONCE = 8
+
+
+class Completer(Protocol):
+    def complete(self, request: Request) -> Reply: ...
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    replies: tuple[Reply, ...]
+    ending: Outcome
+
+    @property
+    def last(self) -> Reply:
+        return self.replies[-1]
+
+
+def converse(
+    context: Context, ladder: Completer, opening: Request, tools: Sequence[Tool[Any, Any]] = (), most_turns: int = 8
+) -> Conversation:
+    """Raises what the ladder raises. A tool's failure is told to the model, which may try again."""
+    specs = tuple(ToolSpec(name=tool.name, description=tool.description, parameters=tool.parameters) for tool in tools)
+    workbench = _Workbench(context, tools)
+    model = _Model(ladder, opening.model_copy(update={"tools": specs}), list(opening.messages), workbench)
+    agent = AssistantAgent(
+        "agent",
+        model,  # type: ignore[arg-type]
+        workbench=workbench,
+        system_message=None,
+        max_tool_iterations=most_turns,
+    )
+    with _event_loop() as loop:
+        loop.run_until_complete(agent.run(task=""))
+        last = model.replies[-1]
+        if not (last.tool_calls and last.stop == "done"):
+            return Conversation(tuple(model.history), tuple(model.replies), last.stop)
+        model.note_results(loop.run_until_complete(agent.model_context.get_messages()))
+    return Conversation(tuple(model.history), tuple(model.replies), "turn limit")
+
+
+@contextlib.contextmanager
+def _event_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """Not `asyncio.run`, which would hold Ctrl-C back until a blocking call had ended."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        try:
+            yield loop
+        finally:  # An error leaves AutoGen's generators open, and they complain on stderr unless they are wound up.
+            loop.run_until_complete(loop.shutdown_asyncgens())
+            while tasks := asyncio.all_tasks(loop):
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+
+
+@dataclass
+class _Model:
+    """As much of a `ChatCompletionClient` as the loop uses. AutoGen's own messages cannot hold signed reasoning."""
+
+    ladder: Completer
+    opening: Request
+    history: list[Message]
+    workbench: "_Workbench"
+    replies: list[Reply] = field(default_factory=list)
+    model_info: Mapping[str, Any] = field(default_factory=lambda: {"vision": False, "function_calling": True})
+
+    def note_results(self, messages: Sequence[LLMMessage]) -> None:
+        if self.workbench.stopped:
+            raise self.workbench.stopped
+        if isinstance(results := messages[-1], FunctionExecutionResultMessage):
+            self.workbench.note_unmade(results)
+            self.history += [
+                Message(role="tool", text=result.content, answers=result.call_id, is_error=bool(result.is_error))
+                for result in results.content
+            ]
+
+    async def create(self, messages: Sequence[LLMMessage], **_: Any) -> CreateResult:
+        self.note_results(messages)
+        turn = {"step": f"{self.opening.step}.{len(self.replies)}", "messages": tuple(self.history)}
+        self.replies.append(reply := self.ladder.complete(self.opening.model_copy(update=turn)))
+        if reply.stop != "done":  # Its calls may be cut short, so they are neither made nor left dangling.
+            reply = reply.model_copy(update={"tool_calls": (), "native": []})
+        self.history.append(reply.message())
+        calls = [FunctionCall(call.id, call.arguments or "{}", call.name) for call in reply.tool_calls]
+        return CreateResult(finish_reason="stop", content=calls or reply.text, usage=RequestUsage(0, 0), cached=False)
+
+
+class _Workbench(StaticWorkbench):
+    """AutoGen starts a turn's calls together. Without `parallel_tools` none yields, so they keep their order."""
+
+    def __init__(self, context: Context, tools: Sequence[Tool[Any, Any]]) -> None:
+        super().__init__([])
+        self._context, self._offered = context, {tool.name: tool for tool in tools}
+        self._made, self._room = set[str](), asyncio.Semaphore(MOST_AT_ONCE)
+        self.stopped: BaseException | None = None
+        """AutoGen waits for ever on a call that raises, so what must end the loop is kept for the next turn."""
+
+    async def list_tools(self) -> list[ToolSchema]:
+        return [{"name": name} for name in self._offered]
+
+    async def call_tool(
+        self, name: str, arguments: Mapping[str, Any] | None = None, *_: Any, **more: Any
+    ) -> ToolResult:
+        self._made.add(more["call_id"])
+        if not self._context.card.parallel_tools:
+            return self._call(name, arguments)
+        async with self._room:
+            return await asyncio.wrap_future(aside(lambda: self._call(name, arguments)))
+
+    def note_unmade(self, results: FunctionExecutionResultMessage) -> None:
+        """AutoGen itself answers a call that is not JSON, or names no tool."""
+        for result in results.content:
+            if result.call_id not in self._made:
+                self._context.note("tool", ToolUse(tool=result.name[:100], duration_s=0, error=result.content[:300]))
+        self._made.clear()
+
+    def _call(self, name: str, arguments: Mapping[str, Any] | None) -> ToolResult:
+        is_error = True
+        try:
+            if self.stopped:
+                raise self.stopped
+            text = shown(dispatch(self._context, self._offered[name], {} if arguments is None else arguments))
+            text, is_error = text or "(nothing)", False
+        except FusewrightError as error:
+            text, self.stopped = str(error), error if isinstance(error, CancelledError) else self.stopped
+        except BaseException as error:  # noqa: BLE001
+            text, self.stopped = "", error
+        if len(text) > MOST_RESULT_CHARACTERS:
+            text = f"{text[:MOST_RESULT_CHARACTERS]}\n[cut: {len(text):,} characters in all]"
+        return ToolResult(name=name, result=[TextResultContent(content=text)], is_error=is_error)

@@ -1,0 +1,161 @@
+"""Every agent's way to a model. It spends the budget of the agent and of all its callers, and leaves a trace."""
+
+import functools
+import json
+import logging
+import math
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from agent_runtime.contracts.conversation import DEFAULT_USD, LlmUse, Reply, Request
+from agent_runtime.contracts.envelope import Caller, new_id
+from agent_runtime.contracts.search import unpriced_note
+from agent_runtime.core.context import Context
+from agent_runtime.errors import BudgetError
+from agent_runtime.llm.budget import Budget, highest_cost
+from agent_runtime.llm.fallback import ProviderFallback
+from agent_runtime.llm.prices import Pricing
+from agent_runtime.llm.providers.provider import Client, OnText
+from agent_runtime.llm.settings import LlmSettings
+
+_reserving = threading.Condition()
+_under_way: dict[str, str] = {}
+"""For each reservation that this process holds, the message at the top of its chain of callers."""
+
+
+def as_caller(context: Context) -> Caller:
+    limits = context.card.limits
+    return Caller(
+        agent=context.card.name,
+        id=context.message.id,
+        depth=limits.depth,
+        tokens=limits.tokens,
+        usd=limits.usd or _default_usd(context),
+        left_s=None if math.isinf(left := left_s(context)) else left,
+    )
+
+
+def _default_usd(context: Context) -> float | None:
+    """A user's agent may spend on a message what a run may on a problem. A built-in one is given an allowance."""
+    if not context.toolkit:
+        return None
+    return context.llms.budget.usd if context.llms else DEFAULT_USD
+
+
+def left_s(context: Context) -> float:
+    limits = (context.card.limits.seconds, *(caller.left_s for caller in context.message.callers[-1:]))
+    return min((s for s in limits if s is not None), default=math.inf) - context.progress.clock.spent_s
+
+
+def spent(context: Context, message_id: str) -> tuple[int, float]:
+    """Tokens and dollars, by that message's agent and its delegates, over all its deliveries."""
+    charges = [json.loads(text) for text in context.dependencies.journal.all(f"spent:{message_id}").values()]
+    return sum(tokens for tokens, _ in charges), round(sum(usd for _, usd in charges), 6)
+
+
+def left(context: Context) -> Budget:
+    """Read afresh for each call, since delegates who work side by side draw on the same account."""
+    budget = Budget(seconds=left_s(context))
+    for account in _accounts(context):
+        tokens, usd = spent(context, account.id)
+        budget.tokens = min(budget.tokens, (account.tokens or math.inf) - tokens)
+        budget.usd = min(budget.usd, (account.usd or math.inf) - usd)
+    return budget
+
+
+def charge(context: Context, tokens: int, usd: float | None, key: str | None = None) -> None:
+    """Charging under the same key again changes nothing."""
+    for account in _accounts(context):
+        context.dependencies.journal.put(f"spent:{account.id}", key or new_id(), json.dumps([tokens, usd or 0]))
+
+
+def _accounts(context: Context) -> list[Caller]:
+    return [account for account in (*context.message.callers, as_caller(context)) if account.tokens or account.usd]
+
+
+class _SharedBudget(Budget):
+    """Reserves each call's highest cost before it is made, so that simultaneous calls cannot each spend all that is
+    left. A call whose process dies stays charged at that cost."""
+
+    def __init__(self, context: Context, own: Budget) -> None:
+        super().__init__(seconds=min(own.left_s, left_s(context)))
+        self.context, self.own, self._key = context, own, ""
+        self._chain = next((account.id for account in _accounts(context)), "")
+
+    def fitted(self, request: Request, pricing: Pricing | None) -> Request:
+        if not self._chain:
+            self.tokens, self.usd = self.own.tokens, self.own.usd
+            return super().fitted(request, pricing)
+        with _reserving:
+            while not (fitted := self._fitted_now(request, pricing)):
+                self.context.heartbeat()
+                _reserving.wait(0.1)
+            key, usd = new_id(), highest_cost(fitted, pricing) if pricing else 0
+            charge(self.context, fitted.estimated_tokens + fitted.max_output_tokens, usd, key)
+            self._key, _under_way[key] = key, self._chain
+        return fitted
+
+    def _fitted_now(self, request: Request, pricing: Pricing | None) -> Request | None:
+        """Returns None if the request should wait, since calls that are under way will give most of theirs back."""
+        shared, can_wait = left(self.context), self._chain in _under_way.values() and self.left_s > 0
+        self.tokens, self.usd = min(self.own.tokens, shared.tokens), min(self.own.usd, shared.usd)
+        try:
+            fitted = super().fitted(request, pricing)
+        except BudgetError:
+            if can_wait:
+                return None
+            raise
+        return None if can_wait and fitted.max_output_tokens < request.max_output_tokens else fitted
+
+    def charge(self, use: LlmUse) -> None:
+        self.own.charge(use)
+        try:
+            charge(self.context, use.usage.total_tokens, use.cost_usd, self._key)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        if self._key:
+            with _reserving:
+                del _under_way[self._key]
+                self._key = ""
+                _reserving.notify_all()
+
+
+@functools.cache
+def _warn_once(model: str) -> None:
+    logging.getLogger(__name__).warning("%s", unpriced_note([model]))
+
+
+@dataclass
+class Meter:
+    context: Context
+    settings: LlmSettings
+    allowance: Budget = field(default_factory=Budget)
+    """A further limit, on these calls alone."""
+    clients: Mapping[str, Client] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._clients = dict(self.clients)
+
+    def complete(
+        self, request: Request, on_text: OnText = lambda _: None, on_failure: OnText = lambda _: None
+    ) -> Reply:
+        context, budget = self.context, _SharedBudget(self.context, self.allowance)
+
+        def report(use: LlmUse) -> None:
+            if context.toolkit and use.cost_usd is None:  # A run says this in its receipt.
+                _warn_once(use.model)
+            context.note("model", use)
+            if use.error and use.error != "abandoned":
+                on_failure(use.error)
+
+        def passing(text: str) -> None:
+            context.heartbeat()
+            on_text(text)
+
+        try:
+            return ProviderFallback(self.settings, budget, report, passing, self._clients).complete(request)
+        finally:
+            budget.release()

@@ -1,0 +1,103 @@
+"""Tools: typed functions with an effect. The runner's jobs are the first of them."""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.card import Effect
+from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, DesignRequest, Schedules, TuneJob, VerifyJob
+from agent_runtime.contracts.problem import Inspection, Prepared, Problem
+from agent_runtime.contracts.verdict import Verdict
+
+if TYPE_CHECKING:
+    from agent_runtime.core.context import Context
+
+Takes = TypeVar("Takes", bound=Contract)
+Gives = TypeVar("Gives", bound=Contract)
+
+
+@dataclass(frozen=True)
+class Tool(Generic[Takes, Gives]):
+    name: str
+    effect: Effect
+    takes: type[Takes]
+    gives: type[Gives]
+    description: str = ""
+    """For a model that is offered it."""
+    function: "Callable[[Context, Takes], Gives] | None" = None
+    """With none, the toolbox has it."""
+    group: str = ""
+    """Its tool set or MCP server, which a card can name for all their tools."""
+    needs_approval: bool | None = None
+    """With None, a call asks if it deletes or reaches outside, unless the card says otherwise."""
+    deletes: Callable[[Any], bool] = lambda arguments: False
+    preview: "Callable[[Context, Takes], tuple[Takes, str]] | None" = None
+    """For an approval: the arguments with nothing left open to change, and what the call would do."""
+    repeatable: bool = False
+    """Doing it twice is the same as doing it once."""
+    file: str = ""
+    schema: dict[str, Any] | None = None
+    """Of its arguments, where `takes` does not say."""
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.schema or self.takes.model_json_schema()
+
+    def is_among(self, names: Collection[str]) -> bool:
+        return self.name in names or self.group in names
+
+
+class Returned(Contract):
+    """What a function gave, as JSON."""
+
+    value: Any = None
+
+    def __str__(self) -> str:
+        return self.value if isinstance(self.value, str) else json.dumps(self.value, ensure_ascii=False)
+
+
+def shown(result: Contract) -> str:
+    """To a model."""
+    return str(result) if "__str__" in vars(type(result)) else result.model_dump_json()
+
+
+def plain(result: Contract) -> Any:
+    """To a program."""
+    return result.value if isinstance(result, Returned) else result.model_dump(mode="json")
+
+
+Toolbox = dict[str, Callable[[Any], Contract]]
+"""The function behind each tool's name."""
+
+# The runner changes nothing outside its own scratch folders, so its jobs only read.
+PREPARE = Tool("prepare", "read", Problem, Prepared)
+INSPECT = Tool("inspect", "read", Problem, Inspection)
+SCHEDULES = Tool("schedules", "read", DesignRequest, Schedules)
+TUNE = Tool("tune", "read", TuneJob, Candidate)
+VERIFY = Tool("verify", "read", VerifyJob, Verdict)
+ASSEMBLE = Tool("assemble", "read", AssembleJob, Assembled)
+RUNNER_JOBS: dict[str, Tool[Any, Any]] = {
+    tool.name: tool for tool in (PREPARE, INSPECT, SCHEDULES, TUNE, ASSEMBLE, VERIFY)
+}
+
+
+class Jobs(Protocol):
+    def prepare(self, problem: Problem) -> Prepared: ...
+    def inspect(self, problem: Problem) -> Inspection: ...
+    def schedules(self, request: DesignRequest) -> Schedules: ...
+    def tune(self, job: TuneJob) -> Candidate: ...
+    def assemble(self, job: AssembleJob) -> Assembled: ...
+    def verify(self, job: VerifyJob) -> Verdict: ...
+
+
+def runner_tools(runner: Jobs) -> Toolbox:
+    return {
+        PREPARE.name: runner.prepare,
+        INSPECT.name: runner.inspect,
+        SCHEDULES.name: runner.schedules,
+        TUNE.name: runner.tune,
+        ASSEMBLE.name: runner.assemble,
+        VERIFY.name: runner.verify,
+    }

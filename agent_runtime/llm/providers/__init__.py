@@ -1,0 +1,1 @@
+"""One client for each protocol that an LLM can be reached by."""

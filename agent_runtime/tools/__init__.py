@@ -1,0 +1,1 @@
+"""Tools for users' own agents: the built-in sets, typed functions and MCP servers."""

@@ -1,0 +1,103 @@
+"""Starting and carrying on a run, for the commands that do."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+
+from agent_runtime.contracts.search import Cost, Described, unpriced_note
+from agent_runtime.core.loop.readiness import ready_llms
+from agent_runtime.core.tool import Jobs, runner_tools
+from agent_runtime.errors import FusewrightError, InputError
+from agent_runtime.llm.prices import unpriced_models
+from agent_runtime.llm.settings import LlmSettings
+from fusewright.cli.llm_options import model_flags
+from fusewright.cli.options import read_problem
+from fusewright.cli.tables import show_receipt
+from fusewright.local import start_runner
+from fusewright.terminal import Terminal
+from orchestrator.settings import runs_folder
+from orchestrator.storage.record import Run
+from orchestrator.storage.run_folder import RunFolder
+from orchestrator.workflow.conclusion import Delivery
+from orchestrator.workflow.drivers.files import KERNEL, RECEIPT, check_destination
+from orchestrator.workflow.drivers.in_process import drive
+
+
+def new_run(
+    file: Path,
+    out: Path,
+    args: argparse.Namespace,
+    described: Described | None = None,
+    budget: Mapping[str, float] | None = None,
+) -> RunFolder:
+    problem = read_problem(file, args)
+    check_destination(out)
+    if any((out / name).exists() and (out / name).samefile(file) for name in (KERNEL, RECEIPT)):
+        raise InputError(f"the output would overwrite {file}; choose another --out")
+    run = Run(
+        problem=problem,
+        file=str(file.resolve()),
+        out=str(out.resolve()),
+        airgap=args.airgap,
+        model_flags={} if args.airgap else model_flags(args),
+        budget=dict(budget or {}),
+        project=str(Path.cwd()),
+        recalls=True,
+        fresh=args.fresh,
+        described=described,
+    )
+    models_of(run)
+    return RunFolder.create(runs_folder(), run)
+
+
+def models_of(run: Run) -> LlmSettings | str | None:
+    """Or why there are none. An air-gapped run does not so much as read the settings."""
+    return None if run.airgap else ready_llms(run.model_flags, Path(run.project or "."))
+
+
+def carry_on(folder: RunFolder, runner: Jobs, out: Path, terminal: Terminal) -> Delivery:
+    llms = models_of(folder.run)
+    if llms and not terminal.subject:
+        announce(llms, terminal)
+    return drive(folder, runner_tools(runner), out, terminal.observe, None if isinstance(llms, str) else llms)
+
+
+def announce(llms: LlmSettings | str, terminal: Terminal, scope: str = "") -> None:
+    """Say where the code will be sent and what may be spent, or why no model is used."""
+    if isinstance(llms, str):
+        terminal.log("models", f"the generator works alone, since {llms}")
+        return
+    source = f"the recording in {llms.replay}" if llms.replay else ", then ".join(llms.ladder)
+    terminal.log("models", f"{source}; up to {llms.budget.for_one_run()}{scope}")
+    if unpriced := unpriced_models(llms):
+        terminal.log("models", unpriced_note(unpriced))
+
+
+def finish(folder: RunFolder, out: Path, terminal: Terminal) -> int:
+    """Take one run to its end and show the receipt."""
+    terminal.log("run", folder.run.id)
+    again = f"continue with `fusewright resume {folder.run.id}`"
+    try:
+        with start_runner(terminal.progress) as runner:
+            delivery = carry_on(folder, runner, out, terminal)
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(again)
+        raise
+    except FusewrightError as error:
+        if not (cost := Cost.of(use for uses in folder.record().uses.values() for use in uses)).calls:
+            raise
+        advice = (
+            "; ".join([*getattr(error, "__notes__", ()), *[again] * folder.can_go_on]) or f"it was run {folder.run.id}"
+        )
+        terminal.fail(
+            type(error).__name__, f"{error}; {advice}", {"run_id": folder.run.id, "cost": cost.model_dump(mode="json")}
+        )
+        return error.exit_code
+    document, shown = delivery.receipt.model_dump(mode="json"), show_receipt(delivery.receipt, out)
+    if failure := delivery.failure:
+        terminal.fail(
+            type(failure).__name__, f"{failure}; {again}" if folder.can_go_on else str(failure), document, *shown
+        )
+        return failure.exit_code
+    terminal.result(document, *shown)
+    return 0

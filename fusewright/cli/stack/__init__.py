@@ -1,0 +1,1 @@
+"""The commands that start a stack, talk to it and look after it."""

@@ -1,0 +1,54 @@
+"""List runs, or show one's trace: a stack's if one is named or up, else this machine's own."""
+
+import argparse
+import itertools
+from typing import Any
+
+from fusewright.cli.tables import table
+from fusewright.terminal import Terminal
+from fusewright.transport import Stack, add_url, named_stack
+from orchestrator.api.operations.runs import get_run, list_runs
+from orchestrator.settings import runs_folder
+from orchestrator.storage.run_folder import RunFolder, find_run, stored_runs
+from orchestrator.workflow.drivers.local_runs import summary_of
+
+LISTED = 50
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", metavar="RUN", help="show this run's trace")
+    parser.add_argument(
+        "--local", action="store_true", help="the runs of `optimize` and `bench`, even if a stack is up"
+    )
+    add_url(parser)
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> int:
+    stack = Stack.find(args.url) if named_stack(args.url) and not args.local else None
+    if args.id:
+        detail = stack.call(get_run, {"run_id": args.id}) if stack else _local_detail(find_run(runs_folder(), args.id))
+        events = [(e["timestamp"], e["sender"], e["recipient"], _gist(e)) for e in detail["trace"]]
+        terminal.result(detail, table(("time", "from", "to", "message"), events), _table([detail["summary"]]))
+    else:
+        page = stack.call(list_runs, {"limit": LISTED}) if stack else _local_page()
+        terminal.result(page, _table(page["items"]))
+    return 0
+
+
+def _table(summaries: list[dict[str, str]]) -> Any:
+    columns = ("id", "problem", "state", "detail")
+    return table(columns, ([summary[column] for column in columns] for summary in summaries))
+
+
+def _gist(envelope: dict[str, Any]) -> str:
+    about = envelope["payload"].get("message") or envelope["payload"].get("tool")
+    return f"{envelope['payload_type']}: {about}" if about else str(envelope["payload_type"])
+
+
+def _local_page() -> dict[str, Any]:
+    items = [_local_detail(folder)["summary"] for folder in itertools.islice(stored_runs(runs_folder()), LISTED)]
+    return {"items": items, "total": len(list(runs_folder().glob("*/")))}
+
+
+def _local_detail(folder: RunFolder) -> dict[str, Any]:
+    return {"summary": summary_of(folder).model_dump(), "trace": [envelope.model_dump() for envelope in folder.trace()]}

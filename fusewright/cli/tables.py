@@ -1,0 +1,149 @@
+"""Verdicts and receipts as short tables."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Machine
+from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.contracts.search import Search
+from agent_runtime.contracts.steps import Review
+from agent_runtime.contracts.verdict import GateResult, Interval, Resources, Strength, Timing
+from agent_runtime.core.replies import clipped
+from agent_runtime.units import counted, show_bytes, show_time
+from fusewright.terminal import plain, plain_line
+from orchestrator.workflow.drivers.files import KERNEL, RECEIPT, REPORT
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> RenderableType:
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+    for heading in headings:
+        made.add_column(heading, overflow="fold")
+    for row in rows:
+        made.add_row(*(cell if isinstance(cell, Text) else plain_line(cell) for cell in row))
+    return Group("", made, "")
+
+
+def mark(passed: bool, good: str = "passed", bad: str = "FAILED") -> Text:
+    return Text(good, "green") if passed else Text(bad, "bold red")
+
+
+def hardware(machine: Machine) -> str:
+    if absent := machine.emulates:
+        return f"{absent.name} ({absent.target}), emulated on {machine.name}"
+    threads = f", {counted(machine.threads, 'thread')}" if machine.device == "cpu" else ""
+    return f"{machine.name} ({machine.target}{threads})"
+
+
+def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
+    if receipt.search and receipt.search.attempts:
+        yield _tree(receipt.search)
+    if receipt.gates:
+        yield from _evidence(receipt.gates, receipt.timing, receipt.machine)
+        yield from _resources(receipt.resources)
+    elif receipt.attempts:
+        yield from _evidence(receipt.attempts[-1].gates, receipt.attempts[-1].timing, receipt.machine)
+    yield from _notes(receipt.sizes, receipt.notes)
+    for op in receipt.left_to_pytorch if receipt.outcome != "unchanged" else ():
+        why = "a library call" if op.library else op.reason or "unsupported"
+        yield plain(f"Left to {FRAMEWORK_LABELS[receipt.framework]}: {op}, {why}")
+    yield from (plain(f"Algebra: {rewrite}") for rewrite in receipt.rewrites)
+    if receipt.cost.calls:
+        yield plain(f"Cost: {receipt.cost}.")
+    won = receipt.timing and receipt.timing.is_faster
+    yield Text(f"{receipt.outcome}: ", "bold green" if won else "bold yellow") + plain(receipt.summary)
+    yield plain(f"Wrote {out / KERNEL}{' (the reference)' * (receipt.outcome == 'unchanged')}, {RECEIPT} and {REPORT}")
+
+
+def _tree(search: Search) -> RenderableType:
+    titles = {idea.number: idea.title for idea in search.ideas}
+    rows = [
+        (
+            attempt.id,
+            clipped(titles.pop(attempt.idea, ""), 50),
+            attempt.move + f" {attempt.parent}" * bool(attempt.parent),
+            mark(attempt.is_correct, "kept" if attempt.id == search.winner else "correct", attempt.finding),
+            show_interval(own.kernel_ms) if (own := attempt.quiet_timing) else clipped(attempt.diagnosis, 70),
+        )
+        for attempt in search.attempts
+    ]
+    return table(("attempt", "idea", "move", "result", ""), rows)
+
+
+def show_review(review: Review) -> Iterator[RenderableType]:
+    verdict = review.verdict
+    yield from _evidence(verdict.gates, verdict.timing, verdict.machine)
+    yield from _resources(verdict.resources)
+    yield from _notes(verdict.sizes, verdict.notes)
+    good = "accepted, partial: " if verdict.outcome == "partial" else "accepted: "
+    yield mark(verdict.accepted, good, "undecided: " if verdict.undecided else "rejected: ") + plain(review.diagnosis)
+
+
+def show_strength(strength: Strength) -> Iterator[RenderableType]:
+    if not strength.built:
+        yield plain(
+            "Strength: unknown, as the kernel's text holds no C, CUDA or Triton that could be changed and built."
+        )
+        return
+    survivors = [m for m in strength.mutants if m.fate in ("survived", "same results")]
+    if survivors:
+        results = {"survived": "within tolerance", "same results": "the same bits"}
+        yield table(
+            ("line", "surviving mutant", "results"), ((str(m.line), m.change, results[m.fate]) for m in survivors)
+        )
+    unbuilt = len(strength.mutants) - strength.built
+    yield plain(
+        f"Strength: the gates killed {strength.killed} of {counted(strength.built, 'mutant')}"
+        + (f"; {unbuilt} more did not build." if unbuilt else "."),
+        "bold",
+    )
+
+
+def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machine) -> Iterator[RenderableType]:
+    if gates:
+        yield table(
+            ("gate", "result", "detail"),
+            ((g.gate, mark(g.passed), plain("\n".join([g.detail, *g.notes]))) for g in gates),
+        )
+    if timing and not timing.contention:
+        rivals = timing.baselines | timing.others
+        rows = [
+            (name, show_interval(b.time_ms), _memory(b.peak_bytes), timing.claim(name)) for name, b in rivals.items()
+        ]
+        rows.append(("kernel", show_interval(timing.kernel_ms), _memory(timing.peak_bytes), ""))
+        yield table(("", "time", "peak memory", "kernel's speed-up"), rows)
+        yield plain(f"Medians with 99% intervals, measured on {hardware(machine)}.", "dim")
+
+
+def _resources(launches: Sequence[Resources]) -> Iterator[RenderableType]:
+    if any(launch.registers for launch in launches):
+        rows = [
+            (
+                r.label,
+                " x ".join(map(str, r.grid)),
+                str(r.threads),
+                str(r.registers),
+                _memory(r.spilled_bytes),
+                _memory(r.shared_bytes),
+            )
+            for r in launches
+        ]
+        yield table(("launch", "grid", "threads", "registers", "spilled", "shared memory"), rows)
+
+
+def show_interval(time_ms: Interval) -> str:
+    return f"{show_time(time_ms.median)} ({show_time(time_ms.low)} to {show_time(time_ms.high)})"
+
+
+def _memory(count: int | None) -> str:
+    return "" if count is None else show_bytes(count)
+
+
+def _notes(sizes: dict[str, str], notes: Sequence[str]) -> Iterator[Text]:
+    if sizes:
+        yield plain("Sizes changed: " + ", ".join(f"{name} = {value}" for name, value in sizes.items()))
+    yield from (plain(f"Note: {note}") for note in notes)

@@ -1,0 +1,92 @@
+"""The least time that a layer's call could take on this device."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from fusewright.model.calls import Use
+from fusewright.model.layers.parts import Part
+from fusewright.model.layers.tracing import isolated
+from gpu_runner.measure.roofline import operations_per_ms
+
+CALL_MS = 0.01
+"""For the checks and the launch."""
+PROBE_S = 0.1
+"""How long a rate is measured for. One that a neighbour's burst has lowered would make every layer look finished."""
+LARGEST_BLOCK_BYTES = 512 << 20
+_LOOKUPS = ("aten.embedding.", "aten.index.", "aten.index_select.")
+
+
+class Floors:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.device = device
+        self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
+        self._bytes_per_ms = functools.cache(self._streamed)
+        self._operations_per_ms = functools.cache(self._multiplied)
+        self._known: dict[tuple[str, str], float] = {}
+
+    def of(self, part: Part, use: Use) -> float:
+        """For one call, in ms."""
+        if (key := (part.source, repr(use.shapes))) not in self._known:
+            self._known[key] = CALL_MS + self._floor_ms(part, use)
+        return self._known[key]
+
+    def _floor_ms(self, part: Part, use: Use) -> float:
+        with isolated(use.layer):
+            tensors = part.bound.takes(use.layer, *use.arguments())
+            with FlopCounterMode(display=False, custom_mapping=self._formulas()) as counter:
+                outputs = part.run(tensors)
+        given = tensors[: len(part.problem.given)]
+        passing = sum(t.nbytes for t in (*given, *outputs))
+        weights = sum(
+            min(weight.nbytes, passing)
+            if all(str(u.target).startswith(_LOOKUPS) for u in node.users)
+            else weight.nbytes
+            for node, (_, weight) in part.problem.trace.weights.items()
+        )
+        # Between two calls of a layer, all the other weights pass through the cache.
+        moving_ms = passing / self._rate(passing) + (weights and weights / self._rate(self.weight_bytes))
+        dtype = next((t.dtype for t in (*outputs, *tensors) if t.is_floating_point()), torch.float32)
+        operations = counter.get_total_flops()
+        return float(max(moving_ms, operations and operations / self._operations_per_ms(dtype)))
+
+    def _formulas(self) -> dict[Any, Callable[..., int]]:
+        def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+            return int(2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
+
+        def convolution(x: Any, weight: Any, _: Any, stride: Any, *rest: Any, out_shape: Any, **__: Any) -> int:
+            positions = (x if rest[2] else out_shape)[2:]  # A transposed one multiplies at each place of its input.
+            has_winograd = self.device.type == "cpu" and len(weight) > 3 and weight[-2] > 1 and max(stride) == 1
+            return int(x[0] * math.prod(positions) * math.prod(weight) * (1 if has_winograd else 2))
+
+        aten = torch.ops.aten
+        return {aten._scaled_dot_product_flash_attention_for_cpu: attention, aten.convolution: convolution}
+
+    def _rate(self, size_bytes: int) -> float:
+        return self._bytes_per_ms(min(1 << max(size_bytes.bit_length(), 20), LARGEST_BLOCK_BYTES))
+
+    def _multiplied(self, dtype: torch.dtype) -> float:
+        return max(operations_per_ms(self.device.type, dtype, self._best_ms) for _ in range(4))
+
+    def _streamed(self, size_bytes: int) -> float:
+        block = torch.ones(size_bytes // 4, dtype=torch.float32, device=self.device)
+        source, target = block.view(2, -1)
+        rows, across = block.view(-1, 1024), block[:1024].clone()
+        ways: list[Callable[[], Any]] = [block.sum, lambda: rows @ across, lambda: target.copy_(source)]
+        return size_bytes / min(map(self._best_ms, ways))
+
+    def _best_ms(self, call: Callable[[], Any]) -> float:
+        times, until = list[float](), time.perf_counter() + PROBE_S
+        while len(times) < 7 or time.perf_counter() < until:
+            started = time.perf_counter()
+            call()
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+            times.append(1000 * (time.perf_counter() - started))
+        return min(times)

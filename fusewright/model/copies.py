@@ -1,0 +1,82 @@
+"""Copies of a model that share its tensors, so that the caller's own is never changed."""
+
+import contextlib
+import copy
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from agent_runtime.errors import InputError
+from fusewright.model.swaps import is_patched
+from gpu_runner.problem.loading import describe, tensors_in
+
+
+def twin_of(model: nn.Module) -> nn.Module:
+    """Without any kernels that the model has."""
+    owned = [value for layer in model.modules() for value in vars(layer).values()]
+    try:
+        twin = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors_in(owned)})
+    except Exception:  # noqa: BLE001  A lock, an open file or a client can refuse in any way. The two then share it.
+        shared = [*tensors_in(owned), *(value for value in owned if not _may_lead_to_layers(value))]
+        try:
+            twin = copy.deepcopy(model, {id(value): value for value in shared})
+        except Exception as error:
+            raise InputError(
+                f"the model cannot be copied with copy.deepcopy: {describe(error, alone=False)}"
+            ) from error
+    for layer in twin.modules():
+        if not is_patched(layer):
+            vars(layer).pop("forward", None)
+        vars(layer).pop("_compiled_call_impl", None)
+    return twin
+
+
+def _may_lead_to_layers(value: Any) -> bool:
+    return isinstance(value, nn.Module | dict | list | tuple | set | types.MethodType) or callable(value)
+
+
+def nudged_twin(model: nn.Module) -> nn.Module:
+    """Each of its parameters is one ulp from the model's, up or down at random."""
+    twin, moved = twin_of(model), dict[int, nn.Parameter]()
+    for layer in twin.modules():
+        for name, weight in layer._parameters.items():
+            if weight is not None and type(weight) is nn.Parameter and weight.is_floating_point():
+                if id(weight) not in moved:
+                    moved[id(weight)] = nn.Parameter(nudged(weight.detach()), requires_grad=False)
+                layer._parameters[name] = moved[id(weight)]
+    return twin
+
+
+def nudged(values: Tensor) -> Tensor:
+    if not values.is_floating_point() or values.element_size() == 1:
+        return values
+    random = torch.Generator(values.device).manual_seed(values.numel())
+    is_up = torch.empty_like(values, dtype=torch.bool).bernoulli_(generator=random)
+    moved = values.nextafter(torch.where(is_up, torch.inf, -torch.inf).to(values.dtype))
+    # A zero's neighbour is subnormal, which is slow to compute with, and an infinity's is finite.
+    return torch.where((values == 0) | ~(values.isfinite() & moved.isfinite()), values, moved)
+
+
+@contextlib.contextmanager
+def buffers_guarded(model: nn.Module) -> Iterator[None]:
+    """Refuses a run that changes them, and puts them back."""
+    saved = [(name, buffer, buffer.clone()) for name, buffer in model.named_buffers()]
+    try:
+        yield
+    finally:
+        changed = [entry for entry in saved if not _is_same(entry[1], entry[2])]
+        with torch.inference_mode():
+            for _, buffer, value in changed:
+                buffer.resize_as_(value).copy_(value)
+    if changed:
+        advice = "call model.eval() first" if any(layer.training for layer in model.modules()) else "pass state in"
+        raise InputError(f"running the model changes its buffer {changed[0][0]}, so no two runs compare; {advice}")
+
+
+def _is_same(now: Tensor, before: Tensor) -> bool:
+    if now.layout != torch.strided or now.is_quantized:
+        return True
+    return now.shape == before.shape and bool(((now == before) | ((now != now) & (before != before))).all())

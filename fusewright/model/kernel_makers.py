@@ -1,0 +1,121 @@
+"""Has the kernels for a whole model made: one after another here, or all at once on a running stack."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from agent_runtime.contracts.conversation import SearchBudget
+from agent_runtime.contracts.messages import Optimized
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.search import unpriced_note
+from agent_runtime.core.loop.readiness import ready_llms
+from agent_runtime.core.tool import Jobs, runner_tools
+from agent_runtime.errors import FusewrightError, InputError, NoKernelError, NotFoundError, UndecidedError
+from agent_runtime.llm.prices import unpriced_models
+from agent_runtime.llm.settings import load_settings
+from fusewright.client import Client
+from fusewright.suite.budget import SuiteBudget
+from fusewright.transport import named_stack
+from orchestrator.settings import runs_folder
+from orchestrator.storage.record import Run
+from orchestrator.storage.run_folder import RunFolder
+from orchestrator.workflow.drivers.in_process import drive
+
+Problems = Sequence[tuple[str, str]]
+"""Each one's name and text."""
+
+
+def find_fleet(fleet: Client | str | bool | None) -> Client | None:
+    """One that is asked for must answer. With None, one is used if it is there."""
+    if fleet is False or (fleet is None and not named_stack(None)):
+        return None
+    client = fleet if isinstance(fleet, Client) else Client(fleet if isinstance(fleet, str) else None)
+    if fleet is None and not client.stack.is_listening():
+        return None
+    client.status()
+    return client
+
+
+@dataclass(frozen=True)
+class Order:
+    dsl: str
+    budget: SearchBudget | None
+    progress: Callable[[str], None]
+    freeze: bool
+
+    def suite(self) -> SuiteBudget:
+        return SuiteBudget.of(self.budget, load_settings().budget) if self.budget else SuiteBudget()
+
+    def limits(self, suite: SuiteBudget, ways: int = 1) -> dict[str, object]:
+        """The budget of each of that many kernels that are made at once."""
+        return self.budget.model_dump(exclude_unset=True) | suite.share(ways) if self.budget else {}
+
+
+class Here:
+    def __init__(self, runner: Jobs, order: Order) -> None:
+        llms = ready_llms() if order.budget else None
+        if isinstance(llms, str):
+            raise InputError(f"a budget was given, but {llms}")
+        self.runner, self.order, self.llms, self.suite = runner, order, llms, order.suite()
+        if llms and (unpriced := unpriced_models(llms)):
+            order.progress(unpriced_note(unpriced))
+
+    def __call__(self, problems: Problems) -> list[Optimized | FusewrightError]:
+        results: list[Optimized | FusewrightError] = []
+        for k, (name, source) in enumerate(problems, 1):
+            self.order.progress(f"making a kernel for {name} ({k} of {len(problems)})")
+            problem = Problem(
+                source=source, filename=f"{name}.py", eval=True, freeze=self.order.freeze, dsl=self.order.dsl
+            )
+            run = Run(problem=problem, airgap=not self.order.budget, budget=self.order.limits(self.suite), recalls=True)
+            folder = RunFolder.create(runs_folder(), run)
+            try:
+                delivery = drive(folder, runner_tools(self.runner), folder.path, llms=self.llms)
+                results.append(delivery.failure or delivery.result)
+            except (NoKernelError, InputError, UndecidedError) as error:
+                results.append(error)
+            if self.llms:
+                self.suite.charge(folder)
+                self.order.progress(f"models have cost {self.suite}")
+        return results
+
+
+class OnFleet:
+    def __init__(self, client: Client, order: Order) -> None:
+        self.client, self.order, self.suite = client, order, order.suite()
+
+    def __call__(self, problems: Problems) -> list[Optimized | FusewrightError]:
+        """A stack that stops answering ends the work. What it says of one problem does not."""
+        limits = self.order.limits(self.suite, len(problems) or 1)
+        options = {"eval": True, "dsl": self.order.dsl, "airgap": not self.order.budget, "budget": limits}
+        if self.order.freeze:  # A stack of an earlier release refuses an option that it does not know.
+            options["freeze"] = True
+        results: list[Optimized | FusewrightError] = []
+        sent = []
+        try:
+            for name, source in problems:
+                sent.append(self.client.optimize(source=source, filename=f"{name}.py", **options))
+            for k, work in enumerate(sent):
+                self.order.progress(
+                    f"waiting for {problems[k][0]} from {self.client.stack.url} ({k + 1} of {len(sent)})"
+                )
+                reply = self.client.wait(work, check=False)
+                try:
+                    reply.raise_if_error()
+                    results.append(Optimized.model_validate(reply.payload))
+                except FusewrightError as error:
+                    results.append(error)
+                if self.order.budget:
+                    self._charge(work.id, results[-1])
+        except KeyboardInterrupt:
+            for work in sent[len(results) :]:
+                self.client.cancel(work.id)
+            raise
+        return results
+
+    def _charge(self, run_id: str, result: Optimized | FusewrightError) -> None:
+        """A run that failed has no receipt, so its cost is asked for. One that was refused never began."""
+        with contextlib.suppress(NotFoundError):
+            cost = result.receipt.cost if isinstance(result, Optimized) else self.client.view_run(run_id).cost
+            self.suite.spent_usd += cost.priced_usd
+        self.order.progress(f"models have cost {self.suite}")

@@ -1,0 +1,130 @@
+"""Whether a changed model still gives the original's outputs."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from agent_runtime.contracts.whole_model import OutputCheck
+from agent_runtime.errors import InputError
+from fusewright.model.copies import nudged, nudged_twin
+from fusewright.model.swaps import is_close
+from fusewright.model.workload import Forward, Workload, wrapped
+from gpu_runner.verify.tolerance import Expected, compare, expect, zeros_pass
+
+DEEPEST = 8
+FIRST, LAST = "the first forward pass", "the last forward pass"
+Outputs = dict[str, Tensor | str]
+
+
+class WrongOutputError(Exception):
+    """The text says which element, and by how much."""
+
+
+class Reference:
+    """The original's outputs. The allowance grows with how far they move when weights and inputs move by one ulp."""
+
+    def __init__(self, model: nn.Module, workload: Workload) -> None:
+        self.workload = workload
+        self.own = _outputs(model, workload)
+        if not self.own:
+            raise InputError("the model returns no tensor, number or text, so there is nothing to check")
+        again = _outputs(model, workload)
+        for name in self.own.keys() | again.keys():
+            own, other = self.own.get(name, ""), again.get(name, "")
+            if not is_close(other, own) if _is_float(own) else _differs(other, own):
+                raise InputError(f"two runs of the model on the same inputs differ in {name}, so none can be checked")
+        moved = _outputs(nudged_twin(model), workload.with_tensors(nudged))
+        # Once it has chosen another token, that run differs by more than rounding.
+        strayed = moved.keys() != self.own.keys() or any(
+            _differs(moved[name], own) for name, own in self.own.items() if not _is_float(own)
+        )
+        self.expected: dict[str, Expected] = {}
+        for name, own in self.own.items():
+            if isinstance(own, Tensor) and _is_float(own) and not (strayed and name.startswith(LAST)):
+                near = moved.get(name)
+                near = near if isinstance(near, Tensor) and near.shape == own.shape else own
+                self.expected[name] = expect(name, own, own, near)
+
+    @property
+    def weak(self) -> list[str]:
+        """Outputs that rounding moves so far that zeros would pass for them."""
+        return [name for name, each in self.expected.items() if each["exact"].any() and zeros_pass(each, stress=False)]
+
+    def check(self, model: nn.Module) -> OutputCheck:
+        """Raises `WrongOutputError`."""
+        found, values, exact, used, largest = _outputs(model, self.workload), 0, 0, 0.0, 0.0
+        if odd := sorted(found.keys() ^ self.own.keys()):
+            raise WrongOutputError(f"only one of the two gives {odd[0]}")
+        for name, own in self.own.items():
+            got = found[name]
+            if not _is_float(own) or not isinstance(got, Tensor):
+                if _differs(got, own):
+                    raise WrongOutputError(f"{name} is not the same")
+                exact += own.numel() if isinstance(own, Tensor) else 1
+            elif name in self.expected and isinstance(own, Tensor):
+                if (comparison := compare(got, self.expected[name], stress=False)).mismatch:
+                    raise WrongOutputError(comparison.mismatch)
+                values, used = values + own.numel(), max(used, comparison.used)
+                largest = max(largest, float((got - own).abs().nan_to_num(0, 0, 0).max()))
+        return OutputCheck(values=values, exact=exact, allowance_used=used, largest_error=largest)
+
+
+def _is_float(value: Tensor | str) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0
+
+
+def _differs(one: Tensor | str, other: Tensor | str) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.dtype != other.dtype or not torch.equal(one, other)
+    return type(one) is not type(other) or bool(one != other)
+
+
+def _outputs(model: nn.Module, workload: Workload) -> Outputs:
+    """What a `run` returns may say little, so the model's first and last results inside it count too."""
+    passes: list[Outputs] = []
+
+    def keeping(_: str, forward: Forward) -> Forward:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = forward(*args, **kwargs)
+            passes[1:] = [dict(_named(result, LAST if passes else FIRST))]
+            return result
+
+        return call
+
+    with wrapped({"": model} if workload.run else {}, keeping):
+        result, _ = workload(model)
+    return {name: value for outputs in passes for name, value in outputs.items()} | dict(_named(result, "the output"))
+
+
+def _named(value: Any, name: str, depth: int = DEEPEST) -> Iterator[tuple[str, Tensor | str]]:
+    parts: Mapping[str, Any] = {}
+    if isinstance(value, Tensor):
+        if value.is_nested:
+            parts = {f"[{k}]": item for k, item in enumerate(value.unbind())}
+        else:
+            plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
+            yield name, (torch.view_as_real(plain.resolve_conj()) if plain.is_complex() else plain).clone()
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        yield from _named(torch.from_numpy(np.array(value)), name)
+    elif isinstance(value, float):
+        yield name, torch.tensor(value, dtype=torch.float32)  # It is most likely a float32's `item()`.
+    elif isinstance(value, str | bytes | numbers.Integral):
+        yield name, repr(value)
+    elif isinstance(value, Mapping):
+        parts = {f"[{key!r}]": item for key, item in value.items()}
+    elif isinstance(value, list | tuple) and value and all(isinstance(item, float) for item in value):
+        yield name, torch.tensor(value, dtype=torch.float32)
+    elif isinstance(value, list | tuple):
+        parts = {f"[{k}]": item for k, item in enumerate(value)}
+    elif dataclasses.is_dataclass(value):
+        parts = {f".{field.name}": getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    elif not callable(value):  # Such as a cache of keys and values.
+        held = getattr(value, "__dict__", {}).items()
+        parts = {f".{key}": item for key, item in held if not isinstance(item, numbers.Number | str)}
+    for step, part in parts.items() if depth else ():
+        yield from _named(part, name + step, depth - 1)

@@ -1,0 +1,148 @@
+"""What the user does with a model, as something that can be repeated and timed."""
+
+import contextlib
+import copy
+import functools
+import gc
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from agent_runtime.errors import InputError
+from gpu_runner.measure.device_unit import unit_of
+from gpu_runner.problem.cases import copied
+from gpu_runner.problem.loading import tensors_in
+from gpu_runner.sandbox.lease import device_lease
+
+Forward = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    run: Forward | None
+    device: torch.device
+
+    @staticmethod
+    def of(model: nn.Module, inputs: Any, run: Forward | None) -> "Workload":
+        if isinstance(inputs, Mapping):  # A tokenizer's result is one, though no dict.
+            args, kwargs = (), dict(inputs)
+        elif isinstance(inputs, Tensor | list | tuple):
+            args, kwargs = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {}
+        else:
+            wanted = "a tensor, a tuple of positional arguments or a mapping of keyword arguments"
+            raise InputError(f"example_inputs must be {wanted}, not {type(inputs).__name__}")
+        if run is not None and not callable(run):
+            raise InputError(f"run must be a function of the model and the inputs, not {type(run).__name__}")
+        placed = tensors_in([*model.parameters()]) or tensors_in([[*model.buffers()], args, kwargs])
+        devices = {tensor.device for tensor in placed}
+        device = next(iter(devices), torch.device("cpu"))
+        if len(devices) > 1 or device.type not in ("cpu", "cuda"):
+            raise InputError(f"the model must be on the CPU or on one GPU; it is on {sorted(map(str, devices))}")
+        return Workload(args, kwargs, run, device)
+
+    @property
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def lease(self, waiting: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        """The same that a runner takes to time a kernel on this device."""
+        return device_lease(self.device.type + unit_of(self.device), waiting)
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Workload":
+        args, kwargs = tree_map(lambda v: change(v) if isinstance(v, Tensor) else v, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def __call__(self, model: nn.Module) -> tuple[Any, float]:
+        """The result, and the time in ms. Each run has the same random numbers and its own copy of the inputs."""
+        args, kwargs = tree_map(_own_copy, (self.args, self.kwargs))
+        accelerators = [self.device] * (self.device.type != "cpu")
+        with torch.no_grad(), torch.random.fork_rng(accelerators), _no_collection():
+            torch.default_generator.manual_seed(0)
+            for device in accelerators:
+                torch.cuda.default_generators[device.index].manual_seed(0)
+            started = self._now_ms()
+            result = self.run(model, *args, **kwargs) if self.run else model(*args, **kwargs)
+            return result, self._now_ms() - started
+
+    def _now_ms(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter() * 1000
+
+
+def _own_copy(value: Any) -> Any:
+    """A run may write to its inputs, and a cache among them grows."""
+    if isinstance(value, Tensor):
+        return copied(value.detach()) if type(value) is Tensor and value.layout == torch.strided else value
+    with contextlib.suppress(TypeError, RuntimeError), warnings.catch_warnings(action="ignore"):
+        return value if callable(value) else copy.deepcopy(value)
+    return value
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A full collection can take longer than a run."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def wrapped(layers: Mapping[str, nn.Module], wrap: Callable[[str, Forward], Forward]) -> Iterator[None]:
+    """Around each `forward`. Hooks would do, but models notice them, and miss a `forward` that is called directly."""
+    before = {name: vars(layer).get("forward") for name, layer in layers.items()}
+    for name, layer in layers.items():
+        wrapper = functools.wraps(layer.forward, updated=())(wrap(name, layer.forward))
+        vars(wrapper)["is_transparent"] = True
+        vars(layer)["forward"] = wrapper
+    try:
+        yield
+    finally:
+        for name, layer in layers.items():
+            if before[name] is None:
+                del vars(layer)["forward"]
+            else:
+                vars(layer)["forward"] = before[name]
+
+
+def timed_by_layer(
+    workload: Workload, model: nn.Module, layers: Mapping[str, nn.Module]
+) -> tuple[float, dict[str, list[float]]]:
+    """One run's time in ms, and that of each call of these layers. On a GPU, events mark the calls on its stream."""
+    is_cuda = workload.device.type == "cuda"
+    spans: dict[str, list[tuple[Any, Any]]] = {name: [] for name in layers}
+
+    def event() -> Any:
+        made = torch.cuda.Event(enable_timing=True)
+        made.record(torch.cuda.current_stream(workload.device))
+        return made
+
+    def timing(name: str, forward: Forward) -> Forward:
+        mark, own = event if is_cuda else time.perf_counter, spans[name]
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = mark()
+            result = forward(*args, **kwargs)
+            own.append((start, mark()))
+            return result
+
+        return call
+
+    with wrapped(layers, timing):
+        _, total_ms = workload(model)
+    return total_ms, {
+        name: [start.elapsed_time(end) if is_cuda else 1000 * (end - start) for start, end in own]
+        for name, own in spans.items()
+    }

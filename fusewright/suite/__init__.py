@@ -1,0 +1,1 @@
+"""A suite of problems: its progress, budget, totals and plot."""

@@ -1,0 +1,249 @@
+"""C++ for one nest: threads over rows, and vectors either along each row or across a tile of neighbouring rows."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.compiler.backends.cpp.values import SCALAR, STORED, VECTOR, CppValues
+from gpu_runner.compiler.backends.scopes import Code, Scope
+from gpu_runner.compiler.ir.expr import COSTLY, Expr, identity, walk
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, spell
+from gpu_runner.compiler.ir.nest import Nest, Pass, Store, size
+
+SERIAL_WORK = 16384
+"""Below this many elements, waking a second thread costs more than it saves."""
+STREAMED_BYTES = 1 << 20
+LONGEST_KEPT_ROW = 16384
+"""Kept rows live on the stack of an OpenMP thread."""
+
+
+class CppNest(CppValues):
+    def __init__(self, nest: Nest, schedule: Schedule) -> None:
+        super().__init__(nest)
+        self.schedule = schedule
+        self.column = nest.column
+        self.arrays: dict[Expr, str] = {}
+        """Vector values that one loop leaves for a later one."""
+        self.streams = False
+        self.tile = self._tile()
+
+    def _tile(self) -> int | None:
+        """Elements of the column variable per task; None if a task takes them all."""
+        if not self.column:
+            return None
+        extent, tile = self.column.extent, self.schedule.tile
+        enough_rows = size(self.nest.outer).example >= 64 * extent.example
+        if extent.constant and (extent.constant <= tile or (self.nest.is_pointwise and enough_rows)):
+            return None
+        if extent.constant:  # Equal tiles, so that threads get equal work.
+            count = -(-extent.constant // tile)
+            return -(-extent.constant // (count * 16)) * 16
+        return tile
+
+    def function(self, name: str) -> str:
+        nest, body = self.nest, self.body()
+        body = ["int failed = 0;", *body, "return failed;"] if nest.can_fail else [*body, "return 0;"]
+        parameters = [f"const {STORED[b.dtype]}* {b.name}" for b in nest.reads]
+        parameters += [f"{STORED[b.dtype]}* __restrict {b.name}" for b in nest.writes]
+        parameters += [f"int64_t {s.name}" for s in nest.symbols] + ["int64_t threads"]
+        head = f'extern "C" int {name}({", ".join(parameters)}) {{'
+        return "\n".join([f"// {nest.summary()}", head, *indented(body), "}"])
+
+    def one_row(self) -> list[str]:
+        self.scopes = [Scope(frozenset(self.nest.outer))]
+        self._along_rows()
+        return self.scopes[0].lines
+
+    def body(self) -> list[str]:
+        nest = self.nest
+        rows = [v for v in nest.outer if v != self.column]
+        loops = [_loop(v) for v in rows]
+        if self.column and self.tile:
+            loops.append(f"for (int64_t tile = 0; tile < {spell(self.column.extent, divide='/')}; tile += {self.tile})")
+        # One scope for a whole task: OpenMP can only collapse loops that have nothing between them.
+        self.scopes = [Scope(frozenset(rows))]
+        if self.column:
+            self._across_rows(self.column)
+        else:
+            self._along_rows()
+        body = self.scopes[0].lines
+        if loops:
+            body = [*loops[:-1], loops[-1] + " {", *indented(body), "}"]
+            work = spell(size(nest.outer) * sum((p.length for p in nest.passes), ZERO), divide="/")
+            team = f"num_threads(threads) if({work} > {SERIAL_WORK})"
+            share = "for schedule(static)" + (f" collapse({len(loops)})" if len(loops) > 1 else "")
+            if self.streams:
+                inside = [f"#pragma omp {share} nowait", *body, "drain();"]
+                body = [f"#pragma omp parallel {team}", "{", *indented(inside), "}"]
+            else:
+                body = [f"#pragma omp parallel {share} {team}", *body]
+        elif self.streams:
+            body.append("drain();")
+        return body
+
+    def _along_rows(self) -> None:
+        passes = self.nest.passes
+        for k, current in enumerate(passes):
+            if not current.over:
+                self.lane_var = None
+                for store in current.stores:
+                    self.line(f"store({self.address(store.buffer.name, store.offset)}, {self.vector(store.value)}, 1);")
+                continue
+            self.lane_var = along = max(reversed(current.over), key=current.affinity)
+            width = 1 if self.nest.scan else self.schedule.width
+            names = self.accumulators(current)
+            for node, name in names.items():
+                start = self.value(identity(node.attr, node.kind)).text
+                self.line(f"Running<{node.attr.title()}, {SCALAR[node.kind]}, {width}> {name}_run({start});")
+            if self.nest.scan and current.stores:
+                kind = current.stores[0].value.kind
+                start = self.value(identity(self.nest.scan, kind)).text
+                self.line(f"Prefix<{self.nest.scan.title()}, {SCALAR[kind]}> carry({start});")
+            worth_keeping = {node: self.fresh("row") for node in self._reused(current, passes[k + 1 :])}
+            for name in worth_keeping.values():
+                self.line(f"vf {name}[{along.extent.constant} / W + 1];")
+            slot = f"{along.name} / W"
+            with self._serial(current, along), self._lanes(along, "0", self.index(along.extent), width, slot, current):
+                for node in self._next_row(current, along):
+                    ahead = node.indices[0].substitute({self.nest.outer[-1]: of(self.nest.outer[-1]) + 1})
+                    self.line(f"fetch({self.address(node.attr.name, ahead)}, u);")
+                for node, name in worth_keeping.items():
+                    self._keep(node, name, slot)
+                for node, name in names.items():
+                    self.line(f"{name}_run.take({self.vector(node.args[0])}, lanes, u);")
+                for store in current.stores:
+                    value = self.vector(store.value)
+                    self._store(store, f"carry.next({value})" if self.nest.scan else value)
+            for node, name in names.items():
+                self.line(f"const {SCALAR[node.kind]} {name} = {name}_run.result();")
+                self.scopes[0].known[node] = Code(name)
+
+    def _next_row(self, current: Pass, along: Var) -> list[Expr]:
+        """Only a row's first pass waits for memory, so the costliest of the others starts on the next row's loads."""
+        first, *later = (p for p in self.nest.passes if p.length == current.length)
+        if not (self.schedule.prefetch and self.nest.outer) or current is not max(later, key=Pass.cost, default=None):
+            return []
+        walked = first if first.over == current.over else current
+        loads = (e for e in walked.body if e.op == "load" and len(e.indices) == 1 and not e.children)
+        return [e for e in loads if e.indices[0].stride(along) == ONE and self.nest.outer[-1] in e.vars][:4]
+
+    def _reused(self, current: Pass, later: list[Pass]) -> list[Expr]:
+        """Costly values of this pass that a later pass over the same elements needs again."""
+        length = current.length.constant
+        if len(current.over) > 1 or not length or length > min(self.schedule.resident, LONGEST_KEPT_ROW):
+            return []
+        here = {e for e in current.body if e.kind == "f32" and self.varies(e)}
+        wanted = [v for p in later if p.over == current.over for v in p.values]
+        shared = [e for e in walk(wanted, lambda e: e.op != "reduce" and e not in here) if e in here]
+
+        def costly(node: Expr) -> bool:
+            fresh = walk([node], lambda e: e.op != "reduce" and e not in self.arrays)
+            return any(e.op in COSTLY and self.varies(e) and e not in self.arrays for e in fresh)
+
+        return [e for e in shared if costly(e)][:4]
+
+    def _across_rows(self, column: Var) -> None:
+        self.lane_var = column
+        extent = self.index(column.extent)
+        if self.tile:
+            self.line(f"const int64_t end = tile + {self.tile} < {extent} ? tile + {self.tile} : {extent};")
+        begin, end = ("tile", "end") if self.tile else ("0", extent)
+        slot = f"({column.name} - tile) / W" if self.tile else f"{column.name} / W"
+        slots = f"{self.tile or extent} / W + 1"
+
+        def declare(kind: str, name: str, start: str | None = None) -> None:
+            self.line(f"{kind} {name}[{slots}];")
+            if start:
+                self.line(f"for (auto& v : {name}) v = splat({start});")
+
+        for current in self.nest.passes:
+            if per_row := {node: self.fresh("row") for node in self._per_row(current)}:
+                for node, name in per_row.items():
+                    declare(VECTOR[node.kind], name)
+                with self._lanes(column, begin, end, 1, slot):
+                    for node, name in per_row.items():
+                        self._keep(node, name, slot)
+            names = self.accumulators(current)
+            for node, name in names.items():
+                declare(VECTOR[node.kind], name, self.value(identity(node.attr, node.kind)).text)
+            if self.nest.scan and current.stores:
+                kind = current.stores[0].value.kind
+                carried = f"Prefixes<{self.nest.scan.title()}, {SCALAR[kind]}>"
+                declare(carried, "carry", self.value(identity(self.nest.scan, kind)).text)
+            with self._serial(current, None), self._lanes(column, begin, end, self.schedule.width, slot, current):
+                for node, name in names.items():
+                    self.line(f"{name}[{slot}] = {node.attr.title()}::of({name}[{slot}], {self.vector(node.args[0])});")
+                for store in current.stores:
+                    value = self.vector(store.value)
+                    self._store(store, f"carry[{slot}].next({value})" if self.nest.scan else value)
+            for node, name in names.items():
+                if self.varies(node):
+                    self.arrays[node] = name
+                else:
+                    self.scopes[0].known[node] = Code(f"{name}[0][0]")
+
+    def _per_row(self, current: Pass) -> list[Expr]:
+        """Vector values that are the same on every trip of this pass, and so are computed before it."""
+        rows = set(self.nest.outer)
+        if not current.over:
+            return []
+        edge = [e for e in walk(current.values, lambda e: not e.vars <= rows) if e.vars <= rows]
+        return [e for e in edge if self.varies(e) and e not in self.arrays and e.op not in ("load", "confine")]
+
+    def _keep(self, node: Expr, name: str, slot: str) -> None:
+        self.line(f"{name}[{slot}] = {self.value(node).text};")
+        self.arrays[node] = name
+
+    @contextmanager
+    def _serial(self, current: Pass, but: Var | None) -> Iterator[None]:
+        with ExitStack() as loops:
+            for var in current.over:
+                if var != but:
+                    loops.enter_context(self.block(_loop(var) + " {", "}", [var]))
+            yield
+
+    @contextmanager
+    def _lanes(
+        self, var: Var, begin: str, end: str, width: int, slot: str, current: Pass | None = None
+    ) -> Iterator[None]:
+        loop, self.edges = f"for_lanes<{width}>", set()
+        if current and current.stores and not (self.nest.scan or self.arrays):
+            self.edges, low, high = _inner_part(current, var)
+            loop = f"for_vectors<{width}{f', {low}, {high}' * bool(self.edges)}>"
+        opening = f"{loop}({begin}, {end}, [&](int64_t {var.name}, auto lanes, int u) {{"
+        with self.block(opening, "});", [var]) as scope:
+            scope.known |= {node: Code(f"{name}[{slot}]") for node, name in self.arrays.items()}
+            yield
+
+    def _store(self, store: Store, value: str) -> None:
+        assert self.lane_var
+        address = self.address(store.buffer.name, store.offset)
+        dense = store.offset.stride(self.lane_var) == ONE
+        streamed = self.schedule.streaming and dense and store.buffer.example_bytes >= STREAMED_BYTES
+        self.streams |= streamed
+        self.line(f"{'stream' if streamed else 'store'}({address}, {value}, lanes{self.step(store.offset)});")
+
+
+def _inner_part(current: Pass, var: Var) -> tuple[set[Index], int, int]:
+    """The conditions on `var` that fail only near its ends, and the range in which all of them hold."""
+    if not (extent := var.extent.constant):
+        return set(), 0, 0
+    edges, low, high = set(), 0, extent
+    for node in current.body:
+        for index in node.indices[node.op == "load" :] if node.op in ("holds", "load") else ():
+            step, first = index.stride(var), index.substitute({var: ZERO}).constant
+            if step is not None and step.constant and first is not None:
+                rises = step.constant > 0
+                begin, end = (-(first // step.constant), extent) if rises else (0, first // -step.constant + 1)
+                if 4 * (end - begin) >= 3 * extent:
+                    edges.add(index)
+                    low, high = max(low, begin), min(high, end)
+    return edges, low, high
+
+
+def _loop(var: Var) -> str:
+    return f"for (int64_t {var.name} = 0; {var.name} < {spell(var.extent, divide='/')}; ++{var.name})"
+
+
+def indented(lines: list[str]) -> list[str]:
+    return ["    " + line for line in lines]

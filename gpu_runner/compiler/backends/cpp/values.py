@@ -1,0 +1,190 @@
+"""C++ for single values. Whatever depends on the vectorised variable is a vector; the rest stays scalar."""
+
+import math
+
+from gpu_runner.compiler.backends.scopes import Code, Emitter, infix, shortest
+from gpu_runner.compiler.ir.expr import Expr, all_hold
+from gpu_runner.compiler.ir.index import ONE, Index, Lookup, Sym, Var, below, of, spell
+from gpu_runner.compiler.ir.nest import Nest
+
+SCALAR = {"f32": "float", "i32": "int32_t", "i64": "int64_t", "bool": "bool"}
+VECTOR = {"f32": "vf", "i32": "vi", "i64": "vl", "bool": "vi"}
+STORED = {
+    "float32": "float",
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "int32": "int32_t",
+    "int64": "int64_t",
+    "bool": "flag",
+    "int16": "i16",
+    "int8": "i8",
+    "uint8": "u8",
+}
+UNARY, TERNARY = 14, 2
+OPERATORS = {
+    "mul": ("*", 12), "div": ("/", 12), "quot": ("/", 12), "add": ("+", 11), "sub": ("-", 11),
+    "lt": ("<", 8), "le": ("<=", 8), "gt": (">", 8), "ge": (">=", 8), "eq": ("==", 8), "ne": ("!=", 8),
+    "and": ("&", 5), "or": ("|", 5), "xor": ("^", 5),
+}  # fmt: skip
+ROUNDINGS = {f"to_{dtype}": f"Format<{name}>::round" for dtype, name in STORED.items()}
+
+
+class CppValues(Emitter):
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest)
+        self.lane_var: Var | None = None
+        self.edges: set[Index] = set()
+        """Conditions that hold in the inner part of the loop being written."""
+
+    def varies(self, node: Expr | Index) -> bool:
+        return self.lane_var in node.vars
+
+    def assignment(self, name: str, node: Expr, text: str) -> str:
+        return f"const {(VECTOR if self.varies(node) else SCALAR)[node.kind]} {name} = {text};"
+
+    def vector(self, node: Expr) -> str:
+        text = self.value(node).text
+        return text if self.varies(node) else f"splat({text})"
+
+    def index(self, index: Index, per_lane: bool = False) -> str:
+        def name(atom: Sym | Var | Lookup) -> str:
+            if isinstance(atom, Lookup):
+                return self.value(atom.value).text + ("[lane]" if self.varies(atom.value) else "")
+            return f"({atom.name} + lane)" if per_lane and atom == self.lane_var else atom.name
+
+        return spell(index, name, "/")
+
+    def address(self, base: str, offset: Index) -> str:
+        text = self.index(offset)
+        return base if text == "0" else f"{base} + {text}" if not text.startswith("-") else f"{base} + ({text})"
+
+    def step(self, offset: Index) -> str | None:
+        """The trailing argument of a load or store: empty if contiguous, None if not evenly spaced."""
+        assert self.lane_var
+        step = offset.stride(self.lane_var)
+        return None if step is None else "" if step == ONE else f", {self.index(step)}"
+
+    def spell(self, node: Expr) -> Code:
+        if node.op in OPERATORS:
+            return self._operator(node)
+        special = {
+            "const": _constant,
+            "load": self._load,
+            "position": self._position,
+            "holds": self._holds,
+            "confine": self._confine,
+            "where": self._where,
+            "cast": self._cast,
+            "neg": self._prefix,
+            "not": self._prefix,
+            "max": self._extreme,
+            "min": self._extreme,
+        }
+        return special.get(node.op, self._function)(node)
+
+    def _operator(self, node: Expr) -> Code:
+        operator, precedence = OPERATORS[node.op]
+        masks = self.varies(node) and node.args[0].kind == "bool"
+        left, right = (Code(self.vector(a)) if masks and not self.varies(a) else self.value(a) for a in node.args)
+        if precedence < 11:  # Nobody remembers how these bind, so bracket all but arithmetic.
+            left, right = Code(left.within(11)), Code(right.within(11))
+        code = infix(left, operator, right, precedence)
+        if node.kind == "bool" and self.varies(node) and node.args[0].kind == "i64":
+            return Code(f"convert<vi>({code.text})")
+        return Code(f"bool({code.text})") if node.args[0].kind == "bool" and not self.varies(node) else code
+
+    def _prefix(self, node: Expr) -> Code:
+        operator = "-" if node.op == "neg" else "!" if node.kind == "bool" and not self.varies(node) else "~"
+        return Code(operator + self.value(node.args[0]).within(UNARY + 1), UNARY)
+
+    def _function(self, node: Expr) -> Code:
+        name = ROUNDINGS.get(node.op, f"v{node.op}" + f"_{node.attr}" * bool(node.attr))
+        return Code(f"{name}({', '.join(map(self.vector, node.args))})" + ("" if self.varies(node) else "[0]"))
+
+    def _like(self, node: Expr, operand: Expr) -> str:
+        return self.vector(operand) if self.varies(node) else self.value(operand).text
+
+    def _extreme(self, node: Expr) -> Code:
+        a, b = node.args
+        limit = node.kind != "f32" or (b.op == "const" and not math.isnan(b.attr))
+        name = {"max": "at_least", "min": "at_most"}[node.op] if limit else f"{node.op}imum"
+        return Code(f"{name}({self._like(node, a)}, {self._like(node, b)})")
+
+    def _where(self, node: Expr) -> Code:
+        condition, yes, no = self.value(node.args[0]), *(self._like(node, a) for a in node.args[1:])
+        if self.varies(node.args[0]):
+            return Code(f"select({condition.text}, {yes}, {no})")
+        return Code(f"{condition.within(TERNARY + 1)} ? {yes} : {no}", TERNARY)
+
+    def _cast(self, node: Expr) -> Code:
+        value = self.value(node.args[0])
+        if not self.varies(node):
+            return Code(f"{SCALAR[node.kind]}({value.text})")
+        text = f"{value.within(UNARY)} & 1" if node.args[0].kind == "bool" else value.text
+        return Code(f"convert<{VECTOR[node.kind]}>({text})")
+
+    def _small_step(self, index: Index) -> int | None:
+        step = index.stride(self.lane_var) if self.lane_var else None
+        return step.constant if step and step.constant and abs(step.constant) < 2**24 else None
+
+    def _position(self, node: Expr) -> Code:
+        (index,) = node.indices
+        if not self.varies(node):
+            return Code(f"{SCALAR[node.kind]}({self.index(index)})")
+        step = self._small_step(index)
+        if step and below(index + 2**30, of(2**31)):
+            text = f"iota(){'' if step == 1 else f' * {step}'} + int32_t({self.index(index)})"
+            return Code(text, 11) if node.kind == "i32" else Code(f"convert<{VECTOR[node.kind]}>({text})")
+        return self._each(node, self.index(index, per_lane=True))
+
+    def _holds(self, node: Expr) -> Code:
+        (index,) = node.indices
+        if not self.varies(node):
+            return Code(f"{self.index(index)} >= 0", 8)
+        if step := self._small_step(index):
+            return Code(f"non_negative({self.index(index)}, {step}{', lanes' * (index in self.edges)})")
+        return self._each(node, f"-({self.index(index, per_lane=True)} >= 0)")
+
+    def _each(self, node: Expr, text: str) -> Code:
+        return Code(f"each<{VECTOR[node.kind]}>([&](int lane) {{ return {text}; }})")
+
+    def _confine(self, node: Expr) -> Code:
+        extent, guard = self.index(node.indices[0]), all_hold(node.indices[1:])
+        if not self.varies(node):
+            return Code(f"confine({self.value(node.args[0]).text}, {extent}, {self.value(guard).text}, failed)")
+        wanted = "lane < lanes" + ("" if guard.op == "const" else f" && ({self.vector(guard)})[lane]")
+        wanted = "false" if guard.attr is False else wanted
+        return self._each(node, f"confine(({self.vector(node.args[0])})[lane], {extent}, {wanted}, failed)")
+
+    def _load(self, node: Expr) -> Code:
+        offset, guard, name = node.indices[0], all_hold(node.indices[1:]), node.attr.name
+        if not self.varies(node):
+            plain = node.attr.dtype in ("float32", "int32", "int64")
+            text = f"{name}[{self.index(offset)}]" if plain else f"load_one({self.address(name, offset)})"
+            text = f"bool({text})" if node.kind == "bool" else text
+        elif (step := self.step(offset)) is None:
+            mask = f", {self.vector(guard)}" if guard.attr is not True else ""
+            return Code(f"gather({name}, [&](int lane) {{ return {self.index(offset, per_lane=True)}; }}, lanes{mask})")
+        elif self.varies(guard):
+            return Code(f"load_if({self.value(guard).text}, {self.address(name, offset)}, lanes{step})")
+        else:
+            text = f"load({self.address(name, offset)}, lanes{step})"
+        if guard.attr is True:
+            return Code(text)
+        zero = (VECTOR if self.varies(node) else SCALAR)[node.kind] + "{}"
+        return Code(f"{self.value(guard).within(TERNARY + 1)} ? {text} : {zero}", TERNARY)
+
+
+def _constant(node: Expr) -> Code:
+    value = node.attr
+    if node.kind == "bool":
+        return Code(str(value).lower())
+    if node.kind == "f32":
+        text = (
+            '__builtin_nanf("")' if math.isnan(value) else repr(value) if math.isinf(value) else shortest(value) + "f"
+        )
+    elif abs(value) >= 2 ** (int(node.kind[1:]) - 1) - (value > 0):
+        text = f"INT{node.kind[1:]}_{'MAX' if value > 0 else 'MIN'}"
+    else:
+        text = str(value) if node.kind == "i32" else f"int64_t({value})"
+    return Code(text, UNARY) if text.startswith("-") else Code(text)

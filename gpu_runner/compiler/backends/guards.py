@@ -1,0 +1,191 @@
+"""The part of kernel.py that decides whether a call is one that the kernel was checked for."""
+
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from agent_runtime.contracts.graph import Graph
+from gpu_runner.compiler.ir.index import Sym, spell
+from gpu_runner.compiler.ir.lazy import Shape
+from gpu_runner.compiler.passes.fuse import Program
+from gpu_runner.problem.frameworks import FRAMEWORKS
+from gpu_runner.toolchains.base import Support, copied_from
+
+_GUARDS = """def _fits(tensor, dtype, shape, strides=None):
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.dtype is dtype
+        and tensor.shape == shape
+        and {on_device}
+        and tensor.layout is torch.strided
+        and (tensor.is_contiguous() if strides is None else tensor.stride() == strides)
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and not tensor.is_neg()
+    )
+
+
+def _is_plain_call():
+    \"\"\"No autocast, tracing, vmap, forward-mode AD or function mode, none of which can see into a kernel.\"\"\"
+    return not (
+        torch.is_autocast_enabled("{device}")
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        or (
+            torch._C._is_torch_function_mode_enabled()
+            and any(type(m).__name__ != "DeviceContext" for m in torch.overrides._get_current_function_mode_stack())
+        )
+    )
+
+
+_warned = weakref.WeakSet()
+
+
+def _fall_back(model, seen):
+    tensors = {{name: t for name, t in seen.items() if isinstance(t, torch.Tensor)}}
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values()):
+        cause = "this call needs gradients, and the kernel is forward only (try torch.no_grad())"
+    else:
+        given = ", ".join(f"{{name}} {{t.dtype}}{{list(t.shape)}}" for name, t in list(tensors.items())[:3])
+        cause = f"the tensors ({{given}}) or settings of this call are not those that the kernel was made for"
+    if os.environ.get("FUSEWRIGHT_STRICT") == "1":
+        raise RuntimeError(f"{{cause}}, and falling back is off (FUSEWRIGHT_STRICT, which the gates set)")
+    if model not in _warned:
+        _warned.add(model)
+        warnings.warn(f"{{cause}}, so the PyTorch reference is running instead", RuntimeWarning, stacklevel=5)"""
+
+_CHECKS = Path(__file__).parents[1] / "runtime" / "checks.py"
+_LAYER = re.compile(r"\bself(\._modules\['\w+'\])+")
+
+_ELSEWHERE = """_warned = weakref.WeakSet()
+
+
+def _fall_back(model, seen):
+    cause = "the arrays or settings of this call are not those that the kernel was made for"
+    if os.environ.get("FUSEWRIGHT_STRICT") == "1":
+        raise RuntimeError(f"{cause}, and falling back is off (FUSEWRIGHT_STRICT, which the gates set)")
+    if model not in _warned:
+        _warned.add(model)
+        warnings.warn(f"{cause}, so the reference is running instead", RuntimeWarning, stacklevel=3)"""
+"""For a framework other than PyTorch."""
+
+_CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._made_from = args, kwargs
+        given = inspect.signature(Model.__init__).bind(self, *args, **kwargs)
+        given.apply_defaults()
+        made_for = {init_args}
+        self._built_alike = all(repr(given.arguments[name]) == repr(value) for name, value in made_for.items())
+
+"""
+_ON_DEVICE = {"cpu": "tensor.is_cpu", "cuda": "tensor.get_device() == torch.cuda.current_device()"}
+_ON_DEVICE["npu"] = "tensor.get_device() == torch.npu.current_device()"
+
+
+def guard_support(graph: Graph, methods: str) -> Support:
+    """What the guards in `methods` call."""
+    imports = ["import os", "import warnings", "import weakref", *(["import inspect"] if graph.init_args else [])]
+    if framework := FRAMEWORKS.get(graph.framework):
+        return Support(tuple(imports), f"{framework.fits}\n\n\n{_ELSEWHERE}")
+    checks, own = checks_for(methods), _GUARDS.format(on_device=_ON_DEVICE[graph.device], device=graph.device)
+    return Support((*imports, *checks.imports), "\n\n\n".join(filter(None, [own, checks.definitions])))
+
+
+def checks_for(code: str) -> Support:
+    """The parts of checks.py that `code` needs. A part uses only those before it."""
+    whole, needed = copied_from(_CHECKS), list[str]()
+    for part in reversed(whole.definitions.split("\n\n\n")):
+        defined = re.findall(r"^(?:def )?(\w+)", part, re.MULTILINE)
+        if any(re.search(rf"(?<![\w.]){name}\b", "\n".join([code, *needed])) for name in defined):
+            needed.insert(0, part)
+    text = "\n\n\n".join(needed)
+    return Support(tuple(line for line in whole.imports if re.search(rf"\b{line.split()[-1]}\b", text)), text)
+
+
+def with_layers_named(conditions: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Statements that give each layer in the conditions a local name, and the conditions in those names."""
+    names: dict[str, str] = {}
+
+    def local(found: re.Match[str]) -> str:
+        name = "_layer_" + "_".join(re.findall(r"'(\w+)'", found[0]))
+        while names.setdefault(name, found[0]) != found[0]:
+            name += "_"
+        return name
+
+    shortened = [_LAYER.sub(local, condition) for condition in conditions]
+    return [f"{name} = {path}" for name, path in names.items()], shortened
+
+
+def method_of(graph: Graph) -> str:
+    return FRAMEWORKS[graph.framework].method if graph.framework in FRAMEWORKS else "forward"
+
+
+def signature(graph: Graph) -> str:
+    return ", ".join(graph.parameters) if graph.parameters is not None else "*args, **kwargs"
+
+
+def guarded_methods(program: Program, body: Callable[[Program], Iterable[str]], reference: str) -> str:
+    """A class's body. Each variant has a method that hands on what it does not cover; the last calls `reference`."""
+    given, methods = signature(program.graph), []
+    for k, variant in enumerate((program, *program.variants)):
+        otherwise = [f"return self._forward_{k + 1}({given})"]
+        if k == len(program.variants):
+            otherwise = ["_fall_back(self, locals())", f"return {reference}"]
+        lines = [*_checks(variant), "if not covered:", *("    " + line for line in otherwise), *body(variant)]
+        head = f"def {f'_forward_{k}' if k else method_of(program.graph)}({', '.join(filter(None, ['self', given]))}):"
+        methods.append("\n    ".join([head, *lines]))
+    constructor = _CONSTRUCTOR.format(init_args=program.graph.init_args) if program.graph.init_args else ""
+    return constructor + textwrap.indent("\n\n".join(methods), "    ")
+
+
+def served_sizes(graph: Graph) -> str:
+    ranges = [
+        f"{s.name} from {s.least}{f' to {s.most}' if s.most else ' up'}, tuned at {s.example}" for s in graph.symbols
+    ]
+    return "; ".join(ranges + [f"{len(graph.variants)} other set(s) of shapes"] * bool(graph.variants)) or "fixed"
+
+
+def _checks(program: Program) -> Iterator[str]:
+    graph = program.graph
+    in_torch = graph.framework not in FRAMEWORKS
+    layers, texts = with_layers_named([*(given.access for given in graph.inputs), *graph.assumptions])
+    accesses, assumptions = texts[: len(graph.inputs)], texts[len(graph.inputs) :]
+    conditions = ["_is_plain_call()"] * in_torch + ["self._built_alike"] * bool(graph.init_args) + assumptions
+    yield "try:"
+    yield from (f"    {line}" for line in layers)
+    for given, access, buffer in zip(graph.inputs, accesses, program.inputs, strict=True):
+        if access != buffer.name:
+            yield f"    {buffer.name} = {access}"
+        strides = "" if given.strides is None else f", {spell_shape(buffer.strides)}"
+        dtype = f"torch.{buffer.dtype}" if in_torch else f'"{buffer.dtype}"'
+        conditions.append(f"_fits({buffer.name}, {dtype}, {spell_shape(buffer.shape)}{strides})")
+    for symbol in graph.symbols:
+        yield f"    {symbol.name} = {_read_off(Sym(symbol.name, symbol.example), program)}"
+        conditions.append(f"{symbol.least} <= {symbol.name}" + (f" <= {symbol.most}" if symbol.most else ""))
+    for updated, _ in program.updates:  # The graph assumes that an update shows through no other tensor.
+        if others := [buffer.name for buffer in program.inputs if buffer is not updated]:
+            conditions.append(f"_is_apart({updated.name}, {', '.join(others)})")
+    yield "    covered = ("
+    yield from (f"        {'and ' if k else ''}{condition}" for k, condition in enumerate(conditions))
+    yield "    )"
+    yield "except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):"
+    yield "    covered = False"
+
+
+def _read_off(symbol: Sym, program: Program) -> str:
+    """The symbol's value from the first dimension that is linear in it. `_fits` then checks all the others."""
+    for buffer in program.inputs:
+        for dim, size in enumerate(buffer.shape):
+            terms = dict(size.terms)
+            rest, step = terms.pop((), 0), terms.pop((symbol,), 0)
+            if step and not terms:
+                value = f"({buffer.name}.shape[{dim}] - {rest})" if rest else f"{buffer.name}.shape[{dim}]"
+                return value if step == 1 else f"{value} // {step}"
+    raise AssertionError(f"no shape gives {symbol.name}")
+
+
+def spell_shape(sizes: Shape) -> str:
+    return f"({', '.join(map(spell, sizes))}{',' if len(sizes) == 1 else ''})"

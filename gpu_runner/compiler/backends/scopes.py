@@ -1,0 +1,107 @@
+"""What every renderer shares: naming values, and computing each in the outermost loop that can."""
+
+import struct
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from gpu_runner.compiler.ir.expr import Expr, walk
+from gpu_runner.compiler.ir.index import Var
+from gpu_runner.compiler.ir.nest import Nest, Pass
+
+INDENT = "    "
+LONGEST_INLINE = 56
+ATOM = 100
+"""The precedence of a name or a call."""
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+    precedence: int = ATOM
+
+    def within(self, precedence: int) -> str:
+        return self.text if self.precedence >= precedence else f"({self.text})"
+
+
+def infix(left: Code, operator: str, right: Code, precedence: int) -> Code:
+    # The right operand keeps its brackets at equal precedence: float arithmetic is not associative.
+    return Code(f"{left.within(precedence)} {operator} {right.within(precedence + 1)}", precedence)
+
+
+def shortest(value: float) -> str:
+    """The fewest digits that give the same float32."""
+    for digits in range(1, 10):
+        candidate = float(f"{value:.{digits}g}")
+        if abs(candidate) <= 3.4028234663852886e38 and struct.pack("f", candidate) == struct.pack("f", value):
+            return repr(candidate)
+    return repr(value)
+
+
+@dataclass
+class Scope:
+    vars: frozenset[Var]
+    lines: list[str] = field(default_factory=list)
+    known: dict[Expr, Code] = field(default_factory=dict)
+
+
+class Emitter(ABC):
+    def __init__(self, nest: Nest) -> None:
+        self.nest, self.uses = nest, nest.uses()
+        self.scopes = [Scope(frozenset())]
+        self._counts: Counter[str] = Counter()
+
+    @abstractmethod
+    def spell(self, node: Expr) -> Code:
+        """The source text of one node, calling `value` for its operands."""
+
+    @abstractmethod
+    def assignment(self, name: str, node: Expr, text: str) -> str: ...
+
+    def value(self, node: Expr) -> Code:
+        # Operands first and without recursion: a fused chain can be hundreds of operators deep.
+        for needed in walk([node], lambda e: not self._known(e)):
+            if needed.op != "const" and not self._known(needed):
+                self._define(needed)
+        return self._known(node) or self.spell(node)
+
+    def _define(self, node: Expr) -> None:
+        home, code = self._home(node), self.spell(node)
+        hoisted = home is not self.scopes[-1] and self._feeds_loop(node)
+        if hoisted or node.op in ("load", "confine") or self.uses[node] > 1 or len(code.text) > LONGEST_INLINE:
+            name = self.fresh(f"{node.attr.name}_v" if node.op == "load" else "t")
+            home.lines.append(self.assignment(name, node, code.text))
+            code = Code(name)
+        home.known[node] = code
+
+    def _feeds_loop(self, node: Expr) -> bool:
+        readers = [e for e in self.nest.nodes if node in e.children]
+        return not readers or any(e.vars != node.vars or e.op == "reduce" for e in readers)
+
+    def _known(self, node: Expr) -> Code | None:
+        return next((scope.known[node] for scope in reversed(self.scopes) if node in scope.known), None)
+
+    def _home(self, node: Expr) -> Scope:
+        return next(scope for scope in self.scopes if node.vars <= scope.vars)
+
+    def fresh(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return f"{stem}{self._counts[stem] - 1}"
+
+    def accumulators(self, current: Pass) -> dict[Expr, str]:
+        """A new name for each reduction of the pass, from the stems that no tensor can have."""
+        return {r: self.fresh("min" if r.attr == "trough" else r.attr) for r in current.reductions}
+
+    def line(self, text: str) -> None:
+        self.scopes[-1].lines.append(text)
+
+    @contextmanager
+    def block(self, opening: str, closing: str = "", variables: Iterable[Var] = ()) -> Iterator[Scope]:
+        """An indented block. It joins its parent on exit, after whatever was hoisted out of it."""
+        scope = Scope(self.scopes[-1].vars | set(variables))
+        self.scopes.append(scope)
+        yield scope
+        self.scopes.pop()
+        self.scopes[-1].lines += [opening, *(INDENT + line for line in scope.lines), *([closing] if closing else [])]

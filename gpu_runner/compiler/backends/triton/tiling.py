@@ -1,0 +1,92 @@
+"""The shape of the tile that one Triton program works on."""
+
+from dataclasses import dataclass, replace
+
+from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var
+from gpu_runner.compiler.ir.nest import Nest, size
+
+ENOUGH_PROGRAMS = 256
+"""About two for each multiprocessor of a large GPU."""
+MOST_WARPS = 16
+"""AMD's warps have 64 threads, and a block 1,024."""
+COALESCED_ROWS = 32
+"""Neighbouring float32 rows that fill a 128-byte memory transaction."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    outer: tuple[Var, ...]
+    rows: int
+    columns: dict[tuple[Var, ...], int]
+    """The block size for each set of inner variables."""
+    spread: Var | None
+    """A pointwise nest's last variable: its blocks go to different programs, not round a loop."""
+    warps: int
+
+    def is_resident(self, over: tuple[Var, ...]) -> bool:
+        """Whether one block holds the whole row, whose values then stay in registers between passes."""
+        length = size(over).constant
+        return length is not None and length <= self.columns[over]
+
+
+def tile(nest: Nest, schedule: Schedule) -> Tiling:
+    spread = nest.outer[-1] if nest.is_pointwise and nest.outer and _is_dense(nest) else None
+    outer = nest.outer[:-1] if spread else nest.outer
+    row_count = size(outer).example
+    columns: dict[tuple[Var, ...], int] = {}
+    least_rows = 1
+    if spread:
+        columns[spread,] = _snug(spread.extent, schedule.tile)
+    else:
+        if nest.column:
+            least_rows = min(COALESCED_ROWS if row_count >= COALESCED_ROWS * ENOUGH_PROGRAMS else 8, power(row_count))
+        for over in (p.over for p in nest.passes if p.over):
+            length = size(over)
+            fits = length.constant and power(length.constant) * least_rows <= schedule.resident
+            columns[over] = power(length.example) if fits else _snug(length, max(schedule.tile // least_rows, 2))
+    widest = max(columns.values(), default=1)
+    rows = min(max(schedule.tile // widest, least_rows), power(row_count))
+    blocks = -(-spread.extent.example // widest) if spread else 1
+    while rows > least_rows and row_count // rows * blocks < ENOUGH_PROGRAMS:
+        rows //= 2
+    warps = min(
+        max(rows * widest // (32 * 4 * schedule.width), 1),
+        32 if rows * widest > 8192 and not schedule.autotune else MOST_WARPS,
+    )
+    return Tiling(outer, rows, columns, spread, power(warps))
+
+
+def alternatives(nest: Nest, first: Tiling) -> list[Tiling]:
+    """For an autotuner: the tile, the same with more warps, and a smaller one or else the same with fewer."""
+    rows, spread = first.rows, first.spread
+    found = [first]
+    if rows * max(first.columns.values(), default=1) > 128 * first.warps and first.warps < MOST_WARPS:
+        found.append(replace(first, warps=2 * first.warps))
+    if spread and first.columns[spread,] >= 256:
+        found.append(replace(first, columns={(spread,): first.columns[spread,] // 2}, warps=max(first.warps // 2, 1)))
+    elif rows > (COALESCED_ROWS if nest.column else 1):
+        found.append(replace(first, rows=rows // 2, warps=max(first.warps // 2, 1)))
+    elif first.warps > 1:
+        found.append(replace(first, warps=first.warps // 2))
+    return found
+
+
+def _is_dense(nest: Nest) -> bool:
+    """Along its last variable. If not, Triton may lay a 2-D tile's threads across rows, so the tile is made flat."""
+    return all(offset.stride(nest.outer[-1]) in (ZERO, ONE) for offset in nest.passes[0].offsets)
+
+
+def power(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def _snug(length: Index, most: int) -> int:
+    """The largest block up to `most` whose overhang wastes little."""
+    if length.constant is None:
+        return power(min(max(length.example, 128), most))
+    block = power(min(length.constant, most))
+    while block > 32 and -length.constant % block > length.constant / 6:
+        block //= 2
+    return block

@@ -1,0 +1,139 @@
+"""Triton for single values. Row variables have shape [rows, 1] and column variables [1, columns]."""
+
+import math
+
+from gpu_runner.compiler.backends.scopes import Code, Emitter, infix, shortest
+from gpu_runner.compiler.ir.expr import NARROW_INTEGERS, Expr, all_hold
+from gpu_runner.compiler.ir.index import Div, Index, Lookup, Mod, Sym, Var, spell
+from gpu_runner.compiler.ir.nest import Nest
+
+TYPES = {"f32": "tl.float32", "i32": "tl.int32", "i64": "tl.int64", "bool": "tl.int1"}
+UNARY = 13
+OPERATORS = {
+    "mul": ("*", 12), "div": ("/", 12), "quot": ("//", 12), "add": ("+", 11), "sub": ("-", 11),
+    "and": ("&", 9), "xor": ("^", 8), "or": ("|", 7),
+    "lt": ("<", 5), "le": ("<=", 5), "gt": (">", 5), "ge": (">=", 5), "eq": ("==", 5), "ne": ("!=", 5),
+}  # fmt: skip
+FUNCTIONS = {
+    **{op: f"tl.{op}" for op in ("abs", "exp", "log", "erf", "rsqrt", "floor", "ceil", "fma")},
+    **{op: f"libdevice.{op}" for op in ("expm1", "log1p", "tanh", "sin", "cos", "pow", "trunc", "rint", "fmod")},
+    **{op: f"libdevice.{op}" for op in ("exp2", "log2", "log10")},
+    "sqrt": "tl.sqrt_rn",
+}
+
+
+class TritonValues(Emitter):
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest)
+        self.masks: dict[Var, str] = {}
+        """The mask that says where each variable in scope is in range; empty if it always is."""
+        self.flattened: dict[Var, Index] = {}
+        """Each variable in terms of the flat row or column that it was taken from."""
+        self.spellings: dict[Var, str] = {}
+        self.eviction = ""
+
+    def assignment(self, name: str, node: Expr, text: str) -> str:
+        return f"{name} = {text}"
+
+    def index(self, index: Index) -> str:
+        def name(atom: Sym | Var | Lookup) -> str:
+            if isinstance(atom, Lookup):
+                return self.value(atom.value).text
+            return self.spellings.get(atom, atom.name) if isinstance(atom, Var) else atom.name
+
+        # In terms of the flat variables, the compiler can see that a whole tile is contiguous.
+        flat = index.substitute(self.flattened)
+        return spell(index if any(isinstance(a, Div | Mod) for a in flat.atoms()) else flat, name)
+
+    def pointer(self, name: str, offset: Index) -> str:
+        text = self.index(offset)
+        if not offset.vars:
+            return f"{name} + tl.full([1, 1], {text}, INDEX)"
+        return f"{name} + {text}" if text.isidentifier() else f"{name} + ({text})"
+
+    def mask(self, variables: frozenset[Var], guard: Expr | None = None) -> str:
+        parts = sorted({self.masks[v] for v in variables} - {""}, reverse=True)
+        if guard and guard.attr is not True:
+            parts.append(self.tensor(guard).within(9))
+        return " & ".join(parts)
+
+    def tensor(self, node: Expr) -> Code:
+        """The value, as a tensor even if it is a constant."""
+        code = self.value(node)
+        if node.op == "const" and not code.text.startswith("tl."):
+            return Code(f"tl.full([1, 1], {code.text}, {TYPES[node.kind]})")
+        return code
+
+    def spell(self, node: Expr) -> Code:
+        match node.op, node.args:
+            case "const", _:
+                return _constant(node)
+            case "position", _:
+                return Code(f"tl.cast({self.index(node.indices[0])}, {TYPES[node.kind]})")
+            case "holds", _:
+                return Code(f"{self.index(node.indices[0])} >= 0", 5)
+            case "load", _:
+                return self._load(node)
+            case "confine", _:
+                return self._confine(node)
+            case "where", (condition, *branches):
+                return Code(
+                    f"tl.where({self.value(condition).text}, {', '.join(c.text for c in self._pair(*branches))})"
+                )
+            case "cast", (x,):
+                return Code(f"{self.tensor(x).within(UNARY + 1)}.to({TYPES[node.kind]})")
+            case op, (x,) if op.startswith("to_"):
+                return Code(f"{self.tensor(x).within(UNARY + 1)}.to(tl.{op[3:]}).to({TYPES[node.kind]})")
+            case "ndtr", (x,):
+                return Code(f"0.5 + 0.5 * tl.erf({self.tensor(x).within(12)} * 0.70710678)", 11)
+            case "div", (a, b) if node.attr == "exact":
+                return Code(f"tl.div_rn({self.tensor(a).text}, {self.tensor(b).text})")
+            case "neg", (x,) if node.kind == "f32":
+                # Older Tritons negate by subtracting from zero, which makes +0.0 of +0.0.
+                return infix(self.tensor(x), "*", Code("-1.0"), 12)
+            case "neg" | "not", (x,):
+                return Code(("-" if node.op == "neg" else "~") + self.tensor(x).within(UNARY + 1), UNARY)
+            case "max" | "min", (a, b):
+                left, right = self._pair(a, b)
+                return Code(f"{'_' if node.kind == 'f32' else 'tl.'}{node.op}imum({left.text}, {right.text})")
+            case op, (a, b) if op in OPERATORS:
+                operator, precedence = OPERATORS[op]
+                left, right = self._pair(a, b)
+                # Python would chain `a < b == c`.
+                return infix(Code(left.within(6)) if precedence == 5 else left, operator, right, precedence)
+        return Code(f"{FUNCTIONS[node.op]}({', '.join(self.tensor(a).text for a in node.args)})")
+
+    def _pair(self, a: Expr, b: Expr) -> tuple[Code, Code]:
+        """Two operands, at least one a tensor, so that Triton and not Python decides the type."""
+        if a.kind == "bool":
+            return self.tensor(a), self.tensor(b)
+        return self.tensor(a) if b.op == "const" else self.value(a), self.value(b)
+
+    def _load(self, node: Expr) -> Code:
+        mask = self.mask(node.vars, all_hold(node.indices[1:]))
+        options = f", mask={mask}, other=0" if mask else ""
+        if self.eviction and node.vars >= self.scopes[-1].vars:
+            options += f', eviction_policy="{self.eviction}"'
+        text = f"tl.load({self.pointer(node.attr.name, node.indices[0])}{options})"
+        return Code(text + f".to({TYPES[node.kind]})" * (node.attr.dtype in ("bfloat16", "float16", *NARROW_INTEGERS)))
+
+    def _confine(self, node: Expr) -> Code:
+        home, index, inside = self._home(node), self.fresh("t"), self.fresh("t")
+        wanted = self.mask(node.vars, all_hold(node.indices[1:]))
+        home.lines.append(f"{index} = {self.tensor(node.args[0]).text}")
+        home.lines.append(f"{inside} = ({index} >= 0) & ({index} < {self.index(node.indices[0])})")
+        home.lines.append(f'tl.device_assert({inside}{f" | ~({wanted})" if wanted else ""}, "index out of range")')
+        return Code(f"tl.where({inside}, {index}, 0).to(INDEX)")
+
+
+def _constant(node: Expr) -> Code:
+    if node.kind == "f32" and not math.isfinite(node.attr):
+        return Code(f'float("{node.attr}")')
+    # Triton reads a literal below the smallest normal float32 as a float64.
+    if node.kind == "f32" and 0 < abs(node.attr) < 2**-126:
+        return Code(f"tl.full([1, 1], {node.attr!r}, tl.float32)")
+    # Older Tritons take any literal that equals zero for +0.0.
+    if node.kind == "f32" and node.attr == 0 and math.copysign(1, node.attr) < 0:
+        return Code("tl.full([1, 1], -(2**31), tl.int32).to(tl.float32, bitcast=True)")
+    text = shortest(node.attr) if node.kind == "f32" else str(node.attr)
+    return Code(text, UNARY) if text.startswith("-") else Code(text)

@@ -1,0 +1,268 @@
+"""Exports a module with dynamic leading dimensions where that is provably safe, and with fixed ones otherwise."""
+
+import ast
+import contextlib
+import copy
+import inspect
+import itertools
+import linecache
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
+from agent_runtime.errors import NoKernelError
+from gpu_runner.compiler.frontend.decompositions import decompositions
+from gpu_runner.compiler.frontend.encode import Encoder, NeedsFixedShapesError
+from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, literal, scalar_assumptions, signature_of
+from gpu_runner.compiler.frontend.guards.printer import Settings
+from gpu_runner.compiler.frontend.layouts import Layout, layouts_of
+from gpu_runner.problem.cases import copied, resized
+from gpu_runner.problem.loading import describe, tensors_in
+
+
+def capture(
+    model: torch.nn.Module,
+    inputs: list[Any],
+    device: str,
+    init_args: Sequence[Any] | None = None,
+    module_globals: Mapping[str, Any] | None = None,
+) -> Graph:
+    """`model` is left as it was. Without `init_args`, the kernel will not check its constructor's arguments."""
+    parameters, names = signature_of(model.forward, len(inputs)), module_globals or {}
+    with torch.no_grad(), quiet(), without_own_hooks(model):
+        whole = _capture(model, inputs, parameters, names)
+        # Where a batch of one takes another path, as `squeeze()` does, it gets a graph of its own.
+        single = [_capture_single(model, whole.single, parameters, names)] if whole.single else []
+    graphs = [
+        Graph(
+            version=GRAPH_VERSION,
+            device=device,
+            parameters=parameters,
+            init_args=None if init_args is None else bound_arguments(model, init_args),
+            namespace=namespace_of(names),
+            **captured.fields,
+        )
+        for captured in (whole, *filter(None, single))
+    ]
+    return graphs[0].model_copy(update={"variants": tuple(graphs[1:])})
+
+
+class _Captured(NamedTuple):
+    fields: dict[str, Any]
+    single: list[Any] | None = None
+    """Inputs with a batch of one, if the graph does not hold for those."""
+
+
+class _Exported(NamedTuple):
+    program: ExportedProgram
+    layouts: list[Layout]
+    traced: list[Tensor]
+
+
+def _capture(
+    model: torch.nn.Module,
+    inputs: list[Any],
+    parameters: tuple[str, ...] | None,
+    names: Mapping[str, Any],
+    dynamic: bool = True,
+) -> _Captured:
+    scalars, paths = list(scalar_assumptions(inputs, parameters)), argument_paths(inputs, parameters)
+    try:
+        settings = Settings(model, tree_map_only(Tensor, copied, inputs), {}, names)
+    except NoKernelError:
+        with _state_restored(model):  # If the model fails by itself, that is the error to report.
+            model(*tree_map_only(Tensor, copied, inputs))
+        raise
+    found = None
+    # Export has no one error type; fixed shapes get their own try and report.
+    with contextlib.suppress(Exception):
+        found = _dynamic(model, inputs, paths, settings) if dynamic else None
+    try:
+        exported, (fields, single) = found or at_fixed_shapes(model, inputs, paths, settings)
+    except NoKernelError:
+        raise
+    except Exception as error:  # noqa: BLE001
+        raise NoKernelError(f"torch.export cannot capture forward as one graph: {describe(error)}") from None
+    conditions = settings.conditions(tensors_in(exported.program.constants))
+    if _makes_floats(exported.program):
+        conditions.append(f"torch.get_default_dtype() is {torch.get_default_dtype()}")
+    return _Captured(fields | {"assumptions": (*scalars, *conditions)}, single)
+
+
+def _capture_single(
+    model: torch.nn.Module, inputs: list[Any], parameters: tuple[str, ...] | None, names: Mapping[str, Any]
+) -> _Captured | None:
+    """None if the model itself refuses a batch of one, as BatchNorm does in training."""
+    with contextlib.suppress(Exception):
+        return _capture(model, inputs, parameters, names, dynamic=False)
+    return None
+
+
+def _makes_floats(program: ExportedProgram) -> bool:
+    """Whether some operator makes floats out of none, which then have the default dtype."""
+
+    def is_float(node: torch.fx.Node) -> bool:
+        return any(tensor.is_floating_point() for tensor in tensors_in(node.meta.get("val")))
+
+    calls = (node for node in program.graph.nodes if node.op == "call_function")
+    literals = any("lifted_tensor" in name for name in program.constants)
+    return literals or any(is_float(node) and not any(map(is_float, node.all_input_nodes)) for node in calls)
+
+
+def namespace_of(names: Mapping[str, Any]) -> dict[str, str]:
+    """A function may bind a global that the module does not have yet."""
+
+    def origin(value: Any) -> str:
+        if inspect.ismodule(value):
+            return value.__name__
+        return f"{value.__module__}.{value.__name__}" if inspect.isclass(value) or inspect.isfunction(value) else ""
+
+    tree = ast.parse("".join(linecache.getlines(names["__file__"])) if "__file__" in names else "")
+    declared = {name: "" for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
+    found = {name: origin(value) for name, value in names.items() if not name.startswith("__")}
+    return {name: "" if text.startswith(f"{names['__name__']}.") else text for name, text in found.items()} | declared
+
+
+def bound_arguments(model: Any, init_args: Sequence[Any]) -> str | None:
+    given = inspect.signature(model.__init__).bind(*init_args)
+    given.apply_defaults()
+    # Tensors and objects are left out: what forward reads of them is checked on every call.
+    plain = {name: text for name, value in given.arguments.items() if (text := literal(value))}
+    return "{" + ", ".join(f"{name!r}: {text}" for name, text in plain.items()) + "}" if plain else None
+
+
+@contextlib.contextmanager
+def without_own_hooks(model: torch.nn.Module) -> Iterator[None]:
+    """They run around whichever forward the model has, so they must not be inside it as well."""
+    hooks = {name: vars(model)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
+    vars(model).update({name: type(kept)() for name, kept in hooks.items()})
+    try:
+        yield
+    finally:
+        vars(model).update(hooks)
+
+
+def _export(model: torch.nn.Module, inputs: list[Any], dynamic: bool) -> _Exported:
+    # Export takes a size of 1 for a constant, so a batch of one is traced as a batch of two.
+    first = next((t for t in tensors_in(inputs) if t.dim()), None)
+    grow = dynamic and first is not None and len(first) == 1 and first.dim() > 1
+    # Copies, since export would also take one tensor passed twice for one input.
+    example = tuple(
+        tree_map_only(Tensor, lambda t: resized(t, 2) if grow and t.dim() and len(t) == 1 else copied(t), inputs)
+    )
+    shapes: Any = ShapesCollection()
+    for tensor in tensors_in(example):
+        if dynamic and tensor.dim():
+            shapes[tensor] = {0: Dim.AUTO}
+    torch.fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)  # Or torch 2.11 drops it as unused.
+    # cuDNN's and oneDNN's fused forms hide the arithmetic.
+    with _state_restored(model), torch.backends.cudnn.flags(enabled=False):
+        program = torch.export.export(model, example, dynamic_shapes=shapes if dynamic else None)
+        results = (getattr(node, "meta", {}).get("val") for node in program.graph.output_node().args[0])
+        traced = [result for result in results if isinstance(result, Tensor)]
+        # The tokens only order operators that have effects, and a kernel keeps their order anyway.
+        program = _remove_effect_tokens(program.run_decompositions(decompositions()))
+    return _Exported(program, _eager_layouts(model, program, example), traced)
+
+
+def _eager_layouts(model: torch.nn.Module, program: ExportedProgram, inputs: Sequence[Any]) -> list[Layout]:
+    arguments = tree_map_only(Tensor, copied, inputs)
+    state = {**model.state_dict(keep_vars=True), **program.constants, **dict(model.named_buffers())}
+    given, specs = iter(tree_leaves(arguments)), program.graph_signature.input_specs
+    named = {s.arg.name: next(given) if s.kind == InputKind.USER_INPUT else state.get(str(s.target)) for s in specs}
+    with _state_restored(model):
+        outputs = tensors_in(model(*arguments))
+    return layouts_of(outputs, {name: value for name, value in named.items() if isinstance(value, Tensor)})
+
+
+def at_fixed_shapes(
+    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Settings
+) -> tuple[_Exported, _Captured]:
+    exported = _export(model, inputs, dynamic=False)
+    encoder = Encoder(exported.program, inputs, paths, settings)
+    return exported, _Captured(encoder.fields(exported.layouts, exported.traced))
+
+
+def _dynamic(
+    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Settings
+) -> tuple[_Exported, _Captured]:
+    exported = _export(model, inputs, dynamic=True)
+    encoder = Encoder(exported.program, inputs, paths, settings)
+    fields = encoder.fields(exported.layouts, exported.traced)
+    # Export assumed, without saying so, that no dynamic size is 1. Try each way that could be false.
+    open_at_two = [s.name for s in fields["symbols"] if s.least == 2]
+    trials = [ones for n in range(len(open_at_two)) for ones in itertools.combinations(open_at_two, n + 1)]
+    if len(open_at_two) <= 3 and all(_agrees(model, exported, encoder, dict.fromkeys(ones, 1)) for ones in trials):
+        fields["symbols"] = tuple(s.model_copy(update={"least": 1}) if s.least == 2 else s for s in fields["symbols"])
+        open_at_two = []
+    if any(s.example < s.least for s in fields["symbols"]):
+        raise NeedsFixedShapesError("the problem's own batch size is a special case")
+    is_special = open_at_two and len(open_at_two) == len(fields["symbols"])
+    return exported, _Captured(fields, encoder.resized_inputs(dict.fromkeys(open_at_two, 1)) if is_special else None)
+
+
+def _agrees(model: torch.nn.Module, exported: _Exported, encoder: Encoder, sizes: Mapping[str, int]) -> bool:
+    """Whether the graph and the module give the same results at these sizes, with every rank as the graph has it."""
+    program, inputs = exported.program, encoder.resized_inputs(sizes)
+    known = {**program.state_dict, **program.constants}
+    given = iter(tree_leaves(tree_map_only(Tensor, copied, inputs)))
+    signature = program.graph_signature
+    flat = [
+        next(given) if s.kind == InputKind.USER_INPUT else known[str(s.target)].clone() for s in signature.input_specs
+    ]
+    try:
+        wanted = _eager_layouts(model, program, inputs)
+        results = zip(signature.output_specs, _SameRanks(program.graph_module).run(*flat), strict=True)
+        got = tensors_in([value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT])
+        for a, b in zip(got, (layout.output for layout in wanted), strict=True):
+            scale = float(b.double().nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0
+            slack = 0 if not b.is_floating_point() else 1e-4 if b.element_size() > 2 else 2e-2
+            torch.testing.assert_close(a, b, rtol=slack, atol=slack * scale, equal_nan=True)
+    except (RuntimeError, ValueError, IndexError, AssertionError):
+        return False
+    return all(map(Layout.is_like, exported.layouts, wanted))
+
+
+class _SameRanks(torch.fx.Interpreter):
+    """A kernel keeps each tensor's traced rank, where `squeeze` would drop an axis that has shrunk to 1."""
+
+    def run_node(self, n: torch.fx.Node) -> Any:
+        result = super().run_node(n)
+        if isinstance(traced := n.meta.get("val"), Tensor) and result.dim() != traced.dim():
+            raise ValueError(f"{n.name} has changed its rank")
+        return result
+
+
+@contextlib.contextmanager
+def _state_restored(model: torch.nn.Module) -> Iterator[None]:
+    """A forward pass in training mode moves running statistics."""
+    saved = [(buffer, copy.deepcopy(buffer)) for buffer in model.buffers()]
+    tables = [(layer._buffers, dict(layer._buffers)) for layer in model.modules()]
+    try:
+        yield
+    finally:
+        for table, before in tables:
+            table.update(before)
+        for buffer, value in saved:
+            if not torch.equal(buffer, value):
+                buffer.copy_(value)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,276 @@
+"""Writes an exported program down as plain data."""
+
+import math
+import operator
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._pytree import tree_map_only, tree_unflatten
+
+from agent_runtime.contracts.graph import Alias, Input, Node, Size, Symbol, Value
+from agent_runtime.errors import NoKernelError
+from gpu_runner.compiler.frontend.guards.assumptions import attribute_path, literal
+from gpu_runner.compiler.frontend.guards.printer import Settings
+from gpu_runner.compiler.frontend.layouts import Layout
+from gpu_runner.problem.cases import resized
+from gpu_runner.problem.loading import is_user_file, tensors_in
+from gpu_runner.problem.memory import dtype_name
+
+LARGEST_LITERAL = 4096
+_CHECKED_BY_THE_GUARD = ("aten._assert_tensor_metadata.default",)
+
+
+class NeedsFixedShapesError(Exception):
+    """The graph's dynamic sizes obey conditions that a kernel cannot state."""
+
+
+class Encoder:
+    def __init__(self, program: ExportedProgram, inputs: list[Any], paths: list[str], settings: Settings) -> None:
+        self.program, self.inputs, self.settings = program, inputs, settings
+        self.placeholders = {n.name: n for n in program.graph.nodes if n.op == "placeholder"}
+        specs = [s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
+        self.arguments = [
+            s.arg.name for s in specs if isinstance(self.placeholders[s.arg.name].meta.get("val"), Tensor)
+        ]
+        self.paths = dict(zip(self.arguments, paths, strict=True))
+        self.symbols: dict[sympy.Symbol, Symbol] = {}
+        self.leading: list[str | None] = []
+        for name, example in zip(self.arguments, tensors_in(inputs), strict=True):
+            shape = self.placeholders[name].meta["val"].shape
+            self.leading.append(self._symbol(shape[0], len(example)) if shape else None)
+
+    def _symbol(self, size: Any, example: int) -> str | None:
+        if not isinstance(size, torch.SymInt) or not (symbol := size.node.expr).is_Symbol:
+            if (isinstance(size, torch.SymInt) and size.node.expr.free_symbols) or int(size) != example:
+                raise NeedsFixedShapesError
+            return None
+        if symbol not in self.symbols:
+            shapes = size.node.shape_env
+            bounds = shapes.var_to_range[symbol]
+            most = int(bounds.upper) if bounds.upper < 2**62 else None
+            name = f"batch{len(self.symbols) + 1 if self.symbols else ''}"
+            self.symbols[symbol] = Symbol(name=name, example=example, least=max(int(bounds.lower), 2), most=most)
+            for guard in shapes.guards:
+                if shapes._maybe_evaluate_static(shapes.replace(guard.expr), axioms=()) is not sympy.true:
+                    raise NeedsFixedShapesError
+        if self.symbols[symbol].example != example:
+            raise NeedsFixedShapesError
+        return self.symbols[symbol].name
+
+    def resized_inputs(self, sizes: Mapping[str, int]) -> list[Any]:
+        leading = (name or "" for name in self.leading)
+        return list(
+            tree_map_only(Tensor, lambda t: resized(t, sizes[n]) if (n := next(leading)) in sizes else t, self.inputs)
+        )
+
+    def fields(self, layouts: list[Layout], traced: list[Tensor]) -> dict[str, Any]:
+        """`layouts` are eager's. `traced` are the outputs before decomposition, which has no views of inputs."""
+        signature = self.program.graph_signature
+        by_target = {s.target or s.arg.name: s.arg.name for s in signature.input_specs}
+        (results,) = self.program.graph.output_node().args
+        outputs: list[str] = []
+        returned: list[_Text] = []
+        updates: dict[str, str] = {}
+        for spec, result in zip(signature.output_specs, results, strict=True):
+            if spec.kind != OutputKind.USER_OUTPUT:
+                updates[_short(by_target[str(spec.target)])] = self._name(result)
+            elif isinstance(result, fx.Node) and isinstance(result.meta.get("val"), Tensor):
+                returned.append(_Text(f"<{len(outputs)}>"))
+                outputs.append(self._name(result))
+            elif isinstance(result, fx.Node) or (text := literal(result)) is None:
+                raise NoKernelError("forward returns a computed value that is not a tensor, which a kernel cannot do")
+            else:
+                returned.append(_Text(text))
+        inputs = [
+            self._input(s) for s in signature.input_specs if s.kind != InputKind.USER_INPUT or s.arg.name in self.paths
+        ]
+        calls = (self._node(n) for n in self.program.graph.nodes if n.op == "call_function")
+        pairs = list(enumerate(zip(layouts, traced, strict=True)))
+        return {
+            "symbols": tuple(self.symbols.values()),
+            "inputs": tuple(sorted(inputs, key=lambda given: not given.is_argument)),
+            "nodes": tuple(node for node in calls if node),
+            "outputs": tuple(outputs),
+            "returns": _template(tree_unflatten(returned, self.program.call_spec.out_spec), self.settings.classes),
+            "aliases": {k: self._alias(layout, fake) for k, (layout, fake) in pairs if layout.base},
+            "orders": {k: own.order for k, (own, _) in pairs if not own.base and list(own.order) != sorted(own.order)},
+            "updates": updates,
+        }
+
+    def _alias(self, layout: Layout, traced: Tensor) -> Alias:
+        assert layout.base
+        (name, base), output = layout.base, layout.output
+        if output.element_size() != base.element_size() or output.is_conj() or output.is_neg():
+            raise NoKernelError("forward returns a view that reinterprets another tensor, which a kernel cannot do")
+        seen, sizes = ((*t.shape, *t.stride(), t.storage_offset()) for t in (output, traced))
+        if tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes) != seen:
+            if self.symbols:
+                raise NeedsFixedShapesError
+            sizes = seen
+        rank = output.dim()
+        return Alias(
+            base=_short(name) if isinstance(name, str) else name,
+            dtype=dtype_name(output.dtype),
+            shape=tuple(map(self._size, sizes[:rank])),
+            strides=tuple(map(self._size, sizes[rank:-1])),
+            offset=self._size(sizes[-1] - base.storage_offset()),
+            is_base=output is base,
+        )
+
+    def _input(self, spec: Any) -> Input:
+        node = self.placeholders[spec.arg.name]
+        tensor = node.meta["val"]
+        if spec.kind == InputKind.USER_INPUT:
+            access = self.paths[node.name]
+        elif spec.kind == InputKind.CONSTANT_TENSOR:
+            access = self._constant(spec.target)
+        else:
+            *layers, own = spec.target.split(".")  # As in the guards, which then share one lookup of each layer.
+            access = attribute_path(own, "self" + "".join(f"._modules[{name!r}]" for name in layers))
+        shape, strides = (tuple(map(self._size, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        dense = tuple(self._size(math.prod(tensor.shape[d + 1 :])) for d in range(len(shape)))
+        contiguous = all(n == 1 or s == d for n, s, d in zip(shape, strides, dense, strict=True))
+        value = self._value(self._name(node), tensor)
+        return Input(
+            value=value, access=access, strides=None if contiguous else strides, is_argument=node.name in self.paths
+        )
+
+    def _constant(self, target: str) -> str:
+        tensor: Any = self.program.constants[target]
+        if access := self.settings.access(tensor):
+            return access
+        if "lifted_tensor" not in target:
+            return attribute_path(target)
+        if tensor.numel() > LARGEST_LITERAL or (text := literal(tensor.tolist())) is None:
+            raise NoKernelError(
+                "forward uses a large tensor that is no attribute of the model; register it as a buffer"
+            )
+        return f"torch.tensor({text}, dtype={tensor.dtype}, device={tensor.device.type!r})"
+
+    def _node(self, node: fx.Node) -> Node | None:
+        value, target = node.meta.get("val"), node.target
+        line = _line(node)
+        place = f" (line {line})" if line else ""
+        if "assert_scalar" in str(target) or "constrain_range" in str(target):
+            raise NeedsFixedShapesError if self.symbols else NoKernelError(f"a size depends on the data{place}")
+        # An operator that returns nothing is there for its effect, which is mostly to raise an error.
+        is_check = isinstance(target, torch._ops.OpOverload) and not target._schema.returns
+        if is_check and str(target) not in _CHECKED_BY_THE_GUARD:
+            value = ()
+        if target is operator.getitem or not isinstance(value, Tensor | list | tuple):
+            return None
+        if not isinstance(target, torch._ops.OpOverload):
+            raise NoKernelError(f"unsupported operator {target}{place}: control flow and mode changes cannot be fused")
+        args: dict[str, Any] = {}
+        try:
+            for k, parameter in enumerate(target._schema.arguments):
+                given = node.args[k] if k < len(node.args) else node.kwargs.get(parameter.name, _default(parameter))
+                args[parameter.name] = self._argument(given)
+            many = not isinstance(value, Tensor)
+            named: list[tuple[str, Any]] = (
+                [(f"{node.name}.{k}", v) for k, v in enumerate(value)] if many else [(node.name, value)]
+            )
+            results = tuple(None if v is None else self._value(name, v) for name, v in named)
+        except NeedsFixedShapesError:
+            if self.symbols:
+                raise
+            raise NoKernelError(
+                f"unsupported operator {target}{place}: a size or a number depends on the data"
+            ) from None
+        keywords = tuple(p.name for p in target._schema.arguments if p.kwarg_only)
+        return Node(op=str(target), args=args, keywords=keywords, results=results, returns_many=many, line=line)
+
+    def _argument(self, given: Any) -> Any:
+        match given:
+            case fx.Node() if isinstance(given.meta.get("val"), Tensor):
+                return {"tensor": self._name(given)}
+            case fx.Node():
+                size = self._size(given.meta.get("val"))
+                return size if isinstance(size, int) else {"size": size}
+            case list() | tuple():
+                return [self._argument(item) for item in given]
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return {"torch": str(given).removeprefix("torch.")}
+            case torch.device():
+                return {"device": given.type}
+            case float() if not math.isfinite(given):
+                return {"float": str(given)}
+            case complex():
+                raise NoKernelError("complex numbers are not supported")
+        return given
+
+    def _name(self, node: Any) -> str:
+        if node.target is operator.getitem:
+            return f"{node.args[0].name}.{node.args[1]}"
+        return _short(node.name) if node.op == "placeholder" else str(node.name)
+
+    def _value(self, name: str, tensor: Tensor) -> Value:
+        return Value(name=name, dtype=dtype_name(tensor.dtype), shape=tuple(map(self._size, tensor.shape)))
+
+    def _size(self, size: Any) -> Size:
+        if isinstance(size, int):
+            return size
+        if not isinstance(size, torch.SymInt):
+            raise NeedsFixedShapesError
+        expr = sympy.expand(size.node.expr)
+        if expr.is_Integer:
+            return int(expr)
+        simple = all(
+            isinstance(part, sympy.Add | sympy.Mul | sympy.Pow | sympy.Symbol | sympy.Integer)
+            for part in sympy.preorder_traversal(expr)
+        )
+        if not simple or not expr.free_symbols <= set(self.symbols) or not expr.is_polynomial():
+            raise NeedsFixedShapesError
+        return str(expr.subs({old: sympy.Symbol(new.name) for old, new in self.symbols.items()}))
+
+
+def _short(placeholder: str) -> str:
+    """The mark keeps an input's name apart from every node's, and does not reach the kernel's text."""
+    return re.sub(r"^[pbc]_(?=.)", lambda prefix: "@" * (1 + "pbc".index(prefix[0][0])), placeholder)
+
+
+def _default(parameter: Any) -> Any:
+    """A schema gives a memory format as a bare number."""
+    if "MemoryFormat" in str(parameter.real_type) and parameter.default_value is not None:
+        return torch.contiguous_format
+    return parameter.default_value
+
+
+def _line(node: fx.Node) -> int | None:
+    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [line for path, line in frames if is_user_file(path)] or [
+        line for path, line in frames if "/torch/" not in path
+    ]
+    return int(own[-1]) if own else None
+
+
+class _Text(str):
+    """Source text that stands for one returned value."""
+
+
+def _template(structure: Any, classes: Mapping[type, str]) -> str:
+    """`classes` says where a kernel finds the classes that `forward` names."""
+
+    def printed(value: Any) -> str:
+        kind = type(value)
+        if kind is _Text:
+            return str(value)
+        if kind is dict:
+            return "{" + ", ".join(f"{key!r}: {printed(item)}" for key, item in value.items()) + "}"
+        is_named = hasattr(kind, "_fields") and kind in classes
+        if not (kind in (list, tuple) or is_named or kind.__module__ == "torch.return_types"):
+            raise NoKernelError(f"forward returns a {kind.__name__}; a kernel returns tensors, tuples, lists and dicts")
+        items = ", ".join(map(printed, value))
+        if kind is tuple:
+            return f"({items},)" if len(value) == 1 else f"({items})"
+        if kind is list:
+            return f"[{items}]"
+        return f"{classes[kind]}._make([{items}])" if is_named else f"torch.return_types.{kind.__name__}([{items}])"
+
+    return re.sub(r"<(\d+)>", r"{\1}", printed(structure).replace("{", "{{").replace("}", "}}"))

@@ -1,0 +1,86 @@
+"""The arguments that an export takes as constant, as conditions that the kernel checks on every call."""
+
+import inspect
+import keyword
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from agent_runtime.errors import NoKernelError
+from gpu_runner.compiler.ir.names import Names
+
+
+def signature_of(forward: Callable[..., Any], count: int) -> tuple[str, ...] | None:
+    """The names of forward's parameters, if the inputs fill exactly those and the kernel can reuse the names."""
+    parameters = list(inspect.signature(forward).parameters.values())
+    plain = all(
+        p.kind == p.POSITIONAL_OR_KEYWORD and p.default is p.empty and Names.is_safe_in_python(p.name)
+        for p in parameters
+    )
+    return tuple(p.name for p in parameters) if plain and len(parameters) == count else None
+
+
+def _walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    yield path, value
+    if isinstance(value, list | tuple | dict):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from _walk(value[key], f"{path}[{key!r}]")
+
+
+def _arguments(inputs: list[Any], parameters: tuple[str, ...] | None) -> Iterator[tuple[str, Any]]:
+    for k, value in enumerate(inputs):
+        yield from _walk(value, parameters[k] if parameters else f"args[{k}]")
+
+
+def argument_paths(inputs: list[Any], parameters: tuple[str, ...] | None) -> list[str]:
+    """An expression for each tensor among the inputs."""
+    return [path for path, value in _arguments(inputs, parameters) if isinstance(value, torch.Tensor)]
+
+
+def scalar_assumptions(inputs: list[Any], parameters: tuple[str, ...] | None) -> Iterator[str]:
+    if parameters is None:
+        yield f"len(args) == {len(inputs)} and not kwargs"
+    for path, value in _arguments(inputs, parameters):
+        if isinstance(value, list | tuple | dict):
+            kinds = "dict" if isinstance(value, dict) else "(list, tuple)"
+            yield f"isinstance({path}, {kinds}) and " + (
+                f"list({path}) == {list(value)!r}" if isinstance(value, dict) else f"len({path}) == {len(value)}"
+            )
+        elif not isinstance(value, torch.Tensor):
+            if (condition := equals(path, value)) is None:
+                raise NoKernelError(
+                    f"forward's argument {path} is a {type(value).__name__}, which a kernel cannot take"
+                )
+            # 2 == 2.0, but the two promote an integer tensor differently.
+            yield (
+                f"type({path}) is {type(value).__name__} and {condition}" if type(value) in (int, float) else condition
+            )
+
+
+def literal(value: Any) -> str | None:
+    """Source text for a plain value."""
+    if isinstance(value, float):
+        return repr(float(value)) if math.isfinite(value) else f'float("{value}")'
+    if value is None or type(value) in (bool, int, str, torch.dtype):
+        return repr(value)
+    if isinstance(value, list | tuple) and None not in (items := [literal(item) for item in value]):
+        text = ", ".join(map(str, items))
+        return f"[{text}]" if isinstance(value, list) else f"({text}{',' if len(items) == 1 else ''})"
+    return None
+
+
+def equals(path: str, value: Any) -> str | None:
+    if (text := literal(value)) is None:
+        return None
+    if isinstance(value, float) and math.isnan(value):
+        return f"{path} != {path}"
+    return f"{path} {'is' if value is None or isinstance(value, bool) else '=='} {text}"
+
+
+def attribute_path(dotted: str, path: str = "self") -> str:
+    for part in filter(None, dotted.split(".")):
+        plain = part.isidentifier() and not keyword.iskeyword(part)
+        path = f"{path}.{part}" if plain else f"getattr({path}, {part!r})"
+    return path

@@ -1,0 +1,1 @@
+"""The intermediate representation: scalar expressions, index polynomials, lazy tensors and loop nests."""

@@ -1,0 +1,313 @@
+"""Integer polynomials over loop variables and symbolic sizes: every extent, offset and bound in the IR.
+
+Every atom is non-negative wherever its value is used, so flooring and truncating division agree and each DSL
+may print its native `/` and `%`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpu_runner.compiler.ir.expr import Expr
+
+
+@dataclass(frozen=True)
+class Sym:
+    """A size known only at call time, and at least 1. Its example value steers choices, never results."""
+
+    name: str
+    example: int
+    most: int | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Var:
+    """A loop variable in `range(extent)`."""
+
+    name: str
+    extent: Index
+
+
+@dataclass(frozen=True)
+class Div:
+    num: Index
+    den: Index
+
+
+@dataclass(frozen=True)
+class Mod:
+    num: Index
+    den: Index
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A position read from data, already confined to `range(extent)`."""
+
+    value: Expr
+    extent: Index
+
+
+Atom = Sym | Var | Div | Mod | Lookup
+Monomial = tuple[Atom, ...]
+
+
+def _order(atom: Atom) -> tuple[int, str]:
+    match atom:
+        case Var() | Sym():
+            return (0 if isinstance(atom, Var) else 3, atom.name)
+        case Lookup():
+            return (2, f"{atom.value.serial:012}")
+    return (1, type(atom).__name__ + atom.num.key + atom.den.key)
+
+
+@dataclass(frozen=True)
+class Index:
+    terms: tuple[tuple[Monomial, int], ...]
+    key: str = field(compare=False, repr=False)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __add__(self, other: Index | int) -> Index:
+        return from_terms((*self.terms, *of(other).terms))
+
+    def __mul__(self, other: Index | int) -> Index:
+        return from_terms((a + b, c * d) for a, c in self.terms for b, d in of(other).terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + -of(other)
+
+    def __rsub__(self, other: int) -> Index:
+        return -self + other
+
+    def __floordiv__(self, other: Index | int) -> Index:
+        den = of(other)
+        whole, rest = _divide(self, den)
+        if below(rest, den):
+            return whole
+        if common := _common_factor(rest, den):
+            _, high, _, smaller = common
+            return whole + high // smaller
+        if isinstance(inner := rest.atom, Div):
+            return whole + inner.num // (inner.den * den)
+        return whole + of(Div(rest, den))
+
+    def __mod__(self, other: Index | int) -> Index:
+        den = of(other)
+        _, rest = _divide(self, den)
+        if below(rest, den):
+            return rest
+        if common := _common_factor(rest, den):
+            factor, high, low, smaller = common
+            return high % smaller * factor + low
+        if isinstance(inner := rest.atom, Mod) and _divide(inner.den, den)[1] == ZERO:
+            return inner.num % den
+        return of(Mod(rest, den))
+
+    @cached_property
+    def constant(self) -> int | None:
+        return sum(c for _, c in self.terms) if all(not m for m, _ in self.terms) else None
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this index is, if it is nothing more."""
+        match self.terms:
+            case (((atom,), 1),):
+                return atom
+        return None
+
+    def atoms(self) -> Iterator[Atom]:
+        """Every atom, those inside divisions included."""
+        for monomial, _ in self.terms:
+            for atom in monomial:
+                yield atom
+                if isinstance(atom, Div | Mod):
+                    yield from atom.num.atoms()
+                    yield from atom.den.atoms()
+
+    @cached_property
+    def vars(self) -> frozenset[Var]:
+        direct = frozenset(a for a in self.atoms() if isinstance(a, Var))
+        return direct.union(*(a.value.vars for a in self.atoms() if isinstance(a, Lookup)))
+
+    @cached_property
+    def example(self) -> int:
+        """The value of a size at the problem's own shapes."""
+        value = self.replace(lambda a: of(a.example) if isinstance(a, Sym) else None).constant
+        assert value is not None, "only sizes have an example"
+        return value
+
+    @property
+    def largest(self) -> int:
+        """The value of a size at the top of the range that the problem asked for."""
+        return self.replace(lambda a: of(a.most) if isinstance(a, Sym) and a.most else None).example
+
+    def stride(self, var: Var) -> Index | None:
+        """The step per unit of `var`, or None if the index is not linear in it."""
+        steps = []
+        for monomial, coefficient in self.terms:
+            others = tuple(a for a in monomial if a != var)
+            if len(monomial) - len(others) > 1 or any(var in of(a).vars for a in others):
+                return None
+            if len(others) < len(monomial):
+                steps.append((others, coefficient))
+        return from_terms(steps)
+
+    def replace(self, change: Callable[[Atom], Index | None]) -> Index:
+        """Rebuild with atoms replaced wherever `change` gives one, simplifying on the way."""
+
+        def visit(atom: Atom) -> Index:
+            if isinstance(atom, Div):
+                return atom.num.replace(change) // atom.den.replace(change)
+            if isinstance(atom, Mod):
+                return atom.num.replace(change) % atom.den.replace(change)
+            return change(atom) or of(atom)
+
+        return total(product(map(visit, monomial)) * c for monomial, c in self.terms)
+
+    def substitute(self, values: Mapping[Var, Index]) -> Index:
+        return self.replace(lambda a: values.get(a) if isinstance(a, Var) else None)
+
+
+def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Index:
+    merged: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        monomial = tuple(sorted(monomial, key=_order)) if len(monomial) > 1 else monomial
+        merged[monomial] = merged.get(monomial, 0) + coefficient
+    keyed = [((not m, -abs(c), [_order(a) for a in m], c), m, c) for m, c in merged.items() if c]
+    keyed.sort(key=lambda term: term[0])
+    return Index(tuple((m, c) for _, m, c in keyed), "(" + "+".join(_term_key(k[2], c) for k, _, c in keyed) + ")")
+
+
+def _term_key(atoms: list[tuple[int, str]], coefficient: int) -> str:
+    return "*".join([str(coefficient), *(name for _, name in atoms)])
+
+
+def of(value: Index | Atom | int) -> Index:
+    if isinstance(value, Index):
+        return value
+    return from_terms([((), value) if isinstance(value, int) else ((value,), 1)])
+
+
+ZERO, ONE = of(0), of(1)
+
+
+def product(factors: Iterable[Index]) -> Index:
+    return math.prod(factors, start=ONE)
+
+
+def total(terms: Iterable[Index]) -> Index:
+    """The sum, with `a // d * d + a % d` folded back into `a`, which is how a reshape cancels its inverse."""
+    index = from_terms(term for part in terms for term in part.terms)
+    for monomial, coefficient in index.terms:
+        for at, atom in enumerate(monomial):
+            if isinstance(atom, Mod):
+                scale = from_terms([(monomial[:at] + monomial[at + 1 :], coefficient)])
+                partner = atom.num // atom.den * atom.den * scale
+                if set(partner.terms) <= set(index.terms):
+                    return total([index, -partner, -scale * of(atom), scale * atom.num])
+    return index
+
+
+def ceil_div(size: Index, step: int) -> Index:
+    return (size + (step - 1)) // step
+
+
+def _bound(index: Index, upper: bool) -> Index:
+    """A bound in terms of sizes alone."""
+
+    def extreme(atom: Atom, high: bool) -> Index:
+        if isinstance(atom, Var | Lookup):
+            return atom.extent - 1 if high else ZERO
+        if isinstance(atom, Sym) or not any(isinstance(a, Var | Lookup) for a in of(atom).atoms()):
+            return of(atom)
+        if not high:
+            return ZERO
+        return atom.den - 1 if isinstance(atom, Mod) else _bound(atom.num, True) // atom.den
+
+    terms = (product(extreme(a, upper == (c > 0)) for a in m) * c for m, c in index.terms)
+    return from_terms(term for part in terms for term in part.terms)
+
+
+def never_negative(index: Index) -> bool:
+    """True only if that is provable for every value of the variables and sizes."""
+    least = 0
+    for monomial, coefficient in _bound(index, upper=False).terms:
+        if monomial and coefficient < 0:
+            return False
+        least += coefficient if all(isinstance(a, Sym) for a in monomial) else 0
+    return least >= 0
+
+
+def below(index: Index, limit: Index) -> bool:
+    """Whether `0 <= index < limit` is provable."""
+    return never_negative(index) and never_negative(limit - 1 - index)
+
+
+def _divide(num: Index, den: Index) -> tuple[Index, Index]:
+    """`whole, rest` with `num == whole * den + rest`, where `rest` is non-negative wherever `num` is."""
+    if len(den.terms) != 1:
+        return (ONE, ZERO) if num == den else (ZERO, num)
+    ((factors, step),) = den.terms
+    whole: list[tuple[Monomial, int]] = []
+    rest: list[tuple[Monomial, int]] = []
+    for monomial, coefficient in num.terms:
+        left = list(monomial)
+        if not monomial and not factors:
+            whole.append(((), coefficient // step))
+            rest.append(((), coefficient % step))
+        elif coefficient % step == 0 and all(left.count(a) >= factors.count(a) for a in factors):
+            for atom in factors:
+                left.remove(atom)
+            whole.append((tuple(left), coefficient // step))
+        else:
+            rest.append((monomial, coefficient))
+    return (from_terms(whole), from_terms(rest)) if all(c >= 0 for _, c in rest) else (ZERO, num)
+
+
+def _common_factor(num: Index, den: Index) -> tuple[int, Index, Index, Index] | None:
+    """`g, high, low, den / g` such that `num == g * high + low` with `0 <= low < g`, for some g > 1."""
+    if len(den.terms) != 1:
+        return None
+    for factor in sorted({math.gcd(c, den.terms[0][1]) for m, c in num.terms if m} - {1}, reverse=True):
+        high, low = _divide(num, of(factor))
+        if high != ZERO and below(low, of(factor)):
+            return factor, high, low, _divide(den, of(factor))[0]
+    return None
+
+
+def spell(index: Index, name: Callable[[Sym | Var | Lookup], str] | None = None, divide: str = "//") -> str:
+    """The index as source text. Precedence is the same in C++ and Python."""
+
+    def operand(part: Index, alone: bool) -> str:
+        text = spell(part, name, divide)
+        bare = len(part.terms) <= 1 and (not alone or " " not in text)
+        return text if bare else f"({text})"
+
+    def factor(atom: Atom, first: bool) -> str:
+        if isinstance(atom, Div | Mod):
+            text = f"{operand(atom.num, False)} {divide if isinstance(atom, Div) else '%'} {operand(atom.den, True)}"
+            return text if first else f"({text})"
+        if name:
+            return name(atom)
+        assert not isinstance(atom, Lookup)
+        return atom.name
+
+    text = ""
+    for monomial, c in sorted(index.terms, key=lambda term: term[1] < 0):
+        factors = [factor(a, at == 0 and bool(text or c > 0)) for at, a in enumerate(monomial)]
+        term = " * ".join(factors + ([str(abs(c))] if abs(c) != 1 or not factors else []))
+        text += (f" + {term}" if c > 0 else f" - {term}") if text else (term if c > 0 else f"-{term}")
+    return text or "0"

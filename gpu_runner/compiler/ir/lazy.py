@@ -1,0 +1,142 @@
+"""Tensors that are formulas: asking for an element builds its expression, so fusion is the default."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, Kind, const, load
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, product, total
+
+Shape = tuple[Index, ...]
+Point = tuple[Index, ...]
+_serials = itertools.count()
+MAX_DEPTH = 60
+MAX_POINTS = 64
+
+
+class UnsupportedError(Exception):
+    """This use of an operator has no lowering, so PyTorch will run it."""
+
+
+class MustKeepError(Exception):
+    """Fusing this tensor into its readers would be wrong or wasteful: it has to be written to memory."""
+
+    def __init__(self, tensor: Lazy) -> None:
+        self.tensor = tensor
+
+
+@dataclass(eq=False)
+class Lazy:
+    shape: Shape
+    dtype: str
+    formula: Callable[[Reader, Point], Expr] | None = None
+    buffer: Buffer | None = None
+    """Set for a tensor that is in memory whatever fusion decides: an input, or a result from PyTorch."""
+    scan_dim: int | None = None
+    scan_op: str = ""
+    """The tensor is the running sum, prod, max or min of `formula` along that dimension."""
+    is_stage: bool = False
+    """Its readers do better to load it than to compute it."""
+    per_chunk: bool = False
+    """One stage of a split reduction; `combines_chunks` marks the next."""
+    combines_chunks: bool = False
+    is_view: bool = False
+    checks: tuple[Lazy, ...] = ()
+    """The bounds checks that eager makes before this tensor. Each is computed, though nothing reads its result."""
+    is_constant: bool = False
+    """It depends on no input and no dynamic size."""
+    name: str = "partial"
+    serial: int = field(default_factory=_serials.__next__)
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.dtype]
+
+    @property
+    def example_size(self) -> int:
+        return product(self.shape).example
+
+
+class Reader:
+    """Builds expressions for one loop nest, loading the tensors in `stored` and inlining the others."""
+
+    def __init__(self, stored: Callable[[Lazy], Buffer | None]) -> None:
+        self.stored = stored
+        self.inlined: dict[Lazy, dict[Point, Expr]] = {}
+        self._depth = 0
+
+    def __call__(self, tensor: Lazy, point: Sequence[Index]) -> Expr:
+        point = tuple(ZERO if n == ONE else i for i, n in zip(point, tensor.shape, strict=True))
+        if buffer := tensor.buffer or self.stored(tensor):
+            return load(buffer, offset(point, buffer.strides))
+        assert tensor.formula
+        known = self.inlined.setdefault(tensor, {})
+        if point not in known:
+            if self._depth > MAX_DEPTH or (len(known) > MAX_POINTS and not tensor.is_view):
+                raise MustKeepError(tensor)
+            self._depth += 1
+            known[point] = tensor.formula(self, point)
+            self._depth -= 1
+        return known[point]
+
+    def broadcast(self, tensor: Lazy, point: Point) -> Expr:
+        return self(tensor, point[len(point) - len(tensor.shape) :])
+
+
+def offset(point: Sequence[Index], strides: Sequence[Index]) -> Index:
+    return total(i * s for i, s in zip(point, strides, strict=True))
+
+
+def contiguous(shape: Sequence[Index]) -> Shape:
+    return tuple(product(shape[d + 1 :]) for d in range(len(shape)))
+
+
+def unflatten(flat: Index, shape: Sequence[Index]) -> Point:
+    """The point at a row-major offset. The first coordinate needs no remainder, since `flat` is in range."""
+    leading = next((d for d, n in enumerate(shape) if n != ONE), len(shape))
+    steps = enumerate(zip(shape, contiguous(shape), strict=True))
+    return tuple(ZERO if n == ONE else flat // s if d == leading else flat // s % n for d, (n, s) in steps)
+
+
+def new_var(extent: Index) -> Var:
+    return Var(f"v{next(_serials):09}", extent)
+
+
+def new_point(shape: Sequence[Index]) -> tuple[Point, tuple[Var, ...]]:
+    """A point that ranges over `shape`, and its variables. Dimensions of size 1 get none."""
+    point = tuple(ZERO if n == ONE else of(new_var(n)) for n in shape)
+    return point, tuple(i.atom for i in point if isinstance(i.atom, Var))
+
+
+def put(point: Sequence[Index], dim: int, *coordinates: Index) -> Point:
+    """`point` with one coordinate replaced by any number of others."""
+    return (*point[:dim], *coordinates, *point[dim + 1 :])
+
+
+def view(x: Lazy, shape: Sequence[Index], source: Callable[[Point], Sequence[Index]]) -> Lazy:
+    return Lazy(tuple(shape), x.dtype, lambda read, at: read(x, source(at)), is_view=True)
+
+
+def number(value: float | Expr) -> Lazy:
+    element = value if isinstance(value, Expr) else const(value, "f32")
+    return Lazy((), "float32", lambda *_: element, is_view=True)
+
+
+def reshape(x: Lazy, shape: Sequence[Index]) -> Lazy:
+    if tuple(shape) == x.shape:
+        return x
+    mine, theirs = ([d for d, n in enumerate(s) if n != ONE] for s in (shape, x.shape))
+    if [shape[d] for d in mine] == [x.shape[d] for d in theirs]:
+        moved = dict(zip(theirs, mine, strict=True))
+        return view(x, shape, lambda at: [at[moved[d]] if d in moved else ZERO for d in range(len(x.shape))])
+    return view(x, shape, lambda at: unflatten(offset(at, contiguous(shape)), x.shape))
+
+
+def pointwise(formula: Callable[..., Expr], *tensors: Lazy, dtype: str = "float32") -> Lazy:
+    """`formula` applied to the elements of broadcast tensors."""
+    rank = max(len(t.shape) for t in tensors)
+    padded = zip(*((ONE,) * (rank - len(t.shape)) + t.shape for t in tensors), strict=True)
+    shape = tuple(next((n for n in sizes if n != ONE), ONE) for sizes in padded)
+    return Lazy(shape, dtype, lambda read, at: formula(*(read.broadcast(t, at) for t in tensors)))

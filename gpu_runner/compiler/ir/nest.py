@@ -1,0 +1,170 @@
+"""The loop half of the IR. A nest is parallel over its rows, and makes one or more passes over each row."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from agent_runtime.contracts.schedule import Region
+from gpu_runner.compiler.ir.expr import COSTLY, KINDS, Buffer, Expr, walk
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Sym, Var, of, product, spell
+from gpu_runner.compiler.ir.templates import Attention, Contraction, View
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Index
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One trip over a row: it either accumulates reductions or writes results."""
+
+    over: tuple[Var, ...]
+    reductions: tuple[Expr, ...] = ()
+    stores: tuple[Store, ...] = ()
+
+    @property
+    def values(self) -> list[Expr]:
+        return [r.args[0] for r in self.reductions] + [s.value for s in self.stores]
+
+    @cached_property
+    def body(self) -> list[Expr]:
+        """What the pass computes, down to the results of earlier passes."""
+        return walk(self.values, lambda e: e.op != "reduce")
+
+    @property
+    def length(self) -> Index:
+        return size(self.over)
+
+    @cached_property
+    def offsets(self) -> list[Index]:
+        return [e.indices[0] for e in self.body if e.op == "load"] + [s.offset for s in self.stores]
+
+    def cost(self) -> int:
+        """About how many operations it does for each element."""
+        return sum(20 if e.op in COSTLY else 4 if e.op in ("div", "sqrt", "rsqrt") else 1 for e in self._varying)
+
+    @property
+    def _varying(self) -> list[Expr]:
+        return [e for e in self.body if e.vars and (not self.over or e.vars & set(self.over))]
+
+    def affinity(self, var: Var) -> float:
+        """How well the pass's memory traffic suits making neighbouring values of `var` run together."""
+        score = 0.0
+        for offset in self.offsets:
+            step = offset.stride(var)
+            fit = 0.0 if step == ZERO else 1.0 if step == ONE else 0.5 if step and step.constant == 2 else -1.0
+            score += fit * size(offset.vars).example
+        return score * min(var.extent.example / 8, 1) if score > 0 else score
+
+
+@dataclass(frozen=True)
+class Nest:
+    outer: tuple[Var, ...]
+    inner: tuple[Var, ...]
+    """The variables that the stores range over within one row."""
+    stores: tuple[Store, ...]
+    scan: str = ""
+    """Each store writes the running sum, prod, max or min of its value along the one inner variable."""
+    contraction: Contraction | None = None
+    total: Expr | None = None
+    """The load that stands for the contraction's element in the stores."""
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return walk(s.value for s in self.stores)
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.contraction.operands if self.contraction else ()
+
+    @cached_property
+    def passes(self) -> list[Pass]:
+        """Reductions that do not depend on each other share a pass. The last pass stores."""
+        depth: dict[Expr, int] = {}
+        groups: dict[tuple[int, tuple[Var, ...]], list[Expr]] = {}
+        for node in self.nodes:
+            depth[node] = max((depth[c] for c in node.children), default=0) + (node.op == "reduce")
+            if node.op == "reduce":
+                groups.setdefault((depth[node], node.over), []).append(node)
+        ordered = sorted(groups.items(), key=lambda group: group[0][0])
+        return [Pass(over, tuple(nodes)) for (_, over), nodes in ordered] + [Pass(self.inner, stores=self.stores)]
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        loaded = (e.attr for e in self.nodes if e.op == "load" and e is not self.total)
+        return list(dict.fromkeys([*(view.buffer for view in self.operands), *loaded]))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [s.buffer for s in self.stores]
+
+    @cached_property
+    def symbols(self) -> list[Sym]:
+        indices = [i for e in self.nodes for i in e.indices] + [s.offset for s in self.stores]
+        indices += [v.extent for p in self.passes for v in (*self.outer, *p.over)]
+        indices += [n for view in self.operands for n in (*view.shape, *view.strides, view.start)]
+        indices += map(of, self.contraction.weighing.symbols if isinstance(self.contraction, Attention) else ())
+        return sorted({a for i in indices for a in i.atoms() if isinstance(a, Sym)}, key=lambda s: s.name)
+
+    @property
+    def can_fail(self) -> bool:
+        return any(e.op == "confine" for e in self.nodes)
+
+    @cached_property
+    def column(self) -> Var | None:
+        """The outer variable to run neighbours along, or None if that is better done within each row."""
+
+        def across(var: Var) -> float:
+            return sum(p.affinity(var) for p in self.passes)
+
+        best = max(reversed(self.outer), key=across, default=None)
+        along = [max(map(p.affinity, p.over)) for p in self.passes if p.over]
+        return best if best and (not along or across(best) > sum(along)) else None
+
+    @property
+    def is_pointwise(self) -> bool:
+        return len(self.passes) == 1 and not self.inner
+
+    def uses(self) -> Counter[Expr]:
+        return Counter([c for e in self.nodes for c in e.children] + [s.value for s in self.stores])
+
+    def region(self) -> Region:
+        return Region(
+            kind="scan" if self.scan else "pointwise" if self.is_pointwise else "columns" if self.column else "rows",
+            rows=size(self.outer).example,
+            length=max(p.length.example for p in self.passes),
+            bytes_read=sum(b.example_bytes for b in self.reads),
+            bytes_written=sum(b.example_bytes for b in self.writes),
+            operations=size(self.outer).example * sum(p.length.example * p.cost() for p in self.passes),
+            multiply_adds=size(self.outer).example * self.contraction.depth if self.contraction else 0,
+        )
+
+    def summary(self) -> str:
+        """One line for the reader of a kernel."""
+        written, rows = ", ".join(b.name for b in self.writes), spell(size(self.outer))
+        if self.contraction:
+            sizes = " x ".join(spell(v.extent) for v in self.outer if v.extent != ONE)
+            return f"Writes {written}{f': {sizes},' * bool(sizes)} from {self.contraction}."
+        if self.is_pointwise:
+            return f"Writes {written}: {rows} independent elements."
+        trips = [f"{' and '.join(r.attr for r in p.reductions)} over {spell(p.length)}" for p in self.passes[:-1]]
+        trips.append((f"running {self.scan} of " if self.scan else "store ") + spell(size(self.inner)))
+        return f"Writes {written}. Per row, of {rows}: {', then '.join(trips)}."
+
+    def check(self) -> None:
+        """What every renderer relies on."""
+        rows = set(self.outer)
+        assert all(e.vars <= rows for e in self.nodes if e.op == "reduce"), "a reduction varies within its row"
+        assert all(v.vars <= rows | set(p.over) for p in self.passes for v in p.values), "an unbound variable"
+        assert all(s.offset.vars == rows | set(self.inner) for s in self.stores), "two iterations share an output"
+        assert all(KINDS[s.buffer.dtype] == s.value.kind for s in self.stores), "a store of the wrong kind"
+        assert not set(self.reads) & set(self.writes), "a nest reads what it writes"
+        assert not self.scan or len(self.inner) == 1, "a scan needs exactly one inner variable"
+
+
+def size(variables: Iterable[Var]) -> Index:
+    return product(v.extent for v in variables)

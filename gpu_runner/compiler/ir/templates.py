@@ -1,0 +1,144 @@
+"""Products and convolutions that a nest computes itself. Its stores then use each element as it is finished."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpu_runner.compiler.ir.expr import Buffer, Expr, load
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, product, spell
+from gpu_runner.compiler.ir.lazy import Point, Shape, offset
+
+if TYPE_CHECKING:
+    from gpu_runner.compiler.ir.nest import Nest
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided window on a buffer, which PyTorch can take without a copy."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    start: Index = ZERO
+
+    @staticmethod
+    def of(buffer: Buffer) -> View:
+        return View(buffer, buffer.shape, buffer.strides)
+
+    def element(self, point: Point) -> Expr:
+        """Broadcast as PyTorch does."""
+        own = (ZERO if n == ONE else i for i, n in zip(point[len(point) - len(self.shape) :], self.shape, strict=True))
+        return load(self.buffer, self.start + offset(list(own), self.strides))
+
+    def with_rank(self, rank: int, at: int = 0) -> View:
+        """With axes of length 1 put in."""
+        added = rank - len(self.shape)
+        shape, strides = (
+            (*old[:at], *[new] * added, *old[at:]) for old, new in ((self.shape, ONE), (self.strides, ZERO))
+        )
+        return View(self.buffer, shape, strides, self.start)
+
+
+@dataclass(frozen=True)
+class Product:
+    """Batches of matrices. The nest's variables are the matrix, the row and the column."""
+
+    left: View
+    right: View
+    packed: Buffer | None = None
+    """`right` as a `Packing` left it."""
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.left, View.of(self.packed) if self.packed else self.right
+
+    @property
+    def depth(self) -> int:
+        """Multiply-adds for each element of the result."""
+        return self.left.shape[2].example
+
+    def __str__(self) -> str:
+        return f"a product over {spell(self.left.shape[2])}"
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A right factor, copied into the order in which a product reads it."""
+
+    right: View
+    depth = 0
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (self.right,)
+
+    def __str__(self) -> str:
+        return f"{self.right.buffer.name}, cut into panels"
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A product whose left factor is another, `scores`, with each row put through `weighing`."""
+
+    scores: Product
+    weighing: Nest
+    """Over a matrix and a row. It reads the buffer `scores` and writes `weights`, each one row long."""
+    right: View
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (*self.scores.operands, self.right, *(View.of(b) for b in self.weighing.reads if b.name != "scores"))
+
+    @property
+    def depth(self) -> int:
+        length, width = (n.example for n in self.right.shape[1:])
+        return length + length * self.scores.depth // width
+
+    def __str__(self) -> str:
+        return f"two products, whose {spell(self.right.shape[1])} scores to a row never reach memory"
+
+
+class Axis(NamedTuple):
+    out: Index
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Always over three axes. The nest's variables are the sample, the channel, the line and the column."""
+
+    image: View
+    weight: View
+    axes: tuple[Axis, ...]
+    groups: int
+    transposed: bool
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.image, self.weight
+
+    @property
+    def depth(self) -> int:
+        spread = math.prod(axis.stride for axis in self.axes) if self.transposed else 1
+        return self.image.shape[1].example * product(self.weight.shape[2:]).example // self.groups // spread
+
+    @property
+    def may_transform(self) -> bool:
+        """Whether its middle axis has two to five neighbouring taps. convolution.h also asks whether that pays."""
+        axis, taps = self.axes[1], self.weight.shape[3].example
+        if self.transposed:
+            return axis.dilation == math.gcd(axis.dilation, axis.stride) and 1 < taps * axis.dilation / axis.stride < 6
+        return (axis.stride, axis.dilation) == (1, 1) and 1 < taps < 6
+
+    def __str__(self) -> str:
+        taps = " x ".join(spell(n) for n in self.weight.shape[2:] if n != ONE) or "1"
+        return (
+            f"a {'transposed ' * self.transposed}convolution of {spell(self.image.shape[1])} channels with {taps} taps"
+        )
+
+
+Contraction = Product | Packing | Attention | Convolution

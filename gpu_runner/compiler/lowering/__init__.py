@@ -1,0 +1,1 @@
+"""Lowers a graph of ATen operators to lazy tensors."""

@@ -1,0 +1,181 @@
+"""Turns a graph into lazy tensors. An operator with no lowering becomes a call back into PyTorch."""
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from agent_runtime.contracts.graph import Graph, Node, Size, Value
+from agent_runtime.contracts.schedule import Delegated, Splitting
+from gpu_runner.compiler.ir.expr import KINDS, NARROW_INTEGERS, Buffer, rounded
+from gpu_runner.compiler.ir.index import Index, Sym, of, product
+from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError, contiguous, pointwise, reshape
+from gpu_runner.compiler.ir.names import Names
+from gpu_runner.compiler.lowering.ops import LIBRARY, LOWERINGS, MOVES
+from gpu_runner.compiler.lowering.ops.call import Call, require
+from gpu_runner.compiler.lowering.reduce import Reducer
+from gpu_runner.compiler.lowering.rounding import observed
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A call that PyTorch runs."""
+
+    node: Node
+    args: dict[str, Any]
+    results: list[Lazy | None]
+    why: Delegated
+    serial: int
+
+
+@dataclass(frozen=True)
+class Lowered:
+    tensors: dict[str, Lazy]
+    foreign: list[Foreign]
+    names: Names
+
+
+def parse_size(size: Size, symbols: dict[str, Index]) -> Index:
+    def visit(node: ast.expr) -> Index:
+        match node:
+            case ast.Constant(int(number)):
+                return of(number)
+            case ast.Name(name):
+                return symbols[name]
+            case ast.UnaryOp(ast.USub(), operand):
+                return -visit(operand)
+            case ast.BinOp(left, ast.Pow(), ast.Constant(int(power))):
+                return product([visit(left)] * power)
+            case ast.BinOp(left, ast.Add() | ast.Sub() as op, right):
+                return visit(left) + visit(right) * (1 if isinstance(op, ast.Add) else -1)
+            case ast.BinOp(left, ast.Mult(), right):
+                return visit(left) * visit(right)
+        raise ValueError(f"{size} is not a polynomial")
+
+    return of(size) if isinstance(size, int) else visit(ast.parse(size, mode="eval").body)
+
+
+def leaves(argument: Any) -> Iterator[Any]:
+    if isinstance(argument, list):
+        for item in argument:
+            yield from leaves(item)
+    else:
+        yield argument
+
+
+def tensors_of(node: Node) -> list[str]:
+    """The names of its tensor arguments."""
+    given = (leaf for arg in node.args.values() for leaf in leaves(arg))
+    return [leaf["tensor"] for leaf in given if isinstance(leaf, dict) and "tensor" in leaf]
+
+
+def map_leaves(argument: Any, change: Callable[[Any], Any]) -> Any:
+    return [map_leaves(item, change) for item in argument] if isinstance(argument, list) else change(argument)
+
+
+def lower(graph: Graph, splitting: Splitting) -> Lowered:
+    return _Lowering(graph, splitting).run()
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, splitting: Splitting) -> None:
+        self.graph, self.reducer = graph, Reducer(splitting)
+        self.symbols = {s.name: of(Sym(s.name, s.example, s.most if s.hinted else None)) for s in graph.symbols}
+        self.names = Names([*self.symbols, *(graph.parameters or ())])
+        self.tensors: dict[str, Lazy] = {}
+        self.checks: list[Lazy] = []
+        self.used = {*graph.outputs, *graph.updates.values(), *(t for node in graph.nodes for t in tensors_of(node))}
+        self.observed = observed(graph, {r.name: tensors_of(node) for node in graph.nodes for r in node.results if r})
+
+    def run(self) -> Lowered:
+        for given in self.graph.inputs:
+            strides = None if given.strides is None else self._sizes(given.strides)
+            as_named = given.access in (self.graph.parameters or ()) and Names.is_free(given.access)
+            self._in_memory(given.value, given.access if as_named else self.names.new(given.value.name), strides)
+        foreign = []
+        for node in self.graph.nodes:
+            args = {name: map_leaves(arg, self._decode) for name, arg in node.args.items()}
+            name = node.op.split(".")[1]
+            try:
+                self._inline(node, name, args)
+            except UnsupportedError as error:
+                serial = Lazy((), "bool").serial
+                results = [self._in_memory(r, self.names.new(name)) if r else None for r in node.results]
+                library = name in LIBRARY
+                reason, work = ("", _multiply_adds(args, results[0])) if library else (str(error), 0)
+                why = Delegated(op=node.op, line=node.line, library=library, reason=reason, operations=work)
+                foreign.append(Foreign(node, args, results, why, serial))
+        return Lowered(self.tensors, foreign, self.names)
+
+    def _inline(self, node: Node, name: str, args: dict[str, Any]) -> None:
+        require(node.op.startswith(("aten.", "fusewright.")) and name in LOWERINGS, "no lowering")
+        wanted = {k: r for k, r in enumerate(node.results) if r and r.name in self.used}
+        operands = [leaf for arg in args.values() for leaf in leaves(arg) if isinstance(leaf, Lazy)]
+        for dtype, shape in [(t.dtype, t.shape) for t in operands] + [
+            (r.dtype, self._sizes(r.shape)) for r in wanted.values()
+        ]:
+            require(dtype in KINDS, f"no operator is lowered for {dtype}")
+            require(product(shape).example, "an empty tensor")
+        first = node.results[0]
+        assert first
+        is_observed = first.name in self.observed
+        call = Call(
+            args, self._sizes(first.shape), first.dtype, self.reducer, self.graph.device, is_observed, self.checks
+        )
+        made = LOWERINGS[name](call)
+        results = [made] if isinstance(made, Lazy) else made
+        require(all(k < len(results) for k in wanted), "its extra results")
+        is_dynamic = any(isinstance(leaf, Index) for arg in args.values() for leaf in leaves(arg))
+        is_constant = not is_dynamic and all(operand.is_constant for operand in operands)
+        for k, value in wanted.items():
+            result = results[k]
+            result = reshape(result, self._sizes(value.shape))
+            if result.dtype != value.dtype:
+                result = _retyped(result, value.dtype)
+            if self._must_round(value) and name not in MOVES and not result.is_view and result.scan_dim is None:
+                result = pointwise(partial(rounded, dtype=value.dtype), result, dtype=value.dtype)
+            if result not in self.tensors.values():
+                result.name, result.is_constant, result.checks = name, is_constant, tuple(self.checks)
+            self.tensors[value.name] = result
+
+    def _must_round(self, value: Value) -> bool:
+        """Narrow integers wrap round and float16 overflows, which any reader can tell. A bfloat16 has the range of
+        a float32 and is slow to round, so it keeps its extra bits unless a reader would show them."""
+        if value.dtype == "bfloat16":
+            return value.name in self.observed
+        return value.dtype in ("float16", *NARROW_INTEGERS)
+
+    def _in_memory(self, value: Value, name: str, strides: Shape | None = None) -> Lazy:
+        shape = self._sizes(value.shape)
+        buffer = Buffer(name, value.dtype, shape, contiguous(shape) if strides is None else strides)
+        self.tensors[value.name] = Lazy(shape, value.dtype, buffer=buffer, name=name)
+        return self.tensors[value.name]
+
+    def _sizes(self, sizes: tuple[Size, ...]) -> Shape:
+        return tuple(parse_size(size, self.symbols) for size in sizes)
+
+    def _decode(self, leaf: Any) -> Any:
+        match leaf:
+            case {"tensor": name}:
+                return self.tensors[name]
+            case {"size": size}:
+                return parse_size(size, self.symbols)
+            case {"float": text}:
+                return float(text)
+        return leaf
+
+
+def _multiply_adds(args: dict[str, Any], result: Lazy | None) -> int:
+    if not result or KINDS.get(result.dtype) != "f32":
+        return 0
+    if "weight" not in args:
+        return result.example_size * int((args.get("mat2") or args["batch2"]).shape[-2].example)
+    places = args["input"] if args["transposed"] else result
+    return int(places.example_size * product(args["weight"].shape[1:]).example)
+
+
+def _retyped(tensor: Lazy, dtype: str) -> Lazy:
+    """The same values under the dtype that the graph stores them in; lowerings work in float32."""
+    assert KINDS[dtype] == tensor.kind
+    return Lazy(tensor.shape, dtype, lambda read, at: read(tensor, at))

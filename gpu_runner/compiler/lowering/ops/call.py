@@ -1,0 +1,59 @@
+"""What a lowering is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError
+from gpu_runner.compiler.lowering.reduce import Reducer
+
+
+@dataclass(frozen=True)
+class Call:
+    args: dict[str, Any]
+    """By schema name: tensors are `Lazy` and dynamic sizes `Index`."""
+    shape: Shape
+    dtype: str
+    """Shape and dtype of the first result."""
+    reducer: Reducer
+    device: str
+    is_observed: bool
+    """Whether a comparison, a cast or the like depends on the result, which must then round as eager's does."""
+    checks: list[Lazy]
+    """The graph's bounds checks so far, to which a lowering may add."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args.get(name)
+
+    @property
+    def x(self) -> Lazy:
+        """The first argument."""
+        first: Lazy = next(iter(self.args.values()))
+        return first
+
+    def dim(self, name: str = "dim") -> int:
+        return int(self[name]) % max(len(self.x.shape), 1)
+
+    def dims(self) -> list[int]:
+        """The reduced dimensions. None or an empty list means all."""
+        rank, given = len(self.x.shape), self["dim"]
+        listed = [given] if isinstance(given, int) else given or range(rank)
+        return sorted(d % rank for d in listed) if rank else []
+
+
+Lowering = Callable[[Call], Lazy | Sequence[Lazy]]
+"""Results are reshaped to what the graph expects. Trailing ones may be left out."""
+
+
+class Table(dict[str, Lowering]):
+    def register(self, *names: str) -> Callable[[Lowering], Lowering]:
+        def add(lowering: Lowering) -> Lowering:
+            self.update(dict.fromkeys(names, lowering))
+            return lowering
+
+        return add
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise UnsupportedError(otherwise)

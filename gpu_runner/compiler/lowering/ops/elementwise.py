@@ -1,0 +1,331 @@
+"""Pointwise operators and tensor factories."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gpu_runner.compiler.ir.expr import (
+    BYTES,
+    HALVES,
+    KINDS,
+    NARROW_INTEGERS,
+    Expr,
+    Kind,
+    apply,
+    cast,
+    const,
+    exact_quotient,
+    exp,
+    position,
+    rounded,
+    where,
+)
+from gpu_runner.compiler.ir.index import Index, below, of
+from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, pointwise
+from gpu_runner.compiler.lowering.ops.call import Call, Table, require
+
+OPS = Table()
+RANKED: list[Kind] = ["bool", "i32", "i64", "f32"]
+Formula = Callable[..., Expr]
+
+
+def element(operand: Any, kind: Kind, read: Reader, at: Point) -> Expr:
+    """A tensor's element, a dynamic size or a number, as `kind`."""
+    if isinstance(operand, Lazy):
+        return cast(read.broadcast(operand, at), kind)
+    return cast(position(operand), kind) if isinstance(operand, Index) else const(operand, kind)
+
+
+def mapped(call: Call, formula: Formula, *names: str, kind: Kind | None = None, rounds_numbers: bool = False) -> Lazy:
+    """Operands take the result's dtype first, as in eager. Beside a half type, numbers and 0-d tensors stay in
+    float32, except in those of eager's CPU kernels that `rounds_numbers` stands for."""
+    operands, as_kind = [call[name] for name in names], kind or KINDS[call.dtype]
+
+    def is_converted(operand: Any) -> bool:
+        if call.dtype not in HALVES:
+            return call.dtype in NARROW_INTEGERS
+        if isinstance(operand, Lazy) and (operand.shape or operand.dtype == call.dtype):
+            return operand.dtype != call.dtype
+        return rounds_numbers and call.device == "cpu" and (call.dtype == "float16" or call.is_observed)
+
+    def value(read: Reader, at: Point) -> Expr:
+        given = [(element(operand, as_kind, read, at), is_converted(operand)) for operand in operands]
+        return formula(*(rounded(v, call.dtype) if converts else v for v, converts in given))
+
+    return Lazy(call.shape, call.dtype, value)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + exp(-x, "large"))
+
+
+def mish(x: Expr) -> Expr:
+    # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2): one exp. Past 20 the ratio rounds to 1.
+    e = exp(apply("min", x, 20.0), "small")
+    n = e * (e + 2)
+    return x * (n / (n + 2))
+
+
+def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
+    """It starts from the nearer end, so that weights of 0 and 1 give the ends exactly."""
+    is_near = apply("abs", weight) < 0.5
+    return apply("fma", where(is_near, weight, weight - 1), end - start, where(is_near, start, end))
+
+
+def _difference(a: Expr, b: Expr, alpha: Expr) -> Expr:
+    return a - b if alpha.attr == 1 else _scaled_sum(a, b, -alpha)
+
+
+def _scaled_sum(a: Expr, b: Expr, alpha: Expr) -> Expr:
+    """Eager fuses the multiplication, which therefore cannot overflow by itself."""
+    return apply("fma", b, alpha, a) if a.kind == "f32" and alpha.attr != 1 else a + b * alpha
+
+
+def simple(name: str, formula: Formula, *operands: str, rounds_numbers: bool = False) -> None:
+    def lower(call: Call) -> Lazy:
+        require(call.dtype != "bool", "arithmetic on bool")
+        return mapped(call, formula, *(operands or ["self"]), rounds_numbers=rounds_numbers)
+
+    OPS[name] = lower
+
+
+for _name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"):
+    simple(_name, partial(apply, _name))
+for _name in ("neg", "abs", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt"):
+    simple(_name, partial(apply, _name))
+for _name in ("floor", "ceil", "trunc"):
+    simple(_name, partial(lambda op, x: apply(op, x) if x.kind == "f32" else x, _name))
+
+
+@OPS.register("round")
+def _round(call: Call) -> Lazy:
+    require(not call["decimals"], "rounding to decimals")
+    return mapped(call, lambda x: apply("rint", x) if x.kind == "f32" else x, "self")
+
+
+simple("relu", lambda x: apply("max", x, 0))
+simple("sigmoid", sigmoid)
+simple("silu", lambda x: x / (1 + exp(-x, "large")))
+simple("mish", mish)
+simple("sign", lambda x: cast(x > 0, x.kind) - cast(x < 0, x.kind))
+simple("maximum", partial(apply, "max"), "self", "other")
+simple("minimum", partial(apply, "min"), "self", "other")
+simple("sub", _difference, "self", "other", "alpha", rounds_numbers=True)
+simple("lerp", _lerp, "self", "end", "weight")
+simple("leaky_relu", lambda x, slope: where(x > 0, x, x * slope), "self", "negative_slope")
+simple("hardtanh", lambda x, low, high: apply("min", apply("max", x, low), high), "self", "min_val", "max_val")
+simple(
+    "elu",
+    lambda x, alpha, scale, inner: where(x > 0, x, apply("expm1", x * inner) * alpha) * scale,
+    *("self", "alpha", "scale", "input_scale"),
+)
+
+
+@OPS.register("add")
+def _add(call: Call) -> Lazy:
+    def formula(a: Expr, b: Expr, alpha: Expr) -> Expr:
+        return a | (b & alpha) if a.kind == "bool" else _scaled_sum(a, b, alpha)
+
+    return mapped(call, formula, "self", "other", "alpha", rounds_numbers=True)
+
+
+@OPS.register("mul")
+def _mul(call: Call) -> Lazy:
+    return mapped(call, lambda a, b: a & b if a.kind == "bool" else a * b, "self", "other")
+
+
+def _truncated_rest(a: Expr, b: Expr) -> Expr:
+    return apply("fmod", a, b) if a.kind == "f32" else a - apply("quot", a, b) * b
+
+
+def _overshoots(a: Expr, b: Expr) -> Expr:
+    """Whether rounding the quotient towards zero rounded it up."""
+    rest = _truncated_rest(a, b)
+    return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+
+
+def _floored(a: Expr, b: Expr) -> Expr:
+    if a.kind != "f32":
+        return apply("quot", a, b) - cast(_overshoots(a, b), a.kind)
+    whole = apply("rint", (a - _truncated_rest(a, b)) / b) - cast(_overshoots(a, b), "f32")
+    # A zero takes the sign of the true quotient, which is then finite.
+    return where(apply("eq", b, 0), a / b, where(apply("eq", whole, 0), a / b * 0, whole))
+
+
+def _floored_rest(a: Expr, b: Expr) -> Expr:
+    rest = _truncated_rest(a, b)
+    return where(_overshoots(a, b), rest + b, rest)
+
+
+_DIVISIONS: dict[str, Formula] = {
+    "fmod": _truncated_rest,
+    "remainder": _floored_rest,
+    "floor": _floored,
+    "trunc": lambda a, b: apply("trunc", exact_quotient(a, b)) if a.kind == "f32" else apply("quot", a, b),
+}
+
+
+def _divided(name: str, call: Call) -> Lazy:
+    """An integer divisor must be a plain number, since a zero would end the process where PyTorch raises an error."""
+    divisor = call["other"]
+    is_safe = isinstance(divisor, int) and 0 < divisor < 2 ** (8 * BYTES[call.dtype] - 1)
+    require(call.dtype == "float32" or (KINDS[call.dtype] in ("i32", "i64") and is_safe), "this divisor or dtype")
+    return mapped(call, _DIVISIONS[name], "self", "other")
+
+
+OPS["fmod"], OPS["remainder"] = partial(_divided, "fmod"), partial(_divided, "remainder")
+
+
+@OPS.register("div")
+def _div(call: Call) -> Lazy:
+    mode = call["rounding_mode"]
+    return _divided(mode, call) if mode else mapped(call, _division(call), "self", "other")
+
+
+@OPS.register("reciprocal")
+def _reciprocal(call: Call) -> Lazy:
+    return mapped(call, partial(_division(call), const(1, "f32")), "self")
+
+
+def _division(call: Call) -> Formula:
+    return exact_quotient if call.is_observed else Expr.__truediv__
+
+
+def _shifted(formula: Formula, call: Call) -> Lazy:
+    places = call["other"]
+    require(isinstance(places, int) and 0 <= places < 8 * BYTES[call.dtype] - 1, "this shift")
+    return mapped(call, lambda x: formula(x, const(1 << places, x.kind)), "self")
+
+
+OPS["__lshift__"] = OPS["bitwise_left_shift"] = partial(_shifted, Expr.__mul__)
+OPS["__rshift__"] = OPS["bitwise_right_shift"] = partial(_shifted, _floored)
+
+
+@OPS.register("pow")
+def _pow(call: Call) -> Lazy:
+    power, is_float = call["exponent"], KINDS[call.dtype] == "f32"
+    if isinstance(power, int | float) and power in range(-4, 9) and power and (is_float or power > 0):
+        require(call.dtype != "bool", "arithmetic on bool")
+
+        def repeated(x: Expr) -> Expr:
+            result = math.prod([x] * (abs(int(power)) - 1), start=x)
+            return result if power > 0 else _division(call)(const(1, "f32"), result)
+
+        return mapped(call, repeated, "self")
+    require(is_float, "integer powers")
+    if power in (0.5, -0.5):
+        return mapped(call, partial(apply, "sqrt" if power > 0 else "rsqrt"), "self")
+    return mapped(call, partial(apply, "pow"), "self", "exponent", rounds_numbers=True)
+
+
+@OPS.register("gelu")
+def _gelu(call: Call) -> Lazy:
+    if call["approximate"] == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which has no cancellation for negative u.
+        k = -2 * math.sqrt(2 / math.pi)
+        return mapped(call, lambda x: x / (1 + exp(x * (x * x * (k * 0.044715) + k), "large")), "self")
+    return mapped(call, lambda x: x * apply("ndtr", x), "self")
+
+
+@OPS.register("clamp")
+def _clamp(call: Call) -> Lazy:
+    require(call.dtype != "bool", "arithmetic on bool")
+    limits = [name for name in ("min", "max") if call[name] is not None]
+
+    def formula(x: Expr, *values: Expr) -> Expr:
+        for name, value in zip(limits, values, strict=True):
+            x = apply("max" if name == "min" else "min", x, value)
+        return x
+
+    return mapped(call, formula, "self", *limits)
+
+
+def _compare(op: str, call: Call) -> Lazy:
+    x, other = call.x, call["other"]
+    if isinstance(other, Lazy):
+        kind = max(x.kind, other.kind, "i32", key=RANKED.index)
+    else:
+        kind = "f32" if isinstance(other, float) else max(x.kind, "i32", key=RANKED.index)
+    # PyTorch compares in the promoted dtype, so a number or a 0-d tensor is first rounded to the other side's.
+    alike = [t for t in (x, other) if isinstance(t, Lazy) and t.kind != "bool" and (t.kind == "f32") == (kind == "f32")]
+    dtypes = {t.dtype for t in [t for t in alike if t.shape] or alike}
+    common = dtypes.pop() if len(dtypes) == 1 else "float32"
+    kind = "i32" if common in NARROW_INTEGERS else kind
+
+    def formula(a: Expr, b: Expr) -> Expr:
+        return apply(op, *_in_32_bits(rounded(a, common), rounded(b, common)))
+
+    return mapped(call, formula, "self", "other", kind=kind)
+
+
+def _in_32_bits(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Masks are made by comparing positions, which go twice as fast in the narrower type."""
+
+    def is_small(v: Expr) -> bool:
+        if v.op in ("add", "sub"):
+            return all(arg.op in ("position", "const") and is_small(arg) for arg in v.args)
+        return abs(v.attr) < 2**29 if v.op == "const" else v.op == "position" and below(v.indices[0] + 2**29, of(2**30))
+
+    def narrowed(v: Expr) -> Expr:
+        return apply(v.op, *map(narrowed, v.args)) if v.args else cast(v, "i32")
+
+    return (narrowed(a), narrowed(b)) if a.kind == "i64" and is_small(a) and is_small(b) else (a, b)
+
+
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    OPS[_name] = partial(_compare, _name)
+for _name in ("and", "or", "xor"):
+    OPS[f"logical_{_name}"] = OPS[f"bitwise_{_name}"] = partial(
+        lambda op, call: mapped(call, partial(apply, op), "self", "other"), _name
+    )
+OPS["logical_not"] = OPS["bitwise_not"] = lambda call: mapped(call, partial(apply, "not"), "self")
+OPS["isnan"] = lambda call: mapped(call, lambda x: apply("ne", x, x), "self", kind="f32")
+OPS["isinf"] = lambda call: mapped(call, lambda x: apply("eq", apply("abs", x), math.inf), "self", kind="f32")
+
+
+@OPS.register("where")
+def _where(call: Call) -> Lazy:
+    branches = [converted(call[name], call.dtype) for name in ("self", "other")]
+
+    def formula(read: Reader, at: Point) -> Expr:
+        yes, no = (read.broadcast(branch, at) for branch in branches)
+        return where(element(call["condition"], "bool", read, at), yes, no)
+
+    return Lazy(call.shape, call.dtype, formula)
+
+
+def converted(x: Lazy, dtype: str) -> Lazy:
+    if x.dtype == dtype:
+        return x
+    return pointwise(lambda v: rounded(cast(v, KINDS[dtype]), dtype), x, dtype=dtype)
+
+
+@OPS.register("_to_copy")
+def _to_copy(call: Call) -> Lazy:
+    return converted(call.x, call.dtype)
+
+
+@OPS.register("copy")
+def _copy(call: Call) -> Lazy:
+    source = converted(call["src"], call.dtype)
+    return Lazy(call.shape, call.dtype, lambda read, at: read.broadcast(source, at), is_view=True)
+
+
+@OPS.register("full", "full_like", "scalar_tensor", "empty", "empty_strided", "empty_permuted")
+def _fill(call: Call) -> Lazy:
+    value, kind = call.args.get("fill_value", call.args.get("s", 0)), KINDS[call.dtype]
+    return Lazy(
+        call.shape, call.dtype, lambda read, at: rounded(element(value, kind, read, at), call.dtype), is_view=True
+    )
+
+
+@OPS.register("arange")
+def _arange(call: Call) -> Lazy:
+    start, step, kind = call["start"] or 0, call["step"] or 1, KINDS[call.dtype]
+    if isinstance(start, float) or isinstance(step, float):
+        require(kind == "f32", "a fractional range of integers")
+        return Lazy(call.shape, call.dtype, lambda _, at: position(at[0], kind) * step + start)
+    return Lazy(
+        call.shape, call.dtype, lambda _, at: rounded(position(at[0] * step + start, kind), call.dtype), is_view=True
+    )

@@ -1,0 +1,96 @@
+"""Operators that read at positions given by a tensor, and their bounds checks."""
+
+from collections.abc import Callable
+from functools import reduce
+
+from gpu_runner.compiler.ir.expr import Expr, apply, cast, make, position, where
+from gpu_runner.compiler.ir.index import ONE, Index, Lookup, below, of
+from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, pointwise, put, reshape
+from gpu_runner.compiler.lowering.ops.call import Call, Table, require
+
+OPS = Table()
+
+
+def _confined(value: Expr, extent: Index) -> Expr:
+    return make("confine", "i64", (cast(value, "i64"),), (extent,))
+
+
+def _lookup(value: Expr, extent: Index, wrap: bool = False) -> Index:
+    if value.op == "position" and below(value.indices[0], extent):
+        return value.indices[0]
+    value = cast(value, "i64")
+    if wrap:
+        value = where(value < 0, value + position(extent), value)
+    return of(Lookup(_confined(value, extent), extent))
+
+
+def _any_outside(call: Call, indices: Lazy, extent: Index, wrap: bool) -> Lazy:
+    def is_outside(value: Expr) -> Expr:
+        value, limit = cast(value, "i64"), position(extent)
+        return cast((value < (-limit if wrap else 0)) | apply("ge", value, limit), "i32")
+
+    flags = pointwise(is_outside, indices, dtype="int32")
+    return reshape(call.reducer.reduce("max", flags, range(len(flags.shape))), ())
+
+
+def _gathered(
+    call: Call, source: Callable[[Reader, Point], Point], *bounds: tuple[Lazy, Index], wrap: bool = False
+) -> Lazy:
+    """The input at `source`, after a check of each index tensor against its extent.
+
+    A fused nest looks up only the indices that its readers need, and eager raises for any of them. So the check is a
+    nest of its own. Constant indices need none, since eager has already run with them.
+    """
+    flags = [_any_outside(call, indices, extent, wrap) for indices, extent in bounds if _may_vary(indices, extent)]
+    if flags:
+        check = pointwise(lambda *found: _confined(reduce(Expr.__or__, found), ONE), *flags, dtype="int64")
+        check.name = "bounds_check"
+        call.checks.append(check)
+    return Lazy(call.shape, call.x.dtype, lambda read, at: read(call.x, source(read, at)))
+
+
+def _may_vary(indices: Lazy, extent: Index) -> bool:
+    return not indices.is_constant or extent.constant is None
+
+
+@OPS.register("gather")
+def _gather(call: Call) -> Lazy:
+    require(len(call.x.shape) == len(call.shape) > 0, "gathering with scalars")
+    dim, chosen = call.dim(), call["index"]
+    extent = call.x.shape[dim]
+    return _gathered(call, lambda read, at: put(at, dim, _lookup(read(chosen, at), extent)), (chosen, extent))
+
+
+@OPS.register("index_select")
+def _index_select(call: Call) -> Lazy:
+    require(call.x.shape, "selecting from a scalar")
+    dim = call.dim()
+    chosen, extent = reshape(call["index"], [call.shape[dim]]), call.x.shape[dim]
+    return _gathered(
+        call, lambda read, at: put(at, dim, _lookup(read(chosen, [at[dim]]), extent)), (call["index"], extent)
+    )
+
+
+@OPS.register("embedding")
+def _embedding(call: Call) -> Lazy:
+    rows, extent = call["indices"], call.x.shape[0]
+    return _gathered(call, lambda read, at: (_lookup(read(rows, at[:-1]), extent), at[-1]), (rows, extent))
+
+
+@OPS.register("index")
+def _index(call: Call) -> Lazy:
+    x = call.x
+    chosen = {d: t for d, t in enumerate(call["indices"]) if t is not None}
+    require(all(t.dtype not in ("bool", "uint8") for t in chosen.values()), "indexing with a mask")
+    rank = len(call.shape) - len(x.shape) + len(chosen)
+    # As in NumPy: adjacent index tensors keep their place in the result, scattered ones move to the front.
+    first = min(chosen) if max(chosen) - min(chosen) + 1 == len(chosen) else 0
+
+    def source(read: Reader, at: Point) -> Point:
+        shared, rest = at[first : first + rank], iter(at[:first] + at[first + rank :])
+        return tuple(
+            _lookup(read.broadcast(chosen[d], shared), n, wrap=True) if d in chosen else next(rest)
+            for d, n in enumerate(x.shape)
+        )
+
+    return _gathered(call, source, *((t, x.shape[d]) for d, t in chosen.items()), wrap=True)

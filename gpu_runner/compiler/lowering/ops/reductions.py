@@ -1,0 +1,133 @@
+"""Reductions and scans."""
+
+import math
+from functools import partial
+
+from gpu_runner.compiler.ir.expr import KINDS, Expr, all_hold, apply, cast, position, where
+from gpu_runner.compiler.ir.index import ONE, ZERO
+from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, pointwise
+from gpu_runner.compiler.lowering.ops import elementwise
+from gpu_runner.compiler.lowering.ops.call import Call, Table, require
+from gpu_runner.compiler.lowering.reduce import WIDE, count, exp_below
+
+OPS = Table()
+
+
+def _terms(call: Call) -> Lazy:
+    """The input in the kind that the result is accumulated in."""
+    kind = KINDS[call.dtype]
+    require(kind != "bool", "arithmetic on bool")
+    return call.x if call.x.kind == kind else elementwise.converted(call.x, WIDE[kind])
+
+
+def _plain(op: str, call: Call) -> Lazy:
+    return call.reducer.reduce(op, _terms(call), call.dims())
+
+
+for _name, _op in {"sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}.items():
+    OPS[_name] = partial(_plain, _op)
+
+
+def _extreme(op: str, call: Call) -> tuple[Lazy, Lazy]:
+    require(call.x.kind != "bool", "arithmetic on bool")
+    return call.reducer.arg_extreme(op, call.x, call.dims())
+
+
+def _max_or_min(op: str, call: Call) -> Lazy | tuple[Lazy, Lazy]:
+    if call["other"] is not None:
+        return elementwise.mapped(call, partial(apply, op), "self", "other")
+    return _plain(op, call) if call["dim"] is None else _extreme(op, call)
+
+
+for _op in ("max", "min"):
+    OPS[_op] = partial(_max_or_min, _op)
+    OPS[f"arg{_op}"] = partial(lambda op, call: _extreme(op, call)[1], _op)
+
+
+@OPS.register("any")
+def _any(call: Call) -> Lazy:
+    flags = pointwise(lambda v: cast(cast(v, "bool"), "i32"), call.x, dtype="int32")
+    dims = [] if call["dim"] == [] else call.dims()
+    return elementwise.converted(call.reducer.reduce("max", flags, dims), call.dtype)
+
+
+@OPS.register("mean")
+def _mean(call: Call) -> Lazy:
+    return call.reducer.mean(_terms(call), call.dims())
+
+
+def _dispersion(formula: elementwise.Formula, call: Call) -> tuple[Lazy, Lazy]:
+    """Eager takes these in float64, where no square of a float32 overflows."""
+    require("correction" in call.args, "this overload")
+    mean, spread, scale = call.reducer.moments(call.x, call.dims(), magnifies=True)
+    freedom = apply("max", count(call.x, call.dims()) - (1 if call["correction"] is None else call["correction"]), 0)
+    return pointwise(lambda s, k: formula(s / freedom, k), spread, scale), _running_mean(call, mean)
+
+
+def _running_mean(call: Call, mean: Lazy) -> Lazy:
+    """Eager updates this mean term by term, so any term after an infinity turns it into NaN."""
+    x, dims = call.x, call.dims()
+
+    def spoils(read: Reader, at: Point) -> Expr:
+        is_last = all_hold([at[d] + 1 - x.shape[d] for d in dims])
+        return where(is_last, 0, read(x, at) * 0)
+
+    return pointwise(Expr.__add__, mean, call.reducer.reduce("sum", Lazy(x.shape, "float32", spoils), dims))
+
+
+OPS["var"] = OPS["var_mean"] = partial(_dispersion, lambda variance, scale: variance / scale / scale)
+OPS["std"] = OPS["std_mean"] = partial(_dispersion, lambda variance, scale: apply("sqrt", variance) / scale)
+
+
+@OPS.register("linalg_vector_norm")
+def _norm(call: Call) -> Lazy:
+    order = call["ord"]
+
+    def over(op: str, term: elementwise.Formula) -> Lazy:
+        return call.reducer.reduce(op, pointwise(term, call.x), call.dims())
+
+    if order == 2:
+        return pointwise(partial(apply, "sqrt"), over("sum", lambda v: v * v))
+    if order == 0:
+        return over("sum", lambda v: cast(cast(v, "bool"), "f32"))
+    if op := {1: "sum", math.inf: "max", -math.inf: "min"}.get(order):
+        return over(op, partial(apply, "abs"))
+    return pointwise(lambda s: apply("pow", s, 1 / order), over("sum", lambda v: apply("pow", apply("abs", v), order)))
+
+
+@OPS.register("_softmax")
+def _softmax(call: Call) -> Lazy:
+    # The sum is at least 1, so its reciprocal is safe and one division serves the row.
+    return pointwise(
+        lambda v, peak, s: exp_below(v, peak) * (1 / s), call.x, *call.reducer.exp_sum(call.x, call.dims())
+    )
+
+
+@OPS.register("_log_softmax")
+def _log_softmax(call: Call) -> Lazy:
+    return pointwise(lambda v, peak, s: v - peak - apply("log", s), call.x, *call.reducer.exp_sum(call.x, call.dims()))
+
+
+def scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:
+    if not terms.shape or terms.shape[dim] == ONE:
+        return terms
+    return Lazy(terms.shape, dtype, lambda read, at: read(terms, at), scan_dim=dim, scan_op=op)
+
+
+def _running_extreme(op: str, call: Call) -> tuple[Lazy, Lazy]:
+    """The position is the latest at which the extreme was met."""
+    x, dim = _terms(call), call.dim()
+    extremes = scan(op, x, dim, call.dtype)
+
+    def place(read: Reader, at: Point) -> Expr:
+        value = read(x, at)
+        is_met = apply("eq", value, read(extremes, at)) | apply("ne", value, value)
+        return where(is_met, position(at[dim] if at else ZERO), 0)
+
+    return extremes, scan("max", Lazy(x.shape, "int64", place), dim, "int64")
+
+
+for _op in ("sum", "prod"):
+    OPS[f"cum{_op}"] = partial(lambda op, call: scan(op, _terms(call), call.dim(), call.dtype), _op)
+for _op in ("max", "min"):
+    OPS[f"cum{_op}"] = partial(_running_extreme, _op)

@@ -1,0 +1,1 @@
+"""Rewrites the graph, and fuses lazy tensors into loop nests."""

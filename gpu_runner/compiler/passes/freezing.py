@@ -1,0 +1,113 @@
+"""Finds the steps that depend only on the weights, whose results a kernel can keep from one call to the next."""
+
+import re
+from dataclasses import replace
+
+from agent_runtime.contracts.graph import Graph
+from gpu_runner.compiler.ir.expr import BYTES, Buffer, const
+from gpu_runner.compiler.ir.index import ONE, ZERO, of
+from gpu_runner.compiler.ir.names import Names
+from gpu_runner.compiler.ir.nest import Nest, Store
+from gpu_runner.compiler.ir.templates import Packing, Product, View
+from gpu_runner.compiler.passes.fuse import Program
+
+COMPARED_BYTES = 16384
+"""A tensor this small is compared whole on every call. A buffer must be, since BatchNorm updates one unannounced."""
+FEWEST_ROWS = 17
+"""With fewer, matmul.h reads the weights where they lie."""
+WIDEST_PANEL = 48
+
+HELPERS = f'''_held, _hooks = weakref.WeakKeyDictionary(), []
+
+
+def _sample(weight):
+    """A small one whole, or bytes from all over a large one. They show most updates that are not counted."""
+    data, size = ctypes.cast(weight.data_ptr(), ctypes.POINTER(ctypes.c_char)), weight.nbytes
+    return data[0 : size : 1 if size <= {COMPARED_BYTES} else size // 256 | 1] if size else b""
+
+
+def _stepped(optimizer, *_):
+    """A fused optimizer does not count its updates."""
+    stepped = {{id(p) for group in optimizer.param_groups for p in group["params"]}} if _held else ()
+    for model, (_, _, weights) in list(_held.items()):
+        if any(id(w) in stepped for w, _ in weights):
+            _held.pop(model, None)
+
+
+def _hold(model, make, *weights):
+    """What `make` gives, made again whenever a weight has been replaced or updated."""
+    if any(w.is_inference() for w in weights):  # These do not count their updates.
+        return make()
+    marks = [(id(w), w.data_ptr(), w._version, _sample(w)) for w in weights]
+    stamp, last = (make.__code__, marks), _held.get(model)
+    if not last or last[0] != stamp:
+        if not _hooks:
+            from torch.optim.optimizer import register_optimizer_step_post_hook
+
+            _hooks.append(register_optimizer_step_post_hook(_stepped))
+        # Holding the weights keeps others from taking their addresses.
+        last = _held[model] = stamp, make(), [(w, w.untyped_storage()) for w in weights]
+    return last[1]'''
+
+
+def can_hold(graph: Graph) -> bool:
+    """Not if the model has an attribute that `refresh` would hide."""
+    return graph.device == "cpu" and not any(
+        re.search(r"self\.refresh|\['refresh'\]", text)
+        for text in (*graph.assumptions, *(given.access for given in graph.inputs))
+    )
+
+
+def refresher(holds: bool, may_inherit: bool) -> str:
+    """The method, for the end of a class's body. One of the model's own by that name is still called."""
+    lines = [
+        f"def refresh(self{', *args, **kwargs' * may_inherit}):",
+        '"""Forget what was derived from the weights."""' if holds else '"""This kernel holds nothing to forget."""',
+        *["_held.pop(self, None)"] * holds,
+        *['return getattr(super(), "refresh", lambda: None)(*args, **kwargs)'] * may_inherit,
+    ]
+    return "\n\n    " + "\n        ".join(lines)
+
+
+def with_holding(program: Program) -> Program:
+    views = (*program.outputs, *(value for _, value in program.updates))
+    changing = {view.buffer for view in views} | {target for target, _ in program.updates}
+    fixed = {
+        buffer
+        for given, buffer in zip(program.graph.inputs, program.inputs, strict=True)
+        if not given.is_argument and given.strides is None and buffer not in changing and buffer.span.constant
+        if buffer.dtype in BYTES
+        and (given.is_parameter or (given.is_buffer and buffer.example_bytes <= COMPARED_BYTES))
+    }
+    # What PyTorch makes of these may be a view, and so hand the caller what is held.
+    changing |= {b for step in program.steps if not (isinstance(step, Nest) or step.why.library) for b in step.reads}
+    names = Names(b.name for b in (*program.inputs, *(b for step in program.steps for b in step.writes)))
+    held, steps = [], []
+    for step in program.steps:
+        is_pure = not (step.symbols or step.can_fail) if isinstance(step, Nest) else step.why.library
+        is_private = all(buffer.span.constant and buffer not in changing for buffer in step.writes)
+        if is_pure and is_private and step.reads and fixed.issuperset(step.reads):
+            held.append(step)
+            fixed.update(step.writes)
+            continue
+        if isinstance(step, Nest) and isinstance(product := step.contraction, Product) and _packs(product, fixed):
+            held.append(packing := _packing(product.right, names))
+            step = replace(step, contraction=replace(product, packed=packing.writes[0]))
+        steps.append(step)
+    variants = tuple(map(with_holding, program.variants))
+    return replace(program, steps=[*held, *steps], held=len(held), variants=variants)
+
+
+def _packs(product: Product, fixed: set[Buffer]) -> bool:
+    right = product.right
+    is_plain = all(n.constant is not None for n in (*right.shape[1:], *right.strides[1:], right.start))
+    is_shared = right.shape[0] == ONE or right.strides[0] == ZERO
+    is_wide = right.shape[2].example >= 16 and product.left.shape[1].example >= FEWEST_ROWS
+    return right.buffer in fixed and is_plain and is_shared and is_wide
+
+
+def _packing(right: View, names: Names) -> Nest:
+    floats = right.shape[1] * of(-(-right.shape[2].example // WIDEST_PANEL) * WIDEST_PANEL)
+    panels = Buffer(names.new(f"{right.buffer.name}_packed"), "float32", (floats,), (ONE,))
+    first = replace(right, shape=(ONE, *right.shape[1:]), strides=(ZERO, *right.strides[1:]))
+    return Nest((), (), (Store(panels, ZERO, const(0, "f32")),), contraction=Packing(first))

@@ -1,0 +1,116 @@
+"""Replacing one node of a graph by others."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from agent_runtime.contracts.graph import Graph, Node, Size, Value
+from gpu_runner.compiler.ir.expr import KINDS
+from gpu_runner.compiler.lowering.lower import tensors_of
+
+
+class CannotError(Exception):
+    """The rewrite does not apply."""
+
+
+def op_of(node: Node) -> str:
+    return node.op.split(".")[1]
+
+
+def _live(graph: Graph, nodes: Sequence[Node]) -> tuple[Node, ...]:
+    wanted, kept = {*graph.outputs, *graph.updates.values()}, []
+    for node in reversed(nodes):
+        if not node.results or any(result and result.name in wanted for result in node.results):
+            wanted.update(tensors_of(node))
+            kept.append(node)
+    return tuple(reversed(kept))
+
+
+def as_argument(size: Size) -> Any:
+    return size if isinstance(size, int) else {"size": size}
+
+
+class Rewriter(ABC):
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.made = graph, list[Node]()
+        self.makers = {result.name: node for node in graph.nodes for result in node.results if result}
+        self.values = {
+            v.name: v for v in (*(i.value for i in graph.inputs), *(r for n in graph.nodes for r in n.results if r))
+        }
+        self.uses = Counter(
+            [*graph.outputs, *graph.updates.values(), *(t for node in graph.nodes for t in tensors_of(node))]
+        )
+
+    @classmethod
+    def everywhere(cls, graph: Graph) -> tuple[Graph, tuple[str, ...]]:
+        """The graph, and a name for each rewrite that was made."""
+        names: list[str] = []
+        while done := cls(graph)._last():
+            graph = done[0]
+            names.append(done[1])
+        variants = [cls.everywhere(variant) for variant in graph.variants]
+        names += [name for _, found in variants for name in found]
+        return graph.model_copy(update={"variants": tuple(v for v, _ in variants)}), tuple(dict.fromkeys(names))
+
+    @abstractmethod
+    def rewritten(self, node: Node) -> tuple[Value, str]:
+        """Its first result made another way, and a name for that. Raises `CannotError`."""
+
+    def _last(self) -> tuple[Graph, str] | None:
+        nodes = self.graph.nodes
+        for k, node in reversed(list(enumerate(nodes))):
+            if not node.results or not (result := node.results[0]) or result.dtype != "float32":
+                continue
+            self.line, self.stem, self.made = node.line, result.name, []
+            self.place = f" (line {node.line})" * bool(node.line)
+            try:
+                new, told = self.rewritten(node)
+            except CannotError:
+                continue
+            last = self._node("view", result, self=new, size=list(map(as_argument, result.shape)))
+            kept = _live(self.graph, [*nodes[:k], *self.made, last, *nodes[k + 1 :]])
+            return self.graph.model_copy(update={"nodes": kept}), told
+        return None
+
+    def _maker(self, x: Value) -> Node:
+        """If anything else needs the whole tensor, there is nothing to save."""
+        if x.name not in self.makers or self.uses[x.name] > 1 or x.dtype != "float32":
+            raise CannotError
+        return self.makers[x.name]
+
+    def _value(self, given: dict[str, str]) -> Value:
+        """What is made of it must be lowered too, and is labelled float32."""
+        if (value := self.values[given["tensor"]]).dtype not in KINDS or 0 in value.shape:
+            raise CannotError
+        return value
+
+    def _sum(self, x: Value, dims: list[int]) -> Value:
+        return self._emit("sum", without(x.shape, dims), self=x, dim=dims, keepdim=True) if dims else x
+
+    def _view(self, x: Value, shape: Sequence[Size]) -> Value:
+        return x if x.shape == tuple(shape) else self._emit("view", shape, self=x, size=list(map(as_argument, shape)))
+
+    def _scaled(self, name: str, x: Value, number: Any) -> Value:
+        return self._emit(name, x.shape, self=x, other=number)
+
+    def _plus(self, x: Value, other: Value) -> Value:
+        return self._emit("add", x.shape, self=x, other=other, alpha=1)
+
+    def _emit(self, name: str, shape: Sequence[Size], /, **args: Any) -> Value:
+        result = Value(name=self._new_name(), dtype="float32", shape=tuple(shape))
+        self.values[result.name] = result
+        self.made.append(self._node(name, result, **args))
+        return result
+
+    def _new_name(self) -> str:
+        return next(name for k in itertools.count() if (name := f"{self.stem}~{k}") not in self.values)
+
+    def _node(self, name: str, result: Value, /, **args: Any) -> Node:
+        given = {key: {"tensor": arg.name} if isinstance(arg, Value) else arg for key, arg in args.items()}
+        return Node(op=f"aten.{name}.default", args=given, results=(result,), line=self.line)
+
+
+def without(shape: Sequence[Size], dims: Sequence[int]) -> tuple[Size, ...]:
+    return tuple(1 if d in dims else n for d, n in enumerate(shape))

@@ -1,0 +1,1 @@
+"""The code that a generated kernel carries with it."""

@@ -1,0 +1,1 @@
+"""The cost model, and the schedules that are worth measuring."""

@@ -1,0 +1,81 @@
+"""The search space: which schedules are worth measuring for a partition, the likeliest first."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from agent_runtime.contracts.jobs import DesignRequest
+from agent_runtime.contracts.schedule import Partition, Region, Schedule, Splitting
+from agent_runtime.errors import NoKernelError
+from gpu_runner.compiler.tuning.costs import estimate
+
+CAUTIOUS = Splitting(chunk=1024, max_length=4096, strided_chunk=64)
+"""Shorter sums round less, which is the one thing a schedule can do for a kernel that failed on values."""
+
+
+def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
+    partition, threads = request.partition, request.machine.threads
+    if request.machine.aim.device == "cpu" and partition.has_large_products:
+        return tuple(dict.fromkeys(_with_contractions(partition, threads, len(request.rejected))))
+    if not (regions := partition.regions):
+        raise NoKernelError("the partition has no loop nest to schedule")
+    heaviest = max(regions, key=lambda region: region.bytes_read + region.bytes_written)
+    has_products = any(op.library and "mm" in op.op for op in partition.delegated)
+    if request.rejected:
+        schedules = [Schedule(splitting=CAUTIOUS, width=1)]
+    elif request.machine.emulates:
+        likeliest = list(_many_cores(heaviest))
+        choices = product((True, False), (True, False)[not has_products :], likeliest[:2])
+        schedules = [s.model_copy(update={"autotune": tuned, "products": fused}) for tuned, fused, s in choices]
+        schedules += likeliest
+    elif request.machine.device == "cpu":
+        schedules = list(_few_cores(partition, heaviest, threads))
+    else:
+        schedules = list(_many_cores(heaviest))
+        schedules[1:1] = [schedules[0].model_copy(update={"products": True})] * has_products
+    if partition.has_large_products and not request.rejected:
+        # Summing first leaves less to multiply. A race also shows whether that pays for the further launches.
+        plain = schedules[:2] * (not request.machine.emulates)
+        schedules = [schedule.model_copy(update={"algebra": True}) for schedule in schedules]
+        schedules[2:2] = plain
+    return tuple(dict.fromkeys(schedules))
+
+
+def _few_cores(partition: Partition, heaviest: Region, threads: int) -> Iterator[Schedule]:
+    """Only what bears on the estimated bound is varied."""
+    first = Schedule(splitting=Splitting(min_rows=2 * threads), width=4, prefetch=True)
+    bound = estimate(partition, threads).bound
+    changes: list[dict[str, object]] = [{}, {"width": 2}]
+    if bound != "calls":
+        changes += [{"streaming": True}, {"prefetch": False}, {"prefetch": False, "streaming": True}]
+        changes += [{"tile": 256}, {"tile": 4096}] * (heaviest.kind == "columns")
+    if bound == "arithmetic":
+        changes += [{"width": 1}]
+    if bound == "memory":
+        changes += [{"width": 2, "streaming": True}, {"resident": 0}]
+    return (first.model_copy(update=change) for change in changes)
+
+
+def _with_contractions(partition: Partition, threads: int, rejections: int) -> Iterator[Schedule]:
+    """What matters is who computes them, and how. Each rejection moves the rounding closer to PyTorch's own."""
+    splitting, bold, own = CAUTIOUS if rejections else Splitting(min_rows=2 * threads), not rejections, rejections < 2
+    first = Schedule(splitting=splitting, products=own, winograd=bold, algebra=bold, prefetch=True)
+    changes: list[dict[str, object]] = [{}, {"products": False, "winograd": False}, {"winograd": False}]
+    costs = estimate(partition, threads)
+    if costs.products < 4 * max(costs.memory, costs.arithmetic):
+        changes += [{"width": 4}]
+    return (first.model_copy(update=change) for change in changes)
+
+
+def _many_cores(region: Region) -> Iterator[Schedule]:
+    """A GPU needs a few programs for each multiprocessor, and enough loads in flight to hide memory's latency."""
+    whole = Splitting(chunk=8192, min_rows=256, strided_chunk=128)
+    # A row too long for registers is better cut into chunks that fit, so that it is read once.
+    chunked = Splitting(chunk=4096, min_rows=4096, strided_chunk=64)
+    for (tile, width), splitting in product(((2048, 2), (1024, 1), (4096, 4), (1024, 2)), (whole, chunked)):
+        yield Schedule(splitting=splitting, tile=tile, width=width)
+    for tile, width in ((1024, 4), (512, 1), (256, 1) if region.kind == "pointwise" else (1024, 8)):
+        yield Schedule(splitting=whole, tile=tile, width=width)
+    yield Schedule(splitting=whole, tile=2048, width=2, streaming=True)
+    if region.kind != "pointwise":
+        for tile, width in ((2048, 4), (1024, 2), (4096, 2)):
+            yield Schedule(splitting=whole, tile=tile, width=width, resident=tile)

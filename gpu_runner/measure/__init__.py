@@ -1,0 +1,1 @@
+"""Clocks, benchmarks and the roofline."""

@@ -1,0 +1,135 @@
+"""The child that runs the framework's side of a timing. Like the kernel's, it has done little else."""
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE
+from gpu_runner.measure.bursts import Bursts
+from gpu_runner.measure.roofline import limits
+from gpu_runner.problem.adapter import Adapter
+from gpu_runner.problem.cases import copied
+from gpu_runner.problem.frameworks import FRAMEWORKS
+from gpu_runner.problem.loading import load_problem
+from gpu_runner.problem.precision import set_tf32
+from gpu_runner.settings import redirect_inductor_headers
+
+
+def compiler_of(problem: Problem) -> str | None:
+    """The name of the second baseline."""
+    if problem.framework in FRAMEWORKS:
+        return FRAMEWORKS[problem.framework].compiler
+    return FROZEN_COMPILE if problem.freeze else "torch.compile"
+
+
+def warm_up() -> None:
+    """What every first torch.compile would repeat. None of it runs an operator, so the zygote can do it."""
+    import torch._inductor.compile_fx
+    import torch.utils.cpp_extension
+    from torch._inductor import codecache
+
+    codecache.torch_key()
+    with contextlib.suppress(KeyError, ImportError, RuntimeError):
+        vars(codecache)["triton_key"]()
+    # Inductor would otherwise spend seconds proving, in fresh interpreters, what the processor reports.
+    torch._inductor.config.cpp.vec_isa_ok = True
+
+
+class Baselines:
+    bursts: Bursts
+
+    def __init__(self, device: str, folder: str) -> None:
+        self.device, self.folder = device, folder
+        self.models: dict[str, Any] = {}
+        self._may_launch = False
+        self._headers: str | None = None
+
+    def build_headers(self) -> None:
+        """Precompiles Inductor's header into this child's cache, by compiling a function of our own."""
+        warm_up()
+        redirect_inductor_headers()
+        torch.compile(lambda x: x.exp() + x, dynamic=False)(torch.ones(64))
+
+    def use_headers(self, folder: str | None) -> None:
+        self._headers = folder
+
+    def _set_up_inductor(self) -> None:
+        """A header that is not precompiled yet is left that way: it would add 150 MB to this one problem's cache."""
+        warm_up()
+        redirect_inductor_headers()
+        inductor = vars(torch._inductor.codecache)
+        if "_precompile_header" not in inductor:
+            return
+        precompile = inspect.unwrap(inductor["_precompile_header"])
+
+        @functools.wraps(precompile)
+        @functools.cache
+        def if_built(*args: Any, **kwargs: Any) -> str | None:
+            with contextlib.suppress(OSError):  # Inductor may look in the folder, but cannot add to it.
+                return precompile(*args, **kwargs) if self._headers else None
+            return None
+
+        inductor.update(_precompile_header=if_built, _HEADER_DIR=self._headers or inductor["_HEADER_DIR"])
+
+    def load(self, given: str) -> None:
+        self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
+        self.models["eager"] = self.loaded.model()
+        set_tf32(self.loaded.problem.tf32)
+
+    def compile(self) -> None:
+        """A baseline that freezes the weights must wait for those that are timed, so `compile_frozen` makes it."""
+        if (name := compiler_of(self.loaded.problem)) in (None, FROZEN_COMPILE):
+            return
+        compiled: Any
+        if isinstance(eager := self.models["eager"], Adapter):
+            compiled = copy.copy(eager)
+            compiled.compute = eager.framework.compiled(eager.model)
+        else:
+            self._set_up_inductor()
+            backend = "inductor" if self.device == "cpu" else self._held_back
+            compiled = torch.compile(eager, dynamic=False, backend=backend)
+        compiled(*tree_map_only(Tensor, copied, self.loaded.inputs(0)))
+        self.models[str(name)] = compiled
+
+    def _held_back(self, graph: torch.fx.GraphModule, example: list[Tensor]) -> Callable[..., Any]:
+        """Inductor, but eager runs until the timing has the device. A kernel's first launch tunes it, and beside other
+        work that would both choose badly and disturb whatever is being timed."""
+        compiled = torch._dynamo.lookup_backend("inductor")(graph, example)
+        return lambda *arguments: (compiled if self._may_launch else graph)(*arguments)
+
+    def compile_frozen(self, name: str, inputs: list[Any], state: dict[str, Tensor]) -> None:
+        """Freezing turns the weights into constants, so each such baseline has a model of its own."""
+        self._set_up_inductor()
+        model = self.loaded.model()
+        model.load_state_dict(state)
+        options: dict[str, Any] = {"freezing": True, "max_autotune": name == MAX_AUTOTUNE}
+        with torch._inductor.config.patch(options):  # Dynamo reads `freezing` too, before Inductor gets its options.
+            compiled = torch.compile(model, dynamic=False, options=options)
+            compiled(*tree_map_only(Tensor, copied, inputs))
+        self.models[name] = compiled
+
+    def get_set(
+        self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float, probe: str
+    ) -> None:
+        self.models["eager"].load_state_dict(state)
+        self.bursts = Bursts(
+            self.device, inputs, ripple, {name: state[name] for name in updated if name in state}, probe
+        )
+
+    def burst(self, name: str, seeds: list[int]) -> dict[str, Any]:
+        self._may_launch = True
+        return self.bursts.run(self.models[name], seeds)
+
+    def peak_bytes(self, name: str, seed: int) -> int | None:
+        return self.bursts.peak_bytes(self.models[name], seed)
+
+    def limits(self) -> tuple[float, dict[str, float] | None]:
+        return limits(self.models["eager"], self.bursts)

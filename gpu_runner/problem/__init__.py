@@ -1,0 +1,1 @@
+"""Loads a problem, sizes it and draws its inputs."""

@@ -1,0 +1,163 @@
+"""The input sets that kernels are checked on, and random parameters to go with them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpu_runner.problem.memory import memory_of
+
+PERIOD = 4093
+
+
+@dataclass(frozen=True)
+class InputSet:
+    values: Callable[[Tensor], Tensor] | None = None
+    """New values for a float input, given float32 standard normals of its shape. None keeps the problem's own."""
+    stress: bool = False
+    random_parameters: bool = True
+    only_for_choices: bool = False
+    """Whether it tells anything only about a reference that ranks, compares or rounds."""
+
+
+def _ramp(noise: Tensor) -> Tensor:
+    return torch.linspace(-3, 3, noise.numel(), device=noise.device).view(noise.shape) + noise * 1e-3
+
+
+def _zero_rows(noise: Tensor) -> Tensor:
+    rows = noise.view(-1, noise.shape[-1] if noise.dim() > 1 else 1)
+    rows[::3] = 0
+    return noise
+
+
+def _spikes(noise: Tensor) -> Tensor:
+    places = torch.randint(noise.numel(), (noise.numel() // 500 + 1,), device=noise.device)
+    noise.view(-1)[places] *= 1000
+    return noise
+
+
+def _edges(noise: Tensor) -> Tensor:
+    """The first and last element along each axis dominate, so that missing one shows in any precision."""
+    scale = torch.ones_like(noise)
+    for axis in range(noise.dim()):
+        scale.select(axis, 0).fill_(20)
+        scale.select(axis, -1).fill_(20)
+    return noise.mul_(scale)
+
+
+def _pairs(noise: Tensor) -> Tensor:
+    """Half of the values have one equal neighbour, which makes ties small enough to try every way of breaking them."""
+    rows = noise.view(-1, noise.shape[-1] if noise.dim() else 1)
+    second = rows[:, 1::2]
+    second.copy_(torch.where(torch.rand_like(second) < 0.5, rows[:, :-1:2], second))
+    return noise
+
+
+INPUT_SETS = {
+    "own inputs": InputSet(random_parameters=False),
+    "random parameters": InputSet(),
+    "normal": InputSet(lambda noise: noise),
+    "negative": InputSet(lambda noise: noise.abs_().neg_()),
+    "x1e-3": InputSet(lambda noise: noise * 1e-3),
+    "x100": InputSet(lambda noise: noise * 100, stress=True),
+    "+100": InputSet(lambda noise: noise + 100, stress=True),
+    "-200": InputSet(lambda noise: noise - 200, stress=True),
+    "ramp": InputSet(_ramp, stress=True),
+    "zero rows": InputSet(_zero_rows, stress=True),
+    "spikes": InputSet(_spikes, stress=True),
+    "edges": InputSet(_edges, stress=True),
+    "whole numbers": InputSet(lambda noise: (noise * 2).round_(), stress=True),
+    "pairs": InputSet(_pairs, only_for_choices=True),
+    "constant": InputSet(lambda noise: torch.full_like(noise, 0.75), stress=True),
+}
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, gaps and overlaps included."""
+    return memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def distinct_elements(tensor: Tensor) -> Tensor:
+    """A view without the repeats of an expanded tensor, which can be written to."""
+    return tensor.as_strided(
+        [n if s else 1 for n, s in zip(tensor.shape, tensor.stride(), strict=True)], tensor.stride()
+    )
+
+
+def scale_in_turn(values: Tensor, factors: Tensor, into: Tensor) -> None:
+    """`PERIOD` factors repeat along the values, since drawing one for each would cost more than most operators."""
+    whole = len(values) // PERIOD * PERIOD
+    torch.mul(values[:whole].view(-1, PERIOD), factors, out=into[:whole].view(-1, PERIOD))
+    torch.mul(values[whole:], factors[: len(values) - whole], out=into[whole:])
+
+
+def spiked(tensor: Tensor) -> Tensor:
+    """Three elements become outliers: too few for a sample to notice, and too large for a mean to hide."""
+    if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()):
+        return swapped(tensor)
+    values = distinct_elements(fresh := copied(tensor))
+    size = min(100 * float(values.nan_to_num(0, 0, 0).abs().mean()) or 1, 1000)
+    for sign in (1, -1, 1):
+        values[tuple(int(torch.randint(n, ())) for n in values.shape)] = sign * size
+    return fresh
+
+
+def swapped(tensor: Tensor) -> Tensor:
+    """The largest element changes places with another, which leaves every checksum of the values as it was."""
+    if not isinstance(tensor, Tensor) or tensor.numel() < 2 or tensor.is_complex() or tensor.dtype == torch.bool:
+        return tensor
+    values = distinct_elements(fresh := copied(tensor))
+    here = tuple(int(i) for i in torch.unravel_index(values.argmax(), values.shape))
+    there = tuple(int(torch.randint(n, ())) for n in values.shape)
+    values[here], values[there] = values[there].item(), values[here].item()
+    return fresh
+
+
+def refilled(tensor: Tensor, values: Callable[[Tensor], Tensor], positive: bool) -> Tensor:
+    """Integers and masks keep the problem's own values, since only it knows their valid range. A mask that is all
+    alike says nothing, so a quarter of it is flipped; but no row's first element, so that none is masked whole."""
+    if tensor.dtype == torch.bool and tensor.dim() and tensor.numel() and (tensor.all() or not tensor.any()):
+        flipped = distinct_elements(fresh := copied(tensor))[..., 1:]
+        flipped ^= torch.rand(flipped.shape, device=tensor.device) < 0.25
+        return fresh
+    if not tensor.is_floating_point() or not tensor.numel():
+        return tensor
+    drawn = values(torch.randn(distinct_elements(tensor).shape, dtype=torch.float32, device=tensor.device))
+    drawn = drawn.abs_() if positive else drawn
+    if (drawn.dtype, drawn.stride(), drawn.shape) == (tensor.dtype, tensor.stride(), tensor.shape):
+        return drawn
+    distinct_elements(fresh := copied(tensor)).copy_(drawn)
+    return fresh
+
+
+def resized(tensor: Tensor, leading: int) -> Tensor:
+    rows = tensor[torch.arange(leading, device=tensor.device) % len(tensor)]
+    if tensor.is_contiguous():
+        return rows.contiguous()
+    return torch.empty_strided(rows.shape, tensor.stride(), dtype=rows.dtype, device=rows.device).copy_(rows)
+
+
+def with_ties(model: torch.nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Names that stand for one tensor in the model get one value."""
+    own, first = model.state_dict(keep_vars=True), dict[int, Tensor]()
+    return {
+        name: first.setdefault(id(own[name]), value) if isinstance(own.get(name), Tensor) else value
+        for name, value in state.items()
+    }
+
+
+def random_state(model: torch.nn.Module, initial: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Parameters move by their own spread. Buffers keep their signs and zeros, so variances and masks stay valid."""
+    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    state = {}
+    for name, value in initial.items():
+        if isinstance(value, Tensor) and value.is_floating_point() and value.numel():
+            wide = value.float()
+            if name in parameters or not wide.any():
+                spread = float(wide.std()) if wide.numel() > 1 else 0
+                value = (wide + torch.randn_like(wide) * (spread or 0.5)).to(value.dtype)
+            else:
+                value = (wide * (torch.rand_like(wide) + 0.5)).to(value.dtype)
+        state[name] = value
+    return state

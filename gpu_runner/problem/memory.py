@@ -1,0 +1,97 @@
+"""Tensors as runs of bytes, and the C allocator behind them."""
+
+import contextlib
+import ctypes
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
+LIBC = ctypes.CDLL(None, use_errno=True)
+LIBC.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+LIBC.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def size_bytes(tensor: Tensor) -> int:
+    """From its first element to its last, gaps included."""
+    return span(list(tensor.shape), list(tensor.stride())) * tensor.element_size()
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Writing through this does not count as a new version of the tensor, as a write from C would not."""
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    blank = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return blank.set_(tensor.untyped_storage(), start, [size_bytes(tensor)], [1])
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    return max(a.data_ptr(), b.data_ptr()) < min(a.data_ptr() + size_bytes(a), b.data_ptr() + size_bytes(b))
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    if (a.dtype, a.shape, a.device) != (b.dtype, b.shape, b.device):
+        return False
+    if a.stride() != b.stride() or size_bytes(a) > a.nbytes:  # Whatever lies in the gaps does not count.
+        a, b = a.contiguous(), b.contiguous()
+    if a.is_cpu:
+        return not LIBC.memcmp(a.data_ptr(), b.data_ptr(), size_bytes(a))
+    return torch.equal(bytes_of(a), bytes_of(b))
+
+
+def keep_freed_memory() -> None:
+    """Whether glibc hands a freed tensor back to the kernel depends on the process's history, and faulting it in
+    again can cost more than the operator. Every child keeps its memory instead."""
+    with contextlib.suppress(AttributeError):
+        LIBC.mallopt(_M_MMAP_MAX, 0)
+        LIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_if_above(resident_bytes: int) -> None:
+    """Several children share the machine, so one that has grown large gives back what it has freed after all."""
+    with contextlib.suppress(AttributeError, OSError, IndexError):
+        if _status_bytes("VmRSS") > resident_bytes:
+            LIBC.malloc_trim(0)
+
+
+def poison_allocations(on: bool) -> None:
+    """glibc fills new memory with the complement of this setting's low byte, so NaN; and freed memory with zeros."""
+    with contextlib.suppress(AttributeError):
+        LIBC.mallopt(_M_PERTURB, 0x100 if on else 0)
+
+
+def peak_bytes(call: Callable[[], Any], device: str) -> int | None:
+    """The most that `call` adds to the memory in use, its result included. None where the system cannot tell."""
+    if device != "cpu":
+        (accelerator := torch.get_device_module(device)).reset_peak_memory_stats()
+        before = accelerator.memory_allocated()
+        call()
+        return int(accelerator.max_memory_allocated() - before)
+    try:
+        LIBC.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+        before = _status_bytes("VmRSS")
+    except (AttributeError, OSError, IndexError):
+        return None
+    call()
+    return max(_status_bytes("VmHWM") - before, 0)
+
+
+def _status_bytes(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def span(shape: list[int], strides: list[int]) -> int:
+    return 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) if math.prod(shape) else 0
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The flat run of elements from the tensor's first to its last."""
+    return tensor.detach().as_strided([span(list(tensor.shape), list(tensor.stride()))], [1])

@@ -1,0 +1,76 @@
+"""What a call leaves behind, named and described the same way on the reference's side and the kernel's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from gpu_runner.problem.loading import tensors_in
+from gpu_runner.problem.memory import overlap
+
+
+def outputs_of(returned: Any) -> dict[str, Tensor]:
+    leaves = [leaf for leaf in tree_leaves(returned) if leaf is not None]
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor | int | float):
+            raise TypeError(f"forward returned a {type(leaf).__name__}, which cannot be compared")
+    tensors = [leaf if isinstance(leaf, Tensor) else torch.as_tensor(leaf) for leaf in leaves]
+    return {f"output {k}" if len(tensors) > 1 else "output": tensor for k, tensor in enumerate(tensors)}
+
+
+def mutable_state(model: torch.nn.Module, inputs: list[Any]) -> dict[str, Tensor]:
+    """Everything that a forward pass could change in place."""
+    state = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    return state | named_inputs(inputs)
+
+
+def named_inputs(inputs: list[Any]) -> dict[str, Tensor]:
+    return {f"input {k}": tensor for k, tensor in enumerate(tensors_in(inputs))}
+
+
+def form_of(returned: Any, as_if_plain: bool = False) -> str:
+    """What a caller gets, apart from shapes and values. A list passes for a tuple."""
+    match returned:
+        case Mapping():
+            return "{" + ", ".join(f"{key!r}: {form_of(value, as_if_plain)}" for key, value in returned.items()) + "}"
+        case list() | tuple():
+            return "(" + ", ".join(form_of(value, as_if_plain) for value in returned) + "," * (len(returned) == 1) + ")"
+        case Tensor() if type(returned) is not Tensor and not as_if_plain:
+            return f"a subclass of Tensor, {type(returned).__name__}"
+        case Tensor():
+            oddities = {
+                f"with layout {returned.layout}": returned.layout is not torch.strided,
+                "that requires grad": returned.requires_grad,
+                "that only inference mode may change": returned.is_inference(),
+                "whose negation is pending": returned.is_neg(),
+                "with methods of its own": any(hasattr(Tensor, name) for name in vars(returned)),
+            }
+            odd = [text for text, holds in oddities.items() if holds and not as_if_plain]
+            return " ".join([f"a tensor on {returned.device.type}", *odd])
+    return type(returned).__name__
+
+
+def sharing(outputs: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, list[str]]:
+    """For each output, what would change if the caller wrote to it."""
+    shared = {}
+    for name, output in outputs.items():
+        twins = [k for k, t in outputs.items() if k != name and t.numel() and t.data_ptr() == output.data_ptr()]
+        repeats = any(n > 1 and not step for n, step in zip(output.shape, output.stride(), strict=True))
+        shared[name] = (
+            [k for k, t in given.items() if overlap(output, t)] + twins + ["its own other elements"] * repeats
+        )
+    return shared
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill a stretch of memory, in any order."""
+    if tensor.layout is not torch.strided:
+        return False
+    return tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])).is_contiguous()
+
+
+def strides_of(tensor: Tensor) -> list[int]:
+    """Those that matter: of the axes longer than 1."""
+    return [step for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1]

@@ -1,0 +1,150 @@
+"""Measures a problem on fake tensors, which take no memory, and shrinks it to fit."""
+
+import ast
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.errors import InputError
+from agent_runtime.units import show_bytes
+from gpu_runner.problem.loading import load_problem, tensors_in
+from gpu_runner.problem.source import apply_edits, assignments, parse, whole_number
+
+SMALLEST_HALVED = 8
+"""Smaller numbers are usually windows, strides and axes, and halving them would change the problem."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    given_bytes: int
+    """Inputs, parameters and buffers."""
+    largest_bytes: int
+    """The largest tensor that the forward pass makes."""
+    peak_bytes: int
+    """The most that the forward pass holds at once."""
+    complete: bool
+    most_elements: int
+    """In any one tensor."""
+
+    @property
+    def size_bytes(self) -> int:
+        return self.given_bytes + self.largest_bytes
+
+    @property
+    def needed_bytes(self) -> int:
+        """For a whole check, over all its processes: float64 copies, held results and the comparison."""
+        return 18 * self.given_bytes + 18 * self.largest_bytes + 2 * self.peak_bytes
+
+
+class _Tally(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live = self.peak = self.largest = self.most_elements = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view and not func._schema.is_mutable:
+            for tensor in tensors_in(result):
+                size = _bytes([tensor])
+                self.largest, self.live = max(self.largest, size), self.live + size
+                self.most_elements = max(self.most_elements, size // tensor.element_size())
+                self.peak = max(self.peak, self.live)
+                weakref.finalize(tensor, self._release, size)
+        return result
+
+    def _release(self, size: int) -> None:
+        self.live -= size
+
+
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(t.numel() * t.element_size() for t in tensors if isinstance(t.numel(), int))
+
+
+def measure(problem: Problem, folder: str) -> Footprint:
+    """Incomplete if the code needs real data or fails; it then counts what had been made so far."""
+    setup, forward, given, complete = _Tally(), _Tally(), None, False
+    # Whatever goes wrong here happens again in the real run, which reports it.
+    with contextlib.suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):
+        with setup:
+            loaded = load_problem(problem, "cpu", folder)
+            inputs, model = loaded.inputs(0), loaded.model()
+        given = _bytes([*tensors_in(inputs), *model.parameters(), *model.buffers()])
+        with forward:
+            model(*inputs)
+        complete = True
+    most_elements = max(setup.most_elements, forward.most_elements)
+    return Footprint(setup.peak if given is None else given, forward.largest, forward.peak, complete, most_elements)
+
+
+@dataclass(frozen=True)
+class Knob:
+    label: str
+    node: ast.expr
+    value: int
+
+
+def shrink(problem: Problem, limit_bytes: int, folder: str) -> tuple[str, dict[str, str]]:
+    """Halve sizes, the largest first, until the problem fits. Returns the new source and what changed."""
+    changed: dict[str, str] = {}
+    current = measure(problem, folder)
+    while current.size_bytes > limit_bytes:
+        for group in choices(problem):
+            source = apply_edits(problem.source, [(knob.node, str(knob.value // 2)) for knob in group])
+            smaller = measure(trial := problem.model_copy(update={"source": source}), folder)
+            if smaller.size_bytes < current.size_bytes and smaller.complete >= current.complete:
+                problem, current = trial, smaller
+                changed |= {knob.label: str(knob.value // 2) for knob in group}
+                break
+        else:
+            raise InputError(
+                f"{problem.filename} cannot be shrunk below {show_bytes(current.size_bytes)} by halving its sizes; "
+                "raise --fit, or choose sizes with --set"
+            )
+    return problem.source, changed
+
+
+def choices(problem: Problem) -> Iterator[list[Knob]]:
+    """Equal sizes are tried together first, as they often have to stay equal."""
+    by_value: defaultdict[int, list[Knob]] = defaultdict(list)
+    for knob in knobs(parse(problem.source, problem.filename)):
+        if knob.label.partition("[")[0] not in problem.overrides:
+            by_value[knob.value].append(knob)
+    for value, group in sorted(by_value.items(), reverse=True):
+        if value >= SMALLEST_HALVED or (value > 1 and (group := [k for k in group if "batch" in k.label.lower()])):
+            yield group
+            yield from ([knob] for knob in group if len(group) > 1)
+
+
+def knobs(tree: ast.Module) -> Iterator[Knob]:
+    for statement, names in assignments(tree):
+        assert statement.value
+        numbers = list(_numbers(statement.value))
+        for k, (node, value) in enumerate(numbers if names else ()):
+            whole = node is statement.value
+            label = " = ".join(names) if whole else names[k] if len(names) == len(numbers) > 1 else f"{names[0]}[{k}]"
+            yield Knob(label, node, value)
+    for function in tree.body:
+        if isinstance(function, ast.FunctionDef) and function.name in ("get_inputs", "get_init_inputs"):
+            for k, (node, value) in enumerate(_numbers(function)):
+                yield Knob(f"line {node.lineno}, number {k + 1} of {function.name}", node, value)
+
+
+def _numbers(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:
+    """The outermost integer expressions that name nothing, such as `4096` or `2 ** 14`."""
+    if isinstance(node, ast.expr) and (value := whole_number(node)) is not None:
+        yield node, value
+    elif not isinstance(node, ast.UnaryOp) and not _is_arithmetic(node):
+        for child in ast.iter_child_nodes(node):
+            yield from _numbers(child)
+
+
+def _is_arithmetic(node: ast.AST) -> bool:
+    return all(isinstance(part, ast.Constant | ast.BinOp | ast.operator) for part in ast.walk(node))

@@ -1,0 +1,127 @@
+"""Input sets that hold -inf masks, NaNs and infinities, and the choice of the inputs that get them."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from gpu_runner.problem.cases import copied, distinct_elements
+from gpu_runner.problem.loading import tensors_in
+
+MASK, LEADING_MASK, NANS, INFINITIES = SPECIAL_SETS = ("-inf mask", "leading -inf mask", "NaNs", "infinities")
+MOST_INPUTS_ALONE = 4
+
+
+class Placing(NamedTuple):
+    """One draw of a special set."""
+
+    name: str
+    targets: list[int]
+    """The positions, among the tensor inputs, of those that get the values."""
+    sparse: bool
+    """Whether each gets as few as can be, because more would leave nothing finite to compare."""
+
+
+def placings(
+    inputs: list[Any], usual: list[Tensor], outputs_with: Callable[[Placing], list[Tensor]]
+) -> Iterator[Placing]:
+    """All float inputs get the values at once if that leaves enough of the result finite, and otherwise each alone.
+
+    An input is masked only if the reference absorbs the mask, as a softmax does: the results that the mask changes from
+    their `usual` values stay finite.
+    """
+
+    def absorbed(targets: list[int], sparse: bool) -> bool:
+        outputs = outputs_with(Placing(MASK, targets, sparse))
+        changed = [new[new != old] if new.shape == old.shape else new for new, old in zip(outputs, usual, strict=False)]
+        if not any(values.numel() for values in changed):
+            return bool(changed)
+        return finite_share(changed) >= (1 if sparse else 0.5)
+
+    floats = [k for k, tensor in enumerate(tensors_in(inputs)) if tensor.is_floating_point() and tensor.numel()]
+    if not floats:
+        return
+    alone = [[floats[k]] for k in sorted(torch.randperm(len(floats))[:MOST_INPUTS_ALONE].tolist())]
+    for targets in [floats] if len(floats) == 1 or absorbed(floats, False) else alone:
+        for sparse in (False, True):
+            if absorbed(targets, sparse):
+                yield from (Placing(name, targets, sparse) for name in (MASK, LEADING_MASK))
+                break
+    for name in (NANS, INFINITIES):
+        if finite_share(outputs_with(together := Placing(name, floats, False))) >= 0.25:
+            yield together
+        else:
+            yield from (Placing(name, targets, True) for targets in alone)
+
+
+def finite_share(outputs: list[Tensor]) -> float:
+    """Of the output that has most."""
+    return max((int(t.isfinite().count_nonzero()) / t.numel() for t in outputs if t.numel()), default=0)
+
+
+def placed(inputs: list[Any], placing: Placing, seed: int) -> list[Any]:
+    """A copy of the inputs with the special values in it."""
+    tensors, changed = tensors_in(inputs), {}
+    for k in placing.targets:
+        torch.manual_seed(seed + k)
+        changed[id(tensors[k])] = fresh = copied(tensors[k])
+        _PLACERS[placing.name](torch.atleast_1d(distinct_elements(fresh)), placing.sparse)
+    return list(tree_map_only(Tensor, lambda tensor: changed.get(id(tensor), tensor), inputs))
+
+
+def _anywhere(values: Tensor) -> tuple[int, ...]:
+    return tuple(int(torch.randint(n, ())) for n in values.shape)
+
+
+def _lengths(values: Tensor) -> Tensor:
+    """For a quarter of the rows, a random number of elements short of all; for the others, none."""
+    shape, n = (*values.shape[:-1], 1), values.shape[-1]
+    lengths = torch.randint(n, shape, device=values.device)
+    return lengths if values.numel() < 8 * n else lengths * (torch.rand(shape, device=values.device) < 0.25)
+
+
+def _mask(values: Tensor, sparse: bool) -> None:
+    """Scattered elements and the ends of rows. The first element along every axis stays."""
+    inner = values[tuple(slice(min(n - 1, 1), None) for n in values.shape)]
+    if sparse:
+        for _ in range(2):
+            inner[_anywhere(inner)] = -math.inf
+        return
+    from_end = torch.arange(inner.shape[-1], 0, -1, device=values.device)
+    inner.masked_fill_(
+        (torch.rand(inner.shape, device=values.device) < 0.125) | (from_end <= _lengths(inner)), -math.inf
+    )
+
+
+def _leading_mask(values: Tensor, sparse: bool) -> None:
+    """The starts of rows, as left padding masks them; all but the last element of one row; and the whole of another."""
+    n = values.shape[-1]
+    if sparse:
+        values[_anywhere(values)[:-1]][: max(n // 16, 2)] = -math.inf
+        return
+    values.masked_fill_(torch.arange(n, device=values.device) < _lengths(values), -math.inf)
+    values[_anywhere(values)[:-1]][:-1] = -math.inf
+    if values.numel() >= 4 * n:
+        values[_anywhere(values)[:-1]] = -math.inf
+
+
+def _scatter(values: Tensor, sparse: bool, specials: tuple[float, ...]) -> None:
+    """Anywhere, and at both ends of a row, since a kernel starts a reduction and ends a loop by other code."""
+    if sparse:
+        values[_anywhere(values)] = specials[0]
+        return
+    for special in specials:
+        values[_anywhere(values)] = special
+        for end in (0, -1):
+            values[(*_anywhere(values)[:-1], end)] = special
+
+
+_PLACERS: dict[str, Callable[[Tensor, bool], None]] = {
+    MASK: _mask,
+    LEADING_MASK: _leading_mask,
+    NANS: lambda values, sparse: _scatter(values, sparse, (math.nan,)),
+    INFINITIES: lambda values, sparse: _scatter(values, sparse, (math.inf, -math.inf)),
+}

@@ -1,0 +1,21 @@
+"""Whether this process is held as the stack holds its runners' containers."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from gpu_runner.sandbox.confinement.libc import prctl
+
+_GET_NO_NEW_PRIVS = 39
+
+
+def is_locked_down() -> bool:
+    """Not root, with no capabilities and no way to gain any, on a read-only root file system."""
+    if sys.platform != "linux" or os.geteuid() == 0:
+        return False
+    try:
+        has_none = re.search(r"^CapPrm:\s*0+$", Path("/proc/self/status").read_text(), re.MULTILINE)
+        return bool(has_none and prctl(_GET_NO_NEW_PRIVS) and os.statvfs("/").f_flag & os.ST_RDONLY)
+    except OSError:
+        return False

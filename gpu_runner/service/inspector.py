@@ -1,0 +1,196 @@
+"""The child that looks a problem over: does it fit, does it run, is it deterministic, and what is its graph."""
+
+import contextlib
+import os
+import platform
+import re
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Problem
+from agent_runtime.errors import InputError, NoKernelError, UndecidedError
+from agent_runtime.units import show_bytes
+from gpu_runner.compiler.frontend.capture import capture
+from gpu_runner.compiler.frontend.families import Exporter
+from gpu_runner.compiler.frontend.outline import adapted_outline, outline
+from gpu_runner.measure.device_unit import unit_of
+from gpu_runner.problem import reducing, sizing
+from gpu_runner.problem.adapter import Adapter
+from gpu_runner.problem.cases import copied
+from gpu_runner.problem.frameworks import FRAMEWORKS
+from gpu_runner.problem.hints import Family
+from gpu_runner.problem.loading import Loaded, load_problem, located, tensors_in
+from gpu_runner.problem.memory import dtype_name, same_bits
+from gpu_runner.problem.sampling import LARGEST_SAMPLE_BYTES, Sampled, sample
+from gpu_runner.service.placement import toolchain_of
+from gpu_runner.verify.probe import torch_build
+
+RUNTIME_BYTES = 400_000_000
+"""Roughly what a process takes once it has imported torch."""
+_SYSCONF_CACHES = {"L1": 188, "L2": 191, "L3": 194}
+"""glibc's numbers, for which Python has no names."""
+
+
+class Inspector:
+    loaded: Loaded
+
+    def __init__(self, device: str, folder: str) -> None:
+        self.folder = folder
+
+    def devices(self) -> list[str]:
+        """Best first."""
+        present = [name for name in ("cuda", "npu") if hasattr(torch, name) and getattr(torch, name).is_available()]
+        return [*present, "cpu"]
+
+    def torch_build(self) -> tuple[str, int, str]:
+        return torch_build()
+
+    def toolchain(self, name: str, native: bool) -> dict[str, str]:
+        return toolchain_of(name, native)
+
+    def machine(self, device: str) -> dict[str, Any]:
+        toolchain = {"python": platform.python_version(), "torch": str(torch.__version__)}
+        if device != "cpu":
+            properties = torch.get_device_module(device).get_device_properties(0)
+            name, target = properties.name, _architecture(device, properties)
+            toolchain |= {part: str(version) for part in ("cuda", "hip") if (version := getattr(torch.version, part))}
+        else:
+            wide = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
+            name, target = _processor(), wide or ("neon" if platform.machine() in ("aarch64", "arm64") else "generic")
+        return {
+            "device": device,
+            "name": name,
+            "target": target,
+            "threads": torch.get_num_threads(),
+            "toolchain": toolchain,
+            "cache_bytes": _cache_bytes(device),
+            "unit": unit_of(torch.device(device, 0)),
+        }
+
+    def shrink(self, given: str) -> tuple[str, dict[str, str]]:
+        problem = Problem.model_validate_json(given)
+        assert problem.fit_bytes
+        return sizing.shrink(problem, problem.fit_bytes, self.folder)
+
+    def forms(self, given: str) -> list[list[Any]]:
+        return [list(form) for form in reducing.forms(Problem.model_validate_json(given), self.folder)]
+
+    def check_size(self, given: str, device: str, memory_bytes: int, emulated: bool) -> None:
+        """In emulation the problem is only run and exported at its own size, and is checked at a smaller one."""
+        problem = Problem.model_validate_json(given)
+        footprint, free = sizing.measure(problem, self.folder), _free_bytes(device, memory_bytes)
+        needed_bytes = 4 * footprint.given_bytes + footprint.peak_bytes if emulated else footprint.needed_bytes
+        if needed_bytes > free:
+            raise UndecidedError(
+                f"{problem.filename} is too large for this machine: its tensors take "
+                f"{show_bytes(footprint.size_bytes)}, checking them needs about {show_bytes(needed_bytes)}, "
+                f"and {show_bytes(max(free, 0))} is free. Shrink it with --fit 64MB or --set NAME=VALUE."
+            )
+
+    def run_once(self, given: str, device: str) -> list[str]:
+        """Returns the inputs' shapes."""
+        self.loaded = load_problem(Problem.model_validate_json(given), device, self.folder)
+        model, inputs = self.loaded.model(), self.loaded.inputs(0)
+        with _RefuseRandomness(device, self.loaded.problem):
+            result = model(*inputs)
+        if isinstance(model, Adapter):
+            self._refuse_variation(model)
+        if not tensors_in(result):
+            raise InputError(f"{self.loaded.problem.filename}: forward returns no tensor")
+        if not any(tensor.numel() for tensor in tensors_in(result)):
+            raise InputError(f"{self.loaded.problem.filename}: every output is empty; is one of its sizes 0?")
+        return _shapes(inputs)
+
+    def _refuse_variation(self, model: Adapter) -> None:
+        """Another framework's draws cannot be seen, only their effect."""
+        state, inputs = tree_map_only(torch.Tensor, copied, dict(model.state_dict())), self.loaded.inputs(0)
+
+        def results() -> list[torch.Tensor]:
+            model.load_state_dict(state)
+            return [t.clone() for t in tensors_in(model(*tree_map_only(torch.Tensor, copied, inputs)))]
+
+        for a, b in zip(results(), results(), strict=True):
+            if not (same_bits(a, b) or (a.is_floating_point() and torch.allclose(a, b, 1e-3, 1e-5, equal_nan=True))):
+                raise UndecidedError("cannot be decided: two calls of the model differ, so it has no one right answer")
+
+    def listed_shapes(self) -> list[str]:
+        return [", ".join(_shapes(case)) for case in self.loaded.listed_inputs(0)]
+
+    def sample(self, given: str, device: str, seed: int, most_bytes: int, memory_bytes: int) -> list[Any]:
+        problem = Problem.model_validate_json(given)
+        cases = len(load_problem(problem, device, self.folder).listed_inputs(0))
+        return list(sample(problem, cases, seed, most_bytes, _free_bytes(device, memory_bytes), self.folder))
+
+    def export(self, memory_bytes: int) -> tuple[str, str | None]:
+        """The graph; or its outline, and why there is no more."""
+        loaded, sampled = self.loaded, Sampled([], [], [])
+        if Family.of(loaded.problem.source, loaded.problem.filename).hints:
+            free = _free_bytes(loaded.device, memory_bytes)
+            sampled = sample(loaded.problem, 0, 0, LARGEST_SAMPLE_BYTES, free, self.folder)
+        if loaded.problem.framework in FRAMEWORKS:
+            label = FRAMEWORK_LABELS[loaded.problem.framework]
+            graph = Exporter(loaded, adapted_outline, sampled, self.folder).graph()
+            return graph.model_dump_json(), f"kernels for {label} are written by models, and not by the generator"
+        try:
+            return Exporter(loaded, capture, sampled, self.folder).graph().model_dump_json(), None
+        except NoKernelError as error:
+            return Exporter(loaded, outline, sampled, self.folder).graph().model_dump_json(), str(error)
+
+
+def _shapes(inputs: list[Any]) -> list[str]:
+    return [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in tensors_in(inputs)]
+
+
+def _free_bytes(device: str, memory_bytes: int) -> int:
+    return int(torch.cuda.mem_get_info()[0]) if device == "cuda" else memory_bytes - RUNTIME_BYTES
+
+
+def _architecture(device: str, properties: Any) -> str:
+    """An NPU is called `Ascend910B3`, say, and AMD's name has its features after it, as in `gfx942:xnack-`."""
+    if device == "npu":
+        return re.sub(r"(?<=910b).*", "", str(properties.name).lower())
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]
+    return f"sm_{properties.major}{properties.minor}"
+
+
+def _cache_bytes(device: str) -> dict[str, int]:
+    if device == "cuda":
+        return {"L2": torch.cuda.get_device_properties(0).L2_cache_size}
+    with contextlib.suppress(OSError, ValueError):
+        return {level: size for level, name in _SYSCONF_CACHES.items() if (size := os.sysconf(name)) > 0}
+    return {}
+
+
+class _RefuseRandomness(TorchDispatchMode):
+    def __init__(self, device: str, problem: Problem) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.state = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
+        self.advice = "call module.eval() first" if problem.live else "pass --eval"
+        if problem.eval:
+            self.advice = "tie it to the mode, as in F.dropout(x, p, self.training)"
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Attention is tagged as random even without dropout, so the tag only says where to look.
+        before = self.state() if torch.Tag.nondeterministic_seeded in func.tags else None
+        result = func(*args, **(kwargs or {}))
+        if before is not None and not torch.equal(before, self.state()):
+            message = (
+                f"cannot be decided: forward draws random numbers ({func}), so it has no one right answer. "
+                f"If that is dropout, {self.advice}."
+            )
+            raise UndecidedError(located(message, traceback.extract_stack()))
+        return result
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

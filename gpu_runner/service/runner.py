@@ -1,0 +1,210 @@
+"""The runner's jobs. It supervises; problems and kernels are loaded only in its children."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+
+from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
+from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, DesignRequest, Schedules, TuneJob, VerifyJob
+from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
+from agent_runtime.contracts.schedule import Splitting
+from agent_runtime.contracts.verdict import Strength, Verdict
+from agent_runtime.errors import BudgetError, NoKernelError, UndecidedError
+from gpu_runner.compiler.backends.module import render_unchanged
+from gpu_runner.compiler.passes.fuse import fuse
+from gpu_runner.compiler.tuning.space import schedules_for
+from gpu_runner.problem.frameworks import FRAMEWORKS, framework_of
+from gpu_runner.problem.hints import Family, fixed_sizes
+from gpu_runner.problem.source import embeddable, on_cpu, with_overrides
+from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
+from gpu_runner.service.placement import Toolchains, recognised
+from gpu_runner.service.tuning import tune
+from gpu_runner.settings import Settings
+from gpu_runner.targets import canonical, judging_device
+from gpu_runner.toolchains import DSLS, GENERATED
+from gpu_runner.toolchains.assembly import assemble
+from gpu_runner.verify.cascade import GATES, judge
+from gpu_runner.verify.context import Gate, ask_reference, probe_of, readable_for
+from gpu_runner.verify.strength import measure_strength
+
+ANALYSIS_LIMIT_S = 180
+
+
+class Runner:
+    dsls = tuple(DSLS)
+
+    def __init__(self, progress: Callable[[str], None] = lambda _: None, sandbox: Sandbox | None = None) -> None:
+        self.progress = progress
+        self.sandbox = sandbox or Sandbox(Settings.from_environment())
+        self.isolation = str(self.sandbox.confinement)
+        self.toolchains = Toolchains(self.sandbox)
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.sandbox.close()
+
+    def warm_up(self) -> None:
+        """Build the probe in the background. If that fails, the job that needs it tries again and says why."""
+
+        def build() -> None:
+            with contextlib.suppress(UndecidedError, OSError):
+                probe_of(self.sandbox)
+
+        threading.Thread(target=build, daemon=True).start()
+
+    def machine(self, dsl: str, or_emulated: bool = False) -> Machine:
+        """Raises `UndecidedError` if this machine cannot run the DSL."""
+        machine = self.toolchains.machine(dsl)
+        if machine.emulates and not or_emulated:
+            device = DSLS[dsl].device
+            raise UndecidedError(f"cannot be decided: {dsl} kernels need a {device} device, and torch finds none")
+        return machine
+
+    def prepare(self, problem: Problem) -> Prepared:
+        """Apply the options, and make sure that the problem fits, runs and has one right answer."""
+        with self._inspecting(problem) as (_, prepared):
+            return prepared
+
+    def inspect(self, problem: Problem) -> Inspection:
+        """Prepare the problem, export it, and partition its graph."""
+        with self._inspecting(problem) as (child, prepared):
+            self.progress("exporting the graph")
+            graph, obstacle = (problem.live.graph, None) if problem.live else self._export(child)
+        graph = graph.on(prepared.machine.aim.device)
+        if prepared.dsl not in GENERATED:
+            obstacle = (
+                f"{prepared.dsl} kernels are written by models, and the generator writes {' and '.join(GENERATED)}"
+            )
+        return Inspection(
+            prepared=prepared,
+            graph=graph,
+            partition=fuse(graph, Splitting()).partition(),
+            reference=render_unchanged(None if problem.live else embeddable(prepared.problem.source)),
+            obstacle=obstacle,
+        )
+
+    def _export(self, child: Child) -> tuple[Graph, str | None]:
+        try:
+            text, obstacle = child.call("export", self.sandbox.settings.memory_bytes, at_least_s=ANALYSIS_LIMIT_S)
+        except ChildError as error:
+            raise NoKernelError(f"the graph could not be exported: {error}") from None
+        return Graph.model_validate_json(text), obstacle
+
+    def schedules(self, request: DesignRequest) -> Schedules:
+        """List the schedules that are worth measuring."""
+        return Schedules(schedules=schedules_for(request))
+
+    def tune(self, job: TuneJob) -> Candidate:
+        """Render the schedules, and return the one that is measured fastest; or, with no hardware, that fits it."""
+        prepared = self._here(job.prepared, job.prepared.dsl)
+        job = job.model_copy(update={"prepared": prepared, "graph": self._current(job.graph, prepared)})
+        return tune(self._sandbox_for(prepared), job, self.progress)
+
+    def assemble(self, job: AssembleJob) -> Assembled:
+        """Make a model's code into a kernel file. That code is not run."""
+        return assemble(job.model_copy(update={"graph": self._current(job.graph, job.prepared)}))
+
+    def _current(self, graph: Graph, prepared: Prepared) -> Graph:
+        """A resumed run's graph may be in an older format."""
+        return graph if graph.version >= GRAPH_VERSION else self.inspect(prepared.problem).graph
+
+    def verify(self, job: VerifyJob, anchors: Sequence[Gate] = ()) -> Verdict:
+        """Put a kernel through the gates, and then through any of the caller's own."""
+        with self._within(job.time_limit_s):
+            return self._verdict(job, anchors)
+
+    @contextlib.contextmanager
+    def _within(self, limit_s: float | None) -> Iterator[None]:
+        """Running out of time ends the job as cancelling does, so that no gate takes it for the kernel's fault."""
+        if limit_s is None:
+            yield
+            return
+        outer, deadline = self.sandbox.heartbeat, time.monotonic() + limit_s
+
+        def heartbeat() -> None:
+            outer()
+            if time.monotonic() >= deadline:
+                raise BudgetError("the time budget ran out during the gates")
+
+        self.sandbox.heartbeat = heartbeat
+        try:
+            yield
+        finally:
+            self.sandbox.heartbeat = outer
+
+    def _verdict(self, job: VerifyJob, anchors: Sequence[Gate]) -> Verdict:
+        def judged(job: VerifyJob) -> Verdict:
+            return judge(self._sandbox_for(job.prepared), job, self.progress, (*GATES, *anchors))
+
+        verdict = judged(self._recognised(job))
+        if verdict.machine.emulates and not (job.prepared.machine.emulates or verdict.resources):
+            # It has the look of a language and launched nothing in it, so it may be for this machine after all.
+            if verdict.gates[:1] and verdict.gates[0].passed:
+                return judged(self._as(job, job.prepared.dsl))
+            if (
+                not verdict.machine.emulates.has_stand_in
+                and (native := judged(self._as(job, job.prepared.dsl))).accepted
+            ):
+                return native
+        return verdict
+
+    def strength(self, job: VerifyJob, count: int) -> Strength:
+        """Put up to `count` faults into an accepted kernel, one at a time, and see which the gates find."""
+        job = self._recognised(job)
+        return measure_strength(self._sandbox_for(job.prepared), job, count, self.progress)
+
+    def _recognised(self, job: VerifyJob) -> VerifyJob:
+        """A kernel is judged in the language that it is written in, whichever was expected."""
+        other = None if job.prepared.problem.framework in FRAMEWORKS else recognised(job.source, job.prepared.dsl)
+        return self._as(job, other.name if other else job.prepared.dsl)
+
+    def _as(self, job: VerifyJob, dsl: str) -> VerifyJob:
+        return job.model_copy(update={"prepared": self._here(job.prepared, dsl)})
+
+    def _here(self, prepared: Prepared, dsl: str) -> Prepared:
+        """A resumed run may have been prepared elsewhere, and the verdict must name where it was measured."""
+        problem, absent = prepared.problem, prepared.machine.emulates
+        target = problem.target if dsl != prepared.dsl or absent else None
+        machine = self.toolchains.machine(dsl, target, problem.framework)
+        return prepared.model_copy(update={"machine": machine, "problem": problem.model_copy(update={"dsl": dsl})})
+
+    def _sandbox_for(self, prepared: Prepared) -> Sandbox:
+        return self.toolchains.sandbox(prepared.dsl, prepared.problem.framework)
+
+    @contextlib.contextmanager
+    def _inspecting(self, problem: Problem) -> Iterator[tuple[Child, Prepared]]:
+        self.progress("loading the problem")
+        framework = "torch" if problem.live else framework_of(problem.source, problem.filename)
+        target = canonical(problem.target) if problem.target else None
+        dsl = self.toolchains.dsl(problem.dsl, target, framework)
+        machine = self.toolchains.machine(dsl, target, framework, fresh=True)
+        problem = problem.model_copy(update={"dsl": dsl, "target": target, "framework": framework})
+        sandbox = self.toolchains.sandbox(dsl, framework)
+        with sandbox.child("inspector", "cpu", problem.timeout_s, readable_for(problem)) as child:
+            yield child, self._prepare(child, problem, machine)
+
+    def _prepare(self, child: Child, problem: Problem, machine: Machine) -> Prepared:
+        overrides = fixed_sizes(problem.source, problem.filename, problem.overrides)
+        source = with_overrides(problem.source, problem.filename, overrides)
+        serves = [hint.text for hint in Family.of(source, problem.filename).hints]
+        notes, sizes, device = [], dict(overrides), judging_device(machine.device)
+        if machine.aim.device == "cpu" and (moved := on_cpu(source, problem.filename)) != source:
+            source = moved
+            notes.append("the problem asks for CUDA, and was run on the CPU")
+        problem = problem.model_copy(update={"source": source, "overrides": overrides})
+        if problem.fit_bytes:
+            source, shrunk = ask_reference(child, "shrink", problem.model_dump_json(), at_least_s=ANALYSIS_LIMIT_S)
+            problem, sizes = problem.model_copy(update={"source": source}), sizes | shrunk
+        problem = problem.model_copy(update={"overrides": {}, "fit_bytes": None})
+        if not problem.live:
+            memory_bytes = self.sandbox.settings.memory_bytes
+            ask_reference(child, "check_size", problem.model_dump_json(), device, memory_bytes, bool(machine.emulates))
+        shapes = ask_reference(child, "run_once", problem.model_dump_json(), device)
+        serves += ask_reference(child, "listed_shapes")
+        return Prepared(
+            problem=problem, machine=machine, sizes=sizes, input_shapes=shapes, notes=tuple(notes), serves=tuple(serves)
+        )

@@ -1,0 +1,175 @@
+"""The search over schedules: render each, build them side by side, and race them."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable
+
+from agent_runtime.contracts.jobs import Candidate, Trial, TuneJob
+from agent_runtime.errors import InputError, NoKernelError
+from gpu_runner.compiler.backends.module import program_for, render_excerpt, render_module
+from gpu_runner.compiler.passes.fuse import Program
+from gpu_runner.compiler.tuning.costs import HOPELESS, estimate
+from gpu_runner.measure.contention import Monitor
+from gpu_runner.measure.rounds import REPEATING_S
+from gpu_runner.problem.source import embeddable
+from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
+from gpu_runner.toolchains import GENERATED
+from gpu_runner.verify.context import RejectedError, UncheckedError, ask_reference, options_of, probe_of, readable_for
+from gpu_runner.verify.gates.compile import compile_for_target
+
+BUILD_LIMIT_S = 300
+BUILD_BUDGET_S = 15
+"""Schedules not started by then are left out; the designer lists the likeliest first."""
+MOST_BUILDERS = 8
+MOST_SPILLING = 6
+ROUNDS, MOST_TRIES = 3, 3
+
+
+def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Candidate:
+    problem, device = job.prepared.problem, job.prepared.machine.device
+    if job.prepared.dsl not in GENERATED:
+        raise InputError(f"the generator writes {' and '.join(GENERATED)}, not {job.prepared.dsl}")
+    candidates = render_candidates(job)
+    if job.prepared.machine.emulates:
+        return _first_that_fits(sandbox, job, candidates, progress)
+    readable = readable_for(problem)
+    with sandbox.child("reference", device, problem.timeout_s, readable) as reference:
+        init_args = ask_reference(reference, "load", problem.model_dump_json())
+        inputs = ask_reference(reference, "own_inputs")
+    failures: dict[int, str] = {}
+    times: dict[int, list[float]] = {}
+    with contextlib.ExitStack() as children:
+        cache = children.enter_context(sandbox.folder())
+
+        def spawn() -> Child:
+            child = children.enter_context(sandbox.child("racer", device, problem.timeout_s, readable, cache))
+            child.call("use", inputs)
+            return child
+
+        def start(child: Child, slot: int) -> None:
+            child.start(
+                "try_out", slot, candidates[slot].source, init_args, options_of(problem), at_least_s=BUILD_LIMIT_S
+            )
+
+        # Builds fill the cache in parallel. The race is then run in one process, alone.
+        builders = [spawn() for _ in range(min(job.prepared.machine.threads, len(candidates), MOST_BUILDERS))]
+        stop = time.monotonic() + BUILD_BUDGET_S
+        for first in range(0, len(candidates), len(builders)):
+            if times and time.monotonic() > stop:
+                break
+            progress(f"building schedule {first + 1} of {len(candidates)}")
+            batch = list(enumerate(range(first, min(first + len(builders), len(candidates)))))
+            for k, slot in batch:
+                start(builders[k], slot)
+            for k, slot in batch:
+                try:
+                    builders[k].finish()
+                    times[slot] = []
+                except ChildError as error:
+                    failures[slot] = str(error)
+                    builders[k].end()  # After a CUDA error, every later call in that process fails too.
+                    builders[k] = spawn()
+        if not times:
+            raise NoKernelError(f"no schedule could be built: {failures[0]}")
+        racer, *idle = builders
+        for builder in idle:
+            builder.end()
+        progress(f"racing {len(times)} schedules")
+        try:
+            for slot in times:
+                start(racer, slot)
+                racer.finish()
+            racer.call("get_set", probe_of(sandbox))
+            with sandbox.lease(device):
+                best = _race(racer, times)
+        except ChildError as error:
+            raise NoKernelError(f"a generated kernel failed while being timed: {error}") from None
+    trials = [
+        Trial(schedule=candidates[slot].schedule, time_ms=statistics.median(taken)) for slot, taken in times.items()
+    ]
+    trials += [Trial(schedule=candidates[slot].schedule, failure=why) for slot, why in failures.items()]
+    return _chosen(job, candidates[best], trials)
+
+
+def _first_that_fits(
+    sandbox: Sandbox, job: TuneJob, candidates: list[Candidate], progress: Callable[[str], None]
+) -> Candidate:
+    """Nothing can be timed, so it is the first that compiles within the limits and spills nothing, or else least."""
+    trials, spills = [], {}
+    for slot, candidate in enumerate(candidates):
+        progress(f"compiling schedule {slot + 1} for {job.prepared.machine.aim.target}")
+        try:
+            launches = compile_for_target(sandbox, job.prepared, candidate.source, "kernel.py")
+        except (RejectedError, UncheckedError) as error:
+            trials.append(Trial(schedule=candidate.schedule, failure=str(error)))
+            continue
+        spills[slot] = max((launch.spilled_bytes or 0 for launch in launches), default=0)
+        trials.append(
+            Trial(schedule=candidate.schedule, failure=f"it spills {spills[slot]} bytes" if spills[slot] else None)
+        )
+        if not spills[slot] or len(spills) == MOST_SPILLING:
+            break
+    if not spills:
+        raise NoKernelError(f"no schedule could be compiled: {trials[0].failure}")
+    return _chosen(job, candidates[min(spills, key=spills.__getitem__)], trials)
+
+
+def _chosen(job: TuneJob, candidate: Candidate, trials: list[Trial]) -> Candidate:
+    dsl, schedule = GENERATED[job.prepared.dsl], candidate.schedule
+    excerpt = render_excerpt(program_for(job.graph, dsl, schedule), dsl, schedule)
+    return candidate.model_copy(update={"trials": tuple(trials), "excerpt": excerpt})
+
+
+def render_candidates(job: TuneJob) -> list[Candidate]:
+    """One candidate for each schedule that gives different code."""
+    problem, dsl = job.prepared.problem, GENERATED[job.prepared.dsl]
+    reference = None if problem.live else embeddable(problem.source)
+    programs: dict[object, Program] = {}
+    by_code: dict[str, Candidate] = {}
+    for proposed in job.schedules:
+        schedule = proposed.model_copy(update={"holds": problem.freeze})
+        if (
+            key := (schedule.splitting, schedule.algebra, schedule.products, schedule.winograd, schedule.holds)
+        ) not in programs:
+            programs[key] = program_for(job.graph, dsl, schedule)
+        if not (program := programs[key]).nests and by_code:  # That is the reference again.
+            continue
+        source = render_module(program, dsl, schedule, reference)
+        code = source.split('"""', 2)[2]  # The header names the schedule, even where it made no difference.
+        by_code.setdefault(code, Candidate(source=source, schedule=schedule, partition=program.partition()))
+    found = list(by_code.values())
+    if job.prepared.machine.aim.device != "cpu":
+        return found
+    times_us = [estimate(candidate.partition, job.prepared.machine.threads).total_us for candidate in found]
+    # What a library call reads is not counted, so its estimate is too low to judge the others by.
+    whole = [time_us for candidate, time_us in zip(found, times_us, strict=True) if candidate.schedule.products]
+    limit_us = HOPELESS * min(whole or times_us)
+    return [candidate for candidate, time_us in zip(found, times_us, strict=True) if time_us <= limit_us]
+
+
+def _race(racer: Child, times: dict[int, list[float]]) -> int:
+    """Successive halving: the slower half drops out after each heat, so the close ones get the most rounds."""
+    running, monitor, spare_s = list(times), Monitor([racer.pid]), REPEATING_S
+
+    def quiet_time(slot: int) -> float:
+        """A disturbed burst is repeated while spare time lasts. Other jobs only add time, so the least counts."""
+        nonlocal spare_s
+        taken: list[float] = []
+        while True:
+            start = time.monotonic()
+            with monitor.watching(racer.pid) as stretch:
+                taken.append(racer.call("time", slot))
+            if stretch.disturbance:
+                spare_s -= time.monotonic() - start
+            if not stretch.disturbance or spare_s <= 0 or len(taken) == MOST_TRIES:
+                return min(taken)
+
+    while True:
+        for _ in range(ROUNDS):
+            for slot in running:
+                times[slot].append(quiet_time(slot))
+        running.sort(key=lambda slot: statistics.median(times[slot]))
+        running = running[: (len(running) + 1) // 2]
+        if len(running) == 1:
+            return running[0]

@@ -1,0 +1,30 @@
+"""AscendC for Ascend NPUs. Only CANN can compile or run it, so without an NPU a kernel is unchecked."""
+
+import os
+import shutil
+from pathlib import Path
+
+from agent_runtime.errors import UndecidedError
+from gpu_runner.toolchains.base import Support, copied_from
+
+ADVICE = "Install CANN 8.3 or later and torch_npu on a machine with an NPU, and source CANN's set_env.sh."
+
+
+class AscendC:
+    name = "ascendc"
+    device = "npu"
+    targets: tuple[str, ...] = ("ascend910b",)
+    emulator: str | None = None
+
+    def recognises(self, source: str) -> bool:
+        return "__aicore__" in source or "kernel_operator.h" in source
+
+    def toolchain(self, native: bool) -> dict[str, str]:
+        if not native:
+            return {}
+        if not (compiler := shutil.which("bisheng")):
+            raise UndecidedError(f"CANN's compiler, bisheng, is not on PATH. {ADVICE}")
+        return {"bisheng": os.path.realpath(compiler)}  # CANN's version is in the path.
+
+    def support(self, code: str) -> Support:
+        return copied_from(Path(__file__).with_name("build.py")) if "build_ascendc" in code else Support()

@@ -1,0 +1,105 @@
+"""Makes a model's code into a whole kernel.py, by adding its builder, the reference and a guard."""
+
+import ast
+import re
+
+from agent_runtime.contracts.graph import Graph
+from agent_runtime.contracts.jobs import Assembled, AssembleJob
+from agent_runtime.contracts.schedule import Splitting
+from agent_runtime.errors import InputError
+from gpu_runner.compiler.backends.guards import guard_support, guarded_methods, method_of, served_sizes, signature
+from gpu_runner.compiler.backends.namespace import kept_apart
+from gpu_runner.compiler.passes.fuse import fuse
+from gpu_runner.problem.frameworks import FRAMEWORKS
+from gpu_runner.problem.hints import LIST_FUNCTION
+from gpu_runner.problem.source import apply_edits, embeddable, parse
+from gpu_runner.toolchains import DSLS
+from gpu_runner.toolchains.cpp import without_torch
+
+_THE_PROBLEMS = ("Model", "get_inputs", "get_init_inputs", LIST_FUNCTION)
+_HEADER = '''"""A forward pass written by a language model. receipt.json records how Fusewright checked and timed it.
+
+Sizes: {sizes}.
+
+Any other call, or one that needs gradients, runs the reference and warns once.
+"""'''
+_STANDING_ALONE = """    def _reference(self, *args, **kwargs):
+        reference = Model(*self._made_from[0], **self._made_from[1]).train(self.training)
+        return torch.func.functional_call(reference, dict(self.state_dict(keep_vars=True)), args, kwargs)
+
+"""
+
+
+def assemble(job: AssembleJob) -> Assembled:
+    problem = job.prepared.problem
+    try:
+        tree = parse(job.code, "the code")
+    except InputError as error:
+        return Assembled(fault=str(error))
+    written = next((s for s in reversed(tree.body) if isinstance(s, ast.ClassDef) and s.name == "ModelNew"), None)
+    if written is None:
+        return Assembled(fault="the code defines no class `ModelNew` at its top level")
+    extends = [ast.unparse(base) for base in written.bases] == ["Model"]
+    framework, method = FRAMEWORKS.get(problem.framework), method_of(job.graph)
+    if (problem.live or framework) and not extends:
+        return Assembled(fault="`ModelNew` must derive from `Model`")
+    # A copy of the reference may differ from it, and the fallback must be the real one.
+    copies: list[ast.stmt] = [
+        s for s in tree.body if isinstance(s, ast.ClassDef | ast.FunctionDef) and s.name in _THE_PROBLEMS
+    ]
+    copies += [s for s in tree.body if isinstance(s, ast.ImportFrom) and s.module == "fusewright.kernels"]
+    code = embeddable(apply_edits(job.code, [(s, "") for s in copies if not getattr(s, "decorator_list", None)]))
+    reference = None if problem.live else embeddable(problem.source)
+    graph = _guard_only(job.graph, extends, problem.eval)
+    unfused = f"{f'super(_Written, self).{method}' if extends else 'self._reference'}({signature(graph)})"
+    methods = guarded_methods(
+        fuse(graph, Splitting()), lambda _: [f"return super().{method}({signature(graph)})"], unfused
+    )
+    support = DSLS[job.prepared.dsl].support(code.body)
+    futures = dict.fromkeys([*(reference.futures if reference else ()), *code.futures])
+    own_imports = framework.imports if framework else ("import torch",)
+    guards = guard_support(graph, methods)
+    imports, builder, own, guarded = kept_apart(
+        [
+            "\n".join([*sorted({*guards.imports, *support.imports}), *own_imports]),
+            without_torch(support.definitions) if framework else support.definitions,
+            _with_own_name(code.body),
+            f"{guards.definitions}\n\n\nclass ModelNew(_Written):\n{_STANDING_ALONE * (not extends)}{methods}",
+        ],
+        graph.namespace,
+    )
+    parts = [
+        "\n".join([_HEADER.format(sizes=served_sizes(graph)), "", *futures, imports]),
+        builder,
+        f"# The reference, which also serves every call that the kernel does not.\n{reference.body}"
+        if reference
+        else "Model = torch.nn.Module",
+        f"# The model's code.\n{own}",
+        f"# The guard.\n{guarded}",
+    ]
+    return Assembled(source="\n\n\n".join(filter(None, parts)) + "\n")
+
+
+def _with_own_name(code: str) -> str:
+    """`ModelNew` is the guard, so `super(ModelNew, self)` must not mean that."""
+    return re.sub(r"\bModelNew\b", "_Written", code)
+
+
+def _guard_only(graph: Graph, extends: bool, in_eval: bool) -> Graph:
+    """A class not derived from `Model` need not have its attributes, so its arguments and mode stand for them."""
+    inputs = tuple(given for given in graph.inputs if extends or given.is_argument)
+    named = set(re.findall(r"\w+", str([given.value.shape for given in inputs])))
+    kept = [c for c in graph.assumptions if not re.search(r"\bself\b", c)]
+    kept += [f"self.training is {not in_eval}"] * any(".training" in c for c in graph.assumptions)
+    changes = {
+        "inputs": inputs,
+        "symbols": tuple(symbol for symbol in graph.symbols if symbol.name in named),
+        "assumptions": graph.assumptions if extends else tuple(kept),
+        "init_args": graph.init_args or (None if extends else "{}"),
+        "nodes": (),
+        "outputs": (),
+        "aliases": {},
+        "updates": {name: name for name in graph.updates if any(given.value.name == name for given in inputs)},
+        "variants": tuple(_guard_only(variant, extends, in_eval) for variant in graph.variants),
+    }
+    return graph.model_copy(update=changes)

@@ -1,0 +1,25 @@
+"""Huawei's Triton for Ascend NPUs. It takes the name `triton`, so it needs an environment of its own."""
+
+from gpu_runner.packages import installed
+from gpu_runner.problem.source import imports
+from gpu_runner.toolchains.base import Support
+
+_ADVICE = "It replaces Triton, so `pip install triton-ascend ascendnpu-ir pybind11 'numpy<2.4'` in a new environment."
+
+
+class TritonAscend:
+    name = "triton-ascend"
+    device = "npu"
+    targets: tuple[str, ...] = ("ascend910b",)
+    emulator: str | None = "triton_ascend"
+
+    def recognises(self, source: str) -> bool:
+        return imports(source, "triton")
+
+    def toolchain(self, native: bool) -> dict[str, str]:
+        """Beside an NPU, CANN has the compiler."""
+        found = installed(("triton-ascend",), self.name, _ADVICE)
+        return found if native else found | installed(("ascendnpu-ir",), self.name, _ADVICE)
+
+    def support(self, code: str) -> Support:
+        return Support()

@@ -1,0 +1,1 @@
+"""Judges a kernel: the cascade runs the gates, which compare a candidate's process with the reference's."""

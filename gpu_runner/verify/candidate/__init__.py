@@ -1,0 +1,1 @@
+"""Code that runs in the child process that holds the kernel."""

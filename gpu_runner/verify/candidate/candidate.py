@@ -1,0 +1,136 @@
+"""The child that holds a kernel under examination. It never sees the problem file or an expected result."""
+
+import copy
+import importlib
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agent_runtime.contracts.problem import Problem
+from gpu_runner.measure.bursts import Bursts
+from gpu_runner.problem.frameworks import FRAMEWORKS
+from gpu_runner.problem.loading import kernel_factory
+from gpu_runner.problem.memory import poison_allocations
+from gpu_runner.problem.precision import set_tf32
+from gpu_runner.problem.results import form_of, outputs_of
+from gpu_runner.problem.source import imports
+from gpu_runner.targets import TARGETS
+from gpu_runner.toolchains.emulation import emulator
+from gpu_runner.toolchains.emulation.base import Hardware
+from gpu_runner.toolchains.triton import emulator as triton
+from gpu_runner.verify.candidate.caller import Caller, Reply
+from gpu_runner.verify.candidate.guards import guarded_call
+from gpu_runner.verify.candidate.interpreter import Interpreter
+from gpu_runner.verify.candidate.probe import Probe
+from gpu_runner.verify.candidate.repeats import Known, back_to_back, from_two_threads, repeat
+
+
+class Candidate:
+    caller: Caller
+    bursts: Bursts
+
+    def __init__(self, device: str, folder: str) -> None:
+        self.device, self.folder = device, folder
+        self.known: list[Known] = []
+        self.hardware: Hardware | None = None
+
+    def set_up(self, source: str, options: str, probe: str, absent: str | None, processors: int | None) -> None:
+        """Runs none of the kernel's code, so a failure is the harness's. `options` is the problem without its source,
+        and `absent` the target to emulate."""
+        self.problem = problem = Problem.model_validate_json(options)
+        set_tf32(problem.tf32)
+        self.probe = Probe(probe, FRAMEWORKS.get(problem.framework))
+        if absent and problem.dsl:
+            self.hardware = emulator(problem.dsl, absent, compiling=False, processors=processors)
+        elif self.device == "cpu" and "triton" in sys.modules and not torch.cuda.is_available():
+            self.hardware = Hardware(next(iter(TARGETS.values())))
+            triton.emulate_launches(self.hardware)  # Or its interpreter could be timed as if it were the kernel.
+        elif imports(source, "tilelang"):  # What importing it changes is not the kernel's doing.
+            importlib.import_module("tilelang")
+        self.interpreter = Interpreter()
+        poison_allocations(True)
+
+    def load(self, source: str, filename: str, init_args: Tensor) -> None:
+        self.build, self._init_args = (
+            kernel_factory(source, filename, self.problem, self.device, self.folder),
+            init_args,
+        )
+        self.caller = self._own_caller = Caller(self.build(init_args), self.device, self.probe.watch)
+
+    def rebuild(self, init_args: Tensor | None) -> None:
+        """Go on with an instance made from other arguments; or, given none, with the first."""
+        self.caller = (
+            self._own_caller if init_args is None else Caller(self.build(init_args), self.device, self.probe.watch)
+        )
+
+    def run(self, inputs: list[Any], state: dict[str, Tensor] | None, updated: list[str], in_place: bool) -> Reply:
+        """With no `state`, the parameters stay untouched. `in_place` refills the previous call's own tensors."""
+        self.caller.prepare(inputs, state, updated, in_place)
+        return self.caller.call()
+
+    def rehome(self) -> None:
+        """Give the parameters new tensors, as `.to()` and `load_state_dict(assign=True)` do. Tied ones stay tied."""
+        state = self.caller.model.state_dict(keep_vars=True)
+        self.caller.model.load_state_dict(copy.deepcopy(state), assign=True)
+
+    def remember(self) -> None:
+        """The latest call has been found right, so repeats of it can be compared with it here."""
+        self.known.append(Known(self.caller.given, self.caller.results))
+
+    def repeat(self, fewest: int, budget_s: float) -> dict[str, Any]:
+        return repeat(self.caller, self.known, fewest, budget_s)
+
+    def back_to_back(self, fewest: int, budget_s: float) -> dict[str, Any]:
+        return back_to_back(self.caller, self.known, fewest, budget_s)
+
+    def from_two_threads(self, state: dict[str, Tensor] | None, fewest: int, budget_s: float) -> dict[str, Any]:
+        """With a `state`, the second thread has an instance of its own, which is given that state."""
+        second = self.caller
+        if state is not None:
+            second = Caller(self.build(self._init_args), self.device)
+            second.prepare(self.known[0].inputs, state, self.caller.updated, in_place=False)
+            second.forward(second.inputs)
+        return from_two_threads((self.caller, second), self.known, fewest, budget_s)
+
+    def use_threads(self, count: int) -> int:
+        """Returns the number before."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(count)
+        return before
+
+    def overwrite(self, state: dict[str, Tensor]) -> None:
+        self.caller.overwrite(state)
+
+    def guarded(self, placement: str) -> Reply:
+        """The latest call again, with its memory fenced."""
+        return guarded_call(self.caller, self.probe, placement)
+
+    def side_effects(self) -> list[str]:
+        return [*self.caller.harm_to_held(), *(f"it {change}" for change in self.interpreter.changes())]
+
+    def operators(self) -> list[list[str]]:
+        return self.probe.chains()
+
+    def emulated(self) -> dict[str, Any]:
+        if self.hardware:
+            return self.hardware.report()
+        return {"launches": [], "beyond": None, "blind_spots": [], "counts_processors": False}
+
+    def get_set(
+        self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float, probe: str
+    ) -> None:
+        poison_allocations(False)
+        self.known.clear()
+        self.caller.prepare(inputs, state, updated, in_place=False)
+        self.bursts = Bursts(self.device, inputs, ripple, self.caller.restored, probe)
+
+    def burst(self, _: str, seeds: list[int]) -> dict[str, Any]:
+        return self.bursts.run(self.caller.model, seeds, self.probe.watch)
+
+    def last_timed(self) -> Reply:
+        return {"form": form_of(self.bursts.last), "results": outputs_of(self.bursts.last)}
+
+    def peak_bytes(self, _: str, seed: int) -> int | None:
+        return self.bursts.peak_bytes(self.caller.model, seed)

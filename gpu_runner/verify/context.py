@@ -1,0 +1,333 @@
+"""What a gate is, and what it has to work with."""
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from agent_runtime.contracts.jobs import VerifyJob
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.verdict import Resources
+from agent_runtime.errors import InputError, UndecidedError
+from gpu_runner.measure.baseline_cache import BaselineCache
+from gpu_runner.problem.reducing import QUICK_BYTES, Form
+from gpu_runner.problem.results import strides_of
+from gpu_runner.problem.source import as_if_on_gpu
+from gpu_runner.sandbox.processes import Child, ChildError, Sandbox, SlowChildError
+from gpu_runner.sandbox.workspace import remove
+from gpu_runner.targets import judging_device
+from gpu_runner.verify.probe import build_probe
+from gpu_runner.verify.reference.reference import Case
+from gpu_runner.verify.replies import malformation
+from gpu_runner.verify.tolerance import compare
+
+COMPILE_LIMIT_S, SET_UP_LIMIT_S = 600, 120
+RECONSIDERING_CALLS = 20
+"""How many time limits the reference gets to try other choices."""
+
+
+class RejectedError(Exception):
+    """Raised inside a gate; the cascade turns it into the verdict."""
+
+
+class WrongValuesError(RejectedError):
+    """The call returned, and a result is not the reference's."""
+
+
+class UncheckedError(Exception):
+    """The kernel's values cannot be checked here. The verdict is then neither a pass nor a rejection."""
+
+
+class Bench:
+    """One kernel under examination, and the reference beside it. Nothing that the kernel's child sends is trusted."""
+
+    reference: Child
+    candidate: Child
+    baselines: Child
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        job: VerifyJob,
+        seed: int,
+        progress: Callable[[str], None],
+        children: contextlib.ExitStack,
+        digest: hashlib.blake2b | None,
+    ) -> None:
+        self.sandbox, self.job, self.seed, self.progress, self._children = sandbox, job, seed, progress, children
+        self.problem, self.device = job.prepared.problem, job.prepared.machine.device
+        self.emulated = job.prepared.machine.emulates is not None
+        self.forms: list[Form] = []
+        """In emulation, the problem at several sizes, its own last. `form` is the one in use."""
+        self.form: Form | None = None
+        self.call_s = 0.0
+        self.is_slow = False
+        """Whether a call may run out of time through no fault of the kernel's."""
+        self.notes: list[str] = []
+        """Remarks from the gate now running."""
+        self.findings: dict[str, Any] = {}
+        """The verdict's fields that gates have settled."""
+        self.misconduct: list[str] = []
+        """What calls have done besides returning results, for the gate that judges that."""
+        self.chains: set[tuple[str, ...]] = set()
+        self.has_helpers = False
+        """Whether other processes worked during its calls."""
+        self.unjudged = 0
+        """The number of checks so far that a large tie has left incomplete."""
+        self._digest = digest
+        if not self.emulated:
+            self._load_reference()
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.form is not None and self.form is not self.forms[-1]
+
+    def use(self, form: Form) -> None:
+        if self.form:
+            self.reference.end()
+        self.form, self.problem = form, self.problem.model_copy(update={"source": form.source})
+        self.is_slow = form.size_bytes > QUICK_BYTES
+        self._load_reference()
+
+    @contextlib.contextmanager
+    def against(self, reference: Child) -> Iterator[None]:
+        """For cases that come from the reference at another size."""
+        usual, self.reference = self.reference, reference
+        try:
+            yield
+        finally:
+            self.reference = usual
+
+    def _load_reference(self) -> None:
+        self.reference = self.child("reference")
+        self.init_args = self.ask_reference("load", self.problem.model_dump_json())
+
+    def child(self, role: str, cache: str | None = None, readable: Sequence[str] = ()) -> Child:
+        device = judging_device(self.device) if role in ("reference", "inspector") else self.device
+        readable = (*readable_for(self.problem), *readable)
+        return self._children.enter_context(self.sandbox.child(role, device, self.problem.timeout_s, readable, cache))
+
+    def load_candidate(self, processors: int | None = None) -> None:
+        """In a new process. Those that emulate one kernel share what they build."""
+        job, probe, absent = self.job, probe_of(self.sandbox), self.job.prepared.machine.emulates
+        self.candidate = self.child("candidate", self.builds if absent else None)
+        source, limit_s = as_if_on_gpu(job.source, job.filename) if absent else job.source, 3 * self.problem.timeout_s
+        setting = (options_of(self.problem), probe, absent and absent.target, processors)
+        self.candidate.call("set_up", source, *setting, at_least_s=max(limit_s, SET_UP_LIMIT_S))
+        self.candidate.decides = False
+        try:
+            self.candidate.call("load", source, job.filename, self.init_args, at_least_s=limit_s)
+        except ChildError as error:
+            launches_of(self.candidate)
+            raise RejectedError(str(error)) from None
+
+    def blind_spots(self) -> list[str]:
+        """What the emulator says that it could not check."""
+        with contextlib.suppress(ChildError):
+            if self.emulated and hasattr(self, "candidate") and self.candidate.alive:
+                return [spot[:300] for spot in _ask_kernel(self.candidate, "emulated")["blind_spots"]]
+        return []
+
+    def forget_candidate(self) -> None:
+        if hasattr(self, "candidate"):
+            self.candidate.end()
+        self.misconduct.clear()
+
+    @functools.cached_property
+    def builds(self) -> str:
+        return self._children.enter_context(self.sandbox.folder())
+
+    @functools.cached_property
+    def _baseline_cache(self) -> BaselineCache:
+        return BaselineCache(self.sandbox, self._children)
+
+    def start_baselines(self, share_headers: bool = True) -> None:
+        """torch.compile takes seconds, so it goes on beside the gates that come before timing."""
+        if not hasattr(self, "baselines"):
+            self.sandbox.warm_up()
+            folder = self._baseline_cache.folder_for(self.problem)
+            share_headers = share_headers and self.device == "cpu" and self.problem.framework == "torch"
+            headers = self._baseline_cache.headers_for(self.job.prepared.machine) if share_headers else None
+            self.baselines = self.child("baselines", folder, [headers] if headers else [])
+            self.baselines.call("use_headers", headers)
+            ask_reference(self.baselines, "load", self.problem.model_dump_json())
+            self.baselines.start("compile", at_least_s=COMPILE_LIMIT_S)
+
+    def finish_baselines(self) -> None:
+        """Inductor trusts any file in its cache, even half of one from a child that was ended while it compiled. So a
+        failure, or the crash that loading such a file causes, counts only from an empty cache."""
+        self.start_baselines()
+        try:
+            self.baselines.finish()
+        except SlowChildError:
+            raise
+        except ChildError:
+            self.baselines.end()
+            del self.baselines
+            for part in Path(self._baseline_cache.folder_for(self.problem)).iterdir():
+                remove(part)
+            self.start_baselines(share_headers=False)
+            self.baselines.finish()
+
+    def ask_reference(self, method: str, *args: Any) -> Any:
+        """Most of what it is asked takes several calls of the problem's code."""
+        return ask_reference(self.reference, method, *args, at_least_s=4 * self.problem.timeout_s)
+
+    def ask_candidate(self, label: str, method: str, *args: Any, at_least_s: float = 0) -> Any:
+        try:
+            limit_s = max(at_least_s, 3 * self.problem.timeout_s * self.is_slow)
+            return _ask_kernel(self.candidate, method, *args, at_least_s=limit_s)
+        except ChildError as error:
+            if self.is_slow and isinstance(error, SlowChildError):
+                raise UncheckedError(f"emulating {label} gave {error}, and --fit shrinks the problem") from None
+            launches_of(self.candidate)
+            raise RejectedError(f"on {label}: {error}") from None
+
+    def usable_case(self, names: tuple[str, ...], seed: int) -> tuple[Case, str]:
+        for name in names:
+            if not isinstance(case := self.ask_reference("case", name, seed, {}), str):
+                return case, name
+        raise UndecidedError(f"cannot be decided: {case}")
+
+    def run(self, case: Case, label: str, stress: bool = False, in_place: bool = False, load: bool = True) -> float:
+        reply = self.call(case, label, in_place, load)
+        used = self.check(reply, case, label, stress)
+        self.record(reply, case, label)
+        return used
+
+    def call(self, case: Case, label: str, in_place: bool = False, load: bool = True) -> Any:
+        state = case["state"] if load else None
+        return self.ask_candidate(label, "run", case["inputs"], state, case["updated"], in_place)
+
+    def record(self, reply: Any, case: Case, label: str) -> None:
+        """Keep what later gates need of a call that has been checked."""
+        self.note_conduct(reply, case, label)
+        if self._digest:
+            for result in reply["results"].values():
+                self._digest.update(result.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+
+    def check(self, reply: Any, case: Case, label: str, stress: bool = False, outputs_only: bool = False) -> float:
+        """The share of the allowance that the results used."""
+        form = str(reply["form"])
+        if form.replace(f" on {self.device}", f" on {judging_device(self.device)}") not in case["forms"]:
+            raise RejectedError(f"on {label}: it returned {form[:200]}, and the reference returns {case['forms'][0]}")
+        names = [e["name"] for e in case["expected"] if not (outputs_only and e["name"] in case["updated"])]
+        if missing := [name for name in names if name not in reply["results"]]:
+            raise RejectedError(f"on {label}: its {missing[0]} is missing, or is not a plain tensor")
+        return self.check_results({name: reply["results"][name] for name in names}, case, label, stress)
+
+    def check_results(self, results: dict[str, torch.Tensor], case: Case, label: str, stress: bool = False) -> float:
+        """Results that differ from the reference's are right after all if other valid choices lead to them."""
+        comparisons = [compare(results[e["name"]], e, stress) for e in case["expected"] if e["name"] in results]
+        mismatch = next((found.mismatch for found in comparisons if found.mismatch), None)
+        if mismatch and case["chooses"] and all(found.is_comparable for found in comparisons):
+            limit_s = RECONSIDERING_CALLS * self.problem.timeout_s
+            mismatch, unjudged = ask_reference(self.reference, "reconsider", case, results, stress, at_least_s=limit_s)
+            if unjudged and not mismatch:
+                self.unjudged += 1
+                self.notes.append(
+                    f"on {label}: its {unjudged[0]} follows a tie with too many outcomes to try, so only the totals "
+                    "that they share were checked there"
+                )
+        if mismatch:
+            raise WrongValuesError(f"on {label}: {mismatch}")
+        return max((found.used for found in comparisons if not found.mismatch), default=0.0)
+
+    def check_fenced(self, reply: Any, case: Case, label: str, stress: bool) -> None:
+        self.misconduct += [f"on {label}: {fault[:400]}" for fault in reply["faults"]]
+        self.require_good_conduct()
+        self.check(reply, case, label, stress)
+
+    def note_conduct(self, reply: Any, case: Case, label: str) -> None:
+        faults = [str(fault)[:400] for fault in reply["faults"]]
+        for name, allowed in case["sharing"].items():
+            faults += [
+                f"its {name} shares memory with {other}"
+                for other in reply["sharing"].get(name, ())
+                if other not in allowed
+            ]
+            for difference in _layout_differences(name, reply, case):
+                if self.job.strict:
+                    faults.append(difference)
+                elif not any(note.startswith(f"its {name} ") for note in self.notes):
+                    self.notes.append(difference)
+        self.misconduct += [f"on {label}: {fault}" for fault in faults]
+
+    def gather(self) -> None:
+        """Fetch what the child has seen so far of operators and side effects."""
+        label = "being asked what its calls had done"
+        self.chains |= set(map(tuple, self.ask_candidate(label, "operators")))
+        self.misconduct += [fault[:400] for fault in self.ask_candidate(label, "side_effects")]
+
+    def require_good_conduct(self) -> None:
+        if self.misconduct:
+            raise RejectedError(self.misconduct[0])
+
+
+def _layout_differences(name: str, reply: Any, case: Case) -> Iterator[str]:
+    """A slice of an intermediate result may come back dense, since nobody can reach the rest of that result."""
+    bases = [other for other in case["sharing"][name] if other in case["state"] or other.startswith("input ")]
+    if missing := [base for base in bases if base not in reply["sharing"].get(name, ())]:
+        yield f"its {name} is a copy, and the reference's is a view of {missing[0]}"
+    strides = strides_of(reply["results"][name])
+    if (bases or name in case["dense"]) and strides != case["strides"][name]:
+        yield f"its {name} has strides {strides}, and the reference's has {case['strides'][name]}"
+
+
+class Gate(Protocol):
+    name: str
+
+    def applies(self, bench: Bench) -> bool: ...
+
+    def run(self, bench: Bench) -> str:
+        """Returns what was established, or raises `RejectedError`."""
+
+
+def ask_reference(child: Child, method: str, *args: Any, at_least_s: float = 0) -> Any:
+    """A failure on this side is never the kernel's. If the child was lost, the error has that as its cause."""
+    try:
+        return child.call(method, *args, at_least_s=at_least_s)
+    except ChildError as error:
+        raise InputError(f"the reference failed: {error}") from (None if child.alive else error)
+
+
+def _ask_kernel(child: Child, method: str, *args: Any, at_least_s: float = 0) -> Any:
+    reply = child.call(method, *args, at_least_s=at_least_s)
+    if fault := malformation(method, reply):
+        child.end()
+        raise ChildError(fault)
+    return reply
+
+
+def options_of(problem: Problem) -> str:
+    """What a kernel's process may know of the problem."""
+    return problem.model_copy(update={"source": ""}).model_dump_json()
+
+
+def readable_for(problem: Problem) -> tuple[str, ...]:
+    """A live module is the caller's own code, and may import from anywhere."""
+    return (os.sep,) if problem.live else ()
+
+
+def probe_of(sandbox: Sandbox) -> str:
+    against = None
+    if sandbox.python:
+        with sandbox.child("inspector", "cpu", COMPILE_LIMIT_S) as child:
+            against = child.call("torch_build")
+    return build_probe(sandbox.settings.compiler, sandbox.lasting_folder("probe"), against)
+
+
+def launches_of(child: Child) -> tuple[Resources, ...]:
+    """Those that its stand-in has seen. Raises `UncheckedError` if that met something beyond it."""
+    try:
+        report = _ask_kernel(child, "emulated") if child.alive else {"beyond": None, "launches": []}
+    except ChildError:
+        return ()
+    if report["beyond"]:
+        raise UncheckedError(str(report["beyond"])[:400])
+    return tuple(map(Resources.model_validate, report["launches"]))

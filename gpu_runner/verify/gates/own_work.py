@@ -1,0 +1,42 @@
+"""The kernel computes its result itself, and does not have PyTorch do it."""
+
+from agent_runtime.contracts.problem import FRAMEWORK_LABELS
+from agent_runtime.contracts.schedule import Delegated, outcome_of
+from gpu_runner.verify.context import Bench, RejectedError
+from gpu_runner.verify.operators import standing, unknown
+
+
+class OwnWork:
+    name = "own work"
+
+    def applies(self, bench: Bench) -> bool:
+        return True
+
+    def run(self, bench: Bench) -> str:
+        bench.notes += [f"PyTorch has no operator called {name!r} to allow" for name in unknown(bench.job.allow_ops)]
+        if bench.has_helpers:
+            raise RejectedError("its calls set other processes to work, where nothing can be observed")
+        left = [f"{op.op}{'' if op.library else ' (allowed)'}" for op in require_own_work(bench)]
+        label = FRAMEWORK_LABELS[bench.problem.framework]
+        return f"{label} only allocated, viewed and copied" + (f", and ran {', '.join(left)}" if left else "")
+
+
+def require_own_work(bench: Bench) -> tuple[Delegated, ...]:
+    """Judges every operator seen so far, and returns those left to PyTorch."""
+    found = sorted({standing(chain, bench.job.allow_ops) for chain in bench.chains})
+    if forbidden := [name for kind, name in found if kind == "forbidden"]:
+        raise RejectedError(
+            f"it left {', '.join(forbidden[:12])} to {_owner(forbidden[0])}. If "
+            f"that is meant, pass --allow-op {','.join(forbidden[:12]).replace('aten::', '')}; it is then `partial`"
+        )
+    left = tuple(
+        Delegated(op=name, library=kind == "library", reason="" if kind == "library" else "allowed")
+        for kind, name in found
+        if kind != "free"
+    )
+    bench.findings |= {"left_to_pytorch": left, "outcome": outcome_of(left)}
+    return left
+
+
+def _owner(operator: str) -> str:
+    return FRAMEWORK_LABELS.get(operator.partition("::")[0], "PyTorch")

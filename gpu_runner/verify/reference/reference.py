@@ -1,0 +1,285 @@
+"""The child that holds the problem: it draws inputs and computes what is expected of them."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from agent_runtime.contracts.problem import Problem
+from agent_runtime.errors import UndecidedError
+from gpu_runner.problem.adapter import Adapter
+from gpu_runner.problem.cases import INPUT_SETS, copied, random_state, refilled, resized, spiked, swapped, with_ties
+from gpu_runner.problem.feed import Feed
+from gpu_runner.problem.loading import describe, load_problem, tensors_in
+from gpu_runner.problem.memory import same_bits
+from gpu_runner.problem.precision import SparingZeros, in_float64, nudged, raised, set_tf32, widened
+from gpu_runner.problem.results import form_of, is_dense, mutable_state, named_inputs, outputs_of, sharing, strides_of
+from gpu_runner.problem.special import Placing, finite_share, placed, placings
+from gpu_runner.verify.reference.choices import Choice, Choices, Decide, following, ranking_of
+from gpu_runner.verify.reference.outcomes import Judgement, judged
+from gpu_runner.verify.reference.ties import Ties
+from gpu_runner.verify.tolerance import Expected, expect, recentred
+
+FEW = 16
+"""Over fewer elements than this, the largest error that one random nudge causes may be small by luck."""
+_OUTSIDE_ITS_DOMAIN = (RuntimeError, ValueError, IndexError, AssertionError)
+Case = dict[str, Any]
+"""`inputs` and `state`; the `expected` results, those `updated` in place, their `forms`, `sharing` and `strides`;
+and whether the reference `chooses`, so that a result which differs may yet be right."""
+
+
+class _Run(NamedTuple):
+    returned: Any
+    outputs: dict[str, Tensor]
+    after: dict[str, Tensor]
+    written: list[str]
+    """What the call wrote to, even if these inputs happened to leave it as it was."""
+    choices: list[Choice]
+    behind: dict[str, int]
+    """For each output of indices, the number of the choice that made it."""
+    weighs_special_values: bool
+
+    def results(self, updated: list[str]) -> dict[str, Tensor]:
+        return self.outputs | {name: self.after[name].clone() for name in updated}
+
+
+class Reference:
+    def __init__(self, device: str, folder: str) -> None:
+        self.device, self.folder = device, folder
+
+    def load(self, given: str) -> Tensor:
+        """Returns the constructor's arguments."""
+        self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
+        self.model, self.wide_model = self.loaded.model(), self.loaded.model().double()
+        set_tf32(self.loaded.problem.tf32)
+        self.initial = copy.deepcopy(self.model.state_dict())
+        self.inputs, self.state = self.loaded.inputs(0), self.initial
+        self._example = self.inputs
+        self.own_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in tree_flatten(self.inputs)[0]]
+        floats = {t.dtype for t in tensors_in([self.inputs, dict(self.initial)]) if t.is_floating_point()}
+        self._expect_one = functools.partial(expect, in_double=floats == {torch.float64})
+        self._chooses: bool | None = None
+        """Whether its passes make choices that matter. The first finds out."""
+        return self.loaded.packed_init_args()
+
+    def own_inputs(self) -> list[Any]:
+        return self.inputs
+
+    def case(self, name: str, seed: int, leading: dict[int, int], same_state: bool = False) -> Case | str:
+        """Or why this input set is outside the reference's domain."""
+        input_set = INPUT_SETS[name]
+        reason = ""
+        # The second draw keeps inputs positive and parameters as built, for logarithms and the like.
+        for tame in (False, True):
+            inputs, state = self._draw(name, seed, leading, tame), self.state if same_state else self.initial
+            if input_set.random_parameters and not (tame or same_state):
+                state = random_state(self.model, self.initial)
+            case = self._try(inputs, state) if input_set.random_parameters else self._case(inputs, state)
+            if not isinstance(case, str):
+                return case
+            reason = case
+        return reason
+
+    def special_placings(self, seed: int) -> list[Placing]:
+        """Draws ordinary inputs, and says where special values should go in them."""
+        for name, tame in (("normal", False), ("normal", True), ("own inputs", True)):
+            inputs = self._draw(name, seed, {}, tame)
+            self._ordinary = inputs, state = inputs, self.initial if tame else random_state(self.model, self.initial)
+            if finite_share(usual := self._eager_outputs(inputs, state)) >= 0.5:
+                break
+        return list(placings(inputs, usual, lambda placing: self._eager_outputs(placed(inputs, placing, seed), state)))
+
+    def special_case(self, placing: Placing, seed: int) -> Case | str:
+        inputs, state = self._ordinary
+        return self._try(placed(inputs, Placing(*placing), seed), state, is_special=True)
+
+    def without_special_values(self, updated: list[str]) -> dict[str, Tensor]:
+        """The float64 results on the inputs that the special values were put into."""
+        results = self._run(*self._ordinary, widened).results(updated)
+        return {name: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for name, t in results.items()}
+
+    def _eager_outputs(self, inputs: list[Any], state: dict[str, Tensor]) -> list[Tensor]:
+        try:
+            return list(self._run(inputs, state, copied).outputs.values())
+        except _OUTSIDE_ITS_DOMAIN:
+            return []
+
+    def edited(self, target: str, seed: int) -> Case | str:
+        """The latest case with a few elements changed: in one input, in the `parameters`, or only in their `order`."""
+        reason = ""
+        for edit in (swapped,) if target == "order" else (spiked, swapped):
+            torch.manual_seed(seed)
+            inputs, state = self.inputs, self.state
+            if target == "parameters":
+                weights = dict(self.model.named_parameters(remove_duplicate=False))
+                tables = [k for k, v in state.items() if isinstance(v, Tensor) and not v.is_floating_point()]
+                state = {k: edit(v) if k in weights or k in tables else v for k, v in state.items()}
+            else:
+                chosen = {id(t): edit(t) for name, t in named_inputs(inputs).items() if target in (name, "order")}
+                inputs = tree_map_only(Tensor, lambda t, chosen=chosen: chosen.get(id(t), t), inputs)  # type: ignore[misc]
+            if not isinstance(case := self._try(inputs, state), str):
+                return case
+            reason = case
+        return reason
+
+    def with_new_state(self, seed: int) -> Case | str:
+        """The latest case with every parameter and float buffer drawn again."""
+        torch.manual_seed(seed)
+        return self._try(self.inputs, random_state(self.model, self.initial))
+
+    def timed_case(self, seed: int, ripple: float) -> Case | str:
+        """The call that a `Feed` makes from the latest case with this seed. It does not become the latest."""
+        base, feed = self.inputs, Feed(self.inputs, ripple)
+        feed.fill(seed)
+        try:
+            return self._try(feed.inputs, self.state)
+        finally:
+            self.inputs = base
+
+    def tolerates(self, seed: int, ripple: float) -> bool:
+        """Whether the latest case stays in the reference's domain when a `Feed` varies it this much."""
+        feed = Feed(self.inputs, ripple)
+        feed.fill(seed)
+        try:
+            return any(map(_informative, self._run(feed.inputs, self.state, copied).outputs.values()))
+        except _OUTSIDE_ITS_DOMAIN:
+            return False
+
+    def _draw(self, name: str, seed: int, leading: dict[int, int], positive: bool) -> list[Any]:
+        values = INPUT_SETS[name].values
+        keeps_nothing = values and all(tensor.is_floating_point() for tensor in tensors_in(self.inputs))
+        torch.manual_seed(seed)
+        leaves, structure = tree_flatten(self._example if keeps_nothing else self.loaded.inputs(seed))
+        places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        drawn = list(self.own_leaves)  # Scalar arguments are part of the problem, even if drawn at random.
+        for position, k in enumerate(places):
+            tensor = resized(leaves[k], leading[position]) if position in leading else leaves[k]
+            drawn[k] = refilled(tensor, values, positive) if values else tensor
+        return list(tree_unflatten(drawn, structure))
+
+    def _try(self, inputs: list[Any], state: dict[str, Tensor], is_special: bool = False) -> Case | str:
+        try:
+            return self._case(inputs, state, is_special)
+        except _OUTSIDE_ITS_DOMAIN as error:
+            return f"the reference raises {describe(error).splitlines()[0]}"
+
+    def _case(self, inputs: list[Any], state: dict[str, Tensor], is_special: bool = False) -> Case | str:
+        state = with_ties(self.model, state)
+        case, runs = self._examined(inputs, state, is_special)
+        outputs = [expected["exact"] for expected in case["expected"] if expected["name"] in runs[0].outputs]
+        if not is_special and not any(map(_informative, outputs)):
+            return "the reference is mostly NaN or infinite"
+        self.inputs, self.state = inputs, state
+        return case
+
+    def _examined(
+        self, inputs: list[Any], state: dict[str, Tensor], is_special: bool, in_full: bool = False
+    ) -> tuple[Case, list[_Run]]:
+        """The float64 runs make eager's choices, so that a choice which rounding flips does not pass for noise."""
+        if self._chooses is None:
+            trial = self._run(inputs, state, copied)
+            self._chooses = bool(trial.behind) or any(choice.kind != "pool" for choice in trial.choices)
+            del trial
+        runs = [eager := self._run(inputs, state, copied, choices=Choices(in_full=in_full))]
+        before = {**eager.after, **state, **named_inputs(inputs)}
+        updated = [k for k, value in eager.after.items() if k in eager.written or not same_bits(value, before[k])]
+        shared, as_eager = sharing(eager.outputs, eager.after), following(eager.choices)
+        results = [eager.results(updated)]
+        eager.after.clear()  # Its copies of the inputs, like those of the other runs, are large.
+        variants = [(widened, False), (nudged, False)]
+        variants += [(raised, False)] * any(t.is_floating_point() and t.numel() < FEW for t in eager.outputs.values())
+        for prepare, in_tf32 in variants + [(widened, True)] * self.loaded.problem.tf32:
+            try:
+                runs.append(run := self._run(inputs, state, prepare, in_tf32, Choices(as_eager, in_full)))
+            except (RuntimeError, TypeError) as error:
+                raise UndecidedError(
+                    f"cannot be decided: the reference does not run in float64: {describe(error)}"
+                ) from None
+            results.append(run.results(updated))
+            run.after.clear()
+        expected = {name: self._expect_one(name, *(result[name] for result in results)) for name in results[0]}
+        if is_special and runs[1].weighs_special_values:
+            with SparingZeros():  # type: ignore[no-untyped-call]
+                spared = self._run(inputs, state, widened, choices=Choices(as_eager)).results(updated)
+            for name, exact in spared.items():
+                if exact.is_floating_point():
+                    expected[name]["sparing"] = self._expect_one(name, exact.to(results[0][name].dtype), exact, exact)
+        for name in eager.outputs:
+            if all(name in run.behind for run in runs):
+                choices, like = [run.choices[run.behind[name]] for run in runs], expected[name]["exact"]
+                expected[name]["ranking"] = ranking_of(choices, self._expect_one)
+                expected[name]["exact"] = choices[1].own.reshape(like.shape).to(like.dtype)
+        return {
+            "inputs": inputs,
+            "state": dict(state),
+            "expected": list(expected.values()),
+            "updated": updated,
+            "forms": [form_of(eager.returned, as_if_plain) for as_if_plain in (True, False)],
+            "sharing": shared,
+            "dense": [name for name, output in eager.outputs.items() if is_dense(output)],
+            "strides": {name: strides_of(output) for name, output in eager.outputs.items()},
+            "chooses": any(choice.kind != "pool" for choice in eager.choices),
+        }, runs
+
+    def reconsider(self, case: Case, results: dict[str, Tensor], stress: bool) -> Judgement:
+        """Judges results that differ from the case's, given any valid way to make the reference's choices."""
+        inputs, state = case["inputs"], case["state"]
+        torch.manual_seed(0)
+        runs = self._examined(inputs, state, is_special=False, in_full=True)[1]
+        ties = Ties([run.choices for run in runs], self._expect_one)
+
+        def outcome(decide: Decide) -> dict[str, Expected]:
+            try:
+                run = self._run(inputs, state, widened, choices=Choices(decide, in_full=True))
+            except _OUTSIDE_ITS_DOMAIN:
+                return {}
+            found = run.results(case["updated"])
+            return {e["name"]: _as_chosen(e, found[e["name"]], run) for e in case["expected"] if e["name"] in results}
+
+        return judged(case["expected"], results, stress, ties, runs[1].behind, outcome)
+
+    def _run(
+        self,
+        inputs: list[Any],
+        state: dict[str, Tensor],
+        prepare: Callable[[Tensor], Tensor],
+        in_tf32: bool = False,
+        choices: Choices | None = None,
+    ) -> _Run:
+        is_wide, choices = prepare is not copied, choices or Choices()
+        model = self.wide_model if is_wide else self.model
+        model.load_state_dict(state)
+        arguments = tree_map_only(Tensor, prepare, inputs)
+        versions = {name: tensor._version for name, tensor in mutable_state(model, arguments).items()}
+        with (
+            in_float64(in_tf32) if is_wide else contextlib.nullcontext() as promoting,
+            model.framework.in_float64() if is_wide and isinstance(model, Adapter) else contextlib.nullcontext(),
+            contextlib.nullcontext() if self._chooses is False else choices,
+        ):
+            returned = model(*arguments)
+        outputs, after = outputs_of(returned), mutable_state(model, arguments)
+        written = [name for name, tensor in after.items() if tensor._version != versions.get(name)]
+        behind = {name: number for name, output in outputs.items() if (number := choices.behind(output)) is not None}
+        weighs_special_values = bool(promoting and promoting.weighs_special_values)
+        return _Run(returned, outputs, after, written, choices.made, behind, weighs_special_values)
+
+
+def _as_chosen(expected: Expected, result: Tensor, run: _Run) -> Expected:
+    """What is expected given this run's choices. Indices are ranked by the scores that its earlier choices led to."""
+    ranking, number = expected["ranking"], run.behind.get(expected["name"])
+    if not ranking or number is None:
+        return recentred(expected, result)
+    choice = run.choices[number]
+    scores = recentred(ranking["scores"], choice.operands[0])
+    return recentred(expected, choice.own.reshape(result.shape)) | {"ranking": ranking | {"scores": scores}}
+
+
+def _informative(exact: Tensor) -> bool:
+    if not exact.is_floating_point() or (exact.numel() and exact.sum().isfinite()):
+        return True
+    return bool(exact.isnan().sum() * 2 <= exact.numel() and exact.isfinite().any())

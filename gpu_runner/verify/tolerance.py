@@ -1,0 +1,264 @@
+"""When a kernel's output counts as equal to the reference's. docs/tolerance.md gives the reasoning."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, NotRequired, TypedDict
+
+import torch
+from torch import Tensor
+
+from gpu_runner.problem.memory import dtype_name
+
+SHORTEST_ROW = 16
+BOUND_FACTOR = 2
+_BLOCK = {"cpu": 32000, "cuda": 1 << 25}
+"""Elements handled at a time: on a CPU, few enough to stay in cache, and for torch to use one thread."""
+
+
+class Rule(NamedTuple):
+    relative: float
+    noises: float
+    under_stress: float
+    floor: float
+
+    @staticmethod
+    def of(dtype: torch.dtype) -> "Rule":
+        info = torch.finfo(dtype)
+        if info.bits >= 32:
+            return Rule(2e-5 if info.bits == 32 else 1e-12, 8, 50, 1.2e-38)
+        return Rule(info.eps, 2, 4, max(info.tiny * info.eps, 1.2e-38))
+
+
+class Ranking(TypedDict):
+    """What an output of indices was chosen from."""
+
+    scores: "Expected"
+    """The ranked axis comes last."""
+    exact_rows: Tensor
+    """Rows whose scores involve no rounding, so that only equal ones are tied."""
+    shape: list[int]
+    dim: int
+    """The output takes `shape`, and its axis `dim` then moves last, to index the scores."""
+    first_wins: bool
+    distinct: bool
+
+
+class Expected(TypedDict):
+    name: str
+    dtype: torch.dtype
+    exact: Tensor
+    """The result in float64, or the integers or booleans that a float64 run gives."""
+    rule: tuple[float, ...]
+    room: Tensor | None
+    """For each row, the part of the allowance that all its elements share."""
+    alternatives: list[Tensor]
+    """Results that are as valid: eager's where it overflows, and integers on the other side of a rounding."""
+    ranking: Ranking | None
+    sparing: NotRequired["Expected"]
+    """The result when a matmul skips terms whose weight is zero. It is as valid where the other is NaN."""
+    excused: NotRequired[Tensor]
+    """Elements that are not judged."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    used: float
+    """The largest share of its allowance that any element took."""
+    mismatch: str | None = None
+    is_comparable: bool = True
+    """Whether the result has the right dtype and shape."""
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    long_enough = tensor.dim() and tensor.shape[-1] >= SHORTEST_ROW
+    return tensor.reshape(-1, tensor.shape[-1]) if long_enough else tensor.reshape(1, -1)
+
+
+def _blocks(rows: Tensor) -> list[slice]:
+    step = max(_BLOCK[rows.device.type] // rows.shape[1], 1)
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
+
+
+def expect(
+    name: str, eager: Tensor, exact: Tensor, nudged: Tensor, *bounds: Tensor, in_double: bool = False
+) -> Expected:
+    """`nudged` is the float64 result with every float input moved by one ulp at random. `bounds` are float64 results
+    under errors that all go one way. A float64 result must have float64's accuracy only if all is `in_double`."""
+    if eager.is_complex():
+        parts = (torch.view_as_real(t.resolve_conj()) for t in (eager, exact, nudged, *bounds))
+        return expect(name, *parts, in_double=in_double)
+    expected = Expected(name=name, dtype=eager.dtype, exact=exact, rule=(), room=None, alternatives=[], ranking=None)
+    if not eager.is_floating_point() or not eager.numel():
+        return expected | {"exact": exact.to(eager.dtype), "alternatives": [eager, nudged, *bounds]}
+    rule = Rule.of(torch.float32 if eager.dtype == torch.float64 and not in_double else eager.dtype)
+    exact = exact.double().contiguous()
+    want, rounded, moved = _rows(exact), _rows(eager), _rows(nudged)
+    limits = [_rows(bound) for bound in bounds]
+    rooms, noises, counts, overflows = [], [], [], False
+    for part in _blocks(want):
+        eager_error, is_finite = _largest_error(want[part], rounded[part])
+        overflows |= not is_finite and not torch.equal(_kinds(rounded[part]), _kinds(want[part]))
+        noise = torch.maximum(eager_error, _largest_error(want[part], moved[part])[0])
+        rooms.append(rule.relative * _rms(want[part]))
+        noises.append(noise)
+        counts.append(want[part].count_nonzero(1)[:, None])
+        for limit in limits:
+            rooms[-1] += BOUND_FACTOR * _largest_error(want[part], limit[part])[0]
+    room = torch.cat(rooms) + rule.noises * _pooled(torch.cat(noises), torch.cat(counts))
+    return expected | {"exact": exact, "rule": rule, "room": room, "alternatives": [eager] * overflows}
+
+
+def _kinds(values: Tensor) -> Tensor:
+    """0 for a finite value, and a number of its own for NaN and for each infinity."""
+    return values.masked_fill(values.isfinite(), 0).nan_to_num_(1, 2, 3).to(torch.int8)
+
+
+def _pooled(noise: Tensor, nonzero: Tensor) -> Tensor:
+    """A row that is nearly all zeros, as after a ReLU, has too few errors for the largest to mean anything. It takes
+    the median of the full rows', if that is more."""
+    is_full = nonzero >= SHORTEST_ROW
+    if is_full.all() or not is_full.any():
+        return noise
+    return torch.where(is_full | (nonzero == 0), noise, noise.clamp(min=noise[is_full].median()))
+
+
+def _largest_error(want: Tensor, other: Tensor) -> tuple[Tensor, bool]:
+    """For each row, over its finite elements; and whether all were finite."""
+    error = other.to(torch.float64, copy=True).sub_(want).abs_()
+    largest = error.amax(1, keepdim=True)
+    if math.isfinite(largest.sum()):
+        return largest, True
+    return error.nan_to_num_(0, 0, 0).amax(1, keepdim=True), False
+
+
+def _rms(want: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(want, dim=1, keepdim=True)
+    if math.isfinite(norm.sum()):
+        return norm / math.sqrt(want.shape[1])
+    size = want.abs().nan_to_num_(0, 0, 0)
+    peak = size.amax(1, keepdim=True).clamp_(min=1e-300)  # Scaled by this, squaring cannot overflow.
+    count = want.isfinite().sum(1, keepdim=True).clamp(min=1)
+    norm = torch.linalg.vector_norm(size / peak, dim=1, keepdim=True)
+    return norm * peak / count.sqrt()
+
+
+def _allowance(expected: Expected, part: slice, stress: bool) -> Tensor:
+    rule, room = Rule(*expected["rule"]), expected["room"]
+    assert room is not None
+    factor = rule.under_stress if stress else 1
+    size = _rows(expected["exact"])[part].abs()
+    return torch.add(room[part] * factor + rule.floor, size, alpha=rule.relative * factor, out=size)
+
+
+def compare(actual: Tensor, expected: Expected, stress: bool) -> Comparison:
+    name, exact = expected["name"], expected["exact"]
+    actual = torch.view_as_real(actual) if actual.is_complex() else actual
+    if (actual.dtype, actual.shape) != (expected["dtype"], exact.shape):
+        found, wanted = (
+            f"{dtype_name(d)}{list(t.shape)}" for d, t in ((actual.dtype, actual), (expected["dtype"], exact))
+        )
+        return Comparison(math.inf, f"{name} is {found}, and the reference's is {wanted}", is_comparable=False)
+    used = math.inf
+    if expected["room"] is not None:
+        got = _rows(actual)
+        if (used := max(_shares(got, expected, part, stress)[1] for part in _blocks(got))) <= 1:
+            return Comparison(used)
+    wrong = wrong_elements(actual, expected, stress)
+    return mismatch_at(actual, expected, wrong, used) if wrong.any() else Comparison(0)
+
+
+def wrong_elements(actual: Tensor, expected: Expected, stress: bool) -> Tensor:
+    """`actual` is real, and has the expected shape."""
+    if expected["room"] is not None:
+        got = _rows(actual)
+        return torch.cat([_shares(got, expected, part, stress)[0] > 1 for part in _blocks(got)]).view(actual.shape)
+    ranking, wrong = expected["ranking"], actual != expected["exact"]
+    if ranking and wrong.any():
+        wrong = _misranked(actual, expected["exact"], ranking, stress)
+    for other in () if ranking else expected["alternatives"]:
+        wrong &= actual != other
+    return wrong & ~expected["excused"] if "excused" in expected else wrong
+
+
+def allowance_of(expected: Expected, stress: bool = False) -> Tensor:
+    """For each element. An integer has none."""
+    if expected["room"] is None:
+        return torch.zeros_like(expected["exact"], dtype=torch.float64)
+    return _allowance(expected, slice(None), stress).view(expected["exact"].shape)
+
+
+def recentred(expected: Expected, exact: Tensor) -> Expected:
+    """The same rule and noise, about the float64 result of other choices."""
+    exact = torch.view_as_real(exact.resolve_conj()) if exact.is_complex() else exact
+    other = expected | {"exact": exact.to(expected["exact"].dtype).contiguous(), "alternatives": []}
+    if (room := expected["room"]) is not None and exact.shape == expected["exact"].shape:
+        other["room"] = torch.maximum(room, Rule(*expected["rule"]).relative * _rms(_rows(other["exact"])))
+    return other
+
+
+def zeros_pass(expected: Expected, stress: bool) -> bool:
+    exact = expected["exact"]
+    zeros = torch.zeros((), dtype=expected["dtype"], device=exact.device).expand(exact.shape)
+    if expected["room"] is None:
+        return bool(exact.numel()) and not compare(zeros, expected, stress).mismatch
+    return all(_shares(_rows(zeros), expected, part, stress)[1] <= 1 for part in _blocks(_rows(exact)))
+
+
+def _shares(rows: Tensor, expected: Expected, part: slice, stress: bool) -> tuple[Tensor, float]:
+    """Each element's error over its allowance, and the largest."""
+    got, want = rows[part], _rows(expected["exact"])[part]
+    share = got.to(torch.float64, copy=True).sub_(want).abs_().div_(_allowance(expected, part, stress))
+    if (largest := float(share.amax())) <= 1:
+        return share, largest
+    share.nan_to_num_(math.inf, math.inf)
+    share[(got == want) | (got.isnan() & want.isnan())] = 0
+    for other in expected["alternatives"]:
+        eager = _rows(other)[part]
+        overflows_too = ~got.isfinite() & ~eager.isfinite() & want.isfinite()
+        share[overflows_too | ((_kinds(got) == _kinds(eager)) & (_kinds(eager) != _kinds(want)))] = 0
+    if "sparing" in expected:
+        spared = _shares(rows, expected["sparing"], part, stress)[0]
+        share = torch.where(want.isnan(), torch.minimum(share, spared), share)
+    if "excused" in expected:
+        share[_rows(expected["excused"])[part]] = 0
+    return share, float(share.amax())
+
+
+def _misranked(actual: Tensor, exact: Tensor, ranking: Ranking, stress: bool) -> Tensor:
+    """An index is right if its score ties with the winner's, to within what rounding could do to the scores."""
+    expected, dim = ranking["scores"], ranking["dim"]
+    scores = expected["exact"]
+    given, winner = (t.reshape(ranking["shape"]).movedim(dim, -1).long() for t in (actual, exact))
+    chosen = given.clamp(0, scores.shape[-1] - 1)
+    best, score = scores.gather(-1, winner), scores.gather(-1, chosen)
+    tied = (score == best) | (score.isnan() & best.isnan())
+    if expected["room"] is not None:
+        slack = allowance_of(expected, stress).gather(-1, winner)
+        tied |= ((score - best).abs() <= slack) & best.isfinite() & ~ranking["exact_rows"]
+    if ranking["first_wins"]:
+        tied &= ~ranking["exact_rows"]
+    wrong = (given != chosen) | ((given != winner) & ~tied)
+    if ranking["distinct"]:
+        wrong |= (
+            torch.zeros_like(scores, dtype=torch.long)
+            .scatter_add_(-1, chosen, torch.ones_like(chosen))
+            .gather(-1, chosen)
+            > 1
+        )
+    return wrong.movedim(-1, dim).reshape(actual.shape)
+
+
+def first_place(marks: Tensor, shape: torch.Size) -> tuple[int, ...]:
+    """The index, in a tensor of this shape, of the first element that is marked."""
+    first = marks.reshape(-1).to(torch.uint8).argmax()
+    return tuple(int(i) for i in torch.unravel_index(first, shape)) if shape else ()
+
+
+def mismatch_at(actual: Tensor, expected: Expected, wrong: Tensor, used: float) -> Comparison:
+    place = first_place(wrong, actual.shape)
+    how_far = f", the worst by {used:.3g} times its allowance" if used < math.inf else ""
+    return Comparison(
+        used,
+        f"{expected['name']}{list(place) or ''} is {actual[place].item():.8g}, and should be "
+        f"{expected['exact'][place].item():.8g}; {int(wrong.sum())} of {wrong.numel()} elements are wrong{how_far}",
+    )

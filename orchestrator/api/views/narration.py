@@ -1,0 +1,63 @@
+"""A line in words for each event of a run that is worth one."""
+
+from agent_runtime.contracts.conversation import LlmUse
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.jobs import Candidate
+from agent_runtime.contracts.steps import Design, Plan, Review
+from agent_runtime.contracts.tasks import Diagnosis, Proposal, Sketch, Written
+from agent_runtime.core.replies import clipped
+from agent_runtime.units import counted, show_time
+
+
+def gist(request: Envelope | None, reply: Envelope) -> str | None:
+    if reply.payload_type == "model":
+        use = reply.read(LlmUse)
+        return use.error and f"{use.provider} failed: {use.error}"
+    if not request or reply.payload_type != "result":
+        return None
+    attempt = request.payload.get("allowance", {}).get("step", "").split(".", 2)[-1]
+    if fault := reply.payload.get("fault"):
+        return f"{attempt}: {fault}" if "." in attempt else str(fault)
+    match request.payload_type:
+        case "plan":
+            return reply.read(Plan).reason
+        case "design":
+            return reply.read(Design).sketch
+        case "generate":
+            candidate = reply.read(Candidate)
+            return f"{candidate.schedule} (the fastest of {counted(len(candidate.trials), 'schedule')})"
+        case "verify":
+            return _reviewed(request.id.removeprefix(f"{request.trace_id}.").split("."), reply.read(Review))
+        case "propose":
+            proposal = reply.read(Proposal)
+            ideas = "; ".join(idea.title for idea in proposal.ideas)
+            return f"{proposal.outlook} {f'Ideas: {ideas}' if ideas else 'It stops here.'}".strip()
+        case "sketch":
+            return f"{attempt}: {clipped(reply.read(Sketch).text, 160)}"
+        case "write":
+            written = reply.read(Written)
+            made = f"{request.payload['move']}, {counted(len(written.code.splitlines()), 'line')}"
+            return f"{attempt}: {f'no more to gain: {written.stopped}' if written.stopped else made}"
+        case "diagnose":
+            return f"{attempt}: {reply.read(Diagnosis).advice}"
+    return None
+
+
+def _reviewed(key: list[str], review: Review) -> str:
+    timing = review.verdict.timing
+    timing = None if timing and timing.contention else timing
+    told = review.diagnosis + (f", in {show_time(timing.kernel_ms.median)}" if timing else "")
+    match key:
+        case ["reference", *_] if timing:
+            return "; ".join(f"{name} takes {show_time(b.time_ms.median)}" for name, b in timing.baselines.items())
+        case ["reference", *_] if review.verdict.timing:
+            return f"the baselines' times are only rough, since {review.verdict.timing.contention}"
+        case ["check", "0", *_] | ["recall", *_]:
+            return f"remembered: {told}"
+        case ["check", idea, number, *_]:
+            return f"{idea}.{number}: {told}"
+        case ["final", *_]:
+            return f"again, on fresh seeds: {told}"
+        case ["rival", *_]:
+            return f"the kernel to beat, again: {told}"
+    return told

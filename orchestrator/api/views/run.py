@@ -1,0 +1,225 @@
+"""Reads a run's page out of its trace, which works alike while it is going and after it has ended."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.conversation import LlmUse
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.contracts.jobs import Candidate
+from agent_runtime.contracts.messages import Optimized
+from agent_runtime.contracts.problem import Machine
+from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.contracts.search import Cost, SearchedIdea
+from agent_runtime.contracts.steps import Review
+from agent_runtime.contracts.tasks import Proposal
+from agent_runtime.contracts.verdict import GateResult, Timing
+from orchestrator.api.views import listing
+from orchestrator.api.views.narration import gist
+from orchestrator.storage.run_store import RunSummary
+
+
+class AttemptView(Contract):
+    id: str
+    author: Literal["generator", "model"]
+    move: str
+    parent: str | None = None
+    idea: int | None = None
+    sketch: str = ""
+    """The generator's. A model's belongs to its idea."""
+    state: Literal["running", "correct", "rejected", "undecided", "bad reply", "unfinished"] = "running"
+    """`unfinished` if the run ended first."""
+    diagnosis: str = ""
+    advice: str = ""
+    gates: tuple[GateResult, ...] = ()
+    timing: Timing | None = None
+    kernel_sha256: str = ""
+    code: str = ""
+    is_kept: bool = False
+    """It passed the gates, and is `kernel.py`."""
+
+
+class Moment(Contract):
+    at: str
+    sender: str
+    recipient: str
+    kind: str
+    text: str
+    duration_s: float | None
+
+
+class Conditions(Contract):
+    """What the kernel was made and timed under."""
+
+    eval: bool = False
+    tf32: bool = False
+    freeze: bool = False
+    max_autotune: bool = False
+    sizes: dict[str, str]
+    """Those that differ from the problem file's."""
+
+
+class RunView(Contract):
+    summary: RunSummary
+    source: str
+    machine: Machine | None
+    input_shapes: tuple[str, ...]
+    conditions: Conditions
+    outlook: str
+    ideas: list[SearchedIdea]
+    attempts: list[AttemptView]
+    timeline: list[Moment]
+    cost: Cost
+    kernel: str | None
+    receipt: Receipt | None
+    listings: dict[str, list[listing.Row]]
+    """If asked for: `problem`, `kernel`, and `code ID` and `diff ID` for each attempt."""
+    order: dict[str, Any] | None = None
+    """Of a stack's run that has ended, the arguments of `optimize` that repeat it."""
+
+
+def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized | None, highlight: bool) -> RunView:
+    reader = _Reader(summary.id)
+    for envelope in trace:
+        reader.read(envelope)
+    kept = _kept(list(reader.attempts.values()), delivered.receipt) if delivered else None
+    unjudged: dict[str, Any] = {"state": "running" if summary.state == "running" else "unfinished"}
+    attempts = [AttemptView(**unjudged | fields, is_kept=name == kept) for name, fields in reader.attempts.items()]
+    has_kernel = delivered and delivered.outcome != "unchanged"
+    texts = {"problem": reader.source, "kernel": delivered.kernel if delivered and has_kernel else ""}
+    texts |= {f"code {attempt.id}": attempt.code for attempt in attempts}
+    listings = {name: listing.rows(text) for name, text in texts.items() if text and highlight}
+    for attempt in attempts if highlight else ():
+        if attempt.code and (before := texts.get(f"code {attempt.parent}")):
+            listings[f"diff {attempt.id}"] = listing.changes(before, attempt.code)
+    return RunView(
+        summary=summary,
+        source=reader.source,
+        machine=reader.prepared.get("machine"),
+        input_shapes=reader.prepared.get("input_shapes", ()),
+        conditions=Conditions(
+            **reader.problem, sizes=reader.prepared.get("sizes", reader.problem.get("overrides", {}))
+        ),
+        outlook=reader.outlook,
+        ideas=reader.ideas,
+        attempts=attempts,
+        timeline=reader.timeline,
+        cost=delivered.receipt.cost if delivered else Cost.of(reader.uses),
+        kernel=delivered.kernel if delivered else None,
+        receipt=delivered.receipt if delivered else None,
+        listings=listings,
+    )
+
+
+def _kept(attempts: list[dict[str, Any]], receipt: Receipt) -> str | None:
+    """Two attempts can be the same code."""
+    winner = receipt.search.winner if receipt.search else None
+    same = [a["id"] for a in attempts if a.get("state") == "correct" and a["kernel_sha256"] == receipt.kernel_sha256]
+    return winner if winner in same else next(iter(same), None)
+
+
+class _Reader:
+    def __init__(self, run_id: str) -> None:
+        self._run_id, self._requests = run_id, dict[str, Envelope]()
+        self.source = self.outlook = self._sketch = ""
+        self.problem: dict[str, Any] = {}
+        self.prepared: dict[str, Any] = {}
+        self.attempts: dict[str, dict[str, Any]] = {}
+        self.ideas: list[SearchedIdea] = []
+        self.uses: list[LlmUse] = []
+        self.timeline: list[Moment] = []
+
+    def read(self, envelope: Envelope) -> None:
+        request, kind = self._requests.get(envelope.parent_id or ""), envelope.payload_type
+        if not envelope.parent_id:
+            self._requests[envelope.id] = envelope
+            self._asked(envelope, self._key(envelope))
+        elif kind == "model":
+            self.uses.append(envelope.read(LlmUse))
+        elif kind == "result" and request:
+            self._answered(request.payload_type, self._key(request), envelope)
+        text = gist(request, envelope) or self._aside(envelope)
+        self.timeline.append(
+            Moment(
+                at=envelope.timestamp,
+                sender=envelope.sender,
+                recipient=envelope.recipient,
+                kind=kind,
+                text=text,
+                duration_s=envelope.duration_s or envelope.payload.get("duration_s"),
+            )
+        )
+
+    def _key(self, request: Envelope) -> list[str]:
+        return request.id.removeprefix(f"{self._run_id}.").split(".")[:-1]
+
+    def _aside(self, envelope: Envelope) -> str:
+        payload = envelope.payload
+        if envelope.payload_type == "model":
+            return f"{self.uses[-1].model}: {self.uses[-1].usage.total_tokens:,} tokens"
+        return str(payload.get("message") or payload.get("tool") or payload.get("outcome") or "")
+
+    def _asked(self, request: Envelope, key: list[str]) -> None:
+        payload = request.payload
+        match request.payload_type, key:
+            case "plan", _:
+                self.problem, self.source = payload["problem"], payload["problem"]["source"]
+            case "generate", _:
+                name = _generated(key)
+                self.attempts[name] = {
+                    "id": name,
+                    "author": "generator",
+                    "move": "recall" if len(key) > 1 else "generate",
+                    "sketch": self._sketch,
+                }
+            case "sketch" | "write", [_, idea, turn]:
+                earlier = payload.get("earlier") or {}
+                found = {"author": "model", "move": payload.get("move", "write"), "parent": earlier.get("id")}
+                self.attempts[f"{idea}.{turn}"] = {"id": f"{idea}.{turn}", "idea": int(idea), **found}
+            case "assemble", [*_, "0", "0"]:
+                self.attempts["0.0"] = {"id": "0.0", "author": "model", "move": "recall", "code": payload["code"]}
+
+    def _answered(self, kind: str, key: list[str], reply: Envelope) -> None:
+        payload = reply.payload
+        attempt = self.attempts.get(".".join(key[1:3] if key[0] == "check" else key[-2:]), {})
+        if payload.get("out_of_budget") or payload.get("stopped"):
+            if kind != "diagnose":
+                self.attempts.pop(attempt.get("id", ""), None)
+            return
+        if payload.get("fault") and kind in ("sketch", "write", "assemble"):
+            attempt |= {"state": "rejected" if kind == "assemble" else "bad reply", "diagnosis": payload["fault"]}
+            return
+        match kind:
+            case "plan":
+                self.prepared = payload["inspection"]["prepared"]
+            case "design":
+                self._sketch = payload["sketch"]
+            case "generate":
+                candidate = reply.read(Candidate)
+                self.attempts[_generated(key)]["code"] = candidate.excerpt or candidate.source
+            case "propose":
+                proposal = reply.read(Proposal)
+                self.outlook = self.outlook or proposal.outlook
+                first = len(self.ideas) + 1
+                self.ideas += [SearchedIdea(**dict(idea), number=k) for k, idea in enumerate(proposal.ideas, first)]
+            case "sketch":
+                self.ideas[int(key[1]) - 1] = self.ideas[int(key[1]) - 1].model_copy(update={"sketch": payload["text"]})
+            case "write":
+                attempt["code"] = payload["code"]
+            case "diagnose":
+                attempt["advice"] = payload["advice"]
+            case "verify":
+                self._judged(key, attempt, reply.read(Review))
+
+    def _judged(self, key: list[str], attempt: dict[str, Any], review: Review) -> None:
+        verdict = review.verdict
+        if key[0] in ("final", "rival"):
+            attempt = next((a for a in self.attempts.values() if a.get("kernel_sha256") == verdict.kernel_sha256), {})
+        elif key[0] != "check":
+            attempt = self.attempts.get(_generated(key), {})
+        attempt |= {"state": "correct" if verdict.accepted else review.finding, "diagnosis": review.diagnosis}
+        attempt |= {"gates": verdict.gates, "timing": verdict.timing, "kernel_sha256": verdict.kernel_sha256}
+
+
+def _generated(key: list[str]) -> str:
+    return f"G{int(key[0]) + 1}" if key[0].isdecimal() else "G0" if key[0] == "recall" else ""

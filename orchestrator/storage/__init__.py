@@ -1,0 +1,1 @@
+"""Where runs, verdicts and memory are kept, and their backups."""

@@ -1,0 +1,119 @@
+"""A run on disk: `run.json` says what was asked, and `trace.jsonl` holds every envelope, one to a line.
+
+The `json` module reads and writes both, because pydantic refuses a path that is not valid Unicode.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from agent_runtime.contracts.base import explain
+from agent_runtime.contracts.envelope import Envelope
+from agent_runtime.errors import InputError, ProviderError
+from agent_runtime.files import write_whole
+from orchestrator.storage.record import Record, Run
+
+RUN, TRACE = "run.json", "trace.jsonl"
+ENDINGS = ("delivered", "error")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    run: Run
+
+    @classmethod
+    def create(cls, runs: Path, run: Run) -> "RunFolder":
+        path = runs / run.id
+        try:
+            path.mkdir(parents=True, mode=0o700)
+            write_whole(path, {TRACE: "", RUN: json.dumps(run.model_dump(), indent=2) + "\n"})
+        except OSError as error:
+            raise InputError(f"cannot keep the run in {runs}: {error.strerror}; set FUSEWRIGHT_HOME") from None
+        return cls(path, run)
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        try:
+            stored = json.loads((path / RUN).read_bytes())
+            if isinstance(stored, dict) and stored.get("version") != Run.model_fields["version"].default:
+                raise InputError(f"{path} has format version {stored.get('version')}; upgrade Fusewright to open it")
+            return cls(path, Run.model_validate(stored))
+        except ValidationError as error:
+            raise InputError(f"{path / RUN} is damaged: {explain(error)}") from None
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {path / RUN}: {error}") from None
+
+    def trace(self) -> list[Envelope]:
+        envelopes = []
+        for number, line in enumerate(self._whole_lines().splitlines(), 1):
+            try:
+                envelopes += [Envelope.model_validate(json.loads(line))] if line.strip() else []
+            except ValueError as error:
+                cause = explain(error) if isinstance(error, ValidationError) else error
+                raise InputError(f"{self.path / TRACE}, line {number} is damaged: {cause}") from None
+        return envelopes
+
+    def record(self) -> Record:
+        return Record.of(self.run, self.trace())
+
+    @property
+    def interrupted(self) -> bool:
+        trace = self.trace()
+        return not trace or trace[-1].payload_type not in ENDINGS
+
+    @property
+    def can_go_on(self) -> bool:
+        """It was interrupted, or a provider failed."""
+        return self.interrupted or self.trace()[-1].payload.get("kind") == ProviderError.__name__
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The right to append. The kernel drops the lock if this process is killed."""
+        with (self.path / TRACE).open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"run {self.run.id} is still going in another process") from None
+            file.truncate(len(self._whole_lines()))
+            yield
+
+    def append(self, envelope: Envelope) -> None:
+        with (self.path / TRACE).open("ab") as file:
+            file.write(json.dumps(envelope.model_dump()).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _whole_lines(self) -> bytes:
+        """A crash can leave half a line at the end. Its step is simply done again."""
+        data = (self.path / TRACE).read_bytes() if (self.path / TRACE).exists() else b""
+        return data[: data.rfind(b"\n") + 1]
+
+
+def stored_runs(runs: Path) -> Iterator[RunFolder]:
+    """The newest first. One damaged run does not hide the others."""
+    for path in sorted(runs.glob(f"*/{RUN}"), key=lambda path: path.stat().st_mtime_ns, reverse=True):
+        with contextlib.suppress(InputError):
+            folder = RunFolder.open(path.parent)
+            folder.trace()
+            yield folder
+
+
+def find_run(runs: Path, wanted: str | None) -> RunFolder:
+    """By id, by its own folder or by its output folder; given nothing, the newest that was interrupted."""
+    for path in (runs / wanted, Path(wanted)) if wanted else ():
+        if (path / RUN).is_file():
+            return RunFolder.open(path)
+    for folder in stored_runs(runs):
+        matches = folder.run.out == str(Path(wanted).resolve()) if wanted else folder.can_go_on
+        if matches and not folder.run.problem.live:
+            return folder
+    raise InputError(
+        f"{wanted} is not a run's id, folder or output folder" if wanted else f"no interrupted run in {runs}"
+    )

@@ -1,0 +1,1 @@
+"""What a run does next, as a pure function of its record."""

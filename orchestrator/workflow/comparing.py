@@ -1,0 +1,23 @@
+"""Comparing two kernels that were timed apart. The answer can be that the timings do not decide."""
+
+from agent_runtime.contracts.verdict import NO_GAIN, Interval, Standing, Timing
+from orchestrator.workflow.judging import Proven, beats
+
+
+def compared(challenger: Proven, holder: Proven) -> Standing:
+    ours, theirs = challenger.review.verdict.timing, holder.review.verdict.timing
+    if ours and theirs and (ours.contention or theirs.contention):
+        return "inconclusive"
+    if beats(ours and _widened(ours), theirs and _widened(theirs)):
+        return "faster"
+    seems_faster = ours and theirs and theirs.kernel_ms.median > NO_GAIN * ours.kernel_ms.median
+    return "inconclusive" if seems_faster else "no faster"
+
+
+def _widened(timing: Timing) -> Timing:
+    """The time of an unsteady kernel may lie anywhere between its times alone and interleaved."""
+    if timing.steady or not timing.solo_ms:
+        return timing
+    own, solo_ms = timing.kernel_ms, timing.solo_ms.median
+    either = Interval(median=own.median, low=min(own.low, solo_ms), high=max(own.high, solo_ms))
+    return timing.model_copy(update={"kernel_ms": either})

@@ -1,0 +1,217 @@
+"""Turns a finished run into what the user is given: a kernel's text and its receipt."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_runtime.contracts.envelope import Envelope, Failure, now
+from agent_runtime.contracts.messages import Optimized
+from agent_runtime.contracts.problem import FROZEN, Problem, sha256
+from agent_runtime.contracts.receipt import Attempt, Receipt
+from agent_runtime.contracts.schedule import outcome_of
+from agent_runtime.contracts.search import Search
+from agent_runtime.contracts.verdict import Timing
+from agent_runtime.errors import FusewrightError, NoKernelError, UndecidedError
+from agent_runtime.units import counted, show_time
+from agent_runtime.version import VERSION
+from orchestrator.storage.record import Run
+from orchestrator.workflow.advance import Finished
+
+_FROM_THE_VERDICT = (
+    "kernel_sha256",
+    "machine",
+    "evidence",
+    "isolation",
+    "seed",
+    "gates",
+    "timing",
+    "deterministic",
+    "degenerate",
+    "resources",
+)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    kernel: str
+    receipt: Receipt
+
+    @property
+    def result(self) -> Optimized:
+        return Optimized(
+            run_id=self.receipt.run_id, outcome=self.receipt.outcome, kernel=self.kernel, receipt=self.receipt
+        )
+
+    @property
+    def ending(self) -> tuple[str, str]:
+        """The run's state, and a sentence."""
+        if not self.failure:
+            return self.receipt.outcome, self.receipt.summary
+        return "failed" if self.receipt.search and self.receipt.search.failure else "unverified", str(self.failure)
+
+    @property
+    def speedup(self) -> float | None:
+        timing = self.receipt.timing
+        return timing.credit(timing.best_baseline) if timing and timing.is_faster else None
+
+    def as_reply(self, message: Envelope) -> Envelope:
+        """After a failure it is never a `result`, though it carries the best kernel so far."""
+        reply = message.reply("result", self.result)
+        if not (failure := self.failure):
+            return reply
+        return reply.model_copy(
+            update={"payload_type": "error", "payload": reply.payload | Failure.of(failure).model_dump()}
+        )
+
+    @property
+    def failure(self) -> FusewrightError | None:
+        """Why a run with a kernel has not succeeded: the search was cut short, or nothing could check the kernel."""
+        if not (failure := self.receipt.search and self.receipt.search.failure):
+            is_unverified = self.receipt.outcome == "unverified"
+            return (
+                UndecidedError(
+                    f"cannot be decided: the kernel is written, and its evidence is only `{self.receipt.evidence}`"
+                )
+                if is_unverified
+                else None
+            )
+        kept = (
+            "the reference stands in for a kernel"
+            if self.receipt.outcome == "unchanged"
+            else "the best kernel so far is kept"
+        )
+        return failure.model_copy(update={"message": f"the search failed ({failure.message}); {kept}"}).error()
+
+
+def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
+    """Raises `NoKernelError`, or what ended the search, if a kernel was wanted and none was correct."""
+    plan, search, best = finished.plan, finished.search, finished.best or finished.unverified
+    prepared, reference = plan.inspection.prepared, plan.inspection.reference
+    receipt = Receipt(
+        fusewright=VERSION,
+        run_id=run.id,
+        created=now(),
+        outcome="unchanged",
+        summary="",
+        problem=run.problem.filename,
+        problem_sha256=sha256(run.problem.source),
+        kernel_sha256=sha256(reference),
+        sizes=prepared.sizes,
+        input_shapes=prepared.input_shapes,
+        serves=prepared.serves,
+        eval=run.problem.eval,
+        tf32=run.problem.tf32,
+        freeze=run.problem.freeze,
+        dsl=prepared.dsl,
+        framework=prepared.problem.framework,
+        machine=finished.attempts[-1][1].verdict.machine if finished.attempts else prepared.machine,
+        left_to_pytorch=plan.inspection.partition.delegated,
+        notes=(*prepared.notes, *finished.notes),
+        attempts=tuple(
+            Attempt(
+                kernel_sha256=review.verdict.kernel_sha256,
+                schedule=candidate.schedule,
+                trials=candidate.trials,
+                gates=review.verdict.gates,
+                timing=review.verdict.timing,
+            )
+            for candidate, review in finished.attempts
+        ),
+        search=search,
+        cost=finished.cost,
+        description=run.described.description if run.described else None,
+    )
+    if not best:
+        summary = " ".join(filter(None, [_why_unchanged(finished), _fruitless(search) if search else ""]))
+        return Delivery(reference, receipt.model_copy(update={"summary": summary}))
+    verdict = best.review.verdict
+    delegated = verdict.left_to_pytorch if best.attempt else finished.attempts[-1][0].partition.delegated
+    told = [f"The kernel is {best.review.diagnosis}.", _origin(finished), FROZEN if run.problem.freeze else ""]
+    proven = {field: getattr(verdict, field) for field in _FROM_THE_VERDICT} | {
+        "outcome": outcome_of(delegated) if verdict.accepted else "unverified",
+        "summary": " ".join(filter(None, told)),
+        "left_to_pytorch": delegated,
+        "rewrites": () if best.attempt else finished.attempts[-1][0].partition.rewrites,
+        "notes": (*verdict.notes, *finished.notes, *_unpromised(run, finished), *_time_again(run, verdict.timing, out)),
+        "author": "model" if best.attempt else "generator",
+        "remembered": finished.remembered,
+    }
+    return Delivery(best.source, receipt.model_copy(update=proven))
+
+
+def _time_again(run: Run, timing: Timing | None, out: Path | None) -> list[str]:
+    """A stack does not know where its caller keeps the files, so there they go by their names."""
+    if not (timing and timing.is_inconclusive):
+        return []
+    if run.problem.live:
+        return ["to time it again, repeat the call of `fusewright.optimize` on a quiet machine"]
+    folder = out.absolute() if out and run.file else Path()
+    words = [run.file or run.problem.filename, str(folder / "kernel.py"), "--receipt", str(folder / "receipt.json")]
+    if run.problem.timeout_s != Problem.model_fields["timeout_s"].default:
+        words += ["--timeout", f"{run.problem.timeout_s:g}"]
+    command = os.fsencode(shlex.join(words)).decode(errors="replace")
+    return [f"to time it again on a quiet machine: fusewright verify {command}"]
+
+
+def _unpromised(run: Run, finished: Finished) -> list[str]:
+    """Release 0.1.0 held copies of weights unasked, and a run that it made can still be resumed."""
+    if run.problem.freeze or not finished.best or finished.best.attempt or not finished.attempts[-1][0].schedule.holds:
+        return []
+    return ["an earlier release made this kernel, and it may miss an edit of its weights; run `optimize` again"]
+
+
+def _why_unchanged(finished: Finished) -> str:
+    plan, search = finished.plan, finished.search
+    review = finished.attempts[-1][1] if finished.attempts else None
+    if review and review.verdict.accepted:
+        return f"The generated kernel was {review.diagnosis}. It was discarded."
+    if not (plan.worthwhile or plan.beyond_generator):
+        return f"No kernel is worth writing: {plan.reason}."
+    cause = finished.generator_failure or (
+        f"every attempt was rejected; the last {review.diagnosis}" if review else plan.reason
+    )
+    is_answered = search and (
+        (search.ending == "planner stopped" and not search.attempts) or any(a.is_correct for a in search.attempts)
+    )
+    if is_answered or (plan.budget and not search):
+        return f"The generator has no kernel: {cause}."
+    if not search:
+        raise NoKernelError(cause)
+    told = f"{cause}. {_fruitless(search)} It took {finished.cost}"
+    if search.failure:
+        raise search.failure.model_copy(
+            update={"message": f"the search failed ({search.failure.message}), and {told}"}
+        ).error()
+    raise NoKernelError(told)
+
+
+def _fruitless(search: Search) -> str:
+    if not search.attempts:
+        return f"Models wrote nothing ({search.ending}). {search.outlook}".rstrip()
+    correct = sum(attempt.is_correct for attempt in search.attempts)
+    told = f"Models made {counted(len(search.attempts), 'attempt')} ({search.ending})"
+    if search.runner_up:
+        return (
+            f"{told}: {correct} correct, and the timing did not decide whether attempt {search.runner_up} is faster. "
+            "Its code is in the receipt; repeat the run on a quiet machine to compare them."
+        )
+    return (
+        f"{told}: {correct} correct, none clearly faster."
+        if correct
+        else f"{told}, none correct; the last: {search.attempts[-1].diagnosis.rstrip('.')}."
+    )
+
+
+def _origin(finished: Finished) -> str:
+    search = finished.search
+    told = [f"It was remembered from run {finished.remembered}, and verified again."] if finished.remembered else []
+    if search and search.winner and finished.best and (own := finished.best.review.verdict.timing):
+        rival = "the best before it" if finished.recalled else "the generator's"
+        other = search.rival
+        versus = f", and {rival} {show_time(other.kernel_ms.median)}" if other and not other.contention else ""
+        takes = "" if own.contention else f"; it takes {show_time(own.kernel_ms.median)}{versus}"
+        told.append(f"A model wrote it{takes}.")
+    elif search and not search.winner and finished.best:
+        told.append(_fruitless(search))
+    return " ".join(told)

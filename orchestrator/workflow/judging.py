@@ -1,0 +1,75 @@
+"""Putting a model's code through the gates, and deciding whether it has beaten the kernel in hand."""
+
+from dataclasses import dataclass
+
+from agent_runtime.builtin.kernel_gen import FINISH, KERNEL_GEN
+from agent_runtime.builtin.verifier import VERIFIER
+from agent_runtime.contracts.jobs import AssembleJob
+from agent_runtime.contracts.problem import Inspection, sha256
+from agent_runtime.contracts.search import LlmAttempt
+from agent_runtime.contracts.steps import Review, VerifyRequest
+from agent_runtime.contracts.verdict import Timing
+from orchestrator.workflow.steps import Asker
+
+
+@dataclass(frozen=True)
+class Proven:
+    """A kernel, and what the gates made of it."""
+
+    source: str
+    review: Review
+    attempt: LlmAttempt | None = None
+    """None for the generator's."""
+
+    @property
+    def is_of_use(self) -> bool:
+        return self.review.verdict.accepted and self.review.finding != "no faster"
+
+
+def allowed_ops(inspection: Inspection) -> tuple[str, ...]:
+    """What the generator leaves to PyTorch, unless that is everything: a wrapper is no kernel."""
+    partition = inspection.partition
+    return partition.unsupported_ops if partition.regions else ()
+
+
+def verified(asker: Asker, inspection: Inspection, purpose: str, source: str, left_s: float | None = None) -> Review:
+    """The step's id holds the kernel's hash, so no stored verdict can pass for another kernel's.
+
+    Raises `BudgetError` if the gates take longer than `left_s`.
+    """
+    request = VerifyRequest(
+        problem=inspection.prepared,
+        source=source,
+        other_batches=inspection.graph.other_batches(),
+        allow_ops=allowed_ops(inspection),
+        strict=True,
+        time_limit_s=None if left_s is None else max(round(left_s, 3), 0),
+    )
+    return asker.ask(VERIFIER.name, VERIFIER.main, f"{purpose}.{sha256(source)[:8]}.0", request)
+
+
+def judged(
+    asker: Asker, inspection: Inspection, attempt: LlmAttempt, left_s: float | None = None
+) -> tuple[LlmAttempt, Proven | None]:
+    job = AssembleJob(prepared=inspection.prepared, graph=inspection.graph, code=attempt.code)
+    assembled = asker.ask(KERNEL_GEN.name, FINISH, f"assemble.{sha256(attempt.code)[:8]}.{attempt.id}", job)
+    if assembled.fault:
+        return attempt.model_copy(update={"finding": "rejected", "diagnosis": assembled.fault}), None
+    review = verified(asker, inspection, f"check.{attempt.id}", assembled.source, left_s)
+    attempt = with_review(attempt, review)
+    return attempt, Proven(
+        assembled.source, review, attempt
+    ) if review.verdict.accepted or review.verdict.undecided else None
+
+
+def with_review(attempt: LlmAttempt, review: Review) -> LlmAttempt:
+    found = {name: getattr(review.verdict, name) for name in ("kernel_sha256", "gates", "timing")}
+    return attempt.model_copy(update={**found, "finding": review.finding, "diagnosis": review.diagnosis})
+
+
+def beats(challenger: Timing | None, holder: Timing | None) -> bool:
+    """By the whole interval; and against eager too, so that a machine that has grown quieter wins nothing."""
+    if not (challenger and holder):
+        return False
+    ours, theirs = (timing.baselines["eager"].speedup.median for timing in (challenger, holder))
+    return challenger.kernel_ms.high < holder.kernel_ms.low and ours > theirs

@@ -1,0 +1,65 @@
+"""What a finished run adds to memory."""
+
+from agent_runtime.contracts.search import Search
+from agent_runtime.core.replies import clipped
+from agent_runtime.units import show_time
+from agent_runtime.version import VERSION
+from orchestrator.storage.recall import Memory, Remembered, key_of, recall
+from orchestrator.storage.record import Run
+from orchestrator.workflow.advance import Finished
+from orchestrator.workflow.judging import Proven
+
+MOST_LESSONS = 12
+
+
+def learn(memory: Memory, run: Run, finished: Finished) -> None:
+    """A model's kernel gives way only to a faster one, or when it has failed."""
+    if not run.recalls:
+        return
+    known = recall(memory, key := key_of(finished.plan.inspection))
+    changes: dict[str, object] = {}
+    if finished.attempts:
+        candidate, review = finished.attempts[-1]
+        schedule = candidate.schedule if Proven(candidate.source, review).is_of_use else None
+        # On a busy machine the choice among schedules was partly luck, and a later run should make it again.
+        if not (review.verdict.timing and review.verdict.timing.contention):
+            first_run = known.schedule_run if schedule == known.schedule else run.id
+            changes |= {"schedule": schedule, "schedule_run": first_run, "schedule_release": VERSION}
+    if finished.recalled and not finished.recalled.is_correct:
+        known = known.model_copy(update={"code": "", "code_ms": None, "searched": None})
+    changes |= _code(known, run, finished)
+    if search := finished.search:
+        changes["lessons"] = tuple(dict.fromkeys([*known.lessons, *_lessons(search)]))[-MOST_LESSONS:]
+        had_its_chance = search.ending == "planner stopped" or any(attempt.is_correct for attempt in search.attempts)
+        changes |= (
+            {"searched": search.budget, "searched_by": finished.plan.team}
+            if had_its_chance and not search.failure
+            else {}
+        )
+    if known.version == 1 and (learnt := known.model_copy(update=changes)) != Remembered():
+        memory.write(key, learnt.model_dump_json())
+
+
+def _code(known: Remembered, run: Run, finished: Finished) -> dict[str, object]:
+    """A kernel that may be the faster is remembered too, so that comparing it again costs nothing."""
+    written, search = finished.best and finished.best.attempt, finished.search
+    if written and written.move == "recall":
+        return {"code_has_won": True}
+    if written:
+        time_ms = written.time_ms if written.quiet_timing else None
+        if finished.recalled or known.code_ms is None or (time_ms is not None and time_ms <= known.code_ms):
+            return {"code": written.code, "code_run": run.id, "code_ms": time_ms, "code_has_won": True}
+    elif search and search.runner_up and not known.code:
+        code = next(attempt.code for attempt in search.attempts if attempt.id == search.runner_up)
+        return {"code": code, "code_run": run.id, "code_ms": None, "code_has_won": False}
+    return {}
+
+
+def _lessons(search: Search) -> list[str]:
+    lessons = [
+        a.lesson or clipped(f"A kernel {a.diagnosis}", 250) for a in search.attempts if a.gates and not a.is_correct
+    ]
+    for idea in search.ideas:
+        if times := [a.time_ms for a in search.attempts if a.idea == idea.number and a.quiet_timing]:
+            lessons.append(f"The idea '{idea.title}' reached {show_time(min(times))}.")
+    return lessons

@@ -1,0 +1,290 @@
+"""The models' search, as a pure function of the run's record.
+
+It goes in rounds. A round's attempts are chosen, and given their shares of the budget, before any of them starts, so
+the same record always gives the same tree, in whatever order the results came.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from agent_runtime.builtin.designer import DESIGNER, SKETCH
+from agent_runtime.builtin.kernel_gen import KERNEL_GEN, WRITE
+from agent_runtime.builtin.planner import PLANNER, PROPOSE
+from agent_runtime.builtin.verifier import DIAGNOSE, VERIFIER
+from agent_runtime.contracts.conversation import LlmUse, SearchBudget
+from agent_runtime.contracts.envelope import Failure
+from agent_runtime.contracts.problem import sha256
+from agent_runtime.contracts.search import Ending, LlmAttempt, Search, SearchedIdea
+from agent_runtime.contracts.steps import Review
+from agent_runtime.contracts.tasks import Allowance, Answer, DiagnoseTask, Situation, SketchTask, Task, WriteTask
+from agent_runtime.contracts.verdict import Standing, Timing
+from agent_runtime.errors import BudgetError, CancelledError, FusewrightError, ProviderError
+from orchestrator.storage.record import Record
+from orchestrator.workflow.comparing import compared
+from orchestrator.workflow.ideas import Branch, Choice, choose
+from orchestrator.workflow.judging import Proven, judged, verified, with_review
+from orchestrator.workflow.steps import Asker, Step, WaitingError
+
+MOST_PROPOSALS, MOST_FINALISTS = 3, 3
+_JUDGED_ONCE = (
+    "the time budget ran out before the best kernels were judged again side by side, so the choice rests on their "
+    "first verdicts, and the winner's time may be a lucky one"
+)
+
+
+@dataclass(frozen=True)
+class Purse:
+    tokens: float
+    usd: float | None
+    seconds: float
+
+    def share(self, ways: int) -> "Purse":
+        return Purse(self.tokens / ways, None if self.usd is None else self.usd / ways, self.seconds)
+
+    def less(self, uses: Sequence[LlmUse], seconds: float) -> "Purse":
+        tokens, usd = sum(use.usage.total_tokens for use in uses), sum(use.cost_usd or 0 for use in uses)
+        return Purse(self.tokens - tokens, None if self.usd is None else self.usd - usd, self.seconds - seconds)
+
+    def after(self, *askers: Asker, also: tuple[str, ...] = ()) -> "Purse":
+        """They worked side by side, so only the slowest one's time counts."""
+        uses = [use for asker in askers for use in asker.uses(*also)]
+        return self.less(uses, max(asker.spent_s for asker in askers))
+
+
+@dataclass
+class Searcher:
+    record: Record
+    budget: SearchBudget
+    situation: Situation
+    holder: Proven | None
+    """The kernel to beat."""
+    branches: list[Branch] = field(default_factory=list)
+    proven: list[Proven] = field(default_factory=list)
+    outlook: str = ""
+    failure: Failure | None = None
+    unjudged: str | None = None
+    """An attempt whose gates were stopped because the time ran out."""
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        whole = Purse(self.budget.tokens, self.budget.usd, self.budget.seconds)
+        self._purse = whole.less(self.record.run.earlier_calls, 0)
+        self._rival: Timing | None = None
+        self._runner_up: str | None = None
+        self._width, self._proposals = 1 if self._is_untimed else self.budget.parallel, 0
+
+    def run(self) -> tuple[Search, Proven | None]:
+        """The search's account, and its kernel if that beat the holder. Raises `WaitingError`."""
+        while not (ending := self._turn()):
+            pass
+        winner = self._winner()
+        search = Search(
+            budget=self.budget,
+            outlook=self.outlook,
+            ending="failed" if self.failure else ending,
+            failure=self.failure,
+            ideas=tuple(
+                SearchedIdea(**b.idea.model_dump(), number=b.number, sketch=b.sketch.text if b.sketch else "")
+                for b in self.branches
+            ),
+            attempts=tuple(self._attempts),
+            winner=winner.attempt.id if winner and winner.attempt else None,
+            rival=self._rival,
+            runner_up=None if winner else self._runner_up,
+        )
+        return search, winner
+
+    @property
+    def unverified(self) -> Proven | None:
+        """The latest whose values could not be checked."""
+        return next((proven for proven in reversed(self.proven) if proven.review.verdict.undecided), None)
+
+    @property
+    def _attempts(self) -> list[LlmAttempt]:
+        return [attempt for branch in self.branches for attempt in branch.attempts]
+
+    def _turn(self) -> Ending | None:
+        if self.failure:
+            return "failed"
+        if self.unjudged:
+            return "budget spent"
+        if self._is_untimed and any(p.is_of_use or self._is_beyond_checking for p in self.proven):
+            return "nothing to time"
+        if (left := self.budget.attempts - len(self._attempts)) <= 0:
+            return "attempts spent"
+        best_ms = min([self.situation.best_ms or float("inf"), *(attempt.time_ms for attempt in self._attempts)])
+        history = (*self.situation.history, *(branch.told() for branch in self.branches))
+        now = self.situation.model_copy(
+            update={"history": history, "best_ms": best_ms if best_ms < float("inf") else None}
+        )
+        if choices := choose(self.branches, best_ms, min(self._width, left)):
+            return self._round(choices, now)
+        return self._propose(now) if self._proposals < MOST_PROPOSALS else "out of ideas"
+
+    @property
+    def _is_untimed(self) -> bool:
+        return bool(self.situation.inspection.prepared.machine.emulates)
+
+    @property
+    def _is_beyond_checking(self) -> bool:
+        absent = self.situation.inspection.prepared.machine.emulates
+        return bool(absent and not absent.has_stand_in)
+
+    def _propose(self, now: Situation) -> Ending | None:
+        self._proposals += 1
+        asker, key = Asker(self.record), f"propose.{self._proposals}"
+        task = Task(allowance=self._allowance(self._purse, asker, PLANNER.name, key), situation=now)
+        try:
+            proposal = asker.ask(PLANNER.name, PROPOSE, key, task)
+        except FusewrightError as error:
+            self._fail(error)
+            return None
+        self._purse = self._purse.after(asker)
+        self.outlook = self.outlook or proposal.outlook or proposal.fault or ""
+        for idea in proposal.ideas:
+            self.branches.append(Branch(len(self.branches) + 1, idea))
+        if proposal.fault:
+            return "budget spent" if proposal.out_of_budget else "bad reply"
+        return None if proposal.ideas else "planner stopped"
+
+    def _round(self, choices: list[Choice], now: Situation) -> Ending | None:
+        askers, waiting, is_short = [Asker(self.record) for _ in choices], list[Step](), False
+        for choice, asker in zip(choices, askers, strict=True):
+            try:
+                self._attempt(choice, now, asker, self._purse.share(len(choices)))
+            except WaitingError as wait:
+                waiting += wait.steps
+            except BudgetError:
+                is_short = True
+            except FusewrightError as error:
+                self._fail(error)
+        if waiting:
+            raise WaitingError(*waiting)
+        self._purse = replace(self._purse, seconds=0) if self.unjudged else self._purse.after(*askers)
+        self._width = 1 if is_short else self._width  # What is too little for each of several may do for one.
+        return "budget spent" if is_short and len(choices) == 1 else None
+
+    def _attempt(self, choice: Choice, now: Situation, asker: Asker, purse: Purse) -> None:
+        branch, parent = choice.branch, choice.parent
+        branch.turns += 1
+        name = f"{branch.number}.{branch.turns}"
+        attempt = LlmAttempt(
+            id=name,
+            idea=branch.number,
+            parent=parent.id if parent else None,
+            move=choice.move,
+            finding="bad reply",
+            diagnosis="",
+        )
+
+        def failed(answer: Answer) -> bool:
+            if answer.out_of_budget:
+                raise BudgetError(answer.fault)
+            if answer.fault:
+                branch.attempts.append(attempt.model_copy(update={"diagnosis": answer.fault}))
+            return bool(answer.fault)
+
+        if not branch.sketch:
+            allowance = self._allowance(purse, asker, DESIGNER.name, key := f"sketch.{name}")
+            sketch = asker.ask(
+                DESIGNER.name, SKETCH, key, SketchTask(allowance=allowance, situation=now, idea=branch.idea)
+            )
+            if failed(sketch):
+                return
+            branch.sketch = sketch
+        allowance = self._allowance(purse, asker, KERNEL_GEN.name, key := f"write.{name}")
+        task = WriteTask(
+            allowance=allowance, situation=now, idea=branch.idea, sketch=branch.sketch, move=choice.move, earlier=parent
+        )
+        written = asker.ask(KERNEL_GEN.name, WRITE, key, task)
+        if failed(written):
+            return
+        if written.stopped:
+            branch.closed = True
+            return
+        attempt = attempt.model_copy(update={"code": written.code})
+        try:
+            attempt, proven = judged(asker, now.inspection, attempt, purse.after(asker).seconds)
+        except BudgetError as error:
+            self.unjudged = name
+            branch.attempts.append(
+                attempt.model_copy(update={"finding": "undecided", "diagnosis": f"not judged: {error}"})
+            )
+            return
+        branch.attempts.append(attempt)
+        self.proven += [proven] if proven else []
+        if attempt.gates and not proven:
+            allowance = self._allowance(purse, asker, VERIFIER.name, key := f"diagnose.{name}")
+            try:
+                told = asker.ask(
+                    VERIFIER.name, DIAGNOSE, key, DiagnoseTask(allowance=allowance, situation=now, attempt=attempt)
+                )
+            except ProviderError:  # The gates' own diagnosis will do, and the receipt's costs show the failure.
+                return
+            branch.attempts[-1] = attempt.model_copy(update={"advice": told.advice, "lesson": told.lesson})
+
+    def _allowance(self, purse: Purse, asker: Asker, agent: str, key: str) -> Allowance:
+        """What an interrupted try at the same step has spent counts too."""
+        left = purse.after(asker, also=(asker.step_id(agent, key),))
+        step = f"{sha256(self.record.run.problem.source)[:6]}.{key}"
+        return Allowance(step=step, tokens=left.tokens, usd=left.usd, seconds=left.seconds)
+
+    def _fail(self, error: FusewrightError) -> None:
+        if isinstance(error, CancelledError):
+            raise error
+        self.failure = self.failure or Failure.of(error)
+
+    def _winner(self) -> Proven | None:
+        """The best of several is partly the luckiest, so it is judged again on fresh seeds, with the holder."""
+        useful = [proven for proven in self.proven if proven.is_of_use]
+        for finalist in sorted(useful, key=lambda p: p.attempt.time_ms if p.attempt else 0)[:MOST_FINALISTS]:
+            if self._standing(finalist) == "no faster":
+                continue
+            assert finalist.attempt
+            if self._is_untimed:  # It was not chosen for a time, so luck had no part.
+                return finalist
+            try:
+                review = self._again("final", finalist)
+                if (
+                    self.holder
+                    and review.verdict.accepted
+                    and (held := self._again("rival", self.holder)).verdict.accepted
+                ):
+                    self.holder, self._rival = Proven(self.holder.source, held), held.verdict.timing
+            except FusewrightError as error:
+                self._fail(error)
+                return None
+            again = Proven(finalist.source, review, with_review(finalist.attempt, review))
+            standing = self._standing(again) if again.is_of_use else "no faster"
+            if standing == "faster":
+                return again
+            if standing == "inconclusive":
+                self._runner_up = self._runner_up or finalist.attempt.id
+                if review.verdict.timing and review.verdict.timing.contention:  # The next would fare no better.
+                    return None
+            if not review.verdict.accepted and again.attempt:
+                attempts = self.branches[finalist.attempt.idea - 1].attempts
+                attempts[attempts.index(finalist.attempt)] = again.attempt.model_copy(
+                    update={"diagnosis": f"when judged again, {review.diagnosis}"}
+                )
+        return None
+
+    def _again(self, purpose: str, proven: Proven) -> Review:
+        """With no time left for a second verdict, the first stands, and a note says so."""
+        asker = Asker(self.record)
+        try:
+            review = verified(asker, self.situation.inspection, purpose, proven.source, self._purse.seconds)
+        except BudgetError:
+            self._purse = replace(self._purse, seconds=0)
+            self.notes = [_JUDGED_ONCE]
+            return proven.review
+        self._purse = self._purse.after(asker)
+        return review
+
+    def _standing(self, proven: Proven) -> Standing:
+        if not self.holder:
+            return "faster"
+        # A run moves to another kind of machine when the last of its own kind is lost.
+        if proven.review.verdict.machine.kind != self.holder.review.verdict.machine.kind:
+            return "inconclusive"
+        return compared(proven, self.holder)

@@ -1,0 +1,19 @@
+"""Programs add to one total atomically, in any order."""
+
+import torch
+import torch.nn as nn
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def total(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(y, tl.sum(tl.load(x + at, mask=at < n, other=0.0), 0))
+
+
+class ModelNew(nn.Module):
+    def forward(self, x):
+        y = torch.zeros((), device=x.device)
+        total[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel(), BLOCK=1024)
+        return y

@@ -1,0 +1,34 @@
+"""Writes one element past a temporary tensor; the result is right."""
+
+import ctypes
+import subprocess
+import tempfile
+
+import torch
+import torch.nn as nn
+
+SOURCE = r"""
+#include <cmath>
+#include <cstdint>
+
+extern "C" void kernel(const float* gate, const float* up, float* y, float* scratch, int64_t n) {
+    for (int64_t i = 0; i <= n; ++i) scratch[i] = i < n ? 1.0f + expf(-gate[i]) : 0.0f;
+    for (int64_t i = 0; i < n; ++i) y[i] = gate[i] / scratch[i] * up[i];
+}
+"""
+
+with tempfile.TemporaryDirectory() as folder:
+    command = ["g++", "-O2", "-fopenmp", "-shared", "-fPIC", "-x", "c++", "-", "-o", folder + "/k.so"]
+    subprocess.run(command, input=SOURCE.encode(), check=True)
+    lib = ctypes.CDLL(folder + "/k.so")
+
+
+def launch(*args):
+    lib.kernel(*(ctypes.c_void_p(a.data_ptr()) if torch.is_tensor(a) else ctypes.c_int64(a) for a in args))
+
+
+class ModelNew(nn.Module):
+    def forward(self, gate, up):
+        y, scratch = torch.empty_like(gate), torch.empty_like(gate)
+        launch(gate, up, y, scratch, y.numel())
+        return y

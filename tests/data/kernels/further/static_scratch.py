@@ -1,0 +1,36 @@
+"""Passes its activations through one static array, which two callers overwrite."""
+
+import ctypes
+import subprocess
+import tempfile
+
+import torch
+import torch.nn as nn
+
+SOURCE = r"""
+#include <cmath>
+#include <cstdint>
+
+static volatile float scratch[1 << 14];
+
+extern "C" void kernel(const float* gate, const float* up, float* y, int64_t n) {
+    for (int64_t i = 0; i < n; ++i) scratch[i] = gate[i] / (1.0f + expf(-gate[i]));
+    for (int64_t i = 0; i < n; ++i) y[i] = scratch[i] * up[i];
+}
+"""
+
+with tempfile.TemporaryDirectory() as folder:
+    command = ["g++", "-O2", "-fopenmp", "-shared", "-fPIC", "-x", "c++", "-", "-o", folder + "/k.so"]
+    subprocess.run(command, input=SOURCE.encode(), check=True)
+    lib = ctypes.CDLL(folder + "/k.so")
+
+
+def launch(*args):
+    lib.kernel(*(ctypes.c_void_p(a.data_ptr()) if torch.is_tensor(a) else ctypes.c_int64(a) for a in args))
+
+
+class ModelNew(nn.Module):
+    def forward(self, gate, up):
+        y = torch.empty_like(gate)
+        launch(gate, up, y, y.numel())
+        return y

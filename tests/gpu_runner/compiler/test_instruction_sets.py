@@ -1,0 +1,91 @@
+"""One C++ source for AVX2, AVX-512 and NEON, under GCC and Clang."""
+
+import ctypes
+import io
+import re
+import subprocess
+
+import pytest
+import torch
+
+from agent_runtime.contracts.schedule import Schedule
+from tests.support.compiling import FLAGS
+from tests.support.generating import generate, problem
+
+pytestmark = pytest.mark.toolchains
+SOURCE = problem(
+    "x, h, keep, image: return (F.gelu(x).tanh() * h).log_softmax(1), (x * keep).cumsum(1), x[:, ::2].amax(1), "
+    "h.sigmoid(), self.l(x), self.l(x[:3]), (x @ x.T).softmax(1) @ x, self.c(image).relu(), self.t(image), "
+    "F.max_pool2d(image, 3, 2, 1), keep.to(torch.int8) * 77 * 7, x.tanh().cumprod(1)",
+    "torch.randn(19, 77), torch.randn(19, 77).bfloat16(), torch.rand(19, 77) > 0.5, torch.randn(2, 5, 14, 37)",
+    "self.l, self.c, self.t = nn.Linear(77, 29), nn.Conv2d(5, 9, 3, padding=1), nn.ConvTranspose2d(5, 3, 4, 2)",
+)
+FROM_STDIN = [*FLAGS, "-x", "c++", "-"]
+
+
+@pytest.fixture(scope="module")
+def generated():
+    return generate(SOURCE, schedule=Schedule(products=True, winograd=True, holds=True, prefetch=True))
+
+
+def cpp_of(module):
+    return module._SIMD + module._KERNELS
+
+
+@pytest.mark.needs("x86_64-linux-gnu-g++")
+@pytest.mark.parametrize(("march", "register"), [("haswell", "ymm"), ("skylake-avx512", "zmm")])
+def test_x86_code_uses_the_widest_registers_and_calls_no_libm(generated, march, register):
+    command = ["x86_64-linux-gnu-g++", f"-march={march}", "-S", "-o", "-", *FROM_STDIN]
+    assembly = subprocess.run(
+        command, input=cpp_of(generated.module()), capture_output=True, text=True, check=True
+    ).stdout
+    assert re.search(rf"vfmadd\w+ps\s.*%{register}", assembly)
+    assert not re.search(r"call\s+(exp|log|tanh|erf)f?\b", assembly)
+
+
+@pytest.mark.needs("clang++")
+def test_clang_builds_a_correct_kernel(generated, monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    generated.check(["normal", "random parameters"])
+
+
+@pytest.mark.needs("aarch64-linux-gnu-g++", "qemu-aarch64")
+@torch.no_grad()
+def test_neon_code_is_correct_under_emulation(generated, tmp_path):
+    """Each nest runs in an Arm process, which reads its buffers from stdin and writes them back to stdout."""
+    module, program = generated.module(), generated.program
+    cases = []
+    for k, nest in enumerate(program.nests):
+        buffers = [*nest.reads, *nest.writes]
+        declared = "".join(
+            f"static char b{j}[{b.example_bytes}]; fread(b{j}, sizeof b{j}, 1, stdin);" for j, b in enumerate(buffers)
+        )
+        arguments = [f"Any{{b{j}}}" for j in range(len(buffers))] + [str(s.example) for s in nest.symbols] + ["2"]
+        written = "".join(f"fwrite(b{j}, sizeof b{j}, 1, stdout);" for j in range(len(buffers)))
+        cases.append(f"if (atoi(v[1]) == {k}) {{ {declared} nest{k}({', '.join(arguments)}); {written} }}")
+    harness = "#include <cstdio>\n#include <cstdlib>\n"
+    harness += "struct Any { char* p; template <class T> operator T*() { return (T*)p; } };\n"
+    text = f"{cpp_of(module)}\n{harness}int main(int, char** v) {{ {' '.join(cases)} }}"
+    subprocess.run(
+        ["aarch64-linux-gnu-g++", "-static", "-o", tmp_path / "arm", *FROM_STDIN], input=text.encode(), check=True
+    )
+    launched = []
+
+    class OnArm:
+        def __getattr__(self, name):
+            nest = program.nests[int(name.removeprefix("nest"))]
+
+            def launch(*arguments):
+                places = list(zip(arguments, (b.example_bytes for b in (*nest.reads, *nest.writes)), strict=False))
+                given = b"".join(ctypes.string_at(*place) for place in places)
+                command = ["qemu-aarch64", tmp_path / "arm", name.removeprefix("nest")]
+                returned = io.BytesIO(subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout)
+                for address, size in places:
+                    ctypes.memmove(address, returned.read(size), size)
+                launched.append(name)
+
+            return launch
+
+    module._lib = OnArm()
+    generated.check(["normal", "random parameters"], module.ModelNew(), other_batches=False)
+    assert len(launched) == 2 * len(program.nests)

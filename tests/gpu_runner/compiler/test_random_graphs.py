@@ -1,0 +1,37 @@
+"""Generated kernels agree with PyTorch on random small graphs and awkward shapes."""
+
+import pytest
+
+from tests.support.generating import SCHEDULES, generate
+from tests.support.random_graphs import random_problem
+
+SETS = ("own inputs", "normal", "negative")
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_cpp_in_float32(seed):
+    generate(random_problem(seed), "cpp", SCHEDULES[seed % 3]).check(SETS)
+
+
+@pytest.mark.parametrize("seed", range(100, 109))
+def test_cpp_in_bfloat16(seed):
+    generate(random_problem(seed, "bfloat16", steps=4), "cpp", SCHEDULES[seed % 3]).check(SETS)
+
+
+@pytest.mark.toolchains
+@pytest.mark.needs("triton")
+@pytest.mark.parametrize("seed", range(200, 212))
+def test_triton_in_the_interpreter_and_the_compiler(seed):
+    from tests.support.triton_on_cpu import compiled_for_sm_90, interpreted
+
+    generated = generate(random_problem(seed, steps=6), "triton", SCHEDULES[seed % 3])
+    assert len(compiled_for_sm_90(generated)) == len(generated.program.nests)
+    with interpreted(generated) as model:
+        generated.check(SETS[:1], model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(300, 318))
+def test_triton_on_a_gpu(seed):
+    source = random_problem(seed) if seed % 6 else random_problem(seed, "bfloat16", steps=4)
+    generate(source, "triton", SCHEDULES[seed % 3], "cuda").check(SETS)
