@@ -2,7 +2,20 @@
 
 import re
 
+from agent_runtime.errors import InputError
+
 UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def utf8_text(data: bytes, name: object) -> str:
+    """Decodes UTF-8, with or without a BOM. `name` says what the data is, for the error."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{name} is not UTF-8 (byte {error.start} is invalid); save it as UTF-8, "
+            "in PowerShell with `Out-File -Encoding utf8`"
+        ) from None
 
 
 def decoded(data: bytes, errors: str = "strict") -> str:
