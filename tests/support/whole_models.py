@@ -114,7 +114,7 @@ def optimized(model, inputs, out, make=None, run=None, max_kernels=4):
 
 
 def hurry(monkeypatch):
-    for name in ("campaign.SWAP_S", "campaign.FINAL_S", "calls.PROFILE_MS", "floors.PROBE_S"):
+    for name in ("campaign.SWAP_S", "campaign.FINAL_S", "calls.PROFILE_MS", "bounds.PROBE_S"):
         monkeypatch.setattr(f"fusewright.model.{name}", 0)
     clock = virtual_time()
     for module in ("fusewright.model.workload", "fusewright.model.bounds"):
