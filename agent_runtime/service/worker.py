@@ -230,7 +230,8 @@ class Worker:
             started, reply = time.monotonic(), self._answer(job)
             took_s = time.monotonic() - started
             stands = retry(
-                lambda: self._commit(job.letter, reply, None, took_s), lambda: setattr(job, "pulsed", time.monotonic())
+                lambda: self._commit(job.letter, reply, None, took_s),
+                lambda: setattr(job, "last_heartbeat", time.monotonic()),
             )
             with contextlib.suppress(BusError):
                 job.afterwards()
