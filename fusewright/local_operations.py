@@ -1,7 +1,6 @@
 """The operations that make sense with no stack, done in this process."""
 
 import contextlib
-import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -27,18 +26,15 @@ from agent_runtime.errors import (
 )
 from agent_runtime.llm.settings import LlmSettings
 from fusewright.local import start_runner
+from orchestrator.api.history import DiskHistory
 from orchestrator.api.operations import runs
-from orchestrator.api.operations.base import KEY, TEAM, WAIT, File, Operation, Page
+from orchestrator.api.operations.base import KEY, TEAM, WAIT, Operation
 from orchestrator.api.operations.messages import Outgoing
-from orchestrator.api.views.narration import gist
-from orchestrator.api.views.report import FileName, file_of
-from orchestrator.api.views.run import RunView, view_of
 from orchestrator.settings import runs_folder
 from orchestrator.storage.record import Run
-from orchestrator.storage.run_folder import RunFolder, stored_runs
-from orchestrator.storage.run_store import RunSummary
+from orchestrator.storage.run_folder import RunFolder
+from orchestrator.views.narration import gist
 from orchestrator.workflow.drivers.in_process import drive
-from orchestrator.workflow.drivers.local_runs import delivered_by, summary_of
 
 if TYPE_CHECKING:
     from gpu_runner.service.runner import Runner
@@ -66,6 +62,8 @@ class Local:
     def call(
         self, operation: Operation[Any], arguments: dict[str, Any], progress: Callable[[str], None]
     ) -> dict[str, Any]:
+        if operation.reads_history:
+            return dict(operation.function(DiskHistory(), **operation.bind(arguments)).model_dump(mode="json"))
         if not (method := getattr(self, operation.name, None)):
             raise UndecidedError(f"{operation.name} needs a running stack: start `fusewright up`, or pass --url")
         given = operation.bind(arguments)
@@ -83,8 +81,6 @@ class Local:
             self._done |= {key: (given, result)} if key and not is_cancelled else {}
             return result
 
-        if operation.access == "read":
-            return dict(method(**given).model_dump(mode="json"))
         return self._worker.submit(work).result().model_dump(mode="json")
 
     def deliver(
@@ -107,7 +103,7 @@ class Local:
 
     def result(self, run_id: str) -> Envelope | None:
         with contextlib.suppress(NotFoundError):
-            if done := delivered_by(_folder(run_id)):
+            if done := DiskHistory().delivered(run_id):
                 return _message("planner", "optimize", {}, run_id).reply("result", done)
         return None
 
@@ -160,25 +156,6 @@ class Local:
             return message.reply("result", Chat(message=AGENTS[name].introduction(name, has_model=False)))
         return self._answer(message)
 
-    def list_runs(self, offset: int = 0, limit: int = 50) -> Page[RunSummary]:
-        folders = itertools.islice(stored_runs(runs_folder()), offset, offset + limit)
-        return Page[RunSummary](items=list(map(summary_of, folders)), total=len(list(runs_folder().glob("*/"))))
-
-    def get_run(self, run_id: str) -> runs.RunDetail:
-        folder = _folder(run_id)
-        return runs.RunDetail(summary=summary_of(folder), trace=folder.trace())
-
-    def view_run(self, run_id: str, highlight: bool = False) -> RunView:
-        folder = _folder(run_id)
-        return view_of(summary_of(folder), folder.trace(), delivered_by(folder), highlight)
-
-    def download(self, run_id: str, name: FileName) -> File:
-        folder = _folder(run_id)
-        return File(name=name, text=file_of(name, summary_of(folder), folder.trace(), delivered_by(folder)))
-
-    def list_examples(self, offset: int = 0, limit: int = 50) -> Page[File]:
-        return runs.list_examples.function(None, offset, limit)
-
     def _answer(self, message: Envelope) -> Envelope:
         llms = _models() if message.payload_type == "chat" else None
         return AGENTS[message.recipient].answer(message, self._tools(), lambda _: None, llms, lambda: self._tell(""))
@@ -205,10 +182,3 @@ def _models() -> LlmSettings | None:
 def _message(agent: str, kind: str, payload: dict[str, Any], message_id: str | None = None) -> Envelope:
     own = message_id or new_id()
     return Envelope(id=own, trace_id=own, sender="mcp", recipient=agent, payload_type=kind, payload=payload)
-
-
-def _folder(run_id: str) -> RunFolder:
-    """By id alone: a client has no business naming other folders."""
-    if not (found := next((path for path in runs_folder().glob("*/") if path.name == run_id), None)):
-        raise NotFoundError(f"there is no run {run_id[:200]}")
-    return RunFolder.open(found)

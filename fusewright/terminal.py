@@ -13,7 +13,7 @@ from rich.text import Text
 
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.text import UNPRINTABLE
-from orchestrator.api.views.narration import gist
+from orchestrator.views.narration import gist
 
 
 def plain(text: str, style: str = "") -> Text:

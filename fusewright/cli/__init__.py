@@ -4,11 +4,11 @@ import os
 import signal
 import sys
 
+from fusewright.exit_codes import INTERRUPTED, PIPE_CLOSED
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import argparse
-
-INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -10,10 +10,10 @@ from typing import NoReturn
 
 from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.version import VERSION
-from fusewright.cli import INTERRUPTED
 from fusewright.cli.command import Command
 from fusewright.cli.kernels import analyze, bench, doctor, optimize, optimize_model, resume, verify
 from fusewright.cli.stack import agents, api, approvals, backups, fleet, mcp, messages, runner, runs, status, up
+from fusewright.exit_codes import INTERRUPTED
 from fusewright.terminal import Terminal
 
 COMMANDS = (

@@ -21,7 +21,7 @@ from agent_runtime.contracts.envelope import Failure
 from agent_runtime.errors import CancelledError, FusewrightError, InputError
 from agent_runtime.process import CALLERS_META, on_stop, take_secret
 from agent_runtime.version import VERSION
-from fusewright.cli import INTERRUPTED
+from fusewright.exit_codes import INTERRUPTED
 from fusewright.mcp.tools import Toolset
 from fusewright.terminal import Terminal, plain
 from orchestrator.api.http.guard import Guard

@@ -1,7 +1,7 @@
 // Logging in and out. A token is stored once the server has accepted it, and then serves every tab.
-import { credentials, server, tell } from "./api.js";
-import { listen } from "./live.js";
-import { shared } from "./storage.js";
+import { credentials, server, tell } from "./server/api.js";
+import { listen } from "./server/live.js";
+import { shared } from "./widgets/storage.js";
 
 const $ = (id) => document.getElementById(id);
 const stored = shared("token");

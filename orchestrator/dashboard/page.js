@@ -1,11 +1,11 @@
 // The frame: the theme, the connection's state, and which view is shown.
-import { server } from "./api.js";
-import { consolePage } from "./console.js";
-import { fleetPage } from "./fleet.js";
-import { judgePage } from "./judge.js";
+import { server } from "./server/api.js";
+import { consolePage } from "./messages/console.js";
+import { fleetPage } from "./fleet/fleet.js";
+import { judgePage } from "./runs/judge.js";
 import { followLoginLink, isLoggedIn, startLogin } from "./login.js";
-import { oneRunPage, runsPage } from "./runs.js";
-import { guardAgainstStrayPresses } from "./steady.js";
+import { oneRunPage, runsPage } from "./runs/runs.js";
+import { guardAgainstStrayPresses } from "./widgets/steady.js";
 
 const $ = (id) => document.getElementById(id);
 const VIEWS = { fleet: fleetPage, runs: runsPage, judge: judgePage, console: consolePage };

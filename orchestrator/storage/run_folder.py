@@ -10,14 +10,16 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.errors import InputError, ProviderError
+from agent_runtime.errors import InputError, ProviderError, UndecidedError
 from agent_runtime.files import write_whole
 from orchestrator.storage.record import Record, Run
+from orchestrator.storage.run_store import RunSummary
 
 RUN, TRACE = "run.json", "trace.jsonl"
 ENDINGS = ("delivered", "error")
@@ -62,6 +64,15 @@ class RunFolder:
 
     def record(self) -> Record:
         return Record.of(self.run, self.trace())
+
+    def summary(self) -> RunSummary:
+        run = self.run
+        ending: dict[str, Any] = {"outcome": "unfinished"} if self.interrupted else self.trace()[-1].payload
+        state = ending.get("outcome", "failed")
+        if ending.get("kind") == UndecidedError.__name__ and self.trace()[-2].payload.get("outcome") == "unverified":
+            state = "unverified"
+        detail = (ending.get("message") or run.out or str(self.path)).encode(errors="replace").decode()
+        return RunSummary(id=run.id, problem=run.problem.filename, created=run.created, state=state, detail=detail)
 
     @property
     def interrupted(self) -> bool:

@@ -1,16 +1,15 @@
 """List runs, or show one's trace: a stack's if one is named or up, else this machine's own."""
 
 import argparse
-import itertools
 from typing import Any
 
 from fusewright.cli.tables import table
 from fusewright.terminal import Terminal
 from fusewright.transport import Stack, add_url, named_stack
-from orchestrator.api.operations.runs import get_run, list_runs
+from orchestrator.api.history import DiskHistory
+from orchestrator.api.operations.runs import RunDetail, get_run, list_runs
 from orchestrator.settings import runs_folder
-from orchestrator.storage.run_folder import RunFolder, find_run, stored_runs
-from orchestrator.workflow.drivers.local_runs import summary_of
+from orchestrator.storage.run_folder import RunFolder, find_run
 
 LISTED = 50
 
@@ -30,7 +29,11 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         events = [(e["timestamp"], e["sender"], e["recipient"], _gist(e)) for e in detail["trace"]]
         terminal.result(detail, table(("time", "from", "to", "message"), events), _table([detail["summary"]]))
     else:
-        page = stack.call(list_runs, {"limit": LISTED}) if stack else _local_page()
+        page = (
+            stack.call(list_runs, {"limit": LISTED})
+            if stack
+            else list_runs.function(DiskHistory(), 0, LISTED).model_dump()
+        )
         terminal.result(page, _table(page["items"]))
     return 0
 
@@ -45,10 +48,5 @@ def _gist(envelope: dict[str, Any]) -> str:
     return f"{envelope['payload_type']}: {about}" if about else str(envelope["payload_type"])
 
 
-def _local_page() -> dict[str, Any]:
-    items = [_local_detail(folder)["summary"] for folder in itertools.islice(stored_runs(runs_folder()), LISTED)]
-    return {"items": items, "total": len(list(runs_folder().glob("*/")))}
-
-
 def _local_detail(folder: RunFolder) -> dict[str, Any]:
-    return {"summary": summary_of(folder).model_dump(), "trace": [envelope.model_dump() for envelope in folder.trace()]}
+    return RunDetail(summary=folder.summary(), trace=folder.trace()).model_dump()

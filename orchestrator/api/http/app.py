@@ -23,10 +23,10 @@ from orchestrator.api.http.metrics import exposition
 from orchestrator.api.http.routes import add_route, refusals
 from orchestrator.api.operations import OPERATIONS
 from orchestrator.api.operations.fleet import status
-from orchestrator.api.views.report import DASHBOARD
+from orchestrator.views.report import DASHBOARD
 
-PAGE_FILES = {"/": "index.html"} | {
-    f"/{file.name}": file.name for file in DASHBOARD.iterdir() if file.suffix in (".js", ".css", ".svg")
+PAGE_FILES = {"/": DASHBOARD / "index.html"} | {
+    f"/{file.relative_to(DASHBOARD)}": file for file in DASHBOARD.rglob("*") if file.suffix in (".js", ".css", ".svg")
 }
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
@@ -65,7 +65,7 @@ def application(
         return JSONResponse({"ok": ready}, 200 if ready else 503)
 
     def page(request: Request) -> FileResponse:
-        return FileResponse(DASHBOARD / PAGE_FILES[request.scope["path"]], headers=PAGE_HEADERS)
+        return FileResponse(PAGE_FILES[request.scope["path"]], headers=PAGE_HEADERS)
 
     for path in PAGE_FILES:
         app.get(path, include_in_schema=False)(page)

@@ -53,7 +53,7 @@ def add_route(app: FastAPI, producer: Producer, operation: Operation[Any]) -> No
             arguments[BODY] = Outgoing.model_construct().model_copy(update=fields_of(await request.body()))
         if arguments.get(KEY):  # A header holds only ASCII, so a client escapes the rest.
             arguments[KEY] = unquote(arguments[KEY])
-        result = await asyncio.to_thread(operation.function, producer, **arguments)
+        result = await asyncio.to_thread(operation.on_stack, producer, **arguments)
         if waits and isinstance(result, Pending):
             result = await _awaited(producer, result, arguments[WAIT])
         if isinstance(result, File):  # Never as a page: it holds submitted code, and this origin holds the token.

@@ -8,8 +8,10 @@ from typing import Annotated, Any, Generic, Literal, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
 
+from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.base import Contract, explain
 from agent_runtime.errors import InputError
+from orchestrator.api.history import History, StackHistory
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -51,7 +53,7 @@ class Operation(Generic[Result]):
     path: str
     access: Access
     function: Callable[..., Result]
-    """It takes the stack's `Producer`, then the arguments. If it returns `Pending`, the surface does any waiting."""
+    """It takes a `Producer` or a `History`, then the arguments. If it returns `Pending`, the caller waits."""
     status: int = 200
 
     @property
@@ -67,6 +69,14 @@ class Operation(Generic[Result]):
         hints = get_type_hints(self.function, include_extras=True)
         _, *own = inspect.signature(self.function).parameters.values()
         return {parameter.name: parameter.replace(annotation=hints[parameter.name]) for parameter in own}
+
+    @cached_property
+    def reads_history(self) -> bool:
+        """Whether it needs only stored runs, and so also works with no stack."""
+        return History in get_type_hints(self.function).values()
+
+    def on_stack(self, producer: Producer, /, **arguments: Any) -> Result:
+        return self.function(StackHistory(producer) if self.reads_history else producer, **arguments)
 
     @cached_property
     def returns(self) -> Any:

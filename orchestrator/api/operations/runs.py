@@ -6,22 +6,21 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
 
 from agent_runtime.builtin.planner import PLANNER
 from agent_runtime.builtin.verifier import VERIFIER
-from agent_runtime.bus.presence import Presence
 from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.contracts.messages import Optimize, Optimized
+from agent_runtime.contracts.messages import Optimize
 from agent_runtime.contracts.problem import FREEZE_HELP
-from agent_runtime.contracts.steps import PlanRequest, VerifyRequest
+from agent_runtime.contracts.steps import VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import InputError
+from orchestrator.api.history import History
 from orchestrator.api.intake import check_depth, submit
 from orchestrator.api.operations.base import File, Key, Limit, Offset, Page, Pending, Team, Wait, operation
-from orchestrator.api.views.report import DASHBOARD, FileName, file_of
-from orchestrator.api.views.run import RunView, view_of
-from orchestrator.storage.run_store import RunStore, RunSummary
+from orchestrator.storage.run_store import RunSummary
 from orchestrator.storage.verdict_store import VerdictStore, VerdictSummary
-from orchestrator.workflow.salvage import salvage
+from orchestrator.views.report import DASHBOARD, FileName, file_of
+from orchestrator.views.run import RunView, view_of
 
 
 class Order(Optimize):
@@ -92,51 +91,30 @@ def optimize(
 
 
 @operation("GET", "/runs", "read")
-def list_runs(producer: Producer, offset: Offset = 0, limit: Limit = 50) -> Page[RunSummary]:
+def list_runs(history: History, offset: Offset = 0, limit: Limit = 50) -> Page[RunSummary]:
     """The runs, newest first."""
-    items, total = RunStore(producer).newest(offset, limit)
+    items, total = history.newest(offset, limit)
     return Page[RunSummary](items=items, total=total)
 
 
 @operation("GET", "/runs/{run_id}", "read")
-def get_run(producer: Producer, run_id: str) -> RunDetail:
+def get_run(history: History, run_id: str) -> RunDetail:
     """A run's raw trace: every envelope, which can be large."""
-    store = RunStore(producer)
-    return RunDetail(summary=store.summary(run_id), trace=store.trace(run_id))
+    return RunDetail(summary=history.summary(run_id), trace=history.trace(run_id))
 
 
 @operation("GET", "/runs/{run_id}/view", "read")
-def view_run(producer: Producer, run_id: str, highlight: bool = False) -> RunView:
+def view_run(history: History, run_id: str, highlight: bool = False) -> RunView:
     """A run so far, as its page shows it: attempts, gates, timings, sketches, code and timeline."""
-    detail = get_run.function(producer, run_id)
-    view = view_of(detail.summary, detail.trace, _delivered(producer, detail), highlight)
-    if detail.summary.state == "running":
-        return view
-    return view.model_copy(update={"order": RunStore(producer).order(run_id) or _order_in(detail.trace)})
-
-
-def _order_in(trace: list[Envelope]) -> dict[str, Any] | None:
-    """For a run whose order is not stored. Its budget is not in the trace."""
-    if not (first := next((envelope for envelope in trace if envelope.payload_type == "plan"), None)):
-        return None
-    asked = first.read(PlanRequest)
-    return Optimize.of(asked.problem).model_dump(mode="json", exclude_defaults=True) | {"airgap": not asked.with_models}
+    view = view_of(history.summary(run_id), history.trace(run_id), history.delivered(run_id), highlight)
+    return view if view.summary.state == "running" else view.model_copy(update={"order": history.order(run_id)})
 
 
 @operation("GET", "/runs/{run_id}/files/{name}", "read")
-def download(producer: Producer, run_id: str, name: FileName) -> File:
+def download(history: History, run_id: str, name: FileName) -> File:
     """One of a run's files. A cancelled run has the best kernel that it had verified."""
-    detail = get_run.function(producer, run_id)
-    return File(name=name, text=file_of(name, detail.summary, detail.trace, _delivered(producer, detail)))
-
-
-def _delivered(producer: Producer, run: RunDetail) -> Optimized | None:
-    reply = producer.result(run.summary.id)
-    if reply and "receipt" in reply.payload:
-        return reply.read(Optimized)
-    return (
-        salvage(run.summary.id, run.trace, Presence(producer.connection)) if run.summary.state == "cancelled" else None
-    )
+    text = file_of(name, history.summary(run_id), history.trace(run_id), history.delivered(run_id))
+    return File(name=name, text=text)
 
 
 @operation("POST", "/verdicts", "run")
@@ -155,7 +133,7 @@ def list_verdicts(producer: Producer, offset: Offset = 0, limit: Limit = 50) -> 
 
 
 @operation("GET", "/examples", "read")
-def list_examples(producer: Producer | None, offset: Offset = 0, limit: Limit = 50) -> Page[File]:
+def list_examples(_: History, offset: Offset = 0, limit: Limit = 50) -> Page[File]:
     """Problem files to start from."""
     files = sorted((DASHBOARD / "examples").glob("*.py"))
     return Page[File].of([File(name=file.name, text=file.read_text(encoding="utf-8")) for file in files], offset, limit)

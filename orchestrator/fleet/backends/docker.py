@@ -12,7 +12,7 @@ from docker.types import DeviceRequest
 from agent_runtime.builtin import POOLS
 from agent_runtime.bus import keys
 from agent_runtime.process import REDIS_URL
-from orchestrator.fleet.agent_settings import AgentSettings
+from orchestrator.fleet.backends.agent_settings import AgentSettings
 from orchestrator.fleet.backends.base import BackendError, Found, arguments
 from orchestrator.fleet.backends.exits import OUT_OF_MEMORY, TAIL_LINES, exit_cause
 from orchestrator.fleet.backends.gpus import ON_THE_CPU, GpuAssignments

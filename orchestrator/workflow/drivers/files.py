@@ -11,7 +11,7 @@ from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.errors import InputError
 from agent_runtime.files import write_whole
-from orchestrator.api.views.report import MARK
+from orchestrator.views.report import MARK
 from orchestrator.workflow.conclusion import Delivery
 
 KERNEL, RECEIPT, REPORT = "kernel.py", "receipt.json", "report.html"

@@ -15,15 +15,14 @@ from agent_runtime.core.tool import Toolbox
 from agent_runtime.errors import CancelledError, FusewrightError
 from agent_runtime.llm.settings import LlmSettings
 from agent_runtime.process import home
-from orchestrator.api.views.report import report
-from orchestrator.api.views.run import view_of
 from orchestrator.storage.recall import FolderMemory, Key, recall
 from orchestrator.storage.record import Record
 from orchestrator.storage.run_folder import RunFolder
+from orchestrator.views.report import report
+from orchestrator.views.run import view_of
 from orchestrator.workflow.advance import Finished, advance
 from orchestrator.workflow.conclusion import Delivery, conclude
 from orchestrator.workflow.drivers.files import deliver, write_report
-from orchestrator.workflow.drivers.local_runs import summary_of
 from orchestrator.workflow.learning import learn
 from orchestrator.workflow.steps import SENDER, Step
 
@@ -50,7 +49,7 @@ def drive(
         except FusewrightError as error:
             driver.announce("error", Failure.of(error).model_dump())
             page = write_report(
-                report(view_of(summary_of(folder), folder.trace(), None, True)), folder.path, folder.run.id
+                report(view_of(folder.summary(), folder.trace(), None, True)), folder.path, folder.run.id
             )
             error.add_note(f"its attempts are in {page}")
             raise
@@ -60,7 +59,7 @@ def drive(
         if delivery.failure:
             driver.announce("error", Failure.of(delivery.failure).model_dump())
     state, detail = delivery.ending
-    summary = summary_of(folder).model_copy(update={"state": state, "detail": detail, "speedup": delivery.speedup})
+    summary = folder.summary().model_copy(update={"state": state, "detail": detail, "speedup": delivery.speedup})
     write_report(report(view_of(summary, folder.trace(), delivery.result, True)), out, folder.run.id)
     return delivery
 

@@ -20,7 +20,7 @@ from agent_runtime.core.loop.readiness import ready_llms
 from fusewright.cli import parser
 from fusewright.mcp.tools import every_tool
 from orchestrator.api.operations import OPERATIONS
-from orchestrator.api.views import listing
+from orchestrator.views import listing
 from tests.integration.surface import subcommands
 from tests.support.generating import problem
 from tests.support.model_server import Say

@@ -8,7 +8,7 @@ import yaml
 from agent_runtime.errors import InputError
 from agent_runtime.llm.settings import VARIABLES
 from orchestrator.egress import allowed_patterns
-from orchestrator.fleet.agent_settings import AgentSettings
+from orchestrator.fleet.backends.agent_settings import AgentSettings
 from orchestrator.fleet.spec import DEFAULT_FLEET, read_fleet
 from tests.support.paths import ROOT
 

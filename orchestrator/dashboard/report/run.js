@@ -1,8 +1,8 @@
 // One run's page. It knows no server, so the dashboard and report.html share it.
 import { attemptDetail, attemptTree, listing, tabs } from "./attempts.js";
 import { rooflinePlot, speedupPlot } from "./charts.js";
-import { card, empty, h, patch, pill, saveFile, stat, table } from "./dom.js";
-import { claim, clock, compact, conditions, counted, dollars, duration, hardware, quiet, toneOf } from "./format.js";
+import { card, empty, h, patch, pill, saveFile, stat, table } from "../widgets/dom.js";
+import { claim, clock, compact, conditions, counted, dollars, duration, hardware, quiet, toneOf } from "../widgets/format.js";
 
 // Returns a function that shows the latest view. `actions` gives the page's further buttons, and `update`
 // draws a view that has just arrived.

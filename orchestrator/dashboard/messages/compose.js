@@ -1,14 +1,14 @@
 // The Console's form, which sends any message to any agent.
-import { newKey } from "./api.js";
-import { h, patch } from "./dom.js";
+import { newKey } from "../server/api.js";
+import { h, patch } from "../widgets/dom.js";
 import { send } from "./exchanges.js";
-import { base64Of, filePicker } from "./files.js";
-import { codeBox, field, invalid, onSubmit, setValues, tickBox, valuesOf } from "./forms.js";
-import { follow, latest } from "./live.js";
-import { analysts, payloadTypes, pools, remembersConversations, replicas } from "./recipients.js";
-import { HOLD_MS } from "./steady.js";
-import { draft } from "./storage.js";
-import { toast } from "./toasts.js";
+import { base64Of, filePicker } from "../widgets/files.js";
+import { codeBox, field, invalid, onSubmit, setValues, tickBox, valuesOf } from "../widgets/forms.js";
+import { follow, latest } from "../server/live.js";
+import { analysts, payloadTypes, pools, remembersConversations, replicas } from "../server/recipients.js";
+import { HOLD_MS } from "../widgets/steady.js";
+import { draft } from "../widgets/storage.js";
+import { toast } from "../widgets/toasts.js";
 
 const TEMPLATES = {
   chat: "Say something. Describe an operator to the planner, and it writes the reference for you to confirm.",

@@ -1,10 +1,10 @@
 // Requests that wait for a person's yes or no.
-import { call, path } from "./api.js";
-import { card, h } from "./dom.js";
+import { call, path } from "../server/api.js";
+import { card, h } from "../widgets/dom.js";
 import { exchanges } from "./exchanges.js";
-import { ago } from "./format.js";
-import { pagedList } from "./paging.js";
-import { action } from "./steady.js";
+import { ago } from "../widgets/format.js";
+import { pagedList } from "../server/paging.js";
+import { action } from "../widgets/steady.js";
 
 // Giving the same answer again changes nothing, and names the same run.
 export async function decide(id, approve) {

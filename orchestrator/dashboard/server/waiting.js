@@ -1,5 +1,5 @@
 // Why something is waiting, as far as the fleet's status can say.
-import { counted } from "./format.js";
+import { counted } from "../widgets/format.js";
 import { latest } from "./live.js";
 import { ANALYSTS } from "./recipients.js";
 

@@ -1,10 +1,10 @@
 // A form that holds code and its options. It survives a reload, and whatever replaces the code can be undone.
 // A file's name, and the options that describe a problem, go when that code goes.
-import { h, patch } from "./dom.js";
-import { filePicker, onDrop, textOf } from "./files.js";
-import { codeBox, field, setValues, valuesOf } from "./forms.js";
+import { h, patch } from "../widgets/dom.js";
+import { filePicker, onDrop, textOf } from "../widgets/files.js";
+import { codeBox, field, setValues, valuesOf } from "../widgets/forms.js";
 import { formValues, optionsPanel } from "./options.js";
-import { draft } from "./storage.js";
+import { draft } from "../widgets/storage.js";
 
 const MOST_EARLIER = 8;
 const MOST_EARLIER_CHARACTERS = 500_000;

@@ -1,9 +1,9 @@
 // The form that starts a run, from pasted text, a file, an example or an earlier run.
-import { call, path, submit } from "./api.js";
+import { call, path, submit } from "../server/api.js";
 import { codeForm, prefill } from "./code-form.js";
-import { h } from "./dom.js";
-import { onSubmit, tickBox } from "./forms.js";
-import { follow } from "./live.js";
+import { h } from "../widgets/dom.js";
+import { onSubmit, tickBox } from "../widgets/forms.js";
+import { follow } from "../server/live.js";
 import { formValues, requestFields, RUN_OPTIONS } from "./options.js";
 
 export const PROBLEM_BOX = {

@@ -1,6 +1,6 @@
 // What was sent from the Console, with its replies. It is stored before it is sent, so that a reload loses nothing.
-import { keyFor, path, resultOf, submit, wasRefused } from "./api.js";
-import { records } from "./storage.js";
+import { keyFor, path, resultOf, submit, wasRefused } from "../server/api.js";
+import { records } from "../widgets/storage.js";
 
 const MOST_SHOWN_CHARACTERS = 200_000;
 const MOST_STORED_CHARACTERS = 50_000;

@@ -1,5 +1,5 @@
 // Calls to the server.
-import { records } from "./storage.js";
+import { records } from "../widgets/storage.js";
 
 export const server = new EventTarget();
 export const credentials = { token: "" };

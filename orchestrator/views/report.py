@@ -11,13 +11,13 @@ from typing import Literal
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import Optimized
 from agent_runtime.errors import NotFoundError
-from orchestrator.api.views.run import RunView, view_of
 from orchestrator.storage.run_store import RunSummary
+from orchestrator.views.run import RunView, view_of
 
-DASHBOARD = Path(__file__).parents[2] / "dashboard"
+DASHBOARD = Path(__file__).parents[1] / "dashboard"
 MARK = '<meta name="generator" content="Fusewright">'
 FileName = Literal["kernel.py", "receipt.json", "report.html"]
-_MODULES = ("dom", "format", "charts", "attempts", "run", "report")
+_MODULES = ("widgets/dom", "widgets/format", "report/charts", "report/attempts", "report/run", "report/report")
 """Each after those that it imports. They are joined into one script, so no two may define the same name."""
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -46,7 +46,7 @@ def file_of(name: FileName, summary: RunSummary, trace: Sequence[Envelope], deli
 def report(view: RunView) -> str:
     joined = "\n".join((DASHBOARD / f"{name}.js").read_text(encoding="utf-8") for name in _MODULES)
     script = re.sub(r"(?m)^import .*\n|^export ", "", joined)
-    style = "\n".join((DASHBOARD / f"{name}.css").read_text(encoding="utf-8") for name in ("page", "run"))
+    style = "\n".join((DASHBOARD / f"{name}.css").read_text(encoding="utf-8") for name in ("page", "report/run"))
     return _PAGE.format(
         mark=MARK,
         title=html.escape(view.summary.problem),

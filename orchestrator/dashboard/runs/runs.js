@@ -1,14 +1,14 @@
 // The list of runs, and the live page of one run.
-import { call, cancel, path, server } from "./api.js";
-import { card, empty, h, patch, pill, saveFile, table } from "./dom.js";
-import { ago, times, toneOf } from "./format.js";
-import { follow } from "./live.js";
-import { pagedList } from "./paging.js";
-import { runPage } from "./run.js";
-import { action, redraw } from "./steady.js";
+import { call, cancel, path, server } from "../server/api.js";
+import { card, empty, h, patch, pill, saveFile, table } from "../widgets/dom.js";
+import { ago, times, toneOf } from "../widgets/format.js";
+import { follow } from "../server/live.js";
+import { pagedList } from "../server/paging.js";
+import { runPage } from "../report/run.js";
+import { action, redraw } from "../widgets/steady.js";
 import { addRunForm, editAndRetry } from "./submit.js";
 import { verdictList } from "./verdicts.js";
-import { obstacle } from "./waiting.js";
+import { obstacle } from "../server/waiting.js";
 
 export function runsPage(root, signal) {
   const history = ({ items }, pager) =>

@@ -1,9 +1,9 @@
 // A live list that is read from the server a page at a time.
 import { call } from "./api.js";
-import { h } from "./dom.js";
+import { h } from "../widgets/dom.js";
 import { follow } from "./live.js";
-import { redraw } from "./steady.js";
-import { ofThisTab } from "./storage.js";
+import { redraw } from "../widgets/steady.js";
+import { ofThisTab } from "../widgets/storage.js";
 
 // `draw` is given the page and its pager, and may be async. `words` name the way to the list's start, and to its end.
 export function pagedList(signal, list, size, draw, words = ["Newer", "Older"]) {

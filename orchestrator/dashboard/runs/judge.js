@@ -1,8 +1,8 @@
 // The view in which a person has a kernel of their own judged.
-import { submit } from "./api.js";
+import { submit } from "../server/api.js";
 import { codeForm } from "./code-form.js";
-import { h } from "./dom.js";
-import { onSubmit } from "./forms.js";
+import { h } from "../widgets/dom.js";
+import { onSubmit } from "../widgets/forms.js";
 import { requestFields, VERDICT_OPTIONS } from "./options.js";
 import { PROBLEM_BOX } from "./submit.js";
 import { showVerdict, verdictList } from "./verdicts.js";

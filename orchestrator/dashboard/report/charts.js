@@ -1,6 +1,6 @@
 // The two plots of a run. Both axes that span decades are logarithmic.
-import { h } from "./dom.js";
-import { claim, compact, duration, quiet } from "./format.js";
+import { h } from "../widgets/dom.js";
+import { claim, compact, duration, quiet } from "../widgets/format.js";
 
 const PLOT = { width: 480, height: 250, left: 52, right: 466, top: 14, bottom: 212 };
 const SERIES = { eager: "eager", "torch.compile": "compiled", "torch.compile with freezing": "compiled", "mindspore.jit": "compiled" };

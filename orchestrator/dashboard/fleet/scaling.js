@@ -1,6 +1,6 @@
 // Scaling, starting and stopping a deployment. Each says what it really did.
-import { call, path } from "./api.js";
-import { counted } from "./format.js";
+import { call, path } from "../server/api.js";
+import { counted } from "../widgets/format.js";
 
 let queue = Promise.resolve();
 

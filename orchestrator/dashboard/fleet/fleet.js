@@ -1,15 +1,15 @@
 // The fleet: its health at a glance, then whatever needs a person, then every deployment and replica.
-import { path } from "./api.js";
-import { approvalList } from "./approvals.js";
+import { path } from "../server/api.js";
+import { approvalList } from "../messages/approvals.js";
 import { deadLetterList } from "./dead-letters.js";
 import { createDeployment } from "./deployments.js";
-import { card, empty, h, stat, table } from "./dom.js";
-import { ago, compact, counted, dollars } from "./format.js";
-import { follow, latest } from "./live.js";
-import { pagedList } from "./paging.js";
+import { card, empty, h, stat, table } from "../widgets/dom.js";
+import { ago, compact, counted, dollars } from "../widgets/format.js";
+import { follow, latest } from "../server/live.js";
+import { pagedList } from "../server/paging.js";
 import { replicaCards } from "./replicas.js";
-import { redraw } from "./steady.js";
-import { ofThisTab } from "./storage.js";
+import { redraw } from "../widgets/steady.js";
+import { ofThisTab } from "../widgets/storage.js";
 
 const MOST_FAULTS = 6;
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);

@@ -1,6 +1,6 @@
 // The options of a run and of a verdict. Each shows its command-line flag, since that is how advice names it.
-import { h } from "./dom.js";
-import { field, invalid, tickBox } from "./forms.js";
+import { h } from "../widgets/dom.js";
+import { field, invalid, tickBox } from "../widgets/forms.js";
 
 const number = (attributes) => ({ type: "number", placeholder: "default", ...attributes });
 // An option with no `input` is a box to tick. `budget` is its name in the request's `budget`.

@@ -1,12 +1,12 @@
 // The tables of deployments and their replicas, with their controls.
-import { call, path } from "./api.js";
+import { call, path } from "../server/api.js";
 import { deleteDeployment, editDeployment, showLog } from "./deployments.js";
-import { card, empty, h, pill, table } from "./dom.js";
-import { compact, dollars, duration } from "./format.js";
+import { card, empty, h, pill, table } from "../widgets/dom.js";
+import { compact, dollars, duration } from "../widgets/format.js";
 import { scale, start } from "./scaling.js";
-import { action, holdStill } from "./steady.js";
-import { reporting } from "./toasts.js";
-import { waitingFor } from "./waiting.js";
+import { action, holdStill } from "../widgets/steady.js";
+import { reporting } from "../widgets/toasts.js";
+import { waitingFor } from "../server/waiting.js";
 
 const HEADINGS = ["Name", "State", "Heartbeat ", "Restarts ", "Handled ", "Median / p95 ", "Errors ", "Tokens ", "Actions"];
 const TONES = { running: "good", idle: "good", working: "busy", waiting: "busy", created: "busy", error: "bad" };

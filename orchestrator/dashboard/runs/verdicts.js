@@ -1,13 +1,13 @@
 // The list of verdicts, and one verdict in full.
-import { cancel, resultOf } from "./api.js";
-import { gateList, timingTable } from "./attempts.js";
-import { showDialog } from "./dialogs.js";
-import { card, empty, h, pill, saveFile, table } from "./dom.js";
-import { ago, conditions, hardware, stateOf, toneOf } from "./format.js";
-import { follow } from "./live.js";
-import { pagedList } from "./paging.js";
-import { action, redraw } from "./steady.js";
-import { whyWaiting } from "./waiting.js";
+import { cancel, resultOf } from "../server/api.js";
+import { gateList, timingTable } from "../report/attempts.js";
+import { showDialog } from "../widgets/dialogs.js";
+import { card, empty, h, pill, saveFile, table } from "../widgets/dom.js";
+import { ago, conditions, hardware, stateOf, toneOf } from "../widgets/format.js";
+import { follow } from "../server/live.js";
+import { pagedList } from "../server/paging.js";
+import { action, redraw } from "../widgets/steady.js";
+import { whyWaiting } from "../server/waiting.js";
 
 export function verdictList(signal) {
   const row = (verdict) => ({

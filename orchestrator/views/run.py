@@ -14,9 +14,9 @@ from agent_runtime.contracts.search import Cost, SearchedIdea
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.tasks import Proposal
 from agent_runtime.contracts.verdict import GateResult, Timing
-from orchestrator.api.views import listing
-from orchestrator.api.views.narration import gist
 from orchestrator.storage.run_store import RunSummary
+from orchestrator.views import listing
+from orchestrator.views.narration import gist
 
 
 class AttemptView(Contract):

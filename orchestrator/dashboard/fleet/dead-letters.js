@@ -1,13 +1,13 @@
 // Messages that workers kept dying with, and what came of those that were replayed from this browser.
-import { call, path, resultOf, wasRefused } from "./api.js";
-import { askDialog } from "./dialogs.js";
-import { card, h, pill } from "./dom.js";
-import { ago, clock, counted, stateOf, toneOf } from "./format.js";
-import { pagedList } from "./paging.js";
-import { gistOf } from "./replies.js";
-import { action } from "./steady.js";
-import { records } from "./storage.js";
-import { whyWaiting } from "./waiting.js";
+import { call, path, resultOf, wasRefused } from "../server/api.js";
+import { askDialog } from "../widgets/dialogs.js";
+import { card, h, pill } from "../widgets/dom.js";
+import { ago, clock, counted, stateOf, toneOf } from "../widgets/format.js";
+import { pagedList } from "../server/paging.js";
+import { gistOf } from "../messages/replies.js";
+import { action } from "../widgets/steady.js";
+import { records } from "../widgets/storage.js";
+import { whyWaiting } from "../server/waiting.js";
 
 const replays = records("replays", 20);
 const refusals = new Map();

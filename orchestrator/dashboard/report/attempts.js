@@ -1,6 +1,6 @@
 // A run's tree of attempts, and the gates, sketch and code of the one that is chosen.
-import { empty, h, pill, table } from "./dom.js";
-import { claim, duration, quiet, toneOf } from "./format.js";
+import { empty, h, pill, table } from "../widgets/dom.js";
+import { claim, duration, quiet, toneOf } from "../widgets/format.js";
 
 export function listing(rows, label) {
   const marks = { "+": "added", "-": "removed", "...": "gap" };

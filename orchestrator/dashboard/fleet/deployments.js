@@ -1,11 +1,11 @@
 // The dialogs that create, edit and delete a deployment, and that show a replica's log.
-import { call, path } from "./api.js";
-import { askDialog, showDialog } from "./dialogs.js";
-import { empty, h, patch } from "./dom.js";
-import { clock } from "./format.js";
-import { field } from "./forms.js";
-import { follow } from "./live.js";
-import { pools } from "./recipients.js";
+import { call, path } from "../server/api.js";
+import { askDialog, showDialog } from "../widgets/dialogs.js";
+import { empty, h, patch } from "../widgets/dom.js";
+import { clock } from "../widgets/format.js";
+import { field } from "../widgets/forms.js";
+import { follow } from "../server/live.js";
+import { pools } from "../server/recipients.js";
 
 function specFields({ team, replicas, concurrency, limits }) {
   const count = { type: "number", min: 0, max: 200, required: true };

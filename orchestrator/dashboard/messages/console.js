@@ -1,15 +1,15 @@
 // The Console: the message form, and below it what was sent and what came back.
-import { call, cancel, path } from "./api.js";
+import { call, cancel, path } from "../server/api.js";
 import { approvalItem, decide } from "./approvals.js";
 import { messageForm } from "./compose.js";
-import { card, empty, h, pill } from "./dom.js";
+import { card, empty, h, pill } from "../widgets/dom.js";
 import { exchanges, fetchReplies, inFlight, replyTo } from "./exchanges.js";
-import { duration, stateOf, toneOf } from "./format.js";
-import { follow } from "./live.js";
+import { duration, stateOf, toneOf } from "../widgets/format.js";
+import { follow } from "../server/live.js";
 import { gistOf } from "./replies.js";
-import { action, redraw } from "./steady.js";
-import { verdictDetail } from "./verdicts.js";
-import { whyWaiting } from "./waiting.js";
+import { action, redraw } from "../widgets/steady.js";
+import { verdictDetail } from "../runs/verdicts.js";
+import { whyWaiting } from "../server/waiting.js";
 
 const mayNeedAnAnswer = (exchange) => (replyTo(exchange) ? replyTo(exchange).payload.reference && !exchange.decision : !exchange.gone);
 
