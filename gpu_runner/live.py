@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import inspect
-import linecache
 import sys
-import types
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -13,10 +11,11 @@ from typing import Any, cast
 import cloudpickle
 import torch
 
-from agent_runtime.contracts.problem import LiveModule, Problem, sha256
+from agent_runtime.contracts.problem import LiveModule, Problem
 from agent_runtime.errors import FusewrightError, InputError
+from gpu_runner.compiler import load_source
 from gpu_runner.compiler.frontend.capture import capture
-from gpu_runner.compiler.frontend.guards.printer import INSTALLED
+from gpu_runner.compiler.frontend.guards.paths import INSTALLED
 from gpu_runner.problem.loading import adopt, blank_instance, describe, tensors_in
 from gpu_runner.toolchains import DSLS
 
@@ -97,8 +96,4 @@ def _pickling(source: str, base: type) -> dict[str, Any]:
 
 @functools.cache
 def _mixin(source: str) -> type:
-    loaded = types.ModuleType("fusewright_kernel")
-    name = f"fusewright-kernel-{sha256(source)[:12]}.py"
-    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # Triton reads its source.
-    exec(compile(source, name, "exec", dont_inherit=True), vars(loaded))
-    return cast(type, loaded.ModelNew)
+    return cast(type, load_source(source).ModelNew)

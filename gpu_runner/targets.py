@@ -28,8 +28,8 @@ class Target:
     def capability(self) -> tuple[int, int] | None:
         return divmod(int(self.name[3:]), 10) if self.name.startswith("sm_") else None
 
-    def absent(self, has_stand_in: bool) -> Absent:
-        return Absent(device=self.device, target=self.name, name=self.product, has_stand_in=has_stand_in)
+    def absent(self, has_emulator: bool) -> Absent:
+        return Absent(device=self.device, target=self.name, name=self.product, has_stand_in=has_emulator)
 
     def excesses(self, launch: Resources) -> Iterator[str]:
         """What would make the driver refuse the launch."""

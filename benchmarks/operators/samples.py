@@ -27,7 +27,7 @@ class Sample:
     leaves: list[Any]
     structure: TreeSpec
     is_elementwise: bool
-    sums_products: bool = False
+    has_matmul: bool = False
     """Near the limits of float32, such a sum overflows or not according to its order and its fused multiply-adds."""
 
     @property
@@ -152,7 +152,7 @@ def _planted(sample: Sample, variant: str, rng: random.Random) -> list[Tensor] |
     target = targets[0] if variant == "all min" else rng.choice(targets)
     counts = {"all min": target.numel(), **dict.fromkeys(("tiny", "zeros", "whole"), math.ceil(target.numel() * 0.7))}
     values = _specials(target.dtype)[name]
-    if sample.sums_products and name in ("max", "min") and target.dtype in (torch.float32, torch.bfloat16):
+    if sample.has_matmul and name in ("max", "min") and target.dtype in (torch.float32, torch.bfloat16):
         values = [value / 2**16 for value in values]
     _plant(target, values, counts.get(variant, 1), rng)
     return tensors

@@ -32,11 +32,11 @@ class _Decomposing(TorchDispatchMode):
     def __init__(self, table: Mapping[Any, Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.table, self.is_known = table, True
-        self.sums_products = False
+        self.has_matmul = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
-        self.sums_products |= name in (*LIBRARY, "linalg_cross", "dot", "mv", "vdot")
+        self.has_matmul |= name in (*LIBRARY, "linalg_cross", "dot", "mv", "vdot")
         # Export turns an operator that works in place into the one that does not.
         plain = name if name.endswith("__") else name.removesuffix("_")
         if plain not in _KNOWN:
@@ -58,7 +58,7 @@ def _screened(sample: Sample, table: Mapping[Any, Any]) -> Sample | None:
     if not mode.is_known or any(tensor.dtype not in (*DTYPES, torch.int16) for tensor in (*tensors, *results)):
         return None
     # The hinge loss sums its inputs times 1 or -1.
-    return replace(sample, sums_products=mode.sums_products or "hinge" in sample.operator)
+    return replace(sample, has_matmul=mode.has_matmul or "hinge" in sample.operator)
 
 
 def _chosen(op: Any, most: int | None, seed: int, table: Mapping[Any, Any]) -> list[Sample]:

@@ -1,7 +1,6 @@
 """Compiles many samples into one kernel, and runs it on each variant of them."""
 
 import random
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +14,12 @@ from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
 from agent_runtime.contracts.schedule import Schedule, Splitting
 from benchmarks.operators.comparison import disagreement, run_eagerly
 from benchmarks.operators.samples import VARIANTS, Sample, batches, copy_of, varied
-from gpu_runner.compiler.backends.module import program_for, render_module
+from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.capture import at_fixed_shapes, quiet
 from gpu_runner.compiler.frontend.guards.assumptions import argument_paths
 from gpu_runner.compiler.frontend.guards.printer import Settings
 from gpu_runner.compiler.lowering.lower import tensors_of
-from gpu_runner.compiler.passes.fuse import Program, TorchCall
-from gpu_runner.problem.loading import run_module
-from gpu_runner.toolchains.cpp import Cpp
+from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
 BATCH = 40
 SCHEDULES = (
@@ -89,7 +86,7 @@ def _exported(samples: Sequence[Sample], report: Report) -> Iterator[tuple[Seque
 
 
 def _count(samples: Sequence[Sample], program: Program, report: Report) -> None:
-    calls = [step.node for step in program.steps if isinstance(step, TorchCall)]
+    calls = [step.node for step in program.steps if isinstance(step, ExternCall)]
     from_pytorch: set[str] = set()
     for node in program.graph.nodes:
         if node in calls or from_pytorch.intersection(tensors_of(node)):
@@ -110,12 +107,6 @@ class _CheckFailedError(Exception):
 class _NoReference(torch.nn.Module):
     def forward(self, *_: Tensor) -> None:
         raise _CheckFailedError
-
-
-def _kernel(program: Program, schedule: Schedule) -> Callable[..., Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        module = run_module(render_module(program, Cpp(), schedule, None), "kernel.py", folder)
-    return type("Kernel", (module.ModelNew, _NoReference), {})()  # type: ignore[no-any-return]
 
 
 def _run(kernel: Callable[..., Any], inputs: Sequence[list[Tensor]]) -> list[list[Tensor]] | None:
@@ -161,10 +152,9 @@ def sweep(samples: Sequence[Sample], seed: int, progress: Callable[[Report], Non
     for turn, batch in enumerate(batches(samples, BATCH)):
         with quiet():
             for part, graph in _exported(batch, report):
-                schedule = SCHEDULES[(turn + seed) % len(SCHEDULES)]
-                program = program_for(graph, Cpp(), schedule)
-                _count(part, program, report)
-                kernel = _kernel(program, schedule)
+                compiled = compile_graph(graph, "cpp", SCHEDULES[(turn + seed) % len(SCHEDULES)])
+                _count(part, compiled.program, report)
+                kernel = type("Kernel", (compiled.load().ModelNew, _NoReference), {})()
                 for variant in VARIANTS:
                     _try_variant(part, kernel, variant, seed, report)
         progress(report)

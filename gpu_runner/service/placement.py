@@ -69,7 +69,7 @@ class Toolchains:
                 absent = f"compiled for {', '.join(dsl.targets)} without the hardware" * bool(dsl.targets)
                 ways = ", or ".join(filter(None, (present, absent)))
                 raise UndecidedError(f"cannot be decided: {dsl.name} kernels are {ways}, not {target}")
-            absent_one = TARGETS[target or dsl.targets[0]].absent(has_stand_in=bool(dsl.emulator))
+            absent_one = TARGETS[target or dsl.targets[0]].absent(has_emulator=dsl.emulator)
             machine = self._facts(sandbox, "cpu").model_copy(update={"emulates": absent_one})
         tools = dict(machine.toolchain)
         for name in (dsl.name, *[framework] * (framework in FRAMEWORKS)):

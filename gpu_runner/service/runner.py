@@ -19,12 +19,12 @@ from gpu_runner.problem.frameworks import FRAMEWORKS, framework_of
 from gpu_runner.problem.hints import Family, fixed_sizes
 from gpu_runner.problem.source import embeddable, on_cpu, with_overrides
 from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
+from gpu_runner.service.assembly import assemble
 from gpu_runner.service.placement import Toolchains, recognised
 from gpu_runner.service.tuning import tune
 from gpu_runner.settings import Settings
 from gpu_runner.targets import canonical, judging_device
 from gpu_runner.toolchains import DSLS, GENERATED
-from gpu_runner.toolchains.assembly import assemble
 from gpu_runner.verify.cascade import GATES, judge
 from gpu_runner.verify.context import Gate, ask_reference, probe_of, readable_for
 from gpu_runner.verify.strength import measure_strength

@@ -4,17 +4,16 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from agent_runtime.contracts.jobs import Candidate, Trial, TuneJob
-from agent_runtime.errors import InputError, NoKernelError
-from gpu_runner.compiler.backends.module import program_for, render_excerpt, render_module
-from gpu_runner.compiler.passes.fuse import Program
+from agent_runtime.errors import NoKernelError
+from gpu_runner.compiler import CompiledGraph, compile_graph
 from gpu_runner.compiler.tuning.costs import HOPELESS, estimate
 from gpu_runner.measure.contention import Monitor
 from gpu_runner.measure.rounds import REPEATING_S
 from gpu_runner.problem.source import embeddable
 from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
-from gpu_runner.toolchains import GENERATED
 from gpu_runner.verify.context import RejectedError, UncheckedError, ask_reference, options_of, probe_of, readable_for
 from gpu_runner.verify.gates.compile import compile_for_target
 
@@ -28,8 +27,6 @@ ROUNDS, MOST_TRIES = 3, 3
 
 def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Candidate:
     problem, device = job.prepared.problem, job.prepared.machine.device
-    if job.prepared.dsl not in GENERATED:
-        raise InputError(f"the generator writes {' and '.join(GENERATED)}, not {job.prepared.dsl}")
     candidates = render_candidates(job)
     if job.prepared.machine.emulates:
         return _first_that_fits(sandbox, job, candidates, progress)
@@ -43,7 +40,7 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
         cache = children.enter_context(sandbox.folder())
 
         def spawn() -> Child:
-            child = children.enter_context(sandbox.child("racer", device, problem.timeout_s, readable, cache))
+            child = children.enter_context(sandbox.child("timer", device, problem.timeout_s, readable, cache))
             child.call("use", inputs)
             return child
 
@@ -72,17 +69,17 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
                     builders[k] = spawn()
         if not times:
             raise NoKernelError(f"no schedule could be built: {failures[0]}")
-        racer, *idle = builders
+        timer, *idle = builders
         for builder in idle:
             builder.end()
         progress(f"racing {len(times)} schedules")
         try:
             for slot in times:
-                start(racer, slot)
-                racer.finish()
-            racer.call("get_set", probe_of(sandbox))
+                start(timer, slot)
+                timer.finish()
+            timer.call("get_set", probe_of(sandbox))
             with sandbox.lease(device):
-                best = _race(racer, times)
+                best = _benchmark(timer, times)
         except ChildError as error:
             raise NoKernelError(f"a generated kernel failed while being timed: {error}") from None
     trials = [
@@ -116,26 +113,25 @@ def _first_that_fits(
 
 
 def _chosen(job: TuneJob, candidate: Candidate, trials: list[Trial]) -> Candidate:
-    dsl, schedule = GENERATED[job.prepared.dsl], candidate.schedule
-    excerpt = render_excerpt(program_for(job.graph, dsl, schedule), dsl, schedule)
+    excerpt = compile_graph(job.graph, job.prepared.dsl, candidate.schedule).excerpt
     return candidate.model_copy(update={"trials": tuple(trials), "excerpt": excerpt})
 
 
 def render_candidates(job: TuneJob) -> list[Candidate]:
     """One candidate for each schedule that gives different code."""
-    problem, dsl = job.prepared.problem, GENERATED[job.prepared.dsl]
+    problem = job.prepared.problem
     reference = None if problem.live else embeddable(problem.source)
-    programs: dict[object, Program] = {}
+    by_passes: dict[object, CompiledGraph] = {}
     by_code: dict[str, Candidate] = {}
     for proposed in job.schedules:
         schedule = proposed.model_copy(update={"holds": problem.freeze})
-        if (
-            key := (schedule.splitting, schedule.algebra, schedule.products, schedule.winograd, schedule.holds)
-        ) not in programs:
-            programs[key] = program_for(job.graph, dsl, schedule)
-        if not (program := programs[key]).nests and by_code:  # That is the reference again.
+        # The passes read only these fields, so schedules that agree on them share a program.
+        key = schedule.splitting, schedule.algebra, schedule.products, schedule.winograd
+        if key not in by_passes:
+            by_passes[key] = compile_graph(job.graph, job.prepared.dsl, schedule, reference)
+        if not (program := by_passes[key].program).nests and by_code:  # That is the reference again.
             continue
-        source = render_module(program, dsl, schedule, reference)
+        source = replace(by_passes[key], schedule=schedule).source
         code = source.split('"""', 2)[2]  # The header names the schedule, even where it made no difference.
         by_code.setdefault(code, Candidate(source=source, schedule=schedule, partition=program.partition()))
     found = list(by_code.values())
@@ -148,9 +144,9 @@ def render_candidates(job: TuneJob) -> list[Candidate]:
     return [candidate for candidate, time_us in zip(found, times_us, strict=True) if time_us <= limit_us]
 
 
-def _race(racer: Child, times: dict[int, list[float]]) -> int:
+def _benchmark(timer: Child, times: dict[int, list[float]]) -> int:
     """Successive halving: the slower half drops out after each heat, so the close ones get the most rounds."""
-    running, monitor, spare_s = list(times), Monitor([racer.pid]), REPEATING_S
+    running, monitor, spare_s = list(times), Monitor([timer.pid]), REPEATING_S
 
     def quiet_time(slot: int) -> float:
         """A disturbed burst is repeated while spare time lasts. Other jobs only add time, so the least counts."""
@@ -158,8 +154,8 @@ def _race(racer: Child, times: dict[int, list[float]]) -> int:
         taken: list[float] = []
         while True:
             start = time.monotonic()
-            with monitor.watching(racer.pid) as stretch:
-                taken.append(racer.call("time", slot))
+            with monitor.watching(timer.pid) as stretch:
+                taken.append(timer.call("time", slot))
             if stretch.disturbance:
                 spare_s -= time.monotonic() - start
             if not stretch.disturbance or spare_s <= 0 or len(taken) == MOST_TRIES:

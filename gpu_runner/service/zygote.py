@@ -29,7 +29,10 @@ from gpu_runner.verify.candidate.candidate import Candidate
 from gpu_runner.verify.candidate.compiler import Compiler
 from gpu_runner.verify.reference.reference import Reference
 
-ROLES = {role.__name__.lower(): role for role in (Inspector, Reference, Baselines, Candidate, Racer, Compiler)}
+ROLES: dict[str, type] = {
+    role.__name__.lower(): role for role in (Inspector, Reference, Baselines, Candidate, Compiler)
+}
+ROLES["timer"] = Racer
 
 
 def main(control_fd: int) -> NoReturn:

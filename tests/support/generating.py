@@ -7,14 +7,13 @@ import torch
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.schedule import Schedule, Splitting
-from gpu_runner.compiler.backends.module import program_for, render_module
+from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.capture import capture
 from gpu_runner.compiler.passes.fuse import Program
 from gpu_runner.problem.cases import INPUT_SETS
 from gpu_runner.problem.loading import load_kernel, run_module
 from gpu_runner.problem.source import embeddable
 from gpu_runner.problem.special import SPECIAL_SETS
-from gpu_runner.toolchains import DSLS
 from gpu_runner.verify.candidate.caller import Caller
 from gpu_runner.verify.reference.reference import Reference
 from gpu_runner.verify.tolerance import compare
@@ -110,5 +109,5 @@ def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu"):
     reference.load(Problem(source=source).model_dump_json())
     init_args = reference.loaded.init_args()
     graph = capture(reference.model, reference.inputs, device, init_args, vars(reference.loaded.module))
-    program = program_for(graph, DSLS[dsl], schedule)
-    return Generated(render_module(program, DSLS[dsl], schedule, embeddable(source)), program, reference)
+    compiled = compile_graph(graph, dsl, schedule, embeddable(source))
+    return Generated(compiled.source, compiled.program, reference)

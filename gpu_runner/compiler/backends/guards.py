@@ -3,14 +3,13 @@
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 from agent_runtime.contracts.graph import Graph
-from gpu_runner.compiler.ir.index import Sym, spell
+from gpu_runner.compiler.backends.base import RUNTIME, Support, copied_from
+from gpu_runner.compiler.ir.index import Sym, print_index
 from gpu_runner.compiler.ir.lazy import Shape
 from gpu_runner.compiler.passes.fuse import Program
 from gpu_runner.problem.frameworks import FRAMEWORKS
-from gpu_runner.toolchains.base import Support, copied_from
 
 _GUARDS = """def _fits(tensor, dtype, shape, strides=None):
     return (
@@ -57,7 +56,6 @@ def _fall_back(model, seen):
         _warned.add(model)
         warnings.warn(f"{{cause}}, so the PyTorch reference is running instead", RuntimeWarning, stacklevel=5)"""
 
-_CHECKS = Path(__file__).parents[1] / "runtime" / "checks.py"
 _LAYER = re.compile(r"\bself(\._modules\['\w+'\])+")
 
 _ELSEWHERE = """_warned = weakref.WeakSet()
@@ -96,7 +94,7 @@ def guard_support(graph: Graph, methods: str) -> Support:
 
 def checks_for(code: str) -> Support:
     """The parts of checks.py that `code` needs. A part uses only those before it."""
-    whole, needed = copied_from(_CHECKS), list[str]()
+    whole, needed = copied_from(RUNTIME / "checks.py"), list[str]()
     for part in reversed(whole.definitions.split("\n\n\n")):
         defined = re.findall(r"^(?:def )?(\w+)", part, re.MULTILINE)
         if any(re.search(rf"(?<![\w.]){name}\b", "\n".join([code, *needed])) for name in defined):
@@ -159,9 +157,9 @@ def _checks(program: Program) -> Iterator[str]:
     for given, access, buffer in zip(graph.inputs, accesses, program.inputs, strict=True):
         if access != buffer.name:
             yield f"    {buffer.name} = {access}"
-        strides = "" if given.strides is None else f", {spell_shape(buffer.strides)}"
+        strides = "" if given.strides is None else f", {print_shape(buffer.strides)}"
         dtype = f"torch.{buffer.dtype}" if in_torch else f'"{buffer.dtype}"'
-        conditions.append(f"_fits({buffer.name}, {dtype}, {spell_shape(buffer.shape)}{strides})")
+        conditions.append(f"_fits({buffer.name}, {dtype}, {print_shape(buffer.shape)}{strides})")
     for symbol in graph.symbols:
         yield f"    {symbol.name} = {_read_off(Sym(symbol.name, symbol.example), program)}"
         conditions.append(f"{symbol.least} <= {symbol.name}" + (f" <= {symbol.most}" if symbol.most else ""))
@@ -187,5 +185,5 @@ def _read_off(symbol: Sym, program: Program) -> str:
     raise AssertionError(f"no shape gives {symbol.name}")
 
 
-def spell_shape(sizes: Shape) -> str:
-    return f"({', '.join(map(spell, sizes))}{',' if len(sizes) == 1 else ''})"
+def print_shape(sizes: Shape) -> str:
+    return f"({', '.join(map(print_index, sizes))}{',' if len(sizes) == 1 else ''})"

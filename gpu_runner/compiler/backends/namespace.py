@@ -17,7 +17,7 @@ _Edit = tuple[int, int, str, str]
 """A line, a byte offset in it, the text that stands there, and its replacement."""
 
 
-def kept_apart(parts: Sequence[str], taken: Mapping[str, str]) -> list[str]:
+def without_clashes(parts: Sequence[str], taken: Mapping[str, str]) -> list[str]:
     """`taken` has the problem's globals, each with the dotted name of what it is if that can be imported."""
     trees = [ast.parse(part) for part in parts]
     ours = [pair for tree in trees for pair in _bindings(tree)]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from gpu_runner.compiler.ir.expr import Expr, walk
 from gpu_runner.compiler.ir.index import Var
-from gpu_runner.compiler.ir.nest import Nest, Pass
+from gpu_runner.compiler.ir.nest import InnerLoop, Nest
 
 INDENT = "    "
 LONGEST_INLINE = 56
@@ -54,7 +54,7 @@ class Emitter(ABC):
         self._counts: Counter[str] = Counter()
 
     @abstractmethod
-    def spell(self, node: Expr) -> Code:
+    def print_expr(self, node: Expr) -> Code:
         """The source text of one node, calling `value` for its operands."""
 
     @abstractmethod
@@ -65,12 +65,12 @@ class Emitter(ABC):
         for needed in walk([node], lambda e: not self._known(e)):
             if needed.op != "const" and not self._known(needed):
                 self._define(needed)
-        return self._known(node) or self.spell(node)
+        return self._known(node) or self.print_expr(node)
 
     def _define(self, node: Expr) -> None:
-        home, code = self._home(node), self.spell(node)
+        home, code = self._home(node), self.print_expr(node)
         hoisted = home is not self.scopes[-1] and self._feeds_loop(node)
-        if hoisted or node.op in ("load", "confine") or self.uses[node] > 1 or len(code.text) > LONGEST_INLINE:
+        if hoisted or node.op in ("load", "bounds_check") or self.uses[node] > 1 or len(code.text) > LONGEST_INLINE:
             name = self.fresh(f"{node.attr.name}_v" if node.op == "load" else "t")
             home.lines.append(self.assignment(name, node, code.text))
             code = Code(name)
@@ -90,9 +90,9 @@ class Emitter(ABC):
         self._counts[stem] += 1
         return f"{stem}{self._counts[stem] - 1}"
 
-    def accumulators(self, current: Pass) -> dict[Expr, str]:
+    def accumulators(self, current: InnerLoop) -> dict[Expr, str]:
         """A new name for each reduction of the pass, from the stems that no tensor can have."""
-        return {r: self.fresh("min" if r.attr == "trough" else r.attr) for r in current.reductions}
+        return {r: self.fresh(r.attr.removeprefix("safe_")) for r in current.reductions}
 
     def line(self, text: str) -> None:
         self.scopes[-1].lines.append(text)

@@ -162,7 +162,7 @@ def make(
         return const(never_negative(indices[0]), "bool")
     if op == "position" and indices[0].constant is not None:
         return const(indices[0].constant, kind)
-    if op in ("load", "confine"):
+    if op in ("load", "bounds_check"):
         always_safe = op == "load" and below(indices[0], attr.span)
         guards = () if always_safe else dict.fromkeys(g for g in indices[1:] if not never_negative(g))
         indices = (indices[0], *guards)
@@ -321,7 +321,7 @@ def only_where(conditions: Iterable[Index], value: Expr) -> Expr:
         return value
     return rewrite(
         [value],
-        edit=lambda e, indices: {"indices": indices + guards} if e.op in ("load", "confine") else {},
+        edit=lambda e, indices: {"indices": indices + guards} if e.op in ("load", "bounds_check") else {},
         enter=lambda e: e.op != "reduce",
     )[0]
 
@@ -334,5 +334,5 @@ def guarded(conditions: list[Index], value: Callable[[], Expr], otherwise: Expr)
 
 def identity(reduction: str, kind: Kind) -> Expr:
     largest = {"f32": math.inf, "i32": 2**31 - 1, "i64": 2**63 - 1}[kind]
-    values = {"sum": 0, "prod": 1, "min": largest, "max": -largest - 1, "peak": -FLOAT_MAX, "trough": FLOAT_MAX}
+    values = {"sum": 0, "prod": 1, "min": largest, "max": -largest - 1, "safe_max": -FLOAT_MAX, "safe_min": FLOAT_MAX}
     return const(values[reduction], kind)

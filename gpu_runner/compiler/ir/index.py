@@ -10,10 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from gpu_runner.compiler.ir.expr import Expr
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,8 @@ class Mod:
 class Lookup:
     """A position read from data, already confined to `range(extent)`."""
 
-    value: Expr
+    value: Any
+    """An `Expr`. Expressions are built on indices, so this module cannot name their class."""
     extent: Index
 
 
@@ -288,11 +286,11 @@ def _common_factor(num: Index, den: Index) -> tuple[int, Index, Index, Index] | 
     return None
 
 
-def spell(index: Index, name: Callable[[Sym | Var | Lookup], str] | None = None, divide: str = "//") -> str:
+def print_index(index: Index, name: Callable[[Sym | Var | Lookup], str] | None = None, divide: str = "//") -> str:
     """The index as source text. Precedence is the same in C++ and Python."""
 
     def operand(part: Index, alone: bool) -> str:
-        text = spell(part, name, divide)
+        text = print_index(part, name, divide)
         bare = len(part.terms) <= 1 and (not alone or " " not in text)
         return text if bare else f"({text})"
 

@@ -20,7 +20,7 @@ class UnsupportedError(Exception):
     """This use of an operator has no lowering, so PyTorch will run it."""
 
 
-class MustKeepError(Exception):
+class MustRealizeError(Exception):
     """Fusing this tensor into its readers would be wrong or wasteful: it has to be written to memory."""
 
     def __init__(self, tensor: Lazy) -> None:
@@ -75,7 +75,7 @@ class Reader:
         known = self.inlined.setdefault(tensor, {})
         if point not in known:
             if self._depth > MAX_DEPTH or (len(known) > MAX_POINTS and not tensor.is_view):
-                raise MustKeepError(tensor)
+                raise MustRealizeError(tensor)
             self._depth += 1
             known[point] = tensor.formula(self, point)
             self._depth -= 1

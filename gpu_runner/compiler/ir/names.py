@@ -12,14 +12,14 @@ template this throw true typedef typeid typename typeof union unsigned using vir
 unix stdin stdout stderr major minor"""
 _OURS = """self args kwargs torch triton tl libdevice covered lanes lane u tile end threads load load_if load_one store
 stream drain gather splat select convert iota vec vf vi vl bf16 f16 flag non_negative at_least at_most maximum minimum
-confine failed each for_lanes carry inf std int32_t int64_t program start
+check_bounds failed each for_lanes carry inf std int32_t int64_t program start
 down across first group within matrix steps left right total
 sample channel line begin values finish weigh scores weights multiply attend convolve
 for_vectors fetch load_some u8 i8 i16 pack"""
 _RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_CPP.split(), *_OURS.split()])
 # Loop variables, temporaries and accumulators, and the v-prefixed vector functions.
 _GENERATED = re.compile(
-    r"([ijt]|sum|prod|max|min|peak|nest|row|col)\d*(_run|_ok|_[ij]\d*)?|.*_v\d+"
+    r"([ijt]|sum|prod|max|min|nest|row|col)\d*(_run|_ok|_[ij]\d*)?|.*_v\d+"
     r"|v(exp(m1|2|_small|_large)?|rint|fma|fmod|log(1p|2|10)?|tanh|erf|ndtr|abs|r?sqrt|sin|cos|pow|floor|ceil|trunc)"
 )
 

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from agent_runtime.contracts.schedule import Region
 from gpu_runner.compiler.ir.expr import COSTLY, KINDS, Buffer, Expr, walk
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Sym, Var, of, product, spell
-from gpu_runner.compiler.ir.templates import Attention, Contraction, View
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Sym, Var, of, print_index, product
+from gpu_runner.compiler.ir.templates import Convolution, Matmul, Packing, View
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Pass:
+class InnerLoop:
     """One trip over a row: it either accumulates reductions or writes results."""
 
     over: tuple[Var, ...]
@@ -62,6 +62,31 @@ class Pass:
 
 
 @dataclass(frozen=True)
+class Attention:
+    """A product whose left factor is another, `scores`, with each row put through `weighing`."""
+
+    scores: Matmul
+    weighing: "Nest"
+    """Over a matrix and a row. It reads the buffer `scores` and writes `weights`, each one row long."""
+    right: View
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (*self.scores.operands, self.right, *(View.of(b) for b in self.weighing.reads if b.name != "scores"))
+
+    @property
+    def depth(self) -> int:
+        length, width = (n.example for n in self.right.shape[1:])
+        return length + length * self.scores.depth // width
+
+    def __str__(self) -> str:
+        return f"two products, whose {print_index(self.right.shape[1])} scores to a row never reach memory"
+
+
+Template = Matmul | Packing | Attention | Convolution
+
+
+@dataclass(frozen=True)
 class Nest:
     outer: tuple[Var, ...]
     inner: tuple[Var, ...]
@@ -69,7 +94,7 @@ class Nest:
     stores: tuple[Store, ...]
     scan: str = ""
     """Each store writes the running sum, prod, max or min of its value along the one inner variable."""
-    contraction: Contraction | None = None
+    template: Template | None = None
     total: Expr | None = None
     """The load that stands for the contraction's element in the stores."""
 
@@ -79,10 +104,10 @@ class Nest:
 
     @property
     def operands(self) -> tuple[View, ...]:
-        return self.contraction.operands if self.contraction else ()
+        return self.template.operands if self.template else ()
 
     @cached_property
-    def passes(self) -> list[Pass]:
+    def inner_loops(self) -> list[InnerLoop]:
         """Reductions that do not depend on each other share a pass. The last pass stores."""
         depth: dict[Expr, int] = {}
         groups: dict[tuple[int, tuple[Var, ...]], list[Expr]] = {}
@@ -91,7 +116,9 @@ class Nest:
             if node.op == "reduce":
                 groups.setdefault((depth[node], node.over), []).append(node)
         ordered = sorted(groups.items(), key=lambda group: group[0][0])
-        return [Pass(over, tuple(nodes)) for (_, over), nodes in ordered] + [Pass(self.inner, stores=self.stores)]
+        return [InnerLoop(over, tuple(nodes)) for (_, over), nodes in ordered] + [
+            InnerLoop(self.inner, stores=self.stores)
+        ]
 
     @cached_property
     def reads(self) -> list[Buffer]:
@@ -105,29 +132,29 @@ class Nest:
     @cached_property
     def symbols(self) -> list[Sym]:
         indices = [i for e in self.nodes for i in e.indices] + [s.offset for s in self.stores]
-        indices += [v.extent for p in self.passes for v in (*self.outer, *p.over)]
+        indices += [v.extent for p in self.inner_loops for v in (*self.outer, *p.over)]
         indices += [n for view in self.operands for n in (*view.shape, *view.strides, view.start)]
-        indices += map(of, self.contraction.weighing.symbols if isinstance(self.contraction, Attention) else ())
+        indices += map(of, self.template.weighing.symbols if isinstance(self.template, Attention) else ())
         return sorted({a for i in indices for a in i.atoms() if isinstance(a, Sym)}, key=lambda s: s.name)
 
     @property
     def can_fail(self) -> bool:
-        return any(e.op == "confine" for e in self.nodes)
+        return any(e.op == "bounds_check" for e in self.nodes)
 
     @cached_property
     def column(self) -> Var | None:
         """The outer variable to run neighbours along, or None if that is better done within each row."""
 
         def across(var: Var) -> float:
-            return sum(p.affinity(var) for p in self.passes)
+            return sum(p.affinity(var) for p in self.inner_loops)
 
         best = max(reversed(self.outer), key=across, default=None)
-        along = [max(map(p.affinity, p.over)) for p in self.passes if p.over]
+        along = [max(map(p.affinity, p.over)) for p in self.inner_loops if p.over]
         return best if best and (not along or across(best) > sum(along)) else None
 
     @property
     def is_pointwise(self) -> bool:
-        return len(self.passes) == 1 and not self.inner
+        return len(self.inner_loops) == 1 and not self.inner
 
     def uses(self) -> Counter[Expr]:
         return Counter([c for e in self.nodes for c in e.children] + [s.value for s in self.stores])
@@ -136,30 +163,32 @@ class Nest:
         return Region(
             kind="scan" if self.scan else "pointwise" if self.is_pointwise else "columns" if self.column else "rows",
             rows=size(self.outer).example,
-            length=max(p.length.example for p in self.passes),
+            length=max(p.length.example for p in self.inner_loops),
             bytes_read=sum(b.example_bytes for b in self.reads),
             bytes_written=sum(b.example_bytes for b in self.writes),
-            operations=size(self.outer).example * sum(p.length.example * p.cost() for p in self.passes),
-            multiply_adds=size(self.outer).example * self.contraction.depth if self.contraction else 0,
+            operations=size(self.outer).example * sum(p.length.example * p.cost() for p in self.inner_loops),
+            multiply_adds=size(self.outer).example * self.template.depth if self.template else 0,
         )
 
     def summary(self) -> str:
         """One line for the reader of a kernel."""
-        written, rows = ", ".join(b.name for b in self.writes), spell(size(self.outer))
-        if self.contraction:
-            sizes = " x ".join(spell(v.extent) for v in self.outer if v.extent != ONE)
-            return f"Writes {written}{f': {sizes},' * bool(sizes)} from {self.contraction}."
+        written, rows = ", ".join(b.name for b in self.writes), print_index(size(self.outer))
+        if self.template:
+            sizes = " x ".join(print_index(v.extent) for v in self.outer if v.extent != ONE)
+            return f"Writes {written}{f': {sizes},' * bool(sizes)} from {self.template}."
         if self.is_pointwise:
             return f"Writes {written}: {rows} independent elements."
-        trips = [f"{' and '.join(r.attr for r in p.reductions)} over {spell(p.length)}" for p in self.passes[:-1]]
-        trips.append((f"running {self.scan} of " if self.scan else "store ") + spell(size(self.inner)))
+        trips = [
+            f"{' and '.join(r.attr for r in p.reductions)} over {print_index(p.length)}" for p in self.inner_loops[:-1]
+        ]
+        trips.append((f"running {self.scan} of " if self.scan else "store ") + print_index(size(self.inner)))
         return f"Writes {written}. Per row, of {rows}: {', then '.join(trips)}."
 
     def check(self) -> None:
         """What every renderer relies on."""
         rows = set(self.outer)
         assert all(e.vars <= rows for e in self.nodes if e.op == "reduce"), "a reduction varies within its row"
-        assert all(v.vars <= rows | set(p.over) for p in self.passes for v in p.values), "an unbound variable"
+        assert all(v.vars <= rows | set(p.over) for p in self.inner_loops for v in p.values), "an unbound variable"
         assert all(s.offset.vars == rows | set(self.inner) for s in self.stores), "two iterations share an output"
         assert all(KINDS[s.buffer.dtype] == s.value.kind for s in self.stores), "a store of the wrong kind"
         assert not set(self.reads) & set(self.writes), "a nest reads what it writes"

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gpu_runner.compiler.ir.expr import Buffer, Expr, load
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, product, spell
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, print_index, product
 from gpu_runner.compiler.ir.lazy import Point, Shape, offset
-
-if TYPE_CHECKING:
-    from gpu_runner.compiler.ir.nest import Nest
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """Batches of matrices. The nest's variables are the matrix, the row and the column."""
 
     left: View
@@ -60,7 +57,7 @@ class Product:
         return self.left.shape[2].example
 
     def __str__(self) -> str:
-        return f"a product over {spell(self.left.shape[2])}"
+        return f"a product over {print_index(self.left.shape[2])}"
 
 
 @dataclass(frozen=True)
@@ -76,28 +73,6 @@ class Packing:
 
     def __str__(self) -> str:
         return f"{self.right.buffer.name}, cut into panels"
-
-
-@dataclass(frozen=True)
-class Attention:
-    """A product whose left factor is another, `scores`, with each row put through `weighing`."""
-
-    scores: Product
-    weighing: Nest
-    """Over a matrix and a row. It reads the buffer `scores` and writes `weights`, each one row long."""
-    right: View
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return (*self.scores.operands, self.right, *(View.of(b) for b in self.weighing.reads if b.name != "scores"))
-
-    @property
-    def depth(self) -> int:
-        length, width = (n.example for n in self.right.shape[1:])
-        return length + length * self.scores.depth // width
-
-    def __str__(self) -> str:
-        return f"two products, whose {spell(self.right.shape[1])} scores to a row never reach memory"
 
 
 class Axis(NamedTuple):
@@ -135,10 +110,6 @@ class Convolution:
         return (axis.stride, axis.dilation) == (1, 1) and 1 < taps < 6
 
     def __str__(self) -> str:
-        taps = " x ".join(spell(n) for n in self.weight.shape[2:] if n != ONE) or "1"
-        return (
-            f"a {'transposed ' * self.transposed}convolution of {spell(self.image.shape[1])} channels with {taps} taps"
-        )
-
-
-Contraction = Product | Packing | Attention | Convolution
+        taps = " x ".join(print_index(n) for n in self.weight.shape[2:] if n != ONE) or "1"
+        kind = "transposed convolution" if self.transposed else "convolution"
+        return f"a {kind} of {print_index(self.image.shape[1])} channels with {taps} taps"

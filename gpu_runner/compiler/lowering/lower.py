@@ -19,7 +19,7 @@ from gpu_runner.compiler.lowering.rounding import observed
 
 
 @dataclass(frozen=True)
-class Foreign:
+class LazyExternCall:
     """A call that PyTorch runs."""
 
     node: Node
@@ -32,7 +32,7 @@ class Foreign:
 @dataclass(frozen=True)
 class Lowered:
     tensors: dict[str, Lazy]
-    foreign: list[Foreign]
+    extern_calls: list[LazyExternCall]
     names: Names
 
 
@@ -93,7 +93,7 @@ class _Lowering:
             strides = None if given.strides is None else self._sizes(given.strides)
             as_named = given.access in (self.graph.parameters or ()) and Names.is_free(given.access)
             self._in_memory(given.value, given.access if as_named else self.names.new(given.value.name), strides)
-        foreign = []
+        extern_calls = []
         for node in self.graph.nodes:
             args = {name: map_leaves(arg, self._decode) for name, arg in node.args.items()}
             name = node.op.split(".")[1]
@@ -105,8 +105,8 @@ class _Lowering:
                 library = name in LIBRARY
                 reason, work = ("", _multiply_adds(args, results[0])) if library else (str(error), 0)
                 why = Delegated(op=node.op, line=node.line, library=library, reason=reason, operations=work)
-                foreign.append(Foreign(node, args, results, why, serial))
-        return Lowered(self.tensors, foreign, self.names)
+                extern_calls.append(LazyExternCall(node, args, results, why, serial))
+        return Lowered(self.tensors, extern_calls, self.names)
 
     def _inline(self, node: Node, name: str, args: dict[str, Any]) -> None:
         require(node.op.startswith(("aten.", "fusewright.")) and name in LOWERINGS, "no lowering")

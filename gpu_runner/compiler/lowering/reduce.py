@@ -43,7 +43,7 @@ from gpu_runner.compiler.ir.lazy import (
 )
 
 UNROLLED = 4
-COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "peak": "max", "trough": "min"}
+COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "safe_max": "max", "safe_min": "min"}
 WIDE = {"f32": "float32", "i32": "int32", "i64": "int64"}
 Dims = Sequence[int]
 Reduce = Callable[[str, Lazy], Lazy]
@@ -69,7 +69,7 @@ def whole(op: str, x: Lazy, dims: Dims) -> Lazy:
         if length is not None and length <= UNROLLED:
             terms = [term(unflatten(of(k), extents)) for k in range(length)]
             # A sum of negative zeros is +0.0, as in eager.
-            start = [identity(op, x.kind)] if op in ("peak", "trough", "sum") else []
+            start = [identity(op, x.kind)] if op in ("safe_max", "safe_min", "sum") else []
             return fold(lambda a, b: apply(COMBINE[op], a, b), terms + start)
         inner, over = new_point(extents)
         return make("reduce", x.kind, (term(inner),), at, op, over, origin=(result, x))
@@ -168,15 +168,15 @@ class Reducer:
         return Moments(*(self._result(part, x, dims) for part in (mean, spread, scale)))
 
     def exp_sum(self, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
-        """The peak, and the sum of `exp(x - peak)`."""
+        """The safe max, and the sum of `exp(x - safe_max)`."""
         if not (chunks := self._chunks(x, dims)):
-            peak = whole("peak", x, dims)
-            return peak, whole("sum", pointwise(exp_below, x, peak), dims)
+            safe_max = whole("safe_max", x, dims)
+            return safe_max, whole("sum", pointwise(exp_below, x, safe_max), dims)
         parts = chunks.of(x)
-        peaks, peak = self._stages("peak", x, chunks)
-        sums = chunks.reduce("sum", pointwise(exp_below, parts, peaks))
-        moved = pointwise(lambda s, p, top: s * exp_below(p, top), sums, peaks, peak)
-        return self._result(peak, x, dims), self._result(self._combine("sum", moved, chunks), x, dims)
+        maxima, safe_max = self._stages("safe_max", x, chunks)
+        sums = chunks.reduce("sum", pointwise(exp_below, parts, maxima))
+        moved = pointwise(lambda s, p, top: s * exp_below(p, top), sums, maxima, safe_max)
+        return self._result(safe_max, x, dims), self._result(self._combine("sum", moved, chunks), x, dims)
 
     def arg_extreme(self, op: str, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
         """The max or min, and the flat position of its first occurrence. NaN wins, as in PyTorch."""
@@ -263,8 +263,8 @@ def count(x: Lazy, dims: Dims) -> Expr:
     return position(product(x.shape[d] for d in dims), "f32")
 
 
-def exp_below(value: Expr, peak: Expr) -> Expr:
-    return exp(value - peak, "small")
+def exp_below(value: Expr, safe_max: Expr) -> Expr:
+    return exp(value - safe_max, "small")
 
 
 def _centre(reduce: Reduce, x: Lazy, counts: Lazy, most: Index, magnifies: bool) -> tuple[Lazy, Lazy]:
@@ -280,7 +280,7 @@ def _centre(reduce: Reduce, x: Lazy, counts: Lazy, most: Index, magnifies: bool)
 
 
 def _extremes(reduce: Reduce, x: Lazy) -> tuple[Lazy, Lazy]:
-    return reduce("trough", x), reduce("peak", x)
+    return reduce("safe_min", x), reduce("safe_max", x)
 
 
 def _between(value: Expr, low: Expr, high: Expr) -> Expr:

@@ -12,7 +12,7 @@ from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node, Size, Value
 from gpu_runner.compiler.ir.expr import FLOAT_MAX
-from gpu_runner.compiler.passes.rewriting import CannotError, Rewriter, as_argument, op_of, without
+from gpu_runner.compiler.passes.rewriting import NotApplicableError, Rewriter, as_argument, op_of, without
 
 MOST_TAPS = 11
 _RESHAPES = ("view", "squeeze", "unsqueeze", "clone", "alias")
@@ -32,7 +32,7 @@ class _Sums(Rewriter):
 
     def rewritten(self, node: Node) -> tuple[Value, str]:
         if (name := op_of(node)) not in ("sum", "mean", "avg_pool2d", "avg_pool3d"):
-            raise CannotError
+            raise NotApplicableError
         x = self._value(node.args["self"])
         new = self._pooled(x, node) if "pool" in name else self._reduced(x, node)
         what = "an average pool" if "pool" in name else f"a {name}"
@@ -42,7 +42,7 @@ class _Sums(Rewriter):
         given = node.args.get("dim") or range(len(x.shape))
         dims = sorted(d for d in {d % max(len(x.shape), 1) for d in given} if x.shape and x.shape[d] != 1)
         if not dims or x.dtype != "float32":
-            raise CannotError
+            raise NotApplicableError
         total = self._summed(x, dims)
         return (
             self._scaled("div", total, as_argument(_times([x.shape[d] for d in dims])))
@@ -57,14 +57,14 @@ class _Sums(Rewriter):
         if name == "convolution":
             return self._convolution(x, args, dims)
         if name in ("mm", "bmm", "addmm") and dims[-1] >= len(x.shape) - 2:
-            return self._product(x, args, dims)
+            return self._matmul(x, args, dims)
         if name in _RESHAPES:
             source = self._value(args["self"])
             return self._view(self._summed(source, _corresponding(x.shape, source.shape, dims)), without(x.shape, dims))
         if name == "neg":
             return self._scaled("mul", self._summed(self._value(args["self"]), dims), -1)
         if name not in ("add", "sub", "mul", "div") or args.get("alpha", 1) != 1 or args.get("rounding_mode"):
-            raise CannotError
+            raise NotApplicableError
         for own, other in (("self", "other"), ("other", "self"))[: 1 if name == "div" else 2]:
             if not _is_tensor(args[own]) or (inner := self._value(args[own])).shape != x.shape:
                 continue
@@ -73,15 +73,15 @@ class _Sums(Rewriter):
                     self._term(args[other], x, dims) if name in ("add", "sub") else self._factor(args[other], x, dims)
                 )
                 sides = {own: self._summed(inner, dims), other: rest}
-            except CannotError:
+            except NotApplicableError:
                 continue
             return self._emit(name, without(x.shape, dims), self=sides["self"], other=sides["other"], alpha=1)
-        raise CannotError
+        raise NotApplicableError
 
     def _factor(self, given: Any, x: Value, dims: list[int]) -> Any:
         """One that is the same for all the terms of a sum."""
         if _is_tensor(given) and any(_padded(self._value(given).shape, x)[d] != 1 for d in dims):
-            raise CannotError
+            raise NotApplicableError
         return given
 
     def _term(self, given: Any, x: Value, dims: list[int]) -> Value:
@@ -89,14 +89,14 @@ class _Sums(Rewriter):
         if not _is_tensor(given):
             given = self._emit("full", (), size=[], fill_value=given)
         elif (given := self._value(given)).dtype != "float32":
-            raise CannotError
+            raise NotApplicableError
         shape = _padded(given.shape, x)
         total = self._sum(self._view(given, shape), [d for d in dims if shape[d] != 1])
         return self._scaled("mul", total, as_argument(_times([x.shape[d] for d in dims if shape[d] == 1])))
 
-    def _product(self, x: Value, args: dict[str, Any], dims: list[int]) -> Value:
+    def _matmul(self, x: Value, args: dict[str, Any], dims: list[int]) -> Value:
         if args.get("alpha", 1) != 1 or args.get("beta", 1) != 1:
-            raise CannotError
+            raise NotApplicableError
         self.through, last = "product", len(x.shape) - 1
         left, right = self._value(args.get("mat1") or args["self"]), self._value(args["mat2"])
         rows, columns = ([d for d in dims if d == axis] for axis in (last - 1, last))
@@ -132,10 +132,10 @@ class _Sums(Rewriter):
         image, weight, args = (
             self._value(args["input"]),
             self._value(args["weight"]),
-            _spelt_out(args, len(x.shape) - 2),
+            _per_axis(args, len(x.shape) - 2),
         )
         if 1 in dims and args["groups"] != 1:
-            raise CannotError
+            raise NotApplicableError
         self.through = "convolution"
         image = self._sum(image, [0] * (0 in dims))
         channels = [int(args["transposed"])] if 1 in dims else []
@@ -170,7 +170,7 @@ class _Sums(Rewriter):
         if not (isinstance(size, int) and isinstance(taps, int) and isinstance(out, int)) or taps > min(
             MOST_TAPS, out // 2
         ):
-            raise CannotError
+            raise NotApplicableError
         parts = []
         for tap in range(taps):
             reach = tap * dilation - padding
@@ -179,7 +179,7 @@ class _Sums(Rewriter):
             else:
                 met = range(reach if reach >= 0 else reach % stride, min(reach + (out - 1) * stride + 1, size), stride)
             if not met:
-                raise CannotError
+                raise NotApplicableError
             shape = (*image.shape[:dim], len(met), *image.shape[dim + 1 :])
             window = self._emit("slice", shape, self=image, dim=dim, start=met.start, end=met.stop, step=met.step)
             parts.append(self._sum(window, [dim]))
@@ -190,18 +190,18 @@ class _Sums(Rewriter):
         """Pooling the weights instead gives a larger window, which is applied at far fewer places."""
         node, rank, result = self._maker(x), len(x.shape) - 2, pool.results[0]
         if op_of(node) != "convolution" or node.args["transposed"] or op_of(pool) != f"avg_pool{rank}d" or not result:
-            raise CannotError
-        args, weight = _spelt_out(node.args, rank), self._value(node.args["weight"])
+            raise NotApplicableError
+        args, weight = _per_axis(node.args, rank), self._value(node.args["weight"])
         window, step = (
             _each(given, rank) for given in (pool.args["kernel_size"], pool.args["stride"] or pool.args["kernel_size"])
         )
         is_plain = {*args["stride"], *args["dilation"]} == {1} and all(isinstance(n, int) for n in weight.shape)
         if not is_plain or any(pool.args["padding"]) or pool.args["ceil_mode"] or pool.args["divisor_override"]:
-            raise CannotError
+            raise NotApplicableError
         taps = [int(n) + k - 1 for n, k in zip(weight.shape[2:], window, strict=True)]
         # The correction for infinities is a second convolution of the same size.
         if 2.5 * math.prod(taps) > math.prod(map(int, weight.shape[2:])) * math.prod(step):
-            raise CannotError
+            raise NotApplicableError
         self.through = "convolution"
         padded = (*weight.shape[:2], *(n + k - 1 for n, k in zip(taps, window, strict=True)))
         margins = [k - 1 for k in reversed(window) for _ in "ab"]
@@ -232,7 +232,7 @@ def _each(given: list[int], rank: int) -> list[int]:
     return list(given) * (rank if len(given) == 1 else 1)
 
 
-def _spelt_out(args: dict[str, Any], rank: int) -> dict[str, Any]:
+def _per_axis(args: dict[str, Any], rank: int) -> dict[str, Any]:
     return args | {key: _each(args[key], rank) for key in ("stride", "padding", "dilation", "output_padding")}
 
 
@@ -242,14 +242,14 @@ def _corresponding(shape: Sequence[Size], source: Sequence[Size], dims: list[int
     found: list[int] = []
     while set(own) & set(dims):
         if not theirs:
-            raise CannotError
+            raise NotApplicableError
         ours, others = [own.pop()], [theirs.pop()]
         while (a := _times([shape[d] for d in ours])) != (b := _times([source[d] for d in others])):
             if not (isinstance(a, int) and isinstance(b, int) and (own if a < b else theirs)):
-                raise CannotError
+                raise NotApplicableError
             (ours if a < b else others).append((own if a < b else theirs).pop())
         if set(ours) <= set(dims):
             found += others
         elif set(ours) & set(dims):
-            raise CannotError
+            raise NotApplicableError
     return sorted(found)

@@ -4,7 +4,7 @@ from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node, Value
 from gpu_runner.compiler.passes.freezing import COMPARED_BYTES
-from gpu_runner.compiler.passes.rewriting import CannotError, Rewriter, op_of
+from gpu_runner.compiler.passes.rewriting import NotApplicableError, Rewriter, op_of
 
 
 def folded(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
@@ -14,19 +14,19 @@ def folded(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
 class _Norms(Rewriter):
     def rewritten(self, node: Node) -> tuple[Value, str]:
         if op_of(node) != "_native_batch_norm_legit_no_training":
-            raise CannotError
+            raise NotApplicableError
         x = self._value(node.args["input"])
         layer, args = self._maker(x), node.args
         if any(result and self.uses[result.name] for result in node.results[1:]):
-            raise CannotError
+            raise NotApplicableError
         if not isinstance(channels := x.shape[1], int) or 4 * channels > COMPARED_BYTES:
-            raise CannotError
+            raise NotApplicableError
         if op_of(layer) == "convolution" and not (layer.args["transposed"] and layer.args["groups"] > 1):
             weight_key, bias_key, axis, name = "weight", "bias", int(layer.args["transposed"]), "convolution"
         elif op_of(layer) == "addmm" and (layer.args["alpha"], layer.args["beta"]) == (1, 1):
             weight_key, bias_key, axis, name = "mat2", "self", 1, "product"
         else:
-            raise CannotError
+            raise NotApplicableError
         weight, each = self._fixed(layer.args[weight_key]), (channels,)
         variance = self._emit("add", each, self=self._fixed(args["running_var"]), other=args["eps"], alpha=1)
         scale = self._emit("rsqrt", each, self=variance)
@@ -34,7 +34,7 @@ class _Norms(Rewriter):
             scale = self._emit("mul", each, self=scale, other=self._fixed(args["weight"]))
         before = self._fixed(layer.args[bias_key]) if layer.args[bias_key] else 0
         if isinstance(before, Value) and before.shape != each:
-            raise CannotError
+            raise NotApplicableError
         centred = self._emit("sub", each, self=before, other=self._fixed(args["running_mean"]), alpha=1)
         bias = self._emit("mul", each, self=centred, other=scale)
         bias = self._plus(bias, self._fixed(args["bias"])) if args["bias"] else bias
@@ -50,5 +50,5 @@ class _Norms(Rewriter):
         if source.name in self.makers and op_of(maker := self.makers[source.name]) == "permute":
             source = self._value(maker.args["self"])
         if value.dtype != "float32" or not any(i.value == source and not i.is_argument for i in self.graph.inputs):
-            raise CannotError
+            raise NotApplicableError
         return value

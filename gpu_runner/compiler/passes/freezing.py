@@ -8,7 +8,7 @@ from gpu_runner.compiler.ir.expr import BYTES, Buffer, const
 from gpu_runner.compiler.ir.index import ONE, ZERO, of
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.ir.nest import Nest, Store
-from gpu_runner.compiler.ir.templates import Packing, Product, View
+from gpu_runner.compiler.ir.templates import Matmul, Packing, View
 from gpu_runner.compiler.passes.fuse import Program
 
 COMPARED_BYTES = 16384
@@ -17,7 +17,7 @@ FEWEST_ROWS = 17
 """With fewer, matmul.h reads the weights where they lie."""
 WIDEST_PANEL = 48
 
-HELPERS = f'''_held, _hooks = weakref.WeakKeyDictionary(), []
+HELPERS = f'''_frozen, _hooks = weakref.WeakKeyDictionary(), []
 
 
 def _sample(weight):
@@ -28,29 +28,29 @@ def _sample(weight):
 
 def _stepped(optimizer, *_):
     """A fused optimizer does not count its updates."""
-    stepped = {{id(p) for group in optimizer.param_groups for p in group["params"]}} if _held else ()
-    for model, (_, _, weights) in list(_held.items()):
+    stepped = {{id(p) for group in optimizer.param_groups for p in group["params"]}} if _frozen else ()
+    for model, (_, _, weights) in list(_frozen.items()):
         if any(id(w) in stepped for w, _ in weights):
-            _held.pop(model, None)
+            _frozen.pop(model, None)
 
 
-def _hold(model, make, *weights):
+def _freeze(model, make, *weights):
     """What `make` gives, made again whenever a weight has been replaced or updated."""
     if any(w.is_inference() for w in weights):  # These do not count their updates.
         return make()
     marks = [(id(w), w.data_ptr(), w._version, _sample(w)) for w in weights]
-    stamp, last = (make.__code__, marks), _held.get(model)
+    stamp, last = (make.__code__, marks), _frozen.get(model)
     if not last or last[0] != stamp:
         if not _hooks:
             from torch.optim.optimizer import register_optimizer_step_post_hook
 
             _hooks.append(register_optimizer_step_post_hook(_stepped))
         # Holding the weights keeps others from taking their addresses.
-        last = _held[model] = stamp, make(), [(w, w.untyped_storage()) for w in weights]
+        last = _frozen[model] = stamp, make(), [(w, w.untyped_storage()) for w in weights]
     return last[1]'''
 
 
-def can_hold(graph: Graph) -> bool:
+def can_freeze(graph: Graph) -> bool:
     """Not if the model has an attribute that `refresh` would hide."""
     return graph.device == "cpu" and not any(
         re.search(r"self\.refresh|\['refresh'\]", text)
@@ -58,18 +58,18 @@ def can_hold(graph: Graph) -> bool:
     )
 
 
-def refresher(holds: bool, may_inherit: bool) -> str:
+def refresh_method(freezes: bool, may_inherit: bool) -> str:
     """The method, for the end of a class's body. One of the model's own by that name is still called."""
     lines = [
         f"def refresh(self{', *args, **kwargs' * may_inherit}):",
-        '"""Forget what was derived from the weights."""' if holds else '"""This kernel holds nothing to forget."""',
-        *["_held.pop(self, None)"] * holds,
+        '"""Forget what was derived from the weights."""' if freezes else '"""This kernel holds nothing to forget."""',
+        *["_frozen.pop(self, None)"] * freezes,
         *['return getattr(super(), "refresh", lambda: None)(*args, **kwargs)'] * may_inherit,
     ]
     return "\n\n    " + "\n        ".join(lines)
 
 
-def with_holding(program: Program) -> Program:
+def with_frozen_weights(program: Program) -> Program:
     views = (*program.outputs, *(value for _, value in program.updates))
     changing = {view.buffer for view in views} | {target for target, _ in program.updates}
     fixed = {
@@ -82,27 +82,27 @@ def with_holding(program: Program) -> Program:
     # What PyTorch makes of these may be a view, and so hand the caller what is held.
     changing |= {b for step in program.steps if not (isinstance(step, Nest) or step.why.library) for b in step.reads}
     names = Names(b.name for b in (*program.inputs, *(b for step in program.steps for b in step.writes)))
-    held, steps = [], []
+    frozen, steps = [], []
     for step in program.steps:
         is_pure = not (step.symbols or step.can_fail) if isinstance(step, Nest) else step.why.library
         is_private = all(buffer.span.constant and buffer not in changing for buffer in step.writes)
         if is_pure and is_private and step.reads and fixed.issuperset(step.reads):
-            held.append(step)
+            frozen.append(step)
             fixed.update(step.writes)
             continue
-        if isinstance(step, Nest) and isinstance(product := step.contraction, Product) and _packs(product, fixed):
-            held.append(packing := _packing(product.right, names))
-            step = replace(step, contraction=replace(product, packed=packing.writes[0]))
+        if isinstance(step, Nest) and isinstance(matmul := step.template, Matmul) and _packs(matmul, fixed):
+            frozen.append(packing := _packing(matmul.right, names))
+            step = replace(step, template=replace(matmul, packed=packing.writes[0]))
         steps.append(step)
-    variants = tuple(map(with_holding, program.variants))
-    return replace(program, steps=[*held, *steps], held=len(held), variants=variants)
+    variants = tuple(map(with_frozen_weights, program.variants))
+    return replace(program, steps=[*frozen, *steps], frozen=len(frozen), variants=variants)
 
 
-def _packs(product: Product, fixed: set[Buffer]) -> bool:
-    right = product.right
+def _packs(matmul: Matmul, fixed: set[Buffer]) -> bool:
+    right = matmul.right
     is_plain = all(n.constant is not None for n in (*right.shape[1:], *right.strides[1:], right.start))
     is_shared = right.shape[0] == ONE or right.strides[0] == ZERO
-    is_wide = right.shape[2].example >= 16 and product.left.shape[1].example >= FEWEST_ROWS
+    is_wide = right.shape[2].example >= 16 and matmul.left.shape[1].example >= FEWEST_ROWS
     return right.buffer in fixed and is_plain and is_shared and is_wide
 
 
@@ -110,4 +110,4 @@ def _packing(right: View, names: Names) -> Nest:
     floats = right.shape[1] * of(-(-right.shape[2].example // WIDEST_PANEL) * WIDEST_PANEL)
     panels = Buffer(names.new(f"{right.buffer.name}_packed"), "float32", (floats,), (ONE,))
     first = replace(right, shape=(ONE, *right.shape[1:]), strides=(ZERO, *right.strides[1:]))
-    return Nest((), (), (Store(panels, ZERO, const(0, "f32")),), contraction=Packing(first))
+    return Nest((), (), (Store(panels, ZERO, const(0, "f32")),), template=Packing(first))

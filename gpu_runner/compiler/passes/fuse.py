@@ -11,15 +11,15 @@ from agent_runtime.contracts.graph import Graph, Node
 from agent_runtime.contracts.schedule import Delegated, Partition, Splitting
 from gpu_runner.compiler.ir.expr import KINDS, Buffer
 from gpu_runner.compiler.ir.index import ZERO, Sym, Var, never_negative, of, product
-from gpu_runner.compiler.ir.lazy import Lazy, MustKeepError, Reader, contiguous, new_point, view
+from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, contiguous, new_point, view
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import View
-from gpu_runner.compiler.lowering.lower import Foreign, leaves, lower, map_leaves, parse_size
+from gpu_runner.compiler.lowering.lower import LazyExternCall, leaves, lower, map_leaves, parse_size
 from gpu_runner.compiler.passes.loops import build_nest
 
 
 @dataclass(frozen=True)
-class TorchCall:
+class ExternCall:
     node: Node
     args: dict[str, Any]
     """Tensors are `View`s."""
@@ -40,14 +40,14 @@ class Program:
     graph: Graph
     inputs: list[Buffer]
     """One for each of the graph's inputs."""
-    steps: list[Nest | TorchCall]
+    steps: list[Nest | ExternCall]
     outputs: list[View]
     """One for each of the graph's."""
     updates: list[tuple[Buffer, View]]
     variants: tuple["Program", ...] = ()
     """One for each of the graph's."""
     rewrites: tuple[str, ...] = ()
-    held: int = 0
+    frozen: int = 0
     """This many of the first steps depend only on the weights."""
 
     @property
@@ -55,10 +55,10 @@ class Program:
         return [step for step in self.steps if isinstance(step, Nest)]
 
     def partition(self) -> Partition:
-        delegated = [step.why for step in self.steps if isinstance(step, TorchCall)]
+        delegated = [step.why for step in self.steps if isinstance(step, ExternCall)]
         elsewhere = dict.fromkeys(op for variant in self.variants for op in variant.partition().delegated)
         delegated += [op for op in elsewhere if op not in delegated]
-        regions = (step.region() for step in self.steps[self.held :] if isinstance(step, Nest))
+        regions = (step.region() for step in self.steps[self.frozen :] if isinstance(step, Nest))
         return Partition(regions=tuple(regions), delegated=tuple(delegated), rewrites=self.rewrites)
 
 
@@ -76,7 +76,7 @@ class _Group:
 class _Fusion:
     def __init__(self, graph: Graph, splitting: Splitting) -> None:
         self.graph, self.lowered = graph, lower(graph, splitting)
-        self.kept: dict[Lazy, Buffer] = {}
+        self.realized: dict[Lazy, Buffer] = {}
         self.built: dict[tuple[tuple[Lazy, ...], frozenset[Lazy]], _Group] = {}
 
     def run(self) -> Program:
@@ -90,12 +90,12 @@ class _Fusion:
             (self._buffer(tensors[old]), self._fresh(tensors[new], inputs, "new"))
             for old, new in self.graph.updates.items()
         ]
-        calls = {call.serial: self._torch_call(call) for call in self.lowered.foreign}
+        calls = {call.serial: self._extern_call(call) for call in self.lowered.extern_calls}
         while True:
             try:
                 steps = self._order(calls)
-            except MustKeepError as need:
-                assert need.tensor not in self.kept, "fusion is not making progress"
+            except MustRealizeError as need:
+                assert need.tensor not in self.realized, "fusion is not making progress"
                 self._buffer(need.tensor)
             else:
                 return Program(self.graph, inputs, steps, outputs, updates)
@@ -126,25 +126,25 @@ class _Fusion:
 
     def _buffer(self, tensor: Lazy, name: str | None = None) -> Buffer:
         """Where the tensor is stored; from now on it is."""
-        if not tensor.buffer and tensor not in self.kept:
+        if not tensor.buffer and tensor not in self.realized:
             name = self.lowered.names.new(name or tensor.name)
-            self.kept[tensor] = Buffer(name, tensor.dtype, tensor.shape, contiguous(tensor.shape))
-        return tensor.buffer or self.kept[tensor]
+            self.realized[tensor] = Buffer(name, tensor.dtype, tensor.shape, contiguous(tensor.shape))
+        return tensor.buffer or self.realized[tensor]
 
     def _view(self, tensor: Lazy) -> View | None:
         """The tensor as a window on memory that exists anyway, if it is one."""
         if not tensor.is_view:
-            return View.of(self._buffer(tensor)) if tensor.buffer or tensor in self.kept else None
+            return View.of(self._buffer(tensor)) if tensor.buffer or tensor in self.realized else None
         point, variables = new_point(tensor.shape)
 
         def stored(source: Lazy) -> Buffer | None:
-            if not source.is_view and source not in self.kept:
-                raise MustKeepError(source)
-            return self.kept.get(source)
+            if not source.is_view and source not in self.realized:
+                raise MustRealizeError(source)
+            return self.realized.get(source)
 
         try:
             value = Reader(stored)(tensor, point)
-        except MustKeepError:
+        except MustRealizeError:
             return None
         if value.op != "load" or len(value.indices) > 1 or value.attr.dtype != tensor.dtype:
             return None
@@ -162,35 +162,35 @@ class _Fusion:
         is_whole = found and found.strides == contiguous(found.shape) and found.start == ZERO
         if found and is_whole and found.buffer not in taken and product(found.shape) == product(found.buffer.shape):
             return found
-        if (tensor.buffer or self.kept.get(tensor)) in taken:
+        if (tensor.buffer or self.realized.get(tensor)) in taken:
             if tensor.dtype not in KINDS or not tensor.example_size:
                 return View.of(self._buffer(tensor))
             source = tensor
             tensor = Lazy(source.shape, source.dtype, lambda read, at: read(source, at))
         return View.of(self._buffer(tensor, name))
 
-    def _torch_call(self, call: Foreign) -> TorchCall:
+    def _extern_call(self, call: LazyExternCall) -> ExternCall:
         def operand(leaf: Any) -> Any:
             return (self._view(leaf) or View.of(self._buffer(leaf))) if isinstance(leaf, Lazy) else leaf
 
         args = {name: map_leaves(arg, operand) for name, arg in call.args.items()}
-        return TorchCall(call.node, args, [r.buffer if r else None for r in call.results], call.why)
+        return ExternCall(call.node, args, [r.buffer if r else None for r in call.results], call.why)
 
-    def _order(self, calls: dict[int, TorchCall]) -> list[Nest | TorchCall]:
-        work: dict[int, Lazy | TorchCall] = {**calls, **{tensor.serial: tensor for tensor in self.kept}}
-        steps: list[_Group | TorchCall] = []
+    def _order(self, calls: dict[int, ExternCall]) -> list[Nest | ExternCall]:
+        work: dict[int, Lazy | ExternCall] = {**calls, **{tensor.serial: tensor for tensor in self.realized}}
+        steps: list[_Group | ExternCall] = []
         for _, item in sorted(work.items()):
-            if isinstance(item, TorchCall):
+            if isinstance(item, ExternCall):
                 steps.append(item)
             elif not self._join(steps, item):
                 steps.append(self._group((item,)))
         # A reduction fused into two nests would cross its input twice.
         repeated = Counter(r for step in steps if isinstance(step, _Group) for r in step.reductions)
         if twice := [r for r, count in repeated.items() if count > 1]:
-            raise MustKeepError(min(twice, key=lambda r: r.serial))
+            raise MustRealizeError(min(twice, key=lambda r: r.serial))
         return [step.nest if isinstance(step, _Group) else step for step in steps]
 
-    def _join(self, steps: list[_Group | TorchCall], tensor: Lazy) -> bool:
+    def _join(self, steps: list[_Group | ExternCall], tensor: Lazy) -> bool:
         """Add the tensor to the latest nest of its shape, if it can be computed there."""
         for at, step in reversed(list(enumerate(steps))):
             if isinstance(step, _Group) and step.members[0].shape == tensor.shape:
@@ -198,7 +198,7 @@ class _Fusion:
                     return False
                 try:
                     joined = self._group((*step.members, tensor))
-                except MustKeepError:
+                except MustRealizeError:
                     return False
                 later = {b for s in steps[at + 1 :] for b in (s.nest if isinstance(s, _Group) else s).writes}
                 if later & set(joined.nest.reads):
@@ -208,7 +208,7 @@ class _Fusion:
         return False
 
     def _group(self, members: tuple[Lazy, ...]) -> _Group:
-        key = members, frozenset(t for t in self.kept if t.serial < members[-1].serial)
+        key = members, frozenset(t for t in self.realized if t.serial < members[-1].serial)
         if key not in self.built:
-            self.built[key] = _Group(members, *build_nest({t: self.kept[t] for t in members}, self.kept.get))
+            self.built[key] = _Group(members, *build_nest({t: self.realized[t] for t in members}, self.realized.get))
         return self.built[key]

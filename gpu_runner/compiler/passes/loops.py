@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpu_runner.compiler.ir.expr import COSTLY, Buffer, Expr, position, rewrite, walk
 from gpu_runner.compiler.ir.index import ZERO, Div, Index, Lookup, Mod, Var, below, of
-from gpu_runner.compiler.ir.lazy import Lazy, MustKeepError, Reader, new_point, new_var, offset
+from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, new_point, new_var, offset
 from gpu_runner.compiler.ir.nest import Nest, Store, size
 
 
@@ -31,16 +31,16 @@ class _Space:
 
 
 def build_nest(targets: Mapping[Lazy, Buffer], stored: Callable[[Lazy], Buffer | None]) -> tuple[Nest, set[Lazy]]:
-    """The nest that writes `targets`, and the reductions fused into it. Raises `MustKeepError` if it cannot be."""
+    """The nest that writes `targets`, and the reductions fused into it. Raises `MustRealizeError` if it cannot be."""
     first = next(iter(targets))
     point, variables = new_point(first.shape)
 
     def source(tensor: Lazy) -> Buffer | None:
         for check in tensor.checks:
             if not stored(check):
-                raise MustKeepError(check)
+                raise MustRealizeError(check)
         if tensor not in targets and (tensor.scan_op or tensor.is_stage) and not stored(tensor):
-            raise MustKeepError(tensor)
+            raise MustRealizeError(tensor)
         return None if tensor in targets else stored(tensor)
 
     read = Reader(source)
@@ -97,7 +97,7 @@ def _refuse_recomputation(read: Reader) -> None:
         if repeats and not tensor.is_view:
             body = walk([next(iter(known.values()))], lambda e: e.op != "reduce")
             if any(e.op in COSTLY for e in body) or sum(e.op == "load" for e in body) > 6:
-                raise MustKeepError(tensor)
+                raise MustRealizeError(tensor)
 
 
 def _splits(space: _Space) -> Iterator[tuple[Var, int]]:
@@ -134,7 +134,7 @@ def _rows(reductions: list[Expr], variables: list[Var], scanned: object, sole_ta
                 # Writing whichever is smaller: a mean of per-row losses writes the losses, not each statistic.
                 # Chunks' results are written as they are: rescaling them first would need a second read of the input.
                 smaller = terms.example_size <= inner.example_size and not inner.per_chunk
-                raise MustKeepError(terms if smaller else inner)
+                raise MustRealizeError(terms if smaller else inner)
     rows = set(max((r.vars for r in reductions), key=lambda vs: (size(vs).example, len(vs))))
     length = size(v for v in variables if v not in rows).example
     places: dict[Lazy, tuple[Index, ...]] = {}
@@ -152,7 +152,7 @@ def _rows(reductions: list[Expr], variables: list[Var], scanned: object, sole_ta
         if result is sole_target:
             continue
         if not once_each or starved or (scanned and rows != set(variables) - {scanned}):
-            raise MustKeepError(result)
+            raise MustRealizeError(result)
     return rows
 
 

@@ -11,7 +11,7 @@ from gpu_runner.compiler.ir.expr import KINDS
 from gpu_runner.compiler.lowering.lower import tensors_of
 
 
-class CannotError(Exception):
+class NotApplicableError(Exception):
     """The rewrite does not apply."""
 
 
@@ -56,7 +56,7 @@ class Rewriter(ABC):
 
     @abstractmethod
     def rewritten(self, node: Node) -> tuple[Value, str]:
-        """Its first result made another way, and a name for that. Raises `CannotError`."""
+        """Its first result made another way, and a name for that. Raises `NotApplicableError`."""
 
     def _last(self) -> tuple[Graph, str] | None:
         nodes = self.graph.nodes
@@ -67,7 +67,7 @@ class Rewriter(ABC):
             self.place = f" (line {node.line})" * bool(node.line)
             try:
                 new, told = self.rewritten(node)
-            except CannotError:
+            except NotApplicableError:
                 continue
             last = self._node("view", result, self=new, size=list(map(as_argument, result.shape)))
             kept = _live(self.graph, [*nodes[:k], *self.made, last, *nodes[k + 1 :]])
@@ -77,13 +77,13 @@ class Rewriter(ABC):
     def _maker(self, x: Value) -> Node:
         """If anything else needs the whole tensor, there is nothing to save."""
         if x.name not in self.makers or self.uses[x.name] > 1 or x.dtype != "float32":
-            raise CannotError
+            raise NotApplicableError
         return self.makers[x.name]
 
     def _value(self, given: dict[str, str]) -> Value:
         """What is made of it must be lowered too, and is labelled float32."""
         if (value := self.values[given["tensor"]]).dtype not in KINDS or 0 in value.shape:
-            raise CannotError
+            raise NotApplicableError
         return value
 
     def _sum(self, x: Value, dims: list[int]) -> Value:

@@ -6,41 +6,41 @@ from dataclasses import replace
 from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, load, make, rewrite, rounded, walk
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, product
 from gpu_runner.compiler.ir.lazy import Point, Shape, contiguous, offset, unflatten
-from gpu_runner.compiler.ir.nest import Nest, Store, size
-from gpu_runner.compiler.ir.templates import Attention, Axis, Contraction, Convolution, Product, View
-from gpu_runner.compiler.passes.fuse import Program, TorchCall
+from gpu_runner.compiler.ir.nest import Attention, Nest, Store, Template, size
+from gpu_runner.compiler.ir.templates import Axis, Convolution, Matmul, View
+from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
 _FACTORS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
 LONGEST_DEPTH = 32768
 """One running sum of more float32 terms is too inaccurate."""
-Step = Nest | TorchCall
+Step = Nest | ExternCall
 
 
-def with_products(program: Program, kinds: Collection[type], alone: bool) -> Program:
+def with_templates(program: Program, kinds: Collection[type], alone: bool) -> Program:
     """`alone` also takes those with no such nest."""
     steps = list(program.steps)
-    kept = {view.buffer for view in (*program.outputs, *(value for _, value in program.updates))}
-    for call in [step for step in reversed(steps) if isinstance(step, TorchCall)]:
-        if type(found := _contraction(call)) not in kinds or not found:
+    results = {view.buffer for view in (*program.outputs, *(value for _, value in program.updates))}
+    for call in [step for step in reversed(steps) if isinstance(step, ExternCall)]:
+        if type(found := _template(call)) not in kinds or not found:
             continue
         match [step for step in steps if call.writes[0] in step.reads]:
-            case [Nest() as nest] if call.writes[0] not in kept and _reads_in_order(nest, call.writes[0]):
+            case [Nest() as nest] if call.writes[0] not in results and _reads_in_order(nest, call.writes[0]):
                 steps = [_fused(call, found, nest) if step is nest else step for step in steps if step is not call]
             case _ if alone:
                 steps[steps.index(call)] = _fused(call, found, None)
-    while Attention in kinds and (shorter := _with_attention(steps, kept)):
+    while Attention in kinds and (shorter := _with_attention(steps, results)):
         steps = shorter
-    return replace(program, steps=steps, variants=tuple(with_products(v, kinds, alone) for v in program.variants))
+    return replace(program, steps=steps, variants=tuple(with_templates(v, kinds, alone) for v in program.variants))
 
 
-def _contraction(call: TorchCall) -> Product | Convolution | None:
+def _template(call: ExternCall) -> Matmul | Convolution | None:
     name, args = call.node.op.split(".")[1], call.args
     if not call.writes or KINDS.get((result := call.writes[0]).dtype) != "f32" or not product(result.shape).example:
         return None
     if name in _FACTORS:
         left, right = (args[factor].with_rank(3) for factor in _FACTORS[name])
         # Over one term the library gives a bare product, whose zeros keep their signs.
-        return Product(left, right) if left.shape[2] != ONE and 0 < left.shape[2].largest <= LONGEST_DEPTH else None
+        return Matmul(left, right) if left.shape[2] != ONE and 0 < left.shape[2].largest <= LONGEST_DEPTH else None
     if name != "convolution" or not 0 < product(args["weight"].shape[1:]).largest <= LONGEST_DEPTH:
         return None
     rank, image, weight = len(result.shape) - 2, args["input"].with_rank(5, 2), args["weight"].with_rank(5, 2)
@@ -74,7 +74,7 @@ def _loads(nest: Nest, buffer: Buffer) -> list[Expr]:
 def _reads_in_order(nest: Nest, result: Buffer) -> bool:
     """Each element once, into the same place of what it writes."""
     if (
-        nest.contraction
+        nest.template
         or nest.scan
         or nest.can_fail
         or not nest.is_pointwise
@@ -85,10 +85,10 @@ def _reads_in_order(nest: Nest, result: Buffer) -> bool:
     return set(places) == {(_flat(nest.outer),)}
 
 
-def _fused(call: TorchCall, contraction: Contraction, nest: Nest | None) -> Nest:
+def _fused(call: ExternCall, template: Template, nest: Nest | None) -> Nest:
     result = call.writes[0]
-    if isinstance(contraction, Convolution):
-        deep, high, wide = (axis.out for axis in contraction.axes)
+    if isinstance(template, Convolution):
+        deep, high, wide = (axis.out for axis in template.axes)
         outer = tuple(map(Var, ("sample", "channel", "line", "col"), (*result.shape[:2], deep * high, wide)))
     else:
         outer = tuple(map(Var, ("matrix", "row", "col"), View.of(result).with_rank(3).shape))
@@ -102,10 +102,10 @@ def _fused(call: TorchCall, contraction: Contraction, nest: Nest | None) -> Nest
         stored = rounded(biased, result.dtype)
         values = _redirected(rewrite([store.value for store in nest.stores], moved), result, lambda _: stored)
         stores = [Store(store.buffer, flat, value) for store, value in zip(nest.stores, values, strict=True)]
-    return Nest(outer, (), tuple(stores), contraction=contraction, total=total)
+    return Nest(outer, (), tuple(stores), template=template, total=total)
 
 
-def _with_bias(call: TorchCall, total: Expr, point: Point) -> Expr:
+def _with_bias(call: ExternCall, total: Expr, point: Point) -> Expr:
     args = call.args
     if args.get("bias"):
         return total + args["bias"].element(point[1:2])  # type: ignore[no-any-return]
@@ -125,29 +125,25 @@ def _redirected(roots: list[Expr], buffer: Buffer, new: Callable[[Expr], Expr]) 
     return [made[root] for root in roots]
 
 
-def _with_attention(steps: list[Step], kept: set[Buffer]) -> list[Step] | None:
+def _with_attention(steps: list[Step], results: set[Buffer]) -> list[Step] | None:
     """With one chain of a product, a nest over its rows and a second product made into one nest."""
 
     def sole_reader(nest: Nest) -> Nest | None:
         match [step for step in steps if set(nest.writes) & set(step.reads)]:
-            case [Nest() as reader] if len(nest.writes) == 1 and nest.writes[0] not in kept:
+            case [Nest() as reader] if len(nest.writes) == 1 and nest.writes[0] not in results:
                 return reader
         return None
 
     for first in steps:
-        if not (isinstance(first, Nest) and isinstance(scores := first.contraction, Product)):
+        if not (isinstance(first, Nest) and isinstance(scores := first.template, Matmul)):
             continue
-        if (
-            not (rows := sole_reader(first))
-            or not (last := sole_reader(rows))
-            or not isinstance(last.contraction, Product)
-        ):
+        if not (rows := sole_reader(first)) or not (last := sole_reader(rows)) or not isinstance(last.template, Matmul):
             continue
-        shape, weights, (left, right) = tuple(v.extent for v in first.outer), rows.writes[0], last.contraction.operands
+        shape, weights, (left, right) = tuple(v.extent for v in first.outer), rows.writes[0], last.template.operands
         is_whole = left.buffer is weights and (left.shape, left.start) == (shape, ZERO) and _is_dense(left)
         is_whole &= right.buffer is not weights and not _loads(last, weights)
         if is_whole and (weighing := _weighing(first, rows, shape)):
-            fused = replace(last, contraction=Attention(scores, weighing, right))
+            fused = replace(last, template=Attention(scores, weighing, right))
             return [fused if step is last else step for step in steps if step is not first and step is not rows]
     return None
 
@@ -159,17 +155,11 @@ def _is_dense(view: View) -> bool:
 def _weighing(first: Nest, rows: Nest, shape: Shape) -> Nest | None:
     """`rows` for one row of `first`'s result, if that is all that each of its own rows reads."""
     length, (stored,), (written,) = shape[2], first.stores, rows.stores
-    if (
-        rows.contraction
-        or rows.scan
-        or rows.can_fail
-        or size(rows.outer) != shape[0] * shape[1]
-        or len(rows.inner) != 1
-    ):
+    if rows.template or rows.scan or rows.can_fail or size(rows.outer) != shape[0] * shape[1] or len(rows.inner) != 1:
         return None
     place = _flat(rows.outer) * length + of(column := rows.inner[0])
     places = {use.indices for use in _loads(rows, stored.buffer)} | {(written.offset,)}
-    if column.extent != length or places != {(place,)} or any(p.over != (column,) for p in rows.passes):
+    if column.extent != length or places != {(place,)} or any(p.over != (column,) for p in rows.inner_loops):
         return None
     assert first.total
     scores, weights = (Buffer(name, "float32", (length,), (ONE,)) for name in ("scores", "weights"))

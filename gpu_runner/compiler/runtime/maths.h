@@ -1,6 +1,6 @@
 // Functions of vectors. It follows simd.h, and its blocks are chosen in the same way.
 
-// Contraction is off, so that a value computed in two passes is the same in both; polynomials fuse by hand.
+// -ffp-contract is off, so that a value computed in two loops is the same in both; polynomials fuse by hand.
 INLINE vf vfma(vf a, vf b, vf c) {
 #if defined(__AVX512F__)
     return _mm512_fmadd_ps(a, b, c);

@@ -1,4 +1,4 @@
-// Matrix products. One register tile does all the arithmetic, on operands that have been copied into its order.
+// Matmuls. One register tile does all the arithmetic, on operands that have been copied into its order.
 
 #include <omp.h>
 

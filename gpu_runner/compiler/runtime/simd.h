@@ -276,7 +276,7 @@ INLINE void drain() {
 }
 
 // An index read from data: itself if in range, else 0, and a failure if it was really wanted.
-INLINE int64_t confine(int64_t index, int64_t extent, bool wanted, int& failed) {
+INLINE int64_t check_bounds(int64_t index, int64_t extent, bool wanted, int& failed) {
     if (uint64_t(index) < uint64_t(extent)) return index;
     if (wanted) __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
     return 0;
@@ -299,9 +299,9 @@ struct Max { template <class V> static INLINE V of(V a, V b) { return maximum(a,
 
 struct Min { template <class V> static INLINE V of(V a, V b) { return minimum(a, b); } };
 
-struct Peak { template <class V> static INLINE V of(V a, V b) { return at_least(a, b); } };  // Skips NaN.
+struct SafeMax { template <class V> static INLINE V of(V a, V b) { return at_least(a, b); } };  // Skips NaN.
 
-struct Trough { template <class V> static INLINE V of(V a, V b) { return at_most(a, b); } };  // Skips NaN.
+struct SafeMin { template <class V> static INLINE V of(V a, V b) { return at_most(a, b); } };  // Skips NaN.
 
 // A reduction along a row, in U independent vectors so that no step waits for the one before.
 template <class Op, class T, int U> struct Running {

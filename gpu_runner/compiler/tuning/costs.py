@@ -15,17 +15,17 @@ class Estimate(NamedTuple):
     calls: float
     memory: float
     arithmetic: float
-    products: float
+    matmuls: float
 
     @property
     def total_us(self) -> float:
-        return self.calls + max(self.memory, self.arithmetic + self.products)
+        return self.calls + max(self.memory, self.arithmetic + self.matmuls)
 
     @property
-    def bound(self) -> Literal["calls", "memory", "arithmetic", "products"]:
+    def bound(self) -> Literal["calls", "memory", "arithmetic", "matmuls"]:
         """Memory, unless something else clearly takes longer: it is the one that a shared machine makes worse."""
-        if self.products > self.memory / 4:
-            return "products"
+        if self.matmuls > self.memory / 4:
+            return "matmuls"
         if self.calls > max(self.memory, self.arithmetic):
             return "calls"
         return "arithmetic" if self.arithmetic > 2 * self.memory else "memory"
@@ -33,10 +33,10 @@ class Estimate(NamedTuple):
 
 def estimate(partition: Partition, threads: int) -> Estimate:
     regions, delegated = partition.regions, partition.delegated
-    products = sum(region.multiply_adds for region in regions) + sum(left.operations for left in delegated)
+    matmuls = sum(region.multiply_adds for region in regions) + sum(left.operations for left in delegated)
     return Estimate(
         calls=LAUNCH_US * (len(regions) + len(delegated)),
         memory=sum(region.bytes_read + region.bytes_written for region in regions) / BYTES_PER_US / threads,
         arithmetic=sum(region.operations for region in regions) / OPERATIONS_PER_US / threads,
-        products=products / MULTIPLY_ADDS_PER_US / threads,
+        matmuls=matmuls / MULTIPLY_ADDS_PER_US / threads,
     )

@@ -15,23 +15,23 @@ CAUTIOUS = Splitting(chunk=1024, max_length=4096, strided_chunk=64)
 def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
     partition, threads = request.partition, request.machine.threads
     if request.machine.aim.device == "cpu" and partition.has_large_products:
-        return tuple(dict.fromkeys(_with_contractions(partition, threads, len(request.rejected))))
+        return tuple(dict.fromkeys(_with_templates(partition, threads, len(request.rejected))))
     if not (regions := partition.regions):
         raise NoKernelError("the partition has no loop nest to schedule")
     heaviest = max(regions, key=lambda region: region.bytes_read + region.bytes_written)
-    has_products = any(op.library and "mm" in op.op for op in partition.delegated)
+    has_matmuls = any(op.library and "mm" in op.op for op in partition.delegated)
     if request.rejected:
         schedules = [Schedule(splitting=CAUTIOUS, width=1)]
     elif request.machine.emulates:
         likeliest = list(_many_cores(heaviest))
-        choices = product((True, False), (True, False)[not has_products :], likeliest[:2])
+        choices = product((True, False), (True, False)[not has_matmuls :], likeliest[:2])
         schedules = [s.model_copy(update={"autotune": tuned, "products": fused}) for tuned, fused, s in choices]
         schedules += likeliest
     elif request.machine.device == "cpu":
         schedules = list(_few_cores(partition, heaviest, threads))
     else:
         schedules = list(_many_cores(heaviest))
-        schedules[1:1] = [schedules[0].model_copy(update={"products": True})] * has_products
+        schedules[1:1] = [schedules[0].model_copy(update={"products": True})] * has_matmuls
     if partition.has_large_products and not request.rejected:
         # Summing first leaves less to multiply. A race also shows whether that pays for the further launches.
         plain = schedules[:2] * (not request.machine.emulates)
@@ -55,13 +55,13 @@ def _few_cores(partition: Partition, heaviest: Region, threads: int) -> Iterator
     return (first.model_copy(update=change) for change in changes)
 
 
-def _with_contractions(partition: Partition, threads: int, rejections: int) -> Iterator[Schedule]:
+def _with_templates(partition: Partition, threads: int, rejections: int) -> Iterator[Schedule]:
     """What matters is who computes them, and how. Each rejection moves the rounding closer to PyTorch's own."""
     splitting, bold, own = CAUTIOUS if rejections else Splitting(min_rows=2 * threads), not rejections, rejections < 2
     first = Schedule(splitting=splitting, products=own, winograd=bold, algebra=bold, prefetch=True)
     changes: list[dict[str, object]] = [{}, {"products": False, "winograd": False}, {"winograd": False}]
     costs = estimate(partition, threads)
-    if costs.products < 4 * max(costs.memory, costs.arithmetic):
+    if costs.matmuls < 4 * max(costs.memory, costs.arithmetic):
         changes += [{"width": 4}]
     return (first.model_copy(update=change) for change in changes)
 

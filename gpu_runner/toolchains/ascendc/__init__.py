@@ -5,16 +5,16 @@ import shutil
 from pathlib import Path
 
 from agent_runtime.errors import UndecidedError
-from gpu_runner.toolchains.base import Support, copied_from
+from gpu_runner.compiler.backends.base import Support, copied_from
+from gpu_runner.toolchains.base import Dsl
 
 ADVICE = "Install CANN 8.3 or later and torch_npu on a machine with an NPU, and source CANN's set_env.sh."
 
 
-class AscendC:
+class AscendC(Dsl):
     name = "ascendc"
     device = "npu"
-    targets: tuple[str, ...] = ("ascend910b",)
-    emulator: str | None = None
+    targets = ("ascend910b",)
 
     def recognises(self, source: str) -> bool:
         return "__aicore__" in source or "kernel_operator.h" in source

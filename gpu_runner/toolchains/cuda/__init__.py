@@ -7,18 +7,19 @@ from functools import cache
 from pathlib import Path
 
 from agent_runtime.errors import UndecidedError
+from gpu_runner.compiler.backends.base import Support, copied_from
 from gpu_runner.targets import NVIDIA
-from gpu_runner.toolchains.base import Support, copied_from
+from gpu_runner.toolchains.base import Dsl
 from gpu_runner.toolchains.cuda.compilers import _find_nvcc, _find_nvrtc
 
 NVCC_ADVICE = "Install the CUDA toolkit, and put its nvcc on PATH or set CUDA_HOME."
 
 
-class Cuda:
+class Cuda(Dsl):
     name = "cuda"
     device = "cuda"
     targets = NVIDIA
-    emulator: str | None = "cuda"
+    emulator = True
 
     def recognises(self, source: str) -> bool:
         return "__global__" in source and "__aicore__" not in source and "kernel_operator.h" not in source

@@ -3,7 +3,6 @@
 import importlib
 
 from gpu_runner.targets import TARGETS
-from gpu_runner.toolchains import DSLS
 from gpu_runner.toolchains.emulation.base import Hardware
 from gpu_runner.toolchains.emulation.devices import pretend
 
@@ -11,7 +10,7 @@ from gpu_runner.toolchains.emulation.devices import pretend
 def emulator(dsl: str, target: str, compiling: bool, processors: int | None = None) -> Hardware:
     """For the rest of this process's life."""
     hardware = Hardware(TARGETS[target], processors)
-    module = importlib.import_module(f"gpu_runner.toolchains.{DSLS[dsl].emulator}.emulator")
+    module = importlib.import_module(f"gpu_runner.toolchains.{dsl.replace('-', '_')}.emulator")
     (module.compile_launches if compiling else module.emulate_launches)(hardware)
     pretend(hardware)
     return hardware

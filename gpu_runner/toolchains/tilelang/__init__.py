@@ -4,15 +4,15 @@ from agent_runtime.errors import UndecidedError
 from gpu_runner.packages import installed
 from gpu_runner.problem.source import imports
 from gpu_runner.targets import NVIDIA
-from gpu_runner.toolchains.base import Support
+from gpu_runner.toolchains.base import Dsl
 from gpu_runner.toolchains.cuda import NVCC_ADVICE, nvcc_version
 
 
-class TileLang:
+class TileLang(Dsl):
     name = "tilelang"
     device = "cuda"
     targets = NVIDIA
-    emulator: str | None = "tilelang"
+    emulator = True
 
     def recognises(self, source: str) -> bool:
         return imports(source, "tilelang")
@@ -22,6 +22,3 @@ class TileLang:
         if not (nvcc := nvcc_version()):
             raise UndecidedError(f"TileLang compiles with nvcc, and there is none. {NVCC_ADVICE}")
         return found | {"nvcc": nvcc}
-
-    def support(self, code: str) -> Support:
-        return Support()

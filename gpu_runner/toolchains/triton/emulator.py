@@ -117,7 +117,7 @@ class _Driver:
         from triton.runtime.autotuner import Autotuner
 
         driver.set_active(self)
-        Autotuner.do_bench = property(lambda own: vars(own).get("stand_in_bench", _untimed), lambda *_: None)
+        Autotuner.do_bench = property(lambda own: vars(own).get("emulated_bench", _untimed), lambda *_: None)
 
     def get_current_target(self) -> Any:
         from triton.backends.compiler import GPUTarget

@@ -185,7 +185,7 @@ def _every_config() -> None:
 
     def rotating(own: Any, *args: Any, **kwargs: Any) -> Any:
         result = run(own, *args, **kwargs)
-        own.stand_in_bench = lambda *_, **__: [1.0, 1.0, 1.0]
+        own.emulated_bench = lambda *_, **__: [1.0, 1.0, 1.0]
         tried = list(getattr(own, "configs_timings", ()))
         for key, config in own.cache.items():
             if config in tried:

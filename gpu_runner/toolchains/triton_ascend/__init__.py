@@ -2,16 +2,16 @@
 
 from gpu_runner.packages import installed
 from gpu_runner.problem.source import imports
-from gpu_runner.toolchains.base import Support
+from gpu_runner.toolchains.base import Dsl
 
 _ADVICE = "It replaces Triton, so `pip install triton-ascend ascendnpu-ir pybind11 'numpy<2.4'` in a new environment."
 
 
-class TritonAscend:
+class TritonAscend(Dsl):
     name = "triton-ascend"
     device = "npu"
-    targets: tuple[str, ...] = ("ascend910b",)
-    emulator: str | None = "triton_ascend"
+    targets = ("ascend910b",)
+    emulator = True
 
     def recognises(self, source: str) -> bool:
         return imports(source, "triton")
@@ -20,6 +20,3 @@ class TritonAscend:
         """Beside an NPU, CANN has the compiler."""
         found = installed(("triton-ascend",), self.name, _ADVICE)
         return found if native else found | installed(("ascendnpu-ir",), self.name, _ADVICE)
-
-    def support(self, code: str) -> Support:
-        return Support()

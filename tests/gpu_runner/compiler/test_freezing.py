@@ -42,7 +42,7 @@ def fused_step(model):
 def test_weights_are_packed_and_folded_once(generated):
     program = generated.program
     assert sum("BatchNorm" in rewrite for rewrite in program.rewrites) == 2
-    late = {buffer.name for step in program.steps[program.held :] for buffer in step.reads}
+    late = {buffer.name for step in program.steps[program.frozen :] for buffer in step.reads}
     assert any(name.endswith("_packed") for name in late) and not late & {"l_weight", "c_weight", "gain"}
     generated.check(("own inputs", "random parameters", "normal"))
 
@@ -69,7 +69,7 @@ def test_a_change_of_weights_is_noticed(model, change):
 def test_by_default_nothing_is_held_and_any_edit_is_followed():
     generated = generate(SOURCE, schedule=Schedule(products=True, algebra=True))
     model = generated.model()
-    assert generated.program.held == 0 and agrees(model)
+    assert generated.program.frozen == 0 and agrees(model)
     model.l.weight.data[-1, -1] += 1
     model.c.weight.detach().numpy()[0] = 2
     assert agrees(model)

@@ -98,8 +98,8 @@ def test_gelu_keeps_its_relative_accuracy_in_the_negative_tail():
 @pytest.mark.parametrize("body", ["x.mean(0), x.var(0)", "x.log_softmax(1)[:, 0]"])
 def test_a_split_two_pass_statistic_reads_its_input_in_one_nest(body):
     generated = generate(problem(f"x: return {body}", "torch.randn(40, 100)"), schedule=SCHEDULES[1])
-    passes = [p for nest in generated.program.nests for p in nest.passes if p.reductions]
-    readers = {nest for nest in generated.program.nests for p in nest.passes[:-1] if "x" in loaded_by(p)}
+    passes = [p for nest in generated.program.nests for p in nest.inner_loops if p.reductions]
+    readers = {nest for nest in generated.program.nests for p in nest.inner_loops[:-1] if "x" in loaded_by(p)}
     assert len(passes) > 2 and len(readers) == 1
 
 

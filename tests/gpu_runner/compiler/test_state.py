@@ -11,14 +11,12 @@ import torch
 from torch.ao import quantization
 from torch.ao.nn import qat
 
-from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.errors import NoKernelError
-from gpu_runner.compiler.backends.module import program_for, render_module
+from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.capture import capture
 from gpu_runner.compiler.frontend.outline import outline
 from gpu_runner.compiler.runtime import checks
 from gpu_runner.live import drop_in
-from gpu_runner.toolchains import DSLS
 from tests.support.generating import generate, problem
 
 ELSEWHERE = "import torch\nGAIN, TABLE = 2.0, torch.ones(8)\ndef gained(x): return x * GAIN"
@@ -157,8 +155,7 @@ def loaded(source, name):
 
 
 def mixin_for(model):
-    program = program_for(capture(model, [torch.randn(4, 8)], "cpu"), DSLS["cpp"], Schedule())
-    return render_module(program, DSLS["cpp"], Schedule(), None)
+    return compile_graph(capture(model, [torch.randn(4, 8)], "cpu"), "cpp").source
 
 
 @pytest.fixture(autouse=True)

@@ -7,13 +7,13 @@ from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.cpp.values import SCALAR, STORED, VECTOR, CppValues
 from gpu_runner.compiler.backends.scopes import Code, Scope
 from gpu_runner.compiler.ir.expr import COSTLY, Expr, identity, walk
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, spell
-from gpu_runner.compiler.ir.nest import Nest, Pass, Store, size
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, print_index
+from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size
 
 SERIAL_WORK = 16384
 """Below this many elements, waking a second thread costs more than it saves."""
 STREAMED_BYTES = 1 << 20
-LONGEST_KEPT_ROW = 16384
+LONGEST_PERSISTENT_ROW = 16384
 """Kept rows live on the stack of an OpenMP thread."""
 
 
@@ -59,7 +59,9 @@ class CppNest(CppValues):
         rows = [v for v in nest.outer if v != self.column]
         loops = [_loop(v) for v in rows]
         if self.column and self.tile:
-            loops.append(f"for (int64_t tile = 0; tile < {spell(self.column.extent, divide='/')}; tile += {self.tile})")
+            loops.append(
+                f"for (int64_t tile = 0; tile < {print_index(self.column.extent, divide='/')}; tile += {self.tile})"
+            )
         # One scope for a whole task: OpenMP can only collapse loops that have nothing between them.
         self.scopes = [Scope(frozenset(rows))]
         if self.column:
@@ -69,7 +71,7 @@ class CppNest(CppValues):
         body = self.scopes[0].lines
         if loops:
             body = [*loops[:-1], loops[-1] + " {", *indented(body), "}"]
-            work = spell(size(nest.outer) * sum((p.length for p in nest.passes), ZERO), divide="/")
+            work = print_index(size(nest.outer) * sum((p.length for p in nest.inner_loops), ZERO), divide="/")
             team = f"num_threads(threads) if({work} > {SERIAL_WORK})"
             share = "for schedule(static)" + (f" collapse({len(loops)})" if len(loops) > 1 else "")
             if self.streams:
@@ -82,8 +84,8 @@ class CppNest(CppValues):
         return body
 
     def _along_rows(self) -> None:
-        passes = self.nest.passes
-        for k, current in enumerate(passes):
+        loops = self.nest.inner_loops
+        for k, current in enumerate(loops):
             if not current.over:
                 self.lane_var = None
                 for store in current.stores:
@@ -94,20 +96,20 @@ class CppNest(CppValues):
             names = self.accumulators(current)
             for node, name in names.items():
                 start = self.value(identity(node.attr, node.kind)).text
-                self.line(f"Running<{node.attr.title()}, {SCALAR[node.kind]}, {width}> {name}_run({start});")
+                self.line(f"Running<{_struct(node.attr)}, {SCALAR[node.kind]}, {width}> {name}_run({start});")
             if self.nest.scan and current.stores:
                 kind = current.stores[0].value.kind
                 start = self.value(identity(self.nest.scan, kind)).text
-                self.line(f"Prefix<{self.nest.scan.title()}, {SCALAR[kind]}> carry({start});")
-            worth_keeping = {node: self.fresh("row") for node in self._reused(current, passes[k + 1 :])}
-            for name in worth_keeping.values():
+                self.line(f"Prefix<{_struct(self.nest.scan)}, {SCALAR[kind]}> carry({start});")
+            persistent = {node: self.fresh("row") for node in self._reused(current, loops[k + 1 :])}
+            for name in persistent.values():
                 self.line(f"vf {name}[{along.extent.constant} / W + 1];")
             slot = f"{along.name} / W"
             with self._serial(current, along), self._lanes(along, "0", self.index(along.extent), width, slot, current):
                 for node in self._next_row(current, along):
                     ahead = node.indices[0].substitute({self.nest.outer[-1]: of(self.nest.outer[-1]) + 1})
                     self.line(f"fetch({self.address(node.attr.name, ahead)}, u);")
-                for node, name in worth_keeping.items():
+                for node, name in persistent.items():
                     self._keep(node, name, slot)
                 for node, name in names.items():
                     self.line(f"{name}_run.take({self.vector(node.args[0])}, lanes, u);")
@@ -118,19 +120,21 @@ class CppNest(CppValues):
                 self.line(f"const {SCALAR[node.kind]} {name} = {name}_run.result();")
                 self.scopes[0].known[node] = Code(name)
 
-    def _next_row(self, current: Pass, along: Var) -> list[Expr]:
+    def _next_row(self, current: InnerLoop, along: Var) -> list[Expr]:
         """Only a row's first pass waits for memory, so the costliest of the others starts on the next row's loads."""
-        first, *later = (p for p in self.nest.passes if p.length == current.length)
-        if not (self.schedule.prefetch and self.nest.outer) or current is not max(later, key=Pass.cost, default=None):
+        first, *later = (p for p in self.nest.inner_loops if p.length == current.length)
+        if not (self.schedule.prefetch and self.nest.outer) or current is not max(
+            later, key=InnerLoop.cost, default=None
+        ):
             return []
         walked = first if first.over == current.over else current
         loads = (e for e in walked.body if e.op == "load" and len(e.indices) == 1 and not e.children)
         return [e for e in loads if e.indices[0].stride(along) == ONE and self.nest.outer[-1] in e.vars][:4]
 
-    def _reused(self, current: Pass, later: list[Pass]) -> list[Expr]:
+    def _reused(self, current: InnerLoop, later: list[InnerLoop]) -> list[Expr]:
         """Costly values of this pass that a later pass over the same elements needs again."""
         length = current.length.constant
-        if len(current.over) > 1 or not length or length > min(self.schedule.resident, LONGEST_KEPT_ROW):
+        if len(current.over) > 1 or not length or length > min(self.schedule.resident, LONGEST_PERSISTENT_ROW):
             return []
         here = {e for e in current.body if e.kind == "f32" and self.varies(e)}
         wanted = [v for p in later if p.over == current.over for v in p.values]
@@ -156,7 +160,7 @@ class CppNest(CppValues):
             if start:
                 self.line(f"for (auto& v : {name}) v = splat({start});")
 
-        for current in self.nest.passes:
+        for current in self.nest.inner_loops:
             if per_row := {node: self.fresh("row") for node in self._per_row(current)}:
                 for node, name in per_row.items():
                     declare(VECTOR[node.kind], name)
@@ -168,11 +172,13 @@ class CppNest(CppValues):
                 declare(VECTOR[node.kind], name, self.value(identity(node.attr, node.kind)).text)
             if self.nest.scan and current.stores:
                 kind = current.stores[0].value.kind
-                carried = f"Prefixes<{self.nest.scan.title()}, {SCALAR[kind]}>"
+                carried = f"Prefixes<{_struct(self.nest.scan)}, {SCALAR[kind]}>"
                 declare(carried, "carry", self.value(identity(self.nest.scan, kind)).text)
             with self._serial(current, None), self._lanes(column, begin, end, self.schedule.width, slot, current):
                 for node, name in names.items():
-                    self.line(f"{name}[{slot}] = {node.attr.title()}::of({name}[{slot}], {self.vector(node.args[0])});")
+                    self.line(
+                        f"{name}[{slot}] = {_struct(node.attr)}::of({name}[{slot}], {self.vector(node.args[0])});"
+                    )
                 for store in current.stores:
                     value = self.vector(store.value)
                     self._store(store, f"carry[{slot}].next({value})" if self.nest.scan else value)
@@ -182,20 +188,20 @@ class CppNest(CppValues):
                 else:
                     self.scopes[0].known[node] = Code(f"{name}[0][0]")
 
-    def _per_row(self, current: Pass) -> list[Expr]:
+    def _per_row(self, current: InnerLoop) -> list[Expr]:
         """Vector values that are the same on every trip of this pass, and so are computed before it."""
         rows = set(self.nest.outer)
         if not current.over:
             return []
         edge = [e for e in walk(current.values, lambda e: not e.vars <= rows) if e.vars <= rows]
-        return [e for e in edge if self.varies(e) and e not in self.arrays and e.op not in ("load", "confine")]
+        return [e for e in edge if self.varies(e) and e not in self.arrays and e.op not in ("load", "bounds_check")]
 
     def _keep(self, node: Expr, name: str, slot: str) -> None:
         self.line(f"{name}[{slot}] = {self.value(node).text};")
         self.arrays[node] = name
 
     @contextmanager
-    def _serial(self, current: Pass, but: Var | None) -> Iterator[None]:
+    def _serial(self, current: InnerLoop, but: Var | None) -> Iterator[None]:
         with ExitStack() as loops:
             for var in current.over:
                 if var != but:
@@ -204,7 +210,7 @@ class CppNest(CppValues):
 
     @contextmanager
     def _lanes(
-        self, var: Var, begin: str, end: str, width: int, slot: str, current: Pass | None = None
+        self, var: Var, begin: str, end: str, width: int, slot: str, current: InnerLoop | None = None
     ) -> Iterator[None]:
         loop, self.edges = f"for_lanes<{width}>", set()
         if current and current.stores and not (self.nest.scan or self.arrays):
@@ -224,7 +230,7 @@ class CppNest(CppValues):
         self.line(f"{'stream' if streamed else 'store'}({address}, {value}, lanes{self.step(store.offset)});")
 
 
-def _inner_part(current: Pass, var: Var) -> tuple[set[Index], int, int]:
+def _inner_part(current: InnerLoop, var: Var) -> tuple[set[Index], int, int]:
     """The conditions on `var` that fail only near its ends, and the range in which all of them hold."""
     if not (extent := var.extent.constant):
         return set(), 0, 0
@@ -241,8 +247,12 @@ def _inner_part(current: Pass, var: Var) -> tuple[set[Index], int, int]:
     return edges, low, high
 
 
+def _struct(reduction: str) -> str:
+    return reduction.title().replace("_", "")
+
+
 def _loop(var: Var) -> str:
-    return f"for (int64_t {var.name} = 0; {var.name} < {spell(var.extent, divide='/')}; ++{var.name})"
+    return f"for (int64_t {var.name} = 0; {var.name} < {print_index(var.extent, divide='/')}; ++{var.name})"
 
 
 def indented(lines: list[str]) -> list[str]:

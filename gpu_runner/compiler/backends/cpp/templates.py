@@ -4,19 +4,19 @@ from gpu_runner.compiler.backends.cpp.loops import CppNest, indented
 from gpu_runner.compiler.backends.cpp.values import STORED
 from gpu_runner.compiler.backends.scopes import Code, Scope
 from gpu_runner.compiler.ir.index import Index
-from gpu_runner.compiler.ir.nest import Nest
-from gpu_runner.compiler.ir.templates import Attention, Convolution, Packing, Product, View
+from gpu_runner.compiler.ir.nest import Attention, Nest
+from gpu_runner.compiler.ir.templates import Convolution, Matmul, Packing, View
 
 
-class CppContraction(CppNest):
+class CppTemplate(CppNest):
     def body(self) -> list[str]:
         sizes = [v.extent for v in self.nest.outer]
-        if isinstance(packing := self.nest.contraction, Packing):
+        if isinstance(packing := self.nest.template, Packing):
             given = self._numbers(*packing.right.shape[1:])
             return [f"pack({self._matrix(packing.right)}, {given}, threads, {self.nest.writes[0].name});"]
         lines = self._finish()
-        match self.nest.contraction:
-            case Product(left, right, packed):
+        match self.nest.template:
+            case Matmul(left, right, packed):
                 factor = f"Panels{{{packed.name}}}" if packed else self._matrix(right)
                 given = self._numbers(*sizes[:2], left.shape[2], sizes[2])
                 lines.append(f"multiply({self._matrix(left)}, {factor}, {given}, threads, finish);")
@@ -32,7 +32,7 @@ class CppContraction(CppNest):
         *rows, column = self.nest.outer
         assert self.nest.total
         self.scopes, self.lane_var = [Scope(frozenset(rows))], column
-        with self._lanes(column, "begin", "end", self.schedule.width, "", self.nest.passes[-1]):
+        with self._lanes(column, "begin", "end", self.schedule.width, "", self.nest.inner_loops[-1]):
             self.line("const vf total = load(values + (col - begin), lanes);")
             self.scopes[-1].known[self.nest.total] = Code("total")
             for store in self.nest.stores:

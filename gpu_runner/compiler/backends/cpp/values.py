@@ -4,7 +4,7 @@ import math
 
 from gpu_runner.compiler.backends.scopes import Code, Emitter, infix, shortest
 from gpu_runner.compiler.ir.expr import Expr, all_hold
-from gpu_runner.compiler.ir.index import ONE, Index, Lookup, Sym, Var, below, of, spell
+from gpu_runner.compiler.ir.index import ONE, Index, Lookup, Sym, Var, below, of, print_index
 from gpu_runner.compiler.ir.nest import Nest
 
 SCALAR = {"f32": "float", "i32": "int32_t", "i64": "int64_t", "bool": "bool"}
@@ -52,7 +52,7 @@ class CppValues(Emitter):
                 return self.value(atom.value).text + ("[lane]" if self.varies(atom.value) else "")
             return f"({atom.name} + lane)" if per_lane and atom == self.lane_var else atom.name
 
-        return spell(index, name, "/")
+        return print_index(index, name, "/")
 
     def address(self, base: str, offset: Index) -> str:
         text = self.index(offset)
@@ -64,7 +64,7 @@ class CppValues(Emitter):
         step = offset.stride(self.lane_var)
         return None if step is None else "" if step == ONE else f", {self.index(step)}"
 
-    def spell(self, node: Expr) -> Code:
+    def print_expr(self, node: Expr) -> Code:
         if node.op in OPERATORS:
             return self._operator(node)
         special = {
@@ -72,7 +72,7 @@ class CppValues(Emitter):
             "load": self._load,
             "position": self._position,
             "holds": self._holds,
-            "confine": self._confine,
+            "bounds_check": self._bounds_check,
             "where": self._where,
             "cast": self._cast,
             "neg": self._prefix,
@@ -148,13 +148,13 @@ class CppValues(Emitter):
     def _each(self, node: Expr, text: str) -> Code:
         return Code(f"each<{VECTOR[node.kind]}>([&](int lane) {{ return {text}; }})")
 
-    def _confine(self, node: Expr) -> Code:
+    def _bounds_check(self, node: Expr) -> Code:
         extent, guard = self.index(node.indices[0]), all_hold(node.indices[1:])
         if not self.varies(node):
-            return Code(f"confine({self.value(node.args[0]).text}, {extent}, {self.value(guard).text}, failed)")
+            return Code(f"check_bounds({self.value(node.args[0]).text}, {extent}, {self.value(guard).text}, failed)")
         wanted = "lane < lanes" + ("" if guard.op == "const" else f" && ({self.vector(guard)})[lane]")
         wanted = "false" if guard.attr is False else wanted
-        return self._each(node, f"confine(({self.vector(node.args[0])})[lane], {extent}, {wanted}, failed)")
+        return self._each(node, f"check_bounds(({self.vector(node.args[0])})[lane], {extent}, {wanted}, failed)")
 
     def _load(self, node: Expr) -> Code:
         offset, guard, name = node.indices[0], all_hold(node.indices[1:]), node.attr.name

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpu_runner.compiler.backends.scopes import INDENT
-from gpu_runner.compiler.ir.index import spell
+from gpu_runner.compiler.ir.index import print_index
 from gpu_runner.compiler.ir.nest import Nest, size
 
 Config = tuple[dict[str, int], str]
@@ -23,9 +23,9 @@ def definition(name: str, nest: Nest, configs: Sequence[Config], body: list[str]
 
 def call(name: str, nest: Nest, counts: Sequence[str], options: Sequence[str]) -> str:
     """The grid has the product of `counts`, which may read the autotuner's `tile`."""
-    spans = [b.span for b in (*nest.reads, *nest.writes)] + [size(nest.outer) * p.length for p in nest.passes]
+    spans = [b.span for b in (*nest.reads, *nest.writes)] + [size(nest.outer) * p.length for p in nest.inner_loops]
     largest = {tuple(m for m, _ in s.terms if m): s for s in sorted(spans, key=lambda s: s.example)}
-    arguments = [*_arguments(nest), f"_index_type({', '.join(map(spell, largest.values()))})", *options]
+    arguments = [*_arguments(nest), f"_index_type({', '.join(map(print_index, largest.values()))})", *options]
     if nest.can_fail:
         arguments += ["debug=True", "sanitize_overflow=False"]
     grid = f"({' * '.join(count for count in counts if count != '1') or 1},)"

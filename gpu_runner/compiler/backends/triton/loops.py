@@ -10,25 +10,25 @@ from gpu_runner.compiler.backends.triton.launching import call, definition
 from gpu_runner.compiler.backends.triton.tiling import alternatives, tile
 from gpu_runner.compiler.backends.triton.values import TYPES, TritonValues
 from gpu_runner.compiler.ir.expr import Expr, identity
-from gpu_runner.compiler.ir.index import ZERO, Index, Var, ceil_div, of, spell
+from gpu_runner.compiler.ir.index import ZERO, Index, Var, ceil_div, of, print_index
 from gpu_runner.compiler.ir.lazy import unflatten
-from gpu_runner.compiler.ir.nest import Nest, Pass, size
+from gpu_runner.compiler.ir.nest import InnerLoop, Nest, size
 
 STEPS = {
     "sum": "{} + {}",
     "prod": "{} * {}",
     "max": "_maximum({}, {})",
     "min": "_minimum({}, {})",
-    "peak": "tl.maximum({}, {})",
-    "trough": "tl.minimum({}, {})",
+    "safe_max": "tl.maximum({}, {})",
+    "safe_min": "tl.minimum({}, {})",
 }
 FOLDS = {
     "sum": "tl.sum({}, 1)",
     "prod": "tl.reduce({}, 1, _product)",
     "max": "tl.reduce({}, 1, _maximum)",
     "min": "tl.reduce({}, 1, _minimum)",
-    "peak": "tl.max({}, 1)",
-    "trough": "tl.min({}, 1)",
+    "safe_max": "tl.max({}, 1)",
+    "safe_min": "tl.min({}, 1)",
 }
 SCANS = {
     "sum": "tl.cumsum({}, 1)",
@@ -50,16 +50,16 @@ class Block(NamedTuple):
     def cover(self, length: Index, owner: str = "{}") -> str:
         """How many cover `length`. `owner` is how a constant is reached."""
         if self.text.isdigit():
-            text = spell(ceil_div(length, self.most))
+            text = print_index(ceil_div(length, self.most))
             return text if text.isalnum() else f"({text})"
-        return f"{'tl' if owner == '{}' else 'triton'}.cdiv({spell(length)}, {owner.format(self.text)})"
+        return f"{'tl' if owner == '{}' else 'triton'}.cdiv({print_index(length)}, {owner.format(self.text)})"
 
 
 class TritonNest(TritonValues):
     def __init__(self, nest: Nest, schedule: Schedule, name: str) -> None:
         super().__init__(nest)
         self.name, self.schedule, self.tiling = name, schedule, tile(nest, schedule)
-        self._resident: tuple[Var, ...] | None = None
+        self._persistent: tuple[Var, ...] | None = None
         self.configs = alternatives(nest, self.tiling) if schedule.autotune else [self.tiling]
         self.rows = self._size("ROWS", [config.rows for config in self.configs])
         self.widths = {
@@ -82,8 +82,8 @@ class TritonNest(TritonValues):
             self._axis(
                 "row", tiling.outer, f"{block} * {self.rows} + tl.arange(0, {self.rows})[:, None]", self.rows.most
             )
-        for current in nest.passes:
-            self._pass(current)
+        for current in nest.inner_loops:
+            self._inner_loop(current)
         tuned = {b.text for b in (self.rows, *self.widths.values())} & {"ROWS", "COLUMNS"}
         configs = [
             ({"ROWS": c.rows, "COLUMNS": max(c.columns.values(), default=1)}, f"num_warps={c.warps}")
@@ -111,18 +111,18 @@ class TritonNest(TritonValues):
         flat = Var(name if name == "row" else self.fresh(name), length)
         self.line(f"{flat.name} = {positions}")
         if length % block != ZERO:
-            self.line(f"{flat.name}_ok = {flat.name} < {spell(length)}")
+            self.line(f"{flat.name}_ok = {flat.name} < {print_index(length)}")
         for var, coordinate in zip(variables, unflatten(of(flat), [v.extent for v in variables]), strict=True):
             self.masks[var] = f"{flat.name}_ok" if length % block != ZERO else ""
             self.flattened[var] = coordinate
-            self.spellings[var] = flat.name if len(variables) == 1 else f"{flat.name}_{var.name}"
+            self.var_names[var] = flat.name if len(variables) == 1 else f"{flat.name}_{var.name}"
             if len(variables) > 1:
-                self.line(f"{self.spellings[var]} = {spell(coordinate)}")
+                self.line(f"{self.var_names[var]} = {print_index(coordinate)}")
 
-    def _pass(self, current: Pass) -> None:
+    def _inner_loop(self, current: InnerLoop) -> None:
         tiling = self.tiling
         over = (tiling.spread,) if tiling.spread else current.over
-        looped = bool(over) and not tiling.spread and not tiling.is_resident(over)
+        looped = bool(over) and not tiling.spread and not tiling.is_persistent(over)
         names = self.accumulators(current)
         shape = f"[{self.rows}, {self.widths.get(over, 1)}]"
         for node, name in names.items() if looped else ():
@@ -132,7 +132,7 @@ class TritonNest(TritonValues):
             self.line(
                 f"carry = tl.full([{self.rows}, 1], {self.value(identity(self.nest.scan, kind)).text}, {TYPES[kind]})"
             )
-        read_again = looped and any(p.over for p in self.nest.passes[self.nest.passes.index(current) + 1 :])
+        read_again = looped and any(p.over for p in self.nest.inner_loops[self.nest.inner_loops.index(current) + 1 :])
         self.eviction = ("evict_last" if read_again else "evict_first") if self.schedule.streaming else ""
         with self._columns(over, looped):
             for node, name in names.items():
@@ -141,7 +141,7 @@ class TritonNest(TritonValues):
                     self.line(f"{name} = {STEPS[node.attr].format(name, term.within(ATOM))}")
                     continue
                 folded = f"{FOLDS[node.attr].format(term.text)}[:, None]"
-                if node.attr in ("peak", "trough"):  # It must be finite, even for a block that is masked whole.
+                if node.attr in ("safe_max", "safe_min"):  # It must be finite, even for a block that is masked whole.
                     folded = STEPS[node.attr].format(folded, self._identity(node))
                 self.line(f"{name} = {folded}")
             for store in current.stores:
@@ -180,24 +180,24 @@ class TritonNest(TritonValues):
     @contextmanager
     def _columns(self, over: tuple[Var, ...], looped: bool) -> Iterator[None]:
         top = self.scopes[0]
-        if over and over != self._resident:
+        if over and over != self._persistent:
             # Two passes can share a variable but not a block, so values of the previous block are dropped.
             top.vars = frozenset(self.tiling.outer)
             top.known = {node: code for node, code in top.known.items() if node.vars <= top.vars}
-            self._resident = None
+            self._persistent = None
         block = self.widths.get(over, Block("1", 1))
         places = f"tl.arange(0, {block})[None, :]"
         if looped:
-            with self.block(f"for start in range(0, {spell(size(over))}, {block}):", variables=over):
+            with self.block(f"for start in range(0, {print_index(size(over))}, {block}):", variables=over):
                 self._axis("col", over, f"(start + {places}).to(INDEX)", block.most)
                 yield
             return
-        if over and not self._resident:
+        if over and not self._persistent:
             blocks = self._blocks_per_row()
             first = "program" if not self.tiling.outer else f"program % {blocks}"
             self._axis(
                 "col", over, f"{places}.to(INDEX)" if blocks == "1" else f"{first} * {block} + {places}", block.most
             )
             top.vars |= set(over)
-            self._resident = over
+            self._persistent = over
         yield

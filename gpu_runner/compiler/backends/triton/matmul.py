@@ -5,9 +5,9 @@ from gpu_runner.compiler.backends.triton.launching import Config, call, definiti
 from gpu_runner.compiler.backends.triton.tiling import power
 from gpu_runner.compiler.backends.triton.values import TritonValues
 from gpu_runner.compiler.ir.expr import Expr
-from gpu_runner.compiler.ir.index import ONE, ZERO, Var, of, spell
+from gpu_runner.compiler.ir.index import ONE, ZERO, Var, of, print_index
 from gpu_runner.compiler.ir.nest import Nest
-from gpu_runner.compiler.ir.templates import Product
+from gpu_runner.compiler.ir.templates import Matmul
 
 SMALLEST = 16
 """`tl.dot` takes no smaller block."""
@@ -19,11 +19,11 @@ _SINGLE = ((64, 64, 16, 4, 3), (128, 64, 16, 8, 3), (32, 64, 32, 4, 2))
 _HALF = ((128, 128, 32, 8, 3), (64, 128, 32, 4, 3), (64, 64, 64, 4, 3))
 
 
-class TritonProduct(TritonValues):
+class TritonMatmul(TritonValues):
     def __init__(self, nest: Nest, name: str) -> None:
         super().__init__(nest)
-        assert isinstance(nest.contraction, Product) and nest.total
-        self.name, self.total, (left, right) = name, nest.total, nest.contraction.operands
+        assert isinstance(nest.template, Matmul) and nest.total
+        self.name, self.total, (left, right) = name, nest.total, nest.template.operands
         (self.matrix, self.row, self.column), self.depth = nest.outer, Var("k", left.shape[2])
         matrix, row, column, depth = map(of, (*nest.outer, self.depth))
         self.left, self.right = left.element((matrix, row, depth)), right.element((matrix, depth, column))
@@ -39,7 +39,7 @@ class TritonProduct(TritonValues):
                 self.configs.append((tile, f"num_warps={warps}, num_stages={stages}"))
 
     def function(self) -> str:
-        nest, (rows, columns) = self.nest, (spell(v.extent) for v in (self.row, self.column))
+        nest, (rows, columns) = self.nest, (print_index(v.extent) for v in (self.row, self.column))
         self.scopes = [Scope(frozenset(nest.outer))]
         for symbol in nest.symbols:
             self.line(f"{symbol.name} = tl.cast({symbol.name}, INDEX)")
@@ -53,7 +53,7 @@ class TritonProduct(TritonValues):
         self._axis(self.row, "ROWS", "(first + within % group) * ROWS + tl.arange(0, ROWS)[:, None]")
         self._axis(self.column, "COLUMNS", "within // group * COLUMNS + tl.arange(0, COLUMNS)[None, :]")
         self.line("total = tl.zeros([ROWS, COLUMNS], tl.float32)")
-        with self.block(f"for start in range(0, {spell(self.depth.extent)}, DEPTH):"):
+        with self.block(f"for start in range(0, {print_index(self.depth.extent)}, DEPTH):"):
             self.line("steps = (start + tl.arange(0, DEPTH)).to(INDEX)")
             self.line(f"left = {self._factor(self.left, self.row, 'steps[None, :]', '[ROWS, DEPTH]')}")
             self.line(f"right = {self._factor(self.right, self.column, 'steps[:, None]', '[DEPTH, COLUMNS]')}")
@@ -67,26 +67,27 @@ class TritonProduct(TritonValues):
         return definition(self.name, nest, self.configs, self.scopes[0].lines, ["PRECISION"] * self.is_single)
 
     def launch(self) -> str:
-        counts = [f"({spell(self.matrix.extent)})"] * (self.matrix.extent != ONE)
+        counts = [f"({print_index(self.matrix.extent)})"] * (self.matrix.extent != ONE)
         counts += [
-            f'triton.cdiv({spell(v.extent)}, tile["{k}"])' for v, k in ((self.row, "ROWS"), (self.column, "COLUMNS"))
+            f'triton.cdiv({print_index(v.extent)}, tile["{k}"])'
+            for v, k in ((self.row, "ROWS"), (self.column, "COLUMNS"))
         ]
         return call(self.name, self.nest, counts, ["_precision()"] * self.is_single)
 
-    def _overhangs(self, var: Var, block: str) -> bool:
+    def _has_masked_tail(self, var: Var, block: str) -> bool:
         return var.extent % max(tile[block] for tile, _ in self.configs) != ZERO
 
     def _axis(self, var: Var, block: str, positions: str) -> None:
         self.line(f"{var.name} = {positions}")
-        self.masks[var] = f"{var.name}_ok" * self._overhangs(var, block)
+        self.masks[var] = f"{var.name}_ok" * self._has_masked_tail(var, block)
         if self.masks[var]:
-            self.line(f"{var.name}_ok = {var.name} < {spell(var.extent)}")
+            self.line(f"{var.name}_ok = {var.name} < {print_index(var.extent)}")
 
     def _factor(self, node: Expr, along: Var, steps: str, shape: str) -> str:
         """In its own dtype. Past the depth it is zero, which adds nothing."""
         depth = self.depth
-        self.spellings[depth] = steps
-        inside = [self.masks[along], f"({steps} < {spell(depth.extent)})" * self._overhangs(depth, "DEPTH")]
+        self.var_names[depth] = steps
+        inside = [self.masks[along], f"({steps} < {print_index(depth.extent)})" * self._has_masked_tail(depth, "DEPTH")]
         pointers = self.pointer(node.attr.name, node.indices[0])
         if not {along, depth} <= node.vars:
             pointers += f" + tl.zeros({shape}, INDEX)"

@@ -24,7 +24,7 @@ class Tiling:
     """A pointwise nest's last variable: its blocks go to different programs, not round a loop."""
     warps: int
 
-    def is_resident(self, over: tuple[Var, ...]) -> bool:
+    def is_persistent(self, over: tuple[Var, ...]) -> bool:
         """Whether one block holds the whole row, whose values then stay in registers between passes."""
         length = size(over).constant
         return length is not None and length <= self.columns[over]
@@ -41,7 +41,7 @@ def tile(nest: Nest, schedule: Schedule) -> Tiling:
     else:
         if nest.column:
             least_rows = min(COALESCED_ROWS if row_count >= COALESCED_ROWS * ENOUGH_PROGRAMS else 8, power(row_count))
-        for over in (p.over for p in nest.passes if p.over):
+        for over in (p.over for p in nest.inner_loops if p.over):
             length = size(over)
             fits = length.constant and power(length.constant) * least_rows <= schedule.resident
             columns[over] = power(length.example) if fits else _snug(length, max(schedule.tile // least_rows, 2))
@@ -74,7 +74,7 @@ def alternatives(nest: Nest, first: Tiling) -> list[Tiling]:
 
 def _is_dense(nest: Nest) -> bool:
     """Along its last variable. If not, Triton may lay a 2-D tile's threads across rows, so the tile is made flat."""
-    return all(offset.stride(nest.outer[-1]) in (ZERO, ONE) for offset in nest.passes[0].offsets)
+    return all(offset.stride(nest.outer[-1]) in (ZERO, ONE) for offset in nest.inner_loops[0].offsets)
 
 
 def power(count: int) -> int:

@@ -4,7 +4,7 @@ import math
 
 from gpu_runner.compiler.backends.scopes import Code, Emitter, infix, shortest
 from gpu_runner.compiler.ir.expr import NARROW_INTEGERS, Expr, all_hold
-from gpu_runner.compiler.ir.index import Div, Index, Lookup, Mod, Sym, Var, spell
+from gpu_runner.compiler.ir.index import Div, Index, Lookup, Mod, Sym, Var, print_index
 from gpu_runner.compiler.ir.nest import Nest
 
 TYPES = {"f32": "tl.float32", "i32": "tl.int32", "i64": "tl.int64", "bool": "tl.int1"}
@@ -29,7 +29,7 @@ class TritonValues(Emitter):
         """The mask that says where each variable in scope is in range; empty if it always is."""
         self.flattened: dict[Var, Index] = {}
         """Each variable in terms of the flat row or column that it was taken from."""
-        self.spellings: dict[Var, str] = {}
+        self.var_names: dict[Var, str] = {}
         self.eviction = ""
 
     def assignment(self, name: str, node: Expr, text: str) -> str:
@@ -39,11 +39,11 @@ class TritonValues(Emitter):
         def name(atom: Sym | Var | Lookup) -> str:
             if isinstance(atom, Lookup):
                 return self.value(atom.value).text
-            return self.spellings.get(atom, atom.name) if isinstance(atom, Var) else atom.name
+            return self.var_names.get(atom, atom.name) if isinstance(atom, Var) else atom.name
 
         # In terms of the flat variables, the compiler can see that a whole tile is contiguous.
         flat = index.substitute(self.flattened)
-        return spell(index if any(isinstance(a, Div | Mod) for a in flat.atoms()) else flat, name)
+        return print_index(index if any(isinstance(a, Div | Mod) for a in flat.atoms()) else flat, name)
 
     def pointer(self, name: str, offset: Index) -> str:
         text = self.index(offset)
@@ -64,7 +64,7 @@ class TritonValues(Emitter):
             return Code(f"tl.full([1, 1], {code.text}, {TYPES[node.kind]})")
         return code
 
-    def spell(self, node: Expr) -> Code:
+    def print_expr(self, node: Expr) -> Code:
         match node.op, node.args:
             case "const", _:
                 return _constant(node)
@@ -74,8 +74,8 @@ class TritonValues(Emitter):
                 return Code(f"{self.index(node.indices[0])} >= 0", 5)
             case "load", _:
                 return self._load(node)
-            case "confine", _:
-                return self._confine(node)
+            case "bounds_check", _:
+                return self._bounds_check(node)
             case "where", (condition, *branches):
                 return Code(
                     f"tl.where({self.value(condition).text}, {', '.join(c.text for c in self._pair(*branches))})"
@@ -117,7 +117,7 @@ class TritonValues(Emitter):
         text = f"tl.load({self.pointer(node.attr.name, node.indices[0])}{options})"
         return Code(text + f".to({TYPES[node.kind]})" * (node.attr.dtype in ("bfloat16", "float16", *NARROW_INTEGERS)))
 
-    def _confine(self, node: Expr) -> Code:
+    def _bounds_check(self, node: Expr) -> Code:
         home, index, inside = self._home(node), self.fresh("t"), self.fresh("t")
         wanted = self.mask(node.vars, all_hold(node.indices[1:]))
         home.lines.append(f"{index} = {self.tensor(node.args[0]).text}")

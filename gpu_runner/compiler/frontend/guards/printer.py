@@ -8,12 +8,10 @@ import contextlib
 import enum
 import inspect
 import re
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from agent_runtime.errors import NoKernelError
@@ -21,6 +19,7 @@ from gpu_runner.compiler.frontend.guards.assumptions import attribute_path, lite
 from gpu_runner.compiler.frontend.guards.conditions import is_same_layer, is_same_type, is_same_value
 from gpu_runner.compiler.frontend.guards.dynamo import Read, is_library, trace
 from gpu_runner.compiler.frontend.guards.effects import refuse_changes, refuse_environment, refuse_hooks
+from gpu_runner.compiler.frontend.guards.paths import Paths, ancestor_path, module_path
 from gpu_runner.compiler.runtime import checks
 
 _REGISTERED = re.compile(r"self(\._modules\['[^']*'\])*\._(parameters|buffers)\['[^']*'\]")
@@ -28,7 +27,6 @@ _BOOKKEEPING = re.compile(r".*\.(_modules|_parameters|_buffers|__dict__|_non_per
 """Tables that every layer has. Their entries are guarded, and their own type says nothing."""
 _HOOKS = re.compile(r"\._((forward|backward)(_pre)?_hooks(_with_kwargs)?|compiled_call_impl)$")
 _IDENTITIES = ("CONSTANT", "CONSTANT_SUBCLASS", "EQUALS", "BOOL", "NONE", "ID", "CLASS", "MODULE", "CLOSURE", "BUILTIN")
-INSTALLED = tuple(sysconfig.get_paths()[key] for key in ("stdlib", "purelib", "platlib"))
 MOST_KEYS = 64
 
 
@@ -41,8 +39,7 @@ class Settings:
         refuse_hooks(model)
         self._model, self._trace = model, trace(model, args, kwargs)
         self._module_globals, self._codes = module_globals, set(self._trace.codes)
-        self._scopes = {id(module_globals): "globals()"}
-        """An expression for each dictionary of globals that has been reached."""
+        self._paths = Paths(model, self._trace, module_globals)
         self._tensors: dict[str, tuple[Tensor, str]] = {}
         """Those that are neither arguments, parameters nor buffers, each with Dynamo's name for it."""
         self._objects: dict[type, dict[str, Any]] = {}
@@ -52,10 +49,12 @@ class Settings:
         refuse_environment(self._trace)
         self._mentioned = {name for code in self._codes for name in code.co_names}
         reads = sorted(self._trace.reads, key=lambda read: ("G[" in read.source.name, "G['__" in read.source.name))
-        self._conditions = [c for read in reads if (path := self._path(read.source)) for c in self._guard(read, path)]
+        self._conditions = [
+            c for read in reads if (path := self._paths.of(read.source)) for c in self._guard(read, path)
+        ]
         for name, value in self._trace.home.items():
             if name in self._mentioned:
-                self._conditions += self._told_apart(f"{self._scope(self._trace.home)}[{name!r}]", value)
+                self._conditions += self._told_apart(f"{self._paths.globals_of(self._trace.home)}[{name!r}]", value)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -87,85 +86,20 @@ class Settings:
     def _baked(self, path: str, is_lifted: bool) -> Iterator[str]:
         tensor, name = self._tensors[path]
         registered = (*self._model.named_parameters(), *self._model.named_buffers())
-        if not is_lifted and (twin := next((own for own, t in registered if t is tensor), None)):
-            yield f"{path} is {attribute_path(twin)}"
+        if not is_lifted and (registered_as := next((own for own, t in registered if t is tensor), None)):
+            yield f"{path} is {attribute_path(registered_as)}"
         elif name in self._trace.unwrapped or (name in self._trace.operands and not is_lifted):
             yield from is_same_value(path, tensor)
         elif not is_lifted:
             yield f"{path}.shape == {tuple(tensor.shape)} and {path}.dtype is {tensor.dtype}"
-
-    def _path(self, source: Any) -> str | None:
-        """An expression for the source inside a kernel's `forward`. None if nothing there needs a guard."""
-        name = source.name
-        if not (base := getattr(source, "base", None)):
-            return "self" if name == "L['self']" else self._global(name) if name.startswith("G[") else None
-        if name.startswith("___") and not name.startswith(("___from_numpy", "___odict_getitem")):
-            return None if "_fields(" in name else name
-        if name == "L['self'].__class__.forward":
-            return f"{_ancestor('type(self)', type(self._model), type(self._model))}.forward"
-        if name in (base.name, f"dict({base.name})"):
-            return self._path(base)
-        owner = self._trace.value(base)
-        if isinstance(owner, types.ModuleType):
-            return self._member(source, owner)
-        if not (path := self._path(base)):
-            return None
-        if (found := re.search(r"\.__dict__\)?\['(\w+)'\]$", name)) and (
-            member := self._class_member(source, found[1])
-        ):
-            return member
-        if name.endswith("]") and base.name.endswith(".__mro__"):
-            return f"{path}[{owner.index(self._trace.value(source)) - len(owner)}]"
-        if inspect.isroutine(owner) and is_library(owner) and re.search(r"__(code|defaults|kwdefaults)__", name):
-            return None
-        text = name.replace(base.name, path).replace("___odict_getitem", "dict.__getitem__")
-        if inner := getattr(getattr(source, "index", None), "name", None):  # A key that has a source of its own.
-            text = text.replace(inner, self._path(source.index) or inner)
-        return str(re.sub(r"\.__dict__\['(_modules|_parameters|_buffers)'\]$", r".\1", text))
-
-    def _global(self, name: str) -> str | None:
-        """Dynamo's own globals stand for builtins and for the modules whose functions it entered."""
-        key = name[3:-2]
-        if key.startswith("__builtins_dict"):
-            return None
-        if key.startswith("___unnamed_scope"):
-            return self._scopes.get(id(self._trace.scope["G"][key]))
-        return None if key.startswith("__import_") else f"{self._scope(self._trace.home)}[{key!r}]"
-
-    def _scope(self, names: Mapping[str, Any]) -> str:
-        """The gates copy a live module's own code, whose globals can then be reached only through its functions."""
-        is_installed = str(names.get("__file__")).startswith(INSTALLED) and names is not self._module_globals
-        known = None if is_installed else self._scopes.get(id(names))
-        return known or f"_module({names.get('__name__')!r}).__dict__"
-
-    def _member(self, source: Any, module: types.ModuleType) -> str | None:
-        """Of PyTorch's and Python's modules, only the public functions and settings are likely to be changed."""
-        member, value = source.name.removeprefix(f"{source.base.name}."), self._trace.value(source)
-        package = module.__name__.partition(".")[0]
-        if package not in checks._LIBRARIES:
-            path = None if id(vars(module)) in self._scopes else self._path(source.base)
-            return f"{path}.{member}" if path else f"{self._scope(vars(module))}[{member!r}]"
-        is_constant = isinstance(value, type | types.ModuleType | torch.dtype | torch.memory_format | torch.layout)
-        if is_constant or "._" in f".{module.__name__}.{member}" or (package != "torch" and callable(value)):
-            return None
-        return f"{_module_path(module)}.{member}"
-
-    def _class_member(self, source: Any, name: str) -> str | None:
-        """A plain lookup, which also sees an override in a subclass, where that gives the same thing."""
-        kind = source.base.base
-        if re.search(r"\.__mro__\[\d+\]$", kind.name):
-            kind = kind.base.base
-        owner, path = self._trace.value(kind), self._path(kind)
-        is_plain = isinstance(owner, type) and getattr(owner, name, None) is self._trace.value(source)
-        return f"{path}.{name}" if path and is_plain else None
 
     def _guard(self, read: Read, path: str) -> Iterator[str]:
         value, kind = self._trace.value(read.source), read.kind.removesuffix("_MATCH")
         if inspect.iscode(value) and path.endswith(".__code__"):
             value, path = self._trace.value(read.source.base), path.removesuffix(".__code__")
         if inspect.isfunction(value):
-            self._scopes.setdefault(id(value.__globals__), f"{path}.__globals__")
-        if _HOOKS.search(path) or id(value) in self._scopes:
+            self._paths.scopes.setdefault(id(value.__globals__), f"{path}.__globals__")
+        if _HOOKS.search(path) or id(value) in self._paths.scopes:
             return  # `_is_layer` looks at the hooks.
         if _BOOKKEEPING.fullmatch(path) and (kind != "DICT_KEYS" or "__dict__" in path) and "CONTAINS" not in kind:
             return
@@ -180,7 +114,7 @@ class Settings:
                 yield from self._type(path, value)
             case "DUPLICATE_INPUT":
                 is_named = isinstance(value, type | types.ModuleType) or inspect.isbuiltin(value)
-                other = None if is_named else self._path(read.details["source_b"])
+                other = None if is_named else self._paths.of(read.details["source_b"])
                 yield from [f"{path} is {other}"] if other else self._identity(path, value)
             case "NOT_PRESENT_IN_GENERIC_DICT":
                 attribute = read.details["attr"]
@@ -228,7 +162,7 @@ class Settings:
     def _identity(self, path: str, value: Any) -> Iterator[str]:
         if isinstance(value, types.ModuleType):
             if value.__name__ != "__main__":
-                yield f"{path} is {_module_path(value)}"
+                yield f"{path} is {module_path(value)}"
         elif value is type(self._model) and path.startswith(("self.__class__", "type(self)")):
             return  # There the class is the kernel's own.
         elif _is_plain_object(value):
@@ -253,8 +187,8 @@ class Settings:
                     continue
                 is_first = inspect.getattr_static(kind, name) is member
                 is_root = path == "type(self)" and name == "forward"
-                found = f"{path if is_first and not is_root else _ancestor(path, kind, owner)}.{name}"
-                self._scopes.setdefault(id(function.__globals__), f"{found}.__globals__")
+                found = f"{path if is_first and not is_root else ancestor_path(path, kind, owner)}.{name}"
+                self._paths.scopes.setdefault(id(function.__globals__), f"{found}.__globals__")
                 if not (is_layer and is_first and name == "forward"):  # That one has its guard already.
                     yield from is_same_value(found, function)
                 if function.__defaults__ and not is_library(function) and literal(function.__defaults__):
@@ -265,15 +199,6 @@ def _is_plain_object(value: Any) -> bool:
     """Whether it is an instance of the user's own class, or a bare `object()`."""
     is_special = isinstance(value, type | enum.Enum | int | str | nn.Module | Tensor)
     return type(value) is object or not (is_special or is_library(type(value)))
-
-
-def _ancestor(path: str, kind: type, owner: type) -> str:
-    """It counts from the end, since a kernel's class comes in front of the model's."""
-    return f"{path}.__mro__[{kind.__mro__.index(owner) - len(kind.__mro__)}]"
-
-
-def _module_path(module: types.ModuleType) -> str:
-    return module.__name__ if module.__name__.partition(".")[0] == "torch" else f"_module({module.__name__!r})"
 
 
 def _same_keys(path: str, table: Mapping[Any, Any]) -> str:

@@ -11,8 +11,8 @@ from gpu_runner.compiler.lowering.ops.call import Call, Table, require
 OPS = Table()
 
 
-def _confined(value: Expr, extent: Index) -> Expr:
-    return make("confine", "i64", (cast(value, "i64"),), (extent,))
+def _bounds_checked(value: Expr, extent: Index) -> Expr:
+    return make("bounds_check", "i64", (cast(value, "i64"),), (extent,))
 
 
 def _lookup(value: Expr, extent: Index, wrap: bool = False) -> Index:
@@ -21,7 +21,7 @@ def _lookup(value: Expr, extent: Index, wrap: bool = False) -> Index:
     value = cast(value, "i64")
     if wrap:
         value = where(value < 0, value + position(extent), value)
-    return of(Lookup(_confined(value, extent), extent))
+    return of(Lookup(_bounds_checked(value, extent), extent))
 
 
 def _any_outside(call: Call, indices: Lazy, extent: Index, wrap: bool) -> Lazy:
@@ -43,7 +43,7 @@ def _gathered(
     """
     flags = [_any_outside(call, indices, extent, wrap) for indices, extent in bounds if _may_vary(indices, extent)]
     if flags:
-        check = pointwise(lambda *found: _confined(reduce(Expr.__or__, found), ONE), *flags, dtype="int64")
+        check = pointwise(lambda *found: _bounds_checked(reduce(Expr.__or__, found), ONE), *flags, dtype="int64")
         check.name = "bounds_check"
         call.checks.append(check)
     return Lazy(call.shape, call.x.dtype, lambda read, at: read(call.x, source(read, at)))

@@ -98,14 +98,12 @@ def _norm(call: Call) -> Lazy:
 @OPS.register("_softmax")
 def _softmax(call: Call) -> Lazy:
     # The sum is at least 1, so its reciprocal is safe and one division serves the row.
-    return pointwise(
-        lambda v, peak, s: exp_below(v, peak) * (1 / s), call.x, *call.reducer.exp_sum(call.x, call.dims())
-    )
+    return pointwise(lambda v, top, s: exp_below(v, top) * (1 / s), call.x, *call.reducer.exp_sum(call.x, call.dims()))
 
 
 @OPS.register("_log_softmax")
 def _log_softmax(call: Call) -> Lazy:
-    return pointwise(lambda v, peak, s: v - peak - apply("log", s), call.x, *call.reducer.exp_sum(call.x, call.dims()))
+    return pointwise(lambda v, top, s: v - top - apply("log", s), call.x, *call.reducer.exp_sum(call.x, call.dims()))
 
 
 def scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:

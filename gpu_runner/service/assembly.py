@@ -8,7 +8,7 @@ from agent_runtime.contracts.jobs import Assembled, AssembleJob
 from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.errors import InputError
 from gpu_runner.compiler.backends.guards import guard_support, guarded_methods, method_of, served_sizes, signature
-from gpu_runner.compiler.backends.namespace import kept_apart
+from gpu_runner.compiler.backends.namespace import without_clashes
 from gpu_runner.compiler.passes.fuse import fuse
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.hints import LIST_FUNCTION
@@ -59,7 +59,7 @@ def assemble(job: AssembleJob) -> Assembled:
     futures = dict.fromkeys([*(reference.futures if reference else ()), *code.futures])
     own_imports = framework.imports if framework else ("import torch",)
     guards = guard_support(graph, methods)
-    imports, builder, own, guarded = kept_apart(
+    imports, builder, own, guarded = without_clashes(
         [
             "\n".join([*sorted({*guards.imports, *support.imports}), *own_imports]),
             without_torch(support.definitions) if framework else support.definitions,

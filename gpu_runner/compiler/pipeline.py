@@ -1,0 +1,86 @@
+"""Runs the passes over a graph, and has a backend print the result as kernel.py."""
+
+import linecache
+from dataclasses import dataclass, replace
+from functools import cached_property
+from types import ModuleType
+
+from agent_runtime.contracts.graph import Graph
+from agent_runtime.contracts.problem import sha256
+from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.errors import InputError
+from gpu_runner.compiler.backends.base import Backend
+from gpu_runner.compiler.backends.cpp import CPP
+from gpu_runner.compiler.backends.module import render_excerpt, render_module
+from gpu_runner.compiler.backends.triton import TRITON
+from gpu_runner.compiler.ir.templates import Convolution
+from gpu_runner.compiler.passes.algebra import simplified
+from gpu_runner.compiler.passes.folding import folded
+from gpu_runner.compiler.passes.freezing import can_freeze, with_frozen_weights
+from gpu_runner.compiler.passes.fuse import Program, fuse
+from gpu_runner.compiler.passes.templates import with_templates
+from gpu_runner.problem.source import Embedded
+
+BACKENDS = {"cpp": CPP, "triton": TRITON}
+
+
+@dataclass(frozen=True)
+class CompiledGraph:
+    program: Program
+    backend: Backend
+    schedule: Schedule
+    reference: Embedded | None
+
+    @cached_property
+    def source(self) -> str:
+        """The text of kernel.py, which needs nothing from Fusewright."""
+        return render_module(self.program, self.backend, self.schedule, self.reference)
+
+    @property
+    def excerpt(self) -> str:
+        """The kernels and their launches alone, for an LLM to read."""
+        return render_excerpt(self.program, self.backend, self.schedule)
+
+    def load(self) -> ModuleType:
+        """Imports kernel.py into this process, with no sandbox. That builds its C++, or finds it in the cache."""
+        return load_source(self.source)
+
+
+def compile_graph(
+    graph: Graph, backend: str, schedule: Schedule | None = None, reference: Embedded | None = None
+) -> CompiledGraph:
+    """Compiles a graph with one of `BACKENDS`. Nothing is built, run or timed.
+
+    Given a problem's text as `reference`, kernel.py holds that too, and its `ModelNew` derives from the problem's
+    `Model`. Otherwise `ModelNew` is a mixin, to go in front of the class of the module that was captured.
+    """
+    if backend not in BACKENDS:
+        raise InputError(f"the generator writes {' and '.join(BACKENDS)}, not {backend}")
+    schedule = schedule or Schedule()
+    return CompiledGraph(_run_passes(graph, BACKENDS[backend], schedule), BACKENDS[backend], schedule, reference)
+
+
+def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
+    graph, rewrites = simplified(graph) if schedule.algebra else (graph, ())
+    freezes = schedule.holds and can_freeze(graph)
+    if freezes and schedule.algebra:
+        graph, folds = folded(graph)
+        rewrites += folds
+    program = fuse(graph, schedule.splitting)
+    if schedule.products:
+        program = with_templates(program, backend.templates, backend.rivals_the_library)
+    if freezes:
+        program = with_frozen_weights(program)
+    templates = (nest.template for nest in program.nests)
+    if schedule.winograd and any(isinstance(t, Convolution) and t.may_transform for t in templates):
+        rewrites += ("Winograd's transform is used along one axis of a convolution",)
+    return replace(program, rewrites=rewrites)
+
+
+def load_source(source: str) -> ModuleType:
+    """Runs the text of a kernel.py as a new module."""
+    module = ModuleType("fusewright_kernel")
+    name = f"fusewright-kernel-{sha256(source)[:12]}.py"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # Triton reads its source.
+    exec(compile(source, name, "exec", dont_inherit=True), vars(module))
+    return module
