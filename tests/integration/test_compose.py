@@ -245,7 +245,7 @@ except OSError as error:
 
 def test_an_agent_can_load_every_providers_sdk_within_its_memory(stack):
     code = "import agent_runtime.core.loop.engine, agent_runtime.llm.providers.messages, "
-        "agent_runtime.llm.providers.responses, agent_runtime.core.loop.prompting"
+    code += "agent_runtime.llm.providers.responses, agent_runtime.core.loop.prompting"
     assert stack.python(AGENTS[0], f"{code}; print(1)") == 1
     assert "models: openai" in stack.container(AGENTS[0]).logs().decode()
 
