@@ -12,7 +12,7 @@ from typing import NoReturn
 from urllib.parse import urlencode
 
 from agent_runtime.errors import FusewrightError, InputError
-from agent_runtime.text import decoded, indented, one_line
+from agent_runtime.text import indented, one_line, utf8_text
 
 REDIS_URL, REDIS_CA = "FUSEWRIGHT_REDIS_URL", "FUSEWRIGHT_REDIS_CA_FILE"
 REDIS_FOLDER = "FUSEWRIGHT_REDIS_FOLDER"
@@ -50,9 +50,7 @@ def read_secret(name: str) -> str | None:
     if not (path := os.environ.get(f"{name}_FILE")):
         return None
     try:
-        return decoded(Path(path).read_bytes()).strip()
-    except UnicodeError:
-        raise InputError(f"{name}_FILE: {path} is not text") from None
+        return utf8_text(Path(path).read_bytes(), f"{name}_FILE: {path}").strip()
     except OSError as error:
         raise InputError(f"{name}_FILE: cannot read {path}: {error.strerror}") from None
 

@@ -1,6 +1,5 @@
 """YAML as people type it."""
 
-import contextlib
 from typing import Any
 
 import yaml
@@ -20,9 +19,10 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_yaml(text: str) -> Any:
-    """YAML forbids tabs, but editors write them. A wrong guess at their width misplaces a key, which is an error."""
-    text = text.replace("\u00a0", " ")
-    for width in (2, 4, 8) if "\t" in text else ():
-        with contextlib.suppress(yaml.YAMLError):
-            return yaml.load(text.expandtabs(width), _Loader)
-    return yaml.load(text, _Loader)
+    """Parses YAML. Text that is copied from a web page has no-break spaces, which count as spaces."""
+    try:
+        return yaml.load(text.replace("\u00a0", " "), _Loader)
+    except yaml.MarkedYAMLError as error:
+        if r"character '\t'" in (error.problem or ""):
+            error.problem = "YAML does not allow a tab here; use spaces"
+        raise

@@ -11,7 +11,7 @@ from agent_runtime.contracts.search import Cost, Described
 from agent_runtime.core.agent import Handler
 from agent_runtime.core.context import Context
 from agent_runtime.core.dispatch import dispatch
-from agent_runtime.core.loop.chatting import allowance_for
+from agent_runtime.core.loop.chatting import budget_for
 from agent_runtime.core.loop.consulting import Consultation
 from agent_runtime.core.replies import BadReplyError, code_defining, prose
 from agent_runtime.core.tool import PREPARE
@@ -39,7 +39,7 @@ def draft(context: Context, words: str, options: Problem) -> Drafted:
             raise BadReplyError(f"the problem file cannot be used: {error}") from None
         return Drafted(reference=source, message=prose(reply))
 
-    consultation = Consultation(replace(context, emit=emit), allowance_for(words, context, "describe"))
+    consultation = Consultation(replace(context, emit=emit), budget_for(words, context, "describe"))
     try:
         found = consultation.ask("describe", read, 8000, description=words)
     except BadReplyError as error:

@@ -9,7 +9,7 @@ from agent_runtime.core.context import Context
 from agent_runtime.core.dispatch import dispatch
 from agent_runtime.core.loop.chatting import CHAT
 from agent_runtime.core.loop.consulting import Consultation
-from agent_runtime.core.replies import BadReplyError
+from agent_runtime.core.replies import nonempty
 from agent_runtime.core.tool import SCHEDULES
 from agent_runtime.units import counted, show_bytes
 
@@ -30,13 +30,9 @@ def _describe(region: Region) -> str:
 
 
 def sketch(context: Context, task: SketchTask) -> Sketch:
-    def read(reply: str) -> Sketch:
-        if not reply.strip():
-            raise BadReplyError("the reply was empty")
-        return Sketch(text=reply.strip(), skills=tuple(consultation.loaded))
-
     consultation = Consultation(context, task.allowance).offering("design", task.situation.inspection.prepared)
-    return consultation.ask("sketch", read, 12_000, situation=task.situation, idea=task.idea)
+    text = consultation.ask("sketch", nonempty, 12_000, situation=task.situation, idea=task.idea)
+    return Sketch(text=text, skills=tuple(consultation.loaded))
 
 
 SKETCH = Handler("sketch", SketchTask, Sketch, sketch)

@@ -11,7 +11,7 @@ from agent_runtime.core.agent import Agent, Handler
 from agent_runtime.core.context import Context
 from agent_runtime.core.dispatch import dispatch
 from agent_runtime.core.loop.consulting import Consultation
-from agent_runtime.core.replies import BadReplyError, clipped, sections
+from agent_runtime.core.replies import BadReplyError, clipped, nonempty, sections
 from agent_runtime.core.tool import INSPECT
 from agent_runtime.errors import NoKernelError
 from agent_runtime.units import counted, show_bytes, show_time
@@ -69,9 +69,7 @@ def propose(context: Context, task: Task) -> Proposal:
 
 def _proposal(reply: str) -> Proposal:
     """A reply that ignores the form is taken as one idea."""
-    if not reply.strip():
-        raise BadReplyError("the reply was empty")
-    parts = sections(reply, "outlook", "idea", "stop") or [("IDEA", reply.strip())]
+    parts = sections(reply, "outlook", "idea", "stop") or [("IDEA", nonempty(reply))]
     lines = [text.partition("\n") for label, text in parts if label == "IDEA" and text]
     ideas = [
         Idea(title=clipped(title.strip("*_# "), 120), reason=clipped(rest or title, 1500)) for title, _, rest in lines

@@ -30,13 +30,10 @@ def box(address: str) -> str:
     return f"fw:box:{address}"
 
 
-def lane(team: str | None, kind: str = "") -> str:
+def lane(tenant: str | None, kind: str = "") -> str:
     """Added to a mailbox's key: where one team's work waits, perhaps for one kind of machine."""
-    return f"#{kind}#{team_label(team)}" if team or kind else ""
-
-
-def team_label(team: str | None) -> str:
-    return re.sub(r"[^\w.@+-]", "_", team or "")[:64]
+    label = re.sub(r"[^\w.@+-]", "_", tenant or "")[:64]
+    return f"#{kind}#{label}" if tenant or kind else ""
 
 
 def bell(address: str, kind: str = "") -> str:
@@ -48,7 +45,7 @@ def address_of(box_or_lane: str) -> str:
     return box_or_lane.removeprefix(box("")).partition("#")[0]
 
 
-def team_of(box_or_lane: str) -> str:
+def tenant_of(box_or_lane: str) -> str:
     return box_or_lane.partition("#")[2].partition("#")[2]
 
 

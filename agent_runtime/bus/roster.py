@@ -1,10 +1,10 @@
 """The team's own agents: the reconciler publishes their folder, and each replica says how loading it went."""
 
+from agent_runtime.bundle import Bundle, Listing
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection
 from agent_runtime.bus.journal import Journal
 from agent_runtime.contracts.asking import Profile
-from agent_runtime.custom.folder import Bundle, Listing
 
 LISTING, DIGEST, BUNDLES = map(keys.fleet, ("agents", "agents-digest", "agents-bundles"))
 """Agents cannot write these, so none can change what another runs."""

@@ -6,9 +6,8 @@ from pydantic import Field
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.card import Effect, Scope
+from agent_runtime.contracts.conversation import Outcome
 from agent_runtime.contracts.problem import sha256
-
-Outcome = Literal["done", "turn limit", "length", "refusal"]
 
 
 class Turn(Contract):

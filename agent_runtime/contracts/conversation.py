@@ -1,6 +1,8 @@
 """A call to a language model and its answer, in no provider's terms."""
 
 import json
+import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, PositiveInt
@@ -9,6 +11,7 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.units import counted
 
 Level = Literal["complex", "standard", "fast"]
+Outcome = Literal["done", "turn limit", "length", "refusal"]
 DEFAULT_USD, DEFAULT_SUITE_USD = 5.0, 25.0
 
 
@@ -99,6 +102,18 @@ class Reply(Contract):
         return Message(role="assistant", text=self.text, tool_calls=self.tool_calls, native=native)
 
 
+class Transcript(Contract):
+    """What was said in one run of the tool loop, and how it ended."""
+
+    messages: tuple[Message, ...]
+    replies: tuple[Reply, ...]
+    ending: Outcome
+
+    @property
+    def last(self) -> Reply:
+        return self.replies[-1]
+
+
 class LlmUse(Contract):
     """One try at one provider, whether it answered or not."""
 
@@ -110,6 +125,31 @@ class LlmUse(Contract):
     cost_usd: float | None = None
     """None where the model has no known price."""
     error: str | None = None
+
+
+class Budget(Contract):
+    """What some work may still spend on LLMs: a search, one of its steps, or an agent's message."""
+
+    step: str = ""
+    """For one step's share, the name of its calls in a recording or a relay's folder."""
+    tokens: float = math.inf
+    usd: float | None = None
+    seconds: float = math.inf
+
+    def share(self, ways: int) -> "Budget":
+        """Returns the part of one of several tasks that run at the same time."""
+        usd = None if self.usd is None else self.usd / ways
+        return Budget(tokens=self.tokens / ways, usd=usd, seconds=self.seconds)
+
+    def less(self, uses: Sequence[LlmUse], seconds: float = 0) -> "Budget":
+        tokens = self.tokens - sum(use.usage.total_tokens for use in uses)
+        usd = None if self.usd is None else self.usd - sum(use.cost_usd or 0 for use in uses)
+        return Budget(tokens=tokens, usd=usd, seconds=self.seconds - seconds)
+
+    def within(self, other: "Budget") -> "Budget":
+        """Returns the lower of each pair of limits."""
+        usd = min((cap for cap in (self.usd, other.usd) if cap is not None), default=None)
+        return Budget(tokens=min(self.tokens, other.tokens), usd=usd, seconds=min(self.seconds, other.seconds))
 
 
 class SearchBudget(Contract):

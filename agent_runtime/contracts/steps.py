@@ -13,7 +13,7 @@ from agent_runtime.contracts.verdict import Earlier, Verdict
 
 
 class PlanRequest(Contract):
-    problem: Problem = Field(validation_alias=AliasChoices("problem", "source"))
+    problem: Problem
     with_models: bool = False
     """Whether a search may follow, in which case what the generator cannot do is no error."""
 
@@ -38,7 +38,7 @@ class Design(Contract):
 class VerifyRequest(Contract):
     problem: Prepared | Problem
     source: Source = Field(validation_alias=AliasChoices("kernel", "source"))
-    """The kernel's text."""
+    """The kernel's text. Users send it as `kernel`, and the workflow's stored steps call it `source`."""
     filename: str = "kernel.py"
     timing: bool = True
     seed: int | None = Field(default=None, ge=0, lt=2**31)

@@ -1,19 +1,10 @@
 """What the agents' model policies take and give. Only the workflow sends these."""
 
 from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.conversation import Budget
 from agent_runtime.contracts.problem import Inspection
 from agent_runtime.contracts.search import Idea, LlmAttempt, Move
 from agent_runtime.contracts.verdict import Resources, Timing
-
-
-class Allowance(Contract):
-    """One task's share of the budget."""
-
-    step: str
-    """Names its calls in a recording or a relay's folder."""
-    tokens: float
-    usd: float | None = None
-    seconds: float
 
 
 class Tried(Contract):
@@ -40,7 +31,8 @@ class Situation(Contract):
 
 
 class Task(Contract):
-    allowance: Allowance
+    allowance: Budget
+    """The task's share of the budget. Stored steps fix the field's name."""
     situation: Situation
 
 

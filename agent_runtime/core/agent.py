@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 
 from agent_runtime.contracts.card import Card
 from agent_runtime.contracts.envelope import Envelope, Failure
@@ -15,9 +15,6 @@ from agent_runtime.core.replies import BadReplyError
 from agent_runtime.core.tool import Gives, Takes, Toolbox
 from agent_runtime.errors import BudgetError, FusewrightError, InputError
 from agent_runtime.llm.settings import LlmSettings
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.card import Card
 from agent_runtime.errors import InputError
-from agent_runtime.text import decoded
+from agent_runtime.text import utf8_text
 from agent_runtime.yaml_text import load_yaml
 
 MOST_BYTES = 1_000_000
@@ -28,12 +28,12 @@ def prompts_folder() -> Path:
 def read_text(path: Path, kind: str) -> str:
     try:
         with path.open("rb") as file:
-            text = re.sub(r"\r\n?", "\n", decoded(file.read(MOST_BYTES), "replace"))
-            if file.read(1):
-                raise InputError(f"{path} is over the limit of 1 MB for a {kind}")
+            data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    return text
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{path} is over the limit of 1 MB for a {kind}")
+    return re.sub(r"\r\n?", "\n", utf8_text(data, path))
 
 
 def read_front_matter(path: Path, kind: str) -> tuple[dict[str, Any], str]:

@@ -6,9 +6,9 @@ import inspect
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.card import Card
@@ -16,10 +16,6 @@ from agent_runtime.contracts.envelope import Caller, Envelope, new_id
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.core.dependencies import Dependencies, HeartbeatCallback
 from agent_runtime.llm.settings import LlmSettings
-
-if TYPE_CHECKING:
-    from agent_runtime.core.tool import Toolbox
-    from agent_runtime.custom.toolkit import Toolkit
 
 Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 
@@ -68,16 +64,22 @@ class Progress:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
+class ToolSource(Protocol):
+    def tools(self, context: "Context") -> Mapping[str, Any]:
+        """Returns each of the agent's `Tool`s by its name."""
+
+
 @dataclass(frozen=True)
 class Context:
     card: Card
     message: Envelope
-    toolbox: "Toolbox"
+    toolbox: Mapping[str, Callable[[Any], Contract]]
     emit: Callable[[Envelope], None]
     llms: LlmSettings | None = None
     heartbeat: HeartbeatCallback = lambda: None
     dependencies: Dependencies = field(default_factory=Dependencies)
-    toolkit: "Toolkit | None" = None
+    toolkit: ToolSource | None = None
+    """Only a custom agent has one."""
     progress: Progress = field(default_factory=Progress)
     node: str = ""
     """The step that this work is part of, if it is not the message itself."""

@@ -13,6 +13,12 @@ class BadReplyError(FusewrightError):
     """The model answered, but not with what was asked for. The text says how, in words fit to send back to it."""
 
 
+def nonempty(reply: str) -> str:
+    if not (text := reply.strip()):
+        raise BadReplyError("the reply was empty")
+    return text
+
+
 def code_defining(name: str, reply: str) -> str | None:
     """The last fenced block that defines the class; or the whole reply, if that is bare code."""
     defines = re.compile(rf"^class {name}\b", re.MULTILINE)

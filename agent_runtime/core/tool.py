@@ -3,16 +3,14 @@
 import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.card import Effect
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, DesignRequest, Schedules, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Inspection, Prepared, Problem
 from agent_runtime.contracts.verdict import Verdict
-
-if TYPE_CHECKING:
-    from agent_runtime.core.context import Context
+from agent_runtime.core.context import Context
 
 Takes = TypeVar("Takes", bound=Contract)
 Gives = TypeVar("Gives", bound=Contract)
@@ -26,14 +24,14 @@ class Tool(Generic[Takes, Gives]):
     gives: type[Gives]
     description: str = ""
     """For a model that is offered it."""
-    function: "Callable[[Context, Takes], Gives] | None" = None
+    function: Callable[[Context, Takes], Gives] | None = None
     """With none, the toolbox has it."""
     group: str = ""
     """Its tool set or MCP server, which a card can name for all their tools."""
     needs_approval: bool | None = None
     """With None, a call asks if it deletes or reaches outside, unless the card says otherwise."""
     deletes: Callable[[Any], bool] = lambda arguments: False
-    preview: "Callable[[Context, Takes], tuple[Takes, str]] | None" = None
+    preview: Callable[[Context, Takes], tuple[Takes, str]] | None = None
     """For an approval: the arguments with nothing left open to change, and what the call would do."""
     repeatable: bool = False
     """Doing it twice is the same as doing it once."""
@@ -93,11 +91,4 @@ class Jobs(Protocol):
 
 
 def runner_tools(runner: Jobs) -> Toolbox:
-    return {
-        PREPARE.name: runner.prepare,
-        INSPECT.name: runner.inspect,
-        SCHEDULES.name: runner.schedules,
-        TUNE.name: runner.tune,
-        ASSEMBLE.name: runner.assemble,
-        VERIFY.name: runner.verify,
-    }
+    return {name: getattr(runner, name) for name in RUNNER_JOBS}

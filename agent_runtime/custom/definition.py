@@ -26,7 +26,7 @@ from agent_runtime.core.tool import Tool
 from agent_runtime.core.waiting import called
 from agent_runtime.custom.callback import LlmCallback
 from agent_runtime.custom.handling import HandlerContext
-from agent_runtime.custom.looping import looped, worded
+from agent_runtime.custom.prompting import answer_with_tools, worded
 from agent_runtime.custom.toolkit import Toolkit, toolkit_of
 from agent_runtime.errors import BudgetError, CancelledError, FusewrightError, InputError, LeaseLost
 from agent_runtime.tools.functions import as_json, tool_of
@@ -62,7 +62,7 @@ class Definition:
         self._declared = card_of(said | ({} if callable(model) else {"model": model}) | fields, file)
         check_own_name(self._declared)
         self._folder = Path(file).absolute().parent if Path(file).is_file() else Path.cwd()
-        self._model, self._approver = model if callable(model) else None, approver
+        self._llm, self._approver = model if callable(model) else None, approver
         self._functions: dict[str, Tool[Any, Any]] = {}
         self._handler: UserHandler | None = None
         self._toolkit: Toolkit | None = None
@@ -123,7 +123,7 @@ class Definition:
             toolkit.close()
 
     def _ready(self) -> Toolkit:
-        self._toolkit = self._toolkit or toolkit_of(self._declared, self._folder, self._functions, self._model)
+        self._toolkit = self._toolkit or toolkit_of(self._declared, self._folder, self._functions, self._llm)
         return self._toolkit
 
     def _work(self, toolkit: Toolkit, given: Context, asked: Ask) -> Result:
@@ -150,7 +150,8 @@ class Definition:
         if not (handler := self._handler):
             if not (prompt := worded(asked)).strip():
                 raise InputError("the message is empty")
-            return looped(context, prompt, list(toolkit.tools(context).values()), context.card.limits.turns)
+            tools = list(toolkit.tools(context).values())
+            return answer_with_tools(context, prompt, tools, context.card.limits.turns)
         try:
             facade = HandlerContext(context)
             given = called(lambda: handler(facade, asked.message), context.heartbeat, context.dependencies.loop)

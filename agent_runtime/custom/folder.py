@@ -1,70 +1,18 @@
-"""A folder of agents as plain data. Finding out which agents it defines runs none of its code."""
+"""Finds out which agents a folder defines, without running any of its code."""
 
 import ast
-import base64
 import contextlib
-import os
-from functools import cached_property
+import importlib.util
 from pathlib import Path
 
 from agent_runtime.builtin import check_own_name
-from agent_runtime.contracts.base import Contract
-from agent_runtime.contracts.problem import sha256
-from agent_runtime.core.cards import card_of, read_card
+from agent_runtime.bundle import Bundle as Bundle
+from agent_runtime.bundle import Listing as Listing
+from agent_runtime.bundle import files_in as files_in
+from agent_runtime.core.cards import card_of, read_card, read_text
 from agent_runtime.errors import InputError
-from agent_runtime.text import decoded
 
-MOST_BYTES, MOST_FILES = 8_000_000, 1000
 _NOT_CARDS = ("readme.md", "agents.md", "license.md", "changelog.md")
-
-
-class Listing(Contract):
-    files: dict[str, str] = {}  # noqa: RUF012
-    """By agent, the file that defines it."""
-    faults: dict[str, str] = {}  # noqa: RUF012
-    """By file."""
-
-
-class Bundle(Contract):
-    """The folder as it was at one moment. Replicas load from this, so they need no shared disk."""
-
-    version: int = 1
-    origin: str
-    agents: dict[str, str]
-    contents: dict[str, str]
-    """By relative path, in base64."""
-
-    @cached_property
-    def digest(self) -> str:
-        return sha256(self.model_dump_json())[:24]
-
-    @classmethod
-    def of(cls, folder: Path, agents: dict[str, str]) -> "Bundle":
-        try:
-            contents = {str(p.relative_to(folder)): base64.b64encode(p.read_bytes()).decode() for p in files_in(folder)}
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-        return cls(origin=str(folder), agents=agents, contents=contents)
-
-    def unpack(self, folder: Path) -> None:
-        for name, content in self.contents.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(data := base64.b64decode(content))
-            (folder / name).chmod(0o700 if data.startswith(b"#!") else 0o600)
-
-
-def files_in(folder: Path) -> list[Path]:
-    """Without what editors and Python leave behind."""
-    found, size = list[Path](), 0
-    for place, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if name[0] != "." and name != "__pycache__")
-        for path in (Path(place, name) for name in sorted(names) if name[0] not in ".#" and name.isprintable()):
-            if path.is_file() and not path.name.endswith("~"):
-                found.append(path)
-                size += path.stat().st_size
-            if size > MOST_BYTES or len(found) > MOST_FILES:
-                raise InputError(f"{folder} is over the limit of 8 MB or {MOST_FILES:,} files for a folder of agents")
-    return found
 
 
 def listed(folder: Path) -> Listing:
@@ -94,7 +42,7 @@ def _skills(path: Path) -> list[str]:
 
 def _names(path: Path, taken: set[Path]) -> list[str]:
     if path.suffix.lower() == ".md" and path.name.lower() not in _NOT_CARDS and path not in taken:
-        if not source_of(path).lstrip().startswith("---"):
+        if not read_text(path, "card").lstrip().startswith("---"):
             raise InputError(
                 f"{path}: a card starts with front matter between two `---` lines; "
                 "if it is not a card, move it into a subfolder"
@@ -120,7 +68,9 @@ def _names(path: Path, taken: set[Path]) -> list[str]:
 
 def source_of(path: Path) -> str:
     try:
-        return decoded(path.read_bytes(), "replace")
+        return importlib.util.decode_source(path.read_bytes())
+    except (SyntaxError, UnicodeDecodeError):
+        raise InputError(f"{path} is not UTF-8, and declares no encoding that fits it; save it as UTF-8") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 

@@ -22,8 +22,8 @@ from agent_runtime.core.dispatch import dispatch
 from agent_runtime.core.journal import once
 from agent_runtime.core.tool import plain
 from agent_runtime.core.waiting import aside
-from agent_runtime.custom.looping import looped, opened
-from agent_runtime.custom.toolkit import Toolkit
+from agent_runtime.custom.prompting import answer_with_tools, open_exchange
+from agent_runtime.custom.toolkit import toolkit_in
 from agent_runtime.errors import CancelledError, FusewrightError, InputError, NotFoundError, ProviderError, needing
 from agent_runtime.tools.functions import as_json, tool_of
 from agent_runtime.tools.workspace import Workspace
@@ -82,12 +82,13 @@ class HandlerContext(Facade):
         """The tool loop, with all the agent's tools or some of them, for at most the card's turns."""
 
         def work(context: Context) -> Result:
-            toolkit, most = self._toolkit, context.card.limits.turns
+            toolkit, most = toolkit_in(context), context.card.limits.turns
             wanted = [tools] if isinstance(tools, str) else tools or ()
             names = (given if isinstance(given, str) else tool_of(given).name for given in wanted)
             some = {tool.name: tool for name in names for tool in toolkit.chosen(context, name)}
             offered = toolkit.tools(context) if tools is None else some
-            return looped(context, turns_of(prompt), list(offered.values()), max(min(turns or most, most), 1), system)
+            most_turns = max(min(turns or most, most), 1)
+            return answer_with_tools(context, turns_of(prompt), list(offered.values()), most_turns, system)
 
         return await self._run(work)
 
@@ -98,7 +99,7 @@ class HandlerContext(Facade):
 
     @must_be_awaited
     async def list_tools(self) -> list[ToolSpec]:
-        tools = await self._run(self._toolkit.tools)
+        tools = await self._run(toolkit_in(self._context).tools)
         return [ToolSpec(name=t.name, description=t.description, parameters=t.parameters) for t in tools.values()]
 
     @must_be_awaited
@@ -154,7 +155,7 @@ class HandlerContext(Facade):
 
     def document(self, name: str) -> str:
         """A text file from the agent's own folder."""
-        folder = self._toolkit.folder.resolve()
+        folder = toolkit_in(self._context).folder.resolve()
         if not (path := (folder / name).resolve()).is_relative_to(folder):
             raise InputError(f"{name[:200]!r} is outside the agent's folder")
         return read_text(path, "document")
@@ -165,11 +166,6 @@ class HandlerContext(Facade):
             from agent_runtime.core.loop.prompting import render_own
 
         return render_own(name, self.document, values)
-
-    @property
-    def _toolkit(self) -> Toolkit:
-        assert self._context.toolkit
-        return self._context.toolkit
 
     async def _run(self, work: Callable[[Context], Value]) -> Value:
         """On a thread, which stops if the task is cancelled."""
@@ -182,7 +178,7 @@ class HandlerContext(Facade):
             raise
 
     def _called(self, context: Context, name: str, arguments: Mapping[str, Any]) -> Any:
-        return plain(dispatch(context, self._toolkit.tool(context, name), arguments))
+        return plain(dispatch(context, toolkit_in(context).tool(context, name), arguments))
 
     def _delegated(self, context: Context, agent: str, message: str, data: Any) -> Result:
         if "send_agent_message" not in context.card.tools:
@@ -219,7 +215,7 @@ def turns_of(prompt: Prompt) -> Any:
 
 
 def _completed(context: Context, prompt: Prompt, system: str | None, on_text: Callable[[str], None] | None) -> Reply:
-    exchange, request = opened(context, turns_of(prompt), system, False, on_text)
+    exchange, request = open_exchange(context, turns_of(prompt), system, False, on_text)
     return exchange.complete(request)
 
 

@@ -30,7 +30,7 @@ class Toolkit:
     guidance: tuple[str, ...]
     """The skills that are always in the prompt."""
     catalogue: dict[str, Skill]
-    model: LlmCallback | None
+    llm: LlmCallback | None
 
     def tools(self, context: Context) -> dict[str, Tool[Any, Any]]:
         found = {tool.name: tool for server in self.servers for tool in server.tools(context)} | self.local_tools
@@ -56,7 +56,12 @@ class Toolkit:
             server.close()
 
 
-def toolkit_of(card: Card, folder: Path, own: Mapping[str, Tool[Any, Any]], model: LlmCallback | None) -> Toolkit:
+def toolkit_in(context: Context) -> Toolkit:
+    assert isinstance(context.toolkit, Toolkit), "only a custom agent's context has a toolkit"
+    return context.toolkit
+
+
+def toolkit_of(card: Card, folder: Path, own: Mapping[str, Tool[Any, Any]], llm: LlmCallback | None) -> Toolkit:
     def refuse(field: str, cause: str) -> InputError:
         return InputError(f"{card.file}: {field}: {cause}")
 
@@ -87,7 +92,7 @@ def toolkit_of(card: Card, folder: Path, own: Mapping[str, Tool[Any, Any]], mode
     filled = {"tools": (*tools, *card.mcp), "scopes": scopes, "limits": limits}
     card = card.model_copy(update=filled | {"delegates": card.delegates or (ANYONE,)})
     servers = tuple(McpSource(card, name, folder) for name in card.mcp)
-    return Toolkit(card, folder, tools, servers, guidance, catalogue, model)
+    return Toolkit(card, folder, tools, servers, guidance, catalogue, llm)
 
 
 def _prefixes(card: Card) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from agent_runtime.contracts.conversation import LlmUse, Reply, Request, Usage, estimated_tokens
 from agent_runtime.errors import BudgetError, ContextOverflowError, InputError, NoToolsError, ProviderError
 from agent_runtime.llm import recording
-from agent_runtime.llm.budget import Budget
+from agent_runtime.llm.meter import Meter
 from agent_runtime.llm.prices import free, pricing_of
 from agent_runtime.llm.providers.failures import PASSING, CallError
 from agent_runtime.llm.providers.provider import Client, OnText, connect
@@ -27,7 +27,7 @@ _ERRORS: dict[str, type[ProviderError]] = {"context overflow": ContextOverflowEr
 @dataclass
 class ProviderFallback:
     settings: LlmSettings
-    budget: Budget = field(default_factory=Budget)
+    meter: Meter = field(default_factory=Meter)
     report: Callable[[LlmUse], None] = lambda _: None
     on_text: OnText = lambda _: None
     """Also called with nothing while waiting, so that it can cancel."""
@@ -36,7 +36,7 @@ class ProviderFallback:
     def complete(self, request: Request) -> Reply:
         """Raises `ProviderError` or `BudgetError`. A refusal, or an answer that ran out of room, is a `Reply`."""
         if self.settings.replay:
-            reply = recording.replay(self.settings.replay, self.budget.fitted(request, free))
+            reply = recording.replay(self.settings.replay, self.meter.fitted(request, free))
             used = reply.usage or Usage()
             self._settle(
                 LlmUse(step=request.step, provider="replay", model=reply.model, duration_s=0, usage=used, cost_usd=0)
@@ -50,7 +50,7 @@ class ProviderFallback:
                 reply = self._persist(name, request)
             except CallError as error:
                 causes.append(f"{name}: {self._redacted(error)}")
-                if self.budget.left_s <= 0:
+                if self.meter.left_s <= 0:
                     raise BudgetError(f"the time budget ran out during step {request.step}") from None
                 if error.kind in PASSING:
                     continue
@@ -66,7 +66,7 @@ class ProviderFallback:
                 return self._try(name, request)
             except CallError as error:
                 wait_s = error.retry_after_s or FIRST_WAIT_S * 2**done * random.uniform(0.5, 1)
-                if error.kind not in PASSING or wait_s > min(LONGEST_WAIT_S, self.budget.left_s):
+                if error.kind not in PASSING or wait_s > min(LONGEST_WAIT_S, self.meter.left_s):
                     raise
             until = time.monotonic() + wait_s
             while (left_s := until - time.monotonic()) > 0:
@@ -81,7 +81,7 @@ class ProviderFallback:
         pricing = pricing_of(self.settings, name, model)
         most = min(request.max_output_tokens, provider.max_output_tokens or request.max_output_tokens)
         request = request.model_copy(update={"max_output_tokens": most})
-        request, streamed = self.budget.fitted(request, pricing), list[str]()
+        request, streamed = self.meter.fitted(request, pricing), list[str]()
 
         def settle(usage: Usage, error: str | None) -> None:
             cost_usd = pricing(usage) if pricing else None
@@ -99,7 +99,7 @@ class ProviderFallback:
             )
 
         def call(on_text: OnText) -> Reply:
-            return client.complete(request, model, min(provider.timeout_s, max(self.budget.left_s, 0.1)), on_text)
+            return client.complete(request, model, min(provider.timeout_s, max(self.meter.left_s, 0.1)), on_text)
 
         try:
             reply = self._awaited(call, streamed)
@@ -137,13 +137,13 @@ class ProviderFallback:
                     self.on_text(text)
                 if is_done:
                     return result.result()
-                if self.budget.left_s <= 0:
+                if self.meter.left_s <= 0:
                     raise CallError("cut off", "the time budget ran out during the reply")
         finally:
             abandoned.set()
 
     def _settle(self, use: LlmUse) -> None:
-        self.budget.charge(use)
+        self.meter.charge(use)
         self.report(use)
 
     def _redacted(self, error: CallError) -> str:

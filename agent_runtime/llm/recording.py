@@ -9,7 +9,7 @@ from agent_runtime.contracts.base import Contract, explain
 from agent_runtime.contracts.conversation import Reply, Request
 from agent_runtime.errors import InputError, ProviderError
 from agent_runtime.files import write_whole
-from agent_runtime.text import decoded
+from agent_runtime.text import utf8_text
 
 
 class Recorded(Contract):
@@ -29,7 +29,7 @@ def record(folder: str, request: Request, reply: Reply) -> None:
 def replay(folder: str, request: Request) -> Reply:
     path = _path(folder, request)
     try:
-        recorded = Recorded.model_validate_json(decoded(path.read_bytes(), "replace"))
+        recorded = Recorded.model_validate_json(utf8_text(path.read_bytes(), path))
     except OSError:
         raise ProviderError(f"the recording in {folder} has no reply for step {request.step}") from None
     except ValidationError as error:

@@ -30,7 +30,7 @@ from agent_runtime.contracts.problem import sha256
 from agent_runtime.errors import InputError
 from agent_runtime.llm.project_file import ProjectFile
 from agent_runtime.process import read_secret
-from agent_runtime.text import decoded
+from agent_runtime.text import utf8_text
 
 PROJECT_FILE = "fusewright.toml"
 USER_FILE_TEXT = "FUSEWRIGHT_MODEL_SETTINGS"
@@ -238,7 +238,7 @@ def _with_base_urls(providers: Mapping[str, Provider], ladder: tuple[str, ...]) 
 
 def _read(path: Path, text: str | None = None) -> dict[str, Any]:
     try:
-        document = tomllib.loads(re.sub(r"\r\n?", "\n", text or decoded(path.read_bytes(), "replace")))
+        document = tomllib.loads(re.sub(r"\r\n?", "\n", text or utf8_text(path.read_bytes(), path)))
     except (FileNotFoundError, NotADirectoryError):
         if path.is_symlink():  # Its caps must not vanish unnoticed.
             raise InputError(f"{path} links to {path.readlink()}, which is not there") from None

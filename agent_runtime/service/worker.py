@@ -142,9 +142,9 @@ class Worker:
 
     def _admit_guests(self) -> None:
         while self._room(self.guests) and not self._room():
-            in_hand = Counter(keys.team_of(job.letter.box) for job in tuple(self._jobs))
+            in_hand = Counter(keys.tenant_of(job.letter.box) for job in tuple(self._jobs))
             share = max(self.concurrency // max(len(in_hand), 2), 1)
-            if not (letters := self._inbox.take_in_turn(1, [team for team, n in in_hand.items() if n >= share])):
+            if not (letters := self._inbox.take_in_turn(1, [tenant for tenant, n in in_hand.items() if n >= share])):
                 return
             self._admit(letters[0], is_guest=True)
 

@@ -4,8 +4,8 @@ from agent_runtime.contracts.verdict import NO_GAIN, Interval, Standing, Timing
 from orchestrator.workflow.judging import Proven, beats
 
 
-def compared(challenger: Proven, holder: Proven) -> Standing:
-    ours, theirs = challenger.review.verdict.timing, holder.review.verdict.timing
+def compared(challenger: Proven, incumbent: Proven) -> Standing:
+    ours, theirs = challenger.review.verdict.timing, incumbent.review.verdict.timing
     if ours and theirs and (ours.contention or theirs.contention):
         return "inconclusive"
     if beats(ours and _widened(ours), theirs and _widened(theirs)):

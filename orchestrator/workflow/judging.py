@@ -67,9 +67,9 @@ def with_review(attempt: LlmAttempt, review: Review) -> LlmAttempt:
     return attempt.model_copy(update={**found, "finding": review.finding, "diagnosis": review.diagnosis})
 
 
-def beats(challenger: Timing | None, holder: Timing | None) -> bool:
+def beats(challenger: Timing | None, incumbent: Timing | None) -> bool:
     """By the whole interval; and against eager too, so that a machine that has grown quieter wins nothing."""
-    if not (challenger and holder):
+    if not (challenger and incumbent):
         return False
-    ours, theirs = (timing.baselines["eager"].speedup.median for timing in (challenger, holder))
-    return challenger.kernel_ms.high < holder.kernel_ms.low and ours > theirs
+    ours, theirs = (timing.baselines["eager"].speedup.median for timing in (challenger, incumbent))
+    return challenger.kernel_ms.high < incumbent.kernel_ms.low and ours > theirs

@@ -4,19 +4,18 @@ It goes in rounds. A round's attempts are chosen, and given their shares of the 
 the same record always gives the same tree, in whatever order the results came.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from agent_runtime.builtin.designer import DESIGNER, SKETCH
 from agent_runtime.builtin.kernel_gen import KERNEL_GEN, WRITE
 from agent_runtime.builtin.planner import PLANNER, PROPOSE
 from agent_runtime.builtin.verifier import DIAGNOSE, VERIFIER
-from agent_runtime.contracts.conversation import LlmUse, SearchBudget
+from agent_runtime.contracts.conversation import Budget, SearchBudget
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.search import Ending, LlmAttempt, Search, SearchedIdea
 from agent_runtime.contracts.steps import Review
-from agent_runtime.contracts.tasks import Allowance, Answer, DiagnoseTask, Situation, SketchTask, Task, WriteTask
+from agent_runtime.contracts.tasks import Answer, DiagnoseTask, Situation, SketchTask, Task, WriteTask
 from agent_runtime.contracts.verdict import Standing, Timing
 from agent_runtime.errors import BudgetError, CancelledError, FusewrightError, ProviderError
 from orchestrator.storage.record import Record
@@ -26,29 +25,17 @@ from orchestrator.workflow.judging import Proven, judged, verified, with_review
 from orchestrator.workflow.steps import Asker, Step, WaitingError
 
 MOST_PROPOSALS, MOST_FINALISTS = 3, 3
+_NO_TIME = Budget(seconds=0)
 _JUDGED_ONCE = (
     "the time budget ran out before the best kernels were judged again side by side, so the choice rests on their "
     "first verdicts, and the winner's time may be a lucky one"
 )
 
 
-@dataclass(frozen=True)
-class Purse:
-    tokens: float
-    usd: float | None
-    seconds: float
-
-    def share(self, ways: int) -> "Purse":
-        return Purse(self.tokens / ways, None if self.usd is None else self.usd / ways, self.seconds)
-
-    def less(self, uses: Sequence[LlmUse], seconds: float) -> "Purse":
-        tokens, usd = sum(use.usage.total_tokens for use in uses), sum(use.cost_usd or 0 for use in uses)
-        return Purse(self.tokens - tokens, None if self.usd is None else self.usd - usd, self.seconds - seconds)
-
-    def after(self, *askers: Asker, also: tuple[str, ...] = ()) -> "Purse":
-        """They worked side by side, so only the slowest one's time counts."""
-        uses = [use for asker in askers for use in asker.uses(*also)]
-        return self.less(uses, max(asker.spent_s for asker in askers))
+def _after(budget: Budget, *askers: Asker, also: tuple[str, ...] = ()) -> Budget:
+    """Returns what is left after the askers' steps. They worked side by side, so only the slowest one's time counts."""
+    uses = [use for asker in askers for use in asker.uses(*also)]
+    return budget.less(uses, max(asker.spent_s for asker in askers))
 
 
 @dataclass
@@ -56,7 +43,7 @@ class Searcher:
     record: Record
     budget: SearchBudget
     situation: Situation
-    holder: Proven | None
+    incumbent: Proven | None
     """The kernel to beat."""
     branches: list[Branch] = field(default_factory=list)
     proven: list[Proven] = field(default_factory=list)
@@ -67,14 +54,14 @@ class Searcher:
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        whole = Purse(self.budget.tokens, self.budget.usd, self.budget.seconds)
-        self._purse = whole.less(self.record.run.earlier_calls, 0)
+        whole = Budget(tokens=self.budget.tokens, usd=self.budget.usd, seconds=self.budget.seconds)
+        self._left = whole.less(self.record.run.earlier_calls)
         self._rival: Timing | None = None
         self._runner_up: str | None = None
         self._width, self._proposals = 1 if self._is_untimed else self.budget.parallel, 0
 
     def run(self) -> tuple[Search, Proven | None]:
-        """The search's account, and its kernel if that beat the holder. Raises `WaitingError`."""
+        """The search's account, and its kernel if that beat the incumbent. Raises `WaitingError`."""
         while not (ending := self._turn()):
             pass
         winner = self._winner()
@@ -133,13 +120,13 @@ class Searcher:
     def _propose(self, now: Situation) -> Ending | None:
         self._proposals += 1
         asker, key = Asker(self.record), f"propose.{self._proposals}"
-        task = Task(allowance=self._allowance(self._purse, asker, PLANNER.name, key), situation=now)
+        task = Task(allowance=self._step_budget(self._left, asker, PLANNER.name, key), situation=now)
         try:
             proposal = asker.ask(PLANNER.name, PROPOSE, key, task)
         except FusewrightError as error:
             self._fail(error)
             return None
-        self._purse = self._purse.after(asker)
+        self._left = _after(self._left, asker)
         self.outlook = self.outlook or proposal.outlook or proposal.fault or ""
         for idea in proposal.ideas:
             self.branches.append(Branch(len(self.branches) + 1, idea))
@@ -151,7 +138,7 @@ class Searcher:
         askers, waiting, is_short = [Asker(self.record) for _ in choices], list[Step](), False
         for choice, asker in zip(choices, askers, strict=True):
             try:
-                self._attempt(choice, now, asker, self._purse.share(len(choices)))
+                self._attempt(choice, now, asker, self._left.share(len(choices)))
             except WaitingError as wait:
                 waiting += wait.steps
             except BudgetError:
@@ -160,11 +147,11 @@ class Searcher:
                 self._fail(error)
         if waiting:
             raise WaitingError(*waiting)
-        self._purse = replace(self._purse, seconds=0) if self.unjudged else self._purse.after(*askers)
+        self._left = self._left.within(_NO_TIME) if self.unjudged else _after(self._left, *askers)
         self._width = 1 if is_short else self._width  # What is too little for each of several may do for one.
         return "budget spent" if is_short and len(choices) == 1 else None
 
-    def _attempt(self, choice: Choice, now: Situation, asker: Asker, purse: Purse) -> None:
+    def _attempt(self, choice: Choice, now: Situation, asker: Asker, share: Budget) -> None:
         branch, parent = choice.branch, choice.parent
         branch.turns += 1
         name = f"{branch.number}.{branch.turns}"
@@ -185,16 +172,16 @@ class Searcher:
             return bool(answer.fault)
 
         if not branch.sketch:
-            allowance = self._allowance(purse, asker, DESIGNER.name, key := f"sketch.{name}")
+            budget = self._step_budget(share, asker, DESIGNER.name, key := f"sketch.{name}")
             sketch = asker.ask(
-                DESIGNER.name, SKETCH, key, SketchTask(allowance=allowance, situation=now, idea=branch.idea)
+                DESIGNER.name, SKETCH, key, SketchTask(allowance=budget, situation=now, idea=branch.idea)
             )
             if failed(sketch):
                 return
             branch.sketch = sketch
-        allowance = self._allowance(purse, asker, KERNEL_GEN.name, key := f"write.{name}")
+        budget = self._step_budget(share, asker, KERNEL_GEN.name, key := f"write.{name}")
         task = WriteTask(
-            allowance=allowance, situation=now, idea=branch.idea, sketch=branch.sketch, move=choice.move, earlier=parent
+            allowance=budget, situation=now, idea=branch.idea, sketch=branch.sketch, move=choice.move, earlier=parent
         )
         written = asker.ask(KERNEL_GEN.name, WRITE, key, task)
         if failed(written):
@@ -204,7 +191,7 @@ class Searcher:
             return
         attempt = attempt.model_copy(update={"code": written.code})
         try:
-            attempt, proven = judged(asker, now.inspection, attempt, purse.after(asker).seconds)
+            attempt, proven = judged(asker, now.inspection, attempt, _after(share, asker).seconds)
         except BudgetError as error:
             self.unjudged = name
             branch.attempts.append(
@@ -214,20 +201,20 @@ class Searcher:
         branch.attempts.append(attempt)
         self.proven += [proven] if proven else []
         if attempt.gates and not proven:
-            allowance = self._allowance(purse, asker, VERIFIER.name, key := f"diagnose.{name}")
+            budget = self._step_budget(share, asker, VERIFIER.name, key := f"diagnose.{name}")
             try:
                 told = asker.ask(
-                    VERIFIER.name, DIAGNOSE, key, DiagnoseTask(allowance=allowance, situation=now, attempt=attempt)
+                    VERIFIER.name, DIAGNOSE, key, DiagnoseTask(allowance=budget, situation=now, attempt=attempt)
                 )
             except ProviderError:  # The gates' own diagnosis will do, and the receipt's costs show the failure.
                 return
             branch.attempts[-1] = attempt.model_copy(update={"advice": told.advice, "lesson": told.lesson})
 
-    def _allowance(self, purse: Purse, asker: Asker, agent: str, key: str) -> Allowance:
+    def _step_budget(self, share: Budget, asker: Asker, agent: str, key: str) -> Budget:
         """What an interrupted try at the same step has spent counts too."""
-        left = purse.after(asker, also=(asker.step_id(agent, key),))
+        left = _after(share, asker, also=(asker.step_id(agent, key),))
         step = f"{sha256(self.record.run.problem.source)[:6]}.{key}"
-        return Allowance(step=step, tokens=left.tokens, usd=left.usd, seconds=left.seconds)
+        return left.model_copy(update={"step": step})
 
     def _fail(self, error: FusewrightError) -> None:
         if isinstance(error, CancelledError):
@@ -235,7 +222,7 @@ class Searcher:
         self.failure = self.failure or Failure.of(error)
 
     def _winner(self) -> Proven | None:
-        """The best of several is partly the luckiest, so it is judged again on fresh seeds, with the holder."""
+        """The best of several is partly the luckiest, so it is judged again on fresh seeds, with the incumbent."""
         useful = [proven for proven in self.proven if proven.is_of_use]
         for finalist in sorted(useful, key=lambda p: p.attempt.time_ms if p.attempt else 0)[:MOST_FINALISTS]:
             if self._standing(finalist) == "no faster":
@@ -246,11 +233,11 @@ class Searcher:
             try:
                 review = self._again("final", finalist)
                 if (
-                    self.holder
+                    self.incumbent
                     and review.verdict.accepted
-                    and (held := self._again("rival", self.holder)).verdict.accepted
+                    and (held := self._again("rival", self.incumbent)).verdict.accepted
                 ):
-                    self.holder, self._rival = Proven(self.holder.source, held), held.verdict.timing
+                    self.incumbent, self._rival = Proven(self.incumbent.source, held), held.verdict.timing
             except FusewrightError as error:
                 self._fail(error)
                 return None
@@ -273,18 +260,18 @@ class Searcher:
         """With no time left for a second verdict, the first stands, and a note says so."""
         asker = Asker(self.record)
         try:
-            review = verified(asker, self.situation.inspection, purpose, proven.source, self._purse.seconds)
+            review = verified(asker, self.situation.inspection, purpose, proven.source, self._left.seconds)
         except BudgetError:
-            self._purse = replace(self._purse, seconds=0)
+            self._left = self._left.within(_NO_TIME)
             self.notes = [_JUDGED_ONCE]
             return proven.review
-        self._purse = self._purse.after(asker)
+        self._left = _after(self._left, asker)
         return review
 
     def _standing(self, proven: Proven) -> Standing:
-        if not self.holder:
+        if not self.incumbent:
             return "faster"
         # A run moves to another kind of machine when the last of its own kind is lost.
-        if proven.review.verdict.machine.kind != self.holder.review.verdict.machine.kind:
+        if proven.review.verdict.machine.kind != self.incumbent.review.verdict.machine.kind:
             return "inconclusive"
-        return compared(proven, self.holder)
+        return compared(proven, self.incumbent)

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from agent_runtime.analysis.contracts import Explained, Route
 from agent_runtime.analysis.rules.routing import ROUTES
 from agent_runtime.core.context import Context
-from agent_runtime.core.loop.chatting import allowance_for
+from agent_runtime.core.loop.chatting import budget_for
 from agent_runtime.core.loop.consulting import Consultation
 from agent_runtime.core.loop.readiness import why_no_model
-from agent_runtime.core.replies import BadReplyError, clipped
+from agent_runtime.core.replies import BadReplyError, clipped, nonempty
 from agent_runtime.errors import BudgetError, ProviderError
 
 Told = TypeVar("Told", bound=Explained)
@@ -26,11 +26,9 @@ def explained(context: Context, told: Told, question: str) -> Told:
     facts = clipped("\n".join(dict.fromkeys(_facts(told.model_dump(mode="json")))), MOST_FACTS)
 
     def read(reply: str) -> str:
-        if not reply.strip():
-            raise BadReplyError("the reply was empty")
         if invented := sorted(_figures(reply) - _figures(f"{facts} {question}") - _SMALL_COUNTS):
             raise BadReplyError(f"it gives a figure that is not among the findings: {invented[0]:g}")
-        return clipped(reply.strip(), MOST_CHARACTERS)
+        return clipped(nonempty(reply), MOST_CHARACTERS)
 
     try:
         return told.model_copy(update={"explanation": _asked(context, "explain", read, question, facts=facts)})
@@ -54,8 +52,8 @@ def route_by_model(context: Context, question: str) -> Route | None:
 def _asked(context: Context, task: str, read: Callable[[str], Read], question: str, **facts: str) -> Read:
     if not context.llms:
         raise ProviderError(why_no_model())
-    allowance = allowance_for(" ".join([question, *facts.values()]), context, f"{task}.{context.card.name}")
-    return Consultation(context, allowance, preamble="analysis").ask(task, read, 2000, question=question, **facts)
+    budget = budget_for(" ".join([question, *facts.values()]), context, f"{task}.{context.card.name}")
+    return Consultation(context, budget, preamble="analysis").ask(task, read, 2000, question=question, **facts)
 
 
 def _facts(value: Any, key: str = "") -> list[str]:

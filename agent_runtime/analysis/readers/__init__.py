@@ -1,5 +1,6 @@
 """Profilers' files as digests. Each is recognised by what it holds, whatever it is called."""
 
+import codecs
 import itertools
 import json
 import re
@@ -13,14 +14,16 @@ from agent_runtime.analysis.readers.formats import chrome, code, nsight, receipt
 from agent_runtime.analysis.readers.opening import Line, Source, UnknownFormatError
 from agent_runtime.contracts.base import explain
 from agent_runtime.errors import InputError, UndecidedError
-from agent_runtime.text import decoded
 
 KNOWN = (
     "a torch.profiler trace, Nsight Compute CSV, rocprofv3's CSV or database, a log of nvidia-smi or amd-smi, "
     "kernel source, or a receipt"
 )
 PEEK = 1 << 20
+_UTF_16 = "it is not UTF-8; save it as UTF-8, in PowerShell with `Out-File -Encoding utf8`"
 _BINARY = {
+    codecs.BOM_UTF16_LE: _UTF_16,
+    codecs.BOM_UTF16_BE: _UTF_16,
     b"NVR\0": "it is Nsight Compute's own report; export it with `ncu --import FILE --csv --page raw`",
     b"NVIDIA Tegra Prof": "it is a report of Nsight Systems, which is not read; record a torch.profiler trace",
     b"PK\x03\x04": "it is a zip archive or a spreadsheet; unpack it, or save it as CSV",
@@ -82,14 +85,14 @@ def _read(source: Source, runs: list[rocprof.Run]) -> Digest | None:
         return digest
     if cause := next((cause for magic, cause in _BINARY.items() if head.startswith(magic)), None):
         raise source.unknown(cause)
-    if not (text := decoded(head, "replace").lstrip()):
+    if not (text := head.decode("utf-8-sig", "replace").lstrip()):
         raise source.unknown("the file is empty")
     if "\0" in text[:4096]:
         raise source.unknown(f"it is binary, and not {KNOWN}")
     if re.match(r'\{\s*("|\}|$)|\[\s*(\{|\]|$)', text):
         return _json(source, text)
     if smi.holds_json(text) and not code.language_of(text):
-        return smi.read_json(source, decoded(source.whole(), "replace"))
+        return smi.read_json(source, source.whole())
     with source.text() as file:
         return _text(source, source.lines(file), runs)
 
@@ -102,7 +105,7 @@ def _json(source: Source, head: str) -> Digest:
         raise source.unknown("it is rocprofv3's JSON; record it with `--output-format csv` or `rocpd`")
     if len(source.head(source.most_whole + 1)) > source.most_whole and '"gpu"' not in head:
         return chrome.read(source, is_a_list)
-    text = decoded(source.whole(), "replace")
+    text = source.whole()
     if re.search(r'"gpu"\s*:\s*\d', head) and '"kernel_sha256"' not in head and '"fusewright' not in head:
         return smi.read_json(source, text)
     try:

@@ -54,16 +54,16 @@ class Source:
         with self.opened() as file:
             return file.read(size)
 
-    def whole(self) -> bytes:
+    def whole(self) -> str:
         if len(data := self.head((most := self.most_whole) + 1)) > most:
             raise TooLargeError(f"{self.name} is over the limit of {show_bytes(most)} for a file of its kind")
-        return data
+        return data.decode("utf-8-sig", "replace")
 
     @contextlib.contextmanager
     def text(self) -> Iterator[TextIO]:
-        encoding = "utf-16" if self.head(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        """A profiled program's own output may be in the file, so a byte that is not UTF-8 is no error."""
         with self.opened() as file:
-            yield io.TextIOWrapper(file, encoding, errors="replace")
+            yield io.TextIOWrapper(file, "utf-8-sig", errors="replace")
 
     def lines(self, text: TextIO) -> Iterator[Line]:
         """Numbered, and with their ends, so that a last line that was cut off shows."""

@@ -23,9 +23,9 @@ if first then
     redis.call('PUBLISH', channel, reply)
   end
 end
-local shares, team = string.match(box, '^[^#]*') .. '#shares', string.match(box, '^[^#]*#[^#]*(#.*)$') or '#'
+local shares, tenant = string.match(box, '^[^#]*') .. '#shares', string.match(box, '^[^#]*#[^#]*(#.*)$') or '#'
 if tonumber(took_s) > 0 and redis.call('EXISTS', shares) == 1 then
-  redis.call('HINCRBYFLOAT', shares, team, took_s)
+  redis.call('HINCRBYFLOAT', shares, tenant, took_s)
 end
 redis.call('XACK', box, 'workers', entry)
 redis.call('XDEL', box, entry)

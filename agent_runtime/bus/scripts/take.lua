@@ -1,4 +1,4 @@
--- Takes messages from a mailbox and its lanes. A lane holds one team's work, perhaps for one kind of machine.
+-- Takes messages from a mailbox and its lanes. A lane holds one tenant's work, perhaps for one kind of machine.
 local box, worker, kind, wanted, most, lease_ms = unpack(ARGV, 1, 6)
 local passed_over = {}
 for k = 7, #ARGV do
@@ -6,18 +6,18 @@ for k = 7, #ARGV do
 end
 
 local lanes, in_hand = {}, {}
-local function consider(key, team, is_ours)
+local function consider(key, tenant, is_ours)
   local held = redis.call('XPENDING', key, 'workers')[1]
-  in_hand[team] = (in_hand[team] or 0) + held
+  in_hand[tenant] = (in_hand[tenant] or 0) + held
   if is_ours then
-    table.insert(lanes, {key = key, team = team, held = held, waiting = redis.call('XLEN', key) - held})
+    table.insert(lanes, {key = key, tenant = tenant, held = held, waiting = redis.call('XLEN', key) - held})
   end
 end
 
 consider(box, '', true)
 local has_lanes = false
 for _, name in ipairs(redis.call('SMEMBERS', box .. '#lanes')) do
-  local key, made_for, team = box .. name, string.match(name, '^#([^#]*)#(.*)$')
+  local key, made_for, tenant = box .. name, string.match(name, '^#([^#]*)#(.*)$')
   if redis.call('XLEN', key) == 0 then
     redis.call('SREM', box .. '#lanes', name)
     redis.call('DEL', key)
@@ -25,7 +25,7 @@ for _, name in ipairs(redis.call('SMEMBERS', box .. '#lanes')) do
     has_lanes = true
     -- Another kind of machine takes it only when none of that kind is left.
     local offer = 'fw:offer:' .. string.sub(box, #'fw:box:' + 1) .. '#' .. made_for
-    consider(key, team, made_for == '' or made_for == kind or redis.call('EXISTS', offer) == 0)
+    consider(key, tenant, made_for == '' or made_for == kind or redis.call('EXISTS', offer) == 0)
   end
 end
 
@@ -41,15 +41,15 @@ if wanted == 'stale' then
   return {}
 end
 
--- Next is the team with the least in hand, and then the one that has had the least working time. A team that has been
+-- Next is the tenant with the least in hand, and then the one that has had the least working time. A tenant that has been
 -- away starts level with the last one served, so it cannot save up its turns.
 local shares, taken = box .. '#shares', {}
 while has_lanes and #taken < tonumber(most) do
   local level, best = tonumber(redis.call('HGET', shares, 'level') or 0), nil
   for _, lane in ipairs(lanes) do
-    if lane.waiting > 0 and not passed_over[lane.team] then
-      lane.used = tonumber(redis.call('HGET', shares, '#' .. lane.team) or 0)
-      local ahead = best and in_hand[best.team] - in_hand[lane.team]
+    if lane.waiting > 0 and not passed_over[lane.tenant] then
+      lane.used = tonumber(redis.call('HGET', shares, '#' .. lane.tenant) or 0)
+      local ahead = best and in_hand[best.tenant] - in_hand[lane.tenant]
       if not best or ahead > 0 or (ahead == 0 and lane.used < best.used) then
         best = lane
       end
@@ -62,12 +62,12 @@ while has_lanes and #taken < tonumber(most) do
   local entry = found and found[1][2][1]
   best.waiting = entry and best.waiting - 1 or 0
   if entry then
-    in_hand[best.team] = in_hand[best.team] + 1
-    if redis.call('HLEN', shares) > 256 then -- Of teams long gone.
+    in_hand[best.tenant] = in_hand[best.tenant] + 1
+    if redis.call('HLEN', shares) > 256 then -- Of tenants long gone.
       redis.call('DEL', shares)
     end
     level = math.max(level, best.used)
-    redis.call('HSET', shares, 'level', level, '#' .. best.team, level + 0.001)
+    redis.call('HSET', shares, 'level', level, '#' .. best.tenant, level + 0.001)
     redis.call('EXPIRE', shares, 86400)
     table.insert(taken, {best.key, entry[1], entry[2], 1})
   end

@@ -1,20 +1,18 @@
 """How an agent puts one task to a model: the prompt, its skills, the budget, and what to do about a bad reply."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from agent_runtime.contracts.conversation import Message, Request
+from agent_runtime.contracts.conversation import Budget, Message, Request
 from agent_runtime.contracts.problem import Prepared
-from agent_runtime.contracts.tasks import Allowance
 from agent_runtime.core.context import Context
-from agent_runtime.core.loop.metering import Meter
+from agent_runtime.core.loop.exchange import Exchange
 from agent_runtime.core.loop.readiness import why_no_model
 from agent_runtime.core.replies import BadReplyError, clipped
 from agent_runtime.core.skills import READ_SKILL, Skill, SkillName, SkillText, load_skills, named_skill
 from agent_runtime.errors import ContextOverflowError, NoToolsError, ProviderError
-from agent_runtime.llm.budget import Budget
+from agent_runtime.llm.meter import Meter
 
 Read = TypeVar("Read")
 MOST_TURNS, CORRECTIONS = 4, 1
@@ -24,7 +22,7 @@ SHORT_OUTPUT_TOKENS = 2048
 @dataclass
 class Consultation:
     context: Context
-    allowance: Allowance
+    budget: Budget
     skills: dict[str, Skill] = field(default_factory=dict)
     """Those on offer."""
     loaded: list[str] = field(default_factory=list)
@@ -33,15 +31,9 @@ class Consultation:
     """The file that comes before the agent's role."""
 
     def __post_init__(self) -> None:
-        context, allowed = self.context, self.allowance
-        if not context.llms:
-            raise ProviderError(f"the {context.card.name} cannot go on, since {why_no_model()}")
-        self._settings = context.llms
-        self._meter = Meter(
-            context,
-            context.llms,
-            Budget(allowed.tokens, math.inf if allowed.usd is None else allowed.usd, allowed.seconds),
-        )
+        if not (llms := self.context.llms):
+            raise ProviderError(f"the {self.context.card.name} cannot go on, since {why_no_model()}")
+        self._settings, self._exchange = llms, Exchange(self.context, llms, Meter(self.budget))
 
     def offering(self, stage: str, prepared: Prepared, chosen: Sequence[str] = ()) -> "Consultation":
         known = load_skills(self._settings.skills).values()
@@ -77,8 +69,7 @@ class Consultation:
     def _converse(
         self, task: str, read: Callable[[str], Read], tokens: int, has_tools: bool, facts: dict[str, Any]
     ) -> Read:
-        # Late, since only the [models] extra has what these need.
-        from agent_runtime.core.loop.engine import converse
+        # Late, since only the [models] extra has Jinja.
         from agent_runtime.core.loop.prompting import render, system_prompt
 
         card = self.context.card
@@ -89,13 +80,12 @@ class Consultation:
         )
         messages = (Message(role="user", text=render(task, **facts)),)
         level = next((level for agent, level in self._settings.levels.items() if agent == card.name), card.model)
-        request = Request(
-            step=self.allowance.step, level=level, system=system, messages=messages, max_output_tokens=tokens
-        )
+        step, tools = self.budget.step, [READ_SKILL] if catalogue else []
+        request = Request(step=step, level=level, system=system, messages=messages, max_output_tokens=tokens)
         afresh = replace(self.context.progress, calls=0)
         context = replace(self.context, toolbox={READ_SKILL.name: self._read_skill}, progress=afresh)
         for correction in range(1, CORRECTIONS + 2):
-            done = converse(context, self._meter, request, [READ_SKILL] * bool(catalogue), MOST_TURNS)
+            done = replace(self._exchange, context=context).converse(request, tools, MOST_TURNS)
             if done.ending == "refusal":
                 raise BadReplyError(f"the model refused: {clipped(done.last.text, 200) or 'it gave no reason'}")
             try:
@@ -108,14 +98,13 @@ class Consultation:
             is_worth_keeping = done.ending == "turn limit" or (done.ending == "done" and done.last.text.strip())
             history = done.messages if is_worth_keeping else done.messages[:-1]
             told = Message(role="user", text=render("correct", fault=str(fault)))
-            request = request.model_copy(
-                update={"step": f"{self.allowance.step}.again{correction}", "messages": (*history, told)}
-            )
+            request = request.model_copy(update={"step": f"{step}.again{correction}", "messages": (*history, told)})
         raise fault
 
     def _read_skill(self, wanted: SkillName) -> SkillText:
         skill = named_skill(self.skills, wanted.name)
-        self.loaded += [skill.name] * (skill.name not in self.loaded)
+        if skill.name not in self.loaded:
+            self.loaded.append(skill.name)
         return SkillText(text=skill.text)
 
 

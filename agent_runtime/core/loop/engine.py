@@ -11,8 +11,7 @@ from autogen_core import FunctionCall
 from autogen_core.models import CreateResult, FunctionExecutionResultMessage, LLMMessage, RequestUsage
 from autogen_core.tools import StaticWorkbench, TextResultContent, ToolResult, ToolSchema
 
-from agent_runtime.contracts.asking import Outcome
-from agent_runtime.contracts.conversation import Message, Reply, Request, ToolSpec
+from agent_runtime.contracts.conversation import Message, Outcome, Reply, Request, ToolSpec, Transcript
 from agent_runtime.contracts.envelope import ToolUse
 from agent_runtime.core.context import Context
 from agent_runtime.core.dispatch import dispatch
@@ -28,38 +27,22 @@ class Completer(Protocol):
     def complete(self, request: Request) -> Reply: ...
 
 
-@dataclass(frozen=True)
-class Conversation:
-    messages: tuple[Message, ...]
-    replies: tuple[Reply, ...]
-    ending: Outcome
-
-    @property
-    def last(self) -> Reply:
-        return self.replies[-1]
-
-
 def converse(
-    context: Context, ladder: Completer, opening: Request, tools: Sequence[Tool[Any, Any]] = (), most_turns: int = 8
-) -> Conversation:
-    """Raises what the ladder raises. A tool's failure is told to the model, which may try again."""
+    context: Context, llm: Completer, opening: Request, tools: Sequence[Tool[Any, Any]] = (), most_turns: int = 8
+) -> Transcript:
+    """Raises what `llm` raises. A tool's failure is reported to the LLM, which may try again."""
     specs = tuple(ToolSpec(name=tool.name, description=tool.description, parameters=tool.parameters) for tool in tools)
     workbench = _Workbench(context, tools)
-    model = _Model(ladder, opening.model_copy(update={"tools": specs}), list(opening.messages), workbench)
-    agent = AssistantAgent(
-        "agent",
-        model,  # type: ignore[arg-type]
-        workbench=workbench,
-        system_message=None,
-        max_tool_iterations=most_turns,
-    )
+    client = _Client(llm, opening.model_copy(update={"tools": specs}), list(opening.messages), workbench)
+    agent = AssistantAgent("agent", client, workbench=workbench, system_message=None, max_tool_iterations=most_turns)  # type: ignore[arg-type]
     with _event_loop() as loop:
         loop.run_until_complete(agent.run(task=""))
-        last = model.replies[-1]
-        if not (last.tool_calls and last.stop == "done"):
-            return Conversation(tuple(model.history), tuple(model.replies), last.stop)
-        model.note_results(loop.run_until_complete(agent.model_context.get_messages()))
-    return Conversation(tuple(model.history), tuple(model.replies), "turn limit")
+        last = client.replies[-1]
+        is_calling = bool(last.tool_calls) and last.stop == "done"
+        if is_calling:
+            client.note_results(loop.run_until_complete(agent.model_context.get_messages()))
+    ending: Outcome = "turn limit" if is_calling else last.stop
+    return Transcript(messages=tuple(client.history), replies=tuple(client.replies), ending=ending)
 
 
 @contextlib.contextmanager
@@ -77,10 +60,10 @@ def _event_loop() -> Iterator[asyncio.AbstractEventLoop]:
 
 
 @dataclass
-class _Model:
+class _Client:
     """As much of a `ChatCompletionClient` as the loop uses. AutoGen's own messages cannot hold signed reasoning."""
 
-    ladder: Completer
+    llm: Completer
     opening: Request
     history: list[Message]
     workbench: "_Workbench"
@@ -100,7 +83,7 @@ class _Model:
     async def create(self, messages: Sequence[LLMMessage], **_: Any) -> CreateResult:
         self.note_results(messages)
         turn = {"step": f"{self.opening.step}.{len(self.replies)}", "messages": tuple(self.history)}
-        self.replies.append(reply := self.ladder.complete(self.opening.model_copy(update=turn)))
+        self.replies.append(reply := self.llm.complete(self.opening.model_copy(update=turn)))
         if reply.stop != "done":  # Its calls may be cut short, so they are neither made nor left dangling.
             reply = reply.model_copy(update={"tool_calls": (), "native": []})
         self.history.append(reply.message())

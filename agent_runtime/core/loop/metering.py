@@ -1,23 +1,15 @@
-"""Every agent's way to a model. It spends the budget of the agent and of all its callers, and leaves a trace."""
+"""Charges each LLM call to the agent that makes it, and to every agent that has delegated the work to it."""
 
-import functools
 import json
-import logging
 import math
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 
-from agent_runtime.contracts.conversation import DEFAULT_USD, LlmUse, Reply, Request
+from agent_runtime.contracts.conversation import DEFAULT_USD, Budget, LlmUse, Request
 from agent_runtime.contracts.envelope import Caller, new_id
-from agent_runtime.contracts.search import unpriced_note
 from agent_runtime.core.context import Context
 from agent_runtime.errors import BudgetError
-from agent_runtime.llm.budget import Budget, highest_cost
-from agent_runtime.llm.fallback import ProviderFallback
+from agent_runtime.llm.meter import Meter, highest_cost
 from agent_runtime.llm.prices import Pricing
-from agent_runtime.llm.providers.provider import Client, OnText
-from agent_runtime.llm.settings import LlmSettings
 
 _reserving = threading.Condition()
 _under_way: dict[str, str] = {}
@@ -59,8 +51,8 @@ def left(context: Context) -> Budget:
     budget = Budget(seconds=left_s(context))
     for account in _accounts(context):
         tokens, usd = spent(context, account.id)
-        budget.tokens = min(budget.tokens, (account.tokens or math.inf) - tokens)
-        budget.usd = min(budget.usd, (account.usd or math.inf) - usd)
+        usd_left = account.usd - usd if account.usd else None
+        budget = budget.within(Budget(tokens=(account.tokens or math.inf) - tokens, usd=usd_left))
     return budget
 
 
@@ -74,18 +66,18 @@ def _accounts(context: Context) -> list[Caller]:
     return [account for account in (*context.message.callers, as_caller(context)) if account.tokens or account.usd]
 
 
-class _SharedBudget(Budget):
+class SharedMeter(Meter):
     """Reserves each call's highest cost before it is made, so that simultaneous calls cannot each spend all that is
     left. A call whose process dies stays charged at that cost."""
 
-    def __init__(self, context: Context, own: Budget) -> None:
-        super().__init__(seconds=min(own.left_s, left_s(context)))
+    def __init__(self, context: Context, own: Meter) -> None:
+        super().__init__(Budget(seconds=min(own.left_s, left_s(context))))
         self.context, self.own, self._key = context, own, ""
         self._chain = next((account.id for account in _accounts(context)), "")
 
     def fitted(self, request: Request, pricing: Pricing | None) -> Request:
         if not self._chain:
-            self.tokens, self.usd = self.own.tokens, self.own.usd
+            self.left = self.own.left
             return super().fitted(request, pricing)
         with _reserving:
             while not (fitted := self._fitted_now(request, pricing)):
@@ -98,8 +90,8 @@ class _SharedBudget(Budget):
 
     def _fitted_now(self, request: Request, pricing: Pricing | None) -> Request | None:
         """Returns None if the request should wait, since calls that are under way will give most of theirs back."""
-        shared, can_wait = left(self.context), self._chain in _under_way.values() and self.left_s > 0
-        self.tokens, self.usd = min(self.own.tokens, shared.tokens), min(self.own.usd, shared.usd)
+        can_wait = self._chain in _under_way.values() and self.left_s > 0
+        self.left = self.own.left.within(left(self.context))
         try:
             fitted = super().fitted(request, pricing)
         except BudgetError:
@@ -121,41 +113,3 @@ class _SharedBudget(Budget):
                 del _under_way[self._key]
                 self._key = ""
                 _reserving.notify_all()
-
-
-@functools.cache
-def _warn_once(model: str) -> None:
-    logging.getLogger(__name__).warning("%s", unpriced_note([model]))
-
-
-@dataclass
-class Meter:
-    context: Context
-    settings: LlmSettings
-    allowance: Budget = field(default_factory=Budget)
-    """A further limit, on these calls alone."""
-    clients: Mapping[str, Client] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self._clients = dict(self.clients)
-
-    def complete(
-        self, request: Request, on_text: OnText = lambda _: None, on_failure: OnText = lambda _: None
-    ) -> Reply:
-        context, budget = self.context, _SharedBudget(self.context, self.allowance)
-
-        def report(use: LlmUse) -> None:
-            if context.toolkit and use.cost_usd is None:  # A run says this in its receipt.
-                _warn_once(use.model)
-            context.note("model", use)
-            if use.error and use.error != "abandoned":
-                on_failure(use.error)
-
-        def passing(text: str) -> None:
-            context.heartbeat()
-            on_text(text)
-
-        try:
-            return ProviderFallback(self.settings, budget, report, passing, self._clients).complete(request)
-        finally:
-            budget.release()

@@ -10,7 +10,7 @@ from agent_runtime.llm.providers.failures import CallError
 from agent_runtime.llm.providers.provider import OnText
 from agent_runtime.llm.recording import file_stem, write_at_once
 from agent_runtime.llm.settings import Provider
-from agent_runtime.text import decoded
+from agent_runtime.text import utf8_text
 
 POLL_S, SETTLE_S = 0.1, 0.5
 _CALL = re.compile(r"^```tool[ \t]+(\S+)[ \t]*\n(.*?)^```[ \t]*$", re.MULTILINE | re.DOTALL)
@@ -51,7 +51,7 @@ def _settled_text(path: Path) -> str:
     try:
         before = path.read_bytes()
         time.sleep(SETTLE_S)
-        return decoded(before, "replace").replace("\r\n", "\n").strip() if path.read_bytes() == before else ""
+        return utf8_text(before, path).replace("\r\n", "\n").strip() if path.read_bytes() == before else ""
     except FileNotFoundError:
         return ""
 

@@ -8,7 +8,6 @@ from pydantic import NonNegativeInt
 
 from agent_runtime.core.context import Context
 from agent_runtime.errors import ToolError
-from agent_runtime.text import decoded
 from agent_runtime.tools.functions import tool_of
 from agent_runtime.tools.workspace import Workspace
 
@@ -29,8 +28,8 @@ def read_file(context: Context, path: str, offset: NonNegativeInt = 0) -> str:
             data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise ToolError(f"{path[:200]!r} is over the limit of 10 MB")
-    if "\0" in (text := decoded(data, "replace")):
-        raise ToolError(f"{path[:200]!r} is not text")
+    if "\0" in (text := data.decode("utf-8-sig", "replace")):
+        raise ToolError(f"{path[:200]!r} is not text in UTF-8")
     return text[offset:]
 
 

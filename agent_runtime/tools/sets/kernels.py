@@ -141,8 +141,7 @@ def optimize_kernel(
     Args:
         use_models: Whether models then try to beat the generator's kernel, on your budget.
     """
-    have = left(context)
-    limits = {"tokens": have.tokens, "usd": have.usd, "seconds": have.seconds}
+    limits = left(context).model_dump(exclude={"step"}, exclude_none=True)
     if use_models and min(limits.values()) <= 0:
         raise BudgetError("the budget has nothing left for a search")
     budget = {name: value for name, value in limits.items() if use_models and math.isfinite(value)}

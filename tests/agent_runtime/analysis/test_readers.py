@@ -47,8 +47,10 @@ def read(*texts):
 @pytest.mark.parametrize("kind", TEXTS)
 def test_packing_encoding_and_line_ends_change_nothing(kind):
     text = TEXTS[kind]
-    forms = (gzip.compress(text.encode()), text.encode("utf-8-sig"), text.encode("utf-16"), text.replace("\n", "\r\n"))
-    assert [read(form) for form in (*forms, f"{text}\n\n")] == [read(text)] * 5
+    forms = (gzip.compress(text.encode()), text.encode("utf-8-sig"), text.replace("\n", "\r\n"))
+    assert [read(form) for form in (*forms, f"{text}\n\n")] == [read(text)] * 4
+    with pytest.raises(InputError, match="it is not UTF-8; save it"):
+        read(text.encode("utf-16"))
 
 
 @pytest.mark.parametrize("kind", TEXTS)

@@ -98,7 +98,9 @@ def test_each_agent_answers_alone_and_alike_in_the_command_and_in_python(command
     answer = getattr(analysts, name)("after.json", baseline="before.json")
     words = ("after.json", "--baseline", "before.json", "--agent", name)
     assert ANALYSTS[name].gives.model_validate(command(*words, "--json").json) == answer
-    assert getattr(answer, "analysis", None) or answer.summary[:20] in command(*words).out
+    done = command(*words)
+    headline = answer.narration if name == "analyst" else answer
+    assert done.code == 0 and headline.summary and headline.summary[:20] in done.out
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
+from agent_runtime.custom.folder import listed
 from agent_runtime.errors import LeaseLost, ProviderError
 from fusewright import (
     Agent,
@@ -54,9 +55,7 @@ def counting(**options):
     [
         CARD.encode(),
         b"\xef\xbb\xbf\r\n" + CARD.replace("\n", "  \r\n").encode(),
-        CARD.encode("utf-16"),
         CARD.replace("[read_file, git]", "read_file, git").replace("[git_push]", "git_push\nskills:").encode(),
-        CARD.replace(" [read_file, git]", "\n\t- read_file\n\t- git").encode(),
     ],
 )
 def test_a_card_is_read_however_it_was_saved(tmp_path, saved):
@@ -66,6 +65,19 @@ def test_a_card_is_read_however_it_was_saved(tmp_path, saved):
     card = agent.card
     assert (card.name, card.description, card.role) == ("code_reviewer", "Reviews: carefully.", "Be kind.")
     assert (card.scopes, card.approve, len(card.tools)) == (("read", "write", "external"), ("git_push",), 13)
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "cause"),
+    [
+        ("a.md", CARD.encode("utf-16"), "is not UTF-8"),
+        ("a.py", "import fusewright".encode("utf-16"), "is not UTF-8"),
+        ("a.md", CARD.replace(" [read_file, git]", "\n\t- read_file").encode(), "does not allow a tab"),
+    ],
+)
+def test_another_encoding_or_a_tab_is_refused_with_the_remedy(tmp_path, name, saved, cause):
+    (tmp_path / name).write_bytes(saved)
+    assert cause in listed(tmp_path).faults[name]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +155,7 @@ def test_a_tools_schema_comes_from_its_signature_and_its_docstring():
     assert listed["double"]["parameters"]["properties"]["value"]["description"] == "Any whole number."
     assert list(listed["pack"]["parameters"]["properties"]) == ["box", "json"]
     for bad, cause in ((lambda x: x, "a name of"), (script, "cannot be given by name"), (caller, "cannot be given")):
-        with pytest.raises(InputError, match=rf"own_agents\.py: .*{cause}"):
+        with pytest.raises(InputError, match=rf"test_agents\.py: .*{cause}"):
             Agent("a", tools=[bad])
 
 
@@ -163,7 +175,7 @@ def test_every_failure_of_a_tool_goes_back_to_the_model_and_into_the_trace():
     causes = (
         "KeyError: 'gone'",
         "SystemExit: 3",
-        "test_own_agents.py): value: Field required",
+        "test_agents.py): value: Field required",
         "not found",
         "Expecting",
     )
@@ -242,7 +254,7 @@ def test_a_handlers_fault_or_overrun_is_an_error_and_the_agent_goes_on():
         return {"fine": "ok"}[message]
 
     agent = Agent("a", handler=handle, limits={"seconds": 0.3})
-    with pytest.raises(FusewrightError, match=r"test_own_agents\.py, line \d+: KeyError: 'bad'"):
+    with pytest.raises(FusewrightError, match=r"test_agents\.py, line \d+: KeyError: 'bad'"):
         agent.run("bad")
     with pytest.raises(BudgetError, match="time is spent"):
         agent.run("hang")

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 import fusewright
-from agent_runtime.contracts.conversation import SearchBudget, Usage
+from agent_runtime.contracts.conversation import Budget, SearchBudget, Usage
 from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.errors import BudgetError
-from agent_runtime.llm.budget import Budget
 from agent_runtime.llm.prices import pricing_of
 from agent_runtime.llm.settings import VENDORS, load_settings
 from fusewright.model.kernel_makers import Here, OnFleet, Order

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from agent_runtime.contracts.conversation import Message, Request, ToolSpec, Usage
-from agent_runtime.errors import BudgetError, ContextOverflowError, ProviderError
-from agent_runtime.llm.budget import Budget
+from agent_runtime.contracts.conversation import Budget, Message, Request, ToolSpec, Usage
+from agent_runtime.errors import BudgetError, ContextOverflowError, InputError, ProviderError
 from agent_runtime.llm.fallback import ProviderFallback
+from agent_runtime.llm.meter import Meter
 from agent_runtime.llm.settings import load_settings
 from tests.support.model_server import CACHED, FRESH, PROVIDERS, WRITTEN, Fail, Say
 
@@ -21,7 +21,7 @@ each_provider = pytest.mark.parametrize("provider", PROVIDERS)
 
 def ladder_of(*providers, budget=None, **flags):
     uses, pieces, settings = [], [], load_settings({"ladder": providers or None, **flags})
-    ladder = ProviderFallback(settings, budget or Budget(), uses.append, pieces.append)
+    ladder = ProviderFallback(settings, Meter(budget), uses.append, pieces.append)
     return ladder, uses, pieces
 
 
@@ -156,13 +156,16 @@ def test_the_relay_waits_for_a_reply_to_this_very_request(models):
     def person():
         while not asked.exists():
             time.sleep(0.01)
-        answer.write_text('Sure.\r\n```tool add\r\n{"a": 1}\r\n```\r\n', encoding="utf-16")
+        answer.write_text('Sure.\r\n```tool add\r\n{"a": 1}\r\n```\r\n', encoding="utf-8-sig")
 
     threading.Thread(target=person, daemon=True).start()
     ladder = ladder_of("relay", **{"providers.relay.folder": "box", "providers.relay.timeout_s": 30})[0]
     for reply in (ladder.complete(request), ladder.complete(request)):
         assert (reply.text, [(c.name, c.arguments) for c in reply.tool_calls]) == ("Sure.", [("add", '{"a": 1}')])
     assert all(part in asked.read_text() for part in ("Be brief.", "Hello", "`add`: Adds."))
+    answer.write_text("Sure.", encoding="utf-16")
+    with pytest.raises(InputError, match="is not UTF-8"):
+        ladder.complete(request)
     with pytest.raises(ProviderError, match="nobody wrote"):
         ladder_of("relay", **{"providers.relay.folder": "box", "providers.relay.timeout_s": 0.1})[0].complete(ASK)
 

@@ -13,6 +13,7 @@ from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.verdict import Interval, Resources, Timing, Verdict
 from agent_runtime.contracts.whole_model import ModelReceipt
+from agent_runtime.core.findings import classify
 
 MEASURED = "kernel.py"
 """The name under which a kernel file's whole call is compared."""
@@ -100,8 +101,6 @@ def of_receipt(name: str, receipt: Receipt) -> Digest:
 
 
 def of_verdict(name: str, verdict: Verdict) -> Digest:
-    from agent_runtime.builtin.verifier import classify  # Late, since the agents import the readers.
-
     judged = Judged(
         subject=name,
         summary=classify(verdict)[1],

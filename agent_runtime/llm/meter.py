@@ -1,26 +1,24 @@
-"""What a piece of work may still spend on models. It is asked before every call."""
+"""Holds LLM calls to a budget."""
 
-import math
 import time
-from dataclasses import dataclass, field
 
-from agent_runtime.contracts.conversation import LlmUse, Request, Usage
+from agent_runtime.contracts.conversation import Budget, LlmUse, Request, Usage
 from agent_runtime.errors import BudgetError
 from agent_runtime.llm.prices import Pricing
 
 FEWEST_OUTPUT_TOKENS = 256
 
 
-@dataclass
-class Budget:
-    tokens: float = math.inf
-    usd: float = math.inf
-    seconds: float = math.inf
-    _started: float = field(default_factory=time.monotonic)
+class Meter:
+    """A budget that is being spent. It is asked before every call, and charged after it."""
+
+    def __init__(self, budget: Budget | None = None) -> None:
+        self.left = budget or Budget()
+        self._deadline = time.monotonic() + self.left.seconds
 
     @property
     def left_s(self) -> float:
-        return self.seconds - (time.monotonic() - self._started)
+        return self._deadline - time.monotonic()
 
     def fitted(self, request: Request, pricing: Pricing | None) -> Request:
         """The request, with its answer limited to what can be paid for. Raises `BudgetError` if that is too little.
@@ -29,10 +27,10 @@ class Budget:
         """
         if self.left_s <= 0:
             raise BudgetError(f"the time budget is spent before step {request.step}")
-        room = {"token": self.tokens - request.estimated_tokens}
-        if pricing and (whole := highest_cost(request, pricing)) > max(self.usd, 0):
+        usd, room = self.left.usd, {"token": self.left.tokens - request.estimated_tokens}
+        if pricing and usd is not None and (whole := highest_cost(request, pricing)) > max(usd, 0):
             prompt = highest_cost(request.model_copy(update={"max_output_tokens": 0}), pricing)
-            share = (self.usd - prompt) / (whole - prompt) if self.usd > prompt else 0
+            share = (usd - prompt) / (whole - prompt) if usd > prompt else 0
             room["money"] = share * request.max_output_tokens
         tightest = min(room, key=room.__getitem__)
         if room[tightest] < min(FEWEST_OUTPUT_TOKENS, request.max_output_tokens):
@@ -40,8 +38,7 @@ class Budget:
         return request.model_copy(update={"max_output_tokens": int(min(request.max_output_tokens, room[tightest]))})
 
     def charge(self, use: LlmUse) -> None:
-        self.tokens -= use.usage.total_tokens
-        self.usd -= use.cost_usd or 0
+        self.left = self.left.less([use])
 
 
 def highest_cost(request: Request, pricing: Pricing) -> float:
