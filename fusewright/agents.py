@@ -2,9 +2,10 @@
 
 import asyncio
 import builtins
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
@@ -29,7 +30,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Agent(Definition):
-    """An agent: a card's fields, and optionally tools, a handler and a model of your own."""
+    """An agent: a card's fields, and optionally tools, a handler and an LLM of your own."""
 
     _registry: "Registry | None" = None
 
@@ -52,12 +53,8 @@ class Agent(Definition):
         """
         if threading.current_thread().name == LOOP_THREAD:
             raise InputError("`run` would block the loop that handlers run on; use `await agent.arun(...)`")
-        stop = threading.Event()
-        try:
-            work = self._started(message, data, session, history, approver, on_event, id, stop, None)
+        with self._working(_asked(message, data, session, history), history, approver, on_event, id) as work:
             return waited(work, lambda: None)
-        finally:
-            stop.set()
 
     async def arun(
         self,
@@ -70,28 +67,23 @@ class Agent(Definition):
         on_event: Callable[[Envelope], None] | None = None,
         id: str | None = None,
     ) -> Result:
-        """The same. The handler and async tools run on the caller's loop, and cancelling the task stops the work."""
-        stop, loop = threading.Event(), asyncio.get_running_loop()
-        try:
-            return await asyncio.wrap_future(
-                self._started(message, data, session, history, approver, on_event, id, stop, loop)
-            )
-        finally:
-            stop.set()
+        """Like `run`, but the handler and async tools run on the caller's loop, and cancelling stops the work."""
+        asked, loop = _asked(message, data, session, history), asyncio.get_running_loop()
+        with self._working(asked, history, approver, on_event, id, loop) as work:
+            return await asyncio.wrap_future(work)
 
-    def _started(
+    @contextlib.contextmanager
+    def _working(
         self,
-        message: str | Messages,
-        data: Any,
-        session: str | None,
+        asked: Ask,
         history: list[dict[str, Any]] | None,
         approver: Callable[[Approval], Any] | None,
         on_event: Callable[[Envelope], None] | None,
         given_id: str | None,
-        stop: threading.Event,
-        loop: asyncio.AbstractEventLoop | None,
-    ) -> "Future[Result]":
-        asked, own_id = _asked(message, data, session, history), given_id or new_id()
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> "Iterator[Future[Result]]":
+        """Answers on another thread, which is cancelled when the block ends."""
+        stop, own_id = threading.Event(), given_id or new_id()
         payload = asked.model_dump(mode="json")
         request = Envelope(
             id=own_id, trace_id=own_id, sender="user", recipient=self.name, payload_type="chat", payload=payload
@@ -115,7 +107,10 @@ class Agent(Definition):
                 )
             return result
 
-        return aside(work)
+        try:
+            yield aside(work)
+        finally:
+            stop.set()
 
 
 def _asked(message: str | Messages, data: Any, session: str | None, history: Messages | None) -> Ask:
@@ -166,7 +161,7 @@ class Registry:
         return name in self._agents
 
     def create(self, name: str, description: str = "", **options: Any) -> Agent:
-        """Takes what `Agent` takes."""
+        """Makes an `Agent` from these arguments, and registers it."""
         return self.register(Agent(name, description, **options))
 
     def register(self, agent: Agent, *, replace: bool = False) -> Agent:
@@ -184,7 +179,7 @@ class Registry:
         return agent
 
     def load(self, path: str | os.PathLike[str]) -> builtins.list[Agent]:
-        """A card, a Python file or a folder of them, in place of any agents of those names. One fault loads none."""
+        """Loads a card, a Python file or a folder, replacing agents of those names. One fault loads none."""
         if not (given := Path(path).expanduser()).exists():
             raise InputError(f"there is no file or folder {given}")
         if given.is_dir():
@@ -198,7 +193,7 @@ class Registry:
         return [self.register(agent, replace=True) for agent in found.values()]
 
     def list(self, scope: Effect | None = None, *, capability: str | None = None) -> builtins.list[Agent]:
-        """By name: all of them, or those with that scope or capability."""
+        """Returns the agents in order of name: all of them, or those with that scope or capability."""
         if scope not in (None, "read", "write", "external"):
             raise InputError(f"scope: {scope!r} is not one of read, write, external")
         return [

@@ -23,6 +23,7 @@ from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.contracts.whole_model import ModelReceipt
 from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.errors import InputError
+from orchestrator.os_errors import reported_as
 
 
 @runtime_checkable
@@ -47,7 +48,7 @@ class Asked(TypedDict, total=False):
 
 
 def read_profile(*files: Files) -> Digest:
-    """What analysis needs of one run's files, small enough to keep or send. It can stand for them anywhere."""
+    """Reads one run's files into a digest that is small enough to keep or send, and can stand for them anywhere."""
     if not (digests := digests_of(files)):
         raise InputError("no file was given")
     return merged(digests)
@@ -97,7 +98,7 @@ def _sources(file: File, scratch: str, heartbeat: Callable[[], None]) -> list[So
 
 
 def _within(folder: Path) -> list[Path]:
-    """rocprofv3 makes a folder for each host and pass."""
+    """Returns the files at any depth, since rocprofv3 makes a folder for each host and pass."""
     found: list[Path] = []
     for top, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
@@ -110,19 +111,17 @@ def _within(folder: Path) -> list[Path]:
 
 
 def _spooled(pipe: Path, scratch: str) -> Path:
-    try:
-        with pipe.open("rb") as source, (kept := Path(scratch, new_id())).open("wb") as copy:
-            while chunk := source.read(1 << 20):
-                if not copy.tell() and not chunk.strip(b"\0"):
-                    raise InputError(f"{pipe} gives only zeros")
-                copy.write(chunk)
-    except OSError as error:
-        raise InputError(f"cannot read {pipe}: {error.strerror}") from None
+    kept = Path(scratch, new_id())
+    with reported_as(f"cannot read {pipe}"), pipe.open("rb") as source, kept.open("wb") as copy:
+        while chunk := source.read(1 << 20):
+            if not copy.tell() and not chunk.strip(b"\0"):
+                raise InputError(f"{pipe} gives only zeros")
+            copy.write(chunk)
     return kept
 
 
 def answer(analyst: team.Analyst[Told], inquiry: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> Told:
-    """In this process. Only an inquiry that asks for an explanation comes near a model."""
+    """Runs an analyst in this process. No LLM is used unless the inquiry asks for an explanation."""
     try:
         checked = Inquiry.model_validate(inquiry)
     except ValidationError as error:
@@ -156,10 +155,10 @@ diff = _Callable(team.DIFF)
 
 
 def analyze(*files: Files, baseline: Files | None = None, **options: Unpack[Asked]) -> Report:
-    """Where one run's time goes and what to change; or with a `baseline`, what has changed. Raises `InputError`."""
+    """Reports where a run's time goes and what to change, or what changed since a `baseline`. Raises `InputError`."""
     return analyst(*files, baseline=baseline, **options)
 
 
 def compare(before: Files, after: Files, **options: Unpack[Asked]) -> Comparison:
-    """Each kernel of two runs as improved, regressed or neutral."""
+    """Classes each kernel of two runs as improved, regressed or neutral."""
     return diff(after, baseline=before, **options)

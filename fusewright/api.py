@@ -112,9 +112,8 @@ def verify(
         raise InputError(explain(error)) from None
     with start_runner() as runner:
         assert isinstance(request.problem, Problem)
-        return review(
-            runner, request.model_copy(update={"problem": prepared_for(runner, request.problem, request.source)})
-        )
+        prepared = prepared_for(runner, request.problem, request.source)
+        return review(runner, request.model_copy(update={"problem": prepared}))
 
 
 def _file(given: str | os.PathLike[str]) -> dict[str, Any]:

@@ -11,35 +11,26 @@ from fusewright.transport import Stack
 from orchestrator.api.operations import fleet, messages, runs
 from orchestrator.api.operations.base import Operation, Pending, Result
 
-PATIENCE_S = 60
-"""For a stack that stops answering while we wait."""
+RETRY_FOR_S = 60
+"""How long `wait` keeps trying a stack that has stopped answering."""
 
 
 class _Method(Generic[Result]):
-    """Its arguments are the operation's, by name; those that it requires may also be given in order."""
+    """An operation as a method. It takes the operation's arguments by name, and the required ones also in order."""
 
     def __init__(self, operation: Operation[Result]) -> None:
         self.operation = operation
 
     def __get__(self, client: "Client | None", _: type) -> Callable[..., Result]:
-        operation = self.operation
-        signature = inspect.Signature(
-            sorted(
-                (
-                    inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=field.annotation)
-                    if field.is_required()
-                    else inspect.Parameter(
-                        name,
-                        inspect.Parameter.KEYWORD_ONLY,
-                        default=field.get_default(call_default_factory=True),
-                        annotation=field.annotation,
-                    )
-                    for name, field in operation.takes.model_fields.items()
-                ),
-                key=lambda parameter: parameter.kind,
-            ),
-            return_annotation=operation.returns,
-        )
+        operation, required, optional = self.operation, [], []
+        for name, field in operation.takes.model_fields.items():
+            parameter = inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=field.annotation)
+            if field.is_required():
+                required.append(parameter)
+            else:
+                default = field.get_default(call_default_factory=True)
+                optional.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY, default=default))
+        signature = inspect.Signature([*required, *optional], return_annotation=operation.returns)
 
         def call(*args: Any, **kwargs: Any) -> Result:
             answer = cast(Client, client).stack.call(operation, signature.bind(*args, **kwargs).arguments)
@@ -91,7 +82,7 @@ class Client:
     list_events = _Method(fleet.list_events)
 
     def wait(self, work: Envelope | Pending | str, *, timeout_s: float | None = None, check: bool = True) -> Envelope:
-        """The result of what was submitted, through restarts of the stack. With `check`, an `error` is raised."""
+        """Waits for the result of submitted work, through restarts of the stack. With `check`, an error is raised."""
         started = answered = time.monotonic()
         work = Pending(id=work) if isinstance(work, str) else work
         while isinstance(work, Pending):
@@ -99,7 +90,7 @@ class Client:
             try:
                 work, answered = self.get_result(work.id, wait_s=min(max(left_s, 0), 10)), time.monotonic()
             except UndecidedError:
-                if time.monotonic() > answered + PATIENCE_S:
+                if time.monotonic() > answered + RETRY_FOR_S:
                     raise
                 time.sleep(1)
             if left_s <= 0 and isinstance(work, Pending):

@@ -21,7 +21,7 @@ def require_runner() -> None:
 
 
 def start_runner(progress: Callable[[str], None] = lambda _: None, trusted: bool = False) -> "Runner":
-    """Imported late: torch takes seconds to load, and is an extra.
+    """Starts a runner, importing it only now, since torch takes seconds to load and is an extra.
 
     `trusted` promises that it will run only a live module and the generator's kernels, which may go unconfined.
     """

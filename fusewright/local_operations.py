@@ -1,4 +1,4 @@
-"""The operations that make sense with no stack, done in this process."""
+"""Carries out, in this process, the operations that need no stack."""
 
 import contextlib
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from agent_runtime.llm.settings import LlmSettings
 from fusewright.local import start_runner
 from orchestrator.api.history import DiskHistory
 from orchestrator.api.operations import runs
-from orchestrator.api.operations.base import KEY, TEAM, WAIT, Operation
+from orchestrator.api.operations.base import KEY, TENANT, WAIT, Operation
 from orchestrator.api.operations.messages import Outgoing
 from orchestrator.settings import runs_folder
 from orchestrator.storage.record import Run
@@ -43,7 +43,7 @@ Value = TypeVar("Value")
 
 
 class Local:
-    """Each has a method that is named and typed like it. Work is done one job at a time, and to its end."""
+    """Reads runs from disk, and does other work one job at a time, through the method named after its operation."""
 
     def __init__(self) -> None:
         # One lasting thread, since the runner's processes die with the thread that started them.
@@ -67,7 +67,7 @@ class Local:
         if not (method := getattr(self, operation.name, None)):
             raise UndecidedError(f"{operation.name} needs a running stack: start `fusewright up`, or pass --url")
         given = operation.bind(arguments)
-        key, *_ = (given.pop(name, None) for name in (KEY, WAIT, TEAM))
+        key, *_ = (given.pop(name, None) for name in (KEY, WAIT, TENANT))
 
         def work() -> Contract:
             if key in self._done:
@@ -78,27 +78,32 @@ class Local:
             self._tell("")
             result: Contract = method(**given)
             is_cancelled = getattr(result, "payload", {}).get("kind") == CancelledError.__name__
-            self._done |= {key: (given, result)} if key and not is_cancelled else {}
+            if key and not is_cancelled:
+                self._done[key] = given, result
             return result
 
         return self._worker.submit(work).result().model_dump(mode="json")
 
     def deliver(
-        self, message: Envelope, emit: Callable[[Envelope], None], heartbeat: HeartbeatCallback, site: Dependencies
+        self,
+        message: Envelope,
+        emit: Callable[[Envelope], None],
+        heartbeat: HeartbeatCallback,
+        dependencies: Dependencies,
     ) -> Envelope:
-        """For a built-in agent, from another agent."""
+        """Answers a message that another agent has sent to a built-in one."""
 
         def work() -> Envelope:
             if message.payload_type == "optimize":
                 done = self.optimize(message.read(Optimize))
                 return message.reply(done.payload_type, Chat()).model_copy(update={"payload": done.payload})
             toolbox: Toolbox = {name: partial(self._job, name) for name in RUNNER_JOBS}
-            return AGENTS[message.recipient].answer(message, toolbox, emit, _models(), heartbeat, site)
+            return AGENTS[message.recipient].answer(message, toolbox, emit, usable_llms(), heartbeat, dependencies)
 
         return self._in_turn(work, heartbeat)
 
     def job(self, name: str, heartbeat: HeartbeatCallback, arguments: Contract) -> Contract:
-        """One of the runner's."""
+        """Runs one of the runner's jobs."""
         return self._in_turn(lambda: self._job(name, arguments), heartbeat)
 
     def result(self, run_id: str) -> Envelope | None:
@@ -119,7 +124,7 @@ class Local:
 
     def optimize(self, body: Optimize) -> Envelope:
         run = Run.ordered(body).model_copy(update={"project": str(Path.cwd())})
-        llms, folder = None if body.airgap else _models(), RunFolder.create(runs_folder(), run)
+        llms, folder = None if body.airgap else usable_llms(), RunFolder.create(runs_folder(), run)
         asked, requests = _message("planner", "optimize", {}, run.id), dict[str, Envelope]()
 
         def observe(envelope: Envelope) -> None:
@@ -145,19 +150,18 @@ class Local:
         if (analyst := ANALYSTS.get(name)) and message.payload_type == "chat":
             return message.reply("result", Chat(message=analyst.introduction))
         if analyst:
-            return analyst.agent.answer(message, {}, lambda _: None, _models(), lambda: self._tell(""))
+            return analyst.agent.answer(message, {}, lambda _: None, usable_llms(), lambda: self._tell(""))
         if message.payload_type == "optimize" and "optimize" in AGENTS[name].payload_types:
             return self.optimize(message.read(Optimize))
         if message.payload_type not in AGENTS[name].payload_types:
-            raise InputError(
-                f"{name} accepts {', '.join(AGENTS[name].payload_types)}; not {message.payload_type[:100]!r}"
-            )
-        if message.payload_type == "chat" and not _models():
+            accepts = ", ".join(AGENTS[name].payload_types)
+            raise InputError(f"{name} accepts {accepts}; not {message.payload_type[:100]!r}")
+        if message.payload_type == "chat" and not usable_llms():
             return message.reply("result", Chat(message=AGENTS[name].introduction(name, has_model=False)))
         return self._answer(message)
 
     def _answer(self, message: Envelope) -> Envelope:
-        llms = _models() if message.payload_type == "chat" else None
+        llms = usable_llms() if message.payload_type == "chat" else None
         return AGENTS[message.recipient].answer(message, self._tools(), lambda _: None, llms, lambda: self._tell(""))
 
     def _tools(self) -> Toolbox:
@@ -175,7 +179,7 @@ class Local:
         self._progress(text)
 
 
-def _models() -> LlmSettings | None:
+def usable_llms() -> LlmSettings | None:
     return None if isinstance(found := ready_llms(), str) else found
 
 

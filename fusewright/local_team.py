@@ -1,4 +1,4 @@
-"""What surrounds an agent that runs in this process, in place of the bus."""
+"""Routes messages between agents that run in this process, in place of the bus."""
 
 import asyncio
 import functools
@@ -15,16 +15,15 @@ from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.core.approving import by_callback
 from agent_runtime.core.delegation import profile_of
 from agent_runtime.core.dependencies import Dependencies, HeartbeatCallback, LocalStore, Store
-from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.core.tool import RUNNER_JOBS
 from agent_runtime.custom.definition import Definition, runnable
 from agent_runtime.errors import UndecidedError
 from agent_runtime.service.dependencies import RedisStore, decided
-from fusewright.local_operations import Local
+from fusewright.local_operations import Local, usable_llms
 
 
 class Home:
-    """What lasts from one message to the next."""
+    """The state that a registry keeps from one message to the next."""
 
     def __init__(self, team: str, redis_url: str | None, approver: Callable[[Approval], Any] | None) -> None:
         self.team, self.approver, self.guarded = team, approver, set[Path]()
@@ -35,7 +34,7 @@ class Home:
 
 
 class LocalTeam:
-    """For one message and all that it delegates."""
+    """The team as one message sees it, with all that the message delegates."""
 
     def __init__(
         self,
@@ -65,14 +64,11 @@ class LocalTeam:
     def send(self, request: Envelope, heartbeat: HeartbeatCallback) -> Envelope:
         if request.recipient in AGENTS:
             started = time.monotonic()
-            return (
-                _local().deliver(request, self.emit, heartbeat, self.dependencies).lasting(time.monotonic() - started)
-            )
-        llms = None if isinstance(found := ready_llms(), str) else found
+            reply = _local().deliver(request, self.emit, heartbeat, self.dependencies)
+            return reply.lasting(time.monotonic() - started)
         toolbox: dict[str, Any] = {name: functools.partial(_local().job, name, heartbeat) for name in RUNNER_JOBS}
-        reply = runnable(self.agents[request.recipient]).answer(
-            request, toolbox, self.emit, llms, heartbeat, self.dependencies
-        )
+        agent = runnable(self.agents[request.recipient])
+        reply = agent.answer(request, toolbox, self.emit, usable_llms(), heartbeat, self.dependencies)
         return reply.lasting(reply.payload.get("duration_s", 0))
 
     def result(self, run_id: str) -> Envelope | None:
@@ -81,7 +77,7 @@ class LocalTeam:
 
 @functools.cache
 def _local() -> Local:
-    """It starts a runner only when one is needed, and all agents then share that."""
+    """Returns the one `Local` that all agents share. It starts a runner only when one is needed."""
     return Local()
 
 

@@ -4,7 +4,6 @@ import io
 import json
 import sys
 import time
-from types import TracebackType
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -17,12 +16,12 @@ from orchestrator.views.narration import gist
 
 
 def plain(text: str, style: str = "") -> Text:
-    """A problem's own error message could hold escape codes, or bytes that are not text."""
+    """Makes text safe to print. A problem's own error message could hold escape codes, or bytes that are not text."""
     return Text("\n".join(UNPRINTABLE.sub("?", line) for line in text.split("\n")), style)
 
 
 def plain_line(text: str, style: str = "") -> Text:
-    """For a log's line or a table's cell, where a line break would let a name pass for another entry."""
+    """Like `plain`, for a log line or a table cell, where a line break would let a name pass for another entry."""
     return plain(text.replace("\n", "\\n"), style)
 
 
@@ -49,14 +48,14 @@ class Terminal:
         self.subject = ""
         """When set, it labels the live line and nothing else is logged: a suite prints a row for each problem."""
         self.file_names: list[str] = []
-        """Those on the command line. A line break in one is not printed, whatever message it turns up in."""
+        """The file names on the command line. A line break in one is never printed, in whatever message."""
 
     def __enter__(self) -> "Terminal":
         if self._status:
             self._status.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.settle()
 
     def progress(self, doing: str) -> None:
@@ -83,7 +82,7 @@ class Terminal:
             self._err.print(part)
 
     def confirm(self, question: str) -> bool:
-        """No answer is a no."""
+        """Asks a yes-or-no question. No answer counts as no."""
         self.settle()
         self._err.print(plain(f"{question} [y/N] ", "bold"), end="")
         try:
@@ -109,12 +108,12 @@ class Terminal:
                 self._out.print(self._names_joined(part) if isinstance(part, Text) else part, soft_wrap=is_text)
 
     def verbatim(self, text: str) -> None:
-        """A file's own bytes, unless a terminal would act on them."""
+        """Prints a file's text exactly, unless it goes to a terminal, which would act on escape codes."""
         self.settle()
         print(plain(text).plain if self._out.is_terminal else text, end="", flush=True)
 
     def fail(self, kind: str, message: str, kept: dict[str, Any] | None = None, *shown: RenderableType) -> None:
-        """`kept` and `shown` are what there is to give all the same."""
+        """Reports an error. `kept` and `shown` are any partial result, as JSON and for people."""
         self.result({**(kept or {}), "error": {"kind": kind, "message": message}}, *shown)
         lines = self._names_joined(plain(message)).plain.replace("\n", "\n       ")
         self._err.print(Text("error: ", "bold red") + Text(lines), soft_wrap=True)

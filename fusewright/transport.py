@@ -17,12 +17,11 @@ from urllib.parse import parse_qs, quote, urlencode, urlsplit
 from pydantic_core import to_jsonable_python
 
 from agent_runtime.contracts.envelope import Failure
-from agent_runtime.contracts.messages import MAX_MESSAGE_BYTES
-from agent_runtime.errors import InputError, NotFoundError, TooLargeError, UndecidedError
+from agent_runtime.errors import InputError, NotFoundError, UndecidedError
 from agent_runtime.process import home, read_secret
-from agent_runtime.units import show_bytes
-from orchestrator.api.operations.base import KEY, TEAM, WAIT, File, Operation
-from orchestrator.settings import DEFAULT_PORT, TOKEN, own_team, stack_url
+from orchestrator.api.intake import check_size
+from orchestrator.api.operations.base import KEY, TENANT, WAIT, File, Operation
+from orchestrator.settings import DEFAULT_PORT, TOKEN, ClientSettings
 
 
 def signpost() -> Path:
@@ -31,14 +30,13 @@ def signpost() -> Path:
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--url", help="the stack's address, or its login link (default: FUSEWRIGHT_URL, else the local one)"
-    )
+    about = "the stack's address, or its login link (default: FUSEWRIGHT_URL, else the local one)"
+    parser.add_argument("--url", help=about)
 
 
 def named_stack(url: str | None) -> str | None:
     with contextlib.suppress(OSError):
-        return str(url or stack_url() or signpost().read_text())
+        return str(url or ClientSettings.read().url or signpost().read_text())
     return None
 
 
@@ -65,39 +63,29 @@ class Stack:
         return False
 
     def call(self, operation: Operation[Any], arguments: Mapping[str, Any] | None = None) -> Any:
-        """The answer as plain data."""
+        """Calls the operation over HTTP, and returns its answer as plain data."""
         query, body = operation.split(arguments or {})
-        if TEAM in operation.parameters and TEAM not in query and (team := own_team()):
-            query[TEAM] = team
-        data = (
-            None
-            if body is None
-            else json.dumps(body, ensure_ascii=False, default=to_jsonable_python).encode(errors="replace")
-        )
-        if data and len(data) > MAX_MESSAGE_BYTES:
-            raise TooLargeError(
-                f"the message is {show_bytes(len(data))}, and the limit is {show_bytes(MAX_MESSAGE_BYTES)}"
-            )
+        if TENANT in operation.parameters and TENANT not in query and (tenant := ClientSettings.read().tenant):
+            query[TENANT] = tenant
+        text = json.dumps(body, ensure_ascii=False, default=to_jsonable_python)
+        check_size(data := b"" if body is None else text.encode(errors="replace"))
         places = {name: str(query.pop(name)) for name in re.findall(r"{(\w+)}", operation.path)}
         if odd := [text for text in places.values() if "/" in text or not text.strip(".")]:
             raise NotFoundError(f"nothing is named {odd[0][:100]!r}")
-        address = self.url + operation.path.format(
-            **{k: quote(v, safe="", errors="replace") for k, v in places.items()}
-        )
+        escaped = {name: quote(text, safe="", errors="replace") for name, text in places.items()}
+        address = self.url + operation.path.format(**escaped)
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
         headers |= {"Idempotency-Key": quote(str(query.pop(KEY)), safe=".:@+=")} if KEY in query else {}
         is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
         try:
             request = urllib.request.Request(
-                f"{address}?{urlencode(query, errors='replace')}", data, headers, method=operation.method
+                f"{address}?{urlencode(query, errors='replace')}", data or None, headers, method=operation.method
             )
             with opener.open(request, timeout=90 if WAIT in operation.parameters else 30) as response:
-                return (
-                    {"name": places["name"], "text": response.read().decode()}
-                    if operation.returns is File
-                    else json.load(response)
-                )
+                if operation.returns is File:
+                    return {"name": places["name"], "text": response.read().decode()}
+                return json.load(response)
         except urllib.error.HTTPError as error:
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 raise Failure.model_validate(json.load(error)["error"]).error() from None

@@ -18,7 +18,7 @@ from agent_runtime.core.tool import VERIFY, runner_tools
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.files import write_whole
 from agent_runtime.process import home
-from agent_runtime.text import decoded
+from agent_runtime.text import utf8_text
 from gpu_runner.service.placement import recognised
 from orchestrator.workflow.drivers.files import RECEIPT
 from orchestrator.workflow.drivers.in_process import ask
@@ -39,7 +39,7 @@ def review(runner: "Runner", request: VerifyRequest, anchors: Sequence["Gate"] =
 
 
 def prepared_for(runner: "Runner", problem: Problem, kernel: str) -> Prepared:
-    """What is too large for this machine's own DSL may yet be emulated in the kernel's."""
+    """Prepares the problem. One that is too large for this machine's own DSL may yet be emulated in the kernel's."""
     try:
         return runner.prepare(problem)
     except UndecidedError:
@@ -49,14 +49,14 @@ def prepared_for(runner: "Runner", problem: Problem, kernel: str) -> Prepared:
 
 
 def read_earlier(path: Path) -> Earlier:
-    """A receipt, the folder that holds one, or what `verify --json` printed."""
+    """Reads a receipt, the folder that holds one, or what `verify --json` printed."""
     try:
         path = path / RECEIPT if path.is_dir() else path
         with path.open("rb") as file:
             data = file.read(MOST_RECEIPT_BYTES + 1)
         if len(data) > MOST_RECEIPT_BYTES:
             raise InputError(f"{path} is over 10 MB, so it is not a receipt")
-        earlier = Earlier.model_validate_json(decoded(data, "replace"))
+        earlier = Earlier.model_validate_json(utf8_text(data, path))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
     except ValidationError as error:

@@ -1,1 +1,1 @@
-"""The workflow of a run, its record and its driver. Private: the public surface is `fusewright`."""
+"""Runs, their storage, the fleet and the API. It is private: the public surface is `fusewright`."""

@@ -14,7 +14,7 @@ LIFE = timedelta(days=3650)
 
 
 def needs_making(certificate: Path, hosts: Sequence[str]) -> bool:
-    """One that is replaced must be handed to every runner again."""
+    """A certificate that still serves is kept, since a new one must be handed to every runner again."""
     with contextlib.suppress(OSError, ValueError, x509.ExtensionNotFound):
         found = x509.load_pem_x509_certificate(certificate.read_bytes())
         names = found.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
@@ -23,7 +23,7 @@ def needs_making(certificate: Path, hosts: Sequence[str]) -> bool:
 
 
 def self_signed(hosts: Sequence[str]) -> tuple[str, str]:
-    """The certificate and its key, as PEM."""
+    """Returns the certificate and its key, as PEM."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "Fusewright's Redis")])
     made = (

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from agent_runtime.errors import InputError
 from agent_runtime.process import serve
-from orchestrator.settings import egress_hosts
+from orchestrator.settings import ServerSettings
 
 PORT = 8888
 
 
 def allowed_patterns(hosts: str) -> list[str]:
-    """`api.example.com`, `*.example.com` or a URL, between commas or spaces. Any port of an allowed host is allowed."""
+    """Returns tinyproxy's filter for a list of names, `*.names` and URLs. Any port of an allowed host is allowed."""
     patterns = []
     for entry in filter(None, re.split(r"[\s,]+", hosts.strip().lower())):
         if not (found := re.fullmatch(r"(?:https?://)?(\*\.)?([a-z0-9_.-]+)(?::\d+)?(?:/.*)?", entry)):
@@ -23,8 +23,9 @@ def allowed_patterns(hosts: str) -> list[str]:
 
 def main() -> None:
     allowed, settings = Path("/workspace/allowed"), Path("/workspace/tinyproxy.conf")
+    patterns = allowed_patterns(ServerSettings.read().egress)
     # The last pattern matches nothing; it is there because tinyproxy treats an empty filter as none.
-    allowed.write_text("".join(f"{pattern}\n" for pattern in [*allowed_patterns(egress_hosts()), "^/$"]))
+    allowed.write_text("".join(f"{pattern}\n" for pattern in [*patterns, "^/$"]))
     settings.write_text(
         f"Port {PORT}\nTimeout 900\nMaxClients 100\nLogLevel Notice\n"
         f'Filter "{allowed}"\nFilterType ere\nFilterDefaultDeny Yes\n'

@@ -14,8 +14,9 @@ from urllib.parse import unquote, urlsplit
 
 from agent_runtime.errors import InputError
 from agent_runtime.process import serve, take_secret, trusting
-from agent_runtime.text import decoded
-from orchestrator.settings import TOKEN, append_fsync, redis_memory_bytes, runners_address
+from agent_runtime.text import utf8_text
+from orchestrator.os_errors import reported_as
+from orchestrator.settings import TOKEN, RedisSettings
 
 # With `everysec`, Redis can answer before it has written, and so lose accepted work when killed.
 SETTINGS = """appendonly yes
@@ -30,7 +31,7 @@ client-output-buffer-limit pubsub {buffer} {half_buffer} 60
 user default reset off ~* &* +@all
 """
 DATA_SHARE = 0.4
-"""Of Redis's memory. Rewriting the log forks, which can double it; the rest is for writes that pass the limit."""
+"""The share of Redis's memory for data. A log rewrite forks, which can double it, and some writes pass the limit."""
 _COMMANDS = "+@read +@write +@transaction +@connection +publish +eval +evalsha +script|load -@dangerous -function"
 _WORKER = f"%R~fw:* ~fw:box:* ~fw:seen:* ~fw:result:* ~fw:beat:* ~fw:dead ~fw:log:* &agent.*.out {_COMMANDS}"
 _CONTROL = f"{_WORKER} ~fw:version ~fw:limits ~fw:addresses ~fw:fleet:* ~fw:events +info"
@@ -52,7 +53,7 @@ ROLES = {
 }
 CERTIFICATE, KEY, TLS_PORT = "tls.crt", "tls.key", 6380
 CONTAINER_OWNERS = {"orchestrator.url": 10001, "token": 10001, "client.url": 999, KEY: 999}
-"""By uid; the rest belong to root, which the reconciler runs as."""
+"""The uid that owns each secret under Compose. The rest belong to root, which the reconciler runs as."""
 
 
 class TlsEndpoint(NamedTuple):
@@ -63,20 +64,18 @@ class TlsEndpoint(NamedTuple):
 
     @staticmethod
     def at(address: str) -> "TlsEndpoint":
-        try:
+        with contextlib.suppress(ValueError):
             address = address.strip()
             is_bare_ipv6 = address.count(":") > 1 and "[" not in address and "/" not in address
             text = f"//[{address}]" if is_bare_ipv6 else address if "//" in address else f"//{address}"
             parts = urlsplit(text)
             if re.fullmatch(r"[\w.:-]+", host := parts.hostname or "") and host not in ("0.0.0.0", "::"):
                 return TlsEndpoint(host.encode("idna").decode(), parts.port or TLS_PORT)
-        except ValueError:
-            pass
         raise InputError(f"{address[:100]!r} is not the HOST or HOST:PORT by which other machines reach this one")
 
     @property
     def interfaces(self) -> list[str]:
-        """A name may stand for any of them, and so may an address that is translated on the way here."""
+        """The interfaces to listen on. A host name, or an address behind NAT, may stand for any of them."""
         with contextlib.suppress(ValueError, OSError):
             family = socket.AF_INET6 if ipaddress.ip_address(self.host).version == 6 else socket.AF_INET
             socket.create_server((self.host, 0), family=family).close()
@@ -90,7 +89,7 @@ class TlsEndpoint(NamedTuple):
 def prepare(folder: Path, host: str, port: int, fsync: str, tls_endpoint: TlsEndpoint | None = None) -> dict[str, str]:
     """Write `redis.conf` and a `<role>.url` for each role, keeping secrets that exist. Returns the URLs.
 
-    With a `door` and a `port` of 0, everything goes through the door's port, and nothing is in the clear.
+    With a `tls_endpoint` and a `port` of 0, all traffic goes over TLS.
     """
     folder.mkdir(parents=True, exist_ok=True)
     urls = {}
@@ -106,15 +105,14 @@ def prepare(folder: Path, host: str, port: int, fsync: str, tls_endpoint: TlsEnd
         write_secret(path, urls[role])
     if tls_endpoint:
         _certify(folder, [tls_endpoint.host, host])
-    write_secret(
-        folder / "redis.conf", configuration(urls, port, fsync, tls_endpoint and (tls_endpoint.port, folder)), 0o644
-    )
+    tls = (tls_endpoint.port, folder) if tls_endpoint else None
+    write_secret(folder / "redis.conf", configuration(urls, port, fsync, tls), 0o644)
     return urls
 
 
 def configuration(urls: dict[str, str], port: int, fsync: str, tls: tuple[int, Path] | None) -> str:
-    """It holds only hashes of the passwords."""
-    memory = redis_memory_bytes()
+    """Returns the text of redis.conf, which holds only hashes of the passwords."""
+    memory = RedisSettings.read().memory_bytes()
     buffer = min(256 << 20, memory // 4)
     settings = SETTINGS.format(fsync=fsync, maxmemory=int(DATA_SHARE * memory), buffer=buffer, half_buffer=buffer // 2)
     lines = [f"port {port}", settings.strip()]
@@ -154,14 +152,12 @@ def write_secret(path: Path, text: str, mode: int = 0o600) -> None:
 
 
 def _url_in(path: Path) -> str:
-    """One with no password is refused, since anyone could then log in as its role."""
-    try:
-        if urlsplit(url := decoded(path.read_bytes()).strip()).password:
+    """Reads a role's URL. One with no password is refused, since anyone could then log in as that role."""
+    with reported_as(f"cannot read {path}", f"each of {', '.join(ROLES)} needs one"):
+        url = utf8_text(path.read_bytes(), path).strip()
+    with contextlib.suppress(ValueError):
+        if urlsplit(url).password:
             return url
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; each of {', '.join(ROLES)} needs one") from None
-    except ValueError:
-        pass
     raise InputError(f"{path} must hold a URL with a password, such as redis://{path.stem}:PASSWORD@HOST:6379")
 
 
@@ -170,21 +166,17 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--urls", type=Path, help="write only redis.conf, for the passwords in this folder's URLs")
     parser.add_argument("--tls", type=Path, help=f"with --urls, a folder that holds {CERTIFICATE} and {KEY}")
-    args = parser.parse_args()
+    args, settings = parser.parse_args(), RedisSettings.read()
     if args.urls:
         urls = {role: _url_in(args.urls / f"{role}.url") for role in ROLES}
-        text = configuration(urls, 6379, append_fsync(), args.tls and (TLS_PORT, args.tls))
-        try:
+        text = configuration(urls, 6379, settings.fsync, args.tls and (TLS_PORT, args.tls))
+        with reported_as(f"cannot write {args.folder / 'redis.conf'}"):
             args.folder.mkdir(parents=True, exist_ok=True)
             return write_secret(args.folder / "redis.conf", text, 0o644)
-        except OSError as error:
-            raise InputError(f"cannot write {args.folder / 'redis.conf'}: {error.strerror}") from None
-    address = runners_address()
-    try:
-        prepare(args.folder, "redis", 6379, append_fsync(), TlsEndpoint.at(address) if address else None)
+    tls_endpoint = TlsEndpoint.at(settings.runners) if settings.runners else None
+    with reported_as(f"cannot write in {args.folder}"):
+        prepare(args.folder, "redis", 6379, settings.fsync, tls_endpoint)
         stack_token(args.folder, take_secret(TOKEN))
-    except OSError as error:
-        raise InputError(f"cannot write in {args.folder}: {error.strerror}") from None
     for name, owner in CONTAINER_OWNERS.items():
         if (args.folder / name).exists():
             os.chown(args.folder / name, owner, owner)

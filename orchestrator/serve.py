@@ -19,7 +19,7 @@ from agent_runtime.process import on_stop, redis_url, serve, take_secret
 from agent_runtime.service.worker import Worker
 from orchestrator.api.bridge import Bridge
 from orchestrator.api.http.app import application
-from orchestrator.settings import DEFAULT_PORT, TOKEN, allowed_hosts, login_link
+from orchestrator.settings import DEFAULT_PORT, TOKEN, ServerSettings, login_link
 from orchestrator.workflow.drivers.over_bus import drive
 
 CONCURRENT_RUNS = 64
@@ -45,7 +45,7 @@ def main() -> None:
     for warning in connection.check():
         log.warning("%s", warning)
     bridge, runs = Bridge(connection), run_worker(connection)
-    app = application(Producer(connection), token, lambda: bridge.listening, allowed_hosts())
+    app = application(Producer(connection), token, lambda: bridge.listening, ServerSettings.read().host_names)
     ended, asked, served = threading.Event(), threading.Event(), threading.Event()
 
     async def tick() -> None:

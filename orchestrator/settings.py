@@ -8,14 +8,17 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Literal
 from urllib.parse import quote
 
 import psutil
+from pydantic import BeforeValidator, field_validator
 
+from agent_runtime.environment import Environment
 from agent_runtime.errors import InputError
 from agent_runtime.llm.settings import VARIABLES
 from agent_runtime.process import home, take_secret
-from agent_runtime.units import parse_bytes, show_bytes
+from agent_runtime.units import Size, show_bytes
 
 TOKEN, MCP_TOKEN = "FUSEWRIGHT_TOKEN", "FUSEWRIGHT_MCP_TOKEN"
 AGENT_URL, RUNNER_URL = "FUSEWRIGHT_AGENT_REDIS_URL", "FUSEWRIGHT_RUNNER_REDIS_URL"
@@ -23,85 +26,92 @@ BACKUP_URL = "FUSEWRIGHT_BACKUP_REDIS_URL"
 PROVIDER_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
 DEFAULT_PORT = 8470
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
-REDIS_MEMORY, LEAST_REDIS_BYTES = "FUSEWRIGHT_REDIS_MEMORY", 16_000_000
+LEAST_REDIS_BYTES = 16_000_000
 
 
 def runs_folder() -> Path:
     return home() / "runs"
 
 
-def stack_url() -> str | None:
-    return os.environ.get("FUSEWRIGHT_URL")
+class ClientSettings(Environment):
+    url: str | None = None
+    team: str | None = None
+
+    @property
+    def tenant(self) -> str | None:
+        """The name that this process's work is queued under, for fair shares. By default it is the user's."""
+        with contextlib.suppress(KeyError, OSError):
+            return self.team or getpass.getuser()
+        return None
 
 
-def runners_address() -> str | None:
-    return os.environ.get("FUSEWRIGHT_RUNNERS")
+class ServerSettings(Environment):
+    hosts: str = ""
+    egress: str = ""
+
+    @property
+    def host_names(self) -> list[str]:
+        """The names that the HTTP server answers to, without any scheme, port or path."""
+        return [re.sub(r"^\w+://|(:\d+)?(/.*)?$", "", entry) for entry in re.findall(r"[^\s,]+", self.hosts.lower())]
 
 
-def own_team() -> str | None:
-    """Whose turn the work that this process sends is taken in."""
-    with contextlib.suppress(KeyError, OSError):
-        return os.environ.get("FUSEWRIGHT_TEAM") or getpass.getuser()
-    return None
+class RedisSettings(Environment):
+    fsync: Literal["always", "no"] = "always"
+    runners: str | None = None
+    redis_memory: Annotated[int, Size, BeforeValidator(lambda text: 0 if str(text).strip() in ("", "0") else text)] = 0
+    """Kubernetes gives 0 for a container that has no limit."""
 
+    @field_validator("redis_memory")
+    @classmethod
+    def _is_enough(cls, size: int) -> int:
+        if 0 < size < LEAST_REDIS_BYTES:
+            raise ValueError(f"it is {show_bytes(size)}, and Redis needs {show_bytes(LEAST_REDIS_BYTES)}")
+        return size
 
-def append_fsync() -> str:
-    if (policy := os.environ.get("FUSEWRIGHT_FSYNC") or "always") not in ("always", "no"):
-        raise InputError(f"FUSEWRIGHT_FSYNC is `always` or `no`, not {policy!r}")
-    return policy
-
-
-def redis_memory_bytes() -> int:
-    """What Redis may use in all. By default a quarter of the machine's, since a runner takes the rest."""
-    machine = int(psutil.virtual_memory().total)
-    if (given := os.environ.get(REDIS_MEMORY, "").strip()) in ("", "0"):
+    def memory_bytes(self) -> int:
+        """Returns what Redis may use in all: by default a quarter of the machine's, since a runner takes the rest."""
+        machine = int(psutil.virtual_memory().total)
+        if self.redis_memory:
+            return min(self.redis_memory, machine)
         # A container's limit does not show in the machine's figures.
         for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
             with contextlib.suppress(OSError, ValueError):
                 machine = min(machine, int(Path(path).read_text()))
         return machine // 4
-    try:
-        size = parse_bytes(given)
-    except InputError as error:
-        raise InputError(f"{REDIS_MEMORY}: {error}") from None
-    if size < LEAST_REDIS_BYTES:
-        raise InputError(f"{REDIS_MEMORY} is {show_bytes(size)}, and Redis needs {show_bytes(LEAST_REDIS_BYTES)}")
-    return min(size, machine)
+
+
+class DockerSettings(Environment):
+    stack: str = "fusewright"
+    """Compose's project, which the names of its images, networks and containers start with."""
+
+
+def llm_variables() -> dict[str, str]:
+    """Returns the providers' keys, and the other variables that choose LLMs."""
+    return {name: os.environ[name] for name in (*PROVIDER_KEYS, *VARIABLES) if os.environ.get(name)}
 
 
 def visible_gpus() -> list[str] | None:
-    """None if nothing restricts them. Like CUDA, it stops at the first entry that names no GPU."""
+    """Returns the GPUs that CUDA would see, or None for all. CUDA stops at the first entry that names no GPU."""
     if (given := os.environ.get(VISIBLE_GPUS)) is None:
         return None
     entries = (entry.strip() for entry in given.split(","))
     return list(dict.fromkeys(itertools.takewhile(re.compile(r"\d+|(GPU|MIG)-.+").fullmatch, entries)))
 
 
-def allowed_hosts() -> list[str]:
-    """Names, with or without a scheme and a port."""
-    given = re.findall(r"[^\s,]+", os.environ.get("FUSEWRIGHT_HOSTS", "").lower())
-    return [re.sub(r"^\w+://|(:\d+)?(/.*)?$", "", entry) for entry in given]
-
-
-def egress_hosts() -> str:
-    return os.environ.get("FUSEWRIGHT_EGRESS", "")
-
-
 def inherited_environment(with_keys: bool) -> dict[str, str]:
-    """For a child of the stack. It finds this copy of Fusewright, and only agents get anything that looks secret."""
+    """Returns a child's environment. It finds this copy of Fusewright, and only agents get what looks secret."""
     secret = r"FUSEWRIGHT_(TOKEN|.*REDIS_URL).*" + ("" if with_keys else r"|.*(API_KEY|TOKEN|SECRET|PASSWORD)(_.*)?")
     kept = {name: value for name, value in os.environ.items() if not re.fullmatch(secret, name)}
     root = Path(__file__).parent.parent
     if (root / "pyproject.toml").exists():
-        kept["PYTHONPATH"] = os.pathsep.join(
-            dict.fromkeys([str(root), *filter(None, kept.get("PYTHONPATH", "").split(os.pathsep))])
-        )
+        earlier = filter(None, kept.get("PYTHONPATH", "").split(os.pathsep))
+        kept["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(root), *earlier]))
     return kept
 
 
 @dataclass(frozen=True)
 class ReplicaUrls:
-    """Redis URLs, each with its role's credentials."""
+    """The Redis URLs that replicas are given, each with its role's credentials."""
 
     agent: str
     runner: str
@@ -117,38 +127,9 @@ def replica_urls() -> ReplicaUrls:
     return ReplicaUrls(agent, runner)
 
 
-@dataclass(frozen=True)
-class DockerSettings:
-    stack: str
-    agent_image: str
-    runner_image: str
-    bus_network: str
-    egress_network: str
-    proxy: str
-    deploy_folder: Path
-    model_variables: dict[str, str]
-    """The providers' keys, and the other variables that choose models."""
-
-
-def docker_settings() -> DockerSettings:
-    """The names are those that docker-compose.yml gives."""
-    stack = os.environ.get("FUSEWRIGHT_STACK") or "fusewright"
-    variables = {name: os.environ[name] for name in (*PROVIDER_KEYS, *VARIABLES) if os.environ.get(name)}
-    return DockerSettings(
-        stack,
-        f"{stack}-agent",
-        f"{stack}-runner",
-        f"{stack}_bus",
-        f"{stack}_egress",
-        "http://proxy:8888",
-        Path("/deploy"),
-        variables,
-    )
-
-
 @contextlib.contextmanager
 def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
-    """For trying settings as an agent would read them."""
+    """Sets variables for a while, to check settings as an agent would read them."""
     earlier = dict(os.environ)
     os.environ.update(variables)
     try:

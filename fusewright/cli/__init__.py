@@ -54,7 +54,7 @@ def parser() -> "argparse.ArgumentParser":
 
 
 def _silence_closed_pipes() -> bool:
-    """As after `| head`. Python would complain again when it flushes them at exit. Returns whether there were any."""
+    """Sends closed pipes (`| head`) to /dev/null, or Python would complain at exit. Returns whether there were any."""
     import select
 
     poll = select.poll()

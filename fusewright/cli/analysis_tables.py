@@ -34,15 +34,14 @@ _STYLES = {"regressed": "bold red", "rejected": "bold red", "improved": "bold gr
 
 @dataclass(frozen=True)
 class _Block:
-    """Wrapped between words and indented, with no spaces at the ends of its lines, so that it pastes well."""
+    """Indented text that wraps between words, with no spaces at the ends of its lines, so that it pastes well."""
 
     content: RenderableType
     indent: int = 0
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for line in console.render_lines(
-            self.content, options.update_width(options.max_width - self.indent), pad=False
-        ):
+        narrower = options.update_width(options.max_width - self.indent)
+        for line in console.render_lines(self.content, narrower, pad=False):
             text = Text.assemble(" " * self.indent, *((part.text, part.style or "") for part in line), end="")
             text.rstrip()
             yield from text.render(console)
@@ -65,17 +64,20 @@ def show_answer(told: Explained) -> Shown:
         yield _Block(plain(told.summary, "bold"))
         yield from _findings(told.findings)
         yield from _lacks("Not in the input", told.missing)
-    yield from _section("A model's explanation", *[_Block(plain(told.explanation), 2)] * bool(told.explanation))
+    if told.explanation:
+        yield from _section("A model's explanation", _Block(plain(told.explanation), 2))
     yield from _section("Notes", *(_Block(plain(note), 2) for note in told.notes))
 
 
 def _report(report: Report) -> Shown:
     yield from _origins("Baseline", report.baseline)
     yield from _origins("Read", report.files)
-    yield from [""] * bool(report.files)
+    if report.files:
+        yield ""
     if report.narration:
         yield from _narration(report.narration)
-        yield from [""] * bool(report.analysis)
+        if report.analysis:
+            yield ""
     if analysis := report.analysis:
         yield from _analysis(analysis, report.changes, with_lacks=not report.collect)
     elif not report.narration:
@@ -118,7 +120,7 @@ def _grid(
 def _analysis(analysis: Analysis, changes: Sequence[Change] = (), with_lacks: bool = True) -> Shown:
     yield _headline(analysis.summary, "")
     if shares := [(bound, share) for bound, share in analysis.shares.items() if share >= 0.005]:
-        place = f" on {analysis.device}" * bool(analysis.device)
+        place = f" on {analysis.device}" if analysis.device else ""
         bars = (
             (bound, percent(share), Text("#" * round(BAR * share), "yellow" if k == 0 else "dim"))
             for k, (bound, share) in enumerate(shares)
@@ -145,39 +147,38 @@ def _analysis(analysis: Analysis, changes: Sequence[Change] = (), with_lacks: bo
 
 
 def _findings(findings: Sequence[Finding]) -> Shown:
-    """Of a topic's many, those that call for a change come first."""
+    """Shows a few findings for each topic, those that call for a change first."""
     by_topic, rows = defaultdict(list), list[tuple[Text, str | Text]]()
     for finding in findings:
         by_topic[finding.topic].append(finding)
     for topic, some in by_topic.items():
         texts: list[str | Text] = [f.text for f in sorted(some, key=lambda f: not f.change)[:MOST_OF_A_TOPIC]]
-        texts += [Text(f"and {len(some) - MOST_OF_A_TOPIC} more, in --json", "dim")] * (len(some) > MOST_OF_A_TOPIC)
-        rows += [(plain(topic * (k == 0), "cyan"), text) for k, text in enumerate(texts)]
-    yield from _section("Findings", *([_grid(rows)] if rows else []))
+        if len(some) > MOST_OF_A_TOPIC:
+            texts.append(Text(f"and {len(some) - MOST_OF_A_TOPIC} more, in --json", "dim"))
+        rows += [(plain(topic if k == 0 else "", "cyan"), text) for k, text in enumerate(texts)]
+    if rows:
+        yield from _section("Findings", _grid(rows))
 
 
 def _changes(changes: Sequence[Change]) -> Shown:
-    rows = [
-        (
-            f"{k}.",
-            Text(f"{change.speedup:.2f}x", "bold green") if change.speedup else Text("no figure", "dim"),
-            Text("\n").join(
-                [plain(change.title, "bold"), plain(change.how), plain(f"Assumes {change.assumes}.", "dim")]
-            ),
-        )
-        for k, change in enumerate(changes, 1)
-    ]
-    yield from [_grid(rows, right=[0, 1])] if rows else ()
+    rows = []
+    for k, change in enumerate(changes, 1):
+        gain = Text(f"{change.speedup:.2f}x", "bold green") if change.speedup else Text("no figure", "dim")
+        lines = [plain(change.title, "bold"), plain(change.how), plain(f"Assumes {change.assumes}.", "dim")]
+        rows.append((f"{k}.", gain, Text("\n").join(lines)))
+    if rows:
+        yield _grid(rows, right=[0, 1])
 
 
 def _lacks(title: str, lacks: Sequence[Lack]) -> Shown:
-    """One command often records several of them. It is left unbroken, to be copied."""
+    """Shows what is missing, grouped by the command that records it. A command is left unbroken, to be copied."""
     by_remedy, parts = defaultdict(list), list[RenderableType]()
     for lack in lacks:
         by_remedy[lack.how].append(lack.what)
     for how, absent in by_remedy.items():
-        parts.append(_Block(plain("; ".join(dict.fromkeys(absent)) + ":" * bool(how)), 2))
-        parts += [plain(f"    {how}", "dim")] * bool(how)
+        parts.append(_Block(plain("; ".join(dict.fromkeys(absent)) + (":" if how else "")), 2))
+        if how:
+            parts.append(plain(f"    {how}", "dim"))
     yield from _section(title, *parts)
 
 
@@ -203,10 +204,10 @@ def _comparison(comparison: Comparison) -> Shown:
         for row in comparison.kernels[:MOST_ROWS]
     ]
     headings = ("Kernel", "Shapes", "Before", "After", "Change", "Verdict", "")
-    more = [Text(f"  and {len(comparison.kernels) - MOST_ROWS} more, in --json", "dim")] * (
-        len(comparison.kernels) > MOST_ROWS
-    )
-    title = "Kernels' totals, by their typical calls (in a CPU's trace, the fastest quarter)"
-    yield from _section(title, *([_grid(rows, range(2, 5), headings), *more] if rows else []))
+    if rows:
+        title = "Kernels' totals, by their typical calls (in a CPU's trace, the fastest quarter)"
+        yield from _section(title, _grid(rows, range(2, 5), headings))
+    if len(comparison.kernels) > MOST_ROWS:
+        yield Text(f"  and {len(comparison.kernels) - MOST_ROWS} more, in --json", "dim")
     yield from _findings(comparison.findings)
     yield from _lacks("Not in the input", comparison.missing)

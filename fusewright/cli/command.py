@@ -1,4 +1,4 @@
-"""What a command is."""
+"""One subcommand of `fusewright`: its name, its arguments and the function that runs it."""
 
 import argparse
 from collections.abc import Callable

@@ -53,7 +53,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _parsed(words: list[str]) -> argparse.Namespace:
-    """argparse takes a message's words only if no option comes before them."""
+    """Parses the command line. argparse alone takes a message's words only if no option comes before them."""
     top = parser()
     args, rest = top.parse_known_args(words)
     if isinstance(getattr(args, "message", None), list) and not any(word.startswith("-") for word in rest):

@@ -1,4 +1,4 @@
-"""The options that say which models a run uses, and what it may spend."""
+"""The options that say which LLMs a run uses, and what it may spend."""
 
 import argparse
 import contextlib
@@ -47,8 +47,8 @@ def budget_flags(args: argparse.Namespace) -> dict[str, float]:
     return {name: limit for name, limit in limits.items() if limit is not None}
 
 
-def model_flags(args: argparse.Namespace) -> dict[str, Any]:
-    """By the settings' dotted names. Paths are made absolute, since the run may be resumed from elsewhere."""
+def llm_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the flags by the settings' dotted names. Paths are absolute, as the run may be resumed elsewhere."""
     implied = [name for name, given in (("local", args.local_url), ("relay", args.relay)) if given]
     flags = {
         "ladder": ",".join(args.provider or implied) or None,

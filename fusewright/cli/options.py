@@ -1,6 +1,7 @@
 """The options that say how a problem is read."""
 
 import argparse
+import contextlib
 import math
 import os
 from pathlib import Path
@@ -23,16 +24,10 @@ def path(text: str) -> Path:
 
 def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--dsl",
-        metavar="D",
-        help="cpp, triton, cuda, tilelang, triton-ascend or ascendc; by default the target's, or the best device's",
-    )
-    add(
-        "--target",
-        metavar="T",
-        help="sm_90, sm_80, gfx942 and ascend910b are emulated if absent; cuda, avx2 and the like must be present",
-    )
+    dsls = "cpp, triton, cuda, tilelang, triton-ascend or ascendc; by default the target's, or the best device's"
+    add("--dsl", metavar="D", help=dsls)
+    targets = "sm_90, sm_80, gfx942 and ascend910b are emulated if absent; cuda, avx2 and the like must be present"
+    add("--target", metavar="T", help=targets)
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="override a module-level size; repeatable")
     add("--fit", metavar="SIZE", help="shrink the problem's sizes until its tensors fit, such as 64MB")
     add("--eval", action="store_true", help="put the model in eval mode")
@@ -43,7 +38,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_problem(file: Path, args: argparse.Namespace) -> Problem:
-    """What can be refused without torch is refused here, at once."""
+    """Reads a problem file, and at once refuses what can be refused without importing torch."""
     source, filename = read_source(file), display_name(file.name)
     read_hints(source, filename)
     return problem_with(source, filename, args)
@@ -77,9 +72,7 @@ def _assignment(text: str) -> tuple[str, str]:
 
 
 def seconds(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < (value := float(text.removesuffix("s"))) < math.inf:
             return value
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")

@@ -16,7 +16,7 @@ def add_redis_options(parser: argparse.ArgumentParser, about_url: str) -> None:
 
 
 def redis_url_from(args: argparse.Namespace, variable: str) -> str | None:
-    """The variable is removed in any case, so that no child inherits it."""
+    """Returns the URL from the flag or the variable. The variable is always removed, so that no child inherits it."""
     stored, ca_file = take_secret(variable), args.ca_file or os.environ.get(REDIS_CA)
     if not (url := (args.redis_url or stored or "").strip().lstrip("\ufeff")):
         return None

@@ -56,7 +56,8 @@ def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
         yield plain(f"Cost: {receipt.cost}.")
     won = receipt.timing and receipt.timing.is_faster
     yield Text(f"{receipt.outcome}: ", "bold green" if won else "bold yellow") + plain(receipt.summary)
-    yield plain(f"Wrote {out / KERNEL}{' (the reference)' * (receipt.outcome == 'unchanged')}, {RECEIPT} and {REPORT}")
+    remark = " (the reference)" if receipt.outcome == "unchanged" else ""
+    yield plain(f"Wrote {out / KERNEL}{remark}, {RECEIPT} and {REPORT}")
 
 
 def _tree(search: Search) -> RenderableType:
@@ -65,7 +66,7 @@ def _tree(search: Search) -> RenderableType:
         (
             attempt.id,
             clipped(titles.pop(attempt.idea, ""), 50),
-            attempt.move + f" {attempt.parent}" * bool(attempt.parent),
+            f"{attempt.move} {attempt.parent}" if attempt.parent else attempt.move,
             mark(attempt.is_correct, "kept" if attempt.id == search.winner else "correct", attempt.finding),
             show_interval(own.kernel_ms) if (own := attempt.quiet_timing) else clipped(attempt.diagnosis, 70),
         )
@@ -85,30 +86,23 @@ def show_review(review: Review) -> Iterator[RenderableType]:
 
 def show_strength(strength: Strength) -> Iterator[RenderableType]:
     if not strength.built:
-        yield plain(
-            "Strength: unknown, as the kernel's text holds no C, CUDA or Triton that could be changed and built."
-        )
+        why = "the kernel's text holds no C, CUDA or Triton that could be changed and built"
+        yield plain(f"Strength: unknown, as {why}.")
         return
     survivors = [m for m in strength.mutants if m.fate in ("survived", "same results")]
     if survivors:
         results = {"survived": "within tolerance", "same results": "the same bits"}
-        yield table(
-            ("line", "surviving mutant", "results"), ((str(m.line), m.change, results[m.fate]) for m in survivors)
-        )
+        rows = ((str(m.line), m.change, results[m.fate]) for m in survivors)
+        yield table(("line", "surviving mutant", "results"), rows)
     unbuilt = len(strength.mutants) - strength.built
-    yield plain(
-        f"Strength: the gates killed {strength.killed} of {counted(strength.built, 'mutant')}"
-        + (f"; {unbuilt} more did not build." if unbuilt else "."),
-        "bold",
-    )
+    ending = f"; {unbuilt} more did not build." if unbuilt else "."
+    yield plain(f"Strength: the gates killed {strength.killed} of {counted(strength.built, 'mutant')}{ending}", "bold")
 
 
 def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machine) -> Iterator[RenderableType]:
     if gates:
-        yield table(
-            ("gate", "result", "detail"),
-            ((g.gate, mark(g.passed), plain("\n".join([g.detail, *g.notes]))) for g in gates),
-        )
+        results = ((g.gate, mark(g.passed), plain("\n".join([g.detail, *g.notes]))) for g in gates)
+        yield table(("gate", "result", "detail"), results)
     if timing and not timing.contention:
         rivals = timing.baselines | timing.others
         rows = [
@@ -121,17 +115,10 @@ def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machi
 
 def _resources(launches: Sequence[Resources]) -> Iterator[RenderableType]:
     if any(launch.registers for launch in launches):
-        rows = [
-            (
-                r.label,
-                " x ".join(map(str, r.grid)),
-                str(r.threads),
-                str(r.registers),
-                _memory(r.spilled_bytes),
-                _memory(r.shared_bytes),
-            )
-            for r in launches
-        ]
+        rows = []
+        for launch in launches:
+            grid, memory = " x ".join(map(str, launch.grid)), map(_memory, (launch.spilled_bytes, launch.shared_bytes))
+            rows.append((launch.label, grid, str(launch.threads), str(launch.registers), *memory))
         yield table(("launch", "grid", "threads", "registers", "spilled", "shared memory"), rows)
 
 

@@ -1,4 +1,4 @@
-"""The protocol's side: listing and calling, progress, cancellation, and the two transports."""
+"""Speaks the Model Context Protocol: listing and calling, progress, cancellation, and the two transports."""
 
 import asyncio
 import json
@@ -30,7 +30,7 @@ from orchestrator.settings import MCP_TOKEN
 QUIET_S = 5
 """After this long without news, the last is repeated, so that a client does not give the call up."""
 GRACE_S = 1
-"""For calls in progress to be cancelled, after Ctrl-C."""
+"""How long calls in progress get to be cancelled, after Ctrl-C."""
 
 
 def server_of(tools: Toolset) -> Server[Any]:
@@ -49,9 +49,8 @@ def server_of(tools: Toolset) -> Server[Any]:
                 news.put(text)
 
         callers = dict(context.meta or {}).get(CALLERS_META, ())
-        work = asyncio.ensure_future(
-            asyncio.to_thread(tools.call, params.name, params.arguments or {}, callers, progress)
-        )
+        call = asyncio.to_thread(tools.call, params.name, params.arguments or {}, callers, progress)
+        work = asyncio.ensure_future(call)
         try:
             await _report(context, work, news)
             answer = work.result()
@@ -95,7 +94,7 @@ def _described(tool: Any) -> types.Tool:
 
 
 def _guide() -> str:
-    """In the package when installed from a wheel, and at the top of a checkout."""
+    """Returns AGENTS.md, which is inside the package in a wheel, and at the top of a checkout."""
     packaged = resources.files("fusewright.mcp") / "AGENTS.md"
     found = packaged if packaged.is_file() else Path(__file__).parents[2] / "AGENTS.md"
     return found.read_text(encoding="utf-8") if found.is_file() else ""
@@ -121,7 +120,7 @@ def serve_stdio(tools: Toolset) -> None:
 
 
 def serve_http(tools: Toolset, port: int, terminal: Terminal) -> None:
-    """Its token is its own: the stack's would get a client past the flags."""
+    """Serves behind a token of its own, since the stack's would get a client past the `--allow` flags."""
     token = take_secret(MCP_TOKEN) or secrets.token_urlsafe(24)
     try:
         listener = socket.create_server(("127.0.0.1", port))

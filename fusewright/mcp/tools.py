@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any
 
 from agent_runtime.analysis.agents.analysts import ANALYSTS
@@ -22,11 +21,11 @@ from orchestrator.api.operations import OPERATIONS
 from orchestrator.api.operations.base import KEY, WAIT, Access, Operation, Pending
 from orchestrator.api.operations.messages import decide_approval, get_result, send_message
 from orchestrator.api.operations.runs import optimize, verify
-from orchestrator.settings import stack_url
+from orchestrator.settings import ClientSettings
 
 DEEPEST = 4
 Progress = Callable[[str], None]
-"""Takes news, or nothing. It raises when the client has given the call up."""
+"""A callback for a line of progress, which may be empty. It raises when the client has given the call up."""
 _FLAGS = {"run": "--allow-run", "write": "--allow-write"}
 _TO_THE_END = "With a stack, seconds to wait before giving back the id. Leave it out to wait for the result."
 
@@ -53,9 +52,8 @@ def every_tool() -> Iterator[Offered]:
             "request": {"type": "object", "description": f"Or a `{agent.accepts}` payload, which needs {fields}."},
         }
         schema = {"type": "object", "properties": properties, "additionalProperties": False}
-        yield Offered(
-            agent.name.replace("-", "_"), f"Ask the {agent.name} alone. {agent.card.description}", "run", schema
-        )
+        description = f"Ask the {agent.name} alone. {agent.card.description}"
+        yield Offered(agent.name.replace("-", "_"), description, "run", schema)
     for name, analyst in ANALYSTS.items():
         description = f"{analyst.agent.card.description} It takes the files' contents, and runs nothing."
         yield Offered(name, description, "read", Inquiry.model_json_schema(), analyst.gives.model_json_schema())
@@ -66,12 +64,6 @@ class Toolset:
         self._known = {tool.name: tool for tool in every_tool()}
         self.offered = [tool for tool in self._known.values() if tool.access in allowed]
         self._url, self._is_local, self._local = url, is_local, Local()
-
-    def __enter__(self) -> "Toolset":
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.close()
 
     def close(self) -> None:
         self._local.close()
@@ -97,18 +89,18 @@ class Toolset:
         return _followed(client, answer["id"], progress, may_retry) if follows and "payload" not in answer else answer
 
     def _analyse(self, name: str, arguments: dict[str, Any], progress: Progress) -> dict[str, Any]:
-        """Always in this process, since it needs nothing of a stack."""
+        """An analyst always runs in this process, since it needs nothing of a stack."""
         given = {key: value for key, value in arguments.items() if value is not None}
         if given.get("explain") and self._known[optimize.name] not in self.offered:
             raise InputError(f"`explain` spends on a model; start `fusewright mcp` with {_FLAGS['run']}")
         return dict(analysed(ANALYSTS[name], given, lambda: progress("")).model_dump(mode="json"))
 
     def _stack(self) -> Client | None:
-        """One that was named must answer. One that only left its link behind may have died."""
+        """Returns the stack to use, if any. A named one must answer; one that only left its link may have died."""
         if self._is_local or not named_stack(self._url):
             return None
         client = Client(self._url)
-        return client if self._url or stack_url() or client.stack.is_listening() else None
+        return client if self._url or ClientSettings.read().url or client.stack.is_listening() else None
 
 
 def _as_message(name: str, arguments: dict[str, Any]) -> tuple[Operation[Any], dict[str, Any]]:
@@ -142,7 +134,7 @@ def _refuse_recursion(
 
 
 def _followed(client: Client, message_id: str, progress: Progress, may_retry: bool) -> dict[str, Any]:
-    """To its result. If the MCP client gives up, so does the stack, unless the client has a key to come back with."""
+    """Waits for the result. If the MCP client gives up, the work is cancelled, unless it has an idempotency key."""
     work: Envelope | Pending = Pending(id=message_id)
     told = ""
     try:

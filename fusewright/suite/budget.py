@@ -12,7 +12,7 @@ from orchestrator.storage.run_folder import RunFolder
 
 SPENT = ".spent.json"
 LEAST_USD = 1e-9
-"""A cap must be positive. This one pays for no call, and still lets a run use its memory and free models."""
+"""A cap must be positive. This one pays for no call, and still lets a run use its memory and free LLMs."""
 
 
 class _Spent(Contract):
@@ -27,15 +27,15 @@ class SuiteBudget:
 
     @classmethod
     def of(cls, *budgets: SearchBudget) -> "SuiteBudget":
-        """The first of them that sets a cap decides."""
+        """Takes the cap from the first of the budgets that sets one."""
         return cls(next(filter(None, (budget.suite_usd for budget in budgets)), DEFAULT_SUITE_USD))
 
     def share(self, ways: int = 1) -> dict[str, float]:
-        """The budget field that holds each of that many simultaneous runs to its part of what is left."""
+        """Returns the budget field that holds each of `ways` simultaneous runs to its part of what is left."""
         return {"suite_usd": max(round((self.cap_usd - self.spent_usd) / ways, 9), LEAST_USD)}
 
     def charge(self, folder: RunFolder) -> None:
-        """It reads the run's trace, since a run that failed or was interrupted has no receipt."""
+        """Adds a run's cost, from its trace, since a run that failed or was interrupted has no receipt."""
         self.spent_usd += Cost.of(use for uses in folder.record().uses.values() for use in uses).priced_usd
 
     def save(self, out: Path) -> None:

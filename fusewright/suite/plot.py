@@ -12,7 +12,7 @@ LARGEST_POWER = 6
 
 
 def fast_p(suite: Suite) -> str:
-    """For each p, the share of all the problems whose verified kernel is more than p times as fast as a baseline."""
+    """Plots, for each p, the share of all problems whose verified kernel is over p times as fast as a baseline."""
     has_kernel = [bool(entry.timing) for entry in suite.problems]
     curves = {
         name: sorted(speedup for speedup, counts in zip(speedups, has_kernel, strict=True) if counts)

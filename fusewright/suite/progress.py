@@ -6,9 +6,9 @@ from pathlib import Path
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine, sha256
 from agent_runtime.contracts.receipt import Receipt
-from agent_runtime.errors import InputError
 from agent_runtime.files import write_whole
 from fusewright.suite.totals import Entry
+from orchestrator.os_errors import reported_as
 from orchestrator.workflow.drivers.files import KERNEL, RECEIPT
 
 FINISHED = ".finished.json"
@@ -37,8 +37,6 @@ class Finished(Contract):
 
 
 def save(out: Path, files: dict[str, str]) -> None:
-    try:
+    with reported_as(f"cannot write in {out}"):
         out.mkdir(parents=True, exist_ok=True)
         write_whole(out, files)
-    except OSError as error:
-        raise InputError(f"cannot write in {out}: {error.strerror}") from None

@@ -41,7 +41,7 @@ class Entry(Contract):
 
     @property
     def speedup(self) -> float:
-        """Over the faster baseline. Without a kernel the user is where they started, and a gain not shown is none."""
+        """The speed-up over the faster baseline. It is 1 with no kernel, or if the timing showed no gain."""
         return self.speedup_over(self.timing.best_baseline) if self.timing else 1.0
 
     def speedup_over(self, baseline: str) -> float:
@@ -53,7 +53,7 @@ class Entry(Contract):
 
 
 class Score(Contract):
-    """Against one baseline, over all the problems."""
+    """The suite's score against one baseline, over all the problems."""
 
     fast_1: float
     """The share whose kernel is verified and has the lower median, as in KernelBench."""
@@ -74,7 +74,7 @@ class Suite(Contract):
     total: int
     verified: int
     faster: int
-    """Than every baseline, by the whole interval."""
+    """How many kernels beat every baseline, by the whole confidence interval."""
     failed: int
     geomean_speedup: float
     machine: Machine | None
@@ -82,9 +82,9 @@ class Suite(Contract):
     correct: float = 0
     """The share with a verified kernel. `unchanged` is none."""
     scores: dict[str, Score] = Field(default_factory=dict)
-    """Against each baseline, and against the faster on each problem."""
+    """The score against each baseline, and against the faster on each problem."""
     cost_usd: float = 0
-    """What the models that have a price cost, before a `--resume` too."""
+    """The cost of the LLMs that have a price, before a `--resume` too."""
 
     @classmethod
     def of(cls, entries: Sequence[Entry], machine: Machine | None, cost_usd: float = 0) -> "Suite":
@@ -104,23 +104,18 @@ class Suite(Contract):
         )
 
     def table(self) -> tuple[list[str], list[list[str]]]:
-        """Headings and rows. A column that no problem has a figure for is left out."""
-        rows = [
-            [
-                entry.problem,
-                entry.outcome + ", algebra" * bool(entry.rewrites),
-                *_times(entry.timing),
-                f"{entry.duration_s:.0f} s",
-            ]
-            for entry in self.problems
-        ]
+        """Returns headings and rows. A column that no problem has a figure for is left out."""
+        rows = []
+        for entry in self.problems:
+            outcome = f"{entry.outcome}, algebra" if entry.rewrites else entry.outcome
+            rows.append([entry.problem, outcome, *_times(entry.timing), f"{entry.duration_s:.0f} s"])
         shown = [k for k in range(len(HEADINGS)) if any(row[k] for row in rows)]
         compiler = next((name for name in self.scores if name not in ("eager", THE_FASTER)), "torch.compile")
         headings = [compiler if heading == "torch.compile" else heading for heading in HEADINGS]
         return [headings[k] for k in shown], [[row[k] for k in shown] for row in rows]
 
     def score_rows(self) -> list[list[str]]:
-        """Under `SCORE_HEADINGS`."""
+        """Returns the rows that go under `SCORE_HEADINGS`."""
         return [
             [name, f"{self.correct:.0%}", f"{score.fast_1:.0%}", f"{score.geomean:.2f}x", f"{score.median:.2f}x"]
             for name, score in self.scores.items()
@@ -145,10 +140,10 @@ SCORE_HEADINGS = ("against", "correct", "fast_1", "geometric mean", "median")
 
 
 def speedups_of(entries: Sequence[Entry]) -> dict[str, list[float]]:
-    """Every problem's, by baseline. Empty if nothing was timed."""
+    """Returns every problem's speed-up, by baseline. It is empty if nothing was timed."""
     names = dict.fromkeys(name for entry in entries if entry.timing for name in entry.timing.baselines)
     each = {name: [entry.speedup_over(name) for entry in entries] for name in names}
-    return each and each | {THE_FASTER: [entry.speedup for entry in entries]}
+    return each | {THE_FASTER: [entry.speedup for entry in entries]} if each else {}
 
 
 def _times(timing: Timing | None) -> list[str]:

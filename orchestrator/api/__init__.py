@@ -1,1 +1,1 @@
-"""The ways into a stack: the bus's bridge, and the operations with their HTTP routes and views."""
+"""The ways into a stack: the bus's bridge, and the operations with their HTTP routes."""

@@ -1,4 +1,4 @@
-"""From the public `agent.<id>.in` channels to the mailboxes. What it has not acknowledged was not accepted.
+"""Moves messages from the public `agent.<id>.in` channels to mailboxes. Only what it acknowledges is accepted.
 
 Several may listen at once. Each publication is then taken by one of them.
 """

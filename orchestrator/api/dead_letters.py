@@ -21,7 +21,7 @@ MOST_CHARACTERS = 8000
 NOTICED_WITHIN_S = 120
 """How long after a worker's last sign of life the reconciler may record its exit."""
 _TEXTS = ("message", "source", "kernel", "code", "problem", "prepared", "inspection", "situation")
-"""The fields of a payload that hold what a person or a model wrote, or that lead to it."""
+"""The fields of a payload that hold what a person or an LLM wrote, or that lead to it."""
 
 
 class ExplainedLetter(DeadLetter):

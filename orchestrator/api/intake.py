@@ -1,4 +1,4 @@
-"""Reads a message as people really send it, and puts it in the right mailbox."""
+"""Parses and checks an incoming message, and puts it in the right mailbox."""
 
 import contextlib
 import re
@@ -23,7 +23,7 @@ from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.steps import VerifyRequest
 from agent_runtime.core.agent import Agent
 from agent_runtime.errors import InputError, NotFoundError, TooLargeError
-from agent_runtime.text import decoded
+from agent_runtime.text import utf8_text
 from agent_runtime.units import show_bytes
 from orchestrator.api.spelling import check_fields, check_near_misses
 from orchestrator.storage.run_store import RunStore
@@ -40,36 +40,40 @@ _PASSED_ALONG = ("chat", "design", "generate")
 """Payloads that may hold more than their agent reads, such as the whole of another agent's result."""
 
 
-def fields_of(data: bytes) -> dict[str, Any]:
-    """Anything that does not start like a JSON object is chat."""
+def check_size(data: bytes) -> None:
     if len(data) > MAX_MESSAGE_BYTES:
         raise TooLargeError(f"the message is {show_bytes(len(data))}, and the limit is {show_bytes(MAX_MESSAGE_BYTES)}")
+
+
+def fields_of(data: bytes) -> dict[str, Any]:
+    """Returns the fields of a JSON envelope. Text that does not start like one is a chat message."""
+    check_size(data)
+    if "\0" in (text := utf8_text(data, "the message").strip()):
+        raise InputError("the message is not UTF-8 text, as it holds a zero byte; send it as UTF-8")
+    if not re.match(r"'?\[?\s*\{", text):
+        return {"payload": text}
+    if text.startswith("'"):
+        raise InputError("the message is JSON inside single quotes, which cmd.exe does not remove; leave them out")
     try:
-        text = decoded(data).strip()
-    except UnicodeDecodeError as error:
-        raise InputError(f"the message is not UTF-8: byte {error.start} is invalid") from None
-    if re.match(r"'?\[?\s*\{", text):  # Windows' shell leaves the single quotes on.
-        try:
-            fields = from_json(text.strip("'"), allow_inf_nan=False)
-        except ValueError as error:
-            raise InputError(f"the message is broken JSON: {error}") from None
-        if not isinstance(fields, dict):
-            raise InputError("the message is a JSON list; publish each envelope by itself")
-        return fields
-    return {"payload": text}
+        fields = from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise InputError(f"the message is broken JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InputError("the message is a JSON list; publish each envelope by itself")
+    return fields
 
 
 def salvaged(data: bytes) -> dict[str, Any]:
     """Returns the fields that can be read of a message that is too large or cut short, so that its error finds it."""
     try:
-        fields = from_json(decoded(data, "replace").strip().lstrip("'"), allow_partial=True)
+        fields = from_json(data.decode("utf-8-sig", "replace").strip(), allow_partial=True)
     except ValueError:
         return {}
     return fields if isinstance(fields, dict) else {}
 
 
 def address_label(fields: dict[str, Any], recipient: str) -> Envelope:
-    """An empty envelope that any reply can be made from, whatever is wrong with the rest."""
+    """Returns an empty envelope with the sender's ids, so that even a malformed message can be answered."""
 
     def name(key: str) -> str:
         value = fields.get(key)
@@ -86,7 +90,7 @@ def address_label(fields: dict[str, Any], recipient: str) -> Envelope:
 
 
 def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
-    """The channel, not the `recipient` field, says who it is for."""
+    """Builds and checks the envelope. The channel, not the `recipient` field, says who it is for."""
     given = {key: value for key, value in fields.items() if value is not None}
     if str(given.get("version", 1)).partition(".")[0] != "1":
         raise InputError(f"unknown envelope version {str(given['version'])[:20]!r}; this stack speaks 1.0")
@@ -110,8 +114,8 @@ def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
         raise InputError(f"`{misplaced[0]}` belongs inside `payload`")
     check_depth(payload)
     stated: dict[str, str] = {key: str(given[key])[:MAX_NAME] for key in ("timestamp", "parent_id") if key in given}
-    if team := str(given.get("team", "")).strip()[:MAX_NAME] or (label.sender != "anonymous" and label.sender):
-        stated["team"] = team
+    if tenant := str(given.get("team", "")).strip()[:MAX_NAME] or (label.sender != "anonymous" and label.sender):
+        stated["team"] = tenant
     try:
         return Envelope.model_validate(vars(label) | stated | {"payload_type": kind, "payload": payload})
     except ValidationError as error:
@@ -119,7 +123,7 @@ def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
 
 
 def check_depth(value: Any, left: int = DEEPEST) -> None:
-    """What is nested much deeper can be stored, and then not read back."""
+    """Refuses deep nesting, which could be stored and then not read back."""
     if isinstance(value, dict | list | tuple):
         if not left:
             raise InputError(f"the payload is nested more than {DEEPEST} deep")
@@ -128,7 +132,7 @@ def check_depth(value: Any, left: int = DEEPEST) -> None:
 
 
 def route(producer: Producer, message: Envelope) -> Submission | Envelope:
-    """Where to store the message. A `cancel` must not queue, so it is carried out, and its `result` returned."""
+    """Returns where to store the message, or the reply to one that must not queue, such as a `cancel`."""
     address, analyst = message.recipient, None
     pool = address if address in POOLS else producer.redis.hget(keys.ADDRESSES, address)
     if not pool and (pool := address) not in (own := Roster(producer.connection).names()):
@@ -168,7 +172,7 @@ def _check_payload(message: Envelope, agent: Agent[Any, Any] | None) -> None:
 
 
 def _for_an_analyst(message: Envelope) -> Submission | Envelope:
-    """They have no replicas of their own: the planner's answer for them."""
+    """Analysts have no replicas of their own, so the planner's replicas answer for them."""
     if message.payload_type == "chat":
         return message.reply("result", Chat(message=ANALYSTS[message.recipient].introduction))
     message.read(Inquiry)
@@ -176,7 +180,7 @@ def _for_an_analyst(message: Envelope) -> Submission | Envelope:
 
 
 def submit(producer: Producer, recipient: str, fields: dict[str, Any], key: str | None = None) -> Envelope | str:
-    """Returns the message's id; or the result, of a `cancel`. An idempotency key stands for the id."""
+    """Stores a message and returns its id, or returns its immediate reply. An idempotency key stands for the id."""
     if key and fields.get("id") in (None, ""):
         is_fit = re.fullmatch(r"\w[\w.:@+=-]*", key, re.ASCII) and not _INTERNAL_ID.fullmatch(key)
         fields = fields | {"id": key if is_fit else f"key-{sha256(key)[:32]}"}
@@ -189,13 +193,13 @@ def submit(producer: Producer, recipient: str, fields: dict[str, Any], key: str 
 
 
 def starts_a_run(fields: dict[str, Any]) -> bool:
-    """If it were sent to the planner."""
+    """Whether this message would start a run if it were sent to the planner."""
     message = envelope_of(fields, address_label(fields, PLANNER.name))
     return message.payload_type == "optimize" or bool(_CONFIRMATION.fullmatch(str(message.payload.get("message", ""))))
 
 
 def index(producer: Producer, message: Envelope) -> None:
-    """Put what has been accepted on the list that it belongs to."""
+    """Adds an accepted message to the list of runs or of verdicts."""
     if message.payload_type == "optimize":
         RunStore(producer).note(message)
     elif message.payload_type == "verify":
@@ -223,7 +227,7 @@ def _confirmed(producer: Producer, message: Envelope) -> Envelope:
 
 
 def _first_confirmation(producer: Producer, draft_id: str, message: Envelope) -> str:
-    """Returns its id and its recipient. An id that another message has used cannot be the run's."""
+    """Returns the first confirmation's id and recipient. An id that another message has used cannot be the run's."""
     key, own = keys.confirmation(draft_id), f"{message.id} {message.recipient}"
     if producer.was_accepted(message.id):
         return str(producer.redis.get(key) or own)

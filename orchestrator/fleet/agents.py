@@ -19,7 +19,7 @@ class AgentsFolder:
         self._names: list[str] = []
 
     def follow(self) -> list[str]:
-        """The agents' names. One whose file is broken keeps its name, and so its replicas."""
+        """Publishes any change, and returns the agents' names. One whose file is broken keeps its name and replicas."""
         if (state := self._state()) != self._seen:
             bundle = None
             try:
@@ -63,7 +63,7 @@ class AgentsFolder:
 
 
 def _unreadable(folder: Path) -> dict[str, str]:
-    """Faults by file, for what a listing passes over in silence. Raises `OSError` if the folder itself is such."""
+    """Returns a fault for each file that a listing would skip. Raises `OSError` if the folder cannot be read."""
     faults = {}
     for path in sorted(folder.iterdir()) if os.path.lexists(folder) else ():
         if path.name[0] in "._#":

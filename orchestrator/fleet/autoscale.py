@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 
 from agent_runtime.bus import keys
-from agent_runtime.bus.presence import Presence
 from orchestrator.fleet.spec import Deployment
 from orchestrator.fleet.store import FleetStore, Wanted
 
@@ -12,7 +11,7 @@ CALM_S = 30
 
 
 def pool_backlog(store: FleetStore, pool: str) -> int:
-    jobs = [offer.address for offer in Presence(store.producer.connection).offers()] if pool == keys.RUNNER else []
+    jobs = [offer.address for offer in store.presence.offers()] if pool == keys.RUNNER else []
     return sum(map(store.producer.backlog, [pool, *jobs]))
 
 
@@ -40,9 +39,9 @@ class Autoscaler:
         return min(max(math.ceil(work / each), least), deployment.replicas.max)
 
     def _only_waiting(self, pool: str, wanted: Mapping[str, Wanted]) -> int:
-        """The pool's messages that wait for a runner, a teammate or a person. More replicas would not speed them up."""
+        """Counts the messages that wait for a runner, a teammate or a person, which more replicas would not help."""
         alone = {name for name, want in wanted.items() if not want.deployment.team}
         replicas = [name for name, kind in self.store.addresses().items() if kind == pool and name not in alone]
-        beats = Presence(self.store.producer.connection).heartbeats(replicas).values()
+        beats = self.store.presence.heartbeats(replicas).values()
         parked: int = self.store.redis.hlen(f"{keys.box(pool)}#parked")
         return parked + sum(sum(beat.waiting_for.values()) for beat in beats)

@@ -10,7 +10,6 @@ from docker.errors import DockerException
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError
-from agent_runtime.bus.journal import Journal
 from agent_runtime.errors import InputError
 from orchestrator.fleet.backends.docker import KILLED, DockerBackend
 from orchestrator.fleet.backends.exits import OUT_OF_MEMORY, exit_cause
@@ -49,8 +48,8 @@ class ComposeStack:
             self._note_exits()
 
     def _note_exits(self) -> None:
-        """From the engine's events, since Docker forgets the exit code of a container when it restarts it."""
-        project = f"com.docker.compose.project={self.backend.settings.stack}"
+        """Reads exits from the engine's events, since Docker forgets a container's exit code when it restarts it."""
+        project = f"com.docker.compose.project={self.backend.stack}"
         labels = [project, f"com.docker.compose.service={keys.ORCHESTRATOR}"]
         since, until = self._events_until, time.time()
         filters = {"type": "container", "event": ["oom", "die"], "label": labels}
@@ -62,14 +61,12 @@ class ComposeStack:
             elif status := int(event["Actor"]["Attributes"].get("exitCode", 0)):
                 is_oom, self._ran_out_of_memory = self._ran_out_of_memory and status == KILLED, False
                 cause = OUT_OF_MEMORY if is_oom else exit_cause(status, self._last_output(event))
-                journal = Journal(self.store.producer.connection)
-                journal.note_exit(keys.ORCHESTRATOR, cause)
-                journal.event("fleet", keys.ORCHESTRATOR, cause)
+                self.store.journal.note_exit(keys.ORCHESTRATOR, cause)
+                self.store.journal.event("fleet", keys.ORCHESTRATOR, cause)
 
     def _last_output(self, event: dict[str, Any]) -> str:
         with contextlib.suppress(DockerException):  # It may have been removed.
             ended = event["timeNano"] / 1e9
-            return str(
-                self.backend.api.logs(event["Actor"]["ID"], since=ended - 5, until=ended).decode(errors="replace")
-            )
+            output: bytes = self.backend.api.logs(event["Actor"]["ID"], since=ended - 5, until=ended)
+            return output.decode(errors="replace")
         return ""

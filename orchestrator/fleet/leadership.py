@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class DeposedError(Exception):
-    """Another has the lease."""
+    """Another reconciler holds the lease."""
 
 
 class Leadership:
@@ -38,7 +38,7 @@ class Leadership:
             raise DeposedError
 
     def hold_if_due(self) -> None:
-        """Before every action, so that one that has been paused or cut off finds out first."""
+        """Call this before every action, so that a reconciler that was paused or cut off finds out first."""
         if time.monotonic() > self._renewed + self.lease_ms / 5000:
             self.hold()
 

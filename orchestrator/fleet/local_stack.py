@@ -21,8 +21,6 @@ from typing import NoReturn
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError, Connection
-from agent_runtime.bus.journal import Journal
-from agent_runtime.bus.presence import Presence
 from agent_runtime.bus.producer import Producer
 from agent_runtime.bus.room import full_disk, shortages
 from agent_runtime.errors import InputError, UndecidedError
@@ -34,12 +32,13 @@ from orchestrator.fleet.backends.exits import OUT_OF_MEMORY, LogFile, OomKills, 
 from orchestrator.fleet.backends.process import ProcessBackend
 from orchestrator.fleet.spec import check_fleet_file
 from orchestrator.fleet.store import FleetStore
+from orchestrator.os_errors import reported_as
 from orchestrator.settings import (
     AGENT_URL,
     RUNNER_URL,
     TOKEN,
+    RedisSettings,
     ReplicaUrls,
-    append_fsync,
     inherited_environment,
     login_link,
 )
@@ -48,7 +47,7 @@ START_S = 60
 SILENCE_S = {keys.ORCHESTRATOR: 15, keys.RECONCILER: 60}
 """After this long with no heartbeat a part is wedged. One pass of the reconciler can start many replicas."""
 STEADY_S, LONGEST_BACKOFF_S = 10, 30
-"""A part that ends sooner than the first after its start waits twice as long as the last time, up to the second."""
+"""A part that ends within `STEADY_S` of its start waits twice as long as last time, up to `LONGEST_BACKOFF_S`."""
 _PR_SET_PDEATHSIG = 1
 
 
@@ -62,16 +61,14 @@ class Part:
     started: float = 0
     delay_s: float = 0
     due: float | None = None
-    """While it is down, when it is started again."""
+    """The time of its next start, while it is down."""
     lacks_disk: bool = False
     oom_kills: OomKills = field(default_factory=OomKills)
 
     def start(self) -> None:
         prctl = ctypes.CDLL(None).prctl
-        try:
+        with reported_as(f"cannot write {self.log.path}"):
             log = self.log.open()
-        except OSError as error:
-            raise InputError(f"cannot write {self.log.path}: {error.strerror}") from None
         with log:
             self.process = subprocess.Popen(
                 self.command,
@@ -171,34 +168,21 @@ class LocalStack:
             if redis_url:
                 self.urls = dict.fromkeys(redis_setup.ROLES, redis_url)
             else:
-                redis_port = 0 if tls_endpoint else free_port()
-                self.urls = redis_setup.prepare(self.secrets, "127.0.0.1", redis_port, append_fsync(), tls_endpoint)
-                self._add(
-                    "redis",
-                    redis_command(data, self.secrets, tls_endpoint.interfaces if tls_endpoint else ["127.0.0.1"]),
-                    {},
-                )
+                redis_port, fsync = 0 if tls_endpoint else free_port(), RedisSettings.read().fsync
+                self.urls = redis_setup.prepare(self.secrets, "127.0.0.1", redis_port, fsync, tls_endpoint)
+                interfaces = tls_endpoint.interfaces if tls_endpoint else ["127.0.0.1"]
+                self._add("redis", redis_command(data, self.secrets, interfaces), {})
         except OSError as error:
             raise InputError(f"cannot use {data}: {full_disk(data) or error.strerror}") from None
         self.link = login_link(self.port, token)
         python, urls = [sys.executable, "-P", "-m"], self.urls
-        self._add(
-            "reconciler",
-            [
-                *python,
-                "orchestrator.fleet.serve",
-                "process",
-                f"--data={data}",
-                f"--agents={agents.absolute()}",
-                *([f"--fleet={fleet.absolute()}"] if fleet else []),
-            ],
-            {REDIS_URL: urls["reconciler"], AGENT_URL: urls["agent"], RUNNER_URL: urls["runner"]},
-        )
-        self._add(
-            "orchestrator",
-            [*python, "orchestrator.serve", f"--port={self.port}"],
-            {REDIS_URL: urls["orchestrator"], TOKEN: token},
-        )
+        reconciler = [*python, "orchestrator.fleet.serve", "process", f"--data={data}", f"--agents={agents.absolute()}"]
+        if fleet:
+            reconciler.append(f"--fleet={fleet.absolute()}")
+        replica_urls = {AGENT_URL: urls["agent"], RUNNER_URL: urls["runner"]}
+        self._add("reconciler", reconciler, {REDIS_URL: urls["reconciler"], **replica_urls})
+        orchestrator = [*python, "orchestrator.serve", f"--port={self.port}"]
+        self._add("orchestrator", orchestrator, {REDIS_URL: urls["orchestrator"], TOKEN: token})
 
     def _add(self, name: str, command: list[str], environment: dict[str, str]) -> None:
         environment = inherited_environment(with_keys=name == "reconciler") | self._shared | environment
@@ -206,13 +190,13 @@ class LocalStack:
 
     def start(self) -> None:
         """Returns once a publication would be accepted."""
-        connection, own = Connection(self.urls["orchestrator"]), self.parts[0].name == "redis"
-        if own:
-            self.parts[0].start()
+        connection, waiting = Connection(self.urls["orchestrator"]), list(self.parts)
+        if waiting[0].name == "redis":
+            waiting.pop(0).start()
             self._until(connection.answers)
         for warning in connection.check():
             self.log("warning", warning)
-        for part in self.parts[own:]:
+        for part in waiting:
             part.start()
         self._until(self._serves)
 
@@ -235,7 +219,7 @@ class LocalStack:
 
     def keep_alive(self) -> NoReturn:
         store, told = FleetStore(Producer(Connection(self.urls["reconciler"]))), set[str]()
-        presence, heard = Presence(store.producer.connection), dict.fromkeys(SILENCE_S, 0.0)
+        presence, heard = store.presence, dict.fromkeys(SILENCE_S, 0.0)
         exits: list[tuple[str, str]] = []
         while True:
             try:
@@ -243,15 +227,16 @@ class LocalStack:
                 told = self._tell_faults(store, told)
                 presence.redis.ping()  # This fails too while Redis cannot write, and so takes no heartbeats.
                 while exits:
-                    Journal(store.producer.connection).note_exit(*exits[0])
+                    store.journal.note_exit(*exits[0])
                     del exits[0]
             except BusError:
                 beating = set(heard)
             heard |= dict.fromkeys(beating, time.monotonic())
             for part in self.parts:
                 silent_s = time.monotonic() - max(heard.get(part.name, math.inf), part.started)
-                if cause := self._supervise(part, silent_s > SILENCE_S.get(part.name, 0)):
-                    exits += [(part.name, cause)] if part.name == keys.ORCHESTRATOR else []
+                cause = self._supervise(part, silent_s > SILENCE_S.get(part.name, 0))
+                if cause and part.name == keys.ORCHESTRATOR:
+                    exits.append((part.name, cause))
             time.sleep(0.25)
 
     def _tell_faults(self, store: FleetStore, told: set[str]) -> set[str]:

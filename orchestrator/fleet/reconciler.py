@@ -9,20 +9,19 @@ from dataclasses import replace
 from typing import Any
 
 from agent_runtime.bus.connection import BusError
-from agent_runtime.bus.journal import Journal, LogLine
-from agent_runtime.bus.presence import Presence
+from agent_runtime.bus.journal import LogLine
 from agent_runtime.text import indented, one_line
 from orchestrator.fleet.autoscale import Autoscaler
 from orchestrator.fleet.backends.base import Backend, BackendError, Found, KeepsOutput
 from orchestrator.fleet.store import FleetStore, Notes, Wanted
 
 STARTUP_S = 90
-"""To the first heartbeat."""
+"""How long a new replica may take to send its first heartbeat."""
 SILENCE_S = 4
-"""After a heartbeat has expired. Counted only while Redis answers, since an outage expires them all."""
+"""The grace after a heartbeat has expired. It counts only while Redis answers, since an outage expires them all."""
 DRAIN_S = 300
 QUICK_DEATH_S = 10
-"""Of life after the first heartbeat."""
+"""A death this soon after the first heartbeat counts towards a crash loop."""
 FREE_RESTARTS = 3
 LONGEST_BACKOFF_S = 60
 LONGEST_OUTPUT = 8000
@@ -39,7 +38,7 @@ class Reconciler:
     ) -> None:
         """`may_act` is asked before each replica's step, and ends the pass by raising."""
         self.store, self.backend, self.clock, self.may_act = store, backend, clock, may_act
-        self.presence, self.autoscaler = Presence(store.producer.connection), Autoscaler(store)
+        self.presence, self.autoscaler = store.presence, Autoscaler(store)
         self.silent_since: dict[str, float] = {}
 
     def reconcile(self) -> None:
@@ -78,7 +77,7 @@ class Reconciler:
                 notes[name] = after
 
     def revision(self, want: Wanted) -> str:
-        """Everything that a replica must be replaced for. How many siblings it has is not part of that."""
+        """Returns a hash of all that a replica must be replaced for. The number of its siblings is not part of it."""
         spec = want.deployment.model_dump_json(exclude={"replicas"}, exclude_defaults=True)
         text = f"{spec} {want.generation} {self.backend.fingerprint(want.deployment)}"
         return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -179,24 +178,21 @@ class Reconciler:
 
     def _tell(self, name: str, level: int, text: str) -> None:
         log.log(level, "%s: %s", name, text)
-        journal, line = (
-            Journal(self.store.producer.connection),
-            LogLine(level=logging.getLevelName(level).lower(), text=f"reconciler: {one_line(text)}"),
-        )
+        line = LogLine(level=logging.getLevelName(level).lower(), text=f"reconciler: {one_line(text)}")
         with contextlib.suppress(BusError):  # What was just done must still reach the notes.
-            journal.write_log(name, [line])
-            journal.event("fleet", name, text)
+            self.store.journal.write_log(name, [line])
+            self.store.journal.event("fleet", name, text)
 
     def _keep_output(self, have: Found) -> None:
-        """In the replica's log in Redis, since a container's own goes with it."""
+        """Copies the replica's last output to its log in Redis, since a container's own log goes with it."""
         with contextlib.suppress(BusError, BackendError):
             if isinstance(self.backend, KeepsOutput) and (output := self.backend.output(have)):
                 text = indented(f"reconciler: its last output was\n{output[-LONGEST_OUTPUT:]}")
-                Journal(self.store.producer.connection).write_log(have.name, [LogLine(level="warning", text=text)])
+                self.store.journal.write_log(have.name, [LogLine(level="warning", text=text)])
 
     def _note_exit(self, name: str, cause: str) -> None:
         with contextlib.suppress(BusError):
-            Journal(self.store.producer.connection).note_exit(name, cause)
+            self.store.journal.note_exit(name, cause)
 
     def _death(self, name: str, notes: Notes, cause: str) -> dict[str, Any]:
         self._note_exit(name, cause)

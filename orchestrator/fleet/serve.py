@@ -9,7 +9,6 @@ from pathlib import Path
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError, Connection
-from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.messages import Heartbeat
 from agent_runtime.errors import InputError
@@ -22,7 +21,7 @@ from orchestrator.fleet.leadership import DeposedError, Leadership
 from orchestrator.fleet.reconciler import Reconciler
 from orchestrator.fleet.spec import DEFAULT_FLEET, Fleet, read_fleet
 from orchestrator.fleet.store import FleetStore
-from orchestrator.settings import docker_settings, replica_urls
+from orchestrator.settings import replica_urls
 
 PASS_S = 0.5
 log = logging.getLogger(__name__)
@@ -53,7 +52,7 @@ class FleetFile:
 
 
 def _backend(args: argparse.Namespace, store: FleetStore) -> tuple[Backend, Callable[[], None]]:
-    """With what must be done before each pass."""
+    """Returns the backend, and what must be done before each pass."""
     gpus = GpuAssignments(lambda: [name for name, want in store.wanted().items() if not want.stopped])
     if args.backend == "process":
         from orchestrator.fleet.backends.process import ProcessBackend
@@ -64,11 +63,11 @@ def _backend(args: argparse.Namespace, store: FleetStore) -> tuple[Backend, Call
         from orchestrator.fleet.orchestrator_pods import OrchestratorPods
 
         cluster = KubernetesBackend(args.stack, args.templates, args.owner)
-        return cluster, OrchestratorPods(cluster, Journal(store.producer.connection)).note_exits
+        return cluster, OrchestratorPods(cluster, store.journal).note_exits
     from orchestrator.fleet.backends.docker import DockerBackend
     from orchestrator.fleet.compose import ComposeStack
 
-    engine = DockerBackend(docker_settings(), replica_urls(), gpus)
+    engine = DockerBackend(replica_urls(), gpus)
     stack = ComposeStack(engine, store)
     stack.check(args.fleet, args.agents)
     return engine, stack.follow
@@ -99,9 +98,7 @@ def main() -> None:
             file.follow(agents.follow())
             before_pass()
             reconciler.reconcile()
-            reconciler.presence.beat(
-                keys.RECONCILER, Heartbeat(at=time.time(), activity="waiting", idle_s=0, handled=0)
-            )
+            store.presence.beat(keys.RECONCILER, Heartbeat(at=time.time(), activity="waiting", idle_s=0, handled=0))
             failure = ""
         except (BusError, BackendError, DeposedError) as error:
             if not isinstance(error, DeposedError) and str(error) != failure:
@@ -124,7 +121,7 @@ def _hand_over_or_tear_down(reconciler: Reconciler) -> None:
             reconciler.store.note(name, notes.model_copy(update={"present": False, "draining_since": None}))
             reconciler.presence.leave(name)
             if notes.present:
-                Journal(reconciler.store.producer.connection).note_exit(name, STACK_STOPPED)
+                reconciler.store.journal.note_exit(name, STACK_STOPPED)
         reconciler.presence.leave(keys.RECONCILER)
     except BusError as error:
         log.warning("could not record the stop: %s", error)

@@ -15,21 +15,22 @@ from agent_runtime.contracts.card import Name, checked_name
 from agent_runtime.contracts.messages import Limits
 from agent_runtime.custom.folder import listed
 from agent_runtime.errors import InputError
-from agent_runtime.text import decoded
+from agent_runtime.text import utf8_text
 from agent_runtime.units import Size
 from agent_runtime.yaml_text import load_yaml
 
 MOST_REPLICAS = 200
 MAX_FILE_BYTES = 1_000_000
+_RESERVED = re.compile(rf"({keys.ORCHESTRATOR}|{keys.RECONCILER})|(.*-)?({'|'.join(POOLS)})-\d+")
 
 
 def _type(text: str) -> str:
-    """Whether there is such an agent depends on the folder of agents, so `check_types` says."""
+    """Normalises a type's name. `check_types` says whether it exists, which depends on the folder of agents."""
     return kind if (kind := text.strip().lower().replace("_", "-")) in POOLS else checked_name(text.strip())
 
 
 def _labels(given: Any) -> Any:
-    """YAML reads `true` and `80` as other things than text."""
+    """Turns label values back into text, since YAML reads `true` as a boolean and `80` as a number."""
     if not isinstance(given, dict):
         return given
     return {key: str(v).lower() if isinstance(v, bool | int | float) else v for key, v in given.items()}
@@ -39,7 +40,7 @@ Count = Annotated[int, Field(ge=0, le=MOST_REPLICAS, strict=False)]
 
 
 class Resources(Declared):
-    """None leaves it to the backend."""
+    """The limits on one replica. None leaves a limit to the backend."""
 
     memory: Annotated[int | None, Size, Field(ge=32_000_000)] = None
     cpus: float | None = Field(default=None, ge=0.01, le=4096)
@@ -92,13 +93,13 @@ class Template(Declared):
     concurrency: int = Field(default=8, ge=1, le=32)
     """Messages that one agent works on at once; those that only wait do not count. A runner always has one."""
     node_selector: Annotated[dict[str, str], BeforeValidator(_labels)] = {}
-    """On Kubernetes."""
+    """The labels that a Kubernetes node must have."""
 
 
 class Deployment(Template):
     team: Name | None = None
     name: str = ""
-    """`{team}-{type}`, or a standalone agent's own."""
+    """It is `{team}-{type}`, or a standalone agent's own name."""
 
     @model_validator(mode="after")
     def _named(self) -> Self:
@@ -108,12 +109,7 @@ class Deployment(Template):
             object.__setattr__(self, "name", f"{self.team}-{self.type}")
         elif not self.name:
             raise ValueError("give it a team, or a name if it stands alone")
-        elif (
-            re.fullmatch(
-                rf"({keys.ORCHESTRATOR}|{keys.RECONCILER})|(.*-)?({'|'.join(POOLS)})-\d+", checked_name(self.name)
-            )
-            or self.name in POOLS
-        ):
+        elif _RESERVED.fullmatch(checked_name(self.name)) or self.name in POOLS:
             raise ValueError(f"the name {self.name} is kept for a pool, a team's replica or the stack itself")
         elif self.replicas != Replicas(max=1):
             raise ValueError(f"{self.name} stands alone, so it has one replica; stop it, or put it in a team")
@@ -123,7 +119,7 @@ class Deployment(Template):
         return [f"{self.name}-{n}" for n in range(1, count + 1)] if self.team else [self.name]
 
     def clash(self, other: "Deployment") -> str | None:
-        """Why the two cannot be in one fleet: a name would then stand for both."""
+        """Returns why the two cannot be in one fleet, if one name would then stand for both."""
         if self.name == other.name:
             return None if self.team == other.team else f"{self.name} names both {self._role} and {other._role}"
         for one, two in ((self, other), (other, self)):
@@ -190,7 +186,7 @@ DEFAULT_FLEET = Fleet(teams={"kernels": Team(deployments=tuple(Template(type=poo
 
 
 def check_fleet_file(path: Path, agents: Path) -> None:
-    """Before a stack starts. An agent's file that is broken for now may be the one that the fleet names."""
+    """Checks the file before a stack starts. It may name an agent whose own file is broken for now."""
     try:
         found = listed(agents)
     except OSError as error:
@@ -204,10 +200,8 @@ def read_fleet(path: Path, own: Collection[str] = ()) -> Fleet:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError("a fleet file may be at most 1 MB")
-        # Names are ASCII, so bytes in another encoding can only be in comments.
-        text = decoded(data, errors="replace")
         # An editor's half-written file must not read as a wish for no agents.
-        if not (declared := load_yaml(text)):
+        if not (declared := load_yaml(utf8_text(data, path))):
             raise ValueError("it is empty; write `teams: {}` for a fleet of none")
         fleet = Fleet.model_validate(declared)
         check_types(fleet.deployments().values(), own)
@@ -215,9 +209,8 @@ def read_fleet(path: Path, own: Collection[str] = ()) -> Fleet:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        raise InputError(
-            f"{path}, line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
-        ) from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}") from None
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:

@@ -10,8 +10,7 @@ from pydantic import Field
 from agent_runtime.builtin import POOLS
 from agent_runtime.bus import keys
 from agent_runtime.bus.approvals import Approvals
-from agent_runtime.bus.journal import Journal, Spending
-from agent_runtime.bus.presence import Presence
+from agent_runtime.bus.journal import Spending
 from agent_runtime.bus.room import shortages
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.messages import Heartbeat, Offer, Work
@@ -31,7 +30,7 @@ class ReplicaStatus(Contract):
     type: str
     team: str | None
     deployment: str | None
-    """None for a remote runner, and for one that is draining after being scaled away or deleted."""
+    """It is None for a remote runner, and for a replica that drains after being scaled away or deleted."""
     state: State
     activity: Literal["executing", "waiting", "offline"]
     draining: bool
@@ -43,7 +42,7 @@ class ReplicaStatus(Contract):
     offers: tuple[Offer, ...]
     work: Work = Work()
     remote: bool = False
-    """A runner that joined by itself, and belongs to no deployment."""
+    """Whether it is a runner that joined by itself, and belongs to no deployment."""
     release: str = ""
     waiting_for: dict[str, int] = Field(default_factory=dict)
     """How many of its messages wait for a runner, an approval or each other agent."""
@@ -54,7 +53,7 @@ class DeploymentStatus(Contract):
     desired: int
     ready: int
     backlog: int
-    """Of its pool, or of a standalone agent's own mailbox."""
+    """The messages in its pool's mailbox, or in a standalone agent's own."""
 
 
 class Status(Contract):
@@ -67,7 +66,7 @@ class Status(Contract):
     dead_letters: int
     approvals_pending: int = 0
     spending: dict[str, Spending] = Field(default_factory=dict)
-    """On models, by pool, since the stack was first started."""
+    """What each pool has spent on LLMs since the stack was first started."""
     own_agents: tuple[str, ...] = ()
     leader: str | None = None
     """The reconciler that acts."""
@@ -76,9 +75,9 @@ class Status(Contract):
 def fleet_status(store: FleetStore) -> Status:
     wanted, notes, addresses = store.wanted(), store.notes(), store.addresses()
     names = [*wanted, *sorted(name for name in notes if name not in wanted and notes[name].present)]
-    beats = Presence(store.producer.connection).heartbeats([*names, keys.RECONCILER])
+    beats = store.presence.heartbeats([*names, keys.RECONCILER])
     agents = [_replica(n, addresses.get(n, ""), wanted.get(n), notes.get(n, Notes()), beats.get(n)) for n in names]
-    remote = Presence(store.producer.connection).remote_runners()
+    remote = store.presence.remote_runners()
     agents += [_replica(name, keys.RUNNER, None, Notes(), beat) for name, beat in remote.items()]
     specs, own = store.deployments(), store.roster.names()
     kinds = dict.fromkeys((*POOLS, *own, *(d.type for d in specs.values())))
@@ -106,7 +105,8 @@ def fleet_status(store: FleetStore) -> Status:
             faults.append(f"the {pool} pool has {counted(waiting, 'message')} waiting and no replica to serve it")
         elif pool not in served and pool in _needed_pools(specs.values()):
             faults.append(_absence(pool, specs.values()))
-    faults += [] if keys.RECONCILER in beats else ["the reconciler has no heartbeat"]
+    if keys.RECONCILER not in beats:
+        faults.append("the reconciler has no heartbeat")
     faults += store.faults()
     return Status(
         healthy=not faults,
@@ -116,7 +116,7 @@ def fleet_status(store: FleetStore) -> Status:
         runs_in_progress=store.producer.backlog(keys.ORCHESTRATOR),
         dead_letters=store.redis.hlen(keys.DEAD),
         approvals_pending=Approvals(store.producer).count(),
-        spending=Journal(store.producer.connection).spending(),
+        spending=store.journal.spending(),
         own_agents=tuple(own),
         leader=store.redis.get(keys.LEADER),
     )
@@ -132,7 +132,7 @@ def _shortfall(deployment: DeploymentStatus, agents: Sequence[ReplicaStatus]) ->
 
 
 def _needed_pools(deployments: Collection[Deployment]) -> set[str]:
-    """The pools without which the rest of the fleet cannot do its work."""
+    """Returns the pools without which the rest of the fleet cannot do its work."""
     types = {deployment.type for deployment in deployments}
     if {d.type for d in deployments if d.team} & {"designer", "kernel-gen"}:  # These only take part in runs.
         return set(POOLS)

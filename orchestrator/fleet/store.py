@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from agent_runtime.bus import keys
+from agent_runtime.bus.journal import Journal
+from agent_runtime.bus.presence import Presence
 from agent_runtime.bus.producer import Producer
 from agent_runtime.bus.roster import Roster
 from agent_runtime.contracts.base import Contract
@@ -17,7 +19,7 @@ APPLIED, STOPPED, RESTARTS, SCALED, NOTES, FAULT, SETTINGS_FAULTS = map(
 
 
 class Notes(Contract):
-    """Times are seconds since the epoch."""
+    """What the reconciler remembers about one replica. Times are seconds since the epoch."""
 
     present: bool = False
     launched: float = 0
@@ -25,7 +27,7 @@ class Notes(Contract):
     revision: str = ""
     restarts: int = 0
     quick_deaths: int = 0
-    """In a row."""
+    """How many times in a row it has died soon after starting."""
     not_before: float = 0
     draining_since: float | None = None
     last_error: str | None = None
@@ -43,11 +45,11 @@ class Wanted:
 class FleetStore:
     def __init__(self, producer: Producer) -> None:
         self.producer, self.redis, self.roster = producer, producer.redis, Roster(producer.connection)
+        self.journal, self.presence = Journal(producer.connection), Presence(producer.connection)
 
     def deployments(self) -> dict[str, Deployment]:
-        return {
-            name: Deployment.model_validate_json(text) for name, text in sorted(self.redis.hgetall(DEPLOYMENTS).items())
-        }
+        stored = self.redis.hgetall(DEPLOYMENTS)
+        return {name: Deployment.model_validate_json(stored[name]) for name in sorted(stored)}
 
     def wanted(self) -> dict[str, Wanted]:
         stopped, restarts, scaled = self.redis.pipeline().smembers(STOPPED).hgetall(RESTARTS).hgetall(SCALED).execute()
@@ -58,7 +60,7 @@ class FleetStore:
         }
 
     def stopped(self) -> set[str]:
-        """The names of replicas and deployments."""
+        """Returns the names of the stopped replicas and deployments."""
         return set(self.redis.smembers(STOPPED))
 
     def notes(self) -> dict[str, Notes]:
@@ -81,11 +83,11 @@ class FleetStore:
         self.redis.hset(SCALED, name, count)
 
     def fault(self) -> str | None:
-        """Why the fleet file is not in force."""
+        """Returns why the fleet file is not in force, if it is not."""
         return self.redis.get(FAULT) or None
 
     def faults(self) -> list[str]:
-        """With the settings and the files of agents that cannot be loaded."""
+        """Returns the faults of the fleet file, the settings and the agents' files."""
         settings = (self.redis.get(SETTINGS_FAULTS) or "").splitlines()
         return [*filter(None, [self.fault()]), *settings, *self.roster.faults()]
 
@@ -128,9 +130,8 @@ class FleetStore:
     def scale(self, name: str, replicas: Replicas | Scaling) -> Deployment:
         first, *others = self._named(name)
         if others:
-            raise InputError(
-                f"{name} names several deployments; choose from {', '.join(d.name for d in (first, *others))}"
-            )
+            choices = ", ".join(d.name for d in (first, *others))
+            raise InputError(f"{name} names several deployments; choose from {choices}")
         if not first.team:
             raise InputError(f"{name} stands alone, so it has one replica; stop it, or put it in a team")
         if isinstance(replicas, Scaling):
@@ -170,7 +171,7 @@ class FleetStore:
         return {replica: w for replica, w in wanted.items() if w.deployment in named}
 
     def _named(self, name: str) -> list[Deployment]:
-        """A deployment, a team's deployments, or a pool's."""
+        """Returns the deployment of that name, or else a team's or a pool's deployments."""
         known = self.deployments()
         if name in known:
             return [known[name]]

@@ -21,7 +21,7 @@ PASSING = (
     *("fw:beat:", "fw:offer", "fw:device:", "fw:rate:", "fw:heard:", keys.BRIDGES, keys.REMOTE_RUNNERS),
     *(keys.LEADER, keys.fleet("replicas"), keys.fleet("fault")),
 )
-"""What describes running processes, and is not kept."""
+"""The prefixes of keys that describe running processes, and are not backed up."""
 MAIL, RESULTS, SEEN = keys.box(""), keys.result(""), keys.seen("")
 BATCH = 64
 _READ: dict[str, tuple[str | int, ...]] = {
@@ -38,13 +38,13 @@ class Entry(NamedTuple):
     key: str
     type: str
     ttl_ms: int
-    """What was left of its life, or -1."""
+    """The time that was left until it expired, or -1."""
     value: Any
-    """As Redis replies."""
+    """The value in the form that Redis replies with."""
 
 
 def back_up(connection: Connection, file: IO[bytes]) -> Counter[str]:
-    """The stack may be running. Returns how many keys there were of each kind.
+    """Writes a backup, even of a running stack. Returns how many keys there were of each kind.
 
     Work moves from a mailbox to a result, and what a result needs is written before it. So reading in that order
     loses nothing that was accepted before the backup began.

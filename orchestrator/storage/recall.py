@@ -1,6 +1,6 @@
 """What is remembered between runs, by graph and target: the best kernel, and lessons from failures.
 
-A kernel is kept as its schedule or as the model's own code, because the rest of kernel.py quotes the problem file,
+A kernel is kept as its schedule or as the LLM's own code, because the rest of kernel.py quotes the problem file,
 which may differ between two problems with one graph.
 """
 
@@ -59,7 +59,7 @@ class Memory(Protocol):
 
 
 def recall(memory: Memory, key: Key) -> Remembered:
-    """It is only ever a head start, so what is damaged is as good as absent."""
+    """Reads what is remembered. That is only a head start, so a damaged entry counts as absent."""
     try:
         known = Remembered.model_validate_json(memory.read(key) or "{}")
     except ValueError:
@@ -73,7 +73,7 @@ RECALL = Handler("recall", Key, Remembered, lambda *_: Remembered())
 
 
 def key_of(inspection: Inspection) -> Key:
-    """Comments, blank lines and the file's name make no difference."""
+    """Returns the problem's key in memory. Comments, blank lines and the file's name make no difference to it."""
     prepared = inspection.prepared
     graph = re.sub(r'"line":\d+', "", inspection.graph.model_dump_json(exclude_defaults=True))
     unexported = (
@@ -83,7 +83,7 @@ def key_of(inspection: Inspection) -> Key:
         graph,
         unexported,
         prepared.dsl,
-        prepared.machine.aim.target + " emulated" * bool(prepared.machine.emulates),
+        prepared.machine.aim.target + (" emulated" if prepared.machine.emulates else ""),
         prepared.serves,
         prepared.problem.tf32,
         bool(prepared.problem.live),

@@ -44,17 +44,17 @@ class Run(Contract):
 
     @property
     def earlier_calls(self) -> tuple[LlmUse, ...]:
-        """Those that wrote its problem file."""
+        """The LLM calls that wrote its problem file."""
         return self.described.calls if self.described else ()
 
     @classmethod
     def ordered(cls, order: Optimize) -> "Run":
+        has_own_limit = order.budget_s != Optimize.model_fields["budget_s"].default
         return cls(
             problem=order.problem(),
             budget_s=order.budget_s,
             airgap=order.airgap,
-            budget=({"seconds": order.budget_s} if order.budget_s != Optimize.model_fields["budget_s"].default else {})
-            | order.budget,
+            budget=({"seconds": order.budget_s} if has_own_limit else {}) | order.budget,
             recalls=True,
             fresh=order.fresh,
             described=order.described,
@@ -65,7 +65,7 @@ class Run(Contract):
 class Record:
     run: Run
     results: dict[str, dict[str, Any]]
-    """By step id, as are the rest."""
+    """Each step's result, by step id. The fields below have the same keys."""
     durations: dict[str, float] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
     uses: dict[str, list[LlmUse]] = field(default_factory=dict)

@@ -20,9 +20,9 @@ class Restored(NamedTuple):
     held: Counter[str]
     """The backup's keys, by kind."""
     added: Counter[str]
-    """Those of them that the stack lacked, in whole or in part."""
+    """The keys that the stack lacked, in whole or in part."""
     messages: int
-    """Put in a mailbox, since the stack had not seen them."""
+    """How many messages were queued, since the stack had not seen them."""
 
 
 def restore(connection: Connection, file: IO[bytes], name: str) -> Restored:
@@ -35,8 +35,10 @@ def restore(connection: Connection, file: IO[bytes], name: str) -> Restored:
             known.update(message.id for message, _ in _messages(entry))
         except (ValueError, TypeError, LookupError) as error:
             raise InputError(f"{name} is damaged at {entry.key[:100]}: {str(error)[:200]}") from None
-        answered.update([entry.key.removeprefix(RESULTS)] * entry.key.startswith(RESULTS))
-        fleet |= {entry.key: _pairs(entry.value)} if entry.key in fleet else {}
+        if entry.key.startswith(RESULTS):
+            answered.add(entry.key.removeprefix(RESULTS))
+        if entry.key in fleet:
+            fleet[entry.key] = _pairs(entry.value)
     known |= answered
     held, marks, messages = Counter[str](), dict[str, str](), 0
     added = {DEPLOYMENTS} if _keep_commands_given(connection, fleet) else set()
@@ -54,7 +56,9 @@ def restore(connection: Connection, file: IO[bytes], name: str) -> Restored:
     for entry in (entry for entry in entries(file, name) if entry.key.startswith(MAIL)):
         for letters in _batches(letter for letter in _messages(entry) if letter[0].id not in answered):
             messages += len(letters) - connection.redis.exists(*(keys.seen(message.id) for message, _ in letters))
-            connection.together([_posted(connection, entry.key, message, fields, marks) for message, fields in letters])
+            connection.together(
+                [_enqueue(connection, entry.key, message, fields, marks) for message, fields in letters]
+            )
     return Restored(held, Counter(map(kind_of, added)), messages)
 
 
@@ -93,10 +97,10 @@ def _messages(entry: Entry) -> Iterator[tuple[Envelope, dict[str, str]]]:
             yield Envelope.model_validate_json(fields["envelope"]), fields
 
 
-def _posted(
+def _enqueue(
     connection: Connection, box: str, message: Envelope, fields: dict[str, str], marks: dict[str, str]
 ) -> Command:
-    """Through the usual door, which lets each id in once."""
+    """Returns the command that queues a message. It uses the bus's own script, which accepts each id once."""
     address, mailbox = keys.address_of(box), box.partition("#")[0]
     lane, digest = box.removeprefix(mailbox), marks.get(message.id, "internal")
     given = (mailbox, keys.seen(message.id), digest, fields["envelope"], fields["channel"], "", "", 0, 0, "")
@@ -120,7 +124,7 @@ def _commands(entry: Entry, exists: bool = False) -> list[Command]:
             commands = [] if exists else [("RPUSH", key, *value)]
         case _:
             commands = [] if exists else [("XADD", key, place, *flat) for place, flat in value]
-    return commands + [("PEXPIRE", key, entry.ttl_ms)] * (entry.ttl_ms > 0 and not exists)
+    return [*commands, ("PEXPIRE", key, entry.ttl_ms)] if entry.ttl_ms > 0 and not exists else commands
 
 
 def _pairs(flat: list[str]) -> dict[str, str]:

@@ -18,6 +18,7 @@ from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.errors import InputError, ProviderError, UndecidedError
 from agent_runtime.files import write_whole
+from orchestrator.os_errors import reported_as
 from orchestrator.storage.record import Record, Run
 from orchestrator.storage.run_store import RunSummary
 
@@ -33,11 +34,9 @@ class RunFolder:
     @classmethod
     def create(cls, runs: Path, run: Run) -> "RunFolder":
         path = runs / run.id
-        try:
+        with reported_as(f"cannot keep the run in {runs}", "set FUSEWRIGHT_HOME"):
             path.mkdir(parents=True, mode=0o700)
             write_whole(path, {TRACE: "", RUN: json.dumps(run.model_dump(), indent=2) + "\n"})
-        except OSError as error:
-            raise InputError(f"cannot keep the run in {runs}: {error.strerror}; set FUSEWRIGHT_HOME") from None
         return cls(path, run)
 
     @classmethod
@@ -81,12 +80,12 @@ class RunFolder:
 
     @property
     def can_go_on(self) -> bool:
-        """It was interrupted, or a provider failed."""
+        """Whether the run can be resumed: it was interrupted, or a provider failed."""
         return self.interrupted or self.trace()[-1].payload.get("kind") == ProviderError.__name__
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The right to append. The kernel drops the lock if this process is killed."""
+        """Holds the right to append to the trace. The system drops the lock if this process is killed."""
         with (self.path / TRACE).open("ab") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -108,7 +107,7 @@ class RunFolder:
 
 
 def stored_runs(runs: Path) -> Iterator[RunFolder]:
-    """The newest first. One damaged run does not hide the others."""
+    """Yields the runs, newest first. One damaged run does not hide the others."""
     for path in sorted(runs.glob(f"*/{RUN}"), key=lambda path: path.stat().st_mtime_ns, reverse=True):
         with contextlib.suppress(InputError):
             folder = RunFolder.open(path.parent)
@@ -117,7 +116,7 @@ def stored_runs(runs: Path) -> Iterator[RunFolder]:
 
 
 def find_run(runs: Path, wanted: str | None) -> RunFolder:
-    """By id, by its own folder or by its output folder; given nothing, the newest that was interrupted."""
+    """Finds a run by its id, its folder or its output folder; given nothing, the newest that was interrupted."""
     for path in (runs / wanted, Path(wanted)) if wanted else ():
         if (path / RUN).is_file():
             return RunFolder.open(path)
@@ -125,6 +124,6 @@ def find_run(runs: Path, wanted: str | None) -> RunFolder:
         matches = folder.run.out == str(Path(wanted).resolve()) if wanted else folder.can_go_on
         if matches and not folder.run.problem.live:
             return folder
-    raise InputError(
-        f"{wanted} is not a run's id, folder or output folder" if wanted else f"no interrupted run in {runs}"
-    )
+    if wanted:
+        raise InputError(f"{wanted} is not a run's id, folder or output folder")
+    raise InputError(f"no interrupted run in {runs}")

@@ -20,11 +20,11 @@ class RunSummary(Contract):
     """An `unverified` run wrote a kernel that nothing could check. Only a run on disk can be `unfinished`."""
     detail: str
     speedup: float | None = None
-    """Over the faster baseline, where one is claimed."""
+    """The speed-up over the faster baseline, where one is claimed."""
 
 
 def _order_key(run_id: str) -> str:
-    """No id holds a `#`."""
+    """This cannot be another run's key, since no id holds a `#`."""
     return keys.run(f"{run_id}#order")
 
 
@@ -33,7 +33,7 @@ class RunStore:
         self.producer, self.redis = producer, producer.redis
 
     def note(self, message: Envelope) -> None:
-        """So that a run can be found from the moment it is accepted."""
+        """Lists a run from the moment that it is accepted."""
         name = str(message.payload.get("filename", "problem.py"))
         summary = RunSummary(id=message.id, problem=name, created=now(), state="running", detail="waiting for its turn")
         retention_s = self.producer.retention_s()
@@ -56,7 +56,7 @@ class RunStore:
         self._summaries(self.redis.zrange(keys.RUNS, 0, 1))  # Keeps the index from outgrowing the runs.
 
     def newest(self, offset: int, limit: int) -> tuple[list[RunSummary], int]:
-        """A page, and how many there are in all."""
+        """Returns a page of runs, and how many there are in all."""
         found = self._summaries(self.redis.zrevrange(keys.RUNS, offset, offset + limit - 1))
         return found, self.redis.zcard(keys.RUNS)
 
@@ -66,12 +66,12 @@ class RunStore:
         raise NotFoundError(f"there is no run {run_id}; finished runs are kept for a limited time")
 
     def order(self, run_id: str) -> dict[str, Any] | None:
-        """The payload that started it. None for a run that an agent delegated, or that an earlier release took."""
+        """Returns the payload that started the run, unless an agent delegated it or an earlier release took it."""
         stored = self.redis.get(_order_key(run_id))
         return dict(json.loads(stored)) if stored else None
 
     def trace(self, run_id: str) -> list[Envelope]:
-        """A run that was taken over wrote its early steps again."""
+        """Returns each envelope once, though a run that was taken over wrote its early steps again."""
         envelopes = (Envelope.model_validate_json(f["envelope"]) for _, f in self.redis.xrange(keys.trace(run_id)))
         return list({envelope.id: envelope for envelope in envelopes}.values())
 

@@ -58,7 +58,7 @@ def _lines(code: str) -> list[Line]:
 
 
 def _pieces(code: str) -> Iterator[tuple[str, str]]:
-    """A raw string in a kernel holds C++."""
+    """Yields (style, text) pieces. A raw string in a kernel is coloured as C++."""
     if len(code) > MOST_COLOURED_CHARACTERS:
         yield "", code
         return

@@ -1,4 +1,4 @@
-"""A line in words for each event of a run that is worth one."""
+"""Describes a run's events, a line each, for the terminal and the timeline."""
 
 from agent_runtime.contracts.conversation import LlmUse
 from agent_runtime.contracts.envelope import Envelope

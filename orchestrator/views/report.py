@@ -18,7 +18,7 @@ DASHBOARD = Path(__file__).parents[1] / "dashboard"
 MARK = '<meta name="generator" content="Fusewright">'
 FileName = Literal["kernel.py", "receipt.json", "report.html"]
 _MODULES = ("widgets/dom", "widgets/format", "report/charts", "report/attempts", "report/run", "report/report")
-"""Each after those that it imports. They are joined into one script, so no two may define the same name."""
+"""The report's scripts, in import order. They are joined into one, so no two may define the same name."""
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

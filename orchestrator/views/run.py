@@ -26,9 +26,9 @@ class AttemptView(Contract):
     parent: str | None = None
     idea: int | None = None
     sketch: str = ""
-    """The generator's. A model's belongs to its idea."""
+    """The generator's sketch. An LLM's sketch belongs to its idea."""
     state: Literal["running", "correct", "rejected", "undecided", "bad reply", "unfinished"] = "running"
-    """`unfinished` if the run ended first."""
+    """It is `unfinished` if the run ended before the attempt was judged."""
     diagnosis: str = ""
     advice: str = ""
     gates: tuple[GateResult, ...] = ()
@@ -36,7 +36,7 @@ class AttemptView(Contract):
     kernel_sha256: str = ""
     code: str = ""
     is_kept: bool = False
-    """It passed the gates, and is `kernel.py`."""
+    """Whether it passed the gates and became `kernel.py`."""
 
 
 class Moment(Contract):
@@ -56,7 +56,7 @@ class Conditions(Contract):
     freeze: bool = False
     max_autotune: bool = False
     sizes: dict[str, str]
-    """Those that differ from the problem file's."""
+    """The sizes that differ from the problem file's."""
 
 
 class RunView(Contract):
@@ -73,9 +73,9 @@ class RunView(Contract):
     kernel: str | None
     receipt: Receipt | None
     listings: dict[str, list[listing.Row]]
-    """If asked for: `problem`, `kernel`, and `code ID` and `diff ID` for each attempt."""
+    """With `highlight`, the coloured `problem` and `kernel`, and `code ID` and `diff ID` for each attempt."""
     order: dict[str, Any] | None = None
-    """Of a stack's run that has ended, the arguments of `optimize` that repeat it."""
+    """The arguments of `optimize` that repeat the run. Only a stack's run that has ended has them."""
 
 
 def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized | None, highlight: bool) -> RunView:
@@ -92,14 +92,13 @@ def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized
     for attempt in attempts if highlight else ():
         if attempt.code and (before := texts.get(f"code {attempt.parent}")):
             listings[f"diff {attempt.id}"] = listing.changes(before, attempt.code)
+    sizes = reader.prepared.get("sizes", reader.problem.get("overrides", {}))
     return RunView(
         summary=summary,
         source=reader.source,
         machine=reader.prepared.get("machine"),
         input_shapes=reader.prepared.get("input_shapes", ()),
-        conditions=Conditions(
-            **reader.problem, sizes=reader.prepared.get("sizes", reader.problem.get("overrides", {}))
-        ),
+        conditions=Conditions(**reader.problem, sizes=sizes),
         outlook=reader.outlook,
         ideas=reader.ideas,
         attempts=attempts,
@@ -112,7 +111,7 @@ def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized
 
 
 def _kept(attempts: list[dict[str, Any]], receipt: Receipt) -> str | None:
-    """Two attempts can be the same code."""
+    """Returns the id of the attempt that was delivered. Of two with the same code, the search's winner is chosen."""
     winner = receipt.search.winner if receipt.search else None
     same = [a["id"] for a in attempts if a.get("state") == "correct" and a["kernel_sha256"] == receipt.kernel_sha256]
     return winner if winner in same else next(iter(same), None)
@@ -165,13 +164,8 @@ class _Reader:
             case "plan", _:
                 self.problem, self.source = payload["problem"], payload["problem"]["source"]
             case "generate", _:
-                name = _generated(key)
-                self.attempts[name] = {
-                    "id": name,
-                    "author": "generator",
-                    "move": "recall" if len(key) > 1 else "generate",
-                    "sketch": self._sketch,
-                }
+                name, move = _generated(key), "recall" if len(key) > 1 else "generate"
+                self.attempts[name] = {"id": name, "author": "generator", "move": move, "sketch": self._sketch}
             case "sketch" | "write", [_, idea, turn]:
                 earlier = payload.get("earlier") or {}
                 found = {"author": "model", "move": payload.get("move", "write"), "parent": earlier.get("id")}

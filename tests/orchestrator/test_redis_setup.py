@@ -18,11 +18,13 @@ def written(tmp_path, monkeypatch):
     return tmp_path / "new/redis.conf"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_urls_are_read_as_the_pods_read_them(written, tmp_path, encoding):
+def test_urls_are_read_as_the_pods_read_them(written, tmp_path):
     main()
     expected = written.read_text()
-    (tmp_path / "agent.url").write_text("redis://agent:secret@hub\r\n", encoding)
+    (tmp_path / "agent.url").write_text("redis://agent:secret@hub\r\n", "utf-16")
+    with pytest.raises(InputError, match=r"agent\.url is not UTF-8"):
+        main()
+    (tmp_path / "agent.url").write_text("redis://agent:secret@hub\r\n", "utf-8-sig")
     main()
     assert written.read_text() == expected
 

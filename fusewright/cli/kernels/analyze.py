@@ -1,7 +1,6 @@
 """Find the bottleneck in profiles, counters, logs, source or receipts; or compare two runs."""
 
 import argparse
-from typing import Any
 
 from agent_runtime.analysis.agents.analysts import ANALYSTS, ROOT
 from agent_runtime.analysis.contracts import Comparison, Explained, Narration, Options, Report
@@ -14,6 +13,7 @@ from fusewright.analysts import answer, digests_of
 from fusewright.cli.analysis_tables import show_answer
 from fusewright.cli.options import path
 from fusewright.terminal import Terminal
+from orchestrator.os_errors import reported_as
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--advanced", action="store_true", help="also suggest loop pragmas for kernel source, from an allow-list")
     add("--explain", action="store_true", help="have a model add an explanation; without this, none is used")
     add("--save-digest", type=path, metavar="FILE", help="keep what was read, to send or to use as a baseline")
-    add = parser.add_argument_group(
-        "peaks", "For a device that the files do not name, or that is not known."
-    ).add_argument
+    peaks = parser.add_argument_group("peaks", "For a device that the files do not name, or that is not known.")
+    add = peaks.add_argument
     add("--device", metavar="NAME", help="such as H100, A100 or MI300X")
     add("--peak-gb-s", type=float, metavar="N", help="the memory's bandwidth")
     add("--peak-tflops", type=float, metavar="N", help="the rate of arithmetic")
@@ -44,9 +43,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         raise InputError("--fail-on-regression needs two runs: use --diff or --baseline")
     if args.fail_on_regression and ANALYSTS[args.agent].gives not in (Report, Narration, Comparison):
         raise InputError(f"{args.agent} does not compare runs, so --fail-on-regression needs another --agent")
-    inquiry: dict[str, Any] = {
-        name: getattr(args, name) for name in (*Options.model_fields, "question", "route", "explain")
-    }
+    inquiry = {name: getattr(args, name) for name in (*Options.model_fields, "question", "route", "explain")}
     inquiry |= {"files": [merged(after)] if after else [], "baseline": [merged(before)] if before else []}
     if args.save_digest:
         _save(inquiry["files"], args)
@@ -59,7 +56,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def _runs(args: argparse.Namespace, terminal: Terminal) -> tuple[list[Digest], list[Digest]]:
-    """Two files that each time a whole run cannot be parts of one, so they are compared without being told to."""
+    """Returns the earlier and the later run. Two files that each time a whole run are compared unasked."""
     if args.diff and not args.baseline and len(args.files) != 2:
         raise InputError("--diff takes two files or folders, the earlier first; for more, use --baseline")
     terminal.progress("reading")
@@ -79,11 +76,9 @@ def _save(digests: list[Digest], args: argparse.Namespace) -> None:
         raise InputError("--save-digest needs a file to read")
     if place.exists() and any(given.exists() and place.samefile(given) for given in (*args.files, *args.baseline)):
         raise InputError(f"--save-digest would overwrite {place}, which is being read")
-    try:
+    with reported_as(f"cannot write {place}"):
         place.parent.mkdir(parents=True, exist_ok=True)
         write_whole(place.parent, {place.name: digests[0].model_dump_json(exclude_none=True) + "\n"})
-    except OSError as error:
-        raise InputError(f"cannot write {place}: {error.strerror}") from None
 
 
 def _comparison(told: Explained) -> Comparison | None:

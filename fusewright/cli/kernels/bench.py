@@ -13,7 +13,7 @@ from agent_runtime.text import one_line
 from agent_runtime.units import counted
 from agent_runtime.version import VERSION
 from fusewright.cli.kernels.running import announce, carry_on, new_run
-from fusewright.cli.llm_options import add_llm_options, add_suite_option, model_flags
+from fusewright.cli.llm_options import add_llm_options, add_suite_option, llm_flags
 from fusewright.cli.options import add_problem_options, display_name, path, read_problem
 from fusewright.cli.tables import hardware, table
 from fusewright.local import start_runner
@@ -30,17 +30,11 @@ RESULTS, PLOT = "suite.json", "fast_p.svg"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=path, metavar="FOLDER", help="searched for .py files, subfolders too")
-    parser.add_argument(
-        "--out",
-        type=path,
-        default=Path("out/bench"),
-        metavar="DIR",
-        help="gets a folder for each problem (default: out/bench)",
-    )
-    parser.add_argument(
-        "--resume", action="store_true", help="keep the results in DIR whose problem and options have not changed"
-    )
+    add = parser.add_argument
+    add("folder", type=path, metavar="FOLDER", help="searched for .py files, subfolders too")
+    about_out = "gets a folder for each problem (default: out/bench)"
+    add("--out", type=path, default=Path("out/bench"), metavar="DIR", help=about_out)
+    add("--resume", action="store_true", help="keep the results in DIR whose problem and options have not changed")
     add_problem_options(parser)
     add_llm_options(parser)
     add_suite_option(parser, "problems together")
@@ -83,11 +77,11 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def _budget(args: argparse.Namespace, terminal: Terminal) -> SuiteBudget | None:
-    """Returns None if no model is used. With --resume, what the suite has spent before counts."""
+    """Returns None if no LLM is used. With --resume, what the suite has spent before counts."""
     if args.airgap:
         return None
     cap = {"budget.suite_usd": args.max_suite_usd} if args.max_suite_usd else {}
-    if isinstance(llms := ready_llms(model_flags(args) | cap), str):
+    if isinstance(llms := ready_llms(llm_flags(args) | cap), str):
         announce(llms, terminal)
         return None
     budget = SuiteBudget.of(llms.budget)
@@ -107,11 +101,11 @@ def _bill(budget: SuiteBudget, suite: Suite) -> str:
 def _one(
     file: Path, name: Path, args: argparse.Namespace, runner: Jobs, terminal: Terminal, budget: SuiteBudget | None
 ) -> tuple[Entry, Machine | None]:
-    """Resuming tries again a failure, a kernel whose timing decided nothing, and a search that the suite's cap cut."""
+    """Optimises one problem. Resuming retries a failure, an inconclusive timing and a search that the cap cut."""
     label, out, started, machine = one_line(display_name(name)), args.out / name, time.monotonic(), None
     folder = None
     try:
-        key = sha256(repr((read_problem(file, args), args.airgap or model_flags(args), VERSION, timing_conditions())))
+        key = sha256(repr((read_problem(file, args), args.airgap or llm_flags(args), VERSION, timing_conditions())))
         if args.resume and (earlier := Finished.find(out, key)) and not earlier.entry.is_inconclusive:
             terminal.log("kept", f"{terminal.subject}: {earlier.entry.detail}")
             return earlier.entry, earlier.machine

@@ -16,7 +16,7 @@ from agent_runtime.core.tool import runner_tools
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.files import write_whole
 from fusewright.cli.kernels.running import finish, new_run
-from fusewright.cli.llm_options import model_flags
+from fusewright.cli.llm_options import llm_flags
 from fusewright.cli.options import display_name, problem_with
 from fusewright.local import start_runner
 from fusewright.terminal import Terminal
@@ -28,7 +28,7 @@ from orchestrator.workflow.steps import Step
 def optimize_described(args: argparse.Namespace, terminal: Terminal) -> int:
     if not (words := display_name(args.describe).strip()):
         raise InputError("--describe takes the operator in words, and was given none")
-    llms = "--airgap rules one out" if args.airgap else ready_llms(model_flags(args))
+    llms = "--airgap rules one out" if args.airgap else ready_llms(llm_flags(args))
     if isinstance(llms, str):
         raise InputError(f"--describe needs a model, and {llms}")
     out = args.out or Path("out", "_".join(re.findall(r"[a-z0-9]+", words.lower())[:4])[:40] or "described")
@@ -50,7 +50,7 @@ def optimize_described(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def _save(source: str, out: Path) -> Path:
-    """Beside, not over, a problem.py that is already there."""
+    """Writes problem.py, under another name if a different one is already there."""
     file = out / "problem.py"
     try:
         if file.exists() and file.read_bytes() != source.encode():

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     except FusewrightError as error:
         basics.append(Check(name="runner", ok=False, detail=str(error)))
     ready = all(check.ok for check in basics) and any(check.ok for check in dsls if check.name in GENERATED)
-    checks = [*basics, *dsls, *frameworks, _models()]
+    checks = [*basics, *dsls, *frameworks, _llms()]
     terminal.result(
         {"fusewright": VERSION, "ready": ready, "checks": [check.model_dump() for check in checks]},
         table(("check", "", ""), ((check.name, mark(check.ok, "yes", "no"), check.detail) for check in checks)),
@@ -75,8 +75,8 @@ def _runs() -> Check:
     return Check(name="runs", ok=True, detail=f"kept in {runs_folder()}")
 
 
-def _models() -> Check:
-    """None is called, as that would cost money."""
+def _llms() -> Check:
+    """Checks the LLM settings without calling a provider, which would cost money."""
     try:
         found = ready_llms()
     except FusewrightError as error:
@@ -90,7 +90,7 @@ def _models() -> Check:
 
 
 def _dsl(runner: "Runner", dsl: str) -> Check:
-    """One that the generator writes is tried on a small kernel."""
+    """Checks a DSL's toolchain. If the generator writes that DSL, a small kernel is made and verified."""
     try:
         machine = runner.machine(dsl, or_emulated=True)
         if dsl in GENERATED:

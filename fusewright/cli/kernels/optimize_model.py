@@ -49,8 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    def show_first(plan: ModelPlan) -> None:
-        terminal.aside(*show_plan(plan))
 
     shown, out = display_name(args.file.name), args.out or Path("out", args.file.stem)
     parse(read_source(args.file), shown)
@@ -78,7 +76,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
                 against_compile=args.compile,
                 freeze=args.freeze,
                 progress=lambda line: terminal.log("model", line),
-                on_plan=show_first,
+                on_plan=lambda found: terminal.aside(*show_plan(found)),
             )
     if args.plan:
         terminal.result(plan.model_dump(mode="json"), *show_plan(plan), plain(f"{plan.model}: {outlook(plan)}."))
@@ -137,7 +135,9 @@ def show_model_receipt(receipt: ModelReceipt, out: Path) -> Iterator[RenderableT
         yield from _times(receipt)
     if outputs := receipt.outputs:
         close = f"{counted(outputs.values, 'value')} within {outputs.allowance_used:.0%} of the allowance"
-        checks = [close] * bool(outputs.values) + [f"{outputs.exact:,} that must be equal are"] * bool(outputs.exact)
+        checks = [close] if outputs.values else []
+        if outputs.exact:
+            checks.append(f"{outputs.exact:,} that must be equal are")
         yield plain(f"Outputs match: {', and '.join(checks)}.")
     yield from (plain(f"Note: {note}") for note in receipt.notes)
     style = "bold green" if receipt.outcome == "faster" else "bold yellow"
@@ -148,9 +148,8 @@ def show_model_receipt(receipt: ModelReceipt, out: Path) -> Iterator[RenderableT
 def _times(receipt: ModelReceipt) -> Iterator[RenderableType]:
     timing, rows = receipt.timing, []
     if own := timing.compiled:
-        rows.append(
-            (FROZEN_COMPILE if receipt.freeze else "torch.compile", show_interval(own.time_ms), str(own.speedup))
-        )
+        name = FROZEN_COMPILE if receipt.freeze else "torch.compile"
+        rows.append((name, show_interval(own.time_ms), str(own.speedup)))
     if own := timing.optimized:
         claim = str(own.speedup) if receipt.outcome == "faster" else "inconclusive"
         rows.append(("with kernels", show_interval(own.time_ms), claim))

@@ -13,10 +13,9 @@ from orchestrator.workflow.drivers.files import check_destination
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "which", nargs="?", metavar="RUN", help="its id, folder or output folder (default: the newest interrupted)"
-    )
-    parser.add_argument("--out", type=path, metavar="DIR", help="write here instead of the run's own output folder")
+    add = parser.add_argument
+    add("which", nargs="?", metavar="RUN", help="its id, folder or output folder (default: the newest interrupted)")
+    add("--out", type=path, metavar="DIR", help="write here instead of the run's own output folder")
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:

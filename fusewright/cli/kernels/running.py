@@ -1,4 +1,4 @@
-"""Starting and carrying on a run, for the commands that do."""
+"""Starts, continues and reports a run, for `optimize`, `resume` and `bench`."""
 
 import argparse
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from agent_runtime.core.tool import Jobs, runner_tools
 from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.llm.prices import unpriced_models
 from agent_runtime.llm.settings import LlmSettings
-from fusewright.cli.llm_options import model_flags
+from fusewright.cli.llm_options import llm_flags
 from fusewright.cli.options import read_problem
 from fusewright.cli.tables import show_receipt
 from fusewright.local import start_runner
@@ -39,31 +39,31 @@ def new_run(
         file=str(file.resolve()),
         out=str(out.resolve()),
         airgap=args.airgap,
-        model_flags={} if args.airgap else model_flags(args),
+        model_flags={} if args.airgap else llm_flags(args),
         budget=dict(budget or {}),
         project=str(Path.cwd()),
         recalls=True,
         fresh=args.fresh,
         described=described,
     )
-    models_of(run)
+    llms_of(run)
     return RunFolder.create(runs_folder(), run)
 
 
-def models_of(run: Run) -> LlmSettings | str | None:
-    """Or why there are none. An air-gapped run does not so much as read the settings."""
+def llms_of(run: Run) -> LlmSettings | str | None:
+    """Returns the run's LLM settings, or why it has none. An air-gapped run does not even read the settings."""
     return None if run.airgap else ready_llms(run.model_flags, Path(run.project or "."))
 
 
 def carry_on(folder: RunFolder, runner: Jobs, out: Path, terminal: Terminal) -> Delivery:
-    llms = models_of(folder.run)
+    llms = llms_of(folder.run)
     if llms and not terminal.subject:
         announce(llms, terminal)
     return drive(folder, runner_tools(runner), out, terminal.observe, None if isinstance(llms, str) else llms)
 
 
 def announce(llms: LlmSettings | str, terminal: Terminal, scope: str = "") -> None:
-    """Say where the code will be sent and what may be spent, or why no model is used."""
+    """Say where the code will be sent and what may be spent, or why no LLM is used."""
     if isinstance(llms, str):
         terminal.log("models", f"the generator works alone, since {llms}")
         return
@@ -86,18 +86,16 @@ def finish(folder: RunFolder, out: Path, terminal: Terminal) -> int:
     except FusewrightError as error:
         if not (cost := Cost.of(use for uses in folder.record().uses.values() for use in uses)).calls:
             raise
-        advice = (
-            "; ".join([*getattr(error, "__notes__", ()), *[again] * folder.can_go_on]) or f"it was run {folder.run.id}"
-        )
-        terminal.fail(
-            type(error).__name__, f"{error}; {advice}", {"run_id": folder.run.id, "cost": cost.model_dump(mode="json")}
-        )
+        if folder.can_go_on:
+            error.add_note(again)
+        advice = "; ".join(getattr(error, "__notes__", ())) or f"it was run {folder.run.id}"
+        spent = {"run_id": folder.run.id, "cost": cost.model_dump(mode="json")}
+        terminal.fail(type(error).__name__, f"{error}; {advice}", spent)
         return error.exit_code
     document, shown = delivery.receipt.model_dump(mode="json"), show_receipt(delivery.receipt, out)
     if failure := delivery.failure:
-        terminal.fail(
-            type(failure).__name__, f"{failure}; {again}" if folder.can_go_on else str(failure), document, *shown
-        )
+        message = f"{failure}; {again}" if folder.can_go_on else str(failure)
+        terminal.fail(type(failure).__name__, message, document, *shown)
         return failure.exit_code
     terminal.result(document, *shown)
     return 0

@@ -33,18 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("problem", type=path, metavar="PROBLEM.py", help="a file with Model and get_inputs()")
     add("kernel", type=path, metavar="KERNEL.py", help="a file with ModelNew")
     add_check_options(parser)
-    add(
-        "--test",
-        type=_command,
-        metavar="COMMAND",
-        help="your own test, run last and unconfined; $FUSEWRIGHT_KERNEL names the kernel",
-    )
+    about_test = "your own test, run last and unconfined; $FUSEWRIGHT_KERNEL names the kernel"
+    add("--test", type=_command, metavar="COMMAND", help=about_test)
     add("--test-timeout", type=seconds, default=600.0, metavar="S", help="the limit on --test (default 600)")
-    add(
-        "--strength",
-        action="store_true",
-        help="put small faults into an accepted kernel, and report how many the gates find",
-    )
+    about_strength = "put small faults into an accepted kernel, and report how many the gates find"
+    add("--strength", action="store_true", help=about_strength)
     add("--mutants", type=_mutants, metavar="N", help=f"how many, which implies --strength (default {MUTANTS})")
     add_problem_options(parser)
 
@@ -105,7 +98,7 @@ def _as_before(problem: Problem, earlier: Earlier) -> Problem:
 
 
 def _reproducer(done: Review, terminal: Terminal) -> Path | None:
-    """The user's own test repeats itself."""
+    """Saves the script that repeats a rejection. A failure of the user's own test needs none."""
     failure = done.verdict.failure
     if not (done.reproducer and failure) or failure.gate == "anchor":
         return None

@@ -20,13 +20,11 @@ from fusewright.terminal import Terminal, plain
 from fusewright.transport import Stack, add_url
 from orchestrator.api.operations import messages
 
-FOLDER = Path("agents")
+FOLDER, ABOUT_FOLDER = Path("agents"), "a folder or a file (default: agents)"
 
 
 def _list_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", nargs="?", type=path, default=FOLDER, metavar="PATH", help="a folder or a file (default: agents)"
-    )
+    parser.add_argument("folder", nargs="?", type=path, default=FOLDER, metavar="PATH", help=ABOUT_FOLDER)
     parser.add_argument("--scope", choices=("read", "write", "external"), help="only those with this scope")
 
 
@@ -35,11 +33,8 @@ def _list(args: argparse.Namespace, terminal: Terminal) -> int:
     for file in passed_over(args.folder):
         terminal.show(f'{file} is taken for a helper module, since it has no `name = Agent("name", ...)`.')
     rows = [(c.name, c.description, ", ".join(c.scopes), ", ".join(c.tools), ", ".join(c.approve)) for c in cards]
-    shown = (
-        table(("agent", "does", "scopes", "tools", "asks before"), rows)
-        if rows
-        else plain(f"No agents in {args.folder}.")
-    )
+    headings = ("agent", "does", "scopes", "tools", "asks before")
+    shown = table(headings, rows) if rows else plain(f"No agents in {args.folder}.")
     terminal.result({"items": [card.model_dump(mode="json") for card in cards]}, shown)
     return 0
 
@@ -47,9 +42,7 @@ def _list(args: argparse.Namespace, terminal: Terminal) -> int:
 def _ask_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("agent", metavar="AGENT")
     parser.add_argument("message", nargs="+", metavar="TEXT")
-    parser.add_argument(
-        "--agents", type=path, default=FOLDER, metavar="PATH", help="a folder or a file (default: agents)"
-    )
+    parser.add_argument("--agents", type=path, default=FOLDER, metavar="PATH", help=ABOUT_FOLDER)
 
 
 def _ask(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -98,8 +91,8 @@ def _gist(step: Envelope) -> str:
         case "tool", {"tool": name, **rest}:
             told = f"failed: {rest['error']}" if rest.get("error") else f"-> {rest.get('result') or 'done'}"
             return f"{name} {clipped(rest.get('arguments') or '', 80)} {clipped(told, 200)}"
-        case "model", {"model": model, "duration_s": seconds, **rest}:
-            return f"{model}, {seconds:g} s" + f", {rest.get('error')}" * bool(rest.get("error"))
+        case "model", {"model": llm, "duration_s": seconds, **rest}:
+            return f"{llm}, {seconds:g} s" + (f", {rest['error']}" if rest.get("error") else "")
         case "approval" | "decision", {"tool": name, "state": state}:
             return f"{name}, {state}" if step.payload_type == "decision" else f"{name} ({step.id})"
     return clipped(str(step.payload.get("message") or json.dumps(step.payload)), 200)

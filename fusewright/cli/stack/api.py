@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.errors import InputError
-from agent_runtime.text import decoded
+from agent_runtime.text import utf8_text
 from fusewright.terminal import Terminal
 from fusewright.transport import Stack, add_url
 from gpu_runner.problem.source import read_source
@@ -25,31 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, operation in OPERATIONS.items():
         own = choices.add_parser(
             name.replace("_", "-"),
-            aliases=[name] * ("_" in name),
+            aliases=[name] if "_" in name else [],
             help=operation.summary,
             description=operation.summary,
             epilog=_FILES,
             allow_abbrev=False,
         )
         for key, field in operation.takes.model_fields.items():
-            given: dict[str, Any] = {"type": partial(_value, field), "help": field.description}
+            flag, dest, required = f"--{key.replace('_', '-')}", f"arguments.{key}", field.is_required()
             if f"{{{key}}}" in operation.path:
-                own.add_argument(f"arguments.{key}", metavar=key.upper(), help=field.description)
+                own.add_argument(dest, metavar=key.upper(), help=field.description)
             elif field.annotation is bool:
-                own.add_argument(
-                    f"--{key.replace('_', '-')}",
-                    dest=f"arguments.{key}",
-                    action=argparse.BooleanOptionalAction,
-                    required=field.is_required(),
-                )
+                own.add_argument(flag, dest=dest, required=required, action=argparse.BooleanOptionalAction)
             else:
-                own.add_argument(
-                    f"--{key.replace('_', '-')}",
-                    dest=f"arguments.{key}",
-                    metavar="VALUE",
-                    required=field.is_required(),
-                    **given,
-                )
+                read = partial(_value, field)
+                own.add_argument(flag, dest=dest, required=required, metavar="VALUE", type=read, help=field.description)
         add_url(own)
         own.add_argument("--json", action="store_true", help="print even a file as JSON")
 
@@ -74,7 +64,7 @@ def _value(field: FieldInfo, text: str) -> Any:
     elif text.startswith("@"):
         path = Path(text[1:]).expanduser()
         try:
-            text = read_source(path) if path.suffix == ".py" else decoded(path.read_bytes())
+            text = read_source(path) if path.suffix == ".py" else utf8_text(path.read_bytes(), path)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read {path}: {error}") from None
     if field.annotation in (str, str | None):

@@ -1,4 +1,4 @@
-"""`backup` and `restore`."""
+"""Commands that back a stack's data up, and restore it."""
 
 import argparse
 import contextlib
@@ -9,8 +9,8 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from agent_runtime.bus.connection import BusError, Connection
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.process import home
 from agent_runtime.units import counted
@@ -18,10 +18,10 @@ from fusewright.cli.command import Command
 from fusewright.cli.options import path
 from fusewright.cli.redis_options import add_redis_options, redis_url_from
 from fusewright.terminal import Terminal, plain
+from orchestrator.os_errors import reported_as
 from orchestrator.settings import BACKUP_URL
-
-if TYPE_CHECKING:
-    from agent_runtime.bus.connection import Connection
+from orchestrator.storage.backup import back_up
+from orchestrator.storage.restore import restore
 
 STREAM = Path("-")
 
@@ -33,15 +33,11 @@ def _arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def _connected(args: argparse.Namespace) -> "Iterator[Connection]":
-    from agent_runtime.bus.connection import BusError, Connection  # Late, since most commands need no Redis.
+def _connected(args: argparse.Namespace) -> Iterator[Connection]:
 
     stored = (args.data or home() / "stack") / "secrets/backup.url"
-    try:
+    with reported_as(f"cannot read {stored}", "start `fusewright up`, or give --data or --redis-url"):
         url = (None if args.data and not args.redis_url else redis_url_from(args, BACKUP_URL)) or stored.read_text()
-    except OSError as error:
-        advice = "start `fusewright up`, or give --data or --redis-url"
-        raise InputError(f"cannot read {stored}: {error.strerror}; {advice}") from None
     (connection := Connection(url)).check_access()
     try:
         yield connection
@@ -50,7 +46,6 @@ def _connected(args: argparse.Namespace) -> "Iterator[Connection]":
 
 
 def _backup(args: argparse.Namespace, terminal: Terminal) -> int:
-    from orchestrator.storage.backup import back_up
 
     if args.file == STREAM and (args.json or sys.stdout.isatty()):
         raise InputError("a backup is binary, and needs the standard output to itself; with Compose, use `exec -T`")
@@ -58,34 +53,36 @@ def _backup(args: argparse.Namespace, terminal: Terminal) -> int:
         if args.file == STREAM:
             terminal.log("backup", _held(back_up(connection, sys.stdout.buffer)))
             return 0
-        try:
-            # Readable by its owner only, and in place of an earlier one only once it is whole.
-            with tempfile.TemporaryDirectory(dir=args.file.parent, prefix=".backup-") as folder:
-                with open(os.open(staged := Path(folder, "new"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                    counts = back_up(connection, file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                staged.replace(args.file)
-        except OSError as error:
-            raise InputError(f"cannot write {args.file}: {error.strerror}") from None
+        with reported_as(f"cannot write {args.file}"):
+            counts = _back_up_to(args.file, connection)
     terminal.result({"file": str(args.file), "keys": counts}, plain(f"Wrote {args.file}: {_held(counts)}."))
     return 0
 
 
+def _back_up_to(path: Path, connection: Connection) -> Counter[str]:
+    """Only its owner can read the file, and it replaces an earlier one only once it is whole."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".backup-") as folder:
+        with open(os.open(staged := Path(folder, "new"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            counts = back_up(connection, file)
+            file.flush()
+            os.fsync(file.fileno())
+        staged.replace(path)
+    return counts
+
+
 def _restore(args: argparse.Namespace, terminal: Terminal) -> int:
-    from orchestrator.storage.restore import restore
 
     name = "the standard input" if args.file == STREAM else str(args.file)
-    with _connected(args) as connection, tempfile.TemporaryFile() as copy:  # It is read more than once.
-        try:
-            with contextlib.nullcontext(sys.stdin.buffer) if args.file == STREAM else args.file.open("rb") as given:
-                shutil.copyfileobj(given, copy)
-        except OSError as error:
-            raise InputError(f"cannot read {name}: {error.strerror}") from None
+    with _connected(args) as connection, contextlib.ExitStack() as files:
+        copy = files.enter_context(tempfile.TemporaryFile())  # It is read more than once.
+        with reported_as(f"cannot read {name}"):
+            given = sys.stdin.buffer if args.file == STREAM else files.enter_context(args.file.open("rb"))
+            shutil.copyfileobj(given, copy)
         held, added, messages = restore(connection, copy, name)
     told = f"Restored {_held(added)}, and {counted(messages, 'message')} still to be answered."
     told = told if added or messages else "Nothing was restored."
-    told += f" Already there: {_held(held - added)}." * (held != added)
+    if held != added:
+        told += f" Already there: {_held(held - added)}."
     terminal.result({"keys": held, "added": added, "messages": messages}, plain(told))
     return 0
 

@@ -11,6 +11,8 @@ from fusewright.transport import Stack, add_url
 from orchestrator.api.operations import fleet
 from orchestrator.api.operations.base import Operation
 
+ANY_NAME, GROUP = "a replica, deployment, team or pool", "a deployment, team or pool"
+
 
 def _replicas(text: str) -> dict[str, int]:
     if not (found := re.fullmatch(r"(\d+)(?:\s*(?:-|\.\.|:)\s*(\d+))?", text.strip())):
@@ -18,7 +20,7 @@ def _replicas(text: str) -> dict[str, int]:
     return {"min": int(found[1]), "max": int(found[2] or found[1])}
 
 
-def _name(parser: argparse.ArgumentParser, kinds: str = "a replica, deployment, team or pool") -> None:
+def _name(parser: argparse.ArgumentParser, kinds: str) -> None:
     parser.add_argument("name", metavar="NAME", help=kinds)
     add_url(parser)
 
@@ -52,33 +54,25 @@ def _scale_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _scale(args: argparse.Namespace, terminal: Terminal) -> int:
     scaled = Stack.find(args.url).call(fleet.scale_deployment, {"name": args.name, **args.replicas})
-    terminal.result(
-        scaled, plain(f"Scaling {scaled['name']} to {'-'.join(map(str, dict.fromkeys(args.replicas.values())))}.")
-    )
+    bounds = "-".join(map(str, dict.fromkeys(args.replicas.values())))
+    terminal.result(scaled, plain(f"Scaling {scaled['name']} to {bounds}."))
     return 0
 
 
-def _act(operation: Operation[fleet.Affected], doing: str, args: argparse.Namespace, terminal: Terminal) -> int:
-    affected = Stack.find(args.url).call(operation, {"name": args.name})
-    terminal.result(affected, plain(f"{doing} {', '.join(affected['names']) or 'no replicas'}."))
-    return 0
+def _by_name(name: str, about: str, operation: Operation[fleet.Affected], doing: str, kinds: str = ANY_NAME) -> Command:
+    def run(args: argparse.Namespace, terminal: Terminal) -> int:
+        affected = Stack.find(args.url).call(operation, {"name": args.name})
+        terminal.result(affected, plain(f"{doing} {', '.join(affected['names']) or 'no replicas'}."))
+        return 0
+
+    return Command(name, about, partial(_name, kinds=kinds), run)
 
 
 COMMANDS = (
     Command("create", "Add a deployment to a team, or a standalone agent.", _create_arguments, _create),
     Command("scale", "Set a deployment's replicas.", _scale_arguments, _scale),
-    Command("start", "Start what was stopped.", _name, partial(_act, fleet.start_agent, "Starting")),
-    Command(
-        "stop",
-        "Stop replicas once their work is done; their mail waits.",
-        _name,
-        partial(_act, fleet.stop_agent, "Stopping"),
-    ),
-    Command("restart", "Replace replicas, one at a time.", _name, partial(_act, fleet.restart_agent, "Restarting")),
-    Command(
-        "delete",
-        "Remove deployments; their mail goes to the pool.",
-        partial(_name, kinds="a deployment, team or pool"),
-        partial(_act, fleet.delete_deployment, "Deleting"),
-    ),
+    _by_name("start", "Start what was stopped.", fleet.start_agent, "Starting"),
+    _by_name("stop", "Stop replicas once their work is done; their mail waits.", fleet.stop_agent, "Stopping"),
+    _by_name("restart", "Replace replicas, one at a time.", fleet.restart_agent, "Restarting"),
+    _by_name("delete", "Remove deployments; their mail goes to the pool.", fleet.delete_deployment, "Deleting", GROUP),
 )

@@ -1,6 +1,7 @@
 """Serve the operations and the agents as MCP tools, with or without a running stack."""
 
 import argparse
+import contextlib
 import importlib.util
 
 from agent_runtime.errors import UndecidedError
@@ -26,9 +27,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     from fusewright.mcp.server import serve_http, serve_stdio
     from fusewright.mcp.tools import Toolset
 
-    allowed = {"read", *(["run"] * args.allow_run), *(["write"] * args.allow_write)}
+    allowed = [access for access, on in (("read", True), ("run", args.allow_run), ("write", args.allow_write)) if on]
     terminal.settle()
-    with Toolset(allowed, args.url, args.local) as tools:
+    with contextlib.closing(Toolset(allowed, args.url, args.local)) as tools:
         if args.http:
             serve_http(tools, args.port, terminal)
         else:

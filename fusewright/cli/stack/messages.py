@@ -12,6 +12,7 @@ from rich.console import RenderableType
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.contracts.messages import Optimize, Optimized
 from agent_runtime.errors import CancelledError, InputError, NotFoundError, UndecidedError
+from agent_runtime.text import utf8_text
 from fusewright.cli.command import Command
 from fusewright.cli.kernels.verify import add_check_options, read_request
 from fusewright.cli.llm_options import add_run_options, budget_flags
@@ -38,16 +39,15 @@ def _result_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _send_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("agent", metavar="AGENT", help="a pool or a replica")
-    parser.add_argument("message", nargs="*", metavar="TEXT", help="a chat message")
-    parser.add_argument("--problem", type=path, metavar="PROBLEM.py", help="send it as `optimize`, unless --type says")
-    parser.add_argument("--kernel", type=path, metavar="KERNEL.py", help="with --problem, send both as `verify`")
-    parser.add_argument("--type", metavar="T", help="the payload's type")
-    parser.add_argument("--payload", metavar="JSON|@FILE", help="the payload, or options to add to it")
-    parser.add_argument(
-        "--session", metavar="NAME", help="with the planner or your own agent, the conversation to continue"
-    )
-    parser.add_argument("--id", help="sending the same id again does not repeat the work")
+    add = parser.add_argument
+    add("agent", metavar="AGENT", help="a pool or a replica")
+    add("message", nargs="*", metavar="TEXT", help="a chat message")
+    add("--problem", type=path, metavar="PROBLEM.py", help="send it as `optimize`, unless --type says")
+    add("--kernel", type=path, metavar="KERNEL.py", help="with --problem, send both as `verify`")
+    add("--type", metavar="T", help="the payload's type")
+    add("--payload", metavar="JSON|@FILE", help="the payload, or options to add to it")
+    add("--session", metavar="NAME", help="with the planner or your own agent, the conversation to continue")
+    add("--id", help="sending the same id again does not repeat the work")
     add_problem_options(parser)
     add_check_options(parser)
     add_run_options(parser)
@@ -65,9 +65,8 @@ def _send(args: argparse.Namespace, terminal: Terminal) -> int:
         check_destination(args.out)
     stack = Stack.find(args.url)
     message = {"id": args.id, "sender": "cli", "payload_type": kind, "payload": payload | _object(args.payload)}
-    return _follow(
-        stack, stack.call(messages.send_message, {"name": args.agent, "wait_s": 0, **message}), args, terminal
-    )
+    answer = stack.call(messages.send_message, {"name": args.agent, "wait_s": 0, **message})
+    return _follow(stack, answer, args, terminal)
 
 
 def _from_files(kind: str, args: argparse.Namespace) -> dict[str, Any]:
@@ -99,7 +98,9 @@ def _refuse_unused(
 
 def _object(text: str | None) -> dict[str, Any]:
     try:
-        given = json.loads(Path(text[1:]).read_bytes() if text.startswith("@") else text) if text else {}
+        if text and text.startswith("@"):
+            text = utf8_text(Path(text[1:]).read_bytes(), text[1:]) or "null"
+        given = json.loads(text or "{}")
     except (OSError, ValueError) as error:
         raise InputError(f"--payload: {error}") from None
     if not isinstance(given, dict):
@@ -145,9 +146,7 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
         terminal.result(reply.model_dump(), *show_receipt(result.receipt, out))
         return 0
     reply.raise_if_error()
-    gist = next(
-        (reply.payload[key] for key in ("message", "diagnosis", "reason", "sketch") if reply.payload.get(key)), None
-    )
+    gist = next(filter(None, map(reply.payload.get, ("message", "diagnosis", "reason", "sketch"))), None)
     terminal.result(reply.model_dump(), plain(gist or json.dumps(reply.payload, indent=2)))
     return int(reply.payload.get("finding") == "rejected" or reply.payload.get("outcome", "done") != "done")
 
@@ -190,9 +189,8 @@ def _cancel_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _cancel(args: argparse.Namespace, terminal: Terminal) -> int:
     answer = Stack.find(args.url).call(messages.cancel, {"message_id": args.id})
-    terminal.result(
-        answer, plain(f"Cancelling {args.id}." if answer["cancelled"] else f"{args.id} had already finished.")
-    )
+    told = f"Cancelling {args.id}." if answer["cancelled"] else f"{args.id} had already finished."
+    terminal.result(answer, plain(told))
     return 0
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 import signal
 
+from agent_runtime.bus.connection import Connection
 from agent_runtime.errors import InputError
 from agent_runtime.process import REDIS_CA, REDIS_URL, log_to_stderr
 from fusewright.cli.redis_options import add_redis_options, redis_url_from
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    from agent_runtime.bus.connection import Connection  # Late, since most commands need no Redis.
+    # Late, since the runner's service may load torch.
     from gpu_runner.service.joining import claim_name, is_in_the_clear
     from gpu_runner.service.serve import Service
 
@@ -33,9 +34,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         service = Service(connection, name, runner)
         worker = service.worker
         worker.alone_s = math.inf  # Nothing would start it again.
-        terminal.result(
-            {"name": name, "offers": [o.model_dump(mode="json") for o in worker.offers]}, plain(str(service))
-        )
+        offers = [offer.model_dump(mode="json") for offer in worker.offers]
+        terminal.result({"name": name, "offers": offers}, plain(str(service)))
         log_to_stderr()
         logging.root.addHandler(worker.recent_log)
 

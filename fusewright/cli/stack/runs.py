@@ -15,10 +15,9 @@ LISTED = 50
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", nargs="?", metavar="RUN", help="show this run's trace")
-    parser.add_argument(
-        "--local", action="store_true", help="the runs of `optimize` and `bench`, even if a stack is up"
-    )
+    add = parser.add_argument
+    add("id", nargs="?", metavar="RUN", help="show this run's trace")
+    add("--local", action="store_true", help="the runs of `optimize` and `bench`, even if a stack is up")
     add_url(parser)
 
 

@@ -10,25 +10,23 @@ from agent_runtime.process import home, take_secret
 from fusewright.cli.options import path
 from fusewright.terminal import Terminal, plain
 from fusewright.transport import signpost
+from orchestrator.os_errors import reported_as
 from orchestrator.settings import DEFAULT_PORT, TOKEN
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--port", type=int, default=DEFAULT_PORT, metavar="N", help=f"on loopback (default {DEFAULT_PORT}; 0 picks one)"
     )
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--redis-url", metavar="URL", help="use this Redis, with no ACLs, instead of starting one")
-    add(
+    one = parser.add_mutually_exclusive_group().add_argument
+    one("--redis-url", metavar="URL", help="use this Redis, with no ACLs, instead of starting one")
+    one(
         "--runners", metavar="HOST[:PORT]", help="let runners on other machines join over TLS, by this name (port 6380)"
     )
-    parser.add_argument("--data", type=path, metavar="DIR", help="for Redis's data, secrets and logs")
-    parser.add_argument(
-        "--fleet", type=path, metavar="FILE", help="a fleet file, followed as it changes (default: one of each)"
-    )
-    parser.add_argument(
-        "--agents", type=path, metavar="DIR", help="your own agents, reloaded as they change (default: agents)"
-    )
+    add("--data", type=path, metavar="DIR", help="for Redis's data, secrets and logs")
+    add("--fleet", type=path, metavar="FILE", help="a fleet file, followed as it changes (default: one of each)")
+    add("--agents", type=path, metavar="DIR", help="your own agents, reloaded as they change (default: agents)")
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -46,12 +44,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         stack.start()
-        try:
+        with reported_as(f"cannot write {signpost()}"):
             signpost().parent.mkdir(parents=True, exist_ok=True)
             write_secret(signpost(), stack.link)
-        except OSError as error:
-            raise InputError(f"cannot write {signpost()}: {error.strerror}") from None
-        client = (args.redis_url and "your URL") or f'"$(cat {shlex.quote(str(stack.secrets / "client.url"))})"'
+        client = "your URL" if args.redis_url else f'"$(cat {shlex.quote(str(stack.secrets / "client.url"))})"'
         if tls_endpoint:
             client += f" --cacert {shlex.quote(str(stack.secrets / CERTIFICATE))}"
         lines = [f"Dashboard:   {stack.link}", f"The bus:     redis-cli -u {client}", f"Logs:        {data}"]
@@ -65,11 +61,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     except KeyboardInterrupt:
         terminal.log("stack", "stopping")
     finally:
-        for number in (
-            signal.SIGINT,
-            signal.SIGTERM,
-            signal.SIGHUP,
-        ):  # A second Ctrl-C must not leave half of it running.
+        # A second Ctrl-C must not leave half of it running.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         if signpost().exists() and signpost().read_text() == stack.link:
             signpost().unlink()

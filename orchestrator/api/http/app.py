@@ -74,7 +74,7 @@ def application(
 
 
 def _rate_limit(producer: Producer) -> Callable[[], int]:
-    """Read on the event loop, so at most once a second, and much more seldom while Redis is failing."""
+    """Returns a cached reader of the limit. It runs on the event loop, so it seldom asks Redis, least when it fails."""
     limit, due = DEFAULTS.requests_per_minute, 0.0
 
     def current() -> int:

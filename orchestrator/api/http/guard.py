@@ -1,4 +1,4 @@
-"""What every request must pass before anything is read of it: Host, Origin, the token, its size and the rate."""
+"""Checks each request before its body is read: Host, Origin, the token, its size and the rate."""
 
 import hmac
 import ipaddress
@@ -19,9 +19,8 @@ USUAL_HOSTS = ("localhost", "orchestrator")
 
 
 def refusal(status: int, kind: str, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
-    return JSONResponse(
-        {"error": {"kind": kind, "message": message.encode(errors="replace").decode()}}, status, headers
-    )
+    error = {"kind": kind, "message": message.encode(errors="replace").decode()}
+    return JSONResponse({"error": error}, status, headers)
 
 
 @dataclass
@@ -45,14 +44,10 @@ class Guard:
             return None
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if not self._is_ours(host):
-            return refusal(
-                403, "InputError", f"this server does not answer to {host[:100]!r}; add it to FUSEWRIGHT_HOSTS"
-            )
-        if origin is not None and origin.lower() not in (
-            f"http://{host}",
-            f"https://{host}",
-            *(f"https://{name}" for name in self.hosts),
-        ):
+            advice = f"this server does not answer to {host[:100]!r}; add it to FUSEWRIGHT_HOSTS"
+            return refusal(403, "InputError", advice)
+        own_origins = (f"http://{host}", f"https://{host}", *(f"https://{name}" for name in self.hosts))
+        if origin is not None and origin.lower() not in own_origins:
             return refusal(403, "InputError", f"requests from a page at {origin[:100]!r} are refused")
         if path in self.open_paths:
             return None
@@ -81,9 +76,5 @@ class Guard:
         if self._count <= (most := self.requests_per_minute()):
             return None
         wait_s = math.ceil(self._window + 60 - now)
-        return refusal(
-            429,
-            "BusyError",
-            f"over the limit of {most} requests a minute; wait {wait_s} s",
-            {"Retry-After": str(wait_s)},
-        )
+        advice = f"over the limit of {most} requests a minute; wait {wait_s} s"
+        return refusal(429, "BusyError", advice, {"Retry-After": str(wait_s)})

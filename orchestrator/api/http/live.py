@@ -17,7 +17,7 @@ MOST_LISTENERS, TICK_S, STATUS_S = 64, 0.25, 1.0
 
 
 class Live:
-    """However many listen, the status is read once a second."""
+    """Serves the event stream. However many clients listen, the status is read once a second."""
 
     def __init__(self, producer: Producer) -> None:
         self._store, self._journal = FleetStore(producer), Journal(producer.connection)

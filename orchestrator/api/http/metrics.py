@@ -17,9 +17,8 @@ def exposition(status: Status) -> bytes:
 
 
 def _family(name: str, about: str, labels: Sequence[str], samples: Samples) -> Metric:
-    made = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
-        f"fusewright_{name}", about, labels=labels
-    )
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    made = kind(f"fusewright_{name}", about, labels=labels)
     for values, value in samples:
         if value is not None:
             made.add_metric(values, value)
@@ -61,6 +60,5 @@ class _Snapshot(Collector):
             ("model_tokens_total", "Their tokens.", "tokens"),
             ("model_cost_usd_total", "Their cost, for models that have a price in the settings.", "usd"),
         ):
-            yield _family(
-                name, about, ["pool"], (([pool], getattr(spent, field)) for pool, spent in status.spending.items())
-            )
+            pools = (([pool], getattr(spent, field)) for pool, spent in status.spending.items())
+            yield _family(name, about, ["pool"], pools)

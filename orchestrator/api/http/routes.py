@@ -57,10 +57,8 @@ def add_route(app: FastAPI, producer: Producer, operation: Operation[Any]) -> No
         if waits and isinstance(result, Pending):
             result = await _awaited(producer, result, arguments[WAIT])
         if isinstance(result, File):  # Never as a page: it holds submitted code, and this origin holds the token.
-            headers = {
-                "Content-Disposition": f'attachment; filename="{result.name}"',
-                "X-Content-Type-Options": "nosniff",
-            }
+            disposition = f'attachment; filename="{result.name}"'
+            headers = {"Content-Disposition": disposition, "X-Content-Type-Options": "nosniff"}
             return Response(result.text.encode(errors="replace"), headers=headers, media_type="text/plain")
         status = 202 if isinstance(result, Pending) else operation.status
         return Response(result.model_dump_json(), status, media_type="application/json")
@@ -69,8 +67,12 @@ def add_route(app: FastAPI, producer: Producer, operation: Operation[Any]) -> No
     first = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Request)
     endpoint.__signature__ = inspect.Signature([first, *own])  # type: ignore[attr-defined]
     responses = refusals()
-    responses |= {202: {"model": Pending, "description": "Accepted, with no result yet."}} if waits else {}
-    responses |= {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}} if operation.returns is File else {}
+    if waits:
+        responses[202] = {"model": Pending, "description": "Accepted, with no result yet."}
+    answer: dict[str, Any] = {"response_model": operation.returns}
+    if operation.returns is File:
+        responses[200] = {"content": {"text/plain": {"schema": {"type": "string"}}}}
+        answer = {"response_class": Response, "response_model": None}
     body = {"requestBody": {"content": {"application/json": {"schema": Outgoing.model_json_schema()}}}}
     app.add_api_route(
         operation.path,
@@ -82,11 +84,7 @@ def add_route(app: FastAPI, producer: Producer, operation: Operation[Any]) -> No
         status_code=operation.status,
         responses=responses,
         openapi_extra=body if is_lenient else None,
-        **(
-            {"response_class": Response, "response_model": None}
-            if operation.returns is File
-            else {"response_model": operation.returns}
-        ),
+        **answer,
     )
 
 
@@ -104,7 +102,7 @@ def _placed(operation: Operation[Any], parameter: inspect.Parameter) -> inspect.
 
 
 async def _awaited(producer: Producer, pending: Pending, wait_s: float) -> Any:
-    """Here and not in the operation, so that waiting holds no thread."""
+    """Polls for the result. The route does this, and not the operation, so that waiting holds no thread."""
     deadline, pause_s = time.monotonic() + wait_s, 0.002
     while isinstance(found := await asyncio.to_thread(get_result.function, producer, pending.id), Pending):
         if time.monotonic() >= deadline:

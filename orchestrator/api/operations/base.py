@@ -17,14 +17,14 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Access = Literal["read", "write", "run"]
 """`write` changes the stack; `run` can also execute submitted code or spend money."""
-BODY, KEY, WAIT, TEAM = "body", "idempotency_key", "wait_s", "team"
+BODY, KEY, WAIT, TENANT = "body", "idempotency_key", "wait_s", "team"
 """Parameters that each surface treats in its own way."""
 
 Offset = Annotated[int, Field(ge=0, le=10**9)]
 Limit = Annotated[int, Field(ge=1, le=1000)]
 Wait = Annotated[float, Field(ge=0, le=60, description="Seconds to wait for the result.")]
 Key = Annotated[str | None, Field(max_length=2000, description="Sending the same key again does not repeat the work.")]
-Team = Annotated[str | None, Field(max_length=200, description="Whose work it is. Teams take turns on the runners.")]
+Tenant = Annotated[str | None, Field(max_length=200, description="Whose work it is. Teams take turns on the runners.")]
 
 
 class Page(Contract, Generic[Item]):
@@ -37,7 +37,7 @@ class Page(Contract, Generic[Item]):
 
 
 class Pending(Contract):
-    """Accepted, with no result yet."""
+    """A message that has been accepted, and has no result yet."""
 
     id: str
 
@@ -92,7 +92,7 @@ class Operation(Generic[Result]):
 
     @cached_property
     def takes(self) -> type[BaseModel]:
-        """Every argument by name, with the body's fields among them. This is how all but HTTP see it."""
+        """The schema of all its arguments, with the body's fields among them, as the client, CLI and MCP see it."""
         fields: dict[str, Any] = {}
         for name, p in self.parameters.items():
             if name == BODY:
@@ -109,7 +109,7 @@ class Operation(Generic[Result]):
         return create_model(self.name, **fields)
 
     def split(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        """The named parameters and the body. Values are left for whoever runs it to check."""
+        """Returns the named parameters and the body. Their values are checked where the operation runs."""
         known = self.takes.model_fields
         if unknown := [name for name in arguments if name not in known]:
             raise InputError(f"{self.name} has no `{unknown[0]}`; it takes {', '.join(known) or 'nothing'}")
@@ -120,7 +120,7 @@ class Operation(Generic[Result]):
         return named, {name: value for name, value in given.items() if name not in named} if self.body else None
 
     def bind(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """What `function` takes, checked."""
+        """Checks the arguments, and returns them as `function` takes them."""
         named, body = self.split(arguments)
         try:
             checked = self._named.model_validate(named).model_dump(exclude_unset=True)

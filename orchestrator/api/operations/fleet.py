@@ -20,7 +20,7 @@ class Affected(Contract):
 
 
 class Changes(Declared):
-    """What is left out stays as it is."""
+    """Changes to a deployment. What is left out stays as it is."""
 
     replicas: Annotated[Scaling, CountOrRange] | None = None
     limits: dict[Literal["memory", "cpus", "gpus", "pids"], str | float | None] | None = Field(
@@ -30,7 +30,7 @@ class Changes(Declared):
 
 
 def _noted(producer: Producer, doing: str, names: list[str]) -> Affected:
-    Journal(producer.connection).event("fleet", ", ".join(names[:5]) + " and others" * (len(names) > 5), doing)
+    Journal(producer.connection).event("fleet", ", ".join(names[:5]) + (" and others" if names[5:] else ""), doing)
     return Affected(names=names)
 
 

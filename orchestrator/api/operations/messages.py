@@ -14,7 +14,7 @@ from agent_runtime.contracts.messages import Cancelled
 from agent_runtime.errors import NotFoundError
 from orchestrator.api.dead_letters import DeadLetters, ExplainedLetter
 from orchestrator.api.intake import submit
-from orchestrator.api.operations.base import Key, Limit, Offset, Page, Pending, Team, Wait, operation
+from orchestrator.api.operations.base import Key, Limit, Offset, Page, Pending, Tenant, Wait, operation
 
 
 class Outgoing(Contract):
@@ -38,7 +38,7 @@ class Decision(Contract):
 
 @operation("POST", "/v1/agents/{name}/messages", "run")
 def send_message(
-    producer: Producer, name: str, body: Outgoing, idempotency_key: Key = None, wait_s: Wait = 30, team: Team = None
+    producer: Producer, name: str, body: Outgoing, idempotency_key: Key = None, wait_s: Wait = 30, team: Tenant = None
 ) -> Envelope | Pending:
     """Send a message to a pool, a replica or a standalone agent."""
     sent = submit(producer, name, {"team": team, **vars(body), **(body.model_extra or {})}, idempotency_key)
@@ -97,11 +97,7 @@ def decide_approval(producer: Producer, approval_id: str, body: Decision) -> App
     """Allow or refuse it. The first answer stands. Allowing a reference that the planner wrote starts its run."""
     decided = Approvals(producer).decide(approval_id, body.approve)
     if decided.state == "approved" and decided.tool == "optimize" and not decided.message:
-        started = submit(
-            producer,
-            PLANNER.name,
-            {"message": f"confirm {decided.id}", "sender": "approval"},
-            f"{decided.id[:190]}.run",
-        )
+        confirmation = {"message": f"confirm {decided.id}", "sender": "approval"}
+        started = submit(producer, PLANNER.name, confirmation, f"{decided.id[:190]}.run")
         return decided.model_copy(update={"started": started})
     return decided

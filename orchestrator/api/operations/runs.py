@@ -1,6 +1,6 @@
 """Operations that make and judge kernels, and that read what came of it."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
 
@@ -16,7 +16,7 @@ from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import InputError
 from orchestrator.api.history import History
 from orchestrator.api.intake import check_depth, submit
-from orchestrator.api.operations.base import File, Key, Limit, Offset, Page, Pending, Team, Wait, operation
+from orchestrator.api.operations.base import File, Key, Limit, Offset, Page, Pending, Tenant, Wait, operation
 from orchestrator.storage.run_store import RunSummary
 from orchestrator.storage.verdict_store import VerdictStore, VerdictSummary
 from orchestrator.views.report import DASHBOARD, FileName, file_of
@@ -69,21 +69,14 @@ class RunDetail(Contract):
     trace: list[Envelope]
 
 
-def _submitted(
-    producer: Producer,
-    agent: str,
-    kind: Literal["optimize", "verify"],
-    payload: Contract,
-    key: str | None,
-    team: str | None,
-) -> Pending:
-    fields = {"sender": "api", "payload_type": kind, "payload": payload.model_dump(mode="json", exclude_defaults=True)}
-    return Pending(id=str(submit(producer, agent, fields | {"team": team}, key)))
+def _submitted(producer: Producer, agent: str, kind: str, body: Contract, key: Key, tenant: Tenant) -> Pending:
+    fields = {"sender": "api", "payload_type": kind, "payload": body.model_dump(mode="json", exclude_defaults=True)}
+    return Pending(id=str(submit(producer, agent, fields | {"team": tenant}, key)))
 
 
 @operation("POST", "/runs", "run")
 def optimize(
-    producer: Producer, body: Order, idempotency_key: Key = None, wait_s: Wait = 0, team: Team = None
+    producer: Producer, body: Order, idempotency_key: Key = None, wait_s: Wait = 0, team: Tenant = None
 ) -> Envelope | Pending:
     """Turn a problem's text into a verified kernel and its receipt. Uses models if they are set up, unless `airgap`."""
     check_depth(body.set)
@@ -119,7 +112,7 @@ def download(history: History, run_id: str, name: FileName) -> File:
 
 @operation("POST", "/verdicts", "run")
 def verify(
-    producer: Producer, body: Verify, idempotency_key: Key = None, wait_s: Wait = 0, team: Team = None
+    producer: Producer, body: Verify, idempotency_key: Key = None, wait_s: Wait = 0, team: Tenant = None
 ) -> Envelope | Pending:
     """Judge anyone's kernel against a problem. A rejection is a result, with its gate and its cause."""
     return _submitted(producer, VERIFIER.name, "verify", body.request(), idempotency_key, team)

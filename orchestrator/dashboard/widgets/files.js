@@ -10,11 +10,10 @@ async function bytesOf(file) {
 
 export async function textOf(file) {
   const bytes = await bytesOf(file);
-  const encoding = { 0xff: "utf-16le", 0xfe: "utf-16be" }[bytes[0]] ?? "utf-8";
   try {
-    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+    return new TextDecoder("utf-8", { fatal: true }).decode(bytes);
   } catch {
-    return new TextDecoder("windows-1252").decode(bytes);
+    throw new Error(`${file.name} is not UTF-8; save it as UTF-8, and choose it again.`);
   }
 }
 

@@ -1,1 +1,1 @@
-"""What starts replicas: Docker, or local processes."""
+"""What starts replicas: local processes, Docker or Kubernetes. Of the fleet, a backend knows only `spec`."""

@@ -14,35 +14,37 @@ class BackendError(Exception):
 
 @dataclass(frozen=True)
 class Found:
+    """A replica as its backend finds it."""
+
     name: str
     handle: str
     revision: str
     running: bool
     is_settled: bool = True
-    """Like the two below, it comes from a backend that supervises: whether the revision is the one that runs."""
+    """Whether `revision` is the one that runs. Only a backend that supervises sets this and the two below."""
     restarts: int = 0
     trouble: str = ""
 
 
 class Backend(Protocol):
     supervises: bool
-    """It restarts a replica that has died or is stuck, and `launch` changes one that exists."""
+    """Whether the backend itself restarts a dead or stuck replica. Its `launch` then updates one that exists."""
 
     def list(self) -> dict[str, Found]: ...
 
     def fingerprint(self, deployment: Deployment) -> str:
-        """Changes when a replica launched now would differ from an earlier one of the same spec."""
+        """Returns text that changes when a replica launched now would differ from an earlier one of the same spec."""
 
     def launch(self, name: str, deployment: Deployment, revision: str) -> None: ...
 
     def drain(self, found: Found) -> None:
-        """Ask it to finish its work and exit."""
+        """Asks the replica to finish its work and exit."""
 
     def remove(self, found: Found) -> None:
-        """Kill it if need be, and leave nothing of it."""
+        """Kills the replica if need be, and leaves nothing of it."""
 
     def explain(self, found: Found) -> str:
-        """Why it ended."""
+        """Returns why the replica ended."""
 
 
 @runtime_checkable
@@ -53,24 +55,18 @@ class KeepsOutput(Protocol):
 
 
 def remove_all(backend: Backend) -> None:
-    """With no draining: what they had in hand is delivered again on the next start."""
+    """Removes every replica without draining. Their unfinished messages are delivered again on the next start."""
     for found in backend.list().values():
         show_life()
         backend.remove(found)
 
 
 def arguments(name: str, deployment: Deployment) -> list[str]:
-    """For Python."""
+    """Returns the arguments to `python` that start the replica."""
     place = f"--team={deployment.team}" if deployment.team else "--standalone"
     if deployment.type == keys.RUNNER:
         return ["-P", "-m", "gpu_runner.service.serve", name]
-    return [
-        "-P",
-        "-m",
-        "agent_runtime.service.serve",
-        name,
-        deployment.type,
-        f"--concurrency={deployment.concurrency}",
-        place,
-        *([f"--most-threads={deployment.limits.pids}"] if deployment.limits.pids else []),
-    ]
+    options = [f"--concurrency={deployment.concurrency}", place]
+    if deployment.limits.pids:
+        options.append(f"--most-threads={deployment.limits.pids}")
+    return ["-P", "-m", "agent_runtime.service.serve", name, deployment.type, *options]

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import docker
@@ -17,13 +18,15 @@ from orchestrator.fleet.backends.base import BackendError, Found, arguments
 from orchestrator.fleet.backends.exits import OUT_OF_MEMORY, TAIL_LINES, exit_cause
 from orchestrator.fleet.backends.gpus import ON_THE_CPU, GpuAssignments
 from orchestrator.fleet.spec import Deployment
-from orchestrator.settings import DockerSettings, ReplicaUrls
+from orchestrator.settings import DockerSettings, ReplicaUrls, llm_variables
 
 STACK, REPLICA, REVISION = "fusewright.stack", "fusewright.replica", "fusewright.revision"
 GPUS = "fusewright.gpus"
 USER, DATA = "10001:10001", "/data"
 CDI_GPU = "nvidia.com/gpu="
 KILLED = 137
+DEPLOY_FOLDER, PROXY = Path("/deploy"), "http://proxy:8888"
+"""These, and the names of the images and the networks, are those that docker-compose.yml gives."""
 
 
 @contextlib.contextmanager
@@ -39,9 +42,9 @@ def _translated() -> Iterator[None]:
 class DockerBackend:
     supervises = False
 
-    def __init__(self, settings: DockerSettings, urls: ReplicaUrls, gpus: GpuAssignments | None = None) -> None:
-        self.settings, self.urls, self.gpus = settings, urls, gpus or GpuAssignments()
-        self.agent_settings = AgentSettings(settings.deploy_folder, settings.model_variables)
+    def __init__(self, urls: ReplicaUrls, gpus: GpuAssignments | None = None) -> None:
+        self.stack, self.urls, self.gpus = DockerSettings.read().stack, urls, gpus or GpuAssignments()
+        self.agent_settings = AgentSettings(DEPLOY_FOLDER, llm_variables())
         with _translated():
             self.api: Any = docker.from_env().api
             self.engine: dict[str, Any] = self.api.info()
@@ -50,7 +53,7 @@ class DockerBackend:
     def list(self) -> dict[str, Found]:
         self._images.clear()
         with _translated():
-            listed = self.api.containers(all=True, filters={"label": [f"{STACK}={self.settings.stack}", REPLICA]})
+            listed = self.api.containers(all=True, filters={"label": [f"{STACK}={self.stack}", REPLICA]})
         self.gpus.observe({c["Labels"][REPLICA]: c["Labels"].get(GPUS, "").split() for c in listed})
         return {
             (name := c["Labels"][REPLICA]): Found(
@@ -83,7 +86,7 @@ class DockerBackend:
             raise BackendError(f"{asked}; {ON_THE_CPU}. {error}") from None
 
     def _launch(self, name: str, deployment: Deployment, revision: str, gpus: Sequence[str]) -> None:
-        is_runner, limits, settings = deployment.type == keys.RUNNER, deployment.limits, self.settings
+        is_runner, limits = deployment.type == keys.RUNNER, deployment.limits
         # One's own agent may run git and MCP servers, and its files must outlive a container.
         is_own = deployment.type not in POOLS
         memory = limits.memory or (self.engine["MemTotal"] * 3 // 4 if is_runner else (512 if is_own else 256) << 20)
@@ -100,9 +103,9 @@ class DockerBackend:
             memswap_limit=memory,
             nano_cpus=int(cpus * 1e9),
             pids_limit=limits.pids or (max(1024, 32 * self.engine["NCPU"]) if is_runner else 1024 if is_own else 256),
-            binds=[f"{settings.stack}-data-{deployment.type}:{DATA}"] if is_own else None,
+            binds=[f"{self.stack}-data-{deployment.type}:{DATA}"] if is_own else None,
             init=True,
-            network_mode=settings.bus_network,
+            network_mode=f"{self.stack}_bus",
             device_requests=[_request(self.engine, gpus)] if gpus else None,
             log_config={"Type": "json-file", "Config": {"max-size": "10m"}},
         )
@@ -110,17 +113,17 @@ class DockerBackend:
             container = self.api.create_container(
                 self._image(deployment),
                 ["python", *arguments(name, deployment)],
-                name=f"{settings.stack}-{name}",
+                name=f"{self.stack}-{name}",
                 user=USER,
                 working_dir=DATA if is_own else None,
                 environment=self._environment(deployment),
-                labels={STACK: settings.stack, REPLICA: name, REVISION: revision, GPUS: " ".join(gpus)},
+                labels={STACK: self.stack, REPLICA: name, REVISION: revision, GPUS: " ".join(gpus)},
                 host_config=confinement,
                 use_config_proxy=False,
             )["Id"]
             try:
                 if not is_runner:
-                    self.api.connect_container_to_network(container, settings.egress_network)
+                    self.api.connect_container_to_network(container, f"{self.stack}_egress")
                 self.api.start(container)
             except APIError:
                 self.api.remove_container(container, force=True)
@@ -147,12 +150,12 @@ class DockerBackend:
             return str(self.api.logs(found.handle, tail=TAIL_LINES).decode(errors="replace").rstrip())
 
     def _image(self, deployment: Deployment) -> str:
-        return self.settings.runner_image if deployment.type == keys.RUNNER else self.settings.agent_image
+        return f"{self.stack}-runner" if deployment.type == keys.RUNNER else f"{self.stack}-agent"
 
     def _environment(self, deployment: Deployment) -> dict[str, str]:
         environment = {REDIS_URL: self.urls.of(deployment.type)}
         if deployment.type != keys.RUNNER:
-            proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), self.settings.proxy)
+            proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), PROXY)
             given = self.agent_settings
             own = {} if deployment.type in POOLS else given.for_own_agents | {"FUSEWRIGHT_HOME": f"{DATA}/home"}
             return own | environment | proxies | given.for_agents
@@ -168,7 +171,7 @@ def has_gpus(engine: dict[str, Any]) -> bool:
 
 
 def _listed_gpus(engine: dict[str, Any]) -> list[str]:
-    """By number. CDI also lists each by its UUID, and one device named `all`."""
+    """Returns the GPUs' numbers. CDI also lists each by its UUID, and one device named `all`."""
     devices = (device.get("ID", "") for device in engine.get("DiscoveredDevices") or ())
     names = {device.removeprefix(CDI_GPU) for device in devices if device.startswith(CDI_GPU)}
     numbers = sorted(filter(str.isdigit, names), key=int)
@@ -176,7 +179,7 @@ def _listed_gpus(engine: dict[str, Any]) -> list[str]:
 
 
 def _request(engine: dict[str, Any], gpus: Sequence[str]) -> DeviceRequest:
-    """By id: a `count` of N would give every container the first N."""
+    """Asks for GPUs by id, since a `count` of N would give every container the first N."""
     if "nvidia" not in (engine.get("Runtimes") or {}) and _listed_gpus(engine):
         return DeviceRequest(driver="cdi", device_ids=[CDI_GPU + gpu for gpu in gpus])
     return DeviceRequest(device_ids=list(gpus), capabilities=[["gpu"]])

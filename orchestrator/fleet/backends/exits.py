@@ -56,20 +56,20 @@ def _oom_kills() -> int:
 
 
 class LogFile:
-    """One file for all the lives of a process, so that a replacement does not wipe out the cause of a crash."""
+    """A log that a process shares with its replacements, so that a restart does not wipe out the cause of a crash."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def open(self) -> BinaryIO:
-        """For a new life to append to."""
+        """Opens the file for a new process to append to, and marks the start."""
         file = self.path.open("ab", buffering=0)
         with contextlib.suppress(OSError):  # A full disk.
             file.write(f"\n{time.strftime('%Y-%m-%d %H:%M:%S')}{_STARTED}\n".encode())
         return file
 
     def tail(self) -> str:
-        """The last lines of the latest life."""
+        """Returns the last lines that the latest process wrote."""
         with contextlib.suppress(OSError), self.path.open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
             text = file.read().decode(errors="replace").rpartition(f"{_STARTED}\n")[2]
@@ -77,7 +77,7 @@ class LogFile:
         return ""
 
     def trim(self) -> None:
-        """In place, since the process has the file open and the disk may be full."""
+        """Shortens a long log in place, since the process has the file open and the disk may be full."""
         with contextlib.suppress(OSError):
             if self.path.stat().st_size > MOST_LOG_BYTES:
                 with self.path.open("r+b") as file:

@@ -15,7 +15,7 @@ ON_THE_CPU = "set its `limits` to {gpus: 0} to run it on the CPU"
 
 class GpuAssignments:
     def __init__(self, wanted: Callable[[], Collection[str]] | None = None) -> None:
-        """`wanted` names the replicas that should be running. Their GPUs stay reserved between two lives."""
+        """`wanted` names the replicas that should be running. Their GPUs stay reserved across a restart."""
         self._wanted = wanted
         self._assigned: dict[str, list[str]] = {}
         self._existing: set[str] = set()
@@ -41,13 +41,13 @@ class GpuAssignments:
         )
 
     def assign(self, name: str, gpus: list[str]) -> None:
-        """Once the replica has started."""
+        """Records the GPUs of a replica that has started."""
         self._assigned = {other: [gpu for gpu in held if gpu not in gpus] for other, held in self._assigned.items()}
         self._assigned[name] = gpus
         self._existing.add(name)
 
     def holders(self, name: str) -> str:
-        """Who has the GPUs that `name` cannot."""
+        """Describes which other replicas hold which GPUs."""
         return ", ".join(f"{holder} has {gpu[:12]}" for gpu, holder in self._held_by_others(name).items())
 
     def _held_by_others(self, name: str) -> dict[str, str]:
@@ -56,7 +56,7 @@ class GpuAssignments:
 
 
 def local_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Ids are used, since CUDA and nvidia-smi number GPUs differently."""
+    """Returns this machine's GPUs by id, since CUDA and nvidia-smi number them differently."""
     if (visible := visible_gpus()) is not None:
         return visible
     if not (program := shutil.which("nvidia-smi")):

@@ -69,7 +69,7 @@ class KubernetesBackend:
         return json.dumps(self._template(deployment), sort_keys=True)
 
     def launch(self, name: str, deployment: Deployment, revision: str) -> None:
-        """Creates its Deployment, or changes it in place."""
+        """Creates the replica's Deployment, or changes it in place."""
         pod, own = self._template(deployment), self._object_name(name)
         labels = self._ours | {SELECTED: own, POOL: _label(deployment.type)}
         notes = {NAME: name, REVISION: revision}
@@ -129,7 +129,7 @@ class KubernetesBackend:
         return _label(f"{self.stack}-{name}")
 
     def _template(self, deployment: Deployment) -> dict[str, Any]:
-        """Read on every pass, so that a `helm upgrade` rolls the replicas."""
+        """The template is read on every pass, so that a `helm upgrade` rolls the replicas."""
         kind = keys.RUNNER if deployment.type == keys.RUNNER else "agent" if deployment.type in POOLS else "own-agent"
         path = self.templates / f"{kind}.yaml"
         try:
@@ -152,7 +152,7 @@ def _if_it_exists() -> Iterator[None]:
 
 
 def _label(text: str) -> str:
-    """As Kubernetes wants a name. Ours may have capitals and underscores, and be longer."""
+    """Returns a name that Kubernetes accepts. Ours may have capitals and underscores, and be longer."""
     if re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
         return text
     stem = re.sub(r"[^a-z0-9-]", "-", text.lower())[:54].strip("-")
@@ -166,11 +166,8 @@ def _fit(pod: dict[str, Any], name: str, deployment: Deployment, gpu: str) -> No
     resources = container["resources"] = container.get("resources") or {}
     limits = resources["limits"] = resources.get("limits") or {}
     requests = resources["requests"] = resources.get("requests") or {}
-    for key, value in {
-        "memory": given.memory,
-        "cpu": given.cpus and f"{given.cpus * 1000:.0f}m",
-        gpu: given.gpus,
-    }.items():
+    cpu = given.cpus and f"{given.cpus * 1000:.0f}m"
+    for key, value in {"memory": given.memory, "cpu": cpu, gpu: given.gpus}.items():
         if value is not None:
             limits[key] = requests[key] = str(value)
     if deployment.node_selector:

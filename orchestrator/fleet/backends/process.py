@@ -59,7 +59,7 @@ class ProcessBackend:
             environment[VISIBLE_GPUS] = ",".join(gpus)
 
         def record() -> None:
-            """Written by the child, so that no replica is unrecorded even if the reconciler dies right now."""
+            """The child writes its own record, so that no replica is unrecorded even if the reconciler dies now."""
             staged = self.folder / f"{name}.new"
             staged.write_text(json.dumps([os.getpid(), _birth(os.getpid()), revision, *gpus]))
             staged.replace(self.folder / f"{name}.json")
@@ -100,7 +100,7 @@ class ProcessBackend:
 
 
 def _birth(pid: int) -> str:
-    """The boot, and the clock tick on which the process started. With a pid, it never names two processes."""
+    """Returns the boot and the clock tick on which the process started. With its pid, they identify it for good."""
     ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{ticks}"
 

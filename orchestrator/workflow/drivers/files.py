@@ -1,4 +1,4 @@
-"""Writing a run's output so that a crash or a second run loses nothing."""
+"""Writes a run's output so that a crash or a second run loses nothing."""
 
 import hashlib
 import itertools
@@ -11,6 +11,7 @@ from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.errors import InputError
 from agent_runtime.files import write_whole
+from orchestrator.os_errors import reported_as
 from orchestrator.views.report import MARK
 from orchestrator.workflow.conclusion import Delivery
 
@@ -19,34 +20,30 @@ KERNEL, RECEIPT, REPORT = "kernel.py", "receipt.json", "report.html"
 
 def check_destination(out: Path) -> None:
     """Refuse at the start what would fail at the end. Creates nothing."""
-    try:
+    with reported_as(f"cannot write to {out}"):
         nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
         if not nearest.is_dir():
             raise InputError(f"cannot write to {out}: {nearest} is not a folder")
         if folders := [name for name in (KERNEL, RECEIPT) if (out / name).is_dir()]:
             raise InputError(f"cannot write to {out}: {folders[0]} is a folder")
         tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise InputError(f"cannot write to {out}: {error.strerror}") from None
 
 
 def deliver(delivery: Delivery, out: Path) -> tuple[Delivery, list[Path]]:
     """Write the kernel and its receipt. Returns them as written, and the copies that were kept of earlier ones."""
-    try:
+    again = f"`fusewright resume {delivery.receipt.run_id}` writes it again"
+    with reported_as(f"cannot write to {out}", again):
         out.mkdir(parents=True, exist_ok=True)
         if kept := _keep_earlier(out, delivery):
             note = f"what was in the folder before is kept as {' and '.join(file.name for file in kept)}"
             receipt = delivery.receipt.model_copy(update={"notes": (*delivery.receipt.notes, note)})
             delivery = Delivery(delivery.kernel, receipt)
         write_whole(out, {KERNEL: delivery.kernel, RECEIPT: delivery.receipt.model_dump_json(indent=2) + "\n"})
-    except OSError as error:
-        again = f"`fusewright resume {delivery.receipt.run_id}` writes it again"
-        raise InputError(f"cannot write to {out}: {error.strerror}; {again}") from None
     return delivery, kept
 
 
 def write_report(page: str, out: Path, run_id: str) -> Path:
-    """Beside, not over, a report.html that Fusewright did not write."""
+    """Writes report.html, under another name if there is one that Fusewright did not write."""
     file = out / REPORT
     try:
         if file.is_dir() or (file.exists() and MARK.encode() not in file.read_bytes()[:500]):

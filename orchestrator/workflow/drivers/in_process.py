@@ -48,14 +48,12 @@ def drive(
             delivery, kept = deliver(conclude(folder.run, finished, out), out)
         except FusewrightError as error:
             driver.announce("error", Failure.of(error).model_dump())
-            page = write_report(
-                report(view_of(folder.summary(), folder.trace(), None, True)), folder.path, folder.run.id
-            )
+            view = view_of(folder.summary(), folder.trace(), None, True)
+            page = write_report(report(view), folder.path, folder.run.id)
             error.add_note(f"its attempts are in {page}")
             raise
-        driver.announce(
-            "delivered", {"outcome": delivery.receipt.outcome, "kept": " and ".join(map(str, kept)) or None}
-        )
+        copies = " and ".join(map(str, kept)) or None
+        driver.announce("delivered", {"outcome": delivery.receipt.outcome, "kept": copies})
         if delivery.failure:
             driver.announce("error", Failure.of(delivery.failure).model_dump())
     state, detail = delivery.ending
@@ -67,7 +65,7 @@ def drive(
 def ask(
     step: Step, toolbox: Toolbox, emit: Observer = lambda _: None, llms: LlmSettings | None = None
 ) -> dict[str, object]:
-    """One agent alone, outside any run."""
+    """Asks one agent for one step, outside any run."""
     emit(request := step.envelope(step.id))
     reply = AGENTS[step.agent].answer(request, toolbox, emit, llms)
     reply.raise_if_error()
@@ -76,7 +74,7 @@ def ask(
 
 @dataclass
 class _Driver:
-    """Steps that wait for a model each get a thread. The runner's are taken one at a time, on this one."""
+    """Steps that wait for an LLM each get a thread. The runner's are taken one at a time, on this one."""
 
     folder: RunFolder
     toolbox: Toolbox
@@ -94,7 +92,7 @@ class _Driver:
         self._deadline = math.inf
 
     def close(self) -> None:
-        """Calls to models that are under way are given up, and get a moment to put what they cost in the trace."""
+        """LLM calls that are under way are given up, and get a moment to put what they cost in the trace."""
         self._is_stopping = True
         for thread in self._threads:
             thread.join(1)

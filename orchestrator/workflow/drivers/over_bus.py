@@ -50,9 +50,8 @@ class _Driver:
         self.run = Run.ordered(order).model_copy(update={"id": job.message.id})
         self._summary = RunSummary(id=self.run.id, problem=order.filename, created=now(), state="running", detail="")
         with contextlib.suppress(NotFoundError):
-            self._summary = self._summary.model_copy(
-                update={"created": self.retry(lambda: self.store.summary(self.run.id)).created}
-            )
+            created = self.retry(lambda: self.store.summary(self.run.id)).created
+            self._summary = self._summary.model_copy(update={"created": created})
         self._replies: list[Envelope] = []
         self._uses: list[Envelope] = []
         self._sent: dict[str, Step] = {}
@@ -67,11 +66,8 @@ class _Driver:
         self, envelope: Envelope, state: str = "running", detail: str = "", speedup: float | None = None
     ) -> Envelope:
         detail = detail or f"with the {' and the '.join(dict.fromkeys(step.agent for step in self._sent.values()))}"
-        self.retry(
-            lambda: self.store.save(
-                self._summary.model_copy(update={"state": state, "detail": detail, "speedup": speedup}), envelope
-            )
-        )
+        summary = self._summary.model_copy(update={"state": state, "detail": detail, "speedup": speedup})
+        self.retry(lambda: self.store.save(summary, envelope))
         return envelope
 
     def finish(self) -> Finished:
@@ -103,14 +99,14 @@ class _Driver:
         if step.consults:
             trace = self.retry(lambda: self.store.trace(self.run.id))
             self._uses = [envelope for envelope in trace if envelope.payload_type == "model"]
-        is_sound = partial(_is_the_runners_word, Presence(self.producer.connection), step, reply)
+        is_sound = partial(_is_attested, Presence(self.producer.connection), step, reply)
         if reply.payload_type == "result" and not self.retry(is_sound):
             raise FusewrightError(f"the {step.agent} reported something that no runner has vouched for")
         self._replies.append(reply)
 
 
-def _is_the_runners_word(presence: Presence, step: Step, reply: Envelope) -> bool:
-    """Agents only pass on what the problem is and how a kernel fared. Runners alone can write the proof."""
+def _is_attested(presence: Presence, step: Step, reply: Envelope) -> bool:
+    """Whether a runner attests the inspection or verdict in a reply. Agents only pass those on."""
     match step.payload:
         case PlanRequest(problem=problem):
             return presence.is_attested(problem, reply.read(Plan).inspection)

@@ -34,6 +34,8 @@ def test_allowed_operators_make_the_outcome_partial(verify):
     assert (done.code, done.json["outcome"]) == (0, "partial")
     assert [left["op"] for left in done.json["left_to_pytorch"]] == ["aten::mul", "aten::silu"]
     Path("verdict.json").write_text(done.out, encoding="utf-16")
+    assert "is not UTF-8" in verify(kernel, "--no-timing", "--receipt", "verdict.json").err
+    Path("verdict.json").write_text(done.out, encoding="utf-8-sig")
     assert "accepted, partial" in verify(kernel, "--no-timing", "--receipt", "verdict.json").out
 
 
@@ -107,14 +109,16 @@ def test_what_is_not_a_comparable_receipt_is_bad_input(verify):
     [
         ('grep -q ModelNew "$FUSEWRIGHT_KERNEL"', 0, "passed"),
         ("echo too slow; exit 4", 1, "exited with status 4"),
-        ("sleep 60", 1, "did not end within 2 s"),
+        ("sleep 60", 1, "did not end within 0.5 s"),
     ],
 )
 def test_the_users_own_test_is_the_last_gate(verify, command, code, said):
-    done = verify(HONEST, "--no-timing", "--json", "--test", command, "--test-timeout", "2")
+    done = verify(
+        HONEST, "--no-timing", "--json", "--test", command, "--test-timeout", 0.5 if "sleep" in command else 60
+    )
     last = done.json["gates"][-1]
     assert (done.code, last["gate"], said in last["detail"]) == (code, "anchor", True)
-    assert last["notes"] == ["too slow"] * ("echo" in command)
+    assert last["notes"] == (["too slow"] if "echo" in command else [])
 
 
 def test_strength_counts_the_mutants_that_the_gates_kill(verify):

@@ -11,7 +11,7 @@ from orchestrator.fleet.backends.exits import MOST_LOG_BYTES, LogFile, exit_caus
 from orchestrator.fleet.backends.gpus import GpuAssignments
 from orchestrator.fleet.backends.process import ProcessBackend
 from orchestrator.fleet.spec import Deployment
-from orchestrator.settings import ReplicaUrls, docker_settings
+from orchestrator.settings import ReplicaUrls
 from tests.support.servers import eventually
 
 URLS = ReplicaUrls("redis://agent", "redis://runner")
@@ -50,11 +50,11 @@ class Engine(docker.APIClient):
 
 def test_each_container_has_its_own_gpus_and_its_replacement_the_same(monkeypatch):
     engine, wanted = Engine(RUNTIME, monkeypatch), ["one", "two", "three", "new"]
-    backend = DockerBackend(docker_settings(), URLS)
+    backend = DockerBackend(URLS)
     for name, limits in (("one", {}), ("two", {"gpus": 2}), ("three", {"gpus": 1}), ("cpu", {"gpus": 0})):
         backend.launch(name, runner(**limits), "")
     assert engine.gpus() == {"one": ["0"], "two": ["1", "2"], "three": ["3"], "cpu": []}
-    adopter = DockerBackend(docker_settings(), URLS, GpuAssignments(lambda: wanted))
+    adopter = DockerBackend(URLS, GpuAssignments(lambda: wanted))
     remove_all(adopter)
     wanted.remove("two")
     adopter.list()
@@ -65,7 +65,7 @@ def test_each_container_has_its_own_gpus_and_its_replacement_the_same(monkeypatc
 
 def test_more_runners_than_the_engine_lists_gpus_is_an_error(monkeypatch):
     engine = Engine(CDI, monkeypatch)
-    backend = DockerBackend(docker_settings(), URLS)
+    backend = DockerBackend(URLS)
     backend.launch("one", runner(gpus=2), "")
     backend.launch("two", runner(), "")
     with pytest.raises(BackendError, match=r"more runners than GPUs.*0 of 3 are free.*two has 2"):
@@ -82,7 +82,7 @@ def test_more_runners_than_the_engine_lists_gpus_is_an_error(monkeypatch):
 )
 def test_a_refused_container_never_falls_back_to_the_cpu(monkeypatch, said, cause):
     engine = Engine(RUNTIME, monkeypatch)
-    backend = DockerBackend(docker_settings(), URLS)
+    backend = DockerBackend(URLS)
     backend.launch("one", runner(), "")
     engine.start.side_effect = [docker.errors.APIError("", explanation=said), None]
     with pytest.raises(BackendError, match=f"{cause}.*{said}"):
@@ -92,7 +92,7 @@ def test_a_refused_container_never_falls_back_to_the_cpu(monkeypatch, said, caus
 
 def test_an_engine_with_no_gpus_is_asked_for_none(monkeypatch):
     engine = Engine({"Runtimes": {"runc": {}}}, monkeypatch)
-    DockerBackend(docker_settings(), URLS).launch("one", runner(), "")
+    DockerBackend(URLS).launch("one", runner(), "")
     assert engine.gpus() == {"one": []}
 
 

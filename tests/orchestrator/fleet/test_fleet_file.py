@@ -34,8 +34,6 @@ def read(tmp_path, data):
     [
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         CLEAN.replace("  ", "\t").encode(),
         CLEAN.replace("    ", "\t").encode(),
         CLEAN.replace(": ", ":\u00a0").encode(),
@@ -75,6 +73,12 @@ def test_a_fault_names_the_file_and_the_cause(tmp_path, text, cause):
         read(tmp_path, text.encode())
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_refused_with_the_way_to_save_it(tmp_path, encoding):
+    with pytest.raises(InputError, match=r"fleet\.yaml is not UTF-8.*save it as UTF-8"):
+        read(tmp_path, CLEAN.encode(encoding))
+
+
 def test_compose_and_up_start_the_same_fleet():
     assert read_fleet(ROOT / "deploy/fleet.yaml") == DEFAULT_FLEET
 
@@ -106,9 +110,9 @@ CAPPED = "[models.budget]\ntokens = 1000\n"
 def deploy(tmp_path):
     (tmp_path / "fleet.yaml").write_text("teams: {}")
     (tmp_path / "fusewright.toml").write_text(CAPPED)
-    (tmp_path / "agents.env").write_bytes(b"\xef\xbb\xbf# Secrets\r\nexport A='x # y' # why\r\nB=\r\n")
+    (tmp_path / "agents.env").write_bytes(b"\xef\xbb\xbf# Secrets\r\nexport A='x # y' # why\r\nB=\r\nC=${A}\r\n")
     settings = AgentSettings(tmp_path, {"OPENAI_API_KEY": "live"})
-    assert (settings.follow(), settings.for_own_agents) == ([], {"A": "x # y", "B": ""})
+    assert (settings.follow(), settings.for_own_agents) == ([], {"A": "x # y", "B": "", "C": "${A}"})
     return settings
 
 
@@ -123,6 +127,7 @@ def deploy(tmp_path):
         ("fusewright.toml", lambda path: path.write_text(CAPPED, "utf-16-le"), "not UTF-8"),
         ("agents.env", lambda path: path.mkdir(), "Is a directory"),
         ("agents.env", lambda path: path.write_text("A=1\nB: secret"), "line 2"),
+        ("agents.env", lambda path: path.write_text("A=1\r\n\r\n\r\nsecret"), "line 4"),
         ("agents.env", lambda path: path.write_text('A="secret\nB=2'), "line 1"),
     ],
 )

@@ -138,10 +138,11 @@ def test_a_backup_that_fails_leaves_the_earlier_one(bus, cli, saved):
     assert saved.read_bytes() == before
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_url_in_a_file_is_read_as_windows_saves_it(bus, cli, monkeypatch, encoding):
-    Path("url").write_text(bus.urls["backup"] + "\r\n", encoding)
+def test_a_url_in_a_file_may_have_a_bom_but_must_be_utf8(bus, cli, monkeypatch):
     monkeypatch.setenv(f"{BACKUP_URL}_FILE", "url")
+    Path("url").write_text(bus.urls["backup"] + "\r\n", "utf-16")
+    assert "is not UTF-8" in cli("backup", "stack.gz").err
+    Path("url").write_text(bus.urls["backup"] + "\r\n", "utf-8-sig")
     assert cli("backup", "stack.gz").code == 0
     done = cli("backup", "stack.gz", "--ca-file", "url")
     assert (done.code, "holds no certificate" in done.err) == (2, True)
