@@ -25,6 +25,7 @@ class Bridge:
     def __init__(self, connection: Connection) -> None:
         self.connection, self.producer = connection, Producer(connection)
         self.listening = self.stopping = False
+        self.poll_s = 0.5
         self._gathered: list[Submission] = []
         self._listener = "", 0
 
@@ -36,7 +37,7 @@ class Bridge:
                     subscription.psubscribe("agent.*.in")
                     while not self.stopping:
                         # What has already arrived is stored in one write.
-                        heard = subscription.get_message(timeout=0 if self._gathered else 0.5)
+                        heard = subscription.get_message(timeout=0 if self._gathered else self.poll_s)
                         self.listening |= bool(heard)
                         if heard and heard["type"] == "pmessage":
                             channel = heard["channel"].decode(errors="replace")

@@ -1,6 +1,5 @@
 """What a release has stored or promised still holds. Files under stored/ are only ever added to."""
 
-import ast
 import gzip
 import json
 import runpy
@@ -17,7 +16,7 @@ from agent_runtime.service.serve import agent_worker
 from benchmarks.simulated import simulated
 from fusewright import ModelReceipt, Receipt, Registry
 from orchestrator.storage.recall import Remembered
-from tests.integration.surface import snapshot, surface
+from tests.integration.surface import broken_promises, documented, snapshot, surface
 from tests.support.own_agents import script
 from tests.support.paths import STORED
 from tests.support.servers import eventually
@@ -33,25 +32,27 @@ def holds(new, old):
     return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
 
-def asks_less(line, now):
-    """Whether the line lists required arguments, of which the last have since become optional."""
-    subject, found, required = line.partition(" requires ")
-    names = ast.literal_eval(required) if found else []
-    return any(f"{subject} requires {names[:count]}" in now for count in range(len(names)))
+@pytest.fixture(scope="module")
+def public():
+    return surface()
 
 
-def test_nothing_public_has_been_removed_or_changed():
-    now = surface()
-    # One route with a choice of action has become a route for each.
-    verbs = ("start", "stop", "restart")
-    promised = {
-        line.replace("{action}", verb) for line in snapshot() for verb in verbs if not line.endswith("takes action")
-    }
-    assert sorted(line for line in promised - now if not asks_less(line, now)) == []
+def test_nothing_public_has_been_removed_or_changed(public):
+    assert broken_promises(snapshot(), public) == []
 
 
-def test_everything_public_is_in_the_snapshot():
-    assert sorted(surface() - snapshot()) == [], "run `python tests/integration/surface.py`"
+def test_everything_documented_is_in_the_snapshot(public):
+    promised = snapshot()
+    new = {subject: items - promised.get(subject, set()) for subject, items in documented(public, promised).items()}
+    added = {subject: items for subject, items in new.items() if items or subject not in promised}
+    assert added == {}, "run `python -m tests.integration.surface`"
+
+
+def test_a_removed_or_newly_required_argument_breaks_a_promise_and_a_newly_optional_one_does_not():
+    promised = {"tool t": {"a*", "b"}}
+    assert broken_promises(promised, {"tool t": {"a", "b", "c"}}) == []
+    for now in ({}, {"tool t": {"a*"}}, {"tool t": {"a*", "b*"}}, {"tool t": {"a*", "b", "c*"}}):
+        assert broken_promises(promised, now)
 
 
 @each_release

@@ -13,7 +13,7 @@ import docker
 import uvicorn
 
 from agent_runtime.builtin import AGENTS
-from agent_runtime.bus.connection import Connection
+from agent_runtime.bus.connection import BusError, Connection
 from agent_runtime.bus.producer import Producer
 from agent_runtime.service.serve import agent_worker
 from fusewright import Client
@@ -82,6 +82,7 @@ class Bus:
         from orchestrator.api.bridge import Bridge
 
         bridge = Bridge(self.connect("orchestrator"))
+        bridge.poll_s = 0.05  # It is how long the bridge takes to stop.
         self._thread(bridge, lambda: setattr(bridge, "stopping", True))
         eventually(lambda: bridge.listening)
 
@@ -120,9 +121,19 @@ class Bus:
     def close(self):
         for _, stop in self.running:
             stop()
+        deadline = time.monotonic() + 30
         for thread, _ in self.running:
-            thread.join(30)
+            while thread.is_alive() and time.monotonic() < deadline:
+                self._end_blocking_reads()
+                thread.join(0.05)
         self.replies.close()
+
+    def _end_blocking_reads(self):
+        """An idle worker would otherwise notice that it is drained only at its next heartbeat, a second away."""
+        with contextlib.suppress(BusError):
+            for client in self.admin.client_list():
+                if "b" in client["flags"]:
+                    self.admin.client_unblock(client["id"])
 
 
 def staff(bus, runner, models=None, **replacements):

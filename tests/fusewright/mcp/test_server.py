@@ -61,6 +61,8 @@ async def optimise_and_verify(client):
         assert (judged.is_error, json.loads(judged.content[0].text)["payload"]["finding"]) == (False, finding)
     planned = await client.call_tool("planner", {"request": {"problem": {"source": SLOW_IN_EAGER, "dsl": "cpp"}}})
     assert planned.structured_content["payload"]["worthwhile"]
+    run = (await client.call_tool("view_run", {"run_id": made["run_id"]})).structured_content
+    assert (run["kernel"], run["summary"]["state"]) == (made["kernel"], "kernel")
     assert "a kernel-gen" in (await client.call_tool("kernel_gen", {"message": "hello"})).content[0].text
     broken = await client.call_tool("optimize", {"source": "def ("})
     assert broken.is_error and "syntax error" in broken.content[0].text
@@ -114,35 +116,38 @@ def test_only_reading_is_on_by_default(api, allowed, offered):
     )
 
 
-@pytest.mark.parametrize(
-    ("callers", "tool", "arguments", "is_refused"),
-    [
-        (["planner"], "planner", {"message": "hi"}, True),
-        (["designer"], "optimize", {"source": "x", "wait_s": 0}, True),
-        (["verifier"], "verify", {"problem": "x", "kernel": "x", "wait_s": 0}, True),
-        (["verifier"], "send_message", {"name": "t-verifier-1", "wait_s": 0}, True),
-        (
-            ["designer"],
-            "send_message",
-            {"name": "planner", "payload_type": "optimize", "payload": {"source": "x"}},
-            True,
-        ),
-        (["a", "b", "c", "d"], "send_message", {"name": "planner", "wait_s": 0}, True),
-        (["planner"], "send_message", {"name": "designer", "wait_s": 0}, False),
-        (["t-verifier-1"], "verifier", {"message": "hi"}, True),
-        (["kernel_gen"], "kernel_gen", {"message": "hi"}, True),
-        (["verifier"], "send_message", {"name": "planner", "payload": {"message": "confirm a"}}, True),
-        (["reviewer"], "decide_approval", {"approval_id": "a", "approve": True}, True),
-        (["planner"], "status", {}, False),
-    ],
-)
+CALLS_BY_AGENTS = [
+    (["planner"], "planner", {"message": "hi"}, True),
+    (["designer"], "optimize", {"source": "x", "wait_s": 0}, True),
+    (["verifier"], "verify", {"problem": "x", "kernel": "x", "wait_s": 0}, True),
+    (["verifier"], "send_message", {"name": "t-verifier-1", "wait_s": 0}, True),
+    (
+        ["designer"],
+        "send_message",
+        {"name": "planner", "payload_type": "optimize", "payload": {"source": "x"}},
+        True,
+    ),
+    (["a", "b", "c", "d"], "send_message", {"name": "planner", "wait_s": 0}, True),
+    (["planner"], "send_message", {"name": "designer", "wait_s": 0}, False),
+    (["t-verifier-1"], "verifier", {"message": "hi"}, True),
+    (["kernel_gen"], "kernel_gen", {"message": "hi"}, True),
+    (["verifier"], "send_message", {"name": "planner", "payload": {"message": "confirm a"}}, True),
+    (["reviewer"], "decide_approval", {"approval_id": "a", "approve": True}, True),
+    (["planner"], "status", {}, False),
+]
+
+
 @pytest.mark.parametrize("way", ["environment", "meta"])
-def test_an_agent_cannot_reach_itself(api, monkeypatch, way, callers, tool, arguments, is_refused):
+def test_an_agent_cannot_reach_itself(api, monkeypatch, way):
+    async def work(client):
+        for callers, tool, arguments, is_refused in CALLS_BY_AGENTS:
+            monkeypatch.setenv("FUSEWRIGHT_CALLERS", ",".join(callers) if way == "environment" else "")
+            answer = await client.call_tool(tool, arguments, meta={CALLERS_META: callers} if way == "meta" else None)
+            told = answer.is_error, "refused: this call" in answer.content[0].text
+            assert told == (is_refused, is_refused), (callers, tool)
+
     api.client.create_deployment("verifier", team="t")
-    monkeypatch.setenv("FUSEWRIGHT_CALLERS", ",".join(callers) * (way == "environment"))
-    meta = {CALLERS_META: callers} if way == "meta" else None
-    answer = session(in_process("run"), lambda client: client.call_tool(tool, arguments, meta=meta))
-    assert (answer.is_error, "refused: this call" in answer.content[0].text) == (is_refused, is_refused)
+    session(in_process("run"), work)
 
 
 @pytest.mark.parametrize("key", [None, "mine"])

@@ -114,9 +114,8 @@ def test_a_deployment_is_edited_in_part(api):
         api.client.edit_deployment("t-verifier", concurrency=0)
 
 
-@pytest.mark.parametrize(
-    ("headers", "status"),
-    [
+def test_host_and_origin_are_checked_even_with_the_token(api):
+    for headers, status in (
         ({"Host": "rebound.test"}, 403),
         ({"Host": "localhost.rebound.test:80"}, 403),
         ({"Origin": "http://elsewhere.test"}, 403),
@@ -125,10 +124,8 @@ def test_a_deployment_is_edited_in_part(api):
         ({"Host": "fusewright.test", "Origin": "https://fusewright.test"}, 200),
         ({"Host": "localhost:8470", "Origin": "http://localhost:8470"}, 200),
         ({"Host": "[::1]:8470"}, 200),
-    ],
-)
-def test_host_and_origin_are_checked_even_with_the_token(api, headers, status):
-    assert {api.http.get(path, headers=headers).status_code for path in ("/api/status", "/")} == {status}
+    ):
+        assert {api.http.get(path, headers=headers).status_code for path in ("/api/status", "/")} == {status}, headers
 
 
 def test_sizes_and_rates_have_limits(api):
@@ -139,27 +136,35 @@ def test_sizes_and_rates_have_limits(api):
     assert 0 < int(answers[3].headers["retry-after"]) <= 60 and api.http.get("/healthz").status_code == 200
 
 
-@pytest.mark.parametrize("path", ["/api/runs", "/api/v1/agents/planner/messages", "/api/deployments"])
-@pytest.mark.parametrize(
-    "body", ['{"source": "\\ud800", "type": "\\ud800"}', '{"source": NaN}', '{"a":' * 3000, "[]", b"\xff"]
-)
-def test_a_malformed_body_is_no_fault_of_the_servers(api, path, body):
-    answer = api.http.post(f"{path}?wait_s=0", content=body, headers={"Content-Type": "application/json"})
-    assert answer.status_code < 500 and (answer.status_code == 202 or answer.json()["error"]["message"])
+def test_a_malformed_body_is_no_fault_of_the_servers(api):
+    for path in ("/api/runs", "/api/v1/agents/planner/messages", "/api/deployments"):
+        for body in ('{"source": "\\ud800", "type": "\\ud800"}', '{"source": NaN}', '{"a":' * 3000, "[]", b"\xff"):
+            answer = api.http.post(f"{path}?wait_s=0", content=body, headers={"Content-Type": "application/json"})
+            assert answer.status_code < 500, (path, body[:50])
+            assert answer.status_code == 202 or answer.json()["error"]["message"], (path, body[:50])
 
 
-@pytest.mark.parametrize(
-    ("path", "body", "cause"),
-    [
+def test_a_message_in_another_encoding_or_in_shell_quotes_does_not_pass_as_chat(api):
+    text = '{"payload_type": "optimize", "payload": {"source": "x"}}'
+    for body, cause in (
+        (text.encode("utf-16"), "not UTF-8"),
+        (text.encode("utf-16-be"), "not UTF-8"),
+        (f"'{text}'", "single quotes"),
+    ):
+        answer = api.http.post("/api/v1/agents/planner/messages?wait_s=0", content=body)
+        assert (answer.status_code, cause in answer.text) == (400, True), body
+
+
+def test_a_bad_order_is_refused_with_its_cause(api):
+    for path, body, cause in (
         ("runs", {"source": "x", "air_gap": True}, "air_gap"),
         ("runs", {"source": "x", "fit": "9" * 400 + "GB"}, "is not a size"),
         ("runs", {"source": "x", "set": {"a": json.loads("[" * 230 + "]" * 230)}}, "nested"),
         ("verdicts", {"problem": "x", "kernel": "x", "problem_filename": "p" * 301}, "problem_filename"),
-    ],
-)
-def test_a_bad_order_is_refused_with_its_cause(api, path, body, cause):
-    answer = api.http.post(f"/api/{path}", json=body)
-    assert (answer.status_code in (400, 422), cause in answer.text, api.client.list_runs().total) == (True, True, 0)
+    ):
+        answer = api.http.post(f"/api/{path}", json=body)
+        assert answer.status_code in (400, 422) and cause in answer.text, cause
+    assert api.client.list_runs().total == 0
 
 
 def test_a_key_means_the_same_over_http_and_in_the_client(api):

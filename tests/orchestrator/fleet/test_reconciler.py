@@ -74,7 +74,14 @@ def test_a_dead_or_wedged_replica_is_replaced_and_the_cause_shown(rig, bus, blow
     rig.declare({"type": "planner"})
     first = psutil.Process(rig.settle(ONE)[ONE])
     first.send_signal(blow)
-    rig.until(lambda: rig.agents()[ONE].restarts)
+    bus.admin.delete(keys.beat(ONE))  # As if it had expired, which takes five seconds.
+
+    def restarts():
+        if blow == signal.SIGSTOP:
+            rig.skew_s += 1
+        return rig.agents()[ONE].restarts
+
+    rig.until(restarts)
     assert rig.settle(ONE)[ONE] != first.pid and not first.is_running()
     assert cause in rig.agents()[ONE].last_error
     assert [fields for _, fields in bus.admin.xrange(keys.EXITS)] == [
@@ -172,7 +179,7 @@ def test_a_replica_is_created_then_running_then_idle(rig, monkeypatch):
     rig.declare({"type": "planner"})
     assert rig.agents()[ONE].state == "created"
     rig.settle(ONE)
-    monkeypatch.setattr("orchestrator.fleet.status.IDLE_S", 1)
+    monkeypatch.setattr("orchestrator.fleet.status.IDLE_S", 0.1)
     assert eventually(lambda: rig.agents()[ONE].state == "idle") and rig.agents()[ONE].activity == "waiting"
 
 
