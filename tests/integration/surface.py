@@ -113,8 +113,10 @@ def _stack():
 
 def _agents():
     yield "card", Card.model_fields
-    for name, tool in built_in_tools().items():
-        if tool.group != "runner":  # Its tools take the built-in agents' private contracts.
+    tools = built_in_tools()
+    yield "agent tools runner", [name for name, tool in tools.items() if tool.group == "runner"]
+    for name, tool in tools.items():
+        if tool.group != "runner":  # No doc shows the fields of the runner's jobs.
             yield f"agent tool {tool.group}.{name}", _arguments(tool.parameters)
     yield from ((f"agent {name} accepts", agent.payload_types) for name, agent in AGENTS.items())
     yield from ((f"agent {name} accepts", analyst.agent.payload_types) for name, analyst in ANALYSTS.items())
