@@ -75,26 +75,12 @@ class LeaseLost(BaseException):
     """The message is another worker's now. Not an `Exception`, so that nothing turns it into a result."""
 
 
-BY_NAME: dict[str, type[FusewrightError]] = {
-    error.__name__: error
-    for error in (
-        NoKernelError,
-        InputError,
-        UndecidedError,
-        CancelledError,
-        NotFoundError,
-        ConflictError,
-        TooLargeError,
-        BusyError,
-        ProviderError,
-        ContextOverflowError,
-        NoToolsError,
-        BudgetError,
-        ToolError,
-        DeniedError,
-    )
-} | {"NoRoomError": BusyError}
-"""For errors that cross a process boundary."""
+def _subclasses(base: type[FusewrightError]) -> list[type[FusewrightError]]:
+    return [kind for child in base.__subclasses__() for kind in (child, *_subclasses(child))]
+
+
+BY_NAME = {kind.__name__: kind for kind in _subclasses(FusewrightError)} | {"NoRoomError": BusyError}
+"""The errors above by their names, so that one can be raised again on the other side of a process boundary."""
 
 
 @contextlib.contextmanager

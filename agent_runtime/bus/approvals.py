@@ -41,12 +41,8 @@ class Approvals:
 
     def withdraw(self, approval: Approval) -> None:
         """Nobody waits for it any more, so it is over."""
-        self.redis.set(
-            keys.approval(approval.id),
-            approval.model_copy(update={"deadline": 0}).model_dump_json(),
-            keepttl=True,
-            xx=True,
-        )
+        expired = approval.model_copy(update={"deadline": 0})
+        self.redis.set(keys.approval(approval.id), expired.model_dump_json(), keepttl=True, xx=True)
         self.unlist(approval.id)
 
     def pending(self) -> list[Approval]:

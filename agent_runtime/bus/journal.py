@@ -48,7 +48,7 @@ class Spending(Contract):
     @classmethod
     def of(cls, use: LlmUse) -> "Spending":
         tokens = use.usage.total_tokens
-        return cls(calls=1, tokens=tokens, usd=use.cost_usd or 0, unpriced_tokens=tokens * (use.cost_usd is None))
+        return cls(calls=1, tokens=tokens, usd=use.cost_usd or 0, unpriced_tokens=tokens if use.cost_usd is None else 0)
 
 
 class Journal:

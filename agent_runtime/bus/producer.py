@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection, retry
-from agent_runtime.bus.inbox import Inbox
+from agent_runtime.bus.inbox import Inbox, Letter
 from agent_runtime.bus.room import memory_is_full
 from agent_runtime.bus.watcher import Watcher
 from agent_runtime.contracts.envelope import Envelope, Failure
@@ -98,10 +98,7 @@ class Producer:
             raise refusal
 
     def send_all(self, submissions: Sequence[Submission]) -> list[FusewrightError | None]:
-        return [
-            submission.refusal(outcome)
-            for submission, outcome in zip(submissions, self.outcomes(submissions), strict=True)
-        ]
+        return [one.refusal(outcome) for one, outcome in zip(submissions, self.outcomes(submissions), strict=True)]
 
     def outcomes(self, submissions: Sequence[Submission]) -> list[list[Any]]:
         return self.connection.together([self.connection.call("enqueue", *p.arguments()) for p in submissions])
@@ -140,7 +137,7 @@ class Producer:
 
         So does all the work that was sent for it, which must not depend on a worker staying alive to pass that on.
         """
-        if not (seen := self.redis.get(keys.seen(message_id))):
+        if not self.was_accepted(message_id):
             raise NotFoundError(f"no message or run has the id {message_id}")
         if self.redis.exists(keys.result(message_id)):
             return False
@@ -148,9 +145,9 @@ class Producer:
         for child in self.redis.smembers(keys.children(message_id)):
             with contextlib.suppress(NotFoundError):  # It finished so long ago that it has expired.
                 self.cancel(child)
-        inbox, place = Inbox(self.connection, "", []), seen.split()[1:]
-        if place and (letter := inbox.find(*place)):
-            inbox.commit(letter, letter.message.reply("error", Failure.of(CancelledError("cancelled"))))
+        if letter := self._unanswered(message_id):
+            error = letter.message.reply("error", Failure.of(CancelledError("cancelled")))
+            Inbox(self.connection, "", []).commit(letter, error)
         return not (end := self.result(message_id)) or end.payload.get("kind") == CancelledError.__name__
 
     def retention_s(self) -> int:
@@ -189,7 +186,7 @@ class Producer:
 
     def steps(self, message_id: str) -> list[Envelope]:
         """The message and all that descends from it. Of a step that was taken again, the first record stands."""
-        if not (known := self.result(message_id) or self._waiting(message_id)):
+        if not (known := self.result(message_id) or ((letter := self._unanswered(message_id)) and letter.message)):
             raise NotFoundError(f"no message has the id {message_id[:200]}; results are kept for a limited time")
         stored = [Envelope.model_validate_json(f["envelope"]) for _, f in self.redis.xrange(keys.steps(known.trace_id))]
         found: dict[str, Envelope] = {}
@@ -199,7 +196,6 @@ class Producer:
         asked = {message_id} | {e.id for e in found.values() if any(caller.id == message_id for caller in e.callers)}
         return [e for e in found.values() if asked & {e.id, e.parent_id, *(caller.id for caller in e.callers)}]
 
-    def _waiting(self, message_id: str) -> Envelope | None:
+    def _unanswered(self, message_id: str) -> Letter | None:
         place = (self.redis.get(keys.seen(message_id)) or "").split()[1:]
-        letter = Inbox(self.connection, "", []).find(*place) if place else None
-        return letter.message if letter else None
+        return Inbox(self.connection, "", []).find(*place) if place else None

@@ -41,9 +41,8 @@ class Roster:
         return Bundle.model_validate_json(stored) if stored else None
 
     def announce(self, profile: Profile, digest: str) -> None:
-        self.redis.pipeline().hset(PROFILES, profile.name, profile.model_dump_json()).hset(
-            GOOD, profile.name, digest
-        ).execute()
+        batch = self.redis.pipeline().hset(PROFILES, profile.name, profile.model_dump_json())
+        batch.hset(GOOD, profile.name, digest).execute()
 
     def profiles(self) -> dict[str, Profile]:
         stored = self.redis.hgetall(PROFILES)

@@ -158,7 +158,7 @@ class Resources(Contract):
 
     @property
     def label(self) -> str:
-        return self.kernel + f" ({self.config})" * bool(self.config)
+        return f"{self.kernel} ({self.config})" if self.config else self.kernel
 
 
 class GateResult(Contract):

@@ -56,7 +56,8 @@ class Agent(Generic[Takes, Gives]):
     @property
     def payload_types(self) -> tuple[str, ...]:
         """What may be sent to it on the bus. A run starts with planning, so the planner's address takes whole runs."""
-        return tuple(dict.fromkeys((self.accepts, *["optimize"] * (self.accepts == "plan"), "chat", "cancel")))
+        own = ("plan", "optimize") if self.accepts == "plan" else (self.accepts,)
+        return tuple(dict.fromkeys((*own, "chat", "cancel")))
 
     @property
     def main(self) -> Handler[Takes, Gives]:

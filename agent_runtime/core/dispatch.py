@@ -65,10 +65,7 @@ def _canonical(arguments: object) -> str:
         return json.dumps(
             to_jsonable_python(ordered, fallback=repr, bytes_mode="base64"), sort_keys=True, ensure_ascii=False
         )
-    except (
-        ValueError,
-        RecursionError,
-    ):  # A lone surrogate, or nesting without end. Checking the arguments will say so.
+    except (ValueError, RecursionError):  # A lone surrogate, or endless nesting. Checking the arguments will say so.
         return ascii(arguments)
 
 

@@ -8,26 +8,23 @@ from agent_runtime.contracts.verdict import Timing, Verdict
 def classify(verdict: Verdict) -> tuple[Finding, str]:
     """A kernel is faster only when the whole interval says so."""
     if verdict.undecided:
-        return "undecided", f"{verdict.evidence}{' only' * (verdict.evidence == 'compiled')}: {verdict.undecided}"
+        evidence = "compiled only" if verdict.evidence == "compiled" else verdict.evidence
+        return "undecided", f"{evidence}: {verdict.undecided}"
     if not verdict.accepted:
         failure = verdict.failure
         return "rejected", f"failed the {failure.gate} gate: {failure.detail}" if failure else "was not fully checked"
     if verdict.timing is None:
         if not (absent := verdict.machine.emulates):
             return "correct", "correct; not timed"
-        where = " at reduced shapes" * verdict.reduced
+        where = " at reduced shapes" if verdict.reduced else ""
         return "correct", f"correct in emulation{where}, and compiled for {absent.target}; not timed"
     return _by_speed(verdict.timing, f"eager {FRAMEWORK_LABELS[verdict.framework]}")
 
 
 def _by_speed(timing: Timing, eager: str) -> tuple[Finding, str]:
-    if timing.contention:
-        return "correct", f"correct, but the timing decided nothing, so no speed-up is claimed: {timing.contention}"
-    if timing.is_inconclusive:
-        return (
-            "correct",
-            f"correct, but the timing decided nothing, so no speed-up is claimed: {_span(timing, 'eager')}",
-        )
+    if timing.is_inconclusive:  # Which it always is on a busy machine.
+        cause = timing.contention or _span(timing, "eager")
+        return "correct", f"correct, but the timing decided nothing, so no speed-up is claimed: {cause}"
     if timing.standing("eager") == "no faster":
         return "no faster", f"correct, but no faster than {eager}: {timing.claim('eager')}"
     if timing.is_faster:

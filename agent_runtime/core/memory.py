@@ -64,24 +64,18 @@ def _transcript(context: Context) -> str:
 
 
 def _exchanges(context: Context) -> dict[str, _Exchange]:
-    found = {
-        k: _Exchange.model_validate_json(text)
-        for k, text in context.dependencies.memory.all(_transcript(context)).items()
-    }
+    stored = context.dependencies.memory.all(_transcript(context))
+    found = {key: _Exchange.model_validate_json(text) for key, text in stored.items()}
     return dict(sorted(found.items(), key=lambda pair: pair[1].at))
 
 
 def history(context: Context) -> list[Turn]:
     """What came before this message, trimmed to fit the card's limit."""
     if (turns := context.message.read(Ask).history) is None:
-        earlier = (
-            [e for key, e in _exchanges(context).items() if key != context.message.id] if _session(context) else []
-        )
-        turns = tuple(
-            turn
-            for e in earlier
-            for turn in (Turn(role="user", content=e.asked), Turn(role="assistant", content=e.answered))
-        )
+        turns = ()
+        for key, exchange in _exchanges(context).items() if _session(context) else ():
+            if key != context.message.id:
+                turns += (Turn(role="user", content=exchange.asked), Turn(role="assistant", content=exchange.answered))
     return trimmed(turns, context.card.limits.history_tokens)
 
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from agent_runtime.contracts.card import ANYONE, Card, Effect
 from agent_runtime.core.cards import nearest, read_text
 from agent_runtime.core.context import Context
-from agent_runtime.core.skills import READ_SKILL, Skill, SkillName, SkillText, load_skills, named_skill, read_skill
+from agent_runtime.core.skills import READ_SKILL, Skill, SkillText, load_skills, named_skill, read_skill
 from agent_runtime.core.tool import Tool
 from agent_runtime.custom.callback import LlmCallback
 from agent_runtime.errors import InputError
@@ -73,7 +73,7 @@ def toolkit_of(card: Card, folder: Path, own: Mapping[str, Tool[Any, Any]], llm:
         hint = nearest(unknown[0], [*known, *groups]) or f"; the sets are {', '.join(sorted(groups))}"
         raise refuse("tools", f"there is no tool `{unknown[0]}`{hint}")
     # A function called `git` stands for itself, and does not grant the set of that name.
-    granted = (*(name for name in card.tools if name not in own), *["team"] * bool(card.delegates))
+    granted = [name for name in card.tools if name not in own] + (["team"] if card.delegates else [])
     tools = {name: tool for name, tool in known.items() if name in own or tool.is_among(granted)}
     needs = {name: tool.effect for name, tool in tools.items() if name in (*card.tools, *own)}
     needs |= dict.fromkeys(card.mcp, "external")
@@ -87,7 +87,9 @@ def toolkit_of(card: Card, folder: Path, own: Mapping[str, Tool[Any, Any]], llm:
     _check_settings(card, {tool.group for tool in tools.values()}, refuse)
     guidance, catalogue = _skills(card, folder, refuse)
     if catalogue:
-        tools[READ_SKILL.name] = replace(READ_SKILL, function=_reader(catalogue))
+        tools[READ_SKILL.name] = replace(
+            READ_SKILL, function=lambda _, wanted: SkillText(text=named_skill(catalogue, wanted.name).text)
+        )
     limits = card.limits.model_copy(update={k: v for k, v in DEFAULT_LIMITS.items() if getattr(card.limits, k) is None})
     filled = {"tools": (*tools, *card.mcp), "scopes": scopes, "limits": limits}
     card = card.model_copy(update=filled | {"delegates": card.delegates or (ANYONE,)})
@@ -136,7 +138,10 @@ def _skills(
         if exists and files:
             for file in files:
                 text = read_text(file, "skill").strip()
-                skills.append(read_skill(file)) if text.startswith("---") else texts.append(text)
+                if text.startswith("---"):
+                    skills.append(read_skill(file))
+                else:
+                    texts.append(text)
         elif len(entry.split()) > 1 and not entry.endswith((".md", ".txt", ".rst")):
             texts.append(entry.strip())
         elif built_in := load_skills().get(entry):
@@ -145,7 +150,3 @@ def _skills(
             raise refuse("skills", f"there is no skill at {path}{nearest(entry, load_skills())}")
     texts += [skill.text for skill in skills if skill.is_fundamental]
     return tuple(texts), {skill.name: skill for skill in skills if not skill.is_fundamental}
-
-
-def _reader(catalogue: Mapping[str, Skill]) -> Callable[[Context, SkillName], SkillText]:
-    return lambda _, wanted: SkillText(text=named_skill(catalogue, wanted.name).text)

@@ -84,14 +84,13 @@ class ProviderFallback:
         request, streamed = self.meter.fitted(request, pricing), list[str]()
 
         def settle(usage: Usage, error: str | None) -> None:
-            cost_usd = pricing(usage) if pricing else None
-            duration_s = round(time.monotonic() - started, 3)
+            cost_usd, took_s = pricing(usage) if pricing else None, round(time.monotonic() - started, 3)
             self._settle(
                 LlmUse(
                     step=request.step,
                     provider=name,
                     model=model,
-                    duration_s=duration_s,
+                    duration_s=took_s,
                     usage=usage,
                     cost_usd=cost_usd,
                     error=error,
@@ -120,7 +119,8 @@ class ProviderFallback:
         def on_text(text: str) -> None:
             if abandoned.is_set():
                 raise CallError("cut off", "nobody is waiting")
-            streamed.extend([text] * bool(text))
+            if text:
+                streamed.append(text)
 
         def work() -> None:
             try:
@@ -133,10 +133,12 @@ class ProviderFallback:
             while True:
                 is_done, pieces = bool(wait([result], 0.1).done), streamed[passed_on:]
                 passed_on += len(pieces)
-                for text in pieces or [""] * (not is_done):
+                for text in pieces:
                     self.on_text(text)
                 if is_done:
                     return result.result()
+                if not pieces:
+                    self.on_text("")
                 if self.meter.left_s <= 0:
                     raise CallError("cut off", "the time budget ran out during the reply")
         finally:

@@ -48,7 +48,7 @@ class RedisStore:
             self._done(lambda: self.redis.hdel(keys.own(table), *names))
 
     def _expiring(self, batch: Any, name: str, lasting: bool = False) -> Any:
-        extra_s = LONGEST_WAIT_S * name.startswith(_OF_A_MESSAGE)
+        extra_s = LONGEST_WAIT_S if name.startswith(_OF_A_MESSAGE) else 0
         return (batch if lasting else batch.expire(name, self.producer.retention_s() + extra_s)).execute()
 
     def _done(self, action: Callable[[], Any]) -> Any:

@@ -94,9 +94,12 @@ class Job:
     def suspect(self) -> bool:
         return self.letter.deliveries >= SUSPECT_DELIVERIES and not self.innocent
 
+    def show_life(self) -> None:
+        self.last_heartbeat = time.monotonic()
+
     def heartbeat(self) -> None:
         """Long work calls this to show that it is not stuck, and learns here that it should stop."""
-        self.last_heartbeat = time.monotonic()
+        self.show_life()
         if self.state == "cancelled":
             raise CancelledError("cancelled")
         if self.state == "lost" or self.parked_on:

@@ -84,17 +84,14 @@ class RemoteRunner:
             nonlocal served, checked
             offers, checked = retry(self.presence.offers, self.job.waiting), time.monotonic()
             able = [o for o in offers if dsl in (None, o.dsl) and target in (None, o.machine.device, o.machine.target)]
-            # Hardware is preferred, and a runner that stands in for it says so in the verdict.
-            able += [o for o in offers if _stands_in(o, dsl, target)]
+            # Hardware is preferred, and a runner that emulates it says so in the verdict.
+            able += [o for o in offers if _emulates(o, dsl, target)]
             if able:
                 served = time.monotonic()
                 return able
             if offers or time.monotonic() > served + PATIENCE_S:
                 wanted = " on ".join(filter(None, (dsl or "a kernel", target)))
-                have = (
-                    ", ".join(f"{offer.dsl} on {offer.machine.target}" for offer in offers)
-                    or "nothing, as none is running"
-                )
+                have = ", ".join(f"{o.dsl} on {o.machine.target}" for o in offers) or "nothing, as none is running"
                 raise UndecidedError(f"cannot be decided: no runner can serve {wanted}; the runners offer {have}")
             return []
 
@@ -116,6 +113,6 @@ class RemoteRunner:
         return self.producer.wait(request.id, waiting)
 
 
-def _stands_in(offer: Offer, dsl: str | None, target: str | None) -> bool:
+def _emulates(offer: Offer, dsl: str | None, target: str | None) -> bool:
     """With a DSL named, any target goes through, since the runner knows its other spellings and says what is wrong."""
     return dsl in offer.emulates if dsl else any(target in targets for targets in offer.targets.values())

@@ -202,16 +202,9 @@ class Worker:
             self._inbox.commit_soon(letter, message.reply("result", Chat(message=self.introduction)))
             self._count(0, failed=False)
         else:
-            self._jobs.append(
-                Job(
-                    letter,
-                    self._producer,
-                    self._slots,
-                    self._charge,
-                    is_draining=lambda: self._draining,
-                    is_guest=is_guest,
-                )
-            )
+            job = Job(letter, self._producer, self._slots, self._charge, is_guest=is_guest)
+            job.is_draining = lambda: self._draining
+            self._jobs.append(job)
 
     def _start_jobs(self) -> None:
         new = [job for job in tuple(self._jobs) if not job.started]
@@ -220,7 +213,7 @@ class Worker:
             return
         self._renew(ready)
         for job in ready:
-            job.last_heartbeat = time.monotonic()
+            job.show_life()
             with contextlib.suppress(RuntimeError):  # At the limit on threads, it starts when another job has ended.
                 threading.Thread(target=self._work, args=(job,), daemon=True).start()
                 job.started = True
@@ -229,10 +222,7 @@ class Worker:
         try:
             started, reply = time.monotonic(), self._answer(job)
             took_s = time.monotonic() - started
-            stands = retry(
-                lambda: self._commit(job.letter, reply, None, took_s),
-                lambda: setattr(job, "last_heartbeat", time.monotonic()),
-            )
+            stands = retry(lambda: self._commit(job.letter, reply, None, took_s), job.show_life)
             with contextlib.suppress(BusError):
                 job.afterwards()
             outcome = reply.payload.get("message") if reply.payload_type == "error" else "done"

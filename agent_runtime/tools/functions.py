@@ -81,7 +81,7 @@ def tool_of(function: Callable[..., Any], **changes: Any) -> Tool[Any, Returned]
     options = next((getattr(layer, _OPTIONS) for layer in layers if hasattr(layer, _OPTIONS)), {}) | changes
     name = options.get("name") or next((layer.__name__ for layer in layers if hasattr(layer, "__name__")), "")
     file = getattr(getattr(inspect.unwrap(layers[-1]), "__code__", None), "co_filename", "")
-    where = f"{file}: " * bool(file) + f"tool `{name}`"
+    where = f"{file}: tool `{name}`" if file else f"tool `{name}`"
     if not callable(function) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", name):
         raise InputError(f"{where}: a tool is a function with a name of up to 64 letters, digits and _")
     if inspect.isasyncgenfunction(function):
@@ -98,9 +98,8 @@ def tool_of(function: Callable[..., Any], **changes: Any) -> Tool[Any, Returned]
         facades = {key: kind(context) for key, kind in contexts.items() if kind is not Context}
         try:
             value = function(**given | dict.fromkeys(contexts, context) | facades)
-            value = (
-                awaited(value, context.heartbeat, context.dependencies.loop) if inspect.isawaitable(value) else value
-            )
+            if inspect.isawaitable(value):
+                value = awaited(value, context.heartbeat, context.dependencies.loop)
             for facade in facades.values():
                 facade._check_awaited()
             return Returned(value=as_json(value))

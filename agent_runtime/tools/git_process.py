@@ -43,7 +43,8 @@ class Repository:
         self.folder, self.exists = self.workspace.path(folder, writing=not exists), exists
         if exists and not (self.folder / ".git").exists():
             inside = ", ".join(sorted(path.parent.name for path in self.workspace.root.glob("*/.git")))
-            raise ToolError(f"{folder[:200]!r} is not the top of a git repository" + f"; try {inside}" * bool(inside))
+            hint = f"; try {inside}" if inside else ""
+            raise ToolError(f"{folder[:200]!r} is not the top of a git repository{hint}")
 
     def paths(self, given: list[str]) -> list[str]:
         """Checked, and after the mark that ends git's options."""
@@ -72,7 +73,7 @@ class Repository:
     def run(self, *words: str, text: str = "", settings: dict[str, str] | None = None) -> str:
         if not shutil.which("git"):
             raise ToolError("git is not installed here")
-        place = [f"--git-dir={self.folder / '.git'}", f"--work-tree={self.folder}"] * self.exists
+        place = [f"--git-dir={self.folder / '.git'}", f"--work-tree={self.folder}"] if self.exists else []
         with self.workspace.lock, tempfile.TemporaryFile() as said, tempfile.TemporaryFile() as given:
             given.write(text.encode())
             given.seek(0)

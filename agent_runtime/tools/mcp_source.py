@@ -55,9 +55,9 @@ class McpSource:
 
     def _tool(self, found: Any) -> Tool[Any, Any]:
         def call(context: Context, arguments: Contract) -> Returned:
-            callers = [*(caller.agent for caller in context.message.callers)] + [self.card.name] * bool(
-                self.settings.url
-            )
+            callers = [caller.agent for caller in context.message.callers]
+            if self.settings.url:  # A server that we start is told through its environment.
+                callers.append(self.card.name)
             return Returned(value=awaited(self._called(found.name, arguments.model_dump(), callers), context.heartbeat))
 
         name, schema = tool_name(self.name, found.name), found.input_schema
@@ -86,13 +86,9 @@ class McpSource:
             raise ToolError(f"{name} failed: {text[:2000]}")
         # Servers wrap a value that is not an object in one with this key.
         whole = result.structured_content
-        return (
-            text
-            if whole is None
-            else whole["result"]
-            if isinstance(whole, dict) and list(whole) == ["result"]
-            else whole
-        )
+        if isinstance(whole, dict) and list(whole) == ["result"]:
+            return whole["result"]
+        return text if whole is None else whole
 
     async def _connected(self) -> tuple[Any, list[Any]]:
         if not self._keeper or self._keeper.done():
@@ -171,9 +167,8 @@ def _checking(schema: dict[str, Any]) -> type[Contract]:
         @model_validator(mode="after")
         def _meet_the_schema(self) -> Self:
             if fault := jsonschema.exceptions.best_match(validator.iter_errors(self.model_extra)):
-                raise ValueError(
-                    ": ".join([*filter(None, [".".join(map(str, fault.absolute_path))]), fault.message[:300]])
-                )
+                path, message = ".".join(map(str, fault.absolute_path)), fault.message[:300]
+                raise ValueError(f"{path}: {message}" if path else message)
             return self
 
     return Arguments

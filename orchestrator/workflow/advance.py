@@ -181,9 +181,9 @@ class _Workflow:
     def _situation(self, known: Remembered) -> Situation:
         """With no kernel to time, the reference is timed, which shows before any spending that the gates can decide."""
         done, (candidate, review) = self.done, self.done.attempts[-1] if self.done.attempts else (None, None)
-        said = done.generator_failure or (
-            f"its kernel {'is ' * review.verdict.accepted}{review.diagnosis}" if review else done.plan.reason
-        )
+        said = done.plan.reason
+        if review:
+            said = f"its kernel is {review.diagnosis}" if review.verdict.accepted else f"its kernel {review.diagnosis}"
         verdict = review and review.verdict
         if not (verdict and verdict.timing) and not self.inspection.prepared.machine.emulates:
             given = {"problem": self.inspection.prepared, "source": self.inspection.reference}
@@ -192,20 +192,18 @@ class _Workflow:
         timing = verdict.timing if verdict else None
         times = [baseline.time_ms.median for baseline in timing.baselines.values()] if timing else []
         times += [best.kernel_ms.median] if done.best and (best := done.best.review.verdict.timing) else []
-        earlier = (
-            done.recalled
-            and done.recalled.quiet_timing
-            and Tried(idea="the best kernel of an earlier run", results=(show_time(done.recalled.time_ms),))
-        )
+        history = []
+        if done.recalled and done.recalled.quiet_timing:
+            history.append(Tried(idea="the best kernel of an earlier run", results=(show_time(done.recalled.time_ms),)))
         return Situation(
             inspection=self.inspection,
             timing=timing,
             generated=candidate.excerpt if candidate else "",
-            generator_said=said,
+            generator_said=done.generator_failure or said,
             profile=verdict.profile if verdict else "",
             resources=verdict.resources if verdict else (),
             best_ms=min(times, default=None),
             allow_ops=allowed_ops(self.inspection),
             lessons=known.lessons,
-            history=(earlier,) if earlier else (),
+            history=tuple(history),
         )

@@ -18,18 +18,8 @@ from agent_runtime.version import VERSION
 from orchestrator.storage.record import Run
 from orchestrator.workflow.advance import Finished
 
-_FROM_THE_VERDICT = (
-    "kernel_sha256",
-    "machine",
-    "evidence",
-    "isolation",
-    "seed",
-    "gates",
-    "timing",
-    "deterministic",
-    "degenerate",
-    "resources",
-)
+_HOW_IT_WAS_JUDGED = ("kernel_sha256", "machine", "evidence", "isolation", "seed")
+_WHAT_WAS_FOUND = ("gates", "timing", "deterministic", "degenerate", "resources")
 
 
 @dataclass(frozen=True)
@@ -67,20 +57,12 @@ class Delivery:
     @property
     def failure(self) -> FusewrightError | None:
         """Why a run with a kernel has not succeeded: the search was cut short, or nothing could check the kernel."""
-        if not (failure := self.receipt.search and self.receipt.search.failure):
-            is_unverified = self.receipt.outcome == "unverified"
-            return (
-                UndecidedError(
-                    f"cannot be decided: the kernel is written, and its evidence is only `{self.receipt.evidence}`"
-                )
-                if is_unverified
-                else None
-            )
-        kept = (
-            "the reference stands in for a kernel"
-            if self.receipt.outcome == "unchanged"
-            else "the best kernel so far is kept"
-        )
+        receipt = self.receipt
+        if not (failure := receipt.search and receipt.search.failure):
+            cause = f"cannot be decided: the kernel is written, and its evidence is only `{receipt.evidence}`"
+            return UndecidedError(cause) if receipt.outcome == "unverified" else None
+        is_unchanged = receipt.outcome == "unchanged"
+        kept = "the reference stands in for a kernel" if is_unchanged else "the best kernel so far is kept"
         return failure.model_copy(update={"message": f"the search failed ({failure.message}); {kept}"}).error()
 
 
@@ -128,7 +110,7 @@ def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
     verdict = best.review.verdict
     delegated = verdict.left_to_pytorch if best.attempt else finished.attempts[-1][0].partition.delegated
     told = [f"The kernel is {best.review.diagnosis}.", _origin(finished), FROZEN if run.problem.freeze else ""]
-    proven = {field: getattr(verdict, field) for field in _FROM_THE_VERDICT} | {
+    proven = {field: getattr(verdict, field) for field in (*_HOW_IT_WAS_JUDGED, *_WHAT_WAS_FOUND)} | {
         "outcome": outcome_of(delegated) if verdict.accepted else "unverified",
         "summary": " ".join(filter(None, told)),
         "left_to_pytorch": delegated,
@@ -180,9 +162,8 @@ def _why_unchanged(finished: Finished) -> str:
         raise NoKernelError(cause)
     told = f"{cause}. {_fruitless(search)} It took {finished.cost}"
     if search.failure:
-        raise search.failure.model_copy(
-            update={"message": f"the search failed ({search.failure.message}), and {told}"}
-        ).error()
+        message = f"the search failed ({search.failure.message}), and {told}"
+        raise Failure(kind=search.failure.kind, message=message).error()
     raise NoKernelError(told)
 
 
@@ -196,11 +177,9 @@ def _fruitless(search: Search) -> str:
             f"{told}: {correct} correct, and the timing did not decide whether attempt {search.runner_up} is faster. "
             "Its code is in the receipt; repeat the run on a quiet machine to compare them."
         )
-    return (
-        f"{told}: {correct} correct, none clearly faster."
-        if correct
-        else f"{told}, none correct; the last: {search.attempts[-1].diagnosis.rstrip('.')}."
-    )
+    if correct:
+        return f"{told}: {correct} correct, none clearly faster."
+    return f"{told}, none correct; the last: {search.attempts[-1].diagnosis.rstrip('.')}."
 
 
 def _origin(finished: Finished) -> str:

@@ -48,10 +48,9 @@ class Branch:
             f"{a.move}: {show_time(a.time_ms) if a.quiet_timing else clipped(a.advice or a.diagnosis, 300)}"
             for a in self.attempts
         ]
-        untested = ["its code was never correct, so its speed is unknown"] * (
-            bool(lines) and not any(a.is_correct for a in self.attempts)
-        )
-        return Tried(idea=self.idea.title, results=(*lines, *untested) or ("not tried yet",))
+        if lines and not any(a.is_correct for a in self.attempts):
+            lines.append("its code was never correct, so its speed is unknown")
+        return Tried(idea=self.idea.title, results=tuple(lines) or ("not tried yet",))
 
 
 @dataclass(frozen=True)

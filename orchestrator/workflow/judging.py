@@ -57,9 +57,8 @@ def judged(
         return attempt.model_copy(update={"finding": "rejected", "diagnosis": assembled.fault}), None
     review = verified(asker, inspection, f"check.{attempt.id}", assembled.source, left_s)
     attempt = with_review(attempt, review)
-    return attempt, Proven(
-        assembled.source, review, attempt
-    ) if review.verdict.accepted or review.verdict.undecided else None
+    is_usable = review.verdict.accepted or review.verdict.undecided
+    return attempt, Proven(assembled.source, review, attempt) if is_usable else None
 
 
 def with_review(attempt: LlmAttempt, review: Review) -> LlmAttempt:

@@ -232,12 +232,10 @@ class Searcher:
                 return finalist
             try:
                 review = self._again("final", finalist)
-                if (
-                    self.incumbent
-                    and review.verdict.accepted
-                    and (held := self._again("rival", self.incumbent)).verdict.accepted
-                ):
-                    self.incumbent, self._rival = Proven(self.incumbent.source, held), held.verdict.timing
+                if self.incumbent and review.verdict.accepted:
+                    rival = self._again("rival", self.incumbent)
+                    if rival.verdict.accepted:
+                        self.incumbent, self._rival = Proven(self.incumbent.source, rival), rival.verdict.timing
             except FusewrightError as error:
                 self._fail(error)
                 return None

@@ -100,7 +100,9 @@ def _specialist(name: str, *functions: Callable[[Case], Said]) -> Analyst[Findin
     def work(context: Context, case: Case) -> Findings:
         found = Findings(**_joined([dispatch(context, tool, case) for tool in tools]))
         unjudged = ", ".join(dict.fromkeys(lack.topic for lack in found.missing))
-        summary = counted(len(found.findings), "finding") + f"; the input lacks data on {unjudged}" * bool(unjudged)
+        summary = counted(len(found.findings), "finding") + (
+            f"; the input lacks data on {unjudged}" if unjudged else ""
+        )
         return found.model_copy(update={"summary": f"{summary}."})
 
     return Analyst(name, Findings, work, tools)
@@ -116,12 +118,8 @@ LATENCY = _specialist(
 SPECIALISTS = (COMPUTE, MEMORY, LATENCY)
 """Those that look at one run."""
 _KERNELS, _CAUSES = _tool(compare_kernels), (_finder(compare_counters), _finder(compare_conditions))
-_HOT, _BOTTLENECK, _RANK, _NARRATE = (
-    _tool(hot_kernels),
-    _tool(main_bottleneck),
-    _tool(rank_changes),
-    _tool(narrate_verdicts),
-)
+_HOT, _BOTTLENECK = _tool(hot_kernels), _tool(main_bottleneck)
+_RANK, _NARRATE = _tool(rank_changes), _tool(narrate_verdicts)
 _ROUTE, _COLLECT = _tool(route_by_rules), _tool(what_to_collect)
 
 
@@ -152,7 +150,8 @@ ANALYSIS = Analyst("analysis", Analysis, _analyse, (_HOT, _BOTTLENECK, *(one.too
 def _recommend(context: Context, case: Case) -> Recommendation:
     analysis = dispatch(context, ANALYSIS.tool, case)
     changes, summary = dispatch(context, _RANK, analysis).changes, "Nothing in the input points to a change worth 1%."
-    for best in changes[:1]:
+    if changes:
+        best = changes[0]
         summary = best.title + (f", for a predicted {best.speedup:.2f}x at most." if best.speedup else ".")
     return Recommendation(summary=summary, changes=changes, analysis=analysis)
 

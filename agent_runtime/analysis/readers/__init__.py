@@ -65,7 +65,8 @@ def read_all(sources: Sequence[Source]) -> list[Digest]:
     if skipped and not digests:
         raise InputError(f"none of the files there ({', '.join(skipped[:3])}) is {KNOWN}")
     if skipped:
-        note = f"Not read, being of no known format: {', '.join(skipped[:5])}{' and others' * (len(skipped) > 5)}."
+        others = " and others" if len(skipped) > 5 else ""
+        note = f"Not read, being of no known format: {', '.join(skipped[:5])}{others}."
         digests[0] = digests[0].model_copy(update={"notes": (*digests[0].notes, note)})
     return digests
 

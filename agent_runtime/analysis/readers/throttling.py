@@ -33,7 +33,7 @@ def _meaning(key: str) -> tuple[str, int] | None:
 
 
 def is_known(key: str) -> bool:
-    return bool(meaning := _meaning(key)) and meaning is not None and meaning[0] not in ("gpu", "name")
+    return (meaning := _meaning(key)) is not None and meaning[0] not in ("gpu", "name")
 
 
 class _Gpu:
@@ -57,7 +57,7 @@ class _Gpu:
         if "power" in readings and readings.get("limit"):
             shares["at_limit"] = readings["power"] >= threshold("at_limit") * readings["limit"]
         for name, value in shares.items():
-            self._sums[name][0] += value * is_busy
+            self._sums[name][0] += value if is_busy else 0
             self._sums[name][1] += is_busy
 
     def mean(self, name: str) -> float | None:

@@ -7,7 +7,7 @@ from agent_runtime.analysis.digest import Digest, Kernel
 from agent_runtime.analysis.rules.bounds import standing
 from agent_runtime.analysis.rules.hardware import Hardware, hardware_of
 from agent_runtime.analysis.rules.throttling import is_throttled
-from agent_runtime.analysis.rules.wording import label_of, micros, percent
+from agent_runtime.analysis.rules.wording import first_few, label_of, micros, percent
 from agent_runtime.units import counted
 
 MOST_HOT = 10
@@ -96,12 +96,12 @@ def _evidence(run: Digest, hardware: Hardware, bound: Bound, share: float, kerne
         if not line:
             return f"{start} is in {small}, too short to fill the device"
         gaps = f"{micros(line.short_gaps_us)} in short gaps between {'kernels' if line.on_device else 'operators'}"
-        return f"{start} is overhead: {gaps}" + f", and {micros(own_us)} in {small}" * bool(calls)
+        return f"{start} is overhead: {gaps}" + (f", and {micros(own_us)} in {small}" if calls else "")
     names = list(dict.fromkeys(label_of(kernel.name) for kernel in kernels))
     guessed_us = sum(kernel.total_us for kernel in kernels if standing(kernel, hardware).basis == "name")
     is_guessed = bound in ("bandwidth", "gemm", "compute") and guessed_us > sum(k.total_us for k in kernels) / 2
-    listed = f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" * bool(names)
-    return f"{start} is in {_SPENT[bound]}{listed}" + ", going by their names" * is_guessed
+    listed = f" ({first_few(names, 3)})" if names else ""
+    return f"{start} is in {_SPENT[bound]}{listed}" + (", going by their names" if is_guessed else "")
 
 
 def _without_times(case: Case, hardware: Hardware) -> Bottleneck:
@@ -111,5 +111,5 @@ def _without_times(case: Case, hardware: Hardware) -> Bottleneck:
         if (found := standing(kernel, hardware)).basis == "counters":
             evidence = f"by the counters of {label_of(kernel.name)}; no kernel has a time to weigh it by"
             return Bottleneck(bottleneck=found.bound, evidence=evidence)
-    calm = "the log shows no throttling, and " * bool(case.run.monitored)
+    calm = "the log shows no throttling, and " if case.run.monitored else ""
     return Bottleneck(bottleneck="unknown", evidence=f"{calm}the input holds no kernel's time")

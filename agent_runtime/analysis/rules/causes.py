@@ -23,12 +23,9 @@ def compare_counters(case: Case) -> Said:
         for name, label in sheet("counters")["compared"].items():
             if (old := earlier.counters.get(name)) is None or (new := later.counters.get(name)) is None:
                 continue
-            unit = "%" * name.endswith("_pct")
-            if (
-                abs(new - old) >= LEAST_POINTS
-                if unit
-                else not math.isclose(old, new, rel_tol=threshold("least_change"))
-            ):
+            unit = "%" if name.endswith("_pct") else ""
+            is_close = math.isclose(old, new, rel_tol=threshold("least_change"))
+            if abs(new - old) >= LEAST_POINTS if unit else not is_close:
                 told.append(f"{label} from {old:,.0f}{unit} to {new:,.0f}{unit}")
                 figures |= {f"{name}_before": old, f"{name}_after": new}
         if told:

@@ -12,6 +12,7 @@ from agent_runtime.analysis.rules.wording import (
     Said,
     about,
     bandwidth,
+    first_few,
     flop_rate,
     in_source,
     label_of,
@@ -36,11 +37,8 @@ def roofline(case: Case) -> Said:
         if kernel.total_us and (flops_of(kernel) or kernel.bytes) and standing(kernel, hardware).bound != "launch":
             yield _against_the_roof(kernel, hardware)
         elif computing is not None or moving is not None:
-            shares = [
-                f"{what} {pct:.0f}% busy"
-                for what, pct in (("compute", computing), ("memory", moving))
-                if pct is not None
-            ]
+            units = {"compute": computing, "memory": moving}
+            shares = [f"{what} {pct:.0f}% busy" for what, pct in units.items() if pct is not None]
             yield about(kernel, "roofline", ", ".join(shares), compute_pct=computing, memory_pct=moving)
         if (doubles := kernel.counters.get("float64_pct", 0)) >= threshold("saturated_pct"):
             saves = 1 - moving / doubles if moving is not None else None
@@ -51,12 +49,8 @@ def roofline(case: Case) -> Said:
     yield from in_source(marks(case, "float64", *ON_A_GPU), "roofline", "a float64 literal", "single_precision")
     if not any(flops_of(k) or k.bytes or busy_pct(k, hardware) != (None, None) for k in case.run.kernels):
         is_traced = any("torch" in origin.format for origin in case.run.origins) or not case.run.kernels
-        yield lack(
-            case,
-            "roofline",
-            "operand shapes" if is_traced else "throughput counters",
-            "shapes" if is_traced else "counters",
-        )
+        what, remedy = ("operand shapes", "shapes") if is_traced else ("throughput counters", "counters")
+        yield lack(case, "roofline", what, remedy)
     elif any(flops_of(k) or k.bytes for k in kernels) and not hardware.bytes_per_s:
         yield lack(case, "roofline", f"the peaks of {hardware.name or 'the device'}", "peaks")
 
@@ -66,14 +60,14 @@ def _against_the_roof(kernel: Kernel, hardware: Hardware) -> Finding:
     bound, floor_us = standing(kernel, hardware).bound, least_us(kernel, hardware)
     told = [flop_rate(flops / seconds)] if flops else []
     told += [bandwidth(moved / seconds)] if moved else []
-    told += (
-        [f"{flops / moved:,.3g} operations a byte" if flops < 999 * moved else "over 1,000 operations a byte"]
-        if flops and moved
-        else []
-    )
+    if flops and moved:
+        told.append(
+            f"{flops / moved:,.3g} operations a byte" if flops < 999 * moved else "over 1,000 operations a byte"
+        )
     reached, change, saves = floor_us / 1e6 / seconds if floor_us else None, None, None
     if reached is not None:
-        told.append(f"{percent(reached)} of the roofline" + (", so caches or algebra spare it work" * (reached > 1.05)))
+        spared = ", so caches or algebra spare it work" if reached > 1.05 else ""
+        told.append(f"{percent(reached)} of the roofline{spared}")
     if reached is not None and reached < threshold("saturated_pct") / 100:
         change = "tune_product" if kernel.kind in PRODUCTS else "tune_streaming"
         saves = 1 - reached / threshold("attainable")
@@ -106,18 +100,14 @@ def matrix_units(case: Case) -> Said:
     for use, kernels in list(worthy.items())[:MOST_KERNELS]:
         if use:
             yield _products(kernels, hardware, *use)
-    is_unknown = None in worthy
     if used := marks(case, "matrix_unit"):
         yield from in_source(used, "matrix units", "it uses matrix units")
     else:
         told = "a product is summed one element at a time"
         yield from in_source(marks(case, "scalar_product", *ON_A_GPU), "matrix units", told, "lower_precision")
-    if is_unknown:
-        yield lack(
-            case,
-            "matrix units",
-            *(("operand types", "shapes") if hardware.is_cpu else ("the use of matrix units", "counters")),
-        )
+    if None in worthy:
+        what, remedy = ("operand types", "shapes") if hardware.is_cpu else ("the use of matrix units", "counters")
+        yield lack(case, "matrix units", what, remedy)
 
 
 def _products(kernels: list[Kernel], hardware: Hardware, is_using: bool, told: str) -> Finding:
@@ -156,9 +146,7 @@ def _chain(run: Digest, chain: Chain, topic: str, wording: str, change: str) -> 
     launches = sum(kernel.calls for kernel in run.kernels if kernel.kind != "overhead")
     gaps_us = run.timeline.short_gaps_us * max(chain.launches - chain.runs, 0) / max(launches, chain.launches, 1)
     felt = sum(kernel.felt_us for kernel in run.kernels) / (run.kernels_us or 1)
-    names = ", ".join(label_of(name).removeprefix("aten::") for name in chain.names[:8]) + ", ..." * (
-        len(chain.names) > 8
-    )
+    names = first_few([label_of(name).removeprefix("aten::") for name in chain.names], 8)
     extent = f"{counted(chain.launches, 'call')} in {counted(chain.runs, 'run')}, {micros(chain.total_us)}"
     return Finding(
         topic=topic,

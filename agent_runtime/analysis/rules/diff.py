@@ -53,13 +53,15 @@ def compare_kernels(case: Case) -> Comparison:
     verdict, drifted = _balance(rows), list(_drifted(judge.drift))
     summary = _summary(verdict, rows, change)
     summary += _too_noisy(pairs) if judge.is_shared and verdict == "neutral" and not judge.drift.is_in_step else ""
+    if judge.has_drifted:
+        summary += " The machine ran at another speed, which was allowed for."
     return Comparison(
         verdict=verdict,
-        summary=summary + " The machine ran at another speed, which was allowed for." * judge.has_drifted,
+        summary=summary,
         change=change,
         kernels=tuple(rows[:MOST_LISTED]),
         findings=tuple(drifted),
-        notes=(note,) * bool(note),
+        notes=(note,) if note else (),
     )
 
 
@@ -165,7 +167,7 @@ def _mean_us(kernel: Kernel) -> tuple[float, float]:
 def _work(pair: Pair) -> str:
     """What has changed other than its time."""
     assert pair.before and pair.after
-    told = [f"was {label_of(pair.before.name)}"] * (pair.before.name != pair.after.name)
+    told = [f"was {label_of(pair.before.name)}"] if pair.before.name != pair.after.name else []
     if not math.isclose(pair.calls_ratio, 1, rel_tol=SAME_COUNT):
         told.append(f"{pair.after.calls * pair.scale:,.0f} calls, from {pair.before.calls:,}")
     if not math.isclose(pair.size_ratio, 1, rel_tol=SAME_COUNT):
@@ -204,11 +206,9 @@ def _summary(verdict: Direction, rows: Sequence[KernelDiff], change: float | Non
     if counts["neutral"] == len(rows):
         return f"Neutral: of {counted(len(rows), 'kernel')}, none changed by more than the noise.{whole}"
     first = next((row for row in rows if row.verdict == verdict), None)
-    lead = (
-        f"{first.label} ({first.reason if first.change is None else f'{first.change:+.0%}'})"
-        if first
-        else "they cancel"
-    )
+    lead = "they cancel"
+    if first:
+        lead = f"{first.label} ({first.reason if first.change is None else f'{first.change:+.0%}'})"
     tally = ", ".join(f"{counts[kind]} {kind}" for kind in ("regressed", "improved", "neutral") if counts[kind])
     return f"{verdict.capitalize()}: {lead}; {tally}.{whole}"
 

@@ -38,19 +38,14 @@ def launch_overhead(case: Case) -> Said:
 def _dispatch(run: Digest, line: Timeline) -> Finding:
     light = [k for k in run.kernels if k.kind == "overhead" and k.typical_us < threshold("slow_call_us")]
     lost_us, calls = line.short_gaps_us + sum(k.total_us for k in light), sum(k.calls for k in run.kernels)
-    share = lost_us / run.whole_us
+    share, stacks = lost_us / run.whole_us, ", and with_stack adds much" if line.has_stacks else ""
     text = (
         f"Python, dispatch, views and allocation take {micros(lost_us)} around {counted(calls, 'operator')}: "
-        f"{percent(share)} of the run. The profiler adds to this{', and with_stack adds much' * line.has_stacks}."
+        f"{percent(share)} of the run. The profiler adds to this{stacks}."
     )
     change = "fewer_calls" if share >= 5 * threshold("worth_a_word") else None
-    return Finding(
-        topic="launch overhead",
-        text=text,
-        figures={"share": share},
-        change=change,
-        saves_us=lost_us if change else None,
-    )
+    saves_us = lost_us if change else None
+    return Finding(topic="launch overhead", text=text, figures={"share": share}, change=change, saves_us=saves_us)
 
 
 def _launches(case: Case, line: Timeline) -> Said:
@@ -65,7 +60,7 @@ def _launches(case: Case, line: Timeline) -> Said:
     change = "graphs" if waiting_us >= 2 * threshold("worth_a_word") * run.whole_us else None
     yield Finding(
         topic="launch overhead",
-        text=f"{'; '.join(told)}." + " The profiler's with_stack adds to that." * bool(line.has_stacks and change),
+        text=f"{'; '.join(told)}." + (" The profiler's with_stack adds to that." if line.has_stacks and change else ""),
         figures={"kernels": kernels, "waiting_us": waiting_us, "share": waiting_us / run.whole_us},
         change=change,
         saves_us=waiting_us if change else None,
@@ -85,10 +80,11 @@ def gaps(case: Case) -> Said:
         return
     idle_us, whole_us = line.short_gaps_us + line.long_gaps_us, case.run.whole_us or 1
     text = f"{'The GPU is idle' if line.on_device else 'No operator runs'} for {percent(idle_us / whole_us)} of the run"
-    text += f", {micros(line.long_gaps_us)} of it in long pauses" * bool(line.long_gaps_us)
+    text += f", {micros(line.long_gaps_us)} of it in long pauses" if line.long_gaps_us else ""
     for gap in line.longest_gaps[:1]:
-        place = f" in {label_of(gap.during)}" * bool(gap.during) + f" before {label_of(gap.before)}" * bool(gap.before)
-        text += f"; the longest is {micros(gap.length_us)}{place}"
+        during = f" in {label_of(gap.during)}" if gap.during else ""
+        before = f" before {label_of(gap.before)}" if gap.before else ""
+        text += f"; the longest is {micros(gap.length_us)}{during}{before}"
     change = "feed" if line.long_gaps_us >= 5 * threshold("worth_a_word") * whole_us else None
     yield Finding(
         topic="gaps",
@@ -113,7 +109,7 @@ def critical_path(case: Case) -> Said:
     listed = ", ".join(f"{name} {percent(t / whole_us)}" for name, t in longest if t >= 0.005 * whole_us)
     host, own = (percent(min(time_us / whole_us, 1)) for time_us in (line.critical_host_us, kernels_us))
     text = f"{host} of it is the host, and {own}"
-    text += f" {'kernels' if line.on_device else 'operators'}" + f" ({listed})" * bool(listed) + "."
+    text += f" {'kernels' if line.on_device else 'operators'}" + (f" ({listed})." if listed else ".")
     if hidden_us >= threshold("worth_a_word") * whole_us:
         text += f" Another {micros(hidden_us)} of work is off it, so making that faster gains nothing."
     figures = {"host_us": line.critical_host_us, "kernels_us": kernels_us, "hidden_us": hidden_us}

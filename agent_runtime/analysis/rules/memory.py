@@ -71,12 +71,8 @@ def misses(case: Case) -> Said:
     for kernel in notable(case):
         counters, is_moving = kernel.counters, standing(kernel, hardware).bound in ("bandwidth", "latency")
         l1, l2 = counters.get("l1_hit_pct"), counters.get("l2_hit_pct")
-        if (
-            l2 is None
-            and (lookups := counters.get("l2_hits", 0) + counters.get("l2_misses", 0))
-            and "l2_misses" in counters
-        ):
-            l2 = 100 * counters["l2_hits"] / lookups if "l2_hits" in counters else None
+        if l2 is None and (lookups := counters.get("l2_hits", 0) + counters.get("l2_misses", 0)):
+            l2 = 100 * counters["l2_hits"] / lookups if counters.keys() >= {"l2_hits", "l2_misses"} else None
         if told := [f"{100 - pct:.0f}% miss {level}" for level, pct in (("L1", l1), ("L2", l2)) if pct is not None]:
             has_rates = True
             # A stream misses by nature, so only what could reuse its operands is blamed.
@@ -104,10 +100,8 @@ def _until_the_next_limit(kernel: Kernel, hardware: Hardware, saves: float) -> f
 def _coalescing(kernel: Kernel, hardware: Hardware) -> Said:
     counters = kernel.counters
     if counters.get("sectors") and "ideal_sectors" in counters:
-        wasted, basis = (
-            1 - counters["ideal_sectors"] / counters["sectors"],
-            "of the sectors that it asks for are excess",
-        )
+        wasted = 1 - counters["ideal_sectors"] / counters["sectors"]
+        basis = "of the sectors that it asks for are excess"
     elif "uncoalesced_gain_pct" in counters:
         wasted, basis = counters["uncoalesced_gain_pct"] / 100, "of its time goes on excess sectors, by Nsight's rule"
     elif counters.get("load_sectors") and counters.get("load_requests"):

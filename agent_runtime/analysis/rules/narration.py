@@ -22,7 +22,7 @@ def narrate_verdicts(case: Case) -> Narration:
     return Narration(
         verdict="accepted" if worst.accepted else "undecided" if worst.undecided else "rejected",
         summary=f"{worst.subject}: {worst.summary}",
-        story=tuple(f"{one.subject}: " * (len(judged) > 1) + line for one in judged for line in _story(one)),
+        story=tuple(f"{one.subject}: {line}" if len(judged) > 1 else line for one in judged for line in _story(one)),
     )
 
 
@@ -41,7 +41,8 @@ def _story(judged: Judged) -> Iterator[str]:
     for gate in judged.gates:
         if not gate.passed:
             yield f"It failed the {gate.gate} gate: {gate.detail}"
-            yield from [known["gates"][gate.gate]] if gate.gate in known["gates"] and not judged.undecided else ()
+            if gate.gate in known["gates"] and not judged.undecided:
+                yield known["gates"][gate.gate]
     if judged.gates or judged.evidence == "measured":
         yield f"The evidence is `{judged.evidence}`: {known['evidence'][judged.evidence]}"
     if judged.timing:

@@ -61,7 +61,8 @@ def _occupancy(kernel: Kernel, hardware: Hardware) -> Said:
         yield about(kernel, "occupancy", told, "more_blocks", saves, blocks=blocks, occupancy_pct=achieved)
     elif (level := most if achieved is None else achieved) is not None:
         parts = [f"{achieved:.0f}% achieved"] if achieved is not None else []
-        parts += [f"{most:.0f}% possible" + f", limited by {limit}" * bool(limit and most < 100)] if most else []
+        if most:
+            parts.append(f"{most:.0f}% possible" + (f", limited by {limit}" if limit and most < 100 else ""))
         is_low = level < threshold("low_occupancy_pct")
         busiest = max(pct or 0 for pct in busy_pct(kernel, hardware))
         saves = 1 - max(busiest / threshold("saturated_pct"), level / 100) if busiest else None
@@ -74,12 +75,13 @@ def _occupancy(kernel: Kernel, hardware: Hardware) -> Said:
 def _registers(kernel: Kernel) -> Said:
     counters = kernel.counters
     registers = counters.get("registers", 0) + counters.get("accumulation_registers", 0)
-    told = [f"{registers:.0f} registers a thread"] * bool(registers)
-    if spilled := counters.get("spilled_bytes"):
+    told = [f"{registers:.0f} registers a thread"] if registers else []
+    spilled, local = counters.get("spilled_bytes"), counters.get("spill_requests") or counters.get("local_sectors")
+    if spilled:
         told.append(f"{show_bytes(spilled)} a thread spilled")
-    elif local := counters.get("spill_requests") or counters.get("local_sectors"):
+    elif local:
         told.append(f"{local:,.0f} accesses to local memory, where spills go")
-    is_spilling = len(told) > bool(registers)
+    is_spilling = bool(spilled or local)
     if is_spilling or registers > threshold("many_registers"):
         change = "spills" if is_spilling else None
         yield about(kernel, "register pressure", ", ".join(told), change, registers=registers, spilled_bytes=spilled)

@@ -68,7 +68,7 @@ def scale_of(before: Digest, after: Digest) -> tuple[float, str]:
     """With a note. Runs that mark no steps can only be told apart by their counts of calls."""
     steps = [run.timeline.steps if run.timeline else 0 for run in (before, after)]
     if all(steps):
-        return steps[0] / steps[1], f"The runs have {steps[0]} and {steps[1]} steps." * (steps[0] != steps[1])
+        return steps[0] / steps[1], f"The runs have {steps[0]} and {steps[1]} steps." if steps[0] != steps[1] else ""
     earlier, later = _calls_by_name(before), _calls_by_name(after)
     least_us = threshold("least_share") * after.kernels_us
     names = {kernel.name for kernel in after.kernels if kernel.total_us >= least_us} & earlier.keys()

@@ -28,6 +28,10 @@ def flop_rate(flops_per_s: float) -> str:
     return f"{flops_per_s / 1e12:,.3g} TFLOP/s" if flops_per_s >= 9.995e11 else f"{flops_per_s / 1e9:.3g} GFLOP/s"
 
 
+def first_few(names: list[str], most: int) -> str:
+    return ", ".join(names if len(names) <= most else [*names[:most], "..."])
+
+
 def label_of(name: str) -> str:
     short = short_name(name)
     return short if len(short) <= LONGEST_LABEL else f"{short[: LONGEST_LABEL - 3]}..."
@@ -50,7 +54,7 @@ def about(
     **figures: float | None,
 ) -> Finding:
     """`saves` is a share of the kernel's time, of which only what is on the critical path counts."""
-    subject = label_of(kernel.name) + f" [{kernel.shapes}]" * bool(kernel.shapes)
+    subject = label_of(kernel.name) + (f" [{kernel.shapes}]" if kernel.shapes else "")
     return Finding(
         topic=topic,
         kernel=kernel.name,
@@ -72,7 +76,7 @@ def in_source(found: list[tuple[Code, Mark]], topic: str, text: str, change: str
     """One finding for all the lines that show the same thing."""
     if found:
         (code, mark), more = found[0], ", ".join(str(mark.line) for code, mark in found[1:6] if code is found[0][0])
-        place = f"{code.name}, line {mark.line}" + f" (also {more})" * bool(more)
+        place = f"{code.name}, line {mark.line}" + (f" (also {more})" if more else "")
         yield Finding(topic=topic, text=f"{place}: {text}: `{mark.text}`", change=change, figures={"line": mark.line})
 
 

@@ -27,14 +27,9 @@ def render(task: str, **facts: Any) -> str:
 
 def render_own(name: str, read: Callable[[str], str], values: Mapping[str, Any]) -> str:
     """A user's template, with our filters. `read` gives it, and any that it includes."""
+    environment = _environment().overlay(loader=jinja2.FunctionLoader(read), cache_size=0)
     try:
-        return (
-            _environment()
-            .overlay(loader=jinja2.FunctionLoader(read), cache_size=0)
-            .get_template(name)
-            .render(values)
-            .strip()
-        )
+        return environment.get_template(name).render(values).strip()
     except jinja2.TemplateError as error:
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise InputError(f"{name}{line}: {error.message}") from None
@@ -58,12 +53,15 @@ def fact_sheet(machine: Machine) -> list[str]:
 def listing(graph: Graph) -> str:
     names = {given.value.name: re.sub(r"\._modules\['([^\W\d]\w*)'\]", r".\1", given.access) for given in graph.inputs}
     lines = [
-        f"{names[given.value.name]}: {_typed(given.value)}" + f" with strides {given.strides}" * bool(given.strides)
+        f"{names[given.value.name]}: {_typed(given.value)}"
+        + (f" with strides {given.strides}" if given.strides else "")
         for given in graph.inputs
     ]
     lines += [_call(node, names) for node in graph.nodes]
     lines += [f"{names.get(old, old)} is updated in place to {new}" for old, new in graph.updates.items()]
-    return "\n".join(lines + [f"return {graph.returns.format(*graph.outputs)}"] * bool(graph.nodes))
+    if graph.nodes:
+        lines.append(f"return {graph.returns.format(*graph.outputs)}")
+    return "\n".join(lines)
 
 
 def _typed(value: Value) -> str:
@@ -91,11 +89,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {
-        "fenced": fenced,
-        "listing": listing,
-        "fact_sheet": fact_sheet,
-        "bytes": show_bytes,
-        "time": show_time,
-    }
+    environment.filters.update(fenced=fenced, listing=listing, fact_sheet=fact_sheet, bytes=show_bytes, time=show_time)
     return environment

@@ -75,11 +75,20 @@ def _blocks(message: Message) -> list[dict[str, Any]]:
         {"type": "tool_use", "id": c.id, "name": c.name, "input": json.loads(c.as_object())} for c in message.tool_calls
     ]
     text = message.text if message.text.strip() else "" if calls else "(nothing)"  # The API refuses blank text.
-    return [{"type": "text", "text": text}] * bool(text) + calls
+    return [{"type": "text", "text": text}, *calls] if text else calls
+
+
+def _usage(usage: anthropic.types.Usage) -> Usage:
+    return Usage(
+        input_tokens=usage.input_tokens,
+        cache_read_tokens=usage.cache_read_input_tokens or 0,
+        cache_write_tokens=usage.cache_creation_input_tokens or 0,
+        output_tokens=usage.output_tokens,
+    )
 
 
 def _reply(message: anthropic.types.Message) -> Reply:
-    blocks, usage = message.content, message.usage
+    blocks = message.content
     return Reply(
         text="".join(block.text for block in blocks if block.type == "text"),
         reasoning="".join(block.thinking for block in blocks if block.type == "thinking"),
@@ -89,13 +98,6 @@ def _reply(message: anthropic.types.Message) -> Reply:
             if block.type == "tool_use"
         ),
         stop=_STOPS.get(message.stop_reason or "", "done"),
-        usage=None
-        if not usage
-        else Usage(
-            input_tokens=usage.input_tokens,
-            cache_read_tokens=usage.cache_read_input_tokens or 0,
-            cache_write_tokens=usage.cache_creation_input_tokens or 0,
-            output_tokens=usage.output_tokens,
-        ),
+        usage=_usage(message.usage) if message.usage else None,
         native=[block.model_dump(mode="json", exclude_none=True, warnings=False) for block in blocks],
     )

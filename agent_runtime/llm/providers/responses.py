@@ -50,7 +50,7 @@ def _items(message: Message) -> list[dict[str, Any]]:
         {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
         for call in message.tool_calls
     ]
-    return [{"role": message.role, "content": message.text}] * bool(message.text or not calls) + calls
+    return [{"role": message.role, "content": message.text}, *calls] if message.text or not calls else calls
 
 
 def _reply(response: Response) -> Reply:

@@ -56,9 +56,8 @@ async def _run(context: Context, code: str, tools: Mapping[str, Tool[Any, Any]],
                 except asyncio.CancelledError:
                     raise
                 except BaseException as error:  # noqa: BLE001  The program may catch it, so what must end it is kept.
-                    fatal.extend(
-                        [error] * (not isinstance(error, FusewrightError) or isinstance(error, CancelledError))
-                    )
+                    if isinstance(error, CancelledError) or not isinstance(error, FusewrightError):
+                        fatal.append(error)
                     raise RuntimeError(str(error)) from None
 
         return call
@@ -80,7 +79,7 @@ async def _run(context: Context, code: str, tools: Mapping[str, Tool[Any, Any]],
             value = await session.feed_run(code, external_lookup=lookup, print_callback=printed)
     except MontyError as error:
         told = error.display() if isinstance(error, MontyRuntimeError | MontySyntaxError) else str(error)
-        before = f"\nIt had printed: {json.dumps(printed.output[-2000:])}" * bool(printed.output)
+        before = f"\nIt had printed: {json.dumps(printed.output[-2000:])}" if printed.output else ""
         raise (fatal[0] if fatal else ToolError(f"the program failed:\n{told[-3000:]}{before}")) from None
     if fatal:
         raise fatal[0]

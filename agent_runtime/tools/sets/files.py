@@ -53,7 +53,7 @@ def list_files(context: Context, path: str = ".", recursive: bool = False) -> li
             names += [*(f"{here / name}/" for name in folders), *(str(here / name) for name in files if name != ".git")]
             if not recursive or len(names) > MOST_ENTRIES:
                 break
-    return sorted(names)[:MOST_ENTRIES] + [f"[cut at {MOST_ENTRIES:,} entries]"] * (len(names) > MOST_ENTRIES)
+    return sorted(names)[:MOST_ENTRIES] + ([f"[cut at {MOST_ENTRIES:,} entries]"] if len(names) > MOST_ENTRIES else [])
 
 
 def delete_file(context: Context, path: str) -> str:
@@ -64,7 +64,10 @@ def delete_file(context: Context, path: str) -> str:
             raise ToolError("the workspace itself cannot be deleted")
         if not os.path.lexists(found):
             raise ToolError(f"there is no file {path[:200]!r}")
-        found.rmdir() if found.is_dir() and not found.is_symlink() else found.unlink()
+        if found.is_dir() and not found.is_symlink():
+            found.rmdir()
+        else:
+            found.unlink()
     return f"deleted {path}"
 
 

@@ -44,7 +44,7 @@ def git_diff(
 ) -> str:
     """Changes that are not staged; or those that are; or those since a revision, or in a range such as a..b."""
     git = Repository(context, repository)
-    options = ["--no-ext-diff", "--no-textconv", *["--cached"] * staged, *filter(None, [revision])]
+    options = ["--no-ext-diff", "--no-textconv", *(["--cached"] if staged else []), *filter(None, [revision])]
     return git.run("diff", *options, *git.paths(list(paths))) or "no changes"
 
 
@@ -93,10 +93,11 @@ def git_checkout(context: Context, branch: Revision, create: bool = False, repos
     """Switches to a branch or a commit, or to a new branch. It refuses if changes would be lost."""
     git = Repository(context, repository)
     with git.workspace.lock:
-        if not create:
-            for target in _meanings(git, branch):
-                git.spare_settings("HEAD", target)
-        return git.run("checkout", *["-b"] * create, branch, "--")
+        if create:
+            return git.run("checkout", "-b", branch, "--")
+        for target in _meanings(git, branch):
+            git.spare_settings("HEAD", target)
+        return git.run("checkout", branch, "--")
 
 
 def git_merge(context: Context, branch: Revision, repository: Folder = ".") -> str:
@@ -207,9 +208,8 @@ def _merged(git: Repository, revision: str) -> str:
         try:
             return git.recording("merge", "--no-edit", "--", revision)
         except ToolError as error:
-            raise ToolError(
-                str(error) + "\nThe merge was undone." * (git.tried("merge", "--abort") is not None)
-            ) from None
+            undone = "" if git.tried("merge", "--abort") is None else "\nThe merge was undone."
+            raise ToolError(f"{error}{undone}") from None
 
 
 TOOLS = (

@@ -97,10 +97,8 @@ def generate_kernel(context: Context, design: str, schedules: tuple[NonNegativeI
     assert work.plan and work.design
     if any(k >= len(work.design.schedules) for k in schedules):
         raise ToolError(f"the design has only {len(work.design.schedules)} schedules")
-    chosen, inspection = (
-        tuple(work.design.schedules[k] for k in schedules) or work.design.schedules,
-        work.plan.inspection,
-    )
+    chosen = tuple(work.design.schedules[k] for k in schedules) or work.design.schedules
+    inspection = work.plan.inspection
     job = TuneJob(prepared=inspection.prepared, graph=inspection.graph, schedules=chosen)
     made = _asked(context, "kernel-gen", "generate", job, Candidate)
     handle = _stored(
@@ -198,10 +196,8 @@ def save_kernel(context: Context, id: str, folder: str) -> list[str]:
     return list(files)
 
 
+_READING = (plan_kernel, design_kernel, generate_kernel, verify_kernel, read_kernel)
 TOOLS = (
-    *(
-        tool_of(step, effect="read")
-        for step in (plan_kernel, design_kernel, generate_kernel, verify_kernel, read_kernel)
-    ),
+    *(tool_of(function, effect="read") for function in _READING),
     *(tool_of(function, repeatable=True) for function in (optimize_kernel, save_kernel)),
 )

@@ -117,7 +117,7 @@ class _Events:
                 self._allocated(event["args"])
             return
         # The autograd profiler of old releases has no categories.
-        category = str(event.get("cat") or "operator" * (event.get("pid") == "CPU functions")).lower()
+        category = str(event.get("cat") or ("operator" if event.get("pid") == "CPU functions" else "")).lower()
         if category == "python_function":
             self.has_stacks = True
             return
@@ -127,14 +127,16 @@ class _Events:
             return
         lane, stop, log = (event.get("pid"), event.get("tid")), start + length, self.log
         if name.startswith("ProfilerStep#"):
-            log.steps += [(start, stop)] * (category in _OPERATORS or category == "user_annotation")
+            if category in _OPERATORS or category == "user_annotation":
+                log.steps.append((start, stop))
         elif category in _OPERATORS and not name.startswith(("enumerate(DataLoader)", "Optimizer.")):
             self.operators += 1
             log.on_host(lane, start, stop, self._operator(name, args))
         elif category in _CALLS:
             log.call(lane, start, stop, name, _correlation(args))
         elif category in _KERNELS or category in _COPIES:
-            log.devices.update([args.get("device", lane[0])] * (category in _KERNELS))
+            if category in _KERNELS:
+                log.devices.add(args.get("device", lane[0]))
             label = self._kernel(name, args) if category in _KERNELS else self._copy(name, args)
             log.on_device(lane[0], args.get("stream", lane[1]), start, stop, label, _correlation(args))
         elif category == "user_annotation" and name.startswith("gloo:"):
@@ -159,7 +161,7 @@ class _Events:
         moved = math.prod(shape) * size
 
         def label() -> Label:
-            shapes, work = show_bytes(moved) * bool(moved), Work(dtype, None, moved or None)
+            shapes, work = _size_text(moved), Work(dtype, None, moved or None)
             return Label(bounded(name), "collective", shapes, work, ranks=self._world_size())
 
         return self.log.label(name, moved, label)
@@ -177,9 +179,10 @@ class _Events:
             counters = {key: float(value) for key, value in given.items() if value is not None and 0 <= value < 1e18}
             counters |= counters_in({k: float(v) for k, v in args.items() if "__" in k and type(v) in (int, Decimal)})
             if not elements:
-                return Label(bounded(name), shapes=f"grid {shapes_text([list(grid)])}" * bool(grid), counters=counters)
+                shapes = f"grid {shapes_text([list(grid)])}" if grid else ""
+                return Label(bounded(name), shapes=shapes, counters=counters)
             dtype, size = dtype_of(args.get("dtype"))
-            shapes = f"{str(args.get('Collective name', ''))[:40]} {show_bytes(elements * size) * bool(size)}".strip()
+            shapes = f"{str(args.get('Collective name', ''))[:40]} {_size_text(elements * size)}".strip()
             ranks, work = int(args.get("Group size") or self._world_size()), Work(dtype, None, elements * size or None)
             return Label(bounded(name), "collective", shapes, work, ranks=ranks)
 
@@ -188,13 +191,17 @@ class _Events:
     def _copy(self, name: str, args: dict[str, Any]) -> int:
         size = max(int(args.get("bytes") or 0), 0)
         moved = size * (2 if "DtoD" in name else 1)
-        label = Label(bounded(name), shapes=show_bytes(size) * bool(size), work=Work(bytes=moved or None))
+        label = Label(bounded(name), shapes=_size_text(size), work=Work(bytes=moved or None))
         return self.log.label(name, size, lambda: label)
 
     def _allocated(self, args: dict[str, Any]) -> None:
         self.peak_bytes = max(self.peak_bytes, int(args.get("Total Allocated", 0)))
         if (size := int(args.get("Bytes", 0))) >= self._fresh_bytes and args.get("Device Type") == 0:
             self.large = (self.large[0] + 1, self.large[1] + size)
+
+
+def _size_text(size: float) -> str:
+    return show_bytes(size) if size else ""
 
 
 def _correlation(args: dict[str, Any]) -> int | None:

@@ -63,7 +63,7 @@ def _check_whole(source: Source, text: str, lines: list[str], is_python: bool) -
     """Branches of the preprocessor can leave braces unmatched, so that is only a note."""
     if not is_python:
         is_open = sum(line.count("{") - line.count("}") for line in lines) > 0
-        return (f"{source.name} may be cut off: a brace is never closed.",) * is_open
+        return (f"{source.name} may be cut off: a brace is never closed.",) if is_open else ()
     try:
         with warnings.catch_warnings(action="ignore"):
             ast.parse(text)
@@ -100,12 +100,13 @@ def _arrays(lines: list[str], constants: dict[str, int]) -> Found:
         if "__shared__" in line:
             for name, width in re.findall(r"(\w+)\s*\[[^\]]+\]\s*\[([^\]]+)\]", line):
                 is_narrow = (size := _value(width, constants)) is not None and size % BANKS == 0
-                (narrow.add if is_narrow else narrow.discard)(name)
+                narrow = narrow | {name} if is_narrow else narrow - {name}
         elif any(name in narrow for name in re.findall(r"(\w+)\s*\[[^\]]*\b(?:threadIdx\.x|tx)\b[^\]]*\]\s*\[", line)):
             yield "strided_shared", k
         elif found := re.match(r"\s+(?:float|double|half|int)\s+\w+((?:\[[^\]]+\])+)", line):
             sizes = [_value(size, constants) or 1 for size in re.findall(r"\[([^\]]+)\]", found[1])]
-            yield from [("large_array", k)] * (math.prod(sizes) > LARGE_ARRAY)
+            if math.prod(sizes) > LARGE_ARRAY:
+                yield "large_array", k
 
 
 def _loops(lines: list[str], constants: dict[str, int]) -> Found:

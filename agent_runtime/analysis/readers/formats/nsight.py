@@ -118,9 +118,8 @@ def read(source: Source, lines: Iterator[Line]) -> Digest:
         grid = table.cell(metric.cells, "Grid Size")
         own = found.get((metric.kernel, grid)) or found.setdefault((metric.kernel, grid), _Launches())
         if metric.launch not in own.calls:
-            own.calls[metric.launch] = max(
-                int(table.numbers.read(table.cell(metric.cells, "Invocations"), True) or 1), 1
-            )
+            invocations = table.numbers.read(table.cell(metric.cells, "Invocations"), True)
+            own.calls[metric.launch] = max(int(invocations or 1), 1)
             _take_launch(table, metric.cells, own.means, device)
         if metric.name == "device__attribute_display_name":
             device["name"] = metric.text[:100]
@@ -142,12 +141,11 @@ def read(source: Source, lines: Iterator[Line]) -> Digest:
     if not found:
         raise source.fault("it has Nsight Compute's header, and no launch with a metric that analysis uses")
     kernels = longest(_kernel(name, grid, own) for (name, grid), own in found.items())
-    notes = [f"{source.name}: {table.numbers.guess}."] * bool(table.numbers.guess)
     return Digest(
         origins=(Origin(name=source.name, format=FORMAT),),
         device=Device(vendor="nvidia", processors=int(kernels[0].counters.get("processors", 0)), **device),  # type: ignore[arg-type]
         kernels=kernels,
-        notes=tuple(notes),
+        notes=(f"{source.name}: {table.numbers.guess}.",) if table.numbers.guess else (),
     )
 
 
@@ -170,7 +168,7 @@ def _kernel(name: str, grid: str, launches: _Launches) -> Kernel:
     return Kernel(
         name=bounded(name),
         kind=kernel_kind(name),
-        shapes=f"grid {'x'.join(map(str, _sizes(grid)))}" * bool(grid),
+        shapes=f"grid {'x'.join(map(str, _sizes(grid)))}" if grid else "",
         calls=sum(launches.calls.values()),
         total_us=sum(time_us * launches.calls[launch] for launch, time_us in durations.items()),
         times=times_of(list(durations.values()), may_cycle=True) if durations else None,

@@ -23,9 +23,7 @@ def read(source: Source, document: Any) -> Digest | None:
     """None if it is not one of ours. A result from the bus holds one in its payload."""
     for key in ("payload", "receipt", "verdict"):
         document = document[key] if isinstance(document, dict) and isinstance(document.get(key), dict) else document
-    if not isinstance(document, dict):
-        return None
-    if not ({"fusewright_digest", "kernel_sha256", "swaps"} & document.keys()):
+    if not (isinstance(document, dict) and {"fusewright_digest", "kernel_sha256", "swaps"} & document.keys()):
         return None
     if (version := document.get("fusewright_digest", document.get("version", 1))) != 1:
         raise source.fault(f"it has format version {str(version)[:20]}; upgrade Fusewright to open it")
@@ -118,16 +116,14 @@ def of_verdict(name: str, verdict: Verdict) -> Digest:
 
 def of_model(name: str, receipt: ModelReceipt) -> Digest:
     timing = receipt.timing
+    swaps = (f"{s.group.name}: {s.decision}" + (f"; {s.reason}" if s.reason else "") for s in receipt.swaps)
     judged = Judged(
         subject=receipt.plan.model,
         summary=f"{receipt.outcome}: {receipt.summary}",
         accepted=True,
         evidence="measured",
         machine=receipt.plan.machine,
-        remarks=(
-            *(f"{swap.group.name}: {swap.decision}{f'; {swap.reason}' * bool(swap.reason)}" for swap in receipt.swaps),
-            *receipt.notes,
-        ),
+        remarks=(*swaps, *receipt.notes),
     )
     time_ms = timing.optimized.time_ms if timing.optimized else timing.original_ms
     return Digest(

@@ -45,7 +45,7 @@ def read(source: Source) -> Digest:
     with contextlib.closing(Run(source.heartbeat)) as run, _opened(source) as database:
         present = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
         if "kernels" not in present or not any(name.startswith("rocpd_") for name in present):
-            hint = "; Nsight Systems' exports are not read" * any(name.startswith("CUPTI_") for name in present)
+            hint = "; Nsight Systems' exports are not read" if any(n.startswith("CUPTI_") for n in present) else ""
             raise source.unknown(f"it is an SQLite database without rocprofv3's `kernels` view{hint}")
         run.origins.append(Origin(name=source.name, format="rocprofv3 database"))
         for view in filter(present.__contains__, VIEWS):
@@ -58,7 +58,7 @@ def read(source: Source) -> Digest:
         if "counters_collection" not in present and "pmc_events" in present:
             is_counted = database.execute("SELECT 1 FROM pmc_events LIMIT 1").fetchone()
             note = f"{source.name} keeps its counters in a layout that is not read; export them with `rocpd convert`."
-            return digest.model_copy(update={"notes": digest.notes + (note,) * bool(is_counted)})
+            return digest.model_copy(update={"notes": (*digest.notes, note)}) if is_counted else digest
         return digest
 
 

@@ -129,15 +129,14 @@ class Run:
         def label() -> Label:
             counters = counters_in({column: record.number(column) for column in _RESOURCES})
             launch = {"threads": float(threads), "blocks": float(blocks)} if threads * blocks > 1 else {}
-            return Label(bounded(name), shapes=f"grid {blocks}" * bool(launch), counters=counters | launch)
+            return Label(bounded(name), shapes=f"grid {blocks}" if launch else "", counters=counters | launch)
 
         return self.log.label(name, (threads, blocks), label)
 
     def _count(self, record: Record) -> None:
         key = self._kernel(record)
-        if (meaning := meaning_of(record.text("Counter_Name"))) and (
-            value := record.number("Counter_Value")
-        ) is not None:
+        meaning = meaning_of(record.text("Counter_Name"))
+        if meaning and (value := record.number("Counter_Value")) is not None:
             self._counters[key].add(meaning, value)
         start, stop = self._interval(record) if record.text("Start_Timestamp") else (0, None)
         dispatch = (len(self.origins), record.text("Process_Id"), record.text("Dispatch_Id", "Correlation_Id"))

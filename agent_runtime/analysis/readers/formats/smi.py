@@ -120,14 +120,16 @@ def _nested(monitor: Monitor, lines: Iterator[Line]) -> Iterator[Sample]:
     path: list[tuple[int, str]] = []
     for _, line in lines:
         if found := _GPU.match(line):
-            yield from [sample] if sample else ()
+            if sample:
+                yield sample
             sample, path = {"gpu": found[1] or found[2] or found[3]}, []
         elif sample and (pair := re.match(r"(\s+)(?:<(\w+)>([^<]*)|([^:<\s][^:]*):?(.*))", line)):
             key, value = pair[2] or pair[4], (pair[3] or pair[5] or "").strip()
             path = [*(entry for entry in path if entry[0] < len(pair[1])), (len(pair[1]), key)]
             if value:
                 sample.setdefault(key_of("_".join(name for _, name in path)), value)
-    yield from [sample] if sample else ()
+    if sample:
+        yield sample
 
 
 def _boxed(monitor: Monitor, lines: Iterator[Line]) -> Iterator[Sample]:

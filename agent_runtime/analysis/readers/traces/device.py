@@ -74,7 +74,7 @@ class Device:
         for start, stop, lane, label, owner, asked, launched, previous in self.log.select(query):
             if start >= now or (stop > now if wanted is None else lane != wanted):
                 continue
-            host_us += max(now - stop, 0) * is_on_host
+            host_us += max(now - stop, 0) if is_on_host else 0
             self._critical[label, owner] += min(stop, now) - start
             issued = launched if launched is None or launched - asked <= BLOCKED_US else asked
             is_late = issued is not None and (previous is None or issued > previous)
@@ -84,7 +84,7 @@ class Device:
                 place = bisect.bisect_right(syncs, min(asked, start))
                 now = syncs[place - 1] if place else self.start
                 host_us += start - now
-        return host_us + max(now - self.start, 0) * is_on_host
+        return host_us + max(now - self.start, 0) if is_on_host else host_us
 
     def kernels(self) -> list[Kernel]:
         """An operator's work is spread by time over its kernels of its own kind, or over all if it has none."""

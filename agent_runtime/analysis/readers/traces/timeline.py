@@ -27,10 +27,9 @@ def summarised(log: EventLog) -> tuple[tuple[Kernel, ...], Timeline, list[str]]:
         on_path_us = sum(kernel.felt_us for kernel in kernels)
         fields["critical_host_us"] = max(stop - start - fields["warm_up_us"] - on_path_us, 0)
         local_us = sum(kernel.total_us for kernel in kernels if kernel.kind != "collective")
-        fields["exposed_collectives_us"] = max(fields["busy_us"] - local_us, 0) * any(
-            kernel.kind == "collective" for kernel in kernels
-        )
-    notes = ["There are so many different shapes that the later ones are pooled by name."] * log.is_crowded
+        if any(kernel.kind == "collective" for kernel in kernels):
+            fields["exposed_collectives_us"] = max(fields["busy_us"] - local_us, 0)
+    notes = ["There are so many different shapes that the later ones are pooled by name."] if log.is_crowded else []
     if len(log.devices) > 1:
         notes.append(f"Kernels ran on {len(log.devices)} GPUs; a gap is a time in which all of them were idle.")
     timeline = Timeline(
