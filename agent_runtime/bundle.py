@@ -14,9 +14,9 @@ MOST_BYTES, MOST_FILES = 8_000_000, 1000
 
 class Listing(Contract):
     files: dict[str, str] = {}  # noqa: RUF012
-    """By agent, the file that defines it."""
+    """Maps each agent to the file that defines it."""
     faults: dict[str, str] = {}  # noqa: RUF012
-    """By file."""
+    """Maps each broken file to what is wrong with it."""
 
 
 class Bundle(Contract):
@@ -26,7 +26,7 @@ class Bundle(Contract):
     origin: str
     agents: dict[str, str]
     contents: dict[str, str]
-    """By relative path, in base64."""
+    """Maps each relative path to the file's bytes in base64."""
 
     @cached_property
     def digest(self) -> str:
@@ -48,7 +48,7 @@ class Bundle(Contract):
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Without what editors and Python leave behind."""
+    """Returns the folder's files, without those that editors and Python leave behind."""
     found, size = list[Path](), 0
     for place, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if name[0] != "." and name != "__pycache__")

@@ -40,7 +40,7 @@ class ConflictError(InputError):
 
 
 class TooLargeError(InputError):
-    """Past a stated limit on size."""
+    """The input is over a stated limit on size."""
 
 
 class BusyError(UndecidedError):
@@ -48,23 +48,23 @@ class BusyError(UndecidedError):
 
 
 class ProviderError(UndecidedError):
-    """No model gave an answer."""
+    """No LLM gave an answer."""
 
 
 class ContextOverflowError(ProviderError):
-    """The prompt is too long for the model. A shorter one may succeed."""
+    """The prompt is too long for the LLM. A shorter one may succeed."""
 
 
 class NoToolsError(ProviderError):
-    """The model cannot be offered tools. The same request without them may succeed."""
+    """The LLM cannot be offered tools. The same request without them may succeed."""
 
 
 class BudgetError(FusewrightError):
-    """The next call to a model would cost more than is left."""
+    """The next call to an LLM would cost more than is left."""
 
 
 class ToolError(FusewrightError):
-    """A tool failed. A model is told, and may try something else."""
+    """A tool failed. An LLM is told, and may try something else."""
 
 
 class DeniedError(ToolError):
@@ -85,7 +85,7 @@ BY_NAME = {kind.__name__: kind for kind in _subclasses(FusewrightError)} | {"NoR
 
 @contextlib.contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """Around the import of something optional."""
+    """Turns the failed import of an optional package into an error that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Writing files so that neither a crash nor a reader ever finds half of one."""
+"""Writes files so that neither a crash nor a reader ever finds half of one."""
 
 import os
 import secrets

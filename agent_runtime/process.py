@@ -1,4 +1,4 @@
-"""What every long-running process does at its edges. The one place where its Redis URL is read."""
+"""What every long-running process needs: its secrets, its Redis URL, logging, signals and exit codes."""
 
 import contextlib
 import logging
@@ -27,24 +27,24 @@ def home() -> Path:
 
 
 def callers_of_this_process() -> list[str]:
-    """The agents that it was started by, outermost first."""
+    """Returns the agents that it was started by, outermost first."""
     return os.environ.get(CALLERS, "").replace(",", " ").split()
 
 
 def act_as(agent: str) -> None:
-    """Whatever this process starts can then tell that it must not call the agent back."""
+    """Records the agent in the environment, so that the programs it starts know not to call it back."""
     os.environ[CALLERS] = ",".join([*callers_of_this_process(), agent])
 
 
 def take_secret(name: str) -> str | None:
-    """Removes the variable too, so that no child inherits it."""
+    """Reads a secret and removes its variable, so that no child inherits it."""
     secret = read_secret(name)
     os.environ.pop(name, None)
     return secret
 
 
 def read_secret(name: str) -> str | None:
-    """From the variable, or the file that `<name>_FILE` names."""
+    """Reads a secret from the variable, or from the file that `<name>_FILE` names."""
     if value := os.environ.get(name, "").strip():
         return value
     if not (path := os.environ.get(f"{name}_FILE")):
@@ -68,19 +68,19 @@ def redis_url() -> str:
 
 
 def redis_folder() -> Path | None:
-    """Where Redis keeps its data, if this process can see that disk."""
+    """Returns where Redis keeps its data, if this process can see that disk."""
     return Path(folder) if (folder := os.environ.get(REDIS_FOLDER)) else None
 
 
 def trusting(url: str, ca_file: str | Path | None) -> str:
-    """The URL, with a file of certificates that may vouch for the server."""
+    """Adds to a Redis URL the file of certificates to verify the server with."""
     if not (ca_file and url.lower().startswith("rediss:")):
         return url
     return f"{url}{'&' if '?' in url else '?'}{urlencode({'ssl_ca_certs': str(ca_file)}, safe='/')}"
 
 
 def show_life() -> None:
-    """For a supervisor's probe, which reads the file's age."""
+    """Touches the file whose age a supervisor's probe reads."""
     if path := os.environ.get("FUSEWRIGHT_PULSE_FILE"):
         with contextlib.suppress(OSError):
             Path(path).touch()
@@ -92,7 +92,7 @@ def on_stop(action: Callable[[], None]) -> None:
 
 
 class LogFormatter(logging.Formatter):
-    """Users' text is in many messages, such as a file's name. Each record still starts exactly one line."""
+    """Keeps users' text, such as a file's name, from forging log lines: each record starts exactly one line."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return one_line(super().formatMessage(record))
@@ -108,7 +108,7 @@ def log_to_stderr() -> None:
 
 
 def serve(main: Callable[[], None]) -> NoReturn:
-    """The last line logged is what the reconciler shows as the cause of a crash."""
+    """Runs a service and exits. The reconciler shows the last line logged as the cause of a crash."""
     log_to_stderr()
     threading.excepthook = lambda failed: logging.error("a thread failed", exc_info=failed.exc_value)
     try:

@@ -1,4 +1,4 @@
-"""Text as editors and shells save it."""
+"""Decodes text, and makes it safe to print."""
 
 import re
 
@@ -24,15 +24,15 @@ def decoded(data: bytes, errors: str = "strict") -> str:
 
 
 def without_passwords(text: str) -> str:
-    """Those that are written into URLs."""
+    """Hides the passwords that are written into URLs."""
     return re.sub(r"(?<=://)[^/@\s]+(?=@)", "[key]", text)
 
 
 def one_line(text: str) -> str:
-    """With line breaks, terminal codes and direction overrides written as escapes, so that it cannot forge output."""
+    """Escapes line breaks, terminal codes and direction overrides, so that the text cannot forge output."""
     return UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def indented(text: str) -> str:
-    """For text of several lines in a log. No line but the first can then pass for an entry of its own."""
+    """Indents all lines but the first, so that none of them can pass for a log entry of its own."""
     return "\n    ".join(map(one_line, text.split("\n")))

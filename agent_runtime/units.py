@@ -1,4 +1,4 @@
-"""Sizes and times as people write and read them."""
+"""Parses and prints sizes, times and counts."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ from agent_runtime.errors import InputError
 
 
 def parse_bytes(text: str) -> int:
-    """`64MB`, `1.5 GiB`, `512k` or a plain number. MB is 10^6 bytes and MiB is 2^20."""
+    """Parses `64MB`, `1.5 GiB`, `512k` or a plain number. MB is 10^6 bytes and MiB is 2^20."""
     found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
     size = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")) if found else 0
     if size <= 0:

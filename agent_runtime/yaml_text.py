@@ -1,4 +1,4 @@
-"""YAML as people type it."""
+"""Parses YAML that a person wrote."""
 
 from typing import Any
 

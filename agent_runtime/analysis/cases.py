@@ -1,4 +1,4 @@
-"""From an inquiry to a case: the files that it carries are read, and none is ever opened by name."""
+"""Reads the files that an inquiry carries. No file is ever opened by its name."""
 
 import base64
 import binascii
@@ -14,7 +14,7 @@ from agent_runtime.errors import InputError, TooLargeError
 from agent_runtime.units import show_bytes
 
 MOST_UNPACKED_BYTES = 100_000_000
-"""Of one run's files. A replica has little memory and other work, and gzip can hide a thousand times its size."""
+"""The limit on one run's files. A replica has little memory, and gzip can hide a thousand times its size."""
 MOST_WHOLE_BYTES = 4_000_000
 
 

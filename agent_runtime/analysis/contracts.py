@@ -1,4 +1,4 @@
-"""What the analysis agents take and give."""
+"""The requests and the answers of the analysis agents."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -93,7 +93,7 @@ class Finding(Contract):
     change: str | None = None
     """A key of `knowledge/changes.yaml`."""
     saves_us: float | None = None
-    """At most, of the whole run. None where the input gives no ground for a figure."""
+    """The most that the change could save of the whole run, or None if the input does not support a figure."""
 
 
 class Lack(Contract):
@@ -108,7 +108,7 @@ class Explained(Contract):
     version: int = 1
     summary: str = ""
     explanation: str = ""
-    """A model's words, if they were asked for. Nothing else comes from a model."""
+    """An LLM's explanation, if one was asked for. Nothing else here comes from an LLM."""
     notes: tuple[str, ...] = ()
 
 
@@ -120,13 +120,12 @@ class Findings(Explained):
 class Hot(Contract):
     name: str
     label: str
-    """A short form of the name."""
     shapes: str
     calls: int
     total_us: float
     typical_us: float
     share: float
-    """Of the whole run."""
+    """The kernel's share of the whole run's time."""
     bound: Bound
 
 
@@ -138,7 +137,7 @@ class Bottleneck(Contract):
     bottleneck: Bound
     evidence: str
     shares: dict[Bound, float] = {}
-    """Of the whole run, by what bounds each part of it."""
+    """The share of the whole run's time that each kind of bottleneck takes."""
 
 
 class Analysis(Findings, Bottleneck):
@@ -153,7 +152,7 @@ class Change(Contract):
     how: str
     because: tuple[str, ...]
     speedup: float | None
-    """Of the whole run, at most, if `assumes` holds. It is a prediction, and gains do not multiply."""
+    """The most that the whole run could gain, if `assumes` holds. It is a prediction, and gains do not multiply."""
     saves_us: float | None
     assumes: str
 
@@ -173,17 +172,17 @@ class KernelDiff(Contract):
     verdict: Direction
     before_us: float
     after_us: float
-    """Like `before_us`, its typical time over as many steps as the baseline has."""
+    """Both times are typical totals, over as many steps as the baseline has."""
     change: float | None
-    """0.15 is 15% slower. None if it is in one run only."""
+    """The relative change in time, so 0.15 is 15% slower. It is None if only one run has the kernel."""
     reason: str = ""
 
 
 class Comparison(Findings):
     verdict: Direction | Literal["undecided"]
-    """`regressed` if any kernel is, unless others make up for it."""
+    """This is `regressed` if any kernel regressed, unless others make up for it."""
     change: float | None = None
-    """Of all kernels together."""
+    """The relative change in the time of all kernels together."""
     kernels: tuple[KernelDiff, ...] = ()
 
 

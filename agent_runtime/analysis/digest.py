@@ -1,4 +1,4 @@
-"""What is kept of a run's profiles: small enough to send, and enough for every analysis."""
+"""A digest summarises a run's profiles. It is small enough to send, and holds enough for every analysis."""
 
 from typing import Annotated, Literal
 
@@ -25,7 +25,7 @@ Kind = Literal[
 ]
 Vendor = Literal["nvidia", "amd", "cpu", ""]
 Language = Literal["cuda", "hip", "cpp", "triton", "python"]
-PRODUCTS = frozenset({"gemm", "convolution", "attention"})
+MATMULS = frozenset({"gemm", "convolution", "attention"})
 STREAMING = frozenset({"elementwise", "reduction", "normalization", "copy"})
 
 
@@ -41,14 +41,14 @@ class Device(Contract):
     processors: Count = 0
     bytes_per_s: Amount | None = None
     flops_per_s: Amount | None = None
-    """Like `bytes_per_s`, a peak that the file itself gives."""
+    """Both rates are peaks that the file itself gives."""
 
 
 class Times(Contract):
     """How long a call takes. Calls that cycle through several sizes count once for each cycle, at their mean."""
 
     quantiles_us: tuple[Amount, ...] = Field(min_length=1)
-    """Evenly spaced, from the least to the most."""
+    """The quantiles are evenly spaced, from the minimum to the maximum."""
     repeats: Count = 1
 
     def at(self, quantile: float) -> float:
@@ -63,21 +63,19 @@ class Kernel(Contract):
     name: str
     kind: Kind = "other"
     operator: str = ""
-    """The one that launched it."""
     shapes: str = ""
     dtype: str = ""
     calls: int = Field(default=1, ge=1, le=2**62)
     total_us: Amount = 0
     critical_us: Amount | None = None
-    """The part of that on the critical path, where there is a timeline."""
+    """The part of `total_us` that is on the critical path, if there is a timeline."""
     times: Times | None = None
     flops: Amount | None = None
     bytes: Amount | None = None
-    """Like `flops`, what one call must do at least."""
+    """`flops` and `bytes` are the least work that one call must do."""
     ranks: Count = 0
-    """Of a collective."""
     counters: dict[str, Amount] = {}
-    """For one call, by the names in `knowledge/counters.yaml`."""
+    """The counters of one call, by their names in `knowledge/counters.yaml`."""
 
     @property
     def typical_us(self) -> float:
@@ -85,7 +83,7 @@ class Kernel(Contract):
 
     @property
     def felt_us(self) -> float:
-        """What the run would save if it took no time."""
+        """Returns what the run would save if this kernel took no time."""
         return self.total_us if self.critical_us is None else self.critical_us
 
 
@@ -115,7 +113,7 @@ class Allocations(Contract):
     peak_bytes: Amount
     large: Count
     large_bytes: Amount
-    """On the host, in blocks that come fresh from the operating system."""
+    """The total size of the host's blocks that come fresh from the operating system."""
 
 
 class Timeline(Contract):
@@ -131,10 +129,10 @@ class Timeline(Contract):
     longest_gaps: tuple[Gap, ...] = ()
     waits: Count = 0
     wait_times: Times | None = None
-    """Of the gap before each kernel."""
+    """The lengths of the gaps before the kernels."""
     exposed_collectives_us: Amount = 0
     exposed_transfers_us: Amount = 0
-    """Like collectives, the part that no kernel overlaps."""
+    """Both exposed times are the part that no kernel overlaps."""
     critical_host_us: Amount = 0
     steps: Count = 0
     step_times: Times | None = None
@@ -142,7 +140,7 @@ class Timeline(Contract):
     """The host's calls into the driver: `launch`, `graph`, `sync`, `allocation` and `other`."""
     chains: tuple[Chain, ...] = ()
     attention: tuple[Chain, ...] = ()
-    """A product, a softmax and a product."""
+    """The chains that are a matmul, a softmax and a matmul."""
     allocations: Allocations | None = None
     has_stacks: bool = False
 
@@ -156,7 +154,7 @@ class Monitored(Contract):
     thermal_share: Amount | None = None
     power_share: Amount | None = None
     unexplained_share: Amount | None = None
-    """Like the two above, None if the log does not record that reason."""
+    """Each of the three shares is None if the log does not record that reason for throttling."""
     at_limit_share: Amount | None = None
     hottest_c: Amount | None = None
     most_w: Amount | None = None
@@ -180,7 +178,7 @@ class Code(Contract):
 
 
 class Judged(Contract):
-    """A receipt or a verdict."""
+    """What a receipt or a verdict says of a kernel."""
 
     subject: str
     summary: str = ""
@@ -196,11 +194,10 @@ class Judged(Contract):
 
 class Digest(Contract):
     fusewright_digest: Literal[1] = 1
-    """The format's version."""
     origins: tuple[Origin, ...]
     device: Device = Device()
     kernels: tuple[Kernel, ...] = ()
-    """The longest first."""
+    """The kernels are sorted by total time, the longest first."""
     timeline: Timeline | None = None
     monitored: tuple[Monitored, ...] = ()
     code: tuple[Code, ...] = ()
@@ -213,5 +210,5 @@ class Digest(Contract):
 
     @property
     def whole_us(self) -> float:
-        """What shares and gains are of."""
+        """Returns the run's time without warm-up, which shares and gains are relative to."""
         return max(self.timeline.span_us - self.timeline.warm_up_us, 0) if self.timeline else self.kernels_us

@@ -1,4 +1,4 @@
-"""The tables in `prompts/knowledge`."""
+"""Loads the tables in `prompts/knowledge`."""
 
 import functools
 from typing import Any

@@ -17,7 +17,7 @@ POOLS = (*AGENTS, RUNNER)
 
 
 def check_own_name(card: Card) -> None:
-    """It becomes an address, so it must not be one already."""
+    """Refuses a custom agent's name if it is already an address on the bus."""
     name = card.name.lower().replace("_", "-")
     if name in (*POOLS, ORCHESTRATOR, RECONCILER, ANYONE):
         raise InputError(f"{card.file}: name: {card.name} is kept for a part of Fusewright; choose another")

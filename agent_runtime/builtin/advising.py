@@ -1,4 +1,4 @@
-"""The planner's consultation of the analysis specialists, about the kernel that a search must beat."""
+"""Asks the analysis specialists about the kernel that a search must beat, for the planner's prompt."""
 
 import contextlib
 
@@ -18,7 +18,7 @@ MOST_FINDINGS = 12
 
 
 def advice_on(context: Context, situation: Situation) -> list[str]:
-    """Their findings, those that call for a change first."""
+    """Returns the specialists' findings, with those that call for a change first."""
     run = Digest(
         origins=(Origin(name=MEASURED, format="verdict"),),
         device=device_of(situation.inspection.prepared.machine, situation.timing),

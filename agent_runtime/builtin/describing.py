@@ -21,7 +21,7 @@ HOW_TO_CONFIRM = "If this is what you meant, send `confirm {id}` to the planner.
 
 
 def draft(context: Context, words: str, options: Problem) -> Drafted:
-    """With no `reference` if the words describe no operator."""
+    """Has the LLM write a problem file. The result has no `reference` if the words describe no operator."""
     calls: list[LlmUse] = []
 
     def emit(event: Envelope) -> None:
@@ -48,7 +48,6 @@ def draft(context: Context, words: str, options: Problem) -> Drafted:
 
 
 def describe(context: Context, request: Problem) -> Drafted:
-    """`request.source` is the description."""
     return draft(context, request.source, request)
 
 

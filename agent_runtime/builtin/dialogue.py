@@ -1,4 +1,4 @@
-"""The planner's open questions, so that an answer reaches its model together with the description that it is about."""
+"""Keeps the planner's open questions, so that an answer reaches the LLM together with the earlier description."""
 
 import json
 import time
@@ -24,11 +24,11 @@ class _Turn(Contract):
     at: float
     words: str
     question: str | None
-    """None if the planner wrote a reference, which ends the dialogue."""
+    """This is None if the planner wrote a reference, which ends the dialogue."""
 
 
 class Dialogue:
-    """Of one session, or of one sender that names none. Turns are stored by message, so a redelivery adds none."""
+    """The open turns of a session, or of a sender with none. They are stored by message, so redelivery adds none."""
 
     def __init__(self, context: Context, session: str | None) -> None:
         message = context.message
@@ -47,7 +47,7 @@ class Dialogue:
         return bool(self._open)
 
     def with_answer(self, words: str) -> str:
-        """The whole description so far. If that is too long, its first turn is the last to be left out."""
+        """Returns the whole description so far. If that is too long, its first turn is the last to be left out."""
         parts = [f"{turn.words}\n\nThe planner replied: {turn.question}\n\nThe user: " for turn in self._open.values()]
         while parts and (len(parts) > MOST_TURNS or len("".join(parts) + words) > MOST_CHARACTERS):
             del parts[1 if len(parts) > 1 else 0]

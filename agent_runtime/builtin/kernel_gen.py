@@ -1,4 +1,4 @@
-"""Kernel-gen has the runner render the designer's schedules and race them. Its model writes, repairs and improves."""
+"""Kernel-gen has the runner render and benchmark the designer's schedules. With an LLM, it writes and repairs code."""
 
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob
 from agent_runtime.contracts.tasks import WriteTask, Written
@@ -19,7 +19,6 @@ def generate(context: Context, request: TuneJob) -> Candidate:
 
 
 def write(context: Context, task: WriteTask) -> Written:
-    """Each move has a prompt of its own."""
 
     def read(reply: str) -> Written:
         if code := code_defining("ModelNew", reply):

@@ -1,4 +1,4 @@
-"""The planner has the graph partitioned, and decides whether a kernel is worth writing. Its model proposes ideas."""
+"""The planner has the graph partitioned, and decides whether a kernel is worthwhile. With an LLM, it proposes ideas."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from agent_runtime.errors import NoKernelError
 from agent_runtime.units import counted, show_bytes, show_time
 
 MOST_IDEAS = 3
-NEAR_THE_FLOOR = 1.15
+NEAR_THE_ROOFLINE = 1.15
 
 
 def plan(context: Context, request: PlanRequest) -> Plan:
@@ -59,7 +59,7 @@ def propose(context: Context, task: Task) -> Proposal:
     consultation = Consultation(context, task.allowance).offering("plan", situation.inspection.prepared)
     proposal = consultation.ask("propose", _proposal, 8000, **facts)
     floor_ms = situation.timing and situation.timing.floor_ms
-    if floor_ms and situation.best_ms and situation.best_ms < NEAR_THE_FLOOR * floor_ms:
+    if floor_ms and situation.best_ms and situation.best_ms < NEAR_THE_ROOFLINE * floor_ms:
         measured = (
             f"Little to gain without algebra: {show_time(situation.best_ms)} against a floor of {show_time(floor_ms)}."
         )

@@ -39,5 +39,5 @@ def reproducer(job: VerifyJob, seed: int) -> str:
 
 
 def _literal(text: str) -> str:
-    """A line at a time, so that it can be read, and so that nothing in it can end the string."""
+    """Quotes the text a line at a time, so that it stays readable and nothing in it can end the string."""
     return "(\n" + "".join(f"    {line!r}\n" for line in text.splitlines(keepends=True) or [""]) + ")"

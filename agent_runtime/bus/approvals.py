@@ -40,7 +40,7 @@ class Approvals:
         self.redis.zrem(keys.APPROVALS, approval_id)
 
     def withdraw(self, approval: Approval) -> None:
-        """Nobody waits for it any more, so it is over."""
+        """Ends a request that nobody waits for any more."""
         expired = approval.model_copy(update={"deadline": 0})
         self.redis.set(keys.approval(approval.id), expired.model_dump_json(), keepttl=True, xx=True)
         self.unlist(approval.id)
@@ -51,7 +51,7 @@ class Approvals:
         return [approval for approval in found if approval and approval.state == "pending"]
 
     def count(self) -> int:
-        """A message that was cancelled while no replica had it leaves its request on the list."""
+        """Counts the pending requests. A message that was cancelled while no replica had it leaves a stale entry."""
         listed = int(self.redis.zcount(keys.APPROVALS, time.time(), "+inf"))
         return len(self.pending()) if 0 < listed <= MOST_LOOKED_AT else listed
 

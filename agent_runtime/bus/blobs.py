@@ -1,4 +1,4 @@
-"""What passes between agents and runners, stored once under its SHA-256 and checked against it when read."""
+"""Stores the payloads that pass between agents and runners once, under their SHA-256, which reading checks."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ MARK = "$sha256"
 SHORTEST = 200
 """A text this long, such as a source, is stored apart from the document that holds it, and so only once."""
 GRACE_S = 86_400
-"""Beyond the retention, since a job may wait before its result's retention begins."""
+"""How long a blob outlasts the retention, since a job may wait before its result's retention begins."""
 CACHED = 64
 
 
@@ -23,7 +23,7 @@ class Blobs:
         self._text = functools.lru_cache(CACHED)(self._fetched)
 
     def stow(self, document: dict[str, Any]) -> dict[str, Any]:
-        """Returns the reference that stands for it. What Redis already has is not sent again."""
+        """Stores a document and returns a reference to it. What Redis already has is not sent again."""
         texts: dict[str, str] = {}
 
         def reference(value: Any) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class Blobs:
         return whole
 
     def fetch(self, value: Any) -> Any:
-        """With every reference replaced. A document that has none comes back as it is."""
+        """Replaces every reference in the value with what it refers to."""
         if isinstance(value, dict) and list(value) == [MARK]:
             return self.fetch(json.loads(self._text(str(value[MARK]))))
         if isinstance(value, dict):

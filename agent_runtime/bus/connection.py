@@ -15,7 +15,7 @@ from agent_runtime.errors import InputError, UndecidedError
 Result = TypeVar("Result")
 Command = tuple[str | int, ...]
 UNREACHABLE = (redis.ConnectionError, redis.TimeoutError, NoRoomError)
-"""Redis is down, still loading or full. Every write on the bus is safe to repeat."""
+"""These mean that Redis is down, still loading or full. Every write on the bus is safe to repeat."""
 BusError = redis.RedisError
 RETRY_S = 0.2
 _WITHIN_THE_LIMIT = ("enqueue", "backlog")
@@ -54,7 +54,7 @@ class Connection:
         return ("EVALSHA", self._digests[script], 0, *args)
 
     def together(self, commands: Sequence[Command]) -> list[Any]:
-        """Raw replies, for one write and so one sync of Redis's log."""
+        """Sends the commands in one write, which takes one sync of Redis's log, and returns the raw replies."""
         # A batch that a full Redis refused in part could not be repeated. A transaction is refused whole.
         if ("MULTI",) not in commands:
             commands = [past_the_limit(command) if command[0] in _ADDING else command for command in commands]
@@ -90,7 +90,7 @@ class Connection:
             return False
 
     def check_access(self) -> None:
-        """For a command that is given a URL: says what is wrong with it, and needs no more rights than any role has."""
+        """Says what is wrong with a URL that a user gave. It needs no more rights than any role has."""
         try:
             stored = self.redis.get(keys.VERSION)
         except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
@@ -123,7 +123,7 @@ class Connection:
 
 
 def retry(action: Callable[[], Result], waiting: Callable[[], None] = lambda: None) -> Result:
-    """Repeat `action` until Redis answers and has room. `waiting` can give up by raising."""
+    """Repeats `action` until Redis answers and has room. `waiting` can give up by raising."""
     while True:
         try:
             return action()

@@ -30,7 +30,7 @@ class Letter:
     entry: str
     message: Envelope
     channel: str
-    """Where its result is published; empty for steps and jobs."""
+    """The channel on which the result is published. Steps and jobs have none."""
     deliveries: int = 1
     size_bytes: int = 0
 
@@ -67,7 +67,7 @@ class Inbox:
                         self.redis.xgroup_delconsumer(box, keys.GROUP, other["name"])
 
     def take(self, most: int, wait_s: float) -> list[Letter]:
-        """Up to `most` from each mailbox. One that a dying connection swallows is reclaimed when its lease ends."""
+        """Takes up to `most` from each mailbox. One that is lost with a connection is reclaimed when its lease ends."""
         if self.is_rung and (in_turn := self.take_in_turn(most)):
             return in_turn
         self.is_rung, streams = False, [*self.boxes, *self.bells]
@@ -83,7 +83,7 @@ class Inbox:
         return [letter for letter in letters if letter] or (self.take_in_turn(most) if self.is_rung else [])
 
     def take_in_turn(self, most: int, passed_over: Sequence[str] = ()) -> list[Letter]:
-        """From the teams whose turn it is, without waiting."""
+        """Takes messages of the tenants whose turn it is, without waiting."""
         return [letter for each in self._taken("new", most, passed_over) if (letter := self._letter(*each))]
 
     def reclaim(self) -> Letter | None:
@@ -134,16 +134,15 @@ class Inbox:
         return [letter for each in woken if (letter := self._letter(*each))]
 
     def commit(self, letter: Letter, reply: Envelope, dead: DeadLetter | None = None, took_s: float = 0) -> bool:
-        """False if the message already had a result, which then stands; or if a runner has lost its lease."""
+        """Stores the result. Returns False if there already was one, which stands, or if a runner lost its lease."""
         return bool(self.connection.together([self._commit(letter, reply, dead, took_s)])[0])
 
     def find(self, box: str, entry: str) -> Letter | None:
-        """Without taking it."""
         (found,) = self.connection.together([("XRANGE", box, entry, entry)])
         return self._letter(box, entry, found[0][1], 1) if found else None
 
     def commit_soon(self, letter: Letter, reply: Envelope) -> None:
-        """With the next `take` or `flush`, on the same thread. If that fails, the message is delivered again."""
+        """Commits with this thread's next `take` or `flush`. If that fails, the message is delivered again."""
         self._unsent.append(self._commit(letter, reply, None))
 
     def flush(self, *then: Command) -> list[Any]:

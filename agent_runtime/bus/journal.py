@@ -1,4 +1,4 @@
-"""What operators read: the stack's events, each replica's recent log, and what models have cost. All are bounded."""
+"""Keeps what operators read, all of it bounded: the stack's events, each replica's recent log, and LLM costs."""
 
 import logging
 from collections import deque
@@ -40,7 +40,7 @@ class Spending(Contract):
     tokens: int = 0
     usd: float = 0
     unpriced_tokens: int = 0
-    """Those of models that have no price in the settings, and so are not in `usd`."""
+    """The tokens of LLMs that have no known price, and so are not in `usd`."""
 
     def plus(self, other: "Spending") -> "Spending":
         return Spending(**{name: value + getattr(other, name) for name, value in self})
@@ -85,7 +85,7 @@ class Journal:
             batch.execute()
 
     def spending(self) -> dict[str, Spending]:
-        """By pool, since the stack was first started."""
+        """Returns what each pool has spent since the stack was first started."""
         pools: dict[str, dict[str, float]] = {}
         for field, value in self.redis.hgetall(keys.SPENDING).items():
             pool, _, name = field.rpartition(" ")

@@ -6,12 +6,12 @@ FORMAT = 1
 VERSION = "fw:version"
 LIMITS = "fw:limits"
 ADDRESSES = "fw:addresses"
-"""Replica name to agent type, for every replica that the fleet should have."""
+"""Maps the name of every replica that the fleet should have to its agent type."""
 DEAD = "fw:dead"
 OFFERS = "fw:offers"
 REMOTE_RUNNERS = "fw:runners"
 BRIDGES = "fw:bridges"
-"""How many have begun to listen."""
+"""Counts the bridges that have begun to listen."""
 LEADER = "fw:fleet:leader"
 RUNS = "fw:runs"
 VERIFICATIONS = "fw:verifications"
@@ -23,7 +23,7 @@ EXITS = "fw:fleet:exits"
 GROUP = "workers"
 ORCHESTRATOR, RECONCILER, RUNNER = "orchestrator", "reconciler", "runner"
 REMOTE = "remote."
-"""How the name of a runner that joined by itself begins. No replica's name has a dot."""
+"""The prefix of the name of a runner that joined by itself. No replica's name has a dot."""
 
 
 def box(address: str) -> str:
@@ -31,13 +31,13 @@ def box(address: str) -> str:
 
 
 def lane(tenant: str | None, kind: str = "") -> str:
-    """Added to a mailbox's key: where one team's work waits, perhaps for one kind of machine."""
+    """Returns the suffix of the stream in which one tenant's work waits, perhaps for one kind of machine."""
     label = re.sub(r"[^\w.@+-]", "_", tenant or "")[:64]
     return f"#{kind}#{label}" if tenant or kind else ""
 
 
 def bell(address: str, kind: str = "") -> str:
-    """Rung for each message that is put in a lane."""
+    """Names the stream that wakes the workers when a message is put in a lane."""
     return f"fw:box:{address}#bell{kind}"
 
 
@@ -62,12 +62,12 @@ def seen(message_id: str) -> str:
 
 
 def children(message_id: str) -> str:
-    """The steps, jobs and delegated messages that were sent for it. No id has a `#` in it."""
+    """Names the set of the steps, jobs and delegated messages that were sent for a message. No id holds a `#`."""
     return f"{seen(message_id)}#children"
 
 
 def failed(message_id: str) -> str:
-    """The envelope of a message that had children and failed, which the replay of a dead letter starts from."""
+    """Names the envelope of a failed message that had children, from which a dead letter's replay starts."""
     return f"{seen(message_id)}#failed"
 
 
@@ -124,7 +124,7 @@ def decision(approval_id: str) -> str:
 
 
 def confirmation(draft_id: str) -> str:
-    """The message that first confirmed a reference that the planner wrote."""
+    """Names the record of the message that first confirmed a reference that the planner wrote."""
     return f"{decision(draft_id)}#run"
 
 
@@ -137,7 +137,7 @@ def fleet(part: str) -> str:
 
 
 def own(table: str) -> str:
-    """What agents write for themselves: memory, journals, and the traces of messages that are not runs."""
+    """Names a table that agents write: memory, journals, and the traces of messages that are not runs."""
     return f"fw:own:{table}"
 
 
@@ -146,5 +146,5 @@ def steps(trace_id: str) -> str:
 
 
 def replies(address: str) -> str:
-    """A channel, not a key."""
+    """Returns the name of a pub/sub channel, not of a key."""
     return f"agent.{address}.out"

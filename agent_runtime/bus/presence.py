@@ -1,4 +1,4 @@
-"""Who is alive, what the runners can serve, and what they have vouched for."""
+"""Records which replicas are alive, what the runners can serve, and which verdicts they have attested."""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from agent_runtime.contracts.messages import Heartbeat, Offer
 
 HEARTBEAT_TTL_S = 5
 OFFER_TTL_S = 90
-"""Longer than a runner takes to be replaced, so that its jobs wait for it."""
+"""An offer lasts longer than a runner takes to be replaced, so that its jobs wait for it."""
 KIND_TTL_S = 20
 """After this long with no machine of a kind, others take the jobs that were meant for it."""
 REMEMBERED_S = 86_400
@@ -43,7 +43,7 @@ class Presence:
         return self.heartbeats(sorted(self.redis.zrange(keys.REMOTE_RUNNERS, 0, -1)))
 
     def offers(self) -> list[Offer]:
-        """GPUs first."""
+        """Returns what the live runners can serve, GPUs first."""
         addresses = sorted(self.redis.smembers(keys.OFFERS))
         stored = self.redis.mget([keys.offer(address) for address in addresses]) if addresses else []
         return sorted(
@@ -51,7 +51,7 @@ class Presence:
         )
 
     def attest(self, job: Contract, result: Contract, retention_s: int) -> None:
-        """Only a runner's credentials can do this."""
+        """Records that a runner gave this result for this job. Only a runner's credentials can do this."""
         self.redis.set(_mark(job, result), 1, ex=retention_s)
 
     def is_attested(self, job: Contract, result: Contract) -> bool:

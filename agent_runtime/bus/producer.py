@@ -22,7 +22,7 @@ MOST_STEPS = 10_000
 
 
 class Hearing(NamedTuple):
-    """Of a publication by one bridge. Only the first bridge to bring it is listened to."""
+    """One bridge's receipt of a publication. Every bridge receives it, and only the first to bring it counts."""
 
     key: str = ""
     bridge: str = ""
@@ -35,11 +35,11 @@ class Submission:
     address: str
     to_replica: bool = False
     internal: bool = False
-    """A step or a job, which passes the limits and is answered quietly."""
+    """Whether it is a step or a job, which is exempt from the limits and whose result is not published."""
     ack: Envelope | None = None
-    """Published when it has been stored."""
+    """This is published once the message has been stored."""
     kind: str = ""
-    """Of the machine that should do it."""
+    """The kind of machine that should do the work."""
     hearing: Hearing = Hearing()  # noqa: RUF009  It cannot be changed.
     parent: str = ""
     """The id of the message that it is sent for. Cancelling that one cancels this one."""
@@ -104,7 +104,7 @@ class Producer:
         return self.connection.together([self.connection.call("enqueue", *p.arguments()) for p in submissions])
 
     def is_first_to_bring(self, hearing: Hearing) -> bool:
-        """For a publication that is answered without being stored."""
+        """Claims a publication that is answered without being stored. Returns False if another bridge has."""
         return bool(self.connection.script("enqueue", *[""] * 13, *hearing) != ["taken"])
 
     def result(self, message_id: str) -> Envelope | None:
@@ -133,9 +133,10 @@ class Producer:
         return found
 
     def cancel(self, message_id: str) -> bool:
-        """False if it had already finished. It gets its error at once, and whoever has it in hand then stops.
+        """Cancels a message, and returns False if it had already finished.
 
-        So does all the work that was sent for it, which must not depend on a worker staying alive to pass that on.
+        It gets its error at once, and its worker then stops. All the work that was sent for it is cancelled here too,
+        since that must not depend on a worker staying alive to pass it on.
         """
         if not self.was_accepted(message_id):
             raise NotFoundError(f"no message or run has the id {message_id}")
@@ -161,7 +162,7 @@ class Producer:
         self.redis.hset(keys.LIMITS, mapping=fields)
 
     def backlog(self, address: str) -> int:
-        """Waiting and in hand."""
+        """Counts the messages that are queued or being worked on."""
         return self.backlogs([address])[address]
 
     def backlogs(self, addresses: Sequence[str]) -> dict[str, int]:
@@ -172,11 +173,11 @@ class Producer:
         self.connection.script("retire", replica, keys.box(replica), keys.box(pool))
 
     def note(self, event: Envelope) -> None:
-        """Add to a run's trace. A message outside any run has none."""
+        """Adds an event to a run's trace. A message outside any run has none."""
         self.redis.xadd(keys.trace(event.trace_id), {"envelope": event.model_dump_json()}, nomkstream=True)
 
     def note_step(self, event: Envelope) -> None:
-        """Add to the trace of work that is not a run."""
+        """Adds an event to the trace of work that is not a run."""
         key, text = keys.steps(event.trace_id), event.model_dump_json()
         with self.redis.pipeline() as batch:
             batch.xadd(key, {"envelope": text}, maxlen=MOST_STEPS).expire(key, self.retention_s())
@@ -185,7 +186,7 @@ class Producer:
             batch.execute()
 
     def steps(self, message_id: str) -> list[Envelope]:
-        """The message and all that descends from it. Of a step that was taken again, the first record stands."""
+        """Returns the message and all that descends from it. If a step was taken twice, the first record stands."""
         if not (known := self.result(message_id) or ((letter := self._unanswered(message_id)) and letter.message)):
             raise NotFoundError(f"no message has the id {message_id[:200]}; results are kept for a limited time")
         stored = [Envelope.model_validate_json(f["envelope"]) for _, f in self.redis.xrange(keys.steps(known.trace_id))]

@@ -20,7 +20,7 @@ from agent_runtime.units import show_bytes
 
 PAST_THE_LIMIT = "#!lua flags=allow-oom\n"
 NEW_WORK_SHARE = 0.8
-"""Of `maxmemory`. New work is refused from here on, so that accepted work has room to finish."""
+"""New work is refused beyond this share of `maxmemory`, so that accepted work has room to finish."""
 LARGEST_ARRIVAL_BYTES = 16_000_000
 """Redis counts a message several times over while it arrives, so large ones are refused this much sooner."""
 LEAST_DISK_BYTES = 64_000_000
@@ -64,7 +64,7 @@ def full_disk(folder: Path | None) -> str | None:
 
 
 def shortages(client: redis.Redis) -> list[str]:
-    """What a Redis that still answers is short of."""
+    """Returns what a Redis that still answers is short of."""
     info: Any = {}
     with contextlib.suppress(redis.exceptions.NoPermissionError):
         info = client.info("memory", "persistence")
@@ -98,7 +98,7 @@ def causes_named() -> Iterator[None]:
 
 
 def past_the_limit(words: Sequence[Any]) -> tuple[Any, ...]:
-    """The same command, in a form that a full Redis takes."""
+    """Returns the same command, in a form that a full Redis takes."""
     return ("EVAL", _ONE, 0, *_split(words))
 
 

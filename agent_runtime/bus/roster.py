@@ -1,4 +1,4 @@
-"""The team's own agents: the reconciler publishes their folder, and each replica says how loading it went."""
+"""The custom agents on the bus: the reconciler publishes their folder, and each replica reports how loading went."""
 
 from agent_runtime.bundle import Bundle, Listing
 from agent_runtime.bus import keys
@@ -7,7 +7,7 @@ from agent_runtime.bus.journal import Journal
 from agent_runtime.contracts.asking import Profile
 
 LISTING, DIGEST, BUNDLES = map(keys.fleet, ("agents", "agents-digest", "agents-bundles"))
-"""Agents cannot write these, so none can change what another runs."""
+"""Agents cannot write these keys, so none can change what another runs."""
 PROFILES, GOOD, FAULTS = map(keys.own, ("profiles", "good", "faults"))
 
 
@@ -16,7 +16,7 @@ class Roster:
         self.redis, self.journal = connection.redis, Journal(connection)
 
     def publish(self, listing: Listing, bundle: Bundle | None) -> None:
-        """With no bundle, the last one stays in force."""
+        """Publishes the folder. If there is no bundle, the last one stays in force."""
         with self.redis.pipeline() as batch:
             batch.set(LISTING, listing.model_dump_json())
             if bundle:
@@ -62,6 +62,6 @@ class Roster:
         return list(dict.fromkeys(filter(None, [*listing.faults.values(), *loaded])))
 
     def attempt(self, replica: str, digest: str, change: int) -> int:
-        """Counts the loads that were begun and never ended, which is how one that kills its process shows."""
+        """Counts the loads that began and never ended, which reveals a file that kills its process."""
         key = keys.own(f"loading:{replica}:{digest}")
         return int(self.redis.pipeline().incrby(key, change).expire(key, 3600).execute()[0])

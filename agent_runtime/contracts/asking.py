@@ -1,4 +1,4 @@
-"""What an agent is asked and what it gives back, and the records of what happens in between."""
+"""A custom agent's request and result, and the records of its notes, events and approvals."""
 
 from typing import Any, Literal
 
@@ -16,13 +16,13 @@ class Turn(Contract):
 
 
 class Ask(Contract):
-    """The `chat` payload of one's own agent."""
+    """The payload of a `chat` message to a custom agent."""
 
     message: str = Field(default="", max_length=200_000)
     data: Any = None
     session: str | None = Field(default=None, min_length=1, max_length=200, coerce_numbers_to_str=True)
     history: tuple[Turn, ...] | None = None
-    """In place of the session's transcript."""
+    """If this is given, it replaces the session's transcript."""
 
 
 class Evidence(Contract):
@@ -40,10 +40,10 @@ class Result(Contract):
     evidence: Evidence = Evidence()
     agent: str = ""
     duration_s: float = 0
-    """Without the time spent waiting for approval."""
+    """The working time, without the time spent waiting for approval."""
     tokens: int = 0
     usd: float = 0
-    """Like `tokens`, with its delegates'. A model with no price adds nothing."""
+    """`tokens` and `usd` include what its delegates spent. An LLM with no price adds nothing."""
 
     def __str__(self) -> str:
         return self.message
@@ -78,7 +78,7 @@ class Approval(Contract):
     arguments: dict[str, Any]
     reason: str = ""
     deadline: float
-    """Seconds since the epoch."""
+    """The deadline in seconds since the epoch."""
     state: Literal["pending", "approved", "denied", "expired"] = "pending"
     started: str | None = None
     """In the answer to a decision, the run that it began."""

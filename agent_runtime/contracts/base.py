@@ -1,4 +1,4 @@
-"""The base of every contract."""
+"""The base classes of every contract, and the wording of their validation errors."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -7,13 +7,13 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 
 class Contract(BaseModel):
-    """Immutable, and tolerant of fields that a later release adds."""
+    """A value that is immutable, and that ignores the fields that a later release adds."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
 class Declared(Contract):
-    """Written by a person. A misspelt key is an error, and a key left empty takes its default."""
+    """A value that a person writes. A misspelt key is an error, and a key left empty takes its default."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -30,6 +30,6 @@ class Invalid(Protocol):
 
 
 def explain(error: Invalid) -> str:
-    """The first few faults on one line, without the values, which can be whole files."""
+    """Returns the first few faults on one line, without the values, which can be whole files."""
     faults = [(".".join(map(str, f["loc"])), f["msg"].removeprefix("Value error, ")) for f in error.errors()[:3]]
     return "; ".join(": ".join(filter(None, fault)) for fault in faults)

@@ -34,7 +34,7 @@ Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 
 
 class Limits(Declared):
-    """For one message. What its delegates spend counts towards `tokens`, `usd` and `seconds`."""
+    """The limits on one message. What its delegates spend counts towards `tokens`, `usd` and `seconds`."""
 
     tool_calls: PositiveInt = 50
     turns: PositiveInt = 12
@@ -50,11 +50,11 @@ class Limits(Declared):
 
 class Http(Declared):
     allow: Words = ()
-    """`host`, `*.domain` or `*`, each with an optional port."""
+    """Each entry is `host`, `*.domain` or `*`, with an optional port."""
     private: Words = ()
     """Hosts that are allowed though their address is not public."""
     tokens: dict[str, Variable] = {}
-    """By host, the variable that holds its bearer token."""
+    """Maps a host to the variable that holds its bearer token."""
     max_size: Annotated[int, Size, Field(gt=0, le=20_000_000)] = 1_000_000
     timeout_s: PositiveFloat = 20
 
@@ -73,9 +73,8 @@ class Search(Declared):
 
 class Git(Declared):
     remotes: Words = ()
-    """What may be cloned."""
     token_variable: Variable | None = None
-    """Sent to those of them that use HTTP."""
+    """The variable that holds a token for the remotes that use HTTP."""
     timeout_s: PositiveFloat = 120
 
 
@@ -83,7 +82,7 @@ class McpServer(Declared):
     command: str | None = None
     args: tuple[Text, ...] = ()
     env: dict[Variable, Text | None] = {}
-    """One with no value is passed on from the agent's own environment."""
+    """A variable with no value is passed on from the agent's own environment."""
     url: Url | None = None
     token_variable: Variable | None = None
     tools: Words | None = None
@@ -92,7 +91,7 @@ class McpServer(Declared):
     @model_validator(mode="before")
     @classmethod
     def _as_people_write_it(cls, given: Any) -> Any:
-        """A command with its arguments, as a line or a list; and variables by name alone."""
+        """Accepts a command with its arguments as a line or a list, and variables by name alone."""
         if not isinstance(given, dict):
             return given
         command, names = given.get("command"), _listed(given.get("env"))
@@ -133,7 +132,6 @@ class Card(Declared):
     mcp: dict[Name, McpServer] = {}
     role: str
     file: str = ""
-    """Where it was defined."""
 
     def may_delegate_to(self, name: str) -> bool:
         return name in self.delegates or bool({ANYONE, "*"} & set(self.delegates))

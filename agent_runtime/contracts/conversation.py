@@ -1,4 +1,4 @@
-"""A call to a language model and its answer, in no provider's terms."""
+"""A call to an LLM, its answer and its budget, in terms that no provider owns."""
 
 import json
 import math
@@ -27,17 +27,16 @@ class ToolSpec(Contract):
     name: str
     description: str
     parameters: dict[str, Any]
-    """A JSON schema."""
 
 
 class ToolCall(Contract):
     id: str
     name: str
     arguments: str
-    """As the model wrote them, so possibly not JSON."""
+    """The arguments as the LLM wrote them, which may not be JSON."""
 
     def as_object(self) -> str:
-        """For sending back. A server refuses a history whose arguments it cannot parse."""
+        """Returns the arguments to send back, since a server refuses a history whose arguments it cannot parse."""
         try:
             return self.arguments if isinstance(json.loads(self.arguments), dict) else "{}"
         except ValueError:
@@ -64,7 +63,7 @@ class Request(Contract):
     tools: tuple[ToolSpec, ...] = ()
     max_output_tokens: int = 16_000
     stream: bool | None = None
-    """None leaves it to the settings."""
+    """None leaves the choice to the settings."""
 
     @property
     def estimated_tokens(self) -> int:
@@ -74,11 +73,11 @@ class Request(Contract):
 
 class Usage(Contract):
     input_tokens: int = 0
-    """Not counting those read from or written to the provider's cache."""
+    """This leaves out the tokens that were read from or written to the provider's cache."""
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     output_tokens: int = 0
-    """Reasoning included."""
+    """This includes the reasoning."""
     estimated: bool = False
     """The provider gave no counts, so these come from the lengths of the texts."""
 
@@ -123,7 +122,7 @@ class LlmUse(Contract):
     duration_s: float
     usage: Usage = Usage()
     cost_usd: float | None = None
-    """None where the model has no known price."""
+    """None where the LLM has no known price."""
     error: str | None = None
 
 
@@ -153,20 +152,20 @@ class Budget(Contract):
 
 
 class SearchBudget(Contract):
-    """What one run may spend on models. Each limit is checked before every call."""
+    """What one run may spend on LLMs. Each limit is checked before every call."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     attempts: int = Field(default=6, ge=1, le=200)
-    """Kernels that models are asked to write."""
+    """How many kernels LLMs are asked to write."""
     parallel: int = Field(default=2, ge=1, le=8)
     tokens: PositiveInt = 1_000_000
     usd: float | None = Field(default=DEFAULT_USD, gt=0)
-    """It holds for the models that have a price."""
+    """This cap only counts the LLMs that have a price."""
     seconds: float = Field(default=1800, gt=0)
-    """From the search's start, with its gates, and without time in a stack's queues."""
+    """The time from the search's start, including its gates but not time in a stack's queues."""
     suite_usd: float | None = Field(default=None, gt=0, exclude_if=lambda usd: usd is None)
-    """For all the problems of a suite, or the kernels of a model, together. None stands for $25."""
+    """The cap on all the problems of a suite, or all the kernels of a model. None stands for $25."""
 
     def for_one_run(self) -> "SearchBudget":
         """Returns this budget with the lower of its two dollar caps as `usd`."""

@@ -1,4 +1,4 @@
-"""Every message and event. Parent ids make a run's log a tree."""
+"""The envelope of every message and event. Parent ids make a run's log a tree."""
 
 import os
 from datetime import UTC, datetime
@@ -25,7 +25,7 @@ class Caller(Contract):
 
     agent: str
     id: str
-    """Of the message that it is working on."""
+    """The id of the message that it is working on."""
     depth: int
     tokens: int | None = None
     usd: float | None = None
@@ -45,9 +45,9 @@ class Envelope(Contract):
     duration_s: float | None = None
     """On a reply: how long the work took, without its time in queues."""
     callers: tuple[Caller, ...] = ()
-    """On delegated work, and on a step within a tool call. Outermost first."""
+    """The callers, outermost first. Delegated work has them, and so does a step within a tool call."""
     team: str | None = None
-    """Whose work it is. Teams take turns."""
+    """The tenant whose work this is. Tenants take turns."""
 
     def lasting(self, seconds: float) -> "Envelope":
         return self.model_copy(update={"duration_s": round(max(seconds, 0), 3)})
@@ -98,4 +98,4 @@ class ToolUse(Contract):
     error: str | None = None
     arguments: str | None = None
     result: str | None = None
-    """Like `arguments`, only its start."""
+    """Only the start of `arguments` and of `result` is kept."""

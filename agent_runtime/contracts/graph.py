@@ -33,7 +33,7 @@ class Input(Contract):
     access: str
     """The Python expression that yields it inside `forward`."""
     strides: tuple[Size, ...] | None = None
-    """None when contiguous."""
+    """This is None for a contiguous tensor."""
     is_argument: bool = False
 
     @property
@@ -77,7 +77,7 @@ class Alias(Contract):
 
 class Graph(Contract):
     version: int = 1
-    """Below `GRAPH_VERSION`, it lacks what a kernel needs, and the runner exports the problem again."""
+    """A graph older than `GRAPH_VERSION` lacks what a kernel needs, so the runner exports the problem again."""
     device: str
     symbols: tuple[Symbol, ...]
     inputs: tuple[Input, ...]
@@ -86,7 +86,7 @@ class Graph(Contract):
     returns: str
     """What `forward` returns, as a Python expression with `{0}`, `{1}`, ... for the outputs."""
     aliases: dict[int, Alias] = {}
-    """By the output's position."""
+    """The key is the output's position."""
     orders: dict[int, tuple[int, ...]] = {}
     """For each other output that is not contiguous, its axes from the outermost in memory to the innermost."""
     updates: dict[str, str] = {}
@@ -98,20 +98,20 @@ class Graph(Contract):
     init_args: str | None = None
     """`repr` of the constructor's arguments, bound by name."""
     variants: tuple["Graph", ...] = ()
-    """For sizes that the problem claims and this graph cannot describe."""
+    """Further graphs, for sizes that the problem claims and this graph cannot describe."""
     framework: str = "torch"
     namespace: dict[str, str] = {}
     """The problem's globals. A module, class or function has the dotted name under which it can be imported."""
 
     def on(self, device: str) -> "Graph":
-        """The same graph for another device than the one that it was exported on."""
+        """Returns the same graph for another device than the one that it was exported on."""
         if device == self.device:
             return self
         text = self.model_dump_json().replace(f'"device":"{self.device}"', f'"device":"{device}"')
         return Graph.model_validate_json(text.replace(f"device='{self.device}'", f"device='{device}'"))
 
     def other_batches(self) -> tuple[dict[int, int], ...]:
-        """Leading sizes, by tensor argument, that test the claim to serve any batch: the least, and an odd one."""
+        """Returns the leading sizes, by argument, that test the claim to serve any batch: the least, and an odd one."""
         shapes = [given.value.shape for given in self.inputs if given.is_argument]
         free = [symbol for symbol in self.symbols if not symbol.hinted]
         own = {s.name: s.example for s in free}

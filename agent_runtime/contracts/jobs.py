@@ -16,7 +16,7 @@ class DesignRequest(Contract):
 
 class Schedules(Contract):
     schedules: tuple[Schedule, ...]
-    """The likeliest first."""
+    """The likeliest to be fastest comes first."""
 
 
 class TuneJob(Contract):
@@ -44,7 +44,7 @@ class AssembleJob(Contract):
     prepared: Prepared
     graph: Graph
     code: str
-    """As a model wrote it."""
+    """The code as an LLM wrote it."""
 
 
 class Assembled(Contract):
@@ -66,6 +66,6 @@ class VerifyJob(Contract):
     against: Earlier | None = None
     profile: bool = False
     strict: bool = False
-    """Whether the kernel is one that Fusewright would deliver. What is a note for another's kernel then rejects it."""
+    """Whether Fusewright would deliver this kernel. If so, what is only a note for a user's kernel rejects it."""
     time_limit_s: float | None = None
-    """For all the gates together. Past it the job ends in a `BudgetError`, with no verdict."""
+    """The limit on all the gates together. Past it, the job ends in a `BudgetError` with no verdict."""

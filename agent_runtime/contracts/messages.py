@@ -30,7 +30,7 @@ class Drafted(Chat):
 
 class Accepted(Contract):
     id: str
-    """Fetches the result, cancels the work, and names the run if it is one."""
+    """The id with which to fetch the result or cancel the work. It also names the run, if there is one."""
 
 
 class Cancel(Contract):
@@ -40,11 +40,11 @@ class Cancel(Contract):
 class Cancelled(Contract):
     id: str
     cancelled: bool
-    """False if it had already finished."""
+    """This is False if the work had already finished."""
 
 
 class Optimize(Contract):
-    """The options are those of `fusewright optimize`."""
+    """The payload of an `optimize` message, whose options are those of `fusewright optimize`."""
 
     source: str = Field(description="The text of a file with `Model` and `get_inputs()`.")
     filename: str = Field(default="problem.py", max_length=300)
@@ -113,9 +113,9 @@ class Limits(Contract):
 
     mailbox: PositiveInt = 10_000
     messages_per_minute: PositiveInt = 60_000
-    """For each sender."""
+    """This limit applies to each sender separately."""
     requests_per_minute: PositiveInt = 6000
-    """Over HTTP, in all."""
+    """This limit applies to all HTTP requests together."""
     retention_days: float = Field(default=7, gt=0, le=36_500)
 
     @property
@@ -155,7 +155,7 @@ class Offer(Contract):
 
 
 class Work(Contract):
-    """Totals are since the replica started. Times and the rate are over its last 200 messages."""
+    """A replica's totals since it started, and its times and error rate over its last 200 messages."""
 
     errors: int = 0
     tokens: int = 0
@@ -167,14 +167,13 @@ class Work(Contract):
 
 class Heartbeat(Contract):
     at: float
-    """Seconds since the epoch."""
     activity: Literal["executing", "waiting"]
     idle_s: float
     handled: int
     offers: tuple[Offer, ...] = ()
     work: Work = Work()
     approvals: int = 0
-    """That it is waiting for."""
+    """How many approvals the replica is waiting for."""
     waiting_for: dict[str, int] = {}
     """How many of its messages wait for each thing: "an approval", "a runner", or a teammate's name."""
     release: str = ""

@@ -36,15 +36,15 @@ class LiveModule(Contract):
 class Problem(Contract):
     source: Source
     filename: Annotated[str, AfterValidator(one_line)] = "problem.py"
-    """Only ever shown: in errors, logs and the kernel's header."""
+    """The name is only ever shown: in errors, logs and the kernel's header."""
     overrides: dict[str, str] = {}
     """Module-level names, and the Python literals that replace their values."""
     fit_bytes: int | None = None
     eval: bool = False
     tf32: bool = False
-    """Whether products may use TF32, on both sides; the tolerance then allows for it."""
+    """Whether the matmuls of the kernel and the baselines may use TF32. The tolerance then allows for it."""
     freeze: bool = False
-    """The user's promise that the weights stay as they are, which lets a kernel hold what it derives from them."""
+    """The user's promise that the weights will not change, which lets a kernel cache what it derives from them."""
     dsl: str | None = None
     """None takes the DSL of the best device present."""
     target: str | None = None
@@ -70,31 +70,30 @@ class Absent(Contract):
     target: str
     name: str
     has_stand_in: bool = True
-    """Whether anything here can compile the DSL for it."""
+    """Whether an emulator here can compile the DSL for it."""
 
 
 class Machine(Contract):
     device: str
-    """The torch device type."""
     name: str
     target: str
     """The instruction set: avx2, neon, sm_90 and so on."""
     threads: int
     toolchain: dict[str, str]
     cache_bytes: dict[str, int] = {}
-    """By level, where the system says."""
+    """The size of each level of cache, where the system reports it."""
     unit: str = ""
     """Which of several accelerators it is."""
     emulates: Absent | None = None
 
     @property
     def kind(self) -> str:
-        """The same for machines whose times can be compared."""
+        """Identifies the machines whose times can be compared with this one's."""
         return sha256(f"{self.name} {self.target} {self.threads if self.device == 'cpu' else ''}")[:8]
 
     @property
     def aim(self) -> "Machine | Absent":
-        """What the kernel is for."""
+        """Returns the hardware that the kernel is for, which may be emulated."""
         return self.emulates or self
 
 

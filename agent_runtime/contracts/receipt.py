@@ -16,7 +16,7 @@ class Attempt(Contract):
     kernel_sha256: str
     schedule: Schedule
     trials: tuple[Trial, ...]
-    """The search's own rough times. Only `timing` is fit to quote."""
+    """The tuner's own rough times. Only `timing` is fit to quote."""
     gates: tuple[GateResult, ...]
     timing: Timing | None
 
@@ -30,7 +30,7 @@ class Receipt(Contract):
     summary: str
     problem: str
     problem_sha256: str
-    """Of the problem's text as UTF-8 with LF line ends, before `sizes` were applied."""
+    """The hash of the problem's text as UTF-8 with LF line ends, before `sizes` were applied."""
     kernel_sha256: str
     sizes: dict[str, str]
     input_shapes: tuple[str, ...]
@@ -48,7 +48,6 @@ class Receipt(Contract):
     notes: tuple[str, ...] = ()
     tf32: bool = False
     freeze: bool = False
-    """Whether the user promised that the weights do not change."""
     deterministic: bool | None = None
     degenerate: bool = False
     serves: tuple[str, ...] = ()
@@ -61,4 +60,4 @@ class Receipt(Contract):
     framework: str = "torch"
     resources: tuple[Resources, ...] = ()
     rewrites: tuple[str, ...] = ()
-    """The algebra that the generator's kernel uses."""
+    """The algebraic rewrites that the generator's kernel uses."""

@@ -27,18 +27,18 @@ class Schedule(Contract):
     width: int = 2
     """Vectors that one thread has in flight."""
     resident: int = 16384
-    """The longest row whose values are kept between passes instead of being computed again."""
+    """The longest row that is persistent: its values stay in place between inner loops, and are not recomputed."""
     streaming: bool = False
     """Write outputs past the cache."""
     products: bool = False
-    """Compute products and convolutions in the kernel, with the pointwise operators that follow them."""
+    """Compute matmuls and convolutions in the kernel, with the pointwise operators that follow them."""
     winograd: bool = False
     algebra: bool = False
-    """Take sums before the products and convolutions that feed them."""
+    """Take sums before the matmuls and convolutions that feed them."""
     prefetch: bool = False
     """Start loading the next row while working on this one."""
     holds: bool = False
-    """Keep what depends only on the weights from one call to the next."""
+    """Freeze the weights: keep what depends only on them from one call to the next."""
     autotune: bool = False
     """Leave the last choices to the kernel's first call, for hardware that could not be measured."""
 
@@ -54,16 +54,16 @@ class Region(Contract):
     kind: Literal["pointwise", "rows", "columns", "scan"]
     rows: int
     length: int
-    """Elements in the longest pass over one row; 1 for a pointwise nest."""
+    """The elements in the longest inner loop over one row, or 1 for a pointwise nest."""
     bytes_read: int
     bytes_written: int
     operations: int = 0
-    """On single elements, with a transcendental function as twenty."""
+    """The count of scalar operations, in which a transcendental function counts as twenty."""
     multiply_adds: int = 0
 
 
 class Delegated(Contract):
-    """An operator that PyTorch still runs."""
+    """An extern call: an operator that PyTorch still runs."""
 
     op: str
     line: int | None = None
@@ -71,7 +71,7 @@ class Delegated(Contract):
     """GEMM and convolution go to the vendor's library by design; any other operator makes a kernel partial."""
     reason: str = ""
     operations: int = 0
-    """Of a library call: about how many multiply-adds it does."""
+    """About how many multiply-adds a library call does."""
 
     def __str__(self) -> str:
         return self.op + (f" (line {self.line})" if self.line else "")
@@ -84,7 +84,7 @@ class Partition(Contract):
 
     @property
     def has_large_products(self) -> bool:
-        """Whether the library has enough to do for a kernel of our own to gain on it."""
+        """Returns whether the library has enough to do for a kernel of our own to gain on it."""
         return any(left.operations >= LARGE_PRODUCT for left in self.delegated)
 
     @property

@@ -1,4 +1,4 @@
-"""The search by language models, as its receipt tells it."""
+"""The search by LLMs, as the receipt records it."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -37,7 +37,7 @@ class LlmAttempt(Contract):
     finding: Finding | Literal["bad reply"]
     diagnosis: str
     advice: str = ""
-    """What the verifier's model made of a rejection."""
+    """What the verifier's LLM made of a rejection."""
     lesson: str = ""
     code: str = ""
     kernel_sha256: str = ""
@@ -50,19 +50,19 @@ class LlmAttempt(Contract):
 
     @property
     def quiet_timing(self) -> Timing | None:
-        """Its timing, if that is fit to quote."""
+        """Returns the timing, if it is fit to quote."""
         return self.timing if self.timing and not self.timing.contention else None
 
     @property
     def time_ms(self) -> float:
-        """It steers the search, so a rough one will do."""
+        """Returns the time that steers the search, for which a disturbed one will do."""
         return self.timing.kernel_ms.median if self.timing else float("inf")
 
 
 class Cost(Contract):
     tokens: int = 0
     usd: float | None = 0
-    """None if a model that was used has no known price."""
+    """This is None if an LLM that was used has no known price."""
     calls: tuple[LlmUse, ...] = ()
 
     @classmethod
@@ -74,7 +74,7 @@ class Cost(Contract):
 
     @property
     def priced_usd(self) -> float:
-        """What the calls that have a price cost, which is what a dollar cap counts."""
+        """Returns what the calls that have a price cost, which is what a dollar cap counts."""
         return sum(use.cost_usd or 0 for use in self.calls)
 
     @property
@@ -107,13 +107,13 @@ class Search(Contract):
     winner: str | None = None
     """The attempt that is `kernel.py`."""
     rival: Timing | None = None
-    """Of the kernel that there was to beat, timed again beside the winner."""
+    """The timing of the kernel that there was to beat, taken again beside the winner."""
     runner_up: str | None = None
     """A correct attempt that may be faster than `kernel.py`: their timings decided nothing."""
 
 
 class Described(Contract):
-    """The words that a problem file was written from, and what that took."""
+    """The description that a problem file was written from, and the LLM calls that this took."""
 
     description: str
     calls: tuple[LlmUse, ...] = ()

@@ -24,14 +24,14 @@ class Plan(Contract):
     reason: str
     beyond_generator: bool = False
     budget: SearchBudget | None = None
-    """What the planner's settings let a search spend, if it has a model."""
+    """What the planner's settings let a search spend, if it has an LLM."""
     team: str = ""
-    """A digest of which models those are."""
+    """A digest that identifies the planner's LLMs."""
 
 
 class Design(Contract):
     schedules: tuple[Schedule, ...]
-    """The likeliest first."""
+    """The likeliest to be fastest comes first."""
     sketch: str
 
 

@@ -1,4 +1,4 @@
-"""What the agents' model policies take and give. Only the workflow sends these."""
+"""The requests and answers of the agents' LLM tasks. Only the workflow sends these."""
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import Budget
@@ -17,14 +17,13 @@ class Situation(Contract):
 
     inspection: Inspection
     timing: Timing | None = None
-    """Of the generator's kernel if there is one, else of the reference itself."""
+    """The timing of the generator's kernel if there is one, or else of the reference."""
     generated: str = ""
-    """The heart of the generator's kernel."""
+    """An excerpt of the generator's kernel."""
     generator_said: str
     profile: str = ""
     resources: tuple[Resources, ...] = ()
     best_ms: float | None = None
-    """The time to beat."""
     allow_ops: tuple[str, ...] = ()
     lessons: tuple[str, ...] = ()
     history: tuple[Tried, ...] = ()
@@ -38,7 +37,7 @@ class Task(Contract):
 
 class Answer(Contract):
     fault: str | None = None
-    """Why there is nothing else here. A provider's failure is not one of these: it is an error."""
+    """Why the answer is empty. A provider's failure is an error, not a fault."""
     out_of_budget: bool = False
 
 
@@ -54,7 +53,7 @@ class SketchTask(Task):
 class Sketch(Answer):
     text: str = ""
     skills: tuple[str, ...] = ()
-    """Those that the designer read, which kernel-gen then gets without asking."""
+    """The skills that the designer read, which kernel-gen then gets without asking."""
 
 
 class WriteTask(SketchTask):
@@ -66,7 +65,7 @@ class WriteTask(SketchTask):
 class Written(Answer):
     code: str = ""
     stopped: str | None = None
-    """Why it sees no way to improve on the earlier code."""
+    """Why the LLM sees no way to improve on the earlier code."""
 
 
 class DiagnoseTask(Task):

@@ -23,7 +23,6 @@ class Interval(Contract):
     high: float
 
     def __str__(self) -> str:
-        """As a ratio."""
         return f"{self.median:.2f}x ({self.low:.2f} to {self.high:.2f})"
 
 
@@ -35,7 +34,7 @@ class Baseline(Contract):
 
     @property
     def beaten(self) -> bool:
-        """By the interval alone. `Timing.standing` also allows for how the times were taken."""
+        """Judges by the interval alone. `Timing.standing` also allows for how the times were taken."""
         return self.speedup.low > 1
 
 
@@ -43,9 +42,9 @@ class Roofline(Contract):
     """The reference's work, and this device's rates at that size as measured beside the timing."""
 
     bytes_moved: int
-    """Each operand once."""
+    """This counts each operand once."""
     operations: int
-    """Two for each multiply-add of a product, and one for each element of any other arithmetic."""
+    """This counts two for each multiply-add of a matmul, and one for each element of any other arithmetic."""
     bytes_per_s: float
     operations_per_s: float
 
@@ -58,22 +57,22 @@ class Timing(Contract):
     solo_ms: Interval | None = None
     """The kernel's time with nothing in between its calls."""
     steady: bool = True
-    """Whether that agrees with `kernel_ms`, on a quiet machine. If not, at most a lower bound is claimed."""
+    """Whether `solo_ms` agrees with `kernel_ms`, on a quiet machine. If not, at most a lower bound is claimed."""
     contention: str | None = None
     """What disturbed too many of the rounds. If it is set, no time or ratio here is fit to quote."""
     disturbed_rounds: int | None = None
-    """Without `contention`, they were dropped. None if the release that took the timing did not look for them."""
+    """How many rounds were disturbed, and so dropped unless `contention` is set. Older releases give None."""
     floor_ms: float | None = None
-    """The time to move the operands once, or to do the products, at this device's best measured rate."""
+    """The roofline bound: the time to move the operands once, or do the matmuls, at the best measured rate."""
     peak_bytes: int | None = None
     """The most memory that one call adds, its result included."""
     roofline: Roofline | None = None
     others: dict[str, Baseline] = {}
-    """Timed in the same rounds because that was asked for. They decide nothing."""
+    """Further baselines that the user asked for, timed in the same rounds. They decide nothing."""
 
     @property
     def roofline_share(self) -> float | None:
-        """Above 1 if the kernel does less work than the reference, or uses the cache better than a copy does."""
+        """Returns the share of the roofline reached. It exceeds 1 if the kernel saves work or uses the cache well."""
         if self.contention or not (roof := self.roofline):
             return None
         least_s = max(roof.bytes_moved / roof.bytes_per_s, roof.operations / roof.operations_per_s)
@@ -81,7 +80,7 @@ class Timing(Contract):
 
     @property
     def wobble(self) -> float:
-        """The factor by which an unsteady kernel's times alone and interleaved differ."""
+        """Returns the factor by which an unsteady kernel's times alone and interleaved differ."""
         if self.steady:
             return 1
         if self.contention or not self.solo_ms:
@@ -89,7 +88,7 @@ class Timing(Contract):
         return max(self.solo_ms.median / self.kernel_ms.median, self.kernel_ms.median / self.solo_ms.median)
 
     def bounds(self, name: str) -> tuple[float, float]:
-        """The least and the most that the speed-up over a baseline can be, whichever of the kernel's times is true."""
+        """Returns the range of the speed-up over a baseline, whichever of the kernel's times is true."""
         if self.contention:
             return 0, math.inf
         ratio = (self.baselines | self.others)[name].speedup
@@ -100,7 +99,7 @@ class Timing(Contract):
         return "faster" if least > 1 else "no faster" if most <= NO_GAIN else "inconclusive"
 
     def claim(self, name: str) -> str:
-        """The speed-up over a baseline, in the only form that may be quoted."""
+        """Returns the speed-up over a baseline, in the only form that may be quoted."""
         least, most = self.bounds(name)
         ratio, standing = (self.baselines | self.others)[name].speedup, self.standing(name)
         if standing == "inconclusive":
@@ -112,7 +111,7 @@ class Timing(Contract):
         return f"at least {math.floor(least)}x" if least >= 10 else f"at least {math.floor(100 * least) / 100:.2f}x"
 
     def credit(self, name: str) -> float:
-        """The speed-up that totals and lists may count. It is 1 at most if the timing has shown no gain."""
+        """Returns the speed-up that totals and lists may count. It is 1 at most if the timing has shown no gain."""
         if self.contention:
             return 1
         median = self.baselines[name].speedup.median
@@ -122,12 +121,12 @@ class Timing(Contract):
 
     @property
     def is_inconclusive(self) -> bool:
-        """Whether it shows neither that the kernel beats eager nor that it does not."""
+        """Returns whether it shows neither that the kernel beats eager nor that it does not."""
         return self.standing("eager") == "inconclusive"
 
     @property
     def is_faster(self) -> bool:
-        """Than every baseline, by the whole interval."""
+        """Returns whether the kernel beats every baseline by the whole interval."""
         return all(self.standing(name) == "faster" for name in self.baselines)
 
     @property
@@ -136,7 +135,7 @@ class Timing(Contract):
 
     @property
     def speedup(self) -> Interval:
-        """Over the faster baseline."""
+        """Returns the speed-up over the fastest baseline."""
         return self.baselines[self.best_baseline].speedup
 
 
@@ -148,7 +147,7 @@ class Resources(Contract):
     grid: tuple[int, ...] = ()
     threads: int | None = None
     registers: int | None = None
-    """For each thread, like `spilled_bytes`, which also counts arrays that are kept outside registers."""
+    """Registers and spills are for each thread. `spilled_bytes` also counts arrays that are kept in local memory."""
     spilled_bytes: int | None = None
     shared_bytes: int | None = None
 
@@ -172,7 +171,7 @@ class Verdict(Contract):
     version: int = 1
     accepted: bool
     gates: tuple[GateResult, ...]
-    """In order, up to the first that failed."""
+    """The gates that ran, in order, up to the first that failed."""
     timing: Timing | None = None
     evidence: Evidence
     isolation: str
@@ -188,15 +187,15 @@ class Verdict(Contract):
     tf32: bool = False
     freeze: bool = False
     outcome: Literal["kernel", "partial"] | None = None
-    """Of an accepted kernel: `partial` if it used an operator that had to be allowed."""
+    """An accepted kernel is `partial` if it used an operator that had to be allowed."""
     left_to_pytorch: tuple[Delegated, ...] = ()
     deterministic: bool | None = None
     """Whether repeated calls gave the same bits. None if that was not established."""
     degenerate: bool = False
-    """An output of the problem is so small, on every input set, that zeros would pass."""
+    """Whether an output of the problem is so small, on every input set, that zeros would pass."""
     framework: str = "torch"
     resources: tuple[Resources, ...] = ()
-    """Of every config, where the kernel was compiled for absent hardware."""
+    """The resources of every config, if the kernel was compiled for absent hardware."""
     reduced: bool = False
     """Whether its values were checked only at smaller shapes than the problem's."""
     undecided: str | None = None

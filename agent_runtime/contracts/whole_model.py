@@ -8,7 +8,7 @@ from agent_runtime.contracts.verdict import Interval
 
 Decision = Literal["kept", "no kernel", "wrong", "no faster", "not tried"]
 ModelOutcome = Literal["faster", "unchanged", "inconclusive"]
-"""With the last, right kernels are swapped in, and no timing has shown whether they help."""
+"""`inconclusive` means that correct kernels are swapped in, and no timing has shown whether they help."""
 
 
 class Group(Contract):
@@ -16,16 +16,15 @@ class Group(Contract):
 
     name: str
     layer: str
-    """The layers' class."""
     sites: tuple[str, ...]
-    """Their names in the model. The model's own is empty."""
+    """The layers' names in the model. The model's own name is empty."""
     inputs: tuple[str, ...]
     serves: str
     calls: int
     time_ms: float
-    """In one run of the model, like `floor_ms`."""
+    """This and `floor_ms` are for one run of the model."""
     floor_ms: float
-    """The time to move the operands once or to do the products, at the rates measured on this device."""
+    """The roofline bound: the time to move the operands once, or do the matmuls, at this device's measured rates."""
 
     @property
     def gain_ms(self) -> float:
@@ -44,11 +43,11 @@ class ModelPlan(Contract):
     model: str
     machine: Machine
     time_ms: float
-    """Of one run of the original."""
+    """The time of one run of the original model."""
     attainable_speedup: float
-    """End to end, if every group ran at its floor."""
+    """The end-to-end speed-up if every group ran at its roofline bound."""
     groups: tuple[Group, ...]
-    """Those worth a kernel, by falling gain."""
+    """The groups that are worth a kernel, the largest gain first."""
     left: tuple[Left, ...]
     contention: str | None = None
     """What disturbed the profile, whose times are then only rough."""
@@ -58,27 +57,27 @@ class Swap(Contract):
     group: Group
     decision: Decision
     reason: str = ""
-    """A swap that is kept has one only if its own timing decided nothing."""
+    """A swap that is kept has a reason only if its own timing decided nothing."""
     run_id: str | None = None
-    """Of the run that made and verified the kernel."""
+    """The run that made and verified the kernel."""
     alone: Interval | None = None
     """The kernel's speed-up over eager, by itself."""
     in_model: Interval | None = None
-    """That of the calls that it serves, inside the model."""
+    """The speed-up of the calls that it serves, inside the model."""
     end_to_end: Interval | None = None
-    """That of the whole model, over the model with the swaps kept before this one."""
+    """The whole model's speed-up over the model with only the swaps that were kept before this one."""
     hits: int = 0
     fallbacks: int = 0
-    """In one run: calls that this kernel served, and calls of its layers that none did."""
+    """In one run, `hits` counts the calls that this kernel served, and `fallbacks` those that no kernel did."""
 
 
 class OutputCheck(Contract):
     values: int
     """How many floating-point elements were compared."""
     exact: int
-    """How many integers, booleans and strings were, each of which had to be equal."""
+    """How many integers, booleans and strings were compared, each of which had to be equal."""
     allowance_used: float
-    """The largest share of its allowance that any element took."""
+    """The largest share of its tolerance that any element used."""
     largest_error: float
 
 
@@ -111,12 +110,11 @@ class ModelReceipt(Contract):
     timing: ModelTiming
     notes: tuple[str, ...] = ()
     freeze: bool = False
-    """Whether the user promised that the weights do not change."""
     folder: str = ""
     files: dict[str, str] = {}
     """The SHA-256 of each of the folder's other files."""
 
     @property
     def speedup(self) -> float:
-        """End to end, over the original. It is 1 unless a gain was shown."""
+        """Returns the end-to-end speed-up over the original. It is 1 unless a gain was shown."""
         return self.timing.optimized.speedup.median if self.timing.optimized and self.outcome == "faster" else 1.0

@@ -1,4 +1,4 @@
-"""An agent: a card, a rules policy that needs no model, and the typed tasks of its model policy."""
+"""An agent is a card, a rules policy that needs no LLM, and handlers for the tasks that do need one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from agent_runtime.llm.settings import LlmSettings
 
 @dataclass(frozen=True)
 class Handler(Generic[Takes, Gives]):
-    """One payload type that an agent answers."""
+    """Answers one payload type."""
 
     name: str
     takes: type[Takes]
@@ -31,7 +31,7 @@ class Handler(Generic[Takes, Gives]):
         return issubclass(self.gives, Answer)
 
     def do(self, context: Context) -> Gives:
-        """A bad reply or a spent budget is a result: the search goes on from it, and resuming does not repeat it."""
+        """Runs the handler. A bad reply or a spent budget is a result, so the search goes on and a resume keeps it."""
         try:
             return self.work(context, context.message.read(self.takes))
         except (BadReplyError, BudgetError) as error:
@@ -44,18 +44,16 @@ class Handler(Generic[Takes, Gives]):
 class Agent(Generic[Takes, Gives]):
     name: str
     accepts: str
-    """The payload type of its requests."""
     takes: type[Takes]
     gives: type[Gives]
     rules: Callable[[Context, Takes], Gives]
     handlers: tuple[Handler[Any, Any], ...] = ()
-    """Its model policy."""
     given_card: Card | None = None
-    """With none, it is the one of that name among the prompts."""
+    """If this is None, the card is the file of the agent's name in `prompts/agents`."""
 
     @property
     def payload_types(self) -> tuple[str, ...]:
-        """What may be sent to it on the bus. A run starts with planning, so the planner's address takes whole runs."""
+        """Returns what may be sent to it on the bus. A run starts with a plan, so the planner also takes whole runs."""
         own = ("plan", "optimize") if self.accepts == "plan" else (self.accepts,)
         return tuple(dict.fromkeys((*own, "chat", "cancel")))
 
@@ -86,7 +84,7 @@ class Agent(Generic[Takes, Gives]):
         heartbeat: Callable[[], None] = lambda: None,
         dependencies: Dependencies | None = None,
     ) -> Envelope:
-        """A `result` or an `error`. Events on the way go to `emit`."""
+        """Returns a `result` or an `error` envelope. Events on the way go to `emit`."""
         try:
             if not (handler := next((d for d in (self.main, *self.handlers) if d.name == message.payload_type), None)):
                 raise InputError(f"{self.name} accepts `{self.accepts}`, not `{message.payload_type}`")

@@ -1,4 +1,4 @@
-"""Holding a tool call until a person, or a callback in their place, allows it."""
+"""Holds a tool call until a person, or a callback in their place, allows it."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ _REFUSALS = {"denied": "was denied", "expired": "got no answer in time, which is
 
 
 def must_ask(card: Card, tool: Tool[Takes, Any], arguments: Takes) -> bool:
-    """What a card says of a tool comes before what it says of the tool's set."""
+    """Returns whether the call needs approval. What a card says of a tool overrides what it says of the tool's set."""
     if tool.needs_approval:
         return True
     for name in (tool.name, tool.group):
@@ -29,7 +29,7 @@ def must_ask(card: Card, tool: Tool[Takes, Any], arguments: Takes) -> bool:
 
 
 def approved(context: Context, tool: Tool[Takes, Any], arguments: Takes) -> Takes:
-    """The arguments that were allowed. Raises `DeniedError`."""
+    """Waits for approval, and returns the arguments that were allowed. Raises `DeniedError`."""
     if not (approver := context.dependencies.approver):
         waiver = "" if tool.needs_approval or tool.is_among(context.card.approve) else ", or list it under `waive`"
         raise DeniedError(f"`{tool.name}` needs approval, and there is nobody to ask; pass an `approver`{waiver}")
@@ -64,7 +64,7 @@ class _OverdueError(FusewrightError):
 
 
 def by_callback(callback: Callable[[Approval], Any], loop: asyncio.AbstractEventLoop | None) -> Approver:
-    """Only `True` is a yes: a callback that returns what someone typed must not approve on "no"."""
+    """Makes an approver of a callback. Only `True` is a yes, so returning the "no" that someone typed denies."""
 
     def approver(approval: Approval, heartbeat: HeartbeatCallback) -> str:
         def waiting() -> None:

@@ -20,7 +20,7 @@ MOST_BYTES = 1_000_000
 
 
 def prompts_folder() -> Path:
-    """Inside the package when installed from a wheel, beside it in a checkout."""
+    """Returns the prompts' folder, which is inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / "prompts" if (package / "prompts").is_dir() else package.parent / "prompts"
 
@@ -37,7 +37,7 @@ def read_text(path: Path, kind: str) -> str:
 
 
 def read_front_matter(path: Path, kind: str) -> tuple[dict[str, Any], str]:
-    """The fields of a Markdown file, and its body."""
+    """Returns the fields of a Markdown file, and its body."""
     text = read_text(path, kind)
     if not (parts := re.fullmatch(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)(.*)", text, re.DOTALL)):
         raise InputError(f"{path}: a {kind} starts with front matter between two `---` lines")
@@ -60,7 +60,7 @@ def read_front_matter(path: Path, kind: str) -> tuple[dict[str, Any], str]:
 
 
 def _with_wildcards(matter: str) -> Any:
-    """To YAML, `*.example.com` is a broken alias."""
+    """Parses YAML in which `*.example.com`, which YAML takes for a broken alias, needs no quotes."""
     try:
         return load_yaml(matter)
     except yaml.YAMLError:

@@ -1,4 +1,4 @@
-"""One agent at work on one message."""
+"""The state of one agent at work on one message."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
 class Clock:
-    """Working time. It stands still while a person or another agent is waited for."""
+    """Measures working time. It stands still while the agent waits for a person or another agent."""
 
     def __init__(self) -> None:
         self._lock, self._pauses = threading.Lock(), 0
@@ -33,7 +33,7 @@ class Clock:
             return self._banked_s + (0 if self._pauses else time.monotonic() - self._since)
 
     def reach(self, seconds: float) -> None:
-        """Moves it forward to that, so that delegates who worked side by side are not added up."""
+        """Moves the clock forward to `seconds`, so that delegates who worked side by side are not added up."""
         behind_s = max(seconds - self.spent_s, 0)
         with self._lock:
             self._banked_s += behind_s
@@ -89,7 +89,7 @@ class Context:
         return self.node or self.message.id
 
     def step(self, kind: str, content: str) -> str:
-        """An id that is the same on every delivery of the message, in whatever order other steps are taken."""
+        """Returns an id that is the same on every delivery of the message, in whatever order other steps are taken."""
         digest = sha256(f"{self.place}\n{kind}\n{content}")
         with self.progress.lock:
             self.progress.steps[digest] += 1
@@ -99,7 +99,7 @@ class Context:
         return replace(self, node=node)
 
     def unless(self, stop: Callable[[], BaseException | None]) -> "Context":
-        """The same, but ended by what `stop` returns."""
+        """Returns a context whose heartbeat raises what `stop` returns."""
 
         def heartbeat() -> None:
             self.heartbeat()
@@ -109,7 +109,6 @@ class Context:
         return replace(self, heartbeat=heartbeat)
 
     def note(self, kind: str, payload: Contract, node: str | None = None) -> None:
-        """Adds a node to the trace."""
         place: dict[str, object] = {"parent_id": self.place, "id": node or new_id()}
         if self.node:  # Its parent is recorded only when that ends, so it names the message too.
             place["callers"] = (Caller(agent=self.card.name, id=self.message.id, depth=self.card.limits.depth),)
@@ -117,7 +116,7 @@ class Context:
 
 
 class Facade:
-    """A context as users' code sees it."""
+    """The base of the context that users' code sees."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

@@ -1,4 +1,4 @@
-"""Finding the right teammate, and handing it work on the caller's budget."""
+"""Finds the right teammate, and hands it work on the caller's budget."""
 
 from collections.abc import Sequence
 
@@ -24,13 +24,13 @@ def team_of(context: Context) -> Team:
 
 
 def reachable(context: Context) -> list[Profile]:
-    """The teammates that its card allows, without itself and those who are waiting for it."""
+    """Returns the teammates that its card allows, without itself and those who are waiting for it."""
     busy = {context.card.name, *(caller.agent for caller in context.message.callers)}
     return [p for p in team_of(context).profiles() if p.name not in busy and context.card.may_delegate_to(p.name)]
 
 
 def routed(profiles: Sequence[Profile], task: str, capability: str | None = None) -> list[tuple[float, Profile]]:
-    """Those that fit, the best first. A capability counts twice as much as a description; confidence scales both."""
+    """Ranks the agents that fit. A capability counts twice as much as a description, and confidence scales both."""
     if capability:
         profiles = [p for p in profiles if terms(capability) in map(terms, p.capabilities)]
     wanted, described = set(terms(task)), scores(task, [f"{p.name} {p.description}" for p in profiles])
@@ -45,7 +45,7 @@ def routed(profiles: Sequence[Profile], task: str, capability: str | None = None
 
 
 def sent(context: Context, agent: str, kind: str, payload: Contract) -> Envelope:
-    """The reply. The request's id comes from the tool call, so a second delivery does not start the work again."""
+    """Sends a request and returns the reply. Its id comes from the tool call, so a redelivery adds no work."""
     callers = (*context.message.callers, as_caller(context))
     chain = " > ".join([*(caller.agent for caller in callers), agent])
     if any(caller.agent == agent for caller in callers):
@@ -72,7 +72,7 @@ def sent(context: Context, agent: str, kind: str, payload: Contract) -> Envelope
 
 
 def answered(reply: Envelope) -> Envelope:
-    """Raises a delegate's failure as the tool's. That the delegate was cancelled does not cancel its caller."""
+    """Raises a delegate's failure as the tool's own. A cancelled delegate does not cancel its caller."""
     if reply.payload_type == "error":
         error = reply.failure()
         raise (ToolError if isinstance(error, CancelledError) else type(error))(f"{reply.sender}: {error}")

@@ -1,4 +1,4 @@
-"""What surrounds an agent: where it keeps things, who its teammates are, and who can approve."""
+"""What an agent depends on: its storage, its teammates and its approver."""
 
 import asyncio
 import threading
@@ -12,14 +12,12 @@ from agent_runtime.contracts.asking import Approval, Profile
 from agent_runtime.contracts.envelope import Envelope
 
 HeartbeatCallback = Callable[[], None]
-"""Called while waiting. It can end the work by raising."""
+"""This is called while waiting, and can end the work by raising."""
 Approver = Callable[[Approval, HeartbeatCallback], str]
 """Waits for the answer, and returns the approval's final state."""
 
 
 class Store(Protocol):
-    """Tables of text."""
-
     def get(self, table: str, key: str) -> str | None: ...
 
     def all(self, table: str) -> dict[str, str]: ...
@@ -28,7 +26,7 @@ class Store(Protocol):
         """A table that is not `lasting` may expire some days after its last change."""
 
     def claim(self, table: str, key: str, text: str) -> str:
-        """Puts it only if there is nothing yet. Returns what is there now."""
+        """Stores the text only if the key is new, and returns what is there now."""
 
     def drop(self, table: str, names: Sequence[str]) -> None: ...
 
@@ -79,4 +77,4 @@ class Dependencies:
     loop: asyncio.AbstractEventLoop | None = None
     """Where handlers and async tools run, if the caller has a loop of its own."""
     approver_prevails: bool = False
-    """It was given for this one message, so it answers in place of an agent's own."""
+    """Whether the approver was given for this one message, and so replaces an agent's own."""

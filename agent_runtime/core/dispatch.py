@@ -1,4 +1,4 @@
-"""The one door between an agent and its tools: permission, limits, approval, the journal and the trace."""
+"""Every tool call goes through here, for permission, limits, approval, the journal and the trace."""
 
 import dataclasses
 import json
@@ -70,7 +70,7 @@ def _canonical(arguments: object) -> str:
 
 
 def _in_order(value: object) -> object:
-    """A set's order differs between processes, and a call must be recognised after a restart."""
+    """Sorts the sets in a value. Their order differs between processes, and a call's id must survive a restart."""
     if isinstance(value, BaseModel):
         value = dict(value)
     elif dataclasses.is_dataclass(value):

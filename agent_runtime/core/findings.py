@@ -6,7 +6,7 @@ from agent_runtime.contracts.verdict import Timing, Verdict
 
 
 def classify(verdict: Verdict) -> tuple[Finding, str]:
-    """A kernel is faster only when the whole interval says so."""
+    """Returns the finding and its diagnosis. A kernel is faster only when the whole interval says so."""
     if verdict.undecided:
         evidence = "compiled only" if verdict.evidence == "compiled" else verdict.evidence
         return "undecided", f"{evidence}: {verdict.undecided}"

@@ -1,4 +1,4 @@
-"""What has been done for a message, so that a second delivery reads it back instead of doing it again."""
+"""Records what has been done for a message, so that a redelivery reads it back instead of doing it again."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ def kept(context: Context, key: str) -> str | None:
 
 
 def keep(context: Context, key: str, text: str) -> str:
-    """The first text under a key stands, and is returned."""
+    """Stores the text unless the key already has one, and returns the text that stands."""
     return context.dependencies.journal.claim(_table(context), key, text)
 
 
@@ -33,12 +33,12 @@ def once(context: Context, key: str, work: Callable[[], str]) -> str:
 
 
 def has_effects(context: Context) -> bool:
-    """If not, repeating its calls does no harm. If so, reads are kept too: what it did next depended on them."""
+    """Returns whether the agent can change anything. If so, reads are journaled too, as later calls depend on them."""
     return context.card.scopes != ("read",)
 
 
 def journaled(context: Context, tool: Tool[Any, Gives], work: Callable[[], Gives]) -> Gives:
-    """The call's result or failure, from the journal if it has ended before."""
+    """Returns the call's result or failure, from the journal if it has ended before."""
     if not has_effects(context):
         return work()
 
@@ -57,7 +57,7 @@ def journaled(context: Context, tool: Tool[Any, Gives], work: Callable[[], Gives
 
 
 def begin(context: Context, tool: Tool[Any, Any]) -> None:
-    """A side effect and its record cannot be made one step, so one that was begun and not finished is not retried."""
+    """Marks a side effect as begun. It cannot be recorded atomically, so an unfinished one is never retried."""
     attempt = new_id()
     if tool.effect != "read" and not tool.repeatable and keep(context, f"{context.node}.begun", attempt) != attempt:
         raise ToolError(

@@ -37,7 +37,7 @@ def _notes(context: Context, scope: Scope) -> str:
 
 
 def remember(context: Context, text: str, scope: Scope) -> None:
-    """The same text again only makes it recent. Past the limit, the oldest notes go."""
+    """Keeps a note. Repeating one only makes it recent, and past the limit the oldest notes are dropped."""
     if not (text := text.strip()):
         raise InputError("there is nothing to remember")
     if len(text) > MOST_NOTE_CHARACTERS:
@@ -50,7 +50,7 @@ def remember(context: Context, text: str, scope: Scope) -> None:
 
 
 def recall(context: Context, query: str, scopes: Sequence[Scope], limit: int, fills: bool = False) -> list[Note]:
-    """The best matches, and the newer of equals. With no query, or with `fills`, the newest make up the number."""
+    """Returns the best matches, the newer of equals first. With no query, or `fills`, the newest fill the list."""
     tables = (context.dependencies.memory.all(_notes(context, scope)) for scope in scopes)
     notes = [Note.model_validate_json(stored) for table in tables for stored in table.values()]
     ranked = sorted(
@@ -70,7 +70,7 @@ def _exchanges(context: Context) -> dict[str, _Exchange]:
 
 
 def history(context: Context) -> list[Turn]:
-    """What came before this message, trimmed to fit the card's limit."""
+    """Returns what came before this message, trimmed to fit the card's limit."""
     if (turns := context.message.read(Ask).history) is None:
         turns = ()
         for key, exchange in _exchanges(context).items() if _session(context) else ():
@@ -80,7 +80,7 @@ def history(context: Context) -> list[Turn]:
 
 
 def trimmed(turns: Sequence[Turn], tokens: int) -> list[Turn]:
-    """Instructions, and the newest turns that fit. One long turn is cut, so that it does not crowd out all others."""
+    """Returns the instructions, and the newest turns that fit. A long turn is cut, so that others have room."""
     most, recent = 3 * tokens // 2 - 10, list[Turn]()
     for turn in reversed([turn for turn in turns if turn.role != "system" and turn.content.strip()]):
         text = turn.content if len(turn.content) <= most else f"{turn.content[: max(most, 0)]} [cut]"

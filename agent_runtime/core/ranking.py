@@ -1,4 +1,4 @@
-"""How well texts match a query, by BM25. It needs no model, so it works air-gapped and gives the same order twice."""
+"""Ranks texts against a query by BM25, which needs no LLM, works air-gapped and gives the same order twice."""
 
 import math
 import re
@@ -14,7 +14,7 @@ _SATURATION, _LENGTH_WEIGHT = 1.2, 0.75
 
 
 def terms(text: str) -> list[str]:
-    """Words without their English endings. Scripts with no spaces are taken two characters at a time."""
+    """Returns words without their English endings. Scripts with no spaces are taken two characters at a time."""
     words = re.findall(rf"[^\W_{_UNSPACED}]+", text.casefold())
     stems = [_stem(word) for word in words if not _COMMON.fullmatch(word)]
     runs = re.findall(f"[{_UNSPACED}]+", text)
@@ -29,7 +29,7 @@ def _stem(word: str) -> str:
 
 
 def scores(query: str, texts: Sequence[str]) -> list[float]:
-    """Zero for a text that shares no term with the query."""
+    """Scores each text. One that shares no term with the query gets zero."""
     wanted, documents = set(terms(query)), [Counter(terms(text)) for text in texts]
     mean_length = max(sum(document.total() for document in documents) / max(len(documents), 1), 1)
     holding = Counter(term for document in documents for term in wanted & document.keys())

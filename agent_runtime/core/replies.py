@@ -1,4 +1,4 @@
-"""Reads what a model wrote, as models really write it."""
+"""Parses an LLM's reply, allowing for the ways in which LLMs stray from a format."""
 
 import re
 
@@ -10,7 +10,7 @@ _FENCE = re.compile(
 
 
 class BadReplyError(FusewrightError):
-    """The model answered, but not with what was asked for. The text says how, in words fit to send back to it."""
+    """The LLM answered, but not with what was asked for. The text says how, in words fit to send back to it."""
 
 
 def nonempty(reply: str) -> str:
@@ -20,7 +20,7 @@ def nonempty(reply: str) -> str:
 
 
 def code_defining(name: str, reply: str) -> str | None:
-    """The last fenced block that defines the class; or the whole reply, if that is bare code."""
+    """Returns the last fenced block that defines the class; or the whole reply, if that is bare code."""
     defines = re.compile(rf"^class {name}\b", re.MULTILINE)
     reply = reply.replace("\r\n", "\n")
     blocks = [re.sub(f"(?m)^{indent}", "", body) for indent, _, _, body in _FENCE.findall(reply)]
@@ -33,7 +33,7 @@ def prose(reply: str) -> str:
 
 
 def sections(reply: str, *labels: str) -> list[tuple[str, str]]:
-    """The text after each `LABEL:` that starts a line, whatever Markdown or numbering it was given."""
+    """Returns the text after each `LABEL:` that starts a line, whatever Markdown or numbering it was given."""
     opening = rf"(?im)^[ \t>#*_-]*(?:\d+[.)][ \t*_]*)?({'|'.join(labels)})(?:[ \t]*\d+)?[*_]*[ \t]*(?::[*_]*|\.?[*_]*$)"
     _, *parts = re.split(opening, reply)
     return [(label.upper(), text.strip()) for label, text in zip(parts[::2], parts[1::2], strict=True)]

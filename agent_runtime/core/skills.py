@@ -1,4 +1,4 @@
-"""Skills: folders with a SKILL.md. Code filters them by their tags, and the model chooses among the rest."""
+"""Skills: folders with a SKILL.md. Code filters them by their tags, and the LLM chooses among the rest."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -35,7 +35,7 @@ class Skill(Contract):
         return (self.category or "").lower() in ("fundamental", "fundamentals")
 
     def tags(self, key: str) -> set[str]:
-        """A list, or words between commas."""
+        """Returns the tags under a key, which may be a list or words between commas."""
         return set(re.findall(r"[\w.+-]+", str(self.metadata.get(key) or "").lower()))
 
     def suits(self, dsl: str, machine: Machine, stage: str, framework: str = "torch") -> bool:

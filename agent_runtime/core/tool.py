@@ -23,21 +23,21 @@ class Tool(Generic[Takes, Gives]):
     takes: type[Takes]
     gives: type[Gives]
     description: str = ""
-    """For a model that is offered it."""
+    """The description that an LLM sees."""
     function: Callable[[Context, Takes], Gives] | None = None
-    """With none, the toolbox has it."""
+    """If this is None, the context's toolbox has the function."""
     group: str = ""
     """Its tool set or MCP server, which a card can name for all their tools."""
     needs_approval: bool | None = None
-    """With None, a call asks if it deletes or reaches outside, unless the card says otherwise."""
+    """If this is None, a call asks when it deletes or reaches outside, unless the card says otherwise."""
     deletes: Callable[[Any], bool] = lambda arguments: False
     preview: Callable[[Context, Takes], tuple[Takes, str]] | None = None
-    """For an approval: the arguments with nothing left open to change, and what the call would do."""
+    """Returns, for an approval, the arguments with nothing left open to change, and what the call would do."""
     repeatable: bool = False
-    """Doing it twice is the same as doing it once."""
+    """Whether doing it twice is the same as doing it once."""
     file: str = ""
     schema: dict[str, Any] | None = None
-    """Of its arguments, where `takes` does not say."""
+    """The JSON schema of its arguments, if `takes` does not give it."""
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -48,8 +48,6 @@ class Tool(Generic[Takes, Gives]):
 
 
 class Returned(Contract):
-    """What a function gave, as JSON."""
-
     value: Any = None
 
     def __str__(self) -> str:
@@ -57,17 +55,16 @@ class Returned(Contract):
 
 
 def shown(result: Contract) -> str:
-    """To a model."""
+    """Returns the result as the text that an LLM sees."""
     return str(result) if "__str__" in vars(type(result)) else result.model_dump_json()
 
 
 def plain(result: Contract) -> Any:
-    """To a program."""
+    """Returns the result as the JSON data that a program sees."""
     return result.value if isinstance(result, Returned) else result.model_dump(mode="json")
 
 
 Toolbox = dict[str, Callable[[Any], Contract]]
-"""The function behind each tool's name."""
 
 # The runner changes nothing outside its own scratch folders, so its jobs only read.
 PREPARE = Tool("prepare", "read", Problem, Prepared)

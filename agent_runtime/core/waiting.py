@@ -1,4 +1,4 @@
-"""Work on other threads and event loops, waited for in a way that stays alive and can be cancelled."""
+"""Runs work on other threads and event loops. The waiter keeps up its heartbeat, and can be cancelled."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ _starting = threading.Lock()
 
 
 def aside(work: Callable[[], Value]) -> "futures.Future[Value]":
-    """On a thread of its own. A pool could fill up with callers who wait for the work behind them in its queue."""
+    """Runs the work on a new thread. A pool could fill up with callers who wait for work queued behind them."""
     future, variables = futures.Future[Value](), contextvars.copy_context()
     future.set_running_or_notify_cancel()
 
@@ -55,13 +55,13 @@ def awaited(
 
 
 def called(function: Callable[[], Any], heartbeat: Callable[[], None], loop: asyncio.AbstractEventLoop | None) -> Any:
-    """What a user's function returns, whether it is async or not."""
+    """Returns what a user's function returns, whether it is async or not."""
     given = waited(aside(function), heartbeat)
     return awaited(given, heartbeat, loop) if inspect.isawaitable(given) else given
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:
-    """One for the life of the process, since a client or a lock that has been used on one loop fails on another."""
+    """Returns the process's one event loop, since a client or a lock that was used on one loop fails on another."""
     with _starting:
         return _started_loop()
 

@@ -1,1 +1,1 @@
-"""Agents that a team defines for itself, in a card or in Python."""
+"""Custom agents, which users define in a card or in Python."""

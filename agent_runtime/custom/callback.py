@@ -1,4 +1,4 @@
-"""A function of one's own in place of a provider. It is spoken to in the terms of Chat Completions."""
+"""Lets a user's function act as an LLM provider. It is given messages in the format of Chat Completions."""
 
 import json
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -24,10 +24,10 @@ class Callback:
     def __init__(self, function: LlmCallback, context: Context) -> None:
         self.function, self.loop = function, context.dependencies.loop
 
-    def default_model(self) -> str:
+    def default_llm(self) -> str:
         return NAME
 
-    def complete(self, request: Request, model: str, timeout_s: float, on_text: OnText) -> Reply:
+    def complete(self, request: Request, llm: str, timeout_s: float, on_text: OnText) -> Reply:
         def heartbeat() -> None:
             on_text("")
 

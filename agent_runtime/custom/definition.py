@@ -1,4 +1,4 @@
-"""An agent of one's own. It becomes the same kind of `Agent` as the built-in four, with `chat` as its main duty."""
+"""Defines a custom agent. It becomes the same kind of `Agent` as the built-in four, and its handler is for `chat`."""
 
 import inspect
 import logging
@@ -85,7 +85,7 @@ class Definition:
 
     @property
     def card(self) -> Card:
-        """With its tools and scopes spelt out. Raises `InputError` if it names something that is not there."""
+        """Returns the card with its tools and scopes resolved. Raises `InputError` if it names something unknown."""
         return self._ready().card
 
     @overload
@@ -172,7 +172,7 @@ def runnable(definition: Definition) -> Agent[Ask, Result]:
 
 
 def described(error: BaseException, folder: Path) -> str:
-    """With the last line of the user's own code that it came through."""
+    """Describes an error, with the last line of the user's own code that it came through."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(folder)]
     own = [frame for frame in frames if "site-packages" not in frame.filename and not _is_ours(frame.filename)]
     place = "".join(f"{frame.filename}, line {frame.lineno}: " for frame in own[-1:])

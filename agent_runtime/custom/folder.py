@@ -16,7 +16,7 @@ _NOT_CARDS = ("readme.md", "agents.md", "license.md", "changelog.md")
 
 
 def listed(folder: Path) -> Listing:
-    """Cards and Python files at its top. A card that a Python file loads is that file's."""
+    """Lists the agents of the cards and Python files at the folder's top. A card that a file loads is that file's."""
     paths = sorted(path for path in folder.glob("*") if path.is_file() and path.name[0] not in "._#")
     files: dict[str, str] = {}
     faults, taken = {}, {path.parent / skill for path in paths for skill in _skills(path)}
@@ -31,7 +31,7 @@ def listed(folder: Path) -> Listing:
 
 
 def _skills(path: Path) -> list[str]:
-    """A file that an agent has as a skill is not a card."""
+    """Returns the files that an agent has as skills, which are therefore not cards."""
     with contextlib.suppress(InputError):
         if path.suffix.lower() == ".md":
             return list(read_card(path).skills)
@@ -93,7 +93,7 @@ def _definitions(path: Path) -> list[ast.Call]:
 
 
 def _run_on_import(module: ast.Module) -> list[ast.AST]:
-    """An agent that a handler makes for its own use is not one to deploy."""
+    """Returns the nodes that run on import. An agent that a handler makes for its own use is not deployed."""
     functions = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
     nodes: list[ast.AST] = [*module.body]
     for node in nodes:
@@ -106,7 +106,7 @@ def _run_on_import(module: ast.Module) -> list[ast.AST]:
 
 
 def passed_over(folder: Path) -> list[Path]:
-    """Python files that could have been meant to define an agent, and do not."""
+    """Returns python files that could have been meant to define an agent, and do not."""
     used = listed(folder).files.values()
     return [path for path in sorted(folder.glob("[!._#]*.py")) if path.name not in used]
 

@@ -1,4 +1,4 @@
-"""What a handler can do. Everything goes through the same dispatch, journal and budget as a model's calls."""
+"""The context of a user's handler. Its calls go through the same dispatch, journal and budget as an LLM's."""
 
 import asyncio
 import logging
@@ -38,7 +38,7 @@ class HandlerContext(Facade):
 
     @property
     def data(self) -> Any:
-        """What came with the message."""
+        """Returns the data that came with the message."""
         return self._context.message.read(Ask).data
 
     @property
@@ -51,11 +51,11 @@ class HandlerContext(Facade):
 
     @must_be_awaited
     async def complete(self, prompt: Prompt, *, system: str | None = None) -> str:
-        """The model's answer. Text continues the session; a list of messages is the whole conversation."""
+        """Returns the LLM's answer. Text continues the session; a list of messages is the whole conversation."""
         return await self._run(lambda context: _whole(_completed(context, prompt, system, None)))
 
     async def stream(self, prompt: Prompt, *, system: str | None = None) -> AsyncIterator[str]:
-        """The same, piece by piece."""
+        """Yields the answer of `complete` piece by piece."""
         pieces, loop = asyncio.Queue[str | None](), asyncio.get_running_loop()
 
         def hear(text: str) -> None:
@@ -79,7 +79,7 @@ class HandlerContext(Facade):
         turns: int | None = None,
         system: str | None = None,
     ) -> Result:
-        """The tool loop, with all the agent's tools or some of them, for at most the card's turns."""
+        """Runs the tool loop, with all the agent's tools or some of them, for at most the card's turns."""
 
         def work(context: Context) -> Result:
             toolkit, most = toolkit_in(context), context.card.limits.turns
@@ -94,7 +94,7 @@ class HandlerContext(Facade):
 
     @must_be_awaited
     async def call_tool(self, name: str, arguments: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
-        """Its result as JSON data. Raises `ToolError` if it fails, and `DeniedError` if it is not approved."""
+        """Returns the tool's result as JSON data. Raises `ToolError` if it fails, or `DeniedError` if not approved."""
         return await self._run(lambda context: self._called(context, name, {**(arguments or {}), **named}))
 
     @must_be_awaited
@@ -108,7 +108,7 @@ class HandlerContext(Facade):
 
     @must_be_awaited
     async def recall(self, query: str = "", scope: Scope | None = None, limit: int = 5) -> list[Note]:
-        """The notes that match best, or with no query the newest."""
+        """Returns the notes that match best, or with no query the newest."""
 
         def work(context: Context) -> str:
             scopes, key = [scope] if scope else context.card.memory, context.step("recall", repr((query, scope, limit)))
@@ -117,12 +117,12 @@ class HandlerContext(Facade):
         return _NOTES.validate_json(await self._run(work))
 
     def emit(self, name: str, /, **data: Any) -> None:
-        """An event for the trace and for whoever listens."""
+        """Adds an event to the trace, and publishes it."""
         event = Emitted(name=name, data=as_json(data))
         self._context.note("event", event, self._context.step("event", event.model_dump_json()))
 
     def log(self, text: str) -> None:
-        """A line for the trace and the replica's log."""
+        """Adds a line to the trace and to the replica's log."""
         line = as_json(str(text)[:2000])
         logging.getLogger(f"fusewright.agents.{self._context.card.name}").info("%s", line)
         self._context.note("log", Chat(message=line), self._context.step("log", line))
@@ -154,21 +154,21 @@ class HandlerContext(Facade):
         return Result.model_validate_json(await self._run(work))
 
     def document(self, name: str) -> str:
-        """A text file from the agent's own folder."""
+        """Returns a text file from the agent's own folder."""
         folder = toolkit_in(self._context).folder.resolve()
         if not (path := (folder / name).resolve()).is_relative_to(folder):
             raise InputError(f"{name[:200]!r} is outside the agent's folder")
         return read_text(path, "document")
 
     def template(self, name: str, /, **values: Any) -> str:
-        """A Jinja file from there, filled in. Values stay text, and one that is missing is an error."""
+        """Renders a Jinja file from the agent's folder. Values stay text, and a missing one is an error."""
         with needing("agents"):
             from agent_runtime.core.loop.prompting import render_own
 
         return render_own(name, self.document, values)
 
     async def _run(self, work: Callable[[Context], Value]) -> Value:
-        """On a thread, which stops if the task is cancelled."""
+        """Runs the work on a thread, which stops if the task is cancelled."""
         is_dropped = False
         context = self._context.unless(lambda: CancelledError("nobody is waiting") if is_dropped else None)
         try:

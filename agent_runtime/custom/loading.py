@@ -1,4 +1,4 @@
-"""Loading an agent from its file. A Python file is the team's trusted code, and runs in this process."""
+"""Loads an agent from its file. A Python file is the user's trusted code, and runs in this process."""
 
 import contextlib
 import importlib
@@ -16,12 +16,12 @@ from agent_runtime.errors import InputError
 
 Kind = TypeVar("Kind", bound=Definition)
 _folders: dict[Path, set[str]] = {}
-"""What we put on the path, with the modules that had been imported before."""
+"""Maps the folder that we put on `sys.path` to the modules that had been imported before."""
 _switching = threading.Lock()
 
 
 def load(path: Path, kind: type[Kind]) -> dict[str, Kind]:
-    """The agents that the file defines, by name, each of them checked."""
+    """Returns the agents that the file defines, by name, each of them checked."""
     found = _run(path.absolute(), kind) if path.suffix == ".py" else [kind.from_card(path.absolute())]
     for definition in found:
         runnable(definition)
@@ -33,7 +33,7 @@ def load_one(path: Path, name: str, kind: type[Kind]) -> Kind:
 
 
 def named(found: dict[str, Kind], name: str, path: Path) -> Kind:
-    """The one that reading the file, without running it, has promised."""
+    """Returns the agent that `listed` promised when it read the file without running it."""
     if name not in found:
         raise InputError(
             f"{path}: name: no variable at the top of the file holds an agent called {name}; "
@@ -60,7 +60,7 @@ def _run(path: Path, kind: type[Kind]) -> list[Kind]:
 
 
 def _import_from(folder: Path) -> None:
-    """Lets it import the modules beside it, and not an earlier version of them."""
+    """Lets a file import the modules beside it, and not an earlier version of them."""
     with _switching:
         for old, before in _folders.items():
             tops = {path.stem for path in old.glob("*")}
@@ -81,6 +81,6 @@ def _import_from(folder: Path) -> None:
 
 
 def _place_of(module: object) -> str | None:
-    """A folder with no `__init__.py` has only a path. `getattr` could set a lazy module loading."""
+    """Returns a module's file, or a namespace package's folder. `getattr` could set a lazy module loading."""
     own = vars(module) if isinstance(module, types.ModuleType) else {}
     return own.get("__file__") or next(iter(own.get("__path__", ())), None)

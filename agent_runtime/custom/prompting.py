@@ -80,7 +80,7 @@ def answer_with_tools(
 
 
 def worded(asked: Ask) -> str:
-    """With its data, for a model."""
+    """Returns the message with its data, as text for an LLM."""
     if asked.data is None:
         return asked.message
     with needing("agents"):

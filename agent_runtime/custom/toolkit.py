@@ -1,4 +1,4 @@
-"""A card made ready for use: its names resolved to tools, skills and servers, or refused with the file and field."""
+"""Resolves a card's names to tools, skills and servers, or refuses the card, naming the file and the field."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ DEFAULT_LIMITS = {"tokens": 500_000, "seconds": 1800}
 @dataclass(frozen=True)
 class Toolkit:
     card: Card
-    """With all that was left to be inferred filled in."""
+    """The card, with everything filled in that it left to be inferred."""
     folder: Path
     local_tools: dict[str, Tool[Any, Any]]
     servers: tuple[McpSource, ...]
@@ -38,7 +38,7 @@ class Toolkit:
         return found
 
     def tool(self, context: Context, name: str) -> Tool[Any, Any]:
-        """Starts no server for a tool that cannot be a server's."""
+        """Returns the tool of that name, and starts no MCP server unless the tool could be a server's."""
         may_be_remote = name not in self.local_tools and name.startswith(_prefixes(self.card))
         known = built_in_tools() | (self.tools(context) if may_be_remote else self.local_tools)
         if name not in known:
@@ -46,7 +46,7 @@ class Toolkit:
         return known[name]
 
     def chosen(self, context: Context, name: str) -> list[Tool[Any, Any]]:
-        """The tool of that name, or what the agent has of that set or server."""
+        """Returns the tool of that name, or what the agent has of that set or server."""
         known = self.tools(context) if name in self.card.mcp else self.local_tools
         members = [tool for tool in known.values() if tool.group == name and name not in known]
         return members or [self.tool(context, name)]
@@ -102,7 +102,7 @@ def _prefixes(card: Card) -> tuple[str, ...]:
 
 
 def _check_approve(card: Card, tools: Mapping[str, Tool[Any, Any]], later: tuple[str, ...]) -> None:
-    """A misspelt name would let the tool run unasked. A server's tools are checked when it has listed them."""
+    """Refuses a misspelt name, which would let a tool run unasked. A server's tools are checked once it lists them."""
     known = {*tools, *(tool.group for tool in tools.values()), *card.mcp}
     for field, names in (("approve", card.approve), ("waive", card.waive)):
         if stray := [name for name in names if name not in known and not name.startswith(later)]:
@@ -126,7 +126,7 @@ def _check_settings(card: Card, groups: set[str], refuse: Callable[[str, str], I
 def _skills(
     card: Card, folder: Path, refuse: Callable[[str, str], InputError]
 ) -> tuple[tuple[str, ...], dict[str, Skill]]:
-    """Text is always in the prompt. A file with front matter is offered in a catalogue, unless it is `fundamental`."""
+    """Returns the texts that are always in the prompt, and the catalogue of skills that are not `fundamental`."""
     texts, skills = [], []
     for entry in card.skills:
         path, exists = folder / Path(entry).expanduser() if "\n" not in entry else folder, False

@@ -1,1 +1,1 @@
-"""Language models: providers, the ladder that chooses among them, budgets and recordings."""
+"""Calling LLMs: providers and the fallback between them, prices, the meter and recordings."""

@@ -1,4 +1,4 @@
-"""Gets an answer from the first provider that can give one. Only a passing failure moves it on."""
+"""Gets an answer from the first provider that can give one. Only a transient failure moves on to the next."""
 
 import contextlib
 import random
@@ -14,7 +14,7 @@ from agent_runtime.errors import BudgetError, ContextOverflowError, InputError, 
 from agent_runtime.llm import recording
 from agent_runtime.llm.meter import Meter
 from agent_runtime.llm.prices import free, pricing_of
-from agent_runtime.llm.providers.failures import PASSING, CallError
+from agent_runtime.llm.providers.failures import TRANSIENT, CallError
 from agent_runtime.llm.providers.provider import Client, OnText, connect
 from agent_runtime.llm.settings import LlmSettings
 from agent_runtime.text import without_passwords
@@ -30,7 +30,7 @@ class ProviderFallback:
     meter: Meter = field(default_factory=Meter)
     report: Callable[[LlmUse], None] = lambda _: None
     on_text: OnText = lambda _: None
-    """Also called with nothing while waiting, so that it can cancel."""
+    """It is also called with empty text while waiting, so that it can cancel the call."""
     _clients: dict[str, Client] = field(default_factory=dict)
 
     def complete(self, request: Request) -> Reply:
@@ -52,7 +52,7 @@ class ProviderFallback:
                 causes.append(f"{name}: {self._redacted(error)}")
                 if self.meter.left_s <= 0:
                     raise BudgetError(f"the time budget ran out during step {request.step}") from None
-                if error.kind in PASSING:
+                if error.kind in TRANSIENT:
                     continue
                 raise _ERRORS.get(error.kind, ProviderError)(causes[-1]) from None
             if self.settings.record:
@@ -66,7 +66,7 @@ class ProviderFallback:
                 return self._try(name, request)
             except CallError as error:
                 wait_s = error.retry_after_s or FIRST_WAIT_S * 2**done * random.uniform(0.5, 1)
-                if error.kind not in PASSING or wait_s > min(LONGEST_WAIT_S, self.meter.left_s):
+                if error.kind not in TRANSIENT or wait_s > min(LONGEST_WAIT_S, self.meter.left_s):
                     raise
             until = time.monotonic() + wait_s
             while (left_s := until - time.monotonic()) > 0:
@@ -77,8 +77,8 @@ class ProviderFallback:
     def _try(self, name: str, request: Request) -> Reply:
         provider, started = self.settings.providers[name], time.monotonic()
         client = self._clients.get(name) or self._clients.setdefault(name, connect(name, provider))
-        model = provider.model(request.level) or client.default_model()
-        pricing = pricing_of(self.settings, name, model)
+        llm = provider.llm_for(request.level) or client.default_llm()
+        pricing = pricing_of(self.settings, name, llm)
         most = min(request.max_output_tokens, provider.max_output_tokens or request.max_output_tokens)
         request = request.model_copy(update={"max_output_tokens": most})
         request, streamed = self.meter.fitted(request, pricing), list[str]()
@@ -89,7 +89,7 @@ class ProviderFallback:
                 LlmUse(
                     step=request.step,
                     provider=name,
-                    model=model,
+                    model=llm,
                     duration_s=took_s,
                     usage=usage,
                     cost_usd=cost_usd,
@@ -98,7 +98,7 @@ class ProviderFallback:
             )
 
         def call(on_text: OnText) -> Reply:
-            return client.complete(request, model, min(provider.timeout_s, max(self.meter.left_s, 0.1)), on_text)
+            return client.complete(request, llm, min(provider.timeout_s, max(self.meter.left_s, 0.1)), on_text)
 
         try:
             reply = self._awaited(call, streamed)
@@ -110,10 +110,10 @@ class ProviderFallback:
             raise
         usage = reply.usage or _estimated(request, reply.model_dump_json(include={"text", "reasoning", "tool_calls"}))
         settle(usage, None)
-        return _with_thoughts_apart(reply).model_copy(update={"usage": usage, "provider": name, "model": model})
+        return _with_thoughts_apart(reply).model_copy(update={"usage": usage, "provider": name, "model": llm})
 
     def _awaited(self, call: Callable[[OnText], Reply], streamed: list[str]) -> Reply:
-        """An SDK blocks for minutes, so it does that on a thread, while this one can be cancelled and keeps time."""
+        """Runs the call on a thread, since an SDK blocks for minutes. This thread keeps time, and can be cancelled."""
         result, abandoned, passed_on = Future[Reply](), threading.Event(), 0
 
         def on_text(text: str) -> None:
@@ -149,7 +149,7 @@ class ProviderFallback:
         self.report(use)
 
     def _redacted(self, error: CallError) -> str:
-        """Servers quote a key that they refuse, whole or by its ends."""
+        """Removes keys from the error, since servers quote a key that they refuse, whole or by its ends."""
         text = str(error)
         for provider in self.settings.providers.values():
             with contextlib.suppress(InputError):  # A key that cannot be read was not sent.
@@ -162,13 +162,13 @@ def _estimated(request: Request, answer: str) -> Usage:
 
 
 def _broken_off(request: Request, streamed: list[str]) -> Usage:
-    """A provider bills for it all the same. Unless it was streamed, all that was allowed may have been written."""
+    """Estimates an interrupted call, which is still billed. Unless it was streamed, it may have used all its room."""
     usage = _estimated(request, "".join(streamed))
     return usage if request.stream else usage.model_copy(update={"output_tokens": request.max_output_tokens})
 
 
 def _with_thoughts_apart(reply: Reply) -> Reply:
-    """Some templates open `<think>` themselves, so that a reply only closes it. One cut short may never close it."""
+    """Moves `<think>` text into `reasoning`. A chat template may open the tag, and a cut reply may not close it."""
     thoughts, closed, answer = reply.text.partition("</think>")
     is_opened = thoughts.lstrip().startswith("<think>")
     is_quoted = not is_opened and (thoughts.count("```") % 2 or "<think>" in thoughts)

@@ -21,9 +21,10 @@ class Meter:
         return self._deadline - time.monotonic()
 
     def fitted(self, request: Request, pricing: Pricing | None) -> Request:
-        """The request, with its answer limited to what can be paid for. Raises `BudgetError` if that is too little.
+        """Returns the request, with its answer limited to what can be paid for. Raises `BudgetError` if that is too
+        little.
 
-        A model with no price is held to the tokens and the time alone.
+        An LLM with no price is held to the tokens and the time alone.
         """
         if self.left_s <= 0:
             raise BudgetError(f"the time budget is spent before step {request.step}")
@@ -42,7 +43,7 @@ class Meter:
 
 
 def highest_cost(request: Request, pricing: Pricing) -> float:
-    """The cost if nothing is read from the cache and the answer takes all its room."""
+    """Returns the cost if nothing is read from the cache and the answer takes all its room."""
     prompt, answer = request.estimated_tokens, request.max_output_tokens
     return max(
         pricing(Usage(input_tokens=prompt, output_tokens=answer)),

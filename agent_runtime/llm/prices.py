@@ -1,4 +1,4 @@
-"""What a model's tokens cost: the user's own price, or else the list that is installed with genai-prices."""
+"""Finds an LLM's price: the user's own, or else that in the list that is installed with genai-prices."""
 
 import contextlib
 from collections.abc import Callable
@@ -17,40 +17,40 @@ def free(usage: Usage) -> float:
     return 0
 
 
-def pricing_of(settings: LlmSettings, name: str, model: str) -> Pricing | None:
-    """Returns None if the model has no known price at the provider of that name."""
+def pricing_of(settings: LlmSettings, name: str, llm: str) -> Pricing | None:
+    """Returns None if the LLM has no known price at the provider of that name."""
     provider = settings.providers[name]
-    if model in settings.prices:
-        return settings.prices[model].of
-    return free if provider.protocol == "relay" else _listed(name, provider, model)
+    if llm in settings.prices:
+        return settings.prices[llm].of
+    return free if provider.protocol == "relay" else _listed(name, provider, llm)
 
 
 def unpriced_models(settings: LlmSettings) -> list[str]:
-    """A server that is left to choose its model counts as unpriced, since finding out would take a call."""
+    """Lists the LLMs with no price. A server that chooses its own counts as one, since finding out takes a call."""
     found = []
     for name in () if settings.replay else settings.ladder:
         provider = settings.providers[name]
-        found += [model for model in provider.models.values() if not pricing_of(settings, name, model)]
+        found += [llm for llm in provider.models.values() if not pricing_of(settings, name, llm)]
         if not provider.models and provider.protocol != "relay":
             found.append(f"the model of {name}")
     return list(dict.fromkeys(found))
 
 
-def _listed(name: str, provider: Provider, model: str) -> Pricing | None:
-    """The provider is found by its name or URL. A gateway is taken to charge what the model's maker does."""
-    if name in VENDORS and (pricing := _look_up(model, provider_id=name)):
+def _listed(name: str, provider: Provider, llm: str) -> Pricing | None:
+    """The provider is found by its name or URL. A gateway is taken to charge what the LLM's maker does."""
+    if name in VENDORS and (pricing := _look_up(llm, provider_id=name)):
         return pricing
-    if provider.url and (pricing := _look_up(model, provider_api_url=provider.url)):
+    if provider.url and (pricing := _look_up(llm, provider_api_url=provider.url)):
         return pricing
     if provider.key_variable:
-        return _look_up(model, provider_id="litellm")  # This id reads both `model` and `maker/model`.
-    # A server with no key is the user's own. Open weights cost nothing there, but a closed model is being proxied.
-    if "gpt-oss" in model.lower():
+        return _look_up(llm, provider_id="litellm")  # This id reads both `model` and `maker/model`.
+    # A server with no key is the user's own. Open weights cost nothing there, but a closed LLM is being proxied.
+    if "gpt-oss" in llm.lower():
         return None
-    return next(filter(None, (_look_up(model.rpartition("/")[2], provider_id=vendor) for vendor in VENDORS)), None)
+    return next(filter(None, (_look_up(llm.rpartition("/")[2], provider_id=vendor) for vendor in VENDORS)), None)
 
 
-def _look_up(model: str, **where: Any) -> Pricing | None:
+def _look_up(llm: str, **where: Any) -> Pricing | None:
     """The library connects to nothing unless its `UpdatePrices` is started, which Fusewright never does."""
     with needing("models"):
         import genai_prices
@@ -64,9 +64,9 @@ def _look_up(model: str, **where: Any) -> Pricing | None:
             cache_write_tokens=written,
             output_tokens=output,
         )
-        return float(genai_prices.calc_price(tokens, model, **where).total_price)
+        return float(genai_prices.calc_price(tokens, llm, **where).total_price)
 
     with contextlib.suppress(LookupError):
-        if cost(_SAMPLE):  # Some models are listed with no price.
+        if cost(_SAMPLE):  # Some LLMs are listed with no price.
             return cost
     return None

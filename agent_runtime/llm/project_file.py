@@ -1,4 +1,4 @@
-"""What a project's fusewright.toml may say. It comes with a checkout, so its author need not be the user."""
+"""Limits what a project's fusewright.toml may say. It comes with a checkout, so its author need not be the user."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,6 @@ _PROVIDER_LIMITS = ("timeout_s", "max_output_tokens")
 class ProjectFile:
     path: Path
     models: Mapping[str, Any]
-    """Its [models] table."""
     user_file: Path
 
     def check_keys(self, providers: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""A run's model calls as files, one for each step, from which it can be replayed with no provider."""
+"""Records a run's LLM calls as one file for each step, and replays them with no provider."""
 
 from pathlib import Path
 from urllib.parse import quote
@@ -15,7 +15,7 @@ from agent_runtime.text import utf8_text
 class Recorded(Contract):
     version: int = 1
     request: Request | None = None
-    """For people to read. Replaying does not look at it."""
+    """The request is kept for people to read. Replaying does not look at it."""
     reply: Reply
 
 

@@ -1,4 +1,4 @@
-"""Which models to use. Flags come first, then the environment, the project's file and the user's.
+"""Which LLMs to use. Flags come first, then the environment, the project's file and the user's.
 
 A provider is used only if the user has named it. A vendor's key or base URL may be in the environment for another
 program, so those name nothing; nor does a project's file.
@@ -34,7 +34,7 @@ from agent_runtime.text import utf8_text
 
 PROJECT_FILE = "fusewright.toml"
 USER_FILE_TEXT = "FUSEWRIGHT_MODEL_SETTINGS"
-"""Stands in for the user's file in a container."""
+"""This variable holds the text of the user's file, for a container that has no such file."""
 LEVELS: tuple[Level, ...] = ("complex", "standard", "fast")
 VENDORS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com/v1"}
 """The built-in hosted providers, and where their SDKs send by default."""
@@ -79,7 +79,7 @@ class _Strict(Contract):
 
 
 class Price(_Strict):
-    """In dollars for a million tokens. By default a cache read costs as much as other input, and a write more."""
+    """A price in dollars for a million tokens. By default a cache read costs the same as input, and a write more."""
 
     input: NonNegativeFloat
     output: NonNegativeFloat
@@ -99,10 +99,10 @@ class Provider(_Strict):
     folder: str | None = None
     key_variable: str | None = None
     models: dict[Level, str] = {}
-    """A level with none takes that of another. With none at all, a server is asked which it has."""
+    """A level with no LLM takes that of another level. With none at all, the server is asked which it has."""
     timeout_s: PositiveFloat = 600
     max_output_tokens: PositiveInt | None = None
-    """For a model that allows fewer than a task asks for, or that rambles."""
+    """A cap for an LLM that allows fewer tokens than a task asks for, or that rambles."""
 
     @field_validator("url")
     @classmethod
@@ -119,11 +119,11 @@ class Provider(_Strict):
             raise InputError(f"{self.key_variable} holds a character that no key has; was it pasted whole?")
         return SecretStr(key) if key else None
 
-    def model(self, level: Level) -> str | None:
+    def llm_for(self, level: Level) -> str | None:
         return next((self.models[name] for name in (level, "standard", *LEVELS) if name in self.models), None)
 
     def lack(self, name: str) -> str | None:
-        """What it needs before it can be used. Without a URL, an SDK would send to its own vendor."""
+        """Returns what it needs before it can be used. Without a URL, an SDK would send to its own vendor."""
         if self.protocol == "relay":
             return None if self.folder else "a `folder` (FUSEWRIGHT_RELAY)"
         if not self.url and name not in VENDORS:
@@ -131,7 +131,7 @@ class Provider(_Strict):
         return self.key_variable if self.key_variable and not self.key() else None
 
     def is_vendors_own(self, name: str, vendor: str) -> bool:
-        """Whether it is the server that the vendor's variables, such as `*_CUSTOM_HEADERS`, were set for."""
+        """Returns whether it is the server that the vendor's variables, such as `*_CUSTOM_HEADERS`, were set for."""
         meant = os.environ.get(f"{vendor.upper()}_BASE_URL", "").strip() or VENDORS[vendor]
         return name == vendor and (self.url or meant).rstrip("/") == meant.rstrip("/")
 
@@ -142,24 +142,22 @@ class LlmSettings(_Strict):
     """The providers to try, in order. By default, those that the user has set up and that lack nothing."""
     stream: bool = False
     levels: dict[Literal["planner", "designer", "kernel-gen", "verifier"], Level] = {}
-    """By agent, in place of its card's."""
+    """Maps an agent to the level that replaces its card's."""
     prices: dict[str, Price] = {}
-    """By model."""
     record: str | None = None
     replay: str | None = None
     skills: tuple[str, ...] = ()
-    """Folders of one's own."""
     budget: SearchBudget = SearchBudget()
 
     @property
     def team(self) -> str:
-        """Differs when other models would answer, or would be told other things."""
+        """Returns a digest that differs when other LLMs would answer, or would be told other things."""
         providers = [(name, self.providers[name].url, self.providers[name].models) for name in self.ladder]
         return sha256(repr((providers, self.levels, self.skills, self.replay)))[:16]
 
     @property
     def limits(self) -> dict[str, float]:
-        """Every limit, by its dotted name."""
+        """Returns every limit, by its dotted name."""
         budget = self.budget.model_dump() | {"suite_usd": self.budget.suite_usd or DEFAULT_SUITE_USD}
         limits = {f"budget.{key}": value for key, value in budget.items()}
         for name, provider in self.providers.items():
@@ -168,7 +166,7 @@ class LlmSettings(_Strict):
 
 
 def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> LlmSettings:
-    """`flags` are by dotted name, such as `providers.local.url`. `model` names the first provider's, at every level."""
+    """Merges the settings. `flags` have dotted names, and `model` sets the first provider's LLM at every level."""
     user_file = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "fusewright" / "config.toml"
     from_user = _read(user_file, os.environ.get(USER_FILE_TEXT))
     ours = ProjectFile(project / PROJECT_FILE, _read(project / PROJECT_FILE), user_file)

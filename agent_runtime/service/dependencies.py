@@ -1,4 +1,4 @@
-"""An agent's surroundings on the bus: tables in Redis, teammates behind mailboxes, and people at the dashboard."""
+"""An agent's dependencies on the bus: tables in Redis, teammates behind mailboxes, and people at the dashboard."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,7 +19,7 @@ from agent_runtime.errors import FusewrightError, NotFoundError
 from agent_runtime.service.job import APPROVAL, Job, Wait
 
 LONGEST_WAIT_S = 30 * 86_400
-"""For an approval. A journal must outlast it."""
+"""The longest wait for an approval, which a journal must outlast."""
 
 
 class RedisStore:
@@ -59,7 +59,7 @@ _OF_A_MESSAGE = (keys.own("journal:"), keys.own("spent:"))
 
 
 def close_journal(producer: Producer, message_id: str) -> None:
-    """Not at once: a worker that has lost the message, and does not know yet, must still find what was done."""
+    """Lets the journal expire in an hour. A worker that has lost the message, and does not know yet, still needs it."""
     for prefix in _OF_A_MESSAGE:
         producer.redis.expire(prefix + message_id, 3600)
 
@@ -80,7 +80,7 @@ def is_deployed(producer: Producer, pool: str) -> bool:
 
 class BusTeam:
     def __init__(self, job: Job, name: str) -> None:
-        """What is sent belongs to the job: it waits its turn as that team's work, and is cancelled with it."""
+        """What is sent belongs to the job: it waits its turn as that tenant's work, and is cancelled with the job."""
         self.job, self.producer, self.name = job, job.producer, name
 
     def profiles(self) -> list[Profile]:

@@ -26,14 +26,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Version:
-    """Its files and its servers last as long as any message that started with it."""
+    """One loaded version of an agent. Its files and servers last as long as any message that started with it."""
 
     agent: Agent[Any, Any]
     origin: Path
     folder: Path
 
     def named(self, text: str) -> str:
-        """With the files as the user knows them."""
+        """Replaces the temporary folder's path in the text with the one that the user knows."""
         return text.replace(str(self.folder), str(self.origin))
 
 
@@ -46,7 +46,7 @@ class Follower:
         self._is_fallback = False
 
     def follow(self) -> None:
-        """From the consume loop, so it must not wait for users' code. If Redis fails, the next call does it again."""
+        """Advances the loading without waiting, as the consume loop calls it. If Redis fails, the next call retries."""
         if (wanted := self.roster.digest()) and wanted != self._seen:
             self._begin(wanted, is_fallback=False)
             self._seen = wanted
@@ -65,7 +65,7 @@ class Follower:
         self._loading = None
 
     def ready(self, heartbeat: HeartbeatCallback) -> Version:
-        """A message that follows a save gets the new version."""
+        """Waits for the current version, so that a message that follows a save gets the new one."""
         while retry(self.roster.digest, heartbeat) not in (self._seen, None) or self._loading:
             if self.current and time.monotonic() > self._since + 5 and self._loading:
                 break

@@ -1,4 +1,4 @@
-"""A message in a worker's hands, and the slots that bound how many are worked on at once."""
+"""A message that a worker has taken, and the slots that bound how many are worked on at once."""
 
 import contextlib
 import math
@@ -34,7 +34,6 @@ class Slots:
     def __init__(self, count: int, guests: int) -> None:
         self.count, self.guests = count, guests
         self.freed = threading.Event()
-        """Wakes the consume loop."""
         self._holders: set[Job] = set()
         self._changed = threading.Condition()
 
@@ -73,17 +72,15 @@ class Job:
     started: bool = False
     last_heartbeat: float = field(default_factory=time.monotonic)
     innocent: bool = False
-    """It got as far as waiting for someone else, so it is not what killed its earlier workers."""
+    """Whether it got as far as waiting for someone else, and so is not what killed its earlier workers."""
     is_draining: Callable[[], bool] = lambda: False
     waits: list[Wait] = field(default_factory=list)
-    """One for each of its threads that is waiting."""
     parked_on: tuple[Wait, ...] = ()
-    """Set by the worker, to have the job stop here and start again when one of these waits is over."""
+    """The worker sets this to have the job stop here, and start again when one of these waits is over."""
     is_over: bool = False
     is_in_a_run: bool = True
-    """If not, its steps have a trace of their own."""
+    """A job that is not in a run has a trace of its own."""
     afterwards: Callable[[], None] = lambda: None
-    """Tidies up, once its result is stored."""
     is_guest: bool = False
 
     @property

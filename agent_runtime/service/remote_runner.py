@@ -1,4 +1,4 @@
-"""The runner's jobs as an agent on the bus sees them: each goes to a runner that can serve it."""
+"""Sends an agent's runner jobs over the bus, each to a runner that can serve it."""
 
 import hashlib
 import time
@@ -18,16 +18,16 @@ from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.service.job import RUNNER, Job, Wait
 
 PATIENCE_S = 30
-"""For a first offer, since a runner may be starting."""
+"""How long to wait for a first offer, since a runner may be starting."""
 RECHECK_S = 5
-"""Between checks that some runner can still serve a queued job."""
+"""The time between checks that some runner can still serve a queued job."""
 
 
 class RemoteRunner:
     def __init__(self, job: Job) -> None:
         self.job, self.producer, self.presence = job, job.producer, Presence(job.producer.connection)
         self.blobs, self.queued_s = Blobs(job.producer), 0.0
-        """Time spent waiting for a runner or a device, not working."""
+        """`queued_s` is the time spent waiting for a runner or a device."""
 
     def prepare(self, problem: Problem) -> Prepared:
         return self._call(PREPARE, problem, problem, None)

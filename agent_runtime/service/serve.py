@@ -51,7 +51,7 @@ def own_worker(
     concurrency: int,
     llms: LlmSettings | None = None,
 ) -> Worker:
-    """For an agent of the team's own, whose definition comes from the roster."""
+    """Makes the worker of a custom agent, whose definition comes from the roster."""
     from agent_runtime.service.following import Follower  # Late, to keep the built-in agents' memory small.
 
     follower = Follower(Roster(connection), kind, name)

@@ -1,4 +1,4 @@
-"""What one replica has done since it started, for its heartbeat."""
+"""Counts what one replica has done since it started, for its heartbeat."""
 
 import threading
 from collections import deque

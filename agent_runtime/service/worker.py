@@ -37,12 +37,11 @@ class Worker:
     addresses: Sequence[str]
     handle: Callable[[Job], Envelope]
     introduction: str
-    """Its answer to `chat`."""
     concurrency: int = 1
     """How many messages it works on at once. One that waits for a runner, a teammate or a person does not count."""
     offers: tuple[Offer, ...] = ()
     stall_s: float = 60
-    """A job that has not pulsed for this long stops the heartbeat."""
+    """If a job shows no life for this long, the worker stops its heartbeat."""
     alone_s: float = 120
     """How long it waits for Redis before it exits."""
     lease_ms: int = LEASE_MS
@@ -53,12 +52,14 @@ class Worker:
     most_waiting: int = 0
     """How many waiting messages it keeps in memory. Further waits for a teammate or a person are parked in Redis."""
     guests: int = 0
-    """Room beyond those two limits, for teams that have less than their share. One team's long queue would otherwise
-    keep the others out until one of its messages ended."""
+    """Extra room beyond those two limits, for tenants that have less than their share.
+
+    Without it, one tenant's long queue would keep the others out until one of its messages ended.
+    """
 
     def __post_init__(self) -> None:
         self.identity = f"{self.name}/{secrets.token_hex(4)}"
-        """Leases are held under it, since two processes may have one name, as orchestrators do."""
+        """The name under which it holds leases, since two processes may share `name`, as orchestrators do."""
         kinds = {offer.address: offer.machine.kind for offer in self.offers} or None
         self._inbox = Inbox(self.connection, self.identity, self.addresses, self.lease_ms, kinds)
         self._producer, self._presence = Producer(self.connection), Presence(self.connection)
@@ -69,7 +70,7 @@ class Worker:
         self._worked, self._next_beat = time.monotonic(), 0.0
 
     def drain(self) -> None:
-        """Take nothing new, and return from `run` once the work in hand is done. Safe in a signal handler."""
+        """Takes nothing new, so that `run` returns once the current work is done. It is safe in a signal handler."""
         self._draining = True
 
     def fall_silent(self) -> None:
@@ -114,7 +115,7 @@ class Worker:
             self._slots.freed.wait(wait_s if self._jobs else 0)
 
     def _earlier_work(self, room: int) -> list[Letter]:
-        """A dead worker's messages and parked ones go before new mail. They are looked for once in each beat."""
+        """Returns a dead worker's messages or parked ones, which go before new mail. It looks once in each beat."""
         if not self._looks_back:
             return []
         stale = self._inbox.reclaim()
@@ -131,7 +132,7 @@ class Worker:
         return max(self.concurrency + beyond + min(len(waiting), most_waiting) - len(jobs), 0)
 
     def _park_excess(self) -> None:
-        """A wait for a runner is not parked: it always ends, and a replica that is full of them has queued enough."""
+        """Parks the waits that exceed the limits. A wait for a runner always ends, and is never parked."""
         waiting = [job for job in tuple(self._jobs) if job.waits and not job.parked_on]
         for job in waiting[::-1]:
             if len(waiting) <= self.most_waiting and not _are_too_large(waiting):

@@ -1,4 +1,4 @@
-"""Where an agent's requests may go. Nothing here connects."""
+"""Decides where an agent's requests may go. Nothing here connects."""
 
 import ipaddress
 from collections.abc import Iterable, Sequence
@@ -44,6 +44,6 @@ def check_host(rules: Http, host: str, port: int) -> None:
 
 
 def check_addresses(rules: Http, host: str, port: int, addresses: Sequence[str]) -> None:
-    """All of them, since any might be the one that is used."""
+    """Refuses a host if any of its addresses is private, since any might be the one that is used."""
     if not is_listed(host, port, rules.private) and (bad := [one for one in addresses if not is_public(one)]):
         raise ToolError(f"{host[:200]} has the private address {bad[0]}; a card allows that under http.private")

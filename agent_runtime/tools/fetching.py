@@ -1,4 +1,4 @@
-"""One HTTP exchange under a card's rules, which every redirect must meet again."""
+"""Makes one HTTP request under a card's rules, which every redirect must meet again."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""A tool from a typed function: its signature gives the schema, and its docstring the description."""
+"""Makes a tool of a typed function: its signature gives the schema, and its docstring the description."""
 
 import functools
 import inspect
@@ -67,9 +67,9 @@ def tool(
     }
 
     def marked(given: Function) -> Function:
-        holder = given if hasattr(given, "__dict__") and not inspect.ismethod(given) else functools.partial(given)
-        setattr(holder, _OPTIONS, options)
-        return cast(Function, holder)
+        markable = given if hasattr(given, "__dict__") and not inspect.ismethod(given) else functools.partial(given)
+        setattr(markable, _OPTIONS, options)
+        return cast(Function, markable)
 
     return marked(function) if function else marked
 
@@ -129,9 +129,9 @@ def _layers(function: Callable[..., Any]) -> list[Any]:
 def _signature(
     name: str, function: Callable[..., Any], described: dict[str, str | None]
 ) -> tuple[type[Contract], dict[str, Any]]:
-    """The model of its arguments, and the parameters that take a context."""
+    """Returns a pydantic class for the function's arguments, and the parameters that take a context."""
     *partials, inner = _layers(function)
-    # What a partial has fixed is not the model's to change.
+    # What a partial has fixed is not the LLM's to change.
     fixed = {key for layer in partials for key in layer.keywords}
     parameters = {key: found for key, found in inspect.signature(function).parameters.items() if key not in fixed}
     # Not the result's type, which may be imported only for type checking.
@@ -149,7 +149,7 @@ def _signature(
         if wanted := [k for k in (kind, *get_args(kind)) if isinstance(k, type) and issubclass(k, Context | Facade)]:
             contexts[key] = wanted[0]
             continue
-        # Under an alias, since a parameter may be called `json` or `schema`, which a model's field may not.
+        # Under an alias, since a parameter may be called `json` or `schema`, which a pydantic field may not.
         about: dict[str, Any] = {"description": described[key]} if described.get(key) else {}
         default = ... if parameter.default is parameter.empty else parameter.default
         fields[f"given_{key}"] = (Annotated[kind, Field(alias=key, **about)], default)
@@ -157,7 +157,7 @@ def _signature(
 
 
 def as_json(value: Any) -> Any:
-    """What cannot be JSON becomes its text. A file's name can hold a lone surrogate, which JSON cannot."""
+    """Converts a value to JSON data, or else to its text. A lone surrogate, as in a file's name, is replaced."""
     if isinstance(value, str | bytes):
         return (value.encode(errors="replace") if isinstance(value, str) else value).decode(errors="replace")
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Running git for an agent: no hooks, no prompts, and no repository but the one that was named."""
+"""Runs git for an agent, with no hooks, no prompts, and no repository but the one that was named."""
 
 import base64
 import contextlib
@@ -47,7 +47,7 @@ class Repository:
             raise ToolError(f"{folder[:200]!r} is not the top of a git repository{hint}")
 
     def paths(self, given: list[str]) -> list[str]:
-        """Checked, and after the mark that ends git's options."""
+        """Checks the paths, and returns them after the `--` that ends git's options."""
         found = [self.workspace.path(str(self.folder / path), follows=False) for path in given]
         if stray := next((path for path in found if not path.is_relative_to(self.folder)), None):
             raise ToolError(f"{stray.relative_to(self.workspace.root)} is outside the repository")
@@ -65,7 +65,7 @@ class Repository:
         return None
 
     def recording(self, *words: str, text: str = "") -> str:
-        """For a command that makes a commit. Where git knows no author, it is the agent."""
+        """Runs a command that makes a commit. If git knows no author, the agent is the author."""
         name = self.context.card.name
         fallback = {"user.name": name, "user.email": f"{name}@fusewright.invalid"}
         return self.run(*words, text=text, settings={k: v for k, v in fallback.items() if not self.tried("config", k)})
@@ -110,7 +110,7 @@ class Repository:
             raise
 
     def _environment(self, extra: dict[str, str]) -> dict[str, str]:
-        """Settings go by variable, so that a token is not in the list of processes."""
+        """Passes git its settings as variables, so that a token is not in the list of processes."""
         granted, settings = self.context.card.git, _SETTINGS | extra
         if granted.token_variable:
             login = base64.b64encode(f"x-access-token:{needed_secret(granted.token_variable)}".encode()).decode()

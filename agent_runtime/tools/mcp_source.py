@@ -150,7 +150,7 @@ class McpSource:
 
 
 def tool_name(server: str, tool: str) -> str:
-    """One that providers accept, and that a program in code mode can call."""
+    """Returns a name that providers accept, and that a program in code mode can call."""
     return re.sub(r"\W", "_", f"{server}_{tool}", flags=re.ASCII)[:64]
 
 

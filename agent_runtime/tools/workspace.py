@@ -20,15 +20,15 @@ class Workspace:
         self.root = (
             Path(card.workspace).expanduser() if card.workspace else home() / "workspaces" / card.name
         ).resolve()
-        for holder, what in ((Path("~").expanduser(), "your home folder"), (home(), "Fusewright's own data")):
-            if holder.resolve().is_relative_to(self.root):
+        for protected, what in ((Path("~").expanduser(), "your home folder"), (home(), "Fusewright's own data")):
+            if protected.resolve().is_relative_to(self.root):
                 raise InputError(f"{card.file}: workspace: {self.root} holds {what}; choose a folder of its own")
         try:
             self.root.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"{card.file}: workspace: cannot use {self.root}: {error.strerror}") from None
         self.lock = _locks[self.root]
-        """Held from a path's check to its use, since a checkout in between could put a link in its way."""
+        """This is held from a path's check to its use, since a checkout in between could put a link in its way."""
         defined = Path(card.file).resolve()
         # An agent that could write to these could change what it is allowed to do.
         self.settings = [
@@ -37,7 +37,7 @@ class Workspace:
         ]
 
     def path(self, given: str, *, writing: bool = False, follows: bool = True) -> Path:
-        """With `follows` off, a link at the end is itself what is meant."""
+        """Resolves and checks a path. If `follows` is off, a final link means the link itself."""
         if "\0" in given:
             raise ToolError("a path cannot hold a null character")
         path = self.root / given
@@ -54,7 +54,7 @@ class Workspace:
         return found
 
     def write(self, given: str, text: str) -> None:
-        """Whole or not at all."""
+        """Writes a file whole, or not at all."""
         with self.lock:
             if (path := self.path(given, writing=True)).is_dir():
                 raise ToolError(f"{given[:200]!r} is a folder")

@@ -25,22 +25,22 @@ from orchestrator.workflow.search import Searcher
 from orchestrator.workflow.steps import Asker, Step, WaitingError
 
 MOST_ATTEMPTS = 3
-"""The third is only for a kernel with products of its own, which can still leave them to the library."""
+"""The third attempt is only for a kernel with its own matmuls, which can still leave them to the library."""
 
 
 @dataclass
 class Finished:
     plan: Plan
     attempts: list[tuple[Candidate, Review]] = field(default_factory=list)
-    """The generator's."""
+    """The generator's attempts, with their reviews."""
     best: Proven | None = None
-    """It is right, and was not shown to be no faster than eager."""
+    """The best kernel that is correct, and was not shown to be no faster than eager."""
     unverified: Proven | None = None
-    """Failing that, one whose values could not be checked."""
+    """A kernel whose values could not be checked, which is delivered if there is no `best`."""
     remembered: str | None = None
-    """The run that first found it."""
+    """The run that first found the kernel, if it came from memory."""
     recalled: LlmAttempt | None = None
-    """How a model's kernel from memory fared."""
+    """How an LLM's kernel from memory fared."""
     generator_failure: str | None = None
     search: Search | None = None
     cost: Cost = field(default_factory=Cost)
@@ -48,7 +48,7 @@ class Finished:
 
 
 def advance(record: Record) -> tuple[Step, ...] | Finished:
-    """Raises the error that ended the run."""
+    """Returns the next steps, or the finished run. Raises the error that ended the run."""
     try:
         return _Workflow(record).run()
     except WaitingError as wait:
@@ -116,7 +116,7 @@ class _Workflow:
             raise
 
     def _recalled(self, known: Remembered) -> Proven | None:
-        """An air-gapped run delivers nothing that a model wrote."""
+        """Judges the remembered kernel again. An air-gapped run delivers nothing that an LLM wrote."""
         if self.order.airgap or not known.code:
             return None
         attempt = LlmAttempt(id="0.0", idea=0, move="recall", finding="bad reply", diagnosis="", code=known.code)
@@ -129,7 +129,7 @@ class _Workflow:
         return None
 
     def _weigh(self, from_memory: Proven, known: Remembered) -> None:
-        """If today's timings do not decide between it and the generator's kernel, an earlier result stands."""
+        """Chooses the remembered kernel or the generator's. If the timings do not decide, the old result stands."""
         done = self.done
         standing = compared(from_memory, done.best) if done.best else "faster"
         if standing == "faster" or (standing == "inconclusive" and known.code_has_won):
@@ -179,7 +179,7 @@ class _Workflow:
         return proven
 
     def _situation(self, known: Remembered) -> Situation:
-        """With no kernel to time, the reference is timed, which shows before any spending that the gates can decide."""
+        """Returns what the LLMs are told. With no kernel, the reference is timed, to show that the gates can decide."""
         done, (candidate, review) = self.done, self.done.attempts[-1] if self.done.attempts else (None, None)
         said = done.plan.reason
         if review:

@@ -1,4 +1,4 @@
-"""Comparing two kernels that were timed apart. The answer can be that the timings do not decide."""
+"""Compares two kernels that were timed separately. The answer can be that the timings do not decide."""
 
 from agent_runtime.contracts.verdict import NO_GAIN, Interval, Standing, Timing
 from orchestrator.workflow.judging import Proven, beats

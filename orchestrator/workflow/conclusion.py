@@ -35,7 +35,7 @@ class Delivery:
 
     @property
     def ending(self) -> tuple[str, str]:
-        """The run's state, and a sentence."""
+        """Returns the run's state, and a sentence."""
         if not self.failure:
             return self.receipt.outcome, self.receipt.summary
         return "failed" if self.receipt.search and self.receipt.search.failure else "unverified", str(self.failure)
@@ -56,7 +56,7 @@ class Delivery:
 
     @property
     def failure(self) -> FusewrightError | None:
-        """Why a run with a kernel has not succeeded: the search was cut short, or nothing could check the kernel."""
+        """Returns why a run with a kernel failed: the search was cut short, or nothing could check the kernel."""
         receipt = self.receipt
         if not (failure := receipt.search and receipt.search.failure):
             cause = f"cannot be decided: the kernel is written, and its evidence is only `{receipt.evidence}`"
@@ -123,7 +123,7 @@ def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
 
 
 def _time_again(run: Run, timing: Timing | None, out: Path | None) -> list[str]:
-    """A stack does not know where its caller keeps the files, so there they go by their names."""
+    """Says how to repeat an inconclusive timing. A stack does not know its caller's paths, so it gives bare names."""
     if not (timing and timing.is_inconclusive):
         return []
     if run.problem.live:
@@ -137,7 +137,7 @@ def _time_again(run: Run, timing: Timing | None, out: Path | None) -> list[str]:
 
 
 def _unpromised(run: Run, finished: Finished) -> list[str]:
-    """Release 0.1.0 held copies of weights unasked, and a run that it made can still be resumed."""
+    """Warns of a kernel from a resumed run of release 0.1.0, which froze the weights unasked."""
     if run.problem.freeze or not finished.best or finished.best.attempt or not finished.attempts[-1][0].schedule.holds:
         return []
     return ["an earlier release made this kernel, and it may miss an edit of its weights; run `optimize` again"]

@@ -1,4 +1,4 @@
-"""Which attempts to make next. An idea is kept apart from its code, so that a bug does not bury it."""
+"""Chooses the next attempts. An idea is kept apart from its code, so that a bug does not bury it."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from agent_runtime.core.replies import clipped
 from agent_runtime.units import show_time
 
 REPAIRS, MOST_FAILURES = 2, 5
-"""In a row. After the repairs the code is thrown away, and written afresh from the sketch."""
+"""These count failures in a row. After the repairs, the code is thrown away and written afresh from the sketch."""
 GAIN, IN_REACH = 0.97, 2.0
 """An idea is improved while its last attempt took this share of its earlier best, and is this near the best of all."""
 
@@ -20,7 +20,7 @@ class Branch:
     sketch: Sketch | None = None
     attempts: list[LlmAttempt] = field(default_factory=list)
     turns: int = 0
-    """Moves begun, including those that came to no attempt."""
+    """How many moves were begun, including those that came to no attempt."""
     closed: bool = False
 
     def next_move(self, best_ms: float) -> "Choice | None":
@@ -43,7 +43,7 @@ class Branch:
         return Choice(5, self, "improve" if good else "write", good)
 
     def told(self) -> Tried:
-        """A line for each attempt. An idea whose code was never right has not been shown to be a bad one."""
+        """Returns a line for each attempt. An idea whose code was never correct has not been shown to be bad."""
         lines = [
             f"{a.move}: {show_time(a.time_ms) if a.quiet_timing else clipped(a.advice or a.diagnosis, 300)}"
             for a in self.attempts
@@ -56,7 +56,7 @@ class Branch:
 @dataclass(frozen=True)
 class Choice:
     rank: int
-    """A first repair, then the leader's improvement, untried ideas, later repairs, the others' and fresh starts."""
+    """Lower goes first: a first repair, improving the leader, new ideas, later repairs, improving others, restarts."""
     branch: Branch
     move: Move
     parent: LlmAttempt | None

@@ -1,4 +1,4 @@
-"""Putting a model's code through the gates, and deciding whether it has beaten the kernel in hand."""
+"""Puts an LLM's code through the gates, and decides whether it has beaten the incumbent."""
 
 from dataclasses import dataclass
 
@@ -14,12 +14,12 @@ from orchestrator.workflow.steps import Asker
 
 @dataclass(frozen=True)
 class Proven:
-    """A kernel, and what the gates made of it."""
+    """A kernel and its review."""
 
     source: str
     review: Review
     attempt: LlmAttempt | None = None
-    """None for the generator's."""
+    """This is None for the generator's kernel."""
 
     @property
     def is_of_use(self) -> bool:
@@ -27,7 +27,7 @@ class Proven:
 
 
 def allowed_ops(inspection: Inspection) -> tuple[str, ...]:
-    """What the generator leaves to PyTorch, unless that is everything: a wrapper is no kernel."""
+    """Returns what the generator leaves to PyTorch, unless that is everything: a wrapper is no kernel."""
     partition = inspection.partition
     return partition.unsupported_ops if partition.regions else ()
 
@@ -67,7 +67,7 @@ def with_review(attempt: LlmAttempt, review: Review) -> LlmAttempt:
 
 
 def beats(challenger: Timing | None, incumbent: Timing | None) -> bool:
-    """By the whole interval; and against eager too, so that a machine that has grown quieter wins nothing."""
+    """Requires the whole interval to be faster, and a gain against eager too, so a quieter machine wins nothing."""
     if not (challenger and incumbent):
         return False
     ours, theirs = (timing.baselines["eager"].speedup.median for timing in (challenger, incumbent))

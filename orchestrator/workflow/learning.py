@@ -1,4 +1,4 @@
-"""What a finished run adds to memory."""
+"""Adds what a finished run found to memory."""
 
 from agent_runtime.contracts.search import Search
 from agent_runtime.core.replies import clipped
@@ -13,7 +13,7 @@ MOST_LESSONS = 12
 
 
 def learn(memory: Memory, run: Run, finished: Finished) -> None:
-    """A model's kernel gives way only to a faster one, or when it has failed."""
+    """An LLM's kernel gives way only to a faster one, or when it has failed."""
     if not run.recalls:
         return
     known = recall(memory, key := key_of(finished.plan.inspection))

@@ -1,4 +1,4 @@
-"""The best kernel that a cancelled run had verified. Cancelling waits for nothing, so it is read from the trace."""
+"""Finds the best kernel that a cancelled run had verified, in its trace, since cancelling waits for nothing."""
 
 from collections.abc import Sequence
 

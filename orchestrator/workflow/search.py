@@ -1,4 +1,4 @@
-"""The models' search, as a pure function of the run's record.
+"""The LLMs' search, as a pure function of the run's record.
 
 It goes in rounds. A round's attempts are chosen, and given their shares of the budget, before any of them starts, so
 the same record always gives the same tree, in whatever order the results came.
@@ -61,7 +61,7 @@ class Searcher:
         self._width, self._proposals = 1 if self._is_untimed else self.budget.parallel, 0
 
     def run(self) -> tuple[Search, Proven | None]:
-        """The search's account, and its kernel if that beat the incumbent. Raises `WaitingError`."""
+        """Returns the search's record, and its kernel if that beat the incumbent. Raises `WaitingError`."""
         while not (ending := self._turn()):
             pass
         winner = self._winner()
@@ -83,7 +83,7 @@ class Searcher:
 
     @property
     def unverified(self) -> Proven | None:
-        """The latest whose values could not be checked."""
+        """Returns the latest kernel whose values could not be checked."""
         return next((proven for proven in reversed(self.proven) if proven.review.verdict.undecided), None)
 
     @property
@@ -211,7 +211,7 @@ class Searcher:
             branch.attempts[-1] = attempt.model_copy(update={"advice": told.advice, "lesson": told.lesson})
 
     def _step_budget(self, share: Budget, asker: Asker, agent: str, key: str) -> Budget:
-        """What an interrupted try at the same step has spent counts too."""
+        """Returns one step's budget. What an interrupted try at the same step has spent counts too."""
         left = _after(share, asker, also=(asker.step_id(agent, key),))
         step = f"{sha256(self.record.run.problem.source)[:6]}.{key}"
         return left.model_copy(update={"step": step})
@@ -255,7 +255,7 @@ class Searcher:
         return None
 
     def _again(self, purpose: str, proven: Proven) -> Review:
-        """With no time left for a second verdict, the first stands, and a note says so."""
+        """Judges a kernel again. If there is no time left for that, the first verdict stands, and a note says so."""
         asker = Asker(self.record)
         try:
             review = verified(asker, self.situation.inspection, purpose, proven.source, self._left.seconds)

@@ -1,4 +1,4 @@
-"""Asking an agent, inside a pure function: the record has the answer, or the function stops and names the step."""
+"""Asks an agent from a pure function: either the record has the answer, or the function stops and names the step."""
 
 from dataclasses import dataclass, field, replace
 
@@ -21,11 +21,11 @@ class Step:
     payload_type: str
     payload: Contract
     consults: bool = False
-    """It waits for a model and uses no runner."""
+    """Whether the step waits for an LLM, and uses no runner."""
 
     @property
     def time_limit_s(self) -> float | None:
-        """For a step of the search, the time that the record says is left."""
+        """Returns the time that the record says is left, for a step of the search."""
         if isinstance(self.payload, Task):
             return self.payload.allowance.seconds
         return self.payload.time_limit_s if isinstance(self.payload, VerifyRequest) else None

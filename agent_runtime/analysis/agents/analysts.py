@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, get_type_hints
 
-from agent_runtime.analysis.agents.explaining import Told, explained, route_by_model
+from agent_runtime.analysis.agents.explaining import Told, explained, route_by_llm
 from agent_runtime.analysis.cases import case_of
 from agent_runtime.analysis.contracts import (
     Analysis,
@@ -37,7 +37,6 @@ from agent_runtime.errors import InputError
 from agent_runtime.units import counted
 
 ANALYZE = "analyze"
-"""The payload type that they all accept."""
 
 
 def _tool(function: Callable[[Takes], Gives]) -> Tool[Takes, Gives]:
@@ -58,7 +57,7 @@ class Analyst(Generic[Told]):
 
     @cached_property
     def agent(self) -> Agent[Inquiry, Told]:
-        """When it is asked alone."""
+        """Returns the agent that answers when this analyst is asked directly."""
         return Agent(self.name, ANALYZE, Inquiry, self.gives, self._answer)
 
     @property
@@ -70,7 +69,7 @@ class Analyst(Generic[Told]):
 
     @cached_property
     def tool(self) -> Tool[Case, Told]:
-        """When another agent consults it. It works under its own card, and its calls join the caller's trace."""
+        """Returns this analyst as another's tool. It works under its own card, and joins the caller's trace."""
 
         def consulted(call: Context, case: Case) -> Told:
             return self.work(replace(call, card=self.agent.card, progress=Progress()), case)
@@ -116,7 +115,7 @@ LATENCY = _specialist(
     "latency", latency.launch_overhead, latency.gaps, latency.critical_path, latency.collectives, throttling
 )
 SPECIALISTS = (COMPUTE, MEMORY, LATENCY)
-"""Those that look at one run."""
+"""The specialists that look at a single run."""
 _KERNELS, _CAUSES = _tool(compare_kernels), (_finder(compare_counters), _finder(compare_conditions))
 _HOT, _BOTTLENECK = _tool(hot_kernels), _tool(main_bottleneck)
 _RANK, _NARRATE = _tool(rank_changes), _tool(narrate_verdicts)
@@ -174,12 +173,12 @@ def _routed(context: Context, case: Case) -> Routing:
     routing = dispatch(context, _ROUTE, Question(**dict(case), question=inquiry.question, route=inquiry.route))
     if routing.route:
         return routing
-    chosen = route_by_model(context, inquiry.question) if inquiry.explain else None
+    chosen = route_by_llm(context, inquiry.question) if inquiry.explain else None
     return Routing(route=chosen, routed_by="a model, as no rule fits") if chosen else route_by_files(case)
 
 
 def _report(context: Context, case: Case) -> Report:
-    """Verdicts and a baseline are told on every route, since whoever gave them means them to be read."""
+    """Verdicts and a baseline are reported on every route, since whoever gave them wants them read."""
     routing, run = _routed(context, case), case.run
     if not run.origins and routing.route != "profile":
         raise InputError(f"there are no files to {routing.route} from; the route `profile` says how to record some")

@@ -1,4 +1,4 @@
-"""All that a model does in analysis: it puts a result into words, and routes a question that fits no rule."""
+"""The two uses of an LLM in analysis: explaining a result, and routing a question that fits no rule."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from agent_runtime.analysis.rules.routing import ROUTES
 from agent_runtime.core.context import Context
 from agent_runtime.core.loop.chatting import budget_for
 from agent_runtime.core.loop.consulting import Consultation
-from agent_runtime.core.loop.readiness import why_no_model
+from agent_runtime.core.loop.readiness import why_no_llm
 from agent_runtime.core.replies import BadReplyError, clipped, nonempty
 from agent_runtime.errors import BudgetError, ProviderError
 
@@ -22,7 +22,7 @@ _SMALL_COUNTS = frozenset(map(float, range(11)))
 
 
 def explained(context: Context, told: Told, question: str) -> Told:
-    """If no model obliges, a note says so, and the rest stands."""
+    """Adds an LLM's explanation to the result, or a note that says why there is none."""
     facts = clipped("\n".join(dict.fromkeys(_facts(told.model_dump(mode="json")))), MOST_FACTS)
 
     def read(reply: str) -> str:
@@ -36,7 +36,7 @@ def explained(context: Context, told: Told, question: str) -> Told:
         return told.model_copy(update={"notes": (*told.notes, f"There is no explanation: {error}.")})
 
 
-def route_by_model(context: Context, question: str) -> Route | None:
+def route_by_llm(context: Context, question: str) -> Route | None:
     def read(reply: str) -> Route:
         words = re.findall("[a-z]+", reply.lower().replace("analyze", "analyse"))
         if len(named := [route for route in ROUTES if route in words]) != 1:
@@ -51,13 +51,13 @@ def route_by_model(context: Context, question: str) -> Route | None:
 
 def _asked(context: Context, task: str, read: Callable[[str], Read], question: str, **facts: str) -> Read:
     if not context.llms:
-        raise ProviderError(why_no_model())
+        raise ProviderError(why_no_llm())
     budget = budget_for(" ".join([question, *facts.values()]), context, f"{task}.{context.card.name}")
     return Consultation(context, budget, preamble="analysis").ask(task, read, 2000, question=question, **facts)
 
 
 def _facts(value: Any, key: str = "") -> list[str]:
-    """The sentences of a result, which already hold its figures as a reader should see them."""
+    """Returns the sentences of a result, which already hold its figures as a reader should see them."""
     if isinstance(value, dict):
         if value.keys() >= {"what", "topic"}:
             return [f"not in the input: {value['what']}"]

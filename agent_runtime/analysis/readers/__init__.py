@@ -1,4 +1,4 @@
-"""Profilers' files as digests. Each is recognised by what it holds, whatever it is called."""
+"""Reads profilers' files into digests. A format is recognised by the file's contents, not its name."""
 
 import codecs
 import itertools
@@ -42,7 +42,7 @@ _MISTAKES = {
 
 
 def read_all(sources: Sequence[Source]) -> list[Digest]:
-    """One for each file, except that the CSV files of one rocprofv3 run make one together."""
+    """Returns a digest for each file, except that the CSV files of one rocprofv3 run share one."""
     digests, runs, skipped = list[Digest](), list[rocprof.Run](), list[str]()
     try:
         for source in sources:
@@ -124,7 +124,7 @@ def _json(source: Source, head: str) -> Digest:
 
 
 def _text(source: Source, lines: Iterator[Line], runs: list[rocprof.Run]) -> Digest | None:
-    """A tool's table may come after any amount of the program's own output."""
+    """Reads a text file. A tool's table may come after any amount of the program's own output."""
     passed, size, cause = list[str](), 0, None
     for first in lines:
         line, rest = first[1], itertools.chain([first], lines)

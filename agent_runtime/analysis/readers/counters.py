@@ -1,4 +1,4 @@
-"""Hardware counters under one set of names, whichever profiler took them."""
+"""Maps each profiler's hardware counters to one set of names."""
 
 import functools
 from collections import defaultdict
@@ -31,7 +31,7 @@ def meaning_of(name: str, unit: str = "") -> Meaning | None:
 
 
 class Means:
-    """Over a kernel's launches."""
+    """Averages each counter over a kernel's launches."""
 
     def __init__(self) -> None:
         self._sums: dict[Meaning, list[float]] = defaultdict(lambda: [0.0, 0])

@@ -1,4 +1,4 @@
-"""Several files about one run, as one digest."""
+"""Merges the digests of several files about one run."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from agent_runtime.errors import InputError
 
 
 def rivals(digests: Sequence[Digest]) -> list[Digest]:
-    """Those that each time a whole run in the same way, and so cannot be parts of one."""
+    """Returns the digests that each time a whole run in the same way, and so cannot be parts of one run."""
     by_way = defaultdict(list)
     for digest in digests:
         if digest.kernels_us:
@@ -47,7 +47,7 @@ def merged(digests: Sequence[Digest]) -> Digest:
 
 
 def _with_counters(kernel: Kernel, counted: Sequence[Kernel]) -> Kernel:
-    """Profilers spell templates and arguments differently. Counters of another grid are of other work."""
+    """Adds the counters of the matching kernel. Profilers print templates differently, and grids must agree."""
     name, blocks = short_name(kernel.name), kernel.counters.get("blocks")
     same = [
         k for k in counted if short_name(k.name) == name and (not blocks or k.counters.get("blocks", blocks) == blocks)

@@ -1,4 +1,4 @@
-"""Numbers as a tool prints them under any locale. One file has one convention, which its own values show."""
+"""Reads numbers as a tool prints them under any locale. One file has one convention, which its own values show."""
 
 import math
 import re
@@ -11,7 +11,7 @@ _OTHER = {".": ",", ",": "."}
 
 
 def decimal_mark(text: str) -> str | None:
-    """That of a value that can be read only one way: not `1,234`, which is a fraction in half of the world."""
+    """Returns the decimal mark of a value that can be read only one way, which `1,234` cannot."""
     text = _SPACES.sub("", text.strip())
     grouped, plain = _GROUPED.fullmatch(text), _PLAIN.fullmatch(text)
     if grouped and not plain:
@@ -27,7 +27,7 @@ class Numbers:
         """How the first value that could be read both ways was taken, if nothing in the file settled it."""
 
     def read(self, text: str, is_whole: bool = False) -> float | None:
-        """None for what is not a number, such as `n/a`. `is_whole` says that its unit has no fractions."""
+        """Returns None for what is not a number, such as `n/a`. `is_whole` says that the unit has no fractions."""
         text = _SPACES.sub("", text.strip())
         if "," in text or "." in text:
             if not (_GROUPED.fullmatch(text) or _PLAIN.fullmatch(text)):

@@ -1,4 +1,4 @@
-"""A file, or bytes that were sent in its place, as a stream: unpacked and decoded, and never held whole."""
+"""Opens a file, or bytes that were sent in its place, as an unpacked and decoded stream."""
 
 import contextlib
 import gzip
@@ -26,9 +26,9 @@ class Source:
     content: Path | bytes
     heartbeat: Callable[[], None] = lambda: None
     is_optional: bool = False
-    """It was found in a folder, which may hold anything else too."""
+    """Whether the file was found in a folder, which may also hold files that are not profiles."""
     most_whole: int = 50_000_000
-    """Bytes of JSON that is not a trace, and so cannot be streamed."""
+    """The limit in bytes on JSON that is not a trace, and so cannot be streamed."""
 
     def fault(self, cause: str, line: int | None = None) -> InputError:
         return InputError(f"{self.name}{f', line {line}' if line else ''}: {cause}")
@@ -66,7 +66,7 @@ class Source:
             yield io.TextIOWrapper(file, "utf-8-sig", errors="replace")
 
     def lines(self, text: TextIO) -> Iterator[Line]:
-        """Numbered, and with their ends, so that a last line that was cut off shows."""
+        """Yields numbered lines with their line ends, so that a last line that was cut off can be recognised."""
         for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
             if not number % 10_000:
                 self.heartbeat()

@@ -1,4 +1,4 @@
-"""The kind of work behind a name, and how much of it an operator's shapes imply."""
+"""Classifies operators and kernels by name, and estimates an operator's work from its shapes."""
 
 import functools
 import json
@@ -30,7 +30,7 @@ def _dtypes() -> dict[str, tuple[str, int]]:
 
 
 def dtype_of(spelt: object) -> tuple[str, int]:
-    """Its name and its size; nothing and 0 for what is not a tensor's type."""
+    """Returns the dtype's name and size, or an empty name and 0 if it is not a tensor's type."""
     return _dtypes().get(str(spelt).lower().removeprefix("c10::"), ("", 0))
 
 
@@ -46,7 +46,7 @@ def operator_kind(name: str) -> Kind:
 
 @functools.lru_cache(4096)
 def kernel_kind(name: str, launched_by: Kind = "other") -> Kind:
-    """A kernel's arguments say nothing of it, and a template's may say much."""
+    """Classifies a kernel by its name and template arguments. Its function arguments say nothing about it."""
     text = name.replace("(anonymous namespace)", "").partition("(")[0][:600]
 
     def by(table: str) -> str | None:
@@ -64,7 +64,7 @@ def runtime_role(name: str) -> str:
 
 
 def short_name(name: str) -> str:
-    """A C++ kernel without its namespaces, templates and arguments. Of a generic one, the functor tells the most."""
+    """Strips a C++ kernel's namespaces, templates and arguments. A generic kernel keeps its functor's name."""
     if "<" not in name and not re.search(r"\w\(", name):
         return name
     plain = re.sub(r"\(anonymous namespace\)::|<unnamed>::|^std::enable_if<.*?>::type |^void ", "", name)
@@ -84,7 +84,7 @@ def shapes_text(dims: Any) -> str:
 
 
 def work_of(operator: str, dims: Any, types: Any, values: Any) -> Work:
-    """From a trace's `Input Dims`, `Input type` and `Concrete Inputs`. Bytes count each operand once."""
+    """Estimates work from a trace's `Input Dims`, `Input type` and `Concrete Inputs`, counting each operand once."""
     try:
         typed = [dtype_of(spelt) for spelt in types]
         dtype, size = next((pair for pair, shape in zip(typed, dims, strict=False) if pair[1] and shape), ("", 0))
@@ -101,7 +101,7 @@ def _work(
     name: str, kind: Kind, dims: list[Any], sizes: list[int], size: int, values: Any
 ) -> tuple[float | None, float | None]:
     if kind == "gemm":
-        return _product(name, dims, size)
+        return _matmul(name, dims, size)
     if name == "convolution" and values:
         result = _convolved(dims[0], dims[1], *map(json.loads, (text.lower() for text in values[3:9])))
         spread = math.prod(dims[0]) if values[6] == "True" else result
@@ -124,7 +124,7 @@ def _work(
     return None, sum(sizes) + (0 if is_read_only else max(sizes))
 
 
-def _product(name: str, dims: list[Any], size: int) -> tuple[float | None, float | None]:
+def _matmul(name: str, dims: list[Any], size: int) -> tuple[float | None, float | None]:
     if not re.fullmatch(r"(add|badd|b|int_|scaled_)?mm|addmm_activation|(add)?mv|v?dot", name):
         return None, None
     left, right = dims[1:3] if name.startswith(("add", "badd")) else dims[:2]
@@ -134,7 +134,7 @@ def _product(name: str, dims: list[Any], size: int) -> tuple[float | None, float
 
 
 def _convolved(image: list[int], weight: list[int], *settings: Any) -> int:
-    """The elements of the result."""
+    """Returns the number of elements in a convolution's result."""
     stride, padding, dilation, is_transposed, extra, groups = settings
     count = image[0] * (weight[1] * groups if is_transposed else weight[0])
     for k, (length, taps) in enumerate(zip(image[2:], weight[2:], strict=True)):

@@ -1,4 +1,4 @@
-"""CSV amid a tool's other output, with whatever delimiter a spreadsheet has left it."""
+"""Reads CSV amid a tool's other output, with whatever delimiter a spreadsheet has left it."""
 
 import csv
 import itertools
@@ -10,7 +10,7 @@ from agent_runtime.analysis.readers.opening import Line, Source
 
 Row = tuple[int, list[str]]
 Check = Callable[[list[str]], str | None]
-"""What is wrong with a row's cells, if anything."""
+"""Returns what is wrong with a row's cells, if anything."""
 MOST_LINES_IN_A_ROW, SAMPLED_CELLS = 50, 200_000
 _LIKE_A_ROW = re.compile(r'\s*(?:"|[\w./:+ -]+[,;\t]["\d])|\d+[,;\t]')
 _HEADING = re.compile(r'(?:"[A-Z][A-Za-z ()/-]*"[,;\t]?)+\n')
@@ -27,7 +27,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _delimiter(header: str) -> str:
-    """nvidia-smi's has a space, which tells it from a decimal comma."""
+    """Returns the header's delimiter. That of nvidia-smi ends in a space, unlike a decimal comma."""
     found = max((",", ";", "\t", "|"), key=header.count)
     return ", " if found == "," and header.count(", ") == header.count(",") else found
 
@@ -38,7 +38,6 @@ def columns_of(line: str) -> list[str]:
 
 class Table:
     def __init__(self, source: Source, lines: Iterator[Line]) -> None:
-        """`lines` starts at the header."""
         self.source, self._lines = source, lines
         self.line, header = next(lines)
         self._delimiter, self.columns = _delimiter(header), columns_of(header)
@@ -55,7 +54,7 @@ class Table:
         return cells[place] if place is not None and place < len(cells) else ""
 
     def rows(self, least: int | None = None, is_a_log: bool = False, check: Check = lambda _: None) -> Iterator[Row]:
-        """Those with at least `least` cells, by default all. A log ends where it was stopped, so it may be cut."""
+        """Yields the rows that have at least `least` cells, by default all. A log's last row may be cut off."""
         rows = self._rows(least or len(self.columns), is_a_log, check)
         first = list(itertools.islice(rows, SAMPLED_CELLS // len(self.columns) + 2))
         cells = (cell for _, row in first for cell in row if len(cell) < 40 and ("," in cell or "." in cell))

@@ -1,4 +1,4 @@
-"""A monitor's samples as a summary for each GPU."""
+"""Summarises a monitor's samples for each GPU."""
 
 import functools
 import re
@@ -22,7 +22,7 @@ def key_of(column: str) -> str:
 
 @functools.lru_cache(4096)
 def _meaning(key: str) -> tuple[str, int] | None:
-    """A reading and its rank, or a reason and -1."""
+    """Returns the reading that a column holds and its rank, or a reason for throttling and -1."""
     known = sheet("counters")
     for table in ("readings", "reasons"):
         for name, patterns in known[table].items():
@@ -112,7 +112,7 @@ class Monitor:
         return value if value is not None and value < 65535 else None  # All ones stands for `not supported`.
 
     def _share(self, key: str, text: str) -> float | None:
-        """Of the sample's time. `nvidia-smi dmon` gives power's in percent, and temperature's as a flag."""
+        """Returns the share of the sample's time. `nvidia-smi dmon` gives power in percent, and heat as a flag."""
         if (state := _STATES.get(text.lower())) is not None or (value := self._number(text)) is None:
             return state
         return min(value, 1) if self.vendor == "nvidia" and key != "pviol" else min(value / 100, 1)

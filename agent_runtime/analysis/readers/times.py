@@ -1,4 +1,4 @@
-"""Many calls as a few numbers."""
+"""Summarises the durations of many calls as quantiles."""
 
 import random
 from collections import defaultdict
@@ -12,19 +12,19 @@ REST = "(other {} kernels)"
 
 
 def times_of(durations_us: Sequence[float], may_cycle: bool = False) -> Times:
-    """Without shapes, one name covers a model's several sizes in turn, so each place in the cycle is ranked apart."""
+    """Returns the quantiles. Without shapes, a name may cycle through sizes, so each slot is ranked apart."""
     period = _period(durations_us) if may_cycle else 1
     repeats = len(durations_us) // period
     most = max(MOST_SORTED // period, QUANTILES)
     cycles = range(repeats) if repeats <= most else random.Random(0).sample(range(repeats), most)
-    places = [sorted(durations_us[cycle * period + place] for cycle in cycles) for place in range(period)]
-    ranked = Times.model_construct(quantiles_us=tuple(sum(rank) / period for rank in zip(*places, strict=True)))
+    slots = [sorted(durations_us[cycle * period + slot] for cycle in cycles) for slot in range(period)]
+    ranked = Times.model_construct(quantiles_us=tuple(sum(rank) / period for rank in zip(*slots, strict=True)))
     count = min(repeats, QUANTILES)
     return Times(quantiles_us=tuple(round(ranked.at(k / max(count - 1, 1)), 3) for k in range(count)), repeats=repeats)
 
 
 def _period(durations: Sequence[float]) -> int:
-    """The shortest shift under which the calls repeat about as well as under any."""
+    """Returns the shortest shift under which the calls repeat about as well as under any."""
     count, window = len(durations), list(durations[-4 * LONGEST_CYCLE :])
 
     def likeness(shift: int) -> float:
@@ -38,7 +38,7 @@ def _period(durations: Sequence[float]) -> int:
 
 
 def pooled(kernels: Sequence[Kernel], name: str | None = None) -> Kernel:
-    """Several shapes as one. Each quantile is the mean of theirs, so sums over kernels stay as they were."""
+    """Merges a kernel's several shapes. Each quantile is the mean of theirs, so sums over kernels do not change."""
     first, calls = kernels[0], sum(kernel.calls for kernel in kernels)
     if len(kernels) == 1 and not name:
         return first
@@ -58,7 +58,7 @@ def pooled(kernels: Sequence[Kernel], name: str | None = None) -> Kernel:
 
 
 def longest(kernels: Iterable[Kernel]) -> tuple[Kernel, ...]:
-    """Beyond the first few hundred they are pooled by name, and then by kind, so no time is lost."""
+    """Sorts kernels by time. Those beyond the first few hundred are pooled by name and then by kind, not dropped."""
 
     def ranked(some: Iterable[Kernel]) -> list[Kernel]:
         return sorted(some, key=lambda kernel: -kernel.total_us)

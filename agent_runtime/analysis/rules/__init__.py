@@ -1,1 +1,1 @@
-"""Pure functions from a digest and the tables in `prompts/knowledge` to findings."""
+"""Pure functions that turn a digest and the tables in `prompts/knowledge` into findings."""

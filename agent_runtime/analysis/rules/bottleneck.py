@@ -1,4 +1,4 @@
-"""Where a run's time goes: its hot kernels, and what bounds the most of it."""
+"""Finds where a run's time goes: its hot kernels, and what bounds the most of it."""
 
 from collections import defaultdict
 
@@ -35,7 +35,7 @@ _SPENT: dict[Bound, str] = {
 
 
 def hot_kernels(case: Case) -> HotKernels:
-    """The kernels that take the most time, and what bounds each."""
+    """Returns the kernels that take the most time, and what bounds each."""
     hardware, whole_us = hardware_of(case), case.run.whole_us
     hot = (
         Hot(

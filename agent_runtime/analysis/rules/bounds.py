@@ -1,9 +1,9 @@
-"""What bounds one kernel, and how far it is from the roofline."""
+"""Decides what bounds one kernel, and how far it is from the roofline."""
 
 from typing import NamedTuple
 
 from agent_runtime.analysis.contracts import Bound
-from agent_runtime.analysis.digest import PRODUCTS, STREAMING, Kernel
+from agent_runtime.analysis.digest import MATMULS, STREAMING, Kernel
 from agent_runtime.analysis.knowledge import threshold
 from agent_runtime.analysis.rules.hardware import Hardware
 
@@ -11,18 +11,18 @@ from agent_runtime.analysis.rules.hardware import Hardware
 class Standing(NamedTuple):
     bound: Bound
     basis: str
-    """`counters`, `shapes`, `time` or `name`."""
+    """What the bound was judged from: `counters`, `shapes`, `time` or `name`."""
 
 
 def flops_of(kernel: Kernel) -> float | None:
-    """From its shapes, or else counted. Counts of vector instructions leave out what matrix units do."""
+    """Returns one call's FLOPs, from shapes or else from counters. Vector counters leave out the matrix units."""
     counters = kernel.counters
     counted = 2 * counters.get("fused_multiply_adds", 0) + counters.get("adds", 0) + counters.get("multiplies", 0)
     return kernel.flops or counters.get("matrix_flops") or (counted if not counters.get("matrix_pct") else 0) or None
 
 
 def dram_bytes(kernel: Kernel) -> float | None:
-    """As counted, for one call."""
+    """Returns one call's DRAM traffic, if it was counted."""
     counters = kernel.counters
     if "dram_bytes" in counters or "dram_read_bytes" in counters or "dram_written_bytes" in counters:
         return counters.get("dram_bytes", counters.get("dram_read_bytes", 0) + counters.get("dram_written_bytes", 0))
@@ -30,7 +30,7 @@ def dram_bytes(kernel: Kernel) -> float | None:
 
 
 def busy_pct(kernel: Kernel, hardware: Hardware) -> tuple[float | None, float | None]:
-    """Of the busiest unit that computes, and of the busiest that moves data, where they were counted."""
+    """Returns how busy the busiest compute unit and the busiest memory unit were, where that was counted."""
     counters = kernel.counters
     computing = [counters[name] for name in ("compute_pct", "matrix_pct") if name in counters]
     moving = [counters[name] for name in ("memory_pct", "dram_pct", "l2_pct") if name in counters]
@@ -40,7 +40,7 @@ def busy_pct(kernel: Kernel, hardware: Hardware) -> tuple[float | None, float | 
 
 
 def least_us(kernel: Kernel, hardware: Hardware) -> float | None:
-    """The roofline's time for one call."""
+    """Returns the roofline's time for one call."""
     flops, peak = flops_of(kernel), hardware.flops_per_s(kernel)
     if not ((moved := kernel.bytes or dram_bytes(kernel)) and hardware.bytes_per_s) or (flops and not peak):
         return None
@@ -68,14 +68,14 @@ def standing(kernel: Kernel, hardware: Hardware) -> Standing:
         return Standing(arithmetic if flops / moved >= ridge(kernel, hardware) else "bandwidth", "shapes")
     if kernel.kind in STREAMING or kernel.name.endswith("mv") or "gemv" in kernel.name.lower():
         return Standing("bandwidth", "shapes" if kernel.bytes else "name")
-    if kernel.kind in PRODUCTS:
+    if kernel.kind in MATMULS:
         return Standing("gemm", "name")
     return Standing("compute" if kernel.kind == "other" and kernel.name.startswith("aten::") else "unknown", "name")
 
 
 def _arithmetic(kernel: Kernel) -> Bound:
-    is_a_product = kernel.kind in PRODUCTS or kernel.counters.get("matrix_pct", 0) >= threshold("idle_matrix_pct")
-    return "gemm" if is_a_product else "compute"
+    is_matmul = kernel.kind in MATMULS or kernel.counters.get("matrix_pct", 0) >= threshold("idle_matrix_pct")
+    return "gemm" if is_matmul else "compute"
 
 
 def _is_tiny(kernel: Kernel, hardware: Hardware) -> bool:

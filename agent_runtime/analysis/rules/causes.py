@@ -1,4 +1,4 @@
-"""What else differs between two runs: the counters of their kernels, and the machines that they ran on."""
+"""Finds what else differs between two runs: the counters of their kernels, and the machines that they ran on."""
 
 import math
 
@@ -13,7 +13,7 @@ MOST_KERNELS, LEAST_POINTS = 8, 5
 
 
 def compare_counters(case: Case) -> Said:
-    """The counters that moved, in the longest kernels that both runs have."""
+    """Reports the counters that moved, in the longest kernels that both runs have."""
     before = baseline_of(case)
     both = [
         (p.before, p.after) for p in pairs_of(before, case.run, scale_of(before, case.run)[0]) if p.before and p.after
@@ -33,7 +33,7 @@ def compare_counters(case: Case) -> Said:
 
 
 def compare_conditions(case: Case) -> Said:
-    """Another device, another profiler or throttling, any of which can pass for a change in the program."""
+    """Reports another device, another profiler or throttling, any of which can pass for a change in the program."""
     runs = before, after = baseline_of(case), case.run
     devices = [run.device.name if before.device.name and after.device.name else run.device.vendor for run in runs]
     if all(devices) and devices[0] != devices[1]:

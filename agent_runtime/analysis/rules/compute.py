@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from agent_runtime.analysis.contracts import Case, Finding
-from agent_runtime.analysis.digest import PRODUCTS, Chain, Digest, Kernel
+from agent_runtime.analysis.digest import MATMULS, Chain, Digest, Kernel
 from agent_runtime.analysis.knowledge import sheet, threshold
 from agent_runtime.analysis.rules.bounds import busy_pct, dram_bytes, flops_of, least_us, standing
 from agent_runtime.analysis.rules.hardware import Hardware, hardware_of, uses_matrix_units
@@ -29,7 +29,7 @@ ON_A_GPU = ("cuda", "hip")
 
 
 def roofline(case: Case) -> Said:
-    """Each hot kernel's rates against the device's peaks."""
+    """Reports each hot kernel's rates against the device's peaks."""
     hardware = hardware_of(case)
     kernels = notable(case, lambda kernel: kernel.kind not in ("collective", "transfer"))
     for kernel in kernels:
@@ -69,7 +69,7 @@ def _against_the_roof(kernel: Kernel, hardware: Hardware) -> Finding:
         spared = ", so caches or algebra spare it work" if reached > 1.05 else ""
         told.append(f"{percent(reached)} of the roofline{spared}")
     if reached is not None and reached < threshold("saturated_pct") / 100:
-        change = "tune_product" if kernel.kind in PRODUCTS else "tune_streaming"
+        change = "tune_product" if kernel.kind in MATMULS else "tune_streaming"
         saves = 1 - reached / threshold("attainable")
     elif bound == "bandwidth" and kernel.dtype == "float32":
         change, saves = "fewer_bytes", 0.5
@@ -90,16 +90,16 @@ def _use_of_matrix_units(kernel: Kernel, hardware: Hardware) -> tuple[bool, str]
 
 
 def matrix_units(case: Case) -> Said:
-    """Whether the products run on tensor or matrix cores. Like ones are taken together, as a model has many."""
+    """Reports whether matmuls run on tensor or matrix cores. Similar ones are reported together."""
     hardware, alike = hardware_of(case), defaultdict[tuple[bool, str] | None, list[Kernel]](list)
     for kernel in case.run.kernels:
-        if kernel.kind in PRODUCTS or kernel.counters.get("matrix_pct"):
+        if kernel.kind in MATMULS or kernel.counters.get("matrix_pct"):
             alike[_use_of_matrix_units(kernel, hardware)].append(kernel)
     least_us = threshold("worth_a_word") * case.run.kernels_us
     worthy = {use: some for use, some in alike.items() if sum(kernel.total_us for kernel in some) >= least_us}
     for use, kernels in list(worthy.items())[:MOST_KERNELS]:
         if use:
-            yield _products(kernels, hardware, *use)
+            yield _matmuls(kernels, hardware, *use)
     if used := marks(case, "matrix_unit"):
         yield from in_source(used, "matrix units", "it uses matrix units")
     else:
@@ -110,7 +110,7 @@ def matrix_units(case: Case) -> Said:
         yield lack(case, "matrix units", what, remedy)
 
 
-def _products(kernels: list[Kernel], hardware: Hardware, is_using: bool, told: str) -> Finding:
+def _matmuls(kernels: list[Kernel], hardware: Hardware, is_using: bool, told: str) -> Finding:
     gaining = [k for k in kernels if not is_using and standing(k, hardware).bound in ("gemm", "latency")]
     found = about(kernels[0], "matrix units", told, matrix_pct=kernels[0].counters.get("matrix_pct"))
     time_us = sum(kernel.total_us for kernel in kernels)
@@ -122,7 +122,7 @@ def _products(kernels: list[Kernel], hardware: Hardware, is_using: bool, told: s
 
 
 def fusion(case: Case) -> Said:
-    """Kernels that could be one, and attention that is written out."""
+    """Reports kernels that could be one, and attention that is written out."""
     run, line = case.run, case.run.timeline
     least_us = threshold("worth_a_word") * run.kernels_us
     for chain in [chain for chain in line.attention if chain.total_us >= least_us][:MOST_CHAINS] if line else ():
@@ -141,7 +141,7 @@ def fusion(case: Case) -> Said:
 
 
 def _chain(run: Digest, chain: Chain, topic: str, wording: str, change: str) -> Finding:
-    """Each launch that goes takes its share of the short gaps with it."""
+    """Describes a chain. Each launch that fusion removes also removes its share of the short gaps."""
     assert run.timeline
     launches = sum(kernel.calls for kernel in run.kernels if kernel.kind != "overhead")
     gaps_us = run.timeline.short_gaps_us * max(chain.launches - chain.runs, 0) / max(launches, chain.launches, 1)
@@ -158,7 +158,7 @@ def _chain(run: Digest, chain: Chain, topic: str, wording: str, change: str) -> 
 
 
 def loop_pragmas(case: Case) -> Said:
-    """Innermost loops that have no pragma, each with one from the allow-list. Only if `advanced` is set."""
+    """Suggests a pragma from the allow-list for each innermost loop that has none, if `advanced` is set."""
     if not case.advanced:
         return
     allowed = sheet("source")["pragmas"]

@@ -1,4 +1,4 @@
-"""Two runs, kernel by kernel. A verdict needs a change that the noise in the files cannot account for."""
+"""Compares two runs kernel by kernel. A verdict needs a change that the noise cannot account for."""
 
 import math
 import statistics
@@ -34,7 +34,7 @@ def baseline_of(case: Case) -> Digest:
 
 
 def compare_kernels(case: Case) -> Comparison:
-    """Each kernel as improved, regressed or neutral, and the run by their balance."""
+    """Judges each kernel as improved, regressed or neutral, and the run by their balance."""
     before, after = baseline_of(case), case.run
     if not (before.kernels_us and after.kernels_us):
         side = "the later run" if before.kernels_us else "the baseline"
@@ -77,7 +77,7 @@ class _Judge:
         self.has_drifted = not self.drift.is_in_step and _has_moved(self.drift)
 
     def row(self, pair: Pair) -> KernelDiff | None:
-        """None for one too small to matter."""
+        """Judges one pair, or returns None if it is too small to matter."""
         totals = [
             kernel.total_us * scale if kernel else 0 for kernel, scale in ((pair.before, 1), (pair.after, pair.scale))
         ]
@@ -96,7 +96,7 @@ class _Judge:
         return _row(pair, pair.totals_us(0.5), verdict, _work(pair))
 
     def waits_row(self, waits: Pair, rows: Sequence[KernelDiff]) -> KernelDiff | None:
-        """The host sets them even beside a GPU, so they are judged like a CPU's operator, and only if they matter."""
+        """Judges the gaps between kernels, if they matter. The host causes them, even beside a GPU."""
         before_us, after_us = waits.totals_us(self.usual)
         if abs(after_us - before_us) < threshold("least_wait_share") * self.whole_us:
             return None
@@ -118,7 +118,7 @@ class _Judge:
         return self._direction([pair.ratio(0.5)], self.least) if is_apart else "neutral"
 
     def _by_means(self, pair: Pair, before: Kernel, after: Kernel) -> KernelDiff:
-        """Quartiles miss a change in only some of the calls."""
+        """Compares the means, since quartiles miss a change in only some of the calls."""
         (earlier, earlier_error), (later, later_error) = _mean_us(before), _mean_us(after)
         totals = (earlier * before.calls, later * after.calls * pair.scale)
         is_sure = abs(later - earlier) > STANDARD_ERRORS * math.hypot(earlier_error, later_error)
@@ -128,7 +128,7 @@ class _Judge:
         return _row(pair, totals, verdict, _work(pair) or "in only some of its calls")
 
     def _on_a_cpu(self, pair: Pair) -> Direction:
-        """Calls and shapes are exact, so if the work has changed, time need only agree. Alone, it must stand out."""
+        """Judges a CPU's operator. If its work has changed, the time need only agree; otherwise it must stand out."""
         drift, ratios = drift_of(self.pairs, but=pair), [pair.ratio(q) for q in UNDISTURBED]
         work, views = pair.calls_ratio * pair.size_ratio, [*ratios, *(ratio / drift.factor for ratio in ratios)]
         noise = _noise(pair)
@@ -158,14 +158,14 @@ def _too_noisy(pairs: Sequence[Pair]) -> str:
 
 
 def _mean_us(kernel: Kernel) -> tuple[float, float]:
-    """Without its slowest and fastest call, and with its standard error."""
+    """Returns the mean without the slowest and the fastest call, and its standard error."""
     if not kernel.times or len(inner := kernel.times.quantiles_us[1:-1]) < 2:
         return kernel.typical_us, math.inf
     return statistics.fmean(inner), statistics.stdev(inner) / math.sqrt(kernel.times.repeats or 1)
 
 
 def _work(pair: Pair) -> str:
-    """What has changed other than its time."""
+    """Returns what has changed other than its time."""
     assert pair.before and pair.after
     told = [f"was {label_of(pair.before.name)}"] if pair.before.name != pair.after.name else []
     if not math.isclose(pair.calls_ratio, 1, rel_tol=SAME_COUNT):

@@ -1,11 +1,11 @@
-"""A device's peaks: as the user gave them, as the file measured them, or from the table of products."""
+"""Finds a device's peak rates: as the user gave them, as the file measured them, or from the table of devices."""
 
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from agent_runtime.analysis.contracts import Case
-from agent_runtime.analysis.digest import PRODUCTS, Kernel
+from agent_runtime.analysis.digest import MATMULS, Kernel
 from agent_runtime.analysis.knowledge import sheet
 from agent_runtime.errors import InputError
 
@@ -21,10 +21,10 @@ class Hardware:
     link_bytes_per_s: float | None
     host_bytes_per_s: float | None
     any_flops_per_s: float | None
-    """One that was given or measured, which stands for every type."""
+    """A peak that was given or measured, which is used for every dtype."""
     product: dict[str, Any]
     limits: dict[str, int] | None
-    """Of one multiprocessor."""
+    """The resource limits of one multiprocessor."""
 
     @property
     def is_cpu(self) -> bool:
@@ -33,14 +33,14 @@ class Hardware:
     def flops_per_s(self, kernel: Kernel) -> float | None:
         if self.any_flops_per_s:
             return self.any_flops_per_s
-        unit = _UNITS.get(kernel.dtype, kernel.dtype) if kernel.kind in PRODUCTS and kernel.dtype else "float32"
+        unit = _UNITS.get(kernel.dtype, kernel.dtype) if kernel.kind in MATMULS and kernel.dtype else "float32"
         if unit == "float32" and self.vendor == "nvidia" and uses_matrix_units(kernel):
             unit = "tf32"
         return self.product[unit] * 1e12 if unit in self.product else None
 
 
 def uses_matrix_units(kernel: Kernel) -> bool | None:
-    """By its name. None if that does not tell."""
+    """Judges by the kernel's name, and returns None if that does not tell."""
     for table, answer in (("matrix_units", True), ("vector_units", False)):
         if re.search("|".join(sheet("operators")[table]), kernel.name, re.IGNORECASE):
             return answer

@@ -1,4 +1,4 @@
-"""The latency specialist's tools, but for throttling."""
+"""The latency specialist's tools. That for throttling has a file of its own."""
 
 import re
 from collections import defaultdict
@@ -24,7 +24,7 @@ MOST_COLLECTIVES = 4
 
 
 def launch_overhead(case: Case) -> Said:
-    """What starting the kernels costs, beside what they do."""
+    """Reports what starting the kernels costs, beside what they do."""
     run, line = case.run, case.run.timeline
     yield from in_source(marks(case, "host_sync"), "launch overhead", "the host waits for the device", "avoid_syncs")
     if not line:
@@ -74,7 +74,7 @@ def _launches(case: Case, line: Timeline) -> Said:
 
 
 def gaps(case: Case) -> Said:
-    """The time in which nothing ran, and what the host did in the longest of it."""
+    """Reports the time in which nothing ran, and what the host did in the longest of it."""
     if not (line := case.run.timeline):
         yield lack(case, "gaps", "when each kernel started", "timeline")
         return
@@ -96,7 +96,7 @@ def gaps(case: Case) -> Said:
 
 
 def critical_path(case: Case) -> Said:
-    """The chain of work that sets the run's length. Speeding up anything else gains nothing."""
+    """Reports the chain of work that sets the run's length. Speeding up anything else gains nothing."""
     run, line = case.run, case.run.timeline
     if not line:
         yield lack(case, "critical path", "when each kernel started", "timeline")
@@ -117,7 +117,7 @@ def critical_path(case: Case) -> Said:
 
 
 def bus_bytes(kernel: Kernel) -> float | None:
-    """What one rank's links carry in one call, so that every collective can be held to the same peak."""
+    """Returns what one rank's links carry in one call, so that every collective can be held to the same peak."""
     rules = sheet("operators")["collectives"].items()
     rule = next(rule for sign, rule in rules if re.search(sign, f"{kernel.shapes} {kernel.name}", re.IGNORECASE))
     if not kernel.bytes or (rule["spread"] and kernel.ranks < 2):
@@ -126,7 +126,7 @@ def bus_bytes(kernel: Kernel) -> float | None:
 
 
 def collectives(case: Case) -> Said:
-    """Bus bandwidth against the links' peak, and how much communication is not hidden."""
+    """Reports bus bandwidth against the links' peak, and how much communication is not hidden."""
     run, line, peak = case.run, case.run.timeline, hardware_of(case).link_bytes_per_s
     if not (found := [kernel for kernel in run.kernels if kernel.kind == "collective" and kernel.total_us]):
         return

@@ -21,13 +21,13 @@ from agent_runtime.analysis.rules.wording import (
 from agent_runtime.units import counted, show_bytes
 
 WIDEST_SECTORS = 16
-"""In a warp's coalesced request, at 16 bytes a thread."""
+"""The sectors in a warp's coalesced request, at 16 bytes a thread."""
 REFETCHED = 2
 _LEVELS = {"L1": ("l1_pct", "l1_bytes"), "shared memory": ("shared_pct", ""), "L2": ("l2_pct", "l2_bytes")}
 
 
 def level_bandwidth(case: Case) -> Said:
-    """The rate at each level of memory, and over the link to the host."""
+    """Reports the rate at each level of memory, and over the link to the host."""
     hardware, is_counted = hardware_of(case), False
     for kernel in notable(case, lambda kernel: kernel.kind not in ("collective", "transfer")):
         if (found := _levels(kernel, hardware)).figures:
@@ -66,7 +66,7 @@ def _levels(kernel: Kernel, hardware: Hardware) -> Finding:
 
 
 def misses(case: Case) -> Said:
-    """Hit rates, operands that are fetched more than once, and sectors that are fetched for nothing."""
+    """Reports hit rates, operands that are fetched more than once, and sectors that are fetched for nothing."""
     hardware, has_rates = hardware_of(case), False
     for kernel in notable(case):
         counters, is_moving = kernel.counters, standing(kernel, hardware).bound in ("bandwidth", "latency")
@@ -92,7 +92,7 @@ def misses(case: Case) -> Said:
 
 
 def _until_the_next_limit(kernel: Kernel, hardware: Hardware, saves: float) -> float:
-    """The arithmetic, and the bytes that come from DRAM, take as long as before."""
+    """Caps a saving, since the arithmetic and the DRAM traffic take as long as before."""
     floor_pct = max(busy_pct(kernel, hardware)[0] or 0, kernel.counters.get("dram_pct", 0))
     return min(saves, 1 - floor_pct / 100)
 
@@ -115,7 +115,7 @@ def _coalescing(kernel: Kernel, hardware: Hardware) -> Said:
 
 
 def bank_conflicts(case: Case) -> Said:
-    """Accesses to shared memory that are replayed."""
+    """Reports accesses to shared memory that are replayed."""
     hardware, is_counted = hardware_of(case), False
     if hardware.is_cpu:
         return
@@ -147,7 +147,7 @@ def bank_conflicts(case: Case) -> Said:
 
 
 def paging(case: Case) -> Said:
-    """Migrated pages, pageable copies, translation misses, and memory that is mapped again and again."""
+    """Reports migrated pages, pageable copies, translation misses, and memory that is mapped again and again."""
     run, line = case.run, case.run.timeline
     for sign, told, change, saves in (
         (r"unified|managed|page.?(fault|migrat)", "Pages migrate", "resident", 1.0),

@@ -1,4 +1,4 @@
-"""Verdicts and comparisons as a short story. Nothing here can change a verdict."""
+"""Tells verdicts and comparisons in a few sentences. Nothing here can change a verdict."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ MOST_REMARKS = 12
 
 
 def narrate_verdicts(case: Case) -> Narration:
-    """What the gates found, on what evidence, and what to do next. Of several verdicts, the worst is the answer."""
+    """Reports what the gates found, on what evidence, and what to do next. The worst verdict is the answer."""
     judged = case.run.judged
     if not judged:
         advice = "give a receipt, the output of `fusewright verify --json`, or a baseline to compare with"
@@ -27,7 +27,7 @@ def narrate_verdicts(case: Case) -> Narration:
 
 
 def with_comparison(told: Narration | None, comparison: Comparison) -> Narration:
-    """A kernel that is wrong stays wrong, however fast it has become."""
+    """Adds a comparison to the narration. A kernel that is wrong stays wrong, however fast it has become."""
     if told and told.verdict != "accepted":
         return told.model_copy(update={"comparison": comparison, "story": (*told.story, comparison.summary)})
     story = (told.summary, *told.story) if told else ()

@@ -1,4 +1,4 @@
-"""How many of a multiprocessor's warps a kernel keeps resident, and what its registers cost it."""
+"""Reports how many warps a kernel keeps resident on a multiprocessor, and its register pressure."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ REGISTER_FILES, REGISTER_GRAIN = 4, 8
 
 
 def possible(counters: Mapping[str, float], limits: Mapping[str, int] | None) -> tuple[float, str] | None:
-    """The occupancy in percent that a launch allows, and what limits it."""
+    """Returns the occupancy in percent that a launch allows, and what limits it."""
     if not (limits and counters.get("threads") and counters.get("registers")):
         return None
     warps = math.ceil(counters["threads"] / limits["warp"])
@@ -31,7 +31,7 @@ def possible(counters: Mapping[str, float], limits: Mapping[str, int] | None) ->
 
 
 def occupancy(case: Case) -> Said:
-    """Occupancy, grids too small for the device, and register pressure."""
+    """Reports occupancy, grids too small for the device, and register pressure."""
     hardware = hardware_of(case)
     if hardware.is_cpu:
         return
@@ -49,7 +49,7 @@ def occupancy(case: Case) -> Said:
 
 
 def _occupancy(kernel: Kernel, hardware: Hardware) -> Said:
-    """Low occupancy is a fault only where nothing is saturated: a good product runs on a few warps."""
+    """Low occupancy is a fault only where nothing is saturated: a good matmul runs on a few warps."""
     counters, bound = kernel.counters, standing(kernel, hardware).bound
     most, limit = possible(counters, hardware.limits) or (None, "")
     most, achieved = counters.get("possible_occupancy_pct", most), counters.get("occupancy_pct")

@@ -1,4 +1,4 @@
-"""The kernels of two runs side by side, and how much of their difference is the machine's."""
+"""Pairs the kernels of two runs, and estimates how much of their difference the machine caused."""
 
 import math
 import statistics
@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from agent_runtime.analysis.digest import PRODUCTS, Digest, Kernel
+from agent_runtime.analysis.digest import MATMULS, Digest, Kernel
 from agent_runtime.analysis.knowledge import threshold
 from agent_runtime.analysis.readers.times import pooled
 
 WAITS = "(time between kernels)"
 SAME_COUNT, LEAST_CONTROLS = 0.02, 3
 UNDISTURBED = (0, 0.1, 0.25)
-"""The quantiles of a CPU's calls that other work has touched least. It only ever adds time."""
+"""The quantiles of a CPU's calls that other work has disturbed least, since it only ever adds time."""
 
 
 def time_at(kernel: Kernel, quantile: float) -> float:
@@ -25,7 +25,7 @@ class Pair:
     before: Kernel | None
     after: Kernel | None
     scale: float
-    """Puts the later run's calls on as many steps as the baseline has."""
+    """The factor that scales the later run's calls to as many steps as the baseline has."""
 
     @property
     def either(self) -> Kernel:
@@ -45,7 +45,7 @@ class Pair:
 
     @property
     def unsteadiness(self) -> float:
-        """How far the ratios of its faster and its slower calls disagree. Slower code slows them all alike."""
+        """Returns how far the ratios of its faster and its slower calls disagree. Slower code slows them all alike."""
         ratios = [self.ratio(quantile) or 1 for quantile in (*UNDISTURBED, 0.5, 0.75)]
         return max(ratios) / min(ratios)
 
@@ -55,17 +55,17 @@ class Pair:
 
     @property
     def size_ratio(self) -> float:
-        """Of one call's work, where shapes give it."""
+        """Returns the ratio of one call's work in the two runs, where shapes give it."""
         sizes = [kernel and _size(kernel) for kernel in (self.before, self.after)]
         return sizes[1] / sizes[0] if sizes[0] and sizes[1] else 1
 
 
 def _size(kernel: Kernel) -> float | None:
-    return kernel.flops if kernel.kind in PRODUCTS and kernel.flops else kernel.bytes
+    return kernel.flops if kernel.kind in MATMULS and kernel.flops else kernel.bytes
 
 
 def scale_of(before: Digest, after: Digest) -> tuple[float, str]:
-    """With a note. Runs that mark no steps can only be told apart by their counts of calls."""
+    """Returns `Pair.scale` and a note. If the runs mark no steps, their counts of calls decide."""
     steps = [run.timeline.steps if run.timeline else 0 for run in (before, after)]
     if all(steps):
         return steps[0] / steps[1], f"The runs have {steps[0]} and {steps[1]} steps." if steps[0] != steps[1] else ""
@@ -91,7 +91,7 @@ def _calls_by_name(run: Digest) -> dict[str, int]:
 
 
 def pairs_of(before: Digest, after: Digest, scale: float) -> list[Pair]:
-    """If one kernel has gone and one of its kind has come, they are a pair: a rewrite, or a library's other choice."""
+    """Pairs the kernels. If one has gone and one of its kind has come, it was rewritten or replaced."""
     pairs = list(_by_name(before, after, scale))
     for kind in dict.fromkeys(pair.either.kind for pair in pairs):
         gone = [pair for pair in pairs if not pair.after and pair.either.kind == kind]
@@ -103,7 +103,7 @@ def pairs_of(before: Digest, after: Digest, scale: float) -> list[Pair]:
 
 
 def _by_name(before: Digest, after: Digest, scale: float) -> Iterator[Pair]:
-    """By name and shapes. A name's shapes whose calls differ are taken together, as one may have replaced another."""
+    """Pairs by name and shapes. Shapes whose calls differ are pooled, as one may have replaced another."""
     by_name = defaultdict[str, dict[str, tuple[list[Kernel], list[Kernel]]]](dict)
     for side, run in enumerate((before, after)):
         for kernel in run.kernels:
@@ -123,7 +123,7 @@ def _by_name(before: Digest, after: Digest, scale: float) -> Iterator[Pair]:
 
 
 def waits_of(before: Digest, after: Digest, scale: float) -> Pair | None:
-    """The gaps, as if they were one more kernel."""
+    """Returns the gaps, as if they were one more kernel."""
     sides = [
         Kernel(name=WAITS, calls=line.waits, total_us=line.short_gaps_us + line.long_gaps_us, times=line.wait_times)
         for line in (before.timeline, after.timeline)
@@ -150,7 +150,7 @@ class Drift:
 
     factor: float = 1
     scatter: float | None = None
-    """Their usual distance from that. None if there are too few to tell."""
+    """The median distance of their ratios from `factor`, or None if there are too few to tell."""
 
     @property
     def is_in_step(self) -> bool:

@@ -1,4 +1,4 @@
-"""Findings as changes, in order of what they would gain on the whole run."""
+"""Turns findings into changes, in order of what they would gain on the whole run."""
 
 from collections import defaultdict
 
@@ -9,7 +9,7 @@ MOST_SHARE, LEAST_SHARE, MOST_REASONS = 0.95, 0.01, 3
 
 
 def rank_changes(analysis: Analysis) -> Changes:
-    """By Amdahl's law. Those with no ground for a figure come last, and those that would gain under 1% are dropped."""
+    """Ranks by Amdahl's law. Changes with no estimate come last, and those that would gain under 1% are dropped."""
     by_change = defaultdict[str, list[Finding]](list)
     for finding in analysis.findings:
         if finding.change in sheet("changes"):

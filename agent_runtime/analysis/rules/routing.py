@@ -1,4 +1,4 @@
-"""The root's rules: which kind of question this is, and what to record next."""
+"""The root analyst's rules, which decide what kind of question was asked and what to record next."""
 
 import re
 from typing import get_args
@@ -16,7 +16,7 @@ class Question(Case):
 
 
 def route_by_rules(asked: Question) -> Routing:
-    """What was asked for, then the question's words, then what the files hold. No route if the words fit no rule."""
+    """Routes by the request, else the question's words, else the files. Words that fit no rule give no route."""
     if asked.route:
         return Routing(route=asked.route, routed_by="the request")
     if not asked.run.origins:
@@ -38,7 +38,7 @@ def route_by_files(case: Case) -> Routing:
 
 
 def what_to_collect(case: Case) -> Collecting:
-    """The commands that record what the input does not hold yet."""
+    """Returns the commands that record what the input does not hold yet."""
     run = case.run
     is_counted = any(name.endswith("_pct") for kernel in run.kernels for name in kernel.counters)
     wanted = (

@@ -1,4 +1,4 @@
-"""Whether heat or power held a GPU's clock down."""
+"""Decides whether heat or power held a GPU's clock down."""
 
 from agent_runtime.analysis.contracts import Case, Finding
 from agent_runtime.analysis.digest import Monitored
@@ -10,7 +10,7 @@ MOST_GPUS = 8
 
 
 def _causes(gpu: Monitored, vendor: str) -> list[tuple[str, str | None]]:
-    """In words, with the change for each. A log with no reasons can only suggest one."""
+    """Returns each cause in words, with its remedy. A log that records no reasons can only suggest one."""
     least, found = threshold("throttled_share"), list[tuple[str, str | None]]()
     is_slowed = _clock_lost(gpu) > 1 - threshold("slowed_clock")
     is_hot = (gpu.hottest_c or 0) >= sheet("thresholds")["hot_c"].get(vendor, 83)
@@ -38,7 +38,7 @@ def is_throttled(gpu: Monitored, vendor: str) -> bool:
 
 
 def throttling(case: Case) -> Said:
-    """From a log of nvidia-smi or amd-smi."""
+    """Reports throttling from a log of nvidia-smi or amd-smi."""
     run, vendor = case.run, case.run.device.vendor
     if not run.monitored and vendor != "cpu":
         yield lack(case, "throttling", "clocks, power and temperature", "monitor")

@@ -1,4 +1,4 @@
-"""What every tool needs to state a finding: which kernels deserve one, and figures in words."""
+"""Helps the tools to state findings: it picks the kernels that deserve one, and formats figures."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -38,7 +38,7 @@ def label_of(name: str) -> str:
 
 
 def notable(case: Case, wanted: Callable[[Kernel], object] = lambda _: True) -> list[Kernel]:
-    """The longest that do work. The bar is lower where none stands out, and those with no times all count."""
+    """Returns the longest kernels that do work. The bar is lower if none stands out, and untimed ones all count."""
     longest_us = max((kernel.total_us for kernel in case.run.kernels), default=0)
     least_us = min(threshold("worth_a_word") * case.run.kernels_us, longest_us / 4)
     working = (kernel for kernel in case.run.kernels if kernel.kind != "overhead" and wanted(kernel))
@@ -53,7 +53,7 @@ def about(
     saves: float | None = None,
     **figures: float | None,
 ) -> Finding:
-    """`saves` is a share of the kernel's time, of which only what is on the critical path counts."""
+    """Makes a finding about a kernel. `saves` is a share of its time on the critical path."""
     subject = label_of(kernel.name) + (f" [{kernel.shapes}]" if kernel.shapes else "")
     return Finding(
         topic=topic,
@@ -73,7 +73,7 @@ def marks(case: Case, what: str, *languages: str) -> list[tuple[Code, Mark]]:
 
 
 def in_source(found: list[tuple[Code, Mark]], topic: str, text: str, change: str | None = None) -> Said:
-    """One finding for all the lines that show the same thing."""
+    """Yields one finding for all the source lines that show the same thing."""
     if found:
         (code, mark), more = found[0], ", ".join(str(mark.line) for code, mark in found[1:6] if code is found[0][0])
         place = f"{code.name}, line {mark.line}" + (f" (also {more})" if more else "")

@@ -1,4 +1,4 @@
-"""Answering a person in words, which every agent that has a model can do."""
+"""Answers a person in words, which every agent that has an LLM can do."""
 
 from agent_runtime.contracts.conversation import Budget
 from agent_runtime.contracts.messages import Chat
@@ -13,7 +13,7 @@ MOST_CHARACTERS, MOST_TOKENS = 20_000, 60_000
 
 
 def budget_for(words: str, context: Context, kind: str) -> Budget:
-    """A small share of what a run may spend."""
+    """Returns a small share of what a run may spend."""
     if len(words) > MOST_CHARACTERS:
         raise TooLargeError(f"the text has {len(words):,} characters, and the limit is {MOST_CHARACTERS:,}")
     if not context.llms:

@@ -1,4 +1,4 @@
-"""How an agent puts one task to a model: the prompt, its skills, the budget, and what to do about a bad reply."""
+"""Puts one task of a built-in agent to an LLM: builds the prompt, offers skills, and has a bad reply corrected."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ from agent_runtime.contracts.conversation import Budget, Message, Request
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.core.context import Context
 from agent_runtime.core.loop.exchange import Exchange
-from agent_runtime.core.loop.readiness import why_no_model
+from agent_runtime.core.loop.readiness import why_no_llm
 from agent_runtime.core.replies import BadReplyError, clipped
 from agent_runtime.core.skills import READ_SKILL, Skill, SkillName, SkillText, load_skills, named_skill
 from agent_runtime.errors import ContextOverflowError, NoToolsError, ProviderError
@@ -24,15 +24,14 @@ class Consultation:
     context: Context
     budget: Budget
     skills: dict[str, Skill] = field(default_factory=dict)
-    """Those on offer."""
     loaded: list[str] = field(default_factory=list)
-    """Those of them that are in the prompt, or that the model has read."""
+    """The skills that are in the prompt, or that the LLM has read."""
     preamble: str = "always"
     """The file that comes before the agent's role."""
 
     def __post_init__(self) -> None:
         if not (llms := self.context.llms):
-            raise ProviderError(f"the {self.context.card.name} cannot go on, since {why_no_model()}")
+            raise ProviderError(f"the {self.context.card.name} cannot go on, since {why_no_llm()}")
         self._settings, self._exchange = llms, Exchange(self.context, llms, Meter(self.budget))
 
     def offering(self, stage: str, prepared: Prepared, chosen: Sequence[str] = ()) -> "Consultation":

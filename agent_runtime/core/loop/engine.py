@@ -47,7 +47,7 @@ def converse(
 
 @contextlib.contextmanager
 def _event_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """Not `asyncio.run`, which would hold Ctrl-C back until a blocking call had ended."""
+    """Replaces `asyncio.run`, which would hold Ctrl-C back until a blocking call had ended."""
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         try:
             yield loop
@@ -114,7 +114,7 @@ class _Workbench(StaticWorkbench):
             return await asyncio.wrap_future(aside(lambda: self._call(name, arguments)))
 
     def note_unmade(self, results: FunctionExecutionResultMessage) -> None:
-        """AutoGen itself answers a call that is not JSON, or names no tool."""
+        """Traces the calls that AutoGen answers itself, because they are not JSON or name no tool."""
         for result in results.content:
             if result.call_id not in self._made:
                 self._context.note("tool", ToolUse(tool=result.name[:100], duration_s=0, error=result.content[:300]))

@@ -29,7 +29,7 @@ def as_caller(context: Context) -> Caller:
 
 
 def _default_usd(context: Context) -> float | None:
-    """A user's agent may spend on a message what a run may on a problem. A built-in one is given an allowance."""
+    """A custom agent may spend on a message what a run may on a problem. A built-in one is given its budget."""
     if not context.toolkit:
         return None
     return context.llms.budget.usd if context.llms else DEFAULT_USD
@@ -41,13 +41,13 @@ def left_s(context: Context) -> float:
 
 
 def spent(context: Context, message_id: str) -> tuple[int, float]:
-    """Tokens and dollars, by that message's agent and its delegates, over all its deliveries."""
+    """Returns tokens and dollars, by that message's agent and its delegates, over all its deliveries."""
     charges = [json.loads(text) for text in context.dependencies.journal.all(f"spent:{message_id}").values()]
     return sum(tokens for tokens, _ in charges), round(sum(usd for _, usd in charges), 6)
 
 
 def left(context: Context) -> Budget:
-    """Read afresh for each call, since delegates who work side by side draw on the same account."""
+    """Returns what is left. It is read afresh for each call, since parallel delegates draw on the same account."""
     budget = Budget(seconds=left_s(context))
     for account in _accounts(context):
         tokens, usd = spent(context, account.id)

@@ -1,4 +1,4 @@
-"""Prompts: files that are loaded verbatim, and templates in which users' and models' text stays text."""
+"""Renders prompts. Files are loaded verbatim, and text from users and LLMs is never read as a template."""
 
 import functools
 import re
@@ -26,7 +26,7 @@ def render(task: str, **facts: Any) -> str:
 
 
 def render_own(name: str, read: Callable[[str], str], values: Mapping[str, Any]) -> str:
-    """A user's template, with our filters. `read` gives it, and any that it includes."""
+    """Renders a user's template with our filters. `read` returns its text, and that of any that it includes."""
     environment = _environment().overlay(loader=jinja2.FunctionLoader(read), cache_size=0)
     try:
         return environment.get_template(name).render(values).strip()
@@ -36,7 +36,7 @@ def render_own(name: str, read: Callable[[str], str], values: Mapping[str, Any])
 
 
 def fenced(text: str, language: str = "text", most: int | None = None) -> str:
-    """In a fence that nothing in `text` can close."""
+    """Wraps the text in a Markdown fence that nothing in it can close."""
     if most and len(text) > most:
         text = f"{text[:most]}\n[cut: {len(text):,} characters in all]"
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
@@ -44,7 +44,7 @@ def fenced(text: str, language: str = "text", most: int | None = None) -> str:
 
 
 def fact_sheet(machine: Machine) -> list[str]:
-    """That of its family, then the target's own."""
+    """Returns the facts about the target's family, and then those about the target itself."""
     sheets = yaml.safe_load((prompts_folder() / "knowledge" / "targets.yaml").read_text(encoding="utf-8"))
     aim = machine.aim
     return [*sheets.get("rocm" if aim.target.startswith("gfx") else aim.device, ()), *sheets.get(aim.target, ())]

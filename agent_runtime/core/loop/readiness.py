@@ -1,4 +1,4 @@
-"""Whether the agents have a model, found out before any work starts."""
+"""Finds out, before any work starts, whether the agents have an LLM."""
 
 import importlib.util
 import os
@@ -17,8 +17,8 @@ NO_LLM = (
 )
 
 
-def why_no_model() -> str:
-    """If a vendor's key is in the environment, this ends with the line that turns that vendor on."""
+def why_no_llm() -> str:
+    """Says why there is no LLM. If a vendor's key is set, this ends with the line that turns that vendor on."""
     seen = {
         vendor: variable
         for vendor in VENDORS
@@ -33,12 +33,12 @@ def why_no_model() -> str:
 
 
 def ready_llms(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> LlmSettings | str:
-    """Or why there are none."""
+    """Returns the checked settings, or the reason why there is no LLM."""
     settings = load_settings(flags, project)
     if not (settings.ladder or settings.replay):
         if flags:
-            raise InputError(f"options for models were given, but {why_no_model()}")
-        return why_no_model()
+            raise InputError(f"options for models were given, but {why_no_llm()}")
+        return why_no_llm()
     if missing := [name for name in NEEDS if not importlib.util.find_spec(name)]:
         raise UndecidedError(f"models need {', '.join(missing)}; install Fusewright with its [models] extra")
     if settings.replay and not Path(settings.replay).expanduser().is_dir():

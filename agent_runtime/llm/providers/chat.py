@@ -1,4 +1,4 @@
-"""Chat Completions, which Ollama, vLLM and llama.cpp speak."""
+"""The client for Chat Completions, which Ollama, vLLM and llama.cpp speak."""
 
 import json
 from collections.abc import Iterable
@@ -14,13 +14,12 @@ from agent_runtime.llm.providers.openai_sdk import OpenAiClient, usage_of
 from agent_runtime.llm.providers.provider import OnText
 
 _REASONING = ("reasoning_content", "reasoning")
-"""Servers differ in what they call it."""
 
 
 class Chat(OpenAiClient):
-    def complete(self, request: Request, model: str, timeout_s: float, on_text: OnText) -> Reply:
+    def complete(self, request: Request, llm: str, timeout_s: float, on_text: OnText) -> Reply:
         arguments: dict[str, Any] = {
-            "model": model,
+            "model": llm,
             "messages": chat_messages(request),
             "max_tokens": request.max_output_tokens,
             "timeout": timeout_s,

@@ -1,4 +1,4 @@
-"""A request in the terms of Chat Completions, which local servers and users' own callbacks take."""
+"""Converts a request to the format of Chat Completions, which local servers and users' callbacks take."""
 
 from typing import Any
 

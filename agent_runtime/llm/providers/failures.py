@@ -1,4 +1,4 @@
-"""Why a provider did not answer, which decides whether to wait, move on or stop."""
+"""Classifies why a provider did not answer, which decides whether to retry, move on or stop."""
 
 import contextlib
 import re
@@ -16,11 +16,10 @@ Kind = Literal[
     "bad request",
     "no reply",
 ]
-PASSING: tuple[Kind, ...] = ("rate limit", "outage", "cut off")
+TRANSIENT: tuple[Kind, ...] = ("rate limit", "outage", "cut off")
 _QUOTA = re.compile(r"insufficient_quota|billing_(error|hard_limit|not_active)|credit balance|usage limits?\b", re.I)
 _OVERFLOW = re.compile(r"context[_ ](length|size|window)|prompt is too long|request_too_large|maximum context", re.I)
 _NO_TOOLS = re.compile(r"not support tools|tools? (param|choice) requires|tool_choice.*requires|enable-auto-tool", re.I)
-"""As Ollama, llama.cpp and vLLM say it."""
 
 
 class CallError(Exception):
@@ -50,7 +49,7 @@ def failure_of(status: int | None, body: Any, headers: Mapping[str, str] | None 
 
 @contextlib.contextmanager
 def translated(sdk: Any) -> Iterator[None]:
-    """Both SDKs name their errors alike. Neither checks what a server sends."""
+    """Turns an SDK's errors into `CallError`. Both SDKs name theirs alike, and neither checks what a server sends."""
     import httpx2
 
     try:

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""The client for Anthropic's Messages API."""
 
 import json
 from typing import Any, Literal
@@ -27,13 +27,13 @@ class Messages:
         if not provider.is_vendors_own(name, "anthropic"):
             self._sdk._custom_headers = {}  # The SDK has no option that keeps ANTHROPIC_CUSTOM_HEADERS out.
 
-    def default_model(self) -> str:
+    def default_llm(self) -> str:
         with translated(anthropic):
             return self._sdk.models.list(timeout=30).data[0].id
 
-    def complete(self, request: Request, model: str, timeout_s: float, on_text: OnText) -> Reply:
+    def complete(self, request: Request, llm: str, timeout_s: float, on_text: OnText) -> Reply:
         arguments: dict[str, Any] = {
-            "model": model,
+            "model": llm,
             "max_tokens": request.max_output_tokens,
             # One mark after what every call of an agent shares, and one that follows the conversation.
             "system": [{"type": "text", "text": request.system, "cache_control": _CACHED}],

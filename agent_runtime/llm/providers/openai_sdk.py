@@ -1,4 +1,4 @@
-"""What OpenAI's two protocols share."""
+"""What the clients for OpenAI's two protocols share."""
 
 from typing import Any
 
@@ -23,13 +23,13 @@ class OpenAiClient:
             self.sdk._custom_headers = {}
             self.sdk.organization = self.sdk.project = None
 
-    def default_model(self) -> str:
+    def default_llm(self) -> str:
         with translated(openai):
             return self.sdk.models.list(timeout=30).data[0].id
 
 
 def usage_of(input_tokens: int, details: Any, output_tokens: int) -> Usage:
-    """Here `input_tokens` includes the cached ones."""
+    """Converts OpenAI's counts, in which `input_tokens` includes the cached ones."""
     read, written = (getattr(details, name, 0) or 0 for name in ("cached_tokens", "cache_write_tokens"))
     return Usage(
         input_tokens=max(input_tokens - read - written, 0),

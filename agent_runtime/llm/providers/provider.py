@@ -1,4 +1,4 @@
-"""What a provider's client does, and the one place where a protocol's name becomes one."""
+"""The interface of a provider's client, and the function that makes the client for a protocol."""
 
 import importlib
 from collections.abc import Callable
@@ -14,14 +14,14 @@ _CLIENTS = {"messages": "Messages", "responses": "Responses", "chat": "Chat", "r
 
 
 class Client(Protocol):
-    def default_model(self) -> str: ...
+    def default_llm(self) -> str: ...
 
-    def complete(self, request: Request, model: str, timeout_s: float, on_text: OnText) -> Reply:
-        """One try. Raises `CallError`, also for a reply that did not reach its end."""
+    def complete(self, request: Request, llm: str, timeout_s: float, on_text: OnText) -> Reply:
+        """Makes one try. Raises `CallError`, also for a reply that did not reach its end."""
 
 
 def connect(name: str, provider: Provider) -> Client:
-    """Imported only now, since each SDK takes tens of megabytes."""
+    """Makes the provider's client. Its SDK is imported only now, since each takes tens of megabytes."""
     with needing("models"):
         module = importlib.import_module(f"agent_runtime.llm.providers.{provider.protocol}")
     client: Client = getattr(module, _CLIENTS[provider.protocol])(name, provider)

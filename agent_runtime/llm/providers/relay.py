@@ -1,4 +1,4 @@
-"""A folder in place of a model: each request is a file, and a person or a coding agent writes the reply beside it."""
+"""A folder in place of an LLM: each request is a file, and a person or a coding agent writes the reply beside it."""
 
 import json
 import re
@@ -21,10 +21,10 @@ class Relay:
     def __init__(self, name: str, provider: Provider) -> None:
         self.folder = Path(provider.folder or "").expanduser()
 
-    def default_model(self) -> str:
+    def default_llm(self) -> str:
         return "relay"
 
-    def complete(self, request: Request, model: str, timeout_s: float, on_text: OnText) -> Reply:
+    def complete(self, request: Request, llm: str, timeout_s: float, on_text: OnText) -> Reply:
         stem, deadline = file_stem(request.step), time.monotonic() + timeout_s
         asked, answer = (self.folder / f"{stem}.{kind}.md" for kind in ("request", "reply"))
         page = _page(request, answer.name)
@@ -47,7 +47,7 @@ class Relay:
 
 
 def _settled_text(path: Path) -> str:
-    """Nothing until the file has stopped changing, as it may be written in pieces."""
+    """Returns the file's text once it has stopped changing, as it may be written in pieces."""
     try:
         before = path.read_bytes()
         time.sleep(SETTLE_S)

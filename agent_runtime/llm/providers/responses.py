@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, with nothing stored on its side."""
+"""The client for OpenAI's Responses API. It asks OpenAI to store nothing."""
 
 import hashlib
 from typing import Any
@@ -15,9 +15,9 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class Responses(OpenAiClient):
-    def complete(self, request: Request, model: str, timeout_s: float, on_text: OnText) -> Reply:
+    def complete(self, request: Request, llm: str, timeout_s: float, on_text: OnText) -> Reply:
         arguments: dict[str, Any] = {
-            "model": model,
+            "model": llm,
             "instructions": request.system,
             "input": [
                 item for message in request.messages for item in message.native.get(self.name) or _items(message)

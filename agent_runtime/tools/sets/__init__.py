@@ -12,7 +12,7 @@ SETS = ("files", "git", "http", "search", "memory", "team", "kernels", "code")
 
 @functools.cache
 def built_in_tools() -> dict[str, Tool[Any, Any]]:
-    """Imported only now, since most commands have no use for their schemas."""
+    """Returns every built-in tool. The sets are imported only now, since most commands have no use for them."""
     grouped = {name: importlib.import_module(f"{__name__}.{name}").TOOLS for name in SETS}
     grouped["runner"] = RUNNER_JOBS.values()
     return {tool.name: replace(tool, group=group, file="") for group, tools in grouped.items() for tool in tools}

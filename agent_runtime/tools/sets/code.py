@@ -1,4 +1,4 @@
-"""Code mode: a model's program runs in Monty, which has no files, network or imports of ours, and calls its tools."""
+"""Code mode: an LLM's program runs in Monty, which has no files, network or imports of ours, and calls its tools."""
 
 import asyncio
 import json

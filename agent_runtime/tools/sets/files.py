@@ -1,4 +1,4 @@
-"""Files in the workspace."""
+"""Tools that read and write files in the workspace."""
 
 import os
 from dataclasses import replace

@@ -185,14 +185,14 @@ def _current(git: Repository) -> str:
 
 
 def _remote(git: Repository, name: str) -> str:
-    """Git would take any other name for a path."""
+    """Checks that the remote exists, since git would take any other name for a path."""
     if name not in (known := git.run("remote").split()):
         raise ToolError(f"there is no remote {name}; there are: {', '.join(known) or 'none'}")
     return name
 
 
 def _meanings(git: Repository, name: str) -> list[str]:
-    """To `checkout`, a name is a local branch before it is a tag, and at last a remote's branch."""
+    """Returns what `checkout` would take the name for: a local branch, else a tag, else a remote's branch."""
     for revision in (f"refs/heads/{name}", name):
         if found := git.tried("rev-parse", "--verify", "--quiet", revision):
             return found.split()[-1:]

@@ -1,4 +1,4 @@
-"""Requests to the hosts that a card allows."""
+"""Tools that send requests to the hosts that a card allows."""
 
 import json as json_text
 from collections.abc import Mapping

@@ -1,7 +1,7 @@
 """The kernel agents one by one, and the whole workflow.
 
-Graphs and kernels are too long for a model to copy, and a copy would not be what was verified. So each result stays
-in the journal, and the model passes its id on.
+Graphs and kernels are too long for an LLM to copy, and a copy would not be what was verified. So each result stays in
+the journal, and the LLM passes its id on.
 """
 
 import math
@@ -28,8 +28,6 @@ ProblemText = Annotated[str, Field(description="The text of a Python file with `
 
 
 class _Work(Contract):
-    """How far one line of work has come."""
-
     plan: Plan | None = None
     design: Design | None = None
     source: str | None = None

@@ -1,4 +1,4 @@
-"""Notes, for a model to keep and to look up."""
+"""Tools that keep notes and look them up."""
 
 from typing import Annotated
 

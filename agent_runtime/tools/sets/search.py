@@ -51,7 +51,7 @@ def web_search(
 
 
 def _bare(text: str | None) -> str:
-    """Brave marks the words that matched."""
+    """Removes the HTML with which Brave marks the words that matched."""
     return html.unescape(re.sub("</?strong>", "", text or ""))
 
 

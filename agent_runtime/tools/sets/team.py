@@ -1,4 +1,4 @@
-"""Finding teammates, and asking them."""
+"""Tools that find teammates and delegate to them."""
 
 from typing import Any
 

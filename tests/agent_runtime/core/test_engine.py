@@ -33,8 +33,8 @@ def talk(*providers, double=lambda n: Number(value=2 * n.value), most_turns=8, *
     message = Envelope(trace_id="t", sender="user", recipient="a", payload_type="chat", payload={})
     context = Context(card, message, {"double": double, "erase": double}, events.append)
     opening = Request(step="s", system="Count.", messages=(Message(role="user", text="Twice 21?"),))
-    ladder = ProviderFallback(load_settings({"ladder": providers, **flags}))
-    return converse(context, ladder, opening, (DOUBLE, ERASE), most_turns), events
+    fallback = ProviderFallback(load_settings({"ladder": providers, **flags}))
+    return converse(context, fallback, opening, (DOUBLE, ERASE), most_turns), events
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

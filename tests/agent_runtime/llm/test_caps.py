@@ -17,7 +17,7 @@ from agent_runtime.llm.settings import VENDORS, load_settings
 from fusewright.model.kernel_makers import Here, OnFleet, Order
 from orchestrator.storage.record import Record
 from orchestrator.workflow.drivers import in_process
-from tests.agent_runtime.llm.test_fallback import ASK, ladder_of
+from tests.agent_runtime.llm.test_fallback import ASK, providers_of
 from tests.support.generating import problem
 from tests.support.model_server import CACHED, FRESH, WRITTEN, Fail, Say
 from tests.support.searching import FAST, RUNNING_MAX, SLOW, block, by_sleeps, code, remember_jobs, team
@@ -92,14 +92,14 @@ def test_settings_override_the_listed_price_and_a_cache_write_costs_more_than_in
 
 def test_a_listed_price_limits_the_answer_and_an_unpriced_model_keeps_its_token_cap(models):
     models.answer = lambda _: Say("Yes.")
-    ladder, uses, _ = ladder_of("anthropic", budget=Budget(usd=0.015), model="claude-sonnet-4-5")
-    ladder.complete(ASK)
+    fallback, uses, _ = providers_of("anthropic", budget=Budget(usd=0.015), model="claude-sonnet-4-5")
+    fallback.complete(ASK)
     assert 980 < models.seen[0]["max_tokens"] < 1000
     assert uses[0].cost_usd == pytest.approx((3 * FRESH + 0.3 * CACHED + 15 * WRITTEN) / MILLION)
-    ladder, uses, _ = ladder_of("local", budget=Budget(tokens=350, usd=1e-9))
-    ladder.complete(ASK)
+    fallback, uses, _ = providers_of("local", budget=Budget(tokens=350, usd=1e-9))
+    fallback.complete(ASK)
     with pytest.raises(BudgetError, match="token"):
-        ladder.complete(ASK)
+        fallback.complete(ASK)
     assert [use.cost_usd for use in uses] == [None]
 
 

@@ -1,4 +1,4 @@
-"""The real SDKs against a loopback server: good replies, bad ones, the ladder, budgets and recordings."""
+"""The real SDKs against a loopback server: good replies, bad ones, provider fallback, budgets and recordings."""
 
 import json
 import threading
@@ -19,18 +19,18 @@ ASK = Request(step="0.planner", system="Be brief.", messages=(Message(role="user
 each_provider = pytest.mark.parametrize("provider", PROVIDERS)
 
 
-def ladder_of(*providers, budget=None, **flags):
+def providers_of(*providers, budget=None, **flags):
     uses, pieces, settings = [], [], load_settings({"ladder": providers or None, **flags})
-    ladder = ProviderFallback(settings, Meter(budget), uses.append, pieces.append)
-    return ladder, uses, pieces
+    fallback = ProviderFallback(settings, Meter(budget), uses.append, pieces.append)
+    return fallback, uses, pieces
 
 
 @each_provider
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_reads_the_same_in_every_protocol(models, provider, stream):
     models.script += [Say("The answer.", "Thinking.", (("add", '{"a": 1}'), ("add", '{"a": 2}')))]
-    ladder, uses, pieces = ladder_of(provider, stream=stream)
-    reply = ladder.complete(ASK)
+    fallback, uses, pieces = providers_of(provider, stream=stream)
+    reply = fallback.complete(ASK)
     assert (reply.text, reply.reasoning, reply.stop, reply.provider) == ("The answer.", "Thinking.", "done", provider)
     assert [(call.name, json.loads(call.arguments)["a"]) for call in reply.tool_calls] == [("add", 1), ("add", 2)]
     assert [use.usage for use in uses] == [Usage(input_tokens=FRESH, cache_read_tokens=CACHED, output_tokens=WRITTEN)]
@@ -42,7 +42,7 @@ def test_a_reply_reads_the_same_in_every_protocol(models, provider, stream):
 @pytest.mark.parametrize("stop", ["length", "refusal"])
 def test_a_reply_that_stopped_short_says_why(models, provider, stream, stop):
     models.script += [Say("I", stop=stop)]
-    assert ladder_of(provider, stream=stream)[0].complete(ASK).stop == stop
+    assert providers_of(provider, stream=stream)[0].complete(ASK).stop == stop
 
 
 @each_provider
@@ -59,8 +59,8 @@ def test_a_reply_that_stopped_short_says_why(models, provider, stream, stop):
 )
 def test_a_passing_failure_is_never_an_answer_and_is_tried_again(models, provider, bad, kind):
     models.script += [bad, Say("Whole.")]
-    ladder, uses, _ = ladder_of(provider, stream=True)
-    assert ladder.complete(ASK).text == "Whole."
+    fallback, uses, _ = providers_of(provider, stream=True)
+    assert fallback.complete(ASK).text == "Whole."
     assert [use.error and use.error.partition(":")[0] for use in uses] == [kind, None]
     assert (uses[0].usage.total_tokens > 0) == (kind == "cut off")
 
@@ -70,14 +70,14 @@ def test_a_passing_failure_is_never_an_answer_and_is_tried_again(models, provide
 def test_what_is_not_a_reply_is_a_failure(models, provider, bad):
     models.script += [bad] * 3
     with pytest.raises(ProviderError, match=provider):
-        ladder_of(provider)[0].complete(ASK)
+        providers_of(provider)[0].complete(ASK)
     assert models.script == []
 
 
 def test_the_ladder_moves_on_after_outages_and_long_rate_limits(models):
     models.script += [*[Fail(503, "down")] * 3, Fail(429, {"message": "Wait"}, "3600"), Say("Here.")]
-    ladder, uses, _ = ladder_of()
-    assert (ladder.complete(ASK).model, [use.provider for use in uses]) == (
+    fallback, uses, _ = providers_of()
+    assert (fallback.complete(ASK).model, [use.provider for use in uses]) == (
         "served",
         ["anthropic"] * 2 + list(PROVIDERS),
     )
@@ -99,9 +99,9 @@ def test_the_ladder_moves_on_after_outages_and_long_rate_limits(models):
 @pytest.mark.parametrize("providers", [PROVIDERS, PROVIDERS[1:]], ids=PROVIDERS[:2])
 def test_a_lasting_failure_stops_the_ladder_and_shows_no_key(models, providers, bad, said, error):
     models.script += [bad]
-    ladder, uses, _ = ladder_of(*providers)
+    fallback, uses, _ = providers_of(*providers)
     with pytest.raises(error, match=said) as raised:
-        ladder.complete(ASK)
+        fallback.complete(ASK)
     shown = str(raised.value) + uses[0].model_dump_json()
     assert (len(models.seen), "secret" in shown, "sk-" in shown) == (1, False, False)
 
@@ -117,34 +117,34 @@ def test_a_lasting_failure_stops_the_ladder_and_shows_no_key(models, providers, 
 )
 def test_thoughts_in_the_text_are_kept_apart(models, said, text, reasoning):
     models.script += [Say(said)]
-    reply = ladder_of("local")[0].complete(ASK)
+    reply = providers_of("local")[0].complete(ASK)
     assert (reply.text, reply.reasoning) == (text, reasoning)
 
 
 def test_a_budget_limits_each_answer_and_refuses_the_call_that_it_cannot_pay_for(models):
     models.script += [Say("One."), Say("Two.")]
     prices = {"prices": {"claude-sonnet-5-6": {"input": 1000, "cache_write": 1000, "cache_read": 100, "output": 2000}}}
-    ladder, uses, _ = ladder_of("anthropic", budget=Budget(usd=0.7), **prices)
-    ladder.complete(ASK), ladder.complete(ASK)
+    fallback, uses, _ = providers_of("anthropic", budget=Budget(usd=0.7), **prices)
+    fallback.complete(ASK), fallback.complete(ASK)
     with pytest.raises(BudgetError, match="money"):
-        ladder.complete(ASK)
+        fallback.complete(ASK)
     assert uses[0].cost_usd == pytest.approx((1000 * FRESH + 100 * CACHED + 2000 * WRITTEN) / 1e6)
     assert 350 > models.seen[0]["max_tokens"] > models.seen[1]["max_tokens"]
     for budget, said in ((Budget(tokens=100), "token"), (Budget(seconds=0), "time"), (Budget(usd=0.001), "money")):
         with pytest.raises(BudgetError, match=said):
-            ladder_of("openai", budget=budget)[0].complete(ASK)
+            providers_of("openai", budget=budget)[0].complete(ASK)
     assert len(models.seen) == 2
 
 
 def test_a_recording_is_replayed_by_step_with_no_provider(models, monkeypatch):
     models.script += [Say("Kept.", "Why.")]
-    reply = ladder_of("openai", record="calls")[0].complete(ASK)
+    reply = providers_of("openai", record="calls")[0].complete(ASK)
     monkeypatch.delenv("OPENAI_API_KEY")
-    ladder, uses, _ = ladder_of("openai", replay="calls")
-    assert ladder.complete(ASK.model_copy(update={"system": "Reworded."})) == reply
+    fallback, uses, _ = providers_of("openai", replay="calls")
+    assert fallback.complete(ASK.model_copy(update={"system": "Reworded."})) == reply
     assert (len(models.seen), uses[0].cost_usd) == (1, 0)
     with pytest.raises(ProviderError, match="no reply for step other"):
-        ladder.complete(ASK.model_copy(update={"step": "other"}))
+        fallback.complete(ASK.model_copy(update={"step": "other"}))
 
 
 def test_the_relay_waits_for_a_reply_to_this_very_request(models):
@@ -159,15 +159,15 @@ def test_the_relay_waits_for_a_reply_to_this_very_request(models):
         answer.write_text('Sure.\r\n```tool add\r\n{"a": 1}\r\n```\r\n', encoding="utf-8-sig")
 
     threading.Thread(target=person, daemon=True).start()
-    ladder = ladder_of("relay", **{"providers.relay.folder": "box", "providers.relay.timeout_s": 30})[0]
-    for reply in (ladder.complete(request), ladder.complete(request)):
+    fallback = providers_of("relay", **{"providers.relay.folder": "box", "providers.relay.timeout_s": 30})[0]
+    for reply in (fallback.complete(request), fallback.complete(request)):
         assert (reply.text, [(c.name, c.arguments) for c in reply.tool_calls]) == ("Sure.", [("add", '{"a": 1}')])
     assert all(part in asked.read_text() for part in ("Be brief.", "Hello", "`add`: Adds."))
     answer.write_text("Sure.", encoding="utf-16")
     with pytest.raises(InputError, match="is not UTF-8"):
-        ladder.complete(request)
+        fallback.complete(request)
     with pytest.raises(ProviderError, match="nobody wrote"):
-        ladder_of("relay", **{"providers.relay.folder": "box", "providers.relay.timeout_s": 0.1})[0].complete(ASK)
+        providers_of("relay", **{"providers.relay.folder": "box", "providers.relay.timeout_s": 0.1})[0].complete(ASK)
 
 
 def test_flags_beat_the_environment_which_beats_the_project_and_then_the_user(models, monkeypatch, tmp_path):

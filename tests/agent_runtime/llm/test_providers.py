@@ -10,7 +10,7 @@ import fusewright
 from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.errors import InputError, ProviderError
 from agent_runtime.llm.settings import load_settings
-from tests.agent_runtime.llm.test_fallback import ASK, ladder_of
+from tests.agent_runtime.llm.test_fallback import ASK, providers_of
 from tests.support.generating import problem
 from tests.support.model_server import Fail, Say
 from tests.support.searching import by_sleeps, remember_jobs
@@ -83,7 +83,7 @@ def test_a_rate_limit_falls_back_to_no_provider_that_was_not_named(
     for name, value in variables.items():
         monkeypatch.setenv(name, value.format(url=keys.url))
     with pytest.raises(ProviderError, match="rate limit"):
-        ladder_of()[0].complete(ASK)
+        providers_of()[0].complete(ASK)
     assert {request["path"] for request in keys.seen} == {path}
 
 
@@ -92,9 +92,9 @@ def test_another_programs_broken_variables_do_not_matter_until_their_vendor_is_n
     monkeypatch.setenv("OPENAI_API_KEY", "pasted\u2026")
     keys.answer = lambda _: Fail(401, {"message": "No"})
     with pytest.raises(ProviderError, match="bad key"):
-        ladder_of("anthropic")[0].complete(ASK)
+        providers_of("anthropic")[0].complete(ASK)
     with pytest.raises(InputError, match="OPENAI_BASE_URL is wrong"):
-        ladder_of("openai")
+        providers_of("openai")
 
 
 def test_a_provider_with_a_key_and_no_url_does_not_become_the_sdks_vendor(keys, user_settings):
@@ -163,7 +163,7 @@ def test_a_vendors_variables_reach_only_that_vendor(keys, monkeypatch, user_sett
         monkeypatch.setenv(name, name)
 
     def sent_to(provider):
-        ladder_of(provider)[0].complete(ASK)
+        providers_of(provider)[0].complete(ASK)
         return set(re.findall(r"(?:ANTHROPIC|OPENAI)[\w-]+", json.dumps(keys.seen[-1]["headers"])))
 
     vendor, url = ("anthropic", keys.url) if protocol == "messages" else ("openai", f"{keys.url}/v1")

@@ -1,4 +1,4 @@
-"""The Chrome traces that torch.profiler exports, for CPUs, CUDA and ROCm."""
+"""Reads the Chrome traces that torch.profiler exports, for CPUs, CUDA and ROCm."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ _NOT_JSON = re.compile(r'(?<=": )-?(?:inf|nan|NaN|Infinity)\b')
 
 
 class _Feed:
-    """The text as ijson takes it. Its two ends are kept, since the devices are described outside the events."""
+    """Feeds the text to ijson, and keeps its two ends, since the devices are described outside the events."""
 
     def __init__(self, text: TextIO) -> None:
         self._text, self.head, self.tail, self.size, self.is_spent = text, "", "", 0, False

@@ -1,4 +1,4 @@
-"""Kernel source: CUDA, HIP, C++, Triton, or a Python file that holds any of them. It is read, and never run."""
+"""Reads kernel source, without running it: CUDA, HIP, C++, Triton, or a Python file that holds any of them."""
 
 import ast
 import math
@@ -25,7 +25,7 @@ def language_of(text: str) -> Language | None:
 
 
 def read(source: Source, text: str) -> Digest | None:
-    """None if it is not code that we know."""
+    """Returns None if the text is not in a language that we know."""
     if not (language := language_of(text)) or "\0" in text:
         return None
     if len(text) > MOST_CHARACTERS:
@@ -54,13 +54,13 @@ def read(source: Source, text: str) -> Digest | None:
 
 
 def _without_comments(text: str, is_python: bool) -> str:
-    """With every line in its place."""
+    """Removes the comments, and keeps every line at its number."""
     own = r"|#(?!\s*(?:pragma|define|include))[^\n]*|(?<=[;{}] )//[^\n]*|^[ \t]*//[^\n]*" if is_python else r"|//[^\n]*"
     return re.sub(r"(?ms)/\*(?=[\s*]|[^/\n]{0,80}\*/).*?(?:\*/|\Z)" + own, lambda m: "\n" * m[0].count("\n"), text)
 
 
 def _check_whole(source: Source, text: str, lines: list[str], is_python: bool) -> tuple[str, ...]:
-    """Branches of the preprocessor can leave braces unmatched, so that is only a note."""
+    """Checks that the file is not cut off. `#if` branches can leave braces unmatched, so that is only a note."""
     if not is_python:
         is_open = sum(line.count("{") - line.count("}") for line in lines) > 0
         return (f"{source.name} may be cut off: a brace is never closed.",) if is_open else ()
@@ -82,7 +82,7 @@ def _constants(lines: list[str]) -> dict[str, int]:
 
 
 def _value(expression: str, constants: dict[str, int]) -> int | None:
-    """Of a sum of products of constants."""
+    """Evaluates a sum of products of constants."""
 
     def factor(text: str) -> int:
         return int(text) if text.isdecimal() else constants[text]
@@ -94,7 +94,7 @@ def _value(expression: str, constants: dict[str, int]) -> int | None:
 
 
 def _arrays(lines: list[str], constants: dict[str, int]) -> Found:
-    """A warp that walks down a column hits one bank when the rows are a multiple of the banks wide."""
+    """Finds large local arrays, and column walks over shared arrays whose rows all start in the same bank."""
     narrow: set[str] = set()
     for k, line in enumerate(lines):
         if "__shared__" in line:
@@ -110,7 +110,7 @@ def _arrays(lines: list[str], constants: dict[str, int]) -> Found:
 
 
 def _loops(lines: list[str], constants: dict[str, int]) -> Found:
-    """The innermost that have no pragma, no barrier and no early exit."""
+    """Finds the innermost loops that have no pragma, no barrier and no early exit."""
     for k, line in enumerate(lines):
         if not (found := _FOR.search(line)):
             continue
@@ -126,7 +126,7 @@ def _loops(lines: list[str], constants: dict[str, int]) -> Found:
 
 
 def _body(rest: str) -> str:
-    """From within a loop's header to its end. Empty if that is not in sight."""
+    """Returns the text from within a loop's header to the loop's end, or nothing if the end is not in `rest`."""
     depth = 0
     for found in re.finditer(r"[{};]", rest):
         depth += {"{": 1, "}": -1}.get(found[0], 0)
@@ -136,7 +136,7 @@ def _body(rest: str) -> str:
 
 
 def _python_loops(lines: list[str]) -> Found:
-    """The innermost, in functions that Triton compiles."""
+    """Finds the innermost loops of the functions that Triton compiles."""
     is_compiled = is_decorated = False
     fixed = set(re.findall(r"(\w+)\s*:\s*tl\.constexpr", "\n".join(lines)))
     for k, line in enumerate(lines):

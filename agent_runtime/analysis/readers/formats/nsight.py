@@ -1,4 +1,4 @@
-"""Nsight Compute's CSV: the details page, the raw page, and the summary of either."""
+"""Reads Nsight Compute's CSV: the details page, the raw page, and the summary of either."""
 
 import math
 import re
@@ -33,8 +33,6 @@ _UNIT = re.compile("([num\u00b5]?)(s)(?:econd)?|([KkMGT]?)(byte)")
 
 
 class Metric(NamedTuple):
-    """One value, as it was printed."""
-
     line: int
     launch: str
     kernel: str
@@ -52,7 +50,7 @@ def recognises(line: str) -> bool:
 
 
 def refusal(line: str) -> str | None:
-    """What Nsight Compute printed in place of results."""
+    """Returns what Nsight Compute printed in place of results."""
     found = re.match(r"==(?:ERROR==|WARNING==(?= No kernels))\s*(.*)", line)
     return found[1].strip()[:200] if found else None
 
@@ -83,7 +81,7 @@ def _misaligned(table: Table, cells: list[str]) -> str | None:
 
 
 def _raw(table: Table) -> Iterator[Metric]:
-    """A column for each metric. Units are in the second row, or from the graphical tool, in brackets."""
+    """Reads the raw page, which has a column for each metric. Units are in the second row, or in brackets."""
     split = [re.fullmatch(r"(.*?)(?: \[(.*)\])?", column, re.DOTALL) for column in table.columns]
     names, units = [found[1] for found in split if found], [found[2] or "" for found in split if found]
     wanted = [k for k, name in enumerate(names) if meaning_of(name) or name == "device__attribute_display_name"]
@@ -96,7 +94,7 @@ def _raw(table: Table) -> Iterator[Metric]:
 
 
 def _in_base_units(unit: str) -> tuple[float, str]:
-    """`Gbyte/second` is 1e9 `byte/s`."""
+    """Converts a unit, so `Gbyte/second` gives 1e9 and `byte/s`."""
     scale, parts = 1.0, []
     for k, part in enumerate(unit.split("/")):
         if found := _UNIT.fullmatch(part):
@@ -177,7 +175,7 @@ def _kernel(name: str, grid: str, launches: _Launches) -> Kernel:
 
 
 def in_brief(printed: str) -> str:
-    """A verdict's `profile`: a line for each launch, from all that the tool printed. Raises `InputError`."""
+    """Condenses the tool's output to a verdict's `profile`, with a line for each launch. Raises `InputError`."""
     source, lines = Source("its output", b""), list(enumerate(printed.splitlines(keepends=True), 1))
     start = next((k for k, (_, line) in enumerate(lines) if recognises(line)), None)
     launches: dict[tuple[str, str], dict[str, str]] = {}
@@ -193,7 +191,7 @@ def in_brief(printed: str) -> str:
 
 
 def kernels_in_brief(profile: str) -> list[Kernel]:
-    """From a verdict's `profile`."""
+    """Parses a verdict's `profile` back into kernels."""
     kernels = []
     for line in profile.splitlines():
         name, _, told = line.rpartition(": ")

@@ -1,4 +1,4 @@
-"""Fusewright's own documents: receipts of kernels and of models, verdicts, and digests."""
+"""Reads Fusewright's own documents: receipts of kernels and of models, verdicts, and digests."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ MEASURED = "kernel.py"
 
 
 def read(source: Source, document: Any) -> Digest | None:
-    """None if it is not one of ours. A result from the bus holds one in its payload."""
+    """Returns None if the document is not one of ours. A result from the bus holds one in its payload."""
     for key in ("payload", "receipt", "verdict"):
         document = document[key] if isinstance(document, dict) and isinstance(document.get(key), dict) else document
     if not (isinstance(document, dict) and {"fusewright_digest", "kernel_sha256", "swaps"} & document.keys()):

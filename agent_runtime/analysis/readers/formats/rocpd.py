@@ -1,4 +1,4 @@
-"""rocprofv3's SQLite database, through the views that it defines over its tables."""
+"""Reads rocprofv3's SQLite database, through the views that it defines over its tables."""
 
 import contextlib
 import shutil
@@ -82,7 +82,7 @@ def _records(database: sqlite3.Connection, view: str) -> Iterator[Record]:
 
 @contextlib.contextmanager
 def _opened(source: Source) -> Iterator[sqlite3.Connection]:
-    """A view is a program that came with the file, so it may only read, and only for so long."""
+    """Opens the database. A view is a program that came with the file, so it may only read, and for a limited time."""
     with tempfile.TemporaryDirectory() as folder:
         path = source.content
         with source.opened() as file:

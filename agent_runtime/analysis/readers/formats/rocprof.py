@@ -1,4 +1,4 @@
-"""rocprofv3's records. A run's CSV files are read together, since its kernels, calls and copies share one clock."""
+"""Reads rocprofv3's records. A run's CSV files are read together, since they share one clock."""
 
 import contextlib
 import math
@@ -88,7 +88,6 @@ class Run:
                 raise source.fault(str(error), line) from None
 
     def take(self, kind: str, record: Record) -> None:
-        """Raises `ValueError`."""
         log = self.log
         if kind == "kernel trace":
             log.devices.add(agent := record.text("Agent_Id"))
@@ -114,7 +113,7 @@ class Run:
         return record.whole("Correlation_Id") or None
 
     def _interval(self, record: Record) -> tuple[float, float]:
-        """From the first timestamp seen, as a float has too few digits for nanoseconds since 1970."""
+        """Returns times since the first timestamp, as a float has too few digits for nanoseconds since 1970."""
         start, stop = record.whole("Start_Timestamp"), record.whole("End_Timestamp")
         if start is None or stop is None or not 0 <= stop - start < 1000 * LONGEST_US:
             raise ValueError(f"the row is cut off or damaged: it starts at {start} and ends at {stop}")
@@ -122,7 +121,7 @@ class Run:
         return (start - self._origin_ns) / 1000, (stop - self._origin_ns) / 1000
 
     def _kernel(self, record: Record) -> int:
-        """Its grid is in threads, where CUDA's is in blocks."""
+        """Returns the kernel's label. ROCm counts a grid in threads, where CUDA counts blocks."""
         name, threads = record.text("Kernel_Name").removesuffix(".kd"), record.size("Workgroup_Size")
         blocks = -(-record.size("Grid_Size") // threads)
 
@@ -150,7 +149,7 @@ class Run:
             self.log.add("spans", (*self._interval(record), name[:200]))
 
     def _total(self, record: Record) -> None:
-        """Every domain's statistics have the same columns, so the kernels' are told by their names."""
+        """Reads a row of statistics. All domains have the same columns, so kernels are recognised by their names."""
         name, calls = record.text("Name"), record.whole("Calls")
         is_api = name.startswith(("hip", "__hip", "hsa_", "roctx")) and "(" not in name and "<" not in name
         if calls and not is_api and not (name.isupper() and not name.startswith("MEMORY_COPY_")):

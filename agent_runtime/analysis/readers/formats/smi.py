@@ -1,4 +1,4 @@
-"""The layouts that nvidia-smi and amd-smi print, each as flat samples."""
+"""Reads the layouts that nvidia-smi and amd-smi print, each as flat samples."""
 
 import json
 import re
@@ -20,7 +20,7 @@ MOST_FAULTS = 20
 
 
 def layout_of(line: str) -> tuple[Vendor, Layout] | None:
-    """If this line starts a log."""
+    """Returns the log's vendor and its reader, if this line starts a log."""
     if "NVSMI LOG" in line[:40] or line.strip() == "<nvidia_smi_log>":
         return "nvidia", _nested
     if found := _GPU.match(line):
@@ -49,7 +49,7 @@ def read(source: Source, lines: Iterator[Line], vendor: Vendor, layout: Layout) 
 
 
 def holds_json(head: str) -> bool:
-    """amd-smi's, which may follow a banner or a warning."""
+    """Returns whether the text holds amd-smi's JSON, which may follow a banner or a warning."""
     return bool(_JSON.search(head[:4096]))
 
 
@@ -64,7 +64,7 @@ def read_json(source: Source, text: str) -> Digest:
                 yield from samples(part)
 
     def documents() -> Iterator[Sample]:
-        """Of one that is cut off, the parts that are whole are read."""
+        """Yields the samples. If a document is cut off, its complete parts are still read."""
         place, faults, decoder = 0, 0, json.JSONDecoder()
         while found := _OPENING.search(text, place):
             try:
@@ -100,7 +100,7 @@ def _separated(monitor: Monitor, lines: Iterator[Line]) -> Iterator[Sample]:
 
 
 def _aligned(monitor: Monitor, lines: Iterator[Line]) -> Iterator[Sample]:
-    """`nvidia-smi dmon` and `amd-smi monitor`, which repeat their headings, and print other tables in between."""
+    """Reads `nvidia-smi dmon` and `amd-smi monitor`, which repeat their headings, and print other tables in between."""
     keys: list[str] = []
     for number, line in lines:
         if layout_of(line) and "PID" not in line.upper().split():
@@ -115,7 +115,7 @@ def _aligned(monitor: Monitor, lines: Iterator[Line]) -> Iterator[Sample]:
 
 
 def _nested(monitor: Monitor, lines: Iterator[Line]) -> Iterator[Sample]:
-    """`nvidia-smi -q`, as text or XML, and `amd-smi metric`: indented keys under a line for each GPU."""
+    """Reads `nvidia-smi -q`, as text or XML, and `amd-smi metric`: indented keys under a line for each GPU."""
     sample: Sample | None = None
     path: list[tuple[int, str]] = []
     for _, line in lines:
@@ -133,7 +133,7 @@ def _nested(monitor: Monitor, lines: Iterator[Line]) -> Iterator[Sample]:
 
 
 def _boxed(monitor: Monitor, lines: Iterator[Line]) -> Iterator[Sample]:
-    """nvidia-smi with no options."""
+    """Reads nvidia-smi with no options."""
     gpu: Sample = {}
     for _, line in lines:
         if found := _BOXED.match(line):

@@ -1,4 +1,4 @@
-"""Kernels that run back to back: those that could be fused, and attention that is written out."""
+"""Finds kernels that run back to back: those that could be fused, and attention that is written out."""
 
 import functools
 import re
@@ -12,7 +12,7 @@ LONGEST_CHAIN, MOST_CHAINS, MOST_KEPT = 16, 5000, 20
 
 @dataclass(slots=True)
 class _Lane:
-    product: tuple[str, float] | None = None
+    matmul: tuple[str, float] | None = None
     names: list[str] = field(default_factory=list)
     times_us: list[float] = field(default_factory=list)
 
@@ -44,13 +44,13 @@ class Chains:
             lane.times_us.append(time_us)
             if len(lane.names) < LONGEST_CHAIN:
                 return
-        elif kind == "gemm" and lane.product and "addmm" not in name and any(map(_is_softmax, lane.names)):
-            (first, first_us), between_us = lane.product, sum(lane.times_us)
+        elif kind == "gemm" and lane.matmul and "addmm" not in name and any(map(_is_softmax, lane.names)):
+            (first, first_us), between_us = lane.matmul, sum(lane.times_us)
             _add(self._attention, [first, *lane.names, name], first_us + between_us + time_us, between_us, True)
             self._lanes[place] = _Lane()
             return
         self._end(lane)
-        lane.product = (name, time_us) if kind == "gemm" else None
+        lane.matmul = (name, time_us) if kind == "gemm" else None
 
     def found(self) -> tuple[tuple[Chain, ...], tuple[Chain, ...]]:
         for lane in self._lanes.values():
@@ -67,7 +67,7 @@ class Chains:
 def _add(
     sums: dict[frozenset[str], _Sum], names: list[str], total_us: float, removable_us: float, in_full: bool = False
 ) -> None:
-    """By the set of names, so that a loop's kernels are one chain wherever it is cut."""
+    """Adds a chain under its set of names, so that a loop's kernels are one chain wherever the loop is cut."""
     if not (found := sums.get(key := frozenset(names))):
         if len(sums) >= MOST_CHAINS:
             return

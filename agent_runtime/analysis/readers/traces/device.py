@@ -1,4 +1,4 @@
-"""The device's side of a trace: its kernels, what overlaps, and the critical path."""
+"""Analyses the device's side of a trace: its kernels, their overlap, and the critical path."""
 
 import bisect
 from array import array
@@ -55,7 +55,6 @@ class Device:
         return kind, owner.name if owner.name.startswith("aten::") else short_name(label.name)
 
     def fields(self, stop: float, syncs: "array[float]") -> dict[str, Any]:
-        """Those of a `Timeline`."""
         return {
             "exposed_collectives_us": max(self.gaps.busy.total_us - self._local.total_us, 0),
             "exposed_transfers_us": max(self._local.total_us - self._computing.total_us, 0),
@@ -63,10 +62,11 @@ class Device:
         }
 
     def _walk_back(self, now: float, syncs: list[float]) -> float:
-        """From the end, to whatever each kernel last waited for. Returns the host's part of that path.
+        """Walks the critical path back from the end, and returns the host's part of it.
 
-        That is its launch, if it began as soon as it was launched, and then the host is on the path back to where it
-        last waited for the device; or its stream's last kernel, if they touch; or else whichever kernel ended last.
+        A kernel that began as soon as it was launched waited for the host, which is then on the path back to where it
+        last waited for the device. Any other waited for its stream's last kernel, if they touch, or else for whichever
+        kernel ended last.
         """
         before = "lag(d.stop) OVER (PARTITION BY lane ORDER BY d.start)"
         query = f"SELECT d.start, d.stop, lane, label, owner, l.start, l.stop, {before} {_JOINED} ORDER BY d.stop DESC"

@@ -1,4 +1,4 @@
-"""A trace's events, which come in any order and may not fit in memory. A temporary database sorts them."""
+"""Sorts a trace's events in a temporary database, since they come in any order and may not fit in memory."""
 
 import sqlite3
 import zlib
@@ -28,13 +28,12 @@ class Label:
     shapes: str = ""
     work: Work = field(default_factory=Work)
     role: str = ""
-    """Of a call into the driver."""
     ranks: int = 0
     counters: dict[str, float] = field(default_factory=dict)
 
 
 def bounded(name: str) -> str:
-    """Templates can differ only after a thousand characters, so the end is kept as a checksum."""
+    """Shortens a name. Templates may differ only after a thousand characters, so the end is kept as a checksum."""
     return name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}...{zlib.crc32(name.encode()):08x}"
 
 
@@ -56,7 +55,7 @@ class EventLog:
         self._database.close()
 
     def label(self, name: str, details: Hashable, make: Callable[[], Label]) -> int:
-        """Past a limit, shapes are dropped and then names, so that memory stays bounded."""
+        """Returns a label's index. Past a limit, shapes are dropped and then names, so that memory stays bounded."""
         if (found := self._known.get((name, details))) is not None:
             return found
         made = make()

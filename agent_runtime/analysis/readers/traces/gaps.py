@@ -1,4 +1,4 @@
-"""The time in which nothing ran."""
+"""Finds the time in which nothing ran."""
 
 import heapq
 from array import array
@@ -14,7 +14,7 @@ MOST_LISTED, LEAST_REPEATS = 3, 3
 
 
 class Cover:
-    """The length of a union of intervals that come in order of their starts."""
+    """Measures the union of intervals that arrive in order of their starts."""
 
     __slots__ = ("reached", "total_us")
 
@@ -51,9 +51,10 @@ class Gaps:
         self.busy.add(start, stop)
 
     def fields(self, log: EventLog, stop: float, may_be_warm_up: Callable[[Hashable], bool]) -> dict[str, Any]:
-        """Those of a `Timeline`. A long wait that only the first of a kernel's calls had is warm-up.
+        """Returns the gaps' fields of a `Timeline`.
 
-        So is one in which the host waits from the start for an idle device: that work began before the profiler.
+        A long wait before only the first of a kernel's calls is warm-up. So is one in which the host waits from the
+        start for an idle device, since that work began before the profiler.
         """
         waits, wait_times = len(self._lengths_us), times_of(self._lengths_us, True) if self._lengths_us else None
         self.see(stop, stop, None, "")
@@ -88,7 +89,7 @@ class Gaps:
 
 
 def _during(log: EventLog, at: float, length: float) -> Label:
-    """The innermost thing that the host spent most of the gap in."""
+    """Returns the innermost thing that the host spent most of the gap in."""
     covers = "WHERE min(stop, ?2) - max(start, ?1) > (?2 - ?1) / 2"
     query = (
         f"SELECT stop - start, label FROM host {covers} "

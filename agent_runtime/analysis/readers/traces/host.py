@@ -1,4 +1,4 @@
-"""The host's side of a trace: each operator's own time, and which of them launched what."""
+"""Analyses the host's side of a trace: each operator's own time, and which operator launched each kernel."""
 
 import bisect
 from array import array
@@ -79,7 +79,7 @@ class Host:
             self.log.add("launches", (correlation, start, stop, owner and owner.label, owner and owner.instance))
 
     def fields(self) -> dict[str, Any]:
-        """Those of a `Timeline`. The profiler opens one more step than it is given work for."""
+        """Returns the host's fields of a `Timeline`. The profiler opens one more step than it is given work for."""
         steps = [stop - start for k, (start, stop) in enumerate(self._steps) if k in self._used_steps]
         return {
             "runtime": {role: Spent(calls=int(n), total_us=time_us) for role, (n, time_us) in self._runtime.items()},
@@ -88,7 +88,7 @@ class Host:
         }
 
     def operators(self) -> tuple[list[Kernel], float]:
-        """With what their first calls took beyond later ones. The critical path is the busiest thread's."""
+        """Returns the operators, and their warm-up time. The critical path is that of the busiest thread."""
         busiest = max(self._by_thread.values(), key=lambda own: sum(own.values()), default={})
         shapes = Counter(self.log.labels[key].name for key in self._durations)
         kernels, warm_up_us = [], 0.0
@@ -114,7 +114,7 @@ class Host:
 
 
 def _excess(durations: "array[float]", has_shapes: bool) -> float:
-    """Without shapes, a long first call may just be a large one, so it takes more calls to tell."""
+    """Returns a first call's warm-up time. Without shapes it may just be a large call, so more calls are needed."""
     if len(durations) < (3 if has_shapes else 20):
         return 0
     later = sorted(durations[1:1001])

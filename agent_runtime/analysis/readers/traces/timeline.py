@@ -1,4 +1,4 @@
-"""From a log of events to kernels and a timeline."""
+"""Turns a log of events into kernels and a timeline."""
 
 from agent_runtime.analysis.digest import Kernel, Timeline
 from agent_runtime.analysis.readers.times import longest
@@ -10,7 +10,7 @@ _ENDS = "SELECT min(start), max(stop) FROM host UNION ALL SELECT min(start), max
 
 
 def summarised(log: EventLog) -> tuple[tuple[Kernel, ...], Timeline, list[str]]:
-    """With notes. Where a device ran anything, the kernels are its own; otherwise they are the host's operators."""
+    """Returns the kernels, the timeline and notes. If no device ran anything, the host's operators are the kernels."""
     ends = [pair for pair in log.select(_ENDS) if pair[0] is not None]
     start, stop = min(first for first, _ in ends), max(last for _, last in ends)
     host = Host(log, start)
