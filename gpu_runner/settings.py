@@ -1,29 +1,42 @@
 """The one place where the runner reads its environment."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
-import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
 
 import psutil
+from pydantic import ByteSize, Field
 
+from agent_runtime.environment import Environment
 from agent_runtime.errors import InputError
-from agent_runtime.units import parse_bytes
+from agent_runtime.units import Size
 
-_FOR_TOOLCHAINS = re.compile(
-    r"PATH|HOME|USER|LANG|TZ|TMPDIR|CC|CXX|CPATH|MAX_JOBS|SDKROOT|VIRTUAL_ENV|CONDA_PREFIX|\w*(LIBRARY|INCLUDE)_PATH"
-    r"|(LC|OMP|MKL|OPENBLAS|ONEDNN|ATEN|CUDA|CUBLAS|CUDNN|NVIDIA|HIP|ROCM|ROCR|HSA|TORCH|PYTORCH|TRITON)_\w+|PYTHON\w+"
-    r"|(ASCEND|NVCC|MS)_\w+"
-)
-# Binding threads would leave every child on the one core that its parent was bound to.
-_NEVER = re.compile(r".*(KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL).*|OMP_(PROC_BIND|PLACES)|TRITON_(INTERPRET|\w+_DIR)")
-_TOOLKIT_HOMES = ("CUDA_HOME", "CUDA_PATH", "ASCEND_HOME_PATH")
+_TOOLCHAIN_PATHS = ("LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME", "CUDA_PATH", "ASCEND_HOME_PATH")
 _INTERPRETER = "FUSEWRIGHT_PYTHON_"
+
+
+class Variables(Environment):
+    """The runner's variables as the user wrote them. `Settings` holds what they come to on this machine."""
+
+    compiler: str = Field("c++", validation_alias="CXX")
+    cache_home: str = Field("", validation_alias="XDG_CACHE_HOME")
+    cache: str = ""
+    memory: Annotated[ByteSize | None, Size] = None
+    readable: str = ""
+    pass_env: str = ""
+    confine: str = ""
+    """Only `0` turns confinement off."""
+    disposable: str = ""
+    workspace: str | None = None
+    workspace_size: Annotated[ByteSize | None, Size] = None
 
 
 @dataclass(frozen=True)
@@ -48,18 +61,18 @@ class Settings:
 
     @staticmethod
     def from_environment() -> "Settings":
-        caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        lists = ("FUSEWRIGHT_READABLE", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", *_TOOLKIT_HOMES)
-        paths = [path for name in lists for path in os.environ.get(name, "").split(os.pathsep) if path]
+        given = Variables.read()
+        caches = given.cache_home or os.path.expanduser("~/.cache")
+        paths = os.pathsep.join([given.readable, *(os.environ.get(name, "") for name in _TOOLCHAIN_PATHS)])
         return Settings(
-            compiler=os.environ.get("CXX") or "c++",
-            memory_bytes=_size("FUSEWRIGHT_MEMORY") or int(_available_bytes() * 0.8),
-            cache=os.path.abspath(os.environ.get("FUSEWRIGHT_CACHE") or os.path.join(caches, "fusewright")),
-            readable=tuple(os.path.abspath(os.path.expanduser(path)) for path in paths),
-            confine=os.environ.get("FUSEWRIGHT_CONFINE") != "0",
-            disposable=bool(os.environ.get("FUSEWRIGHT_DISPOSABLE")),
-            workspace=os.environ.get("FUSEWRIGHT_WORKSPACE"),
-            workspace_bytes=_size("FUSEWRIGHT_WORKSPACE_SIZE"),
+            compiler=given.compiler,
+            memory_bytes=int(given.memory or _available_bytes() * 0.8),
+            cache=os.path.abspath(given.cache or os.path.join(caches, "fusewright")),
+            readable=tuple(os.path.abspath(os.path.expanduser(path)) for path in paths.split(os.pathsep) if path),
+            confine=given.confine != "0",
+            disposable=bool(given.disposable),
+            workspace=given.workspace,
+            workspace_bytes=given.workspace_size,
             interpreters={k: v for k, v in os.environ.items() if k.startswith(_INTERPRETER) and v.strip()},
         )
 
@@ -77,41 +90,13 @@ def interpreter_variable(toolchain: str) -> str:
     return _INTERPRETER + toolchain.upper().replace("-", "_")
 
 
-def _size(variable: str) -> int | None:
-    try:
-        return parse_bytes(given) if (given := os.environ.get(variable)) else None
-    except InputError as error:
-        raise InputError(f"{variable}: {error}") from None
-
-
 def _available_bytes() -> int:
     limits = [int(psutil.virtual_memory().available)]
     # A container's limit does not show in the machine's figures.
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        try:
-            with open(path) as file:
-                limits.append(int(file.read()))
-        except (OSError, ValueError):
-            continue
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
     return min(limits)
-
-
-def child_environment(own_python: bool = True) -> dict[str, str]:
-    """Only what toolchains read, and the names in FUSEWRIGHT_PASS_ENV: any other variable may be a secret."""
-    asked = os.environ.get("FUSEWRIGHT_PASS_ENV", "").replace(",", " ").split()
-    return {
-        **{
-            k: v
-            for k, v in os.environ.items()
-            if k in asked or (_FOR_TOOLCHAINS.fullmatch(k) and not _NEVER.fullmatch(k))
-            if own_python or k not in ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
-        },
-        "USER": os.environ.get("USER", "fusewright"),
-        "FUSEWRIGHT_STRICT": "1",
-        # Asking CUDA itself whether it is there would make it unusable in every forked child.
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    }
 
 
 def settle_in(folder: str, cache: str) -> None:
@@ -153,8 +138,7 @@ def threads_may_spin() -> bool:
 def host_name() -> str:
     """The same in every container on one machine."""
     try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            return file.read().strip()
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return platform.node()
 

@@ -1,4 +1,4 @@
-"""The least time that a layer's call could take on this device."""
+"""Counts the bytes and FLOPs of a layer's call, and gets its roofline bound from them."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fusewright.model.calls import Use
 from fusewright.model.layers.parts import Part
 from fusewright.model.layers.tracing import isolated
-from gpu_runner.measure.roofline import operations_per_ms
+from gpu_runner.measure.roofline import DevicePeaks
 
 CALL_MS = 0.01
 """For the checks and the launch."""
@@ -27,17 +27,17 @@ class Floors:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.device = device
         self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        self._bytes_per_ms = functools.cache(self._streamed)
-        self._operations_per_ms = functools.cache(self._multiplied)
+        self._peaks = DevicePeaks(device, self._best_ms, matmul_tries=4)
+        self._bytes_per_ms = functools.cache(self._bandwidth)
         self._known: dict[tuple[str, str], float] = {}
 
     def of(self, part: Part, use: Use) -> float:
         """For one call, in ms."""
         if (key := (part.source, repr(use.shapes))) not in self._known:
-            self._known[key] = CALL_MS + self._floor_ms(part, use)
+            self._known[key] = CALL_MS + self._bound_ms(part, use)
         return self._known[key]
 
-    def _floor_ms(self, part: Part, use: Use) -> float:
+    def _bound_ms(self, part: Part, use: Use) -> float:
         with isolated(use.layer):
             tensors = part.bound.takes(use.layer, *use.arguments())
             with FlopCounterMode(display=False, custom_mapping=self._formulas()) as counter:
@@ -51,10 +51,8 @@ class Floors:
             for node, (_, weight) in part.problem.trace.weights.items()
         )
         # Between two calls of a layer, all the other weights pass through the cache.
-        moving_ms = passing / self._rate(passing) + (weights and weights / self._rate(self.weight_bytes))
-        dtype = next((t.dtype for t in (*outputs, *tensors) if t.is_floating_point()), torch.float32)
-        operations = counter.get_total_flops()
-        return float(max(moving_ms, operations and operations / self._operations_per_ms(dtype)))
+        moving_ms = self._moving_ms(passing, passing) + self._moving_ms(weights, self.weight_bytes)
+        return self._peaks.bound_ms(moving_ms, counter.get_total_flops(), [*outputs, *tensors])
 
     def _formulas(self) -> dict[Any, Callable[..., int]]:
         def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
@@ -68,18 +66,14 @@ class Floors:
         aten = torch.ops.aten
         return {aten._scaled_dot_product_flash_attention_for_cpu: attention, aten.convolution: convolution}
 
-    def _rate(self, size_bytes: int) -> float:
-        return self._bytes_per_ms(min(1 << max(size_bytes.bit_length(), 20), LARGEST_BLOCK_BYTES))
+    def _moving_ms(self, size_bytes: int, working_set_bytes: int) -> float:
+        block_bytes = min(1 << max(working_set_bytes.bit_length(), 20), LARGEST_BLOCK_BYTES)
+        return size_bytes / self._bytes_per_ms(block_bytes) if size_bytes else 0
 
-    def _multiplied(self, dtype: torch.dtype) -> float:
-        return max(operations_per_ms(self.device.type, dtype, self._best_ms) for _ in range(4))
-
-    def _streamed(self, size_bytes: int) -> float:
+    def _bandwidth(self, size_bytes: int) -> float:
         block = torch.ones(size_bytes // 4, dtype=torch.float32, device=self.device)
-        source, target = block.view(2, -1)
         rows, across = block.view(-1, 1024), block[:1024].clone()
-        ways: list[Callable[[], Any]] = [block.sum, lambda: rows @ across, lambda: target.copy_(source)]
-        return size_bytes / min(map(self._best_ms, ways))
+        return size_bytes / self._peaks.moving_ms(block, lambda: rows @ across)
 
     def _best_ms(self, call: Callable[[], Any]) -> float:
         times, until = list[float](), time.perf_counter() + PROBE_S

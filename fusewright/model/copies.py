@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from agent_runtime.errors import InputError
 from fusewright.model.swaps import is_patched
 from gpu_runner.problem.loading import describe, tensors_in
+from gpu_runner.problem.results import equal_or_nan
 
 
 def twin_of(model: nn.Module) -> nn.Module:
@@ -79,4 +80,4 @@ def buffers_guarded(model: nn.Module) -> Iterator[None]:
 def _is_same(now: Tensor, before: Tensor) -> bool:
     if now.layout != torch.strided or now.is_quantized:
         return True
-    return now.shape == before.shape and bool(((now == before) | ((now != now) & (before != before))).all())
+    return now.shape == before.shape and bool(equal_or_nan(now, before).all())

@@ -14,6 +14,7 @@ from agent_runtime.errors import InputError
 from fusewright.model.copies import nudged, nudged_twin
 from fusewright.model.swaps import is_close
 from fusewright.model.workload import Forward, Workload, wrapped
+from gpu_runner.problem.results import as_real
 from gpu_runner.verify.tolerance import Expected, compare, expect, zeros_pass
 
 DEEPEST = 8
@@ -108,7 +109,7 @@ def _named(value: Any, name: str, depth: int = DEEPEST) -> Iterator[tuple[str, T
             parts = {f"[{k}]": item for k, item in enumerate(value.unbind())}
         else:
             plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
-            yield name, (torch.view_as_real(plain.resolve_conj()) if plain.is_complex() else plain).clone()
+            yield name, as_real(plain).clone()
     elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         yield from _named(torch.from_numpy(np.array(value)), name)
     elif isinstance(value, float):

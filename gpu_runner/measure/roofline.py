@@ -1,7 +1,8 @@
-"""What this device could do at best for a problem, measured at the problem's size."""
+"""The roofline bound: the least time that some work could take, from this device's measured bandwidth and FLOP rate."""
 
+import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,31 +15,62 @@ from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.cases import distinct_elements
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import memory_of
-from gpu_runner.verify.operators import standing
+from gpu_runner.problem.operators import kind_of
 
 _CPU_GEMM_SIDE, _GEMM_SIDE = 512, 4096
+Timer = Callable[[Callable[[], Any]], float]
+
+
+class DevicePeaks:
+    """Measures how fast a device moves bytes and multiplies matrices. `best_ms` gives the least time of a call."""
+
+    def __init__(self, device: str | torch.device, best_ms: Timer, matmul_tries: int = 1) -> None:
+        self.device, self._best_ms = torch.device(device), best_ms
+        self.operations_per_ms = functools.cache(lambda dtype: max(map(self._matmul_rate, [dtype] * matmul_tries)))
+
+    def bound_ms(self, moving_ms: float, flops: int, tensors: Sequence[Tensor]) -> float:
+        """Returns the longer of the time to move the operands and the time to do the matmuls."""
+        return max(moving_ms, flops / self.operations_per_ms(float_type(tensors))) if flops else moving_ms
+
+    def moving_ms(self, block: Tensor, *other_ways: Callable[[], Any]) -> float:
+        """Returns the least time in which every byte of `block` can be read or written once."""
+        source, target = block.view(2, -1)
+        return min(map(self._best_ms, (block.sum, lambda: target.copy_(source), *other_ways)))
+
+    def _matmul_rate(self, dtype: torch.dtype) -> float:
+        """A CPU is measured in float32: PyTorch's half precision may be slow there, and a good kernel converts."""
+        on_cpu = self.device.type == "cpu"
+        side = _CPU_GEMM_SIDE if on_cpu else _GEMM_SIDE
+        matrix = torch.ones(side, side, dtype=torch.float32 if on_cpu else dtype, device=self.device)
+        time_ms = self._best_ms(lambda: matrix @ matrix)
+        if on_cpu and torch.backends.mkldnn.is_available():
+            blocked = matrix.to_mkldnn()  # MKL, which `@` calls, leaves half of an AMD processor's AVX-512 idle.
+            time_ms = min(time_ms, self._best_ms(lambda: torch.nn.functional.linear(blocked, blocked)))
+        return 2 * side**3 / time_ms
+
+
+def float_type(tensors: Sequence[Tensor]) -> torch.dtype:
+    return next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
 
 
 def limits(model: Any, bursts: Bursts) -> tuple[float, dict[str, float] | None]:
-    """The floor, which is the time to touch every operand once or to do the products, and a `Roofline`'s fields."""
-    inputs, device = bursts.feed.inputs, bursts.device
-
-    def best_ms(call: Callable[[], Any]) -> float:
-        return min(bursts.clock.time_ms(call)[1] for _ in range(5))
-
-    with FlopCounterMode(display=False) as products, _Elementwise() as rest:
+    """Returns a problem's roofline bound in ms, and the fields of its `Roofline`."""
+    inputs = bursts.feed.inputs
+    peaks = DevicePeaks(bursts.device, lambda call: min(bursts.clock.time_ms(call)[1] for _ in range(5)))
+    with FlopCounterMode(display=False) as matmuls, _Elementwise() as rest:
         returned = model(*inputs)
     read, written = tensors_in([inputs, list(model.parameters())]), tensors_in(returned)
-    block = torch.zeros(max(_bytes(read + written) // 8, 1), 2, device=device)
-    source, target = block.view(2, -1)
-    moving_ms = min(best_ms(block.sum), best_ms(lambda: target.copy_(source)))
+    block = torch.zeros(max(_bytes(read + written) // 8, 1), 2, device=bursts.device)
+    moving_ms = peaks.moving_ms(block)
     if isinstance(model, Adapter):  # Its operations cannot be counted.
         return moving_ms, None
-    dtype = next((t.dtype for t in read + written if t.is_floating_point()), torch.float32)
-    per_ms, flops = operations_per_ms(device, dtype, best_ms), products.get_total_flops()
-    streaming_ms = _streaming_ms(bursts, read, block.view(-1)[: _bytes(written) // 4])
-    rates = {"bytes_per_s": 1000 * block.nbytes / streaming_ms, "operations_per_s": 1000 * per_ms}
-    return max(moving_ms, flops / per_ms), {"bytes_moved": block.nbytes, "operations": flops + rest.count, **rates}
+    flops = matmuls.get_total_flops()
+    return peaks.bound_ms(moving_ms, flops, read + written), {
+        "bytes_moved": block.nbytes,
+        "operations": flops + rest.count,
+        "operations_per_s": 1000 * peaks.operations_per_ms(float_type(read + written)),
+        "bytes_per_s": 1000 * block.nbytes / _streaming_ms(bursts, read, block.view(-1)[: _bytes(written) // 4]),
+    }
 
 
 def _bytes(tensors: list[Tensor]) -> int:
@@ -53,8 +85,10 @@ def _streaming_ms(bursts: Bursts, read: list[Tensor], written: Tensor) -> float:
         words = raw[-raw.storage_offset() % 4 :]
         words = words[: len(words) // 4 * 4].view(torch.int32)
         copied = min(len(words), len(written))
-        copies += [(written[:copied].view(torch.int32), words[:copied])] * bool(copied)
-        sums += [words[copied:]] * (copied < len(words))
+        if copied:
+            copies.append((written[:copied].view(torch.int32), words[:copied]))
+        if copied < len(words):
+            sums.append(words[copied:])
         written = written[copied:]
 
     def stream() -> None:
@@ -72,17 +106,6 @@ def _streaming_ms(bursts: Bursts, read: list[Tensor], written: Tensor) -> float:
     return statistics.median(times[2:])
 
 
-def operations_per_ms(device: str, dtype: torch.dtype, best_ms: Callable[[Callable[[], Any]], float]) -> float:
-    """A CPU without half-precision units multiplies them slowly in PyTorch, and as float32 in a good kernel."""
-    side = _CPU_GEMM_SIDE if device == "cpu" else _GEMM_SIDE
-    matrix = torch.ones(side, side, dtype=torch.float32 if device == "cpu" else dtype, device=device)
-    time_ms = best_ms(lambda: matrix @ matrix)
-    if device == "cpu" and torch.backends.mkldnn.is_available():
-        blocked = matrix.to_mkldnn()  # MKL, which `@` calls, leaves half of an AMD processor's AVX-512 idle.
-        time_ms = min(time_ms, best_ms(lambda: torch.nn.functional.linear(blocked, blocked)))
-    return 2 * side**3 / time_ms
-
-
 class _Elementwise(TorchDispatchMode):
     """Counts an operation for each element that an operator other than a view, a copy or a product handles."""
 
@@ -92,6 +115,6 @@ class _Elementwise(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket not in flop_registry and standing([func.name()], ())[0] == "forbidden":
+        if func.overloadpacket not in flop_registry and kind_of(func.name()) == "compute":
             self.count += max((tensor.numel() for tensor in tensors_in([args, result])), default=0)
         return result

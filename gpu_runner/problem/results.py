@@ -64,11 +64,26 @@ def sharing(outputs: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, l
     return shared
 
 
+def dense_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """Returns the axes from the outermost in memory to the innermost, or None if the tensor has gaps or repeats."""
+    if tensor.is_contiguous():
+        return tuple(range(tensor.dim()))
+    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill a stretch of memory, in any order."""
-    if tensor.layout is not torch.strided:
-        return False
-    return tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])).is_contiguous()
+    return tensor.layout is torch.strided and dense_order(tensor) is not None
+
+
+def equal_or_nan(a: Tensor, b: Tensor) -> Tensor:
+    """Marks the elements that are equal, or NaN in both."""
+    return (a == b) | (a.isnan() & b.isnan())
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Views a complex tensor as pairs of reals, and leaves any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def strides_of(tensor: Tensor) -> list[int]:

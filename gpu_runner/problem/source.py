@@ -2,10 +2,9 @@
 
 import ast
 import contextlib
-import io
+import importlib.util
 import operator
 import re
-import tokenize
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -38,28 +37,12 @@ def read_source(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_SOURCE_BYTES:
         raise InputError(f"{path} is larger than the limit of {show_bytes(MAX_SOURCE_BYTES)} for a source file")
-    return normalised(_decode(data, path))
-
-
-def _decode(data: bytes, path: Path) -> str:
     try:
-        if data[:2] in (b"\xff\xfe", b"\xfe\xff"):  # What PowerShell's `>` writes.
-            return data.decode("utf-16")
-        # Only an encoding line matters here, so other bytes must not make the detection fail.
-        head = bytes(b if b < 128 else 63 for b in data[:1000].replace(b"\r", b"\n").replace(b"\n\n", b"\n"))
-        declared = "utf-8" if data[:3] == b"\xef\xbb\xbf" else tokenize.detect_encoding(io.BytesIO(head).readline)[0]
-        return data.decode(declared)
-    except SyntaxError as error:
-        raise InputError(f"{path}: {error.msg}") from None
-    except UnicodeDecodeError as error:
-        # In a comment, an undeclared legacy encoding cannot change the meaning.
-        text = data.decode("latin-1")
-        bare = (line.partition("#")[0] for line in text.splitlines())
-        if error.encoding == "utf-8" and all(line.isascii() for line in bare):
-            return data.decode("cp1252", errors="replace")
-        line = data[: error.start].count(b"\n") + 1
+        return normalised(importlib.util.decode_source(data))
+    except (SyntaxError, UnicodeError, LookupError) as error:
         raise InputError(
-            f"{path}, line {line}: not valid {error.encoding}; save it as UTF-8 or add a `# coding:` line"
+            f"{path} is not UTF-8, and has no `# coding:` line that fits it ({error}); save it as UTF-8, "
+            "in PowerShell with `Out-File -Encoding utf8`"
         ) from None
 
 
@@ -162,27 +145,27 @@ def on_cpu(source: str, filename: str) -> str:
     while "cuda" in source or "npu" in source:  # One edit at a time, since `x.cuda().cuda()` nests.
         tree = parse(source, filename)
         asking = [n for n in ast.walk(tree) if isinstance(n, ast.Compare) or _calls(n, "autocast")]
-        spared = {id(part) for node in asking for part in ast.iter_child_nodes(node)}
-        spared |= {id(part.value) for node in asking for part in getattr(node, "keywords", [])}
-        for node in ast.walk(tree):
-            if (
-                isinstance(node, ast.Constant)
-                and id(node) not in spared
-                and re.fullmatch(r"(cuda|npu)(:\d+)?", str(node.value))
-            ):
-                source = apply_edits(source, [(node, '"cpu"')])
-                break
-            if isinstance(node, ast.JoinedStr) and re.fullmatch(r"f.(cuda|npu):\{.*\}.", ast.unparse(node)):
-                source = apply_edits(source, [(node, '"cpu"')])
-                break
-            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _ACCELERATORS:
-                owner = ast.get_source_segment(source, node.func.value)
-                bare = isinstance(node.func.value, ast.Name | ast.Call | ast.Attribute | ast.Subscript)
-                source = apply_edits(source, [(node, f"{owner}.cpu()" if bare else f"({owner}).cpu()")])
-                break
-        else:
+        parts = [part for node in asking for part in ast.iter_child_nodes(node)]
+        parts += [part.value for part in parts if isinstance(part, ast.keyword)]
+        spared = {id(part) for part in parts if isinstance(part, ast.Constant)}
+        edits = ((node, _for_cpu(node, source)) for node in ast.walk(tree) if id(node) not in spared)
+        if not (edit := next(((cast(ast.expr, node), text) for node, text in edits if text), None)):
             break
+        source = apply_edits(source, [edit])
     return source
+
+
+def _for_cpu(node: ast.AST, source: str) -> str | None:
+    """Returns the text to put in the node's place, if it asks for an accelerator."""
+    if isinstance(node, ast.Constant) and re.fullmatch(r"(cuda|npu)(:\d+)?", str(node.value)):
+        return '"cpu"'
+    if isinstance(node, ast.JoinedStr) and re.fullmatch(r"f.(cuda|npu):\{.*\}.", ast.unparse(node)):
+        return '"cpu"'
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _ACCELERATORS:
+        owner = ast.get_source_segment(source, node.func.value)
+        is_bare = isinstance(node.func.value, ast.Name | ast.Call | ast.Attribute | ast.Subscript)
+        return f"{owner}.cpu()" if is_bare else f"({owner}).cpu()"
+    return None
 
 
 def as_if_on_gpu(source: str, filename: str) -> str:

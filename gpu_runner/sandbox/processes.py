@@ -20,8 +20,10 @@ import psutil
 from agent_runtime.errors import BY_NAME, UndecidedError
 from agent_runtime.units import show_bytes
 from gpu_runner.sandbox.confinement import Confinement, paths
+from gpu_runner.sandbox.environment import child_environment
 from gpu_runner.sandbox.lease import device_lease
-from gpu_runner.settings import Settings, child_environment
+from gpu_runner.sandbox.protocol import ProtocolError
+from gpu_runner.settings import Settings
 from gpu_runner.targets import judging_device
 
 _POLL_S = 0.1
@@ -50,10 +52,6 @@ class ChildError(Exception):
 
 class SlowChildError(ChildError):
     """It gave no answer in time."""
-
-
-class ProtocolError(Exception):
-    """The other side sent something that is not a message."""
 
 
 class Sandbox:
@@ -169,9 +167,7 @@ class Child:
     def __init__(
         self, sandbox: Sandbox, pid: int, link: socket.socket, device: str, timeout_s: float, stack: IO[str]
     ) -> None:
-        from gpu_runner.sandbox.wire import (
-            Wire,  # Late, so that the zygote can start before this process imports torch.
-        )
+        from gpu_runner.sandbox.wire import Wire  # Late, so that the zygote starts before we import torch.
 
         self.heartbeat = sandbox.heartbeat
         self.pid, self.timeout_s, self._stack = pid, timeout_s, stack

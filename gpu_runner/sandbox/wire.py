@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gpu_runner.problem.memory import dtype_name, memory_of, span
-from gpu_runner.sandbox.processes import ProtocolError
+from gpu_runner.sandbox.protocol import ProtocolError
 
 MAX_HEADER_BYTES = 64_000_000
 _STAGE_BYTES = 4 << 20

@@ -14,8 +14,8 @@ from agent_runtime.analysis.readers.formats.nsight import BRIEF, in_brief
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.errors import InputError
 from gpu_runner.sandbox.confinement import paths
+from gpu_runner.sandbox.environment import child_environment
 from gpu_runner.sandbox.processes import PACKAGES, PRELUDE, Sandbox
-from gpu_runner.settings import child_environment
 from gpu_runner.verify.context import readable_for
 
 LIMIT_S, MOST_LAUNCHES = 120, 6

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpu_runner.problem.memory import dtype_name
+from gpu_runner.problem.results import as_real, equal_or_nan
 
 SHORTEST_ROW = 16
 BOUND_FACTOR = 2
@@ -85,8 +86,7 @@ def expect(
     """`nudged` is the float64 result with every float input moved by one ulp at random. `bounds` are float64 results
     under errors that all go one way. A float64 result must have float64's accuracy only if all is `in_double`."""
     if eager.is_complex():
-        parts = (torch.view_as_real(t.resolve_conj()) for t in (eager, exact, nudged, *bounds))
-        return expect(name, *parts, in_double=in_double)
+        return expect(name, *map(as_real, (eager, exact, nudged, *bounds)), in_double=in_double)
     expected = Expected(name=name, dtype=eager.dtype, exact=exact, rule=(), room=None, alternatives=[], ranking=None)
     if not eager.is_floating_point() or not eager.numel():
         return expected | {"exact": exact.to(eager.dtype), "alternatives": [eager, nudged, *bounds]}
@@ -152,7 +152,7 @@ def _allowance(expected: Expected, part: slice, stress: bool) -> Tensor:
 
 def compare(actual: Tensor, expected: Expected, stress: bool) -> Comparison:
     name, exact = expected["name"], expected["exact"]
-    actual = torch.view_as_real(actual) if actual.is_complex() else actual
+    actual = as_real(actual)
     if (actual.dtype, actual.shape) != (expected["dtype"], exact.shape):
         found, wanted = (
             f"{dtype_name(d)}{list(t.shape)}" for d, t in ((actual.dtype, actual), (expected["dtype"], exact))
@@ -189,7 +189,7 @@ def allowance_of(expected: Expected, stress: bool = False) -> Tensor:
 
 def recentred(expected: Expected, exact: Tensor) -> Expected:
     """The same rule and noise, about the float64 result of other choices."""
-    exact = torch.view_as_real(exact.resolve_conj()) if exact.is_complex() else exact
+    exact = as_real(exact)
     other = expected | {"exact": exact.to(expected["exact"].dtype).contiguous(), "alternatives": []}
     if (room := expected["room"]) is not None and exact.shape == expected["exact"].shape:
         other["room"] = torch.maximum(room, Rule(*expected["rule"]).relative * _rms(_rows(other["exact"])))
@@ -211,7 +211,7 @@ def _shares(rows: Tensor, expected: Expected, part: slice, stress: bool) -> tupl
     if (largest := float(share.amax())) <= 1:
         return share, largest
     share.nan_to_num_(math.inf, math.inf)
-    share[(got == want) | (got.isnan() & want.isnan())] = 0
+    share[equal_or_nan(got, want)] = 0
     for other in expected["alternatives"]:
         eager = _rows(other)[part]
         overflows_too = ~got.isfinite() & ~eager.isfinite() & want.isfinite()
@@ -231,7 +231,7 @@ def _misranked(actual: Tensor, exact: Tensor, ranking: Ranking, stress: bool) ->
     given, winner = (t.reshape(ranking["shape"]).movedim(dim, -1).long() for t in (actual, exact))
     chosen = given.clamp(0, scores.shape[-1] - 1)
     best, score = scores.gather(-1, winner), scores.gather(-1, chosen)
-    tied = (score == best) | (score.isnan() & best.isnan())
+    tied = equal_or_nan(score, best)
     if expected["room"] is not None:
         slack = allowance_of(expected, stress).gather(-1, winner)
         tied |= ((score - best).abs() <= slack) & best.isfinite() & ~ranking["exact_rows"]

@@ -22,6 +22,7 @@ from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, lite
 from gpu_runner.compiler.frontend.guards.printer import Settings
 from gpu_runner.problem.cases import resized
 from gpu_runner.problem.loading import describe, tensors_in
+from gpu_runner.problem.results import dense_order
 
 MOST_OPERATORS = 60
 """Not counting views. A larger layer is taken in parts."""
@@ -126,13 +127,6 @@ def isolated(layer: nn.Module) -> Iterator[None]:
         raise NoKernelError(f"it cannot be captured as one graph ({describe(error, alone=False)[:200]})") from None
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fast)
-
-
-def dense_order(tensor: Tensor) -> tuple[int, ...] | None:
-    if tensor.is_contiguous():
-        return tuple(range(tensor.dim()))
-    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
-    return order if tensor.permute(order).is_contiguous() else None
 
 
 class _Flat(nn.Module):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from gpu_runner.problem.cases import copied
 from gpu_runner.problem.memory import overlap, same_bits
+from gpu_runner.problem.results import equal_or_nan
 from gpu_runner.verify.tolerance import first_place
 
 
@@ -41,6 +42,5 @@ def _facts(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _first_difference(name: str, before: Tensor, after: Tensor) -> str:
-    differs = (before != after) & ~(before.isnan() & after.isnan())
-    place = first_place(differs, after.shape)
+    place = first_place(~equal_or_nan(before, after), after.shape)
     return f"{name}{list(place) or ''} from {before[place].item():.8g} to {after[place].item():.8g}"

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from gpu_runner.problem.cases import copied
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import bytes_of, overlap, same_bits
-from gpu_runner.problem.results import form_of, mutable_state, outputs_of, sharing
+from gpu_runner.problem.results import equal_or_nan, form_of, mutable_state, outputs_of, sharing
 from gpu_runner.verify.candidate.caller import Caller
 from gpu_runner.verify.candidate.conduct import Kept
 
@@ -167,7 +167,7 @@ def _distance(outputs: dict[str, Tensor], results: dict[str, Tensor]) -> float:
             return math.inf
         if not same_bits(output, right):
             wide = torch.promote_types(output.dtype, torch.float64)
-            alike = (output == right) | (output.isnan() & right.isnan())
+            alike = equal_or_nan(output, right)
             error = (output.to(wide) - right.to(wide)).abs()
             furthest = max(furthest, float(error.masked_fill_(alike, 0).nan_to_num_(math.inf, math.inf).max()), 1e-300)
     return furthest

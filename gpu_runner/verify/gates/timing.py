@@ -15,6 +15,7 @@ from gpu_runner.measure.baselines import compiler_of
 from gpu_runner.measure.intervals import interval, speedup
 from gpu_runner.measure.rounds import Rounds
 from gpu_runner.problem.feed import RIPPLES
+from gpu_runner.problem.results import equal_or_nan
 from gpu_runner.sandbox.processes import ChildError
 from gpu_runner.verify.context import COMPILE_LIMIT_S, Bench, RejectedError, ask_reference, probe_of
 from gpu_runner.verify.gates.benchmark import KERNEL, Burst, Race
@@ -221,8 +222,7 @@ def _distances(own: Tensor, eager: Tensor) -> Tensor:
     own, eager = (t.cpu().to(torch.complex128 if t.is_complex() else torch.float64) for t in (own, eager))
     size = eager.abs().nan_to_num(0, 0, 0)
     error = (own - eager).abs() / (size + size.mean(1, keepdim=True) + 1e-38)
-    alike = (own == eager) | (own.isnan() & eager.isnan())
-    return error.masked_fill(alike, 0).nan_to_num(math.inf, math.inf).amax(1)
+    return error.masked_fill(equal_or_nan(own, eager), 0).nan_to_num(math.inf, math.inf).amax(1)
 
 
 def _with_memory(bench: Bench, timing: Timing) -> Timing:

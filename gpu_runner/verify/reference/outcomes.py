@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpu_runner.problem.results import as_real
 from gpu_runner.verify.reference.choices import Decide
 from gpu_runner.verify.reference.ties import Order, Ties
 from gpu_runner.verify.tolerance import Expected, allowance_of, compare, mismatch_at, wrong_elements
@@ -37,8 +38,7 @@ def judged(
     if not ties.any:
         mismatches = (compare(results[each["name"]], each, stress).mismatch for each in expected)
         return Judgement(next(filter(None, mismatches), None), [])
-    real = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in results.items()}
-    seen = {each["name"]: _Outcomes(real[each["name"]], each, stress) for each in expected}
+    seen = {each["name"]: _Outcomes(as_real(results[each["name"]]), each, stress) for each in expected}
     given = {number: results[name] for name, number in behind.items() if name in seen and seen[name].is_whole}
 
     def is_found(orders: list[Order], large_only: bool = False) -> bool:

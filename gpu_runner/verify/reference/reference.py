@@ -18,7 +18,16 @@ from gpu_runner.problem.feed import Feed
 from gpu_runner.problem.loading import describe, load_problem, tensors_in
 from gpu_runner.problem.memory import same_bits
 from gpu_runner.problem.precision import SparingZeros, in_float64, nudged, raised, set_tf32, widened
-from gpu_runner.problem.results import form_of, is_dense, mutable_state, named_inputs, outputs_of, sharing, strides_of
+from gpu_runner.problem.results import (
+    as_real,
+    form_of,
+    is_dense,
+    mutable_state,
+    named_inputs,
+    outputs_of,
+    sharing,
+    strides_of,
+)
 from gpu_runner.problem.special import Placing, finite_share, placed, placings
 from gpu_runner.verify.reference.choices import Choice, Choices, Decide, following, ranking_of
 from gpu_runner.verify.reference.outcomes import Judgement, judged
@@ -101,7 +110,7 @@ class Reference:
     def without_special_values(self, updated: list[str]) -> dict[str, Tensor]:
         """The float64 results on the inputs that the special values were put into."""
         results = self._run(*self._ordinary, widened).results(updated)
-        return {name: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for name, t in results.items()}
+        return {name: as_real(t) for name, t in results.items()}
 
     def _eager_outputs(self, inputs: list[Any], state: dict[str, Tensor]) -> list[Tensor]:
         try:

@@ -34,7 +34,6 @@ NOTE = "# Größe: café\n"
 SAVED = {
     "BOM": codecs.BOM_UTF8 + CLEAN.encode(),
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
-    "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "tabs": CLEAN.replace("    ", "\t").encode(),
     "non-ASCII comments": (NOTE + "# 归一化\n" + CLEAN).encode(),
     "an encoding line": ("# -*- coding: latin-1 -*-\n" + NOTE + CLEAN).encode("latin-1"),
@@ -64,6 +63,17 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(runner, tmp_path, how):
         exec(compile(text.encode(), "kernel.py", "exec"), kernel)
         (x,) = kernel["get_inputs"]()
         assert kernel["ModelNew"]()(x).equal((x * 2).relu())
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [CLEAN.encode("utf-16"), (NOTE + CLEAN).encode("cp1252"), (CLEAN + NOTE).encode("cp1252"), b"# coding: hex\n"],
+    ids=["UTF-16", "cp1252 at the top", "cp1252 further down", "no text encoding"],
+)
+def test_a_file_in_another_encoding_is_refused_with_the_way_to_save_it(cli, tmp_path, saved):
+    (tmp_path / "p.py").write_bytes(saved)
+    done = cli("optimize", "p.py")
+    assert (done.code, "p.py is not UTF-8" in done.err, "save it as UTF-8" in done.err) == (2, True, True)
 
 
 def test_set_overrides_a_size_and_those_derived_from_it(runner, tmp_path):

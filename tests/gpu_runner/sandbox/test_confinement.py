@@ -19,8 +19,9 @@ from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError, UndecidedError
 from gpu_runner.sandbox.confinement import Confinement, container, landlock, seccomp
+from gpu_runner.sandbox.environment import child_environment
 from gpu_runner.service.runner import Runner
-from gpu_runner.settings import Settings, child_environment
+from gpu_runner.settings import Settings
 from tests.support.generating import problem
 from tests.support.unconfined import on_a_system_without
 
