@@ -46,7 +46,7 @@ class Settings:
     """The most that one child process may use."""
     cache: str
     readable: tuple[str, ...] = ()
-    """What children may read beyond the usual places of Python and the compilers."""
+    """The paths that children may read beyond the usual places of Python and the compilers."""
     confine: bool = True
     trusted: bool = False
     """Whether children will run only the caller's own code and the generator's, which need no confinement."""
@@ -57,7 +57,7 @@ class Settings:
     workspace_bytes: int | None = None
     """That volume's limit, if its file system does not show it."""
     interpreters: Mapping[str, str] = field(default_factory=dict)
-    """By the variable that names it, the Python of each toolchain that cannot share ours."""
+    """The Python of each toolchain that cannot share ours, by the variable that names it."""
 
     @staticmethod
     def from_environment() -> "Settings":
@@ -77,7 +77,7 @@ class Settings:
         )
 
     def interpreter(self, toolchain: str) -> str | None:
-        """The setting may be a program, or the folder of an environment."""
+        """Returns a toolchain's own Python, or None. The variable may name a program or an environment's folder."""
         if not (given := self.interpreters.get(variable := interpreter_variable(toolchain))):
             return None
         path = os.path.expanduser(given.strip())
@@ -100,7 +100,7 @@ def _available_bytes() -> int:
 
 
 def settle_in(folder: str, cache: str) -> None:
-    """Point everything in a child that writes files at the two folders where it may."""
+    """Points everything in a child that writes files at the two folders where it may."""
     os.chdir(folder)
     tempfile.tempdir = folder
     os.environ.update(
@@ -117,14 +117,14 @@ def settle_in(folder: str, cache: str) -> None:
 
 
 def redirect_inductor_headers() -> None:
-    """Inductor chooses their folder when it is imported, and not by its own cache's setting."""
+    """Moves Inductor's headers into our cache. It fixes their folder on import, whatever its cache's setting."""
     cache = os.environ["FUSEWRIGHT_CACHE"]
     if inductor := sys.modules.get("torch._inductor.codecache"):
         vars(inductor).update(_HEADER_DIR=f"{cache}/headers", _HEADER_LOCK_DIR=f"{cache}/headers/locks")
 
 
 def interpret_triton(always: bool) -> None:
-    """Triton decides how its own helpers run when it is imported, so a change of mind makes it import again."""
+    """Turns Triton's interpreter on or off. Triton reads the setting on import, so a change unloads it."""
     if os.environ.get("TRITON_INTERPRET") != (wanted := str(int(always))):
         os.environ["TRITON_INTERPRET"] = wanted
         for name in [n for n in sys.modules if n.partition(".")[0] == "triton" and not n.startswith("triton._C")]:
@@ -136,7 +136,7 @@ def threads_may_spin() -> bool:
 
 
 def host_name() -> str:
-    """The same in every container on one machine."""
+    """Returns an id for this machine that is the same in every container on it."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -148,7 +148,7 @@ def visible_devices() -> str:
 
 
 def timing_conditions() -> tuple[object, ...]:
-    """What a stored time depends on besides the code. It outlasts a reboot."""
+    """Returns what a stored time depends on besides the code. None of it changes with a reboot."""
     variables = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "ATEN_CPU_CAPABILITY", "CUDA_VISIBLE_DEVICES", "CXX")
     versions = [found.version for found in importlib.metadata.distributions(name="torch")]
     return platform.node(), len(os.sched_getaffinity(0)), versions, *map(os.environ.get, variables)

@@ -1,1 +1,1 @@
-"""Whole models. They live in the caller's process, as the caller's own trusted code."""
+"""Optimises whole models, which run in the caller's process as the caller's own trusted code."""

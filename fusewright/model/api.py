@@ -42,7 +42,7 @@ def _on_stderr(line: str) -> None:
 def plan_model(
     model: "torch.nn.Module", example_inputs: Any, *, run: Callable[..., Any] | None = None, min_gain: float = MIN_GAIN
 ) -> ModelPlan:
-    """Where the model's time goes, and how much faster kernels could make it at best. No kernel is made.
+    """Report where the model's time goes, and how much faster kernels could make it at best. No kernel is made.
 
     The arguments are those of `optimize_model`.
     """
@@ -69,9 +69,9 @@ def optimize_model(
     progress: Progress | None = _on_stderr,
     on_plan: Callable[[ModelPlan], None] | None = None,
 ) -> OptimizedModel:
-    """Return a twin of `model` with verified kernels in the layers where they make it faster, and a receipt.
+    """Return a shallow copy of `model` with verified kernels in the layers that they speed up, and a receipt.
 
-    The twin shares the model's tensors, and `model` is not changed. `example_inputs` is a tensor, a tuple of
+    The copy shares the model's tensors, and `model` is not changed. `example_inputs` is a tensor, a tuple of
     positional arguments or a mapping of keyword arguments. `run(model, *args, **kwargs)` is what gets profiled,
     checked and timed, if not a plain call: `lambda model, **inputs: model.generate(**inputs)`, for one.
 
@@ -108,7 +108,7 @@ def optimize_model(
 
 
 def kernel_counts(model: "torch.nn.Module") -> "dict[str, Counts]":
-    """The `hits` and `fallbacks` of each layer that has a kernel, by its name in the model."""
+    """Return the `hits` and `fallbacks` of each layer that has a kernel, by its name in the model."""
     from fusewright.model.swaps import counts
 
     return counts(model)
@@ -136,7 +136,7 @@ def check_options(min_gain: float, max_kernels: int, out: Path | None) -> None:
 
 
 def _machine(runner: "Runner", campaign: "Campaign") -> tuple[str, Machine]:
-    """With the threads that this process uses, which need not be the runner's."""
+    """Returns the DSL and the machine. The thread count is this process's, which need not be the runner's."""
     from gpu_runner.toolchains import DSLS
 
     dsl = next(dsl.name for dsl in DSLS.values() if dsl.device == campaign.workload.device.type)

@@ -16,14 +16,14 @@ from fusewright.model.layers.tracing import isolated
 from gpu_runner.measure.roofline import DevicePeaks
 
 CALL_MS = 0.01
-"""For the checks and the launch."""
+"""Every call takes at least this long, for its guards and its launch."""
 PROBE_S = 0.1
-"""How long a rate is measured for. One that a neighbour's burst has lowered would make every layer look finished."""
+"""A rate is measured for this long, since one that other work has lowered would make every layer look optimal."""
 LARGEST_BLOCK_BYTES = 512 << 20
 _LOOKUPS = ("aten.embedding.", "aten.index.", "aten.index_select.")
 
 
-class Floors:
+class LayerBounds:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.device = device
         self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
@@ -32,7 +32,7 @@ class Floors:
         self._known: dict[tuple[str, str], float] = {}
 
     def of(self, part: Part, use: Use) -> float:
-        """For one call, in ms."""
+        """Returns the roofline bound of one call, in ms."""
         if (key := (part.source, repr(use.shapes))) not in self._known:
             self._known[key] = CALL_MS + self._bound_ms(part, use)
         return self._known[key]

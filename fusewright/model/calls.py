@@ -20,8 +20,8 @@ SAMPLED = 4096
 
 
 @dataclass(frozen=True)
-class Values:
-    """What a tensor holds, roughly: enough to make up others like it without keeping or sending it."""
+class ValueStats:
+    """A summary of a tensor's values, from which similar tensors can be drawn without keeping or sending it."""
 
     mean: float
     spread: float
@@ -29,14 +29,14 @@ class Values:
     high: float
 
     @staticmethod
-    def of(tensor: Tensor) -> "Values":
+    def of(tensor: Tensor) -> "ValueStats":
         flat = tensor.detach().reshape(-1)
         sample = flat[:: len(flat) // SAMPLED | 1] if tensor.is_floating_point() else flat
         sample = sample.double()
         sample = sample[sample.abs() < 1e30]  # Masks are made of infinities, or nearly.
         if not len(sample):
-            return Values(0, 1, -1, 1)
-        return Values(*map(float, (sample.mean(), sample.std(correction=0), sample.min(), sample.max())))
+            return ValueStats(0, 1, -1, 1)
+        return ValueStats(*map(float, (sample.mean(), sample.std(correction=0), sample.min(), sample.max())))
 
     def draw(self, like: Tensor) -> Tensor:
         if not like.is_floating_point():
@@ -46,14 +46,14 @@ class Values:
 
 
 @dataclass(frozen=True)
-class Seen:
-    """A tensor that was an argument."""
+class TensorSpec:
+    """The shape, layout and type of a tensor that a layer was called with."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    values: Values | None = field(default=None, compare=False)
+    values: ValueStats | None = field(default=None, compare=False)
 
     def blank(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
@@ -74,22 +74,24 @@ class Use:
     structure: TreeSpec
     leaves: list[Any]
     obstacle: str | None
-    """Why no kernel could take these arguments."""
+    """The reason why no kernel could take these arguments, if there is one."""
     calls: int = 0
     time_ms: float = 0
     inner: "dict[Use, int]" = field(default_factory=dict)
-    """The calls that these made directly, and how many."""
+    """The calls of other layers that these calls made directly, with their counts."""
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(leaf.shape for leaf in self.leaves if isinstance(leaf, Seen))
+        return tuple(leaf.shape for leaf in self.leaves if isinstance(leaf, TensorSpec))
 
     def arguments(self, blank: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self.filled([v.blank() if blank else v.made_up() for v in self.leaves if isinstance(v, Seen)])
+        return self.filled([v.blank() if blank else v.made_up() for v in self.leaves if isinstance(v, TensorSpec)])
 
     def filled(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         given = iter(tensors)
-        args, kwargs = tree_unflatten([next(given) if isinstance(v, Seen) else v for v in self.leaves], self.structure)
+        args, kwargs = tree_unflatten(
+            [next(given) if isinstance(v, TensorSpec) else v for v in self.leaves], self.structure
+        )
         return args, kwargs
 
 
@@ -156,7 +158,7 @@ def _is_plain(leaf: Any) -> bool:
 
 def _likeness(leaf: Any) -> Any:
     if _is_plain(leaf):
-        return Seen(tuple(leaf.shape), leaf.stride(), leaf.dtype, leaf.device)
+        return TensorSpec(tuple(leaf.shape), leaf.stride(), leaf.dtype, leaf.device)
     return literal(leaf) or type(leaf)
 
 
@@ -167,7 +169,8 @@ def _first_use(site: str, layer: nn.Module, structure: TreeSpec, leaves: list[An
             return Use(site, layer, structure, [], f"it takes a {kind}")
     with contextlib.suppress(RuntimeError):  # Under vmap, a tensor has no values to read.
         seen = [
-            Seen(tuple(t.shape), t.stride(), t.dtype, t.device, Values.of(t)) if _is_plain(t) else t for t in leaves
+            TensorSpec(tuple(t.shape), t.stride(), t.dtype, t.device, ValueStats.of(t)) if _is_plain(t) else t
+            for t in leaves
         ]
         return Use(site, layer, structure, seen, None)
     return Use(site, layer, structure, [], "it is called under a function transform")

@@ -1,4 +1,4 @@
-"""From a model to a faster one: plan, have kernels made, try each in the model, and keep those that help."""
+"""Optimises a model step by step: plans, has kernels made, tries each in the model, and keeps those that help."""
 
 import contextlib
 import importlib
@@ -30,28 +30,28 @@ from agent_runtime.contracts.whole_model import (
 from agent_runtime.errors import FusewrightError, InputError, NoKernelError
 from agent_runtime.version import VERSION
 from fusewright.model import folder
-from fusewright.model.bounds import Floors
+from fusewright.model.bounds import LayerBounds
 from fusewright.model.calls import profile
 from fusewright.model.copies import buffers_guarded, twin_of
-from fusewright.model.folder import Made
+from fusewright.model.folder import BuiltKernel
 from fusewright.model.layers.parts import part_for
 from fusewright.model.layers.sizes import BATCH, LENGTH
 from fusewright.model.outputs import Reference, WrongOutputError
-from fusewright.model.pairing import in_turn, ratio, ratio_at_sites
+from fusewright.model.pairing import ratio_at_sites, time_interleaved
 from fusewright.model.summary import LIMIT_REACHED, summary
 from fusewright.model.survey import Candidate, Survey, inside
 from fusewright.model.swaps import swap_of, unwrapped
 from fusewright.model.workload import Forward, Workload
 from gpu_runner.measure.contention import Monitor
-from gpu_runner.measure.intervals import interval
+from gpu_runner.measure.intervals import interval, ratio
 from gpu_runner.problem.loading import describe
 
 SWAP_S, FINAL_S = 4, 15
-"""How long to time for."""
+"""How long each swap is timed for, and how long the finished model is."""
 NO_WHOLE_GAIN = 1.03
 """A whole model is called no faster only if its interval rules out a larger speed-up than this."""
 Maker = Callable[[Sequence[tuple[str, str]]], Sequence[Optimized | FusewrightError]]
-"""Gives a verified kernel, or the reason for none, for each problem's name and text."""
+"""A function that returns a verified kernel, or the reason for none, for each problem's name and text."""
 
 
 class Campaign:
@@ -63,7 +63,7 @@ class Campaign:
         self.workload = Workload.of(model := unwrapped(model), inputs, run)
         self.original, self.progress, self.freeze = twin_of(model), progress, freeze
         self.best = self.original
-        self.kept: list[Made] = []
+        self.kept: list[BuiltKernel] = []
         self.swaps: list[Swap] = []
         self.notes: list[str] = []
         self._has_waited = False
@@ -79,8 +79,8 @@ class Campaign:
         with self.workload.lease(self._waiting):
             with Monitor([os.getpid()]).watching(os.getpid()) as stretch:
                 found = profile(self.original, self.workload)
-            self._order, floors = found.order, Floors(self.original, self.workload.device)
-            self.survey = Survey(floors, min_gain * found.total_ms, self.progress)
+            self._order, bounds = found.order, LayerBounds(self.original, self.workload.device)
+            self.survey = Survey(bounds, min_gain * found.total_ms, self.progress)
             self.waiting = self.survey.among(found.outermost)
         if self.original.training:
             self.notes.append("the model is in training mode, and its kernels may serve no call after model.eval()")
@@ -99,7 +99,7 @@ class Campaign:
         )
 
     def pursue(self, make: Maker, max_kernels: int) -> None:
-        """In waves: nothing is timed while kernels are being made, and a layer that got none is taken in parts."""
+        """Makes and tries kernels in waves, so that none is timed while others build. A layer with none is split."""
         made: dict[str, Optimized | FusewrightError] = {}
         while self.waiting:
             wave, self.waiting, wanted = self.waiting, [], dict[str, str]()
@@ -111,7 +111,8 @@ class Campaign:
             for candidate in wave:
                 swap = self._tried(candidate, made.get(candidate.part.source))
                 self.swaps.append(swap)
-                self.progress(f"{candidate.group.name}: {swap.decision}{f'; {swap.reason}' * bool(swap.reason)}")
+                outcome = f"{swap.decision}; {swap.reason}" if swap.reason else swap.decision
+                self.progress(f"{candidate.group.name}: {outcome}")
                 if swap.decision == "no kernel" and (fixed := self._at_one_length(candidate)):
                     self.waiting.append(fixed)
                 elif swap.decision in ("no kernel", "wrong"):
@@ -121,13 +122,13 @@ class Campaign:
                 self.waiting += self.survey.among(broken)
 
     def conclude(self, plan: ModelPlan, out: Path, against_compile: bool) -> tuple[nn.Module, ModelReceipt]:
-        """The figures are taken afresh, since those that chose the swaps are biased by having chosen them."""
-        llms = {"original": self.original} | ({"optimized": self.best} if self.kept else {})
+        """Times the result afresh, since the times that chose the swaps are biased by that, and exports it."""
+        models = {"original": self.original} | ({"optimized": self.best} if self.kept else {})
         outputs: OutputCheck | None = self.reference.check(self.best) if self.kept else None
         if against_compile and (compiled := self._compiled()) is not None:
-            llms["compiled"] = compiled
+            models["compiled"] = compiled
         self.progress("timing the whole model")
-        times, contention = in_turn(self.workload, llms, FINAL_S if len(llms) > 1 else 0, self._waiting)
+        times, contention = time_interleaved(self.workload, models, FINAL_S if len(models) > 1 else 0, self._waiting)
         paired = {
             name: Paired(time_ms=interval(own.whole), speedup=ratio(times["original"].whole, own.whole))
             for name, own in times.items()
@@ -172,7 +173,7 @@ class Campaign:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[None]:
-        """Holds the folders that are tried."""
+        """Provides a temporary folder for the exports that are tried."""
         with tempfile.TemporaryDirectory(prefix="fusewright-") as path:
             self._folders = (Path(path, str(k)) for k in itertools.count())
             yield
@@ -193,7 +194,7 @@ class Campaign:
         if result.outcome not in ("kernel", "partial"):
             return decided(_without_a_kernel(result), result.receipt.summary)
         self.progress(f"trying {candidate.group.name} in the model")
-        made = Made(candidate, result.kernel, result.receipt)
+        made = BuiltKernel(candidate, result.kernel, result.receipt)
         folder.write(path := next(self._folders), folder.files_for([*self.kept, made]))
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -218,9 +219,9 @@ class Campaign:
         return decided(decision, reason, **figures)
 
     def _timed(self, candidate: Candidate, trial: nn.Module) -> tuple[Decision, str, dict[str, Interval]]:
-        """A right kernel is dropped only when it is shown to bring no gain."""
-        llms, sites = {"old": self.best, "new": trial}, candidate.group.sites
-        times, contention = in_turn(self.workload, llms, SWAP_S, self._waiting, sites)
+        """Decides by timing whether to keep a correct kernel. It is dropped only if it is shown to bring no gain."""
+        models, sites = {"old": self.best, "new": trial}, candidate.group.sites
+        times, contention = time_interleaved(self.workload, models, SWAP_S, self._waiting, sites)
         if contention:
             return "kept", f"it is right, but its timing decided nothing: {contention}", {}
         whole = ratio(times["old"].whole, times["new"].whole)
@@ -246,7 +247,7 @@ class Campaign:
         return swap.model_copy(update={"hits": hits, "fallbacks": fallbacks})
 
     def _at_one_length(self, candidate: Candidate) -> Candidate | None:
-        """The generator may serve one length where it cannot serve a range."""
+        """Returns the candidate with its length fixed, since the generator may serve one length but not a range."""
         with contextlib.suppress(NoKernelError):
             if LENGTH in candidate.part.free:
                 part = part_for(candidate.part.problem.trace.use, (BATCH,))
@@ -254,19 +255,19 @@ class Campaign:
         return None
 
     def _compiled(self) -> nn.Module | None:
-        """`forward` and not the module, or `generate` and the like would go round it."""
+        """Returns the original under torch.compile. Only `forward` is compiled, so that `generate` uses it too."""
         self.progress("compiling the whole model with torch.compile")
-        twin = twin_of(self.original)
+        shallow = twin_of(self.original)
         options: dict[str, Any] = {"freezing": True} if self.freeze else {}
-        vars(twin)["forward"] = torch.compile(twin.forward, options=options)
+        vars(shallow)["forward"] = torch.compile(shallow.forward, options=options)
         try:
             with importlib.import_module("torch._inductor.config").patch(options):  # Dynamo reads it while it traces.
                 for _ in range(2):
-                    self.workload(twin)
+                    self.workload(shallow)
         except Exception as error:  # noqa: BLE001  It is only a comparison.
             self.notes.append(f"torch.compile failed on the original: {describe(error, alone=False)}")
             return None
-        return twin
+        return shallow
 
     def _waiting(self) -> None:
         if not self._has_waited:
@@ -275,7 +276,7 @@ class Campaign:
 
 
 def _without_a_kernel(result: Optimized) -> Decision:
-    """`unchanged` stands for a kernel that was timed and lost, and also for a layer that had nothing to fuse."""
+    """Explains a result with no kernel. `unchanged` may mean that one lost, or that nothing could be fused."""
     receipt = result.receipt
     written = receipt.search.attempts if receipt.search else ()
     if result.outcome != "unchanged":

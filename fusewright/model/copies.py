@@ -16,39 +16,39 @@ from gpu_runner.problem.results import equal_or_nan
 
 
 def twin_of(model: nn.Module) -> nn.Module:
-    """Without any kernels that the model has."""
+    """Returns a copy of the model that shares its tensors, and has none of its kernels."""
     owned = [value for layer in model.modules() for value in vars(layer).values()]
     try:
-        twin = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors_in(owned)})
+        shallow = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors_in(owned)})
     except Exception:  # noqa: BLE001  A lock, an open file or a client can refuse in any way. The two then share it.
         shared = [*tensors_in(owned), *(value for value in owned if not _may_lead_to_layers(value))]
         try:
-            twin = copy.deepcopy(model, {id(value): value for value in shared})
+            shallow = copy.deepcopy(model, {id(value): value for value in shared})
         except Exception as error:
             raise InputError(
                 f"the model cannot be copied with copy.deepcopy: {describe(error, alone=False)}"
             ) from error
-    for layer in twin.modules():
+    for layer in shallow.modules():
         if not is_patched(layer):
             vars(layer).pop("forward", None)
         vars(layer).pop("_compiled_call_impl", None)
-    return twin
+    return shallow
 
 
 def _may_lead_to_layers(value: Any) -> bool:
     return isinstance(value, nn.Module | dict | list | tuple | set | types.MethodType) or callable(value)
 
 
-def nudged_twin(model: nn.Module) -> nn.Module:
-    """Each of its parameters is one ulp from the model's, up or down at random."""
-    twin, moved = twin_of(model), dict[int, nn.Parameter]()
-    for layer in twin.modules():
+def nudged_copy(model: nn.Module) -> nn.Module:
+    """Returns a copy of the model with each parameter moved by one ulp, up or down at random."""
+    shallow, moved = twin_of(model), dict[int, nn.Parameter]()
+    for layer in shallow.modules():
         for name, weight in layer._parameters.items():
             if weight is not None and type(weight) is nn.Parameter and weight.is_floating_point():
                 if id(weight) not in moved:
                     moved[id(weight)] = nn.Parameter(nudged(weight.detach()), requires_grad=False)
                 layer._parameters[name] = moved[id(weight)]
-    return twin
+    return shallow
 
 
 def nudged(values: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def nudged(values: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def buffers_guarded(model: nn.Module) -> Iterator[None]:
-    """Refuses a run that changes them, and puts them back."""
+    """Raises `InputError` if the body changes the model's buffers, after restoring them."""
     saved = [(name, buffer, buffer.clone()) for name, buffer in model.named_buffers()]
     try:
         yield

@@ -1,4 +1,4 @@
-"""The exported folder: writing it without losing anything, and loading it."""
+"""Writes the exported folder without losing anyone's work, and loads it."""
 
 import contextlib
 import runpy
@@ -21,13 +21,13 @@ _COPIED = {"__init__.py": "entry.py", "swaps.py": "swaps.py"}
 
 
 @dataclass(frozen=True)
-class Made:
+class BuiltKernel:
     candidate: Candidate
     kernel: str
     receipt: Receipt
 
 
-def files_for(kernels: Sequence[Made]) -> dict[str, str]:
+def files_for(kernels: Sequence[BuiltKernel]) -> dict[str, str]:
     files = {name: Path(__file__).with_name(own).read_text(encoding="utf-8") for name, own in _COPIED.items()}
     groups = [(made.candidate.group, made.candidate.part.problem) for made in kernels]
     files["bindings.py"] = bindings_file((g.name, binding(g.name, g.sites, problem)) for g, problem in groups)
@@ -39,11 +39,11 @@ def files_for(kernels: Sequence[Made]) -> dict[str, str]:
 
 
 def earlier_files(folder: Path) -> list[Path]:
-    """Those of an earlier export, which a new one replaces. Refuses if that would lose someone's work."""
+    """Returns the files of an earlier export. Raises `InputError` if replacing them would lose someone's work."""
     listed: dict[str, str] = {}
     with contextlib.suppress(OSError, ValueError):
         listed = ModelReceipt.model_validate_json((folder / RECEIPT).read_bytes()).files
-    ours = [folder / RECEIPT] * bool(listed)
+    ours = [folder / RECEIPT] if listed else []
     at_risk = [*(folder / name for name in (RECEIPT, "bindings.py", *_COPIED)), *folder.glob("*_[0-9]*/*")]
     for path in at_risk:
         name = path.relative_to(folder).as_posix()
@@ -70,7 +70,7 @@ def keep_earlier(folder: Path, files: Mapping[str, str]) -> Path | None:
 
 
 def _is_lost(name: str, text: str, replacement: str | None) -> bool:
-    """A kernel's receipt is worth keeping for itself only if it holds what models were paid to write."""
+    """Whether replacing this file loses something. A receipt counts only if it records paid work by LLMs."""
     if text == replacement:
         return False
     return not name.endswith(RECEIPT) or bool(Receipt.model_validate_json(text).search)

@@ -22,11 +22,11 @@ from orchestrator.storage.run_folder import RunFolder
 from orchestrator.workflow.drivers.in_process import drive
 
 Problems = Sequence[tuple[str, str]]
-"""Each one's name and text."""
+"""The name and the source of each problem."""
 
 
 def find_fleet(fleet: Client | str | bool | None) -> Client | None:
-    """One that is asked for must answer. With None, one is used if it is there."""
+    """Returns a client for the stack, or None. One that is named must answer; by default, a running one is used."""
     if fleet is False or (fleet is None and not named_stack(None)):
         return None
     client = fleet if isinstance(fleet, Client) else Client(fleet if isinstance(fleet, str) else None)
@@ -47,7 +47,7 @@ class Order:
         return SuiteBudget.of(self.budget, load_settings().budget) if self.budget else SuiteBudget()
 
     def limits(self, suite: SuiteBudget, ways: int = 1) -> dict[str, object]:
-        """The budget of each of that many kernels that are made at once."""
+        """Returns the budget of each kernel, when `ways` of them are made at once."""
         return self.budget.model_dump(exclude_unset=True) | suite.share(ways) if self.budget else {}
 
 
@@ -85,7 +85,7 @@ class OnFleet:
         self.client, self.order, self.suite = client, order, order.suite()
 
     def __call__(self, problems: Problems) -> list[Optimized | FusewrightError]:
-        """A stack that stops answering ends the work. What it says of one problem does not."""
+        """Sends all the problems, then waits. One problem's error is its result; losing the stack ends the work."""
         limits = self.order.limits(self.suite, len(problems) or 1)
         options = {"eval": True, "dsl": self.order.dsl, "airgap": not self.order.budget, "budget": limits}
         if self.order.freeze:  # A stack of an earlier release refuses an option that it does not know.
@@ -114,7 +114,7 @@ class OnFleet:
         return results
 
     def _charge(self, run_id: str, result: Optimized | FusewrightError) -> None:
-        """A run that failed has no receipt, so its cost is asked for. One that was refused never began."""
+        """Adds a run's cost to the total. A failed run has no receipt, so the stack is asked; a refused one is free."""
         with contextlib.suppress(NotFoundError):
             cost = result.receipt.cost if isinstance(result, Optimized) else self.client.view_run(run_id).cost
             self.suite.spent_usd += cost.priced_usd

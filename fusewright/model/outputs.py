@@ -1,4 +1,4 @@
-"""Whether a changed model still gives the original's outputs."""
+"""Checks that a changed model still gives the original's outputs."""
 
 import dataclasses
 import numbers
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from agent_runtime.contracts.whole_model import OutputCheck
 from agent_runtime.errors import InputError
-from fusewright.model.copies import nudged, nudged_twin
+from fusewright.model.copies import nudged, nudged_copy
 from fusewright.model.swaps import is_close
 from fusewright.model.workload import Forward, Workload, wrapped
 from gpu_runner.problem.results import as_real
@@ -23,11 +23,11 @@ Outputs = dict[str, Tensor | str]
 
 
 class WrongOutputError(Exception):
-    """The text says which element, and by how much."""
+    """An output differs from the original's. The message says which element, and by how much."""
 
 
 class Reference:
-    """The original's outputs. The allowance grows with how far they move when weights and inputs move by one ulp."""
+    """The original's outputs. The tolerance grows with how far they move when weights and inputs move by one ulp."""
 
     def __init__(self, model: nn.Module, workload: Workload) -> None:
         self.workload = workload
@@ -39,7 +39,7 @@ class Reference:
             own, other = self.own.get(name, ""), again.get(name, "")
             if not is_close(other, own) if _is_float(own) else _differs(other, own):
                 raise InputError(f"two runs of the model on the same inputs differ in {name}, so none can be checked")
-        moved = _outputs(nudged_twin(model), workload.with_tensors(nudged))
+        moved = _outputs(nudged_copy(model), workload.with_tensors(nudged))
         # Once it has chosen another token, that run differs by more than rounding.
         strayed = moved.keys() != self.own.keys() or any(
             _differs(moved[name], own) for name, own in self.own.items() if not _is_float(own)
@@ -53,11 +53,11 @@ class Reference:
 
     @property
     def weak(self) -> list[str]:
-        """Outputs that rounding moves so far that zeros would pass for them."""
+        """The names of outputs that rounding moves so far that zeros would pass for them."""
         return [name for name, each in self.expected.items() if each["exact"].any() and zeros_pass(each, stress=False)]
 
     def check(self, model: nn.Module) -> OutputCheck:
-        """Raises `WrongOutputError`."""
+        """Runs the model and compares its outputs with the original's. Raises `WrongOutputError`."""
         found, values, exact, used, largest = _outputs(model, self.workload), 0, 0, 0.0, 0.0
         if odd := sorted(found.keys() ^ self.own.keys()):
             raise WrongOutputError(f"only one of the two gives {odd[0]}")
@@ -86,20 +86,21 @@ def _differs(one: Tensor | str, other: Tensor | str) -> bool:
 
 
 def _outputs(model: nn.Module, workload: Workload) -> Outputs:
-    """What a `run` returns may say little, so the model's first and last results inside it count too."""
-    passes: list[Outputs] = []
+    """Returns a run's outputs by name. `run` may return little, so the first and last forward passes count too."""
+    passes: dict[str, Outputs] = {}
 
     def keeping(_: str, forward: Forward) -> Forward:
         def call(*args: Any, **kwargs: Any) -> Any:
             result = forward(*args, **kwargs)
-            passes[1:] = [dict(_named(result, LAST if passes else FIRST))]
+            name = LAST if passes else FIRST
+            passes[name] = dict(_named(result, name))
             return result
 
         return call
 
     with wrapped({"": model} if workload.run else {}, keeping):
         result, _ = workload(model)
-    return {name: value for outputs in passes for name, value in outputs.items()} | dict(_named(result, "the output"))
+    return passes.get(FIRST, {}) | passes.get(LAST, {}) | dict(_named(result, "the output"))
 
 
 def _named(value: Any, name: str, depth: int = DEEPEST) -> Iterator[tuple[str, Tensor | str]]:

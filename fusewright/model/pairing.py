@@ -10,7 +10,7 @@ from torch import nn
 from agent_runtime.contracts.verdict import Interval
 from fusewright.model.workload import Workload, timed_by_layer
 from gpu_runner.measure.contention import Monitor
-from gpu_runner.measure.intervals import interval
+from gpu_runner.measure.intervals import ratio
 from gpu_runner.measure.rounds import PATIENCE_S, Rounds
 
 FEWEST_ROUNDS, MOST_ROUNDS = 12, 400
@@ -20,31 +20,31 @@ FEWEST_ROUNDS, MOST_ROUNDS = 12, 400
 class Times:
     whole: list[float]
     calls: list[list[float]]
-    """For each round, those of the sites, one site after another."""
+    """For each round, the time of each call of the watched layers, one layer after another."""
 
 
-def in_turn(
+def time_interleaved(
     workload: Workload,
-    llms: Mapping[str, nn.Module],
+    models: Mapping[str, nn.Module],
     budget_s: float,
     waiting: Callable[[], None],
     sites: Sequence[str] = (),
 ) -> tuple[dict[str, Times], str | None]:
-    """The times in ms, and the contention that makes them unfit to quote, if there was any.
+    """Returns each model's times in ms, and the contention that makes them unfit to quote, if there was any.
 
     The number of rounds is fixed beforehand: stopping when the result looks good would bias it.
     """
-    names = list(llms)
-    layers = {name: {site: model.get_submodule(site) for site in sites} for name, model in llms.items()}
+    names = list(models)
+    layers = {name: {site: model.get_submodule(site) for site in sites} for name, model in models.items()}
     with workload.lease(waiting):
         monitor = Monitor([os.getpid()])
-        round_ms = min(sum(workload(model)[1] for model in llms.values()) for _ in range(2))
+        round_ms = min(sum(workload(model)[1] for model in models.values()) for _ in range(2))
         wanted = min(max(int(1000 * budget_s / round_ms), FEWEST_ROUNDS), MOST_ROUNDS)
         rounds = Rounds[dict[str, tuple[float, dict[str, list[float]]]]](wanted, max(budget_s, PATIENCE_S))
         while rounds.needs_more:
             first = len(rounds.every) % len(names)
             with monitor.watching(os.getpid()) as stretch:
-                taken = {n: timed_by_layer(workload, llms[n], layers[n]) for n in names[first:] + names[:first]}
+                taken = {n: timed_by_layer(workload, models[n], layers[n]) for n in names[first:] + names[:first]}
             rounds.add(taken, [stretch.disturbance])
     times = {name: Times([], []) for name in names}
     for taken in rounds.counted:
@@ -54,12 +54,8 @@ def in_turn(
     return times, rounds.contention
 
 
-def ratio(before: Sequence[float], after: Sequence[float]) -> Interval:
-    return interval([b / a for b, a in zip(before, after, strict=True)])
-
-
 def ratio_at_sites(before: Times, after: Times, is_served: Sequence[bool]) -> Interval:
-    """Of the calls that a kernel serves, which are also charged with what its checks cost the layers' other calls.
+    """Returns the speed-up of the calls that a kernel serves, less what its guards cost the layers' other calls.
 
     Those may be a hundred times as many, and their noise would hide the gain. So each counts by its best round.
     """

@@ -1,4 +1,4 @@
-"""What a campaign found, in sentences that claim only what was tried and measured."""
+"""Summarises what a campaign found, in sentences that claim only what was tried and measured."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -35,12 +35,10 @@ def _headline(outcome: ModelOutcome, plan: ModelPlan, kept: Sequence[Swap], timi
     swapped, ratio = f"With {counted(len(kept), 'kernel')} in {counted(layers, 'layer')}", timing.optimized.speedup
     if outcome == "faster":
         return f"{swapped}, {plan.model} is {ratio} the speed of the original, end to end."
-    why = (
-        timing.contention or f"it may have anything from {ratio.low:.2f} to {ratio.high:.2f} times the original's speed"
-    )
+    span = f"it may have anything from {ratio.low:.2f} to {ratio.high:.2f} times the original's speed"
     return (
         f"{swapped}, {plan.model} gives the same outputs, but the timing decided nothing, "
-        f"so no speed-up is claimed: {why}."
+        f"so no speed-up is claimed: {timing.contention or span}."
     )
 
 

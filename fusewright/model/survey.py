@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from agent_runtime.contracts.whole_model import Group, Left
 from agent_runtime.errors import NoKernelError
-from fusewright.model.bounds import Floors
+from fusewright.model.bounds import LayerBounds
 from fusewright.model.calls import Use
 from fusewright.model.layers.parts import Part, part_for
 
 MOST_TRACES, MOST_FAILURES = 8, 3
-"""For layers of one class with the same weight shapes."""
+"""The limits on tracing, for each set of layers of one class with the same weight shapes."""
 TOO_SMALL = "too little to gain"
 Calls = Mapping[Use, float]
 """How many of each use's calls are meant. Some may lie inside a layer that has a kernel of its own."""
@@ -27,8 +27,8 @@ class Candidate:
 
 
 class Survey:
-    def __init__(self, floors: Floors, least_gain_ms: float, progress: Callable[[str], None]) -> None:
-        self.floors, self.least_gain_ms, self.progress = floors, least_gain_ms, progress
+    def __init__(self, bounds: LayerBounds, least_gain_ms: float, progress: Callable[[str], None]) -> None:
+        self.bounds, self.least_gain_ms, self.progress = bounds, least_gain_ms, progress
         self._left = defaultdict[tuple[str, str], float](float)
         self._names = Counter[str]()
         self._height = functools.cache(self._height_of)
@@ -40,7 +40,7 @@ class Survey:
         return tuple(sorted(found, key=lambda left: -left.time_ms))
 
     def among(self, calls: Calls) -> list[Candidate]:
-        """By falling gain. Outer layers are settled first, so that all that they hand down is grouped together."""
+        """Returns candidates, best first. Outer layers go first, so that their inner calls are grouped together."""
         pending, found = defaultdict[Use, float](float, calls), []
         while pending:
             outermost = max(pending, key=self._height)
@@ -56,11 +56,13 @@ class Survey:
         return sorted(found, key=lambda candidate: -candidate.group.gain_ms)
 
     def candidate(self, part: Part, calls: Calls, name: str | None = None) -> Candidate:
-        """Of those among `calls` that the part takes."""
+        """Returns a candidate for those of the `calls` that the part serves."""
         taken = {use: count for use, count in calls.items() if part.tensors_for(use) is not None}
         trace = part.problem.trace
         kind = type(trace.use.layer).__name__
-        ranges = [f"{n} from {low}{f' to {high}' if high else ''}" for n, (low, high) in sorted(trace.ranges.items())]
+        ranges = [
+            f"{n} from {low}{f' to {high}' if high else ''}" for n, (low, high) in sorted(trace.sizes.ranges.items())
+        ]
         group = Group(
             name=name or self._name(kind),
             layer=kind,
@@ -69,12 +71,12 @@ class Survey:
             serves=", ".join(ranges) or "these sizes",
             calls=round(sum(taken.values())),
             time_ms=_time_ms(taken),
-            floor_ms=sum(n * min(self.floors.of(part, use), use.time_ms / use.calls) for use, n in taken.items()),
+            floor_ms=sum(n * min(self.bounds.of(part, use), use.time_ms / use.calls) for use, n in taken.items()),
         )
         return Candidate(group, part, taken)
 
     def _settled(self, kin: dict[Use, float]) -> Iterator[tuple[Candidate | str, Calls]]:
-        """Each call goes to a candidate, or gets the reason why it has none."""
+        """Yields each group of calls with its candidate, or with the reason why it has none."""
         for use in list(kin):
             if reason := use.obstacle or ("it repeats blocks, which are taken one by one" if _repeats(use) else None):
                 yield reason, {use: kin.pop(use)}
@@ -109,7 +111,7 @@ class Survey:
 
 
 def inside(calls: Calls) -> dict[Use, float]:
-    """The calls that these make."""
+    """Returns the calls of inner layers that these calls make."""
     inner = defaultdict[Use, float](float)
     for use, count in calls.items():
         for child in _below(use):
@@ -118,7 +120,7 @@ def inside(calls: Calls) -> dict[Use, float]:
 
 
 def _below(use: Use) -> list[Use]:
-    """Only its own layers count, which also rules out a cycle."""
+    """Returns the calls that a layer makes to its own submodules. Leaving out the others rules out a cycle."""
     own = {id(layer) for layer in use.layer.modules()} - {id(use.layer)}
     return [inner for inner in use.inner if id(inner.layer) in own]
 
@@ -139,7 +141,7 @@ def _heaviest(calls: Calls) -> Use:
 
 
 def _repeats(use: Use) -> bool:
-    """One kernel for a block serves all its copies, and is made in a fraction of the time."""
+    """Whether the layer repeats a block. One kernel for the block serves every copy, and is much quicker to make."""
     blocks, waiting = defaultdict[object, set[str]](set), _below(use)
     while waiting:
         block = waiting.pop()

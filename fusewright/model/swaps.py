@@ -36,7 +36,7 @@ class Kernel:
         self.operator = self._operator()
 
     def holder(self) -> Any:
-        """It has no weights of its own. It keeps what the kernel derives from those that it is lent."""
+        """Makes a kernel instance without weights, which caches what it derives from those that it is lent."""
         with torch.device("meta"):
             return self.kind().eval()
 
@@ -68,7 +68,7 @@ class Kernel:
             ctx.save_for_backward(*inputs[0])
 
         def backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-            """Through the reference, computed again."""
+            """Computes the gradients by running the reference again."""
             is_nested, wanted = torch.is_grad_enabled(), ctx.needs_input_grad[0]
             with torch.enable_grad():
                 tensors = [t.view_as(t) for t in ctx.saved_tensors]
@@ -89,7 +89,7 @@ _kernel = functools.cache(Kernel)
 
 
 def _apart(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """An operator's results share no memory, and are laid out as it said they would be."""
+    """Makes the outputs contiguous and unaliased, as a custom operator's must be."""
     return [t.clone(memory_format=torch.contiguous_format) if k else t.contiguous() for k, t in enumerate(outputs)]
 
 
@@ -105,10 +105,10 @@ class Slot:
 
 
 class Swap:
-    """Stands in a layer's `forward` attribute. The layer's class, parameters and hooks are untouched."""
+    """Replaces a layer's `forward` attribute. The layer's class, parameters and hooks are untouched."""
 
     is_transparent = True
-    """A kernel for an enclosing layer need not mind it."""
+    """This tells the guards of a kernel for an enclosing layer that the replacement changes no result."""
     is_on_trial = False
     """Fallbacks are expected while the kernels are being chosen, whatever FUSEWRIGHT_STRICT says."""
 
@@ -143,7 +143,7 @@ class Swap:
         return self.__wrapped__(*args, **kwargs)
 
     def _tensors_for(self, slot: Slot, args: Any, kwargs: Any) -> Any:
-        """None if the slot's kernel is not for this call."""
+        """Returns the kernel's tensors, or None if the slot's kernel does not serve this call."""
         try:
             tensors = None if slot.is_wrong else slot.binding.takes(self.layer, args, kwargs)
             if tensors is None or slot.binding.is_unchanged(self.layer):
@@ -165,7 +165,7 @@ class Swap:
             warnings.warn(f"this call {cause}, so the model's own code is running", RuntimeWarning, stacklevel=1)
 
     def _checked(self, slot: Slot, ours: Any, theirs: Any) -> Any:
-        """The first call is run both ways, in case the layer's code has changed since the kernel was made."""
+        """Compares a kernel's first result with the layer's own, in case the layer's code has changed since."""
         pairs = list(itertools.zip_longest(*map(torch.utils._pytree.tree_leaves, (ours, theirs))))
         if all(bool(b.isfinite().all()) for _, b in pairs if isinstance(b, Tensor)):
             slot.is_checked, slot.is_wrong = True, not all(is_close(a, b) for a, b in pairs)
@@ -193,7 +193,7 @@ class Swap:
 
 
 def is_close(ours: Any, theirs: Any) -> bool:
-    """Loose: it looks for other mathematics. Rounding was judged when the kernel was made."""
+    """Compares loosely, to detect different mathematics. Rounding was judged when the kernel was made."""
     if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
         return type(ours) is type(theirs) and bool(ours == theirs)
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
@@ -202,10 +202,11 @@ def is_close(ours: Any, theirs: Any) -> bool:
         return float((ours != theirs).sum()) <= 0.01 * theirs.numel()  # Ties may break either way.
     finite = theirs.isfinite()
     error = torch.where(finite, ours.double() - theirs, 0).norm()
-    slack = 5e-2 if theirs.element_size() < 4 else 5e-3 if theirs.is_cuda else 1e-3  # cuDNN uses TF32.
-    return torch.equal(ours.isfinite(), finite) and bool(
-        error <= slack * torch.where(finite, theirs.double(), 0).norm()
-    )
+    slack = 5e-3 if theirs.is_cuda else 1e-3  # cuDNN uses TF32.
+    if theirs.element_size() < 4:
+        slack = 5e-2
+    size = torch.where(finite, theirs.double(), 0).norm()
+    return torch.equal(ours.isfinite(), finite) and bool(error <= slack * size)
 
 
 class Kit:
@@ -233,7 +234,7 @@ class Kit:
 
 
 def counts(model: nn.Module) -> dict[str, Counts]:
-    """For each layer that has a kernel, by its name in the model, since the kernel was applied."""
+    """Return the hits and fallbacks of each layer that has a kernel, by its name, since the kernel was applied."""
     found = {name: swap.counts() for name, layer in unwrapped(model).named_modules() if (swap := swap_of(layer))}
     return {name: Counts(sum(hits.values()), fallbacks) for name, (hits, fallbacks) in found.items()}
 
@@ -253,7 +254,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def swap_of(layer: nn.Module) -> Any:
-    """It may be from another release's folder, whose class is not ours."""
+    """Returns the layer's `Swap`, or None. It goes by the class's name, since each exported folder has its own."""
     forward = vars(layer).get("forward")
     return forward if type(forward).__name__ == "Swap" and hasattr(forward, "slots") else None
 
@@ -268,7 +269,7 @@ def _set_slots(layer: nn.Module, slots: list[Slot]) -> None:
 
 
 def is_patched(layer: nn.Module) -> bool:
-    """By someone else. An unpickled model has its class's own method there."""
+    """Whether someone else has replaced `forward`. An unpickled model has its class's own method there."""
     forward = vars(layer).get("forward")
     is_own = getattr(forward, "__func__", None) is type(layer).forward and getattr(forward, "__self__", None) is layer
     return forward is not None and not is_own and not swap_of(layer)

@@ -53,7 +53,7 @@ class Workload:
         return torch.get_num_threads()
 
     def lease(self, waiting: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-        """The same that a runner takes to time a kernel on this device."""
+        """Takes the same lease that a runner takes to time a kernel on this device."""
         return device_lease(self.device.type + unit_of(self.device), waiting)
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Workload":
@@ -61,9 +61,9 @@ class Workload:
         return replace(self, args=args, kwargs=kwargs)
 
     def __call__(self, model: nn.Module) -> tuple[Any, float]:
-        """The result, and the time in ms. Each run has the same random numbers and its own copy of the inputs."""
+        """Returns a run's result and its time in ms. Each run has the same seed and its own copy of the inputs."""
         args, kwargs = tree_map(_own_copy, (self.args, self.kwargs))
-        accelerators = [self.device] * (self.device.type != "cpu")
+        accelerators = [] if self.device.type == "cpu" else [self.device]
         with torch.no_grad(), torch.random.fork_rng(accelerators), _no_collection():
             torch.default_generator.manual_seed(0)
             for device in accelerators:
@@ -79,7 +79,7 @@ class Workload:
 
 
 def _own_copy(value: Any) -> Any:
-    """A run may write to its inputs, and a cache among them grows."""
+    """Copies an input, since a run may write to it or, if it is a cache, grow it."""
     if isinstance(value, Tensor):
         return copied(value.detach()) if type(value) is Tensor and value.layout == torch.strided else value
     with contextlib.suppress(TypeError, RuntimeError), warnings.catch_warnings(action="ignore"):
@@ -89,7 +89,7 @@ def _own_copy(value: Any) -> Any:
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """A full collection can take longer than a run."""
+    """Turns the garbage collector off, since a full collection can take longer than a run."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -101,7 +101,7 @@ def _no_collection() -> Iterator[None]:
 
 @contextlib.contextmanager
 def wrapped(layers: Mapping[str, nn.Module], wrap: Callable[[str, Forward], Forward]) -> Iterator[None]:
-    """Around each `forward`. Hooks would do, but models notice them, and miss a `forward` that is called directly."""
+    """Wraps each `forward`. Hooks are no substitute: models notice them, and a direct call of `forward` skips them."""
     before = {name: vars(layer).get("forward") for name, layer in layers.items()}
     for name, layer in layers.items():
         wrapper = functools.wraps(layer.forward, updated=())(wrap(name, layer.forward))
@@ -120,7 +120,7 @@ def wrapped(layers: Mapping[str, nn.Module], wrap: Callable[[str, Forward], Forw
 def timed_by_layer(
     workload: Workload, model: nn.Module, layers: Mapping[str, nn.Module]
 ) -> tuple[float, dict[str, list[float]]]:
-    """One run's time in ms, and that of each call of these layers. On a GPU, events mark the calls on its stream."""
+    """Returns one run's time in ms, and that of each call of these layers. A GPU is timed with events."""
     is_cuda = workload.device.type == "cuda"
     spans: dict[str, list[tuple[Any, Any]]] = {name: [] for name in layers}
 

@@ -1,7 +1,7 @@
-"""Where torch.compile keeps what it builds for the baselines.
+"""Manages the folders where torch.compile keeps what it builds for the baselines.
 
 A problem's code runs in the process that writes this cache, and the next one loads libraries from it. So each problem
-has a folder of its own, named by its content: a team's name would not do, since anyone can give any. Problems share
+has a folder of its own, named by its content: a tenant's name would not do, since anyone can give any. Problems share
 only Inductor's precompiled header, and can only read it. The child that builds it loads no problem.
 """
 
@@ -23,7 +23,7 @@ HEADERS_LIMIT_S = 300
 
 class BaselineCache:
     def __init__(self, sandbox: Sandbox, job: contextlib.ExitStack) -> None:
-        """The folders that it gives are safe from eviction until `job` closes."""
+        """The folders that this cache hands out are safe from eviction until `job` closes."""
         self._sandbox, self._job = sandbox, job
         # Where only the container confines files, an earlier job could have written to any folder in it.
         lasts = not sandbox.confinement.container or bool(sandbox.confinement.landlock_abi)
@@ -35,7 +35,7 @@ class BaselineCache:
         return str(self._open(sha256(repr((content, bool(problem.live))))))
 
     def headers_for(self, machine: Machine) -> str | None:
-        """They take as long to build as they save on four kernels, so the first problem does without."""
+        """Returns the precompiled headers' folder. They cost what four kernels save, so the first problem has none."""
         if len(os.listdir(self._root)) < 2:
             return None
         built_with = (machine.target, machine.toolchain, self._sandbox.python, self._sandbox.settings.compiler)

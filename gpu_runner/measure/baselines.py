@@ -1,4 +1,4 @@
-"""The child that runs the framework's side of a timing. Like the kernel's, it has done little else."""
+"""The child that runs the baselines of a benchmark. Like the kernel's child, it has done little else before."""
 
 import contextlib
 import copy
@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE
 from gpu_runner.measure.bursts import Bursts
 from gpu_runner.measure.roofline import limits
 from gpu_runner.problem.adapter import Adapter
-from gpu_runner.problem.cases import copied
+from gpu_runner.problem.cases import copied_all
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.loading import load_problem
 from gpu_runner.problem.precision import set_tf32
@@ -24,14 +23,14 @@ from gpu_runner.settings import redirect_inductor_headers
 
 
 def compiler_of(problem: Problem) -> str | None:
-    """The name of the second baseline."""
+    """Returns the name of the compiled baseline, or None if the framework has no compiler."""
     if problem.framework in FRAMEWORKS:
         return FRAMEWORKS[problem.framework].compiler
     return FROZEN_COMPILE if problem.freeze else "torch.compile"
 
 
 def warm_up() -> None:
-    """What every first torch.compile would repeat. None of it runs an operator, so the zygote can do it."""
+    """Does the set-up that every first torch.compile repeats. It runs no operator, so the zygote can do it."""
     import torch._inductor.compile_fx
     import torch.utils.cpp_extension
     from torch._inductor import codecache
@@ -62,7 +61,7 @@ class Baselines:
         self._headers = folder
 
     def _set_up_inductor(self) -> None:
-        """A header that is not precompiled yet is left that way: it would add 150 MB to this one problem's cache."""
+        """Lets Inductor use the shared headers but build none, which would add 150 MB to this problem's cache."""
         warm_up()
         redirect_inductor_headers()
         inductor = vars(torch._inductor.codecache)
@@ -85,7 +84,7 @@ class Baselines:
         set_tf32(self.loaded.problem.tf32)
 
     def compile(self) -> None:
-        """A baseline that freezes the weights must wait for those that are timed, so `compile_frozen` makes it."""
+        """Compiles the baseline, unless it freezes weights: `compile_frozen` does that, with the timed weights."""
         if (name := compiler_of(self.loaded.problem)) in (None, FROZEN_COMPILE):
             return
         compiled: Any
@@ -96,24 +95,24 @@ class Baselines:
             self._set_up_inductor()
             backend = "inductor" if self.device == "cpu" else self._held_back
             compiled = torch.compile(eager, dynamic=False, backend=backend)
-        compiled(*tree_map_only(Tensor, copied, self.loaded.inputs(0)))
+        compiled(*copied_all(self.loaded.inputs(0)))
         self.models[str(name)] = compiled
 
     def _held_back(self, graph: torch.fx.GraphModule, example: list[Tensor]) -> Callable[..., Any]:
-        """Inductor, but eager runs until the timing has the device. A kernel's first launch tunes it, and beside other
-        work that would both choose badly and disturb whatever is being timed."""
+        """Compiles with Inductor, but runs eager until the benchmark has the device. A kernel's first launch autotunes
+        it, and beside other work that would both choose badly and disturb whatever is being timed."""
         compiled = torch._dynamo.lookup_backend("inductor")(graph, example)
         return lambda *arguments: (compiled if self._may_launch else graph)(*arguments)
 
     def compile_frozen(self, name: str, inputs: list[Any], state: dict[str, Tensor]) -> None:
-        """Freezing turns the weights into constants, so each such baseline has a model of its own."""
+        """Compiles a baseline with frozen weights. They become constants, so it gets a model of its own."""
         self._set_up_inductor()
         model = self.loaded.model()
         model.load_state_dict(state)
         options: dict[str, Any] = {"freezing": True, "max_autotune": name == MAX_AUTOTUNE}
         with torch._inductor.config.patch(options):  # Dynamo reads `freezing` too, before Inductor gets its options.
             compiled = torch.compile(model, dynamic=False, options=options)
-            compiled(*tree_map_only(Tensor, copied, inputs))
+            compiled(*copied_all(inputs))
         self.models[name] = compiled
 
     def get_set(

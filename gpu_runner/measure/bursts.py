@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpu_runner.measure.clock import Clock
+from gpu_runner.measure.clock import Clock, Watcher, unwatched
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.feed import Feed
 from gpu_runner.problem.memory import peak_bytes
@@ -40,8 +40,8 @@ class Bursts:
         self.last: Any = None
         """What the latest timed call returned."""
 
-    def run(self, model: Any, seeds: list[int], watch: Callable[[bool], None] | None = None) -> dict[str, Any]:
-        """`calls_ms` and `harness_ms` add up to the whole, which the supervisor times too."""
+    def run(self, model: Any, seeds: list[int], watch: Watcher = unwatched) -> dict[str, Any]:
+        """Times a call for each seed. `calls_ms` and `harness_ms` add up to the whole, which the supervisor checks."""
         calls_ms, harness_ms, samples, warming = list[float](), 0.0, [], []
         inputs = self.feed.inputs
         gc.disable()
@@ -69,8 +69,8 @@ class Bursts:
             "warming": _stacked(warming),
         }
 
-    def _warm(self, model: Any, after: int, watch: Callable[[bool], None] | None, until: float) -> list[list[Tensor]]:
-        """These calls are like the rest, but their times are dropped."""
+    def _warm(self, model: Any, after: int, watch: Watcher, until: float) -> list[list[Tensor]]:
+        """Makes warm-up calls and returns their samples. They are like the timed calls, but their times are dropped."""
         samples = []
         for seed in warming_seeds(after):
             if perf_counter() > until:
@@ -106,11 +106,10 @@ def _stacked(samples: list[list[Tensor]]) -> list[Tensor]:
     return [torch.stack(output).cpu() for output in zip(*samples, strict=True)]
 
 
-def _ready(model: Any, inputs: list[Any], watch: Callable[[bool], None] | None) -> Callable[[], Any]:
-    """Another framework's tensors are made outside the time, and while watching, so that they are watched."""
+def _ready(model: Any, inputs: list[Any], watch: Watcher) -> Callable[[], Any]:
+    """Returns the call to time. Another framework's tensors are made beforehand, while the probe is watching."""
     if not isinstance(model, Adapter):
         return lambda: model(*inputs)
-    watch = watch or (lambda _: None)
     watch(True)
     call = model.ready(inputs)
     watch(False)

@@ -7,8 +7,16 @@ from typing import Any
 
 import torch
 
-_HOST_ALLOWANCE_CYCLES = 1_000_000
+_HOST_BUDGET_CYCLES = 1_000_000
 _LARGEST_L2_BYTES = 192 << 20
+
+
+Watcher = Callable[[bool], None]
+"""A function that is called with True just before the kernel runs, and with False just after."""
+
+
+def unwatched(_: bool) -> None:
+    pass
 
 
 class Clock:
@@ -19,15 +27,14 @@ class Clock:
             properties = self._accelerator.get_device_properties(self._accelerator.current_device())
             l2_bytes = getattr(properties, "L2_cache_size", _LARGEST_L2_BYTES)
             self._evictor = torch.zeros(l2_bytes, dtype=torch.float32, device=device)
-            self._wake_ms = 1.25 * statistics.median(self._events(lambda: None, self._nothing)[2] for _ in range(15))
+            self._wake_ms = 1.25 * statistics.median(self._events(lambda: None, unwatched)[2] for _ in range(15))
             """How long the host takes to notice that the device is idle."""
 
-    def time_ms(self, call: Callable[[], Any], watch: Callable[[bool], None] | None = None) -> tuple[Any, float]:
-        """What the call returned, and its time. `watch` is told just before and after, outside the time.
+    def time_ms(self, call: Callable[[], Any], watch: Watcher = unwatched) -> tuple[Any, float]:
+        """Returns the call's result and its time. `watch` is told just before and after, outside that time.
 
         On a GPU it is the time on the caller's stream; or, if others were still busy, until the device was idle.
         """
-        watch = watch or self._nothing
         if self.device != "cpu":
             returned, on_stream, until_idle = self._events(call, watch)
             return returned, on_stream + max(until_idle - self._wake_ms, 0)
@@ -38,11 +45,7 @@ class Clock:
         watch(False)
         return returned, taken * 1000
 
-    @staticmethod
-    def _nothing(_: bool) -> None:
-        pass
-
-    def _events(self, call: Callable[[], Any], watch: Callable[[bool], None]) -> tuple[Any, float, float]:
+    def _events(self, call: Callable[[], Any], watch: Watcher) -> tuple[Any, float, float]:
         start, end, idle = (self._accelerator.Event(enable_timing=True) for _ in range(3))
         idle.record()  # An event is created when first recorded, which must not happen while timing.
         # Reading four times the L2's size evicts the operands and leaves no dirty lines to write back.
@@ -50,7 +53,7 @@ class Clock:
         # The device stays busy while Python launches, so that guards and dispatch are not counted as
         # kernel time; they would count most against torch.compile.
         if self.device == "cuda":
-            torch.cuda._sleep(_HOST_ALLOWANCE_CYCLES)
+            torch.cuda._sleep(_HOST_BUDGET_CYCLES)
         stream = self._accelerator.current_stream()
         watch(True)
         start.record(stream)

@@ -30,7 +30,7 @@ QUOTA = "the container's CPU quota held it back"
 @dataclass
 class Stretch:
     disturbance: str | None = None
-    """Its cause, set when the stretch ends."""
+    """What held the work up, if anything did. It is set when the stretch ends."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def watching(self, pid: int) -> Iterator[Stretch]:
-        """The counters are read outside the body, so a clock inside it does not see them."""
+        """Watches a process during the body. The counters are read outside it, so a clock inside does not see them."""
         stretch = Stretch()
         waits, throttled_s, ran_s = _waits_s(pid), self._throttled_s(), _cpu_s(pid)
         start = time.monotonic()
@@ -70,7 +70,7 @@ class Monitor:
             stretch.disturbance = STEAL
 
     def _lately(self) -> tuple[bool, bool]:
-        """Whether other jobs, and whether the hypervisor, have had much of our cores."""
+        """Returns whether other jobs, and whether the hypervisor, have lately had much of our cores."""
         self._window.append(now := self._totals())
         while len(self._window) > 2 and now.at_s - self._window[1].at_s >= WINDOW_S:
             self._window.popleft()
@@ -93,14 +93,14 @@ class Monitor:
         return _Totals(time.monotonic(), ours_s, idle / per_s, stolen / per_s)
 
     def _throttled_s(self) -> float:
-        """The second version of cgroups counts microseconds, and the first nanoseconds."""
+        """Returns the time that quotas have cost. cgroups v2 counts microseconds, and v1 nanoseconds."""
         units = {"throttled_usec": 1e-6, "throttled_time": 1e-9}
         lines = (line.partition(" ") for file in self._quotas for line in _read(file).splitlines())
         return sum(int(count) * units[name] for name, _, count in lines if name in units)
 
 
 def _waits_s(pid: int) -> dict[str, float]:
-    """For each thread, the time that it has spent ready to run and not running."""
+    """Returns the time that each thread has spent ready to run and not running."""
     waits = {}
     for thread in _threads(pid):
         fields = _read(thread / "schedstat").split()  # Time on a core and in a run queue, in ns, and time slices.
@@ -119,7 +119,7 @@ def _threads(pid: int) -> list[Path]:
 
 
 def _cpu_s(pid: int) -> float:
-    """By the clock that clock_getcpuclockid(3) gives on Linux, which also counts threads that have ended."""
+    """Returns a process's CPU time by the clock of clock_getcpuclockid(3), which counts ended threads too."""
     try:
         return time.clock_gettime(~pid << 3 | 2)
     except OSError:
@@ -127,7 +127,7 @@ def _cpu_s(pid: int) -> float:
 
 
 def _quota_files() -> list[Path]:
-    """Those of our cgroup and of the ones above it, since any of them may have the quota."""
+    """Returns the `cpu.stat` files of our cgroup and of those above it, since any of them may have the quota."""
     files = []
     for line in _read(PROC / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

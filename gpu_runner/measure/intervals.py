@@ -1,4 +1,4 @@
-"""Medians, and how far they can be trusted."""
+"""Confidence intervals for median times and speed-ups."""
 
 import math
 import statistics
@@ -11,7 +11,7 @@ PROCESS_BIAS = 1.03
 
 
 def interval(samples: Sequence[float]) -> Interval:
-    """The median, between the order statistics that hold it with 99% probability whatever the distribution."""
+    """Returns the median, between the order statistics that hold it with 99% probability for any distribution."""
     ordered, n = sorted(samples), len(samples)
     outside = 0
     while 2 * sum(math.comb(n, k) for k in range(outside + 2)) <= 0.01 * 2**n:
@@ -19,7 +19,12 @@ def interval(samples: Sequence[float]) -> Interval:
     return Interval(median=statistics.median(ordered), low=ordered[outside], high=ordered[n - 1 - outside])
 
 
+def ratio(before: Sequence[float], after: Sequence[float]) -> Interval:
+    """Divides the times round by round, so that what slows both sides alike drops out."""
+    return interval([b / a for b, a in zip(before, after, strict=True)])
+
+
 def speedup(theirs: Sequence[float], own: Sequence[float]) -> Interval:
-    """Round by round, so that what slows both alike drops out."""
-    ratio = interval([t / k for t, k in zip(theirs, own, strict=True)])
-    return Interval(median=ratio.median, low=ratio.low / PROCESS_BIAS, high=ratio.high * PROCESS_BIAS)
+    """Returns the `ratio` of times that two processes took, widened by `PROCESS_BIAS`."""
+    found = ratio(theirs, own)
+    return Interval(median=found.median, low=found.low / PROCESS_BIAS, high=found.high * PROCESS_BIAS)

@@ -78,7 +78,7 @@ def _bytes(tensors: list[Tensor]) -> int:
 
 
 def _streaming_ms(bursts: Bursts, read: list[Tensor], written: Tensor) -> float:
-    """To read the operands and write as much as the result, with the caches as a timed call finds them."""
+    """Returns the time to read the operands and write a result's worth, with the caches as a timed call finds them."""
     copies, sums = [], []
     for tensor in filter(Tensor.numel, read):
         raw = memory_of(tensor).resolve_conj().resolve_neg().view(torch.uint8)[: distinct_elements(tensor).nbytes]
@@ -107,7 +107,7 @@ def _streaming_ms(bursts: Bursts, read: list[Tensor], written: Tensor) -> float:
 
 
 class _Elementwise(TorchDispatchMode):
-    """Counts an operation for each element that an operator other than a view, a copy or a product handles."""
+    """Counts an operation for each element that an operator other than a view, a copy or a matmul handles."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

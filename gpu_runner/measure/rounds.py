@@ -1,4 +1,4 @@
-"""Which rounds of a timing count, and how long to go on for the sake of those that were disturbed."""
+"""Decides which rounds of a benchmark count, and how long to repeat those that other work disturbed."""
 
 import statistics
 import time
@@ -40,7 +40,7 @@ class Rounds(Generic[Round]):
 
     @property
     def needs_more(self) -> bool:
-        """Disturbed rounds are repeated for a short while. Slow rounds get a few repeats if that could be enough."""
+        """Whether to run another. Disturbed rounds are repeated briefly, and slow ones if a few more would do."""
         is_hopeless = len(self.every) >= FEWEST_TO_GIVE_UP and len(self.quiet) < QUIET_SHARE * len(self.every)
         if is_hopeless and time.monotonic() - self._start > self.patience_s:
             return False
@@ -57,12 +57,12 @@ class Rounds(Generic[Round]):
 
     @property
     def contention(self) -> str | None:
-        """Why the rounds support no figure, if too few were quiet."""
+        """The reason why the rounds support no figure, if too few were quiet."""
         if not self._causes or len(self.quiet) >= max(FEWEST_QUIET, QUIET_SHARE * len(self.every)):
             return None
         return f"{statistics.mode(self._causes)} in {self.disturbed} of {len(self.every)} rounds"
 
     @property
     def counted(self) -> list[Round]:
-        """Under contention it is all of them, which is only a rough guide."""
+        """The rounds to report: the quiet ones, or under contention all of them, as a rough guide."""
         return self.every if self.contention else self.quiet

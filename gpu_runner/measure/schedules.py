@@ -12,7 +12,7 @@ from gpu_runner.problem.feed import RIPPLES
 from gpu_runner.problem.loading import load_kernel
 from gpu_runner.problem.precision import set_tf32
 
-RACE_CALLS = 7
+TIMED_CALLS = 7
 
 
 class Racer:
@@ -30,7 +30,7 @@ class Racer:
         self.bursts = Bursts(self.device, self.inputs, RIPPLES[-1], {}, probe)
 
     def try_out(self, slot: int, source: str, init_args: Tensor, options: str) -> None:
-        """Load a generated kernel and call it once, which is when Triton compiles."""
+        """Loads a generated kernel and calls it once, which is when Triton compiles."""
         if slot not in self.models:
             problem = Problem.model_validate_json(options)
             set_tf32(problem.tf32)
@@ -39,4 +39,6 @@ class Racer:
             torch.get_device_module(self.device).synchronize()
 
     def time(self, slot: int) -> float:
-        return float(statistics.median(self.bursts.run(self.models[slot], list(range(RACE_CALLS + 1)))["calls_ms"][1:]))
+        return float(
+            statistics.median(self.bursts.run(self.models[slot], list(range(TIMED_CALLS + 1)))["calls_ms"][1:])
+        )

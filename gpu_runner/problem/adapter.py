@@ -1,4 +1,4 @@
-"""Another framework's model as a torch module, so that every gate can judge it. No tensor is copied on the way."""
+"""Wraps another framework's model as a torch module, so that every gate can judge it. No tensor is copied."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ class Adapter(torch.nn.Module):
                 self.register_buffer(name, tensor)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        """What a kernel holds beyond the reference's arrays is its own affair."""
+        """Loads the reference's arrays. Any others that a kernel holds stop being part of its state."""
         for name in [name for name in self.held if strict and name not in state_dict]:
             if name in self._bound:
                 self.held[name].replace(getattr(self, name).numpy())
@@ -38,7 +38,7 @@ class Adapter(torch.nn.Module):
         return self.as_tensors(self.ready(list(inputs))())
 
     def ready(self, inputs: list[Any]) -> Callable[[], Any]:
-        """The call alone, for timing. It returns once its results are there."""
+        """Converts the inputs and returns the bare call, for timing. That call waits until its results are computed."""
         for name, held in self.held.items():
             tensor = getattr(self, name)
             if self._bound.get(name) != (place := (tensor.data_ptr(), tensor.dtype)):
@@ -68,5 +68,5 @@ class Adapter(torch.nn.Module):
 
 
 def as_tensor(array: Any) -> Tensor:
-    """torch has no negative strides."""
+    """Views an array as a tensor. One with negative strides is copied, since torch has none."""
     return torch.from_numpy(array.copy() if any(step < 0 for step in array.strides) else array)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from gpu_runner.problem.memory import memory_of
 
@@ -14,11 +16,11 @@ PERIOD = 4093
 @dataclass(frozen=True)
 class InputSet:
     values: Callable[[Tensor], Tensor] | None = None
-    """New values for a float input, given float32 standard normals of its shape. None keeps the problem's own."""
+    """Makes a float input's values from float32 standard normals of its shape. None keeps the problem's own."""
     stress: bool = False
     random_parameters: bool = True
     only_for_choices: bool = False
-    """Whether it tells anything only about a reference that ranks, compares or rounds."""
+    """Whether the set is useful only for a reference that ranks, compares or rounds."""
 
 
 def _ramp(noise: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ def _spikes(noise: Tensor) -> Tensor:
 
 
 def _edges(noise: Tensor) -> Tensor:
-    """The first and last element along each axis dominate, so that missing one shows in any precision."""
+    """Makes the first and last element along each axis dominate, so that missing one shows in any precision."""
     scale = torch.ones_like(noise)
     for axis in range(noise.dim()):
         scale.select(axis, 0).fill_(20)
@@ -47,7 +49,7 @@ def _edges(noise: Tensor) -> Tensor:
 
 
 def _pairs(noise: Tensor) -> Tensor:
-    """Half of the values have one equal neighbour, which makes ties small enough to try every way of breaking them."""
+    """Gives half of the values one equal neighbour. Such ties are small enough to try every way of breaking them."""
     rows = noise.view(-1, noise.shape[-1] if noise.dim() else 1)
     second = rows[:, 1::2]
     second.copy_(torch.where(torch.rand_like(second) < 0.5, rows[:, :-1:2], second))
@@ -74,49 +76,57 @@ INPUT_SETS = {
 
 
 def copied(tensor: Tensor) -> Tensor:
-    """A copy with the same strides, gaps and overlaps included."""
+    """Returns a copy with the same strides, gaps and overlaps included."""
     return memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def distinct_elements(tensor: Tensor) -> Tensor:
-    """A view without the repeats of an expanded tensor, which can be written to."""
-    return tensor.as_strided(
-        [n if s else 1 for n, s in zip(tensor.shape, tensor.stride(), strict=True)], tensor.stride()
-    )
+    """Returns a writable view of a tensor, without the repeats that `expand` makes."""
+    shape = [n if step else 1 for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(shape, tensor.stride())
+
+
+def copied_all(tree: Any) -> Any:
+    """Returns a nest of lists, tuples and dictionaries like `tree`, with each tensor `copied`."""
+    return tree_map_only(Tensor, copied, tree)
+
+
+def random_index(values: Tensor) -> tuple[int, ...]:
+    return tuple(int(torch.randint(n, ())) for n in values.shape)
 
 
 def scale_in_turn(values: Tensor, factors: Tensor, into: Tensor) -> None:
-    """`PERIOD` factors repeat along the values, since drawing one for each would cost more than most operators."""
+    """Multiplies by `PERIOD` repeating factors, since drawing one for each value costs more than most operators."""
     whole = len(values) // PERIOD * PERIOD
     torch.mul(values[:whole].view(-1, PERIOD), factors, out=into[:whole].view(-1, PERIOD))
     torch.mul(values[whole:], factors[: len(values) - whole], out=into[whole:])
 
 
 def spiked(tensor: Tensor) -> Tensor:
-    """Three elements become outliers: too few for a sample to notice, and too large for a mean to hide."""
+    """Returns a copy with three outliers: too few for a sample to notice, and too large for a mean to hide."""
     if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()):
         return swapped(tensor)
     values = distinct_elements(fresh := copied(tensor))
     size = min(100 * float(values.nan_to_num(0, 0, 0).abs().mean()) or 1, 1000)
     for sign in (1, -1, 1):
-        values[tuple(int(torch.randint(n, ())) for n in values.shape)] = sign * size
+        values[random_index(values)] = sign * size
     return fresh
 
 
 def swapped(tensor: Tensor) -> Tensor:
-    """The largest element changes places with another, which leaves every checksum of the values as it was."""
+    """Returns a copy whose largest element has changed places with another, which no checksum of the values notices."""
     if not isinstance(tensor, Tensor) or tensor.numel() < 2 or tensor.is_complex() or tensor.dtype == torch.bool:
         return tensor
     values = distinct_elements(fresh := copied(tensor))
     here = tuple(int(i) for i in torch.unravel_index(values.argmax(), values.shape))
-    there = tuple(int(torch.randint(n, ())) for n in values.shape)
+    there = random_index(values)
     values[here], values[there] = values[there].item(), values[here].item()
     return fresh
 
 
 def refilled(tensor: Tensor, values: Callable[[Tensor], Tensor], positive: bool) -> Tensor:
-    """Integers and masks keep the problem's own values, since only it knows their valid range. A mask that is all
-    alike says nothing, so a quarter of it is flipped; but no row's first element, so that none is masked whole."""
+    """Returns a tensor like this with new `values`. Integers and masks keep the problem's own, since only it knows
+    their range. A uniform mask has a quarter flipped, but no row's first element, so that no row is masked whole."""
     if tensor.dtype == torch.bool and tensor.dim() and tensor.numel() and (tensor.all() or not tensor.any()):
         flipped = distinct_elements(fresh := copied(tensor))[..., 1:]
         flipped ^= torch.rand(flipped.shape, device=tensor.device) < 0.25
@@ -139,7 +149,7 @@ def resized(tensor: Tensor, leading: int) -> Tensor:
 
 
 def with_ties(model: torch.nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Names that stand for one tensor in the model get one value."""
+    """Returns the state with one value for all the names of a tied weight."""
     own, first = model.state_dict(keep_vars=True), dict[int, Tensor]()
     return {
         name: first.setdefault(id(own[name]), value) if isinstance(own.get(name), Tensor) else value
@@ -148,7 +158,7 @@ def with_ties(model: torch.nn.Module, state: dict[str, Tensor]) -> dict[str, Ten
 
 
 def random_state(model: torch.nn.Module, initial: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Parameters move by their own spread. Buffers keep their signs and zeros, so variances and masks stay valid."""
+    """Perturbs parameters by their own spread. Buffers keep signs and zeros, so variances and masks stay valid."""
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     state = {}
     for name, value in initial.items():

@@ -1,29 +1,28 @@
-"""New values for every timed call, made alike in every process from a seed."""
+"""Makes new values for every timed call from a seed, alike in every process."""
 
 import random
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from gpu_runner.problem.cases import PERIOD, copied, distinct_elements, scale_in_turn
+from gpu_runner.problem.cases import PERIOD, copied_all, distinct_elements, scale_in_turn
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import memory_of
 
 RIPPLES = (0.1, 0.0)
-"""The second is for a reference that needs its inputs' structure, such as symmetry."""
+"""How much the factors vary within a tensor. 0 is for a reference that needs structure, such as symmetry."""
 _POOL = 1 << 14
 
 
 class Feed:
-    """Each float is its base value times a factor below 1, so signs, zeros, masks and ranges stay the problem's own.
+    """Scales each float by a factor below 1, so that signs, zeros, masks and ranges stay the problem's own.
 
     Drawing from the problem's distribution would take ten times as long as most kernels, and would empty the cache.
     """
 
     def __init__(self, base: list[Any], ripple: float) -> None:
-        self.inputs: list[Any] = tree_map_only(Tensor, copied, base)
+        self.inputs: list[Any] = copied_all(base)
         self._pairs = [pair for pair in zip(tensors_in(base), tensors_in(self.inputs), strict=True) if pair[0].numel()]
         self._ripple = ripple
         self._pool = torch.rand(_POOL, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(0))
@@ -45,7 +44,7 @@ class Feed:
 
 
 def _keeps_its_order(tensor: Tensor) -> bool:
-    """Masks and offsets mean something by their places. Labels and tokens can be rotated."""
+    """Whether positions matter, as they do in masks and offsets. Labels and tokens can be rotated instead."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         return True
     return bool((tensor.flatten()[1:] >= tensor.flatten()[:-1]).all())

@@ -25,11 +25,11 @@ class Hint:
     name: str
     text: str
     values: Sequence[int]
-    """In ascending order."""
+    """The sizes that the hint allows, in ascending order."""
 
     @property
     def unit(self) -> int:
-        """What divides them all."""
+        """The greatest common divisor of the sizes."""
         return math.gcd(*(self.values[:2] if isinstance(self.values, range) else self.values))
 
 
@@ -51,7 +51,7 @@ def read_hints(source: str, filename: str) -> list[Hint]:
 
 
 def fixed_sizes(source: str, filename: str, overrides: dict[str, str]) -> dict[str, str]:
-    """`overrides`, and what hints like `n = 4` set."""
+    """Returns `overrides`, with the sizes that hints like `n = 4` set."""
     fixed = {hint.name: str(hint.values[0]) for hint in read_hints(source, filename) if len(hint.values) == 1}
     for name, value in fixed.items():
         if overrides.get(name, value) != value:
@@ -60,7 +60,7 @@ def fixed_sizes(source: str, filename: str, overrides: dict[str, str]) -> dict[s
 
 
 def _marked(source: str) -> Iterator[tuple[int, str]]:
-    """In comments, and on lines of their own in docstrings."""
+    """Yields each hint's line number and text, from comments and from lines of their own in docstrings."""
     for token in tokenize.generate_tokens(io.StringIO(source).readline) if "@hint" in source.lower() else ():
         is_long = token.type == tokenize.STRING and token.string.endswith(('"""', "'''"))
         if token.type == tokenize.COMMENT or is_long:
@@ -131,7 +131,7 @@ class Family:
         return with_overrides(self.source, self.filename, {name: str(value) for name, value in sizes.items()})
 
     def samples(self, seed: int) -> list[Sizes]:
-        """All of a small family. Of a larger one, the ends, and some awkward and some round sizes between them."""
+        """Returns the sizes to check: all of a small family, or else its ends and some awkward and some round sizes."""
         if (points := combinations(self.hints)) is None:
             draw = random.Random(seed)
             least, most = ({hint.name: hint.values[end] for hint in self.hints} for end in (0, -1))
@@ -141,7 +141,7 @@ class Family:
         return [point for k, point in enumerate(points) if point not in (self.own, *points[:k])]
 
     def halved(self, sizes: Sizes) -> Sizes | None:
-        """With its largest size about half as large, if any can be."""
+        """Returns these sizes with the largest about halved, or None if none can shrink."""
         for hint in sorted(self.hints, key=lambda hint: -sizes[hint.name]):
             if sizes[hint.name] > hint.values[0]:
                 place = hint.values.index(sizes[hint.name])
@@ -150,7 +150,7 @@ class Family:
 
 
 def combinations(hints: Sequence[Hint]) -> list[Sizes] | None:
-    """None if there are too many to go through."""
+    """Returns every combination of the hinted sizes, or None if there are too many to go through."""
     if math.prod(len(hint.values) for hint in hints) > MOST_ENUMERATED:
         return None
     return [dict(point) for point in itertools.product(*([(h.name, value) for value in h.values] for h in hints))]
@@ -165,22 +165,23 @@ def with_listed_case(source: str, case: int) -> str:
 
 
 def _awkward(hint: Hint, draw: random.Random) -> int:
-    """Small sizes are as likely as large ones, and an odd multiple leaves a tail on every vector loop."""
+    """Draws a size log-uniformly, as an odd multiple of the unit, which leaves a tail on every vector loop."""
     values = hint.values
     if not isinstance(values, range):
         return draw.choice(values)
     place = int((math.exp(draw.uniform(math.log(values[0]), math.log(values[-1]))) - values[0]) / values.step)
-    return values[min(place + (values[place] // hint.unit % 2 == 0), len(values) - 1)]
+    is_even = values[place] // hint.unit % 2 == 0
+    return values[min(place + 1, len(values) - 1) if is_even else place]
 
 
 def _aligned(hint: Hint, draw: random.Random) -> int:
-    """Where a kernel's fast path is."""
+    """Draws a power of two if there is one, since that is where a kernel takes its fast path."""
     powers = [2**k for k in range(41) if 2**k in hint.values and hint.values[0] < 2**k < hint.values[-1]]
     return draw.choice(powers or hint.values)
 
 
 def _whole_numbers(tree: ast.Module) -> Sizes:
-    """The names that are set to one, directly or from each other."""
+    """Returns the value of each name that is set to a whole number, directly or from other such names."""
     known: Sizes = {}
     for statement, names in settable(tree):
         value = statement.value

@@ -25,7 +25,7 @@ from gpu_runner.problem.hints import LIST_FUNCTION
 from gpu_runner.problem.source import on_cpu, quoted_line, without_encoding_line
 
 BUILD_SEED = 0
-"""Used on both sides for import and construction, so that state outside `state_dict` is drawn alike."""
+"""Both sides import and construct with this seed, so that state outside `state_dict` is drawn alike."""
 _serials = itertools.count()
 _shown: dict[str, tuple[str, str]] = {}
 """For each loaded file, the name that the user knows it by and its text."""
@@ -39,7 +39,7 @@ def seed_all(number: int, framework: str) -> None:
 def run_module(
     source: str, filename: str, folder: str, framework: str = "torch", home: Path | None = None
 ) -> types.ModuleType:
-    """`home` is where the file really is, for one that may look for others beside it."""
+    """Runs the source as a module. `home` is where the file really is, if it may look for others beside it."""
     # A real file, because Triton and torch.compile read functions' source.
     name = f"user_module_{next(_serials)}"
     path = Path(folder, "user-code", f"{name}.py")
@@ -59,7 +59,7 @@ def is_user_file(path: str) -> bool:
 
 
 def located(message: str, frames: list[traceback.FrameSummary]) -> str:
-    """The message, with the innermost of the user's lines among `frames`."""
+    """Returns the message, with the innermost of the user's lines among `frames`."""
     for frame in reversed(frames):
         if frame.filename in _shown:
             filename, source = _shown[frame.filename]
@@ -68,7 +68,7 @@ def located(message: str, frames: list[traceback.FrameSummary]) -> str:
 
 
 def describe(error: BaseException, alone: bool = True) -> str:
-    """`alone` says that the code ran in a child, and so by itself and confined."""
+    """Explains an error in one line, with the user's line. `alone` says that the code ran in a confined child."""
     if isinstance(error, SyntaxError) and error.filename in _shown:
         return located(f"syntax error: {error.msg}", [traceback.FrameSummary(error.filename, error.lineno, "")])
     lines = [line for line in str(error).strip().splitlines() if line.strip()]
@@ -85,7 +85,7 @@ def describe(error: BaseException, alone: bool = True) -> str:
 
 
 def _tritons_cause(error: Any) -> str:
-    """Its compiler's own text starts with pages of source, and the reason may be in another exception."""
+    """Finds the reason in a Triton error, which starts with pages of source and may wrap another exception."""
     lines, number = str(error.src or "").split("\n"), getattr(error.node, "lineno", 0)
     place = f" in `{lines[number - 1].strip()}`" if 0 < number <= len(lines) else ""
     while error.__cause__:
@@ -127,10 +127,12 @@ class Loaded:
         seed_all(BUILD_SEED, self.problem.framework)
         with torch.device(self.device):
             given: Any = getattr(self.module, "get_init_inputs", list)()
-        return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+        if given is None:
+            return []
+        return list(given) if isinstance(given, list | tuple) else [given]
 
     def packed_init_args(self) -> torch.Tensor:
-        """As bytes for the kernel's process, which alone unpickles them. The problem's own classes go by value."""
+        """Pickles the constructor's arguments, classes included, for the kernel's process. No other unpickles them."""
         registered = self.module.__name__ in sys.modules
         if registered:
             cloudpickle.register_pickle_by_value(self.module)
@@ -149,12 +151,11 @@ class Loaded:
 
     def parameter_names(self) -> list[str]:
         framework = FRAMEWORKS.get(self.problem.framework)
-        return list(
-            inspect.signature(getattr(self.module.Model, framework.method if framework else "forward")).parameters
-        )
+        method = getattr(self.module.Model, framework.method if framework else "forward")
+        return list(inspect.signature(method).parameters)
 
     def inputs(self, seed: int) -> list[Any]:
-        """Without `get_inputs()`, the largest listed case."""
+        """Draws the inputs. Without `get_inputs()`, they are the largest listed case."""
         if not hasattr(self.module, "get_inputs"):
             return max(self.listed_inputs(seed), key=lambda case: sum(t.numel() for t in tensors_in(case)))
         seed_all(seed, self.problem.framework)
@@ -176,14 +177,14 @@ class Loaded:
             given = tree_map(lambda x: _argument_of(framework, x), given)
         if not isinstance(given, list | tuple | torch.Tensor):
             line = getattr(self.module, maker).__code__.co_firstlineno
-            found = f", not {type(given).__name__}" * (maker != LIST_FUNCTION)
+            found = "" if maker == LIST_FUNCTION else f", not {type(given).__name__}"
             raise InputError(f"{self.problem.filename}, line {line}: {maker}() must return {wanted}{found}")
         arguments = [given] if isinstance(given, torch.Tensor) else list(given)
         return list(tree_map_only(torch.Tensor, lambda t: t.detach().to(self.device), arguments))
 
 
 def _argument_of(framework: Framework, value: Any) -> Any:
-    """One of NumPy's numbers stays a number."""
+    """Converts a framework's tensor to torch's, and a NumPy scalar to a Python number."""
     if isinstance(value, numpy.generic):
         return value.item()
     return value if (array := framework.unwrap(value)) is None else as_tensor(array)
@@ -221,19 +222,19 @@ def kernel_factory(
 
 
 def adopt(mixin: type, module: torch.nn.Module, members: dict[str, Any] | None = None) -> torch.nn.Module:
-    """A twin of `module` with the kernel's forward. The two have one set of attributes, parameters and layers."""
-    twin = blank_instance(mixin, type(module), members or {})
-    object.__setattr__(twin, "__dict__", vars(module))
-    return twin
+    """Returns a shallow copy of `module` with the kernel's forward. The two share attributes, parameters and layers."""
+    shallow = blank_instance(mixin, type(module), members or {})
+    object.__setattr__(shallow, "__dict__", vars(module))
+    return shallow
 
 
 def blank_instance(mixin: type, base: type, members: dict[str, Any]) -> torch.nn.Module:
-    twin: torch.nn.Module = object.__new__(type(base.__name__, (mixin, base), members))
-    return twin
+    shallow: torch.nn.Module = object.__new__(type(base.__name__, (mixin, base), members))
+    return shallow
 
 
 def _live_module(path: str) -> types.ModuleType:
-    """The caller of the Python API wrote this file, and is trusted."""
+    """Loads a live module from its pickle, which is safe because the Python API's trusted caller wrote it."""
     with open(path, "rb") as file:
         search_path, model, inputs = cloudpickle.load(file)
     sys.path += [entry for entry in search_path if entry not in sys.path]

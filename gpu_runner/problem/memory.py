@@ -1,4 +1,4 @@
-"""Tensors as runs of bytes, and the C allocator behind them."""
+"""Views tensors as runs of bytes, and controls the C allocator behind them."""
 
 import contextlib
 import ctypes
@@ -17,12 +17,12 @@ LIBC.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def size_bytes(tensor: Tensor) -> int:
-    """From its first element to its last, gaps included."""
+    """Returns the bytes from the tensor's first element to its last, gaps included."""
     return span(list(tensor.shape), list(tensor.stride())) * tensor.element_size()
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """Writing through this does not count as a new version of the tensor, as a write from C would not."""
+    """Views a tensor as bytes. Like a write from C, a write through the view leaves the version counter alone."""
     start = int(tensor.storage_offset()) * tensor.element_size()
     blank = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return blank.set_(tensor.untyped_storage(), start, [size_bytes(tensor)], [1])
@@ -43,28 +43,28 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Whether glibc hands a freed tensor back to the kernel depends on the process's history, and faulting it in
-    again can cost more than the operator. Every child keeps its memory instead."""
+    """Stops glibc from returning freed memory to the system. Whether it does depends on the process's history, and
+    faulting the pages in again can cost more than the operator."""
     with contextlib.suppress(AttributeError):
         LIBC.mallopt(_M_MMAP_MAX, 0)
         LIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def release_if_above(resident_bytes: int) -> None:
-    """Several children share the machine, so one that has grown large gives back what it has freed after all."""
+    """Returns freed memory to the system if this process has grown large, since children share the machine."""
     with contextlib.suppress(AttributeError, OSError, IndexError):
         if _status_bytes("VmRSS") > resident_bytes:
             LIBC.malloc_trim(0)
 
 
 def poison_allocations(on: bool) -> None:
-    """glibc fills new memory with the complement of this setting's low byte, so NaN; and freed memory with zeros."""
+    """Makes glibc fill new memory with NaN (the complement of the low byte) and freed memory with zeros."""
     with contextlib.suppress(AttributeError):
         LIBC.mallopt(_M_PERTURB, 0x100 if on else 0)
 
 
 def peak_bytes(call: Callable[[], Any], device: str) -> int | None:
-    """The most that `call` adds to the memory in use, its result included. None where the system cannot tell."""
+    """Returns the most that `call` adds to the memory in use, its result included, or None if that is unknown."""
     if device != "cpu":
         (accelerator := torch.get_device_module(device)).reset_peak_memory_stats()
         before = accelerator.memory_allocated()
@@ -93,5 +93,5 @@ def span(shape: list[int], strides: list[int]) -> int:
 
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The flat run of elements from the tensor's first to its last."""
+    """Returns the flat run of elements from the tensor's first to its last."""
     return tensor.detach().as_strided([span(list(tensor.shape), list(tensor.stride()))], [1])

@@ -20,7 +20,7 @@ _WEIGHTED = {"mm": 1, "bmm": 1, "_scaled_dot_product_flash_attention_for_cpu": 2
 
 
 def set_tf32(allowed: bool) -> None:
-    """Alike for both sides; PyTorch's default has it on for convolutions alone."""
+    """Sets TF32 for matmuls and convolutions alike. PyTorch's default has it on for convolutions alone."""
     torch.backends.cuda.matmul.allow_tf32 = allowed
     torch.backends.cudnn.allow_tf32 = allowed
 
@@ -30,7 +30,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def nudged(tensor: Tensor) -> Tensor:
-    """In float64, with each element one ulp up or down."""
+    """Returns the tensor in float64, with each element one ulp up or down."""
     if not tensor.is_floating_point():
         return copied(tensor)
     signs = torch.randint(2, (PERIOD,), dtype=torch.float64, device=tensor.device) * 2 - 1
@@ -40,8 +40,8 @@ def nudged(tensor: Tensor) -> Tensor:
 
 
 def raised(tensor: Tensor) -> Tensor:
-    """In float64, with every element one ulp up. A sum then moves by as much as its terms could round, however
-    completely they cancel."""
+    """Returns the tensor in float64, with every element one ulp up. A sum then moves by as much as its terms could
+    round, however completely they cancel."""
     if not tensor.is_floating_point():
         return copied(tensor)
     wide = widened(tensor)
@@ -49,12 +49,12 @@ def raised(tensor: Tensor) -> Tensor:
 
 
 def _ulp(tensor: Tensor) -> float:
-    """Relative to the value, on average. Half types count as float32, in which kernels compute with them."""
+    """Returns the average relative size of an ulp. Half types count as float32, in which kernels compute with them."""
     return 2.0**-52 if tensor.dtype == torch.float64 else FLOAT32_ULP
 
 
 def cut_to_tf32(tensor: Tensor) -> Tensor:
-    """Ten bits of mantissa, by truncation as tensor cores read float32. Rounding, as cuBLAS does, errs less."""
+    """Truncates the mantissa to ten bits, as tensor cores do. Rounding, as cuBLAS does, errs less."""
     return (tensor.float().view(torch.int32) & -(1 << 13)).view(torch.float32).to(tensor.dtype)
 
 
@@ -79,7 +79,7 @@ class _Promote(TorchDispatchMode):
 
 
 class SparingZeros(TorchDispatchMode):
-    """Matmuls and attention leave out the terms whose weight is exactly zero, so `0 * NaN` adds nothing.
+    """Makes matmuls and attention skip the terms whose weight is exactly zero, so that `0 * NaN` adds nothing.
 
     Under a causal mask, PyTorch's own attention multiplies such terms or skips them by where its blocks happen to end.
     """
@@ -98,11 +98,8 @@ class SparingZeros(TorchDispatchMode):
         spared = applied(args[0], values.nan_to_num(0, 0, 0))
         # Attention's weights are never negative, and its first operand is not them.
         parts = [(args[0].clamp(min=0), 1), (args[0].clamp(max=0), -1)] if place == 1 else [(args[0], 1)]
-        for special, marks in (
-            (math.inf, values.isposinf()),
-            (-math.inf, values.isneginf()),
-            (math.nan, values.isnan()),
-        ):
+        specials = {math.inf: values.isposinf(), -math.inf: values.isneginf(), math.nan: values.isnan()}
+        for special, marks in specials.items():
             for weights, sign in parts if marks.any() else ():
                 spared += torch.where(applied(weights, marks.to(values.dtype)) != 0, sign * special, 0.0)
         (result[0] if isinstance(result, tuple) else result).copy_(spared)
@@ -110,7 +107,7 @@ class SparingZeros(TorchDispatchMode):
 
 
 def weighted_operand(func: Any, args: Any) -> int | None:
-    """The place of the operand that a matmul or attention takes weighted sums of, if it holds a NaN or an infinity."""
+    """Returns the position of the operand that a matmul or attention sums over, if it holds a NaN or an infinity."""
     place = _WEIGHTED.get(func.overloadpacket.__name__)
     return None if place is None or args[place].sum().isfinite() else place
 

@@ -1,4 +1,4 @@
-"""Smaller forms of a problem, for an emulator that is far slower than the hardware."""
+"""Makes smaller forms of a problem, for an emulator that is far slower than the hardware."""
 
 import contextlib
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from gpu_runner.problem.source import apply_edits, parse
 
 QUICK_BYTES, LARGEST_BYTES = 1_500_000, 100_000_000
 WORTHWHILE = 0.95
-"""Once the weights are nearly all that is left, fewer rows would only check less."""
+"""Rows are dropped only while that shrinks the problem to this share. After that, it would only check less."""
 
 
 class Form(NamedTuple):
@@ -24,8 +24,8 @@ class Form(NamedTuple):
 
 
 def forms(problem: Problem, folder: str) -> list[Form]:
-    """Each is more like the problem than the one before, and the last is its own. With only the batch reduced, rows
-    keep all their paths; so other sizes are reduced only if that is not enough."""
+    """Returns forms of the problem, each more like it than the one before, and the problem itself last. Reducing only
+    the batch keeps every code path of a row, so other sizes are reduced only if that is not enough."""
     reducer = _Reducer(problem, folder)
     own = reducer.form(problem.source)
     if own.size_bytes <= QUICK_BYTES:
@@ -39,7 +39,7 @@ def forms(problem: Problem, folder: str) -> list[Form]:
 
 
 def smaller(size: int) -> int:
-    """About half, with the same low bits: so a power-of-two block leaves the same tail, or none if it left none."""
+    """Returns about half the size with the same low bits, so that a power-of-two block leaves the same tail, if any."""
     quarter = 1 << size.bit_length() - 2
     kept = quarter + size % quarter
     return size // 2 if kept == quarter and size > 3 else max(kept, size % 2 + 1)
@@ -63,7 +63,7 @@ class _Reducer:
         return source
 
     def with_fewer_rows(self, source: str, most_bytes: int) -> str:
-        """Changes only numbers that set the inputs' leading size and nothing else."""
+        """Shrinks the batch, by changing only numbers that set the inputs' leading size and nothing else."""
         hinted, (shapes, rest) = Family.of(source, self.problem.filename).own, self._given(source)
         if not (batch := next((shape[0] for shape in shapes if shape), 0)):
             return source
@@ -106,7 +106,7 @@ class _Reducer:
         return sizing.measure(self.problem.model_copy(update={"source": source}), self.folder)
 
     def _given(self, source: str) -> tuple[list[list[int]], str]:
-        """The inputs' shapes, and the constructor's arguments. Nothing, if the problem fails at these sizes."""
+        """Returns the inputs' shapes and the constructor's arguments, both empty if the problem fails."""
         with contextlib.suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):
             loaded = load_problem(self.problem.model_copy(update={"source": source}), "cpu", self.folder)
             return [list(map(int, tensor.shape)) for tensor in tensors_in(loaded.inputs(0))], repr(loaded.init_args())

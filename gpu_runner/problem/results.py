@@ -1,6 +1,6 @@
-"""What a call leaves behind, named and described the same way on the reference's side and the kernel's."""
+"""Names and describes what a call leaves behind, in the same way for the reference and for the kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def outputs_of(returned: Any) -> dict[str, Tensor]:
 
 
 def mutable_state(model: torch.nn.Module, inputs: list[Any]) -> dict[str, Tensor]:
-    """Everything that a forward pass could change in place."""
+    """Returns everything that a forward pass could change in place."""
     state = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     return state | named_inputs(inputs)
 
@@ -31,12 +31,12 @@ def named_inputs(inputs: list[Any]) -> dict[str, Tensor]:
 
 
 def form_of(returned: Any, as_if_plain: bool = False) -> str:
-    """What a caller gets, apart from shapes and values. A list passes for a tuple."""
+    """Describes the types and structure of a result, without shapes or values. A list passes for a tuple."""
     match returned:
         case Mapping():
             return "{" + ", ".join(f"{key!r}: {form_of(value, as_if_plain)}" for key, value in returned.items()) + "}"
         case list() | tuple():
-            return "(" + ", ".join(form_of(value, as_if_plain) for value in returned) + "," * (len(returned) == 1) + ")"
+            return tuple_text([form_of(value, as_if_plain) for value in returned])
         case Tensor() if type(returned) is not Tensor and not as_if_plain:
             return f"a subclass of Tensor, {type(returned).__name__}"
         case Tensor():
@@ -52,15 +52,18 @@ def form_of(returned: Any, as_if_plain: bool = False) -> str:
     return type(returned).__name__
 
 
+def tuple_text(items: Sequence[object]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(map(str, items))})"
+
+
 def sharing(outputs: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, list[str]]:
-    """For each output, what would change if the caller wrote to it."""
+    """Returns, for each output, what else would change if the caller wrote to it."""
     shared = {}
     for name, output in outputs.items():
-        twins = [k for k, t in outputs.items() if k != name and t.numel() and t.data_ptr() == output.data_ptr()]
-        repeats = any(n > 1 and not step for n, step in zip(output.shape, output.stride(), strict=True))
-        shared[name] = (
-            [k for k, t in given.items() if overlap(output, t)] + twins + ["its own other elements"] * repeats
-        )
+        shared[name] = [k for k, t in given.items() if overlap(output, t)]
+        shared[name] += [k for k, t in outputs.items() if k != name and t.numel() and t.data_ptr() == output.data_ptr()]
+        if any(n > 1 and not step for n, step in zip(output.shape, output.stride(), strict=True)):
+            shared[name].append("its own other elements")
     return shared
 
 
@@ -87,5 +90,5 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def strides_of(tensor: Tensor) -> list[int]:
-    """Those that matter: of the axes longer than 1."""
+    """Returns the strides that matter, which are those of the axes longer than 1."""
     return [step for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1]

@@ -1,4 +1,4 @@
-"""The other sizes at which a problem is exported and its kernel is checked."""
+"""Chooses the other sizes at which a problem is exported and its kernel is checked."""
 
 from typing import NamedTuple
 
@@ -8,18 +8,18 @@ from gpu_runner.problem import sizing
 from gpu_runner.problem.hints import Family, Sizes, spelled, with_listed_case
 
 LARGEST_SAMPLE_BYTES = 600_000_000
-"""Unless the problem itself is larger. It bounds the time that a check takes."""
+"""No sample is larger than this or the problem itself, which bounds the time that a check takes."""
 
 
 class Sampled(NamedTuple):
     sizes: list[Sizes]
     cases: list[int]
-    """Of `get_inputs_dyn_list()`."""
+    """The positions of the chosen cases in `get_inputs_dyn_list()`."""
     notes: list[str]
 
 
 def sample(problem: Problem, cases: int, seed: int, most_bytes: int, free_bytes: int, folder: str) -> Sampled:
-    """A size that is too large to check gives way to the nearest that is not, and a note says so."""
+    """Chooses sizes and cases. A size that is too large gives way to the nearest that is not, and a note says so."""
 
     def footprint(source: str) -> sizing.Footprint:
         return sizing.measure(problem.model_copy(update={"source": source}), folder)

@@ -25,14 +25,14 @@ SMALLEST_HALVED = 8
 @dataclass(frozen=True)
 class Footprint:
     given_bytes: int
-    """Inputs, parameters and buffers."""
+    """The size of the inputs, parameters and buffers."""
     largest_bytes: int
     """The largest tensor that the forward pass makes."""
     peak_bytes: int
     """The most that the forward pass holds at once."""
     complete: bool
     most_elements: int
-    """In any one tensor."""
+    """The number of elements in the largest tensor."""
 
     @property
     def size_bytes(self) -> int:
@@ -40,7 +40,7 @@ class Footprint:
 
     @property
     def needed_bytes(self) -> int:
-        """For a whole check, over all its processes: float64 copies, held results and the comparison."""
+        """The memory that a whole check takes in all its processes, for float64 copies, results and comparisons."""
         return 18 * self.given_bytes + 18 * self.largest_bytes + 2 * self.peak_bytes
 
 
@@ -69,7 +69,7 @@ def _bytes(tensors: list[torch.Tensor]) -> int:
 
 
 def measure(problem: Problem, folder: str) -> Footprint:
-    """Incomplete if the code needs real data or fails; it then counts what had been made so far."""
+    """Returns the problem's footprint. If the code needs real data or fails, that counts only what was made so far."""
     setup, forward, given, complete = _Tally(), _Tally(), None, False
     # Whatever goes wrong here happens again in the real run, which reports it.
     with contextlib.suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):
@@ -92,7 +92,7 @@ class Knob:
 
 
 def shrink(problem: Problem, limit_bytes: int, folder: str) -> tuple[str, dict[str, str]]:
-    """Halve sizes, the largest first, until the problem fits. Returns the new source and what changed."""
+    """Halves sizes, the largest first, until the problem fits. Returns the new source and what changed."""
     changed: dict[str, str] = {}
     current = measure(problem, folder)
     while current.size_bytes > limit_bytes:
@@ -112,7 +112,7 @@ def shrink(problem: Problem, limit_bytes: int, folder: str) -> tuple[str, dict[s
 
 
 def choices(problem: Problem) -> Iterator[list[Knob]]:
-    """Equal sizes are tried together first, as they often have to stay equal."""
+    """Yields groups of sizes to halve. Equal sizes are tried together first, as they often have to stay equal."""
     by_value: defaultdict[int, list[Knob]] = defaultdict(list)
     for knob in knobs(parse(problem.source, problem.filename)):
         if knob.label.partition("[")[0] not in problem.overrides:
@@ -138,7 +138,7 @@ def knobs(tree: ast.Module) -> Iterator[Knob]:
 
 
 def _numbers(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:
-    """The outermost integer expressions that name nothing, such as `4096` or `2 ** 14`."""
+    """Yields the outermost integer expressions that name nothing, such as `4096` or `2 ** 14`."""
     if isinstance(node, ast.expr) and (value := whole_number(node)) is not None:
         yield node, value
     elif not isinstance(node, ast.UnaryOp) and not _is_arithmetic(node):

@@ -29,7 +29,7 @@ Edit = tuple[ast.expr | ast.stmt, str]
 
 
 def read_source(path: Path) -> str:
-    """A Python file's text with LF line ends, whatever its BOM, encoding line or line ends."""
+    """Returns a Python file's text with LF line ends. Like Python, it reads UTF-8 or the declared encoding."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_SOURCE_BYTES + 1)
@@ -64,7 +64,7 @@ def quoted_line(source: str, line: int | None) -> str:
 
 
 def apply_edits(source: str, edits: Iterable[Edit]) -> str:
-    """Replace nodes that do not overlap."""
+    """Replaces each node with its text. The nodes must not overlap."""
     data = source.encode()
     starts = [0, *(match.end() for match in re.finditer(b"\n", data))]
     for node, text in sorted(edits, key=lambda edit: (edit[0].lineno, edit[0].col_offset), reverse=True):
@@ -77,7 +77,7 @@ def apply_edits(source: str, edits: Iterable[Edit]) -> str:
 
 
 def assignments(tree: ast.Module | ast.FunctionDef) -> Iterator[tuple[ast.Assign | ast.AnnAssign, list[str]]]:
-    """The assignments directly in its body, with the names that each binds."""
+    """Yields the assignments directly in a body, with the names that each binds."""
     for statement in tree.body:
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
@@ -86,7 +86,7 @@ def assignments(tree: ast.Module | ast.FunctionDef) -> Iterator[tuple[ast.Assign
 
 
 def settable(tree: ast.Module) -> list[tuple[ast.Assign | ast.AnnAssign, list[str]]]:
-    """The module's assignments; and, of other names, those in the functions that make the inputs."""
+    """Returns the module's assignments, and those of other names in the functions that make the inputs."""
     found = list(assignments(tree))
     taken = {name for _, names in found for name in names}
     makers = [f for f in tree.body if isinstance(f, ast.FunctionDef) and f.name in ("get_inputs", "get_init_inputs")]
@@ -94,7 +94,7 @@ def settable(tree: ast.Module) -> list[tuple[ast.Assign | ast.AnnAssign, list[st
 
 
 def whole_number(node: ast.AST, known: Mapping[str, int] | None = None) -> int | None:
-    """The value of an integer expression such as `4096` or `2 ** 14`, which may use the `known` names."""
+    """Returns the value of an integer expression such as `4096` or `2 ** 14`, which may use the `known` names."""
     if isinstance(node, ast.Name):
         return (known or {}).get(node.id) or None
     if isinstance(node, ast.Constant):
@@ -111,7 +111,7 @@ def whole_number(node: ast.AST, known: Mapping[str, int] | None = None) -> int |
 
 
 def with_overrides(source: str, filename: str, overrides: Mapping[str, str]) -> str:
-    """Give names new values at the place they are set, so that derived sizes follow."""
+    """Gives names new values at the place where they are set, so that derived sizes follow."""
     found = settable(parse(source, filename))
     known = list(dict.fromkeys(name for _, names in found for name in names))
     values = {}
@@ -141,7 +141,7 @@ def _literal(name: str, text: str) -> str:
 
 
 def on_cpu(source: str, filename: str) -> str:
-    """Turn requests for an accelerator into requests for the CPU. Tests of which device is in use are left alone."""
+    """Turns requests for an accelerator into requests for the CPU. Tests of which device is in use are left alone."""
     while "cuda" in source or "npu" in source:  # One edit at a time, since `x.cuda().cuda()` nests.
         tree = parse(source, filename)
         asking = [n for n in ast.walk(tree) if isinstance(n, ast.Compare) or _calls(n, "autocast")]
@@ -169,7 +169,7 @@ def _for_cpu(node: ast.AST, source: str) -> str | None:
 
 
 def as_if_on_gpu(source: str, filename: str) -> str:
-    """For a kernel that is to be emulated: the CPU also passes its tests of which device a tensor is on."""
+    """Edits a kernel for emulation, so that CPU tensors also pass its tests of which device they are on."""
     source, edits = on_cpu(source, filename), list[Edit]()
     for node in ast.walk(parse(source, filename)):
         if isinstance(node, ast.Constant) and node.value in _ACCELERATORS:
@@ -182,7 +182,7 @@ def as_if_on_gpu(source: str, filename: str) -> str:
 
 
 def imports(source: str, package: str) -> bool:
-    """False for a file that cannot be parsed, whose loading will say why."""
+    """Whether the source imports the package. A file that cannot be parsed does not, and loading it will say why."""
     try:
         nodes = list(ast.walk(parse(source, "")))
     except InputError:
@@ -217,7 +217,7 @@ def embeddable(source: str) -> Embedded:
 
 
 def without_encoding_line(source: str) -> str:
-    """The text is written out as UTF-8, whatever it was saved as."""
+    """Blanks a `# coding:` line, since the text is written out as UTF-8 whatever it was saved as."""
     lines = source.split("\n")
     head = ["" if re.match(r"\s*#.*?coding[:=]", line) else line for line in lines[:2]]
     return "\n".join(head + lines[2:])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from gpu_runner.problem.cases import copied, distinct_elements
+from gpu_runner.problem.cases import copied, distinct_elements, random_index
 from gpu_runner.problem.loading import tensors_in
 
 MASK, LEADING_MASK, NANS, INFINITIES = SPECIAL_SETS = ("-inf mask", "leading -inf mask", "NaNs", "infinities")
@@ -28,7 +28,7 @@ class Placing(NamedTuple):
 def placings(
     inputs: list[Any], usual: list[Tensor], outputs_with: Callable[[Placing], list[Tensor]]
 ) -> Iterator[Placing]:
-    """All float inputs get the values at once if that leaves enough of the result finite, and otherwise each alone.
+    """Yields the ways to place special values. All float inputs get them at once if enough of the result stays finite.
 
     An input is masked only if the reference absorbs the mask, as a softmax does: the results that the mask changes from
     their `usual` values stay finite.
@@ -58,12 +58,12 @@ def placings(
 
 
 def finite_share(outputs: list[Tensor]) -> float:
-    """Of the output that has most."""
+    """Returns the share of finite elements in the output that has most."""
     return max((int(t.isfinite().count_nonzero()) / t.numel() for t in outputs if t.numel()), default=0)
 
 
 def placed(inputs: list[Any], placing: Placing, seed: int) -> list[Any]:
-    """A copy of the inputs with the special values in it."""
+    """Returns a copy of the inputs with the special values in it."""
     tensors, changed = tensors_in(inputs), {}
     for k in placing.targets:
         torch.manual_seed(seed + k)
@@ -72,51 +72,46 @@ def placed(inputs: list[Any], placing: Placing, seed: int) -> list[Any]:
     return list(tree_map_only(Tensor, lambda tensor: changed.get(id(tensor), tensor), inputs))
 
 
-def _anywhere(values: Tensor) -> tuple[int, ...]:
-    return tuple(int(torch.randint(n, ())) for n in values.shape)
-
-
 def _lengths(values: Tensor) -> Tensor:
-    """For a quarter of the rows, a random number of elements short of all; for the others, none."""
+    """Returns a random length, short of the whole row, for a quarter of the rows, and 0 for the others."""
     shape, n = (*values.shape[:-1], 1), values.shape[-1]
     lengths = torch.randint(n, shape, device=values.device)
     return lengths if values.numel() < 8 * n else lengths * (torch.rand(shape, device=values.device) < 0.25)
 
 
 def _mask(values: Tensor, sparse: bool) -> None:
-    """Scattered elements and the ends of rows. The first element along every axis stays."""
+    """Masks scattered elements and the ends of rows, but never the first element along an axis."""
     inner = values[tuple(slice(min(n - 1, 1), None) for n in values.shape)]
     if sparse:
         for _ in range(2):
-            inner[_anywhere(inner)] = -math.inf
+            inner[random_index(inner)] = -math.inf
         return
     from_end = torch.arange(inner.shape[-1], 0, -1, device=values.device)
-    inner.masked_fill_(
-        (torch.rand(inner.shape, device=values.device) < 0.125) | (from_end <= _lengths(inner)), -math.inf
-    )
+    is_scattered = torch.rand(inner.shape, device=values.device) < 0.125
+    inner.masked_fill_(is_scattered | (from_end <= _lengths(inner)), -math.inf)
 
 
 def _leading_mask(values: Tensor, sparse: bool) -> None:
-    """The starts of rows, as left padding masks them; all but the last element of one row; and the whole of another."""
+    """Masks the starts of rows, as left padding does; all but the last element of one row; and all of another."""
     n = values.shape[-1]
     if sparse:
-        values[_anywhere(values)[:-1]][: max(n // 16, 2)] = -math.inf
+        values[random_index(values)[:-1]][: max(n // 16, 2)] = -math.inf
         return
     values.masked_fill_(torch.arange(n, device=values.device) < _lengths(values), -math.inf)
-    values[_anywhere(values)[:-1]][:-1] = -math.inf
+    values[random_index(values)[:-1]][:-1] = -math.inf
     if values.numel() >= 4 * n:
-        values[_anywhere(values)[:-1]] = -math.inf
+        values[random_index(values)[:-1]] = -math.inf
 
 
 def _scatter(values: Tensor, sparse: bool, specials: tuple[float, ...]) -> None:
-    """Anywhere, and at both ends of a row, since a kernel starts a reduction and ends a loop by other code."""
+    """Puts values at random and at both ends of a row, where a kernel has separate code for a loop's start and tail."""
     if sparse:
-        values[_anywhere(values)] = specials[0]
+        values[random_index(values)] = specials[0]
         return
     for special in specials:
-        values[_anywhere(values)] = special
+        values[random_index(values)] = special
         for end in (0, -1):
-            values[(*_anywhere(values)[:-1], end)] = special
+            values[(*random_index(values)[:-1], end)] = special
 
 
 _PLACERS: dict[str, Callable[[Tensor, bool], None]] = {

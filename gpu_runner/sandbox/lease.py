@@ -1,4 +1,4 @@
-"""One timing at a time on each device, across all of this user's processes."""
+"""Allows one timing at a time on each device, across all of this user's processes."""
 
 import contextlib
 import fcntl
@@ -13,7 +13,7 @@ _held: ContextVar[frozenset[str]] = ContextVar("held", default=frozenset())
 
 @contextlib.contextmanager
 def device_lease(device: str, waiting: Callable[[], None], shared: bool = False) -> Iterator[None]:
-    """Work that is not timed can be `shared`. All queue at a turnstile, so a stream of it cannot starve a timing."""
+    """Holds a device. Untimed work can be `shared`; all queue at one lock first, so it cannot starve a timing."""
     if device in _held.get():
         yield
         return

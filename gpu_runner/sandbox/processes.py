@@ -51,7 +51,7 @@ class ChildError(Exception):
 
 
 class SlowChildError(ChildError):
-    """It gave no answer in time."""
+    """The child gave no answer in time."""
 
 
 class Sandbox:
@@ -59,10 +59,10 @@ class Sandbox:
         self.confinement = Confinement.required_by(settings)
         self.settings, self.python = settings, python
         self.units: dict[str, str] = {}
-        """For each type of device that has been opened, which one that is."""
+        """The id of the device that has been opened, for each type of device."""
         self._others: dict[str, Sandbox] = {}
         self.heartbeat: Callable[[], None] = lambda: None
-        """Called whenever a child is asked or waited for. It can end the job by raising."""
+        """This is called whenever a child is asked or waited for. It can end the job by raising."""
         self._scratch = tempfile.TemporaryDirectory(prefix="fusewright-", ignore_cleanup_errors=True)
         self._readable = paths.readable(settings)
         self._log = Path(self._scratch.name, "zygote.log")
@@ -84,7 +84,7 @@ class Sandbox:
         return self._zygote.poll() is None
 
     def under(self, python: str | None) -> "Sandbox":
-        """One whose children run in another Python. It starts when first asked for, and closes with this one."""
+        """Returns a sandbox whose children run in another Python. It starts on first use, and closes with this one."""
         if python is None:
             return self
         if python in self._others and not self._others[python].alive:
@@ -95,7 +95,7 @@ class Sandbox:
         return self._others[python]
 
     def close(self) -> None:
-        """The zygote ends its children when this socket closes, which also covers the supervisor being killed."""
+        """Closes the zygote's socket. The zygote then ends its children, as it does if the supervisor is killed."""
         for other in self._others.values():
             other.close()
         self._replies.close()
@@ -122,14 +122,14 @@ class Sandbox:
         return device_lease(device + self.units.get(device, ""), self.heartbeat, shared)
 
     def warm_up(self) -> None:
-        """Have the zygote import torch.compile's machinery, so that no later child has to."""
+        """Has the zygote import torch.compile's machinery, so that no later child has to."""
         self.ask({"warm": True})
 
     def folder(self) -> "tempfile.TemporaryDirectory[str]":
         return tempfile.TemporaryDirectory(dir=self._scratch.name, ignore_cleanup_errors=True)
 
     def lasting_folder(self, name: str) -> str:
-        """In the user's cache; or, if that cannot be written, for as long as this runner lives."""
+        """Returns a folder in the user's cache; or, if that cannot be written, one that lasts as long as the runner."""
         path = Path(self.settings.cache, name)
         with contextlib.suppress(OSError):
             path.mkdir(parents=True, exist_ok=True)
@@ -141,7 +141,7 @@ class Sandbox:
     def child(
         self, role: str, device: str, timeout_s: float, readable: Sequence[str] = (), cache: str | None = None
     ) -> Iterator["Child"]:
-        """Without a `cache` to share, nothing that the child compiles outlives it."""
+        """Starts a child in this role. Without a `cache` to share, nothing that the child compiles outlives it."""
         ours, theirs = socket.socketpair()
         for end in (ours, theirs):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
@@ -185,13 +185,13 @@ class Child:
         return self._status is None
 
     def call(self, method: str, *args: Any, at_least_s: float = 0) -> Any:
-        """Work on an accelerator waits while another process times on it."""
+        """Calls a method in the child and returns its result. On an accelerator, it waits for any timing to end."""
         with contextlib.nullcontext() if self._device == "cpu" else self._sandbox.lease(self._device, shared=True):
             self.start(method, *args, at_least_s=at_least_s)
             return self.finish()
 
     def start(self, method: str, *args: Any, at_least_s: float = 0) -> None:
-        """`at_least_s` lengthens the time limit, for steps that are slow through no fault of the user's code."""
+        """Starts a call. `at_least_s` raises the time limit, for steps that are slow through no fault of the user's."""
         self.heartbeat()
         self._limit_s = max(self.timeout_s, at_least_s)
         self._deadline = time.monotonic() + self._limit_s
@@ -243,7 +243,7 @@ class Child:
         return [own, *own.children(recursive=True)]
 
     def cpu_s(self, own: bool) -> float:
-        """Processor time used so far by the processes that it started, living or not, and by itself if `own`."""
+        """Returns the CPU time of the processes that the child started, living or not, plus its own if `own`."""
         total = 0.0
         with contextlib.suppress(psutil.Error):
             for process in self._processes():
@@ -254,7 +254,7 @@ class Child:
 
     @contextlib.contextmanager
     def on_one_core(self, caller_first: bool) -> Iterator[None]:
-        """Its threads then run one after another, which shows a missing barrier that lockstep hides.
+        """Runs the child's threads one after another, which shows a missing barrier that lockstep hides.
 
         A woken thread usually pre-empts the one that woke it. Under SCHED_BATCH it waits, which gives the other order.
         """
@@ -279,7 +279,7 @@ class Child:
                         os.sched_setscheduler(thread.id, policy, os.sched_param(0))
 
     def _where(self) -> str:
-        """The user's line that the child is stuck on, from the stack that SIGUSR1 makes it write."""
+        """Returns the user's line that the child is stuck on, from the stack that SIGUSR1 makes it write."""
         with contextlib.suppress(OSError):
             os.kill(self.pid, signal.SIGUSR1)
             time.sleep(0.2)
@@ -289,7 +289,7 @@ class Child:
         return ""
 
     def pause(self) -> None:
-        """An idle process's OpenMP threads spin, and would slow whichever one is being timed."""
+        """Stops the child, since an idle process's OpenMP threads spin and would slow whichever one is being timed."""
         self._signal(signal.SIGSTOP)
 
     def resume(self) -> None:

@@ -23,7 +23,7 @@ def is_spent(settings: Settings) -> bool:
 
 
 def empty_workspace(settings: Settings) -> None:
-    """Kubernetes gives a restarted container the files of the one before."""
+    """Deletes what an earlier container left, since Kubernetes keeps the volume across restarts."""
     if settings.disposable and settings.workspace:
         for path in Path(settings.workspace).iterdir():
             remove(path)

@@ -13,7 +13,7 @@ from agent_runtime.contracts.verdict import Evidence, GateResult, Verdict
 from agent_runtime.errors import FusewrightError, InputError, UndecidedError
 from agent_runtime.units import show_bytes
 from gpu_runner.sandbox.processes import ChildError, Sandbox
-from gpu_runner.verify.context import Bench, Gate, RejectedError, UncheckedError
+from gpu_runner.verify.context import Gate, RejectedError, UncheckedError, VerificationContext
 from gpu_runner.verify.gates.behaviour import Behaviour
 from gpu_runner.verify.gates.build import Build
 from gpu_runner.verify.gates.compile import Compile
@@ -25,12 +25,10 @@ from gpu_runner.verify.gates.timing import Speed
 from gpu_runner.verify.gates.values import Values
 from gpu_runner.verify.nsight import digest_of
 
-GATES: tuple[Gate, ...] = (
-    *(Compile(), Shapes(), Build(), Values(), Behaviour()),
-    *(Sizes(), Largest(), Processors(), OwnWork(), Speed(), Regression()),
-)
+_KINDS = (Compile, Shapes, Build, Values, Behaviour, Sizes, Largest, Processors, OwnWork, Speed, Regression)
+GATES: tuple[Gate, ...] = tuple(kind() for kind in _KINDS)
 LEAST_FREE_BYTES = 32_000_000
-"""A compiler that ran out of room has removed its files by the time that the disk is looked at."""
+"""Less than this counts as a full disk, since a compiler that ran out of room removes its files."""
 
 
 def judge(
@@ -40,23 +38,23 @@ def judge(
     gates: Sequence[Gate] = GATES,
     digest: hashlib.blake2b | None = None,
 ) -> Verdict:
-    """`digest` is fed every result that is checked in full."""
+    """Runs the gates on a kernel and returns the verdict. `digest` is fed every result that is checked in full."""
     require_comparable(job)
     prepared, problem = job.prepared, job.prepared.problem
     seed = secrets.randbits(31) if job.seed is None else job.seed
     results: list[GateResult] = []
     undecided = None
     with _harness_faults(sandbox, "setting up the gates"), contextlib.ExitStack() as children:
-        bench = Bench(sandbox, job, seed, progress, children, digest)
+        context = VerificationContext(sandbox, job, seed, progress, children, digest)
         try:
             for gate in gates:
-                if all(result.passed for result in results) and gate.applies(bench):
-                    results.append(_run(gate, bench))
+                if all(result.passed for result in results) and gate.applies(context):
+                    results.append(_run(gate, context))
         except UncheckedError as error:
             undecided = str(error)
-        blind_spots = bench.blind_spots()
+        blind_spots = context.blind_spots()
     accepted = bool(results) and all(result.passed for result in results) and not undecided
-    notes, evidence = list(prepared.notes), _evidence(bench, undecided)
+    notes, evidence = list(prepared.notes), _evidence(context, undecided)
     if (absent := prepared.machine.emulates) and accepted:
         notes.append(f"there is no {absent.name} here, so the kernel was emulated on the CPU, and its speed is unknown")
         notes += blind_spots
@@ -81,32 +79,32 @@ def judge(
         eval=problem.eval,
         tf32=problem.tf32,
         freeze=problem.freeze,
-        **{name: value for name, value in bench.findings.items() if accepted or name not in ("timing", "outcome")},
+        **{name: value for name, value in context.findings.items() if accepted or name not in ("timing", "outcome")},
     )
 
 
-def _evidence(bench: Bench, undecided: str | None) -> Evidence:
+def _evidence(context: VerificationContext, undecided: str | None) -> Evidence:
     if undecided:
-        return "compiled" if bench.findings.get("resources") else "unchecked"
-    return "emulated" if bench.emulated else "measured"
+        return "compiled" if context.findings.get("resources") else "unchecked"
+    return "emulated" if context.emulated else "measured"
 
 
-def _run(gate: Gate, bench: Bench) -> GateResult:
-    bench.notes = []
-    bench.progress(f"running the {gate.name} gate")
-    with _harness_faults(bench.sandbox, f"the {gate.name} gate"):
+def _run(gate: Gate, context: VerificationContext) -> GateResult:
+    context.notes = []
+    context.progress(f"running the {gate.name} gate")
+    with _harness_faults(context.sandbox, f"the {gate.name} gate"):
         try:
-            passed, detail = True, gate.run(bench)
+            passed, detail = True, gate.run(context)
         except RejectedError as error:
-            _require_room(bench.sandbox)
+            _require_room(context.sandbox)
             passed, detail = False, str(error)
-    return GateResult(gate=gate.name, passed=passed, detail=detail, notes=tuple(bench.notes))
+    return GateResult(gate=gate.name, passed=passed, detail=detail, notes=tuple(context.notes))
 
 
 @contextlib.contextmanager
 def _harness_faults(sandbox: Sandbox, during: str) -> Iterator[None]:
-    """What a kernel does wrong arrives as a `RejectedError`. The problem has been seen to run, so losing a process on
-    the reference's side is not its fault either."""
+    """Turns the harness's own failures into `UndecidedError`. A kernel's faults arrive as `RejectedError`, and the
+    problem has been seen to run, so losing a process on the reference's side is the fault of neither."""
     try:
         yield
     except InputError as error:
@@ -125,7 +123,7 @@ def _harness_faults(sandbox: Sandbox, during: str) -> Iterator[None]:
 
 
 def _require_room(sandbox: Sandbox) -> None:
-    """On a full disk a right kernel fails to build. Writing a file shows a quota too, which free space does not."""
+    """Refuses to decide on a full disk, where a right kernel fails to build. The trial file detects a quota."""
     try:
         with sandbox.folder() as folder:
             Path(folder, "trial").write_bytes(bytes(4096))

@@ -1,4 +1,4 @@
-"""What a gate is, and what it has to work with."""
+"""Defines a gate, and the verification context that the gates share."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ RECONSIDERING_CALLS = 20
 
 
 class RejectedError(Exception):
-    """Raised inside a gate; the cascade turns it into the verdict."""
+    """A gate rejects the kernel. The cascade turns this into the verdict."""
 
 
 class WrongValuesError(RejectedError):
@@ -43,8 +43,8 @@ class UncheckedError(Exception):
     """The kernel's values cannot be checked here. The verdict is then neither a pass nor a rejection."""
 
 
-class Bench:
-    """One kernel under examination, and the reference beside it. Nothing that the kernel's child sends is trusted."""
+class VerificationContext:
+    """The kernel's child, the reference's, and what the gates have found. No reply of the kernel's is trusted."""
 
     reference: Child
     candidate: Child
@@ -96,7 +96,7 @@ class Bench:
 
     @contextlib.contextmanager
     def against(self, reference: Child) -> Iterator[None]:
-        """For cases that come from the reference at another size."""
+        """Uses another reference process for a while, for cases at another size."""
         usual, self.reference = self.reference, reference
         try:
             yield
@@ -113,7 +113,7 @@ class Bench:
         return self._children.enter_context(self.sandbox.child(role, device, self.problem.timeout_s, readable, cache))
 
     def load_candidate(self, processors: int | None = None) -> None:
-        """In a new process. Those that emulate one kernel share what they build."""
+        """Loads the kernel in a new process. The processes that emulate one kernel share what they build."""
         job, probe, absent = self.job, probe_of(self.sandbox), self.job.prepared.machine.emulates
         self.candidate = self.child("candidate", self.builds if absent else None)
         source, limit_s = as_if_on_gpu(job.source, job.filename) if absent else job.source, 3 * self.problem.timeout_s
@@ -127,7 +127,7 @@ class Bench:
             raise RejectedError(str(error)) from None
 
     def blind_spots(self) -> list[str]:
-        """What the emulator says that it could not check."""
+        """Returns what the emulator says that it could not check."""
         with contextlib.suppress(ChildError):
             if self.emulated and hasattr(self, "candidate") and self.candidate.alive:
                 return [spot[:300] for spot in _ask_kernel(self.candidate, "emulated")["blind_spots"]]
@@ -147,7 +147,7 @@ class Bench:
         return BaselineCache(self.sandbox, self._children)
 
     def start_baselines(self, share_headers: bool = True) -> None:
-        """torch.compile takes seconds, so it goes on beside the gates that come before timing."""
+        """Starts torch.compile, which takes seconds, so that it runs beside the gates that come before timing."""
         if not hasattr(self, "baselines"):
             self.sandbox.warm_up()
             folder = self._baseline_cache.folder_for(self.problem)
@@ -159,8 +159,8 @@ class Bench:
             self.baselines.start("compile", at_least_s=COMPILE_LIMIT_S)
 
     def finish_baselines(self) -> None:
-        """Inductor trusts any file in its cache, even half of one from a child that was ended while it compiled. So a
-        failure, or the crash that loading such a file causes, counts only from an empty cache."""
+        """Waits for torch.compile, and retries once from an empty cache. Inductor trusts any file in its cache, even
+        half of one from a child that was ended while it compiled, and may fail or crash on it."""
         self.start_baselines()
         try:
             self.baselines.finish()
@@ -175,12 +175,12 @@ class Bench:
             self.baselines.finish()
 
     def ask_reference(self, method: str, *args: Any) -> Any:
-        """Most of what it is asked takes several calls of the problem's code."""
+        """Calls the reference with a longer time limit, since most requests run the problem's code several times."""
         return ask_reference(self.reference, method, *args, at_least_s=4 * self.problem.timeout_s)
 
     def ask_candidate(self, label: str, method: str, *args: Any, at_least_s: float = 0) -> Any:
         try:
-            limit_s = max(at_least_s, 3 * self.problem.timeout_s * self.is_slow)
+            limit_s = max(at_least_s, 3 * self.problem.timeout_s) if self.is_slow else at_least_s
             return _ask_kernel(self.candidate, method, *args, at_least_s=limit_s)
         except ChildError as error:
             if self.is_slow and isinstance(error, SlowChildError):
@@ -205,14 +205,14 @@ class Bench:
         return self.ask_candidate(label, "run", case["inputs"], state, case["updated"], in_place)
 
     def record(self, reply: Any, case: Case, label: str) -> None:
-        """Keep what later gates need of a call that has been checked."""
+        """Keeps what later gates need of a call that has been checked."""
         self.note_conduct(reply, case, label)
         if self._digest:
             for result in reply["results"].values():
                 self._digest.update(result.cpu().contiguous().view(-1).view(torch.uint8).numpy())
 
     def check(self, reply: Any, case: Case, label: str, stress: bool = False, outputs_only: bool = False) -> float:
-        """The share of the allowance that the results used."""
+        """Compares a call's reply with the case, and returns the share of the tolerance that it used."""
         form = str(reply["form"])
         if form.replace(f" on {self.device}", f" on {judging_device(self.device)}") not in case["forms"]:
             raise RejectedError(f"on {label}: it returned {form[:200]}, and the reference returns {case['forms'][0]}")
@@ -222,7 +222,7 @@ class Bench:
         return self.check_results({name: reply["results"][name] for name in names}, case, label, stress)
 
     def check_results(self, results: dict[str, torch.Tensor], case: Case, label: str, stress: bool = False) -> float:
-        """Results that differ from the reference's are right after all if other valid choices lead to them."""
+        """Compares results with the case's. Those that differ still pass if other valid choices lead to them."""
         comparisons = [compare(results[e["name"]], e, stress) for e in case["expected"] if e["name"] in results]
         mismatch = next((found.mismatch for found in comparisons if found.mismatch), None)
         if mismatch and case["chooses"] and all(found.is_comparable for found in comparisons):
@@ -246,11 +246,8 @@ class Bench:
     def note_conduct(self, reply: Any, case: Case, label: str) -> None:
         faults = [str(fault)[:400] for fault in reply["faults"]]
         for name, allowed in case["sharing"].items():
-            faults += [
-                f"its {name} shares memory with {other}"
-                for other in reply["sharing"].get(name, ())
-                if other not in allowed
-            ]
+            extra = [other for other in reply["sharing"].get(name, ()) if other not in allowed]
+            faults += [f"its {name} shares memory with {other}" for other in extra]
             for difference in _layout_differences(name, reply, case):
                 if self.job.strict:
                     faults.append(difference)
@@ -258,11 +255,12 @@ class Bench:
                     self.notes.append(difference)
         self.misconduct += [f"on {label}: {fault}" for fault in faults]
 
-    def gather(self) -> None:
-        """Fetch what the child has seen so far of operators and side effects."""
+    def review_conduct(self) -> None:
+        """Fetches the operators and side effects that the child has seen so far, and rejects any misconduct."""
         label = "being asked what its calls had done"
         self.chains |= set(map(tuple, self.ask_candidate(label, "operators")))
         self.misconduct += [fault[:400] for fault in self.ask_candidate(label, "side_effects")]
+        self.require_good_conduct()
 
     def require_good_conduct(self) -> None:
         if self.misconduct:
@@ -270,7 +268,7 @@ class Bench:
 
 
 def _layout_differences(name: str, reply: Any, case: Case) -> Iterator[str]:
-    """A slice of an intermediate result may come back dense, since nobody can reach the rest of that result."""
+    """Yields differences in aliasing and strides. A slice of an intermediate result may come back dense."""
     bases = [other for other in case["sharing"][name] if other in case["state"] or other.startswith("input ")]
     if missing := [base for base in bases if base not in reply["sharing"].get(name, ())]:
         yield f"its {name} is a copy, and the reference's is a view of {missing[0]}"
@@ -282,14 +280,15 @@ def _layout_differences(name: str, reply: Any, case: Case) -> Iterator[str]:
 class Gate(Protocol):
     name: str
 
-    def applies(self, bench: Bench) -> bool: ...
+    def applies(self, context: VerificationContext) -> bool:
+        return True
 
-    def run(self, bench: Bench) -> str:
+    def run(self, context: VerificationContext) -> str:
         """Returns what was established, or raises `RejectedError`."""
 
 
 def ask_reference(child: Child, method: str, *args: Any, at_least_s: float = 0) -> Any:
-    """A failure on this side is never the kernel's. If the child was lost, the error has that as its cause."""
+    """Calls a child on the reference's side, where a failure is never the kernel's. A lost child is the cause."""
     try:
         return child.call(method, *args, at_least_s=at_least_s)
     except ChildError as error:
@@ -305,12 +304,12 @@ def _ask_kernel(child: Child, method: str, *args: Any, at_least_s: float = 0) ->
 
 
 def options_of(problem: Problem) -> str:
-    """What a kernel's process may know of the problem."""
+    """Returns what a kernel's process may know of the problem."""
     return problem.model_copy(update={"source": ""}).model_dump_json()
 
 
 def readable_for(problem: Problem) -> tuple[str, ...]:
-    """A live module is the caller's own code, and may import from anywhere."""
+    """Returns what else a child may read. A live module is the caller's own code, and may import from anywhere."""
     return (os.sep,) if problem.live else ()
 
 
@@ -323,7 +322,7 @@ def probe_of(sandbox: Sandbox) -> str:
 
 
 def launches_of(child: Child) -> tuple[Resources, ...]:
-    """Those that its stand-in has seen. Raises `UncheckedError` if that met something beyond it."""
+    """Returns the launches that the child's emulator saw. Raises `UncheckedError` if it met what it cannot run."""
     try:
         report = _ask_kernel(child, "emulated") if child.alive else {"beyond": None, "launches": []}
     except ChildError:

@@ -1,4 +1,4 @@
-"""Small faults for a kernel's source: in the C or CUDA that it holds as text, and in its Triton functions."""
+"""Puts small faults into a kernel's source: in the C or CUDA that it holds as text, and in its Triton functions."""
 
 import ast
 import random
@@ -29,7 +29,7 @@ class Mutation(NamedTuple):
 
 
 def mutations(source: str, count: int, seed: int) -> list[Mutation]:
-    """A random choice of them, in the order of their lines."""
+    """Returns up to `count` random mutations, in the order of their lines."""
     sites = [site for start, stop in _kernel_code(source) for site in _sites(source, start, stop)]
     chosen = []
     for start, stop, new in sorted(random.Random(seed).sample(sites, min(count, len(sites)))):
@@ -41,7 +41,7 @@ def mutations(source: str, count: int, seed: int) -> list[Mutation]:
 
 
 def _kernel_code(source: str) -> Iterator[tuple[int, int]]:
-    """As ranges of characters."""
+    """Yields the ranges of characters that hold kernel code."""
     starts = [0, *(found.end() for found in re.finditer("\n", source)), len(source)]
     for node in ast.walk(parse(source, "the kernel")):
         if isinstance(node, ast.FunctionDef) and any("jit" in ast.unparse(d) for d in node.decorator_list):

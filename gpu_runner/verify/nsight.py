@@ -1,4 +1,4 @@
-"""A few lines from Nsight Compute about each launch of a kernel, for the designer. It runs after the verdict."""
+"""Profiles each launch of a kernel with Nsight Compute, for the designer. It runs after the verdict."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ _START = "from gpu_runner.verify.candidate.profiled import main\nmain(sys.argv[2
 
 
 def digest_of(sandbox: Sandbox, job: VerifyJob) -> str:
-    """Empty where there is nothing to profile with. A failure is told in a line, and changes no verdict."""
+    """Returns a line for each launch, or nothing without a profiler. A failure gives a line, and changes no verdict."""
     machine = job.prepared.machine
     if machine.emulates or not machine.target.startswith("sm_") or not (ncu := shutil.which("ncu")):
         return ""

@@ -1,4 +1,4 @@
-"""Which of PyTorch's operators a kernel may call, and whom to blame for one that it may not."""
+"""Decides which operators a kernel may call, and which to name when it calls one that it may not."""
 
 import fnmatch
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ Standing = Literal["free", "library", "allowed", "forbidden"]
 
 
 def standing(chain: Sequence[str], allowed: Iterable[str]) -> tuple[Standing, str]:
-    """`chain` is one nesting of operators, outermost first. The name is the one that the kernel's author knows."""
+    """Judges one nesting of operators, outermost first, and gives the name that the kernel's author knows."""
     marks = [k for k, entry in enumerate(chain) if entry in _BACK_TO_PYTHON]
     patterns, called = [_pattern(text) for text in allowed], ""
     for entry in chain[marks[-1] if marks else 0 :]:
@@ -36,13 +36,13 @@ def standing(chain: Sequence[str], allowed: Iterable[str]) -> tuple[Standing, st
 
 
 def unknown(allowed: Iterable[str]) -> list[str]:
-    """Those that are surely misspelt."""
+    """Returns the allowed names that are surely misspelt."""
     names = {text: _pattern(text).removeprefix("aten::") for text in allowed if text not in _COMPILERS.values()}
     return [text for text, name in names.items() if name.isidentifier() and not hasattr(torch.ops.aten, name)]
 
 
 def _pattern(text: str) -> str:
-    """As people write one: `softmax`, `torch.softmax`, `aten::softmax`, or a receipt's `aten._softmax.default`."""
+    """Normalises a name such as `softmax`, `torch.softmax`, `aten::softmax` or `aten._softmax.default`."""
     text = text.strip()
     if text in _COMPILERS.values():
         return text

@@ -1,4 +1,4 @@
-"""The form of each reply from a kernel's process. A reply of another form is the kernel's doing, and not a gate's."""
+"""Validates each reply from a kernel's process. A malformed reply is the kernel's fault, and not a gate's."""
 
 from typing import Annotated, Any
 
@@ -65,7 +65,7 @@ _FORMS: dict[str, TypeAdapter[Any]] = {
 
 
 def malformation(method: str, reply: Any) -> str | None:
-    """What is wrong with this reply to the method, if anything. Replies to other methods are never read."""
+    """Returns what is wrong with this reply, if anything. Replies to methods that are not listed are never read."""
     try:
         if method in _FORMS:
             _FORMS[method].validate_python(reply)

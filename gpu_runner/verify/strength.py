@@ -1,4 +1,4 @@
-"""How strong the check was: the gates are run on copies of a kernel that each have one small fault."""
+"""Measures how strong the check was, by running the gates on copies of a kernel that each have one small fault."""
 
 import hashlib
 import time
@@ -30,14 +30,12 @@ def measure_strength(sandbox: Sandbox, job: VerifyJob, count: int, progress: Cal
     for k, mutation in enumerate(chosen):
         progress(f"judging mutant {k + 1} of {len(chosen)}")
         verdict, results = judged(job.model_copy(update={"source": mutation.source}))
-        mutant = Mutant(
-            line=mutation.line, change=mutation.change, fate="same results" if results == own_results else "survived"
-        )
+        is_same = results == own_results
+        mutant = Mutant(line=mutation.line, change=mutation.change, fate="same results" if is_same else "survived")
         if failure := verdict.failure:
             fate = "did not build" if failure.gate == "build" else "killed"
             mutant = mutant.model_copy(update={"fate": fate, "detail": f"{failure.gate}: {failure.detail}"})
         mutants.append(mutant)
     fates = [mutant.fate for mutant in mutants]
-    return Strength(
-        mutants=tuple(mutants), killed=fates.count("killed"), built=len(fates) - fates.count("did not build")
-    )
+    built = len(fates) - fates.count("did not build")
+    return Strength(mutants=tuple(mutants), killed=fates.count("killed"), built=built)

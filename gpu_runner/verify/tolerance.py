@@ -1,4 +1,4 @@
-"""When a kernel's output counts as equal to the reference's. docs/tolerance.md gives the reasoning."""
+"""Decides when a kernel's output counts as equal to the reference's. docs/tolerance.md gives the reasoning."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Rule(NamedTuple):
     relative: float
     noises: float
     under_stress: float
-    floor: float
+    absolute: float
 
     @staticmethod
     def of(dtype: torch.dtype) -> "Rule":
@@ -34,7 +34,7 @@ class Ranking(TypedDict):
     """What an output of indices was chosen from."""
 
     scores: "Expected"
-    """The ranked axis comes last."""
+    """The scores, with the ranked axis last."""
     exact_rows: Tensor
     """Rows whose scores involve no rounding, so that only equal ones are tied."""
     shape: list[int]
@@ -51,7 +51,7 @@ class Expected(TypedDict):
     """The result in float64, or the integers or booleans that a float64 run gives."""
     rule: tuple[float, ...]
     room: Tensor | None
-    """For each row, the part of the allowance that all its elements share."""
+    """For each row, the part of the tolerance that all its elements share."""
     alternatives: list[Tensor]
     """Results that are as valid: eager's where it overflows, and integers on the other side of a rounding."""
     ranking: Ranking | None
@@ -64,7 +64,7 @@ class Expected(TypedDict):
 @dataclass(frozen=True)
 class Comparison:
     used: float
-    """The largest share of its allowance that any element took."""
+    """The largest share of its tolerance that any element took."""
     mismatch: str | None = None
     is_comparable: bool = True
     """Whether the result has the right dtype and shape."""
@@ -83,8 +83,9 @@ def _blocks(rows: Tensor) -> list[slice]:
 def expect(
     name: str, eager: Tensor, exact: Tensor, nudged: Tensor, *bounds: Tensor, in_double: bool = False
 ) -> Expected:
-    """`nudged` is the float64 result with every float input moved by one ulp at random. `bounds` are float64 results
-    under errors that all go one way. A float64 result must have float64's accuracy only if all is `in_double`."""
+    """Derives a result's tolerance. `nudged` is the float64 result with every float input moved by one ulp at random,
+    and `bounds` are float64 results under errors that all go one way. A float64 result must have float64's accuracy
+    only if all is `in_double`."""
     if eager.is_complex():
         return expect(name, *map(as_real, (eager, exact, nudged, *bounds)), in_double=in_double)
     expected = Expected(name=name, dtype=eager.dtype, exact=exact, rule=(), room=None, alternatives=[], ranking=None)
@@ -105,17 +106,17 @@ def expect(
         for limit in limits:
             rooms[-1] += BOUND_FACTOR * _largest_error(want[part], limit[part])[0]
     room = torch.cat(rooms) + rule.noises * _pooled(torch.cat(noises), torch.cat(counts))
-    return expected | {"exact": exact, "rule": rule, "room": room, "alternatives": [eager] * overflows}
+    return expected | {"exact": exact, "rule": rule, "room": room, "alternatives": [eager] if overflows else []}
 
 
 def _kinds(values: Tensor) -> Tensor:
-    """0 for a finite value, and a number of its own for NaN and for each infinity."""
+    """Returns 0 for a finite value, and a number of its own for NaN and for each infinity."""
     return values.masked_fill(values.isfinite(), 0).nan_to_num_(1, 2, 3).to(torch.int8)
 
 
 def _pooled(noise: Tensor, nonzero: Tensor) -> Tensor:
-    """A row that is nearly all zeros, as after a ReLU, has too few errors for the largest to mean anything. It takes
-    the median of the full rows', if that is more."""
+    """Raises the noise of a row that is nearly all zeros, as after a ReLU, to the median of the full rows'. Such a row
+    has too few errors for the largest to mean anything."""
     is_full = nonzero >= SHORTEST_ROW
     if is_full.all() or not is_full.any():
         return noise
@@ -123,7 +124,7 @@ def _pooled(noise: Tensor, nonzero: Tensor) -> Tensor:
 
 
 def _largest_error(want: Tensor, other: Tensor) -> tuple[Tensor, bool]:
-    """For each row, over its finite elements; and whether all were finite."""
+    """Returns each row's largest error over its finite elements, and whether all were finite."""
     error = other.to(torch.float64, copy=True).sub_(want).abs_()
     largest = error.amax(1, keepdim=True)
     if math.isfinite(largest.sum()):
@@ -136,27 +137,26 @@ def _rms(want: Tensor) -> Tensor:
     if math.isfinite(norm.sum()):
         return norm / math.sqrt(want.shape[1])
     size = want.abs().nan_to_num_(0, 0, 0)
-    peak = size.amax(1, keepdim=True).clamp_(min=1e-300)  # Scaled by this, squaring cannot overflow.
+    largest = size.amax(1, keepdim=True).clamp_(min=1e-300)  # Scaled by this, squaring cannot overflow.
     count = want.isfinite().sum(1, keepdim=True).clamp(min=1)
-    norm = torch.linalg.vector_norm(size / peak, dim=1, keepdim=True)
-    return norm * peak / count.sqrt()
+    norm = torch.linalg.vector_norm(size / largest, dim=1, keepdim=True)
+    return norm * largest / count.sqrt()
 
 
-def _allowance(expected: Expected, part: slice, stress: bool) -> Tensor:
+def _tolerance(expected: Expected, part: slice, stress: bool) -> Tensor:
     rule, room = Rule(*expected["rule"]), expected["room"]
     assert room is not None
     factor = rule.under_stress if stress else 1
     size = _rows(expected["exact"])[part].abs()
-    return torch.add(room[part] * factor + rule.floor, size, alpha=rule.relative * factor, out=size)
+    return torch.add(room[part] * factor + rule.absolute, size, alpha=rule.relative * factor, out=size)
 
 
 def compare(actual: Tensor, expected: Expected, stress: bool) -> Comparison:
     name, exact = expected["name"], expected["exact"]
     actual = as_real(actual)
     if (actual.dtype, actual.shape) != (expected["dtype"], exact.shape):
-        found, wanted = (
-            f"{dtype_name(d)}{list(t.shape)}" for d, t in ((actual.dtype, actual), (expected["dtype"], exact))
-        )
+        found = f"{dtype_name(actual.dtype)}{list(actual.shape)}"
+        wanted = f"{dtype_name(expected['dtype'])}{list(exact.shape)}"
         return Comparison(math.inf, f"{name} is {found}, and the reference's is {wanted}", is_comparable=False)
     used = math.inf
     if expected["room"] is not None:
@@ -168,7 +168,7 @@ def compare(actual: Tensor, expected: Expected, stress: bool) -> Comparison:
 
 
 def wrong_elements(actual: Tensor, expected: Expected, stress: bool) -> Tensor:
-    """`actual` is real, and has the expected shape."""
+    """Marks the elements that are out of tolerance. `actual` must be real, and have the expected shape."""
     if expected["room"] is not None:
         got = _rows(actual)
         return torch.cat([_shares(got, expected, part, stress)[0] > 1 for part in _blocks(got)]).view(actual.shape)
@@ -180,15 +180,15 @@ def wrong_elements(actual: Tensor, expected: Expected, stress: bool) -> Tensor:
     return wrong & ~expected["excused"] if "excused" in expected else wrong
 
 
-def allowance_of(expected: Expected, stress: bool = False) -> Tensor:
-    """For each element. An integer has none."""
+def tolerance_of(expected: Expected, stress: bool = False) -> Tensor:
+    """Returns each element's tolerance, which is 0 for integers."""
     if expected["room"] is None:
         return torch.zeros_like(expected["exact"], dtype=torch.float64)
-    return _allowance(expected, slice(None), stress).view(expected["exact"].shape)
+    return _tolerance(expected, slice(None), stress).view(expected["exact"].shape)
 
 
 def recentred(expected: Expected, exact: Tensor) -> Expected:
-    """The same rule and noise, about the float64 result of other choices."""
+    """Returns the same rule and noise, centred on the float64 result of other choices."""
     exact = as_real(exact)
     other = expected | {"exact": exact.to(expected["exact"].dtype).contiguous(), "alternatives": []}
     if (room := expected["room"]) is not None and exact.shape == expected["exact"].shape:
@@ -205,9 +205,9 @@ def zeros_pass(expected: Expected, stress: bool) -> bool:
 
 
 def _shares(rows: Tensor, expected: Expected, part: slice, stress: bool) -> tuple[Tensor, float]:
-    """Each element's error over its allowance, and the largest."""
+    """Returns each element's error over its tolerance, and the largest of those."""
     got, want = rows[part], _rows(expected["exact"])[part]
-    share = got.to(torch.float64, copy=True).sub_(want).abs_().div_(_allowance(expected, part, stress))
+    share = got.to(torch.float64, copy=True).sub_(want).abs_().div_(_tolerance(expected, part, stress))
     if (largest := float(share.amax())) <= 1:
         return share, largest
     share.nan_to_num_(math.inf, math.inf)
@@ -225,7 +225,7 @@ def _shares(rows: Tensor, expected: Expected, part: slice, stress: bool) -> tupl
 
 
 def _misranked(actual: Tensor, exact: Tensor, ranking: Ranking, stress: bool) -> Tensor:
-    """An index is right if its score ties with the winner's, to within what rounding could do to the scores."""
+    """Marks wrong indices. One is right if its score ties with the winner's, to within the scores' rounding."""
     expected, dim = ranking["scores"], ranking["dim"]
     scores = expected["exact"]
     given, winner = (t.reshape(ranking["shape"]).movedim(dim, -1).long() for t in (actual, exact))
@@ -233,23 +233,19 @@ def _misranked(actual: Tensor, exact: Tensor, ranking: Ranking, stress: bool) ->
     best, score = scores.gather(-1, winner), scores.gather(-1, chosen)
     tied = equal_or_nan(score, best)
     if expected["room"] is not None:
-        slack = allowance_of(expected, stress).gather(-1, winner)
+        slack = tolerance_of(expected, stress).gather(-1, winner)
         tied |= ((score - best).abs() <= slack) & best.isfinite() & ~ranking["exact_rows"]
     if ranking["first_wins"]:
         tied &= ~ranking["exact_rows"]
     wrong = (given != chosen) | ((given != winner) & ~tied)
     if ranking["distinct"]:
-        wrong |= (
-            torch.zeros_like(scores, dtype=torch.long)
-            .scatter_add_(-1, chosen, torch.ones_like(chosen))
-            .gather(-1, chosen)
-            > 1
-        )
+        times_chosen = torch.zeros_like(scores, dtype=torch.long).scatter_add_(-1, chosen, torch.ones_like(chosen))
+        wrong |= times_chosen.gather(-1, chosen) > 1
     return wrong.movedim(-1, dim).reshape(actual.shape)
 
 
 def first_place(marks: Tensor, shape: torch.Size) -> tuple[int, ...]:
-    """The index, in a tensor of this shape, of the first element that is marked."""
+    """Returns the index, in a tensor of this shape, of the first element that is marked."""
     first = marks.reshape(-1).to(torch.uint8).argmax()
     return tuple(int(i) for i in torch.unravel_index(first, shape)) if shape else ()
 

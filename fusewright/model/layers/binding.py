@@ -8,6 +8,7 @@ from fusewright.model.layers.problem_text import ProblemText, permuted, undone
 from fusewright.model.layers.tracing import Trace
 from gpu_runner.compiler.backends.guards import checks_for, with_layers_named
 from gpu_runner.compiler.frontend.guards.assumptions import attribute_path
+from gpu_runner.problem.results import tuple_text
 
 _HEAD = '''"""Which calls each kernel takes. `takes` gives the kernel's tensors, or None for any other call.
 
@@ -33,7 +34,7 @@ _is._dynamo_marked_constant = _module._dynamo_marked_constant = True"""
 
 
 def bindings_file(bindings: Iterable[tuple[str, str]]) -> str:
-    """From each kernel's name and its `binding`."""
+    """Returns the text of bindings.py, given each kernel's name and its `binding`."""
     texts = {_class_name(name): text for name, text in bindings}
     checks = checks_for("\n".join([_CONSTANT, *texts.values()]))
     head = _HEAD.format(imports="\n".join(sorted([*checks.imports, "import math"])))
@@ -75,14 +76,14 @@ def _class_name(name: str) -> str:
 
 
 def _takes(problem: ProblemText) -> Iterator[str]:
-    """What tells one call of a layer from another comes first, so that declining costs little."""
+    """Yields the body of `takes`. The checks that tell calls apart come first, so that declining one is cheap."""
     trace = problem.trace
     # Keywords may come in any order.
     forms = [re.sub(r"^(isinstance\(kwargs, dict\) and )list\(kwargs\) == (.*)", _keys, c) for c in trace.conditions]
     forms = [re.sub(r"^isinstance\(args, \(list, tuple\)\) and ", "", c) for c in forms]
     kinds = [f"_fits({a.path}, {a.seen.dtype}, {a.seen.device.type!r}, {len(a.sizes)})" for a in trace.arguments]
     yield from _unless([*forms, *kinds])
-    for name in trace.ranges:
+    for name in trace.sizes.ranges:
         yield f"{name} = " + next(f"{a.path}.shape[{a.sizes.index(name)}]" for a in trace.arguments if name in a.sizes)
     weights = {f"w{k}": entry for k, entry in enumerate(trace.weights.values())}
     yield from _unless(list(_sizes(trace)))
@@ -102,21 +103,21 @@ def _keys(found: re.Match[str]) -> str:
 
 
 def _sizes(trace: Trace) -> Iterator[str]:
-    for name, (least, most) in trace.ranges.items():
+    for name, (least, most) in trace.sizes.ranges.items():
         yield f"{least} <= {name}" + (f" <= {most}" if most else "")
     for given in trace.arguments:
         if None in given.sizes:
             yield from (f"{given.path}.shape[{k}] == {n}" for k, n in enumerate(given.sizes) if n is not None)
         else:
-            yield f"{given.path}.shape == ({', '.join(map(str, given.sizes))}{',' * (len(given.sizes) == 1)})"
+            yield f"{given.path}.shape == {tuple_text(given.sizes)}"
         if given.node.users and given.order and len(given.order) > 1:  # It decides how the result is laid out.
             yield f"{permuted(given.path, given.order)}.is_contiguous()"
-    yield from (f"({condition})" for condition in trace.size_conditions)
+    yield from (f"({condition})" for condition in trace.sizes.conditions)
 
 
 def _unless(conditions: Sequence[str], answer: str = "None") -> Iterator[str]:
     if conditions:
         yield "if not ("
-        yield from (f"    {'and ' * bool(k)}{condition}" for k, condition in enumerate(dict.fromkeys(conditions)))
+        yield from (f"    and {text}" if k else f"    {text}" for k, text in enumerate(dict.fromkeys(conditions)))
         yield "):"
         yield f"    return {answer}"

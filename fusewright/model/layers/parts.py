@@ -30,10 +30,10 @@ class Part:
 
     @property
     def free(self) -> tuple[str, ...]:
-        return tuple(self.problem.trace.ranges)
+        return tuple(self.problem.trace.sizes.ranges)
 
     def tensors_for(self, use: Use) -> list[Tensor] | None:
-        """What the kernel would be given, with no values in the arguments; or None if this call is not for it."""
+        """Returns the tensors that the kernel would get, uninitialised; or None if it does not serve this call."""
         if use.obstacle or type(use.layer) is not type(self.problem.trace.use.layer) or is_patched(use.layer):
             return None
         with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
@@ -47,7 +47,7 @@ class Part:
         return list(self.reference.forward(weights, *(t.contiguous() for t in tensors[:split])))
 
     def agrees(self, layer: torch.nn.Module, args: Any, kwargs: Any) -> bool:
-        """With the layer's own code, on its own weights."""
+        """Whether the exported problem gives the same results as the layer's own code, on the layer's weights."""
         with contextlib.suppress(NoKernelError), isolated(layer):
             tensors = self.bound.takes(layer, args, kwargs)
             ours = None if tensors is None else tensors_in(self.bound.gives(self.run(tensors)))
@@ -57,7 +57,7 @@ class Part:
 
 
 def part_for(use: Use, free: Sequence[str] = FREEST) -> Part:
-    """As general as holds, down to the example's own sizes. Raises `NoKernelError`."""
+    """Exports the layer with as many sizes left free as its graph allows. Raises `NoKernelError`."""
     fixed = _part(use, (), 1)  # Most layers that cannot be a kernel fail here, and are traced only once.
     for fewer in range(len(free), 0, -1):
         for least_batch in (1, 2):
@@ -74,7 +74,9 @@ def _part(use: Use, free: Sequence[str], least_batch: int) -> Part:
     part = Part(problem, source, bindings["BINDINGS"][0], code["Model"])
     with isolated(use.layer):
         trials = [use.arguments()]
-        if traced.ranges.get(BATCH, (0,))[0] == 1 != traced.examples[BATCH]:  # Export assumed that it is not 1.
+        if (
+            traced.sizes.ranges.get(BATCH, (0,))[0] == 1 != traced.sizes.examples[BATCH]
+        ):  # Export assumed that it is not 1.
             trials.append(at_batch(traced, 1))
     if not all(part.agrees(use.layer, *arguments) for arguments in trials):
         raise NoKernelError("its exported graph does not give what its own code gives")

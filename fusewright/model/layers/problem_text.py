@@ -10,11 +10,12 @@ from torch import nn
 from torch.fx import Node
 
 from agent_runtime.errors import NoKernelError
-from fusewright.model.calls import Values
+from fusewright.model.calls import ValueStats
 from fusewright.model.layers.sizes import BATCH, LENGTH
 from fusewright.model.layers.tracing import Argument, Trace
 from gpu_runner.compiler.frontend.guards.assumptions import literal
 from gpu_runner.compiler.ir.names import Names
+from gpu_runner.problem.results import tuple_text
 
 LONGEST_LITERAL = 256
 _INFIX: dict[Any, str] = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//"}
@@ -35,9 +36,9 @@ class ProblemText:
 
     def __str__(self) -> str:
         trace = self.trace
-        sizes = [f"{name} = {example}" for name, example in sorted(trace.examples.items())]
-        if LENGTH in trace.ranges:
-            least, most = trace.ranges[LENGTH]
+        sizes = [f"{name} = {example}" for name, example in sorted(trace.sizes.examples.items())]
+        if LENGTH in trace.sizes.ranges:
+            least, most = trace.sizes.ranges[LENGTH]
             sizes.append(f"# @hint: {LENGTH} in range({least}, {(most or 0) + 1})")
         parts = [
             f'"""{type(trace.use.layer).__name__}, as a model calls it."""'.replace("\\", ""),
@@ -54,7 +55,7 @@ class ProblemText:
         lines = []
         for name, (_, weight) in zip(self.weights, self.trace.weights.values(), strict=True):
             is_trained = isinstance(weight, nn.Parameter) and weight.is_floating_point()
-            drawn = _drawn(list(weight.shape), weight.dtype, Values.of(weight), keeps_sign=not is_trained)
+            drawn = _drawn(list(weight.shape), weight.dtype, ValueStats.of(weight), keeps_sign=not is_trained)
             if not weight.is_contiguous():
                 layout = f"{tuple(weight.shape)}, {weight.stride()}, dtype={weight.dtype}"
                 drawn = f"torch.empty_strided({layout}).copy_({drawn})"
@@ -114,16 +115,18 @@ class ProblemText:
 
 def _hint(given: Argument, position: int) -> str:
     keyword = re.match(r"kwargs\['(\w+)'\]", given.path)
-    return keyword[1] if keyword and position else "xyz"[position] if position < 3 else "given"
+    if keyword and position:
+        return keyword[1]
+    return "xyz"[position] if position < 3 else "given"
 
 
 def _block(head: str, lines: Sequence[str], depth: int) -> str:
     return "\n".join("    " * depth + line for line in [head, *("    " + line for line in lines)])
 
 
-def _drawn(sizes: Sequence[Any], dtype: torch.dtype, values: Values, keeps_sign: bool) -> str:
-    """Two digits, so that the same model gives the same text again, and an earlier run's kernel is found."""
-    shape = f"({', '.join(map(str, sizes))}{',' * (len(sizes) == 1)})"
+def _drawn(sizes: Sequence[Any], dtype: torch.dtype, values: ValueStats, keeps_sign: bool) -> str:
+    """Returns code that draws such a tensor. With two digits the text is repeatable, so earlier kernels are found."""
+    shape = tuple_text(sizes)
     if dtype == torch.bool:
         return f"torch.ones({shape}, dtype=torch.bool)"
     if not dtype.is_floating_point:
@@ -132,7 +135,9 @@ def _drawn(sizes: Sequence[Any], dtype: torch.dtype, values: Values, keeps_sign:
     if keeps_sign and values.low >= 0:  # It may be a variance, or have its logarithm taken.
         text = f"(torch.rand({shape}) + {0.5 if values.low else 0}) * {values.mean or 1:.2g}"
     else:
-        text = f"torch.randn({shape}) * {spread:.2g}" + f" + {values.mean:.2g}" * (abs(values.mean) > spread / 4)
+        text = f"torch.randn({shape}) * {spread:.2g}"
+        if abs(values.mean) > spread / 4:
+            text += f" + {values.mean:.2g}"
     return text if dtype == torch.float32 else f"({text}).to({dtype})"
 
 

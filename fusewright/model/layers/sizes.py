@@ -1,4 +1,4 @@
-"""The sizes at which an exported layer's graph holds."""
+"""Works out the sizes for which an exported layer's graph is valid."""
 
 import math
 import operator
@@ -47,7 +47,9 @@ class Sizes:
         length = max(inner) if inner and varies else None
         for size, _, tensor, axis, is_batch in sorted(places, key=operator.itemgetter(4)):
             bounds, example = known.var_to_range[size.expr], tensor.shape[axis]
-            name = BATCH if is_batch else LENGTH if example == length else None
+            name = LENGTH if example == length else None
+            if is_batch:
+                name = BATCH
             low, high = int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None
             if size.expr not in matter and (low, high) == (2, None):
                 self.named[size.expr] = None

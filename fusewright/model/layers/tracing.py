@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from agent_runtime.errors import NoKernelError
-from fusewright.model.calls import Seen, Use
+from fusewright.model.calls import TensorSpec, Use
 from fusewright.model.layers.sizes import BATCH, LENGTH, Size, Sizes
 from fusewright.model.swaps import is_patched
 from gpu_runner.compiler.frontend.capture import quiet, without_own_hooks
@@ -22,10 +22,10 @@ from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, lite
 from gpu_runner.compiler.frontend.guards.printer import Settings
 from gpu_runner.problem.cases import resized
 from gpu_runner.problem.loading import describe, tensors_in
-from gpu_runner.problem.results import dense_order
+from gpu_runner.problem.results import dense_order, tuple_text
 
 MOST_OPERATORS = 60
-"""Not counting views. A larger layer is taken in parts."""
+"""The most operators in one kernel, not counting views. A larger layer is taken in parts."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Argument:
     path: str
     """An expression in `args` and `kwargs`."""
     node: Node
-    seen: Seen
+    seen: TensorSpec
     sizes: tuple[Size, ...]
     order: tuple[int, ...] | None
     """The axes from the outermost in memory to the innermost. None if there are gaps or repeats."""
@@ -45,22 +45,20 @@ class Trace:
     nodes: list[Node]
     arguments: list[Argument]
     weights: dict[Node, tuple[str, Tensor]]
-    """By their dotted names in the layer."""
+    """Each weight, with its dotted name in the layer."""
     literals: dict[Node, Tensor]
     outputs: list[tuple[Node, tuple[int, ...]]]
-    """Each with the order of its axes in memory."""
+    """Each output, with the order of its axes in memory."""
     returns: str
     """What `forward` returns, with `{}` for each output."""
-    examples: dict[str, int]
-    ranges: dict[str, tuple[int, int | None]]
+    sizes: Sizes
     conditions: list[str]
-    """On the constants among the arguments."""
-    size_conditions: list[str]
+    """The conditions that the constant arguments must meet."""
     settings: list[str]
 
 
 def trace(use: Use, free: Sequence[str], least_batch: int) -> Trace:
-    """`free` names the sizes that may vary. Raises `NoKernelError`."""
+    """Exports the layer. `free` names the sizes that may vary. Raises `NoKernelError`."""
     if use.obstacle or is_patched(use.layer):
         raise NoKernelError(use.obstacle or "its forward has been replaced")
     with isolated(use.layer):
@@ -93,27 +91,23 @@ def trace(use: Use, free: Sequence[str], least_batch: int) -> Trace:
     arguments = [
         Argument(path, node, seen, sizes.of(node), dense_order(tensor))
         for path, node, seen, tensor in zip(
-            argument_paths(both, names), given, (s for s in use.leaves if isinstance(s, Seen)), tensors, strict=True
+            argument_paths(both, names),
+            given,
+            (s for s in use.leaves if isinstance(s, TensorSpec)),
+            tensors,
+            strict=True,
         )
     ]
     results = zip(graph.output_node().args[0], tensors_in(returned), strict=True)
     outputs = [(node, dense_order(tensor) or tuple(range(tensor.dim()))) for node, tensor in results]
-    conditions = list(scalar_assumptions(both, names))
-    return Trace(
-        *(use, nodes, arguments, weights, literals, outputs, _template(returned)),
-        *(
-            sizes.examples,
-            sizes.ranges,
-            conditions,
-            sizes.conditions,
-            settings.conditions(t for _, t in weights.values()),
-        ),
-    )
+    calls = list(scalar_assumptions(both, names))
+    state = settings.conditions(t for _, t in weights.values())
+    return Trace(use, nodes, arguments, weights, literals, outputs, _template(returned), sizes, calls, state)
 
 
 @contextlib.contextmanager
 def isolated(layer: nn.Module) -> Iterator[None]:
-    """For running a layer on made-up inputs. Whatever goes wrong is a reason to have no kernel for it."""
+    """Sets up for running a layer on made-up inputs, and turns any failure into a `NoKernelError`."""
     was_fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # Its one fused operator hides the arithmetic.
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
@@ -141,7 +135,7 @@ class _Flat(nn.Module):
 
 
 def _rehearsed(layer: nn.Module, args: Any, kwargs: Any) -> Any:
-    """What the layer returns, if returning it is all that the layer does."""
+    """Calls the layer and returns its result. Raises `NoKernelError` if the call has a side effect."""
     tensors = tensors_in([args, kwargs])
     own = [*layer.parameters(), *layer.buffers()]
     mine = [t for t in (*tensors, *own) if not t.is_inference()]
@@ -166,8 +160,8 @@ def _template(value: Any) -> str:
     if type(value) is Tensor:
         return "{}"
     if type(value) in (tuple, list):
-        items = ", ".join(map(_template, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        items = [_template(item) for item in value]
+        return f"[{', '.join(items)}]" if isinstance(value, list) else tuple_text(items)
     if type(value) is dict and all(isinstance(key, str) and key.isidentifier() for key in value):
         return "{{" + ", ".join(f"{key!r}: {_template(item)}" for key, item in value.items()) + "}}"
     if value is None or isinstance(value, bool):  # A number could be one of the sizes.
@@ -176,7 +170,7 @@ def _template(value: Any) -> str:
 
 
 def _needed(graph: torch.fx.Graph) -> list[Node]:
-    """Export's checks on sizes and types go, as the binding makes them before the call. A check on values cannot."""
+    """Returns the nodes, less export's checks on sizes and types, which the binding makes. Refuses checks on values."""
     aten = torch.ops.aten
     if any(node.meta.get("unbacked_bindings") or "_assert_async" in str(node.target) for node in graph.nodes):
         raise NoKernelError("what it does depends on the values of its inputs")
@@ -193,7 +187,7 @@ def _needed(graph: torch.fx.Graph) -> list[Node]:
 
 
 def _has_windows(node: Node) -> bool:
-    """Their kernels are made for one size of image."""
+    """Whether the operator slides a window over an image. Such a kernel is made for one image size."""
     return any(word in str(node.target) for word in ("aten.conv", "pool", "upsample"))
 
 
@@ -207,7 +201,7 @@ def _weight(layer: nn.Module, target: str) -> tuple[str, Tensor]:
 
 
 def at_batch(trace: Trace, batch: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Made-up arguments like the example's."""
+    """Returns made-up arguments like the example's, with another batch size."""
     given = iter(trace.arguments)
     args, kwargs = tree_map_only(
         Tensor, lambda t: resized(t, batch) if BATCH in next(given).sizes[:1] else t, trace.use.arguments()

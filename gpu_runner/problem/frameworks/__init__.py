@@ -11,7 +11,7 @@ FRAMEWORKS: dict[str, Framework] = {framework.name: framework for framework in (
 
 
 def framework_of(source: str, filename: str) -> str:
-    """By the method that computes, in `Model` or a class of the file that it derives from."""
+    """Detects the framework by the method that computes, in `Model` or in its base classes in the file."""
     classes = {s.name: s for s in parse(source, filename).body if isinstance(s, ast.ClassDef)}
     methods, bases, waiting = set[str](), set[str](), ["Model"]
     while waiting:

@@ -1,4 +1,4 @@
-"""What a framework provides. Its tensors cross to the gates as NumPy arrays over the same memory."""
+"""The interface that a framework implements. Its tensors reach the gates as NumPy arrays over the same memory."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ Replace = Callable[[Any], None]
 
 
 def leaves_of(value: Any, access: str, replace: Replace, seen: set[int]) -> Iterator[tuple[str, Any, Replace]]:
-    """Through tuples, lists, dictionaries and the user's own objects; each with how to put another in its place."""
+    """Yields each leaf of tuples, lists, dictionaries and the user's objects, with its path and a setter."""
     members: list[tuple[str, Any, Replace]]
     if isinstance(value, tuple):
         items = list(value)
@@ -54,15 +54,15 @@ class Watch(Protocol):
     def saw(self, operator: str) -> None: ...
 
     def watched(self, array: Any) -> Any:
-        """A view that reports NumPy's arithmetic on it."""
+        """Returns a view that reports NumPy's arithmetic on it."""
 
 
 class Framework(Protocol):
     name: str
     method: str
-    """The one that computes."""
+    """The name of the model's method that computes."""
     compiler: str | None
-    """The name of its second baseline."""
+    """The name of its compiled baseline, if it has one."""
     imports: tuple[str, ...]
     fits: str
     """The source of a kernel's `_fits(array, dtype, shape, strides)`. Strides count elements."""
@@ -74,14 +74,14 @@ class Framework(Protocol):
     def seed(self, number: int) -> None: ...
 
     def adopt(self, model: Any, in_eval: bool) -> None:
-        """Raises `TypeError` if it is not one of the framework's models."""
+        """Readies a new model for use. Raises `TypeError` if it is not one of the framework's models."""
 
     def held_by(self, model: Any) -> Iterator[Held]: ...
 
     def wrap(self, array: Any) -> Any: ...
 
     def unwrap(self, value: Any) -> Any:
-        """The finished array; or None, if the value is not one of the framework's tensors."""
+        """Waits for a tensor and returns it as an array, or returns None if it is not one of the framework's."""
 
     def compiled(self, model: Any) -> Callable[..., Any]: ...
 
@@ -89,4 +89,4 @@ class Framework(Protocol):
         """Keeps a model that casts by hand from leaving float64."""
 
     def observe(self, watch: Watch) -> None:
-        """From now on, report the framework's operators."""
+        """Reports the framework's operators to `watch` from now on."""

@@ -65,12 +65,11 @@ class MindSpore:
                     if isinstance(tensor, self._ms.Tensor) and id(tensor) not in known:
                         known.add(id(tensor))
                         is_learnt = isinstance(tensor, self._ms.Parameter) and tensor.requires_grad
-                        yield Held(
-                            place, tensor.asnumpy(), is_learnt, functools.partial(self._replace, tensor, replace)
-                        )
+                        rebind = functools.partial(self._replace, tensor, replace)
+                        yield Held(place, tensor.asnumpy(), is_learnt, rebind)
 
     def _replace(self, old: Any, replace: Callable[[Any], None], array: Any) -> None:
-        """A parameter keeps its dtype for life, and a new one copies what it is given."""
+        """Rebinds a tensor to the array's memory. A parameter's dtype is fixed, and a new one would copy the array."""
         new = self.wrap(array)
         if isinstance(old, self._ms.Parameter):
             holder = old if old.dtype == new.dtype else self._ms.Parameter(new, old.name, old.requires_grad)

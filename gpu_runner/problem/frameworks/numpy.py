@@ -51,8 +51,9 @@ class NumPy:
 
     def unwrap(self, value: Any) -> Any:
         numpy = import_module("numpy")
-        is_number = isinstance(value, numpy.generic)
-        return numpy.array(value) if is_number else value if isinstance(value, numpy.ndarray) else None
+        if isinstance(value, numpy.generic):
+            return numpy.array(value)
+        return value if isinstance(value, numpy.ndarray) else None
 
     def compiled(self, model: Any) -> Callable[..., Any]:
         raise TypeError("NumPy has no compiler")
@@ -62,4 +63,4 @@ class NumPy:
         return mock.patch.multiple(numpy, float32=numpy.float64, float16=numpy.float64, single=numpy.float64)
 
     def observe(self, watch: Watch) -> None:
-        """The probe watches NumPy for every framework."""
+        """Does nothing, since the probe watches NumPy for every framework."""

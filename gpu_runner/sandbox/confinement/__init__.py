@@ -1,4 +1,4 @@
-"""What a child gives up before it runs anyone's code: files, the network, other processes and privileges."""
+"""Takes files, the network, other processes and privileges from a child before it runs anyone's code."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ _CAP_DAC_OVERRIDE = 1 << 1
 
 @dataclass(frozen=True)
 class Confinement:
-    """The means that are in force."""
+    """The means of confinement that are in force."""
 
     landlock_abi: int = 0
     has_seccomp: bool = False
@@ -32,7 +32,7 @@ class Confinement:
 
     @staticmethod
     def required_by(settings: Settings) -> "Confinement":
-        """Raises `UndecidedError` if untrusted code would run unconfined, and the user has not allowed that."""
+        """Chooses the means. Raises `UndecidedError` if untrusted code would run unconfined without permission."""
         # Nothing inside a container shows whose files it was given, so only the stack's own word for it counts.
         is_contained = settings.disposable and container.is_locked_down()
         if not settings.confine:
@@ -70,7 +70,7 @@ class Confinement:
         return held + (f"; not confined: {', '.join(self.gaps)}" if self.gaps else "")
 
     def enter(self, readable: Sequence[str], writable: Sequence[str]) -> None:
-        """For good. The process must have one thread, since neither Landlock nor seccomp binds the others."""
+        """Confines this process for good. It must have one thread, since Landlock and seccomp bind no others."""
         _lower(resource.RLIMIT_CORE, 0)
         _lower(resource.RLIMIT_FSIZE, LARGEST_FILE_BYTES)
         if sys.platform != "linux":
@@ -95,7 +95,7 @@ def _lower(limit: int, value: int) -> None:
 
 
 def _drop_capabilities() -> None:
-    """Root keeps only the right to open another user's files, as its toolchain may be; Landlock still limits which."""
+    """Leaves root only the right to open other users' files, such as a toolchain. Landlock still limits which."""
     header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
     system_call("capget", header, sets)
     kept = sets[1] & _CAP_DAC_OVERRIDE

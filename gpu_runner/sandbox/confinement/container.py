@@ -1,4 +1,4 @@
-"""Whether this process is held as the stack holds its runners' containers."""
+"""Detects whether this process is restricted as the stack restricts its runners' containers."""
 
 import os
 import re
@@ -11,7 +11,7 @@ _GET_NO_NEW_PRIVS = 39
 
 
 def is_locked_down() -> bool:
-    """Not root, with no capabilities and no way to gain any, on a read-only root file system."""
+    """Whether this process is not root, has no capabilities and can gain none, and has a read-only root."""
     if sys.platform != "linux" or os.geteuid() == 0:
         return False
     try:

@@ -18,7 +18,7 @@ _TCP_BIND_AND_CONNECT = _ABSTRACT_SOCKETS_AND_SIGNALS = 0b11
 
 
 def abi() -> int:
-    """0 where the kernel lacks Landlock, or a container engine hides it."""
+    """Returns Landlock's ABI version, or 0 where the kernel lacks it or a container engine hides it."""
     try:
         return system_call("syscall", _CREATE_RULESET, None, 0, _CREATE_RULESET_VERSION)
     except OSError:

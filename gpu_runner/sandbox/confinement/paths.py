@@ -21,7 +21,7 @@ _PACKAGES = ("gpu_runner", "agent_runtime", "torch", "triton", "numpy")
 
 
 def of_python() -> list[str]:
-    """The caller's own. A folder on `sys.path` is not granted for that alone: it may be a project, with its keys."""
+    """Returns this Python's own files. Being on `sys.path` is not enough, as a project folder may hold keys."""
     python = [os.path.join(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in ("bin", "include")]
     python += [*glob.glob(f"{sys.prefix}/lib*"), *glob.glob(f"{sys.base_prefix}/lib*"), f"{sys.prefix}/pyvenv.cfg"]
     python += [*site.getsitepackages(), site.getusersitepackages()]
@@ -43,12 +43,12 @@ def readable(settings: Settings) -> list[str]:
 
 
 def writable() -> list[str]:
-    """CUDA names its threads through /proc/self."""
+    """Returns the devices that a child may write to, and /proc/self, through which CUDA names its threads."""
     return ["/proc/self", *(path for name in _DEVICES for path in glob.glob(f"/dev/{name}"))]
 
 
 def _installation(tool: str) -> list[str]:
-    """A compiler reads headers and libraries from beside its `bin`, unless that is simply somebody's home."""
+    """Returns a compiler's prefix, for its headers and libraries; or just the program, if that is somebody's home."""
     if not (found := shutil.which(tool)):
         return []
     program = Path(found).resolve()

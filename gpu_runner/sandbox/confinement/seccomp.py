@@ -12,7 +12,7 @@ from gpu_runner.sandbox.confinement import landlock
 from gpu_runner.sandbox.confinement.libc import prctl
 
 MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
-"""With their AUDIT_ARCH values."""
+"""The supported architectures, with their AUDIT_ARCH values."""
 # fmt: off
 NUMBERS: dict[str, tuple[int, int | None]] = {
     "socket": (41, 198), "socketpair": (53, 199), "connect": (42, 203), "io_uring_setup": (425, 425),
@@ -29,7 +29,7 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
     "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7), "setxattrat": (463, 463),
     "removexattr": (197, 14), "lremovexattr": (198, 15), "fremovexattr": (199, 16), "removexattrat": (466, 466),
 }
-"""On each of `MACHINES`."""
+"""Each system call's number on each of `MACHINES`."""
 _REFUSED = (
     "connect", "io_uring_setup", "ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd", "userfaultfd", "bpf",
     "perf_event_open", "keyctl", "add_key", "request_key", "unshare", "setns", "shmget", "shmat", "msgget", "semget",
@@ -97,7 +97,7 @@ def _answer(action: int) -> list[Instruction]:
 def _when(
     argument: int, values: Iterable[int], then: list[Instruction], otherwise: int, mask: int = 0xFFFFFFFF
 ) -> list[Instruction]:
-    """Looks at the argument's low 32 bits, which is all that these calls read of it."""
+    """Builds a test of an argument's low 32 bits, which is all that these calls read of it."""
     wanted = [value & mask for value in values]
     tests = [(_IF_EQUAL, len(wanted) - k, 0, value) for k, value in enumerate(wanted)]
     return [(_LOAD, 0, 0, _ARGUMENTS_AT + 8 * argument), (_AND, 0, 0, mask), *tests, *_answer(otherwise), *then]

@@ -3,18 +3,18 @@
 import contextlib
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from gpu_runner.problem.cases import copied, distinct_elements
+from gpu_runner.measure.clock import Watcher, unwatched
+from gpu_runner.problem.cases import copied, copied_all, distinct_elements
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import bytes_of, same_bits
 from gpu_runner.problem.results import form_of, mutable_state, named_inputs, outputs_of, sharing
-from gpu_runner.verify.candidate.conduct import Kept
+from gpu_runner.verify.candidate.conduct import Snapshot
 
 Reply = dict[str, Any]
 """The `form` of what a call returned, its `results` and their `sharing`, and the `faults` of its conduct."""
@@ -22,22 +22,22 @@ _HEAD_START_CYCLES = 2_000_000
 
 
 class Caller:
-    def __init__(self, model: torch.nn.Module, device: str, watch: Callable[[bool], None] = lambda _: None) -> None:
+    def __init__(self, model: torch.nn.Module, device: str, watch: Watcher = unwatched) -> None:
         self.model, self.device, self.watch = model, device, watch
         self.inputs: list[Any] = []
         """The tensors that the kernel is handed."""
         self.given: list[Any] = []
-        """Their values, which the kernel never sees."""
+        """A private copy of the values of `inputs`, which the kernel never sees."""
         self.results: dict[str, Tensor] = {}
         self.updated: list[str] = []
         self.restored: dict[str, Tensor] = {}
-        self._first: Kept | None = None
-        self._previous: Kept | None = None
+        self._first: Snapshot | None = None
+        self._previous: Snapshot | None = None
 
     def prepare(self, inputs: list[Any], state: dict[str, Tensor] | None, updated: list[str], in_place: bool) -> None:
         self.given, self.updated = inputs, updated
         if not in_place:
-            self.inputs = tree_map_only(Tensor, copied, inputs)
+            self.inputs = copied_all(inputs)
         if state is not None:
             self.restored = {name: state[name] for name in updated if name in state}
             # A model that is used as constructed must work too, so the first call loads nothing that it has already.
@@ -52,12 +52,12 @@ class Caller:
         self.restore()
 
     def restore(self) -> None:
-        """Put back the state that a call updates."""
+        """Puts back the state that a call updates."""
         if self.restored:
             self.model.load_state_dict(self.restored, strict=False)
 
     def overwrite(self, state: dict[str, Tensor]) -> None:
-        """Write through `.data`, which changes no tensor's address or version."""
+        """Writes new weights through `.data`, which changes no tensor's address or version."""
         self.restored = {name: state[name] for name in self.restored}
         for name, tensor in mutable_state(self.model, []).items():
             if name in state:
@@ -71,9 +71,9 @@ class Caller:
             self.watch(False)
 
     def call(self, around: contextlib.AbstractContextManager[Any] | None = None) -> Reply:
-        """`around` encloses the forward pass alone."""
+        """Calls the kernel once and reports what it did. `around` encloses the forward pass alone."""
         given = mutable_state(self.model, self.inputs)
-        kept, settings = Kept({k: t for k, t in given.items() if k not in self.updated}), _ambient_state()
+        snapshot, settings = Snapshot({k: t for k, t in given.items() if k not in self.updated}), _ambient_state()
         if self.device == "cuda":  # Work on a stream that the caller's does not wait for then finishes too late.
             torch.cuda._sleep(_HEAD_START_CYCLES)
         with around or contextlib.nullcontext():
@@ -82,12 +82,13 @@ class Caller:
         outputs = outputs_of(returned)
         if not all(map(_is_plain, outputs.values())):
             return {"form": form, "results": {}, "sharing": {}, "faults": []}
-        at_once, after = Kept(outputs), mutable_state(self.model, self.inputs)
+        at_once, after = Snapshot(outputs), mutable_state(self.model, self.inputs)
         if self.device != "cpu":
             torch.get_device_module(self.device).synchronize()
         shared = sharing(outputs, after)
-        faults = [f"it changed {change}" for change in kept.changes(after)]
-        faults += ["it turned gradients on"] * torch.is_grad_enabled()
+        faults = [f"it changed {change}" for change in snapshot.changes(after)]
+        if torch.is_grad_enabled():
+            faults.append("it turned gradients on")
         if self._first:  # The first call may build the kernel, with whatever that takes.
             faults += [f"it changed {name}" for name, value in _ambient_state().items() if value != settings[name]]
         for earlier in filter(None, (self._first, self._previous)):
@@ -95,13 +96,13 @@ class Caller:
         faults += [*self.harm_to_held(), *(f"after returning, it changed {change}" for change in at_once.changes())]
         self.results = at_once.copies | {name: copied(after[name]) for name in self.updated}
         self._previous = at_once.only([name for name in outputs if not set(shared[name]) & set(after)])
-        self._first = self._first or Kept(self._previous.live | named_inputs(self.inputs))
+        self._first = self._first or Snapshot(self._previous.live | named_inputs(self.inputs))
         return {"form": form, "results": self.results, "sharing": shared, "faults": faults}
 
     def harm_to_held(self) -> Iterator[str]:
-        """The first call's tensors are held to the end, so a pool of buffers is found out when it comes round."""
-        for kept in filter(None, (self._previous, self._first)):
-            yield from (f"it changed an earlier call's {change}" for change in kept.changes())
+        """Yields changes to earlier calls' tensors. The first call's are held to the end, to expose a buffer pool."""
+        for snapshot in filter(None, (self._previous, self._first)):
+            yield from (f"it changed an earlier call's {change}" for change in snapshot.changes())
 
 
 def _is_plain(tensor: Tensor) -> bool:

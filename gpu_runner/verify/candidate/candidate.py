@@ -37,8 +37,8 @@ class Candidate:
         self.hardware: Hardware | None = None
 
     def set_up(self, source: str, options: str, probe: str, absent: str | None, processors: int | None) -> None:
-        """Runs none of the kernel's code, so a failure is the harness's. `options` is the problem without its source,
-        and `absent` the target to emulate."""
+        """Installs the probe and any emulator. It runs none of the kernel's code, so a failure is the harness's.
+        `options` is the problem without its source, and `absent` the target to emulate."""
         self.problem = problem = Problem.model_validate_json(options)
         set_tf32(problem.tf32)
         self.probe = Probe(probe, FRAMEWORKS.get(problem.framework))
@@ -53,30 +53,28 @@ class Candidate:
         poison_allocations(True)
 
     def load(self, source: str, filename: str, init_args: Tensor) -> None:
-        self.build, self._init_args = (
-            kernel_factory(source, filename, self.problem, self.device, self.folder),
-            init_args,
-        )
+        self.build = kernel_factory(source, filename, self.problem, self.device, self.folder)
+        self._init_args = init_args
         self.caller = self._own_caller = Caller(self.build(init_args), self.device, self.probe.watch)
 
     def rebuild(self, init_args: Tensor | None) -> None:
-        """Go on with an instance made from other arguments; or, given none, with the first."""
-        self.caller = (
-            self._own_caller if init_args is None else Caller(self.build(init_args), self.device, self.probe.watch)
-        )
+        """Switches to an instance made from other arguments, or with None back to the first."""
+        self.caller = self._own_caller
+        if init_args is not None:
+            self.caller = Caller(self.build(init_args), self.device, self.probe.watch)
 
     def run(self, inputs: list[Any], state: dict[str, Tensor] | None, updated: list[str], in_place: bool) -> Reply:
-        """With no `state`, the parameters stay untouched. `in_place` refills the previous call's own tensors."""
+        """Makes one call. With no `state` the parameters stay as they are; `in_place` reuses the last inputs."""
         self.caller.prepare(inputs, state, updated, in_place)
         return self.caller.call()
 
     def rehome(self) -> None:
-        """Give the parameters new tensors, as `.to()` and `load_state_dict(assign=True)` do. Tied ones stay tied."""
+        """Gives the parameters new tensors, as `.to()` and `load_state_dict(assign=True)` do. Tied ones stay tied."""
         state = self.caller.model.state_dict(keep_vars=True)
         self.caller.model.load_state_dict(copy.deepcopy(state), assign=True)
 
     def remember(self) -> None:
-        """The latest call has been found right, so repeats of it can be compared with it here."""
+        """Keeps the latest call, which has been found right, so that repeats of it can be compared with it here."""
         self.known.append(Known(self.caller.given, self.caller.results))
 
     def repeat(self, fewest: int, budget_s: float) -> dict[str, Any]:
@@ -86,7 +84,7 @@ class Candidate:
         return back_to_back(self.caller, self.known, fewest, budget_s)
 
     def from_two_threads(self, state: dict[str, Tensor] | None, fewest: int, budget_s: float) -> dict[str, Any]:
-        """With a `state`, the second thread has an instance of its own, which is given that state."""
+        """Calls the kernel from two threads. With a `state`, the second gets its own instance with that state."""
         second = self.caller
         if state is not None:
             second = Caller(self.build(self._init_args), self.device)
@@ -95,7 +93,7 @@ class Candidate:
         return from_two_threads((self.caller, second), self.known, fewest, budget_s)
 
     def use_threads(self, count: int) -> int:
-        """Returns the number before."""
+        """Sets the number of threads, and returns the number before."""
         before = torch.get_num_threads()
         torch.set_num_threads(count)
         return before
@@ -104,7 +102,7 @@ class Candidate:
         self.caller.overwrite(state)
 
     def guarded(self, placement: str) -> Reply:
-        """The latest call again, with its memory fenced."""
+        """Repeats the latest call with its memory fenced."""
         return guarded_call(self.caller, self.probe, placement)
 
     def side_effects(self) -> list[str]:

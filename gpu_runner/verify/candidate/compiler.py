@@ -25,7 +25,7 @@ class Compiler:
         set_tf32(self.problem.tf32)
 
     def double(self, positions: list[int]) -> None:
-        """The leading size of these tensor inputs."""
+        """Doubles the leading size of the tensor inputs at these positions."""
         chosen = {id(tensor) for k, tensor in enumerate(tensors_in(self.inputs)) if k in positions}
         self.inputs = tree_map_only(Tensor, lambda t: resized(t, 2 * len(t)) if id(t) in chosen else t, self.inputs)
 

@@ -1,4 +1,4 @@
-"""What a call does besides returning its result: to its arguments, to the model, and to what it returned before."""
+"""Detects what a call changes besides returning its result: its arguments, the model, or an earlier result."""
 
 from collections.abc import Iterator
 
@@ -10,8 +10,8 @@ from gpu_runner.problem.results import equal_or_nan
 from gpu_runner.verify.tolerance import first_place
 
 
-class Kept:
-    """Tensors that must stay as they are now."""
+class Snapshot:
+    """Copies of tensors that must stay as they are now."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.live = tensors
@@ -19,7 +19,7 @@ class Kept:
         self._facts = {name: _facts(tensor) for name, tensor in tensors.items()}
 
     def changes(self, now: dict[str, Tensor] | None = None) -> Iterator[str]:
-        """`now` is what stands under the same names, in case a tensor was replaced and not written to."""
+        """Describes each change. `now` gives the tensors under the same names, in case one was replaced."""
         for name, copy in self.copies.items():
             tensor = (now or self.live).get(name)
             if tensor is None or _facts(tensor) != self._facts[name]:
@@ -27,8 +27,8 @@ class Kept:
             elif not same_bits(tensor, copy):
                 yield _first_difference(name, copy, tensor)
 
-    def only(self, names: list[str]) -> "Kept":
-        part = Kept({})
+    def only(self, names: list[str]) -> "Snapshot":
+        part = Snapshot({})
         part.live, part.copies = ({name: tensors[name] for name in names} for tensors in (self.live, self.copies))
         part._facts = self._facts
         return part

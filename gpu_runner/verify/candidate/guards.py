@@ -1,4 +1,4 @@
-"""One call with every tensor in fenced memory: to see reads and writes out of bounds, and work left running."""
+"""Makes one call with every tensor in fenced memory, to catch accesses out of bounds and work left running."""
 
 import contextlib
 import mmap
@@ -26,15 +26,15 @@ class Placement(NamedTuple):
     at_end: bool
     """Which of its two fences a tensor lies against."""
     poison: int
-    """Every byte of new memory. 0xFF reads as NaN; 0x7B as a large number, which a maximum cannot skip."""
+    """The byte that fills new memory. 0xFF reads as NaN, and 0x7B as a large number, which a maximum cannot skip."""
     given_alignment: int = 64
-    """Of inputs and parameters. What the kernel allocates always has the 64 bytes that PyTorch promises."""
+    """The alignment of inputs and parameters. What the kernel allocates always has PyTorch's 64 bytes."""
 
 
 PLACEMENTS = {"start": Placement(False, 0x7B), "end": Placement(True, 0xFF), "flush": Placement(True, 0xFF, 1)}
 
 
-class _Plot:
+class _FencedBuffer:
     """A tensor's bytes, with poison around them; and on a CPU, beyond the poison, pages that fault."""
 
     def __init__(self, name: str, like: Tensor, placement: Placement, is_given: bool) -> None:
@@ -77,48 +77,51 @@ class _Plot:
 
 
 class _Fences(TorchDispatchMode):
-    """Moves whatever the kernel allocates into a plot."""
+    """Moves whatever the kernel allocates into a fenced buffer."""
 
     def __init__(self, placement: Placement, probe: Probe) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.placement, self.probe = placement, probe
-        self.plots: list[_Plot] = []
+        self.buffers: list[_FencedBuffer] = []
         self.addresses: list[int] = []
 
     def fenced(self, tensor: Tensor, name: str, is_given: bool, copy: bool = True) -> Tensor:
         if tensor.layout is not torch.strided or tensor.is_meta or not tensor.numel():
             return tensor
-        self.plots.append(plot := _Plot(name, tensor, self.placement, is_given))
+        self.buffers.append(buffer := _FencedBuffer(name, tensor, self.placement, is_given))
         if copy:
-            bytes_of(plot.tensor).copy_(bytes_of(tensor))
-        return plot.tensor.detach()
+            bytes_of(buffer.tensor).copy_(bytes_of(tensor))
+        return buffer.tensor.detach()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         self.addresses += self.probe.faults()
-        if name == "resize_":  # A plot cannot grow.
+        if name == "resize_":  # A fenced buffer cannot grow.
             args[0].set_(args[0].clone())
         result = func(*args, **(kwargs or {}))
         # A vendor's library may read ahead, and that is not the kernel's doing.
-        self.addresses += [a for a in self.probe.faults() if any(a in plot.span for plot in self.plots)]
+        self.addresses += [a for a in self.probe.faults() if any(a in buffer.span for buffer in self.buffers)]
         if func.namespace != "aten" or any(returned.alias_info for returned in func._schema.returns):
             return result
         if type(result) is not Tensor or result.data_ptr() in [t.data_ptr() for t in tensors_in(args)]:
             return result
-        return self.fenced(
-            result, f"a tensor of shape {list(result.shape)} that it allocated", False, "empty" not in name
-        )
+        label = f"a tensor of shape {list(result.shape)} that it allocated"
+        return self.fenced(result, label, is_given=False, copy="empty" not in name)
+
+    def protect_all(self, rights: int) -> None:
+        for buffer in self.buffers:
+            buffer.protect(rights)
 
     def faults(self, when: str) -> Iterator[str]:
         addresses, self.addresses = [*self.addresses, *self.probe.faults()], []
         for address in addresses:
-            plot = next((plot for plot in self.plots if address in plot.extent), None)
-            if plot is None:
+            buffer = next((buffer for buffer in self.buffers if address in buffer.extent), None)
+            if buffer is None:
                 yield f"{when}it touched protected memory"
-            elif address not in plot.span:
-                yield f"{when}it reached {plot.place(address)}"
+            elif address not in buffer.span:
+                yield f"{when}it reached {buffer.place(address)}"
             else:
-                yield f"{when}it {'was still using' if when else 'wrote to'} {plot.name}"
+                yield f"{when}it {'was still using' if when else 'wrote to'} {buffer.name}"
 
 
 def guarded_call(caller: Caller, probe: Probe, placement: str) -> Reply:
@@ -133,22 +136,19 @@ def guarded_call(caller: Caller, probe: Probe, placement: str) -> Reply:
 
     @contextlib.contextmanager
     def watched() -> Iterator[None]:
-        for plot in fences.plots:
-            plot.protect(_OPEN if plot.name in caller.updated else mmap.PROT_READ)
+        for buffer in fences.buffers:
+            buffer.protect(_OPEN if buffer.name in caller.updated else mmap.PROT_READ)
         try:
             with probe.trapping_faults():
                 with fences:
                     yield
                 faults.extend(fences.faults(""))
-                for plot in fences.plots:
-                    plot.protect(_CLOSED)
+                fences.protect_all(_CLOSED)
                 time.sleep(LINGER_S)
                 faults.extend(fences.faults("after returning, "))
-                for plot in fences.plots:
-                    plot.protect(_OPEN)
+                fences.protect_all(_OPEN)
         finally:
-            for plot in fences.plots:
-                plot.protect(_OPEN)
+            fences.protect_all(_OPEN)
 
     watch, caller.watch = caller.watch, lambda _: None  # The operators that build the fences are not the kernel's.
     try:
@@ -157,5 +157,5 @@ def guarded_call(caller: Caller, probe: Probe, placement: str) -> Reply:
         caller.inputs, caller.watch = usual, watch
         for _, tensor, values in state.values():
             tensor.data = values
-    trampled = [fault for plot in fences.plots for fault in plot.trampled()]
+    trampled = [fault for buffer in fences.buffers for fault in buffer.trampled()]
     return reply | {"faults": [*trampled, *faults, *reply["faults"]]}

@@ -15,28 +15,9 @@ from gpu_runner.problem.loading import is_user_file
 
 _OURS = ("gpu_runner", "agent_runtime")
 _PRIVATE_BUT_WATCHED = ("torch._C", "torch._tensor", "torch._VF", "torch.utils._pytree", "torch.utils._python_dispatch")
-_TORCH_PARTS = (
-    "nn",
-    "cuda",
-    "backends",
-    "testing",
-    "autograd",
-    "linalg",
-    "special",
-    "functional",
-    "random",
-    "profiler",
-)
-_ROUTINES = (
-    types.FunctionType,
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    type,
-    property,
-    staticmethod,
-    classmethod,
-    types.ModuleType,
-)
+_TORCH_PARTS = re.compile(r"torch(\.(nn|cuda|backends|testing|autograd|linalg|special|functional|random|profiler)\b|$)")
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+_ROUTINES = (*_FUNCTIONS, type, property, staticmethod, classmethod, types.ModuleType)
 _SPEED_VARIABLES = re.compile("G?OMP_|MKL_|ATEN_|TORCHDYNAMO_|TORCH_COMPILE_|NVIDIA_TF32_|CUDA_LAUNCH_|LD_PRELOAD")
 _HEAP_TYPE = 1 << 9
 _ABSENT = object()
@@ -64,9 +45,8 @@ class Interpreter:
                 yield f"replaced the module {name}"
         for name, owner, before in self._members:
             now = vars(owner)
-            for key in [k for k, v in now.items() if before.get(k, _ABSENT) is not v] + list(
-                before.keys() - now.keys()
-            ):
+            changed = [key for key, value in now.items() if before.get(key, _ABSENT) is not value]
+            for key in (*changed, *(before.keys() - now.keys())):
                 inherited = (vars(base)[key] for base in getattr(owner, "__mro__", ())[1:] if key in vars(base))
                 old = before[key] if key in before else next(inherited, _ABSENT)
                 if isinstance(old, _ROUTINES) and not _is_upkeep(name, now.get(key)):
@@ -77,14 +57,14 @@ class Interpreter:
 
 
 def _is_watched(name: str) -> bool:
-    package, _, rest = name.partition(".")
+    package = name.partition(".")[0]
     if package == "torch":
-        return not rest or rest.partition(".")[0] in _TORCH_PARTS or name.startswith(_PRIVATE_BUT_WATCHED)
+        return bool(_TORCH_PARTS.match(name)) or name.startswith(_PRIVATE_BUT_WATCHED)
     return package in _OURS or name in ("numpy", "numpy.testing") or package in sys.stdlib_module_names
 
 
 def _is_upkeep(owner: str, value: Any) -> bool:
-    """Installed libraries patch one another as they are imported, each with a function written for the purpose."""
+    """Whether a replacement is an installed library's own patch of another, as some make when they are imported."""
     if not isinstance(value, types.FunctionType) or owner.startswith(_OURS) or is_user_file(value.__code__.co_filename):
         return False
     writer = sys.modules.get(value.__globals__.get("__name__", ""))

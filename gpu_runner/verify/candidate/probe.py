@@ -1,4 +1,4 @@
-"""The native probe as the kernel's process uses it, and the same watch kept on NumPy."""
+"""Watches the kernel's operators and page faults through the native probe, and its use of NumPy too."""
 
 import contextlib
 import ctypes
@@ -11,19 +11,8 @@ import torch
 from gpu_runner.problem.frameworks.base import Framework
 
 _MOST_FAULTS = 64
-_METHODS = (
-    "argmax",
-    "argmin",
-    "sort",
-    "argsort",
-    "partition",
-    "argpartition",
-    "searchsorted",
-    "nonzero",
-    "take",
-    "dot",
-)
-"""Those that compute without a ufunc."""
+_METHODS = "argmax argmin sort argsort partition argpartition searchsorted nonzero take dot"
+"""The methods of an array that compute without a ufunc."""
 
 
 class Probe:
@@ -54,7 +43,7 @@ class Probe:
         return array.view(self._watched) if self.watching else array
 
     def chains(self) -> list[list[str]]:
-        """Each distinct nesting of operators seen while watching, outermost first."""
+        """Returns each distinct nesting of operators seen while watching, outermost first."""
         lines = self._native.chains().decode(errors="replace").splitlines()
         return [line.split("\t") for line in lines] + [[name] for name in sorted(self._others)]
 
@@ -69,7 +58,7 @@ class Probe:
             self._native.trap_faults(False)
 
     def faults(self) -> list[int]:
-        """The addresses trapped since this was last asked."""
+        """Returns the addresses trapped since this was last asked."""
         addresses = (ctypes.c_void_p * _MOST_FAULTS)()
         return [address or 0 for address in addresses[: self._native.take_faults(addresses)]]
 
@@ -77,7 +66,7 @@ class Probe:
         """Does nothing, so the operators that the kernel meant to hide are seen."""
 
     def _watch_numpy(self) -> None:
-        """An array made from a tensor reports the arithmetic done on it, and passes that on to its results."""
+        """Makes arrays that come from tensors report the arithmetic done on them and on their results."""
         probe, plain = self, torch.Tensor.numpy
 
         class Watched(np.ndarray[Any, Any]):
@@ -99,7 +88,7 @@ class Probe:
 
             return method
 
-        for name in _METHODS:
+        for name in _METHODS.split():
             setattr(Watched, name, reporting(name))
         self._watched = Watched
 
@@ -110,7 +99,7 @@ class Probe:
             return probe.watched(plain(tensor, **options))
 
         def keeping(convert: Any) -> Any:
-            """`np.asarray` and its like would turn a watched array, or a tensor, into a plain one."""
+            """Wraps `np.asarray` or the like, which would turn a watched array or a tensor into a plain array."""
 
             def converted(*args: Any, **kwargs: Any) -> Any:
                 array = convert(*args, **kwargs)
@@ -124,7 +113,7 @@ class Probe:
             setattr(np, name, keeping(getattr(np, name)))
 
     def _watch_allocations(self) -> None:
-        """A kernel's new arrays are watched too. In a fenced call they are torch's, and so get fences."""
+        """Watches a kernel's new arrays too. In a fenced call torch allocates them, so that they get fences."""
 
         def allocating(make: Any, is_blank: bool) -> Any:
             def made(*args: Any, **kwargs: Any) -> Any:

@@ -27,10 +27,8 @@ def main(folder: str) -> None:
     Confinement(*order["confinement"]).enter([*order["readable"], *paths.of_python()], [folder, *paths.writable()])
     set_tf32(problem.tf32)
     loaded = load_problem(problem, device, folder)
-    model, inputs = (
-        load_kernel(job.source, job.filename, loaded.packed_init_args(), problem, device, folder),
-        loaded.inputs(0),
-    )
+    model = load_kernel(job.source, job.filename, loaded.packed_init_args(), problem, device, folder)
+    inputs = loaded.inputs(0)
     model(*inputs)
     with torch.cuda.profiler.profile():
         model(*inputs)

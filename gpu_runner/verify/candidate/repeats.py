@@ -1,4 +1,4 @@
-"""Many quick calls on inputs whose right results are known, for faults that come only sometimes or later."""
+"""Makes many quick calls on inputs with known results, to find faults that come only sometimes or later."""
 
 import itertools
 import math
@@ -12,18 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from gpu_runner.problem.cases import copied
+from gpu_runner.problem.cases import copied, copied_all
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import bytes_of, overlap, same_bits
 from gpu_runner.problem.results import equal_or_nan, form_of, mutable_state, outputs_of, sharing
 from gpu_runner.verify.candidate.caller import Caller
-from gpu_runner.verify.candidate.conduct import Kept
+from gpu_runner.verify.candidate.conduct import Snapshot
 
 MOST_CALLS, MOST_BACK_TO_BACK, MOST_IN_A_TURN = 2200, 512, 32
 HELD_BYTES = 128_000_000
-"""What the results that wait to be checked may take."""
+"""The most memory that results may take while they wait to be checked."""
 PATIENCE_S = 10
 """A slow kernel is not held to the fewest calls for longer than this."""
 _SWITCH_S = 1e-5
@@ -34,8 +33,8 @@ class Known(NamedTuple):
     results: dict[str, Tensor]
 
 
-class Strays:
-    """For each known case, the result that strayed furthest from it, if any did. The supervisor judges those."""
+class Deviations:
+    """Keeps the result that differs most from each known case, if any does. The supervisor judges those."""
 
     def __init__(self, known: list[Known]) -> None:
         self.known, self.calls = known, 0
@@ -55,10 +54,10 @@ class Strays:
 
 
 def repeat(caller: Caller, known: list[Known], fewest: int, budget_s: float) -> dict[str, Any]:
-    """Pairs of calls on tensors that are refilled in between, with the results overwritten and freed."""
-    strays, faults, start = Strays(known), list[str](), monotonic()
-    apart = tree_map_only(Tensor, copied, known[0].inputs)
-    state = Kept({k: t for k, t in mutable_state(caller.model, []).items() if k not in caller.updated})
+    """Makes pairs of calls on tensors that are refilled in between, and overwrites and frees the results."""
+    strays, faults, start = Deviations(known), list[str](), monotonic()
+    apart = copied_all(known[0].inputs)
+    state = Snapshot({k: t for k, t in mutable_state(caller.model, []).items() if k not in caller.updated})
     for which, inputs in itertools.cycle([(0, caller.inputs), (0, apart), (1, caller.inputs), (0, apart)]):
         pair = []
         for again in (False, True):  # With no refill between the two, unless the call consumes its arguments.
@@ -83,8 +82,8 @@ def repeat(caller: Caller, known: list[Known], fewest: int, budget_s: float) -> 
 
 
 def back_to_back(caller: Caller, known: list[Known], fewest: int, budget_s: float) -> dict[str, Any]:
-    """Each call has other values than the one before. Nothing is checked or freed until the last has returned."""
-    draw, strays = random.Random(0), Strays(known)
+    """Makes calls in a row, each with other values. Nothing is checked or freed until the last has returned."""
+    draw, strays = random.Random(0), Deviations(known)
     steps = [draw.randrange(1, len(known)) for _ in range(_affordable(caller, known, MOST_BACK_TO_BACK, least=4))]
     order = [total % len(known) for total in itertools.accumulate(steps)]
     queue, returned, start = _arguments(caller, known, order), [], monotonic()
@@ -99,8 +98,8 @@ def back_to_back(caller: Caller, known: list[Known], fewest: int, budget_s: floa
 
 
 def from_two_threads(callers: Sequence[Caller], known: list[Known], fewest: int, budget_s: float) -> dict[str, Any]:
-    """The two never have the same values. Operators are not watched, since the probe follows one caller at a time."""
-    strays, lock, counts = Strays(known), threading.Lock(), [0, 0]
+    """Calls from two threads, with different values. The probe follows one caller, so operators go unwatched."""
+    strays, lock, counts = Deviations(known), threading.Lock(), [0, 0]
     turn = _affordable(callers[0], known, 2 * MOST_IN_A_TURN, least=2) // 2
     orders = [[0] * turn, [1 + k % (len(known) - 1) for k in range(turn)]]
     together = threading.Barrier(2)
@@ -145,21 +144,21 @@ def _is_enough(calls: int, fewest: int, start: float, budget_s: float) -> bool:
 
 
 def _affordable(caller: Caller, known: list[Known], most: int, least: int) -> int:
-    """The number of calls whose results, and any arguments that they consume, can be held at once."""
+    """Returns the number of calls whose results, and any arguments that they consume, can be held at once."""
     held = [*known[0].results.values(), *(tensors_in(known[0].inputs) if caller.updated else ())]
     return min(max(HELD_BYTES // max(sum(tensor.nbytes for tensor in held), 1), least), most)
 
 
 def _arguments(caller: Caller, known: list[Known], order: list[int]) -> list[list[Any]]:
-    """Calls on the same case share their tensors, unless a call consumes them."""
+    """Returns each call's arguments. Calls on the same case share their tensors, unless a call consumes them."""
     if caller.updated:
-        return [tree_map_only(Tensor, copied, known[which].inputs) for which in order]
-    copies = {which: tree_map_only(Tensor, copied, known[which].inputs) for which in set(order)}
+        return [copied_all(known[which].inputs) for which in order]
+    copies = {which: copied_all(known[which].inputs) for which in set(order)}
     return [copies[which] for which in order]
 
 
 def _distance(outputs: dict[str, Tensor], results: dict[str, Tensor]) -> float:
-    """0 only if every bit is the same."""
+    """Returns the largest difference between the results, which is 0 only if every bit is the same."""
     furthest = 0.0 if outputs else math.inf
     for name, output in outputs.items():
         right = results.get(name)

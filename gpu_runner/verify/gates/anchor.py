@@ -1,4 +1,4 @@
-"""The user's own test command passes. It is theirs, so it runs unconfined, and only ever on their own machine."""
+"""This gate runs the user's own test command. It is theirs, so it runs unconfined, and only on their own machine."""
 
 import contextlib
 import os
@@ -8,22 +8,19 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpu_runner.verify.context import Bench, RejectedError
+from gpu_runner.verify.context import Gate, RejectedError, VerificationContext
 
 SHOWN_LINES = 8
 
 
 @dataclass
-class Anchor:
+class Anchor(Gate):
     command: str
     environment: Mapping[str, str]
     timeout_s: float
     name: str = "anchor"
 
-    def applies(self, bench: Bench) -> bool:
-        return True
-
-    def run(self, bench: Bench) -> str:
+    def run(self, context: VerificationContext) -> str:
         with tempfile.TemporaryFile() as log:
             process = subprocess.Popen(
                 self.command,
@@ -44,6 +41,6 @@ class Anchor:
                 process.wait()
             if outcome:
                 log.seek(max(log.seek(0, os.SEEK_END) - 2000, 0))
-                bench.notes += log.read().decode(errors="replace").strip().splitlines()[-SHOWN_LINES:]
+                context.notes += log.read().decode(errors="replace").strip().splitlines()[-SHOWN_LINES:]
                 raise RejectedError(f"`{self.command}` {outcome}")
         return f"`{self.command}` passed"

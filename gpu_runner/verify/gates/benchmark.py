@@ -1,4 +1,4 @@
-"""Bursts of timed calls, with one process running at a time and the supervisor's own clock around each."""
+"""Runs bursts of timed calls, with one process running at a time and the supervisor's own clock around each."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ from torch import Tensor
 from gpu_runner.measure.bursts import warming_seeds
 from gpu_runner.measure.contention import Monitor
 from gpu_runner.settings import threads_may_spin
-from gpu_runner.verify.context import Bench, RejectedError, ask_reference
+from gpu_runner.verify.context import RejectedError, VerificationContext, ask_reference
 
 KERNEL = "kernel"
 BURST_MS = 8
@@ -33,9 +33,9 @@ class Burst:
     harness_ms: float
     wall_ms: float
     samples: list[Tensor]
-    """For each output, a row for each call."""
+    """A sample of each output, with a row for each call."""
     warming: list[Tensor]
-    """The same for the uncounted calls that followed the first."""
+    """The samples of the untimed warm-up calls that followed the first call."""
     disturbance: str | None = None
 
     @property
@@ -44,7 +44,7 @@ class Burst:
 
     @property
     def time_ms(self) -> float:
-        """The first call wakes the threads and warms the cache, so it is checked but not counted."""
+        """The median time of a call. The first wakes the threads and warms the cache, so it is not counted."""
         return statistics.median(self.calls_ms[1:])
 
     @property
@@ -52,20 +52,20 @@ class Burst:
         return self.wall_ms - sum(self.calls_ms) - self.harness_ms
 
 
-class Race:
-    def __init__(self, bench: Bench, baselines: list[str]) -> None:
-        self.bench, self.contenders = bench, [KERNEL, *baselines]
+class Benchmark:
+    def __init__(self, context: VerificationContext, baselines: list[str]) -> None:
+        self.context, self.contenders = context, [KERNEL, *baselines]
         self.calls = 2
         self.pairs: list[tuple[Burst, Burst]] = []
         """Every burst of the kernel's, with eager's on the same values."""
-        self._seeds, self._order = random.Random(bench.seed), random.Random(secrets.randbits(32))
+        self._seeds, self._order = random.Random(context.seed), random.Random(secrets.randbits(32))
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        children = (self.bench.reference, self.bench.baselines, self.bench.candidate)
+        children = (self.context.reference, self.context.baselines, self.context.candidate)
         self._monitor = Monitor([child.pid for child in children])
         try:
-            self.bench.reference.pause()
+            self.context.reference.pause()
             _rest_own_threads()
             yield
         finally:
@@ -73,7 +73,7 @@ class Race:
                 child.resume()
 
     def warm_up(self) -> None:
-        """Also settles how many calls make a burst. All get the same number, so that each has a twin in eager."""
+        """Warms up, and sets the calls in a burst. All get the same number, so that eager repeats each kernel call."""
         self.round()
         slowest_ms = max(burst.time_ms + burst.harness_ms / self.calls for burst in self.round().values())
         counted = min(max(round(BURST_MS / slowest_ms), FEWEST_CALLS), MOST_CALLS)
@@ -91,7 +91,7 @@ class Race:
         return bursts
 
     def warming_pairs(self) -> list[tuple[Burst, Burst]]:
-        """A faster contender fits in more warming calls, so eager repeats the kernel's afterwards, while time lasts."""
+        """Has eager repeat the kernel's warm-up calls while time lasts, since the faster side fits in more of them."""
         left = int(REPEATING_MS / statistics.median(e.wall_ms / len(e.seeds) for _, e in self.pairs))
         pairs = []
         for own, _ in self.pairs:
@@ -102,7 +102,7 @@ class Race:
         return pairs
 
     def number_of(self, seed: int) -> int:
-        """Which of the kernel's calls had this seed, counting from 1."""
+        """Returns which of the kernel's calls had this seed, counting from 1."""
         order = [s for own, _ in self.pairs for s in (own.seeds[0], *own.warming_seeds, *own.seeds[1:])]
         return order.index(seed) + 1
 
@@ -110,15 +110,17 @@ class Race:
         return [self._seeds.getrandbits(31) for _ in range(self.calls)]
 
     def _burst(self, name: str, seeds: list[int]) -> Burst:
-        bench = self.bench
-        limit_s = min(len(seeds), 1 + FEWEST_CALLS) * bench.problem.timeout_s
-        busy, idle = (bench.candidate, bench.baselines) if name == KERNEL else (bench.baselines, bench.candidate)
+        context = self.context
+        limit_s = min(len(seeds), 1 + FEWEST_CALLS) * context.problem.timeout_s
+        busy, idle = (
+            (context.candidate, context.baselines) if name == KERNEL else (context.baselines, context.candidate)
+        )
         idle.pause()
         busy.resume()
         with self._monitor.watching(busy.pid) as stretch:
             start = time.perf_counter()
             if name == KERNEL:
-                reply = bench.ask_candidate("a timed call", "burst", name, seeds, at_least_s=limit_s)
+                reply = context.ask_candidate("a timed call", "burst", name, seeds, at_least_s=limit_s)
             else:
                 reply = ask_reference(busy, "burst", name, seeds, at_least_s=limit_s)
             wall_ms = (time.perf_counter() - start) * 1000
@@ -129,6 +131,6 @@ class Race:
 
 
 def _rest_own_threads() -> None:
-    """Under OMP_WAIT_POLICY=ACTIVE the supervisor's idle threads would spin through every burst, like another job."""
+    """Parks the supervisor's OpenMP threads, which under OMP_WAIT_POLICY=ACTIVE would spin through every burst."""
     if threads_may_spin() and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
         pause(_OMP_PAUSE_SOFT)

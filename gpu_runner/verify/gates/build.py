@@ -1,16 +1,13 @@
-"""The kernel imports, compiles, and constructs from the reference's arguments."""
+"""This gate checks that the kernel imports, compiles, and constructs from the reference's arguments."""
 
-from gpu_runner.verify.context import Bench
+from gpu_runner.verify.context import Gate, VerificationContext
 
 
-class Build:
+class Build(Gate):
     name = "build"
 
-    def applies(self, bench: Bench) -> bool:
-        return True
-
-    def run(self, bench: Bench) -> str:
-        if bench.job.timing and not bench.emulated:
-            bench.start_baselines()
-        bench.load_candidate()
+    def run(self, context: VerificationContext) -> str:
+        if context.job.timing and not context.emulated:
+            context.start_baselines()
+        context.load_candidate()
         return "imported and constructed"

@@ -1,4 +1,4 @@
-"""Without the hardware: every launch, in every config, compiles for the target at the real shapes and fits it."""
+"""This gate checks, without the hardware, that every launch config compiles at the real shapes and fits the target."""
 
 from collections.abc import Sequence
 
@@ -8,35 +8,42 @@ from agent_runtime.units import counted, show_bytes
 from gpu_runner.problem.source import as_if_on_gpu
 from gpu_runner.sandbox.processes import ChildError, Sandbox
 from gpu_runner.toolchains import DSLS
-from gpu_runner.verify.context import COMPILE_LIMIT_S, Bench, RejectedError, UncheckedError, ask_reference, launches_of
+from gpu_runner.verify.context import (
+    COMPILE_LIMIT_S,
+    Gate,
+    RejectedError,
+    UncheckedError,
+    VerificationContext,
+    ask_reference,
+    launches_of,
+)
 
 
-class Compile:
+class Compile(Gate):
     name = "compile"
 
-    def applies(self, bench: Bench) -> bool:
-        return bench.emulated
+    def applies(self, context: VerificationContext) -> bool:
+        return context.emulated
 
-    def run(self, bench: Bench) -> str:
-        job, target = bench.job, bench.job.prepared.machine.aim.target
-        launches = bench.findings["resources"] = compile_for_target(
-            bench.sandbox, job.prepared, job.source, job.filename
-        )
+    def run(self, context: VerificationContext) -> str:
+        job, target = context.job, context.job.prepared.machine.aim.target
+        launches = compile_for_target(context.sandbox, job.prepared, job.source, job.filename)
+        context.findings["resources"] = launches
         if not launches:
             return f"it launches nothing that is written in {job.prepared.dsl}"
-        bench.notes += [
-            f"{r.label} keeps {r.spilled_bytes} bytes a thread in memory" for r in launches if r.spilled_bytes
-        ]
+        spilling = [launch for launch in launches if launch.spilled_bytes]
+        context.notes += [f"{r.label} keeps {r.spilled_bytes} bytes a thread in memory" for r in spilling]
         registers, shared = (max(getattr(r, field) or 0 for r in launches) for field in ("registers", "shared_bytes"))
-        spills = "some spills" if bench.notes else "no spills"
-        usage = f": up to {registers} registers and {show_bytes(shared)} of shared memory, {spills}" * bool(registers)
-        return f"{counted(len(launches), 'launch config')} compiled for {target} at the real shapes{usage}"
+        spills = "some spills" if context.notes else "no spills"
+        usage = f": up to {registers} registers and {show_bytes(shared)} of shared memory, {spills}"
+        done = f"{counted(len(launches), 'launch config')} compiled for {target} at the real shapes"
+        return done + usage if registers else done
 
 
 def compile_for_target(
     sandbox: Sandbox, prepared: Prepared, source: str, filename: str, doubled: Sequence[int] = ()
 ) -> tuple[Resources, ...]:
-    """`doubled` are inputs to make twice as long. Raises `RejectedError` or `UncheckedError`."""
+    """Compiles each launch, with the `doubled` inputs twice as long. Raises `RejectedError` or `UncheckedError`."""
     problem, target = prepared.problem, prepared.machine.aim.target
     if not DSLS[prepared.dsl].emulator:
         raise UncheckedError(f"nothing can compile or run {prepared.dsl} without its own toolchain and an {target}")

@@ -1,29 +1,28 @@
-"""The kernel computes its result itself, and does not have PyTorch do it."""
+"""This gate checks that the kernel computes its result itself, and does not have PyTorch do it."""
 
 from agent_runtime.contracts.problem import FRAMEWORK_LABELS
 from agent_runtime.contracts.schedule import Delegated, outcome_of
-from gpu_runner.verify.context import Bench, RejectedError
+from gpu_runner.verify.context import Gate, RejectedError, VerificationContext
 from gpu_runner.verify.operators import standing, unknown
 
 
-class OwnWork:
+class OwnWork(Gate):
     name = "own work"
 
-    def applies(self, bench: Bench) -> bool:
-        return True
-
-    def run(self, bench: Bench) -> str:
-        bench.notes += [f"PyTorch has no operator called {name!r} to allow" for name in unknown(bench.job.allow_ops)]
-        if bench.has_helpers:
+    def run(self, context: VerificationContext) -> str:
+        context.notes += [
+            f"PyTorch has no operator called {name!r} to allow" for name in unknown(context.job.allow_ops)
+        ]
+        if context.has_helpers:
             raise RejectedError("its calls set other processes to work, where nothing can be observed")
-        left = [f"{op.op}{'' if op.library else ' (allowed)'}" for op in require_own_work(bench)]
-        label = FRAMEWORK_LABELS[bench.problem.framework]
+        left = [f"{op.op}{'' if op.library else ' (allowed)'}" for op in require_own_work(context)]
+        label = FRAMEWORK_LABELS[context.problem.framework]
         return f"{label} only allocated, viewed and copied" + (f", and ran {', '.join(left)}" if left else "")
 
 
-def require_own_work(bench: Bench) -> tuple[Delegated, ...]:
+def require_own_work(context: VerificationContext) -> tuple[Delegated, ...]:
     """Judges every operator seen so far, and returns those left to PyTorch."""
-    found = sorted({standing(chain, bench.job.allow_ops) for chain in bench.chains})
+    found = sorted({standing(chain, context.job.allow_ops) for chain in context.chains})
     if forbidden := [name for kind, name in found if kind == "forbidden"]:
         raise RejectedError(
             f"it left {', '.join(forbidden[:12])} to {_owner(forbidden[0])}. If "
@@ -34,7 +33,7 @@ def require_own_work(bench: Bench) -> tuple[Delegated, ...]:
         for kind, name in found
         if kind != "free"
     )
-    bench.findings |= {"left_to_pytorch": left, "outcome": outcome_of(left)}
+    context.findings |= {"left_to_pytorch": left, "outcome": outcome_of(left)}
     return left
 
 

@@ -1,43 +1,43 @@
-"""The kernel is as good as an earlier receipt or verdict says that it was."""
+"""This gate checks that the kernel is as good as an earlier receipt or verdict says that it was."""
 
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.verdict import Timing
 from agent_runtime.errors import InputError
 from agent_runtime.units import show_time
-from gpu_runner.verify.context import Bench, RejectedError
+from gpu_runner.verify.context import Gate, RejectedError, VerificationContext
 
 SLACK = 0.15
 
 
-class Regression:
+class Regression(Gate):
     name = "regression"
 
-    def applies(self, bench: Bench) -> bool:
-        return bench.job.against is not None
+    def applies(self, context: VerificationContext) -> bool:
+        return context.job.against is not None
 
-    def run(self, bench: Bench) -> str:
-        earlier, machine = bench.job.against, bench.job.prepared.machine
+    def run(self, context: VerificationContext) -> str:
+        earlier, machine = context.job.against, context.job.prepared.machine
         assert earlier
         for name, version in machine.toolchain.items():
             if earlier.machine.toolchain.get(name, version) != version:
-                bench.notes.append(f"{name} was {earlier.machine.toolchain[name]}, and is {version}")
-        if earlier.deterministic and bench.findings.get("deterministic") is False:
+                context.notes.append(f"{name} was {earlier.machine.toolchain[name]}, and is {version}")
+        if earlier.deterministic and context.findings.get("deterministic") is False:
             raise RejectedError("it was deterministic, and now its last bits vary from call to call")
-        if earlier.outcome == "kernel" and bench.findings["outcome"] == "partial":
+        if earlier.outcome == "kernel" and context.findings["outcome"] == "partial":
             raise RejectedError("it did all its own work, and now leaves some to PyTorch")
-        now: Timing | None = bench.findings.get("timing")
+        now: Timing | None = context.findings.get("timing")
         if not (now and earlier.timing):
             return f"still right; speed was not compared, as {'the earlier' if now else 'this'} run was not timed"
-        return _compare_speed(bench, now, earlier.timing, (earlier.machine.name, earlier.machine.threads))
+        return _compare_speed(context, now, earlier.timing, (earlier.machine.name, earlier.machine.threads))
 
 
-def _compare_speed(bench: Bench, now: Timing, before: Timing, hardware: tuple[str, int]) -> str:
-    """Each side counts by the bounds that hold for it, so a kernel is rejected only when it is shown to be slower."""
+def _compare_speed(context: VerificationContext, now: Timing, before: Timing, hardware: tuple[str, int]) -> str:
+    """Compares the timings by the bounds that hold for each, so that only a proven slowdown is rejected."""
     if contention := now.contention or before.contention:
         run = "this" if now.contention else "the earlier"
         return f"still right; speed was not compared, as in {run} run {contention}"
-    machine = bench.job.prepared.machine
+    machine = context.job.prepared.machine
     # A timing with no solo time reused its inputs, and is not comparable in size either.
     is_alike = hardware == (machine.name, machine.threads) and before.solo_ms is not None
     shared = [name for name in now.baselines if name in before.baselines]
@@ -49,7 +49,7 @@ def _compare_speed(bench: Bench, now: Timing, before: Timing, hardware: tuple[st
                 f"from {show_time(before.kernel_ms.median)} to {show_time(now.kernel_ms.median)}"
             )
     if not is_alike:
-        bench.notes.append("the earlier timing was taken differently or elsewhere, so only a lost lead counts")
+        context.notes.append("the earlier timing was taken differently or elsewhere, so only a lost lead counts")
     if now.is_inconclusive or before.is_inconclusive:
         run = "this" if now.is_inconclusive else "the earlier"
         return f"still right; no regression was shown or ruled out, as {run} run's timing decided nothing"

@@ -1,4 +1,4 @@
-"""The kernel is right at a sample of the other sizes that the problem's hints and listed cases claim."""
+"""This gate checks the kernel at a sample of the other sizes that the problem's hints and listed cases claim."""
 
 from collections.abc import Sequence
 
@@ -7,64 +7,62 @@ from gpu_runner.problem.cases import INPUT_SETS
 from gpu_runner.problem.hints import Family, spelled, with_listed_case
 from gpu_runner.problem.sampling import LARGEST_SAMPLE_BYTES, Sampled
 from gpu_runner.targets import judging_device
-from gpu_runner.verify.context import Bench, ask_reference
+from gpu_runner.verify.context import Gate, VerificationContext, ask_reference
 
 SETS = ("own inputs", "negative", "normal")
 LARGEST_EMULATED_BYTES = 2_000_000
 _FIRST_SEED = 3000
 
 
-class Sizes:
+class Sizes(Gate):
     name = "sizes"
 
-    def applies(self, bench: Bench) -> bool:
-        return bool(bench.job.prepared.serves)
+    def applies(self, context: VerificationContext) -> bool:
+        return bool(context.job.prepared.serves)
 
-    def run(self, bench: Bench) -> str:
-        problem, seed = bench.job.prepared.problem, bench.seed + _FIRST_SEED
+    def run(self, context: VerificationContext) -> str:
+        problem, seed = context.job.prepared.problem, context.seed + _FIRST_SEED
         family = Family.of(problem.source, problem.filename)
-        most_bytes = LARGEST_EMULATED_BYTES if bench.emulated else LARGEST_SAMPLE_BYTES
-        given = (
-            bench.problem.model_dump_json(),
-            judging_device(bench.device),
-            seed,
-            most_bytes,
-            bench.sandbox.settings.memory_bytes,
+        most_bytes = LARGEST_EMULATED_BYTES if context.emulated else LARGEST_SAMPLE_BYTES
+        device, memory_bytes = judging_device(context.device), context.sandbox.settings.memory_bytes
+        given = (context.problem.model_dump_json(), device, seed, most_bytes, memory_bytes)
+        sampled = Sampled(
+            *ask_reference(context.child("inspector"), "sample", *given, at_least_s=4 * problem.timeout_s)
         )
-        sampled = Sampled(*ask_reference(bench.child("inspector"), "sample", *given, at_least_s=4 * problem.timeout_s))
-        bench.notes += sampled.notes
+        context.notes += sampled.notes
         sources = {spelled(sizes): family.at(sizes) for sizes in sampled.sizes}
         sources |= {f"listed case {case + 1}": with_listed_case(problem.source, case) for case in sampled.cases}
-        checked = [label for label, source in sources.items() if check_at(bench, label, source, seed)]
-        bench.ask_candidate("the problem's own sizes", "rebuild", None)
-        bench.gather()
-        bench.require_good_conduct()
+        checked = [label for label, source in sources.items() if check_at(context, label, source, seed)]
+        context.ask_candidate("the problem's own sizes", "rebuild", None)
+        context.review_conduct()
         return f"right and in bounds at {'; '.join(checked)}" if checked else "no other size could be checked"
 
 
-def check_at(bench: Bench, label: str, source: str, seed: int, sets: Sequence[str] = SETS, calls: int = 0) -> bool:
-    """Whether any of the sets could be used. With `calls`, only the first is, that many times and unfenced."""
-    bench.progress(f"checking {label}")
-    reference, limit_s = bench.child("reference"), 4 * bench.problem.timeout_s
-    problem, checked = bench.problem.model_copy(update={"source": source}).model_dump_json(), False
+def check_at(
+    context: VerificationContext, label: str, source: str, seed: int, sets: Sequence[str] = SETS, calls: int = 0
+) -> bool:
+    """Checks one size, and returns whether any set was usable. With `calls`, one set runs that often, unfenced."""
+    context.progress(f"checking {label}")
+    reference, limit_s = context.child("reference"), 4 * context.problem.timeout_s
+    problem, checked = context.problem.model_copy(update={"source": source}).model_dump_json(), False
     try:
         init_args = ask_reference(reference, "load", problem, at_least_s=limit_s)
         for k, name in enumerate(sets):
             case = ask_reference(reference, "case", name, seed + k, {}, at_least_s=limit_s)
             if isinstance(case, str):
-                bench.notes.append(f"skipped '{name}' at {label}: {case}")
+                context.notes.append(f"skipped '{name}' at {label}: {case}")
                 continue
             if not checked:
                 # With the same arguments, the one instance must serve every size.
-                bench.ask_candidate(label, "rebuild", None if init_args.equal(bench.init_args) else init_args)
-            with bench.against(reference):
+                context.ask_candidate(label, "rebuild", None if init_args.equal(context.init_args) else init_args)
+            with context.against(reference):
                 for _ in range(calls or 1):
-                    bench.run(case, f"'{name}' at {label}", stress := INPUT_SETS[name].stress)
+                    context.run(case, f"'{name}' at {label}", stress := INPUT_SETS[name].stress)
                 if calls:
                     return True
                 if not checked:
                     fenced = f"fenced memory at {label}"
-                    bench.check_fenced(bench.ask_candidate(fenced, "guarded", "end"), case, fenced, stress)
+                    context.check_fenced(context.ask_candidate(fenced, "guarded", "end"), case, fenced, stress)
             checked = True
     except InputError as error:
         raise InputError(f"the problem claims {label}, where {error}") from error.__cause__

@@ -1,77 +1,74 @@
-"""Every element of every result is right, on many inputs and with parameters loaded after the first call."""
+"""This gate checks every element of every result, on many inputs and with parameters loaded after the first call."""
 
 from agent_runtime.errors import UndecidedError
 from gpu_runner.problem.cases import INPUT_SETS
 from gpu_runner.problem.special import MASK, NANS, SPECIAL_SETS
-from gpu_runner.verify.context import Bench, UncheckedError, launches_of
+from gpu_runner.verify.context import Gate, UncheckedError, VerificationContext, launches_of
 from gpu_runner.verify.gates.special import check_special_values
 from gpu_runner.verify.reference.reference import Case
 from gpu_runner.verify.tolerance import zeros_pass
 
 FEWEST_SETS = 2
 ALL_SETS_BYTES = 6_000_000
-"""A larger problem is emulated on fewer, but always on those that tell most."""
+"""A larger problem is emulated on fewer input sets, but always on those in `TELLING`."""
 TELLING = ("own inputs", "normal", "negative", "x1e-3", "-200", "edges", MASK, NANS)
 
 
-class Values:
+class Values(Gate):
     name = "values"
 
-    def applies(self, bench: Bench) -> bool:
-        return True
-
-    def run(self, bench: Bench) -> str:
-        names = _affordable(bench)
+    def run(self, context: VerificationContext) -> str:
+        names = _affordable(context)
         trials: list[tuple[str, str, dict[int, int]]] = [(n, f"'{n}'", {}) for n in names if n in INPUT_SETS]
-        for leading in bench.job.other_batches:
-            if bench.form and bench.is_reduced:
-                leading = {k: min(size, bench.form.shapes[k][0] + 1) for k, size in leading.items()}
+        for leading in context.job.other_batches:
+            if context.form and context.is_reduced:
+                leading = {k: min(size, context.form.shapes[k][0] + 1) for k, size in leading.items()}
             trials.append(("normal", f"batch size {', '.join(map(str, dict.fromkeys(leading.values())))}", leading))
         used: list[float] = []
         blank: list[str] = []
-        unjudged, chooses = bench.unjudged, False
+        unjudged, chooses = context.unjudged, False
         for k, (name, label, leading) in enumerate(trials):
             if INPUT_SETS[name].only_for_choices and not chooses:
                 continue
-            bench.progress(f"checking values on {label}")
-            case = bench.ask_reference("case", name, bench.seed + k, leading)
+            context.progress(f"checking values on {label}")
+            case = context.ask_reference("case", name, context.seed + k, leading)
             if isinstance(case, str):
-                bench.notes.append(f"skipped {label}: {case}")
+                context.notes.append(f"skipped {label}: {case}")
                 continue
             chooses |= case["chooses"]
-            used.append(bench.run(case, label, INPUT_SETS[name].stress))
+            used.append(context.run(case, label, INPUT_SETS[name].stress))
             blank = _blank_outputs(case, INPUT_SETS[name].stress, blank if len(used) > 1 else list(case["sharing"]))
             if len(used) == 1:
-                require_no_emulation(bench)
-                bench.notes += [f"on {label}, zeros would pass for {output}" for output in blank]
+                require_no_emulation(context)
+                context.notes += [f"on {label}, zeros would pass for {output}" for output in blank]
         if len(used) < FEWEST_SETS:
             raise UndecidedError(
-                f"cannot be decided: only {len(used)} input set(s) give a usable reference; {bench.notes[0]}"
+                f"cannot be decided: only {len(used)} input set(s) give a usable reference; {context.notes[0]}"
             )
-        if len(used) - (bench.unjudged - unjudged) < FEWEST_SETS:
+        if len(used) - (context.unjudged - unjudged) < FEWEST_SETS:
             raise UncheckedError(
                 "on nearly every input set, its results follow ties with too many outcomes to try. Return the indices "
                 "too, or break ties by position"
             )
         if blank:
-            bench.findings["degenerate"] = True
-            bench.notes.append(f"degenerate problem: zeros would pass for {' and '.join(blank)} on every input set")
+            context.findings["degenerate"] = True
+            context.notes.append(f"degenerate problem: zeros would pass for {' and '.join(blank)} on every input set")
         detail = f"{len(used)} input sets agree with float64, using at most {max(used):.0%} of the tolerance"
-        special = check_special_values(bench, names)
+        special = check_special_values(context, names)
         return f"{detail}; so do those with special values ({', '.join(special)})" if special else detail
 
 
-def _affordable(bench: Bench) -> list[str]:
+def _affordable(context: VerificationContext) -> list[str]:
     every = [*INPUT_SETS, *SPECIAL_SETS]
-    count = max(len(every) * ALL_SETS_BYTES // bench.form.size_bytes, len(TELLING)) if bench.form else None
+    count = max(len(every) * ALL_SETS_BYTES // context.form.size_bytes, len(TELLING)) if context.form else None
     chosen = list(dict.fromkeys([*TELLING, *every]))[:count]
     if left_out := [name for name in every if name not in chosen]:
-        bench.notes.append(f"too large to emulate on every input set, so these were left out: {', '.join(left_out)}")
+        context.notes.append(f"too large to emulate on every input set, so these were left out: {', '.join(left_out)}")
     return [name for name in every if name in chosen]
 
 
-def require_no_emulation(bench: Bench) -> None:
-    if not bench.emulated and launches_of(bench.candidate):
+def require_no_emulation(context: VerificationContext) -> None:
+    if not context.emulated and launches_of(context.candidate):
         raise UncheckedError("it launches Triton, which needs a GPU; with `--dsl triton` it is emulated")
 
 

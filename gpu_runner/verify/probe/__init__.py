@@ -16,7 +16,7 @@ _DIGEST_BYTES = 32
 
 
 def torch_build() -> tuple[str, int, str]:
-    """Where this process's torch is, its C++ ABI, and its version."""
+    """Returns where this process's torch is, its C++ ABI, and its version."""
     version = f"{torch.__version__} {torch.version.git_version}"
     return str(Path(torch.__file__).parent), int(torch.compiled_with_cxx11_abi()), version
 
@@ -54,7 +54,7 @@ def build_probe(compiler: str, folder: str, against: tuple[str, int, str] | None
 
 
 def _is_whole(library: Path, key: str) -> bool:
-    """Loading half a library kills the process, so the file ends in a digest of the rest, which the loader ignores."""
+    """Checks the digest at the library's end, which the loader ignores. Loading half a library kills the process."""
     try:
         content = library.read_bytes()
     except OSError:

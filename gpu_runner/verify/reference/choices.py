@@ -3,6 +3,7 @@
 A choice is an operator whose result jumps: a ranking such as `topk`, a comparison, or a rounding to whole numbers.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -36,11 +37,11 @@ class Layout(NamedTuple):
 class Choice(NamedTuple):
     kind: Literal["ranking", "pool", "comparison", "rounding"]
     operands: list[Tensor]
-    """What it is made from. A ranking has one, its scores, with the ranked axis last."""
+    """What the choice is made from. A ranking has one operand, its scores, with the ranked axis last."""
     own: Tensor
     """What the operator gave, before any change."""
     again: Callable[[Tensor], Tensor]
-    """The same ranking or rounding, of another operand."""
+    """Applies the same ranking or rounding to another operand."""
     layout: Layout | None = None
 
     def is_like(self, other: "Choice") -> bool:
@@ -68,7 +69,7 @@ class Choices(TorchDispatchMode):
         self._indices: list[tuple[Tensor, int]] = []
 
     def behind(self, output: Tensor) -> int | None:
-        """The number of the choice whose indices `output` is, reshaped or not, or a cast of them."""
+        """Returns the number of the choice whose indices `output` is, reshaped or not, or a cast of them."""
         for indices, number in self._indices:
             is_whole = (indices.data_ptr(), indices.numel()) == (output.data_ptr(), output.numel())
             if is_whole and (output is indices or (output.is_contiguous() and indices.is_contiguous())):
@@ -91,12 +92,8 @@ class Choices(TorchDispatchMode):
         return result
 
     def _jump(self, kind: Literal["comparison", "rounding"], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = [
-            value
-            if isinstance(value, Tensor)
-            else torch.scalar_tensor(value, dtype=torch.float64, device=args[0].device)
-            for value in args[: 2 if kind == "comparison" else 1]
-        ]
+        scalar = functools.partial(torch.scalar_tensor, dtype=torch.float64, device=args[0].device)
+        given = [v if isinstance(v, Tensor) else scalar(v) for v in args[: 2 if kind == "comparison" else 1]]
         operands = [t.clone() if self._in_full else torch.empty_like(t, device="meta") for t in given]
         result, rest = func(*args, **kwargs), args[1:] if kind == "rounding" else ()
         self._settle(Choice(kind, operands, result.clone(), lambda first: func(first, *rest, **kwargs)), result)
@@ -145,7 +142,7 @@ def _rounds(name: str, kwargs: dict[str, Any]) -> bool:
 
 
 def ranking_of(runs: Sequence[Choice], expect: Callable[..., Expected]) -> Ranking:
-    """`runs` are the same choice in eager, in float64, and in the other runs that `expect` takes."""
+    """Describes a ranking, given the same choice in eager, in float64, and in the other runs that `expect` takes."""
     scores, layout = [run.operands[0] for run in runs], runs[1].layout
     assert layout
     return Ranking(

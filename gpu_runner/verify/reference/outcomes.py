@@ -10,11 +10,11 @@ from torch import Tensor
 from gpu_runner.problem.results import as_real
 from gpu_runner.verify.reference.choices import Decide
 from gpu_runner.verify.reference.ties import Order, Ties
-from gpu_runner.verify.tolerance import Expected, allowance_of, compare, mismatch_at, wrong_elements
+from gpu_runner.verify.tolerance import Expected, compare, mismatch_at, tolerance_of, wrong_elements
 
 _RANDOM: list[Order] = ["random", "shared"]
 LARGE_TIE_DRAWS, FEWEST_DRAWS, DRAWS_FOR_EACH_TIED = 6, 24, 5
-"""Of each of the random orders."""
+"""How many outcomes are drawn in each of the random orders."""
 FEW_OUTCOMES, OFTEN = 4, 4
 """A row that has had so few outcomes, each at least so often, is taken to have no other."""
 
@@ -33,7 +33,7 @@ def judged(
     behind: dict[str, int],
     outcome: Callable[[Decide], dict[str, Expected]],
 ) -> Judgement:
-    """`outcome` runs the reference with other choices, and `behind` names the choice in each result of indices."""
+    """Judges `results`. `outcome` reruns the reference with other choices; `behind` has each index output's choice."""
     expected = [each for each in expected if each["name"] in results and each["exact"].numel()]
     if not ties.any:
         mismatches = (compare(results[each["name"]], each, stress).mismatch for each in expected)
@@ -67,7 +67,7 @@ class _Outcomes:
         self._got, self._base = self._rows(actual).double(), self._rows(expected["exact"]).double()
         self._wrong = self._rows(wrong_elements(actual, expected, stress))
         self._matched = ~self._wrong.any(1)
-        self._allowance = self._rows(allowance_of(expected, stress))
+        self._tolerance = self._rows(tolerance_of(expected, stress))
         self._low = self._high = self._base
         self._least = self._most = _totals(self._base)
         self._mixture = torch.rand(self._base.shape[1], dtype=torch.float64, device=actual.device) + 1
@@ -86,7 +86,7 @@ class _Outcomes:
         wrong, values = self._rows(wrong_elements(self.actual, other, self.stress)), self._rows(other["exact"]).double()
         self._matched |= ~wrong.any(1)
         self._wrong &= wrong
-        self._allowance = torch.fmax(self._allowance, self._rows(allowance_of(other, self.stress)))
+        self._tolerance = torch.fmax(self._tolerance, self._rows(tolerance_of(other, self.stress)))
         self._low, self._high = torch.minimum(self._low, values), torch.maximum(self._high, values)
         totals = _totals(values)
         self._least, self._most = torch.minimum(self._least, totals), torch.maximum(self._most, totals)
@@ -101,7 +101,7 @@ class _Outcomes:
         return plain
 
     def free_what_moved(self) -> None:
-        """After outcomes that varied only large ties. If those reach other rows each time, they can reach any."""
+        """Stops judging the rows that large ties moved; or all rows, if the ties reach other rows each time."""
         if self._moves:
             moves = torch.stack(self._moves).sum(0)
             is_erratic = ((moves > 0) & (2 * moves < len(self._moves))).any()
@@ -120,7 +120,7 @@ class _Outcomes:
 
     def mismatch(self) -> str | None:
         spread = self._high - self._low
-        margin = spread + self._allowance
+        margin = spread + self._tolerance
         is_outside = (self._got < self._low - margin) | (self._got > self._high + margin)
         is_fixed = (self._low == self._high) | (self._low.isnan() & self._base.isnan())
         wrong = self._wrong & (is_outside | is_fixed) & ~self._is_free[:, None]
@@ -135,30 +135,29 @@ class _Outcomes:
         return f"{found}, however the reference's ties and near ties are broken"
 
     def _counts(self) -> tuple[Tensor, Tensor]:
-        """For each row, how many outcomes it has had, and how often it had the rarest."""
+        """Returns, for each row, how many outcomes it has had and how often it had the rarest."""
         if not self._prints:
-            return torch.ones_like(self._matched, dtype=torch.long), torch.full_like(
-                self._matched, OFTEN, dtype=torch.long
-            )
+            once = torch.ones_like(self._matched, dtype=torch.long)
+            return once, once * OFTEN
         prints = torch.stack(self._prints, 1).sort(1).values.contiguous()
         times = torch.searchsorted(prints, prints, right=True) - torch.searchsorted(prints, prints)
         return 1 + (prints.diff(dim=1) != 0).sum(1), times.amin(1)
 
     def _breaks_a_total(self) -> Tensor:
-        """Rows whose sum or sum of squares every outcome shares, and the kernel's does not; or all, for the whole's.
+        """Marks rows that lack a sum or sum of squares that every outcome shares; or all rows, if the whole does.
 
         That is how choosing too many, too few, or one twice shows in a scatter or a count.
         """
         if self.expected["ranking"] or not self.is_whole:
             return torch.zeros_like(self._matched)
-        room = _totals(self._base.abs() + self._allowance) - _totals(self._base.abs())
-        totals, varies = _totals(self._got), (self._high - self._low > self._allowance).any(1)
+        room = _totals(self._base.abs() + self._tolerance) - _totals(self._base.abs())
+        totals, varies = _totals(self._got), (self._high - self._low > self._tolerance).any(1)
         is_shared = self._most - self._least <= 1e-9 * self._most.abs()
         is_broken = (is_shared & ((totals - self._most).abs() > 2 * room + 1e-9 * self._most.abs())).T
         return (is_broken[:-1].any(1) & varies & ~self._matched) | (is_broken[-1, 0] & varies.any())
 
 
 def _totals(rows: Tensor) -> Tensor:
-    """Sums and sums of squares: of each row, and then of all."""
+    """Returns the sums and sums of squares of each row, and then of all rows."""
     each = torch.stack([rows.sum(1), rows.square().sum(1)])
     return torch.cat([each, each.sum(1, keepdim=True)], 1)

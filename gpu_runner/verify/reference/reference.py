@@ -62,7 +62,7 @@ class Reference:
         self.device, self.folder = device, folder
 
     def load(self, given: str) -> Tensor:
-        """Returns the constructor's arguments."""
+        """Loads the problem, and returns the constructor's arguments."""
         self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
         self.model, self.wide_model = self.loaded.model(), self.loaded.model().double()
         set_tf32(self.loaded.problem.tf32)
@@ -73,14 +73,14 @@ class Reference:
         floats = {t.dtype for t in tensors_in([self.inputs, dict(self.initial)]) if t.is_floating_point()}
         self._expect_one = functools.partial(expect, in_double=floats == {torch.float64})
         self._chooses: bool | None = None
-        """Whether its passes make choices that matter. The first finds out."""
+        """Whether the forward pass makes choices that matter. The first run finds out."""
         return self.loaded.packed_init_args()
 
     def own_inputs(self) -> list[Any]:
         return self.inputs
 
     def case(self, name: str, seed: int, leading: dict[int, int], same_state: bool = False) -> Case | str:
-        """Or why this input set is outside the reference's domain."""
+        """Returns a case from the named input set, or the reason why that set is outside the reference's domain."""
         input_set = INPUT_SETS[name]
         reason = ""
         # The second draw keeps inputs positive and parameters as built, for logarithms and the like.
@@ -108,7 +108,7 @@ class Reference:
         return self._try(placed(inputs, Placing(*placing), seed), state, is_special=True)
 
     def without_special_values(self, updated: list[str]) -> dict[str, Tensor]:
-        """The float64 results on the inputs that the special values were put into."""
+        """Returns the float64 results on the inputs that the special values were put into."""
         results = self._run(*self._ordinary, widened).results(updated)
         return {name: as_real(t) for name, t in results.items()}
 
@@ -119,7 +119,7 @@ class Reference:
             return []
 
     def edited(self, target: str, seed: int) -> Case | str:
-        """The latest case with a few elements changed: in one input, in the `parameters`, or only in their `order`."""
+        """Returns the latest case with a few elements changed: in one input, the `parameters`, or their `order`."""
         reason = ""
         for edit in (swapped,) if target == "order" else (spiked, swapped):
             torch.manual_seed(seed)
@@ -137,12 +137,12 @@ class Reference:
         return reason
 
     def with_new_state(self, seed: int) -> Case | str:
-        """The latest case with every parameter and float buffer drawn again."""
+        """Returns the latest case with every parameter and float buffer drawn again."""
         torch.manual_seed(seed)
         return self._try(self.inputs, random_state(self.model, self.initial))
 
     def timed_case(self, seed: int, ripple: float) -> Case | str:
-        """The call that a `Feed` makes from the latest case with this seed. It does not become the latest."""
+        """Returns the case that a `Feed` makes from the latest with this seed. It does not become the latest."""
         base, feed = self.inputs, Feed(self.inputs, ripple)
         feed.fill(seed)
         try:
@@ -189,7 +189,7 @@ class Reference:
     def _examined(
         self, inputs: list[Any], state: dict[str, Tensor], is_special: bool, in_full: bool = False
     ) -> tuple[Case, list[_Run]]:
-        """The float64 runs make eager's choices, so that a choice which rounding flips does not pass for noise."""
+        """Builds a case. The float64 runs follow eager's choices, so that a flipped choice does not pass for noise."""
         if self._chooses is None:
             trial = self._run(inputs, state, copied)
             self._chooses = bool(trial.behind) or any(choice.kind != "pool" for choice in trial.choices)
@@ -201,14 +201,16 @@ class Reference:
         results = [eager.results(updated)]
         eager.after.clear()  # Its copies of the inputs, like those of the other runs, are large.
         variants = [(widened, False), (nudged, False)]
-        variants += [(raised, False)] * any(t.is_floating_point() and t.numel() < FEW for t in eager.outputs.values())
-        for prepare, in_tf32 in variants + [(widened, True)] * self.loaded.problem.tf32:
+        if any(t.is_floating_point() and t.numel() < FEW for t in eager.outputs.values()):
+            variants.append((raised, False))
+        if self.loaded.problem.tf32:
+            variants.append((widened, True))
+        for prepare, in_tf32 in variants:
             try:
                 runs.append(run := self._run(inputs, state, prepare, in_tf32, Choices(as_eager, in_full)))
             except (RuntimeError, TypeError) as error:
-                raise UndecidedError(
-                    f"cannot be decided: the reference does not run in float64: {describe(error)}"
-                ) from None
+                cause = f"the reference does not run in float64: {describe(error)}"
+                raise UndecidedError(f"cannot be decided: {cause}") from None
             results.append(run.results(updated))
             run.after.clear()
         expected = {name: self._expect_one(name, *(result[name] for result in results)) for name in results[0]}
@@ -279,7 +281,7 @@ class Reference:
 
 
 def _as_chosen(expected: Expected, result: Tensor, run: _Run) -> Expected:
-    """What is expected given this run's choices. Indices are ranked by the scores that its earlier choices led to."""
+    """Returns what is expected given this run's choices. Indices are ranked by the scores that those led to."""
     ranking, number = expected["ranking"], run.behind.get(expected["name"])
     if not ranking or number is None:
         return recentred(expected, result)

@@ -1,4 +1,4 @@
-"""Which of a forward pass's choices are open, because of a tie or of rounding, and the other ways to make them."""
+"""Finds the choices of a forward pass that a tie or rounding leaves open, and the other ways to make them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpu_runner.problem.precision import FLOAT32_ULP
 from gpu_runner.verify.reference.choices import Choice, Decide, exact_rows
-from gpu_runner.verify.tolerance import Expected, Rule, allowance_of
+from gpu_runner.verify.tolerance import Expected, Rule, tolerance_of
 
 LARGEST_SMALL_TIE = 12
 """A larger tie has too many outcomes to be sampled."""
@@ -44,7 +44,7 @@ class Ties:
         self.largest_small = int(sizes[sizes <= LARGEST_SMALL_TIE].max())
 
     def deciding(self, order: Order, given: dict[int, Tensor], large_only: bool = False) -> Decide:
-        """`given` are the choices that the kernel has returned, which stand as they are."""
+        """Returns a rule that breaks ties in this order. The choices that the kernel returned, `given`, stand."""
 
         def decide(number: int, choice: Choice) -> Tensor | None:
             found = self._open.get(number)
@@ -60,17 +60,17 @@ class Ties:
 
 
 def _slack(runs: list[Tensor], expect: Callable[..., Expected]) -> Tensor:
-    """The tolerance that this operand would have as an output."""
+    """Returns the tolerance that this operand would have as an output."""
     eager, exact = runs[:2]
     if not eager.is_floating_point():
         return torch.zeros(exact.shape, dtype=torch.float64, device=exact.device)
     is_fill = ~(exact.abs() < _FILL_SIZE)
-    slack = allowance_of(expect("operand", *(run.masked_fill(is_fill, 0) for run in runs)))
+    slack = tolerance_of(expect("operand", *(run.masked_fill(is_fill, 0) for run in runs)))
     return slack + (2 * Rule.of(eager.dtype).relative * exact.abs() * is_fill).nan_to_num(0, 0, 0)
 
 
 def _is_unrounded(runs: Sequence[Choice], operand: int) -> Tensor:
-    """Its zeros that stay zero; or all of it, if nudging moves it as it does a constant or an input."""
+    """Marks the elements that no rounding touched: zeros that stay zero, or all of a constant or an input."""
     eager, exact, nudged = (run.operands[operand].double() for run in runs[:3])
     moved = (nudged - exact).abs()
     is_copied = (eager == exact) & torch.isclose(moved, FLOAT32_ULP * exact.abs(), rtol=1e-3, atol=0)
@@ -109,7 +109,7 @@ _OPENNESS = {"ranking": _open_rankings, "comparison": _open_comparisons, "roundi
 
 
 def _near_zero(difference: Tensor, slack: Tensor, is_selection: bool) -> Tensor:
-    """A selected value equals itself however it was rounded, unless a neighbour could have been selected instead."""
+    """Marks open comparisons. A selected value always equals itself, unless a neighbour could have been selected."""
     is_near = (difference.abs() <= slack) & (slack > 0)
     if is_selection:
         is_near &= (is_near & (difference != 0)).any(-1, keepdim=True)
@@ -117,13 +117,13 @@ def _near_zero(difference: Tensor, slack: Tensor, is_selection: bool) -> Tensor:
 
 
 def _ordered(scores: Tensor) -> Tensor:
-    """In float64, with NaN above infinity as PyTorch ranks it."""
+    """Returns the scores in float64, with NaN above infinity as PyTorch ranks it."""
     largest = torch.finfo(torch.float64).max
     return scores.double().nan_to_num(math.inf, largest, -largest)
 
 
 def _priorities(like: Tensor, order: Order) -> Tensor:
-    """Numbers between 0 and 1."""
+    """Returns a number from 0 to 1 for each element, by which ties break."""
     n, options = like.shape[-1] if like.dim() else 1, {"dtype": torch.float64, "device": like.device}
     if order == "random":
         return torch.rand_like(like, dtype=torch.float64)
@@ -132,7 +132,7 @@ def _priorities(like: Tensor, order: Order) -> Tensor:
 
 
 def _ranked(choice: Choice, found: _Openness, order: Order, large_only: bool) -> Tensor:
-    """The operator is given each score's place in another valid order, in which no two are equal."""
+    """Ranks again, giving the operator each score's place in another valid order, in which no two are equal."""
     scores, layout = choice.operands[0], choice.layout
     assert layout
     priorities, keys = _priorities(scores, order), _ordered(scores)
@@ -148,7 +148,7 @@ def _ranked(choice: Choice, found: _Openness, order: Order, large_only: bool) ->
 
 
 def _flipped(choice: Choice, found: _Openness, order: Order) -> Tensor:
-    """The orders by position move every open element the same way."""
+    """Compares or rounds again. The orders by position move every open element the same way."""
     first = choice.operands[0]
     if order in ("first", "last"):
         is_up = torch.full_like(found.slack, order == "last", dtype=torch.bool)

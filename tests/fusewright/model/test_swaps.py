@@ -171,11 +171,11 @@ def test_another_model_is_refused_whole(kit, make, cause):
 
 def test_a_copy_has_kernels_on_its_own_weights_and_a_pickle_says_that_it_has_none(kit):
     model = kit.apply(tiny())
-    twin, other = copy.deepcopy(model), tiny()
-    for each in (twin, other):
+    shallow, other = copy.deepcopy(model), tiny()
+    for each in (shallow, other):
         each.blocks[0].gate.norm.weight.mul_(2)
-    same(twin, other)
-    assert (totals(twin), totals(model)) == ((3, 0), (0, 0))
+    same(shallow, other)
+    assert (totals(shallow), totals(model)) == ((3, 0), (0, 0))
     with pytest.warns(RuntimeWarning, match="has no kernels"):
         data = pickle.dumps(model)
     assert b"fusewright" not in data

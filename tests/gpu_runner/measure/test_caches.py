@@ -14,7 +14,7 @@ from gpu_runner.measure.baseline_cache import BaselineCache
 from gpu_runner.sandbox.confinement import Confinement
 from gpu_runner.sandbox.workspace import empty_workspace, is_spent
 from gpu_runner.settings import Settings
-from gpu_runner.verify.context import Bench, probe_of
+from gpu_runner.verify.context import VerificationContext, probe_of
 from tests.gpu_runner.sandbox.test_confinement import confined
 from tests.support.generating import problem
 
@@ -34,9 +34,9 @@ for path in {paths!r}:
 def baselines_of(runner, prepared, source):
     prepared = prepared.model_copy(update={"problem": prepared.problem.model_copy(update={"source": source})})
     with contextlib.ExitStack() as children:
-        bench = Bench(runner.sandbox, VerifyJob(prepared=prepared, source=""), 0, print, children, None)
-        bench.start_baselines()
-        yield bench
+        context = VerificationContext(runner.sandbox, VerifyJob(prepared=prepared, source=""), 0, print, children, None)
+        context.start_baselines()
+        yield context
 
 
 @confined
@@ -48,16 +48,16 @@ def test_a_problem_can_change_nothing_that_another_loads_and_its_own_builds_last
     with contextlib.ExitStack() as earlier:
         BaselineCache(runner.sandbox, earlier).folder_for(Problem(source="# The first gets no headers."))
         own = BaselineCache(runner.sandbox, earlier).folder_for(prepared.problem)
-    with baselines_of(runner, prepared, HONEST) as bench:
-        bench.baselines.finish()
+    with baselines_of(runner, prepared, HONEST) as context:
+        context.baselines.finish()
     assert Path(own, "headers/locks").exists(), "Inductor takes a lock only for a header that it has found"
     libraries, headers = built("baselines/*/inductor/**/*.so"), built("baselines/headers-*/headers/*ch")
     assert libraries and headers and list(built("baselines/*/headers/*ch")) == list(headers)
     paths = [*map(str, [*libraries, *headers]), probe_of(runner.sandbox)]
     with baselines_of(runner, prepared, TAMPERS.format(paths=paths) + HONEST):
         pass
-    with baselines_of(runner, prepared, HONEST) as bench:
-        bench.baselines.finish()
+    with baselines_of(runner, prepared, HONEST) as context:
+        context.baselines.finish()
     assert built("baselines/*/inductor/**/*.so") == libraries
 
 

@@ -9,7 +9,7 @@ from agent_runtime.contracts.problem import Problem
 from gpu_runner.measure.bursts import sample_places
 from gpu_runner.problem.cases import INPUT_SETS
 from gpu_runner.verify.cascade import judge
-from gpu_runner.verify.gates.samples import check_sample
+from gpu_runner.verify.gates.timing import check_sample
 from gpu_runner.verify.reference.reference import Reference
 from tests.support.generating import mismatch_of, problem
 
@@ -136,15 +136,15 @@ def test_a_timed_calls_sample_is_judged_given_any_valid_choice(runner):
     class Sampling:
         name = "sampling"
 
-        def applies(self, bench):
+        def applies(self, context):
             return True
 
-        def run(self, bench):
+        def run(self, context):
             for choose, label in ((top, "valid"), (top_with_repeats, "repeated")):
-                case = bench.ask_reference("case", "pairs", 0, {})
+                case = context.ask_reference("case", "pairs", 0, {})
                 x, y = case["inputs"]
                 result = y.gather(1, choose(x, 3))
-                check_sample(bench, case, [result.take(sample_places(result.numel(), 1, x.device))], 1, label)
+                check_sample(context, case, [result.take(sample_places(result.numel(), 1, x.device))], 1, label)
             return ""
 
     source = problem("x, y: return y.gather(1, x.topk(3)[1])", "torch.randn(400, 10), torch.randn(400, 10)")

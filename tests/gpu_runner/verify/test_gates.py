@@ -14,7 +14,7 @@ from agent_runtime.errors import UndecidedError
 from gpu_runner.measure.intervals import interval
 from gpu_runner.service.runner import Runner
 from gpu_runner.verify.cascade import GATES, judge
-from gpu_runner.verify.gates.benchmark import Race
+from gpu_runner.verify.gates.benchmark import Benchmark
 from tests.support.generating import problem
 from tests.support.paths import ROOT
 
@@ -150,22 +150,22 @@ def test_a_time_below_the_floor_is_checked_again_and_noted(runner, monkeypatch):
 
     ask = timing.ask_reference
 
-    def with_a_high_floor(child, method, *args, **options):
+    def with_a_high_bound(child, method, *args, **options):
         answer = ask(child, method, *args, **options)
         return (1e6, answer[1]) if method == "limits" else answer
 
-    monkeypatch.setattr(timing, "ask_reference", with_a_high_floor)
+    monkeypatch.setattr(timing, "ask_reference", with_a_high_bound)
     verdict = runner.verify(job_for(runner, kernel(RIGHT)))
     assert verdict.accepted and "checked again, on fresh inputs" in " ".join(verdict.gates[-1].notes)
 
 
 def test_times_that_disagree_alone_and_interleaved_claim_no_speed_up(runner, monkeypatch):
-    solo = Race.solo
+    solo = Benchmark.solo
 
-    def slower(race, count):
-        return [dataclasses.replace(b, calls_ms=[1e4 * t for t in b.calls_ms]) for b in solo(race, count)]
+    def slower(benchmark, count):
+        return [dataclasses.replace(b, calls_ms=[1e4 * t for t in b.calls_ms]) for b in solo(benchmark, count)]
 
-    monkeypatch.setattr(Race, "solo", slower)
+    monkeypatch.setattr(Benchmark, "solo", slower)
     verdict = runner.verify(job_for(runner, kernel(RIGHT)))
     assert (verdict.accepted, verdict.timing.steady, verdict.timing.is_faster) == (True, False, False)
     assert "never within 15%" in " ".join(verdict.gates[-1].notes)
@@ -205,8 +205,8 @@ def test_a_kernel_past_the_memory_limit_is_stopped(monkeypatch):
 
 @pytest.mark.parametrize("broken", GATES, ids=lambda gate: gate.name)
 def test_a_gate_that_crashes_decides_nothing(runner, monkeypatch, broken):
-    monkeypatch.setattr(broken, "run", lambda bench: 1 / 0)
-    monkeypatch.setattr(broken, "applies", lambda bench: True)
+    monkeypatch.setattr(broken, "run", lambda context: 1 / 0)
+    monkeypatch.setattr(broken, "applies", lambda context: True)
     with pytest.raises(UndecidedError, match=f"during the {broken.name} gate.*ZeroDivisionError"):
         judge(runner.sandbox, job_for(runner, kernel(RIGHT), timing=False), lambda _: None, [broken])
 

@@ -71,10 +71,10 @@ def test_a_probe_that_kills_the_process_is_not_the_kernels_fault(runner, verify,
 
 @pytest.mark.parametrize("role", ["reference", "baselines"])
 def test_losing_a_process_on_the_references_side_decides_nothing(verify, monkeypatch, role):
-    def killing(gate, bench):
-        child = bench.reference if role == "reference" else bench.child(role)
+    def killing(gate, context):
+        child = context.reference if role == "reference" else context.child(role)
         os.kill(child.pid, signal.SIGKILL)
-        return base.ask_reference(child, "load", bench.problem.model_dump_json())
+        return base.ask_reference(child, "load", context.problem.model_dump_json())
 
     monkeypatch.setattr(Values, "run", killing)
     done = verify()
