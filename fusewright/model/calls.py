@@ -89,9 +89,8 @@ class Use:
 
     def filled(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         given = iter(tensors)
-        args, kwargs = tree_unflatten(
-            [next(given) if isinstance(v, TensorSpec) else v for v in self.leaves], self.structure
-        )
+        leaves = [next(given) if isinstance(v, TensorSpec) else v for v in self.leaves]
+        args, kwargs = tree_unflatten(leaves, self.structure)
         return args, kwargs
 
 
@@ -112,7 +111,7 @@ def profile(model: nn.Module, workload: Workload) -> Profile:
     def recording(site: str, forward: Forward) -> Forward:
         def call(*args: Any, **kwargs: Any) -> Any:
             leaves, structure = tree_flatten((args, kwargs))
-            key = site, repr((structure, [_likeness(leaf) for leaf in leaves]))
+            key = site, repr((structure, [_spec(v) if _is_plain(v) else literal(v) or type(v) for v in leaves]))
             if (use := known.get(key)) is None:
                 use = known[key] = _first_use(site, layers[site], structure, leaves)
             use.calls += 1
@@ -156,10 +155,8 @@ def _is_plain(leaf: Any) -> bool:
     return is_dense and not (leaf.is_nested or leaf.is_quantized or leaf.is_complex())
 
 
-def _likeness(leaf: Any) -> Any:
-    if _is_plain(leaf):
-        return TensorSpec(tuple(leaf.shape), leaf.stride(), leaf.dtype, leaf.device)
-    return literal(leaf) or type(leaf)
+def _spec(tensor: Tensor, values: ValueStats | None = None) -> TensorSpec:
+    return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, values)
 
 
 def _first_use(site: str, layer: nn.Module, structure: TreeSpec, leaves: list[Any]) -> Use:
@@ -168,9 +165,5 @@ def _first_use(site: str, layer: nn.Module, structure: TreeSpec, leaves: list[An
             kind = "nested, sparse, complex or subclassed tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
             return Use(site, layer, structure, [], f"it takes a {kind}")
     with contextlib.suppress(RuntimeError):  # Under vmap, a tensor has no values to read.
-        seen = [
-            TensorSpec(tuple(t.shape), t.stride(), t.dtype, t.device, ValueStats.of(t)) if _is_plain(t) else t
-            for t in leaves
-        ]
-        return Use(site, layer, structure, seen, None)
+        return Use(site, layer, structure, [_spec(t, ValueStats.of(t)) if _is_plain(t) else t for t in leaves], None)
     return Use(site, layer, structure, [], "it is called under a function transform")

@@ -1,11 +1,13 @@
 """Optimises a model step by step: plans, has kernels made, tries each in the model, and keeps those that help."""
 
 import contextlib
+import functools
 import importlib
 import itertools
 import os
 import tempfile
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,7 @@ from agent_runtime.errors import FusewrightError, InputError, NoKernelError
 from agent_runtime.version import VERSION
 from fusewright.model import folder
 from fusewright.model.bounds import LayerBounds
-from fusewright.model.calls import profile
+from fusewright.model.calls import Use, profile
 from fusewright.model.copies import buffers_guarded, twin_of
 from fusewright.model.folder import BuiltKernel
 from fusewright.model.layers.parts import part_for
@@ -66,7 +68,7 @@ class Campaign:
         self.kept: list[BuiltKernel] = []
         self.swaps: list[Swap] = []
         self.notes: list[str] = []
-        self._has_waited = False
+        self._waiting = functools.cache(lambda: progress("waiting for another timing on this device"))  # Said once.
 
     def plan(self, machine: Machine, min_gain: float) -> ModelPlan:
         self.progress("profiling the model")
@@ -107,7 +109,7 @@ class Campaign:
                 if candidate.part.source not in made and len(made) + len(wanted) < max_kernels:
                     wanted.setdefault(candidate.part.source, candidate.group.name)
             made |= zip(wanted, make([(name, source) for source, name in wanted.items()]), strict=True)
-            broken = dict[Any, float]()
+            broken = defaultdict[Use, float](float)
             for candidate in wave:
                 swap = self._tried(candidate, made.get(candidate.part.source))
                 self.swaps.append(swap)
@@ -117,7 +119,7 @@ class Campaign:
                     self.waiting.append(fixed)
                 elif swap.decision in ("no kernel", "wrong"):
                     for use, count in inside(candidate.calls).items():
-                        broken[use] = broken.get(use, 0) + count
+                        broken[use] += count
             with self.workload.lease(self._waiting):
                 self.waiting += self.survey.among(broken)
 
@@ -268,11 +270,6 @@ class Campaign:
             self.notes.append(f"torch.compile failed on the original: {describe(error, alone=False)}")
             return None
         return shallow
-
-    def _waiting(self) -> None:
-        if not self._has_waited:
-            self._has_waited = True
-            self.progress("waiting for another timing on this device")
 
 
 def _without_a_kernel(result: Optimized) -> Decision:

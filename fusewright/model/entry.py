@@ -32,8 +32,7 @@ def _load(path: Path) -> types.ModuleType:
 
 _here = Path(__file__).resolve().parent
 _swaps = _load(_here / "swaps.py")
-_kit = _swaps.Kit(
-    [(binding, _load(_here / binding.name / "kernel.py")) for binding in _load(_here / "bindings.py").BINDINGS]
-)
+_bindings = _load(_here / "bindings.py").BINDINGS
+_kit = _swaps.Kit([(binding, _load(_here / binding.name / "kernel.py")) for binding in _bindings])
 apply, revert, operators = _kit.apply, _kit.revert, _kit.operators
 counts, refresh = _swaps.counts, _swaps.refresh

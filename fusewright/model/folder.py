@@ -58,9 +58,7 @@ def earlier_files(folder: Path) -> list[Path]:
 def keep_earlier(folder: Path, files: Mapping[str, str]) -> Path | None:
     """Copies the earlier export, whole and still importable, if `files` would replace or drop one of its kernels."""
     try:
-        found = {
-            path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in earlier_files(folder)
-        }
+        found = {file.relative_to(folder).as_posix(): file.read_text("utf-8") for file in earlier_files(folder)}
         if not any(_is_lost(name, text, files.get(name)) for name, text in found.items() if "/" in name):
             return None
     except OSError as error:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.messages import Optimized
@@ -43,6 +44,11 @@ class Order:
     progress: Callable[[str], None]
     freeze: bool
 
+    @property
+    def problem_options(self) -> dict[str, Any]:
+        """`freeze` is given only if it is set, since a stack of an earlier release refuses unknown options."""
+        return {"eval": True, "dsl": self.dsl} | ({"freeze": True} if self.freeze else {})
+
     def suite(self) -> SuiteBudget:
         return SuiteBudget.of(self.budget, load_settings().budget) if self.budget else SuiteBudget()
 
@@ -64,9 +70,7 @@ class Here:
         results: list[Optimized | FusewrightError] = []
         for k, (name, source) in enumerate(problems, 1):
             self.order.progress(f"making a kernel for {name} ({k} of {len(problems)})")
-            problem = Problem(
-                source=source, filename=f"{name}.py", eval=True, freeze=self.order.freeze, dsl=self.order.dsl
-            )
+            problem = Problem(source=source, filename=f"{name}.py", **self.order.problem_options)
             run = Run(problem=problem, airgap=not self.order.budget, budget=self.order.limits(self.suite), recalls=True)
             folder = RunFolder.create(runs_folder(), run)
             try:
@@ -87,18 +91,15 @@ class OnFleet:
     def __call__(self, problems: Problems) -> list[Optimized | FusewrightError]:
         """Sends all the problems, then waits. One problem's error is its result; losing the stack ends the work."""
         limits = self.order.limits(self.suite, len(problems) or 1)
-        options = {"eval": True, "dsl": self.order.dsl, "airgap": not self.order.budget, "budget": limits}
-        if self.order.freeze:  # A stack of an earlier release refuses an option that it does not know.
-            options["freeze"] = True
+        options = self.order.problem_options | {"airgap": not self.order.budget, "budget": limits}
         results: list[Optimized | FusewrightError] = []
         sent = []
         try:
             for name, source in problems:
                 sent.append(self.client.optimize(source=source, filename=f"{name}.py", **options))
             for k, work in enumerate(sent):
-                self.order.progress(
-                    f"waiting for {problems[k][0]} from {self.client.stack.url} ({k + 1} of {len(sent)})"
-                )
+                place = f"{k + 1} of {len(sent)}"
+                self.order.progress(f"waiting for {problems[k][0]} from {self.client.stack.url} ({place})")
                 reply = self.client.wait(work, check=False)
                 try:
                     reply.raise_if_error()

@@ -44,9 +44,7 @@ def _headline(outcome: ModelOutcome, plan: ModelPlan, kept: Sequence[Swap], timi
 
 def _account(swaps: Sequence[Swap]) -> str:
     counts = Counter(swap.decision for swap in swaps)
-    parts = [
-        f"{counts[decision]} {_was(counts[decision])} {fate}" for decision, fate in _FATES.items() if counts[decision]
-    ]
+    parts = [f"{counts[kind]} {_was(counts[kind])} {fate}" for kind, fate in _FATES.items() if counts[kind]]
     for is_limit, count in Counter(s.reason == LIMIT_REACHED for s in swaps if s.decision == "not tried").items():
         why = LIMIT_REACHED if is_limit else "there was nothing to fuse"
         parts.append(f"{count} {_was(count)} not tried, because {why}")

@@ -58,11 +58,8 @@ class Survey:
     def candidate(self, part: Part, calls: Calls, name: str | None = None) -> Candidate:
         """Returns a candidate for those of the `calls` that the part serves."""
         taken = {use: count for use, count in calls.items() if part.tensors_for(use) is not None}
-        trace = part.problem.trace
-        kind = type(trace.use.layer).__name__
-        ranges = [
-            f"{n} from {low}{f' to {high}' if high else ''}" for n, (low, high) in sorted(trace.sizes.ranges.items())
-        ]
+        kind, free = type(part.problem.trace.use.layer).__name__, part.problem.trace.sizes.ranges
+        ranges = [f"{n} from {low}{f' to {high}' if high else ''}" for n, (low, high) in sorted(free.items())]
         group = Group(
             name=name or self._name(kind),
             layer=kind,

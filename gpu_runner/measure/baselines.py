@@ -119,9 +119,8 @@ class Baselines:
         self, inputs: list[Any], state: dict[str, Tensor], updated: list[str], ripple: float, probe: str
     ) -> None:
         self.models["eager"].load_state_dict(state)
-        self.bursts = Bursts(
-            self.device, inputs, ripple, {name: state[name] for name in updated if name in state}, probe
-        )
+        restored = {name: state[name] for name in updated if name in state}
+        self.bursts = Bursts(self.device, inputs, ripple, restored, probe)
 
     def burst(self, name: str, seeds: list[int]) -> dict[str, Any]:
         self._may_launch = True

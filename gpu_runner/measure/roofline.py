@@ -35,7 +35,8 @@ class DevicePeaks:
     def moving_ms(self, block: Tensor, *other_ways: Callable[[], Any]) -> float:
         """Returns the least time in which every byte of `block` can be read or written once."""
         source, target = block.view(2, -1)
-        return min(map(self._best_ms, (block.sum, lambda: target.copy_(source), *other_ways)))
+        ways: list[Callable[[], Any]] = [block.sum, lambda: target.copy_(source), *other_ways]
+        return min(map(self._best_ms, ways))
 
     def _matmul_rate(self, dtype: torch.dtype) -> float:
         """A CPU is measured in float32: PyTorch's half precision may be slow there, and a good kernel converts."""

@@ -39,6 +39,5 @@ class Racer:
             torch.get_device_module(self.device).synchronize()
 
     def time(self, slot: int) -> float:
-        return float(
-            statistics.median(self.bursts.run(self.models[slot], list(range(TIMED_CALLS + 1)))["calls_ms"][1:])
-        )
+        calls_ms: list[float] = self.bursts.run(self.models[slot], list(range(TIMED_CALLS + 1)))["calls_ms"]
+        return statistics.median(calls_ms[1:])

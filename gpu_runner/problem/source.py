@@ -209,10 +209,8 @@ def embeddable(source: str) -> Embedded:
     futures = [s for s in tree.body if isinstance(s, ast.ImportFrom) and s.module == "__future__"]
     guards = ("__name__ == '__main__'", "'__main__' == __name__")
     mains = [s for s in tree.body if isinstance(s, ast.If) and not s.orelse and ast.unparse(s.test) in guards]
-    body = apply_edits(
-        source,
-        [(s, "pass" if ";" in source.split("\n")[s.lineno - 1] and s in futures else "") for s in (*futures, *mains)],
-    )
+    shares_a_line = [s for s in futures if ";" in source.split("\n")[s.lineno - 1]]
+    body = apply_edits(source, [(s, "pass" if s in shares_a_line else "") for s in (*futures, *mains)])
     return Embedded(tuple(map(ast.unparse, futures)), without_encoding_line(body).strip())
 
 

@@ -174,9 +174,9 @@ class VerificationContext:
             self.start_baselines(share_headers=False)
             self.baselines.finish()
 
-    def ask_reference(self, method: str, *args: Any) -> Any:
-        """Calls the reference with a longer time limit, since most requests run the problem's code several times."""
-        return ask_reference(self.reference, method, *args, at_least_s=4 * self.problem.timeout_s)
+    def ask_reference(self, method: str, *args: Any, child: Child | None = None) -> Any:
+        """Calls the reference, or a `child` on its side, with time to run the problem's code several times."""
+        return ask_reference(child or self.reference, method, *args, at_least_s=4 * self.problem.timeout_s)
 
     def ask_candidate(self, label: str, method: str, *args: Any, at_least_s: float = 0) -> Any:
         try:

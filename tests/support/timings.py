@@ -4,6 +4,7 @@ import contextlib
 
 from agent_runtime.contracts.verdict import Baseline, Interval, Timing
 from gpu_runner.measure.contention import Monitor, Stretch
+from gpu_runner.sandbox.processes import Child
 
 BUSY = "other jobs were using the processor in 30 of 30 rounds"
 
@@ -43,6 +44,29 @@ def script_timing(runner, monkeypatch, timing_of):
         )
 
     monkeypatch.setattr(runner, "verify", scripted)
+
+
+def fewest_repeats(monkeypatch):
+    """The behaviour gate makes its least number of calls of each kind, and does not go on to fill its time."""
+    for budget in ("REPEAT_BUDGET_S", "BACK_TO_BACK_BUDGET_S", "TWO_THREADS_BUDGET_S"):
+        monkeypatch.setattr(f"gpu_runner.verify.gates.calls.{budget}", 0)
+
+
+def time_briefly(monkeypatch):
+    """The timing gate and all its checks run, but against eager alone, once, and for its least number of rounds."""
+    start = Child.start
+
+    def without_compiling(child, method, *args, **options):
+        if (method, args) == ("compile", ()):
+            return start(child, "use_headers", None)
+        return start(child, method, *args, **options)
+
+    monkeypatch.setattr(Child, "start", without_compiling)
+    monkeypatch.setattr("gpu_runner.measure.baseline_cache.BaselineCache.headers_for", lambda *_: None)
+    monkeypatch.setattr("gpu_runner.verify.gates.timing.compiler_of", lambda problem: None)
+    for name, least in (("MOST_TRIES", 1), ("USUAL_ROUNDS", 0), ("MOST_ROUNDS", 0)):
+        monkeypatch.setattr(f"gpu_runner.verify.gates.timing.{name}", least)
+    monkeypatch.setattr("gpu_runner.measure.rounds.REPEATING_S", 0)
 
 
 def disturb(monkeypatch, cause):

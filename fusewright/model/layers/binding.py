@@ -86,13 +86,11 @@ def _takes(problem: ProblemText) -> Iterator[str]:
     for name in trace.sizes.ranges:
         yield f"{name} = " + next(f"{a.path}.shape[{a.sizes.index(name)}]" for a in trace.arguments if name in a.sizes)
     weights = {f"w{k}": entry for k, entry in enumerate(trace.weights.values())}
-    yield from _unless(list(_sizes(trace)))
+    yield from _unless(_sizes(trace))
     yield from (f"{own} = {attribute_path(name)}" for own, (name, _) in weights.items())
     yield from _unless(
-        [
-            f"_fits({own}, {w.dtype}, {w.device.type!r}, {w.dim()}) and {own}.shape == {tuple(w.shape)}"
-            for own, (_, w) in weights.items()
-        ]
+        f"_fits({own}, {w.dtype}, {w.device.type!r}, {w.dim()}) and {own}.shape == {tuple(w.shape)}"
+        for own, (_, w) in weights.items()
     )
     yield f"return [{', '.join([*(permuted(a.path, a.order or ()) for a in problem.given), *weights])}]"
 
@@ -115,9 +113,9 @@ def _sizes(trace: Trace) -> Iterator[str]:
     yield from (f"({condition})" for condition in trace.sizes.conditions)
 
 
-def _unless(conditions: Sequence[str], answer: str = "None") -> Iterator[str]:
-    if conditions:
+def _unless(conditions: Iterable[str], answer: str = "None") -> Iterator[str]:
+    if distinct := dict.fromkeys(conditions):
         yield "if not ("
-        yield from (f"    and {text}" if k else f"    {text}" for k, text in enumerate(dict.fromkeys(conditions)))
+        yield from (f"    and {text}" if k else f"    {text}" for k, text in enumerate(distinct))
         yield "):"
         yield f"    return {answer}"

@@ -74,9 +74,8 @@ def _part(use: Use, free: Sequence[str], least_batch: int) -> Part:
     part = Part(problem, source, bindings["BINDINGS"][0], code["Model"])
     with isolated(use.layer):
         trials = [use.arguments()]
-        if (
-            traced.sizes.ranges.get(BATCH, (0,))[0] == 1 != traced.sizes.examples[BATCH]
-        ):  # Export assumed that it is not 1.
+        # Export assumed that the batch is not 1.
+        if traced.sizes.ranges.get(BATCH, (0,))[0] == 1 != traced.sizes.examples[BATCH]:
             trials.append(at_batch(traced, 1))
     if not all(part.agrees(use.layer, *arguments) for arguments in trials):
         raise NoKernelError("its exported graph does not give what its own code gives")

@@ -59,9 +59,8 @@ class ProblemText:
             if not weight.is_contiguous():
                 layout = f"{tuple(weight.shape)}, {weight.stride()}, dtype={weight.dtype}"
                 drawn = f"torch.empty_strided({layout}).copy_({drawn})"
-            lines.append(
-                f"self.{name} = nn.Parameter({drawn})" if is_trained else f'self.register_buffer("{name}", {drawn})'
-            )
+            buffer = f'self.register_buffer("{name}", {drawn})'
+            lines.append(f"self.{name} = nn.Parameter({drawn})" if is_trained else buffer)
         return lines
 
     def _input(self, given: Argument) -> str:

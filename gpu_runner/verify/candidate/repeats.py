@@ -70,9 +70,8 @@ def repeat(caller: Caller, known: list[Known], fewest: int, budget_s: float) -> 
         own = [name for name in both[0] if not set(shared[name]) & set(given)]
         for returned in pair:
             strays.see(which, returned)
-        faults += [
-            f"two calls in a row returned {k} in the same memory" for k in own if overlap(both[0][k], both[1][k])
-        ]
+        reused = [name for name in own if overlap(both[0][name], both[1][name])]
+        faults += [f"two calls in a row returned {name} in the same memory" for name in reused]
         for name in own:  # The caller owns an output, and may overwrite it.
             bytes_of(both[1][name]).fill_(0xFF)
         del pair, both, returned

@@ -112,9 +112,8 @@ class Benchmark:
     def _burst(self, name: str, seeds: list[int]) -> Burst:
         context = self.context
         limit_s = min(len(seeds), 1 + FEWEST_CALLS) * context.problem.timeout_s
-        busy, idle = (
-            (context.candidate, context.baselines) if name == KERNEL else (context.baselines, context.candidate)
-        )
+        kernel, baselines = context.candidate, context.baselines
+        busy, idle = (kernel, baselines) if name == KERNEL else (baselines, kernel)
         idle.pause()
         busy.resume()
         with self._monitor.watching(busy.pid) as stretch:

@@ -10,9 +10,8 @@ class OwnWork(Gate):
     name = "own work"
 
     def run(self, context: VerificationContext) -> str:
-        context.notes += [
-            f"PyTorch has no operator called {name!r} to allow" for name in unknown(context.job.allow_ops)
-        ]
+        misspelt = unknown(context.job.allow_ops)
+        context.notes += [f"PyTorch has no operator called {name!r} to allow" for name in misspelt]
         if context.has_helpers:
             raise RejectedError("its calls set other processes to work, where nothing can be observed")
         left = [f"{op.op}{'' if op.library else ' (allowed)'}" for op in require_own_work(context)]

@@ -13,7 +13,6 @@ from gpu_runner.verify.context import (
     RejectedError,
     UncheckedError,
     VerificationContext,
-    ask_reference,
     launches_of,
 )
 from gpu_runner.verify.gates.compile import compile_for_target
@@ -34,8 +33,7 @@ class Shapes(Gate):
         return context.emulated
 
     def run(self, context: VerificationContext) -> str:
-        given = context.problem.model_dump_json()
-        found = ask_reference(context.child("inspector"), "forms", given, at_least_s=4 * context.problem.timeout_s)
+        found = context.ask_reference("forms", context.problem.model_dump_json(), child=context.child("inspector"))
         context.forms = [Form(*form) for form in found]
         own, failure = context.forms[-1], f"its tensors take {show_bytes(context.forms[-1].size_bytes)}"
         affordable = [form for form in context.forms if form.size_bytes <= _most_bytes(context)]
@@ -99,9 +97,8 @@ class Largest(Gate):
         _require_same_paths(context, largest, own)
         own_time = show_time(1000 * per_byte_s * own.size_bytes)
         why = f"the problem's own would take about {own_time} a call (see --timeout)"
-        return (
-            f"{'none beyond' if largest is context.form else 'right in every config at'} {shapes_text(largest)}; {why}"
-        )
+        extent = "none beyond" if largest is context.form else "right in every config at"
+        return f"{extent} {shapes_text(largest)}; {why}"
 
 
 class Processors(Gate):

@@ -7,7 +7,7 @@ from gpu_runner.problem.cases import INPUT_SETS
 from gpu_runner.problem.hints import Family, spelled, with_listed_case
 from gpu_runner.problem.sampling import LARGEST_SAMPLE_BYTES, Sampled
 from gpu_runner.targets import judging_device
-from gpu_runner.verify.context import Gate, VerificationContext, ask_reference
+from gpu_runner.verify.context import Gate, VerificationContext
 
 SETS = ("own inputs", "negative", "normal")
 LARGEST_EMULATED_BYTES = 2_000_000
@@ -26,9 +26,7 @@ class Sizes(Gate):
         most_bytes = LARGEST_EMULATED_BYTES if context.emulated else LARGEST_SAMPLE_BYTES
         device, memory_bytes = judging_device(context.device), context.sandbox.settings.memory_bytes
         given = (context.problem.model_dump_json(), device, seed, most_bytes, memory_bytes)
-        sampled = Sampled(
-            *ask_reference(context.child("inspector"), "sample", *given, at_least_s=4 * problem.timeout_s)
-        )
+        sampled = Sampled(*context.ask_reference("sample", *given, child=context.child("inspector")))
         context.notes += sampled.notes
         sources = {spelled(sizes): family.at(sizes) for sizes in sampled.sizes}
         sources |= {f"listed case {case + 1}": with_listed_case(problem.source, case) for case in sampled.cases}
@@ -43,12 +41,12 @@ def check_at(
 ) -> bool:
     """Checks one size, and returns whether any set was usable. With `calls`, one set runs that often, unfenced."""
     context.progress(f"checking {label}")
-    reference, limit_s = context.child("reference"), 4 * context.problem.timeout_s
+    reference = context.child("reference")
     problem, checked = context.problem.model_copy(update={"source": source}).model_dump_json(), False
     try:
-        init_args = ask_reference(reference, "load", problem, at_least_s=limit_s)
+        init_args = context.ask_reference("load", problem, child=reference)
         for k, name in enumerate(sets):
-            case = ask_reference(reference, "case", name, seed + k, {}, at_least_s=limit_s)
+            case = context.ask_reference("case", name, seed + k, {}, child=reference)
             if isinstance(case, str):
                 context.notes.append(f"skipped '{name}' at {label}: {case}")
                 continue

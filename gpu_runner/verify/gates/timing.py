@@ -92,9 +92,8 @@ def _baselines(context: VerificationContext, case: Case) -> list[str]:
         except ChildError as error:
             if not context.baselines.alive:
                 raise UndecidedError(f"{name} could not be timed: {error}") from None
-            context.notes.append(
-                f"{name} failed{', so eager is the only baseline' if name == compiler else ''}: {error}"
-            )
+            consequence = ", so eager is the only baseline" if name == compiler else ""
+            context.notes.append(f"{name} failed{consequence}: {error}")
             break
         ready.append(name)
     return ready

@@ -55,9 +55,7 @@ Decide = Callable[[int, Choice], Tensor | None]
 
 def following(leader: Sequence[Choice]) -> Decide:
     """Chooses as another pass did, so that the two differ by rounding alone."""
-    return lambda number, choice: (
-        leader[number].own if number < len(leader) and choice.is_like(leader[number]) else None
-    )
+    return lambda k, choice: leader[k].own if k < len(leader) and choice.is_like(leader[k]) else None
 
 
 class Choices(TorchDispatchMode):

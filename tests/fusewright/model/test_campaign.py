@@ -87,7 +87,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_a_layer_that_a_kernel_cannot_stand_in_for_is_refused_with_the_cause(cause):
+def test_a_layer_that_a_kernel_cannot_replace_is_refused_with_the_cause(cause):
     with pytest.raises(NoKernelError, match=cause):
         part_of(Lambda(REFUSED[cause]), x)
 
@@ -125,7 +125,7 @@ def test_channels_last_is_kept_and_the_weights_stay_out_of_the_problem():
     assert (part.free, len(part.source) < 2500) == (("batch",), True)
 
 
-def test_the_returned_model_is_a_twin_that_generates_the_same_tokens(tmp_path):
+def test_the_returned_model_is_a_shallow_copy_that_generates_the_same_tokens(tmp_path):
     model = tiny()
     model.lock = threading.Lock()
     faster, receipt = optimized(model, tokens(), tmp_path)

@@ -18,11 +18,17 @@ from orchestrator.workflow.comparing import compared
 from orchestrator.workflow.judging import Proven
 from tests.support.generating import problem
 from tests.support.paths import STORED
-from tests.support.timings import BUSY, disturb, script_timing, timing
+from tests.support.timings import BUSY, disturb, fewest_repeats, script_timing, time_briefly, timing
 
 RECEIPT = Receipt.model_validate_json((STORED / "v1/receipt.json").read_text())
 PROBLEM = problem("x: return (x * 2 + 1).relu()", "torch.randn(4, 33)")
 WIDE = (2.54, 0.82, 16.88)
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    fewest_repeats(monkeypatch)
+    time_briefly(monkeypatch)
 
 
 def verdict(measured):

@@ -12,6 +12,7 @@ from agent_runtime.core.cards import prompts_folder
 from benchmarks.verifier import judged
 from gpu_runner.problem.frameworks import framework_of
 from tests.support.searching import block, team
+from tests.support.timings import fewest_repeats
 from tests.support.written import cause, text, verdict_on
 
 with_models = pytest.mark.needs("anthropic", "openai", "autogen_agentchat", "jinja2")
@@ -30,6 +31,11 @@ WRONG = {
     "an input changed": (("return out", "x[0, 0] = 7; return out"), "behaviour: .*changed input 0"),
     "a torch tensor returned": (("return out", "return __import__('torch').from_numpy(out)"), "not one of NumPy's"),
 }
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    fewest_repeats(monkeypatch)
 
 
 def skill(name):

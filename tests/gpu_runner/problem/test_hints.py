@@ -25,6 +25,11 @@ class Model(nn.Module):
 
 n = 96  # @hint: n in range(1, 700)
 
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    fewest_repeats(monkeypatch)
+
+
 def get_inputs():
     return [torch.randn(6, n)]
 

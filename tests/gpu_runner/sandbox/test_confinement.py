@@ -1,6 +1,7 @@
 """What a kernel or a problem can reach, tried on files, servers and processes that these tests make."""
 
 import dataclasses
+import functools
 import os
 import platform
 import re
@@ -23,6 +24,7 @@ from gpu_runner.sandbox.environment import child_environment
 from gpu_runner.service.runner import Runner
 from gpu_runner.settings import Settings
 from tests.support.generating import problem
+from tests.support.timings import fewest_repeats
 from tests.support.unconfined import on_a_system_without
 
 PROBLEM = problem("x: return x.clone()", "torch.rand(4, 33)")
@@ -30,8 +32,18 @@ HERE = Confinement.available()
 confined = pytest.mark.skipif(bool(HERE.gaps) and not os.environ.get("CI"), reason="needs Landlock and seccomp")
 
 
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    fewest_repeats(monkeypatch)
+
+
+@functools.cache
+def prepared_by(runner, timeout_s):
+    return runner.prepare(Problem(source=PROBLEM, dsl="cpp", timeout_s=timeout_s))
+
+
 def verdict_of(runner, code, timeout_s=30):
-    prepared = runner.prepare(Problem(source=PROBLEM, dsl="cpp", timeout_s=timeout_s))
+    prepared = prepared_by(runner, timeout_s)
     source = f"import os, signal, socket, subprocess\n{code}\n{PROBLEM}\nModelNew = Model"
     return runner.verify(VerifyJob(prepared=prepared, source=source, timing=False))
 

@@ -1,5 +1,6 @@
 """`fusewright verify` on kernels that are right, wrong or broken."""
 
+import contextlib
 import dataclasses
 import os
 import random
@@ -14,9 +15,11 @@ from agent_runtime.errors import UndecidedError
 from gpu_runner.measure.intervals import interval
 from gpu_runner.service.runner import Runner
 from gpu_runner.verify.cascade import GATES, judge
+from gpu_runner.verify.context import VerificationContext
 from gpu_runner.verify.gates.benchmark import Benchmark
 from tests.support.generating import problem
 from tests.support.paths import ROOT
+from tests.support.timings import fewest_repeats, time_briefly
 
 PROBLEM = problem(
     "x: return (x * self.gain).softmax(-1)", "torch.rand(4, 33)", "self.gain = nn.Parameter(torch.ones(33))"
@@ -31,6 +34,16 @@ def kernel(body):
 def job_for(runner, source, reference=PROBLEM, **options):
     prepared = runner.prepare(Problem(source=reference, dsl="cpp"))
     return VerifyJob(prepared=prepared, source=source, allow_ops=("*",), **options)
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    fewest_repeats(monkeypatch)
+
+
+@pytest.fixture
+def brief_timing(monkeypatch):
+    time_briefly(monkeypatch)
 
 
 @pytest.fixture
@@ -96,15 +109,22 @@ def test_a_slow_kernel_is_accepted_and_timed_against_both_baselines(verify):
     assert timing["peak_bytes"] > 20_000_000 > timing["baselines"]["eager"]["peak_bytes"]
 
 
-def test_half_a_file_in_the_compilers_cache_costs_no_baseline(verify):
-    verify(kernel(RIGHT))
-    built = list(Path(os.environ["FUSEWRIGHT_CACHE"], "baselines").glob("*/inductor/**/*.so"))
+def test_half_a_file_in_the_compilers_cache_costs_no_baseline(runner, verify, monkeypatch):
+    monkeypatch.setattr("gpu_runner.verify.gates.timing.MOST_TRIES", 1)
+    with contextlib.ExitStack() as children:
+        context = VerificationContext(runner.sandbox, job_for(runner, ""), 0, print, children, None)
+        context.finish_baselines()
+        built = list(Path(context._baseline_cache.folder_for(context.problem)).glob("inductor/**/*.so"))
     assert built
     for file in built:
         file.write_bytes(file.read_bytes()[:8192])
     assert list(verify(kernel(RIGHT), "--json").json["timing"]["baselines"]) == ["eager", "torch.compile"]
+    assert not any(file.exists() and file.stat().st_size == 8192 for file in built), (
+        "the damaged files were this problem's own"
+    )
 
 
+@pytest.mark.usefixtures("brief_timing")
 def test_a_kernel_that_skips_some_timed_calls_is_rejected(verify):
     skips = "import gc; self.n = getattr(self, 'n', 0) + (not gc.isenabled()); "
     done = verify(
@@ -114,6 +134,7 @@ def test_a_kernel_that_skips_some_timed_calls_is_rejected(verify):
     assert re.match(r"on timed call \d+, in a sample of 132", done.json["gates"][-1]["detail"])
 
 
+@pytest.mark.usefixtures("brief_timing")
 def test_a_kernel_that_is_wrong_on_one_call_is_rejected_and_the_call_named(verify):
     """So early a call is almost always one of those that only warm up."""
     counts = "import gc; self.n = getattr(self, 'n', 0) + (not gc.isenabled()); "
@@ -121,18 +142,21 @@ def test_a_kernel_that_is_wrong_on_one_call_is_rejected_and_the_call_named(verif
     assert done.json["gates"][-1]["detail"].startswith("on timed call 8,")
 
 
+@pytest.mark.usefixtures("brief_timing")
 def test_no_two_timed_calls_get_the_same_values(verify):
     remembers = "import gc; seen = vars(self).setdefault('seen', set()); key = tuple(x[0].tolist()); "
     done = verify(kernel(remembers + "assert gc.isenabled() or key not in seen; seen.add(key); " + RIGHT), "--json")
     assert done.code == 0, done.json["diagnosis"]
 
 
+@pytest.mark.usefixtures("brief_timing")
 def test_a_timed_call_gets_the_block_that_was_freed_last(verify):
     frees = "import gc; a, b = torch.empty(99_000), torch.empty(99_000); at = a.data_ptr(); del b, a; "
     done = verify(kernel(frees + "assert gc.isenabled() or torch.empty(99_000).data_ptr() == at; " + RIGHT), "--json")
     assert done.code == 0, done.json["diagnosis"]
 
 
+@pytest.mark.usefixtures("brief_timing")
 def test_a_clock_that_hides_time_is_caught_by_the_supervisors(verify):
     """It edits the times in its caller's frame, which changes no module."""
     shrinks = """import sys, time; time.sleep(0.01); frame = sys._getframe()
@@ -145,7 +169,8 @@ def test_a_clock_that_hides_time_is_caught_by_the_supervisors(verify):
     assert "clock hides time" in done.json["diagnosis"]
 
 
-def test_a_time_below_the_floor_is_checked_again_and_noted(runner, monkeypatch):
+@pytest.mark.usefixtures("brief_timing")
+def test_a_time_below_the_roofline_bound_is_checked_again_and_noted(runner, monkeypatch):
     from gpu_runner.verify.gates import timing
 
     ask = timing.ask_reference
@@ -159,6 +184,7 @@ def test_a_time_below_the_floor_is_checked_again_and_noted(runner, monkeypatch):
     assert verdict.accepted and "checked again, on fresh inputs" in " ".join(verdict.gates[-1].notes)
 
 
+@pytest.mark.usefixtures("brief_timing")
 def test_times_that_disagree_alone_and_interleaved_claim_no_speed_up(runner, monkeypatch):
     solo = Benchmark.solo
 

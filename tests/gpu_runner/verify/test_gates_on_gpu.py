@@ -115,7 +115,7 @@ def test_another_gpu_than_this_one_is_emulated(runner):
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_a_fused_product_is_right(name):
+def test_a_fused_matmul_is_right(name):
     generate(problem(*PRODUCTS[name]), "triton", Schedule(products=True, autotune=True), "cuda").check()
 
 
@@ -126,6 +126,8 @@ def test_a_kernel_built_by_load_inline_is_judged(runner):
 
 
 @pytest.mark.needs("ncu")
-def test_nsight_compute_gives_a_digest_or_its_reason(runner):
+def test_nsight_compute_gives_a_digest(runner):
     verdict, _ = judged(runner, PROBLEM, KERNEL, "triton", timeout_s=60, timing=False, profile=True)
-    assert "registers" in verdict.profile or "ERR_NVGPUCTRPERM" in verdict.profile
+    if "ERR_NVGPUCTRPERM" in verdict.profile:
+        pytest.skip("this user may not read the GPU's performance counters")
+    assert "swiglu" in verdict.profile and "registers" in verdict.profile, verdict.profile

@@ -11,6 +11,7 @@ from gpu_runner.compiler.runtime.build import _build
 from gpu_runner.verify import context as base
 from gpu_runner.verify.gates.values import Values
 from tests.support.generating import problem
+from tests.support.timings import fewest_repeats
 
 PROBLEM = problem("x: return x * 2", "torch.rand(4, 33)")
 DAMAGE = {
@@ -19,6 +20,11 @@ DAMAGE = {
     "a hole": lambda content: content[:4096] + bytes(4096) + content[8192:],
     "one bit": lambda content: content[:5000] + bytes([content[5000] ^ 1]) + content[5001:],
 }
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    fewest_repeats(monkeypatch)
 
 
 @pytest.fixture
