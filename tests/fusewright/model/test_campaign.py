@@ -182,7 +182,7 @@ def test_on_a_busy_machine_a_right_kernel_is_kept_and_no_speed_up_is_claimed(tmp
 
 def test_the_summary_says_which_swaps_were_not_tried_and_why(tmp_path):
     model = tiny()
-    model.blocks[0].gate.scale, model.blocks[1].gate.scale = 0.25, 0.125
+    model.blocks[1].gate.scale, model.blocks[2].gate.scale = 0.25, 0.125
     slow = quick(after_kernel("__import__('sys').modules['tests.support.whole_models'].dawdle(0.012)"))
     _, receipt = optimized(model, tokens(), tmp_path, slow, max_kernels=1)
     assert "Of 3 swaps considered, 1 was timed with no gain; 2 were not tried, because the limit" in receipt.summary

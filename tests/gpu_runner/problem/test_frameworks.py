@@ -12,7 +12,7 @@ from agent_runtime.core.cards import prompts_folder
 from benchmarks.verifier import judged
 from gpu_runner.problem.frameworks import framework_of
 from tests.support.searching import block, team
-from tests.support.timings import fewest_repeats
+from tests.support.timings import fewest_repeats, time_briefly
 from tests.support.written import cause, text, verdict_on
 
 with_models = pytest.mark.needs("anthropic", "openai", "autogen_agentchat", "jinja2")
@@ -95,7 +95,8 @@ def test_what_cannot_be_done_for_numpy_is_said(cli, tmp_path, edit, flags, code,
 
 
 @with_models
-def test_a_models_numpy_kernel_stands_alone_without_torch(cli, models, tmp_path):
+def test_a_models_numpy_kernel_stands_alone_without_torch(cli, models, tmp_path, monkeypatch):
+    time_briefly(monkeypatch)
     file, code = skill("numpy-kernels")
     slow = file.read_text().replace("return np.tanh", "__import__('time').sleep(0.003); return np.tanh")
     (tmp_path / "p.py").write_text(slow)

@@ -1,5 +1,7 @@
 """Shape hints and listed cases: how they are read, the kernels made for them, and the gate that samples them."""
 
+import functools
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from gpu_runner.compiler.frontend.branches import branch_on_size
 from gpu_runner.problem.hints import Family, read_hints
 from gpu_runner.problem.loading import run_module
 from tests.support.generating import problem
+from tests.support.timings import fewest_repeats
 
 LAYER_NORM = """import torch
 from torch import nn
@@ -25,17 +28,17 @@ class Model(nn.Module):
 
 n = 96  # @hint: n in range(1, 700)
 
-@pytest.fixture(autouse=True)
-def hurried(monkeypatch):
-    fewest_repeats(monkeypatch)
-
-
 def get_inputs():
     return [torch.randn(6, n)]
 
 def get_init_inputs():
     return [n]
 """
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    fewest_repeats(monkeypatch)
 
 
 def hinted(body, inputs, *hints, init="pass"):
@@ -48,6 +51,7 @@ def listed(body, *cases):
     )
 
 
+@functools.cache
 def generated(runner, source):
     found = runner.inspect(Problem(source=source, dsl="cpp"))
     assert found.obstacle is None

@@ -13,7 +13,7 @@ from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import UndecidedError
 from gpu_runner.measure.intervals import interval
-from gpu_runner.service.runner import Runner
+from gpu_runner.settings import Settings
 from gpu_runner.verify.cascade import GATES, judge
 from gpu_runner.verify.context import VerificationContext
 from gpu_runner.verify.gates.benchmark import Benchmark
@@ -91,6 +91,7 @@ WRONG = {
 }
 
 
+@pytest.mark.usefixtures("brief_timing")
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_kernel_is_rejected_with_the_cause(verify, fault):
     body, gate, cause = WRONG[fault]
@@ -220,12 +221,11 @@ def test_an_output_may_share_an_input_only_where_the_references_does(runner):
     assert "its output shares memory with input 0" in verdict.failure.detail
 
 
-def test_a_kernel_past_the_memory_limit_is_stopped(monkeypatch):
+def test_a_kernel_past_the_memory_limit_is_stopped(runner, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_MEMORY", "1GB")
-    with Runner() as limited:
-        prepared = limited.prepare(Problem(source=PROBLEM, dsl="cpp"))
-        source = kernel("held = b'x' * 1_200_000_000; import time; time.sleep(30)")
-        verdict = limited.verify(VerifyJob(prepared=prepared, source=source, seed=0))
+    monkeypatch.setattr(runner.sandbox, "settings", Settings.from_environment())
+    source = kernel("held = b'x' * 1_200_000_000; import time; time.sleep(30)")
+    verdict = runner.verify(job_for(runner, source, seed=0, timing=False))
     assert "more than 1 GB of memory" in verdict.failure.detail
 
 
