@@ -48,6 +48,8 @@ class ClientSettings(Environment):
 class ServerSettings(Environment):
     hosts: str = ""
     egress: str = ""
+    stack: str = "fusewright"
+    """Compose's project, which the names of its images, networks and containers start with."""
 
     @property
     def host_names(self) -> list[str]:
@@ -78,11 +80,6 @@ class RedisSettings(Environment):
             with contextlib.suppress(OSError, ValueError):
                 machine = min(machine, int(Path(path).read_text()))
         return machine // 4
-
-
-class DockerSettings(Environment):
-    stack: str = "fusewright"
-    """Compose's project, which the names of its images, networks and containers start with."""
 
 
 def llm_variables() -> dict[str, str]:

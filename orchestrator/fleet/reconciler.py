@@ -25,6 +25,8 @@ QUICK_DEATH_S = 10
 FREE_RESTARTS = 3
 LONGEST_BACKOFF_S = 60
 LONGEST_OUTPUT = 8000
+GONE: dict[str, Any] = {"present": False, "draining_since": None}
+"""The change to the notes of a replica that no longer exists."""
 log = logging.getLogger(__name__)
 
 
@@ -84,7 +86,7 @@ class Reconciler:
 
     def _absent(self, want: Wanted, notes: Notes) -> dict[str, Any]:
         if want.stopped:
-            return {"present": False, "draining_since": None, "quick_deaths": 0, "not_before": 0}
+            return GONE | {"quick_deaths": 0, "not_before": 0}
         if notes.present and notes.draining_since is None:
             return self._death(want.name, notes, "it was removed by someone else")
         revision = self.revision(want)
@@ -112,7 +114,7 @@ class Reconciler:
             self._keep_output(have)
             self._note_exit(have.name, f"{cause}, while draining")
         self._remove(have)
-        return {"present": False, "draining_since": None}
+        return GONE
 
     def _alive(self, want: Wanted | None, have: Found, notes: Notes, beating: bool, may_roll: bool) -> dict[str, Any]:
         now = self.clock()
@@ -132,7 +134,7 @@ class Reconciler:
                 self._remove(have)
                 cause = f"still busy after {DRAIN_S} s of draining, so the reconciler killed it"
                 self._note_exit(have.name, cause)
-                return {"present": False, "draining_since": None, "last_error": cause}
+                return GONE | {"last_error": cause}
         elif not want or want.stopped or (have.revision != self.revision(want) and (may_roll or not beating)):
             self._tell(have.name, logging.INFO, "draining")
             changes["draining_since"] = now
@@ -151,7 +153,7 @@ class Reconciler:
                 if beating:
                     self._note_exit(have.name, f"still busy after {DRAIN_S} s of draining, so it was removed")
                 self._remove(have)
-                return {"present": False, "draining_since": None}
+                return GONE
             if have.running:
                 self._tell(have.name, logging.INFO, "draining")
                 self.backend.drain(have)
@@ -207,14 +209,8 @@ class Reconciler:
         quick = notes.quick_deaths + 1 if now < (notes.first_beat or now) + QUICK_DEATH_S else 0
         delay_s = min(2 ** min(quick - FREE_RESTARTS, 10), LONGEST_BACKOFF_S) if quick > FREE_RESTARTS else 0
         self._tell(name, logging.WARNING, cause)
-        return {
-            "present": False,
-            "draining_since": None,
-            "restarts": notes.restarts + 1,
-            "quick_deaths": quick,
-            "not_before": now + delay_s,
-            "last_error": cause,
-        }
+        counts = {"restarts": notes.restarts + 1, "quick_deaths": quick}
+        return GONE | counts | {"not_before": now + delay_s, "last_error": cause}
 
 
 def _siblings_are_up(want: Wanted, wanted: Mapping[str, Wanted], beating: set[str], notes: Mapping[str, Notes]) -> bool:

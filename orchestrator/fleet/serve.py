@@ -18,7 +18,7 @@ from orchestrator.fleet.backends.base import Backend, BackendError, remove_all
 from orchestrator.fleet.backends.exits import STACK_STOPPED
 from orchestrator.fleet.backends.gpus import GpuAssignments
 from orchestrator.fleet.leadership import DeposedError, Leadership
-from orchestrator.fleet.reconciler import Reconciler
+from orchestrator.fleet.reconciler import GONE, Reconciler
 from orchestrator.fleet.spec import DEFAULT_FLEET, Fleet, read_fleet
 from orchestrator.fleet.store import FleetStore
 from orchestrator.settings import replica_urls
@@ -107,25 +107,25 @@ def main() -> None:
             file.forget()
             agents.forget()
         stopping.wait(PASS_S)
-    if leadership.is_held is not False and not reconciler.backend.supervises:
-        _hand_over_or_tear_down(reconciler)
+    if leadership.is_held is not False and not backend.supervises:
+        _hand_over_or_tear_down(store, backend)
     leadership.resign()
 
 
-def _hand_over_or_tear_down(reconciler: Reconciler) -> None:
+def _hand_over_or_tear_down(store: FleetStore, backend: Backend) -> None:
     """The orchestrator stops first when the whole stack does. While it lives, the replicas wait to be adopted."""
     try:
-        if reconciler.presence.heartbeats([keys.ORCHESTRATOR]):
+        if store.presence.heartbeats([keys.ORCHESTRATOR]):
             return
-        for name, notes in reconciler.store.notes().items():
-            reconciler.store.note(name, notes.model_copy(update={"present": False, "draining_since": None}))
-            reconciler.presence.leave(name)
+        for name, notes in store.notes().items():
+            store.note(name, notes.model_copy(update=GONE))
+            store.presence.leave(name)
             if notes.present:
-                reconciler.store.journal.note_exit(name, STACK_STOPPED)
-        reconciler.presence.leave(keys.RECONCILER)
+                store.journal.note_exit(name, STACK_STOPPED)
+        store.presence.leave(keys.RECONCILER)
     except BusError as error:
         log.warning("could not record the stop: %s", error)
-    remove_all(reconciler.backend)
+    remove_all(backend)
 
 
 if __name__ == "__main__":

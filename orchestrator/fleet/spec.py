@@ -48,6 +48,12 @@ class Resources(Declared):
     gpus: int | None = Field(default=None, ge=0, le=64)
 
 
+def _in_order(bounds: Any) -> Any:
+    if (bounds.min or 0) > bounds.max:
+        raise ValueError(f"min {bounds.min} is above max {bounds.max}")
+    return bounds
+
+
 class Replicas(Declared):
     min: Count = 1
     max: Count
@@ -57,10 +63,7 @@ class Replicas(Declared):
     def _none_at_most(cls, given: Any) -> Any:
         return {"min": 0} | given if isinstance(given, dict) and given.get("max") == 0 else given
 
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        _check_order(self.min, self.max)
-        return self
+    _ordered = model_validator(mode="after")(_in_order)
 
 
 class Scaling(Declared):
@@ -72,15 +75,7 @@ class Scaling(Declared):
     def applied_to(self, current: Replicas) -> Replicas:
         return Replicas(min=min(current.min, self.max) if self.min is None else self.min, max=self.max)
 
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        _check_order(self.min or 0, self.max)
-        return self
-
-
-def _check_order(least: int, most: int) -> None:
-    if least > most:
-        raise ValueError(f"min {least} is above max {most}")
+    _ordered = model_validator(mode="after")(_in_order)
 
 
 CountOrRange = BeforeValidator(lambda n: n if isinstance(n, dict | Declared) else {"min": n, "max": n})

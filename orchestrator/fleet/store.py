@@ -128,11 +128,9 @@ class FleetStore:
         self.put(deployment)
 
     def scale(self, name: str, replicas: Replicas | Scaling) -> Deployment:
-        first, *others = self._named(name)
-        if others:
-            choices = ", ".join(d.name for d in (first, *others))
-            raise InputError(f"{name} names several deployments; choose from {choices}")
-        if not first.team:
+        if len(named := self._named(name)) > 1:
+            raise InputError(f"{name} names several deployments; choose from {', '.join(d.name for d in named)}")
+        if not (first := named[0]).team:
             raise InputError(f"{name} stands alone, so it has one replica; stop it, or put it in a team")
         if isinstance(replicas, Scaling):
             replicas = replicas.applied_to(first.replicas)

@@ -24,6 +24,7 @@ PASSING = (
 """The prefixes of keys that describe running processes, and are not backed up."""
 MAIL, RESULTS, SEEN = keys.box(""), keys.result(""), keys.seen("")
 BATCH = 64
+_IF_REDIRECTED = "if it was saved as text, as PowerShell's `>` does, have that command write the file itself"
 _READ: dict[str, tuple[str | int, ...]] = {
     "string": ("GET",),
     "hash": ("HGETALL",),
@@ -88,7 +89,7 @@ def entries(file: IO[bytes], name: str) -> Iterator[Entry]:
         pass
     except (ValueError, TypeError, AttributeError, OSError, zlib.error) as error:
         if count < 0:
-            raise InputError(f"{name} is not a backup{_why_not(file)}") from None
+            raise InputError(f"{name} is not a backup that `fusewright backup` wrote; {_IF_REDIRECTED}") from None
         raise InputError(f"{name} is damaged after {count:,} keys: {error}") from None
     if not is_ended:
         raise InputError(f"{name} is cut off after {count:,} keys" if count >= 0 else f"{name} is empty or cut off")
@@ -96,13 +97,6 @@ def entries(file: IO[bytes], name: str) -> Iterator[Entry]:
 
 def kind_of(key: str) -> str:
     return key.split(":")[1]
-
-
-def _why_not(file: IO[bytes]) -> str:
-    file.seek(0)
-    if file.read(2) in (b"\xff\xfe", b"\x1f\xc2", b"\x1f\xef"):
-        return ": it has been saved as text, as PowerShell's `>` does; have `fusewright backup` write the file itself"
-    return " that `fusewright backup` wrote"
 
 
 def _check_header(record: Any, name: str) -> None:

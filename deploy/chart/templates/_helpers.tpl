@@ -59,7 +59,7 @@ securityContext:
 {{- end }}
 
 {{/* The loop that sends heartbeats also touches this file, so one that is stuck is restarted. */}}
-{{- define "fw.pulse" -}}
+{{- define "fw.heartbeatProbe" -}}
 exec: {command: [sh, -c, 'test $(($(date +%s) - $(stat -c %Y /workspace/pulse))) -lt 30']}
 periodSeconds: 5
 timeoutSeconds: 5
@@ -67,10 +67,10 @@ timeoutSeconds: 5
 
 {{- define "fw.probes" -}}
 startupProbe:
-  {{- include "fw.pulse" . | nindent 2 }}
+  {{- include "fw.heartbeatProbe" . | nindent 2 }}
   failureThreshold: 60
 livenessProbe:
-  {{- include "fw.pulse" . | nindent 2 }}
+  {{- include "fw.heartbeatProbe" . | nindent 2 }}
 {{- end }}
 
 {{/* Takes the root, the pod's role and its resources. */}}

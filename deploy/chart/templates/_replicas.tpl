@@ -23,7 +23,7 @@ spec:
     - name: agent
       {{- include "fw.container" (list $root $root.Values.images.agent (ternary $ours.resources $agents.resources $own)) | nindent 6 }}
       {{- include "fw.probes" $root | nindent 6 }}
-      readinessProbe: {{- include "fw.pulse" $root | nindent 8 }}
+      readinessProbe: {{- include "fw.heartbeatProbe" $root | nindent 8 }}
       {{- with compact (list $agents.keysSecret (ternary $ours.secret "" $own)) }}
       envFrom:
         {{- range . }}
@@ -85,7 +85,7 @@ spec:
     - name: runner
       {{- include "fw.container" (list . .Values.images.runner $resources) | nindent 6 }}
       {{- include "fw.probes" . | nindent 6 }}
-      readinessProbe: {{- include "fw.pulse" . | nindent 8 }}
+      readinessProbe: {{- include "fw.heartbeatProbe" . | nindent 8 }}
       env:
         {{- include "fw.env" (list . "runner") | nindent 8 }}
         - {name: FUSEWRIGHT_DISPOSABLE, value: "1"}

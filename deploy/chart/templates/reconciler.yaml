@@ -76,7 +76,7 @@ spec:
             - --fleet=/deploy/fleet.yaml
             - --agents=/agents
           {{- include "fw.probes" . | nindent 10 }}
-          readinessProbe: {{- include "fw.pulse" . | nindent 12 }}
+          readinessProbe: {{- include "fw.heartbeatProbe" . | nindent 12 }}
           env:
             {{- include "fw.env" (list . "reconciler") | nindent 12 }}
             - {name: FUSEWRIGHT_BACKUP_REDIS_URL_FILE, value: /redis/backup.url}

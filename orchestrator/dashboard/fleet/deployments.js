@@ -41,7 +41,7 @@ export function createDeployment() {
 
 export function editDeployment(spec) {
   const note = h("p.dim.small", "Between the fewest and the most, it follows the backlog. Other changes roll its replicas one at a time.");
-  // Only what was touched, since someone else may have changed the rest meanwhile.
+  // Only the fields that were touched are sent, since someone else may have changed the rest meanwhile.
   const differing = (now, was) => Object.fromEntries(Object.entries(now).filter(([key, value]) => JSON.stringify(value) !== JSON.stringify(was[key])));
   async function submit(given, opened) {
     const [now, before] = [specOf(given), specOf(opened)];

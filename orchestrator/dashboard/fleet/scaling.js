@@ -20,7 +20,7 @@ function described(name, { min, max }) {
   return min === max ? `${name} is set to ${counted(max, "replica")}.` : `${name} is set to between ${min} and ${counted(max, "replica")}, as its backlog needs.`;
 }
 
-// One replica more, or one fewer, than it has now. A range keeps its other end where it can.
+// Adds or removes one replica. A range keeps its other end where it can.
 function stepped({ min, max }, count, step) {
   if (min === max) return { min: min + step, max: max + step };
   if (step > 0) return { min: count + 1, max: Math.max(max, count + 1) };

@@ -37,7 +37,7 @@ function inquiry({ text, pasted, device, explain }, attached) {
   return { question: text, files, baseline: documents("baseline"), device: device.trim() || null, explain };
 }
 
-// The payload, and how the history shows it.
+// Returns the payload, and how the history shows it.
 function compose(values, { attached, session }) {
   const { to, kind, text } = values;
   if (kind === "chat") return { to, kind, text, payload: { message: text, ...(remembersConversations(to) && { session }) } };

@@ -29,7 +29,7 @@ export function consolePage(root, signal) {
   show();
 }
 
-// A state, and for a message with no reply the reason.
+// Returns a message's state and, if it has no reply, the reason.
 function standing(exchange, asked) {
   const reply = replyTo(exchange);
   if (reply) return [stateOf(reply)];

@@ -62,7 +62,7 @@ export function optionsPanel(options) {
   return { node, update };
 }
 
-// A form's values as the fields of a request.
+// Turns a form's values into the fields of a request.
 export function requestFields(options, values) {
   const fields = {};
   for (const { name, input, read, budget } of options) {
@@ -75,7 +75,7 @@ export function requestFields(options, values) {
   return fields;
 }
 
-// The reverse. An option that the request lacks is blank.
+// Turns a request back into a form's values. An option that the request lacks is blank.
 export function formValues(options, request) {
   const sizes = Object.entries(request.set ?? {}).map(([name, value]) => `${name}=${pythonOf(value)}`).join(" ");
   const valueOf = ({ name, input, budget }) => (name === "set" ? sizes : input ? String((budget ? request.budget?.[budget] : request[name]) ?? "") : Boolean(request[name]));

@@ -17,7 +17,7 @@ async function* framesOf(response, onPiece) {
   }
 }
 
-// Until `signal` ends it or the token is refused. Dispatches `admitted`, `status`, `event`, `lost` and `refused`.
+// Reads the stream until `signal` ends it or the token is refused. Dispatches `admitted`, `status`, `event`, `lost` and `refused`.
 export async function listen(signal) {
   let lastId = "";
   while (!signal.aborted) {

@@ -11,7 +11,7 @@ export const analysts = () => ANALYSTS.filter((name) => ![...pools(), ...replica
 
 const poolOf = (address) => latest.status?.agents.find(({ id }) => id === address)?.type ?? address;
 
-// The usual one first.
+// Returns the payload types that a recipient accepts, the usual one first.
 export function payloadTypes(address) {
   if (analysts().includes(address)) return ["analyze", "chat", "cancel"];
   return ["chat", ...(Object.hasOwn(WORK, poolOf(address)) ? WORK[poolOf(address)] : []), "cancel"];

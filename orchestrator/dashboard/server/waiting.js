@@ -5,7 +5,7 @@ import { ANALYSTS } from "./recipients.js";
 
 const UP = ["running", "idle", "waiting"];
 
-// Such as "an approval, a runner (3)".
+// Says what a replica waits for, such as "an approval, a runner (3)".
 export function waitingFor(replicas) {
   const counts = new Map();
   // A replica of an earlier release gives no reasons, and waits only for approvals.
@@ -14,7 +14,7 @@ export function waitingFor(replicas) {
   return [...counts].map(([reason, count]) => (count > 1 ? `${reason} (${count})` : reason)).join(", ");
 }
 
-// Those that take the mail of a pool or a replica.
+// Returns the replicas that take the mail of a pool or a replica.
 function serving(address) {
   const { agents } = latest.status;
   const own = agents.filter(({ id }) => id === address);
@@ -22,7 +22,7 @@ function serving(address) {
   return own.length ? own : agents.filter(({ type, team }) => type === pool && (team || pool === "runner"));
 }
 
-// A sentence, if nothing is up to serve one of these addresses.
+// Returns a sentence if nothing is up to serve one of these addresses.
 export function obstacle(...addresses) {
   const address = latest.status && addresses.find((one) => !serving(one).some(({ state }) => UP.includes(state)));
   if (!address) return "";
@@ -31,7 +31,7 @@ export function obstacle(...addresses) {
   return `It waits because ${ANALYSTS.includes(address) ? `the planner, which answers for ${address},` : address} ${why}.`;
 }
 
-// Of a message to `address`, whose work also needs the `others`.
+// Says why a message to `address` waits. Its work also needs the `others`.
 export function whyWaiting(address, ...others) {
   if (!latest.status) return "";
   const replicas = serving(address);

@@ -16,7 +16,7 @@ export function codeBox(label, name, attributes = {}) {
 
 const named = (form) => [...form.elements].filter((control) => control.name);
 
-// By name: text, or whether a box is ticked.
+// Returns a form's values by name: text, or whether a box is ticked.
 export function valuesOf(form) {
   return Object.fromEntries(named(form).map((control) => [control.name, control.type === "checkbox" ? control.checked : control.value]));
 }

@@ -32,7 +32,7 @@ export function redraw(root, ...children) {
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-// Not `disabled`, which would drop the focus.
+// This does not set `disabled`, which would drop the focus.
 export async function suspend(control, until) {
   const count = (step) => (control.suspensions = (control.suspensions ?? 0) + step);
   count(1);

@@ -12,7 +12,7 @@ function read(area, name) {
   }
 }
 
-// Null removes it. Returns whether it was stored.
+// Stores a value, or removes it if that is null. Returns whether it was stored.
 function write(area, name, value) {
   try {
     if (value === null) window[area].removeItem(name);
@@ -34,10 +34,10 @@ function slot(name, areas) {
   };
 }
 
-// The same in every tab.
+// A stored value that is the same in every tab.
 export const shared = (name) => slot(name, ["localStorage"]);
 export const ofThisTab = (name) => slot(name, ["sessionStorage"]);
-// Each tab has its own, and a new tab starts from the one that was last edited.
+// A stored value of which each tab has its own. A new tab starts from the one that was last edited.
 export const draft = (name) => slot(`draft ${name}`, ["sessionStorage", "localStorage"]);
 
 // Records with an `id`, newest first, which all tabs share. The oldest go when there are too many, or they are too large.

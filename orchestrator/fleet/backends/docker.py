@@ -18,7 +18,7 @@ from orchestrator.fleet.backends.base import BackendError, Found, arguments
 from orchestrator.fleet.backends.exits import OUT_OF_MEMORY, TAIL_LINES, exit_cause
 from orchestrator.fleet.backends.gpus import ON_THE_CPU, GpuAssignments
 from orchestrator.fleet.spec import Deployment
-from orchestrator.settings import DockerSettings, ReplicaUrls, llm_variables
+from orchestrator.settings import ReplicaUrls, ServerSettings, llm_variables
 
 STACK, REPLICA, REVISION = "fusewright.stack", "fusewright.replica", "fusewright.revision"
 GPUS = "fusewright.gpus"
@@ -43,7 +43,7 @@ class DockerBackend:
     supervises = False
 
     def __init__(self, urls: ReplicaUrls, gpus: GpuAssignments | None = None) -> None:
-        self.stack, self.urls, self.gpus = DockerSettings.read().stack, urls, gpus or GpuAssignments()
+        self.stack, self.urls, self.gpus = ServerSettings.read().stack, urls, gpus or GpuAssignments()
         self.agent_settings = AgentSettings(DEPLOY_FOLDER, llm_variables())
         with _translated():
             self.api: Any = docker.from_env().api

@@ -22,6 +22,7 @@ from lightkube.types import CascadeType, PatchType
 from agent_runtime.builtin import POOLS
 from agent_runtime.bus import keys
 from orchestrator.fleet.backends.base import BackendError, Found, arguments
+from orchestrator.fleet.backends.exits import OUT_OF_MEMORY
 from orchestrator.fleet.spec import Deployment
 
 STACK, MANAGER = "app.kubernetes.io/instance", "app.kubernetes.io/managed-by"
@@ -216,7 +217,7 @@ def _troubles(status: Any, pods: list[Any], containers: list[Any]) -> Iterator[s
         if ended := container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated"):
             said = ended.get("message", "").strip().rpartition("\n")[2]
             if ended.get("reason") == "OOMKilled":
-                yield "it ran out of memory"
+                yield OUT_OF_MEMORY
             elif ended["exitCode"]:
                 yield f"it exited with status {ended['exitCode']}" + (f": {said}" if said else "")
     for condition in (each for pod in pods for each in pod.get("status", {}).get("conditions", ())):

@@ -1,6 +1,5 @@
 """The dashboard in real Chromium."""
 
-# ruff: noqa: F811
 import json
 import runpy
 
@@ -13,7 +12,7 @@ from agent_runtime.core.loop.readiness import ready_llms
 from orchestrator.fleet.store import FleetStore, Notes
 from tests.integration.test_optimize import SLOW_IN_EAGER
 from tests.integration.test_up import parts_of, up
-from tests.support.browsing import ask_approval, browser, bury, expect, page, paste, press, saved  # noqa: F401
+from tests.support.browsing import ask_approval, bury, paste, press, saved
 from tests.support.model_server import Say
 from tests.support.searching import RUNNING_MAX, SLOW, block, by_sleeps, code, remember_jobs, team
 from tests.support.servers import eventually

@@ -34,8 +34,6 @@ def read(tmp_path, data):
     [
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.replace("  ", "\t").encode(),
-        CLEAN.replace("    ", "\t").encode(),
         CLEAN.replace(": ", ":\u00a0").encode(),
         CLEAN.replace("kernel-gen", "Kernel_Gen").replace("256MB", "256 mb").replace("3}", "'3'}").encode(),
         ("---\n" + CLEAN + "limits:\n").encode(),
@@ -55,6 +53,8 @@ def test_a_file_as_people_save_it(tmp_path, data):
     ("text", "cause"),
     [
         ("", "it is empty"),
+        (CLEAN.replace("  ", "\t"), "line 3: YAML does not allow a tab here; use spaces"),
+        (CLEAN.replace("    ", "\t"), "line 4: YAML does not allow a tab here; use spaces"),
         (CLEAN + "  broken: [", "line 10"),
         (CLEAN + "agents: {}", "line 10: `agents` is given twice"),
         (CLEAN.replace("replicas", "replica"), "deployments.0.replica: Extra inputs"),

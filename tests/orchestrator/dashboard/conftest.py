@@ -1,0 +1,3 @@
+from tests.support.browsing import browser, expect, page
+
+__all__ = ["browser", "expect", "page"]
