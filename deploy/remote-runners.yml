@@ -6,7 +6,7 @@ services:
       FUSEWRIGHT_RUNNERS: ${FUSEWRIGHT_RUNNERS:?the name or address by which other machines reach this one}:6380
   redis:
     ports: ["${FUSEWRIGHT_RUNNERS_BIND:-0.0.0.0}:6380:6380"]
-    networks: [bus, door]
+    networks: [bus, published]
 
 networks:
-  door: {}
+  published: {}

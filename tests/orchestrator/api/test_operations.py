@@ -17,7 +17,7 @@ from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.messages import Limits, Optimize
 from agent_runtime.contracts.steps import VerifyRequest
 from agent_runtime.core.loop.readiness import ready_llms
-from fusewright.cli import parser
+from fusewright.cli.dispatching import parser
 from fusewright.mcp.tools import every_tool
 from orchestrator.api.operations import OPERATIONS
 from orchestrator.views import listing

@@ -79,6 +79,7 @@ def test_a_problem_is_uploaded_watched_and_its_kernel_downloaded(page, expect, s
     ids=["busy", "wide", "unsteady"],
 )
 def test_a_report_shows_only_the_figure_that_holds(page, cli, runner, monkeypatch, tmp_path, measured, shown, hidden):
+    remember_jobs(runner, monkeypatch, repeats_too=True)
     script_timing(runner, monkeypatch, lambda _: measured)
     (tmp_path / "p.py").write_text(SLOW_IN_EAGER)
     cli("optimize", "p.py", "--out", "o", "--airgap", "--dsl", "cpp")
