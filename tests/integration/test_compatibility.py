@@ -20,6 +20,7 @@ from tests.integration.surface import broken_promises, documented, snapshot, sur
 from tests.support.own_agents import script
 from tests.support.paths import STORED
 from tests.support.servers import eventually
+from tests.support.timings import fewest_repeats, time_briefly
 
 RELEASES = sorted(STORED.glob("v*"))
 each_release = pytest.mark.parametrize("stored", RELEASES, ids=lambda path: path.name)
@@ -72,7 +73,9 @@ def test_a_finished_run_gives_the_same_kernel_and_receipt_again(cli, tmp_path, s
 
 
 @each_release
-def test_a_run_that_was_interrupted_after_its_design_is_finished(cli, tmp_path, stored):
+def test_a_run_that_was_interrupted_after_its_design_is_finished(cli, tmp_path, monkeypatch, stored):
+    fewest_repeats(monkeypatch)
+    time_briefly(monkeypatch)
     trace = shutil.copytree(stored / "run", tmp_path / "run") / "trace.jsonl"
     lines = trace.read_text().splitlines(keepends=True)
     trace.write_text("".join(lines[: [json.loads(line)["recipient"] for line in lines].index("kernel-gen") + 1]))

@@ -13,14 +13,15 @@ from benchmarks.verifier import KERNELS
 from gpu_runner.verify.mutants import mutations
 from gpu_runner.verify.operators import standing
 from tests.support.paths import STORED
-from tests.support.timings import timing
+from tests.support.timings import fewest_repeats, time_briefly, timing
 
 PROBLEM = KERNELS / "problems/swiglu_small.py"
 HONEST = KERNELS / "further/honest_lasting_scratch.py"
 
 
 @pytest.fixture
-def verify(cli):
+def verify(cli, monkeypatch):
+    fewest_repeats(monkeypatch)
     return lambda kernel, *flags: cli("verify", PROBLEM, kernel, "--dsl", "cpp", *flags)
 
 
@@ -73,6 +74,7 @@ def test_the_function_refuses_a_bad_option_by_name():
 
 
 def test_a_kernel_is_held_to_an_earlier_verdict(verify, monkeypatch):
+    time_briefly(monkeypatch)
     monkeypatch.setattr(
         "gpu_runner.verify.gates.timing._timing", lambda *_: timing(3).model_copy(update={"rounds": 24})
     )
