@@ -75,9 +75,8 @@ def test_the_function_refuses_a_bad_option_by_name():
 
 def test_a_kernel_is_held_to_an_earlier_verdict(verify, monkeypatch):
     time_briefly(monkeypatch)
-    monkeypatch.setattr(
-        "gpu_runner.verify.gates.timing._timing", lambda *_: timing(3).model_copy(update={"rounds": 24})
-    )
+    scripted = timing(3).model_copy(update={"rounds": 24, "baselines": {"eager": timing(3).baselines["eager"]}})
+    monkeypatch.setattr("gpu_runner.verify.gates.timing._timing", lambda *_: scripted)
     earlier = verify(HONEST, "--json", "--set", "rows=4").json
     earlier["machine"]["toolchain"]["torch"] = "2.0"
     for factor, code, said in ((1e-6, 0, "no regression"), (1e6, 1, "the speed of eager, and now at")):
