@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import ssl
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 PROVIDERS = ("anthropic", "openai", "local")
 FRESH, CACHED, WRITTEN = 70, 30, 9
@@ -34,10 +36,11 @@ def halves(text):
 
 
 def messages(say):
-    blocks = [({"type": "thinking", "thinking": say.reasoning, "signature": "signed"}, "thinking")] * bool(
-        say.reasoning
-    )
-    blocks += [({"type": "text", "text": say.text}, "text")] * bool(say.text)
+    blocks = []
+    if say.reasoning:
+        blocks.append(({"type": "thinking", "thinking": say.reasoning, "signature": "signed"}, "thinking"))
+    if say.text:
+        blocks.append(({"type": "text", "text": say.text}, "text"))
     for k, (name, arguments) in enumerate(say.calls):
         blocks.append(({"type": "tool_use", "id": f"call{k}", "name": name, "input": json.loads(arguments)}, "input"))
     stop = {"length": "max_tokens", "refusal": "refusal", "done": "tool_use" if say.calls else "end_turn"}[say.stop]
@@ -50,7 +53,8 @@ def messages(say):
             deltas = [{"type": "input_json_delta", "partial_json": part} for part in halves(json.dumps(block[field]))]
         else:
             deltas = [{"type": f"{field}_delta", field: part} for part in halves(block[field])]
-        deltas += [{"type": "signature_delta", "signature": "signed"}] * (field == "thinking")
+        if field == "thinking":
+            deltas.append({"type": "signature_delta", "signature": "signed"})
         events.append({"type": "content_block_start", "index": index, "content_block": empty})
         events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
         events.append({"type": "content_block_stop", "index": index})
@@ -60,10 +64,12 @@ def messages(say):
 
 def responses(say):
     summary = [{"type": "summary_text", "text": say.reasoning}]
-    output = [{"type": "reasoning", "id": "r", "summary": summary, "encrypted_content": "signed"}] * bool(say.reasoning)
+    output = (
+        [{"type": "reasoning", "id": "r", "summary": summary, "encrypted_content": "signed"}] if say.reasoning else []
+    )
     part = {"type": "output_text", "text": say.text, "annotations": []}
     part = {"type": "refusal", "refusal": say.text} if say.stop == "refusal" else part
-    output += [{"type": "message", "id": "m", "role": "assistant", "content": [part]}] * bool(say.text)
+    output += [{"type": "message", "id": "m", "role": "assistant", "content": [part]}] if say.text else []
     for k, (name, arguments) in enumerate(say.calls):
         output.append({"type": "function_call", "call_id": f"call{k}", "name": name, "arguments": arguments})
     usage = {
@@ -137,7 +143,9 @@ class Handler(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def model_server():
     """Append turns to its `script`, or replace its `answer`; and read the requests in its `seen`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    # It speaks plain HTTP, so each SDK client need not spend 50 ms on loading the system's certificates.
+    no_certificates = mock.patch("httpcore2.default_ssl_context", lambda **_: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    with no_certificates, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.seen, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
         server.answer = lambda _: server.script.pop(0)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -23,7 +23,7 @@ class Trace:
 
     def __init__(self, device=None, **header):
         self.events, self.now, self.device = [], 0, device
-        self.header = {"schemaVersion": 1, "deviceProperties": [device] * bool(device), **header}
+        self.header = {"schemaVersion": 1, "deviceProperties": [device] if device else [], **header}
 
     def event(self, category, name, start, length, tid=1, **args):
         place = {"pid": 0 if "stream" in args else 77, "tid": args.get("stream", tid)}

@@ -5,7 +5,7 @@ import json
 
 from tests.support.generating import problem
 from tests.support.model_server import Say
-from tests.support.timings import timing
+from tests.support.timings import fewest_repeats, timing
 
 # `by_sleeps` reads the times from the sleeps, so their order is the same whatever else the machine is doing.
 RUNNING_MAX = "import time\n" + problem(
@@ -88,18 +88,27 @@ def remember_jobs(runner, monkeypatch, repeats_too=False):
     Judging a kernel again within a test is new work, unless `repeats_too` is set.
     """
     counts = collections.Counter()
+    fewest_repeats(monkeypatch)
 
     def once(name, work):
         def cached(job):
-            counts[key := name + job.model_dump_json(exclude={"time_limit_s"})] += 1
+            # A verdict does not depend on the name of the problem's file, so one serves for every copy.
+            ignored = {"time_limit_s": True, "prepared": {"problem": {"filename"}}} if name == "verify" else None
+            counts[key := name + job.model_dump_json(exclude=ignored)] += 1
             if (key := (key, counts[key] if name == "verify" and not repeats_too else 1)) not in _DONE:
                 _DONE[key] = work(job)
             return _DONE[key]
 
         return cached
 
-    for name in ("prepare", "inspect", "tune", "verify"):
+    for name in ("prepare", "inspect", "tune", "assemble", "verify"):
         monkeypatch.setattr(runner, name, once(name, getattr(runner, name)))
+
+
+def tune_one_schedule(runner, monkeypatch):
+    """For a test that needs a kernel from the generator, and not its best."""
+    tune = runner.tune
+    monkeypatch.setattr(runner, "tune", lambda job: tune(job.model_copy(update={"schedules": job.schedules[:1]})))
 
 
 def by_sleeps(source, contention=None):
@@ -110,6 +119,7 @@ def by_sleeps(source, contention=None):
 
 
 def skip_timing(runner, monkeypatch):
+    fewest_repeats(monkeypatch)
     verify = runner.verify
     monkeypatch.setattr(runner, "verify", lambda job: verify(job.model_copy(update={"timing": False})))
 

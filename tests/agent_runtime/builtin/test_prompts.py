@@ -15,6 +15,7 @@ from agent_runtime.errors import InputError
 from gpu_runner.service.placement import recognised
 from gpu_runner.targets import TARGETS
 from gpu_runner.toolchains import DSLS
+from tests.support.timings import fewest_repeats
 
 pytestmark = pytest.mark.needs("jinja2")
 SKILLS = load_skills()
@@ -55,11 +56,13 @@ NEEDS = {
 
 def example(name, code):
     needs = [tool for tag in SKILLS[name].tags("dsl") | SKILLS[name].tags("framework") for tool in NEEDS.get(tag, ())]
-    return pytest.param(name, code, id=name, marks=[pytest.mark.needs(*needs), pytest.mark.toolchains] * bool(needs))
+    marks = [pytest.mark.needs(*needs), pytest.mark.toolchains] if needs else []
+    return pytest.param(name, code, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("name", "code"), [example(*each) for each in EXAMPLES])
-def test_every_example_in_a_skill_passes_the_gates(runner, name, code):
+def test_every_example_in_a_skill_passes_the_gates(runner, monkeypatch, name, code):
+    fewest_repeats(monkeypatch)
     (dsl,) = SKILLS[name].tags("dsl")
     found = runner.inspect(Problem(source=(prompts_folder() / "skills" / name / "problem.py").read_text(), dsl=dsl))
     kernel = runner.assemble(AssembleJob(prepared=found.prepared, graph=found.graph, code=code))

@@ -71,7 +71,7 @@ def test_messages_as_people_send_them_count_as_chat(bus):
         '{"message": "hi"}',
         '\ufeff {"payload_type": "chat", "payload": "hi", "colour": 1}\r\n',
         """'{"version": 1, "timestamp": 1766620800, "trace_id": 7, "id": null, "sender": ""}'""",
-        '{"version": "1.3", "recipient": "someone else"}'.encode("utf-16"),
+        '{"version": "1.3", "recipient": "someone else"}',
     ):
         assert bus.result(bus.publish("planner", sent))["payload_type"] == "result"
 
@@ -82,6 +82,7 @@ def test_a_bad_message_gets_an_error_and_harms_nothing(bus):
         ("planner", '{"payload": "\\ud800"}', "broken JSON"),
         ("planner", '{"payload":' * 5000, "broken JSON"),
         ("planner", b"caf\xe9", "not UTF-8"),
+        ("planner", "{}".encode("utf-16"), "not UTF-8"),
         ("planner", "[{}]", "JSON list"),
         ("planner", "x" * 4_000_001, "the limit is 4 MB"),
         ("planner", {"version": "2.0"}, "unknown envelope version"),
@@ -217,7 +218,8 @@ def test_a_suspect_message_is_handled_alone(bus):
     assert (3, 1) in together and max(count for _, count in together) > 1
 
 
-def test_a_stuck_handler_stops_the_heartbeat_and_loses_its_message(bus):
+def test_a_stuck_handler_stops_the_heartbeat_and_loses_its_message(bus, monkeypatch):
+    monkeypatch.setattr("agent_runtime.bus.presence.HEARTBEAT_TTL_S", 1)
     release = threading.Event()
     start_worker(bus, "stuck", lambda job: release.wait(60) and None, stall_s=0.3)
     accepted = bus.publish("designer", WORK)

@@ -147,7 +147,8 @@ def test_a_recording_is_replayed_by_step_with_no_provider(models, monkeypatch):
         fallback.complete(ASK.model_copy(update={"step": "other"}))
 
 
-def test_the_relay_waits_for_a_reply_to_this_very_request(models):
+def test_the_relay_waits_for_a_reply_to_this_very_request(models, monkeypatch):
+    monkeypatch.setattr("agent_runtime.llm.providers.relay.SETTLE_S", 0.05)
     request = ASK.model_copy(update={"tools": (ToolSpec(name="add", description="Adds.", parameters={}),)})
     asked, answer = Path("box/0.planner.request.md"), Path("box/0.planner.reply.md")
     answer.parent.mkdir()

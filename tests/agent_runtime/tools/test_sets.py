@@ -286,7 +286,7 @@ def test_a_conflict_is_undone_and_an_approved_push_is_of_one_commit(cloned):
     assert git(remote, "log", "-1", "--format=%s", "main") == "On main"
 
 
-class Dependencies(BaseHTTPRequestHandler):
+class WebSite(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
@@ -325,8 +325,8 @@ class Dependencies(BaseHTTPRequestHandler):
 @pytest.fixture
 def sites():
     with (
-        ThreadingHTTPServer(("127.0.0.1", 0), Dependencies) as a,
-        ThreadingHTTPServer(("127.0.0.1", 0), Dependencies) as b,
+        ThreadingHTTPServer(("127.0.0.1", 0), WebSite) as a,
+        ThreadingHTTPServer(("127.0.0.1", 0), WebSite) as b,
     ):
         for server in (a, b):
             server.seen, server.host = [], f"127.0.0.1:{server.server_port}"

@@ -8,7 +8,7 @@ from agent_runtime.contracts.problem import sha256
 from agent_runtime.core.loop.readiness import ready_llms
 from tests.integration.test_optimize import SLOW_IN_EAGER
 from tests.support.model_server import Say
-from tests.support.searching import RUNNING_MAX, block, remember_jobs, skip_timing, team
+from tests.support.searching import RUNNING_MAX, block, remember_jobs, skip_timing, team, tune_one_schedule
 from tests.support.servers import eventually
 
 pytestmark = pytest.mark.needs("anthropic", "autogen_agentchat", "jinja2")
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.needs("anthropic", "autogen_agentchat", "jinja2")
 def staffed(api, models, runner, monkeypatch):
     remember_jobs(runner, monkeypatch)
     skip_timing(runner, monkeypatch)
+    tune_one_schedule(runner, monkeypatch)
     api.staff(ready_llms({"ladder": "anthropic", "model": "m"}))
     return api.client
 

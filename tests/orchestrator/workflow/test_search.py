@@ -26,6 +26,7 @@ from tests.support.searching import (
     team,
     trace,
     tree,
+    tune_one_schedule,
 )
 from tests.support.timings import BUSY, script_timing, timing
 
@@ -36,8 +37,16 @@ NO_KEY = Fail(401, {"message": "invalid key first-secret second-secret"})
 
 
 @pytest.fixture
-def optimize(cli, models, runner, monkeypatch, tmp_path):
-    remember_jobs(runner, monkeypatch)
+def real_repeats():
+    """A test that asks for this has a repeated verdict made afresh, and every schedule tuned."""
+
+
+@pytest.fixture
+def optimize(cli, models, runner, monkeypatch, tmp_path, request):
+    is_quick = "real_repeats" not in request.fixturenames
+    remember_jobs(runner, monkeypatch, repeats_too=is_quick)
+    if is_quick:
+        tune_one_schedule(runner, monkeypatch)
     script_timing(runner, monkeypatch, by_sleeps)
 
     def call(*flags, source=RUNNING_MAX):
@@ -53,7 +62,7 @@ def untimed(optimize, runner, monkeypatch):
 
 
 @each_provider
-def test_a_wrong_kernel_is_diagnosed_repaired_and_made_faster(optimize, models, tmp_path, provider):
+def test_a_wrong_kernel_is_diagnosed_repaired_and_made_faster(optimize, real_repeats, models, tmp_path, provider):
     reading = Say(calls=(("read_skill", '{"name": "reductions"}'),))
     prompts = team(models, sketch=[reading, Say("Scan each row.")], write=[WRONG], repair=[SLOW], improve=[FAST])
     done = optimize("--provider", provider, "--attempts", 3, "--stream" if provider == "openai" else "--no-stream")
@@ -279,7 +288,7 @@ def test_a_budget_is_checked_before_each_call(optimize, models, user_settings, f
 
 
 @pytest.mark.stack
-def test_a_repeat_is_verified_again_and_not_regenerated(optimize, untimed, models, tmp_path):
+def test_a_repeat_is_verified_again_and_not_regenerated(optimize, real_repeats, untimed, models, tmp_path):
     team(models, write=[WRONG])
     first = optimize("--attempts", 2).json
     prompts = team(models)
@@ -293,7 +302,7 @@ def test_a_repeat_is_verified_again_and_not_regenerated(optimize, untimed, model
 
 
 @pytest.mark.stack
-def test_the_generators_schedule_is_remembered_and_damaged_memory_is_ignored(optimize, tmp_path):
+def test_the_generators_schedule_is_remembered_and_damaged_memory_is_ignored(optimize, real_repeats, tmp_path):
     first, again = (optimize("--airgap", source=SLOW_IN_EAGER).json for _ in range(2))
     assert (again["remembered"], len(again["attempts"][0]["trials"])) == (first["run_id"], 1)
     (file,) = (tmp_path / "home/memory").iterdir()
