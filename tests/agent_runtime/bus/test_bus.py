@@ -70,7 +70,7 @@ def test_messages_as_people_send_them_count_as_chat(bus):
         "[urgent] größe?",
         '{"message": "hi"}',
         '\ufeff {"payload_type": "chat", "payload": "hi", "colour": 1}\r\n',
-        """'{"version": 1, "timestamp": 1766620800, "trace_id": 7, "id": null, "sender": ""}'""",
+        '{"version": 1, "timestamp": 1766620800, "trace_id": 7, "id": null, "sender": ""}',
         '{"version": "1.3", "recipient": "someone else"}',
     ):
         assert bus.result(bus.publish("planner", sent))["payload_type"] == "result"
@@ -83,6 +83,7 @@ def test_a_bad_message_gets_an_error_and_harms_nothing(bus):
         ("planner", '{"payload":' * 5000, "broken JSON"),
         ("planner", b"caf\xe9", "not UTF-8"),
         ("planner", "{}".encode("utf-16"), "not UTF-8"),
+        ("planner", """'{"version": 1}'""", "inside single quotes"),
         ("planner", "[{}]", "JSON list"),
         ("planner", "x" * 4_000_001, "the limit is 4 MB"),
         ("planner", {"version": "2.0"}, "unknown envelope version"),
