@@ -1,4 +1,4 @@
-"""For kernels written by hand. Those that Fusewright delivers hold their own copies of these."""
+"""The builders for kernels written by hand. A kernel that Fusewright delivers holds its own copy of them."""
 
 from gpu_runner.toolchains.ascendc.build import build_ascendc
 from gpu_runner.toolchains.cuda.build import build_cuda

@@ -1,4 +1,4 @@
-"""Optimising a module that lives in the caller's process. Nothing here is sandboxed: it is the caller's own code."""
+"""Optimises a module that lives in the caller's process. Nothing here is sandboxed: it is the caller's own code."""
 
 import contextlib
 import functools
@@ -46,7 +46,7 @@ def problem_from(module: Any, example_inputs: Any, folder: Path) -> Problem:
 
 
 def _summary(module: torch.nn.Module) -> str:
-    """For people and models to read. It is never run."""
+    """Describes the module in comments, for people and LLMs to read."""
     text = repr(module)
     with contextlib.suppress(OSError, TypeError):
         text += "" if type(module).__module__.startswith("torch.") else f"\n\n{inspect.getsource(type(module))}"
@@ -54,16 +54,15 @@ def _summary(module: torch.nn.Module) -> str:
 
 
 def _pickled(module: torch.nn.Module, inputs: Sequence[Any]) -> bytes:
-    """The caller's own classes go by value: importing their file again in a child would run the caller's script."""
+    """Pickles the caller's own classes by value, since importing their file in a child would run its script."""
     homes = {sys.modules.get(type(layer).__module__) for layer in module.modules()}
-    own = [
-        m
-        for m in homes
-        if m and not str(getattr(m, "__file__", "")).startswith(INSTALLED) and m.__name__.split(".")[0] != "torch"
-    ]
+    own = [home for home in homes if home and not str(getattr(home, "__file__", "")).startswith(INSTALLED)]
     with contextlib.ExitStack() as registered:
         for home in own:
-            if home.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            if (
+                home.__name__.split(".")[0] != "torch"
+                and home.__name__ not in cloudpickle.list_registry_pickle_by_value()
+            ):
                 cloudpickle.register_pickle_by_value(home)
                 registered.callback(cloudpickle.unregister_pickle_by_value, home)
         try:
@@ -77,7 +76,7 @@ def drop_in(source: str, module: torch.nn.Module) -> torch.nn.Module:
 
 
 def original_of(module: Any) -> Any:
-    """Optimising a drop-in again starts from the code that it replaced."""
+    """Returns the module that a drop-in replaced, from which optimising it again starts."""
     if base := vars(type(module)).get("_fusewright_base"):
         original: Any = object.__new__(base)
         object.__setattr__(original, "__dict__", vars(module))

@@ -9,7 +9,7 @@ from gpu_runner.settings import interpreter_variable
 
 
 def installed(names: Sequence[str], toolchain: str, advice: str) -> dict[str, str]:
-    """The version of the first of these that is installed, under the first name."""
+    """Returns the version of the first of these packages that is installed, under the first name."""
     for name in names:
         with contextlib.suppress(metadata.PackageNotFoundError):
             return {names[0]: metadata.version(name)}

@@ -15,7 +15,7 @@ class Target:
     name: str
     product: str
     shared_bytes: int
-    """The most that one block can have."""
+    """The most shared memory that one block can have."""
     processors: int
     l2_bytes: int
     device: str = "cuda"
@@ -32,7 +32,7 @@ class Target:
         return Absent(device=self.device, target=self.name, name=self.product, has_stand_in=has_emulator)
 
     def excesses(self, launch: Resources) -> Iterator[str]:
-        """What would make the driver refuse the launch."""
+        """Yields each reason for which the driver would refuse the launch."""
         asked = [
             (launch.shared_bytes, self.shared_bytes, "bytes of shared memory"),
             (launch.threads, MOST_THREADS, "threads in a block"),
@@ -62,7 +62,7 @@ NVIDIA = tuple(name for name, target in TARGETS.items() if target.capability)
 
 
 def canonical(target: str) -> str:
-    """People also write `SM90`, `sm_90a` and `H100`."""
+    """Returns a target's own name, given a spelling such as `SM90`, `sm_90a` or `H100`."""
     plain = target.strip().lower().replace("_", "").replace("-", "").replace(" ", "")
     for known in TARGETS.values():
         short = known.name.replace("_", "")
@@ -72,5 +72,5 @@ def canonical(target: str) -> str:
 
 
 def judging_device(device: str) -> str:
-    """Where the reference runs and results are compared. An Ascend has no float64."""
+    """Returns where the reference runs and results are compared, which needs float64. An Ascend has none."""
     return device if device == "cuda" else "cpu"

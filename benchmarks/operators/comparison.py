@@ -1,4 +1,4 @@
-"""When a result agrees with eager's. Each element is judged alone, so that one huge value excuses no other."""
+"""Decides whether a result agrees with eager's. Each element is judged alone, so one huge value excuses no other."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from gpu_runner.verify.tolerance import first_place
 
 TOLERANCES = {torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
 SINGLE = (1.3e-6, 1e-5)
-"""Relative and absolute, as in `torch.testing.assert_close`."""
+"""Tolerances are relative and absolute, as in `torch.testing.assert_close`."""
 _EITHER_ZERO = re.compile(r"(?<!cum)(?<!soft)(max|min)(imum|_pool.d|\b)|clamp|softshrink")
 """In these, eager's vector loops give 0.0 where its scalar tails give -0.0, or the other way round."""
 NUDGES = 6
@@ -21,7 +21,7 @@ NOISES = 4
 
 
 def run_eagerly(sample: Sample, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The results, and then the arguments as the call left them."""
+    """Returns the results, and then the arguments as the call left them."""
     given = [copy_of(tensor) for tensor in tensors]
     return [*sample(given), *given]
 
@@ -50,7 +50,7 @@ def _agrees(got: Tensor, want: Tensor, slack: Tensor | float = 0) -> Tensor:
 
 
 def disagreement(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor], eager: list[Tensor]) -> str | None:
-    """Where eager overflows early or rounds badly, the answer in float64 is accepted as well."""
+    """Describes the first difference. Where eager overflows or rounds badly, float64's answer is accepted too."""
     is_elementwise = torch.tensor(sample.is_elementwise)
     for k, (own, want) in enumerate(zip(got, eager, strict=True)):
         if (own.dtype, own.shape) != (want.dtype, want.shape):

@@ -13,10 +13,10 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflat
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool)
 VARIANTS = ("own", "nan", "inf", "-inf", "max", "min", "tiny", "zeros", "all min", "-1", "whole", "mixed")
-"""Each is run on the kernel that was compiled for the sample. See `varied`."""
+"""Each variant is run on the kernel that was compiled for the sample. See `varied`."""
 _UNINITIALISED = ("empty", "resize")
 _WIDE = (7, 61)
-"""Whole vectors and a tail, with room for every pair of special values."""
+"""This shape has whole vectors and a tail, and room for every pair of special values."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Sample:
     structure: TreeSpec
     is_elementwise: bool
     has_matmul: bool = False
-    """Near the limits of float32, such a sum overflows or not according to its order and its fused multiply-adds."""
+    """Near the limits of float32, whether a matmul overflows depends on its order and its use of FMA."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -55,7 +55,7 @@ def operators() -> list[Any]:
 
 
 def samples_of(op: Any, dtype: torch.dtype, most: int | None, seed: int) -> list[Sample]:
-    """The first `most` of the operator's own, shuffled."""
+    """Returns the first `most` of the operator's samples, shuffled."""
     from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
     if dtype not in op.supported_dtypes("cpu"):
@@ -71,7 +71,7 @@ def samples_of(op: Any, dtype: torch.dtype, most: int | None, seed: int) -> list
 
 
 def is_repeatable(sample: Sample) -> bool:
-    """Whether eager takes it, returns tensors, and draws no random numbers."""
+    """Returns whether eager accepts the sample, returns tensors, and draws no random numbers."""
     before = torch.get_rng_state()
     try:
         results = sample([copy_of(tensor) for tensor in sample.tensors])
@@ -82,7 +82,7 @@ def is_repeatable(sample: Sample) -> bool:
 
 
 def widened(sample: Sample) -> Sample:
-    """PyTorch's samples are mostly shorter than a vector, and would run only a kernel's tail."""
+    """Lengthens a sample. PyTorch's are mostly shorter than a vector, and would run only a kernel's tail."""
     length = sample.tensors[0].shape[-1]
 
     def wide(tensor: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ def emptied(sample: Sample) -> Sample:
 
 
 def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """With the same strides, unless elements share memory."""
+    """Copies a tensor with its strides, unless its elements share memory."""
     if 0 in tensor.stride() or not tensor.numel():
         return tensor.detach().to(dtype or tensor.dtype, copy=True).contiguous()
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype).copy_(tensor.detach())
@@ -128,7 +128,7 @@ def _specials(dtype: torch.dtype) -> dict[str, list[float]]:
 
 
 def varied(sample: Sample, variant: str, rng: random.Random) -> list[Tensor] | None:
-    """The sample's tensors with special values in them, or None if the variant does not apply."""
+    """Returns the sample's tensors with special values in them, or None if the variant does not apply."""
     tensors = _planted(sample, variant, rng)
     if tensors and sample.operator == "div.trunc_rounding" and tensors[0].dtype in (torch.int32, torch.int64):
         tensors[0].clamp_(min=-torch.iinfo(tensors[0].dtype).max)  # Eager dies of SIGFPE on the lowest over -1.

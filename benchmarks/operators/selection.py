@@ -48,7 +48,7 @@ class _Decomposing(TorchDispatchMode):
 
 
 def _screened(sample: Sample, table: Mapping[Any, Any]) -> Sample | None:
-    """None if the generator cannot lower it."""
+    """Returns the sample, or None if the compiler cannot lower it."""
     tensors = [copy_of(tensor) for tensor in sample.tensors]
     try:
         with _Decomposing(table) as mode:

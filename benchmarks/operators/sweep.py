@@ -18,7 +18,7 @@ from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.capture import at_fixed_shapes, quiet
 from gpu_runner.compiler.frontend.guards.assumptions import argument_paths
 from gpu_runner.compiler.frontend.guards.printer import Settings
-from gpu_runner.compiler.lowering.lower import tensors_of
+from gpu_runner.compiler.lowering.nodes import tensors_of
 from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
 BATCH = 40
@@ -66,7 +66,7 @@ def _no_settings() -> Settings:
 
 
 def _graph(samples: Sequence[Sample]) -> Graph | None:
-    """At fixed shapes and with no guards on settings, which takes a fraction of `capture`'s time."""
+    """Exports at fixed shapes and with no guards on settings, which takes a fraction of `capture`'s time."""
     inputs = [copy_of(tensor) for sample in samples for tensor in sample.tensors]
     try:
         _, captured = at_fixed_shapes(Batch(samples), inputs, argument_paths(inputs, None), _no_settings())
@@ -110,7 +110,7 @@ class _NoReference(torch.nn.Module):
 
 
 def _run(kernel: Callable[..., Any], inputs: Sequence[list[Tensor]]) -> list[list[Tensor]] | None:
-    """For each sample, what `run_eagerly` gives; or None if the kernel raises an error."""
+    """Returns what `run_eagerly` gives for each sample, or None if the kernel raises an error."""
     given = [[copy_of(tensor) for tensor in tensors] for tensors in inputs]
     try:
         results = kernel(*(tensor for tensors in given for tensor in tensors))

@@ -1,4 +1,4 @@
-"""Makes a model's code into a whole kernel.py, by adding its builder, the reference and a guard."""
+"""Makes an LLM's code into a whole kernel.py, by adding its builder, the reference and a guard."""
 
 import ast
 import re
@@ -58,13 +58,14 @@ def assemble(job: AssembleJob) -> Assembled:
     support = DSLS[job.prepared.dsl].support(code.body)
     futures = dict.fromkeys([*(reference.futures if reference else ()), *code.futures])
     own_imports = framework.imports if framework else ("import torch",)
+    own_reference = "" if extends else _STANDING_ALONE
     guards = guard_support(graph, methods)
     imports, builder, own, guarded = without_clashes(
         [
             "\n".join([*sorted({*guards.imports, *support.imports}), *own_imports]),
             without_torch(support.definitions) if framework else support.definitions,
-            _with_own_name(code.body),
-            f"{guards.definitions}\n\n\nclass ModelNew(_Written):\n{_STANDING_ALONE * (not extends)}{methods}",
+            re.sub(r"\bModelNew\b", "_Written", code.body),  # Or `super(ModelNew, self)` would mean the guard.
+            f"{guards.definitions}\n\n\nclass ModelNew(_Written):\n{own_reference}{methods}",
         ],
         graph.namespace,
     )
@@ -74,27 +75,24 @@ def assemble(job: AssembleJob) -> Assembled:
         f"# The reference, which also serves every call that the kernel does not.\n{reference.body}"
         if reference
         else "Model = torch.nn.Module",
-        f"# The model's code.\n{own}",
+        f"# The LLM's code.\n{own}",
         f"# The guard.\n{guarded}",
     ]
     return Assembled(source="\n\n\n".join(filter(None, parts)) + "\n")
 
 
-def _with_own_name(code: str) -> str:
-    """`ModelNew` is the guard, so `super(ModelNew, self)` must not mean that."""
-    return re.sub(r"\bModelNew\b", "_Written", code)
-
-
 def _guard_only(graph: Graph, extends: bool, in_eval: bool) -> Graph:
-    """A class not derived from `Model` need not have its attributes, so its arguments and mode stand for them."""
+    """Strips a graph to its guards. A class that does not derive from `Model` need not have its attributes, so its
+    constructor's arguments and its mode are guarded instead."""
     inputs = tuple(given for given in graph.inputs if extends or given.is_argument)
     named = set(re.findall(r"\w+", str([given.value.shape for given in inputs])))
-    kept = [c for c in graph.assumptions if not re.search(r"\bself\b", c)]
-    kept += [f"self.training is {not in_eval}"] * any(".training" in c for c in graph.assumptions)
+    conditions = [c for c in graph.assumptions if not re.search(r"\bself\b", c)]
+    if any(".training" in c for c in graph.assumptions):
+        conditions.append(f"self.training is {not in_eval}")
     changes = {
         "inputs": inputs,
         "symbols": tuple(symbol for symbol in graph.symbols if symbol.name in named),
-        "assumptions": graph.assumptions if extends else tuple(kept),
+        "assumptions": graph.assumptions if extends else tuple(conditions),
         "init_args": graph.init_args or (None if extends else "{}"),
         "nodes": (),
         "outputs": (),

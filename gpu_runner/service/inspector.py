@@ -1,4 +1,4 @@
-"""The child that looks a problem over: does it fit, does it run, is it deterministic, and what is its graph."""
+"""The child process that checks that a problem fits, runs and is deterministic, and exports its graph."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ from gpu_runner.verify.probe import torch_build
 RUNTIME_BYTES = 400_000_000
 """Roughly what a process takes once it has imported torch."""
 _SYSCONF_CACHES = {"L1": 188, "L2": 191, "L3": 194}
-"""glibc's numbers, for which Python has no names."""
+"""These are glibc's `sysconf` keys for the cache sizes, for which Python has no names."""
 
 
 class Inspector:
@@ -43,7 +43,7 @@ class Inspector:
         self.folder = folder
 
     def devices(self) -> list[str]:
-        """Best first."""
+        """Lists the device types that are present, the best first."""
         present = [name for name in ("cuda", "npu") if hasattr(torch, name) and getattr(torch, name).is_available()]
         return [*present, "cpu"]
 
@@ -81,7 +81,7 @@ class Inspector:
         return [list(form) for form in reducing.forms(Problem.model_validate_json(given), self.folder)]
 
     def check_size(self, given: str, device: str, memory_bytes: int, emulated: bool) -> None:
-        """In emulation the problem is only run and exported at its own size, and is checked at a smaller one."""
+        """Refuses a problem that is too large. Emulation needs less memory, since it checks at a smaller size."""
         problem = Problem.model_validate_json(given)
         footprint, free = sizing.measure(problem, self.folder), _free_bytes(device, memory_bytes)
         needed_bytes = 4 * footprint.given_bytes + footprint.peak_bytes if emulated else footprint.needed_bytes
@@ -93,7 +93,7 @@ class Inspector:
             )
 
     def run_once(self, given: str, device: str) -> list[str]:
-        """Returns the inputs' shapes."""
+        """Runs the reference, and returns the inputs' shapes."""
         self.loaded = load_problem(Problem.model_validate_json(given), device, self.folder)
         model, inputs = self.loaded.model(), self.loaded.inputs(0)
         with _RefuseRandomness(device, self.loaded.problem):
@@ -107,7 +107,7 @@ class Inspector:
         return _shapes(inputs)
 
     def _refuse_variation(self, model: Adapter) -> None:
-        """Another framework's draws cannot be seen, only their effect."""
+        """Compares two calls, since another framework's random draws can be seen only by their effect."""
         state, inputs = tree_map_only(torch.Tensor, copied, dict(model.state_dict())), self.loaded.inputs(0)
 
         def results() -> list[torch.Tensor]:
@@ -127,7 +127,7 @@ class Inspector:
         return list(sample(problem, cases, seed, most_bytes, _free_bytes(device, memory_bytes), self.folder))
 
     def export(self, memory_bytes: int) -> tuple[str, str | None]:
-        """The graph; or its outline, and why there is no more."""
+        """Returns the graph; or, if it cannot be exported, its outline and the reason."""
         loaded, sampled = self.loaded, Sampled([], [], [])
         if Family.of(loaded.problem.source, loaded.problem.filename).hints:
             free = _free_bytes(loaded.device, memory_bytes)
@@ -151,7 +151,7 @@ def _free_bytes(device: str, memory_bytes: int) -> int:
 
 
 def _architecture(device: str, properties: Any) -> str:
-    """An NPU is called `Ascend910B3`, say, and AMD's name has its features after it, as in `gfx942:xnack-`."""
+    """Names the target. An NPU reports `Ascend910B3`, say, and AMD adds features, as in `gfx942:xnack-`."""
     if device == "npu":
         return re.sub(r"(?<=910b).*", "", str(properties.name).lower())
     if torch.version.hip:

@@ -1,4 +1,4 @@
-"""How a runner that nobody started for a stack gets a name in it."""
+"""Names a runner that joins a stack from another machine."""
 
 import contextlib
 import ipaddress
@@ -15,7 +15,7 @@ from gpu_runner.settings import visible_devices
 
 
 def claim_name(connection: Connection, given: str | None) -> str:
-    """A name that was given must be free. The host's own gets a number if it is not."""
+    """Returns the `given` name, which must be free, or else the host's, with a number if it is taken."""
     if given is not None and not re.fullmatch(r"[\w.-]{1,63}", given, re.ASCII):
         raise InputError(f"{given[:70]!r} is not a name: use up to 63 letters, digits, dots, - and _")
     own = "-".join(filter(None, [platform.node().partition(".")[0], visible_devices()]))
@@ -25,7 +25,8 @@ def claim_name(connection: Connection, given: str | None) -> str:
         time.sleep(0.2)
     if given and presence.heartbeats([name]):
         raise InputError(f"a runner named {name} is already there; choose another --name")
-    return next(free for k in range(1, 10_000) if not presence.heartbeats([free := name + f"-{k}" * (k > 1)]))
+    candidates = [name, *(f"{name}-{k}" for k in range(2, 10_000))]
+    return next(free for free in candidates if not presence.heartbeats([free]))
 
 
 def is_in_the_clear(url: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Machine
 from agent_runtime.errors import InputError, UndecidedError
 from gpu_runner.problem.frameworks import FRAMEWORKS
-from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
+from gpu_runner.sandbox.processes import ChildError, Sandbox
 from gpu_runner.targets import TARGETS
 from gpu_runner.toolchains import DSLS
 from gpu_runner.toolchains.base import Dsl
@@ -25,7 +25,7 @@ def named_dsl(name: str) -> Dsl:
 
 
 def recognised(source: str, stated: str) -> Dsl | None:
-    """The DSL that a kernel's text is in, if that is not the one stated. Two that share a look differ in device."""
+    """Returns a kernel's DSL, if that is not the one stated. DSLs that look alike are told apart by device."""
     if DSLS[stated].recognises(source):
         return None
     found = [dsl for dsl in DSLS.values() if dsl.recognises(source)]
@@ -43,7 +43,7 @@ class Toolchains:
         return self._sandbox.under(settings.interpreter(framework if framework in FRAMEWORKS else dsl))
 
     def dsl(self, wanted: str | None, target: str | None, framework: str) -> str:
-        """By default the first for the target, or else for the best device present."""
+        """Chooses the DSL. The default is the first for the target, or else for the best device present."""
         device = TARGETS[target].device if target in TARGETS else "cpu" if framework in FRAMEWORKS else None
         if not (wanted or device):
             best = self._present(self._sandbox)[0]
@@ -55,7 +55,7 @@ class Toolchains:
         return dsl.name
 
     def machine(self, dsl: str, target: str | None = None, framework: str = "torch", fresh: bool = False) -> Machine:
-        """Raises `UndecidedError` if the DSL can be neither run nor emulated here."""
+        """Describes the machine. Raises `UndecidedError` if the DSL can be neither run nor emulated here."""
         if fresh or (dsl, target, framework) not in self._machines:
             self._machines[dsl, target, framework] = self._find(DSLS[dsl], target, framework)
         return self._machines[dsl, target, framework]
@@ -66,36 +66,34 @@ class Toolchains:
         if not (machine and target in (None, machine.device, machine.target)):
             if not dsl.targets or target not in (None, *dsl.targets):
                 present = f"measured on the hardware present, which is {machine.target}" if machine else ""
-                absent = f"compiled for {', '.join(dsl.targets)} without the hardware" * bool(dsl.targets)
+                absent = f"compiled for {', '.join(dsl.targets)} without the hardware" if dsl.targets else ""
                 ways = ", or ".join(filter(None, (present, absent)))
                 raise UndecidedError(f"cannot be decided: {dsl.name} kernels are {ways}, not {target}")
             absent_one = TARGETS[target or dsl.targets[0]].absent(has_emulator=dsl.emulator)
             machine = self._facts(sandbox, "cpu").model_copy(update={"emulates": absent_one})
         tools = dict(machine.toolchain)
-        for name in (dsl.name, *[framework] * (framework in FRAMEWORKS)):
+        for name in (dsl.name, framework) if framework in FRAMEWORKS else (dsl.name,):
             if sandbox.python:
-                with sandbox.child("inspector", "cpu", OPENING_LIMIT_S) as child:
-                    tools |= _opened(child, "toolchain", name, not machine.emulates)
+                tools |= _ask_inspector(sandbox, "toolchain", name, not machine.emulates)
             else:
                 tools |= toolchain_of(name, not machine.emulates)
         return machine.model_copy(update={"toolchain": tools})
 
     def _present(self, sandbox: Sandbox) -> list[str]:
         if sandbox.python not in self._devices:
-            with sandbox.child("inspector", "cpu", OPENING_LIMIT_S) as child:
-                self._devices[sandbox.python] = _opened(child, "devices")
+            self._devices[sandbox.python] = _ask_inspector(sandbox, "devices")
         return self._devices[sandbox.python]
 
     def _facts(self, sandbox: Sandbox, device: str) -> Machine:
-        with sandbox.child("inspector", "cpu", OPENING_LIMIT_S) as child:
-            machine = Machine(**_opened(child, "machine", device))
+        machine = Machine(**_ask_inspector(sandbox, "machine", device))
         sandbox.units[device] = machine.unit
         return machine
 
 
-def _opened(child: Child, method: str, *args: object) -> Any:
-    try:
-        return child.call(method, *args)
-    except ChildError as error:
-        advice = "if it works outside Fusewright, try FUSEWRIGHT_CONFINE=0"
-        raise UndecidedError(f"the device could not be opened: {error}; {advice}") from None
+def _ask_inspector(sandbox: Sandbox, method: str, *args: object) -> Any:
+    with sandbox.child("inspector", "cpu", OPENING_LIMIT_S) as child:
+        try:
+            return child.call(method, *args)
+        except ChildError as error:
+            advice = "if it works outside Fusewright, try FUSEWRIGHT_CONFINE=0"
+            raise UndecidedError(f"the device could not be opened: {error}; {advice}") from None

@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from types import TracebackType
 
 from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, DesignRequest, Schedules, TuneJob, VerifyJob
@@ -44,7 +43,7 @@ class Runner:
     def __enter__(self) -> "Runner":
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.sandbox.close()
 
     def warm_up(self) -> None:
@@ -76,9 +75,8 @@ class Runner:
             graph, obstacle = (problem.live.graph, None) if problem.live else self._export(child)
         graph = graph.on(prepared.machine.aim.device)
         if prepared.dsl not in GENERATED:
-            obstacle = (
-                f"{prepared.dsl} kernels are written by models, and the generator writes {' and '.join(GENERATED)}"
-            )
+            written = " and ".join(GENERATED)
+            obstacle = f"{prepared.dsl} kernels are written by models, and the generator writes {written}"
         return Inspection(
             prepared=prepared,
             graph=graph,
@@ -105,11 +103,11 @@ class Runner:
         return tune(self._sandbox_for(prepared), job, self.progress)
 
     def assemble(self, job: AssembleJob) -> Assembled:
-        """Make a model's code into a kernel file. That code is not run."""
+        """Make an LLM's code into a kernel file. That code is not run."""
         return assemble(job.model_copy(update={"graph": self._current(job.graph, job.prepared)}))
 
     def _current(self, graph: Graph, prepared: Prepared) -> Graph:
-        """A resumed run's graph may be in an older format."""
+        """Exports the graph again if it is in an older format, as a resumed run's may be."""
         return graph if graph.version >= GRAPH_VERSION else self.inspect(prepared.problem).graph
 
     def verify(self, job: VerifyJob, anchors: Sequence[Gate] = ()) -> Verdict:
@@ -119,7 +117,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _within(self, limit_s: float | None) -> Iterator[None]:
-        """Running out of time ends the job as cancelling does, so that no gate takes it for the kernel's fault."""
+        """Cancels the job when its time runs out, so that no gate takes that for the kernel's fault."""
         if limit_s is None:
             yield
             return
@@ -145,11 +143,9 @@ class Runner:
             # It has the look of a language and launched nothing in it, so it may be for this machine after all.
             if verdict.gates[:1] and verdict.gates[0].passed:
                 return judged(self._as(job, job.prepared.dsl))
-            if (
-                not verdict.machine.emulates.has_stand_in
-                and (native := judged(self._as(job, job.prepared.dsl))).accepted
-            ):
-                return native
+            if not verdict.machine.emulates.has_stand_in:
+                native = judged(self._as(job, job.prepared.dsl))
+                return native if native.accepted else verdict
         return verdict
 
     def strength(self, job: VerifyJob, count: int) -> Strength:
@@ -158,7 +154,7 @@ class Runner:
         return measure_strength(self._sandbox_for(job.prepared), job, count, self.progress)
 
     def _recognised(self, job: VerifyJob) -> VerifyJob:
-        """A kernel is judged in the language that it is written in, whichever was expected."""
+        """Sets the job's DSL to the one that the kernel is written in, whichever was expected."""
         other = None if job.prepared.problem.framework in FRAMEWORKS else recognised(job.source, job.prepared.dsl)
         return self._as(job, other.name if other else job.prepared.dsl)
 
@@ -166,7 +162,7 @@ class Runner:
         return job.model_copy(update={"prepared": self._here(job.prepared, dsl)})
 
     def _here(self, prepared: Prepared, dsl: str) -> Prepared:
-        """A resumed run may have been prepared elsewhere, and the verdict must name where it was measured."""
+        """Describes this machine, since a resumed run may have been prepared elsewhere and a verdict names its own."""
         problem, absent = prepared.problem, prepared.machine.emulates
         target = problem.target if dsl != prepared.dsl or absent else None
         machine = self.toolchains.machine(dsl, target, problem.framework)

@@ -86,7 +86,7 @@ class Service:
         return bool(self.connection.script("hold", device, self.worker.identity, lease_ms))
 
     def _handle(self, job: Job) -> Envelope:
-        """A whole job holds the device, not just its timing: another runner's build would disturb that too."""
+        """Runs a job under the device's lease. That covers its builds too, which would disturb another's timing."""
         offer = next((offer for offer in self.offers if offer.address == keys.address_of(job.letter.box)), None)
         if offer is None or job.message.payload_type not in RUNNER_JOBS:
             raise InputError(f"a runner does not accept `{job.message.payload_type}` here")

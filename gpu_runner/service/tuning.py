@@ -1,10 +1,10 @@
-"""The search over schedules: render each, build them side by side, and race them."""
+"""Searches the schedules: it renders each, builds them side by side, and benchmarks them."""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from statistics import median
 
 from agent_runtime.contracts.jobs import Candidate, Trial, TuneJob
 from agent_runtime.errors import NoKernelError
@@ -49,7 +49,7 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
                 "try_out", slot, candidates[slot].source, init_args, options_of(problem), at_least_s=BUILD_LIMIT_S
             )
 
-        # Builds fill the cache in parallel. The race is then run in one process, alone.
+        # Builds fill the cache in parallel. The schedules are then timed in one process, alone.
         builders = [spawn() for _ in range(min(job.prepared.machine.threads, len(candidates), MOST_BUILDERS))]
         stop = time.monotonic() + BUILD_BUDGET_S
         for first in range(0, len(candidates), len(builders)):
@@ -82,9 +82,7 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
                 best = _benchmark(timer, times)
         except ChildError as error:
             raise NoKernelError(f"a generated kernel failed while being timed: {error}") from None
-    trials = [
-        Trial(schedule=candidates[slot].schedule, time_ms=statistics.median(taken)) for slot, taken in times.items()
-    ]
+    trials = [Trial(schedule=candidates[slot].schedule, time_ms=median(taken)) for slot, taken in times.items()]
     trials += [Trial(schedule=candidates[slot].schedule, failure=why) for slot, why in failures.items()]
     return _chosen(job, candidates[best], trials)
 
@@ -92,7 +90,7 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
 def _first_that_fits(
     sandbox: Sandbox, job: TuneJob, candidates: list[Candidate], progress: Callable[[str], None]
 ) -> Candidate:
-    """Nothing can be timed, so it is the first that compiles within the limits and spills nothing, or else least."""
+    """Chooses without timing: the first schedule that compiles and spills nothing, or else spills least."""
     trials, spills = [], {}
     for slot, candidate in enumerate(candidates):
         progress(f"compiling schedule {slot + 1} for {job.prepared.machine.aim.target}")
@@ -118,7 +116,7 @@ def _chosen(job: TuneJob, candidate: Candidate, trials: list[Trial]) -> Candidat
 
 
 def render_candidates(job: TuneJob) -> list[Candidate]:
-    """One candidate for each schedule that gives different code."""
+    """Returns one candidate for each schedule that gives different code and is not hopelessly slow."""
     problem = job.prepared.problem
     reference = None if problem.live else embeddable(problem.source)
     by_passes: dict[object, CompiledGraph] = {}
@@ -145,11 +143,11 @@ def render_candidates(job: TuneJob) -> list[Candidate]:
 
 
 def _benchmark(timer: Child, times: dict[int, list[float]]) -> int:
-    """Successive halving: the slower half drops out after each heat, so the close ones get the most rounds."""
+    """Finds the fastest by successive halving, so that the close ones get the most rounds."""
     running, monitor, spare_s = list(times), Monitor([timer.pid]), REPEATING_S
 
     def quiet_time(slot: int) -> float:
-        """A disturbed burst is repeated while spare time lasts. Other jobs only add time, so the least counts."""
+        """Times a schedule, and again if disturbed while spare time lasts. Noise only adds, so the least counts."""
         nonlocal spare_s
         taken: list[float] = []
         while True:
@@ -165,7 +163,7 @@ def _benchmark(timer: Child, times: dict[int, list[float]]) -> int:
         for _ in range(ROUNDS):
             for slot in running:
                 times[slot].append(quiet_time(slot))
-        running.sort(key=lambda slot: statistics.median(times[slot]))
+        running.sort(key=lambda slot: median(times[slot]))
         running = running[: (len(running) + 1) // 2]
         if len(running) == 1:
             return running[0]

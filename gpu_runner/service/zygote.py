@@ -74,7 +74,7 @@ def main(control_fd: int) -> NoReturn:
 
 
 def _offer_builders() -> None:
-    """`fusewright.kernels`, without the rest of that package, which a child cannot import."""
+    """Provides `fusewright.kernels` without the rest of that package, which a child cannot import."""
     package, kernels = (
         sys.modules.setdefault(name, types.ModuleType(name)) for name in ("fusewright", "fusewright.kernels")
     )

@@ -1,4 +1,4 @@
-"""The languages that kernels are written in."""
+"""The toolchain of each DSL that kernels are written in, with its emulator."""
 
 from gpu_runner.compiler import BACKENDS
 from gpu_runner.toolchains.ascendc import AscendC

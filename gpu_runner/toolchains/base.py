@@ -14,9 +14,9 @@ class Dsl(ABC):
     emulator = False
     """Whether its folder has an emulator.py, which takes the place of that hardware."""
 
-    @abstractmethod
     def recognises(self, source: str) -> bool:
-        """Returns whether a kernel's text looks like this language."""
+        """Returns whether a kernel's text looks like this language. C++, the default on a CPU, has no such look."""
+        return False
 
     @abstractmethod
     def toolchain(self, native: bool) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""C++ with portable vectors and OpenMP, compiled on first import and called through ctypes."""
+"""The toolchain for C++ with OpenMP, which a kernel compiles on first import and calls through ctypes."""
 
 import os
 import shlex
@@ -20,7 +20,7 @@ _HEADERS = """#if defined(__AVX2__)
 #include <cstdint>
 #include <type_traits>
 #include <utility>"""
-"""Those of simd.h, which must be read outside any namespace first. Only the first header can be a precompiled one."""
+"""simd.h's includes, which must first be read outside any namespace. Only the first can be precompiled."""
 _CAPABILITY = """def _capability():
     with open("/proc/cpuinfo") as file:
         flags = set(file.read().split())
@@ -34,15 +34,11 @@ class Cpp(Dsl):
     name = "cpp"
     device = "cpu"
 
-    def recognises(self, source: str) -> bool:
-        """It has no mark: any kernel that runs on the CPU passes for it."""
-        return False
-
     def toolchain(self, native: bool) -> dict[str, str]:
         return {"compiler": _compiler_version(Settings.from_environment().compiler)}
 
     def support(self, code: str) -> Support:
-        """The helpers get a namespace, since the code may use their names for its own."""
+        """Returns `build_cpp` and the vector helpers, in a namespace so that the code may reuse their names."""
         if "build_cpp" not in code:
             return Support()
         builder = copied_from(RUNTIME / "build.py")
@@ -53,7 +49,7 @@ class Cpp(Dsl):
 
 
 def without_torch(support: str) -> str:
-    """For another framework's kernel, which must not need torch to name the instruction set."""
+    """Makes the builder find the instruction set without torch, for another framework's kernel."""
     return support and f"{_CAPABILITY}\n\n\n{support.replace('torch.backends.cpu.get_cpu_capability', '_capability')}"
 
 

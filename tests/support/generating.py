@@ -1,9 +1,12 @@
 """Generates and checks kernels inside the test's own process, which is much quicker than a whole run."""
 
+import functools
 import tempfile
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
+from torch._export.utils import _materialize_cpp_cia_ops
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.schedule import Schedule, Splitting
@@ -25,10 +28,13 @@ SCHEDULES = [
     Schedule(splitting=Splitting(min_rows=0), tile=64, width=4, resident=8, streaming=True),
 ]
 _SCRATCH = tempfile.TemporaryDirectory()
+_GRAPHS = {}
+# Each export lists PyTorch's C++ operators some fifty times, in case a library has added one. No test's does.
+_list_operators_once = functools.cache(_materialize_cpp_cia_ops)
 
 
 def problem(body, inputs, init="pass"):
-    """A problem file from its three interesting parts. `body` starts with forward's parameters and a colon."""
+    """Writes a problem file from its three interesting parts. `body` starts with forward's parameters and a colon."""
     parameters, _, statements = body.partition(":")
     return f"""import torch
 import torch.nn.functional as F
@@ -50,7 +56,7 @@ def get_inputs():
 
 
 def mismatch_of(reference, case, results, stress):
-    """As the gates judge: a result may also be that of another valid way to break the reference's ties."""
+    """Judges as the gates do, so a result may also be that of another valid way to break the reference's ties."""
     comparisons = [compare(results[expected["name"]], expected, stress) for expected in case["expected"]]
     mismatch = next((found.mismatch for found in comparisons if found.mismatch), None)
     if mismatch and case["chooses"] and all(found.is_comparable for found in comparisons):
@@ -107,7 +113,9 @@ class Generated:
 def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu"):
     reference = Reference(device, _SCRATCH.name)
     reference.load(Problem(source=source).model_dump_json())
-    init_args = reference.loaded.init_args()
-    graph = capture(reference.model, reference.inputs, device, init_args, vars(reference.loaded.module))
-    compiled = compile_graph(graph, dsl, schedule, embeddable(source))
+    if (source, device) not in _GRAPHS:
+        init_args, names = reference.loaded.init_args(), vars(reference.loaded.module)
+        with mock.patch("torch._export.utils._materialize_cpp_cia_ops", _list_operators_once):
+            _GRAPHS[source, device] = capture(reference.model, reference.inputs, device, init_args, names)
+    compiled = compile_graph(_GRAPHS[source, device], dsl, schedule, embeddable(source))
     return Generated(compiled.source, compiled.program, reference)

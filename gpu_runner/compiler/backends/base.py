@@ -14,7 +14,7 @@ RUNTIME = Path(__file__).parents[1] / "runtime"
 @dataclass(frozen=True)
 class Rendered:
     imports: tuple[str, ...]
-    """Import statements beyond torch."""
+    """The import statements that the kernels need, apart from torch."""
     definitions: str
     """Module-level Python that defines the kernels."""
     launches: list[str]
@@ -22,12 +22,12 @@ class Rendered:
     reports_failure: bool
     """Whether a launch that met an index out of range says so with a true value."""
     kernels: str
-    """The kernels alone, for a model to read."""
+    """The kernels alone, for an LLM to read."""
 
 
 @dataclass(frozen=True)
 class Support:
-    """What is put in front of a model's code."""
+    """Code that is copied into kernel.py for the rest to call, and the imports that it needs."""
 
     imports: tuple[str, ...] = ()
     definitions: str = ""
@@ -45,7 +45,7 @@ class Backend:
 
 
 def copied_from(path: Path) -> Support:
-    """A builder's code, and its imports but for torch, which every kernel has, and our own, which are copied too."""
+    """Reads a file to copy into kernel.py. Imports of torch and of other copied files are left out."""
     text = path.read_text()
     statements = [s for s in ast.parse(text).body if isinstance(s, ast.Import | ast.ImportFrom)]
     needed = [line for line in map(ast.unparse, statements) if line != "import torch" and "gpu_runner" not in line]

@@ -1,4 +1,4 @@
-"""The part of kernel.py that decides whether a call is one that the kernel was checked for."""
+"""Prints the guards of kernel.py, which decide whether a call is one that the kernel was checked for."""
 
 import re
 import textwrap
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from agent_runtime.contracts.graph import Graph
 from gpu_runner.compiler.backends.base import RUNTIME, Support, copied_from
+from gpu_runner.compiler.backends.scopes import indented
 from gpu_runner.compiler.ir.index import Sym, print_index
 from gpu_runner.compiler.ir.lazy import Shape
 from gpu_runner.compiler.passes.fuse import Program
@@ -37,38 +38,25 @@ def _is_plain_call():
             torch._C._is_torch_function_mode_enabled()
             and any(type(m).__name__ != "DeviceContext" for m in torch.overrides._get_current_function_mode_stack())
         )
-    )
-
-
-_warned = weakref.WeakSet()
+    )"""
+_FALL_BACK = """_warned = weakref.WeakSet()
 
 
 def _fall_back(model, seen):
-    tensors = {{name: t for name, t in seen.items() if isinstance(t, torch.Tensor)}}
-    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values()):
-        cause = "this call needs gradients, and the kernel is forward only (try torch.no_grad())"
-    else:
-        given = ", ".join(f"{{name}} {{t.dtype}}{{list(t.shape)}}" for name, t in list(tensors.items())[:3])
-        cause = f"the tensors ({{given}}) or settings of this call are not those that the kernel was made for"
+{cause}
     if os.environ.get("FUSEWRIGHT_STRICT") == "1":
         raise RuntimeError(f"{{cause}}, and falling back is off (FUSEWRIGHT_STRICT, which the gates set)")
     if model not in _warned:
         _warned.add(model)
-        warnings.warn(f"{{cause}}, so the PyTorch reference is running instead", RuntimeWarning, stacklevel=5)"""
-
+        warnings.warn(f"{{cause}}, so the {reference} is running instead", RuntimeWarning, stacklevel={level})"""
+_TORCH_CAUSE = """    tensors = {name: t for name, t in seen.items() if isinstance(t, torch.Tensor)}
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values()):
+        cause = "this call needs gradients, and the kernel is forward only (try torch.no_grad())"
+    else:
+        given = ", ".join(f"{name} {t.dtype}{list(t.shape)}" for name, t in list(tensors.items())[:3])
+        cause = f"the tensors ({given}) or settings of this call are not those that the kernel was made for\""""
+_OTHER_CAUSE = '    cause = "the arrays or settings of this call are not those that the kernel was made for"'
 _LAYER = re.compile(r"\bself(\._modules\['\w+'\])+")
-
-_ELSEWHERE = """_warned = weakref.WeakSet()
-
-
-def _fall_back(model, seen):
-    cause = "the arrays or settings of this call are not those that the kernel was made for"
-    if os.environ.get("FUSEWRIGHT_STRICT") == "1":
-        raise RuntimeError(f"{cause}, and falling back is off (FUSEWRIGHT_STRICT, which the gates set)")
-    if model not in _warned:
-        _warned.add(model)
-        warnings.warn(f"{cause}, so the reference is running instead", RuntimeWarning, stacklevel=3)"""
-"""For a framework other than PyTorch."""
 
 _CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -84,16 +72,18 @@ _ON_DEVICE["npu"] = "tensor.get_device() == torch.npu.current_device()"
 
 
 def guard_support(graph: Graph, methods: str) -> Support:
-    """What the guards in `methods` call."""
+    """Returns the functions that the guards in `methods` call."""
     imports = ["import os", "import warnings", "import weakref", *(["import inspect"] if graph.init_args else [])]
     if framework := FRAMEWORKS.get(graph.framework):
-        return Support(tuple(imports), f"{framework.fits}\n\n\n{_ELSEWHERE}")
+        fall_back = _FALL_BACK.format(cause=_OTHER_CAUSE, reference="reference", level=3)
+        return Support(tuple(imports), f"{framework.fits}\n\n\n{fall_back}")
     checks, own = checks_for(methods), _GUARDS.format(on_device=_ON_DEVICE[graph.device], device=graph.device)
-    return Support((*imports, *checks.imports), "\n\n\n".join(filter(None, [own, checks.definitions])))
+    fall_back = _FALL_BACK.format(cause=_TORCH_CAUSE, reference="PyTorch reference", level=5)
+    return Support((*imports, *checks.imports), "\n\n\n".join(filter(None, [own, fall_back, checks.definitions])))
 
 
 def checks_for(code: str) -> Support:
-    """The parts of checks.py that `code` needs. A part uses only those before it."""
+    """Returns the parts of checks.py that `code` needs. A part uses only those before it."""
     whole, needed = copied_from(RUNTIME / "checks.py"), list[str]()
     for part in reversed(whole.definitions.split("\n\n\n")):
         defined = re.findall(r"^(?:def )?(\w+)", part, re.MULTILINE)
@@ -104,7 +94,7 @@ def checks_for(code: str) -> Support:
 
 
 def with_layers_named(conditions: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Statements that give each layer in the conditions a local name, and the conditions in those names."""
+    """Returns statements that give each layer a local name, and the conditions rewritten to use them."""
     names: dict[str, str] = {}
 
     def local(found: re.Match[str]) -> str:
@@ -126,13 +116,14 @@ def signature(graph: Graph) -> str:
 
 
 def guarded_methods(program: Program, body: Callable[[Program], Iterable[str]], reference: str) -> str:
-    """A class's body. Each variant has a method that hands on what it does not cover; the last calls `reference`."""
+    """Prints the methods of `ModelNew`, one for each variant of the program. A call that fails a method's guard goes on
+    to the next method, and from the last to `reference`."""
     given, methods = signature(program.graph), []
     for k, variant in enumerate((program, *program.variants)):
         otherwise = [f"return self._forward_{k + 1}({given})"]
         if k == len(program.variants):
             otherwise = ["_fall_back(self, locals())", f"return {reference}"]
-        lines = [*_checks(variant), "if not covered:", *("    " + line for line in otherwise), *body(variant)]
+        lines = [*_checks(variant), "if not covered:", *indented(otherwise), *body(variant)]
         head = f"def {f'_forward_{k}' if k else method_of(program.graph)}({', '.join(filter(None, ['self', given]))}):"
         methods.append("\n    ".join([head, *lines]))
     constructor = _CONSTRUCTOR.format(init_args=program.graph.init_args) if program.graph.init_args else ""
@@ -143,7 +134,9 @@ def served_sizes(graph: Graph) -> str:
     ranges = [
         f"{s.name} from {s.least}{f' to {s.most}' if s.most else ' up'}, tuned at {s.example}" for s in graph.symbols
     ]
-    return "; ".join(ranges + [f"{len(graph.variants)} other set(s) of shapes"] * bool(graph.variants)) or "fixed"
+    if graph.variants:
+        ranges.append(f"{len(graph.variants)} other set(s) of shapes")
+    return "; ".join(ranges) or "fixed"
 
 
 def _checks(program: Program) -> Iterator[str]:
@@ -151,9 +144,12 @@ def _checks(program: Program) -> Iterator[str]:
     in_torch = graph.framework not in FRAMEWORKS
     layers, texts = with_layers_named([*(given.access for given in graph.inputs), *graph.assumptions])
     accesses, assumptions = texts[: len(graph.inputs)], texts[len(graph.inputs) :]
-    conditions = ["_is_plain_call()"] * in_torch + ["self._built_alike"] * bool(graph.init_args) + assumptions
+    conditions = ["_is_plain_call()"] if in_torch else []
+    if graph.init_args:
+        conditions.append("self._built_alike")
+    conditions += assumptions
     yield "try:"
-    yield from (f"    {line}" for line in layers)
+    yield from indented(layers)
     for given, access, buffer in zip(graph.inputs, accesses, program.inputs, strict=True):
         if access != buffer.name:
             yield f"    {buffer.name} = {access}"
@@ -174,7 +170,7 @@ def _checks(program: Program) -> Iterator[str]:
 
 
 def _read_off(symbol: Sym, program: Program) -> str:
-    """The symbol's value from the first dimension that is linear in it. `_fits` then checks all the others."""
+    """Prints how to get the symbol from the first dimension that is linear in it. `_fits` checks the others."""
     for buffer in program.inputs:
         for dim, size in enumerate(buffer.shape):
             terms = dict(size.terms)

@@ -10,6 +10,7 @@ from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.base import Backend, Rendered
 from gpu_runner.compiler.backends.guards import guard_support, guarded_methods, print_shape, served_sizes, signature
 from gpu_runner.compiler.backends.namespace import without_clashes
+from gpu_runner.compiler.backends.scopes import indented
 from gpu_runner.compiler.ir.expr import Buffer
 from gpu_runner.compiler.ir.index import ZERO, Index, print_index
 from gpu_runner.compiler.ir.lazy import contiguous
@@ -23,7 +24,7 @@ _REFRESH = "They were promised to be frozen; call refresh() if one is edited aft
 
 
 def render_module(program: Program, backend: Backend, schedule: Schedule, reference: Embedded | None) -> str:
-    """Without a reference, `ModelNew` is a mixin for a live module's class."""
+    """Prints kernel.py. Without a reference, `ModelNew` is a mixin for a live module's class."""
     graph = program.graph
     rendered = backend.render([nest for variant in (program, *program.variants) for nest in variant.nests], schedule)
     launches, unfused = iter(rendered.launches), f"super().forward({signature(graph)})"
@@ -106,11 +107,7 @@ def _body(program: Program, launches: Iterator[str], rendered: Rendered, unfused
     if needed := [b.name for step in early for b in step.writes if any(b in other.reads for other in late)]:
         making = [*_steps(early, program, launches, rendered, unfused), f"return {', '.join(needed)}"]
         weights = ", ".join(b.name for b in _frozen_inputs(program))
-        lines = [
-            "def _make():",
-            *("    " + line for line in making),
-            f"{', '.join(needed)} = _freeze(self, _make, {weights})",
-        ]
+        lines = ["def _make():", *indented(making), f"{', '.join(needed)} = _freeze(self, _make, {weights})"]
     lines += _steps(late if needed else program.steps, program, launches, rendered, unfused)
     lines += [f"{target.name}.copy_({_view(value)})" for target, value in program.updates]
     return [*lines, "return " + program.graph.returns.format(*_returned(program))]
@@ -139,10 +136,7 @@ def _steps(
             lines += [f"{b.name} = {_allocation(b, program)}" for b in step.writes]
             launch = next(launches)
             if step.can_fail and rendered.reports_failure:
-                lines += [
-                    f"if {launch}:",
-                    f"    return {unfused}  # To raise PyTorch's own index error.",
-                ]
+                lines += [f"if {launch}:", f"    return {unfused}  # To raise PyTorch's own index error."]
             else:
                 lines.append(launch)
         else:

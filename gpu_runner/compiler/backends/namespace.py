@@ -14,11 +14,12 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SHARED = ("Model", "ModelNew")
 _Edit = tuple[int, int, str, str]
-"""A line, a byte offset in it, the text that stands there, and its replacement."""
+"""An edit is a line number, a byte offset in that line, the text that stands there, and its replacement."""
 
 
 def without_clashes(parts: Sequence[str], taken: Mapping[str, str]) -> list[str]:
-    """`taken` has the problem's globals, each with the dotted name of what it is if that can be imported."""
+    """Renames the globals of `parts` that clash with the problem's. `taken` maps each of the problem's globals to its
+    dotted import name, if it has one."""
     trees = [ast.parse(part) for part in parts]
     ours = [pair for tree in trees for pair in _bindings(tree)]
     bound = {name for name, _ in ours}
@@ -38,7 +39,7 @@ def without_clashes(parts: Sequence[str], taken: Mapping[str, str]) -> list[str]
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """Every node of a scope, up to and including those that open another."""
+    """Yields every node of a scope, without entering the scopes nested in it."""
     for node in ast.iter_child_nodes(scope):
         yield node
         if not isinstance(node, (*_FUNCTIONS, ast.ClassDef, *_COMPREHENSIONS)):
@@ -46,7 +47,7 @@ def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
 
 
 def _bindings(scope: ast.AST) -> Iterator[tuple[str, str]]:
-    """The names that a scope binds, each with what it imports, if anything."""
+    """Yields the names that a scope binds, each with what it imports, if anything."""
     for node in _own_nodes(scope):
         match node:
             case ast.Name(name, ast.Store()) | ast.arg(name) | ast.ExceptHandler(_, str(name)):

@@ -1,4 +1,4 @@
-"""What every renderer shares: naming values, and computing each in the outermost loop that can."""
+"""The base of the backends' printers. It names values, and hoists each to the outermost loop that can compute it."""
 
 import struct
 from abc import ABC, abstractmethod
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from gpu_runner.compiler.ir.expr import Expr, walk
+from gpu_runner.compiler.ir.expr import FLOAT_MAX, Expr, Kind, identity, walk
 from gpu_runner.compiler.ir.index import Var
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest
 
@@ -31,11 +31,15 @@ def infix(left: Code, operator: str, right: Code, precedence: int) -> Code:
     return Code(f"{left.within(precedence)} {operator} {right.within(precedence + 1)}", precedence)
 
 
+def indented(lines: Iterable[str]) -> list[str]:
+    return [INDENT + line for line in lines]
+
+
 def shortest(value: float) -> str:
-    """The fewest digits that give the same float32."""
+    """Prints a float with the fewest digits that give the same float32."""
     for digits in range(1, 10):
         candidate = float(f"{value:.{digits}g}")
-        if abs(candidate) <= 3.4028234663852886e38 and struct.pack("f", candidate) == struct.pack("f", value):
+        if abs(candidate) <= FLOAT_MAX and struct.pack("f", candidate) == struct.pack("f", value):
             return repr(candidate)
     return repr(value)
 
@@ -55,7 +59,7 @@ class Emitter(ABC):
 
     @abstractmethod
     def print_expr(self, node: Expr) -> Code:
-        """The source text of one node, calling `value` for its operands."""
+        """Prints one node, calling `value` for its operands."""
 
     @abstractmethod
     def assignment(self, name: str, node: Expr, text: str) -> str: ...
@@ -91,17 +95,20 @@ class Emitter(ABC):
         return f"{stem}{self._counts[stem] - 1}"
 
     def accumulators(self, current: InnerLoop) -> dict[Expr, str]:
-        """A new name for each reduction of the pass, from the stems that no tensor can have."""
+        """Names each reduction of the loop, from stems that no tensor's name can have."""
         return {r: self.fresh(r.attr.removeprefix("safe_")) for r in current.reductions}
+
+    def neutral(self, reduction: str, kind: Kind) -> str:
+        return self.value(identity(reduction, kind)).text
 
     def line(self, text: str) -> None:
         self.scopes[-1].lines.append(text)
 
     @contextmanager
     def block(self, opening: str, closing: str = "", variables: Iterable[Var] = ()) -> Iterator[Scope]:
-        """An indented block. It joins its parent on exit, after whatever was hoisted out of it."""
+        """Opens an indented block. It joins its parent on exit, after whatever was hoisted out of it."""
         scope = Scope(self.scopes[-1].vars | set(variables))
         self.scopes.append(scope)
         yield scope
         self.scopes.pop()
-        self.scopes[-1].lines += [opening, *(INDENT + line for line in scope.lines), *([closing] if closing else [])]
+        self.scopes[-1].lines += [opening, *indented(scope.lines), *([closing] if closing else [])]

@@ -1,1 +1,1 @@
-"""From a module to a `Graph`, through torch.export."""
+"""Captures a PyTorch module as a `Graph`, through torch.export."""

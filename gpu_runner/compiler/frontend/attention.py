@@ -1,4 +1,4 @@
-"""Causal attention as eager's fused CPU kernel computes it.
+"""Decomposes causal attention so that it treats NaN and infinity as eager's fused CPU kernel does.
 
 PyTorch's decomposition adds a mask of -inf, so a NaN in a later key reaches every row. The kernel overwrites those
 scores instead. It also multiplies a row's weights by the values only up to the end of the row's own block of keys, so
@@ -18,7 +18,7 @@ from gpu_runner.compiler.lowering.ops.attention import KEY_BLOCK
 
 
 def _withhold_nonfinite(values: Tensor) -> Tensor:
-    """The values, with zeros for the NaNs and infinities after the first block."""
+    """Replaces the NaNs and infinities after the first block of keys with zeros."""
     return torch.cat([values[:, :, :KEY_BLOCK], values[:, :, KEY_BLOCK:].nan_to_num(0, 0, 0)], 2)
 
 
@@ -43,7 +43,7 @@ def _operators() -> list[Any]:
 
 
 def with_causal_masking(usual: Callable[..., Any]) -> Callable[..., Any]:
-    """The decomposition of `_scaled_dot_product_flash_attention_for_cpu`, which is `usual` without `is_causal`."""
+    """Wraps the decomposition of `_scaled_dot_product_flash_attention_for_cpu` to handle `is_causal`."""
     withhold, restore = _operators()
 
     def decomposition(

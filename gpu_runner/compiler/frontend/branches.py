@@ -11,7 +11,7 @@ _MAKERS = ("get_inputs", "get_init_inputs", LIST_FUNCTION)
 
 
 def branch_on_size(source: str, hinted: Collection[str], constructor_varies: bool) -> int | None:
-    """The first such line. It goes by names and ignores order, so it errs towards finding one."""
+    """Returns the first line that branches on a size. It goes by names alone, so it errs towards finding one."""
     tree = ast.parse(source)
     nodes = [n for s in tree.body if getattr(s, "name", "") not in _MAKERS for n in _reached(s)]
     sized = set(hinted)
@@ -25,7 +25,7 @@ def branch_on_size(source: str, hinted: Collection[str], constructor_varies: boo
 
 
 def _reached(node: ast.AST) -> Iterator[ast.AST]:
-    """Leaves out checks that can only raise."""
+    """Walks the tree, leaving out checks that can only raise."""
     only_raises = isinstance(node, ast.If) and not node.orelse and isinstance(node.body[0], ast.Raise)
     if not (only_raises or isinstance(node, ast.Assert)):
         yield node
@@ -34,7 +34,7 @@ def _reached(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _bindings(node: ast.AST, everything: list[ast.AST]) -> Iterator[tuple[str, ast.expr]]:
-    """Names and the values that they may get: by assignment, as a function's result, or as its argument."""
+    """Yields names with the values that they may get: by assignment, as a function's result, or as its argument."""
     match node:
         case ast.Assign(targets, value):
             yield from ((name, value) for target in targets for name in _names(target))
@@ -64,20 +64,18 @@ def _names(node: ast.AST) -> list[str]:
 
 
 def _is_size(node: ast.AST, sized: set[str]) -> bool:
-    """What any other call gives is taken for a tensor, and a comparison with text or None is about no size."""
+    """Returns whether an expression may be a size. An unknown call is taken to give a tensor, and a comparison with
+    text or None to be about no size."""
     match node:
         case ast.Name(name) | ast.Attribute(_, name):
             return name in sized or (name in _SIZES and isinstance(node, ast.Attribute))
         case ast.Call(function, arguments):
             name = "".join(_names(function))
-            passes_on = (name in _KEEP_A_SIZE and isinstance(function, ast.Name)) or ast.unparse(function).startswith(
-                "math."
-            )
-            return (
-                name in (*_SIZES, "len")
-                or f"{name}()" in sized
-                or (passes_on and any(_is_size(a, sized) for a in arguments))
-            )
+            if name in (*_SIZES, "len") or f"{name}()" in sized:
+                return True
+            is_builtin = name in _KEEP_A_SIZE and isinstance(function, ast.Name)
+            passes_on = is_builtin or ast.unparse(function).startswith("math.")
+            return passes_on and any(_is_size(argument, sized) for argument in arguments)
         case ast.Subscript(value):
             return _is_size(value, sized)
         case ast.Compare(_, _, others) if any(

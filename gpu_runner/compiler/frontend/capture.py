@@ -36,24 +36,19 @@ def capture(
     init_args: Sequence[Any] | None = None,
     module_globals: Mapping[str, Any] | None = None,
 ) -> Graph:
-    """`model` is left as it was. Without `init_args`, the kernel will not check its constructor's arguments."""
+    """Exports `model` with its guards, and leaves it unchanged. The kernel checks `init_args` only if given."""
     parameters, names = signature_of(model.forward, len(inputs)), module_globals or {}
     with torch.no_grad(), quiet(), without_own_hooks(model):
         whole = _capture(model, inputs, parameters, names)
         # Where a batch of one takes another path, as `squeeze()` does, it gets a graph of its own.
-        single = [_capture_single(model, whole.single, parameters, names)] if whole.single else []
-    graphs = [
-        Graph(
-            version=GRAPH_VERSION,
-            device=device,
-            parameters=parameters,
-            init_args=None if init_args is None else bound_arguments(model, init_args),
-            namespace=namespace_of(names),
-            **captured.fields,
-        )
-        for captured in (whole, *filter(None, single))
-    ]
-    return graphs[0].model_copy(update={"variants": tuple(graphs[1:])})
+        single = None
+        if whole.single:
+            with contextlib.suppress(Exception):  # The model itself may refuse one, as BatchNorm does in training.
+                single = _capture(model, whole.single, parameters, names, dynamic=False)
+    common: dict[str, Any] = {"version": GRAPH_VERSION, "device": device, "parameters": parameters}
+    common["init_args"] = None if init_args is None else bound_arguments(model, init_args)
+    common["namespace"] = namespace_of(names)
+    return Graph(**common, **whole.fields, variants=(Graph(**common, **single.fields),) if single else ())
 
 
 class _Captured(NamedTuple):
@@ -98,17 +93,8 @@ def _capture(
     return _Captured(fields | {"assumptions": (*scalars, *conditions)}, single)
 
 
-def _capture_single(
-    model: torch.nn.Module, inputs: list[Any], parameters: tuple[str, ...] | None, names: Mapping[str, Any]
-) -> _Captured | None:
-    """None if the model itself refuses a batch of one, as BatchNorm does in training."""
-    with contextlib.suppress(Exception):
-        return _capture(model, inputs, parameters, names, dynamic=False)
-    return None
-
-
 def _makes_floats(program: ExportedProgram) -> bool:
-    """Whether some operator makes floats out of none, which then have the default dtype."""
+    """Returns whether some operator makes floats out of none, so that the default dtype matters."""
 
     def is_float(node: torch.fx.Node) -> bool:
         return any(tensor.is_floating_point() for tensor in tensors_in(node.meta.get("val")))
@@ -119,7 +105,7 @@ def _makes_floats(program: ExportedProgram) -> bool:
 
 
 def namespace_of(names: Mapping[str, Any]) -> dict[str, str]:
-    """A function may bind a global that the module does not have yet."""
+    """Maps the problem's globals to their import names. It includes those that a function will bind later."""
 
     def origin(value: Any) -> str:
         if inspect.ismodule(value):
@@ -142,9 +128,9 @@ def bound_arguments(model: Any, init_args: Sequence[Any]) -> str | None:
 
 @contextlib.contextmanager
 def without_own_hooks(model: torch.nn.Module) -> Iterator[None]:
-    """They run around whichever forward the model has, so they must not be inside it as well."""
+    """Sets the model's own hooks aside. They will run around the kernel, so it must not hold them too."""
     hooks = {name: vars(model)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
-    vars(model).update({name: type(kept)() for name, kept in hooks.items()})
+    vars(model).update({name: type(table)() for name, table in hooks.items()})
     try:
         yield
     finally:
@@ -211,7 +197,7 @@ def _dynamic(
 
 
 def _agrees(model: torch.nn.Module, exported: _Exported, encoder: Encoder, sizes: Mapping[str, int]) -> bool:
-    """Whether the graph and the module give the same results at these sizes, with every rank as the graph has it."""
+    """Returns whether the graph and the module give the same results at these sizes, with every rank as traced."""
     program, inputs = exported.program, encoder.resized_inputs(sizes)
     known = {**program.state_dict, **program.constants}
     given = iter(tree_leaves(tree_map_only(Tensor, copied, inputs)))
@@ -233,7 +219,8 @@ def _agrees(model: torch.nn.Module, exported: _Exported, encoder: Encoder, sizes
 
 
 class _SameRanks(torch.fx.Interpreter):
-    """A kernel keeps each tensor's traced rank, where `squeeze` would drop an axis that has shrunk to 1."""
+    """Runs a graph, and fails if a tensor's rank differs from the traced one, which a kernel keeps. `squeeze` causes
+    that, by dropping an axis that has shrunk to 1."""
 
     def run_node(self, n: torch.fx.Node) -> Any:
         result = super().run_node(n)
@@ -244,7 +231,7 @@ class _SameRanks(torch.fx.Interpreter):
 
 @contextlib.contextmanager
 def _state_restored(model: torch.nn.Module) -> Iterator[None]:
-    """A forward pass in training mode moves running statistics."""
+    """Restores the buffers afterwards, since a forward pass in training mode moves running statistics."""
     saved = [(buffer, copy.deepcopy(buffer)) for buffer in model.buffers()]
     tables = [(layer._buffers, dict(layer._buffers)) for layer in model.modules()]
     try:

@@ -1,4 +1,4 @@
-"""The decompositions that take an exported graph down to the operators that the generator lowers."""
+"""The decompositions that take an exported graph down to the operators that the compiler lowers."""
 
 import contextlib
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Writes an exported program down as plain data."""
+"""Encodes an exported program as the fields of a `Graph`, which is plain data."""
 
 import math
 import operator
@@ -35,13 +35,11 @@ class Encoder:
         self.program, self.inputs, self.settings = program, inputs, settings
         self.placeholders = {n.name: n for n in program.graph.nodes if n.op == "placeholder"}
         specs = [s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
-        self.arguments = [
-            s.arg.name for s in specs if isinstance(self.placeholders[s.arg.name].meta.get("val"), Tensor)
-        ]
-        self.paths = dict(zip(self.arguments, paths, strict=True))
+        arguments = [s.arg.name for s in specs if isinstance(self.placeholders[s.arg.name].meta.get("val"), Tensor)]
+        self.paths = dict(zip(arguments, paths, strict=True))
         self.symbols: dict[sympy.Symbol, Symbol] = {}
         self.leading: list[str | None] = []
-        for name, example in zip(self.arguments, tensors_in(inputs), strict=True):
+        for name, example in zip(arguments, tensors_in(inputs), strict=True):
             shape = self.placeholders[name].meta["val"].shape
             self.leading.append(self._symbol(shape[0], len(example)) if shape else None)
 
@@ -70,7 +68,8 @@ class Encoder:
         )
 
     def fields(self, layouts: list[Layout], traced: list[Tensor]) -> dict[str, Any]:
-        """`layouts` are eager's. `traced` are the outputs before decomposition, which has no views of inputs."""
+        """Encodes the program. `layouts` are those of eager's outputs, and `traced` are the outputs before
+        decomposition, after which none is a view of an input."""
         signature = self.program.graph_signature
         by_target = {s.target or s.arg.name: s.arg.name for s in signature.input_specs}
         (results,) = self.program.graph.output_node().args
@@ -173,10 +172,8 @@ class Encoder:
                 given = node.args[k] if k < len(node.args) else node.kwargs.get(parameter.name, _default(parameter))
                 args[parameter.name] = self._argument(given)
             many = not isinstance(value, Tensor)
-            named: list[tuple[str, Any]] = (
-                [(f"{node.name}.{k}", v) for k, v in enumerate(value)] if many else [(node.name, value)]
-            )
-            results = tuple(None if v is None else self._value(name, v) for name, v in named)
+            named: Any = {f"{node.name}.{k}": v for k, v in enumerate(value)} if many else {node.name: value}
+            results = tuple(None if v is None else self._value(name, v) for name, v in named.items())
         except NeedsFixedShapesError:
             if self.symbols:
                 raise
@@ -221,22 +218,20 @@ class Encoder:
         expr = sympy.expand(size.node.expr)
         if expr.is_Integer:
             return int(expr)
-        simple = all(
-            isinstance(part, sympy.Add | sympy.Mul | sympy.Pow | sympy.Symbol | sympy.Integer)
-            for part in sympy.preorder_traversal(expr)
-        )
+        allowed = sympy.Add | sympy.Mul | sympy.Pow | sympy.Symbol | sympy.Integer
+        simple = all(isinstance(part, allowed) for part in sympy.preorder_traversal(expr))
         if not simple or not expr.free_symbols <= set(self.symbols) or not expr.is_polynomial():
             raise NeedsFixedShapesError
         return str(expr.subs({old: sympy.Symbol(new.name) for old, new in self.symbols.items()}))
 
 
 def _short(placeholder: str) -> str:
-    """The mark keeps an input's name apart from every node's, and does not reach the kernel's text."""
+    """Swaps export's `p_`, `b_` or `c_` for a mark that no node's name has, and that the kernel's text drops."""
     return re.sub(r"^[pbc]_(?=.)", lambda prefix: "@" * (1 + "pbc".index(prefix[0][0])), placeholder)
 
 
 def _default(parameter: Any) -> Any:
-    """A schema gives a memory format as a bare number."""
+    """Returns a parameter's default. A schema gives that of a memory format as a bare number."""
     if "MemoryFormat" in str(parameter.real_type) and parameter.default_value is not None:
         return torch.contiguous_format
     return parameter.default_value
@@ -244,9 +239,8 @@ def _default(parameter: Any) -> Any:
 
 def _line(node: fx.Node) -> int | None:
     frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [line for path, line in frames if is_user_file(path)] or [
-        line for path, line in frames if "/torch/" not in path
-    ]
+    own = [line for path, line in frames if is_user_file(path)]
+    own = own or [line for path, line in frames if "/torch/" not in path]
     return int(own[-1]) if own else None
 
 
@@ -255,7 +249,7 @@ class _Text(str):
 
 
 def _template(structure: Any, classes: Mapping[type, str]) -> str:
-    """`classes` says where a kernel finds the classes that `forward` names."""
+    """Prints the returned structure as a format string. `classes` says where a kernel finds named tuples."""
 
     def printed(value: Any) -> str:
         kind = type(value)

@@ -45,7 +45,7 @@ class Exporter:
         return self.capture(loaded.model(), given, loaded.device, loaded.init_args(), vars(loaded.module))
 
     def _hinted(self, family: Family) -> list[Graph]:
-        """Failing one graph for all, the hints with few values are gone through one by one."""
+        """Exports one graph for all the hints. Failing that, it exports one for each value of the short hints."""
         few = [hint for hint in family.hints if len(hint.values) <= MOST_ENUMERATED]
         try:
             return [self._over(family, family.hints, {})]
@@ -63,7 +63,8 @@ class Exporter:
         )
 
     def _over(self, family: Family, hints: Sequence[Hint], fixed: Sizes) -> Graph:
-        """A symbol counts its hint's units, so that `n // 2` is a polynomial where every `n` is even."""
+        """Exports one graph that is symbolic in `hints`. A symbol counts its hint's units, so that `n // 2` is a
+        polynomial where every `n` is even."""
         units = {hint.name: math.gcd(hint.unit, family.own[hint.name]) for hint in hints}
         names = Names(self.loaded.parameter_names())
         symbols = {}
@@ -92,18 +93,14 @@ class Exporter:
         ignored = [f"globals()[{hint.name!r}]" for hint in family.hints]
         if symbols:
             graph = self._unbranched(generalise(list(symbols.values()), export, checks, ignored), family.own)
-            allowed = (
-                _only(symbols[hint.name], hint, units[hint.name])
-                for hint in hints
-                if symbols[hint.name] in graph.symbols
-            )
+            allowed = [_only(symbols[h.name], h, units[h.name]) for h in hints if symbols[h.name] in graph.symbols]
             return graph.model_copy(update={"assumptions": (*graph.assumptions, *filter(None, allowed))})
         graph = export({})
         kept = tuple(condition for condition in graph.assumptions if not any(text in condition for text in ignored))
         return graph.model_copy(update={"assumptions": kept, "variants": ()})
 
     def _unbranched(self, graph: Graph, hinted: Collection[str]) -> Graph:
-        """An outline says nothing of the operators, so it holds whatever they depend on."""
+        """Refuses a graph whose code branches on a size. An outline has no operators, so it always passes."""
         source, varies = self.loaded.problem.source, bool(self.loaded.init_args())
         if graph.nodes and (line := branch_on_size(source, hinted, varies)):
             raise NotGeneralError(f"line {line} decides something by a size")
@@ -124,7 +121,8 @@ class Exporter:
         return [self._export(self.loaded, case) for case in cases]
 
     def _between(self, cases: list[list[Any]]) -> Graph:
-        """Dimensions that vary together are one symbol. Only the listed cases are checked, so only they are served."""
+        """Exports one graph for the listed cases, in which dimensions that vary together are one symbol. Only those
+        cases are checked, so its guard admits no other."""
         columns = list(zip(*([n for t in tensors_in(case) for n in t.shape] for case in cases), strict=True))
         names = Names(self.loaded.parameter_names())
         symbols = {
@@ -155,7 +153,7 @@ class Exporter:
 
 
 def _only(symbol: Symbol, hint: Hint, unit: int) -> str | None:
-    """The condition that keeps out what lies between a hint's values, since no gate has tried that."""
+    """Returns a guard that keeps out the sizes between a hint's values, since no gate has tried them."""
     values = hint.values
     if not isinstance(values, range):
         return f"{symbol.name} in {tuple(sorted({symbol.example, *(value // unit for value in values)}))}"
@@ -166,7 +164,7 @@ def _only(symbol: Symbol, hint: Hint, unit: int) -> str | None:
 
 
 def _blank(like: Tensor, sizes: Iterator[int]) -> Tensor:
-    """Zeros are valid indices into anything."""
+    """Makes a tensor of zeros, which are valid indices into anything."""
     return like.new_zeros(list(itertools.islice(sizes, like.dim())))
 
 

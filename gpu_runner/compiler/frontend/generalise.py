@@ -29,7 +29,8 @@ class NotGeneralError(Exception):
 
 
 def probes(symbols: Sequence[Symbol]) -> list[Point]:
-    """A base, two steps from it along each axis, and one along all. Small, and never equal, which hides nothing."""
+    """Chooses the sizes to export at: a base, two steps along each symbol, and one along all. They are small, and no
+    two symbols are ever equal, so that none can be mistaken for another."""
     base: Point = {}
     for symbol in symbols:
         base[symbol.name] = max(symbol.least, 5)
@@ -42,7 +43,7 @@ def probes(symbols: Sequence[Symbol]) -> list[Point]:
 def generalise(
     symbols: Sequence[Symbol], export: Callable[[Point], Graph], checks: Sequence[Point], ignored: Sequence[str]
 ) -> Graph:
-    """Conditions that mention one of `ignored` are left out. Raises `NotGeneralError`."""
+    """Fits the graph, without the guards that mention one of `ignored`. Raises `NotGeneralError`."""
     points = [{symbol.name: symbol.example for symbol in symbols}, *probes(symbols), *checks]
     graphs = [export(point) for point in points]
     own, fit = graphs[0], _Fit(symbols, points)
@@ -67,7 +68,7 @@ def generalise(
 
 
 def shared_arguments(texts: Sequence[str]) -> str | None:
-    """Those of the constructor's that are the same at every size."""
+    """Returns those of the constructor's arguments that are the same at every size."""
     tables = [cast(ast.Dict, ast.parse(text, mode="eval").body) for text in texts]
     first, *others = (
         [f"{ast.unparse(k)}: {ast.unparse(v)}" for k, v in zip(t.keys, t.values, strict=True) if k] for t in tables
@@ -123,14 +124,16 @@ class _Fit:
         return sympy.sympify(size, locals={n: sympy.Symbol(n) for n in re.findall(r"[a-z_]\w*", str(size))})
 
     def size(self, sizes: Sequence[Size]) -> str:
-        """A sum or a product of quadratics, one in each symbol, which covers `cat`, windows and reshapes."""
+        """Fits a sum or a product of quadratics, one in each symbol. That covers `cat`, windows and reshapes."""
         if (key := tuple(sizes)) not in self._known:
             values = [self.expression(size) for size in sizes]
             base, along = values[1], []
             for k, name in enumerate(self.names):
                 known = [(self.points[at][name], values[at]) for at in (1, 2 + 2 * k, 3 + 2 * k)]
                 along.append(sympy.interpolate(known, sympy.Symbol(name)))
-            forms = [base + sum(f - base for f in along), *([base * sympy.prod(f / base for f in along)] * bool(base))]
+            forms = [base + sum(f - base for f in along)]
+            if base:
+                forms.append(base * sympy.prod(f / base for f in along))
             found = next((f for form in forms if self._holds(f := sympy.expand(sympy.cancel(form)), values)), None)
             if found is None:
                 raise NotGeneralError(

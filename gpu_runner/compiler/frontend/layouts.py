@@ -1,4 +1,4 @@
-"""How eager lays out what `forward` returns: which outputs are views of other tensors, and the order of the rest."""
+"""Records how eager lays out its outputs: which are views of other tensors, and the memory order of the rest."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,14 +28,14 @@ class Layout:
         return tuple(sorted(usual, key=lambda axis: -output.stride()[axis]))
 
     def is_like(self, other: "Layout") -> bool:
-        """Whether this layout would also do for `other`, which is the same output at other sizes."""
+        """Returns whether this layout would also do for `other`, which is the same output at other sizes."""
         if self.base or other.base:
             return bool(self.base and other.base and self.base[0] == other.base[0])
         return not is_dense(other.output) or other.output.permute(self.order).is_contiguous()
 
 
 def layouts_of(outputs: list[Tensor], given: Mapping[str, Tensor]) -> list[Layout]:
-    """`outputs` are from an eager call that was given those tensors."""
+    """Describes the `outputs` of an eager call on the `given` tensors."""
     wholes = {k: t for k, t in enumerate(outputs) if is_dense(t) and t.nbytes == t.untyped_storage().nbytes()}
     layouts = []
     for position, output in enumerate(outputs):

@@ -1,4 +1,4 @@
-"""A graph with no operators: what a kernel's guard must know of a forward pass that cannot be exported."""
+"""Builds an outline, which is a graph with guards and no operators, for a forward pass that cannot be exported."""
 
 import inspect
 import re
@@ -36,7 +36,7 @@ _BOOKKEEPING = set(vars(torch.nn.Module())) - {"training"}
 def outline(
     model: torch.nn.Module, inputs: list[Any], device: str, init_args: Sequence[Any], module_globals: Mapping[str, Any]
 ) -> Graph:
-    """It runs `model`, and may leave it changed."""
+    """Outlines a PyTorch model. This runs it, and may leave it changed."""
     state = {attribute_path(name): t for name, t in (*model.named_parameters(), *model.named_buffers())}
     with torch.no_grad(), quiet(), without_own_hooks(model):
         try:
@@ -49,16 +49,18 @@ def outline(
 
 
 def _unchanged_by_a_call(model: torch.nn.Module, inputs: list[Any], module_globals: Mapping[str, Any]) -> list[str]:
-    """What `forward` reads is unknown, so every layer, setting and global is guarded, but for those that it sets."""
+    """Guards every layer, setting and global that a call does not set, since what it reads is unknown."""
 
     def conditions() -> list[str]:
         found = [is_same_layer(attribute_path(name), layer) for name, layer in model.named_modules() if name]
         for name, layer in model.named_modules():
             own = {key: value for key, value in vars(layer).items() if key not in _BOOKKEEPING}
             found += [f"list({attribute_path(name)}._modules) == {list(layer._modules)}"]
-            found += [c for key, value in own.items() for c in _held(attribute_path(f"{name}.{key}"), value, DEEPEST)]
+            found += [
+                c for key, value in own.items() for c in _unchanged(attribute_path(f"{name}.{key}"), value, DEEPEST)
+            ]
         named = {key: module_globals[key] for key in _named_by(model, module_globals)}
-        return found + [c for key, value in named.items() for c in _held(f"globals()[{key!r}]", value, DEEPEST)]
+        return found + [c for key, value in named.items() for c in _unchanged(f"globals()[{key!r}]", value, DEEPEST)]
 
     before = conditions()
     model(*tree_map_only(Tensor, copied, inputs))
@@ -67,7 +69,7 @@ def _unchanged_by_a_call(model: torch.nn.Module, inputs: list[Any], module_globa
 
 
 def _named_by(model: torch.nn.Module, module_globals: Mapping[str, Any]) -> list[str]:
-    """The globals that the layers' methods name, apart from their constructors, and so on through those."""
+    """Returns the globals that the layers' methods name, directly or not, leaving out the constructors."""
     methods = (
         m for layer in model.modules() for k in type(layer).__mro__ for n, m in vars(k).items() if n != "__init__"
     )
@@ -82,8 +84,8 @@ def _named_by(model: torch.nn.Module, module_globals: Mapping[str, Any]) -> list
     return sorted(named)
 
 
-def _held(path: str, value: Any, depth: int) -> Iterator[str]:
-    """A model's code reads tensors, arrays and opaque objects for itself, as the reference does."""
+def _unchanged(path: str, value: Any, depth: int) -> Iterator[str]:
+    """Guards a value and its parts. Tensors and opaque objects are skipped: an LLM's kernel reads them afresh."""
     parts: dict[str, Any] = {}
     if isinstance(value, dict | list | tuple) and not literal(value):
         keys = value if isinstance(value, dict) else range(len(value))
@@ -95,13 +97,13 @@ def _held(path: str, value: Any, depth: int) -> Iterator[str]:
         except NoKernelError:
             parts = {f"{path}.{name}": part for name, part in getattr(value, "__dict__", {}).items() if name[0] != "_"}
     for inner, part in parts.items() if depth else ():
-        yield from _held(inner, part, depth - 1)
+        yield from _unchanged(inner, part, depth - 1)
 
 
 def adapted_outline(
     model: torch.nn.Module, inputs: list[Any], device: str, init_args: Sequence[Any], module_globals: Mapping[str, Any]
 ) -> Graph:
-    """Of another framework's model. What its code reads cannot be seen, so all its plain attributes are guarded."""
+    """Outlines another framework's model. Its reads cannot be traced, so all plain attributes are guarded."""
     assert isinstance(model, Adapter)
     state = {held.access: getattr(model, name) for name, held in model.held.items()}
     read = set(re.findall(r"self\.(\w+)", inspect.getsource(type(model.model))))

@@ -20,16 +20,9 @@ KINDS: dict[str, Kind] = {
 }  # fmt: skip
 """The dtypes that can be loaded and stored, and what each is computed in."""
 BYTES = {
-    "float32": 4,
-    "bfloat16": 2,
-    "float16": 2,
-    "int64": 8,
-    "int32": 4,
-    "bool": 1,
-    "int16": 2,
-    "int8": 1,
-    "uint8": 1,
-}
+    "float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "int32": 4, "bool": 1,
+    "int16": 2, "int8": 1, "uint8": 1,
+}  # fmt: skip
 NARROW_INTEGERS = ("int16", "int8", "uint8")
 HALVES = ("bfloat16", "float16")
 FLOAT_MAX = 3.4028234663852886e38
@@ -48,12 +41,16 @@ class Buffer:
 
     @cached_property
     def span(self) -> Index:
-        """Elements from the first to the last."""
+        """The number of elements from its first to its last, gaps included."""
         return sum(((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True)), of(1))
 
     @property
     def example_bytes(self) -> int:
         return product(self.shape).example * BYTES[self.dtype]
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
+    return lambda self, other: apply(op, other, self) if reflected else apply(op, self, other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +61,13 @@ class Expr:
     position   `indices[0]` as an integer.
     holds      whether `indices[0] >= 0`.
     load       `attr[indices[0]]`. Memory is touched only where all of `indices[1:]` are >= 0.
-    confine    `args[0]` if it is in `range(indices[0])`; else 0, and an error where `indices[1:]` are >= 0.
+    bounds_check
+               `args[0]` if it is in `range(indices[0])`; else 0, and an error where `indices[1:]` are >= 0.
     quot       a quotient of integers, rounded towards zero.
     div        `attr` is `exact` if the quotient must be correctly rounded, which a GPU's quick division is not.
     exp        `attr` may allow a cheaper form: `small` if the operand is below 40, `large` if underflow cannot matter.
-    reduce     `args[0]` over the variables `over`; `attr` is sum, prod, max, min, peak (a max that may skip
-               NaN and is never -inf) or trough (such a min). Until fusion is settled, `origin` and `indices` say
+    reduce     `args[0]` over the variables `over`; `attr` is sum, prod, max, min, safe_max (a max that may
+               skip NaN and is never -inf) or safe_min. Until fusion is settled, `origin` and `indices` say
                which element of which tensor it is.
     """
 
@@ -91,6 +89,13 @@ class Expr:
         """The loop variables that the value depends on."""
         return frozenset().union(*(a.vars for a in self.args), *(i.vars for i in self.indices)) - set(self.over)
 
+    @property
+    def conditions(self) -> tuple[Index, ...]:
+        """The indices that it compares with zero."""
+        if self.op == "load":
+            return self.indices[1:]
+        return self.indices if self.op == "holds" else ()
+
     @cached_property
     def fits(self) -> frozenset[str]:
         """The dtypes that are known to hold the value as it is, so that rounding to them can be left out."""
@@ -104,44 +109,15 @@ class Expr:
             return frozenset(HALVES).intersection(*(a.fits for a in self.args if a.kind == "f32"))
         return frozenset()
 
-    def __add__(self, other: Operand) -> Expr:
-        return apply("add", self, other)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return apply("sub", self, other)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return apply("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return apply("div", self, other)
-
-    def __radd__(self, other: float) -> Expr:
-        return apply("add", other, self)
-
-    def __rsub__(self, other: float) -> Expr:
-        return apply("sub", other, self)
-
-    def __rmul__(self, other: float) -> Expr:
-        return apply("mul", other, self)
-
-    def __rtruediv__(self, other: float) -> Expr:
-        return apply("div", other, self)
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __lt__, __gt__ = _operator("lt"), _operator("gt")
+    __and__, __or__ = _operator("and"), _operator("or")
 
     def __neg__(self) -> Expr:
         return apply("neg", self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return apply("lt", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return apply("gt", self, other)
-
-    def __and__(self, other: Expr) -> Expr:
-        return apply("and", self, other)
-
-    def __or__(self, other: Expr) -> Expr:
-        return apply("or", self, other)
 
 
 Operand = Expr | float
@@ -157,7 +133,7 @@ def make(
     over: tuple[Var, ...] = (),
     origin: Any = None,
 ) -> Expr:
-    """The one constructor: simplifies, then returns the canonical object."""
+    """Builds an expression. It simplifies, and returns the existing object if an equal one is alive."""
     if op == "holds" and (never_negative(indices[0]) or never_negative(-indices[0] - 1)):
         return const(never_negative(indices[0]), "bool")
     if op == "position" and indices[0].constant is not None:
@@ -218,7 +194,7 @@ def const(value: float, kind: Kind) -> Expr:
 
 
 def apply(op: str, *operands: Operand) -> Expr:
-    """An operator on values of one kind. Python numbers take the kind of their neighbours."""
+    """Applies an operator to values of one kind. Python numbers take the kind of the other operands."""
     kind = next(x.kind for x in operands if isinstance(x, Expr))
     args = tuple(x if isinstance(x, Expr) else const(x, kind) for x in operands)
     assert all(a.kind == kind for a in args), f"{op} on mixed kinds"
@@ -247,7 +223,7 @@ def cast(value: Expr, kind: Kind) -> Expr:
 
 
 def rounded(value: Expr, dtype: str) -> Expr:
-    """The value as `dtype` would store it, still in the kind that it is computed in."""
+    """Rounds a value as storing it in `dtype` would, without changing the kind that it is computed in."""
     if dtype in (*HALVES, *NARROW_INTEGERS) and dtype not in value.fits:
         return apply(f"to_{dtype}", value)
     return value
@@ -269,7 +245,7 @@ def all_hold(conditions: Iterable[Index]) -> Expr:
 
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
-    """Every expression under `roots`, operands first. Those that `enter` refuses are listed but not opened."""
+    """Lists every expression under `roots`, operands first. Those that `enter` refuses are listed but not opened."""
     order: list[Expr] = []
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -290,7 +266,8 @@ def rewrite(
     edit: Callable[[Expr, tuple[Index, ...]], dict[str, Any]] = lambda *_: {},
     enter: Callable[[Expr], bool] = lambda _: True,
 ) -> list[Expr]:
-    """Rebuild expressions with variables replaced by `values`. `edit` sees a node's new indices, and changes fields."""
+    """Rebuilds expressions with variables replaced by `values`. `edit` gets a node and its new indices, and returns the
+    fields to change."""
     roots, values = list(roots), values or {}
     new: dict[Expr, Expr] = {}
 
@@ -311,8 +288,20 @@ def rewrite(
     return [new[root] for root in roots]
 
 
+def replace_loads(roots: list[Expr], buffer: Buffer, value: Expr) -> list[Expr]:
+    """Rebuilds expressions with `value` for each load from the buffer. No index may depend on such a load."""
+    new: dict[Expr, Expr] = {}
+    for node in walk(roots):
+        if node.op == "load" and node.attr is buffer:
+            new[node] = value
+        else:
+            args = tuple(new[arg] for arg in node.args)
+            new[node] = make(node.op, node.kind, args, node.indices, node.attr, node.over, node.origin)
+    return [new[root] for root in roots]
+
+
 def only_where(conditions: Iterable[Index], value: Expr) -> Expr:
-    """`value` where every condition is >= 0. Elsewhere it is arbitrary, and touches no memory it should not.
+    """Masks the loads in `value`, which is then arbitrary wherever a condition is below 0.
 
     Reductions are left alone: fusion inlines one only where its position is in range regardless.
     """
@@ -327,7 +316,7 @@ def only_where(conditions: Iterable[Index], value: Expr) -> Expr:
 
 
 def guarded(conditions: list[Index], value: Callable[[], Expr], otherwise: Expr) -> Expr:
-    """`value()` where every condition is >= 0, else `otherwise`."""
+    """Returns `value()` where every condition is >= 0, and `otherwise` elsewhere."""
     inside = all_hold(conditions)
     return otherwise if inside.attr is False else where(inside, only_where(conditions, value()), otherwise)
 

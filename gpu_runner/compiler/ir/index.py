@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 
@@ -44,7 +44,7 @@ class Mod:
 
 @dataclass(frozen=True)
 class Lookup:
-    """A position read from data, already confined to `range(extent)`."""
+    """A position that is read from data, after its bounds check against `extent`."""
 
     value: Any
     """An `Expr`. Expressions are built on indices, so this module cannot name their class."""
@@ -76,7 +76,10 @@ class Index:
         return from_terms((*self.terms, *of(other).terms))
 
     def __mul__(self, other: Index | int) -> Index:
-        return from_terms((a + b, c * d) for a, c in self.terms for b, d in of(other).terms)
+        other = of(other)
+        if self is ONE or other is ONE:  # Most products are these, and sorting terms is most of fusion's time.
+            return other if self is ONE else self
+        return from_terms((a + b, c * d) for a, c in self.terms for b, d in other.terms)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -127,7 +130,7 @@ class Index:
         return None
 
     def atoms(self) -> Iterator[Atom]:
-        """Every atom, those inside divisions included."""
+        """Yields every atom, including those inside divisions."""
         for monomial, _ in self.terms:
             for atom in monomial:
                 yield atom
@@ -153,7 +156,7 @@ class Index:
         return self.replace(lambda a: of(a.most) if isinstance(a, Sym) and a.most else None).example
 
     def stride(self, var: Var) -> Index | None:
-        """The step per unit of `var`, or None if the index is not linear in it."""
+        """Returns the step per unit of `var`, or None if the index is not linear in it."""
         steps = []
         for monomial, coefficient in self.terms:
             others = tuple(a for a in monomial if a != var)
@@ -164,7 +167,7 @@ class Index:
         return from_terms(steps)
 
     def replace(self, change: Callable[[Atom], Index | None]) -> Index:
-        """Rebuild with atoms replaced wherever `change` gives one, simplifying on the way."""
+        """Rebuilds the index with atoms replaced wherever `change` gives one, simplifying on the way."""
 
         def visit(atom: Atom) -> Index:
             if isinstance(atom, Div):
@@ -173,6 +176,8 @@ class Index:
                 return atom.num.replace(change) % atom.den.replace(change)
             return change(atom) or of(atom)
 
+        if self.constant is not None:
+            return self
         return total(product(map(visit, monomial)) * c for monomial, c in self.terms)
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
@@ -196,7 +201,12 @@ def _term_key(atoms: list[tuple[int, str]], coefficient: int) -> str:
 def of(value: Index | Atom | int) -> Index:
     if isinstance(value, Index):
         return value
-    return from_terms([((), value) if isinstance(value, int) else ((value,), 1)])
+    return _constant(value) if isinstance(value, int) else from_terms([((value,), 1)])
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _constant(value: int) -> Index:
+    return from_terms([((), value)])
 
 
 ZERO, ONE = of(0), of(1)
@@ -207,7 +217,7 @@ def product(factors: Iterable[Index]) -> Index:
 
 
 def total(terms: Iterable[Index]) -> Index:
-    """The sum, with `a // d * d + a % d` folded back into `a`, which is how a reshape cancels its inverse."""
+    """Adds indices, and folds `a // d * d + a % d` back into `a`, which is how a reshape cancels its inverse."""
     index = from_terms(term for part in terms for term in part.terms)
     for monomial, coefficient in index.terms:
         for at, atom in enumerate(monomial):
@@ -224,7 +234,7 @@ def ceil_div(size: Index, step: int) -> Index:
 
 
 def _bound(index: Index, upper: bool) -> Index:
-    """A bound in terms of sizes alone."""
+    """Returns a lower or upper bound in terms of sizes alone."""
 
     def extreme(atom: Atom, high: bool) -> Index:
         if isinstance(atom, Var | Lookup):
@@ -240,7 +250,9 @@ def _bound(index: Index, upper: bool) -> Index:
 
 
 def never_negative(index: Index) -> bool:
-    """True only if that is provable for every value of the variables and sizes."""
+    """Returns whether `index >= 0` is provable for every value of the variables and sizes."""
+    if index.constant is not None:
+        return index.constant >= 0
     least = 0
     for monomial, coefficient in _bound(index, upper=False).terms:
         if monomial and coefficient < 0:
@@ -250,12 +262,12 @@ def never_negative(index: Index) -> bool:
 
 
 def below(index: Index, limit: Index) -> bool:
-    """Whether `0 <= index < limit` is provable."""
+    """Returns whether `0 <= index < limit` is provable."""
     return never_negative(index) and never_negative(limit - 1 - index)
 
 
 def _divide(num: Index, den: Index) -> tuple[Index, Index]:
-    """`whole, rest` with `num == whole * den + rest`, where `rest` is non-negative wherever `num` is."""
+    """Returns `whole, rest` with `num == whole * den + rest`, where `rest` is non-negative wherever `num` is."""
     if len(den.terms) != 1:
         return (ONE, ZERO) if num == den else (ZERO, num)
     ((factors, step),) = den.terms
@@ -276,7 +288,7 @@ def _divide(num: Index, den: Index) -> tuple[Index, Index]:
 
 
 def _common_factor(num: Index, den: Index) -> tuple[int, Index, Index, Index] | None:
-    """`g, high, low, den / g` such that `num == g * high + low` with `0 <= low < g`, for some g > 1."""
+    """Finds `g, high, low, den / g` such that `num == g * high + low` with `0 <= low < g` and g > 1."""
     if len(den.terms) != 1:
         return None
     for factor in sorted({math.gcd(c, den.terms[0][1]) for m, c in num.terms if m} - {1}, reverse=True):
@@ -287,7 +299,7 @@ def _common_factor(num: Index, den: Index) -> tuple[int, Index, Index, Index] | 
 
 
 def print_index(index: Index, name: Callable[[Sym | Var | Lookup], str] | None = None, divide: str = "//") -> str:
-    """The index as source text. Precedence is the same in C++ and Python."""
+    """Prints an index as C++ or Python, which agree on precedence."""
 
     def operand(part: Index, alone: bool) -> str:
         text = print_index(part, name, divide)

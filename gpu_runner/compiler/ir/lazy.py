@@ -1,4 +1,7 @@
-"""Tensors that are formulas: asking for an element builds its expression, so fusion is the default."""
+"""Lazy tensors, which are formulas: asking for an element builds its expression, so fusion is the default.
+
+A tensor is realized when it is written to memory instead, for its readers to load.
+"""
 
 from __future__ import annotations
 
@@ -33,20 +36,20 @@ class Lazy:
     dtype: str
     formula: Callable[[Reader, Point], Expr] | None = None
     buffer: Buffer | None = None
-    """Set for a tensor that is in memory whatever fusion decides: an input, or a result from PyTorch."""
+    """A tensor has this if it is in memory whatever fusion decides: an input, or an extern call's result."""
     scan_dim: int | None = None
     scan_op: str = ""
-    """The tensor is the running sum, prod, max or min of `formula` along that dimension."""
+    """If set, the tensor is the running sum, prod, max or min of `formula` along `scan_dim`."""
     is_stage: bool = False
-    """Its readers do better to load it than to compute it."""
+    """Whether it must be realized, because loading it is cheaper than computing it again."""
     per_chunk: bool = False
-    """One stage of a split reduction; `combines_chunks` marks the next."""
+    """Whether it is the first stage of a split reduction. `combines_chunks` marks the second."""
     combines_chunks: bool = False
     is_view: bool = False
     checks: tuple[Lazy, ...] = ()
     """The bounds checks that eager makes before this tensor. Each is computed, though nothing reads its result."""
     is_constant: bool = False
-    """It depends on no input and no dynamic size."""
+    """Whether it depends on no input and no dynamic size."""
     name: str = "partial"
     serial: int = field(default_factory=_serials.__next__)
 
@@ -94,7 +97,7 @@ def contiguous(shape: Sequence[Index]) -> Shape:
 
 
 def unflatten(flat: Index, shape: Sequence[Index]) -> Point:
-    """The point at a row-major offset. The first coordinate needs no remainder, since `flat` is in range."""
+    """Returns the point at a row-major offset. `flat` is in range, so the first coordinate needs no remainder."""
     leading = next((d for d, n in enumerate(shape) if n != ONE), len(shape))
     steps = enumerate(zip(shape, contiguous(shape), strict=True))
     return tuple(ZERO if n == ONE else flat // s if d == leading else flat // s % n for d, (n, s) in steps)
@@ -105,18 +108,22 @@ def new_var(extent: Index) -> Var:
 
 
 def new_point(shape: Sequence[Index]) -> tuple[Point, tuple[Var, ...]]:
-    """A point that ranges over `shape`, and its variables. Dimensions of size 1 get none."""
+    """Returns a point that ranges over `shape`, and its variables. Dimensions of size 1 get none."""
     point = tuple(ZERO if n == ONE else of(new_var(n)) for n in shape)
     return point, tuple(i.atom for i in point if isinstance(i.atom, Var))
 
 
 def put(point: Sequence[Index], dim: int, *coordinates: Index) -> Point:
-    """`point` with one coordinate replaced by any number of others."""
+    """Replaces one coordinate of `point` with any number of others."""
     return (*point[:dim], *coordinates, *point[dim + 1 :])
 
 
 def view(x: Lazy, shape: Sequence[Index], source: Callable[[Point], Sequence[Index]]) -> Lazy:
     return Lazy(tuple(shape), x.dtype, lambda read, at: read(x, source(at)), is_view=True)
+
+
+def copy_of(x: Lazy, dtype: str) -> Lazy:
+    return Lazy(x.shape, dtype, lambda read, at: read(x, at))
 
 
 def number(value: float | Expr) -> Lazy:
@@ -135,7 +142,7 @@ def reshape(x: Lazy, shape: Sequence[Index]) -> Lazy:
 
 
 def pointwise(formula: Callable[..., Expr], *tensors: Lazy, dtype: str = "float32") -> Lazy:
-    """`formula` applied to the elements of broadcast tensors."""
+    """Applies `formula` to the elements of broadcast tensors."""
     rank = max(len(t.shape) for t in tensors)
     padded = zip(*((ONE,) * (rank - len(t.shape)) + t.shape for t in tensors), strict=True)
     shape = tuple(next((n for n in sizes if n != ONE), ONE) for sizes in padded)

@@ -1,4 +1,4 @@
-"""Identifiers that are safe in Python, C++ and Triton at once."""
+"""Makes identifiers that are safe in Python, C++ and Triton at once."""
 
 import builtins
 import keyword
@@ -35,7 +35,7 @@ class Names:
 
     @staticmethod
     def is_safe_in_python(name: str) -> bool:
-        """Whether `forward` can have a parameter of this name without hiding something that its body uses."""
+        """Returns whether a parameter of `forward` can have this name and hide nothing that its body uses."""
         used = r"_.*|self|torch|covered|batch\d*|super|len|type|list|tuple|dict|int|float|isinstance|getattr|globals"
         used += "|locals|str|vars|hasattr|repr|set"
         return not re.fullmatch(used, name)

@@ -1,4 +1,4 @@
-"""The loop half of the IR. A nest is parallel over its rows, and makes one or more passes over each row."""
+"""The loop half of the IR. A nest is parallel over its rows, and runs one or more inner loops over each row."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ class Store:
 
 @dataclass(frozen=True)
 class InnerLoop:
-    """One trip over a row: it either accumulates reductions or writes results."""
+    """One loop over a row. It either accumulates reductions or stores results."""
 
     over: tuple[Var, ...]
     reductions: tuple[Expr, ...] = ()
@@ -32,7 +32,7 @@ class InnerLoop:
 
     @cached_property
     def body(self) -> list[Expr]:
-        """What the pass computes, down to the results of earlier passes."""
+        """The expressions that the loop computes, down to the results of earlier loops."""
         return walk(self.values, lambda e: e.op != "reduce")
 
     @property
@@ -44,7 +44,7 @@ class InnerLoop:
         return [e.indices[0] for e in self.body if e.op == "load"] + [s.offset for s in self.stores]
 
     def cost(self) -> int:
-        """About how many operations it does for each element."""
+        """Estimates the operations for each element."""
         return sum(20 if e.op in COSTLY else 4 if e.op in ("div", "sqrt", "rsqrt") else 1 for e in self._varying)
 
     @property
@@ -52,7 +52,7 @@ class InnerLoop:
         return [e for e in self.body if e.vars and (not self.over or e.vars & set(self.over))]
 
     def affinity(self, var: Var) -> float:
-        """How well the pass's memory traffic suits making neighbouring values of `var` run together."""
+        """Scores how contiguous the loop's memory traffic would be if it were vectorised along `var`."""
         score = 0.0
         for offset in self.offsets:
             step = offset.stride(var)
@@ -63,11 +63,11 @@ class InnerLoop:
 
 @dataclass(frozen=True)
 class Attention:
-    """A product whose left factor is another, `scores`, with each row put through `weighing`."""
+    """Two matmuls: the left operand of the second is the first, `scores`, with each row put through `weighing`."""
 
     scores: Matmul
     weighing: "Nest"
-    """Over a matrix and a row. It reads the buffer `scores` and writes `weights`, each one row long."""
+    """The nest between them, usually a softmax. It reads one row of `scores` and writes one of `weights`."""
     right: View
 
     @property
@@ -80,7 +80,7 @@ class Attention:
         return length + length * self.scores.depth // width
 
     def __str__(self) -> str:
-        return f"two products, whose {print_index(self.right.shape[1])} scores to a row never reach memory"
+        return f"two matmuls, whose {print_index(self.right.shape[1])} scores to a row never reach memory"
 
 
 Template = Matmul | Packing | Attention | Convolution
@@ -96,7 +96,7 @@ class Nest:
     """Each store writes the running sum, prod, max or min of its value along the one inner variable."""
     template: Template | None = None
     total: Expr | None = None
-    """The load that stands for the contraction's element in the stores."""
+    """The load that stands for the template kernel's result in the stores, which are its epilogue."""
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -108,12 +108,13 @@ class Nest:
 
     @cached_property
     def inner_loops(self) -> list[InnerLoop]:
-        """Reductions that do not depend on each other share a pass. The last pass stores."""
+        """The loops over a row. Reductions that do not depend on each other share one, and the last one stores."""
         depth: dict[Expr, int] = {}
         groups: dict[tuple[int, tuple[Var, ...]], list[Expr]] = {}
         for node in self.nodes:
-            depth[node] = max((depth[c] for c in node.children), default=0) + (node.op == "reduce")
+            depth[node] = max((depth[c] for c in node.children), default=0)
             if node.op == "reduce":
+                depth[node] += 1
                 groups.setdefault((depth[node], node.over), []).append(node)
         ordered = sorted(groups.items(), key=lambda group: group[0][0])
         return [InnerLoop(over, tuple(nodes)) for (_, over), nodes in ordered] + [
@@ -143,7 +144,7 @@ class Nest:
 
     @cached_property
     def column(self) -> Var | None:
-        """The outer variable to run neighbours along, or None if that is better done within each row."""
+        """The outer variable to vectorise along, or None if that is better done within each row."""
 
         def across(var: Var) -> float:
             return sum(p.affinity(var) for p in self.inner_loops)
@@ -171,11 +172,12 @@ class Nest:
         )
 
     def summary(self) -> str:
-        """One line for the reader of a kernel."""
+        """Describes the nest in one line, for the reader of a kernel."""
         written, rows = ", ".join(b.name for b in self.writes), print_index(size(self.outer))
         if self.template:
             sizes = " x ".join(print_index(v.extent) for v in self.outer if v.extent != ONE)
-            return f"Writes {written}{f': {sizes},' * bool(sizes)} from {self.template}."
+            subject = f"{written}: {sizes}," if sizes else written
+            return f"Writes {subject} from {self.template}."
         if self.is_pointwise:
             return f"Writes {written}: {rows} independent elements."
         trips = [
@@ -185,7 +187,7 @@ class Nest:
         return f"Writes {written}. Per row, of {rows}: {', then '.join(trips)}."
 
     def check(self) -> None:
-        """What every renderer relies on."""
+        """Asserts the invariants that every backend relies on."""
         rows = set(self.outer)
         assert all(e.vars <= rows for e in self.nodes if e.op == "reduce"), "a reduction varies within its row"
         assert all(v.vars <= rows | set(p.over) for p in self.inner_loops for v in p.values), "an unbound variable"

@@ -1,4 +1,4 @@
-"""Products and convolutions that a nest computes itself. Its stores then use each element as it is finished."""
+"""Template kernels: matmuls and convolutions that a nest computes itself, with its stores as the epilogue."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class View:
         return View(buffer, buffer.shape, buffer.strides)
 
     def element(self, point: Point) -> Expr:
-        """Broadcast as PyTorch does."""
+        """Loads one element, broadcasting as PyTorch does."""
         own = (ZERO if n == ONE else i for i, n in zip(point[len(point) - len(self.shape) :], self.shape, strict=True))
         return load(self.buffer, self.start + offset(list(own), self.strides))
 
     def with_rank(self, rank: int, at: int = 0) -> View:
-        """With axes of length 1 put in."""
+        """Inserts axes of length 1 at `at`."""
         added = rank - len(self.shape)
         shape, strides = (
             (*old[:at], *[new] * added, *old[at:]) for old, new in ((self.shape, ONE), (self.strides, ZERO))
@@ -40,12 +40,12 @@ class View:
 
 @dataclass(frozen=True)
 class Matmul:
-    """Batches of matrices. The nest's variables are the matrix, the row and the column."""
+    """A batched matmul. Its nest's variables are the matrix, the row and the column."""
 
     left: View
     right: View
     packed: Buffer | None = None
-    """`right` as a `Packing` left it."""
+    """The copy of `right` that a `Packing` made, if the weights are frozen."""
 
     @property
     def operands(self) -> tuple[View, ...]:
@@ -57,12 +57,12 @@ class Matmul:
         return self.left.shape[2].example
 
     def __str__(self) -> str:
-        return f"a product over {print_index(self.left.shape[2])}"
+        return f"a matmul over {print_index(self.left.shape[2])}"
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A right factor, copied into the order in which a product reads it."""
+    """A copy of a matmul's right operand, in the order in which the matmul reads it."""
 
     right: View
     depth = 0
@@ -84,7 +84,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolution:
-    """Always over three axes. The nest's variables are the sample, the channel, the line and the column."""
+    """A convolution, padded out to three axes. Its nest's variables are the sample, channel, line and column."""
 
     image: View
     weight: View
@@ -103,7 +103,8 @@ class Convolution:
 
     @property
     def may_transform(self) -> bool:
-        """Whether its middle axis has two to five neighbouring taps. convolution.h also asks whether that pays."""
+        """Whether Winograd's transform applies, which takes two to five neighbouring taps on the middle axis.
+        convolution.h also asks whether it pays."""
         axis, taps = self.axes[1], self.weight.shape[3].example
         if self.transposed:
             return axis.dilation == math.gcd(axis.dilation, axis.stride) and 1 < taps * axis.dilation / axis.stride < 6

@@ -1,7 +1,6 @@
-"""Turns a graph into lazy tensors. An operator with no lowering becomes a call back into PyTorch."""
+"""Turns a graph into lazy tensors. An operator with no lowering becomes an extern call, which PyTorch runs."""
 
 import ast
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,8 +9,9 @@ from agent_runtime.contracts.graph import Graph, Node, Size, Value
 from agent_runtime.contracts.schedule import Delegated, Splitting
 from gpu_runner.compiler.ir.expr import KINDS, NARROW_INTEGERS, Buffer, rounded
 from gpu_runner.compiler.ir.index import Index, Sym, of, product
-from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError, contiguous, pointwise, reshape
+from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError, contiguous, copy_of, pointwise, reshape
 from gpu_runner.compiler.ir.names import Names
+from gpu_runner.compiler.lowering.nodes import leaves, map_leaves, op_of, uses_of
 from gpu_runner.compiler.lowering.ops import LIBRARY, LOWERINGS, MOVES
 from gpu_runner.compiler.lowering.ops.call import Call, require
 from gpu_runner.compiler.lowering.reduce import Reducer
@@ -20,20 +20,13 @@ from gpu_runner.compiler.lowering.rounding import observed
 
 @dataclass(frozen=True)
 class LazyExternCall:
-    """A call that PyTorch runs."""
+    """An extern call before fusion, when its tensors are still lazy."""
 
     node: Node
     args: dict[str, Any]
     results: list[Lazy | None]
     why: Delegated
     serial: int
-
-
-@dataclass(frozen=True)
-class Lowered:
-    tensors: dict[str, Lazy]
-    extern_calls: list[LazyExternCall]
-    names: Names
 
 
 def parse_size(size: Size, symbols: dict[str, Index]) -> Index:
@@ -56,47 +49,28 @@ def parse_size(size: Size, symbols: dict[str, Index]) -> Index:
     return of(size) if isinstance(size, int) else visit(ast.parse(size, mode="eval").body)
 
 
-def leaves(argument: Any) -> Iterator[Any]:
-    if isinstance(argument, list):
-        for item in argument:
-            yield from leaves(item)
-    else:
-        yield argument
+class Lowered:
+    """A graph as lazy tensors, by the names that it gives them, and as extern calls."""
 
-
-def tensors_of(node: Node) -> list[str]:
-    """The names of its tensor arguments."""
-    given = (leaf for arg in node.args.values() for leaf in leaves(arg))
-    return [leaf["tensor"] for leaf in given if isinstance(leaf, dict) and "tensor" in leaf]
-
-
-def map_leaves(argument: Any, change: Callable[[Any], Any]) -> Any:
-    return [map_leaves(item, change) for item in argument] if isinstance(argument, list) else change(argument)
-
-
-def lower(graph: Graph, splitting: Splitting) -> Lowered:
-    return _Lowering(graph, splitting).run()
-
-
-class _Lowering:
     def __init__(self, graph: Graph, splitting: Splitting) -> None:
         self.graph, self.reducer = graph, Reducer(splitting)
         self.symbols = {s.name: of(Sym(s.name, s.example, s.most if s.hinted else None)) for s in graph.symbols}
         self.names = Names([*self.symbols, *(graph.parameters or ())])
         self.tensors: dict[str, Lazy] = {}
         self.checks: list[Lazy] = []
-        self.used = {*graph.outputs, *graph.updates.values(), *(t for node in graph.nodes for t in tensors_of(node))}
-        self.observed = observed(graph, {r.name: tensors_of(node) for node in graph.nodes for r in node.results if r})
+        self.used = uses_of(graph)
+        self.observed = observed(graph)
+        self.extern_calls: list[LazyExternCall] = []
+        self._lower()
 
-    def run(self) -> Lowered:
+    def _lower(self) -> None:
         for given in self.graph.inputs:
-            strides = None if given.strides is None else self._sizes(given.strides)
+            strides = None if given.strides is None else self.sizes(given.strides)
             as_named = given.access in (self.graph.parameters or ()) and Names.is_free(given.access)
             self._in_memory(given.value, given.access if as_named else self.names.new(given.value.name), strides)
-        extern_calls = []
         for node in self.graph.nodes:
             args = {name: map_leaves(arg, self._decode) for name, arg in node.args.items()}
-            name = node.op.split(".")[1]
+            name = op_of(node)
             try:
                 self._inline(node, name, args)
             except UnsupportedError as error:
@@ -105,34 +79,32 @@ class _Lowering:
                 library = name in LIBRARY
                 reason, work = ("", _multiply_adds(args, results[0])) if library else (str(error), 0)
                 why = Delegated(op=node.op, line=node.line, library=library, reason=reason, operations=work)
-                extern_calls.append(LazyExternCall(node, args, results, why, serial))
-        return Lowered(self.tensors, extern_calls, self.names)
+                self.extern_calls.append(LazyExternCall(node, args, results, why, serial))
 
     def _inline(self, node: Node, name: str, args: dict[str, Any]) -> None:
         require(node.op.startswith(("aten.", "fusewright.")) and name in LOWERINGS, "no lowering")
         wanted = {k: r for k, r in enumerate(node.results) if r and r.name in self.used}
-        operands = [leaf for arg in args.values() for leaf in leaves(arg) if isinstance(leaf, Lazy)]
-        for dtype, shape in [(t.dtype, t.shape) for t in operands] + [
-            (r.dtype, self._sizes(r.shape)) for r in wanted.values()
-        ]:
+        operands = [leaf for leaf in leaves(args.values()) if isinstance(leaf, Lazy)]
+        tensors = [(t.dtype, t.shape) for t in operands] + [(r.dtype, self.sizes(r.shape)) for r in wanted.values()]
+        for dtype, shape in tensors:
             require(dtype in KINDS, f"no operator is lowered for {dtype}")
             require(product(shape).example, "an empty tensor")
         first = node.results[0]
         assert first
         is_observed = first.name in self.observed
         call = Call(
-            args, self._sizes(first.shape), first.dtype, self.reducer, self.graph.device, is_observed, self.checks
+            args, self.sizes(first.shape), first.dtype, self.reducer, self.graph.device, is_observed, self.checks
         )
         made = LOWERINGS[name](call)
         results = [made] if isinstance(made, Lazy) else made
         require(all(k < len(results) for k in wanted), "its extra results")
-        is_dynamic = any(isinstance(leaf, Index) for arg in args.values() for leaf in leaves(arg))
+        is_dynamic = any(isinstance(leaf, Index) for leaf in leaves(args.values()))
         is_constant = not is_dynamic and all(operand.is_constant for operand in operands)
         for k, value in wanted.items():
-            result = results[k]
-            result = reshape(result, self._sizes(value.shape))
+            result = reshape(results[k], self.sizes(value.shape))
             if result.dtype != value.dtype:
-                result = _retyped(result, value.dtype)
+                assert KINDS[value.dtype] == result.kind  # Lowerings work in float32, so only the label changes.
+                result = copy_of(result, value.dtype)
             if self._must_round(value) and name not in MOVES and not result.is_view and result.scan_dim is None:
                 result = pointwise(partial(rounded, dtype=value.dtype), result, dtype=value.dtype)
             if result not in self.tensors.values():
@@ -147,12 +119,12 @@ class _Lowering:
         return value.dtype in ("float16", *NARROW_INTEGERS)
 
     def _in_memory(self, value: Value, name: str, strides: Shape | None = None) -> Lazy:
-        shape = self._sizes(value.shape)
+        shape = self.sizes(value.shape)
         buffer = Buffer(name, value.dtype, shape, contiguous(shape) if strides is None else strides)
         self.tensors[value.name] = Lazy(shape, value.dtype, buffer=buffer, name=name)
         return self.tensors[value.name]
 
-    def _sizes(self, sizes: tuple[Size, ...]) -> Shape:
+    def sizes(self, sizes: tuple[Size, ...]) -> Shape:
         return tuple(parse_size(size, self.symbols) for size in sizes)
 
     def _decode(self, leaf: Any) -> Any:
@@ -173,9 +145,3 @@ def _multiply_adds(args: dict[str, Any], result: Lazy | None) -> int:
         return result.example_size * int((args.get("mat2") or args["batch2"]).shape[-2].example)
     places = args["input"] if args["transposed"] else result
     return int(places.example_size * product(args["weight"].shape[1:]).example)
-
-
-def _retyped(tensor: Lazy, dtype: str) -> Lazy:
-    """The same values under the dtype that the graph stores them in; lowerings work in float32."""
-    assert KINDS[dtype] == tensor.kind
-    return Lazy(tensor.shape, dtype, lambda read, at: read(tensor, at))

@@ -56,8 +56,8 @@ class Moments(NamedTuple):
     scale: Lazy
 
 
-def whole(op: str, x: Lazy, dims: Dims) -> Lazy:
-    """One unsplit reduction. Reduced dimensions stay, with size 1."""
+def unsplit(op: str, x: Lazy, dims: Dims) -> Lazy:
+    """Reduces `x` in one loop, without splitting. The reduced dimensions stay, with size 1."""
     extents = [x.shape[d] for d in dims]
     length = product(extents).constant
 
@@ -80,7 +80,7 @@ def whole(op: str, x: Lazy, dims: Dims) -> Lazy:
 
 @dataclass(frozen=True)
 class Chunks:
-    """Dimension `dim` of `shape`, seen as two: which chunk, and the place within it."""
+    """The split of dimension `dim` of `shape` into two: which chunk, and the place within it."""
 
     shape: tuple[Index, ...]
     dims: Dims
@@ -96,7 +96,7 @@ class Chunks:
         return [d for d in self.dims if d <= self.dim]
 
     def of(self, x: Lazy) -> Lazy:
-        """`x` in chunks. Past its end the values are arbitrary, and `reduce` leaves them out."""
+        """Views `x` in chunks. The last one's masked tail has arbitrary values, which `reduce` leaves out."""
 
         def formula(read: Reader, at: Point) -> Expr:
             return only_where(self._inside(at), read(x, (*at[: self.dim], self._along(at), *at[self.dim + 2 :])))
@@ -108,12 +108,12 @@ class Chunks:
         def formula(read: Reader, at: Point) -> Expr:
             return where(all_hold(self._inside(at)), read(chunked, at), identity(op, chunked.kind))
 
-        partials = whole(op, Lazy(chunked.shape, chunked.dtype, formula, is_view=True), self.within)
+        partials = unsplit(op, Lazy(chunked.shape, chunked.dtype, formula, is_view=True), self.within)
         partials.per_chunk = True
         return partials
 
     def counts(self, chunked: Lazy) -> Lazy:
-        """How many real elements each chunk has."""
+        """Returns how many real elements each chunk has."""
         rest = product(self.shape[d] for d in self.dims if d > self.dim)
 
         def formula(_: Reader, at: Point) -> Expr:
@@ -137,16 +137,16 @@ class Reducer:
 
     def reduce(self, op: str, x: Lazy, dims: Dims) -> Lazy:
         if not (chunks := self._chunks(x, dims)):
-            return whole(op, x, dims)
+            return unsplit(op, x, dims)
         return self._result(self._stages(op, x, chunks)[1], x, dims)
 
     def mean(self, x: Lazy, dims: Dims) -> Lazy:
         return pointwise(lambda s: s / count(x, dims), self.reduce("sum", x, dims))
 
     def moments(self, x: Lazy, dims: Dims, magnifies: bool) -> Moments:
-        """The spread never overflows. If it `magnifies` tiny values, it does not underflow either."""
+        """Returns the mean and a spread that never overflows. If it `magnifies` tiny values, nor does it underflow."""
         if not (chunks := self._chunks(x, dims)):
-            reduce = partial(whole, dims=dims)
+            reduce = partial(unsplit, dims=dims)
             mean, scale = _centre(reduce, x, number(count(x, dims)), product(x.shape[d] for d in dims), magnifies)
             return Moments(mean, reduce("sum", pointwise(_squared_distance, x, mean, scale)), scale)
         parts = chunks.of(x)
@@ -168,10 +168,10 @@ class Reducer:
         return Moments(*(self._result(part, x, dims) for part in (mean, spread, scale)))
 
     def exp_sum(self, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
-        """The safe max, and the sum of `exp(x - safe_max)`."""
+        """Returns the safe max, which is never -inf, and the sum of `exp(x - safe_max)`."""
         if not (chunks := self._chunks(x, dims)):
-            safe_max = whole("safe_max", x, dims)
-            return safe_max, whole("sum", pointwise(exp_below, x, safe_max), dims)
+            safe_max = unsplit("safe_max", x, dims)
+            return safe_max, unsplit("sum", pointwise(exp_below, x, safe_max), dims)
         parts = chunks.of(x)
         maxima, safe_max = self._stages("safe_max", x, chunks)
         sums = chunks.reduce("sum", pointwise(exp_below, parts, maxima))
@@ -179,16 +179,15 @@ class Reducer:
         return self._result(safe_max, x, dims), self._result(self._combine("sum", moved, chunks), x, dims)
 
     def arg_extreme(self, op: str, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
-        """The max or min, and the flat position of its first occurrence. NaN wins, as in PyTorch."""
+        """Returns the max or min, and the flat position of its first occurrence. NaN wins, as in PyTorch."""
         extents = [x.shape[d] for d in dims]
         length = product(extents).constant
         dtype = "int32" if length is not None and length < 2**30 else "int64"
-        places: Lazy = Lazy(
-            x.shape,
-            dtype,
-            lambda _, at: position(offset([at[d] for d in dims], contiguous(extents)), places.kind),
-            is_view=True,
-        )
+
+        def flat_position(_: Reader, at: Point) -> Expr:
+            return position(offset([at[d] for d in dims], contiguous(extents)), places.kind)
+
+        places: Lazy = Lazy(x.shape, dtype, flat_position, is_view=True)
 
         def matching(values: Lazy, best: Lazy, where_found: Lazy) -> Lazy:
             def formula(value: Expr, top: Expr, place: Expr) -> Expr:
@@ -197,8 +196,8 @@ class Reducer:
             return pointwise(formula, values, best, where_found, dtype=dtype)
 
         if not (chunks := self._chunks(x, dims)):
-            best = whole(op, x, dims)
-            first = whole("min", matching(x, best, places), dims)
+            best = unsplit(op, x, dims)
+            first = unsplit("min", matching(x, best, places), dims)
         else:
             parts = chunks.of(x)
             bests, best = self._stages(op, x, chunks)
@@ -208,7 +207,7 @@ class Reducer:
         return self._result(best, x, dims), wide
 
     def _stages(self, op: str, x: Lazy, chunks: Chunks) -> tuple[Lazy, Lazy]:
-        """Each chunk's result, and their combination. Equal reductions of one tensor share them."""
+        """Returns each chunk's result, and their combination. Equal reductions of one tensor share them."""
         key = op, x, tuple(chunks.dims)
         if key not in self._split:
             partials = chunks.reduce(op, chunks.of(x))
@@ -218,7 +217,7 @@ class Reducer:
     def _combine(self, op: str, partials: Lazy, chunks: Chunks) -> Lazy:
         # Little data is left by now, so only a great many chunks are worth a further launch.
         many = product(partials.shape[d] for d in chunks.across).example > 4096
-        combined = (self.reduce if many else whole)(op, partials, chunks.across)
+        combined = (self.reduce if many else unsplit)(op, partials, chunks.across)
         combined.combines_chunks = True
         return combined
 
@@ -251,7 +250,7 @@ class Reducer:
 
 
 def _even_chunk(extent: int | None, most: int) -> int:
-    """A chunk size that leaves no overhang if there is one near `most`."""
+    """Chooses a chunk size that leaves no masked tail, if there is one near `most`."""
     if extent is None:
         return most
     fewest = math.ceil(extent / most)
@@ -268,7 +267,7 @@ def exp_below(value: Expr, safe_max: Expr) -> Expr:
 
 
 def _centre(reduce: Reduce, x: Lazy, counts: Lazy, most: Index, magnifies: bool) -> tuple[Lazy, Lazy]:
-    """The mean of up to `most` terms, and a scale for their distances from it.
+    """Returns the mean of up to `most` terms, and a scale for their distances from it.
 
     The terms shrink by a power of two, which is exact, so that their sum cannot overflow. The mean is then held
     between their extremes, so that equal values are at no distance from it however large they are.
@@ -288,7 +287,7 @@ def _between(value: Expr, low: Expr, high: Expr) -> Expr:
 
 
 def _scale(magnifies: bool, low: Expr, high: Expr) -> Expr:
-    """A power of two under which the squared distances between such values neither overflow nor vanish."""
+    """Chooses a power of two under which the squared distances between such values neither overflow nor vanish."""
     usual = where(apply("max", high, -low) < 2.0**-35, 2.0**80, 1) if magnifies else const(1, "f32")
     return where(high - low > 2.0**45, 2.0**-80, usual)
 

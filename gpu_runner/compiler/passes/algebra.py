@@ -1,5 +1,4 @@
-"""Rewrites of the graph that are exact over the reals: a sum, a mean or an average pool is taken before the product
-or convolution that feeds it, and not after.
+"""Moves a sum, a mean or an average pool before the matmul or convolution that feeds it. That is exact over the reals.
 
 An infinity needs a correction. Multiplied by factors of both signs, or by a zero, and then summed, it gives NaN; but
 multiplied by their sum it stays infinite. So a rewrite adds `excess * agreement`. The excess is 0 for a finite value
@@ -12,7 +11,9 @@ from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node, Size, Value
 from gpu_runner.compiler.ir.expr import FLOAT_MAX
-from gpu_runner.compiler.passes.rewriting import NotApplicableError, Rewriter, as_argument, op_of, without
+from gpu_runner.compiler.lowering.nodes import is_tensor, op_of
+from gpu_runner.compiler.lowering.ops.call import per_axis
+from gpu_runner.compiler.passes.rewriting import NotApplicableError, Rewriter, as_argument, without
 
 MOST_TAPS = 11
 _RESHAPES = ("view", "squeeze", "unsqueeze", "clone", "alias")
@@ -44,15 +45,12 @@ class _Sums(Rewriter):
         if not dims or x.dtype != "float32":
             raise NotApplicableError
         total = self._summed(x, dims)
-        return (
-            self._scaled("div", total, as_argument(_times([x.shape[d] for d in dims])))
-            if op_of(node) == "mean"
-            else total
-        )
+        count = as_argument(_times([x.shape[d] for d in dims]))
+        return self._scaled("div", total, count) if op_of(node) == "mean" else total
 
     def _summed(self, x: Value, dims: list[int]) -> Value:
-        """With the summed axes kept, and without computing `x`."""
-        node = self._maker(x)
+        """Sums `x` over `dims`, which stay with size 1, without computing `x` itself."""
+        node = self._producer(x)
         name, args = op_of(node), node.args
         if name == "convolution":
             return self._convolution(x, args, dims)
@@ -65,13 +63,13 @@ class _Sums(Rewriter):
             return self._scaled("mul", self._summed(self._value(args["self"]), dims), -1)
         if name not in ("add", "sub", "mul", "div") or args.get("alpha", 1) != 1 or args.get("rounding_mode"):
             raise NotApplicableError
-        for own, other in (("self", "other"), ("other", "self"))[: 1 if name == "div" else 2]:
-            if not _is_tensor(args[own]) or (inner := self._value(args[own])).shape != x.shape:
+        orders = [("self", "other")] if name == "div" else [("self", "other"), ("other", "self")]
+        summed_other = self._term if name in ("add", "sub") else self._factor
+        for own, other in orders:
+            if not is_tensor(args[own]) or (inner := self._value(args[own])).shape != x.shape:
                 continue
             try:
-                rest = (
-                    self._term(args[other], x, dims) if name in ("add", "sub") else self._factor(args[other], x, dims)
-                )
+                rest = summed_other(args[other], x, dims)
                 sides = {own: self._summed(inner, dims), other: rest}
             except NotApplicableError:
                 continue
@@ -79,14 +77,14 @@ class _Sums(Rewriter):
         raise NotApplicableError
 
     def _factor(self, given: Any, x: Value, dims: list[int]) -> Any:
-        """One that is the same for all the terms of a sum."""
-        if _is_tensor(given) and any(_padded(self._value(given).shape, x)[d] != 1 for d in dims):
+        """Checks that a factor is the same for all the terms of a sum, so that it can be taken outside."""
+        if is_tensor(given) and any(_padded(self._value(given).shape, x)[d] != 1 for d in dims):
             raise NotApplicableError
         return given
 
     def _term(self, given: Any, x: Value, dims: list[int]) -> Value:
-        """The sum of what is added to `x`, as broadcast."""
-        if not _is_tensor(given):
+        """Sums what is added to `x`, as it would be broadcast."""
+        if not is_tensor(given):
             given = self._emit("full", (), size=[], fill_value=given)
         elif (given := self._value(given)).dtype != "float32":
             raise NotApplicableError
@@ -129,24 +127,17 @@ class _Sums(Rewriter):
         return self._emit("div", x.shape, self=x, other=divisor, rounding_mode="trunc")
 
     def _convolution(self, x: Value, args: dict[str, Any], dims: list[int]) -> Value:
-        image, weight, args = (
-            self._value(args["input"]),
-            self._value(args["weight"]),
-            _per_axis(args, len(x.shape) - 2),
-        )
+        image, weight = self._value(args["input"]), self._value(args["weight"])
+        args = _expanded(args, len(x.shape) - 2)
         if 1 in dims and args["groups"] != 1:
             raise NotApplicableError
         self.through = "convolution"
-        image = self._sum(image, [0] * (0 in dims))
+        image = self._sum(image, [0] if 0 in dims else [])
         channels = [int(args["transposed"])] if 1 in dims else []
         for dim in (d for d in dims if d > 1):
             image = self._under_each_tap(image, dim, weight.shape[dim], x.shape[dim], args)
-            plain = {
-                "stride": 1,
-                "dilation": 1,
-                "output_padding": 0,
-                "padding": (int(weight.shape[dim]) - 1) * args["transposed"],
-            }
+            padding = int(weight.shape[dim]) - 1 if args["transposed"] else 0
+            plain = {"stride": 1, "dilation": 1, "output_padding": 0, "padding": padding}
             args |= {key: [*args[key][: dim - 2], value, *args[key][dim - 1 :]] for key, value in plain.items()}
 
         def convolved(image: Value, weight: Value) -> Value:
@@ -162,14 +153,12 @@ class _Sums(Rewriter):
         return self._plus(total, self._term({"tensor": bias.name}, x, dims))
 
     def _under_each_tap(self, image: Value, dim: int, taps: Size, out: Size, args: dict[str, Any]) -> Value:
-        """Along this axis, the sum of the inputs that each tap meets."""
-        size, (stride, padding, dilation) = (
-            image.shape[dim],
-            (args[k][dim - 2] for k in ("stride", "padding", "dilation")),
-        )
-        if not (isinstance(size, int) and isinstance(taps, int) and isinstance(out, int)) or taps > min(
-            MOST_TAPS, out // 2
-        ):
+        """Sums, along one axis, the inputs that each tap meets."""
+        size = image.shape[dim]
+        stride, padding, dilation = (args[key][dim - 2] for key in ("stride", "padding", "dilation"))
+        if not (isinstance(size, int) and isinstance(taps, int) and isinstance(out, int)):
+            raise NotApplicableError
+        if taps > min(MOST_TAPS, out // 2):
             raise NotApplicableError
         parts = []
         for tap in range(taps):
@@ -187,14 +176,13 @@ class _Sums(Rewriter):
         return self._emit("cat", (*image.shape[:dim], taps, *image.shape[dim + 1 :]), tensors=ordered, dim=dim)
 
     def _pooled(self, x: Value, pool: Node) -> Value:
-        """Pooling the weights instead gives a larger window, which is applied at far fewer places."""
-        node, rank, result = self._maker(x), len(x.shape) - 2, pool.results[0]
+        """Pools a convolution's weights and not its result. The window grows, but is applied at far fewer places."""
+        node, rank, result = self._producer(x), len(x.shape) - 2, pool.results[0]
         if op_of(node) != "convolution" or node.args["transposed"] or op_of(pool) != f"avg_pool{rank}d" or not result:
             raise NotApplicableError
-        args, weight = _per_axis(node.args, rank), self._value(node.args["weight"])
-        window, step = (
-            _each(given, rank) for given in (pool.args["kernel_size"], pool.args["stride"] or pool.args["kernel_size"])
-        )
+        args, weight = _expanded(node.args, rank), self._value(node.args["weight"])
+        window = per_axis(pool.args["kernel_size"], rank)
+        step = per_axis(pool.args["stride"] or window, rank)
         is_plain = {*args["stride"], *args["dilation"]} == {1} and all(isinstance(n, int) for n in weight.shape)
         if not is_plain or any(pool.args["padding"]) or pool.args["ceil_mode"] or pool.args["divisor_override"]:
             raise NotApplicableError
@@ -204,7 +192,7 @@ class _Sums(Rewriter):
             raise NotApplicableError
         self.through = "convolution"
         padded = (*weight.shape[:2], *(n + k - 1 for n, k in zip(taps, window, strict=True)))
-        margins = [k - 1 for k in reversed(window) for _ in "ab"]
+        margins = [k - 1 for k in reversed(window) for _ in range(2)]
 
         def pooled(factors: Value, divisor: int | None) -> Value:
             wide = self._emit("constant_pad_nd", padded, self=factors, pad=margins, value=0)
@@ -220,24 +208,16 @@ class _Sums(Rewriter):
         return self._plus(total, self._emit("convolution", result.shape, **correction))
 
 
-def _is_tensor(given: Any) -> bool:
-    return isinstance(given, dict) and "tensor" in given
-
-
 def _padded(shape: Sequence[Size], like: Value) -> tuple[Size, ...]:
     return (*[1] * (len(like.shape) - len(shape)), *shape)
 
 
-def _each(given: list[int], rank: int) -> list[int]:
-    return list(given) * (rank if len(given) == 1 else 1)
-
-
-def _per_axis(args: dict[str, Any], rank: int) -> dict[str, Any]:
-    return args | {key: _each(args[key], rank) for key in ("stride", "padding", "dilation", "output_padding")}
+def _expanded(args: dict[str, Any], rank: int) -> dict[str, Any]:
+    return args | {key: per_axis(args[key], rank) for key in ("stride", "padding", "dilation", "output_padding")}
 
 
 def _corresponding(shape: Sequence[Size], source: Sequence[Size], dims: list[int]) -> list[int]:
-    """The axes of `source` that hold the elements of `dims`, in a reshape of it. They are matched from the last."""
+    """Finds the axes of `source` that hold `dims` of its reshape to `shape`, matching from the last."""
     own, theirs = ([d for d, n in enumerate(sizes) if n != 1] for sizes in (shape, source))
     found: list[int] = []
     while set(own) & set(dims):
@@ -247,7 +227,10 @@ def _corresponding(shape: Sequence[Size], source: Sequence[Size], dims: list[int
         while (a := _times([shape[d] for d in ours])) != (b := _times([source[d] for d in others])):
             if not (isinstance(a, int) and isinstance(b, int) and (own if a < b else theirs)):
                 raise NotApplicableError
-            (ours if a < b else others).append((own if a < b else theirs).pop())
+            if a < b:
+                ours.append(own.pop())
+            else:
+                others.append(theirs.pop())
         if set(ours) <= set(dims):
             found += others
         elif set(ours) & set(dims):

@@ -3,8 +3,9 @@
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node, Value
+from gpu_runner.compiler.lowering.nodes import op_of
 from gpu_runner.compiler.passes.freezing import COMPARED_BYTES
-from gpu_runner.compiler.passes.rewriting import NotApplicableError, Rewriter, op_of
+from gpu_runner.compiler.passes.rewriting import NotApplicableError, Rewriter
 
 
 def folded(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
@@ -16,7 +17,7 @@ class _Norms(Rewriter):
         if op_of(node) != "_native_batch_norm_legit_no_training":
             raise NotApplicableError
         x = self._value(node.args["input"])
-        layer, args = self._maker(x), node.args
+        layer, args = self._producer(x), node.args
         if any(result and self.uses[result.name] for result in node.results[1:]):
             raise NotApplicableError
         if not isinstance(channels := x.shape[1], int) or 4 * channels > COMPARED_BYTES:
@@ -45,10 +46,10 @@ class _Norms(Rewriter):
         return made, f"BatchNorm{self.place} is folded into the {name}'s weights"
 
     def _fixed(self, given: Any) -> Value:
-        """Folding what changes with every call would cost more than it saves."""
+        """Checks that a value is a weight, since folding what changes with every call costs more than it saves."""
         value = source = self._value(given)
-        if source.name in self.makers and op_of(maker := self.makers[source.name]) == "permute":
-            source = self._value(maker.args["self"])
+        if source.name in self.producers and op_of(producer := self.producers[source.name]) == "permute":
+            source = self._value(producer.args["self"])
         if value.dtype != "float32" or not any(i.value == source and not i.is_argument for i in self.graph.inputs):
             raise NotApplicableError
         return value

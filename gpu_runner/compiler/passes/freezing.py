@@ -1,4 +1,4 @@
-"""Finds the steps that depend only on the weights, whose results a kernel can keep from one call to the next."""
+"""Weight freezing: finds the steps that depend only on the weights, so that a kernel runs them once."""
 
 import re
 from dataclasses import replace
@@ -14,7 +14,7 @@ from gpu_runner.compiler.passes.fuse import Program
 COMPARED_BYTES = 16384
 """A tensor this small is compared whole on every call. A buffer must be, since BatchNorm updates one unannounced."""
 FEWEST_ROWS = 17
-"""With fewer, matmul.h reads the weights where they lie."""
+"""With fewer rows than this, matmul.h reads the weights in place, so they are not packed."""
 WIDEST_PANEL = 48
 
 HELPERS = f'''_frozen, _hooks = weakref.WeakKeyDictionary(), []
@@ -51,7 +51,7 @@ def _freeze(model, make, *weights):
 
 
 def can_freeze(graph: Graph) -> bool:
-    """Not if the model has an attribute that `refresh` would hide."""
+    """Freezing is for the CPU, and for a model with no attribute that the kernel's `refresh` would hide."""
     return graph.device == "cpu" and not any(
         re.search(r"self\.refresh|\['refresh'\]", text)
         for text in (*graph.assumptions, *(given.access for given in graph.inputs))
@@ -59,19 +59,19 @@ def can_freeze(graph: Graph) -> bool:
 
 
 def refresh_method(freezes: bool, may_inherit: bool) -> str:
-    """The method, for the end of a class's body. One of the model's own by that name is still called."""
-    lines = [
-        f"def refresh(self{', *args, **kwargs' * may_inherit}):",
-        '"""Forget what was derived from the weights."""' if freezes else '"""This kernel holds nothing to forget."""',
-        *["_frozen.pop(self, None)"] * freezes,
-        *['return getattr(super(), "refresh", lambda: None)(*args, **kwargs)'] * may_inherit,
-    ]
+    """Prints `refresh`, for the end of a class's body. It calls the model's own method of that name, if any."""
+    lines = ["def refresh(self, *args, **kwargs):" if may_inherit else "def refresh(self):"]
+    if freezes:
+        lines += ['"""Forget what was derived from the weights."""', "_frozen.pop(self, None)"]
+    else:
+        lines.append('"""This kernel holds nothing to forget."""')
+    if may_inherit:
+        lines.append('return getattr(super(), "refresh", lambda: None)(*args, **kwargs)')
     return "\n\n    " + "\n        ".join(lines)
 
 
 def with_frozen_weights(program: Program) -> Program:
-    views = (*program.outputs, *(value for _, value in program.updates))
-    changing = {view.buffer for view in views} | {target for target, _ in program.updates}
+    changing = program.results | {target for target, _ in program.updates}
     fixed = {
         buffer
         for given, buffer in zip(program.graph.inputs, program.inputs, strict=True)
@@ -79,7 +79,7 @@ def with_frozen_weights(program: Program) -> Program:
         if buffer.dtype in BYTES
         and (given.is_parameter or (given.is_buffer and buffer.example_bytes <= COMPARED_BYTES))
     }
-    # What PyTorch makes of these may be a view, and so hand the caller what is held.
+    # What PyTorch makes of these may be a view, and so hand the caller what is frozen.
     changing |= {b for step in program.steps if not (isinstance(step, Nest) or step.why.library) for b in step.reads}
     names = Names(b.name for b in (*program.inputs, *(b for step in program.steps for b in step.writes)))
     frozen, steps = [], []

@@ -1,6 +1,6 @@
-"""Decides which tensors reach memory, and orders the nests and PyTorch calls that write them.
+"""Decides which tensors are realized, and orders the nests and extern calls that write them.
 
-Everything starts fused. A tensor is kept in memory only when building a nest proves that it must be.
+Everything starts fused. A tensor is realized, or written to memory, only when building a nest proves that it must be.
 """
 
 from collections import Counter
@@ -10,25 +10,27 @@ from typing import Any
 from agent_runtime.contracts.graph import Graph, Node
 from agent_runtime.contracts.schedule import Delegated, Partition, Splitting
 from gpu_runner.compiler.ir.expr import KINDS, Buffer
-from gpu_runner.compiler.ir.index import ZERO, Sym, Var, never_negative, of, product
-from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, contiguous, new_point, view
+from gpu_runner.compiler.ir.index import ZERO, Var, never_negative, product
+from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, contiguous, copy_of, new_point, view
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import View
-from gpu_runner.compiler.lowering.lower import LazyExternCall, leaves, lower, map_leaves, parse_size
+from gpu_runner.compiler.lowering.lower import LazyExternCall, Lowered
+from gpu_runner.compiler.lowering.nodes import leaves, map_leaves
 from gpu_runner.compiler.passes.loops import build_nest
 
 
 @dataclass(frozen=True)
 class ExternCall:
+    """An operator that PyTorch runs. The tensors among its arguments are `View`s."""
+
     node: Node
     args: dict[str, Any]
-    """Tensors are `View`s."""
     results: list[Buffer | None]
     why: Delegated
 
     @property
     def reads(self) -> list[Buffer]:
-        return [leaf.buffer for arg in self.args.values() for leaf in leaves(arg) if isinstance(leaf, View)]
+        return [leaf.buffer for leaf in leaves(self.args.values()) if isinstance(leaf, View)]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -37,15 +39,14 @@ class ExternCall:
 
 @dataclass(frozen=True)
 class Program:
+    """The steps that compute a graph. Its inputs, outputs and variants match the graph's, one for one."""
+
     graph: Graph
     inputs: list[Buffer]
-    """One for each of the graph's inputs."""
     steps: list[Nest | ExternCall]
     outputs: list[View]
-    """One for each of the graph's."""
     updates: list[tuple[Buffer, View]]
     variants: tuple["Program", ...] = ()
-    """One for each of the graph's."""
     rewrites: tuple[str, ...] = ()
     frozen: int = 0
     """This many of the first steps depend only on the weights."""
@@ -53,6 +54,11 @@ class Program:
     @property
     def nests(self) -> list[Nest]:
         return [step for step in self.steps if isinstance(step, Nest)]
+
+    @property
+    def results(self) -> set[Buffer]:
+        """The buffers whose contents reach the caller, as an output or as an update of an input."""
+        return {view.buffer for view in (*self.outputs, *(value for _, value in self.updates))}
 
     def partition(self) -> Partition:
         delegated = [step.why for step in self.steps if isinstance(step, ExternCall)]
@@ -75,19 +81,19 @@ class _Group:
 
 class _Fusion:
     def __init__(self, graph: Graph, splitting: Splitting) -> None:
-        self.graph, self.lowered = graph, lower(graph, splitting)
+        self.graph, self.lowered = graph, Lowered(graph, splitting)
         self.realized: dict[Lazy, Buffer] = {}
         self.built: dict[tuple[tuple[Lazy, ...], frozenset[Lazy]], _Group] = {}
 
     def run(self) -> Program:
         tensors = self.lowered.tensors
-        inputs = [self._buffer(tensors[given.value.name]) for given in self.graph.inputs]
+        inputs = [self._realize(tensors[given.value.name]) for given in self.graph.inputs]
         for tensor in tensors.values():
             if tensor.scan_dim is not None:
-                self._buffer(tensor)
+                self._realize(tensor)
         outputs = self._outputs(inputs)
         updates = [
-            (self._buffer(tensors[old]), self._fresh(tensors[new], inputs, "new"))
+            (self._realize(tensors[old]), self._fresh(tensors[new], inputs, "new"))
             for old, new in self.graph.updates.items()
         ]
         calls = {call.serial: self._extern_call(call) for call in self.lowered.extern_calls}
@@ -96,24 +102,22 @@ class _Fusion:
                 steps = self._order(calls)
             except MustRealizeError as need:
                 assert need.tensor not in self.realized, "fusion is not making progress"
-                self._buffer(need.tensor)
+                self._realize(need.tensor)
             else:
                 return Program(self.graph, inputs, steps, outputs, updates)
 
     def _outputs(self, inputs: list[Buffer]) -> list[View]:
-        """Each is laid out as in eager, and is a view of whatever eager's is a view of."""
+        """Lays each output out as eager does, and as a view of whatever eager's is a view of."""
         graph, tensors = self.graph, self.lowered.tensors
         outputs: dict[int, View] = {}
         for k, name in enumerate(graph.outputs):
             if k not in graph.aliases:
                 taken = [*inputs, *(output.buffer for output in outputs.values())]
                 outputs[k] = self._in_order(tensors[name], graph.orders.get(k), taken)
-        symbols = {s.name: of(Sym(s.name, s.example, s.most if s.hinted else None)) for s in graph.symbols}
         for k, alias in graph.aliases.items():
-            base = outputs[alias.base] if isinstance(alias.base, int) else View.of(self._buffer(tensors[alias.base]))
-            shape, strides = (tuple(parse_size(n, symbols) for n in sizes) for sizes in (alias.shape, alias.strides))
-            start = base.start + parse_size(alias.offset, symbols)
-            outputs[k] = base if alias.is_base else View(base.buffer, shape, strides, start)
+            base = outputs[alias.base] if isinstance(alias.base, int) else View.of(self._realize(tensors[alias.base]))
+            shape, strides, (offset,) = map(self.lowered.sizes, (alias.shape, alias.strides, (alias.offset,)))
+            outputs[k] = base if alias.is_base else View(base.buffer, shape, strides, base.start + offset)
         return [outputs[k] for k in sorted(outputs)]
 
     def _in_order(self, tensor: Lazy, order: tuple[int, ...] | None, taken: list[Buffer]) -> View:
@@ -124,17 +128,17 @@ class _Fusion:
         stored = self._fresh(turned, taken, "out")
         return View(stored.buffer, tensor.shape, tuple(stored.strides[k] for k in back), stored.start)
 
-    def _buffer(self, tensor: Lazy, name: str | None = None) -> Buffer:
-        """Where the tensor is stored; from now on it is."""
+    def _realize(self, tensor: Lazy, name: str | None = None) -> Buffer:
+        """Makes sure that the tensor is written to memory, and returns its buffer."""
         if not tensor.buffer and tensor not in self.realized:
             name = self.lowered.names.new(name or tensor.name)
             self.realized[tensor] = Buffer(name, tensor.dtype, tensor.shape, contiguous(tensor.shape))
         return tensor.buffer or self.realized[tensor]
 
     def _view(self, tensor: Lazy) -> View | None:
-        """The tensor as a window on memory that exists anyway, if it is one."""
+        """Returns the tensor as a strided view of memory that exists anyway, if it is one."""
         if not tensor.is_view:
-            return View.of(self._buffer(tensor)) if tensor.buffer or tensor in self.realized else None
+            return View.of(self._realize(tensor)) if tensor.buffer or tensor in self.realized else None
         point, variables = new_point(tensor.shape)
 
         def stored(source: Lazy) -> Buffer | None:
@@ -157,21 +161,20 @@ class _Fusion:
         return View(value.attr, tensor.shape, strides, value.indices[0].substitute(dict.fromkeys(variables, ZERO)))
 
     def _fresh(self, tensor: Lazy, taken: list[Buffer], name: str) -> View:
-        """A contiguous result that is in none of the buffers that are `taken`, and holds on to no larger one."""
+        """Stores a result contiguously, in none of the `taken` buffers, and in no buffer larger than itself."""
         found = self._view(tensor)
         is_whole = found and found.strides == contiguous(found.shape) and found.start == ZERO
         if found and is_whole and found.buffer not in taken and product(found.shape) == product(found.buffer.shape):
             return found
         if (tensor.buffer or self.realized.get(tensor)) in taken:
             if tensor.dtype not in KINDS or not tensor.example_size:
-                return View.of(self._buffer(tensor))
-            source = tensor
-            tensor = Lazy(source.shape, source.dtype, lambda read, at: read(source, at))
-        return View.of(self._buffer(tensor, name))
+                return View.of(self._realize(tensor))
+            tensor = copy_of(tensor, tensor.dtype)
+        return View.of(self._realize(tensor, name))
 
     def _extern_call(self, call: LazyExternCall) -> ExternCall:
         def operand(leaf: Any) -> Any:
-            return (self._view(leaf) or View.of(self._buffer(leaf))) if isinstance(leaf, Lazy) else leaf
+            return (self._view(leaf) or View.of(self._realize(leaf))) if isinstance(leaf, Lazy) else leaf
 
         args = {name: map_leaves(arg, operand) for name, arg in call.args.items()}
         return ExternCall(call.node, args, [r.buffer if r else None for r in call.results], call.why)
@@ -191,7 +194,7 @@ class _Fusion:
         return [step.nest if isinstance(step, _Group) else step for step in steps]
 
     def _join(self, steps: list[_Group | ExternCall], tensor: Lazy) -> bool:
-        """Add the tensor to the latest nest of its shape, if it can be computed there."""
+        """Adds the tensor to the latest nest of its shape, and returns whether it could be computed there."""
         for at, step in reversed(list(enumerate(steps))):
             if isinstance(step, _Group) and step.members[0].shape == tensor.shape:
                 if tensor.scan_dim is not None or step.nest.scan:

@@ -1,6 +1,7 @@
 """Builds one nest from tensors of one shape: splits loops to remove divisions, then merges what is contiguous."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from gpu_runner.compiler.ir.nest import Nest, Store, size
 
 @dataclass
 class _Space:
-    """The nest while its variables are still changing."""
+    """The iteration space of a nest, while its variables are still being split and merged."""
 
     vars: list[Var]
     values: list[Expr]
@@ -31,7 +32,7 @@ class _Space:
 
 
 def build_nest(targets: Mapping[Lazy, Buffer], stored: Callable[[Lazy], Buffer | None]) -> tuple[Nest, set[Lazy]]:
-    """The nest that writes `targets`, and the reductions fused into it. Raises `MustRealizeError` if it cannot be."""
+    """Returns the nest that writes `targets` and the reductions fused into it, or raises `MustRealizeError`."""
     first = next(iter(targets))
     point, variables = new_point(first.shape)
 
@@ -62,19 +63,19 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Callable[[Lazy], Buffer |
     while merge := next(_merges(space, rows), None):
         a, b = merge
         merged = new_var(a.extent * b.extent)
-        rows |= {merged} if a in rows else set()
+        if a in rows:
+            rows.add(merged)
         space.substitute({a: ZERO, b: of(merged)})
 
-    # Passes over equal extents get the same variables, so that what they both compute is one expression.
+    # Inner loops over equal extents get the same variables, so that what they both compute is one expression.
     outer = [v for v in space.vars if v in rows]
     names = _named("i", outer) | _named("j", [v for v in space.vars if v not in rows])
     for reduction in space.reductions():
         names |= _named("j", reduction.over)
     space.substitute(names)
-    is_outer = [v.name.startswith("i") for v in space.vars]
     nest = Nest(
-        tuple(itertools.compress(space.vars, is_outer)),
-        tuple(v for v, is_row in zip(space.vars, is_outer, strict=True) if not is_row),
+        tuple(v for v in space.vars if v.name.startswith("i")),
+        tuple(v for v in space.vars if not v.name.startswith("i")),
         tuple(Store(buffer, space.offset, value) for buffer, value in zip(targets.values(), space.values, strict=True)),
         scan=first.scan_op,
     )
@@ -87,12 +88,9 @@ def _named(letter: str, variables: Sequence[Var]) -> dict[Var, Index]:
 
 
 def _refuse_recomputation(read: Reader) -> None:
-    """Overlapping windows would repeat a costly formula at every tap."""
+    """Has a costly tensor realized if overlapping windows would compute it again at every tap."""
     for tensor, known in sorted(read.inlined.items(), key=lambda item: -item[0].serial):
-        evaluations: dict[frozenset[Var], int] = {}
-        for point in known:
-            variables = frozenset().union(*(i.vars for i in point))
-            evaluations[variables] = evaluations.get(variables, 0) + 1
+        evaluations = Counter(frozenset[Var]().union(*(i.vars for i in point)) for point in known)
         repeats = any(n > 2 and n * size(vs).example > 2 * tensor.example_size for vs, n in evaluations.items())
         if repeats and not tensor.is_view:
             body = walk([next(iter(known.values()))], lambda e: e.op != "reduce")
@@ -101,7 +99,7 @@ def _refuse_recomputation(read: Reader) -> None:
 
 
 def _splits(space: _Space) -> Iterator[tuple[Var, int]]:
-    """Variables, each with an inner extent, whose splitting removes a division or makes a condition uniform."""
+    """Yields variables, with inner extents, whose splitting removes a division or makes a condition uniform."""
     for index in space.indices():
         for atom in index.atoms():
             if isinstance(atom, Div | Mod) and (den := atom.den.constant):
@@ -124,7 +122,7 @@ def _if_exact(var: Var, low: int) -> Iterator[tuple[Var, int]]:
 
 
 def _rows(reductions: list[Expr], variables: list[Var], scanned: object, sole_target: Lazy | None) -> set[Var]:
-    """The outer variables: those that every fused reduction is computed once for."""
+    """Chooses the outer variables, which are those that every fused reduction is computed once for."""
     if not reductions:
         return {v for v in variables if v != scanned}
     for enclosing in reductions:

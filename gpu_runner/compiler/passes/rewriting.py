@@ -1,31 +1,26 @@
-"""Replacing one node of a graph by others."""
+"""The base of the passes that replace one node of a graph by others."""
 
 import itertools
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node, Size, Value
 from gpu_runner.compiler.ir.expr import KINDS
-from gpu_runner.compiler.lowering.lower import tensors_of
+from gpu_runner.compiler.lowering.nodes import tensors_of, uses_of
 
 
 class NotApplicableError(Exception):
     """The rewrite does not apply."""
 
 
-def op_of(node: Node) -> str:
-    return node.op.split(".")[1]
-
-
 def _live(graph: Graph, nodes: Sequence[Node]) -> tuple[Node, ...]:
-    wanted, kept = {*graph.outputs, *graph.updates.values()}, []
+    wanted, live = {*graph.outputs, *graph.updates.values()}, []
     for node in reversed(nodes):
         if not node.results or any(result and result.name in wanted for result in node.results):
             wanted.update(tensors_of(node))
-            kept.append(node)
-    return tuple(reversed(kept))
+            live.append(node)
+    return tuple(reversed(live))
 
 
 def as_argument(size: Size) -> Any:
@@ -35,17 +30,14 @@ def as_argument(size: Size) -> Any:
 class Rewriter(ABC):
     def __init__(self, graph: Graph) -> None:
         self.graph, self.made = graph, list[Node]()
-        self.makers = {result.name: node for node in graph.nodes for result in node.results if result}
-        self.values = {
-            v.name: v for v in (*(i.value for i in graph.inputs), *(r for n in graph.nodes for r in n.results if r))
-        }
-        self.uses = Counter(
-            [*graph.outputs, *graph.updates.values(), *(t for node in graph.nodes for t in tensors_of(node))]
-        )
+        self.producers = {result.name: node for node in graph.nodes for result in node.results if result}
+        self.values = {given.value.name: given.value for given in graph.inputs}
+        self.values |= {result.name: result for node in graph.nodes for result in node.results if result}
+        self.uses = uses_of(graph)
 
     @classmethod
     def everywhere(cls, graph: Graph) -> tuple[Graph, tuple[str, ...]]:
-        """The graph, and a name for each rewrite that was made."""
+        """Rewrites until nothing changes. Returns the graph, and a description of each rewrite."""
         names: list[str] = []
         while done := cls(graph)._last():
             graph = done[0]
@@ -56,7 +48,7 @@ class Rewriter(ABC):
 
     @abstractmethod
     def rewritten(self, node: Node) -> tuple[Value, str]:
-        """Its first result made another way, and a name for that. Raises `NotApplicableError`."""
+        """Makes the node's first result another way, and describes how. Raises `NotApplicableError`."""
 
     def _last(self) -> tuple[Graph, str] | None:
         nodes = self.graph.nodes
@@ -64,24 +56,24 @@ class Rewriter(ABC):
             if not node.results or not (result := node.results[0]) or result.dtype != "float32":
                 continue
             self.line, self.stem, self.made = node.line, result.name, []
-            self.place = f" (line {node.line})" * bool(node.line)
+            self.place = f" (line {node.line})" if node.line else ""
             try:
-                new, told = self.rewritten(node)
+                new, description = self.rewritten(node)
             except NotApplicableError:
                 continue
             last = self._node("view", result, self=new, size=list(map(as_argument, result.shape)))
-            kept = _live(self.graph, [*nodes[:k], *self.made, last, *nodes[k + 1 :]])
-            return self.graph.model_copy(update={"nodes": kept}), told
+            live = _live(self.graph, [*nodes[:k], *self.made, last, *nodes[k + 1 :]])
+            return self.graph.model_copy(update={"nodes": live}), description
         return None
 
-    def _maker(self, x: Value) -> Node:
-        """If anything else needs the whole tensor, there is nothing to save."""
-        if x.name not in self.makers or self.uses[x.name] > 1 or x.dtype != "float32":
+    def _producer(self, x: Value) -> Node:
+        """Returns the node that makes `x`. If anything else reads `x`, a rewrite would save nothing."""
+        if x.name not in self.producers or self.uses[x.name] > 1 or x.dtype != "float32":
             raise NotApplicableError
-        return self.makers[x.name]
+        return self.producers[x.name]
 
     def _value(self, given: dict[str, str]) -> Value:
-        """What is made of it must be lowered too, and is labelled float32."""
+        """Looks an argument up. It must be one that lowerings accept, since new nodes will read it as float32."""
         if (value := self.values[given["tensor"]]).dtype not in KINDS or 0 in value.shape:
             raise NotApplicableError
         return value

@@ -1,13 +1,15 @@
-"""Takes products and convolutions from the library, into the pointwise nests that alone read them."""
+"""Replaces extern matmuls and convolutions with template kernels, whose epilogue is their one pointwise reader."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, load, make, rewrite, rounded, walk
+from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, load, replace_loads, rewrite, rounded
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, product
 from gpu_runner.compiler.ir.lazy import Point, Shape, contiguous, offset, unflatten
 from gpu_runner.compiler.ir.nest import Attention, Nest, Store, Template, size
 from gpu_runner.compiler.ir.templates import Axis, Convolution, Matmul, View
+from gpu_runner.compiler.lowering.nodes import op_of
+from gpu_runner.compiler.lowering.ops.call import per_axis
 from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
 _FACTORS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
@@ -17,9 +19,9 @@ Step = Nest | ExternCall
 
 
 def with_templates(program: Program, kinds: Collection[type], alone: bool) -> Program:
-    """`alone` also takes those with no such nest."""
+    """Uses the template `kinds` where there is an epilogue to fuse. With `alone`, it uses them everywhere."""
     steps = list(program.steps)
-    results = {view.buffer for view in (*program.outputs, *(value for _, value in program.updates))}
+    results = program.results
     for call in [step for step in reversed(steps) if isinstance(step, ExternCall)]:
         if type(found := _template(call)) not in kinds or not found:
             continue
@@ -34,7 +36,7 @@ def with_templates(program: Program, kinds: Collection[type], alone: bool) -> Pr
 
 
 def _template(call: ExternCall) -> Matmul | Convolution | None:
-    name, args = call.node.op.split(".")[1], call.args
+    name, args = op_of(call.node), call.args
     if not call.writes or KINDS.get((result := call.writes[0]).dtype) != "f32" or not product(result.shape).example:
         return None
     if name in _FACTORS:
@@ -44,7 +46,7 @@ def _template(call: ExternCall) -> Matmul | Convolution | None:
     if name != "convolution" or not 0 < product(args["weight"].shape[1:]).largest <= LONGEST_DEPTH:
         return None
     rank, image, weight = len(result.shape) - 2, args["input"].with_rank(5, 2), args["weight"].with_rank(5, 2)
-    settings = [list(args[key]) * (rank if len(args[key]) == 1 else 1) for key in ("stride", "padding", "dilation")]
+    settings = [per_axis(args[key], rank) for key in ("stride", "padding", "dilation")]
     if not all(isinstance(number, int) for numbers in settings for number in numbers):
         return None
     axes = [Axis(ONE)] * (3 - rank) + list(map(Axis, result.shape[2:], *settings))
@@ -57,7 +59,7 @@ def _template(call: ExternCall) -> Matmul | Convolution | None:
 
 
 def _merged(view: View) -> View:
-    """Its last two axes as one."""
+    """Merges the view's last two axes."""
     shape, strides = (*view.shape[:3], view.shape[3] * view.shape[4]), (*view.strides[:3], view.strides[4])
     return View(view.buffer, shape, strides, view.start).with_rank(5, 2)
 
@@ -71,15 +73,13 @@ def _loads(nest: Nest, buffer: Buffer) -> list[Expr]:
     return [node for node in nest.nodes if node.op == "load" and node.attr is buffer]
 
 
+def _is_plain(nest: Nest) -> bool:
+    return not (nest.template or nest.scan or nest.can_fail)
+
+
 def _reads_in_order(nest: Nest, result: Buffer) -> bool:
-    """Each element once, into the same place of what it writes."""
-    if (
-        nest.template
-        or nest.scan
-        or nest.can_fail
-        or not nest.is_pointwise
-        or size(nest.outer) != product(result.shape)
-    ):
+    """Returns whether the nest reads each element of `result` once, and writes to the same position."""
+    if not (_is_plain(nest) and nest.is_pointwise) or size(nest.outer) != product(result.shape):
         return False
     places = [use.indices for use in _loads(nest, result)] + [(store.offset,) for store in nest.stores]
     return set(places) == {(_flat(nest.outer),)}
@@ -100,7 +100,7 @@ def _fused(call: ExternCall, template: Template, nest: Nest | None) -> Nest:
     if nest:
         moved = dict(zip(nest.outer, unflatten(flat, [v.extent for v in nest.outer]), strict=True))
         stored = rounded(biased, result.dtype)
-        values = _redirected(rewrite([store.value for store in nest.stores], moved), result, lambda _: stored)
+        values = replace_loads(rewrite([store.value for store in nest.stores], moved), result, stored)
         stores = [Store(store.buffer, flat, value) for store, value in zip(nest.stores, values, strict=True)]
     return Nest(outer, (), tuple(stores), template=template, total=total)
 
@@ -113,20 +113,8 @@ def _with_bias(call: ExternCall, total: Expr, point: Point) -> Expr:
     return scaled + args["self"].element(point) * float(args["beta"]) if args.get("beta") else scaled
 
 
-def _redirected(roots: list[Expr], buffer: Buffer, new: Callable[[Expr], Expr]) -> list[Expr]:
-    """With `new(load)` for each load from the buffer, which no index may depend on."""
-    made: dict[Expr, Expr] = {}
-    for node in walk(roots):
-        if node.op == "load" and node.attr is buffer:
-            made[node] = new(node)
-        else:
-            args = tuple(made[arg] for arg in node.args)
-            made[node] = make(node.op, node.kind, args, node.indices, node.attr, node.over, node.origin)
-    return [made[root] for root in roots]
-
-
 def _with_attention(steps: list[Step], results: set[Buffer]) -> list[Step] | None:
-    """With one chain of a product, a nest over its rows and a second product made into one nest."""
+    """Fuses one chain of a matmul, a nest over its rows and a second matmul. Returns None if there is none."""
 
     def sole_reader(nest: Nest) -> Nest | None:
         match [step for step in steps if set(nest.writes) & set(step.reads)]:
@@ -137,7 +125,9 @@ def _with_attention(steps: list[Step], results: set[Buffer]) -> list[Step] | Non
     for first in steps:
         if not (isinstance(first, Nest) and isinstance(scores := first.template, Matmul)):
             continue
-        if not (rows := sole_reader(first)) or not (last := sole_reader(rows)) or not isinstance(last.template, Matmul):
+        rows = sole_reader(first)
+        last = sole_reader(rows) if rows else None
+        if not (rows and last and isinstance(last.template, Matmul)):
             continue
         shape, weights, (left, right) = tuple(v.extent for v in first.outer), rows.writes[0], last.template.operands
         is_whole = left.buffer is weights and (left.shape, left.start) == (shape, ZERO) and _is_dense(left)
@@ -153,9 +143,9 @@ def _is_dense(view: View) -> bool:
 
 
 def _weighing(first: Nest, rows: Nest, shape: Shape) -> Nest | None:
-    """`rows` for one row of `first`'s result, if that is all that each of its own rows reads."""
+    """Rewrites `rows` to work on one row of `first`'s result, if each of its own rows reads no more than that."""
     length, (stored,), (written,) = shape[2], first.stores, rows.stores
-    if rows.template or rows.scan or rows.can_fail or size(rows.outer) != shape[0] * shape[1] or len(rows.inner) != 1:
+    if not _is_plain(rows) or size(rows.outer) != shape[0] * shape[1] or len(rows.inner) != 1:
         return None
     place = _flat(rows.outer) * length + of(column := rows.inner[0])
     places = {use.indices for use in _loads(rows, stored.buffer)} | {(written.offset,)}
@@ -164,11 +154,7 @@ def _weighing(first: Nest, rows: Nest, shape: Shape) -> Nest | None:
     assert first.total
     scores, weights = (Buffer(name, "float32", (length,), (ONE,)) for name in ("scores", "weights"))
     matrix, row, col = first.outer
-    (score,) = rewrite(
-        _redirected([stored.value], first.total.attr, lambda _: load(scores, of(col))), {col: of(column)}
-    )
+    (score,) = rewrite(replace_loads([stored.value], first.total.attr, load(scores, of(col))), {col: of(column)})
     moved = dict(zip(rows.outer, unflatten(_flat((matrix, row)), [v.extent for v in rows.outer]), strict=True))
-    (value,) = _redirected(
-        rewrite([written.value], moved), stored.buffer, lambda _: rounded(score, stored.buffer.dtype)
-    )
+    (value,) = replace_loads(rewrite([written.value], moved), stored.buffer, rounded(score, stored.buffer.dtype))
     return Nest((matrix, row), (column,), (Store(weights, of(column), rounded(value, written.buffer.dtype)),))

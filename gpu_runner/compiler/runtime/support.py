@@ -1,4 +1,4 @@
-"""What a model's code is given to compile with. The function is copied into kernel.py."""
+"""The builder for C++ that an LLM wrote. The function is copied into kernel.py."""
 
 import ctypes
 import re

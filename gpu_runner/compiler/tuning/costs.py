@@ -1,4 +1,4 @@
-"""What a partition should take on a CPU, to within a factor of two or three. It only steers the search."""
+"""Estimates a partition's time on a CPU, to within a factor of two or three. It only steers the search."""
 
 from typing import Literal, NamedTuple
 
@@ -6,7 +6,7 @@ from agent_runtime.contracts.schedule import Partition
 
 LAUNCH_US = 5
 BYTES_PER_US, OPERATIONS_PER_US, MULTIPLY_ADDS_PER_US = 15_000, 40_000, 30_000
-"""For each thread."""
+"""These are the rates of one thread."""
 HOPELESS = 5
 """A program that is estimated at this many times the best one's time is not built."""
 
@@ -23,7 +23,8 @@ class Estimate(NamedTuple):
 
     @property
     def bound(self) -> Literal["calls", "memory", "arithmetic", "matmuls"]:
-        """Memory, unless something else clearly takes longer: it is the one that a shared machine makes worse."""
+        """The bottleneck. It is memory unless something else clearly takes longer, since a shared machine slows
+        that."""
         if self.matmuls > self.memory / 4:
             return "matmuls"
         if self.calls > max(self.memory, self.arithmetic):

@@ -9,7 +9,7 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.tuning.costs import estimate
 
 CAUTIOUS = Splitting(chunk=1024, max_length=4096, strided_chunk=64)
-"""Shorter sums round less, which is the one thing a schedule can do for a kernel that failed on values."""
+"""A kernel that failed on values is retried with these shorter partial sums, which round less."""
 
 
 def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
@@ -23,31 +23,33 @@ def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
     if request.rejected:
         schedules = [Schedule(splitting=CAUTIOUS, width=1)]
     elif request.machine.emulates:
-        likeliest = list(_many_cores(heaviest))
-        choices = product((True, False), (True, False)[not has_matmuls :], likeliest[:2])
+        likeliest = list(_for_gpu(heaviest))
+        choices = product((True, False), (True, False) if has_matmuls else (False,), likeliest[:2])
         schedules = [s.model_copy(update={"autotune": tuned, "products": fused}) for tuned, fused, s in choices]
         schedules += likeliest
     elif request.machine.device == "cpu":
-        schedules = list(_few_cores(partition, heaviest, threads))
+        schedules = list(_for_cpu(partition, heaviest, threads))
     else:
-        schedules = list(_many_cores(heaviest))
-        schedules[1:1] = [schedules[0].model_copy(update={"products": True})] * has_matmuls
+        schedules = list(_for_gpu(heaviest))
+        if has_matmuls:
+            schedules.insert(1, schedules[0].model_copy(update={"products": True}))
     if partition.has_large_products and not request.rejected:
-        # Summing first leaves less to multiply. A race also shows whether that pays for the further launches.
-        plain = schedules[:2] * (not request.machine.emulates)
+        # Summing first leaves less to multiply. Timing both shows whether that pays for the further launches.
+        plain = [] if request.machine.emulates else schedules[:2]
         schedules = [schedule.model_copy(update={"algebra": True}) for schedule in schedules]
         schedules[2:2] = plain
     return tuple(dict.fromkeys(schedules))
 
 
-def _few_cores(partition: Partition, heaviest: Region, threads: int) -> Iterator[Schedule]:
-    """Only what bears on the estimated bound is varied."""
+def _for_cpu(partition: Partition, heaviest: Region, threads: int) -> Iterator[Schedule]:
+    """Varies only the settings that bear on the estimated bottleneck."""
     first = Schedule(splitting=Splitting(min_rows=2 * threads), width=4, prefetch=True)
     bound = estimate(partition, threads).bound
     changes: list[dict[str, object]] = [{}, {"width": 2}]
     if bound != "calls":
         changes += [{"streaming": True}, {"prefetch": False}, {"prefetch": False, "streaming": True}]
-        changes += [{"tile": 256}, {"tile": 4096}] * (heaviest.kind == "columns")
+        if heaviest.kind == "columns":
+            changes += [{"tile": 256}, {"tile": 4096}]
     if bound == "arithmetic":
         changes += [{"width": 1}]
     if bound == "memory":
@@ -56,7 +58,7 @@ def _few_cores(partition: Partition, heaviest: Region, threads: int) -> Iterator
 
 
 def _with_templates(partition: Partition, threads: int, rejections: int) -> Iterator[Schedule]:
-    """What matters is who computes them, and how. Each rejection moves the rounding closer to PyTorch's own."""
+    """Tries template kernels against the library. Each rejection moves the rounding closer to PyTorch's."""
     splitting, bold, own = CAUTIOUS if rejections else Splitting(min_rows=2 * threads), not rejections, rejections < 2
     first = Schedule(splitting=splitting, products=own, winograd=bold, algebra=bold, prefetch=True)
     changes: list[dict[str, object]] = [{}, {"products": False, "winograd": False}, {"winograd": False}]
@@ -66,7 +68,7 @@ def _with_templates(partition: Partition, threads: int, rejections: int) -> Iter
     return (first.model_copy(update=change) for change in changes)
 
 
-def _many_cores(region: Region) -> Iterator[Schedule]:
+def _for_gpu(region: Region) -> Iterator[Schedule]:
     """A GPU needs a few programs for each multiprocessor, and enough loads in flight to hide memory's latency."""
     whole = Splitting(chunk=8192, min_rows=256, strided_chunk=128)
     # A row too long for registers is better cut into chunks that fit, so that it is read once.

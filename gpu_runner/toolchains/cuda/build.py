@@ -39,7 +39,7 @@ class _CudaModule:
             raise RuntimeError(f"{function} failed: {(text.value or b'').decode()} ({status})")
 
     def _module(self) -> tuple[ctypes.c_void_p, dict[str, str]]:
-        """On the current device; and each entry's parameters, as PTX declares them."""
+        """Loads the module on the current device. Returns it with each entry's parameters, as PTX declares them."""
         device = torch.cuda.current_device()
         torch.cuda.set_device(device)  # A new thread has no context until then.
         if device in self._loaded:

@@ -23,7 +23,7 @@ typedef unsigned long uint64_t;
 
 
 def _cuda_files(pattern: str) -> list[str]:
-    """In a toolkit, or in NVIDIA's wheels, which torch's CUDA builds bring."""
+    """Finds files in a CUDA toolkit, or in NVIDIA's wheels, which torch's CUDA builds bring."""
     homes = [os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"]
     homes = [*map(glob.escape, homes), *(f"{glob.escape(entry)}/nvidia/*" for entry in sys.path if entry)]
     return [path for home in homes for path in sorted(glob.glob(f"{home}/{pattern}"))]

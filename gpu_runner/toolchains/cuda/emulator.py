@@ -1,4 +1,4 @@
-"""CUDA C with no GPU. The kernel's own launcher runs as it is, and calls a driver that is written here."""
+"""Emulates CUDA C with no GPU. The kernel's own launcher runs unchanged, and calls the driver that is written here."""
 
 import ctypes
 import math
@@ -39,20 +39,18 @@ class _Function:
 
     @property
     def label(self) -> str:
-        """Without C++'s mangling, unless that is what tells two apart."""
-        found = re.match(r"_Z(\d+)(\w+)", self.name)
-        return (
-            found[2][: int(found[1])]
-            if found and self.program.ptx.count(f".entry _Z{found[1]}{found[2][: int(found[1])]}") == 1
-            else self.name
-        )
+        """The kernel's name without C++'s mangling, unless that is what tells two apart."""
+        if not (found := re.match(r"_Z(\d+)(\w+)", self.name)):
+            return self.name
+        plain = found[2][: int(found[1])]
+        return plain if self.program.ptx.count(f".entry _Z{found[1]}{plain}") == 1 else self.name
 
     def __post_init__(self) -> None:
         self.allowed_shared_bytes = _STATIC_SHARED_BYTES - self.usage.static_shared_bytes
 
 
 class _Driver:
-    """Handles are positions in lists, from 1."""
+    """A replacement for libcuda. Its handles are positions in lists, counted from 1."""
 
     def __init__(self, hardware: Hardware, runs: bool) -> None:
         self.hardware, self.runs = hardware, runs
@@ -70,7 +68,7 @@ class _Driver:
             return self._needs_runtime() if _has_device_code(name) else load(name, *rest, **options)
 
         def pointer(tensor: torch.Tensor) -> int:
-            """The driver is given addresses alone, so this is how it learns of their bounds."""
+            """Records the tensor's bounds, since a launch gives the driver only its address."""
             storage = tensor.untyped_storage()
             self._allocations.appendleft(Allocation(storage.data_ptr(), storage.nbytes(), list(tensor.shape)))
             return data_ptr(tensor)
@@ -98,7 +96,7 @@ class _Driver:
         return 0
 
     def cuModuleLoadData(self, module: Any, image: bytes) -> int:
-        """A cubin is read and refused, so that the launcher goes on to the PTX that it was made from."""
+        """Loads PTX. A cubin is read and refused, so that the launcher goes on to its PTX."""
         if image.startswith(b"\x7fELF"):
             self._cubin = image
             return _NO_BINARY_FOR_GPU
@@ -146,7 +144,7 @@ class _Driver:
 
 
 def _has_device_code(path: object) -> bool:
-    """Whether it is a library that nvcc has just linked, in the one place where a kernel can write."""
+    """Returns whether it is a library that nvcc has just linked, in the one place where a kernel can write."""
     try:
         file = Path(str(path)).absolute()
         return file.is_relative_to(tempfile.gettempdir()) and b".nv_fatbin" in file.read_bytes()

@@ -1,4 +1,4 @@
-"""Stand-ins for absent hardware. Each compiles a DSL's launches for the target, or runs them on the CPU."""
+"""The parts that every DSL's emulator shares. An emulator compiles launches for absent hardware, or runs them."""
 
 import importlib
 
@@ -8,7 +8,7 @@ from gpu_runner.toolchains.emulation.devices import pretend
 
 
 def emulator(dsl: str, target: str, compiling: bool, processors: int | None = None) -> Hardware:
-    """For the rest of this process's life."""
+    """Installs a DSL's emulator for the rest of this process's life."""
     hardware = Hardware(TARGETS[target], processors)
     module = importlib.import_module(f"gpu_runner.toolchains.{dsl.replace('-', '_')}.emulator")
     (module.compile_launches if compiling else module.emulate_launches)(hardware)

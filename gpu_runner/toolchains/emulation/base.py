@@ -1,4 +1,4 @@
-"""What every stand-in keeps account of."""
+"""The emulated device, which records a kernel's launches and what could not be checked in them."""
 
 from typing import Any, NoReturn
 
@@ -27,14 +27,14 @@ class Hardware:
         return self._processors
 
     def launch(self, resources: Resources) -> None:
-        """Refuses what the driver would."""
+        """Records a launch, and refuses it if the real driver would."""
         self.launches += 1
         self._seen[resources] = None
         if excess := next(self.target.excesses(resources), None):
             raise RuntimeError(excess)
 
     def give_up(self, reason: str) -> NoReturn:
-        """The kernel may be right, and cannot be checked here."""
+        """Ends the emulation without blaming the kernel, which may be right but cannot be checked here."""
         self._beyond = reason
         raise NotImplementedError(reason)
 

@@ -1,4 +1,4 @@
-"""What a cubin says of its kernels. It is an ELF file, and the toolkit's own reader is not always installed."""
+"""Reads a kernel's resource usage from a cubin, which is an ELF file. The toolkit's reader is not always installed."""
 
 import struct
 from typing import NamedTuple
@@ -35,7 +35,8 @@ def usage(cubin: bytes, kernel: str) -> Usage:
             (name,) = struct.unpack_from("<I", cubin, sections[".symtab"][0] + 24 * symbol)
             if text(sections[".strtab"][0] + name) == kernel:
                 attributes[attribute] = value
-        at += 4 + length * (form == _SIZED)
+        at += 4 + length if form == _SIZED else 4
     shared = sections.get(f".nv.shared.{kernel}", (0, 0))[1]
-    shared -= _RESERVED_SHARED_BYTES * (".nv.shared.reserved.0" in sections)
+    if ".nv.shared.reserved.0" in sections:
+        shared -= _RESERVED_SHARED_BYTES
     return Usage(attributes.get(_REGISTERS), attributes.get(_STACK_BYTES, 0), max(shared, 0))

@@ -1,4 +1,4 @@
-"""What a kernel's Python asks of the device, answered for one that is absent."""
+"""Replaces `torch.cuda` and `torch.npu`, to answer a kernel's questions about a device that is absent."""
 
 import contextlib
 import sys

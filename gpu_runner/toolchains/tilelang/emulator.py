@@ -1,4 +1,4 @@
-"""TileLang with no GPU: lowered and compiled for the target, or run by its own `c` target, tile by tile."""
+"""Emulates TileLang with no GPU. A kernel is compiled for the target, or run tile by tile by TileLang's `c` target."""
 
 import importlib
 import re
@@ -58,7 +58,7 @@ def emulate_launches(hardware: Hardware) -> None:
 
 
 def _intercept(hardware: Hardware, build: Callable[..., Callable[..., Any]]) -> None:
-    """`tilelang.jit` and `tilelang.compile` both end in `cached`."""
+    """Replaces `cached`, in which both `tilelang.jit` and `tilelang.compile` end."""
     jit = vars(importlib.import_module("tilelang.jit"))
     cached = jit["cached"]
     jit["cached"] = lambda **given: build(**given, compile_with=cached)
@@ -66,7 +66,7 @@ def _intercept(hardware: Hardware, build: Callable[..., Callable[..., Any]]) -> 
 
 
 def _one_thread(func: Any) -> Any:
-    """With shared memory and fragments as local arrays, and parallel and pipelined loops as plain ones."""
+    """Turns shared memory and fragments into local arrays, and parallel and pipelined loops into plain ones."""
     func, tir = tvm.ir.load_json(_ON_CHIP.sub('"local"', tvm.ir.save_json(func))), tvm.tirx
 
     def serial(loop: Any) -> Any:
@@ -78,7 +78,7 @@ def _one_thread(func: Any) -> Any:
 
 
 def _unwritten_results(parameters: list[Any], out_idx: Any, arguments: tuple[Any, ...]) -> tuple[dict[str, int], Any]:
-    """The values of the dynamic sizes, and what the call would return."""
+    """Returns the dynamic sizes, and zeros in the shape of the call's results."""
     outputs = [k % len(parameters) for k in ([out_idx] if isinstance(out_idx, int) else out_idx or ())]
     inputs = [parameter for k, parameter in enumerate(parameters) if k not in outputs]
     if len(inputs) != len(arguments):

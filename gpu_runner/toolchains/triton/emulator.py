@@ -1,9 +1,11 @@
-"""Triton with no GPU: its compiler with no driver, and its interpreter. All of this rests on its private API."""
+"""Emulates Triton with no GPU, by its compiler with no driver and by its interpreter. This rests on its private API."""
 
 import re
 import types
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from agent_runtime.contracts.verdict import Resources
 from gpu_runner.settings import interpret_triton
@@ -15,20 +17,16 @@ def emulate_launches(hardware: Hardware) -> None:
     interpret_triton(True)
     from triton.runtime import interpreter
 
-    from gpu_runner.toolchains.triton import memory as triton_memory
-    from gpu_runner.toolchains.triton import repairs as triton_repairs
-    from gpu_runner.toolchains.triton import speed as triton_speed
+    from gpu_runner.toolchains.triton import memory, repairs, speed
 
     _Driver(hardware).activate()
-    triton_repairs.apply(
-        interpreter, has_tf32=hardware.target.device == "cuda", default_tf32=bool(hardware.target.capability)
-    )
-    triton_speed.apply(interpreter)
-    triton_memory.Monitor(hardware).install(interpreter)
+    repairs.apply(interpreter, has_tf32=hardware.target.device == "cuda", default_tf32=bool(hardware.target.capability))
+    speed.apply(interpreter)
+    memory.Monitor(hardware).install(interpreter)
     launch = interpreter.GridExecutor.__call__
 
     def launched(own: Any, *args: Any, **kwargs: Any) -> Any:
-        """The compiler has taken this code, so if Python cannot, that is the interpreter's lack."""
+        """Runs a launch. The compiler has accepted the code, so a Python error is the interpreter's failing."""
         try:
             return launch(own, *args, **kwargs)
         except interpreter.InterpreterError as error:
@@ -46,7 +44,7 @@ def emulate_launches(hardware: Hardware) -> None:
 
 
 def compile_launches(hardware: Hardware, read: Callable[[Any], dict[str, Any]] | None = None) -> None:
-    """Every config of an autotuned kernel is compiled. `read` gives a compiled kernel's resources."""
+    """Makes each launch compile every config, and run none. `read` gives a compiled kernel's resources."""
     interpret_triton(False)
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.jit import JITFunction
@@ -89,7 +87,7 @@ def _resources(kernel: Any) -> dict[str, Any]:
 
 
 class _Warmed:
-    """What `warmup` returns, which a kernel may size its grid by and then launch."""
+    """The result of `warmup`, which a kernel may size its grid by and then launch."""
 
     def __init__(self, function: Any, options: dict[str, Any], registers: int, shared_bytes: int) -> None:
         self._function, self._options = function, options
@@ -107,7 +105,7 @@ class _Warmed:
 
 
 class _Driver:
-    """It has a target, and no device."""
+    """A Triton driver that has a target and no device."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware, self.target, self.utils = hardware, hardware.target, self
@@ -135,8 +133,6 @@ class _Driver:
         return 0
 
     def get_active_torch_device(self) -> Any:
-        import torch
-
         return torch.device("cpu")
 
     def get_benchmarker(self) -> Any:
@@ -145,14 +141,11 @@ class _Driver:
     def get_device_properties(self, device: object) -> dict[str, int]:
         counts = dict.fromkeys(("multiprocessor_count", "num_vectorcore"), self.hardware.processors)
         counts["num_aicore"] = max(self.hardware.processors // 2, 1)
-        return counts | {
-            "max_shared_mem": self.target.shared_bytes,
-            "max_num_regs": 65536,
-            "warpSize": self.target.warp,
-        }
+        limits = {"max_shared_mem": self.target.shared_bytes, "max_num_regs": 65536, "warpSize": self.target.warp}
+        return counts | limits
 
 
 def _untimed(launch: Callable[[], None], **_: Any) -> list[float]:
-    """Tuning runs each config once, and times none."""
+    """Runs a config once, and gives the autotuner a made-up time."""
     launch()
     return [1.0, 1.0, 1.0]

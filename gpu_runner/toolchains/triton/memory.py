@@ -18,7 +18,7 @@ class Monitor:
         self._kernel = ""
         self._barriers = 0
         self._races: dict[str, str] = {}
-        """The first of each kind: met on a `load`, on a `store`, or `within` a program."""
+        """The first data race of each kind: met on a `load`, on a `store`, or `within` a program."""
         self._excused: set[str] = set()
 
     def install(self, interpreter: Any) -> None:
@@ -74,13 +74,11 @@ class Monitor:
 
             return passed
 
-        # The last three pass through shared memory, and so have a barrier of their own.
-        for owner, name in (
-            (builder, "create_barrier"),
-            (builder, "create_dot"),
-            *((o, "apply") for o in (interpreter.ReduceOps, interpreter.ScanOps)),
-        ):
-            setattr(owner, name, with_barrier(getattr(owner, name)))
+        # Matmuls, reductions and scans pass through shared memory, and so have a barrier of their own.
+        builder.create_barrier = with_barrier(builder.create_barrier)
+        builder.create_dot = with_barrier(builder.create_dot)
+        for operations in (interpreter.ReduceOps, interpreter.ScanOps):
+            operations.apply = with_barrier(operations.apply)
         for name in ("create_inline_asm", "create_extern_elementwise"):
             setattr(builder, name, lambda *_: self.hardware.give_up("the interpreter runs no assembly or library code"))
 
@@ -130,7 +128,7 @@ class Monitor:
 
 
 class _Watched:
-    """Which program has read and written each element during one launch."""
+    """A tensor, with which program has read and written each element during one launch."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()  # A kernel may be handed a view for the sake of its pointer alone.
@@ -144,7 +142,7 @@ class _Watched:
         return self._reads is None
 
     def unordered(self, barriers: int, addresses: Any, lanes: Any, stores: bool) -> str | None:
-        """Another lane may be another thread, which sees a store only after a barrier."""
+        """Reports a load of what another lane stored since the last barrier, as that lane may be another thread."""
         places = (addresses - self.start) // self.step
         if stores:
             self.stored[places] = barriers << 24 | lanes

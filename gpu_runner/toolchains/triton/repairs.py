@@ -1,4 +1,4 @@
-"""What Triton's interpreter gets wrong or lacks: bfloat16, TF32, libdevice and autotuning."""
+"""Patches what Triton's interpreter gets wrong or lacks: bfloat16, TF32, libdevice and autotuning."""
 
 import ast
 import contextlib
@@ -12,22 +12,10 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.autotuner import Autotuner
 
-_RENAMED = {
-    "pow": "power",
-    "asin": "arcsin",
-    "acos": "arccos",
-    "atan": "arctan",
-    "atan2": "arctan2",
-    "asinh": "arcsinh",
-}
-_RENAMED |= {"acosh": "arccosh", "atanh": "arctanh", "nearbyint": "rint", "div_rn": "divide", "sqrt_rn": "sqrt"}
-_RENAMED |= {
-    "fast_expf": "exp",
-    "fast_logf": "log",
-    "fast_dividef": "divide",
-    "fast_tanhf": "tanh",
-    "fast_powf": "power",
-}
+_RENAMED = {"pow": "power", "nearbyint": "rint", "div_rn": "divide", "sqrt_rn": "sqrt", "fast_dividef": "divide"}
+_RENAMED |= {"fast_expf": "exp", "fast_logf": "log", "fast_tanhf": "tanh", "fast_powf": "power"}
+_RENAMED |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
+"""NumPy's names for libdevice's functions."""
 _ALIKE = "abs exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil trunc rint fmod hypot"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*_ALIKE.split(), "copysign", "isnan", "isinf", "signbit")},
@@ -61,21 +49,21 @@ def apply(interpreter: Any, has_tf32: bool, default_tf32: bool) -> None:
 
 
 def _tf32(interpreter: Any) -> None:
-    """It multiplies float32 in full, where tensor cores read ten bits of the mantissa unless told otherwise."""
+    """Makes `tl.dot` read ten bits of the mantissa, as tensor cores do by default. The interpreter reads them all."""
     dot = interpreter.InterpreterBuilder.create_dot
 
     def cut(value: Any) -> Any:
         return interpreter.TensorHandle((value.data.view(np.int32) & -(1 << 13)).view(np.float32), value.dtype)
 
-    def product(own: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
+    def truncated_dot(own: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
         is_cut = precision.name == "TF32" and a.dtype == tl.float32
         return dot(own, *((cut(a), cut(b)) if is_cut else (a, b)), total, precision, *rest)
 
-    interpreter.InterpreterBuilder.create_dot = product
+    interpreter.InterpreterBuilder.create_dot = truncated_dot
 
 
 def _bfloat16(interpreter: Any) -> None:
-    """It keeps bfloat16 as uint16 and computes on that as integers. These go through float32, to nearest even."""
+    """Computes bfloat16 in float32 and rounds to nearest even. The interpreter computes on its bits as integers."""
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 
     def is_narrow(value: Any) -> bool:
@@ -107,24 +95,21 @@ def _bfloat16(interpreter: Any) -> None:
     )
     builder.get_bf16 = lambda _, value: narrow(np.array([value]))
 
+    def widened(own: Any, tensor: Any) -> Any:
+        return own.to_tensor(wide(tensor.handle).data, tl.float32) if is_narrow(tensor.handle) else tensor
+
+    def narrowed(tensor: Any) -> Any:
+        kind = tl.block_type(tl.bfloat16, list(tensor.handle.data.shape)) if tensor.type.is_block() else tl.bfloat16
+        return tl.tensor(narrow(tensor.handle.data), kind)
+
     def widening(apply: Any) -> Any:
         def applied(own: Any, given: Any) -> Any:
             tensors = given if isinstance(given, tuple) else (given,)
             if not any(is_narrow(tensor.handle) for tensor in tensors):
                 return apply(own, given)
-            results = apply(
-                own,
-                tuple(own.to_tensor(wide(t.handle).data, tl.float32) if is_narrow(t.handle) else t for t in tensors),
-            )
-            back = [
-                tl.tensor(
-                    narrow(r.handle.data),
-                    tl.block_type(tl.bfloat16, list(r.handle.data.shape)) if r.type.is_block() else tl.bfloat16,
-                )
-                if is_narrow(t.handle)
-                else r
-                for r, t in zip(results if isinstance(results, tuple) else (results,), tensors, strict=True)
-            ]
+            results = apply(own, tuple(widened(own, tensor) for tensor in tensors))
+            pairs = zip(results if isinstance(results, tuple) else (results,), tensors, strict=True)
+            back = [narrowed(result) if is_narrow(tensor.handle) else result for result, tensor in pairs]
             return tuple(back) if isinstance(results, tuple) and isinstance(given, tuple) else back[0]
 
         return applied
@@ -134,7 +119,7 @@ def _bfloat16(interpreter: Any) -> None:
 
 
 def _casts_of_numbers(interpreter: Any) -> None:
-    """A loop's variable and a float argument are Python's numbers there, which have no `.to`."""
+    """Lets `.to` work on a loop variable or a float argument, which the interpreter keeps as numbers."""
 
     def as_tensor(value: Any) -> Any:
         if isinstance(value, float):
@@ -179,8 +164,8 @@ def _elementwise(interpreter: Any, function: Callable[..., Any]) -> Callable[...
 
 
 def _every_config() -> None:
-    """Any config may win on a GPU, so each call takes the next. Only the first tuning runs them all, since what one
-    leaves in an output would hide what another does not write."""
+    """Makes each call use the next config, since any may win on a GPU. Only the first tuning runs them all, because
+    what one leaves in an output would hide what another does not write."""
     run = Autotuner.run
 
     def rotating(own: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What makes Triton's interpreter slow, done another way."""
+"""Patches the slowest parts of Triton's interpreter."""
 
 import ast
 import dataclasses
@@ -28,7 +28,7 @@ def erf(values: Any) -> Any:
 
 
 def _patch_once(interpreter: Any) -> None:
-    """It patches the whole language again at every call of a helper, `tl.sum` included. Once a launch is enough."""
+    """Patches the language once for each launch. The interpreter does so at every call of a helper."""
     patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
     done: dict[int, Any] = {}
 
@@ -46,14 +46,14 @@ def _patch_once(interpreter: Any) -> None:
 
 
 def _remember_types(interpreter: Any) -> None:
-    """Most of its time goes on building and checking the same few block types, anew for every value."""
+    """Caches block types. The interpreter spends most of its time building the same few for every value."""
     new_type, new_tensor, numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
     types: dict[object, dict[str, Any]] = {}
     tensors: dict[str, dict[str, Any]] = {}
     numpy_types: dict[str, Any] = {}
 
     def block_type(own: Any, element_ty: Any, shape: Any) -> None:
-        if (key := (element_ty.name, *map(_plain, shape))) not in types:
+        if (key := (element_ty.name, *(getattr(size, "value", size) for size in shape))) not in types:
             new_type(own, element_ty, shape)
             types[key] = dict(vars(own))
         vars(own).update(types[key])
@@ -75,12 +75,8 @@ def _remember_types(interpreter: Any) -> None:
     tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block_type, tensor, get_np_dtype
 
 
-def _plain(size: Any) -> Any:
-    return getattr(size, "value", size)
-
-
 def _reduce_in_halves(reductions: Any) -> None:
-    """It calls a reduction's own function once for each element. This calls it on whole blocks of neighbours."""
+    """Calls a reduction's function on whole blocks. The interpreter calls it once for each element."""
     slowly = reductions.generic_reduce
 
     def reduced(own: Any, tensors: Any) -> Any:
@@ -106,7 +102,7 @@ def _reduce_in_halves(reductions: Any) -> None:
 
 @functools.cache
 def _takes_blocks(function: Any) -> bool:
-    """Whether it is free of Python's own decisions, which need single values."""
+    """Returns whether a function is free of Python's own branches, which need single values."""
     for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
         if isinstance(node, ast.If | ast.IfExp | ast.While | ast.BoolOp):
             return False

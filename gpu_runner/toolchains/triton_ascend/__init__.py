@@ -17,6 +17,6 @@ class TritonAscend(Dsl):
         return imports(source, "triton")
 
     def toolchain(self, native: bool) -> dict[str, str]:
-        """Beside an NPU, CANN has the compiler."""
+        """Returns the packages' versions. A machine with an NPU has its compiler from CANN, and needs no package."""
         found = installed(("triton-ascend",), self.name, _ADVICE)
         return found if native else found | installed(("ascendnpu-ir",), self.name, _ADVICE)

@@ -1,4 +1,4 @@
-"""A kernel holds what it derives from weights only if they are frozen, and even then notices most changes."""
+"""A kernel reuses what it derives from weights only if they are frozen, and even then notices most changes."""
 
 import copy
 
@@ -66,7 +66,7 @@ def test_a_change_of_weights_is_noticed(model, change):
     assert agrees(model) and agrees(copy.deepcopy(model))
 
 
-def test_by_default_nothing_is_held_and_any_edit_is_followed():
+def test_by_default_nothing_is_frozen_and_any_edit_is_followed():
     generated = generate(SOURCE, schedule=Schedule(products=True, algebra=True))
     model = generated.model()
     assert generated.program.frozen == 0 and agrees(model)
@@ -100,7 +100,7 @@ def test_a_models_own_refresh_is_still_called():
 
 
 @torch.no_grad()
-def test_nothing_that_is_held_reaches_the_caller_through_a_view():
+def test_nothing_that_is_frozen_reaches_the_caller_through_a_view():
     source = problem(
         "x: return x * 2, torch.view_as_complex((self.w * 3).view(-1, 2))",
         "torch.randn(4, 6)",

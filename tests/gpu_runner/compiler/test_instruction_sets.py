@@ -4,6 +4,7 @@ import ctypes
 import io
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -28,17 +29,23 @@ def generated():
     return generate(SOURCE, schedule=Schedule(products=True, winograd=True, holds=True, prefetch=True))
 
 
+@pytest.fixture
+def module(generated):
+    """kernel.py without its build for this machine, which the tests of other machines do not need."""
+    stub = "from unittest import mock; _lib = mock.Mock()"
+    source = generated.source.replace("_lib = _build(_SIMD + _KERNELS)", stub)
+    return replace(generated, source=source).module()
+
+
 def cpp_of(module):
     return module._SIMD + module._KERNELS
 
 
 @pytest.mark.needs("x86_64-linux-gnu-g++")
 @pytest.mark.parametrize(("march", "register"), [("haswell", "ymm"), ("skylake-avx512", "zmm")])
-def test_x86_code_uses_the_widest_registers_and_calls_no_libm(generated, march, register):
+def test_x86_code_uses_the_widest_registers_and_calls_no_libm(module, march, register):
     command = ["x86_64-linux-gnu-g++", f"-march={march}", "-S", "-o", "-", *FROM_STDIN]
-    assembly = subprocess.run(
-        command, input=cpp_of(generated.module()), capture_output=True, text=True, check=True
-    ).stdout
+    assembly = subprocess.run(command, input=cpp_of(module), capture_output=True, text=True, check=True).stdout
     assert re.search(rf"vfmadd\w+ps\s.*%{register}", assembly)
     assert not re.search(r"call\s+(exp|log|tanh|erf)f?\b", assembly)
 
@@ -51,9 +58,9 @@ def test_clang_builds_a_correct_kernel(generated, monkeypatch):
 
 @pytest.mark.needs("aarch64-linux-gnu-g++", "qemu-aarch64")
 @torch.no_grad()
-def test_neon_code_is_correct_under_emulation(generated, tmp_path):
+def test_neon_code_is_correct_under_emulation(generated, module, tmp_path):
     """Each nest runs in an Arm process, which reads its buffers from stdin and writes them back to stdout."""
-    module, program = generated.module(), generated.program
+    program = generated.program
     cases = []
     for k, nest in enumerate(program.nests):
         buffers = [*nest.reads, *nest.writes]

@@ -107,10 +107,10 @@ with torch.no_grad():
 print(torch.backends.cpu.get_cpu_capability())
 """
     environment = os.environ | {"FUSEWRIGHT_CACHE": str(tmp_path / "cache")}
-    racers = [
+    processes = [
         subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, env=environment | extra, stdout=subprocess.PIPE)
         for extra in ({}, {}, {"ATEN_CPU_CAPABILITY": "default"})
     ]
-    capabilities = {racer.communicate()[0] for racer in racers}
-    assert [racer.returncode for racer in racers] == [0, 0, 0]
+    capabilities = {process.communicate()[0] for process in processes}
+    assert [process.returncode for process in processes] == [0, 0, 0]
     assert [path.name for path in (tmp_path / "cache").glob("*/*")] == ["kernel.so"] * len(capabilities)

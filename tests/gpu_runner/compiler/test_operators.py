@@ -98,13 +98,13 @@ def test_gelu_keeps_its_relative_accuracy_in_the_negative_tail():
 @pytest.mark.parametrize("body", ["x.mean(0), x.var(0)", "x.log_softmax(1)[:, 0]"])
 def test_a_split_two_pass_statistic_reads_its_input_in_one_nest(body):
     generated = generate(problem(f"x: return {body}", "torch.randn(40, 100)"), schedule=SCHEDULES[1])
-    passes = [p for nest in generated.program.nests for p in nest.inner_loops if p.reductions]
+    loops = [p for nest in generated.program.nests for p in nest.inner_loops if p.reductions]
     readers = {nest for nest in generated.program.nests for p in nest.inner_loops[:-1] if "x" in loaded_by(p)}
-    assert len(passes) > 2 and len(readers) == 1
+    assert len(loops) > 2 and len(readers) == 1
 
 
-def loaded_by(one_pass):
-    return {node.attr.name for node in one_pass.body if node.op == "load"}
+def loaded_by(loop):
+    return {node.attr.name for node in loop.body if node.op == "load"}
 
 
 def test_a_norm_and_its_neighbours_cross_memory_once():

@@ -8,14 +8,21 @@ from tests.support.random_graphs import random_problem
 SETS = ("own inputs", "normal", "negative")
 
 
+def lowered(source, dsl, schedule):
+    """A kernel that left its operators to PyTorch would agree with PyTorch, and prove nothing."""
+    generated = generate(source, dsl, schedule)
+    assert generated.program.nests and generated.program.partition().delegated == ()
+    return generated
+
+
 @pytest.mark.parametrize("seed", range(36))
 def test_cpp_in_float32(seed):
-    generate(random_problem(seed), "cpp", SCHEDULES[seed % 3]).check(SETS)
+    lowered(random_problem(seed), "cpp", SCHEDULES[seed % 3]).check(SETS)
 
 
 @pytest.mark.parametrize("seed", range(100, 109))
 def test_cpp_in_bfloat16(seed):
-    generate(random_problem(seed, "bfloat16", steps=4), "cpp", SCHEDULES[seed % 3]).check(SETS)
+    lowered(random_problem(seed, "bfloat16", steps=4), "cpp", SCHEDULES[seed % 3]).check(SETS)
 
 
 @pytest.mark.toolchains
@@ -24,7 +31,7 @@ def test_cpp_in_bfloat16(seed):
 def test_triton_in_the_interpreter_and_the_compiler(seed):
     from tests.support.triton_on_cpu import compiled_for_sm_90, interpreted
 
-    generated = generate(random_problem(seed, steps=6), "triton", SCHEDULES[seed % 3])
+    generated = lowered(random_problem(seed, steps=6), "triton", SCHEDULES[seed % 3])
     assert len(compiled_for_sm_90(generated)) == len(generated.program.nests)
     with interpreted(generated) as model:
         generated.check(SETS[:1], model)
@@ -34,4 +41,6 @@ def test_triton_in_the_interpreter_and_the_compiler(seed):
 @pytest.mark.parametrize("seed", range(300, 318))
 def test_triton_on_a_gpu(seed):
     source = random_problem(seed) if seed % 6 else random_problem(seed, "bfloat16", steps=4)
-    generate(source, "triton", SCHEDULES[seed % 3], "cuda").check(SETS)
+    generated = generate(source, "triton", SCHEDULES[seed % 3], "cuda")
+    assert generated.program.nests
+    generated.check(SETS)

@@ -116,7 +116,7 @@ def test_the_problem_may_use_any_name_that_the_kernel_does(monkeypatch):
         both(model, torch.randn(2, 3, 9))
 
 
-def test_a_models_code_and_the_problem_may_use_the_same_names(runner, monkeypatch):
+def test_an_llms_code_and_the_problem_may_use_the_same_names(runner, monkeypatch):
     source = problem("x: return x * GAIN * len", "torch.randn(3, 9)") + "GAIN, os, len = 2, 'linux', 3\n"
     code = """
 GAIN = 6

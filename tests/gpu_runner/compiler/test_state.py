@@ -225,11 +225,11 @@ def test_a_copy_of_a_drop_in_keeps_its_kernel_and_its_own_guards(monkeypatch):
         torch.randn(4, 8),
     )
     fast = drop_in(mixin_for(model), model)
-    for twin in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
-        torch.testing.assert_close(twin(x), model(x))
-        twin[1].negative_slope = 0.5
+    for copied in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+        torch.testing.assert_close(copied(x), model(x))
+        copied[1].negative_slope = 0.5
         with pytest.raises(RuntimeError, match="FUSEWRIGHT_STRICT"):
-            twin(x)
+            copied(x)
 
 
 def test_what_dynamo_cannot_trace_has_all_its_settings_guarded():

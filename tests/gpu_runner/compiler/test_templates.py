@@ -1,4 +1,4 @@
-"""The generator's own products and convolutions on a CPU, and the algebra that shrinks them."""
+"""The template kernels for matmuls and convolutions on a CPU, and the algebra that shrinks them."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 from agent_runtime.contracts.jobs import DesignRequest, TuneJob
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.compiler.passes.algebra import simplified
 from gpu_runner.compiler.tuning.space import schedules_for
 from gpu_runner.service.tuning import render_candidates
 from gpu_runner.verify.tolerance import compare
@@ -24,7 +25,7 @@ def layers(*made):
     return problem(f"{', '.join(names)}: return {', '.join(results)}", inputs, init)
 
 
-CONTRACTIONS = {
+TEMPLATES = {
     "convolutions": layers(
         ("Conv2d(5, 7, 3, padding=1)", (2, 5, 19, 21), "{}.tanh()"),
         ("Conv2d(6, 38, (5, 2), padding=(3, 0), groups=2)", (2, 6, 13, 9)),
@@ -41,7 +42,7 @@ CONTRACTIONS = {
         ("ConvTranspose1d(3, 4, 3, stride=2, padding=1, dilation=2)", (2, 3, 33)),
         ("ConvTranspose3d(5, 3, 3, stride=2, padding=1)", (2, 5, 3, 4, 1)),
     ),
-    "products": problem(
+    "matmuls": problem(
         "a, b, v, h: return F.gelu(self.l(a)), self.l(a[:, 0]), b.mT @ b, b @ v, (h @ h.mT).float(), "
         "b[..., ::2] @ b[:, :9]",
         "torch.randn(3, 90, 300), torch.randn(3, 19, 18), torch.randn(3, 18, 1), torch.randn(3, 21, 40).bfloat16()",
@@ -63,9 +64,9 @@ ALGEBRA = layers(
 )
 
 
-@pytest.mark.parametrize("name", CONTRACTIONS)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_nothing_is_left_to_the_library(name):
-    generated = generate(CONTRACTIONS[name], schedule=OWN)
+    generated = generate(TEMPLATES[name], schedule=OWN)
     assert generated.program.partition().delegated == ()
     assert name != "attention" or len(generated.program.steps) == 1
     generated.check(SETS)
@@ -84,8 +85,6 @@ def test_a_sum_is_taken_before_what_feeds_it(products):
     "body", ["y.relu().sum(1)", "(y * y).sum(1)", "y.sum(1), y", "(y * x).sum(1)", "(1 / y).sum(1)"]
 )
 def test_no_sum_passes_what_is_not_linear_or_is_needed_whole(body):
-    from gpu_runner.compiler.passes.algebra import simplified
-
     graph = generate(
         problem(f"x: y = self.l(x); return {body}", "torch.randn(3, 8)", "self.l = nn.Linear(8, 8)")
     ).program.graph
@@ -134,10 +133,10 @@ def test_algebra_leaves_other_types_and_empty_tensors_alone(body, inputs, layer)
     assert not made.program.rewrites
 
 
-def test_one_row_against_large_weights_is_raced_against_the_library(runner):
+def test_one_row_against_large_weights_is_benchmarked_against_the_library(runner):
     """Its time is all in reading the weights, which the library must read as well."""
     source = problem("x: return self.a(x).sigmoid() * x", "torch.randn(1, 2048)", "self.a = nn.Linear(2048, 2048)")
     found = runner.inspect(Problem(source=source, dsl="cpp"))
     schedules = schedules_for(DesignRequest(partition=found.partition, machine=found.prepared.machine))
-    raced = render_candidates(TuneJob(prepared=found.prepared, graph=found.graph, schedules=schedules))
-    assert {candidate.schedule.products for candidate in raced} == {True, False}
+    candidates = render_candidates(TuneJob(prepared=found.prepared, graph=found.graph, schedules=schedules))
+    assert {candidate.schedule.products for candidate in candidates} == {True, False}

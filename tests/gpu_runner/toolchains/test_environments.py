@@ -91,17 +91,18 @@ def test_a_parameter_tuple_is_varied(runner):
 
 
 def test_load_inline_works_under_confinement(runner):
-    """With C++ alone, which takes the same path through ninja and the loader as CUDA does."""
+    """C++ takes the same path through ninja and the loader as CUDA does. torch's headers would take far longer."""
     kernel = """import torch
 from torch.utils.cpp_extension import load_inline
-module = load_inline("negated", functions=["negated"], cpp_sources='''
-torch::Tensor negated(torch::Tensor x) {
-    auto out = torch::empty_like(x);
-    for (long i = 0; i < x.numel(); ++i) out.data_ptr<float>()[i] = -x.data_ptr<float>()[i];
-    return out;
+module = load_inline("negated", no_implicit_headers=True, cpp_sources='''
+#include <pybind11/pybind11.h>
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+    m.def("negate", [](long x, long out, long n) { while (n--) ((float*)out)[n] = -((float*)x)[n]; });
 }''')
 class ModelNew(torch.nn.Module):
-    def forward(self, x): return module.negated(x)
+    def forward(self, x):
+        module.negate((x := x.contiguous()).data_ptr(), (out := torch.empty_like(x)).data_ptr(), x.numel())
+        return out
 """
     verdict, _ = judged(runner, problem("x: return -x", "torch.randn(50)"), kernel, "cpp", timeout_s=120, timing=False)
     assert (verdict.failure, verdict.outcome) == (None, "kernel")

@@ -4,10 +4,12 @@ import re
 
 import pytest
 
-from agent_runtime.contracts.jobs import TuneJob, VerifyJob
+from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.compiler import compile_graph
 from gpu_runner.problem.reducing import smaller
+from gpu_runner.problem.source import embeddable
 from tests.gpu_runner.compiler.test_operators import CASES
 from tests.support.generating import problem
 from tests.support.paths import ROOT
@@ -107,8 +109,8 @@ PRODUCTS = {
 
 def generated(runner, source, schedule, target="sm_90"):
     found = runner.inspect(Problem(source=source, dsl="triton", target=target))
-    candidate = runner.tune(TuneJob(prepared=found.prepared, graph=found.graph, schedules=(schedule,)))
-    return VerifyJob(prepared=found.prepared, source=candidate.source, other_batches=found.graph.other_batches())
+    kernel = compile_graph(found.graph, "triton", schedule, embeddable(found.prepared.problem.source)).source
+    return VerifyJob(prepared=found.prepared, source=kernel, other_batches=found.graph.other_batches())
 
 
 @pytest.mark.parametrize(("name", "target", "configs"), [("softmax", "gfx942", 1), ("matmul", "sm_80", 2)])
@@ -211,7 +213,7 @@ def test_triton_under_another_name_is_never_timed(runner):
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_a_product_is_fused_with_what_follows_it(runner, name):
+def test_a_matmul_is_fused_with_what_follows_it(runner, name):
     job = generated(runner, problem(*PRODUCTS[name]), Schedule(products=True))
     verdict = runner.verify(job)
     assert (verdict.failure, verdict.evidence, job.source.count("tl.dot(")) == (None, "emulated", 1)
@@ -263,7 +265,7 @@ def test_part_of_the_suite_is_emulated_and_spills_nothing(cli, name, target):
     assert {launch["spilled_bytes"] for launch in receipt["resources"]} == {0}
 
 
-def test_a_sum_is_taken_before_its_product_for_a_gpu_too(cli, tmp_path):
+def test_a_sum_is_taken_before_its_matmul_for_a_gpu_too(cli, tmp_path):
     source = problem("x: return self.fc(x).sum(1)", "torch.randn(40, 130)", "self.fc = nn.Linear(130, 120)")
     (tmp_path / "p.py").write_text(source)
     receipt = cli("optimize", "p.py", "--target", "sm_90", "--airgap", "--json").json

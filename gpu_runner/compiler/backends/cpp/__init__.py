@@ -41,7 +41,7 @@ def render(nests: Sequence[Nest], schedule: Schedule) -> Rendered:
 
 
 def helpers_for(code: str) -> str:
-    """The blocks of simd.h and maths.h that `code` needs. A block uses only those before it."""
+    """Returns the blocks of simd.h and maths.h that `code` needs. A block uses only those before it."""
     _, base, *blocks = (RUNTIME / "simd.h").read_text().strip().split("\n\n")
     blocks += (RUNTIME / "maths.h").read_text().strip().split("\n\n")[1:]
     needed: list[str] = []

@@ -1,12 +1,12 @@
-"""C++ for one nest: threads over rows, and vectors either along each row or across a tile of neighbouring rows."""
+"""Prints a nest as C++. Threads share the rows, and vectors run along each row or across neighbouring rows."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.cpp.values import SCALAR, STORED, VECTOR, CppValues
-from gpu_runner.compiler.backends.scopes import Code, Scope
-from gpu_runner.compiler.ir.expr import COSTLY, Expr, identity, walk
+from gpu_runner.compiler.backends.scopes import Code, Scope, indented
+from gpu_runner.compiler.ir.expr import COSTLY, Expr, walk
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, print_index
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size
 
@@ -14,7 +14,7 @@ SERIAL_WORK = 16384
 """Below this many elements, waking a second thread costs more than it saves."""
 STREAMED_BYTES = 1 << 20
 LONGEST_PERSISTENT_ROW = 16384
-"""Kept rows live on the stack of an OpenMP thread."""
+"""Persistent rows live on the stack of an OpenMP thread."""
 
 
 class CppNest(CppValues):
@@ -28,7 +28,7 @@ class CppNest(CppValues):
         self.tile = self._tile()
 
     def _tile(self) -> int | None:
-        """Elements of the column variable per task; None if a task takes them all."""
+        """Returns how many elements of the column variable one task takes, or None if it takes them all."""
         if not self.column:
             return None
         extent, tile = self.column.extent, self.schedule.tile
@@ -72,13 +72,13 @@ class CppNest(CppValues):
         if loops:
             body = [*loops[:-1], loops[-1] + " {", *indented(body), "}"]
             work = print_index(size(nest.outer) * sum((p.length for p in nest.inner_loops), ZERO), divide="/")
-            team = f"num_threads(threads) if({work} > {SERIAL_WORK})"
-            share = "for schedule(static)" + (f" collapse({len(loops)})" if len(loops) > 1 else "")
+            threads = f"num_threads(threads) if({work} > {SERIAL_WORK})"
+            share = f"for schedule(static) collapse({len(loops)})" if len(loops) > 1 else "for schedule(static)"
             if self.streams:
                 inside = [f"#pragma omp {share} nowait", *body, "drain();"]
-                body = [f"#pragma omp parallel {team}", "{", *indented(inside), "}"]
+                body = [f"#pragma omp parallel {threads}", "{", *indented(inside), "}"]
             else:
-                body = [f"#pragma omp parallel {share} {team}", *body]
+                body = [f"#pragma omp parallel {share} {threads}", *body]
         elif self.streams:
             body.append("drain();")
         return body
@@ -95,11 +95,11 @@ class CppNest(CppValues):
             width = 1 if self.nest.scan else self.schedule.width
             names = self.accumulators(current)
             for node, name in names.items():
-                start = self.value(identity(node.attr, node.kind)).text
+                start = self.neutral(node.attr, node.kind)
                 self.line(f"Running<{_struct(node.attr)}, {SCALAR[node.kind]}, {width}> {name}_run({start});")
             if self.nest.scan and current.stores:
                 kind = current.stores[0].value.kind
-                start = self.value(identity(self.nest.scan, kind)).text
+                start = self.neutral(self.nest.scan, kind)
                 self.line(f"Prefix<{_struct(self.nest.scan)}, {SCALAR[kind]}> carry({start});")
             persistent = {node: self.fresh("row") for node in self._reused(current, loops[k + 1 :])}
             for name in persistent.values():
@@ -110,7 +110,7 @@ class CppNest(CppValues):
                     ahead = node.indices[0].substitute({self.nest.outer[-1]: of(self.nest.outer[-1]) + 1})
                     self.line(f"fetch({self.address(node.attr.name, ahead)}, u);")
                 for node, name in persistent.items():
-                    self._keep(node, name, slot)
+                    self._persist(node, name, slot)
                 for node, name in names.items():
                     self.line(f"{name}_run.take({self.vector(node.args[0])}, lanes, u);")
                 for store in current.stores:
@@ -121,7 +121,8 @@ class CppNest(CppValues):
                 self.scopes[0].known[node] = Code(name)
 
     def _next_row(self, current: InnerLoop, along: Var) -> list[Expr]:
-        """Only a row's first pass waits for memory, so the costliest of the others starts on the next row's loads."""
+        """Chooses loads to prefetch. Only a row's first loop waits for memory, so the costliest of the later loops
+        starts on the next row's loads."""
         first, *later = (p for p in self.nest.inner_loops if p.length == current.length)
         if not (self.schedule.prefetch and self.nest.outer) or current is not max(
             later, key=InnerLoop.cost, default=None
@@ -132,7 +133,7 @@ class CppNest(CppValues):
         return [e for e in loads if e.indices[0].stride(along) == ONE and self.nest.outer[-1] in e.vars][:4]
 
     def _reused(self, current: InnerLoop, later: list[InnerLoop]) -> list[Expr]:
-        """Costly values of this pass that a later pass over the same elements needs again."""
+        """Returns the costly values of this loop that a later loop over the same elements needs again."""
         length = current.length.constant
         if len(current.over) > 1 or not length or length > min(self.schedule.resident, LONGEST_PERSISTENT_ROW):
             return []
@@ -166,14 +167,14 @@ class CppNest(CppValues):
                     declare(VECTOR[node.kind], name)
                 with self._lanes(column, begin, end, 1, slot):
                     for node, name in per_row.items():
-                        self._keep(node, name, slot)
+                        self._persist(node, name, slot)
             names = self.accumulators(current)
             for node, name in names.items():
-                declare(VECTOR[node.kind], name, self.value(identity(node.attr, node.kind)).text)
+                declare(VECTOR[node.kind], name, self.neutral(node.attr, node.kind))
             if self.nest.scan and current.stores:
                 kind = current.stores[0].value.kind
                 carried = f"Prefixes<{_struct(self.nest.scan)}, {SCALAR[kind]}>"
-                declare(carried, "carry", self.value(identity(self.nest.scan, kind)).text)
+                declare(carried, "carry", self.neutral(self.nest.scan, kind))
             with self._serial(current, None), self._lanes(column, begin, end, self.schedule.width, slot, current):
                 for node, name in names.items():
                     self.line(
@@ -189,14 +190,14 @@ class CppNest(CppValues):
                     self.scopes[0].known[node] = Code(f"{name}[0][0]")
 
     def _per_row(self, current: InnerLoop) -> list[Expr]:
-        """Vector values that are the same on every trip of this pass, and so are computed before it."""
+        """Returns the vector values that are invariant in this loop, and so are computed before it."""
         rows = set(self.nest.outer)
         if not current.over:
             return []
         edge = [e for e in walk(current.values, lambda e: not e.vars <= rows) if e.vars <= rows]
         return [e for e in edge if self.varies(e) and e not in self.arrays and e.op not in ("load", "bounds_check")]
 
-    def _keep(self, node: Expr, name: str, slot: str) -> None:
+    def _persist(self, node: Expr, name: str, slot: str) -> None:
         self.line(f"{name}[{slot}] = {self.value(node).text};")
         self.arrays[node] = name
 
@@ -215,7 +216,7 @@ class CppNest(CppValues):
         loop, self.edges = f"for_lanes<{width}>", set()
         if current and current.stores and not (self.nest.scan or self.arrays):
             self.edges, low, high = _inner_part(current, var)
-            loop = f"for_vectors<{width}{f', {low}, {high}' * bool(self.edges)}>"
+            loop = f"for_vectors<{width}, {low}, {high}>" if self.edges else f"for_vectors<{width}>"
         opening = f"{loop}({begin}, {end}, [&](int64_t {var.name}, auto lanes, int u) {{"
         with self.block(opening, "});", [var]) as scope:
             scope.known |= {node: Code(f"{name}[{slot}]") for node, name in self.arrays.items()}
@@ -231,12 +232,12 @@ class CppNest(CppValues):
 
 
 def _inner_part(current: InnerLoop, var: Var) -> tuple[set[Index], int, int]:
-    """The conditions on `var` that fail only near its ends, and the range in which all of them hold."""
+    """Returns the conditions on `var` that fail only near its ends, and the range in which they all hold."""
     if not (extent := var.extent.constant):
         return set(), 0, 0
     edges, low, high = set(), 0, extent
     for node in current.body:
-        for index in node.indices[node.op == "load" :] if node.op in ("holds", "load") else ():
+        for index in node.conditions:
             step, first = index.stride(var), index.substitute({var: ZERO}).constant
             if step is not None and step.constant and first is not None:
                 rises = step.constant > 0
@@ -253,7 +254,3 @@ def _struct(reduction: str) -> str:
 
 def _loop(var: Var) -> str:
     return f"for (int64_t {var.name} = 0; {var.name} < {print_index(var.extent, divide='/')}; ++{var.name})"
-
-
-def indented(lines: list[str]) -> list[str]:
-    return ["    " + line for line in lines]

@@ -1,8 +1,8 @@
-"""C++ for a nest with a contraction: a call of matmul.h or convolution.h, and a lambda for what follows it."""
+"""Prints a template kernel as C++: a call into matmul.h or convolution.h, with a lambda for the epilogue."""
 
-from gpu_runner.compiler.backends.cpp.loops import CppNest, indented
+from gpu_runner.compiler.backends.cpp.loops import CppNest
 from gpu_runner.compiler.backends.cpp.values import STORED
-from gpu_runner.compiler.backends.scopes import Code, Scope
+from gpu_runner.compiler.backends.scopes import Code, Scope, indented
 from gpu_runner.compiler.ir.index import Index
 from gpu_runner.compiler.ir.nest import Attention, Nest
 from gpu_runner.compiler.ir.templates import Convolution, Matmul, Packing, View
@@ -52,9 +52,8 @@ class CppTemplate(CppNest):
             for axis, size, taps in zip(convolution.axes, image.shape[2:], weight.shape[2:], strict=True)
         ]
         channels = self._numbers(image.shape[1] // groups, self.nest.outer[1].extent // groups)
-        flags = ", ".join(
-            str(flag).lower() for flag in (convolution.transposed, self.schedule.winograd and convolution.may_transform)
-        )
+        winograd = self.schedule.winograd and convolution.may_transform
+        flags = f"{convolution.transposed}, {winograd}".lower()
         tensors = [self._tensor(view) for view in (image, weight)]
         shape = f"{{{self.index(image.shape[0])}, {groups}, {channels}, {{{', '.join(axes)}}}, {flags}}}"
         return [f"convolve({tensors[0]},", f"         {tensors[1]},", f"         {shape}, threads, finish);"]

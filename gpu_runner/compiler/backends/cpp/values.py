@@ -1,4 +1,4 @@
-"""C++ for single values. Whatever depends on the vectorised variable is a vector; the rest stays scalar."""
+"""Prints expressions as C++. A value that depends on the vectorised variable is a vector, and any other a scalar."""
 
 import math
 
@@ -59,7 +59,7 @@ class CppValues(Emitter):
         return base if text == "0" else f"{base} + {text}" if not text.startswith("-") else f"{base} + ({text})"
 
     def step(self, offset: Index) -> str | None:
-        """The trailing argument of a load or store: empty if contiguous, None if not evenly spaced."""
+        """Returns the stride argument of a load or store: empty if contiguous, and None if it needs a gather."""
         assert self.lane_var
         step = offset.stride(self.lane_var)
         return None if step is None else "" if step == ONE else f", {self.index(step)}"
@@ -98,7 +98,7 @@ class CppValues(Emitter):
         return Code(operator + self.value(node.args[0]).within(UNARY + 1), UNARY)
 
     def _function(self, node: Expr) -> Code:
-        name = ROUNDINGS.get(node.op, f"v{node.op}" + f"_{node.attr}" * bool(node.attr))
+        name = ROUNDINGS.get(node.op, f"v{node.op}_{node.attr}" if node.attr else f"v{node.op}")
         return Code(f"{name}({', '.join(map(self.vector, node.args))})" + ("" if self.varies(node) else "[0]"))
 
     def _like(self, node: Expr, operand: Expr) -> str:
@@ -142,7 +142,8 @@ class CppValues(Emitter):
         if not self.varies(node):
             return Code(f"{self.index(index)} >= 0", 8)
         if step := self._small_step(index):
-            return Code(f"non_negative({self.index(index)}, {step}{', lanes' * (index in self.edges)})")
+            lanes = ", lanes" if index in self.edges else ""
+            return Code(f"non_negative({self.index(index)}, {step}{lanes})")
         return self._each(node, f"-({self.index(index, per_lane=True)} >= 0)")
 
     def _each(self, node: Expr, text: str) -> Code:
@@ -179,11 +180,11 @@ def _constant(node: Expr) -> Code:
     value = node.attr
     if node.kind == "bool":
         return Code(str(value).lower())
+    if math.isnan(value):
+        return Code('__builtin_nanf("")')
     if node.kind == "f32":
-        text = (
-            '__builtin_nanf("")' if math.isnan(value) else repr(value) if math.isinf(value) else shortest(value) + "f"
-        )
-    elif abs(value) >= 2 ** (int(node.kind[1:]) - 1) - (value > 0):
+        text = repr(value) if math.isinf(value) else shortest(value) + "f"
+    elif not -(limit := 2 ** (int(node.kind[1:]) - 1)) < value < limit - 1:
         text = f"INT{node.kind[1:]}_{'MAX' if value > 0 else 'MIN'}"
     else:
         text = str(value) if node.kind == "i32" else f"int64_t({value})"

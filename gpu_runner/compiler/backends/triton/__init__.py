@@ -16,10 +16,10 @@ _HELPERS = {
     "_product": "return a * b",
 }
 _PRECISION = '''def _precision():
-    """Float32 products use TF32 only if PyTorch's do."""
+    """Float32 matmuls use TF32 only if PyTorch's do."""
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"'''
 _INDEX_TYPE = '''def _index_type(*spans):
-    """32-bit offsets are faster, and are used when they leave room for a tile's overhang."""
+    """32-bit offsets are faster, and are used when they leave room for a tile's masked tail."""
     return tl.int32 if max(spans) < 2**30 else tl.int64'''
 
 

@@ -1,35 +1,37 @@
-"""The head of a Triton kernel, and the call that launches it."""
+"""Prints the definition of a Triton kernel around its body, and the call that launches it."""
 
 from collections.abc import Sequence
 
-from gpu_runner.compiler.backends.scopes import INDENT
+from gpu_runner.compiler.backends.scopes import INDENT, indented
 from gpu_runner.compiler.ir.index import print_index
 from gpu_runner.compiler.ir.nest import Nest, size
 
 Config = tuple[dict[str, int], str]
-"""The tile's sizes, and the compiler's options."""
+"""An autotuning config is the tile's sizes and the compiler's options."""
 
 
 def definition(name: str, nest: Nest, configs: Sequence[Config], body: list[str], constants: Sequence[str] = ()) -> str:
-    """The autotuner has no key, so it measures once, and not again for every batch size."""
+    """Prints a kernel. Its autotuner has no key, so that it measures once and not for every batch size."""
     head = []
     if configs:
         listed = [f"{INDENT * 2}triton.Config({sizes}, {options}),".replace("'", '"') for sizes, options in configs]
         head = ["@triton.autotune(", f"{INDENT}configs=[", *listed, f"{INDENT}],", f"{INDENT}key=[],", ")"]
     fixed = [f"{constant}: tl.constexpr" for constant in ("INDEX", *constants, *(configs[0][0] if configs else ()))]
     head += ["@triton.jit", f"def {name}({', '.join([*_arguments(nest), *fixed])}):"]
-    return "\n".join(head + [INDENT + line for line in (f'"""{nest.summary()}"""', *body)])
+    return "\n".join(head + indented([f'"""{nest.summary()}"""', *body]))
 
 
 def call(name: str, nest: Nest, counts: Sequence[str], options: Sequence[str]) -> str:
-    """The grid has the product of `counts`, which may read the autotuner's `tile`."""
+    """Prints a launch. The grid's size is the product of `counts`, which may read the autotuner's `tile`."""
     spans = [b.span for b in (*nest.reads, *nest.writes)] + [size(nest.outer) * p.length for p in nest.inner_loops]
     largest = {tuple(m for m, _ in s.terms if m): s for s in sorted(spans, key=lambda s: s.example)}
     arguments = [*_arguments(nest), f"_index_type({', '.join(map(print_index, largest.values()))})", *options]
     if nest.can_fail:
         arguments += ["debug=True", "sanitize_overflow=False"]
     grid = f"({' * '.join(count for count in counts if count != '1') or 1},)"
-    return f"{name}[{'lambda tile: ' * ('tile[' in grid)}{grid}]({', '.join(arguments)})"
+    if "tile[" in grid:
+        grid = f"lambda tile: {grid}"
+    return f"{name}[{grid}]({', '.join(arguments)})"
 
 
 def _arguments(nest: Nest) -> list[str]:

@@ -1,15 +1,15 @@
-"""Triton for one nest, and the call that launches it."""
+"""Prints a pointwise, reduction or scan nest as a Triton kernel."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from agent_runtime.contracts.schedule import Schedule
-from gpu_runner.compiler.backends.scopes import ATOM, Code, Scope
+from gpu_runner.compiler.backends.scopes import ATOM, Code
 from gpu_runner.compiler.backends.triton.launching import call, definition
 from gpu_runner.compiler.backends.triton.tiling import alternatives, tile
 from gpu_runner.compiler.backends.triton.values import TYPES, TritonValues
-from gpu_runner.compiler.ir.expr import Expr, identity
+from gpu_runner.compiler.ir.expr import Expr
 from gpu_runner.compiler.ir.index import ZERO, Index, Var, ceil_div, of, print_index
 from gpu_runner.compiler.ir.lazy import unflatten
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest, size
@@ -48,7 +48,7 @@ class Block(NamedTuple):
         return self.text
 
     def cover(self, length: Index, owner: str = "{}") -> str:
-        """How many cover `length`. `owner` is how a constant is reached."""
+        """Prints how many blocks cover `length`. `owner` is the format that reaches an autotuned constant."""
         if self.text.isdigit():
             text = print_index(ceil_div(length, self.most))
             return text if text.isalnum() else f"({text})"
@@ -72,10 +72,7 @@ class TritonNest(TritonValues):
 
     def function(self) -> str:
         nest, tiling = self.nest, self.tiling
-        self.scopes = [Scope(frozenset(tiling.outer))]
-        for symbol in nest.symbols:
-            self.line(f"{symbol.name} = tl.cast({symbol.name}, INDEX)")
-        self.line("program = tl.program_id(0).to(INDEX)")
+        self.begin(tiling.outer)
         if tiling.outer:
             blocks = self._blocks_per_row()
             block = "program" if blocks == "1" else f"program // {blocks}"
@@ -96,8 +93,8 @@ class TritonNest(TritonValues):
         nest, tiling = self.nest, self.tiling
         counts = [self.rows.cover(size(tiling.outer), 'tile["{}"]')]
         counts += [self.widths[tiling.spread,].cover(tiling.spread.extent, 'tile["{}"]')] if tiling.spread else []
-        options = [f"num_warps={tiling.warps}"] * (len(self.configs) == 1)
-        # A value computed in two passes must be the same in both, so products are not fused into sums.
+        options = [f"num_warps={tiling.warps}"] if len(self.configs) == 1 else []
+        # A value computed in two loops must be the same in both, so multiplies and adds are not fused.
         return call(self.name, nest, counts, [*options, "enable_fp_fusion=False"])
 
     def _blocks_per_row(self) -> str:
@@ -105,7 +102,7 @@ class TritonNest(TritonValues):
         return self.widths[spread,].cover(spread.extent) if spread else "1"
 
     def _axis(self, name: str, variables: tuple[Var, ...], positions: str, block: int) -> None:
-        """Define one axis of the tile, its mask if it can overhang, and the variables it stands for."""
+        """Defines one axis of the tile, the variables that it stands for, and its mask if it has a masked tail."""
         length = size(variables)
         # Triton takes a name that a loop reassigns for a value carried round it, so no axis reuses one.
         flat = Var(name if name == "row" else self.fresh(name), length)
@@ -126,62 +123,52 @@ class TritonNest(TritonValues):
         names = self.accumulators(current)
         shape = f"[{self.rows}, {self.widths.get(over, 1)}]"
         for node, name in names.items() if looped else ():
-            self.line(f"{name} = tl.full({shape}, {self._identity(node)}, {TYPES[node.kind]})")
+            self.line(f"{name} = tl.full({shape}, {self.neutral(node.attr, node.kind)}, {TYPES[node.kind]})")
         if self.nest.scan and looped and current.stores:
             kind = current.stores[0].value.kind
-            self.line(
-                f"carry = tl.full([{self.rows}, 1], {self.value(identity(self.nest.scan, kind)).text}, {TYPES[kind]})"
-            )
+            self.line(f"carry = tl.full([{self.rows}, 1], {self.neutral(self.nest.scan, kind)}, {TYPES[kind]})")
         read_again = looped and any(p.over for p in self.nest.inner_loops[self.nest.inner_loops.index(current) + 1 :])
         self.eviction = ("evict_last" if read_again else "evict_first") if self.schedule.streaming else ""
+        modifier = ', cache_modifier=".cs"' if self.schedule.streaming else ""
         with self._columns(over, looped):
             for node, name in names.items():
-                term = self._term(node.args[0], over, self._identity(node), shape)
+                term = self._term(node.args[0], over, self.neutral(node.attr, node.kind), shape)
                 if looped:
                     self.line(f"{name} = {STEPS[node.attr].format(name, term.within(ATOM))}")
                     continue
                 folded = f"{FOLDS[node.attr].format(term.text)}[:, None]"
                 if node.attr in ("safe_max", "safe_min"):  # It must be finite, even for a block that is masked whole.
-                    folded = STEPS[node.attr].format(folded, self._identity(node))
+                    folded = STEPS[node.attr].format(folded, self.neutral(node.attr, node.kind))
                 self.line(f"{name} = {folded}")
             for store in current.stores:
-                value = (
-                    self._running(store.value, over, shape, looped) if self.nest.scan else self.tensor(store.value).text
-                )
-                mask = self.mask(store.offset.vars)
-                options = (f", mask={mask}" if mask else "") + (
-                    ', cache_modifier=".cs"' if self.schedule.streaming else ""
-                )
-                self.line(f"tl.store({self.pointer(store.buffer.name, store.offset)}, {value}{options})")
+                value = self._running(store.value, over, shape, looped) if self.nest.scan else self.tensor(store.value)
+                self.store(store, value.text, store.offset.vars, modifier)
         for node, name in names.items():
             if looped:
                 self.line(f"{name} = {FOLDS[node.attr].format(name)}[:, None]")
             self.scopes[0].known[node] = Code(name)
 
-    def _identity(self, reduction: Expr) -> str:
-        return self.value(identity(reduction.attr, reduction.kind)).text
-
     def _term(self, node: Expr, over: tuple[Var, ...], neutral: str, shape: str) -> Code:
-        """The value over the whole block, neutral in the overhang."""
+        """Prints a value over the whole block, with the reduction's identity in the masked tail."""
         term = self.tensor(node)
         if mask := self.mask(frozenset(over)):
             return Code(f"tl.where({mask}, {term.text}, {neutral})")
         return term if node.vars & set(over) else Code(f"tl.broadcast_to({term.text}, {shape})")
 
-    def _running(self, node: Expr, over: tuple[Var, ...], shape: str, looped: bool) -> str:
+    def _running(self, node: Expr, over: tuple[Var, ...], shape: str, looped: bool) -> Code:
         op, terms, results = self.nest.scan, self.fresh("t"), self.fresh("t")
-        self.line(f"{terms} = {self._term(node, over, self.value(identity(op, node.kind)).text, shape).text}")
+        self.line(f"{terms} = {self._term(node, over, self.neutral(op, node.kind), shape).text}")
         scanned = SCANS[op].format(terms)
         self.line(f"{results} = {STEPS[op].format(scanned, 'carry') if looped else scanned}")
         if looped:
             self.line(f"carry = {STEPS[op].format('carry', FOLDS[op].format(terms) + '[:, None]')}")
-        return results
+        return Code(results)
 
     @contextmanager
     def _columns(self, over: tuple[Var, ...], looped: bool) -> Iterator[None]:
         top = self.scopes[0]
         if over and over != self._persistent:
-            # Two passes can share a variable but not a block, so values of the previous block are dropped.
+            # Two loops can share a variable but not a block, so values of the previous block are dropped.
             top.vars = frozenset(self.tiling.outer)
             top.known = {node: code for node, code in top.known.items() if node.vars <= top.vars}
             self._persistent = None

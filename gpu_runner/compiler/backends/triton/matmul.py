@@ -1,8 +1,8 @@
-"""Triton for a matrix product and the pointwise operators that follow it."""
+"""Prints a matmul and its pointwise epilogue as a Triton kernel."""
 
-from gpu_runner.compiler.backends.scopes import Code, Scope
+from gpu_runner.compiler.backends.scopes import Code
 from gpu_runner.compiler.backends.triton.launching import Config, call, definition
-from gpu_runner.compiler.backends.triton.tiling import power
+from gpu_runner.compiler.backends.triton.tiling import next_power_of_2
 from gpu_runner.compiler.backends.triton.values import TritonValues
 from gpu_runner.compiler.ir.expr import Expr
 from gpu_runner.compiler.ir.index import ONE, ZERO, Var, of, print_index
@@ -12,8 +12,8 @@ from gpu_runner.compiler.ir.templates import Matmul
 SMALLEST = 16
 """`tl.dot` takes no smaller block."""
 GROUP = 8
-"""Blocks of rows that sweep the columns together, so that both factors are found in the L2."""
-# Rows, columns, depth, warps and stages. Without tensor cores both factors' blocks pass through registers, so
+"""This many blocks of rows sweep the columns together, so that both operands are found in the L2."""
+# Rows, columns, depth, warps and stages. Without tensor cores both operands' blocks pass through registers, so
 # float32's are shallow. All fit AMD's 64 kB of shared memory.
 _SINGLE = ((64, 64, 16, 4, 3), (128, 64, 16, 8, 3), (32, 64, 32, 4, 2))
 _HALF = ((128, 128, 32, 8, 3), (64, 128, 32, 4, 3), (64, 64, 64, 4, 3))
@@ -32,7 +32,8 @@ class TritonMatmul(TritonValues):
         self.configs: list[Config] = []
         for *sizes, warps, stages in _SINGLE if self.is_single else _HALF:
             tile = {
-                k: min(n, max(power(v.extent.example), SMALLEST)) for (k, v), n in zip(axes.items(), sizes, strict=True)
+                k: min(n, max(next_power_of_2(v.extent.example), SMALLEST))
+                for (k, v), n in zip(axes.items(), sizes, strict=True)
             }
             warps = max(min(warps, tile["ROWS"] * tile["COLUMNS"] // 256), 1)
             if all(tile != earlier for earlier, _ in self.configs):
@@ -40,10 +41,7 @@ class TritonMatmul(TritonValues):
 
     def function(self) -> str:
         nest, (rows, columns) = self.nest, (print_index(v.extent) for v in (self.row, self.column))
-        self.scopes = [Scope(frozenset(nest.outer))]
-        for symbol in nest.symbols:
-            self.line(f"{symbol.name} = tl.cast({symbol.name}, INDEX)")
-        self.line("program = tl.program_id(0).to(INDEX)")
+        self.begin(nest.outer)
         self.line(f"down, across = tl.cdiv({rows}, ROWS), tl.cdiv({columns}, COLUMNS)")
         self.masks[self.matrix] = ""
         if self.matrix.extent != ONE:
@@ -55,41 +53,41 @@ class TritonMatmul(TritonValues):
         self.line("total = tl.zeros([ROWS, COLUMNS], tl.float32)")
         with self.block(f"for start in range(0, {print_index(self.depth.extent)}, DEPTH):"):
             self.line("steps = (start + tl.arange(0, DEPTH)).to(INDEX)")
-            self.line(f"left = {self._factor(self.left, self.row, 'steps[None, :]', '[ROWS, DEPTH]')}")
-            self.line(f"right = {self._factor(self.right, self.column, 'steps[:, None]', '[DEPTH, COLUMNS]')}")
-            self.line(f"total = tl.dot(left, right, total{', input_precision=PRECISION' * self.is_single})")
+            self.line(f"left = {self._operand(self.left, self.row, 'steps[None, :]', '[ROWS, DEPTH]')}")
+            self.line(f"right = {self._operand(self.right, self.column, 'steps[:, None]', '[DEPTH, COLUMNS]')}")
+            precision = ", input_precision=PRECISION" if self.is_single else ""
+            self.line(f"total = tl.dot(left, right, total{precision})")
         self.scopes[0].known[self.total] = Code("total")
         for store in nest.stores:
-            value, mask = self.tensor(store.value).text, self.mask(frozenset(nest.outer))
-            self.line(
-                f"tl.store({self.pointer(store.buffer.name, store.offset)}, {value}{f', mask={mask}' * bool(mask)})"
-            )
-        return definition(self.name, nest, self.configs, self.scopes[0].lines, ["PRECISION"] * self.is_single)
+            self.store(store, self.tensor(store.value).text, frozenset(nest.outer))
+        return definition(self.name, nest, self.configs, self.scopes[0].lines, ["PRECISION"] if self.is_single else [])
 
     def launch(self) -> str:
-        counts = [f"({print_index(self.matrix.extent)})"] * (self.matrix.extent != ONE)
+        counts = [f"({print_index(self.matrix.extent)})"] if self.matrix.extent != ONE else []
         counts += [
             f'triton.cdiv({print_index(v.extent)}, tile["{k}"])'
             for v, k in ((self.row, "ROWS"), (self.column, "COLUMNS"))
         ]
-        return call(self.name, self.nest, counts, ["_precision()"] * self.is_single)
+        return call(self.name, self.nest, counts, ["_precision()"] if self.is_single else [])
 
     def _has_masked_tail(self, var: Var, block: str) -> bool:
         return var.extent % max(tile[block] for tile, _ in self.configs) != ZERO
 
     def _axis(self, var: Var, block: str, positions: str) -> None:
         self.line(f"{var.name} = {positions}")
-        self.masks[var] = f"{var.name}_ok" * self._has_masked_tail(var, block)
+        self.masks[var] = f"{var.name}_ok" if self._has_masked_tail(var, block) else ""
         if self.masks[var]:
             self.line(f"{var.name}_ok = {var.name} < {print_index(var.extent)}")
 
-    def _factor(self, node: Expr, along: Var, steps: str, shape: str) -> str:
-        """In its own dtype. Past the depth it is zero, which adds nothing."""
+    def _operand(self, node: Expr, along: Var, steps: str, shape: str) -> str:
+        """Prints the load of an operand's block, in its own dtype. The masked tail is zero, which adds nothing."""
         depth = self.depth
         self.var_names[depth] = steps
-        inside = [self.masks[along], f"({steps} < {print_index(depth.extent)})" * self._has_masked_tail(depth, "DEPTH")]
+        inside = [self.masks[along]]
+        if self._has_masked_tail(depth, "DEPTH"):
+            inside.append(f"({steps} < {print_index(depth.extent)})")
         pointers = self.pointer(node.attr.name, node.indices[0])
         if not {along, depth} <= node.vars:
             pointers += f" + tl.zeros({shape}, INDEX)"
         mask = " & ".join(filter(None, inside))
-        return f"tl.load({pointers}{f', mask={mask}, other=0' * bool(mask)})"
+        return f"tl.load({pointers}, mask={mask}, other=0)" if mask else f"tl.load({pointers})"

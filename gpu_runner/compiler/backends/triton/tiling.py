@@ -1,4 +1,4 @@
-"""The shape of the tile that one Triton program works on."""
+"""Chooses the shape of the tile that one Triton program works on."""
 
 from dataclasses import dataclass, replace
 
@@ -7,11 +7,11 @@ from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var
 from gpu_runner.compiler.ir.nest import Nest, size
 
 ENOUGH_PROGRAMS = 256
-"""About two for each multiprocessor of a large GPU."""
+"""This gives each multiprocessor of a large GPU about two programs."""
 MOST_WARPS = 16
 """AMD's warps have 64 threads, and a block 1,024."""
 COALESCED_ROWS = 32
-"""Neighbouring float32 rows that fill a 128-byte memory transaction."""
+"""This many neighbouring float32 rows fill a 128-byte memory transaction."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Tiling:
     warps: int
 
     def is_persistent(self, over: tuple[Var, ...]) -> bool:
-        """Whether one block holds the whole row, whose values then stay in registers between passes."""
+        """Returns whether one block holds the whole row, which then stays in registers between loops."""
         length = size(over).constant
         return length is not None and length <= self.columns[over]
 
@@ -40,25 +40,27 @@ def tile(nest: Nest, schedule: Schedule) -> Tiling:
         columns[spread,] = _snug(spread.extent, schedule.tile)
     else:
         if nest.column:
-            least_rows = min(COALESCED_ROWS if row_count >= COALESCED_ROWS * ENOUGH_PROGRAMS else 8, power(row_count))
+            least_rows = min(
+                COALESCED_ROWS if row_count >= COALESCED_ROWS * ENOUGH_PROGRAMS else 8, next_power_of_2(row_count)
+            )
         for over in (p.over for p in nest.inner_loops if p.over):
             length = size(over)
-            fits = length.constant and power(length.constant) * least_rows <= schedule.resident
-            columns[over] = power(length.example) if fits else _snug(length, max(schedule.tile // least_rows, 2))
+            fits = length.constant and next_power_of_2(length.constant) * least_rows <= schedule.resident
+            columns[over] = (
+                next_power_of_2(length.example) if fits else _snug(length, max(schedule.tile // least_rows, 2))
+            )
     widest = max(columns.values(), default=1)
-    rows = min(max(schedule.tile // widest, least_rows), power(row_count))
+    rows = min(max(schedule.tile // widest, least_rows), next_power_of_2(row_count))
     blocks = -(-spread.extent.example // widest) if spread else 1
     while rows > least_rows and row_count // rows * blocks < ENOUGH_PROGRAMS:
         rows //= 2
-    warps = min(
-        max(rows * widest // (32 * 4 * schedule.width), 1),
-        32 if rows * widest > 8192 and not schedule.autotune else MOST_WARPS,
-    )
-    return Tiling(outer, rows, columns, spread, power(warps))
+    most_warps = 32 if rows * widest > 8192 and not schedule.autotune else MOST_WARPS
+    warps = min(max(rows * widest // (32 * 4 * schedule.width), 1), most_warps)
+    return Tiling(outer, rows, columns, spread, next_power_of_2(warps))
 
 
 def alternatives(nest: Nest, first: Tiling) -> list[Tiling]:
-    """For an autotuner: the tile, the same with more warps, and a smaller one or else the same with fewer."""
+    """Lists tiles to autotune over: `first`, the same with more warps, and a smaller one or fewer warps."""
     rows, spread = first.rows, first.spread
     found = [first]
     if rows * max(first.columns.values(), default=1) > 128 * first.warps and first.warps < MOST_WARPS:
@@ -73,20 +75,20 @@ def alternatives(nest: Nest, first: Tiling) -> list[Tiling]:
 
 
 def _is_dense(nest: Nest) -> bool:
-    """Along its last variable. If not, Triton may lay a 2-D tile's threads across rows, so the tile is made flat."""
+    """Returns whether every access is contiguous or broadcast along the last variable. If not, Triton may lay a 2-D
+    tile's threads across rows, so the tile is made flat."""
     return all(offset.stride(nest.outer[-1]) in (ZERO, ONE) for offset in nest.inner_loops[0].offsets)
 
 
-def power(count: int) -> int:
-    """The least power of two that is at least `count`."""
+def next_power_of_2(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
 def _snug(length: Index, most: int) -> int:
-    """The largest block up to `most` whose overhang wastes little."""
+    """Returns the largest block up to `most` whose masked tail wastes little."""
     if length.constant is None:
-        return power(min(max(length.example, 128), most))
-    block = power(min(length.constant, most))
+        return next_power_of_2(min(max(length.example, 128), most))
+    block = next_power_of_2(min(length.constant, most))
     while block > 32 and -length.constant % block > length.constant / 6:
         block //= 2
     return block

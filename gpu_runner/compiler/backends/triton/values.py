@@ -1,11 +1,12 @@
-"""Triton for single values. Row variables have shape [rows, 1] and column variables [1, columns]."""
+"""Prints expressions as Triton. Row variables have shape [rows, 1], and column variables [1, columns]."""
 
 import math
+from collections.abc import Iterable
 
-from gpu_runner.compiler.backends.scopes import Code, Emitter, infix, shortest
-from gpu_runner.compiler.ir.expr import NARROW_INTEGERS, Expr, all_hold
+from gpu_runner.compiler.backends.scopes import Code, Emitter, Scope, infix, shortest
+from gpu_runner.compiler.ir.expr import HALVES, NARROW_INTEGERS, Expr, all_hold
 from gpu_runner.compiler.ir.index import Div, Index, Lookup, Mod, Sym, Var, print_index
-from gpu_runner.compiler.ir.nest import Nest
+from gpu_runner.compiler.ir.nest import Nest, Store
 
 TYPES = {"f32": "tl.float32", "i32": "tl.int32", "i64": "tl.int64", "bool": "tl.int1"}
 UNARY = 13
@@ -35,6 +36,18 @@ class TritonValues(Emitter):
     def assignment(self, name: str, node: Expr, text: str) -> str:
         return f"{name} = {text}"
 
+    def begin(self, variables: Iterable[Var]) -> None:
+        """Starts the body of a kernel whose programs each cover a tile of these variables."""
+        self.scopes = [Scope(frozenset(variables))]
+        for symbol in self.nest.symbols:
+            self.line(f"{symbol.name} = tl.cast({symbol.name}, INDEX)")
+        self.line("program = tl.program_id(0).to(INDEX)")
+
+    def store(self, store: Store, value: str, variables: frozenset[Var], options: str = "") -> None:
+        if mask := self.mask(variables):
+            options = f", mask={mask}{options}"
+        self.line(f"tl.store({self.pointer(store.buffer.name, store.offset)}, {value}{options})")
+
     def index(self, index: Index) -> str:
         def name(atom: Sym | Var | Lookup) -> str:
             if isinstance(atom, Lookup):
@@ -58,7 +71,7 @@ class TritonValues(Emitter):
         return " & ".join(parts)
 
     def tensor(self, node: Expr) -> Code:
-        """The value, as a tensor even if it is a constant."""
+        """Prints a value as a tensor, even if it is a constant."""
         code = self.value(node)
         if node.op == "const" and not code.text.startswith("tl."):
             return Code(f"tl.full([1, 1], {code.text}, {TYPES[node.kind]})")
@@ -77,9 +90,8 @@ class TritonValues(Emitter):
             case "bounds_check", _:
                 return self._bounds_check(node)
             case "where", (condition, *branches):
-                return Code(
-                    f"tl.where({self.value(condition).text}, {', '.join(c.text for c in self._pair(*branches))})"
-                )
+                yes, no = self._pair(*branches)
+                return Code(f"tl.where({self.value(condition).text}, {yes.text}, {no.text})")
             case "cast", (x,):
                 return Code(f"{self.tensor(x).within(UNARY + 1)}.to({TYPES[node.kind]})")
             case op, (x,) if op.startswith("to_"):
@@ -104,7 +116,7 @@ class TritonValues(Emitter):
         return Code(f"{FUNCTIONS[node.op]}({', '.join(self.tensor(a).text for a in node.args)})")
 
     def _pair(self, a: Expr, b: Expr) -> tuple[Code, Code]:
-        """Two operands, at least one a tensor, so that Triton and not Python decides the type."""
+        """Prints two operands with at least one as a tensor, so that Triton and not Python decides the type."""
         if a.kind == "bool":
             return self.tensor(a), self.tensor(b)
         return self.tensor(a) if b.op == "const" else self.value(a), self.value(b)
@@ -115,7 +127,7 @@ class TritonValues(Emitter):
         if self.eviction and node.vars >= self.scopes[-1].vars:
             options += f', eviction_policy="{self.eviction}"'
         text = f"tl.load({self.pointer(node.attr.name, node.indices[0])}{options})"
-        return Code(text + f".to({TYPES[node.kind]})" * (node.attr.dtype in ("bfloat16", "float16", *NARROW_INTEGERS)))
+        return Code(f"{text}.to({TYPES[node.kind]})" if node.attr.dtype in (*HALVES, *NARROW_INTEGERS) else text)
 
     def _bounds_check(self, node: Expr) -> Code:
         home, index, inside = self._home(node), self.fresh("t"), self.fresh("t")

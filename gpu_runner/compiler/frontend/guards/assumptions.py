@@ -1,4 +1,4 @@
-"""The arguments that an export takes as constant, as conditions that the kernel checks on every call."""
+"""Prints guards on the arguments of `forward` that are not tensors, which export takes as constant."""
 
 import inspect
 import keyword
@@ -13,7 +13,7 @@ from gpu_runner.compiler.ir.names import Names
 
 
 def signature_of(forward: Callable[..., Any], count: int) -> tuple[str, ...] | None:
-    """The names of forward's parameters, if the inputs fill exactly those and the kernel can reuse the names."""
+    """Returns forward's parameter names, if the inputs fill exactly those and the kernel can reuse them."""
     parameters = list(inspect.signature(forward).parameters.values())
     plain = all(
         p.kind == p.POSITIONAL_OR_KEYWORD and p.default is p.empty and Names.is_safe_in_python(p.name)
@@ -35,7 +35,7 @@ def _arguments(inputs: list[Any], parameters: tuple[str, ...] | None) -> Iterato
 
 
 def argument_paths(inputs: list[Any], parameters: tuple[str, ...] | None) -> list[str]:
-    """An expression for each tensor among the inputs."""
+    """Returns an expression for each tensor among the inputs."""
     return [path for path, value in _arguments(inputs, parameters) if isinstance(value, torch.Tensor)]
 
 
@@ -43,11 +43,10 @@ def scalar_assumptions(inputs: list[Any], parameters: tuple[str, ...] | None) ->
     if parameters is None:
         yield f"len(args) == {len(inputs)} and not kwargs"
     for path, value in _arguments(inputs, parameters):
-        if isinstance(value, list | tuple | dict):
-            kinds = "dict" if isinstance(value, dict) else "(list, tuple)"
-            yield f"isinstance({path}, {kinds}) and " + (
-                f"list({path}) == {list(value)!r}" if isinstance(value, dict) else f"len({path}) == {len(value)}"
-            )
+        if isinstance(value, dict):
+            yield f"isinstance({path}, dict) and list({path}) == {list(value)!r}"
+        elif isinstance(value, list | tuple):
+            yield f"isinstance({path}, (list, tuple)) and len({path}) == {len(value)}"
         elif not isinstance(value, torch.Tensor):
             if (condition := equals(path, value)) is None:
                 raise NoKernelError(
@@ -60,7 +59,7 @@ def scalar_assumptions(inputs: list[Any], parameters: tuple[str, ...] | None) ->
 
 
 def literal(value: Any) -> str | None:
-    """Source text for a plain value."""
+    """Prints a plain value as Python, or returns None for any other."""
     if isinstance(value, float):
         return repr(float(value)) if math.isfinite(value) else f'float("{value}")'
     if value is None or type(value) in (bool, int, str, torch.dtype):

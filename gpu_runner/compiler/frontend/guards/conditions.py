@@ -1,4 +1,4 @@
-"""Python conditions that say that one value is as it is now. They call the helpers in checks.py."""
+"""Prints the conditions that hold while a value stays as it is now. They call the helpers in runtime/checks.py."""
 
 import enum
 import inspect
@@ -21,7 +21,7 @@ _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
 def is_same_value(path: str, value: Any) -> Iterator[str]:
-    """Raises `NoKernelError` for a value that another process could not recognise."""
+    """Yields conditions on a value. Raises `NoKernelError` if another process could not recognise it."""
     if isinstance(value, Tensor | numpy.ndarray | numpy.generic):
         size = value.numel() if isinstance(value, Tensor) else value.size
         if size > MOST_COMPARED or not (text := literal(value.tolist())):

@@ -39,7 +39,7 @@ class Read:
     """One of Dynamo's guards."""
 
     kind: str
-    """Such as `CONSTANT_MATCH`."""
+    """Dynamo's name for the kind of guard, such as `CONSTANT_MATCH`."""
     source: Any
     """Dynamo's account of where the value was found. Its `name` is an expression, and its `base` another source."""
     details: Mapping[str, Any]
@@ -53,7 +53,7 @@ class Trace:
     home: dict[str, Any]
     """The globals that a source's `G` stands for."""
     codes: list[types.CodeType]
-    """Of every function that ran."""
+    """The code of every function that was traced."""
     operands: set[str]
     """The sources of the tensors that operators were given. Of any other, only the shape and the like were read."""
     unwrapped: set[str]
@@ -70,21 +70,20 @@ def _call(self: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
 
 
 def is_library(thing: Any) -> bool:
-    """Whether a function or a class is PyTorch's, NumPy's or Python's own."""
+    """Returns whether a function or a class is PyTorch's, NumPy's or Python's own."""
     return _package_of(thing) in _LIBRARIES
 
 
 def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
-    """Nothing is run, and `model` is left as it was. Raises `NoKernelError`."""
+    """Traces a call without running it or changing `model`. Raises `NoKernelError`."""
     from torch._dynamo.convert_frame import fullgraph_capture
     from torch._dynamo.guards import _get_closure_vars
     from torch._dynamo.utils import get_metrics_context
 
     # Dynamo finds any globals but the outermost frame's by importing their module, which a script's may not allow.
     forwards = (type(layer).forward for layer in model.modules())
-    home = next(
-        (f.__globals__ for f in forwards if hasattr(f, "__globals__") and not is_library(f)), {"__builtins__": builtins}
-    )
+    homes = (f.__globals__ for f in forwards if hasattr(f, "__globals__") and not is_library(f))
+    home = next(homes, {"__builtins__": builtins})
     before = set(home)
     try:
         with (
@@ -120,7 +119,7 @@ def _read(guard: Any) -> Read:
 
 
 def _refusal(error: Exception) -> NoKernelError:
-    """The user's line is in Dynamo's message, not in the traceback."""
+    """Explains a failed trace. The user's line is in Dynamo's message, not in the traceback."""
     places = re.findall(r'File "(.*?)", line (\d+)', str(error).rpartition("from user code")[2])
     frames = [traceback.FrameSummary(path, int(line), "") for path, line in places if path != __file__]
     cause = str(error).strip().partition("\n")[0][:300]
@@ -135,7 +134,7 @@ def _is_number(example: Any) -> bool:
 
 
 def _fed(nodes: list[torch.fx.Node]) -> set[str]:
-    """The sources of the graph's inputs that these nodes depend on."""
+    """Returns the sources of the graph's inputs that these nodes depend on."""
     seen, waiting = set(nodes), list(nodes)
     while waiting:
         earlier = set(waiting.pop().all_input_nodes) - seen

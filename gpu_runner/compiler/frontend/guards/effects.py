@@ -1,4 +1,4 @@
-"""Refuses a forward pass that does more than compute its result, or whose result no guard could vouch for."""
+"""Refuses a forward pass that has side effects, or that reads state which no guard could check."""
 
 import os
 import re
@@ -16,7 +16,8 @@ _ENVIRONMENT = {getattr(os.environ, name).__code__ for name in ("encodekey", "__
 
 
 def refuse_hooks(model: nn.Module) -> None:
-    """Weight norm and pruning use a hook to compute a weight, which export follows. The model's own are set aside."""
+    """Refuses layers' hooks, but for those with which weight norm and pruning compute a weight. Export follows these,
+    and the model's own hooks have been set aside."""
     for name, layer in model.named_modules():
         is_torchs = all(type(hook).__module__.startswith("torch.nn.utils") for hook in hooks_of(layer))
         if "forward" in vars(layer) or not is_torchs:
@@ -27,13 +28,13 @@ def refuse_hooks(model: nn.Module) -> None:
 
 
 def refuse_environment(trace: Trace) -> None:
-    """Dynamo has no guard for a variable that is not set."""
+    """Refuses a read of `os.environ`, since Dynamo has no guard for a variable that is not set."""
     if _ENVIRONMENT & set(trace.codes):
         raise NoKernelError("forward reads os.environ, whose changes a kernel could not see; read it in __init__")
 
 
 def refuse_changes(trace: Trace, call: Callable[[], Any]) -> None:
-    """Export follows an assignment to a buffer, and a library may keep a context of its own if it restores it."""
+    """Refuses mutations, except of a buffer, which export follows, or of a library's state that it restores."""
 
     def is_followed(name: str) -> bool:
         changed = eval(name, trace.scope) if name.startswith("L['self']") else None
@@ -50,7 +51,7 @@ def refuse_changes(trace: Trace, call: Callable[[], Any]) -> None:
 
 
 def _contents(value: Any) -> list[Any] | None:
-    """The object and what it holds, or None if that cannot be seen."""
+    """Returns the object and what it holds, or None if that cannot be seen."""
     table = value if isinstance(value, dict) else getattr(value, "__dict__", None)
     if isinstance(value, list):
         return [value, *value]

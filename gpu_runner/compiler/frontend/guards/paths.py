@@ -23,7 +23,7 @@ class Paths:
         """An expression for each dictionary of globals that has been reached."""
 
     def of(self, source: Any) -> str | None:
-        """An expression for the source inside a kernel's `forward`. None if nothing there needs a guard."""
+        """Returns an expression for the source inside a kernel's `forward`, or None if it needs no guard."""
         name = source.name
         if not (base := getattr(source, "base", None)):
             return "self" if name == "L['self']" else self._global(name) if name.startswith("G[") else None
@@ -52,7 +52,7 @@ class Paths:
         return str(re.sub(r"\.__dict__\['(_modules|_parameters|_buffers)'\]$", r".\1", text))
 
     def _global(self, name: str) -> str | None:
-        """Dynamo's own globals stand for builtins and for the modules whose functions it entered."""
+        """Finds a global. Those that Dynamo adds stand for builtins, and for modules whose functions it entered."""
         key = name[3:-2]
         if key.startswith("__builtins_dict"):
             return None
@@ -61,13 +61,14 @@ class Paths:
         return None if key.startswith("__import_") else f"{self.globals_of(self._trace.home)}[{key!r}]"
 
     def globals_of(self, names: Mapping[str, Any]) -> str:
-        """The gates copy a live module's own code, whose globals can then be reached only through its functions."""
+        """Finds a dictionary of globals. The gates copy a live module's own code, whose globals can then be reached
+        only through its functions."""
         is_installed = str(names.get("__file__")).startswith(INSTALLED) and names is not self._module_globals
         known = None if is_installed else self.scopes.get(id(names))
         return known or f"_module({names.get('__name__')!r}).__dict__"
 
     def _member(self, source: Any, module: types.ModuleType) -> str | None:
-        """Of PyTorch's and Python's modules, only the public functions and settings are likely to be changed."""
+        """Finds a module's member. In a library, only public functions and settings are likely to be changed."""
         member, value = source.name.removeprefix(f"{source.base.name}."), self._trace.value(source)
         package = module.__name__.partition(".")[0]
         if package not in checks._LIBRARIES:
@@ -79,7 +80,7 @@ class Paths:
         return f"{module_path(module)}.{member}"
 
     def _class_member(self, source: Any, name: str) -> str | None:
-        """A plain lookup, which also sees an override in a subclass, where that gives the same thing."""
+        """Finds a member by plain lookup, if that gives the same thing, so that an override is noticed too."""
         kind = source.base.base
         if re.search(r"\.__mro__\[\d+\]$", kind.name):
             kind = kind.base.base
@@ -89,7 +90,7 @@ class Paths:
 
 
 def ancestor_path(path: str, kind: type, owner: type) -> str:
-    """It counts from the end, since a kernel's class comes in front of the model's."""
+    """Finds a base class from the end of the MRO, since a kernel's class goes in front of the model's."""
     return f"{path}.__mro__[{kind.__mro__.index(owner) - len(kind.__mro__)}]"
 
 

@@ -31,7 +31,7 @@ MOST_KEYS = 64
 
 
 class Settings:
-    """What one forward pass of `model` reads. A problem's `module_globals` are those of its kernel.py too."""
+    """The guards of one forward pass of `model`. A problem's `module_globals` are those of its kernel.py too."""
 
     def __init__(
         self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], module_globals: Mapping[str, Any]
@@ -41,7 +41,7 @@ class Settings:
         self._module_globals, self._codes = module_globals, set(self._trace.codes)
         self._paths = Paths(model, self._trace, module_globals)
         self._tensors: dict[str, tuple[Tensor, str]] = {}
-        """Those that are neither arguments, parameters nor buffers, each with Dynamo's name for it."""
+        """The tensors that are neither arguments, parameters nor buffers, each with Dynamo's name for it."""
         self._objects: dict[type, dict[str, Any]] = {}
         self.classes: dict[type, str] = {}
         """An expression for each class that `forward` names."""
@@ -58,11 +58,11 @@ class Settings:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Those that `forward` reads, apart from arguments, parameters and buffers."""
+        """The tensors that `forward` reads, apart from arguments, parameters and buffers."""
         return [tensor for tensor, _ in self._tensors.values()]
 
     def access(self, tensor: Tensor) -> str | None:
-        """The expression through which `forward` reached this tensor, if it is one that export lifted."""
+        """Returns the expression through which `forward` reached a tensor that export lifted."""
         same = [path for path, (own, _) in self._tensors.items() if own is tensor]
         views = [
             path for path, (own, _) in self._tensors.items() if own.is_set_to(tensor) and own.dtype == tensor.dtype
@@ -70,7 +70,7 @@ class Settings:
         return same[0] if same else views[0] if len(views) == 1 else None
 
     def conditions(self, lifted: Iterable[Tensor]) -> list[str]:
-        """`lifted` are the tensors that the kernel reads afresh on each call. Any other is part of its code."""
+        """Prints the guards. The kernel reads the `lifted` tensors on each call, and has any other built in."""
         read = {self.access(tensor) for tensor in lifted}
         found = [*self._conditions, *(c for path in self._tensors for c in self._baked(path, path in read))]
         scope = {**vars(checks), "self": self._model, "globals": lambda: self._module_globals}
@@ -152,7 +152,7 @@ class Settings:
         yield from self._methods(f"type({path})", type(value), is_layer=isinstance(value, nn.Module))
 
     def _told_apart(self, path: str, value: Any) -> Iterator[str]:
-        """Dynamo has no guard for an object that `forward` only compared with `is`, or used as a key."""
+        """Guards an object's identity, which Dynamo does not if it was only compared with `is` or used as a key."""
         others = self._objects.setdefault(type(value), {})
         if _is_plain_object(value) and path not in others:
             for own, other in list(others.items())[:MOST_KEYS]:
@@ -177,7 +177,7 @@ class Settings:
                 yield from is_same_value(f"{path}()", value())
 
     def _methods(self, path: str, kind: type, is_layer: bool) -> Iterator[str]:
-        """Dynamo guards an object's class, and takes it that the class keeps its methods."""
+        """Guards the methods that ran. Dynamo guards only an object's class, and assumes that it keeps its methods."""
         for owner in kind.__mro__:
             for name, member in vars(owner).items():
                 function = getattr(member, "__func__", member)
@@ -196,7 +196,7 @@ class Settings:
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Whether it is an instance of the user's own class, or a bare `object()`."""
+    """Returns whether it is an instance of the user's own class, or a bare `object()`."""
     is_special = isinstance(value, type | enum.Enum | int | str | nn.Module | Tensor)
     return type(value) is object or not (is_special or is_library(type(value)))
 

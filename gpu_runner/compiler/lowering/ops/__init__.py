@@ -8,9 +8,9 @@ LOWERINGS: dict[str, Lowering] = {
     for family in (attention, elementwise, gathers, indexing, norms, reductions, windows)
     for name, lowering in family.OPS.items()
 }
-"""By the operator's name without its overload."""
+"""The lowerings by operator name, without the overload. To add one, register it in its family's `OPS`."""
 
 LIBRARY = frozenset({"mm", "bmm", "addmm", "baddbmm", "convolution"})
-"""Left to the vendor's library by design."""
+"""These operators go to the vendor's library by design, unless a template kernel takes them."""
 MOVES = frozenset([*indexing.OPS, *gathers.OPS])
-"""Those that compute no new values."""
+"""These operators only move elements, so their results need no rounding."""

@@ -1,6 +1,6 @@
 """The two operators that keep a NaN or an infinity in a value from the rows that causal attention gives no view of it.
 
-`export/attention.py` defines them. Both do nothing unless the keys can fill more than one block.
+`frontend/attention.py` defines them. Both do nothing unless the keys can fill more than one block.
 """
 
 import math

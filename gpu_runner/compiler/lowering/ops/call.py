@@ -1,4 +1,4 @@
-"""What a lowering is given."""
+"""The interface of a lowering: the call that it is given, and the table that it is registered in."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from gpu_runner.compiler.lowering.reduce import Reducer
 @dataclass(frozen=True)
 class Call:
     args: dict[str, Any]
-    """By schema name: tensors are `Lazy` and dynamic sizes `Index`."""
+    """The arguments by their names in the schema. Tensors are `Lazy`, and dynamic sizes are `Index`."""
     shape: Shape
     dtype: str
     """Shape and dtype of the first result."""
@@ -35,14 +35,14 @@ class Call:
         return int(self[name]) % max(len(self.x.shape), 1)
 
     def dims(self) -> list[int]:
-        """The reduced dimensions. None or an empty list means all."""
+        """Returns the reduced dimensions. A `dim` of None or an empty list means all of them."""
         rank, given = len(self.x.shape), self["dim"]
         listed = [given] if isinstance(given, int) else given or range(rank)
         return sorted(d % rank for d in listed) if rank else []
 
 
 Lowering = Callable[[Call], Lazy | Sequence[Lazy]]
-"""Results are reshaped to what the graph expects. Trailing ones may be left out."""
+"""A lowering's results are reshaped to what the graph expects. It may leave out trailing ones."""
 
 
 class Table(dict[str, Lowering]):
@@ -52,6 +52,11 @@ class Table(dict[str, Lowering]):
             return lowering
 
         return add
+
+
+def per_axis(setting: Sequence[int], rank: int) -> list[int]:
+    """Expands a setting such as `stride`, which may give one number for all the axes."""
+    return list(setting) * rank if len(setting) == 1 else list(setting)
 
 
 def require(condition: object, otherwise: str) -> None:

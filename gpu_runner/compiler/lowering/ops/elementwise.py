@@ -31,15 +31,18 @@ Formula = Callable[..., Expr]
 
 
 def element(operand: Any, kind: Kind, read: Reader, at: Point) -> Expr:
-    """A tensor's element, a dynamic size or a number, as `kind`."""
+    """Reads a tensor's element, a dynamic size or a number, as `kind`."""
     if isinstance(operand, Lazy):
         return cast(read.broadcast(operand, at), kind)
     return cast(position(operand), kind) if isinstance(operand, Index) else const(operand, kind)
 
 
 def mapped(call: Call, formula: Formula, *names: str, kind: Kind | None = None, rounds_numbers: bool = False) -> Lazy:
-    """Operands take the result's dtype first, as in eager. Beside a half type, numbers and 0-d tensors stay in
-    float32, except in those of eager's CPU kernels that `rounds_numbers` stands for."""
+    """Applies `formula` to the named arguments, which first take the result's dtype, as in eager.
+
+    Beside a half type, numbers and 0-d tensors stay in float32. `rounds_numbers` is for the operators whose CPU kernels
+    round those too.
+    """
     operands, as_kind = [call[name] for name in names], kind or KINDS[call.dtype]
 
     def is_converted(operand: Any) -> bool:
@@ -68,7 +71,7 @@ def mish(x: Expr) -> Expr:
 
 
 def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
-    """It starts from the nearer end, so that weights of 0 and 1 give the ends exactly."""
+    """Interpolates from the nearer end, so that weights of 0 and 1 give the ends exactly."""
     is_near = apply("abs", weight) < 0.5
     return apply("fma", where(is_near, weight, weight - 1), end - start, where(is_near, start, end))
 
@@ -140,7 +143,7 @@ def _truncated_rest(a: Expr, b: Expr) -> Expr:
 
 
 def _overshoots(a: Expr, b: Expr) -> Expr:
-    """Whether rounding the quotient towards zero rounded it up."""
+    """Returns whether rounding the quotient towards zero rounded it up."""
     rest = _truncated_rest(a, b)
     return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
 
@@ -260,7 +263,7 @@ def _compare(op: str, call: Call) -> Lazy:
 
 
 def _in_32_bits(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """Masks are made by comparing positions, which go twice as fast in the narrower type."""
+    """Narrows small positions, since the comparisons that make masks go twice as fast in 32 bits."""
 
     def is_small(v: Expr) -> bool:
         if v.op in ("add", "sub"):

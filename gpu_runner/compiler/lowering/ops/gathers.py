@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
+from operator import or_
 
 from gpu_runner.compiler.ir.expr import Expr, apply, cast, make, position, where
 from gpu_runner.compiler.ir.index import ONE, Index, Lookup, below, of
@@ -36,21 +37,17 @@ def _any_outside(call: Call, indices: Lazy, extent: Index, wrap: bool) -> Lazy:
 def _gathered(
     call: Call, source: Callable[[Reader, Point], Point], *bounds: tuple[Lazy, Index], wrap: bool = False
 ) -> Lazy:
-    """The input at `source`, after a check of each index tensor against its extent.
+    """Reads the input at `source`, after a bounds check of each index tensor.
 
     A fused nest looks up only the indices that its readers need, and eager raises for any of them. So the check is a
     nest of its own. Constant indices need none, since eager has already run with them.
     """
-    flags = [_any_outside(call, indices, extent, wrap) for indices, extent in bounds if _may_vary(indices, extent)]
-    if flags:
-        check = pointwise(lambda *found: _bounds_checked(reduce(Expr.__or__, found), ONE), *flags, dtype="int64")
+    varying = [(indices, extent) for indices, extent in bounds if not indices.is_constant or extent.constant is None]
+    if flags := [_any_outside(call, indices, extent, wrap) for indices, extent in varying]:
+        check = pointwise(lambda *found: _bounds_checked(reduce(or_, found), ONE), *flags, dtype="int64")
         check.name = "bounds_check"
         call.checks.append(check)
     return Lazy(call.shape, call.x.dtype, lambda read, at: read(call.x, source(read, at)))
-
-
-def _may_vary(indices: Lazy, extent: Index) -> bool:
-    return not indices.is_constant or extent.constant is None
 
 
 @OPS.register("gather")

@@ -57,7 +57,7 @@ def _rotated(x: Lazy, dim: int, shift: int) -> Lazy:
 
 
 def _start(given: Index | int | None, extent: Index) -> Index:
-    """A Python-style position counted from the front. The graph's symbol ranges keep dynamic ones in bounds."""
+    """Counts a Python-style position from the front. The graph's symbol ranges keep dynamic ones in bounds."""
     start = of(given or 0)
     start = start + extent if start.example < 0 else start
     return ZERO if start.example < 0 else start
@@ -121,7 +121,7 @@ def _cat(call: Call) -> Lazy:
 
 
 def padded(x: Lazy, read: Reader, at: Sequence[Index], fill: float) -> Expr:
-    """An element of `x`, or `fill` outside it."""
+    """Reads an element of `x`, or `fill` outside it."""
     inside = [side for i, n in zip(at, x.shape, strict=True) for side in (i, n - 1 - i)]
     return guarded(inside, lambda: read(x, at), rounded(const(fill, x.kind), x.dtype))
 

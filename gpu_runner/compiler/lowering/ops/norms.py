@@ -16,7 +16,7 @@ OPS = Table()
 class _Statistics(NamedTuple):
     mean: Lazy
     scale: Lazy
-    """What values are multiplied by first, so that their variance does not overflow."""
+    """The values are multiplied by this first, so that their variance does not overflow."""
     gain: Lazy
     """The reciprocal of the scaled values' deviation."""
     unbiased_variance: Lazy

@@ -14,7 +14,7 @@ OPS = Table()
 
 
 def _terms(call: Call) -> Lazy:
-    """The input in the kind that the result is accumulated in."""
+    """Converts the input to the kind that the result is accumulated in."""
     kind = KINDS[call.dtype]
     require(kind != "bool", "arithmetic on bool")
     return call.x if call.x.kind == kind else elementwise.converted(call.x, WIDE[kind])
@@ -57,7 +57,7 @@ def _mean(call: Call) -> Lazy:
 
 
 def _dispersion(formula: elementwise.Formula, call: Call) -> tuple[Lazy, Lazy]:
-    """Eager takes these in float64, where no square of a float32 overflows."""
+    """Lowers a variance or deviation. It scales the values, since eager uses float64, where no square overflows."""
     require("correction" in call.args, "this overload")
     mean, spread, scale = call.reducer.moments(call.x, call.dims(), magnifies=True)
     freedom = apply("max", count(call.x, call.dims()) - (1 if call["correction"] is None else call["correction"]), 0)
@@ -113,7 +113,7 @@ def scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:
 
 
 def _running_extreme(op: str, call: Call) -> tuple[Lazy, Lazy]:
-    """The position is the latest at which the extreme was met."""
+    """Lowers `cummax` or `cummin`, whose index is the latest position at which the extreme was met."""
     x, dim = _terms(call), call.dim()
     extremes = scan(op, x, dim, call.dtype)
 

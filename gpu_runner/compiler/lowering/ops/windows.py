@@ -9,9 +9,9 @@ from functools import partial, reduce
 from gpu_runner.compiler.ir.expr import Expr, all_hold, apply, const, guarded, identity, position, where
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, of
 from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, contiguous, offset, put, reshape
-from gpu_runner.compiler.lowering.ops.call import Call, Table, require
+from gpu_runner.compiler.lowering.ops.call import Call, Table, per_axis, require
 from gpu_runner.compiler.lowering.ops.indexing import padded
-from gpu_runner.compiler.lowering.reduce import COMBINE, whole
+from gpu_runner.compiler.lowering.reduce import COMBINE, unsplit
 
 OPS = Table()
 MAX_TAPS = 49
@@ -19,7 +19,7 @@ MAX_TAPS = 49
 
 @dataclass(frozen=True)
 class Window:
-    """Along one axis of the input."""
+    """A sliding window along one axis of the input."""
 
     dim: int
     size: Index
@@ -34,7 +34,7 @@ class Window:
         return i * self.size // self.out if self.is_adaptive else i * self.step - self.padding
 
     def end(self, i: Index) -> Index:
-        """Of an adaptive window."""
+        """Returns where an adaptive window ends."""
         return ((i + 1) * self.size + self.out - 1) // self.out
 
     def source(self, i: Index, tap: Index | int) -> Index:
@@ -46,18 +46,15 @@ class Window:
     def count(self, i: Index, with_padding: bool) -> Expr:
         if self.is_adaptive:
             return position(self.end(i) - self.start(i), "f32")
-        margin = self.padding * with_padding
+        margin = self.padding if with_padding else 0
         before, after = self.start(i) + margin, self.size + margin - self.start(i) - self.taps
-        return reduce(
-            Expr.__add__,
-            (where(all_hold([room]), 0, position(room, "f32")) for room in (before, after)),
-            const(self.taps, "f32"),
-        )
+        missing = (where(all_hold([room]), 0, position(room, "f32")) for room in (before, after))
+        return reduce(Expr.__add__, missing, const(self.taps, "f32"))
 
 
 def _sliding(call: Call, size: Sequence[int], rank: int) -> list[Window]:
     given = size, call["stride"] or size, call["padding"], call["dilation"] or [1]
-    settings = [list(values) * (rank if len(values) == 1 else 1) for values in given]
+    settings = [per_axis(values, rank) for values in given]
     require(all(isinstance(n, int) for values in settings for n in values), "a window that depends on a size")
     dims = range(len(call.shape) - rank, len(call.shape))
     return [Window(d, call.x.shape[d], call.shape[d], *rest) for d, *rest in zip(dims, *settings, strict=True)]
@@ -75,7 +72,7 @@ def _adaptive(call: Call, rank: int) -> list[Window]:
 
 
 def _taps(windows: Sequence[Window], at: Point) -> Iterator[tuple[Point, list[Index]]]:
-    """Where each tap of an output element falls, and the conditions for it to be in the input."""
+    """Yields where each tap of an output element falls, and the conditions for that to be inside the input."""
     for taps in itertools.product(*(range(window.taps) for window in windows)):
         point, inside = at, []
         for window, tap in zip(windows, taps, strict=True):
@@ -111,12 +108,12 @@ def _pooled(op: str, x: Lazy, windows: Sequence[Window]) -> Lazy:
 
     if taps <= MAX_TAPS:
         return Lazy(shape, "float32", unrolled)
-    result = whole(op, Lazy((*shape, of(taps)), "float32", one_tap, is_view=True), [len(shape)])
+    result = unsplit(op, Lazy((*shape, of(taps)), "float32", one_tap, is_view=True), [len(shape)])
     return Lazy(shape, "float32", lambda read, at: read(result, (*at, ZERO)))
 
 
 def _blocks(call: Call, rank: int) -> tuple[Lazy, list[int]] | None:
-    """Adaptive windows that divide their axes, as axes of their own."""
+    """Reshapes adaptive windows into axes of their own, if they divide the input evenly."""
     sides = list(zip(call.x.shape[-rank:], call.shape[-rank:], strict=True))
     if any(big % small != ZERO for big, small in sides):
         return None
@@ -126,7 +123,7 @@ def _blocks(call: Call, rank: int) -> tuple[Lazy, list[int]] | None:
 
 
 def _maxima(call: Call, windows: list[Window]) -> list[Lazy]:
-    """And their places, if the window is small: the first of equals, or the last NaN, as in PyTorch."""
+    """Lowers a max pool. A small window also gets indices: of the first of equals or the last NaN, as in PyTorch."""
     require(call.x.kind == "f32", "pooling integers")
     x, rank = call.x, len(windows)
 
@@ -139,8 +136,9 @@ def _maxima(call: Call, windows: list[Window]) -> list[Lazy]:
             best, place = where(wins, value, best), where(wins, here, place)
         return place
 
+    maxima = _pooled("max", x, windows)
     is_small = math.prod(window.taps for window in windows) <= MAX_TAPS
-    return [_pooled("max", x, windows), *[Lazy(call.shape, "int64", places)] * is_small]
+    return [maxima, Lazy(call.shape, "int64", places)] if is_small else [maxima]
 
 
 def _means(call: Call, windows: list[Window]) -> Lazy:

@@ -39,13 +39,13 @@ class Program:
         return _build(translate(self._module))
 
     def most_threads(self, entry: str) -> int:
-        """By its `__launch_bounds__`."""
+        """Returns the largest block that the entry's `__launch_bounds__` allow."""
         found = re.search(rf"\.entry\s+{re.escape(entry)}\s*\([^{{]*\.maxntid\s+([\d, ]+)", self.ptx)
         return math.prod(map(int, found[1].split(","))) if found else MOST_THREADS
 
     def run(self, entry: str, launch: Sequence[int], parameters: Any, known: Iterable[Allocation]) -> None:
-        """`launch` is the grid, the block, the dynamic shared bytes and whether to go backwards. `known` has the
-        newest first. Raises `RuntimeError` for a fault."""
+        """Runs a kernel, and raises `RuntimeError` for a fault. `launch` is the grid, the block, the dynamic shared
+        bytes and whether to run the blocks backwards. `known` has the newest allocation first."""
         addresses = ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))
         regions: dict[int, _Region] = {}
         for k, parameter in enumerate(self._module.functions[entry].parameters):

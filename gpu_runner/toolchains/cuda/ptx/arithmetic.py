@@ -77,7 +77,7 @@ def word(kind: str, number: str, flags: Sequence[str] = ()) -> str:
 
 
 def computed(name: str, flags: Sequence[str], kinds: Sequence[str], words: Sequence[str]) -> str:
-    """The result's word. A pair of halves is two instructions."""
+    """Prints an instruction's result as a word. One on a pair of halves is computed as two."""
     kind = kinds[0]
     if kind.endswith("x2"):
         halves = [k.removesuffix("x2") for k in kinds]
@@ -110,7 +110,8 @@ def compared(flags: Sequence[str], kind: str, words: Sequence[str], negated: boo
     if flags[0] not in _COMPARISONS or kind.endswith("x2"):
         raise UnsupportedError
     a, b = (value(kind, w, flags) for w in words[:2])
-    result = f"u64({'!' * negated}({_COMPARISONS[flags[0]].format(a=a, b=b)}))"
+    negation = "!" if negated else ""
+    result = f"u64({negation}({_COMPARISONS[flags[0]].format(a=a, b=b)}))"
     logic = next((LOGIC[flag] for flag in flags if flag in LOGIC), None)
     return f"({result} {logic} ({words[2]} & 1))" if logic else result
 

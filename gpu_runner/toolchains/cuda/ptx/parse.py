@@ -1,4 +1,4 @@
-"""PTX as nvcc and NVRTC write it, read into variables and functions."""
+"""Parses the PTX that nvcc and NVRTC write into variables and functions."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _STATEMENT = re.compile(rf"\s*([{{}}]|{_NAME}:(?!:)|[^;]*;)")
 
 
 class UnsupportedError(Exception):
-    """The text names what the emulator lacks."""
+    """The PTX uses something that the emulator lacks, which the message names."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Variable:
     name: str
     kind: str
     size_bytes: int
-    """0 for dynamic shared memory."""
+    """This is 0 for dynamic shared memory."""
     initial: tuple[str, ...]
 
 
@@ -33,9 +33,9 @@ class Variable:
 class Function:
     is_entry: bool
     parameters: list[Variable]
-    """Those that it returns come first."""
+    """The values that it returns, and then its arguments."""
     statements: list[str]
-    """With braces, labels, and `.line N` for a line of the kernel's own source."""
+    """These include braces, labels, and `.line N` for a line of the kernel's own source."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def variable(text: str) -> Variable:
 
 
 def bits(kind: str) -> int:
-    """Of a type such as `u32` or `f16x2`."""
+    """Returns the width of a type such as `u32` or `f16x2`."""
     return math.prod(map(int, re.findall(r"\d+", kind))) if kind != "pred" else 1
 
 
@@ -76,7 +76,7 @@ def operands(text: str) -> Iterator[str]:
 
 
 def _with_own_lines(ptx: str) -> str:
-    """A line of an inlined header counts as the kernel's line before it."""
+    """Turns `.loc` into `.line`. A line of an inlined header counts as the kernel's line before it."""
     own = re.search(r'\.file\s+(\d+)\s+"[^"]*kernel\.cu"', ptx)
 
     def line(place: re.Match[str]) -> str:
@@ -90,7 +90,9 @@ def _body(text: str, at: int) -> tuple[list[str], int]:
     statements, depth = list[str](), 1
     while found := _STATEMENT.match(text, at):
         at, statement = found.end(), " ".join(found[1].rstrip(";").split())
-        if not (depth := depth + (statement == "{") - (statement == "}")):
+        depth += {"{": 1, "}": -1}.get(statement, 0)
+        if not depth:
             return statements, at
-        statements += [statement] if statement else []
+        if statement:
+            statements.append(statement)
     raise UnsupportedError("PTX that could not be read")

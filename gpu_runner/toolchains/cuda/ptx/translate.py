@@ -1,4 +1,4 @@
-"""A PTX module as C++. A thread is a function that returns whenever it must wait, and resumes where it left off."""
+"""Translates PTX to C++. A thread is a function that returns whenever it must wait, and resumes where it left off."""
 
 import re
 import struct
@@ -62,7 +62,7 @@ class _Module:
         self.addresses = {v.name: self.place(v) for v in module.variables if v.name in self.instructions}
 
     def place(self, given: Variable) -> str:
-        """Each shared array has a megabyte of addresses to itself, so that an overrun lands in no other."""
+        """Gives a variable its address. Each shared array gets a megabyte, so that an overrun lands in no other."""
         name = _plain_name(given.name)
         if given.space == "local":
             start, self.local_bytes = self.local_bytes, self.local_bytes + -(-given.size_bytes // 16) * 16
@@ -244,7 +244,7 @@ class _Function:
         return f"void* passed[] = {{{listed}0}}; function_{list(self.module.functions).index(name)}(t, passed);"
 
     def _together(self, name: str, flags: list[str], kinds: list[str], given: list[str]) -> str:
-        """The thread posts a value and waits. When it resumes, it can see what the others posted."""
+        """Prints a barrier or warp collective. A thread posts a value and waits, and then sees what others posted."""
         flags = [flag for flag in flags if flag not in ("sync", "aligned", "cta")]
         first, _, second = given[0].partition("|")
         words = [self._read(operand) for operand in given[1:]]
@@ -278,7 +278,7 @@ class _Function:
 
 
 def _number(text: str, kind: str) -> str:
-    """A literal's bits."""
+    """Prints a literal's bits."""
     if re.fullmatch(r"0[fF][\da-fA-F]{8}|0[dD][\da-fA-F]{16}", text):
         if is_float(kind) and bits(kind) != 4 * len(text[2:]):
             number = struct.unpack(">f" if len(text) == 10 else ">d", bytes.fromhex(text[2:]))[0]
