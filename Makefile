@@ -3,6 +3,9 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 OUT ?= out
 ENVS := $(CURDIR)/.venv/toolchains
+# One more than the cores, since a test often waits for a server or a child.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
+export FUSEWRIGHT_TEST_CACHE ?= $(HOME)/.cache/fusewright-tests
 
 .PHONY: setup toolchains demo test test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
 
@@ -12,7 +15,7 @@ demo: .venv/.runner
 	$(BIN)/fusewright optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack and not cluster and not node' --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack and not cluster and not node' --numprocesses $(WORKERS) --dist loadfile
 
 # Every operator that the generator lowers, against eager on PyTorch's own samples. SAMPLES=8 takes that many of each.
 test-operators: .venv/.dev
@@ -20,7 +23,7 @@ test-operators: .venv/.dev
 
 # The services together, the whole stack as processes, the installed package, and the longest whole commands.
 test-stack: .venv/.dev
-	$(BIN)/python -m pytest -m stack --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -m stack --numprocesses $(WORKERS) --dist loadfile
 
 # Needs root, to make network namespaces; and etcd, kube-apiserver, kube-controller-manager, kube-scheduler and helm on PATH.
 test-cluster: .venv/.dev
@@ -51,9 +54,9 @@ toolchains: .venv/.dev $(addprefix $(ENVS)/,$(addsuffix /.made,triton-3.6 tilela
 test-toolchains: toolchains
 	FUSEWRIGHT_PYTHON_TILELANG=$(ENVS)/tilelang FUSEWRIGHT_PYTHON_TRITON_ASCEND=$(ENVS)/triton-ascend \
 	FUSEWRIGHT_PYTHON_MINDSPORE=$(ENVS)/mindspore \
-	$(BIN)/python -m pytest -m toolchains --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pytest -m toolchains --numprocesses $(WORKERS)
 	$(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton.py -k 'not (suite or spills or scans_windows)' \
-	--numprocesses auto --maxprocesses 4
+	--numprocesses $(WORKERS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -16,7 +17,8 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 _HOME = tempfile.TemporaryDirectory(prefix="fusewright-tests-")
 os.environ["FUSEWRIGHT_HOME"] = _HOME.name
-os.environ["FUSEWRIGHT_CACHE"] = os.path.join(_HOME.name, "cache")
+# Builds are stored by their content, so all workers share them. The Makefile names a folder that outlasts the run.
+os.environ["FUSEWRIGHT_CACHE"] = os.environ.setdefault("FUSEWRIGHT_TEST_CACHE", os.path.join(_HOME.name, "cache"))
 
 
 def pytest_runtest_setup(item):
@@ -39,10 +41,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def precompiled_intrinsics(tmp_path_factory):
+def precompiled_intrinsics():
     from tests.support.compiling import precompile_intrinsics
 
-    precompile_intrinsics(folder := tmp_path_factory.mktemp("include"))
+    precompile_intrinsics(folder := Path(os.environ["FUSEWRIGHT_CACHE"], "test-headers"))
     os.environ["CPATH"] = os.pathsep.join(filter(None, [os.environ.get("CPATH"), str(folder)]))
 
 

@@ -16,7 +16,7 @@ import torch
 
 import fusewright
 from tests.support.generating import problem
-from tests.support.timings import script_timing, timing
+from tests.support.timings import script_timing, time_briefly, timing
 
 CHAIN = "x: return functools.reduce(lambda y, k: y * 0.5 + k, range(30), x)"
 SLOW_IN_EAGER = "import functools\n" + problem(CHAIN, "torch.randn(4, 33)")
@@ -149,6 +149,7 @@ class Block(torch.nn.Module):
 
 
 def test_a_live_module_gets_a_drop_in_that_shares_its_parameters(cli, monkeypatch):
+    time_briefly(monkeypatch)
     block, x = Block(), torch.randn(4, 33)
     fast, receipt = fusewright.optimize(block, (x, 20))
     assert receipt.outcome == "kernel"

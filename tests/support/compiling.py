@@ -1,5 +1,6 @@
 """The flags of generated kernels, and a quicker way to compile hundreds of them."""
 
+import fcntl
 import shutil
 import subprocess
 
@@ -14,10 +15,14 @@ def precompile_intrinsics(folder):
     import torch
 
     march = {"AVX512": "skylake-avx512", "AVX2": "haswell"}.get(torch.backends.cpu.get_cpu_capability())
-    if march and shutil.which("g++"):
-        (header := folder / "precompiled.h").write_text("#include <immintrin.h>\n")
-        subprocess.run(
-            ["g++", f"-march={march}", *FLAGS, "-fPIC", header, "-o", folder / "immintrin.h.gch"], check=True
-        )
-        # GCC looks for a second inclusion beside the first.
-        (folder / "immintrin.h").write_text("#include_next <immintrin.h>\n")
+    if not (march and shutil.which("g++")):
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # One worker builds it for all.
+        if not (folder / "immintrin.h").exists():
+            (header := folder / "precompiled.h").write_text("#include <immintrin.h>\n")
+            command = ["g++", f"-march={march}", *FLAGS, "-fPIC", header, "-o", folder / "immintrin.h.gch"]
+            subprocess.run(command, check=True)
+            # GCC looks for a second inclusion beside the first.
+            (folder / "immintrin.h").write_text("#include_next <immintrin.h>\n")
