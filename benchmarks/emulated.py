@@ -5,9 +5,9 @@ import sys
 import time
 from pathlib import Path
 
-from agent_runtime.builtin.verifier import classify
 from agent_runtime.contracts.jobs import DesignRequest, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Problem
+from agent_runtime.core.findings import classify
 from gpu_runner.compiler.tuning.space import schedules_for
 from gpu_runner.problem.source import read_source
 from gpu_runner.service.runner import Runner

@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from agent_runtime.builtin.verifier import classify
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.core.findings import classify
 from gpu_runner.service.runner import Runner
 
 KERNELS = Path(__file__).parent.parent / "tests" / "data" / "kernels"

@@ -16,7 +16,7 @@ import fusewright
 from agent_runtime.contracts.problem import FREEZE_HELP
 from agent_runtime.units import show_time
 from fusewright.model import folder
-from fusewright.model.copies import twin_of
+from fusewright.model.copies import shallow_copy
 from fusewright.model.model_file import load_model_file
 from fusewright.model.outputs import Reference
 from fusewright.model.workload import Workload
@@ -51,7 +51,7 @@ def check_compiled(model: Any, inputs: Any, kit: Any) -> str:
         return len(seen)
 
     reference = Reference(model, Workload.of(model, inputs, None))
-    before, after = graphs_of(twin_of(model)), graphs_of(swapped := kit.apply(twin_of(model)))
+    before, after = graphs_of(shallow_copy(model)), graphs_of(swapped := kit.apply(shallow_copy(model)))
     hits = sum(counts.hits for counts in kit.counts(swapped).values())
     if after > before or not hits:
         raise SystemExit(f"under torch.compile: {before} graphs became {after}, with {hits} hits")

@@ -157,7 +157,7 @@ class Local:
             accepts = ", ".join(AGENTS[name].payload_types)
             raise InputError(f"{name} accepts {accepts}; not {message.payload_type[:100]!r}")
         if message.payload_type == "chat" and not usable_llms():
-            return message.reply("result", Chat(message=AGENTS[name].introduction(name, has_model=False)))
+            return message.reply("result", Chat(message=AGENTS[name].introduction(name, has_llm=False)))
         return self._answer(message)
 
     def _answer(self, message: Envelope) -> Envelope:

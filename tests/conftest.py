@@ -58,6 +58,7 @@ def runner():
     from gpu_runner.service.runner import Runner
 
     with Runner() as started:
+        started.sandbox.warm_up()
         yield started
 
 

@@ -7,7 +7,7 @@ from agent_runtime.contracts.tasks import DiagnoseTask, Diagnosis
 from agent_runtime.core.agent import Agent, Handler
 from agent_runtime.core.context import Context
 from agent_runtime.core.dispatch import dispatch
-from agent_runtime.core.findings import classify as classify
+from agent_runtime.core.findings import classify
 from agent_runtime.core.loop.chatting import CHAT
 from agent_runtime.core.loop.consulting import Consultation
 from agent_runtime.core.replies import clipped, prose, sections

@@ -5,7 +5,7 @@ from typing import Literal
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.jobs import Trial
 from agent_runtime.contracts.problem import Machine
-from agent_runtime.contracts.schedule import Delegated, Schedule
+from agent_runtime.contracts.schedule import ExternOp, Schedule
 from agent_runtime.contracts.search import Cost, Search
 from agent_runtime.contracts.verdict import Evidence, GateResult, Resources, Timing
 
@@ -43,7 +43,7 @@ class Receipt(Contract):
     gates: tuple[GateResult, ...] = ()
     timing: Timing | None = None
     """Like the four fields above, it describes `kernel.py`, so it is empty when the outcome is `unchanged`."""
-    left_to_pytorch: tuple[Delegated, ...] = ()
+    left_to_pytorch: tuple[ExternOp, ...] = ()
     attempts: tuple[Attempt, ...] = ()
     notes: tuple[str, ...] = ()
     tf32: bool = False

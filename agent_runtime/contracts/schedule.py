@@ -62,7 +62,7 @@ class Region(Contract):
     multiply_adds: int = 0
 
 
-class Delegated(Contract):
+class ExternOp(Contract):
     """An extern call: an operator that PyTorch still runs."""
 
     op: str
@@ -79,7 +79,7 @@ class Delegated(Contract):
 
 class Partition(Contract):
     regions: tuple[Region, ...]
-    delegated: tuple[Delegated, ...]
+    delegated: tuple[ExternOp, ...]
     rewrites: tuple[str, ...] = ()
 
     @property
@@ -92,5 +92,5 @@ class Partition(Contract):
         return tuple(left.op for left in self.delegated if not left.library)
 
 
-def outcome_of(delegated: Iterable[Delegated]) -> Literal["kernel", "partial"]:
+def outcome_of(delegated: Iterable[ExternOp]) -> Literal["kernel", "partial"]:
     return "kernel" if all(op.library for op in delegated) else "partial"

@@ -78,7 +78,7 @@ class Cost(Contract):
         return sum(use.cost_usd or 0 for use in self.calls)
 
     @property
-    def unpriced_models(self) -> list[str]:
+    def unpriced_llms(self) -> list[str]:
         return sorted({use.model for use in self.calls if use.cost_usd is None and use.usage.total_tokens})
 
     def __str__(self) -> str:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine
-from agent_runtime.contracts.schedule import Delegated
+from agent_runtime.contracts.schedule import ExternOp
 
 MAX_AUTOTUNE = "max-autotune"
 FROZEN_COMPILE = "torch.compile with freezing"
@@ -188,7 +188,7 @@ class Verdict(Contract):
     freeze: bool = False
     outcome: Literal["kernel", "partial"] | None = None
     """An accepted kernel is `partial` if it used an operator that had to be allowed."""
-    left_to_pytorch: tuple[Delegated, ...] = ()
+    left_to_pytorch: tuple[ExternOp, ...] = ()
     deterministic: bool | None = None
     """Whether repeated calls gave the same bits. None if that was not established."""
     degenerate: bool = False
@@ -224,7 +224,7 @@ class Earlier(Contract):
     tf32: bool = False
     freeze: bool = False
     timing: Timing | None = None
-    left_to_pytorch: tuple[Delegated, ...] = ()
+    left_to_pytorch: tuple[ExternOp, ...] = ()
     deterministic: bool | None = None
     dsl: str | None = None
 

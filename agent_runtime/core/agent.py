@@ -65,7 +65,7 @@ class Agent(Generic[Takes, Gives]):
     def card(self) -> Card:
         return self.given_card or built_in_card(self.name)
 
-    def introduction(self, name: str, has_model: bool) -> str:
+    def introduction(self, name: str, has_llm: bool) -> str:
         if self.accepts == "chat":
             return f"I am {name}, a {self.name}. {self.card.description} I accept `chat` and `cancel`."
         fields = ", ".join(self.takes.model_json_schema()["required"])

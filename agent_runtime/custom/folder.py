@@ -6,9 +6,7 @@ import importlib.util
 from pathlib import Path
 
 from agent_runtime.builtin import check_own_name
-from agent_runtime.bundle import Bundle as Bundle
-from agent_runtime.bundle import Listing as Listing
-from agent_runtime.bundle import files_in as files_in
+from agent_runtime.bundle import Listing
 from agent_runtime.core.cards import card_of, read_card, read_text
 from agent_runtime.errors import InputError
 

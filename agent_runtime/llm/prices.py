@@ -25,7 +25,7 @@ def pricing_of(settings: LlmSettings, name: str, llm: str) -> Pricing | None:
     return free if provider.protocol == "relay" else _listed(name, provider, llm)
 
 
-def unpriced_models(settings: LlmSettings) -> list[str]:
+def unpriced_llms(settings: LlmSettings) -> list[str]:
     """Lists the LLMs with no price. A server that chooses its own counts as one, since finding out takes a call."""
     found = []
     for name in () if settings.replay else settings.ladder:

@@ -17,7 +17,7 @@ from benchmarks.operators.samples import VARIANTS, Sample, batches, copy_of, var
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.capture import at_fixed_shapes, quiet
 from gpu_runner.compiler.frontend.guards.assumptions import argument_paths
-from gpu_runner.compiler.frontend.guards.printer import Settings
+from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.compiler.lowering.nodes import tensors_of
 from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
@@ -61,8 +61,8 @@ class Batch(torch.nn.Module):
 
 
 @cache
-def _no_settings() -> Settings:
-    return Settings(torch.nn.ReLU(), [torch.zeros(1)], {}, {})
+def _no_settings() -> Guards:
+    return Guards(torch.nn.ReLU(), [torch.zeros(1)], {}, {})
 
 
 def _graph(samples: Sequence[Sample]) -> Graph | None:

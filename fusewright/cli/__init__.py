@@ -6,10 +6,6 @@ import sys
 
 from fusewright.exit_codes import INTERRUPTED, PIPE_CLOSED
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import argparse
-
 
 def main(argv: list[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
@@ -45,12 +41,6 @@ def main(argv: list[str] | None = None) -> int:
         # As a program it has only to exit now, which Ctrl-C must not turn into a traceback.
         for number in handled:
             signal.signal(number, signal.SIG_DFL if argv is None else earlier[number])
-
-
-def parser() -> "argparse.ArgumentParser":
-    from fusewright.cli import dispatching
-
-    return dispatching.parser()
 
 
 def _silence_closed_pipes() -> bool:

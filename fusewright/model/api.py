@@ -15,7 +15,7 @@ from agent_runtime.process import home
 from agent_runtime.units import counted, show_time
 from fusewright.client import Client
 from fusewright.local import start_runner
-from fusewright.model.kernel_makers import Here, OnFleet, Order, find_fleet
+from fusewright.model.kernel_makers import FleetMaker, KernelOptions, LocalMaker, find_fleet
 from fusewright.terminal import plain
 from orchestrator.workflow.drivers.files import check_destination
 
@@ -94,8 +94,8 @@ def optimize_model(
         earlier_files(folder)
         campaign = Campaign(model, example_inputs, run, say, freeze)
         dsl, machine = _machine(runner, campaign)
-        order = Order(dsl, budget, say, freeze)
-        make = OnFleet(client, order) if client else Here(runner, order)
+        order = KernelOptions(dsl, budget, say, freeze)
+        make = FleetMaker(client, order) if client else LocalMaker(runner, order)
         plan = campaign.plan(machine, min_gain)
         say(outlook(plan))
         if on_plan:

@@ -34,7 +34,7 @@ from agent_runtime.version import VERSION
 from fusewright.model import folder
 from fusewright.model.bounds import LayerBounds
 from fusewright.model.calls import Use, profile
-from fusewright.model.copies import buffers_guarded, twin_of
+from fusewright.model.copies import buffers_guarded, shallow_copy
 from fusewright.model.folder import BuiltKernel
 from fusewright.model.layers.parts import part_for
 from fusewright.model.layers.sizes import BATCH, LENGTH
@@ -63,7 +63,7 @@ class Campaign:
         if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
             raise InputError(f"expected a torch.nn.Module with Python code, not {type(model).__name__}")
         self.workload = Workload.of(model := unwrapped(model), inputs, run)
-        self.original, self.progress, self.freeze = twin_of(model), progress, freeze
+        self.original, self.progress, self.freeze = shallow_copy(model), progress, freeze
         self.best = self.original
         self.kept: list[BuiltKernel] = []
         self.swaps: list[Swap] = []
@@ -171,7 +171,7 @@ class Campaign:
             files={name: sha256(text) for name, text in files.items()},
         )
         folder.write(out, files | {folder.RECEIPT: receipt.model_dump_json(indent=2) + "\n"})
-        return folder.load(out).apply(twin_of(self.original)), receipt
+        return folder.load(out).apply(shallow_copy(self.original)), receipt
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[None]:
@@ -200,7 +200,7 @@ class Campaign:
         folder.write(path := next(self._folders), folder.files_for([*self.kept, made]))
         try:
             with warnings.catch_warnings(action="ignore"):
-                trial = folder.load(path).apply(twin_of(self.original))
+                trial = folder.load(path).apply(shallow_copy(self.original))
                 for swap in filter(None, map(swap_of, trial.modules())):
                     swap.is_on_trial = True
                 self.reference.check(trial)
@@ -259,7 +259,7 @@ class Campaign:
     def _compiled(self) -> nn.Module | None:
         """Returns the original under torch.compile. Only `forward` is compiled, so that `generate` uses it too."""
         self.progress("compiling the whole model with torch.compile")
-        shallow = twin_of(self.original)
+        shallow = shallow_copy(self.original)
         options: dict[str, Any] = {"freezing": True} if self.freeze else {}
         vars(shallow)["forward"] = torch.compile(shallow.forward, options=options)
         try:

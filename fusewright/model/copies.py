@@ -15,7 +15,7 @@ from gpu_runner.problem.loading import describe, tensors_in
 from gpu_runner.problem.results import equal_or_nan
 
 
-def twin_of(model: nn.Module) -> nn.Module:
+def shallow_copy(model: nn.Module) -> nn.Module:
     """Returns a copy of the model that shares its tensors, and has none of its kernels."""
     owned = [value for layer in model.modules() for value in vars(layer).values()]
     try:
@@ -41,7 +41,7 @@ def _may_lead_to_layers(value: Any) -> bool:
 
 def nudged_copy(model: nn.Module) -> nn.Module:
     """Returns a copy of the model with each parameter moved by one ulp, up or down at random."""
-    shallow, moved = twin_of(model), dict[int, nn.Parameter]()
+    shallow, moved = shallow_copy(model), dict[int, nn.Parameter]()
     for layer in shallow.modules():
         for name, weight in layer._parameters.items():
             if weight is not None and type(weight) is nn.Parameter and weight.is_floating_point():

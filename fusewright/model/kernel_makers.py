@@ -12,7 +12,7 @@ from agent_runtime.contracts.search import unpriced_note
 from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.core.tool import Jobs, runner_tools
 from agent_runtime.errors import FusewrightError, InputError, NoKernelError, NotFoundError, UndecidedError
-from agent_runtime.llm.prices import unpriced_models
+from agent_runtime.llm.prices import unpriced_llms
 from agent_runtime.llm.settings import load_settings
 from fusewright.client import Client
 from fusewright.suite.budget import SuiteBudget
@@ -38,7 +38,7 @@ def find_fleet(fleet: Client | str | bool | None) -> Client | None:
 
 
 @dataclass(frozen=True)
-class Order:
+class KernelOptions:
     dsl: str
     budget: SearchBudget | None
     progress: Callable[[str], None]
@@ -57,13 +57,13 @@ class Order:
         return self.budget.model_dump(exclude_unset=True) | suite.share(ways) if self.budget else {}
 
 
-class Here:
-    def __init__(self, runner: Jobs, order: Order) -> None:
+class LocalMaker:
+    def __init__(self, runner: Jobs, order: KernelOptions) -> None:
         llms = ready_llms() if order.budget else None
         if isinstance(llms, str):
             raise InputError(f"a budget was given, but {llms}")
         self.runner, self.order, self.llms, self.suite = runner, order, llms, order.suite()
-        if llms and (unpriced := unpriced_models(llms)):
+        if llms and (unpriced := unpriced_llms(llms)):
             order.progress(unpriced_note(unpriced))
 
     def __call__(self, problems: Problems) -> list[Optimized | FusewrightError]:
@@ -84,8 +84,8 @@ class Here:
         return results
 
 
-class OnFleet:
-    def __init__(self, client: Client, order: Order) -> None:
+class FleetMaker:
+    def __init__(self, client: Client, order: KernelOptions) -> None:
         self.client, self.order, self.suite = client, order, order.suite()
 
     def __call__(self, problems: Problems) -> list[Optimized | FusewrightError]:

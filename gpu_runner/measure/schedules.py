@@ -15,7 +15,7 @@ from gpu_runner.problem.precision import set_tf32
 TIMED_CALLS = 7
 
 
-class Racer:
+class Timer:
     inputs: list[Any]
     bursts: Bursts
 

@@ -156,7 +156,7 @@ def combinations(hints: Sequence[Hint]) -> list[Sizes] | None:
     return [dict(point) for point in itertools.product(*([(h.name, value) for value in h.values] for h in hints))]
 
 
-def spelled(sizes: Sizes) -> str:
+def sizes_text(sizes: Sizes) -> str:
     return ", ".join(f"{name} = {value}" for name, value in sizes.items())
 
 

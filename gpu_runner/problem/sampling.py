@@ -5,7 +5,7 @@ from typing import NamedTuple
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.units import show_bytes
 from gpu_runner.problem import sizing
-from gpu_runner.problem.hints import Family, Sizes, spelled, with_listed_case
+from gpu_runner.problem.hints import Family, Sizes, sizes_text, with_listed_case
 
 LARGEST_SAMPLE_BYTES = 600_000_000
 """No sample is larger than this or the problem itself, which bounds the time that a check takes."""
@@ -37,7 +37,7 @@ def sample(problem: Problem, cases: int, seed: int, most_bytes: int, free_bytes:
         if sizes and sizes not in found.sizes:
             found.sizes.append(sizes)
         if sizes != wanted:
-            found.notes.append(f"{spelled(wanted)} {why}" + (f", so {spelled(sizes)} stood in" if sizes else ""))
+            found.notes.append(f"{sizes_text(wanted)} {why}" + (f", so {sizes_text(sizes)} stood in" if sizes else ""))
     for case in range(cases):
         if fits(with_listed_case(problem.source, case)):
             found.cases.append(case)

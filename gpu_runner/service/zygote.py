@@ -16,7 +16,7 @@ import torch
 
 from agent_runtime.errors import FusewrightError
 from gpu_runner.measure.baselines import Baselines, warm_up
-from gpu_runner.measure.schedules import Racer
+from gpu_runner.measure.schedules import Timer
 from gpu_runner.problem.loading import describe
 from gpu_runner.problem.memory import keep_freed_memory, release_if_above
 from gpu_runner.sandbox.confinement import Confinement, paths
@@ -30,9 +30,8 @@ from gpu_runner.verify.candidate.compiler import Compiler
 from gpu_runner.verify.reference.reference import Reference
 
 ROLES: dict[str, type] = {
-    role.__name__.lower(): role for role in (Inspector, Reference, Baselines, Candidate, Compiler)
+    role.__name__.lower(): role for role in (Inspector, Reference, Baselines, Candidate, Compiler, Timer)
 }
-ROLES["timer"] = Racer
 
 
 def main(control_fd: int) -> NoReturn:

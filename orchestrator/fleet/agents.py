@@ -5,8 +5,9 @@ import logging
 import os
 from pathlib import Path
 
+from agent_runtime.bundle import Bundle, Listing, files_in
 from agent_runtime.bus.roster import Roster
-from agent_runtime.custom.folder import Bundle, Listing, files_in, listed
+from agent_runtime.custom.folder import listed
 from agent_runtime.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -86,7 +86,7 @@ class _Workflow:
         elif self.budget:
             self._search(self.budget, known)
         done.cost = Cost.of([*self.order.earlier_calls, *(use for uses in self.record.uses.values() for use in uses)])
-        if unpriced := done.cost.unpriced_models:
+        if unpriced := done.cost.unpriced_llms:
             done.notes.append(unpriced_note(unpriced))
         return done
 

@@ -7,10 +7,10 @@ import time
 import pytest
 
 from agent_runtime.builtin import AGENTS
-from agent_runtime.builtin.verifier import classify
 from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.core.findings import classify
 from agent_runtime.core.loop.readiness import ready_llms
 from benchmarks.verifier import KERNELS
 from gpu_runner.settings import host_name

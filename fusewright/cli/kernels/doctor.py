@@ -3,15 +3,15 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from agent_runtime.builtin.verifier import classify
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.jobs import TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Machine, Problem
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.contracts.search import unpriced_note
+from agent_runtime.core.findings import classify
 from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.errors import FusewrightError, UndecidedError
-from agent_runtime.llm.prices import unpriced_models
+from agent_runtime.llm.prices import unpriced_llms
 from agent_runtime.units import show_bytes
 from agent_runtime.version import VERSION
 from fusewright.cli.tables import hardware, mark, table
@@ -84,7 +84,7 @@ def _llms() -> Check:
     if isinstance(found, str):
         return Check(name="models", ok=False, detail=found)
     detail = f"{', then '.join(found.ladder) or 'a recording'} (not called); up to {found.budget.for_one_run()}"
-    if unpriced := unpriced_models(found):
+    if unpriced := unpriced_llms(found):
         detail += f"; {unpriced_note(unpriced)}"
     return Check(name="models", ok=True, detail=detail)
 

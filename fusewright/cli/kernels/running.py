@@ -8,7 +8,7 @@ from agent_runtime.contracts.search import Cost, Described, unpriced_note
 from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.core.tool import Jobs, runner_tools
 from agent_runtime.errors import FusewrightError, InputError
-from agent_runtime.llm.prices import unpriced_models
+from agent_runtime.llm.prices import unpriced_llms
 from agent_runtime.llm.settings import LlmSettings
 from fusewright.cli.llm_options import llm_flags
 from fusewright.cli.options import read_problem
@@ -69,7 +69,7 @@ def announce(llms: LlmSettings | str, terminal: Terminal, scope: str = "") -> No
         return
     source = f"the recording in {llms.replay}" if llms.replay else ", then ".join(llms.ladder)
     terminal.log("models", f"{source}; up to {llms.budget.for_one_run()}{scope}")
-    if unpriced := unpriced_models(llms):
+    if unpriced := unpriced_llms(llms):
         terminal.log("models", unpriced_note(unpriced))
 
 

@@ -19,7 +19,7 @@ from fusewright.model.layers.sizes import BATCH, LENGTH, Size, Sizes
 from fusewright.model.swaps import is_patched
 from gpu_runner.compiler.frontend.capture import quiet, without_own_hooks
 from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, literal, scalar_assumptions
-from gpu_runner.compiler.frontend.guards.printer import Settings
+from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.problem.cases import resized
 from gpu_runner.problem.loading import describe, tensors_in
 from gpu_runner.problem.results import dense_order, tuple_text
@@ -63,7 +63,7 @@ def trace(use: Use, free: Sequence[str], least_batch: int) -> Trace:
         raise NoKernelError(use.obstacle or "its forward has been replaced")
     with isolated(use.layer):
         args, kwargs = use.arguments()
-        settings = Settings(use.layer, args, kwargs, {})
+        settings = Guards(use.layer, args, kwargs, {})
         both, names = list(use.arguments()), ("args", "kwargs")
         tensors = tensors_in(both)
         returned = _rehearsed(use.layer, *both)

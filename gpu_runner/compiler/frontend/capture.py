@@ -23,7 +23,7 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.decompositions import decompositions
 from gpu_runner.compiler.frontend.encode import Encoder, NeedsFixedShapesError
 from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, literal, scalar_assumptions, signature_of
-from gpu_runner.compiler.frontend.guards.printer import Settings
+from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.compiler.frontend.layouts import Layout, layouts_of
 from gpu_runner.problem.cases import copied, resized
 from gpu_runner.problem.loading import describe, tensors_in
@@ -72,7 +72,7 @@ def _capture(
 ) -> _Captured:
     scalars, paths = list(scalar_assumptions(inputs, parameters)), argument_paths(inputs, parameters)
     try:
-        settings = Settings(model, tree_map_only(Tensor, copied, inputs), {}, names)
+        settings = Guards(model, tree_map_only(Tensor, copied, inputs), {}, names)
     except NoKernelError:
         with _state_restored(model):  # If the model fails by itself, that is the error to report.
             model(*tree_map_only(Tensor, copied, inputs))
@@ -171,7 +171,7 @@ def _eager_layouts(model: torch.nn.Module, program: ExportedProgram, inputs: Seq
 
 
 def at_fixed_shapes(
-    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Settings
+    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Guards
 ) -> tuple[_Exported, _Captured]:
     exported = _export(model, inputs, dynamic=False)
     encoder = Encoder(exported.program, inputs, paths, settings)
@@ -179,7 +179,7 @@ def at_fixed_shapes(
 
 
 def _dynamic(
-    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Settings
+    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Guards
 ) -> tuple[_Exported, _Captured]:
     exported = _export(model, inputs, dynamic=True)
     encoder = Encoder(exported.program, inputs, paths, settings)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only, tree_unflatten
 from agent_runtime.contracts.graph import Alias, Input, Node, Size, Symbol, Value
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.guards.assumptions import attribute_path, literal
-from gpu_runner.compiler.frontend.guards.printer import Settings
+from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.compiler.frontend.layouts import Layout
 from gpu_runner.problem.cases import resized
 from gpu_runner.problem.loading import is_user_file, tensors_in
@@ -31,7 +31,7 @@ class NeedsFixedShapesError(Exception):
 
 
 class Encoder:
-    def __init__(self, program: ExportedProgram, inputs: list[Any], paths: list[str], settings: Settings) -> None:
+    def __init__(self, program: ExportedProgram, inputs: list[Any], paths: list[str], settings: Guards) -> None:
         self.program, self.inputs, self.settings = program, inputs, settings
         self.placeholders = {n.name: n for n in program.graph.nodes if n.op == "placeholder"}
         specs = [s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]

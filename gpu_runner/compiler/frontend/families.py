@@ -15,7 +15,7 @@ from agent_runtime.errors import InputError, NoKernelError
 from gpu_runner.compiler.frontend.branches import branch_on_size
 from gpu_runner.compiler.frontend.generalise import NotGeneralError, Point, generalise, shared_arguments
 from gpu_runner.compiler.ir.names import Names
-from gpu_runner.problem.hints import MOST_ENUMERATED, Family, Hint, Sizes, combinations, spelled
+from gpu_runner.problem.hints import MOST_ENUMERATED, Family, Hint, Sizes, combinations, sizes_text
 from gpu_runner.problem.loading import Loaded, describe, load_problem, tensors_in
 from gpu_runner.problem.sampling import Sampled
 
@@ -82,7 +82,7 @@ class Exporter:
             except NoKernelError:
                 raise
             except Exception as error:  # noqa: BLE001  The user's code.
-                failure = f"the reference fails at {spelled(sizes)}: {describe(error)}"
+                failure = f"the reference fails at {sizes_text(sizes)}: {describe(error)}"
                 if all(sizes[hint.name] in hint.values for hint in family.hints):
                     raise InputError(f"{failure}\nIts hints allow that; narrow them, or give a range a step") from None
                 raise NotGeneralError(failure) from None

@@ -23,7 +23,7 @@ from gpu_runner.compiler.frontend.guards.assumptions import (
     signature_of,
 )
 from gpu_runner.compiler.frontend.guards.conditions import is_same_layer, is_same_value
-from gpu_runner.compiler.frontend.guards.printer import Settings
+from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.cases import copied
 from gpu_runner.problem.loading import tensors_in
@@ -40,7 +40,7 @@ def outline(
     state = {attribute_path(name): t for name, t in (*model.named_parameters(), *model.named_buffers())}
     with torch.no_grad(), quiet(), without_own_hooks(model):
         try:
-            traced = Settings(model, tree_map_only(Tensor, copied, inputs), {}, module_globals)
+            traced = Guards(model, tree_map_only(Tensor, copied, inputs), {}, module_globals)
             settings = traced.conditions(traced.tensors)
         except NoKernelError:
             settings = _unchanged_by_a_call(model, inputs, module_globals)

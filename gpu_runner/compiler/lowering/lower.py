@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node, Size, Value
-from agent_runtime.contracts.schedule import Delegated, Splitting
+from agent_runtime.contracts.schedule import ExternOp, Splitting
 from gpu_runner.compiler.ir.expr import KINDS, NARROW_INTEGERS, Buffer, rounded
 from gpu_runner.compiler.ir.index import Index, Sym, of, product
 from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError, contiguous, copy_of, pointwise, reshape
@@ -25,7 +25,7 @@ class LazyExternCall:
     node: Node
     args: dict[str, Any]
     results: list[Lazy | None]
-    why: Delegated
+    why: ExternOp
     serial: int
 
 
@@ -78,7 +78,7 @@ class Lowered:
                 results = [self._in_memory(r, self.names.new(name)) if r else None for r in node.results]
                 library = name in LIBRARY
                 reason, work = ("", _multiply_adds(args, results[0])) if library else (str(error), 0)
-                why = Delegated(op=node.op, line=node.line, library=library, reason=reason, operations=work)
+                why = ExternOp(op=node.op, line=node.line, library=library, reason=reason, operations=work)
                 self.extern_calls.append(LazyExternCall(node, args, results, why, serial))
 
     def _inline(self, node: Node, name: str, args: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node
-from agent_runtime.contracts.schedule import Delegated, Partition, Splitting
+from agent_runtime.contracts.schedule import ExternOp, Partition, Splitting
 from gpu_runner.compiler.ir.expr import KINDS, Buffer
 from gpu_runner.compiler.ir.index import ZERO, Var, never_negative, product
 from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, contiguous, copy_of, new_point, view
@@ -26,7 +26,7 @@ class ExternCall:
     node: Node
     args: dict[str, Any]
     results: list[Buffer | None]
-    why: Delegated
+    why: ExternOp
 
     @property
     def reads(self) -> list[Buffer]:

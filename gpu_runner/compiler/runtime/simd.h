@@ -299,9 +299,9 @@ struct Max { template <class V> static INLINE V of(V a, V b) { return maximum(a,
 
 struct Min { template <class V> static INLINE V of(V a, V b) { return minimum(a, b); } };
 
-struct SafeMax { template <class V> static INLINE V of(V a, V b) { return at_least(a, b); } };  // Skips NaN.
+struct Peak { template <class V> static INLINE V of(V a, V b) { return at_least(a, b); } };  // Skips NaN.
 
-struct SafeMin { template <class V> static INLINE V of(V a, V b) { return at_most(a, b); } };  // Skips NaN.
+struct Trough { template <class V> static INLINE V of(V a, V b) { return at_most(a, b); } };  // Skips NaN.
 
 // A reduction along a row, in U independent vectors so that no step waits for the one before.
 template <class Op, class T, int U> struct Running {

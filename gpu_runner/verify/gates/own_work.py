@@ -1,7 +1,7 @@
 """This gate checks that the kernel computes its result itself, and does not have PyTorch do it."""
 
 from agent_runtime.contracts.problem import FRAMEWORK_LABELS
-from agent_runtime.contracts.schedule import Delegated, outcome_of
+from agent_runtime.contracts.schedule import ExternOp, outcome_of
 from gpu_runner.verify.context import Gate, RejectedError, VerificationContext
 from gpu_runner.verify.operators import standing, unknown
 
@@ -19,7 +19,7 @@ class OwnWork(Gate):
         return f"{label} only allocated, viewed and copied" + (f", and ran {', '.join(left)}" if left else "")
 
 
-def require_own_work(context: VerificationContext) -> tuple[Delegated, ...]:
+def require_own_work(context: VerificationContext) -> tuple[ExternOp, ...]:
     """Judges every operator seen so far, and returns those left to PyTorch."""
     found = sorted({standing(chain, context.job.allow_ops) for chain in context.chains})
     if forbidden := [name for kind, name in found if kind == "forbidden"]:
@@ -28,7 +28,7 @@ def require_own_work(context: VerificationContext) -> tuple[Delegated, ...]:
             f"that is meant, pass --allow-op {','.join(forbidden[:12]).replace('aten::', '')}; it is then `partial`"
         )
     left = tuple(
-        Delegated(op=name, library=kind == "library", reason="" if kind == "library" else "allowed")
+        ExternOp(op=name, library=kind == "library", reason="" if kind == "library" else "allowed")
         for kind, name in found
         if kind != "free"
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from agent_runtime.errors import InputError
 from gpu_runner.problem.cases import INPUT_SETS
-from gpu_runner.problem.hints import Family, spelled, with_listed_case
+from gpu_runner.problem.hints import Family, sizes_text, with_listed_case
 from gpu_runner.problem.sampling import LARGEST_SAMPLE_BYTES, Sampled
 from gpu_runner.targets import judging_device
 from gpu_runner.verify.context import Gate, VerificationContext
@@ -28,7 +28,7 @@ class Sizes(Gate):
         given = (context.problem.model_dump_json(), device, seed, most_bytes, memory_bytes)
         sampled = Sampled(*context.ask_reference("sample", *given, child=context.child("inspector")))
         context.notes += sampled.notes
-        sources = {spelled(sizes): family.at(sizes) for sizes in sampled.sizes}
+        sources = {sizes_text(sizes): family.at(sizes) for sizes in sampled.sizes}
         sources |= {f"listed case {case + 1}": with_listed_case(problem.source, case) for case in sampled.cases}
         checked = [label for label, source in sources.items() if check_at(context, label, source, seed)]
         context.ask_candidate("the problem's own sizes", "rebuild", None)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from agent_runtime.builtin.verifier import classify
 from agent_runtime.bus.connection import retry
 from agent_runtime.bus.presence import Presence
 from agent_runtime.bus.producer import Submission
@@ -17,6 +16,7 @@ from agent_runtime.contracts.envelope import Envelope, Failure, now
 from agent_runtime.contracts.messages import Optimize
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.steps import Plan, PlanRequest, Review, VerifyRequest
+from agent_runtime.core.findings import classify
 from agent_runtime.errors import CancelledError, FusewrightError, NotFoundError
 from agent_runtime.service.job import Job
 from orchestrator.storage.recall import Key, RedisMemory, recall

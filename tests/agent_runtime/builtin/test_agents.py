@@ -4,7 +4,6 @@ import pytest
 
 from agent_runtime.analysis.agents.analysts import SPECIALISTS
 from agent_runtime.builtin import AGENTS, TEAM
-from agent_runtime.builtin.verifier import classify
 from agent_runtime.contracts.card import Card
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.problem import Machine, Problem
@@ -12,6 +11,7 @@ from agent_runtime.contracts.verdict import Baseline, Interval, Timing, Verdict
 from agent_runtime.core.cards import read_card
 from agent_runtime.core.context import Context
 from agent_runtime.core.dispatch import dispatch
+from agent_runtime.core.findings import classify
 from agent_runtime.core.skills import READ_SKILL
 from agent_runtime.core.tool import Tool, runner_tools
 from agent_runtime.errors import FusewrightError, InputError

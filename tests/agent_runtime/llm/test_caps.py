@@ -14,7 +14,7 @@ from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.errors import BudgetError
 from agent_runtime.llm.prices import pricing_of
 from agent_runtime.llm.settings import VENDORS, load_settings
-from fusewright.model.kernel_makers import Here, OnFleet, Order
+from fusewright.model.kernel_makers import FleetMaker, KernelOptions, LocalMaker
 from orchestrator.storage.record import Record
 from orchestrator.workflow.drivers import in_process
 from tests.agent_runtime.llm.test_fallback import ASK, providers_of
@@ -52,10 +52,10 @@ def test_every_default_model_has_a_price_that_is_read_with_no_connection():
 def refuse(event, args):
     assert event not in ("socket.connect", "socket.getaddrinfo"), args
 sys.addaudithook(refuse)
-from agent_runtime.llm.prices import unpriced_models
+from agent_runtime.llm.prices import unpriced_llms
 from agent_runtime.llm.settings import load_settings
 assert "genai_prices" not in sys.modules
-print(unpriced_models(load_settings().model_copy(update={{"ladder": {tuple(VENDORS)}}})))"""
+print(unpriced_llms(load_settings().model_copy(update={{"ladder": {tuple(VENDORS)}}})))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 
 
@@ -132,7 +132,7 @@ def test_a_suite_stops_at_its_cap_and_resuming_counts_what_it_has_spent(cli, qui
 
 def test_a_models_kernels_share_one_cap_and_a_failed_run_counts(cli, runner, quick, dear):
     team(dear, sketch=[Fail(401, {"message": "No"})])
-    make = Here(runner, Order("cpp", SearchBudget(suite_usd=1.5), lambda _: None, False))
+    make = LocalMaker(runner, KernelOptions("cpp", SearchBudget(suite_usd=1.5), lambda _: None, False))
     make([("first", GEMM), ("second", GEMM)])
     assert (round(make.suite.spent_usd, 2), len(dear.seen)) == (1.5, 1)
 
@@ -141,7 +141,7 @@ def test_a_models_kernels_share_one_cap_and_a_failed_run_counts(cli, runner, qui
 def test_kernels_made_on_a_stack_share_the_cap_and_keep_the_stacks_lower_one(api, runner, quick, dear, monkeypatch):
     team(dear, propose=[Say("STOP: No.")])
     api.staff(ready_llms({"budget.usd": 2}))
-    make = OnFleet(fusewright.Client(), Order("cpp", SearchBudget(suite_usd=4), lambda _: None, False))
+    make = FleetMaker(fusewright.Client(), KernelOptions("cpp", SearchBudget(suite_usd=4), lambda _: None, False))
     other = problem("a: return a @ a", "torch.randn(9, 9)")
     (first,), (second,) = make([("first", GEMM)]), make([("second", other)])
     assert (first.receipt.search.budget.usd, second.receipt.search.budget.usd) == (2, 2)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ def baselines_of(runner, prepared, source):
 
 
 @confined
-def test_a_problem_can_change_nothing_that_another_loads_and_its_own_builds_last(runner):
+def test_a_problem_can_change_nothing_that_another_loads_and_its_own_builds_last(runner, sandbox):
     def built(pattern):
         return {path: path.stat().st_mtime_ns for path in Path(runner.sandbox.settings.cache).glob(pattern)}
 
@@ -63,6 +64,8 @@ def test_a_problem_can_change_nothing_that_another_loads_and_its_own_builds_last
 
 @pytest.fixture
 def sandbox(runner, tmp_path, monkeypatch):
+    """The runner's sandbox, with a cache that no other test's worker writes to."""
+    shutil.copytree(Path(probe_of(runner.sandbox)).parent, tmp_path / "probe")
     monkeypatch.setattr(runner.sandbox, "settings", dataclasses.replace(runner.sandbox.settings, cache=str(tmp_path)))
     return runner.sandbox
 

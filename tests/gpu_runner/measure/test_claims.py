@@ -6,10 +6,10 @@ import types
 
 import pytest
 
-from agent_runtime.builtin.verifier import classify
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Earlier, Verdict
+from agent_runtime.core.findings import classify
 from fusewright.suite.totals import Entry, Suite
 from gpu_runner.measure.contention import OTHER_JOBS
 from gpu_runner.verify.context import RejectedError

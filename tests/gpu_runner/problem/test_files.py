@@ -7,7 +7,7 @@ import pytest
 
 from agent_runtime.contracts.jobs import TuneJob
 from agent_runtime.contracts.schedule import Schedule
-from fusewright.cli import parser
+from fusewright.cli.dispatching import parser
 from fusewright.cli.options import read_problem
 from gpu_runner.service.tuning import render_candidates
 from tests.support.generating import problem

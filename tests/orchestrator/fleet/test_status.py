@@ -4,11 +4,11 @@ import time
 
 import pytest
 
+from agent_runtime.bundle import Listing
 from agent_runtime.bus import keys
 from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.messages import Heartbeat
-from agent_runtime.custom.folder import Listing
 from agent_runtime.errors import InputError
 from fusewright.cli import main
 from orchestrator.fleet.agents import AgentsFolder

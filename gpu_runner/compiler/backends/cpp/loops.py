@@ -249,7 +249,8 @@ def _inner_part(current: InnerLoop, var: Var) -> tuple[set[Index], int, int]:
 
 
 def _struct(reduction: str) -> str:
-    return reduction.title().replace("_", "")
+    """Returns the reduction's struct in simd.h. Kernels that LLMs and users wrote name these, so the names stay."""
+    return {"safe_max": "Peak", "safe_min": "Trough"}.get(reduction, reduction.title())
 
 
 def _loop(var: Var) -> str:

@@ -30,7 +30,7 @@ _IDENTITIES = ("CONSTANT", "CONSTANT_SUBCLASS", "EQUALS", "BOOL", "NONE", "ID", 
 MOST_KEYS = 64
 
 
-class Settings:
+class Guards:
     """The guards of one forward pass of `model`. A problem's `module_globals` are those of its kernel.py too."""
 
     def __init__(
