@@ -71,7 +71,7 @@ class Agent(Generic[Takes, Gives]):
         fields = ", ".join(self.takes.model_json_schema()["required"])
         return (
             f"I am {name}, a {self.name}. {self.card.description} "
-            f"{'Ask me something.' if has_model else 'I have no model, so I cannot converse.'} "
+            f"{'Ask me something.' if has_llm else 'I have no model, so I cannot converse.'} "
             f"I accept {', '.join(f'`{kind}`' for kind in self.payload_types)}; `{self.accepts}` needs {fields}."
         )
 
