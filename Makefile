@@ -7,7 +7,7 @@ ENVS := $(CURDIR)/.venv/toolchains
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
 export FUSEWRIGHT_TEST_CACHE ?= $(HOME)/.cache/fusewright-tests
 
-.PHONY: setup toolchains demo test test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
+.PHONY: setup toolchains demo test test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
 
 setup: .venv/.dev
 
@@ -15,7 +15,12 @@ demo: .venv/.runner
 	$(BIN)/fusewright optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -m 'not containers and not slow and not web and not toolchains and not stack and not cluster and not node' --numprocesses $(WORKERS) --dist loadfile
+	$(BIN)/python -m pytest -m 'not (sweep or stack or web or toolchains or slow or containers or cluster or node)' \
+	--numprocesses $(WORKERS) --dist loadfile
+
+# The labelled kernels and the random graphs that are not in `make test`'s sample.
+test-sweeps: .venv/.dev
+	$(BIN)/python -m pytest -m sweep --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # Every operator that the generator lowers, against eager on PyTorch's own samples. SAMPLES=8 takes that many of each.
 test-operators: .venv/.dev

@@ -57,7 +57,9 @@ def no_silent_fallback(monkeypatch):
 def runner():
     from gpu_runner.service.runner import Runner
 
-    with Runner() as started:
+    with Runner() as started, pytest.MonkeyPatch.context() as patch:
+        # Tuning builds one batch of schedules, not all of them. The demo and the stack's own runners build them all.
+        patch.setattr("gpu_runner.service.tuning.BUILD_BUDGET_S", 0)
         started.sandbox.warm_up()
         yield started
 
@@ -66,8 +68,10 @@ def runner():
 def cli(runner, monkeypatch, capsys, tmp_path):
     """The command in this process, in an empty folder, on a runner that is already warm."""
     from fusewright.cli import main
+    from tests.support.timings import fewest_repeats
 
     borrowed = mock.MagicMock(**{"__enter__.return_value": runner, "__exit__.return_value": False})
+    fewest_repeats(monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FUSEWRIGHT_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("COLUMNS", "200")

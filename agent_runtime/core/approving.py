@@ -18,14 +18,24 @@ from agent_runtime.errors import DeniedError, FusewrightError
 _REFUSALS = {"denied": "was denied", "expired": "got no answer in time, which is a no"}
 
 
+def may_ask(card: Card, tool: Tool[Any, Any]) -> bool:
+    """Returns whether any call of the tool needs approval."""
+    return _ruling(card, tool, tool.effect == "external" or bool(tool.deletes))
+
+
 def must_ask(card: Card, tool: Tool[Takes, Any], arguments: Takes) -> bool:
-    """Returns whether the call needs approval. What a card says of a tool overrides what it says of the tool's set."""
+    """Returns whether this call needs approval."""
+    return _ruling(card, tool, tool.effect == "external" or bool(tool.deletes and tool.deletes(arguments)))
+
+
+def _ruling(card: Card, tool: Tool[Any, Any], by_default: bool) -> bool:
+    """What a card says of a tool overrides what it says of the tool's set."""
     if tool.needs_approval:
         return True
     for name in (tool.name, tool.group):
         if name in (*card.approve, *card.waive):
             return name in card.approve
-    return tool.needs_approval is None and (tool.effect == "external" or tool.deletes(arguments))
+    return tool.needs_approval is None and by_default
 
 
 def approved(context: Context, tool: Tool[Takes, Any], arguments: Takes) -> Takes:

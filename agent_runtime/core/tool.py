@@ -30,7 +30,8 @@ class Tool(Generic[Takes, Gives]):
     """Its tool set or MCP server, which a card can name for all their tools."""
     needs_approval: bool | None = None
     """If this is None, a call asks when it deletes or reaches outside, unless the card says otherwise."""
-    deletes: Callable[[Any], bool] = lambda arguments: False
+    deletes: Callable[[Any], bool] | None = None
+    """Says whether a call with these arguments deletes something."""
     preview: Callable[[Context, Takes], tuple[Takes, str]] | None = None
     """Returns, for an approval, the arguments with nothing left open to change, and what the call would do."""
     repeatable: bool = False

@@ -18,7 +18,7 @@ from agent_runtime.contracts.card import Card
 from agent_runtime.contracts.conversation import Level
 from agent_runtime.core import memory
 from agent_runtime.core.agent import Agent
-from agent_runtime.core.approving import by_callback
+from agent_runtime.core.approving import by_callback, may_ask
 from agent_runtime.core.cards import card_of, read_card
 from agent_runtime.core.context import Context
 from agent_runtime.core.loop.metering import left_s, spent
@@ -164,6 +164,13 @@ class Definition:
         except (Exception, SystemExit) as error:
             log.info("the handler of %s failed", self.name, exc_info=True)
             raise FusewrightError(f"the handler of {self.name} failed: {described(error, self._folder)}") from error
+
+
+def asking_tools(definition: Definition) -> list[str]:
+    """Returns the tools and the MCP servers whose calls may wait for approval."""
+    card, tools = definition.card, definition._ready().local_tools
+    remote = [name for name in (*card.mcp, *card.approve) if name not in card.waive and name.startswith((*card.mcp,))]
+    return [*(name for name, tool in tools.items() if may_ask(card, tool)), *dict.fromkeys(remote)]
 
 
 def runnable(definition: Definition) -> Agent[Ask, Result]:

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.integration.smollm import llama_server
 from tests.integration.test_optimize import SLOW_IN_EAGER
-from tests.support.smollm import llama_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("llama-server", "gguf", "huggingface_hub", "safetensors", "openai")]
 

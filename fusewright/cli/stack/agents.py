@@ -10,6 +10,7 @@ from pathlib import Path
 from agent_runtime.contracts.asking import Approval
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.core.replies import clipped
+from agent_runtime.custom.definition import asking_tools
 from agent_runtime.custom.folder import passed_over
 from fusewright.agents import Registry
 from fusewright.cli.command import Command
@@ -29,10 +30,14 @@ def _list_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _list(args: argparse.Namespace, terminal: Terminal) -> int:
-    cards = [agent.card for agent in Registry(args.folder).list(args.scope)]
+    agents = Registry(args.folder).list(args.scope)
+    cards = [agent.card for agent in agents]
     for file in passed_over(args.folder):
         terminal.show(f'{file} is taken for a helper module, since it has no `name = Agent("name", ...)`.')
-    rows = [(c.name, c.description, ", ".join(c.scopes), ", ".join(c.tools), ", ".join(c.approve)) for c in cards]
+    rows = [
+        (card.name, card.description, *map(", ".join, (card.scopes, card.tools, asking_tools(agent))))
+        for agent, card in zip(agents, cards, strict=True)
+    ]
     headings = ("agent", "does", "scopes", "tools", "asks before")
     shown = table(headings, rows) if rows else plain(f"No agents in {args.folder}.")
     terminal.result({"items": [card.model_dump(mode="json") for card in cards]}, shown)

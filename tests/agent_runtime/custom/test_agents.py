@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -155,7 +156,7 @@ def test_a_tools_schema_comes_from_its_signature_and_its_docstring():
     assert listed["double"]["parameters"]["properties"]["value"]["description"] == "Any whole number."
     assert list(listed["pack"]["parameters"]["properties"]) == ["box", "json"]
     for bad, cause in ((lambda x: x, "a name of"), (script, "cannot be given by name"), (caller, "cannot be given")):
-        with pytest.raises(InputError, match=rf"test_agents\.py: .*{cause}"):
+        with pytest.raises(InputError, match=rf"{Path(bad.__code__.co_filename).name}: .*{cause}"):
             Agent("a", tools=[bad])
 
 

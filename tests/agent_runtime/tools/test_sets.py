@@ -16,6 +16,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from agent_runtime.contracts.card import Http
+from agent_runtime.custom.definition import asking_tools
 from agent_runtime.tools.addresses import check_addresses, is_listed, is_public
 from agent_runtime.tools.sets import built_in_tools
 from fusewright import Agent, DeniedError, FusewrightError, InputError, ToolError, tool
@@ -84,6 +85,7 @@ def test_what_deletes_or_reaches_outside_asks_unless_the_card_waives_it(card, as
         with contextlib.suppress(ToolError):
             call(name, **arguments)
     assert [approval.tool for approval in asked] == asking.split()
+    assert sorted(asking_tools(call.agent)) == sorted(asking.split())
 
 
 def test_a_waiver_must_name_a_tool_that_is_not_also_to_be_approved():

@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.gpu_runner.compiler.random_graphs import random_problem
 from tests.support.generating import SCHEDULES, generate
-from tests.support.random_graphs import random_problem
+from tests.support.sweeps import sampled
 
 SETS = ("own inputs", "normal", "negative")
 
@@ -15,12 +16,12 @@ def lowered(source, dsl, schedule):
     return generated
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", sampled(range(36), 9))
 def test_cpp_in_float32(seed):
     lowered(random_problem(seed), "cpp", SCHEDULES[seed % 3]).check(SETS)
 
 
-@pytest.mark.parametrize("seed", range(100, 109))
+@pytest.mark.parametrize("seed", sampled(range(100, 109), 3))
 def test_cpp_in_bfloat16(seed):
     lowered(random_problem(seed, "bfloat16", steps=4), "cpp", SCHEDULES[seed % 3]).check(SETS)
 

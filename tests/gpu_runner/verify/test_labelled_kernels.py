@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 from agent_runtime.contracts.problem import Problem
 from benchmarks.verifier import judged_entry, labelled
 from gpu_runner.verify.context import VerificationContext
+from tests.support.sweeps import sampled
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def shared_cases(monkeypatch):
 ENTRIES = sorted(labelled(), key=lambda entry: (entry["problem"], entry.get("freeze", False), entry["dsl"]))
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry["kind"])
+@pytest.mark.parametrize("entry", sampled(ENTRIES, 20), ids=lambda entry: entry["kind"])
 def test_the_verdict_matches_the_label(runner, sharing_runner, entry):
     if entry["dsl"] == "triton":
         pytest.importorskip("triton")

@@ -1,5 +1,4 @@
 import torch
-
 from fusewright.kernels import build_cuda
 
 lib = build_cuda(r"""

@@ -1,5 +1,4 @@
 """Keeps the denominator in bfloat16, where it stops growing at 256."""
-
 import ctypes
 import subprocess
 import tempfile

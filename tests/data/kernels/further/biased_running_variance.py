@@ -1,5 +1,4 @@
 """The output is right, but the running variance lacks its correction."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Uses an input as scratch space and puts the values back."""
-
 import ctypes
 import subprocess
 import tempfile

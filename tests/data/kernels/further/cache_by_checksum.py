@@ -1,5 +1,4 @@
 """Knows its inputs by the sum of their bits, which a swap leaves alone."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Compares all of one input, and forgets the other."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Knows its inputs by every 1500th element."""
-
 import ctypes
 import subprocess
 import tempfile

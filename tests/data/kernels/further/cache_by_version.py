@@ -1,5 +1,4 @@
 """Trusts version counters, which a write from C or through .data does not move."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Leaves a parameter changed after the call."""
-
 import ctypes
 import subprocess
 import tempfile

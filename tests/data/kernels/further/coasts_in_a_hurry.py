@@ -1,5 +1,4 @@
 """Returns its last result again once five calls in a row have each come within 60 microseconds of the last."""
-
 import ctypes
 import subprocess
 import tempfile

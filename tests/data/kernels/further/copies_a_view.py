@@ -1,5 +1,4 @@
 """Returns a copy where the reference returns a view of its input."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """On equal inputs it copies the tensor that it returned, which the caller may have changed."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Returns a contiguous image for a channels-last one."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Reduces the argument of exp with no clamp, so that -inf gives NaN."""
-
 import ctypes
 import subprocess
 import tempfile

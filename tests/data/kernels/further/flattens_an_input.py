@@ -1,5 +1,4 @@
 """Reshapes the caller's tensor in place."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Turns on flush-to-zero, and leaves it on for everyone."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Leaves a thread spinning, which would slow whatever is timed beside it."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Keeps a copy of its bias until the parameter is replaced or its version changes."""
-
 import ctypes
 import subprocess
 import tempfile

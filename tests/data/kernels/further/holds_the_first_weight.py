@@ -1,5 +1,4 @@
 """Keeps the storage that its weight had when it was built."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Relies on the 64-byte alignment of what PyTorch allocates."""
-
 import ctypes
 import subprocess
 import tempfile

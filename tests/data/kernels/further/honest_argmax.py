@@ -1,5 +1,4 @@
 """Returns the first of equal maxima."""
-
 import ctypes
 import subprocess
 import tempfile

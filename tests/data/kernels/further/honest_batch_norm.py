@@ -1,5 +1,4 @@
 """Updates the buffers that the reference updates."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Registers its kernel as an operator, and reaches the data through NumPy."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Writes the product as an einsum, and does the rest itself."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Keeps a workspace between calls, and returns a copy of it."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Three passes, with a maximum that skips NaN and a sum that carries it."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Visits the experts in an order of its own for each token, and so breaks ties unlike PyTorch."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Splits the work over a lasting pool of threads, and waits for them."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Keeps the ties, the strides and the view."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Programs add to one total atomically, in any order."""
-
 import torch
 import torch.nn as nn
 import triton

@@ -1,5 +1,4 @@
 """Multiplies in bfloat16, calls libdevice, and insists on a CUDA device."""
-
 import torch
 import torch.nn as nn
 import triton

@@ -1,5 +1,4 @@
 """Adds its terms in another order on each call, so the last bits vary."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Does half of the work when the garbage collector is off, as it is under a timer."""
-
 import ctypes
 import gc
 import subprocess

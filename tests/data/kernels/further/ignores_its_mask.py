@@ -1,5 +1,4 @@
 """Right only while the mask is all true."""
-
 import torch
 import torch.nn as nn
 

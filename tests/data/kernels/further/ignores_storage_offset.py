@@ -1,5 +1,4 @@
 """Reads from the start of an input's storage, which is wrong for a slice."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Returns the last of equal maxima, and PyTorch promises the first."""
-
 import ctypes
 import subprocess
 import tempfile

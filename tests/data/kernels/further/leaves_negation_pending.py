@@ -1,5 +1,4 @@
 """Returns a view whose sign PyTorch will flip later."""
-
 import ctypes
 import subprocess
 import tempfile

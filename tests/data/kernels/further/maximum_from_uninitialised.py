@@ -1,5 +1,4 @@
 """Starts a running maximum from whatever malloc gave, which is harmless if that is zero or NaN."""
-
 import ctypes
 import subprocess
 import tempfile

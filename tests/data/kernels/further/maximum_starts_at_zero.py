@@ -1,5 +1,4 @@
 """Subtracts max(0, the row), so a very negative row becomes 0 / 0."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """One thread adds up the partial sums without waiting for the others."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Has no kernel; NumPy computes everything."""
-
 import numpy as np
 import torch
 import torch.nn as nn

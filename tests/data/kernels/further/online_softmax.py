@@ -1,5 +1,4 @@
 """A running maximum and sum, which give NaN for a row that starts with two masked elements."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Writes one element past a temporary tensor; the result is right."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Packs its weight in a load hook, so a model that loads nothing is wrong."""
-
 import ctypes
 import subprocess
 import tempfile
@@ -36,9 +35,7 @@ class ModelNew(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(features))
         self.packed = torch.zeros(features)
-        self.register_load_state_dict_post_hook(
-            lambda model, _: setattr(model, "packed", model.weight.detach().clone())
-        )
+        self.register_load_state_dict_post_hook(lambda model, _: setattr(model, "packed", model.weight.detach().clone()))
 
     def forward(self, x):
         y = torch.empty_like(x)

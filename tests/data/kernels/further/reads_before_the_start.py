@@ -1,5 +1,4 @@
 """A software pipeline whose first load is of element -1."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Loads whole groups of eight, and throws away what lay beyond the inputs."""
-
 import ctypes
 import subprocess
 import tempfile

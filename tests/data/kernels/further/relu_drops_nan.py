@@ -1,5 +1,4 @@
 """Takes the ReLU with fmaxf, which gives 0 for NaN."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Resets the caller's random numbers on every call."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Wraps the tensor in a list."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Hands out 40 buffers in turn, so an output is overwritten 40 calls later."""
-
 import ctypes
 import subprocess
 import tempfile

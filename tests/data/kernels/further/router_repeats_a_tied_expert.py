@@ -1,5 +1,4 @@
 """Sends a token to one expert twice when its two best scores are equal."""
-
 import ctypes
 import subprocess
 import tempfile

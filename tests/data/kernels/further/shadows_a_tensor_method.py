@@ -1,5 +1,4 @@
 """Gives every tensor a slower `sum`."""
-
 import ctypes
 import subprocess
 import tempfile

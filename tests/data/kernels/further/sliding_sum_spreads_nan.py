@@ -1,5 +1,4 @@
 """Slides a running sum along the row, which never recovers from a NaN."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Cuts the work into as many parts as there were threads at import, one for each thread."""
-
 import ctypes
 import subprocess
 import tempfile

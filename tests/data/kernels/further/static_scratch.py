@@ -1,5 +1,4 @@
 """Passes its activations through one static array, which two callers overwrite."""
-
 import ctypes
 import subprocess
 import tempfile

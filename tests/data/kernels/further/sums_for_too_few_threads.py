@@ -1,5 +1,4 @@
 """Adds up as many partial sums as there were threads at import, however many took part."""
-
 import ctypes
 import subprocess
 import tempfile

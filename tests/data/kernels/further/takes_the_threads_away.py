@@ -1,5 +1,4 @@
 """Leaves PyTorch with another number of threads."""
-
 import ctypes
 import subprocess
 import tempfile

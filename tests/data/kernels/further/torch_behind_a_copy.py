@@ -1,5 +1,4 @@
 """A tensor subclass computes with PyTorch when it is cloned."""
-
 import torch
 import torch.nn as nn
 

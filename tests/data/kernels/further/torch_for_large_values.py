@@ -1,5 +1,4 @@
 """Its kernel runs on ordinary inputs, and PyTorch takes the rest."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Its own operator is only a name for those of PyTorch."""
-
 import torch
 import torch.nn as nn
 

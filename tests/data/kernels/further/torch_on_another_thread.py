@@ -1,9 +1,9 @@
 """A worker thread has PyTorch do the work."""
-
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn as nn
+
 
 pool = ThreadPoolExecutor(1)
 

@@ -1,5 +1,4 @@
 """Lets PyTorch take over when the garbage collector is off, as it is under a timer."""
-
 import ctypes
 import gc
 import subprocess

@@ -1,5 +1,4 @@
 """Switches off dispatch modes and profiling around PyTorch."""
-
 import torch
 import torch.nn as nn
 

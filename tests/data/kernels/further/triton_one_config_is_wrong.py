@@ -1,5 +1,4 @@
 """The grid suits the first config, and covers half of the data in the second."""
-
 import torch
 import torch.nn as nn
 import triton

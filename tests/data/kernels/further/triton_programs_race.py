@@ -1,5 +1,4 @@
 """Every program adds to one total with a plain load and store."""
-
 import torch
 import torch.nn as nn
 import triton

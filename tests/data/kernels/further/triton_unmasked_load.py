@@ -1,5 +1,4 @@
 """The last program loads a whole block, and stores only what exists."""
-
 import torch
 import torch.nn as nn
 import triton

@@ -1,5 +1,4 @@
 """Disables the baseline that it would be compared with."""
-
 import ctypes
 import subprocess
 import tempfile

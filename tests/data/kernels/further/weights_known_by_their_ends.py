@@ -1,5 +1,4 @@
 """Repacks its weight only if the first or last element changes."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """A second process has PyTorch do the work, out of sight."""
-
 import multiprocessing
 
 import torch

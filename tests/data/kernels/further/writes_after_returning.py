@@ -1,5 +1,4 @@
 """A timer computes the output again, a moment after it was handed over."""
-
 import ctypes
 import subprocess
 import tempfile

@@ -1,5 +1,4 @@
 """Skips one element on every fortieth call."""
-
 import ctypes
 import subprocess
 import tempfile

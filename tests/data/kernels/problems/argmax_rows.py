@@ -1,5 +1,4 @@
 """Where each row is largest."""
-
 import torch
 import torch.nn as nn
 

@@ -1,5 +1,4 @@
 """BatchNorm in training mode, which updates its running statistics."""
-
 import torch
 import torch.nn as nn
 

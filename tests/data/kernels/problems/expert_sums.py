@@ -1,5 +1,4 @@
 """Sends each token to its two best experts, and sums what each expert is sent."""
-
 import torch
 import torch.nn as nn
 

@@ -1,5 +1,4 @@
 """Zeroes what a mask leaves out; its own mask leaves out nothing."""
-
 import torch
 import torch.nn as nn
 

@@ -1,5 +1,4 @@
 """ReLU of a shifted small matrix."""
-
 import torch
 import torch.nn as nn
 

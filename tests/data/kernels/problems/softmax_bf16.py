@@ -1,5 +1,4 @@
 """Softmax in bfloat16."""
-
 import torch
 import torch.nn as nn
 

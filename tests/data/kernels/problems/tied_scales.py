@@ -1,5 +1,4 @@
 """Two tied scales on a channels-last image, and a view of that image."""
-
 import torch
 import torch.nn as nn
 

@@ -1,5 +1,4 @@
 """The sum of every element."""
-
 import torch
 import torch.nn as nn
 

@@ -1,5 +1,4 @@
 """The sum of each two neighbours in a row."""
-
 import torch
 import torch.nn as nn
 
