@@ -70,7 +70,7 @@ def repeat(trace: Path, long: Path, least_bytes: int) -> tuple[int, int]:
                 moved = event | {"ts": round(event["ts"] + copies * span_us, 3)}
                 if "correlation" in (args := event.get("args", {})):
                     moved["args"] = args | {"correlation": args["correlation"] + copies * ids}
-                file.write(",\n" * bool(copies or k) + json.dumps(moved))
+                file.write(f",\n{json.dumps(moved)}" if copies or k else json.dumps(moved))
             copies += 1
         file.write("]}\n")
     return copies, copies * len(events)

@@ -35,7 +35,8 @@ def row_for(runner: Runner, file: Path, with_values: bool) -> tuple[list[str], b
             launches = compile_for_target(runner.sandbox, found.prepared, source, "kernel.py")
         spilled = max(launch.spilled_bytes or 0 for launch in launches)
         is_sound &= not spilled
-        cells.append(f"{max(launch.registers or 0 for launch in launches)}" + f", {spilled} spilled" * bool(spilled))
+        registers = max(launch.registers or 0 for launch in launches)
+        cells.append(f"{registers}, {spilled} spilled" if spilled else str(registers))
     return [file.stem, evidence, str(len(launches)), *cells, f"{time.monotonic() - start:.0f} s"], is_sound
 
 

@@ -61,7 +61,8 @@ def markdown(suite: Suite) -> str:
     headings, cells = suite.table()
     rows = [[row[0], shape, *row[1:]] for row, shape in zip(cells, shapes, strict=True)]
     lines = table([headings[0], "first input", *headings[1:]], rows)
-    lines += ["", *table(SCORE_HEADINGS, suite.score_rows())] * bool(suite.scores)
+    if suite.scores:
+        lines += ["", *table(SCORE_HEADINGS, suite.score_rows())]
     if machine := suite.machine:
         lines = [f"{hardware(machine)}; {', '.join(map(' '.join, machine.toolchain.items()))}.", "", *lines]
     return "\n".join([*lines, "", suite.totals(), ""])

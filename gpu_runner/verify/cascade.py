@@ -25,8 +25,10 @@ from gpu_runner.verify.gates.timing import Speed
 from gpu_runner.verify.gates.values import Values
 from gpu_runner.verify.nsight import digest_of
 
-_KINDS = (Compile, Shapes, Build, Values, Behaviour, Sizes, Largest, Processors, OwnWork, Speed, Regression)
-GATES: tuple[Gate, ...] = tuple(kind() for kind in _KINDS)
+GATES: tuple[Gate, ...] = tuple(
+    kind()
+    for kind in (Compile, Shapes, Build, Values, Behaviour, Sizes, Largest, Processors, OwnWork, Speed, Regression)
+)
 LEAST_FREE_BYTES = 32_000_000
 """Less than this counts as a full disk, since a compiler that ran out of room removes its files."""
 

@@ -66,7 +66,10 @@ class Asker:
         return f"{self.record.run.id}.{key}.{agent}"
 
     def ask(self, agent: str, handler: Handler[Takes, Gives], key: str, request: Takes) -> Gives:
-        """Raises `WaitingError`, or the error that the step ended in. `key` ends in a number."""
+        """Returns the step's result. Raises `WaitingError` if it has none yet, or the error that it ended in.
+
+        `key` must end in a number, which is how the bus tells a step's id from a user's (`STEP_ID` in intake.py).
+        """
         self.asked.append(step_id := self.step_id(agent, key))
         if step_id in self.record.results:
             return handler.gives.model_validate(self.record.results[step_id])

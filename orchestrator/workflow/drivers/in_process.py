@@ -115,7 +115,7 @@ class _Driver:
         return steps
 
     def _on_the_clock(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
-        """The record counts attempts as side by side, but here their gates take turns, and the wait counts too."""
+        """Shortens the steps' time limits, since here their gates run one after another and not side by side."""
         now, limits = time.monotonic(), [step.time_limit_s for step in steps if step.time_limit_s is not None]
         self._deadline = min([self._deadline, *(now + limit_s for limit_s in limits)])
         return tuple(step.within(max(self._deadline - now, 0)) for step in steps)

@@ -287,7 +287,10 @@ def test_send_takes_the_options_that_advice_names(api, cli, bus, tmp_path):
     options = ("--problem", file, "--no-wait", "--set", "n=8", "--fit", "1MB", "--eval", "--max-autotune")
     assert cli("send", "planner", *options, "--airgap", "--max-usd", 2, "--id", "run").code == 0
     assert cli("send", "verifier", *options, "--kernel", file, "--seed", 7, "--id", "check").code == 0
-    order, request = api.producer._waiting("run").read(Optimize), api.producer._waiting("check").read(VerifyRequest)
+    order, request = (
+        api.producer._unanswered("run").message.read(Optimize),
+        api.producer._unanswered("check").message.read(VerifyRequest),
+    )
     assert order.problem() == request.problem and (order.airgap, order.budget, request.seed) == (True, {"usd": 2}, 7)
     assert (order.set, order.fit, order.eval, order.max_autotune) == ({"n": "8"}, 1_000_000, True, True)
     assert "--seed needs --problem and --kernel" in cli("send", "planner", *options, "--seed", 7).err

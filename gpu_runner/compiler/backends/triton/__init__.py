@@ -35,7 +35,7 @@ def render(nests: Sequence[Nest], schedule: Schedule) -> Rendered:
             functions.append(f"@triton.jit\ndef {name}(a, b):\n    {body}")
     if "PRECISION" in code:
         functions.append(_PRECISION)
-    if "libdevice." in code:
+    if any("libdevice." in function for function in functions):
         imports.append("from triton.language.extra import libdevice")
     definitions, launches = "\n\n\n".join([*functions, _INDEX_TYPE]), [emitter.launch() for emitter in emitters]
     return Rendered(tuple(imports), "\n" + definitions, launches, reports_failure=False, kernels=definitions)

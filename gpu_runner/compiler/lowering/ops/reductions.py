@@ -107,6 +107,7 @@ def _log_softmax(call: Call) -> Lazy:
 
 
 def scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:
+    """Returns the running `op` (sum, prod, max or min) along `dim`. A scan is always realized in memory."""
     if not terms.shape or terms.shape[dim] == ONE:
         return terms
     return Lazy(terms.shape, dtype, lambda read, at: read(terms, at), scan_dim=dim, scan_op=op)
