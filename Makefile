@@ -5,9 +5,10 @@ OUT ?= out
 ENVS := $(CURDIR)/.venv/toolchains
 # One more than the cores, since a test often waits for a server or a child.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
+OLDEST_TRITON = $(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton.py --numprocesses 2
 export FUSEWRIGHT_TEST_CACHE ?= $(HOME)/.cache/fusewright-tests
 
-.PHONY: setup toolchains demo test test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
+.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
 
 setup: .venv/.dev
 
@@ -18,9 +19,14 @@ test: .venv/.dev
 	$(BIN)/python -m pytest -m 'not (sweep or stack or web or toolchains or slow or containers or cluster or node)' \
 	--numprocesses $(WORKERS) --dist loadfile
 
-# The labelled kernels and the random graphs that are not in `make test`'s sample.
-test-sweeps: .venv/.dev
+# The labelled kernels that are not in `make test`'s sample.
+test-labelled: .venv/.dev
+	$(BIN)/python -m pytest -m sweep tests/gpu_runner/verify --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# All that the other targets only sample: labelled kernels, random graphs, slow Triton kernels, and the oldest Triton.
+test-sweeps: toolchains
 	$(BIN)/python -m pytest -m sweep --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(OLDEST_TRITON) -k 'not (suite or spills or scans_windows)'
 
 # Every operator that the generator lowers, against eager on PyTorch's own samples. SAMPLES=8 takes that many of each.
 test-operators: .venv/.dev
@@ -55,13 +61,12 @@ test-local-model: .venv/.dev
 # The toolchains that conflict with ours each get an environment, 5 GB in all.
 toolchains: .venv/.dev $(addprefix $(ENVS)/,$(addsuffix /.made,triton-3.6 tilelang triton-ascend mindspore))
 
-# Needs nvcc on PATH. The oldest Triton repeats all but the slowest of the newest's tests.
+# Needs nvcc on PATH. The oldest Triton repeats a sample of the newest's tests.
 test-toolchains: toolchains
 	FUSEWRIGHT_PYTHON_TILELANG=$(ENVS)/tilelang FUSEWRIGHT_PYTHON_TRITON_ASCEND=$(ENVS)/triton-ascend \
 	FUSEWRIGHT_PYTHON_MINDSPORE=$(ENVS)/mindspore \
-	$(BIN)/python -m pytest -m toolchains --numprocesses $(WORKERS)
-	$(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton.py -k 'not (suite or spills or scans_windows)' \
-	--numprocesses $(WORKERS)
+	$(BIN)/python -m pytest -m 'toolchains and not sweep' --numprocesses $(WORKERS)
+	$(OLDEST_TRITON) -k 'every_config or people_really or bfloat16_is or optimize_writes or (wrong_kernel and not shapes)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -96,7 +96,9 @@ def entries(file: IO[bytes], name: str) -> Iterator[Entry]:
 
 
 def kind_of(key: str) -> str:
-    return key.split(":")[1]
+    """Returns what a key holds, such as `run`. A record that lies beside a run or a message is a kind of its own."""
+    kind = key.split(":")[1]
+    return f"{kind}'s record" if "#" in key and not key.startswith(MAIL) else kind
 
 
 def _check_header(record: Any, name: str) -> None:

@@ -28,7 +28,7 @@ def test_cpp_in_bfloat16(seed):
 
 @pytest.mark.toolchains
 @pytest.mark.needs("triton")
-@pytest.mark.parametrize("seed", range(200, 212))
+@pytest.mark.parametrize("seed", sampled(range(200, 212), 4))
 def test_triton_in_the_interpreter_and_the_compiler(seed):
     from tests.support.triton_on_cpu import compiled_for_sm_90, interpreted
 

@@ -13,6 +13,7 @@ from gpu_runner.problem.source import embeddable
 from tests.gpu_runner.compiler.test_operators import CASES
 from tests.support.generating import problem
 from tests.support.paths import ROOT
+from tests.support.sweeps import swept
 from tests.support.written import cause, text, verdict_on
 
 pytestmark = [pytest.mark.toolchains, pytest.mark.needs("triton"), pytest.mark.no_gpu]
@@ -221,7 +222,7 @@ def test_a_matmul_is_fused_with_what_follows_it(runner, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["other scans", "large windows", "uneven windows", "padded lines", "narrow integers", "rounding"]
+    "name", ["other scans", "narrow integers", *swept("large windows", "uneven windows", "padded lines", "rounding")]
 )
 def test_scans_windows_and_integers_are_rendered_too(runner, name):
     source = problem(*CASES[name]).replace("(3, 10, ", "(1, 2, ")
@@ -255,10 +256,16 @@ def test_a_hint_lets_a_large_size_be_reduced(runner):
 
 
 @pytest.mark.parametrize(
-    ("name", "target"),
-    [("cross_entropy", "sm_90"), ("column_moments", "gfx942"), ("masked_cumsum", "sm_80"), ("rmsnorm_bf16", "gfx942")],
+    "case",
+    [
+        ("cross_entropy", "sm_90"),
+        ("rmsnorm_bf16", "gfx942"),
+        *swept(("column_moments", "gfx942"), ("masked_cumsum", "sm_80")),
+    ],
+    ids="-".join,
 )
-def test_part_of_the_suite_is_emulated_and_spills_nothing(cli, name, target):
+def test_part_of_the_suite_is_emulated_and_spills_nothing(cli, case):
+    name, target = case
     """`make bench-emulated` has all of it, on each target."""
     receipt = cli("optimize", SUITE / "fused" / f"{name}.py", "--target", target, "--airgap", "--json").json
     assert (receipt["outcome"], receipt["evidence"]) == ("kernel", "emulated")

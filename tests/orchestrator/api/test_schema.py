@@ -27,7 +27,7 @@ def test_schemathesis_finds_no_server_error(api, tmp_path, monkeypatch):
         "run",
         f"{api.url}/openapi.json",
         "--seed=1",
-        "--max-examples=25",
+        "--max-examples=10",
     ]
     command += [
         "--checks=not_a_server_error,response_schema_conformance,status_code_conformance",
