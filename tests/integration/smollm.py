@@ -45,7 +45,7 @@ def convert(folder, target):
     for name, tensor in load_file(folder / "model.safetensors").items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves.
             tensor = tensor.view(-1, 2, half_head, width).transpose(1, 2).reshape(tensor.shape)
-        stored = tensor.half() if tensor.dim() > 1 else tensor.float()
+        stored = tensor.float()  # conda-forge's build has no F16C, so it converts halves in software.
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored.numpy())
     for write in (
         writer.write_header_to_file,

@@ -11,9 +11,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("llama-server", "gguf", "huggi
 def test_a_small_model_fails_cleanly_and_the_generators_kernel_is_kept(cli, tmp_path):
     (tmp_path / "p.py").write_text(SLOW_IN_EAGER)
     (tmp_path / "fusewright.toml").write_text("[models.providers.local]\nmax_output_tokens = 120\n")
-    with llama_server(tmp_path, "--ctx-size", "8192", "--parallel", "1", "--flash-attn", "off") as url:
-        # Reading a prompt of about 5,000 tokens is what takes the time, and the budget has room for two.
-        limits = ("--attempts", 1, "--max-tokens", 12_000)
+    with llama_server(
+        tmp_path, "--ctx-size", "8192", "--parallel", "1", "--flash-attn", "off", "-ctk", "f32", "-ctv", "f32"
+    ) as url:
+        # Reading a prompt of about 5,000 tokens is what takes the time, and the budget has room for one.
+        limits = ("--attempts", 1, "--max-tokens", 9000)
         done = cli("optimize", "p.py", "--dsl", "cpp", "--local-url", url, "--stream", *limits, "--json")
     receipt = done.json
     assert (done.code, receipt["outcome"], receipt["author"], receipt["search"]["failure"]) == (
