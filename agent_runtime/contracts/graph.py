@@ -18,6 +18,9 @@ class Symbol(Contract):
     most: int | None = None
     hinted: bool = False
     """Whether the problem asked for it. If not, it is a leading dimension that export found to be free."""
+    pinned: bool = False
+    """Whether the size is really `example`, which is also `most`. It is a symbol only so that an emulator can check the
+    same code at smaller sizes, and a kernel takes it as a compile-time constant."""
 
 
 class Value(Contract):

@@ -29,6 +29,7 @@ FLOAT_MAX = 3.4028234663852886e38
 
 COSTLY = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "ndtr", "sin", "cos", "pow", "fmod"}
+    | {"tan", "atan", "sinh", "cosh", "erfc"}
 )
 
 

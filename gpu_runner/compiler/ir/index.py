@@ -20,6 +20,8 @@ class Sym:
     name: str
     example: int
     most: int | None = field(default=None, compare=False)
+    pinned: bool = field(default=False, compare=False)
+    """Whether it is `example` on the real hardware, and smaller only in an emulator."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,11 @@ class Index:
     def largest(self) -> int:
         """The value of a size at the top of the range that the problem asked for."""
         return self.replace(lambda a: of(a.most) if isinstance(a, Sym) and a.most else None).example
+
+    @property
+    def fixed(self) -> int | None:
+        """The value on the real hardware, if it is known now. In an emulator, a size may be smaller than this."""
+        return self.replace(lambda a: of(a.example) if isinstance(a, Sym) and a.pinned else None).constant
 
     def stride(self, var: Var) -> Index | None:
         """Returns the step per unit of `var`, or None if the index is not linear in it."""

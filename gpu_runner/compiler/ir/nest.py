@@ -7,8 +7,8 @@ from functools import cached_property
 
 from agent_runtime.contracts.schedule import Region
 from gpu_runner.compiler.ir.expr import COSTLY, KINDS, Buffer, Expr, walk
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Sym, Var, of, print_index, product
-from gpu_runner.compiler.ir.templates import Convolution, Matmul, Packing, View
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Sym, Var, print_index, product
+from gpu_runner.compiler.ir.templates import Template, View
 
 
 @dataclass(frozen=True)
@@ -62,31 +62,6 @@ class InnerLoop:
 
 
 @dataclass(frozen=True)
-class Attention:
-    """Two matmuls: the left operand of the second is the first, `scores`, with each row put through `weighing`."""
-
-    scores: Matmul
-    weighing: "Nest"
-    """The nest between them, usually a softmax. It reads one row of `scores` and writes one of `weights`."""
-    right: View
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return (*self.scores.operands, self.right, *(View.of(b) for b in self.weighing.reads if b.name != "scores"))
-
-    @property
-    def depth(self) -> int:
-        length, width = (n.example for n in self.right.shape[1:])
-        return length + length * self.scores.depth // width
-
-    def __str__(self) -> str:
-        return f"two matmuls, whose {print_index(self.right.shape[1])} scores to a row never reach memory"
-
-
-Template = Matmul | Packing | Attention | Convolution
-
-
-@dataclass(frozen=True)
 class Nest:
     outer: tuple[Var, ...]
     inner: tuple[Var, ...]
@@ -135,7 +110,7 @@ class Nest:
         indices = [i for e in self.nodes for i in e.indices] + [s.offset for s in self.stores]
         indices += [v.extent for p in self.inner_loops for v in (*self.outer, *p.over)]
         indices += [n for view in self.operands for n in (*view.shape, *view.strides, view.start)]
-        indices += map(of, self.template.weighing.symbols if isinstance(self.template, Attention) else ())
+        indices += self.template.sizes if self.template else ()
         return sorted({a for i in indices for a in i.atoms() if isinstance(a, Sym)}, key=lambda s: s.name)
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,8 +39,26 @@ class View:
         return View(self.buffer, shape, strides, self.start)
 
 
+class Template(ABC):
+    """A computation that a backend prints from a pattern of its own, and not from formulas."""
+
+    @property
+    @abstractmethod
+    def operands(self) -> tuple[View, ...]: ...
+
+    @property
+    def sizes(self) -> tuple[Index, ...]:
+        """The sizes that it needs besides its operands'."""
+        return ()
+
+    @property
+    def depth(self) -> int:
+        """Multiply-adds for each element of the result."""
+        return 0
+
+
 @dataclass(frozen=True)
-class Matmul:
+class Matmul(Template):
     """A batched matmul. Its nest's variables are the matrix, the row and the column."""
 
     left: View
@@ -53,7 +72,6 @@ class Matmul:
 
     @property
     def depth(self) -> int:
-        """Multiply-adds for each element of the result."""
         return self.left.shape[2].example
 
     def __str__(self) -> str:
@@ -61,11 +79,10 @@ class Matmul:
 
 
 @dataclass(frozen=True)
-class Packing:
+class Packing(Template):
     """A copy of a matmul's right operand, in the order in which the matmul reads it."""
 
     right: View
-    depth = 0
 
     @property
     def operands(self) -> tuple[View, ...]:
@@ -83,7 +100,7 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Convolution:
+class Convolution(Template):
     """A convolution, padded out to three axes. Its nest's variables are the sample, channel, line and column."""
 
     image: View

@@ -54,7 +54,10 @@ class Lowered:
 
     def __init__(self, graph: Graph, splitting: Splitting) -> None:
         self.graph, self.reducer = graph, Reducer(splitting)
-        self.symbols = {s.name: of(Sym(s.name, s.example, s.most if s.hinted else None)) for s in graph.symbols}
+        self.symbols = {
+            s.name: of(Sym(s.name, s.example, s.most if s.hinted or s.pinned else None, s.pinned))
+            for s in graph.symbols
+        }
         self.names = Names([*self.symbols, *(graph.parameters or ())])
         self.tensors: dict[str, Lazy] = {}
         self.checks: list[Lazy] = []

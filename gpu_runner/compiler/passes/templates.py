@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from gpu_runner.compiler.ir.attention import Attention
 from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, load, replace_loads, rewrite, rounded
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, product
 from gpu_runner.compiler.ir.lazy import Point, Shape, contiguous, offset, unflatten
-from gpu_runner.compiler.ir.nest import Attention, Nest, Store, Template, size
-from gpu_runner.compiler.ir.templates import Axis, Convolution, Matmul, View
+from gpu_runner.compiler.ir.nest import Nest, Store, size
+from gpu_runner.compiler.ir.templates import Axis, Convolution, Matmul, Template, View
 from gpu_runner.compiler.lowering.nodes import op_of
 from gpu_runner.compiler.lowering.ops.call import per_axis
 from gpu_runner.compiler.passes.fuse import ExternCall, Program

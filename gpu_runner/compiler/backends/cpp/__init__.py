@@ -7,7 +7,8 @@ from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.base import RUNTIME, Backend, Rendered, copied_from
 from gpu_runner.compiler.backends.cpp.loops import CppNest
 from gpu_runner.compiler.backends.cpp.templates import CppTemplate
-from gpu_runner.compiler.ir.nest import Attention, Nest
+from gpu_runner.compiler.ir.attention import Attention
+from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import Convolution, Matmul
 
 _DEFINES = re.compile(r"^(?:template <.*?> )?(?:struct (\w+) \{|enum class (\w+)|.*?INLINE \w+ (\w+)\()", re.MULTILINE)

@@ -3,8 +3,9 @@
 from gpu_runner.compiler.backends.cpp.loops import CppNest
 from gpu_runner.compiler.backends.cpp.values import STORED
 from gpu_runner.compiler.backends.scopes import Code, Scope, indented
+from gpu_runner.compiler.ir.attention import Attention
 from gpu_runner.compiler.ir.index import Index
-from gpu_runner.compiler.ir.nest import Attention, Nest
+from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import Convolution, Matmul, Packing, View
 
 

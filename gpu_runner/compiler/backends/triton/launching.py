@@ -1,6 +1,7 @@
 """Prints the definition of a Triton kernel around its body, and the call that launches it."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from gpu_runner.compiler.backends.scopes import INDENT, indented
 from gpu_runner.compiler.ir.index import print_index
@@ -10,6 +11,14 @@ Config = tuple[dict[str, int], str]
 """An autotuning config is the tile's sizes and the compiler's options."""
 
 
+class Kernel(Protocol):
+    def function(self) -> str:
+        """Prints the kernel's definition."""
+
+    def launch(self) -> str:
+        """Prints the Python expression that launches it."""
+
+
 def definition(name: str, nest: Nest, configs: Sequence[Config], body: list[str], constants: Sequence[str] = ()) -> str:
     """Prints a kernel. Its autotuner has no key, so that it measures once and not for every batch size."""
     head = []
@@ -17,7 +26,9 @@ def definition(name: str, nest: Nest, configs: Sequence[Config], body: list[str]
         listed = [f"{INDENT * 2}triton.Config({sizes}, {options}),".replace("'", '"') for sizes, options in configs]
         head = ["@triton.autotune(", f"{INDENT}configs=[", *listed, f"{INDENT}],", f"{INDENT}key=[],", ")"]
     fixed = [f"{constant}: tl.constexpr" for constant in ("INDEX", *constants, *(configs[0][0] if configs else ()))]
-    head += ["@triton.jit", f"def {name}({', '.join([*_arguments(nest), *fixed])}):"]
+    pinned = {symbol.name for symbol in nest.symbols if symbol.pinned}
+    parameters = [f"{given}: tl.constexpr" if given in pinned else given for given in _arguments(nest)]
+    head += ["@triton.jit", f"def {name}({', '.join([*parameters, *fixed])}):"]
     return "\n".join(head + indented([f'"""{nest.summary()}"""', *body]))
 
 

@@ -18,7 +18,7 @@ OPERATORS = {
 FUNCTIONS = {
     **{op: f"tl.{op}" for op in ("abs", "exp", "log", "erf", "rsqrt", "floor", "ceil", "fma")},
     **{op: f"libdevice.{op}" for op in ("expm1", "log1p", "tanh", "sin", "cos", "pow", "trunc", "rint", "fmod")},
-    **{op: f"libdevice.{op}" for op in ("exp2", "log2", "log10")},
+    **{op: f"libdevice.{op}" for op in ("exp2", "log2", "log10", "tan", "atan", "sinh", "cosh", "erfc")},
     "sqrt": "tl.sqrt_rn",
 }
 
@@ -39,7 +39,7 @@ class TritonValues(Emitter):
     def begin(self, variables: Iterable[Var]) -> None:
         """Starts the body of a kernel whose programs each cover a tile of these variables."""
         self.scopes = [Scope(frozenset(variables))]
-        for symbol in self.nest.symbols:
+        for symbol in (symbol for symbol in self.nest.symbols if not symbol.pinned):
             self.line(f"{symbol.name} = tl.cast({symbol.name}, INDEX)")
         self.line("program = tl.program_id(0).to(INDEX)")
 
