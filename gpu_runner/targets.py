@@ -1,5 +1,6 @@
 """The accelerators that a kernel can be compiled for in their absence, and what each allows a launch."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -23,6 +24,10 @@ class Target:
     grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
     programs: int | None = None
     """The limit on a whole grid."""
+    resident_threads: int = 2048
+    """The most threads that one multiprocessor holds."""
+    aliases: tuple[str, ...] = ()
+    """Other products with this architecture."""
 
     @property
     def capability(self) -> tuple[int, int] | None:
@@ -50,10 +55,12 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_90", "NVIDIA H100", 227 * _KIB, 132, 50 << 20),
+        Target("sm_90", "NVIDIA H100", 227 * _KIB, 132, 50 << 20, aliases=("H200", "GH200")),
         Target("sm_80", "NVIDIA A100", 163 * _KIB, 108, 40 << 20),
-        Target("sm_86", "NVIDIA A10", 99 * _KIB, 72, 6 << 20),
-        Target("sm_89", "NVIDIA L40S", 99 * _KIB, 142, 96 << 20),
+        Target("sm_86", "NVIDIA A10", 99 * _KIB, 72, 6 << 20, resident_threads=1536, aliases=("A10G", "RTX 3090")),
+        Target("sm_89", "NVIDIA L40S", 99 * _KIB, 142, 96 << 20, resident_threads=1536, aliases=("L4", "RTX 4090")),
+        Target("sm_100", "NVIDIA B200", 227 * _KIB, 148, 126 << 20, aliases=("GB200",)),
+        Target("sm_120", "NVIDIA RTX 5090", 99 * _KIB, 170, 96 << 20, resident_threads=1536, aliases=("RTX 5080",)),
         Target("gfx942", "AMD MI300X", 64 * _KIB, 304, 4 << 20, warp=64),
         Target("ascend910b", "Ascend 910B", 192 * _KIB, 40, 192 << 20, device="npu", programs=65535),
     )
@@ -62,13 +69,16 @@ NVIDIA = tuple(name for name, target in TARGETS.items() if target.capability)
 
 
 def canonical(target: str) -> str:
-    """Returns a target's own name, given a spelling such as `SM90`, `sm_90a` or `H100`."""
-    plain = target.strip().lower().replace("_", "").replace("-", "").replace(" ", "")
+    """Returns a target's own name, given a spelling such as `SM90`, `sm_90a`, `H100` or `RTX 5090`."""
     for known in TARGETS.values():
-        short = known.name.replace("_", "")
-        if plain in (short, f"{short}a", known.product.split()[-1].lower()):
+        spellings = (known.name, f"{known.name}a", known.product, known.product.split()[-1], *known.aliases)
+        if _plain(target) in map(_plain, spellings):
             return known.name
     return target.strip().lower()
+
+
+def _plain(spelling: str) -> str:
+    return re.sub(r"nvidia|geforce|amd|rtx|[\s_-]", "", spelling.lower())
 
 
 def judging_device(device: str) -> str:

@@ -26,7 +26,10 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     dsls = "cpp, triton, cuda, tilelang, triton-ascend or ascendc; by default the target's, or the best device's"
     add("--dsl", metavar="D", help=dsls)
-    targets = "sm_90, sm_80, gfx942 and ascend910b are emulated if absent; cuda, avx2 and the like must be present"
+    targets = (
+        "sm_80, sm_86, sm_89, sm_90, sm_100, sm_120, gfx942 and ascend910b, or a product such as H100, B200 or "
+        "RTX5090, are emulated if absent; cuda, avx2 and the like must be present"
+    )
     add("--target", metavar="T", help=targets)
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="override a module-level size; repeatable")
     add("--fit", metavar="SIZE", help="shrink the problem's sizes until its tensors fit, such as 64MB")

@@ -19,6 +19,7 @@ products:
   L40S: {architecture: sm_89, memory: 864, float32: 91.6, tf32: 183, half: 362, float8: 733, link: 32, host: 32}
   \bL4\b: {architecture: sm_89, memory: 300, float32: 30.3, tf32: 60, half: 121, float8: 242, link: 32, host: 32}
   RTX 4090$: {architecture: sm_89, memory: 1008, float32: 82.6, tf32: 82.6, half: 165, float8: 330, link: 32, host: 32}
+  RTX 5090$: {architecture: sm_120, memory: 1792, float32: 104.8, tf32: 104.8, half: 209.5, float8: 419, link: 64, host: 64}
   \bT4\b: {architecture: sm_75, memory: 320, float32: 8.1, half: 65, link: 16, host: 16}
   V100.PCIE: {architecture: sm_70, memory: 900, float64: 7, float32: 14, half: 112, link: 16, host: 16}
   V100\b: {architecture: sm_70, memory: 900, float64: 7.8, float32: 15.7, half: 125, link: 150, host: 16}
@@ -41,6 +42,7 @@ architectures:
   sm_89: {warp: 32, warps: 48, blocks: 24, registers: 512, shared: 102400, reserved: 1024}
   sm_90: {warp: 32, warps: 64, blocks: 32, registers: 512, shared: 233472, reserved: 1024}
   sm_100: {warp: 32, warps: 64, blocks: 32, registers: 512, shared: 233472, reserved: 1024}
+  sm_120: {warp: 32, warps: 48, blocks: 24, registers: 512, shared: 102400, reserved: 1024}
   gfx90a: {warp: 64, warps: 32, blocks: 32, registers: 512, shared: 65536, reserved: 0}
   gfx942: {warp: 64, warps: 32, blocks: 32, registers: 512, shared: 65536, reserved: 0}
   gfx950: {warp: 64, warps: 32, blocks: 32, registers: 512, shared: 163840, reserved: 0}

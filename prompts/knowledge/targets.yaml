@@ -36,6 +36,13 @@ sm_86:
   - "A10 and RTX 30: up to 99 kB of shared memory for a block, 1,536 threads on a multiprocessor, a 6 MB L2, and 0.6 to 1 TB/s."
 sm_89:
   - "L40S and RTX 40: up to 99 kB of shared memory for a block, 1,536 threads on a multiprocessor, an L2 of 48 to 96 MB, and 0.3 to 1 TB/s."
+sm_100:
+  - "B200: 148 multiprocessors, up to 227 kB of shared memory for a block, a 126 MB L2, and 8 TB/s."
+  - 75 TFLOP/s in float32; on tensor cores 1,125 in TF32, 2,250 in float16 or bfloat16, and 4,500 in FP8.
+  - There is no wgmma. The tensor cores accumulate in tensor memory, 512 columns of 128 floats on each multiprocessor, so a tile of 128 x 256 takes half.
+sm_120:
+  - "RTX 5090: 170 multiprocessors, up to 99 kB of shared memory for a block, 1,536 threads on a multiprocessor, a 96 MB L2, and 1.8 TB/s."
+  - There is no wgmma and no tensor memory, so tiles that suit an H100 or a B200 do not fit. Use those of an RTX 4090.
 rocm:
   - A wavefront is 64 threads, so a block of 1,024 is 16 warps, and that is the most. 16 bytes a thread is the most efficient load.
   - A block has at most 64 kB of shared memory (LDS), so a product takes 2 stages, and smaller tiles than on NVIDIA's GPUs.

@@ -19,7 +19,9 @@ _ON_CHIP = re.compile(r'"(shared\.dyn|shared|local\.fragment)"')
 
 def compile_launches(hardware: Hardware) -> None:
     # It uses Hopper's own instructions, which only the `a` architecture has.
-    target = tvm.target.Target({"kind": "cuda", "arch": hardware.target.name.replace("sm_90", "sm_90a")})
+    # From Hopper on, the tensor cores' instructions are only in the architecture's own variant.
+    variant = "a" if (hardware.target.capability or (0, 0)) >= (9, 0) else ""
+    target = tvm.target.Target({"kind": "cuda", "arch": hardware.target.name + variant})
 
     def build(func: Any, out_idx: Any, pass_configs: Any, **_: Any) -> Callable[..., Any]:
         configs = tilelang.transform.pass_config.normalize_pass_configs(pass_configs)
