@@ -7,7 +7,7 @@ from types import ModuleType
 
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.problem import sha256
-from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.contracts.schedule import Partition, Schedule, Splitting
 from agent_runtime.errors import InputError
 from gpu_runner.compiler.backends.base import Backend
 from gpu_runner.compiler.backends.cpp import CPP
@@ -58,6 +58,11 @@ def compile_graph(
         raise InputError(f"the generator writes {' and '.join(BACKENDS)}, not {backend}")
     schedule = schedule or Schedule()
     return CompiledGraph(_run_passes(graph, BACKENDS[backend], schedule), BACKENDS[backend], schedule, reference)
+
+
+def partition_of(graph: Graph) -> Partition:
+    """Returns the partition that the planner starts from, before any schedule is chosen."""
+    return fuse(graph, Splitting()).partition()
 
 
 def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:

@@ -42,6 +42,12 @@ def _operators() -> list[Any]:
     return made
 
 
+def with_library_attention(table: Any) -> Any:
+    """Keeps `scaled_dot_product_attention` whole in a table of decompositions. On a GPU it is the library's call."""
+    table.pop(torch.ops.aten.scaled_dot_product_attention.default)
+    return table
+
+
 def with_causal_masking(usual: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps the decomposition of `_scaled_dot_product_flash_attention_for_cpu` to handle `is_causal`."""
     withhold, restore = _operators()

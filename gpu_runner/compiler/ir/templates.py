@@ -42,6 +42,9 @@ class View:
 class Template(ABC):
     """A computation that a backend prints from a pattern of its own, and not from formulas."""
 
+    is_rival = False
+    """Whether it runs only where it is measured faster than the library's call."""
+
     @property
     @abstractmethod
     def operands(self) -> tuple[View, ...]: ...

@@ -27,6 +27,8 @@ class LazyExternCall:
     results: list[Lazy | None]
     why: ExternOp
     serial: int
+    order: tuple[int, ...] = ()
+    """The order in which the result's buffer has its axes, if that is not their own."""
 
 
 def parse_size(size: Size, symbols: dict[str, Index]) -> Index:
