@@ -116,7 +116,7 @@ class Graph(Contract):
     def other_batches(self) -> tuple[dict[int, int], ...]:
         """Returns the leading sizes, by argument, that test the claim to serve any batch: the least, and an odd one."""
         shapes = [given.value.shape for given in self.inputs if given.is_argument]
-        free = [symbol for symbol in self.symbols if not symbol.hinted]
+        free = [symbol for symbol in self.symbols if not (symbol.hinted or symbol.pinned)]
         own = {s.name: s.example for s in free}
         least = {s.name: s.least for s in free}
         at_one = [tuple(1 if size in own else size for size in shape) for shape in shapes]

@@ -84,6 +84,11 @@ def _status_bytes(field: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
+def is_fp8(dtype: torch.dtype) -> bool:
+    """Whether it is an 8-bit float, which PyTorch can cast and copy, and do little else with."""
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -19,7 +19,9 @@ _MOVES = {
 }
 _LIBRARY = {
     "aten": """mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv dot matmul linear _int_mm _scaled_mm mkldnn_linear
-        convolution _convolution mkldnn_convolution cudnn_convolution cudnn_convolution_transpose""",
+        convolution _convolution mkldnn_convolution cudnn_convolution cudnn_convolution_transpose
+        scaled_dot_product_attention _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+        _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""",
     "mkl": "_mkl_linear",
     "numpy": "matmul dot",
     "mindspore": "MatMul MatMulExt BatchMatMul BatchMatMulExt Dense Conv2D Conv3D",

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
 from agent_runtime.units import show_bytes
 from gpu_runner.problem.loading import load_problem, tensors_in
+from gpu_runner.problem.operators import kind_of
 from gpu_runner.problem.source import apply_edits, assignments, parse, whole_number
 
 SMALLEST_HALVED = 8
@@ -33,6 +35,18 @@ class Footprint:
     complete: bool
     most_elements: int
     """The number of elements in the largest tensor."""
+    shapes: list[list[int]]
+    """The shapes of the inputs. `state_shapes` are those of the parameters and buffers."""
+    state_shapes: list[list[int]]
+    init_args: str
+    """The constructor's arguments, as text. `scalars` are those of forward that are no tensors."""
+    scalars: str
+    operators: list[tuple[str, list[float]]]
+    """Each operator that computes, with its float arguments."""
+    integers: set[int]
+    """The whole numbers that operators are given."""
+    widths: list[int]
+    """The length of the last axis of each tensor that the forward pass makes or views."""
 
     @property
     def size_bytes(self) -> int:
@@ -48,9 +62,17 @@ class _Tally(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = self.largest = self.most_elements = 0
+        self.operators: list[tuple[str, list[float]]] = []
+        self.integers: set[int] = set()
+        self.widths: list[int] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        leaves = tree_leaves([args, kwargs])
+        self.integers |= {leaf for leaf in leaves if type(leaf) is int}
+        self.widths += [t.shape[-1] for t in tensors_in(result) if t.dim() and isinstance(t.shape[-1], int)]
+        if kind_of(func.name()) != "move" and tensors_in(result):
+            self.operators.append((str(func), [leaf for leaf in leaves if type(leaf) is float and leaf == leaf]))
         if not func.is_view and not func._schema.is_mutable:
             for tensor in tensors_in(result):
                 size = _bytes([tensor])
@@ -70,18 +92,38 @@ def _bytes(tensors: list[torch.Tensor]) -> int:
 
 def measure(problem: Problem, folder: str) -> Footprint:
     """Returns the problem's footprint. If the code needs real data or fails, that counts only what was made so far."""
-    setup, forward, given, complete = _Tally(), _Tally(), None, False
+    setup, forward, complete = _Tally(), _Tally(), False
+    inputs: list[Any] = []
+    init_args: list[Any] = []
+    state: list[torch.Tensor] | None = None
     # Whatever goes wrong here happens again in the real run, which reports it.
     with contextlib.suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):
         with setup:
             loaded = load_problem(problem, "cpu", folder)
-            inputs, model = loaded.inputs(0), loaded.model()
-        given = _bytes([*tensors_in(inputs), *model.parameters(), *model.buffers()])
+            inputs, init_args, model = loaded.inputs(0), loaded.init_args(), loaded.model()
+        state = [*model.parameters(), *model.buffers()]
         with forward:
             model(*inputs)
         complete = True
-    most_elements = max(setup.most_elements, forward.most_elements)
-    return Footprint(setup.peak if given is None else given, forward.largest, forward.peak, complete, most_elements)
+    return Footprint(
+        given_bytes=setup.peak if state is None else _bytes([*tensors_in(inputs), *state]),
+        largest_bytes=forward.largest,
+        peak_bytes=forward.peak,
+        complete=complete,
+        most_elements=max(setup.most_elements, forward.most_elements),
+        shapes=_shapes(tensors_in(inputs)),
+        state_shapes=_shapes(state or []),
+        init_args=repr(init_args),
+        scalars=repr([leaf for leaf in tree_leaves(inputs) if not isinstance(leaf, torch.Tensor)]),
+        operators=forward.operators,
+        integers=forward.integers,
+        widths=forward.widths,
+    )
+
+
+def _shapes(tensors: list[torch.Tensor]) -> list[list[int]]:
+    """Returns the shapes, with 0 for a size that depends on the data."""
+    return [[n if isinstance(n, int) else 0 for n in tensor.shape] for tensor in tensors]
 
 
 @dataclass(frozen=True)
@@ -96,7 +138,7 @@ def shrink(problem: Problem, limit_bytes: int, folder: str) -> tuple[str, dict[s
     changed: dict[str, str] = {}
     current = measure(problem, folder)
     while current.size_bytes > limit_bytes:
-        for group in choices(problem):
+        for group in _choices(problem):
             source = apply_edits(problem.source, [(knob.node, str(knob.value // 2)) for knob in group])
             smaller = measure(trial := problem.model_copy(update={"source": source}), folder)
             if smaller.size_bytes < current.size_bytes and smaller.complete >= current.complete:
@@ -111,7 +153,7 @@ def shrink(problem: Problem, limit_bytes: int, folder: str) -> tuple[str, dict[s
     return problem.source, changed
 
 
-def choices(problem: Problem) -> Iterator[list[Knob]]:
+def _choices(problem: Problem) -> Iterator[list[Knob]]:
     """Yields groups of sizes to halve. Equal sizes are tried together first, as they often have to stay equal."""
     by_value: defaultdict[int, list[Knob]] = defaultdict(list)
     for knob in knobs(parse(problem.source, problem.filename)):

@@ -1,6 +1,7 @@
 """The child process that checks that a problem fits, runs and is deterministic, and exports its graph."""
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -12,20 +13,24 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Problem
 from agent_runtime.errors import InputError, NoKernelError, UndecidedError
 from agent_runtime.units import show_bytes
 from gpu_runner.compiler.frontend.capture import capture
-from gpu_runner.compiler.frontend.families import Exporter
+from gpu_runner.compiler.frontend.families import Capture, Exporter
 from gpu_runner.compiler.frontend.outline import adapted_outline, outline
+from gpu_runner.compiler.frontend.pinning import pinned
 from gpu_runner.measure.device_unit import unit_of
-from gpu_runner.problem import reducing, sizing
+from gpu_runner.problem import sizing
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.cases import copied
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.hints import Family
+from gpu_runner.problem.hollow import LARGEST_EMULATED_BYTES, Hollow, hollow_if_large, is_too_large
 from gpu_runner.problem.loading import Loaded, load_problem, located, tensors_in
 from gpu_runner.problem.memory import dtype_name, same_bits
+from gpu_runner.problem.reducing import Form, Reducer, Step
 from gpu_runner.problem.sampling import LARGEST_SAMPLE_BYTES, Sampled, sample
 from gpu_runner.service.placement import toolchain_of
 from gpu_runner.verify.probe import torch_build
@@ -38,9 +43,12 @@ _SYSCONF_CACHES = {"L1": 188, "L2": 191, "L3": 194}
 
 class Inspector:
     loaded: Loaded
+    reducer: Reducer
 
     def __init__(self, device: str, folder: str) -> None:
         self.folder = folder
+        self._memory: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        """The context in which `loaded` runs."""
 
     def devices(self) -> list[str]:
         """Lists the device types that are present, the best first."""
@@ -77,14 +85,21 @@ class Inspector:
         assert problem.fit_bytes
         return sizing.shrink(problem, problem.fit_bytes, self.folder)
 
-    def forms(self, given: str) -> list[list[Any]]:
-        return [list(form) for form in reducing.forms(Problem.model_validate_json(given), self.folder)]
+    def forms(self, given: str) -> list[Form]:
+        self.reducer = Reducer(Problem.model_validate_json(given), self.folder)
+        return self.reducer.forms()
 
-    def check_size(self, given: str, device: str, memory_bytes: int, emulated: bool) -> None:
-        """Refuses a problem that is too large. Emulation needs less memory, since it checks at a smaller size."""
+    def longer(self, sizes: list[int], most_bytes: int) -> list[list[Step]]:
+        return self.reducer.longer(sizes, most_bytes)
+
+    def doubled(self, sizes: list[int]) -> str:
+        return self.reducer.doubled(sizes)
+
+    def check_size(self, given: str, device: str, memory_bytes: int) -> None:
+        """Refuses a problem that is too large to be checked at its own size."""
         problem = Problem.model_validate_json(given)
         footprint, free = sizing.measure(problem, self.folder), _free_bytes(device, memory_bytes)
-        needed_bytes = 4 * footprint.given_bytes + footprint.peak_bytes if emulated else footprint.needed_bytes
+        needed_bytes = footprint.needed_bytes
         if needed_bytes > free:
             raise UndecidedError(
                 f"{problem.filename} is too large for this machine: its tensors take "
@@ -93,17 +108,28 @@ class Inspector:
             )
 
     def run_once(self, given: str, device: str) -> list[str]:
-        """Runs the reference, and returns the inputs' shapes."""
-        self.loaded = load_problem(Problem.model_validate_json(given), device, self.folder)
-        model, inputs = self.loaded.model(), self.loaded.inputs(0)
-        with _RefuseRandomness(device, self.loaded.problem):
+        """Runs the reference, and returns the inputs' shapes. A CPU runs a large one hollow, and then reduced."""
+        problem = Problem.model_validate_json(given)
+        self._memory = hollow_if_large(problem, self.folder) if device == "cpu" else contextlib.nullcontext()
+        with self._memory:
+            self.loaded = load_problem(problem, device, self.folder)
+            shapes = self._run(self.loaded)
+        if isinstance(self._memory, Hollow) and (small := self.forms(given)[0]).size_bytes <= LARGEST_EMULATED_BYTES:
+            # Any other error may come of the reduction, and then the gates go on to a larger form.
+            with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
+                self._run(load_problem(problem.model_copy(update={"source": small.source}), device, self.folder))
+        return shapes
+
+    def _run(self, loaded: Loaded) -> list[str]:
+        model, inputs = loaded.model(), loaded.inputs(0)
+        with _RefuseRandomness(loaded.device, loaded.problem):
             result = model(*inputs)
         if isinstance(model, Adapter):
             self._refuse_variation(model)
         if not tensors_in(result):
-            raise InputError(f"{self.loaded.problem.filename}: forward returns no tensor")
+            raise InputError(f"{loaded.problem.filename}: forward returns no tensor")
         if not any(tensor.numel() for tensor in tensors_in(result)):
-            raise InputError(f"{self.loaded.problem.filename}: every output is empty; is one of its sizes 0?")
+            raise InputError(f"{loaded.problem.filename}: every output is empty; is one of its sizes 0?")
         return _shapes(inputs)
 
     def _refuse_variation(self, model: Adapter) -> None:
@@ -119,27 +145,48 @@ class Inspector:
                 raise UndecidedError("cannot be decided: two calls of the model differ, so it has no one right answer")
 
     def listed_shapes(self) -> list[str]:
-        return [", ".join(_shapes(case)) for case in self.loaded.listed_inputs(0)]
+        with self._memory:
+            return [", ".join(_shapes(case)) for case in self.loaded.listed_inputs(0)]
 
     def sample(self, given: str, device: str, seed: int, most_bytes: int, memory_bytes: int) -> list[Any]:
         problem = Problem.model_validate_json(given)
-        cases = len(load_problem(problem, device, self.folder).listed_inputs(0))
+        with Hollow() if device == "cpu" and problem.framework == "torch" else contextlib.nullcontext():
+            cases = len(load_problem(problem, device, self.folder).listed_inputs(0))
         return list(sample(problem, cases, seed, most_bytes, _free_bytes(device, memory_bytes), self.folder))
 
-    def export(self, memory_bytes: int) -> tuple[str, str | None]:
+    def export(self, memory_bytes: int, emulated: bool) -> tuple[str, str | None]:
         """Returns the graph; or, if it cannot be exported, its outline and the reason."""
-        loaded, sampled = self.loaded, Sampled([], [], [])
+        problem = self.loaded.problem
+        if problem.framework in FRAMEWORKS:
+            graph = self._graph(self.loaded, adapted_outline, memory_bytes)
+            label = FRAMEWORK_LABELS[problem.framework]
+            return graph.model_dump_json(), f"kernels for {label} are written by models, and not by the generator"
+        if not hasattr(self, "reducer"):
+            self.reducer = Reducer(problem, self.folder)
+        needs_pins = emulated and self.reducer.needs_pins
+        is_hollow = needs_pins or (emulated and is_too_large(problem, self.folder))
+
+        def graph_by(method: Capture) -> str:
+            def export(source: str) -> Graph:
+                with Hollow() if is_hollow else contextlib.nullcontext():
+                    loaded = self.loaded
+                    if is_hollow or isinstance(self._memory, Hollow):
+                        loaded = load_problem(problem.model_copy(update={"source": source}), "cpu", self.folder)
+                    return self._graph(loaded, method, memory_bytes)
+
+            return (pinned(self.reducer, export) if needs_pins else export(problem.source)).model_dump_json()
+
+        try:
+            return graph_by(functools.partial(capture, emulated=emulated)), None
+        except NoKernelError as error:
+            return graph_by(outline), str(error)
+
+    def _graph(self, loaded: Loaded, method: Capture, memory_bytes: int) -> Graph:
+        sampled = Sampled([], [], [])
         if Family.of(loaded.problem.source, loaded.problem.filename).hints:
             free = _free_bytes(loaded.device, memory_bytes)
             sampled = sample(loaded.problem, 0, 0, LARGEST_SAMPLE_BYTES, free, self.folder)
-        if loaded.problem.framework in FRAMEWORKS:
-            label = FRAMEWORK_LABELS[loaded.problem.framework]
-            graph = Exporter(loaded, adapted_outline, sampled, self.folder).graph()
-            return graph.model_dump_json(), f"kernels for {label} are written by models, and not by the generator"
-        try:
-            return Exporter(loaded, capture, sampled, self.folder).graph().model_dump_json(), None
-        except NoKernelError as error:
-            return Exporter(loaded, outline, sampled, self.folder).graph().model_dump_json(), str(error)
+        return Exporter(loaded, method, sampled, self.folder).graph()
 
 
 def _shapes(inputs: list[Any]) -> list[str]:

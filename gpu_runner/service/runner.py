@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, DesignRequest, Schedules, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
-from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.contracts.verdict import Strength, Verdict
 from agent_runtime.errors import BudgetError, NoKernelError, UndecidedError
 from gpu_runner.compiler.backends.module import render_unchanged
-from gpu_runner.compiler.passes.fuse import fuse
+from gpu_runner.compiler.pipeline import partition_of
 from gpu_runner.compiler.tuning.space import schedules_for
 from gpu_runner.problem.frameworks import FRAMEWORKS, framework_of
 from gpu_runner.problem.hints import Family, fixed_sizes
@@ -72,7 +71,7 @@ class Runner:
         """Prepare the problem, export it, and partition its graph."""
         with self._inspecting(problem) as (child, prepared):
             self.progress("exporting the graph")
-            graph, obstacle = (problem.live.graph, None) if problem.live else self._export(child)
+            graph, obstacle = (problem.live.graph, None) if problem.live else self._export(child, prepared)
         graph = graph.on(prepared.machine.aim.device)
         if prepared.dsl not in GENERATED:
             written = " and ".join(GENERATED)
@@ -80,14 +79,15 @@ class Runner:
         return Inspection(
             prepared=prepared,
             graph=graph,
-            partition=fuse(graph, Splitting()).partition(),
+            partition=partition_of(graph),
             reference=render_unchanged(None if problem.live else embeddable(prepared.problem.source)),
             obstacle=obstacle,
         )
 
-    def _export(self, child: Child) -> tuple[Graph, str | None]:
+    def _export(self, child: Child, prepared: Prepared) -> tuple[Graph, str | None]:
+        given = (self.sandbox.settings.memory_bytes, bool(prepared.machine.emulates))
         try:
-            text, obstacle = child.call("export", self.sandbox.settings.memory_bytes, at_least_s=ANALYSIS_LIMIT_S)
+            text, obstacle = child.call("export", *given, at_least_s=ANALYSIS_LIMIT_S)
         except ChildError as error:
             raise NoKernelError(f"the graph could not be exported: {error}") from None
         return Graph.model_validate_json(text), obstacle
@@ -196,9 +196,8 @@ class Runner:
             source, shrunk = ask_reference(child, "shrink", problem.model_dump_json(), at_least_s=ANALYSIS_LIMIT_S)
             problem, sizes = problem.model_copy(update={"source": source}), sizes | shrunk
         problem = problem.model_copy(update={"overrides": {}, "fit_bytes": None})
-        if not problem.live:
-            memory_bytes = self.sandbox.settings.memory_bytes
-            ask_reference(child, "check_size", problem.model_dump_json(), device, memory_bytes, bool(machine.emulates))
+        if not (problem.live or machine.emulates):
+            ask_reference(child, "check_size", problem.model_dump_json(), device, self.sandbox.settings.memory_bytes)
         shapes = ask_reference(child, "run_once", problem.model_dump_json(), device)
         serves += ask_reference(child, "listed_shapes")
         return Prepared(

@@ -66,6 +66,9 @@ class VerificationContext:
         """In emulation, the problem at several sizes, its own last. `form` is the one in use."""
         self.form: Form | None = None
         self.call_s = 0.0
+        """The processor time that a call takes to emulate at `form`."""
+        self.skipped_configs: list[str] = []
+        """The autotune configs that the compile gate found too large for the target."""
         self.is_slow = False
         """Whether a call may run out of time through no fault of the kernel's."""
         self.notes: list[str] = []
@@ -119,6 +122,8 @@ class VerificationContext:
         source, limit_s = as_if_on_gpu(job.source, job.filename) if absent else job.source, 3 * self.problem.timeout_s
         setting = (options_of(self.problem), probe, absent and absent.target, processors)
         self.candidate.call("set_up", source, *setting, at_least_s=max(limit_s, SET_UP_LIMIT_S))
+        if self.skipped_configs:
+            self.candidate.call("skip_configs", self.skipped_configs)
         self.candidate.decides = False
         try:
             self.candidate.call("load", source, job.filename, self.init_args, at_least_s=limit_s)
@@ -128,15 +133,22 @@ class VerificationContext:
 
     def blind_spots(self) -> list[str]:
         """Returns what the emulator says that it could not check."""
+        return self._emulator_says("blind_spots")
+
+    def _emulator_says(self, topic: str) -> list[str]:
         with contextlib.suppress(ChildError):
             if self.emulated and hasattr(self, "candidate") and self.candidate.alive:
-                return [spot[:300] for spot in _ask_kernel(self.candidate, "emulated")["blind_spots"]]
+                return [text[:400] for text in _ask_kernel(self.candidate, "emulated").get(topic, ())]
         return []
 
     def forget_candidate(self) -> None:
         if hasattr(self, "candidate"):
             self.candidate.end()
         self.misconduct.clear()
+
+    @functools.cached_property
+    def inspector(self) -> Child:
+        return self.child("inspector")
 
     @functools.cached_property
     def builds(self) -> str:
@@ -235,7 +247,7 @@ class VerificationContext:
                     "that they share were checked there"
                 )
         if mismatch:
-            raise WrongValuesError(f"on {label}: {mismatch}")
+            raise WrongValuesError(". ".join([f"on {label}: {mismatch}", *self._emulator_says("causes")]))
         return max((found.used for found in comparisons if not found.mismatch), default=0.0)
 
     def check_fenced(self, reply: Any, case: Case, label: str, stress: bool) -> None:

@@ -45,6 +45,7 @@ class _Emulation(Contract):
     launches: list[Resources]
     beyond: StrictStr | None
     blind_spots: list[StrictStr]
+    causes: tuple[StrictStr, ...] = ()
     counts_processors: bool
 
 

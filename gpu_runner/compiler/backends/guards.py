@@ -132,7 +132,10 @@ def guarded_methods(program: Program, body: Callable[[Program], Iterable[str]], 
 
 def served_sizes(graph: Graph) -> str:
     ranges = [
-        f"{s.name} from {s.least}{f' to {s.most}' if s.most else ' up'}, tuned at {s.example}" for s in graph.symbols
+        f"{s.name} is {s.example} (less only in an emulator)"
+        if s.pinned
+        else f"{s.name} from {s.least}{f' to {s.most}' if s.most else ' up'}, tuned at {s.example}"
+        for s in graph.symbols
     ]
     if graph.variants:
         ranges.append(f"{len(graph.variants)} other set(s) of shapes")
@@ -159,6 +162,11 @@ def _checks(program: Program) -> Iterator[str]:
     for symbol in graph.symbols:
         yield f"    {symbol.name} = {_read_off(Sym(symbol.name, symbol.example), program)}"
         conditions.append(f"{symbol.least} <= {symbol.name}" + (f" <= {symbol.most}" if symbol.most else ""))
+    if pins := [f"{symbol.name} == {symbol.example}" for symbol in graph.symbols if symbol.pinned]:
+        # `_fits` admits a CPU tensor only in an emulator. On the hardware, no smaller size has been checked.
+        conditions.append(
+            f"({' and '.join(pins)} or {program.inputs[0].name}.is_cpu)  # Only an emulator's tensors are."
+        )
     for updated, _ in program.updates:  # The graph assumes that an update shows through no other tensor.
         if others := [buffer.name for buffer in program.inputs if buffer is not updated]:
             conditions.append(f"_is_apart({updated.name}, {', '.join(others)})")

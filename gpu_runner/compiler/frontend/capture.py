@@ -20,13 +20,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
 from agent_runtime.errors import NoKernelError
+from gpu_runner.compiler.frontend.attention import with_library_attention
 from gpu_runner.compiler.frontend.decompositions import decompositions
 from gpu_runner.compiler.frontend.encode import Encoder, NeedsFixedShapesError
 from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, literal, scalar_assumptions, signature_of
 from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.compiler.frontend.layouts import Layout, layouts_of
 from gpu_runner.problem.cases import copied, resized
+from gpu_runner.problem.hollow import is_hollow
 from gpu_runner.problem.loading import describe, tensors_in
+from gpu_runner.problem.memory import is_fp8
 
 
 def capture(
@@ -35,16 +38,19 @@ def capture(
     device: str,
     init_args: Sequence[Any] | None = None,
     module_globals: Mapping[str, Any] | None = None,
+    emulated: bool = False,
 ) -> Graph:
-    """Exports `model` with its guards, and leaves it unchanged. The kernel checks `init_args` only if given."""
+    """Exports `model` with its guards, and leaves it unchanged. The kernel checks `init_args` only if given.
+    If the target is `emulated`, the graph is meant for a GPU although it is exported on the CPU."""
+    for_gpu = emulated or device != "cpu"
     parameters, names = signature_of(model.forward, len(inputs)), module_globals or {}
     with torch.no_grad(), quiet(), without_own_hooks(model):
-        whole = _capture(model, inputs, parameters, names)
+        whole = _capture(model, inputs, parameters, names, for_gpu)
         # Where a batch of one takes another path, as `squeeze()` does, it gets a graph of its own.
         single = None
         if whole.single:
             with contextlib.suppress(Exception):  # The model itself may refuse one, as BatchNorm does in training.
-                single = _capture(model, whole.single, parameters, names, dynamic=False)
+                single = _capture(model, whole.single, parameters, names, for_gpu, dynamic=False)
     common: dict[str, Any] = {"version": GRAPH_VERSION, "device": device, "parameters": parameters}
     common["init_args"] = None if init_args is None else bound_arguments(model, init_args)
     common["namespace"] = namespace_of(names)
@@ -68,6 +74,7 @@ def _capture(
     inputs: list[Any],
     parameters: tuple[str, ...] | None,
     names: Mapping[str, Any],
+    for_gpu: bool,
     dynamic: bool = True,
 ) -> _Captured:
     scalars, paths = list(scalar_assumptions(inputs, parameters)), argument_paths(inputs, parameters)
@@ -80,9 +87,9 @@ def _capture(
     found = None
     # Export has no one error type; fixed shapes get their own try and report.
     with contextlib.suppress(Exception):
-        found = _dynamic(model, inputs, paths, settings) if dynamic else None
+        found = _dynamic(model, inputs, paths, settings, for_gpu) if dynamic else None
     try:
-        exported, (fields, single) = found or at_fixed_shapes(model, inputs, paths, settings)
+        exported, (fields, single) = found or at_fixed_shapes(model, inputs, paths, settings, for_gpu)
     except NoKernelError:
         raise
     except Exception as error:  # noqa: BLE001
@@ -137,7 +144,7 @@ def without_own_hooks(model: torch.nn.Module) -> Iterator[None]:
         vars(model).update(hooks)
 
 
-def _export(model: torch.nn.Module, inputs: list[Any], dynamic: bool) -> _Exported:
+def _export(model: torch.nn.Module, inputs: list[Any], for_gpu: bool, dynamic: bool) -> _Exported:
     # Export takes a size of 1 for a constant, so a batch of one is traced as a batch of two.
     first = next((t for t in tensors_in(inputs) if t.dim()), None)
     grow = dynamic and first is not None and len(first) == 1 and first.dim() > 1
@@ -156,7 +163,8 @@ def _export(model: torch.nn.Module, inputs: list[Any], dynamic: bool) -> _Export
         results = (getattr(node, "meta", {}).get("val") for node in program.graph.output_node().args[0])
         traced = [result for result in results if isinstance(result, Tensor)]
         # The tokens only order operators that have effects, and a kernel keeps their order anyway.
-        program = _remove_effect_tokens(program.run_decompositions(decompositions()))
+        table = with_library_attention(decompositions()) if for_gpu else decompositions()
+        program = _remove_effect_tokens(program.run_decompositions(table))
     return _Exported(program, _eager_layouts(model, program, example), traced)
 
 
@@ -171,17 +179,17 @@ def _eager_layouts(model: torch.nn.Module, program: ExportedProgram, inputs: Seq
 
 
 def at_fixed_shapes(
-    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Guards
+    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Guards, for_gpu: bool = False
 ) -> tuple[_Exported, _Captured]:
-    exported = _export(model, inputs, dynamic=False)
+    exported = _export(model, inputs, for_gpu, dynamic=False)
     encoder = Encoder(exported.program, inputs, paths, settings)
     return exported, _Captured(encoder.fields(exported.layouts, exported.traced))
 
 
 def _dynamic(
-    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Guards
+    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Guards, for_gpu: bool
 ) -> tuple[_Exported, _Captured]:
-    exported = _export(model, inputs, dynamic=True)
+    exported = _export(model, inputs, for_gpu, dynamic=True)
     encoder = Encoder(exported.program, inputs, paths, settings)
     fields = encoder.fields(exported.layouts, exported.traced)
     # Export assumed, without saying so, that no dynamic size is 1. Try each way that could be false.
@@ -210,6 +218,9 @@ def _agrees(model: torch.nn.Module, exported: _Exported, encoder: Encoder, sizes
         results = zip(signature.output_specs, _SameRanks(program.graph_module).run(*flat), strict=True)
         got = tensors_in([value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT])
         for a, b in zip(got, (layout.output for layout in wanted), strict=True):
+            if is_hollow():  # There are no values to compare, so the gates alone will, at a reduced size.
+                continue
+            a, b = (t.float() if is_fp8(t.dtype) else t for t in (a, b))
             scale = float(b.double().nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0
             slack = 0 if not b.is_floating_point() else 1e-4 if b.element_size() > 2 else 2e-2
             torch.testing.assert_close(a, b, rtol=slack, atol=slack * scale, equal_nan=True)

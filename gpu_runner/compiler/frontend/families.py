@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from agent_runtime.contracts.graph import Graph, Symbol
 from agent_runtime.errors import InputError, NoKernelError
 from gpu_runner.compiler.frontend.branches import branch_on_size
-from gpu_runner.compiler.frontend.generalise import NotGeneralError, Point, generalise, shared_arguments
+from gpu_runner.compiler.frontend.generalise import NotGeneralError, Point, generalise, probes, shared_arguments
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.problem.hints import MOST_ENUMERATED, Family, Hint, Sizes, combinations, sizes_text
 from gpu_runner.problem.loading import Loaded, describe, load_problem, tensors_in
@@ -92,7 +92,8 @@ class Exporter:
         checks = [{s.name: sizes[name] // units[name] for name, s in symbols.items()} for sizes in usable]
         ignored = [f"globals()[{hint.name!r}]" for hint in family.hints]
         if symbols:
-            graph = self._unbranched(generalise(list(symbols.values()), export, checks, ignored), family.own)
+            varying = list(symbols.values())
+            graph = self._unbranched(generalise(varying, export, probes(varying), checks, ignored), family.own)
             allowed = [_only(symbols[h.name], h, units[h.name]) for h in hints if symbols[h.name] in graph.symbols]
             return graph.model_copy(update={"assumptions": (*graph.assumptions, *filter(None, allowed))})
         graph = export({})
@@ -142,7 +143,8 @@ class Exporter:
                 raise NotGeneralError(f"the reference fails between them: {describe(error)}") from None
 
         checks = [point for point in points[1:] if 1 not in point.values()]
-        graph = generalise(list(symbols.values()), export, checks, ()) if symbols else export({})
+        varying = list(symbols.values())
+        graph = generalise(varying, export, probes(varying), checks, ()) if symbols else export({})
         # The leading sizes that export left free are checked at others too.
         if not (used := [symbol.name for symbol in graph.symbols if symbol.hinted]):
             return graph

@@ -41,10 +41,15 @@ def probes(symbols: Sequence[Symbol]) -> list[Point]:
 
 
 def generalise(
-    symbols: Sequence[Symbol], export: Callable[[Point], Graph], checks: Sequence[Point], ignored: Sequence[str]
+    symbols: Sequence[Symbol],
+    export: Callable[[Point], Graph],
+    probed: Sequence[Point],
+    checks: Sequence[Point],
+    ignored: Sequence[str],
 ) -> Graph:
-    """Fits the graph, without the guards that mention one of `ignored`. Raises `NotGeneralError`."""
-    points = [{symbol.name: symbol.example for symbol in symbols}, *probes(symbols), *checks]
+    """Fits the graph, without the guards that mention one of `ignored`. `probed` starts with a base and two steps
+    along each symbol, as `probes` does. Raises `NotGeneralError`."""
+    points = [{symbol.name: symbol.example for symbol in symbols}, *probed, *checks]
     graphs = [export(point) for point in points]
     own, fit = graphs[0], _Fit(symbols, points)
     batches = [[symbol.model_copy(update={"example": 0}) for symbol in graph.symbols] for graph in graphs]

@@ -52,6 +52,10 @@ class Candidate:
         self.interpreter = Interpreter()
         poison_allocations(True)
 
+    def skip_configs(self, labels: list[str]) -> None:
+        assert self.hardware
+        vars(self.hardware).update(skipped=dict.fromkeys(labels, ""))
+
     def load(self, source: str, filename: str, init_args: Tensor) -> None:
         self.build = kernel_factory(source, filename, self.problem, self.device, self.folder)
         self._init_args = init_args

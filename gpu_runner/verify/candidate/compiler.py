@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
-
 from agent_runtime.contracts.problem import Problem
-from gpu_runner.problem.cases import resized
-from gpu_runner.problem.loading import load_kernel, load_problem, tensors_in
+from gpu_runner.problem.hollow import hollow_if_large
+from gpu_runner.problem.loading import load_kernel, load_problem
 from gpu_runner.problem.precision import set_tf32
 from gpu_runner.toolchains.emulation import emulator
 
@@ -19,18 +16,16 @@ class Compiler:
     def load(self, given: str, target: str) -> None:
         self.problem = Problem.model_validate_json(given)
         assert self.problem.dsl
-        loaded = load_problem(self.problem, "cpu", self.folder)
-        self.init_args, self.inputs = loaded.packed_init_args(), loaded.inputs(0)
+        self._memory = hollow_if_large(self.problem, self.folder)
+        with self._memory:
+            loaded = load_problem(self.problem, "cpu", self.folder)
+            self.init_args, self.inputs = loaded.packed_init_args(), loaded.inputs(0)
         self.hardware = emulator(self.problem.dsl, target, compiling=True)
         set_tf32(self.problem.tf32)
 
-    def double(self, positions: list[int]) -> None:
-        """Doubles the leading size of the tensor inputs at these positions."""
-        chosen = {id(tensor) for k, tensor in enumerate(tensors_in(self.inputs)) if k in positions}
-        self.inputs = tree_map_only(Tensor, lambda t: resized(t, 2 * len(t)) if id(t) in chosen else t, self.inputs)
-
     def compile(self, source: str, filename: str) -> None:
-        load_kernel(source, filename, self.init_args, self.problem, "cpu", self.folder)(*self.inputs)
+        with self._memory:
+            load_kernel(source, filename, self.init_args, self.problem, "cpu", self.folder)(*self.inputs)
 
     def emulated(self) -> dict[str, Any]:
         return self.hardware.report()

@@ -1,7 +1,5 @@
 """This gate checks, without the hardware, that every launch config compiles at the real shapes and fits the target."""
 
-from collections.abc import Sequence
-
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.verdict import Resources
 from agent_runtime.units import counted, show_bytes
@@ -40,16 +38,13 @@ class Compile(Gate):
         return done + usage if registers else done
 
 
-def compile_for_target(
-    sandbox: Sandbox, prepared: Prepared, source: str, filename: str, doubled: Sequence[int] = ()
-) -> tuple[Resources, ...]:
-    """Compiles each launch, with the `doubled` inputs twice as long. Raises `RejectedError` or `UncheckedError`."""
+def compile_for_target(sandbox: Sandbox, prepared: Prepared, source: str, filename: str) -> tuple[Resources, ...]:
+    """Compiles each launch at the problem's own shapes. Raises `RejectedError` or `UncheckedError`."""
     problem, target = prepared.problem, prepared.machine.aim.target
     if not DSLS[prepared.dsl].emulator:
         raise UncheckedError(f"nothing can compile or run {prepared.dsl} without its own toolchain and an {target}")
     with sandbox.child("compiler", "cpu", problem.timeout_s) as child:
         ask_reference(child, "load", problem.model_dump_json(), target, at_least_s=4 * problem.timeout_s)
-        child.call("double", list(doubled))
         child.decides = False
         try:
             limit_s = min(COMPILE_LIMIT_S, 5 * problem.timeout_s)

@@ -1,13 +1,13 @@
 """These gates choose the shapes to emulate. The other gates run on the smallest form of the problem that the kernel
-serves, and then the largest that can be afforded is checked once."""
+serves. Then each config is checked once at the real shapes, or else with each reduced size in turn made long."""
 
-import time
 from collections import Counter
 
 from agent_runtime.contracts.verdict import Resources
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.units import show_bytes, show_time
-from gpu_runner.problem.reducing import LARGEST_BYTES, QUICK_BYTES, Form
+from gpu_runner.problem.hollow import LARGEST_EMULATED_BYTES
+from gpu_runner.problem.reducing import QUICK_BYTES, Form, Step
 from gpu_runner.verify.context import (
     Gate,
     RejectedError,
@@ -22,6 +22,8 @@ USUAL_TIMEOUT_S = 60
 """A longer --timeout raises what can be afforded in proportion."""
 FOR_ROWS = 3
 """The last check may take about one time-out, or this many if it is the first with whole rows."""
+FOR_EACH_SIZE = 0.1
+"""The share of a time-out, and of the largest problem, that the check of one long size may take."""
 FEW_PROCESSORS = 3
 _FIRST_SEED = 4000
 
@@ -33,7 +35,7 @@ class Shapes(Gate):
         return context.emulated
 
     def run(self, context: VerificationContext) -> str:
-        found = context.ask_reference("forms", context.problem.model_dump_json(), child=context.child("inspector"))
+        found = context.ask_reference("forms", context.problem.model_dump_json(), child=context.inspector)
         context.forms = [Form(*form) for form in found]
         own, failure = context.forms[-1], f"its tensors take {show_bytes(context.forms[-1].size_bytes)}"
         affordable = [form for form in context.forms if form.size_bytes <= _most_bytes(context)]
@@ -56,8 +58,9 @@ class Shapes(Gate):
         if not suspect:
             raise UncheckedError(
                 f"the problem is over the {show_bytes(_most_bytes(context))} that can be emulated, and the kernel "
-                f"serves no smaller form of it ({failure.splitlines()[0]}). A `# @hint` on a large size lets that be "
-                "reduced, and a longer --timeout raises the limit"
+                f"serves no smaller form of it ({failure.splitlines()[0]}). A size can be reduced if it is a whole "
+                "number that get_inputs() or get_init_inputs() uses, or has a `# @hint`. A longer --timeout raises "
+                "the limit"
             )
         context.use(suspect)
         context.notes = ["the real shapes are too large to emulate, so a kernel must read its sizes from its tensors"]
@@ -72,33 +75,32 @@ class Largest(Gate):
 
     def run(self, context: VerificationContext) -> str:
         assert context.form
-        per_byte_s, own = max(context.call_s, 1e-3) / context.form.size_bytes, context.forms[-1]
+        small, own = context.form, context.forms[-1]
         configs = {(launch.kernel, launch.config) for launch in context.findings["resources"]}
-        largest, calls = context.form, max(Counter(kernel for kernel, _ in configs).values(), default=1)
-        for form in context.forms[context.forms.index(largest) + 1 :]:
-            has_whole_rows = [shape[1:] for shape in largest.shapes] == [shape[1:] for shape in own.shapes]
-            limit_s = context.problem.timeout_s * (1 if has_whole_rows else FOR_ROWS) / max(calls, 2)
-            largest = form if form.size_bytes <= min(_most_bytes(context), limit_s / per_byte_s) else largest
-        if largest is not context.form:
-            context.is_slow = True
-            check_at(
-                context,
-                shapes_text(largest),
-                largest.source,
-                context.seed + _FIRST_SEED,
-                ("normal", "own inputs"),
-                calls,
-            )
+        calls = max(Counter(kernel for kernel, _ in configs).values(), default=1)
+        chosen = _affordable_forms(context, small, max(calls, 2))
+        context.is_slow |= bool(chosen)
+        sets, seed = ("normal", "own inputs"), context.seed + _FIRST_SEED
+        checked = []
+        for form in chosen:
+            try:
+                checked += [form] if check_at(context, shapes_text(form), form.source, seed, sets, calls) else []
+            except InputError:
+                if form is own:
+                    raise
+                context.notes.append(f"skipped {shapes_text(form)}, where the reference fails")
+        if chosen:
             context.review_conduct()
-            context.ask_candidate(shapes_text(context.form), "rebuild", None)
-        if largest is own:
+            context.ask_candidate(shapes_text(small), "rebuild", None)
+        if own in checked:
             return f"right in every config at the problem's own, {shapes_text(own)}"
         context.findings["reduced"] = True
-        _require_same_paths(context, largest, own)
-        own_time = show_time(1000 * per_byte_s * own.size_bytes)
+        _require_same_paths(context, small, own)
+        own_time = show_time(1000 * _call_s(context, own.size_bytes / small.size_bytes))
         why = f"the problem's own would take about {own_time} a call (see --timeout)"
-        extent = "none beyond" if largest is context.form else "right in every config at"
-        return f"{extent} {shapes_text(largest)}; {why}"
+        if not checked:
+            return f"none beyond {shapes_text(small)}; {why}"
+        return f"right in every config at {'; at '.join(map(shapes_text, checked))}; {why}"
 
 
 class Processors(Gate):
@@ -118,13 +120,42 @@ class Processors(Gate):
         return f"right with the target's own number, and with {FEW_PROCESSORS}"
 
 
+def _call_s(context: VerificationContext, growth: float) -> float:
+    return max(context.call_s, 0.01) * growth
+
+
+def _affordable_forms(context: VerificationContext, small: Form, calls: int) -> list[Form]:
+    """Returns the problem itself if there is time for it. Otherwise returns a form with whole rows, and for each
+    reduced size one in which that is long. A size that has to pass a constant in the code does so at any cost."""
+    own, timeout_s, most_bytes = context.forms[-1], context.problem.timeout_s, _most_bytes(context)
+
+    def has_whole_rows(form: Form) -> bool:
+        return not form.weights and [shape[1:] for shape in form.shapes] == [shape[1:] for shape in own.shapes]
+
+    def fits(form: Form, limit_s: float) -> bool:
+        return form.size_bytes <= most_bytes and calls * _call_s(context, form.size_bytes / small.size_bytes) <= limit_s
+
+    later = context.forms[context.forms.index(small) + 1 :]
+    rows = [] if has_whole_rows(small) else [next(filter(has_whole_rows, later))]
+    if fits(own, timeout_s * (FOR_ROWS if rows == [own] else 1)):
+        return [own]
+    chosen = [form for form in rows if fits(form, FOR_ROWS * timeout_s)]
+    for given in context.ask_reference("longer", small.sizes, most_bytes, child=context.inspector):
+        steps = [Step(Form(*form), growth, passes) for form, growth, passes in given]
+        quick = [s for s in steps if calls * _call_s(context, s.growth) <= FOR_EACH_SIZE * timeout_s]
+        quick = [s for s in quick if s.form.size_bytes <= 2 * FOR_EACH_SIZE * most_bytes]
+        chosen += [step.form for step in steps if step in quick or step.passes][-1:]
+    return list({form.source: form for form in chosen}.values())
+
+
 def _most_bytes(context: VerificationContext) -> int:
-    allowed = int(LARGEST_BYTES * max(context.problem.timeout_s / USUAL_TIMEOUT_S, 1))
+    allowed = int(LARGEST_EMULATED_BYTES * max(context.problem.timeout_s / USUAL_TIMEOUT_S, 1))
     return min(allowed, max(context.sandbox.settings.memory_bytes // 20, QUICK_BYTES))
 
 
 def shapes_text(form: Form) -> str:
-    return ", ".join(map(str, form.shapes))
+    weights = ", ".join(dict.fromkeys(map(str, form.weights)))
+    return ", ".join(map(str, form.shapes)) + (f" with weights {weights}" if weights else "")
 
 
 def _try_out(context: VerificationContext, form: Form) -> None:
@@ -133,9 +164,9 @@ def _try_out(context: VerificationContext, form: Form) -> None:
     context.load_candidate()
     case, name = context.usable_case(("normal", "own inputs"), context.seed + _FIRST_SEED + 1)
     context.run(case, f"'{name}'")
-    start = time.monotonic()
+    before_s = context.candidate.cpu_s(own=True)
     reply = context.ask_candidate("fenced memory", "guarded", "end")
-    context.call_s = time.monotonic() - start
+    context.call_s = context.candidate.cpu_s(own=True) - before_s
     if context.call_s > 2:
         context.progress(f"a call takes {context.call_s:.0f} s to emulate, and the gates make about 25")
     if reply["faults"]:
@@ -155,7 +186,7 @@ def _require_same_paths(context: VerificationContext, checked: Form, own: Form) 
             f"it is right at {shapes_text(checked)}, but the real offsets pass 32 bits, and none such were run"
         )
     emulated = launches_of(context.candidate)
-    for capped in _capped(context, checked, own):
+    for capped in _capped(context, checked):
         if all(launch.grid and launch.blocks < capped.blocks for launch in emulated if launch.kernel == capped.kernel):
             raise UncheckedError(
                 f"it is right at {shapes_text(checked)}, but {capped.kernel}'s grid stops growing at {capped.blocks:,} "
@@ -171,15 +202,17 @@ def _require_same_paths(context: VerificationContext, checked: Form, own: Form) 
                 )
 
 
-def _capped(context: VerificationContext, checked: Form, own: Form) -> list[Resources]:
-    """Returns the launches that would have no more blocks with twice the batch."""
-    batched = [k for k, (a, b) in enumerate(zip(checked.shapes, own.shapes, strict=False)) if a[:1] != b[:1]]
-    if not batched or 8 * own.size_bytes > context.sandbox.settings.memory_bytes:
-        return []
+def _capped(context: VerificationContext, checked: Form) -> list[Resources]:
+    """Returns the launches that would have no more blocks if every size that was reduced were doubled instead. A grid
+    that is capped at the number of multiprocessors has a gate of its own."""
+    source = context.ask_reference("doubled", checked.sizes, child=context.inspector)
     job = context.job
+    if source == job.prepared.problem.source or context.ask_candidate("its launches", "emulated")["counts_processors"]:
+        return []
+    doubled = job.prepared.model_copy(update={"problem": job.prepared.problem.model_copy(update={"source": source})})
     try:
-        larger = compile_for_target(context.sandbox, job.prepared, job.source, job.filename, batched)
-    except (RejectedError, UncheckedError):  # It need not serve that size.
+        larger = compile_for_target(context.sandbox, doubled, job.source, job.filename)
+    except (RejectedError, UncheckedError, InputError):  # It need not serve that size.
         return []
     return [
         real

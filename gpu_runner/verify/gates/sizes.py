@@ -21,12 +21,12 @@ class Sizes(Gate):
         return bool(context.job.prepared.serves)
 
     def run(self, context: VerificationContext) -> str:
-        problem, seed = context.job.prepared.problem, context.seed + _FIRST_SEED
-        family = Family.of(problem.source, problem.filename)
+        problem, seed = context.problem, context.seed + _FIRST_SEED
+        family = Family.of(problem.source, problem.filename)  # In emulation, its other sizes are reduced.
         most_bytes = LARGEST_EMULATED_BYTES if context.emulated else LARGEST_SAMPLE_BYTES
         device, memory_bytes = judging_device(context.device), context.sandbox.settings.memory_bytes
         given = (context.problem.model_dump_json(), device, seed, most_bytes, memory_bytes)
-        sampled = Sampled(*context.ask_reference("sample", *given, child=context.child("inspector")))
+        sampled = Sampled(*context.ask_reference("sample", *given, child=context.inspector))
         context.notes += sampled.notes
         sources = {sizes_text(sizes): family.at(sizes) for sizes in sampled.sizes}
         sources |= {f"listed case {case + 1}": with_listed_case(problem.source, case) for case in sampled.cases}

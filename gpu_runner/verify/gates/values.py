@@ -2,6 +2,7 @@
 
 from agent_runtime.errors import UndecidedError
 from gpu_runner.problem.cases import INPUT_SETS
+from gpu_runner.problem.reducing import SLOW_BYTES
 from gpu_runner.problem.special import MASK, NANS, SPECIAL_SETS
 from gpu_runner.verify.context import Gate, UncheckedError, VerificationContext, launches_of
 from gpu_runner.verify.gates.special import check_special_values
@@ -9,9 +10,8 @@ from gpu_runner.verify.reference.reference import Case
 from gpu_runner.verify.tolerance import zeros_pass
 
 FEWEST_SETS = 2
-ALL_SETS_BYTES = 6_000_000
-"""A larger problem is emulated on fewer input sets, but always on those in `TELLING`."""
 TELLING = ("own inputs", "normal", "negative", "x1e-3", "-200", "edges", MASK, NANS)
+"""A form that is slow to emulate gets fewer input sets, but always these."""
 
 
 class Values(Gate):
@@ -60,7 +60,7 @@ class Values(Gate):
 
 def _affordable(context: VerificationContext) -> list[str]:
     every = [*INPUT_SETS, *SPECIAL_SETS]
-    count = max(len(every) * ALL_SETS_BYTES // context.form.size_bytes, len(TELLING)) if context.form else None
+    count = max(len(every) * SLOW_BYTES // context.form.size_bytes, len(TELLING)) if context.form else None
     chosen = list(dict.fromkeys([*TELLING, *every]))[:count]
     if left_out := [name for name in every if name not in chosen]:
         context.notes.append(f"too large to emulate on every input set, so these were left out: {', '.join(left_out)}")

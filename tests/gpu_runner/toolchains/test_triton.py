@@ -244,7 +244,7 @@ def test_optimize_writes_a_kernel_for_the_gpu_and_verify_reads_its_receipt(cli, 
 
 
 def test_a_kernel_too_large_to_emulate_is_handed_over_unverified(cli, tmp_path):
-    (tmp_path / "p.py").write_text(problem("x: return x.relu() * 2", "torch.empty(1, 3600, 3600).fill_(1)"))
+    (tmp_path / "p.py").write_text(problem("x: return x.relu() * 2", "torch.ones(1, int(1.3e7))"))
     done = cli("optimize", "p.py", "--dsl", "triton", "--out", "o", "--airgap", "--json")
     assert (done.code, done.json["outcome"], done.json["evidence"]) == (3, "unverified", "compiled")
     assert "@hint" in done.json["summary"] and "triton.jit" in (tmp_path / "o/kernel.py").read_text()
