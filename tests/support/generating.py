@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch._export.utils import _materialize_cpp_cia_ops
 
+from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.schedule import Schedule, Splitting
 from gpu_runner.compiler import compile_graph
@@ -17,6 +18,7 @@ from gpu_runner.problem.cases import INPUT_SETS
 from gpu_runner.problem.loading import load_kernel, run_module
 from gpu_runner.problem.source import embeddable
 from gpu_runner.problem.special import SPECIAL_SETS
+from gpu_runner.service.inspector import Inspector
 from gpu_runner.verify.candidate.caller import Caller
 from gpu_runner.verify.reference.reference import Reference
 from gpu_runner.verify.tolerance import compare
@@ -110,12 +112,21 @@ class Generated:
 
 
 @torch.no_grad()
-def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu"):
+def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu", emulated=False, pins=False):
+    """With `emulated`, the graph is a GPU's. With `pins`, a large problem's kernel is checked at its reduced sizes."""
     reference = Reference(device, _SCRATCH.name)
+    if pins:
+        inspector, given = Inspector(device, _SCRATCH.name), Problem(source=source).model_dump_json()
+        inspector.run_once(given, device)
+        with mock.patch("torch._export.utils._materialize_cpp_cia_ops", _list_operators_once):
+            graph = Graph.model_validate_json(inspector.export(2**32, emulated=True)[0])
+        reference.load(Problem(source=inspector.forms(given)[0].source).model_dump_json())
+        compiled = compile_graph(graph, dsl, schedule, embeddable(source))
+        return Generated(compiled.source, compiled.program, reference)
     reference.load(Problem(source=source).model_dump_json())
-    if (source, device) not in _GRAPHS:
+    if (key := (source, device, emulated)) not in _GRAPHS:
         init_args, names = reference.loaded.init_args(), vars(reference.loaded.module)
         with mock.patch("torch._export.utils._materialize_cpp_cia_ops", _list_operators_once):
-            _GRAPHS[source, device] = capture(reference.model, reference.inputs, device, init_args, names)
-    compiled = compile_graph(_GRAPHS[source, device], dsl, schedule, embeddable(source))
+            _GRAPHS[key] = capture(reference.model, reference.inputs, device, init_args, names, emulated)
+    compiled = compile_graph(_GRAPHS[key], dsl, schedule, embeddable(source))
     return Generated(compiled.source, compiled.program, reference)

@@ -71,8 +71,8 @@ class Exporter:
         for hint in hints:
             own, unit = family.own[hint.name], units[hint.name]
             name = names.new(f"{hint.name}_size" if unit == 1 else f"{hint.name}_over_{unit}")
-            ends = {"least": min(hint.values[0], own) // unit, "most": max(hint.values[-1], own) // unit}
-            symbols[hint.name] = Symbol(name=name, example=own // unit, hinted=True, **ends)
+            least, most = min(hint.values[0], own) // unit, max(hint.values[-1], own) // unit
+            symbols[hint.name] = Symbol(name=name, example=own // unit, least=least, most=most, hinted=True)
 
         def export(point: Point) -> Graph:
             sizes = fixed | {name: point[symbol.name] * units[name] for name, symbol in symbols.items()}
