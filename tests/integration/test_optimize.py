@@ -80,25 +80,25 @@ def test_bench_counts_failures_and_names_what_is_partial(cli, runner, monkeypatc
     script_timing(runner, monkeypatch, lambda _: timing(9, compiled=4))
     (tmp_path / "suite").mkdir()
     (tmp_path / "suite/broken.py").write_text("def (")
-    (tmp_path / "suite/sorting.py").write_text(SLOW_IN_EAGER.replace("range(30), x)", "range(30), x.sort().values)"))
+    (tmp_path / "suite/special.py").write_text(SLOW_IN_EAGER.replace("(30), x)", "(30), torch.special.i0e(x))"))
     done = cli("bench", "suite", "--json")
-    broken, sorting = done.json["problems"]
-    assert (done.code, broken["outcome"], sorting["outcome"]) == (1, "failed", "partial")
+    broken, special = done.json["problems"]
+    assert (done.code, broken["outcome"], special["outcome"]) == (1, "failed", "partial")
     assert (done.json["total"], done.json["verified"], done.json["failed"]) == (2, 1, 1)
     assert done.json["geomean_speedup"] == pytest.approx(2)
-    (left,) = outputs(tmp_path / "out/bench/sorting")[1]["left_to_pytorch"]
-    assert (left["op"], left["line"]) == ("aten.sort.default", 13)
+    (left,) = outputs(tmp_path / "out/bench/special")[1]["left_to_pytorch"]
+    assert (left["op"], left["line"]) == ("aten.special_i0e.default", 13)
     assert done.json["correct"] == 0.5 and list(done.json["scores"]) == ["eager", "torch.compile", "the faster"]
     assert done.json["scores"]["eager"] == pytest.approx({"fast_1": 0.5, "geomean": 3, "median": 5})
     assert "fast_1 is 50%" in "".join(ElementTree.parse(tmp_path / "out/bench/fast_p.svg").getroot().itertext())
 
     (tmp_path / "suite/broken.py").write_text(problem("x: return x @ x", "torch.rand(3, 3)"))
     mended, kept = cli("bench", "suite", "--json", "--resume").json["problems"]
-    assert (mended["outcome"], kept) == ("unchanged", sorting)
-    (edited,) = tmp_path.glob("**/sorting*/kernel.py")
+    assert (mended["outcome"], kept) == ("unchanged", special)
+    (edited,) = tmp_path.glob("**/special*/kernel.py")
     edited.write_text("raise SystemExit")
-    assert cli("bench", "suite", "--json", "--resume").json["problems"][1] != sorting
-    (tmp_path / "suite/sorting.py").write_text("def (")
+    assert cli("bench", "suite", "--json", "--resume").json["problems"][1] != special
+    (tmp_path / "suite/special.py").write_text("def (")
     assert cli("bench", "suite", "--json", "--resume").json["problems"][1]["outcome"] == "failed"
 
 

@@ -114,10 +114,10 @@ FAULTS = {
     "a reference that exits": (CLEAN.replace(BODY, "raise SystemExit(0)"), [], 2, "p.py, line 9: SystemExit"),
     "a reference that hangs": (CLEAN.replace(BODY, "while True: pass"), ["--timeout", "2"], 2, "within 2 s, at line 9"),
     "an unsupported operator": (
-        CLEAN.replace(BODY, "return x.sort().values"),
+        CLEAN.replace(BODY, "return torch.special.i0e(x)"),
         [],
         1,
-        "line 9: unsupported operator aten.sort",
+        "line 9: unsupported operator aten.special_i0e",
     ),
     "a branch on values": (CLEAN.replace(BODY, "return x if x.sum() > 0 else -x"), [], 1, "p.py, line 9"),
     "an unknown size": (CLEAN, ["--set", "height=3"], 2, "no module-level `height`; it sets: rows, width"),
