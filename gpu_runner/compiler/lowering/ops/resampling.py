@@ -1,0 +1,130 @@
+"""Nearest, linear and cubic resampling, which `F.interpolate` calls. Coordinates are rounded as eager's are."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from gpu_runner.compiler.ir.expr import Expr, apply, cast, const, exact_quotient, position, where
+from gpu_runner.compiler.ir.index import Index, Lookup, of
+from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, view
+from gpu_runner.compiler.lowering.ops.call import Call, Table, require
+
+OPS = Table()
+CUBIC = -0.75
+"""The free parameter of Keys' cubic kernel, as PyTorch sets it."""
+Taps = list[tuple[Index, Expr]]
+"""The input positions that one output position reads along an axis, with their weights."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: Index
+    out: Index
+    factor: float | None
+    aligns_corners: bool
+
+    @property
+    def keeps_size(self) -> Expr:
+        if (difference := (self.out - self.size).constant) is not None:
+            return const(difference == 0, "bool")
+        return apply("eq", position(self.out), position(self.size))
+
+    @property
+    def step(self) -> Expr:
+        """The distance between neighbouring outputs, in elements of the input."""
+        if self.factor and not self.aligns_corners:
+            return const(1 / self.factor, "f32")
+        span, steps = (position(n - int(self.aligns_corners), "f32") for n in (self.size, self.out))
+        if span.op == steps.op == "const":
+            return const(span.attr / max(steps.attr, 1), "f32")
+        return exact_quotient(span, apply("max", steps, 1))
+
+    def coordinate(self, i: Index) -> Expr:
+        """Returns where the centre of an output falls in the input. Eager's compilers fuse this multiplication."""
+        centre = 0 if self.aligns_corners else 0.5
+        return apply("fma", position(i, "f32") + centre, self.step, -centre)
+
+    def clamped(self, place: Expr) -> Index:
+        """Turns a whole number into a position, which is in range even in a masked tail and so needs no check."""
+        inside = apply("min", apply("max", cast(place, "i32"), 0), position(self.size - 1, "i32"))
+        return of(Lookup(cast(inside, "i64"), self.size))
+
+
+def _axes(call: Call) -> list[Axis]:
+    sizes, outs = call.x.shape[2:], call.shape[2:]
+    factors = call["scale_factors"] or [call[name] for name in call.args if name.startswith("scales")]
+    require(all((n.constant or 0) < 2**31 for n in sizes), "an axis this long")
+    axes = [
+        Axis(size, out, factor, bool(call["align_corners"]))
+        for size, out, factor in zip(sizes, outs, factors or [None] * len(sizes), strict=True)
+    ]
+    _require_one_meaning(axes, 1)
+    return axes
+
+
+def _require_one_meaning(axes: Sequence[Axis], ratio: int) -> None:
+    """Some of eager's kernels ignore a scale factor if the sizes are in this ratio, and others do not."""
+    for axis in axes:
+        is_moot = axis.factor in (None, ratio) or axis.aligns_corners
+        require(is_moot or axis.out != axis.size * ratio, "a scale factor that eager may ignore")
+
+
+def _nearest(centre: float, call: Call) -> Lazy:
+    axes = _axes(call)
+    _require_one_meaning(axes, 2)
+
+    def source(axis: Axis, i: Index) -> Index:
+        return i if axis.out == axis.size else axis.clamped((position(i, "f32") + centre) * axis.step)
+
+    return view(call.x, call.shape, lambda at: (*at[:2], *map(source, axes, at[2:])))
+
+
+def _linear_taps(call: Call, axis: Axis, i: Index) -> Taps:
+    coordinate = apply("max", axis.coordinate(i), 0)
+    low = apply("floor", coordinate)
+    # Where a CPU keeps the size, it gives the weight of 0 to the same element. An infinity shows the difference.
+    high = where(axis.keeps_size, low, low + 1) if call.device == "cpu" else low + 1
+    return [(axis.clamped(low), 1 - (coordinate - low)), (axis.clamped(high), coordinate - low)]
+
+
+def _cubic_taps(_: Call, axis: Axis, i: Index) -> Taps:
+    """The weights cancel heavily, so they are computed in eager's own order of roundings."""
+
+    def near(distance: Expr) -> Expr:
+        return (distance * (CUBIC + 2) - (CUBIC + 3)) * distance * distance + 1
+
+    def far(distance: Expr) -> Expr:
+        return apply("fma", distance * CUBIC - 5 * CUBIC, distance, 8 * CUBIC) * distance - 4 * CUBIC
+
+    low = apply("floor", axis.coordinate(i))
+    past = axis.coordinate(i) - low
+    weights = far(past + 1), near(past), near(1 - past), far(1 - past + 1)
+    return [(axis.clamped(low + shift), weight) for shift, weight in enumerate(weights, -1)]
+
+
+def _interpolated(taps_of: Callable[[Call, Axis, Index], Taps], call: Call) -> Lazy:
+    require(call.x.kind == "f32", "interpolating integers")
+    axes = _axes(call)
+    # A GPU copies an input that keeps all its sizes, so no weight of 0 meets an infinity.
+    is_copied = reduce(Expr.__and__, (axis.keeps_size for axis in axes), const(call.device != "cpu", "bool"))
+
+    def formula(read: Reader, at: Point) -> Expr:
+        taps = [taps_of(call, axis, i) for axis, i in zip(axes, at[2:], strict=True)]
+
+        def blended(point: Point) -> Expr:
+            if len(point) == len(at):
+                return read(call.x, point)
+            return reduce(Expr.__add__, (blended((*point, i)) * weight for i, weight in taps[len(point) - 2]))
+
+        own = [along[len(along) // 2 - 1][0] for along in taps]
+        return where(is_copied, read(call.x, (*at[:2], *own)), blended(at[:2]))
+
+    return Lazy(call.shape, call.dtype, formula)
+
+
+for _rank in (1, 2, 3):
+    OPS[f"upsample_nearest{_rank}d"] = partial(_nearest, 0)
+    OPS[f"_upsample_nearest_exact{_rank}d"] = partial(_nearest, 0.5)
+for _name in ("linear1d", "bilinear2d", "trilinear3d"):
+    OPS[f"upsample_{_name}"] = partial(_interpolated, _linear_taps)
+OPS["upsample_bicubic2d"] = partial(_interpolated, _cubic_taps)
