@@ -1,17 +1,20 @@
 """The decompositions that take an exported graph down to the operators that the compiler lowers."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 
 from gpu_runner.compiler.frontend.attention import with_causal_masking
 
 _LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm")
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
 _TENSOR_ENDS = ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+_NEAREST = ("upsample_nearest", "_upsample_nearest_exact")
+_FORMS = ("default", "vec")
 _UNLIKE_EAGER = (
     # The variance overflows where the deviation does not.
     "std.correction",
@@ -31,15 +34,38 @@ _UNLIKE_EAGER = (
     *(f"{name}.{ends}" for name in ("linspace", "logspace") for ends in _TENSOR_ENDS),
     # They would treat NaN and infinity differently.
     "_softmax_backward_data.default",
-    "upsample_linear1d.default",
-    "upsample_linear1d.vec",
-    "multi_margin_loss.default",
-    "multilabel_margin_loss_forward.default",
+    *(f"upsample_{mode}.{form}" for mode in ("linear1d", "trilinear3d", "bicubic2d") for form in _FORMS),
+    # They would use a scale factor that eager ignores.
+    *(f"{mode}{n}d.{form}" for mode in _NEAREST for n in (1, 2, 3) for form in _FORMS),
     # They would differ on a negative index, and on the sign of a zero.
     "_unsafe_masked_index.default",
     "native_dropout_backward.default",
 )
 """Operators whose decompositions differ from eager on some values."""
+MOST_LABELS = 128
+"""A multi-label margin loss with more classes is left to PyTorch, which visits only the labels that a sample has."""
+
+
+def decomposed(program: ExportedProgram, table: Any) -> ExportedProgram:
+    aten = torch.ops.aten
+    with contextlib.ExitStack() as stack:
+        for op in (aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.upsample_bicubic2d):
+            stack.enter_context(_left_to_the_table(op.default))
+        result: ExportedProgram = program.run_decompositions(table)
+    return result
+
+
+@contextlib.contextmanager
+def _left_to_the_table(op: Any) -> Iterator[None]:
+    """Suspends a decomposition that PyTorch registers as an autograd kernel, and so applies whatever the table says."""
+    kernels = op.py_kernels.copy()
+    op.py_kernels.pop(torch._C.DispatchKey.Autograd, None)
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
 
 
 def decompositions() -> Any:
@@ -55,6 +81,8 @@ def decompositions() -> Any:
     norm, loss = aten.linalg_vector_norm.default, aten.nll_loss_forward.default
     usual_norm = table[norm] if norm in table else torch._decomp.decomposition_table[norm]
     table[norm], table[loss] = _with_single_terms(usual_norm), _summed_from_zero(table[loss])
+    table[aten.multi_margin_loss.default] = _multi_margin_loss
+    table[aten.multilabel_margin_loss_forward.default] = _multilabel_margin_loss
     return table
 
 
@@ -88,3 +116,40 @@ def _with_range_check(usual: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return usual(given, target, *args, **kwargs) - zero[0]
 
     return decomposition
+
+
+def _multi_margin_loss(
+    given: Tensor, target: Tensor, p: float = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = 1
+) -> Any:
+    """Eager adds up only the margins above 0, so a NaN adds nothing. PyTorch's decomposition would pass it on."""
+    if given.dtype == torch.float64 or not given.numel():
+        return NotImplemented
+    scores, label = torch.atleast_2d(given).float(), target.reshape(-1, 1)
+    excess = margin - scores.gather(1, label) + scores
+    terms = excess if p == 1 else excess * excess
+    if weight is not None:
+        terms = terms * weight.reshape(1, -1).expand_as(scores).gather(1, label)
+    is_other = torch.arange(scores.shape[1], device=given.device) != label
+    losses = terms.where((excess > 0) & is_other, 0).mean(1)
+    return _reduced(losses.view(target.shape), reduction).to(given.dtype)
+
+
+def _multilabel_margin_loss(given: Tensor, target: Tensor, reduction: int) -> Any:
+    """As `_multi_margin_loss`, for every pair of a label and another class. A sample's labels end at its first -1."""
+    if given.dtype == torch.float64 or not given.numel() or torch.atleast_1d(given).shape[-1] > MOST_LABELS:
+        return NotImplemented
+    scores, labels = torch.atleast_2d(given).float(), torch.atleast_2d(target)
+    classes = torch.arange(scores.shape[1], device=given.device)
+    is_listed = (labels == -1).cumsum(1) == 0
+    is_label = (labels.where(is_listed, -1)[:, :, None] == classes).any(1)
+    # On a CPU, eager refuses a label out of range even after the -1.
+    is_checked = labels != -1 if given.device.type == "cpu" else is_listed
+    excess = 1 - scores.gather(1, labels.where(is_checked, 0))[:, :, None] + scores[:, None]
+    losses = excess.where((excess > 0) & is_listed[:, :, None] & ~is_label[:, None], 0).sum((1, 2)) / scores.shape[1]
+    loss = _reduced(losses.view(given.shape[:-1]), reduction)
+    return loss.to(given.dtype), is_label.view(target.shape).to(given.dtype)
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    """Applies a loss's `reduction`, which ATen numbers: none, mean, sum."""
+    return losses.mean() if reduction == 1 else losses.sum() if reduction == 2 else losses

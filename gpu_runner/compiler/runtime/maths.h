@@ -293,7 +293,7 @@ INLINE vf vhypot(vf x, vf y) {
     const vf longer = at_least(vabs(x), vabs(y));
     const vf scale = longer > 0x1p60f ? splat(0x1p-70f) : longer < 0x1p-50f ? splat(0x1p100f) : splat(1.0f);
     const vf a = x * scale, b = y * scale, inverse = (vf)(0x7f000000 - (vi)scale);
-    return (vabs(x) == inf) | (vabs(y) == inf) ? splat(inf) : vsqrt(vfma(a, a, b * b)) * inverse;
+    return ((vabs(x) == inf) | (vabs(y) == inf)) ? splat(inf) : vsqrt(vfma(a, a, b * b)) * inverse;
 }
 
 // From 1/2 to 8, lgamma(x) / ((x - 1) (x - 2)) is a rational minimax fit with relative error 9.6e-9, so both roots are
