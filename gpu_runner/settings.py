@@ -34,6 +34,7 @@ class Variables(Environment):
     pass_env: str = ""
     confine: str = ""
     """Only `0` turns confinement off."""
+    child_log: str = ""
     disposable: str = ""
     workspace: str | None = None
     workspace_size: Annotated[ByteSize | None, Size] = None
@@ -48,6 +49,8 @@ class Settings:
     readable: tuple[str, ...] = ()
     """The paths that children may read beyond the usual places of Python and the compilers."""
     confine: bool = True
+    child_log: str | None = None
+    """A file that gets what children print, and their tracebacks. It is for debugging, and is never evidence."""
     trusted: bool = False
     """Whether children will run only the caller's own code and the generator's, which need no confinement."""
     disposable: bool = False
@@ -70,6 +73,7 @@ class Settings:
             cache=os.path.abspath(given.cache or os.path.join(caches, "fusewright")),
             readable=tuple(os.path.abspath(os.path.expanduser(path)) for path in paths.split(os.pathsep) if path),
             confine=given.confine != "0",
+            child_log=os.path.abspath(os.path.expanduser(given.child_log)) if given.child_log else None,
             disposable=bool(given.disposable),
             workspace=given.workspace,
             workspace_bytes=given.workspace_size,

@@ -31,6 +31,8 @@ class Baseline(Contract):
     speedup: Interval
     """The baseline's time over the kernel's, round by round."""
     peak_bytes: int | None = None
+    launch_ms: float | None = None
+    """On an accelerator, the median time that a call takes on the host. It is no part of `time_ms`."""
 
     @property
     def beaten(self) -> bool:
@@ -49,7 +51,9 @@ class Roofline(Contract):
     operations_per_s: float
 
 
-class Timing(Contract):
+class Times(Contract):
+    """The times of a kernel and its baselines, taken in the same rounds, and what may be claimed from them."""
+
     kernel_ms: Interval
     baselines: dict[str, Baseline]
     """`eager`, and the framework's compiler if it has one that did not fail."""
@@ -69,6 +73,8 @@ class Timing(Contract):
     roofline: Roofline | None = None
     others: dict[str, Baseline] = {}
     """Further baselines that the user asked for, timed in the same rounds. They decide nothing."""
+    launch_ms: float | None = None
+    """The kernel's time on the host, as in `Baseline`."""
 
     @property
     def roofline_share(self) -> float | None:
@@ -137,6 +143,21 @@ class Timing(Contract):
     def speedup(self) -> Interval:
         """Returns the speed-up over the fastest baseline."""
         return self.baselines[self.best_baseline].speedup
+
+
+class GraphTimes(Times):
+    """The same comparison with every side replayed from a CUDA graph. It decides nothing."""
+
+    uncaptured: dict[str, str] = {}
+    """Who was called as usual in these rounds, `kernel` or a baseline, and why no graph could stand in."""
+
+    def label(self, name: str) -> str:
+        return f"{name}, {'not captured' if name in self.uncaptured else 'in a CUDA graph'}"
+
+
+class Timing(Times):
+    graphs: GraphTimes | None = None
+    """Only a GPU has these."""
 
 
 class Resources(Contract):

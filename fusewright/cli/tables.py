@@ -1,6 +1,6 @@
 """Verdicts and receipts as short tables."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rich import box
@@ -12,7 +12,7 @@ from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Machine
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.search import Search
 from agent_runtime.contracts.steps import Review
-from agent_runtime.contracts.verdict import GateResult, Interval, Resources, Strength, Timing
+from agent_runtime.contracts.verdict import GateResult, Interval, Resources, Strength, Times, Timing
 from agent_runtime.core.replies import clipped
 from agent_runtime.units import counted, show_bytes, show_time
 from fusewright.terminal import plain, plain_line
@@ -104,13 +104,24 @@ def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machi
         results = ((g.gate, mark(g.passed), plain("\n".join([g.detail, *g.notes]))) for g in gates)
         yield table(("gate", "result", "detail"), results)
     if timing and not timing.contention:
-        rivals = timing.baselines | timing.others
-        rows = [
-            (name, show_interval(b.time_ms), _memory(b.peak_bytes), timing.claim(name)) for name, b in rivals.items()
-        ]
-        rows.append(("kernel", show_interval(timing.kernel_ms), _memory(timing.peak_bytes), ""))
-        yield table(("", "time", "peak memory", "kernel's speed-up"), rows)
+        yield _times(timing, str)
+        if timing.graphs and not timing.graphs.contention:
+            yield _times(timing.graphs, timing.graphs.label)
         yield plain(f"Medians with 99% intervals, measured on {hardware(machine)}.", "dim")
+
+
+def _times(times: Times, label: Callable[[str], str]) -> RenderableType:
+    """A column that nobody has a figure for is left out, as the launch time is on a CPU."""
+    rivals = times.baselines | times.others
+    figures = [(name, b.time_ms, b.launch_ms, b.peak_bytes, times.claim(name)) for name, b in rivals.items()]
+    figures.append(("kernel", times.kernel_ms, times.launch_ms, times.peak_bytes, ""))
+    rows = [
+        (label(name), show_interval(time_ms), show_time(launch_ms) if launch_ms else "", _memory(peak_bytes), claim)
+        for name, time_ms, launch_ms, peak_bytes, claim in figures
+    ]
+    headings = ("", "time", "launch", "peak memory", "kernel's speed-up")
+    shown = [k for k in range(len(headings)) if any(row[k] for row in rows)]
+    return table([headings[k] for k in shown], ([row[k] for k in shown] for row in rows))
 
 
 def _resources(launches: Sequence[Resources]) -> Iterator[RenderableType]:

@@ -96,11 +96,12 @@ def optimize_model(
         dsl, machine = _machine(runner, campaign)
         order = KernelOptions(dsl, budget, say, freeze)
         make = FleetMaker(client, order) if client else LocalMaker(runner, order)
-        plan = campaign.plan(machine, min_gain)
+        with campaign.sharing():
+            plan = campaign.plan(machine, min_gain)
         say(outlook(plan))
         if on_plan:
             on_plan(plan)
-        with campaign.scratch():
+        with campaign.scratch(), campaign.sharing():
             campaign.pursue(make, max_kernels)
             faster, receipt = campaign.conclude(plan, folder, against_compile)
     say(receipt.summary)

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fusewright.model.calls import Use
 from fusewright.model.layers.parts import Part
 from fusewright.model.layers.tracing import isolated
-from gpu_runner.measure.roofline import DevicePeaks
+from gpu_runner.measure.roofline import DevicePeaks, attention_formulas
 
 CALL_MS = 0.01
 """Every call takes at least this long, for its guards and its launch."""
@@ -64,7 +64,8 @@ class LayerBounds:
             return int(x[0] * math.prod(positions) * math.prod(weight) * (1 if has_winograd else 2))
 
         aten = torch.ops.aten
-        return {aten._scaled_dot_product_flash_attention_for_cpu: attention, aten.convolution: convolution}
+        on_the_cpu = aten._scaled_dot_product_flash_attention_for_cpu
+        return {**attention_formulas(), on_the_cpu: attention, aten.convolution: convolution}
 
     def _moving_ms(self, size_bytes: int, working_set_bytes: int) -> float:
         block_bytes = min(1 << max(working_set_bytes.bit_length(), 20), LARGEST_BLOCK_BYTES)

@@ -70,6 +70,10 @@ class Campaign:
         self.notes: list[str] = []
         self._waiting = functools.cache(lambda: progress("waiting for another timing on this device"))  # Said once.
 
+    def sharing(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps other jobs' timings off the device while the model runs untimed."""
+        return self.workload.sharing(self._waiting)
+
     def plan(self, machine: Machine, min_gain: float) -> ModelPlan:
         self.progress("profiling the model")
         with buffers_guarded(self.original):
@@ -108,7 +112,8 @@ class Campaign:
             for candidate in wave:
                 if candidate.part.source not in made and len(made) + len(wanted) < max_kernels:
                     wanted.setdefault(candidate.part.source, candidate.group.name)
-            made |= zip(wanted, make([(name, source) for source, name in wanted.items()]), strict=True)
+            with self.workload.without_lease(self._waiting):  # The runners time their kernels.
+                made |= zip(wanted, make([(name, source) for source, name in wanted.items()]), strict=True)
             broken = defaultdict[Use, float](float)
             for candidate in wave:
                 swap = self._tried(candidate, made.get(candidate.part.source))

@@ -18,7 +18,7 @@ from agent_runtime.errors import InputError
 from gpu_runner.measure.device_unit import unit_of
 from gpu_runner.problem.cases import copied
 from gpu_runner.problem.loading import tensors_in
-from gpu_runner.sandbox.lease import device_lease
+from gpu_runner.sandbox.lease import device_lease, without_lease
 
 Forward = Callable[..., Any]
 
@@ -52,9 +52,22 @@ class Workload:
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def lease(self, waiting: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    def lease(self, waiting: Callable[[], None]) -> contextlib.AbstractContextManager[object]:
         """Takes the same lease that a runner takes to time a kernel on this device."""
         return device_lease(self.device.type + unit_of(self.device), waiting)
+
+    @contextlib.contextmanager
+    def sharing(self, waiting: Callable[[], None]) -> Iterator[None]:
+        """Shares a GPU's lease, for work that is not timed. On a CPU, a timing detects other work by itself."""
+        if self.device.type == "cpu":
+            yield
+            return
+        with device_lease(self.device.type + unit_of(self.device), waiting, shared=True):
+            yield
+            torch.cuda.synchronize(self.device)
+
+    def without_lease(self, waiting: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        return without_lease(self.device.type + unit_of(self.device), waiting)
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Workload":
         args, kwargs = tree_map(lambda v: change(v) if isinstance(v, Tensor) else v, (self.args, self.kwargs))

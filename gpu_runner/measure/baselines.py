@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE
@@ -18,7 +19,6 @@ from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.cases import copied_all
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.loading import load_problem
-from gpu_runner.problem.precision import set_tf32
 from gpu_runner.settings import redirect_inductor_headers
 
 
@@ -81,7 +81,9 @@ class Baselines:
     def load(self, given: str) -> None:
         self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
         self.models["eager"] = self.loaded.model()
-        set_tf32(self.loaded.problem.tf32)
+        # These are PyTorch's defaults, but for --tf32. Taking TF32 from cuDNN would make a baseline that nobody runs.
+        torch.backends.cuda.matmul.allow_tf32 = self.loaded.problem.tf32
+        torch.backends.cudnn.allow_tf32 = True
 
     def compile(self) -> None:
         """Compiles the baseline, unless it freezes weights: `compile_frozen` does that, with the timed weights."""
@@ -126,8 +128,28 @@ class Baselines:
         self._may_launch = True
         return self.bursts.run(self.models[name], seeds)
 
+    def use_graph(self, name: str, wanted: bool) -> str | None:
+        return self.bursts.use_graph(self.models[name], wanted)
+
+    def leans_on_cudnn(self) -> bool:
+        """Whether eager has cuDNN work in float32, which by default means TF32."""
+        with _CudnnInFloat32() as watcher:
+            self.models["eager"](*self.bursts.feed.inputs)
+        return bool(watcher.is_seen)
+
     def peak_bytes(self, name: str, seed: int) -> int | None:
         return self.bursts.peak_bytes(self.models[name], seed)
 
     def limits(self) -> tuple[float, dict[str, float] | None]:
         return limits(self.models["eager"], self.bursts)
+
+
+class _CudnnInFloat32(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.is_seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ in ("convolution", "_convolution", "_cudnn_rnn"):
+            self.is_seen |= args[0].dtype == torch.float32
+        return func(*args, **(kwargs or {}))

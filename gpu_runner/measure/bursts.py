@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 
 from gpu_runner.measure.clock import Clock, Watcher, unwatched
+from gpu_runner.measure.graphs import captured
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.feed import Feed
+from gpu_runner.problem.loading import describe
 from gpu_runner.problem.memory import peak_bytes
 from gpu_runner.problem.results import outputs_of
 
 SAMPLE = 512
 WARMING_S, MOST_WARMING = 0.003, 12
 """After another process has run, a short call needs several repeats to get back to its usual time."""
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def sample_places(count: int, seed: int, device: torch.device) -> Tensor:
@@ -39,20 +42,33 @@ class Bursts:
         self.clock, self.feed = Clock(device), Feed(inputs, ripple)
         self.last: Any = None
         """What the latest timed call returned."""
+        self._replays: dict[int, Callable[[], Any]] = {}
+
+    def use_graph(self, model: Any, wanted: bool, watch: Watcher = unwatched) -> str | None:
+        """Has the model's later calls replay a CUDA graph, or no longer. Returns why it cannot be captured, if so."""
+        self._replays.pop(id(model), None)
+        if wanted:
+            self._prepare(model, 0)
+            try:
+                self._replays[id(model)] = captured(lambda: model(*self.feed.inputs), watch)
+            except Exception as error:  # noqa: BLE001  The model's own code may raise anything during a capture.
+                return describe(error)
+        return None
 
     def run(self, model: Any, seeds: list[int], watch: Watcher = unwatched) -> dict[str, Any]:
         """Times a call for each seed. `calls_ms` and `harness_ms` add up to the whole, which the supervisor checks."""
         calls_ms, harness_ms, samples, warming = list[float](), 0.0, [], []
-        inputs = self.feed.inputs
+        launches_ms = []
         gc.disable()
         try:
             for seed in seeds:
                 start = perf_counter()
                 self._prepare(model, seed)
-                call = _ready(model, inputs, watch)
+                call = self._ready(model, watch)
                 called = perf_counter()
                 self.last, taken_ms = self.clock.time_ms(call, watch)
                 returned = perf_counter()
+                launches_ms.append(self.clock.launch_ms)
                 samples.append(self._sample(model, seed))
                 if not calls_ms and len(seeds) > 1:
                     warming = self._warm(model, seed, watch, start + WARMING_S)
@@ -65,6 +81,7 @@ class Bursts:
         return {
             "calls_ms": calls_ms,
             "harness_ms": harness_ms,
+            "launches_ms": [time_ms for time_ms in launches_ms if time_ms is not None],
             "samples": _stacked(samples),
             "warming": _stacked(warming),
         }
@@ -76,13 +93,23 @@ class Bursts:
             if perf_counter() > until:
                 break
             self._prepare(model, seed)
-            self.last, _ = self.clock.time_ms(_ready(model, self.feed.inputs, watch), watch)
+            self.last, _ = self.clock.time_ms(self._ready(model, watch), watch)
             samples.append(self._sample(model, seed))
         return samples
 
+    def _ready(self, model: Any, watch: Watcher) -> Callable[[], Any]:
+        """Returns the call to time. Another framework's tensors are made beforehand, while the probe is watching."""
+        inputs = self.feed.inputs
+        if not isinstance(model, Adapter):
+            return self._replays.get(id(model), lambda: model(*inputs))
+        watch(True)
+        call = model.ready(inputs)
+        watch(False)
+        return call
+
     def _sample(self, model: Any, seed: int) -> list[Tensor]:
         self.last = model.as_tensors(self.last) if isinstance(model, Adapter) else self.last
-        return [t.take(sample_places(t.numel(), seed, t.device)) for t in outputs_of(self.last).values()]
+        return [_sample_of(tensor, seed) for tensor in outputs_of(self.last).values()]
 
     def peak_bytes(self, model: Any, seed: int) -> int | None:
         self._prepare(model, seed)
@@ -106,11 +133,9 @@ def _stacked(samples: list[list[Tensor]]) -> list[Tensor]:
     return [torch.stack(output).cpu() for output in zip(*samples, strict=True)]
 
 
-def _ready(model: Any, inputs: list[Any], watch: Watcher) -> Callable[[], Any]:
-    """Returns the call to time. Another framework's tensors are made beforehand, while the probe is watching."""
-    if not isinstance(model, Adapter):
-        return lambda: model(*inputs)
-    watch(True)
-    call = model.ready(inputs)
-    watch(False)
-    return call
+def _sample_of(tensor: Tensor, seed: int) -> Tensor:
+    """`take` has no kernel for FP8 or the wide unsigned types, so their elements are taken as signed integers."""
+    places = sample_places(tensor.numel(), seed, tensor.device)
+    if tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() > 1):
+        return tensor.take(places)
+    return tensor.resolve_neg().view(_INTEGERS[tensor.element_size()]).take(places).view(tensor.dtype)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 _HOST_BUDGET_CYCLES = 1_000_000
+HOST_BUDGET_MS = 0.5
+"""How long those cycles take at 2 GHz. A call that takes longer to launch keeps the device waiting."""
 _LARGEST_L2_BYTES = 192 << 20
 
 
@@ -22,6 +24,8 @@ def unwatched(_: bool) -> None:
 class Clock:
     def __init__(self, device: str) -> None:
         self.device = device
+        self.launch_ms: float | None = None
+        """On an accelerator, how long the latest call took on the host, while the device was kept busy."""
         if device != "cpu":
             self._accelerator = torch.get_device_module(device)
             properties = self._accelerator.get_device_properties(self._accelerator.current_device())
@@ -57,7 +61,9 @@ class Clock:
         stream = self._accelerator.current_stream()
         watch(True)
         start.record(stream)
+        called = perf_counter()
         returned = call()
+        self.launch_ms = (perf_counter() - called) * 1000
         end.record(stream)
         self._accelerator.synchronize()
         idle.record(stream)

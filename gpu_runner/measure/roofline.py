@@ -1,6 +1,7 @@
 """The roofline bound: the least time that some work could take, from this device's measured bandwidth and FLOP rate."""
 
 import functools
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,15 +51,40 @@ class DevicePeaks:
         return 2 * side**3 / time_ms
 
 
+def attention_formulas() -> dict[Any, Callable[..., int]]:
+    """Counts the FLOPs of a GPU's attention. PyTorch's own formula ignores a causal mask, and in torch 2.11 it raises
+    on grouped heads."""
+
+    def formula(causal_at: int) -> Callable[..., int]:
+        def flops(query: Any, key: Any, value: Any, *rest: Any, is_causal: bool = False, **_: Any) -> int:
+            queries, keys = query[-2], key[-2]
+            scores = queries * keys
+            if is_causal or any(rest[causal_at : causal_at + 1]):
+                side = min(queries, keys)
+                scores = side * (side + 1) // 2 + (queries - side) * keys
+            return int(2 * math.prod(query[:-2]) * scores * (query[-1] + value[-1]))
+
+        return flops
+
+    aten = torch.ops.aten
+    return {
+        aten._scaled_dot_product_flash_attention: formula(1),
+        aten._scaled_dot_product_efficient_attention: formula(3),
+        aten._scaled_dot_product_cudnn_attention: formula(3),
+    }
+
+
 def float_type(tensors: Sequence[Tensor]) -> torch.dtype:
-    return next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
+    """Returns the type in which to measure the rate of matmuls. `@` takes no FP8, so bfloat16 stands in for that."""
+    found = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
+    return found if found.itemsize > 1 else torch.bfloat16
 
 
 def limits(model: Any, bursts: Bursts) -> tuple[float, dict[str, float] | None]:
     """Returns a problem's roofline bound in ms, and the fields of its `Roofline`."""
     inputs = bursts.feed.inputs
     peaks = DevicePeaks(bursts.device, lambda call: min(bursts.clock.time_ms(call)[1] for _ in range(5)))
-    with FlopCounterMode(display=False) as matmuls, _Elementwise() as rest:
+    with FlopCounterMode(display=False, custom_mapping=attention_formulas()) as matmuls, _Elementwise() as rest:
         returned = model(*inputs)
     read, written = tensors_in([inputs, list(model.parameters())]), tensors_in(returned)
     block = torch.zeros(max(_bytes(read + written) // 8, 1), 2, device=bursts.device)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -17,11 +18,12 @@ from typing import IO, Any
 
 import psutil
 
-from agent_runtime.errors import BY_NAME, UndecidedError
+from agent_runtime.errors import BY_NAME, InputError, UndecidedError
 from agent_runtime.units import show_bytes
+from gpu_runner.sandbox.accelerators import finish_queued_work
 from gpu_runner.sandbox.confinement import Confinement, paths
 from gpu_runner.sandbox.environment import child_environment
-from gpu_runner.sandbox.lease import device_lease
+from gpu_runner.sandbox.lease import Hold, device_lease, without_lease
 from gpu_runner.sandbox.protocol import ProtocolError
 from gpu_runner.settings import Settings
 from gpu_runner.targets import judging_device
@@ -58,6 +60,11 @@ class Sandbox:
     def __init__(self, settings: Settings, python: str | None = None) -> None:
         self.confinement = Confinement.required_by(settings)
         self.settings, self.python = settings, python
+        if settings.child_log:
+            try:
+                open(settings.child_log, "a").close()
+            except OSError as error:
+                raise InputError(f"FUSEWRIGHT_CHILD_LOG cannot be written: {error}") from None
         self.units: dict[str, str] = {}
         """The id of the device that has been opened, for each type of device."""
         self._others: dict[str, Sandbox] = {}
@@ -118,8 +125,11 @@ class Sandbox:
             raise UndecidedError(f"the worker process in {self.python} ended ({last or 'no message'}); {advice}")
         raise UndecidedError(f"the runner's worker process ended: {last or 'no message'}")
 
-    def lease(self, device: str, shared: bool = False) -> contextlib.AbstractContextManager[None]:
+    def lease(self, device: str, shared: bool = False) -> contextlib.AbstractContextManager[Hold]:
         return device_lease(device + self.units.get(device, ""), self.heartbeat, shared)
+
+    def without_lease(self, device: str) -> contextlib.AbstractContextManager[None]:
+        return without_lease(device + self.units.get(device, ""), self.heartbeat)
 
     def warm_up(self) -> None:
         """Has the zygote import torch.compile's machinery, so that no later child has to."""
@@ -141,22 +151,33 @@ class Sandbox:
     def child(
         self, role: str, device: str, timeout_s: float, readable: Sequence[str] = (), cache: str | None = None
     ) -> Iterator["Child"]:
-        """Starts a child in this role. Without a `cache` to share, nothing that the child compiles outlives it."""
+        """Starts a child in this role. Without a `cache` to share, nothing that the child compiles outlives it.
+
+        On an accelerator, the calling thread shares the device's lease for as long as the child lives. That covers
+        what the caller does with the child's tensors too. Timings get their turn between calls.
+        """
         ours, theirs = socket.socketpair()
         for end in (ours, theirs):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
-        with ours, self.folder() as folder, open(os.path.join(folder, "stack"), "w+", errors="replace") as stack:
+        with (
+            ours,
+            theirs,
+            contextlib.nullcontext() if device == "cpu" else self.lease(device, shared=True) as hold,
+            self.folder() as folder,
+            open(os.path.join(folder, "stack"), "w+", errors="replace") as stack,
+        ):
             start = {
                 "role": role,
                 "device": device,
                 "folder": folder,
                 "cache": cache or folder,
                 "memory_bytes": self.settings.memory_bytes,
+                "log": self.settings.child_log,
                 "confinement": astuple(self.confinement),
                 "readable": [*self._readable, self.lasting_folder("probe"), *readable],
             }
             with theirs:
-                child = Child(self, self.ask(start, (theirs.fileno(),)), ours, device, timeout_s, stack)
+                child = Child(self, self.ask(start, (theirs.fileno(),)), ours, device, timeout_s, stack, hold)
             try:
                 yield child
             finally:
@@ -165,7 +186,14 @@ class Sandbox:
 
 class Child:
     def __init__(
-        self, sandbox: Sandbox, pid: int, link: socket.socket, device: str, timeout_s: float, stack: IO[str]
+        self,
+        sandbox: Sandbox,
+        pid: int,
+        link: socket.socket,
+        device: str,
+        timeout_s: float,
+        stack: IO[str],
+        hold: Hold | None,
     ) -> None:
         from gpu_runner.sandbox.wire import Wire  # Late, so that the zygote starts before we import torch.
 
@@ -175,30 +203,42 @@ class Child:
         """Whether its errors can end the job as bad input or undecided. A kernel's can only reject the kernel."""
         self._sandbox, self._memory_bytes = sandbox, sandbox.settings.memory_bytes
         link.settimeout(_POLL_S)
-        self._device = device
         self._wire = Wire(link, judging_device(device), self._memory_bytes, self._watch)
         self._status: int | None = None
         self._limit_s = self._deadline = 0.0
+        self._hold, self._is_called = hold, False
+        if hold:
+            hold.workers.append(self._is_working)
 
     @property
     def alive(self) -> bool:
         return self._status is None
 
+    def _is_working(self) -> bool:
+        """Whether a call is under way. A child finishes its work on the device before it begins to reply."""
+        if not self._is_called or time.monotonic() > self._deadline:
+            return False
+        (replies := select.poll()).register(self._wire.link, select.POLLIN)
+        return not replies.poll(0)
+
     def call(self, method: str, *args: Any, at_least_s: float = 0) -> Any:
-        """Calls a method in the child and returns its result. On an accelerator, it waits for any timing to end."""
-        with contextlib.nullcontext() if self._device == "cpu" else self._sandbox.lease(self._device, shared=True):
-            self.start(method, *args, at_least_s=at_least_s)
-            return self.finish()
+        """Calls a method in the child and returns its result."""
+        self.start(method, *args, at_least_s=at_least_s)
+        return self.finish()
 
     def start(self, method: str, *args: Any, at_least_s: float = 0) -> None:
         """Starts a call. `at_least_s` raises the time limit, for steps that are slow through no fault of the user's."""
         self.heartbeat()
+        if self._hold:
+            self._hold.give_way(self.heartbeat, finish_queued_work)
         self._limit_s = max(self.timeout_s, at_least_s)
         self._deadline = time.monotonic() + self._limit_s
         with self._translated():
             self._wire.send([method, *args])
+        self._is_called = True
 
     def finish(self) -> Any:
+        self._is_called = False
         with self._translated():
             match self._wire.receive():
                 case ["ok", result]:
@@ -301,6 +341,8 @@ class Child:
                 os.killpg(self.pid, number)
 
     def end(self) -> int:
+        if self._hold and self._is_working in self._hold.workers:
+            self._hold.workers.remove(self._is_working)
         if self._status is None:
             self._status = self._sandbox.ask({"end": self.pid})
         return self._status

@@ -180,7 +180,8 @@ class Runner:
         machine = self.toolchains.machine(dsl, target, framework, fresh=True)
         problem = problem.model_copy(update={"dsl": dsl, "target": target, "framework": framework})
         sandbox = self.toolchains.sandbox(dsl, framework)
-        with sandbox.child("inspector", "cpu", problem.timeout_s, readable_for(problem)) as child:
+        device = judging_device(machine.device)
+        with sandbox.child("inspector", device, problem.timeout_s, readable_for(problem)) as child:
             yield child, self._prepare(child, problem, machine)
 
     def _prepare(self, child: Child, problem: Problem, machine: Machine) -> Prepared:

@@ -8,8 +8,10 @@ import os
 import signal
 import socket
 import sys
+import traceback
 import types
 import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +21,7 @@ from gpu_runner.measure.baselines import Baselines, warm_up
 from gpu_runner.measure.schedules import Timer
 from gpu_runner.problem.loading import describe
 from gpu_runner.problem.memory import keep_freed_memory, release_if_above
+from gpu_runner.sandbox.accelerators import create_device_nodes, finish_queued_work
 from gpu_runner.sandbox.confinement import Confinement, paths
 from gpu_runner.sandbox.wire import Wire
 from gpu_runner.service.inspector import Inspector
@@ -38,6 +41,7 @@ def main(control_fd: int) -> NoReturn:
     import torch._dynamo
 
     _offer_builders()
+    create_device_nodes()
     control = socket.socket(fileno=control_fd)
     children: set[int] = set()
     python = paths.of_python()
@@ -94,9 +98,9 @@ def _become_child(link: socket.socket, request: dict[str, Any]) -> NoReturn:
         link.set_inheritable(False)
         link.setblocking(True)
         # What a child prints is never evidence.
-        silence = os.open(os.devnull, os.O_WRONLY)
-        os.dup2(silence, 1)
-        os.dup2(silence, 2)
+        log = os.open(request["log"] or os.devnull, os.O_WRONLY | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
         warnings.simplefilter("ignore")
         with open(os.path.join(request["folder"], "stack"), "w") as stack:
             faulthandler.register(signal.SIGUSR1, stack)
@@ -105,19 +109,37 @@ def _become_child(link: socket.socket, request: dict[str, Any]) -> NoReturn:
             Confinement(*request["confinement"]).enter(request["readable"], [folder, cache, *paths.writable()])
             keep_freed_memory()
             role = ROLES[request["role"]](request["device"], folder)
-            _serve(Wire(link, request["device"], request["memory_bytes"]), role)
+            _serve(Wire(link, request["device"], request["memory_bytes"]), role, bool(request["log"]))
+    except EOFError:  # The supervisor has finished with it.
+        pass
+    except BaseException:  # noqa: BLE001
+        traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _serve(wire: Wire, role: object) -> None:
+def _serve(wire: Wire, role: object, is_logged: bool) -> None:
     while True:
         release_if_above(wire.max_bytes // 8)
         method, *args = wire.receive()
         try:
             with torch.no_grad():
-                wire.send(["ok", getattr(role, method)(*args)])
+                wire.send(["ok", _called(getattr(role, method), args)])
         except FusewrightError as error:
             wire.send([type(error).__name__, str(error)])
         except BaseException as error:  # noqa: BLE001  sys.exit() in the user's code is reported like any failure.
+            if is_logged:
+                print(f"In {type(role).__name__}.{method}:", traceback.format_exc(), file=sys.stderr, flush=True)
             wire.send(["raised", describe(error)])
+
+
+def _called(method: Callable[..., Any], args: list[Any]) -> Any:
+    """Calls a method, and leaves nothing running on the device: after the reply, a timing may have the lease."""
+    try:
+        result = method(*args)
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # The first error is the one to report.
+            finish_queued_work()
+        raise
+    finish_queued_work()
+    return result

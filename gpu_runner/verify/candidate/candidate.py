@@ -131,6 +131,9 @@ class Candidate:
     def burst(self, _: str, seeds: list[int]) -> dict[str, Any]:
         return self.bursts.run(self.caller.model, seeds, self.probe.watch)
 
+    def use_graph(self, _: str, wanted: bool) -> str | None:
+        return self.bursts.use_graph(self.caller.model, wanted, self.probe.watch)
+
     def last_timed(self) -> Reply:
         return {"form": form_of(self.bursts.last), "results": outputs_of(self.bursts.last)}
 

@@ -21,7 +21,8 @@ class Anchor(Gate):
     name: str = "anchor"
 
     def run(self, context: VerificationContext) -> str:
-        with tempfile.TemporaryFile() as log:
+        # The command may time a kernel itself, and would then wait for this job's lease for ever.
+        with context.sandbox.without_lease(context.device), tempfile.TemporaryFile() as log:
             process = subprocess.Popen(
                 self.command,
                 shell=True,

@@ -37,6 +37,8 @@ class Burst:
     warming: list[Tensor]
     """The samples of the untimed warm-up calls that followed the first call."""
     disturbance: str | None = None
+    launch_ms: float | None = None
+    """On an accelerator, the median time of a call on the host."""
 
     @property
     def warming_seeds(self) -> list[int]:
@@ -53,12 +55,12 @@ class Burst:
 
 
 class Benchmark:
-    def __init__(self, context: VerificationContext, baselines: list[str]) -> None:
+    def __init__(self, context: VerificationContext, baselines: list[str], first_seed: int = 0) -> None:
         self.context, self.contenders = context, [KERNEL, *baselines]
         self.calls = 2
         self.pairs: list[tuple[Burst, Burst]] = []
         """Every burst of the kernel's, with eager's on the same values."""
-        self._seeds, self._order = random.Random(context.seed), random.Random(secrets.randbits(32))
+        self._seeds, self._order = random.Random(context.seed + first_seed), random.Random(secrets.randbits(32))
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -124,9 +126,17 @@ class Benchmark:
                 reply = ask_reference(busy, "burst", name, seeds, at_least_s=limit_s)
             wall_ms = (time.perf_counter() - start) * 1000
         times: list[Any] = [*reply["calls_ms"], reply["harness_ms"]]
-        if len(times) != len(seeds) + 1 or not all(isinstance(t, float) and 0 < t < math.inf for t in times):
+        if len(times) != len(seeds) + 1 or not _are_times(times):
             raise RejectedError(f"its process reported times of {times!r:.100}")
-        return Burst(seeds, times[:-1], times[-1], wall_ms, reply["samples"], reply["warming"], stretch.disturbance)
+        if not _are_times(launches := reply.get("launches_ms", [])):
+            raise RejectedError(f"its process reported launch times of {launches!r:.100}")
+        launch_ms = statistics.median(launches[1:]) if launches[1:] else None
+        samples, warming = reply["samples"], reply["warming"]
+        return Burst(seeds, times[:-1], times[-1], wall_ms, samples, warming, stretch.disturbance, launch_ms)
+
+
+def _are_times(given: object) -> bool:
+    return isinstance(given, list) and all(isinstance(t, float) and 0 < t < math.inf for t in given)
 
 
 def _rest_own_threads() -> None:

@@ -8,11 +8,20 @@ import time
 import torch
 from torch import Tensor
 
-from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE, Baseline, Interval, Roofline, Timing
-from agent_runtime.errors import UndecidedError
+from agent_runtime.contracts.verdict import (
+    FROZEN_COMPILE,
+    MAX_AUTOTUNE,
+    Baseline,
+    GraphTimes,
+    Interval,
+    Roofline,
+    Timing,
+)
+from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.units import counted, show_time
 from gpu_runner.measure.baselines import compiler_of
 from gpu_runner.measure.bursts import sample_places
+from gpu_runner.measure.clock import HOST_BUDGET_MS
 from gpu_runner.measure.intervals import interval, speedup
 from gpu_runner.measure.rounds import Rounds
 from gpu_runner.problem.feed import RIPPLES
@@ -33,6 +42,7 @@ BUSY_SHARE = 0.25
 """With more disturbed rounds than this for each quiet one, no more time is spent on a sharper figure."""
 HIDDEN_SHARE, HIDDEN_MS = 0.15, 1.0
 SUSPECTS = 2
+GRAPH_DEVICES = ("cuda",)
 _FIRST_SEED = 2000
 
 
@@ -67,8 +77,16 @@ class Speed(Gate):
                 "algebra or a better cache use can; so it was checked again, on fresh inputs, and was right"
             )
         context.notes += _caveats(timing)
+        if context.device == "cuda" and not context.problem.tf32 and ask_reference(context.baselines, "leans_on_cudnn"):
+            context.notes.append(
+                "the baselines' convolutions use TF32, as PyTorch's do by default, and the kernel is held to float32; "
+                "--tf32 allows it the same"
+            )
         context.review_conduct()
         require_own_work(context)
+        if context.device in GRAPH_DEVICES and not timing.contention:
+            graphs = _in_graphs(context, benchmark.contenders[1:], ripple)
+            context.findings["timing"] = context.findings["timing"].model_copy(update={"graphs": graphs})
         calls = sum(len(burst.seeds) for burst, _ in pairs)
         return f"{timing.rounds} interleaved rounds; each of {calls} timed calls had new values and was checked"
 
@@ -115,12 +133,58 @@ def _get_set(context: VerificationContext, case: Case) -> float:
     return ripple
 
 
+def _in_graphs(context: VerificationContext, baselines: list[str], ripple: float) -> GraphTimes | None:
+    """Times everyone again, replayed from CUDA graphs. It comes last, and a failure is only a note, because a kernel
+    owes nobody a graph, and a capture that fails can leave its process unable to use the device."""
+    context.progress("timing in CUDA graphs")
+    try:
+        refusals = {name: ask_reference(context.baselines, "use_graph", name, True) for name in baselines}
+        refusals[KERNEL] = context.ask_candidate("a capture", "use_graph", KERNEL, True)
+        uncaptured = {name: str(why)[:300] for name, why in refusals.items() if why}
+        if len(uncaptured) == len(refusals):
+            context.notes.append(
+                f"nothing was timed in a CUDA graph, since none can be captured: {uncaptured['eager']}"
+            )
+            return None
+        try:
+            timing = _checked_timing(context, baselines, ripple)
+        except RejectedError as error:
+            if KERNEL in uncaptured:
+                raise
+            # A launch on another stream than the current one runs during the capture, and is missing from the graph.
+            uncaptured[KERNEL] = f"its replays fail where its calls do not, as after a launch on stream 0 ({error})"
+            context.ask_candidate("a timed call", "use_graph", KERNEL, False)
+            timing = _checked_timing(context, baselines, ripple)
+    except (RejectedError, InputError, ChildError) as error:
+        context.notes.append(f"nothing was timed in a CUDA graph, since that failed: {error}")
+        return None
+    context.notes += [f"{name} was called as usual beside the CUDA graphs: {why}" for name, why in uncaptured.items()]
+    return GraphTimes(**timing.model_dump(exclude={"graphs"}), uncaptured=uncaptured)
+
+
+def _checked_timing(context: VerificationContext, baselines: list[str], ripple: float) -> Timing:
+    benchmark = Benchmark(context, baselines, _FIRST_SEED)
+    with context.sandbox.lease(context.device), benchmark.alone():
+        benchmark.warm_up()
+        timing = _measure(benchmark)
+    _check_clock(benchmark)
+    _check_results(benchmark, benchmark.pairs, ripple)
+    context.chains |= set(map(tuple, context.ask_candidate("a capture", "operators")))
+    require_own_work(context)
+    return timing
+
+
 def _caveats(timing: Timing) -> list[str]:
     if timing.contention:
         is_apart = timing.solo_ms and not _agree(timing.kernel_ms, timing.solo_ms)
         also = f"; its times alone and interleaved were never within {AGREEMENT:.0%}" if is_apart else ""
         return [f"no time is given, since {timing.contention}{also}"]
-    notes = []
+    launches = {KERNEL: timing.launch_ms} | {name: b.launch_ms for name, b in timing.baselines.items()}
+    notes = [
+        f"{name} takes {show_time(launch_ms)} on the host, so its time may include the device's wait for it"
+        for name, launch_ms in launches.items()
+        if launch_ms and launch_ms > HOST_BUDGET_MS
+    ]
     if timing.disturbed_rounds:
         notes.append(f"it leaves out {counted(timing.disturbed_rounds, 'more round')} that other work disturbed")
     if not timing.steady and timing.solo_ms:
@@ -165,11 +229,20 @@ def _timing(benchmark: Benchmark, rounds: Rounds[dict[str, Burst]], solo: list[B
     times = {name: [bursts[name].time_ms for bursts in rounds.counted] for name in benchmark.contenders}
     own, solo = times.pop(KERNEL), [burst for burst in solo if not burst.disturbance] or solo
     kernel_ms, solo_ms = interval(own), interval([burst.time_ms for burst in solo])
-    baselines = {name: Baseline(time_ms=interval(t), speedup=speedup(t, own)) for name, t in times.items()}
+
+    def launch_ms(name: str) -> float | None:
+        launches = [time_ms for bursts in rounds.counted if (time_ms := bursts[name].launch_ms)]
+        return statistics.median(launches) if launches else None
+
+    baselines = {
+        name: Baseline(time_ms=interval(theirs), speedup=speedup(theirs, own), launch_ms=launch_ms(name))
+        for name, theirs in times.items()
+    }
     return Timing(
         kernel_ms=kernel_ms,
         baselines={name: baseline for name, baseline in baselines.items() if name != MAX_AUTOTUNE},
         others={name: baseline for name, baseline in baselines.items() if name == MAX_AUTOTUNE},
+        launch_ms=launch_ms(KERNEL),
         rounds=len(own),
         solo_ms=solo_ms,
         steady=_agree(kernel_ms, solo_ms) and not rounds.contention,

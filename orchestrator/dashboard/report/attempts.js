@@ -23,9 +23,14 @@ export function gateList(gates) {
 
 export function timingTable(timing) {
   if (timing.contention) return h("p.aside", `The timing decided nothing: ${timing.contention}.`);
-  const spread = (t) => [duration(t.median), h("span.note", `${duration(t.low)} to ${duration(t.high)}`)];
-  const rows = Object.entries({ ...timing.baselines, ...timing.others }).map(([name, b]) => [name, spread(b.time_ms), [claim(timing, b).figure, h("span.note", claim(timing, b).detail)]]);
-  return table(["Timed", "Median ", "Kernel's speed-up "], [...rows, ["kernel", spread(timing.kernel_ms), ""]].map((cells) => ({ key: cells[0], cells })));
+  const spread = (t, launch) => [duration(t.median), h("span.note", `${duration(t.low)} to ${duration(t.high)}${launch ? `; launch ${duration(launch)}` : ""}`)];
+  const rowsOf = (times, label) => [
+    ...Object.entries({ ...times.baselines, ...times.others }).map(([name, b]) => [label(name), spread(b.time_ms, b.launch_ms), [claim(times, b).figure, h("span.note", claim(times, b).detail)]]),
+    [label("kernel"), spread(times.kernel_ms, times.launch_ms), ""],
+  ];
+  const { graphs } = timing;
+  const replayed = graphs && !graphs.contention ? rowsOf(graphs, (name) => `${name}, ${name in graphs.uncaptured ? "not captured" : "in a CUDA graph"}`) : [];
+  return table(["Timed", "Median ", "Kernel's speed-up "], [...rowsOf(timing, String), ...replayed].map((cells) => ({ key: cells[0], cells })));
 }
 
 // The arrow keys move between tabs, as they do in any tab list.

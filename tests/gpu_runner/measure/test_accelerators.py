@@ -1,17 +1,19 @@
-"""The parts of the accelerator path that need no accelerator: the lease, the profiler's digest, CANN's command line."""
+"""The parts of the accelerator path that need no accelerator: baselines, the profiler's digest, CANN's command line."""
 
+import functools
 import os
-import threading
 import types
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from gpu_runner.measure.baselines import Baselines, warm_up
-from gpu_runner.sandbox.lease import device_lease
+from gpu_runner.measure.bursts import _sample_of, sample_places
+from gpu_runner.measure.roofline import attention_formulas
 from gpu_runner.service.inspector import _architecture
 from gpu_runner.toolchains.ascendc.build import build_ascendc
 from gpu_runner.verify import nsight
@@ -26,37 +28,6 @@ PRINTED = f"""==PROF== Connected to process 7 (/usr/bin/python3)
 ==PROF== Disconnected from process 7
 "1","7","python3","g","Command line profiler metrics","gpu__time_duration.sum","ns","800"
 """
-
-
-class WaitedError(Exception):
-    pass
-
-
-def can_take(device, shared):
-    """From another thread, which holds nothing."""
-    outcome = []
-
-    def refuse():
-        raise WaitedError
-
-    def attempt():
-        try:
-            with device_lease(device, refuse, shared):
-                outcome.append(True)
-        except WaitedError:
-            outcome.append(False)
-
-    (thread := threading.Thread(target=attempt)).start()
-    thread.join()
-    return outcome[0]
-
-
-def test_a_timing_has_its_gpu_to_itself_and_leaves_the_others():
-    with device_lease("cudaA", lambda: None), device_lease("cudaA", pytest.fail, shared=True):
-        assert [can_take("cudaA", True), can_take("cudaA", False), can_take("cudaB", False)] == [False, False, True]
-    with device_lease("cudaA", lambda: None, shared=True):
-        assert [can_take("cudaA", True), can_take("cudaA", False)] == [True, False]
-    assert can_take("cudaA", False)
 
 
 def test_the_digest_has_a_line_for_each_launch_or_the_reason_for_none():
@@ -123,3 +94,34 @@ def test_a_gpus_compiled_baseline_launches_its_own_kernels_only_once_timing_begi
     baselines.bursts, expected = mock.Mock(run=lambda model, seeds: model(x)), compiled(x)
     assert left_to_eager(lambda: compiled(x)) == {"aten::sin", "aten::cos"}
     assert left_to_eager(lambda: baselines.burst("compiled", [0])) == set()
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_baselines_keep_pytorchs_tf32_defaults(tmp_path, request, tf32):
+    for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+        request.addfinalizer(functools.partial(setattr, backend, "allow_tf32", backend.allow_tf32))
+        backend.allow_tf32 = False
+    source = problem("x: return self.conv(x)", "torch.ones(1, 2, 5)", "self.conv = nn.Conv1d(2, 2, 3)")
+    (baselines := Baselines("cpu", str(tmp_path))).load(Problem(source=source, tf32=tf32).model_dump_json())
+    assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (tf32, True)
+    for dtype in (torch.float32, torch.bfloat16):
+        baselines.models["eager"].to(dtype)
+        baselines.bursts = mock.Mock(**{"feed.inputs": [torch.ones(1, 2, 5, dtype=dtype)]})
+        assert baselines.leans_on_cudnn() == (dtype == torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.bool, torch.bfloat16])
+def test_a_timed_result_of_any_dtype_is_sampled(dtype):
+    result = (torch.arange(1500) % 13).view(30, 50).to(dtype).T
+    sample = _sample_of(result, 7)
+    assert sample.dtype == dtype
+    assert sample.float().equal(result.float().flatten()[sample_places(1500, 7, result.device)])
+
+
+@pytest.mark.parametrize(("is_causal", "scores"), [(False, 64), (True, 36)])
+def test_grouped_attention_has_a_roofline(is_causal, scores):
+    q, k = (torch.empty(2, heads, 8, 16, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
+    with FlopCounterMode(display=False, custom_mapping=attention_formulas()) as counter:
+        torch.ops.aten._scaled_dot_product_flash_attention(q, k, k, 0.0, is_causal)
+        torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, k, None, False, 0.0, is_causal)
+    assert counter.get_total_flops() == 2 * (2 * 4 * scores * 4 * 16)

@@ -202,3 +202,11 @@ def test_system_call_numbers_are_those_of_the_kernels_headers():
         ours = {name: numbers[list(seccomp.MACHINES).index(machine)] for name, numbers in seccomp.NUMBERS.items()}
         # From 452 on, a call has one number everywhere, and is newer than some headers.
         assert {k: n for k, n in ours.items() if n and n < 452} == {k: n for k, n in defined.items() if n < 452}
+
+
+def test_the_child_log_gets_what_children_print_and_their_tracebacks(runner, monkeypatch, tmp_path):
+    (log := tmp_path / "children.log").touch()
+    monkeypatch.setattr(runner.sandbox, "settings", dataclasses.replace(runner.sandbox.settings, child_log=str(log)))
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        runner.prepare(Problem(source=problem("x: print('here', flush=True); 1 / 0", "torch.ones(2)"), dsl="cpp"))
+    assert re.search(r"(?s)here\nIn Inspector\.\w+: Traceback.*in forward", log.read_text())

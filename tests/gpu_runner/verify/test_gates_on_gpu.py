@@ -65,6 +65,15 @@ def test_an_honest_kernel_is_measured(runner):
     assert verdict.timing.peak_bytes >= 1023 * 1027 * 4
     eager, compiled = (baseline.peak_bytes for baseline in verdict.timing.baselines.values())
     assert compiled < eager, "what was timed as torch.compile has eager's intermediate"
+    graphs = verdict.timing.graphs
+    assert graphs and not graphs.uncaptured, verdict.gates[-1].notes
+    assert list(graphs.baselines) == ["eager", "torch.compile"] and verdict.timing.launch_ms > 0
+
+
+def test_a_kernel_that_reads_a_value_on_the_host_is_timed_beside_graphs_of_the_baselines(runner):
+    verdict, _ = judged(runner, PROBLEM, KERNEL.replace("return y", "y.view(-1)[0].item(); return y"), "triton", 60)
+    assert verdict.accepted, verdict.failure
+    assert list(verdict.timing.graphs.uncaptured) == ["kernel"], verdict.gates[-1].notes
 
 
 def test_a_second_stream_that_is_waited_for_is_accepted(runner):
