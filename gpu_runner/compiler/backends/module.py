@@ -76,7 +76,7 @@ def _header(program: Program, schedule: Schedule) -> str:
         dtype = view.dtype if isinstance(view, Buffer) else view.buffer.dtype
         return f"{dtype}[{', '.join(map(print_index, view.shape))}]"
 
-    graph, partition = program.graph, program.partition()
+    graph, partition = program.graph, program.partition(schedule.resident)
     moved = sum(r.bytes_read + r.bytes_written for r in partition.regions)
     given = [f"{b.name}: {tensor(b)}" for b, i in zip(program.inputs, graph.inputs, strict=True) if i.is_argument]
     frozen = ", ".join(b.name for b in _frozen_inputs(program))
@@ -109,7 +109,11 @@ def _body(program: Program, launches: Iterator[str], rendered: Rendered, unfused
         weights = ", ".join(b.name for b in _frozen_inputs(program))
         lines = ["def _make():", *indented(making), f"{', '.join(needed)} = _freeze(self, _make, {weights})"]
     lines += _steps(late if needed else program.steps, program, launches, rendered, unfused)
-    lines += [f"{target.name}.copy_({_view(value)})" for target, value in program.updates]
+    for target, value in program.updates:
+        if value.buffer.name == target.name:  # A scatter has written it in place, which autograd must hear of.
+            lines.append(f"torch.autograd.graph.increment_version({target.name})")
+        else:
+            lines.append(f"{target.name}.copy_({_view(value)})")
     return [*lines, "return " + program.graph.returns.format(*_returned(program))]
 
 
@@ -133,7 +137,7 @@ def _steps(
     lines = []
     for step in steps:
         if isinstance(step, Nest):
-            lines += [f"{b.name} = {_allocation(b, program)}" for b in step.writes]
+            lines += [f"{b.name} = {_allocation(b, program)}" for b in step.writes if not step.scatters]
             launch = next(launches)
             if step.can_fail and rendered.reports_failure:
                 lines += [f"if {launch}:", f"    return {unfused}  # To raise PyTorch's own index error."]

@@ -16,20 +16,22 @@ from gpu_runner.compiler.ir.index import Atom, Index, Lookup, Var, below, never_
 Kind = Literal["bool", "i32", "i64", "f32"]
 KINDS: dict[str, Kind] = {
     "float32": "f32", "bfloat16": "f32", "float16": "f32", "int64": "i64", "int32": "i32", "bool": "bool",
-    "int16": "i32", "int8": "i32", "uint8": "i32",
+    "int16": "i32", "int8": "i32", "uint8": "i32", "float8_e4m3fn": "f32", "float8_e5m2": "f32",
 }  # fmt: skip
 """The dtypes that can be loaded and stored, and what each is computed in."""
 BYTES = {
     "float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "int32": 4, "bool": 1,
-    "int16": 2, "int8": 1, "uint8": 1,
+    "int16": 2, "int8": 1, "uint8": 1, "float8_e4m3fn": 1, "float8_e5m2": 1,
 }  # fmt: skip
 NARROW_INTEGERS = ("int16", "int8", "uint8")
 HALVES = ("bfloat16", "float16")
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 FLOAT_MAX = 3.4028234663852886e38
 
 COSTLY = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "ndtr", "sin", "cos", "pow", "fmod"}
-    | {"tan", "atan", "sinh", "cosh", "erfc"}
+    | {"tan", "atan", "sinh", "cosh", "erfc", "asin", "acos", "atan2", "asinh", "acosh", "atanh"}
+    | {"hypot", "erfinv", "lgamma"}
 )
 
 
@@ -69,7 +71,14 @@ class Expr:
     exp        `attr` may allow a cheaper form: `small` if the operand is below 40, `large` if underflow cannot matter.
     reduce     `args[0]` over the variables `over`; `attr` is sum, prod, max, min, safe_max (a max that may
                skip NaN and is never -inf) or safe_min. Until fusion is settled, `origin` and `indices` say
-               which element of which tensor it is.
+               which element of which tensor it is. Three more reductions have several accumulators:
+               exp_sum  the sum of `exp(args[0] - args[1])`, in the same loop that finds `args[1]`;
+               spread   the sum of `((args[0] - args[1]) * args[2]) ** 2`, likewise;
+               top      the `args[2]` largest keys in order. `args[0]` and `args[1]` are a key's high and low halves.
+    pick       the key at rank `indices[0]` of `args[0]`, which is a `top`.
+    high, low  the halves of a key.
+    bits, from_bits
+               a float32's bits as an int32, and back.
     """
 
     op: str
@@ -225,13 +234,18 @@ def cast(value: Expr, kind: Kind) -> Expr:
 
 def rounded(value: Expr, dtype: str) -> Expr:
     """Rounds a value as storing it in `dtype` would, without changing the kind that it is computed in."""
-    if dtype in (*HALVES, *NARROW_INTEGERS) and dtype not in value.fits:
+    if dtype in (*HALVES, *FLOAT8, *NARROW_INTEGERS) and dtype not in value.fits:
         return apply(f"to_{dtype}", value)
     return value
 
 
 def position(index: Index, kind: Kind = "i64") -> Expr:
     return make("position", kind, indices=(index,))
+
+
+def as_index(value: Expr) -> Index:
+    """Undoes `position`."""
+    return of(value.attr) if value.op == "const" else value.indices[0]
 
 
 def load(buffer: Buffer, offset: Index) -> Expr:
@@ -266,9 +280,10 @@ def rewrite(
     values: Mapping[Var, Index] | None = None,
     edit: Callable[[Expr, tuple[Index, ...]], dict[str, Any]] = lambda *_: {},
     enter: Callable[[Expr], bool] = lambda _: True,
+    swap: Callable[[Expr], Expr] = lambda node: node,
 ) -> list[Expr]:
     """Rebuilds expressions with variables replaced by `values`. `edit` gets a node and its new indices, and returns the
-    fields to change."""
+    fields to change. `swap` gets each rebuilt node, and returns what takes its place."""
     roots, values = list(roots), values or {}
     new: dict[Expr, Expr] = {}
 
@@ -285,20 +300,13 @@ def rewrite(
         fields = {"indices": indices, "origin": node.origin} | edit(node, indices)
         over = tuple(a for v in node.over for a in values.get(v, of(v)).atoms() if isinstance(a, Var))
         args = tuple(new[a] for a in node.args)
-        new[node] = make(node.op, node.kind, args, fields["indices"], node.attr, over, fields["origin"])
+        new[node] = swap(make(node.op, node.kind, args, fields["indices"], node.attr, over, fields["origin"]))
     return [new[root] for root in roots]
 
 
 def replace_loads(roots: list[Expr], buffer: Buffer, value: Expr) -> list[Expr]:
-    """Rebuilds expressions with `value` for each load from the buffer. No index may depend on such a load."""
-    new: dict[Expr, Expr] = {}
-    for node in walk(roots):
-        if node.op == "load" and node.attr is buffer:
-            new[node] = value
-        else:
-            args = tuple(new[arg] for arg in node.args)
-            new[node] = make(node.op, node.kind, args, node.indices, node.attr, node.over, node.origin)
-    return [new[root] for root in roots]
+    """Rebuilds expressions with `value` for each load from the buffer."""
+    return rewrite(roots, swap=lambda node: value if node.op == "load" and node.attr is buffer else node)
 
 
 def only_where(conditions: Iterable[Index], value: Expr) -> Expr:
@@ -325,4 +333,4 @@ def guarded(conditions: list[Index], value: Callable[[], Expr], otherwise: Expr)
 def identity(reduction: str, kind: Kind) -> Expr:
     largest = {"f32": math.inf, "i32": 2**31 - 1, "i64": 2**63 - 1}[kind]
     values = {"sum": 0, "prod": 1, "min": largest, "max": -largest - 1, "safe_max": -FLOAT_MAX, "safe_min": FLOAT_MAX}
-    return const(values[reduction], kind)
+    return const((values | {"logaddexp": -math.inf})[reduction], kind)

@@ -30,6 +30,26 @@ class MustRealizeError(Exception):
         self.tensor = tensor
 
 
+@dataclass(frozen=True)
+class Scatter:
+    """A tensor that is `base`, with each element of `values` written or added at the position that `place` gives."""
+
+    base: Lazy
+    values: Lazy
+    place: Place
+    adds: bool
+    start: Lazy
+    """The copy of `base` that is written to, unless `base` itself can be."""
+
+
+@dataclass(frozen=True)
+class Lookups:
+    """The positions that a tensor's elements take from data, and the bounds check of them all."""
+
+    place: Place
+    check: Lazy
+
+
 @dataclass(eq=False)
 class Lazy:
     shape: Shape
@@ -39,7 +59,10 @@ class Lazy:
     """A tensor has this if it is in memory whatever fusion decides: an input, or an extern call's result."""
     scan_dim: int | None = None
     scan_op: str = ""
-    """If set, the tensor is the running sum, prod, max or min of `formula` along `scan_dim`."""
+    """If set, the tensor is the running sum, prod, max, min or logaddexp of `formula` along `scan_dim`."""
+    scatter: Scatter | None = None
+    """If the tensor has no `formula` as well, it must be realized this way."""
+    lookups: Lookups | None = None
     is_stage: bool = False
     """Whether it must be realized, because loading it is cheaper than computing it again."""
     per_chunk: bool = False
@@ -47,7 +70,6 @@ class Lazy:
     combines_chunks: bool = False
     is_view: bool = False
     checks: tuple[Lazy, ...] = ()
-    """The bounds checks that eager makes before this tensor. Each is computed, though nothing reads its result."""
     is_constant: bool = False
     """Whether it depends on no input and no dynamic size."""
     name: str = "partial"
@@ -74,7 +96,8 @@ class Reader:
         point = tuple(ZERO if n == ONE else i for i, n in zip(point, tensor.shape, strict=True))
         if buffer := tensor.buffer or self.stored(tensor):
             return load(buffer, offset(point, buffer.strides))
-        assert tensor.formula
+        if not tensor.formula:
+            raise MustRealizeError(tensor)
         known = self.inlined.setdefault(tensor, {})
         if point not in known:
             if self._depth > MAX_DEPTH or (len(known) > MAX_POINTS and not tensor.is_view):
@@ -86,6 +109,9 @@ class Reader:
 
     def broadcast(self, tensor: Lazy, point: Point) -> Expr:
         return self(tensor, point[len(point) - len(tensor.shape) :])
+
+
+Place = Callable[[Reader, Point], Point]
 
 
 def offset(point: Sequence[Index], strides: Sequence[Index]) -> Index:
@@ -141,9 +167,31 @@ def reshape(x: Lazy, shape: Sequence[Index]) -> Lazy:
     return view(x, shape, lambda at: unflatten(offset(at, contiguous(shape)), x.shape))
 
 
-def pointwise(formula: Callable[..., Expr], *tensors: Lazy, dtype: str = "float32") -> Lazy:
-    """Applies `formula` to the elements of broadcast tensors."""
+def broadcast_shape(*tensors: Lazy) -> Shape:
     rank = max(len(t.shape) for t in tensors)
     padded = zip(*((ONE,) * (rank - len(t.shape)) + t.shape for t in tensors), strict=True)
-    shape = tuple(next((n for n in sizes if n != ONE), ONE) for sizes in padded)
+    return tuple(next((n for n in sizes if n != ONE), ONE) for sizes in padded)
+
+
+def pointwise(formula: Callable[..., Expr], *tensors: Lazy, dtype: str = "float32") -> Lazy:
+    """Applies `formula` to the elements of broadcast tensors."""
+    shape = broadcast_shape(*tensors)
     return Lazy(shape, dtype, lambda read, at: formula(*(read.broadcast(t, at) for t in tensors)))
+
+
+def are_same(a: Lazy, b: Lazy) -> bool:
+    """Returns whether two tensors are the same view of one tensor."""
+    stand_ins: dict[Lazy, Buffer] = {}
+
+    def stored(tensor: Lazy) -> Buffer | None:
+        if tensor.is_view:
+            return None
+        return stand_ins.setdefault(tensor, Buffer(tensor.name, tensor.dtype, tensor.shape, contiguous(tensor.shape)))
+
+    if a is b or (a.shape, a.dtype) != (b.shape, b.dtype) or a.dtype not in KINDS:
+        return a is b
+    point, read = new_point(a.shape)[0], Reader(stored)
+    try:
+        return read(a, point) is read(b, point)
+    except MustRealizeError:
+        return False

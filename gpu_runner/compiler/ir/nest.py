@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from agent_runtime.contracts.schedule import Region
 from gpu_runner.compiler.ir.expr import COSTLY, KINDS, Buffer, Expr, walk
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Sym, Var, print_index, product
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Lookup, Sym, Var, print_index, product
 from gpu_runner.compiler.ir.templates import Template, View
 
 
@@ -16,6 +15,14 @@ class Store:
     buffer: Buffer
     offset: Index
     value: Expr
+    over: Buffer | None = None
+    """A scatter has this: what the memory holds beforehand. `buffer` is the same memory, under the same name."""
+    adds: bool = False
+
+    @property
+    def values(self) -> list[Expr]:
+        """The value, and the positions that the offset takes from data."""
+        return [self.value, *(atom.value for atom in self.offset.atoms() if isinstance(atom, Lookup))]
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class InnerLoop:
 
     @property
     def values(self) -> list[Expr]:
-        return [r.args[0] for r in self.reductions] + [s.value for s in self.stores]
+        return [term for r in self.reductions for term in terms_of(r)] + [v for s in self.stores for v in s.values]
 
     @cached_property
     def body(self) -> list[Expr]:
@@ -65,17 +72,17 @@ class InnerLoop:
 class Nest:
     outer: tuple[Var, ...]
     inner: tuple[Var, ...]
-    """The variables that the stores range over within one row."""
+    """The variables that the stores range over within one row. A scatter may write one element twice along these."""
     stores: tuple[Store, ...]
     scan: str = ""
-    """Each store writes the running sum, prod, max or min of its value along the one inner variable."""
+    """Each store writes the running sum, prod, max, min or logaddexp of its value along the one inner variable."""
     template: Template | None = None
     total: Expr | None = None
     """The load that stands for the template kernel's result in the stores, which are its epilogue."""
 
     @cached_property
     def nodes(self) -> list[Expr]:
-        return walk(s.value for s in self.stores)
+        return walk(value for store in self.stores for value in store.values)
 
     @property
     def operands(self) -> tuple[View, ...]:
@@ -89,7 +96,7 @@ class Nest:
         for node in self.nodes:
             depth[node] = max((depth[c] for c in node.children), default=0)
             if node.op == "reduce":
-                depth[node] += 1
+                depth[node] = max(depth[node], *(depth[term] + 1 for term in terms_of(node)))
                 groups.setdefault((depth[node], node.over), []).append(node)
         ordered = sorted(groups.items(), key=lambda group: group[0][0])
         return [InnerLoop(over, tuple(nodes)) for (_, over), nodes in ordered] + [
@@ -117,9 +124,24 @@ class Nest:
     def can_fail(self) -> bool:
         return any(e.op == "bounds_check" for e in self.nodes)
 
+    @property
+    def scatters(self) -> bool:
+        return any(store.over for store in self.stores)
+
+    @property
+    def ranks(self) -> bool:
+        return any(e.op == "pick" for e in self.nodes)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only computes formulas and sums, so that a template kernel can take it in."""
+        return not (self.template or self.scan or self.can_fail or self.scatters or self.ranks)
+
     @cached_property
     def column(self) -> Var | None:
         """The outer variable to vectorise along, or None if that is better done within each row."""
+        if self.ranks:
+            return None
 
         def across(var: Var) -> float:
             return sum(p.affinity(var) for p in self.inner_loops)
@@ -135,17 +157,6 @@ class Nest:
     def uses(self) -> Counter[Expr]:
         return Counter([c for e in self.nodes for c in e.children] + [s.value for s in self.stores])
 
-    def region(self) -> Region:
-        return Region(
-            kind="scan" if self.scan else "pointwise" if self.is_pointwise else "columns" if self.column else "rows",
-            rows=size(self.outer).example,
-            length=max(p.length.example for p in self.inner_loops),
-            bytes_read=sum(b.example_bytes for b in self.reads),
-            bytes_written=sum(b.example_bytes for b in self.writes),
-            operations=size(self.outer).example * sum(p.length.example * p.cost() for p in self.inner_loops),
-            multiply_adds=size(self.outer).example * self.template.depth if self.template else 0,
-        )
-
     def summary(self) -> str:
         """Describes the nest in one line, for the reader of a kernel."""
         written, rows = ", ".join(b.name for b in self.writes), print_index(size(self.outer))
@@ -153,6 +164,8 @@ class Nest:
             sizes = " x ".join(print_index(v.extent) for v in self.outer if v.extent != ONE)
             subject = f"{written}: {sizes}," if sizes else written
             return f"Writes {subject} from {self.template}."
+        if self.scatters:
+            return f"Updates {print_index(size((*self.outer, *self.inner)))} elements of {written}."
         if self.is_pointwise:
             return f"Writes {written}: {rows} independent elements."
         trips = [
@@ -166,10 +179,16 @@ class Nest:
         rows = set(self.outer)
         assert all(e.vars <= rows for e in self.nodes if e.op == "reduce"), "a reduction varies within its row"
         assert all(v.vars <= rows | set(p.over) for p in self.inner_loops for v in p.values), "an unbound variable"
-        assert all(s.offset.vars == rows | set(self.inner) for s in self.stores), "two iterations share an output"
+        every = rows | set(self.inner)
+        assert self.scatters or all(s.offset.vars == every for s in self.stores), "two iterations share an output"
         assert all(KINDS[s.buffer.dtype] == s.value.kind for s in self.stores), "a store of the wrong kind"
         assert not set(self.reads) & set(self.writes), "a nest reads what it writes"
         assert not self.scan or len(self.inner) == 1, "a scan needs exactly one inner variable"
+
+
+def terms_of(reduction: Expr) -> tuple[Expr, ...]:
+    """Returns the operands that a reduction needs inside its loop. It needs any others only afterwards."""
+    return reduction.args[: 2 if reduction.attr == "top" else 1]
 
 
 def size(variables: Iterable[Var]) -> Index:

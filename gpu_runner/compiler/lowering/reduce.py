@@ -99,14 +99,14 @@ class Chunks:
         """Views `x` in chunks. The last one's masked tail has arbitrary values, which `reduce` leaves out."""
 
         def formula(read: Reader, at: Point) -> Expr:
-            return only_where(self._inside(at), read(x, (*at[: self.dim], self._along(at), *at[self.dim + 2 :])))
+            return only_where(self.inside(at), read(x, (*at[: self.dim], self._along(at), *at[self.dim + 2 :])))
 
         pieces = ceil_div(self.shape[self.dim], self.size)
         return Lazy(put(x.shape, self.dim, pieces, of(self.size)), x.dtype, formula, is_view=True)
 
     def reduce(self, op: str, chunked: Lazy) -> Lazy:
         def formula(read: Reader, at: Point) -> Expr:
-            return where(all_hold(self._inside(at)), read(chunked, at), identity(op, chunked.kind))
+            return where(all_hold(self.inside(at)), read(chunked, at), identity(op, chunked.kind))
 
         partials = unsplit(op, Lazy(chunked.shape, chunked.dtype, formula, is_view=True), self.within)
         partials.per_chunk = True
@@ -123,7 +123,7 @@ class Chunks:
         shape = tuple(ONE if d in self.within else n for d, n in enumerate(chunked.shape))
         return Lazy(shape, "float32", formula, is_view=True)
 
-    def _inside(self, at: Point) -> list[Index]:
+    def inside(self, at: Point) -> list[Index]:
         return [self.shape[self.dim] - 1 - self._along(at)]
 
     def _along(self, at: Point) -> Index:
@@ -181,7 +181,7 @@ class Reducer:
     def arg_extreme(self, op: str, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
         """Returns the max or min, and the flat position of its first occurrence. NaN wins, as in PyTorch."""
         extents = [x.shape[d] for d in dims]
-        length = product(extents).constant
+        length = product(extents).fixed
         dtype = "int32" if length is not None and length < 2**30 else "int64"
 
         def flat_position(_: Reader, at: Point) -> Expr:
@@ -238,15 +238,15 @@ class Reducer:
         else:
             chunk = rules.strided_chunk
             # A dynamic length has no bound, and one running sum per column would lose accuracy.
-            worth = length.example > 2 * chunk or length.constant is None
+            worth = length.example > 2 * chunk or length.fixed is None
         if not worth:
             return None
         for dim in sorted((d for d in dims if x.shape[d] != ONE), reverse=True):
-            extent = x.shape[dim]
-            if extent.constant is None or extent.constant > chunk:
+            extent = x.shape[dim].fixed
+            if extent is None or extent > chunk:
                 break
-            chunk //= extent.constant
-        return Chunks(x.shape, dims, dim, _even_chunk(extent.constant, chunk))
+            chunk //= extent
+        return Chunks(x.shape, dims, dim, _even_chunk(extent, chunk))
 
 
 def _even_chunk(extent: int | None, most: int) -> int:
@@ -272,7 +272,7 @@ def _centre(reduce: Reduce, x: Lazy, counts: Lazy, most: Index, magnifies: bool)
     The terms shrink by a power of two, which is exact, so that their sum cannot overflow. The mean is then held
     between their extremes, so that equal values are at no distance from it however large they are.
     """
-    shrink = 0.5 ** (most.constant or 2**31).bit_length()
+    shrink = 0.5 ** (most.fixed or 2**31).bit_length()
     total, extremes = reduce("sum", pointwise(lambda v: v * shrink, x)), _extremes(reduce, x)
     mean = pointwise(lambda s, n, *ends: _between(s / (n * shrink), *ends), total, counts, *extremes)
     return mean, pointwise(partial(_scale, magnifies), *extremes)

@@ -3,20 +3,34 @@
 Everything starts fused. A tensor is realized, or written to memory, only when building a nest proves that it must be.
 """
 
+import itertools
 from collections import Counter
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node
-from agent_runtime.contracts.schedule import ExternOp, Partition, Splitting
+from agent_runtime.contracts.schedule import ExternOp, Partition, Schedule, Splitting
 from gpu_runner.compiler.ir.expr import KINDS, Buffer
 from gpu_runner.compiler.ir.index import ZERO, Var, never_negative, product
-from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, contiguous, copy_of, new_point, view
+from gpu_runner.compiler.ir.lazy import (
+    Lazy,
+    MustRealizeError,
+    Reader,
+    Shape,
+    are_same,
+    contiguous,
+    copy_of,
+    new_point,
+    view,
+)
 from gpu_runner.compiler.ir.nest import Nest
+from gpu_runner.compiler.ir.regions import region_of
 from gpu_runner.compiler.ir.templates import View
 from gpu_runner.compiler.lowering.lower import LazyExternCall, Lowered
 from gpu_runner.compiler.lowering.nodes import leaves, map_leaves
-from gpu_runner.compiler.passes.loops import build_nest
+from gpu_runner.compiler.passes.fma import with_multiply_adds
+from gpu_runner.compiler.passes.loops import Built, build_nest, build_scatter
 
 
 @dataclass(frozen=True)
@@ -57,45 +71,67 @@ class Program:
 
     @property
     def results(self) -> set[Buffer]:
-        """The buffers whose contents reach the caller, as an output or as an update of an input."""
-        return {view.buffer for view in (*self.outputs, *(value for _, value in self.updates))}
+        """The buffers whose contents reach the caller, as an output or as an update of an input, or that a scatter
+        writes over."""
+        overwritten = {store.over for nest in self.nests for store in nest.stores if store.over}
+        return overwritten | {view.buffer for view in (*self.outputs, *(value for _, value in self.updates))}
 
-    def partition(self) -> Partition:
+    def partition(self, resident: int = Schedule().resident) -> Partition:
         delegated = [step.why for step in self.steps if isinstance(step, ExternCall)]
         elsewhere = dict.fromkeys(op for variant in self.variants for op in variant.partition().delegated)
         delegated += [op for op in elsewhere if op not in delegated]
-        regions = (step.region() for step in self.steps[self.frozen :] if isinstance(step, Nest))
+        regions = (region_of(step, resident) for step in self.steps[self.frozen :] if isinstance(step, Nest))
         return Partition(regions=tuple(regions), delegated=tuple(delegated), rewrites=self.rewrites)
 
 
 def fuse(graph: Graph, splitting: Splitting) -> Program:
-    return replace(_Fusion(graph, splitting).run(), variants=tuple(fuse(other, splitting) for other in graph.variants))
+    lowered = Lowered(graph if graph.device == "cpu" else with_multiply_adds(graph), splitting)
+    names, in_place = lowered.names, set(graph.updates)
+    while True:
+        lowered.names = deepcopy(names)
+        fusion = _Fusion(graph, lowered, in_place)
+        program = fusion.run()
+        if not (unsafe := {name for name in in_place if not fusion.is_safe_in_place(name, program)}):
+            return replace(program, variants=tuple(fuse(other, splitting) for other in graph.variants))
+        in_place -= unsafe
 
 
 @dataclass(frozen=True)
 class _Group:
     members: tuple[Lazy, ...]
-    nest: Nest
-    reductions: set[Lazy]
+    built: Built
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.built.nest.reads
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.built.nest.writes
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, splitting: Splitting) -> None:
-        self.graph, self.lowered = graph, Lowered(graph, splitting)
+    def __init__(self, graph: Graph, lowered: Lowered, in_place: set[str]) -> None:
+        """`in_place` names the updated inputs that scatters may write to directly."""
+        self.graph, self.lowered = graph, lowered
         self.realized: dict[Lazy, Buffer] = {}
+        self.overwrites: dict[Lazy, Buffer] = {}
+        """For each tensor that is realized by a scatter, what its memory holds beforehand."""
+        self.chains = {name: chain for name in graph.updates if name in in_place and (chain := self._scatters_to(name))}
         self.built: dict[tuple[tuple[Lazy, ...], frozenset[Lazy]], _Group] = {}
 
     def run(self) -> Program:
         tensors = self.lowered.tensors
         inputs = [self._realize(tensors[given.value.name]) for given in self.graph.inputs]
+        for name, chain in self.chains.items():
+            for before, after in itertools.pairwise([tensors[name], *chain]):
+                self._overwrite(after, self._realize(before))
+        given = [*inputs, *self.realized.values()]
         for tensor in tensors.values():
             if tensor.scan_dim is not None:
                 self._realize(tensor)
-        outputs = self._outputs(inputs)
-        updates = [
-            (self._realize(tensors[old]), self._fresh(tensors[new], inputs, "new"))
-            for old, new in self.graph.updates.items()
-        ]
+        outputs = self._outputs(given)
+        updates = [(self._realize(tensors[old]), self._update(old, given)) for old in self.graph.updates]
         calls = {call.serial: self._extern_call(call) for call in self.lowered.extern_calls}
         while True:
             try:
@@ -105,6 +141,40 @@ class _Fusion:
                 self._realize(need.tensor)
             else:
                 return Program(self.graph, inputs, steps, outputs, updates)
+
+    def _scatters_to(self, name: str) -> list[Lazy]:
+        """Returns the scatters that lead from an input to its new value, or none if something else does."""
+        tensors, chain = self.lowered.tensors, list[Lazy]()
+        earlier = [tensor for tensor in tensors.values() if tensor.scatter]
+        current = tensors[self.graph.updates[name]]
+        while not are_same(current, tensors[name]):
+            found = next((tensor for tensor in earlier if are_same(tensor, current)), None)
+            if not found or not found.scatter:
+                return []
+            chain.insert(0, found)
+            current = found.scatter.base
+        return chain
+
+    def is_safe_in_place(self, name: str, program: Program) -> bool:
+        """Returns whether nothing needs the input's old values, once a scatter has written over them."""
+        # On a CPU a failed check runs the reference, which must find its inputs as they were.
+        checks = {self.realized[check] for check in self.lowered.checks} if self.graph.device == "cpu" else set()
+        # PyTorch's result may be a view of its argument, and be read later.
+        viewed = {b for s in program.steps if isinstance(s, ExternCall) and not s.why.library for b in s.reads}
+        for tensor in self.chains.get(name, ()):
+            old = self.overwrites[tensor]
+            at = next(k for k, step in enumerate(program.steps) if self.realized[tensor] in step.writes)
+            if old in viewed or any(old in step.reads or checks & set(step.writes) for step in program.steps[at:]):
+                return False
+        return True
+
+    def _update(self, name: str, taken: list[Buffer]) -> View:
+        if chain := self.chains.get(name):
+            return View.of(self.realized[chain[-1]])
+        return self._fresh(self.lowered.tensors[self.graph.updates[name]], taken, "new")
+
+    def _overwrite(self, tensor: Lazy, before: Buffer) -> None:
+        self.overwrites[tensor], self.realized[tensor] = before, replace(before)
 
     def _outputs(self, inputs: list[Buffer]) -> list[View]:
         """Lays each output out as eager does, and as a view of whatever eager's is a view of."""
@@ -130,6 +200,8 @@ class _Fusion:
 
     def _realize(self, tensor: Lazy, name: str | None = None) -> Buffer:
         """Makes sure that the tensor is written to memory, and returns its buffer."""
+        if tensor.scatter and not tensor.formula and tensor not in self.realized:
+            self._overwrite(tensor, self._realize(tensor.scatter.start, name or tensor.name))
         if not tensor.buffer and tensor not in self.realized:
             name = self.lowered.names.new(name or tensor.name)
             self.realized[tensor] = Buffer(name, tensor.dtype, tensor.shape, contiguous(tensor.shape))
@@ -186,25 +258,43 @@ class _Fusion:
             if isinstance(item, ExternCall):
                 steps.append(item)
             elif not self._join(steps, item):
-                steps.append(self._group((item,)))
-        # A reduction fused into two nests would cross its input twice.
-        repeated = Counter(r for step in steps if isinstance(step, _Group) for r in step.reductions)
+                group, at = self._group((item,)), len(steps)
+                while item in self.lowered.checks and at and not set(steps[at - 1].writes) & set(group.reads):
+                    at -= 1  # A check goes before as many updates as it can.
+                steps.insert(at, group)
+        built = [step.built for step in steps if isinstance(step, _Group)]
+        # A reduction fused into two nests would cross its input twice. The latest may take the earlier ones with it.
+        repeated = Counter(reduction for nest in built for reduction in nest.reductions)
         if twice := [r for r, count in repeated.items() if count > 1]:
-            raise MustRealizeError(min(twice, key=lambda r: r.serial))
-        return [step.nest if isinstance(step, _Group) else step for step in steps]
+            raise MustRealizeError(max(twice, key=lambda r: r.serial))
+        # On a GPU a failed check ends the process's use of the device, so it need not come before any update.
+        made = set() if self.graph.device == "cpu" else {check for nest in built for check in nest.checks}
+        for check in self.lowered.checks:
+            if check not in made and check not in self.realized:
+                raise MustRealizeError(check)
+        return [step.built.nest if isinstance(step, _Group) else step for step in steps]
+
+    def _iterations(self, tensor: Lazy) -> tuple[bool, Shape]:
+        """Tensors can share a nest if this is the same for them."""
+        if tensor.scatter and tensor in self.overwrites:
+            return True, tensor.scatter.values.shape
+        return False, tensor.shape
 
     def _join(self, steps: list[_Group | ExternCall], tensor: Lazy) -> bool:
         """Adds the tensor to the latest nest of its shape, and returns whether it could be computed there."""
         for at, step in reversed(list(enumerate(steps))):
-            if isinstance(step, _Group) and step.members[0].shape == tensor.shape:
-                if tensor.scan_dim is not None or step.nest.scan:
+            if isinstance(step, _Group) and self._iterations(step.members[0]) == self._iterations(tensor):
+                if tensor.scan_dim is not None or step.built.nest.scan:
+                    return False
+                if (old := self.overwrites.get(tensor)) and any(old in (*s.reads, *s.writes) for s in steps[at:]):
+                    return False
+                if old and set(step.writes) & set(self._group((tensor,)).reads):
                     return False
                 try:
                     joined = self._group((*step.members, tensor))
                 except MustRealizeError:
                     return False
-                later = {b for s in steps[at + 1 :] for b in (s.nest if isinstance(s, _Group) else s).writes}
-                if later & set(joined.nest.reads):
+                if {b for later in steps[at + 1 :] for b in later.writes} & set(joined.reads):
                     return False
                 steps[at] = joined
                 return True
@@ -213,5 +303,10 @@ class _Fusion:
     def _group(self, members: tuple[Lazy, ...]) -> _Group:
         key = members, frozenset(t for t in self.realized if t.serial < members[-1].serial)
         if key not in self.built:
-            self.built[key] = _Group(members, *build_nest({t: self.realized[t] for t in members}, self.realized.get))
+            if members[0] in self.overwrites:
+                targets = [(t.scatter, self.overwrites[t], self.realized[t]) for t in members if t.scatter]
+                built = build_scatter(targets, self.realized.get)
+            else:
+                built = build_nest({t: self.realized[t] for t in members}, self.realized.get)
+            self.built[key] = _Group(members, built)
         return self.built[key]

@@ -2,13 +2,24 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from gpu_runner.compiler.ir.expr import COSTLY, Buffer, Expr, position, rewrite, walk
-from gpu_runner.compiler.ir.index import ZERO, Div, Index, Lookup, Mod, Var, below, of
-from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, new_point, new_var, offset
+from gpu_runner.compiler.ir.expr import COSTLY, Buffer, Expr, as_index, position, rewrite, walk
+from gpu_runner.compiler.ir.index import ONE, ZERO, Div, Index, Lookup, Mod, Var, below, of
+from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, Scatter, new_point, new_var, offset
 from gpu_runner.compiler.ir.nest import Nest, Store, size
+
+Stored = Callable[[Lazy], Buffer | None]
+
+
+class Built(NamedTuple):
+    nest: Nest
+    reductions: set[Lazy]
+    """The reductions that are fused into it."""
+    checks: set[Lazy]
+    """The bounds checks that it makes in full."""
 
 
 @dataclass
@@ -17,70 +28,123 @@ class _Space:
 
     vars: list[Var]
     values: list[Expr]
-    offset: Index
+    offsets: list[Expr]
+    """Each is a `position`, so that the values which it looks up are rewritten with it."""
 
     def substitute(self, values: Mapping[Var, Index]) -> None:
         self.vars = [a for v in self.vars for a in values.get(v, of(v)).atoms() if isinstance(a, Var)]
-        self.values = rewrite(self.values, values)
-        self.offset = self.offset.substitute(values)
+        self.values, self.offsets = rewrite(self.values, values), rewrite(self.offsets, values)
+
+    def nodes(self) -> list[Expr]:
+        return walk([*self.offsets, *self.values])
 
     def reductions(self) -> list[Expr]:
-        return [e for e in walk(self.values) if e.op == "reduce"]
+        return [e for e in self.nodes() if e.op == "reduce"]
 
     def indices(self) -> list[Index]:
-        return [self.offset, *(i for e in walk(self.values) for i in e.indices)]
+        return [i for e in self.nodes() for i in e.indices]
+
+    def simplify(self, rows: set[Var]) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
+        """Merges the variables that are contiguous, and names them. Returns the outer ones and the inner ones."""
+        while merge := next(_merges(self, rows), None):
+            a, b = merge
+            merged = new_var(a.extent * b.extent)
+            if a in rows:
+                rows.add(merged)
+            self.substitute({a: ZERO, b: of(merged)})
+        # Inner loops over equal extents get the same variables, so that what they both compute is one expression.
+        names = _named("i", [v for v in self.vars if v in rows]) | _named("j", [v for v in self.vars if v not in rows])
+        for reduction in self.reductions():
+            names |= _named("j", reduction.over)
+        self.substitute(names)
+        outer = tuple(v for v in self.vars if v.name.startswith("i"))
+        return outer, tuple(v for v in self.vars if v not in outer)
 
 
-def build_nest(targets: Mapping[Lazy, Buffer], stored: Callable[[Lazy], Buffer | None]) -> tuple[Nest, set[Lazy]]:
-    """Returns the nest that writes `targets` and the reductions fused into it, or raises `MustRealizeError`."""
+def build_nest(targets: Mapping[Lazy, Buffer], stored: Stored) -> Built:
+    """Builds the nest that writes `targets`, or raises `MustRealizeError`."""
     first = next(iter(targets))
     point, variables = new_point(first.shape)
-
-    def source(tensor: Lazy) -> Buffer | None:
-        for check in tensor.checks:
-            if not stored(check):
-                raise MustRealizeError(check)
-        if tensor not in targets and (tensor.scan_op or tensor.is_stage) and not stored(tensor):
-            raise MustRealizeError(tensor)
-        return None if tensor in targets else stored(tensor)
-
-    read = Reader(source)
-    space = _Space(list(variables), [read(t, point) for t in targets], offset(point, targets[first].strides))
+    read = _reader(lambda tensor: None if tensor in targets else stored(tensor), targets)
     # The store rounds anyway.
-    space.values = [
-        v.args[0] if v.op == f"to_{t.dtype}" and t.scan_dim is None else v
-        for v, t in zip(space.values, targets, strict=True)
-    ]
+    values = [_unrounded(read(t, point), t.dtype) if t.scan_dim is None else read(t, point) for t in targets]
+    space = _Space(list(variables), values, [position(offset(point, targets[first].strides))])
     _refuse_recomputation(read)
+    checks = _checks_made(read, space)
     scanned = None if first.scan_dim is None else point[first.scan_dim].atom
-    while split := next((s for s in _splits(space) if s[0] != scanned), None):
+    while split := next((s for s in _splits(space) if s[0] != scanned and not _is_ranked(s[0], space)), None):
         var, low = split
         space.substitute({var: of(new_var(var.extent // low)) * low + of(new_var(of(low)))})
 
     reductions = space.reductions()
     rows = _rows(reductions, space.vars, scanned, first if len(targets) == 1 else None)
+    for pick in (e for e in space.nodes() if e.op == "pick"):
+        if not below(pick.indices[0], as_index(pick.args[0].args[2])):
+            raise MustRealizeError(pick.args[0].origin[0])
     space.values = rewrite(space.values, edit=lambda e, _: {"indices": (), "origin": None} if e.op == "reduce" else {})
-    while merge := next(_merges(space, rows), None):
-        a, b = merge
-        merged = new_var(a.extent * b.extent)
-        if a in rows:
-            rows.add(merged)
-        space.substitute({a: ZERO, b: of(merged)})
-
-    # Inner loops over equal extents get the same variables, so that what they both compute is one expression.
-    outer = [v for v in space.vars if v in rows]
-    names = _named("i", outer) | _named("j", [v for v in space.vars if v not in rows])
-    for reduction in space.reductions():
-        names |= _named("j", reduction.over)
-    space.substitute(names)
-    nest = Nest(
-        tuple(v for v in space.vars if v.name.startswith("i")),
-        tuple(v for v in space.vars if not v.name.startswith("i")),
-        tuple(Store(buffer, space.offset, value) for buffer, value in zip(targets.values(), space.values, strict=True)),
-        scan=first.scan_op,
-    )
+    outer, inner = space.simplify(rows)
+    stores = (Store(b, as_index(space.offsets[0]), v) for b, v in zip(targets.values(), space.values, strict=True))
+    nest = Nest(outer, inner, tuple(stores), scan=first.scan_op)
     nest.check()
-    return nest, {r.origin[0] for r in reductions}
+    return Built(nest, {r.origin[0] for r in reductions}, checks)
+
+
+def build_scatter(targets: Sequence[tuple[Scatter, Buffer, Buffer]], stored: Stored) -> Built:
+    """Builds the nest for scatters of one shape. Each comes with its memory before and after."""
+    point, variables = new_point(targets[0][0].values.shape)
+    read, rows = _reader(stored, ()), set(variables)
+    space = _Space(list(variables), [], [])
+    for scatter, before, _ in targets:
+        value, place = read(scatter.values, point), scatter.place(read, point)
+        if any(e.op == "load" and e.attr is before for e in walk([value])) and not stored(scatter.values):
+            raise MustRealizeError(scatter.values)
+        space.values.append(value if scatter.adds else _unrounded(value, before.dtype))
+        space.offsets.append(position(offset(place, before.strides)))
+        # Two iterations cannot meet if they differ in a variable that has an axis of the target to itself.
+        rows &= {v for i in place for v in i.vars if len(i.vars) == 1 and i.stride(v) not in (None, ZERO)}
+    for tensor, known in read.inlined.items():  # The outermost comes first.
+        if not tensor.is_view and any(e.op == "reduce" for e in walk(known.values())):
+            raise MustRealizeError(tensor)
+    checks = _checks_made(read, space)
+    outer, inner = space.simplify(rows)
+    stores = [
+        Store(after, as_index(place), value, before, scatter.adds)
+        for (scatter, before, after), place, value in zip(targets, space.offsets, space.values, strict=True)
+    ]
+    nest = Nest(outer, inner, tuple(stores))
+    nest.check()
+    return Built(nest, set(), checks)
+
+
+def _reader(stored: Stored, targets: Collection[Lazy]) -> Reader:
+    def source(tensor: Lazy) -> Buffer | None:
+        if tensor not in targets and (tensor.scan_op or tensor.is_stage) and not stored(tensor):
+            raise MustRealizeError(tensor)
+        return stored(tensor)
+
+    return Reader(source)
+
+
+def _unrounded(value: Expr, dtype: str) -> Expr:
+    return value.args[0] if value.op == f"to_{dtype}" else value
+
+
+def _is_ranked(var: Var, space: _Space) -> bool:
+    return any(r.attr == "top" and var in r.over for r in space.reductions())
+
+
+def _checks_made(read: Reader, space: _Space) -> set[Lazy]:
+    """Returns the bounds checks whose every index the nest looks up anyway."""
+    nodes, made = set(space.nodes()), set()
+    for tensor, known in list(read.inlined.items()):
+        for point in list(known) if tensor.lookups else ():
+            axes = [(i.atom, n) for i, n in zip(point, tensor.shape, strict=True) if n != ONE]
+            is_whole = len(dict(axes)) == len(axes) and all(isinstance(v, Var) and v.extent == n for v, n in axes)
+            assert tensor.lookups
+            looked_up = {a.value for i in tensor.lookups.place(read, point) for a in i.atoms() if isinstance(a, Lookup)}
+            if is_whole and looked_up <= nodes:
+                made.add(tensor.lookups.check)
+    return made
 
 
 def _named(letter: str, variables: Sequence[Var]) -> dict[Var, Index]:
@@ -138,9 +202,10 @@ def _rows(reductions: list[Expr], variables: list[Var], scanned: object, sole_ta
     places: dict[Lazy, tuple[Index, ...]] = {}
     for reduction in reversed(reductions):
         result: Lazy = reduction.origin[0]
+        ranks = as_index(reduction.args[2]).example if reduction.attr == "top" else 1
         once_each = (
             reduction.vars == rows
-            and size(rows).example <= result.example_size
+            and size(rows).example * ranks <= result.example_size
             and places.setdefault(result, reduction.indices) == reduction.indices
             and all(below(i, n) for i, n in zip(reduction.indices, result.shape, strict=True))
             and not any(isinstance(a, Lookup) for i in reduction.indices for a in i.atoms())

@@ -255,6 +255,17 @@ template <class T, class V> INLINE void store(T* to, V value, int lanes, int64_t
     else for (int lane = 0; lane < lanes; ++lane) to[lane * step] = T(raw[lane]);
 }
 
+// Writes or adds each lane at to[offset(lane)], in order, since two lanes may have one offset.
+template <bool Adds, class T, class F, class V> INLINE void scatter(T* to, F offset, V value, int lanes) {
+    const auto raw = Format<T>::narrow(value);
+    for (int lane = 0; lane < lanes; ++lane) {
+        T* const at = to + offset(lane);
+        if constexpr (!Adds) *at = T(raw[lane]);
+        else if constexpr (std::is_enum_v<T>) store(at, splat(load_one(at) + value[lane]), 1);
+        else *at += value[lane];
+    }
+}
+
 // A store that does not first read its cache line. Each thread must call drain() after its last one.
 template <class T, class V> INLINE void stream(T* to, V value, int lanes) {
 #if defined(__AVX2__)

@@ -83,9 +83,9 @@ def test_gemm_stays_a_library_call_between_fused_nests():
 
 
 def test_an_unsupported_operator_is_left_to_pytorch_with_its_line():
-    generated = generate(problem("x: return (x * 2).sort(1).values.relu()", X))
+    generated = generate(problem("x: return (x * 2).mode(1).values.relu()", X))
     (left,) = generated.program.partition().delegated
-    assert (left.op, left.line, left.library) == ("aten.sort.default", 12, False)
+    assert (left.op, left.line, left.library) == ("aten.mode.default", 12, False)
     generated.check()
 
 

@@ -11,7 +11,9 @@ from gpu_runner.compiler.ir.attention import Attention
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import Convolution, Matmul
 
-_DEFINES = re.compile(r"^(?:template <.*?> )?(?:struct (\w+) \{|enum class (\w+)|.*?INLINE \w+ (\w+)\()", re.MULTILINE)
+_DEFINES = re.compile(
+    r"^(?! )(?:template <.*?> )?(?:struct (\w+) \{|enum class (\w+)|.*?INLINE \w+ (\w+)\()", re.MULTILINE
+)
 
 
 def render(nests: Sequence[Nest], schedule: Schedule) -> Rendered:
@@ -42,9 +44,10 @@ def render(nests: Sequence[Nest], schedule: Schedule) -> Rendered:
 
 
 def helpers_for(code: str) -> str:
-    """Returns the blocks of simd.h and maths.h that `code` needs. A block uses only those before it."""
+    """Returns the blocks of the headers that `code` needs. A block uses only those before it."""
     _, base, *blocks = (RUNTIME / "simd.h").read_text().strip().split("\n\n")
-    blocks += (RUNTIME / "maths.h").read_text().strip().split("\n\n")[1:]
+    for name in ("float8.h", "maths.h", "reductions.h"):
+        blocks += (RUNTIME / name).read_text().strip().split("\n\n")[1:]
     needed: list[str] = []
     for block in reversed(blocks):
         defined = {name for groups in _DEFINES.findall(block) for name in groups if name}

@@ -6,9 +6,10 @@ from contextlib import ExitStack, contextmanager
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.cpp.values import SCALAR, STORED, VECTOR, CppValues
 from gpu_runner.compiler.backends.scopes import Code, Scope, indented
-from gpu_runner.compiler.ir.expr import COSTLY, Expr, walk
+from gpu_runner.compiler.ir.expr import COSTLY, Expr, as_index, walk
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, print_index
-from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size
+from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size, terms_of
+from gpu_runner.compiler.ir.online import ONLINE, with_online_reductions
 
 SERIAL_WORK = 16384
 """Below this many elements, waking a second thread costs more than it saves."""
@@ -19,13 +20,15 @@ LONGEST_PERSISTENT_ROW = 16384
 
 class CppNest(CppValues):
     def __init__(self, nest: Nest, schedule: Schedule) -> None:
-        super().__init__(nest)
-        self.schedule = schedule
-        self.column = nest.column
+        self.schedule, self.column = schedule, nest.column
+        super().__init__(nest if self.column else with_online_reductions(nest, self._is_long))
         self.arrays: dict[Expr, str] = {}
         """Vector values that one loop leaves for a later one."""
         self.streams = False
         self.tile = self._tile()
+
+    def _is_long(self, over: tuple[Var, ...]) -> bool:
+        return size(over).example > self.schedule.resident
 
     def _tile(self) -> int | None:
         """Returns how many elements of the column variable one task takes, or None if it takes them all."""
@@ -89,14 +92,16 @@ class CppNest(CppValues):
             if not current.over:
                 self.lane_var = None
                 for store in current.stores:
-                    self.line(f"store({self.address(store.buffer.name, store.offset)}, {self.vector(store.value)}, 1);")
+                    address, value = self.address(store.buffer.name, store.offset), self.vector(store.value)
+                    self.line(f"store({address}, {f'load({address}, 1) + ({value})' if store.adds else value}, 1);")
                 continue
-            self.lane_var = along = max(reversed(current.over), key=current.affinity)
+            # A scatter keeps eager's order, in which the last of two writes to one element wins.
+            along = current.over[-1] if self.nest.scatters else max(reversed(current.over), key=current.affinity)
+            self.lane_var = along
             width = 1 if self.nest.scan else self.schedule.width
             names = self.accumulators(current)
             for node, name in names.items():
-                start = self.neutral(node.attr, node.kind)
-                self.line(f"Running<{_struct(node.attr)}, {SCALAR[node.kind]}, {width}> {name}_run({start});")
+                self.line(self._accumulator(node, f"{name}_run", width))
             if self.nest.scan and current.stores:
                 kind = current.stores[0].value.kind
                 start = self.neutral(self.nest.scan, kind)
@@ -112,13 +117,25 @@ class CppNest(CppValues):
                 for node, name in persistent.items():
                     self._persist(node, name, slot)
                 for node, name in names.items():
-                    self.line(f"{name}_run.take({self.vector(node.args[0])}, lanes, u);")
+                    terms = ", ".join(map(self.vector, terms_of(node)))
+                    self.line(f"{name}_run.take({terms}, lanes{'' if node.attr == 'top' else ', u'});")
                 for store in current.stores:
                     value = self.vector(store.value)
                     self._store(store, f"carry.next({value})" if self.nest.scan else value)
             for node, name in names.items():
-                self.line(f"const {SCALAR[node.kind]} {name} = {name}_run.result();")
+                found = ", ".join(self.value(arg).text for arg in node.args[1:] if node.attr in ONLINE)
+                held = "int64_t*" if node.attr == "top" else SCALAR[node.kind]
+                self.line(f"const {held} {name} = {name}_run.result({found});")
                 self.scopes[0].known[node] = Code(name)
+
+    def _accumulator(self, node: Expr, name: str, width: int) -> str:
+        if node.attr == "top":
+            return f"Top {name}({self.index(as_index(node.args[2]))}, {self.index(size(node.over))});"
+        if node.attr in ONLINE:
+            return f"{_struct(node.attr)}<{width}> {name};"
+        return (
+            f"Running<{_struct(node.attr)}, {SCALAR[node.kind]}, {width}> {name}({self.neutral(node.attr, node.kind)});"
+        )
 
     def _next_row(self, current: InnerLoop, along: Var) -> list[Expr]:
         """Chooses loads to prefetch. Only a row's first loop waits for memory, so the costliest of the later loops
@@ -214,7 +231,7 @@ class CppNest(CppValues):
         self, var: Var, begin: str, end: str, width: int, slot: str, current: InnerLoop | None = None
     ) -> Iterator[None]:
         loop, self.edges = f"for_lanes<{width}>", set()
-        if current and current.stores and not (self.nest.scan or self.arrays):
+        if current and current.stores and not (self.nest.scan or self.nest.scatters or self.arrays):
             self.edges, low, high = _inner_part(current, var)
             loop = f"for_vectors<{width}, {low}, {high}>" if self.edges else f"for_vectors<{width}>"
         opening = f"{loop}({begin}, {end}, [&](int64_t {var.name}, auto lanes, int u) {{"
@@ -224,8 +241,14 @@ class CppNest(CppValues):
 
     def _store(self, store: Store, value: str) -> None:
         assert self.lane_var
+        if store.over and (self.lane_var in self.nest.inner or self.step(store.offset) is None):
+            place = f"[&](int lane) {{ return {self.index(store.offset, per_lane=True)}; }}"
+            self.line(f"scatter<{str(store.adds).lower()}>({store.buffer.name}, {place}, {value}, lanes);")
+            return
         address = self.address(store.buffer.name, store.offset)
-        dense = store.offset.stride(self.lane_var) == ONE
+        if store.adds:
+            value = f"load({address}, lanes{self.step(store.offset)}) + ({value})"
+        dense = store.offset.stride(self.lane_var) == ONE and not store.over
         streamed = self.schedule.streaming and dense and store.buffer.example_bytes >= STREAMED_BYTES
         self.streams |= streamed
         self.line(f"{'stream' if streamed else 'store'}({address}, {value}, lanes{self.step(store.offset)});")
@@ -249,8 +272,8 @@ def _inner_part(current: InnerLoop, var: Var) -> tuple[set[Index], int, int]:
 
 
 def _struct(reduction: str) -> str:
-    """Returns the reduction's struct in simd.h. Kernels that LLMs and users wrote name these, so the names stay."""
-    return {"safe_max": "Peak", "safe_min": "Trough"}.get(reduction, reduction.title())
+    """Returns the reduction's C++ struct. Kernels that LLMs and users wrote name these, so the names stay."""
+    return {"safe_max": "Peak", "safe_min": "Trough"}.get(reduction, reduction.title().replace("_", ""))
 
 
 def _loop(var: Var) -> str:

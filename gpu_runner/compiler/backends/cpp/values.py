@@ -3,7 +3,7 @@
 import math
 
 from gpu_runner.compiler.backends.scopes import Code, Emitter, infix, shortest
-from gpu_runner.compiler.ir.expr import Expr, all_hold
+from gpu_runner.compiler.ir.expr import Buffer, Expr, all_hold, as_index, load
 from gpu_runner.compiler.ir.index import ONE, Index, Lookup, Sym, Var, below, of, print_index
 from gpu_runner.compiler.ir.nest import Nest
 
@@ -19,6 +19,8 @@ STORED = {
     "int16": "i16",
     "int8": "i8",
     "uint8": "u8",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
 }
 UNARY, TERNARY = 14, 2
 OPERATORS = {
@@ -70,6 +72,7 @@ class CppValues(Emitter):
         special = {
             "const": _constant,
             "load": self._load,
+            "pick": self._pick,
             "position": self._position,
             "holds": self._holds,
             "bounds_check": self._bounds_check,
@@ -156,6 +159,10 @@ class CppValues(Emitter):
         wanted = "lane < lanes" + ("" if guard.op == "const" else f" && ({self.vector(guard)})[lane]")
         wanted = "false" if guard.attr is False else wanted
         return self._each(node, f"check_bounds(({self.vector(node.args[0])})[lane], {extent}, {wanted}, failed)")
+
+    def _pick(self, node: Expr) -> Code:
+        keys = Buffer(self.value(node.args[0]).text, "int64", (as_index(node.args[0].args[2]),), (ONE,))
+        return self._load(load(keys, node.indices[0]))
 
     def _load(self, node: Expr) -> Code:
         offset, guard, name = node.indices[0], all_hold(node.indices[1:]), node.attr.name

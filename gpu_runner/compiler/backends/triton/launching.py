@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from gpu_runner.compiler.backends.scopes import INDENT, indented
-from gpu_runner.compiler.ir.index import print_index
+from gpu_runner.compiler.ir.index import Index, of, print_index, product
 from gpu_runner.compiler.ir.nest import Nest, size
 
 Config = tuple[dict[str, int], str]
@@ -20,23 +20,32 @@ class Kernel(Protocol):
 
 
 def definition(name: str, nest: Nest, configs: Sequence[Config], body: list[str], constants: Sequence[str] = ()) -> str:
-    """Prints a kernel. Its autotuner has no key, so that it measures once and not for every batch size."""
-    head = []
+    """Prints a kernel. Its autotuner measures again whenever the work has about doubled or halved."""
+    head, key = [], ["bucket"] if configs and _varies(nest) else []
     if configs:
         listed = [f"{INDENT * 2}triton.Config({sizes}, {options}),".replace("'", '"') for sizes, options in configs]
-        head = ["@triton.autotune(", f"{INDENT}configs=[", *listed, f"{INDENT}],", f"{INDENT}key=[],", ")"]
+        head = [
+            "@triton.autotune(",
+            f"{INDENT}configs=[",
+            *listed,
+            f"{INDENT}],",
+            f"{INDENT}key={key},".replace("'", '"'),
+            ")",
+        ]
     fixed = [f"{constant}: tl.constexpr" for constant in ("INDEX", *constants, *(configs[0][0] if configs else ()))]
     pinned = {symbol.name for symbol in nest.symbols if symbol.pinned}
     parameters = [f"{given}: tl.constexpr" if given in pinned else given for given in _arguments(nest)]
-    head += ["@triton.jit", f"def {name}({', '.join([*parameters, *fixed])}):"]
+    head.append('@triton.jit(do_not_specialize=["bucket"])' if key else "@triton.jit")
+    head.append(f"def {name}({', '.join([*parameters, *key, *fixed])}):")
     return "\n".join(head + indented([f'"""{nest.summary()}"""', *body]))
 
 
-def call(name: str, nest: Nest, counts: Sequence[str], options: Sequence[str]) -> str:
+def call(name: str, nest: Nest, counts: Sequence[str], options: Sequence[str], tuned: bool = True) -> str:
     """Prints a launch. The grid's size is the product of `counts`, which may read the autotuner's `tile`."""
     spans = [b.span for b in (*nest.reads, *nest.writes)] + [size(nest.outer) * p.length for p in nest.inner_loops]
     largest = {tuple(m for m, _ in s.terms if m): s for s in sorted(spans, key=lambda s: s.example)}
-    arguments = [*_arguments(nest), f"_index_type({', '.join(map(print_index, largest.values()))})", *options]
+    bucket = [f"({print_index(_work(nest))}).bit_length()"] if tuned and _varies(nest) else []
+    arguments = [*_arguments(nest), *bucket, f"_index_type({', '.join(map(print_index, largest.values()))})", *options]
     if nest.can_fail:
         arguments += ["debug=True", "sanitize_overflow=False"]
     grid = f"({' * '.join(count for count in counts if count != '1') or 1},)"
@@ -47,3 +56,12 @@ def call(name: str, nest: Nest, counts: Sequence[str], options: Sequence[str]) -
 
 def _arguments(nest: Nest) -> list[str]:
     return [b.name for b in (*nest.reads, *nest.writes)] + [s.name for s in nest.symbols]
+
+
+def _varies(nest: Nest) -> bool:
+    return _work(nest).fixed is None
+
+
+def _work(nest: Nest) -> Index:
+    """Returns the product of the sizes that can change from call to call."""
+    return product(of(symbol) for symbol in nest.symbols if not symbol.pinned)

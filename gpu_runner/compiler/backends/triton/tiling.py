@@ -26,7 +26,7 @@ class Tiling:
 
     def is_persistent(self, over: tuple[Var, ...]) -> bool:
         """Returns whether one block holds the whole row, which then stays in registers between loops."""
-        length = size(over).constant
+        length = size(over).fixed
         return length is not None and length <= self.columns[over]
 
 
@@ -45,7 +45,8 @@ def tile(nest: Nest, schedule: Schedule) -> Tiling:
             )
         for over in (p.over for p in nest.inner_loops if p.over):
             length = size(over)
-            fits = length.constant and next_power_of_2(length.constant) * least_rows <= schedule.resident
+            fits = length.fixed and next_power_of_2(length.fixed) * least_rows <= schedule.resident
+            fits = fits or any(e.attr == "top" and e.over == over for e in nest.nodes if e.op == "reduce")
             columns[over] = (
                 next_power_of_2(length.example) if fits else _snug(length, max(schedule.tile // least_rows, 2))
             )
@@ -84,11 +85,16 @@ def next_power_of_2(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def ranked_width(count: Index) -> int:
+    """Returns how many keys a top-k keeps. Older Tritons cannot keep just one."""
+    return next_power_of_2(max(count.example, 2))
+
+
 def _snug(length: Index, most: int) -> int:
     """Returns the largest block up to `most` whose masked tail wastes little."""
-    if length.constant is None:
+    if (fixed := length.fixed) is None:
         return next_power_of_2(min(max(length.example, 128), most))
-    block = next_power_of_2(min(length.constant, most))
-    while block > 32 and -length.constant % block > length.constant / 6:
+    block = next_power_of_2(min(fixed, most))
+    while block > 32 and -fixed % block > fixed / 6:
         block //= 2
     return block

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 
 from gpu_runner.compiler.backends.scopes import Code, Emitter, Scope, infix, shortest
-from gpu_runner.compiler.ir.expr import HALVES, NARROW_INTEGERS, Expr, all_hold
-from gpu_runner.compiler.ir.index import Div, Index, Lookup, Mod, Sym, Var, print_index
+from gpu_runner.compiler.ir.expr import FLOAT8, HALVES, NARROW_INTEGERS, Expr, all_hold
+from gpu_runner.compiler.ir.index import ONE, ZERO, Div, Index, Lookup, Mod, Sym, Var, from_terms, of, print_index
 from gpu_runner.compiler.ir.nest import Nest, Store
 
 TYPES = {"f32": "tl.float32", "i32": "tl.int32", "i64": "tl.int64", "bool": "tl.int1"}
@@ -19,6 +19,8 @@ FUNCTIONS = {
     **{op: f"tl.{op}" for op in ("abs", "exp", "log", "erf", "rsqrt", "floor", "ceil", "fma")},
     **{op: f"libdevice.{op}" for op in ("expm1", "log1p", "tanh", "sin", "cos", "pow", "trunc", "rint", "fmod")},
     **{op: f"libdevice.{op}" for op in ("exp2", "log2", "log10", "tan", "atan", "sinh", "cosh", "erfc")},
+    **{op: f"libdevice.{op}" for op in ("asin", "acos", "atan2", "asinh", "acosh", "atanh")},
+    **{op: f"libdevice.{op}" for op in ("hypot", "erfinv", "lgamma", "copysign")},
     "sqrt": "tl.sqrt_rn",
 }
 
@@ -31,7 +33,16 @@ class TritonValues(Emitter):
         self.flattened: dict[Var, Index] = {}
         """Each variable in terms of the flat row or column that it was taken from."""
         self.var_names: dict[Var, str] = {}
-        self.eviction = ""
+        self.peeled: dict[Var, tuple[Index, Index]] = {}
+        """In the body of a peeled row: the row's start, and `start + var` in a form that is plainly aligned."""
+
+    def eviction(self, load: Expr) -> str:
+        """Returns the load's eviction policy, or nothing for the default."""
+        return ""
+
+    def stored_as(self, dtype: str, value: str) -> str:
+        """A store converts its value, and that is right for every dtype but this one."""
+        return f"_to_e5m2({value})" if dtype == "float8_e5m2" else value
 
     def assignment(self, name: str, node: Expr, text: str) -> str:
         return f"{name} = {text}"
@@ -46,6 +57,7 @@ class TritonValues(Emitter):
     def store(self, store: Store, value: str, variables: frozenset[Var], options: str = "") -> None:
         if mask := self.mask(variables):
             options = f", mask={mask}{options}"
+        value = self.stored_as(store.buffer.dtype, value)
         self.line(f"tl.store({self.pointer(store.buffer.name, store.offset)}, {value}{options})")
 
     def index(self, index: Index) -> str:
@@ -54,6 +66,9 @@ class TritonValues(Emitter):
                 return self.value(atom.value).text
             return self.var_names.get(atom, atom.name) if isinstance(atom, Var) else atom.name
 
+        for var, (start, aligned) in self.peeled.items():
+            if index.stride(var) == ONE and set(start.terms) <= set(index.terms):
+                index = index - start - of(var) + aligned
         # In terms of the flat variables, the compiler can see that a whole tile is contiguous.
         flat = index.substitute(self.flattened)
         return print_index(index if any(isinstance(a, Div | Mod) for a in flat.atoms()) else flat, name)
@@ -84,7 +99,7 @@ class TritonValues(Emitter):
             case "position", _:
                 return Code(f"tl.cast({self.index(node.indices[0])}, {TYPES[node.kind]})")
             case "holds", _:
-                return Code(f"{self.index(node.indices[0])} >= 0", 5)
+                return self._holds(node.indices[0])
             case "load", _:
                 return self._load(node)
             case "bounds_check", _:
@@ -94,8 +109,17 @@ class TritonValues(Emitter):
                 return Code(f"tl.where({self.value(condition).text}, {yes.text}, {no.text})")
             case "cast", (x,):
                 return Code(f"{self.tensor(x).within(UNARY + 1)}.to({TYPES[node.kind]})")
+            case "to_float8_e5m2", (x,):
+                return Code(f"_to_e5m2({self.tensor(x).text}).to(tl.float32)")
             case op, (x,) if op.startswith("to_"):
-                return Code(f"{self.tensor(x).within(UNARY + 1)}.to(tl.{op[3:]}).to({TYPES[node.kind]})")
+                narrow = "float8e4nv" if op == "to_float8_e4m3fn" else op[3:]
+                return Code(f"{self.tensor(x).within(UNARY + 1)}.to(tl.{narrow}).to({TYPES[node.kind]})")
+            case "bits" | "from_bits", (x,):
+                return Code(f"{self.tensor(x).within(UNARY + 1)}.to({TYPES[node.kind]}, bitcast=True)")
+            case "high", (x,):
+                return Code(f"({self.tensor(x).within(11)} >> 32).to(tl.int32)")
+            case "low", (x,):
+                return Code(f"{self.tensor(x).within(UNARY + 1)}.to(tl.int32)")
             case "ndtr", (x,):
                 return Code(f"0.5 + 0.5 * tl.erf({self.tensor(x).within(12)} * 0.70710678)", 11)
             case "div", (a, b) if node.attr == "exact":
@@ -115,6 +139,15 @@ class TritonValues(Emitter):
                 return infix(Code(left.within(6)) if precedence == 5 else left, operator, right, precedence)
         return Code(f"{FUNCTIONS[node.op]}({', '.join(self.tensor(a).text for a in node.args)})")
 
+    def _holds(self, index: Index) -> Code:
+        """Compares the rising side with the rest. In that form the compiler sees that neighbours share a result."""
+        rising = from_terms(term for term in index.terms if any(of(atom).vars for atom in term[0]))
+        if rising == ZERO:
+            return Code(f"tl.cast({self.index(index)}, INDEX) >= 0", 5)
+        if any(coefficient == -1 for _, coefficient in rising.terms):
+            return Code(f"{self.index(-rising)} < {self.index(index - rising + 1)}", 5)
+        return Code(f"{self.index(rising)} >= {self.index(rising - index)}", 5)
+
     def _pair(self, a: Expr, b: Expr) -> tuple[Code, Code]:
         """Prints two operands with at least one as a tensor, so that Triton and not Python decides the type."""
         if a.kind == "bool":
@@ -123,11 +156,12 @@ class TritonValues(Emitter):
 
     def _load(self, node: Expr) -> Code:
         mask = self.mask(node.vars, all_hold(node.indices[1:]))
-        options = f", mask={mask}, other=0" if mask else ""
-        if self.eviction and node.vars >= self.scopes[-1].vars:
-            options += f', eviction_policy="{self.eviction}"'
+        dtype = node.attr.dtype
+        options = f", mask={mask}, other={0.0 if dtype in FLOAT8 else 0}" if mask else ""
+        if policy := self.eviction(node):
+            options += f', eviction_policy="{policy}"'
         text = f"tl.load({self.pointer(node.attr.name, node.indices[0])}{options})"
-        return Code(f"{text}.to({TYPES[node.kind]})" if node.attr.dtype in (*HALVES, *NARROW_INTEGERS) else text)
+        return Code(f"{text}.to({TYPES[node.kind]})" if dtype in (*HALVES, *FLOAT8, *NARROW_INTEGERS) else text)
 
     def _bounds_check(self, node: Expr) -> Code:
         home, index, inside = self._home(node), self.fresh("t"), self.fresh("t")

@@ -1,16 +1,28 @@
 """The lowering of each ATen operator to lazy tensors."""
 
-from gpu_runner.compiler.lowering.ops import attention, elementwise, gathers, indexing, norms, reductions, windows
+from gpu_runner.compiler.lowering.ops import (
+    attention,
+    bags,
+    elementwise,
+    fused,
+    gathers,
+    indexing,
+    norms,
+    ranking,
+    reductions,
+    resampling,
+    scatters,
+    windows,
+)
 from gpu_runner.compiler.lowering.ops.call import Lowering
 
-LOWERINGS: dict[str, Lowering] = {
-    name: lowering
-    for family in (attention, elementwise, gathers, indexing, norms, reductions, windows)
-    for name, lowering in family.OPS.items()
-}
+_FAMILIES = (
+    attention, bags, elementwise, fused, gathers, indexing, norms, ranking, reductions, resampling, scatters, windows,
+)  # fmt: skip
+LOWERINGS: dict[str, Lowering] = {name: lowering for family in _FAMILIES for name, lowering in family.OPS.items()}
 """The lowerings by operator name, without the overload. To add one, register it in its family's `OPS`."""
 
 LIBRARY = frozenset({"mm", "bmm", "addmm", "baddbmm", "convolution"})
 """These operators go to the vendor's library by design, unless a template kernel takes them."""
-MOVES = frozenset([*indexing.OPS, *gathers.OPS])
+MOVES = frozenset([*indexing.OPS, *gathers.OPS, *ranking.OPS, *scatters.OPS])
 """These operators only move elements, so their results need no rounding."""

@@ -56,32 +56,32 @@ def _rotated(x: Lazy, dim: int, shift: int) -> Lazy:
     return view(x, x.shape, lambda at: put(at, dim, (at[dim] + ahead) % extent))
 
 
-def _start(given: Index | int | None, extent: Index) -> Index:
+def start_of(given: Index | int | None, extent: Index) -> Index:
     """Counts a Python-style position from the front. The graph's symbol ranges keep dynamic ones in bounds."""
     start = of(given or 0)
     start = start + extent if start.example < 0 else start
     return ZERO if start.example < 0 else start
 
 
-def _narrow(x: Lazy, dim: int, start: Index, length: Index, step: int = 1) -> Lazy:
+def narrow(x: Lazy, dim: int, start: Index, length: Index, step: int = 1) -> Lazy:
     return view(x, put(x.shape, dim, length), lambda at: put(at, dim, start + at[dim] * step))
 
 
 @OPS.register("slice")
 def _slice(call: Call) -> Lazy:
     dim = call.dim()
-    return _narrow(call.x, dim, _start(call["start"], call.x.shape[dim]), call.shape[dim], call["step"])
+    return narrow(call.x, dim, start_of(call["start"], call.x.shape[dim]), call.shape[dim], call["step"])
 
 
 @OPS.register("select")
 def _select(call: Call) -> Lazy:
-    return _narrow(call.x, call.dim(), _start(call["index"], call.x.shape[call.dim()]), of(1))
+    return narrow(call.x, call.dim(), start_of(call["index"], call.x.shape[call.dim()]), of(1))
 
 
 @OPS.register("split_with_sizes")
 def _split(call: Call) -> list[Lazy]:
     sizes = [of(size) for size in call["split_sizes"]]
-    return [_narrow(call.x, call.dim(), sum(sizes[:k], ZERO), size) for k, size in enumerate(sizes)]
+    return [narrow(call.x, call.dim(), sum(sizes[:k], ZERO), size) for k, size in enumerate(sizes)]
 
 
 @OPS.register("diagonal")
@@ -134,17 +134,3 @@ def _pad(call: Call) -> Lazy:
         return padded(call.x, read, [i - k for i, k in zip(at, before, strict=True)], call["value"])
 
     return Lazy(call.shape, call.dtype, formula, is_view=True)
-
-
-@OPS.register("slice_scatter")
-def _slice_scatter(call: Call) -> Lazy:
-    require(call["step"] == 1, "assignment to a stepped slice")
-    dim, source = call.dim(), converted(call["src"], call.dtype)
-    start = _start(call["start"], call.shape[dim])
-
-    def formula(read: Reader, at: Point) -> Expr:
-        inner = at[dim] - start
-        inside = [inner, source.shape[dim] - 1 - inner]
-        return guarded(inside, lambda: read(source, put(at, dim, inner)), read(call.x, at))
-
-    return Lazy(call.shape, call.dtype, formula)

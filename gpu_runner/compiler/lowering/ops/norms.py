@@ -33,6 +33,11 @@ def _standardised(x: Lazy, found: _Statistics) -> Lazy:
     return pointwise(lambda v, m, k, g: (v * k - m * k) * g, x, found.mean, found.scale, found.gain)
 
 
+def _multiply_add(call: Call, x: Expr, weight: Expr, bias: Expr) -> Expr:
+    """Eager's GPU kernels fuse the two."""
+    return x * weight + bias if call.device == "cpu" or weight.op == "const" else apply("fma", x, weight, bias)
+
+
 def _per_channel(call: Call, name: str, default: float = 0) -> Lazy:
     if (values := call[name]) is None:
         return number(default)
@@ -46,7 +51,8 @@ def _affine_per_channel(call: Call, mean: Lazy, scale: Lazy, gain: Lazy) -> Lazy
     def formula(x: Expr, mean: Expr, scale: Expr, gain: Expr, weight: Expr, bias: Expr) -> Expr:
         slope, centre = gain * weight, mean * scale
         folds = apply("eq", apply("abs", slope), math.inf)
-        return (x * scale - where(folds, 0, centre)) * slope + where(folds, bias - centre * slope, bias)
+        shifted = x * scale - where(folds, 0, centre)
+        return _multiply_add(call, shifted, slope, where(folds, bias - centre * slope, bias))
 
     return pointwise(formula, call.x, mean, scale, gain, _per_channel(call, "weight", 1), _per_channel(call, "bias"))
 
@@ -56,7 +62,7 @@ def _layer_norm(call: Call) -> Lazy:
     """The mean and the gain, which only a backward pass reads, are left to PyTorch."""
     rank = len(call.shape)
     values = _standardised(call.x, _statistics(call, call.x, list(range(rank - len(call["normalized_shape"]), rank))))
-    return pointwise(lambda v, w, b: v * w + b, values, call["weight"] or number(1), call["bias"] or number(0))
+    return pointwise(partial(_multiply_add, call), values, call["weight"] or number(1), call["bias"] or number(0))
 
 
 @OPS.register("native_group_norm")

@@ -107,7 +107,7 @@ def _log_softmax(call: Call) -> Lazy:
 
 
 def scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:
-    """Returns the running `op` (sum, prod, max or min) along `dim`. A scan is always realized in memory."""
+    """Returns the running `op` (sum, prod, max, min or logaddexp) along `dim`. A scan is always realized in memory."""
     if not terms.shape or terms.shape[dim] == ONE:
         return terms
     return Lazy(terms.shape, dtype, lambda read, at: read(terms, at), scan_dim=dim, scan_op=op)
@@ -130,3 +130,4 @@ for _op in ("sum", "prod"):
     OPS[f"cum{_op}"] = partial(lambda op, call: scan(op, _terms(call), call.dim(), call.dtype), _op)
 for _op in ("max", "min"):
     OPS[f"cum{_op}"] = partial(_running_extreme, _op)
+OPS["logcumsumexp"] = lambda call: scan("logaddexp", _terms(call), call.dim(), call.dtype)
