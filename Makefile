@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 OUT ?= out
+WHEELS ?= out/wheels
+GPU_PYTHON ?= 3.12
+GPU_MACHINE ?= x86_64
 ENVS := $(CURDIR)/.venv/toolchains
 # One more than the cores, since a test often waits for a server or a child.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
 OLDEST_TRITON = $(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton.py --numprocesses 2
 export FUSEWRIGHT_TEST_CACHE ?= $(HOME)/.cache/fusewright-tests
 
-.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models test-gpu
+.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models gpu-wheels test-gpu
 
 setup: .venv/.dev
 
@@ -109,10 +112,14 @@ bench-analysis: .venv/.dev
 bench-whole-models: $(ENVS)/models/.made
 	$(ENVS)/models/bin/python -m benchmarks.whole_models --out $(OUT)/models
 
-# Uses $(PYTHON) as it is, since a GPU machine has its own build of torch and Triton.
+# What `make test-gpu` needs on a machine that has torch, Triton and pytest, and no network.
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu.wheels --out $(WHEELS) --python $(GPU_PYTHON) --machine $(GPU_MACHINE)
+
+# One slice of under 8 minutes. Run it again to go on; `make test-gpu ARGS=--help` lists its options.
+# It uses $(PYTHON) as it is, since a GPU machine has its own build of torch and Triton.
 test-gpu:
-	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
-	$(PYTHON) -m benchmarks.gpu --out $(OUT)/gpu
+	$(PYTHON) -m benchmarks.gpu --wheels $(WHEELS) --copy-to $(OUT) $(ARGS)
 
 .venv/.runner: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'

@@ -6,7 +6,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from agent_runtime.contracts.problem import FREEZE_HELP
@@ -37,7 +36,7 @@ def bench(folder: Path, dsl: str, out: Path, *flags: str) -> tuple[Suite, Cost]:
     return Suite.model_validate_json(printed), cost
 
 
-def bench_apart(folder: Path, dsl: str, out: Path, jobs: int = 1, *flags: str) -> Suite:
+def bench_apart(folder: Path, dsl: str, out: Path, *flags: str) -> Suite:
     """Each problem pays for starting up and for empty caches, as a first `optimize` does."""
 
     def one(file: Path) -> Suite:
@@ -47,8 +46,7 @@ def bench_apart(folder: Path, dsl: str, out: Path, jobs: int = 1, *flags: str) -
         entry = suite.problems[0].model_copy(update={"duration_s": cost.wall_s})
         return suite.model_copy(update={"problems": (entry,)})
 
-    with ThreadPoolExecutor(jobs) as pool:
-        suites = list(pool.map(one, sorted(folder.glob("*.py"))))
+    suites = [one(file) for file in sorted(folder.glob("*.py"))]
     return Suite.of([s.problems[0] for s in suites], next((s.machine for s in suites if s.machine), None))
 
 
@@ -77,7 +75,6 @@ def main() -> int:
         "--out", type=Path, default=Path("out/suite"), help="gets results.md, results.json and the kernels"
     )
     parser.add_argument("--apart", action="store_true", help="start afresh for each problem")
-    parser.add_argument("--jobs", type=int, default=1, help="problems at once, for a GPU: a timing has it to itself")
     parser.add_argument("--max-autotune", action="store_true", help="time that as a further column")
     parser.add_argument("--freeze", action="store_true", help=FREEZE_HELP)
     args = parser.parse_args()
@@ -89,7 +86,7 @@ def main() -> int:
             )
         given = (Path(scaled), args.dsl, args.out)
         flags = [flag for flag, given in (("--max-autotune", args.max_autotune), ("--freeze", args.freeze)) if given]
-        suite = bench_apart(*given, args.jobs, *flags) if args.apart or args.jobs > 1 else bench(*given, *flags)[0]
+        suite = bench_apart(*given, *flags) if args.apart else bench(*given, *flags)[0]
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.json").write_text(suite.model_dump_json(indent=2))
     (args.out / "results.md").write_text(markdown(suite))
