@@ -18,8 +18,8 @@ from gpu_runner.service.runner import Runner
 LEGEND = """\
 These are predictions for an H100, counted from each kernel's compiled IR. Nothing ran, and none of them is a time.
 A pair is ours / Inductor's. Bytes that several programs share count once a launch, and a program's second sweep over
-its own bytes counts again. A library call counts as one launch that touches each operand once. An autotuned kernel
-is counted in its first config that fits, and its spills in every one that does."""
+its own bytes counts again; "if cached" is without those sweeps. A library call counts as one launch that touches each
+operand once. An autotuned kernel is counted in its first config that fits, and its spills in every one that does."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Row:
         sides = self.ours, self.theirs
         pairs = (
             [show_bytes(side.bytes.moved) for side in sides],
-            [f"{side.bytes.moved / max(self.needs.least_bytes, 1):.2f}" for side in sides],
+            [show_bytes(side.bytes.distinct) for side in sides],
             [str(len(side.launches)) for side in sides],
             [_show_width(side.load_width) for side in sides],
             ["+".join(sorted({k.tensor_cores for k in side.launches if k.tensor_cores})) or "-" for side in sides],
@@ -79,13 +79,13 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def report(rows: Sequence[Row], losses: Sequence[str]) -> str:
-    headings = "problem, least, bytes moved, over the least, launches, bytes a load, tensor cores, bytes spilled"
+    headings = "problem, least, moved, if cached, launches, bytes a load, tensor cores, bytes spilled"
     verdict = "".join(f"- {loss}\n" for loss in losses) or "None of ours loses.\n"
     return f"{LEGEND}\n\n{table(headings.split(', '), [row.cells() for row in rows])}\n{verdict}"
 
 
 def details(rows: Sequence[Row]) -> str:
-    headings = "problem, whose, launch, reads, writes, if caches served every repeat, if they served none, assumed"
+    headings = "problem, whose, launch, reads, writes, if cached, with no cache at all, assumed"
     return table(headings.split(", "), [cells for row in rows for cells in row.launches()])
 
 
