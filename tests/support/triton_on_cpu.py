@@ -1,82 +1,93 @@
-"""Two ways to exercise generated Triton where there is no GPU."""
+"""Runs the emulator's two halves inside the test's own process, and leaves that process as it was."""
 
 import contextlib
-import types
+import functools
+import os
+import sys
 from unittest import mock
 
-import numpy as np
 import torch
-import triton
-import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction, mangle_type
+
+from gpu_runner.targets import TARGETS
+from gpu_runner.toolchains.emulation.base import Hardware
+from gpu_runner.toolchains.emulation.devices import pretend
+from gpu_runner.toolchains.triton import emulator
+
+_INTERPRETING = {}
+"""A second copy of Triton's modules, since the interpreter changes the language and the compiler then fails."""
 
 
-def _elementwise(function):
-    def apply(*tensors):
-        data = function(*(t.handle.data.astype(np.float64) for t in tensors)).astype(np.float32)
-        return tl.tensor(interpreter.TensorHandle(data, tl.float32), tl.block_type(tl.float32, list(data.shape)))
-
-    return apply
+def _swap_triton(modules):
+    names = [name for name in sys.modules if name.partition(".")[0] == "triton" and not name.startswith("triton._C")]
+    before = {name: sys.modules.pop(name) for name in names}
+    sys.modules.update(modules)
+    return before
 
 
 @contextlib.contextmanager
-def _language_restored():
-    """The interpreter patches the language for each helper that it runs, and the compiler then fails."""
-    saved = [(owner, dict(vars(owner))) for owner in (tl, tl.core, tl.math, tl.tensor, tl.dtype)]
+def _on(hardware, interpret):
+    with (
+        mock.patch.dict(os.environ, TRITON_INTERPRET=str(int(interpret))),
+        mock.patch.dict(vars(torch.cuda)),
+        mock.patch.object(torch.Tensor, "get_device"),
+    ):
+        pretend(hardware)
+        yield hardware
+
+
+@functools.cache
+def _hardware():
+    return Hardware(TARGETS["sm_90"])
+
+
+@contextlib.contextmanager
+def emulating():
+    """Kernels that are defined and launched inside run in the emulator, as on an H100. Import Triton inside, too."""
+    usual, hardware = _swap_triton(_INTERPRETING), _hardware()
+    vars(hardware).update(vars(Hardware(hardware.target)))
     try:
-        yield
+        with _on(hardware, interpret=True):
+            if not _INTERPRETING:
+                emulator.emulate_launches(hardware)
+            yield hardware
     finally:
-        for owner, members in saved:
-            for name, value in list(vars(owner).items()):
-                if name in members and members[name] is not value:
-                    setattr(owner, name, members[name])
-                elif name not in members and isinstance(owner, type):
-                    delattr(owner, name)
+        _INTERPRETING.update(_swap_triton(usual))
+
+
+@contextlib.contextmanager
+def compiling(target="sm_90"):
+    """Launches inside are compiled in every config and not run. Gives the hardware, and the list of kernels."""
+    kernels = []
+
+    def read(kernel):
+        if not any(kernel is other for other in kernels):
+            kernels.append(kernel)
+        return emulator.resources_of(kernel)
+
+    with _on(Hardware(TARGETS[target]), interpret=False) as hardware, contextlib.ExitStack() as restored:
+        from triton.runtime import Autotuner, JITFunction, cache, driver
+
+        restored.enter_context(mock.patch.dict(vars(driver)))
+        patched = {Autotuner: "run _bench do_bench", JITFunction: "run", cache: "triton_key"}
+        for owner, names in patched.items():
+            restored.enter_context(mock.patch.multiple(owner, **{name: vars(owner)[name] for name in names.split()}))
+        emulator.compile_launches(hardware, read)
+        yield hardware, kernels
 
 
 @contextlib.contextmanager
 def interpreted(generated):
-    """The model, run by Triton's interpreter: right for float32, and with NumPy in place of libdevice."""
-    # Triton's own helpers, such as tl.sum, were set up for the compiler when it was imported.
-    helpers = mock.patch.object(
-        JITFunction, "__call__", lambda f, *a, **k: interpreter.InterpretedFunction(f.fn)(*a, **k)
-    )
-    with triton.knobs.runtime.scope(), _language_restored(), helpers, np.errstate(all="ignore"):
-        triton.knobs.runtime.interpret = True
-        module = generated.module()
-        names = {"expm1": np.expm1, "log1p": np.log1p, "tanh": np.tanh, "sin": np.sin, "cos": np.cos}
-        names |= {"pow": np.power, "trunc": np.trunc, "rint": np.rint, "fmod": np.fmod}
-        names |= {"exp2": np.exp2, "log2": np.log2, "log10": np.log10}
-        module.libdevice = types.SimpleNamespace(**{name: _elementwise(f) for name, f in names.items()})
-        yield module.ModelNew(*generated.reference.loaded.init_args())
-
-
-class _Compiling:
-    def __init__(self, kernel, results):
-        self.kernel, self.results = kernel, results
-
-    def __getitem__(self, grid):
-        return self.launch
-
-    def launch(self, *args, **options):
-        *given, index_type = args
-        types = {name: mangle_type(arg) for name, arg in zip(self.kernel.arg_names, given, strict=False)}
-        aligned = {(k,): [["tt.divisibility", 16]] for k, arg in enumerate(given) if torch.is_tensor(arg)}
-        source = ASTSource(self.kernel, types | {"INDEX": "constexpr"}, {"INDEX": index_type}, aligned)
-        self.results.append(triton.compile(source, GPUTarget("cuda", 90, 32), options))
+    """The model, run by the emulator with all its checks. Successive calls use the autotune configs in turn."""
+    with emulating():
+        yield generated.module().ModelNew(*generated.reference.loaded.init_args())
 
 
 @torch.no_grad()
 def compiled_for_sm_90(generated, index_type=None):
-    """Every kernel that one call launches, compiled and not run."""
-    module, results = generated.module(), []
-    for name, value in list(vars(module).items()):
-        if name.startswith("_nest") and isinstance(value, JITFunction):
-            setattr(module, name, _Compiling(value, results))
-    if index_type:
-        module._index_type = lambda *_: index_type
-    module.ModelNew(*generated.reference.loaded.init_args())(*generated.reference.inputs)
-    return results
+    """Every kernel that one call launches, in every config, compiled and not run."""
+    with compiling() as (_, kernels):
+        module = generated.module()
+        if index_type:
+            module._index_type = lambda *_: index_type
+        module.ModelNew(*generated.reference.loaded.init_args())(*generated.reference.inputs)
+    return kernels

@@ -12,6 +12,12 @@ class Hardware:
         self._was_counted = False
         self.blind_spots: dict[str, None] = {}
         """What could not be checked in this kernel, for its verdict."""
+        self.causes: dict[str, None] = {}
+        """What the kernel was seen to do that may explain a wrong value."""
+        self.skipped: dict[str, None] = {}
+        """The autotune configs that do not fit the target. Compiling finds them, and emulation leaves them out."""
+        self.remarks: dict[str, None] = {}
+        """The compile gate's notes."""
         self.launches = 0
         self._seen: dict[Resources, None] = {}
         self._beyond: str | None = None
@@ -43,5 +49,6 @@ class Hardware:
             "launches": [launch.model_dump() for launch in self._seen],
             "beyond": self._beyond,
             "blind_spots": list(self.blind_spots),
+            "causes": list(self.causes),
             "counts_processors": self._was_counted,
         }

@@ -15,7 +15,7 @@ class _Properties:
         self._hardware, target = hardware, hardware.target
         self.name, self.warp_size, self.L2_cache_size = target.product, target.warp, target.l2_bytes
         self.major, self.minor = target.capability or (9, 4)
-        self.max_threads_per_multi_processor, self.regs_per_multiprocessor = 2048, 65536
+        self.max_threads_per_multi_processor, self.regs_per_multiprocessor = target.resident_threads, 65536
         self.shared_memory_per_block, self.shared_memory_per_block_optin = 48 << 10, target.shared_bytes
 
     def __getattr__(self, name: str) -> int:

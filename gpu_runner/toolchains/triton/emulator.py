@@ -1,8 +1,9 @@
 """Emulates Triton with no GPU, by its compiler with no driver and by its interpreter. This rests on its private API."""
 
+import functools
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,71 +13,119 @@ from gpu_runner.settings import interpret_triton
 from gpu_runner.toolchains.emulation import cubin
 from gpu_runner.toolchains.emulation.base import Hardware
 
+TENSOR_MEMORY_COLUMNS = 512
+
 
 def emulate_launches(hardware: Hardware) -> None:
     interpret_triton(True)
-    from triton.runtime import interpreter
+    from triton.runtime.interpreter import InterpretedFunction
 
-    from gpu_runner.toolchains.triton import memory, repairs, speed
+    from gpu_runner.toolchains.triton import interpreter
 
     _Driver(hardware).activate()
-    repairs.apply(interpreter, has_tf32=hardware.target.device == "cuda", default_tf32=bool(hardware.target.capability))
-    speed.apply(interpreter)
-    memory.Monitor(hardware).install(interpreter)
-    launch = interpreter.GridExecutor.__call__
-
-    def launched(own: Any, *args: Any, **kwargs: Any) -> Any:
-        """Runs a launch. The compiler has accepted the code, so a Python error is the interpreter's failing."""
-        try:
-            return launch(own, *args, **kwargs)
-        except interpreter.InterpreterError as error:
-            cause: BaseException = error
-            while cause.__cause__:
-                cause = cause.__cause__
-            if isinstance(cause, AttributeError | TypeError | ValueError | NotImplementedError):
-                hardware.give_up(f"Triton's interpreter cannot run {own.fn.__name__}: {cause}")
-            raise cause.with_traceback(error.__traceback__) from None
-
-    def warmed(own: Any, *args: Any, grid: Any, **options: Any) -> _Warmed:
-        return _Warmed(own, options, registers=32, shared_bytes=1024)
-
-    interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.warmup = launched, warmed
+    interpreter.install(hardware)
+    InterpretedFunction.warmup = lambda own, *_, grid, **options: _Warmed(own, options, 32, 1024)
 
 
 def compile_launches(hardware: Hardware, read: Callable[[Any], dict[str, Any]] | None = None) -> None:
     """Makes each launch compile every config, and run none. `read` gives a compiled kernel's resources."""
     interpret_triton(False)
-    from triton.runtime.autotuner import Autotuner
-    from triton.runtime.jit import JITFunction
-
     _Driver(hardware).activate()
-    run, tune = JITFunction.run, Autotuner.run
-    tuned: list[str] = []
+    _Compiling(hardware, read or resources_of).install()
 
-    def compiled(own: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> Any:
-        kernel = run(own, *args, grid=grid, warmup=True, **options)
-        found = (read or _resources)(kernel)
-        if warmup:
-            return _Warmed(own, options, int(found.get("registers") or 32), found.get("shared_bytes") or 0)
-        defaults = {p.name: p.default for p in own.params if p.has_default}
-        given = defaults | dict(zip(own.arg_names, args, strict=False)) | options
-        config = ", ".join(f"{name}={options[name]}" for name in dict.fromkeys(tuned) if name in options)
-        sizes = tuple(map(int, grid(given) if callable(grid) else grid))
-        hardware.launch(Resources(kernel=own.fn.__name__, config=config, grid=sizes, **found))
+
+def config_label(tuner: Any, config: Any) -> str:
+    """Returns the name by which the process that compiles a config tells the one that emulates it."""
+    return f"{tuner.base_fn.__name__}: {config}"
+
+
+class _Compiling:
+    def __init__(self, hardware: Hardware, read: Callable[[Any], dict[str, Any]]) -> None:
+        self._hardware, self._read = hardware, read
+        self._tuned: list[str] = []
+        """The options that differ between the configs of the autotuner that is running."""
+        self._trial: str | None = None
+        """The config that it is trying."""
+        self._fitting: set[str] = set()
+
+    def install(self) -> None:
+        import triton
+        from triton.runtime import cache
+        from triton.runtime.autotuner import Autotuner
+        from triton.runtime.jit import JITFunction
+
+        run, tune, bench = JITFunction.run, Autotuner.run, Autotuner._bench
+        # The usual key hashes 500 MB of Triton, to protect a cache that here lasts only as long as this process.
+        cache.triton_key = lambda: triton.__version__
+
+        def tuning(own: Any, *args: Any, **options: Any) -> Any:
+            settings = [config.all_kwargs() for config in own.configs]
+            self._tuned = [name for s in settings for name in s if any(o.get(name) != s[name] for o in settings)]
+            try:
+                return tune(own, *args, **options)
+            finally:
+                self._tuned = []
+
+        def trying(own: Any, *args: Any, config: Any, **options: Any) -> Any:
+            self._trial = config_label(own, config)
+            try:
+                return bench(own, *args, config=config, **options)
+            finally:
+                self._trial = None
+
+        def launching(own: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> Any:
+            compiled = functools.partial(run, own, *args, grid=grid, warmup=True, **options)
+            if warmup:
+                found = self._read(compiled())
+                return _Warmed(own, options, int(found.get("registers") or 32), found.get("shared_bytes") or 0)
+            defaults = {p.name: p.default for p in own.params if p.has_default}
+            given = defaults | dict(zip(own.arg_names, args, strict=False)) | options
+            config = ", ".join(f"{name}={options[name]}" for name in dict.fromkeys(self._tuned) if name in options)
+            sizes = tuple(map(int, grid(given) if callable(grid) else grid))
+            return self._launch(Resources(kernel=own.fn.__name__, config=config, grid=sizes), compiled)
+
+        JITFunction.run, Autotuner.run, Autotuner._bench = launching, tuning, trying
+
+    def _launch(self, launch: Resources, compiled: Callable[[], Any]) -> Any:
+        from triton.runtime.errors import OutOfResources
+
+        hardware = self._hardware
+        try:
+            kernel = compiled()
+        except Exception as error:  # The autotuner skips a config for some errors, and any other ends the call.
+            why = " ".join(str(getattr(error, "error_message", None) or type(error).__name__).split())[:200]
+            hardware.remarks[f"Triton skips {launch.label}, which does not compile: {why}"] = None
+            raise
+        launch = Resources.model_validate(launch.model_dump() | self._read(kernel))
+        excess = self._excess(launch, kernel.metadata)
+        if excess and self._trial:
+            hardware.remarks[f"Triton skips a config that does not fit: {excess}"] = None
+            if self._trial not in self._fitting:
+                hardware.skipped[self._trial] = None
+            raise OutOfResources(0, 0, excess)
+        if excess:
+            raise RuntimeError(f"no config that the autotuner kept fits: {excess}" if self._tuned else excess)
+        if self._trial:  # It may fit with some arguments and not with others.
+            self._fitting.add(self._trial)
+            hardware.skipped.pop(self._trial, None)
+        hardware.launch(launch)
+        if size_bytes := getattr(kernel.metadata, "global_scratch_size", 0) * launch.blocks:
+            from triton.runtime import _allocation
+
+            # A descriptor that is made on the device needs memory from `triton.set_allocator`.
+            _allocation._allocator.get()(size_bytes, kernel.metadata.global_scratch_align, 0)
         return kernel
 
-    def tuning(own: Any, *args: Any, **options: Any) -> Any:
-        settings = [config.all_kwargs() for config in own.configs]
-        tuned[:] = [name for s in settings for name in s if any(other.get(name) != s[name] for other in settings)]
-        try:
-            return tune(own, *args, **options)
-        finally:
-            tuned.clear()
-
-    JITFunction.run, Autotuner.run = compiled, tuning
+    def _excess(self, launch: Resources, metadata: Any) -> str | None:
+        """Returns why Triton would refuse to load the kernel. A grid that is too large is an error of another kind."""
+        target = self._hardware.target
+        if (columns := getattr(metadata, "tmem_size", None) or 0) > TENSOR_MEMORY_COLUMNS:
+            limit = f"{target.name} allows {TENSOR_MEMORY_COLUMNS}"
+            return f"{launch.label} needs {columns:,} columns of tensor memory, and {limit}"
+        return next(target.excesses(launch.model_copy(update={"grid": ()})), None)
 
 
-def _resources(kernel: Any) -> dict[str, Any]:
+def resources_of(kernel: Any) -> dict[str, Any]:
     metadata = kernel.metadata
     found = {"threads": metadata.num_warps * metadata.target.warp_size, "shared_bytes": metadata.shared}
     if "cubin" in kernel.asm:
@@ -115,7 +164,7 @@ class _Driver:
         from triton.runtime.autotuner import Autotuner
 
         driver.set_active(self)
-        Autotuner.do_bench = property(lambda own: vars(own).get("emulated_bench", _untimed), lambda *_: None)
+        Autotuner.do_bench = property(lambda _: _untimed, lambda *_: None)
 
     def get_current_target(self) -> Any:
         from triton.backends.compiler import GPUTarget
@@ -145,7 +194,7 @@ class _Driver:
         return counts | limits
 
 
-def _untimed(launch: Callable[[], None], **_: Any) -> list[float]:
+def _untimed(launch: Callable[[], None], quantiles: Sequence[float] | None = None, **_: Any) -> float | list[float]:
     """Runs a config once, and gives the autotuner a made-up time."""
     launch()
-    return [1.0, 1.0, 1.0]
+    return [1.0] * len(quantiles) if quantiles and len(quantiles) > 1 else 1.0
