@@ -14,8 +14,8 @@ class Hardware:
         """What could not be checked in this kernel, for its verdict."""
         self.causes: dict[str, None] = {}
         """What the kernel was seen to do that may explain a wrong value."""
-        self.skipped: dict[str, None] = {}
-        """The autotune configs that do not fit the target. Compiling finds them, and emulation leaves them out."""
+        self.skipped: dict[str, str] = {}
+        """The autotune configs that do not fit, and why. Compiling finds them, and emulation leaves them out."""
         self.remarks: dict[str, None] = {}
         """The compile gate's notes."""
         self.launches = 0

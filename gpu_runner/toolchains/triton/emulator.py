@@ -55,7 +55,7 @@ class _Compiling:
         from triton.runtime.jit import JITFunction
 
         run, tune, bench = JITFunction.run, Autotuner.run, Autotuner._bench
-        # The usual key hashes 500 MB of Triton, to protect a cache that here lasts only as long as this process.
+        # The usual key hashes 500 MB of Triton, to protect a cache that here lasts only as long as one job.
         cache.triton_key = lambda: triton.__version__
 
         def tuning(own: Any, *args: Any, **options: Any) -> Any:
@@ -101,7 +101,7 @@ class _Compiling:
         if excess and self._trial:
             hardware.remarks[f"Triton skips a config that does not fit: {excess}"] = None
             if self._trial not in self._fitting:
-                hardware.skipped[self._trial] = None
+                hardware.skipped[self._trial] = excess
             raise OutOfResources(0, 0, excess)
         if excess:
             raise RuntimeError(f"no config that the autotuner kept fits: {excess}" if self._tuned else excess)

@@ -23,9 +23,11 @@ class Compiler:
         self.hardware = emulator(self.problem.dsl, target, compiling=True)
         set_tf32(self.problem.tf32)
 
-    def compile(self, source: str, filename: str) -> None:
+    def compile(self, source: str, filename: str) -> tuple[list[str], list[str]]:
+        """Returns the autotune configs that do not fit, and the notes for the verdict."""
         with self._memory:
             load_kernel(source, filename, self.init_args, self.problem, "cpu", self.folder)(*self.inputs)
+        return list(self.hardware.skipped), list(self.hardware.remarks)
 
     def emulated(self) -> dict[str, Any]:
         return self.hardware.report()

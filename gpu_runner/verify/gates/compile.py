@@ -1,6 +1,10 @@
-"""This gate checks, without the hardware, that every launch config compiles at the real shapes and fits the target."""
+"""This gate checks, without the hardware, that every launch compiles at the real shapes and fits the target."""
 
-from agent_runtime.contracts.problem import Prepared
+from typing import NamedTuple
+
+from pydantic import StrictStr, TypeAdapter, ValidationError
+
+from agent_runtime.contracts.problem import Prepared, Problem
 from agent_runtime.contracts.verdict import Resources
 from agent_runtime.units import counted, show_bytes
 from gpu_runner.problem.source import as_if_on_gpu
@@ -16,6 +20,18 @@ from gpu_runner.verify.context import (
     launches_of,
 )
 
+_SKIPS = TypeAdapter(tuple[list[StrictStr], list[StrictStr]])
+
+
+class _Compiled(NamedTuple):
+    launches: tuple[Resources, ...]
+    skipped_configs: list[str]
+    remarks: list[str]
+
+
+_TUNED: dict[object, _Compiled] = {}
+"""The kernel that the tuner compiled last, which is usually the one that it hands to the gates."""
+
 
 class Compile(Gate):
     name = "compile"
@@ -25,14 +41,15 @@ class Compile(Gate):
 
     def run(self, context: VerificationContext) -> str:
         job, target = context.job, context.job.prepared.machine.aim.target
-        launches = compile_for_target(context.sandbox, job.prepared, job.source, job.filename)
+        given = (context.sandbox, job.prepared, job.source, job.filename)
+        launches, context.skipped_configs, remarks = _compiled(*given, context.builds)
         context.findings["resources"] = launches
         if not launches:
             return f"it launches nothing that is written in {job.prepared.dsl}"
         spilling = [launch for launch in launches if launch.spilled_bytes]
-        context.notes += [f"{r.label} keeps {r.spilled_bytes} bytes a thread in memory" for r in spilling]
+        context.notes += [*(f"{r.label} keeps {r.spilled_bytes} bytes a thread in memory" for r in spilling), *remarks]
         registers, shared = (max(getattr(r, field) or 0 for r in launches) for field in ("registers", "shared_bytes"))
-        spills = "some spills" if context.notes else "no spills"
+        spills = "some spills" if spilling else "no spills"
         usage = f": up to {registers} registers and {show_bytes(shared)} of shared memory, {spills}"
         done = f"{counted(len(launches), 'launch config')} compiled for {target} at the real shapes"
         return done + usage if registers else done
@@ -40,16 +57,35 @@ class Compile(Gate):
 
 def compile_for_target(sandbox: Sandbox, prepared: Prepared, source: str, filename: str) -> tuple[Resources, ...]:
     """Compiles each launch at the problem's own shapes. Raises `RejectedError` or `UncheckedError`."""
+    return _compiled(sandbox, prepared, source, filename).launches
+
+
+def _compiled(sandbox: Sandbox, prepared: Prepared, source: str, filename: str, builds: str | None = None) -> _Compiled:
     problem, target = prepared.problem, prepared.machine.aim.target
     if not DSLS[prepared.dsl].emulator:
         raise UncheckedError(f"nothing can compile or run {prepared.dsl} without its own toolchain and an {target}")
-    with sandbox.child("compiler", "cpu", problem.timeout_s) as child:
-        ask_reference(child, "load", problem.model_dump_json(), target, at_least_s=4 * problem.timeout_s)
+    key = (sandbox, problem.model_dump_json(), target, source, filename)
+    found = _TUNED.pop(key, None) or _in_child(sandbox, problem, target, source, filename, builds)
+    if not builds:
+        _TUNED.clear()
+        _TUNED[key] = found
+    return found
+
+
+def _in_child(
+    sandbox: Sandbox, problem: Problem, target: str, source: str, filename: str, builds: str | None
+) -> _Compiled:
+    timeout_s = problem.timeout_s
+    with sandbox.child("compiler", "cpu", timeout_s, cache=builds) as child:
+        ask_reference(child, "load", problem.model_dump_json(), target, at_least_s=4 * timeout_s)
         child.decides = False
         try:
-            limit_s = min(COMPILE_LIMIT_S, 5 * problem.timeout_s)
-            child.call("compile", as_if_on_gpu(source, filename), filename, at_least_s=limit_s)
+            limit_s = min(COMPILE_LIMIT_S, 5 * timeout_s)
+            reply = child.call("compile", as_if_on_gpu(source, filename), filename, at_least_s=limit_s)
+            skipped, remarks = _SKIPS.validate_python(reply)
+        except ValidationError:
+            raise RejectedError("its process sent a malformed reply") from None
         except ChildError as error:
             launches_of(child)
             raise RejectedError(str(error)) from None
-        return launches_of(child)
+        return _Compiled(launches_of(child), skipped, [remark[:400] for remark in remarks])

@@ -78,11 +78,20 @@ WRONG = {
     "a removed function": ("softmax", ("tl.exp(", "tl.no_such("), {}, "compile: .*no_such.* in `e = "),
     "TF32 by default": ("matmul", (', input_precision="ieee"', ""), {}, "values: .*output"),
     "a fault in one config": ("matmul", ("range(0, k, DEPTH)", "range(0, k, 16)"), {}, "values: .*output"),
-    "too much shared memory": (
+    "no config that fits": (
         "matmul",
-        ('"DEPTH": 32})', '"DEPTH": 128}, num_stages=6)', '"ieee"', '"tf32"'),
+        ("16})", "16}, num_warps=64)", "32})", "32}, num_warps=64)"),
         {},
-        "compile: .*SIDE=64.* bytes of shared memory, and sm_90 allows 232,448",
+        "compile: .*no config .* fits: .*SIDE=32.* 2,048 threads",
+    ),
+    "atomics that tuning repeats": (
+        "softmax",
+        (
+            *("@triton.jit", "@triton.autotune([triton.Config({}, w) for w in (2, 4)], key=[])\n@triton.jit"),
+            *("tl.store", "tl.atomic_add", "empty_like", "zeros_like"),
+        ),
+        {},
+        r"values: .*adds to out with atomics.* first call .* reset_to_zero=\['out'\]",
     ),
     "what only the compiler refuses": (
         "softmax",
@@ -126,6 +135,14 @@ def test_every_config_is_compiled_and_nothing_is_timed(runner, name, target, con
 def test_a_wrong_kernel_is_rejected(runner, fault):
     name, edit, sizes, says = WRONG[fault]
     assert re.search(says, cause(verdict_on(runner, f"{name}.triton", edit, **sizes)), re.DOTALL)
+
+
+def test_a_config_that_does_not_fit_is_noted_and_never_run(runner):
+    too_deep = ('"DEPTH": 32})', '"DEPTH": 128}, num_stages=6)')
+    wrong_there = ("tl.maximum(total, 0)", "tl.maximum(total, DEPTH // 128)")
+    verdict = verdict_on(runner, "matmul.triton", (*too_deep, *wrong_there), "sm_86", dtype="float16", k=80, n=64)
+    assert (verdict.failure, verdict.accepted, len(verdict.resources)) == (None, True, 1)
+    assert re.search("skips .*SIDE=64.* bytes of shared memory, and sm_86 allows 101,376", *verdict.gates[0].notes)
 
 
 @pytest.mark.parametrize("habit", RIGHT)

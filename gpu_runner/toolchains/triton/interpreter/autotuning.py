@@ -98,7 +98,7 @@ class Tuning:
                 continue
             is_updated = buffer.is_added_to or buffer.history.is_overwritten
             tuner.cache.updates |= is_updated
-            before, after = zlib.crc32(buffer.original.data), zlib.crc32(buffer.bytes.data)
+            before, after = zlib.crc32(buffer.original.data), zlib.crc32(buffer.current.data)
             left, was_zero = self._left.pop(buffer.start, (None, not buffer.original.any()))
             if before != after:
                 self._left[buffer.start] = after, was_zero

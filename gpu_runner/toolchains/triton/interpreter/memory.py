@@ -29,10 +29,23 @@ class Buffer:
         self.name, self.shape, self.element_bytes = name, list(tensor.shape), tensor.element_size()
         self.start, self.size_bytes = storage.data_ptr(), storage.nbytes()
         self.bytes = np.frombuffer((ctypes.c_char * self.size_bytes).from_address(self.start), np.uint8)
+        self.first = tensor.data_ptr() - self.start
+        """Bytes before this one may lie behind a fence, so they are touched only if the kernel touches them."""
         self.original: Array | None = None
-        """Its bytes before the launch, if the launch has written to it."""
+        """Its bytes from `first` on as they were before the launch, if the launch has written to it."""
         self.history: History | None = None
         self.was_read = self.is_added_to = False
+
+    @property
+    def current(self) -> Array:
+        return self.bytes[self.first :]
+
+    def save(self, places: Array, size: int) -> None:
+        """Keeps the original bytes, before these places are written."""
+        if self.original is None:
+            self.original = self.current.copy()
+        if self.first and (lowest := int(places.min()) * size) < self.first:
+            self.original, self.first = np.concatenate([self.bytes[lowest : self.first], self.original]), lowest
 
     def elements(self, size: int) -> Array:
         return self.bytes[: self.size_bytes - self.size_bytes % size].view(f"u{size}")
@@ -65,7 +78,7 @@ class Memory:
     def undo_launch(self) -> None:
         for buffer in self.buffers:
             if buffer.original is not None:
-                buffer.bytes[:] = buffer.original
+                buffer.current[:] = buffer.original
 
     def load(self, addresses: Array, mask: Array | None, other: Array) -> Array:
         """Returns values of the type of `other`, which fills the lanes that are masked off."""
@@ -103,7 +116,8 @@ class Memory:
     def _locate(
         self, kind: str, addresses: Array, mask: Array | None, size: int
     ) -> Iterator[tuple[Buffer, Array, Array | None]]:
-        """Yields each buffer that the lanes fall in, their places in it (0 for the other lanes), and which they are."""
+        """Yields each buffer that the lanes fall in, their places in it, and which lanes they are. The others are
+        given the first one's place."""
         if mask is not None and mask.all():
             mask = None
         if mask is not None and mask.shape != addresses.shape:
@@ -114,12 +128,12 @@ class Memory:
                 raise self._stray(kind, addresses if mask is None else addresses[mask], size)
             offsets = addresses - np.uint64(buffer.start)  # An address below the start wraps round to a huge offset.
             if mask is not None:
-                offsets *= mask
+                offsets = np.where(mask, offsets, np.uint64(first - buffer.start))
             live, is_whole = mask, offsets.max() <= buffer.size_bytes - size
             if not is_whole:
                 inside = offsets <= buffer.size_bytes - size
                 live, mask = (inside, ~inside) if mask is None else (mask & inside, mask & ~inside)
-                offsets *= inside
+                offsets = np.where(inside, offsets, np.uint64(first - buffer.start))
             if size > buffer.element_bytes and ((offsets + np.uint64(buffer.start)) % np.uint64(size)).any():
                 raise RuntimeError(f"{kind} of {size} bytes in {buffer.name} is at a misaligned address")
             offsets >>= np.uint64(size.bit_length() - 1)
@@ -150,8 +164,7 @@ class Memory:
             self._written[buffer.name] = size
             if buffer.was_read:
                 raise RestartError
-        if buffer.original is None:
-            buffer.original = buffer.bytes.copy()
+        buffer.save(places, size)
         elements = buffer.elements(size)
         self._undo.append((elements, places, before := elements[places]))
         return elements, before
