@@ -242,7 +242,7 @@ def test_a_config_that_does_not_fit_is_skipped_on_both_sides(define):
     with compiling() as (compiled, _):
         calls(define(source)["k"], 1)
         assert re.search("skips .*N=8.* 2,048 threads", *compiled.remarks) and len(compiled.report()["launches"]) == 2
-        with pytest.raises(RuntimeError, match="no config .* fits"):
+        with pytest.raises(RuntimeError, match=r"no config .* fits"):
             calls(define(source.replace("if n == 8", "if n"))["k"], 1)
     with emulating() as emulated:
         emulated.skipped = compiled.skipped

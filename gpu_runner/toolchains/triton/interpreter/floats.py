@@ -39,7 +39,7 @@ def encoded(values: Array, dtype: Any) -> Array:
     has_one_zero = dtype.name in _UNSIGNED_ZERO
     codes[np.signbit(values) & (codes > 0) if has_one_zero else np.signbit(values)] |= 0x80
     codes[np.isnan(values)] = 0x80 if has_one_zero else 0x7F
-    return codes
+    return np.asarray(codes)
 
 
 def truncated(values: Array, dtype: Any) -> Array:
@@ -73,4 +73,4 @@ def _values(name: str) -> Array:
 def _midpoints(name: str) -> Array:
     sizes = _values(name)[:128]
     sizes = sizes[np.isfinite(sizes)]
-    return (sizes[1:] + sizes[:-1]) / 2
+    return np.asarray((sizes[1:] + sizes[:-1]) / 2)

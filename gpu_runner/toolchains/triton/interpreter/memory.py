@@ -28,7 +28,7 @@ class Buffer:
         storage = tensor.untyped_storage()
         self.name, self.shape, self.element_bytes = name, list(tensor.shape), tensor.element_size()
         self.start, self.size_bytes = storage.data_ptr(), storage.nbytes()
-        self.bytes = np.frombuffer((ctypes.c_char * self.size_bytes).from_address(self.start), np.uint8)
+        self.bytes: Array = np.ctypeslib.as_array((ctypes.c_uint8 * self.size_bytes).from_address(self.start))
         self.first = tensor.data_ptr() - self.start
         """Bytes before this one may lie behind a fence, so they are touched only if the kernel touches them."""
         self.original: Array | None = None

@@ -57,7 +57,7 @@ class Builtins:
             self.recorder = outer
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> tuple[Any, ...]:
     """Returns what stands for an argument that is known at compile time. Raises `LookupError` for any other."""
     if value is None or isinstance(value, int | str | enum.Enum | tl.PropagateNan):
         return type(value), value
