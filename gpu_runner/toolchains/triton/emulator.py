@@ -12,6 +12,7 @@ from agent_runtime.contracts.verdict import Resources
 from gpu_runner.settings import interpret_triton
 from gpu_runner.toolchains.emulation import cubin
 from gpu_runner.toolchains.emulation.base import Hardware
+from gpu_runner.toolchains.triton.configs import config_label
 
 TENSOR_MEMORY_COLUMNS = 512
 
@@ -32,11 +33,6 @@ def compile_launches(hardware: Hardware, read: Callable[[Any], dict[str, Any]] |
     interpret_triton(False)
     _Driver(hardware).activate()
     _Compiling(hardware, read or resources_of).install()
-
-
-def config_label(tuner: Any, config: Any) -> str:
-    """Returns the name by which the process that compiles a config tells the one that emulates it."""
-    return f"{tuner.base_fn.__name__}: {config}"
 
 
 class _Compiling:

@@ -12,7 +12,7 @@ from typing import Any
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 
-from gpu_runner.toolchains.triton.emulator import config_label
+from gpu_runner.toolchains.triton.configs import config_label
 from gpu_runner.toolchains.triton.interpreter.launch import Launcher
 from gpu_runner.toolchains.triton.interpreter.memory import Buffer
 
