@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from gpu_runner.problem.fp8 import computable, is_fp8, saturated
 from gpu_runner.problem.memory import memory_of
 
 PERIOD = 4093
@@ -24,7 +25,7 @@ class InputSet:
 
 
 def _ramp(noise: Tensor) -> Tensor:
-    return torch.linspace(-3, 3, noise.numel(), device=noise.device).view(noise.shape) + noise * 1e-3
+    return torch.linspace(-3, 3, noise.numel(), device=noise.device).view(noise.shape).add_(noise, alpha=1e-3)
 
 
 def _zero_rows(noise: Tensor) -> Tensor:
@@ -61,17 +62,17 @@ INPUT_SETS = {
     "random parameters": InputSet(),
     "normal": InputSet(lambda noise: noise),
     "negative": InputSet(lambda noise: noise.abs_().neg_()),
-    "x1e-3": InputSet(lambda noise: noise * 1e-3),
-    "x100": InputSet(lambda noise: noise * 100, stress=True),
-    "+100": InputSet(lambda noise: noise + 100, stress=True),
-    "-200": InputSet(lambda noise: noise - 200, stress=True),
+    "x1e-3": InputSet(lambda noise: noise.mul_(1e-3)),
+    "x100": InputSet(lambda noise: noise.mul_(100), stress=True),
+    "+100": InputSet(lambda noise: noise.add_(100), stress=True),
+    "-200": InputSet(lambda noise: noise.sub_(200), stress=True),
     "ramp": InputSet(_ramp, stress=True),
     "zero rows": InputSet(_zero_rows, stress=True),
     "spikes": InputSet(_spikes, stress=True),
     "edges": InputSet(_edges, stress=True),
-    "whole numbers": InputSet(lambda noise: (noise * 2).round_(), stress=True),
+    "whole numbers": InputSet(lambda noise: noise.mul_(2).round_(), stress=True),
     "pairs": InputSet(_pairs, only_for_choices=True),
-    "constant": InputSet(lambda noise: torch.full_like(noise, 0.75), stress=True),
+    "constant": InputSet(lambda noise: noise.fill_(0.75), stress=True),
 }
 
 
@@ -97,6 +98,11 @@ def random_index(values: Tensor) -> tuple[int, ...]:
 
 def scale_in_turn(values: Tensor, factors: Tensor, into: Tensor) -> None:
     """Multiplies by `PERIOD` repeating factors, since drawing one for each value costs more than most operators."""
+    if is_fp8(values.dtype):
+        wide = values.float()
+        scale_in_turn(wide, factors.float(), wide)
+        into.copy_(wide)
+        return
     whole = len(values) // PERIOD * PERIOD
     torch.mul(values[:whole].view(-1, PERIOD), factors, out=into[:whole].view(-1, PERIOD))
     torch.mul(values[whole:], factors[: len(values) - whole], out=into[whole:])
@@ -107,7 +113,9 @@ def spiked(tensor: Tensor) -> Tensor:
     if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()):
         return swapped(tensor)
     values = distinct_elements(fresh := copied(tensor))
-    size = min(100 * float(values.nan_to_num(0, 0, 0).abs().mean()) or 1, 1000)
+    size = min(
+        100 * float(computable(values).nan_to_num(0, 0, 0).abs_().mean()) or 1, 1000, torch.finfo(values.dtype).max
+    )
     for sign in (1, -1, 1):
         values[random_index(values)] = sign * size
     return fresh
@@ -118,7 +126,7 @@ def swapped(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.numel() < 2 or tensor.is_complex() or tensor.dtype == torch.bool:
         return tensor
     values = distinct_elements(fresh := copied(tensor))
-    here = tuple(int(i) for i in torch.unravel_index(values.argmax(), values.shape))
+    here = tuple(int(i) for i in torch.unravel_index(computable(values).argmax(), values.shape))
     there = random_index(values)
     values[here], values[there] = values[there].item(), values[here].item()
     return fresh
@@ -134,7 +142,7 @@ def refilled(tensor: Tensor, values: Callable[[Tensor], Tensor], positive: bool)
     if not tensor.is_floating_point() or not tensor.numel():
         return tensor
     drawn = values(torch.randn(distinct_elements(tensor).shape, dtype=torch.float32, device=tensor.device))
-    drawn = drawn.abs_() if positive else drawn
+    drawn = saturated(drawn.abs_() if positive else drawn, tensor.dtype)
     if (drawn.dtype, drawn.stride(), drawn.shape) == (tensor.dtype, tensor.stride(), tensor.shape):
         return drawn
     distinct_elements(fresh := copied(tensor)).copy_(drawn)
@@ -166,8 +174,9 @@ def random_state(model: torch.nn.Module, initial: dict[str, Tensor]) -> dict[str
             wide = value.float()
             if name in parameters or not wide.any():
                 spread = float(wide.std()) if wide.numel() > 1 else 0
-                value = (wide + torch.randn_like(wide) * (spread or 0.5)).to(value.dtype)
+                wide = torch.randn_like(wide).mul_(spread or 0.5).add_(wide)
             else:
-                value = (wide * (torch.rand_like(wide) + 0.5)).to(value.dtype)
+                wide = torch.rand_like(wide).add_(0.5).mul_(wide)
+            value = saturated(wide, value.dtype).to(value.dtype)
         state[name] = value
     return state

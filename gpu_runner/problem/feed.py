@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gpu_runner.problem.cases import PERIOD, copied_all, distinct_elements, scale_in_turn
+from gpu_runner.problem.fp8 import is_fp8
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import memory_of
 
@@ -33,7 +34,8 @@ class Feed:
         for (base, live), in_order in zip(self._pairs, self._in_order, strict=True):
             if base.is_floating_point() or base.is_complex():
                 start, scale = draw.randrange(_POOL - PERIOD), draw.uniform(0.6, 1)
-                factors = self._pool[start : start + PERIOD].mul(-self._ripple * scale).add_(scale).to(base)
+                factors = self._pool[start : start + PERIOD].mul(-self._ripple * scale).add_(scale)
+                factors = factors.to(base.device) if is_fp8(base.dtype) else factors.to(base)
                 scale_in_turn(memory_of(base), factors, memory_of(live))
             elif in_order:
                 memory_of(live).copy_(memory_of(base))

@@ -3,13 +3,15 @@
 import contextlib
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+LARGE_BYTES = 64_000_000
+"""From this size up, a problem is checked in slices, and with as few copies of its tensors as the gates allow."""
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
 LIBC = ctypes.CDLL(None, use_errno=True)
 LIBC.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
@@ -19,6 +21,10 @@ LIBC.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 def size_bytes(tensor: Tensor) -> int:
     """Returns the bytes from the tensor's first element to its last, gaps included."""
     return span(list(tensor.shape), list(tensor.stride())) * tensor.element_size()
+
+
+def is_large(tensors: Iterable[Tensor]) -> bool:
+    return sum(map(size_bytes, tensors)) >= LARGE_BYTES
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
@@ -39,7 +45,7 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
         a, b = a.contiguous(), b.contiguous()
     if a.is_cpu:
         return not LIBC.memcmp(a.data_ptr(), b.data_ptr(), size_bytes(a))
-    return torch.equal(bytes_of(a), bytes_of(b))
+    return all(map(torch.equal, bytes_of(a).split(LARGE_BYTES), bytes_of(b).split(LARGE_BYTES)))
 
 
 def keep_freed_memory() -> None:
@@ -55,6 +61,19 @@ def release_if_above(resident_bytes: int) -> None:
     with contextlib.suppress(AttributeError, OSError, IndexError):
         if _status_bytes("VmRSS") > resident_bytes:
             LIBC.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def releasing_device_memory() -> Iterator[None]:
+    """Empties PyTorch's cache afterwards. Otherwise each process would keep the most that it ever needed of the GPU."""
+    try:
+        yield
+    finally:
+        if (
+            torch.cuda.is_initialized()
+            and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 4 * LARGE_BYTES
+        ):
+            torch.cuda.empty_cache()
 
 
 def poison_allocations(on: bool) -> None:
@@ -82,11 +101,6 @@ def peak_bytes(call: Callable[[], Any], device: str) -> int | None:
 
 def _status_bytes(field: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
-
-
-def is_fp8(dtype: torch.dtype) -> bool:
-    """Whether it is an 8-bit float, which PyTorch can cast and copy, and do little else with."""
-    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from gpu_runner.problem.cases import PERIOD, copied, scale_in_turn
+from gpu_runner.problem.fp8 import is_fp8
 from gpu_runner.problem.memory import memory_of
 
 FLOAT32_ULP = 1.5 * 2.0**-24
@@ -61,9 +63,9 @@ def cut_to_tf32(tensor: Tensor) -> Tensor:
 class _Promote(TorchDispatchMode):
     """Keeps a model that casts by hand, as in `x.float()`, from leaving float64."""
 
-    def __init__(self, in_tf32: bool) -> None:
+    def __init__(self, in_tf32: bool, rounds_to_fp8: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.in_tf32 = in_tf32
+        self.in_tf32, self.rounds_to_fp8 = in_tf32, rounds_to_fp8
         self.weighs_special_values = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,10 +74,26 @@ class _Promote(TorchDispatchMode):
                 return torch.float64
             return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
+        if self.rounds_to_fp8 and casts_to_fp8(func, kwargs or {}):
+            return func(*args, **kwargs).double()
+        if func is torch.ops.aten._scaled_mm.default:
+            return _scaled_mm(*tree_map(promote, args), **tree_map(promote, kwargs or {}))
         self.weighs_special_values |= weighted_operand(func, args) is not None
         factors = _FACTORS.get(func.overloadpacket.__name__, ()) if self.in_tf32 else ()
         args = [cut_to_tf32(arg) if k in factors and arg.is_floating_point() else arg for k, arg in enumerate(args)]
         return func(*tree_map(promote, args), **tree_map(promote, kwargs or {}))
+
+
+def casts_to_fp8(func: Any, kwargs: dict[str, Any]) -> bool:
+    return func is torch.ops.aten._to_copy.default and is_fp8(kwargs.get("dtype"))
+
+
+def _scaled_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor:
+    """An FP8 matmul with a scale for each tensor or each row, which PyTorch does not have in float64."""
+    product = (a * scale_a) @ (b * scale_b)
+    return product if bias is None else product + bias
 
 
 class SparingZeros(TorchDispatchMode):
@@ -109,15 +127,15 @@ class SparingZeros(TorchDispatchMode):
 def weighted_operand(func: Any, args: Any) -> int | None:
     """Returns the position of the operand that a matmul or attention sums over, if it holds a NaN or an infinity."""
     place = _WEIGHTED.get(func.overloadpacket.__name__)
-    return None if place is None or args[place].sum().isfinite() else place
+    return None if place is None or is_fake(args[place]) or args[place].sum().isfinite() else place
 
 
 @contextlib.contextmanager
-def in_float64(in_tf32: bool = False) -> Iterator[_Promote]:
+def in_float64(in_tf32: bool = False, rounds_to_fp8: bool = False) -> Iterator[_Promote]:
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _Promote(in_tf32) as mode:
+        with _Promote(in_tf32, rounds_to_fp8) as mode:
             yield mode
     finally:
         torch.set_default_dtype(usual)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import overlap
 
@@ -81,6 +82,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def equal_or_nan(a: Tensor, b: Tensor) -> Tensor:
     """Marks the elements that are equal, or NaN in both."""
+    a, b = computable(a), computable(b)
     return (a == b) | (a.isnan() & b.isnan())
 
 

@@ -54,7 +54,7 @@ class Footprint:
 
     @property
     def needed_bytes(self) -> int:
-        """The memory that a whole check takes in all its processes, for float64 copies, results and comparisons."""
+        """The memory that a check takes in all its processes, if the float64 reference cannot run in slices."""
         return 18 * self.given_bytes + 18 * self.largest_bytes + 2 * self.peak_bytes
 
 

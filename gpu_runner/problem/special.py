@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from gpu_runner.problem.cases import copied, distinct_elements, random_index
+from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.loading import tensors_in
 
 MASK, LEADING_MASK, NANS, INFINITIES = SPECIAL_SETS = ("-inf mask", "leading -inf mask", "NaNs", "infinities")
@@ -36,10 +37,12 @@ def placings(
 
     def absorbed(targets: list[int], sparse: bool) -> bool:
         outputs = outputs_with(Placing(MASK, targets, sparse))
-        changed = [new[new != old] if new.shape == old.shape else new for new, old in zip(outputs, usual, strict=False)]
-        if not any(values.numel() for values in changed):
-            return bool(changed)
-        return finite_share(changed) >= (1 if sparse else 0.5)
+        shares = []
+        for new, old in zip(map(computable, outputs), map(computable, usual), strict=False):
+            changed = new != old if new.shape == old.shape else torch.ones_like(new, dtype=torch.bool)
+            if count := int(changed.count_nonzero()):
+                shares.append(int(changed.logical_and_(new.isfinite()).count_nonzero()) / count)
+        return max(shares) >= (1 if sparse else 0.5) if shares else bool(outputs and usual)
 
     floats = [k for k, tensor in enumerate(tensors_in(inputs)) if tensor.is_floating_point() and tensor.numel()]
     if not floats:
@@ -59,7 +62,7 @@ def placings(
 
 def finite_share(outputs: list[Tensor]) -> float:
     """Returns the share of finite elements in the output that has most."""
-    return max((int(t.isfinite().count_nonzero()) / t.numel() for t in outputs if t.numel()), default=0)
+    return max((int(computable(t).isfinite().count_nonzero()) / t.numel() for t in outputs if t.numel()), default=0)
 
 
 def placed(inputs: list[Any], placing: Placing, seed: int) -> list[Any]:
@@ -68,7 +71,10 @@ def placed(inputs: list[Any], placing: Placing, seed: int) -> list[Any]:
     for k in placing.targets:
         torch.manual_seed(seed + k)
         changed[id(tensors[k])] = fresh = copied(tensors[k])
-        _PLACERS[placing.name](torch.atleast_1d(distinct_elements(fresh)), placing.sparse)
+        values = torch.atleast_1d(distinct_elements(fresh))
+        _PLACERS[placing.name](wide := computable(values), placing.sparse)
+        if wide is not values:
+            values.copy_(wide)
     return list(tree_map_only(Tensor, lambda tensor: changed.get(id(tensor), tensor), inputs))
 
 

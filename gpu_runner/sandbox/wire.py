@@ -13,6 +13,8 @@ from gpu_runner.sandbox.protocol import ProtocolError
 
 MAX_HEADER_BYTES = 64_000_000
 _STAGE_BYTES = 4 << 20
+_RELAYED = ("inputs", "state")
+"""The supervisor only passes on these parts of a case, so they stay in the host's memory, through which they travel."""
 
 
 class Wire:
@@ -42,31 +44,34 @@ class Wire:
             raise ProtocolError("an oversized header")
         header = self._read(memoryview(bytearray(length)))
         try:
-            return self._decode(json.loads(bytes(header)))
+            return self._decode(json.loads(bytes(header)), self.device)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError, RuntimeError) as error:
             raise ProtocolError(str(error)) from None
 
-    def _decode(self, value: Any) -> Any:
+    def _decode(self, value: Any, device: str) -> Any:
         match value:
             case list():
-                return [self._decode(item) for item in value]
+                return [self._decode(item, device) for item in value]
             case {"tuple": list(items)}:
-                return tuple(self._decode(items))
+                return tuple(self._decode(items, device))
             case {"dict": list(pairs)}:
-                return dict(self._decode(pairs))
+                return {
+                    self._decode(key, device): self._decode(item, "cpu" if key in _RELAYED else device)
+                    for key, item in pairs
+                }
             case {"dtype": str(name)}:
                 return _dtype(name)
             case {"device": str(name)}:
                 return torch.device(name)
             case {"tensor": [dtype, shape, strides]}:
-                return self._tensor(_dtype(dtype), shape, strides)
+                return self._tensor(_dtype(dtype), shape, strides, device)
         return value
 
-    def _tensor(self, dtype: torch.dtype, shape: list[int], strides: list[int]) -> torch.Tensor:
+    def _tensor(self, dtype: torch.dtype, shape: list[int], strides: list[int], device: str) -> torch.Tensor:
         size = span(shape, strides) * dtype.itemsize
         if not 0 <= size <= self.max_bytes:
             raise ProtocolError("a tensor larger than the memory limit")
-        run = torch.empty(size, dtype=torch.uint8, device=self.device)
+        run = torch.empty(size, dtype=torch.uint8, device=device)
         for piece in run.split(_STAGE_BYTES) if size else ():
             if piece.is_cpu:
                 self._read(piece.numpy().data)

@@ -34,6 +34,7 @@ from gpu_runner.problem.reducing import Form, Reducer, Step
 from gpu_runner.problem.sampling import LARGEST_SAMPLE_BYTES, Sampled, sample
 from gpu_runner.service.placement import toolchain_of
 from gpu_runner.verify.probe import torch_build
+from gpu_runner.verify.reference import budget
 
 RUNTIME_BYTES = 400_000_000
 """Roughly what a process takes once it has imported torch."""
@@ -99,8 +100,10 @@ class Inspector:
         """Refuses a problem that is too large to be checked at its own size."""
         problem = Problem.model_validate_json(given)
         footprint, free = sizing.measure(problem, self.folder), _free_bytes(device, memory_bytes)
-        needed_bytes = footprint.needed_bytes
-        if needed_bytes > free:
+        if (
+            footprint.needed_bytes > free
+            and (needed_bytes := budget.needed_bytes(problem, footprint, self.folder)) > free
+        ):
             raise UndecidedError(
                 f"{problem.filename} is too large for this machine: its tensors take "
                 f"{show_bytes(footprint.size_bytes)}, checking them needs about {show_bytes(needed_bytes)}, "

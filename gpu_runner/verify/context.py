@@ -15,6 +15,7 @@ from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.verdict import Resources
 from agent_runtime.errors import InputError, UndecidedError
 from gpu_runner.measure.baseline_cache import BaselineCache
+from gpu_runner.problem.memory import releasing_device_memory
 from gpu_runner.problem.reducing import QUICK_BYTES, Form
 from gpu_runner.problem.results import strides_of
 from gpu_runner.problem.source import as_if_on_gpu
@@ -233,6 +234,7 @@ class VerificationContext:
             raise RejectedError(f"on {label}: its {missing[0]} is missing, or is not a plain tensor")
         return self.check_results({name: reply["results"][name] for name in names}, case, label, stress)
 
+    @releasing_device_memory()
     def check_results(self, results: dict[str, torch.Tensor], case: Case, label: str, stress: bool = False) -> float:
         """Compares results with the case's. Those that differ still pass if other valid choices lead to them."""
         comparisons = [compare(results[e["name"]], e, stress) for e in case["expected"] if e["name"] in results]

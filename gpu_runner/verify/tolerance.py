@@ -7,12 +7,13 @@ from typing import NamedTuple, NotRequired, TypedDict
 import torch
 from torch import Tensor
 
+from gpu_runner.problem.fp8 import computable, is_fp8, unrounded
 from gpu_runner.problem.memory import dtype_name
 from gpu_runner.problem.results import as_real, equal_or_nan
 
 SHORTEST_ROW = 16
 BOUND_FACTOR = 2
-_BLOCK = {"cpu": 32000, "cuda": 1 << 25}
+_BLOCK = {"cpu": 32000, "cuda": 1 << 22}
 """Elements handled at a time: on a CPU, few enough to stay in cache, and for torch to use one thread."""
 
 
@@ -48,7 +49,7 @@ class Expected(TypedDict):
     name: str
     dtype: torch.dtype
     exact: Tensor
-    """The result in float64, or the integers or booleans that a float64 run gives."""
+    """What a float64 run gives. For a large result in a narrow dtype, that is kept in float32."""
     rule: tuple[float, ...]
     room: Tensor | None
     """For each row, the part of the tolerance that all its elements share."""
@@ -81,36 +82,51 @@ def _blocks(rows: Tensor) -> list[slice]:
 
 
 def expect(
-    name: str, eager: Tensor, exact: Tensor, nudged: Tensor, *bounds: Tensor, in_double: bool = False
+    name: str,
+    eager: Tensor,
+    exact: Tensor,
+    nudged: Tensor,
+    *bounds: Tensor,
+    in_double: bool = False,
+    before_fp8: torch.dtype = torch.float32,
 ) -> Expected:
     """Derives a result's tolerance. `nudged` is the float64 result with every float input moved by one ulp at random,
     and `bounds` are float64 results under errors that all go one way. A float64 result must have float64's accuracy
-    only if all is `in_double`."""
+    only if all is `in_double`. An FP8 result has the tolerance of the dtype that it was cast from, `before_fp8`."""
     if eager.is_complex():
         return expect(name, *map(as_real, (eager, exact, nudged, *bounds)), in_double=in_double)
     expected = Expected(name=name, dtype=eager.dtype, exact=exact, rule=(), room=None, alternatives=[], ranking=None)
     if not eager.is_floating_point() or not eager.numel():
         return expected | {"exact": exact.to(eager.dtype), "alternatives": [eager, nudged, *bounds]}
-    rule = Rule.of(torch.float32 if eager.dtype == torch.float64 and not in_double else eager.dtype)
-    exact = exact.double().contiguous()
-    want, rounded, moved = _rows(exact), _rows(eager), _rows(nudged)
+    dtype = before_fp8 if is_fp8(eager.dtype) else eager.dtype
+    rule = Rule.of(torch.float32 if dtype == torch.float64 and not in_double else dtype)
+    exact = (exact if exact.dtype == torch.float32 and eager.itemsize < 4 else exact.double()).contiguous()
+    rows, rounded, moved = _rows(exact), _rows(eager), _rows(nudged)
     limits = [_rows(bound) for bound in bounds]
     rooms, noises, counts, overflows = [], [], [], False
-    for part in _blocks(want):
-        eager_error, is_finite = _largest_error(want[part], rounded[part])
-        overflows |= not is_finite and not torch.equal(_kinds(rounded[part]), _kinds(want[part]))
-        noise = torch.maximum(eager_error, _largest_error(want[part], moved[part])[0])
-        rooms.append(rule.relative * _rms(want[part]))
+    for part in _blocks(rows):
+        want = rows[part].double()
+        own = _widened(rounded[part], want)
+        eager_error, is_finite = _largest_error(want, own)
+        overflows |= not is_finite and not torch.equal(_kinds(own), _kinds(want))
+        noise = torch.maximum(eager_error, _largest_error(want, moved[part])[0])
+        rooms.append(rule.relative * _rms(want))
         noises.append(noise)
-        counts.append(want[part].count_nonzero(1)[:, None])
+        counts.append(want.count_nonzero(1)[:, None])
         for limit in limits:
-            rooms[-1] += BOUND_FACTOR * _largest_error(want[part], limit[part])[0]
+            rooms[-1] += BOUND_FACTOR * _largest_error(want, limit[part])[0]
     room = torch.cat(rooms) + rule.noises * _pooled(torch.cat(noises), torch.cat(counts))
     return expected | {"exact": exact, "rule": rule, "room": room, "alternatives": [eager] if overflows else []}
 
 
+def _widened(values: Tensor, want: Tensor) -> Tensor:
+    """Returns a copy in float64. An FP8 element stands for the value nearest to `want` that rounds to it."""
+    return unrounded(values, want) if is_fp8(values.dtype) else values.to(torch.float64, copy=True)
+
+
 def _kinds(values: Tensor) -> Tensor:
     """Returns 0 for a finite value, and a number of its own for NaN and for each infinity."""
+    values = computable(values)
     return values.masked_fill(values.isfinite(), 0).nan_to_num_(1, 2, 3).to(torch.int8)
 
 
@@ -147,7 +163,7 @@ def _tolerance(expected: Expected, part: slice, stress: bool) -> Tensor:
     rule, room = Rule(*expected["rule"]), expected["room"]
     assert room is not None
     factor = rule.under_stress if stress else 1
-    size = _rows(expected["exact"])[part].abs()
+    size = _rows(expected["exact"])[part].double().abs()
     return torch.add(room[part] * factor + rule.absolute, size, alpha=rule.relative * factor, out=size)
 
 
@@ -192,7 +208,7 @@ def recentred(expected: Expected, exact: Tensor) -> Expected:
     exact = as_real(exact)
     other = expected | {"exact": exact.to(expected["exact"].dtype).contiguous(), "alternatives": []}
     if (room := expected["room"]) is not None and exact.shape == expected["exact"].shape:
-        other["room"] = torch.maximum(room, Rule(*expected["rule"]).relative * _rms(_rows(other["exact"])))
+        other["room"] = torch.maximum(room, Rule(*expected["rule"]).relative * _rms(_rows(other["exact"]).double()))
     return other
 
 
@@ -206,14 +222,19 @@ def zeros_pass(expected: Expected, stress: bool) -> bool:
 
 def _shares(rows: Tensor, expected: Expected, part: slice, stress: bool) -> tuple[Tensor, float]:
     """Returns each element's error over its tolerance, and the largest of those."""
-    got, want = rows[part], _rows(expected["exact"])[part]
-    share = got.to(torch.float64, copy=True).sub_(want).abs_().div_(_tolerance(expected, part, stress))
+    got, want = rows[part], _rows(expected["exact"])[part].double()
+    share = _widened(got, want).sub_(want).abs_().div_(_tolerance(expected, part, stress))
     if (largest := float(share.amax())) <= 1:
         return share, largest
     share.nan_to_num_(math.inf, math.inf)
+    if is_fp8(got.dtype):  # Overflow is one more rounding boundary.
+        for sign in (0, 1, -1):
+            moved = want + sign * _tolerance(expected, part, stress).nan_to_num_(0, 0, 0)
+            share[equal_or_nan(got, moved.to(got.dtype))] = 0
+        got = computable(got)
     share[equal_or_nan(got, want)] = 0
     for other in expected["alternatives"]:
-        eager = _rows(other)[part]
+        eager = computable(_rows(other)[part])
         overflows_too = ~got.isfinite() & ~eager.isfinite() & want.isfinite()
         share[overflows_too | ((_kinds(got) == _kinds(eager)) & (_kinds(eager) != _kinds(want)))] = 0
     if "sparing" in expected:
@@ -251,10 +272,10 @@ def first_place(marks: Tensor, shape: torch.Size) -> tuple[int, ...]:
 
 
 def mismatch_at(actual: Tensor, expected: Expected, wrong: Tensor, used: float) -> Comparison:
-    place = first_place(wrong, actual.shape)
+    place, count = first_place(wrong, actual.shape), int(wrong.count_nonzero())
     how_far = f", the worst by {used:.3g} times its allowance" if used < math.inf else ""
     return Comparison(
         used,
         f"{expected['name']}{list(place) or ''} is {actual[place].item():.8g}, and should be "
-        f"{expected['exact'][place].item():.8g}; {int(wrong.sum())} of {wrong.numel()} elements are wrong{how_far}",
+        f"{expected['exact'][place].item():.8g}; {count} of {wrong.numel()} elements are wrong{how_far}",
     )

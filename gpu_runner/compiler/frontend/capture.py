@@ -21,15 +21,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.attention import with_library_attention
-from gpu_runner.compiler.frontend.decompositions import decompositions
+from gpu_runner.compiler.frontend.decompositions import decomposed, decompositions
 from gpu_runner.compiler.frontend.encode import Encoder, NeedsFixedShapesError
 from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, literal, scalar_assumptions, signature_of
 from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.compiler.frontend.layouts import Layout, layouts_of
 from gpu_runner.problem.cases import copied, resized
+from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.hollow import is_hollow
 from gpu_runner.problem.loading import describe, tensors_in
-from gpu_runner.problem.memory import is_fp8
 
 
 def capture(
@@ -164,7 +164,7 @@ def _export(model: torch.nn.Module, inputs: list[Any], for_gpu: bool, dynamic: b
         traced = [result for result in results if isinstance(result, Tensor)]
         # The tokens only order operators that have effects, and a kernel keeps their order anyway.
         table = with_library_attention(decompositions()) if for_gpu else decompositions()
-        program = _remove_effect_tokens(program.run_decompositions(table))
+        program = _remove_effect_tokens(decomposed(program, table))
     return _Exported(program, _eager_layouts(model, program, example), traced)
 
 
@@ -220,7 +220,7 @@ def _agrees(model: torch.nn.Module, exported: _Exported, encoder: Encoder, sizes
         for a, b in zip(got, (layout.output for layout in wanted), strict=True):
             if is_hollow():  # There are no values to compare, so the gates alone will, at a reduced size.
                 continue
-            a, b = (t.float() if is_fp8(t.dtype) else t for t in (a, b))
+            a, b = computable(a), computable(b)
             scale = float(b.double().nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0
             slack = 0 if not b.is_floating_point() else 1e-4 if b.element_size() > 2 else 2e-2
             torch.testing.assert_close(a, b, rtol=slack, atol=slack * scale, equal_nan=True)
@@ -251,7 +251,7 @@ def _state_restored(model: torch.nn.Module) -> Iterator[None]:
         for table, before in tables:
             table.update(before)
         for buffer, value in saved:
-            if not torch.equal(buffer, value):
+            if not torch.equal(computable(buffer), computable(value)):
                 buffer.copy_(value)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpu_runner.measure.clock import Watcher, unwatched
 from gpu_runner.problem.cases import copied, copied_all, distinct_elements
 from gpu_runner.problem.loading import tensors_in
-from gpu_runner.problem.memory import bytes_of, same_bits
+from gpu_runner.problem.memory import bytes_of, is_large, same_bits
 from gpu_runner.problem.results import form_of, mutable_state, named_inputs, outputs_of, sharing
 from gpu_runner.verify.candidate.conduct import Snapshot
 
@@ -37,6 +37,7 @@ class Caller:
     def prepare(self, inputs: list[Any], state: dict[str, Tensor] | None, updated: list[str], in_place: bool) -> None:
         self.given, self.updated = inputs, updated
         if not in_place:
+            self.inputs, self.results = [], {}  # Freed first, since they may be large.
             self.inputs = copied_all(inputs)
         if state is not None:
             self.restored = {name: state[name] for name in updated if name in state}
@@ -96,7 +97,9 @@ class Caller:
         faults += [*self.harm_to_held(), *(f"after returning, it changed {change}" for change in at_once.changes())]
         self.results = at_once.copies | {name: copied(after[name]) for name in self.updated}
         self._previous = at_once.only([name for name in outputs if not set(shared[name]) & set(after)])
-        self._first = self._first or Snapshot(self._previous.live | named_inputs(self.inputs))
+        if not self._first:  # A pool of buffers shows in the outputs, so large inputs are not worth two more copies.
+            inputs = named_inputs(self.inputs)
+            self._first = self._previous if is_large(inputs.values()) else Snapshot(self._previous.live | inputs)
         return {"form": form, "results": self.results, "sharing": shared, "faults": faults}
 
     def harm_to_held(self) -> Iterator[str]:

@@ -12,7 +12,7 @@ from agent_runtime.contracts.problem import Problem
 from gpu_runner.measure.bursts import Bursts
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.loading import kernel_factory
-from gpu_runner.problem.memory import poison_allocations
+from gpu_runner.problem.memory import poison_allocations, releasing_device_memory
 from gpu_runner.problem.precision import set_tf32
 from gpu_runner.problem.results import form_of, outputs_of
 from gpu_runner.problem.source import imports
@@ -67,6 +67,7 @@ class Candidate:
         if init_args is not None:
             self.caller = Caller(self.build(init_args), self.device, self.probe.watch)
 
+    @releasing_device_memory()
     def run(self, inputs: list[Any], state: dict[str, Tensor] | None, updated: list[str], in_place: bool) -> Reply:
         """Makes one call. With no `state` the parameters stay as they are; `in_place` reuses the last inputs."""
         self.caller.prepare(inputs, state, updated, in_place)
@@ -81,12 +82,15 @@ class Candidate:
         """Keeps the latest call, which has been found right, so that repeats of it can be compared with it here."""
         self.known.append(Known(self.caller.given, self.caller.results))
 
+    @releasing_device_memory()
     def repeat(self, fewest: int, budget_s: float) -> dict[str, Any]:
         return repeat(self.caller, self.known, fewest, budget_s)
 
+    @releasing_device_memory()
     def back_to_back(self, fewest: int, budget_s: float) -> dict[str, Any]:
         return back_to_back(self.caller, self.known, fewest, budget_s)
 
+    @releasing_device_memory()
     def from_two_threads(self, state: dict[str, Tensor] | None, fewest: int, budget_s: float) -> dict[str, Any]:
         """Calls the kernel from two threads. With a `state`, the second gets its own instance with that state."""
         second = self.caller
@@ -95,6 +99,9 @@ class Candidate:
             second.prepare(self.known[0].inputs, state, self.caller.updated, in_place=False)
             second.forward(second.inputs)
         return from_two_threads((self.caller, second), self.known, fewest, budget_s)
+
+    def forget(self) -> None:
+        self.known.clear()
 
     def use_threads(self, count: int) -> int:
         """Sets the number of threads, and returns the number before."""
@@ -105,6 +112,7 @@ class Candidate:
     def overwrite(self, state: dict[str, Tensor]) -> None:
         self.caller.overwrite(state)
 
+    @releasing_device_memory()
     def guarded(self, placement: str) -> Reply:
         """Repeats the latest call with its memory fenced."""
         return guarded_call(self.caller, self.probe, placement)

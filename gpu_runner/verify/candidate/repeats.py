@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gpu_runner.problem.cases import copied, copied_all
 from gpu_runner.problem.loading import tensors_in
-from gpu_runner.problem.memory import bytes_of, overlap, same_bits
+from gpu_runner.problem.memory import bytes_of, is_large, overlap, same_bits
 from gpu_runner.problem.results import equal_or_nan, form_of, mutable_state, outputs_of, sharing
 from gpu_runner.verify.candidate.caller import Caller
 from gpu_runner.verify.candidate.conduct import Snapshot
@@ -26,6 +26,7 @@ HELD_BYTES = 128_000_000
 PATIENCE_S = 10
 """A slow kernel is not held to the fewest calls for longer than this."""
 _SWITCH_S = 1e-5
+_BLOCK = 1 << 22
 
 
 class Known(NamedTuple):
@@ -83,7 +84,8 @@ def repeat(caller: Caller, known: list[Known], fewest: int, budget_s: float) -> 
 def back_to_back(caller: Caller, known: list[Known], fewest: int, budget_s: float) -> dict[str, Any]:
     """Makes calls in a row, each with other values. Nothing is checked or freed until the last has returned."""
     draw, strays = random.Random(0), Deviations(known)
-    steps = [draw.randrange(1, len(known)) for _ in range(_affordable(caller, known, MOST_BACK_TO_BACK, least=4))]
+    least = 2 if is_large(known[0].results.values()) else 4
+    steps = [draw.randrange(1, len(known)) for _ in range(_affordable(caller, known, MOST_BACK_TO_BACK, least))]
     order = [total % len(known) for total in itertools.accumulate(steps)]
     queue, returned, start = _arguments(caller, known, order), [], monotonic()
     for inputs in queue:
@@ -152,6 +154,8 @@ def _arguments(caller: Caller, known: list[Known], order: list[int]) -> list[lis
     """Returns each call's arguments. Calls on the same case share their tensors, unless a call consumes them."""
     if caller.updated:
         return [copied_all(known[which].inputs) for which in order]
+    if is_large(tensors_in(known[0].inputs)):  # Earlier calls have been seen to leave their inputs alone.
+        return [known[which].inputs for which in order]
     copies = {which: copied_all(known[which].inputs) for which in set(order)}
     return [copies[which] for which in order]
 
@@ -164,8 +168,8 @@ def _distance(outputs: dict[str, Tensor], results: dict[str, Tensor]) -> float:
         if right is None or type(output) is not Tensor or (output.dtype, output.shape) != (right.dtype, right.shape):
             return math.inf
         if not same_bits(output, right):
-            wide = torch.promote_types(output.dtype, torch.float64)
-            alike = equal_or_nan(output, right)
-            error = (output.to(wide) - right.to(wide)).abs()
-            furthest = max(furthest, float(error.masked_fill_(alike, 0).nan_to_num_(math.inf, math.inf).max()), 1e-300)
+            wide = torch.complex128 if output.is_complex() else torch.float64
+            for ours, theirs in zip(output.reshape(-1).split(_BLOCK), right.reshape(-1).split(_BLOCK), strict=True):
+                error = (ours.to(wide) - theirs.to(wide)).abs().masked_fill_(equal_or_nan(ours, theirs), 0)
+                furthest = max(furthest, float(error.nan_to_num_(math.inf, math.inf).max()), 1e-300)
     return furthest

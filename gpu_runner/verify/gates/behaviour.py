@@ -3,7 +3,7 @@
 import time
 
 from gpu_runner.problem.loading import tensors_in
-from gpu_runner.problem.memory import size_bytes
+from gpu_runner.problem.memory import is_large, size_bytes
 from gpu_runner.problem.results import named_inputs
 from gpu_runner.settings import threads_may_spin
 from gpu_runner.verify.context import Gate, RejectedError, VerificationContext, WrongValuesError
@@ -40,7 +40,9 @@ class Behaviour(Gate):
         if context.device == "cpu" and not context.emulated:
             check_thread_counts(context, cases)
             ways += ", other thread counts"
-        last = self._edits(context, cases[-1], seed + KNOWN_CASES)
+        context.ask_candidate("being told to free its known results", "forget")
+        del cases[:-1]
+        last = self._edits(context, cases.pop(), seed + KNOWN_CASES)
         require_no_emulation(context)
         self._at_rest(context)
         context.review_conduct()
@@ -55,7 +57,8 @@ class Behaviour(Gate):
         cases = [first]
         context.run(first, f"'{name}'")
         context.ask_candidate(f"'{name}'", "remember")
-        for k in range(1, KNOWN_CASES):
+        is_big = is_large(tensors_in([first["inputs"], [expected["exact"] for expected in first["expected"]]]))
+        for k in range(1, 2 if is_big else KNOWN_CASES):
             drawn, label = context.ask_reference("case", name, seed + k, {}, True), "the same tensors, refilled"
             cases.append(cases[-1] if isinstance(drawn, str) else drawn)
             context.run(cases[-1], label, in_place=True, load=False)
@@ -75,6 +78,7 @@ class Behaviour(Gate):
             if not isinstance(edited := context.ask_reference("edited", target, seed + k), str):
                 context.run(edited, label, stress=True, in_place=True, load=target == "parameters")
                 case = case if target == "parameters" else edited
+                del edited
         if case["state"] and not context.problem.freeze:
             _edit_through_data(context, seed + len(labels))
         if case["state"]:

@@ -39,6 +39,7 @@ def check_special_values(context: VerificationContext, names: Collection[str]) -
             agrees[placing.name] = False
         agrees.setdefault(placing.name, True)
         context.record(reply, case, label)
+        del case, reply  # The next are as large.
     return [name for name, agreed in agrees.items() if agreed]
 
 

@@ -38,6 +38,7 @@ class Values(Gate):
             chooses |= case["chooses"]
             used.append(context.run(case, label, INPUT_SETS[name].stress))
             blank = _blank_outputs(case, INPUT_SETS[name].stress, blank if len(used) > 1 else list(case["sharing"]))
+            del case  # The next is as large.
             if len(used) == 1:
                 require_no_emulation(context)
                 context.notes += [f"on {label}, zeros would pass for {output}" for output in blank]

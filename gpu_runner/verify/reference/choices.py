@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpu_runner.problem.fp8 import computable, is_fp8
+from gpu_runner.problem.loading import tensors_in
+from gpu_runner.problem.precision import casts_to_fp8
 from gpu_runner.verify.tolerance import Expected, Ranking
 
 _FIRST_WINS = ("argmax", "argmin", "max", "min")
@@ -59,12 +62,22 @@ def following(leader: Sequence[Choice]) -> Decide:
 
 
 class Choices(TorchDispatchMode):
-    def __init__(self, decide: Decide = lambda *_: None, in_full: bool = False) -> None:
-        """Unless `in_full`, only the shapes of what is compared or rounded are kept, since that can be large."""
+    def __init__(self, decide: Decide | None = None, in_full: bool = False, rounds_to_fp8: bool = False) -> None:
+        """Unless `in_full`, only the shapes of what is compared or rounded are kept, since that can be large.
+        A cast to FP8 counts as a rounding only with `rounds_to_fp8`."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.made: list[Choice] = []
-        self._decide, self._in_full = decide, in_full
+        self.fp8_sources: set[torch.dtype] = set()
+        """The dtypes that were cast to FP8."""
+        self.reads_its_fp8 = False
+        """Whether the pass went on to compute with FP8 values, and did not just return or store them."""
+        self._decide, self._in_full, self._rounds_to_fp8 = decide, in_full, rounds_to_fp8
         self._indices: list[tuple[Tensor, int]] = []
+
+    @property
+    def matter(self) -> bool:
+        """Whether the float64 runs have to follow these choices."""
+        return self.reads_its_fp8 or any(choice.kind != "pool" for choice in self.made)
 
     def behind(self, output: Tensor) -> int | None:
         """Returns the number of the choice whose indices `output` is, reshaped or not, or a cast of them."""
@@ -82,19 +95,31 @@ class Choices(TorchDispatchMode):
             return self._rank(name, func, args, kwargs)
         if name in _COMPARISONS and any(isinstance(a, Tensor) and a.is_floating_point() for a in args):
             return self._jump("comparison", func, args, kwargs)
-        if args[0].is_floating_point() and _rounds(name, kwargs):
+        if args[0].is_floating_point() and (
+            _rounds(name, kwargs) or (self._rounds_to_fp8 and casts_to_fp8(func, kwargs))
+        ):
             return self._jump("rounding", func, args, kwargs)
         result = func(*args, **kwargs)
+        self._note_fp8(tensors_in(args), tensors_in(result))
         if name in ("_to_copy", "clone") and (number := self.behind(args[0])) is not None:
             self._indices.append((result, number))
         return result
+
+    def _note_fp8(self, operands: list[Tensor], results: list[Tensor]) -> None:
+        if any(is_fp8(result.dtype) for result in results):
+            self.fp8_sources |= {t.dtype for t in operands if t.is_floating_point() and not is_fp8(t.dtype)}
+        elif self.fp8_sources and results and any(is_fp8(t.dtype) for t in operands):
+            self.reads_its_fp8 = True
 
     def _jump(self, kind: Literal["comparison", "rounding"], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         scalar = functools.partial(torch.scalar_tensor, dtype=torch.float64, device=args[0].device)
         given = [v if isinstance(v, Tensor) else scalar(v) for v in args[: 2 if kind == "comparison" else 1]]
         operands = [t.clone() if self._in_full else torch.empty_like(t, device="meta") for t in given]
         result, rest = func(*args, **kwargs), args[1:] if kind == "rounding" else ()
-        self._settle(Choice(kind, operands, result.clone(), lambda first: func(first, *rest, **kwargs)), result)
+        self._settle(
+            Choice(kind, operands, computable(result).clone(), lambda first: computable(func(first, *rest, **kwargs))),
+            result,
+        )
         return result
 
     def _rank(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -123,7 +148,7 @@ class Choices(TorchDispatchMode):
         return result
 
     def _settle(self, choice: Choice, result: Tensor) -> None:
-        if choice.kind != "pool" and (decided := self._decide(len(self.made), choice)) is not None:
+        if self._decide and choice.kind != "pool" and (decided := self._decide(len(self.made), choice)) is not None:
             result.copy_(decided)
         self.made.append(choice)
 

@@ -15,8 +15,9 @@ from agent_runtime.errors import UndecidedError
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.cases import INPUT_SETS, copied, random_state, refilled, resized, spiked, swapped, with_ties
 from gpu_runner.problem.feed import Feed
+from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.loading import describe, load_problem, tensors_in
-from gpu_runner.problem.memory import same_bits
+from gpu_runner.problem.memory import is_large, releasing_device_memory, same_bits
 from gpu_runner.problem.precision import SparingZeros, in_float64, nudged, raised, set_tf32, widened
 from gpu_runner.problem.results import (
     as_real,
@@ -31,6 +32,7 @@ from gpu_runner.problem.results import (
 from gpu_runner.problem.special import Placing, finite_share, placed, placings
 from gpu_runner.verify.reference.choices import Choice, Choices, Decide, following, ranking_of
 from gpu_runner.verify.reference.outcomes import Judgement, judged
+from gpu_runner.verify.reference.slicing import Sliced, is_worth_slicing
 from gpu_runner.verify.reference.ties import Ties
 from gpu_runner.verify.tolerance import Expected, expect, recentred
 
@@ -54,7 +56,9 @@ class _Run(NamedTuple):
     weighs_special_values: bool
 
     def results(self, updated: list[str]) -> dict[str, Tensor]:
-        return self.outputs | {name: self.after[name].clone() for name in updated}
+        """Returns the outputs and what was updated. The model's own state is copied, since the next run changes it."""
+        kept = {name: self.after[name] for name in updated}
+        return self.outputs | {name: t if name.startswith("input ") else t.clone() for name, t in kept.items()}
 
 
 class Reference:
@@ -63,17 +67,26 @@ class Reference:
 
     def load(self, given: str) -> Tensor:
         """Loads the problem, and returns the constructor's arguments."""
-        self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
-        self.model, self.wide_model = self.loaded.model(), self.loaded.model().double()
+        problem = Problem.model_validate_json(given)
+        self.loaded = load_problem(problem, self.device, self.folder)
+        self.model = self.loaded.model()
+        self._wide_model: torch.nn.Module | None = None
         set_tf32(self.loaded.problem.tf32)
         self.initial = copy.deepcopy(self.model.state_dict())
         self.inputs, self.state = self.loaded.inputs(0), self.initial
-        self._example = self.inputs
+        self._example = None if is_large(tensors_in(self.inputs)) else self.inputs
+        self._ordinary: tuple[list[Any], dict[str, Tensor]] = [], {}
+        """The inputs and the state that special values are put into."""
         self.own_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in tree_flatten(self.inputs)[0]]
         floats = {t.dtype for t in tensors_in([self.inputs, dict(self.initial)]) if t.is_floating_point()}
         self._expect_one = functools.partial(expect, in_double=floats == {torch.float64})
         self._chooses: bool | None = None
         """Whether the forward pass makes choices that matter. The first run finds out."""
+        self._rounds_to_fp8 = False
+        self._sliced: dict[str, Sliced | None] = {}
+        """The forward pass in slices, for each set of shapes."""
+        given_bytes = sum(tensor.nbytes for tensor in tensors_in([self.inputs, dict(self.initial)]))
+        self._is_large = is_worth_slicing(problem, given_bytes, self.folder)
         return self.loaded.packed_init_args()
 
     def own_inputs(self) -> list[Any]:
@@ -82,7 +95,7 @@ class Reference:
     def case(self, name: str, seed: int, leading: dict[int, int], same_state: bool = False) -> Case | str:
         """Returns a case from the named input set, or the reason why that set is outside the reference's domain."""
         input_set = INPUT_SETS[name]
-        reason = ""
+        reason, self._ordinary = "", ([], {})
         # The second draw keeps inputs positive and parameters as built, for logarithms and the like.
         for tame in (False, True):
             inputs, state = self._draw(name, seed, leading, tame), self.state if same_state else self.initial
@@ -94,6 +107,7 @@ class Reference:
             reason = case
         return reason
 
+    @releasing_device_memory()
     def special_placings(self, seed: int) -> list[Placing]:
         """Draws ordinary inputs, and says where special values should go in them."""
         for name, tame in (("normal", False), ("normal", True), ("own inputs", True)):
@@ -109,7 +123,8 @@ class Reference:
 
     def without_special_values(self, updated: list[str]) -> dict[str, Tensor]:
         """Returns the float64 results on the inputs that the special values were put into."""
-        results = self._run(*self._ordinary, widened).results(updated)
+        like = self._run(*self._ordinary, copied).results(updated) if self._is_large else {}
+        results = self._wide_run(*self._ordinary, widened, like, updated).results(updated)
         return {name: as_real(t) for name, t in results.items()}
 
     def _eager_outputs(self, inputs: list[Any], state: dict[str, Tensor]) -> list[Tensor]:
@@ -150,6 +165,7 @@ class Reference:
         finally:
             self.inputs = base
 
+    @releasing_device_memory()
     def tolerates(self, seed: int, ripple: float) -> bool:
         """Whether the latest case stays in the reference's domain when a `Feed` varies it this much."""
         feed = Feed(self.inputs, ripple)
@@ -163,7 +179,7 @@ class Reference:
         values = INPUT_SETS[name].values
         keeps_nothing = values and all(tensor.is_floating_point() for tensor in tensors_in(self.inputs))
         torch.manual_seed(seed)
-        leaves, structure = tree_flatten(self._example if keeps_nothing else self.loaded.inputs(seed))
+        leaves, structure = tree_flatten((keeps_nothing and self._example) or self.loaded.inputs(seed))
         places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         drawn = list(self.own_leaves)  # Scalar arguments are part of the problem, even if drawn at random.
         for position, k in enumerate(places):
@@ -177,6 +193,7 @@ class Reference:
         except _OUTSIDE_ITS_DOMAIN as error:
             return f"the reference raises {describe(error).splitlines()[0]}"
 
+    @releasing_device_memory()
     def _case(self, inputs: list[Any], state: dict[str, Tensor], is_special: bool = False) -> Case | str:
         state = with_ties(self.model, state)
         case, runs = self._examined(inputs, state, is_special)
@@ -191,10 +208,8 @@ class Reference:
     ) -> tuple[Case, list[_Run]]:
         """Builds a case. The float64 runs follow eager's choices, so that a flipped choice does not pass for noise."""
         if self._chooses is None:
-            trial = self._run(inputs, state, copied)
-            self._chooses = bool(trial.behind) or any(choice.kind != "pool" for choice in trial.choices)
-            del trial
-        runs = [eager := self._run(inputs, state, copied, choices=Choices(in_full=in_full))]
+            self._find_choices(inputs, state)
+        runs = [eager := self._run(inputs, state, copied, choices=Choices(None, in_full, self._rounds_to_fp8))]
         before = {**eager.after, **state, **named_inputs(inputs)}
         updated = [k for k, value in eager.after.items() if k in eager.written or not same_bits(value, before[k])]
         shared, as_eager = sharing(eager.outputs, eager.after), following(eager.choices)
@@ -207,7 +222,8 @@ class Reference:
             variants.append((widened, True))
         for prepare, in_tf32 in variants:
             try:
-                runs.append(run := self._run(inputs, state, prepare, in_tf32, Choices(as_eager, in_full)))
+                choices = Choices(as_eager, in_full, self._rounds_to_fp8)
+                runs.append(run := self._wide_run(inputs, state, prepare, results[0], updated, in_tf32, choices))
             except (RuntimeError, TypeError) as error:
                 cause = f"the reference does not run in float64: {describe(error)}"
                 raise UndecidedError(f"cannot be decided: {cause}") from None
@@ -216,15 +232,16 @@ class Reference:
         expected = {name: self._expect_one(name, *(result[name] for result in results)) for name in results[0]}
         if is_special and runs[1].weighs_special_values:
             with SparingZeros():  # type: ignore[no-untyped-call]
-                spared = self._run(inputs, state, widened, choices=Choices(as_eager)).results(updated)
+                choices = Choices(as_eager, rounds_to_fp8=self._rounds_to_fp8)
+                spared = self._wide_run(inputs, state, widened, results[0], updated, choices=choices).results(updated)
             for name, exact in spared.items():
                 if exact.is_floating_point():
                     expected[name]["sparing"] = self._expect_one(name, exact.to(results[0][name].dtype), exact, exact)
         for name in eager.outputs:
             if all(name in run.behind for run in runs):
-                choices, like = [run.choices[run.behind[name]] for run in runs], expected[name]["exact"]
-                expected[name]["ranking"] = ranking_of(choices, self._expect_one)
-                expected[name]["exact"] = choices[1].own.reshape(like.shape).to(like.dtype)
+                made, like = [run.choices[run.behind[name]] for run in runs], expected[name]["exact"]
+                expected[name]["ranking"] = ranking_of(made, self._expect_one)
+                expected[name]["exact"] = made[1].own.reshape(like.shape).to(like.dtype)
         return {
             "inputs": inputs,
             "state": dict(state),
@@ -237,22 +254,49 @@ class Reference:
             "chooses": any(choice.kind != "pool" for choice in eager.choices),
         }, runs
 
+    @releasing_device_memory()
     def reconsider(self, case: Case, results: dict[str, Tensor], stress: bool) -> Judgement:
         """Judges results that differ from the case's, given any valid way to make the reference's choices."""
-        inputs, state = case["inputs"], case["state"]
+        inputs, state = tree_map_only(Tensor, lambda t: t.to(self.device), (case["inputs"], case["state"]))
         torch.manual_seed(0)
         runs = self._examined(inputs, state, is_special=False, in_full=True)[1]
         ties = Ties([run.choices for run in runs], self._expect_one)
 
         def outcome(decide: Decide) -> dict[str, Expected]:
             try:
-                run = self._run(inputs, state, widened, choices=Choices(decide, in_full=True))
+                run = self._run(inputs, state, widened, choices=Choices(decide, True, self._rounds_to_fp8))
             except _OUTSIDE_ITS_DOMAIN:
                 return {}
             found = run.results(case["updated"])
             return {e["name"]: _as_chosen(e, found[e["name"]], run) for e in case["expected"] if e["name"] in results}
 
         return judged(case["expected"], results, stress, ties, runs[1].behind, outcome)
+
+    def _find_choices(self, inputs: list[Any], state: dict[str, Tensor]) -> None:
+        trial = self._run(inputs, state, copied, choices=(seen := Choices()))
+        self._chooses, self._rounds_to_fp8 = bool(trial.behind) or seen.matter, seen.reads_its_fp8
+        narrowest = max(seen.fp8_sources, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+        self._expect_one = functools.partial(self._expect_one, before_fp8=narrowest)
+
+    def _wide_run(
+        self,
+        inputs: list[Any],
+        state: dict[str, Tensor],
+        prepare: Callable[[Tensor], Tensor],
+        like: dict[str, Tensor],
+        updated: list[str],
+        in_tf32: bool = False,
+        choices: Choices | None = None,
+    ) -> _Run:
+        """Runs in float64: in slices if the problem is large and makes no choices. `like` has eager's results."""
+        key = repr([updated, [(t.shape, t.stride()) for t in tensors_in(inputs)]])
+        if key not in self._sliced and self._is_large and not self._chooses:
+            self._sliced[key] = Sliced.trace(self.model, inputs, state, updated)
+        if not (sliced := self._sliced.get(key)):
+            return self._run(inputs, state, prepare, in_tf32, choices)
+        results, weighs_special_values = sliced.run(inputs, state, prepare, in_tf32, like)
+        after = {name: results.pop(name) for name in updated}
+        return _Run(None, results, after, updated, [], {}, weighs_special_values)
 
     def _run(
         self,
@@ -262,13 +306,16 @@ class Reference:
         in_tf32: bool = False,
         choices: Choices | None = None,
     ) -> _Run:
-        is_wide, choices = prepare is not copied, choices or Choices()
-        model = self.wide_model if is_wide else self.model
+        is_wide, choices = prepare is not copied, choices or Choices(rounds_to_fp8=self._rounds_to_fp8)
+        if is_wide and self._wide_model is None:
+            self._wide_model = self.loaded.model().double()
+        model = self._wide_model if is_wide else self.model
+        assert model is not None
         model.load_state_dict(state)
         arguments = tree_map_only(Tensor, prepare, inputs)
         versions = {name: tensor._version for name, tensor in mutable_state(model, arguments).items()}
         with (
-            in_float64(in_tf32) if is_wide else contextlib.nullcontext() as promoting,
+            in_float64(in_tf32, self._rounds_to_fp8) if is_wide else contextlib.nullcontext() as promoting,
             model.framework.in_float64() if is_wide and isinstance(model, Adapter) else contextlib.nullcontext(),
             contextlib.nullcontext() if self._chooses is False else choices,
         ):
@@ -291,6 +338,7 @@ def _as_chosen(expected: Expected, result: Tensor, run: _Run) -> Expected:
 
 
 def _informative(exact: Tensor) -> bool:
+    exact = computable(exact)
     if not exact.is_floating_point() or (exact.numel() and exact.sum().isfinite()):
         return True
-    return bool(exact.isnan().sum() * 2 <= exact.numel() and exact.isfinite().any())
+    return bool(exact.isnan().count_nonzero() * 2 <= exact.numel() and exact.isfinite().any())
