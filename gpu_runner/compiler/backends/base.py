@@ -18,7 +18,8 @@ class Rendered:
     definitions: str
     """Module-level Python that defines the kernels."""
     launches: list[str]
-    """A Python expression for each nest. Buffers and symbols are in scope under their own names."""
+    """A Python expression for each nest, or nothing if the next launch covers it too. Buffers and symbols are in scope
+    under their own names."""
     reports_failure: bool
     """Whether a launch that met an index out of range says so with a true value."""
     kernels: str
@@ -37,7 +38,8 @@ class Support:
 class Backend:
     """A language that the compiler can print loop nests in."""
 
-    render: Callable[[Sequence[Nest], Schedule], Rendered]
+    render: Callable[[Sequence[Sequence[Nest]], Schedule], Rendered]
+    """It takes the nests in runs, within which no other step comes between one and the next."""
     templates: tuple[type, ...]
     """The kinds of template kernel that it has. The others stay calls to the vendor's library."""
     rivals_the_library: bool

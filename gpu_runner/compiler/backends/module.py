@@ -26,7 +26,7 @@ _REFRESH = "They were promised to be frozen; call refresh() if one is edited aft
 def render_module(program: Program, backend: Backend, schedule: Schedule, reference: Embedded | None) -> str:
     """Prints kernel.py. Without a reference, `ModelNew` is a mixin for a live module's class."""
     graph = program.graph
-    rendered = backend.render([nest for variant in (program, *program.variants) for nest in variant.nests], schedule)
+    rendered = backend.render([run for variant in (program, *program.variants) for run in _runs(variant)], schedule)
     launches, unfused = iter(rendered.launches), f"super().forward({signature(graph)})"
     methods = guarded_methods(program, lambda variant: _body(variant, launches, rendered, unfused), unfused)
     freezes = any(variant.frozen for variant in (program, *program.variants))
@@ -54,10 +54,20 @@ def render_module(program: Program, backend: Backend, schedule: Schedule, refere
 
 
 def render_excerpt(program: Program, backend: Backend, schedule: Schedule) -> str:
-    rendered = backend.render(program.nests, schedule)
+    rendered = backend.render(_runs(program), schedule)
     return "\n".join(
         [rendered.kernels.strip(), "", "# forward:", *_body(program, iter(rendered.launches), rendered, "...")]
     )
+
+
+def _runs(program: Program) -> list[list[Nest]]:
+    runs: list[list[Nest]] = [[]]
+    for k, step in enumerate(program.steps):
+        if k == program.frozen or not isinstance(step, Nest):
+            runs.append([])
+        if isinstance(step, Nest):
+            runs[-1].append(step)
+    return runs
 
 
 def render_unchanged(reference: Embedded | None) -> str:
@@ -141,7 +151,7 @@ def _steps(
             launch = next(launches)
             if step.can_fail and rendered.reports_failure:
                 lines += [f"if {launch}:", f"    return {unfused}  # To raise PyTorch's own index error."]
-            else:
+            elif launch:
                 lines.append(launch)
         else:
             lines += _extern_call(step)

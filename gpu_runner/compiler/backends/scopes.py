@@ -74,7 +74,8 @@ class Emitter(ABC):
     def _define(self, node: Expr) -> None:
         home, code = self._home(node), self.print_expr(node)
         hoisted = home is not self.scopes[-1] and self._feeds_loop(node)
-        if hoisted or node.op in ("load", "bounds_check") or self.uses[node] > 1 or len(code.text) > LONGEST_INLINE:
+        is_shared = self.uses[node] > 1 and not code.text.isidentifier()
+        if hoisted or is_shared or node.op in ("load", "bounds_check") or len(code.text) > LONGEST_INLINE:
             name = self.fresh(f"{node.attr.name}_v" if node.op == "load" else "t")
             home.lines.append(self.assignment(name, node, code.text))
             code = Code(name)

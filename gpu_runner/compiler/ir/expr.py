@@ -71,9 +71,10 @@ class Expr:
     exp        `attr` may allow a cheaper form: `small` if the operand is below 40, `large` if underflow cannot matter.
     reduce     `args[0]` over the variables `over`; `attr` is sum, prod, max, min, safe_max (a max that may
                skip NaN and is never -inf) or safe_min. Until fusion is settled, `origin` and `indices` say
-               which element of which tensor it is. Three more reductions have several accumulators:
+               which element of which tensor it is. Four more reductions have several accumulators:
                exp_sum  the sum of `exp(args[0] - args[1])`, in the same loop that finds `args[1]`;
                spread   the sum of `((args[0] - args[1]) * args[2]) ** 2`, likewise;
+               arg      the first `args[2]` at which `args[0]` is `args[1]`, its max or min, likewise;
                top      the `args[2]` largest keys in order. `args[0]` and `args[1]` are a key's high and low halves.
     pick       the key at rank `indices[0]` of `args[0]`, which is a `top`.
     high, low  the halves of a key.

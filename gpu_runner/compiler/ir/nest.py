@@ -90,7 +90,10 @@ class Nest:
 
     @cached_property
     def inner_loops(self) -> list[InnerLoop]:
-        """The loops over a row. Reductions that do not depend on each other share one, and the last one stores."""
+        """The loops over a row. Reductions that do not depend on each other share one, and the last one stores.
+
+        Results that have one element to a row, such as a quantiser's scales, are stored in a loop over nothing.
+        """
         depth: dict[Expr, int] = {}
         groups: dict[tuple[int, tuple[Var, ...]], list[Expr]] = {}
         for node in self.nodes:
@@ -99,9 +102,10 @@ class Nest:
                 depth[node] = max(depth[node], *(depth[term] + 1 for term in terms_of(node)))
                 groups.setdefault((depth[node], node.over), []).append(node)
         ordered = sorted(groups.items(), key=lambda group: group[0][0])
-        return [InnerLoop(over, tuple(nodes)) for (_, over), nodes in ordered] + [
-            InnerLoop(self.inner, stores=self.stores)
-        ]
+        loops = [InnerLoop(over, tuple(nodes)) for (_, over), nodes in ordered]
+        per_row = tuple(s for s in self.stores if self.inner and not s.over and s.offset.vars <= set(self.outer))
+        loops += [InnerLoop((), stores=per_row)] if per_row else []
+        return [*loops, InnerLoop(self.inner, stores=tuple(s for s in self.stores if s not in per_row))]
 
     @cached_property
     def reads(self) -> list[Buffer]:
@@ -169,7 +173,9 @@ class Nest:
         if self.is_pointwise:
             return f"Writes {written}: {rows} independent elements."
         trips = [
-            f"{' and '.join(r.attr for r in p.reductions)} over {print_index(p.length)}" for p in self.inner_loops[:-1]
+            f"{' and '.join(r.attr for r in p.reductions)} over {print_index(p.length)}"
+            for p in self.inner_loops
+            if p.reductions
         ]
         trips.append((f"running {self.scan} of " if self.scan else "store ") + print_index(size(self.inner)))
         return f"Writes {written}. Per row, of {rows}: {', then '.join(trips)}."
@@ -179,8 +185,8 @@ class Nest:
         rows = set(self.outer)
         assert all(e.vars <= rows for e in self.nodes if e.op == "reduce"), "a reduction varies within its row"
         assert all(v.vars <= rows | set(p.over) for p in self.inner_loops for v in p.values), "an unbound variable"
-        every = rows | set(self.inner)
-        assert self.scatters or all(s.offset.vars == every for s in self.stores), "two iterations share an output"
+        places = [(s.offset.vars, rows | set(p.over)) for p in self.inner_loops for s in p.stores if not s.over]
+        assert all(used == every for used, every in places), "two iterations share an output"
         assert all(KINDS[s.buffer.dtype] == s.value.kind for s in self.stores), "a store of the wrong kind"
         assert not set(self.reads) & set(self.writes), "a nest reads what it writes"
         assert not self.scan or len(self.inner) == 1, "a scan needs exactly one inner variable"
@@ -188,6 +194,8 @@ class Nest:
 
 def terms_of(reduction: Expr) -> tuple[Expr, ...]:
     """Returns the operands that a reduction needs inside its loop. It needs any others only afterwards."""
+    if reduction.attr == "arg":
+        return reduction.args[::2]
     return reduction.args[: 2 if reduction.attr == "top" else 1]
 
 

@@ -1,28 +1,30 @@
 """Online reductions, which save a pass over a row that is too long to be persistent.
 
-A softmax's sum needs the row's max, and a variance needs its mean. An online reduction instead accumulates against a
-running estimate, in the same loop that finds the max or the mean, and corrects its result after that loop.
+A softmax's sum and an argmax need the row's max, and a variance needs its mean. An online reduction instead accumulates
+against a running estimate, in the same loop that finds the max or the mean, and corrects its result after that loop.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from gpu_runner.compiler.ir.expr import Expr, const, exp, make, rewrite, walk
+from gpu_runner.compiler.ir.expr import Expr, apply, const, exp, identity, make, rewrite, walk, where
 from gpu_runner.compiler.ir.index import Var
 from gpu_runner.compiler.ir.nest import Nest
 
-ONLINE = ("exp_sum", "spread")
+SUMS = ("exp_sum", "spread")
 
 
-def with_online_reductions(nest: Nest, is_looped: Callable[[tuple[Var, ...]], bool]) -> Nest:
-    """Makes the sums online that can be, in the loops that `is_looped` accepts."""
+def with_online_reductions(nest: Nest, is_looped: Callable[[tuple[Var, ...]], bool], args: bool = True) -> Nest:
+    """Makes reductions online in the loops that `is_looped` accepts: sums, and with `args` argmax and argmin."""
 
     def swap(node: Expr) -> Expr:
-        if (node.op, node.attr, node.kind) != ("reduce", "sum", "f32") or not is_looped(node.over):
+        if node.op != "reduce" or not is_looped(node.over):
             return node
-        for name, match in zip(ONLINE, (_exponentials, _squares), strict=True):
-            if (args := match(node.args[0])) and _are_ready_after(args[1:], node.over):
-                return make("reduce", "f32", args, attr=name, over=node.over)
+        if args and node.attr == "min" and (found := _first_extreme(node.args[0], node.over)):
+            return make("reduce", node.kind, found, attr="arg", over=node.over)
+        for name, match in zip(SUMS, (_exponentials, _squares), strict=True):
+            if node.attr == "sum" and (found := match(node.args[0])) and _are_ready_after(found[1:], node.over):
+                return make("reduce", "f32", found, attr=name, over=node.over)
         return node
 
     if not any(node.op == "reduce" for node in nest.nodes):
@@ -32,12 +34,19 @@ def with_online_reductions(nest: Nest, is_looped: Callable[[tuple[Var, ...]], bo
 
 
 def plain_term(node: Expr) -> Expr:
-    """Returns what an online reduction is the sum of."""
+    """Returns what an online reduction is the sum of, or for `arg` the min of."""
+    if node.attr == "arg":
+        return place_if_best(*node.args)
     if node.attr == "exp_sum":
         return exp(node.args[0] - node.args[1])
     x, centre, scale = node.args
     distance = x * scale - centre * scale
     return distance * distance
+
+
+def place_if_best(value: Expr, best: Expr, place: Expr) -> Expr:
+    """The min of these is an argmax or an argmin. NaN wins, as in PyTorch."""
+    return where(apply("eq", value, best) | apply("ne", value, value), place, identity("min", place.kind))
 
 
 def choices_of(value: Expr) -> list[Expr]:
@@ -53,6 +62,17 @@ def _reductions_in(*values: Expr) -> list[Expr]:
 
 def _are_ready_after(values: tuple[Expr, ...], over: tuple[Var, ...]) -> bool:
     return not any(value.vars & set(over) for value in values) and all(r.over == over for r in _reductions_in(*values))
+
+
+def _first_extreme(term: Expr, over: tuple[Var, ...]) -> tuple[Expr, ...] | None:
+    """Matches `place_if_best`, with places that rise as the loop goes."""
+    if term.op != "where" or (place := term.args[1]).op != "position" or place.indices[0].atom not in over[:1]:
+        return None
+    for best in _reductions_in(term.args[0]):
+        is_own = best.attr in ("max", "min") and best.over == over and len(over) == 1
+        if is_own and term is place_if_best(best.args[0], best, place):
+            return best.args[0], best, place
+    return None
 
 
 def _exponentials(term: Expr) -> tuple[Expr, ...] | None:

@@ -41,6 +41,7 @@ from gpu_runner.compiler.ir.lazy import (
     reshape,
     unflatten,
 )
+from gpu_runner.compiler.ir.online import place_if_best
 
 UNROLLED = 4
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "safe_max": "max", "safe_min": "min"}
@@ -190,10 +191,7 @@ class Reducer:
         places: Lazy = Lazy(x.shape, dtype, flat_position, is_view=True)
 
         def matching(values: Lazy, best: Lazy, where_found: Lazy) -> Lazy:
-            def formula(value: Expr, top: Expr, place: Expr) -> Expr:
-                return where(apply("eq", value, top) | apply("ne", value, value), place, identity("min", place.kind))
-
-            return pointwise(formula, values, best, where_found, dtype=dtype)
+            return pointwise(place_if_best, values, best, where_found, dtype=dtype)
 
         if not (chunks := self._chunks(x, dims)):
             best = unsplit(op, x, dims)

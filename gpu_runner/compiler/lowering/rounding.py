@@ -4,7 +4,7 @@ from agent_runtime.contracts.graph import Graph
 from gpu_runner.compiler.ir.expr import HALVES, KINDS
 from gpu_runner.compiler.lowering.nodes import op_of, tensors_of
 
-_JUMPS = frozenset({"floor", "ceil", "trunc", "round", "sign", "fmod", "remainder", "copysign"})
+_JUMPS = frozenset({"floor", "ceil", "trunc", "round", "sign", "fmod", "remainder", "copysign", "atan2"})
 
 
 def observed(graph: Graph) -> set[str]:

@@ -30,7 +30,7 @@ from gpu_runner.compiler.ir.templates import View
 from gpu_runner.compiler.lowering.lower import LazyExternCall, Lowered
 from gpu_runner.compiler.lowering.nodes import leaves, map_leaves
 from gpu_runner.compiler.passes.fma import with_multiply_adds
-from gpu_runner.compiler.passes.loops import Built, build_nest, build_scatter
+from gpu_runner.compiler.passes.loops import Built, axes_within, build_nest, build_scatter
 
 
 @dataclass(frozen=True)
@@ -257,7 +257,7 @@ class _Fusion:
         for _, item in sorted(work.items()):
             if isinstance(item, ExternCall):
                 steps.append(item)
-            elif not self._join(steps, item):
+            elif not self._join(steps, item) and not self._join_rows(steps, item):
                 group, at = self._group((item,)), len(steps)
                 while item in self.lowered.checks and at and not set(steps[at - 1].writes) & set(group.reads):
                     at -= 1  # A check goes before as many updates as it can.
@@ -290,18 +290,40 @@ class _Fusion:
                     return False
                 if old and set(step.writes) & set(self._group((tensor,)).reads):
                     return False
-                try:
-                    joined = self._group((*step.members, tensor))
-                except MustRealizeError:
-                    return False
-                if {b for later in steps[at + 1 :] for b in later.writes} & set(joined.reads):
-                    return False
-                steps[at] = joined
-                return True
+                return self._regroup(steps, at, (*step.members, tensor))
         return False
 
+    def _join_rows(self, steps: list[_Group | ExternCall], tensor: Lazy) -> bool:
+        """Joins a tensor with a nest of another shape, where one of the two has an element for each row of the other.
+
+        That saves a pass if both need the same reduction, or if one needs the other's result.
+        """
+        if tensor.scan_op or tensor in self.overwrites:
+            return False
+        alone = self._group((tensor,))
+        for at, step in reversed(list(enumerate(steps))):
+            if not isinstance(step, _Group) or not step.built.reductions or step.built.nest.scan:
+                continue
+            if step.built.reductions & alone.built.reductions or set(step.writes) & set(alone.reads):
+                first, *others = sorted((*step.members, tensor), key=lambda member: -member.example_size)
+                fits = all(axes_within(other.shape, first.shape) is not None for other in others)
+                # The rows of a column reduction would be read with a stride, and by too few tasks.
+                is_along = not step.built.nest.column or first is not tensor
+                return fits and is_along and self._regroup(steps, at, (first, *others))
+        return False
+
+    def _regroup(self, steps: list[_Group | ExternCall], at: int, members: tuple[Lazy, ...]) -> bool:
+        try:
+            joined = self._group(members)
+        except MustRealizeError:
+            return False
+        if {b for later in steps[at + 1 :] for b in later.writes} & set(joined.reads):
+            return False
+        steps[at] = joined
+        return True
+
     def _group(self, members: tuple[Lazy, ...]) -> _Group:
-        key = members, frozenset(t for t in self.realized if t.serial < members[-1].serial)
+        key = members, frozenset(t for t in self.realized if t.serial < max(member.serial for member in members))
         if key not in self.built:
             if members[0] in self.overwrites:
                 targets = [(t.scatter, self.overwrites[t], self.realized[t]) for t in members if t.scatter]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpu_runner.compiler.ir.expr import COSTLY, Buffer, Expr, as_index, position, rewrite, walk
 from gpu_runner.compiler.ir.index import ONE, ZERO, Div, Index, Lookup, Mod, Var, below, of
-from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, Scatter, new_point, new_var, offset
+from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, Scatter, Shape, new_point, new_var, offset
 from gpu_runner.compiler.ir.nest import Nest, Store, size
 
 Stored = Callable[[Lazy], Buffer | None]
@@ -62,13 +62,21 @@ class _Space:
 
 
 def build_nest(targets: Mapping[Lazy, Buffer], stored: Stored) -> Built:
-    """Builds the nest that writes `targets`, or raises `MustRealizeError`."""
+    """Builds the nest that writes `targets`, or raises `MustRealizeError`.
+
+    Each has the shape of the first, or one element for each of the nest's rows.
+    """
     first = next(iter(targets))
     point, variables = new_point(first.shape)
     read = _reader(lambda tensor: None if tensor in targets else stored(tensor), targets)
-    # The store rounds anyway.
-    values = [_unrounded(read(t, point), t.dtype) if t.scan_dim is None else read(t, point) for t in targets]
-    space = _Space(list(variables), values, [position(offset(point, targets[first].strides))])
+    space = _Space(list(variables), [], [])
+    for target, buffer in targets.items():
+        axes = axes_within(target.shape, first.shape)
+        assert axes is not None
+        at = [ZERO if axis is None else point[axis] for axis in axes]
+        # The store rounds anyway.
+        space.values.append(read(target, at) if first.scan_op else _unrounded(read(target, at), target.dtype))
+        space.offsets.append(position(offset(at, buffer.strides)))
     _refuse_recomputation(read)
     checks = _checks_made(read, space)
     scanned = None if first.scan_dim is None else point[first.scan_dim].atom
@@ -78,12 +86,15 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Stored) -> Built:
 
     reductions = space.reductions()
     rows = _rows(reductions, space.vars, scanned, first if len(targets) == 1 else None)
+    for target, place in zip(targets, space.offsets, strict=True):
+        if target.shape != first.shape and (not reductions or place.vars != rows):
+            raise MustRealizeError(target)
     for pick in (e for e in space.nodes() if e.op == "pick"):
         if not below(pick.indices[0], as_index(pick.args[0].args[2])):
             raise MustRealizeError(pick.args[0].origin[0])
     space.values = rewrite(space.values, edit=lambda e, _: {"indices": (), "origin": None} if e.op == "reduce" else {})
     outer, inner = space.simplify(rows)
-    stores = (Store(b, as_index(space.offsets[0]), v) for b, v in zip(targets.values(), space.values, strict=True))
+    stores = map(Store, targets.values(), map(as_index, space.offsets), space.values)
     nest = Nest(outer, inner, tuple(stores), scan=first.scan_op)
     nest.check()
     return Built(nest, {r.origin[0] for r in reductions}, checks)
@@ -114,6 +125,16 @@ def build_scatter(targets: Sequence[tuple[Scatter, Buffer, Buffer]], stored: Sto
     nest = Nest(outer, inner, tuple(stores))
     nest.check()
     return Built(nest, set(), checks)
+
+
+def axes_within(shape: Shape, whole: Shape) -> list[int | None] | None:
+    """Matches each axis of `shape` with one of `whole`, if it could be the result of reducing that. An axis of length 1
+    needs no match."""
+    for first in dict.fromkeys((0, len(whole) - len(shape))):
+        axes = [None if n == ONE else first + k for k, n in enumerate(shape)]
+        if len(shape) <= len(whole) and all(a is None or whole[a] == n for a, n in zip(axes, shape, strict=True)):
+            return axes
+    return None
 
 
 def _reader(stored: Stored, targets: Collection[Lazy]) -> Reader:

@@ -240,6 +240,19 @@ template <class T, class Lanes> INLINE auto load_if(vi mask, const T* from, Lane
     return __builtin_expect(all(mask), true) ? load(from, lanes, step) : load_some(mask, from, lanes, step);
 }
 
+// row[places], all of which are in [0, extent). If one vector of the row holds them all, it is loaded and permuted.
+template <class T> INLINE auto load_near(const T* row, int64_t extent, vi places, int lanes) {
+    const int32_t first = places[0] < extent - W ? places[0] : extent - W;
+    const vi within = places - first;
+    if (first < 0 || !all((within & -W) == 0)) return gather(row, [&](int lane) { return places[lane]; }, lanes);
+    const auto v = load(row + first, Full{});
+#if defined(__clang__)
+    return each<std::decay_t<decltype(v)>>([&](int lane) { return v[within[lane]]; });
+#else
+    return __builtin_shuffle(v, convert<decltype(v < v)>(within));
+#endif
+}
+
 template <class T> INLINE auto load_one(const T* from) {
     if constexpr (std::is_enum_v<T>) return Format<T>::widen(splat(typename Format<T>::Raw(*from)))[0] * 1;
     else return *from;

@@ -16,7 +16,8 @@ _DEFINES = re.compile(
 )
 
 
-def render(nests: Sequence[Nest], schedule: Schedule) -> Rendered:
+def render(runs: Sequence[Sequence[Nest]], schedule: Schedule) -> Rendered:
+    nests = [nest for run in runs for nest in run]
     functions, signatures, launches = [], [], []
     for k, nest in enumerate(nests):
         emitter = CppTemplate if nest.template else CppNest

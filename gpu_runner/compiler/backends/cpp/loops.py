@@ -9,7 +9,7 @@ from gpu_runner.compiler.backends.scopes import Code, Scope, indented
 from gpu_runner.compiler.ir.expr import COSTLY, Expr, as_index, walk
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, print_index
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size, terms_of
-from gpu_runner.compiler.ir.online import ONLINE, with_online_reductions
+from gpu_runner.compiler.ir.online import SUMS, with_online_reductions
 
 SERIAL_WORK = 16384
 """Below this many elements, waking a second thread costs more than it saves."""
@@ -21,7 +21,7 @@ LONGEST_PERSISTENT_ROW = 16384
 class CppNest(CppValues):
     def __init__(self, nest: Nest, schedule: Schedule) -> None:
         self.schedule, self.column = schedule, nest.column
-        super().__init__(nest if self.column else with_online_reductions(nest, self._is_long))
+        super().__init__(nest if self.column else with_online_reductions(nest, self._is_long, args=False))
         self.arrays: dict[Expr, str] = {}
         """Vector values that one loop leaves for a later one."""
         self.streams = False
@@ -123,7 +123,7 @@ class CppNest(CppValues):
                     value = self.vector(store.value)
                     self._store(store, f"carry.next({value})" if self.nest.scan else value)
             for node, name in names.items():
-                found = ", ".join(self.value(arg).text for arg in node.args[1:] if node.attr in ONLINE)
+                found = ", ".join(self.value(arg).text for arg in node.args[1:] if node.attr in SUMS)
                 held = "int64_t*" if node.attr == "top" else SCALAR[node.kind]
                 self.line(f"const {held} {name} = {name}_run.result({found});")
                 self.scopes[0].known[node] = Code(name)
@@ -131,7 +131,7 @@ class CppNest(CppValues):
     def _accumulator(self, node: Expr, name: str, width: int) -> str:
         if node.attr == "top":
             return f"Top {name}({self.index(as_index(node.args[2]))}, {self.index(size(node.over))});"
-        if node.attr in ONLINE:
+        if node.attr in SUMS:
             return f"{_struct(node.attr)}<{width}> {name};"
         return (
             f"Running<{_struct(node.attr)}, {SCALAR[node.kind]}, {width}> {name}({self.neutral(node.attr, node.kind)});"

@@ -164,12 +164,24 @@ class CppValues(Emitter):
         keys = Buffer(self.value(node.args[0]).text, "int64", (as_index(node.args[0].args[2]),), (ONE,))
         return self._load(load(keys, node.indices[0]))
 
+    def _load_near(self, name: str, offset: Index) -> Code | None:
+        """Prints a load along a row at computed 32-bit positions, which in resampling lie close together."""
+        for atom in offset.atoms():
+            if isinstance(atom, Lookup) and atom.value.op == "cast" and atom.value.args[0].kind == "i32":
+                row, extent = offset - of(atom), self.index(atom.extent)
+                if not self.varies(row):
+                    places = self.vector(atom.value.args[0])
+                    return Code(f"load_near({self.address(name, row)}, {extent}, {places}, lanes)")
+        return None
+
     def _load(self, node: Expr) -> Code:
         offset, guard, name = node.indices[0], all_hold(node.indices[1:]), node.attr.name
         if not self.varies(node):
             plain = node.attr.dtype in ("float32", "int32", "int64")
             text = f"{name}[{self.index(offset)}]" if plain else f"load_one({self.address(name, offset)})"
             text = f"bool({text})" if node.kind == "bool" else text
+        elif guard.attr is True and (near := self._load_near(name, offset)):
+            return near
         elif (step := self.step(offset)) is None:
             mask = f", {self.vector(guard)}" if guard.attr is not True else ""
             return Code(f"gather({name}, [&](int lane) {{ return {self.index(offset, per_lane=True)}; }}, lanes{mask})")

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.base import Backend, Rendered
 from gpu_runner.compiler.backends.triton import helpers, templates
+from gpu_runner.compiler.backends.triton.combining import CombinedNests, launch_groups
+from gpu_runner.compiler.backends.triton.launching import Kernel
 from gpu_runner.compiler.backends.triton.loops import TritonNest
 from gpu_runner.compiler.ir.nest import Nest
 
@@ -15,12 +17,13 @@ _IMPORTS = {
 }
 
 
-def render(nests: Sequence[Nest], schedule: Schedule) -> Rendered:
-    kernels = [
-        templates.template_kernel(nest, schedule, k) if nest.template else TritonNest(nest, schedule, f"_nest{k}")
-        for k, nest in enumerate(nests)
-    ]
-    functions, launches = [kernel.function() for kernel in kernels], [kernel.launch() for kernel in kernels]
+def render(runs: Sequence[Sequence[Nest]], schedule: Schedule) -> Rendered:
+    functions: list[str] = []
+    launches: list[str] = []
+    for k, group in enumerate(group for run in runs for group in launch_groups(run, schedule)):
+        kernel = _kernel(group, schedule, k)
+        functions.append(kernel.function())
+        launches += [*[""] * (len(group) - 1), kernel.launch()]
     needed: list[str] = []
     for name, definition in (templates.HELPERS | helpers.HELPERS).items():
         if re.search(rf"\b{name}\b", "\n".join([*functions, *launches, *needed])):
@@ -29,6 +32,13 @@ def render(nests: Sequence[Nest], schedule: Schedule) -> Rendered:
     imports = ["import triton", "import triton.language as tl"]
     imports += [line for name, line in _IMPORTS.items() if re.search(rf"\b{name}\b", "".join([definitions, *launches]))]
     return Rendered(tuple(imports), "\n" + definitions, launches, reports_failure=False, kernels=definitions)
+
+
+def _kernel(group: list[Nest], schedule: Schedule, number: int) -> Kernel:
+    if group[0].template:
+        return templates.template_kernel(group[0], schedule, number)
+    name = f"_nest{number}"
+    return CombinedNests(group, schedule, name) if len(group) > 1 else TritonNest(group[0], schedule, name)
 
 
 TRITON = Backend(render, templates=templates.TEMPLATES, rivals_the_library=False)

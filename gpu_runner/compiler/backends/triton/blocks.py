@@ -95,11 +95,11 @@ class TritonBlocks(TritonValues):
         self._persistent: dict[tuple[Over, bool], _Persistent] = {}
 
     def start_rows(self) -> None:
-        self.begin(outer := self.tiling.outer)
-        if outer:
+        if outer := self.tiling.outer:
             blocks = self._blocks_per_row()
             first = "program" if blocks == "1" else f"program // {blocks}"
-            self._axis("row", outer, f"{first} * {self.rows} + tl.arange(0, {self.rows})[:, None]", self.rows.most)
+            first += "" if self.rows.text == "1" else f" * {self.rows}"
+            self._axis("row", outer, f"{first} + tl.arange(0, {self.rows})[:, None]", self.rows.most)
         for over in self.widths:
             if alignment := self._misalignment(over):
                 self._peel(over, alignment)

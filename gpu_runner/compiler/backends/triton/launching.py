@@ -1,5 +1,6 @@
 """Prints the definition of a Triton kernel around its body, and the call that launches it."""
 
+import json
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -29,33 +30,47 @@ def definition(name: str, nest: Nest, configs: Sequence[Config], body: list[str]
             f"{INDENT}configs=[",
             *listed,
             f"{INDENT}],",
-            f"{INDENT}key={key},".replace("'", '"'),
+            f"{INDENT}key={json.dumps(key)},",
             ")",
         ]
     fixed = [f"{constant}: tl.constexpr" for constant in ("INDEX", *constants, *(configs[0][0] if configs else ()))]
-    pinned = {symbol.name for symbol in nest.symbols if symbol.pinned}
-    parameters = [f"{given}: tl.constexpr" if given in pinned else given for given in _arguments(nest)]
     head.append('@triton.jit(do_not_specialize=["bucket"])' if key else "@triton.jit")
-    head.append(f"def {name}({', '.join([*parameters, *key, *fixed])}):")
+    head.append(f"def {name}({', '.join([*parameters([nest]), *key, *fixed])}):")
     return "\n".join(head + indented([f'"""{nest.summary()}"""', *body]))
 
 
-def call(name: str, nest: Nest, counts: Sequence[str], options: Sequence[str], tuned: bool = True) -> str:
-    """Prints a launch. The grid's size is the product of `counts`, which may read the autotuner's `tile`."""
-    spans = [b.span for b in (*nest.reads, *nest.writes)] + [size(nest.outer) * p.length for p in nest.inner_loops]
+def call(
+    name: str,
+    nest: Nest,
+    counts: Sequence[str],
+    options: Sequence[str],
+    tuned: bool = True,
+    others: Sequence[Nest] = (),
+) -> str:
+    """Prints a launch, of `nest` and any `others`. The grid's size is the product of `counts`, which may read the
+    autotuner's `tile`."""
+    nests = [nest, *others]
+    spans = [buffer.span for each in nests for buffer in (*each.reads, *each.writes)]
+    spans += [size(each.outer) * loop.length for each in nests for loop in each.inner_loops]
     largest = {tuple(m for m, _ in s.terms if m): s for s in sorted(spans, key=lambda s: s.example)}
     bucket = [f"({print_index(_work(nest))}).bit_length()"] if tuned and _varies(nest) else []
-    arguments = [*_arguments(nest), *bucket, f"_index_type({', '.join(map(print_index, largest.values()))})", *options]
-    if nest.can_fail:
-        arguments += ["debug=True", "sanitize_overflow=False"]
+    given = [*arguments(nests), *bucket, f"_index_type({', '.join(map(print_index, largest.values()))})", *options]
+    if any(each.can_fail for each in nests):
+        given += ["debug=True", "sanitize_overflow=False"]
     grid = f"({' * '.join(count for count in counts if count != '1') or 1},)"
     if "tile[" in grid:
         grid = f"lambda tile: {grid}"
-    return f"{name}[{grid}]({', '.join(arguments)})"
+    return f"{name}[{grid}]({', '.join(given)})"
 
 
-def _arguments(nest: Nest) -> list[str]:
-    return [b.name for b in (*nest.reads, *nest.writes)] + [s.name for s in nest.symbols]
+def arguments(nests: Sequence[Nest]) -> list[str]:
+    buffers = [buffer.name for nest in nests for buffer in (*nest.reads, *nest.writes)]
+    return list(dict.fromkeys(buffers + [symbol.name for nest in nests for symbol in nest.symbols]))
+
+
+def parameters(nests: Sequence[Nest]) -> list[str]:
+    pinned = {symbol.name for nest in nests for symbol in nest.symbols if symbol.pinned}
+    return [f"{name}: tl.constexpr" if name in pinned else name for name in arguments(nests)]
 
 
 def _varies(nest: Nest) -> bool:

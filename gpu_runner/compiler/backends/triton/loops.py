@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from agent_runtime.contracts.schedule import Schedule
-from gpu_runner.compiler.backends.scopes import Code
+from gpu_runner.compiler.backends.scopes import Code, indented
 from gpu_runner.compiler.backends.triton.blocks import Over, TritonBlocks
-from gpu_runner.compiler.backends.triton.launching import call, definition
+from gpu_runner.compiler.backends.triton.launching import call, definition, parameters
 from gpu_runner.compiler.backends.triton.reductions import FOLDS, SCANS, STEPS, accumulator, masked
 from gpu_runner.compiler.backends.triton.tiling import alternatives, ranked_width, tile
 from gpu_runner.compiler.backends.triton.values import TYPES
@@ -29,9 +29,8 @@ class TritonNest(TritonBlocks):
         """Inside a loop along a row, the buffers that a later loop reads too."""
 
     def function(self) -> str:
-        self.start_rows()
-        for current in self.nest.inner_loops:
-            self._inner_loop(current)
+        self.begin(self.tiling.outer)
+        self._body()
         tuned = {b.text for b in (self.rows, *self.widths.values())} & {"ROWS", "COLUMNS"}
         configs = [
             ({"ROWS": c.rows, "COLUMNS": max(c.columns.values(), default=1)}, f"num_warps={c.warps}")
@@ -40,13 +39,25 @@ class TritonNest(TritonBlocks):
         configs = [({name: size for name, size in sizes.items() if name in tuned}, rest) for sizes, rest in configs]
         return definition(self.name, self.nest, configs if len(configs) > 1 else [], self.scopes[0].lines)
 
-    def launch(self) -> str:
-        tiling, is_tuned = self.tiling, len(self.configs) > 1
+    def device_function(self) -> str:
+        """Prints the nest as a function for a kernel to call, with the number of a program."""
+        self.begin(self.tiling.outer, is_kernel=False)
+        self._body()
+        head = ["@triton.jit", f"def {self.name}(program, {', '.join(parameters([self.nest]))}, INDEX: tl.constexpr):"]
+        return "\n".join(head + indented([f'"""{self.nest.summary()}"""', *self.scopes[0].lines]))
+
+    def programs(self) -> str:
+        """Prints the size of the grid, which may read the autotuner's `tile`."""
+        tiling = self.tiling
         counts = [self.rows.cover(size(tiling.outer), 'tile["{}"]')]
         counts += [self.widths[tiling.spread,].cover(tiling.spread.extent, 'tile["{}"]')] if tiling.spread else []
-        options = [] if is_tuned else [f"num_warps={tiling.warps}"]
+        return " * ".join(count for count in counts if count != "1") or "1"
+
+    def launch(self) -> str:
+        is_tuned = len(self.configs) > 1
+        options = [] if is_tuned else [f"num_warps={self.tiling.warps}"]
         # passes/fma.py has chosen which multiplies and adds to fuse.
-        return call(self.name, self.nest, counts, [*options, "enable_fp_fusion=False"], is_tuned)
+        return call(self.name, self.nest, [self.programs()], [*options, "enable_fp_fusion=False"], is_tuned)
 
     def eviction(self, load: Expr) -> str:
         """Asks the cache to keep what other programs or a later loop will read, and to drop a long row's last read."""
@@ -61,6 +72,11 @@ class TritonNest(TritonBlocks):
 
     def print_expr(self, node: Expr) -> Code:
         return self._pick(node) if node.op == "pick" else super().print_expr(node)
+
+    def _body(self) -> None:
+        self.start_rows()
+        for current in self.nest.inner_loops:
+            self._inner_loop(current)
 
     def _pick(self, node: Expr) -> Code:
         (top,), (rank,) = node.args, node.indices

@@ -61,6 +61,7 @@ class Accumulator:
             factors = [masked(kernel, factor, self.over, neutral).text for factor in dict.fromkeys(term.args)]
             kernel.line(f"{name} = tl.fma({factors[0]}, {factors[-1]}, {name})")
         elif self.is_looped:
+            neutral = 'float("-inf")' if node.attr == "safe_max" else neutral  # An online sum masks with this too.
             kernel.line(
                 f"{name} = {STEPS[node.attr].format(name, masked(kernel, term, self.over, neutral).within(ATOM))}"
             )
@@ -147,6 +148,35 @@ class _Spread(Accumulator):
         self._take_edge("sum", plain_term(self.node))
 
 
+class _Arg(Accumulator):
+    """The position of a row's first max or min. Each lane keeps its best value so far, and where it met it."""
+
+    def start(self) -> None:
+        kernel, (x, best, _) = self.kernel, self.node.args
+        kernel.line(f"{self.name}_best = tl.full({self.shape}, {kernel.neutral(best.attr, x.kind)}, {TYPES[x.kind]})")
+        kernel.line(f"{self.name} = tl.full({self.shape}, {self._nowhere}, {TYPES[self.node.kind]})")
+
+    def take(self) -> None:
+        kernel, name, (x, best, place) = self.kernel, self.name, self.node.args
+        kernel.line(f"{name}_term = {kernel.tensor(x).text}")
+        # A NaN beats every number, and nothing beats a NaN.
+        beats = f"~({name}_term {'<=' if best.attr == 'max' else '>='} {name}_best) & ({name}_best == {name}_best)"
+        wins, mask = f"({name} == {self._nowhere}) | {beats}", kernel.mask(frozenset(self.over))
+        kernel.line(f"{name}_wins = " + (f"{mask} & ({wins})" if mask else wins))
+        kernel.line(f"{name}_best = tl.where({name}_wins, {name}_term, {name}_best)")
+        kernel.line(f"{name} = tl.where({name}_wins, {kernel.tensor(place).text}, {name})")
+
+    def finish(self) -> None:
+        name, best = self.name, self.kernel.tensor(self.node.args[1]).text
+        is_best = f"({name}_best == {best}) | ({name}_best != {name}_best)"
+        self.kernel.line(f"{name} = tl.min(tl.where({is_best}, {name}, {self._nowhere}), 1)[:, None]")
+        self._take_edge("min", plain_term(self.node))
+
+    @property
+    def _nowhere(self) -> str:
+        return self.kernel.neutral("min", self.node.kind)
+
+
 class _Top(Accumulator):
     """The largest keys of a persistent row, by a bitonic sort."""
 
@@ -166,4 +196,6 @@ class _Top(Accumulator):
 
 
 def accumulator(kernel: TritonBlocks, node: Expr, name: str) -> Accumulator:
-    return {"exp_sum": _ExpSum, "spread": _Spread, "top": _Top}.get(node.attr, Accumulator)(kernel, node, name)
+    return {"exp_sum": _ExpSum, "spread": _Spread, "arg": _Arg, "top": _Top}.get(node.attr, Accumulator)(
+        kernel, node, name
+    )

@@ -10,6 +10,8 @@ ENOUGH_PROGRAMS = 256
 """This gives each multiprocessor of a large GPU about two programs."""
 MOST_WARPS = 16
 """AMD's warps have 64 threads, and a block 1,024."""
+WIDE = 8192
+"""The block that is tried for very long rows."""
 COALESCED_ROWS = 32
 """This many neighbouring float32 rows fill a 128-byte memory transaction."""
 
@@ -61,10 +63,13 @@ def tile(nest: Nest, schedule: Schedule) -> Tiling:
 
 
 def alternatives(nest: Nest, first: Tiling) -> list[Tiling]:
-    """Lists tiles to autotune over: `first`, the same with more warps, and a smaller one or fewer warps."""
+    """Lists tiles to autotune over: `first`, one with more warps or wider blocks, and a smaller one."""
     rows, spread = first.rows, first.spread
     found = [first]
-    if rows * max(first.columns.values(), default=1) > 128 * first.warps and first.warps < MOST_WARPS:
+    if rows == 1 and not spread and [size(over).example > 4 * WIDE for over in first.columns] == [True]:
+        # Fewer rows are then in flight at once, so a row's second read is likelier to find it in the L2.
+        found.append(replace(first, columns=dict.fromkeys(first.columns, WIDE), warps=MOST_WARPS))
+    elif rows * max(first.columns.values(), default=1) > 128 * first.warps and first.warps < MOST_WARPS:
         found.append(replace(first, warps=2 * first.warps))
     if spread and first.columns[spread,] >= 256:
         found.append(replace(first, columns={(spread,): first.columns[spread,] // 2}, warps=max(first.warps // 2, 1)))

@@ -47,12 +47,13 @@ class TritonValues(Emitter):
     def assignment(self, name: str, node: Expr, text: str) -> str:
         return f"{name} = {text}"
 
-    def begin(self, variables: Iterable[Var]) -> None:
+    def begin(self, variables: Iterable[Var], is_kernel: bool = True) -> None:
         """Starts the body of a kernel whose programs each cover a tile of these variables."""
         self.scopes = [Scope(frozenset(variables))]
         for symbol in (symbol for symbol in self.nest.symbols if not symbol.pinned):
             self.line(f"{symbol.name} = tl.cast({symbol.name}, INDEX)")
-        self.line("program = tl.program_id(0).to(INDEX)")
+        if is_kernel:
+            self.line("program = tl.program_id(0).to(INDEX)")
 
     def store(self, store: Store, value: str, variables: frozenset[Var], options: str = "") -> None:
         if mask := self.mask(variables):
@@ -164,9 +165,11 @@ class TritonValues(Emitter):
         return Code(f"{text}.to({TYPES[node.kind]})" if dtype in (*HALVES, *FLOAT8, *NARROW_INTEGERS) else text)
 
     def _bounds_check(self, node: Expr) -> Code:
-        home, index, inside = self._home(node), self.fresh("t"), self.fresh("t")
+        home, index, inside = self._home(node), self.tensor(node.args[0]).text, self.fresh("t")
         wanted = self.mask(node.vars, all_hold(node.indices[1:]))
-        home.lines.append(f"{index} = {self.tensor(node.args[0]).text}")
+        if not index.isidentifier():
+            home.lines.append(f"{(name := self.fresh('t'))} = {index}")
+            index = name
         home.lines.append(f"{inside} = ({index} >= 0) & ({index} < {self.index(node.indices[0])})")
         home.lines.append(f'tl.device_assert({inside}{f" | ~({wanted})" if wanted else ""}, "index out of range")')
         return Code(f"tl.where({inside}, {index}, 0).to(INDEX)")
