@@ -153,6 +153,12 @@ def _steps(
                 lines += [f"if {launch}:", f"    return {unfused}  # To raise PyTorch's own index error."]
             elif launch:
                 lines.append(launch)
+        elif step.rival:
+            result, sizes = step.writes[0].name, "".join(f", {s.name}" for s in step.rival[-1].symbols if not s.pinned)
+            own = _steps([*step.rival], program, launches, rendered, unfused)
+            for name, body in (("_own", own), ("_library", _extern_call(step))):
+                lines += [f"def {name}_{result}():", *indented([*body, f"return {result}"])]
+            lines.append(f"{result} = _faster(_own_{result}, _library_{result}{sizes})()")
         else:
             lines += _extern_call(step)
     return lines
@@ -203,6 +209,8 @@ def _extern_call(call: ExternCall) -> list[str]:
     keywords = call.node.keywords
     arguments = [f"{name}={_literal(arg)}" if name in keywords else _literal(arg) for name, arg in call.args.items()]
     text = f"torch.ops.{call.node.op}({', '.join(arguments)})"
+    if call.order:
+        text += f".permute{call.order}"
     if not (call.node.returns_many and call.results):
         return [f"{call.writes[0].name} = {text}.contiguous()" if call.writes else text]
     names = [b.name if b else "_" for b in call.results]

@@ -294,14 +294,17 @@ def _divide(num: Index, den: Index) -> tuple[Index, Index]:
     return (from_terms(whole), from_terms(rest)) if all(c >= 0 for _, c in rest) else (ZERO, num)
 
 
-def _common_factor(num: Index, den: Index) -> tuple[int, Index, Index, Index] | None:
-    """Finds `g, high, low, den / g` such that `num == g * high + low` with `0 <= low < g` and g > 1."""
+def _common_factor(num: Index, den: Index) -> tuple[Index, Index, Index, Index] | None:
+    """Finds `g, high, low, den / g` such that `num == g * high + low` with `0 <= low < g`. g is not 1."""
     if len(den.terms) != 1:
         return None
-    for factor in sorted({math.gcd(c, den.terms[0][1]) for m, c in num.terms if m} - {1}, reverse=True):
-        high, low = _divide(num, of(factor))
-        if high != ZERO and below(low, of(factor)):
-            return factor, high, low, _divide(den, of(factor))[0]
+    ((sizes, step),) = den.terms
+    numbers = sorted({math.gcd(c, step) for m, c in num.terms if m} - {1}, reverse=True)
+    symbols = [of(a) * n for a in dict.fromkeys(sizes) if isinstance(a, Sym) for n in (1, *numbers)]
+    for factor in (*map(of, numbers), *symbols):
+        high, low = _divide(num, factor)
+        if high != ZERO and below(low, factor):
+            return factor, high, low, _divide(den, factor)[0]
     return None
 
 

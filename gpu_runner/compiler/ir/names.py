@@ -13,7 +13,9 @@ unix stdin stdout stderr major minor"""
 _OURS = """self args kwargs torch triton tl libdevice covered lanes lane u tile end threads load load_if load_one store
 stream drain gather splat select convert iota vec vf vi vl bf16 f16 flag non_negative at_least at_most maximum minimum
 check_bounds failed each for_lanes carry inf std int32_t int64_t program start
-down across first group within matrix steps left right total
+down across first group within matrix steps left right total left2 right2 total2
+left_tiles right_tiles left2_tiles right2_tiles row_start col_start
+part block low high last inner_first inner_last earliest key_at key_ok key_down depth_at depth_ok query_block key_block
 sample channel line begin values finish weigh scores weights multiply attend convolve
 for_vectors fetch load_some u8 i8 i16 pack e4m3 e5m2 scatter bits bucket load_near"""
 _RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_CPP.split(), *_OURS.split()])

@@ -41,6 +41,10 @@ class ExternCall:
     args: dict[str, Any]
     results: list[Buffer | None]
     why: ExternOp
+    order: tuple[int, ...] = ()
+    """The order in which the result's buffer has its axes, if that is not their own."""
+    rival: tuple[Nest, ...] = ()
+    """Nests with the same result. They replace the call where its first run measures them faster."""
 
     @property
     def reads(self) -> list[Buffer]:
@@ -67,7 +71,7 @@ class Program:
 
     @property
     def nests(self) -> list[Nest]:
-        return [step for step in self.steps if isinstance(step, Nest)]
+        return [nest for step in self.steps for nest in ((step,) if isinstance(step, Nest) else step.rival)]
 
     @property
     def results(self) -> set[Buffer]:
@@ -249,7 +253,7 @@ class _Fusion:
             return (self._view(leaf) or View.of(self._realize(leaf))) if isinstance(leaf, Lazy) else leaf
 
         args = {name: map_leaves(arg, operand) for name, arg in call.args.items()}
-        return ExternCall(call.node, args, [r.buffer if r else None for r in call.results], call.why)
+        return ExternCall(call.node, args, [r.buffer if r else None for r in call.results], call.why, call.order)
 
     def _order(self, calls: dict[int, ExternCall]) -> list[Nest | ExternCall]:
         work: dict[int, Lazy | ExternCall] = {**calls, **{tensor.serial: tensor for tensor in self.realized}}

@@ -24,7 +24,8 @@ def render(runs: Sequence[Sequence[Nest]], schedule: Schedule) -> Rendered:
         kernel = _kernel(group, schedule, k)
         functions.append(kernel.function())
         launches += [*[""] * (len(group) - 1), kernel.launch()]
-    needed: list[str] = []
+    has_rival = any(nest.template and nest.template.is_rival for run in runs for nest in run)
+    needed = [templates.FASTER] if has_rival else []
     for name, definition in (templates.HELPERS | helpers.HELPERS).items():
         if re.search(rf"\b{name}\b", "\n".join([*functions, *launches, *needed])):
             needed.append(definition)

@@ -1,14 +1,14 @@
 """Prints the definition of a Triton kernel around its body, and the call that launches it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from gpu_runner.compiler.backends.scopes import INDENT, indented
 from gpu_runner.compiler.ir.index import Index, of, print_index, product
 from gpu_runner.compiler.ir.nest import Nest, size
 
-Config = tuple[dict[str, int], str]
+Config = tuple[Mapping[str, int | str], str]
 """An autotuning config is the tile's sizes and the compiler's options."""
 
 
@@ -20,7 +20,15 @@ class Kernel(Protocol):
         """Prints the Python expression that launches it."""
 
 
-def definition(name: str, nest: Nest, configs: Sequence[Config], body: list[str], constants: Sequence[str] = ()) -> str:
+def definition(
+    name: str,
+    nest: Nest,
+    configs: Sequence[Config],
+    body: list[str],
+    constants: Sequence[str] = (),
+    extras: Sequence[str] = (),
+    prune: str = "",
+) -> str:
     """Prints a kernel. Its autotuner measures again whenever the work has about doubled or halved."""
     head, key = [], ["bucket"] if configs and _varies(nest) else []
     if configs:
@@ -33,7 +41,10 @@ def definition(name: str, nest: Nest, configs: Sequence[Config], body: list[str]
             f"{INDENT}key={json.dumps(key)},",
             ")",
         ]
+        if prune:
+            head.insert(-1, f'{INDENT}prune_configs_by={{"early_config_prune": {prune}}},')
     fixed = [f"{constant}: tl.constexpr" for constant in ("INDEX", *constants, *(configs[0][0] if configs else ()))]
+    fixed[1:1] = extras  # `call` passes these, and then the constants, as its first `options`.
     head.append('@triton.jit(do_not_specialize=["bucket"])' if key else "@triton.jit")
     head.append(f"def {name}({', '.join([*parameters([nest]), *key, *fixed])}):")
     return "\n".join(head + indented([f'"""{nest.summary()}"""', *body]))
