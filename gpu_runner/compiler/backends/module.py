@@ -63,10 +63,12 @@ def render_excerpt(program: Program, backend: Backend, schedule: Schedule) -> st
 def _runs(program: Program) -> list[list[Nest]]:
     runs: list[list[Nest]] = [[]]
     for k, step in enumerate(program.steps):
-        if k == program.frozen or not isinstance(step, Nest):
+        if k == program.frozen:
             runs.append([])
         if isinstance(step, Nest):
             runs[-1].append(step)
+        else:
+            runs += [list(step.rival), []]
     return runs
 
 
