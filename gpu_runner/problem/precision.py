@@ -120,7 +120,8 @@ class SparingZeros(TorchDispatchMode):
         for special, marks in specials.items():
             for weights, sign in parts if marks.any() else ():
                 spared += torch.where(applied(weights, marks.to(values.dtype)) != 0, sign * special, 0.0)
-        (result[0] if isinstance(result, tuple) else result).copy_(spared)
+        found = result[0] if isinstance(result, tuple) else result
+        found.copy_(torch.where(found.isnan(), spared, found))  # Only a NaN can have come from a zero weight.
         return result
 
 
