@@ -24,7 +24,7 @@ test: .venv/.dev
 
 # The labelled kernels that are not in `make test`'s sample.
 test-labelled: .venv/.dev
-	$(BIN)/python -m pytest -m sweep tests/gpu_runner/verify --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest -m sweep tests/gpu_runner/verify/test_labelled_kernels.py --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # All that the other targets only sample: labelled kernels, random graphs, slow Triton kernels, and the oldest Triton.
 test-sweeps: toolchains
@@ -102,8 +102,9 @@ bench-runners: .venv/.runner
 bench-api: .venv/.dev
 	$(BIN)/python -m benchmarks.dashboard
 
+# Our Triton beside Inductor's, with no GPU. VALUES=1 checks values and registers instead; ONLY=rmsnorm picks problems.
 bench-emulated: .venv/.dev
-	$(BIN)/python -m benchmarks.emulated --out $(OUT)/emulated
+	$(BIN)/python -m benchmarks.emulated $(ONLY) $(if $(VALUES),--values) --out $(OUT)/emulated
 
 bench-analysis: .venv/.dev
 	for words in planted 'planted --no-shapes' large; do $(BIN)/python -m benchmarks.analysis $$words || exit; done
