@@ -123,7 +123,7 @@ def optimized(folder: Path, status: int, needs_kernel: bool = False) -> Result:
     return Result(
         state="failed" if fault else "passed",
         detail=fault or receipt.summary,
-        diagnosis="\n".join(_troubles(receipt, with_notes=bool(fault))),
+        diagnosis="\n".join(_remarks(receipt)),
         retry="time" if timing and timing.contention else None,
         outcome=receipt.outcome,
         timing=timing,
@@ -141,15 +141,15 @@ def _fault(receipt: Receipt, timing: Timing | None, needs_kernel: bool) -> str |
     return None
 
 
-def _troubles(receipt: Receipt, with_notes: bool) -> Iterator[str]:
+def _remarks(receipt: Receipt) -> Iterator[str]:
+    """Yields what went wrong on the way. A note may tell of an input set that was skipped for lack of memory."""
     for number, attempt in enumerate(receipt.attempts, 1):
         for failure in dict.fromkeys(trial.failure for trial in attempt.trials if trial.failure):
             yield f"Attempt {number} dropped a schedule: {failure}"
         for gate in attempt.gates:
             if not gate.passed:
                 yield f"Attempt {number} failed the {gate.gate} gate: {gate.detail}"
-            if with_notes or not gate.passed or gate.gate == "timing":
-                yield from (f"Attempt {number}, {gate.gate} gate: {note}" for note in gate.notes)
+            yield from (f"Attempt {number}, {gate.gate} gate: {note}" for note in gate.notes)
 
 
 def _collected(folder: Path, status: int) -> Result:

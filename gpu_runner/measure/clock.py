@@ -1,5 +1,6 @@
 """Times one call, in the same way for baselines and kernels."""
 
+import functools
 import statistics
 from collections.abc import Callable
 from time import perf_counter  # Bound now, before any kernel is loaded.
@@ -31,8 +32,12 @@ class Clock:
             properties = self._accelerator.get_device_properties(self._accelerator.current_device())
             l2_bytes = getattr(properties, "L2_cache_size", _LARGEST_L2_BYTES)
             self._evictor = torch.zeros(l2_bytes, dtype=torch.float32, device=device)
-            self._wake_ms = 1.25 * statistics.median(self._events(lambda: None, unwatched)[2] for _ in range(15))
-            """How long the host takes to notice that the device is idle."""
+
+    @functools.cached_property
+    def _wake_ms(self) -> float:
+        """How long the host takes to notice that the device is idle. It is measured with the first timed call, when
+        nobody else has the device."""
+        return 1.25 * statistics.median(self._events(lambda: None, unwatched)[2] for _ in range(15))
 
     def time_ms(self, call: Callable[[], Any], watch: Watcher = unwatched) -> tuple[Any, float]:
         """Returns the call's result and its time. `watch` is told just before and after, outside that time.
@@ -40,8 +45,9 @@ class Clock:
         On a GPU it is the time on the caller's stream; or, if others were still busy, until the device was idle.
         """
         if self.device != "cpu":
+            wake_ms = self._wake_ms
             returned, on_stream, until_idle = self._events(call, watch)
-            return returned, on_stream + max(until_idle - self._wake_ms, 0)
+            return returned, on_stream + max(until_idle - wake_ms, 0)
         watch(True)
         start = perf_counter()
         returned = call()

@@ -45,6 +45,8 @@ class Wire:
         header = self._read(memoryview(bytearray(length)))
         try:
             return self._decode(json.loads(bytes(header)), self.device)
+        except torch.OutOfMemoryError:  # That is no fault of the sender's.
+            raise
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError, RuntimeError) as error:
             raise ProtocolError(str(error)) from None
 

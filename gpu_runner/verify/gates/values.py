@@ -1,5 +1,7 @@
 """This gate checks every element of every result, on many inputs and with parameters loaded after the first call."""
 
+import contextlib
+
 from agent_runtime.errors import UndecidedError
 from gpu_runner.problem.cases import INPUT_SETS
 from gpu_runner.problem.reducing import SLOW_BYTES
@@ -36,7 +38,8 @@ class Values(Gate):
                 context.notes.append(f"skipped {label}: {case}")
                 continue
             chooses |= case["chooses"]
-            used.append(context.run(case, label, INPUT_SETS[name].stress))
+            with contextlib.nullcontext() if used else _alone_if_it_tunes(context):
+                used.append(context.run(case, label, INPUT_SETS[name].stress))
             blank = _blank_outputs(case, INPUT_SETS[name].stress, blank if len(used) > 1 else list(case["sharing"]))
             del case  # The next is as large.
             if len(used) == 1:
@@ -57,6 +60,12 @@ class Values(Gate):
         detail = f"{len(used)} input sets agree with float64, using at most {max(used):.0%} of the tolerance"
         special = check_special_values(context, names)
         return f"{detail}; so do those with special values ({', '.join(special)})" if special else detail
+
+
+def _alone_if_it_tunes(context: VerificationContext) -> contextlib.AbstractContextManager[object]:
+    """A kernel that autotunes does so in its first call, and gets the device to itself, as torch.compile does."""
+    tunes = context.job.timing and context.device != "cpu" and "autotune" in context.job.source
+    return context.sandbox.lease(context.device) if tunes else contextlib.nullcontext()
 
 
 def _affordable(context: VerificationContext) -> list[str]:
