@@ -43,7 +43,8 @@ def with_liger(name: str, model: Any) -> Callable[..., Any]:
 
 def relative_error(found: Any, expected: Any) -> float:
     def error(own: Tensor, eager: Tensor) -> float:
-        return float((own.float() - eager.float()).norm() / eager.float().norm())
+        ratio = (own.float() - eager.float()).norm() / eager.float().norm()
+        return float(ratio.nan_to_num(torch.finfo(ratio.dtype).max))  # JSON has neither NaN nor infinity.
 
     return max(map(error, tensors_in(found), tensors_in(expected)))
 

@@ -49,7 +49,7 @@ def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
         yield from _evidence(receipt.attempts[-1].gates, receipt.attempts[-1].timing, receipt.machine)
     yield from _notes(receipt.sizes, receipt.notes)
     for op in receipt.left_to_pytorch if receipt.outcome != "unchanged" else ():
-        why = "a library call" if op.library else op.reason or "unsupported"
+        why = op.reason or ("a library call" if op.library else "unsupported")
         yield plain(f"Left to {FRAMEWORK_LABELS[receipt.framework]}: {op}, {why}")
     yield from (plain(f"Algebra: {rewrite}") for rewrite in receipt.rewrites)
     if receipt.cost.calls:

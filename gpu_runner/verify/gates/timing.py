@@ -53,7 +53,7 @@ class Speed(Gate):
         return context.job.timing and not context.emulated
 
     def run(self, context: VerificationContext) -> str:
-        case, _ = context.usable_case(("random parameters", "own inputs", "normal"), context.seed + _FIRST_SEED)
+        case = _case_to_time(context)
         benchmark = Benchmark(context, _baselines(context, case))
         ripple = _get_set(context, case)
         context.progress(f"timing against {' and '.join(benchmark.contenders[1:])}")
@@ -68,7 +68,7 @@ class Speed(Gate):
         _check_results(benchmark, pairs, ripple)
         limits = {"floor_ms": bound_ms, "roofline": roofline and Roofline(**roofline)}
         context.findings["timing"] = _with_memory(context, timing.model_copy(update=limits))
-        if timing.kernel_ms.median < bound_ms:
+        if is_below_floor := timing.kernel_ms.median < bound_ms:
             case, name = context.usable_case(("normal", "own inputs"), context.seed + _FIRST_SEED + 1)
             context.run(case, f"'{name}', drawn afresh because its time is below the floor")
             bound = "the time" if timing.contention else f"the {show_time(bound_ms)}"
@@ -85,10 +85,16 @@ class Speed(Gate):
         context.review_conduct()
         require_own_work(context)
         if context.device in GRAPH_DEVICES and not timing.contention:
+            if is_below_floor:  # That check gave the kernel and the reference another case.
+                ripple = _get_set(context, _case_to_time(context))
             graphs = _in_graphs(context, benchmark.contenders[1:], ripple)
             context.findings["timing"] = context.findings["timing"].model_copy(update={"graphs": graphs})
         calls = sum(len(burst.seeds) for burst, _ in pairs)
         return f"{timing.rounds} interleaved rounds; each of {calls} timed calls had new values and was checked"
+
+
+def _case_to_time(context: VerificationContext) -> Case:
+    return context.usable_case(("random parameters", "own inputs", "normal"), context.seed + _FIRST_SEED)[0]
 
 
 def _baselines(context: VerificationContext, case: Case) -> list[str]:
@@ -155,7 +161,7 @@ def _in_graphs(context: VerificationContext, baselines: list[str], ripple: float
             uncaptured[KERNEL] = f"its replays fail where its calls do not, as after a launch on stream 0 ({error})"
             context.ask_candidate("a timed call", "use_graph", KERNEL, False)
             timing = _checked_timing(context, baselines, ripple)
-    except (RejectedError, InputError, ChildError) as error:
+    except (RejectedError, InputError, ChildError, torch.OutOfMemoryError) as error:
         context.notes.append(f"nothing was timed in a CUDA graph, since that failed: {error}")
         return None
     context.notes += [f"{name} was called as usual beside the CUDA graphs: {why}" for name, why in uncaptured.items()]

@@ -35,6 +35,8 @@ def timed(runner, monkeypatch):
                 (graphs.add if args[1] and not why else graphs.discard)(args[0])
                 return why
             reply = call(child, method, *args, **options)
+            if method == "limits":  # So the kernel is checked on another case before its graph is timed.
+                return 1e6, reply[1]
             if method == "burst":
                 reply["launches_ms"] = [0.004 if args[0] in graphs else 0.03] * len(args[1])
                 if args[0] == "kernel" and "kernel" in graphs:

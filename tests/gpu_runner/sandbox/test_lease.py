@@ -5,11 +5,15 @@ import secrets
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
+import torch
 
 from agent_runtime.contracts.problem import Problem
+from fusewright.model.workload import Workload
 from gpu_runner.sandbox.lease import device_lease, without_lease
+from gpu_runner.verify.gates.values import _alone_if_it_tunes
 from tests.support.generating import problem
 
 PATIENCE_S = 60
@@ -150,3 +154,21 @@ def test_the_inspector_runs_the_problem_under_the_lease(runner, gpu, monkeypatch
     monkeypatch.setattr(runner.toolchains, "machine", lambda *_, **__: machine)
     monkeypatch.setattr(runner, "_prepare", lambda *_: can_take(gpu, False))
     assert runner.prepare(Problem(source=problem("x: return -x", "torch.ones(2)"), dsl="cpp")) is False
+
+
+@pytest.mark.parametrize(("source", "is_alone"), [("@triton.autotune(configs)", True), ("@triton.jit", False)])
+def test_a_kernel_autotunes_with_the_gpu_to_itself(runner, gpu, source, is_alone):
+    context = mock.Mock(sandbox=runner.sandbox, device="cuda", job=mock.Mock(timing=True, source=source))
+    with _alone_if_it_tunes(context):
+        assert can_take(gpu, True) != is_alone
+
+
+def test_a_whole_model_shares_its_gpu_but_not_while_runners_make_its_kernels(gpu, monkeypatch):
+    monkeypatch.setattr("fusewright.model.workload.unit_of", lambda device: gpu.removeprefix("cuda"))
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize := mock.Mock())
+    workload = Workload((), {}, None, torch.device("cuda", 1))
+    with workload.sharing(refuse):
+        assert [can_take(gpu, True), can_take(gpu, False)] == [True, False]
+        with workload.without_lease(refuse):
+            assert can_take(gpu, False)
+    synchronize.assert_called_once_with(workload.device)
