@@ -23,15 +23,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from agent_runtime.contracts.problem import Problem
-from benchmarks.emulated.ours import TARGET
+from benchmarks.emulated import ours
 from gpu_runner.measure import traffic
 from gpu_runner.measure.traffic.counts import Traffic
 from gpu_runner.measure.traffic.recording import ATTENTION, Recorder, attention_result
 from gpu_runner.problem.loading import load_problem, run_module
 from gpu_runner.targets import TARGETS
-from gpu_runner.toolchains.emulation import emulator
 
-H100 = TARGETS[TARGET]
+H100 = TARGETS[ours.TARGET]
 _STORED = TypeAdapter(Traffic)
 
 
@@ -48,12 +47,12 @@ def cached(problem: Problem, folder: Path, counting: Callable[[Problem], Traffic
     return counted
 
 
-def pretend() -> None:
+def pretend(cache: Path) -> None:
     """Makes Inductor believe in an H100, for the rest of this process's life."""
-    emulator("triton", TARGET, compiling=True)
+    ours.pretend(cache)
     from torch._dynamo.device_interface import CudaInterface
     from torch._inductor import compile_fx, config  # noqa: F401  Its modules must be loaded to be patched.
-    from torch._inductor.fx_passes import joint_graph
+    from torch._inductor.fx_passes import fuse_attention, joint_graph
     from torch._inductor.runtime import triton_helpers
 
     properties = types.SimpleNamespace(
@@ -93,6 +92,11 @@ def pretend() -> None:
     schema = "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask) -> Tensor"
     torch.library.define(f"scorecard::{ATTENTION}", schema)
     torch.library.register_fake(f"scorecard::{ATTENTION}", lambda query, _, value, __: attention_result(query, value))
+    vars(fuse_attention).update(_scaled_dot_product_attention=_attend)  # Inductor finds some that is written out.
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any) -> Any:
+    return getattr(torch.ops.scorecard, ATTENTION)(query, key, value, attn_mask)
 
 
 @torch.no_grad()
@@ -131,11 +135,8 @@ class _WholeAttention(TorchFunctionMode):
     """Traces attention as one call. Without a GPU, PyTorch would take it apart into matmuls and a softmax."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").partition(".")[0] != ATTENTION:
-            return func(*args, **(kwargs or {}))
-        names = "query", "key", "value", "attn_mask"
-        given = dict(zip(names, args, strict=False)) | (kwargs or {})
-        return getattr(torch.ops.scorecard, ATTENTION)(*map(given.get, names))
+        is_attention = getattr(func, "__name__", "").partition(".")[0] == ATTENTION
+        return (_attend if is_attention else func)(*args, **(kwargs or {}))
 
 
 class _Generated(BaseException):

@@ -1,5 +1,6 @@
 """Gets the kernel that `fusewright optimize` delivers, and counts it."""
 
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -28,8 +29,9 @@ def delivered(runner: Runner, file: Path, target: str) -> tuple[Inspection, str]
     return found, runner.tune(TuneJob(prepared=found.prepared, graph=found.graph, schedules=schedules)).source
 
 
-def pretend() -> None:
+def pretend(cache: Path) -> None:
     """Makes this process compile Triton's launches for the target, for the rest of its life."""
+    os.environ.update(TRITON_CACHE_DIR=str(cache / "triton"), TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"))
     emulator("triton", TARGET, compiling=True)
 
 

@@ -68,8 +68,8 @@ def _show_width(width: int | None) -> str:
 
 def _show_tensors(tensors: dict[str, Bytes]) -> str:
     def shown(name: str, count: Bytes) -> str:
-        times = f" ({count.moved / count.distinct:.3g} times)" if count.moved > count.distinct > 0 else ""
-        return f"{name} {show_bytes(count.moved)}{times}"
+        times = round(count.moved / max(count.distinct, 1), 2)
+        return f"{name} {show_bytes(count.moved)}" + (f" ({times:g} times)" if times > 1 else "")
 
     return ", ".join(shown(*item) for item in tensors.items())
 
@@ -95,8 +95,8 @@ def score(runner: Runner, files: Sequence[Path]) -> tuple[list[Row], list[str]]:
     cache, context = Path(runner.sandbox.settings.cache, "scorecard"), multiprocessing.get_context("spawn")
     # Each side patches torch and Triton for good, and so has a process of its own.
     with (
-        ProcessPoolExecutor(1, context, ours.pretend) as for_ours,
-        ProcessPoolExecutor(1, context, inductor.pretend) as for_theirs,
+        ProcessPoolExecutor(1, context, ours.pretend, (cache,)) as for_ours,
+        ProcessPoolExecutor(1, context, inductor.pretend, (cache,)) as for_theirs,
     ):
         for file in files:
             name = f"{file.parent.name}/{file.stem}"

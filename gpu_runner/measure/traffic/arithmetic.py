@@ -63,7 +63,7 @@ def is_understood(operation: Operation) -> bool:
     """Whether `evaluate` needs the operands."""
     if operation.name == "tt.reduce":
         return _combiner(operation) is not None
-    return operation.name in (*_ELEMENTWISE, *_CASTS, *_MOVES, "arith.cmpi", "tt.addptr")
+    return operation.name in (*_ELEMENTWISE, *_CASTS, *_MOVES, "arith.cmpi", "tt.addptr", "tt.join")
 
 
 def evaluate(operation: Operation, operands: list[Value]) -> Value:
@@ -84,6 +84,10 @@ def evaluate(operation: Operation, operands: list[Value]) -> Value:
         return _reduced(operation, operands[0])
     if name == "tt.addptr":
         result = values.add(operands[0], values.multiply(operands[1], scalar(operation.element_bytes)))
+    elif name == "tt.join":
+        first, second = (values.rearrange(value, lambda patterns: patterns[..., None]) for value in operands)
+        operands = [values.tile(np.array([1, 0]).reshape(*[1] * len(operation.shape(0)), 2)), first, second]
+        result = values.select(*operands)
     elif name == "arith.cmpi":
         result = _compared(operation.text.partition(",")[0].strip(), *operands)
     else:

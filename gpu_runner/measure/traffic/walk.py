@@ -128,7 +128,10 @@ class Walk:
     def _forget(self, names: Sequence[int]) -> None:
         """Marks values as depending on data, since the path that made them did."""
         for name in self._needed.intersection(names):
-            self._values[name] = replace(self._values[name], unknown=(2, *self._values[name].variation[1:]))
+            value = self._values[name]
+            unknown = (2, *value.variation[1:])
+            may_be_mask = all(np.isin(value.offset + extreme, (0, 1)).all() for extreme in value.extremes())
+            self._values[name] = values.data(unknown) if may_be_mask else replace(value, unknown=unknown)
 
     def _ways(self, branch: Operation, active: Active) -> list[Active]:
         condition = self._values[branch.operands[0]]

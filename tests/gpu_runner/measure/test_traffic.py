@@ -1,35 +1,87 @@
 """Counts of bytes and launches, against kernels whose traffic is known and against the emulator's accesses."""
 
-import json
-import os
+import contextlib
 import random
-import subprocess
-import sys
+import runpy
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from agent_runtime.errors import UndecidedError
 from gpu_runner.measure.traffic import ptx, values
 from gpu_runner.measure.traffic.footprint import Bytes, Footprint, address_of
-from gpu_runner.measure.traffic.recording import Recorder, needs_of
+from gpu_runner.measure.traffic.recording import Recorder, needs_of, traffic_of
+from tests.support.generating import SCHEDULES, generate, problem
+from tests.support.sweeps import sampled
+from tests.support.triton_on_cpu import compiling, emulating
+
+pytest.importorskip("triton")
+
+KERNELS = str(Path(__file__).with_name("traffic_cases.py"))
 
 
-def found_by(way, folder):
-    """The emulator patches Triton for good, so each way has a process."""
-    pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.gpu_runner.measure.traffic_cases", way]
-    environment = os.environ | {"TRITON_CACHE_DIR": str(folder)}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=Path(__file__).parents[3])
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+def module_of(forward):
+    model = torch.nn.Module()
+    model.forward = forward
+    return model
 
 
 @pytest.fixture(scope="module")
-def counted(tmp_path_factory):
-    return found_by("count", tmp_path_factory.mktemp("triton"))
+def counted():
+    found = {}
+    with compiling():
+        for name, (call, arguments) in runpy.run_path(KERNELS)["CASES"].items():
+            try:
+                found[name] = traffic_of(module_of(call), arguments())
+            except UndecidedError as error:
+                found[name] = error
+    return found
+
+
+@contextlib.contextmanager
+def watched_emulator():
+    """Gives a list that gets the addresses of the bytes of each access by each program, with its launch and kind."""
+    accesses = []
+    with emulating() as hardware, contextlib.ExitStack() as patches:
+        from gpu_runner.toolchains.triton.interpreter.memory import Memory
+
+        def after(method, note):
+            run = getattr(Memory, method)
+
+            def noted(memory, *args):
+                result = run(memory, *args)
+                note(memory, *args)
+                return result
+
+            patches.enter_context(mock.patch.object(Memory, method, noted))
+
+        def access(kinds, memory, addresses, mask, size):
+            addresses, mask = np.broadcast_arrays(addresses, True if mask is None else mask)
+            for program in range(len(memory._programs)):
+                live = addresses[program % len(mask)][mask[program % len(mask)]].astype(np.int64)
+                touched = np.unique(live.reshape(-1, 1) + np.arange(size))
+                accesses.extend(((hardware.launches, kind), touched) for kind in kinds)
+
+        def undo(start):
+            del accesses[start:]
+
+        after("__init__", lambda memory, *_: vars(memory).update(launch_start=len(accesses)))
+        after("begin", lambda memory, _: vars(memory).update(batch_start=len(accesses)))
+        after("undo_launch", lambda memory: undo(memory.launch_start))
+        after("undo_batch", lambda memory: undo(memory.batch_start))
+        after("load", lambda memory, at, mask, other: access("r", memory, at, mask, other.itemsize))
+        after("store", lambda memory, at, mask, stored: access("w", memory, at, mask, stored.itemsize))
+        after("check_atomic", lambda memory, at, mask, size, _: access("rw", memory, at, mask, size))
+        yield accesses
+
+
+def distinct_and_requested(accesses):
+    groups = [np.concatenate([at for key, at in accesses if key == wanted]) for wanted in dict(accesses)]
+    return sum(len(np.unique(group)) for group in groups), sum(map(len, groups))
 
 
 ELEMENTS = {
@@ -41,6 +93,8 @@ ELEMENTS = {
     "skips_blocks_and_returns_early": ({"x": 16 + 32 + 48 + 64}, {"out": 4}),
     "descriptors": ({"x": 40 * 48}, {"out": 40 * 48}),
     "gathers_and_accumulates": ({"ids": 2 * 4, "table": 4 * 32, "out": 32}, {"out": 32}),
+    "pairs": ({"halves[0]": 2 * 32, "halves[1]": 2 * 32}, {"out": 4 * 64}),
+    "branches_on_data": ({"flags": 4, "x": 4}, {"out": 4 * 16}),
     "odd_rows": ({"x": 8192 * 50257 // 2}, {"out": 8192}),
 }
 """What each kernel reads and writes, in units of four bytes."""
@@ -49,33 +103,68 @@ ELEMENTS = {
 @pytest.mark.parametrize("name", ELEMENTS)
 def test_a_second_sweep_counts_again_and_what_programs_share_counts_once(counted, name):
     expected = [{tensor: 4 * count for tensor, count in side.items()} for side in ELEMENTS[name]]
-    assert [counted[name]["reads"], counted[name]["writes"]] == expected
-    assert counted[name]["is_complete"]
+    (launch,) = counted[name].launches
+    assert [{tensor: n.moved for tensor, n in side.items()} for side in (launch.reads, launch.writes)] == expected
+    assert launch.is_complete
 
 
-def test_the_counts_are_the_emulators_accesses(counted, tmp_path):
-    emulated = found_by("emulate", tmp_path)
-    assert len(emulated) == 9
-    assert {name: {key: counted[name][key] for key in seen} for name, seen in emulated.items()} == emulated
+def test_the_counts_are_the_emulators_accesses(counted):
+    found = {}
+    with watched_emulator() as accesses:
+        kernels = runpy.run_path(KERNELS)
+        for name, (call, arguments) in kernels["CASES"].items():
+            if name not in kernels["ONLY_COUNTED"]:
+                accesses.clear()
+                call(*arguments())
+                found[name] = distinct_and_requested(accesses)
+    assert len(found) == 10
+    assert {name: (counted[name].bytes.distinct, counted[name].bytes.requested) for name in found} == found
+
+
+GENERATED = {
+    "softmax": ("x: return x.softmax(-1)", "torch.randn(5, 203)"),
+    "moments": ("x: return x.mean(0), x.var(0)", "torch.randn(70, 45)"),
+    "pool": ("x: return F.max_pool2d(x, 3, 2, 1)", "torch.randn(2, 3, 13, 11)"),
+    "rotate": ("x: return torch.cat((-x[..., 10:], x[..., :10]), -1).transpose(0, 1) * 2", "torch.randn(6, 7, 20)"),
+}
+
+
+@pytest.mark.parametrize("name", sampled(list(GENERATED), 1))
+def test_so_are_those_of_generated_kernels(name):
+    generated = generate(problem(*GENERATED[name]), "triton", SCHEDULES[1])
+    inputs = generated.reference.inputs
+    with compiling():
+        count = traffic_of(generated.model(), inputs).bytes
+    with watched_emulator() as accesses, torch.no_grad():
+        generated.model()(*inputs)
+    assert (count.distinct, count.requested) == distinct_and_requested(accesses)
 
 
 def test_what_cannot_be_seen_is_said(counted):
-    assert not counted["causal"]["assumptions"]
-    assert "addresses depend on data" in counted["gathers_and_accumulates"]["assumptions"][0]
-    assert not counted["ragged"]["is_complete"]
-    assert "loads_in_assembly cannot be counted" in counted["loads_in_assembly"]
+    assert not counted["causal"].launches[0].assumptions
+    assert "addresses depend on data" in counted["gathers_and_accumulates"].launches[0].assumptions[0]
+    assert not counted["ragged"].launches[0].is_complete
+    assert "loads_in_assembly cannot be counted" in str(counted["loads_in_assembly"])
 
 
 def test_load_width_and_tensor_cores_are_read_from_the_ptx(counted):
-    widths = {name: counted[name]["load_width"] for name in ("odd_rows", "mostly_wide", "matmul", "descriptors")}
+    widths = {name: counted[name].load_width for name in ("odd_rows", "mostly_wide", "matmul", "descriptors")}
     assert widths == {"odd_rows": 2, "mostly_wide": 16, "matmul": 16, "descriptors": ptx.TMA}
-    assert (counted["matmul"]["tensor_cores"], counted["causal"]["tensor_cores"]) == ("mma", None)
+    assert [counted[name].launches[0].tensor_cores for name in ("matmul", "causal")] == ["mma", None]
 
 
 def test_the_first_config_is_counted_and_any_may_spill(counted):
-    assert counted["tuned"]["launches"] == ["_normalise BLOCK=256, num_warps=4", "clone"]
-    assert counted["tuned"]["moved"] == 4 * 4 * 16384
-    assert counted["tuned"]["spilled_bytes"] > 0 == counted["two_sweeps"]["spilled_bytes"]
+    tuned = counted["tuned"]
+    assert [(k.name, k.config) for k in tuned.launches] == [("_normalise", "BLOCK=256, num_warps=4"), ("clone", "")]
+    assert tuned.bytes.moved == 4 * 4 * 16384
+    assert tuned.spilled_bytes > 0 == counted["two_sweeps"].spilled_bytes
+
+
+def test_scratch_is_what_is_written_and_neither_given_nor_returned():
+    def forward(x):
+        return x.mul_(2).repeat(3, 1).sum(1).repeat(50)
+
+    assert traffic_of(module_of(forward), [X]).largest_scratch == 3000
 
 
 def spelled_out(value, programs=7):
@@ -171,7 +260,5 @@ def test_a_library_call_is_counted_by_its_operands(call, launches, elements):
     ],
 )
 def test_a_problem_needs_its_inputs_and_results_once(forward, elements, scores):
-    model = torch.nn.Module()
-    model.forward = forward
-    needs = needs_of(model, [X, ROWS])
+    needs = needs_of(module_of(forward), [X, ROWS])
     assert (needs.least_bytes, needs.scores) == (4 * elements, scores)

@@ -1,34 +1,35 @@
-"""Triton kernels whose traffic is known. Run with `count` or `emulate`, this prints what that way finds of each."""
+"""Triton kernels whose traffic is known. They are loaded once for the compiler, and once for the emulator."""
 
-import json
-import sys
+import contextvars
 
-import numpy as np
 import torch
-
-from agent_runtime.errors import UndecidedError
-from gpu_runner.toolchains.emulation import emulator
-
-emulator("triton", "sm_90", compiling=sys.argv[1] == "count")
-
-import triton  # noqa: E402  The emulator has to come first.
-import triton.language as tl  # noqa: E402
-from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 CASES = {}
 ONLY_COUNTED = set()
 
 
-def case(grid, *arguments, emulated=True, **options):
-    """A tuple among the arguments is the shape of a float32 tensor."""
+def made(argument):
+    """A tuple of numbers is the shape of a float32 tensor."""
+    if not isinstance(argument, tuple):
+        return argument
+    return torch.ones(argument) if isinstance(argument[0], int) else tuple(map(made, argument))
 
+
+def case(grid, *arguments, emulated=True):
     def register(function):
         kernel = triton.jit(function)
 
-        def call(*given):
-            kernel[grid](*given, **options)
+        def launch(*given):
+            triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8))
+            kernel[grid](*given)
 
-        CASES[function.__name__] = call, lambda: [torch.ones(a) if isinstance(a, tuple) else a for a in arguments]
+        def call(*given):
+            contextvars.copy_context().run(launch, *given)  # The allocator must not outlive the launch.
+
+        CASES[function.__name__] = call, lambda: list(map(made, arguments))
         if not emulated:
             ONLY_COUNTED.add(function.__name__)
         return kernel
@@ -132,6 +133,15 @@ def ragged(lengths, x, out):
     tl.store(out + row, total)
 
 
+@case((4,), (4,), (4, 16), (4, 16), emulated=False)
+def branches_on_data(flags, x, out):
+    row, wanted = tl.program_id(0), False
+    if tl.load(flags + row) > 0:
+        wanted = tl.load(x + row * 16) > 0
+    if wanted:
+        tl.store(out + row * 16 + tl.arange(0, 16), 1.0)
+
+
 @case((8192,), torch.empty(8192, 50257, dtype=torch.bfloat16, device="meta"), (8192,), 50257, emulated=False)
 def odd_rows(x, out, width):
     total = tl.zeros([2048], tl.float32)
@@ -162,6 +172,14 @@ def _normalise(x, BLOCK: tl.constexpr):
     tl.store(x + j, values / tl.sum(values))
 
 
+@case((4,), ((4, 32), (4, 32)), (4, 64), 1, 0.5)
+def pairs(halves, out, step, scale):
+    row, j = tl.program_id(0), tl.arange(0, 32) * step
+    source = halves[0] if row % 2 == 0 else halves[1]
+    both = tl.reshape(tl.join(j * 2, j * 2 + 1), [64])
+    tl.store(out + row * 64 + both, scale * tl.sum(tl.load(source + row * 32 + j)))
+
+
 def tuned(x):
     _normalise[lambda tile: (16384 // tile["BLOCK"],)](x)
     return x.view(128, 128).t().contiguous()
@@ -169,65 +187,3 @@ def tuned(x):
 
 CASES["tuned"] = tuned, lambda: [torch.ones(16384)]
 ONLY_COUNTED.add("tuned")
-
-
-def count(call, arguments):
-    from gpu_runner.measure.traffic.recording import traffic_of
-
-    model = torch.nn.Module()
-    model.forward = call
-    try:
-        traffic = traffic_of(model, arguments)
-    except UndecidedError as error:
-        return str(error)
-    first = traffic.launches[0]
-    return {
-        "reads": {name: count.moved for name, count in first.reads.items()},
-        "writes": {name: count.moved for name, count in first.writes.items()},
-        "launches": [f"{launch.name} {launch.config}".strip() for launch in traffic.launches],
-        "load_width": traffic.load_width,
-        "spilled_bytes": traffic.spilled_bytes,
-        **{name: getattr(first, name) for name in ("tensor_cores", "assumptions", "is_complete")},
-        **vars(traffic.bytes),
-    }
-
-
-def watch_the_interpreter(accesses):
-    """Lists the bytes of each read and each write, one by one."""
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    def watch(method, kinds, pointer_at, mask_at):
-        run = getattr(InterpreterBuilder, method)
-
-        def watched(builder, *args, **kwargs):
-            pointers = args[pointer_at]
-            live = pointers.data[np.broadcast_to(args[mask_at].data, pointers.data.shape).astype(bool)]
-            width = pointers.get_element_ty().primitive_bitwidth // 8
-            touched = {address + k for address in live.tolist() for k in range(width)}
-            accesses.extend((kind, touched) for kind in kinds)
-            return run(builder, *args, **kwargs)
-
-        setattr(InterpreterBuilder, method, watched)
-
-    watch("create_masked_load", "r", 0, 1)
-    watch("create_masked_store", "w", 0, 2)
-    watch("create_atomic_rmw", "rw", 1, 3)
-
-
-def main(way):
-    found, accesses = {}, []
-    if way == "emulate":
-        watch_the_interpreter(accesses)
-    for name, (call, arguments) in CASES.items():
-        if way == "count":
-            found[name] = count(call, arguments())
-        elif name not in ONLY_COUNTED:
-            accesses.clear()
-            call(*arguments())
-            distinct = {(kind, address) for kind, touched in accesses for address in touched}
-            found[name] = {"distinct": len(distinct), "requested": sum(len(touched) for _, touched in accesses)}
-    print(json.dumps(found))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
