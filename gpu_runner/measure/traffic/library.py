@@ -11,7 +11,7 @@ from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import size_bytes
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_"}
-_RELABELS = {"_unsafe_view", "_reinterpret_tensor", "set_", "lift_fresh", "record_stream"}
+_RELABELS = {"_reinterpret_tensor", "set_", "lift_fresh", "record_stream"}
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 _GATHERS = {"embedding", "gather", "index", "index_select", "take"}
 _SCATTERS = {"index_copy_", "index_fill_", "index_put_", "scatter_"}

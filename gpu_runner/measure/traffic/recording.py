@@ -175,6 +175,8 @@ class _Operators(TorchDispatchMode):
         if func.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if func is torch.ops.aten._unsafe_view.default:  # Its schema hides that the result shares the storage.
+            func = torch.ops.aten.view.default
         result = func(*args, **kwargs)
         self._called(func, args, kwargs, result)
         return result

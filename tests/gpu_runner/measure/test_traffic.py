@@ -15,6 +15,7 @@ from agent_runtime.errors import UndecidedError
 from gpu_runner.measure.traffic import ptx, values
 from gpu_runner.measure.traffic.footprint import Bytes, Footprint, address_of
 from gpu_runner.measure.traffic.recording import Recorder, needs_of, traffic_of
+from gpu_runner.problem.hollow import Hollow
 from tests.support.generating import SCHEDULES, generate, problem
 from tests.support.sweeps import sampled
 from tests.support.triton_on_cpu import compiling, emulating
@@ -262,3 +263,12 @@ def test_a_library_call_is_counted_by_its_operands(call, launches, elements):
 def test_a_problem_needs_its_inputs_and_results_once(forward, elements, scores):
     needs = needs_of(module_of(forward), [X, ROWS])
     assert (needs.least_bytes, needs.scores) == (4 * elements, scores)
+
+
+def test_written_out_attention_is_seen_to_store_its_scores_at_real_sizes():
+    attention = module_of(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v)
+    with Hollow():
+        inputs = [torch.empty(2, 16, 4096, 128, dtype=torch.bfloat16) for _ in range(3)]
+        needs, traffic = needs_of(attention, inputs), traffic_of(attention, inputs)
+    assert needs.scores == traffic.largest_scratch == 2 * 16 * 4096**2
+    assert [launch.name for launch in traffic.launches] == ["bmm", "div", "_softmax", "bmm"]
