@@ -44,6 +44,8 @@ def _assess(inspection: Inspection) -> tuple[bool, str]:
         return True, f"{fused}; PyTorch keeps {left}" if left else fused
     if inspection.partition.has_large_products and inspection.prepared.machine.aim.device == "cpu":
         return True, f"all the work is in {left}, so kernels of our own will race the vendor's library"
+    if inspection.partition.has_sdpa:
+        return True, f"all the work is in {left}, so our flash attention will race the vendor's library"
     if unsupported := next((op for op in delegated if not op.library), None):
         place = inspection.prepared.problem.filename + (f", line {unsupported.line}" if unsupported.line else "")
         cause = f" ({unsupported.reason})" if unsupported.reason else ""

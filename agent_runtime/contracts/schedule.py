@@ -6,6 +6,12 @@ from typing import Literal
 from agent_runtime.contracts.base import Contract
 
 LARGE_PRODUCT = 500_000
+SDPA = "scaled_dot_product_attention"
+RIVALLED = (
+    "a library call, unless the first call measures the kernel's own flash attention faster. With no GPU to measure "
+    "on, the flash attention runs, so that is what emulation checks"
+)
+"""This is the reason given for a library call that the kernel may or may not make."""
 
 
 class Splitting(Contract):
@@ -32,6 +38,12 @@ class Schedule(Contract):
     """Write outputs past the cache."""
     products: bool = False
     """Compute matmuls and convolutions in the kernel, with the pointwise operators that follow them."""
+    flash: bool = True
+    """On a GPU, compute written-out attention a block of keys at a time, and store no scores."""
+    sdpa: Literal["library", "own", "faster"] = "library"
+    """What runs `scaled_dot_product_attention` on a GPU. With `faster`, the kernel's first call times both."""
+    only_tile: int | None = None
+    """Gives a GPU's template kernels this one of their tiles, and no choice. Past the last, that one is halved."""
     winograd: bool = False
     algebra: bool = False
     """Take sums before the matmuls and convolutions that feed them."""
@@ -45,6 +57,8 @@ class Schedule(Contract):
     def __str__(self) -> str:
         extras = {"streaming stores": self.streaming, "own products": self.products, "autotuned": self.autotune}
         extras |= {"Winograd": self.winograd, "algebra": self.algebra, "prefetch": self.prefetch}
+        extras |= {"no flash attention": not self.flash, "own SDPA": self.sdpa == "own"}
+        extras |= {"own SDPA where it is faster": self.sdpa == "faster"}
         return ", ".join([f"tile {self.tile}", f"width {self.width}", *(name for name, on in extras.items() if on)])
 
 
@@ -68,7 +82,7 @@ class ExternOp(Contract):
     op: str
     line: int | None = None
     library: bool
-    """GEMM and convolution go to the vendor's library by design; any other operator makes a kernel partial."""
+    """GEMM, convolution and SDPA go to the vendor's library by design; any other makes a kernel partial."""
     reason: str = ""
     operations: int = 0
     """About how many multiply-adds a library call does."""
@@ -86,6 +100,10 @@ class Partition(Contract):
     def has_large_products(self) -> bool:
         """Returns whether the library has enough to do for a kernel of our own to gain on it."""
         return any(left.operations >= LARGE_PRODUCT for left in self.delegated)
+
+    @property
+    def has_sdpa(self) -> bool:
+        return any(left.library and SDPA in left.op for left in self.delegated)
 
     @property
     def unsupported_ops(self) -> tuple[str, ...]:

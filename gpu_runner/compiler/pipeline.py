@@ -7,18 +7,20 @@ from types import ModuleType
 
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.problem import sha256
-from agent_runtime.contracts.schedule import Partition, Schedule, Splitting
+from agent_runtime.contracts.schedule import Partition, Schedule
 from agent_runtime.errors import InputError
 from gpu_runner.compiler.backends.base import Backend
 from gpu_runner.compiler.backends.cpp import CPP
 from gpu_runner.compiler.backends.module import render_excerpt, render_module
 from gpu_runner.compiler.backends.triton import TRITON
+from gpu_runner.compiler.ir.attention import FlashAttention
 from gpu_runner.compiler.ir.templates import Convolution
 from gpu_runner.compiler.passes.algebra import simplified
+from gpu_runner.compiler.passes.attention import with_attention_nodes
 from gpu_runner.compiler.passes.folding import folded
 from gpu_runner.compiler.passes.freezing import can_freeze, with_frozen_weights
 from gpu_runner.compiler.passes.fuse import Program, fuse
-from gpu_runner.compiler.passes.templates import with_templates
+from gpu_runner.compiler.passes.templates import with_flash_attention, with_templates
 from gpu_runner.problem.source import Embedded
 
 BACKENDS = {"cpp": CPP, "triton": TRITON}
@@ -62,7 +64,7 @@ def compile_graph(
 
 def partition_of(graph: Graph) -> Partition:
     """Returns the partition that the planner starts from, before any schedule is chosen."""
-    return fuse(graph, Splitting()).partition()
+    return _run_passes(graph, CPP if graph.device == "cpu" else TRITON, Schedule()).partition()
 
 
 def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
@@ -71,7 +73,10 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
     if freezes and schedule.algebra:
         graph, folds = folded(graph)
         rewrites += folds
-    program = fuse(graph, schedule.splitting)
+    has_flash = FlashAttention in backend.templates
+    program = fuse(with_attention_nodes(graph) if has_flash and schedule.flash else graph, schedule.splitting)
+    if has_flash:
+        program = with_flash_attention(_as_written(program, graph), schedule.sdpa)
     if schedule.products:
         program = with_templates(program, backend.templates, backend.rivals_the_library)
     if freezes:
@@ -80,6 +85,11 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
     if schedule.winograd and any(isinstance(t, Convolution) and t.may_transform for t in templates):
         rewrites += ("Winograd's transform is used along one axis of a convolution",)
     return replace(program, rewrites=rewrites)
+
+
+def _as_written(program: Program, graph: Graph) -> Program:
+    """Gives the program back the graph that it came from, which is plain data."""
+    return replace(program, graph=graph, variants=tuple(map(_as_written, program.variants, graph.variants)))
 
 
 def load_source(source: str) -> ModuleType:

@@ -21,7 +21,7 @@ BUILD_LIMIT_S = 300
 BUILD_BUDGET_S = 15
 """Schedules not started by then are left out; the designer lists the likeliest first."""
 MOST_BUILDERS = 8
-MOST_SPILLING = 6
+MOST_SPILLING = 8
 ROUNDS, MOST_TRIES = 3, 3
 
 
@@ -124,7 +124,7 @@ def render_candidates(job: TuneJob) -> list[Candidate]:
     for proposed in job.schedules:
         schedule = proposed.model_copy(update={"holds": problem.freeze})
         # The passes read only these fields, so schedules that agree on them share a program.
-        key = schedule.splitting, schedule.algebra, schedule.products, schedule.winograd
+        key = schedule.splitting, schedule.algebra, schedule.products, schedule.winograd, schedule.flash, schedule.sdpa
         if key not in by_passes:
             by_passes[key] = compile_graph(job.graph, job.prepared.dsl, schedule, reference)
         if not (program := by_passes[key].program).nests and by_code:  # That is the reference again.

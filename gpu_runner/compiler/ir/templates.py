@@ -7,9 +7,22 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_runner.compiler.ir.expr import Buffer, Expr, load
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, print_index, product
+from gpu_runner.compiler.ir.expr import Buffer, Expr, load, make
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, print_index, product
 from gpu_runner.compiler.ir.lazy import Point, Shape, offset
+
+FACTORS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
+"""The arguments that each matmul operator multiplies."""
+
+
+def matmul_axes(shape: Shape) -> tuple[Var, ...]:
+    """Returns the variables of a nest that computes a batch of matrices: the matrix, the row and the column."""
+    return Var("matrix", product(shape[:-2])), Var("row", shape[-2]), Var("col", shape[-1])
+
+
+def result_of(role: str, *point: Index) -> Expr:
+    """Stands for something that a template kernel computes at this point, and holds in registers."""
+    return make("result", "f32", indices=point, attr=role)
 
 
 @dataclass(frozen=True)
@@ -79,6 +92,25 @@ class Matmul(Template):
 
     def __str__(self) -> str:
         return f"a matmul over {print_index(self.left.shape[2])}"
+
+
+@dataclass(frozen=True)
+class MatmulPair(Template):
+    """Two matmuls that share an operand. The epilogue has the second as `result_of("second")`."""
+
+    first: Matmul
+    second: Matmul
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return tuple(dict.fromkeys((*self.first.operands, *self.second.operands)))
+
+    @property
+    def depth(self) -> int:
+        return 2 * self.first.depth
+
+    def __str__(self) -> str:
+        return f"two matmuls over {print_index(self.first.left.shape[2])} that share an operand"
 
 
 @dataclass(frozen=True)

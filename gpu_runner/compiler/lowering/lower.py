@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node, Size, Value
-from agent_runtime.contracts.schedule import ExternOp, Splitting
+from agent_runtime.contracts.schedule import SDPA, ExternOp, Splitting
 from gpu_runner.compiler.ir.expr import KINDS, NARROW_INTEGERS, Buffer, rounded
 from gpu_runner.compiler.ir.index import Index, Sym, of, product
-from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError, contiguous, copy_of, pointwise, reshape
+from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError, contiguous, copy_of, pointwise, reshape, view
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.lowering.nodes import leaves, map_leaves, op_of, uses_of
 from gpu_runner.compiler.lowering.ops import LIBRARY, LOWERINGS, MOVES
+from gpu_runner.compiler.lowering.ops.attention import result_order
 from gpu_runner.compiler.lowering.ops.call import Call, require
 from gpu_runner.compiler.lowering.reduce import Reducer
 from gpu_runner.compiler.lowering.rounding import observed
@@ -79,12 +80,22 @@ class Lowered:
             try:
                 self._inline(node, name, args)
             except UnsupportedError as error:
-                serial = Lazy((), "bool").serial
-                results = [self._in_memory(r, self.names.new(name)) if r else None for r in node.results]
-                library = name in LIBRARY
-                reason, work = ("", _multiply_adds(args, results[0])) if library else (str(error), 0)
-                why = ExternOp(op=node.op, line=node.line, library=library, reason=reason, operations=work)
-                self.extern_calls.append(LazyExternCall(node, args, results, why, serial))
+                self._leave_to_pytorch(node, name, args, str(error))
+
+    def _leave_to_pytorch(self, node: Node, name: str, args: dict[str, Any], reason: str) -> None:
+        serial, order = Lazy((), "bool").serial, result_order(args["query"]) if name == SDPA else ()
+        results: list[Lazy | None]
+        if order and (value := node.results[0]):
+            turned = value.model_copy(update={"shape": tuple(value.shape[axis] for axis in order)})
+            results = [stored := self._in_memory(turned, self.names.new("attention"))]
+            self.tensors[value.name] = view(stored, self.sizes(value.shape), lambda at: [at[axis] for axis in order])
+        else:
+            stem = "attention" if name == SDPA else name
+            results = [self._in_memory(r, self.names.new(stem)) if r else None for r in node.results]
+        library = name in LIBRARY or name == SDPA
+        reason, work = ("", _multiply_adds(args, results[0])) if library else (reason, 0)
+        why = ExternOp(op=node.op, line=node.line, library=library, reason=reason, operations=work)
+        self.extern_calls.append(LazyExternCall(node, args, results, why, serial, order))
 
     def _inline(self, node: Node, name: str, args: dict[str, Any]) -> None:
         require(node.op.startswith(("aten.", "fusewright.")) and name in LOWERINGS, "no lowering")
@@ -113,7 +124,7 @@ class Lowered:
             if self._must_round(value) and name not in MOVES and not result.is_view and result.scan_dim is None:
                 result = pointwise(partial(rounded, dtype=value.dtype), result, dtype=value.dtype)
             if result not in self.tensors.values():
-                result.name, result.is_constant, result.checks = name, is_constant, tuple(self.checks)
+                result.name, result.is_constant = name, is_constant
             self.tensors[value.name] = result
 
     def _must_round(self, value: Value) -> bool:
@@ -146,6 +157,9 @@ class Lowered:
 def _multiply_adds(args: dict[str, Any], result: Lazy | None) -> int:
     if not result or KINDS.get(result.dtype) != "f32":
         return 0
+    if "query" in args:
+        keys, depth = (n.example for n in args["key"].shape[-2:])
+        return int(product(args["query"].shape[:-1]).example * keys * depth + result.example_size * keys)
     if "weight" not in args:
         return result.example_size * int((args.get("mat2") or args["batch2"]).shape[-2].example)
     places = args["input"] if args["transposed"] else result

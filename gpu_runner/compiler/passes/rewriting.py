@@ -14,7 +14,7 @@ class NotApplicableError(Exception):
     """The rewrite does not apply."""
 
 
-def _live(graph: Graph, nodes: Sequence[Node]) -> tuple[Node, ...]:
+def live_nodes(graph: Graph, nodes: Sequence[Node]) -> tuple[Node, ...]:
     wanted, live = {*graph.outputs, *graph.updates.values()}, []
     for node in reversed(nodes):
         if not node.results or any(result and result.name in wanted for result in node.results):
@@ -62,7 +62,7 @@ class Rewriter(ABC):
             except NotApplicableError:
                 continue
             last = self._node("view", result, self=new, size=list(map(as_argument, result.shape)))
-            live = _live(self.graph, [*nodes[:k], *self.made, last, *nodes[k + 1 :]])
+            live = live_nodes(self.graph, [*nodes[:k], *self.made, last, *nodes[k + 1 :]])
             return self.graph.model_copy(update={"nodes": live}), description
         return None
 

@@ -1,13 +1,14 @@
-"""The two operators that keep a NaN or an infinity in a value from the rows that causal attention gives no view of it.
+"""What `scaled_dot_product_attention` needs from lowering. On a GPU, that is the layout of the library's result.
 
-`frontend/attention.py` defines them. Both do nothing unless the keys can fill more than one block.
+On a CPU, it is two operators that keep a NaN or an infinity in a value from the rows that causal attention gives no
+view of it. `frontend/attention.py` defines them. Both do nothing unless the keys can fill more than one block.
 """
 
 import math
 
-from gpu_runner.compiler.ir.expr import Expr, all_hold, apply, cast, guarded, where
-from gpu_runner.compiler.ir.index import Index, never_negative
-from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, pointwise, put
+from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, all_hold, apply, cast, guarded, where
+from gpu_runner.compiler.ir.index import ONE, Index, never_negative, of
+from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, contiguous, new_point, pointwise, put
 from gpu_runner.compiler.lowering.ops.call import Call, Table
 from gpu_runner.compiler.lowering.ops.reductions import scan
 
@@ -15,6 +16,16 @@ OPS = Table()
 KEY_BLOCK = 512
 """Eager's CPU kernel skips the blocks of this many keys that lie wholly in a row's future."""
 _ROWS = 2
+
+
+def result_order(query: Lazy) -> tuple[int, ...]:
+    """The library lays its result out as the query is, which is often with the heads inside the rows."""
+    if len(query.shape) != 4 or ONE in query.shape[1:3] or query.dtype not in KINDS:
+        return ()
+    point, variables = new_point(query.shape)
+    value = Reader(lambda t: None if t.is_view else Buffer("", t.dtype, t.shape, contiguous(t.shape)))(query, point)
+    head, row = (value.indices[0].stride(v) if value.op == "load" else None for v in variables if of(v) in point[1:3])
+    return (0, 2, 1, 3) if head and row and not (head + row).vars and head.example < row.example else ()
 
 
 def _has_one_block(values: Lazy) -> bool:

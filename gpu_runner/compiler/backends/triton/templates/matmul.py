@@ -1,43 +1,86 @@
-"""Prints a matmul and its pointwise epilogue as a Triton kernel."""
+"""Prints a matmul, or two that share an operand, and the pointwise epilogue as a Triton kernel."""
 
+from typing import NamedTuple
+
+from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.compiler.backends.guards import print_shape
 from gpu_runner.compiler.backends.scopes import Code
-from gpu_runner.compiler.backends.triton.launching import Config, call, definition
-from gpu_runner.compiler.backends.triton.tiling import next_power_of_2
-from gpu_runner.compiler.backends.triton.values import TritonValues
-from gpu_runner.compiler.ir.expr import Expr
+from gpu_runner.compiler.backends.triton.launching import Config, call
+from gpu_runner.compiler.backends.triton.templates.base import SMALLEST, Tile, Tiles, TritonTemplate, covering
+from gpu_runner.compiler.ir.expr import BYTES, COSTLY
 from gpu_runner.compiler.ir.index import ONE, ZERO, Var, of, print_index
-from gpu_runner.compiler.ir.nest import Nest
-from gpu_runner.compiler.ir.templates import Matmul
+from gpu_runner.compiler.ir.nest import Nest, size
+from gpu_runner.compiler.ir.templates import Matmul, MatmulPair, View
 
-SMALLEST = 16
-"""`tl.dot` takes no smaller block."""
 GROUP = 8
 """This many blocks of rows sweep the columns together, so that both operands are found in the L2."""
-# Rows, columns, depth, warps and stages. Without tensor cores both operands' blocks pass through registers, so
-# float32's are shallow. All fit AMD's 64 kB of shared memory.
-_SINGLE = ((64, 64, 16, 4, 3), (128, 64, 16, 8, 3), (32, 64, 32, 4, 2))
-_HALF = ((128, 128, 32, 8, 3), (64, 128, 32, 4, 3), (64, 64, 64, 4, 3))
+FEW_ROWS = 32
+WORTH_TMA = 2**31
+"""With fewer multiply-adds, the host takes longer to make the descriptors than the GPU to multiply."""
+# Rows, columns and depth. Two matmuls share the columns. Hopper's tiles take up to 192 kB of shared memory, Ampere's
+# fit the 99 kB of its smaller chips, and the others fit AMD's 64 kB.
+_HALF: Tiles = {
+    "hopper": ((128, 256, 64, 8, 4), (128, 128, 64, 8, 5), (64, 128, 64, 4, 4)),
+    "ampere": ((128, 256, 32, 8, 4), (128, 128, 32, 8, 4), (64, 64, 64, 4, 3)),
+    "amd": ((128, 256, 32, 8, 2), (128, 128, 32, 8, 2), (64, 64, 64, 4, 2)),
+}
+# Reading the right operand is all the work here, so narrow blocks spread it over many programs.
+_FEW_ROWS: Tiles = {"any": ((32, 64, 128, 4, 3), (32, 32, 128, 2, 4), (16, 64, 64, 4, 3))}
+# Without tensor cores both operands' blocks pass through registers, so float32's are shallow.
+_SINGLE: Tiles = {"any": ((128, 64, 16, 8, 3), (64, 64, 16, 8, 3), (32, 64, 16, 4, 2))}
 
 
-class TritonMatmul(TritonValues):
-    def __init__(self, nest: Nest, name: str) -> None:
-        super().__init__(nest)
-        assert isinstance(nest.template, Matmul) and nest.total
-        self.name, self.total, (left, right) = name, nest.total, nest.template.operands
-        (self.matrix, self.row, self.column), self.depth = nest.outer, Var("k", left.shape[2])
-        matrix, row, column, depth = map(of, (*nest.outer, self.depth))
-        self.left, self.right = left.element((matrix, row, depth)), right.element((matrix, depth, column))
-        self.is_single = left.buffer.dtype == "float32"
-        axes = {"ROWS": self.row, "COLUMNS": self.column, "DEPTH": self.depth}
-        self.configs: list[Config] = []
-        for *sizes, warps, stages in _SINGLE if self.is_single else _HALF:
-            tile = {
-                k: min(n, max(next_power_of_2(v.extent.example), SMALLEST))
-                for (k, v), n in zip(axes.items(), sizes, strict=True)
-            }
-            warps = max(min(warps, tile["ROWS"] * tile["COLUMNS"] // 256), 1)
-            if all(tile != earlier for earlier, _ in self.configs):
-                self.configs.append((tile, f"num_warps={warps}, num_stages={stages}"))
+class _Operand(NamedTuple):
+    name: str
+    view: View
+    is_left: bool
+
+    @property
+    def blocks(self) -> tuple[str, str]:
+        return ("ROWS", "DEPTH") if self.is_left else ("DEPTH", "COLUMNS")
+
+    @property
+    def tma_axes(self) -> list[int]:
+        """The axes of its tensor descriptor, the contiguous one last. It has none if TMA can never load it."""
+        shape, strides = self.view.shape, self.view.strides
+        axes = [0] if shape[0] != ONE and strides[0] != ZERO else []
+        axes += [1, 2] if strides[2] == ONE else [2, 1]
+        steps = [strides[axis].example * BYTES[self.view.buffer.dtype] for axis in axes[:-1]]
+        return axes if strides[axes[-1]] == ONE and all(step and step % 16 == 0 for step in steps) else []
+
+
+class TritonMatmul(TritonTemplate):
+    def __init__(self, nest: Nest, schedule: Schedule, name: str) -> None:
+        super().__init__(nest, schedule, name)
+        template = nest.template
+        assert isinstance(template, Matmul | MatmulPair)
+        matmuls = (template,) if isinstance(template, Matmul) else (template.first, template.second)
+        (self.matrix, self.row, self.column), self.depth = nest.outer, Var("k", matmuls[0].left.shape[2])
+        self.operands: dict[tuple[View, bool], _Operand] = {}
+        self.totals: dict[str, list[str]] = {}
+        """The names of the two operands of each accumulator."""
+        for suffix, matmul in zip(("", "2"), matmuls, strict=False):
+            sides = _Operand(f"left{suffix}", matmul.left, True), _Operand(f"right{suffix}", matmul.right, False)
+            self.totals[f"total{suffix}"] = [self.operands.setdefault((s.view, s.is_left), s).name for s in sides]
+        self.is_single, has_few_rows = matmuls[0].left.buffer.dtype == "float32", self.row.extent.example <= FEW_ROWS
+        is_large = size(nest.outer).example * template.depth >= WORTH_TMA and not self.is_single
+        self.described = [operand for operand in self.operands.values() if is_large and operand.tma_axes]
+        self.add_configs(_SINGLE if self.is_single else _FEW_ROWS if has_few_rows else _HALF, self._fitted)
+
+    def _fitted(self, tile: Tile) -> Config:
+        rows, columns, depth, warps, stages = tile
+        lefts = sum(operand.is_left for operand in self.operands.values())
+        rows, columns = rows // lefts, columns // (len(self.operands) - lefts)
+        # An epilogue's own blocks, and its longer functions, need registers beside the accumulators.
+        whole = {self.row, self.column}
+        blocks = sum(e.op == "load" and e is not self.nest.total and whole <= e.vars for e in self.nest.nodes)
+        blocks += sum(e.op in COSTLY - {"exp"} for e in self.nest.nodes)
+        if (blocks or len(self.nest.stores) > 1) and rows * columns * len(self.totals) > 128 * 128:
+            columns //= 2
+        wanted = {"ROWS": (rows, self.row), "COLUMNS": (columns, self.column), "DEPTH": (depth, self.depth)}
+        sizes = {block: max(min(most, covering(var.extent)), SMALLEST) for block, (most, var) in wanted.items()}
+        warps = max(min(warps, sizes["ROWS"] * sizes["COLUMNS"] * len(self.totals) // 256), 1)
+        return sizes, f"num_warps={warps}, num_stages={stages}" + (", pre_hook=_fit_tiles" if self.described else "")
 
     def function(self) -> str:
         nest, (rows, columns) = self.nest, (print_index(v.extent) for v in (self.row, self.column))
@@ -48,46 +91,56 @@ class TritonMatmul(TritonValues):
             self.line("matrix, program = program // (down * across), program % (down * across)")
         self.line(f"first = program // ({GROUP} * across) * {GROUP}")
         self.line(f"group, within = tl.minimum(down - first, {GROUP}), program % ({GROUP} * across)")
-        self._axis(self.row, "ROWS", "(first + within % group) * ROWS + tl.arange(0, ROWS)[:, None]")
-        self._axis(self.column, "COLUMNS", "within // group * COLUMNS + tl.arange(0, COLUMNS)[None, :]")
-        self.line("total = tl.zeros([ROWS, COLUMNS], tl.float32)")
+        self.line("row_start, col_start = (first + within % group) * ROWS, within // group * COLUMNS")
+        self.axis(self.row, "row_start + tl.arange(0, ROWS)[:, None]", "ROWS", "row_ok")
+        self.axis(self.column, "col_start + tl.arange(0, COLUMNS)[None, :]", "COLUMNS", "col_ok")
+        for total in self.totals:
+            self.line(f"{total} = tl.zeros([ROWS, COLUMNS], tl.float32)")
         with self.block(f"for start in range(0, {print_index(self.depth.extent)}, DEPTH):"):
             self.line("steps = (start + tl.arange(0, DEPTH)).to(INDEX)")
-            self.line(f"left = {self._operand(self.left, self.row, 'steps[None, :]', '[ROWS, DEPTH]')}")
-            self.line(f"right = {self._operand(self.right, self.column, 'steps[:, None]', '[DEPTH, COLUMNS]')}")
+            for operand in self.operands.values():
+                self._load_operand(operand)
             precision = ", input_precision=PRECISION" if self.is_single else ""
-            self.line(f"total = tl.dot(left, right, total{precision})")
-        self.scopes[0].known[self.total] = Code("total")
-        for store in nest.stores:
-            self.store(store, self.tensor(store.value).text, frozenset(nest.outer))
-        return definition(self.name, nest, self.configs, self.scopes[0].lines, ["PRECISION"] if self.is_single else [])
+            for total, (left, right) in self.totals.items():
+                self.line(f"{total} = tl.dot({left}, {right}, {total}{precision})")
+        for node in nest.nodes:
+            if node is nest.total or node.op == "result":
+                self.scopes[0].known[node] = Code("total" if node is nest.total else "total2")
+        self.epilogue()
+        return self.defined(["PRECISION"] if self.is_single else [], [f"{o.name}_tiles" for o in self.described])
 
     def launch(self) -> str:
-        counts = [f"({print_index(self.matrix.extent)})"] if self.matrix.extent != ONE else []
+        counts = [self.factor(self.matrix.extent)]
         counts += [
             f'triton.cdiv({print_index(v.extent)}, tile["{k}"])'
             for v, k in ((self.row, "ROWS"), (self.column, "COLUMNS"))
         ]
-        return call(self.name, self.nest, counts, ["_precision()"] if self.is_single else [])
+        options = ["_precision()"] if self.is_single else list(map(_descriptor, self.described))
+        return call(self.name, self.nest, counts, options)
 
-    def _has_masked_tail(self, var: Var, block: str) -> bool:
-        return var.extent % max(tile[block] for tile, _ in self.configs) != ZERO
+    def _load_operand(self, operand: _Operand) -> None:
+        axes = (self.row, self.depth) if operand.is_left else (self.depth, self.column)
+        steps = self.var_names[self.depth] = "steps[None, :]" if operand.is_left else "steps[:, None]"
+        masks = [self.masks[self.row if operand.is_left else self.column]]
+        masks.append(self.in_range(steps, self.depth.extent, "DEPTH"))
+        element = operand.view.element((of(self.matrix), *map(of, axes)))
+        plain = f"{operand.name} = {self.block_of(element, axes, '[{}, {}]'.format(*operand.blocks), masks)}"
+        if operand not in self.described:
+            self.line(plain)
+            return
+        starts = ("matrix", "row_start", "start") if operand.is_left else ("matrix", "start", "col_start")
+        order = operand.tma_axes
+        text = f"{operand.name}_tiles.load([{', '.join(f'{starts[axis]}.to(tl.int32)' for axis in order)}])"
+        if len(order) == 3:
+            text += f".reshape({', '.join(operand.blocks[axis - 1] for axis in order[1:])})"
+        with self.block(f"if {operand.name}_tiles is None:"):
+            self.line(plain)
+        with self.block("else:"):
+            self.line(f"{operand.name} = {text}{'' if order[-1] == 2 else '.T'}")
 
-    def _axis(self, var: Var, block: str, positions: str) -> None:
-        self.line(f"{var.name} = {positions}")
-        self.masks[var] = f"{var.name}_ok" if self._has_masked_tail(var, block) else ""
-        if self.masks[var]:
-            self.line(f"{var.name}_ok = {var.name} < {print_index(var.extent)}")
 
-    def _operand(self, node: Expr, along: Var, steps: str, shape: str) -> str:
-        """Prints the load of an operand's block, in its own dtype. The masked tail is zero, which adds nothing."""
-        depth = self.depth
-        self.var_names[depth] = steps
-        inside = [self.masks[along]]
-        if self._has_masked_tail(depth, "DEPTH"):
-            inside.append(f"({steps} < {print_index(depth.extent)})")
-        pointers = self.pointer(node.attr.name, node.indices[0])
-        if not {along, depth} <= node.vars:
-            pointers += f" + tl.zeros({shape}, INDEX)"
-        mask = " & ".join(filter(None, inside))
-        return f"tl.load({pointers}, mask={mask}, other=0)" if mask else f"tl.load({pointers})"
+def _descriptor(operand: _Operand) -> str:
+    view, order = operand.view, operand.tma_axes
+    shape, strides = (print_shape(tuple(sizes[axis] for axis in order)) for sizes in (view.shape, view.strides))
+    blocks = ", ".join(f'"{operand.blocks[axis - 1]}"' for axis in order[-2:])
+    return f"_tiles({view.buffer.name}, {print_index(view.start)}, {shape}, {strides}, {blocks})"
