@@ -39,9 +39,10 @@ def run(folder: Folder, length_s: float, only: Sequence[str], again: bool, is_re
         raise InputError(f"no step has {' or '.join(only)} in its name; they are {', '.join(planned())}")
     machine = "no GPU" if is_rehearsal else _gpu_name()
     results.machines[machine] = _description(machine)
-    for name in list(results.steps):
-        is_mended = results.steps[name].code != code and (results.steps[name].state == "failed" or name == COLLECTION)
-        if is_chosen(name) and (again or is_mended):
+    for name, earlier in list(results.steps.items()):
+        is_older = earlier.code != code
+        is_repeated = is_chosen(name) and (again or (is_older and earlier.state == "failed"))
+        if is_repeated or (is_older and name == COLLECTION):
             _forget(results.steps, name)
 
     def is_due(step: Step) -> bool:

@@ -76,6 +76,13 @@ def test_a_rerun_goes_on_where_the_slice_ended_and_retries_failures_once_the_cod
     assert sliced(first, second, only=["d"], again=True)[::2] == (0, ["d"])
 
 
+def test_the_tests_are_collected_again_once_the_code_changes(sliced, monkeypatch):
+    stages = {steps.COLLECTION: "touch said"}, {"tests/a": "touch said"}
+    assert sliced(*stages, only=["tests/"])[2] == [steps.COLLECTION, "tests/a"]
+    monkeypatch.setattr(session, "_digest_of_the_code", lambda: "second")
+    assert sliced(*stages, only=["tests/"])[2] == [steps.COLLECTION]
+
+
 def test_a_step_that_ran_out_of_memory_beside_others_is_tried_once_alone(sliced, tmp_path):
     lacks = "echo CUDA out of memory >said; exit 1"
     crowded = f"touch said; test -e {tmp_path}/tried || {{ touch {tmp_path}/tried; {lacks}; }}"
