@@ -42,7 +42,7 @@ _UNLIKE_EAGER = (
     "native_dropout_backward.default",
 )
 """Operators whose decompositions differ from eager on some values."""
-MOST_LABELS = 128
+MOST_LABELS = 64
 """A multi-label margin loss with more classes is left to PyTorch, which visits only the labels that a sample has."""
 
 
@@ -139,13 +139,14 @@ def _multilabel_margin_loss(given: Tensor, target: Tensor, reduction: int) -> An
     if given.dtype == torch.float64 or not given.numel() or torch.atleast_1d(given).shape[-1] > MOST_LABELS:
         return NotImplemented
     scores, labels = torch.atleast_2d(given).float(), torch.atleast_2d(target)
-    classes = torch.arange(scores.shape[1], device=given.device)
+    classes = torch.arange(scores.shape[1], dtype=torch.int32, device=given.device)
     is_listed = (labels == -1).cumsum(1) == 0
-    is_label = (labels.where(is_listed, -1)[:, :, None] == classes).any(1)
+    is_label = (labels.where(is_listed, -1).int()[:, :, None] == classes).any(1)
     # On a CPU, eager refuses a label out of range even after the -1.
     is_checked = labels != -1 if given.device.type == "cpu" else is_listed
-    excess = 1 - scores.gather(1, labels.where(is_checked, 0))[:, :, None] + scores[:, None]
-    losses = excess.where((excess > 0) & is_listed[:, :, None] & ~is_label[:, None], 0).sum((1, 2)) / scores.shape[1]
+    bars = (1 - scores.gather(1, labels.where(is_checked, 0))).where(is_listed, -torch.inf)
+    excess = bars[:, :, None] + scores.masked_fill(is_label, -torch.inf)[:, None]
+    losses = excess.where(excess > 0, 0).sum((1, 2)) / scores.shape[1]
     loss = _reduced(losses.view(given.shape[:-1]), reduction)
     return loss.to(given.dtype), is_label.view(target.shape).to(given.dtype)
 

@@ -70,6 +70,17 @@ def mish(x: Expr) -> Expr:
     return x * (n / (n + 2))
 
 
+def _digamma(x: Expr) -> Expr:
+    """Reflects a negative `x`, climbs by six with the recurrence, and takes the asymptotic series there."""
+    y = where(x < 0, 1 - x, x)
+    r = 1 / (y + 6)
+    series = apply("log", y + 6) - r * (0.5 + r * (1 / 12 - r * r * (1 / 120 - r * r * (1 / 252))))
+    value = series - sum((1 / (y + k) for k in (4, 3, 2, 1)), start=1 / (y + 5)) - 1 / y
+    fraction = x - apply("rint", x)
+    reflected = where(apply("eq", fraction, 0), math.nan, value - math.pi / apply("tan", fraction * math.pi))
+    return where(x < 0, reflected, value)
+
+
 def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     """Interpolates from the nearer end, so that weights of 0 and 1 give the ends exactly."""
     is_near = apply("abs", weight) < 0.5
@@ -95,8 +106,12 @@ def simple(name: str, formula: Formula, *operands: str, rounds_numbers: bool = F
 
 for _name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"):
     simple(_name, partial(apply, _name))
-for _name in ("neg", "abs", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt"):
+for _name in ("neg", "abs", "sqrt", "rsqrt", "erf", "erfc", "erfinv", "lgamma"):
     simple(_name, partial(apply, _name))
+for _name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"):
+    simple(_name, partial(apply, _name))
+for _name in ("atan2", "hypot", "copysign"):
+    simple(_name, partial(apply, _name), "self", "other")
 for _name in ("floor", "ceil", "trunc"):
     simple(_name, partial(lambda op, x: apply(op, x) if x.kind == "f32" else x, _name))
 
@@ -111,9 +126,12 @@ simple("relu", lambda x: apply("max", x, 0))
 simple("sigmoid", sigmoid)
 simple("silu", lambda x: x / (1 + exp(-x, "large")))
 simple("mish", mish)
+simple("digamma", _digamma)
 simple("sign", lambda x: cast(x > 0, x.kind) - cast(x < 0, x.kind))
 simple("maximum", partial(apply, "max"), "self", "other")
 simple("minimum", partial(apply, "min"), "self", "other")
+simple("fmax", lambda a, b: where((a > b) | apply("ne", b, b), a, b), "self", "other")
+simple("fmin", lambda a, b: where((a < b) | apply("ne", b, b), a, b), "self", "other")
 simple("sub", _difference, "self", "other", "alpha", rounds_numbers=True)
 simple("lerp", _lerp, "self", "end", "weight")
 simple("leaky_relu", lambda x, slope: where(x > 0, x, x * slope), "self", "negative_slope")
@@ -284,6 +302,7 @@ for _name in ("and", "or", "xor"):
     )
 OPS["logical_not"] = OPS["bitwise_not"] = lambda call: mapped(call, partial(apply, "not"), "self")
 OPS["isnan"] = lambda call: mapped(call, lambda x: apply("ne", x, x), "self", kind="f32")
+OPS["signbit"] = lambda call: mapped(call, lambda x: apply("copysign", 1, x) < 0, "self", kind="f32")
 OPS["isinf"] = lambda call: mapped(call, lambda x: apply("eq", apply("abs", x), math.inf), "self", kind="f32")
 
 

@@ -42,12 +42,16 @@ class Axis:
     def coordinate(self, i: Index) -> Expr:
         """Returns where the centre of an output falls in the input. Eager's compilers fuse this multiplication."""
         centre = 0 if self.aligns_corners else 0.5
-        return apply("fma", position(i, "f32") + centre, self.step, -centre)
+        return apply("fma", _shifted(i, centre), self.step, -centre)
 
     def clamped(self, place: Expr) -> Index:
         """Turns a whole number into a position, which is in range even in a masked tail and so needs no check."""
         inside = apply("min", apply("max", cast(place, "i32"), 0), position(self.size - 1, "i32"))
         return of(Lookup(cast(inside, "i64"), self.size))
+
+
+def _shifted(i: Index, centre: float) -> Expr:
+    return position(i, "f32") + centre if centre else position(i, "f32")
 
 
 def _axes(call: Call) -> list[Axis]:
@@ -74,17 +78,18 @@ def _nearest(centre: float, call: Call) -> Lazy:
     _require_one_meaning(axes, 2)
 
     def source(axis: Axis, i: Index) -> Index:
-        return i if axis.out == axis.size else axis.clamped((position(i, "f32") + centre) * axis.step)
+        return i if axis.out == axis.size else axis.clamped(_shifted(i, centre) * axis.step)
 
     return view(call.x, call.shape, lambda at: (*at[:2], *map(source, axes, at[2:])))
 
 
 def _linear_taps(call: Call, axis: Axis, i: Index) -> Taps:
     coordinate = apply("max", axis.coordinate(i), 0)
-    low = apply("floor", coordinate)
+    low = cast(coordinate, "i32")
+    past = coordinate - cast(low, "f32")
     # Where a CPU keeps the size, it gives the weight of 0 to the same element. An infinity shows the difference.
     high = where(axis.keeps_size, low, low + 1) if call.device == "cpu" else low + 1
-    return [(axis.clamped(low), 1 - (coordinate - low)), (axis.clamped(high), coordinate - low)]
+    return [(axis.clamped(low), 1 - past), (axis.clamped(high), past)]
 
 
 def _cubic_taps(_: Call, axis: Axis, i: Index) -> Taps:
@@ -99,7 +104,7 @@ def _cubic_taps(_: Call, axis: Axis, i: Index) -> Taps:
     low = apply("floor", axis.coordinate(i))
     past = axis.coordinate(i) - low
     weights = far(past + 1), near(past), near(1 - past), far(1 - past + 1)
-    return [(axis.clamped(low + shift), weight) for shift, weight in enumerate(weights, -1)]
+    return [(axis.clamped(cast(low, "i32") + shift), weight) for shift, weight in enumerate(weights, -1)]
 
 
 def _interpolated(taps_of: Callable[[Call, Axis, Index], Taps], call: Call) -> Lazy:
