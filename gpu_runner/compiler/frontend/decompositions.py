@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from gpu_runner.compiler.frontend.attention import with_causal_masking
 
-_LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm")
+_LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm", "select_scatter")
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
 _TENSOR_ENDS = ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 _NEAREST = ("upsample_nearest", "_upsample_nearest_exact")
@@ -139,16 +139,16 @@ def _multilabel_margin_loss(given: Tensor, target: Tensor, reduction: int) -> An
     if given.dtype == torch.float64 or not given.numel() or torch.atleast_1d(given).shape[-1] > MOST_LABELS:
         return NotImplemented
     scores, labels = torch.atleast_2d(given).float(), torch.atleast_2d(target)
-    classes = torch.arange(scores.shape[1], dtype=torch.int32, device=given.device)
+    samples, classes = scores.shape
     is_listed = (labels == -1).cumsum(1) == 0
-    is_label = (labels.where(is_listed, -1).int()[:, :, None] == classes).any(1)
+    is_label = is_listed.new_zeros(samples, classes + 1).scatter(1, labels.where(is_listed, classes), True)[:, :-1]
     # On a CPU, eager refuses a label out of range even after the -1.
     is_checked = labels != -1 if given.device.type == "cpu" else is_listed
     bars = (1 - scores.gather(1, labels.where(is_checked, 0))).where(is_listed, -torch.inf)
     excess = bars[:, :, None] + scores.masked_fill(is_label, -torch.inf)[:, None]
-    losses = excess.where(excess > 0, 0).sum((1, 2)) / scores.shape[1]
+    losses = excess.where(excess > 0, 0).sum((1, 2)) / classes
     loss = _reduced(losses.view(given.shape[:-1]), reduction)
-    return loss.to(given.dtype), is_label.view(target.shape).to(given.dtype)
+    return loss.to(given.dtype), is_label.reshape(target.shape).to(given.dtype)
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:

@@ -84,6 +84,12 @@ CASES = {
         "for padding in (None, 3)), F.embedding_bag(i, w, mode='sum', per_sample_weights=k).tanh()",
         f"{TABLE}, torch.randn(5, 9)",
     ),
+    "ragged bags": (
+        "w, i, k, starts: return F.embedding_bag(i, w, starts, mode='mean', padding_idx=3), "
+        "F.embedding_bag(i, w, starts, mode='sum', per_sample_weights=k).tanh(), "
+        "F.embedding_bag(i, w, starts, mode='mean', include_last_offset=True)",
+        "torch.randn(11, 21), torch.randint(0, 11, (45,)), torch.randn(45), torch.tensor([0, 0, 3, 4, 4, 30, 45])",
+    ),
     "margin losses": (
         "x, t, labels, w: return F.multi_margin_loss(x, t), F.multi_margin_loss(x, t, 2, 0.5, w, reduction='none'), "
         "F.multilabel_margin_loss(x, labels, reduction='none')",
@@ -123,7 +129,8 @@ def test_a_bag_skips_its_padding_and_keeps_only_a_leading_nan():
 
 
 @pytest.mark.parametrize(
-    ("name", "argument", "limit"), [("even bags", 1, 11), ("margin losses", 1, 19), ("margin losses", 2, 19)]
+    ("name", "argument", "limit"),
+    [("even bags", 1, 11), ("ragged bags", 1, 11), ("margin losses", 1, 19), ("margin losses", 2, 19)],
 )
 def test_an_index_that_eager_refuses_is_refused(name, argument, limit):
     generated = lowered(problem(*CASES[name]))

@@ -3,11 +3,22 @@
 import math
 from dataclasses import replace
 
-from gpu_runner.compiler.ir.expr import Expr, apply, cast, identity, position, where
-from gpu_runner.compiler.ir.index import ONE, ZERO
-from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, Shape, new_point, pointwise, reshape
-from gpu_runner.compiler.lowering.ops import gathers
-from gpu_runner.compiler.lowering.ops.call import Call, Table, require
+from gpu_runner.compiler.ir.expr import KINDS, Expr, apply, cast, const, guarded, identity, position, where
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index
+from gpu_runner.compiler.ir.lazy import (
+    Lazy,
+    MustRealizeError,
+    Point,
+    Reader,
+    Shape,
+    new_point,
+    pointwise,
+    reshape,
+    view,
+)
+from gpu_runner.compiler.lowering.ops import gathers, reductions, scatters
+from gpu_runner.compiler.lowering.ops.call import Call, Lowering, Table, require
+from gpu_runner.compiler.lowering.reduce import WIDE
 
 OPS = Table()
 SUM, MEAN, MAX = range(3)
@@ -28,7 +39,7 @@ class EvenBags:
     def maximum(self, rows: Lazy, is_kept: Lazy | None) -> Lazy:
         """Eager starts from a bag's first row and takes whatever is greater, so it skips a NaN in any other."""
         places = Lazy((*self.shape, ONE), "int32", lambda _, at: position(at[1], "i32"), is_view=True)
-        first = Lazy((), "int32", lambda *_: position(ZERO, "i32"), is_view=True)
+        first = _filled((), "int32", 0)
         if is_kept:
             rows = pointwise(lambda kept, v: where(kept, v, -math.inf), is_kept, rows)
             kept_places = pointwise(lambda k, p: where(k, p, identity("min", "i32")), is_kept, places, dtype="int32")
@@ -43,6 +54,53 @@ class EvenBags:
             if is_kept
             else largest
         )
+
+
+class RaggedBags:
+    """Bags that start at offsets in a tensor. A loop's length cannot depend on data, so each entry finds its bag, by
+    counting the starts up to itself, and is added there."""
+
+    def __init__(self, call: Call) -> None:
+        offsets, bags, (entries,) = call["offsets"], call.shape[0], call["indices"].shape
+        # With `include_last_offset`, a GPU takes the number of entries for the last offset, whatever that is.
+        known = offsets.shape[0] if call.device == "cpu" else bags
+
+        def offset(read: Reader, k: Index) -> Expr:
+            return guarded([known - 1 - k], lambda: cast(read(offsets, [k]), "i64"), position(entries))
+
+        def length(read: Reader, at: Point) -> Expr:
+            return offset(read, at[0] + 1) - offset(read, at[0])
+
+        def start(read: Reader, at: Point) -> Expr:
+            """Offsets that do not rise from 0 to the end become a position that the scatter refuses."""
+            first, last = offset(read, ZERO), offset(read, bags)
+            is_wrong = apply("ne", first, 0) | apply("ne", last, position(entries)) | (length(read, at) < 0)
+            return where(is_wrong, -1, offset(read, at[0]))
+
+        self.call = call
+        self.shape: Shape = (entries,)
+        self.lengths = Lazy((bags, ONE), "int64", length)
+        starts = self._added((entries + 1,), Lazy((bags,), "int64", start), _filled((bags,), "int32", 1))
+        so_far = reductions.scan("sum", view(starts, self.shape, lambda at: at), 0, "int32")
+        self.owners = pointwise(lambda count: count - 1, so_far, dtype="int32")
+
+    def total(self, terms: Lazy) -> Lazy:
+        return self._added((self.call.shape[0], terms.shape[1]), self.owners, terms)
+
+    def _added(self, shape: Shape, places: Lazy, terms: Lazy) -> Lazy:
+        dtype = WIDE[terms.kind]
+        args = {"self": _filled(shape, dtype, 0), "dim": 0, "index": places, "source": terms}
+        return _lowered(scatters.OPS["index_add"], replace(self.call, args=args, shape=shape, dtype=dtype))
+
+
+def _filled(shape: Shape, dtype: str, value: int) -> Lazy:
+    return Lazy(shape, dtype, lambda *_: const(value, KINDS[dtype]), is_view=True)
+
+
+def _lowered(lowering: Lowering, call: Call) -> Lazy:
+    result = lowering(call)
+    assert isinstance(result, Lazy)
+    return result
 
 
 def _are_even(call: Call) -> bool:
@@ -64,16 +122,16 @@ def _are_even(call: Call) -> bool:
 @OPS.register("_embedding_bag", "_embedding_bag_forward_only")
 def _embedding_bag(call: Call) -> Lazy:
     require(len(call["indices"].shape) == 1, "indices that are not flat")
-    require(_are_even(call), "bags that offsets divide")
-    bags = EvenBags(call)
+    are_even = _are_even(call)
+    require(are_even or call["mode"] != MAX, "the maxima of bags that a tensor of offsets divides")
+    bags = EvenBags(call) if are_even else RaggedBags(call)
     indices, column = reshape(call["indices"], bags.shape), (*bags.shape, ONE)
     lookup = replace(call, args={"weight": call.x, "indices": indices}, shape=(*bags.shape, call.shape[1]))
-    rows = gathers.OPS["embedding"](lookup)
-    assert isinstance(rows, Lazy)
+    rows = _lowered(gathers.OPS["embedding"], lookup)
     is_kept = None
     if call["padding_idx"] >= 0:
         is_kept = pointwise(lambda i: apply("ne", i, call["padding_idx"]), reshape(indices, column), dtype="bool")
-    if call["mode"] == MAX:
+    if isinstance(bags, EvenBags) and call["mode"] == MAX:
         return bags.maximum(rows, is_kept)
     if weights := call["per_sample_weights"]:
         rows = pointwise(Expr.__mul__, rows, reshape(weights, column))
