@@ -132,7 +132,19 @@ def varied(sample: Sample, variant: str, rng: random.Random) -> list[Tensor] | N
     tensors = _planted(sample, variant, rng)
     if tensors and sample.operator == "div.trunc_rounding" and tensors[0].dtype in (torch.int32, torch.int64):
         tensors[0].clamp_(min=-torch.iinfo(tensors[0].dtype).max)  # Eager dies of SIGFPE on the lowest over -1.
+    if tensors and sample.operator.endswith("embedding_bag") and _has_undefined_bags(sample.with_tensors(tensors)):
+        return None
     return tensors
+
+
+def _has_undefined_bags(sample: Sample) -> bool:
+    """Eager does not always refuse offsets that fall or that end early, and its own routines then disagree. A kernel
+    hands such a call to the reference, which the sweep would take for an error."""
+    (_, indices), options = tree_unflatten(sample.leaves, sample.structure)
+    if (offsets := options.get("offsets")) is None:
+        return False
+    ends_early = options.get("include_last_offset") and offsets[-1] < len(indices)
+    return bool(ends_early or (offsets[1:] < offsets[:-1]).any())
 
 
 def _planted(sample: Sample, variant: str, rng: random.Random) -> list[Tensor] | None:

@@ -6,9 +6,9 @@ import math
 import pytest
 import torch
 
-from tests.support.generating import SCHEDULES, generate, problem
+from tests.support.generating import generate, problem
+from tests.support.sweeps import swept
 
-WITHOUT_A_GPU = [pytest.mark.toolchains, pytest.mark.needs("triton"), pytest.mark.no_gpu]
 pytestmark = pytest.mark.filterwarnings("error:.*reference")
 
 UNARY = {
@@ -26,8 +26,8 @@ def _without_gradients():
         yield
 
 
-def lowered(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu"):
-    generated = generate(source, dsl, schedule, device)
+def lowered(source, dsl="cpp", **options):
+    generated = generate(source, dsl, **options)
     assert not generated.program.partition().delegated
     return generated
 
@@ -103,11 +103,14 @@ def test_on_the_cpu(name):
     lowered(problem(*CASES[name])).check()
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=WITHOUT_A_GPU) for name in CASES])
+@pytest.mark.toolchains
+@pytest.mark.needs("triton")
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("name", ["ragged bags", *swept(*(name for name in CASES if name != "ragged bags"))])
 def test_in_triton(name):
     from tests.support.triton_on_cpu import compiled_for_sm_90, interpreted
 
-    generated = lowered(problem(*CASES[name]), "triton")
+    generated = lowered(problem(*CASES[name]), "triton", emulated=True)
     assert compiled_for_sm_90(generated)
     with interpreted(generated) as model:
         generated.check(["normal", "NaNs", "infinities"], model, other_batches=False)
@@ -140,3 +143,13 @@ def test_an_index_that_eager_refuses_is_refused(name, argument, limit):
         inputs[argument].view(-1)[place] = wrong
         with pytest.raises((IndexError, RuntimeError)):
             model(*inputs)
+
+
+def test_offsets_that_do_not_rise_from_zero_to_the_end_are_left_to_eager():
+    generated = lowered(problem(*CASES["ragged bags"]))
+    model, (*entries, _) = generated.model(), generated.reference.inputs
+    for refused in ([1, 1, 3, 4, 4, 30, 45], [0, 0, 3, 4, 4, 30, 46]):
+        with pytest.raises(RuntimeError):
+            model(*entries, torch.tensor(refused))
+    short = torch.tensor([0, 0, 3, 4, 4, 30, 40])  # Eager accepts this, and divides the last bag by a wrong count.
+    torch.testing.assert_close(model(*entries, short), generated.reference.model(*entries, short))
