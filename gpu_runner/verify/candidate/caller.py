@@ -98,7 +98,7 @@ class Caller:
         self.results = at_once.copies | {name: copied(after[name]) for name in self.updated}
         self._previous = at_once.only([name for name in outputs if not set(shared[name]) & set(after)])
         if not self._first:  # A pool of buffers shows in the outputs, so large inputs are not worth two more copies.
-            inputs = named_inputs(self.inputs)
+            inputs = {name: t for name, t in named_inputs(self.inputs).items() if name not in self.updated}
             self._first = self._previous if is_large(inputs.values()) else Snapshot(self._previous.live | inputs)
         return {"form": form, "results": self.results, "sharing": shared, "faults": faults}
 
