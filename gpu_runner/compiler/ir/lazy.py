@@ -69,7 +69,6 @@ class Lazy:
     """Whether it is the first stage of a split reduction. `combines_chunks` marks the second."""
     combines_chunks: bool = False
     is_view: bool = False
-    checks: tuple[Lazy, ...] = ()
     is_constant: bool = False
     """Whether it depends on no input and no dynamic size."""
     name: str = "partial"

@@ -28,7 +28,7 @@ from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.regions import region_of
 from gpu_runner.compiler.ir.templates import View
 from gpu_runner.compiler.lowering.lower import LazyExternCall, Lowered
-from gpu_runner.compiler.lowering.nodes import leaves, map_leaves
+from gpu_runner.compiler.lowering.nodes import leaves, map_leaves, op_of
 from gpu_runner.compiler.passes.fma import with_multiply_adds
 from gpu_runner.compiler.passes.loops import Built, axes_within, build_nest, build_scatter
 
@@ -249,8 +249,15 @@ class _Fusion:
         return View.of(self._realize(tensor, name))
 
     def _extern_call(self, call: LazyExternCall) -> ExternCall:
+        # ATen's private operators count on their callers' `contiguous()`, which is only a view here.
+        is_private = op_of(call.node).startswith("_") and not call.why.library
+
         def operand(leaf: Any) -> Any:
-            return (self._view(leaf) or View.of(self._realize(leaf))) if isinstance(leaf, Lazy) else leaf
+            if not isinstance(leaf, Lazy):
+                return leaf
+            found = self._view(leaf)
+            is_usable = found and (found.strides == contiguous(found.shape) or not (is_private and leaf.is_view))
+            return found if is_usable else View.of(self._realize(leaf))
 
         args = {name: map_leaves(arg, operand) for name, arg in call.args.items()}
         return ExternCall(call.node, args, [r.buffer if r else None for r in call.results], call.why, call.order)

@@ -21,7 +21,7 @@ CASES = {
     "softmax": ("x: return x.softmax(1), x.log_softmax(-1)", CUBE),
     "argmax": ("x: return x.argmax(1), x.min(0).indices", X),
     "cross entropy": ("x, t: return F.cross_entropy(x, t)", f"{X}, torch.randint(0, 37, (5,))"),
-    "scan": ("x: return x.cumsum(1), x.cumsum(3)", CUBE),
+    "scan": ("x: return x.cumsum(1), x.cumsum(3), x.logcumsumexp(1), x.logcumsumexp(3)", CUBE),
     "other scans": (
         "x: return x.tanh().cumprod(1), x.cumprod(3), *x.cummax(1), *x.cummin(3), x.flip(3).cumsum(3).flip(3)",
         CUBE,
@@ -87,6 +87,11 @@ def test_an_unsupported_operator_is_left_to_pytorch_with_its_line():
     (left,) = generated.program.partition().delegated
     assert (left.op, left.line, left.library) == ("aten.mode.default", 12, False)
     generated.check()
+
+
+def test_an_extern_call_gets_the_contiguous_copy_that_eager_makes():
+    body = "w, i: return F.embedding_bag(i, w, torch.tensor([0, 2]), mode='max') * 2"
+    generate(problem(body, "torch.randn(9, 5), torch.randint(9, (10,))[::2]")).check(["normal"], other_batches=False)
 
 
 @torch.no_grad()

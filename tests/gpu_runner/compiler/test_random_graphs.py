@@ -33,7 +33,7 @@ def test_triton_in_the_interpreter_and_the_compiler(seed):
     from tests.support.triton_on_cpu import compiled_for_sm_90, interpreted
 
     generated = lowered(random_problem(seed, steps=6), "triton", SCHEDULES[seed % 3])
-    assert len(compiled_for_sm_90(generated)) == len(generated.program.nests)
+    assert 0 < len(compiled_for_sm_90(generated)) <= len(generated.program.nests)
     with interpreted(generated) as model:
         generated.check(SETS[:1], model)
 

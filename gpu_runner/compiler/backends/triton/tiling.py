@@ -33,13 +33,15 @@ class Tiling:
 
 
 def tile(nest: Nest, schedule: Schedule) -> Tiling:
-    spread = nest.outer[-1] if nest.is_pointwise and nest.outer and _is_dense(nest) else None
-    outer = nest.outer[:-1] if spread else nest.outer
+    turned = _transposed_along(nest) if nest.is_pointwise else None
+    spread = nest.outer[-1] if nest.is_pointwise and nest.outer and (turned or _is_dense(nest)) else None
+    outer = tuple(sorted(nest.outer[:-1], key=lambda var: var == turned)) if spread else nest.outer
     row_count = size(outer).example
     columns: dict[tuple[Var, ...], int] = {}
     least_rows = 1
     if spread:
-        columns[spread,] = _snug(spread.extent, schedule.tile)
+        least_rows = COALESCED_ROWS if turned else 1
+        columns[spread,] = _snug(spread.extent, max(schedule.tile // least_rows, least_rows))
     else:
         if nest.column:
             least_rows = min(
@@ -73,7 +75,7 @@ def alternatives(nest: Nest, first: Tiling) -> list[Tiling]:
         found.append(replace(first, warps=2 * first.warps))
     if spread and first.columns[spread,] >= 256:
         found.append(replace(first, columns={(spread,): first.columns[spread,] // 2}, warps=max(first.warps // 2, 1)))
-    elif rows > (COALESCED_ROWS if nest.column else 1):
+    elif rows > (COALESCED_ROWS if nest.column and not (spread and _is_dense(nest)) else 1):
         found.append(replace(first, rows=rows // 2, warps=max(first.warps // 2, 1)))
     elif first.warps > 1:
         found.append(replace(first, warps=first.warps // 2))
@@ -84,6 +86,18 @@ def _is_dense(nest: Nest) -> bool:
     """Returns whether every access is contiguous or broadcast along the last variable. If not, Triton may lay a 2-D
     tile's threads across rows, so the tile is made flat."""
     return all(offset.stride(nest.outer[-1]) in (ZERO, ONE) for offset in nest.inner_loops[0].offsets)
+
+
+def _transposed_along(nest: Nest) -> Var | None:
+    """Returns the variable along which a transposed operand is contiguous. A tile that is wide along both that and the
+    last variable lets the load and the store each be coalesced."""
+    for offset in nest.inner_loops[0].offsets if nest.outer else ():
+        last, step = nest.outer[-1], offset.stride(nest.outer[-1])
+        if step and not step.vars and min(step.example, last.extent.example) >= COALESCED_ROWS:
+            along = (v for v in nest.outer[:-1] if offset.stride(v) == ONE and v.extent.example >= COALESCED_ROWS)
+            if found := next(along, None):
+                return found
+    return None
 
 
 def next_power_of_2(count: int) -> int:

@@ -14,6 +14,8 @@ OPS = Table()
 @OPS.register("view", "squeeze", "unsqueeze", "clone", "alias", "detach", "lift_fresh_copy")
 def _reshape(call: Call) -> Lazy:
     require(call["dtype"] is None, "reinterpreting bits")
+    if call["memory_format"] == {"torch": "contiguous_format"}:
+        return view(call.x, call.shape, lambda at: at)  # A tensor of its own, which an extern call may need dense.
     return reshape(call.x, call.shape)
 
 
