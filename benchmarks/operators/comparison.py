@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.operators.samples import Sample, copy_of
 from gpu_runner.problem.precision import in_float64
@@ -50,8 +52,28 @@ def _agrees(got: Tensor, want: Tensor, slack: Tensor | float = 0) -> Tensor:
     return (is_close | is_same) & ~((got == 0) & (want == 0) & (got.signbit() != want.signbit()))
 
 
+class _StableRanking(TorchDispatchMode):
+    """Sorts and takes a top-k stably. Unless asked to, PyTorch promises no order among equal values."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        aten, result = torch.ops.aten, func(*args, **(kwargs or {}))
+        if func not in (aten.sort.default, aten.sort.stable, aten.topk.default) or not args[0].dim():
+            return result
+        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | (kwargs or {})
+        dim, descending = given.get("dim", -1), given.get("descending", given.get("largest", "k" in given))
+        ranked = torch.sort(args[0], dim=dim, descending=descending, stable=True)
+        return tuple(part.narrow(dim, 0, result[0].shape[dim]) for part in ranked)
+
+
 def disagreement(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor], eager: list[Tensor]) -> str | None:
     """Describes the first difference. Where eager overflows or rounds badly, float64's answer is accepted too."""
+    if (fault := _difference(sample, tensors, got, eager)) and re.search("sort|topk", sample.operator):
+        with _StableRanking():
+            return _difference(sample, tensors, got, run_eagerly(sample, tensors))
+    return fault
+
+
+def _difference(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor], eager: list[Tensor]) -> str | None:
     is_elementwise = torch.tensor(sample.is_elementwise)
     for k, (own, want) in enumerate(zip(got, eager, strict=True)):
         if (own.dtype, own.shape) != (want.dtype, want.shape):

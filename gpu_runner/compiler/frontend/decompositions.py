@@ -83,7 +83,26 @@ def decompositions() -> Any:
     table[norm], table[loss] = _with_single_terms(usual_norm), _summed_from_zero(table[loss])
     table[aten.multi_margin_loss.default] = _multi_margin_loss
     table[aten.multilabel_margin_loss_forward.default] = _multilabel_margin_loss
+    if torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan():
+        table[aten._to_copy.default] = _overflowing_to_nan()
     return table
+
+
+def _overflowing_to_nan() -> Callable[..., Any]:
+    """Kernels saturate a cast to float8_e4m3fn, as PyTorch 2.13 does. In older releases an overflow gives NaN."""
+    pending: list[Tensor] = []
+
+    def decomposition(x: Tensor, **options: Any) -> Any:
+        if pending or options.get("dtype") != torch.float8_e4m3fn or x.dtype == torch.float8_e4m3fn:
+            return NotImplemented
+        pending.append(x)  # The cast below comes back here.
+        try:
+            wide = x.float()
+            return torch.ops.aten._to_copy.default(wide.masked_fill(wide.abs() > 464, torch.nan), **options)
+        finally:
+            pending.clear()
+
+    return decomposition
 
 
 def _with_single_terms(usual: Callable[..., Tensor]) -> Callable[..., Tensor]:
