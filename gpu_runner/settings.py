@@ -120,6 +120,10 @@ def settle_in(folder: str, cache: str) -> None:
     redirect_inductor_headers()
 
 
+def triton_cache() -> str:
+    return os.environ["TRITON_CACHE_DIR"]
+
+
 def redirect_inductor_headers() -> None:
     """Moves Inductor's headers into our cache. It fixes their folder on import, whatever its cache's setting."""
     cache = os.environ["FUSEWRIGHT_CACHE"]

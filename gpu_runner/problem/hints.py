@@ -120,7 +120,7 @@ class Family:
     def of(cls, source: str, filename: str) -> "Family":
         hints, own = tuple(hint for hint in read_hints(source, filename) if len(hint.values) > 1), {}
         for hint in hints:
-            if (value := _whole_numbers(parse(source, filename))[hint.name]) < 1:
+            if (value := whole_numbers(parse(source, filename))[hint.name]) < 1:
                 raise InputError(
                     f"{filename}: `{hint.name}` has a hint, so set it to one positive whole number, with no calls"
                 )
@@ -180,7 +180,7 @@ def _aligned(hint: Hint, draw: random.Random) -> int:
     return draw.choice(powers or hint.values)
 
 
-def _whole_numbers(tree: ast.Module) -> Sizes:
+def whole_numbers(tree: ast.Module) -> Sizes:
     """Returns the value of each name that is set to a whole number, directly or from other such names."""
     known: Sizes = {}
     for statement, names in settable(tree):

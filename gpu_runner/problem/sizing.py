@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -44,7 +45,7 @@ class Footprint:
     operators: list[tuple[str, list[float]]]
     """Each operator that computes, with its float arguments."""
     integers: set[int]
-    """The whole numbers that operators are given."""
+    """The whole numbers that positions could be compared with or cut at."""
     widths: list[int]
     """The length of the last axis of each tensor that the forward pass makes or views."""
 
@@ -69,7 +70,8 @@ class _Tally(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         leaves = tree_leaves([args, kwargs])
-        self.integers |= {leaf for leaf in leaves if type(leaf) is int}
+        if torch.Tag.pointwise in func.tags or func.overloadpacket.__name__.rstrip("_") in ("slice", "tril", "triu"):
+            self.integers |= {abs(leaf) for leaf in leaves if type(leaf) is int}
         self.widths += [t.shape[-1] for t in tensors_in(result) if t.dim() and isinstance(t.shape[-1], int)]
         if kind_of(func.name()) != "move" and tensors_in(result):
             self.operators.append((str(func), [leaf for leaf in leaves if type(leaf) is float and leaf == leaf]))
@@ -113,7 +115,7 @@ def measure(problem: Problem, folder: str) -> Footprint:
         most_elements=max(setup.most_elements, forward.most_elements),
         shapes=_shapes(tensors_in(inputs)),
         state_shapes=_shapes(state or []),
-        init_args=repr(init_args),
+        init_args=re.sub(r" at 0x\w+", "", repr(init_args)),
         scalars=repr([leaf for leaf in tree_leaves(inputs) if not isinstance(leaf, torch.Tensor)]),
         operators=forward.operators,
         integers=forward.integers,

@@ -19,6 +19,7 @@ from agent_runtime.errors import InputError, NoKernelError, UndecidedError
 from agent_runtime.units import show_bytes
 from gpu_runner.compiler.frontend.capture import capture
 from gpu_runner.compiler.frontend.families import Capture, Exporter
+from gpu_runner.compiler.frontend.generalise import with_one_batch
 from gpu_runner.compiler.frontend.outline import adapted_outline, outline
 from gpu_runner.compiler.frontend.pinning import pinned
 from gpu_runner.measure.device_unit import unit_of
@@ -177,7 +178,9 @@ class Inspector:
                         loaded = load_problem(problem.model_copy(update={"source": source}), "cpu", self.folder)
                     return self._graph(loaded, method, memory_bytes)
 
-            return (pinned(self.reducer, export) if needs_pins else export(problem.source)).model_dump_json()
+            graph = pinned(self.reducer, export) if needs_pins else export(problem.source)
+            is_for_gpu = emulated or self.loaded.device != "cpu"
+            return (with_one_batch(graph) if is_for_gpu else graph).model_dump_json()
 
         try:
             return graph_by(functools.partial(capture, emulated=emulated)), None

@@ -15,10 +15,11 @@ from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.verdict import Resources
 from agent_runtime.errors import InputError, UndecidedError
 from gpu_runner.measure.baseline_cache import BaselineCache
+from gpu_runner.problem.hints import whole_numbers
 from gpu_runner.problem.memory import releasing_device_memory
 from gpu_runner.problem.reducing import QUICK_BYTES, Form
 from gpu_runner.problem.results import strides_of
-from gpu_runner.problem.source import as_if_on_gpu
+from gpu_runner.problem.source import as_if_on_gpu, parse, with_overrides
 from gpu_runner.sandbox.processes import Child, ChildError, Sandbox, SlowChildError
 from gpu_runner.sandbox.workspace import remove
 from gpu_runner.targets import judging_device
@@ -120,7 +121,7 @@ class VerificationContext:
         """Loads the kernel in a new process. The processes that emulate one kernel share what they build."""
         job, probe, absent = self.job, probe_of(self.sandbox), self.job.prepared.machine.emulates
         self.candidate = self.child("candidate", self.builds if absent else None)
-        source, limit_s = as_if_on_gpu(job.source, job.filename) if absent else job.source, 3 * self.problem.timeout_s
+        source, limit_s = self.kernel_text(self.form.constants if self.form else {}), 3 * self.problem.timeout_s
         setting = (options_of(self.problem), probe, absent and absent.target, processors)
         self.candidate.call("set_up", source, *setting, at_least_s=max(limit_s, SET_UP_LIMIT_S))
         if self.skipped_configs:
@@ -131,6 +132,18 @@ class VerificationContext:
         except ChildError as error:
             launches_of(self.candidate)
             raise RejectedError(str(error)) from None
+
+    def kernel_text(self, constants: dict[str, str]) -> str:
+        """Returns the kernel as it is run, with these values for the globals that it shares with the problem."""
+        source, filename = self.job.source, self.job.filename
+        if constants:
+            problem = self.job.prepared.problem
+            ours, theirs = (
+                whole_numbers(parse(problem.source, problem.filename)),
+                whole_numbers(parse(source, filename)),
+            )
+            source = with_overrides(source, filename, {k: v for k, v in constants.items() if theirs.get(k) == ours[k]})
+        return as_if_on_gpu(source, filename) if self.emulated else source
 
     def blind_spots(self) -> list[str]:
         """Returns what the emulator says that it could not check."""

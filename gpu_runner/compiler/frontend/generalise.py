@@ -72,6 +72,27 @@ def generalise(
     )
 
 
+def with_one_batch(graph: Graph) -> Graph:
+    """Makes one symbol of the free leading sizes that are equal in the problem. Export gives each input its own unless
+    an operator relates them, which keeps their kernels apart, and the gates vary them only together."""
+    first: dict[Symbol, str] = {}
+    free = [symbol for symbol in graph.symbols if not (symbol.hinted or symbol.pinned)]
+    names = {s.name: first.setdefault(s.model_copy(update={"name": ""}), s.name) for s in free}
+
+    def renamed(value: Any, is_size: bool) -> Any:
+        if isinstance(value, dict):
+            return {key: renamed(item, key in ("shape", "strides", "offset", "size")) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [renamed(item, is_size) for item in value]
+        return re.sub(r"\w+", lambda m: names.get(m[0], m[0]), value) if is_size and isinstance(value, str) else value
+
+    if len(first) == len(free):
+        return graph
+    fields = renamed(graph.model_dump(include={"inputs", "nodes", "aliases"}), False)
+    fields["symbols"] = [symbol for symbol in graph.symbols if names.get(symbol.name, symbol.name) == symbol.name]
+    return Graph.model_validate(dict(graph) | fields)
+
+
 def shared_arguments(texts: Sequence[str]) -> str | None:
     """Returns those of the constructor's arguments that are the same at every size."""
     tables = [cast(ast.Dict, ast.parse(text, mode="eval").body) for text in texts]

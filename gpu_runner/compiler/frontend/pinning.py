@@ -17,8 +17,7 @@ from gpu_runner.compiler.ir.names import Names
 from gpu_runner.problem.loading import describe
 from gpu_runner.problem.reducing import Dimension, Reducer
 
-_GLOBAL = "globals()["
-"""kernel.py holds the problem's text at its real sizes, so guards on its globals stay as they are."""
+SHORTEST_NAME = 4
 
 
 def pinned(reducer: Reducer, export: Callable[[str], Graph]) -> Graph:
@@ -41,6 +40,8 @@ def pinned(reducer: Reducer, export: Callable[[str], Graph]) -> Graph:
 
     steps = {d: _step(d.size, base[d]) for d in pins}
     names = _names(pins, real)
+    # kernel.py holds the problem's text, whose globals stay as they are unless its weights are built from them.
+    unchanged = [] if reducer.dimensions.builds_from_globals else ["globals()["]
 
     def fit(units: Mapping[Dimension, int]) -> Graph | None:
         """Fits a graph whose symbols count `units`, so that half of an even size is a polynomial."""
@@ -55,7 +56,7 @@ def pinned(reducer: Reducer, export: Callable[[str], Graph]) -> Graph:
         probes = [point({}), *(point({d: count}) for d in pins for count in (1, 2))]
         probes += [point(dict.fromkeys(pins, 1))] if len(pins) > 1 else []
         with contextlib.suppress(NotGeneralError):
-            return generalise(list(symbols.values()), export_point, probes, (), [_GLOBAL])
+            return generalise(list(symbols.values()), export_point, probes, (), unchanged)
         return None
 
     units = dict.fromkeys(pins, 1)
@@ -67,7 +68,7 @@ def pinned(reducer: Reducer, export: Callable[[str], Graph]) -> Graph:
                 if found := fit(units | {d: unit}):
                     graph, units[d] = found, unit
                     break
-    on_globals = [condition for condition in real.assumptions if _GLOBAL in condition]
+    on_globals = [condition for condition in real.assumptions if any(text in condition for text in unchanged)]
     return graph.model_copy(update={"assumptions": (*on_globals, *graph.assumptions)})
 
 
@@ -108,6 +109,7 @@ def _names(pins: list[Dimension], real: Graph) -> dict[Dimension, str]:
             for k, axis in dimension.places
             if k < len(given) and given[k].value.shape[axis] == dimension.size
         ]
-        return next(filter(None, [*labels, arguments.get(str(dimension.size)), *axes]), "size")
+        found = str(next(filter(None, [*labels, arguments.get(str(dimension.size)), *axes]), "size"))
+        return found if len(found) >= SHORTEST_NAME else f"{found}_size"
 
     return {dimension: names.new(name(dimension)) for dimension in pins}

@@ -56,6 +56,8 @@ class Dimensions:
         self.source, self.measure, self.own = source, measure, measure(source)
         self._tree = ast.parse(source)
         self._bounds: list[Knob] = []
+        self.builds_from_globals = False
+        """Whether the constructor takes a weight's size from a global, and not from its arguments."""
         sizing, settings = self._sorted([k for k in knobs(self._tree) if k.value > 1 and k.label not in hinted])
         batch = self._batch(sizing)
         self.found = [batch] if batch else []
@@ -77,6 +79,12 @@ class Dimensions:
                 edits.append((bound.node, str(max(bound.value * lengths[above] // above, 1))))
         return apply_edits(self.source, edits)
 
+    def constants(self, sizes: Mapping[Dimension, int]) -> dict[str, str]:
+        """Returns the globals that a kernel's file must be given, for it to build its weights at these sizes."""
+        changed = [(d, knob) for d, size in sizes.items() if size != d.size for knob in d.knobs]
+        named = {knob.label: str(d.value_of(knob, sizes[d])) for d, knob in changed if knob.label.isidentifier()}
+        return named if self.builds_from_globals else {}
+
     def _sorted(self, candidates: list[Knob]) -> tuple[list[Knob], list[Knob]]:
         """Returns the numbers that change a shape, and those that change only an argument that is no tensor."""
         sizing, settings = [], []
@@ -85,7 +93,9 @@ class Dimensions:
             if list(map(len, found.shapes + found.state_shapes)) != list(map(len, self._shapes)):
                 continue
             if found.state_shapes != self.own.state_shapes and found.init_args == self.own.init_args:
-                continue  # The kernel's file has its own copy of this number, so its weights would not follow.
+                if not knob.label.isidentifier():
+                    continue  # The kernel's file has its own copy of this number, which could not be made to follow.
+                self.builds_from_globals = True
             if found.shapes + found.state_shapes != self._shapes:
                 sizing.append(knob)
             elif (found.init_args, found.scalars) != (self.own.init_args, self.own.scalars):

@@ -27,6 +27,8 @@ class Form(NamedTuple):
     """The shapes of the parameters and buffers that differ from the problem's own."""
     sizes: list[int]
     """The size of each of the problem's dimensions."""
+    constants: dict[str, str]
+    """The globals that set its weights' sizes, if the constructor's arguments do not."""
 
 
 class Step(NamedTuple):
@@ -53,7 +55,7 @@ class Reducer:
         """Returns forms of the problem, each more like it than the one before, and the problem itself last. Reducing
         only the batch keeps every code path of a row, so other sizes are reduced only if that is not enough."""
         if self.own.size_bytes <= QUICK_BYTES:
-            return [Form(self.problem.source, self.own.size_bytes, self.own.shapes, self.own.most_elements, [], [])]
+            return [Form(self.problem.source, self.own.size_bytes, self.own.shapes, self.own.most_elements, [], [], {})]
         chosen = [self._with_fewer_rows(QUICK_BYTES)]
         if self._rows_are_too_long:
             chosen.insert(0, self.reduced())
@@ -106,7 +108,11 @@ class Reducer:
         while lengths[-1] > 3 and smaller(lengths[-1]) > start:
             lengths.append(smaller(lengths[-1]))
         constants = self.own.integers & self.measure(base.source).integers
-        constant = 0 if dimension.is_batch else max((n for n in constants if start <= n < dimension.size), default=0)
+        constant = (
+            0
+            if dimension.is_batch
+            else max((n for n in constants if max(start, ENOUGH_ROWS) <= n < dimension.size), default=0)
+        )
         # Far enough past the constant for whole blocks to lie beyond it, and with the same low bits.
         block = 1 << start.bit_length()
         past = min(start + -(-(constant + max(LARGEST_STRUCTURAL - start, 0)) // block) * block, dimension.size)
@@ -173,7 +179,10 @@ class Reducer:
     def _form(self, sizes: Sizes, source: str | None = None) -> Form:
         found = self.measure(source := source or self._source(sizes))
         weights = [new for new, old in zip(found.state_shapes, self.own.state_shapes, strict=False) if new != old]
-        return Form(source, found.size_bytes, found.shapes, found.most_elements, weights, list(sizes.values()))
+        constants = self.dimensions.constants(sizes)
+        return Form(
+            source, found.size_bytes, found.shapes, found.most_elements, weights, list(sizes.values()), constants
+        )
 
 
 def _is_structural(dimension: Dimension) -> bool:

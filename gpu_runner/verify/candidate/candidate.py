@@ -58,14 +58,17 @@ class Candidate:
 
     def load(self, source: str, filename: str, init_args: Tensor) -> None:
         self.build = kernel_factory(source, filename, self.problem, self.device, self.folder)
-        self._init_args = init_args
+        self._init_args, self._filename = init_args, filename
         self.caller = self._own_caller = Caller(self.build(init_args), self.device, self.probe.watch)
 
-    def rebuild(self, init_args: Tensor | None) -> None:
-        """Switches to an instance made from other arguments, or with None back to the first."""
+    def rebuild(self, init_args: Tensor | None, source: str | None = None) -> None:
+        """Switches to an instance made from other arguments and perhaps `source`, or with None back to the first."""
         self.caller = self._own_caller
         if init_args is not None:
-            self.caller = Caller(self.build(init_args), self.device, self.probe.watch)
+            build = (
+                kernel_factory(source, self._filename, self.problem, self.device, self.folder) if source else self.build
+            )
+            self.caller = Caller(build(init_args), self.device, self.probe.watch)
 
     @releasing_device_memory()
     def run(self, inputs: list[Any], state: dict[str, Tensor] | None, updated: list[str], in_place: bool) -> Reply:

@@ -1,12 +1,17 @@
 """The child that calls a kernel once at the problem's real shapes, and has each launch compiled instead of run."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 from agent_runtime.contracts.problem import Problem
-from gpu_runner.problem.hollow import hollow_if_large
+from gpu_runner.problem.hollow import Hollow, hollow_if_large
 from gpu_runner.problem.loading import load_kernel, load_problem
 from gpu_runner.problem.precision import set_tf32
+from gpu_runner.settings import triton_cache
 from gpu_runner.toolchains.emulation import emulator
+
+_NARROW_PRODUCT = re.compile(r"arith\.(muli|shli) [^\n]*: (tensor<[\dx]+x)?i32\b")
 
 
 class Compiler:
@@ -28,6 +33,14 @@ class Compiler:
         with self._memory:
             load_kernel(source, filename, self.init_args, self.problem, "cpu", self.folder)(*self.inputs)
         return list(self.hardware.skipped), list(self.hardware.remarks)
+
+    def offsets(self) -> tuple[int, list[str] | None]:
+        """Returns the most elements in any tensor of the call, and the kernels that multiply 32-bit integers. Only
+        Triton's IR is read, so for another DSL those are unknown."""
+        assert isinstance(self._memory, Hollow)
+        files = list(Path(triton_cache()).rglob("*.ttir"))
+        narrow = sorted({file.stem for file in files if _NARROW_PRODUCT.search(file.read_text())})
+        return self._memory.most_elements, narrow if files else None
 
     def emulated(self) -> dict[str, Any]:
         return self.hardware.report()

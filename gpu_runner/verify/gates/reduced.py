@@ -15,6 +15,7 @@ from gpu_runner.verify.context import (
     VerificationContext,
     launches_of,
 )
+from gpu_runner.verify.gates import offsets
 from gpu_runner.verify.gates.compile import compile_for_target
 from gpu_runner.verify.gates.sizes import check_at
 
@@ -47,6 +48,11 @@ class Shapes(Gate):
             try:
                 context.use(form)
                 _try_out(context, form)
+                if context.kernel_text(form.constants) != context.kernel_text({}):
+                    names = ", ".join(form.constants)
+                    context.notes.append(
+                        f"the weights' sizes are globals, so the kernel's copies were reduced too: {names}"
+                    )
                 return f"reduced to {shapes_text(form)}"
             except (InputError, UndecidedError):  # The reference fails there.
                 continue
@@ -84,7 +90,11 @@ class Largest(Gate):
         checked = []
         for form in chosen:
             try:
-                checked += [form] if check_at(context, shapes_text(form), form.source, seed, sets, calls) else []
+                checked += (
+                    [form]
+                    if check_at(context, shapes_text(form), form.source, seed, sets, calls, form.constants)
+                    else []
+                )
             except InputError:
                 if form is own:
                     raise
@@ -181,10 +191,8 @@ def _follows_the_shapes(context: VerificationContext) -> bool:
 
 def _require_same_paths(context: VerificationContext, checked: Form, own: Form) -> None:
     """Raises `UncheckedError` if the real shapes would take code paths that the checked ones did not."""
-    if own.most_elements >= 2**31:
-        raise UncheckedError(
-            f"it is right at {shapes_text(checked)}, but the real offsets pass 32 bits, and none such were run"
-        )
+    if own.most_elements >= offsets.LIMIT:
+        offsets.require_wide_offsets(context, shapes_text(checked))
     emulated = launches_of(context.candidate)
     for capped in _capped(context, checked):
         if all(launch.grid and launch.blocks < capped.blocks for launch in emulated if launch.kernel == capped.kernel):

@@ -37,9 +37,16 @@ class Sizes(Gate):
 
 
 def check_at(
-    context: VerificationContext, label: str, source: str, seed: int, sets: Sequence[str] = SETS, calls: int = 0
+    context: VerificationContext,
+    label: str,
+    source: str,
+    seed: int,
+    sets: Sequence[str] = SETS,
+    calls: int = 0,
+    constants: dict[str, str] | None = None,
 ) -> bool:
-    """Checks one size, and returns whether any set was usable. With `calls`, one set runs that often, unfenced."""
+    """Checks one size, and returns whether any set was usable. With `calls`, one set runs that often, unfenced.
+    `constants` are as in `Form`."""
     context.progress(f"checking {label}")
     reference = context.child("reference")
     problem, checked = context.problem.model_copy(update={"source": source}).model_dump_json(), False
@@ -52,7 +59,9 @@ def check_at(
                 continue
             if not checked:
                 # With the same arguments, the one instance must serve every size.
-                context.ask_candidate(label, "rebuild", None if init_args.equal(context.init_args) else init_args)
+                is_alike = init_args.equal(context.init_args) and not constants
+                text = context.kernel_text(constants) if constants else None
+                context.ask_candidate(label, "rebuild", None if is_alike else init_args, text)
             with context.against(reference):
                 for _ in range(calls or 1):
                     context.run(case, f"'{name}' at {label}", stress := INPUT_SETS[name].stress)
