@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import math
 import re
 import weakref
 from collections import defaultdict
@@ -36,6 +37,8 @@ class Footprint:
     complete: bool
     most_elements: int
     """The number of elements in the largest tensor."""
+    multiply_adds: int
+    """Those of its matmuls, convolutions and attention, which may outgrow its tensors."""
     shapes: list[list[int]]
     """The shapes of the inputs. `state_shapes` are those of the parameters and buffers."""
     state_shapes: list[list[int]]
@@ -62,13 +65,14 @@ class Footprint:
 class _Tally(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = self.largest = self.most_elements = 0
+        self.live = self.peak = self.largest = self.most_elements = self.multiply_adds = 0
         self.operators: list[tuple[str, list[float]]] = []
         self.integers: set[int] = set()
         self.widths: list[int] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.multiply_adds += _multiply_adds(func.overloadpacket.__name__, args, result)
         leaves = tree_leaves([args, kwargs])
         if torch.Tag.pointwise in func.tags or func.overloadpacket.__name__.rstrip("_") in ("slice", "tril", "triu"):
             self.integers |= {abs(leaf) for leaf in leaves if type(leaf) is int}
@@ -86,6 +90,17 @@ class _Tally(TorchDispatchMode):
 
     def _release(self, size: int) -> None:
         self.live -= size
+
+
+def _multiply_adds(name: str, args: Any, result: Any) -> int:
+    count = 0
+    if name in ("mm", "bmm", "addmm", "baddbmm"):
+        count = result.numel() * tensors_in(args)[-1].shape[-2]
+    elif name == "convolution":
+        count = result.numel() * math.prod(args[1].shape[1:])
+    elif "scaled_dot_product" in name:
+        count = 2 * args[0].numel() * args[1].shape[-2]
+    return count if isinstance(count, int) else 0
 
 
 def _bytes(tensors: list[torch.Tensor]) -> int:
@@ -113,6 +128,7 @@ def measure(problem: Problem, folder: str) -> Footprint:
         peak_bytes=forward.peak,
         complete=complete,
         most_elements=max(setup.most_elements, forward.most_elements),
+        multiply_adds=forward.multiply_adds,
         shapes=_shapes(tensors_in(inputs)),
         state_shapes=_shapes(state or []),
         init_args=re.sub(r" at 0x\w+", "", repr(init_args)),

@@ -57,10 +57,9 @@ class Wire:
             case {"tuple": list(items)}:
                 return tuple(self._decode(items, device))
             case {"dict": list(pairs)}:
-                return {
-                    self._decode(key, device): self._decode(item, "cpu" if key in _RELAYED else device)
-                    for key, item in pairs
-                }
+                is_case = {"expected", *_RELAYED} <= {key for key, _ in pairs if isinstance(key, str)}
+                places = ("cpu" if is_case and key in _RELAYED else device for key, _ in pairs)
+                return dict(map(self._decode, pairs, places))
             case {"dtype": str(name)}:
                 return _dtype(name)
             case {"device": str(name)}:

@@ -23,12 +23,17 @@ class Form(NamedTuple):
     size_bytes: int
     shapes: list[list[int]]
     most_elements: int
+    multiply_adds: int
     weights: list[list[int]]
     """The shapes of the parameters and buffers that differ from the problem's own."""
     sizes: list[int]
     """The size of each of the problem's dimensions."""
     constants: dict[str, str]
     """The globals that set its weights' sizes, if the constructor's arguments do not."""
+
+    def growth(self, base: "Form") -> float:
+        """Returns the factor by which a call does more work than at `base`."""
+        return max(self.size_bytes / base.size_bytes, self.multiply_adds / max(base.multiply_adds, 1))
 
 
 class Step(NamedTuple):
@@ -55,7 +60,10 @@ class Reducer:
         """Returns forms of the problem, each more like it than the one before, and the problem itself last. Reducing
         only the batch keeps every code path of a row, so other sizes are reduced only if that is not enough."""
         if self.own.size_bytes <= QUICK_BYTES:
-            return [Form(self.problem.source, self.own.size_bytes, self.own.shapes, self.own.most_elements, [], [], {})]
+            own = self.own
+            return [
+                Form(self.problem.source, own.size_bytes, own.shapes, own.most_elements, own.multiply_adds, [], [], {})
+            ]
         chosen = [self._with_fewer_rows(QUICK_BYTES)]
         if self._rows_are_too_long:
             chosen.insert(0, self.reduced())
@@ -65,9 +73,9 @@ class Reducer:
             chosen += [self.reduced(most_bytes=LARGEST_EMULATED_BYTES // 4)] if self._rows_are_too_long else []
             chosen.append(self._with_fewer_rows(LARGEST_EMULATED_BYTES // 4))
         forms = {form.source: form for form in map(self._form, chosen) if form.source != self.problem.source}
-        own = self._form(self._whole, self.problem.source)
-        first, *others = [*forms.values(), own]
-        return [first, *sorted(others, key=lambda form: (form is own, form.size_bytes))]
+        reduced = list(forms.values())
+        larger = sorted(reduced[1:], key=lambda form: form.size_bytes)
+        return [*reduced[:1], *larger, self._form(self._whole, self.problem.source)]
 
     @property
     def needs_pins(self) -> bool:
@@ -121,7 +129,7 @@ class Reducer:
             if form.size_bytes > most_bytes:
                 return
             if self.measure(form.source).complete >= self.own.complete:
-                growth = max(form.size_bytes / base.size_bytes, length / start)
+                growth = max(form.growth(base), length / start)
                 yield Step(form, growth, constant if length == past else 0)
 
     @property
@@ -181,7 +189,14 @@ class Reducer:
         weights = [new for new, old in zip(found.state_shapes, self.own.state_shapes, strict=False) if new != old]
         constants = self.dimensions.constants(sizes)
         return Form(
-            source, found.size_bytes, found.shapes, found.most_elements, weights, list(sizes.values()), constants
+            source,
+            found.size_bytes,
+            found.shapes,
+            found.most_elements,
+            found.multiply_adds,
+            weights,
+            list(sizes.values()),
+            constants,
         )
 
 

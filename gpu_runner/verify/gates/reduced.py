@@ -21,10 +21,8 @@ from gpu_runner.verify.gates.sizes import check_at
 
 USUAL_TIMEOUT_S = 60
 """A longer --timeout raises what can be afforded in proportion."""
-FOR_ROWS = 3
-"""The last check may take about one time-out, or this many if it is the first with whole rows."""
-FOR_EACH_SIZE = 0.1
-"""The share of a time-out, and of the largest problem, that the check of one long size may take."""
+FOR_ROWS, FOR_EACH_SIZE = 0.3, 0.1
+"""The real shapes may take about one time-out. Failing that, whole rows and each long size get these shares."""
 FEW_PROCESSORS = 3
 _FIRST_SEED = 4000
 
@@ -106,7 +104,7 @@ class Largest(Gate):
             return f"right in every config at the problem's own, {shapes_text(own)}"
         context.findings["reduced"] = True
         _require_same_paths(context, small, own)
-        own_time = show_time(1000 * _call_s(context, own.size_bytes / small.size_bytes))
+        own_time = show_time(1000 * _call_s(context, own.growth(small)))
         why = f"the problem's own would take about {own_time} a call (see --timeout)"
         if not checked:
             return f"none beyond {shapes_text(small)}; {why}"
@@ -143,11 +141,11 @@ def _affordable_forms(context: VerificationContext, small: Form, calls: int) -> 
         return not form.weights and [shape[1:] for shape in form.shapes] == [shape[1:] for shape in own.shapes]
 
     def fits(form: Form, limit_s: float) -> bool:
-        return form.size_bytes <= most_bytes and calls * _call_s(context, form.size_bytes / small.size_bytes) <= limit_s
+        return form.size_bytes <= most_bytes and calls * _call_s(context, form.growth(small)) <= limit_s
 
     later = context.forms[context.forms.index(small) + 1 :]
     rows = [] if has_whole_rows(small) else [next(filter(has_whole_rows, later))]
-    if fits(own, timeout_s * (FOR_ROWS if rows == [own] else 1)):
+    if fits(own, timeout_s):
         return [own]
     chosen = [form for form in rows if fits(form, FOR_ROWS * timeout_s)]
     for given in context.ask_reference("longer", small.sizes, most_bytes, child=context.inspector):

@@ -35,7 +35,9 @@ from gpu_runner.verify.reference.axes import (
     shape_of,
 )
 
-MOST_PARTS = 4096
+MOST_PARTS = 128
+"""More slices would keep a GPU waiting for Python."""
+LIVE_PIECES = 3
 _COMBINED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "mean": torch.add,
@@ -57,7 +59,7 @@ class _Plan(NamedTuple):
 
     @property
     def working_bytes(self) -> int:
-        return sum(_bytes(node) for node, _ in self.pieces) // self.parts
+        return LIVE_PIECES * max((_bytes(node) for node, _ in self.pieces), default=0) // self.parts
 
 
 class Sliced:
@@ -109,7 +111,9 @@ class Sliced:
                     widened(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device))
                     for t in given.values()
                 ]
-            module = make_fx(torch.func.functionalize(call), table, "fake", _allow_non_fake_inputs=True)(*fakes)
+            # In two steps, because an operator such as `rms_norm` shows its in-place parts only once it is traced.
+            module = make_fx(call, table, "fake", _allow_non_fake_inputs=True)(*fakes)
+            module = make_fx(torch.func.functionalize(module), None, "fake", _allow_non_fake_inputs=True)(*fakes)
             if all(map(_is_independent_of_layout, module.graph.nodes)):
                 return cls(
                     module, names, slice_bytes or max(sum(t.nbytes for t in given.values()) // 2, LARGE_BYTES // 4)
@@ -219,6 +223,8 @@ class _Run:
                 return self.wholes[operand]
             return made[operand, axis] if (operand, axis) in made else _part(self.wholes[operand], axis, k, plan.parts)
 
+        reads = {piece: list(zip(operands_of(piece[0]), axes, strict=True)) for piece, axes in plan.pieces.items()}
+        last_use = {read: piece for piece, own in reads.items() for read in own}
         for (node, axis), axes in plan.pieces.items():
             if node in self.sources:
                 tensor, prepare = self.sources[node]
@@ -227,6 +233,7 @@ class _Run:
                 shape = list(shape_of(node))
                 shape[axis] = len(_span(shape[axis], k, plan.parts))
                 made[node, axis] = self._apply(node, list(map(taken, operands_of(node), axes)), shape)
+                made = {piece: value for piece, value in made.items() if last_use.get(piece) != (node, axis)}
         return made[next(reversed(plan.pieces))]
 
     def _apply(self, node: Node, operands: list[Any], shape: list[int] | None) -> Any:

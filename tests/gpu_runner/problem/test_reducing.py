@@ -62,7 +62,9 @@ def test_a_hollow_run_has_the_real_shapes_and_takes_no_memory(tmp_path):
 
 
 def test_heads_keep_their_groups_and_their_size(tmp_path):
-    q, k, _ = reducer("causal_attention", tmp_path).forms()[0].shapes
+    small, *_, own = reducer("causal_attention", tmp_path).forms()
+    assert own.growth(small) > 10 * own.size_bytes / small.size_bytes  # Its work is quadratic, and its tensors are not.
+    q, k, _ = small.shapes
     assert (q[1], q[3]) == (4 * k[1], 128) and 1 < k[1] < 8 and 128 < k[2] < 4096
 
 
@@ -118,6 +120,7 @@ def verdict_on(runner, source, kernel=None):
 
 
 @emulated
+@pytest.mark.sweep
 def test_a_fault_beyond_a_constant_in_the_code_is_found(runner):
     assert cause(verdict_on(runner, BANDED, BY_HAND.replace("< 300_000", "<= 300_000"))).startswith("largest shapes")
 

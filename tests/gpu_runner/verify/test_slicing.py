@@ -20,6 +20,11 @@ SLICED = {
         "q, k, v: return F.scaled_dot_product_attention(q, k, v, is_causal=True)",
         "*torch.randn(3, 16, 2, 24, 8)",
     ),
+    "the same as a GPU computes it in float64": (
+        "q, k: return torch._scaled_dot_product_attention_math(q, k, k, is_causal=True, enable_gqa=True)[0]",
+        "torch.randn(2, 8, 32, 4), torch.randn(2, 2, 32, 4)",
+    ),
+    "an operator with in-place parts": ("x: return F.rms_norm(x + 1, (96,), None, 1e-6)", X),
     "statistics of the columns": ("x: return (x - x.mean(0)) / x.var(0)", X),
     "the whole tensor's maximum": ("x: return x / x.abs().amax() + x.square().mean()", X),
     "rows, then columns": ("x: return (x.softmax(1) * x.logsumexp(0)).cumsum(1).flip(1)", X),
@@ -55,6 +60,7 @@ SLICED = {
 WHOLE = {
     "no rule": ("x: return torch.fft.rfft(x.sin()).abs() + x.tril().sum()", X),
     "running statistics": ("x: return self.n(x)", X, "self.n = nn.BatchNorm1d(96)"),
+    "constants": ("x: return (x * self.t).sin() + torch.tensor([2.0])", X, "self.t = torch.rand(96)"),
     "strides": ("x: return (x.t() * 2).as_strided((5, 7), (3, 2)) + 1", X),
     "a branch on values": ("x: return x * 2 if x.sum().item() else x", X),
 }
@@ -72,7 +78,7 @@ def test_slices_give_the_whole_runs_results(name, tmp_path):
     reference = loaded(problem(*(SLICED | WHOLE)[name]), tmp_path)
     case = reference.case("normal", 0, {})
     exact = {expected["name"]: expected["exact"] for expected in case["expected"]}
-    sliced = Sliced.trace(reference.model, case["inputs"], case["state"], case["updated"], slice_bytes=12_000)
+    sliced = Sliced.trace(reference.model, case["inputs"], case["state"], case["updated"], slice_bytes=6000)
     assert sliced or name in WHOLE
     if sliced:
         results, _ = sliced.run(case["inputs"], case["state"], widened, False, exact)
