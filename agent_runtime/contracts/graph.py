@@ -64,6 +64,12 @@ class Node(Contract):
     returns_many: bool = False
     line: int | None = None
 
+    @property
+    def overwrites(self) -> bool:
+        """Whether it writes at indices that it is given, without adding to what is there."""
+        is_scatter = self.op.startswith(("aten.index_copy.", "aten.index_put.", "aten.scatter.src"))
+        return is_scatter and not self.args.get("accumulate")
+
 
 class Alias(Contract):
     """An output that is a view of an input or of another output, and so has no memory of its own."""
@@ -123,6 +129,9 @@ class Graph(Contract):
         if any([i.value.shape for i in variant.inputs if i.is_argument] == at_one for variant in self.variants):
             least = dict.fromkeys(own, 1)
         odd = {s.name: min((s.example + 1) | 1, s.most or 2**62) for s in free}
+        # A larger batch repeats rows, and which of two writes to one index wins is undefined.
+        if any(node.overwrites for node in self.nodes):
+            odd = {s.name: max((s.example - 2) | 1, s.least) for s in free}
         return tuple(
             {k: sizes[str(shape[0])] for k, shape in enumerate(shapes) if shape and shape[0] in own}
             for sizes in (least, odd)

@@ -24,7 +24,8 @@ class Values(Gate):
         trials: list[tuple[str, str, dict[int, int]]] = [(n, f"'{n}'", {}) for n in names if n in INPUT_SETS]
         for leading in context.job.other_batches:
             if context.form and context.is_reduced:
-                leading = {k: min(size, context.form.shapes[k][0] + 1) for k, size in leading.items()}
+                small, own = context.form.shapes, context.forms[-1].shapes
+                leading = {k: min(size, small[k][0] + (size > own[k][0])) for k, size in leading.items()}
             trials.append(("normal", f"batch size {', '.join(map(str, dict.fromkeys(leading.values())))}", leading))
         used: list[float] = []
         blank: list[str] = []
