@@ -59,6 +59,7 @@ class Schedule(Contract):
         extras |= {"Winograd": self.winograd, "algebra": self.algebra, "prefetch": self.prefetch}
         extras |= {"no flash attention": not self.flash, "own SDPA": self.sdpa == "own"}
         extras |= {"own SDPA where it is faster": self.sdpa == "faster"}
+        extras |= {f"template tile {self.only_tile}": self.only_tile is not None}
         return ", ".join([f"tile {self.tile}", f"width {self.width}", *(name for name, on in extras.items() if on)])
 
 

@@ -71,7 +71,7 @@ class WrittenOut:
         (weights, values), (left, right) = self.factors(self.second), self.factors(self.first)
         matrix, row, column = (ZERO if v.extent == ONE else of(v) for v in matmul_axes(self._result(self.second).shape))
         place, channel = Var("key_at", values.shape[-2]), Var("depth_at", left.shape[-1])
-        if not _fits(place, channel, values.shape[-1]):
+        if not _fits(place, channel, self._result(self.second).shape):
             raise _MismatchError
 
         def read(tensor: Lazy, *point: Index, more: Mapping[Lazy, Source] = {}) -> Expr:
@@ -122,6 +122,8 @@ def with_attention_nodes(graph: Graph) -> Graph:
     if sum(op_of(node) in FACTORS for node in nodes) > 1:
         finder = _Finder(graph)
         for found in (found for node in graph.nodes for found in finder.matches(node)):
+            if sum(node is found.first or node is found.second for node in nodes) < 2:
+                continue  # An earlier match has taken one of its matmuls.
             operands = [{"tensor": name} for name in found.operands]
             args = {"operands": operands, "written_out": found}
             fused = found.second.model_copy(update={"op": "fusewright.attention.default", "args": args})
@@ -245,7 +247,7 @@ def library_attention(args: Mapping[str, Any], shape: Shape) -> FlashAttention |
     """Builds the template for `scaled_dot_product_attention`, whose result has this shape."""
     query, key, value, mask = (args[name] for name in ("query", "key", "value", "attn_mask"))
     place, channel, dtype = Var("key_at", key.shape[-2]), Var("depth_at", key.shape[-1]), query.buffer.dtype
-    if args["dropout_p"] or dtype not in FLOATS or not _fits(place, channel, shape[-1]):
+    if args["dropout_p"] or dtype not in FLOATS or not _fits(place, channel, shape):
         return None
     axes = matmul_axes(shape)
     matrix, row, column = (ZERO if v.extent == ONE else of(v) for v in axes)
@@ -275,8 +277,11 @@ def library_attention(args: Mapping[str, Any], shape: Shape) -> FlashAttention |
     return FlashAttention(*loads, logit, score, factor, place, channel, shape[-1], (dtype, dtype), is_safe=True)
 
 
-def _fits(place: Var, channel: Var, width: Index) -> bool:
-    heads = (channel.extent, width)
+def _fits(place: Var, channel: Var, shape: Shape) -> bool:
+    """Returns whether the template can compute a result of this shape."""
+    heads = (channel.extent, shape[-1])
+    if not product(shape).example:
+        return False
     is_bounded = all(atom.most for atom in product(heads).atoms() if isinstance(atom, Sym))
     return is_bounded and all(1 < n.largest <= WIDEST_HEAD for n in heads) and 1 < place.extent.largest <= MOST_KEYS
 

@@ -11,7 +11,7 @@ from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.triton.templates import matmul
 from gpu_runner.compiler.tuning.space import schedules_for
 from gpu_runner.service.tuning import render_candidates
-from tests.gpu_runner.toolchains.attention_cases import DECODING, PLACES, SDPA, WRITTEN_OUT, heads, qkv
+from tests.gpu_runner.toolchains.template_cases import DECODING, PAIRS, PLACES, SDPA, WRITTEN_OUT, heads, qkv
 from tests.support.generating import generate, problem
 from tests.support.paths import ROOT
 from tests.support.sweeps import swept
@@ -20,22 +20,6 @@ from tests.support.triton_on_cpu import compiling, emulating, interpreted
 pytestmark = [pytest.mark.toolchains, pytest.mark.needs("triton"), pytest.mark.no_gpu]
 SETS = ("normal", "x100", "NaNs", "infinities")
 LIBRARY = "scaled_dot_product_attention"
-PAIRS = {
-    "a gate with biases": (
-        "x: return F.silu(self.a(x)) * self.b(x)",
-        heads("3, 50, 72"),
-        "self.a, self.b = (nn.Linear(72, 136).bfloat16() for _ in 'ab')",
-    ),
-    "two halves of one layer": (
-        "x: a, b = self.a(x).chunk(2, -1); return F.gelu(a) * b",
-        heads("3, 50, 72"),
-        "self.a = nn.Linear(72, 2 * 68).bfloat16()",
-    ),
-    "batches that share the right": (
-        "x, y, w: return (x @ w.mT).relu() - y @ w.mT",
-        heads("2, 40, 24", "2, 40, 24", "2, 48, 24", dtype="float16"),
-    ),
-}
 
 
 def some(cases, *usual):
@@ -72,6 +56,26 @@ def test_decoding_splits_the_keys_and_stacks_the_heads_that_share_them(name):
     steps, text = checked(problem(*DECODING[name]), Schedule(), SETS)
     assert steps == ["FlashAttention", "Nest"]
     assert any(f"x {rows} x 16, from flash attention" in text or f": {rows} x 16, from" in text for rows in (3, 12))
+
+
+@pytest.mark.sweep
+def test_a_matmul_between_two_softmaxes_serves_one_attention():
+    source = problem("q, k, v: return ((q @ k.mT).softmax(-1) @ v).softmax(-1) @ k[:, :, :16]", qkv(20, 20))
+    assert checked(source, Schedule(), ("normal",))[0] == ["FlashAttention", "Nest", "bmm"]
+
+
+@pytest.mark.sweep
+def test_pinned_sizes_keep_grouped_heads_and_their_layout_in_one_launch():
+    source = problem(
+        "q, k, v: q, k, v = (t.transpose(1, 2) for t in (q, k, v)); "
+        "k, v = (t.repeat_interleave(4, 1) for t in (k, v)); "
+        f"{PLACES}return ((q @ k.mT / 8).masked_fill(j > i, -torch.inf).softmax(-1) @ v).transpose(1, 2).flatten(2)",
+        heads("2, 3000, 32, 64", *["2, 3000, 8, 64"] * 2),
+    )
+    generated = generate(source, "triton", pins=True)
+    assert steps_of(generated.program) == ["FlashAttention"] and any(s.pinned for s in generated.program.graph.symbols)
+    with interpreted(generated) as model:
+        generated.check(("normal",), model, other_batches=False)
 
 
 def run_with_a_nan_in(masked, spoilt):

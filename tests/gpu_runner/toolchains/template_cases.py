@@ -1,4 +1,4 @@
-"""The ways in which people write attention. Each is forward's parameters and body, and its inputs."""
+"""The ways in which people write attention and gated layers. Each is the arguments of `problem`."""
 
 
 def heads(*shapes, dtype="bfloat16"):
@@ -9,7 +9,7 @@ def qkv(rows=150, keys=150, width=16, dtype="bfloat16"):
     return heads(f"1, 2, {rows}, {width}", *[f"1, 2, {keys}, {width}"] * 2, dtype=dtype)
 
 
-PLACES = "i, j = torch.arange(q.shape[-2])[:, None], torch.arange(k.shape[-2]); "
+PLACES = "i, j = (torch.arange(t.shape[-2], device=q.device) for t in (q, k)); i = i[:, None]; "
 WRITTEN_OUT = {
     "a capped window": (
         f"q, k, v: {PLACES}s = 50 * torch.tanh((q @ k.mT).float() * 0.005); "
@@ -19,7 +19,7 @@ WRITTEN_OUT = {
     "plain float32": ("q, k, v: return (q @ k.mT / 24**0.5).softmax(-1) @ v", qkv(70, 90, 24, "float32")),
     "an added triangle and repeated heads": (
         "q, k, v: k, v = (t.repeat_interleave(2, 1) for t in (k, v)); "
-        "s = q @ k.mT * 0.25 + torch.full((150, 150), -torch.inf, dtype=q.dtype).triu(1); "
+        "s = q @ k.mT * 0.25 + q.new_full((150, 150), -torch.inf).triu(1); "
         "return s.softmax(-1, dtype=torch.float32).to(q.dtype) @ v",
         heads("1, 2, 150, 16", *["1, 1, 150, 16"] * 2),
     ),
@@ -33,7 +33,7 @@ WRITTEN_OUT = {
         qkv(140, 200),
     ),
     "a lower triangle of ones in float16": (
-        "q, k, v: s = (q @ k.mT * 0.25).masked_fill(torch.ones(150, 150).tril() == 0, float('-inf')); "
+        "q, k, v: s = (q @ k.mT * 0.25).masked_fill(q.new_ones(150, 150).tril() == 0, float('-inf')); "
         "return F.dropout(s.softmax(-1), 0.1, False) @ v",
         qkv(dtype="float16"),
     ),
@@ -46,7 +46,8 @@ WRITTEN_OUT = {
         qkv(40, 300) + ", (torch.arange(300) < 100)[None].long()",
     ),
     "ALiBi in a band": (
-        f"q, k, v: {PLACES}slopes = 2 ** -torch.arange(1.0, 3)[:, None, None]; s = q @ k.mT - slopes * (i - j).abs(); "
+        f"q, k, v: {PLACES}slopes = 2 ** -torch.arange(1.0, 3, device=q.device)[:, None, None]; "
+        "s = q @ k.mT - slopes * (i - j).abs(); "
         "return torch.where((i - j).abs() <= 40, s, -torch.inf).softmax(-1).to(v.dtype) @ v",
         qkv(200, 200),
     ),
@@ -83,7 +84,7 @@ WRITTEN_OUT = {
 DECODING = {
     "grouped heads and lengths": (
         "q, k, v, n: k, v = (t[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for t in (k, v)); "
-        "s = (q @ k.mT * 0.25).masked_fill(torch.arange(800) >= n[:, None, None, None], -torch.inf); "
+        f"{PLACES}s = (q @ k.mT * 0.25).masked_fill(j >= n[:, None, None, None], -torch.inf); "
         "return (s.softmax(-1) @ v).transpose(1, 2).flatten(2)",
         heads("2, 6, 1, 16", *["2, 2, 800, 16"] * 2) + ", torch.tensor([700, 90])",
     ),
@@ -105,5 +106,21 @@ SDPA = {
         "x, m: q, k, v = x.unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4); "
         "return F.scaled_dot_product_attention(q, k, v, m, scale=0.3).transpose(1, 2).flatten(2)",
         heads("2, 70, 96") + ", torch.ones(70, 70).tril(-1).bool()",
+    ),
+}
+PAIRS = {
+    "a gate with biases": (
+        "x: return F.silu(self.a(x)) * self.b(x)",
+        heads("3, 50, 72"),
+        "self.a, self.b = (nn.Linear(72, 136).bfloat16() for _ in 'ab')",
+    ),
+    "two halves of one layer": (
+        "x: a, b = self.a(x).chunk(2, -1); return F.gelu(a) * b",
+        heads("3, 50, 72"),
+        "self.a = nn.Linear(72, 2 * 68).bfloat16()",
+    ),
+    "batches that share the right": (
+        "x, y, w: return (x @ w.mT).relu() - y @ w.mT",
+        heads("2, 40, 24", "2, 40, 24", "2, 48, 24", dtype="float16"),
     ),
 }
