@@ -142,6 +142,20 @@ def test_a_lock_and_a_counter_are_trusted(rows, hardware):
     assert x[1] == 28
 
 
+@pytest.mark.parametrize("poll", ["tl.atomic_cas(x + p + 1, 1, 1)", "tl.load(x + p + 1, volatile=True)"])
+def test_a_program_may_wait_for_another_whichever_runs_first(rows, poll):
+    body = f"tl.atomic_add(y + p, 1)\nif p < 5:\n    while {poll} != 1: pass\n"
+    body += "    tl.atomic_add(y + p, tl.load(y + p + 1))\ntl.atomic_xchg(x + p, 1)"
+    for _ in range(2):
+        assert rows(body, torch.zeros(6, 1, dtype=torch.int32)).view(-1).tolist() == [6, 5, 4, 3, 2, 1]
+
+
+def test_programs_that_must_all_run_at_once_are_not_blamed(rows, hardware):
+    with pytest.raises(NotImplementedError):
+        rows("tl.atomic_add(y, 1)\nwhile tl.atomic_add(y, 0) < 9000: pass", torch.zeros(3, 1, dtype=torch.int32))
+    assert "wait for each other" in hardware.report()["beyond"]
+
+
 FAULTS = {
     "tl.store(y + at + 1, 0.0)": "1 unmasked lane.* of a store",
     "tl.load(x + at - 2, at != 1)": "1 unmasked lane.* of a load",

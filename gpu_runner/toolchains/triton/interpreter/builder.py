@@ -17,6 +17,11 @@ from gpu_runner.toolchains.triton.interpreter.lockstep import Array, Handle, num
 from gpu_runner.toolchains.triton.interpreter.memory import Memory
 
 _HALF_ATOMICS = {"FADD": np.add, "MAX": np.fmax, "MIN": np.fmin, "XCHG": lambda _, new: new}
+MOST_POLLS = 50
+
+
+class WaitingError(Exception):
+    """The programs keep polling a value that only another program can change."""
 
 
 class Builder(Arithmetic):
@@ -26,11 +31,13 @@ class Builder(Arithmetic):
         super().__init__(hardware.target)
         self.hardware, self.kernel = hardware, ""
         self._fills: dict[tuple[str, bool], Array] = {}
+        self._polled: tuple[object, ...] = ()
+        self._polls = 0
 
     def begin(self, grid: tuple[int, ...], programs: Array) -> None:
         """Starts a batch of programs."""
         self.memory.begin(programs)
-        self.grid_dim, self._count = grid, len(programs)
+        self.grid_dim, self._count, self._polled = grid, len(programs), ()
         axes = np.unravel_index(programs, grid)
         self._ids = [(ids if ids.min() < ids.max() else ids[:1]).astype(np.int32) for ids in axes]
 
@@ -51,8 +58,9 @@ class Builder(Arithmetic):
         self.memory.makes_pointers = True
         return self.create_bitcast(value, to)
 
-    def create_load(self, pointers: Any, *_: Any) -> Any:
-        return self.create_masked_load(pointers, None, None)
+    def create_load(self, pointers: Any, *options: Any) -> Any:
+        found = self.create_masked_load(pointers, None, None)
+        return self._poll(pointers, found) if options[-1] else found  # The last option is `volatile`.
 
     def create_masked_load(self, pointers: Any, mask: Any, other: Any, *_: Any, **__: Any) -> Any:
         dtype = pointers.dtype.element_ty
@@ -67,16 +75,16 @@ class Builder(Arithmetic):
         self.memory.store(pointers.data, mask.data, values.data)
 
     def create_atomic_rmw(self, operation: Any, pointers: Any, values: Any, mask: Any, *_: Any) -> Any:
-        return self._atomic(operation.name, pointers.data, values, mask.data)
+        return self._poll(pointers, self._atomic(operation.name, pointers.data, values, mask.data))
 
     def create_atomic_cas(self, pointers: Any, expected: Any, values: Any, *_: Any) -> Any:
         self.memory.check_atomic(pointers.data, None, values.data.itemsize, "CAS")
         blocks = self._for_each_program(pointers.data, expected.data, values.data)
-        return Handle(native.atomic_cas(*blocks, native.MEM_SEMANTIC.RELAXED), values.dtype)
+        return self._poll(pointers, Handle(native.atomic_cas(*blocks, native.MEM_SEMANTIC.RELAXED), values.dtype))
 
     def create_atomic_load(self, pointers: Any, mask: Any, *_: Any) -> Any:
         self.memory.excused.add("load")
-        return self.create_masked_load(pointers, mask, None)
+        return self._poll(pointers, self.create_masked_load(pointers, mask, None))
 
     def create_atomic_store(self, pointers: Any, values: Any, mask: Any, *_: Any) -> None:
         self._atomic("XCHG", pointers.data, values, mask.data)
@@ -122,6 +130,15 @@ class Builder(Arithmetic):
             name = f"U{name}"
         addresses, mask = descriptor.access(offsets, writes=True)
         self._atomic(name, addresses, values, np.ones(1, bool) if mask is None else mask)
+
+    def _poll(self, pointers: Any, found: Any) -> Any:
+        """Returns what an access found, unless the programs have done nothing else for long and always found that."""
+        seen, accesses = (pointers.data.tobytes(), found.data.tobytes()), self.memory.accesses
+        self._polls = self._polls + 1 if self._polled == (seen, accesses - 1) else 0
+        self._polled = (seen, accesses)
+        if self._polls > MOST_POLLS:
+            raise WaitingError
+        return found
 
     def _fill(self, dtype: Any, is_nan: bool) -> Array:
         if (key := (dtype.name, is_nan)) not in self._fills:

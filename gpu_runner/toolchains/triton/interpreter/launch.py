@@ -13,7 +13,7 @@ import triton.language as tl
 from torch.utils._pytree import tree_leaves
 
 from agent_runtime.contracts.verdict import Resources
-from gpu_runner.toolchains.triton.interpreter.builder import Builder
+from gpu_runner.toolchains.triton.interpreter.builder import Builder, WaitingError
 from gpu_runner.toolchains.triton.interpreter.lockstep import (
     Array,
     DivergedError,
@@ -93,26 +93,42 @@ class Launcher:
     def _in_batches(
         self, run: Callable[[], None], grid: tuple[int, ...], programs: Array, habits: _Habits, constants: str
     ) -> None:
-        memory, waiting = self.builder.memory, [(programs, 0)] if len(programs) else []
-        while waiting:
-            programs, splits = waiting.pop()
+        """Runs the programs. One that waits for another is undone, and tried again after the rest."""
+        while len(programs):
+            blocked = self._try_each(run, grid, programs, habits, constants)
+            if len(blocked) == len(programs):
+                raise NotImplementedError("its programs all wait for each other, so they would have to run at once")
+            programs = np.array(blocked[::-1], np.int64)
+
+    def _try_each(
+        self, run: Callable[[], None], grid: tuple[int, ...], programs: Array, habits: _Habits, constants: str
+    ) -> list[int]:
+        """Returns the programs that had to wait."""
+        memory, pending, blocked = self.builder.memory, [(programs, 0)], list[int]()
+        while pending:
+            programs, splits = pending.pop()
             width = 1 if habits.is_ordered or splits >= MOST_SPLITS else habits.widths.get(constants, MOST_PROGRAMS)
             if len(programs) > width:
-                waiting.append((programs[width:], splits))
+                pending.append((programs[width:], splits))
             self.builder.begin(grid, batch := programs[:width])
             try:
                 run()
             except DivergedError as diverged:
                 memory.undo_batch()
-                waiting += [(batch[group], splits + 1) for group in reversed(diverged.groups)]
+                pending += [(batch[group], splits + 1) for group in reversed(diverged.groups)]
             except TooWideError as wide:
                 memory.undo_batch()
                 habits.widths[constants] = min(wide.programs, len(batch) - 1)
-                waiting.append((batch, splits))
+                pending.append((batch, splits))
+            except WaitingError:
+                memory.undo_batch()
+                blocked += batch.tolist()
             # A lock is held for a while, so its holders cannot be in lockstep.
-            if not habits.is_ordered and ("store" in memory.excused or (memory.excused and memory.races)):
+            is_ordered = blocked or "store" in memory.excused or (memory.excused and memory.races)
+            if is_ordered and not habits.is_ordered:
                 habits.is_ordered = True
                 raise RestartError
+        return blocked
 
 
 def _converted(value: Any, annotation: Any = None) -> Any:

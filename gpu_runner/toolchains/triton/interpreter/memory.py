@@ -62,7 +62,7 @@ class Memory:
         self.excused: set[str] = set()
         """The kinds of race that the launch's atomics may have ordered."""
         self.makes_pointers = False
-        self.barriers = 0
+        self.barriers = self.accesses = 0
         self._undo: Undo = []
 
     def begin(self, programs: Array) -> None:
@@ -118,6 +118,7 @@ class Memory:
     ) -> Iterator[tuple[Buffer, Array, Array | None]]:
         """Yields each buffer that the lanes fall in, their places in it, and which lanes they are. The others are
         given the first one's place."""
+        self.accesses += 1
         if mask is not None and mask.all():
             mask = None
         if mask is not None and mask.shape != addresses.shape:
@@ -181,5 +182,3 @@ class Memory:
             if race.kind not in self.races and race.lanes.any():
                 element = places[race.lanes][0] * self._written[buffer.name] // buffer.element_bytes
                 self.races[race.kind] = (_WITHIN if race.kind == "within" else _BETWEEN).format(element, buffer.shape)
-        if len(self._programs) == 1:  # One program cannot diverge.
-            self._undo.clear()
