@@ -18,6 +18,10 @@ class Dsl(ABC):
         """Returns whether a kernel's text looks like this language. C++, the default on a CPU, has no such look."""
         return False
 
+    def likely_causes(self, source: str) -> list[str]:
+        """Returns the mistakes in a kernel's text that would explain wrong values on the hardware."""
+        return []
+
     @abstractmethod
     def toolchain(self, native: bool) -> dict[str, str]:
         """Returns its tools' versions. If one is missing, raises an `UndecidedError` that says what to install."""

@@ -23,6 +23,7 @@ from gpu_runner.problem.source import as_if_on_gpu, parse, with_overrides
 from gpu_runner.sandbox.processes import Child, ChildError, Sandbox, SlowChildError
 from gpu_runner.sandbox.workspace import remove
 from gpu_runner.targets import judging_device
+from gpu_runner.toolchains import DSLS
 from gpu_runner.verify.probe import build_probe
 from gpu_runner.verify.reference.reference import Case
 from gpu_runner.verify.replies import malformation
@@ -262,7 +263,9 @@ class VerificationContext:
                     "that they share were checked there"
                 )
         if mismatch:
-            raise WrongValuesError(". ".join([f"on {label}: {mismatch}", *self._emulator_says("causes")]))
+            dsl = DSLS[self.job.prepared.dsl]
+            causes = self._emulator_says("causes") if self.emulated else dsl.likely_causes(self.job.source)
+            raise WrongValuesError(". ".join([f"on {label}: {mismatch}", *causes]))
         return max((found.used for found in comparisons if not found.mismatch), default=0.0)
 
     def check_fenced(self, reply: Any, case: Case, label: str, stress: bool) -> None:

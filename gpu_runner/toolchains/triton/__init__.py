@@ -1,9 +1,10 @@
 """Triton's toolchain, for NVIDIA's and AMD's GPUs."""
 
 from gpu_runner.packages import installed
-from gpu_runner.problem.source import imports
+from gpu_runner.problem.source import imports, parse
 from gpu_runner.targets import NVIDIA
 from gpu_runner.toolchains.base import Dsl
+from gpu_runner.toolchains.triton.configs import unreset_atomics
 
 
 class Triton(Dsl):
@@ -14,6 +15,9 @@ class Triton(Dsl):
 
     def recognises(self, source: str) -> bool:
         return imports(source, "triton")
+
+    def likely_causes(self, source: str) -> list[str]:
+        return list(unreset_atomics(parse(source, "")))
 
     def toolchain(self, native: bool) -> dict[str, str]:
         advice = "It comes with PyTorch's builds for GPUs; without one, `pip install triton`."

@@ -181,7 +181,7 @@ def test_amds_blocks_have_half_the_warps(runner):
 
 
 def test_spills_are_reported(runner):
-    verdict = verdict_on(runner, "softmax.triton", ("(width))", "(width), num_warps=1)"), rows=2, width=9001)
+    verdict = verdict_on(runner, "softmax.triton", ("(width))", "(width), num_warps=1, maxnreg=24)"))
     assert verdict.accepted and verdict.resources[0].spilled_bytes and "in memory" in verdict.gates[0].notes[0]
 
 
@@ -234,8 +234,8 @@ def test_triton_under_another_name_is_never_timed(runner):
 def test_a_matmul_is_fused_with_what_follows_it(runner, name):
     job = generated(runner, problem(*PRODUCTS[name]), Schedule(products=True))
     verdict = runner.verify(job)
-    assert (verdict.failure, verdict.evidence, job.source.count("tl.dot(")) == (None, "emulated", 1)
-    assert len(verdict.left_to_pytorch) == name.startswith("two")
+    assert (verdict.failure, verdict.evidence, verdict.left_to_pytorch) == (None, "emulated", ())
+    assert job.source.count("tl.dot(") == 1 + name.startswith("two")
 
 
 @pytest.mark.parametrize(

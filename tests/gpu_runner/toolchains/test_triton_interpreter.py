@@ -7,6 +7,7 @@ import runpy
 import pytest
 import torch
 
+from gpu_runner.toolchains import DSLS
 from tests.support.triton_on_cpu import compiling, emulating
 
 pytestmark = [pytest.mark.toolchains, pytest.mark.needs("triton"), pytest.mark.no_gpu]
@@ -103,6 +104,7 @@ ROWS = {
     ),
     "a masked scalar's other": ("tl.store(y + at, tl.load(x - 1, p < 0, 0.0) + v)", lambda x: x),
     "a product with itself, then another": ("tl.store(y + at, v * v * 0 + v * (v * 0 + 2))", lambda x: 2 * x),
+    "a constexpr on the left": ("tl.store(y + (v.shape[0] * p).to(tl.int64) + tl.arange(0, N), v)", lambda x: x),
     "true hints": ("tl.store(y + tl.max_contiguous(tl.multiple_of(at, N), N), v)", lambda x: x),
 }
 LATER = """@triton.jit
@@ -275,6 +277,13 @@ def test_trials_that_are_not_undone_are_named_with_the_cure(define, hardware, bo
     assert right not in calls(define(tuned(body))["k"], 4, y=start)
     (cause,) = hardware.causes
     assert cause.endswith(f"{cure}=['y']")
+
+
+def test_on_a_gpu_the_source_shows_atomics_that_are_not_undone():
+    read = DSLS["triton"].likely_causes
+    assert re.search("^k adds with atomics.* first call .* reset_to_zero", *read(tuned(ADD)))
+    harmless = [tuned(ADD, option) for option in ("reset_to_zero=['y']", "restore_value=['y']", "pre_hook=print")]
+    assert not any(map(read, [*harmless, tuned("tl.store(y, 0)"), ROW + ADD]))
 
 
 def test_an_update_that_can_be_repeated_is_not_blamed(define, hardware):

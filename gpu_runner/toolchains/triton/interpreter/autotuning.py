@@ -12,7 +12,7 @@ from typing import Any
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 
-from gpu_runner.toolchains.triton.configs import config_label
+from gpu_runner.toolchains.triton.configs import config_label, spoiled_by_tuning
 from gpu_runner.toolchains.triton.interpreter.launch import Launcher
 from gpu_runner.toolchains.triton.interpreter.memory import Buffer
 
@@ -110,7 +110,4 @@ class Tuning:
 def _advice(kernel: str, buffer: Buffer, was_zero: bool) -> str:
     deed = f"adds to {buffer.name} with atomics" if buffer.is_added_to else f"updates {buffer.name} in place"
     cure = "reset_to_zero" if buffer.is_added_to and was_zero else "restore_value"
-    return (
-        f"{kernel} {deed}, and the autotuner's trial runs do so too, so on a GPU the first call with each key is "
-        f"wrong. Give triton.autotune {cure}=[{buffer.name!r}]"
-    )
+    return spoiled_by_tuning(kernel, deed, f"{cure}=[{buffer.name!r}]")

@@ -33,6 +33,8 @@ def install(builder: Builder) -> None:
         return int(uniform(tensor.handle.data.ravel()))
 
     tl.tensor.__bool__, tl.tensor.__index__ = truth, index
+    # The compiler makes a tensor of `constexpr * tensor`, where Python would wrap that in another constexpr.
+    tl.constexpr.__new__ = lambda kind, value=None: value if type(value) is tl.tensor else object.__new__(kind)
     tl.tensor.T = property(lambda tensor: tl.permute(tensor, (1, 0)))
 
     def after_barrier(function: Callable[..., Any]) -> Callable[..., Any]:
