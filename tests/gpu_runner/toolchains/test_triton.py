@@ -283,7 +283,7 @@ def test_a_hint_lets_a_large_size_be_reduced(runner):
 )
 def test_part_of_the_suite_is_emulated_and_spills_nothing(cli, case):
     name, target = case
-    """`make bench-emulated` has all of it, on each target."""
+    """`make bench-emulated VALUES=1` has all of it, on each target."""
     receipt = cli("optimize", SUITE / "fused" / f"{name}.py", "--target", target, "--airgap", "--json").json
     assert (receipt["outcome"], receipt["evidence"]) == ("kernel", "emulated")
     assert {launch["spilled_bytes"] for launch in receipt["resources"]} == {0}
