@@ -61,14 +61,14 @@ class _StableRanking(TorchDispatchMode):
             return result
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | (kwargs or {})
         dim, descending = given.get("dim", -1), given.get("descending", given.get("largest", "k" in given))
-        ranked = torch.sort(args[0], dim=dim, descending=descending, stable=True)
+        ranked = torch.sort(args[0], dim=dim, descending=bool(descending), stable=True)
         return tuple(part.narrow(dim, 0, result[0].shape[dim]) for part in ranked)
 
 
 def disagreement(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor], eager: list[Tensor]) -> str | None:
     """Describes the first difference. Where eager overflows or rounds badly, float64's answer is accepted too."""
     if (fault := _difference(sample, tensors, got, eager)) and re.search("sort|topk", sample.operator):
-        with _StableRanking():
+        with _StableRanking():  # type: ignore[no-untyped-call]
             return _difference(sample, tensors, got, run_eagerly(sample, tensors))
     return fault
 
