@@ -18,6 +18,8 @@ class Hardware:
         """The autotune configs that do not fit, and why. Compiling finds them, and emulation leaves them out."""
         self.remarks: dict[str, None] = {}
         """The compile gate's notes."""
+        self.grids_only = False
+        """Whether a launch may be recorded without being compiled."""
         self.launches = 0
         self._seen: dict[Resources, None] = {}
         self._beyond: str | None = None

@@ -78,7 +78,11 @@ class _Compiling:
             given = defaults | dict(zip(own.arg_names, args, strict=False)) | options
             config = ", ".join(f"{name}={options[name]}" for name in dict.fromkeys(self._tuned) if name in options)
             sizes = tuple(map(int, grid(given) if callable(grid) else grid))
-            return self._launch(Resources(kernel=own.fn.__name__, config=config, grid=sizes), compiled)
+            launch = Resources(kernel=own.fn.__name__, config=config, grid=sizes)
+            if self._hardware.grids_only:
+                self._hardware.launch(launch)
+                return _Warmed(own, options, 32, 0)
+            return self._launch(launch, compiled)
 
         JITFunction.run, Autotuner.run, Autotuner._bench = launching, tuning, trying
 

@@ -28,8 +28,9 @@ class Compiler:
         self.hardware = emulator(self.problem.dsl, target, compiling=True)
         set_tf32(self.problem.tf32)
 
-    def compile(self, source: str, filename: str) -> tuple[list[str], list[str]]:
+    def compile(self, source: str, filename: str, grids_only: bool = False) -> tuple[list[str], list[str]]:
         """Returns the autotune configs that do not fit, and the notes for the verdict."""
+        self.hardware.grids_only = grids_only
         with self._memory:
             load_kernel(source, filename, self.init_args, self.problem, "cpu", self.folder)(*self.inputs)
         return list(self.hardware.skipped), list(self.hardware.remarks)

@@ -60,6 +60,12 @@ def compile_for_target(sandbox: Sandbox, prepared: Prepared, source: str, filena
     return _compiled(sandbox, prepared, source, filename).launches
 
 
+def grids_for_target(context: VerificationContext, prepared: Prepared) -> tuple[Resources, ...]:
+    """Returns the kernel's launches on another form of its problem, for their grids. They need not be compiled."""
+    job, target = context.job, prepared.machine.aim.target
+    return _in_child(context.sandbox, prepared.problem, target, job.source, job.filename, context.builds, True).launches
+
+
 def _compiled(sandbox: Sandbox, prepared: Prepared, source: str, filename: str, builds: str | None = None) -> _Compiled:
     problem, target = prepared.problem, prepared.machine.aim.target
     if not DSLS[prepared.dsl].emulator:
@@ -73,7 +79,13 @@ def _compiled(sandbox: Sandbox, prepared: Prepared, source: str, filename: str, 
 
 
 def _in_child(
-    sandbox: Sandbox, problem: Problem, target: str, source: str, filename: str, builds: str | None
+    sandbox: Sandbox,
+    problem: Problem,
+    target: str,
+    source: str,
+    filename: str,
+    builds: str | None,
+    grids_only: bool = False,
 ) -> _Compiled:
     timeout_s = problem.timeout_s
     with sandbox.child("compiler", "cpu", timeout_s, cache=builds) as child:
@@ -81,7 +93,7 @@ def _in_child(
         child.decides = False
         try:
             limit_s = min(COMPILE_LIMIT_S, 5 * timeout_s)
-            reply = child.call("compile", as_if_on_gpu(source, filename), filename, at_least_s=limit_s)
+            reply = child.call("compile", as_if_on_gpu(source, filename), filename, grids_only, at_least_s=limit_s)
             skipped, remarks = _SKIPS.validate_python(reply)
         except ValidationError:
             raise RejectedError("its process sent a malformed reply") from None

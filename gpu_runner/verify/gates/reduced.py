@@ -16,7 +16,7 @@ from gpu_runner.verify.context import (
     launches_of,
 )
 from gpu_runner.verify.gates import offsets
-from gpu_runner.verify.gates.compile import compile_for_target
+from gpu_runner.verify.gates.compile import grids_for_target
 from gpu_runner.verify.gates.sizes import check_at
 
 USUAL_TIMEOUT_S = 60
@@ -217,7 +217,7 @@ def _capped(context: VerificationContext, checked: Form) -> list[Resources]:
         return []
     doubled = job.prepared.model_copy(update={"problem": job.prepared.problem.model_copy(update={"source": source})})
     try:
-        larger = compile_for_target(context.sandbox, doubled, job.source, job.filename)
+        larger = grids_for_target(context, doubled)
     except (RejectedError, UncheckedError, InputError):  # It need not serve that size.
         return []
     return [

@@ -1,5 +1,6 @@
 """Triton's emulator inside this process: what it computes, and the faults that it finds."""
 
+import contextvars
 import itertools
 import re
 import runpy
@@ -219,6 +220,19 @@ def test_a_matmul_through_descriptors(define, hardware, dtype):
     call, a, b = define(TMA)["call"], torch.randn(70, 80).to(dtype), torch.randn(40, 80).to(dtype)
     for _ in range(2):
         torch.testing.assert_close(call(a, b, torch.empty(70, 40)), a.float() @ b.float().T, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["sm_90", "sm_100"])
+def test_descriptors_compile_to_tma(define, target):
+    def call():
+        module["triton"].set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8))
+        module["call"](*torch.ones(2, 64, 64, dtype=torch.float8_e4m3fn), torch.empty(64, 64))
+
+    with compiling(target) as (_, kernels):
+        module = define(TMA)
+        contextvars.copy_context().run(call)
+    assert ["cp.async.bulk.tensor" in kernel.asm["ptx"] for kernel in kernels] == [True, True]
 
 
 def test_a_descriptor_that_is_made_on_the_device_needs_an_allocator(define):
