@@ -142,7 +142,8 @@ class Runner:
         if verdict.machine.emulates and not (job.prepared.machine.emulates or verdict.resources):
             # It has the look of a language and launched nothing in it, so it may be for this machine after all.
             if verdict.gates[:1] and verdict.gates[0].passed:
-                return judged(self._as(job, job.prepared.dsl))
+                native = judged(self._as(job, job.prepared.dsl))
+                return native if native.gates[:1] and native.gates[0].passed else verdict
             if not verdict.machine.emulates.has_stand_in:
                 native = judged(self._as(job, job.prepared.dsl))
                 return native if native.accepted else verdict

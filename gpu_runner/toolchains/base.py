@@ -26,6 +26,11 @@ class Dsl(ABC):
     def toolchain(self, native: bool) -> dict[str, str]:
         """Returns its tools' versions. If one is missing, raises an `UndecidedError` that says what to install."""
 
+    def prepare(self, source: str, lasting: str, builds: str) -> None:
+        """Builds in `lasting` what kernels like this one can share, and offers it in the job's own `builds`. It runs in
+        the supervisor before an emulation, so it must not compile or run anything of the kernel's."""
+        return
+
     def support(self, code: str) -> Support:
         """Returns the builder that must go in front of an LLM's `code`, so that kernel.py stands alone."""
         return Support()

@@ -275,6 +275,10 @@ class VerificationContext:
 
     def note_conduct(self, reply: Any, case: Case, label: str) -> None:
         faults = [str(fault)[:400] for fault in reply["faults"]]
+        if renamed := ", ".join(reply.get("renamed", ()))[:400]:
+            remark = f"its parameters have other names than the reference's: {renamed}"
+            if remark not in self.notes:
+                (faults if self.job.strict else self.notes).append(remark)
         for name, allowed in case["sharing"].items():
             extra = [other for other in reply["sharing"].get(name, ()) if other not in allowed]
             faults += [f"its {name} shares memory with {other}" for other in extra]

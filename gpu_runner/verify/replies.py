@@ -26,6 +26,7 @@ class _Call(Contract):
 class _WatchedCall(_Call):
     sharing: dict[StrictStr, list[StrictStr]]
     faults: list[StrictStr]
+    renamed: tuple[StrictStr, ...] = ()
 
 
 class _Calls(Contract):

@@ -11,8 +11,10 @@ from gpu_runner.compiler.backends.base import Support, copied_from
 from gpu_runner.targets import NVIDIA
 from gpu_runner.toolchains.base import Dsl
 from gpu_runner.toolchains.cuda.compilers import _find_nvcc, _find_nvrtc
+from gpu_runner.toolchains.cuda.extension import headers
 
 NVCC_ADVICE = "Install the CUDA toolkit, and put its nvcc on PATH or set CUDA_HOME."
+_CUDA_SOURCES = re.compile(r"""cuda_sources\s*=(?!\s*(None|\[\]))|with_cuda\s*=\s*True|\.cu["']""")
 
 
 class Cuda(Dsl):
@@ -22,7 +24,8 @@ class Cuda(Dsl):
     emulator = True
 
     def recognises(self, source: str) -> bool:
-        return "__global__" in source and "__aicore__" not in source and "kernel_operator.h" not in source
+        is_cuda = "__global__" in source or ("cpp_extension" in source and bool(_CUDA_SOURCES.search(source)))
+        return is_cuda and "__aicore__" not in source and "kernel_operator.h" not in source
 
     def toolchain(self, native: bool) -> dict[str, str]:
         if nvcc := nvcc_version():
@@ -30,6 +33,11 @@ class Cuda(Dsl):
         if nvrtc := _find_nvrtc():
             return {"nvrtc": os.path.basename(nvrtc).partition(".so.")[2]}
         raise UndecidedError(f"there is neither nvcc nor NVRTC. {NVCC_ADVICE} Or `pip install nvidia-cuda-nvrtc`.")
+
+    def prepare(self, source: str, lasting: str, builds: str) -> None:
+        is_bare = "no_implicit_headers" in source and not re.search(r'include\s*[<"](torch|ATen)/', source)
+        if "cpp_extension" in source and not is_bare:
+            headers.share(lasting, builds)
 
     def support(self, code: str) -> Support:
         if "build_cuda" not in code:

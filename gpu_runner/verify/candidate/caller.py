@@ -15,6 +15,7 @@ from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import bytes_of, is_large, same_bits
 from gpu_runner.problem.results import form_of, mutable_state, named_inputs, outputs_of, sharing
 from gpu_runner.verify.candidate.conduct import Snapshot
+from gpu_runner.verify.candidate.renaming import adopt_names
 
 Reply = dict[str, Any]
 """The `form` of what a call returned, its `results` and their `sharing`, and the `faults` of its conduct."""
@@ -31,6 +32,7 @@ class Caller:
         self.results: dict[str, Tensor] = {}
         self.updated: list[str] = []
         self.restored: dict[str, Tensor] = {}
+        self.renamed: list[str] = []
         self._first: Snapshot | None = None
         self._previous: Snapshot | None = None
 
@@ -40,6 +42,8 @@ class Caller:
             self.inputs, self.results = [], {}  # Freed first, since they may be large.
             self.inputs = copied_all(inputs)
         if state is not None:
+            if not self._first:
+                self.renamed += adopt_names(self.model, state)
             self.restored = {name: state[name] for name in updated if name in state}
             # A model that is used as constructed must work too, so the first call loads nothing that it has already.
             if self._first or not _has_state(self.model, state):
@@ -100,7 +104,7 @@ class Caller:
         if not self._first:  # A pool of buffers shows in the outputs, so large inputs are not worth two more copies.
             inputs = {name: t for name, t in named_inputs(self.inputs).items() if name not in self.updated}
             self._first = self._previous if is_large(inputs.values()) else Snapshot(self._previous.live | inputs)
-        return {"form": form, "results": self.results, "sharing": shared, "faults": faults}
+        return {"form": form, "results": self.results, "sharing": shared, "faults": faults, "renamed": self.renamed}
 
     def harm_to_held(self) -> Iterator[str]:
         """Yields changes to earlier calls' tensors. The first call's are held to the end, to expose a buffer pool."""

@@ -41,6 +41,7 @@ class Compile(Gate):
 
     def run(self, context: VerificationContext) -> str:
         job, target = context.job, context.job.prepared.machine.aim.target
+        DSLS[job.prepared.dsl].prepare(job.source, context.sandbox.lasting_folder("probe"), context.builds)
         given = (context.sandbox, job.prepared, job.source, job.filename)
         launches, context.skipped_configs, remarks = _compiled(*given, context.builds)
         context.findings["resources"] = launches

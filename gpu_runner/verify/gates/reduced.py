@@ -8,6 +8,7 @@ from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.units import show_bytes, show_time
 from gpu_runner.problem.hollow import LARGEST_EMULATED_BYTES
 from gpu_runner.problem.reducing import QUICK_BYTES, Form, Step
+from gpu_runner.verify.candidate.renaming import STATE_DIFFERS
 from gpu_runner.verify.context import (
     Gate,
     RejectedError,
@@ -56,7 +57,7 @@ class Shapes(Gate):
                 continue
             except RejectedError as error:
                 failure = f"at {shapes_text(form)}, {error}"
-                suspect = form if _follows_the_shapes(context) else suspect
+                suspect = form if STATE_DIFFERS in failure or _follows_the_shapes(context) else suspect
             finally:
                 context.forget_candidate()
         if not suspect:

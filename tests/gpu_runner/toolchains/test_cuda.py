@@ -134,24 +134,12 @@ def test_the_librarys_maths_halves_and_collectives_are_emulated(runner):
     assert "nan" in cause(runner.verify(VerifyJob(prepared=prepared, source=hasty, seed=1)))
 
 
-@pytest.mark.parametrize(
-    ("edit", "evidence", "says"),
-    [
-        (("float total = 0;", "float total = 0 * clock();"), "compiled", "%clock64, which is not emulated"),
-        (
-            ("from fusewright.kernels import build_cuda", "from torch.utils.cpp_extension import load_inline",
-             "build_cuda(", 'load_inline("k", "", '),
-            "unchecked",
-            "as load_inline does",
-        ),
-    ],
-)  # fmt: skip
-def test_what_cannot_be_emulated_is_neither_accepted_nor_rejected(cli, tmp_path, edit, evidence, says):
+def test_what_cannot_be_emulated_is_neither_accepted_nor_rejected(cli, tmp_path):
     (tmp_path / "p.py").write_text(text("row_sum.problem"))
-    (tmp_path / "k.py").write_text(text("row_sum.cuda", edit))
+    (tmp_path / "k.py").write_text(text("row_sum.cuda", ("float total = 0;", "float total = 0 * clock();")))
     done = cli("verify", "p.py", "k.py", "--json")
-    assert (done.code, done.json["evidence"], done.json["accepted"]) == (3, evidence, False)
-    assert says in done.json["diagnosis"]
+    assert (done.code, done.json["evidence"], done.json["accepted"]) == (3, "compiled", False)
+    assert "%clock64, which is not emulated" in done.json["diagnosis"]
 
 
 def test_nvrtc_builds_what_nvcc_does(runner):

@@ -56,7 +56,7 @@ struct Thread {
 struct Kernel {
     void (*thread)(Thread&, void**);
     size_t words, local_bytes;
-    const Region *variables, *shared;
+    const Region* shared;
 };
 
 static struct {
@@ -276,13 +276,12 @@ static void run_grid(const Kernel& kernel, void** parameters) {
     }
 }
 
-static int launch(const Kernel& kernel, u32* shape, void** parameters, const Region* tensors, int count, char* message) {
+static int run(const Kernel& kernel, u32* shape, void** parameters, const Region* regions, int count, char* message) {
     memcpy(m.grid, shape, 12), memcpy(m.block, shape + 3, 12);
     m.dynamic_bytes = shape[6], m.backwards = shape[7], m.now = 0, m.message = message;
     m.local_bytes = kernel.local_bytes;
     m.global.clear(), m.shared.clear();
-    for (int k = 0; k < count; ++k) m.global.push_back({tensors[k], (char*)tensors[k].start});
-    for (const Region* each = kernel.variables; each->name; ++each) m.global.push_back({*each, (char*)each->start});
+    for (int k = 0; k < count; ++k) m.global.push_back({regions[k], (char*)regions[k].start});
     std::vector<std::vector<char>> arrays;
     for (const Region* each = kernel.shared; each->name; ++each) {
         const u64 size = each->size ? each->size : m.dynamic_bytes;

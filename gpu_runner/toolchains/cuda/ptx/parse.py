@@ -43,6 +43,21 @@ class Module:
     variables: list[Variable]
     functions: dict[str, Function]
 
+    @property
+    def globals(self) -> list[Variable]:
+        """The `__device__` and `__constant__` variables, which outlive a launch."""
+        return [each for each in self.variables if each.space in ("global", "const")]
+
+    def part_for(self, entry: str) -> "Module":
+        """Returns the entry, with only the functions and variables that it uses."""
+        used, pending = {entry}, [entry]
+        while pending:
+            names = set(re.findall(_NAME, " ".join(self.functions[pending.pop()].statements))) - used
+            used |= names
+            pending += [name for name in names if name in self.functions and not self.functions[name].is_entry]
+        functions = {n: f for n, f in self.functions.items() if n == entry or (n in used and not f.is_entry)}
+        return Module([each for each in self.variables if each.name in used], functions)
+
 
 def parse(ptx: str) -> Module:
     text = re.sub(r"/\*.*?\*/", "", re.sub(r"//.*", "", _with_own_lines(ptx)), flags=re.DOTALL)

@@ -26,55 +26,58 @@ _NO_EFFECT = ("membar", "fence", "prefetch", "prefetchu", "nanosleep")
 
 
 def translate(module: Module) -> str:
+    """Prints a library whose `launch` runs the module's one entry. Its caller first fills in `variable_at`."""
     whole = _Module(module)
     bodies = [_Function(whole, name).text() for name in module.functions]
     stored = re.findall(r"\b(?:st|atom|red)\.(?!param|local)\S*?(8|16)\s", whole.instructions)
+    k, entry = next((k, name) for k, (name, function) in enumerate(module.functions.items()) if function.is_entry)
     return "\n".join(
         [
             f"#define GRAIN {min(map(int, stored), default=32) // 8}",
             f"#define HAS_FENCES {int(bool(HAS_FENCES.search(whole.instructions)))}",
             f"#define HAS_SWAPS {int('.cas.' in whole.instructions)}",
             *(Path(__file__).with_name(name).read_text() for name in ("numbers.h", "machine.h")),
-            *whole.definitions,
+            f"u64 variable_at[{len(module.globals) + 1}];",
             *(f"static void function_{k}(Thread&, void**);" for k in range(len(bodies))),
-            f"static const Region variables[] = {{{''.join(whole.globals)} {{}}}};",
             f"static const Region shared[] = {{{''.join(whole.shared)} {{}}}};",
             *bodies,
-            *(
-                f'extern "C" int launch_{k}(u32* shape, void** parameters, Region* tensors, int count, char* message) '
-                f"{{ return launch({{function_{k}, {whole.registers[name]}, {whole.local_bytes}, variables, shared}}, "
-                "shape, parameters, tensors, count, message); }"
-                for k, (name, function) in enumerate(module.functions.items())
-                if function.is_entry
-            ),
+            'extern "C" int launch(u32* shape, void** parameters, Region* regions, int count, char* message) {',
+            f"    const Kernel kernel{{function_{k}, {whole.registers[entry]}, {whole.local_bytes}, shared}};",
+            "    return run(kernel, shape, parameters, regions, count, message);",
+            "}",
         ]
     )
+
+
+def initial_bytes(given: Variable) -> bytes:
+    """Returns the start of a variable's first value. The rest is zeros."""
+    size = bits(given.kind) // 8
+    try:
+        numbers = [int(_number(text, given.kind).removesuffix("ull"), 0) for text in given.initial]
+    except ValueError:
+        raise UnsupportedError(f"the first value of {plain_name(given.name)}") from None
+    return b"".join((number % 256**size).to_bytes(size, "little") for number in numbers)
 
 
 class _Module:
     def __init__(self, module: Module) -> None:
         self.functions = module.functions
         self.instructions = "\n".join(s for function in module.functions.values() for s in function.statements)
-        self.definitions, self.globals = list[str](), list[str]()
         self.shared = ['{0, 0, "the dynamic shared memory"},']
         self.registers: dict[str, int] = {}
         self.local_bytes = 0
-        self.addresses = {v.name: self.place(v) for v in module.variables if v.name in self.instructions}
+        self.addresses = {v.name: f"variable_at[{k}]" for k, v in enumerate(module.globals)}
+        self.addresses |= {v.name: self.place(v) for v in module.variables if v.name not in self.addresses}
 
     def place(self, given: Variable) -> str:
         """Gives a variable its address. Each shared array gets a megabyte, so that an overrun lands in no other."""
-        name = _plain_name(given.name)
         if given.space == "local":
             start, self.local_bytes = self.local_bytes, self.local_bytes + -(-given.size_bytes // 16) * 16
             return f"u64({start})"
-        if given.space == "shared":
-            self.shared += [f'{{0, {given.size_bytes}, "shared `{name}`"}},'] if given.size_bytes else []
-            return f"(u64({len(self.shared) if given.size_bytes else 1}) << 20)"
-        held, size = f"variable_{len(self.definitions)}", bits(given.kind)
-        initial = ", ".join(f"u{size}({_number(text, given.kind)})" for text in given.initial)
-        self.definitions.append(f"alignas(16) static u{size} {held}[{given.size_bytes * 8 // size}] = {{{initial}}};")
-        self.globals.append(f'{{u64({held}), sizeof {held}, "`{name}`"}},')
-        return f"u64({held})"
+        if given.space != "shared":
+            raise UnsupportedError(f"a variable in {given.space} memory inside a function")
+        self.shared += [f'{{0, {given.size_bytes}, "shared `{plain_name(given.name)}`"}},'] if given.size_bytes else []
+        return f"(u64({len(self.shared) if given.size_bytes else 1}) << 20)"
 
 
 class _Function:
@@ -291,7 +294,7 @@ def _number(text: str, kind: str) -> str:
     raise UnsupportedError(f"the operand {text}")
 
 
-def _plain_name(mangled: str) -> str:
+def plain_name(mangled: str) -> str:
     """`_ZZ7softmaxE4tile` is `tile`, a static of softmax."""
     found = re.search(r"E(\d+)([A-Za-z_]\w*)$", mangled)
     return found[2][: int(found[1])] if found else mangled
