@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
+from typing import Any
 
 from agent_runtime.contracts.jobs import Candidate, Trial, TuneJob
 from agent_runtime.errors import NoKernelError
@@ -12,6 +13,7 @@ from gpu_runner.compiler import CompiledGraph, compile_graph
 from gpu_runner.compiler.tuning.costs import HOPELESS, estimate
 from gpu_runner.measure.contention import Monitor
 from gpu_runner.measure.rounds import REPEATING_S
+from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.source import embeddable
 from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
 from gpu_runner.verify.context import RejectedError, UncheckedError, ask_reference, options_of, probe_of, readable_for
@@ -21,6 +23,8 @@ BUILD_LIMIT_S = 300
 BUILD_BUDGET_S = 15
 """Schedules not started by then are left out; the designer lists the likeliest first."""
 MOST_BUILDERS = 8
+BUILDERS_BYTES = 8_000_000_000
+"""Each builder calls its kernel on a copy of the inputs. Together their tensors may take about this much."""
 MOST_SPILLING = 8
 ROUNDS, MOST_TRIES = 3, 3
 
@@ -50,7 +54,8 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
             )
 
         # Builds fill the cache in parallel. The schedules are then timed in one process, alone.
-        builders = [spawn() for _ in range(min(job.prepared.machine.threads, len(candidates), MOST_BUILDERS))]
+        count = min(job.prepared.machine.threads, builders_for(candidates, inputs, sandbox.settings.memory_bytes))
+        builders = [spawn() for _ in range(count)]
         stop = time.monotonic() + BUILD_BUDGET_S
         for first in range(0, len(candidates), len(builders)):
             if times and time.monotonic() > stop:
@@ -85,6 +90,13 @@ def tune(sandbox: Sandbox, job: TuneJob, progress: Callable[[str], None]) -> Can
     trials = [Trial(schedule=candidates[slot].schedule, time_ms=median(taken)) for slot, taken in times.items()]
     trials += [Trial(schedule=candidates[slot].schedule, failure=why) for slot, why in failures.items()]
     return _chosen(job, candidates[best], trials)
+
+
+def builders_for(candidates: list[Candidate], inputs: list[Any], memory_bytes: int) -> int:
+    """Returns how many builders there is work and memory for."""
+    moved = (sum(r.bytes_read + r.bytes_written for r in candidate.partition.regions) for candidate in candidates)
+    each_bytes = max(1, sum(tensor.nbytes for tensor in tensors_in(inputs)), *moved)
+    return min(len(candidates), MOST_BUILDERS, max(min(BUILDERS_BYTES, memory_bytes // 2) // each_bytes, 1))
 
 
 def _first_that_fits(

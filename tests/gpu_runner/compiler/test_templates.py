@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from agent_runtime.contracts.jobs import DesignRequest, TuneJob
+from agent_runtime.contracts.jobs import Candidate, DesignRequest, TuneJob
 from agent_runtime.contracts.problem import Problem
-from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.contracts.schedule import Partition, Schedule
 from gpu_runner.compiler.passes.algebra import simplified
 from gpu_runner.compiler.tuning.space import schedules_for
-from gpu_runner.service.tuning import render_candidates
+from gpu_runner.service.tuning import builders_for, render_candidates
 from gpu_runner.verify.tolerance import compare
 from tests.support.generating import generate, problem
 
@@ -140,3 +140,10 @@ def test_one_row_against_large_weights_is_benchmarked_against_the_library(runner
     schedules = schedules_for(DesignRequest(partition=found.partition, machine=found.prepared.machine))
     candidates = render_candidates(TuneJob(prepared=found.prepared, graph=found.graph, schedules=schedules))
     assert {candidate.schedule.products for candidate in candidates} == {True, False}
+
+
+def test_large_inputs_get_fewer_builders():
+    candidates = [Candidate(source="", schedule=Schedule(), partition=Partition(regions=(), delegated=()))] * 20
+    large = [torch.empty(3 * 10**9, dtype=torch.uint8, device="meta")]
+    cases = ([torch.empty(9)], 10**11), (large, 10**11), (large, 10**9)
+    assert [builders_for(candidates, *case) for case in cases] == [8, 2, 1]
