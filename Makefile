@@ -8,7 +8,7 @@ GPU_MACHINE ?= x86_64
 ENVS := $(CURDIR)/.venv/toolchains
 # One more than the cores, since a test often waits for a server or a child.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
-OLDEST_TRITON = $(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton.py --numprocesses 2
+OLDEST_TRITON = $(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton*.py --numprocesses 2
 export FUSEWRIGHT_TEST_CACHE ?= $(HOME)/.cache/fusewright-tests
 
 .PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models gpu-wheels test-gpu
@@ -69,7 +69,7 @@ test-toolchains: toolchains
 	FUSEWRIGHT_PYTHON_TILELANG=$(ENVS)/tilelang FUSEWRIGHT_PYTHON_TRITON_ASCEND=$(ENVS)/triton-ascend \
 	FUSEWRIGHT_PYTHON_MINDSPORE=$(ENVS)/mindspore \
 	$(BIN)/python -m pytest -m 'toolchains and not sweep' --numprocesses $(WORKERS)
-	$(OLDEST_TRITON) -k 'every_config or people_really or bfloat16_is or optimize_writes or (wrong_kernel and not shapes)'
+	$(OLDEST_TRITON) -k 'triton_interpreter and not to_tma or every_config or people_really or bfloat16_is or optimize_writes or (wrong_kernel and not shapes)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -159,6 +159,14 @@ def test_programs_that_must_all_run_at_once_are_not_blamed(rows, hardware):
     assert "wait for each other" in hardware.report()["beyond"]
 
 
+def test_any_object_with_a_pointer_is_an_argument(define, hardware):
+    x, y = torch.randn(8), torch.zeros(8)
+    view = type("View", (), {"dtype": x.dtype, "data_ptr": lambda own: own.whole.data_ptr() + 16})()
+    view.whole = x
+    define(ROW + "tl.store(y + at, tl.load(x + at))")["k"][[1]](view, y, 4)
+    assert torch.equal(y[:4], x[4:])
+
+
 FAULTS = {
     "tl.store(y + at + 1, 0.0)": "1 unmasked lane.* of a store",
     "tl.load(x + at - 2, at != 1)": "1 unmasked lane.* of a load",

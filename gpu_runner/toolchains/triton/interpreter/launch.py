@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,9 +76,7 @@ class Launcher:
 
     def _run(self, kernel: Any, given: dict[str, Any], constexprs: list[str], grid: tuple[int, ...]) -> Memory:
         habits, constants = self._habits[kernel], repr([given[name] for name in constexprs])
-        leaves = ((name, leaf) for name, value in given.items() for leaf in tree_leaves(value))
-        bases = ((name, leaf if torch.is_tensor(leaf) else getattr(leaf, "base", None)) for name, leaf in leaves)
-        tensors = [(name, base) for name, base in bases if torch.is_tensor(base)]
+        tensors = [(name, tensor) for name, value in given.items() for tensor in _tensors_in(value)]
         types = kernel.__annotations__
         args = {name: v if name in constexprs else _converted(v, types.get(name)) for name, v in given.items()}
         programs = np.arange(math.prod(grid))[:: -1 if self.hardware.backwards else 1]
@@ -129,6 +127,12 @@ class Launcher:
                 habits.is_ordered = True
                 raise RestartError
         return blocked
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Yields an argument's tensors. A descriptor holds one, and so does any other object that passes for a pointer."""
+    for leaf in tree_leaves(value):
+        yield from filter(torch.is_tensor, [leaf] if torch.is_tensor(leaf) else getattr(leaf, "__dict__", {}).values())
 
 
 def _converted(value: Any, annotation: Any = None) -> Any:
