@@ -85,7 +85,7 @@ class VerificationContext:
         """Whether other processes worked during its calls."""
         self.unjudged = 0
         """The number of checks so far that a large tie has left incomplete."""
-        self._digest = digest
+        self._digest, self._renamed = digest, ""
         if not self.emulated:
             self._load_reference()
 
@@ -275,10 +275,10 @@ class VerificationContext:
 
     def note_conduct(self, reply: Any, case: Case, label: str) -> None:
         faults = [str(fault)[:400] for fault in reply["faults"]]
-        if renamed := ", ".join(reply.get("renamed", ()))[:400]:
-            remark = f"its parameters have other names than the reference's: {renamed}"
-            if remark not in self.notes:
-                (faults if self.job.strict else self.notes).append(remark)
+        if (renamed := ", ".join(reply.get("renamed", ()))[:400]) and (self.job.strict or renamed != self._renamed):
+            self._renamed = renamed
+            remarks = faults if self.job.strict else self.notes
+            remarks.append(f"its parameters have other names than the reference's: {renamed}")
         for name, allowed in case["sharing"].items():
             extra = [other for other in reply["sharing"].get(name, ()) if other not in allowed]
             faults += [f"its {name} shares memory with {other}" for other in extra]

@@ -9,7 +9,7 @@ from agent_runtime.contracts.verdict import Resources
 from gpu_runner.toolchains.cuda.ptx import Memory, Program, UnsupportedError
 from gpu_runner.toolchains.cuda.ptx.translate import HAS_FENCES
 from gpu_runner.toolchains.emulation import cubin
-from gpu_runner.toolchains.emulation.base import Hardware
+from gpu_runner.toolchains.emulation.base import CUT_CONFIG, Hardware
 
 STATIC_SHARED_BYTES = 48 * 1024
 MOST_THREADS_ALONG_Z = 64
@@ -39,9 +39,13 @@ class Device:
     def launch(self, function: Function, grid: Sequence[int], block: Sequence[int], dynamic: int, given: Any) -> None:
         """`dynamic` is the bytes of dynamic shared memory, and `given` an array of pointers to the arguments."""
         usage, label = function.usage, function.label
+        is_cut = self.hardware.cut == label and grid[0] > 1
+        if is_cut:
+            grid = (min(grid[0] - 1, 2), *grid[1:])
         self.hardware.launch(
             Resources(
                 kernel=label,
+                config=CUT_CONFIG if is_cut else "",
                 grid=tuple(grid),
                 threads=math.prod(block),
                 registers=usage.registers,

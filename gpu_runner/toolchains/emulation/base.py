@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 from agent_runtime.contracts.verdict import Resources
 from gpu_runner.targets import Target
 
+CUT_CONFIG = "on fewer blocks"
+
 
 class Hardware:
     def __init__(self, target: Target, processors: int | None = None) -> None:
@@ -20,6 +22,8 @@ class Hardware:
         """The compile gate's notes."""
         self.grids_only = False
         """Whether a launch may be recorded without being compiled."""
+        self.cut: str | None = None
+        """A kernel to run on fewer blocks than it asks for, which only CUDA's emulator does."""
         self.launches = 0
         self._seen: dict[Resources, None] = {}
         self._beyond: str | None = None

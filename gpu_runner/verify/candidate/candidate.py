@@ -56,6 +56,10 @@ class Candidate:
         assert self.hardware
         vars(self.hardware).update(skipped=dict.fromkeys(labels, ""))
 
+    def cut_grid(self, kernel: str | None) -> None:
+        assert self.hardware
+        self.hardware.cut = kernel
+
     def load(self, source: str, filename: str, init_args: Tensor) -> None:
         self.build = kernel_factory(source, filename, self.problem, self.device, self.folder)
         self._init_args, self._filename = init_args, filename

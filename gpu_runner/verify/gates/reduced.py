@@ -17,6 +17,7 @@ from gpu_runner.verify.context import (
     launches_of,
 )
 from gpu_runner.verify.gates import offsets
+from gpu_runner.verify.gates.capped import loops_over_its_grid
 from gpu_runner.verify.gates.compile import grids_for_target
 from gpu_runner.verify.gates.sizes import check_at
 
@@ -194,7 +195,8 @@ def _require_same_paths(context: VerificationContext, checked: Form, own: Form) 
         offsets.require_wide_offsets(context, shapes_text(checked))
     emulated = launches_of(context.candidate)
     for capped in _capped(context, checked):
-        if all(launch.grid and launch.blocks < capped.blocks for launch in emulated if launch.kernel == capped.kernel):
+        is_unreached = all(r.grid and r.blocks < capped.blocks for r in emulated if r.kernel == capped.kernel)
+        if is_unreached and not loops_over_its_grid(context, capped):
             raise UncheckedError(
                 f"it is right at {shapes_text(checked)}, but {capped.kernel}'s grid stops growing at {capped.blocks:,} "
                 "blocks, and no shape that large was run; a longer --timeout allows larger ones"

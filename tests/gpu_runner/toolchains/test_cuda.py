@@ -161,3 +161,26 @@ def test_a_cubin_is_read_as_ptxas_reports_it(tmp_path, target):
     said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     told = [int(re.search(rf"(\d+) {what}", said)[1]) for what in ("registers", "bytes stack frame", "bytes smem")]
     assert list(cubin.usage((tmp_path / "k.cubin").read_bytes(), "matmul")) == told and all(told)
+
+
+CAPPED = '''import torch
+from fusewright.kernels import build_cuda
+lib = build_cuda("""extern "C" __global__ void twice(const float* x, float* out, long n) {
+    for (long i = blockIdx.x * 1024l + threadIdx.x; i < n; i += gridDim.x * 1024l) out[i] = 2 * x[i];
+}""")
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        lib.twice[min(-(-x.numel() // 1024), 200_000), 1024](x, out := torch.empty_like(x), x.numel())
+        return out
+'''
+
+
+@pytest.mark.sweep
+def test_a_grid_whose_cap_is_out_of_reach_passes_only_if_the_kernel_loops(runner):
+    prepared = runner.prepare(Problem(source=problem("x: return 2 * x", "torch.randn(400_000_000)"), dsl="cuda"))
+    looping, once = (
+        runner.verify(VerifyJob(prepared=prepared, source=CAPPED.replace("i += gridDim.x * 1024l", step), seed=1))
+        for step in ("i += gridDim.x * 1024l", "i = n")
+    )
+    assert looping.accepted and any("fewer blocks" in note for gate in looping.gates for note in gate.notes), looping
+    assert (once.accepted, once.evidence) == (False, "compiled") and "stops growing" in once.undecided

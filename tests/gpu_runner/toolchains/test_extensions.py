@@ -119,6 +119,13 @@ BEYOND = {
         "calls cuBLAS's cublasSscal",
     ),
     "a second stream": (("return out;", "c10::cuda::getStreamFromPool(); return out;"), "unchecked", "second stream"),
+    "tensor cores": (
+        ("#define DEVICE", "#include <mma.h>\nusing namespace nvcuda;\n#define DEVICE", "    float top =",
+         "wmma::fragment<wmma::accumulator, 16, 16, 16, float> c; wmma::load_matrix_sync(c, row, 16, "
+         "wmma::mem_row_major); wmma::store_matrix_sync(row, c, 16, wmma::mem_col_major); float top ="),
+        "compiled",
+        "uses the instruction wmma.load",
+    ),
     "a missing library": (("#define DEVICE", "#include <cutlass/absent.h>\n#define DEVICE"), "unchecked", "absent.h"),
 }  # fmt: skip
 
