@@ -177,5 +177,5 @@ def test_files_accessors_and_the_runtimes_memory_are_emulated(runner):
 @pytest.mark.sweep
 def test_a_file_that_cannot_be_split_is_built_whole(runner):
     edit = ("__constant__", "#define KERNEL(name) __global__ void name() {}\nKERNEL(unused)\n__constant__")
-    verdict = softmax(runner, edit)
+    verdict = softmax(runner, (*edit, "#include <torch/extension.h>", ""))
     assert (verdict.failure, verdict.undecided, verdict.evidence) == (None, None, "emulated")

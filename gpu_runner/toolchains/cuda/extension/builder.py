@@ -178,7 +178,8 @@ class Builder:
         for stale in folder.glob("kernel.*"):
             stale.unlink()
         (folder / "kernel.cu").write_text(text)
-        flags = [*flags, *self._nvcc_flags, "-Xcompiler", "-fPIC,-O0"]
+        # nvcc's -O is for the host alone, and comes last on the host compiler's command line.
+        flags = [*flags, *self._nvcc_flags, "-O0", "-Xcompiler", "-fPIC,-O0,-fno-inline"]
         _run([self._nvcc, *flags, "-c", "--keep", "kernel.cu", "-o", "kernel.o"], folder)
 
     def _link(self, folders: list[Path], folder: Path) -> None:
