@@ -51,6 +51,8 @@ class Footprint:
     """The whole numbers that positions could be compared with or cut at."""
     widths: list[int]
     """The length of the last axis of each tensor that the forward pass makes or views."""
+    loops: list[int]
+    """How many elements each reduction, scan or norm of a large tensor takes at a time."""
 
     @property
     def size_bytes(self) -> int:
@@ -69,6 +71,7 @@ class _Tally(TorchDispatchMode):
         self.operators: list[tuple[str, list[float]]] = []
         self.integers: set[int] = set()
         self.widths: list[int] = []
+        self.loops: list[tuple[int, int]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -78,6 +81,7 @@ class _Tally(TorchDispatchMode):
             self.integers |= {abs(leaf) for leaf in leaves if type(leaf) is int}
         self.widths += [t.shape[-1] for t in tensors_in(result) if t.dim() and isinstance(t.shape[-1], int)]
         if kind_of(func.name()) != "move" and tensors_in(result):
+            self.loops += _loops(func, args, result)
             self.operators.append((str(func), [leaf for leaf in leaves if type(leaf) is float and leaf == leaf]))
         if not func.is_view and not func._schema.is_mutable:
             for tensor in tensors_in(result):
@@ -90,6 +94,17 @@ class _Tally(TorchDispatchMode):
 
     def _release(self, size: int) -> None:
         self.live -= size
+
+
+def _loops(func: Any, args: Any, result: Any) -> list[tuple[int, int]]:
+    """Returns the size of the operand, and of each part that is taken together, if the operator works along axes."""
+    given = dict(zip((parameter.name for parameter in func._schema.arguments), args, strict=False))
+    if not args or not isinstance(x := args[0], torch.Tensor) or not x.dim() or not isinstance(x.numel(), int):
+        return []
+    if "_norm" in func.name() and len(results := tensors_in(result)) > 1:
+        return [(x.numel(), x.numel() // max(results[-1].numel(), 1))]
+    dims = tree_leaves(given.get("dim") if given.get("dim") is not None else [])
+    return [(x.numel(), math.prod(x.shape[dim] for dim in dims))] if dims else []
 
 
 def _multiply_adds(name: str, args: Any, result: Any) -> int:
@@ -136,6 +151,7 @@ def measure(problem: Problem, folder: str) -> Footprint:
         operators=forward.operators,
         integers=forward.integers,
         widths=forward.widths,
+        loops=[length for count, length in forward.loops if count * 16 >= forward.most_elements],
     )
 
 

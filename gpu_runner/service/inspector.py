@@ -165,7 +165,7 @@ class Inspector:
             graph = self._graph(self.loaded, adapted_outline, memory_bytes)
             label = FRAMEWORK_LABELS[problem.framework]
             return graph.model_dump_json(), f"kernels for {label} are written by models, and not by the generator"
-        if not hasattr(self, "reducer"):
+        if emulated and not hasattr(self, "reducer"):
             self.reducer = Reducer(problem, self.folder)
         needs_pins = emulated and self.reducer.needs_pins
         is_hollow = needs_pins or (emulated and is_too_large(problem, self.folder))

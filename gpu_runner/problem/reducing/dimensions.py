@@ -40,6 +40,8 @@ class Dimension:
     """The axes whose length it changes."""
     is_batch: bool = False
     is_innermost: bool = False
+    counts_rows: bool = False
+    """Whether it only says how many rows there are, in a problem that reduces along another axis."""
 
     def value_of(self, knob: Knob, size: int) -> int:
         times, plus = divmod(knob.value, self.size)
@@ -155,7 +157,10 @@ class Dimensions:
             return None
         places = self._places(found)
         is_innermost = any(self._shapes[k][axis] == size and 0 < axis == len(self._shapes[k]) - 1 for k, axis in places)
-        return Dimension(size, tuple(group), places, is_batch, is_innermost)
+        largest = max(range(len(self._shapes)), key=lambda k: math.prod(self._shapes[k]), default=0)
+        is_width = any(k == largest and axis == len(self._shapes[k]) - 1 for k, axis in places)
+        counts_rows = bool(found.loops) and found.loops == self.own.loops and not (is_width or found.multiply_adds)
+        return Dimension(size, tuple(group), places, is_batch, is_innermost, counts_rows)
 
     def _shrunk(self, dimension: Dimension) -> Footprint | None:
         for size in dict.fromkeys((smaller(dimension.size) if dimension.size > 3 else 1, dimension.size // 2)):

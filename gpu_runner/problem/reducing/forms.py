@@ -210,7 +210,7 @@ def _is_outer(dimension: Dimension) -> bool:
 
 
 _ORDER: tuple[tuple[int, Callable[[Dimension, int], bool]], ...] = (
-    (0, lambda dimension, size: dimension.is_batch and size >= 2 * ENOUGH_ROWS),
+    (0, lambda dimension, size: (dimension.is_batch or dimension.counts_rows) and size >= 2 * ENOUGH_ROWS),
     (0, lambda dimension, size: _is_outer(dimension) and size >= 4),
     (0, lambda dimension, size: size >= 2 * LARGEST_STRUCTURAL),
     (2 * QUICK_BYTES, lambda dimension, size: dimension.size > LARGEST_STRUCTURAL and size >= 128),

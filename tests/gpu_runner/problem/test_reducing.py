@@ -83,6 +83,13 @@ def test_weights_shrink_and_indices_stay_in_range(tmp_path):
     assert x.shape[1] % 1024 == 500_257 % 1024 and 0.9 * x.shape[1] < y.max() < x.shape[1] < 100_000
 
 
+def test_rows_become_few_before_the_axis_that_is_reduced_becomes_short(tmp_path):
+    inputs = "torch.randn(4, 2047, 32000), torch.randint(32000, (4, 2048))"
+    source = problem("x, y: return F.cross_entropy(x.flatten(0, 1), y[:, 1:].flatten())", inputs)
+    (_, rows, width), (_, tokens) = Reducer(Problem(source=source), str(tmp_path)).forms()[0].shapes
+    assert tokens == rows + 1 <= 16 and width > 2048
+
+
 def test_a_long_form_passes_the_window(tmp_path):
     found = reducer("capped_window_attention", tmp_path)
     steps = [step for steps in found.longer(found.forms()[0].sizes, 10**8) for step in steps if step.passes]
