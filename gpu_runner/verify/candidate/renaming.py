@@ -13,7 +13,7 @@ def adopt_names(model: torch.nn.Module, state: dict[str, Tensor]) -> list[str]:
     """Makes the model's `state_dict` and `load_state_dict` use the names in `state`, and describes each renaming."""
     own = model.state_dict()
     spare, wanted = [name for name in own if name not in state], [name for name in state if name not in own]
-    if not spare and not wanted:
+    if not wanted:
         return []
     public: dict[str, str] = {}
     for by_last_part in (True, False):  # Parameters of one shape that still cannot be told apart are paired in order.
