@@ -12,6 +12,8 @@ from gpu_runner.compiler.ir.index import Var
 from gpu_runner.compiler.ir.nest import Nest
 
 SUMS = ("exp_sum", "spread")
+CACHED_ROWS = 8
+"""A CPU's L2 holds a row that is this many times the longest persistent one. Up to there, a second loop is quicker."""
 
 
 def with_online_reductions(nest: Nest, is_looped: Callable[[tuple[Var, ...]], bool], args: bool = True) -> Nest:

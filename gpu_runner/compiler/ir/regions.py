@@ -6,17 +6,18 @@ from agent_runtime.contracts.schedule import Region
 from gpu_runner.compiler.ir.expr import BYTES, Buffer, Expr
 from gpu_runner.compiler.ir.index import Var, product
 from gpu_runner.compiler.ir.nest import Nest, size
-from gpu_runner.compiler.ir.online import with_online_reductions
+from gpu_runner.compiler.ir.online import CACHED_ROWS, with_online_reductions
 
 
-def region_of(nest: Nest, resident: int) -> Region:
-    """`resident` is the length of the longest persistent row. Each loop over a longer one reads it again."""
+def region_of(nest: Nest, resident: int, on_cpu: bool = False) -> Region:
+    """`resident` is the length of the longest persistent row. Each loop over a longer one reads it again, unless a
+    CPU's cache holds it."""
 
     def is_looped(over: tuple[Var, ...]) -> bool:
-        length = size(over).fixed
-        return length is None or length > resident
+        length = size(over).example if on_cpu else size(over).fixed
+        return length is None or length > resident * (CACHED_ROWS if on_cpu else 1)
 
-    nest = with_online_reductions(nest, is_looped)
+    nest = with_online_reductions(nest, is_looped, args=not on_cpu)
     read = sum(min(v.buffer.example_bytes, _bytes(v.buffer, product(v.shape).example)) for v in set(nest.operands))
     seen: set[Expr] = set()
     for loop in nest.inner_loops:

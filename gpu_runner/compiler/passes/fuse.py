@@ -84,7 +84,8 @@ class Program:
         delegated = [step.why for step in self.steps if isinstance(step, ExternCall)]
         elsewhere = dict.fromkeys(op for variant in self.variants for op in variant.partition().delegated)
         delegated += [op for op in elsewhere if op not in delegated]
-        regions = (region_of(nest, resident) for nest in replace(self, steps=self.steps[self.frozen :]).nests)
+        each_call = replace(self, steps=self.steps[self.frozen :]).nests
+        regions = (region_of(nest, resident, self.graph.device == "cpu") for nest in each_call)
         return Partition(regions=tuple(regions), delegated=tuple(delegated), rewrites=self.rewrites)
 
 

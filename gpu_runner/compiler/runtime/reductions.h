@@ -9,11 +9,12 @@ template <int U> struct ExpSum {
         if (__builtin_expect(all(~(v - base > 8.0f)), true)) part[u] += vexp_small(v - base);
         else raise(v);
     }
+    static __attribute__((noinline, cold)) vf rare_exp(vf x) { return vexp(x); }  // Its constants stay out of the loop.
     INLINE void raise(vf v) {
-        const vf higher = at_most(at_least(base, v), splat(__FLT_MAX__)), shrink = vexp(base - higher);
+        const vf higher = at_most(at_least(base, v), splat(__FLT_MAX__)), shrink = rare_exp(base - higher);
 #pragma GCC unroll 8
         for (int u = 0; u < U; ++u) part[u] *= shrink;
-        part[0] += vexp(v - higher);
+        part[0] += rare_exp(v - higher);
         base = higher;
     }
     INLINE float result(float top) const {
@@ -27,7 +28,7 @@ template <int U> struct ExpSum {
 
 // The sum of ((x - centre) * scale)^2 along a row, in one pass, before the centre is known. Distances are taken from
 // the row's first element, in doubles, which have the range for any square and the digits for what then cancels.
-template <int U> struct Spread {
+struct Spread {
     using Doubles = double __attribute__((vector_size(W * 4)));
     using Half = float __attribute__((vector_size(W * 2)));
     struct Halves { Half half[2]; };

@@ -9,7 +9,7 @@ from gpu_runner.compiler.backends.scopes import Code, Scope, indented
 from gpu_runner.compiler.ir.expr import COSTLY, Expr, as_index, walk
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, print_index
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size, terms_of
-from gpu_runner.compiler.ir.online import SUMS, with_online_reductions
+from gpu_runner.compiler.ir.online import CACHED_ROWS, SUMS, with_online_reductions
 
 SERIAL_WORK = 16384
 """Below this many elements, waking a second thread costs more than it saves."""
@@ -28,7 +28,7 @@ class CppNest(CppValues):
         self.tile = self._tile()
 
     def _is_long(self, over: tuple[Var, ...]) -> bool:
-        return size(over).example > self.schedule.resident
+        return size(over).example > CACHED_ROWS * self.schedule.resident
 
     def _tile(self) -> int | None:
         """Returns how many elements of the column variable one task takes, or None if it takes them all."""
@@ -132,7 +132,7 @@ class CppNest(CppValues):
         if node.attr == "top":
             return f"Top {name}({self.index(as_index(node.args[2]))}, {self.index(size(node.over))});"
         if node.attr in SUMS:
-            return f"{_struct(node.attr)}<{width}> {name};"
+            return f"ExpSum<{width}> {name};" if node.attr == "exp_sum" else f"Spread {name};"
         return (
             f"Running<{_struct(node.attr)}, {SCALAR[node.kind]}, {width}> {name}({self.neutral(node.attr, node.kind)});"
         )

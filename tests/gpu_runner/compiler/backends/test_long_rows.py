@@ -33,9 +33,10 @@ def launches(generated):
 @pytest.mark.parametrize("name", ONLINE)
 def test_statistics_take_one_pass(name):
     generated = generate(online(name), schedule=LOOPED)
-    (region,) = generated.program.partition(LOOPED.resident).regions
+    on_a_gpu = for_a_gpu(online(name), LOOPED)
+    (region,) = on_a_gpu.program.partition(LOOPED.resident).regions
     assert region.bytes_read == ONLINE[name][1] * 5 * 101 * 4
-    assert "ExpSum<" in generated.source and "Spread<" in generated.source
+    assert "ExpSum<" in generated.source and "Spread spread" in generated.source
     generated.check()
 
 
