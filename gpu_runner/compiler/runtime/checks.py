@@ -78,4 +78,4 @@ def _module(name: str) -> Any:
 
 
 def _is_apart(updated: Any, *others: Any) -> bool:
-    return all(updated.untyped_storage().data_ptr() != other.untyped_storage().data_ptr() for other in others)
+    return updated.untyped_storage().data_ptr() not in [other.untyped_storage().data_ptr() for other in others]

@@ -64,12 +64,12 @@ struct Logaddexp {
 
 // The k largest keys of a row, in order. Keys come as high and low halves, and their low halves only ever fall.
 struct Top {
-    static constexpr int64_t FEW = 48;  // Up to this many are sorted by insertion.
+    static constexpr int64_t FEW = 128;  // More than this many take a radix sort.
     const int64_t k, room;
     int64_t *const keys, count = 0, sorted = 0;
     int64_t floor = INT64_MIN;  // Once k keys are known, a later one must have a high half above this.
     Top(int64_t k, int64_t length)
-        : k(k), room((k <= FEW ? k : 4 * k < length ? 4 * k : length) + W), keys(new int64_t[2 * room]) {}
+        : k(k), room((k <= 16 ? k : k <= FEW ? (2 * k < FEW ? 2 * k : FEW) : 4 * k < length ? 4 * k : length) + W), keys(new int64_t[2 * room]) {}
     ~Top() { delete[] keys; }
     INLINE void take(vi high, vi low, int lanes) {
         if (sorted == k && all(high <= int32_t(floor))) return;
@@ -80,7 +80,8 @@ struct Top {
         if (count + W > room) result();
     }
     __attribute__((noinline)) const int64_t* result() {
-        if (k <= FEW) insert();
+        if (k <= FEW && count - sorted > W) by_counting();
+        else if (k <= FEW) insert();
         else if (sorted < count) by_digits();
         if ((count = sorted = count < k ? count : k) == k) floor = keys[k - 1] >> 32;
         return keys;
@@ -91,6 +92,20 @@ struct Top {
             int64_t at = next < k ? next : k;
             for (; at && keys[at - 1] < key; --at) keys[at] = keys[at - 1];
             keys[at] = key;
+        }
+    }
+    // Each key's place is the number of keys that beat it. That takes no branch, so it is quicker for many new keys.
+    void by_counting() {
+        int64_t given[FEW + 2 * W] = {};
+        __builtin_memcpy(given, keys, count * sizeof *keys);
+        for (int first = 0; first < count; first += W) {
+            const vi own = each<vi>([&](int lane) { return given[first + lane] >> 32; }), at = iota() + first;
+            vi place{};
+            for (int other = 0; other < count; ++other) {
+                const vi high = splat(int32_t(given[other] >> 32));
+                place -= (high > own) | ((high == own) & (at > other));
+            }
+            for (int lane = 0; lane < W && first + lane < count; ++lane) keys[place[lane]] = given[first + lane];
         }
     }
     // A radix sort of the high halves. It is stable, so the low halves stay in order.

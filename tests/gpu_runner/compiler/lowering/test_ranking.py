@@ -17,7 +17,7 @@ ROUTER = problem(
 
 @torch.no_grad()
 def test_results_are_those_of_a_stable_sort_bit_for_bit():
-    body = "x, i: return *x.sort(stable=True), *x.topk(5), *x.topk(60, largest=False), "
+    body = "x, i: return *x.sort(stable=True), *x.topk(5), *x.topk(60, largest=False), *x.topk(130), "
     body += "*x[:, :33].sort(stable=True, descending=True), *i.sort(dim=0, stable=True)"
     generated = generate(problem(body, "torch.randn(4, 700), torch.ones(70, 3).int()"))
     assert not generated.program.partition().delegated
@@ -27,7 +27,7 @@ def test_results_are_those_of_a_stable_sort_bit_for_bit():
     )
     i = torch.tensor([-(2**31), 2**31 - 1, 0, -1, 5], dtype=torch.int32)[torch.randint(5, (70, 3))]
     up, down = x.sort(stable=True), x.sort(stable=True, descending=True)
-    expected = [*up, *(t[:, :5] for t in down), *(t[:, :60] for t in up)]
+    expected = [*up, *(t[:, :5] for t in down), *(t[:, :60] for t in up), *(t[:, :130] for t in down)]
     expected += [*x[:, :33].sort(stable=True, descending=True), *i.sort(dim=0, stable=True)]
     for ours, eagers in zip(generated.model()(x, i), expected, strict=True):
         torch.testing.assert_close(ours, eagers, rtol=0, atol=0, equal_nan=True)
