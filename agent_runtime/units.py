@@ -38,7 +38,9 @@ def show_bytes(size: float) -> str:
 def show_time(milliseconds: float) -> str:
     if milliseconds < 0.9995:
         return f"{milliseconds * 1000:.3g} us"
-    return f"{milliseconds:.3g} ms" if milliseconds < 999.5 else f"{milliseconds / 1000:.3g} s"
+    if milliseconds < 999.5:
+        return f"{milliseconds:.3g} ms"
+    return f"{milliseconds / 1000:.3g} s" if milliseconds < 999_500 else f"{milliseconds / 1000:,.0f} s"
 
 
 def counted(count: int, noun: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from gpu_runner.compiler.frontend.attention import with_causal_masking
 
@@ -83,9 +84,18 @@ def decompositions() -> Any:
     table[norm], table[loss] = _with_single_terms(usual_norm), _summed_from_zero(table[loss])
     table[aten.multi_margin_loss.default] = _multi_margin_loss
     table[aten.multilabel_margin_loss_forward.default] = _multilabel_margin_loss
+    table[aten.index_put.default] = _with_sizes_tied
     if torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan():
         table[aten._to_copy.default] = _overflowing_to_nan()
     return table
+
+
+def _with_sizes_tied(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    """Keeps `index_put` whole, and tells export that its values must fit its indices, which PyTorch leaves unsaid."""
+    if all(index is None or index.dtype not in (torch.bool, torch.uint8) for index in indices):
+        with disable_proxy_modes_tracing():
+            torch.broadcast_shapes(torch.ops.aten.index.Tensor(x, indices).shape, values.shape)
+    return NotImplemented
 
 
 def _overflowing_to_nan() -> Callable[..., Any]:

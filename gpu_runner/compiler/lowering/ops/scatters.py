@@ -1,11 +1,24 @@
 """Operators that write some elements of a tensor, and leave the rest as they were."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
 from gpu_runner.compiler.ir.expr import HALVES, KINDS, Expr, guarded, rounded
-from gpu_runner.compiler.ir.index import ONE, Index
-from gpu_runner.compiler.ir.lazy import Lazy, Place, Point, Reader, Scatter, Shape, are_same, copy_of, put, reshape
+from gpu_runner.compiler.ir.index import ONE, Index, never_negative
+from gpu_runner.compiler.ir.lazy import (
+    Lazy,
+    Place,
+    Point,
+    Reader,
+    Scatter,
+    Shape,
+    are_same,
+    copy_of,
+    put,
+    reshape,
+    view,
+)
 from gpu_runner.compiler.lowering.ops.call import Call, Table, require
 from gpu_runner.compiler.lowering.ops.elementwise import converted, element
 from gpu_runner.compiler.lowering.ops.gathers import checked, indexing, lookup
@@ -14,11 +27,14 @@ from gpu_runner.compiler.lowering.ops.indexing import narrow, start_of
 OPS = Table()
 _ADDED = ("float32", *HALVES, "int32", "int64")
 """A GPU adds these atomically."""
+_UNTIED = "sizes that must agree, but that the graph lets vary apart"
 
 
 def _values(call: Call, shape: Shape, source: Any, factor: float = 1) -> Lazy:
-    """Broadcasts a tensor or a number to `shape`. A tensor may be longer, and may have further axes of length 1."""
+    """Broadcasts a tensor or a number to `shape`. A tensor may have further axes of length 1 in front."""
     if isinstance(source, Lazy):
+        sizes = zip(reversed(source.shape), itertools.chain(reversed(shape), itertools.repeat(ONE)), strict=False)
+        require(all(own in (ONE, wanted) for own, wanted in sizes), _UNTIED)
         source = reshape(source, source.shape[max(len(source.shape) - len(shape), 0) :])
 
     def formula(read: Reader, at: Point) -> Expr:
@@ -57,8 +73,13 @@ OPS["index_fill"] = lambda call: _along(call, call["value"], wrap=True)
 
 def _scatter(call: Call, adds: bool) -> Lazy:
     dim, chosen, source = call.dim(), call["index"], call.args.get("src", call["value"])
-    require(len(chosen.shape) == len(call.shape) > 0, "scattering with scalars")
+    ranks = {len(tensor.shape) for tensor in (call.x, chosen, source) if isinstance(tensor, Lazy)}
+    require(len(ranks) == 1 and call.shape, "scattering with scalars")
     extent = call.shape[dim]
+    longer = [put(call.shape, dim, chosen.shape[dim]), *([source.shape] if isinstance(source, Lazy) else [])]
+    require(all(never_negative(a - b) for shape in longer for a, b in zip(shape, chosen.shape, strict=True)), _UNTIED)
+    if isinstance(source, Lazy):
+        source = view(source, chosen.shape, lambda at: at)
 
     def place(read: Reader, at: Point) -> Point:
         return put(at, dim, lookup(read(chosen, at), extent))

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.generating import SCHEDULES, generate, problem
 from tests.support.gpu_lowering import check_emulated, for_a_gpu
-from tests.support.sweeps import sampled
+from tests.support.sweeps import sampled, swept
 
 SETS = ("own inputs", "normal", "NaNs")
 CACHE = "torch.randn(3, 90, 20), torch.tensor([[2, 7]]), torch.randn(3, 2, 20)"
@@ -76,6 +76,28 @@ def test_repeated_indices_add_up_and_the_last_write_wins():
     )
     assert not generated.program.partition().delegated
     generated.check(SETS)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "self.c[self.i] = x",
+        *swept(
+            "self.c.index_copy_(0, self.i, x)",
+            "self.c.index_add_(0, self.i, x)",
+        ),
+    ],
+)
+@torch.no_grad()
+def test_a_batch_that_does_not_fit_the_indices_is_left_to_eager(update, monkeypatch):
+    buffers = "self.register_buffer('c', torch.randn(6, 8)); self.register_buffer('i', torch.tensor([4, 1, 2]))"
+    generated = generate(problem(f"x: {update}; return x + 1", "torch.randn(3, 8)", buffers))
+    assert not generated.program.partition().delegated
+    generated.check(SETS[:2])
+    monkeypatch.setenv("FUSEWRIGHT_STRICT", "1")
+    for rows in (1, 2):
+        with pytest.raises(RuntimeError, match="falling back is off"):
+            generated.model()(torch.randn(rows, 8))
 
 
 @torch.no_grad()
