@@ -43,6 +43,7 @@ class Ranking(TypedDict):
     """The output takes `shape`, and its axis `dim` then moves last, to index the scores."""
     first_wins: bool
     distinct: bool
+    any_order: bool
 
 
 class Expected(TypedDict):
@@ -251,6 +252,11 @@ def _misranked(actual: Tensor, exact: Tensor, ranking: Ranking, stress: bool) ->
     scores = expected["exact"]
     given, winner = (t.reshape(ranking["shape"]).movedim(dim, -1).long() for t in (actual, exact))
     chosen = given.clamp(0, scores.shape[-1] - 1)
+    if ranking["any_order"]:
+        # Each index is held to the winner that has its rank; in a sample, whose ranks are unknown, to the nearest.
+        own, (ordered, order) = scores.gather(-1, chosen), scores.gather(-1, winner).sort(-1)
+        nearest = torch.searchsorted(ordered.contiguous(), own.contiguous()).clamp(max=own.shape[-1] - 1)
+        winner = winner.gather(-1, order).gather(-1, own.argsort(-1).argsort(-1) if ranking["distinct"] else nearest)
     best, score = scores.gather(-1, winner), scores.gather(-1, chosen)
     tied = equal_or_nan(score, best)
     if expected["room"] is not None:

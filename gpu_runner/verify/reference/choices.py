@@ -32,6 +32,8 @@ class Layout(NamedTuple):
     dim: int
     first_wins: bool
     distinct: bool
+    any_order: bool
+    """Whether the winners may come in any order, as from `topk(sorted=False)`."""
 
     def last(self, indices: Tensor) -> Tensor:
         return indices.reshape(self.shape).movedim(self.dim, -1)
@@ -134,16 +136,18 @@ class Choices(TorchDispatchMode):
         shape = list(scores.shape)
         shape[dim] = indices.numel() * shape[dim] // scores.numel()
         first_wins = name in (*_FIRST_WINS, *_POOLS) or bool(given.get("stable"))
+        any_order = given.get("sorted") is False
 
         def again(other: Tensor) -> Tensor:
             options = {key: value for key, value in kwargs.items() if not isinstance(value, Tensor)}
-            return _indices_of(func.overloadpacket(other.movedim(-1, dim).reshape(whole), *args[1:], **options))
+            rest = args[1:4] if any_order else args[1:]  # Sorted is the other order that a kernel is likely to give.
+            return _indices_of(func.overloadpacket(other.movedim(-1, dim).reshape(whole), *rest, **options))
 
-        layout = Layout(shape, dim, first_wins, name in _ORDERS)
+        layout = Layout(shape, dim, first_wins, name in _ORDERS, any_order)
         kind: Literal["pool", "ranking"] = "pool" if name in _POOLS else "ranking"
         self._indices.append((indices, len(self.made)))
         self._settle(Choice(kind, [scores.movedim(dim, -1).clone()], indices.clone(), again, layout), indices)
-        if given.get("sorted") is False:  # Its values are in no particular order, and must stay beside their indices.
+        if any_order:  # Its values are in no particular order, and must stay beside their indices.
             result[0].copy_(scores.gather(dim, indices))
         return result
 
@@ -175,6 +179,7 @@ def ranking_of(runs: Sequence[Choice], expect: Callable[..., Expected]) -> Ranki
         dim=layout.dim,
         first_wins=layout.first_wins,
         distinct=layout.distinct,
+        any_order=layout.any_order,
     )
 
 

@@ -87,6 +87,7 @@ def _open_rankings(runs: Sequence[Choice], slacks: list[Tensor]) -> _Openness:
     ordered, best, near = scores.sort(-1).values.contiguous(), scores.gather(-1, chosen), slack.gather(-1, chosen)
     above = torch.searchsorted(ordered, (best + near).contiguous(), right=True)
     ties = (above - torch.searchsorted(ordered, (best - near).contiguous())).amax(-1, keepdim=True)
+    ties = ties.clamp(min=2) if layout.any_order else ties
     return _Openness(slack, ties.masked_fill(is_exact, 1) if layout.first_wins else ties)
 
 

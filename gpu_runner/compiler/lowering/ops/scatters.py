@@ -107,6 +107,7 @@ def _index_put(call: Call) -> Lazy:
 def _assigned(call: Call, first: Index, length: Index) -> Lazy:
     """Assigns to a slice. The result is a formula, and also a scatter, for when the tensor is updated in place."""
     dim, source = call.dim(), converted(call["src"], call.dtype)
+    require(source.shape in (put(call.shape, dim, length), put(call.shape, dim)), _UNTIED)
     wide = reshape(source, put(call.shape, dim, length))
 
     def formula(read: Reader, at: Point) -> Expr:

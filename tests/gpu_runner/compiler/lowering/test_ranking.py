@@ -6,6 +6,7 @@ import torch
 from gpu_runner.compiler.lowering.ops import ranking
 from tests.support.generating import generate, problem
 from tests.support.gpu_lowering import check_emulated, for_a_gpu
+from tests.support.sweeps import swept
 
 SETS = ("normal", "whole numbers", "NaNs", "infinities")
 ROUTER = problem(
@@ -38,6 +39,17 @@ def test_a_router_reads_its_scores_once():
     generated = generate(ROUTER)
     assert [nest.ranks for nest in generated.program.nests if any(b.name == "x" for b in nest.reads)] == [True]
     generated.check(SETS)
+
+
+@pytest.mark.parametrize("returned", ["i, x.gather(1, i) * 2", *swept("v * 2")])
+def test_an_unsorted_top_may_come_sorted_but_must_be_the_top(returned):
+    source = problem(f"x: v, i = x.sigmoid().topk(6, sorted=False); return {returned}", "torch.randn(5, 70)")
+    generated = generate(source)
+    generated.check(SETS[:2])
+    generated.check(SETS[:1], model=generated.module().Model())
+    wrong = generate(source.replace("x.sigmoid()", "x.sigmoid().clamp(max=0.7)"))
+    with pytest.raises(AssertionError, match="should be"):
+        generated.check(SETS[:1], model=wrong.model())
 
 
 @pytest.mark.toolchains
