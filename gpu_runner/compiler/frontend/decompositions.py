@@ -85,6 +85,7 @@ def decompositions() -> Any:
     table[aten.multi_margin_loss.default] = _multi_margin_loss
     table[aten.multilabel_margin_loss_forward.default] = _multilabel_margin_loss
     table[aten.index_put.default] = _with_sizes_tied
+    table[aten.index_add.default] = _with_slices_tied
     if torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan():
         table[aten._to_copy.default] = _overflowing_to_nan()
     return table
@@ -95,6 +96,14 @@ def _with_sizes_tied(x: Tensor, indices: list[Tensor | None], values: Tensor, ac
     if all(index is None or index.dtype not in (torch.bool, torch.uint8) for index in indices):
         with disable_proxy_modes_tracing():
             torch.broadcast_shapes(torch.ops.aten.index.Tensor(x, indices).shape, values.shape)
+    return NotImplemented
+
+
+def _with_slices_tied(x: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> Any:
+    """Does the same for `index_add`."""
+    if x.dim() == source.dim():
+        for axis, size in enumerate(source.shape):
+            torch._check(size == (index.numel() if axis == dim % x.dim() else x.shape[axis]))
     return NotImplemented
 
 
