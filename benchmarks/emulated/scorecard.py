@@ -43,9 +43,13 @@ class Row:
 
     def cells(self) -> list[str]:
         sides = self.ours, self.theirs
+
+        def shown(side: Traffic, count: int) -> str:
+            return ("" if all(launch.is_complete for launch in side.launches) else "at least ") + show_bytes(count)
+
         pairs = (
-            [show_bytes(side.bytes.moved) for side in sides],
-            [show_bytes(side.bytes.distinct) for side in sides],
+            [shown(side, side.bytes.moved) for side in sides],
+            [shown(side, side.bytes.distinct) for side in sides],
             [str(len(side.launches)) for side in sides],
             [_show_width(side.load_width) for side in sides],
             ["+".join(sorted({k.tensor_cores for k in side.launches if k.tensor_cores})) or "-" for side in sides],

@@ -25,7 +25,9 @@ def gist(request: Envelope | None, reply: Envelope) -> str | None:
             return reply.read(Design).sketch
         case "generate":
             candidate = reply.read(Candidate)
-            return f"{candidate.schedule} (the fastest of {counted(len(candidate.trials), 'schedule')})"
+            timed = sum(trial.time_ms is not None for trial in candidate.trials)
+            how = f"the fastest of {counted(timed, 'schedule')}" if timed else "not timed"
+            return f"{candidate.schedule} ({how})"
         case "verify":
             return _reviewed(request.id.removeprefix(f"{request.trace_id}.").split("."), reply.read(Review))
         case "propose":
