@@ -50,7 +50,7 @@ def main() -> int:
         try:
             from agent_runtime.errors import FusewrightError
             from benchmarks.gpu.results import Folder
-            from benchmarks.gpu.session import run
+            from benchmarks.gpu.slicing import run
         except ModuleNotFoundError as error:
             advice = f"run `make gpu-wheels` on a machine with a network, and bring {args.wheels}"
             print(f"error: {error.name} is not installed; {advice}", file=sys.stderr)
