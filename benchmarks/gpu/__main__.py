@@ -49,8 +49,8 @@ def main() -> int:
         os.chdir(wheels.ROOT)
         try:
             from agent_runtime.errors import FusewrightError
+            from benchmarks.gpu.driver import run
             from benchmarks.gpu.results import Folder
-            from benchmarks.gpu.slicing import run
         except ModuleNotFoundError as error:
             advice = f"run `make gpu-wheels` on a machine with a network, and bring {args.wheels}"
             print(f"error: {error.name} is not installed; {advice}", file=sys.stderr)

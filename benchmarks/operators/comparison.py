@@ -15,7 +15,9 @@ from gpu_runner.verify.tolerance import first_place
 TOLERANCES = {torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
 SINGLE = (1.3e-6, 1e-5)
 """Tolerances are relative and absolute, as in `torch.testing.assert_close`."""
-_EITHER_ZERO = re.compile(r"(?<!cum)(?<!soft)(max|min)(imum|_pool.d|\b)|clamp|softshrink|interpolate.(bi|tri)linear")
+_EITHER_ZERO = re.compile(
+    r"(?<!cum)(?<!soft)(max|min)(imum|_pool.d|\b)|clamp|softshrink|(interpolate|upsample).(bi|tri)linear"
+)
 """In these, eager gives 0.0 in one place and -0.0 in another: in a vector loop and in its scalar tail, or, when it
 interpolates, in two memory layouts."""
 NUDGES = 6

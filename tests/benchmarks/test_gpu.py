@@ -9,7 +9,7 @@ from agent_runtime.contracts.receipt import Attempt, Receipt
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.contracts.verdict import GateResult, GraphTimes
 from agent_runtime.errors import InputError
-from benchmarks.gpu import report, slicing, steps, wheels
+from benchmarks.gpu import driver, report, steps, wheels
 from benchmarks.gpu.results import Folder, Result, Results, Rival
 from benchmarks.gpu.slices import STDOUT, Stage, Step
 from tests.support.paths import STORED
@@ -25,7 +25,7 @@ def by_status(folder, status):
 @pytest.fixture
 def sliced(tmp_path, monkeypatch):
     """Runs a slice of shell scripts, and returns its exit code, its results and the order of the steps' starts."""
-    monkeypatch.setattr(slicing, "_digest_of_the_code", lambda: "first")
+    monkeypatch.setattr(driver, "_digest_of_the_code", lambda: "first")
 
     def run(*stages, length_s=600, limit_s=600, lanes=1, only=(), again=False):
         def step(name, script):
@@ -34,7 +34,7 @@ def sliced(tmp_path, monkeypatch):
         (tmp_path / "starts").write_text("")
         plan = [Stage(lambda own=own: [step(*pair) for pair in own.items()], lanes, 0, limit_s) for own in stages]
         monkeypatch.setattr(steps.Plan, "stages", lambda _: plan)
-        code = slicing.run(folder := Folder(tmp_path / "out"), length_s, only, again, is_rehearsal=True)
+        code = driver.run(folder := Folder(tmp_path / "out"), length_s, only, again, is_rehearsal=True)
         return code, folder.load(True).steps, (tmp_path / "starts").read_text().split()
 
     return run
@@ -70,7 +70,7 @@ def test_a_rerun_goes_on_where_the_slice_ended_and_retries_failures_once_the_cod
     assert (code, results["c"].state, starts) == (3, "cut", ["c"])
     (tmp_path / "go").touch()
     assert sliced(first, second)[::2] == (1, ["c", "d"])
-    monkeypatch.setattr(slicing, "_digest_of_the_code", lambda: "second")
+    monkeypatch.setattr(driver, "_digest_of_the_code", lambda: "second")
     assert sliced(first | {"b": "touch said"}, second)[::2] == (0, ["b"])
     assert "changed since 3 of these" in (tmp_path / "out/results.md").read_text()
     assert sliced(first, second, only=["d"], again=True)[::2] == (0, ["d"])
@@ -79,7 +79,7 @@ def test_a_rerun_goes_on_where_the_slice_ended_and_retries_failures_once_the_cod
 def test_the_tests_are_collected_again_once_the_code_changes(sliced, monkeypatch):
     stages = {steps.COLLECTION: "touch said"}, {"tests/a": "touch said"}
     assert sliced(*stages, only=["tests/"])[2] == [steps.COLLECTION, "tests/a"]
-    monkeypatch.setattr(slicing, "_digest_of_the_code", lambda: "second")
+    monkeypatch.setattr(driver, "_digest_of_the_code", lambda: "second")
     assert sliced(*stages, only=["tests/"])[2] == [steps.COLLECTION]
 
 

@@ -28,6 +28,8 @@ _UNLIKE_EAGER = (
     # They would accept the negative indices that eager refuses.
     "index_add.default",
     "index_copy.default",
+    "max_unpool2d.default",
+    "max_unpool3d.default",
     # They accept negative indices, and would become `index_copy`.
     "index_fill.int_Scalar",
     "index_fill.int_Tensor",
