@@ -11,7 +11,6 @@ from gpu_runner.compiler.backends.base import Support, copied_from
 from gpu_runner.targets import NVIDIA
 from gpu_runner.toolchains.base import Dsl
 from gpu_runner.toolchains.cuda.compilers import _find_nvcc, _find_nvrtc
-from gpu_runner.toolchains.cuda.extension import headers
 
 NVCC_ADVICE = "Install the CUDA toolkit, and put its nvcc on PATH or set CUDA_HOME."
 _CUDA_SOURCES = re.compile(r"""cuda_sources\s*=(?!\s*(None|\[\]))|with_cuda\s*=\s*True|\.cu["']""")
@@ -37,6 +36,8 @@ class Cuda(Dsl):
     def prepare(self, source: str, lasting: str, builds: str) -> None:
         is_bare = "no_implicit_headers" in source and not re.search(r'include\s*[<"](torch|ATen)/', source)
         if "cpp_extension" in source and not is_bare:
+            from gpu_runner.toolchains.cuda.extension import headers  # It needs torch, which the agents' image lacks.
+
             headers.share(lasting, builds)
 
     def support(self, code: str) -> Support:
