@@ -54,3 +54,6 @@ def _excuse(context: VerificationContext, case: Case, placing: Placing) -> None:
             expected["excused"] = torch.ones_like(exact, dtype=torch.bool)
         else:
             expected["excused"] = exact != before
+            if ranking := expected["ranking"]:  # A NaN may stand just where the winner stood, and change no index.
+                has_nan = ranking["scores"]["exact"].isnan().any(-1, keepdim=True).movedim(-1, ranking["dim"])
+                expected["excused"] |= has_nan.expand(ranking["shape"]).reshape(exact.shape)
