@@ -333,5 +333,8 @@ def guarded(conditions: list[Index], value: Callable[[], Expr], otherwise: Expr)
 
 def identity(reduction: str, kind: Kind) -> Expr:
     largest = {"f32": math.inf, "i32": 2**31 - 1, "i64": 2**63 - 1}[kind]
-    values = {"sum": 0, "prod": 1, "min": largest, "max": -largest - 1, "safe_max": -FLOAT_MAX, "safe_min": FLOAT_MAX}
-    return const((values | {"logaddexp": -math.inf})[reduction], kind)
+    values = {
+        "sum": 0, "prod": 1, "min": largest, "max": -largest - 1,
+        "safe_max": -FLOAT_MAX, "safe_min": FLOAT_MAX, "logaddexp": -math.inf,
+    }  # fmt: skip
+    return const(values[reduction], kind)

@@ -41,8 +41,11 @@ def plain_term(node: Expr) -> Expr:
         return place_if_best(*node.args)
     if node.attr == "exp_sum":
         return exp(node.args[0] - node.args[1])
-    x, centre, scale = node.args
-    distance = x * scale - centre * scale
+    return squared_distance(*node.args)
+
+
+def squared_distance(value: Expr, centre: Expr, scale: Expr) -> Expr:
+    distance = value * scale - centre * scale
     return distance * distance
 
 

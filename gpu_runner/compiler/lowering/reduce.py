@@ -41,7 +41,7 @@ from gpu_runner.compiler.ir.lazy import (
     reshape,
     unflatten,
 )
-from gpu_runner.compiler.ir.online import place_if_best
+from gpu_runner.compiler.ir.online import place_if_best, squared_distance
 
 UNROLLED = 4
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "safe_max": "max", "safe_min": "min"}
@@ -149,11 +149,11 @@ class Reducer:
         if not (chunks := self._chunks(x, dims)):
             reduce = partial(unsplit, dims=dims)
             mean, scale = _centre(reduce, x, number(count(x, dims)), product(x.shape[d] for d in dims), magnifies)
-            return Moments(mean, reduce("sum", pointwise(_squared_distance, x, mean, scale)), scale)
+            return Moments(mean, reduce("sum", pointwise(squared_distance, x, mean, scale)), scale)
         parts = chunks.of(x)
         counts = chunks.counts(parts)
         means, scales = _centre(chunks.reduce, parts, counts, product(parts.shape[d] for d in chunks.within), magnifies)
-        spreads = chunks.reduce("sum", pointwise(_squared_distance, parts, means, scales))
+        spreads = chunks.reduce("sum", pointwise(squared_distance, parts, means, scales))
         means.is_stage = scales.is_stage = True
         combine = partial(self._combine, chunks=chunks)
         total = combine("sum", pointwise(lambda m, n: m * (n / count(x, dims)), means, counts))
@@ -163,7 +163,7 @@ class Reducer:
 
         def moved(spread: Expr, n: Expr, own_mean: Expr, own_scale: Expr, mean: Expr, scale: Expr) -> Expr:
             ratio = scale / own_scale
-            return spread * ratio * ratio + n * _squared_distance(own_mean, mean, scale)
+            return spread * ratio * ratio + n * squared_distance(own_mean, mean, scale)
 
         spread = combine("sum", pointwise(moved, spreads, counts, means, scales, mean, scale))
         return Moments(*(self._result(part, x, dims) for part in (mean, spread, scale)))
@@ -288,8 +288,3 @@ def _scale(magnifies: bool, low: Expr, high: Expr) -> Expr:
     """Chooses a power of two under which the squared distances between such values neither overflow nor vanish."""
     usual = where(apply("max", high, -low) < 2.0**-35, 2.0**80, 1) if magnifies else const(1, "f32")
     return where(high - low > 2.0**45, 2.0**-80, usual)
-
-
-def _squared_distance(value: Expr, centre: Expr, scale: Expr) -> Expr:
-    distance = value * scale - centre * scale
-    return distance * distance

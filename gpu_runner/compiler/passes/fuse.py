@@ -335,7 +335,8 @@ class _Fusion:
         return True
 
     def _group(self, members: tuple[Lazy, ...]) -> _Group:
-        key = members, frozenset(t for t in self.realized if t.serial < max(member.serial for member in members))
+        latest = max(member.serial for member in members)
+        key = members, frozenset(t for t in self.realized if t.serial < latest)
         if key not in self.built:
             if members[0] in self.overwrites:
                 targets = [(t.scatter, self.overwrites[t], self.realized[t]) for t in members if t.scatter]

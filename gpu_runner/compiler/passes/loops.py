@@ -158,10 +158,11 @@ def _checks_made(read: Reader, space: _Space) -> set[Lazy]:
     """Returns the bounds checks whose every index the nest looks up anyway."""
     nodes, made = set(space.nodes()), set()
     for tensor, known in list(read.inlined.items()):
-        for point in list(known) if tensor.lookups else ():
+        if not tensor.lookups:
+            continue
+        for point in list(known):
             axes = [(i.atom, n) for i, n in zip(point, tensor.shape, strict=True) if n != ONE]
             is_whole = len(dict(axes)) == len(axes) and all(isinstance(v, Var) and v.extent == n for v, n in axes)
-            assert tensor.lookups
             looked_up = {a.value for i in tensor.lookups.place(read, point) for a in i.atoms() if isinstance(a, Lookup)}
             if is_whole and looked_up <= nodes:
                 made.add(tensor.lookups.check)

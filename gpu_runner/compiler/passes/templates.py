@@ -286,6 +286,6 @@ def _weighing(first: Nest, rows: Nest, shape: Shape) -> Nest | None:
     scores, weights = (Buffer(name, "float32", (length,), (ONE,)) for name in ("scores", "weights"))
     matrix, row, col = first.outer
     (score,) = rewrite(replace_loads([stored.value], first.total.attr, load(scores, of(col))), {col: of(column)})
-    moved = dict(zip(rows.outer, unflatten(_flat((matrix, row)), [v.extent for v in rows.outer]), strict=True))
+    moved = _at(_flat((matrix, row)), rows.outer)
     (value,) = replace_loads(rewrite([written.value], moved), stored.buffer, rounded(score, stored.buffer.dtype))
     return Nest((matrix, row), (column,), (Store(weights, of(column), rounded(value, written.buffer.dtype)),))
