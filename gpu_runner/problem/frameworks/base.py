@@ -63,6 +63,8 @@ class Framework(Protocol):
     """The name of the model's method that computes."""
     compiler: str | None
     """The name of its compiled baseline, if it has one."""
+    is_thread_safe: bool
+    """Whether the framework keeps two threads' calls apart. If it does not, no kernel could."""
     imports: tuple[str, ...]
     fits: str
     """The source of a kernel's `_fits(array, dtype, shape, strides)`. Strides count elements."""

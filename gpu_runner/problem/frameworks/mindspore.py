@@ -26,6 +26,7 @@ class MindSpore:
     name = "mindspore"
     method = "construct"
     compiler: str | None = "mindspore.jit"
+    is_thread_safe = False  # Now and then, `ops.Custom` gives one thread the result for the other's arguments.
     imports: tuple[str, ...] = ("import mindspore",)
     fits = _FITS
 

@@ -25,6 +25,7 @@ class NumPy:
     name = "numpy"
     method = "__call__"
     compiler: str | None = None
+    is_thread_safe = True
     imports: tuple[str, ...] = ("import numpy",)
     fits = _FITS
 

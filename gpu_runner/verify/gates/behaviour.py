@@ -2,6 +2,7 @@
 
 import time
 
+from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import is_large, size_bytes
 from gpu_runner.problem.results import named_inputs
@@ -34,7 +35,8 @@ class Behaviour(Gate):
             context.check_fenced(context.ask_candidate(label, "guarded", placement), cases[-1], label, stress=False)
         ways = f"{calls} repeated and back-to-back calls"
         # An emulator runs one launch at a time, and a kernel with helper processes fails the next gate anyway.
-        if not (context.emulated or context.has_helpers):
+        framework = FRAMEWORKS.get(context.problem.framework)
+        if not (context.emulated or context.has_helpers or (framework and not framework.is_thread_safe)):
             check_two_threads(context, cases)
             ways += ", two threads at once"
         if context.device == "cpu" and not context.emulated:

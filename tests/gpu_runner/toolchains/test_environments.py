@@ -86,7 +86,9 @@ def test_a_parameter_tuple_is_varied(runner):
     edit = ("ms.Parameter(ops.ones(width, ms.float32))", "ms.ParameterTuple([ms.Parameter(ops.ones(width), 'w')])")
     source = text("mindspore_norm.problem", (*edit, "* self.weight", "* self.weight[0]"))
     right = text("mindspore_norm.cpp", (*edit, "x, self.weight)", "x, self.weight[0])"))
-    assert judged(runner, source, right, "cpp", 60, timing=False)[0].accepted
+    verdict = judged(runner, source, right, "cpp", 60, timing=False)[0]
+    assert (verdict.failure, verdict.accepted) == (None, True)
+    assert "two threads" not in next(gate.detail for gate in verdict.gates if gate.gate == "behaviour")
     assert "random parameters" in cause(judged(runner, source, right.replace(" * weight[j]", ""), "cpp", 60)[0])
 
 
