@@ -139,6 +139,11 @@ def interpret_triton(always: bool) -> None:
             del sys.modules[name]
 
 
+def is_strict() -> bool:
+    """Returns whether falling back to PyTorch is an error."""
+    return os.environ.get("FUSEWRIGHT_STRICT") == "1"
+
+
 def threads_may_spin() -> bool:
     return os.environ.get("OMP_WAIT_POLICY", "").lower() == "active"
 

@@ -21,12 +21,16 @@ class Symbol(Contract):
     pinned: bool = False
     """Whether the size is really `example`, which is also `most`. It is a symbol only so that an emulator can check the
     same code at smaller sizes, and a kernel takes it as a compile-time constant."""
+    formula: str | None = None
+    """A Python expression for it, in the call's arguments and earlier symbols. Without one, it is read off a shape."""
 
 
 class Value(Contract):
     name: str
     dtype: str
     shape: tuple[Size, ...]
+    device: str | None = None
+    """This is set only if it is not the graph's."""
 
 
 class Input(Contract):
@@ -63,6 +67,8 @@ class Node(Contract):
     results: tuple[Value | None, ...]
     returns_many: bool = False
     line: int | None = None
+    file: str | None = None
+    """The file that `line` is in, unless that is the problem's own."""
 
     @property
     def overwrites(self) -> bool:

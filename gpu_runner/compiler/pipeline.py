@@ -1,7 +1,8 @@
 """Runs the passes over a graph, and has a backend print the result as kernel.py."""
 
 import linecache
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import ModuleType
 
@@ -11,16 +12,20 @@ from agent_runtime.contracts.schedule import Partition, Schedule
 from agent_runtime.errors import InputError
 from gpu_runner.compiler.backends.base import Backend
 from gpu_runner.compiler.backends.cpp import CPP
+from gpu_runner.compiler.backends.function import render_function
 from gpu_runner.compiler.backends.module import render_excerpt, render_module
 from gpu_runner.compiler.backends.triton import TRITON
 from gpu_runner.compiler.ir.attention import FlashAttention
-from gpu_runner.compiler.ir.templates import Convolution
+from gpu_runner.compiler.ir.convolution import Convolution
+from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.passes.algebra import simplified
 from gpu_runner.compiler.passes.attention import with_attention_nodes
 from gpu_runner.compiler.passes.folding import folded
 from gpu_runner.compiler.passes.freezing import can_freeze, with_frozen_weights
 from gpu_runner.compiler.passes.fuse import Program, fuse
-from gpu_runner.compiler.passes.templates import with_flash_attention, with_templates
+from gpu_runner.compiler.passes.templates import with_templates
+from gpu_runner.compiler.passes.templates.attention import with_flash_attention
+from gpu_runner.compiler.tuning.kernels import likeliest_schedule
 from gpu_runner.problem.source import Embedded
 
 BACKENDS = {"cpp": CPP, "triton": TRITON}
@@ -32,11 +37,29 @@ class CompiledGraph:
     backend: Backend
     schedule: Schedule
     reference: Embedded | None
+    tuned: Mapping[str, Schedule] = field(default_factory=dict)
+    """The schedules that `function` gives to kernels, by what `identify` calls them. Rules choose for the others."""
 
     @cached_property
     def source(self) -> str:
         """The text of kernel.py, which needs nothing from Fusewright."""
         return render_module(self.program, self.backend, self.schedule, self.reference)
+
+    def function(self, stepwise: bool = False) -> str:
+        """Prints the module for a graph of torch.compile, whose `call(args)` runs the kernels."""
+        steps = [self._scheduled(step) if isinstance(step, Nest) else step for step in self.program.steps]
+        return render_function(replace(self.program, steps=steps), self.backend, self.schedule, stepwise)
+
+    def identify(self, nest: Nest) -> str:
+        """Returns a name that equal kernels share. It is in the name of their function, unless they are `tuned`."""
+        return self.backend.identify(self._by_rule(nest), self.schedule)
+
+    def _by_rule(self, nest: Nest) -> Nest:
+        return replace(nest, schedule=likeliest_schedule(nest, self.schedule)) if self.backend is CPP else nest
+
+    def _scheduled(self, nest: Nest) -> Nest:
+        own = self.tuned.get(self.identify(nest)) if self.tuned else None
+        return replace(nest, schedule=own) if own else self._by_rule(nest)
 
     @property
     def excerpt(self) -> str:

@@ -4,11 +4,32 @@ import ast
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.compiler.ir.expr import Buffer
 from gpu_runner.compiler.ir.nest import Nest
 
 RUNTIME = Path(__file__).parents[1] / "runtime"
+
+
+class Run(NamedTuple):
+    """Nests with no other step between one and the next."""
+
+    nests: tuple[Nest, ...]
+    kept: frozenset[str]
+    """The names of the buffers that they write, and that are needed afterwards."""
+
+
+class Launch(NamedTuple):
+    code: str
+    """A Python expression. Buffers and symbols are in scope under their own names."""
+    allocates: Sequence[Buffer]
+    """The buffers to allocate beforehand."""
+    uses: Sequence[str]
+    """The names of the buffers that it is passed."""
+    can_fail: bool = False
+    """Whether its value is true if it met an index out of range."""
 
 
 @dataclass(frozen=True)
@@ -17,11 +38,8 @@ class Rendered:
     """The import statements that the kernels need, apart from torch."""
     definitions: str
     """Module-level Python that defines the kernels."""
-    launches: list[str]
-    """A Python expression for each nest, or nothing if the next launch covers it too. Buffers and symbols are in scope
-    under their own names."""
-    reports_failure: bool
-    """Whether a launch that met an index out of range says so with a true value."""
+    launches: list[list[Launch]]
+    """The launches of each run."""
     kernels: str
     """The kernels alone, for an LLM to read."""
 
@@ -38,8 +56,10 @@ class Support:
 class Backend:
     """A language that the compiler can print loop nests in."""
 
-    render: Callable[[Sequence[Sequence[Nest]], Schedule], Rendered]
-    """It takes the nests in runs, within which no other step comes between one and the next."""
+    render: Callable[[Sequence[Run], Schedule, bool], Rendered]
+    """Its last argument says whether each kernel is to be built and cached by itself."""
+    identify: Callable[[Nest, Schedule], str]
+    """It returns a digest of a nest's kernel, which is the same for equal kernels in any graph."""
     templates: tuple[type, ...]
     """The kinds of template kernel that it has. The others stay calls to the vendor's library."""
     rivals_the_library: bool

@@ -1,23 +1,19 @@
 """Assembles kernel.py: the kernels, the reference, and a `ModelNew` that chooses between them."""
 
-import math
 import re
 import textwrap
-from collections.abc import Iterator
-from typing import Any
 
 from agent_runtime.contracts.schedule import Schedule
-from gpu_runner.compiler.backends.base import Backend, Rendered
-from gpu_runner.compiler.backends.guards import guard_support, guarded_methods, print_shape, served_sizes, signature
+from gpu_runner.compiler.backends.base import Backend
+from gpu_runner.compiler.backends.guards import guard_support, guarded_methods, served_sizes, signature
 from gpu_runner.compiler.backends.namespace import without_clashes
 from gpu_runner.compiler.backends.scopes import indented
+from gpu_runner.compiler.backends.steps import Block, Launches, finishing, needed_after
 from gpu_runner.compiler.ir.expr import Buffer
-from gpu_runner.compiler.ir.index import ZERO, Index, print_index
-from gpu_runner.compiler.ir.lazy import contiguous
-from gpu_runner.compiler.ir.nest import Nest
+from gpu_runner.compiler.ir.index import print_index
 from gpu_runner.compiler.ir.templates import View
 from gpu_runner.compiler.passes.freezing import HELPERS, can_freeze, refresh_method
-from gpu_runner.compiler.passes.fuse import ExternCall, Program
+from gpu_runner.compiler.passes.fuse import Program
 from gpu_runner.problem.source import Embedded
 
 _REFRESH = "They were promised to be frozen; call refresh() if one is edited after all."
@@ -26,9 +22,10 @@ _REFRESH = "They were promised to be frozen; call refresh() if one is edited aft
 def render_module(program: Program, backend: Backend, schedule: Schedule, reference: Embedded | None) -> str:
     """Prints kernel.py. Without a reference, `ModelNew` is a mixin for a live module's class."""
     graph = program.graph
-    rendered = backend.render([run for variant in (program, *program.variants) for run in _runs(variant)], schedule)
+    bodies = {id(variant): _Forward(variant) for variant in (program, *program.variants)}
+    rendered = backend.render([run for body in bodies.values() for run in body.runs], schedule, False)
     launches, unfused = iter(rendered.launches), f"super().forward({signature(graph)})"
-    methods = guarded_methods(program, lambda variant: _body(variant, launches, rendered, unfused), unfused)
+    methods = guarded_methods(program, lambda variant: bodies[id(variant)].lines(launches, unfused), unfused)
     freezes = any(variant.frozen for variant in (program, *program.variants))
     if freezes:  # The reference may be about to train.
         methods = re.sub(r"( +)_fall_back\(", r"\1_frozen.pop(self, None)\n\g<0>", methods)
@@ -54,22 +51,9 @@ def render_module(program: Program, backend: Backend, schedule: Schedule, refere
 
 
 def render_excerpt(program: Program, backend: Backend, schedule: Schedule) -> str:
-    rendered = backend.render(_runs(program), schedule)
-    return "\n".join(
-        [rendered.kernels.strip(), "", "# forward:", *_body(program, iter(rendered.launches), rendered, "...")]
-    )
-
-
-def _runs(program: Program) -> list[list[Nest]]:
-    runs: list[list[Nest]] = [[]]
-    for k, step in enumerate(program.steps):
-        if k == program.frozen:
-            runs.append([])
-        if isinstance(step, Nest):
-            runs[-1].append(step)
-        else:
-            runs += [list(step.rival), []]
-    return runs
+    body = _Forward(program)
+    rendered = backend.render(body.runs, schedule, False)
+    return "\n".join([rendered.kernels.strip(), "", "# forward:", *body.lines(iter(rendered.launches), "...")])
 
 
 def render_unchanged(reference: Embedded | None) -> str:
@@ -113,110 +97,21 @@ def _frozen_inputs(program: Program) -> list[Buffer]:
     return [b for b in program.inputs if any(b in step.reads for step in program.steps[: program.frozen])]
 
 
-def _body(program: Program, launches: Iterator[str], rendered: Rendered, unfused: str) -> list[str]:
-    early, late = program.steps[: program.frozen], program.steps[program.frozen :]
-    lines = []
-    if needed := [b.name for step in early for b in step.writes if any(b in other.reads for other in late)]:
-        making = [*_steps(early, program, launches, rendered, unfused), f"return {', '.join(needed)}"]
-        weights = ", ".join(b.name for b in _frozen_inputs(program))
-        lines = ["def _make():", *indented(making), f"{', '.join(needed)} = _freeze(self, _make, {weights})"]
-    lines += _steps(late if needed else program.steps, program, launches, rendered, unfused)
-    for target, value in program.updates:
-        if value.buffer.name == target.name:  # A scatter has written it in place, which autograd must hear of.
-            lines.append(f"torch.autograd.graph.increment_version({target.name})")
-        else:
-            lines.append(f"{target.name}.copy_({_view(value)})")
-    return [*lines, "return " + program.graph.returns.format(*_returned(program))]
+class _Forward:
+    """The body of `forward` for one variant of a program, after its guards."""
 
+    def __init__(self, program: Program) -> None:
+        early, late = program.steps[: program.frozen], program.steps[program.frozen :]
+        self.program, wanted = program, {buffer.name for step in late for buffer in step.reads}
+        self.held = [buffer.name for step in early for buffer in step.writes if buffer.name in wanted]
+        self.making = Block(early if self.held else [], self.held)
+        self.rest = Block(late if self.held else program.steps, needed_after(program))
+        self.runs = [*self.making.runs, *self.rest.runs]
 
-def _returned(program: Program) -> Iterator[str]:
-    for position, output in enumerate(program.outputs):
-        alias, buffer = program.graph.aliases.get(position), output.buffer
-        if alias and alias.dtype != buffer.dtype:
-            yield f"{_view(output)}.view(torch.{alias.dtype})"
-        elif alias and not alias.is_base and output == View.of(buffer):
-            yield f"{buffer.name}.view_as({buffer.name})"
-        elif (order := program.graph.orders.get(position)) and output.strides == contiguous(output.shape):
-            # No nest can write this dtype, so PyTorch copies it into eager's order.
-            yield f"{_view(output)}.permute{order}.contiguous().permute{tuple(map(order.index, range(len(order))))}"
-        else:
-            yield _view(output)
-
-
-def _steps(
-    steps: list[Nest | ExternCall], program: Program, launches: Iterator[str], rendered: Rendered, unfused: str
-) -> list[str]:
-    lines = []
-    for step in steps:
-        if isinstance(step, Nest):
-            lines += [f"{b.name} = {_allocation(b, program)}" for b in step.writes if not step.scatters]
-            launch = next(launches)
-            if step.can_fail and rendered.reports_failure:
-                lines += [f"if {launch}:", f"    return {unfused}  # To raise PyTorch's own index error."]
-            elif launch:
-                lines.append(launch)
-        elif step.rival:
-            result, sizes = step.writes[0].name, "".join(f", {s.name}" for s in step.rival[-1].symbols if not s.pinned)
-            own = _steps([*step.rival], program, launches, rendered, unfused)
-            for name, body in (("_own", own), ("_library", _extern_call(step))):
-                lines += [f"def {name}_{result}():", *indented([*body, f"return {result}"])]
-            lines.append(f"{result} = _faster(_own_{result}, _library_{result}{sizes})()")
-        else:
-            lines += _extern_call(step)
-    return lines
-
-
-def _allocation(buffer: Buffer, program: Program) -> str:
-    for like in program.inputs:
-        if (like.shape, like.strides, like.dtype) == (buffer.shape, buffer.strides, buffer.dtype):
-            return f"torch.empty_like({like.name})"
-    return f'torch.empty({print_shape(buffer.shape)}, dtype=torch.{buffer.dtype}, device="{program.graph.device}")'
-
-
-def _view(view: View) -> str:
-    buffer = view.buffer
-    if view == View.of(buffer):
-        return buffer.name
-    if (
-        view.start == ZERO
-        and (view.shape, view.strides) == (buffer.shape[::-1], buffer.strides[::-1])
-        and len(view.shape) == 2
-    ):
-        return f"{buffer.name}.t()"
-    start = "" if view.start == ZERO else f", {buffer.name}.storage_offset() + {print_index(view.start)}"
-    dense = (view.strides, buffer.strides) == (contiguous(view.shape), contiguous(buffer.shape))
-    if dense and view.start == ZERO and Buffer("", "", view.shape, view.strides).span == buffer.span:
-        return f"{buffer.name}.view({print_shape(view.shape)})"
-    return f"{buffer.name}.as_strided({print_shape(view.shape)}, {print_shape(view.strides)}{start})"
-
-
-def _literal(argument: Any) -> str:
-    match argument:
-        case View():
-            return _view(argument)
-        case Index():
-            return print_index(argument)
-        case list():
-            return f"[{', '.join(map(_literal, argument))}]"
-        case {"torch": name}:
-            return f"torch.{name}"
-        case {"device": name}:
-            return f"torch.device({name!r})"
-        case float() if not math.isfinite(argument):
-            return f'float("{argument}")'
-    return repr(argument)
-
-
-def _extern_call(call: ExternCall) -> list[str]:
-    keywords = call.node.keywords
-    arguments = [f"{name}={_literal(arg)}" if name in keywords else _literal(arg) for name, arg in call.args.items()]
-    text = f"torch.ops.{call.node.op}({', '.join(arguments)})"
-    if call.order:
-        text += f".permute{call.order}"
-    if not (call.node.returns_many and call.results):
-        return [f"{call.writes[0].name} = {text}.contiguous()" if call.writes else text]
-    names = [b.name if b else "_" for b in call.results]
-    return [
-        f"{', '.join(names)}{',' if len(names) == 1 else ''} = {text}",
-        *(f"{b.name} = {b.name}.contiguous()" for b in call.writes),
-    ]
+    def lines(self, launches: Launches, unfused: str) -> list[str]:
+        program, lines, on_failure = self.program, [], f"return {unfused}  # To raise PyTorch's own index error."
+        if held := ", ".join(self.held):
+            making = [*self.making.lines(program, launches, on_failure), f"return {held}"]
+            weights = ", ".join(buffer.name for buffer in _frozen_inputs(program))
+            lines = ["def _make():", *indented(making), f"{held} = _freeze(self, _make, {weights})"]
+        return [*lines, *self.rest.lines(program, launches, on_failure), *finishing(program)]

@@ -1,15 +1,21 @@
 """The decompositions that take an exported graph down to the operators that the compiler lowers."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._export.utils import _special_op_to_preserve_cia
 from torch.export import ExportedProgram
+from torch.export.exported_program import (
+    _override_composite_implicit_decomp,
+    _split_decomp_table_to_cia_and_python_decomp,
+)
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from gpu_runner.compiler.frontend.attention import with_causal_masking
+from gpu_runner.compiler.frontend.attention import with_causal_masking, with_library_attention
 
 _LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm", "select_scatter")
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
@@ -50,12 +56,33 @@ MOST_LABELS = 64
 
 
 def decomposed(program: ExportedProgram, table: Any) -> ExportedProgram:
+    with _all_left_to_the_table():
+        result: ExportedProgram = program.run_decompositions(table)
+    return result
+
+
+@contextlib.contextmanager
+def decomposing(for_gpu: bool) -> Iterator[dict[Any, Callable[..., Any]]]:
+    """Gives the table for AOTAutograd. Inside, it keeps whole the composite operators that export would."""
+    whole, table = _for_aot(for_gpu)
+    with _all_left_to_the_table(), _override_composite_implicit_decomp(whole):
+        yield table
+
+
+@functools.cache
+def _for_aot(for_gpu: bool) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    table = with_library_attention(decompositions()) if for_gpu else decompositions()
+    composite, others = _split_decomp_table_to_cia_and_python_decomp(table.materialize())
+    return {op: how for op, how in composite.items() if how is _special_op_to_preserve_cia}, others
+
+
+@contextlib.contextmanager
+def _all_left_to_the_table() -> Iterator[None]:
     aten = torch.ops.aten
     with contextlib.ExitStack() as stack:
         for op in (aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.upsample_bicubic2d):
             stack.enter_context(_left_to_the_table(op.default))
-        result: ExportedProgram = program.run_decompositions(table)
-    return result
+        yield
 
 
 @contextlib.contextmanager

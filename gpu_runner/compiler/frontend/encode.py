@@ -1,7 +1,6 @@
 """Encodes an exported program as the fields of a `Graph`, which is plain data."""
 
 import math
-import operator
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,24 +12,23 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
-from agent_runtime.contracts.graph import Alias, Input, Node, Size, Symbol, Value
+from agent_runtime.contracts.graph import Alias, Input, Size, Symbol
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.guards.assumptions import attribute_path, literal
 from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.compiler.frontend.layouts import Layout
+from gpu_runner.compiler.frontend.nodes import NodeEncoder, tensor_literal
+from gpu_runner.compiler.frontend.symbols import UnknownSizeError
 from gpu_runner.problem.cases import resized
-from gpu_runner.problem.loading import is_user_file, tensors_in
+from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import dtype_name
 
-LARGEST_LITERAL = 4096
-_CHECKED_BY_THE_GUARD = ("aten._assert_tensor_metadata.default",)
 
-
-class NeedsFixedShapesError(Exception):
+class NeedsFixedShapesError(UnknownSizeError):
     """The graph's dynamic sizes obey conditions that a kernel cannot state."""
 
 
-class Encoder:
+class Encoder(NodeEncoder):
     def __init__(self, program: ExportedProgram, inputs: list[Any], paths: list[str], settings: Guards) -> None:
         self.program, self.inputs, self.settings = program, inputs, settings
         self.placeholders = {n.name: n for n in program.graph.nodes if n.op == "placeholder"}
@@ -146,69 +144,13 @@ class Encoder:
             return access
         if "lifted_tensor" not in target:
             return attribute_path(target)
-        if tensor.numel() > LARGEST_LITERAL or (text := literal(tensor.tolist())) is None:
-            raise NoKernelError(
-                "forward uses a large tensor that is no attribute of the model; register it as a buffer"
-            )
-        return f"torch.tensor({text}, dtype={tensor.dtype}, device={tensor.device.type!r})"
+        return tensor_literal(tensor)
 
-    def _node(self, node: fx.Node) -> Node | None:
-        value, target = node.meta.get("val"), node.target
-        line = _line(node)
-        place = f" (line {line})" if line else ""
-        if "assert_scalar" in str(target) or "constrain_range" in str(target):
-            raise NeedsFixedShapesError if self.symbols else NoKernelError(f"a size depends on the data{place}")
-        # An operator that returns nothing is there for its effect, which is mostly to raise an error.
-        is_check = isinstance(target, torch._ops.OpOverload) and not target._schema.returns
-        if is_check and str(target) not in _CHECKED_BY_THE_GUARD:
-            value = ()
-        if target is operator.getitem or not isinstance(value, Tensor | list | tuple):
-            return None
-        if not isinstance(target, torch._ops.OpOverload):
-            raise NoKernelError(f"unsupported operator {target}{place}: control flow and mode changes cannot be fused")
-        args: dict[str, Any] = {}
-        try:
-            for k, parameter in enumerate(target._schema.arguments):
-                given = node.args[k] if k < len(node.args) else node.kwargs.get(parameter.name, _default(parameter))
-                args[parameter.name] = self._argument(given)
-            many = not isinstance(value, Tensor)
-            named: Any = {f"{node.name}.{k}": v for k, v in enumerate(value)} if many else {node.name: value}
-            results = tuple(None if v is None else self._value(name, v) for name, v in named.items())
-        except NeedsFixedShapesError:
-            if self.symbols:
-                raise
-            raise NoKernelError(
-                f"unsupported operator {target}{place}: a size or a number depends on the data"
-            ) from None
-        keywords = tuple(p.name for p in target._schema.arguments if p.kwarg_only)
-        return Node(op=str(target), args=args, keywords=keywords, results=results, returns_many=many, line=line)
-
-    def _argument(self, given: Any) -> Any:
-        match given:
-            case fx.Node() if isinstance(given.meta.get("val"), Tensor):
-                return {"tensor": self._name(given)}
-            case fx.Node():
-                size = self._size(given.meta.get("val"))
-                return size if isinstance(size, int) else {"size": size}
-            case list() | tuple():
-                return [self._argument(item) for item in given]
-            case torch.dtype() | torch.layout() | torch.memory_format():
-                return {"torch": str(given).removeprefix("torch.")}
-            case torch.device():
-                return {"device": given.type}
-            case float() if not math.isfinite(given):
-                return {"float": str(given)}
-            case complex():
-                raise NoKernelError("complex numbers are not supported")
-        return given
+    def _unknown_size(self, message: str) -> Exception:
+        return NeedsFixedShapesError() if self.symbols else NoKernelError(message)
 
     def _name(self, node: Any) -> str:
-        if node.target is operator.getitem:
-            return f"{node.args[0].name}.{node.args[1]}"
-        return _short(node.name) if node.op == "placeholder" else str(node.name)
-
-    def _value(self, name: str, tensor: Tensor) -> Value:
-        return Value(name=name, dtype=dtype_name(tensor.dtype), shape=tuple(map(self._size, tensor.shape)))
+        return _short(node.name) if node.op == "placeholder" else super()._name(node)
 
     def _size(self, size: Any) -> Size:
         if isinstance(size, int):
@@ -228,20 +170,6 @@ class Encoder:
 def _short(placeholder: str) -> str:
     """Swaps export's `p_`, `b_` or `c_` for a mark that no node's name has, and that the kernel's text drops."""
     return re.sub(r"^[pbc]_(?=.)", lambda prefix: "@" * (1 + "pbc".index(prefix[0][0])), placeholder)
-
-
-def _default(parameter: Any) -> Any:
-    """Returns a parameter's default. A schema gives that of a memory format as a bare number."""
-    if "MemoryFormat" in str(parameter.real_type) and parameter.default_value is not None:
-        return torch.contiguous_format
-    return parameter.default_value
-
-
-def _line(node: fx.Node) -> int | None:
-    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [line for path, line in frames if is_user_file(path)]
-    own = own or [line for path, line in frames if "/torch/" not in path]
-    return int(own[-1]) if own else None
 
 
 class _Text(str):

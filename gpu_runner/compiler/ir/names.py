@@ -17,11 +17,11 @@ down across first group within matrix steps left right total left2 right2 total2
 left_tiles right_tiles left2_tiles right2_tiles row_start col_start
 part block low high last inner_first inner_last earliest key_at key_ok key_down depth_at depth_ok query_block key_block
 sample channel line begin values finish weigh scores weights multiply attend convolve
-for_vectors fetch load_some u8 i8 i16 pack e4m3 e5m2 scatter bits bucket load_near"""
+given arena frozen math call for_vectors fetch load_some u8 i8 i16 pack e4m3 e5m2 scatter bits bucket load_near"""
 _RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_CPP.split(), *_OURS.split()])
 # Loop variables, temporaries and accumulators, and the v-prefixed vector functions.
 _GENERATED = re.compile(
-    r"([ijt]|sum|prod|max|min|nest|row|col)\d*(_run|_ok|_[ij]\d*)?|.*_v\d+"
+    r"([ijt]|sum|prod|max|min|nest|run|row|col)\d*(_run|_ok|_[ij]\d*)?|.*_v\d+"
     r"|(exp_sum|spread|arg|top|edge|place|aligned|head|body)\d+(_.*)?"
     r"|v(exp(m1|2|_small|_large)?|rint|fma|fmod|log(1p|2|10)?|tanh|erfc?|ndtr|abs|r?sqrt|pow|floor|ceil|trunc)"
     r"|v(high|low|bits|from_bits)|v(a?(sin|cos|tan)h?|atan2|hypot|erfinv|lgamma|copysign)"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.ir.expr import COSTLY, KINDS, Buffer, Expr, walk
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Lookup, Sym, Var, print_index, product
 from gpu_runner.compiler.ir.templates import Template, View
@@ -79,6 +80,8 @@ class Nest:
     template: Template | None = None
     total: Expr | None = None
     """The load that stands for the template kernel's result in the stores, which are its epilogue."""
+    schedule: Schedule | None = None
+    """Its own schedule, if it has not the graph's."""
 
     @cached_property
     def nodes(self) -> list[Expr]:

@@ -1,18 +1,23 @@
-"""Template kernels: matmuls and convolutions that a nest computes itself, with its stores as the epilogue."""
+"""Template kernels, such as matmuls, which a nest computes itself with its stores as the epilogue."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from gpu_runner.compiler.ir.expr import Buffer, Expr, load, make
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, print_index, product
 from gpu_runner.compiler.ir.lazy import Point, Shape, offset
+from gpu_runner.compiler.ir.names import Names
 
 FACTORS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
 """The arguments that each matmul operator multiplies."""
+LONGEST_DEPTH = 32768
+"""One running sum of more float32 terms is too inaccurate."""
+FEWEST_ROWS = 17
+"""With fewer rows than this, matmul.h reads the weights in place, so they are not packed."""
+WIDEST_PANEL = 48
 
 
 def matmul_axes(shape: Shape) -> tuple[Var, ...]:
@@ -72,6 +77,11 @@ class Template(ABC):
         """Multiply-adds for each element of the result."""
         return 0
 
+    def frozen(self, fixed: Collection[Buffer], names: Names) -> tuple[Template, Sequence[tuple[Template, Buffer]]]:
+        """Returns its form for when the `fixed` buffers are frozen, and the templates that prepare them for that form,
+        each with the buffer that it fills."""
+        return self, ()
+
 
 @dataclass(frozen=True)
 class Matmul(Template):
@@ -89,6 +99,18 @@ class Matmul(Template):
     @property
     def depth(self) -> int:
         return self.left.shape[2].example
+
+    def frozen(self, fixed: Collection[Buffer], names: Names) -> tuple[Template, Sequence[tuple[Template, Buffer]]]:
+        right = self.right
+        is_plain = all(n.constant is not None for n in (*right.shape[1:], *right.strides[1:], right.start))
+        is_shared = right.shape[0] == ONE or right.strides[0] == ZERO
+        is_wide = right.shape[2].example >= 16 and self.left.shape[1].example >= FEWEST_ROWS
+        if not (right.buffer in fixed and is_plain and is_shared and is_wide):
+            return self, ()
+        floats = right.shape[1] * (-(-right.shape[2].example // WIDEST_PANEL) * WIDEST_PANEL)
+        panels = Buffer(names.new(f"{right.buffer.name}_packed"), "float32", (floats,), (ONE,))
+        first = replace(right, shape=(ONE, *right.shape[1:]), strides=(ZERO, *right.strides[1:]))
+        return replace(self, packed=panels), [(Packing(first), panels)]
 
     def __str__(self) -> str:
         return f"a matmul over {print_index(self.left.shape[2])}"
@@ -125,44 +147,3 @@ class Packing(Template):
 
     def __str__(self) -> str:
         return f"{self.right.buffer.name}, cut into panels"
-
-
-class Axis(NamedTuple):
-    out: Index
-    stride: int = 1
-    padding: int = 0
-    dilation: int = 1
-
-
-@dataclass(frozen=True)
-class Convolution(Template):
-    """A convolution, padded out to three axes. Its nest's variables are the sample, channel, line and column."""
-
-    image: View
-    weight: View
-    axes: tuple[Axis, ...]
-    groups: int
-    transposed: bool
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return self.image, self.weight
-
-    @property
-    def depth(self) -> int:
-        spread = math.prod(axis.stride for axis in self.axes) if self.transposed else 1
-        return self.image.shape[1].example * product(self.weight.shape[2:]).example // self.groups // spread
-
-    @property
-    def may_transform(self) -> bool:
-        """Whether Winograd's transform applies, which takes two to five neighbouring taps on the middle axis.
-        convolution.h also asks whether it pays."""
-        axis, taps = self.axes[1], self.weight.shape[3].example
-        if self.transposed:
-            return axis.dilation == math.gcd(axis.dilation, axis.stride) and 1 < taps * axis.dilation / axis.stride < 6
-        return (axis.stride, axis.dilation) == (1, 1) and 1 < taps < 6
-
-    def __str__(self) -> str:
-        taps = " x ".join(print_index(n) for n in self.weight.shape[2:] if n != ONE) or "1"
-        kind = "transposed convolution" if self.transposed else "convolution"
-        return f"a {kind} of {print_index(self.image.shape[1])} channels with {taps} taps"

@@ -11,7 +11,7 @@ from gpu_runner.compiler.ir.expr import KINDS, NARROW_INTEGERS, Buffer, rounded
 from gpu_runner.compiler.ir.index import Index, Sym, of, product
 from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError, contiguous, copy_of, pointwise, reshape, view
 from gpu_runner.compiler.ir.names import Names
-from gpu_runner.compiler.lowering.nodes import leaves, map_leaves, op_of, uses_of
+from gpu_runner.compiler.lowering.nodes import leaves, map_leaves, op_of, tensors_of, uses_of
 from gpu_runner.compiler.lowering.ops import LIBRARY, LOWERINGS, MOVES
 from gpu_runner.compiler.lowering.ops.attention import result_order
 from gpu_runner.compiler.lowering.ops.call import Call, require
@@ -58,7 +58,7 @@ class Lowered:
     def __init__(self, graph: Graph, splitting: Splitting) -> None:
         self.graph, self.reducer = graph, Reducer(splitting)
         self.symbols = {
-            s.name: of(Sym(s.name, s.example, s.most if s.hinted or s.pinned else None, s.pinned))
+            s.name: of(Sym(s.name, s.example, s.most if s.hinted or s.pinned or s.formula else None, s.pinned))
             for s in graph.symbols
         }
         self.names = Names([*self.symbols, *(graph.parameters or ())])
@@ -67,13 +67,16 @@ class Lowered:
         self.used = uses_of(graph)
         self.observed = observed(graph)
         self.extern_calls: list[LazyExternCall] = []
+        values = (*(given.value for given in graph.inputs), *(r for node in graph.nodes for r in node.results if r))
+        self._elsewhere = {value.name for value in values if value.device}
         self._lower()
 
     def _lower(self) -> None:
         for given in self.graph.inputs:
             strides = None if given.strides is None else self.sizes(given.strides)
+            stem = given.value.name.partition(":")[0]
             as_named = given.access in (self.graph.parameters or ()) and Names.is_free(given.access)
-            self._in_memory(given.value, given.access if as_named else self.names.new(given.value.name), strides)
+            self._in_memory(given.value, given.access if as_named else self.names.new(stem), strides)
         for node in self.graph.nodes:
             args = {name: map_leaves(arg, self._decode) for name, arg in node.args.items()}
             name = op_of(node)
@@ -99,6 +102,7 @@ class Lowered:
 
     def _inline(self, node: Node, name: str, args: dict[str, Any]) -> None:
         require(node.op.startswith(("aten.", "fusewright.")) and name in LOWERINGS, "no lowering")
+        require(self._elsewhere.isdisjoint([*tensors_of(node), *(r.name for r in node.results if r)]), "another device")
         wanted = {k: r for k, r in enumerate(node.results) if r and r.name in self.used}
         operands = [leaf for leaf in leaves(args.values()) if isinstance(leaf, Lazy)]
         tensors = [(t.dtype, t.shape) for t in operands] + [(r.dtype, self.sizes(r.shape)) for r in wanted.values()]

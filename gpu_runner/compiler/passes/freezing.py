@@ -4,18 +4,14 @@ import re
 from dataclasses import replace
 
 from agent_runtime.contracts.graph import Graph
-from gpu_runner.compiler.ir.expr import BYTES, Buffer, const
-from gpu_runner.compiler.ir.index import ONE, ZERO, of
+from gpu_runner.compiler.ir.expr import BYTES, const
+from gpu_runner.compiler.ir.index import ZERO
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.ir.nest import Nest, Store
-from gpu_runner.compiler.ir.templates import Matmul, Packing, View
 from gpu_runner.compiler.passes.fuse import Program
 
 COMPARED_BYTES = 16384
 """A tensor this small is compared whole on every call. A buffer must be, since BatchNorm updates one unannounced."""
-FEWEST_ROWS = 17
-"""With fewer rows than this, matmul.h reads the weights in place, so they are not packed."""
-WIDEST_PANEL = 48
 
 HELPERS = f'''_frozen, _hooks = weakref.WeakKeyDictionary(), []
 
@@ -90,24 +86,10 @@ def with_frozen_weights(program: Program) -> Program:
             frozen.append(step)
             fixed.update(step.writes)
             continue
-        if isinstance(step, Nest) and isinstance(matmul := step.template, Matmul) and _packs(matmul, fixed):
-            frozen.append(packing := _packing(matmul.right, names))
-            step = replace(step, template=replace(matmul, packed=packing.writes[0]))
+        if isinstance(step, Nest) and step.template:
+            template, preparations = step.template.frozen(fixed, names)
+            frozen += [Nest((), (), (Store(made, ZERO, const(0, "f32")),), template=how) for how, made in preparations]
+            step = replace(step, template=template)
         steps.append(step)
     variants = tuple(map(with_frozen_weights, program.variants))
     return replace(program, steps=[*frozen, *steps], frozen=len(frozen), variants=variants)
-
-
-def _packs(matmul: Matmul, fixed: set[Buffer]) -> bool:
-    right = matmul.right
-    is_plain = all(n.constant is not None for n in (*right.shape[1:], *right.strides[1:], right.start))
-    is_shared = right.shape[0] == ONE or right.strides[0] == ZERO
-    is_wide = right.shape[2].example >= 16 and matmul.left.shape[1].example >= FEWEST_ROWS
-    return right.buffer in fixed and is_plain and is_shared and is_wide
-
-
-def _packing(right: View, names: Names) -> Nest:
-    floats = right.shape[1] * of(-(-right.shape[2].example // WIDEST_PANEL) * WIDEST_PANEL)
-    panels = Buffer(names.new(f"{right.buffer.name}_packed"), "float32", (floats,), (ONE,))
-    first = replace(right, shape=(ONE, *right.shape[1:]), strides=(ZERO, *right.strides[1:]))
-    return Nest((), (), (Store(panels, ZERO, const(0, "f32")),), template=Packing(first))

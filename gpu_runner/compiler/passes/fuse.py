@@ -5,8 +5,9 @@ Everything starts fused. A tensor is realized, or written to memory, only when b
 
 import itertools
 from collections import Counter
+from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Node
@@ -68,6 +69,11 @@ class Program:
     rewrites: tuple[str, ...] = ()
     frozen: int = 0
     """This many of the first steps depend only on the weights."""
+    values: Mapping[str, str] = field(default_factory=dict)
+    """For each buffer that holds one of the graph's values in its own shape, by name, the name of that value."""
+
+    def without_inputs(self) -> "Program":
+        return replace(self, graph=self.graph.model_copy(update={"inputs": ()}), inputs=[])
 
     @property
     def nests(self) -> list[Nest]:
@@ -145,7 +151,9 @@ class _Fusion:
                 assert need.tensor not in self.realized, "fusion is not making progress"
                 self._realize(need.tensor)
             else:
-                return Program(self.graph, inputs, steps, outputs, updates)
+                held = {name: t.buffer or self.realized.get(t) for name, t in reversed(tensors.items())}
+                values = {buffer.name: name for name, buffer in held.items() if buffer}
+                return Program(self.graph, inputs, steps, outputs, updates, values=values)
 
     def _scatters_to(self, name: str) -> list[Lazy]:
         """Returns the scatters that lead from an input to its new value, or none if something else does."""

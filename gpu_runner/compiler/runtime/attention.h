@@ -7,7 +7,6 @@ static void attend(Matrix<Q> q, Matrix<K> k, Matrix<V> v, int64_t matrices, int6
                    int threads, Weigh weigh, Finish finish) {
     const int64_t tall = even_piece(m, 8 * MR, MR), step = even_piece(n, PANEL_DEPTH, W);
     const int64_t q_pitch = skewed(depth), pitch = skewed(n), out_pitch = skewed(width);
-#pragma omp parallel num_threads(threads) if (matrices * m * n * depth > 200000)
     {
         const int64_t key_floats = round_up(n, NR) * depth, value_floats = round_up(width, NR) * n;
         float *const keys = scratch<0>(key_floats + value_floats + tall * (q_pitch + 2 * pitch + out_pitch)), *const values = keys + key_floats;
@@ -15,7 +14,7 @@ static void attend(Matrix<Q> q, Matrix<K> k, Matrix<V> v, int64_t matrices, int6
         float *const weights = scores + tall * pitch, *const sums = weights + tall * pitch;
         __builtin_memset(queries, 0, tall * (q_pitch + 2 * pitch) * sizeof(float));
         int64_t held = -1;
-#pragma omp for collapse(2) schedule(static)
+#pragma omp for collapse(2) schedule(static) nowait
         for (int64_t matrix = 0; matrix < matrices; ++matrix)
             for (int64_t top = 0; top < m; top += tall) {
                 if (held != matrix) {

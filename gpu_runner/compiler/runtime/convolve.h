@@ -82,55 +82,61 @@ __attribute__((cold)) static void line_by_terms(const Convolution& c, Tensor5<X>
 
 // Calls finish(sample, channel, line, begin, end, values) on every piece of every line of the result.
 template <class X, class K, class Finish> static void convolve(Tensor5<X> x, Tensor5<K> weight, Convolution c, int threads, Finish finish) {
+    struct Shared {
+        float* weights;
+        std::vector<Task> declined;
+        int worst = ORDINARY;
+    } own, *shared;
     Convolution direct = c;
     c.plan(threads);
-    float* weights = scratch<1>(c.groups * c.weight_floats);
-    std::vector<Task> declined;
+#pragma omp single copyprivate(shared)
+    own.weights = scratch<1>(c.groups * c.weight_floats), shared = &own;
     int worst = ORDINARY;
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for collapse(2) reduction(max : worst)
-        for (int64_t group = 0; group < c.groups; ++group)
-            for (int64_t first = 0; first < c.outputs; first += MR) worst = at_least<int>(worst, c.arrange(weight, group, first, weights + group * c.weight_floats));
-        if (worst == NOT_FINITE && skips_padding<X>(c)) {
-            const int64_t lines = c.axes[0].out * c.axes[1].out, channels = c.groups * c.outputs;
-            float* const values = scratch<0>(c.axes[2].out);
-#pragma omp for nowait
-            for (int64_t at = 0; at < c.batch * channels * lines; ++at) {
-                line_by_terms(c, x, weight, at / lines / channels, at / lines % channels, at % lines, values);
-                finish(at / lines / channels, at / lines % channels, at % lines, 0, c.axes[2].out, values);
-            }
-        } else {
-#pragma omp for schedule(guided) nowait
-            for (int64_t number = 0; number < c.batch * c.groups * c.tasks; ++number) {
-                const Task task = task_of(c, number);
-                if ((worst != ORDINARY && c.planes[task.plane].points > 1) || !run_task(c, task, x, weights, finish)) {
+#pragma omp for collapse(2) nowait
+    for (int64_t group = 0; group < c.groups; ++group)
+        for (int64_t first = 0; first < c.outputs; first += MR) worst = at_least<int>(worst, c.arrange(weight, group, first, shared->weights + group * c.weight_floats));
 #pragma omp critical
-                    declined.push_back(task);
-                }
-            }
+    shared->worst = at_least(shared->worst, worst);
+#pragma omp barrier
+    if (shared->worst == NOT_FINITE && skips_padding<X>(c)) {
+        const int64_t lines = c.axes[0].out * c.axes[1].out, channels = c.groups * c.outputs;
+        float* const values = scratch<0>(c.axes[2].out);
+#pragma omp for
+        for (int64_t at = 0; at < c.batch * channels * lines; ++at) {
+            line_by_terms(c, x, weight, at / lines / channels, at / lines % channels, at % lines, values);
+            finish(at / lines / channels, at / lines % channels, at % lines, 0, c.axes[2].out, values);
+        }
+        return;
+    }
+#pragma omp for schedule(guided)
+    for (int64_t number = 0; number < c.batch * c.groups * c.tasks; ++number) {
+        const Task task = task_of(c, number);
+        if ((shared->worst != ORDINARY && c.planes[task.plane].points > 1) || !run_task(c, task, x, shared->weights, finish)) {
+#pragma omp critical
+            shared->declined.push_back(task);
         }
     }
+    const std::vector<Task> declined = shared->declined;
+#pragma omp barrier
     if (declined.empty()) return;
 
     // The same rows again, without the transform. There a block is one row.
     direct.transforms = false;
     direct.plan(threads);
+    float* weights;
+#pragma omp single copyprivate(weights)
     weights = scratch<1>(c.groups * direct.weight_floats);
-#pragma omp parallel num_threads(threads)
-    {
 #pragma omp for collapse(2)
-        for (int64_t group = 0; group < c.groups; ++group)
-            for (int64_t first = 0; first < c.outputs; first += MR) direct.arrange(weight, group, first, weights + group * direct.weight_floats);
-#pragma omp for schedule(guided) nowait
-        for (std::size_t k = 0; k < declined.size(); ++k) {
-            Task task = declined[k];
-            const Plane& plane = direct.planes[task.plane];
-            const int64_t rows = c.planes[task.plane].rows, end = lesser((task.block + task.blocks) * rows, plane.blocks);
-            for (task.block *= rows; task.block < end; task.block += task.blocks) {
-                task.blocks = lesser(plane.task_blocks, end - task.block);
-                run_task(direct, task, x, weights, finish);
-            }
+    for (int64_t group = 0; group < c.groups; ++group)
+        for (int64_t first = 0; first < c.outputs; first += MR) direct.arrange(weight, group, first, weights + group * direct.weight_floats);
+#pragma omp for schedule(guided)
+    for (std::size_t k = 0; k < declined.size(); ++k) {
+        Task task = declined[k];
+        const Plane& plane = direct.planes[task.plane];
+        const int64_t rows = c.planes[task.plane].rows, end = lesser((task.block + task.blocks) * rows, plane.blocks);
+        for (task.block *= rows; task.block < end; task.block += task.blocks) {
+            task.blocks = lesser(plane.task_blocks, end - task.block);
+            run_task(direct, task, x, weights, finish);
         }
     }
 }

@@ -122,7 +122,7 @@ template <class T> static void copy_block(Matrix<T> from, int64_t rows, int64_t 
 struct Panels { const float* data; };
 
 template <class T> static void pack(Matrix<T> b, int64_t depth, int64_t n, int threads, float* to) {
-#pragma omp parallel for num_threads(threads)
+#pragma omp for nowait
     for (int64_t column = 0; column < n; column += NR) copy_block(b.at(0, 0, column), depth, lesser(NR, n - column), to + column * depth, NR);
 }
 
@@ -204,7 +204,7 @@ static void multiply_in_place(Matrix<A> a, Matrix<float> b, int64_t matrices, in
     int64_t wide = even_piece(n, 512, 16);
     for (int64_t count; count = matrices * pieces(m, tall) * pieces(n, wide), count % threads && count < 8 * threads && wide > 32;) wide -= 16;
     const int64_t pitch = skewed(wide);
-#pragma omp parallel for collapse(3) schedule(dynamic) num_threads(threads) if (matrices * m * n * depth > 200000)
+#pragma omp for collapse(3) schedule(dynamic) nowait
     for (int64_t matrix = 0; matrix < matrices; ++matrix)
         for (int64_t top = 0; top < m; top += tall)
             for (int64_t first = 0; first < n; first += wide) {
@@ -242,7 +242,7 @@ static void multiply(Matrix<A> a, B b, int64_t matrices, int64_t m, int64_t dept
         else if (tall > MR) tall -= MR;
         else break;
     const int64_t pitch = skewed(wide + 2);
-#pragma omp parallel for collapse(3) schedule(dynamic) num_threads(threads) if (matrices * m * n * depth > 200000)
+#pragma omp for collapse(3) schedule(dynamic) nowait
     for (int64_t matrix = 0; matrix < matrices; ++matrix)
         for (int64_t top = 0; top < m; top += tall)
             for (int64_t first = 0; first < n; first += wide) {

@@ -1,6 +1,8 @@
 """One C++ source for AVX2, AVX-512 and NEON, under GCC and Clang."""
 
+import array
 import ctypes
+import inspect
 import io
 import re
 import subprocess
@@ -59,33 +61,35 @@ def test_clang_builds_a_correct_kernel(generated, monkeypatch):
 @pytest.mark.needs("aarch64-linux-gnu-g++", "qemu-aarch64")
 @torch.no_grad()
 def test_neon_code_is_correct_under_emulation(generated, module, tmp_path):
-    """Each nest runs in an Arm process, which reads its buffers from stdin and writes them back to stdout."""
-    program = generated.program
-    cases = []
-    for k, nest in enumerate(program.nests):
-        buffers = [*nest.reads, *nest.writes]
-        declared = "".join(
-            f"static char b{j}[{b.example_bytes}]; fread(b{j}, sizeof b{j}, 1, stdin);" for j, b in enumerate(buffers)
-        )
-        arguments = [f"Any{{b{j}}}" for j in range(len(buffers))] + [str(s.example) for s in nest.symbols] + ["2"]
-        written = "".join(f"fwrite(b{j}, sizeof b{j}, 1, stdout);" for j in range(len(buffers)))
-        cases.append(f"if (atoi(v[1]) == {k}) {{ {declared} nest{k}({', '.join(arguments)}); {written} }}")
-    harness = "#include <cstdio>\n#include <cstdlib>\n"
-    harness += "struct Any { char* p; template <class T> operator T*() { return (T*)p; } };\n"
-    text = f"{cpp_of(module)}\n{harness}int main(int, char** v) {{ {' '.join(cases)} }}"
-    subprocess.run(
-        ["aarch64-linux-gnu-g++", "-static", "-o", tmp_path / "arm", *FROM_STDIN], input=text.encode(), check=True
-    )
+    """Each native call runs in an Arm process, which reads its tensors from stdin and writes them back to stdout."""
+    drivers = ", ".join(re.findall(r"int (run\d+)\(", module._KERNELS))
+    harness = f"""#include <cstdio>
+        #include <cstdlib>
+        int main(int count, char** words) {{
+            int (*const drivers[])(const int64_t*) = {{{drivers}}};
+            int64_t given[1000];
+            for (int k = 2; k < count; ++k) {{  // A tensor is given as minus its size.
+                const int64_t number = given[k - 2] = atoll(words[k]);
+                if (number < 0) fread((void*)(given[k - 2] = (int64_t)malloc(-number)), -number, 1, stdin);
+            }}
+            drivers[atoi(words[1])](given);
+            for (int k = 2; k < count; ++k)
+                if (atoll(words[k]) < 0) fwrite((void*)given[k - 2], -atoll(words[k]), 1, stdout);
+        }}"""
+    command = ["aarch64-linux-gnu-g++", "-static", "-o", tmp_path / "arm", *FROM_STDIN]
+    subprocess.run(command, input=f"{cpp_of(module)}\n{harness}".encode(), check=True)
     launched = []
 
     class OnArm:
         def __getattr__(self, name):
-            nest = program.nests[int(name.removeprefix("nest"))]
-
-            def launch(*arguments):
-                places = list(zip(arguments, (b.example_bytes for b in (*nest.reads, *nest.writes)), strict=False))
+            def launch(packed):
+                tensors = [t for t in inspect.currentframe().f_back.f_locals.values() if torch.is_tensor(t)]
+                sizes = {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
+                numbers = array.array("q", packed)
+                places = [(number, sizes[number]) for number in numbers if number in sizes]
                 given = b"".join(ctypes.string_at(*place) for place in places)
-                command = ["qemu-aarch64", tmp_path / "arm", name.removeprefix("nest")]
+                words = [str(-sizes[number] if number in sizes else number) for number in numbers]
+                command = ["qemu-aarch64", tmp_path / "arm", name.removeprefix("run"), *words]
                 returned = io.BytesIO(subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout)
                 for address, size in places:
                     ctypes.memmove(address, returned.read(size), size)
@@ -95,4 +99,4 @@ def test_neon_code_is_correct_under_emulation(generated, module, tmp_path):
 
     module._lib = OnArm()
     generated.check(["normal", "random parameters"], module.ModelNew(), other_batches=False)
-    assert len(launched) == 2 * len(program.nests)
+    assert len(set(launched)) == drivers.count("run")

@@ -1,61 +1,118 @@
-"""The C++ backend. Each nest is one function, which kernel.py compiles on import and calls through ctypes."""
+"""The C++ backend. Each distinct nest is one function, and one native call runs a whole stretch of them."""
 
 import re
 from collections.abc import Sequence
+from functools import cache
 
 from agent_runtime.contracts.schedule import Schedule
-from gpu_runner.compiler.backends.base import RUNTIME, Backend, Rendered, copied_from
+from gpu_runner.compiler.backends.base import RUNTIME, Backend, Launch, Rendered, Run, copied_from
+from gpu_runner.compiler.backends.cpp.driver import Driver
 from gpu_runner.compiler.backends.cpp.loops import CppNest
-from gpu_runner.compiler.backends.cpp.templates import CppTemplate
-from gpu_runner.compiler.ir.attention import Attention
+from gpu_runner.compiler.backends.cpp.templates import EMITTERS
+from gpu_runner.compiler.backends.sharing import NAME, Distinct, digest_of, names_in
 from gpu_runner.compiler.ir.nest import Nest
-from gpu_runner.compiler.ir.templates import Convolution, Matmul
 
 _DEFINES = re.compile(
     r"^(?! )(?:template <.*?> )?(?:struct (\w+) \{|enum class (\w+)|.*?INLINE \w+ (\w+)\()", re.MULTILINE
 )
+_HELPERS = ("simd.h", "float8.h", "maths.h", "reductions.h")
+_PACK = "from struct import pack as _pack"
 
 
-def render(runs: Sequence[Sequence[Nest]], schedule: Schedule) -> Rendered:
-    nests = [nest for run in runs for nest in run]
-    functions, signatures, launches = [], [], []
-    for k, nest in enumerate(nests):
-        emitter = CppTemplate if nest.template else CppNest
-        functions.append(emitter(nest, schedule).function(f"nest{k}"))
-        buffers = [f"{b.name}.data_ptr()" for b in (*nest.reads, *nest.writes)]
-        sizes = [*(s.name for s in nest.symbols), "torch.get_num_threads()"]
-        types = f"[ctypes.c_void_p] * {len(buffers)} + [ctypes.c_int64] * {len(sizes)}"
-        signatures.append(f"_lib.nest{k}.argtypes = {types}")
-        launches.append(f"_lib.nest{k}({', '.join(buffers + sizes)})")
-    kinds = {type(nest.template) for nest in nests if nest.template}
-    headers = ["matmul.h"] if kinds else []
-    if Attention in kinds:
-        headers += ["attention.h"]
-    if Convolution in kinds:
-        headers += ["convolution.h", "convolve.h"]
-    code, builder = "\n\n".join(functions), copied_from(RUNTIME / "build.py")
-    library = "".join("\n\n" + (RUNTIME / name).read_text().strip() for name in headers)
+def render(runs: Sequence[Run], schedule: Schedule, separately: bool) -> Rendered:
+    kernels, drivers = Distinct("nest", by_content=separately), Distinct("run", by_content=separately)
+    headers: dict[str, tuple[str, ...]] = {}
+    launches: list[list[Launch]] = []
+    for run in runs:
+        called = []
+        for nest in run.nests:
+            emitter = _emitter(nest, schedule)
+            called.append(kernels.add(emitter.function(NAME), names_in([nest]), plainly=separately))
+            headers[called[-1]] = emitter.headers
+        driver = Driver(run, called)
+        launches.append([driver.launch(drivers.add(driver.function(NAME), driver.names))])
+    code = "\n\n".join([*kernels.texts.values(), *drivers.texts.values()])
+    library = {name: (RUNTIME / name).read_text().strip() for names in headers.values() for name in names}
+    imports, definitions = (_by_units if separately else _as_one)(kernels.texts, drivers.texts, headers, library)
+    return Rendered((*imports, _PACK), definitions, launches, kernels=code)
+
+
+def identify(nest: Nest, schedule: Schedule) -> str:
+    return digest_of(_emitter(nest, schedule).function(NAME), names_in([nest]))
+
+
+def _emitter(nest: Nest, schedule: Schedule) -> CppNest:
+    return (EMITTERS[type(nest.template)] if nest.template else CppNest)(nest, nest.schedule or schedule)
+
+
+Texts = dict[str, str]
+
+
+def _as_one(
+    kernels: Texts, drivers: Texts, headers: dict[str, tuple[str, ...]], library: Texts
+) -> tuple[tuple[str, ...], str]:
+    """Prints the code as one translation unit, with only the helpers that it uses."""
+    code, builder = "\n\n".join([*kernels.values(), *drivers.values()]), copied_from(RUNTIME / "build.py")
+    ordered = sorted(library, key=lambda name: name.endswith(".cpp"))
+    shared = "".join(f"\n\n{library[name]}" for name in ordered)
     parts = [
         f'_KERNELS = r"""\n{code}\n"""',
-        f'_SIMD = r"""\n{helpers_for(code + library)}{library}\n"""\n',
+        f'_SIMD = r"""\n{helpers_for(code + shared)}{shared}\n"""\n',
         builder.definitions + "\n",
-        "\n".join(["_lib = _build(_SIMD + _KERNELS)", *signatures]),
+        "_lib = _build(_SIMD + _KERNELS)",
     ]
-    return Rendered(builder.imports, "\n\n".join(parts), launches, reports_failure=True, kernels=code)
+    return builder.imports, "\n\n".join(parts)
+
+
+def _by_units(
+    kernels: Texts, drivers: Texts, headers: dict[str, tuple[str, ...]], library: Texts
+) -> tuple[tuple[str, ...], str]:
+    """Prints each kernel as a translation unit, which other graphs find in the cache. So is each .cpp of runtime/,
+    after the headers that come before it in a template's list."""
+    units: dict[tuple[str, ...], None] = {}
+    for names in headers.values():
+        for k, name in enumerate(names):
+            if name.endswith(".cpp"):
+                units["helpers", *(header for header in names[:k] if header.endswith(".h")), name] = None
+    units |= {("helpers", *(h for h in names if h.endswith(".h")), name): None for name, names in headers.items()}
+    units["helpers", "drivers"] = None
+    declarations = [re.findall(r'^extern "C" .*\)', text, re.MULTILINE)[0] + ";" for text in kernels.values()]
+    # A driver only makes calls, and optimising a long one would take longer than all the kernels do.
+    calls = "\n".join(['#pragma GCC optimize("O0")', *declarations, "", "\n\n".join(drivers.values())])
+    sources = {**kernels, "drivers": calls, **library, "helpers": _all_helpers()}
+    builder = copied_from(RUNTIME / "units.py")
+    parts = [
+        "\n".join(["_SOURCES = {", *(f'"{name}": r"""\n{text}\n""",' for name, text in sources.items()), "}"]),
+        "\n".join(["_UNITS = [", *(f"    {unit}," for unit in units), "]\n"]),
+        (first := copied_from(RUNTIME / "build.py")).definitions + "\n",
+        builder.definitions + "\n",
+        '_lib = _build_units(["".join(_SOURCES[name] for name in unit) for unit in _UNITS])',
+    ]
+    return (*first.imports, *builder.imports), "\n\n".join(parts)
+
+
+@cache
+def _blocks() -> list[str]:
+    return [block for name in _HELPERS for block in (RUNTIME / name).read_text().strip().split("\n\n")[1:]]
+
+
+def _all_helpers() -> str:
+    return "\n\n".join(_blocks())
 
 
 def helpers_for(code: str) -> str:
     """Returns the blocks of the headers that `code` needs. A block uses only those before it."""
-    _, base, *blocks = (RUNTIME / "simd.h").read_text().strip().split("\n\n")
-    for name in ("float8.h", "maths.h", "reductions.h"):
-        blocks += (RUNTIME / name).read_text().strip().split("\n\n")[1:]
-    needed: list[str] = []
+    base, *blocks = _blocks()
+    used, needed = _words(code), list[str]()
     for block in reversed(blocks):
-        defined = {name for groups in _DEFINES.findall(block) for name in groups if name}
-        used = set(re.findall(r"\w+", re.sub(r"//.*", "", "\n".join([code, *needed]))))
-        if defined & used:
+        if used & {name for groups in _DEFINES.findall(block) for name in groups if name}:
             needed.insert(0, block)
+            used |= _words(block)
     return "\n\n".join([base, *needed])
 
 
-CPP = Backend(render, templates=(Matmul, Attention, Convolution), rivals_the_library=True)
+def _words(code: str) -> set[str]:
+    return set(re.findall(r"\w+", re.sub(r"//.*", "", code)))
+
+
+CPP = Backend(render, identify, templates=tuple(EMITTERS), rivals_the_library=True)

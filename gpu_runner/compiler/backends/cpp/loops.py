@@ -11,14 +11,15 @@ from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, print_index
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size, terms_of
 from gpu_runner.compiler.ir.online import CACHED_ROWS, SUMS, with_online_reductions
 
-SERIAL_WORK = 16384
-"""Below this many elements, waking a second thread costs more than it saves."""
 STREAMED_BYTES = 1 << 20
 LONGEST_PERSISTENT_ROW = 16384
 """Persistent rows live on the stack of an OpenMP thread."""
 
 
 class CppNest(CppValues):
+    headers: tuple[str, ...] = ()
+    """The files of runtime/ that it needs besides the vector helpers. Each may use the headers before it."""
+
     def __init__(self, nest: Nest, schedule: Schedule) -> None:
         self.schedule, self.column = schedule, nest.column
         super().__init__(nest if self.column else with_online_reductions(nest, self._is_long, args=False))
@@ -48,7 +49,7 @@ class CppNest(CppValues):
         body = ["int failed = 0;", *body, "return failed;"] if nest.can_fail else [*body, "return 0;"]
         parameters = [f"const {STORED[b.dtype]}* {b.name}" for b in nest.reads]
         parameters += [f"{STORED[b.dtype]}* __restrict {b.name}" for b in nest.writes]
-        parameters += [f"int64_t {s.name}" for s in nest.symbols] + ["int64_t threads"]
+        parameters += [f"int64_t {s.name}" for s in nest.symbols]
         head = f'extern "C" int {name}({", ".join(parameters)}) {{'
         return "\n".join([f"// {nest.summary()}", head, *indented(body), "}"])
 
@@ -74,17 +75,11 @@ class CppNest(CppValues):
         body = self.scopes[0].lines
         if loops:
             body = [*loops[:-1], loops[-1] + " {", *indented(body), "}"]
-            work = print_index(size(nest.outer) * sum((p.length for p in nest.inner_loops), ZERO), divide="/")
-            threads = f"num_threads(threads) if({work} > {SERIAL_WORK})"
-            share = f"for schedule(static) collapse({len(loops)})" if len(loops) > 1 else "for schedule(static)"
-            if self.streams:
-                inside = [f"#pragma omp {share} nowait", *body, "drain();"]
-                body = [f"#pragma omp parallel {threads}", "{", *indented(inside), "}"]
-            else:
-                body = [f"#pragma omp parallel {share} {threads}", *body]
-        elif self.streams:
-            body.append("drain();")
-        return body
+            collapse = f" collapse({len(loops)})" if len(loops) > 1 else ""
+            body = [f"#pragma omp for schedule(static){collapse} nowait", *body]
+        else:
+            body = ["#pragma omp single nowait", "{", *indented(body), "}"]
+        return [*body, "drain();"] if self.streams else body
 
     def _along_rows(self) -> None:
         loops = self.nest.inner_loops

@@ -1,0 +1,103 @@
+"""Compares a graph's first calls with eager's, and leaves the graph to PyTorch if they disagree."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusewright.backend.agreement import Agreement, Call, Generators
+from fusewright.backend.diagnosis import first_wrong_kernel
+from fusewright.backend.examples import Example
+from fusewright.backend.records import GraphRecord, watched
+from gpu_runner.problem.loading import describe
+
+FIRST_CALLS, MOST_CHECKS = 2, 4
+"""After its first calls, a graph with dynamic sizes is checked at sizes that are new to it."""
+
+
+class CheckedGraph:
+    def __init__(
+        self, eager: fx.GraphModule, inputs: Sequence[Any], ours: Callable[..., Any] | None, record: GraphRecord
+    ) -> None:
+        self.eager, self.ours, self.record = eager, ours, record
+        self.is_settled, self._lock = ours is None, threading.RLock()
+        self._sizes_seen: set[tuple[int, ...]] = set()
+        self._sizes = [k for k, value in enumerate(inputs) if isinstance(value, torch.SymInt)]
+        self._updated: list[int] = [k for k, value in enumerate(inputs) if isinstance(value, Tensor)]
+        self._errors: tuple[type[Exception], ...] = ()
+        self._may_overlap: list[int] = []
+        if executable := record.executable:
+            self._errors = (executable.module.OutOfRangeError,)
+            if executable.positions is not None:
+                self._updated = [executable.positions[k] for k in executable.updated]
+            if executable.updated:
+                plain = (k for k, value in enumerate(inputs) if type(value) is Tensor)
+                self._may_overlap = sorted({*plain, *(self._updated if executable.positions is not None else ())})
+        self._memories: int | None = None
+
+    def call(self, *args: Any) -> Any:
+        record = self.record
+        record.calls += 1
+        if (called := watched.get()) is not None:
+            called.append(record)
+            record.example = Example(args) if self.ours else None
+        if self.ours is None or (self._may_overlap and self._overlaps_anew(args)):
+            if not record.fallbacks:
+                record.note_owner()
+            record.fallbacks += 1
+            return self.eager.forward(*args)
+        try:
+            return self.ours(*args) if self.is_settled else self._perhaps_checked(self.ours, args)
+        except self._errors:
+            return self.eager.forward(*args)  # To raise PyTorch's own error.
+
+    def _overlaps_anew(self, args: Sequence[Any]) -> bool:
+        """Dynamo tells tensors apart by identity, so it misses a view of one that the graph updates."""
+        memories = len({args[k].untyped_storage()._cdata for k in self._may_overlap})
+        self._memories = self._memories or memories
+        return memories < self._memories
+
+    def _perhaps_checked(self, ours: Callable[..., Any], args: Sequence[Any]) -> Any:
+        sizes = tuple(args[k] for k in self._sizes)
+        if self.record.checks >= FIRST_CALLS and sizes in self._sizes_seen:
+            return ours(*args)
+        with self._lock:
+            return self._checked(ours, args, sizes) if self.ours else self.eager.forward(*args)
+
+    def _checked(self, ours: Callable[..., Any], args: Sequence[Any], sizes: tuple[int, ...]) -> Any:
+        record, call = self.record, Call(args, self._updated, Generators(args))
+        record.note_owner()
+        record.example = record.example or Example(args)
+        try:
+            agreement = Agreement(self.eager, call)
+        except Exception:  # noqa: BLE001  The error is eager's own, and it is raised with eager's side effects.
+            call.restore()
+            return self.eager.forward(*args)
+        call.generators.restore()
+        cause: Exception | None
+        try:
+            outputs = ours(*args)
+        except Exception as error:  # noqa: BLE001
+            fault, cause = f"it fails where eager does not: {describe(error, alone=False)}", error
+            call.restore()
+        else:
+            if not (found := agreement.compare(outputs)).mismatch:
+                self._passed(found.used, sizes)
+                return outputs
+            call.restore()
+            assert record.executable
+            culprit = first_wrong_kernel(record.executable, call.copied())
+            fault, cause = f"it disagrees with eager: {found.mismatch}. {culprit}", None
+            call.generators.restore()
+        self.ours, self.is_settled = None, True
+        record.leave_to_pytorch(fault, cause)
+        record.fallbacks += 1
+        return self.eager.forward(*args)
+
+    def _passed(self, used: float, sizes: tuple[int, ...]) -> None:
+        record = self.record
+        record.checks, record.tolerance_used = record.checks + 1, max(record.tolerance_used, used)
+        self._sizes_seen.add(sizes)
+        self.is_settled = record.checks >= (MOST_CHECKS if self._sizes else FIRST_CALLS)

@@ -1,0 +1,151 @@
+"""Takes a graph from Dynamo through AOTAutograd and the compiler, or finds the result in AOTAutograd's cache."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+import gpu_runner.compiler
+from agent_runtime.errors import NoKernelError
+from agent_runtime.version import VERSION
+from fusewright.backend.executable import Executable, collecting
+from fusewright.backend.options import Options
+from fusewright.backend.tuning import tuned_schedules
+from gpu_runner.compiler import compile_graph
+from gpu_runner.compiler.frontend.aten import Origin, encode_aten, order_of
+from gpu_runner.compiler.frontend.decompositions import decomposing
+from gpu_runner.compiler.tuning.kernels import graph_schedule
+from gpu_runner.problem.loading import tensors_in
+
+
+def compile_dynamo_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options
+) -> tuple[Callable[..., Any], Executable]:
+    """Returns a function that takes the place of `module`, and the executable inside it. Raises `NoKernelError`."""
+    values = tensors_in([node.meta.get("example_value") for node in module.graph.nodes])
+    if any(value.grad_fn is not None and value.requires_grad for value in _computed(module)):
+        raise NoKernelError("it needs gradients, and the back end is for inference (try torch.no_grad())")
+    device = _device_of(values)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    origins = [_origin(node, given) for node, given in zip(placeholders, inputs, strict=True)]
+    compiler = _Compiler(module, options, device, origins)
+    # Source lines are in the key only for the sake of reports.
+    lines = [node.meta.get("stack_trace") for node in module.graph.nodes]
+    facts = _own_digest(), options, torch.get_num_threads(), torch.backends.cpu.get_cpu_capability(), origins, lines
+    tag = f"{torch.compiler.config.cache_key_tag} fusewright {hashlib.sha256(repr(facts).encode()).hexdigest()}"
+    with (
+        aot_config.patch(bundled_autograd_cache=True),
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        decomposing(for_gpu=compiler.dsl == "triton") as table,
+        collecting() as loaded,
+    ):
+        forward = SerializableAOTDispatchCompiler(Executable, compiler)
+        lowering = aot_autograd(
+            fw_compiler=forward, bw_compiler=_no_backward, decompositions=table, keep_inference_input_mutations=True
+        )
+        run = lowering(module, inputs)
+    # Dynamo keeps itself out of what a back end returns, so AOTAutograd's wrapper to that end only costs time.
+    return run.__wrapped__, loaded[-1]  # type: ignore[attr-defined]
+
+
+class _Compiler:
+    def __init__(self, dynamo: fx.GraphModule, options: Options, device: str, origins: list[Origin]) -> None:
+        self.options, self.device, self.origins = options, device, origins
+        self.dsl = "triton" if options.triton or device != "cpu" else "cpp"
+        self.eager_outputs = [node.meta.get("example_value") for node in _outputs(dynamo)]
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
+        metadata = TracingContext.get().fw_metadata
+        assert metadata
+        if any(info.mutates_metadata for info in metadata.input_info):
+            raise NoKernelError("it changes the shape or the storage of an input")
+        sources = [node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder")]
+        positions = [source.idx if isinstance(source, PlainAOTInput) else None for source in sources]
+        origins = [Origin("x") if k is None else self.origins[k] for k in positions]
+        graph = encode_aten(module, self.device, origins, self._orders(module))
+        schedule = graph_schedule(self.dsl, torch.get_num_threads(), self.options.freeze, self.options.autotune)
+        with unset_fake_temporarily():
+            compiled = compile_graph(graph, self.dsl, schedule)
+            if self.options.autotune and self.dsl == "cpp":
+                compiled = replace(compiled, tuned=tuned_schedules(compiled))
+        executable = Executable(
+            source=compiled.function(),
+            graph_json=graph.model_dump_json(),
+            dsl=self.dsl,
+            schedule=schedule,
+            positions=None if None in positions else tuple(k for k in positions if k is not None),
+            updated=tuple(k for k, info in enumerate(metadata.input_info) if info.mutates_data),
+            static=tuple(metadata.static_input_indices),
+            cudagraphs=self.options.cudagraphs and self.device == "cuda" and _can_be_captured(module),
+            tuned=dict(compiled.tuned),
+        )
+        executable.post_compile(inputs)
+        return executable
+
+    def _orders(self, module: fx.GraphModule) -> dict[int, tuple[int, ...]]:
+        """Returns the layouts of eager's outputs, by their positions among the ATen graph's."""
+        sources = enumerate(module.graph.output_node().meta.get("desc") or ())
+        outputs = {k: self.eager_outputs[source.idx] for k, source in sources if isinstance(source, PlainAOTOutput)}
+        orders = {k: order_of(output) for k, output in outputs.items() if isinstance(output, Tensor)}
+        return {k: order for k, order in orders.items() if order is not None}
+
+
+def _no_backward(*_: Any) -> Any:
+    raise NoKernelError("the back end is for inference")
+
+
+def _outputs(module: fx.GraphModule) -> Sequence[Any]:
+    results: Sequence[Any] = module.graph.output_node().args[0]  # type: ignore[assignment]
+    return [result if isinstance(result, fx.Node) else module.graph.output_node() for result in results]
+
+
+def _computed(module: fx.GraphModule) -> list[Tensor]:
+    return tensors_in([node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"])
+
+
+def _device_of(values: Sequence[Tensor]) -> str:
+    others = sorted({str(value.device) for value in values if value.device.type != "cpu"})
+    if len(others) > 1 or (others and not others[0].startswith("cuda")):
+        raise NoKernelError(f"it runs on {' and '.join(others)}, and the back end serves a CPU or one GPU")
+    return "cuda" if others else "cpu"
+
+
+def _origin(placeholder: fx.Node, given: Any) -> Origin:
+    """Names an input after the end of its path, such as `q_proj_weight`."""
+    path = getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
+    words = [word for word in re.findall(r"[A-Za-z]\w*", path) if word not in ("L", "G", "self", "modules")]
+    name = "_".join([word for word in words if word not in ("parameters", "buffers")][-2:]) or "x"
+    if isinstance(given, torch.nn.Parameter):
+        return Origin(name, "parameter")
+    return Origin(name, "buffer" if "._buffers[" in path else "argument")
+
+
+def _can_be_captured(module: fx.GraphModule) -> bool:
+    from torch._dynamo.backends.cudagraphs import get_device_node_mapping
+    from torch._inductor.cudagraph_utils import check_multiple_devices_or_any_cpu_nodes
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    on_one_gpu = not check_multiple_devices_or_any_cpu_nodes(get_device_node_mapping(module))
+    return on_one_gpu and not get_first_incompatible_cudagraph_node(module)
+
+
+@functools.cache
+def _own_digest() -> str:
+    """Sums up the compiler's source, so that an edited or upgraded one finds nothing stale in the cache."""
+    digest = hashlib.sha256(VERSION.encode())
+    for folder in (Path(gpu_runner.compiler.__file__).parent, Path(__file__).parent):
+        for path in sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".h", ".cpp")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

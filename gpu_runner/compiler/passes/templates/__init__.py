@@ -1,0 +1,17 @@
+"""Replaces extern matmuls, convolutions and attention with template kernels."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from gpu_runner.compiler.passes.fuse import Program
+from gpu_runner.compiler.passes.templates.attention import with_attention
+from gpu_runner.compiler.passes.templates.convolution import with_convolutions
+from gpu_runner.compiler.passes.templates.matmul import with_matmuls
+
+
+def with_templates(program: Program, kinds: Collection[type], alone: bool) -> Program:
+    """Uses the template `kinds` where there is an epilogue to fuse. With `alone`, it uses them everywhere."""
+    results = program.results
+    steps = with_convolutions(program.steps, results, kinds, alone)
+    steps = with_attention(with_matmuls(steps, results, kinds, alone), results, kinds)
+    return replace(program, steps=steps, variants=tuple(with_templates(v, kinds, alone) for v in program.variants))

@@ -1,0 +1,127 @@
+"""Fuses an extern call that has a template kernel with its one pointwise reader, which becomes the epilogue."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from gpu_runner.compiler.ir.convolution import Convolution
+from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, load, replace_loads, rewrite, rounded
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, product
+from gpu_runner.compiler.ir.lazy import Point, contiguous, offset, unflatten
+from gpu_runner.compiler.ir.nest import Nest, Store, size
+from gpu_runner.compiler.ir.templates import (
+    Template,
+    View,
+    matmul_axes,
+)
+from gpu_runner.compiler.passes.fuse import ExternCall
+
+Step = Nest | ExternCall
+
+
+def with_epilogues(
+    steps: list[Step], results: set[Buffer], template_of: Callable[[ExternCall], Template | None], alone: bool
+) -> list[Step]:
+    """Uses templates where there is an epilogue to fuse. With `alone`, it uses them everywhere."""
+    steps = list(steps)
+    for call in [step for step in reversed(steps) if isinstance(step, ExternCall)]:
+        has_floats = call.writes and KINDS.get(call.writes[0].dtype) == "f32" and product(call.writes[0].shape).example
+        if not (has_floats and (found := template_of(call))):
+            continue
+        nest = sole_reader(call, steps, results)
+        if nest and reads_in_order(nest, call.writes[0]):
+            steps = [fused_nest(call, found, nest) if step is nest else step for step in steps if step is not call]
+        elif alone:
+            steps[steps.index(call)] = fused_nest(call, found, None)
+    return steps
+
+
+def sole_reader(call: ExternCall, steps: list[Step], results: set[Buffer]) -> Nest | None:
+    match [step for step in steps if call.writes[0] in step.reads]:
+        case [Nest() as nest] if call.writes[0] not in results and _can_wait(call, nest, steps):
+            return nest
+    return None
+
+
+def _can_wait(call: ExternCall, nest: Nest, steps: list[Step]) -> bool:
+    """Returns whether the call's operands can be read as late as the nest. A scatter may overwrite them by then."""
+    between = steps[steps.index(call) : steps.index(nest) + 1]
+    return not {b.name for step in between for b in step.writes} & {b.name for b in call.reads}
+
+
+def result_view(call: ExternCall) -> View:
+    """Returns the call's result with its axes in their own order."""
+    buffer = call.writes[0]
+    back = [call.order.index(axis) for axis in range(len(call.order))] or list(range(len(buffer.shape)))
+    return View(buffer, tuple(buffer.shape[k] for k in back), tuple(buffer.strides[k] for k in back))
+
+
+def flat_offset(variables: Iterable[Var]) -> Index:
+    listed = list(variables)
+    return offset([ZERO if v.extent == ONE else of(v) for v in listed], contiguous([v.extent for v in listed]))
+
+
+def loads_of(nest: Nest, buffer: Buffer) -> list[Expr]:
+    return [node for node in nest.nodes if node.op == "load" and node.attr is buffer]
+
+
+def reads_in_order(nest: Nest, result: Buffer) -> bool:
+    """Returns whether the nest reads each element of `result` once, and writes to the same position."""
+    return reading_order(nest, result) == list(nest.outer)
+
+
+def is_epilogue(nest: Nest) -> bool:
+    return nest.is_plain and nest.is_pointwise and {store.offset for store in nest.stores} == {flat_offset(nest.outer)}
+
+
+def reading_order(nest: Nest, result: Buffer) -> list[Var] | None:
+    """If the nest reads each element of `result` once, returns its variables as `result` has them, outermost first."""
+    places = {use.indices for use in loads_of(nest, result)}
+    if not is_epilogue(nest) or size(nest.outer) != product(result.shape) or len(places) != 1:
+        return None
+    (indices,) = places
+    steps = {var: indices[0].stride(var) or ZERO for var in nest.outer}
+    if any(step.vars for step in steps.values()):
+        return None
+    order = sorted(nest.outer, key=lambda var: -steps[var].example)
+    return order if indices == (flat_offset(order),) else None
+
+
+def at_offset(flat: Index, variables: Sequence[Var]) -> dict[Var, Index]:
+    return dict(zip(variables, unflatten(flat, [v.extent for v in variables]), strict=True))
+
+
+def total_of(outer: tuple[Var, ...]) -> tuple[Point, Expr]:
+    """Returns the point that a template's nest is at, and the load that stands for its result there."""
+    point = tuple(ZERO if v.extent == ONE and v.name == "matrix" else of(v) for v in outer)
+    shape = tuple(v.extent for v in outer)
+    return point, load(Buffer("total", "float32", shape, contiguous(shape)), offset(point, contiguous(shape)))
+
+
+def fused_nest(call: ExternCall, template: Template, nest: Nest | None) -> Nest:
+    result, logical = call.writes[0], result_view(call)
+    if isinstance(template, Convolution):
+        deep, high, wide = (axis.out for axis in template.axes)
+        outer = tuple(map(Var, ("sample", "channel", "line", "col"), (*result.shape[:2], deep * high, wide)))
+    else:
+        outer = matmul_axes(logical.shape)
+    point, total = total_of(outer)
+    flat = total.indices[0]
+    if call.order:
+        flat = offset((*unflatten(point[0], logical.shape[:-2]), *point[1:]), logical.strides)
+    biased = with_bias(call, total, point)
+    stores = [Store(result, flat, biased)]
+    if nest:
+        order = reading_order(nest, result) or []
+        moved = at_offset(flat, order)
+        place = flat if order == list(nest.outer) else flat_offset(nest.outer).substitute(moved)
+        stored = rounded(biased, result.dtype)
+        values = replace_loads(rewrite([store.value for store in nest.stores], moved), result, stored)
+        stores = [Store(store.buffer, place, value) for store, value in zip(nest.stores, values, strict=True)]
+    return Nest(outer, (), tuple(stores), template=template, total=total)
+
+
+def with_bias(call: ExternCall, total: Expr, point: Point) -> Expr:
+    args = call.args
+    if args.get("bias"):
+        return total + args["bias"].element(point[1:2])  # type: ignore[no-any-return]
+    scaled = total * float(args.get("alpha", 1))
+    return scaled + args["self"].element(point) * float(args["beta"]) if args.get("beta") else scaled

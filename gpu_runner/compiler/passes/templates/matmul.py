@@ -1,0 +1,92 @@
+"""Replaces extern matmuls with template kernels."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, rewrite, rounded, walk
+from gpu_runner.compiler.ir.index import ONE, Div, Lookup, never_negative, product
+from gpu_runner.compiler.ir.lazy import offset
+from gpu_runner.compiler.ir.masks import rebuilt
+from gpu_runner.compiler.ir.nest import Nest, Store, size
+from gpu_runner.compiler.ir.templates import (
+    FACTORS,
+    LONGEST_DEPTH,
+    Matmul,
+    MatmulPair,
+    View,
+    matmul_axes,
+    result_of,
+)
+from gpu_runner.compiler.lowering.nodes import op_of
+from gpu_runner.compiler.passes.fuse import ExternCall
+from gpu_runner.compiler.passes.templates.epilogues import (
+    Step,
+    at_offset,
+    is_epilogue,
+    sole_reader,
+    total_of,
+    with_bias,
+    with_epilogues,
+)
+
+
+def with_matmuls(steps: list[Step], results: set[Buffer], kinds: Collection[type], alone: bool) -> list[Step]:
+    while MatmulPair in kinds and (shorter := _with_pair(steps, results)):
+        steps = shorter
+    return with_epilogues(steps, results, _template, alone) if Matmul in kinds else steps
+
+
+def _template(call: ExternCall) -> Matmul | None:
+    if (name := op_of(call.node)) not in FACTORS or KINDS.get(call.writes[0].dtype) != "f32":
+        return None
+    left, right = (call.args[factor].with_rank(3) for factor in FACTORS[name])
+    # Over one term the library gives a bare product, whose zeros keep their signs.
+    is_deep = left.shape[2] != ONE and 0 < left.shape[2].largest <= LONGEST_DEPTH
+    return Matmul(left, right) if is_deep and product(call.writes[0].shape).example else None
+
+
+def _with_pair(steps: list[Step], results: set[Buffer]) -> list[Step] | None:
+    """Fuses two matmuls that share an operand into the nest that reads both. Returns None if there are none."""
+    found: dict[int, list[tuple[ExternCall, Matmul]]] = {}
+    for call in (step for step in steps if isinstance(step, ExternCall)):
+        if isinstance(matmul := _template(call), Matmul) and (nest := sole_reader(call, steps, results)):
+            found.setdefault(steps.index(nest), []).append((call, matmul))
+    for at, read in found.items():
+        reader = steps[at]
+        assert isinstance(reader, Nest)
+        for chosen in (*itertools.combinations(read, 2), *itertools.combinations(read, 1)):
+            if is_epilogue(reader) and (fused := _pair(reader, chosen)):
+                gone = [call for call, _ in chosen]
+                return [fused if s is reader else s for s in steps if not any(s is call for call in gone)]
+    return None
+
+
+def _pair(nest: Nest, read: Sequence[tuple[ExternCall, Matmul]]) -> Nest | None:
+    """Builds the pair from two results, or from the two halves of one, as a gate and its value often are."""
+    *leading, _ = View.of(read[0][0].writes[0]).with_rank(3).shape
+    width = size(nest.outer) // product(leading)
+    if width * product(leading) != size(nest.outer) or any(isinstance(atom, Div) for atom in width.atoms()):
+        return None
+    point, total = total_of(outer := matmul_axes((*leading, width)))
+    values = rewrite([store.value for store in nest.stores], at_offset(total.indices[0], nest.outer))
+    products, matmuls = [total, result_of("second", *point)], []
+    replacements: dict[Expr, Expr] = {}
+    for call, matmul in read:
+        result = View.of(call.writes[0]).with_rank(3)
+        for use in (e for e in walk(values) if e.op == "load" and e.attr is result.buffer):
+            start, right = use.indices[0] - offset(point, result.strides), matmul.right
+            is_slice = not start.vars and never_negative(start) and never_negative(result.shape[2] - start - width)
+            if not (is_slice and products and len(use.indices) == 1 and list(result.shape[:2]) == leading):
+                return None
+            right = replace(right, shape=(*right.shape[:2], width), start=right.start + start * right.strides[2])
+            matmuls.append(Matmul(matmul.left, right))
+            biased = with_bias(call, products.pop(0), (*point[:2], point[2] + start))
+            replacements[use] = rounded(biased, result.buffer.dtype)
+    if products or (matmuls[0].left != matmuls[1].left and matmuls[0].right != matmuls[1].right):
+        return None
+    if any(isinstance(atom, Lookup) for node in walk(values) for index in node.indices for atom in index.atoms()):
+        return None
+    values = [rebuilt(value, lambda node, _: replacements.get(node)) for value in values]
+    stores = (Store(store.buffer, total.indices[0], value) for store, value in zip(nest.stores, values, strict=True))
+    return Nest(outer, (), tuple(stores), template=MatmulPair(*matmuls), total=total)
