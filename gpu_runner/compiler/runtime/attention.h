@@ -1,4 +1,4 @@
-// Attention, on the register tile of matmul.h.
+// Attention, on the register tile of tiles.h.
 
 // weigh(q k) v, a few rows at a time, so that the scores never leave the cache. weigh(matrix, row, scores, weights)
 // turns one row of n into the other.

@@ -1,4 +1,4 @@
-// Convolutions of any stride, dilation and grouping, transposed or not, on the register tile of matmul.h.
+// Convolutions of any stride, dilation and grouping, transposed or not, on the register tile of tiles.h.
 //
 // Vectors run along the last axis. A task copies the lines of input that it needs, one for each channel and each tap
 // of the other two axes; a tap of the last axis is then just an offset into a line.

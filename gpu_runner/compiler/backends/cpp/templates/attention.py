@@ -8,7 +8,7 @@ from gpu_runner.compiler.ir.nest import Nest
 
 
 class CppAttention(CppTemplate):
-    headers = ("matmul.h", "attention.h")
+    headers = ("tiles.h", "attention.h")
 
     def call(self) -> list[str]:
         attention, sizes = self.nest.template, [v.extent for v in self.nest.outer]

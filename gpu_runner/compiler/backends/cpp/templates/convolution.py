@@ -7,7 +7,7 @@ from gpu_runner.compiler.ir.templates import View
 
 
 class CppConvolution(CppTemplate):
-    headers = ("matmul.h", "convolution.h", "convolve.h")
+    headers = ("tiles.h", "convolution.h", "convolve.h")
 
     def call(self) -> list[str]:
         assert isinstance(self.nest.template, Convolution)

@@ -5,7 +5,7 @@ from gpu_runner.compiler.ir.templates import Matmul, Packing
 
 
 class CppMatmul(CppTemplate):
-    headers = ("matmul.h",)
+    headers = ("tiles.h", "matmul.h")
 
     def call(self) -> list[str]:
         matmul, sizes = self.nest.template, [v.extent for v in self.nest.outer]
@@ -16,7 +16,7 @@ class CppMatmul(CppTemplate):
 
 
 class CppPacking(CppTemplate):
-    headers = ("matmul.h",)
+    headers = ("tiles.h", "matmul.h")
 
     def call(self) -> list[str]:
         packing = self.nest.template
