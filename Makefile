@@ -109,9 +109,9 @@ bench-emulated: .venv/.dev
 bench-analysis: .venv/.dev
 	for words in planted 'planted --no-shapes' large; do $(BIN)/python -m benchmarks.analysis $$words || exit; done
 
-# Downloads 400 MB of weights.
+# Downloads 2 GB of weights. ONLY='vit-base compiling' picks cases; llama.cpp's llama-bench is used if it is on PATH.
 bench-whole-models: $(ENVS)/models/.made
-	$(ENVS)/models/bin/python -m benchmarks.whole_models --out $(OUT)/models
+	$(ENVS)/models/bin/python -m benchmarks.whole_models $(ONLY) --out $(OUT)/models
 
 # What `make test-gpu` needs on a machine that has torch, Triton and pytest, and no network.
 gpu-wheels:
@@ -135,7 +135,7 @@ test-gpu:
 PACKAGES_triton-3.6 := triton==3.6.0
 PACKAGES_tilelang := tilelang==0.1.16
 PACKAGES_triton-ascend := triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2.4'
-PACKAGES_models := --constraint constraints.txt transformers timm
+PACKAGES_models := --constraint constraints.txt transformers onnx onnxscript onnxruntime openvino gguf
 PACKAGES_mindspore := mindspore==2.10.0 'numpy<2' 'scipy<1.14'
 
 # Each sees .venv's packages behind its own, which saves a copy of torch.

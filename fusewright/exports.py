@@ -24,6 +24,7 @@ from fusewright.agents import Agent, Registry
 from fusewright.analysts import analyze, compare, read_profile
 from fusewright.api import Optimized, optimize, verify
 from fusewright.client import Client
+from fusewright.explaining import explain
 from fusewright.model.api import OptimizedModel, kernel_counts, optimize_model, plan_model
 
 __all__ = [
@@ -60,6 +61,7 @@ __all__ = [
     "analysts",
     "analyze",
     "compare",
+    "explain",
     "kernel_counts",
     "optimize",
     "optimize_model",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from agent_runtime.contracts.graph import Node
 from fusewright.backend.executable import Executable, load_function
+from gpu_runner.compiler.backends.base import Run
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.lowering.nodes import tensors_of
 from gpu_runner.compiler.passes.fuse import ExternCall
@@ -55,6 +56,11 @@ class Stepper:
             readers = (later.nodes for later in reversed(steps) if set(later.work.reads) & set(work.writes))
             steps.append(Step(work, f"nest_{self.compiled.identify(work)}", nodes or next(readers, [])))
         return steps[::-1]
+
+    def code_of(self, nest: Nest) -> str:
+        run = Run((self.compiled.scheduled(nest),), frozenset(buffer.name for buffer in nest.writes))
+        code = self.compiled.backend.render([run], self.compiled.schedule, False).kernels
+        return code.partition('\n\nextern "C" int run')[0]
 
     @cached_property
     def _call(self) -> Any:

@@ -47,7 +47,7 @@ class CompiledGraph:
 
     def function(self, stepwise: bool = False) -> str:
         """Prints the module for a graph of torch.compile, whose `call(args)` runs the kernels."""
-        steps = [self._scheduled(step) if isinstance(step, Nest) else step for step in self.program.steps]
+        steps = [self.scheduled(step) if isinstance(step, Nest) else step for step in self.program.steps]
         return render_function(replace(self.program, steps=steps), self.backend, self.schedule, stepwise)
 
     def identify(self, nest: Nest) -> str:
@@ -57,7 +57,7 @@ class CompiledGraph:
     def _by_rule(self, nest: Nest) -> Nest:
         return replace(nest, schedule=likeliest_schedule(nest, self.schedule)) if self.backend is CPP else nest
 
-    def _scheduled(self, nest: Nest) -> Nest:
+    def scheduled(self, nest: Nest) -> Nest:
         own = self.tuned.get(self.identify(nest)) if self.tuned else None
         return replace(nest, schedule=own) if own else self._by_rule(nest)
 

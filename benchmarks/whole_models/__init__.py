@@ -1,0 +1,1 @@
+"""Races the torch.compile back end against PyTorch and the inference engines, on public models."""
