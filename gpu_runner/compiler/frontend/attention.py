@@ -44,7 +44,7 @@ def _operators() -> list[Any]:
 
 def with_library_attention(table: Any) -> Any:
     """Keeps `scaled_dot_product_attention` whole in a table of decompositions. On a GPU it is the library's call."""
-    table.pop(torch.ops.aten.scaled_dot_product_attention.default)
+    table.pop(torch.ops.aten.scaled_dot_product_attention.default, None)
     return table
 
 
