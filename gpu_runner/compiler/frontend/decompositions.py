@@ -14,6 +14,7 @@ from torch.export.exported_program import (
     _split_decomp_table_to_cia_and_python_decomp,
 )
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gpu_runner.compiler.frontend.attention import with_causal_masking, with_library_attention
 
@@ -113,11 +114,22 @@ def decompositions() -> Any:
     table[norm], table[loss] = _with_single_terms(usual_norm), _summed_from_zero(table[loss])
     table[aten.multi_margin_loss.default] = _multi_margin_loss
     table[aten.multilabel_margin_loss_forward.default] = _multilabel_margin_loss
+    table[aten.cat.default] = _without_empty_parts
     table[aten.index_put.default] = _with_sizes_tied
     table[aten.index_add.default] = _with_slices_tied
     if torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan():
         table[aten._to_copy.default] = _overflowing_to_nan()
     return table
+
+
+def _without_empty_parts(tensors: list[Tensor], dim: int = 0) -> Any:
+    """A key-value cache starts as an empty tensor, which adds nothing to a `cat` but its dtype."""
+    parts = [part for part in tensors if not statically_known_true(part.numel() == 0)]
+    if len(parts) in (0, len(tensors)):
+        return NotImplemented
+    dtype = functools.reduce(torch.promote_types, (part.dtype for part in tensors))
+    # Eager's result is channels-last only if every part is.
+    return torch.cat([part.to(dtype) for part in parts], dim).contiguous()
 
 
 def _with_sizes_tied(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:

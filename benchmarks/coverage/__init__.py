@@ -1,0 +1,1 @@
+"""Takes `transformers` architectures and PyTorch's `module_db` through the back end, and compares them with eager."""
