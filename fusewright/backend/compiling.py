@@ -48,7 +48,7 @@ def compile_dynamo_graph(
     with (
         aot_config.patch(bundled_autograd_cache=True),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-        decomposing(for_gpu=compiler.dsl == "triton") as table,
+        decomposing() as table,
         collecting() as loaded,
     ):
         forward = SerializableAOTDispatchCompiler(Executable, compiler)

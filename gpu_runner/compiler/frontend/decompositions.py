@@ -16,9 +16,10 @@ from torch.export.exported_program import (
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gpu_runner.compiler.frontend.attention import with_causal_masking, with_library_attention
-
-_LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm", "select_scatter")
+_LOWERED_WHOLE = (
+    *("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm", "select_scatter"),
+    "scaled_dot_product_attention",
+)
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
 _TENSOR_ENDS = ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 _NEAREST = ("upsample_nearest", "_upsample_nearest_exact")
@@ -44,6 +45,7 @@ _UNLIKE_EAGER = (
     *(f"{name}.{ends}" for name in ("linspace", "logspace") for ends in _TENSOR_ENDS),
     # They would treat NaN and infinity differently.
     "_softmax_backward_data.default",
+    "_scaled_dot_product_flash_attention_for_cpu.default",
     *(f"upsample_{mode}.{form}" for mode in ("linear1d", "trilinear3d", "bicubic2d") for form in _FORMS),
     # They would use a scale factor that eager ignores.
     *(f"{mode}{n}d.{form}" for mode in _NEAREST for n in (1, 2, 3) for form in _FORMS),
@@ -63,17 +65,16 @@ def decomposed(program: ExportedProgram, table: Any) -> ExportedProgram:
 
 
 @contextlib.contextmanager
-def decomposing(for_gpu: bool) -> Iterator[dict[Any, Callable[..., Any]]]:
+def decomposing() -> Iterator[dict[Any, Callable[..., Any]]]:
     """Gives the table for AOTAutograd. Inside, it keeps whole the composite operators that export would."""
-    whole, table = _for_aot(for_gpu)
+    whole, table = _for_aot()
     with _all_left_to_the_table(), _override_composite_implicit_decomp(whole):
         yield table
 
 
 @functools.cache
-def _for_aot(for_gpu: bool) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    table = with_library_attention(decompositions()) if for_gpu else decompositions()
-    composite, others = _split_decomp_table_to_cia_and_python_decomp(table.materialize())
+def _for_aot() -> tuple[dict[Any, Any], dict[Any, Any]]:
+    composite, others = _split_decomp_table_to_cia_and_python_decomp(decompositions().materialize())
     return {op: how for op, how in composite.items() if how is _special_op_to_preserve_cia}, others
 
 
@@ -105,8 +106,6 @@ def decompositions() -> Any:
         packet, _, overload = name.partition(".")
         with contextlib.suppress(KeyError):
             table.pop(getattr(getattr(aten, packet), overload or "default"))
-    attention = aten._scaled_dot_product_flash_attention_for_cpu.default
-    table[attention] = with_causal_masking(table[attention])
     entropy = aten.binary_cross_entropy.default
     table[entropy] = _with_range_check(table[entropy])
     norm, loss = aten.linalg_vector_norm.default, aten.nll_loss_forward.default
