@@ -16,13 +16,14 @@ from gpu_runner.compiler.backends.function import render_function
 from gpu_runner.compiler.backends.module import render_excerpt, render_module
 from gpu_runner.compiler.backends.triton import TRITON
 from gpu_runner.compiler.ir.attention import FlashAttention
-from gpu_runner.compiler.ir.convolution import Convolution
+from gpu_runner.compiler.ir.convolution import ChannelsLastConvolution, Convolution
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.passes.algebra import simplified
 from gpu_runner.compiler.passes.attention import with_attention_nodes
 from gpu_runner.compiler.passes.folding import folded
 from gpu_runner.compiler.passes.freezing import can_freeze, with_frozen_weights
 from gpu_runner.compiler.passes.fuse import Program, fuse
+from gpu_runner.compiler.passes.layouts import with_channels_last
 from gpu_runner.compiler.passes.templates import with_templates
 from gpu_runner.compiler.passes.templates.attention import with_flash_attention
 from gpu_runner.compiler.tuning.kernels import likeliest_schedule
@@ -96,6 +97,8 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
     if freezes and schedule.algebra:
         graph, folds = folded(graph)
         rewrites += folds
+    if schedule.products and ChannelsLastConvolution in backend.templates:
+        graph = with_channels_last(graph, schedule.winograd, freezes)
     has_flash = FlashAttention in backend.templates
     program = fuse(with_attention_nodes(graph) if has_flash and schedule.flash else graph, schedule.splitting)
     if has_flash:
@@ -104,9 +107,11 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
         program = with_templates(program, backend.templates, backend.rivals_the_library)
     if freezes:
         program = with_frozen_weights(program)
-    templates = (nest.template for nest in program.nests)
+    templates = [nest.template for nest in program.nests]
     if schedule.winograd and any(isinstance(t, Convolution) and t.may_transform for t in templates):
         rewrites += ("Winograd's transform is used along one axis of a convolution",)
+    if any(isinstance(t, ChannelsLastConvolution) and t.filter.transforms for t in templates):
+        rewrites += ("Winograd's transform is used on tiles of a channels-last convolution",)
     return replace(program, rewrites=rewrites)
 
 

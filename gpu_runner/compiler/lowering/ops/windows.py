@@ -56,7 +56,7 @@ def _sliding(call: Call, size: Sequence[int], rank: int) -> list[Window]:
     given = size, call["stride"] or size, call["padding"], call["dilation"] or [1]
     settings = [per_axis(values, rank) for values in given]
     require(all(isinstance(n, int) for values in settings for n in values), "a window that depends on a size")
-    dims = range(len(call.shape) - rank, len(call.shape))
+    dims = range(1, 1 + rank) if call["channels_last"] else range(len(call.shape) - rank, len(call.shape))
     return [Window(d, call.x.shape[d], call.shape[d], *rest) for d, *rest in zip(dims, *settings, strict=True)]
 
 
@@ -177,6 +177,7 @@ for _rank in (2, 3):
 @OPS.register("convolution")
 def _depthwise(call: Call) -> Lazy:
     x, weight, bias = call.x, call["weight"], call["bias"]
+    require(not call["channels_last"], "a template kernel takes it")
     require(not call["transposed"] and weight.shape[1] == ONE and x.shape[1] == call.shape[1], "not depthwise")
     require(x.kind == "f32" and all(n.constant for n in weight.shape), "not depthwise")
     size = [n.example for n in weight.shape[2:]]

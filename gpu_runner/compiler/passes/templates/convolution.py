@@ -2,9 +2,11 @@
 
 from collections.abc import Collection
 
-from gpu_runner.compiler.ir.convolution import Axis, Convolution
-from gpu_runner.compiler.ir.expr import Buffer
-from gpu_runner.compiler.ir.index import ONE, product
+from gpu_runner.compiler.ir.convolution import Axis, ChannelsLastConvolution, Convolution, Filter, FilterPreparation
+from gpu_runner.compiler.ir.expr import Buffer, const
+from gpu_runner.compiler.ir.index import ONE, ZERO, of, product
+from gpu_runner.compiler.ir.names import Names
+from gpu_runner.compiler.ir.nest import Nest, Store
 from gpu_runner.compiler.ir.templates import (
     LONGEST_DEPTH,
     View,
@@ -16,7 +18,39 @@ from gpu_runner.compiler.passes.templates.epilogues import Step, with_epilogues
 
 
 def with_convolutions(steps: list[Step], results: set[Buffer], kinds: Collection[type], alone: bool) -> list[Step]:
-    return with_epilogues(steps, results, _template, alone) if Convolution in kinds else steps
+    if Convolution not in kinds:
+        return steps
+    names = Names(buffer.name for step in steps for buffer in (*step.reads, *step.writes))
+    preparations: dict[Buffer, Nest] = {}
+
+    def template(call: ExternCall) -> Convolution | ChannelsLastConvolution | None:
+        if not call.args.get("channels_last"):
+            return _template(call)
+        weight = call.args["weight"].with_rank(4, 2)
+        own = _filter(call, weight)
+        prepared = Buffer(names.new(f"{weight.buffer.name}_prepared"), "float32", (of(own.prepared_floats),), (ONE,))
+        store = Store(prepared, ZERO, const(0, "f32"))
+        preparations[prepared] = Nest((), (), (store,), template=FilterPreparation(weight, own))
+        return _channels_last(call, View.of(prepared), own)
+
+    # A preparation is a step like any other, so freezing finds that it depends only on the weights.
+    fused = with_epilogues(steps, results, template, alone)
+    return [own for step in fused for own in (*(preparations[b] for b in step.reads if b in preparations), step)]
+
+
+def _filter(call: ExternCall, weight: View) -> Filter:
+    outputs, inputs, down, across = (size.example for size in weight.shape)
+    groups = call.args["groups"]
+    if inputs == 1 and outputs == groups:
+        return Filter(1, 1, outputs, (down, across), (1, 1), depthwise=True)
+    return Filter(groups, inputs, outputs // groups, (down, across), tuple(call.args["tile"]), depthwise=False)
+
+
+def _channels_last(call: ExternCall, weights: View, own: Filter) -> ChannelsLastConvolution:
+    args = call.args
+    axes = map(Axis, call.writes[0].shape[1:-1], args["stride"], args["padding"], args["dilation"])
+    image = args["input"].with_rank(4, 1)
+    return ChannelsLastConvolution(image, weights, own, (Axis(ONE), *axes)[-2:], args["pads_with_zeros"])
 
 
 def _template(call: ExternCall) -> Convolution | None:

@@ -1,8 +1,8 @@
-"""Prints a convolution as a call into convolve.h."""
+"""Prints a convolution as a call into convolve.h, or into channels_last/."""
 
 from gpu_runner.compiler.backends.cpp.templates.base import CppTemplate
 from gpu_runner.compiler.backends.cpp.values import STORED
-from gpu_runner.compiler.ir.convolution import Convolution
+from gpu_runner.compiler.ir.convolution import ChannelsLastConvolution, Convolution, Filter, FilterPreparation
 from gpu_runner.compiler.ir.templates import View
 
 
@@ -31,4 +31,44 @@ class CppConvolution(CppTemplate):
         return f"Tensor5<{STORED[view.buffer.dtype]}>{{{place}, {{{self.numbers(*view.strides)}}}}}"
 
 
-EMITTERS: dict[type, type[CppTemplate]] = {Convolution: CppConvolution}
+class CppChannelsLast(CppTemplate):
+    headers = ("tiles.h", "channels_last/interface.h", "channels_last/convolve.cpp")
+
+    def call(self) -> list[str]:
+        own = self.nest.template
+        assert isinstance(own, ChannelsLastConvolution)
+        axes = [
+            f"{{{self.numbers(size, axis.out)}, {axis.stride}, {axis.padding}, {axis.dilation}}}"
+            for axis, size in zip(own.axes, own.image.shape[1:3], strict=True)
+        ]
+        flags = f"{self.schedule.winograd}, {own.pads_with_zeros}".lower()
+        return [
+            *self.finish(),
+            f"nhwc::convolve({{{_strided(self, own.image)}, {own.weights.buffer.name}, {_filter(own.filter)},",
+            f"                {self.index(own.image.shape[0])}, {{{', '.join(axes)}}}, {flags}}}, finish);",
+        ]
+
+
+class CppFilterPreparation(CppTemplate):
+    headers = ("tiles.h", "channels_last/interface.h", "channels_last/prepare.cpp")
+
+    def call(self) -> list[str]:
+        own = self.nest.template
+        assert isinstance(own, FilterPreparation)
+        return [f"nhwc::prepare({_strided(self, own.weight)}, {_filter(own.filter)}, {self.nest.writes[0].name});"]
+
+
+def _strided(emitter: CppTemplate, view: View) -> str:
+    return f"{{{emitter.address(view.buffer.name, view.start)}, {{{emitter.numbers(*view.strides)}}}}}"
+
+
+def _filter(own: Filter) -> str:
+    taps, tile = (f"{{{down}, {across}}}" for down, across in (own.taps, own.tile))
+    return f"{{{own.groups}, {own.inputs}, {own.outputs}, {taps}, {tile}, {str(own.depthwise).lower()}}}"
+
+
+EMITTERS: dict[type, type[CppTemplate]] = {
+    Convolution: CppConvolution,
+    ChannelsLastConvolution: CppChannelsLast,
+    FilterPreparation: CppFilterPreparation,
+}

@@ -1,0 +1,377 @@
+// Runs a channels-last convolution. A task is a box of pixels and some chunks of output channels. It copies the inputs
+// that it needs, padding and all, so a tap is just an offset from a pixel.
+
+namespace nhwc {
+
+// What a register tile reads for each pixel: `count` runs of `length` floats, each at its offset from the pixel.
+struct Runs {
+    const float* base;
+    const int64_t* offsets;
+    int64_t count, length;
+};
+
+// Meanwhile it fetches two lines from `ahead` for every four inputs, and moves on by `pace` bytes for each.
+template <int R, int V, bool Depthwise>
+static void tile(const Runs& runs, const int64_t* pixels, const float* weights, float* to, const char* ahead, int64_t pace) {
+    vf sums[R][V];
+#pragma GCC unroll 24
+    for (int k = 0; k < R * V; ++k) sums[k / V][k % V] = vf{};
+    const int64_t length = runs.length;
+    for (int64_t run = 0; run < runs.count; ++run) {
+        const float* from[R];
+#pragma GCC unroll 6
+        for (int r = 0; r < R; ++r) from[r] = runs.base + runs.offsets[run] + pixels[r];
+        const auto step = [&](int64_t k) __attribute__((always_inline)) {
+            vf across[V];
+#pragma GCC unroll 4
+            for (int v = 0; v < V; ++v) across[v] = load(weights + v * W, W);
+            weights += V * W;
+#pragma GCC unroll 6
+            for (int r = 0; r < R; ++r) {
+                const vf down = splat(from[r][k]);
+#pragma GCC unroll 4
+                for (int v = 0; v < V; ++v) sums[r][v] = vfma(Depthwise ? load(from[r] + v * W, W) : down, across[v], sums[r][v]);
+            }
+        };
+        if constexpr (Depthwise) {
+            step(0);
+        } else {
+            int64_t k = 0;
+            for (; k + 4 <= length; k += 4, ahead += 2 * pace) {
+                __builtin_prefetch(ahead, 0, 2), step(k), step(k + 1);
+                __builtin_prefetch(ahead + pace, 0, 2), step(k + 2), step(k + 3);
+            }
+            for (; k < length; ++k) step(k);
+        }
+    }
+#pragma GCC unroll 24
+    for (int k = 0; k < R * V; ++k) store(to + k / V * PITCH + k % V * W, sums[k / V][k % V], W);
+}
+
+using Tile = decltype(&tile<1, 1, false>);
+template <int... K> INLINE Tile tile_of(int64_t rows, int64_t vectors, bool depthwise, std::integer_sequence<int, K...>) {
+    static constexpr Tile table[][sizeof...(K)] = {{tile<K / VECTORS + 1, K % VECTORS + 1, false>...}, {tile<K / VECTORS + 1, K % VECTORS + 1, true>...}};
+    return table[depthwise][(rows - 1) * VECTORS + vectors - 1];
+}
+
+// Multiplies pixels by a panel, and fetches the weights that follow it.
+static void times_panel(const Runs& runs, const int64_t* pixels, int32_t count, const float* weights, int64_t lanes, bool depthwise, float* to) {
+    const int32_t tiles = (count + ROWS - 1) / ROWS, rows = count / tiles, longer = count % tiles;
+    const int32_t pace = (int32_t(2 * lanes * sizeof(float)) + tiles - 1) / tiles;
+    const int64_t depth = runs.count * runs.length;
+    const char* ahead = (const char*)(weights + depth * lanes);
+    for (int32_t t = 0; t < tiles; ++t, ahead += pace * depth / 2) {
+        const int64_t own = rows + (t < longer);
+        tile_of(own, lanes / W, depthwise, std::make_integer_sequence<int, ROWS * VECTORS>{})(runs, pixels, weights, to, ahead, pace);
+        pixels += own, to += own * PITCH;
+    }
+}
+
+// Winograd's transform of three taps along one axis, for M outputs. M = 1 stands for one tap, and does nothing.
+template <int M> constexpr int POINTS = M == 1 ? 1 : M + 2;
+
+INLINE vf mix(float scale, vf a, vf b) { return vfma(splat(scale), a, b); }
+
+template <int M> INLINE void to_points(const float* from, int64_t step, float* to, int64_t apart) {
+    const auto d = [&](int k) { return load(from + k * step, W); };
+    const auto put = [&](int p, vf value) { store(to + p * apart, value, W); };
+    if constexpr (M == 1) {
+        put(0, d(0));
+    } else if constexpr (M == 2) {
+        const vf d0 = d(0), d1 = d(1), d2 = d(2), d3 = d(3);
+        put(0, d0 - d2), put(1, d1 + d2), put(2, d2 - d1), put(3, d3 - d1);
+    } else {
+        const vf d0 = d(0), d1 = d(1), d2 = d(2), d3 = d(3), d4 = d(4), d5 = d(5);
+        const vf near_even = mix(-FAR2, d2, d4), near_odd = mix(-FAR2, d1, d3), far_even = mix(-NEAR2, d2, d4), far_odd = mix(-NEAR2, d1, d3);
+        put(0, mix(NEAR2 * FAR2, d0, mix(-NEAR2 - FAR2, d2, d4))), put(5, mix(NEAR2 * FAR2, d1, mix(-NEAR2 - FAR2, d3, d5)));
+        put(1, mix(NEAR, near_odd, near_even)), put(2, mix(-NEAR, near_odd, near_even));
+        put(3, mix(FAR, far_odd, far_even)), put(4, mix(-FAR, far_odd, far_even));
+    }
+}
+
+template <int M> INLINE void from_points(const float* from, int64_t apart, float* to, int64_t step) {
+    const auto m = [&](int p) { return load(from + p * apart, W); };
+    const auto put = [&](int k, vf value) { store(to + k * step, value, W); };
+    if constexpr (M == 1) {
+        put(0, m(0));
+    } else if constexpr (M == 2) {
+        const vf m0 = m(0), m1 = m(1), m2 = m(2), m3 = m(3);
+        put(0, m0 + (m1 + m2)), put(1, (m1 - m2) + m3);
+    } else {
+        const vf m0 = m(0), m5 = m(5), near_even = m(1) + m(2), near_odd = m(1) - m(2), far_even = m(3) + m(4), far_odd = m(3) - m(4);
+        put(0, m0 + (near_even + far_even)), put(1, mix(NEAR, near_odd, FAR * far_odd));
+        put(2, mix(NEAR2, near_even, FAR2 * far_even)), put(3, mix(NEAR2 * NEAR, near_odd, mix(FAR2 * FAR, far_odd, m5)));
+    }
+}
+
+// One tile's `floats` channels, from pixels to points or back. Points lie `apart`. It takes a cache line at a time.
+template <int H, int M, bool Back> static void transform(float* pixels, int64_t down, int64_t across, float* points, int64_t apart, int64_t floats) {
+    constexpr int LINE = 16;
+    alignas(64) float half[POINTS<H>][POINTS<M>][LINE];
+    for (int64_t first = 0; first < floats; first += LINE, pixels += LINE, points += LINE) {
+        const int64_t end = lesser(LINE, floats - first);
+        if constexpr (Back) {
+            for (int p = 0; p < POINTS<H>; ++p)
+                for (int64_t k = 0; k < end; k += W) from_points<M>(points + p * POINTS<M> * apart + k, apart, half[p][0] + k, LINE);
+            for (int x = 0; x < M; ++x)
+                for (int64_t k = 0; k < end; k += W) from_points<H>(half[0][x] + k, POINTS<M> * LINE, pixels + x * across + k, down);
+        } else {
+            for (int x = 0; x < POINTS<M>; ++x)
+                for (int64_t k = 0; k < end; k += W) to_points<H>(pixels + x * across + k, down, half[0][x] + k, POINTS<M> * LINE);
+            for (int p = 0; p < POINTS<H>; ++p)
+                for (int64_t k = 0; k < end; k += W) to_points<M>(half[p][0] + k, LINE, points + p * POINTS<M> * apart + k, apart);
+        }
+    }
+}
+
+template <bool Back> static auto transform_of(const int (&tile)[2]) {
+    return tile[0] == 4 ? transform<4, 4, Back> : tile[0] == 1 ? transform<1, 4, Back> : tile[1] == 4 ? transform<2, 4, Back> : transform<2, 2, Back>;
+}
+
+// Samples, rows and columns.
+struct Box {
+    int64_t n, h, w;
+    int64_t count() const { return n * h * w; }
+};
+
+// How the result is cut into tasks. Boxes count tiles, which are single pixels without the transform.
+struct Plan {
+    bool transforms, copies;
+    int64_t tall, wide;          // The pixels of a tile.
+    int64_t chunks, channels;    // The chunks of the result, and the most input channels that one reads.
+    Box whole, box, boxes;
+    int64_t splits;              // Of the chunks, between the tasks of one box.
+
+    Plan(const Convolution& c, bool transformed, int64_t threads) : transforms(transformed) {
+        const Filter& f = c.filter;
+        tall = transforms ? f.tile[0] : 1, wide = transforms ? f.tile[1] : 1;
+        whole = {c.batch, pieces(c.axes[0].out, tall), pieces(c.axes[1].out, wide)}, chunks = pieces(f.panels(), CHUNK / PANEL);
+        channels = f.depthwise ? CHUNK : f.inputs * lesser(f.groups, CHUNK / PANEL);
+        copies = transforms || f.depthwise || (c.image.steps[3] != 1 && f.groups * f.inputs > 1);
+        for (int k = 0; k < 2; ++k) copies |= c.axes[k].padding || reach(c, k, c.axes[k].out) > c.axes[k].in;
+        float best = inf;
+        for (int64_t most = 6; most <= 1536; most += most & (most - 1) ? most / 3 : most / 2) {
+            for (const int64_t columns : {most, pieces(most, 4)}) {
+                Box own{1, 1, even_piece(whole.w, columns, 1)};
+                own.h = even_piece(whole.h, most / own.w, 1);
+                if (own.h == whole.h && own.w == whole.w) own.n = even_piece(whole.n, most / (own.h * own.w), 1);
+                const Box all{pieces(whole.n, own.n), pieces(whole.h, own.h), pieces(whole.w, own.w)};
+                for (int64_t parts = 1; parts <= lesser(chunks, threads); parts = parts < threads ? lesser(2 * parts, threads) : parts + 1)
+                    if (const float time = time_of(c, own, all.count(), parts, threads); time < best) best = time, box = own, boxes = all, splits = parts;
+            }
+            if (most >= whole.count()) break;
+        }
+    }
+
+    // The inputs along an axis that this many outputs span.
+    static int64_t reach(const Convolution& c, int k, int64_t outputs) { return (outputs - 1) * c.axes[k].stride + (c.filter.taps[k] - 1) * c.axes[k].dilation + 1; }
+    Box inputs_of(const Convolution& c, Box tiles) const { return {tiles.n, reach(c, 0, tiles.h * tall), reach(c, 1, tiles.w * wide)}; }
+
+    // In multiply-adds. A small box reads the weights more often and copies more of its neighbours' pixels, a large one
+    // spills from the L2, and each part of the chunks repeats the copy and the transform.
+    float time_of(const Convolution& c, Box own, int64_t count, int64_t parts, int64_t threads) const {
+        constexpr float COPY = 3, TRANSFORM = 6, L2_FLOATS = 1 << 17, CACHED_WEIGHTS = 1 << 20, CALL = 4000;
+        const Filter& f = c.filter;
+        const float terms = transforms ? f.points() : f.taps[0] * f.taps[1], points = transforms ? terms : 0, tiles = own.count();
+        const float copied = inputs_of(c, own).count() * channels, own_chunks = pieces(chunks, parts);
+        const float footprint = copied + tiles * (points * (channels + PITCH) + tall * wide * PITCH);
+        const float reread = terms * f.inputs * f.groups * f.outputs > CACHED_WEIGHTS ? 6 : 2.5f;
+        const float products = (tiles + reread) * terms * f.inputs * CHUNK * (1 + 0.06f * footprint / L2_FLOATS) + CALL;
+        const float staging = (copied * COPY + tiles * points * channels * TRANSFORM) * (f.groups > 1 || f.depthwise ? own_chunks : 1);
+        // If each thread has a part of every box, the smaller boxes at the edges save time.
+        const float fullness = parts % threads ? 1 : whole.count() / (tiles * count);
+        return pieces(count * parts, threads) * (staging + own_chunks * products) * fullness;
+    }
+};
+
+// Whether eager leaves padding out of its sums, as oneDNN's direct routines do. Its others multiply the zeros.
+static bool skips_padding(const Convolution& c) {
+    const Filter& f = c.filter;
+    if (c.pads_with_zeros || f.depthwise) return !c.pads_with_zeros;
+    const bool is_onednn = c.batch > 1 || f.inputs * c.axes[0].in * c.axes[1].in > 20480 || f.groups > 1 || (f.taps[0] > 3 && f.taps[1] > 3);
+    return is_onednn && c.axes[0].dilation * c.axes[1].dilation == 1 && (f.groups == 1 || (f.inputs % 8 == 0 && f.outputs % 8 == 0));
+}
+
+// One thread's memory, and what it holds of the box that the thread is at.
+struct Worker {
+    const Convolution& c;
+    const Filter& f;
+    const Plan& plan;
+    int64_t pitch, points_apart, sums_apart;  // Between copied pixels, and between points before and after the products.
+    float *copied, *points, *sums, *results;
+    int32_t *sizes, *declined;
+    int64_t *pixels, *tiles, *taps;
+    Box first, size, span;                    // In pixels of the result. `span` is `size` filled out to whole tiles.
+    const float* source;
+    Box steps;                                // Of `source`.
+    int64_t lowest, highest, runs;            // The input channels that `source` has, and the runs in `taps`.
+
+    Worker(const Convolution& c, const Plan& plan) : c(c), f(c.filter), plan(plan) {
+        const int64_t count = plan.box.count(), inputs = plan.inputs_of(c, plan.box).count(), all = plan.transforms ? f.points() : 0;
+        const int64_t outputs = count * plan.tall * plan.wide, lanes = round_up(plan.channels, W);
+        // With few channels, the taps of a row are one run only if its pixels have no gaps.
+        pitch = plan.channels < W && !plan.transforms ? plan.channels : lanes % 128 ? lanes : lanes + 16;
+        points_apart = skewed(count * pitch), sums_apart = skewed(count * PITCH);
+        const int64_t floats[] = {plan.copies * inputs * pitch + W, all * points_apart, all * sums_apart, outputs * PITCH, inputs, count,
+                                  2 * outputs, 2 * count, 2 * f.taps[0] * f.taps[1]};
+        int64_t total = 0, k = 0;
+        for (const int64_t n : floats) total += round_up(n, 16);
+        float* next = scratch<0>(total);
+        const auto take = [&](auto*& part) { part = (std::remove_reference_t<decltype(part)>)next, next += round_up(floats[k++], 16); };
+        take(copied), take(points), take(sums), take(results), take(sizes), take(declined), take(pixels), take(tiles), take(taps);
+        for (k = 0; k < count; ++k) tiles[k] = k * pitch;
+    }
+
+    void enter(int64_t number) {
+        const Box &box = plan.box, &boxes = plan.boxes;
+        first = {number / boxes.w / boxes.h * box.n, number / boxes.w % boxes.h * box.h * plan.tall, number % boxes.w * box.w * plan.wide};
+        size = {lesser(box.n, c.batch - first.n), lesser(box.h * plan.tall, c.axes[0].out - first.h), lesser(box.w * plan.wide, c.axes[1].out - first.w)};
+        span = {size.n, round_up(size.h, plan.tall), round_up(size.w, plan.wide)};
+        const int64_t across = Plan::reach(c, 1, span.w) * pitch, *const given = c.image.steps;
+        steps = plan.copies ? Box{Plan::reach(c, 0, span.h) * across, across, pitch} : Box{given[0], given[1], given[2]};
+        int64_t* at = pixels;
+        for (int64_t n = 0; n < span.n; ++n)
+            for (int64_t y = 0; y < span.h; ++y)
+                for (int64_t x = 0; x < span.w; ++x) *at++ = n * steps.n + y * c.axes[0].stride * steps.h + x * c.axes[1].stride * steps.w;
+        const bool is_one_run = !f.depthwise && c.axes[1].dilation * steps.w == f.inputs;
+        runs = lowest = highest = 0;
+        for (int64_t y = 0; y < f.taps[0]; ++y)
+            for (int64_t x = 0; x < (is_one_run ? 1 : f.taps[1]); ++x) taps[runs++] = y * c.axes[0].dilation * steps.h + x * c.axes[1].dilation * steps.w;
+    }
+
+    // Has `source` hold these input channels, and transforms them.
+    void stage(int64_t begin, int64_t end) {
+        if (begin == lowest && end == highest) return;
+        lowest = begin, highest = end;
+        const int64_t *const given = c.image.steps, top = first.h * c.axes[0].stride - c.axes[0].padding, left = first.w * c.axes[1].stride - c.axes[1].padding;
+        source = c.image.data + first.n * given[0] + top * given[1] + left * given[2] + begin * given[3];
+        if (!plan.copies) return;
+        const int64_t rows = Plan::reach(c, 0, span.h), columns = Plan::reach(c, 1, span.w);
+        const int64_t before = lesser(columns, left < 0 ? -left : 0), inside = at_least<int64_t>(lesser(columns, c.axes[1].in - left) - before, 0);
+        float* to = copied;
+        for (int64_t n = 0; n < span.n; ++n)
+            for (int64_t y = 0; y < rows; ++y, to += steps.h) {
+                const int64_t count = uint64_t(top + y) < uint64_t(c.axes[0].in) ? inside : 0;
+                __builtin_memset(to, 0, before * pitch * sizeof(float));
+                copy_block(Matrix<float>{source + n * given[0] + y * given[1] + before * given[2], 0, given[2], given[3]}, count, end - begin, to + before * pitch, pitch);
+                __builtin_memset(to + (before + count) * pitch, 0, (columns - before - count) * pitch * sizeof(float));
+                if (plan.transforms) measure(to, columns, sizes + (n * rows + y) * columns);
+            }
+        source = copied;
+        if (!plan.transforms) return;
+        const auto forward = transform_of<false>(f.tile);
+        for_tiles([&](int64_t number, int64_t n, int64_t y, int64_t x) {
+            declined[number] = !may_mix(sizes + (n * rows + y) * columns + x, columns, lesser(plan.tall, size.h - y), lesser(plan.wide, size.w - x));
+            forward(copied + n * steps.n + y * steps.h + x * pitch, steps.h, pitch, points + number * pitch, points_apart, round_up(end - begin, W));
+        });
+    }
+
+    template <class Body> INLINE void for_tiles(Body body) const {
+        for (int64_t n = 0, number = 0; n < span.n; ++n)
+            for (int64_t y = 0; y < span.h; y += plan.tall)
+                for (int64_t x = 0; x < span.w; x += plan.wide) body(number++, n, y, x);
+    }
+
+    // Finds each pixel's largest size over the channels.
+    void measure(const float* from, int64_t count, int32_t* to) const {
+        for (int64_t x = 0, channels = highest - lowest; x < count; ++x, from += pitch) {
+            Running<Peak, int32_t, 1> largest(0);
+            for (int64_t k = 0; k < channels; k += W) largest.take((vi)load(from + k, W) & INT32_MAX, W, 0);
+            to[x] = largest.result();
+        }
+    }
+
+    // The transform mixes a tile's pixels, so a NaN, an infinity or the rounding error of a value that dwarfs the others
+    // would reach outputs whose windows do not hold it. Returns whether the first rows x columns are safe from that.
+    bool may_mix(const int32_t* own, int64_t down, int64_t rows, int64_t columns) const {
+        int32_t largest = 0, least = INT32_MAX, least_window = INT32_MAX;
+        for (int64_t y = 0; y < f.points(0); ++y)
+            for (int64_t x = 0; x < f.points(1); ++x) largest = at_least(largest, own[y * down + x]), least = at_most(least, own[y * down + x] ?: INT32_MAX);
+        // Single pixels count too, by a wider margin, since a window's largest value may meet a weight of zero.
+        if (largest >= SIZE_OF_ONE + 60 * OCTAVE || largest - least > 16 * OCTAVE) return false;
+        const int32_t enough = largest - 5 * OCTAVE;
+        for (int64_t y = 0; y < rows; ++y)
+            for (int64_t x = 0; x < columns; ++x) {
+                int32_t window = own[(y + f.taps[0] / 2) * down + x + 1];
+                for (int64_t k = 0; window < enough && k < 3 * f.taps[0]; ++k) window = at_least(window, own[(y + k / 3) * down + x + k % 3]);
+                least_window = at_most(least_window, window);
+            }
+        return least_window >= enough;
+    }
+
+    // The first input channel that a panel reads.
+    int64_t input_of(Filter::Panel panel) const { return f.depthwise ? panel.channel : panel.group * f.inputs; }
+
+    void directly(const Filter::Panel* panels, int64_t count, int64_t pixel, int64_t many) const {
+        for (const Filter::Panel* panel = panels; panel < panels + count; ++panel) {
+            const Runs own{source + input_of(*panel) - lowest, taps, runs, f.inputs * f.taps[0] * f.taps[1] / runs};
+            times_panel(own, pixels + pixel, many, c.weights + f.direct_at(panel->lane), panel->lanes, f.depthwise, results + pixel * PITCH + panel->channel - panels->channel);
+        }
+    }
+
+    void by_points(const Filter::Panel* panels, int64_t count) const {
+        const int64_t none = 0, many = span.count() / (plan.tall * plan.wide), channels = panels[count - 1].channel + panels[count - 1].channels - panels->channel;
+        const float* weights = c.weights + f.transformed_at(panels->lane);
+        for (int64_t p = 0; p < f.points(); ++p)
+            for (const Filter::Panel* panel = panels; panel < panels + count; weights += f.inputs * panel++->lanes) {
+                const Runs own{points + p * points_apart + input_of(*panel) - lowest, &none, 1, f.inputs};
+                times_panel(own, tiles, many, weights, panel->lanes, false, sums + p * sums_apart + panel->channel - panels->channel);
+            }
+        const auto back = transform_of<true>(f.tile);
+        for_tiles([&](int64_t number, int64_t n, int64_t y, int64_t x) {
+            const int64_t pixel = (n * span.h + y) * span.w + x;
+            if (!declined[number]) return back(results + pixel * PITCH, span.w * PITCH, PITCH, sums + number * PITCH, sums_apart, round_up(channels, W));
+            for (int64_t row = 0; row < plan.tall; ++row) directly(panels, count, pixel + row * span.w, plan.wide);
+        });
+    }
+
+    // Computes the box again with no term for padding. It is slow, and serves weights that are not finite.
+    __attribute__((cold)) void by_terms(Filter::Panel panel, float* to) const {
+        for_tiles([&](int64_t pixel, int64_t, int64_t y, int64_t x) {
+            for (int64_t lane = 0; lane < panel.channels; ++lane) {
+                double sum = 0;
+                for (int64_t tap = 0; tap < f.taps[0] * f.taps[1]; ++tap) {
+                    const int64_t down = tap / f.taps[1] * c.axes[0].dilation, across = tap % f.taps[1] * c.axes[1].dilation;
+                    const uint64_t row = (first.h + y) * c.axes[0].stride - c.axes[0].padding + down, column = (first.w + x) * c.axes[1].stride - c.axes[1].padding + across;
+                    const float* const from = source + pixels[pixel] + down * steps.h + across * steps.w + input_of(panel) - lowest + f.depthwise * lane;
+                    for (int64_t input = 0; input < f.inputs && row < uint64_t(c.axes[0].in) && column < uint64_t(c.axes[1].in); ++input)
+                        sum += from[input] * c.weights[f.direct_at(panel.lane) + (tap * f.inputs + input) * panel.lanes + lane];
+                }
+                to[pixel * PITCH + lane] = sum;
+            }
+        });
+    }
+
+    void compute(int64_t chunk, Epilogue epilogue) {
+        Filter::Panel panels[CHUNK / PANEL];
+        const int64_t number = chunk * (CHUNK / PANEL), count = lesser(CHUNK / PANEL, f.panels() - number);
+        for (int64_t k = 0; k < count; ++k) panels[k] = f.panel(number + k);
+        const Filter::Panel last = panels[count - 1];
+        stage(input_of(panels[0]), input_of(last) + (f.depthwise ? last.channels : f.inputs));
+        if (plan.transforms) by_points(panels, count);
+        else directly(panels, count, 0, span.count());
+        for (int64_t k = 0; k < count; ++k)
+            if (c.weights[number + k] == float(NOT_FINITE) && skips_padding(c)) by_terms(panels[k], results + panels[k].channel - panels[0].channel);
+        for (int64_t n = 0; n < size.n; ++n)
+            for (int64_t y = 0; y < size.h; ++y) {
+                const int64_t line = (first.n + n) * c.axes[0].out + first.h + y;
+                epilogue.call(epilogue.state, line, first.w, size.w, panels[0].channel, last.channel + last.channels, results + (n * span.h + y) * span.w * PITCH);
+            }
+    }
+};
+
+void run(const Convolution& c, Epilogue epilogue) {
+    bool transforms = c.may_transform && c.filter.transforms();
+    for (int64_t panel = 0, panels = c.filter.panels(); panel < panels; ++panel) transforms &= c.weights[panel] == float(ORDINARY);
+    const Plan plan(c, transforms, omp_get_num_threads());
+    const int64_t boxes = plan.boxes.count();
+    Worker worker(c, plan);
+#pragma omp for schedule(static) nowait
+    for (int64_t task = 0; task < boxes * plan.splits; ++task) {
+        const int64_t part = task / boxes;
+        worker.enter(task % boxes);
+        for (int64_t chunk = part * plan.chunks / plan.splits; chunk < (part + 1) * plan.chunks / plan.splits; ++chunk) worker.compute(chunk, epilogue);
+    }
+}
+
+}  // namespace nhwc

@@ -1,0 +1,82 @@
+// Convolutions on channels-last images. Vectors run along the output channels, and the weights are prepared first.
+
+namespace nhwc {
+
+// A register tile is ROWS pixels by one panel of output channels. A chunk of panels is finished together.
+constexpr int ROWS = 6, VECTORS = W == 8 ? 2 : 4, PANEL = VECTORS * W, CHUNK = 64;
+
+struct Filter {
+    int64_t groups, inputs, outputs;  // Channels are those of one group.
+    int64_t taps[2];
+    int tile[2];     // The outputs in a tile of Winograd's transform, down and across. 1 x 1 is no transform.
+    bool depthwise;  // Then there is one group with one input, and each output reads the channel of its own number.
+
+    bool transforms() const { return tile[1] > 1; }
+    int64_t points(int axis) const { return tile[axis] + taps[axis] - 1; }
+    int64_t points() const { return points(0) * points(1); }
+    int64_t panels() const { return groups * pieces(outputs, PANEL); }
+
+    // A panel's first output channel, and its first lane, which counts the zeros that fill out each group's last vector.
+    struct Panel { int64_t group, channel, channels, lane, lanes; };
+    Panel panel(int64_t number) const {
+        const int64_t group = number / pieces(outputs, PANEL), first = number % pieces(outputs, PANEL) * PANEL;
+        const int64_t channels = lesser(PANEL, outputs - first);
+        return {group, group * outputs + first, channels, group * round_up(outputs, W) + first, round_up(channels, W)};
+    }
+
+    // The prepared weights are a `Weights` for each panel, the panels as [tap][input][lane], and then the transformed
+    // ones as [chunk][point][panel][input][lane]. ir/convolution.py counts their size.
+    int64_t direct_at(int64_t lane) const { return round_up(panels(), 16) + lane * inputs * taps[0] * taps[1]; }
+    int64_t transformed_at(int64_t lane) const { return direct_at(groups * round_up(outputs, W)) + lane * inputs * points(); }
+};
+
+// What a panel's weights allow: anything, no transform, or only the terms inside the image, as 0 * inf is NaN.
+enum Weights { ORDINARY, UNEVEN, NOT_FINITE };
+
+// The points of F(4, 3) are 0, +-NEAR, +-FAR and infinity, which round less than the textbook's. F(2, 3) has 0, +-1
+// and infinity.
+constexpr float NEAR = 0.625f, FAR = 1.5f, NEAR2 = NEAR * NEAR, FAR2 = FAR * FAR;
+
+// Sizes are compared as the bits of |value|, in which NaN is the largest and a difference is a ratio.
+constexpr int32_t OCTAVE = 1 << 23, SIZE_OF_ONE = 127 * OCTAVE, SIZE_OF_INFINITY = 255 * OCTAVE;
+
+struct Tensor {
+    const float* data;
+    int64_t steps[4];
+};
+
+struct Axis {
+    int64_t in, out, stride, padding, dilation;
+};
+
+struct Convolution {
+    Tensor image;  // As [sample][row][column][channel].
+    const float* weights;
+    Filter filter;
+    int64_t batch;
+    Axis axes[2];
+    bool may_transform;
+    bool pads_with_zeros;  // Whether the padding was an operator of its own, whose zeros eager multiplies.
+};
+
+// Takes the channels [begin, end) of some pixels of a line. Each pixel's values are PITCH after the last one's.
+constexpr int64_t PITCH = CHUNK + 16;
+struct Epilogue {
+    void (*call)(const void* state, int64_t line, int64_t first, int64_t pixels, int64_t begin, int64_t end, const float* values);
+    const void* state;
+};
+
+// `weight` is [output][input][row][column].
+void prepare(const Tensor& weight, const Filter& filter, float* to);
+void run(const Convolution& convolution, Epilogue epilogue);
+
+// Calls finish(sample * rows + row, column, begin, end, values) on every piece of every pixel of the result.
+template <class Finish> static void convolve(const Convolution& convolution, const Finish& finish) {
+    const auto call = [](const void* state, int64_t line, int64_t first, int64_t pixels, int64_t begin, int64_t end, const float* values) __attribute__((flatten)) {
+        const Finish own = *(const Finish*)state;  // No store can change a copy, so its pointers stay in registers.
+        for (int64_t k = 0; k < pixels; ++k) own(line, first + k, begin, end, values + k * PITCH);
+    };
+    run(convolution, {call, &finish});
+}
+
+}  // namespace nhwc
