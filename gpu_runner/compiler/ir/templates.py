@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from gpu_runner.compiler.ir.expr import Buffer, Expr, load, make
+from gpu_runner.compiler.ir.expr import BYTES, Buffer, Expr, load, make
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, print_index, product
 from gpu_runner.compiler.ir.lazy import Point, Shape, offset
 from gpu_runner.compiler.ir.names import Names
@@ -15,9 +15,12 @@ FACTORS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "addmm": ("mat1", "m
 """The arguments that each matmul operator multiplies."""
 LONGEST_DEPTH = 32768
 """One running sum of more float32 terms is too inaccurate."""
-FEWEST_ROWS = 17
-"""With fewer rows than this, matmul.h reads the weights in place, so they are not packed."""
-WIDEST_PANEL = 48
+FEWEST_COLUMNS = 16
+"""A narrower right factor is not packed, as its panel would be mostly padding."""
+WIDEST_PANEL = 64
+HEADER_FLOATS = 16
+SIBLING_ROLES = ("second", "third")
+"""What `result_of` calls the results of matmuls that share a nest with its own."""
 
 
 def matmul_axes(shape: Shape) -> tuple[Var, ...]:
@@ -62,6 +65,8 @@ class Template(ABC):
 
     is_rival = False
     """Whether it runs only where it is measured faster than the library's call."""
+    counts_its_bytes = False
+    """Whether it may fill only the start of its buffer, whose first int64 then says how many bytes."""
 
     @property
     @abstractmethod
@@ -74,7 +79,7 @@ class Template(ABC):
 
     @property
     def depth(self) -> int:
-        """Multiply-adds for each element of the result."""
+        """Multiply-adds at each point of its nest's outer variables."""
         return 0
 
     def frozen(self, fixed: Collection[Buffer], names: Names) -> tuple[Template, Sequence[tuple[Template, Buffer]]]:
@@ -100,16 +105,16 @@ class Matmul(Template):
     def depth(self) -> int:
         return self.left.shape[2].example
 
-    def frozen(self, fixed: Collection[Buffer], names: Names) -> tuple[Template, Sequence[tuple[Template, Buffer]]]:
-        right = self.right
-        is_plain = all(n.constant is not None for n in (*right.shape[1:], *right.strides[1:], right.start))
+    def frozen(self, fixed: Collection[Buffer], names: Names) -> tuple[Matmul, Sequence[tuple[Template, Buffer]]]:
+        # Nothing here depends on the rows, so a model's graphs for prefill and for decoding share one copy.
+        right, (_, depth, columns) = self.right, self.right.shape
+        is_plain = all(n.constant is not None for n in (depth, columns, *right.strides[1:], right.start))
         is_shared = right.shape[0] == ONE or right.strides[0] == ZERO
-        is_wide = right.shape[2].example >= 16 and self.left.shape[1].example >= FEWEST_ROWS
-        if not (right.buffer in fixed and is_plain and is_shared and is_wide):
+        if not (right.buffer in fixed and is_plain and is_shared and columns.example >= FEWEST_COLUMNS):
             return self, ()
-        floats = right.shape[1] * (-(-right.shape[2].example // WIDEST_PANEL) * WIDEST_PANEL)
-        panels = Buffer(names.new(f"{right.buffer.name}_packed"), "float32", (floats,), (ONE,))
-        first = replace(right, shape=(ONE, *right.shape[1:]), strides=(ZERO, *right.strides[1:]))
+        floats = depth * (-(-columns.example // WIDEST_PANEL) * WIDEST_PANEL * BYTES[right.buffer.dtype] // 4)
+        panels = Buffer(names.new(f"{right.buffer.name}_packed"), "float32", (floats + HEADER_FLOATS,), (ONE,))
+        first = replace(right, shape=(ONE, depth, columns), strides=(ZERO, *right.strides[1:]))
         return replace(self, packed=panels), [(Packing(first), panels)]
 
     def __str__(self) -> str:
@@ -136,8 +141,62 @@ class MatmulPair(Template):
 
 
 @dataclass(frozen=True)
+class SiblingMatmuls(Template):
+    """Matmuls of one left factor, which are equally wide. The epilogue has the later ones by `SIBLING_ROLES`."""
+
+    matmuls: tuple[Matmul, ...]
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return tuple(dict.fromkeys(view for matmul in self.matmuls for view in matmul.operands))
+
+    @property
+    def depth(self) -> int:
+        return sum(matmul.depth for matmul in self.matmuls)
+
+    def frozen(self, fixed: Collection[Buffer], names: Names) -> tuple[Template, Sequence[tuple[Template, Buffer]]]:
+        forms = [matmul.frozen(fixed, names) for matmul in self.matmuls]
+        if not all(matmul.packed for matmul, _ in forms):
+            return self, ()
+        return SiblingMatmuls(tuple(matmul for matmul, _ in forms)), [each for _, made in forms for each in made]
+
+    def __str__(self) -> str:
+        return f"{len(self.matmuls)} matmuls over {print_index(self.matmuls[0].left.shape[2])} of one left factor"
+
+
+@dataclass(frozen=True)
+class MatmulRows(Template):
+    """A matmul whose epilogue takes whole rows, as a norm does. Its nest's outer variables are the matrix and the row,
+    and `result_of("row", column)` is an element of that row."""
+
+    matmul: Matmul
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.matmul.operands
+
+    @property
+    def sizes(self) -> tuple[Index, ...]:
+        return self.matmul.right.shape
+
+    @property
+    def depth(self) -> int:
+        return self.matmul.depth * self.matmul.right.shape[2].example
+
+    def frozen(self, fixed: Collection[Buffer], names: Names) -> tuple[Template, Sequence[tuple[Template, Buffer]]]:
+        matmul, preparations = self.matmul.frozen(fixed, names)
+        return MatmulRows(matmul), preparations
+
+    def __str__(self) -> str:
+        return f"whole rows of {self.matmul}"
+
+
+@dataclass(frozen=True)
 class Packing(Template):
-    """A copy of a matmul's right operand, in the order in which the matmul reads it."""
+    """A copy of a matmul's right operand, in the order in which the matmul reads it. It takes half its buffer if every
+    element turns out to be exactly a bfloat16, or a float16."""
+
+    counts_its_bytes = True
 
     right: View
 

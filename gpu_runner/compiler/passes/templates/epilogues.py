@@ -1,5 +1,6 @@
 """Fuses an extern call that has a template kernel with its one pointwise reader, which becomes the epilogue."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from gpu_runner.compiler.ir.convolution import Convolution
@@ -17,34 +18,63 @@ from gpu_runner.compiler.passes.fuse import ExternCall
 Step = Nest | ExternCall
 
 
+class Dataflow:
+    """The steps of a program while calls are fused into their readers. It finds a call's reader without a search."""
+
+    def __init__(self, steps: Sequence[Step], results: set[Buffer]) -> None:
+        self._slots: list[Step | None] = list(steps)
+        self._results, self._places = results, {id(step): at for at, step in enumerate(steps)}
+        self._readers: dict[Buffer, set[int]] = defaultdict(set)
+        self._writers: dict[str, list[int]] = defaultdict(list)
+        for at, step in enumerate(steps):
+            for buffer in step.reads:
+                self._readers[buffer].add(at)
+            for buffer in step.writes:
+                self._writers[buffer.name].append(at)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for step in self._slots if step]
+
+    def sole_reader(self, call: ExternCall) -> Nest | None:
+        """Returns the nest that alone reads the call's result, if the call can wait until then."""
+        if call.writes[0] in self._results or len(self._readers[call.writes[0]]) != 1:
+            return None
+        (last,), first = self._readers[call.writes[0]], self._places[id(call)]
+        # A scatter may overwrite an operand by then.
+        is_overwritten = any(first <= at <= last for buffer in call.reads for at in self._writers[buffer.name])
+        return nest if isinstance(nest := self._slots[last], Nest) and not is_overwritten else None
+
+    def merge(self, steps: Sequence[Step], fused: Nest) -> None:
+        """Puts one nest in the place of the last of these steps, and drops the others."""
+        for step in steps:
+            self._slots[at := self._places.pop(id(step))] = None
+            for buffer in step.reads:
+                self._readers[buffer].discard(at)
+        self._slots[at], self._places[id(fused)] = fused, at
+        for buffer in fused.reads:
+            self._readers[buffer].add(at)
+
+
 def with_epilogues(
     steps: list[Step], results: set[Buffer], template_of: Callable[[ExternCall], Template | None], alone: bool
 ) -> list[Step]:
     """Uses templates where there is an epilogue to fuse. With `alone`, it uses them everywhere."""
-    steps = list(steps)
+    flow = Dataflow(steps, results)
     for call in [step for step in reversed(steps) if isinstance(step, ExternCall)]:
         has_floats = call.writes and KINDS.get(call.writes[0].dtype) == "f32" and product(call.writes[0].shape).example
         if not (has_floats and (found := template_of(call))):
             continue
-        nest = sole_reader(call, steps, results)
+        nest = flow.sole_reader(call)
         if nest and reads_in_order(nest, call.writes[0]):
-            steps = [fused_nest(call, found, nest) if step is nest else step for step in steps if step is not call]
+            flow.merge([call, nest], fused_nest(call, found, nest))
         elif alone:
-            steps[steps.index(call)] = fused_nest(call, found, None)
-    return steps
+            flow.merge([call], fused_nest(call, found, None))
+    return flow.steps
 
 
 def sole_reader(call: ExternCall, steps: list[Step], results: set[Buffer]) -> Nest | None:
-    match [step for step in steps if call.writes[0] in step.reads]:
-        case [Nest() as nest] if call.writes[0] not in results and _can_wait(call, nest, steps):
-            return nest
-    return None
-
-
-def _can_wait(call: ExternCall, nest: Nest, steps: list[Step]) -> bool:
-    """Returns whether the call's operands can be read as late as the nest. A scatter may overwrite them by then."""
-    between = steps[steps.index(call) : steps.index(nest) + 1]
-    return not {b.name for step in between for b in step.writes} & {b.name for b in call.reads}
+    return Dataflow(steps, results).sole_reader(call)
 
 
 def result_view(call: ExternCall) -> View:

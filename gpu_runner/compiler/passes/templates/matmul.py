@@ -1,10 +1,10 @@
 """Replaces extern matmuls with template kernels."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, rewrite, rounded, walk
+from gpu_runner.compiler.ir.expr import FLOAT8, KINDS, Buffer, Expr, rewrite, rounded, walk
 from gpu_runner.compiler.ir.index import ONE, Div, Lookup, never_negative, product
 from gpu_runner.compiler.ir.lazy import offset
 from gpu_runner.compiler.ir.masks import rebuilt
@@ -14,6 +14,7 @@ from gpu_runner.compiler.ir.templates import (
     LONGEST_DEPTH,
     Matmul,
     MatmulPair,
+    SiblingMatmuls,
     View,
     matmul_axes,
     result_of,
@@ -21,10 +22,10 @@ from gpu_runner.compiler.ir.templates import (
 from gpu_runner.compiler.lowering.nodes import op_of
 from gpu_runner.compiler.passes.fuse import ExternCall
 from gpu_runner.compiler.passes.templates.epilogues import (
+    Dataflow,
     Step,
     at_offset,
     is_epilogue,
-    sole_reader,
     total_of,
     with_bias,
     with_epilogues,
@@ -32,9 +33,14 @@ from gpu_runner.compiler.passes.templates.epilogues import (
 
 
 def with_matmuls(steps: list[Step], results: set[Buffer], kinds: Collection[type], alone: bool) -> list[Step]:
-    while MatmulPair in kinds and (shorter := _with_pair(steps, results)):
-        steps = shorter
-    return with_epilogues(steps, results, _template, alone) if Matmul in kinds else steps
+    if Matmul not in kinds:
+        return steps
+    on_cpu = SiblingMatmuls in kinds
+
+    def template_of(call: ExternCall) -> Matmul | None:
+        return None if on_cpu and call.writes and call.writes[0].dtype in FLOAT8 else _template(call)
+
+    return with_epilogues(_with_pairs(steps, results, template_of, on_cpu), results, template_of, alone)
 
 
 def _template(call: ExternCall) -> Matmul | None:
@@ -46,23 +52,24 @@ def _template(call: ExternCall) -> Matmul | None:
     return Matmul(left, right) if is_deep and product(call.writes[0].shape).example else None
 
 
-def _with_pair(steps: list[Step], results: set[Buffer]) -> list[Step] | None:
-    """Fuses two matmuls that share an operand into the nest that reads both. Returns None if there are none."""
-    found: dict[int, list[tuple[ExternCall, Matmul]]] = {}
+def _with_pairs(
+    steps: list[Step], results: set[Buffer], template_of: Callable[[ExternCall], Matmul | None], on_cpu: bool
+) -> list[Step]:
+    """Fuses two matmuls that share an operand into the nest that reads both."""
+    flow, found = Dataflow(steps, results), dict[int, list[tuple[ExternCall, Matmul]]]()
     for call in (step for step in steps if isinstance(step, ExternCall)):
-        if isinstance(matmul := _template(call), Matmul) and (nest := sole_reader(call, steps, results)):
-            found.setdefault(steps.index(nest), []).append((call, matmul))
-    for at, read in found.items():
-        reader = steps[at]
-        assert isinstance(reader, Nest)
+        if (matmul := template_of(call)) and (nest := flow.sole_reader(call)):
+            found.setdefault(id(nest), []).append((call, matmul))
+    for reader in (step for step in steps if id(step) in found and isinstance(step, Nest) and is_epilogue(step)):
+        read = found[id(reader)]
         for chosen in (*itertools.combinations(read, 2), *itertools.combinations(read, 1)):
-            if is_epilogue(reader) and (fused := _pair(reader, chosen)):
-                gone = [call for call, _ in chosen]
-                return [fused if s is reader else s for s in steps if not any(s is call for call in gone)]
-    return None
+            if fused := _pair(reader, chosen, on_cpu):
+                flow.merge([*(call for call, _ in chosen), reader], fused)
+                break
+    return flow.steps
 
 
-def _pair(nest: Nest, read: Sequence[tuple[ExternCall, Matmul]]) -> Nest | None:
+def _pair(nest: Nest, read: Sequence[tuple[ExternCall, Matmul]], on_cpu: bool) -> Nest | None:
     """Builds the pair from two results, or from the two halves of one, as a gate and its value often are."""
     *leading, _ = View.of(read[0][0].writes[0]).with_rank(3).shape
     width = size(nest.outer) // product(leading)
@@ -83,10 +90,11 @@ def _pair(nest: Nest, read: Sequence[tuple[ExternCall, Matmul]]) -> Nest | None:
             matmuls.append(Matmul(matmul.left, right))
             biased = with_bias(call, products.pop(0), (*point[:2], point[2] + start))
             replacements[use] = rounded(biased, result.buffer.dtype)
-    if products or (matmuls[0].left != matmuls[1].left and matmuls[0].right != matmuls[1].right):
+    if products or (matmuls[0].left != matmuls[1].left and (on_cpu or matmuls[0].right != matmuls[1].right)):
         return None
     if any(isinstance(atom, Lookup) for node in walk(values) for index in node.indices for atom in index.atoms()):
         return None
     values = [rebuilt(value, lambda node, _: replacements.get(node)) for value in values]
     stores = (Store(store.buffer, total.indices[0], value) for store, value in zip(nest.stores, values, strict=True))
-    return Nest(outer, (), tuple(stores), template=MatmulPair(*matmuls), total=total)
+    template = SiblingMatmuls(tuple(matmuls)) if on_cpu else MatmulPair(*matmuls)
+    return Nest(outer, (), tuple(stores), template=template, total=total)

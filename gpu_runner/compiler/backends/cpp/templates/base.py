@@ -23,10 +23,14 @@ class CppTemplate(CppNest):
         with self._lanes(column, "begin", "end", self.schedule.width, "", self.nest.inner_loops[-1]):
             self.line("const vf total = load(values + (col - begin), lanes);")
             self.scopes[-1].known[self.nest.total] = Code("total")
+            self.load_other_results()
             for store in self.nest.stores:
                 self.line(f"store({self.address(store.buffer.name, store.offset)}, {self.vector(store.value)}, lanes);")
         parameters = "".join(f"int64_t {v.name}, " for v in rows) + "int64_t begin, int64_t end, const float* values"
         return [f"const auto finish = [=]({parameters}) {{", *indented(self.scopes[0].lines), "};"]
+
+    def load_other_results(self) -> None:
+        """Defines, inside the epilogue's loop, any results that it has besides the total."""
 
     def matrix(self, view: View) -> str:
         place = self.address(view.buffer.name, view.start)

@@ -1,0 +1,165 @@
+// What every way to multiply shares: the float32 tiles, and the division of the work between threads.
+
+namespace Gemm {
+
+// Hides how a value was derived. The compiler would otherwise keep an offset for each row and step, and spill them.
+template <class T> INLINE void hide(T& value) { asm("" : "+r"(value)); }
+
+// Computes a tile of R rows. If it `Keeps` the panel, it leaves a float32 copy for the tiles below it. It prefetches
+// once in `Every` steps. Adding to `to` last makes a long sum a blocked one, which rounds less.
+template <int R, class T, bool Keeps, int Every> static void tile(const Tile& t) {
+    // With few rows, several sets of sums take turns, so that no FMA waits for the one before.
+    constexpr int SETS = R == 1 ? 4 : R <= 3 ? 2 : 1;
+    vf sums[SETS * R * VECTORS];
+#pragma GCC unroll 24
+    for (int s = 0; s < SETS * R * VECTORS; ++s) sums[s] = vf{};
+    const float* left[R];
+#pragma GCC unroll 6
+    for (int r = 0; r < R; ++r) left[r] = t.left + r * t.left_pitch + t.depth, hide(left[r]);
+    const T* right = (const T*)t.right;
+    const char* ahead = t.ahead.at;
+    float* kept = t.kept;
+    const int64_t right_pitch = Every == 1 || Keeps ? t.right_pitch : PANEL, stride = t.ahead.step * Every;
+    int64_t k = -t.depth;  // Counting up to zero saves a comparison.
+    const auto step = [&](int u) __attribute__((always_inline)) {
+        vf across[VECTORS];
+#pragma GCC unroll 4
+        for (int v = 0; v < VECTORS; ++v) {
+            across[v] = load(right + v * W, Full{});
+            if constexpr (Keeps) store(kept + v * W, across[v], W);
+        }
+#pragma GCC unroll 6
+        for (int r = 0; r < R; ++r) {
+            const vf down = splat((left[r] + u)[k]);
+            vf* const own = sums + (u % SETS * R + r) * VECTORS;
+#pragma GCC unroll 4
+            for (int v = 0; v < VECTORS; ++v) own[v] = vfma(down, across[v], own[v]);
+        }
+        if (u % Every == 0) {
+#pragma GCC unroll 4
+            for (unsigned line = 0; line < PANEL * sizeof(T); line += 64) __builtin_prefetch(ahead + line, 0, 2);
+            ahead += stride;
+        }
+        right += right_pitch;
+        if constexpr (Keeps) kept += PANEL;
+    };
+    for (; k % 4; ++k) step(0);
+    for (; k; k += 4) step(0), step(1), step(2), step(3);
+    float* const to = t.to;
+    const int64_t pitch = t.pitch;
+#pragma GCC unroll 24
+    for (int s = R * VECTORS; s < SETS * R * VECTORS; ++s) sums[s % (R * VECTORS)] += sums[s];
+    if (t.adds) {
+#pragma GCC unroll 24
+        for (int s = 0; s < R * VECTORS; ++s) sums[s] += load(to + s / VECTORS * pitch + s % VECTORS * W, Full{});
+    }
+#pragma GCC unroll 24
+    for (int s = 0; s < R * VECTORS; ++s) store(to + s / VECTORS * pitch + s % VECTORS * W, sums[s], W);
+}
+
+template <class T> constexpr TileFunction FIRST_TILES[] = {
+    tile<1, T, false, 1>, tile<2, T, false, 1>, tile<3, T, false, 1>, tile<4, T, false, 1>, tile<5, T, false, 1>, tile<6, T, false, 1>,
+    tile<6, T, true, 2>};
+
+TileFunction first_tile(Type type, int64_t rows) {
+    return with_type(type, [=](auto element) { return FIRST_TILES<decltype(element)>[lesser(rows, ROWS + 1) - 1]; });
+}
+
+void later_tile(const Tile& t, int64_t rows) { (rows >= ROWS ? tile<ROWS, float, false, 2> : FIRST_TILES<float>[rows - 1])(t); }
+
+void copy(const Factor& f, int64_t matrix, int64_t row, int64_t column, int64_t rows, int64_t columns, float* to, int64_t pitch) {
+    const char* const from = address(f, matrix, row, column);
+    with_type(f.type, [&](auto element) {
+        using T = decltype(element);
+        copy_block(Matrix<T>{(const T*)from, 0, f.down, f.across}, rows, columns, to, pitch);
+    });
+}
+
+void copy_panel(const Factor& f, int64_t matrix, int64_t row, int64_t column, int64_t rows, int64_t columns, float* to) {
+    if (columns <= PANEL - W) __builtin_memset(to, 0, rows * PANEL * sizeof(float));
+    copy(f, matrix, row, column, rows, columns, to, PANEL);
+}
+
+void take_left(const Product& p, const Block& b, int64_t k, Tile& t) {
+    if (p.left.type == Type::float32 && p.left.across == 1) {
+        t.left = (const float*)address(p.left, b.matrix, b.top, k), t.left_pitch = p.left.down;
+        return;
+    }
+    t.left_pitch = skewed(t.depth);
+    float* const rows = scratch<LEFT_ROWS>(b.rows * t.left_pitch);
+    copy(p.left, b.matrix, b.top, k, b.rows, t.depth, rows, t.left_pitch);
+    t.left = rows;
+}
+
+// Calls work(begin, end) on this thread's part of [0, units). If the parts are `claimed`, they shrink towards the end,
+// so that threads of unequal speed finish together.
+template <class Work> static void divide(int64_t units, bool claimed, int64_t least, int64_t most, Work work) {
+    const int64_t threads = omp_get_num_threads(), thread = omp_get_thread_num();
+    if (!claimed || threads == 1) return work(units * thread / threads, units * (thread + 1) / threads);
+    const auto after = [=](int64_t at) { return lesser(units, at + lesser(most, round_up(pieces(units - at, 2 * threads), least))); };
+    int64_t parts = 0, reached = 0, begin = 0;
+    for (int64_t at = 0; at < units; at = after(at)) ++parts;
+#pragma omp for schedule(monotonic : dynamic) nowait
+    for (int64_t part = 0; part < parts; ++part) {
+        for (; reached < part; ++reached) begin = after(begin);
+        work(begin, after(begin));
+    }
+}
+
+static void run(const Product& p, Method method, Epilogue finish, Block b) {
+    b.pitch = skewed(p.rights * spacing(b.columns));
+    b.sums = scratch<SUMS>(b.rows * b.pitch);
+    method.compute(p, b);
+    for (int64_t row = 0; row < b.rows; ++row) finish(b.matrix, b.top + row, b.first, b.first + b.columns, b.sums + row * b.pitch);
+}
+
+// A unit of work is one panel's columns of one band of rows.
+static void share_panels(const Product& p, Method method, Epilogue finish) {
+    const int64_t threads = omp_get_num_threads(), panels = pieces(p.n, PANEL), widest = pieces(method.wide / p.rights, PANEL);
+    const int64_t wanted = threads == 1 ? 1 : pieces(4 * threads, p.matrices * panels);
+    const int64_t tall = even_piece(p.m, lesser(method.tall, pieces(p.m, wanted)), ROWS), bands = pieces(p.m, tall);
+    const int64_t units = p.matrices * bands * panels;
+    // With few rows, a thread does better to stream one long run of the weights.
+    const bool claimed = p.m > 8 * ROWS && units * tall * p.depth >= threads << 17;
+    divide(units, claimed, units >= 16 * threads ? 2 : 1, panels, [&](int64_t at, int64_t end) {
+        for (int64_t count; at < end; at += count) {
+            const int64_t band = at / panels, top = band % bands * tall, first = at % panels * PANEL;
+            count = even_piece(lesser(end - at, panels - at % panels), widest, 1);
+            run(p, method, finish, {band / bands, top, lesser(tall, p.m - top), first, lesser(count * PANEL, p.n - first)});
+        }
+    });
+}
+
+// A unit of work is one tile's rows, whole.
+static void share_rows(const Product& p, Method method, Epilogue finish) {
+    const int64_t tiles = pieces(p.m, ROWS), most = method.tall / ROWS;
+    divide(p.matrices * tiles, tiles >= 4 * most * omp_get_num_threads(), pieces(most, 4), most, [&](int64_t at, int64_t end) {
+        for (int64_t count; at < end; at += count) {
+            const int64_t top = at % tiles * ROWS;
+            count = even_piece(lesser(end - at, tiles - at % tiles), most, 1);
+            run(p, method, finish, {at / tiles, top, lesser(count * ROWS, p.m - top), 0, p.n});
+        }
+    });
+}
+
+// With too few rows to go round, the threads share the columns, and meet before the epilogue.
+static void share_columns_then_rows(const Product& p, Method method, Epilogue finish) {
+    float* sums;
+#pragma omp single copyprivate(sums)
+    sums = scratch<TEAM_SUMS>(p.matrices * p.m * p.n);
+    share_panels(p, method, [=](int64_t matrix, int64_t row, int64_t begin, int64_t end, const float* values) {
+        __builtin_memcpy(sums + (matrix * p.m + row) * p.n + begin, values, (end - begin) * sizeof(float));
+    });
+#pragma omp barrier
+#pragma omp for schedule(static)
+    for (int64_t row = 0; row < p.matrices * p.m; ++row) finish(row / p.m, row % p.m, 0, p.n, sums + row * p.n);
+}
+
+void share(const Product& p, Method method, Epilogue finish) {
+    if (!(p.matrices && p.m && p.n)) return;
+    if (!p.whole_rows) share_panels(p, method, finish);
+    else if (p.matrices * p.m >= 8 * ROWS * omp_get_num_threads()) share_rows(p, method, finish);
+    else share_columns_then_rows(p, method, finish);
+}
+
+}  // namespace Gemm
