@@ -20,7 +20,8 @@ extern "C" void run(const Gemm::Product* given, float* const* packed, float* out
         const auto finish = [=](int64_t matrix, int64_t row, int64_t begin, int64_t end, const float* values) {
             for (int r = 0; r < p.rights && (!p.whole_rows || end - begin == p.n); ++r)
                 for (int64_t col = begin; col < end; ++col)
-                    out[((r * p.matrices + matrix) * p.m + row) * p.n + col] += values[r * Gemm::spacing(end - begin) + col - begin];
+                    out[((r * p.matrices + matrix) * p.m + row) * p.n + col] +=
+                        values[r * Gemm::spacing(end - begin) + col - begin];
         };
         for (int r = 0; r < p.rights && packed; ++r) {
             Gemm::pack(p.right[r], p.depth, p.n, packed[r]);
@@ -41,7 +42,7 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def multiply():
-    """Calls the runtime directly, so that one build serves every size. It adds to zeros, which shows a repeated piece."""
+    """Calls the runtime directly, so that one build serves every size. It adds to zeros, to show a repeated piece."""
     code = "\n".join([*((RUNTIME / name).read_text() for name in FILES), ENTRY])
     library = _build(f"{helpers_for(code)}\n{code}")
 
@@ -105,7 +106,7 @@ def test_a_weight_is_stored_narrow_only_if_every_element_is_exact(multiply, dtyp
 BLOCK = problem(
     "x: h = x + self.o(x); n = self.norm(h); q, k, v = self.q(n), self.k(n), self.v(n); "
     "return h, q, k, v, F.silu(self.gate(x)) * self.up(x), F.glu(self.both(h))",
-    "torch.randn(3, 180, 24)",
+    "torch.randn(541, 24)",
     "self.o, self.norm, self.both = nn.Linear(24, 24), nn.LayerNorm(24), nn.Linear(24, 38); "
     "self.q, self.k, self.v, self.gate, self.up = (nn.Linear(24, n) for n in (21, 21, 21, 70, 70))",
 )

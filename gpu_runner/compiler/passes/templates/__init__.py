@@ -7,6 +7,7 @@ from gpu_runner.compiler.passes.fuse import Program
 from gpu_runner.compiler.passes.templates.attention import with_attention
 from gpu_runner.compiler.passes.templates.convolution import with_convolutions
 from gpu_runner.compiler.passes.templates.matmul import with_matmuls
+from gpu_runner.compiler.passes.templates.neighbours import with_neighbours_merged
 
 
 def with_templates(program: Program, kinds: Collection[type], alone: bool) -> Program:
@@ -14,4 +15,5 @@ def with_templates(program: Program, kinds: Collection[type], alone: bool) -> Pr
     results = program.results
     steps = with_convolutions(program.steps, results, kinds, alone)
     steps = with_attention(with_matmuls(steps, results, kinds, alone), results, kinds)
+    steps = with_neighbours_merged(steps, results, kinds)
     return replace(program, steps=steps, variants=tuple(with_templates(v, kinds, alone) for v in program.variants))

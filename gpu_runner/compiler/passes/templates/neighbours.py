@@ -63,7 +63,9 @@ def _with_rows(first: Nest, rows: Nest, needed: set[Buffer]) -> Nest | None:
 
     def value_at(store: Store, column: Var) -> Expr:
         assert first.total
-        return replace_loads(rewrite([store.value], {col: of(column)}), first.total.attr, result_of("row", of(column)))[0]
+        return replace_loads(rewrite([store.value], {col: of(column)}), first.total.attr, result_of("row", of(column)))[
+            0
+        ]
 
     def inlined(node: Expr) -> Expr:
         if node.op != "load" or node.attr not in written:
