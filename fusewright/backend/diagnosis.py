@@ -40,7 +40,7 @@ def _first_wrong(executable: Executable, args: list[Any]) -> Step | None:
     own = [copied(arg) if k in executable.updated else arg for k, arg in enumerate(args)]
     wanted = {values.get(buffer.name) for step in stepper.steps for buffer in step.work.writes}
     wanted &= {result.name for node in executable.graph.nodes for result in node.results if result}
-    reference = _values_of(executable.graph, own, wanted)
+    reference = values_of(executable.graph, own, wanted)
     for step, written in zip(stepper.steps, stepper.run(args), strict=False):
         for name, found in ((values[name], found) for name, found in written.items() if values.get(name) in wanted):
             while name not in known:
@@ -54,7 +54,7 @@ def _first_wrong(executable: Executable, args: list[Any]) -> Step | None:
     return slightly
 
 
-def _values_of(graph: Graph, args: Sequence[Any], wanted: Collection[str | None]) -> Iterator[tuple[str, Tensor]]:
+def values_of(graph: Graph, args: Sequence[Any], wanted: Collection[str | None]) -> Iterator[tuple[str, Tensor]]:
     """Runs the graph in PyTorch, and yields the values that are `wanted`. Its texts are the compiler's own."""
     scope: dict[str, Any] = {"args": args, "math": math, "torch": torch}
     for symbol in graph.symbols:

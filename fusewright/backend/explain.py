@@ -109,7 +109,7 @@ def _time_ms(device: str, call: Callable[[], object]) -> float:
 
 @functools.cache
 def _peaks(device: str, threads: int) -> DevicePeaks:
-    return DevicePeaks(device, lambda call: min(_time_ms(device, call) for _ in range(5)), matmul_tries=2)
+    return DevicePeaks(device, lambda call: min(_time_ms(device, call) for _ in range(5)), matmul_tries=4)
 
 
 @functools.cache
@@ -125,7 +125,7 @@ class _Bounds:
         self._device, self._peaks = program.graph.device, _peaks(program.graph.device, torch.get_num_threads())
         weights = {b for given, b in zip(program.graph.inputs, program.inputs, strict=True) if not given.is_argument}
         weights |= {buffer for step in program.steps[: program.frozen] for buffer in step.writes}
-        self._weights, self._narrow = weights, set[str]()
+        self._weights, self._held = weights, stepper.frozen_bytes(args)
         self._all_weights = sum(map(self._bytes, {b for step in stepper.steps for b in self._operands(step)} & weights))
         floats = (arg.dtype for arg in args if isinstance(arg, Tensor) and arg.is_floating_point())
         self._dtype = next(floats, torch.float32)
@@ -150,7 +150,7 @@ class _Bounds:
         return {buffer for buffer in step.work.reads if step.work.why.library and buffer.dtype in BYTES}
 
     def _bytes(self, buffer: Buffer) -> int:
-        return buffer.example_bytes // (2 if buffer.name in self._narrow else 1)
+        return self._held.get(buffer.name, buffer.example_bytes)
 
     def _rate(self, size: int) -> float:
         block = SMALLEST_BLOCK

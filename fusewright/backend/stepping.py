@@ -66,6 +66,10 @@ class Stepper:
     def _call(self) -> Any:
         return load_function(self.compiled.function(stepwise=True)).call
 
+    def frozen_bytes(self, args: Sequence[Any]) -> dict[str, int]:
+        """Returns the size of each tensor that is derived from frozen weights, which depends on their values."""
+        return {name: tensor.nbytes for name, tensor in next(self._call(args)).items()}
+
     def run(self, args: Sequence[Any]) -> Iterator[dict[str, Tensor]]:
         """Prepares any frozen weights. Each `next` of the result then runs a step, and gives its buffers by name."""
         running: Iterator[dict[str, Tensor]] = self._call(args)

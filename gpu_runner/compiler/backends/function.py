@@ -9,7 +9,7 @@ from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.base import RUNTIME, Backend, Run, copied_from
 from gpu_runner.compiler.backends.scopes import indented
 from gpu_runner.compiler.backends.sharing import NAME, Distinct, names_in
-from gpu_runner.compiler.backends.steps import Block, Launches, finishing, needed_after
+from gpu_runner.compiler.backends.steps import Block, Launches, finishing, needed_after, yielding
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
@@ -20,8 +20,8 @@ _FAIL = 'raise OutOfRangeError("index out of range")'
 
 
 def render_function(program: Program, backend: Backend, schedule: Schedule, stepwise: bool = False) -> str:
-    """Prints the module. If it is `stepwise`, `call` is a generator. It yields once before the first step that depends
-    on more than frozen weights, and then what each such step wrote."""
+    """Prints the module. If it is `stepwise`, `call` is a generator. It yields what was derived from frozen
+    weights, and then what each later step wrote."""
     early, late = program.steps[: program.frozen], program.steps[program.frozen :]
     wanted = {buffer.name for step in late for buffer in step.reads}
     recipes = [_Recipe(steps, wanted) for steps in _connected(early)]
@@ -38,14 +38,14 @@ def render_function(program: Program, backend: Backend, schedule: Schedule, step
     }
     constants = [f"{name} = {access}" for name, access in accesses.items() if not access.startswith("args[")]
     lines += [f"{name} = {access}" for name, access in accesses.items() if name in used and access.startswith("args[")]
-    if recipes:
+    if held := [name for recipe in recipes for name in recipe.results]:
         support, functions = copied_from(RUNTIME / "frozen.py"), Distinct("_prepare", by_content=True)
         listed = [recipe.entry(program, launches, functions, accesses) for recipe in recipes]
         parts += [support.definitions, *functions.texts.values()]
         constants += ["frozen = _Frozen([", *indented(listed), "])"]
         imports.update(support.imports)
-        lines.append(f"[{', '.join(name for recipe in recipes for name in recipe.results)}] = frozen(args)")
-    lines += [*(["yield {}"] if stepwise else []), *body.lines(program, launches, _FAIL), *finishing(program)]
+        lines.append(f"[{', '.join(held)}] = frozen(args)")
+    lines += [*([yielding(held)] if stepwise else []), *body.lines(program, launches, _FAIL), *finishing(program)]
     parts += ["\n".join(constants), "\n".join(["def call(args):", *indented(lines)])]
     head = "\n".join([_HEADER, "", *sorted({*imports, "import math", "import torch"})])
     return "\n\n\n".join(filter(None, [head, *parts])) + "\n"
@@ -68,11 +68,14 @@ class _Recipe:
         self.weights = list(dict.fromkeys(b.name for step in steps for b in step.reads if b.name not in self.written))
         self.results = [name for name in self.written if name in wanted]
         self.block = Block(steps, self.results)
+        nests = (step for step in steps if isinstance(step, Nest))
+        self.counted = {nest.writes[0].name for nest in nests if nest.template and nest.template.counts_its_bytes}
 
     def entry(self, program: Program, launches: Launches, functions: Distinct, accesses: dict[str, str]) -> str:
         """Adds its function to `functions`, and prints the pair of that and the weights' positions."""
         # An allocation may not take after one of the graph's arguments, which are out of scope here.
-        body = [*self.block.lines(program.without_inputs(), launches, _FAIL), f"return [{', '.join(self.results)}]"]
+        used = (f"{x}[: int({x}.view(torch.int64)[0]) // 4]" if x in self.counted else x for x in self.results)
+        body = [*self.block.lines(program.without_inputs(), launches, _FAIL), f"return [{', '.join(used)}]"]
         text = "\n".join([f"def {NAME}({', '.join(self.weights)}):", *indented(body)])
         positions = ", ".join(accesses[name].removeprefix("args[").removesuffix("]") for name in self.weights)
         return f"({functions.add(text, [*self.weights, *self.written], plainly=True)}, [{positions}]),"

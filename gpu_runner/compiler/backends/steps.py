@@ -65,13 +65,17 @@ class Block:
                 lines = _rivals(call, rival.lines(program, launches, on_failure)) if call.rival else _extern_call(call)
                 statements.append(_Statement(lines, written, _read_by(call)))
             if self._stepwise:
-                statements[-1].lines.append(f"yield {{{', '.join(f'{name!r}: {name}' for name in written)}}}")
+                statements[-1].lines.append(yielding(written))
         created = {name for statement in statements for name in statement.creates} - self._kept
         last = {name: k for k, (_, creates, uses) in enumerate(statements) for name in (*creates, *uses)}
         for k, (lines, creates, uses) in enumerate(statements[:-1]):
             if dead := [name for name in dict.fromkeys((*creates, *uses)) if name in created and last[name] == k]:
                 lines.append(f"del {', '.join(dead)}")
         return [line for statement in statements for line in statement.lines]
+
+
+def yielding(names: Sequence[str]) -> str:
+    return f"yield {{{', '.join(f'{name!r}: {name}' for name in names)}}}"
 
 
 def needed_after(program: Program) -> set[str]:

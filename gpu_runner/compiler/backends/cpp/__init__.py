@@ -75,10 +75,11 @@ def _by_units(
             if name.endswith(".cpp"):
                 units["helpers", *(header for header in names[:k] if header.endswith(".h")), name] = None
     units |= {("helpers", *(h for h in names if h.endswith(".h")), name): None for name, names in headers.items()}
-    units["helpers", "drivers"] = None
+    units["drivers",] = None
     declarations = [re.findall(r'^extern "C" .*\)', text, re.MULTILINE)[0] + ";" for text in kernels.values()]
     # A driver only makes calls, and optimising a long one would take longer than all the kernels do.
-    calls = "\n".join(['#pragma GCC optimize("O0")', *declarations, "", "\n\n".join(drivers.values())])
+    head = ['#pragma GCC optimize("O0")', "#include <cstdint>", *re.findall(r"(?m)^enum class .*", _all_helpers())]
+    calls = "\n".join([*head, *declarations, "", "\n\n".join(drivers.values())])
     sources = {**kernels, "drivers": calls, **library, "helpers": _all_helpers()}
     builder = copied_from(RUNTIME / "units.py")
     parts = [
