@@ -1,5 +1,7 @@
 """Keeps what a graph derives from frozen weights. Everything below the imports is copied into the graph's module."""
 
+import contextlib
+import mmap
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,6 +12,29 @@ import torch
 
 class _Derived(list[torch.Tensor]):
     """A list that can be weakly referred to."""
+
+
+class _HugePages:
+    """Gathers tensors in huge pages. Streaming from small ones loses up to a fifth of the time to TLB misses."""
+
+    PAGE_BYTES, REGION_BYTES, LEAST_BYTES = 2 << 20, 32 << 20, 64 << 10
+
+    def __init__(self) -> None:
+        self.free = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Copies a dense tensor. A region takes memory only as it fills, and is freed with the last tensor in it."""
+        size = tensor.nbytes
+        if size < self.LEAST_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return tensor
+        if size > len(self.free):
+            region = mmap.mmap(-1, max(size, self.REGION_BYTES) + 2 * self.PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # Linux may have been built without them.
+                region.madvise(mmap.MADV_HUGEPAGE)
+            whole = torch.frombuffer(region, dtype=torch.uint8)
+            self.free = whole[-whole.data_ptr() % self.PAGE_BYTES :]
+        own, self.free = self.free[:size], self.free[size + -size % 64 :]
+        return own.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 class _Frozen:
@@ -28,15 +53,16 @@ class _Frozen:
         entry = self.known.get(places)
         if not entry or entry[0] != versions:
             entry = self.known[places] = [], [], None  # What was stale is freed first.
-            made = [self.derive(function, [args[k] for k in positions]) for function, positions in self.recipes]
+            pages = _HugePages()
+            made = [self.derive(function, [args[k] for k in positions], pages) for function, positions in self.recipes]
             # An address stands for a weight only while its memory lives.
             alive = [weakref.ref(w.untyped_storage(), lambda _: self.known.pop(places, None)) for w in weights]
             entry = self.known[places] = versions, [tensor for each in made for tensor in each], (made, alive)
         return entry[1]
 
-    def derive(self, function: Callable[..., Any], weights: list[torch.Tensor]) -> _Derived:
+    def derive(self, function: Callable[..., Any], weights: list[torch.Tensor], pages: _HugePages) -> _Derived:
         key = function.__name__, *(weight.data_ptr() for weight in weights), *self.versions(weights)
-        return self.shared.get(key) or self.shared.setdefault(key, _Derived(function(*weights)))
+        return self.shared.get(key) or self.shared.setdefault(key, _Derived(map(pages.moved, function(*weights))))
 
     @staticmethod
     def versions(weights: list[torch.Tensor]) -> list[int]:
