@@ -39,7 +39,7 @@ class Schedule(Contract):
     products: bool = False
     """Compute matmuls and convolutions in the kernel, with the pointwise operators that follow them."""
     flash: bool = True
-    """On a GPU, compute written-out attention a block of keys at a time, and store no scores."""
+    """Compute attention a block of keys at a time, and store no scores. A GPU's SDPA follows `sdpa` instead."""
     sdpa: Literal["library", "own", "faster"] = "library"
     """What runs `scaled_dot_product_attention` on a GPU. With `faster`, the kernel's first call times both."""
     only_tile: int | None = None

@@ -15,7 +15,6 @@ from gpu_runner.compiler.backends.cpp import CPP
 from gpu_runner.compiler.backends.function import render_function
 from gpu_runner.compiler.backends.module import render_excerpt, render_module
 from gpu_runner.compiler.backends.triton import TRITON
-from gpu_runner.compiler.ir.attention import FlashAttention
 from gpu_runner.compiler.ir.convolution import ChannelsLastConvolution, Convolution
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.passes.algebra import simplified
@@ -25,7 +24,7 @@ from gpu_runner.compiler.passes.freezing import can_freeze, with_frozen_weights
 from gpu_runner.compiler.passes.fuse import Program, fuse
 from gpu_runner.compiler.passes.layouts import with_channels_last
 from gpu_runner.compiler.passes.templates import with_templates
-from gpu_runner.compiler.passes.templates.attention import with_flash_attention
+from gpu_runner.compiler.passes.templates.attention import with_flash_attention, with_grouped_heads
 from gpu_runner.compiler.tuning.kernels import likeliest_schedule
 from gpu_runner.problem.source import Embedded
 
@@ -99,10 +98,13 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
         rewrites += folds
     if schedule.products and ChannelsLastConvolution in backend.templates:
         graph = with_channels_last(graph, schedule.winograd, freezes)
-    has_flash = FlashAttention in backend.templates
-    program = fuse(with_attention_nodes(graph) if has_flash and schedule.flash else graph, schedule.splitting)
-    if has_flash:
-        program = with_flash_attention(_as_written(program, graph), schedule.sdpa)
+    for_gpu = backend is not CPP
+    # A CPU's written-out attention counts among its matmuls, which the tuner times against the library's.
+    prepared = with_attention_nodes(graph, for_gpu) if schedule.flash and (for_gpu or schedule.products) else graph
+    sdpa = schedule.sdpa if for_gpu else "own" if schedule.flash else "library"
+    if not for_gpu and sdpa == "own":
+        prepared = with_grouped_heads(prepared)
+    program = with_flash_attention(_as_written(fuse(prepared, schedule.splitting), graph), sdpa, for_gpu)
     if schedule.products:
         program = with_templates(program, backend.templates, backend.rivals_the_library)
     if freezes:

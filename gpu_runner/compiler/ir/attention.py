@@ -1,4 +1,4 @@
-"""The template kernels for attention: one that holds whole rows of scores for a CPU, and flash attention for a GPU."""
+"""The template kernel for attention."""
 
 from __future__ import annotations
 
@@ -7,35 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gpu_runner.compiler.ir.expr import Expr, rewrite, walk
-from gpu_runner.compiler.ir.index import Index, Var, of, print_index
-from gpu_runner.compiler.ir.nest import Nest
-from gpu_runner.compiler.ir.templates import Matmul, Template, View
-
-
-@dataclass(frozen=True)
-class Attention(Template):
-    """Two matmuls: the left operand of the second is the first, `scores`, with each row put through `weighing`."""
-
-    scores: Matmul
-    weighing: Nest
-    """The nest between them, usually a softmax. It reads one row of `scores` and writes one of `weights`."""
-    right: View
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return (*self.scores.operands, self.right, *(View.of(b) for b in self.weighing.reads if b.name != "scores"))
-
-    @property
-    def sizes(self) -> tuple[Index, ...]:
-        return tuple(map(of, self.weighing.symbols))
-
-    @property
-    def depth(self) -> int:
-        length, width = (n.example for n in self.right.shape[1:])
-        return length + length * self.scores.depth // width
-
-    def __str__(self) -> str:
-        return f"two matmuls, whose {print_index(self.right.shape[1])} scores to a row never reach memory"
+from gpu_runner.compiler.ir.index import ONE, ZERO, Div, Index, Var, of, print_index
+from gpu_runner.compiler.ir.templates import Template, View
 
 
 @dataclass(frozen=True)
@@ -62,6 +35,8 @@ class FlashAttention(Template):
     """The dtypes of the first matmul's operands and of the second's."""
     is_safe: bool
     """Whether a row with every key masked gives zeros, and not NaN."""
+    is_causal: bool = False
+    """Whether it stands for PyTorch's fused causal kernel. The mask is in `logit` all the same."""
     part: Var | None = None
     """If set, the keys are split into this many parts. The nest then stores each part's max, sum and weighted sum."""
     is_rival: bool = False
@@ -87,6 +62,18 @@ class FlashAttention(Template):
         """Replaces variables in every expression."""
         query, key, value, logit, score = rewrite([self.query, self.key, self.value, self.logit, self.score], values)
         return replace(self, query=query, key=key, value=value, logit=logit, score=score)
+
+    def group(self, matrix: Var) -> Index:
+        """Returns how many neighbouring matrices share their keys and values."""
+        atoms = [atom for shared in (self.key, self.value) for atom in shared.indices[0].atoms()]
+        sizes = [matrix.extent, *(atom.den for atom in atoms if isinstance(atom, Div) and atom.num.vars == {matrix})]
+        for size in sorted(sizes, key=lambda size: -size.example):
+            if size != ONE and matrix.extent % size == ZERO:
+                shared, member = Var(matrix.name, matrix.extent // size), Var("member", size)
+                split = {matrix: (ZERO if shared.extent == ONE else of(shared)) * size + of(member)}
+                if all(member not in load.vars for load in rewrite([self.key, self.value], split)):
+                    return size
+        return ONE
 
     def __str__(self) -> str:
         parts = f", in {print_index(self.part.extent)} parts" if self.part else ""

@@ -74,6 +74,22 @@ def assuming(root: Expr, facts: Mapping[Expr, bool]) -> Expr:
     return rebuilt(root, change)
 
 
+def never_falls(logit: Expr, score: Expr) -> bool:
+    """Returns whether a larger score never gives a smaller logit, so that a bound on one bounds the other."""
+    scored = dependents(logit, score)
+
+    def keeps_order(node: Expr) -> bool:
+        if node.op in ("mul", "div"):
+            by = node.args[1]
+            is_of_size = by.op == "rsqrt" and by.args[0].op == "position" and not by.vars
+            return is_of_size or (by.op == "const" and 0 < by.attr < math.inf)
+        if node.op == "sub":
+            return node.args[1] not in scored
+        return node.op in ("add", "where", "max", "min", "tanh", *ROUNDINGS)
+
+    return all(keeps_order(node) for node in scored if node is not score)
+
+
 def _strength(logit: Expr) -> Strength | None:
     """Says whether a logit is masked: surely -inf, or else very likely far below the others."""
     logit = unrounded(logit)

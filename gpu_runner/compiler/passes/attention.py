@@ -1,10 +1,11 @@
 """Finds attention that is written out with two matmuls and a softmax, and makes it one node of the graph.
 
-The node becomes an extern call, so fusion puts whatever it reads in memory. `passes/templates.py` then replaces that
+The node becomes an extern call, so fusion puts whatever it reads in memory. `passes/templates/` then replaces that
 call with the flash-attention template, which it also builds for `scaled_dot_product_attention`.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,12 +19,12 @@ from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Point, Reader, S
 from gpu_runner.compiler.ir.masks import dependents, rebuilt, unrounded
 from gpu_runner.compiler.ir.templates import FACTORS, View, matmul_axes, result_of
 from gpu_runner.compiler.lowering.lower import Lowered
-from gpu_runner.compiler.lowering.nodes import is_tensor, op_of, tensors_of
+from gpu_runner.compiler.lowering.nodes import is_tensor, op_of, tensors_of, uses_of
 from gpu_runner.compiler.lowering.ops import elementwise, indexing
 from gpu_runner.compiler.passes.rewriting import live_nodes
 
 WIDEST_HEAD = 256
-"""A block of wider heads does not fit in registers."""
+"""A block of wider heads does not fit in a GPU's registers, and on a CPU two matmuls do as well."""
 MOST_KEYS = 2**29
 FLOATS = ("float32", *HALVES)
 _INLINED = frozenset([*elementwise.OPS, *indexing.OPS])
@@ -63,6 +64,7 @@ class WrittenOut:
     first: Node
     softmax: _Softmax
     second: Node
+    for_gpu: bool
     operands: tuple[str, ...] = ()
     """The tensors that it reads from memory."""
 
@@ -71,7 +73,7 @@ class WrittenOut:
         (weights, values), (left, right) = self.factors(self.second), self.factors(self.first)
         matrix, row, column = (ZERO if v.extent == ONE else of(v) for v in matmul_axes(self._result(self.second).shape))
         place, channel = Var("key_at", values.shape[-2]), Var("depth_at", left.shape[-1])
-        if not _fits(place, channel, self._result(self.second).shape):
+        if not _fits(place, channel, self._result(self.second).shape, self.for_gpu):
             raise _MismatchError
 
         def read(tensor: Lazy, *point: Index, more: Mapping[Lazy, Source] = {}) -> Expr:
@@ -116,27 +118,45 @@ class WrittenOut:
         return rounded(score, self._result(self.first).dtype)
 
 
-def with_attention_nodes(graph: Graph) -> Graph:
+def with_attention_nodes(graph: Graph, for_gpu: bool) -> Graph:
     """Replaces each written-out attention whose scores and weights nothing else reads."""
-    nodes = graph.nodes
-    if sum(op_of(node) in FACTORS for node in nodes) > 1:
-        finder = _Finder(graph)
-        for found in (found for node in graph.nodes for found in finder.matches(node)):
-            if sum(node is found.first or node is found.second for node in nodes) < 2:
-                continue  # An earlier match has taken one of its matmuls.
-            operands = [{"tensor": name} for name in found.operands]
-            args = {"operands": operands, "written_out": found}
-            fused = found.second.model_copy(update={"op": "fusewright.attention.default", "args": args})
-            live = live_nodes(graph, [fused if node is found.second else node for node in nodes])
-            if not any(node is found.first for node in live):
-                nodes = live
-    return graph.model_copy(update={"nodes": nodes, "variants": tuple(map(with_attention_nodes, graph.variants))})
+    graph = graph.model_copy(update={"variants": tuple(with_attention_nodes(v, for_gpu) for v in graph.variants)})
+    live = graph.model_copy(update={"nodes": live_nodes(graph, graph.nodes)})
+    finder, uses, fused = _Finder(live, for_gpu), uses_of(live), dict[int, Node]()
+    for node in live.nodes:
+        for found in finder.matches(node):
+            change = _change_in_uses(found, finder.producers, uses)
+            if id(found.first) not in fused and _is_unused(found.first, uses, change):
+                args = {"operands": [{"tensor": name} for name in found.operands], "written_out": found}
+                fused[id(node)] = node.model_copy(update={"op": "fusewright.attention.default", "args": args})
+                uses.update(change)
+                break
+    if not fused:
+        return graph
+    return graph.model_copy(update={"nodes": live_nodes(graph, [fused.get(id(node), node) for node in live.nodes])})
+
+
+def _change_in_uses(found: WrittenOut, producers: Mapping[str, Node], uses: Counter[str]) -> Counter[str]:
+    """Counts the reads that come and go if one node replaces the second matmul and all that only it needs."""
+    change, unused = Counter(found.operands), [found.second]
+    while unused:
+        for name in tensors_of(unused.pop()):
+            change[name] -= 1
+            if name in producers and _is_unused(producers[name], uses, change):
+                unused.append(producers[name])
+    return change
+
+
+def _is_unused(node: Node, uses: Counter[str], change: Counter[str]) -> bool:
+    return all(uses[result.name] + change[result.name] == 0 for result in node.results if result)
 
 
 class _Finder:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, for_gpu: bool) -> None:
+        self.graph, self.for_gpu = graph, for_gpu
         self.producers = {result.name: node for node in graph.nodes for result in node.results if result}
+        names = (*(given.value.name for given in graph.inputs), *self.producers)
+        self._order = {name: k for k, name in enumerate(names)}
         self._tensors: dict[str, Lazy] = {}
 
     @property
@@ -150,7 +170,7 @@ class _Finder:
         for name in self._behind([softmax.logits]):
             if (first := self.producers.get(name)) and op_of(first) in FACTORS:
                 try:
-                    yield self._with_operands(WrittenOut(self.tensors, first, softmax, second), name)
+                    yield self._with_operands(WrittenOut(self.tensors, first, softmax, second, self.for_gpu), name)
                 except (_MismatchError, MustRealizeError):
                     continue
 
@@ -187,7 +207,7 @@ class _Finder:
         while names:
             seen.add(name := names.pop())
             names += set(tensors_of(self.producers[name])) - seen if self._is_inlined(name) else ()
-        return [name for name in self.tensors if name in seen]
+        return sorted(seen, key=self._order.__getitem__)
 
     def _softmax_behind(self, name: str) -> _Softmax | None:
         while node := self.producers.get(name):
@@ -243,11 +263,12 @@ class _Finder:
         return node.args if node and is_it else {}
 
 
-def library_attention(args: Mapping[str, Any], shape: Shape) -> FlashAttention | None:
+def library_attention(args: Mapping[str, Any], shape: Shape, for_gpu: bool) -> FlashAttention | None:
     """Builds the template for `scaled_dot_product_attention`, whose result has this shape."""
     query, key, value, mask = (args[name] for name in ("query", "key", "value", "attn_mask"))
     place, channel, dtype = Var("key_at", key.shape[-2]), Var("depth_at", key.shape[-1]), query.buffer.dtype
-    if args["dropout_p"] or dtype not in FLOATS or not _fits(place, channel, shape):
+    fits = _fits(place, channel, shape, for_gpu) if for_gpu else product((*shape, *key.shape)).example
+    if args["dropout_p"] or dtype not in FLOATS or not fits or value.shape[-2] != place.extent:
         return None
     axes = matmul_axes(shape)
     matrix, row, column = (ZERO if v.extent == ONE else of(v) for v in axes)
@@ -266,6 +287,7 @@ def library_attention(args: Mapping[str, Any], shape: Shape) -> FlashAttention |
     if mask:  # PyTorch adds a boolean mask too, so a NaN shows through it.
         given = mask.element((*batch, row, of(place)))
         logit += where(given, 0, -math.inf) if given.kind == "bool" else given
+    is_fused = False
     if args["is_causal"]:
         # PyTorch's fused kernels overwrite a later key's score. For the calls that they refuse, it adds -inf.
         views, is_past = (query, key, value), all_hold([row - of(place)])
@@ -274,16 +296,20 @@ def library_attention(args: Mapping[str, Any], shape: Shape) -> FlashAttention |
         logit = where(is_past, logit, -math.inf) if is_fused else logit + where(is_past, 0, -math.inf)
     logit, factor = _simplified(logit, score)
     loads = query.element((*batch, row, of(channel))), grouped(key, of(channel)), grouped(value, column)
-    return FlashAttention(*loads, logit, score, factor, place, channel, shape[-1], (dtype, dtype), is_safe=True)
+    dtypes = dtype, dtype
+    return FlashAttention(
+        *loads, logit, score, factor, place, channel, shape[-1], dtypes, is_safe=True, is_causal=is_fused
+    )
 
 
-def _fits(place: Var, channel: Var, shape: Shape) -> bool:
-    """Returns whether the template can compute a result of this shape."""
+def _fits(place: Var, channel: Var, shape: Shape, for_gpu: bool) -> bool:
+    """Returns whether the template suits a result of this shape. A GPU's blocks need a bound on a head's size."""
     heads = (channel.extent, shape[-1])
     if not product(shape).example:
         return False
-    is_bounded = all(atom.most for atom in product(heads).atoms() if isinstance(atom, Sym))
-    return is_bounded and all(1 < n.largest <= WIDEST_HEAD for n in heads) and 1 < place.extent.largest <= MOST_KEYS
+    if for_gpu and not all(atom.most for atom in product(heads).atoms() if isinstance(atom, Sym)):
+        return False
+    return all(1 < n.largest <= WIDEST_HEAD for n in heads) and 1 < place.extent.largest <= MOST_KEYS
 
 
 def _along(point: Point, place: Var) -> int | None:

@@ -1,10 +1,10 @@
-"""Reshapes flash attention for decoding, where a few rows of queries meet many keys."""
+"""Reshapes a GPU's flash attention for decoding, where a few rows of queries meet many keys."""
 
 from dataclasses import replace
 
 from gpu_runner.compiler.ir.attention import FlashAttention
 from gpu_runner.compiler.ir.expr import Buffer, Expr, apply, exp, load, make, replace_loads, rewrite, where
-from gpu_runner.compiler.ir.index import ONE, ZERO, Div, Index, Var, of
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of
 from gpu_runner.compiler.ir.lazy import contiguous, offset
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.ir.nest import Nest, Store
@@ -30,25 +30,18 @@ def _with_groups_as_rows(nest: Nest) -> Nest:
     """Stacks the rows of the heads that share their keys and values, so that one program reads those for all."""
     flash, (matrix, row, column) = nest.template, nest.outer
     assert isinstance(flash, FlashAttention) and nest.total
-    atoms = [atom for shared in (flash.key, flash.value) for atom in shared.indices[0].atoms()]
-    sizes = [matrix.extent, *(atom.den for atom in atoms if isinstance(atom, Div) and atom.num.vars == {matrix})]
-    for group in sorted(sizes, key=lambda size: -size.example):
-        if group == ONE or matrix.extent % group != ZERO:
-            continue
-        shared, member = Var(matrix.name, matrix.extent // group), Var("member", group)
-        stacked = Var(row.name, group * row.extent)
-        split = {matrix: (ZERO if shared.extent == ONE else of(shared)) * group + of(member)}
-        apart = flash.moved(split)
-        if member in apart.key.vars | apart.value.vars:
-            continue
-        rows = {member: of(stacked) // row.extent, row: of(stacked) % row.extent}
-        total, *values = rewrite(rewrite([nest.total, *(store.value for store in nest.stores)], split), rows)
-        stores = (
-            Store(store.buffer, store.offset.substitute(split).substitute(rows), value)
-            for store, value in zip(nest.stores, values, strict=True)
-        )
-        return Nest((shared, stacked, column), (), tuple(stores), template=apart.moved(rows), total=total)
-    return nest
+    if (group := flash.group(matrix)) == ONE:
+        return nest
+    shared, member = Var(matrix.name, matrix.extent // group), Var("member", group)
+    stacked = Var(row.name, group * row.extent)
+    split = {matrix: (ZERO if shared.extent == ONE else of(shared)) * group + of(member)}
+    rows = {member: of(stacked) // row.extent, row: of(stacked) % row.extent}
+    total, *values = rewrite(rewrite([nest.total, *(store.value for store in nest.stores)], split), rows)
+    stores = (
+        Store(store.buffer, store.offset.substitute(split).substitute(rows), value)
+        for store, value in zip(nest.stores, values, strict=True)
+    )
+    return Nest((shared, stacked, column), (), tuple(stores), template=flash.moved(split).moved(rows), total=total)
 
 
 def _split(nest: Nest, parts: int, names: Names) -> list[Nest]:

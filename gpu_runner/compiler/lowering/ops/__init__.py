@@ -1,7 +1,6 @@
 """The lowering of each ATen operator to lazy tensors."""
 
 from gpu_runner.compiler.lowering.ops import (
-    attention,
     bags,
     elementwise,
     fused,
@@ -17,7 +16,7 @@ from gpu_runner.compiler.lowering.ops import (
 from gpu_runner.compiler.lowering.ops.call import Lowering
 
 _FAMILIES = (
-    attention, bags, elementwise, fused, gathers, indexing, norms, ranking, reductions, resampling, scatters, windows,
+    bags, elementwise, fused, gathers, indexing, norms, ranking, reductions, resampling, scatters, windows,
 )  # fmt: skip
 LOWERINGS: dict[str, Lowering] = {name: lowering for family in _FAMILIES for name, lowering in family.OPS.items()}
 """The lowerings by operator name, without the overload. To add one, register it in its family's `OPS`."""

@@ -1,10 +1,9 @@
-"""Replaces extern matmuls, convolutions and attention with template kernels."""
+"""Replaces extern matmuls and convolutions with template kernels."""
 
 from collections.abc import Collection
 from dataclasses import replace
 
 from gpu_runner.compiler.passes.fuse import Program
-from gpu_runner.compiler.passes.templates.attention import with_attention
 from gpu_runner.compiler.passes.templates.convolution import with_convolutions
 from gpu_runner.compiler.passes.templates.matmul import with_matmuls
 from gpu_runner.compiler.passes.templates.neighbours import with_neighbours_merged
@@ -14,6 +13,6 @@ def with_templates(program: Program, kinds: Collection[type], alone: bool) -> Pr
     """Uses the template `kinds` where there is an epilogue to fuse. With `alone`, it uses them everywhere."""
     results = program.results
     steps = with_convolutions(program.steps, results, kinds, alone)
-    steps = with_attention(with_matmuls(steps, results, kinds, alone), results, kinds)
+    steps = with_matmuls(steps, results, kinds, alone)
     steps = with_neighbours_merged(steps, results, kinds)
     return replace(program, steps=steps, variants=tuple(with_templates(v, kinds, alone) for v in program.variants))
