@@ -19,6 +19,7 @@ from gpu_runner.compiler.ir.convolution import ChannelsLastConvolution, Convolut
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.passes.algebra import simplified
 from gpu_runner.compiler.passes.attention import with_attention_nodes
+from gpu_runner.compiler.passes.cleaning import cleaned
 from gpu_runner.compiler.passes.folding import folded
 from gpu_runner.compiler.passes.freezing import can_freeze, with_frozen_weights
 from gpu_runner.compiler.passes.fuse import Program, fuse
@@ -91,6 +92,7 @@ def partition_of(graph: Graph) -> Partition:
 
 
 def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
+    graph = cleaned(graph)
     graph, rewrites = simplified(graph) if schedule.algebra else (graph, ())
     freezes = schedule.holds and can_freeze(graph)
     if freezes and schedule.algebra:
@@ -104,7 +106,8 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
     sdpa = schedule.sdpa if for_gpu else "own" if schedule.flash else "library"
     if not for_gpu and sdpa == "own":
         prepared = with_grouped_heads(prepared)
-    program = with_flash_attention(_as_written(fuse(prepared, schedule.splitting), graph), sdpa, for_gpu)
+    program = fuse(prepared, schedule.splitting, epilogues=schedule.products and backend.rivals_the_library)
+    program = with_flash_attention(_as_written(program, graph), sdpa, for_gpu)
     if schedule.products:
         program = with_templates(program, backend.templates, backend.rivals_the_library)
     if freezes:

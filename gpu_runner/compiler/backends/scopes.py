@@ -82,7 +82,7 @@ class Emitter(ABC):
         home.known[node] = code
 
     def _feeds_loop(self, node: Expr) -> bool:
-        readers = [e for e in self.nest.nodes if node in e.children]
+        readers = self.nest.readers.get(node, ())
         return not readers or any(e.vars != node.vars or e.op == "reduce" for e in readers)
 
     def _known(self, node: Expr) -> Code | None:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any
 
 
@@ -23,6 +24,9 @@ class Sym:
     pinned: bool = field(default=False, compare=False)
     """Whether it is `example` on the real hardware, and smaller only in an emulator."""
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 @dataclass(frozen=True)
 class Var:
@@ -30,6 +34,9 @@ class Var:
 
     name: str
     extent: Index
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 @dataclass(frozen=True)
@@ -58,29 +65,46 @@ Monomial = tuple[Atom, ...]
 
 
 def _order(atom: Atom) -> tuple[int, str]:
-    match atom:
-        case Var() | Sym():
-            return (0 if isinstance(atom, Var) else 3, atom.name)
-        case Lookup():
-            return (2, f"{atom.value.serial:012}")
+    if isinstance(atom, Var):
+        return (0, atom.name)
+    if isinstance(atom, Sym):
+        return (3, atom.name)
+    if isinstance(atom, Lookup):
+        return (2, f"{atom.value.serial:012}")
     return (1, type(atom).__name__ + atom.num.key + atom.den.key)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Index:
+    """Sorting terms is much of a compilation's time, so the operators skip it where they can."""
+
     terms: tuple[tuple[Monomial, int], ...]
-    key: str = field(compare=False, repr=False)
+    key: str = field(repr=False)
+    constant: int | None = field(repr=False)
+    """Its value, if it has no atoms."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Index) and self.key == other.key and self.terms == other.terms)
 
     def __hash__(self) -> int:
         return hash(self.key)
 
     def __add__(self, other: Index | int) -> Index:
-        return from_terms((*self.terms, *of(other).terms))
+        other = of(other)
+        if self.constant is not None and other.constant is not None:
+            return _constant(self.constant + other.constant)
+        if not (self.terms and other.terms):
+            return self if self.terms else other
+        return from_terms((*self.terms, *other.terms))
 
     def __mul__(self, other: Index | int) -> Index:
         other = of(other)
-        if self is ONE or other is ONE:  # Most products are these, and sorting terms is most of fusion's time.
-            return other if self is ONE else self
+        if self.constant is not None and other.constant is not None:
+            return _constant(self.constant * other.constant)
+        if self.constant == 1 or other.constant == 0:
+            return other
+        if other.constant == 1 or self.constant == 0:
+            return self
         return from_terms((a + b, c * d) for a, c in self.terms for b, d in other.terms)
 
     __radd__ = __add__
@@ -97,6 +121,8 @@ class Index:
 
     def __floordiv__(self, other: Index | int) -> Index:
         den = of(other)
+        if self.constant is not None and den.constant:
+            return _constant(self.constant // den.constant)
         whole, rest = _divide(self, den)
         if below(rest, den):
             return whole
@@ -109,6 +135,8 @@ class Index:
 
     def __mod__(self, other: Index | int) -> Index:
         den = of(other)
+        if self.constant is not None and den.constant:
+            return _constant(self.constant % den.constant)
         _, rest = _divide(self, den)
         if below(rest, den):
             return rest
@@ -118,10 +146,6 @@ class Index:
         if isinstance(inner := rest.atom, Mod) and _divide(inner.den, den)[1] == ZERO:
             return inner.num % den
         return of(Mod(rest, den))
-
-    @cached_property
-    def constant(self) -> int | None:
-        return sum(c for _, c in self.terms) if all(not m for m, _ in self.terms) else None
 
     @property
     def atom(self) -> Atom | None:
@@ -142,15 +166,14 @@ class Index:
 
     @cached_property
     def vars(self) -> frozenset[Var]:
-        direct = frozenset(a for a in self.atoms() if isinstance(a, Var))
-        return direct.union(*(a.value.vars for a in self.atoms() if isinstance(a, Lookup)))
+        atoms = list(self.atoms())
+        direct = frozenset(a for a in atoms if isinstance(a, Var))
+        return direct.union(*(a.value.vars for a in atoms if isinstance(a, Lookup)))
 
     @cached_property
     def example(self) -> int:
         """The value of a size at the problem's own shapes."""
-        value = self.replace(lambda a: of(a.example) if isinstance(a, Sym) else None).constant
-        assert value is not None, "only sizes have an example"
-        return value
+        return sum(c * math.prod(map(_example, monomial)) for monomial, c in self.terms)
 
     @property
     def largest(self) -> int:
@@ -164,10 +187,12 @@ class Index:
 
     def stride(self, var: Var) -> Index | None:
         """Returns the step per unit of `var`, or None if the index is not linear in it."""
+        if var not in self.vars:
+            return ZERO
         steps = []
         for monomial, coefficient in self.terms:
             others = tuple(a for a in monomial if a != var)
-            if len(monomial) - len(others) > 1 or any(var in of(a).vars for a in others):
+            if len(monomial) - len(others) > 1 or any(_hides(a, var) for a in others):
                 return None
             if len(others) < len(monomial):
                 steps.append((others, coefficient))
@@ -176,19 +201,40 @@ class Index:
     def replace(self, change: Callable[[Atom], Index | None]) -> Index:
         """Rebuilds the index with atoms replaced wherever `change` gives one, simplifying on the way."""
 
-        def visit(atom: Atom) -> Index:
+        def visit(atom: Atom) -> Index | None:
             if isinstance(atom, Div):
                 return atom.num.replace(change) // atom.den.replace(change)
             if isinstance(atom, Mod):
                 return atom.num.replace(change) % atom.den.replace(change)
-            return change(atom) or of(atom)
+            return change(atom)
 
         if self.constant is not None:
             return self
-        return total(product(map(visit, monomial)) * c for monomial, c in self.terms)
+        terms: list[tuple[Monomial, int]] = []
+        is_changed = False
+        for monomial, coefficient in self.terms:
+            expanded: list[tuple[Monomial, int]] = [((), coefficient)]
+            for atom in monomial:
+                new = visit(atom)
+                is_changed |= new is not None
+                expanded = [(a + b, c * d) for a, c in expanded for b, d in (new.terms if new else [((atom,), 1)])]
+            terms += expanded
+        return _folded(from_terms(terms)) if is_changed else self
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         return self.replace(lambda a: values.get(a) if isinstance(a, Var) else None)
+
+
+def _example(atom: Atom) -> int:
+    if isinstance(atom, Div | Mod):
+        whole, rest = divmod(atom.num.example, atom.den.example)
+        return whole if isinstance(atom, Div) else rest
+    assert isinstance(atom, Sym), "only sizes have an example"
+    return atom.example
+
+
+def _hides(atom: Atom, var: Var) -> bool:
+    return not isinstance(atom, Var | Sym) and var in of(atom).vars
 
 
 def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Index:
@@ -197,23 +243,29 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Index:
         monomial = tuple(sorted(monomial, key=_order)) if len(monomial) > 1 else monomial
         merged[monomial] = merged.get(monomial, 0) + coefficient
     keyed = [((not m, -abs(c), [_order(a) for a in m], c), m, c) for m, c in merged.items() if c]
-    keyed.sort(key=lambda term: term[0])
-    return Index(tuple((m, c) for _, m, c in keyed), "(" + "+".join(_term_key(k[2], c) for k, _, c in keyed) + ")")
+    if not any(m for _, m, _ in keyed):
+        return _constant(merged.get((), 0))
+    keyed.sort(key=itemgetter(0))
+    key = "+".join([_term_key(k[2], c) for k, _, c in keyed])
+    return Index(tuple([(m, c) for _, m, c in keyed]), f"({key})", None)
 
 
 def _term_key(atoms: list[tuple[int, str]], coefficient: int) -> str:
-    return "*".join([str(coefficient), *(name for _, name in atoms)])
+    return "*".join([str(coefficient), *[name for _, name in atoms]])
 
 
 def of(value: Index | Atom | int) -> Index:
     if isinstance(value, Index):
         return value
-    return _constant(value) if isinstance(value, int) else from_terms([((value,), 1)])
+    if isinstance(value, int):
+        return _constant(value)
+    return Index((((value,), 1),), f"(1*{_order(value)[1]})", None)
 
 
 @lru_cache(maxsize=4096, typed=True)
 def _constant(value: int) -> Index:
-    return from_terms([((), value)])
+    number = int(value)
+    return Index((((), number),), f"({number})", number) if number else Index((), "()", 0)
 
 
 ZERO, ONE = of(0), of(1)
@@ -225,7 +277,10 @@ def product(factors: Iterable[Index]) -> Index:
 
 def total(terms: Iterable[Index]) -> Index:
     """Adds indices, and folds `a // d * d + a % d` back into `a`, which is how a reshape cancels its inverse."""
-    index = from_terms(term for part in terms for term in part.terms)
+    return _folded(from_terms(term for part in terms for term in part.terms))
+
+
+def _folded(index: Index) -> Index:
     for monomial, coefficient in index.terms:
         for at, atom in enumerate(monomial):
             if isinstance(atom, Mod):
@@ -260,6 +315,8 @@ def never_negative(index: Index) -> bool:
     """Returns whether `index >= 0` is provable for every value of the variables and sizes."""
     if index.constant is not None:
         return index.constant >= 0
+    if all(coefficient > 0 for _, coefficient in index.terms):
+        return True
     least = 0
     for monomial, coefficient in _bound(index, upper=False).terms:
         if monomial and coefficient < 0:

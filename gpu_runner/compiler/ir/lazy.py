@@ -6,11 +6,13 @@ A tensor is realized when it is written to memory instead, for its readers to lo
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, Kind, const, load
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, product, total
+from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, Kind, const, load, make
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, total
 
 Shape = tuple[Index, ...]
 Point = tuple[Index, ...]
@@ -69,6 +71,8 @@ class Lazy:
     """Whether it is the first stage of a split reduction. `combines_chunks` marks the second."""
     combines_chunks: bool = False
     is_view: bool = False
+    base: Lazy | None = None
+    """The tensor that it is a view of, if its every element is one of that tensor's."""
     is_constant: bool = False
     """Whether it depends on no input and no dynamic size."""
     name: str = "partial"
@@ -78,9 +82,9 @@ class Lazy:
     def kind(self) -> Kind:
         return KINDS[self.dtype]
 
-    @property
+    @cached_property
     def example_size(self) -> int:
-        return product(self.shape).example
+        return math.prod(n.example for n in self.shape)
 
 
 class Reader:
@@ -110,6 +114,21 @@ class Reader:
         return self(tensor, point[len(point) - len(tensor.shape) :])
 
 
+class ShallowReader(Reader):
+    """Inlines only the tensors that `opens` accepts. An element of any other is an `element`, whose `attr` is the
+    tensor and whose `indices` are the point."""
+
+    def __init__(self, opens: Callable[[Lazy], bool]) -> None:
+        super().__init__(lambda _: None)
+        self._opens = opens
+
+    def __call__(self, tensor: Lazy, point: Sequence[Index]) -> Expr:
+        if self._opens(tensor):
+            return super().__call__(tensor, point)
+        at = tuple(ZERO if n == ONE else i for i, n in zip(point, tensor.shape, strict=True))
+        return make("element", tensor.kind, indices=at, attr=tensor)
+
+
 Place = Callable[[Reader, Point], Point]
 
 
@@ -118,7 +137,16 @@ def offset(point: Sequence[Index], strides: Sequence[Index]) -> Index:
 
 
 def contiguous(shape: Sequence[Index]) -> Shape:
-    return tuple(product(shape[d + 1 :]) for d in range(len(shape)))
+    strides = [ONE] * len(shape)
+    for d in reversed(range(len(shape) - 1)):
+        strides[d] = strides[d + 1] * shape[d + 1]
+    return tuple(strides)
+
+
+def strides_in_order(shape: Sequence[Index], order: Sequence[int]) -> Shape:
+    """Returns the strides of a dense tensor whose axes lie in this order, the outermost first."""
+    strides = dict(zip(order, contiguous([shape[axis] for axis in order]), strict=True))
+    return tuple(strides[axis] for axis in range(len(shape)))
 
 
 def unflatten(flat: Index, shape: Sequence[Index]) -> Point:
@@ -144,7 +172,7 @@ def put(point: Sequence[Index], dim: int, *coordinates: Index) -> Point:
 
 
 def view(x: Lazy, shape: Sequence[Index], source: Callable[[Point], Sequence[Index]]) -> Lazy:
-    return Lazy(tuple(shape), x.dtype, lambda read, at: read(x, source(at)), is_view=True)
+    return Lazy(tuple(shape), x.dtype, lambda read, at: read(x, source(at)), is_view=True, base=x)
 
 
 def copy_of(x: Lazy, dtype: str) -> Lazy:
@@ -180,16 +208,9 @@ def pointwise(formula: Callable[..., Expr], *tensors: Lazy, dtype: str = "float3
 
 def are_same(a: Lazy, b: Lazy) -> bool:
     """Returns whether two tensors are the same view of one tensor."""
-    stand_ins: dict[Lazy, Buffer] = {}
-
-    def stored(tensor: Lazy) -> Buffer | None:
-        if tensor.is_view:
-            return None
-        return stand_ins.setdefault(tensor, Buffer(tensor.name, tensor.dtype, tensor.shape, contiguous(tensor.shape)))
-
     if a is b or (a.shape, a.dtype) != (b.shape, b.dtype) or a.dtype not in KINDS:
         return a is b
-    point, read = new_point(a.shape)[0], Reader(stored)
+    point, read = new_point(a.shape)[0], ShallowReader(lambda tensor: tensor.is_view)
     try:
         return read(a, point) is read(b, point)
     except MustRealizeError:

@@ -30,7 +30,7 @@ _GENERATED = re.compile(
 
 class Names:
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = set(taken)
+        self._taken, self._counts = set(taken), dict[str, int]()
 
     @staticmethod
     def is_free(name: str) -> bool:
@@ -47,9 +47,10 @@ class Names:
     def new(self, hint: str) -> str:
         stem = re.sub(r"[^a-z0-9]+", "_", hint.lower()).strip("_")
         stem = stem if self.is_free(stem) else f"{stem if stem[:1].isalpha() else 'x' + stem}_of"
-        name, count = stem, 1
+        name, count = stem, self._counts.get(stem, 1)
         while name in self._taken:
             count += 1
             name = f"{stem}_{count}"
         self._taken.add(name)
+        self._counts[stem] = count
         return name

@@ -17,7 +17,7 @@ class Store:
     offset: Index
     value: Expr
     over: Buffer | None = None
-    """A scatter has this: what the memory holds beforehand. `buffer` is the same memory, under the same name."""
+    """An update has this: what the memory holds beforehand. `buffer` is the same memory, under the same name."""
     adds: bool = False
 
     @property
@@ -111,9 +111,15 @@ class Nest:
         return [*loops, InnerLoop(self.inner, stores=tuple(s for s in self.stores if s not in per_row))]
 
     @cached_property
-    def reads(self) -> list[Buffer]:
+    def loads(self) -> list[Buffer]:
         loaded = (e.attr for e in self.nodes if e.op == "load" and e is not self.total)
         return list(dict.fromkeys([*(view.buffer for view in self.operands), *loaded]))
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        """The buffers that it only loads. One that it updates in place is among `writes` alone."""
+        updated = {store.over for store in self.stores}
+        return [buffer for buffer in self.loads if buffer not in updated]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -127,7 +133,7 @@ class Nest:
         indices += self.template.sizes if self.template else ()
         return sorted({a for i in indices for a in i.atoms() if isinstance(a, Sym)}, key=lambda s: s.name)
 
-    @property
+    @cached_property
     def can_fail(self) -> bool:
         return any(e.op == "bounds_check" for e in self.nodes)
 
@@ -160,6 +166,14 @@ class Nest:
     @property
     def is_pointwise(self) -> bool:
         return len(self.inner_loops) == 1 and not self.inner
+
+    @cached_property
+    def readers(self) -> dict[Expr, list[Expr]]:
+        found: dict[Expr, list[Expr]] = {}
+        for node in self.nodes:
+            for child in node.children:
+                found.setdefault(child, []).append(node)
+        return found
 
     def uses(self) -> Counter[Expr]:
         return Counter([c for e in self.nodes for c in e.children] + [s.value for s in self.stores])

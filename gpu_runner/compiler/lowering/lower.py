@@ -63,6 +63,8 @@ class Lowered:
         }
         self.names = Names([*self.symbols, *(graph.parameters or ())])
         self.tensors: dict[str, Lazy] = {}
+        self._named: set[Lazy] = set()
+        self._sizes: dict[Size, Index] = {}
         self.checks: list[Lazy] = []
         self.used = uses_of(graph)
         self.observed = observed(graph)
@@ -108,7 +110,7 @@ class Lowered:
         tensors = [(t.dtype, t.shape) for t in operands] + [(r.dtype, self.sizes(r.shape)) for r in wanted.values()]
         for dtype, shape in tensors:
             require(dtype in KINDS, f"no operator is lowered for {dtype}")
-            require(product(shape).example, "an empty tensor")
+            require(all(n.example for n in shape), "an empty tensor")
         first = node.results[0]
         assert first
         is_observed = first.name in self.observed
@@ -127,7 +129,8 @@ class Lowered:
                 result = copy_of(result, value.dtype)
             if self._must_round(value) and name not in MOVES and not result.is_view and result.scan_dim is None:
                 result = pointwise(partial(rounded, dtype=value.dtype), result, dtype=value.dtype)
-            if result not in self.tensors.values():
+            if not result.buffer and result not in self._named:
+                self._named.add(result)
                 result.name, result.is_constant = name, is_constant
             self.tensors[value.name] = result
 
@@ -145,14 +148,17 @@ class Lowered:
         return self.tensors[value.name]
 
     def sizes(self, sizes: tuple[Size, ...]) -> Shape:
-        return tuple(parse_size(size, self.symbols) for size in sizes)
+        for size in sizes:
+            if size not in self._sizes:
+                self._sizes[size] = parse_size(size, self.symbols)
+        return tuple(self._sizes[size] for size in sizes)
 
     def _decode(self, leaf: Any) -> Any:
         match leaf:
             case {"tensor": name}:
                 return self.tensors[name]
             case {"size": size}:
-                return parse_size(size, self.symbols)
+                return self.sizes((size,))[0]
             case {"float": text}:
                 return float(text)
         return leaf

@@ -20,10 +20,11 @@ class Built(NamedTuple):
     """The reductions that are fused into it."""
     checks: set[Lazy]
     """The bounds checks that it makes in full."""
+    inlined: Collection[Lazy]
 
 
 @dataclass
-class _Space:
+class Space:
     """The iteration space of a nest, while its variables are still being split and merged."""
 
     vars: list[Var]
@@ -33,7 +34,8 @@ class _Space:
 
     def substitute(self, values: Mapping[Var, Index]) -> None:
         self.vars = [a for v in self.vars for a in values.get(v, of(v)).atoms() if isinstance(a, Var)]
-        self.values, self.offsets = rewrite(self.values, values), rewrite(self.offsets, values)
+        new = rewrite([*self.values, *self.offsets], values)
+        self.values, self.offsets = new[: len(self.values)], new[len(self.values) :]
 
     def nodes(self) -> list[Expr]:
         return walk([*self.offsets, *self.values])
@@ -46,30 +48,37 @@ class _Space:
 
     def simplify(self, rows: set[Var]) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
         """Merges the variables that are contiguous, and names them. Returns the outer ones and the inner ones."""
-        while merge := next(_merges(self, rows), None):
-            a, b = merge
-            merged = new_var(a.extent * b.extent)
-            if a in rows:
-                rows.add(merged)
-            self.substitute({a: ZERO, b: of(merged)})
+        # Merges are tried on the indices alone, so that the expressions are rebuilt only once.
+        groups = [[v for v in self.vars if v in rows], [v for v in self.vars if v not in rows]]
+        groups += [list(over) for over in dict.fromkeys(r.over for r in self.reductions())]
+        indices, merged, dropped = set(self.indices()), dict[Var, Var](), list[Var]()
+        while pair := next((p for group in groups for p in itertools.pairwise(group) if _can_merge(*p, indices)), None):
+            a, b = pair
+            both = new_var(a.extent * b.extent)
+            indices = {i.substitute({a: ZERO, b: of(both)}) for i in indices}
+            groups = [[both if v == b else v for v in group if v != a] for group in groups]
+            dropped.append(merged.pop(a, a))
+            merged[both] = merged.pop(b, b)
         # Inner loops over equal extents get the same variables, so that what they both compute is one expression.
-        names = _named("i", [v for v in self.vars if v in rows]) | _named("j", [v for v in self.vars if v not in rows])
-        for reduction in self.reductions():
-            names |= _named("j", reduction.over)
-        self.substitute(names)
+        names = _named("i", groups[0])
+        for group in groups[1:]:
+            names |= _named("j", group)
+        self.substitute({merged.get(var, var): name for var, name in names.items()} | dict.fromkeys(dropped, ZERO))
         outer = tuple(v for v in self.vars if v.name.startswith("i"))
         return outer, tuple(v for v in self.vars if v not in outer)
 
 
-def build_nest(targets: Mapping[Lazy, Buffer], stored: Stored) -> Built:
+def build_nest(targets: Mapping[Lazy, Buffer], stored: Stored, over: Mapping[Lazy, Buffer]) -> Built:
     """Builds the nest that writes `targets`, or raises `MustRealizeError`.
 
-    Each has the shape of the first, or one element for each of the nest's rows.
+    Each has the shape of the first, or one element for each of the nest's rows. Those in `over` are written in place
+    of the buffers that it gives.
     """
     first = next(iter(targets))
     point, variables = new_point(first.shape)
+    steps = {i.atom: step.example for i, step in zip(point, targets[first].strides, strict=True)}
     read = _reader(lambda tensor: None if tensor in targets else stored(tensor), targets)
-    space = _Space(list(variables), [], [])
+    space = Space(sorted(variables, key=lambda var: -steps[var]), [], [])
     for target, buffer in targets.items():
         axes = axes_within(target.shape, first.shape)
         assert axes is not None
@@ -92,19 +101,30 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Stored) -> Built:
     for pick in (e for e in space.nodes() if e.op == "pick"):
         if not below(pick.indices[0], as_index(pick.args[0].args[2])):
             raise MustRealizeError(pick.args[0].origin[0])
-    space.values = rewrite(space.values, edit=lambda e, _: {"indices": (), "origin": None} if e.op == "reduce" else {})
+    if reductions:
+        settled = {"indices": (), "origin": None}
+        space.values = rewrite(space.values, edit=lambda e, _: settled if e.op == "reduce" else {})
     outer, inner = space.simplify(rows)
-    stores = map(Store, targets.values(), map(as_index, space.offsets), space.values)
+    stores = map(Store, targets.values(), map(as_index, space.offsets), space.values, map(over.get, targets))
     nest = Nest(outer, inner, tuple(stores), scan=first.scan_op)
+    for target, store in zip(targets, nest.stores, strict=True):
+        if store.over and not _can_overwrite(nest, store):
+            raise MustRealizeError(target)
     nest.check()
-    return Built(nest, {r.origin[0] for r in reductions}, checks)
+    return Built(nest, {r.origin[0] for r in reductions}, checks, read.inlined.keys())
+
+
+def _can_overwrite(nest: Nest, store: Store) -> bool:
+    """Returns whether each old element is needed only by the iteration that replaces it."""
+    loads = (node for node in nest.nodes if node.op == "load" and node.attr is store.over)
+    return nest.is_pointwise and all(node.indices[0] == store.offset for node in loads)
 
 
 def build_scatter(targets: Sequence[tuple[Scatter, Buffer, Buffer]], stored: Stored) -> Built:
     """Builds the nest for scatters of one shape. Each comes with its memory before and after."""
     point, variables = new_point(targets[0][0].values.shape)
     read, rows = _reader(stored, ()), set(variables)
-    space = _Space(list(variables), [], [])
+    space = Space(list(variables), [], [])
     for scatter, before, _ in targets:
         value, place = read(scatter.values, point), scatter.place(read, point)
         if any(e.op == "load" and e.attr is before for e in walk([value])) and not stored(scatter.values):
@@ -124,7 +144,7 @@ def build_scatter(targets: Sequence[tuple[Scatter, Buffer, Buffer]], stored: Sto
     ]
     nest = Nest(outer, inner, tuple(stores))
     nest.check()
-    return Built(nest, set(), checks)
+    return Built(nest, set(), checks, read.inlined.keys())
 
 
 def axes_within(shape: Shape, whole: Shape) -> list[int | None] | None:
@@ -150,11 +170,11 @@ def _unrounded(value: Expr, dtype: str) -> Expr:
     return value.args[0] if value.op == f"to_{dtype}" else value
 
 
-def _is_ranked(var: Var, space: _Space) -> bool:
+def _is_ranked(var: Var, space: Space) -> bool:
     return any(r.attr == "top" and var in r.over for r in space.reductions())
 
 
-def _checks_made(read: Reader, space: _Space) -> set[Lazy]:
+def _checks_made(read: Reader, space: Space) -> set[Lazy]:
     """Returns the bounds checks whose every index the nest looks up anyway."""
     nodes, made = set(space.nodes()), set()
     for tensor, known in list(read.inlined.items()):
@@ -184,7 +204,7 @@ def _refuse_recomputation(read: Reader) -> None:
                 raise MustRealizeError(tensor)
 
 
-def _splits(space: _Space) -> Iterator[tuple[Var, int]]:
+def _splits(space: Space) -> Iterator[tuple[Var, int]]:
     """Yields variables, with inner extents, whose splitting removes a division or makes a condition uniform."""
     for index in space.indices():
         for atom in index.atoms():
@@ -241,13 +261,8 @@ def _rows(reductions: list[Expr], variables: list[Var], scanned: object, sole_ta
     return rows
 
 
-def _merges(space: _Space, rows: set[Var]) -> Iterator[tuple[Var, Var]]:
-    groups = [[v for v in space.vars if v in rows], [v for v in space.vars if v not in rows]]
-    indices = set(space.indices())
-    for group in groups + [list(r.over) for r in space.reductions()]:
-        for a, b in itertools.pairwise(group):
-            merged = new_var(a.extent * b.extent)
-            involved = [position(i) for i in indices if i.vars & {a, b}]
-            there = rewrite(involved, {a: ZERO, b: of(merged)})
-            if rewrite(there, {merged: of(a) * b.extent + of(b)}) == involved:
-                yield a, b
+def _can_merge(a: Var, b: Var, indices: Collection[Index]) -> bool:
+    """Returns whether the indices depend on the two variables only through `a * b.extent + b`."""
+    both = Var("both", a.extent * b.extent)
+    there, back = {a: ZERO, b: of(both)}, {both: of(a) * b.extent + of(b)}
+    return all(i.substitute(there).substitute(back) == i for i in indices if a in i.vars or b in i.vars)

@@ -1,0 +1,265 @@
+"""Builds a nest for each realized tensor, puts them in order, and joins those that gain from sharing a loop."""
+
+import heapq
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from gpu_runner.compiler.ir.expr import Buffer
+from gpu_runner.compiler.ir.index import ONE, product
+from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Shape
+from gpu_runner.compiler.passes.fusion.storage import Storage
+from gpu_runner.compiler.passes.loops import Built, axes_within, build_nest, build_scatter
+
+# A tensor joins only a nest that is near. One from another layer would keep it in memory for longer, and would differ
+# from the other layers' kernels.
+NEAR_STEPS = 16
+NEAR_CALLS = 3
+MOST_MEMBERS = 16
+
+
+class Step(Protocol):
+    @property
+    def reads(self) -> list[Buffer]: ...
+
+    @property
+    def writes(self) -> list[Buffer]: ...
+
+
+@dataclass(frozen=True)
+class Group:
+    members: tuple[Lazy, ...]
+    built: Built
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.built.nest.loads
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.built.nest.writes
+
+
+class Grouping:
+    def __init__(self, storage: Storage, checks: Sequence[Lazy], hosts: Collection[Buffer], on_cpu: bool) -> None:
+        """`hosts` are the results of the extern calls that can take an epilogue."""
+        self._storage, self._checks, self._hosts, self._on_cpu = storage, dict.fromkeys(checks), hosts, on_cpu
+        self._groups: dict[tuple[Lazy, ...], Group] = {}
+
+    def steps(self, calls: Mapping[int, Step]) -> list[Step]:
+        """Returns the groups and the extern calls, which are given by their serials, in the order that they run."""
+        while True:
+            self._realize_what_must_be()
+            try:
+                order = self._order(calls)
+            except MustRealizeError as need:
+                self._storage.realize(need.tensor)
+                continue
+            steps: list[Step] = []
+            for item in order:
+                if not isinstance(item, Lazy):
+                    steps.append(item)
+                elif not self._join(steps, item) and not self._join_rows(steps, item):
+                    steps.append(self._group((item,)))
+            if not (missing := self._missing([step.built for step in steps if isinstance(step, Group)])):
+                return steps
+            for tensor in missing:
+                self._storage.realize(tensor)
+
+    def _realize_what_must_be(self) -> None:
+        """Builds each tensor's own nest. One that cannot be built names a tensor to realize first."""
+        storage, known = self._storage, -1
+        # A nest that has inlined what is realized later is built again on the next round. No other is.
+        while known < len(storage.realized):
+            known = len(storage.realized)
+            pending = sorted((tensor.serial, tensor) for tensor in storage.realized)
+            while pending:
+                try:
+                    self._group((pending[0][1],))
+                    heapq.heappop(pending)
+                except MustRealizeError as need:
+                    tensor = storage.updates.get(need.tensor, need.tensor)
+                    assert tensor not in storage.realized, "fusion is not making progress"
+                    storage.realize(tensor)
+                    heapq.heappush(pending, (tensor.serial, tensor))
+
+    def _missing(self, built: Sequence[Built]) -> list[Lazy]:
+        # A reduction fused into two nests would cross its input twice. The latest may take the earlier ones with it.
+        counts = Counter(reduction for nest in built for reduction in nest.reductions)
+        repeated = [sorted((r for r in nest.reductions if counts[r] > 1), key=lambda r: r.serial) for nest in built]
+        earlier = {reduction for own in repeated for reduction in own[:-1]}
+        if latest := [own[-1] for own in repeated if own and own[-1] not in earlier]:
+            return latest
+        # On a GPU a failed check ends the process's use of the device, so it need not come before any update.
+        made = {check for nest in built for check in nest.checks}
+        return [check for check in self._checks if check not in made and check not in self._storage.realized]
+
+    def _order(self, calls: Mapping[int, Step]) -> list[Lazy | Step]:
+        """Keeps the graph's order, but for checks and copies, which go as early as they can, and updates."""
+        storage, early = self._storage, self._early()
+        work: dict[int, Lazy | Step] = {**calls, **{t.serial: t for t in storage.realized if t not in storage.updates}}
+        written, last_read, checked = dict[Buffer, int](), dict[Buffer, int](), -1
+        placed: list[tuple[int, bool, Lazy | Step]] = []
+        for serial, item in sorted(work.items()):
+            step = self._group((item,)) if isinstance(item, Lazy) else item
+            is_early = isinstance(item, Lazy) and item in early
+            after = max((written.get(buffer, -1) for buffer in step.reads), default=-1) if is_early else serial
+            written.update(dict.fromkeys(step.writes, after))
+            last_read.update({buffer: max(after, last_read.get(buffer, -1)) for buffer in step.reads})
+            if self._on_cpu and isinstance(item, Lazy) and item in self._checks:
+                checked = max(checked, after)
+            placed.append((after, False, item))
+        # On a CPU a failed check runs the reference, which must find its inputs as they were.
+        for update in self._updates_in_order():
+            reads = self._group((update,)).reads
+            after = max(checked, last_read.get(storage.overwrites[update], -1), *(written.get(b, -1) for b in reads))
+            last_read.update({buffer: max(after, last_read.get(buffer, -1)) for buffer in reads})
+            placed.append((after, True, update))
+        return [item for _, _, item in sorted(placed, key=lambda entry: entry[:2])]
+
+    def _early(self) -> set[Lazy]:
+        """A check goes before as many updates as it can, and so does whatever it needs."""
+        storage = self._storage
+        early, pending = set(storage.copies), [check for check in self._checks if check in storage.realized]
+        makers = {buffer: tensor for tensor, buffer in storage.realized.items() if tensor not in storage.overwrites}
+        while pending:
+            early.add(tensor := pending.pop())
+            if storage.overwrites:
+                pending += [makers[b] for b in self._group((tensor,)).reads if b in makers and makers[b] not in early]
+        return early
+
+    def _updates_in_order(self) -> list[Lazy]:
+        """Puts each update after those that read what it overwrites. In a cycle, such as a swap, one needs a copy."""
+        storage = self._storage
+        targets = {storage.overwrites[update]: update for update in storage.updates}
+        later = {
+            u: [targets[b] for b in self._group((u,)).reads if targets.get(b, u) is not u] for u in storage.updates
+        }
+        waits = Counter(update for updates in later.values() for update in updates)
+        order = [update for update in storage.updates if not waits[update]]
+        for update in order:
+            waits.subtract(later[update])
+            order += [other for other in later[update] if not waits[other]]
+        if stuck := [update for update in storage.updates if waits[update] and later[update]]:
+            raise MustRealizeError(storage.updates[stuck[0]])
+        return order
+
+    def _iterations(self, tensor: Lazy) -> tuple[bool, Shape]:
+        """Tensors can share a nest if this is the same for them."""
+        if tensor.scatter and tensor in self._storage.overwrites:
+            return True, tensor.scatter.values.shape
+        return False, tensor.shape
+
+    def _near(self, steps: Sequence[Step]) -> Iterator[tuple[int, Group, bool]]:
+        """Yields the latest groups with their places, and whether no extern call has come since."""
+        calls = 0
+        for at in reversed(range(max(len(steps) - NEAR_STEPS, 0), len(steps))):
+            if isinstance(step := steps[at], Group):
+                yield at, step, not calls
+            elif (calls := calls + 1) > NEAR_CALLS:
+                return
+
+    def _join(self, steps: list[Step], tensor: Lazy) -> bool:
+        """Adds the tensor to the latest nest of its shape that it gains from, and returns whether it could."""
+        alone, storage = self._group((tensor,)), self._storage
+        for at, step, is_adjacent in self._near(steps):
+            if self._iterations(step.members[0]) != self._iterations(tensor) or not self._pays(
+                step, alone, is_adjacent
+            ):
+                continue
+            if tensor.scan_dim is not None or step.built.nest.scan:
+                return False
+            if tensor in storage.updates:
+                tensors = (member for later in steps[at:] if isinstance(later, Group) for member in later.members)
+                if any(storage.overwrites[tensor] in later.reads for later in steps[at + 1 :]):
+                    return False
+                if self._on_cpu and any(member in self._checks for member in tensors):
+                    return False
+            elif old := storage.overwrites.get(tensor):
+                if any(old in (*s.reads, *s.writes) for s in steps[at:]) or set(step.writes) & set(alone.reads):
+                    return False
+            # Updates are stored last, when all that needs the old values has been.
+            members = sorted((*step.members, tensor), key=lambda member: member in storage.updates)
+            return self._regroup(steps, at, tuple(members), alone)
+        return False
+
+    def _pays(self, step: Group, alone: Group, is_adjacent: bool) -> bool:
+        if step.built.reductions & alone.built.reductions:
+            return True
+        # Unrelated nests save a launch on a GPU. On a CPU they save only the overhead of short rows.
+        both_reduce = step.built.reductions and alone.built.reductions and alone.members[0] not in self._checks
+        if is_adjacent and _are_laid_alike(step, alone) and (both_reduce or not self._on_cpu):
+            return True
+        least = 0 if is_adjacent else alone.members[0].example_size // 2
+        shared = set(alone.reads) & {*step.reads, *step.writes}
+        return any(product(buffer.shape).example >= least for buffer in shared)
+
+    def _join_rows(self, steps: list[Step], tensor: Lazy) -> bool:
+        """Joins a tensor with a nest of another shape, where one of the two has an element for each row of the other.
+
+        That saves a pass if both need the same reduction, or if one needs the other's result.
+        """
+        if tensor.scan_op or tensor in self._storage.overwrites:
+            return False
+        alone = self._group((tensor,))
+        for at, step, _ in self._near(steps):
+            if not step.built.reductions or step.built.nest.scan:
+                continue
+            if step.built.reductions & alone.built.reductions or set(step.writes) & set(alone.reads):
+                first, *others = sorted((*step.members, tensor), key=lambda member: -member.example_size)
+                fits = all(axes_within(other.shape, first.shape) is not None for other in others)
+                # The rows of a column reduction would be read with a stride, and by too few tasks.
+                is_along = not step.built.nest.column or first is not tensor
+                return fits and is_along and self._regroup(steps, at, (first, *others), alone)
+        return False
+
+    def _regroup(self, steps: list[Step], at: int, members: tuple[Lazy, ...], alone: Group) -> bool:
+        step = steps[at]
+        assert isinstance(step, Group)
+        if len(members) > MOST_MEMBERS or {b for later in steps[at + 1 :] for b in later.writes} & set(alone.reads):
+            return False
+        if self._loses_epilogue(step, alone) or self._loses_epilogue(alone, step):
+            return False
+        try:
+            steps[at] = self._group(members)
+        except MustRealizeError:
+            return False
+        return True
+
+    def _loses_epilogue(self, group: Group, other: Group) -> bool:
+        """A template kernel takes in a pointwise nest that alone reads its result, and a nest has one template."""
+        if not (own := self._hosts_of(group) - set(other.reads)):
+            return False
+        nest = other.built.nest
+        fits = nest.is_plain and nest.is_pointwise and _are_laid_alike(group, other)
+        return not fits or bool(self._hosts_of(other) - own - set(group.reads))
+
+    def _hosts_of(self, group: Group) -> set[Buffer]:
+        nest = group.built.nest
+        if not (nest.is_plain and nest.is_pointwise):
+            return set()
+        place, count = nest.stores[0].offset, product(nest.writes[0].shape)
+        loads = [node for node in nest.nodes if node.op == "load" and node.attr in self._hosts]
+        whole = {node.attr for node in loads if product(node.attr.shape) == count}
+        return whole - {node.attr for node in loads if node.indices != (place,)}
+
+    def _group(self, members: tuple[Lazy, ...]) -> Group:
+        realized, overwrites = self._storage.realized, self._storage.overwrites
+        known = self._groups.get(members)
+        if known and all(tensor not in realized or tensor in members for tensor in known.built.inlined):
+            return known
+        if self._iterations(members[0])[0]:
+            built = build_scatter([(t.scatter, overwrites[t], realized[t]) for t in members if t.scatter], realized.get)
+        else:
+            built = build_nest({tensor: realized[tensor] for tensor in members}, realized.get, overwrites)
+        self._groups[members] = Group(members, built)
+        return self._groups[members]
+
+
+def _are_laid_alike(a: Group, b: Group) -> bool:
+    return a.built.nest.scatters or _layout(a.writes[0]) == _layout(b.writes[0])
+
+
+def _layout(buffer: Buffer) -> list[int]:
+    return sorted((axis for axis, n in enumerate(buffer.shape) if n != ONE), key=lambda k: -buffer.strides[k].example)
