@@ -20,6 +20,9 @@ MOST_TENSORS = 150
 MOST_BUFFERS = 8
 MOST_REDUCTIONS = 6
 
+SLOW = {"div": 6, "sqrt": 10, "rsqrt": 16}
+"""What these cost, in additions."""
+
 
 class Prices(NamedTuple):
     operation_bytes: float
@@ -36,8 +39,10 @@ GPU = Prices(operation_bytes=0.1, hidden_operations=100, launch_bytes=4 << 20)
 class _Read(NamedTuple):
     elements: int
     """How many different elements of an operand a formula reads."""
+    taps: int
+    """The same, but an element counts again for each window that it is in."""
     visits: int
-    """How often it asks for one, if a loop computes only once what does not vary along it."""
+    """How many elements it is broadcast to, if a loop computes only once what does not vary along it."""
 
 
 @dataclass
@@ -127,9 +132,10 @@ class Costs:
                 if not operand.base or operand in self._storage.realized:
                     break
                 operand = operand.base
-            elements, before = min(size(node.vars).example, operand.example_size), formula.operands.get(operand)
-            elements = min(elements + (before.elements if before else 0), operand.example_size)
-            formula.operands[operand] = _Read(elements, max(elements, count if varies else 0))
+            before = formula.operands.get(operand, _Read(0, 0, 0))
+            taps = before.taps + min(size(node.vars).example, operand.example_size)
+            elements = min(taps, operand.example_size)
+            formula.operands[operand] = _Read(elements, taps, max(elements, before.visits, count if varies else 0))
         return formula
 
     def _is_root(self, tensor: Lazy) -> bool:
@@ -169,8 +175,8 @@ class Costs:
         """Returns what the tensor's nest would compute, if that nest is worth having."""
         readers, count = self._readers[tensor], tensor.example_size
         reads = [self._formulas[reader].operands[tensor] for reader in readers]
-        visits = max(read.visits for read in reads)
-        if len(readers) == 1 and visits <= count:
+        visits, taps = max(read.visits for read in reads), max(read.taps for read in reads)
+        if len(readers) == 1 and max(visits, taps) <= count:
             return None
         # If all its readers serve the same kernels, the choice is theirs.
         branches = len({self._kernels[reader] for reader in readers}) > 1
@@ -194,7 +200,8 @@ class Costs:
             # As an epilogue it saves writing and reading the host. A norm loops over its row more than once, so it is
             # better off with one tensor to load than with several.
             realized -= 2 * count * BYTES[host.dtype]
-            return cone if realized < inlined or (realized == inlined and is_reduced and len(whole) > 1) else None
+            inlined += work * max(taps / count - 1, 0)
+            return cone if realized < inlined or (is_reduced and len(whole) > 1) else None
         first = self._first[tensor]
         if first.shape == tensor.shape and self._stretch(first) == self._stretch(tensor):
             return cone if kernels > 1 and realized - own_bytes < inlined else None  # That one's nest stores it.
@@ -212,6 +219,6 @@ def _operations(node: Expr) -> int:
     """Estimates a node's work over the whole tensor. 64-bit integers fill twice the vectors, and have few operators."""
     if node.op == "const":
         return 0
-    each = 20 if node.op in COSTLY else 4 if node.op in ("div", "sqrt", "rsqrt") else 1
+    each = 20 if node.op in COSTLY else SLOW.get(node.op, 1)
     is_wide = any(part.kind == "i64" for part in (node, *node.args))
     return each * (3 if is_wide else 1) * size(node.vars).example * size(node.over).example

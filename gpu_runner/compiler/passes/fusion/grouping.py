@@ -168,21 +168,24 @@ class Grouping:
                 step, alone, is_adjacent
             ):
                 continue
-            if tensor.scan_dim is not None or step.built.nest.scan:
+            if tensor.scan_dim is not None or step.built.nest.scan or not self._can_overwrite(steps[at:], alone):
                 return False
-            if tensor in storage.updates:
-                tensors = (member for later in steps[at:] if isinstance(later, Group) for member in later.members)
-                if any(storage.overwrites[tensor] in later.reads for later in steps[at + 1 :]):
-                    return False
-                if self._on_cpu and any(member in self._checks for member in tensors):
-                    return False
-            elif old := storage.overwrites.get(tensor):
-                if any(old in (*s.reads, *s.writes) for s in steps[at:]) or set(step.writes) & set(alone.reads):
-                    return False
             # Updates are stored last, when all that needs the old values has been.
             members = sorted((*step.members, tensor), key=lambda member: member in storage.updates)
             return self._regroup(steps, at, tuple(members), alone)
         return False
+
+    def _can_overwrite(self, steps: Sequence[Step], alone: Group) -> bool:
+        """Returns whether the first of these steps may write the tensor, if that is written over another."""
+        (tensor,) = alone.members
+        if not (old := self._storage.overwrites.get(tensor)):
+            return True
+        if tensor not in self._storage.updates:
+            is_needed = any(old in (*step.reads, *step.writes) for step in steps)
+            return not is_needed and set(steps[0].writes).isdisjoint(alone.reads)
+        members = (member for step in steps if isinstance(step, Group) for member in step.members)
+        may_fail = self._on_cpu and any(member in self._checks for member in members)
+        return not may_fail and not any(old in step.reads for step in steps[1:])
 
     def _pays(self, step: Group, alone: Group, is_adjacent: bool) -> bool:
         if step.built.reductions & alone.built.reductions:

@@ -144,9 +144,9 @@ class Storage:
             return View.of(self.realize(tensor, name))
         wanted = strides_in_order(tensor.shape, order or range(len(tensor.shape)))
         found = self.view(tensor)
-        if found and found.buffer not in taken and found.start == ZERO and has_strides(found, wanted):
-            if product(found.shape) == product(found.buffer.shape):
-                return replace(found, strides=wanted)
+        is_whole = found and found.start == ZERO and product(found.shape) == product(found.buffer.shape)
+        if found and is_whole and found.buffer not in taken and has_strides(found, wanted):
+            return replace(found, strides=wanted)
         return View.of(self.realize(self.copy(tensor) if self.buffer_of(tensor) else tensor, name, order))
 
 
