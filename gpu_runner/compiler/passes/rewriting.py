@@ -15,12 +15,21 @@ class NotApplicableError(Exception):
 
 
 def live_nodes(graph: Graph, nodes: Sequence[Node]) -> tuple[Node, ...]:
-    wanted, live = {*graph.outputs, *graph.updates.values()}, []
+    return tuple(reversed(_live(nodes, {*graph.outputs, *graph.updates.values()})))
+
+
+def _live(nodes: Sequence[Node], wanted: set[str]) -> list[Node]:
+    """Returns the nodes that are needed, the last first, and adds what they read to `wanted`."""
+    live = []
     for node in reversed(nodes):
-        if not node.results or any(result and result.name in wanted for result in node.results):
+        if _is_wanted(node, wanted):
             wanted.update(tensors_of(node))
             live.append(node)
-    return tuple(reversed(live))
+    return live
+
+
+def _is_wanted(node: Node, wanted: set[str]) -> bool:
+    return not node.results or any(result and result.name in wanted for result in node.results)
 
 
 def as_argument(size: Size) -> Any:
@@ -37,11 +46,9 @@ class Rewriter(ABC):
 
     @classmethod
     def everywhere(cls, graph: Graph) -> tuple[Graph, tuple[str, ...]]:
-        """Rewrites until nothing changes. Returns the graph, and a description of each rewrite."""
-        names: list[str] = []
-        while done := cls(graph)._last():
-            graph = done[0]
-            names.append(done[1])
+        """Rewrites every node that it can. Returns the graph, and a description of each rewrite."""
+        nodes, names = cls(graph)._all()
+        graph = graph.model_copy(update={"nodes": nodes}) if names else graph
         variants = [cls.everywhere(variant) for variant in graph.variants]
         names += [name for _, found in variants for name in found]
         return graph.model_copy(update={"variants": tuple(v for v, _ in variants)}), tuple(dict.fromkeys(names))
@@ -50,21 +57,29 @@ class Rewriter(ABC):
     def rewritten(self, node: Node) -> tuple[Value, str]:
         """Makes the node's first result another way, and describes how. Raises `NotApplicableError`."""
 
-    def _last(self) -> tuple[Graph, str] | None:
-        nodes = self.graph.nodes
-        for k, node in reversed(list(enumerate(nodes))):
-            if not node.results or not (result := node.results[0]) or result.dtype != "float32":
-                continue
-            self.line, self.stem, self.made = node.line, result.name, []
-            self.place = f" (line {node.line})" if node.line else ""
-            try:
-                new, description = self.rewritten(node)
-            except NotApplicableError:
-                continue
-            last = self._node("view", result, self=new, size=list(map(as_argument, result.shape)))
-            live = live_nodes(self.graph, [*nodes[:k], *self.made, last, *nodes[k + 1 :]])
-            return self.graph.model_copy(update={"nodes": live}), description
-        return None
+    def _all(self) -> tuple[tuple[Node, ...], list[str]]:
+        """Goes over the graph once, from its end, so that a node which a rewrite has made needless is only dropped."""
+        wanted, live, names = {*self.graph.outputs, *self.graph.updates.values()}, list[Node](), list[str]()
+        for old in reversed(self.graph.nodes):
+            if _is_wanted(old, wanted):
+                nodes, description = self._replaced(old)
+                live += _live(nodes, wanted)
+                names += [description] if description else []
+        return tuple(reversed(live)), names
+
+    def _replaced(self, node: Node) -> tuple[list[Node], str]:
+        if not node.results or not (result := node.results[0]) or result.dtype != "float32":
+            return [node], ""
+        self.line, self.stem, self.made = node.line, result.name, []
+        self.place = f" (line {node.line})" if node.line else ""
+        try:
+            new, description = self.rewritten(node)
+        except NotApplicableError:
+            return [node], ""
+        return [
+            *self.made,
+            self._node("view", result, self=new, size=list(map(as_argument, result.shape))),
+        ], description
 
     def _producer(self, x: Value) -> Node:
         """Returns the node that makes `x`. If anything else reads `x`, a rewrite would save nothing."""
