@@ -18,10 +18,19 @@ template <class... Higher> INLINE vf polynomial(vf x, float lowest, Higher... hi
     else return vfma(polynomial(x, higher...), x, splat(lowest));
 }
 
+// The same in pairs of terms, which takes one more instruction and half as many steps that wait for one another.
+template <class... Higher> INLINE vf paired(vf x, float lowest, float next, Higher... higher) {
+    const vf pair = vfma(x, splat(next), splat(lowest));
+    if constexpr (sizeof...(higher) == 0) return pair;
+    else return vfma(paired(x, higher...), x * x, pair);
+}
+
 template <class V> INLINE V vabs(V v) {
     if constexpr (std::is_same_v<V, vf>) return (vf)((vi)v & 0x7fffffff);
     else return v < 0 ? -v : v;
 }
+
+INLINE vf vcopysign(vf size, vf sign) { return (vf)((vi)vabs(size) | ((vi)sign & INT32_MIN)); }
 
 INLINE vf vsqrt(vf v) {
 #if defined(__AVX512F__)
@@ -35,13 +44,28 @@ INLINE vf vsqrt(vf v) {
 
 INLINE vf vrsqrt(vf v) { return 1.0f / vsqrt(v); }
 
-INLINE vf vtrunc(vf v) { return vabs(v) < 0x1p23f ? (vf)((vi)convert<vf>(convert<vi>(v)) | ((vi)v & INT32_MIN)) : v; }
+// Rounds to a whole number. x86 numbers the modes: to the nearest, down, up, and towards zero.
+template <int Mode> INLINE vf whole(vf v) {
+#if defined(__AVX512F__)
+    return _mm512_roundscale_ps(v, Mode | _MM_FROUND_NO_EXC);
+#elif defined(__AVX2__)
+    return _mm256_round_ps(v, Mode | _MM_FROUND_NO_EXC);
+#else
+    const vf nearest = vabs(v) < 0x1p23f ? vcopysign(vabs(v) + 0x1p23f - 0x1p23f, v) : v;
+    if constexpr (Mode == 0) return nearest;
+    else if constexpr (Mode == 1) return nearest > v ? nearest - 1.0f : nearest;
+    else if constexpr (Mode == 2) return vcopysign(nearest < v ? nearest + 1.0f : nearest, v);
+    else return vcopysign(whole<1>(vabs(v)), v);
+#endif
+}
 
-INLINE vf vrint(vf v) { return vabs(v) < 0x1p23f ? (vf)((vi)(vabs(v) + 0x1p23f - 0x1p23f) | ((vi)v & INT32_MIN)) : v; }
+INLINE vf vrint(vf v) { return whole<0>(v); }
 
-INLINE vf vfloor(vf v) { return vtrunc(v) > v ? vtrunc(v) - 1.0f : vtrunc(v); }
+INLINE vf vfloor(vf v) { return whole<1>(v); }
 
-INLINE vf vceil(vf v) { return vtrunc(v) < v ? vtrunc(v) + 1.0f : vtrunc(v); }
+INLINE vf vceil(vf v) { return whole<2>(v); }
+
+INLINE vf vtrunc(vf v) { return whole<3>(v); }
 
 // (exp(r) - 1) / r for |r| <= ln(2) / 2: a minimax fit with relative error 1.3e-8.
 INLINE vf exp_slope(vf r) { return polynomial(r, 1.0f, 0.499999982f, 0.166665435f, 0.0416672004f, 0.00836653816f, 0.0013882518f); }
@@ -124,9 +148,12 @@ INLINE vf vlog1p(vf x) {
     return u > 0.0f ? (u == 1.0f ? x : u < inf ? y : x) : (u == 0.0f ? splat(-inf) : splat(__builtin_nanf("")));
 }
 
+// m / (m + 2) with m = exp(2 |x|) - 1, which cancels at neither end. The polynomial is exp_slope, at twice r.
 INLINE vf vtanh(vf x) {
-    const vf small = x * polynomial(x * x, 1.0f, -0.333333176f, 0.133325861f, -0.05385231f, 0.0210716794f, -0.00627424003f);
-    return vabs(x) < 0.55f ? small : 1.0f - 2.0f / (vexp_large(x + x) + 1.0f);
+    const vf a = at_most(vabs(x), splat(10.0f)), shifted = vfma(a, splat(2.88539008f), splat(0x1.8p23f + 127));
+    const vf r = vfma(shifted - (0x1.8p23f + 127), splat(-0.346573590f), a), power = (vf)((vec<uint32_t>)shifted << 23);
+    const vf m = vfma(power * r, paired(r, 2.0f, 1.99999993f, 1.33332348f, 0.666675206f, 0.267729221f, 0.0888481152f), power - 1.0f);
+    return vcopysign(m / (m + 2.0f), x);
 }
 
 // A rational minimax fit with relative error 1.9e-8. From 3.92 on, erf rounds to 1.
@@ -139,13 +166,14 @@ INLINE vf verf(vf x) {
 }
 
 // The normal distribution function, from a fit to log2 of its tail: unlike 1 + erf, it does not cancel for negative x.
+// The tail's relative error is 3e-6 at most, until it is under 1e-4.
 INLINE vf vndtr(vf x) {
     const vf a = at_most(vabs(x), splat(6.5f));
-    const vf e = polynomial(a, -1.0f, -1.15111518f, -0.459123403f, -0.0527347066f, 0.00737199979f, -0.000341575011f,
-                            -0.000117065218f, 2.96264152e-05f, -2.97469933e-06f, 1.16639001e-07f);
+    const vf e = paired(a, -1.0f, -1.15117341f, -0.458744224f, -0.0535674375f, 0.00824499567f, -0.000840707185f,
+                        4.65004426e-05f, -8.45496987e-07f);
     const vf shifted = e + (0x1.8p23f + 127);
     const vf tail = exp2_near(e - (shifted - (0x1.8p23f + 127)), 1.0f) * (vf)((vi)((vec<uint32_t>)shifted << 23) & (a < 6.5f));
-    return x < 0.0f ? tail : 1.0f - tail;
+    return (vi)x < 0 ? tail : 1.0f - tail;
 }
 
 // erfc(a) exp(a^2) is a rational minimax fit with relative error 6e-9. From 10.1 on, erfc rounds to 0.
@@ -167,175 +195,4 @@ INLINE vf verfinv(vf x) {
     const vf tail = polynomial(vsqrt(w) - 3.0f, 2.8329768f, 1.0016742f, 0.009440694f, -0.0076226266f, 0.0057314686f,
                                -0.003673893f, 0.0013620264f, 0.00010169187f, -0.00020679997f);
     return x * (w < 5.0f ? middle : w == inf ? w : tail);
-}
-
-INLINE vf vcopysign(vf size, vf sign) { return (vf)((vi)vabs(size) | ((vi)sign & INT32_MIN)); }
-
-// `quick`, but in the rare lanes that it does not cover, which get exact(lane). No lane's value depends on another's.
-template <class F> INLINE vf except_in(vi rare, vf quick, F exact) {
-    if (__builtin_expect(all(~rare), true)) return quick;
-    return each<vf>([&](int lane) { return rare[lane] ? exact(lane) : quick[lane]; });
-}
-
-// The largest whole n for which x - n y is taken with vfma: `most` where that rounds once, and none elsewhere.
-INLINE float exact_multiples(float most) {
-#if defined(__AVX2__) || defined(__aarch64__)
-    return most;
-#else
-    return 0.0f;
-#endif
-}
-
-// |x| as whole quarter turns and a rest within 0.8, and the sine and cosine of that rest, from minimax fits with relative
-// errors under 5e-9. Three floats hold enough of pi / 2 for 2^18 quarters; an angle beyond that is libm's.
-struct Angle {
-    vi quarters, is_huge;
-    vf sine, cosine;
-    INLINE Angle(vf x) {
-        const vf shifted = vfma(vabs(x), splat(0.636619772f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
-        const vf r = vfma(n, splat(1.7151245e-15f), vfma(n, splat(4.371139e-08f), vfma(n, splat(-1.5707964f), vabs(x)))), z = r * r;
-        quarters = (vi)shifted;
-        is_huge = n > exact_multiples(0x1p18f);
-        sine = vfma(r * z, polynomial(z, -0.16666654f, 0.008332095f, -0.0001950554f), r);
-        cosine = polynomial(z, 1.0f, -0.5f, 0.04166664f, -0.001388713f, 2.4412086e-05f);
-    }
-};
-
-INLINE vf vsin(vf x) {
-    const Angle a(x);
-    const vi sign = ((a.quarters << 30) ^ (vi)x) & INT32_MIN;
-    const vf y = (vf)((vi)((a.quarters & 1) == 0 ? a.sine : a.cosine) ^ sign);
-    return except_in(a.is_huge, y, [&](int lane) { return __builtin_sinf(x[lane]); });
-}
-
-INLINE vf vcos(vf x) {
-    const Angle a(x);
-    const vi sign = ((a.quarters + 1) << 30) & INT32_MIN;
-    const vf y = (vf)((vi)((a.quarters & 1) == 0 ? a.cosine : a.sine) ^ sign);
-    return except_in(a.is_huge, y, [&](int lane) { return __builtin_cosf(x[lane]); });
-}
-
-INLINE vf vtan(vf x) {
-    const Angle a(x);
-    const vi is_even = (a.quarters & 1) == 0;
-    const vf y = (vf)((vi)((is_even ? a.sine : -a.cosine) / (is_even ? a.cosine : a.sine)) ^ ((vi)x & INT32_MIN));
-    return except_in(a.is_huge, y, [&](int lane) { return __builtin_tanf(x[lane]); });
-}
-
-// atan(t) for t in [0, 1]: a minimax fit with relative error 1.7e-8.
-INLINE vf atan_near(vf t) {
-    const vf z = t * t;
-    return vfma(t * z, polynomial(z, -0.33333153f, 0.19993767f, -0.14211002f, 0.106657706f, -0.07551671f, 0.043204986f,
-                                  -0.016363451f, 0.002919518f), t);
-}
-
-INLINE vf vatan(vf x) {
-    const vf a = vabs(x), near = atan_near(a > 1.0f ? 1.0f / a : a);
-    return vcopysign(a > 1.0f ? 1.57079633f - near : near, x);
-}
-
-// Two zeros lie on the x axis, and two infinities on a diagonal.
-INLINE vf vatan2(vf y, vf x) {
-    const vf up = vabs(y), along = vabs(x), slope = (up > along ? along : up) / (up > along ? up : along);
-    const vf near = atan_near(up == along ? (up == 0.0f ? up : splat(1.0f)) : slope);
-    const vf turn = ((vi)x < 0) ^ (up > along) ? -near : near;
-    return vcopysign(turn + (up > along ? splat(1.57079633f) : (vi)x < 0 ? splat(3.14159265f) : vf{}), y);
-}
-
-// asin(a) for a up to 1/2, from a minimax fit with relative error 4.9e-9. For a larger a, it gives acos(a) / 2.
-INLINE vf asin_folded(vf a) {
-    const vf z = a > 0.5f ? 0.5f - 0.5f * a : a * a, s = a > 0.5f ? vsqrt(z) : a;
-    return vfma(s * z, polynomial(z, 0.16666752f, 0.074953094f, 0.04546915f, 0.024184778f, 0.042158306f), s);
-}
-
-INLINE vf vasin(vf x) {
-    const vf y = asin_folded(vabs(x));
-    return vcopysign(vabs(x) > 0.5f ? 1.57079633f - 2.0f * y : y, x);
-}
-
-INLINE vf vacos(vf x) {
-    const vf y = asin_folded(vabs(x));
-    return x > 0.5f ? 2.0f * y : x < -0.5f ? 3.14159265f - 2.0f * y : 1.57079633f - vcopysign(y, x);
-}
-
-// (exp(a) + sign exp(-a)) / 2, for a >= 0. A large one is a square, since exp(a) overflows before its half does.
-INLINE vf exp_pair(vf a, float sign) {
-    const vf e = vexp(a > 80.0f ? 0.5f * a : a);
-    return a > 80.0f ? 0.5f * e * e : 0.5f * e + 0.5f * sign / e;
-}
-
-// Below 1 the difference would cancel, so a minimax fit with relative error 2.4e-8 stands for it.
-INLINE vf vsinh(vf x) {
-    const vf a = vabs(x), z = a * a, small = vfma(a * z, polynomial(z, 0.16666716f, 0.008330273f, 0.00020372935f), a);
-    return vcopysign(a < 1.0f ? small : exp_pair(a, -1.0f), x);
-}
-
-INLINE vf vcosh(vf x) { return exp_pair(vabs(x), 1.0f); }
-
-// These two are log(a + sqrt(a^2 +- 1)) with the 1 taken out, and log(2 a) before the square can overflow.
-INLINE vf vasinh(vf x) {
-    const vf a = vabs(x), y = vlog1p(a > 0x1p26f ? a : vfma(a, a / (1.0f + vsqrt(vfma(a, a, splat(1.0f)))), a));
-    return vcopysign(a > 0x1p26f ? y + 0.693147181f : y, x);
-}
-
-INLINE vf vacosh(vf x) {
-    const vf t = x - 1.0f, y = vlog1p(x > 0x1p26f ? x : t + vsqrt(vfma(t, t, t + t)));
-    return x > 0x1p26f ? y + 0.693147181f : x >= 1.0f ? y : splat(__builtin_nanf(""));
-}
-
-INLINE vf vatanh(vf x) {
-    const vf a = vabs(x);
-    return vcopysign(0.5f * vlog1p((a + a) / (1.0f - a)), x);
-}
-
-// A power of two keeps the squares in range. An infinite side wins over NaN.
-INLINE vf vhypot(vf x, vf y) {
-    const vf longer = at_least(vabs(x), vabs(y));
-    const vf scale = longer > 0x1p60f ? splat(0x1p-70f) : longer < 0x1p-50f ? splat(0x1p100f) : splat(1.0f);
-    const vf a = x * scale, b = y * scale, inverse = (vf)(0x7f000000 - (vi)scale);
-    return ((vabs(x) == inf) | (vabs(y) == inf)) ? splat(inf) : vsqrt(vfma(a, a, b * b)) * inverse;
-}
-
-// From 1/2 to 8, lgamma(x) / ((x - 1) (x - 2)) is a rational minimax fit with relative error 9.6e-9, so both roots are
-// exact. Below that it is lgamma(x + 1) - log(x), and above it Stirling's series. A negative x is libm's.
-INLINE vf vlgamma(vf x) {
-    const vi is_small = x < 0.5f;
-    const vf t = is_small ? x + 0.5f : x - 0.5f, logarithm = vlog(x), r = 1.0f / x;
-    const vf p = polynomial(t, 0.76315325f, 2.1435168f, 1.7475058f, 0.4397669f, 0.025939826f, 8.138889e-05f);
-    const vf q = polynomial(t, 1.0f, 3.5726166f, 4.078231f, 1.7042582f, 0.23501599f, 0.007388319f);
-    const vf middle = vfma((x - 1.0f) * (is_small ? x : x - 2.0f), p / q, is_small ? -logarithm : vf{});
-    const vf large = vfma(t, logarithm - 1.0f, vfma(r, polynomial(r * r, 1.0f / 12, -1.0f / 360), splat(0.418938533f)));
-    return except_in(x < 0.0f, x < 8.0f ? middle : large, [&](int lane) { return __builtin_lgammaf(x[lane]); });
-}
-
-template <class... Higher> INLINE auto wide_polynomial(vec<double> x, double lowest, Higher... higher) {
-    if constexpr (sizeof...(higher) == 0) return splat(lowest);
-    else return wide_polynomial(x, higher...) * x + lowest;
-}
-
-// 2^(y log2 |x|) in doubles, with minimax fits whose relative errors are 2.7e-14 and 4.7e-11. So a power that a float
-// can hold, such as 10^3, is exact.
-INLINE vf vpow(vf x, vf y) {
-    using vd = vec<double>;
-    const vf a = vabs(x);
-    const vi tiny = a < 0x1p-126f, raw = (vi)(tiny ? a * 0x1p24f : a), n = (raw - 0x3f3504f3) >> 23;
-    const vf octaves = a == 0.0f ? splat(-inf) : a < inf ? convert<vf>(n - (tiny & 24)) : a;
-    const vd m = convert<vd>((vf)(raw - n * (1 << 23))), s = (m - 1.0) / (m + 1.0);
-    const vd rest = s * wide_polynomial(s * s, 2.88539008177785, 0.961796694113696, 0.577077942253164, 0.412209263398622,
-                                        0.319905252630988, 0.282906546426425);
-    const vd t = convert<vd>(y) * (convert<vd>(octaves) + rest), shifted = t + (0x1.8p52 + 1023);
-    const vd near = wide_polynomial(t - (shifted - (0x1.8p52 + 1023)), 1.0, 0.693147180704535, 0.240226510665629, 0.0555041036598841,
-                                    0.00961803813185597, 0.00133339350573132, 0.000154667563750801, 1.51961562322241e-05);
-    const vf rough = convert<vf>(t), power = convert<vf>(near * (vd)((vec<uint64_t>)shifted << 52));
-    const vf size = rough > 200.0f ? splat(inf) : rough < -200.0f ? vf{} : power;
-    const vi is_whole = vrint(y) == y, is_odd = is_whole & (vrint(0.5f * y) != 0.5f * y);
-    const vf result = (x < 0.0f) & (x > -inf) & ~is_whole ? splat(__builtin_nanf("")) : vcopysign(size, (vf)((vi)x & is_odd));
-    return (y == 0.0f) | (x == 1.0f) | ((a == 1.0f) & (vabs(y) == inf)) ? splat(1.0f) : result;
-}
-
-// The rest is exact. The quotient may have been rounded up to a whole number, which leaves the rest below 0.
-INLINE vf vfmod(vf x, vf y) {
-    const vf a = vabs(x), b = vabs(y), n = vtrunc(a / b), rest = vfma(-n, b, a);
-    const vi rare = (n > exact_multiples(0x1p23f)) | (b == inf);
-    return except_in(rare, vcopysign(rest < 0.0f ? rest + b : rest, x), [&](int lane) { return __builtin_fmodf(x[lane], y[lane]); });
 }

@@ -1,4 +1,4 @@
-// Reductions with several accumulators, and sorting. It follows maths.h, and its blocks are chosen in the same way.
+// Reductions with several accumulators, and sorting. It follows special.h, and its blocks are chosen in the same way.
 
 // The sum of exp(x - top) along a row, in one pass, before top is known. Each lane sums against a base of its own. The
 // base rises only when a term is far above it, so even a sorted row is rescaled, and so rounded, only a few times.
@@ -29,19 +29,16 @@ template <int U> struct ExpSum {
 // The sum of ((x - centre) * scale)^2 along a row, in one pass, before the centre is known. Distances are taken from
 // the row's first element, in doubles, which have the range for any square and the digits for what then cancels.
 struct Spread {
-    using Doubles = double __attribute__((vector_size(W * 4)));
-    using Half = float __attribute__((vector_size(W * 2)));
-    struct Halves { Half half[2]; };
-    Doubles sum[2] = {}, squares[2] = {};
+    Doubles::Half sum[2] = {}, squares[2] = {};
     float first = 0;
     int64_t count = 0;
     INLINE void take(vf v, int lanes, int) {
         if (__builtin_expect(!count, false)) first = v[0];
         count += lanes;
-        const Halves terms = bits<Halves>(lanes == W ? v : select(iota() < lanes, v, splat(first)));
+        const Doubles terms(lanes == W ? v : select(iota() < lanes, v, splat(first)));
 #pragma GCC unroll 2
         for (int k = 0; k < 2; ++k) {
-            const Doubles distance = convert<Doubles>(terms.half[k]) - double(first);
+            const auto distance = terms.half[k] - double(first);
             sum[k] += distance;
             squares[k] += distance * distance;
         }

@@ -130,7 +130,14 @@ template <> struct Format<flag> {
         return convert<vi>(convert<vec<uint16_t>>(raw)) > 0;
 #endif
     }
-    static INLINE vec<Raw> narrow(vi mask) { return convert<vec<Raw>>(convert<vec<uint16_t>>(mask & 1)); }
+    static INLINE vec<Raw> narrow(vi mask) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+        const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)mask), _mm256_extracti128_si256((__m256i)mask, 1));
+        return bits<vec<Raw>>(_mm_cvtsi128_si64(_mm_abs_epi8(_mm_packs_epi16(shorts, shorts))));
+#else
+        return convert<vec<Raw>>(convert<vec<uint16_t>>(mask & 1));
+#endif
+    }
 };
 
 // Narrow integers are computed as int32_t, and wrap round after each operator.
