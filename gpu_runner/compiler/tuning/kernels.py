@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 
 from agent_runtime.contracts.schedule import Schedule, Splitting
+from gpu_runner.compiler.ir.expr import BYTES
+from gpu_runner.compiler.ir.index import ZERO
 from gpu_runner.compiler.ir.nest import Nest, size
 
 SMALL_ELEMENTS = 4096
 """A nest over fewer elements gains nothing from unrolling, and takes longer to compile with it."""
+UNCACHED_BYTES = 40 << 20
+"""A nest that moves more than this leaves its results in no cache, so its stores need not go through one."""
 
 
 def graph_schedule(dsl: str, threads: int, freeze: bool, autotune: bool) -> Schedule:
@@ -26,7 +30,19 @@ def likeliest_schedule(nest: Nest, graph: Schedule) -> Schedule:
     elements = size(nest.outer).example * max(loop.length.example for loop in nest.inner_loops)
     if elements < SMALL_ELEMENTS and not nest.symbols:
         return graph.model_copy(update={"width": 1, "prefetch": False})
-    return graph.model_copy(update={"width": 2}) if nest.template else graph
+    if nest.template:
+        return graph.model_copy(update={"width": 2})
+    return graph.model_copy(update={"streaming": True}) if _is_worth_streaming(nest) else graph
+
+
+def _is_worth_streaming(nest: Nest) -> bool:
+    """Every row must start on a cache line, since a line that takes both kinds of store is many times slower."""
+    if not (nest.is_pointwise and nest.column) or nest.symbols:
+        return False
+    starts = (store.offset.substitute({nest.column: ZERO}) * BYTES[store.buffer.dtype] for store in nest.stores)
+    offsets = {e.attr: e.indices[0] for e in nest.nodes if e.op == "load"} | {s.buffer: s.offset for s in nest.stores}
+    moved = sum(min(size(at.vars).example * BYTES[b.dtype], b.example_bytes) for b, at in offsets.items())
+    return moved > UNCACHED_BYTES and all(start % 64 == ZERO for start in starts)
 
 
 def kernel_schedules(nest: Nest, graph: Schedule) -> Iterator[Schedule]:
@@ -37,5 +53,5 @@ def kernel_schedules(nest: Nest, graph: Schedule) -> Iterator[Schedule]:
         changes += [{"winograd": False}]
     else:
         changes += [{"prefetch": not first.prefetch}, {"resident": 0}, {"tile": 256}, {"tile": 4096}]
-        changes += [{"streaming": True}]
+        changes += [{"streaming": not first.streaming}]
     return (first.model_copy(update=change) for change in changes)

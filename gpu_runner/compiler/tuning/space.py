@@ -39,9 +39,11 @@ def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
 
 def _for_cpu(partition: Partition, heaviest: Region, threads: int) -> Iterator[Schedule]:
     """Varies only the settings that bear on the estimated bottleneck."""
-    first = Schedule(splitting=Splitting(min_rows=2 * threads), width=4, prefetch=True)
+    # Even a small matmul gains from a template kernel, since the nests around it are then one native call.
+    own = _has_matmuls(partition)
+    first = Schedule(splitting=Splitting(min_rows=2 * threads), width=4, prefetch=True, products=own)
     bound = estimate(partition, threads).bound
-    changes: list[dict[str, object]] = [{}, {"width": 2}]
+    changes: list[dict[str, object]] = [{}, {"products": False}, {"width": 2}]
     if bound != "calls":
         changes += [{"streaming": True}, {"prefetch": False}, {"prefetch": False, "streaming": True}]
         if heaviest.kind == "columns":

@@ -6,12 +6,15 @@ from contextlib import ExitStack, contextmanager
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.cpp.values import SCALAR, STORED, VECTOR, CppValues
 from gpu_runner.compiler.backends.scopes import Code, Scope, indented
-from gpu_runner.compiler.ir.expr import COSTLY, Expr, as_index, walk
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, print_index
+from gpu_runner.compiler.ir.expr import BYTES, COSTLY, Expr, as_index, walk
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Lookup, Var, of, print_index
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size, terms_of
 from gpu_runner.compiler.ir.online import CACHED_ROWS, SUMS, with_online_reductions
 
 STREAMED_BYTES = 1 << 20
+"""A buffer of this size does not stay in an L2 cache."""
+PREFETCH_BYTES = 2048
+_LOGIC = ("load", "const", "and", "or", "xor", "not", "eq", "ne")
 LONGEST_PERSISTENT_ROW = 16384
 """Persistent rows live on the stack of an OpenMP thread."""
 
@@ -109,6 +112,8 @@ class CppNest(CppValues):
                 for node in self._next_row(current, along):
                     ahead = node.indices[0].substitute({self.nest.outer[-1]: of(self.nest.outer[-1]) + 1})
                     self.line(f"fetch({self.address(node.attr.name, ahead)}, u);")
+                if sum(bool(loop.over) for loop in loops) == 1:
+                    self._fetch_ahead(current)
                 for node, name in persistent.items():
                     self._persist(node, name, slot)
                 for node, name in names.items():
@@ -144,6 +149,21 @@ class CppNest(CppValues):
         loads = (e for e in walked.body if e.op == "load" and len(e.indices) == 1 and not e.children)
         return [e for e in loads if e.indices[0].stride(along) == ONE and self.nest.outer[-1] in e.vars][:4]
 
+    def _fetch_ahead(self, current: InnerLoop) -> None:
+        """Prefetches the large buffers that a loop walks in order. The hardware's prefetcher stops at each new page."""
+        if not self.schedule.prefetch or self.nest.template or self.nest.scatters:
+            return
+        assert self.lane_var
+        walked = {e.attr: e.indices[0] for e in current.body if e.op == "load" and not e.children}
+        walked |= {store.buffer: store.offset for store in current.stores if not self._is_streamed(store)}
+        for buffer, offset in walked.items():
+            is_plain = offset.stride(self.lane_var) == ONE and not any(isinstance(a, Lookup) for a in offset.atoms())
+            if (
+                is_plain
+                and min(size(offset.vars).example * BYTES[buffer.dtype], buffer.example_bytes) >= STREAMED_BYTES
+            ):
+                self.line(f"fetch({self.address(buffer.name, offset + PREFETCH_BYTES // BYTES[buffer.dtype])}, u);")
+
     def _reused(self, current: InnerLoop, later: list[InnerLoop]) -> list[Expr]:
         """Returns the costly values of this loop that a later loop over the same elements needs again."""
         length = current.length.constant
@@ -165,6 +185,9 @@ class CppNest(CppValues):
         if self.tile:
             self.line(f"const int64_t end = tile + {self.tile} < {extent} ? tile + {self.tile} : {extent};")
         begin, end = ("tile", "end") if self.tile else ("0", extent)
+        if _is_bytewise(self.nest, column):
+            self._by_bytes(column, begin, end)
+            return
         slot = f"({column.name} - tile) / W" if self.tile else f"{column.name} / W"
         slots = f"{self.tile or extent} / W + 1"
 
@@ -188,6 +211,8 @@ class CppNest(CppValues):
                 carried = f"Prefixes<{_struct(self.nest.scan)}, {SCALAR[kind]}>"
                 declare(carried, "carry", self.neutral(self.nest.scan, kind))
             with self._serial(current, None), self._lanes(column, begin, end, self.schedule.width, slot, current):
+                if self.nest.is_pointwise:
+                    self._fetch_ahead(current)
                 for node, name in names.items():
                     self.line(
                         f"{name}[{slot}] = {_struct(node.attr)}::of({name}[{slot}], {self.vector(node.args[0])});"
@@ -200,6 +225,16 @@ class CppNest(CppValues):
                     self.arrays[node] = name
                 else:
                     self.scopes[0].known[node] = Code(f"{name}[0][0]")
+
+    def _by_bytes(self, column: Var, begin: str, end: str) -> None:
+        """Leaves logic on flags to the compiler, which packs four times as many into a vector as our masks hold."""
+        self.lane_var = None
+        opening = (
+            f'_Pragma("omp simd") for (int64_t {column.name} = {begin}; {column.name} < {end}; ++{column.name}) {{'
+        )
+        with self.block(opening, "}", [column]):
+            for store in self.nest.stores:
+                self.line(f"{store.buffer.name}[{self.index(store.offset)}] = flag({self.value(store.value).text});")
 
     def _per_row(self, current: InnerLoop) -> list[Expr]:
         """Returns the vector values that are invariant in this loop, and so are computed before it."""
@@ -243,10 +278,21 @@ class CppNest(CppValues):
         address = self.address(store.buffer.name, store.offset)
         if store.adds:
             value = f"load({address}, lanes{self.step(store.offset)}) + ({value})"
-        dense = store.offset.stride(self.lane_var) == ONE and not store.over
-        streamed = self.schedule.streaming and dense and store.buffer.example_bytes >= STREAMED_BYTES
+        streamed = self._is_streamed(store)
         self.streams |= streamed
         self.line(f"{'stream' if streamed else 'store'}({address}, {value}, lanes{self.step(store.offset)});")
+
+    def _is_streamed(self, store: Store) -> bool:
+        assert self.lane_var
+        is_dense = store.offset.stride(self.lane_var) == ONE and not store.over
+        return self.schedule.streaming and is_dense and store.buffer.example_bytes >= STREAMED_BYTES
+
+
+def _is_bytewise(nest: Nest, column: Var) -> bool:
+    """Returns whether the nest only combines long, contiguous rows of flags."""
+    is_logic = all(e.kind == "bool" and e.op in _LOGIC and not e.conditions for e in nest.nodes)
+    is_contiguous = all(offset.stride(column) in (ZERO, ONE) for offset in nest.inner_loops[0].offsets)
+    return nest.is_pointwise and nest.is_plain and is_logic and is_contiguous and column.extent.example >= 64
 
 
 def _inner_part(current: InnerLoop, var: Var) -> tuple[set[Index], int, int]:

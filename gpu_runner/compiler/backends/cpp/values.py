@@ -177,7 +177,7 @@ class CppValues(Emitter):
     def _load(self, node: Expr) -> Code:
         offset, guard, name = node.indices[0], all_hold(node.indices[1:]), node.attr.name
         if not self.varies(node):
-            plain = node.attr.dtype in ("float32", "int32", "int64")
+            plain = node.attr.dtype in ("float32", "int32", "int64", "bool")
             text = f"{name}[{self.index(offset)}]" if plain else f"load_one({self.address(name, offset)})"
             text = f"bool({text})" if node.kind == "bool" else text
         elif guard.attr is True and (near := self._load_near(name, offset)):
