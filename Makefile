@@ -11,7 +11,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
 OLDEST_TRITON = $(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton*.py --numprocesses 2
 export FUSEWRIGHT_TEST_CACHE ?= $(HOME)/.cache/fusewright-tests
 
-.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models gpu-wheels test-gpu
+.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-operators bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models gpu-wheels test-gpu
 
 setup: .venv/.dev
 
@@ -81,7 +81,12 @@ bench: .venv/.runner
 	$(BIN)/python -m benchmarks.suite --out $(OUT)/cpu
 	$(BIN)/python -m benchmarks.suite --problems benchmarks/problems/contraction --out $(OUT)/contraction
 	$(BIN)/python -m benchmarks.suite --problems benchmarks/problems/contraction --freeze --out $(OUT)/frozen
+	$(BIN)/python -m benchmarks.suite --problems benchmarks/problems/missed --out $(OUT)/missed
 	$(BIN)/python -m benchmarks.cold optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
+
+# Every lowered operator beside eager and Inductor. Run it again to go on; `make bench-operators ARGS=--help` lists its options.
+bench-operators: .venv/.runner
+	$(BIN)/python -m benchmarks.operator_speed --out $(OUT)/operators.jsonl $(ARGS)
 
 bench-verifier: .venv/.dev
 	$(BIN)/python -m benchmarks.verifier labels

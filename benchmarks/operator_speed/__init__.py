@@ -1,0 +1,1 @@
+"""Times every operator that the compiler lowers against the faster of eager and Inductor."""
