@@ -8,16 +8,19 @@ from agent_runtime.contracts.verdict import Interval
 
 Decision = Literal["kept", "no kernel", "wrong", "no faster", "not tried"]
 ModelOutcome = Literal["faster", "unchanged", "inconclusive"]
-"""`inconclusive` means that correct kernels are swapped in, and no timing has shown whether they help."""
+"""`inconclusive` means that the compiled model is correct, and no timing has shown whether it is faster."""
 
 
 class Group(Contract):
-    """Calls of layers that have one graph and the same weight shapes, so that one kernel serves them all."""
+    """All the calls of one distinct kernel, or of one whole graph."""
 
     name: str
     layer: str
+    """What it computes: a kernel's operators, or the function that a graph starts in."""
     sites: tuple[str, ...]
-    """The layers' names in the model. The model's own name is empty."""
+    """The names of the layers that were compiled. The model's own name is empty."""
+    source: str = ""
+    """The lines of the model's code that a kernel computes."""
     inputs: tuple[str, ...]
     serves: str
     calls: int
@@ -32,7 +35,7 @@ class Group(Contract):
 
 
 class Left(Contract):
-    """Time that no kernel will be made for."""
+    """Time that the agents will not work on."""
 
     layer: str
     time_ms: float
@@ -44,31 +47,34 @@ class ModelPlan(Contract):
     machine: Machine
     time_ms: float
     """The time of one run of the original model."""
+    compiled_ms: float | None = None
+    """The time of one run of the compiled model, of which the groups' times are parts."""
     attainable_speedup: float
-    """The end-to-end speed-up if every group ran at its roofline bound."""
+    """The end-to-end speed-up over the original if every group ran at its roofline bound."""
     groups: tuple[Group, ...]
-    """The groups that are worth a kernel, the largest gain first."""
+    """The kernels that are worth more work, the largest gain first."""
     left: tuple[Left, ...]
     contention: str | None = None
     """What disturbed the profile, whose times are then only rough."""
 
 
 class Swap(Contract):
+    """What became of a compiled graph, or of the agents' kernel for a piece of one."""
+
     group: Group
     decision: Decision
     reason: str = ""
-    """A swap that is kept has a reason only if its own timing decided nothing."""
     run_id: str | None = None
     """The run that made and verified the kernel."""
     alone: Interval | None = None
     """The kernel's speed-up over eager, by itself."""
     in_model: Interval | None = None
-    """The speed-up of the calls that it serves, inside the model."""
+    """The speed-up of the calls that it serves, inside the model. Only receipts of earlier releases have it."""
     end_to_end: Interval | None = None
     """The whole model's speed-up over the model with only the swaps that were kept before this one."""
     hits: int = 0
     fallbacks: int = 0
-    """In one run, `hits` counts the calls that this kernel served, and `fallbacks` those that no kernel did."""
+    """In one run, `hits` counts the calls that it served, and `fallbacks` those that ran in PyTorch."""
 
 
 class OutputCheck(Contract):

@@ -1,11 +1,11 @@
-"""ResNet-18 classifies a batch of eight images. Needs `timm`."""
+"""ResNet-18 classifies a batch of eight images. Needs `transformers`."""
 
-import timm
 import torch
+from transformers import AutoModelForImageClassification
 
 
 def get_model():
-    return timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    return AutoModelForImageClassification.from_pretrained("microsoft/resnet-18")
 
 
 def get_inputs():

@@ -1,14 +1,10 @@
-"""Optimises a model step by step: plans, has kernels made, tries each in the model, and keeps those that help."""
+"""Optimises a model step by step: compiles it, checks and profiles it, tries the agents' kernels, and exports it."""
 
 import contextlib
 import functools
 import importlib
-import itertools
 import os
-import tempfile
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,44 +12,38 @@ import torch
 from torch import nn
 
 from agent_runtime.contracts.envelope import now
-from agent_runtime.contracts.messages import Optimized
-from agent_runtime.contracts.problem import Machine, sha256
-from agent_runtime.contracts.verdict import NO_GAIN, Interval
+from agent_runtime.contracts.problem import FROZEN, sha256
 from agent_runtime.contracts.whole_model import (
     Decision,
+    Left,
     ModelOutcome,
     ModelPlan,
     ModelReceipt,
     ModelTiming,
-    OutputCheck,
     Paired,
     Swap,
 )
-from agent_runtime.errors import FusewrightError, InputError, NoKernelError
+from agent_runtime.errors import InputError
 from agent_runtime.version import VERSION
-from fusewright.model import folder
-from fusewright.model.bounds import LayerBounds
-from fusewright.model.calls import Use, profile
 from fusewright.model.copies import buffers_guarded, shallow_copy
-from fusewright.model.folder import BuiltKernel
-from fusewright.model.layers.parts import part_for
-from fusewright.model.layers.sizes import BATCH, LENGTH
-from fusewright.model.outputs import Reference, WrongOutputError
-from fusewright.model.pairing import ratio_at_sites, time_interleaved
-from fusewright.model.summary import LIMIT_REACHED, summary
-from fusewright.model.survey import Candidate, Survey, inside
-from fusewright.model.swaps import swap_of, unwrapped
+from fusewright.model.export import folder
+from fusewright.model.export.forwards import unwrapped
+from fusewright.model.outputs import Reference
+from fusewright.model.pairing import time_interleaved
+from fusewright.model.planning import Profile
+from fusewright.model.recording import Recorded, Recording
+from fusewright.model.summary import account, headline
+from fusewright.model.trials import Maker, Trials
 from fusewright.model.workload import Forward, Workload
 from gpu_runner.measure.contention import Monitor
 from gpu_runner.measure.intervals import interval, ratio
 from gpu_runner.problem.loading import describe
+from gpu_runner.settings import is_strict
 
-SWAP_S, FINAL_S = 4, 15
-"""How long each swap is timed for, and how long the finished model is."""
+PROFILE_RUNS, FINAL_S = 3, 8
+"""The plan takes the best of this many runs, and the finished model is timed for this long."""
 NO_WHOLE_GAIN = 1.03
 """A whole model is called no faster only if its interval rules out a larger speed-up than this."""
-Maker = Callable[[Sequence[tuple[str, str]]], Sequence[Optimized | FusewrightError]]
-"""A function that returns a verified kernel, or the reason for none, for each problem's name and text."""
 
 
 class Campaign:
@@ -64,110 +54,79 @@ class Campaign:
             raise InputError(f"expected a torch.nn.Module with Python code, not {type(model).__name__}")
         self.workload = Workload.of(model := unwrapped(model), inputs, run)
         self.original, self.progress, self.freeze = shallow_copy(model), progress, freeze
-        self.best = self.original
-        self.kept: list[BuiltKernel] = []
-        self.swaps: list[Swap] = []
         self.notes: list[str] = []
+        self.verdict: Decision = "kept"
+        self.fault = ""
+        """Why the compiled model is not handed over, if its `verdict` is not `kept`."""
+        self._tried: list[Swap] = []
+        self._kernel_files: dict[str, str] = {}
         self._waiting = functools.cache(lambda: progress("waiting for another timing on this device"))  # Said once.
 
     def sharing(self) -> contextlib.AbstractContextManager[None]:
         """Keeps other jobs' timings off the device while the model runs untimed."""
         return self.workload.sharing(self._waiting)
 
-    def plan(self, machine: Machine, min_gain: float) -> ModelPlan:
-        self.progress("profiling the model")
+    def plan(self, min_gain: float) -> ModelPlan:
+        machine = self.workload.machine()
         with buffers_guarded(self.original):
             try:
                 self.workload(self.original)
             except Exception as error:
                 raise InputError(f"the model fails on its example inputs: {describe(error, alone=False)}") from error
         self.reference = Reference(self.original, self.workload)
-        with self.workload.lease(self._waiting):
-            with Monitor([os.getpid()]).watching(os.getpid()) as stretch:
-                found = profile(self.original, self.workload)
-            self._order, bounds = found.order, LayerBounds(self.original, self.workload.device)
-            self.survey = Survey(bounds, min_gain * found.total_ms, self.progress)
-            self.waiting = self.survey.among(found.outermost)
+        self.kit = Recording(self.original, self.workload, self.freeze)
         if self.original.training:
-            self.notes.append("the model is in training mode, and its kernels may serve no call after model.eval()")
+            self.notes.append("the model is in training mode, and its graphs may serve no call after model.eval()")
         if weak := self.reference.weak:
             self.notes.append(f"rounding moves {weak[0]} by as much as its own size, so its check says little")
-        groups = tuple(candidate.group for candidate in self.waiting)
-        least_ms = max(found.total_ms - sum(group.gain_ms for group in groups), sum(g.floor_ms for g in groups))
+        self._compile()
+        self.progress("profiling the model")
+        models = [self.original] if self.fault else [self.original, self.kit.model]
+        with self.workload.lease(self._waiting):
+            self._profile = Profile(self.kit.recorded, list(self.kit.sites))
+            with Monitor([os.getpid()]).watching(os.getpid()) as stretch:
+                times = [min(self.workload.time_ms(model) for _ in range(PROFILE_RUNS)) for model in models]
+        self._hot, left = self._profile.ranked(times[-1], min_gain)
+        left += [
+            Left(layer=each.record.place, time_ms=0, reason=each.reason) for each in self.kit.recorded if each.reason
+        ]
+        groups = tuple(hot.group for hot in self._hot)
         return ModelPlan(
             model=type(self.original).__name__,
             machine=machine,
-            time_ms=found.total_ms,
-            attainable_speedup=found.total_ms / least_ms,
+            time_ms=times[0],
+            compiled_ms=None if self.fault else times[-1],
+            attainable_speedup=max(times[0] / max(times[-1] - sum(group.gain_ms for group in groups), 1e-6), 1),
             groups=groups,
-            left=self.survey.left,
+            left=(Left(layer="the whole model", time_ms=times[0], reason=self.fault),) if self.fault else tuple(left),
             contention=stretch.disturbance,
         )
 
     def pursue(self, make: Maker, max_kernels: int) -> None:
-        """Makes and tries kernels in waves, so that none is timed while others build. A layer with none is split."""
-        made: dict[str, Optimized | FusewrightError] = {}
-        while self.waiting:
-            wave, self.waiting, wanted = self.waiting, [], dict[str, str]()
-            for candidate in wave:
-                if candidate.part.source not in made and len(made) + len(wanted) < max_kernels:
-                    wanted.setdefault(candidate.part.source, candidate.group.name)
-            with self.workload.without_lease(self._waiting):  # The runners time their kernels.
-                made |= zip(wanted, make([(name, source) for source, name in wanted.items()]), strict=True)
-            broken = defaultdict[Use, float](float)
-            for candidate in wave:
-                swap = self._tried(candidate, made.get(candidate.part.source))
-                self.swaps.append(swap)
-                outcome = f"{swap.decision}; {swap.reason}" if swap.reason else swap.decision
-                self.progress(f"{candidate.group.name}: {outcome}")
-                if swap.decision == "no kernel" and (fixed := self._at_one_length(candidate)):
-                    self.waiting.append(fixed)
-                elif swap.decision in ("no kernel", "wrong"):
-                    for use, count in inside(candidate.calls).items():
-                        broken[use] += count
-            with self.workload.lease(self._waiting):
-                self.waiting += self.survey.among(broken)
+        trials = Trials(self.kit.model, self.reference, self.progress, self._waiting)
+        self._tried, self._kernel_files = trials.run(self._hot, make, max_kernels), trials.files
 
-    def conclude(self, plan: ModelPlan, out: Path, against_compile: bool) -> tuple[nn.Module, ModelReceipt]:
-        """Times the result afresh, since the times that chose the swaps are biased by that, and exports it."""
-        models = {"original": self.original} | ({"optimized": self.best} if self.kept else {})
-        outputs: OutputCheck | None = self.reference.check(self.best) if self.kept else None
-        if against_compile and (compiled := self._compiled()) is not None:
-            models["compiled"] = compiled
-        self.progress("timing the whole model")
-        times, contention = time_interleaved(self.workload, models, FINAL_S if len(models) > 1 else 0, self._waiting)
-        paired = {
-            name: Paired(time_ms=interval(own.whole), speedup=ratio(times["original"].whole, own.whole))
-            for name, own in times.items()
-        }
-        optimized = paired.get("optimized")
-        if optimized and not contention and optimized.speedup.low <= 1 and optimized.speedup.high <= NO_WHOLE_GAIN:
-            reason = f"with all the swaps that seemed to help, the whole model is {optimized.speedup}"
-            dropped = {"decision": "no faster", "reason": reason}
-            self.swaps = [s.model_copy(update=dropped) if s.decision == "kept" else s for s in self.swaps]
-            self.kept, self.best, optimized, outputs = [], self.original, None, None
-        outcome: ModelOutcome = "unchanged"
-        if optimized:
-            outcome = "faster" if optimized.speedup.low > 1 and not contention else "inconclusive"
-        timing = ModelTiming(
-            rounds=len(times["original"].whole),
-            original_ms=paired["original"].time_ms,
-            optimized=optimized,
-            compiled=paired.get("compiled"),
-            contention=contention,
-        )
-        if outcome == "inconclusive":
-            self.notes.append("to time it again, repeat the command or the call on a quiet machine")
-        files = folder.files_for(self.kept)
+    def conclude(
+        self, plan: ModelPlan, out: Path, against_compile: bool, other_sizes: bool
+    ) -> tuple[nn.Module, ModelReceipt]:
+        """Times the result afresh, since the times that chose the kernels are biased by that, and exports it."""
+        outcome, timing = self._timed(against_compile)
+        if other_sizes and not self.fault:
+            self._compile_other_sizes()
+        outputs = None if self.fault else self.reference.check(self.kit.model)
+        files = folder.files_for(None) if self.fault else folder.files_for(self.kit) | self._kernel_files
         if earlier := folder.keep_earlier(out, files):
             self.notes.append(f"the export that was in the folder before is kept in {earlier.relative_to(out)}")
+        dropped = {"decision": self.verdict, "reason": self.fault, "hits": 0}
+        tried = [s.model_copy(update=dropped) if self.fault and s.decision == "kept" else s for s in self._tried]
+        told = [headline(outcome, plan.model, timing, self.fault), account(tried)]
         receipt = ModelReceipt(
             fusewright=VERSION,
             created=now(),
             outcome=outcome,
-            summary=summary(outcome, plan, self.swaps, timing, self.freeze),
+            summary=" ".join(filter(None, [*told, FROZEN if self.freeze and not self.fault else ""])),
             plan=plan,
-            swaps=tuple(self._counted(self.best, swap) if swap.decision == "kept" else swap for swap in self.swaps),
+            swaps=(*map(self._swap_of, self.kit.recorded), *tried),
             outputs=outputs,
             timing=timing,
             notes=tuple(self.notes),
@@ -176,113 +135,97 @@ class Campaign:
             files={name: sha256(text) for name, text in files.items()},
         )
         folder.write(out, files | {folder.RECEIPT: receipt.model_dump_json(indent=2) + "\n"})
-        return folder.load(out).apply(shallow_copy(self.original)), receipt
+        return self.original if self.fault else self.kit.finish(), receipt
 
-    @contextlib.contextmanager
-    def scratch(self) -> Iterator[None]:
-        """Provides a temporary folder for the exports that are tried."""
-        with tempfile.TemporaryDirectory(prefix="fusewright-") as path:
-            self._folders = (Path(path, str(k)) for k in itertools.count())
-            yield
-
-    def _tried(self, candidate: Candidate, result: Optimized | FusewrightError | None) -> Swap:
-        def decided(decision: Decision, reason: str, **more: Any) -> Swap:
-            return Swap(group=candidate.group, decision=decision, reason=reason, **found, **more)
-
-        found: dict[str, Any] = {}
-        if result is None:
-            return decided("not tried", LIMIT_REACHED)
-        if isinstance(result, FusewrightError):
-            return decided("no kernel", str(result))
-        timing = result.receipt.timing
-        found = {"run_id": result.run_id}
-        if timing and timing.steady and not timing.is_inconclusive:
-            found["alone"] = timing.baselines["eager"].speedup
-        if result.outcome not in ("kernel", "partial"):
-            return decided(_without_a_kernel(result), result.receipt.summary)
-        self.progress(f"trying {candidate.group.name} in the model")
-        made = BuiltKernel(candidate, result.kernel, result.receipt)
-        folder.write(path := next(self._folders), folder.files_for([*self.kept, made]))
+    def _compile(self) -> None:
+        self.progress("compiling the model")
         try:
-            with warnings.catch_warnings(action="ignore"):
-                trial = folder.load(path).apply(shallow_copy(self.original))
-                for swap in filter(None, map(swap_of, trial.modules())):
-                    swap.is_on_trial = True
-                self.reference.check(trial)
-                self.reference.check(trial)  # The first call of each kernel was checked, and may have been replaced.
-        except WrongOutputError as error:
-            return decided("wrong", str(error))
-        except Exception as error:  # noqa: BLE001  The model's own code may object to what a kernel hands it.
-            return decided("wrong", f"the model fails with it: {describe(error, alone=False)}")
-        swaps = [swap_of(trial.get_submodule(site)) for site in candidate.group.sites]
-        if any(slot.is_wrong for swap in swaps for slot in swap.slots):
-            return decided("wrong", "it disagrees with the layer's own code on the real inputs")
-        if not self._counted(trial, decided("kept", "")).hits:
-            return decided("no kernel", "it served none of the model's calls")
-        decision, reason, figures = self._timed(candidate, trial)
-        if decision == "kept":
-            self.kept.append(made)
-            self.best = trial
-        return decided(decision, reason, **figures)
+            self.kit.capture(self.workload)
+        except Exception as error:
+            if is_strict():
+                raise
+            self._give_up("no kernel", f"torch.compile fails on it: {describe(error, alone=False)}")
+            return
+        self.kit.drop_idle_sites()
+        if not self.kit.sites:
+            reasons = (each.reason for each in self.kit.recorded if each.reason)
+            self._give_up("no kernel", next(reasons, "Dynamo finds nothing in it to compile"))
+        elif fault := self.reference.fault_of(self.kit.model):
+            self._give_up("wrong", f"it gives other results when compiled: {fault}")
 
-    def _timed(self, candidate: Candidate, trial: nn.Module) -> tuple[Decision, str, dict[str, Interval]]:
-        """Decides by timing whether to keep a correct kernel. It is dropped only if it is shown to bring no gain."""
-        models, sites = {"old": self.best, "new": trial}, candidate.group.sites
-        times, contention = time_interleaved(self.workload, models, SWAP_S, self._waiting, sites)
-        if contention:
-            return "kept", f"it is right, but its timing decided nothing: {contention}", {}
-        whole = ratio(times["old"].whole, times["new"].whole)
-        is_served = [use in candidate.calls for site in sites for use in self._order[site]]
-        local = ratio_at_sites(times["old"], times["new"], is_served)
-        figures = {"end_to_end": whole, "in_model": local}
-        # A gain of 2% is lost in the whole model's noise, and plain at the layers themselves.
-        if whole.low > 1 or (local.low > 1 and whole.high >= 1):
-            return "kept", "", figures
-        if whole.high < 1 or local.high <= NO_GAIN:
-            return "no faster", f"its calls are {local} in the model, and the whole is {whole}", figures
-        span = f"its calls may have anything from {local.low:.2f} to {local.high:.2f} times their speed"
-        return "kept", f"it is right, but its timing decided nothing: {span}", {}
+    def _give_up(self, verdict: Decision, fault: str) -> None:
+        self.verdict, self.fault = verdict, fault
+        self.kit.drop(self.kit.recorded)
 
-    def _counted(self, model: nn.Module, swap: Swap) -> Swap:
-        def totals() -> tuple[int, int]:
-            counts = [swap_of(model.get_submodule(site)).counts() for site in swap.group.sites]
-            return sum(hits[swap.group.name] for hits, _ in counts), sum(fallbacks for _, fallbacks in counts)
+    def _compile_other_sizes(self) -> None:
+        """Adds graphs with dynamic sizes, for one row and for several. They are checked, and not timed."""
+        own = dict(self.kit.sites)
+        self.kit.sites.update(dict.fromkeys(own))
+        runs = {"other sizes": self.workload if any(own.values()) else None}
+        for what, workload in (runs | {"another batch size": self.workload.at_another_batch()}).items():
+            if not workload:
+                continue
+            self.progress(f"compiling the model for {what}")
+            known = len(self.kit.recorded)
+            try:
+                reference = self.reference if workload is self.workload else Reference(self.original, workload)
+                self.kit.capture(workload)
+                fault = reference.fault_of(self.kit.model)
+            except Exception as error:  # noqa: BLE001  The model need not take other sizes at all.
+                fault = f"it fails there: {describe(error, alone=False)}"
+            if fault:
+                self.kit.drop(self.kit.recorded[known:], fault)
+                self.notes.append(f"the export has no graphs for {what}, because {fault}")
+        self.kit.sites.update(own)
 
-        before = totals()
-        self.workload(model)
-        hits, fallbacks = (after - was for after, was in zip(totals(), before, strict=True))
-        return swap.model_copy(update={"hits": hits, "fallbacks": fallbacks})
+    def _timed(self, against_compile: bool) -> tuple[ModelOutcome, ModelTiming]:
+        models = {"original": self.original} | ({} if self.fault else {"optimized": self.kit.model})
+        if against_compile and (compiled := self._under_inductor()) is not None:
+            models["compiled"] = compiled
+        self.progress("timing the whole model")
+        runs = {name: functools.partial(self.workload.time_ms, model) for name, model in models.items()}
+        times, contention = time_interleaved(self.workload, runs, FINAL_S if len(runs) > 1 else 0, self._waiting)
+        paired = {n: Paired(time_ms=interval(own), speedup=ratio(times["original"], own)) for n, own in times.items()}
+        outcome: ModelOutcome = "unchanged"
+        if optimized := paired.get("optimized"):
+            if optimized.speedup.low > 1 and not contention:
+                outcome = "faster"
+            elif contention or optimized.speedup.high > NO_WHOLE_GAIN:
+                outcome = "inconclusive"
+                self.notes.append("to time it again, repeat the command or the call on a quiet machine")
+            else:
+                self._give_up("no faster", f"when compiled it is {optimized.speedup} the speed of the original")
+        return outcome, ModelTiming(
+            rounds=len(times["original"]),
+            original_ms=paired["original"].time_ms,
+            optimized=None if self.fault else optimized,
+            compiled=paired.get("compiled"),
+            contention=contention,
+        )
 
-    def _at_one_length(self, candidate: Candidate) -> Candidate | None:
-        """Returns the candidate with its length fixed, since the generator may serve one length but not a range."""
-        with contextlib.suppress(NoKernelError):
-            if LENGTH in candidate.part.free:
-                part = part_for(candidate.part.problem.trace.use, (BATCH,))
-                return self.survey.candidate(part, candidate.calls)
-        return None
+    def _swap_of(self, each: Recorded) -> Swap:
+        group = self._profile.group_of(each)
+        if each.reason:
+            return Swap(group=group, decision="no kernel", reason=each.reason)
+        return Swap(
+            group=group, decision=self.verdict, reason=self.fault, hits=group.calls if each.graph.program else 0
+        )
 
-    def _compiled(self) -> nn.Module | None:
+    def _under_inductor(self) -> nn.Module | None:
         """Returns the original under torch.compile. Only `forward` is compiled, so that `generate` uses it too."""
         self.progress("compiling the whole model with torch.compile")
         shallow = shallow_copy(self.original)
         options: dict[str, Any] = {"freezing": True} if self.freeze else {}
-        vars(shallow)["forward"] = torch.compile(shallow.forward, options=options)
+        for layer in map(shallow.get_submodule, self.kit.sites or [""]):
+            vars(layer)["forward"] = torch.compile(layer.forward, options=options)
         try:
-            with importlib.import_module("torch._inductor.config").patch(options):  # Dynamo reads it while it traces.
+            with (
+                importlib.import_module("torch._inductor.config").patch(options),  # Dynamo reads it while it traces.
+                torch._dynamo.config.patch(recompile_limit=64),  # Our own traces count towards the limit.
+            ):
                 for _ in range(2):
                     self.workload(shallow)
         except Exception as error:  # noqa: BLE001  It is only a comparison.
             self.notes.append(f"torch.compile failed on the original: {describe(error, alone=False)}")
             return None
         return shallow
-
-
-def _without_a_kernel(result: Optimized) -> Decision:
-    """Explains a result with no kernel. `unchanged` may mean that one lost, or that nothing could be fused."""
-    receipt = result.receipt
-    written = receipt.search.attempts if receipt.search else ()
-    if result.outcome != "unchanged":
-        return "no kernel"
-    if any(attempt.timing for attempt in receipt.attempts) or any(attempt.timing for attempt in written):
-        return "no faster"
-    return "no kernel" if receipt.attempts or written else "not tried"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from agent_runtime.errors import InputError
-from fusewright.model.swaps import is_patched
+from fusewright.model.export.forwards import restore
 from gpu_runner.problem.loading import describe, tensors_in
 from gpu_runner.problem.results import equal_or_nan
 
@@ -29,8 +29,7 @@ def shallow_copy(model: nn.Module) -> nn.Module:
                 f"the model cannot be copied with copy.deepcopy: {describe(error, alone=False)}"
             ) from error
     for layer in shallow.modules():
-        if not is_patched(layer):
-            vars(layer).pop("forward", None)
+        restore(layer)
         vars(layer).pop("_compiled_call_impl", None)
     return shallow
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from agent_runtime.contracts.whole_model import OutputCheck
 from agent_runtime.errors import InputError
 from fusewright.model.copies import nudged, nudged_copy
-from fusewright.model.swaps import is_close
+from fusewright.model.export.graphs import is_close
 from fusewright.model.workload import Forward, Workload, wrapped
+from gpu_runner.problem.loading import describe
 from gpu_runner.problem.results import as_real
 from gpu_runner.verify.tolerance import Expected, compare, expect, zeros_pass
 
@@ -55,6 +56,16 @@ class Reference:
     def weak(self) -> list[str]:
         """The names of outputs that rounding moves so far that zeros would pass for them."""
         return [name for name, each in self.expected.items() if each["exact"].any() and zeros_pass(each, stress=False)]
+
+    def fault_of(self, model: nn.Module) -> str:
+        """Returns what is wrong with the model's outputs, or nothing if they are right."""
+        try:
+            self.check(model)
+        except WrongOutputError as error:
+            return str(error)
+        except Exception as error:  # noqa: BLE001  The model's own code may object to what a kernel hands it.
+            return f"the model fails: {describe(error, alone=False)}"
+        return ""
 
     def check(self, model: nn.Module) -> OutputCheck:
         """Runs the model and compares its outputs with the original's. Raises `WrongOutputError`."""

@@ -3,53 +3,33 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from agent_runtime.contracts.problem import FROZEN
-from agent_runtime.contracts.whole_model import Decision, ModelOutcome, ModelPlan, ModelTiming, Swap
+from agent_runtime.contracts.whole_model import Decision, ModelOutcome, ModelTiming, Swap
 from agent_runtime.units import counted
 
 LIMIT_REACHED = "the limit on kernels was reached, which --max-kernels (max_kernels) raises"
 _FATES: dict[Decision, str] = {
     "kept": "kept",
-    "no faster": "timed with no gain",
+    "no faster": "not shown to be faster",
     "wrong": "wrong in the model",
-    "no kernel": "left without a kernel",
+    "no kernel": "left as the compiler made it",
+    "not tried": f"not tried, because {LIMIT_REACHED}",
 }
 
 
-def summary(outcome: ModelOutcome, plan: ModelPlan, swaps: Sequence[Swap], timing: ModelTiming, freeze: bool) -> str:
-    kept = [swap for swap in swaps if swap.decision == "kept"]
-    told = [_headline(outcome, plan, kept, timing) if swaps else f"No layer of {plan.model} is worth a kernel."]
-    if len(kept) < len(swaps):
-        told.append(_account(swaps))
-    if plan.contention and not kept:
-        told.append(f"The profile is only rough, since {plan.contention}, so it may have missed a layer.")
-    if freeze and kept:
-        told.append(FROZEN)
-    return " ".join(told)
-
-
-def _headline(outcome: ModelOutcome, plan: ModelPlan, kept: Sequence[Swap], timing: ModelTiming) -> str:
+def headline(outcome: ModelOutcome, model: str, timing: ModelTiming, fault: str) -> str:
     if not timing.optimized:
-        return f"{plan.model} is left as it was."
-    layers = len({site for swap in kept for site in swap.group.sites})
-    swapped, ratio = f"With {counted(len(kept), 'kernel')} in {counted(layers, 'layer')}", timing.optimized.speedup
+        return f"{model} is left as it was, because {fault.removesuffix('.')}."
+    ratio = timing.optimized.speedup
     if outcome == "faster":
-        return f"{swapped}, {plan.model} is {ratio} the speed of the original, end to end."
+        return f"Compiled, {model} is {ratio} the speed of the original, end to end."
     span = f"it may have anything from {ratio.low:.2f} to {ratio.high:.2f} times the original's speed"
     return (
-        f"{swapped}, {plan.model} gives the same outputs, but the timing decided nothing, "
+        f"Compiled, {model} gives the same outputs, but the timing decided nothing, "
         f"so no speed-up is claimed: {timing.contention or span}."
     )
 
 
-def _account(swaps: Sequence[Swap]) -> str:
-    counts = Counter(swap.decision for swap in swaps)
-    parts = [f"{counts[kind]} {_was(counts[kind])} {fate}" for kind, fate in _FATES.items() if counts[kind]]
-    for is_limit, count in Counter(s.reason == LIMIT_REACHED for s in swaps if s.decision == "not tried").items():
-        why = LIMIT_REACHED if is_limit else "there was nothing to fuse"
-        parts.append(f"{count} {_was(count)} not tried, because {why}")
-    return f"Of {counted(len(swaps), 'swap')} considered, {'; '.join(parts)}."
-
-
-def _was(count: int) -> str:
-    return "was" if count == 1 else "were"
+def account(trials: Sequence[Swap]) -> str:
+    counts = Counter(swap.decision for swap in trials)
+    parts = [f"{n} {'was' if n == 1 else 'were'} {fate}" for kind, fate in _FATES.items() if (n := counts[kind])]
+    return f"Of {counted(len(trials), 'hot kernel')} for the agents, {'; '.join(parts)}." if trials else ""

@@ -14,11 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from agent_runtime.contracts.problem import Machine
 from agent_runtime.errors import InputError
 from gpu_runner.measure.device_unit import unit_of
-from gpu_runner.problem.cases import copied
+from gpu_runner.problem.cases import copied, resized
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.sandbox.lease import device_lease, without_lease
+from gpu_runner.service.inspector import Inspector
+from gpu_runner.toolchains import DSLS
 
 Forward = Callable[..., Any]
 
@@ -49,8 +52,13 @@ class Workload:
         return Workload(args, kwargs, run, device)
 
     @property
-    def threads(self) -> int:
-        return torch.get_num_threads()
+    def dsl(self) -> str:
+        return next(dsl.name for dsl in DSLS.values() if dsl.device == self.device.type)
+
+    def machine(self) -> Machine:
+        facts = Inspector(self.device.type, "").machine(self.device.type)
+        tools = facts["toolchain"] | DSLS[self.dsl].toolchain(True)
+        return Machine.model_validate(facts | {"toolchain": tools, "unit": unit_of(self.device)})
 
     def lease(self, waiting: Callable[[], None]) -> contextlib.AbstractContextManager[object]:
         """Takes the same lease that a runner takes to time a kernel on this device."""
@@ -72,6 +80,22 @@ class Workload:
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Workload":
         args, kwargs = tree_map(lambda v: change(v) if isinstance(v, Tensor) else v, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
+
+    def at_another_batch(self) -> "Workload | None":
+        """Returns the run with several rows if it has one, and else with one, since Dynamo traces those apart."""
+        batch = next((len(tensor) for tensor in tensors_in([self.args, self.kwargs]) if tensor.dim()), 0)
+        if not batch:
+            return None
+        rows = 3 if batch == 1 else 1
+        other = self.with_tensors(lambda t: resized(t, rows) if t.dim() and len(t) == batch else t)
+        mask = other.kwargs.get("attention_mask")
+        if rows == 1 and isinstance(mask, Tensor) and mask.dim() == 2:
+            # One row is not padded in use, and `generate` takes another path if there is no padding.
+            other.kwargs["attention_mask"] = torch.ones_like(mask)
+        return other
+
+    def time_ms(self, model: nn.Module) -> float:
+        return self(model)[1]
 
     def __call__(self, model: nn.Module) -> tuple[Any, float]:
         """Returns a run's result and its time in ms. Each run has the same seed and its own copy of the inputs."""
@@ -117,9 +141,7 @@ def wrapped(layers: Mapping[str, nn.Module], wrap: Callable[[str, Forward], Forw
     """Wraps each `forward`. Hooks are no substitute: models notice them, and a direct call of `forward` skips them."""
     before = {name: vars(layer).get("forward") for name, layer in layers.items()}
     for name, layer in layers.items():
-        wrapper = functools.wraps(layer.forward, updated=())(wrap(name, layer.forward))
-        vars(wrapper)["is_transparent"] = True
-        vars(layer)["forward"] = wrapper
+        vars(layer)["forward"] = functools.wraps(layer.forward, updated=())(wrap(name, layer.forward))
     try:
         yield
     finally:
@@ -128,34 +150,3 @@ def wrapped(layers: Mapping[str, nn.Module], wrap: Callable[[str, Forward], Forw
                 del vars(layer)["forward"]
             else:
                 vars(layer)["forward"] = before[name]
-
-
-def timed_by_layer(
-    workload: Workload, model: nn.Module, layers: Mapping[str, nn.Module]
-) -> tuple[float, dict[str, list[float]]]:
-    """Returns one run's time in ms, and that of each call of these layers. A GPU is timed with events."""
-    is_cuda = workload.device.type == "cuda"
-    spans: dict[str, list[tuple[Any, Any]]] = {name: [] for name in layers}
-
-    def event() -> Any:
-        made = torch.cuda.Event(enable_timing=True)
-        made.record(torch.cuda.current_stream(workload.device))
-        return made
-
-    def timing(name: str, forward: Forward) -> Forward:
-        mark, own = event if is_cuda else time.perf_counter, spans[name]
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            start = mark()
-            result = forward(*args, **kwargs)
-            own.append((start, mark()))
-            return result
-
-        return call
-
-    with wrapped(layers, timing):
-        _, total_ms = workload(model)
-    return total_ms, {
-        name: [start.elapsed_time(end) if is_cuda else 1000 * (end - start) for start, end in own]
-        for name, own in spans.items()
-    }

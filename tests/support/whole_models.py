@@ -1,16 +1,20 @@
-"""Small whole models, and kernels for them that skip the tuning and the gates."""
+"""A small whole model, timings made to order, and kernels for its pieces that skip the tuning and the gates."""
 
+import dataclasses
 import functools
-import time
+import runpy
 import types
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+import fusewright
 from agent_runtime.contracts.messages import Optimized
 from agent_runtime.contracts.receipt import Receipt
+from fusewright.backend.explain import report_on
 from fusewright.model.campaign import Campaign
+from fusewright.model.workload import Workload
 from tests.support.generating import generate
 from tests.support.paths import STORED
 from tests.support.timings import disturb
@@ -18,65 +22,37 @@ from tests.support.timings import disturb
 RECEIPT = Receipt.model_validate_json((STORED / "v1/receipt.json").read_text())
 
 
-def virtual_time():
-    """Stands in for `time` where whole models are timed. Only readings and sleeps move it, so load does not."""
-    now_s = 0.0
-
-    def advance(by_s=1e-5):
-        nonlocal now_s
-        now_s += by_s
-        return now_s
-
-    return types.SimpleNamespace(perf_counter=advance, sleep=advance)
-
-
-def dawdle(wait_s=0.004):
-    """Export does not see it, so a kernel is faster than its layer. Under `hurry` it takes no real time."""
-    if not torch.compiler.is_compiling():
-        getattr(time, "virtual_sleep", time.sleep)(wait_s)
-
-
 class Gate(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.norm, self.drop, self.scale = nn.LayerNorm(width), nn.Dropout(0.5), 0.5
+        self.norm, self.scale = nn.LayerNorm(width), 0.5
         nn.init.normal_(self.norm.weight, 1, 0.2)
 
-    def forward(self, x, *, shift=None):
-        dawdle()
-        y = self.drop(F.silu(self.norm(x))) * self.scale
-        return (y if shift is None else y + shift), None
+    def forward(self, x):
+        return F.silu(self.norm(x)) * self.scale
 
 
-class Memory:
-    """Stands for a cache of keys and values: an object that no kernel can be given."""
-
-
-class Block(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.gate = Gate(width)
-
-    def forward(self, x, memory):
-        return x + self.gate(x, shift=x.mean(1, keepdim=True))[0]
+class Cache:
+    seen = None
 
 
 class Tiny(nn.Module):
-    def __init__(self, width=32, depth=3):
+    def __init__(self, width=16):
         super().__init__()
-        self.embed = nn.Embedding(50, width)
-        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+        self.embed, self.gate = nn.Embedding(16, width), Gate(width)
 
-    def forward(self, tokens):
+    def forward(self, tokens, cache=None):
         x = self.embed(tokens)
-        for block in self.blocks:
-            x = block(x, Memory())
-        return {"logits": x @ self.embed.weight.T}
+        if cache is not None:
+            cache.seen = x if cache.seen is None else torch.cat([cache.seen, x], 1)
+            x = cache.seen.mean(1, keepdim=True)
+        return {"logits": self.gate(x)}
 
     def generate(self, tokens, count):
+        cache, chosen = Cache(), [tokens]
         for _ in range(count):
-            tokens = torch.cat([tokens, self(tokens)["logits"][:, -1:].argmin(-1)], 1)
-        return tokens
+            chosen.append(self(chosen[-1], cache=cache)["logits"].argmax(-1))
+        return torch.cat(chosen, 1)
 
 
 def tiny(**sizes):
@@ -85,7 +61,11 @@ def tiny(**sizes):
 
 
 def tokens(batch=2, length=6):
-    return torch.arange(batch * length).view(batch, length) * 7 % 50
+    return (torch.arange(batch * length).view(batch, length) * 7 % 16).clone()
+
+
+def load(folder):
+    return types.SimpleNamespace(**runpy.run_path(str(folder / "__init__.py")))
 
 
 @functools.cache
@@ -101,26 +81,33 @@ def quick(change=lambda kernel: kernel):
     return make
 
 
-def planned(model, inputs, run=None, min_gain=0.1):
-    campaign = Campaign(model, inputs, run, lambda _: None)
-    return campaign, campaign.plan(RECEIPT.machine, min_gain)
+def optimized(model, inputs, out, other_sizes=False, **options):
+    return fusewright.optimize_model(model, inputs, out=out, other_sizes=other_sizes, progress=None, **options)
 
 
-def optimized(model, inputs, out, make=None, run=None, max_kernels=4):
-    campaign, plan = planned(model, inputs, run)
-    with campaign.scratch():
-        campaign.pursue(make or quick(), max_kernels)
-        return campaign.conclude(plan, out, against_compile=False)
+def with_agents(model, inputs, out, make, run=None, max_kernels=4, freeze=False):
+    plan = (campaign := Campaign(model, inputs, run, lambda _: None, freeze)).plan(0.01)
+    campaign.pursue(make, max_kernels)
+    return campaign.conclude(plan, out, against_compile=False, other_sizes=False)
 
 
-def hurry(monkeypatch):
-    for name in ("campaign.SWAP_S", "campaign.FINAL_S", "calls.PROFILE_MS", "bounds.PROBE_S"):
+def script_times(monkeypatch, compiled_ms=10, kernel_gain=2):
+    """A run of the original takes 20 ms. Each kernel by the agents divides the compiled model's time by its gain, and
+    each call of a compiler's kernel takes 1 ms, which is ten times its bound."""
+
+    def time_ms(_, model):
+        kits = [kit for layer in model.modules() if (kit := getattr(layer.forward, "kit", None))]
+        programs = [graph.program for kit in kits[:1] for graph in kit.graphs if graph.program]
+        return compiled_ms / kernel_gain ** sum(len(program.kernels) for program in programs) if kits else 20
+
+    def report(record):
+        found = report_on(record)
+        kernels = (dataclasses.replace(k, time_ms=k.calls, bound_ms=k.calls / 10) for k in found.kernels)
+        return dataclasses.replace(found, kernels=tuple(sorted(kernels, key=lambda kernel: -len(kernel.lines))))
+
+    monkeypatch.setattr(Workload, "time_ms", time_ms)
+    monkeypatch.setattr("fusewright.model.planning.report_on", report)
+    for name in ("campaign.FINAL_S", "trials.TRIAL_S"):
         monkeypatch.setattr(f"fusewright.model.{name}", 0)
-    clock = virtual_time()
-    for module in ("fusewright.model.workload", "fusewright.model.bounds"):
-        monkeypatch.setattr(f"{module}.time", clock)
-    # Where a layer could see the clock, its kernel would count it as state that keeps changing.
-    monkeypatch.setattr(time, "virtual_sleep", clock.sleep, raising=False)
-    disturb(monkeypatch, None)
     monkeypatch.setattr("gpu_runner.measure.roofline._CPU_GEMM_SIDE", 64)
-    monkeypatch.delenv("FUSEWRIGHT_STRICT", raising=False)
+    disturb(monkeypatch, None)

@@ -1,4 +1,4 @@
-"""Make a whole model faster: profile it, swap in verified kernels, and keep those that help end to end."""
+"""Make a whole model faster: compile it, check and time it end to end, and export it."""
 
 import argparse
 import contextlib
@@ -33,15 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=path, metavar="MODEL.py", help="has get_model(), get_inputs() and perhaps run(); runs unsandboxed")
     add("--out", type=path, metavar="DIR", help="where to write (default: out/MODEL)")
-    add("--plan", action="store_true", help="only say where the time goes and what could be gained")
+    add("--plan", action="store_true", help="only say where the compiled model's time goes")
     add("--eval", action="store_true", help="put the model in eval mode")
     add("--freeze", action="store_true", help=FREEZE_HELP)
     add("--compile", action="store_true", help="also time the whole model under torch.compile")
+    add("--example-sizes", action="store_true", help="export only the graphs that the example inputs need")
     add("--min-gain", type=_share, default=MIN_GAIN, metavar="SHARE", help="what a kernel must be able to save (1%%)")
     add("--max-kernels", type=int, default=MAX_KERNELS, metavar="N", help=f"the most to make ({MAX_KERNELS})")
     where = parser.add_mutually_exclusive_group().add_argument
-    where("--url", help="the stack that makes the kernels (default: FUSEWRIGHT_URL or the local one, if it is up)")
-    where("--local", action="store_true", help="make the kernels here, even if a stack is up")
+    where("--url", help="a stack whose agents work on the hottest kernels (with --attempts: any that is up)")
+    where("--local", action="store_true", help="with --attempts, make the kernels here even if a stack is up")
     who = parser.add_mutually_exclusive_group().add_argument
     who("--attempts", type=int, metavar="N", help="let language models write up to N kernels for each group")
     who("--airgap", action="store_true", help="use no language model, which is the default")
@@ -49,7 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-
     shown, out = display_name(args.file.name), args.out or Path("out", args.file.stem)
     parse(read_source(args.file), shown)
     check_options(args.min_gain, args.max_kernels, None if args.plan else out)
@@ -61,8 +61,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         terminal.progress(f"loading {shown}")
         model, inputs, own_run = load_model_file(args.file, shown, scratch, args.eval)
         if args.plan:
-            terminal.progress("profiling the model")
-            plan = plan_model(model, inputs, run=own_run, min_gain=args.min_gain)
+            terminal.progress("compiling and profiling the model")
+            plan = plan_model(model, inputs, run=own_run, min_gain=args.min_gain, freeze=args.freeze)
         else:
             _, receipt = optimize_model(
                 model,
@@ -75,6 +75,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
                 max_kernels=args.max_kernels,
                 against_compile=args.compile,
                 freeze=args.freeze,
+                other_sizes=not args.example_sizes,
                 progress=lambda line: terminal.log("model", line),
                 on_plan=lambda found: terminal.aside(*show_plan(found)),
             )
@@ -103,18 +104,20 @@ def _budget(args: argparse.Namespace) -> SearchBudget | None:
 
 def show_plan(plan: ModelPlan) -> Iterator[RenderableType]:
     def share(time_ms: float) -> str:
-        return f"{time_ms / plan.time_ms:.0%}"
+        return f"{time_ms / total_ms:.0%}"
 
+    total_ms = plan.compiled_ms or plan.time_ms
     if plan.groups:
         rows = [
             (
-                *(g.name, str(len(g.sites)), str(g.calls), ", ".join(g.inputs)),
+                *(g.name, str(g.calls), ", ".join(g.inputs), g.source),
                 *(show_time(g.time_ms), share(g.time_ms), show_time(g.floor_ms), share(g.gain_ms)),
             )
             for g in plan.groups
         ]
-        yield table(("group", "layers", "calls", "inputs", "time", "share", "floor", "could save"), rows)
-    if left := [entry for entry in plan.left if entry.time_ms >= SMALLEST_SHOWN * plan.time_ms]:
+        yield table(("kernel", "calls", "inputs", "source", "time", "share", "floor", "could save"), rows)
+    yield from (plain(f"{entry.layer} runs in PyTorch: {entry.reason}") for entry in plan.left if not entry.time_ms)
+    if left := [entry for entry in plan.left if entry.time_ms >= SMALLEST_SHOWN * total_ms]:
         reasons = [(entry.layer, show_time(entry.time_ms), share(entry.time_ms), entry.reason) for entry in left]
         yield table(("left as it is", "own time", "share", "why"), reasons)
 
@@ -122,11 +125,13 @@ def show_plan(plan: ModelPlan) -> Iterator[RenderableType]:
 def show_model_receipt(receipt: ModelReceipt, out: Path) -> Iterator[RenderableType]:
     if receipt.swaps:
         rows = [
-            (s.group.name, mark(s.decision == "kept", "kept", s.decision), str(s.alone or ""), str(s.in_model or ""))
-            + ((str(s.hits), str(s.fallbacks)) if s.decision == "kept" else ("", ""))
+            (
+                *(s.group.name, mark(s.decision == "kept", "kept", s.decision), ", ".join(s.group.inputs[:2])),
+                *(str(s.alone or ""), str(s.end_to_end or ""), str(s.hits or "")),
+            )
             for s in receipt.swaps
         ]
-        yield table(("swap", "result", "alone", "in the model", "hits", "fallbacks"), rows)
+        yield table(("graph or kernel", "result", "inputs", "alone", "end to end", "calls"), rows)
     yield from (plain(f"{swap.group.name}: {swap.reason}") for swap in receipt.swaps if swap.reason)
     timing = receipt.timing
     if timing.contention:
@@ -142,7 +147,9 @@ def show_model_receipt(receipt: ModelReceipt, out: Path) -> Iterator[RenderableT
     yield from (plain(f"Note: {note}") for note in receipt.notes)
     style = "bold green" if receipt.outcome == "faster" else "bold yellow"
     yield Text(f"{receipt.outcome}: ", style) + plain(receipt.summary)
-    yield plain(f"Wrote {out}, whose apply(model) {'swaps the kernels in' if timing.optimized else 'does nothing'}")
+    yield plain(
+        f"Wrote {out}, whose apply(model) {'has it run the compiled graphs' if timing.optimized else 'does nothing'}"
+    )
 
 
 def _times(receipt: ModelReceipt) -> Iterator[RenderableType]:
@@ -152,7 +159,7 @@ def _times(receipt: ModelReceipt) -> Iterator[RenderableType]:
         rows.append((name, show_interval(own.time_ms), str(own.speedup)))
     if own := timing.optimized:
         claim = str(own.speedup) if receipt.outcome == "faster" else "inconclusive"
-        rows.append(("with kernels", show_interval(own.time_ms), claim))
+        rows.append(("Fusewright", show_interval(own.time_ms), claim))
     yield table(("", "time", "speed-up"), [("original", show_interval(timing.original_ms), ""), *rows])
     where = hardware(receipt.plan.machine)
     yield plain(f"Medians with 99% intervals from {timing.rounds} paired rounds, measured on {where}.", "dim")

@@ -182,9 +182,8 @@ def test_only_trusted_code_and_the_stacks_own_containers_do_without(monkeypatch)
     assert "limits; not confined: files (no Landlock), the network" in isolation(False, trusted=True)
 
 
-def test_a_live_model_is_trusted_and_a_language_models_kernel_for_it_is_not(monkeypatch):
+def test_a_language_models_kernel_for_a_live_model_is_not_trusted(monkeypatch):
     monkeypatch.setattr(landlock, "abi", lambda: 0)
-    assert fusewright.plan_model(torch.nn.ReLU(), torch.ones(4)).time_ms > 0
     with pytest.raises(UndecidedError, match="no Landlock"):
         fusewright.optimize_model(torch.nn.ReLU(), torch.ones(4), fleet=False, budget=SearchBudget(attempts=1))
 

@@ -1,10 +1,8 @@
-"""Writes the exported folder without losing anyone's work, and loads it."""
+"""Writes the exported folder without losing anyone's work."""
 
 import contextlib
-import runpy
-import types
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +11,30 @@ from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.whole_model import ModelReceipt
 from agent_runtime.errors import InputError
 from agent_runtime.files import write_whole
-from fusewright.model.layers.binding import binding, bindings_file
-from fusewright.model.survey import Candidate
+from fusewright.model.export.forwards import MANIFEST, VERSION, Kit
+from fusewright.model.export.graphs import Graph
 
 RECEIPT, EARLIER = "receipt.json", "earlier"
-_COPIED = {"__init__.py": "entry.py", "swaps.py": "swaps.py"}
+_COPIED = {"__init__.py": "entry.py", "forwards.py": "forwards.py", "graphs.py": "graphs.py"}
+_GENERATED = ("graph_[0-9]*.py", *(f"*_[0-9]*/{name}" for name in ("problem.py", "kernel.py", RECEIPT)))
 
 
-@dataclass(frozen=True)
-class BuiltKernel:
-    candidate: Candidate
-    kernel: str
-    receipt: Receipt
-
-
-def files_for(kernels: Sequence[BuiltKernel]) -> dict[str, str]:
+def files_for(kit: Kit | None) -> dict[str, str]:
+    """Returns the code, the graphs and their manifest. Without a kit, the folder's `apply` does nothing."""
     files = {name: Path(__file__).with_name(own).read_text(encoding="utf-8") for name, own in _COPIED.items()}
-    groups = [(made.candidate.group, made.candidate.part.problem) for made in kernels]
-    files["bindings.py"] = bindings_file((g.name, binding(g.name, g.sites, problem)) for g, problem in groups)
-    for made in kernels:
-        name = made.candidate.group.name
-        files[f"{name}/problem.py"], files[f"{name}/kernel.py"] = made.candidate.part.source, made.kernel
-        files[f"{name}/{RECEIPT}"] = made.receipt.model_dump_json(indent=2) + "\n"
-    return files
+    graphs, sites, layers = (kit.graphs, kit.sites, kit.layers) if kit else ([], {}, {})
+    manifest = {"version": VERSION, "sites": sites, "graphs": list(map(_entry, graphs)), "layers": layers}
+    files[MANIFEST] = json.dumps(manifest, indent=1) + "\n"
+    return files | {f"{graph.name}.py": graph.program.source for graph in graphs if graph.program}
+
+
+def _entry(graph: Graph) -> dict[str, Any]:
+    entry = {name: getattr(graph, name) for name in ("name", "digest", "guards", "positions", "updated")}
+    if not graph.program:
+        return entry | {"kernels": None}
+    return entry | {
+        "kernels": [{"name": k.name, "weights": k.weights, "limits": k.limits} for k in graph.program.kernels]
+    }
 
 
 def earlier_files(folder: Path) -> list[Path]:
@@ -44,11 +43,12 @@ def earlier_files(folder: Path) -> list[Path]:
     with contextlib.suppress(OSError, ValueError):
         listed = ModelReceipt.model_validate_json((folder / RECEIPT).read_bytes()).files
     ours = [folder / RECEIPT] if listed else []
-    at_risk = [*(folder / name for name in (RECEIPT, "bindings.py", *_COPIED)), *folder.glob("*_[0-9]*/*")]
-    for path in at_risk:
+    at_risk = [folder / name for name in (RECEIPT, MANIFEST, *_COPIED)]
+    at_risk += [path for path in folder.glob("*.py") if path.name in listed]  # An earlier release had other files.
+    for path in (*at_risk, *(path for pattern in _GENERATED for path in folder.glob(pattern))):
         name = path.relative_to(folder).as_posix()
-        if path.name in (RECEIPT, "kernel.py", "problem.py", "bindings.py", *_COPIED) and path.exists():
-            if path not in ours and not (path.is_file() and _digest(path) == listed.get(name)):
+        if path not in ours and path.exists():
+            if not (path.is_file() and _digest(path) == listed.get(name)):
                 what = "has been edited" if name in listed else "is not from an earlier export"
                 raise InputError(f"{path} {what}, and would be overwritten; choose another folder")
             ours.append(path)
@@ -59,7 +59,8 @@ def keep_earlier(folder: Path, files: Mapping[str, str]) -> Path | None:
     """Copies the earlier export, whole and still importable, if `files` would replace or drop one of its kernels."""
     try:
         found = {file.relative_to(folder).as_posix(): file.read_text("utf-8") for file in earlier_files(folder)}
-        if not any(_is_lost(name, text, files.get(name)) for name, text in found.items() if "/" in name):
+        kernels = [name for name in found if "/" in name or name.startswith("graph_")]
+        if not any(_is_lost(name, found[name], files.get(name)) for name in kernels):
             return None
     except OSError as error:
         raise InputError(f"cannot read the earlier export in {folder}: {error.strerror}") from None
@@ -91,7 +92,3 @@ def write(folder: Path, files: Mapping[str, str]) -> None:
                 path.parent.rmdir()
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-
-
-def load(folder: Path) -> Any:
-    return types.SimpleNamespace(**runpy.run_path(str(folder / "__init__.py")))

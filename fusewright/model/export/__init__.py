@@ -1,0 +1,1 @@
+"""The exported folder: `folder` writes it, and it holds copies of the other modules here."""

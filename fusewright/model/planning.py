@@ -1,0 +1,90 @@
+"""Says where a compiled model's time goes, and which of its kernels are far from their roofline bounds."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from agent_runtime.contracts.graph import Value
+from agent_runtime.contracts.whole_model import Group, Left
+from agent_runtime.units import counted
+from fusewright.backend.explain import report_on
+from fusewright.backend.explanation import KernelReport
+from fusewright.model.pieces import Cutter
+from fusewright.model.recording import Recorded
+from gpu_runner.compiler.backends.guards import served_sizes
+
+
+class HotKernel(NamedTuple):
+    group: Group
+    kernel: str
+    """The kernel's name in its graph."""
+    recorded: Recorded
+    cutter: Cutter
+
+
+class Profile:
+    """Times the kernels of the graphs that one run calls."""
+
+    def __init__(self, recorded: Sequence[Recorded], sites: Sequence[str]) -> None:
+        self._sites = tuple(sites)
+        self._kernels = {each: report_on(each.record).kernels for each in recorded if each.graph.program}
+
+    def group_of(self, each: Recorded) -> Group:
+        """Describes a whole graph. One that is for other sizes has no time."""
+        kernels, calls, executable = self._kernels.get(each, ()), each.calls, each.record.executable
+        inputs = [given.value for given in executable.graph.inputs if given.is_argument] if executable else []
+        return Group(
+            name=each.graph.name,
+            layer=each.record.place,
+            sites=self._sites,
+            inputs=_shown(inputs),
+            serves=served_sizes(executable.graph) if executable else "",
+            calls=calls,
+            time_ms=calls * sum(kernel.time_ms for kernel in kernels),
+            floor_ms=calls * sum(map(_floor_ms, kernels)),
+        )
+
+    def ranked(self, total_ms: float, min_gain: float) -> tuple[list[HotKernel], list[Left]]:
+        """Returns the kernels that could save `min_gain` of the run, the best first, and the rest of its time."""
+        found = [(each, kernel, each.calls) for each, own in self._kernels.items() for kernel in own]
+        # Each step takes a little longer by itself than it does inside its graph.
+        kernels_ms = sum(calls * kernel.time_ms for _, kernel, calls in found)
+        scale = min(total_ms / kernels_ms, 1) if kernels_ms else 1
+        found.sort(key=lambda entry: entry[2] * (entry[1].bound_ms - scale * entry[1].time_ms))
+        hot, cutters, stems = list[HotKernel](), dict[Recorded, Cutter](), Counter[str]()
+        for each, kernel, calls in found:
+            time_ms, floor_ms = calls * kernel.time_ms * scale, calls * kernel.bound_ms
+            if time_ms - floor_ms <= min_gain * total_ms:
+                break
+            assert each.record.executable
+            cutter = cutters.get(each) or cutters.setdefault(each, Cutter(each.record.executable))
+            stems[stem := _stem(kernel)] += 1
+            figures = {"calls": calls * kernel.calls, "time_ms": time_ms, "floor_ms": floor_ms}
+            words = {"name": f"{stem}_{stems[stem]}", "layer": ", ".join(kernel.operators), "source": kernel.source}
+            inputs = _shown(cutter.inputs_of(kernel.name))
+            group = self.group_of(each).model_copy(update=figures | words | {"inputs": inputs})
+            hot.append(HotKernel(group, kernel.name, each, cutter))
+        left = []
+        if cool := found[len(hot) :]:
+            time_ms, why = scale * sum(calls * k.time_ms for _, k, calls in cool), f"none could save {min_gain:.1%}"
+            left.append(Left(layer=counted(len(cool), "other kernel"), time_ms=time_ms, reason=why))
+        if scale == 1:
+            why = "it is Python, Dynamo's guards, and what is left to PyTorch"
+            left.append(Left(layer="the rest of the run", time_ms=total_ms - kernels_ms, reason=why))
+        return hot, left
+
+
+def _floor_ms(kernel: KernelReport) -> float:
+    return min(kernel.bound_ms, kernel.time_ms)
+
+
+def _stem(kernel: KernelReport) -> str:
+    """Names a kernel after the operator that is likely to take its time."""
+    heavy = (name for name in kernel.operators if re.search("mm$|conv|attention|softmax|norm", name))
+    stem = re.sub(r"\W", "_", next(heavy, kernel.operators[-1]))
+    return "attention" if "attention" in stem else stem
+
+
+def _shown(values: Sequence[Value]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(f"{value.dtype}[{', '.join(map(str, value.shape))}]" for value in values))
