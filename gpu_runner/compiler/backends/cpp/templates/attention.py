@@ -1,4 +1,4 @@
-"""Prints attention as a call into attention.cpp, with lambdas that read its operands and apply its masks."""
+"""Prints attention as a call into runtime/attention/, with lambdas that read its operands and apply its masks."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ from gpu_runner.compiler.ir.masks import Masks, never_falls
 
 
 class CppAttention(CppTemplate):
-    headers = ("tiles.h", "attention.h", "attention.cpp")
+    headers = ("tiles.h", "attention/problem.h", "attention/softmax.h", "attention/packed.cpp", "attention/decoding.cpp")
 
     def call(self) -> list[str]:
         flash, (matrix, row, column) = self.nest.template, self.nest.outer

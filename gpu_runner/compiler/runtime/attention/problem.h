@@ -1,4 +1,4 @@
-// What an attention kernel tells attention.cpp, which is compiled once for them all.
+// What an attention kernel tells the code in this folder, which is compiled once for them all.
 
 namespace flash {
 
@@ -30,7 +30,7 @@ struct Problem {
     bool is_causal;  // Whether this is PyTorch's causal attention, whose rows have no view of later keys.
     bool may_hide;   // Whether the logits may hold another mask, and never fall as the score rises.
     Source query, key, value;
-    Callback<void, int64_t, int64_t, int64_t, int64_t, float*> logits;     // (matrix, row, begin, end, scores), in place.
+    Callback<void, int64_t, int64_t, int64_t, int64_t, float*> logits;        // (matrix, row, begin, end, scores), in place.
     Callback<void, int64_t, int64_t, int64_t, int64_t, const float*> finish;  // (matrix, row, begin, end, values)
 };
 
