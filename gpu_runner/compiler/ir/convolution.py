@@ -12,7 +12,7 @@ from gpu_runner.compiler.ir.templates import Template, View
 
 WIDEST_VECTOR = 16
 # What moving one float costs, in multiply-adds: from DRAM, through a transform, and into the prepared weights.
-READING, TRANSFORMING, PREPARING = 10, 6, 12
+READING, TRANSFORMING, PREPARING = 13, 6, 12
 STARTING = 5
 """What it costs to start a sum and to store it, which tells on few input channels."""
 

@@ -168,9 +168,10 @@ struct Plan {
     Box inputs_of(const Convolution& c, Box tiles) const { return {tiles.n, reach(c, 0, tiles.h * tall), reach(c, 1, tiles.w * wide)}; }
 
     // In multiply-adds. A small box reads the weights more often and copies more of its neighbours' pixels, a large one
-    // spills from the L2, and each part of the chunks repeats the copy and the transform.
+    // spills from the L2, and each part of the chunks repeats the copy and the transform. Threads that write parts of one
+    // pixel also take cache lines from each other, by prefetching.
     float time_of(const Convolution& c, Box own, int64_t count, int64_t parts, int64_t threads) const {
-        constexpr float COPY = 3, TRANSFORM = 6, L2_FLOATS = 1 << 17, CACHED_WEIGHTS = 1 << 20, CALL = 4000;
+        constexpr float COPY = 3, TRANSFORM = 6, L2_FLOATS = 1 << 17, CACHED_WEIGHTS = 1 << 20, CALL = 4000, SHARING = 24;
         const Filter& f = c.filter;
         const float terms = transforms ? f.points() : f.taps[0] * f.taps[1], points = transforms ? terms : 0, tiles = own.count();
         const float copied = inputs_of(c, own).count() * channels, own_chunks = pieces(chunks, parts);
@@ -178,9 +179,10 @@ struct Plan {
         const float reread = terms * f.inputs * f.groups * f.outputs > CACHED_WEIGHTS ? 6 : 2.5f;
         const float products = (tiles + reread) * terms * f.inputs * CHUNK * (1 + 0.06f * footprint / L2_FLOATS) + CALL;
         const float staging = (copied * COPY + tiles * points * channels * TRANSFORM) * (f.groups > 1 || f.depthwise ? own_chunks : 1);
+        const float writing = (parts > 1) * tiles * tall * wide * CHUNK * SHARING;
         // If each thread has a part of every box, the smaller boxes at the edges save time.
         const float fullness = parts % threads ? 1 : whole.count() / (tiles * count);
-        return pieces(count * parts, threads) * (staging + own_chunks * products) * fullness;
+        return pieces(count * parts, threads) * (staging + own_chunks * (products + writing)) * fullness;
     }
 };
 
@@ -361,8 +363,7 @@ struct Worker {
 };
 
 void run(const Convolution& c, Epilogue epilogue) {
-    bool transforms = c.may_transform && c.filter.transforms();
-    for (int64_t panel = 0, panels = c.filter.panels(); panel < panels; ++panel) transforms &= c.weights[panel] == float(ORDINARY);
+    const bool transforms = c.may_transform && c.filter.transforms() && c.filter.are_ordinary(c.weights);
     const Plan plan(c, transforms, omp_get_num_threads());
     const int64_t boxes = plan.boxes.count();
     Worker worker(c, plan);

@@ -5,6 +5,9 @@ namespace nhwc {
 // A register tile is ROWS pixels by one panel of output channels. A chunk of panels is finished together.
 constexpr int ROWS = 6, VECTORS = W == 8 ? 2 : 4, PANEL = VECTORS * W, CHUNK = 64;
 
+// What a panel's weights allow: anything, no transform, or only the terms inside the image, as 0 * inf is NaN.
+enum Weights { ORDINARY, UNEVEN, NOT_FINITE };
+
 struct Filter {
     int64_t groups, inputs, outputs;  // Channels are those of one group.
     int64_t taps[2];
@@ -28,10 +31,12 @@ struct Filter {
     // ones as [chunk][point][panel][input][lane]. ir/convolution.py counts their size.
     int64_t direct_at(int64_t lane) const { return round_up(panels(), 16) + lane * inputs * taps[0] * taps[1]; }
     int64_t transformed_at(int64_t lane) const { return direct_at(groups * round_up(outputs, W)) + lane * inputs * points(); }
+    bool are_ordinary(const float* prepared) const {
+        for (int64_t k = panels(); k--;)
+            if (prepared[k] != float(ORDINARY)) return false;
+        return true;
+    }
 };
-
-// What a panel's weights allow: anything, no transform, or only the terms inside the image, as 0 * inf is NaN.
-enum Weights { ORDINARY, UNEVEN, NOT_FINITE };
 
 // The points of F(4, 3) are 0, +-NEAR, +-FAR and infinity, which round less than the textbook's. F(2, 3) has 0, +-1
 // and infinity.
@@ -69,14 +74,15 @@ struct Epilogue {
 // `weight` is [output][input][row][column].
 void prepare(const Tensor& weight, const Filter& filter, float* to);
 void run(const Convolution& convolution, Epilogue epilogue);
+void run_depthwise(const Convolution& convolution, Epilogue epilogue);
 
 // Calls finish(sample * rows + row, column, begin, end, values) on every piece of every pixel of the result.
-template <class Finish> static void convolve(const Convolution& convolution, const Finish& finish) {
+template <class Finish> static void convolve(decltype(&run) routine, const Convolution& convolution, const Finish& finish) {
     const auto call = [](const void* state, int64_t line, int64_t first, int64_t pixels, int64_t begin, int64_t end, const float* values) __attribute__((flatten)) {
         const Finish own = *(const Finish*)state;  // No store can change a copy, so its pointers stay in registers.
         for (int64_t k = 0; k < pixels; ++k) own(line, first + k, begin, end, values + k * PITCH);
     };
-    run(convolution, {call, &finish});
+    routine(convolution, {call, &finish});
 }
 
 }  // namespace nhwc

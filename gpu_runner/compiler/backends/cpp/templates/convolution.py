@@ -1,9 +1,13 @@
 """Prints a convolution as a call into convolve.h, or into channels_last/."""
 
+from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.cpp.templates.base import CppTemplate
 from gpu_runner.compiler.backends.cpp.values import STORED
 from gpu_runner.compiler.ir.convolution import ChannelsLastConvolution, Convolution, Filter, FilterPreparation
+from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import View
+
+_CHANNELS_LAST = ("tiles.h", "channels_last/interface.h")
 
 
 class CppConvolution(CppTemplate):
@@ -32,11 +36,16 @@ class CppConvolution(CppTemplate):
 
 
 class CppChannelsLast(CppTemplate):
-    headers = ("tiles.h", "channels_last/interface.h", "channels_last/convolve.cpp")
+    def __init__(self, nest: Nest, schedule: Schedule) -> None:
+        super().__init__(nest, schedule)
+        assert isinstance(nest.template, ChannelsLastConvolution)
+        self.convolution, self.routine = nest.template, "run"
+        self.headers = (*_CHANNELS_LAST, "channels_last/convolve.cpp")
+        if nest.template.filter.depthwise:
+            self.routine, self.headers = "run_depthwise", (*self.headers, "channels_last/depthwise.cpp")
 
     def call(self) -> list[str]:
-        own = self.nest.template
-        assert isinstance(own, ChannelsLastConvolution)
+        own = self.convolution
         axes = [
             f"{{{self.numbers(size, axis.out)}, {axis.stride}, {axis.padding}, {axis.dilation}}}"
             for axis, size in zip(own.axes, own.image.shape[1:3], strict=True)
@@ -44,13 +53,14 @@ class CppChannelsLast(CppTemplate):
         flags = f"{self.schedule.winograd}, {own.pads_with_zeros}".lower()
         return [
             *self.finish(),
-            f"nhwc::convolve({{{_strided(self, own.image)}, {own.weights.buffer.name}, {_filter(own.filter)},",
+            f"nhwc::convolve(nhwc::{self.routine},",
+            f"               {{{_strided(self, own.image)}, {own.weights.buffer.name}, {_filter(own.filter)},",
             f"                {self.index(own.image.shape[0])}, {{{', '.join(axes)}}}, {flags}}}, finish);",
         ]
 
 
 class CppFilterPreparation(CppTemplate):
-    headers = ("tiles.h", "channels_last/interface.h", "channels_last/prepare.cpp")
+    headers = (*_CHANNELS_LAST, "channels_last/prepare.cpp")
 
     def call(self) -> list[str]:
         own = self.nest.template
