@@ -71,6 +71,21 @@ struct Epilogue {
     const void* state;
 };
 
+// What a register tile reads for each pixel: `count` runs of `length` floats, each at its offset from the pixel.
+struct Runs {
+    const float* base;
+    const int64_t* offsets;
+    int64_t count, length;
+};
+
+// Multiplies pixels by a panel, and fetches the weights that follow it.
+void times_panel(const Runs& runs, const int64_t* pixels, int32_t count, const float* weights, int64_t lanes, bool depthwise, float* to);
+
+// Takes one tile's `floats` channels from pixels to points, or back. Points lie `apart`.
+using Transform = void(float* pixels, int64_t down, int64_t across, float* points, int64_t apart, int64_t floats);
+Transform* forward_transform(const Filter& filter);
+Transform* inverse_transform(const Filter& filter);
+
 // `weight` is [output][input][row][column].
 void prepare(const Tensor& weight, const Filter& filter, float* to);
 void run(const Convolution& convolution, Epilogue epilogue);

@@ -40,7 +40,7 @@ class CppChannelsLast(CppTemplate):
         super().__init__(nest, schedule)
         assert isinstance(nest.template, ChannelsLastConvolution)
         self.convolution, self.routine = nest.template, "run"
-        self.headers = (*_CHANNELS_LAST, "channels_last/convolve.cpp")
+        self.headers = (*_CHANNELS_LAST, "channels_last/arithmetic.cpp", "channels_last/convolve.cpp")
         if nest.template.filter.depthwise:
             self.routine, self.headers = "run_depthwise", (*self.headers, "channels_last/depthwise.cpp")
 
