@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from agent_runtime.contracts.graph import Graph
 from gpu_runner.compiler.ir.expr import BYTES, const
-from gpu_runner.compiler.ir.index import ZERO
+from gpu_runner.compiler.ir.index import ZERO, product
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.ir.nest import Nest, Store
 from gpu_runner.compiler.passes.fuse import Program
@@ -71,7 +71,8 @@ def with_frozen_weights(program: Program) -> Program:
     fixed = {
         buffer
         for given, buffer in zip(program.graph.inputs, program.inputs, strict=True)
-        if not given.is_argument and given.strides is None and buffer not in changing and buffer.span.constant
+        if not given.is_argument and buffer not in changing and buffer.span.constant
+        if buffer.span == product(buffer.shape)  # It may be channels-last, but `_sample` needs it to have no gaps.
         if buffer.dtype in BYTES
         and (given.is_parameter or (given.is_buffer and buffer.example_bytes <= COMPARED_BYTES))
     }

@@ -1,5 +1,6 @@
 """The layout pass, and the convolutions that run channels-last on a CPU."""
 
+import itertools
 import math
 import random
 
@@ -61,6 +62,15 @@ def test_only_a_convolution_with_a_reason_is_turned():
     assert len(templates(generated, Convolution)) == 3
 
 
+def test_channels_last_weights_are_frozen_too():
+    layer = "self.layer = nn.Conv2d(8, 8, 3).to(memory_format=torch.channels_last)"
+    image = "torch.randn(2, 8, 9, 9).to(memory_format=torch.channels_last)"
+    generated = generate(problem("x: return self.layer(x)", image, layer), schedule=FROZEN)
+    assert [type(step.template) for step in generated.program.steps[generated.program.frozen :]] == [
+        ChannelsLastConvolution
+    ]
+
+
 def test_the_tile_shrinks_where_weights_outweigh_pixels():
     def tile(batch, channels, side, frozen=True):
         return math.prod(winograd_tile((batch, channels, side, side), (channels, channels, 3, 3), 1, frozen))
@@ -78,10 +88,11 @@ def tiles():
         ("Conv2d(64, 72, 3, padding=1)", (24, 64, 2, 6)),
         ("Conv1d(40, 48, 3, padding=1)", (2, 40, 301)),
         ("Conv2d(12, 12, 3, padding=1, groups=12)", (2, 12, 5, 9)),
+        ("Conv2d(80, 80, 5, stride=2, padding=2, groups=80)", (2, 80, 6, 33)),
     )
     generated = generate(source, schedule=OWN)
     used = [own.filter.tile for own in templates(generated, ChannelsLastConvolution)]
-    assert sorted(used) == [(1, 1), (1, 4), (2, 2), (2, 4), (4, 4)]
+    assert sorted(used) == [(1, 1), (1, 1), (1, 4), (2, 2), (2, 4), (4, 4)]
     return generated
 
 
@@ -125,6 +136,14 @@ def _random_layer(draw):
     )
     layer = f"Conv{rank}d({inputs * groups}, {outputs * groups}, {taps}, {stride}, {padding}, {dilation}, {groups})"
     return layer, (draw.choice([2, 3]), inputs * groups, *sides)
+
+
+@pytest.mark.sweep
+def test_depthwise_convolutions_give_eagers_results():
+    settings = itertools.product([3, 5, 7], [1, 2])
+    made = [(f"Conv2d(80, 80, {taps}, {step}, {taps - step}, groups=80)", (2, 80, 9, 31)) for taps, step in settings]
+    made += [("Conv2d(16, 16, 7, padding=3, groups=16)", (2, 16, 2, 3)), ("Conv1d(32, 32, 3, groups=32)", (2, 32, 50))]
+    generate(turned(*made), schedule=OWN).check(["normal", "NaNs"])
 
 
 @pytest.mark.parametrize("seed", swept(*range(4)))

@@ -14,6 +14,7 @@ import torch
 from agent_runtime.contracts.schedule import Schedule
 from tests.support.compiling import FLAGS
 from tests.support.generating import generate, problem
+from tests.support.sweeps import swept
 
 pytestmark = pytest.mark.toolchains
 SOURCE = problem(
@@ -23,12 +24,18 @@ SOURCE = problem(
     "torch.randn(19, 77), torch.randn(19, 77).bfloat16(), torch.rand(19, 77) > 0.5, torch.randn(2, 5, 14, 37)",
     "self.l, self.c, self.t = nn.Linear(77, 29), nn.Conv2d(5, 9, 3, padding=1), nn.ConvTranspose2d(5, 3, 4, 2)",
 )
+CHANNELS_LAST = problem(
+    "x: return self.layers(x)",
+    "torch.randn(2, 3, 29, 37)",
+    "self.layers = nn.Sequential(nn.Conv2d(3, 44, 3, 2), nn.ReLU(), nn.Conv2d(44, 80, 3, padding=1), "
+    "nn.Conv2d(80, 80, 5, padding=2, groups=80), nn.Conv2d(80, 30, 1, groups=5))",
+)
 FROM_STDIN = [*FLAGS, "-x", "c++", "-"]
 
 
-@pytest.fixture(scope="module")
-def generated():
-    return generate(SOURCE, schedule=Schedule(products=True, winograd=True, holds=True, prefetch=True))
+@pytest.fixture(scope="module", params=[SOURCE, *swept(CHANNELS_LAST)], ids=["mixed", "channels-last"])
+def generated(request):
+    return generate(request.param, schedule=Schedule(products=True, winograd=True, holds=True, prefetch=True))
 
 
 @pytest.fixture
