@@ -11,7 +11,13 @@ from gpu_runner.compiler.ir.masks import Masks, never_falls
 
 
 class CppAttention(CppTemplate):
-    headers = ("tiles.h", "attention/problem.h", "attention/softmax.h", "attention/packed.cpp", "attention/decoding.cpp")
+    headers = (
+        "tiles.h",
+        "attention/problem.h",
+        "attention/softmax.h",
+        "attention/packed.cpp",
+        "attention/decoding.cpp",
+    )
 
     def call(self) -> list[str]:
         flash, (matrix, row, column) = self.nest.template, self.nest.outer
