@@ -13,6 +13,7 @@ from agent_runtime.contracts.graph import Graph
 from fusewright.backend.executable import Executable
 from fusewright.backend.stepping import Step, Stepper
 from gpu_runner.compiler.lowering.nodes import map_leaves, tensors_of
+from gpu_runner.compiler.passes.layouts import TURNED
 from gpu_runner.problem.cases import copied
 from gpu_runner.problem.loading import describe
 from gpu_runner.verify.tolerance import compare, expect
@@ -38,11 +39,14 @@ def _first_wrong(executable: Executable, args: list[Any]) -> Step | None:
     stepper, slightly = Stepper(executable), None
     values, known = stepper.values, dict[str, Tensor]()
     own = [copied(arg) if k in executable.updated else arg for k, arg in enumerate(args)]
+    turned = {buffer for buffer, name in values.items() if name.endswith(TURNED)}
+    values = {buffer: name.removesuffix(TURNED) for buffer, name in values.items()}
     wanted = {values.get(buffer.name) for step in stepper.steps for buffer in step.work.writes}
     wanted &= {result.name for node in executable.graph.nodes for result in node.results if result}
     reference = values_of(executable.graph, own, wanted)
     for step, written in zip(stepper.steps, stepper.run(args), strict=False):
-        for name, found in ((values[name], found) for name, found in written.items() if values.get(name) in wanted):
+        for buffer in (buffer for buffer in written if values.get(buffer) in wanted):
+            name, found = values[buffer], written[buffer].movedim(-1, 1) if buffer in turned else written[buffer]
             while name not in known:
                 known.update([next(reference)])
             if (right := known.pop(name)).shape == found.shape:

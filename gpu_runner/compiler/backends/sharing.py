@@ -11,6 +11,7 @@ NAME = "\0"
 """This stands in a function's text for its own name, until that is known."""
 _VARIABLE = re.compile(r"(?<![\w.])([a-z]\w*?)(_v\d+)?\b(?!\(|=[^=])")
 """A name that is not an attribute, a function or a keyword argument. What is loaded from `x` is named `x_v0`."""
+_SUMMARY = re.compile(r'^(?:// | *""").*', re.MULTILINE)
 
 
 def names_in(nests: Iterable[Nest]) -> list[str]:
@@ -20,7 +21,8 @@ def names_in(nests: Iterable[Nest]) -> list[str]:
 
 
 def digest_of(text: str, names: Sequence[str]) -> str:
-    return sha256(_renamed(text, {name: f"${k}" for k, name in enumerate(names)}))[:12]
+    code = _SUMMARY.sub("", text)  # Its words may happen to be a tensor's name.
+    return sha256(_renamed(code, {name: f"${k}" for k, name in enumerate(names)}))[:12]
 
 
 def with_plain_names(text: str, names: Sequence[str]) -> str:

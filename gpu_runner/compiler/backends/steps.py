@@ -85,12 +85,9 @@ def needed_after(program: Program) -> set[str]:
 
 def finishing(program: Program) -> list[str]:
     """Prints the updates of inputs, and the return."""
-    lines = []
-    for target, value in program.updates:
-        if value.buffer.name == target.name:  # A nest has written it in place, which autograd must hear of.
-            lines.append(f"torch.autograd.graph.increment_version({target.name})")
-        else:
-            lines.append(f"{target.name}.copy_({_view(value)})")
+    lines = [f"{old.name}.copy_({_view(new)})" for old, new in program.updates if new.buffer.name != old.name]
+    if in_place := [old.name for old, new in program.updates if new.buffer.name == old.name]:
+        lines.append(f"torch.autograd.graph.increment_version([{', '.join(in_place)}])")  # Autograd must hear of it.
     return [*lines, "return " + program.graph.returns.format(*_returned(program))]
 
 

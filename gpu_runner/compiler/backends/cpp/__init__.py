@@ -80,14 +80,15 @@ def _by_units(
     # A driver only makes calls, and optimising a long one would take longer than all the kernels do.
     head = ['#pragma GCC optimize("O0")', "#include <cstdint>", *re.findall(r"(?m)^enum class .*", _all_helpers())]
     calls = "\n".join([*head, *declarations, "", "\n\n".join(drivers.values())])
-    sources = {**kernels, "drivers": calls, **library, "helpers": _all_helpers()}
+    helpers = f"#ifndef HELPERS\n#define HELPERS\n{_all_helpers()}\n#endif"
+    sources = {**kernels, "drivers": calls, **library, "helpers": helpers}
     builder = copied_from(RUNTIME / "units.py")
     parts = [
         "\n".join(["_SOURCES = {", *(f'"{name}": r"""\n{text}\n""",' for name, text in sources.items()), "}"]),
         "\n".join(["_UNITS = [", *(f"    {unit}," for unit in units), "]\n"]),
         (first := copied_from(RUNTIME / "build.py")).definitions + "\n",
         builder.definitions + "\n",
-        '_lib = _build_units(["".join(_SOURCES[name] for name in unit) for unit in _UNITS])',
+        '_lib = _build_units(["".join(_SOURCES[name] for name in unit) for unit in _UNITS], _SOURCES["helpers"])',
     ]
     return (*first.imports, *builder.imports), "\n\n".join(parts)
 
