@@ -16,10 +16,9 @@ from torch.export.exported_program import (
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-_LOWERED_WHOLE = (
-    *("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm", "select_scatter"),
-    "scaled_dot_product_attention",
-)
+from gpu_runner.compiler.frontend.attention import with_lengths_tied
+
+_LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm", "select_scatter")
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
 _TENSOR_ENDS = ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 _NEAREST = ("upsample_nearest", "_upsample_nearest_exact")
@@ -75,7 +74,7 @@ def decomposing() -> Iterator[dict[Any, Callable[..., Any]]]:
 @functools.cache
 def _for_aot() -> tuple[dict[Any, Any], dict[Any, Any]]:
     composite, others = _split_decomp_table_to_cia_and_python_decomp(decompositions().materialize())
-    return {op: how for op, how in composite.items() if how is _special_op_to_preserve_cia}, others
+    return {op: how for op, how in composite.items() if how in (_special_op_to_preserve_cia, with_lengths_tied)}, others
 
 
 @contextlib.contextmanager
@@ -114,6 +113,7 @@ def decompositions() -> Any:
     table[aten.multi_margin_loss.default] = _multi_margin_loss
     table[aten.multilabel_margin_loss_forward.default] = _multilabel_margin_loss
     table[aten.cat.default] = _without_empty_parts
+    table[aten.scaled_dot_product_attention.default] = with_lengths_tied
     table[aten.index_put.default] = _with_sizes_tied
     table[aten.index_add.default] = _with_slices_tied
     if torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan():
