@@ -1,17 +1,29 @@
 """Runs one call of a graph in eager, on copies of what it updates, and judges another result against that."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from gpu_runner.verify.tolerance import Comparison, compare, expect
 
 Results = dict[str, Any]
+_BITS = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bfloat16: torch.int16}
+
+
+def sharing(tensors: Sequence[Tensor]) -> tuple[tuple[int, int, int], ...]:
+    """For each tensor that shares an earlier one's memory, gives the two positions and the distance in bytes."""
+    memories = [tensor.untyped_storage()._cdata for tensor in tensors]
+    if len(set(memories)) == len(memories):
+        return ()
+    firsts = {memory: k for k, memory in reversed(list(enumerate(memories)))}
+    pairs = ((k, firsts[memory]) for k, memory in enumerate(memories) if firsts[memory] != k)
+    return tuple((k, j, tensors[k].data_ptr() - tensors[j].data_ptr()) for k, j in pairs)
 
 
 class Generators:
@@ -62,63 +74,120 @@ class Agreement:
 
     def __init__(self, eager: fx.GraphModule, call: Call) -> None:
         self._eager, self._call = eager, call
-        self._own = call.results(eager.forward(*(args := call.copied())), args)
+        has_empty = any("empty" in str(node.target) for node in eager.graph.nodes)
+        with _Zeroing() if has_empty else contextlib.nullcontext():
+            self._own = call.results(eager.forward(*(args := call.copied())), args)
         self._is_random = call.generators.have_moved
 
     def compare(self, outputs: Sequence[Any]) -> Comparison:
         found, used = self._call.results(outputs, self._call.args), 0.0
         failed = dict.fromkeys(self._own, Comparison(0))
-        for exact, moved in self._references():
-            judged = {name: _judged(name, found[name], self._own[name], exact[name], moved[name]) for name in failed}
-            used = max([used, *(each.used for each in judged.values() if not each.mismatch)])
-            failed = {name: each for name, each in judged.items() if each.mismatch}
-            if not failed or not all(each.is_comparable for each in failed.values()):
-                break
+        with contextlib.closing(self._references()) as references:
+            for exact, moved in references:
+                judged = {key: _judged(key, found[key], self._own[key], exact[key], moved[key]) for key in failed}
+                used = max([used, *(each.used for each in judged.values() if not each.mismatch)])
+                failed = {key: each for key, each in judged.items() if each.mismatch}
+                if not failed or not all(each.is_comparable for each in failed.values()):
+                    break
         return next(iter(failed.values()), Comparison(used))
 
-    def _references(self) -> Iterator[tuple[Results, Results]]:
+    def _references(self) -> Generator[tuple[Results, Results], None, None]:
         yield self._own, self._own
-        if self._is_random:  # In float64 it would draw other numbers, and anything would pass for noise.
+        draws, after = _Recording(self._call), Generators(self._call.args)
+        try:
+            if self._is_random:
+                self._call.generators.restore()
+                with draws:
+                    self._eager.forward(*self._call.copied())
+            yield (exact := self._in_float64(draws, nudge=False)), exact
+            yield exact, self._in_float64(draws, nudge=True)
+        except (RuntimeError, TypeError, ValueError, IndexError):  # Not every operator has a float64 form.
             return
-        with contextlib.suppress(RuntimeError, TypeError):  # Not every operator has a float64 form.
-            yield (exact := self._in_float64(nudge=False)), exact
-            yield exact, self._in_float64(nudge=True)
+        finally:
+            if self._is_random:
+                after.restore()
 
-    def _in_float64(self, nudge: bool) -> Results:
-        args = self._call.copied(lambda tensor: _widened(tensor).clone())
-        with _InFloat64(nudge):
+    def _in_float64(self, draws: "_Recording", nudge: bool) -> Results:
+        def wide(tensor: Tensor) -> Tensor:
+            return _widened(_nudged(tensor) if nudge else tensor)  # type: ignore[no-any-return]
+
+        # Attention compares its operands' dtypes before any operator of ATen's is called.
+        copies = self._call.copied(lambda tensor: wide(tensor).clone())
+        args = [wide(arg) if type(arg) is Tensor else arg for arg in copies]
+        with _InFloat64(nudge, draws):
             return self._call.results(self._eager.forward(*args), args)
 
 
-class _InFloat64(TorchDispatchMode):
-    """Widens each input when an operator takes it, so that a model's weights are never all in float64 at once."""
+class _Zeroing(TorchDispatchMode):
+    """Fills what `torch.empty` and its kin return with zeros, as kernels do. Garbage could not be compared."""
 
-    def __init__(self, nudge: bool) -> None:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.zero_() if func.__name__.startswith(("empty", "new_empty")) else result
+
+
+class _Recording(TorchDispatchMode):
+    """Keeps the result of each operator that draws random numbers. In float64 it would draw others, and then anything
+    would pass for noise."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._call, self.results = call, defaultdict[Any, list[Any]](list)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_random_composite(func):
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
+        generators = Generators(self._call.args)
+        result = func(*args, **(kwargs or {}))
+        self.results[func].append(tree_map_only(Tensor, Tensor.clone, result) if generators.have_moved else None)
+        return result
+
+
+class _InFloat64(_Zeroing):
+    """Widens each weight when an operator takes it, so that a model's weights are never all in float64 at once."""
+
+    def __init__(self, nudge: bool, draws: _Recording) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._nudge = nudge
+        self._draws = {func: deque(results) for func, results in draws.results.items() if any(map(_is_set, results))}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def taken(value: Any) -> Any:
             return _widened(_nudged(value) if self._nudge and isinstance(value, Tensor) else value)
 
-        return tree_map(_widened, func(*tree_map(taken, args), **tree_map(taken, kwargs or {})))
+        if self._draws and _is_random_composite(func):
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
+        if func in self._draws and (drawn := self._draws[func].popleft()) is not None:
+            if func is torch.ops.aten.native_dropout.default and args[1] < 1:
+                return taken(args[0]) * drawn[1] / (1 - args[1]), drawn[1]
+            if func.__name__.partition(".")[0].endswith("_"):
+                return args[0].copy_(drawn)
+            return tree_map_only(Tensor, lambda tensor: _widened(tensor).clone(), drawn)
+        return tree_map(_widened, super().__torch_dispatch__(func, types, *tree_map(taken, (args, kwargs))))
 
 
-def _is_narrow(dtype: torch.dtype) -> bool:
-    return dtype in (torch.float32, torch.float16, torch.bfloat16)
+def _is_random_composite(func: Any) -> bool:
+    """Under inference_mode a mode sees `dropout` whole, and only its mask is to be drawn again."""
+    return torch.Tag.nondeterministic_seeded in func.tags and func._can_decompose()
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None
 
 
 def _widened(value: Any) -> Any:
     if isinstance(value, torch.dtype):
-        return torch.float64 if _is_narrow(value) else value
-    return value.double() if isinstance(value, Tensor) and _is_narrow(value.dtype) else value
+        return torch.float64 if value in _BITS else value
+    return value.double() if isinstance(value, Tensor) and value.dtype in _BITS else value
 
 
 def _nudged(tensor: Tensor) -> Tensor:
-    """Moves each float32 by one ulp. Whole numbers stay, since they may be masks or positions."""
-    if tensor.dtype != torch.float32:
+    """Moves each float by one ulp. Whole numbers stay, since they may be masks or positions."""
+    if tensor.dtype not in _BITS:
         return tensor
-    return (tensor.view(torch.int32) ^ (tensor.frac().abs() > 0)).view(torch.float32)
+    return (tensor.view(_BITS[tensor.dtype]) ^ (tensor.frac().abs() > 0)).view(tensor.dtype)
 
 
 def _with_copies(
@@ -146,4 +215,6 @@ def _judged(name: str, found: Any, own: Any, exact: Any, moved: Any) -> Comparis
         found, own, exact, moved = (tensor.detach() for tensor in (found, own, exact, moved))
         if (found.dtype, found.shape) == (own.dtype, own.shape) and torch.equal(found, own):
             return Comparison(0)
+        if not exact.shape == moved.shape == own.shape:  # The graph reinterprets the bits of a float.
+            exact = moved = own
         return compare(found, expect(name, own, exact, moved), stress=False)

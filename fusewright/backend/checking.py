@@ -1,13 +1,14 @@
 """Compares a graph's first calls with eager's, and leaves the graph to PyTorch if they disagree."""
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fusewright.backend.agreement import Agreement, Call, Generators
+from fusewright.backend.agreement import Agreement, Call, Generators, sharing
 from fusewright.backend.diagnosis import first_wrong_kernel
 from fusewright.backend.examples import Example
 from fusewright.backend.records import GraphRecord, watched
@@ -35,7 +36,7 @@ class CheckedGraph:
             if executable.updated:
                 plain = (k for k, value in enumerate(inputs) if type(value) is Tensor)
                 self._may_overlap = sorted({*plain, *(self._updated if executable.positions is not None else ())})
-        self._memories: int | None = None
+        self._sharing, self._has_warned = sharing([inputs[k] for k in self._may_overlap]), False
 
     def call(self, *args: Any) -> Any:
         record = self.record
@@ -55,9 +56,20 @@ class CheckedGraph:
 
     def _overlaps_anew(self, args: Sequence[Any]) -> bool:
         """Dynamo tells tensors apart by identity, so it misses a view of one that the graph updates."""
-        memories = len({args[k].untyped_storage()._cdata for k in self._may_overlap})
-        self._memories = self._memories or memories
-        return memories < self._memories
+        found = sharing([args[k] for k in self._may_overlap])
+        if found == self._sharing:
+            return False
+        updated = {j for j, k in enumerate(self._may_overlap) if k in self._updated}
+        changes = set(found) ^ set(self._sharing)
+        shared = updated | {first for k, first, _ in (*found, *self._sharing) if k in updated}
+        if not any(first in shared for _, first, _ in changes):
+            return False
+        if not self._has_warned:
+            self._has_warned = True
+            reason = "an input that it updates shares memory with another, in a way that it was not compiled for"
+            message = f"Fusewright: a call of the graph at {self.record.place} runs in PyTorch, because {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return True
 
     def _perhaps_checked(self, ours: Callable[..., Any], args: Sequence[Any]) -> Any:
         sizes = tuple(args[k] for k in self._sizes)

@@ -12,22 +12,35 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._functorch._aot_autograd.descriptors import (
+    PlainAOTInput,
+    PlainAOTOutput,
+    SyntheticBaseAOTInput,
+    ViewBaseAOTInput,
+)
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 import gpu_runner.compiler
 from agent_runtime.errors import NoKernelError
 from agent_runtime.version import VERSION
+from fusewright.backend.agreement import sharing
 from fusewright.backend.executable import Executable, collecting
 from fusewright.backend.options import Options
+from fusewright.backend.splitting import updates_in
 from fusewright.backend.tuning import tuned_schedules
 from gpu_runner.compiler import compile_graph
-from gpu_runner.compiler.frontend.aten import Origin, encode_aten, order_of
+from gpu_runner.compiler.frontend.aten import ObstacleError, Origin, encode_aten, order_of
 from gpu_runner.compiler.frontend.decompositions import decomposing
 from gpu_runner.compiler.tuning.kernels import graph_schedule
 from gpu_runner.problem.loading import tensors_in
+
+
+def require_inference(module: fx.GraphModule) -> None:
+    if any(value.grad_fn is not None and value.requires_grad for value in _computed(module)):
+        raise NoKernelError("it needs gradients, and the back end is for inference (try torch.no_grad())")
 
 
 def compile_dynamo_graph(
@@ -35,19 +48,21 @@ def compile_dynamo_graph(
 ) -> tuple[Callable[..., Any], Executable]:
     """Returns a function that takes the place of `module`, and the executable inside it. Raises `NoKernelError`."""
     values = tensors_in([node.meta.get("example_value") for node in module.graph.nodes])
-    if any(value.grad_fn is not None and value.requires_grad for value in _computed(module)):
-        raise NoKernelError("it needs gradients, and the back end is for inference (try torch.no_grad())")
     device = _device_of(values)
     placeholders = module.graph.find_nodes(op="placeholder")
     origins = [_origin(node, given) for node, given in zip(placeholders, inputs, strict=True)]
     compiler = _Compiler(module, options, device, origins)
     # Source lines are in the key only for the sake of reports.
     lines = [node.meta.get("stack_trace") for node in module.graph.nodes]
-    facts = _own_digest(), options, torch.get_num_threads(), torch.backends.cpu.get_cpu_capability(), origins, lines
+    machine = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    # AOTAutograd's own key does not say which inputs share memory, and it merges those if one is updated.
+    shared = sharing([given for given in inputs if type(given) in (Tensor, torch.nn.Parameter)])
+    facts = _own_digest(), options, machine, origins, lines, shared
     tag = f"{torch.compiler.config.cache_key_tag} fusewright {hashlib.sha256(repr(facts).encode()).hexdigest()}"
     with (
         aot_config.patch(bundled_autograd_cache=True),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        inductor_config.patch(fallback_random=True),  # Or tracing would drop a random operator that is not used.
         decomposing() as table,
         collecting() as loaded,
     ):
@@ -64,6 +79,7 @@ class _Compiler:
     def __init__(self, dynamo: fx.GraphModule, options: Options, device: str, origins: list[Origin]) -> None:
         self.options, self.device, self.origins = options, device, origins
         self.dsl = "triton" if options.triton or device != "cpu" else "cpp"
+        self.updates = updates_in(dynamo)
         self.eager_outputs = [node.meta.get("example_value") for node in _outputs(dynamo)]
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
@@ -72,6 +88,9 @@ class _Compiler:
         if any(info.mutates_metadata for info in metadata.input_info):
             raise NoKernelError("it changes the shape or the storage of an input")
         sources = [node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder")]
+        if any(isinstance(source, SyntheticBaseAOTInput | ViewBaseAOTInput) for source in sources):
+            # AOTAutograd passes their common base in their place, and nothing guards its shape.
+            raise ObstacleError("it updates an input that overlaps another", {*self.updates} or {None})
         positions = [source.idx if isinstance(source, PlainAOTInput) else None for source in sources]
         origins = [Origin("x") if k is None else self.origins[k] for k in positions]
         graph = encode_aten(module, self.device, origins, self._orders(module))

@@ -105,6 +105,8 @@ def decompositions() -> Any:
         packet, _, overload = name.partition(".")
         with contextlib.suppress(KeyError):
             table.pop(getattr(getattr(aten, packet), overload or "default"))
+    for op in [op for op in table.decomp_table if _is_random(op)]:
+        table.pop(op)
     entropy = aten.binary_cross_entropy.default
     table[entropy] = _with_range_check(table[entropy])
     norm, loss = aten.linalg_vector_norm.default, aten.nll_loss_forward.default
@@ -119,6 +121,11 @@ def decompositions() -> Any:
     if torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan():
         table[aten._to_copy.default] = _overflowing_to_nan()
     return table
+
+
+def _is_random(op: Any) -> bool:
+    """A decomposition of a random operator draws other numbers than eager does. A composite one is eager's own."""
+    return torch.Tag.nondeterministic_seeded in op.tags and not op._can_decompose()
 
 
 def _without_empty_parts(tensors: list[Tensor], dim: int = 0) -> Any:

@@ -91,7 +91,8 @@ def tensor_literal(tensor: Tensor) -> str:
         text = literal(tensor.tolist()) if tensor.numel() <= LARGEST_LITERAL else None
     if text is None:
         raise NoKernelError("forward uses a large tensor that is no attribute of the model; register it as a buffer")
-    return f"torch.tensor({text}, dtype={tensor.dtype}, device={tensor.device.type!r})"
+    shaped = f".view{tuple(tensor.shape)}" if 0 in tensor.shape[:-1] else ""
+    return f"torch.tensor({text}, dtype={tensor.dtype}, device={tensor.device.type!r}){shaped}"
 
 
 def place_of(node: fx.Node) -> tuple[str | None, int | None]:
