@@ -76,6 +76,20 @@ def _decoding() -> Use:
     return use
 
 
+def _with_static_cache() -> Use:
+    """A prefill and two steps. The cache is built by the call, so that eager and the back end each have their own."""
+    import transformers
+
+    ids, config = _text()["input_ids"], transformers.LlamaConfig(num_hidden_layers=1)
+
+    def use(forward: Any) -> Any:
+        cache = transformers.StaticCache(config=config, max_cache_len=16)
+        logits = [forward(part.contiguous(), past_key_values=cache).logits for part in ids.split([TOKENS - 2, 1, 1], 1)]
+        return logits, cache.layers[0].keys, cache.layers[0].values
+
+    return use
+
+
 def _translating(**inputs: Tensor) -> Use:
     return _once(**inputs, decoder_input_ids=torch.randint(2, VOCABULARY, (BATCH, 3)), use_cache=False)  # type: ignore[arg-type]
 
@@ -93,6 +107,7 @@ _FAMILIES: list[tuple[str, str, Callable[[], Use], str]] = [
         _decoding,
         "llama gpt2 qwen3 mistral gemma2 phi gpt_neox gptj opt bloom falcon",
     ),
+    ("decoders", "AutoModelForCausalLM", _with_static_cache, "qwen2"),
     ("decoders", "AutoModelForCausalLM", lambda: _once(**_text(), use_cache=False), "mamba gpt_neo"),  # type: ignore[arg-type]
     ("encoder-decoders", "AutoModelForSeq2SeqLM", lambda: _translating(**_text()), "t5 bart marian m2m_100"),
     (
