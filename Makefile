@@ -11,7 +11,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
 OLDEST_TRITON = $(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton*.py --numprocesses 2
 export FUSEWRIGHT_TEST_CACHE ?= $(HOME)/.cache/fusewright-tests
 
-.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-operators bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models gpu-wheels test-gpu
+.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-coverage bench-operators bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models gpu-wheels test-gpu
 
 setup: .venv/.dev
 
@@ -62,12 +62,12 @@ test-local-model: .venv/.dev
 	$(BIN)/python -m pytest -m slow
 
 # The toolchains that conflict with ours each get an environment, 5 GB in all.
-toolchains: .venv/.dev $(addprefix $(ENVS)/,$(addsuffix /.made,triton-3.6 tilelang triton-ascend mindspore))
+toolchains: .venv/.dev $(addprefix $(ENVS)/,$(addsuffix /.made,triton-3.6 tilelang triton-ascend mindspore transformers))
 
 # Needs nvcc on PATH. The oldest Triton repeats a sample of the newest's tests.
 test-toolchains: toolchains
 	FUSEWRIGHT_PYTHON_TILELANG=$(ENVS)/tilelang FUSEWRIGHT_PYTHON_TRITON_ASCEND=$(ENVS)/triton-ascend \
-	FUSEWRIGHT_PYTHON_MINDSPORE=$(ENVS)/mindspore \
+	FUSEWRIGHT_PYTHON_MINDSPORE=$(ENVS)/mindspore FUSEWRIGHT_PYTHON_TRANSFORMERS=$(ENVS)/transformers \
 	$(BIN)/python -m pytest -m 'toolchains and not sweep' --numprocesses $(WORKERS)
 	$(OLDEST_TRITON) -k 'triton_interpreter and not to_tma or every_config or people_really or bfloat16_is or optimize_writes or (wrong_kernel and not shapes)'
 
@@ -118,6 +118,10 @@ bench-analysis: .venv/.dev
 bench-whole-models: $(ENVS)/models/.made
 	$(ENVS)/models/bin/python -m benchmarks.whole_models $(ONLY) --out $(OUT)/models
 
+# Tiny architectures and PyTorch's module_db through the back end. ARGS=--help lists its options, such as --resume.
+bench-coverage: $(ENVS)/transformers/.made
+	$(ENVS)/transformers/bin/python -m benchmarks.coverage --out $(OUT)/coverage $(ARGS)
+
 # What `make test-gpu` needs on a machine that has torch, Triton and pytest, and no network.
 gpu-wheels:
 	$(PYTHON) -m benchmarks.gpu.wheels --out $(WHEELS) --python $(GPU_PYTHON) --machine $(GPU_MACHINE)
@@ -141,6 +145,7 @@ PACKAGES_triton-3.6 := triton==3.6.0
 PACKAGES_tilelang := tilelang==0.1.16
 PACKAGES_triton-ascend := triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2.4'
 PACKAGES_models := --constraint constraints.txt transformers onnx onnxscript onnxruntime openvino gguf
+PACKAGES_transformers := transformers==5.27.1
 PACKAGES_mindspore := mindspore==2.10.0 'numpy<2' 'scipy<1.14'
 
 # Each sees .venv's packages behind its own, which saves a copy of torch.
