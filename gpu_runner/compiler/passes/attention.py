@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from agent_runtime.contracts.graph import Graph, Node
@@ -184,18 +185,36 @@ class _Finder:
         behind = self._behind([found.softmax.logits, values, *tensors_of(found.first)])
         operands = [name for name in behind if name != scores and not self._is_inlined(name)]
 
-        def tried(names: list[str]) -> FlashAttention:
+        # A computed key or value must be stored anyway. A CPU stores a computed query too, in the same kernel.
+        stored = [values, factors[1]] if self.for_gpu else [values, *factors]
+        operands += dict.fromkeys(chain[0] for chain in map(self._chain, stored) if self._combines(chain))
+
+        @cache
+        def tried(*names: str) -> FlashAttention:
             tensors = (self.tensors[name] for name in names)
             buffers = (Buffer(n, t.dtype, t.shape, contiguous(t.shape)) for n, t in zip(names, tensors, strict=True))
-            return replace(found, operands=tuple(names)).template(list(map(View.of, buffers)))
+            return replace(found, operands=names).template(list(map(View.of, buffers)))
 
-        for role, ends in (("key", factors), ("value", [values])):
-            cuts = [[], *([name] for name in self._behind(ends) if self._is_inlined(name))]
-            cut = next((cut for cut in cuts if _is_plain_load(getattr(tried(operands + cut), role))), None)
+        for role, ends in (("key", factors[::-1]), ("value", [values])):
+            cuts = [[], *([name] for end in ends for name in self._chain(end) if name not in operands)]
+            cut = next((cut for cut in cuts if _is_plain_load(getattr(tried(*operands, *cut), role))), None)
             if cut is None:
                 raise _MismatchError
             operands += cut
-        return replace(found, operands=tuple(view.buffer.name for view in tried(operands).operands))
+        return replace(found, operands=tuple(view.buffer.name for view in tried(*operands).operands))
+
+    def _chain(self, name: str) -> list[str]:
+        """Lists the inlined tensors that lead to this one, each computed from just the one before it."""
+        chain: list[str] = []
+        while self._is_inlined(name):
+            chain.insert(0, name)
+            if self._combines(chain):
+                break
+            (name,) = tensors_of(self.producers[name])
+        return chain
+
+    def _combines(self, chain: list[str]) -> bool:
+        return bool(chain) and len(tensors_of(self.producers[chain[0]])) != 1
 
     def _is_inlined(self, name: str) -> bool:
         node = self.producers.get(name)
