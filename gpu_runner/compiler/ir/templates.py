@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from gpu_runner.compiler.ir.expr import BYTES, Buffer, Expr, load, make
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, print_index, product
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, ceil_div, of, print_index, product
 from gpu_runner.compiler.ir.lazy import Point, Shape, offset
 from gpu_runner.compiler.ir.names import Names
 
@@ -17,8 +17,8 @@ LONGEST_DEPTH = 32768
 """One running sum of more float32 terms is too inaccurate."""
 FEWEST_COLUMNS = 16
 """A narrower right factor is not packed, as its panel would be mostly padding."""
-WIDEST_PANEL = 64
-HEADER_FLOATS = 16
+WIDEST_PANEL, PLANES, SPARE_FLOATS = 64, 4, 16 + 3072
+"""runtime/matmul/packed.cpp pads the columns and the depth to these, and adds a header and gaps between the planes."""
 SIBLING_ROLES = ("second", "third")
 """What `result_of` calls the results of matmuls that share a nest with its own."""
 
@@ -112,8 +112,9 @@ class Matmul(Template):
         is_shared = right.shape[0] == ONE or right.strides[0] == ZERO
         if not (right.buffer in fixed and is_plain and is_shared and columns.example >= FEWEST_COLUMNS):
             return self, ()
-        floats = depth * (-(-columns.example // WIDEST_PANEL) * WIDEST_PANEL * BYTES[right.buffer.dtype] // 4)
-        panels = Buffer(names.new(f"{right.buffer.name}_packed"), "float32", (floats + HEADER_FLOATS,), (ONE,))
+        padded = ceil_div(depth, PLANES) * PLANES * ceil_div(columns, WIDEST_PANEL) * WIDEST_PANEL
+        floats = of(padded.example * BYTES[right.buffer.dtype] // 4 + SPARE_FLOATS)
+        panels = Buffer(names.new(f"{right.buffer.name}_packed"), "float32", (floats,), (ONE,))
         first = replace(right, shape=(ONE, depth, columns), strides=(ZERO, *right.strides[1:]))
         return replace(self, packed=panels), [(Packing(first), panels)]
 

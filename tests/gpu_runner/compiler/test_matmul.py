@@ -8,6 +8,7 @@ import torch
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.base import RUNTIME
 from gpu_runner.compiler.backends.cpp import helpers_for
+from gpu_runner.compiler.ir.templates import SPARE_FLOATS
 from gpu_runner.compiler.runtime.build import _build
 from tests.support.generating import generate, problem
 
@@ -53,10 +54,11 @@ def multiply():
         (matrices, m, depth), n = left.shape, rights[0].shape[2]
         fields = [matrices, m, depth, n, *factor(left), len(rights), *(x for w in (rights * 3)[:3] for x in factor(w))]
         product, out = torch.tensor([*fields, whole_rows]), torch.zeros(len(rights), matrices, m, n)
-        packed = [torch.full([16 + depth * -(-n // 64) * 16 * w.itemsize], torch.nan) for w in rights]
+        packed = [torch.full([SPARE_FLOATS + -(-depth // 4) * -(-n // 64) * 64 * w.itemsize], torch.nan) for w in rights]
         addresses = torch.tensor([buffer.data_ptr() for buffer in packed])
         pointers = product.data_ptr(), addresses.data_ptr() if packs else None, out.data_ptr()
         library.run(*map(ctypes.c_void_p, pointers), threads)
+        assert not packs or all(0 < buffer.view(torch.int64)[0] <= buffer.nbytes for buffer in packed)
         return out, packed
 
     return call
@@ -99,8 +101,8 @@ def test_a_weight_is_stored_narrow_only_if_every_element_is_exact(multiply, dtyp
     weight[0, -1, -1] = last or 0
     out, (packed,) = multiply(torch.eye(150)[None], [weight], packs=True, threads=2)
     torch.testing.assert_close(out[0], torch.eye(150) @ weight, rtol=0, atol=0, equal_nan=True)
-    used = 64 + weight.numel() * (4 if dtype == torch.float32 or last == 1 + 2**-20 else 2)
-    assert packed.view(torch.int64)[0] == used and packed[used // 4 :].isnan().all()
+    used, itemsize = packed.view(torch.int64)[0], 4 if dtype == torch.float32 or last == 1 + 2**-20 else 2
+    assert 0 < used - 152 * 128 * itemsize <= 4 * SPARE_FLOATS and packed[used // 4 :].isnan().all()
 
 
 BLOCK = problem(

@@ -3,69 +3,71 @@
 namespace Gemm {
 
 // Hides how a value was derived. The compiler would otherwise keep an offset for each row and step, and spill them.
-template <class T> INLINE void hide(T& value) { asm("" : "+r"(value)); }
+template <class T> INLINE void hide(T& value) { asm volatile("" : "+r"(value)); }
 
-// Computes a tile of R rows. If it `Keeps` the panel, it leaves a float32 copy for the tiles below it. It prefetches
-// once in `Every` steps. Adding to `to` last makes a long sum a blocked one, which rounds less.
-template <int R, class T, bool Keeps, int Every> static void tile(const Tile& t) {
+// sum += a * b. With x86's 16 registers all in use, GCC would otherwise move the sums about, and spill one.
+INLINE void accumulate(vf& sum, vf a, vf b) {
+#if defined(__AVX2__) && defined(__FMA__)
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+    sum = vfma(a, b, sum);
+#endif
+}
+
+// Adding to `to` last makes a long sum a blocked one, which rounds less.
+template <int R, class T, bool Keeps = false> static void tile(const Tile& t) {
     // With few rows, several sets of sums take turns, so that no FMA waits for the one before.
-    constexpr int SETS = R == 1 ? 4 : R <= 3 ? 2 : 1;
-    vf sums[SETS * R * VECTORS];
+    constexpr int SETS = R == 1 ? 4 : R <= 3 ? 2 : 1, RESULTS = R * VECTORS;
+    vf sums[SETS * RESULTS];
 #pragma GCC unroll 24
-    for (int s = 0; s < SETS * R * VECTORS; ++s) sums[s] = vf{};
+    for (int s = 0; s < SETS * RESULTS; ++s) sums[s] = vf{};
+    const int64_t grouped = t.depth / GROUP * GROUP;
     const float* left[R];
 #pragma GCC unroll 6
-    for (int r = 0; r < R; ++r) left[r] = t.left + r * t.left_pitch + t.depth, hide(left[r]);
-    const T* right = (const T*)t.right;
-    const char* ahead = t.ahead.at;
+    for (int r = 0; r < R; ++r) left[r] = t.left + r * t.left_pitch + grouped, hide(left[r]);
+    Walk right = t.right, ahead = t.ahead;
     float* kept = t.kept;
-    const int64_t right_pitch = Every == 1 || Keeps ? t.right_pitch : PANEL, stride = t.ahead.step * Every;
-    int64_t k = -t.depth;  // Counting up to zero saves a comparison.
+    int64_t k = -grouped;  // Counting up to zero saves a comparison.
     const auto step = [&](int u) __attribute__((always_inline)) {
         vf across[VECTORS];
 #pragma GCC unroll 4
         for (int v = 0; v < VECTORS; ++v) {
-            across[v] = load(right + v * W, Full{});
-            if constexpr (Keeps) store(kept + v * W, across[v], W);
+            across[v] = load((const T*)(right.at + u * right.gap) + v * W, Full{});
+            if constexpr (Keeps) store(kept + u * PANEL + v * W, across[v], W);
         }
 #pragma GCC unroll 6
         for (int r = 0; r < R; ++r) {
             const vf down = splat((left[r] + u)[k]);
-            vf* const own = sums + (u % SETS * R + r) * VECTORS;
+            vf* const own = sums + u % SETS * RESULTS + r * VECTORS;
 #pragma GCC unroll 4
-            for (int v = 0; v < VECTORS; ++v) own[v] = vfma(down, across[v], own[v]);
+            for (int v = 0; v < VECTORS; ++v) accumulate(own[v], down, across[v]);
         }
-        if (u % Every == 0) {
 #pragma GCC unroll 4
-            for (unsigned line = 0; line < PANEL * sizeof(T); line += 64) __builtin_prefetch(ahead + line, 0, 2);
-            ahead += stride;
-        }
-        right += right_pitch;
-        if constexpr (Keeps) kept += PANEL;
+        for (unsigned line = 0; line < PANEL * sizeof(T); line += 64) __builtin_prefetch(ahead.at + u * ahead.gap + line, 0, 2);
     };
-    for (; k % 4; ++k) step(0);
-    for (; k; k += 4) step(0), step(1), step(2), step(3);
+    for (; k; k += GROUP, right.at += right.stride, ahead.at += ahead.stride, kept += Keeps * GROUP * PANEL) {
+        hide(right.at), hide(right.gap), hide(ahead.at), hide(ahead.gap);
+#pragma GCC unroll 8
+        for (int u = 0; u < GROUP; ++u) step(u);
+    }
+    for (; k < t.depth - grouped; ++k, right.at += right.gap, kept += Keeps * PANEL) step(0);
     float* const to = t.to;
     const int64_t pitch = t.pitch;
 #pragma GCC unroll 24
-    for (int s = R * VECTORS; s < SETS * R * VECTORS; ++s) sums[s % (R * VECTORS)] += sums[s];
+    for (int s = RESULTS; s < SETS * RESULTS; ++s) sums[s % RESULTS] += sums[s];
     if (t.adds) {
 #pragma GCC unroll 24
-        for (int s = 0; s < R * VECTORS; ++s) sums[s] += load(to + s / VECTORS * pitch + s % VECTORS * W, Full{});
+        for (int s = 0; s < RESULTS; ++s) sums[s] += load(to + s / VECTORS * pitch + s % VECTORS * W, Full{});
     }
 #pragma GCC unroll 24
-    for (int s = 0; s < R * VECTORS; ++s) store(to + s / VECTORS * pitch + s % VECTORS * W, sums[s], W);
+    for (int s = 0; s < RESULTS; ++s) store(to + s / VECTORS * pitch + s % VECTORS * W, sums[s], W);
 }
 
-template <class T> constexpr TileFunction FIRST_TILES[] = {
-    tile<1, T, false, 1>, tile<2, T, false, 1>, tile<3, T, false, 1>, tile<4, T, false, 1>, tile<5, T, false, 1>, tile<6, T, false, 1>,
-    tile<6, T, true, 2>};
+template <class T> constexpr void (*TILES[])(const Tile&) = {tile<1, T>, tile<2, T>, tile<3, T>, tile<4, T>, tile<5, T>, tile<6, T>, tile<6, T, true>};
 
-TileFunction first_tile(Type type, int64_t rows) {
-    return with_type(type, [=](auto element) { return FIRST_TILES<decltype(element)>[lesser(rows, ROWS + 1) - 1]; });
+void compute_tile(const Tile& t, int64_t rows, Type type, bool keeps) {
+    with_type(type, [&](auto element) { TILES<decltype(element)>[lesser(rows, ROWS + keeps) - 1](t); });
 }
-
-void later_tile(const Tile& t, int64_t rows) { (rows >= ROWS ? tile<ROWS, float, false, 2> : FIRST_TILES<float>[rows - 1])(t); }
 
 void copy(const Factor& f, int64_t matrix, int64_t row, int64_t column, int64_t rows, int64_t columns, float* to, int64_t pitch) {
     const char* const from = address(f, matrix, row, column);
@@ -80,15 +82,14 @@ void copy_panel(const Factor& f, int64_t matrix, int64_t row, int64_t column, in
     copy(f, matrix, row, column, rows, columns, to, PANEL);
 }
 
-void take_left(const Product& p, const Block& b, int64_t k, Tile& t) {
-    if (p.left.type == Type::float32 && p.left.across == 1) {
-        t.left = (const float*)address(p.left, b.matrix, b.top, k), t.left_pitch = p.left.down;
-        return;
-    }
+Tile top_tile(const Product& p, const Block& b, int64_t k, int64_t steps) {
+    Tile t{(const float*)address(p.left, b.matrix, b.top, k), p.left.down, lesser(steps, p.depth - k), {}, {}, b.sums, b.pitch, k > 0};
+    if (p.left.type == Type::float32 && p.left.across == 1) return t;
     t.left_pitch = skewed(t.depth);
     float* const rows = scratch<LEFT_ROWS>(b.rows * t.left_pitch);
     copy(p.left, b.matrix, b.top, k, b.rows, t.depth, rows, t.left_pitch);
     t.left = rows;
+    return t;
 }
 
 // Calls work(begin, end) on this thread's part of [0, units). If the parts are `claimed`, they shrink towards the end,

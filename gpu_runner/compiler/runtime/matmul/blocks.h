@@ -26,35 +26,35 @@ INLINE const char* address(const Factor& f, int64_t matrix, int64_t row, int64_t
     return (const char*)f.data + (matrix * f.next + row * f.down + column * f.across) * bytes_of(f.type);
 }
 
-// Memory to prefetch while a tile is computed: `step` more bytes for each step along the depth.
-struct Ahead {
+// A tile walks the depth in groups of this many steps.
+constexpr int GROUP = 4;
+
+// An address for each step along the depth. Those of a group are `gap` bytes apart, and groups are `stride` bytes apart.
+struct Walk {
     const char* at;
-    int64_t step;
+    int64_t gap, stride;
+
+    static INLINE Walk evenly(const void* at, int64_t bytes) { return {(const char*)at, bytes, GROUP * bytes}; }
+    static INLINE Walk over(const float* panel) { return evenly(panel, PANEL * sizeof(float)); }
+    INLINE void skip(int64_t steps) { at += steps / GROUP * stride; }
 };
 
 // Rows of the left factor, times a panel of the right one.
 struct Tile {
     const float* left;
-    int64_t left_pitch;
-    const void* right;
-    int64_t right_pitch, depth;
+    int64_t left_pitch, depth;
+    Walk right, ahead;  // What is read, and what is prefetched meanwhile.
     float* to;
     int64_t pitch;
     bool adds;
-    Ahead ahead;
     float* kept;
 
-    INLINE void move_down(int64_t bytes_ahead) { left += ROWS * left_pitch, to += ROWS * pitch, ahead.at += bytes_ahead; }
+    INLINE void move_down() { left += ROWS * left_pitch, to += ROWS * pitch, ahead.skip(depth); }
 };
 
-using TileFunction = void (*)(const Tile&);
-
-// The tile that is first to read a panel of this type, in a block of this many rows. If more tiles follow, it leaves
-// a contiguous float32 copy of the panel in `kept`.
-TileFunction first_tile(Type, int64_t rows);
-
-// A tile of up to ROWS rows, on a contiguous float32 panel.
-void later_tile(const Tile&, int64_t rows);
+// Computes a tile on a panel of this type, where `rows` of the block remain. If more tiles follow and it `keeps` the
+// panel, it leaves a contiguous float32 copy in `kept`. A narrow panel must be kept.
+void compute_tile(const Tile&, int64_t rows, Type = Type::float32, bool keeps = false);
 
 // Copies part of a factor as `copy_block` does.
 void copy(const Factor&, int64_t matrix, int64_t row, int64_t column, int64_t rows, int64_t columns, float* to, int64_t pitch);
@@ -78,7 +78,7 @@ struct Method {
 // Computes this thread's share of the blocks, and runs the epilogue on each.
 void share(const Product&, Method, Epilogue);
 
-// Points the tile at the block's rows of the left factor from step k on, or at a float32 copy of them.
-void take_left(const Product&, const Block&, int64_t k, Tile&);
+// Starts a block's top tile, for so many steps from k on. It reads the left factor in place, or a float32 copy of it.
+Tile top_tile(const Product&, const Block&, int64_t k, int64_t steps);
 
 }  // namespace Gemm

@@ -3,15 +3,15 @@
 namespace Gemm {
 
 // R rows times three contiguous columns at a time, with vectors along the depth.
-template <int R, class T> static void dots(const Tile& t, int64_t rows, int64_t columns) {
+template <int R, class T> static void dots(const Tile& t, const Factor& weights, int64_t rows, int64_t columns) {
     for (int64_t column = 0; column < columns; column += 3) {
         const T* right[3];
-        for (int c = 0; c < 3; ++c) right[c] = (const T*)t.right + lesser(column + c, columns - 1) * t.right_pitch;
+        for (int c = 0; c < 3; ++c) right[c] = (const T*)weights.data + lesser(column + c, columns - 1) * weights.across;
         for (int64_t row = 0; row < rows; row += R) {
             const float* left[R];
             for (int r = 0; r < R; ++r) left[r] = t.left + lesser(row + r, rows - 1) * t.left_pitch;
             vf sums[R * 3] = {};
-            const int64_t whole = t.depth / W * W, next = 3 * t.right_pitch;
+            const int64_t whole = t.depth / W * W, next = 3 * weights.across;
             for (int64_t k = 0; k < whole; k += W) {
                 const vf across[3] = {load(right[0] + k, Full{}), load(right[1] + k, Full{}), load(right[2] + k, Full{})};
 #pragma GCC unroll 12
@@ -35,12 +35,13 @@ template <int R, class T> static void dots(const Tile& t, int64_t rows, int64_t 
 
 // For a few rows and a linear layer's weights, whose bytes then set the time.
 static void by_dots(const Product& p, const Block& b) {
-    Tile t{nullptr, 0, nullptr, 0, p.depth, nullptr, b.pitch};
-    take_left(p, b, 0, t);
-    for (int r = 0; r < p.rights; ++r) {
-        const Factor& right = p.right[r];
-        t.right = address(right, b.matrix, 0, b.first), t.right_pitch = right.across, t.to = b.sums + r * spacing(b.columns);
-        with_type(right.type, [&](auto element) { (b.rows == 1 ? dots<1, decltype(element)> : dots<4, decltype(element)>)(t, b.rows, b.columns); });
+    Tile t = top_tile(p, b, 0, p.depth);
+    for (int r = 0; r < p.rights; ++r, t.to += spacing(b.columns)) {
+        Factor weights = p.right[r];
+        weights.data = address(weights, b.matrix, 0, b.first);
+        with_type(weights.type, [&](auto element) {
+            (b.rows == 1 ? dots<1, decltype(element)> : dots<4, decltype(element)>)(t, weights, b.rows, b.columns);
+        });
     }
 }
 
@@ -56,13 +57,13 @@ static void by_exchange(const Product& p, const Block& b) {
         const int64_t across = p.right[r].across, pace = pieces(ROWS * sizeof(float) * PANEL, lanes);
         for (int64_t column = 0; column < b.columns; column += ROWS) {
             const float* const weights = (const float*)address(p.right[r], b.matrix, 0, b.first + column);
-            Ahead ahead{(const char*)(weights + ROWS * across), pace};
+            Walk ahead = Walk::evenly(weights + ROWS * across, pace);
             for (int64_t k = 0; k < p.depth; k += step)
                 for (int64_t row = 0; row < lanes; row += PANEL) {
                     const int64_t steps = lesser(step, p.depth - k);
-                    const float* const panel = panels + row * p.depth + k * PANEL;
-                    later_tile({weights + k, across, panel, PANEL, steps, turned + column * lanes + row, lanes, k > 0, ahead}, b.columns - column);
-                    ahead.at += pace * steps;
+                    const Walk panel = Walk::over(panels + row * p.depth + k * PANEL);
+                    compute_tile({weights + k, across, steps, panel, ahead, turned + column * lanes + row, lanes, k > 0}, b.columns - column);
+                    ahead.skip(steps);
                 }
         }
         copy({turned, Type::float32, 0, 1, lanes}, 0, 0, 0, b.rows, b.columns, b.sums + r * spacing(b.columns), b.pitch);
@@ -73,17 +74,17 @@ static void by_exchange(const Product& p, const Block& b) {
 static void by_copies(const Product& p, const Block& b) {
     const int64_t step = even_piece(p.depth, DEPTH, 16);
     float* const panel = scratch<PANELS>(step * PANEL);
-    Tile whole{nullptr, 0, panel, PANEL, p.depth, nullptr, b.pitch};
-    take_left(p, b, 0, whole);
+    const Tile whole = top_tile(p, b, 0, p.depth);
     for (int r = 0; r < p.rights; ++r)
         for (int64_t column = 0; column < b.columns; column += PANEL) {
             const Factor& right = p.right[r];
-            Ahead ahead{address(right, b.matrix, 0, b.first + column + PANEL), pieces(PANEL * bytes_of(right.type), pieces(b.rows, ROWS))};
+            const int64_t pace = pieces(PANEL * bytes_of(right.type), pieces(b.rows, ROWS));
+            Walk ahead = Walk::evenly(address(right, b.matrix, 0, b.first + column + PANEL), pace);
             for (int64_t k = 0; k < p.depth; k += step) {
-                Tile t = whole;
-                t.left += k, t.depth = lesser(step, p.depth - k), t.to = b.sums + r * spacing(b.columns) + column, t.adds = k > 0, t.ahead = ahead;
+                float* const to = b.sums + r * spacing(b.columns) + column;
+                Tile t{whole.left + k, whole.left_pitch, lesser(step, p.depth - k), Walk::over(panel), ahead, to, b.pitch, k > 0};
                 copy_panel(right, b.matrix, k, b.first + column, t.depth, lesser(PANEL, b.columns - column), panel);
-                for (int64_t row = 0; row < b.rows; row += ROWS) later_tile(t, b.rows - row), t.move_down(t.ahead.step * t.depth);
+                for (int64_t row = 0; row < b.rows; row += ROWS, t.move_down()) compute_tile(t, b.rows - row);
                 ahead = t.ahead;
             }
         }
@@ -92,31 +93,28 @@ static void by_copies(const Product& p, const Block& b) {
 // For a right factor whose rows are contiguous. The first tile reads a panel in place, and keeps it for the others.
 // With few rows the panels are shallow, so that the right factor is read as a few streams, one for each of its rows.
 static void by_strides(const Product& p, const Block& b) {
-    const int64_t step = even_piece(p.depth, b.rows <= ROWS ? 8 : b.rows <= 8 * ROWS ? 32 : 128, 4);
+    const int64_t tiles = pieces(b.rows, ROWS), step = even_piece(p.depth, tiles == 1 ? 8 : tiles <= 8 ? 32 : 128, GROUP);
     float* const panel = scratch<PANELS>(step * PANEL);
     for (int64_t k = 0; k < p.depth; k += step) {
-        Tile top{nullptr, 0, panel, PANEL, lesser(step, p.depth - k), nullptr, b.pitch, k > 0, {}, panel};
-        take_left(p, b, k, top);
-        for (int r = 0; r < p.rights; ++r) {
-            const Factor& right = p.right[r];
-            const TileFunction first = first_tile(right.type, b.rows);
-            const int64_t down = right.down * bytes_of(right.type);
+        const Tile top = top_tile(p, b, k, step);
+        for (int r = 0; r < p.rights; ++r)
             for (int64_t column = 0; column < b.columns; column += PANEL) {
+                const Factor& right = p.right[r];
+                const int64_t down = right.down * bytes_of(right.type);
+                const char* const own = address(right, b.matrix, k, b.first + column);
                 const bool is_whole = column + PANEL <= b.columns;
+                if (!is_whole) copy_panel(right, b.matrix, k, b.first + column, top.depth, b.columns - column, panel);
                 Tile t = top;
-                t.to = b.sums + r * spacing(b.columns) + column;
-                t.ahead = {address(right, b.matrix, k + step, b.first + column), down};
-                if (is_whole) t.right = address(right, b.matrix, k, b.first + column), t.right_pitch = right.down;
-                else copy_panel(right, b.matrix, k, b.first + column, t.depth, b.columns - column, panel);
-                for (int64_t row = 0; row < b.rows; row += ROWS) {
-                    // The other tiles prefetch in every second step: the even rows of the panel below, then its odd ones.
-                    if (row == 0 && is_whole) first(t), t.right = panel, t.right_pitch = PANEL;
-                    else later_tile(t, b.rows - row);
-                    t.move_down(row == 0 ? down : 0);
-                    if (row > 0) t.ahead.step = 0;
+                t.to += r * spacing(b.columns) + column, t.kept = panel;
+                for (int64_t tile = 0; tile < tiles; ++tile, t.move_down()) {
+                    const bool is_in_place = tile == 0 && is_whole;
+                    t.right = is_in_place ? Walk::evenly(own, down) : Walk::over(panel);
+                    // If there are enough tiles, each prefetches one step in a group of the panel below.
+                    if (tiles >= GROUP && tile < GROUP) t.ahead = {own + (step + tile) * down, 0, GROUP * down};
+                    else t.ahead = tile == 0 ? Walk::evenly(own + step * down, down) : Walk::evenly(panel, 0);
+                    compute_tile(t, b.rows - tile * ROWS, is_in_place ? right.type : Type::float32, is_in_place);
                 }
             }
-        }
     }
 }
 
