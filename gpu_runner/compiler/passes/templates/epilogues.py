@@ -73,10 +73,6 @@ def with_epilogues(
     return flow.steps
 
 
-def sole_reader(call: ExternCall, steps: list[Step], results: set[Buffer]) -> Nest | None:
-    return Dataflow(steps, results).sole_reader(call)
-
-
 def result_view(call: ExternCall) -> View:
     """Returns the call's result with its axes in their own order."""
     buffer = call.writes[0]
