@@ -54,7 +54,8 @@ def multiply():
         (matrices, m, depth), n = left.shape, rights[0].shape[2]
         fields = [matrices, m, depth, n, *factor(left), len(rights), *(x for w in (rights * 3)[:3] for x in factor(w))]
         product, out = torch.tensor([*fields, whole_rows]), torch.zeros(len(rights), matrices, m, n)
-        packed = [torch.full([SPARE_FLOATS + -(-depth // 4) * -(-n // 64) * 64 * w.itemsize], torch.nan) for w in rights]
+        floats = SPARE_FLOATS + -(-depth // 4) * -(-n // 64) * 64 * rights[0].itemsize
+        packed = [torch.full([floats], torch.nan) for _ in rights]
         addresses = torch.tensor([buffer.data_ptr() for buffer in packed])
         pointers = product.data_ptr(), addresses.data_ptr() if packs else None, out.data_ptr()
         library.run(*map(ctypes.c_void_p, pointers), threads)
@@ -72,8 +73,8 @@ def whole_numbers(*shape, dtype=torch.float32):
 @pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_element_is_computed_once_at_any_size(multiply, layout, packs):
-    sizes = [(m, 37, 45) for m in (0, 1, 2, 3, 4, 5, 6, 7, 9, 16, 17, 31, 48, 49)]
-    sizes += [(1, 4101, 33), (13, 1030, 70), (270, 70, 3), (75, 1100, 130), (8, 2, 4200), (301, 19, 801)]
+    sizes = [(m, 37, 45) for m in (0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 16, 17, 31, 48, 49)]
+    sizes += [(1, 4101, 33), (13, 1030, 70), (270, 70, 3), (75, 1100, 130), (8, 2, 4200), (301, 190, 801)]
     for turn, (m, depth, n) in enumerate(sizes):
         for dtype in DTYPES:
             matrices, rights = 1 + turn % 2, 1 + turn % 3

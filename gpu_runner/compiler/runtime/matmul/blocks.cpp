@@ -69,6 +69,18 @@ void compute_tile(const Tile& t, int64_t rows, Type type, bool keeps) {
     with_type(type, [&](auto element) { TILES<decltype(element)>[lesser(rows, ROWS + keeps) - 1](t); });
 }
 
+void compute_tiles(Tile& t, int64_t rows, Type type) {
+    if (type != Type::float32) {
+        compute_tile(t, rows, type, true);
+        t.move_down(ROWS), t.right = Walk::over(t.kept), rows -= ROWS;
+    }
+    // The last two tiles share their rows evenly, as a tile of few rows has too few FMAs for its loads.
+    for (int64_t height; rows > 0; t.move_down(height), rows -= height) {
+        height = rows > ROWS && rows < 2 * ROWS ? pieces(rows, 2) : ROWS;
+        compute_tile(t, lesser(rows, height));
+    }
+}
+
 void copy(const Factor& f, int64_t matrix, int64_t row, int64_t column, int64_t rows, int64_t columns, float* to, int64_t pitch) {
     const char* const from = address(f, matrix, row, column);
     with_type(f.type, [&](auto element) {
@@ -97,7 +109,11 @@ Tile top_tile(const Product& p, const Block& b, int64_t k, int64_t steps) {
 template <class Work> static void divide(int64_t units, bool claimed, int64_t least, int64_t most, Work work) {
     const int64_t threads = omp_get_num_threads(), thread = omp_get_thread_num();
     if (!claimed || threads == 1) return work(units * thread / threads, units * (thread + 1) / threads);
-    const auto after = [=](int64_t at) { return lesser(units, at + lesser(most, round_up(pieces(units - at, 2 * threads), least))); };
+    // Each part starts with cold caches, so the first of each thread is as large as a slow thread's fair share.
+    const int64_t first = lesser(most, pieces(3 * units, 4 * threads));
+    const auto after = [=](int64_t at) {
+        return lesser(units, at + (at < threads * first ? first : lesser(most, round_up(pieces(units - at, 2 * threads), least))));
+    };
     int64_t parts = 0, reached = 0, begin = 0;
     for (int64_t at = 0; at < units; at = after(at)) ++parts;
 #pragma omp for schedule(monotonic : dynamic) nowait
@@ -116,13 +132,13 @@ static void run(const Product& p, Method method, Epilogue finish, Block b) {
 
 // A unit of work is one panel's columns of one band of rows.
 static void share_panels(const Product& p, Method method, Epilogue finish) {
-    const int64_t threads = omp_get_num_threads(), panels = pieces(p.n, PANEL), widest = pieces(method.wide / p.rights, PANEL);
+    const int64_t threads = omp_get_num_threads(), panels = pieces(p.n, PANEL), widest = pieces(method.wide, p.rights * PANEL);
     const int64_t wanted = threads == 1 ? 1 : pieces(4 * threads, p.matrices * panels);
     const int64_t tall = even_piece(p.m, lesser(method.tall, pieces(p.m, wanted)), ROWS), bands = pieces(p.m, tall);
     const int64_t units = p.matrices * bands * panels;
-    // With few rows, a thread does better to stream one long run of the weights.
-    const bool claimed = p.m > 8 * ROWS && units * tall * p.depth >= threads << 17;
-    divide(units, claimed, units >= 16 * threads ? 2 : 1, panels, [&](int64_t at, int64_t end) {
+    // A part that is claimed should take some 20 us. With few rows, a thread does better to stream one run of weights.
+    const int64_t least = pieces(W << 17, tall * PANEL * p.depth * p.rights + 1);
+    divide(units, p.m > 8 * ROWS && units >= 8 * least * threads, least, round_up(least, panels), [&](int64_t at, int64_t end) {
         for (int64_t count; at < end; at += count) {
             const int64_t band = at / panels, top = band % bands * tall, first = at % panels * PANEL;
             count = even_piece(lesser(end - at, panels - at % panels), widest, 1);

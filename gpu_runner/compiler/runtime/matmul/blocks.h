@@ -49,12 +49,15 @@ struct Tile {
     bool adds;
     float* kept;
 
-    INLINE void move_down() { left += ROWS * left_pitch, to += ROWS * pitch, ahead.skip(depth); }
+    INLINE void move_down(int64_t rows) { left += rows * left_pitch, to += rows * pitch, ahead.skip(depth); }
 };
 
 // Computes a tile on a panel of this type, where `rows` of the block remain. If more tiles follow and it `keeps` the
 // panel, it leaves a contiguous float32 copy in `kept`. A narrow panel must be kept.
 void compute_tile(const Tile&, int64_t rows, Type = Type::float32, bool keeps = false);
+
+// Computes the tiles from this one down, for so many rows. The first widens a narrow panel for the others.
+void compute_tiles(Tile&, int64_t rows, Type = Type::float32);
 
 // Copies part of a factor as `copy_block` does.
 void copy(const Factor&, int64_t matrix, int64_t row, int64_t column, int64_t rows, int64_t columns, float* to, int64_t pitch);

@@ -17,7 +17,7 @@ static Walk panel_walk(const void* planes, Type type, int64_t depth, int64_t n, 
 // Each piece of a panel serves all the rows, and meanwhile the next piece arrives at an even pace. With one tile of
 // rows, memory sets the pace: the streams are then broken less often, and prefetched a short way ahead.
 static void by_panels(const Product& p, const Block& b) {
-    constexpr int64_t LONGEST_SUM = 4096, BYTES_AHEAD = 512;
+    constexpr int64_t LONGEST_SUM = 4096, BYTES_AHEAD = 384;
     const int64_t tiles = pieces(b.rows, ROWS), step = even_piece(p.depth, tiles == 1 ? LONGEST_SUM : DEPTH, 16);
     float* const widened = tiles == 1 ? nullptr : scratch<PANELS>(step * PANEL);
     const auto piece = [&](int r, int64_t k, int64_t column) { return panel_walk(p.right[r].data, p.right[r].type, p.depth, p.n, k, b.first + column); };
@@ -32,16 +32,16 @@ static void by_panels(const Product& p, const Block& b) {
                 else if (r + 1 < p.rights) t.ahead = piece(r + 1, k, 0);
                 else t.ahead = k + step < p.depth ? piece(0, k + step, 0) : piece(0, 0, column + PANEL);
                 t.ahead.stride = pieces(t.ahead.stride, tiles);
-                Type type = p.right[r].type;
-                for (int64_t row = 0; row < b.rows; row += ROWS, t.move_down()) {
-                    compute_tile(t, b.rows - row, type, type != Type::float32);
-                    if (type != Type::float32) type = Type::float32, t.right = Walk::over(widened);
-                }
+                compute_tiles(t, b.rows, p.right[r].type);
             }
     }
 }
 
-void multiply_packed(const Product& p, Epilogue finish) { share(p, {by_panels, 11 * ROWS, p.m <= ROWS ? 4096 : 768}, finish); }
+void multiply_packed(const Product& p, Epilogue finish) {
+    // A wide block reuses the left factor. A few short rows stay in the cache anyway, and then so can the sums.
+    const int64_t wide = p.m <= ROWS ? 4096 : p.m <= 8 * ROWS && p.depth <= DEPTH ? 128 * p.rights : 768;
+    share(p, {by_panels, 11 * ROWS, wide}, finish);
+}
 
 // Calls take(k, column, piece, steps) on a float32 copy of each piece of this thread's panels, while it returns true.
 template <class Take> static void for_pieces(Factor right, int64_t depth, int64_t n, Take take) {

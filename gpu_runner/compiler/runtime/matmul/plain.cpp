@@ -84,7 +84,7 @@ static void by_copies(const Product& p, const Block& b) {
                 float* const to = b.sums + r * spacing(b.columns) + column;
                 Tile t{whole.left + k, whole.left_pitch, lesser(step, p.depth - k), Walk::over(panel), ahead, to, b.pitch, k > 0};
                 copy_panel(right, b.matrix, k, b.first + column, t.depth, lesser(PANEL, b.columns - column), panel);
-                for (int64_t row = 0; row < b.rows; row += ROWS, t.move_down()) compute_tile(t, b.rows - row);
+                compute_tiles(t, b.rows);
                 ahead = t.ahead;
             }
         }
@@ -106,7 +106,7 @@ static void by_strides(const Product& p, const Block& b) {
                 if (!is_whole) copy_panel(right, b.matrix, k, b.first + column, top.depth, b.columns - column, panel);
                 Tile t = top;
                 t.to += r * spacing(b.columns) + column, t.kept = panel;
-                for (int64_t tile = 0; tile < tiles; ++tile, t.move_down()) {
+                for (int64_t tile = 0; tile < tiles; ++tile, t.move_down(ROWS)) {
                     const bool is_in_place = tile == 0 && is_whole;
                     t.right = is_in_place ? Walk::evenly(own, down) : Walk::over(panel);
                     // If there are enough tiles, each prefetches one step in a group of the panel below.
