@@ -38,6 +38,8 @@ class Schedule(Contract):
     """Write outputs past the cache."""
     products: bool = False
     """Compute matmuls and convolutions in the kernel, with the pointwise operators that follow them."""
+    native_bfloat16: bool = False
+    """The CPU multiplies bfloat16 natively, which only the library makes use of. So large ones stay with that."""
     flash: bool = True
     """Compute attention a block of keys at a time, and store no scores. A GPU's SDPA follows `sdpa` instead."""
     sdpa: Literal["library", "own", "faster"] = "library"

@@ -109,7 +109,7 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
     program = fuse(prepared, schedule.splitting, epilogues=schedule.products and backend.rivals_the_library)
     program = with_flash_attention(_as_written(program, graph), sdpa, for_gpu)
     if schedule.products:
-        program = with_templates(program, backend.templates, backend.rivals_the_library)
+        program = with_templates(program, backend.templates, backend.rivals_the_library, schedule.native_bfloat16)
     if freezes:
         program = with_frozen_weights(program)
     templates = [nest.template for nest in program.nests]

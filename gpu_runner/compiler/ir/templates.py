@@ -17,7 +17,7 @@ LONGEST_DEPTH = 32768
 """One running sum of more float32 terms is too inaccurate."""
 FEWEST_COLUMNS = 16
 """A narrower right factor is not packed, as its panel would be mostly padding."""
-WIDEST_PANEL, PLANES, SPARE_FLOATS = 64, 4, 16 + 3072
+WIDEST_PANEL, PLANES, SPARE_FLOATS = 32, 4, 16 + 3072
 """runtime/matmul/packed.cpp pads the columns and the depth to these, and adds a header and gaps between the planes."""
 SIBLING_ROLES = ("second", "third")
 """What `result_of` calls the results of matmuls that share a nest with its own."""

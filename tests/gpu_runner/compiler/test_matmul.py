@@ -54,7 +54,7 @@ def multiply():
         (matrices, m, depth), n = left.shape, rights[0].shape[2]
         fields = [matrices, m, depth, n, *factor(left), len(rights), *(x for w in (rights * 3)[:3] for x in factor(w))]
         product, out = torch.tensor([*fields, whole_rows]), torch.zeros(len(rights), matrices, m, n)
-        floats = SPARE_FLOATS + -(-depth // 4) * -(-n // 64) * 64 * rights[0].itemsize
+        floats = SPARE_FLOATS + -(-depth // 4) * -(-n // 32) * 32 * rights[0].itemsize
         packed = [torch.full([floats], torch.nan) for _ in rights]
         addresses = torch.tensor([buffer.data_ptr() for buffer in packed])
         pointers = product.data_ptr(), addresses.data_ptr() if packs else None, out.data_ptr()
@@ -122,3 +122,14 @@ def test_siblings_gates_and_norms_are_merged_into_matmuls(holds):
     assert sorted(len(getattr(template, "matmuls", ())) for template in templates) == [0, 2, 2, 3]
     assert type(templates[0]).__name__ == "MatmulRows" and generated.program.frozen == 8 * holds
     generated.check(("own inputs", "random parameters", "NaNs", "infinities"))
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_large_bfloat16_matmuls_stay_with_the_library_where_the_cpu_has_instructions_for_them(native):
+    source = problem(
+        "x: return self.l(x), self.l(x[:1])",
+        "torch.randn(64, 128).bfloat16()",
+        "self.l = nn.Linear(128, 128).bfloat16()",
+    )
+    program = generate(source, schedule=Schedule(products=True, native_bfloat16=native)).program
+    assert len(program.steps) == 2 and len(program.partition().delegated) == native

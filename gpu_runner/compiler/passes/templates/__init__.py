@@ -9,10 +9,11 @@ from gpu_runner.compiler.passes.templates.matmul import with_matmuls
 from gpu_runner.compiler.passes.templates.neighbours import with_neighbours_merged
 
 
-def with_templates(program: Program, kinds: Collection[type], alone: bool) -> Program:
+def with_templates(program: Program, kinds: Collection[type], alone: bool, native_bfloat16: bool) -> Program:
     """Uses the template `kinds` where there is an epilogue to fuse. With `alone`, it uses them everywhere."""
     results = program.results
     steps = with_convolutions(program.steps, results, kinds, alone)
-    steps = with_matmuls(steps, results, kinds, alone)
+    steps = with_matmuls(steps, results, kinds, alone, native_bfloat16)
     steps = with_neighbours_merged(steps, results, kinds)
-    return replace(program, steps=steps, variants=tuple(with_templates(v, kinds, alone) for v in program.variants))
+    variants = tuple(with_templates(variant, kinds, alone, native_bfloat16) for variant in program.variants)
+    return replace(program, steps=steps, variants=variants)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from agent_runtime.contracts.schedule import LARGE_PRODUCT
 from gpu_runner.compiler.ir.expr import FLOAT8, KINDS, Buffer, Expr, rewrite, rounded, walk
 from gpu_runner.compiler.ir.index import ONE, Div, Lookup, never_negative, product
 from gpu_runner.compiler.ir.lazy import offset
@@ -31,16 +32,29 @@ from gpu_runner.compiler.passes.templates.epilogues import (
     with_epilogues,
 )
 
+MOST_STREAMED_ROWS = 8
+"""With up to this many rows, reading the weights sets the time, and faster arithmetic gains nothing."""
 
-def with_matmuls(steps: list[Step], results: set[Buffer], kinds: Collection[type], alone: bool) -> list[Step]:
+
+def with_matmuls(
+    steps: list[Step], results: set[Buffer], kinds: Collection[type], alone: bool, native_bfloat16: bool
+) -> list[Step]:
     if Matmul not in kinds:
         return steps
     on_cpu = SiblingMatmuls in kinds
 
     def template_of(call: ExternCall) -> Matmul | None:
-        return None if on_cpu and call.writes and call.writes[0].dtype in FLOAT8 else _template(call)
+        matmul = _template(call)
+        return None if matmul and on_cpu and _is_for_the_library(matmul, native_bfloat16) else matmul
 
     return with_epilogues(_with_pairs(steps, results, template_of, on_cpu), results, template_of, alone)
+
+
+def _is_for_the_library(matmul: Matmul, native_bfloat16: bool) -> bool:
+    dtype, (matrices, rows, _) = matmul.left.buffer.dtype, matmul.left.shape
+    multiply_adds = (matrices * rows * matmul.right.shape[2]).example * matmul.depth
+    is_large = rows.example > MOST_STREAMED_ROWS and multiply_adds >= LARGE_PRODUCT
+    return dtype in FLOAT8 or (native_bfloat16 and dtype == "bfloat16" and is_large)
 
 
 def _template(call: ExternCall) -> Matmul | None:

@@ -133,9 +133,11 @@ static void run(const Product& p, Method method, Epilogue finish, Block b) {
 // A unit of work is one panel's columns of one band of rows.
 static void share_panels(const Product& p, Method method, Epilogue finish) {
     const int64_t threads = omp_get_num_threads(), panels = pieces(p.n, PANEL), widest = pieces(method.wide, p.rights * PANEL);
-    const int64_t wanted = threads == 1 ? 1 : pieces(4 * threads, p.matrices * panels);
-    const int64_t tall = even_piece(p.m, lesser(method.tall, pieces(p.m, wanted)), ROWS), bands = pieces(p.m, tall);
-    const int64_t units = p.matrices * bands * panels;
+    const auto units_of = [&](int64_t rows) { return p.matrices * pieces(p.m, rows) * panels; };
+    // Every band reads all the weights. So bands are made lower only while the threads would stand idle for over a ninth.
+    int64_t tall = even_piece(p.m, method.tall, ROWS);
+    while (tall > ROWS && 8 * round_up(units_of(tall), threads) > 9 * units_of(tall)) tall = even_piece(p.m, tall - ROWS, ROWS);
+    const int64_t bands = pieces(p.m, tall), units = units_of(tall);
     // A part that is claimed should take some 20 us. With few rows, a thread does better to stream one run of weights.
     const int64_t least = pieces(W << 17, tall * PANEL * p.depth * p.rights + 1);
     divide(units, p.m > 8 * ROWS && units >= 8 * least * threads, least, round_up(least, panels), [&](int64_t at, int64_t end) {

@@ -2,8 +2,9 @@
 
 namespace Gemm {
 
-// A tile of results is ROWS rows by VECTORS vectors, which with its operands fills the registers.
-#if defined(__AVX512F__) || defined(__aarch64__)
+// A tile of results is ROWS rows by VECTORS vectors. That is enough sums to keep the FMA units busy, and narrow
+// enough that a small weight has a panel for every thread.
+#if defined(__aarch64__)
 constexpr int VECTORS = 4;
 #else
 constexpr int VECTORS = 2;
@@ -12,7 +13,7 @@ constexpr int ROWS = 6, PANEL = VECTORS * W;
 
 // The depth of one tile. A deep one spends less on its sums, and reads its panel from L2, which keeps up with all but
 // AVX-512's pace.
-constexpr int64_t DEPTH = W == 16 ? 128 : 1024;
+constexpr int64_t DEPTH = W == 16 ? 192 : 1024;
 
 INLINE int64_t bytes_of(Type type) { return type == Type::float32 ? 4 : 2; }
 

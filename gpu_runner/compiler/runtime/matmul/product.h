@@ -34,7 +34,7 @@ class Epilogue {
 };
 
 // The columns from one right factor's values to the next one's, for a piece of this width.
-INLINE int64_t spacing(int64_t columns) { return (columns + 63) / 64 * 64; }
+INLINE int64_t spacing(int64_t columns) { return (columns + 31) / 32 * 32; }
 
 constexpr int MOST_RIGHTS = 3;
 
