@@ -17,12 +17,19 @@ class Symbol(Contract):
     least: int
     most: int | None = None
     hinted: bool = False
-    """Whether the problem asked for it. If not, it is a leading dimension that export found to be free."""
+    """Whether the problem asked for it."""
     pinned: bool = False
     """Whether the size is really `example`, which is also `most`. It is a symbol only so that an emulator can check the
     same code at smaller sizes, and a kernel takes it as a compile-time constant."""
     formula: str | None = None
     """A Python expression for it, in the call's arguments and earlier symbols. Without one, it is read off a shape."""
+    other: int | None = None
+    """For a batch that the graph's conditions restrict, another value that they admit."""
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it is a leading dimension that export found to be free."""
+        return not (self.hinted or self.pinned or self.formula)
 
 
 class Value(Contract):
@@ -110,6 +117,8 @@ class Graph(Contract):
     """The names of `forward`'s parameters, or None if it must take `*args`."""
     assumptions: tuple[str, ...] = ()
     """Python conditions on all that the export took as constant: scalar arguments, modes, settings."""
+    size_conditions: tuple[str, ...] = ()
+    """Python conditions on the symbols, beyond their ranges: PyTorch's guards on branches and on divisibility."""
     init_args: str | None = None
     """`repr` of the constructor's arguments, bound by name."""
     variants: tuple["Graph", ...] = ()
@@ -128,7 +137,7 @@ class Graph(Contract):
     def other_batches(self) -> tuple[dict[int, int], ...]:
         """Returns the leading sizes, by argument, that test the claim to serve any batch: the least, and an odd one."""
         shapes = [given.value.shape for given in self.inputs if given.is_argument]
-        free = [symbol for symbol in self.symbols if not (symbol.hinted or symbol.pinned)]
+        free = [symbol for symbol in self.symbols if symbol.is_batch]
         own = {s.name: s.example for s in free}
         least = {s.name: s.least for s in free}
         at_one = [tuple(1 if size in own else size for size in shape) for shape in shapes]
@@ -138,6 +147,7 @@ class Graph(Contract):
         # A larger batch repeats rows, and which of two writes to one index wins is undefined.
         if any(node.overwrites for node in self.nodes):
             odd = {s.name: max((s.example - 2) | 1, s.least) for s in free}
+        odd |= {s.name: s.other for s in free if s.other}
         return tuple(
             {k: sizes[str(shape[0])] for k, shape in enumerate(shapes) if shape and shape[0] in own}
             for sizes in (least, odd)

@@ -86,12 +86,23 @@ def _guard_only(graph: Graph, extends: bool, in_eval: bool) -> Graph:
     constructor's arguments and its mode are guarded instead."""
     inputs = tuple(given for given in graph.inputs if extends or given.is_argument)
     named = set(re.findall(r"\w+", str([given.value.shape for given in inputs])))
-    conditions = [c for c in graph.assumptions if not re.search(r"\bself\b", c)]
+    symbols, unknown = [], set() if extends else {"self"}
+
+    def is_known(text: str) -> bool:
+        return unknown.isdisjoint(re.findall(r"\w+", text))
+
+    for symbol in graph.symbols:
+        if symbol.name in named or (symbol.formula and is_known(symbol.formula)):
+            symbols.append(symbol)
+        else:
+            unknown.add(symbol.name)
+    conditions = list(filter(is_known, graph.assumptions))
     if any(".training" in c for c in graph.assumptions):
         conditions.append(f"self.training is {not in_eval}")
     changes = {
         "inputs": inputs,
-        "symbols": tuple(symbol for symbol in graph.symbols if symbol.name in named),
+        "symbols": tuple(symbols),
+        "size_conditions": tuple(filter(is_known, graph.size_conditions)),
         "assumptions": graph.assumptions if extends else tuple(conditions),
         "init_args": graph.init_args or (None if extends else "{}"),
         "nodes": (),

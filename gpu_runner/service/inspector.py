@@ -1,7 +1,6 @@
 """The child process that checks that a problem fits, runs and is deterministic, and exports its graph."""
 
 import contextlib
-import functools
 import os
 import platform
 import re
@@ -18,10 +17,10 @@ from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Problem
 from agent_runtime.errors import InputError, NoKernelError, UndecidedError
 from agent_runtime.units import show_bytes
 from gpu_runner.compiler.frontend.capture import capture
-from gpu_runner.compiler.frontend.families import Capture, Exporter
-from gpu_runner.compiler.frontend.generalise import with_one_batch
+from gpu_runner.compiler.frontend.families import Capture, Exporter, Pins
 from gpu_runner.compiler.frontend.outline import adapted_outline, outline
 from gpu_runner.compiler.frontend.pinning import pinned
+from gpu_runner.compiler.frontend.sizes.regions import with_one_batch
 from gpu_runner.measure.device_unit import unit_of
 from gpu_runner.problem import sizing
 from gpu_runner.problem.adapter import Adapter
@@ -162,7 +161,7 @@ class Inspector:
         """Returns the graph; or, if it cannot be exported, its outline and the reason."""
         problem = self.loaded.problem
         if problem.framework in FRAMEWORKS:
-            graph = self._graph(self.loaded, adapted_outline, memory_bytes)
+            graph = self._graph(self.loaded, adapted_outline, memory_bytes, Pins())
             label = FRAMEWORK_LABELS[problem.framework]
             return graph.model_dump_json(), f"kernels for {label} are written by models, and not by the generator"
         if emulated and not hasattr(self, "reducer"):
@@ -171,28 +170,28 @@ class Inspector:
         is_hollow = needs_pins or (emulated and is_too_large(problem, self.folder))
 
         def graph_by(method: Capture) -> str:
-            def export(source: str) -> Graph:
+            def export(source: str, pins: Pins) -> Graph:
                 with Hollow() if is_hollow else contextlib.nullcontext():
                     loaded = self.loaded
                     if is_hollow or isinstance(self._memory, Hollow):
                         loaded = load_problem(problem.model_copy(update={"source": source}), "cpu", self.folder)
-                    return self._graph(loaded, method, memory_bytes)
+                    return self._graph(loaded, method, memory_bytes, pins)
 
-            graph = pinned(self.reducer, export) if needs_pins else export(problem.source)
+            graph = pinned(self.reducer, export) if needs_pins else export(problem.source, Pins())
             is_for_gpu = emulated or self.loaded.device != "cpu"
             return (with_one_batch(graph) if is_for_gpu else graph).model_dump_json()
 
         try:
-            return graph_by(functools.partial(capture, emulated=emulated)), None
+            return graph_by(capture), None
         except NoKernelError as error:
             return graph_by(outline), str(error)
 
-    def _graph(self, loaded: Loaded, method: Capture, memory_bytes: int) -> Graph:
+    def _graph(self, loaded: Loaded, method: Capture, memory_bytes: int, pins: Pins) -> Graph:
         sampled = Sampled([], [], [])
         if Family.of(loaded.problem.source, loaded.problem.filename).hints:
             free = _free_bytes(loaded.device, memory_bytes)
             sampled = sample(loaded.problem, 0, 0, LARGEST_SAMPLE_BYTES, free, self.folder)
-        return Exporter(loaded, method, sampled, self.folder).graph()
+        return Exporter(loaded, method, sampled, self.folder, pins).graph()
 
 
 def _shapes(inputs: list[Any]) -> list[str]:

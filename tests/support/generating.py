@@ -127,6 +127,6 @@ def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu", emulated=Fa
     if (key := (source, device, emulated)) not in _GRAPHS:
         init_args, names = reference.loaded.init_args(), vars(reference.loaded.module)
         with mock.patch("torch._export.utils._materialize_cpp_cia_ops", _list_operators_once):
-            _GRAPHS[key] = capture(reference.model, reference.inputs, device, init_args, names, emulated)
+            _GRAPHS[key] = capture(reference.model, reference.inputs, device, init_args, names)
     compiled = compile_graph(_GRAPHS[key], dsl, schedule, embeddable(source))
     return Generated(compiled.source, compiled.program, reference)

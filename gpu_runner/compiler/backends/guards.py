@@ -74,6 +74,7 @@ _ON_DEVICE["npu"] = "tensor.get_device() == torch.npu.current_device()"
 def guard_support(graph: Graph, methods: str) -> Support:
     """Returns the functions that the guards in `methods` call."""
     imports = ["import os", "import warnings", "import weakref", *(["import inspect"] if graph.init_args else [])]
+    imports += ["import math"] if re.search(r"(?<![\w.])math\.", methods) else []
     if framework := FRAMEWORKS.get(graph.framework):
         fall_back = _FALL_BACK.format(cause=_OTHER_CAUSE, reference="reference", level=3)
         return Support(tuple(imports), f"{framework.fits}\n\n\n{fall_back}")
@@ -136,7 +137,9 @@ def served_sizes(graph: Graph) -> str:
         if s.pinned
         else f"{s.name} from {s.least}{f' to {s.most}' if s.most else ' up'}, tuned at {s.example}"
         for s in graph.symbols
+        if s.hinted or s.pinned or s.is_batch
     ]
+    ranges += graph.size_conditions
     if graph.variants:
         ranges.append(f"{len(graph.variants)} other set(s) of shapes")
     return "; ".join(ranges) or "fixed"
@@ -160,8 +163,9 @@ def _checks(program: Program) -> Iterator[str]:
         dtype = f"torch.{buffer.dtype}" if in_torch else f'"{buffer.dtype}"'
         conditions.append(f"_fits({buffer.name}, {dtype}, {print_shape(buffer.shape)}{strides})")
     for symbol in graph.symbols:
-        yield f"    {symbol.name} = {_read_off(Sym(symbol.name, symbol.example), program)}"
+        yield f"    {symbol.name} = {symbol.formula or _read_off(Sym(symbol.name, symbol.example), program)}"
         conditions.append(f"{symbol.least} <= {symbol.name}" + (f" <= {symbol.most}" if symbol.most else ""))
+    conditions += graph.size_conditions
     if pins := [f"{symbol.name} == {symbol.example}" for symbol in graph.symbols if symbol.pinned]:
         # `_fits` admits a CPU tensor only in an emulator. On the hardware, no smaller size has been checked.
         conditions.append(
@@ -173,7 +177,7 @@ def _checks(program: Program) -> Iterator[str]:
     yield "    covered = ("
     yield from (f"        {'and ' if k else ''}{condition}" for k, condition in enumerate(conditions))
     yield "    )"
-    yield "except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):"
+    yield "except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError):"
     yield "    covered = False"
 
 

@@ -1,4 +1,4 @@
-"""Exports a module with dynamic leading dimensions where that is provably safe, and with fixed ones otherwise."""
+"""Exports a module. The sizes that vary are dynamic, and so are its leading dimensions where that is safe."""
 
 import ast
 import contextlib
@@ -18,14 +18,19 @@ from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
+from agent_runtime.contracts.graph import GRAPH_VERSION, Graph, Symbol
+from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.errors import NoKernelError
-from gpu_runner.compiler.frontend.attention import with_library_attention
 from gpu_runner.compiler.frontend.decompositions import decomposed, decompositions
 from gpu_runner.compiler.frontend.encode import Encoder, NeedsFixedShapesError
-from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, literal, scalar_assumptions, signature_of
+from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, scalar_assumptions, signature_of
 from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.compiler.frontend.layouts import Layout, layouts_of
+from gpu_runner.compiler.frontend.sizes.lifting import KEYWORD, Lifting, held_by
+from gpu_runner.compiler.frontend.sizes.moving import Instance, Moving, NotGeneralError, Varying, dimension
+from gpu_runner.compiler.frontend.sizes.regions import holds, names_in, with_checked_batches
+from gpu_runner.compiler.frontend.symbols import UnknownSizeError
+from gpu_runner.compiler.lowering.lower import Lowered
 from gpu_runner.problem.cases import copied, resized
 from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.hollow import is_hollow
@@ -38,22 +43,21 @@ def capture(
     device: str,
     init_args: Sequence[Any] | None = None,
     module_globals: Mapping[str, Any] | None = None,
-    emulated: bool = False,
+    varying: Varying | None = None,
 ) -> Graph:
-    """Exports `model` with its guards, and leaves it unchanged. The kernel checks `init_args` only if given.
-    If the target is `emulated`, the graph is meant for a GPU although it is exported on the CPU."""
-    for_gpu = emulated or device != "cpu"
-    parameters, names = signature_of(model.forward, len(inputs)), module_globals or {}
+    """Exports `model` with its guards, and leaves it unchanged. The kernel checks `init_args` only if given. Raises
+    `NotGeneralError` if the graph cannot be symbolic in the sizes that are `varying`."""
+    parameters = signature_of(model.forward, len(inputs))
+    own = Instance(model, inputs, init_args, module_globals or {})
     with torch.no_grad(), quiet(), without_own_hooks(model):
-        whole = _capture(model, inputs, parameters, names, for_gpu)
+        whole = _capture(own, parameters, varying)
         # Where a batch of one takes another path, as `squeeze()` does, it gets a graph of its own.
         single = None
-        if whole.single:
+        if whole.single and not varying:
             with contextlib.suppress(Exception):  # The model itself may refuse one, as BatchNorm does in training.
-                single = _capture(model, whole.single, parameters, names, for_gpu, dynamic=False)
+                single = _capture(own._replace(inputs=whole.single), parameters, None, dynamic=False)
     common: dict[str, Any] = {"version": GRAPH_VERSION, "device": device, "parameters": parameters}
-    common["init_args"] = None if init_args is None else bound_arguments(model, init_args)
-    common["namespace"] = namespace_of(names)
+    common["namespace"] = namespace_of(own.module_globals)
     return Graph(**common, **whole.fields, variants=(Graph(**common, **single.fields),) if single else ())
 
 
@@ -69,35 +73,63 @@ class _Exported(NamedTuple):
     traced: list[Tensor]
 
 
+class _Call(NamedTuple):
+    """What is exported."""
+
+    model: torch.nn.Module
+    inputs: list[Any]
+    paths: list[str]
+    settings: Guards
+    lifting: Lifting | None = None
+
+
 def _capture(
-    model: torch.nn.Module,
-    inputs: list[Any],
-    parameters: tuple[str, ...] | None,
-    names: Mapping[str, Any],
-    for_gpu: bool,
-    dynamic: bool = True,
+    own: Instance, parameters: tuple[str, ...] | None, varying: Varying | None, dynamic: bool = True
 ) -> _Captured:
+    model, inputs = own.model, own.inputs
     scalars, paths = list(scalar_assumptions(inputs, parameters)), argument_paths(inputs, parameters)
     try:
-        settings = Guards(model, tree_map_only(Tensor, copied, inputs), {}, names)
+        settings = Guards(model, tree_map_only(Tensor, copied, inputs), {}, own.module_globals)
     except NoKernelError:
         with _state_restored(model):  # If the model fails by itself, that is the error to report.
             model(*tree_map_only(Tensor, copied, inputs))
         raise
-    found = None
-    # Export has no one error type; fixed shapes get their own try and report.
+    lifting = None
+    if varying:
+        held, known = held_by(model, settings.tensors), settings.conditions(settings.tensors.values())
+        moving = Moving(varying, own, parameters, [*paths, *(each.paths[0] for each in held)], [*scalars, *known])
+        if moving.unstable:
+            raise NotGeneralError(f"`{moving.unstable[0]}` depends on the size")
+        lifting = Lifting(own, parameters, moving, held)
+    call, found = _Call(model, inputs, paths, settings, lifting), None
+    # Export has no one error type; a fixed batch gets its own try and report.
     with contextlib.suppress(Exception):
-        found = _dynamic(model, inputs, paths, settings, for_gpu) if dynamic else None
-    try:
-        exported, (fields, single) = found or at_fixed_shapes(model, inputs, paths, settings, for_gpu)
-    except NoKernelError:
-        raise
-    except Exception as error:  # noqa: BLE001
-        raise NoKernelError(f"torch.export cannot capture forward as one graph: {describe(error)}") from None
-    conditions = settings.conditions(tensors_in(exported.program.constants))
+        found = _dynamic(call) if dynamic else None
+    exported, (fields, single) = found or _at_own_batch(call)
+    lifted = [*tensors_in(exported.program.constants), *(each.tensor for each in (lifting.held if lifting else ()))]
+    conditions = [*scalars, *settings.conditions(lifted)]
     if _makes_floats(exported.program):
         conditions.append(f"torch.get_default_dtype() is {torch.get_default_dtype()}")
-    return _Captured(fields | {"assumptions": (*scalars, *conditions)}, single)
+    fields["assumptions"] = tuple(map(lifting.moving.rewritten, conditions) if lifting else conditions)
+    fields["init_args"] = lifting.moving.init_args if lifting else own.made_from()
+    return _Captured(fields, single)
+
+
+def _at_own_batch(call: _Call) -> tuple[_Exported, _Captured]:
+    try:
+        exported = _export(call, dynamic=False)
+        encoder = Encoder(exported.program, call.inputs, call.paths, call.settings, call.lifting)
+        return exported, _Captured(encoder.fields(exported.layouts, exported.traced))
+    except NoKernelError:
+        raise
+    except Exception as error:  # noqa: BLE001  Export has no one error type.
+        cause = describe(error)
+        if isinstance(error, UnknownSizeError):
+            cause = str(error) or "PyTorch's conditions on its sizes cannot be printed"
+    if not call.lifting:
+        raise NoKernelError(f"torch.export cannot capture forward as one graph: {cause}")
+    _at_own_batch(call._replace(lifting=None))  # If it fails at fixed sizes too, that is the error to report.
+    raise NotGeneralError(cause)
 
 
 def _makes_floats(program: ExportedProgram) -> bool:
@@ -125,14 +157,6 @@ def namespace_of(names: Mapping[str, Any]) -> dict[str, str]:
     return {name: "" if text.startswith(f"{names['__name__']}.") else text for name, text in found.items()} | declared
 
 
-def bound_arguments(model: Any, init_args: Sequence[Any]) -> str | None:
-    given = inspect.signature(model.__init__).bind(*init_args)
-    given.apply_defaults()
-    # Tensors and objects are left out: what forward reads of them is checked on every call.
-    plain = {name: text for name, value in given.arguments.items() if (text := literal(value))}
-    return "{" + ", ".join(f"{name!r}: {text}" for name, text in plain.items()) + "}" if plain else None
-
-
 @contextlib.contextmanager
 def without_own_hooks(model: torch.nn.Module) -> Iterator[None]:
     """Sets the model's own hooks aside. They will run around the kernel, so it must not hold them too."""
@@ -144,78 +168,105 @@ def without_own_hooks(model: torch.nn.Module) -> Iterator[None]:
         vars(model).update(hooks)
 
 
-def _export(model: torch.nn.Module, inputs: list[Any], for_gpu: bool, dynamic: bool) -> _Exported:
+def _export(call: _Call, dynamic: bool) -> _Exported:
+    """Exports with the sizes that vary as symbols, and if `dynamic`, with every argument's leading size too."""
+    model, lifting = call.model, call.lifting
+    moves = lifting.moving.meanings if lifting else {}
+    given = zip(call.paths, tensors_in(call.inputs), strict=True)
+    free = [dynamic and tensor.dim() > 0 and dimension(path, 0) not in moves for path, tensor in given]
     # Export takes a size of 1 for a constant, so a batch of one is traced as a batch of two.
-    first = next((t for t in tensors_in(inputs) if t.dim()), None)
-    grow = dynamic and first is not None and len(first) == 1 and first.dim() > 1
+    first = next((t for t, is_free in zip(tensors_in(call.inputs), free, strict=True) if is_free), None)
+    grown = iter(free if first is not None and len(first) == 1 and first.dim() > 1 else [False] * len(free))
     # Copies, since export would also take one tensor passed twice for one input.
     example = tuple(
-        tree_map_only(Tensor, lambda t: resized(t, 2) if grow and t.dim() and len(t) == 1 else copied(t), inputs)
+        tree_map_only(Tensor, lambda t: resized(t, 2) if next(grown) and len(t) == 1 else copied(t), call.inputs)
     )
+    axes = [
+        [axis for axis in range(tensor.dim()) if dimension(path, axis) in moves or (is_free and not axis)]
+        for path, tensor, is_free in zip(call.paths, tensors_in(example), free, strict=True)
+    ]
+    extras = lifting.extras() if lifting else []
     shapes: Any = ShapesCollection()
-    for tensor in tensors_in(example):
-        if dynamic and tensor.dim():
-            shapes[tensor] = {0: Dim.AUTO}
+    for tensor, own in zip((*tensors_in(example), *extras), (*axes, *(lifting.axes() if lifting else ())), strict=True):
+        if own:
+            shapes[tensor] = dict.fromkeys(own, Dim.AUTO)
+    module, keywords = (lifting.module(), {KEYWORD: extras}) if lifting else (model, {})
     torch.fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)  # Or torch 2.11 drops it as unused.
     # cuDNN's and oneDNN's fused forms hide the arithmetic.
     with _state_restored(model), torch.backends.cudnn.flags(enabled=False):
-        program = torch.export.export(model, example, dynamic_shapes=shapes if dynamic else None)
+        program = torch.export.export(module, example, keywords, dynamic_shapes=shapes if len(shapes) else None)
         results = (getattr(node, "meta", {}).get("val") for node in program.graph.output_node().args[0])
         traced = [result for result in results if isinstance(result, Tensor)]
         # The tokens only order operators that have effects, and a kernel keeps their order anyway.
-        table = with_library_attention(decompositions()) if for_gpu else decompositions()
-        program = _remove_effect_tokens(decomposed(program, table))
-    return _Exported(program, _eager_layouts(model, program, example), traced)
+        program = _remove_effect_tokens(decomposed(program, decompositions()))
+    return _Exported(program, _eager_layouts(call, program, example), traced)
 
 
-def _eager_layouts(model: torch.nn.Module, program: ExportedProgram, inputs: Sequence[Any]) -> list[Layout]:
-    arguments = tree_map_only(Tensor, copied, inputs)
+def _eager_layouts(call: _Call, program: ExportedProgram, inputs: Sequence[Any]) -> list[Layout]:
+    model, arguments = call.model, tree_map_only(Tensor, copied, inputs)
+    lifted = [each.tensor for each in call.lifting.held] if call.lifting else []
     state = {**model.state_dict(keep_vars=True), **program.constants, **dict(model.named_buffers())}
-    given, specs = iter(tree_leaves(arguments)), program.graph_signature.input_specs
-    named = {s.arg.name: next(given) if s.kind == InputKind.USER_INPUT else state.get(str(s.target)) for s in specs}
+    state = {name: value for name, value in state.items() if all(value is not tensor for tensor in lifted)}
+    given, specs = iter([*tree_leaves(arguments), *lifted]), program.graph_signature.input_specs
+    named = {s.arg.name: next(given, 0) if s.kind == InputKind.USER_INPUT else state.get(str(s.target)) for s in specs}
     with _state_restored(model):
         outputs = tensors_in(model(*arguments))
     return layouts_of(outputs, {name: value for name, value in named.items() if isinstance(value, Tensor)})
 
 
 def at_fixed_shapes(
-    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Guards, for_gpu: bool = False
+    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Guards
 ) -> tuple[_Exported, _Captured]:
-    exported = _export(model, inputs, for_gpu, dynamic=False)
-    encoder = Encoder(exported.program, inputs, paths, settings)
-    return exported, _Captured(encoder.fields(exported.layouts, exported.traced))
+    return _at_own_batch(_Call(model, inputs, paths, settings))
 
 
-def _dynamic(
-    model: torch.nn.Module, inputs: list[Any], paths: list[str], settings: Guards, for_gpu: bool
-) -> tuple[_Exported, _Captured]:
-    exported = _export(model, inputs, for_gpu, dynamic=True)
-    encoder = Encoder(exported.program, inputs, paths, settings)
+def _dynamic(call: _Call) -> tuple[_Exported, _Captured]:
+    exported = _export(call, dynamic=True)
+    encoder = Encoder(exported.program, call.inputs, call.paths, call.settings, call.lifting)
     fields = encoder.fields(exported.layouts, exported.traced)
+    symbols: Sequence[Symbol] = fields["symbols"]
+    conditions, batches = fields["size_conditions"], [s.name for s in symbols if s.is_batch]
+    own = {s.name: s.example for s in symbols if s.is_batch or s.hinted or s.pinned}
     # Export assumed, without saying so, that no dynamic size is 1. Try each way that could be false.
-    open_at_two = [s.name for s in fields["symbols"] if s.least == 2]
-    trials = [ones for n in range(len(open_at_two)) for ones in itertools.combinations(open_at_two, n + 1)]
-    if len(open_at_two) <= 3 and all(_agrees(model, exported, encoder, dict.fromkeys(ones, 1)) for ones in trials):
-        fields["symbols"] = tuple(s.model_copy(update={"least": 1}) if s.least == 2 else s for s in fields["symbols"])
-        open_at_two = []
-    if any(s.example < s.least for s in fields["symbols"]):
+    open_at_two = [s.name for s in symbols if s.is_batch and s.least == 2]
+    from_one = [s.model_copy(update={"least": 1}) if s.name in open_at_two else s for s in symbols]
+    trials = (dict.fromkeys(c, 1) for n in range(len(open_at_two)) for c in itertools.combinations(open_at_two, n + 1))
+    if len(open_at_two) <= 3 and all(
+        holds(from_one, conditions, own | ones) and _agrees(call, exported, encoder, ones) for ones in trials
+    ):
+        symbols, open_at_two = from_one, []
+    if not holds(symbols, conditions, own):
         raise NeedsFixedShapesError("the problem's own batch size is a special case")
-    is_special = open_at_two and len(open_at_two) == len(fields["symbols"])
-    return exported, _Captured(fields, encoder.resized_inputs(dict.fromkeys(open_at_two, 1)) if is_special else None)
+    if any(names_in(text) & set(batches) for text in (*conditions, *(s.formula or "" for s in symbols))):
+        if _needs_pytorch(fields):
+            raise NeedsFixedShapesError("an operator may be lowered only at a fixed batch size")
+        # A larger batch repeats rows, and which of two writes to one index wins is undefined.
+        may_grow = not any(node.overwrites for node in fields["nodes"])
+        if not (symbols := with_checked_batches(symbols, conditions, may_grow) or ()):
+            raise NeedsFixedShapesError("it holds at no other batch size")
+    single = encoder.resized_inputs(dict.fromkeys(batches, 1)) if batches and open_at_two == batches else None
+    return exported, _Captured(fields | {"symbols": tuple(symbols)}, single)
 
 
-def _agrees(model: torch.nn.Module, exported: _Exported, encoder: Encoder, sizes: Mapping[str, int]) -> bool:
-    """Returns whether the graph and the module give the same results at these sizes, with every rank as traced."""
+def _needs_pytorch(fields: dict[str, Any]) -> bool:
+    """Whether an operator would be left to PyTorch. Lowerings do not see the conditions that relate the sizes."""
+    lowered = Lowered(Graph(**fields, device="cpu", parameters=None), Splitting())
+    return any(not call.why.library for call in lowered.extern_calls)
+
+
+def _agrees(call: _Call, exported: _Exported, encoder: Encoder, sizes: Mapping[str, int]) -> bool:
+    """Returns whether the graph and the module give the same results at these sizes, with every shape as traced."""
     program, inputs = exported.program, encoder.resized_inputs(sizes)
     known = {**program.state_dict, **program.constants}
-    given = iter(tree_leaves(tree_map_only(Tensor, copied, inputs)))
+    extras = call.lifting.extras() if call.lifting else []
+    given = iter([*tree_leaves(tree_map_only(Tensor, copied, inputs)), *extras])
     signature = program.graph_signature
     flat = [
         next(given) if s.kind == InputKind.USER_INPUT else known[str(s.target)].clone() for s in signature.input_specs
     ]
     try:
-        wanted = _eager_layouts(model, program, inputs)
-        results = zip(signature.output_specs, _SameRanks(program.graph_module).run(*flat), strict=True)
+        wanted = _eager_layouts(call, program, inputs)
+        results = zip(signature.output_specs, _SameShapes(program.graph_module).run(*flat), strict=True)
         got = tensors_in([value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT])
         for a, b in zip(got, (layout.output for layout in wanted), strict=True):
             if is_hollow():  # There are no values to compare, so the gates alone will, at a reduced size.
@@ -229,14 +280,22 @@ def _agrees(model: torch.nn.Module, exported: _Exported, encoder: Encoder, sizes
     return all(map(Layout.is_like, exported.layouts, wanted))
 
 
-class _SameRanks(torch.fx.Interpreter):
-    """Runs a graph, and fails if a tensor's rank differs from the traced one, which a kernel keeps. `squeeze` causes
-    that, by dropping an axis that has shrunk to 1."""
+class _SameShapes(torch.fx.Interpreter):
+    """Runs a graph, and fails if a tensor's shape is not the traced formula's, which a kernel goes by. At a size of 1,
+    `squeeze` drops an axis, and `x[:2]` has fewer than two rows."""
+
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        super().__init__(module)
+        self._sizes: dict[Any, int] = {}
 
     def run_node(self, n: torch.fx.Node) -> Any:
         result = super().run_node(n)
-        if isinstance(traced := n.meta.get("val"), Tensor) and result.dim() != traced.dim():
-            raise ValueError(f"{n.name} has changed its rank")
+        if isinstance(traced := n.meta.get("val"), Tensor):
+            for size, found in zip(traced.shape, result.shape, strict=True):
+                if isinstance(size, torch.SymInt) and n.op == "placeholder":
+                    self._sizes[size.node.expr] = found
+                elif found != (size.node.expr.xreplace(self._sizes) if isinstance(size, torch.SymInt) else size):
+                    raise ValueError(f"{n.name} has another shape than the graph says")
         return result
 
 

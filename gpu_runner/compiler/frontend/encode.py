@@ -5,59 +5,71 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
-from agent_runtime.contracts.graph import Alias, Input, Size, Symbol
+from agent_runtime.contracts.graph import Alias, Input, Node, Size
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.guards.assumptions import attribute_path, literal
 from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.compiler.frontend.layouts import Layout
 from gpu_runner.compiler.frontend.nodes import NodeEncoder, tensor_literal
+from gpu_runner.compiler.frontend.sizes.exported import ExportedSymbols
+from gpu_runner.compiler.frontend.sizes.lifting import Lifting
+from gpu_runner.compiler.frontend.sizes.moving import dimension, stride
 from gpu_runner.compiler.frontend.symbols import UnknownSizeError
 from gpu_runner.problem.cases import resized
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import dtype_name
 
+_NEVER_SYMBOLIC = re.compile(
+    r"kernel_size|stride|padding|dilation|groups?|dims?|dimension|step|correction|exponent|ord|pad|divisor_override"
+)
+"""Arguments that lowerings unroll or branch on."""
+
 
 class NeedsFixedShapesError(UnknownSizeError):
-    """The graph's dynamic sizes obey conditions that a kernel cannot state."""
+    """The graph's dynamic sizes are used in a way that a kernel cannot follow. The text says how."""
 
 
 class Encoder(NodeEncoder):
-    def __init__(self, program: ExportedProgram, inputs: list[Any], paths: list[str], settings: Guards) -> None:
+    def __init__(
+        self, program: ExportedProgram, inputs: list[Any], paths: list[str], settings: Guards, lifting: Lifting | None
+    ) -> None:
         self.program, self.inputs, self.settings = program, inputs, settings
         self.placeholders = {n.name: n for n in program.graph.nodes if n.op == "placeholder"}
         specs = [s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
-        arguments = [s.arg.name for s in specs if isinstance(self.placeholders[s.arg.name].meta.get("val"), Tensor)]
-        self.paths = dict(zip(arguments, paths, strict=True))
-        self.symbols: dict[sympy.Symbol, Symbol] = {}
-        self.leading: list[str | None] = []
-        for name, example in zip(arguments, tensors_in(inputs), strict=True):
-            shape = self.placeholders[name].meta["val"].shape
-            self.leading.append(self._symbol(shape[0], len(example)) if shape else None)
+        given = [s.arg.name for s in specs if isinstance(self.placeholders[s.arg.name].meta.get("val"), Tensor)]
+        self.paths = dict(zip(given[: len(paths)], paths, strict=True))
+        self.held = dict(zip(given[len(paths) :], lifting.held if lifting else (), strict=False))
+        meanings = lifting.moving.meanings if lifting else {}
+        traced = self._traced_sizes(given, lifting)
+        firsts = [dimension(path, 0) for path in paths]
+        examples = zip(firsts, tensors_in(inputs), strict=True)
+        leading = {path: len(tensor) for path, tensor in examples if tensor.dim() and path not in meanings}
+        self.symbols = ExportedSymbols(
+            lifting.moving.symbols if lifting else (),
+            # Where PyTorch has made one symbol of two, it keeps the meaning of the first.
+            [(traced[path], meaning) for path, meaning in meanings.items() if path in traced],
+            [(traced[path], example) for path, example in leading.items()],
+            paths,
+        )
+        batches = dict(zip(leading, self.symbols.batches, strict=True))
+        self.leading = [batches.get(path) for path in firsts]
 
-    def _symbol(self, size: Any, example: int) -> str | None:
-        if not isinstance(size, torch.SymInt) or not (symbol := size.node.expr).is_Symbol:
-            if (isinstance(size, torch.SymInt) and size.node.expr.free_symbols) or int(size) != example:
-                raise NeedsFixedShapesError
-            return None
-        if symbol not in self.symbols:
-            shapes = size.node.shape_env
-            bounds = shapes.var_to_range[symbol]
-            most = int(bounds.upper) if bounds.upper < 2**62 else None
-            name = f"batch{len(self.symbols) + 1 if self.symbols else ''}"
-            self.symbols[symbol] = Symbol(name=name, example=example, least=max(int(bounds.lower), 2), most=most)
-            for guard in shapes.guards:
-                if shapes._maybe_evaluate_static(shapes.replace(guard.expr), axioms=()) is not sympy.true:
-                    raise NeedsFixedShapesError
-        if self.symbols[symbol].example != example:
-            raise NeedsFixedShapesError
-        return self.symbols[symbol].name
+    def _traced_sizes(self, given: list[str], lifting: Lifting | None) -> dict[str, Any]:
+        """Returns the inputs' sizes and strides, and the lifted settings, by their paths."""
+        accesses = self.paths | {name: held.paths[0] for name, held in self.held.items()}
+        found: dict[str, Any] = {}
+        for name, access in accesses.items():
+            tensor = self.placeholders[name].meta["val"]
+            found |= {dimension(access, axis): size for axis, size in enumerate(tensor.shape)}
+            found |= {stride(access, axis): step for axis, step in enumerate(tensor.stride())}
+        numbers = (self.placeholders[name].meta["val"].shape[0] for name in given[len(accesses) :])
+        return found | dict(zip(lifting.moving.settings if lifting else (), numbers, strict=True))
 
     def resized_inputs(self, sizes: Mapping[str, int]) -> list[Any]:
         leading = (name or "" for name in self.leading)
@@ -76,7 +88,7 @@ class Encoder(NodeEncoder):
         updates: dict[str, str] = {}
         for spec, result in zip(signature.output_specs, results, strict=True):
             if spec.kind != OutputKind.USER_OUTPUT:
-                updates[_short(by_target[str(spec.target)])] = self._name(result)
+                updates[self._name(self.placeholders[by_target[str(spec.target)]])] = self._name(result)
             elif isinstance(result, fx.Node) and isinstance(result.meta.get("val"), Tensor):
                 returned.append(_Text(f"<{len(outputs)}>"))
                 outputs.append(self._name(result))
@@ -84,21 +96,40 @@ class Encoder(NodeEncoder):
                 raise NoKernelError("forward returns a computed value that is not a tensor, which a kernel cannot do")
             else:
                 returned.append(_Text(text))
-        inputs = [
-            self._input(s) for s in signature.input_specs if s.kind != InputKind.USER_INPUT or s.arg.name in self.paths
-        ]
-        calls = (self._node(n) for n in self.program.graph.nodes if n.op == "call_function")
+        inputs = [self._input(spec) for spec in signature.input_specs if self._is_read(spec)]
+        nodes = [self._node(n) for n in self.program.graph.nodes if n.op == "call_function"]
         pairs = list(enumerate(zip(layouts, traced, strict=True)))
+        aliases = {k: self._alias(layout, fake) for k, (layout, fake) in pairs if layout.base}
         return {
-            "symbols": tuple(self.symbols.values()),
+            "symbols": tuple(self.symbols.found),
+            "size_conditions": tuple(dict.fromkeys(self.symbols.conditions)),
             "inputs": tuple(sorted(inputs, key=lambda given: not given.is_argument)),
-            "nodes": tuple(node for node in calls if node),
+            "nodes": tuple(node for node in nodes if node),
             "outputs": tuple(outputs),
             "returns": _template(tree_unflatten(returned, self.program.call_spec.out_spec), self.settings.classes),
-            "aliases": {k: self._alias(layout, fake) for k, (layout, fake) in pairs if layout.base},
+            "aliases": aliases,
             "orders": {k: own.order for k, (own, _) in pairs if not own.base and list(own.order) != sorted(own.order)},
             "updates": updates,
         }
+
+    def _is_read(self, spec: Any) -> bool:
+        """Leaves out the arguments that stand for numbers, and each weight that an argument has taken the place of."""
+        if spec.kind == InputKind.USER_INPUT:
+            return spec.arg.name in self.paths or spec.arg.name in self.held
+        tensor = self.program.state_dict.get(spec.target, self.program.constants.get(spec.target))
+        return bool(self.placeholders[spec.arg.name].users) or all(tensor is not h.tensor for h in self.held.values())
+
+    def _node(self, node: fx.Node) -> Node | None:
+        encoded = super()._node(node)
+        for name, value in encoded.args.items() if encoded else ():
+            if _NEVER_SYMBOLIC.fullmatch(name) and "{'size'" in str(value):
+                raise NeedsFixedShapesError(f"`{name}` of {node.target} depends on the size")
+        return encoded
+
+    def _argument(self, given: Any) -> Any:
+        if isinstance(given, fx.Node) and isinstance(number := given.meta.get("val"), torch.SymFloat):
+            given = self.symbols.constant(number)
+        return super()._argument(given)
 
     def _alias(self, layout: Layout, traced: Tensor) -> Alias:
         assert layout.base
@@ -107,12 +138,12 @@ class Encoder(NodeEncoder):
             raise NoKernelError("forward returns a view that reinterprets another tensor, which a kernel cannot do")
         seen, sizes = ((*t.shape, *t.stride(), t.storage_offset()) for t in (output, traced))
         if tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes) != seen:
-            if self.symbols:
-                raise NeedsFixedShapesError
+            if self.symbols.found:
+                raise NeedsFixedShapesError("the strides of a view that it returns cannot be traced")
             sizes = seen
         rank = output.dim()
         return Alias(
-            base=_short(name) if isinstance(name, str) else name,
+            base=self._name(self.placeholders[name]) if isinstance(name, str) else name,
             dtype=dtype_name(output.dtype),
             shape=tuple(map(self._size, sizes[:rank])),
             strides=tuple(map(self._size, sizes[rank:-1])),
@@ -124,7 +155,7 @@ class Encoder(NodeEncoder):
         node = self.placeholders[spec.arg.name]
         tensor = node.meta["val"]
         if spec.kind == InputKind.USER_INPUT:
-            access = self.paths[node.name]
+            access = self.held[node.name].paths[0] if node.name in self.held else self.paths[node.name]
         elif spec.kind == InputKind.CONSTANT_TENSOR:
             access = self._constant(spec.target)
         else:
@@ -147,24 +178,17 @@ class Encoder(NodeEncoder):
         return tensor_literal(tensor)
 
     def _unknown_size(self, message: str) -> Exception:
-        return NeedsFixedShapesError() if self.symbols else NoKernelError(message)
+        if not self.symbols.found:
+            return NoKernelError(message)
+        return NeedsFixedShapesError(message.replace("depends on the data", "is no integer formula in the sizes"))
 
     def _name(self, node: Any) -> str:
+        if node.name in self.held:
+            return self.held[node.name].name
         return _short(node.name) if node.op == "placeholder" else super()._name(node)
 
     def _size(self, size: Any) -> Size:
-        if isinstance(size, int):
-            return size
-        if not isinstance(size, torch.SymInt):
-            raise NeedsFixedShapesError
-        expr = sympy.expand(size.node.expr)
-        if expr.is_Integer:
-            return int(expr)
-        allowed = sympy.Add | sympy.Mul | sympy.Pow | sympy.Symbol | sympy.Integer
-        simple = all(isinstance(part, allowed) for part in sympy.preorder_traversal(expr))
-        if not simple or not expr.free_symbols <= set(self.symbols) or not expr.is_polynomial():
-            raise NeedsFixedShapesError
-        return str(expr.subs({old: sympy.Symbol(new.name) for old, new in self.symbols.items()}))
+        return self.symbols.size(size)
 
 
 def _short(placeholder: str) -> str:

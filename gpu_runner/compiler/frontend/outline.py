@@ -3,7 +3,7 @@
 import inspect
 import re
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from agent_runtime.contracts.graph import GRAPH_VERSION, Graph, Input, Value
+from agent_runtime.contracts.graph import GRAPH_VERSION, Graph, Input, Size, Value
 from agent_runtime.errors import NoKernelError
-from gpu_runner.compiler.frontend.capture import bound_arguments, namespace_of, quiet, without_own_hooks
+from gpu_runner.compiler.frontend.capture import namespace_of, quiet, without_own_hooks
 from gpu_runner.compiler.frontend.guards.assumptions import (
     argument_paths,
     attribute_path,
@@ -24,6 +24,7 @@ from gpu_runner.compiler.frontend.guards.assumptions import (
 )
 from gpu_runner.compiler.frontend.guards.conditions import is_same_layer, is_same_value
 from gpu_runner.compiler.frontend.guards.printer import Guards
+from gpu_runner.compiler.frontend.sizes.moving import Instance, Moving, Varying, dimension, stride
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.cases import copied
 from gpu_runner.problem.loading import tensors_in
@@ -34,18 +35,23 @@ _BOOKKEEPING = set(vars(torch.nn.Module())) - {"training"}
 
 
 def outline(
-    model: torch.nn.Module, inputs: list[Any], device: str, init_args: Sequence[Any], module_globals: Mapping[str, Any]
+    model: torch.nn.Module,
+    inputs: list[Any],
+    device: str,
+    init_args: Sequence[Any],
+    module_globals: Mapping[str, Any],
+    varying: Varying | None = None,
 ) -> Graph:
     """Outlines a PyTorch model. This runs it, and may leave it changed."""
     state = {attribute_path(name): t for name, t in (*model.named_parameters(), *model.named_buffers())}
     with torch.no_grad(), quiet(), without_own_hooks(model):
         try:
             traced = Guards(model, tree_map_only(Tensor, copied, inputs), {}, module_globals)
-            settings = traced.conditions(traced.tensors)
+            settings = traced.conditions(traced.tensors.values())
         except NoKernelError:
             settings = _unchanged_by_a_call(model, inputs, module_globals)
-    graph = _outline(signature_of(model.forward, len(inputs)), inputs, state, settings, device, module_globals)
-    return graph.model_copy(update={"init_args": bound_arguments(model, init_args)})
+    own = Instance(model, inputs, init_args, module_globals)
+    return _outline(own, signature_of(model.forward, len(inputs)), state, settings, device, varying)
 
 
 def _unchanged_by_a_call(model: torch.nn.Module, inputs: list[Any], module_globals: Mapping[str, Any]) -> list[str]:
@@ -101,7 +107,12 @@ def _unchanged(path: str, value: Any, depth: int) -> Iterator[str]:
 
 
 def adapted_outline(
-    model: torch.nn.Module, inputs: list[Any], device: str, init_args: Sequence[Any], module_globals: Mapping[str, Any]
+    model: torch.nn.Module,
+    inputs: list[Any],
+    device: str,
+    init_args: Sequence[Any],
+    module_globals: Mapping[str, Any],
+    varying: Varying | None = None,
 ) -> Graph:
     """Outlines another framework's model. Its reads cannot be traced, so all plain attributes are guarded."""
     assert isinstance(model, Adapter)
@@ -109,38 +120,48 @@ def adapted_outline(
     read = set(re.findall(r"self\.(\w+)", inspect.getsource(type(model.model))))
     plain = (equals(f"self.{name}", getattr(model.model, name, ...)) for name in sorted(read))
     parameters = signature_of(getattr(model.model, model.framework.method), len(inputs))
-    graph = _outline(parameters, inputs, state, list(filter(None, plain)), device, module_globals)
-    made_from = bound_arguments(model.model, init_args) if init_args else None
-    return graph.model_copy(update={"init_args": made_from, "framework": model.framework.name})
+    own = Instance(model, inputs, init_args, module_globals)
+    graph = _outline(own, parameters, state, list(filter(None, plain)), device, varying)
+    return graph.model_copy(update={"framework": model.framework.name})
 
 
 def _outline(
+    own: Instance,
     parameters: tuple[str, ...] | None,
-    inputs: list[Any],
     state: dict[str, Tensor],
     settings: list[str],
     device: str,
-    module_globals: Mapping[str, Any],
+    varying: Varying | None,
 ) -> Graph:
-    arguments = dict(zip(argument_paths(inputs, parameters), tensors_in(inputs), strict=True))
+    arguments = dict(zip(argument_paths(own.inputs, parameters), tensors_in(own.inputs), strict=True))
+    conditions = [*scalar_assumptions(own.inputs, parameters), *settings]
+    moving = Moving(varying, own, parameters, [*arguments, *state], conditions) if varying else None
+    if moving:  # An LLM's kernel reads afresh whatever else changes with the size.
+        stable = (c for c in conditions if not any(text in c for text in moving.unstable))
+        conditions = list(map(moving.rewritten, stable))
+
+    def sizes(path_of: Callable[[str, int], str], access: str, values: Sequence[int]) -> tuple[Size, ...]:
+        return tuple(moving.size(path_of(access, axis), n) if moving else n for axis, n in enumerate(values))
+
     given = [
         Input(
-            value=Value(name=f"{access} {k}", dtype=dtype_name(tensor.dtype), shape=tuple(tensor.shape)),
+            value=Value(name=f"{access} {k}", dtype=dtype_name(t.dtype), shape=sizes(dimension, access, t.shape)),
             access=access,
-            strides=None if tensor.is_contiguous() else tensor.stride(),
+            strides=None if t.is_contiguous() else sizes(stride, access, t.stride()),
             is_argument=access in arguments,
         )
-        for k, (access, tensor) in enumerate((arguments | state).items())
+        for k, (access, t) in enumerate((arguments | state).items())
     ]
     return Graph(
         version=GRAPH_VERSION,
         device=device,
-        namespace=namespace_of(module_globals),
-        symbols=(),
+        namespace=namespace_of(own.module_globals),
+        symbols=tuple(moving.symbols) if moving else (),
         inputs=tuple(given),
         nodes=(),
         outputs=(),
         returns="",
         parameters=parameters,
-        assumptions=(*scalar_assumptions(inputs, parameters), *settings),
+        assumptions=tuple(conditions),
+        init_args=moving.init_args if moving else own.made_from(),
     )

@@ -5,71 +5,80 @@ delivered is both as good as static code and the very text that was checked at s
 """
 
 import ast
-import contextlib
-import functools
 import math
+import re
 from collections.abc import Callable, Mapping
 
 from agent_runtime.contracts.graph import Graph, Symbol
 from agent_runtime.errors import NoKernelError
-from gpu_runner.compiler.frontend.generalise import NotGeneralError, Point, generalise
+from gpu_runner.compiler.frontend.families import Pins
+from gpu_runner.compiler.frontend.sizes.moving import Point
+from gpu_runner.compiler.frontend.sizes.regions import holds, is_same_program, names_in
 from gpu_runner.compiler.ir.names import Names
-from gpu_runner.problem.loading import describe
 from gpu_runner.problem.reducing import Dimension, Reducer
 
+Sizes = Mapping[Dimension, int]
 SHORTEST_NAME = 4
 
 
-def pinned(reducer: Reducer, export: Callable[[str], Graph]) -> Graph:
-    """Returns the graph with as many of the reduced sizes pinned as one graph can describe. `export` takes a text."""
-    real, reduced = export(reducer.problem.source), reducer.reduced()
-    pins = [d for d, size in reduced.items() if size < d.size and not _is_free(d, real)]
-    if not pins or any(_ranks(variant) != _ranks(real) for variant in real.variants):
+def pinned(reducer: Reducer, export: Callable[[str, Pins], Graph]) -> Graph:
+    """Returns the graph with the reduced sizes pinned, if one graph holds at both sizes. `export` takes a text."""
+    real, reduced = export(reducer.problem.source, Pins()), reducer.reduced()
+    whole = {d: d.size for d, size in reduced.items() if size < d.size and not _is_free(d, real)}
+    if not whole or any(_ranks(variant) != _ranks(real) for variant in real.variants):
         return real
     # Export takes a size of 1 for a constant.
-    base = {d: max(size, 2) if size < d.size else size for d, size in reduced.items()}
+    small = {d: max(reduced[d], 2) for d in whole}
+    steps = {d: _step(d.size, small[d]) for d in whole}
+    names = _names(list(whole), real)
+    probed = [whole, small, *(small | {d: size} for d in whole for size in (small[d] + steps[d], d.size))]
 
-    @functools.cache
-    def export_at(sizes: tuple[int, ...]) -> Graph:
-        if sizes == tuple(d.size for d in pins):
+    def symbols(units: Sizes) -> dict[Dimension, Symbol]:
+        return {d: _symbol(names[d], d, reduced[d], units[d]) for d in whole}
+
+    def point(sizes: Sizes, units: Sizes) -> Point:
+        return {symbol.name: sizes[d] // units[d] for d, symbol in symbols(units).items()}
+
+    def export_at(sizes: Sizes, units: Sizes) -> Graph:
+        own = [s.model_copy(update={"example": sizes[d] // units[d]}) for d, s in symbols(units).items()]
+        sources = {reducer.dimensions.at(other): point(other, units) for other in probed if other != sizes}
+        pins = Pins(own, [(at, source) for source, at in sources.items()], reducer.dimensions.builds_from_globals)
+        return export(reducer.dimensions.at(sizes), pins)
+
+    try:
+        graph = export_at(whole, units := dict.fromkeys(whole, 1))
+        # A symbol that counts larger units makes a polynomial of half an even size.
+        if (larger := {d: math.gcd(steps[d], _divisor(s, graph)) for d, s in symbols(units).items()}) != units:
+            graph = export_at(whole, units := larger)
+        is_general = holds(graph.symbols, graph.size_conditions, point(small, units))
+        if not (is_general or is_same_program(graph, export_at(small, units))):
             return real
-        try:
-            return export(reducer.dimensions.at(base | dict(zip(pins, sizes, strict=True))))
-        except Exception as error:  # noqa: BLE001  The user's code, at sizes that it never claimed.
-            raise NotGeneralError(str(error) if isinstance(error, NoKernelError) else describe(error)) from None
+    except NoKernelError:
+        return real
+    return _for_any_smaller(graph, {symbol.name: symbol.least for symbol in symbols(units).values()})
 
-    steps = {d: _step(d.size, base[d]) for d in pins}
-    names = _names(pins, real)
-    # kernel.py holds the problem's text, whose globals stay as they are unless its weights are built from them.
-    unchanged = [] if reducer.dimensions.builds_from_globals else ["globals()["]
 
-    def fit(units: Mapping[Dimension, int]) -> Graph | None:
-        """Fits a graph whose symbols count `units`, so that half of an even size is a polynomial."""
-        symbols = {d: _symbol(names[d], d, reduced[d], units[d]) for d in pins}
+def _divisor(symbol: Symbol, graph: Graph) -> int:
+    """Returns a common multiple of the numbers that the graph divides a size by."""
+    formulas = [other.formula for other in graph.symbols if other.formula and symbol.name in names_in(other.formula)]
+    return math.lcm(*(int(number) for formula in formulas for number in re.findall(r"// (\d+)", formula)))
 
-        def point(moves: Mapping[Dimension, int]) -> Point:
-            return {symbols[d].name: (base[d] + moves.get(d, 0) * steps[d]) // units[d] for d in pins}
 
-        def export_point(given: Point) -> Graph:
-            return export_at(tuple(given[symbols[d].name] * units[d] + d.size % units[d] for d in pins))
-
-        probes = [point({}), *(point({d: count}) for d in pins for count in (1, 2))]
-        probes += [point(dict.fromkeys(pins, 1))] if len(pins) > 1 else []
-        with contextlib.suppress(NotGeneralError):
-            return generalise(list(symbols.values()), export_point, probes, (), unchanged)
-        return None
-
-    units = dict.fromkeys(pins, 1)
-    if not (graph := fit(units)):
-        if not (graph := fit(units := dict(steps))):
-            return real
-        for d in pins:  # The smaller a unit, the more the kernel reads as its author would have written it.
-            for unit in (1 << power for power in range(steps[d].bit_length() - 1)):
-                if found := fit(units | {d: unit}):
-                    graph, units[d] = found, unit
-                    break
-    on_globals = [condition for condition in real.assumptions if any(text in condition for text in unchanged)]
-    return graph.model_copy(update={"assumptions": (*on_globals, *graph.assumptions)})
+def _for_any_smaller(graph: Graph, least: Point) -> Graph:
+    """Drops PyTorch's guards on the pinned sizes alone. The hardware sees only the real sizes, at which they hold, and
+    at any other an emulator compares the results."""
+    pins = {symbol.name for symbol in graph.symbols if symbol.pinned}
+    others = {symbol.name for symbol in graph.symbols} - pins
+    symbols = (
+        s.model_copy(update={"least": least.get(s.name, 1), "most": s.example}) if s.pinned else s
+        for s in graph.symbols
+    )
+    changes = {
+        "symbols": tuple(symbols),
+        "size_conditions": tuple(text for text in graph.size_conditions if names_in(text) & others),
+        "variants": tuple(_for_any_smaller(variant, least) for variant in graph.variants),
+    }
+    return graph.model_copy(update=changes)
 
 
 def _is_free(dimension: Dimension, real: Graph) -> bool:
@@ -78,9 +87,8 @@ def _is_free(dimension: Dimension, real: Graph) -> bool:
     return all(k < len(shapes) and isinstance(shapes[k][axis], str) for k, axis in dimension.places)
 
 
-def _ranks(graph: Graph) -> list[tuple[int | str, ...]]:
-    """Returns the inputs' shapes after the batch. Listed cases differ in these, and a batch of one does not."""
-    return [given.value.shape[1:] for given in graph.inputs]
+def _ranks(graph: Graph) -> list[int]:
+    return [len(given.value.shape) for given in graph.inputs if given.is_argument]
 
 
 def _step(real: int, reduced: int) -> int:

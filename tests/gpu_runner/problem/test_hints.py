@@ -9,7 +9,6 @@ from agent_runtime.contracts.jobs import TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.errors import InputError
-from gpu_runner.compiler.frontend.branches import branch_on_size
 from gpu_runner.problem.hints import Family, read_hints
 from gpu_runner.problem.loading import run_module
 from tests.support.generating import problem
@@ -101,7 +100,7 @@ def test_samples_hold_the_ends_and_change_with_the_seed():
 @pytest.mark.parametrize(
     ("source", "variants"),
     [
-        (LAYER_NORM, 0),
+        (LAYER_NORM, 1),
         (
             hinted(
                 "x: a, b = x.chunk(2, -1); return torch.cat([a * b, x], -1).flatten(1).softmax(-1)",
@@ -115,13 +114,13 @@ def test_samples_hold_the_ends_and_change_with_the_seed():
         (
             listed(
                 "x, w: return (x * w).amax(-1)",
-                *(f"[torch.randn({b}, {n}), torch.randn({n})]" for b, n in ((1, 9), (4, 70), (3, 33))),
+                *(f"[torch.randn({b}, {n}), torch.randn({n})]" for b, n in ((2, 9), (4, 70), (3, 33))),
             ),
             0,
         ),
         (listed("x: return x.exp().sum(-1)", "[torch.randn(4, 9)]", "[torch.randn(2, 3, 5)]"), 1),
     ],
-    ids=["in the constructor", "two hints", "no polynomial", "listed", "listed ranks"],
+    ids=["in the constructor", "two hints", "a float", "listed", "listed ranks"],
 )
 def test_the_generator_makes_one_kernel_that_passes_at_the_other_sizes(runner, source, variants):
     found, kernel = generated(runner, source)
@@ -151,27 +150,11 @@ def test_a_kernel_for_the_files_own_size_is_rejected_at_another(runner):
 
 
 def test_a_range_that_cannot_be_served_says_why(runner):
-    branching = hinted("x: return x.exp() if x.shape[1] != 300 else x.sin()", "torch.randn(2, n)", "n in range(8, 512)")
-    assert "no one graph serves n in range(8, 512)" in runner.inspect(Problem(source=branching, dsl="cpp")).obstacle
     pairs = hinted("x: return x.view(2, -1, 2).sum(-1)", "torch.randn(2, n)", "n in range(8, 512)")
-    with pytest.raises(InputError, match=r"(?s)the reference fails at n = 9.*give a range a step"):
+    with pytest.raises(InputError, match=r"(?s)the reference fails at n = 33.*give a range a step"):
         runner.inspect(Problem(source=pairs, dsl="cpp"))
     with pytest.raises(InputError, match="contradicts the hint"):
         runner.prepare(Problem(source=hinted("x: return x", "torch.ones(n)", "n = 4"), overrides={"n": "5"}))
-
-
-@pytest.mark.parametrize(
-    ("body", "line"),
-    [
-        ("x: return x * 0.5 if x.shape[-1] % 128 == 0 else x", 12),
-        ("x: b, w = x.size(); wide = w > 99; return x * wide", 12),
-        ("x: return x * (n == 256)", 12),
-        ("x: assert x.shape[1] > 2; y = x.view(len(x), -1); return (y > 0) * y if self.training else y", None),
-        ("x: return x.masked_fill(torch.arange(x.shape[1]) > 3, 0)", None),
-    ],
-)
-def test_a_branch_on_a_size_is_found_wherever_it_falls_in_the_range(body, line):
-    assert branch_on_size(hinted(body, "torch.randn(2, n) if n > 1 else None"), ["n"], False) == line
 
 
 @pytest.mark.parametrize(

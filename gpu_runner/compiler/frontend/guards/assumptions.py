@@ -1,10 +1,11 @@
 """Prints guards on the arguments of `forward` that are not tensors, which export takes as constant."""
 
+import ast
 import inspect
 import keyword
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 
@@ -56,6 +57,24 @@ def scalar_assumptions(inputs: list[Any], parameters: tuple[str, ...] | None) ->
             yield (
                 f"type({path}) is {type(value).__name__} and {condition}" if type(value) in (int, float) else condition
             )
+
+
+def bound_arguments(model: Any, init_args: Sequence[Any]) -> str | None:
+    given = inspect.signature(model.__init__).bind(*init_args)
+    given.apply_defaults()
+    # Tensors and objects are left out: what forward reads of them is checked on every call.
+    plain = {name: text for name, value in given.arguments.items() if (text := literal(value))}
+    return "{" + ", ".join(f"{name!r}: {text}" for name, text in plain.items()) + "}" if plain else None
+
+
+def shared_arguments(texts: Sequence[str | None]) -> str | None:
+    """Returns those of the constructor's arguments that are the same at every size."""
+    tables = [cast(ast.Dict, ast.parse(text or "{}", mode="eval").body) for text in texts]
+    first, *others = (
+        [f"{ast.unparse(k)}: {ast.unparse(v)}" for k, v in zip(t.keys, t.values, strict=True) if k] for t in tables
+    )
+    shared = [entry for entry in first if all(entry in other for other in others)]
+    return "{" + ", ".join(shared) + "}" if shared else None
 
 
 def literal(value: Any) -> str | None:

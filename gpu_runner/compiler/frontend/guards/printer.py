@@ -57,9 +57,9 @@ class Guards:
                 self._conditions += self._told_apart(f"{self._paths.globals_of(self._trace.home)}[{name!r}]", value)
 
     @property
-    def tensors(self) -> list[Tensor]:
-        """The tensors that `forward` reads, apart from arguments, parameters and buffers."""
-        return [tensor for tensor, _ in self._tensors.values()]
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that `forward` reads, apart from arguments, parameters and buffers, by their paths."""
+        return {path: tensor for path, (tensor, _) in self._tensors.items()}
 
     def access(self, tensor: Tensor) -> str | None:
         """Returns the expression through which `forward` reached a tensor that export lifted."""
