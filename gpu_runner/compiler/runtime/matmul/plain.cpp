@@ -93,7 +93,7 @@ static void by_copies(const Product& p, const Block& b) {
 // For a right factor whose rows are contiguous. The first tile reads a panel in place, and keeps it for the others.
 // With few rows the panels are shallow, so that the right factor is read as a few streams, one for each of its rows.
 static void by_strides(const Product& p, const Block& b) {
-    const int64_t tiles = pieces(b.rows, ROWS), step = even_piece(p.depth, tiles == 1 ? 8 : tiles <= 8 ? 32 : 128, GROUP);
+    const int64_t tiles = pieces(b.rows, ROWS), step = even_piece(p.depth, tiles == 1 ? 8 : tiles <= 8 ? 32 : lesser(256, DEPTH), GROUP);
     float* const panel = scratch<PANELS>(step * PANEL);
     for (int64_t k = 0; k < p.depth; k += step) {
         const Tile top = top_tile(p, b, k, step);
@@ -104,14 +104,17 @@ static void by_strides(const Product& p, const Block& b) {
                 const char* const own = address(right, b.matrix, k, b.first + column);
                 const bool is_whole = column + PANEL <= b.columns;
                 if (!is_whole) copy_panel(right, b.matrix, k, b.first + column, top.depth, b.columns - column, panel);
+                // Shallow panels are prefetched a whole row of them ahead, and deep ones just one ahead.
+                const char* next = own + step * down;
+                if (tiles > 8) next = column + PANEL < b.columns ? own + PANEL * bytes_of(right.type) : address(right, b.matrix, k + step, b.first);
                 Tile t = top;
                 t.to += r * spacing(b.columns) + column, t.kept = panel;
                 for (int64_t tile = 0; tile < tiles; ++tile, t.move_down(ROWS)) {
                     const bool is_in_place = tile == 0 && is_whole;
                     t.right = is_in_place ? Walk::evenly(own, down) : Walk::over(panel);
-                    // If there are enough tiles, each prefetches one step in a group of the panel below.
-                    if (tiles >= GROUP && tile < GROUP) t.ahead = {own + (step + tile) * down, 0, GROUP * down};
-                    else t.ahead = tile == 0 ? Walk::evenly(own + step * down, down) : Walk::evenly(panel, 0);
+                    // If there are enough tiles, each prefetches one step in every group.
+                    if (tiles >= GROUP && tile < GROUP) t.ahead = {next + tile * down, 0, GROUP * down};
+                    else t.ahead = tile == 0 ? Walk::evenly(next, down) : Walk::evenly(panel, 0);
                     compute_tile(t, b.rows - tile * ROWS, is_in_place ? right.type : Type::float32, is_in_place);
                 }
             }
