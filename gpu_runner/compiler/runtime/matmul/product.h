@@ -44,7 +44,7 @@ struct Product {
     Factor left;
     int rights;
     Factor right[MOST_RIGHTS];
-    bool whole_rows = false;  // Whether the epilogue needs each row in one piece.
+    bool whole_rows = false;  // Whether the epilogue needs each row in one piece. There is then one right factor.
 };
 
 // Every thread of the team must call these. They end with no barrier.
