@@ -29,10 +29,12 @@ def sharing(tensors: Sequence[Tensor]) -> tuple[tuple[int, int, int], ...]:
 class Generators:
     """The state of the random number generators that a call can draw from."""
 
-    def __init__(self, args: Sequence[Any]) -> None:
+    def __init__(self, args: Sequence[Any], may_draw: bool = True) -> None:
+        """If the call cannot draw, none is kept, since restoring one would undo another thread's draws."""
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         self._generators = [torch.default_generator, *(torch.cuda.default_generators[k] for k in gpus)]
         self._generators += [arg for arg in args if isinstance(arg, torch.Generator)]
+        self._generators = self._generators if may_draw else []
         self._states = [generator.get_state() for generator in self._generators]
 
     @property

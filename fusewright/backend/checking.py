@@ -1,5 +1,6 @@
 """Compares a graph's first calls with eager's, and leaves the graph to PyTorch if they disagree."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from agent_runtime.contracts.graph import Graph
 from fusewright.backend.agreement import Agreement, Call, Generators, sharing
 from fusewright.backend.diagnosis import first_wrong_kernel
 from fusewright.backend.examples import Example
@@ -54,6 +56,15 @@ class CheckedGraph:
         except self._errors:
             return self.eager.forward(*args)  # To raise PyTorch's own error.
 
+    @functools.cached_property
+    def _may_draw(self) -> bool:
+        assert self.record.executable
+        # The parsed graph is not kept, since only the first calls need it.
+        nodes = Graph.model_validate_json(self.record.executable.graph_json).nodes
+        names = {node.op for node in nodes if node.args.get("dropout_p") != 0}
+        operators: list[Any] = [functools.reduce(getattr, name.split("."), torch.ops) for name in names]
+        return any(op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags for op in operators)
+
     def _overlaps_anew(self, args: Sequence[Any]) -> bool:
         """Dynamo tells tensors apart by identity, so it misses a view of one that the graph updates."""
         found = sharing([args[k] for k in self._may_overlap])
@@ -79,7 +90,7 @@ class CheckedGraph:
             return self._checked(ours, args, sizes) if self.ours else self.eager.forward(*args)
 
     def _checked(self, ours: Callable[..., Any], args: Sequence[Any], sizes: tuple[int, ...]) -> Any:
-        record, call = self.record, Call(args, self._updated, Generators(args))
+        record, call = self.record, Call(args, self._updated, Generators(args, self._may_draw))
         record.note_owner()
         record.example = record.example or Example(args)
         try:

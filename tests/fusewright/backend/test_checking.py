@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from fusewright.backend.agreement import Agreement, Call, Generators
 from fusewright.backend.records import records_of
 from gpu_runner.compiler.lowering.ops import LOWERINGS, elementwise
-from tests.support.backend import agree, built, randn
-from tests.support.sweeps import sampled
+from tests.support.backend import agree, built, compiled, randn
+from tests.support.sweeps import swept
 
 
 @pytest.fixture
@@ -94,10 +94,36 @@ class _Layers(torch.nn.Module):
         return x, x.argmax(-1)
 
 
-@pytest.mark.parametrize("dtype", sampled([torch.bfloat16, torch.float16, torch.float32], 0))
-def test_a_deep_model_passes_its_checks(dtype):
-    ours = torch.compile(_Layers(8).to(dtype), backend="fusewright", dynamic=False)
+class _Routed(_Layers):
+    """Rounding decides between experts whose scores all but tie, and then a token's whole row differs."""
+
+    def forward(self, x):
+        for router, first, second in self.weights:
+            y = F.rms_norm(x, (64,))
+            takes_first = (y @ router[:, :2]).argmax(-1, keepdim=True) == 0
+            x = x + F.silu(torch.where(takes_first, y @ first, y @ second))
+        return x, x.argmax(-1)
+
+
+@pytest.mark.parametrize("kind", swept(_Layers, _Routed))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_deep_model_passes_its_checks(kind, dtype):
+    ours = compiled(kind(8).to(dtype))
     with torch.no_grad():
         for scale in (1, 2):
-            ours(randn(2, 1, 100, 64, dtype=dtype) * scale)
+            ours(randn(4, 1, 100, 64, dtype=dtype) * scale)
     assert built(ours)[-1].checks == 2
+
+
+def test_a_check_does_not_rewind_what_another_thread_draws(monkeypatch):
+    drawn, usual = [], Agreement.__init__
+
+    def interrupted(*args):
+        drawn.append(torch.rand(1).item())
+        usual(*args)
+
+    monkeypatch.setattr(Agreement, "__init__", interrupted)
+    ours = compiled(lambda x: x.softmax(-1) + 1)
+    torch.manual_seed(0)
+    ours(randn(3, 5))
+    assert torch.rand(1).item() != drawn[0]
