@@ -31,7 +31,7 @@ def module_cases(most: int | None, seed: int) -> Iterator[Case]:
 
 def _made(kind: type[nn.Module], sample: Any, training: bool) -> tuple[nn.Module, Use]:
     made, given = copy.deepcopy(sample.constructor_input), sample.forward_input
-    module = kind(*made.args, **made.kwargs).train(training)
+    module = kind(*made.args, **made.kwargs).float().train(training)
 
     def use(forward: Any) -> Any:
         args, kwargs = copy.deepcopy((given.args, given.kwargs))  # A module may work in place.

@@ -1,6 +1,7 @@
 """Runs one call of a graph in eager, on copies of what it updates, and judges another result against that."""
 
 import contextlib
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -10,9 +11,11 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map, tree_map_only
 
-from gpu_runner.verify.tolerance import Comparison, compare, expect
+from gpu_runner.verify.tolerance import Comparison, compare, expect, wrong_elements
 
 Results = dict[str, Any]
+MORE_TIES, JUMP = 0.25, 4
+"""See `_are_ties`. A row has jumped if its noise is `JUMP` times the median."""
 _BITS = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bfloat16: torch.int16}
 
 
@@ -219,4 +222,22 @@ def _judged(name: str, found: Any, own: Any, exact: Any, moved: Any) -> Comparis
             return Comparison(0)
         if not exact.shape == moved.shape == own.shape:  # The graph reinterprets the bits of a float.
             exact = moved = own
-        return compare(found, expect(name, own, exact, moved), stress=False)
+        verdict = compare(found, expected := expect(name, own, exact, moved), stress=False)
+        if verdict.mismatch and verdict.is_comparable and not own.is_complex():
+            wrong = wrong_elements(found, expected, stress=False)
+            return Comparison(1) if _are_ties(wrong, found, own, exact, moved) else verdict
+        return verdict
+
+
+def _are_ties(wrong: Tensor, found: Tensor, own: Tensor, exact: Tensor, moved: Tensor) -> bool:
+    """Where scores all but tie, rounding decides an argmax or a token's expert, and the result jumps. Two references
+    cannot show every such place, so a few more may jump, in proportion to those that did, and about as far."""
+    if not own.is_floating_point():
+        return int(wrong.sum()) <= math.ceil(int(((own != exact) | (moved != exact)).sum()) * MORE_TIES)
+    if own.dtype not in (torch.bfloat16, torch.float16) or own.dim() < 2 or not exact.isfinite().all():
+        return False
+    size = exact.double().square().mean(-1).sqrt().clamp(min=1e-30)
+    ours, *theirs = ((each.double() - exact).abs().amax(-1) / size for each in (found, own, moved))
+    noise = torch.maximum(*theirs)
+    allowed = math.ceil(int((noise > JUMP * noise.median()).sum()) * MORE_TIES)
+    return int(wrong.any(-1).sum()) <= allowed and bool(ours.max() <= 2 * noise.max())

@@ -54,7 +54,7 @@ def compile_dynamo_graph(
     compiler = _Compiler(module, options, device, origins)
     # Source lines are in the key only for the sake of reports.
     lines = [node.meta.get("stack_trace") for node in module.graph.nodes]
-    machine = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    machine = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability(), torch.cpu._is_avx512_bf16_supported()
     # AOTAutograd's own key does not say which inputs share memory, and it merges those if one is updated.
     shared = sharing([given for given in inputs if type(given) in (Tensor, torch.nn.Parameter)])
     facts = _own_digest(), options, machine, origins, lines, shared
@@ -95,6 +95,8 @@ class _Compiler:
         origins = [Origin("x") if k is None else self.origins[k] for k in positions]
         graph = encode_aten(module, self.device, origins, self._orders(module))
         schedule = graph_schedule(self.dsl, torch.get_num_threads(), self.options.freeze, self.options.autotune)
+        if self.dsl == "cpp":
+            schedule = schedule.model_copy(update={"native_bfloat16": torch.cpu._is_avx512_bf16_supported()})
         with unset_fake_temporarily():
             compiled = compile_graph(graph, self.dsl, schedule)
             if self.options.autotune and self.dsl == "cpp":
