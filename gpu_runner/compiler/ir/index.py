@@ -11,67 +11,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from operator import itemgetter
-from typing import Any
 
-
-@dataclass(frozen=True)
-class Sym:
-    """A size known only at call time, and at least 1. Its example value steers choices, never results."""
-
-    name: str
-    example: int
-    most: int | None = field(default=None, compare=False)
-    pinned: bool = field(default=False, compare=False)
-    """Whether it is `example` on the real hardware, and smaller only in an emulator."""
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-
-@dataclass(frozen=True)
-class Var:
-    """A loop variable in `range(extent)`."""
-
-    name: str
-    extent: Index
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-
-@dataclass(frozen=True)
-class Div:
-    num: Index
-    den: Index
-
-
-@dataclass(frozen=True)
-class Mod:
-    num: Index
-    den: Index
-
-
-@dataclass(frozen=True)
-class Lookup:
-    """A position that is read from data, after its bounds check against `extent`."""
-
-    value: Any
-    """An `Expr`. Expressions are built on indices, so this module cannot name their class."""
-    extent: Index
-
-
-Atom = Sym | Var | Div | Mod | Lookup
-Monomial = tuple[Atom, ...]
-
-
-def _order(atom: Atom) -> tuple[int, str]:
-    if isinstance(atom, Var):
-        return (0, atom.name)
-    if isinstance(atom, Sym):
-        return (3, atom.name)
-    if isinstance(atom, Lookup):
-        return (2, f"{atom.value.serial:012}")
-    return (1, type(atom).__name__ + atom.num.key + atom.den.key)
+from gpu_runner.compiler.ir.atoms import Atom as Atom
+from gpu_runner.compiler.ir.atoms import Div as Div
+from gpu_runner.compiler.ir.atoms import Lookup as Lookup
+from gpu_runner.compiler.ir.atoms import Max, Monomial, example_of, order_of
+from gpu_runner.compiler.ir.atoms import Mod as Mod
+from gpu_runner.compiler.ir.atoms import Sym as Sym
+from gpu_runner.compiler.ir.atoms import Var as Var
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,10 +61,13 @@ class Index:
         return self * -1
 
     def __sub__(self, other: Index | int) -> Index:
-        return self + -of(other)
+        other = of(other)
+        if self.constant is not None and other.constant is not None:
+            return _constant(self.constant - other.constant)
+        return from_terms([*self.terms, *((monomial, -c) for monomial, c in other.terms)]) if other.terms else self
 
     def __rsub__(self, other: int) -> Index:
-        return -self + other
+        return of(other) - self
 
     def __floordiv__(self, other: Index | int) -> Index:
         den = of(other)
@@ -163,6 +113,8 @@ class Index:
                 if isinstance(atom, Div | Mod):
                     yield from atom.num.atoms()
                     yield from atom.den.atoms()
+                elif isinstance(atom, Max):
+                    yield from (inner for size in atom.sizes for inner in size.atoms())
 
     @cached_property
     def vars(self) -> frozenset[Var]:
@@ -173,7 +125,7 @@ class Index:
     @cached_property
     def example(self) -> int:
         """The value of a size at the problem's own shapes."""
-        return sum(c * math.prod(map(_example, monomial)) for monomial, c in self.terms)
+        return sum(c * math.prod(map(example_of, monomial)) for monomial, c in self.terms)
 
     @property
     def largest(self) -> int:
@@ -206,6 +158,8 @@ class Index:
                 return atom.num.replace(change) // atom.den.replace(change)
             if isinstance(atom, Mod):
                 return atom.num.replace(change) % atom.den.replace(change)
+            if isinstance(atom, Max):
+                return maximum(size.replace(change) for size in atom.sizes)
             return change(atom)
 
         if self.constant is not None:
@@ -225,14 +179,6 @@ class Index:
         return self.replace(lambda a: values.get(a) if isinstance(a, Var) else None)
 
 
-def _example(atom: Atom) -> int:
-    if isinstance(atom, Div | Mod):
-        whole, rest = divmod(atom.num.example, atom.den.example)
-        return whole if isinstance(atom, Div) else rest
-    assert isinstance(atom, Sym), "only sizes have an example"
-    return atom.example
-
-
 def _hides(atom: Atom, var: Var) -> bool:
     return not isinstance(atom, Var | Sym) and var in of(atom).vars
 
@@ -240,11 +186,11 @@ def _hides(atom: Atom, var: Var) -> bool:
 def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Index:
     merged: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
-        monomial = tuple(sorted(monomial, key=_order)) if len(monomial) > 1 else monomial
+        monomial = tuple(sorted(monomial, key=order_of)) if len(monomial) > 1 else monomial
         merged[monomial] = merged.get(monomial, 0) + coefficient
-    keyed = [((not m, -abs(c), [_order(a) for a in m], c), m, c) for m, c in merged.items() if c]
-    if not any(m for _, m, _ in keyed):
+    if not any(m and c for m, c in merged.items()):
         return _constant(merged.get((), 0))
+    keyed = [((not m, -abs(c), [order_of(a) for a in m], c), m, c) for m, c in merged.items() if c]
     keyed.sort(key=itemgetter(0))
     key = "+".join([_term_key(k[2], c) for k, _, c in keyed])
     return Index(tuple([(m, c) for _, m, c in keyed]), f"({key})", None)
@@ -259,7 +205,7 @@ def of(value: Index | Atom | int) -> Index:
         return value
     if isinstance(value, int):
         return _constant(value)
-    return Index((((value,), 1),), f"(1*{_order(value)[1]})", None)
+    return Index((((value,), 1),), f"(1*{order_of(value)[1]})", None)
 
 
 @lru_cache(maxsize=4096, typed=True)
@@ -295,20 +241,35 @@ def ceil_div(size: Index, step: int) -> Index:
     return (size + (step - 1)) // step
 
 
+def greatest(sizes: Iterable[Index]) -> list[Index]:
+    """Returns the sizes that no other one is provably as large as."""
+    kept: list[tuple[Index, set[Atom]]] = []
+    for size in sorted(set(sizes), key=lambda size: (-size.example, size.key)):
+        own = set(size.atoms())
+        if not any(own <= atoms and never_negative(other - size) for other, atoms in kept):
+            kept.append((size, own))
+    return [size for size, _ in kept]
+
+
+def maximum(sizes: Iterable[Index]) -> Index:
+    first, *others = greatest(sizes) or [ZERO]
+    return of(Max((first, *others))) if others else first
+
+
 def _bound(index: Index, upper: bool) -> Index:
     """Returns a lower or upper bound in terms of sizes alone."""
 
     def extreme(atom: Atom, high: bool) -> Index:
         if isinstance(atom, Var | Lookup):
             return atom.extent - 1 if high else ZERO
-        if isinstance(atom, Sym) or not any(isinstance(a, Var | Lookup) for a in of(atom).atoms()):
+        if isinstance(atom, Sym | Max) or not any(isinstance(a, Var | Lookup) for a in of(atom).atoms()):
             return of(atom)
         if not high:
             return ZERO
         return atom.den - 1 if isinstance(atom, Mod) else _bound(atom.num, True) // atom.den
 
-    terms = (product(extreme(a, upper == (c > 0)) for a in m) * c for m, c in index.terms)
-    return from_terms(term for part in terms for term in part.terms)
+    parts = [(product([extreme(a, upper == (c > 0)) for a in m]), c) for m, c in index.terms]
+    return from_terms([(m, c * d) for part, c in parts for m, d in part.terms])
 
 
 def never_negative(index: Index) -> bool:
@@ -365,6 +326,10 @@ def _common_factor(num: Index, den: Index) -> tuple[Index, Index, Index, Index] 
     return None
 
 
+# `std::max` would need a header that is slow to compile.
+_CPP_MAX = "[&] { int64_t _all[] = {%s}, _m = 0; for (auto _n : _all) if (_n > _m) _m = _n; return _m; }()"
+
+
 def print_index(index: Index, name: Callable[[Sym | Var | Lookup], str] | None = None, divide: str = "//") -> str:
     """Prints an index as C++ or Python, which agree on precedence."""
 
@@ -377,6 +342,9 @@ def print_index(index: Index, name: Callable[[Sym | Var | Lookup], str] | None =
         if isinstance(atom, Div | Mod):
             text = f"{operand(atom.num, False)} {divide if isinstance(atom, Div) else '%'} {operand(atom.den, True)}"
             return text if first else f"({text})"
+        if isinstance(atom, Max):
+            sizes = ", ".join(print_index(size, name, divide) for size in atom.sizes)
+            return f"max({sizes})" if divide == "//" else _CPP_MAX % sizes
         if name:
             return name(atom)
         assert not isinstance(atom, Lookup)

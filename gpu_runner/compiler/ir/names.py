@@ -41,7 +41,7 @@ class Names:
     def is_safe_in_python(name: str) -> bool:
         """Returns whether a parameter of `forward` can have this name and hide nothing that its body uses."""
         used = r"_.*|self|torch|covered|batch\d*|super|len|type|list|tuple|dict|int|float|isinstance|getattr|globals"
-        used += "|locals|str|vars|hasattr|repr|set"
+        used += "|max|locals|str|vars|hasattr|repr|set"
         return not re.fullmatch(used, name)
 
     def new(self, hint: str) -> str:

@@ -104,6 +104,9 @@ class _Fusion:
         """`in_place` names the updated inputs that scatters may write to directly."""
         self.graph, self.lowered, self.storage = graph, lowered, Storage(deepcopy(lowered.names))
         self.on_cpu = graph.device == "cpu"
+        self.first_checks = lowered.checks if self.on_cpu and graph.updates else []
+        """The bounds checks that must come before any update. On a CPU a failed one runs the reference, which must find
+        its inputs as they were. On a GPU it ends the process's use of the device."""
         self.chains = {name: chain for name in graph.updates if name in in_place and (chain := self._scatters_to(name))}
         library = [call for call in lowered.extern_calls if epilogues and call.why.library]
         self.hosts = {result for call in library for result in call.results[:1] if result}
@@ -117,7 +120,7 @@ class _Fusion:
             for before, after in itertools.pairwise([tensors[name], *chain]):
                 storage.overwrite(after, storage.realize(before))
         given = {*inputs, *storage.realized.values()}
-        for tensor in (*(t for t in tensors.values() if t.scan_dim is not None), *lowered.checks * self.on_cpu):
+        for tensor in (*(t for t in tensors.values() if t.scan_dim is not None), *self.first_checks):
             storage.realize(tensor)
         wanted = self._realize_needed()
         updated = {i.value.name: self._update_in_place(i) for i in graph.inputs if i.value.name in graph.updates}
@@ -184,8 +187,7 @@ class _Fusion:
         for k, step in enumerate(program.steps):
             written.update(dict.fromkeys(step.writes, k))
             last_read.update(dict.fromkeys(step.loads if isinstance(step, Nest) else step.reads, k))
-        # On a CPU a failed check runs the reference, which must find its inputs as they were.
-        checked = max((written[realized[check]] for check in self.lowered.checks * self.on_cpu), default=-1)
+        checked = max((written[realized[check]] for check in self.first_checks), default=-1)
 
         def is_unsafe(tensor: Lazy) -> bool:
             old = self.storage.overwrites[tensor]

@@ -205,7 +205,7 @@ def _refuse_recomputation(read: Reader) -> None:
 
 
 def _splits(space: Space) -> Iterator[tuple[Var, int]]:
-    """Yields variables, with inner extents, whose splitting removes a division or makes a condition uniform."""
+    """Yields variables, with inner extents, whose splitting removes a division."""
     for index in space.indices():
         for atom in index.atoms():
             if isinstance(atom, Div | Mod) and (den := atom.den.constant):
@@ -213,13 +213,6 @@ def _splits(space: Space) -> Iterator[tuple[Var, int]]:
                     step = atom.num.stride(var)
                     if step and step.constant and step.constant > 0 and den % step.constant == 0:
                         yield from _if_exact(var, den // step.constant)
-    for node in walk(space.values):
-        if node.op == "holds" and len(node.vars) == 1:
-            (var,) = node.vars
-            edge = (of(var) - node.indices[0]).constant or (node.indices[0] + of(var) + 1).constant
-            # A short edge is padding; splitting there would leave loops too short to vectorise.
-            if edge and edge >= 16 and var.extent.constant:
-                yield from _if_exact(var, edge)
 
 
 def _if_exact(var: Var, low: int) -> Iterator[tuple[Var, int]]:

@@ -5,11 +5,11 @@ that writes it to the last phase that reads it.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpu_runner.compiler.ir.expr import BYTES, Buffer
-from gpu_runner.compiler.ir.index import ZERO, Index, ceil_div, never_negative
+from gpu_runner.compiler.ir.index import ZERO, Index, Sym, ceil_div, greatest, maximum, never_negative
 from gpu_runner.compiler.ir.nest import Nest
 
 ALIGNMENT = 64
@@ -34,12 +34,14 @@ def phases_of(nests: Sequence[Nest]) -> list[list[Nest]]:
     read, written, may_have_failed = set[str](), set[str](), False
     for nest in nests:
         reads, writes = ({buffer.name for buffer in buffers} for buffers in (nest.reads, nest.writes))
-        # An input must stay as it was if a bounds check fails, so a scatter waits for the verdict.
+        # An input must stay as it was if a bounds check fails, so an update waits for the verdict.
         if not phases or written & (reads | writes) or read & writes or (may_have_failed and nest.scatters):
             phases.append([])
             read, written, may_have_failed = set(), set(), False
         phases[-1].append(nest)
-        read, written, may_have_failed = read | reads, written | writes, may_have_failed or nest.can_fail
+        read |= reads
+        written |= writes
+        may_have_failed |= nest.can_fail
     return phases
 
 
@@ -48,57 +50,68 @@ def created_by(nests: Sequence[Nest]) -> list[Buffer]:
     return [store.buffer for nest in nests for store in nest.stores if not store.over]
 
 
-@dataclass(frozen=True)
-class _Gap:
-    base: str
-    start: Index
+@dataclass(eq=False)
+class _Block:
+    name: str
     size: Index
-    until: float = float("inf")
-    """The phase in which its base is written."""
-
-    @property
-    def end(self) -> Index:
-        return self.start + self.size
+    last: int
+    """The last phase that uses it."""
+    neighbours: list["_Block"] = field(default_factory=list)
+    """The blocks that are in use at the same time."""
 
 
 def plan_memory(phases: Sequence[Sequence[Nest]], kept: Collection[str]) -> MemoryPlan:
-    """Places every buffer that the phases create, but for those that are `kept` for afterwards.
-
-    Sizes may be symbolic, so a gap is used only if it is large enough whatever the symbols are.
-    """
+    """Places every buffer that the phases create, but for those that are `kept` for afterwards."""
     last = {b.name: k for k, phase in enumerate(phases) for nest in phase for b in (*nest.reads, *nest.writes)}
-    created = [created_by(phase) for phase in phases]
-    results = [
-        _Gap(b.name, ZERO, b.span * BYTES[b.dtype], k) for k, made in enumerate(created) for b in made if b.name in kept
-    ]
-    # A language model's logits dwarf its activations, and lie idle until the end.
-    gaps = sorted(results, key=lambda gap: -gap.size.example * gap.until)[:1]
-    held, places, top = dict[str, _Gap](), dict[str, Place](), ZERO
-    for k, made in enumerate(created):
-        for buffer in sorted((b for b in made if b.name not in kept), key=lambda b: -b.example_bytes):
-            size = ceil_div(buffer.span * BYTES[buffer.dtype], ALIGNMENT) * ALIGNMENT
-            fitting = [gap for gap in gaps if gap.until > last[buffer.name] and never_negative(gap.size - size)]
-            if fitting:
-                gaps.remove(gap := min(fitting, key=lambda gap: gap.size.example))
-                gaps += [replace(gap, start=gap.start + size, size=gap.size - size)] if gap.size != size else []
-            else:
-                at_top = (g for g in gaps if g.base == ARENA and g.end == top and never_negative(size - g.size))
-                gap = next(at_top, _Gap(ARENA, top, ZERO))
-                gaps, top = [other for other in gaps if other is not gap], gap.start + size
-            held[buffer.name], places[buffer.name] = replace(gap, size=size), Place(gap.base, gap.start)
-        for name in [name for name in held if last[name] == k]:
-            gaps = _with_gap(gaps, held.pop(name))
-    return MemoryPlan(places, top)
+    blocks, live, results = list[_Block](), list[_Block](), list[tuple[Buffer, int]]()
+    for k, phase in enumerate(phases):
+        live = [block for block in live if block.last >= k]
+        for buffer in created_by(phase):
+            if buffer.name in kept:
+                results.append((buffer, k))
+                continue
+            block = _Block(buffer.name, ceil_div(_bytes(buffer), ALIGNMENT) * ALIGNMENT, last[buffer.name], list(live))
+            for other in live:
+                other.neighbours.append(block)
+            live.append(block)
+            blocks.append(block)
+
+    places: dict[str, Place] = {}
+    if results:  # A language model's logits dwarf its activations, and lie idle until the end.
+        host, written = max(results, key=lambda result: _bytes(result[0]).example * result[1])
+        room = _bytes(host)
+        for block, starts in _stacked([b for b in blocks if b.last < written], room.example).items():
+            if all(never_negative(room - start - block.size) for start in starts):
+                places[block.name] = Place(host.name, maximum(starts))
+    rest = _stacked([block for block in blocks if block.name not in places])
+    places |= {block.name: Place(ARENA, maximum(starts)) for block, starts in rest.items()}
+    return MemoryPlan(places, maximum(start + block.size for block, starts in rest.items() for start in starts))
 
 
-def _with_gap(gaps: list[_Gap], freed: _Gap) -> list[_Gap]:
-    """Adds a gap, merged with its neighbours."""
-    others = []
-    for gap in gaps:
-        if gap.base == freed.base and gap.end == freed.start:
-            freed = replace(gap, size=gap.size + freed.size)
-        elif gap.base == freed.base and gap.start == freed.end:
-            freed = replace(freed, size=freed.size + gap.size)
-        else:
-            others.append(gap)
-    return [*others, freed]
+def _bytes(buffer: Buffer) -> Index:
+    return buffer.span * BYTES[buffer.dtype]
+
+
+def _stacked(blocks: Sequence[_Block], room: float = float("inf")) -> dict[_Block, list[Index]]:
+    """Places the blocks that fit in `room`. Each starts at the largest of the offsets that it is given.
+
+    The example sizes decide only which block lies under which. A block starts where its neighbours below it end, so no
+    two overlap at any size, and sizes that cannot be compared still share memory.
+    """
+    at: dict[_Block, int] = {}
+    # A block that lay above many of different symbols would have a long formula for its start.
+    for block in sorted(
+        blocks, key=lambda b: (len({a for a in b.size.atoms() if isinstance(a, Sym)}), -b.size.example)
+    ):
+        start = 0
+        for other in sorted((other for other in block.neighbours if other in at), key=at.__getitem__):
+            if start + block.size.example <= at[other]:
+                break
+            start = max(start, at[other] + other.size.example)
+        if start + block.size.example <= room:
+            at[block] = start
+    starts: dict[_Block, list[Index]] = {}
+    for block in sorted(at, key=at.__getitem__):
+        ends = (start + other.size for other in block.neighbours for start in starts.get(other, ()))
+        starts[block] = greatest(ends) or [ZERO]
+    return starts

@@ -8,6 +8,7 @@ from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.base import RUNTIME, Backend, Launch, Rendered, Run, copied_from
 from gpu_runner.compiler.backends.cpp.driver import Driver
 from gpu_runner.compiler.backends.cpp.loops import CppNest
+from gpu_runner.compiler.backends.cpp.pieces import CppPieces
 from gpu_runner.compiler.backends.cpp.templates import EMITTERS
 from gpu_runner.compiler.backends.sharing import NAME, Distinct, digest_of, names_in
 from gpu_runner.compiler.ir.nest import Nest
@@ -42,7 +43,7 @@ def identify(nest: Nest, schedule: Schedule) -> str:
 
 
 def _emitter(nest: Nest, schedule: Schedule) -> CppNest:
-    return (EMITTERS[type(nest.template)] if nest.template else CppNest)(nest, nest.schedule or schedule)
+    return (EMITTERS[type(nest.template)] if nest.template else CppPieces)(nest, nest.schedule or schedule)
 
 
 Texts = dict[str, str]

@@ -93,7 +93,7 @@ class Costs:
 
     def realize_what_pays(self) -> None:
         for tensor in self._order:
-            if not (tensor.is_view or self._is_root(tensor)) and (cone := self._paying_cone(tensor)):
+            if self._formulas[tensor].operands and not self._is_root(tensor) and (cone := self._paying_cone(tensor)):
                 whole = [t for t, count in cone.loaded.items() if count >= tensor.example_size]
                 self._storage.realize_like(tensor, max(whole, key=lambda t: t.serial, default=None))
 
@@ -126,7 +126,9 @@ class Costs:
                 formula.reduces |= node.op == "reduce"
                 formula.looks_up |= node.op == "bounds_check"
                 continue
-            operand, varies = node.attr, bool(variables) and variables[-1] in node.vars
+            # A `cat` or a pad reads each part only where it lies.
+            is_placed = tensor.is_view and not tensor.base
+            operand, varies = node.attr, bool(variables) and variables[-1] in node.vars and not is_placed
             while True:
                 varies &= bool(operand.shape) and operand.shape[-1] != ONE
                 if not operand.base or operand in self._storage.realized:

@@ -91,7 +91,7 @@ class Grouping:
         earlier = {reduction for own in repeated for reduction in own[:-1]}
         if latest := [own[-1] for own in repeated if own and own[-1] not in earlier]:
             return latest
-        # On a GPU a failed check ends the process's use of the device, so it need not come before any update.
+        # A check needs a nest of its own only if no other looks up all of its indices.
         made = {check for nest in built for check in nest.checks}
         return [check for check in self._checks if check not in made and check not in self._storage.realized]
 

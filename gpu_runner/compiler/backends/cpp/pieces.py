@@ -1,0 +1,21 @@
+"""Prints a nest that reads a `cat` without masking its loads lane by lane."""
+
+from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.compiler.backends.cpp.loops import CppNest
+from gpu_runner.compiler.backends.scopes import indented
+from gpu_runner.compiler.ir.nest import Nest
+from gpu_runner.compiler.passes.fusion.seams import pieces_of
+
+
+class CppPieces(CppNest):
+    """One function with the whole nest's parameters, and a loop for each of its pieces."""
+
+    def __init__(self, nest: Nest, schedule: Schedule) -> None:
+        super().__init__(nest, schedule)
+        self._pieces = [piece for piece in pieces_of(nest) if piece is not nest]
+
+    def body(self) -> list[str]:
+        bodies = [CppNest(piece, self.schedule).body() for piece in self._pieces] or [super().body()]
+        if len(bodies) == 1:
+            return bodies[0]
+        return [line for body in bodies for line in ("{", *indented(body), "}")]
