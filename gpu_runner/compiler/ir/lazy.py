@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from gpu_runner.compiler.ir.expr import KINDS, Buffer, Expr, Kind, const, load, make
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, total
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Var, of, product, total
 
 Shape = tuple[Index, ...]
 Point = tuple[Index, ...]
@@ -187,11 +187,33 @@ def number(value: float | Expr) -> Lazy:
 def reshape(x: Lazy, shape: Sequence[Index]) -> Lazy:
     if tuple(shape) == x.shape:
         return x
-    mine, theirs = ([d for d, n in enumerate(s) if n != ONE] for s in (shape, x.shape))
-    if [shape[d] for d in mine] == [x.shape[d] for d in theirs]:
-        moved = dict(zip(theirs, mine, strict=True))
-        return view(x, shape, lambda at: [at[moved[d]] if d in moved else ZERO for d in range(len(x.shape))])
-    return view(x, shape, lambda at: unflatten(offset(at, contiguous(shape)), x.shape))
+    runs = _matching_runs(shape, x.shape)
+
+    def source(at: Point) -> Point:
+        found: dict[int, Index] = {}
+        for mine, theirs in runs:
+            flat = offset([at[d] for d in mine], contiguous([shape[d] for d in mine])) if mine[1:] else at[mine[0]]
+            found |= zip(theirs, unflatten(flat, [x.shape[d] for d in theirs]), strict=True)
+        return tuple(found.get(d, ZERO) for d in range(len(x.shape)))
+
+    return view(x, shape, source)
+
+
+def _matching_runs(a: Sequence[Index], b: Sequence[Index]) -> list[tuple[list[int], list[int]]]:
+    """Pairs the shortest runs of axes that hold the same elements. A reshape then leaves the other axes alone, which
+    dividing by a size such as `n + 1` would not be seen to do."""
+    mine, theirs = ([d for d, n in enumerate(shape) if n != ONE] for shape in (a, b))
+    runs, i, j = [], 1, 1
+    while i < len(mine) and j < len(theirs):
+        left, right = product(a[d] for d in mine[:i]), product(b[d] for d in theirs[:j])
+        if left == right:
+            runs.append((mine[:i], theirs[:j]))
+            mine, theirs, i, j = mine[i:], theirs[j:], 1, 1
+        elif left.example < right.example:
+            i += 1
+        else:
+            j += 1
+    return [*runs, (mine, theirs)] if mine and theirs else runs
 
 
 def broadcast_shape(*tensors: Lazy) -> Shape:
