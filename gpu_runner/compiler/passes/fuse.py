@@ -47,6 +47,11 @@ class ExternCall:
     def writes(self) -> list[Buffer]:
         return [result for result in self.results if result]
 
+    @property
+    def may_raise(self) -> bool:
+        """The library's calls depend only on shapes, and those have been checked."""
+        return not self.why.library
+
 
 @dataclass(frozen=True)
 class Program:

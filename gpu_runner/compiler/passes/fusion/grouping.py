@@ -26,11 +26,16 @@ class Step(Protocol):
     @property
     def writes(self) -> list[Buffer]: ...
 
+    @property
+    def may_raise(self) -> bool: ...
+
 
 @dataclass(frozen=True)
 class Group:
     members: tuple[Lazy, ...]
     built: Built
+    may_raise: bool
+    """Whether one of its members is a bounds check."""
 
     @property
     def reads(self) -> list[Buffer]:
@@ -107,10 +112,10 @@ class Grouping:
             after = max((written.get(buffer, -1) for buffer in step.reads), default=-1) if is_early else serial
             written.update(dict.fromkeys(step.writes, after))
             last_read.update({buffer: max(after, last_read.get(buffer, -1)) for buffer in step.reads})
-            if self._on_cpu and isinstance(item, Lazy) and item in self._checks:
+            if self._on_cpu and step.may_raise:
                 checked = max(checked, after)
             placed.append((after, False, item))
-        # On a CPU a failed check runs the reference, which must find its inputs as they were.
+        # On a CPU a call that raises leaves its inputs as they were, since the reference may run next.
         for update in self._updates_in_order():
             reads = self._group((update,)).reads
             after = max(checked, last_read.get(storage.overwrites[update], -1), *(written.get(b, -1) for b in reads))
@@ -183,15 +188,14 @@ class Grouping:
         if tensor not in self._storage.updates:
             is_needed = any(old in (*step.reads, *step.writes) for step in steps)
             return not is_needed and set(steps[0].writes).isdisjoint(alone.reads)
-        members = (member for step in steps if isinstance(step, Group) for member in step.members)
-        may_fail = self._on_cpu and any(member in self._checks for member in members)
+        may_fail = self._on_cpu and any(step.may_raise for step in steps)
         return not may_fail and not any(old in step.reads for step in steps[1:])
 
     def _pays(self, step: Group, alone: Group, is_adjacent: bool) -> bool:
         if step.built.reductions & alone.built.reductions:
             return True
         # Unrelated nests save a launch on a GPU. On a CPU they save only the overhead of short rows.
-        both_reduce = step.built.reductions and alone.built.reductions and alone.members[0] not in self._checks
+        both_reduce = step.built.reductions and alone.built.reductions and not alone.may_raise
         if is_adjacent and _are_laid_alike(step, alone) and (both_reduce or not self._on_cpu):
             return True
         least = 0 if is_adjacent else alone.members[0].example_size // 2
@@ -256,7 +260,7 @@ class Grouping:
             built = build_scatter([(t.scatter, overwrites[t], realized[t]) for t in members if t.scatter], realized.get)
         else:
             built = build_nest({tensor: realized[tensor] for tensor in members}, realized.get, overwrites)
-        self._groups[members] = Group(members, built)
+        self._groups[members] = Group(members, built, any(member in self._checks for member in members))
         return self._groups[members]
 
 

@@ -125,8 +125,8 @@ class Storage:
             return View.of(self.realize(tensor)) if may_realize else None
         if not (source := self.source_of(tensor)):
             return None
-        if may_realize and not self.buffer_of(source.base) and (order := _order_for(tensor, source)) is not None:
-            self.realize(source.base, order=order)
+        if may_realize:
+            self._realize_base(source, tensor, contiguous(tensor.shape))
         if not (buffer := self.buffer_of(source.base)):
             return None
         place, axes = offset(source.at, buffer.strides), [i.atom for i in source.point]
@@ -138,11 +138,18 @@ class Storage:
             strides.append(step)
         return View(buffer, tensor.shape, tuple(strides), place.substitute(dict.fromkeys(place.vars, ZERO)))
 
+    def _realize_base(self, source: Source, tensor: Lazy, strides: Shape, name: str | None = None) -> None:
+        if not self.buffer_of(source.base) and (order := _order_for(tensor, source, strides)) is not None:
+            self.realize(source.base, name, order)
+
     def alone(self, tensor: Lazy, taken: Collection[Buffer], name: str, order: Sequence[int] | None = None) -> View:
         """Stores a result densely in `order`, in none of the `taken` buffers, and in no buffer larger than itself."""
         if tensor.dtype not in KINDS or not tensor.example_size:
             return View.of(self.realize(tensor, name))
         wanted = strides_in_order(tensor.shape, order or range(len(tensor.shape)))
+        # A permuted result mostly has its base in the shape of the tensors around it, whose nest it can then join.
+        if order and not self.buffer_of(tensor) and tensor.is_view and (source := self.source_of(tensor)):
+            self._realize_base(source, tensor, wanted, name)
         found = self.view(tensor)
         is_whole = found and found.start == ZERO and product(found.shape) == product(found.buffer.shape)
         if found and is_whole and found.buffer not in taken and has_strides(found, wanted):
@@ -160,9 +167,9 @@ def _by_step(shape: Shape, steps: Sequence[float]) -> tuple[int, ...]:
     return tuple(axis if n == ONE else next(long) for axis, n in enumerate(shape))
 
 
-def _order_for(tensor: Lazy, source: Source) -> tuple[int, ...] | None:
-    """Finds the layout of a view's base in which the view is contiguous and covers all of it."""
-    shape, dense = source.base.shape, contiguous(tensor.shape)
+def _order_for(tensor: Lazy, source: Source, dense: Shape) -> tuple[int, ...] | None:
+    """Finds the layout of a view's base in which the view has the strides `dense`, and covers all of it."""
+    shape = source.base.shape
     if product(shape) != product(tensor.shape):
         return None
     steps: Mapping[object, int] = {i.atom: step.example for i, step in zip(source.point, dense, strict=True)}
