@@ -107,7 +107,7 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
     if not for_gpu and sdpa == "own":
         prepared = with_grouped_heads(prepared)
     program = fuse(prepared, schedule.splitting, epilogues=schedule.products and backend.rivals_the_library)
-    program = with_flash_attention(_as_written(program, graph), sdpa, for_gpu)
+    program = with_flash_attention(_as_written(program, graph), sdpa, for_gpu, schedule.native_bfloat16)
     if schedule.products:
         program = with_templates(program, backend.templates, backend.rivals_the_library, schedule.native_bfloat16)
     if freezes:

@@ -12,8 +12,3 @@ def with_lengths_tied(query: Tensor, key: Tensor, value: Tensor, *args: Any, **k
     if key.dim() > 1 and value.dim() > 1:
         torch._check(key.shape[-2] == value.shape[-2], lambda: "attention needs as many values as keys")
     return NotImplemented
-
-
-def with_library_attention(table: Any) -> Any:
-    table[torch.ops.aten.scaled_dot_product_attention.default] = with_lengths_tied
-    return table

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from agent_runtime.contracts.graph import Graph, Node, Value
-from agent_runtime.contracts.schedule import RIVALLED, SDPA
+from agent_runtime.contracts.schedule import LARGE_PRODUCT, RIVALLED, SDPA
 from gpu_runner.compiler.ir.attention import FlashAttention
 from gpu_runner.compiler.ir.index import ONE
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.lowering.nodes import op_of
 from gpu_runner.compiler.passes.attention import library_attention
-from gpu_runner.compiler.passes.decoding import for_decoding
+from gpu_runner.compiler.passes.decoding import FEW_ROWS, for_decoding
 from gpu_runner.compiler.passes.fuse import ExternCall, Program
 from gpu_runner.compiler.passes.rewriting import as_argument, live_nodes
 from gpu_runner.compiler.passes.templates.epilogues import Dataflow, Step, fused_nest, reading_order, result_view
@@ -20,12 +20,14 @@ from gpu_runner.compiler.passes.templates.epilogues import Dataflow, Step, fused
 Choice = Literal["library", "own", "faster"]
 
 
-def with_flash_attention(program: Program, sdpa: Choice, for_gpu: bool) -> Program:
+def with_flash_attention(program: Program, sdpa: Choice, for_gpu: bool, native_bfloat16: bool) -> Program:
     """Replaces the calls that `with_attention_nodes` made. `sdpa` says what runs `scaled_dot_product_attention`."""
     flow, replaced = Dataflow(program.steps, program.results), dict[int, Sequence[Step]]()
     names = Names(b.name for b in (*program.inputs, *(b for step in program.steps for b in step.writes)))
     for call in program.steps:
         if not isinstance(call, ExternCall) or not (flash := _template(call, sdpa, for_gpu)):
+            continue
+        if op_of(call.node) == SDPA and native_bfloat16 and _is_long_bfloat16(call):
             continue
         if op_of(call.node) == SDPA and sdpa == "faster":
             rival = tuple(for_decoding(fused_nest(call, replace(flash, is_rival=True), None), names))
@@ -39,8 +41,14 @@ def with_flash_attention(program: Program, sdpa: Choice, for_gpu: bool) -> Progr
         if for_gpu:
             replaced[id(nest)] = for_decoding(nest, names)
     steps = [new for step in flow.steps for new in replaced.get(id(step), [step])]
-    variants = tuple(with_flash_attention(variant, sdpa, for_gpu) for variant in program.variants)
+    variants = tuple(with_flash_attention(variant, sdpa, for_gpu, native_bfloat16) for variant in program.variants)
     return replace(program, steps=steps, variants=variants)
+
+
+def _is_long_bfloat16(call: ExternCall) -> bool:
+    """Returns whether arithmetic sets the time, which the library does faster on a CPU with bfloat16 instructions."""
+    rows = call.args["query"].shape[-2].example
+    return call.writes[0].dtype == "bfloat16" and rows > FEW_ROWS and call.why.operations >= LARGE_PRODUCT
 
 
 def _with_epilogue(call: ExternCall, flash: FlashAttention, reader: Nest, for_gpu: bool) -> Nest | None:

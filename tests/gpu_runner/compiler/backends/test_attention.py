@@ -124,6 +124,14 @@ def test_repeated_heads_are_not_copied():
     assert "scaled_dot_product_attention" in call.op
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_long_bfloat16_attention_stays_with_the_library_where_the_cpu_has_instructions_for_it(native):
+    body = "q, k, v: return tuple(F.scaled_dot_product_attention(rows, k, v) for rows in (q, q[:, :, :1]))"
+    source = problem(body, heads(*["1, 2, 128, 32"] * 3))
+    program = generate(source, schedule=Schedule(native_bfloat16=native)).program
+    assert len(program.steps) == 2 and len(program.partition().delegated) == native
+
+
 @pytest.mark.parametrize("name", swept(*CASES))
 def test_each_way_to_write_attention_stores_no_scores(name):
     generated = generate(problem(*CASES[name]), schedule=OWN)
