@@ -11,6 +11,7 @@ from fusewright.backend.stepping import Stepper
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.lowering.nodes import op_of, tensors_of, uses_of
 from gpu_runner.compiler.lowering.ops import MOVES
+from gpu_runner.compiler.passes.layouts import TURNED
 
 MOST_OPERATORS = 100
 _CALL = "agents.kernel.default"
@@ -58,7 +59,8 @@ class Cutter:
             if op_of(node) in MOVES and len(sources) == 1 and sources[0] in writers and sources[0] not in self._makers:
                 for result in _results([node]):
                     writers.setdefault(result.name, writers[sources[0]])
-        return {name: k for name, k in writers.items() if name in self._makers}
+        captured = ((name.removesuffix(TURNED), k) for name, k in writers.items())
+        return {name: k for name, k in captured if name in self._makers}
 
     def _piece(self, step: int) -> Piece:
         outputs = [name for name, writer in self._writers.items() if writer == step and name in self._used]

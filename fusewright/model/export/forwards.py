@@ -4,6 +4,7 @@ Exported folders copy this, so it needs only torch.
 """
 
 import copy
+import itertools
 import json
 import operator
 import os
@@ -165,8 +166,8 @@ class CompiledForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch._C._is_tracing():  # Whoever traces the model sees its own code.
             return self.__wrapped__(*args, **kwargs)
-        if torch.is_grad_enabled() and self._needs_gradients(args, kwargs):
-            self._fall_back(_NEEDS_GRADIENTS)
+        if obstacle := self._obstacle(args, kwargs):
+            self._fall_back(obstacle)
             return self.__wrapped__(*args, **kwargs)
         inputs = _Inputs()
         args, kwargs = tuple(map(inputs.plain, args)), {name: inputs.plain(value) for name, value in kwargs.items()}
@@ -186,9 +187,13 @@ class CompiledForward:
             self.hits += 1
         return result
 
-    def _needs_gradients(self, args: Any, kwargs: Any) -> bool:
-        given = (leaf for leaf in _leaves([args, kwargs]) if isinstance(leaf, Tensor))
-        return any(weight.requires_grad for weight in self.layer.parameters()) or any(t.requires_grad for t in given)
+    def _obstacle(self, args: Any, kwargs: Any) -> str:
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            return "it runs under vmap or another transform, which cannot see into a kernel"
+        if not torch.is_grad_enabled():
+            return ""
+        tensors = itertools.chain(self.layer.parameters(), _leaves([args, kwargs]))
+        return _NEEDS_GRADIENTS if any(isinstance(t, Tensor) and t.requires_grad for t in tensors) else ""
 
     def _fall_back(self, reason: str) -> None:
         said = f"this call of {type(self.layer).__name__} runs in PyTorch, because {reason}"

@@ -66,7 +66,8 @@ class Outline:
         sizes = list(map(self._size, value.shape))
         strides = value.stride() if value.layout is torch.strided else ()
         steps = [self._size(stride) for size, stride in zip(sizes, strides, strict=False) if size != "1"]
-        return repr((type(value).__name__, value.dtype, value.device.type, sizes, steps, value.is_neg()))
+        kind = type(value).__name__, isinstance(value, nn.Parameter)
+        return repr((kind, value.dtype, value.device.type, sizes, steps, value.is_neg()))
 
     def _size(self, size: Any) -> str:
         if not isinstance(size, SymInt):

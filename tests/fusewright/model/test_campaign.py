@@ -167,6 +167,20 @@ def test_kernels_for_graphs_with_dynamic_sizes_serve_other_lengths(tmp_path):
         assert torch.equal(model.generate(given, 3), tiny().generate(given, 3))
 
 
+@pytest.mark.sweep
+def test_a_convolution_that_the_compiler_rewrote_is_cut_out_as_it_was_written(tmp_path):
+    def make(problems):
+        sources.extend(source for _, source in problems)
+        return [NoKernelError("too hard")] * len(problems)
+
+    torch.manual_seed(0)
+    sources = []
+    layers = [layer for n in (8, 16) for layer in (nn.Conv2d(n, 2 * n, 3), nn.BatchNorm2d(2 * n), nn.ReLU())]
+    with_agents(nn.Sequential(*layers).eval(), torch.randn(1, 8, 12, 12), tmp_path, make, freeze=True)
+    counts = [(source.count("aten.convolution("), source.count("batch_norm_legit_no_training(")) for source in sources]
+    assert counts.count((1, 1)) == 2
+
+
 @pytest.mark.parametrize(
     ("line", "gain", "decision", "reason"),
     [

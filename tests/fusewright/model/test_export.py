@@ -151,6 +151,12 @@ def test_gradients_are_the_models_own(kit, lenient):
     assert torch.equal(model.embed.weight.grad, other.embed.weight.grad) and kit.counts(model) == {"": (0, 1)}
 
 
+def test_a_call_under_vmap_runs_the_models_own_code(kit, lenient):
+    given = torch.stack([tokens(), tokens().flip(1)])
+    with pytest.warns(RuntimeWarning, match="under vmap"):
+        same(torch.vmap(kit.apply(tiny())), torch.vmap(tiny()), given)
+
+
 def test_whoever_traces_the_model_sees_its_own_code(kit):
     model = kit.apply(tiny())
     same(torch.compile(model, backend="eager", fullgraph=True), tiny())
