@@ -86,6 +86,7 @@ class Campaign:
             self._profile = Profile(self.kit.recorded, list(self.kit.sites))
             with Monitor([os.getpid()]).watching(os.getpid()) as stretch:
                 times = [min(self.workload.time_ms(model) for _ in range(PROFILE_RUNS)) for model in models]
+        self.notes += self._profile.notes
         self._hot, left = self._profile.ranked(times[-1], min_gain)
         left += [
             Left(layer=each.record.place, time_ms=0, reason=each.reason) for each in self.kit.recorded if each.reason

@@ -13,6 +13,7 @@ from fusewright.backend.explanation import KernelReport
 from fusewright.model.pieces import Cutter
 from fusewright.model.recording import Recorded
 from gpu_runner.compiler.backends.guards import served_sizes
+from gpu_runner.problem.loading import describe
 
 
 class HotKernel(NamedTuple):
@@ -28,7 +29,13 @@ class Profile:
 
     def __init__(self, recorded: Sequence[Recorded], sites: Sequence[str]) -> None:
         self._sites = tuple(sites)
-        self._kernels = {each: report_on(each.record).kernels for each in recorded if each.graph.program}
+        self._kernels: dict[Recorded, Sequence[KernelReport]] = {}
+        self.notes: list[str] = []
+        for each in recorded:
+            try:
+                self._kernels[each] = report_on(each.record).kernels if each.graph.program else ()
+            except Exception as error:  # noqa: BLE001  Inputs that are gone were redrawn, and a graph may refuse them.
+                self.notes.append(f"{each.graph.name} could not be profiled: {describe(error, alone=False)}")
 
     def group_of(self, each: Recorded) -> Group:
         """Describes a whole graph. One that is for other sizes has no time."""
