@@ -38,24 +38,26 @@ def _may_lead_to_layers(value: Any) -> bool:
     return isinstance(value, nn.Module | dict | list | tuple | set | types.MethodType) or callable(value)
 
 
-def nudged_copy(model: nn.Module) -> nn.Module:
+def nudged_copy(model: nn.Module, cast: torch.dtype | None) -> nn.Module:
     """Returns a copy of the model with each parameter moved by one ulp, up or down at random."""
     shallow, moved = shallow_copy(model), dict[int, nn.Parameter]()
     for layer in shallow.modules():
         for name, weight in layer._parameters.items():
             if weight is not None and type(weight) is nn.Parameter and weight.is_floating_point():
                 if id(weight) not in moved:
-                    moved[id(weight)] = nn.Parameter(nudged(weight.detach()), requires_grad=False)
+                    moved[id(weight)] = nn.Parameter(nudged(weight.detach(), cast), requires_grad=False)
                 layer._parameters[name] = moved[id(weight)]
     return shallow
 
 
-def nudged(values: Tensor) -> Tensor:
+def nudged(values: Tensor, cast: torch.dtype | None) -> Tensor:
+    """Under autocast, an ulp is that of the type `cast`, since a smaller move would be rounded away."""
     if not values.is_floating_point() or values.element_size() == 1:
         return values
     random = torch.Generator(values.device).manual_seed(values.numel())
     is_up = torch.empty_like(values, dtype=torch.bool).bernoulli_(generator=random)
-    moved = values.nextafter(torch.where(is_up, torch.inf, -torch.inf).to(values.dtype))
+    dtype = cast if cast and values.dtype == torch.float32 else values.dtype
+    moved = values.to(dtype).nextafter(torch.where(is_up, torch.inf, -torch.inf).to(dtype)).to(values.dtype)
     # A zero's neighbour is subnormal, which is slow to compute with, and an infinity's is finite.
     return torch.where((values == 0) | ~(values.isfinite() & moved.isfinite()), values, moved)
 

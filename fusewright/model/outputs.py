@@ -1,5 +1,6 @@
 """Checks that a changed model still gives the original's outputs."""
 
+import contextlib
 import dataclasses
 import numbers
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from agent_runtime.contracts.whole_model import OutputCheck
 from agent_runtime.errors import InputError
 from fusewright.model.copies import nudged, nudged_copy
 from fusewright.model.export.graphs import is_close
-from fusewright.model.workload import Forward, Workload, wrapped
+from fusewright.model.workload import Forward, Workload, layers_of, wrapped
 from gpu_runner.problem.loading import describe
 from gpu_runner.problem.results import as_real
 from gpu_runner.verify.tolerance import Expected, compare, expect, zeros_pass
@@ -35,12 +36,14 @@ class Reference:
         self.own = _outputs(model, workload)
         if not self.own:
             raise InputError("the model returns no tensor, number or text, so there is nothing to check")
-        again = _outputs(model, workload)
+        with _noting_autocast(model, workload.device.type) as casts:
+            again = _outputs(model, workload)
         for name in self.own.keys() | again.keys():
             own, other = self.own.get(name, ""), again.get(name, "")
             if not is_close(other, own) if _is_float(own) else _differs(other, own):
                 raise InputError(f"two runs of the model on the same inputs differ in {name}, so none can be checked")
-        moved = _outputs(nudged_copy(model), workload.with_tensors(nudged))
+        cast = max(casts, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+        moved = _outputs(nudged_copy(model, cast), workload.with_tensors(lambda tensor: nudged(tensor, cast)))
         # Once it has chosen another token, that run differs by more than rounding.
         strayed = moved.keys() != self.own.keys() or any(
             _differs(moved[name], own) for name, own in self.own.items() if not _is_float(own)
@@ -84,6 +87,23 @@ class Reference:
                 values, used = values + own.numel(), max(used, comparison.used)
                 largest = max(largest, float((got - own).abs().nan_to_num(0, 0, 0).max()))
         return OutputCheck(values=values, exact=exact, allowance_used=used, largest_error=largest)
+
+
+@contextlib.contextmanager
+def _noting_autocast(model: nn.Module, device: str) -> Iterator[set[torch.dtype]]:
+    """Collects the types that autocast has while the model's layers run."""
+    casts: set[torch.dtype] = set()
+
+    def noting(_: str, forward: Forward) -> Forward:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.is_autocast_enabled(device):
+                casts.add(torch.get_autocast_dtype(device))
+            return forward(*args, **kwargs)
+
+        return call
+
+    with wrapped(layers_of(model), noting):
+        yield casts
 
 
 def _is_float(value: Tensor | str) -> bool:

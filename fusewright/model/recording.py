@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from agent_runtime.errors import InputError
@@ -16,7 +15,7 @@ from fusewright.backend.records import GraphRecord, watching
 from fusewright.model.copies import shallow_copy
 from fusewright.model.export.forwards import Kit, counts, restore, serving, sizes_of
 from fusewright.model.export.graphs import DeclinedError, Graph, Outline, Program
-from fusewright.model.workload import Forward, Workload, wrapped
+from fusewright.model.workload import Forward, Workload, layers_of, wrapped
 
 
 @dataclass(eq=False)
@@ -100,7 +99,7 @@ def _unless_left_to_pytorch(record: GraphRecord, run: Callable[..., Any], *args:
 def _survey(model: nn.Module, workload: Workload) -> tuple[dict[str, str], dict[str, str | None]]:
     """Returns the classes of the layers that run, and the outermost of them. `generate`, for one, calls an encoder
     itself. If each of those is called at just one set of sizes, it is listed with them."""
-    layers = {name: layer for name, layer in model.named_modules() if not isinstance(layer, torch.jit.ScriptModule)}
+    layers = layers_of(model)
     ran, outermost, stack = dict[str, str](), defaultdict[str, set[str]](set), list[str]()
 
     def noting(name: str, forward: Forward) -> Forward:

@@ -136,6 +136,11 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+def layers_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the layers whose `forward` is Python, and so can be wrapped."""
+    return {name: layer for name, layer in model.named_modules() if not isinstance(layer, torch.jit.ScriptModule)}
+
+
 @contextlib.contextmanager
 def wrapped(layers: Mapping[str, nn.Module], wrap: Callable[[str, Forward], Forward]) -> Iterator[None]:
     """Wraps each `forward`. Hooks are no substitute: models notice them, and a direct call of `forward` skips them."""

@@ -217,6 +217,20 @@ def test_a_changed_token_is_a_wrong_output_even_if_the_run_returns_only_text():
         reference.check(other)
 
 
+def test_under_autocast_float32_outputs_are_held_to_the_narrow_types_rounding():
+    def run(model, x):
+        with torch.autocast("cpu"):
+            return model(x)
+
+    def scaled(by):
+        return Lambda(lambda self, x: self.linear(x).float() * by, linear=linear)
+
+    torch.manual_seed(0)
+    linear = nn.Linear(8, 16)
+    reference = Reference(scaled(1), Workload.of(linear, x, run))
+    assert (reference.fault_of(scaled(1.004)), bool(reference.fault_of(scaled(1.5)))) == ("", True)
+
+
 def test_an_export_replaces_an_earlier_one_but_nothing_of_the_users(tmp_path):
     optimized(tiny(), tokens(), tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
