@@ -15,7 +15,7 @@ INLINE void accumulate(vf& sum, vf a, vf b) {
 }
 
 // Adding to `to` last makes a long sum a blocked one, which rounds less.
-template <int R, class T, bool Keeps = false> static void tile(const Tile& t) {
+template <int R, class T, bool Keeps = false> static INLINE void tile(const Tile& t) {
     // With few rows, several sets of sums take turns, so that no FMA waits for the one before.
     constexpr int SETS = R == 1 ? 4 : R <= 3 ? 2 : 1, RESULTS = R * VECTORS;
     vf sums[SETS * RESULTS];
@@ -69,15 +69,23 @@ void compute_tile(const Tile& t, int64_t rows, Type type, bool keeps) {
     with_type(type, [&](auto element) { TILES<decltype(element)>[lesser(rows, ROWS + keeps) - 1](t); });
 }
 
+// One loop over many tiles sets up their addresses once, which is worth 1% at a depth of 400.
+__attribute__((noinline)) static void whole_tiles(Tile& given, int64_t count) {
+    Tile t = given;
+    for (; count > 0; --count, t.move_down(ROWS)) tile<ROWS, float>(t);
+    given = t;
+}
+
 void compute_tiles(Tile& t, int64_t rows, Type type) {
     if (type != Type::float32) {
         compute_tile(t, rows, type, true);
         t.move_down(ROWS), t.right = Walk::over(t.kept), rows -= ROWS;
     }
+    if (const int64_t count = rows / ROWS - (rows % ROWS != 0); count > 0) whole_tiles(t, count), rows -= count * ROWS;
     // The last two tiles share their rows evenly, as a tile of few rows has too few FMAs for its loads.
     for (int64_t height; rows > 0; t.move_down(height), rows -= height) {
-        height = rows > ROWS && rows < 2 * ROWS ? pieces(rows, 2) : ROWS;
-        compute_tile(t, lesser(rows, height));
+        height = rows > ROWS ? pieces(rows, 2) : rows;
+        compute_tile(t, height);
     }
 }
 

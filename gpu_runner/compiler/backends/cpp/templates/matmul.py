@@ -56,9 +56,11 @@ class CppMatmulRows(CppMatmul):
             [store.value for store in nest.stores], swap=lambda e: load(row, e.indices[0]) if e.op == "result" else e
         )
         stores = tuple(replace(store, value=value) for store, value in zip(nest.stores, values, strict=True))
-        lines = CppNest(Nest(nest.outer, nest.inner, stores), self.schedule.model_copy(update={"streaming": False}))
+        # The row is in the cache, so its reductions wait only for their own sums, and gain from having more of them.
+        schedule = self.schedule.model_copy(update={"streaming": False, "width": min(2 * self.schedule.width, 4)})
+        lines = CppNest(Nest(nest.outer, nest.inner, stores), schedule).one_row()
         head = "const auto finish = [=](int64_t matrix, int64_t row, int64_t, int64_t, const float* values) {"
-        return [head, *indented(lines.one_row()), "};"]
+        return [head, *indented(lines), "};"]
 
 
 class CppPacking(_CppProduct):
