@@ -14,6 +14,7 @@ from gpu_runner.compiler.ir.nest import Nest
 
 ALIGNMENT = 64
 ARENA = "arena"
+FEW_SYMBOLS = 8
 
 
 class Place(NamedTuple):
@@ -99,10 +100,7 @@ def _stacked(blocks: Sequence[_Block], room: float = float("inf")) -> dict[_Bloc
     two overlap at any size, and sizes that cannot be compared still share memory.
     """
     at: dict[_Block, int] = {}
-    # A block that lay above many of different symbols would have a long formula for its start.
-    for block in sorted(
-        blocks, key=lambda b: (len({a for a in b.size.atoms() if isinstance(a, Sym)}), -b.size.example)
-    ):
+    for block in sorted(blocks, key=lambda block: (not _meets_many_symbols(block), -block.size.example)):
         start = 0
         for other in sorted((other for other in block.neighbours if other in at), key=at.__getitem__):
             if start + block.size.example <= at[other]:
@@ -115,3 +113,10 @@ def _stacked(blocks: Sequence[_Block], room: float = float("inf")) -> dict[_Bloc
         ends = (start + other.size for other in block.neighbours for start in starts.get(other, ()))
         starts[block] = greatest(ends) or [ZERO]
     return starts
+
+
+def _meets_many_symbols(block: _Block) -> bool:
+    """Such a block goes at the bottom. Above its neighbours, it would have a long formula for its start."""
+    return (
+        len({atom for other in block.neighbours for atom in other.size.atoms() if isinstance(atom, Sym)}) > FEW_SYMBOLS
+    )

@@ -73,16 +73,24 @@ def counted(model, depth, dsl):
         return compiled(graph, dsl), build.call_count, load.call_count
 
 
-@pytest.mark.parametrize("model", [decoder, encoder, *swept(scans, norms)])
+def work_of(model, depth, dsl):
+    result, builds, loads = counted(model, depth, dsl)
+    return sum(len(step.reads) for step in result.program.steps), len(result.program.steps), builds, loads
+
+
+@pytest.mark.parametrize("model", [decoder, encoder])
 @pytest.mark.parametrize("dsl", ["cpp", "triton"])
 def test_each_layer_adds_the_same_work(model, dsl):
-    counts = []
-    # A GPU stores a small tensor only every few layers, since a launch costs more than reading it again.
-    for depth in DEPTHS if model in (decoder, encoder) else (8, 16, 24):
-        result, builds, loads = counted(model, depth, dsl)
-        counts.append((sum(len(step.reads) for step in result.program.steps), len(result.program.steps), builds, loads))
-    for few, more, most in zip(*counts, strict=True):
-        assert most - more <= (more - few) * (1 if model in (decoder, encoder) else 1.25)
+    for few, more, most in zip(*(work_of(model, depth, dsl) for depth in DEPTHS), strict=True):
+        assert most - more <= more - few
+
+
+@pytest.mark.parametrize("model", swept(scans, norms))
+@pytest.mark.parametrize("dsl", ["cpp", "triton"])
+def test_work_is_linear_with_no_matmul_to_cut_the_graph(model, dsl):
+    """These store their stream only every few layers, so only the average is steady."""
+    for few, more in zip(work_of(model, 8, dsl), work_of(model, 16, dsl), strict=True):
+        assert more <= 2.5 * few
 
 
 @pytest.mark.parametrize("model", [decoder, encoder])

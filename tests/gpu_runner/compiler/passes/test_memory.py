@@ -61,6 +61,15 @@ def test_buffers_in_use_together_never_overlap(seed):
                 assert start[x] + length[x] <= start[y] or start[y] + length[y] <= start[x]
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_arena_is_little_more_than_what_is_in_use_at_once(seed):
+    phases = phases_of(random_nests(seed))
+    used = [{buffer for nest in phase for buffer in (*nest.reads, *nest.writes)} for phase in phases]
+    live = [set().union(*used[: k + 1]) & set().union(*used[k:]) for k in range(len(used))]
+    peak = max(sum(buffer.example_bytes for buffer in buffers) for buffers in live)
+    assert peak <= plan_memory(phases, []).arena_bytes.example <= 1.25 * peak
+
+
 def test_no_nest_shares_a_phase_with_one_that_it_reads():
     for phase in phases_of(random_nests(0)):
         assert not {b for nest in phase for b in nest.reads} & {b for nest in phase for b in nest.writes}
