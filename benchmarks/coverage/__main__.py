@@ -56,6 +56,7 @@ def main(words: Sequence[str] | None = None) -> int:
                 print(json.dumps(dataclasses.asdict(outcome)), file=file)
                 print(_line(outcome), flush=True)
                 gc.freeze()  # Dynamo collects after each graph, and would walk all of transformers each time.
+    gc.unfreeze()
     print(summary(list(outcomes.values())))
     return int(any(outcome.fault for outcome in outcomes.values()))
 

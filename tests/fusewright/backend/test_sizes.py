@@ -102,3 +102,11 @@ def test_a_growing_cache_takes_three_graphs():
     calls = [(torch.tensor([]), randn(2, 5, 8)), *((randn(2, n, 8), randn(2, 1, 8)) for n in range(5, 12))]
     ours = agree(step, *calls)
     assert len(records_of(ours)) <= 3 and not left(ours)
+
+
+@pytest.mark.sweep
+def test_an_integer_argument_may_set_an_operator():
+    def forward(x, k):
+        return x.diagonal(k) + 1, x.unfold(1, k, k).sum(-1), x.pow(k), x.var(0, correction=k)
+
+    agree(forward, *((randn(8, 8), k) for k in (2, 3, 4)), tolerance=1e-4)
