@@ -55,7 +55,7 @@ class Outcome:
 
 class _Counting(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.counts = Counter[str]()
 
     @classmethod
@@ -93,7 +93,7 @@ def _device(options: Options) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     from tests.support.triton_on_cpu import emulating
 
-    return emulating()  # type: ignore[no-untyped-call,no-any-return]
+    return emulating()
 
 
 def _run(case: Case, options: Options, outcome: Outcome) -> None:

@@ -126,6 +126,9 @@ class Agreement:
 class _Zeroing(TorchDispatchMode):
     """Fills what `torch.empty` and its kin return with zeros, as kernels do. Garbage could not be compared."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return result.zero_() if func.__name__.startswith(("empty", "new_empty")) else result
@@ -153,7 +156,7 @@ class _InFloat64(_Zeroing):
     """Widens each weight when an operator takes it, so that a model's weights are never all in float64 at once."""
 
     def __init__(self, nudge: bool, draws: _Recording) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._nudge = nudge
         self._draws = {func: deque(results) for func, results in draws.results.items() if any(map(_is_set, results))}
 
