@@ -9,7 +9,7 @@ LAYOUTS = ("contiguous", "transposed", "sliced", "broadcast")
 SIZES = ("odd", "narrow", "wide")
 ELEMENTS = 4_000_000
 """A copy of this many floats takes over half a millisecond, so the cost of entering a compiled function is small."""
-_SHAPES = {
+_SHAPES: dict[int, dict[str, tuple[int, ...]]] = {
     2: {"odd": (-1, 1021), "narrow": (-1, 13), "wide": (3, -1)},
     3: {"odd": (-1, 37, 1021), "narrow": (-1, 259, 13), "wide": (1, 3, -1)},
     4: {"odd": (-1, 37, 45, 51), "narrow": (-1, 259, 13, 11), "wide": (1, 3, -1, 1021)},

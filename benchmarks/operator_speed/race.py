@@ -23,6 +23,7 @@ from benchmarks.operator_speed.inputs import Inputs
 from fusewright.backend.records import records_of
 
 FEWEST_ROUNDS = 5
+CLEAR_WIN, LONGER = 1.1, 5
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -96,6 +97,9 @@ def race(name: str, layout: str, size: str, with_inductor: bool, seconds: float)
     assert record.example and executable.positions is not None
     given = record.example.arguments(())
     calls = {"kernel": partial(executable.module.call, [given[k] for k in executable.positions])}
-    timed = medians(calls | {side: partial(function, *tensors) for side, function in sides.items()}, seconds)
+    calls |= {side: partial(function, *tensors) for side, function in sides.items()}
     left = tuple(op.op for op in executable.compiled.program.partition().delegated)
-    return result.model_copy(update={"median_us": timed, "left_to_pytorch": left})
+    result = result.model_copy(update={"median_us": medians(calls, seconds), "left_to_pytorch": left})
+    if result.speedup < CLEAR_WIN:  # Noise would decide. The longer race counts, whether it is better or worse.
+        result = result.model_copy(update={"median_us": medians(calls, LONGER * seconds)})
+    return result

@@ -53,7 +53,7 @@ _UNLIKE_EAGER = (
     "native_dropout_backward.default",
 )
 """Operators whose decompositions differ from eager on some values."""
-MOST_LABELS = 64
+MOST_LABELS, MOST_LABELS_ON_A_CPU = 64, 20
 """A multi-label margin loss with more classes is left to PyTorch, which visits only the labels that a sample has."""
 
 
@@ -221,7 +221,8 @@ def _multi_margin_loss(
 
 def _multilabel_margin_loss(given: Tensor, target: Tensor, reduction: int) -> Any:
     """As `_multi_margin_loss`, for every pair of a label and another class. A sample's labels end at its first -1."""
-    if given.dtype == torch.float64 or not given.numel() or torch.atleast_1d(given).shape[-1] > MOST_LABELS:
+    most = MOST_LABELS_ON_A_CPU if given.device.type == "cpu" else MOST_LABELS
+    if given.dtype == torch.float64 or not given.numel() or torch.atleast_1d(given).shape[-1] > most:
         return NotImplemented
     scores, labels = torch.atleast_2d(given).float(), torch.atleast_2d(target)
     samples, classes = scores.shape

@@ -345,7 +345,7 @@ class _Linearity(Rewriter):
         x = self._view(x, _sizes(part.size for part in parts))
         for dim, part in enumerate(parts):
             if not (part.is_kept or part.is_summed):
-                count, window = _sizes((part.count, part.window))
+                count, window = _sizes((part.results, part.window))
                 dims.append(len(x.shape))
                 shape = (*x.shape[:dim], count, *x.shape[dim + 1 :], window)
                 x = self._emit("unfold", shape, self=x, dimension=dim, size=window, step=part.step)

@@ -8,10 +8,10 @@ from gpu_runner.compiler.passes.rewriting import NotApplicableError
 
 
 class Part(NamedTuple):
-    """One factor of an axis. Its `size` elements become `count` sums, of `window` elements each, `step` apart."""
+    """One factor of an axis. Its `size` elements become `results` sums of `window` elements, `step` apart."""
 
     size: Index
-    count: Index
+    results: Index
     window: Index
     step: int = 1
 
@@ -54,7 +54,7 @@ def size_of(axis: Axis) -> Index:
 
 def counts_of(sums: Sums) -> tuple[Index, ...]:
     """Returns the shape of the result."""
-    return tuple(product(part.count for part in axis) for axis in sums)
+    return tuple(product(part.results for part in axis) for axis in sums)
 
 
 def terms_of(sums: Iterable[Axis]) -> Index:
@@ -69,7 +69,7 @@ def only(shape: Sequence[Index], axes: dict[int, Axis]) -> Sums:
 
 def reshaped(sums: Sums, shape: Sequence[Index]) -> Sums:
     """Returns the same sums in another shape. Raises `NotApplicableError` if that cuts across them."""
-    parts, axes = _merged(part for axis in sums for part in axis), []
+    parts, axes = _merged(part for axis in sums for part in axis), list[Axis]()
     for size in reversed(shape):
         axis: list[Part] = []
         while size != ONE:

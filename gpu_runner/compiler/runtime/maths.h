@@ -166,11 +166,11 @@ INLINE vf verf(vf x) {
 }
 
 // The normal distribution function, from a fit to log2 of its tail: unlike 1 + erf, it does not cancel for negative x.
-// The tail's relative error is 3e-6 at most, until it is under 1e-4.
+// The tail's relative error is 3.4e-6 up to |x| = 2.5, and 1e-5 up to 6.
 INLINE vf vndtr(vf x) {
     const vf a = at_most(vabs(x), splat(6.5f));
-    const vf e = paired(a, -1.0f, -1.15117341f, -0.458744224f, -0.0535674375f, 0.00824499567f, -0.000840707185f,
-                        4.65004426e-05f, -8.45496987e-07f);
+    const vf e = paired(a, -1.0f, -1.15120147f, -0.458599203f, -0.0538102142f, 0.00842763098f, -0.000908727921f,
+                        5.87108838e-05f, -1.68677943e-06f);
     const vf shifted = e + (0x1.8p23f + 127);
     const vf tail = exp2_near(e - (shifted - (0x1.8p23f + 127)), 1.0f) * (vf)((vi)((vec<uint32_t>)shifted << 23) & (a < 6.5f));
     return (vi)x < 0 ? tail : 1.0f - tail;

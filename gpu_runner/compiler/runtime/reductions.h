@@ -63,17 +63,20 @@ struct Logaddexp {
 struct Top {
     static constexpr int64_t FEW = 128;  // More than this many take a radix sort.
     const int64_t k, room;
-    int64_t *const keys, count = 0, sorted = 0;
+    int64_t nearby[2 * (FEW + W)], *const keys, count = 0, sorted = 0;
     int64_t floor = INT64_MIN;  // Once k keys are known, a later one must have a high half above this.
     Top(int64_t k, int64_t length)
-        : k(k), room((k <= 16 ? k : k <= FEW ? (2 * k < FEW ? 2 * k : FEW) : 4 * k < length ? 4 * k : length) + W), keys(new int64_t[2 * room]) {}
-    ~Top() { delete[] keys; }
+        : k(k), room((length <= 32 ? length : k <= 16 ? k : k <= FEW ? (2 * k < FEW ? 2 * k : FEW) : 4 * k < length ? 4 * k : length) + W),
+          keys(k <= FEW ? nearby : new int64_t[2 * room]) {}
+    ~Top() { if (keys != nearby) delete[] keys; }
     INLINE void take(vi high, vi low, int lanes) {
         if (sorted == k && all(high <= int32_t(floor))) return;
-        for (int lane = 0; lane < lanes; ++lane) {
-            keys[count] = int64_t(uint64_t(high[lane]) << 32 | uint32_t(low[lane]));
-            count += high[lane] > floor;
-        }
+        int64_t *next = keys + count, bar = floor;  // Copies, since a store to `keys` might change any member.
+        for_each_lane(lanes, [&](int lane) {
+            *next = int64_t(uint64_t(high[lane]) << 32 | uint32_t(low[lane]));
+            next += high[lane] > bar;
+        });
+        count = next - keys;
         if (count + W > room) result();
     }
     __attribute__((noinline)) const int64_t* result() {
@@ -93,17 +96,20 @@ struct Top {
     }
     // Each key's place is the number of keys that beat it. That takes no branch, so it is quicker for many new keys.
     void by_counting() {
-        int64_t given[FEW + 2 * W] = {};
-        __builtin_memcpy(given, keys, count * sizeof *keys);
-        for (int first = 0; first < count; first += W) {
-            const vi own = each<vi>([&](int lane) { return given[first + lane] >> 32; }), at = iota() + first;
+        const int n = count;
+        int64_t given[FEW + 2 * W], *const ranked = keys;
+        int32_t places[FEW + 2 * W];
+        for (int first = 0; first < n; first += W) {
+            const vi high = each<vi>([&](int lane) { return (given[first + lane] = ranked[first + lane]) >> 32; });
+            const vi at = iota() + first;
             vi place{};
-            for (int other = 0; other < count; ++other) {
-                const vi high = splat(int32_t(given[other] >> 32));
-                place -= (high > own) | ((high == own) & (at > other));
+            for (int other = 0; other < n; ++other) {
+                const vi rival = splat(int32_t(ranked[other] >> 32));
+                place -= (rival > high) | ((rival == high) & (at > other));
             }
-            for (int lane = 0; lane < W && first + lane < count; ++lane) keys[place[lane]] = given[first + lane];
+            store(places + first, place, W);
         }
+        for (int at = 0; at < n; ++at) ranked[places[at]] = given[at];
     }
     // A radix sort of the high halves. It is stable, so the low halves stay in order.
     void by_digits() {
@@ -120,9 +126,9 @@ struct Top {
     }
 };
 
-INLINE vi vhigh(vl key) { return convert<vi>(key >> 32); }
+INLINE vi vhigh(vl key) { return Longs(key).high; }
 
-INLINE vi vlow(vl key) { return convert<vi>(key); }
+INLINE vi vlow(vl key) { return (vi)Longs(key).low; }
 
 INLINE vi vbits(vf v) { return (vi)v; }
 

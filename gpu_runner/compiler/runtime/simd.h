@@ -38,16 +38,29 @@ template <class T> INLINE auto splat(T value) {
     else return value - vec<T>{};
 }
 
-template <class V, class F> INLINE V each(F lane_value) {
-    V v{};
-    for (int lane = 0; lane < W; ++lane) v[lane] = lane_value(lane);
-    return v;
+// Built in registers: writing lanes to memory one by one would stall the load that reads them back.
+template <class V, class F, int... L> INLINE V each(F lane_value, std::integer_sequence<int, L...>) {
+    return V{std::decay_t<decltype(V{}[0])>(lane_value(L))...};
+}
+template <class V, class F> INLINE V each(F lane_value) { return each<V>(lane_value, std::make_integer_sequence<int, W>{}); }
+
+// Unrolled for a whole vector, whose lanes can then stay in a register.
+template <class Body> INLINE void for_each_lane(int lanes, Body body) {
+    if (__builtin_constant_p(lanes)) {
+#pragma GCC unroll 16
+        for (int lane = 0; lane < lanes; ++lane) body(lane);
+    } else {
+        for (int lane = 0; lane < lanes; ++lane) body(lane);
+    }
 }
 
 template <int... L> INLINE vi iota(std::integer_sequence<int, L...>) { return vi{L...}; }
 INLINE vi iota() { return iota(std::make_integer_sequence<int, W>{}); }
 
-template <class V> INLINE V select(vi mask, V yes, V no) { return convert<decltype(yes < no)>(mask) ? yes : no; }
+template <class V> INLINE V select(vi mask, V yes, V no) {
+    if constexpr (std::is_same_v<V, vl>) return no ^ ((yes ^ no) & convert<vl>(mask));  // GCC takes its `?:` lane by lane.
+    else return convert<decltype(yes < no)>(mask) ? yes : no;
+}
 
 // The lanes in which first + lane * step >= 0.
 INLINE vi non_negative(int64_t first, int32_t step) {
@@ -67,17 +80,41 @@ INLINE bool all(vi mask) {
 #endif
 }
 
+// The given lanes of a followed by b.
+template <int... L, class V> INLINE V shuffled(V a, V b) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, L...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){L...});
+#endif
+}
+
 // Lanes First, First + Step, ... of a followed by b, leaving out b's first Skip lanes.
 template <int First, int Step, int Skip, class V, int... L> INLINE V pick(V a, V b, std::integer_sequence<int, L...>) {
-#if defined(__clang__)
-    return __builtin_shufflevector(a, b, (First + Step * L + (First + Step * L >= W ? Skip : 0))...);
-#else
-    return __builtin_shuffle(a, b, decltype(a < b){(First + Step * L + (First + Step * L >= W ? Skip : 0))...});
-#endif
+    return shuffled<(First + Step * L + (First + Step * L >= W ? Skip : 0))...>(a, b);
 }
 template <int First, int Step = 1, int Skip = 0, class V> INLINE V pick(V a, V b) {
     return pick<First, Step, Skip>(a, b, std::make_integer_sequence<int, W>{});
 }
+
+// Compares 64-bit lanes by their 32-bit halves, since compilers take a vector of two registers a lane at a time.
+struct Longs {
+    vec<uint32_t> low;
+    vi high;
+    INLINE Longs(vl v) {
+        struct Registers { vi first, second; };
+        const auto given = bits<Registers>(v);
+        low = (vec<uint32_t>)pick<0, 2>(given.first, given.second), high = pick<1, 2>(given.first, given.second);
+    }
+    INLINE Longs(vi v) : low((vec<uint32_t>)v), high(v >> 31) {}
+    INLINE Longs(int64_t n) : low(splat(uint32_t(n))), high(splat(int32_t(n >> 32))) {}
+    static INLINE vi eq(Longs a, Longs b) { return (a.low == b.low) & (a.high == b.high); }
+    static INLINE vi lt(Longs a, Longs b) { return (a.high < b.high) | ((a.high == b.high) & (a.low < b.low)); }
+    static INLINE vi ne(Longs a, Longs b) { return ~eq(a, b); }
+    static INLINE vi gt(Longs a, Longs b) { return lt(b, a); }
+    static INLINE vi le(Longs a, Longs b) { return ~lt(b, a); }
+    static INLINE vi ge(Longs a, Longs b) { return ~lt(a, b); }
+};
 
 // Calls body(position, lanes, u) on [begin, end): U whole vectors a trip, then single ones, then the tail.
 template <int U, class Body> __attribute__((flatten)) INLINE void for_lanes(int64_t begin, int64_t end, Body body) {
@@ -90,6 +127,14 @@ template <int U, class Body> __attribute__((flatten)) INLINE void for_lanes(int6
     }
     for (; at + W <= end; at += W) body(at, Full{}, 0);
     if (at < end) body(at, int(end - at), 0);
+}
+// The same for a row that may be masked from `clear` on, as the last chunk of a long one is.
+template <int U, class Body> __attribute__((flatten)) INLINE void for_lanes(int64_t begin, int64_t end, int64_t clear, Body body) {
+    for (; begin + U * W <= (end < clear ? end : clear); begin += U * W) {
+#pragma GCC unroll 8
+        for (int u = 0; u < U; ++u) body(begin + u * W, Inner{}, u);
+    }
+    for_lanes<1>(begin, end, body);
 }
 
 // The same for a body that may run twice on an element, so that the tail can be a whole vector too. Positions in
@@ -106,9 +151,14 @@ __attribute__((flatten)) INLINE void for_vectors(int64_t begin, int64_t end, Bod
     }
 }
 
-// Starts on memory that a later row needs, once for each cache line if the loop is unrolled that far.
-template <class T> INLINE void fetch(const T* from, int u) {
-    if (u * W * sizeof(T) % 64 == 0) __builtin_prefetch(from, 0, 2);
+// The same for a short row of known length. Unrolled, whatever depends only on the position is computed once for all rows.
+template <int Length, class Body> __attribute__((flatten)) INLINE void for_short(Body body) {
+    if constexpr (Length < W) {
+        body(0, Length, 0);
+    } else {
+#pragma GCC unroll 8
+        for (int at = 0; at < Length; at += W) body(at + W <= Length ? at : Length - W, Full{}, at / W);
+    }
 }
 
 // How a stored type becomes the type it is computed in, and back.
@@ -201,117 +251,6 @@ template <> struct Format<f16> {
 #endif
     static INLINE vf round(vf v) { return widen(narrow(v)); }
 };
-
-// from[offset(lane)] in the live lanes of the mask, and zero in the others, which touch no memory.
-template <class T, class F> INLINE auto gather(const T* from, F offset, int lanes, vi mask = splat(true)) {
-    using Raw = typename Format<T>::Raw;
-    vec<Raw> raw{};
-    for (int lane = 0; lane < lanes; ++lane)
-        if (mask[lane]) raw[lane] = Raw(from[offset(lane)]);
-    return Format<T>::widen(raw);
-}
-
-template <class T> INLINE auto load_some(vi mask, const T* from, int lanes, int64_t step) {
-#if defined(__AVX2__)
-    if constexpr (std::is_same_v<T, float>) {
-        const vi live = mask & (iota() < lanes);
-#if defined(__AVX512F__)
-        const auto some = [](const float* at, vi m) { return (vf)_mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)m), at); };
-        const vi low = (vi)_mm512_cvtepu32_epi64(_mm512_castsi512_si256((__m512i)live));
-        const vi high = (vi)_mm512_slli_epi64(_mm512_cvtepu32_epi64(_mm512_extracti64x4_epi64((__m512i)live, 1)), 32);
-#else
-        const auto some = [](const float* at, vi m) { return (vf)_mm256_maskload_ps(at, (__m256i)m); };
-        const vi low = (vi)_mm256_cvtepu32_epi64(_mm256_castsi256_si128((__m256i)live));
-        const vi high = (vi)_mm256_slli_epi64(_mm256_cvtepu32_epi64(_mm256_extracti128_si256((__m256i)live, 1)), 32);
-#endif
-        if (step == 1) return some(from, live);
-        if (step == 2) return pick<0, 2, 1>(some(from, low), some(from + W - 1, high));
-    }
-#endif
-    return gather(from, [&](int lane) { return lane * step; }, lanes, mask);
-}
-
-template <class T, class Lanes> INLINE auto load(const T* from, Lanes lanes, int64_t step = 1) {
-    vec<typename Format<T>::Raw> raw{}, next{};
-    if (lanes == W && (step == 1 || step == 2 || step == -1)) {
-        __builtin_memcpy(&raw, step == -1 ? from + 1 - W : from, sizeof raw);
-        if (step == 1) return Format<T>::widen(raw);
-        if (step == -1) return pick<W - 1, -1>(Format<T>::widen(raw), Format<T>::widen(raw));
-        __builtin_memcpy(&next, from + W - 1, sizeof next);  // One early, to stop at the last element wanted.
-        return pick<0, 2, 1>(Format<T>::widen(raw), Format<T>::widen(next));
-    }
-    return load_some(splat(true), from, lanes, step);
-}
-
-template <class T, class Lanes> INLINE auto load_if(vi mask, const T* from, Lanes lanes, int64_t step = 1) {
-    return __builtin_expect(all(mask), true) ? load(from, lanes, step) : load_some(mask, from, lanes, step);
-}
-
-// row[places], all of which are in [0, extent). If one vector of the row holds them all, it is loaded and permuted.
-template <class T> INLINE auto load_near(const T* row, int64_t extent, vi places, int lanes) {
-    const int32_t first = places[0] < extent - W ? places[0] : extent - W;
-    const vi within = places - first;
-    if (first < 0 || !all((within & -W) == 0)) return gather(row, [&](int lane) { return places[lane]; }, lanes);
-    const auto v = load(row + first, Full{});
-#if defined(__clang__)
-    return each<std::decay_t<decltype(v)>>([&](int lane) { return v[within[lane]]; });
-#else
-    return __builtin_shuffle(v, convert<decltype(v < v)>(within));
-#endif
-}
-
-template <class T> INLINE auto load_one(const T* from) {
-    if constexpr (std::is_enum_v<T>) return Format<T>::widen(splat(typename Format<T>::Raw(*from)))[0] * 1;
-    else return *from;
-}
-
-template <class T, class V> INLINE void store(T* to, V value, int lanes, int64_t step = 1) {
-    const auto raw = Format<T>::narrow(value);
-#if defined(__AVX512F__)
-    if constexpr (sizeof raw == 64)
-        if (lanes != W && step == 1) return _mm512_mask_storeu_epi32(to, (1 << lanes) - 1, (__m512i)raw);
-#endif
-    if (lanes == W && step == 1) __builtin_memcpy(to, &raw, sizeof raw);
-    else for (int lane = 0; lane < lanes; ++lane) to[lane * step] = T(raw[lane]);
-}
-
-// Writes or adds each lane at to[offset(lane)], in order, since two lanes may have one offset.
-template <bool Adds, class T, class F, class V> INLINE void scatter(T* to, F offset, V value, int lanes) {
-    const auto raw = Format<T>::narrow(value);
-    for (int lane = 0; lane < lanes; ++lane) {
-        T* const at = to + offset(lane);
-        if constexpr (!Adds) *at = T(raw[lane]);
-        else if constexpr (std::is_enum_v<T>) store(at, splat(load_one(at) + value[lane]), 1);
-        else *at += value[lane];
-    }
-}
-
-// A store that does not first read its cache line. Each thread must call drain() after its last one.
-template <class T, class V> INLINE void stream(T* to, V value, int lanes) {
-#if defined(__AVX2__)
-    const auto raw = Format<T>::narrow(value);
-    if (lanes == W && uintptr_t(to) % sizeof raw == 0) {
-        if constexpr (sizeof raw == 16) return _mm_stream_si128((__m128i*)to, (__m128i)raw);
-        if constexpr (sizeof raw == 32) return _mm256_stream_si256((__m256i*)to, (__m256i)raw);
-#if defined(__AVX512F__)
-        if constexpr (sizeof raw == 64) return _mm512_stream_si512((__m512i*)to, (__m512i)raw);
-#endif
-    }
-#endif
-    store(to, value, lanes);
-}
-INLINE void drain() {
-#if defined(__AVX2__)
-    _mm_sfence();
-#endif
-}
-
-// An index read from data: itself if in range, else 0, and a failure if it was really wanted.
-INLINE int64_t check_bounds(int64_t index, int64_t extent, bool wanted, int& failed) {
-    if (uint64_t(index) < uint64_t(extent)) return index;
-    if (wanted) __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
-    return 0;
-}
 
 // These pass NaN on, as PyTorch's do. A limit must not be NaN itself.
 template <class V> INLINE V at_least(V v, V limit) { return limit > v ? limit : v; }

@@ -16,7 +16,7 @@ from gpu_runner.compiler.ir.nest import Nest
 _DEFINES = re.compile(
     r"^(?! )(?:template <.*?> )?(?:struct (\w+) \{|enum class (\w+)|.*?INLINE \w+ (\w+)\()", re.MULTILINE
 )
-_HELPERS = ("simd.h", "float8.h", "maths.h", "special.h", "reductions.h")
+_HELPERS = ("simd.h", "float8.h", "memory.h", "maths.h", "special.h", "reductions.h")
 _PACK = "from struct import pack as _pack"
 
 

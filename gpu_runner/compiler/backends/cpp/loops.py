@@ -1,34 +1,40 @@
 """Prints a nest as C++. Threads share the rows, and vectors run along each row or across neighbouring rows."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import itertools
+import operator
 
 from agent_runtime.contracts.schedule import Schedule
-from gpu_runner.compiler.backends.cpp.values import SCALAR, STORED, VECTOR, CppValues
+from gpu_runner.compiler.backends.cpp.access import (
+    BLOCK_COLUMNS,
+    BLOCK_ROWS,
+    is_by_elements,
+    is_bytewise,
+    stretch_of,
+    transposition_of,
+)
+from gpu_runner.compiler.backends.cpp.lanes import CppLanes, loop_over
+from gpu_runner.compiler.backends.cpp.values import SCALAR, STORED, VECTOR
 from gpu_runner.compiler.backends.scopes import Code, Scope, indented
-from gpu_runner.compiler.ir.expr import BYTES, COSTLY, Expr, as_index, walk
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Lookup, Var, of, print_index
-from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size, terms_of
+from gpu_runner.compiler.ir.expr import COSTLY, Expr, as_index, walk
+from gpu_runner.compiler.ir.index import ONE, Var, of, print_index
+from gpu_runner.compiler.ir.nest import InnerLoop, Nest, size, terms_of
 from gpu_runner.compiler.ir.online import CACHED_ROWS, SUMS, with_online_reductions
 
-STREAMED_BYTES = 1 << 20
-"""A buffer of this size does not stay in an L2 cache."""
-PREFETCH_BYTES = 2048
-_LOGIC = ("load", "const", "and", "or", "xor", "not", "eq", "ne")
+TASKS_PER_THREAD = 64
 LONGEST_PERSISTENT_ROW = 16384
 """Persistent rows live on the stack of an OpenMP thread."""
 
 
-class CppNest(CppValues):
+class CppNest(CppLanes):
     headers: tuple[str, ...] = ()
     """The files of runtime/ that it needs besides the vector helpers. Each may use the headers before it."""
 
     def __init__(self, nest: Nest, schedule: Schedule) -> None:
-        self.schedule, self.column = schedule, nest.column
-        super().__init__(nest if self.column else with_online_reductions(nest, self._is_long, args=False))
-        self.arrays: dict[Expr, str] = {}
-        """Vector values that one loop leaves for a later one."""
-        self.streams = False
+        self.schedule, transposition = schedule, transposition_of(nest)
+        self.column = transposition.column if transposition else nest.column
+        super().__init__(
+            nest if self.column else with_online_reductions(nest, self._is_long, args=False), schedule, transposition
+        )
         self.tile = self._tile()
 
     def _is_long(self, over: tuple[Var, ...]) -> bool:
@@ -39,6 +45,11 @@ class CppNest(CppValues):
         if not self.column:
             return None
         extent, tile = self.column.extent, self.schedule.tile
+        if self.transposition:
+            return BLOCK_COLUMNS
+        if extent.constant and not self.nest.is_pointwise:  # With too few rows, the threads share the columns.
+            tasks = -(-self.schedule.splitting.min_rows * extent.constant // (2 * size(self.nest.outer).example))
+            tile = min(tile, max(-(-extent.constant // max(tasks, 1)), 128))
         enough_rows = size(self.nest.outer).example >= 64 * extent.example
         if extent.constant and (extent.constant <= tile or (self.nest.is_pointwise and enough_rows)):
             return None
@@ -57,14 +68,17 @@ class CppNest(CppValues):
         return "\n".join([f"// {nest.summary()}", head, *indented(body), "}"])
 
     def one_row(self) -> list[str]:
-        self.scopes = [Scope(frozenset(self.nest.outer))]
+        self.scopes, self.transposition = [Scope(frozenset(self.nest.outer))], None
         self._along_rows()
         return self.scopes[0].lines
 
     def body(self) -> list[str]:
         nest = self.nest
-        rows = [v for v in nest.outer if v != self.column]
-        loops = [_loop(v) for v in rows]
+        blocked = self.transposition.row if self.transposition and nest.is_pointwise else None
+        rows = [v for v in nest.outer if v not in (self.column, blocked)]
+        loops = [loop_over(v) for v in rows]
+        if blocked:
+            loops.append(f"for (int64_t block = 0; block < {self.index(blocked.extent)}; block += {BLOCK_ROWS})")
         if self.column and self.tile:
             loops.append(
                 f"for (int64_t tile = 0; tile < {print_index(self.column.extent, divide='/')}; tile += {self.tile})"
@@ -78,11 +92,19 @@ class CppNest(CppValues):
         body = self.scopes[0].lines
         if loops:
             body = [*loops[:-1], loops[-1] + " {", *indented(body), "}"]
-            collapse = f" collapse({len(loops)})" if len(loops) > 1 else ""
+            shared = self._shared_loops(rows) or len(loops)
+            collapse = f" collapse({shared})" if shared > 1 else ""
             body = [f"#pragma omp for schedule(static){collapse} nowait", *body]
         else:
             body = ["#pragma omp single nowait", "{", *indented(body), "}"]
         return [*body, "drain();"] if self.streams else body
+
+    def _shared_loops(self, rows: list[Var]) -> int | None:
+        """Counts the outermost loops that give the threads enough to share evenly, if some do. Inside them, the
+        compiler can hoist what does not change."""
+        tasks = itertools.accumulate((var.extent.constant or 1 for var in rows), operator.mul)
+        enough = TASKS_PER_THREAD * max(self.schedule.splitting.min_rows // 2, 1)
+        return next((count for count, n in enumerate(tasks, 1) if n >= enough), None)
 
     def _along_rows(self) -> None:
         loops = self.nest.inner_loops
@@ -95,6 +117,9 @@ class CppNest(CppValues):
                 continue
             # A scatter keeps eager's order, in which the last of two writes to one element wins.
             along = current.over[-1] if self.nest.scatters else max(reversed(current.over), key=current.affinity)
+            if is_by_elements(self.nest, along):
+                self._by_elements(current)
+                continue
             self.lane_var = along
             width = 1 if self.nest.scan else self.schedule.width
             names = self.accumulators(current)
@@ -149,21 +174,6 @@ class CppNest(CppValues):
         loads = (e for e in walked.body if e.op == "load" and len(e.indices) == 1 and not e.children)
         return [e for e in loads if e.indices[0].stride(along) == ONE and self.nest.outer[-1] in e.vars][:4]
 
-    def _fetch_ahead(self, current: InnerLoop) -> None:
-        """Prefetches the large buffers that a loop walks in order. The hardware's prefetcher stops at each new page."""
-        if not self.schedule.prefetch or self.nest.template or self.nest.scatters:
-            return
-        assert self.lane_var
-        walked = {e.attr: e.indices[0] for e in current.body if e.op == "load" and not e.children}
-        walked |= {store.buffer: store.offset for store in current.stores if not self._is_streamed(store)}
-        for buffer, offset in walked.items():
-            is_plain = offset.stride(self.lane_var) == ONE and not any(isinstance(a, Lookup) for a in offset.atoms())
-            if (
-                is_plain
-                and min(size(offset.vars).example * BYTES[buffer.dtype], buffer.example_bytes) >= STREAMED_BYTES
-            ):
-                self.line(f"fetch({self.address(buffer.name, offset + PREFETCH_BYTES // BYTES[buffer.dtype])}, u);")
-
     def _reused(self, current: InnerLoop, later: list[InnerLoop]) -> list[Expr]:
         """Returns the costly values of this loop that a later loop over the same elements needs again."""
         length = current.length.constant
@@ -185,7 +195,12 @@ class CppNest(CppValues):
         if self.tile:
             self.line(f"const int64_t end = tile + {self.tile} < {extent} ? tile + {self.tile} : {extent};")
         begin, end = ("tile", "end") if self.tile else ("0", extent)
-        if _is_bytewise(self.nest, column):
+        write_backs = self._transpose(*self.transposition) if self.transposition else []
+        stretches = {node: found for node in self.nest.nodes if (found := stretch_of(node, column))}
+        if stretches and self.nest.is_pointwise and self.nest.is_plain and not self.transposition:
+            self._by_stretches(column, begin, end, stretches)
+            return
+        if is_bytewise(self.nest, column):
             self._by_bytes(column, begin, end)
             return
         slot = f"({column.name} - tile) / W" if self.tile else f"{column.name} / W"
@@ -210,7 +225,12 @@ class CppNest(CppValues):
                 kind = current.stores[0].value.kind
                 carried = f"Prefixes<{_struct(self.nest.scan)}, {SCALAR[kind]}>"
                 declare(carried, "carry", self.neutral(self.nest.scan, kind))
-            with self._serial(current, None), self._lanes(column, begin, end, self.schedule.width, slot, current):
+            loops = [self._serial(current, None), self._lanes(column, begin, end, self.schedule.width, slot, current)]
+            if (
+                self.transposition and current.over
+            ):  # Any order is cheap on the stack, and this one keeps results in registers.
+                loops.reverse()
+            with loops[0], loops[1]:
                 if self.nest.is_pointwise:
                     self._fetch_ahead(current)
                 for node, name in names.items():
@@ -225,16 +245,7 @@ class CppNest(CppValues):
                     self.arrays[node] = name
                 else:
                     self.scopes[0].known[node] = Code(f"{name}[0][0]")
-
-    def _by_bytes(self, column: Var, begin: str, end: str) -> None:
-        """Leaves logic on flags to the compiler, which packs four times as many into a vector as our masks hold."""
-        self.lane_var = None
-        opening = (
-            f'_Pragma("omp simd") for (int64_t {column.name} = {begin}; {column.name} < {end}; ++{column.name}) {{'
-        )
-        with self.block(opening, "}", [column]):
-            for store in self.nest.stores:
-                self.line(f"{store.buffer.name}[{self.index(store.offset)}] = flag({self.value(store.value).text});")
+        self.scopes[-1].lines += write_backs
 
     def _per_row(self, current: InnerLoop) -> list[Expr]:
         """Returns the vector values that are invariant in this loop, and so are computed before it."""
@@ -248,74 +259,7 @@ class CppNest(CppValues):
         self.line(f"{name}[{slot}] = {self.value(node).text};")
         self.arrays[node] = name
 
-    @contextmanager
-    def _serial(self, current: InnerLoop, but: Var | None) -> Iterator[None]:
-        with ExitStack() as loops:
-            for var in current.over:
-                if var != but:
-                    loops.enter_context(self.block(_loop(var) + " {", "}", [var]))
-            yield
-
-    @contextmanager
-    def _lanes(
-        self, var: Var, begin: str, end: str, width: int, slot: str, current: InnerLoop | None = None
-    ) -> Iterator[None]:
-        loop, self.edges = f"for_lanes<{width}>", set()
-        if current and current.stores and not (self.nest.scan or self.nest.scatters or self.arrays):
-            self.edges, low, high = _inner_part(current, var)
-            loop = f"for_vectors<{width}, {low}, {high}>" if self.edges else f"for_vectors<{width}>"
-        opening = f"{loop}({begin}, {end}, [&](int64_t {var.name}, auto lanes, int u) {{"
-        with self.block(opening, "});", [var]) as scope:
-            scope.known |= {node: Code(f"{name}[{slot}]") for node, name in self.arrays.items()}
-            yield
-
-    def _store(self, store: Store, value: str) -> None:
-        assert self.lane_var
-        if store.over and (self.lane_var in self.nest.inner or self.step(store.offset) is None):
-            place = f"[&](int lane) {{ return {self.index(store.offset, per_lane=True)}; }}"
-            self.line(f"scatter<{str(store.adds).lower()}>({store.buffer.name}, {place}, {value}, lanes);")
-            return
-        address = self.address(store.buffer.name, store.offset)
-        if store.adds:
-            value = f"load({address}, lanes{self.step(store.offset)}) + ({value})"
-        streamed = self._is_streamed(store)
-        self.streams |= streamed
-        self.line(f"{'stream' if streamed else 'store'}({address}, {value}, lanes{self.step(store.offset)});")
-
-    def _is_streamed(self, store: Store) -> bool:
-        assert self.lane_var
-        is_dense = store.offset.stride(self.lane_var) == ONE and not store.over
-        return self.schedule.streaming and is_dense and store.buffer.example_bytes >= STREAMED_BYTES
-
-
-def _is_bytewise(nest: Nest, column: Var) -> bool:
-    """Returns whether the nest only combines long, contiguous rows of flags."""
-    is_logic = all(e.kind == "bool" and e.op in _LOGIC and not e.conditions for e in nest.nodes)
-    is_contiguous = all(offset.stride(column) in (ZERO, ONE) for offset in nest.inner_loops[0].offsets)
-    return nest.is_pointwise and nest.is_plain and is_logic and is_contiguous and column.extent.example >= 64
-
-
-def _inner_part(current: InnerLoop, var: Var) -> tuple[set[Index], int, int]:
-    """Returns the conditions on `var` that fail only near its ends, and the range in which they all hold."""
-    if not (extent := var.extent.constant):
-        return set(), 0, 0
-    edges, low, high = set(), 0, extent
-    for node in current.body:
-        for index in node.conditions:
-            step, first = index.stride(var), index.substitute({var: ZERO}).constant
-            if step is not None and step.constant and first is not None:
-                rises = step.constant > 0
-                begin, end = (-(first // step.constant), extent) if rises else (0, first // -step.constant + 1)
-                if 4 * (end - begin) >= 3 * extent:
-                    edges.add(index)
-                    low, high = max(low, begin), min(high, end)
-    return edges, low, high
-
 
 def _struct(reduction: str) -> str:
     """Returns the reduction's C++ struct. Kernels that LLMs and users wrote name these, so the names stay."""
     return {"safe_max": "Peak", "safe_min": "Trough"}.get(reduction, reduction.title().replace("_", ""))
-
-
-def _loop(var: Var) -> str:
-    return f"for (int64_t {var.name} = 0; {var.name} < {print_index(var.extent, divide='/')}; ++{var.name})"

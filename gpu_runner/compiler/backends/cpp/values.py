@@ -2,8 +2,9 @@
 
 import math
 
-from gpu_runner.compiler.backends.scopes import Code, Emitter, infix, shortest
-from gpu_runner.compiler.ir.expr import Buffer, Expr, all_hold, as_index, load
+from gpu_runner.compiler.backends.cpp.access import stretch_of
+from gpu_runner.compiler.backends.scopes import ATOM, Code, Emitter, infix, shortest
+from gpu_runner.compiler.ir.expr import Buffer, Expr, all_hold, as_index, load, position
 from gpu_runner.compiler.ir.index import ONE, Index, Lookup, Sym, Var, below, of, print_index
 from gpu_runner.compiler.ir.nest import Nest
 
@@ -42,7 +43,14 @@ class CppValues(Emitter):
         return self.lane_var in node.vars
 
     def assignment(self, name: str, node: Expr, text: str) -> str:
-        return f"const {(VECTOR if self.varies(node) else SCALAR)[node.kind]} {name} = {text};"
+        kind = "i32" if self._is_short_place(node) else node.kind
+        return f"const {(VECTOR if self.varies(node) else SCALAR)[kind]} {name} = {text};"
+
+    def _is_short_place(self, node: Expr) -> bool:
+        """Returns whether a vector of checked indices is only used to look things up, and fits in 32 bits."""
+        if node.op != "bounds_check" or not self.varies(node) or (node.indices[0].constant or 2**31) >= 2**31:
+            return False
+        return not any(node in e.args for e in self.nest.nodes) and all(s.value is not node for s in self.nest.stores)
 
     def vector(self, node: Expr) -> str:
         text = self.value(node).text
@@ -51,7 +59,11 @@ class CppValues(Emitter):
     def index(self, index: Index, per_lane: bool = False) -> str:
         def name(atom: Sym | Var | Lookup) -> str:
             if isinstance(atom, Lookup):
-                return self.value(atom.value).text + ("[lane]" if self.varies(atom.value) else "")
+                if self.varies(place := atom.value) and place.op == "cast" and place.args[0].kind == "i32":
+                    return f"int64_t({self.value(place.args[0]).within(ATOM)}[lane])"
+                is_uniform = place.op == "bounds_check" and not self.varies(place.args[0])  # Only its guard varies.
+                text = self.value(place).text + ("" if not self.varies(place) else "[0]" if is_uniform else "[lane]")
+                return f"int64_t({text})" if self._is_short_place(place) else text
             return f"({atom.name} + lane)" if per_lane and atom == self.lane_var else atom.name
 
         return print_index(index, name, "/")
@@ -87,14 +99,21 @@ class CppValues(Emitter):
 
     def _operator(self, node: Expr) -> Code:
         operator, precedence = OPERATORS[node.op]
+        if node.kind == "bool" and self.varies(node) and node.args[0].kind == "i64":
+            return Code(f"Longs::{node.op}({', '.join(map(self._narrowest, node.args))})")
         masks = self.varies(node) and node.args[0].kind == "bool"
         left, right = (Code(self.vector(a)) if masks and not self.varies(a) else self.value(a) for a in node.args)
         if precedence < 11:  # Nobody remembers how these bind, so bracket all but arithmetic.
             left, right = Code(left.within(11)), Code(right.within(11))
         code = infix(left, operator, right, precedence)
-        if node.kind == "bool" and self.varies(node) and node.args[0].kind == "i64":
-            return Code(f"convert<vi>({code.text})")
         return Code(f"bool({code.text})") if node.args[0].kind == "bool" and not self.varies(node) else code
+
+    def _narrowest(self, node: Expr) -> str:
+        """Prints 64-bit lanes as a scalar or as 32-bit lanes, where that is what they are made from."""
+        if self.varies(node) and node.op == "position" and below(node.indices[0] + 2**30, of(2**31)):
+            return self._position(position(node.indices[0], "i32")).text
+        is_widened = node.op == "cast" and self.varies(node) and node.args[0].kind == "i32"
+        return self.value(node.args[0] if is_widened else node).text
 
     def _prefix(self, node: Expr) -> Code:
         operator = "-" if node.op == "neg" else "!" if node.kind == "bool" and not self.varies(node) else "~"
@@ -156,6 +175,8 @@ class CppValues(Emitter):
         extent, guard = self.index(node.indices[0]), all_hold(node.indices[1:])
         if not self.varies(node):
             return Code(f"check_bounds({self.value(node.args[0]).text}, {extent}, {self.value(guard).text}, failed)")
+        if self._is_short_place(node):
+            return Code(f"check_bounds({self.vector(node.args[0])}, {extent}, {self.vector(guard)}, lanes, failed)")
         wanted = "lane < lanes" + ("" if guard.op == "const" else f" && ({self.vector(guard)})[lane]")
         wanted = "false" if guard.attr is False else wanted
         return self._each(node, f"check_bounds(({self.vector(node.args[0])})[lane], {extent}, {wanted}, failed)")
@@ -174,6 +195,15 @@ class CppValues(Emitter):
                     return Code(f"load_near({self.address(name, row)}, {extent}, {places}, lanes)")
         return None
 
+    def _unless_linear(self, node: Expr, gather: str) -> Code:
+        """Prints a plain load for the vectors in which no remainder of the offset wraps round."""
+        assert self.lane_var
+        if not (stretch := stretch_of(node, self.lane_var)):
+            return Code(gather)
+        is_linear = " && ".join(f"{self.index(length)} >= W" for length in stretch.lengths)
+        plain = f"load({self.address(node.attr.name, node.indices[0])}, lanes, {self.index(stretch.step)})"
+        return Code(f"{is_linear} ? {plain} : {gather}", TERNARY)
+
     def _load(self, node: Expr) -> Code:
         offset, guard, name = node.indices[0], all_hold(node.indices[1:]), node.attr.name
         if not self.varies(node):
@@ -184,7 +214,8 @@ class CppValues(Emitter):
             return near
         elif (step := self.step(offset)) is None:
             mask = f", {self.vector(guard)}" if guard.attr is not True else ""
-            return Code(f"gather({name}, [&](int lane) {{ return {self.index(offset, per_lane=True)}; }}, lanes{mask})")
+            text = f"gather({name}, [&](int lane) {{ return {self.index(offset, per_lane=True)}; }}, lanes{mask})"
+            return self._unless_linear(node, text)
         elif self.varies(guard):
             return Code(f"load_if({self.value(guard).text}, {self.address(name, offset)}, lanes{step})")
         else:

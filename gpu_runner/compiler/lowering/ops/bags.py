@@ -11,6 +11,7 @@ from gpu_runner.compiler.ir.lazy import (
     Point,
     Reader,
     Shape,
+    contiguous,
     new_point,
     pointwise,
     reshape,
@@ -22,6 +23,8 @@ from gpu_runner.compiler.lowering.reduce import WIDE
 
 OPS = Table()
 SUM, MEAN, MAX = range(3)
+MANY_ELEMENTS = 1 << 16
+"""To look up fewer takes less time than a call into PyTorch does."""
 
 
 class EvenBags:
@@ -119,10 +122,19 @@ def _are_even(call: Call) -> bool:
     return length * bags == entries and start is position(point[0] * length, start.kind)
 
 
+def _is_quicker_in_pytorch(call: Call, are_even: bool) -> bool:
+    """On a CPU, PyTorch sums the rows of a contiguous table in registers, and shares ragged bags between threads."""
+    if call.device != "cpu" or call["indices"].example_size * call.shape[1].example < MANY_ELEMENTS:
+        return False
+    is_dense = call.x.buffer is not None and call.x.buffer.strides == contiguous(call.x.shape)
+    return not are_even or (is_dense and call.dtype == "float32" and call["mode"] != MAX and call["padding_idx"] < 0)
+
+
 @OPS.register("_embedding_bag", "_embedding_bag_forward_only")
 def _embedding_bag(call: Call) -> Lazy:
     require(len(call["indices"].shape) == 1, "indices that are not flat")
     are_even = _are_even(call)
+    require(not _is_quicker_in_pytorch(call, are_even), "many lookups, for which PyTorch's CPU kernel is faster")
     require(are_even or call["mode"] != MAX, "the maxima of bags that a tensor of offsets divides")
     bags = EvenBags(call) if are_even else RaggedBags(call)
     indices, column = reshape(call["indices"], bags.shape), (*bags.shape, ONE)

@@ -116,14 +116,15 @@ def scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:
 def _running_extreme(op: str, call: Call) -> tuple[Lazy, Lazy]:
     """Lowers `cummax` or `cummin`, whose index is the latest position at which the extreme was met."""
     x, dim = _terms(call), call.dim()
-    extremes = scan(op, x, dim, call.dtype)
+    extremes, length = scan(op, x, dim, call.dtype), x.shape[dim].fixed if x.shape else 1
+    dtype = "int32" if length is not None and length < 2**31 else "int64"  # A scan in 32 bits is much quicker.
 
     def place(read: Reader, at: Point) -> Expr:
         value = read(x, at)
         is_met = apply("eq", value, read(extremes, at)) | apply("ne", value, value)
-        return where(is_met, position(at[dim] if at else ZERO), 0)
+        return where(is_met, position(at[dim] if at else ZERO, KINDS[dtype]), 0)
 
-    return extremes, scan("max", Lazy(x.shape, "int64", place), dim, "int64")
+    return extremes, elementwise.converted(scan("max", Lazy(x.shape, dtype, place), dim, dtype), "int64")
 
 
 for _op in ("sum", "prod"):
