@@ -131,7 +131,7 @@ def outlook(plan: ModelPlan) -> str:
     rough = f"; these figures are only rough, since {plan.contention}" if plan.contention else ""
     took = f"one run takes {show_time(plan.time_ms)}"
     if plan.compiled_ms is None:
-        return f"{took}, and it cannot be compiled{rough}"
+        return f"{took}, and the model is left as it is{rough}"
     took += f", and {show_time(plan.compiled_ms)} when compiled"
     if not plan.groups:
         return f"{took}; no kernel is worth more work{rough}"

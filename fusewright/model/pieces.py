@@ -59,7 +59,7 @@ class Cutter:
             if op_of(node) in MOVES and len(sources) == 1 and sources[0] in writers and sources[0] not in self._makers:
                 for result in _results([node]):
                     writers.setdefault(result.name, writers[sources[0]])
-        captured = ((name.removesuffix(TURNED), k) for name, k in writers.items())
+        captured = ((name.partition(TURNED)[0], k) for name, k in writers.items())
         return {name: k for name, k in captured if name in self._makers}
 
     def _piece(self, step: int) -> Piece:
