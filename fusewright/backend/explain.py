@@ -51,12 +51,12 @@ def report_on(record: GraphRecord) -> GraphReport:
         with torch.inference_mode(), contextlib.ExitStack() as stack:
             stack.callback(generators.restore)
             stack.enter_context(torch.autocast(record.executable.graph.device, enabled=False))
-            kernels = _kernels(Stepper(record.executable), args)
+            kernels = _kernels(Stepper(record.executable), args, record.executable.updated)
     return GraphReport(record.place, record.calls, record.checks, record.tolerance_used, tuple(kernels), record.reason)
 
 
-def _kernels(stepper: Stepper, args: list[Any]) -> list[KernelReport]:
-    timed = _step_times_ms(stepper, args)
+def _kernels(stepper: Stepper, args: list[Any], updated: Sequence[int]) -> list[KernelReport]:
+    timed = _step_times_ms(stepper, args, updated)
     bounds, grouped = _Bounds(stepper, args), defaultdict[str, list[tuple[Step, float]]](list)
     for step, time_ms in zip(stepper.steps, timed, strict=True):
         grouped[step.kernel].append((step, time_ms))
@@ -81,13 +81,16 @@ def _kernels(stepper: Stepper, args: list[Any]) -> list[KernelReport]:
     return sorted(reports, key=lambda report: -report.time_ms)
 
 
-def _step_times_ms(stepper: Stepper, args: list[Any]) -> list[float]:
+def _step_times_ms(stepper: Stepper, args: list[Any], updated: Sequence[int]) -> list[float]:
     """Runs the whole graph again and again, so that each step finds the caches as it does in a real call."""
     device, rounds, start = stepper.program.graph.device, list[list[float]](), None
     while len(rounds) <= FEWEST_ROUNDS or (
         len(rounds) <= MOST_ROUNDS and time.perf_counter() < (start or 0) + BUDGET_S
     ):
-        running = stepper.run(args)
+        # A static cache advances its own position, and would run out of room.
+        running = stepper.run(
+            [arg.clone() if k in updated and not arg.is_floating_point() else arg for k, arg in enumerate(args)]
+        )
         rounds.append([_time_ms(device, running.__next__) for _ in stepper.steps])
         start = start or time.perf_counter()  # The first round builds and warms up.
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
