@@ -101,7 +101,7 @@ class _Layouts:
             results = [result for result in node.results if result]
             if self._is_suitable(node):
                 linked, window = [node.args["input"]["tensor"]], self._value(node.args["weight"]).shape[2:]
-                is_patches = list(window) == per_axis(node.args["stride"], len(window)) and math.prod(window) > 1
+                is_patches = list(window) == per_axis(node.args["stride"], len(window)) and set(window) != {1}
                 votes[results[0].name] += 1 + is_patches
                 convolutions.append(results[0].name)
             elif self._can_turn(node) or op_of(node).startswith("upsample"):

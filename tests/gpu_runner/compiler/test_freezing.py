@@ -9,7 +9,7 @@ from agent_runtime.contracts.schedule import Schedule
 from tests.support.generating import generate, problem
 
 SOURCE = problem(
-    "x, image: return self.a(self.l(x)).relu(), self.l(x).sum(1), self.b(self.c(image)) * self.gain.exp().sum()",
+    "x, image: return self.a(self.l(x)).relu(), self.l(-x).sum(1), self.b(self.c(image)) * self.gain.exp().sum()",
     "torch.randn(21, 300), torch.randn(21, 3, 8, 9)",
     "self.l, self.c = nn.Linear(300, 50), nn.ConvTranspose2d(3, 4, 3, bias=False); "
     "self.a, self.b, self.gain = nn.BatchNorm1d(50).eval(), nn.BatchNorm2d(4).eval(), nn.Parameter(torch.ones(9))",
