@@ -1,5 +1,6 @@
 """One compiled graph, in the form that AOTAutograd calls and keeps in its cache on disk."""
 
+import ast
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._inductor.output_code import OutputCode
@@ -48,7 +49,7 @@ class Executable(OutputCode):
         self.module = load_function(self.source)
         self.run: Callable[[Sequence[Any]], Any] = self.module.call
         if gpus := {arg.device for arg in example_inputs if isinstance(arg, torch.Tensor) and arg.is_cuda}:
-            self.run = self._on_gpu(gpus.pop().index)
+            self.run = self._on_gpu(gpus.pop().index, len(example_inputs))
         _loaded.get([]).append(self)
 
     def prepare_for_serialization(self) -> None:
@@ -73,7 +74,7 @@ class Executable(OutputCode):
         if frozen := getattr(self.module, "frozen", None):
             frozen.forget()
 
-    def _on_gpu(self, index: int) -> Callable[[Sequence[Any]], Any]:
+    def _on_gpu(self, index: int, arguments: int) -> Callable[[Sequence[Any]], Any]:
         call = self.module.call
 
         def run(args: Sequence[Any]) -> Any:
@@ -86,8 +87,9 @@ class Executable(OutputCode):
         if not self.cudagraphs:
             return run
         from torch._inductor.compile_fx import cudagraphify
+        from torch._inductor.cudagraph_utils import PlaceholderInfo
 
-        outputs: list[str | None] = [None] * (self.graph.returns.count(",") + 1)
+        outputs: list[str | None] = [None for _ in cast(ast.List, ast.parse(self.graph.returns, mode="eval").body).elts]
         return cudagraphify(
             run,
             self.static,
@@ -95,6 +97,8 @@ class Executable(OutputCode):
             stack_traces=outputs,
             is_backward=False,
             is_inference=True,
+            # PyTorch looks an updated input up here, to say why it runs that call without a CUDA graph.
+            placeholders=[PlaceholderInfo(f"args[{k}]", None, [], None) for k in range(arguments)],
             mutated_input_idxs=self.updated,
         )
 
