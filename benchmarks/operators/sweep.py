@@ -62,7 +62,7 @@ class Batch(torch.nn.Module):
 
 @cache
 def _no_settings() -> Guards:
-    return Guards(torch.nn.ReLU(), [torch.zeros(1)], {}, {})
+    return Guards(torch.nn.ReLU(), [torch.zeros(1)], {})
 
 
 def _graph(samples: Sequence[Sample]) -> Graph | None:

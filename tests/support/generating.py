@@ -112,8 +112,8 @@ class Generated:
 
 
 @torch.no_grad()
-def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu", emulated=False, pins=False):
-    """With `emulated`, the graph is a GPU's. With `pins`, a large problem's kernel is checked at its reduced sizes."""
+def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu", pins=False):
+    """With `pins`, a large problem's kernel is checked at its reduced sizes."""
     reference = Reference(device, _SCRATCH.name)
     if pins:
         inspector, given = Inspector(device, _SCRATCH.name), Problem(source=source).model_dump_json()
@@ -124,7 +124,7 @@ def generate(source, dsl="cpp", schedule=SCHEDULES[0], device="cpu", emulated=Fa
         compiled = compile_graph(graph, dsl, schedule, embeddable(source))
         return Generated(compiled.source, compiled.program, reference)
     reference.load(Problem(source=source).model_dump_json())
-    if (key := (source, device, emulated)) not in _GRAPHS:
+    if (key := (source, device)) not in _GRAPHS:
         init_args, names = reference.loaded.init_args(), vars(reference.loaded.module)
         with mock.patch("torch._export.utils._materialize_cpp_cia_ops", _list_operators_once):
             _GRAPHS[key] = capture(reference.model, reference.inputs, device, init_args, names)

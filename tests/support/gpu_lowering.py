@@ -6,7 +6,7 @@ from tests.support.generating import SCHEDULES, Generated, generate
 
 
 def for_a_gpu(source, schedule=SCHEDULES[0]):
-    exported = generate(source, emulated=True)
+    exported = generate(source)
     compiled = compile_graph(exported.program.graph.on("cuda"), "triton", schedule, embeddable(source))
     on_the_cpu = compiled.source.replace('device="cuda"', 'device="cpu"').replace("'cuda'", "'cpu'")
     return Generated(on_the_cpu, compiled.program, exported.reference)

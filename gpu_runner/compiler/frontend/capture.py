@@ -89,7 +89,7 @@ def _capture(
     model, inputs = own.model, own.inputs
     scalars, paths = list(scalar_assumptions(inputs, parameters)), argument_paths(inputs, parameters)
     try:
-        settings = Guards(model, tree_map_only(Tensor, copied, inputs), {}, own.module_globals)
+        settings = Guards(model, tree_map_only(Tensor, copied, inputs), own.module_globals)
     except NoKernelError:
         with _state_restored(model):  # If the model fails by itself, that is the error to report.
             model(*tree_map_only(Tensor, copied, inputs))

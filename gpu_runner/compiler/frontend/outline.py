@@ -46,7 +46,7 @@ def outline(
     state = {attribute_path(name): t for name, t in (*model.named_parameters(), *model.named_buffers())}
     with torch.no_grad(), quiet(), without_own_hooks(model):
         try:
-            traced = Guards(model, tree_map_only(Tensor, copied, inputs), {}, module_globals)
+            traced = Guards(model, tree_map_only(Tensor, copied, inputs), module_globals)
             settings = traced.conditions(traced.tensors.values())
         except NoKernelError:
             settings = _unchanged_by_a_call(model, inputs, module_globals)

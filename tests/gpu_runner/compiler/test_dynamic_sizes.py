@@ -1,6 +1,7 @@
 """Sizes that vary are PyTorch's own symbols, and its guards on them decide which graph serves a call."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -23,10 +24,10 @@ def hinted(body, inputs, *hints, init="pass"):
 
 
 @torch.no_grad()
-def exported(source, folder, emulated=False):
+def exported(source, folder):
     inspector = Inspector("cpu", str(folder))
     inspector.run_once(Problem(source=source).model_dump_json(), "cpu")
-    text, obstacle = inspector.export(2**32, emulated)
+    text, obstacle = inspector.export(2**32, emulated=False)
     return Graph.model_validate_json(text), obstacle
 
 
@@ -118,6 +119,32 @@ RANGES = {
         2,
         ([2, 33], [24, 40]),
     ),
+    "tied weights and a config": (
+        hinted(
+            "x: return self.b(self.a(x).tanh()).view(-1, 2, self.config.sizes[1]).amax(1)",
+            "torch.randn(3, 2 * n)",
+            "n in range(2, 64)",
+            init="self.a, self.b = nn.Linear(2 * n, 2 * n), nn.Linear(2 * n, 2 * n); self.b.weight = self.a.weight; "
+            "self.config = __import__('types').SimpleNamespace(sizes=(7, n))",
+        ),
+        1,
+        ([2, 33], [24]),
+    ),
+    "an own size of 1": (
+        hinted("x: return x.cumsum(1).squeeze(1)", "torch.randn(2, n, 3)", "n in range(1, 64)").replace("32,", "1,"),
+        2,
+        ([1, 2, 64], [24]),
+    ),
+    "a weight after a pool": (
+        hinted(
+            "x: return self.fc(F.max_pool2d(x, 2).flatten(1))",
+            "torch.randn(2, 3, n, n)",
+            "n in range(8, 64)",
+            init="self.fc = nn.Linear(3 * (n // 2) ** 2, 4)",
+        ),
+        1,
+        ([8, 9, 35], [24]),
+    ),
     "channels and an image's size": (
         hinted(
             "x: return self.norm(self.conv(x)).relu()",
@@ -140,7 +167,9 @@ def test_a_kernel_gives_eagers_answer_all_over_its_range(name, tmp_path):
     source, count, sizes = RANGES[name]
     graph, obstacle = exported(source, tmp_path)
     assert (obstacle, 1 + len(graph.variants)) == (None, count)
-    kernel = run_module(compile_graph(graph, "cpp", None, embeddable(source)).source, "kernel.py", str(tmp_path))
+    compiled = compile_graph(graph, "cpp", None, embeddable(source))
+    assert all(op.library for op in compiled.program.partition().delegated)
+    kernel = run_module(compiled.source, "kernel.py", str(tmp_path))
     for n, m in itertools.product(*sizes):
         there = Family.of(source, "p.py").at({"n": n, "m": m})
         loaded = load_problem(Problem(source=there), "cpu", str(tmp_path))
@@ -154,6 +183,27 @@ def test_a_kernel_gives_eagers_answer_all_over_its_range(name, tmp_path):
             fast(*loaded.inputs(0))
 
 
+PINNED = {
+    "a scalar argument": problem(
+        "x, heads: y = x.view(len(x), heads, -1); return (y * y.shape[-1] ** -0.5).softmax(-1)",
+        "torch.randn(64, 96 * 8000), 8000",
+    ),
+    "a global": "WIDTH = 8_000_000\n" + problem("x: return x.view(-1, WIDTH).exp().sum(0)", "torch.randn(4, WIDTH)"),
+    "beside a hint": problem("x: return x.softmax(-1)", "torch.randn(2, n, 4_000_000)")
+    + "n = 4  # @hint: n in range(2, 5)\n",
+    "beside listed cases": "WIDTH = 8_000_000\n"
+    + problem("x: return x.softmax(-1)", "torch.randn(1, 4, WIDTH)")
+    + "def get_inputs_dyn_list():\n    return [[torch.randn(1, k, WIDTH)] for k in (2, 3)]\n",
+}
+
+
+@pytest.mark.parametrize("name", swept(*PINNED))
+def test_a_size_is_pinned_wherever_it_goes(name):
+    generated = generate(PINNED[name], pins=True)
+    assert any(symbol.pinned for symbol in generated.program.graph.symbols)
+    generated.check(["normal"], other_batches=False)
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("body", "init", "cause"),
@@ -164,8 +214,7 @@ def test_a_kernel_gives_eagers_answer_all_over_its_range(name, tmp_path):
 )
 def test_a_range_that_no_graph_serves_is_outlined_with_the_reason(body, init, cause, tmp_path):
     graph, obstacle = exported(hinted(body, "torch.randn(2, n)", "n in range(8, 512)", init=init), tmp_path)
-    with pytest.raises(AssertionError, match=f"no one graph serves n in range.8, 512.*{cause}"):
-        assert obstacle is None, obstacle
+    assert re.search(f"no one graph serves n in range.8, 512.*{cause}", obstacle)
     assert graph.inputs[0].value.shape == (2, "n_size") and "scale" not in str(graph.assumptions)
 
 

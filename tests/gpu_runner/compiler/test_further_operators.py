@@ -110,7 +110,7 @@ def test_on_the_cpu(name):
 def test_in_triton(name):
     from tests.support.triton_on_cpu import compiled_for_sm_90, interpreted
 
-    generated = lowered(problem(*CASES[name]), "triton", emulated=True)
+    generated = lowered(problem(*CASES[name]), "triton")
     assert compiled_for_sm_90(generated)
     with interpreted(generated) as model:
         generated.check(["normal", "NaNs", "infinities"], model, other_batches=False)

@@ -27,7 +27,7 @@ def some(cases, *usual):
 
 
 def for_gpu(source, schedule):
-    return generate(source, "triton", schedule, emulated=True)
+    return generate(source, "triton", schedule)
 
 
 def steps_of(program):

@@ -65,8 +65,8 @@ class Trace:
         return eval(source.name, self.scope)
 
 
-def _call(self: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return self.__class__.forward(self, *args, **kwargs)
+def _call(self: nn.Module, args: Sequence[Any]) -> Any:
+    return self.__class__.forward(self, *args)
 
 
 def is_library(thing: Any) -> bool:
@@ -74,7 +74,7 @@ def is_library(thing: Any) -> bool:
     return _package_of(thing) in _LIBRARIES
 
 
-def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
+def trace(model: nn.Module, args: Sequence[Any]) -> Trace:
     """Traces a call without running it or changing `model`. Raises `NoKernelError`."""
     from torch._dynamo.convert_frame import fullgraph_capture
     from torch._dynamo.guards import _get_closure_vars
@@ -91,8 +91,8 @@ def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T
             torch._dynamo.config.patch(**_CONFIG),
             warnings.catch_warnings(record=True, action="always") as warned,
         ):
-            captured = fullgraph_capture(types.FunctionType(_call.__code__, home), (model, args, kwargs))
-        scope = {**_get_closure_vars(), "G": dict(home), "L": {"self": model, "args": args, "kwargs": kwargs}}
+            captured = fullgraph_capture(types.FunctionType(_call.__code__, home), (model, args))
+        scope = {**_get_closure_vars(), "G": dict(home), "L": {"self": model, "args": args}}
     except Exception as error:  # noqa: BLE001  Dynamo has no one error type.
         raise _refusal(error) from None
     finally:

@@ -33,11 +33,9 @@ MOST_KEYS = 64
 class Guards:
     """The guards of one forward pass of `model`. A problem's `module_globals` are those of its kernel.py too."""
 
-    def __init__(
-        self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], module_globals: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, model: nn.Module, args: Sequence[Any], module_globals: Mapping[str, Any]) -> None:
         refuse_hooks(model)
-        self._model, self._trace = model, trace(model, args, kwargs)
+        self._model, self._trace = model, trace(model, args)
         self._module_globals, self._codes = module_globals, set(self._trace.codes)
         self._paths = Paths(model, self._trace, module_globals)
         self._tensors: dict[str, tuple[Tensor, str]] = {}
@@ -45,7 +43,7 @@ class Guards:
         self._objects: dict[type, dict[str, Any]] = {}
         self.classes: dict[type, str] = {}
         """An expression for each class that `forward` names."""
-        refuse_changes(self._trace, lambda: model(*args, **kwargs))
+        refuse_changes(self._trace, lambda: model(*args))
         refuse_environment(self._trace)
         self._mentioned = {name for code in self._codes for name in code.co_names}
         reads = sorted(self._trace.reads, key=lambda read: ("G[" in read.source.name, "G['__" in read.source.name))

@@ -120,8 +120,8 @@ class ExportedSymbols(Symbols):
 
     def _eliminate(self, own: sympy.Expr, value: sympy.Expr) -> None:
         """Writes a weight's `size` as the `rows*columns` that it must equal, so that lowerings see them match."""
-        is_batch = any(symbol.is_batch and variable(symbol.name) == own for symbol in self.found)
-        if own.is_Symbol and not is_batch and not value.has(own) and not value.atoms(sympy.Function):
+        order = [variable(symbol.name) for symbol in self.found if not symbol.is_batch]
+        if own in order and value.free_symbols <= set(order[: order.index(own)]):
             self._known = {key: known.xreplace({own: value}) for key, known in self._known.items()} | {own: value}
 
     def _narrows(self, relation: sympy.Expr) -> bool:
