@@ -36,6 +36,15 @@ template <class T> INLINE auto load_some(vi mask, const T* from, int lanes, int6
     return gather(from, [&](int lane) { return lane * step; }, lanes, mask);
 }
 
+// One colour of a row of pixels. The first two vectors have it in different lanes, so a blend joins them.
+template <int... L> INLINE vf every_third(const float* from, std::integer_sequence<int, L...>) {
+    vf first, second, third;
+    __builtin_memcpy(&first, from, sizeof first);
+    __builtin_memcpy(&second, from + W, sizeof second);
+    __builtin_memcpy(&third, from + 2 * W - 2, sizeof third);  // Two early, to stop at the last element wanted.
+    return shuffled<(3 * L < 2 * W ? 3 * L % W : 3 * L - W + 2)...>(shuffled<(L % 3 ? W + L : L)...>(first, second), third);
+}
+
 template <class T, class Lanes> INLINE auto load(const T* from, Lanes lanes, int64_t step = 1) {
     vec<typename Format<T>::Raw> raw{}, next{};
     if (lanes == W && (step == 1 || step == 2 || step == -1)) {
@@ -45,6 +54,8 @@ template <class T, class Lanes> INLINE auto load(const T* from, Lanes lanes, int
         __builtin_memcpy(&next, from + W - 1, sizeof next);  // One early, to stop at the last element wanted.
         return pick<0, 2, 1>(Format<T>::widen(raw), Format<T>::widen(next));
     }
+    if constexpr (std::is_same_v<T, float>)
+        if (lanes == W && __builtin_constant_p(step) && step == 3) return every_third(from, std::make_integer_sequence<int, W>{});
     return load_some(splat(true), from, lanes, step);
 }
 

@@ -60,6 +60,19 @@ def masked_ends(current: InnerLoop, var: Var, known: frozenset[Var]) -> set[Inde
     return {c for c in conditions if c.stride(var) == -ONE and not any(isinstance(a, Lookup) for a in c.atoms())}
 
 
+def looked_up_row(nest: Nest) -> Lookup | None:
+    """Returns the index of a scatter that writes long rows, and has only its columns to share between threads."""
+    if not (nest.scatters and nest.column and nest.outer == (nest.column,) and nest.column.extent.example >= 128):
+        return None
+    (offset, *others) = {store.offset for store in nest.stores}
+    lookups = {atom for atom in offset.atoms() if isinstance(atom, Lookup)}
+    if others or len(lookups) != 1 or len(nest.inner) != 1 or nest.inner[0].extent.example < 64:
+        return None
+    (row,) = lookups
+    is_whole = nest.column not in row.value.vars and offset == of(row) * nest.column.extent + of(nest.column)
+    return row if is_whole else None
+
+
 def is_by_elements(nest: Nest, along: Var) -> bool:
     """Returns whether a scatter writes each lane to a place of its own, with too little arithmetic for vectors."""
     is_apart = all(store.over and (along in nest.inner or store.offset.stride(along) is None) for store in nest.stores)

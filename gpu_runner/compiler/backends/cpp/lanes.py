@@ -68,7 +68,7 @@ class CppLanes(CppValues):
 
     def _fetch_ahead(self, current: InnerLoop) -> None:
         """Prefetches the large buffers that a loop walks in order. The hardware's prefetcher stops at each new page."""
-        if not self.schedule.prefetch or self.nest.template or self.nest.scatters:
+        if not self.schedule.prefetch or self.nest.template:
             return
         assert self.lane_var
         walked = {e.attr: e.indices[0] for e in current.body if e.op == "load" and not e.children}

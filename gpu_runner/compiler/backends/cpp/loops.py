@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from contextlib import AbstractContextManager, nullcontext
 
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.cpp.access import (
@@ -9,6 +10,7 @@ from gpu_runner.compiler.backends.cpp.access import (
     BLOCK_ROWS,
     is_by_elements,
     is_bytewise,
+    looked_up_row,
     stretch_of,
     transposition_of,
 )
@@ -20,7 +22,7 @@ from gpu_runner.compiler.ir.index import ONE, Var, of, print_index
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest, size, terms_of
 from gpu_runner.compiler.ir.online import CACHED_ROWS, SUMS, with_online_reductions
 
-TASKS_PER_THREAD = 64
+TASKS_PER_THREAD, FEW_ROWS = 64, 16
 LONGEST_PERSISTENT_ROW = 16384
 """Persistent rows live on the stack of an OpenMP thread."""
 
@@ -35,6 +37,7 @@ class CppNest(CppLanes):
         super().__init__(
             nest if self.column else with_online_reductions(nest, self._is_long, args=False), schedule, transposition
         )
+        self.threads, self.target_row = max(schedule.splitting.min_rows // 2, 1), looked_up_row(nest)
         self.tile = self._tile()
 
     def _is_long(self, over: tuple[Var, ...]) -> bool:
@@ -42,7 +45,7 @@ class CppNest(CppLanes):
 
     def _tile(self) -> int | None:
         """Returns how many elements of the column variable one task takes, or None if it takes them all."""
-        if not self.column:
+        if not self.column or self.target_row:
             return None
         extent, tile = self.column.extent, self.schedule.tile
         if self.transposition:
@@ -83,6 +86,10 @@ class CppNest(CppLanes):
             loops.append(
                 f"for (int64_t tile = 0; tile < {print_index(self.column.extent, divide='/')}; tile += {self.tile})"
             )
+        if self.target_row:
+            loops.append(f"for (int64_t part = 0; part < {self.threads}; ++part)")
+        elif self.tile and nest.is_pointwise and not blocked and (size(rows).constant or FEW_ROWS) < FEW_ROWS:
+            loops.insert(0, loops.pop())  # The rows of a tile often read the same memory.
         # One scope for a whole task: OpenMP can only collapse loops that have nothing between them.
         self.scopes = [Scope(frozenset(rows))]
         if self.column:
@@ -103,7 +110,7 @@ class CppNest(CppLanes):
         """Counts the outermost loops that give the threads enough to share evenly, if some do. Inside them, the
         compiler can hoist what does not change."""
         tasks = itertools.accumulate((var.extent.constant or 1 for var in rows), operator.mul)
-        enough = TASKS_PER_THREAD * max(self.schedule.splitting.min_rows // 2, 1)
+        enough = TASKS_PER_THREAD * self.threads
         return next((count for count, n in enumerate(tasks, 1) if n >= enough), None)
 
     def _along_rows(self) -> None:
@@ -230,8 +237,8 @@ class CppNest(CppLanes):
                 self.transposition and current.over
             ):  # Any order is cheap on the stack, and this one keeps results in registers.
                 loops.reverse()
-            with loops[0], loops[1]:
-                if self.nest.is_pointwise:
+            with loops[0], self._if_own_row(), loops[1]:
+                if self.nest.is_pointwise or self.target_row:
                     self._fetch_ahead(current)
                 for node, name in names.items():
                     self.line(
@@ -246,6 +253,12 @@ class CppNest(CppLanes):
                 else:
                     self.scopes[0].known[node] = Code(f"{name}[0][0]")
         self.scopes[-1].lines += write_backs
+
+    def _if_own_row(self) -> AbstractContextManager[object]:
+        """Each thread takes the writes to its own share of the target's rows, which keeps repeated ones in order."""
+        if not (row := self.target_row):
+            return nullcontext()
+        return self.block(f"if ({self.index(of(row))} * {self.threads} / ({self.index(row.extent)}) == part) {{", "}")
 
     def _per_row(self, current: InnerLoop) -> list[Expr]:
         """Returns the vector values that are invariant in this loop, and so are computed before it."""

@@ -34,11 +34,18 @@ CASES = {
         "torch.randn(5, 21), torch.randint(21, (5, 21)), torch.randint(-2, 3, (5, 21)) * 2**31 + torch.arange(21)",
         "Longs::lt",
     ),
+    "scattered rows": (
+        "x, at, new, pixels: return x.index_add(0, at, new), pixels.T.contiguous()",
+        "torch.randn(9, 131), torch.randint(9, (70,)), torch.randn(70, 131), torch.randn(1100, 3)",
+        "== part",
+    ),
     "masked chunks": ("x: return x.sum(1), x.amax(1)", "torch.randn(2, 1021)", "1021 - "),
 }
 
 
-@pytest.mark.parametrize("name", ["transposes", "short rows", "lookups", *swept("wraps", "flags", "masked chunks")])
+@pytest.mark.parametrize(
+    "name", ["transposes", "short rows", "lookups", *swept("scattered rows", "wraps", "flags", "masked chunks")]
+)
 def test_each_way_through_memory(name):
     body, inputs, sign = CASES[name]
     generated = generate(problem(body, inputs), schedule=Schedule(splitting=Splitting(chunk=256), prefetch=True))
