@@ -21,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.whole_models.cases import NEW_TOKENS, workload
 from benchmarks.whole_models.engines import ENGINES
-from gpu_runner.measure.roofline import DevicePeaks
+from gpu_runner.measure.cpu_peaks import CpuPeaks
 
 _PRELOADED = ["benchmarks.whole_models.workers", "torch._dynamo", "transformers.modeling_utils"]
 
@@ -70,7 +70,7 @@ class _Engine:
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             self.work()
         passes = NEW_TOKENS if self.work.generates else 1
-        peaks = DevicePeaks("cpu", lambda call: min(_time_ms(call) for _ in range(10)), matmul_tries=3)
+        peaks = CpuPeaks(lambda call: min(_time_ms(call) for _ in range(10)))
         block = torch.ones(sum(used) // passes // 8 * 2)
         return peaks.bound_ms(passes * peaks.moving_ms(block), counter.get_total_flops(), [block])
 

@@ -41,6 +41,8 @@ def _first_wrong(executable: Executable, args: list[Any]) -> Step | None:
     own = [copied(arg) if k in executable.updated else arg for k, arg in enumerate(args)]
     turned = {buffer for buffer, name in values.items() if name.endswith(TURNED)}
     values = {buffer: name.removesuffix(TURNED) for buffer, name in values.items()}
+    orders = {buffer: order for buffer, (_, order) in stepper.program.turned.items()}
+    values |= {buffer: name for buffer, (name, _) in stepper.program.turned.items()}
     wanted = {values.get(buffer.name) for step in stepper.steps for buffer in step.work.writes}
     wanted &= {result.name for node in executable.graph.nodes for result in node.results if result}
     reference = values_of(executable.graph, own, wanted)
@@ -49,7 +51,8 @@ def _first_wrong(executable: Executable, args: list[Any]) -> Step | None:
             name, found = values[buffer], written[buffer].movedim(-1, 1) if buffer in turned else written[buffer]
             while name not in known:
                 known.update([next(reference)])
-            if (right := known.pop(name)).shape == found.shape:
+            right = known.pop(name).permute(orders[buffer]) if buffer in orders else known.pop(name)
+            if right.shape == found.shape:
                 expected = expect(name, right, right, right)
                 if compare(found, expected, stress=True).mismatch:
                     return step

@@ -1,7 +1,6 @@
 """Times each kernel of what torch.compile made, and says where it came from."""
 
 import contextlib
-import functools
 import linecache
 import statistics
 import time
@@ -23,6 +22,7 @@ from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.regions import region_of
 from gpu_runner.compiler.lowering.nodes import op_of
 from gpu_runner.compiler.lowering.ops import indexing
+from gpu_runner.measure.cpu_peaks import CpuPeaks
 from gpu_runner.measure.roofline import DevicePeaks
 
 FEWEST_ROUNDS, MOST_ROUNDS, BUDGET_S = 3, 25, 1.0
@@ -110,14 +110,11 @@ def _time_ms(device: str, call: Callable[[], object]) -> float:
     return float(before.elapsed_time(after))
 
 
-@functools.cache
-def _peaks(device: str, threads: int) -> DevicePeaks:
-    return DevicePeaks(device, lambda call: min(_time_ms(device, call) for _ in range(5)), matmul_tries=4)
+def _peaks(device: str) -> DevicePeaks:
+    def best_ms(call: Callable[[], object]) -> float:
+        return min(_time_ms(device, call) for _ in range(5))
 
-
-@functools.cache
-def _bytes_per_ms(peaks: DevicePeaks, block_bytes: int) -> float:
-    return block_bytes / peaks.moving_ms(torch.ones(block_bytes // 4, device=peaks.device))
+    return CpuPeaks(best_ms) if device == "cpu" else DevicePeaks(device, best_ms)
 
 
 class _Bounds:
@@ -125,7 +122,8 @@ class _Bounds:
 
     def __init__(self, stepper: Stepper, args: list[Any]) -> None:
         program, self._resident = stepper.program, stepper.compiled.schedule.resident
-        self._device, self._peaks = program.graph.device, _peaks(program.graph.device, torch.get_num_threads())
+        self._device, self._peaks = program.graph.device, _peaks(program.graph.device)
+        self._rates: dict[int, float] = {}
         weights = {b for given, b in zip(program.graph.inputs, program.inputs, strict=True) if not given.is_argument}
         weights |= {buffer for step in program.steps[: program.frozen] for buffer in step.writes}
         self._weights, self._held = weights, stepper.frozen_bytes(args)
@@ -159,4 +157,6 @@ class _Bounds:
         block = SMALLEST_BLOCK
         while block < min(size, LARGEST_BLOCK):
             block *= 4
-        return _bytes_per_ms(self._peaks, block)
+        if block not in self._rates:
+            self._rates[block] = block / self._peaks.moving_ms(torch.ones(block // 4, device=self._device))
+        return self._rates[block]

@@ -39,7 +39,7 @@ class Stepper:
         """The steps of each call, which leaves out those that only prepare frozen weights."""
         program = self.program
         makers = {result.name: k for k, node in enumerate(program.graph.nodes) for result in node.results if result}
-        values = self.values
+        values = self.values | {buffer: name for buffer, (name, _) in program.turned.items()}
         stored = {values.get(buffer.name) for step in program.steps for buffer in step.writes}
         steps: list[Step] = []
         for work in reversed(program.steps[program.frozen :]):

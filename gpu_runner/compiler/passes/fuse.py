@@ -68,6 +68,8 @@ class Program:
     """This many of the first steps depend only on the weights."""
     values: Mapping[str, str] = field(default_factory=dict)
     """For each buffer that holds one of the graph's values in its own shape, by name, the name of that value."""
+    turned: Mapping[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
+    """Likewise for the buffers that hold a value with its axes in another order, and with that order."""
 
     def without_inputs(self) -> "Program":
         return replace(self, graph=self.graph.model_copy(update={"inputs": ()}), inputs=[])
@@ -140,7 +142,10 @@ class _Fusion:
         calls = {call.serial: self._extern_call(call) for call in lowered.extern_calls}
         grouping = Grouping(storage, lowered.checks, {storage.realize(host) for host in self.hosts}, self.on_cpu)
         steps: list[Any] = [step.built.nest if isinstance(step, Group) else step for step in grouping.steps(calls)]
-        return Program(graph, inputs, steps, outputs, updates, values=self._values())
+        turned = {
+            c.writes[0].name: (c.node.results[0].name, c.order) for c in calls.values() if c.order and c.node.results[0]
+        }
+        return Program(graph, inputs, steps, outputs, updates, values=self._values(), turned=turned)
 
     def _realize_needed(self) -> list[Lazy]:
         """Realizes what the caller and the extern calls need. Returns the views among those that can wait, since the
