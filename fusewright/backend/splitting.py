@@ -73,6 +73,8 @@ class _Piece(torch.nn.Module):
             _restore_lines(traced, module)
             return backend(traced, inputs)
 
+        # Or torch 2.11 skips it, as it does all code that FX printed during a compilation.
+        torch._C._dynamo.eval_frame.reset_code(module.forward.__code__)
         self.compiled = torch.compile(module, backend=with_users_lines)
 
     def forward(self, *args: Any) -> Any:
@@ -95,6 +97,8 @@ def _outside_fullgraph() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if count := getattr(torch._C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None):
             stack.callback(count, count(-1))
+        elif override := getattr(torch._C._dynamo.eval_frame, "set_eval_frame_override", None):  # torch 2.11
+            stack.callback(override, override(vars(torch._C._dynamo.eval_frame)["_EvalFrameOverride"].NONE))
         yield
 
 
