@@ -107,7 +107,11 @@ class _Linearity(Rewriter):
 
     def _cost(self, nodes: Sequence[Node]) -> int:
         """Estimates the time of some nodes, in multiply-adds. It leaves out reading their inputs."""
-        computed = {node.results[0].name for node in nodes if node.results[0] and op_of(node) not in _FREE}
+        made = {node.results[0].name: node for node in nodes if node.results[0]}
+
+        def is_computed(name: str) -> bool:
+            return name in made and (op_of(made[name]) not in _FREE or any(map(is_computed, tensors_of(made[name]))))
+
         cost = 0
         for node in nodes:
             name, args, result = op_of(node), node.args, node.results[0]
@@ -118,7 +122,7 @@ class _Linearity(Rewriter):
                     cost += self._count(places.shape) * self._count(self._value(args["weight"]).shape[1:])
                 else:
                     cost += self._count(result.shape) * self._count(self._value(args["mat2"]).shape[-2:-1])
-                stored = [result, *(self.values[own] for own in tensors_of(node) if own in computed)]
+                stored = [result, *(self.values[own] for own in tensors_of(node) if is_computed(own))]
                 cost += STORED * sum(self._count(value.shape) for value in stored)
             elif name not in _FREE:
                 cost += self._count((self._value(args["self"]) if name in ("sum", "mean", *_POOLS) else result).shape)

@@ -1,5 +1,7 @@
 """The rules of linearity, which take a sum before the matmul or convolution that feeds it."""
 
+import re
+
 import pytest
 import torch
 
@@ -40,7 +42,8 @@ MOVED = {
 
 
 def made_of(results, schedule=ALGEBRA):
-    """Each result is on a line of its own, so that each rewrite has a description of its own."""
+    """Each result has its own line, and so its own description, and its own input, so that no two share a layer's."""
+    results = [re.sub(r"\((x|image)\)", rf"(\1 + {k})", result) for k, result in enumerate(results)]
     body = "x, image: return (\n" + "".join(f"{result},\n" for result in results) + ")"
     return generate(problem(body, INPUTS, LAYERS), schedule=schedule)
 
