@@ -14,7 +14,7 @@ from gpu_runner.compiler.backends.cpp.access import (
     masked_ends,
 )
 from gpu_runner.compiler.backends.cpp.values import CppValues
-from gpu_runner.compiler.backends.scopes import Code
+from gpu_runner.compiler.backends.scopes import Code, indented
 from gpu_runner.compiler.ir.expr import BYTES, Buffer, Expr
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Lookup, Var, of, print_index
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size
@@ -67,10 +67,14 @@ class CppLanes(CppValues):
             yield
 
     def _fetch_ahead(self, current: InnerLoop) -> None:
+        self.scopes[-1].lines += self._fetches(current, "u")
+
+    def _fetches(self, current: InnerLoop, turn: str) -> list[str]:
         """Prefetches the large buffers that a loop walks in order. The hardware's prefetcher stops at each new page."""
         if not self.schedule.prefetch or self.nest.template:
-            return
+            return []
         assert self.lane_var
+        lines = []
         walked = {e.attr: e.indices[0] for e in current.body if e.op == "load" and not e.children}
         walked |= {store.buffer: store.offset for store in current.stores if not self._is_streamed(store)}
         for buffer, offset in walked.items():
@@ -78,7 +82,8 @@ class CppLanes(CppValues):
             is_large = min(size(offset.vars).example * each, buffer.example_bytes) >= STREAMED_BYTES
             if is_large and step in (1, 2, 3, 4) and not any(isinstance(atom, Lookup) for atom in offset.atoms()):
                 ahead = self.address(buffer.name, offset + PREFETCH_BYTES // each)
-                self.line(f"fetch({ahead}, {'u' if step == 1 else 0});")
+                lines.append(f"fetch({ahead}, {turn if step == 1 else 0});")
+        return lines
 
     def _store(self, store: Store, value: str) -> None:
         assert self.lane_var
@@ -155,8 +160,10 @@ class CppLanes(CppValues):
 
     def _by_bytes(self, column: Var, begin: str, end: str) -> None:
         """Leaves logic on flags to the compiler, which packs four times as many into a vector as our masks hold."""
-        self.lane_var = None
-        loop = f"for (int64_t {column.name} = {begin}; {column.name} < {end}; ++{column.name}) {{"
+        start = f"for (int64_t {column.name} = {begin}; {column.name} < {end}; "
+        if fetches := self._fetches(self.nest.inner_loops[0], "0"):
+            self.scopes[-1].lines += [f"{start}{column.name} += 64) {{", *indented(fetches), "}"]
+        self.lane_var, loop = None, f"{start}++{column.name}) {{"
         with self.block(f'_Pragma("omp simd") {loop}', "}", [column]):
             for store in self.nest.stores:
                 self.line(f"{store.buffer.name}[{self.index(store.offset)}] = flag({self.value(store.value).text});")
