@@ -28,7 +28,7 @@ class Workload(NamedTuple):
     inputs: tuple[Tensor, ...]
     generates: bool = False
 
-    def __call__(self) -> Any:
+    def run(self) -> Any:
         if not self.generates:
             return self.model(*self.inputs)
         ids, mask = self.inputs

@@ -20,7 +20,7 @@ FROZEN, DEFAULT, DYNAMO = "ours, frozen", "ours, default", "Dynamo alone"
 def _compiled(work: Workload, **settings: Any) -> Call:
     """Only `forward` is compiled, so that `generate` uses it too."""
     work.model.forward = torch.compile(work.model.forward, **settings)
-    return work
+    return work.run
 
 
 def _inductor(work: Workload, _: Path) -> Call:
@@ -58,7 +58,7 @@ def _openvino(work: Workload, folder: Path) -> Call:
 
 
 ENGINES: dict[str, Callable[[Workload, Path], Call]] = {
-    EAGER: lambda work, _: work,
+    EAGER: lambda work, _: work.run,
     INDUCTOR: _inductor,
     ORT: _onnx_runtime,
     OPENVINO: _openvino,

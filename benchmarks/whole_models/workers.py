@@ -31,7 +31,7 @@ class _Engine:
 
     def __init__(self, case: str, engine: str, folder: Path) -> None:
         self.work = workload(case)
-        self._make = lambda: ENGINES[engine](self.work, folder / case)
+        self._make: Callable[[], Callable[[], Any]] = lambda: ENGINES[engine](self.work, folder / case)
 
     def prepare(self) -> float:
         """Returns the seconds to the first result."""
@@ -68,7 +68,7 @@ class _Engine:
         for layer in (layer for layer in layers if "Embedding" not in type(layer).__name__):
             layer.register_forward_hook(lambda own, *_: used.append(own.weight.nbytes))
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            self.work()
+            self.work.run()
         passes = NEW_TOKENS if self.work.generates else 1
         peaks = CpuPeaks(lambda call: min(_time_ms(call) for _ in range(10)))
         block = torch.ones(sum(used) // passes // 8 * 2)

@@ -22,6 +22,7 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._pytree import tree_leaves
 
 import gpu_runner.compiler
 from agent_runtime.errors import NoKernelError
@@ -159,7 +160,9 @@ def _can_be_captured(module: fx.GraphModule) -> bool:
     from torch._inductor.utils import get_first_incompatible_cudagraph_node
 
     on_one_gpu = not check_multiple_devices_or_any_cpu_nodes(get_device_node_mapping(module))
-    return on_one_gpu and not get_first_incompatible_cudagraph_node(module)
+    results = fx.node.map_arg(module.graph.output_node().args[0], lambda node: node.meta.get("val"))
+    has_floats = any(isinstance(result, float | torch.SymFloat) for result in tree_leaves(results))
+    return on_one_gpu and not has_floats and not get_first_incompatible_cudagraph_node(module)
 
 
 @functools.cache

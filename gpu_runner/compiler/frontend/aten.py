@@ -106,7 +106,7 @@ class _Encoder(NodeEncoder):
         nodes, updates, obstacles = list[Node](), {}, dict[str | None, str]()
         for node in _with_scalars_first(self.module.graph):
             try:
-                if node.op == "get_attr" and isinstance(tensor := getattr(self.module, node.target), Tensor):
+                if node.op == "get_attr" and isinstance(tensor := getattr(self.module, str(node.target)), Tensor):
                     inputs.append(self._input(node, tensor, tensor_literal(tensor), is_argument=False))
                 elif node.target is aten.copy_.default and node.args[0] in self.placeholders:
                     self.names[node] = self._name(node.args[0])

@@ -114,9 +114,9 @@ def test_samples_hold_the_ends_and_change_with_the_seed():
         (
             listed(
                 "x, w: return (x * w).amax(-1)",
-                *(f"[torch.randn({b}, {n}), torch.randn({n})]" for b, n in ((2, 9), (4, 70), (3, 33))),
+                *(f"[torch.randn({b}, {n}), torch.randn({n})]" for b, n in ((1, 9), (4, 70), (3, 33))),
             ),
-            0,
+            1,
         ),
         (listed("x: return x.exp().sum(-1)", "[torch.randn(4, 9)]", "[torch.randn(2, 3, 5)]"), 1),
     ],
