@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import json
+import logging
 import os
 import re
 import shutil
@@ -46,6 +47,12 @@ def precompiled_intrinsics():
 
     precompile_intrinsics(folder := Path(os.environ["FUSEWRIGHT_CACHE"], "test-headers"))
     os.environ["CPATH"] = os.pathsep.join(filter(None, [os.environ.get("CPATH"), str(folder)]))
+
+
+@pytest.fixture(autouse=True)
+def no_compile_traces():
+    """pytest gives a handler to each logger that does not propagate, and PyTorch then prints every graph."""
+    logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)
