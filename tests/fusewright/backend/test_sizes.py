@@ -45,6 +45,15 @@ def test_arithmetic_on_sizes(name):
     agree(SIZED[name], *(randn(2, n) for n in (11, 12, 37, 5, 3)), dynamic=True)
 
 
+@pytest.mark.parametrize(("mode", "factor"), [("nearest", 1.1), ("nearest", 2.1), ("bilinear", 1.1)])
+def test_a_scale_factor_that_eager_ignores_only_at_small_sizes(mode, factor):
+    def forward(x):
+        return F.interpolate(x, scale_factor=factor, mode=mode)
+
+    ours = agree(forward, randn(2, 3, 30, 40), randn(2, 3, 31, 42), randn(2, 3, 9, 8))
+    assert [record.calls for record in built(ours)] == [1, 2]
+
+
 def test_an_integer_argument_may_take_either_sign_and_pass_the_end():
     def forward(x, n):
         return x[n:] + n, x[:n] * 2

@@ -29,6 +29,13 @@ class Axis:
             return const(difference == 0, "bool")
         return apply("eq", position(self.out), position(self.size))
 
+    def may_have_ratio(self, ratio: int) -> bool:
+        """Returns whether `out` is `ratio` times `size`, or can be in some call: a factor of 1.1 keeps a size of 9."""
+        if (excess := (self.out - self.size * ratio).constant) is not None:
+            return excess == 0
+        # From a half more on, only a single element has that ratio, and every output then takes its value.
+        return self.factor is None or ratio <= self.factor < ratio + 0.5
+
     @property
     def step(self) -> Expr:
         """The distance between neighbouring outputs, in elements of the input."""
@@ -70,7 +77,7 @@ def _require_one_meaning(axes: Sequence[Axis], ratio: int) -> None:
     """Some of eager's kernels ignore a scale factor if the sizes are in this ratio, and others do not."""
     for axis in axes:
         is_moot = axis.factor in (None, ratio) or axis.aligns_corners
-        require(is_moot or axis.out != axis.size * ratio, "a scale factor that eager may ignore")
+        require(is_moot or not axis.may_have_ratio(ratio), "a scale factor that eager may ignore")
 
 
 def _nearest(centre: float, call: Call) -> Lazy:
