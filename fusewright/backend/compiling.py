@@ -151,7 +151,9 @@ def _origin(placeholder: fx.Node, given: Any) -> Origin:
     name = "_".join([word for word in words if word not in ("parameters", "buffers")][-2:]) or "x"
     if isinstance(given, torch.nn.Parameter):
         return Origin(name, "parameter")
-    return Origin(name, "buffer" if "._buffers[" in path else "argument")
+    # A buffer may be state. If it was made under inference_mode, nothing would tell a frozen graph of its updates.
+    is_buffer = "._buffers[" in path and isinstance(given, Tensor) and not given.is_inference()
+    return Origin(name, "buffer" if is_buffer else "argument")
 
 
 def _can_be_captured(module: fx.GraphModule) -> bool:

@@ -70,6 +70,25 @@ def test_frozen_weights_are_prepared_once_for_all_graphs_and_freed_with_their_mo
     assert_agrees(compiled, model, x)
 
 
+def test_freezing_follows_state_that_was_made_under_inference_mode():
+    class Remembering(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("memory", torch.zeros(4, 16))
+
+        def forward(self, x):
+            return x + self.memory.softmax(1).amax(0)
+
+    model, x = Remembering(), torch.ones(30, 16)
+    compiled = torch.compile(model, backend="fusewright", options={"freeze": True})
+    with torch.inference_mode():
+        model.memory = torch.arange(64.0).view(4, 16)
+        for _ in range(3):
+            compiled(x)
+        model.memory.zero_()
+        torch.testing.assert_close(compiled(x), model(x))
+
+
 def test_a_warm_compile_traces_nothing_and_tells_the_options_apart(monkeypatch):
     model, x = Block(), torch.randn(20, 48)
     settled(model, x)
