@@ -47,12 +47,15 @@ def race(case: str, engines: Sequence[str], folder: Path) -> Result:
 
 
 def _measured(workers: dict[str, Worker], errors: dict[str, float]) -> Result:
-    rounds = [{name: statistics.median(w.ask("burst", BURST_S)) for name, w in workers.items()} for _ in range(ROUNDS)]
+    rounds, bounds = [], []
+    for _ in range(ROUNDS):
+        rounds.append({name: statistics.median(worker.ask("burst", BURST_S)) for name, worker in workers.items()})
+        bounds.append(workers[EAGER].ask("roofline_ms"))  # A shared machine's peaks come and go.
     memory = {name: worker.ask("memory") for name, worker in workers.items()}
     return Result(
         times_ms={name: statistics.median(each[name] for each in rounds) for name in workers},
         errors=errors,
         held_bytes={name: held for name, (held, _) in memory.items()},
         peak_bytes={name: peak for name, (_, peak) in memory.items()},
-        roofline_ms=workers[EAGER].ask("roofline_ms"),
+        roofline_ms=min(bounds),
     )

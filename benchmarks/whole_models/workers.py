@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import multiprocessing
 import os
@@ -63,16 +64,21 @@ class _Engine:
 
     def roofline_ms(self) -> float:
         """Returns the longer of the times to do the matmuls and convolutions, and to read their weights."""
+        flops, weight_bytes = self._least_work
+        passes = NEW_TOKENS if self.work.generates else 1
+        peaks = CpuPeaks(lambda call: min(_time_ms(call) for _ in range(3)))
+        block = torch.ones(weight_bytes // passes // 8 * 2)
+        return peaks.bound_ms(passes * peaks.moving_ms(block), flops, [block])
+
+    @functools.cached_property
+    def _least_work(self) -> tuple[int, int]:
         used: list[int] = []
         layers = [m for m in self.work.model.modules() if getattr(getattr(m, "weight", None), "ndim", 0) > 1]
-        for layer in (layer for layer in layers if "Embedding" not in type(layer).__name__):
-            layer.register_forward_hook(lambda own, *_: used.append(own.weight.nbytes))
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        with contextlib.ExitStack() as hooks, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            for layer in (layer for layer in layers if "Embedding" not in type(layer).__name__):
+                hooks.enter_context(layer.register_forward_hook(lambda own, *_: used.append(own.weight.nbytes)))
             self.work.run()
-        passes = NEW_TOKENS if self.work.generates else 1
-        peaks = CpuPeaks(lambda call: min(_time_ms(call) for _ in range(10)))
-        block = torch.ones(sum(used) // passes // 8 * 2)
-        return peaks.bound_ms(passes * peaks.moving_ms(block), counter.get_total_flops(), [block])
+        return counter.get_total_flops(), sum(used)
 
 
 def _time_ms(call: Callable[[], Any]) -> float:
