@@ -33,8 +33,12 @@ def render(runs: Sequence[Run], schedule: Schedule, separately: bool) -> Rendere
         driver = Driver(run, called)
         launches.append([driver.launch(drivers.add(driver.function(NAME), driver.names))])
     code = "\n\n".join([*kernels.texts.values(), *drivers.texts.values()])
-    library = {name: (RUNTIME / name).read_text().strip() for names in headers.values() for name in names}
-    imports, definitions = (_by_units if separately else _as_one)(kernels.texts, drivers.texts, headers, library)
+    needed = dict.fromkeys(name for names in headers.values() for name in names)
+    library = {name: (RUNTIME / name).read_text().strip() for name in needed}
+    if separately:
+        imports, definitions = _by_units(kernels.texts, drivers.texts, headers, library)
+    else:
+        imports, definitions = _as_one(code, library)
     return Rendered((*imports, _PACK), definitions, launches, kernels=code)
 
 
@@ -49,11 +53,9 @@ def _emitter(nest: Nest, schedule: Schedule) -> CppNest:
 Texts = dict[str, str]
 
 
-def _as_one(
-    kernels: Texts, drivers: Texts, headers: dict[str, tuple[str, ...]], library: Texts
-) -> tuple[tuple[str, ...], str]:
+def _as_one(code: str, library: Texts) -> tuple[tuple[str, ...], str]:
     """Prints the code as one translation unit, with only the helpers that it uses."""
-    code, builder = "\n\n".join([*kernels.values(), *drivers.values()]), copied_from(RUNTIME / "build.py")
+    builder = copied_from(RUNTIME / "build.py")
     ordered = sorted(library, key=lambda name: name.endswith(".cpp"))
     shared = "".join(f"\n\n{library[name]}" for name in ordered)
     parts = [
