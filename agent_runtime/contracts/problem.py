@@ -13,6 +13,7 @@ from agent_runtime.text import one_line
 
 FRAMEWORK_LABELS = {"torch": "PyTorch", "numpy": "NumPy", "mindspore": "MindSpore"}
 FREEZE_HELP = "promise that the weights will not change, so that kernels and torch.compile may hold copies of them"
+BACKWARD_HELP = "for training: the kernel also gives gradients, which are checked and timed with the forward pass"
 FROZEN = "The weights were promised not to change (--freeze), so copies of them may be held."
 """What the summary of a result says when that promise was made."""
 
@@ -45,6 +46,8 @@ class Problem(Contract):
     """Whether the matmuls of the kernel and the baselines may use TF32. The tolerance then allows for it."""
     freeze: bool = False
     """The user's promise that the weights will not change, which lets a kernel cache what it derives from them."""
+    backward: bool = False
+    """Whether the kernel must also give the gradients of the float inputs and of the trainable parameters."""
     dsl: str | None = None
     """None takes the DSL of the best device present."""
     target: str | None = None

@@ -11,6 +11,9 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map, tree_map_only
 
+from agent_runtime.contracts.graph import Graph
+from gpu_runner.compiler.frontend.training.dropout import as_kernels_draw
+from gpu_runner.problem.dropout import is_random_composite
 from gpu_runner.verify.tolerance import Comparison, compare, expect, wrong_elements
 
 Results = dict[str, Any]
@@ -77,19 +80,31 @@ class Call:
 class Agreement:
     """Applies the tolerance rule. Its noise term takes two runs in float64, so it is worked out only if needed."""
 
-    def __init__(self, eager: fx.GraphModule, call: Call) -> None:
-        self._eager, self._call = eager, call
+    def __init__(self, eager: fx.GraphModule, call: Call, graph: Graph) -> None:
+        self._eager, self._call, self._graph = eager, call, graph
         has_empty = any("empty" in str(node.target) for node in eager.graph.nodes)
         with _Zeroing() if has_empty else contextlib.nullcontext():
-            self._own = call.results(eager.forward(*(args := call.copied())), args)
+            self._own = self._in_eager(call.copied())
         self._is_random = call.generators.have_moved
 
-    def compare(self, outputs: Sequence[Any]) -> Comparison:
-        found, used = self._call.results(outputs, self._call.args), 0.0
-        failed = dict.fromkeys(self._own, Comparison(0))
+    def run(self, forward: Callable[..., Any], args: Sequence[Any]) -> Results:
+        return self._call.results(forward(*args), args)
+
+    def judge(self, name: str, found: Any, own: Any, exact: Any, moved: Any) -> Comparison:
+        return _judged(name, found, own, exact, moved)
+
+    def _in_eager(self, args: Sequence[Any]) -> Results:
+        def forward(*given: Any) -> Any:
+            with as_kernels_draw(self._graph):
+                return self._eager.forward(*given)
+
+        return self.run(forward, args)
+
+    def compare(self, found: Results) -> Comparison:
+        failed, used = dict.fromkeys(self._own, Comparison(0)), 0.0
         with contextlib.closing(self._references()) as references:
             for exact, moved in references:
-                judged = {key: _judged(key, found[key], self._own[key], exact[key], moved[key]) for key in failed}
+                judged = {key: self.judge(key, found[key], self._own[key], exact[key], moved[key]) for key in failed}
                 used = max([used, *(each.used for each in judged.values() if not each.mismatch)])
                 failed = {key: each for key, each in judged.items() if each.mismatch}
                 if not failed or not all(each.is_comparable for each in failed.values()):
@@ -103,7 +118,7 @@ class Agreement:
             if self._is_random:
                 self._call.generators.restore()
                 with draws:
-                    self._eager.forward(*self._call.copied())
+                    self._in_eager(self._call.copied())
             yield (exact := self._in_float64(draws, nudge=False)), exact
             yield exact, self._in_float64(draws, nudge=True)
         except (RuntimeError, TypeError, ValueError, IndexError):  # Not every operator has a float64 form.
@@ -114,13 +129,13 @@ class Agreement:
 
     def _in_float64(self, draws: "_Recording", nudge: bool) -> Results:
         def wide(tensor: Tensor) -> Tensor:
-            return _widened(_nudged(tensor) if nudge else tensor)  # type: ignore[no-any-return]
+            return _widened(_nudged(tensor.detach()) if nudge else tensor)  # type: ignore[no-any-return]
 
         # Attention compares its operands' dtypes before any operator of ATen's is called.
         copies = self._call.copied(lambda tensor: wide(tensor).clone())
-        args = [wide(arg) if type(arg) is Tensor else arg for arg in copies]
+        args = [wide(arg) if type(arg) is Tensor or _is_trained(arg) else arg for arg in copies]
         with _InFloat64(nudge, draws):
-            return self._call.results(self._eager.forward(*args), args)
+            return self._in_eager(args)
 
 
 class _Zeroing(TorchDispatchMode):
@@ -143,7 +158,7 @@ class _Recording(TorchDispatchMode):
         self._call, self.results = call, defaultdict[Any, list[Any]](list)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_random_composite(func):
+        if is_random_composite(func):
             with self:
                 return func.decompose(*args, **(kwargs or {}))
         generators = Generators(self._call.args)
@@ -164,7 +179,7 @@ class _InFloat64(_Zeroing):
         def taken(value: Any) -> Any:
             return _widened(_nudged(value) if self._nudge and isinstance(value, Tensor) else value)
 
-        if self._draws and _is_random_composite(func):
+        if self._draws and is_random_composite(func):
             with self:
                 return func.decompose(*args, **(kwargs or {}))
         if func in self._draws and (drawn := self._draws[func].popleft()) is not None:
@@ -176,9 +191,9 @@ class _InFloat64(_Zeroing):
         return tree_map(_widened, super().__torch_dispatch__(func, types, *tree_map(taken, (args, kwargs))))
 
 
-def _is_random_composite(func: Any) -> bool:
-    """Under inference_mode a mode sees `dropout` whole, and only its mask is to be drawn again."""
-    return torch.Tag.nondeterministic_seeded in func.tags and func._can_decompose()
+def _is_trained(value: Any) -> bool:
+    """Autograd would round such a weight's gradient to the weight's own dtype."""
+    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
 def _is_set(value: Any) -> bool:

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses import FakeTensor
 
 from agent_runtime.contracts.graph import Graph
 from fusewright.backend.agreement import Agreement, Call, Generators, sharing
 from fusewright.backend.diagnosis import first_wrong_kernel
 from fusewright.backend.examples import Example
+from fusewright.backend.gradients import GradientAgreement, refuse_second_derivatives
 from fusewright.backend.records import GraphRecord, watched
 from gpu_runner.problem.loading import describe
 
@@ -31,6 +33,8 @@ class CheckedGraph:
         self._updated: list[int] = [k for k, value in enumerate(inputs) if isinstance(value, Tensor)]
         self._errors: tuple[type[Exception], ...] = ()
         self._may_overlap: list[int] = []
+        self._graph: Graph | None = None
+        """The parsed graph, which is kept only for the first calls."""
         if executable := record.executable:
             self._errors = (executable.module.OutOfRangeError,)
             if executable.positions is not None:
@@ -41,6 +45,8 @@ class CheckedGraph:
         self._sharing, self._has_warned = sharing([inputs[k] for k in self._may_overlap]), False
 
     def call(self, *args: Any) -> Any:
+        if not self.record.calls and self.ours and any(type(arg) is FakeTensor for arg in args):
+            return self.ours(*args)  # DistributedDataParallel's splitter wants the shapes of a piece's results.
         record = self.record
         record.calls += 1
         if (called := watched.get()) is not None:
@@ -52,18 +58,12 @@ class CheckedGraph:
             record.fallbacks += 1
             return self.eager.forward(*args)
         try:
-            return self.ours(*args) if self.is_settled else self._perhaps_checked(self.ours, args)
+            outputs = self.ours(*args) if self.is_settled else self._perhaps_checked(self.ours, args)
         except self._errors:
             return self.eager.forward(*args)  # To raise PyTorch's own error.
-
-    @functools.cached_property
-    def _may_draw(self) -> bool:
-        assert self.record.executable
-        # The parsed graph is not kept, since only the first calls need it.
-        nodes = Graph.model_validate_json(self.record.executable.graph_json).nodes
-        names = {node.op for node in nodes if node.args.get("dropout_p") != 0}
-        operators: list[Any] = [functools.reduce(getattr, name.split("."), torch.ops) for name in names]
-        return any(op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags for op in operators)
+        if record.backward and self.ours:
+            refuse_second_derivatives(outputs)
+        return outputs
 
     def _overlaps_anew(self, args: Sequence[Any]) -> bool:
         """Dynamo tells tensors apart by identity, so it misses a view of one that the graph updates."""
@@ -90,27 +90,34 @@ class CheckedGraph:
             return self._checked(ours, args, sizes) if self.ours else self.eager.forward(*args)
 
     def _checked(self, ours: Callable[..., Any], args: Sequence[Any], sizes: tuple[int, ...]) -> Any:
-        record, call = self.record, Call(args, self._updated, Generators(args, self._may_draw))
+        record = self.record
+        assert record.executable
+        graph = self._graph = self._graph or Graph.model_validate_json(record.executable.graph_json)
+        call = Call(args, self._updated, Generators(args, _may_draw(graph)))
         record.note_owner()
         record.example = record.example or Example(args)
         try:
-            agreement = Agreement(self.eager, call)
+            agreement = (GradientAgreement if record.backward else Agreement)(self.eager, call, graph)
         except Exception:  # noqa: BLE001  The error is eager's own, and it is raised with eager's side effects.
             call.restore()
             return self.eager.forward(*args)
         call.generators.restore()
         cause: Exception | None
         try:
-            outputs = ours(*args)
+            outputs = None if record.backward else ours(*args)
+            results = agreement.run(ours, call.copied()) if outputs is None else call.results(outputs, args)
         except Exception as error:  # noqa: BLE001
             fault, cause = f"it fails where eager does not: {describe(error, alone=False)}", error
             call.restore()
         else:
-            if not (found := agreement.compare(outputs)).mismatch:
+            if not (found := agreement.compare(results)).mismatch:
                 self._passed(found.used, sizes)
-                return outputs
+                if outputs is not None:
+                    return outputs
+                del agreement, results
+                call.generators.restore()
+                return ours(*args)
             call.restore()
-            assert record.executable
             culprit = first_wrong_kernel(record.executable, call.copied())
             fault, cause = f"it disagrees with eager: {found.mismatch}. {culprit}", None
             call.generators.restore()
@@ -124,3 +131,11 @@ class CheckedGraph:
         record.checks, record.tolerance_used = record.checks + 1, max(record.tolerance_used, used)
         self._sizes_seen.add(sizes)
         self.is_settled = record.checks >= (MOST_CHECKS if self._sizes else FIRST_CALLS)
+        if record.checks >= FIRST_CALLS:
+            self._graph = None
+
+
+def _may_draw(graph: Graph) -> bool:
+    names = {node.op for node in graph.nodes if node.args.get("dropout_p") != 0}
+    operators: list[Any] = [functools.reduce(getattr, name.split("."), torch.ops) for name in names]
+    return any(op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags for op in operators)

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
@@ -25,29 +26,33 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves
 
 import gpu_runner.compiler
+from agent_runtime.contracts.graph import Graph
+from agent_runtime.contracts.schedule import SDPA
 from agent_runtime.errors import NoKernelError
 from agent_runtime.version import VERSION
 from fusewright.backend.agreement import sharing
-from fusewright.backend.executable import Executable, collecting
+from fusewright.backend.executable import Executable, Role, collecting
 from fusewright.backend.options import Options
-from fusewright.backend.splitting import updates_in
+from fusewright.backend.splitting import name_of, updates_in
 from fusewright.backend.tuning import tuned_schedules
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.aten import ObstacleError, Origin, encode_aten, order_of
 from gpu_runner.compiler.frontend.decompositions import decomposing
+from gpu_runner.compiler.frontend.training.dropout import rewrite_dropout
+from gpu_runner.compiler.frontend.training.partitioning import differentiating, partition
 from gpu_runner.compiler.tuning.kernels import graph_schedule
 from gpu_runner.problem.loading import tensors_in
 
 
-def require_inference(module: fx.GraphModule) -> None:
-    if any(value.grad_fn is not None and value.requires_grad for value in _computed(module)):
-        raise NoKernelError("it needs gradients, and the back end is for inference (try torch.no_grad())")
+class Compiled(NamedTuple):
+    run: Callable[..., Any]
+    """It takes the place of Dynamo's graph."""
+    forward: Executable
+    backward: Executable | None = None
 
 
-def compile_dynamo_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], options: Options
-) -> tuple[Callable[..., Any], Executable]:
-    """Returns a function that takes the place of `module`, and the executable inside it. Raises `NoKernelError`."""
+def compile_dynamo_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
+    """Raises `NoKernelError` if the graph cannot be compiled."""
     values = tensors_in([node.meta.get("example_value") for node in module.graph.nodes])
     device = _device_of(values)
     placeholders = module.graph.find_nodes(op="placeholder")
@@ -64,16 +69,23 @@ def compile_dynamo_graph(
         aot_config.patch(bundled_autograd_cache=True),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         inductor_config.patch(fallback_random=True),  # Or tracing would drop a random operator that is not used.
-        decomposing() as table,
+        # A checkpoint may run the same code with and without gradients, and must get the same masks.
+        decomposing(training=_needs_gradients(module) or _has_attention_dropout(module)) as table,
+        differentiating(),
         collecting() as loaded,
     ):
-        forward = SerializableAOTDispatchCompiler(Executable, compiler)
         lowering = aot_autograd(
-            fw_compiler=forward, bw_compiler=_no_backward, decompositions=table, keep_inference_input_mutations=True
+            inference_compiler=SerializableAOTDispatchCompiler(Executable, compiler.inference),
+            fw_compiler=SerializableAOTDispatchCompiler(Executable, compiler.forward),
+            bw_compiler=SerializableAOTDispatchCompiler(Executable, compiler.backward),
+            partition_fn=partition,
+            decompositions=table,
+            keep_inference_input_mutations=True,
         )
         run = lowering(module, inputs)
     # Dynamo keeps itself out of what a back end returns, so AOTAutograd's wrapper to that end only costs time.
-    return run.__wrapped__, loaded[-1]  # type: ignore[attr-defined]
+    halves = {executable.role == "backward": executable for executable in loaded}
+    return Compiled(run.__wrapped__, halves[False], halves.get(True))  # type: ignore[attr-defined]
 
 
 class _Compiler:
@@ -82,8 +94,14 @@ class _Compiler:
         self.dsl = "triton" if options.triton or device != "cpu" else "cpp"
         self.updates = updates_in(dynamo)
         self.eager_outputs = [node.meta.get("example_value") for node in _outputs(dynamo)]
+        self._primals: dict[str, Origin] = {}
+        """The forward graph's inputs, by the names that the backward graph has for them too."""
 
-    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
+    def inference(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
+        rewrite_dropout(module.graph)
+        return self.forward(module, inputs, "inference")
+
+    def forward(self, module: fx.GraphModule, inputs: Sequence[Any], role: Role = "forward") -> Executable:
         metadata = TracingContext.get().fw_metadata
         assert metadata
         if any(info.mutates_metadata for info in metadata.input_info):
@@ -94,7 +112,30 @@ class _Compiler:
             raise ObstacleError("it updates an input that overlaps another", {*self.updates} or {None})
         positions = [source.idx if isinstance(source, PlainAOTInput) else None for source in sources]
         origins = [Origin("x") if k is None else self.origins[k] for k in positions]
-        graph = encode_aten(module, self.device, origins, self._orders(module))
+        if role == "forward":
+            metadata.bw_donated_idxs = []  # Or AOTAutograd refuses `retain_graph`.
+            # The promise of `freeze` cannot cover a weight that is being trained.
+            pairs = zip(origins, metadata.input_info, strict=True)
+            origins = [Origin(origin.name) if info.requires_grad else origin for origin, info in pairs]
+            self._primals = dict(zip(_names(module), origins, strict=True))
+        return self._executable(
+            module,
+            inputs,
+            encode_aten(module, self.device, origins, self._orders(module)),
+            role=role,
+            positions=None if None in positions else tuple(k for k in positions if k is not None),
+            updated=tuple(k for k, info in enumerate(metadata.input_info) if info.mutates_data),
+            static=tuple(metadata.static_input_indices),
+        )
+
+    def backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
+        origins = [self._primals.get(name, Origin(name.rstrip("0123456789_"))) for name in _names(module)]
+        graph = encode_aten(module, self.device, origins, {})
+        names = [given.value.name for given in graph.inputs if given.value.name in graph.updates]
+        updated = tuple(int(name.rpartition(":")[2]) for name in names)
+        return self._executable(module, inputs, graph, role="backward", positions=None, updated=updated)
+
+    def _executable(self, module: fx.GraphModule, inputs: Sequence[Any], graph: Graph, **facts: Any) -> Executable:
         schedule = graph_schedule(self.dsl, torch.get_num_threads(), self.options.freeze, self.options.autotune)
         if self.dsl == "cpp":
             schedule = schedule.model_copy(update={"native_bfloat16": torch.cpu._is_avx512_bf16_supported()})
@@ -102,16 +143,15 @@ class _Compiler:
             compiled = compile_graph(graph, self.dsl, schedule)
             if self.options.autotune and self.dsl == "cpp":
                 compiled = replace(compiled, tuned=tuned_schedules(compiled))
+        wants_cudagraphs = self.options.cudagraphs and self.device == "cuda" and facts["role"] == "inference"
         executable = Executable(
             source=compiled.function(),
             graph_json=graph.model_dump_json(),
             dsl=self.dsl,
             schedule=schedule,
-            positions=None if None in positions else tuple(k for k in positions if k is not None),
-            updated=tuple(k for k, info in enumerate(metadata.input_info) if info.mutates_data),
-            static=tuple(metadata.static_input_indices),
-            cudagraphs=self.options.cudagraphs and self.device == "cuda" and _can_be_captured(module),
+            cudagraphs=wants_cudagraphs and _can_be_captured(module),
             tuned=dict(compiled.tuned),
+            **facts,
         )
         executable.post_compile(inputs)
         return executable
@@ -124,8 +164,23 @@ class _Compiler:
         return {k: order for k, order in orders.items() if order is not None}
 
 
-def _no_backward(*_: Any) -> Any:
-    raise NoKernelError("the back end is for inference")
+def _needs_gradients(module: fx.GraphModule) -> bool:
+    return any(value.grad_fn is not None and value.requires_grad for value in _computed(module))
+
+
+def _has_attention_dropout(module: fx.GraphModule) -> bool:
+    """Attention hides its dropout unless it is decomposed, as it is for training."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes if "attention" in name_of(node)):
+        if name_of(node) == SDPA and node.kwargs.get("dropout_p", (*node.args, 0, 0)[4]):
+            return True
+        if node.target is F.multi_head_attention_forward and node.args[10] and node.kwargs.get("training", True):
+            return True
+    return False
+
+
+def _names(module: fx.GraphModule) -> list[str]:
+    return [node.name for node in module.graph.find_nodes(op="placeholder")]
 
 
 def _outputs(module: fx.GraphModule) -> Sequence[Any]:

@@ -9,7 +9,7 @@ from torch._dynamo.exc import RestartAnalysis
 
 from agent_runtime.errors import NoKernelError
 from fusewright.backend.checking import CheckedGraph
-from fusewright.backend.compiling import compile_dynamo_graph, require_inference
+from fusewright.backend.compiling import compile_dynamo_graph
 from fusewright.backend.options import Options
 from fusewright.backend.records import GraphRecord
 from fusewright.backend.splitting import evident_obstacles, name_of, split_around
@@ -38,11 +38,10 @@ def compile_with(options: Options, module: fx.GraphModule, inputs: Sequence[Any]
 
 
 def _compiled(module: fx.GraphModule, inputs: Sequence[Any], record: GraphRecord) -> CheckedGraph:
-    require_inference(module)
     if obstacles := evident_obstacles(module):
         return _in_pieces(module, inputs, record, obstacles)
     try:
-        run, record.executable = compile_dynamo_graph(module, inputs, record.options)
+        run, record.executable, record.backward = compile_dynamo_graph(module, inputs, record.options)
     except ObstacleError as error:
         if not error.sources <= {node.name for node in module.graph.nodes if node.op.startswith("call_")}:
             raise

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch._inductor.output_code import OutputCode
@@ -18,6 +18,7 @@ from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler import CompiledGraph, compile_graph, load_source
 
+Role = Literal["inference", "forward", "backward"]
 _loaded: ContextVar[list["Executable"]] = ContextVar("loaded")
 _derived: "weakref.WeakValueDictionary[object, Any]" = weakref.WeakValueDictionary()
 """What every graph has derived from frozen weights. A prefill and a decode graph then share one packed copy."""
@@ -36,6 +37,7 @@ class Executable(OutputCode):
     """The positions of its own arguments that it writes to."""
     static: tuple[int, ...] = ()
     """Likewise, of those whose addresses are not expected to change."""
+    role: Role = "inference"
     cudagraphs: bool = False
     tuned: dict[str, Schedule] = field(default_factory=dict)
     """The schedules that measured fastest, by kernel."""

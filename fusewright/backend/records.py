@@ -33,6 +33,7 @@ class GraphRecord:
     """The function that the graph starts in, with its file and line."""
     options: Options
     executable: Executable | None = None
+    backward: Executable | None = None
     reason: str = ""
     """Why the graph runs in PyTorch, if it does."""
     calls: int = 0

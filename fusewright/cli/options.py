@@ -6,7 +6,7 @@ import math
 import os
 from pathlib import Path
 
-from agent_runtime.contracts.problem import FREEZE_HELP, Problem
+from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, Problem
 from agent_runtime.errors import InputError
 from agent_runtime.units import parse_bytes
 from gpu_runner.problem.hints import read_hints
@@ -36,6 +36,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--eval", action="store_true", help="put the model in eval mode")
     add("--tf32", action="store_true", help="let float32 products use TF32, in the kernel and the baselines alike")
     add("--freeze", action="store_true", help=FREEZE_HELP)
+    add("--backward", action="store_true", help=BACKWARD_HELP)
     add("--max-autotune", action="store_true", help="also time Inductor with freezing and max-autotune")
     add("--timeout", type=seconds, default=60.0, metavar="S", help="the limit on one call of your code (default 60)")
 
@@ -56,6 +57,7 @@ def problem_with(source: str, filename: str, args: argparse.Namespace) -> Proble
         eval=args.eval,
         tf32=args.tf32,
         freeze=args.freeze,
+        backward=args.backward,
         dsl=args.dsl,
         target=args.target,
         timeout_s=args.timeout,

@@ -1,4 +1,4 @@
-"""Encodes the inference graph that AOTAutograd gives torch.compile's back end as a `Graph`, which is plain data."""
+"""Encodes a graph from AOTAutograd, for inference or one half of training, as a `Graph`, which is plain data."""
 
 import re
 from collections import Counter
@@ -297,7 +297,7 @@ def _sees_layouts(op: Any) -> bool:
     if not isinstance(op, torch._ops.OpOverload):
         return False
     is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name()
-    return is_random or op.namespace not in ("aten", "prims")
+    return is_random or op.namespace not in ("aten", "prims", "fusewright")
 
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:

@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gpu_runner.compiler.frontend.attention import with_lengths_tied
+from gpu_runner.compiler.frontend.training.decompositions import for_training
 
 _LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm", "select_scatter")
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
@@ -64,9 +65,12 @@ def decomposed(program: ExportedProgram, table: Any) -> ExportedProgram:
 
 
 @contextlib.contextmanager
-def decomposing() -> Iterator[dict[Any, Callable[..., Any]]]:
-    """Gives the table for AOTAutograd. Inside, it keeps whole the composite operators that export would."""
+def decomposing(training: bool = False) -> Iterator[dict[Any, Callable[..., Any]]]:
+    """Gives the table for AOTAutograd. Inside, it keeps whole the composite operators that export would, unless it is
+    `training`: those have no derivatives of their own."""
     whole, table = _for_aot()
+    if training:
+        whole, table = {}, for_training(table)
     with _all_left_to_the_table(), _override_composite_implicit_decomp(whole):
         yield table
 

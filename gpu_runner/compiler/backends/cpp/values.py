@@ -27,7 +27,7 @@ UNARY, TERNARY = 14, 2
 OPERATORS = {
     "mul": ("*", 12), "div": ("/", 12), "quot": ("/", 12), "add": ("+", 11), "sub": ("-", 11),
     "lt": ("<", 8), "le": ("<=", 8), "gt": (">", 8), "ge": (">=", 8), "eq": ("==", 8), "ne": ("!=", 8),
-    "and": ("&", 5), "or": ("|", 5), "xor": ("^", 5),
+    "and": ("&", 5), "or": ("|", 5), "xor": ("^", 5), "shr": (">>", 10),
 }  # fmt: skip
 ROUNDINGS = {f"to_{dtype}": f"Format<{name}>::round" for dtype, name in STORED.items()}
 

@@ -7,6 +7,7 @@ from gpu_runner.compiler.lowering.ops import (
     gathers,
     indexing,
     norms,
+    random,
     ranking,
     reductions,
     resampling,
@@ -16,8 +17,19 @@ from gpu_runner.compiler.lowering.ops import (
 from gpu_runner.compiler.lowering.ops.call import Lowering
 
 _FAMILIES = (
-    bags, elementwise, fused, gathers, indexing, norms, ranking, reductions, resampling, scatters, windows,
-)  # fmt: skip
+    bags,
+    elementwise,
+    fused,
+    gathers,
+    indexing,
+    norms,
+    random,
+    ranking,
+    reductions,
+    resampling,
+    scatters,
+    windows,
+)
 LOWERINGS: dict[str, Lowering] = {name: lowering for family in _FAMILIES for name, lowering in family.OPS.items()}
 """The lowerings by operator name, without the overload. To add one, register it in its family's `OPS`."""
 

@@ -1,0 +1,32 @@
+"""The `partition_fn` that AOTAutograd is given, and the settings that it needs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import fx
+from torch._functorch import config
+
+from gpu_runner.compiler.frontend.training.dropout import rewrite_dropout
+from gpu_runner.compiler.frontend.training.saving import split
+
+REWRITES: tuple[Callable[[fx.Graph], None], ...] = (
+    rewrite_dropout,
+)  # fmt: skip
+"""Each edits the joint graph in place, in this order."""
+
+
+def partition(joint: fx.GraphModule, inputs: Any, **known: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    for rewrite in REWRITES:
+        rewrite(joint.graph)
+    return split(joint, inputs, **known)
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    with config.patch(
+        force_non_lazy_backward_lowering=True,  # So that a failure comes while the graph can still be left to PyTorch.
+        donated_buffer=False,  # A donated tensor would rule out `retain_graph`.
+        backward_pass_autocast="off",  # PyTorch's docs have `backward` called outside autocast.
+    ):
+        yield
