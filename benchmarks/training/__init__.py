@@ -1,0 +1,1 @@
+"""Whole training steps with AdamW, beside eager and Inductor."""
