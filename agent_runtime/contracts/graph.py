@@ -113,6 +113,8 @@ class Graph(Contract):
     """For each other output that is not contiguous, its axes from the outermost in memory to the innermost."""
     updates: dict[str, str] = {}
     """Inputs that the reference changes in place, and the value each ends with."""
+    owns_inputs: bool = False
+    """Whether a call lets go of each input after its last use, as a backward graph does of what was saved for it."""
     parameters: tuple[str, ...] | None
     """The names of `forward`'s parameters, or None if it must take `*args`."""
     assumptions: tuple[str, ...] = ()

@@ -130,7 +130,7 @@ class _Compiler:
 
     def backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
         origins = [self._primals.get(name, Origin(name.rstrip("0123456789_"))) for name in _names(module)]
-        graph = encode_aten(module, self.device, origins, {})
+        graph = encode_aten(module, self.device, origins, {}).model_copy(update={"owns_inputs": True})
         names = [given.value.name for given in graph.inputs if given.value.name in graph.updates]
         updated = tuple(int(name.rpartition(":")[2]) for name in names)
         return self._executable(module, inputs, graph, role="backward", positions=None, updated=updated)

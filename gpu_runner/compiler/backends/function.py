@@ -9,7 +9,7 @@ from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.base import RUNTIME, Backend, Run, copied_from
 from gpu_runner.compiler.backends.scopes import indented
 from gpu_runner.compiler.backends.sharing import NAME, Distinct, names_in
-from gpu_runner.compiler.backends.steps import Block, Launches, finishing, needed_after, yielding
+from gpu_runner.compiler.backends.steps import Block, Launches, finishing, needed_after, owned_inputs, yielding
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
@@ -25,7 +25,8 @@ def render_function(program: Program, backend: Backend, schedule: Schedule, step
     early, late = program.steps[: program.frozen], program.steps[program.frozen :]
     wanted = {buffer.name for step in late for buffer in step.reads}
     recipes = [_Recipe(steps, wanted) for steps in _connected(early)]
-    recipes, body = [recipe for recipe in recipes if recipe.results], Block(late, needed_after(program), stepwise)
+    recipes, owned = [recipe for recipe in recipes if recipe.results], [] if stepwise else owned_inputs(program)
+    body = Block(late, needed_after(program), stepwise, owned)
     rendered = backend.render(
         [run for block in (*(r.block for r in recipes), body) for run in block.runs], schedule, True
     )
@@ -45,6 +46,7 @@ def render_function(program: Program, backend: Backend, schedule: Schedule, step
         constants += ["frozen = _Frozen([", *indented(listed), "])"]
         imports.update(support.imports)
         lines.append(f"[{', '.join(held)}] = frozen(args)")
+    lines += ["args.clear()"] if owned else []
     lines += [*([yielding(held)] if stepwise else []), *body.lines(program, launches, _FAIL), *finishing(program)]
     parts += ["\n".join(constants), "\n".join(["def call(args):", *indented(lines)])]
     head = "\n".join([_HEADER, "", *sorted({*imports, "import math", "import torch"})])

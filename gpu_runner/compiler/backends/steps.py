@@ -1,6 +1,7 @@
 """Prints a program's steps as Python: allocations, launches and extern calls."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import View
 from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
+MOST_CUTS, LEAST_FREED_BYTES = 8, 16 << 20
 Launches = Iterator[list[Launch]]
 """What a backend made of each run, in the order in which the blocks are printed."""
 
@@ -27,12 +29,20 @@ class _Statement(NamedTuple):
 class Block:
     """Steps that are printed one after another. Only the buffers that are named in `kept` outlive them."""
 
-    def __init__(self, steps: Sequence[Nest | ExternCall], kept: Collection[str], stepwise: bool = False) -> None:
-        """If it is `stepwise`, each step is launched alone, and then yields what it wrote by name."""
-        self._kept, self._stepwise = frozenset(kept), stepwise
+    def __init__(
+        self,
+        steps: Sequence[Nest | ExternCall],
+        kept: Collection[str],
+        stepwise: bool = False,
+        owned: Collection[Buffer] = (),
+    ) -> None:
+        """If it is `stepwise`, each step is launched alone, and then yields what it wrote by name. The inputs that are
+        `owned` are freed after their last use."""
+        self._kept, self._stepwise, self._owned = frozenset(kept), stepwise, {buffer.name for buffer in owned}
         groups: list[list[Nest] | ExternCall] = []
-        for step in steps:
-            if isinstance(step, Nest) and groups and isinstance(run := groups[-1], list) and not stepwise:
+        starts = range(len(steps)) if stepwise else _after_freeing(steps, owned)
+        for k, step in enumerate(steps):
+            if isinstance(step, Nest) and groups and isinstance(run := groups[-1], list) and k not in starts:
                 run.append(step)
             else:
                 groups.append([step] if isinstance(step, Nest) else step)
@@ -66,7 +76,7 @@ class Block:
                 statements.append(_Statement(lines, written, _read_by(call)))
             if self._stepwise:
                 statements[-1].lines.append(yielding(written))
-        created = {name for statement in statements for name in statement.creates} - self._kept
+        created = {*self._owned, *(name for statement in statements for name in statement.creates)} - self._kept
         last = {name: k for k, (_, creates, uses) in enumerate(statements) for name in (*creates, *uses)}
         for k, (lines, creates, uses) in enumerate(statements[:-1]):
             if dead := [name for name in dict.fromkeys((*creates, *uses)) if name in created and last[name] == k]:
@@ -74,8 +84,29 @@ class Block:
         return [line for statement in statements for line in statement.lines]
 
 
+def _after_freeing(steps: Sequence[Nest | ExternCall], owned: Collection[Buffer]) -> set[int]:
+    """Returns where new native calls start, since memory can be freed only between them."""
+    last = {buffer.name: k for k, step in enumerate(steps) for buffer in step.reads}
+    freed = Counter[int]()
+    for buffer in (buffer for buffer in owned if buffer.name in last):
+        freed[last[buffer.name]] += buffer.example_bytes
+    starts, pending, enough = set(), 0, max(freed.total() // MOST_CUTS, LEAST_FREED_BYTES)
+    for k in sorted(freed):
+        if (pending := pending + freed[k]) >= enough:
+            starts.add(k + 1)
+            pending = 0
+    return starts
+
+
 def yielding(names: Sequence[str]) -> str:
     return f"yield {{{', '.join(f'{name!r}: {name}' for name in names)}}}"
+
+
+def owned_inputs(program: Program) -> list[Buffer]:
+    """Returns the inputs that a call frees as it goes. Weights live on anyway."""
+    pairs = zip(program.inputs, program.graph.inputs, strict=True) if program.graph.owns_inputs else ()
+    updated = {old.name for old, _ in program.updates}
+    return [buffer for buffer, given in pairs if given.is_argument and buffer.name not in updated]
 
 
 def needed_after(program: Program) -> set[str]:
@@ -115,7 +146,7 @@ def _allocation(buffer: Buffer, program: Program) -> str:
         return f"torch.empty_strided({print_shape(buffer.shape)}, {print_shape(buffer.strides)}, {options})"
     for like, given in zip(program.inputs, program.graph.inputs, strict=True):
         is_alike = (like.dtype, like.shape, like.strides) == (buffer.dtype, buffer.shape, buffer.strides)
-        if is_alike and given.is_argument and not given.value.device:
+        if is_alike and given.is_argument and not (given.value.device or program.graph.owns_inputs):
             return f"torch.empty_like({like.name})"
     return f"torch.empty({print_shape(buffer.shape)}, {options})"
 
