@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fusewright.backend.agreement import Agreement, Call, Generators
 from fusewright.backend.records import records_of
-from gpu_runner.compiler.lowering.ops import LOWERINGS, elementwise
+from gpu_runner.compiler.lowering.ops import LOWERINGS, activations, elementwise
 from tests.support.backend import agree, built, compiled, randn
 from tests.support.sweeps import swept
 
@@ -17,7 +17,7 @@ def wrong_sigmoid(monkeypatch):
         monkeypatch.setitem(
             LOWERINGS,
             "sigmoid",
-            lambda call: elementwise.mapped(call, lambda x: elementwise.sigmoid(x) + error, "self"),
+            lambda call: elementwise.mapped(call, lambda x: activations.sigmoid(x) + error, "self"),
         )
 
     monkeypatch.delenv("FUSEWRIGHT_STRICT")

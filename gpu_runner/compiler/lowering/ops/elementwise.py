@@ -16,13 +16,13 @@ from gpu_runner.compiler.ir.expr import (
     cast,
     const,
     exact_quotient,
-    exp,
     position,
     rounded,
     where,
 )
 from gpu_runner.compiler.ir.index import Index, below, of
 from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, pointwise
+from gpu_runner.compiler.lowering.ops import activations
 from gpu_runner.compiler.lowering.ops.call import Call, Table, require
 
 OPS = Table()
@@ -57,17 +57,6 @@ def mapped(call: Call, formula: Formula, *names: str, kind: Kind | None = None, 
         return formula(*(rounded(v, call.dtype) if converts else v for v, converts in given))
 
     return Lazy(call.shape, call.dtype, value)
-
-
-def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + exp(-x, "large"))
-
-
-def mish(x: Expr) -> Expr:
-    # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2): one exp. Past 20 the ratio rounds to 1.
-    e = exp(apply("min", x, 20.0), "small")
-    n = e * (e + 2)
-    return x * (n / (n + 2))
 
 
 def _digamma(x: Expr) -> Expr:
@@ -123,9 +112,13 @@ def _round(call: Call) -> Lazy:
 
 
 simple("relu", lambda x: apply("max", x, 0))
-simple("sigmoid", sigmoid)
-simple("silu", lambda x: x / (1 + exp(-x, "large")))
-simple("mish", mish)
+simple("sigmoid", activations.sigmoid)
+simple("silu", activations.silu)
+simple("mish", activations.mish)
+simple("silu_backward", activations.silu_backward, "grad_output", "self")
+simple("mish_backward", activations.mish_backward, "grad_output", "self")
+simple("hardswish_backward", activations.hardswish_backward, "grad_output", "self")
+simple("hardtanh_backward", activations.hardtanh_backward, "grad_output", "self", "min_val", "max_val")
 simple("digamma", _digamma)
 simple("sign", lambda x: cast(x > 0, x.kind) - cast(x < 0, x.kind))
 simple("maximum", partial(apply, "max"), "self", "other")
@@ -242,11 +235,19 @@ def _pow(call: Call) -> Lazy:
 
 @OPS.register("gelu")
 def _gelu(call: Call) -> Lazy:
-    if call["approximate"] == "tanh":
-        # (1 + tanh(u)) / 2 is sigmoid(2u), which has no cancellation for negative u.
-        k = -2 * math.sqrt(2 / math.pi)
-        return mapped(call, lambda x: x / (1 + exp(x * (x * x * (k * 0.044715) + k), "large")), "self")
-    return mapped(call, lambda x: x * apply("ndtr", x), "self")
+    return mapped(call, activations.tanh_gelu if call["approximate"] == "tanh" else activations.gelu, "self")
+
+
+@OPS.register("gelu_backward")
+def _gelu_backward(call: Call) -> Lazy:
+    formula = activations.tanh_gelu_backward if call["approximate"] == "tanh" else activations.gelu_backward
+    return mapped(call, formula, "grad_output", "self")
+
+
+@OPS.register("elu_backward")
+def _elu_backward(call: Call) -> Lazy:
+    formula = partial(activations.elu_backward, is_result=call["is_result"])
+    return mapped(call, formula, "grad_output", "self_or_result", "alpha", "scale", "input_scale")
 
 
 @OPS.register("clamp")
