@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_valida
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.envelope import Envelope, now
-from agent_runtime.contracts.problem import FREEZE_HELP, Machine, Problem
+from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, Machine, Problem
 from agent_runtime.contracts.receipt import Outcome, Receipt
 from agent_runtime.contracts.search import Described
 from agent_runtime.errors import InputError
@@ -55,6 +55,7 @@ class Optimize(Contract):
     eval: bool = False
     tf32: bool = False
     freeze: bool = Field(default=False, description=FREEZE_HELP)
+    backward: bool = Field(default=False, description=BACKWARD_HELP)
     max_autotune: bool = Field(default=False, description="Also time Inductor with freezing and max-autotune.")
     airgap: bool = False
     timeout: float = Field(default=60, gt=0, le=3600)
@@ -94,6 +95,7 @@ class Optimize(Contract):
             eval=self.eval,
             tf32=self.tf32,
             freeze=self.freeze,
+            backward=self.backward,
             dsl=self.dsl,
             target=self.target,
             timeout_s=self.timeout,

@@ -38,9 +38,10 @@ class Skill(Contract):
         """Returns the tags under a key, which may be a list or words between commas."""
         return set(re.findall(r"[\w.+-]+", str(self.metadata.get(key) or "").lower()))
 
-    def suits(self, dsl: str, machine: Machine, stage: str, framework: str = "torch") -> bool:
+    def suits(self, dsl: str, machine: Machine, stage: str, framework: str = "torch", backward: bool = False) -> bool:
         aim = machine.aim
         wanted = {"dsl": {dsl}, "target": {aim.device, aim.target}, "stage": {stage}, "framework": {framework}}
+        wanted["task"] = {"training" if backward else "inference"}
         return all(not (tags := self.tags(key)) or tags & values for key, values in wanted.items())
 
 

@@ -91,6 +91,8 @@ def key_of(inspection: Inspection) -> Key:
     # Release 0.1.0 let every kernel hold copies of weights, so what it stored is found only under that promise.
     if not prepared.problem.freeze:
         parts.append("follows its weights")
+    if prepared.problem.backward:
+        parts.append("gives gradients")
     return Key(digest=sha256(json.dumps(parts))[:32])
 
 

@@ -54,6 +54,7 @@ class Conditions(Contract):
     eval: bool = False
     tf32: bool = False
     freeze: bool = False
+    backward: bool = False
     max_autotune: bool = False
     sizes: dict[str, str]
     """The sizes that differ from the problem file's."""

@@ -39,7 +39,7 @@ class Consultation:
         self.skills = {
             skill.name: skill
             for skill in known
-            if skill.suits(prepared.dsl, prepared.machine, stage, prepared.problem.framework)
+            if skill.suits(prepared.dsl, prepared.machine, stage, prepared.problem.framework, prepared.problem.backward)
         }
         self.loaded = [name for name, skill in self.skills.items() if skill.is_fundamental or name in chosen]
         return self

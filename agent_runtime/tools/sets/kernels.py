@@ -25,6 +25,7 @@ from agent_runtime.tools.workspace import Workspace
 
 Gives = TypeVar("Gives", bound=Contract)
 ProblemText = Annotated[str, Field(description="The text of a Python file with `Model` and `get_inputs()`.")]
+Backward = Annotated[bool, Field(description="Whether the kernel is for training, and gives gradients too.")]
 
 
 class _Work(Contract):
@@ -59,10 +60,14 @@ def _order(problem: str, **options: Any) -> Optimize:
 
 
 def plan_kernel(
-    context: Context, problem: ProblemText, dsl: str | None = None, target: str | None = None
+    context: Context,
+    problem: ProblemText,
+    dsl: str | None = None,
+    target: str | None = None,
+    backward: Backward = False,
 ) -> dict[str, Any]:
     """Asks the planner what can be fused. Returns a `plan` for `design_kernel`."""
-    request = PlanRequest(problem=_order(problem, dsl=dsl, target=target).problem())
+    request = PlanRequest(problem=_order(problem, dsl=dsl, target=target, backward=backward).problem())
     plan = _asked(context, "planner", "plan", request, Plan)
     return {"plan": _stored(context, "plan", _Work(plan=plan)), "worthwhile": plan.worthwhile, "reason": plan.reason}
 
@@ -106,7 +111,7 @@ def generate_kernel(context: Context, design: str, schedules: tuple[NonNegativeI
 
 
 def verify_kernel(
-    context: Context, kernel: str, problem: ProblemText | None = None, timing: bool = True
+    context: Context, kernel: str, problem: ProblemText | None = None, timing: bool = True, backward: Backward = False
 ) -> dict[str, Any]:
     """Has the verifier judge a kernel. If it passes, returns an id for `read_kernel` and `save_kernel`.
 
@@ -114,7 +119,9 @@ def verify_kernel(
         kernel: From `generate_kernel`; or with `problem`, the text of a file with `ModelNew`.
     """
     work = _Work(source=kernel) if problem else _loaded(context, "kernel", kernel)
-    against = work.plan.inspection.prepared if work.plan else Problem(source=problem or "")
+    against = work.plan.inspection.prepared if work.plan else Problem(source=problem or "", backward=backward)
+    if backward and work.plan and not work.plan.inspection.prepared.problem.backward:
+        raise ToolError("this kernel was planned without `backward`, so it gives no gradients; plan it again")
     batches = work.plan.inspection.graph.other_batches() if work.plan else ()
     request = VerifyRequest(
         problem=against,
@@ -130,7 +137,12 @@ def verify_kernel(
 
 
 def optimize_kernel(
-    context: Context, problem: ProblemText, dsl: str | None = None, target: str | None = None, use_models: bool = False
+    context: Context,
+    problem: ProblemText,
+    dsl: str | None = None,
+    target: str | None = None,
+    use_models: bool = False,
+    backward: Backward = False,
 ) -> dict[str, Any]:
     """Runs the whole workflow. Returns a `run` for `read_kernel` and `save_kernel`.
 
@@ -141,9 +153,8 @@ def optimize_kernel(
     if use_models and min(limits.values()) <= 0:
         raise BudgetError("the budget has nothing left for a search")
     budget = {name: value for name, value in limits.items() if use_models and math.isfinite(value)}
-    reply = sent(
-        context, "planner", "optimize", _order(problem, dsl=dsl, target=target, airgap=not use_models, budget=budget)
-    )
+    order = _order(problem, dsl=dsl, target=target, backward=backward, airgap=not use_models, budget=budget)
+    reply = sent(context, "planner", "optimize", order)
     if "receipt" in reply.payload:
         cost = reply.read(Optimized).receipt.cost
         charge(context, cost.tokens, cost.usd, context.node)

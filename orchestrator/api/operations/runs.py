@@ -10,7 +10,7 @@ from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import Optimize
-from agent_runtime.contracts.problem import FREEZE_HELP
+from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP
 from agent_runtime.contracts.steps import VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import InputError
@@ -51,6 +51,7 @@ class Verify(Contract):
     eval: bool = False
     tf32: bool = False
     freeze: bool = Field(default=False, description=FREEZE_HELP)
+    backward: bool = Field(default=False, description=BACKWARD_HELP)
     max_autotune: bool = False
     timeout: float = Field(default=60, gt=0, le=3600)
 

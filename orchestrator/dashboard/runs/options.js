@@ -13,6 +13,7 @@ const OF_A_PROBLEM = [
   { name: "eval", label: "Eval mode", flag: "--eval" },
   { name: "tf32", label: "Allow TF32", flag: "--tf32" },
   { name: "freeze", label: "The weights will not change", flag: "--freeze" },
+  { name: "backward", label: "For training: gradients too", flag: "--backward" },
   { name: "max_autotune", label: "Time max-autotune too", flag: "--max-autotune" },
 ];
 export const RUN_OPTIONS = [

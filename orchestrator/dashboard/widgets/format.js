@@ -63,9 +63,9 @@ export function hardware({ name, target, emulates }) {
 }
 
 // What a kernel was judged under, where that is not the problem file as it stands.
-export function conditions({ eval: isEval, tf32, freeze, max_autotune: isTuned, sizes }) {
+export function conditions({ eval: isEval, tf32, freeze, backward, max_autotune: isTuned, sizes }) {
   const changed = Object.entries(sizes).map(([name, value]) => `${name}=${value}`).join(", ");
-  return [isEval && "eval mode", tf32 && "TF32 allowed", freeze && "weights frozen", changed && `sizes changed: ${changed}`, isTuned && "max-autotune timed too"].filter(Boolean);
+  return [backward && "forward and backward", isEval && "eval mode", tf32 && "TF32 allowed", freeze && "weights frozen", changed && `sizes changed: ${changed}`, isTuned && "max-autotune timed too"].filter(Boolean);
 }
 
 // In a word, what a reply says of the work. A `result` need not be a success.

@@ -86,7 +86,7 @@ def _loses_nothing(found: dict[str, bytes], delivery: Delivery) -> bool:
         return False
     if is_same_kernel or old.outcome == "unchanged":
         return True
-    job = {"problem_sha256", "sizes", "eval", "tf32", "freeze", "dsl"}
+    job = {"problem_sha256", "sizes", "eval", "tf32", "freeze", "backward", "dsl"}
     is_same_job = old.model_dump(include=job) == new.model_dump(include=job) and old.machine.aim == new.machine.aim
     is_proven = new.outcome in ("kernel", "partial") and not (new.timing and new.timing.is_inconclusive)
     return is_same_job and is_proven and not delivery.failure

@@ -284,7 +284,7 @@ def test_a_misspelt_query_parameter_or_field_is_refused(api):
 
 def test_send_takes_the_options_that_advice_names(api, cli, bus, tmp_path):
     (file := tmp_path / "op.py").write_text("n = 4\n")
-    options = ("--problem", file, "--no-wait", "--set", "n=8", "--fit", "1MB", "--eval", "--max-autotune")
+    options = ("--problem", file, "--no-wait", "--set", "n=8", "--fit", "1MB", "--eval", "--max-autotune", "--backward")
     assert cli("send", "planner", *options, "--airgap", "--max-usd", 2, "--id", "run").code == 0
     assert cli("send", "verifier", *options, "--kernel", file, "--seed", 7, "--id", "check").code == 0
     order, request = (
@@ -293,4 +293,5 @@ def test_send_takes_the_options_that_advice_names(api, cli, bus, tmp_path):
     )
     assert order.problem() == request.problem and (order.airgap, order.budget, request.seed) == (True, {"usd": 2}, 7)
     assert (order.set, order.fit, order.eval, order.max_autotune) == ({"n": "8"}, 1_000_000, True, True)
+    assert order.backward and request.problem.backward
     assert "--seed needs --problem and --kernel" in cli("send", "planner", *options, "--seed", 7).err
