@@ -48,6 +48,7 @@ class Receipt(Contract):
     notes: tuple[str, ...] = ()
     tf32: bool = False
     freeze: bool = False
+    backward: bool = False
     deterministic: bool | None = None
     degenerate: bool = False
     serves: tuple[str, ...] = ()

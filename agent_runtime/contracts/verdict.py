@@ -31,6 +31,7 @@ class Baseline(Contract):
     speedup: Interval
     """The baseline's time over the kernel's, round by round."""
     peak_bytes: int | None = None
+    saved_bytes: int | None = None
     launch_ms: float | None = None
     """On an accelerator, the median time that a call takes on the host. It is no part of `time_ms`."""
 
@@ -70,6 +71,8 @@ class Times(Contract):
     """The roofline bound: the time to move the operands once, or do the matmuls, at the best measured rate."""
     peak_bytes: int | None = None
     """The most memory that one call adds, its result included."""
+    saved_bytes: int | None = None
+    """Under `backward`, the tensors that the forward pass keeps for the backward pass, beyond inputs and parameters."""
     roofline: Roofline | None = None
     others: dict[str, Baseline] = {}
     """Further baselines that the user asked for, timed in the same rounds. They decide nothing."""
@@ -207,6 +210,8 @@ class Verdict(Contract):
     eval: bool = False
     tf32: bool = False
     freeze: bool = False
+    backward: bool = False
+    """Whether gradients were checked too. Every time is then of a forward and a backward pass together."""
     outcome: Literal["kernel", "partial"] | None = None
     """An accepted kernel is `partial` if it used an operator that had to be allowed."""
     left_to_pytorch: tuple[ExternOp, ...] = ()
@@ -244,6 +249,7 @@ class Earlier(Contract):
     eval: bool = False
     tf32: bool = False
     freeze: bool = False
+    backward: bool = False
     timing: Timing | None = None
     left_to_pytorch: tuple[ExternOp, ...] = ()
     deterministic: bool | None = None

@@ -16,6 +16,7 @@ from agent_runtime.contracts.verdict import FROZEN_COMPILE, MAX_AUTOTUNE
 from gpu_runner.measure.bursts import Bursts
 from gpu_runner.measure.roofline import limits
 from gpu_runner.problem.adapter import Adapter
+from gpu_runner.problem.backward.step import TrainingStep
 from gpu_runner.problem.cases import copied_all
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.loading import load_problem
@@ -26,7 +27,7 @@ def compiler_of(problem: Problem) -> str | None:
     """Returns the name of the compiled baseline, or None if the framework has no compiler."""
     if problem.framework in FRAMEWORKS:
         return FRAMEWORKS[problem.framework].compiler
-    return FROZEN_COMPILE if problem.freeze else "torch.compile"
+    return FROZEN_COMPILE if problem.freeze and not problem.backward else "torch.compile"
 
 
 def warm_up() -> None:
@@ -80,7 +81,7 @@ class Baselines:
 
     def load(self, given: str) -> None:
         self.loaded = load_problem(Problem.model_validate_json(given), self.device, self.folder)
-        self.models["eager"] = self.loaded.model()
+        self.models["eager"] = self.loaded.judged_model()
         # These are PyTorch's defaults, but for --tf32. Taking TF32 from cuDNN would make a baseline that nobody runs.
         torch.backends.cuda.matmul.allow_tf32 = self.loaded.problem.tf32
         torch.backends.cudnn.allow_tf32 = True
@@ -96,8 +97,8 @@ class Baselines:
         else:
             self._set_up_inductor()
             backend = "inductor" if self.device == "cpu" else self._held_back
-            compiled = torch.compile(eager, dynamic=False, backend=backend)
-        compiled(*copied_all(self.loaded.inputs(0)))
+            compiled = _compiled(eager, backend=backend)
+        compiled(*copied_all(self.loaded.judged_inputs(0)))
         self.models[str(name)] = compiled
 
     def _held_back(self, graph: torch.fx.GraphModule, example: list[Tensor]) -> Callable[..., Any]:
@@ -109,11 +110,11 @@ class Baselines:
     def compile_frozen(self, name: str, inputs: list[Any], state: dict[str, Tensor]) -> None:
         """Compiles a baseline with frozen weights. They become constants, so it gets a model of its own."""
         self._set_up_inductor()
-        model = self.loaded.model()
+        model = self.loaded.judged_model()
         model.load_state_dict(state)
-        options: dict[str, Any] = {"freezing": True, "max_autotune": name == MAX_AUTOTUNE}
+        options: dict[str, Any] = {"freezing": not self.loaded.problem.backward, "max_autotune": name == MAX_AUTOTUNE}
         with torch._inductor.config.patch(options):  # Dynamo reads `freezing` too, before Inductor gets its options.
-            compiled = torch.compile(model, dynamic=False, options=options)
+            compiled = _compiled(model, options=options)
             compiled(*copied_all(inputs))
         self.models[name] = compiled
 
@@ -142,6 +143,13 @@ class Baselines:
 
     def limits(self) -> tuple[float, dict[str, float] | None]:
         return limits(self.models["eager"], self.bursts)
+
+
+def _compiled(model: torch.nn.Module, **how: Any) -> Any:
+    """Of a training step, only the model is compiled, as in a user's training loop."""
+    if isinstance(model, TrainingStep):
+        return TrainingStep(model.model, torch.compile(model.model, dynamic=False, **how))
+    return torch.compile(model, dynamic=False, **how)
 
 
 class _CudnnInFloat32(TorchDispatchMode):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from gpu_runner.problem.backward import upstream
 from gpu_runner.problem.fp8 import computable, is_fp8, saturated
 from gpu_runner.problem.memory import memory_of
 
@@ -22,6 +23,9 @@ class InputSet:
     random_parameters: bool = True
     only_for_choices: bool = False
     """Whether the set is useful only for a reference that ranks, compares or rounds."""
+    upstream_gradient: upstream.Draw = upstream.dense
+    last_output_only: bool = False
+    """Whether the other outputs get no upstream gradient, as when a loss does not use them."""
 
 
 def _ramp(noise: Tensor) -> Tensor:
@@ -74,6 +78,16 @@ INPUT_SETS = {
     "pairs": InputSet(_pairs, only_for_choices=True),
     "constant": InputSet(lambda noise: noise.fill_(0.75), stress=True),
 }
+BACKWARD_SETS = {
+    "a transposed upstream gradient": InputSet(upstream_gradient=upstream.transposed),
+    "a strided upstream gradient": InputSet(upstream_gradient=upstream.strided),
+    "an expanded upstream gradient": InputSet(upstream_gradient=upstream.expanded),
+    "a sparse upstream gradient": InputSet(upstream_gradient=upstream.sparse),
+    "a zero upstream gradient": InputSet(upstream_gradient=upstream.zero),
+    "an upstream gradient for the last output alone": InputSet(last_output_only=True),
+}
+"""These are added under `backward`. They have the problem's own inputs, and random parameters."""
+EVERY_SET = INPUT_SETS | BACKWARD_SETS
 
 
 def copied(tensor: Tensor) -> Tensor:

@@ -16,9 +16,11 @@ import numpy
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Problem
 from agent_runtime.errors import InputError
 from gpu_runner.problem.adapter import Adapter, as_tensor
+from gpu_runner.problem.backward.step import GradientError, TrainingStep
+from gpu_runner.problem.backward.upstream import request_for
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.frameworks.base import Framework
 from gpu_runner.problem.hints import LIST_FUNCTION
@@ -69,6 +71,8 @@ def located(message: str, frames: list[traceback.FrameSummary]) -> str:
 
 def describe(error: BaseException, alone: bool = True) -> str:
     """Explains an error in one line, with the user's line. `alone` says that the code ran in a confined child."""
+    if isinstance(error, GradientError):
+        return str(error)
     if isinstance(error, SyntaxError) and error.filename in _shown:
         return located(f"syntax error: {error.msg}", [traceback.FrameSummary(error.filename, error.lineno, "")])
     lines = [line for line in str(error).strip().splitlines() if line.strip()]
@@ -115,6 +119,11 @@ def construct(factory: Any, args: list[Any], device: str, problem: Problem) -> A
     return model.eval() if problem.eval else model
 
 
+def as_judged(model: Any, problem: Problem) -> Any:
+    """Returns the model as the gates call it. Under `backward`, a call runs both passes."""
+    return TrainingStep(model) if problem.backward else model
+
+
 @dataclass
 class Loaded:
     """A problem, ready to build models and draw inputs."""
@@ -148,6 +157,19 @@ class Loaded:
 
     def model(self) -> Any:
         return construct(self.module.Model, self.init_args(), self.device, self.problem)
+
+    def judged_model(self) -> Any:
+        return as_judged(self.model(), self.problem)
+
+    def judged_inputs(self, seed: int) -> list[Any]:
+        """Draws the arguments of `judged_model()` and of a loaded kernel. Under `backward` they end in a `Request`."""
+        if not self.problem.backward:
+            return self.inputs(seed)
+        if self.problem.framework in FRAMEWORKS:
+            label = FRAMEWORK_LABELS[self.problem.framework]
+            raise InputError(f"--backward needs a PyTorch problem, and {self.problem.filename} is written in {label}")
+        request = request_for(self.judged_model(), self.inputs(seed), self.problem.filename)
+        return [*self.inputs(seed), request]
 
     def parameter_names(self) -> list[str]:
         framework = FRAMEWORKS.get(self.problem.framework)
@@ -217,8 +239,8 @@ def kernel_factory(
     if not hasattr(module, "ModelNew"):
         raise AttributeError(f"{filename} defines no `ModelNew`")
     if problem.live:
-        return lambda _: adopt(module.ModelNew, load_problem(problem, device, folder).model())
-    return lambda init_args: construct(module.ModelNew, unpacked(init_args), device, problem)
+        return lambda _: as_judged(adopt(module.ModelNew, load_problem(problem, device, folder).model()), problem)
+    return lambda init_args: as_judged(construct(module.ModelNew, unpacked(init_args), device, problem), problem)
 
 
 def adopt(mixin: type, module: torch.nn.Module, members: dict[str, Any] | None = None) -> torch.nn.Module:

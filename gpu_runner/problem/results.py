@@ -5,20 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from gpu_runner.problem.backward.step import UPSTREAM, Step, named_outputs, split_request
 from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import overlap
 
 
 def outputs_of(returned: Any) -> dict[str, Tensor]:
-    leaves = [leaf for leaf in tree_leaves(returned) if leaf is not None]
-    for leaf in leaves:
+    """Names what a call returned. A training step's gradients follow its outputs."""
+    if isinstance(returned, Step):
+        return outputs_of(returned.returned) | returned.gradients
+    leaves = named_outputs(returned)
+    for leaf in leaves.values():
         if not isinstance(leaf, Tensor | int | float):
             raise TypeError(f"forward returned a {type(leaf).__name__}, which cannot be compared")
-    tensors = [leaf if isinstance(leaf, Tensor) else torch.as_tensor(leaf) for leaf in leaves]
-    return {f"output {k}" if len(tensors) > 1 else "output": tensor for k, tensor in enumerate(tensors)}
+    return {name: leaf if isinstance(leaf, Tensor) else torch.as_tensor(leaf) for name, leaf in leaves.items()}
 
 
 def mutable_state(model: torch.nn.Module, inputs: list[Any]) -> dict[str, Tensor]:
@@ -28,12 +30,17 @@ def mutable_state(model: torch.nn.Module, inputs: list[Any]) -> dict[str, Tensor
 
 
 def named_inputs(inputs: list[Any]) -> dict[str, Tensor]:
-    return {f"input {k}": tensor for k, tensor in enumerate(tensors_in(inputs))}
+    own, request = split_request(inputs)
+    upstream = request["upstream_gradients"] if request else {}
+    named = {f"input {k}": tensor for k, tensor in enumerate(tensors_in(own))}
+    return named | {UPSTREAM + name: gradient for name, gradient in upstream.items()}
 
 
 def form_of(returned: Any, as_if_plain: bool = False) -> str:
     """Describes the types and structure of a result, without shapes or values. A list passes for a tuple."""
     match returned:
+        case Step():
+            return form_of(returned.returned, as_if_plain)
         case Mapping():
             return "{" + ", ".join(f"{key!r}: {form_of(value, as_if_plain)}" for key, value in returned.items()) + "}"
         case list() | tuple():

@@ -81,6 +81,7 @@ def judge(
         eval=problem.eval,
         tf32=problem.tf32,
         freeze=problem.freeze,
+        backward=problem.backward,
         **{name: value for name, value in context.findings.items() if accepted or name not in ("timing", "outcome")},
     )
 

@@ -15,6 +15,7 @@ from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.verdict import Resources
 from agent_runtime.errors import InputError, UndecidedError
 from gpu_runner.measure.baseline_cache import BaselineCache
+from gpu_runner.problem.backward.step import UPSTREAM, is_gradient
 from gpu_runner.problem.hints import whole_numbers
 from gpu_runner.problem.memory import releasing_device_memory
 from gpu_runner.problem.reducing import QUICK_BYTES, Form
@@ -281,6 +282,10 @@ class VerificationContext:
             remarks.append(f"its parameters have other names than the reference's: {renamed}")
         for name, allowed in case["sharing"].items():
             extra = [other for other in reply["sharing"].get(name, ()) if other not in allowed]
+            if is_gradient(name):  # Autograd takes any layout, and copies a gradient that is passed on or given twice.
+                kept = [other for other in extra if not (is_gradient(other) or other.startswith((UPSTREAM, "its own")))]
+                faults += [f"{name} shares memory with {other}" for other in kept]
+                continue
             faults += [f"its {name} shares memory with {other}" for other in extra]
             for difference in _layout_differences(name, reply, case):
                 if self.job.strict:

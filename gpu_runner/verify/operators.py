@@ -1,6 +1,7 @@
 """Decides which operators a kernel may call, and which to name when it calls one that it may not."""
 
 import fnmatch
+import re
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -10,6 +11,11 @@ from gpu_runner.problem.operators import NAMESPACES, kind_of
 
 _COMPILERS = {"Torch-Compiled Region": "torch.compile", "TorchScript": "TorchScript"}
 _BACK_TO_PYTHON = ("PythonSubclass", "PythonDispatchMode")
+_ENGINE = "autograd::engine::evaluate_function"
+_ENGINES_OWN = ("aten::add", "aten::add_", "aten::sum")
+"""The engine adds the gradients of a tensor that is used twice, and sums one that has a broadcast shape."""
+_BUILT_IN_NODE = re.compile(r"\w+Backward\d+|torch::autograd::(AccumulateGrad|CopyBackwards|CopySlices)")
+"""The node of a `torch.autograd.Function` has no number after `Backward`."""
 
 Standing = Literal["free", "library", "allowed", "forbidden"]
 
@@ -18,7 +24,8 @@ def standing(chain: Sequence[str], allowed: Iterable[str]) -> tuple[Standing, st
     """Judges one nesting of operators, outermost first, and gives the name that the kernel's author knows."""
     marks = [k for k, entry in enumerate(chain) if entry in _BACK_TO_PYTHON]
     patterns, called = [_pattern(text) for text in allowed], ""
-    for entry in chain[marks[-1] if marks else 0 :]:
+    start = marks[-1] if marks else 0
+    for k, entry in enumerate(chain[start:], start):
         compiler = next((name for label, name in _COMPILERS.items() if entry.startswith(label)), None)
         name, kind = (compiler, "compute") if compiler else (entry.partition(".")[0], kind_of(entry))
         if kind == "custom":
@@ -28,11 +35,20 @@ def standing(chain: Sequence[str], allowed: Iterable[str]) -> tuple[Standing, st
             return "library", name
         if kind == "move":
             return "free", name
+        if kind == "compute" and _is_autograds(chain[start:k], name):
+            return "free", name
         if any(fnmatch.fnmatchcase(form, p) for p in patterns for form in (name, name.removeprefix("aten::"))):
             return "allowed", called
         if kind == "compute":
             return "forbidden", called
     return "free", called
+
+
+def _is_autograds(callers: Sequence[str], name: str) -> bool:
+    """Whether autograd called the operator: by itself, or to differentiate one that is judged in the forward pass."""
+    if callers and callers[-1].startswith(_ENGINE):
+        return name in _ENGINES_OWN
+    return any(map(_BUILT_IN_NODE.fullmatch, callers))
 
 
 def unknown(allowed: Iterable[str]) -> list[str]:

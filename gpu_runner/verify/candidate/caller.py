@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpu_runner.measure.clock import Watcher, unwatched
+from gpu_runner.problem.backward.step import UPSTREAM, Step, TrainingStep, is_gradient
 from gpu_runner.problem.cases import copied, copied_all, distinct_elements
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import bytes_of, is_large, same_bits
@@ -43,13 +44,20 @@ class Caller:
             self.inputs = copied_all(inputs)
         if state is not None:
             if not self._first:
-                self.renamed += adopt_names(self.model, state)
+                self._adopt_names(state)
             self.restored = {name: state[name] for name in updated if name in state}
             # A model that is used as constructed must work too, so the first call loads nothing that it has already.
             if self._first or not _has_state(self.model, state):
                 self.model.load_state_dict(state)
         if in_place:
             self.refill(self.inputs, inputs)
+
+    def _adopt_names(self, state: dict[str, Tensor]) -> None:
+        if isinstance(self.model, TrainingStep):
+            self.renamed += adopt_names(self.model.model, state)
+            self.model.find_parameters()
+        else:
+            self.renamed += adopt_names(self.model, state)
 
     def refill(self, inputs: list[Any], values: list[Any]) -> None:
         for tensor, value in zip(tensors_in(inputs), tensors_in(values), strict=True):
@@ -91,13 +99,17 @@ class Caller:
         if self.device != "cpu":
             torch.get_device_module(self.device).synchronize()
         shared = sharing(outputs, after)
-        faults = [f"it changed {change}" for change in snapshot.changes(after)]
+        faults = [f"it changed {change}{_harm_of(change)}" for change in snapshot.changes(after)]
+        if isinstance(returned, Step):
+            faults += [
+                f"{name} is not zero, and the reference has none" for name, t in returned.unused.items() if t.any()
+            ]
         if torch.is_grad_enabled():
             faults.append("it turned gradients on")
         if self._first:  # The first call may build the kernel, with whatever that takes.
             faults += [f"it changed {name}" for name, value in _ambient_state().items() if value != settings[name]]
         for earlier in filter(None, (self._first, self._previous)):
-            faults += [f"its {name} is in the memory of an earlier call's" for name in earlier.sharing_with(outputs)]
+            faults += [f"{_its(name)} is in the memory of an earlier call's" for name in earlier.sharing_with(outputs)]
         faults += [*self.harm_to_held(), *(f"after returning, it changed {change}" for change in at_once.changes())]
         self.results = at_once.copies | {name: copied(after[name]) for name in self.updated}
         self._previous = at_once.only([name for name in outputs if not set(shared[name]) & set(after)])
@@ -110,6 +122,16 @@ class Caller:
         """Yields changes to earlier calls' tensors. The first call's are held to the end, to expose a buffer pool."""
         for snapshot in filter(None, (self._previous, self._first)):
             yield from (f"it changed an earlier call's {change}" for change in snapshot.changes())
+
+
+def _its(name: str) -> str:
+    return name if is_gradient(name) else f"its {name}"
+
+
+def _harm_of(change: str) -> str:
+    if not change.startswith(UPSTREAM):
+        return ""
+    return ". Autograd may hand the same tensor to another operator, as it does after a residual addition"
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -24,7 +24,7 @@ class Compiler:
         self._memory = hollow_if_large(self.problem, self.folder)
         with self._memory:
             loaded = load_problem(self.problem, "cpu", self.folder)
-            self.init_args, self.inputs = loaded.packed_init_args(), loaded.inputs(0)
+            self.init_args, self.inputs = loaded.packed_init_args(), loaded.judged_inputs(0)
         self.hardware = emulator(self.problem.dsl, target, compiling=True)
         set_tf32(self.problem.tf32)
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import LIBC, bytes_of, size_bytes
-from gpu_runner.problem.results import mutable_state
+from gpu_runner.problem.results import mutable_state, named_inputs
 from gpu_runner.verify.candidate.caller import Caller, Reply
 from gpu_runner.verify.candidate.probe import Probe
 
@@ -129,7 +129,7 @@ def guarded_call(caller: Caller, probe: Probe, placement: str) -> Reply:
     usual = caller.inputs
     caller.refill(usual, caller.given)
     state = {id(t): (name, t, t.data) for name, t in mutable_state(caller.model, []).items()}
-    names = (f"input {k}" for k in range(len(tensors_in(usual))))
+    names = iter(named_inputs(usual))
     caller.inputs = tree_map_only(Tensor, lambda t: fences.fenced(t, next(names), True), usual)
     for name, tensor, values in state.values():
         tensor.data = fences.fenced(values, name, True)

@@ -28,7 +28,7 @@ def main(folder: str) -> None:
     set_tf32(problem.tf32)
     loaded = load_problem(problem, device, folder)
     model = load_kernel(job.source, job.filename, loaded.packed_init_args(), problem, device, folder)
-    inputs = loaded.inputs(0)
+    inputs = loaded.judged_inputs(0)
     model(*inputs)
     with torch.cuda.profiler.profile():
         model(*inputs)

@@ -3,7 +3,9 @@
 import contextlib
 
 from agent_runtime.errors import UndecidedError
-from gpu_runner.problem.cases import INPUT_SETS
+from gpu_runner.problem.backward import upstream
+from gpu_runner.problem.backward.step import split_request
+from gpu_runner.problem.cases import BACKWARD_SETS, EVERY_SET, INPUT_SETS
 from gpu_runner.problem.reducing import SLOW_BYTES
 from gpu_runner.problem.special import MASK, NANS, SPECIAL_SETS
 from gpu_runner.verify.context import Gate, UncheckedError, VerificationContext, launches_of
@@ -22,6 +24,8 @@ class Values(Gate):
     def run(self, context: VerificationContext) -> str:
         names = _affordable(context)
         trials: list[tuple[str, str, dict[int, int]]] = [(n, f"'{n}'", {}) for n in names if n in INPUT_SETS]
+        if context.problem.backward:
+            trials += [(name, name, {}) for name in BACKWARD_SETS]
         for leading in context.job.other_batches:
             if context.form and context.is_reduced:
                 small, own = context.form.shapes, context.forms[-1].shapes
@@ -30,8 +34,9 @@ class Values(Gate):
         used: list[float] = []
         blank: list[str] = []
         unjudged, chooses = context.unjudged, False
+        upstream_ranks: list[int] = []
         for k, (name, label, leading) in enumerate(trials):
-            if INPUT_SETS[name].only_for_choices and not chooses:
+            if (EVERY_SET[name].only_for_choices and not chooses) or _adds_nothing(name, upstream_ranks):
                 continue
             context.progress(f"checking values on {label}")
             case = context.ask_reference("case", name, context.seed + k, leading)
@@ -39,9 +44,11 @@ class Values(Gate):
                 context.notes.append(f"skipped {label}: {case}")
                 continue
             chooses |= case["chooses"]
+            if not used and (request := split_request(case["inputs"])[1]):
+                upstream_ranks = [gradient.dim() for gradient in request["upstream_gradients"].values()]
             with contextlib.nullcontext() if used else _alone_if_it_tunes(context):
-                used.append(context.run(case, label, INPUT_SETS[name].stress))
-            blank = _blank_outputs(case, INPUT_SETS[name].stress, blank if len(used) > 1 else list(case["sharing"]))
+                used.append(context.run(case, label, EVERY_SET[name].stress))
+            blank = _blank_outputs(case, EVERY_SET[name].stress, blank if len(used) > 1 else list(case["sharing"]))
             del case  # The next is as large.
             if len(used) == 1:
                 require_no_emulation(context)
@@ -61,6 +68,16 @@ class Values(Gate):
         detail = f"{len(used)} input sets agree with float64, using at most {max(used):.0%} of the tolerance"
         special = check_special_values(context, names)
         return f"{detail}; so do those with special values ({', '.join(special)})" if special else detail
+
+
+def _adds_nothing(name: str, upstream_ranks: list[int]) -> bool:
+    """Whether a set is like the others for these outputs. A scalar has no layout, though its gradient may be 1 or 0."""
+    if name not in BACKWARD_SETS:
+        return False
+    if BACKWARD_SETS[name].last_output_only:
+        return len(upstream_ranks) < 2
+    draw = BACKWARD_SETS[name].upstream_gradient
+    return draw in (upstream.transposed, upstream.strided, upstream.sparse) and not any(upstream_ranks)
 
 
 def _alone_if_it_tunes(context: VerificationContext) -> contextlib.AbstractContextManager[object]:

@@ -85,8 +85,9 @@ void on_fault(int number, siginfo_t* info, void*) {
 }  // namespace
 
 extern "C" void install() {
+    using Scope = at::RecordScope;
     at::addGlobalCallback(at::RecordFunctionCallback(enter, leave)
-                              .scopes({at::RecordScope::FUNCTION, at::RecordScope::TORCHSCRIPT_FUNCTION}));
+                              .scopes({Scope::FUNCTION, Scope::BACKWARD_FUNCTION, Scope::TORCHSCRIPT_FUNCTION}));
 }
 
 extern "C" void watch(bool on) { watching = on; }

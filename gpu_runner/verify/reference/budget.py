@@ -16,7 +16,7 @@ GIVEN_COPIES, RESULT_COPIES, EXACT_COPIES = 8, 8, 4
 
 def needed_bytes(problem: Problem, footprint: Footprint, folder: str) -> int:
     """A reference that makes choices or cannot be traced runs whole in float64, which takes far more."""
-    if not is_worth_slicing(problem, footprint.given_bytes, folder):
+    if problem.backward or not is_worth_slicing(problem, footprint.given_bytes, folder):
         return footprint.needed_bytes
     # Whatever goes wrong here happens again in the real run, which reports it.
     with contextlib.suppress(Exception), Hollow():

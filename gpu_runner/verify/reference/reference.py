@@ -13,7 +13,19 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import UndecidedError
 from gpu_runner.problem.adapter import Adapter
-from gpu_runner.problem.cases import INPUT_SETS, copied, random_state, refilled, resized, spiked, swapped, with_ties
+from gpu_runner.problem.backward.step import is_gradient, split_request
+from gpu_runner.problem.backward.upstream import redrawn, request_for
+from gpu_runner.problem.cases import (
+    EVERY_SET,
+    copied,
+    copied_all,
+    random_state,
+    refilled,
+    resized,
+    spiked,
+    swapped,
+    with_ties,
+)
 from gpu_runner.problem.feed import Feed
 from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.loading import describe, load_problem, tensors_in
@@ -69,15 +81,16 @@ class Reference:
         """Loads the problem, and returns the constructor's arguments."""
         problem = Problem.model_validate_json(given)
         self.loaded = load_problem(problem, self.device, self.folder)
-        self.model = self.loaded.model()
+        self.model = self.loaded.judged_model()
         self._wide_model: torch.nn.Module | None = None
         set_tf32(self.loaded.problem.tf32)
         self.initial = copy.deepcopy(self.model.state_dict())
-        self.inputs, self.state = self.loaded.inputs(0), self.initial
-        self._example = None if is_large(tensors_in(self.inputs)) else self.inputs
+        self.inputs, self.state = self.loaded.judged_inputs(0), self.initial
+        own, self._request = split_request(self.inputs)
+        self._example = None if is_large(tensors_in(own)) else own
         self._ordinary: tuple[list[Any], dict[str, Tensor]] = [], {}
         """The inputs and the state that special values are put into."""
-        self.own_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in tree_flatten(self.inputs)[0]]
+        self.own_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in tree_flatten(own)[0]]
         floats = {t.dtype for t in tensors_in([self.inputs, dict(self.initial)]) if t.is_floating_point()}
         self._expect_one = functools.partial(expect, in_double=floats == {torch.float64})
         self._chooses: bool | None = None
@@ -86,7 +99,7 @@ class Reference:
         self._sliced: dict[str, Sliced | None] = {}
         """The forward pass in slices, for each set of shapes."""
         given_bytes = sum(tensor.nbytes for tensor in tensors_in([self.inputs, dict(self.initial)]))
-        self._is_large = is_worth_slicing(problem, given_bytes, self.folder)
+        self._is_large = not problem.backward and is_worth_slicing(problem, given_bytes, self.folder)
         return self.loaded.packed_init_args()
 
     def own_inputs(self) -> list[Any]:
@@ -94,7 +107,7 @@ class Reference:
 
     def case(self, name: str, seed: int, leading: dict[int, int], same_state: bool = False) -> Case | str:
         """Returns a case from the named input set, or the reason why that set is outside the reference's domain."""
-        input_set = INPUT_SETS[name]
+        input_set = EVERY_SET[name]
         reason, self._ordinary = "", ([], {})
         # The second draw keeps inputs positive and parameters as built, for logarithms and the like.
         for tame in (False, True):
@@ -115,7 +128,8 @@ class Reference:
             self._ordinary = inputs, state = inputs, self.initial if tame else random_state(self.model, self.initial)
             if finite_share(usual := self._eager_outputs(inputs, state)) >= 0.5:
                 break
-        return list(placings(inputs, usual, lambda placing: self._eager_outputs(placed(inputs, placing, seed), state)))
+        own = split_request(inputs)[0]
+        return list(placings(own, usual, lambda placing: self._eager_outputs(placed(inputs, placing, seed), state)))
 
     def special_case(self, placing: Placing, seed: int) -> Case | str:
         inputs, state = self._ordinary
@@ -129,7 +143,7 @@ class Reference:
 
     def _eager_outputs(self, inputs: list[Any], state: dict[str, Tensor]) -> list[Tensor]:
         try:
-            return list(self._run(inputs, state, copied).outputs.values())
+            return [t for name, t in self._run(inputs, state, copied).outputs.items() if not is_gradient(name)]
         except _OUTSIDE_ITS_DOMAIN:
             return []
 
@@ -170,13 +184,10 @@ class Reference:
         """Whether the latest case stays in the reference's domain when a `Feed` varies it this much."""
         feed = Feed(self.inputs, ripple)
         feed.fill(seed)
-        try:
-            return any(map(_informative, self._run(feed.inputs, self.state, copied).outputs.values()))
-        except _OUTSIDE_ITS_DOMAIN:
-            return False
+        return any(map(_informative, self._eager_outputs(feed.inputs, self.state)))
 
     def _draw(self, name: str, seed: int, leading: dict[int, int], positive: bool) -> list[Any]:
-        values = INPUT_SETS[name].values
+        values = EVERY_SET[name].values
         keeps_nothing = values and all(tensor.is_floating_point() for tensor in tensors_in(self.inputs))
         torch.manual_seed(seed)
         leaves, structure = tree_flatten((keeps_nothing and self._example) or self.loaded.inputs(seed))
@@ -185,7 +196,12 @@ class Reference:
         for position, k in enumerate(places):
             tensor = resized(leaves[k], leading[position]) if position in leading else leaves[k]
             drawn[k] = refilled(tensor, values, positive) if values else tensor
-        return list(tree_unflatten(drawn, structure))
+        inputs, request = list(tree_unflatten(drawn, structure)), self._request
+        if not request:
+            return inputs
+        if EVERY_SET[name].last_output_only:
+            request = request_for(self.model, copied_all(inputs), self.loaded.problem.filename, last_only=True)
+        return [*inputs, redrawn(request, EVERY_SET[name].upstream_gradient)]
 
     def _try(self, inputs: list[Any], state: dict[str, Tensor], is_special: bool = False) -> Case | str:
         try:
@@ -197,7 +213,7 @@ class Reference:
     def _case(self, inputs: list[Any], state: dict[str, Tensor], is_special: bool = False) -> Case | str:
         state = with_ties(self.model, state)
         case, runs = self._examined(inputs, state, is_special)
-        outputs = [expected["exact"] for expected in case["expected"] if expected["name"] in runs[0].outputs]
+        outputs = [e["exact"] for e in case["expected"] if e["name"] in runs[0].outputs and not is_gradient(e["name"])]
         if not is_special and not any(map(_informative, outputs)):
             return "the reference is mostly NaN or infinite"
         self.inputs, self.state = inputs, state
@@ -308,7 +324,7 @@ class Reference:
     ) -> _Run:
         is_wide, choices = prepare is not copied, choices or Choices(rounds_to_fp8=self._rounds_to_fp8)
         if is_wide and self._wide_model is None:
-            self._wide_model = self.loaded.model().double()
+            self._wide_model = self.loaded.judged_model().double()
         model = self._wide_model if is_wide else self.model
         assert model is not None
         model.load_state_dict(state)
