@@ -2,6 +2,7 @@
 
 from gpu_runner.compiler.lowering.ops import (
     bags,
+    batch_norm,
     elementwise,
     fused,
     gathers,
@@ -18,6 +19,7 @@ from gpu_runner.compiler.lowering.ops.call import Lowering
 
 _FAMILIES = (
     bags,
+    batch_norm,
     elementwise,
     fused,
     gathers,
@@ -33,7 +35,7 @@ _FAMILIES = (
 LOWERINGS: dict[str, Lowering] = {name: lowering for family in _FAMILIES for name, lowering in family.OPS.items()}
 """The lowerings by operator name, without the overload. To add one, register it in its family's `OPS`."""
 
-LIBRARY = frozenset({"mm", "bmm", "addmm", "baddbmm", "convolution"})
+LIBRARY = frozenset({"mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"})
 """These operators go to the vendor's library by design, unless a template kernel takes them."""
 MOVES = frozenset([*indexing.OPS, *gathers.OPS, *ranking.OPS, *scatters.OPS])
 """These operators only move elements, so their results need no rounding."""

@@ -1,4 +1,4 @@
-"""Layer, group and batch norm."""
+"""Layer and group norm."""
 
 import math
 from functools import partial
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpu_runner.compiler.ir.expr import Expr, apply, where
 from gpu_runner.compiler.ir.index import ONE, ZERO, of, product
 from gpu_runner.compiler.ir.lazy import Lazy, number, pointwise, reshape, view
-from gpu_runner.compiler.lowering.ops.call import Call, Table, require
+from gpu_runner.compiler.lowering.ops.call import Call, Table
 from gpu_runner.compiler.lowering.reduce import count
 
 OPS = Table()
@@ -75,24 +75,3 @@ def _group_norm(call: Call) -> Lazy:
     members = call.shape[1] // call["group"]
     mean, scale, gain = (view(t, by_channel, lambda at: [at[0], at[1] // members, ZERO]) for t in found[:3])
     return _affine_per_channel(call, mean, scale, gain)
-
-
-@OPS.register("_native_batch_norm_legit_no_training")
-def _batch_norm_inference(call: Call) -> Lazy:
-    gain = pointwise(lambda s: apply("rsqrt", s + call["eps"]), _per_channel(call, "running_var"))
-    return _affine_per_channel(call, _per_channel(call, "running_mean"), number(1), gain)
-
-
-@OPS.register("_native_batch_norm_legit", "_native_batch_norm_legit_functional")
-def _batch_norm_training(call: Call) -> list[Lazy]:
-    require(call["training"], "this mode")
-    mean, scale, gain, variance = _statistics(call, call.x, [d for d in range(len(call.shape)) if d != 1])
-    results = [_affine_per_channel(call, mean, scale, gain), mean, pointwise(Expr.__mul__, gain, scale)]
-    if call["running_mean"] is not None:
-        for old, new in ((call["running_mean"], mean), (call["running_var"], variance)):
-            results.append(pointwise(partial(_blend, call["momentum"]), old, reshape(new, old.shape)))
-    return results
-
-
-def _blend(rate: float, old: Expr, new: Expr) -> Expr:
-    return old * (1 - rate) + new * rate
