@@ -111,7 +111,8 @@ class Lowered:
         for dtype, shape in tensors:
             require(dtype in KINDS, f"no operator is lowered for {dtype}")
             require(all(n.example for n in shape), "an empty tensor")
-        first = node.results[0]
+        first = next((result for result in node.results if result), None)  # A gradient may be left out.
+        require(first, "no result")
         assert first
         is_observed = first.name in self.observed
         call = Call(

@@ -135,8 +135,12 @@ class Reducer:
     def __init__(self, splitting: Splitting) -> None:
         self.splitting = splitting
         self._split: dict[tuple[str, Lazy, tuple[int, ...]], tuple[Lazy, Lazy]] = {}
+        self.known_sums: dict[tuple[Lazy, tuple[int, ...]], Lazy] = {}
+        """The sums that need no loop, by their terms and dimensions, such as those of rows with one nonzero term."""
 
     def reduce(self, op: str, x: Lazy, dims: Dims) -> Lazy:
+        if op == "sum" and (known := self.known_sums.get((x, tuple(dims)))):
+            return known
         if not (chunks := self._chunks(x, dims)):
             return unsplit(op, x, dims)
         return self._result(self._stages(op, x, chunks)[1], x, dims)

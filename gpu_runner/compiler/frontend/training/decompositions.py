@@ -10,6 +10,8 @@ Table = dict[Any, Callable[..., Any]]
 
 _LOWERED_WHOLE = {getattr(aten, f"{name}_backward").default for name in ("elu", "gelu", "hardswish", "hardtanh")}
 """Gradients for which our own lowering beats PyTorch's decomposition."""
+_LOWERED_WHOLE |= {aten.nll_loss_forward.default, aten.nll_loss_backward.default}
+_LOWERED_WHOLE |= {aten._log_softmax_backward_data.default, aten.native_layer_norm_backward.default}
 
 
 def for_training(table: Table) -> Table:

@@ -1,4 +1,4 @@
-"""Layer and group norm."""
+"""Layer and group norm, and their gradients."""
 
 import math
 from functools import partial
@@ -19,14 +19,18 @@ class _Statistics(NamedTuple):
     """The values are multiplied by this first, so that their variance does not overflow."""
     gain: Lazy
     """The reciprocal of the scaled values' deviation."""
-    unbiased_variance: Lazy
+
+    @property
+    def saved(self) -> list[Lazy]:
+        """What a norm returns for its gradient: the mean, and the reciprocal of the deviation."""
+        return [self.mean, pointwise(Expr.__mul__, self.gain, self.scale)]
 
 
 def _statistics(call: Call, x: Lazy, dims: list[int]) -> _Statistics:
     mean, spread, scale = call.reducer.moments(x, dims, magnifies=False)
     n = count(x, dims)
     gain = pointwise(lambda s, k: apply("rsqrt", s / n + k * k * call["eps"]), spread, scale)
-    return _Statistics(mean, scale, gain, pointwise(lambda s, k: s / (n - 1) / k / k, spread, scale))
+    return _Statistics(mean, scale, gain)
 
 
 def _standardised(x: Lazy, found: _Statistics) -> Lazy:
@@ -57,21 +61,56 @@ def _affine_per_channel(call: Call, mean: Lazy, scale: Lazy, gain: Lazy) -> Lazy
     return pointwise(formula, call.x, mean, scale, gain, _per_channel(call, "weight", 1), _per_channel(call, "bias"))
 
 
+def _normalized_dims(call: Call) -> list[int]:
+    rank = len(call["input"].shape)
+    return list(range(rank - len(call["normalized_shape"]), rank))
+
+
 @OPS.register("native_layer_norm")
-def _layer_norm(call: Call) -> Lazy:
-    """The mean and the gain, which only a backward pass reads, are left to PyTorch."""
-    rank = len(call.shape)
-    values = _standardised(call.x, _statistics(call, call.x, list(range(rank - len(call["normalized_shape"]), rank))))
-    return pointwise(partial(_multiply_add, call), values, call["weight"] or number(1), call["bias"] or number(0))
+def _layer_norm(call: Call) -> list[Lazy]:
+    found = _statistics(call, call.x, _normalized_dims(call))
+    weight, bias = call["weight"] or number(1), call["bias"] or number(0)
+    return [pointwise(partial(_multiply_add, call), _standardised(call.x, found), weight, bias), *found.saved]
+
+
+@OPS.register("native_layer_norm_backward")
+def _layer_norm_backward(call: Call) -> list[Lazy]:
+    grad, x, dims, reducer = call["grad_out"], call["input"], _normalized_dims(call), call.reducer
+    by_row = [ONE if d in dims else n for d, n in enumerate(x.shape)]
+    mean, rstd = reshape(call["mean"], by_row), reshape(call["rstd"], by_row)
+    standard = pointwise(lambda v, m, r: (v - m) * r, x, mean, rstd)
+    weighted = pointwise(Expr.__mul__, grad, call["weight"] or number(1))
+    slope = reducer.mean(pointwise(Expr.__mul__, weighted, standard), dims)
+    shift = reducer.mean(weighted, dims)
+    grad_input = pointwise(lambda g, v, a, b, r: (g - b - v * a) * r, weighted, standard, slope, shift, rstd)
+    rows = range(dims[0])
+    return [grad_input, *(reducer.reduce("sum", t, rows) for t in (pointwise(Expr.__mul__, grad, standard), grad))]
 
 
 @OPS.register("native_group_norm")
-def _group_norm(call: Call) -> Lazy:
+def _group_norm(call: Call) -> list[Lazy]:
     grouped = reshape(call.x, [call.shape[0], of(call["group"]), product(call.shape[1:]) // call["group"]])
     found = _statistics(call, grouped, [2])
     if call["weight"] is None and call["bias"] is None:
-        return _standardised(grouped, found)
+        return [_standardised(grouped, found), *found.saved]
     by_channel = [call.shape[0], call.shape[1], *(ONE for _ in call.shape[2:])]
     members = call.shape[1] // call["group"]
-    mean, scale, gain = (view(t, by_channel, lambda at: [at[0], at[1] // members, ZERO]) for t in found[:3])
-    return _affine_per_channel(call, mean, scale, gain)
+    mean, scale, gain = (view(t, by_channel, lambda at: [at[0], at[1] // members, ZERO]) for t in found)
+    return [_affine_per_channel(call, mean, scale, gain), *found.saved]
+
+
+@OPS.register("native_group_norm_backward")
+def _group_norm_backward(call: Call) -> list[Lazy]:
+    """Two sums over each channel of each sample serve all three gradients."""
+    batch, channels, *image = call["input"].shape
+    groups, reducer = of(call["group"]), call.reducer
+    members, pixels = channels // groups, [ONE for _ in image]
+    grad, x = (reshape(call[name], [batch, groups, members, *image]) for name in ("grad_out", "input"))
+    mean, rstd = (reshape(call[name], [batch, groups, ONE, *pixels]) for name in ("mean", "rstd"))
+    weight = reshape(call["weight"], [groups, members, *pixels]) if call["weight"] else number(1)
+    standard, dims = pointwise(lambda v, m, r: (v - m) * r, x, mean, rstd), range(3, len(x.shape))
+    sums = [reducer.reduce("sum", terms, dims) for terms in (pointwise(Expr.__mul__, grad, standard), grad)]
+    n = count(x, [2, *dims])
+    slope, shift = (reducer.reduce("sum", pointwise(lambda s, w: s * w / n, each, weight), [2]) for each in sums)
+    grad_input = pointwise(lambda g, w, v, a, b, r: (g * w - b - v * a) * r, grad, weight, standard, slope, shift, rstd)
+    return [grad_input, *(reducer.reduce("sum", each, [0]) for each in sums)]

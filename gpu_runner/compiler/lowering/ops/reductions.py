@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from gpu_runner.compiler.ir.expr import KINDS, Expr, all_hold, apply, cast, position, where
+from gpu_runner.compiler.ir.expr import KINDS, Expr, all_hold, apply, cast, exp, position, where
 from gpu_runner.compiler.ir.index import ONE, ZERO
 from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, pointwise
 from gpu_runner.compiler.lowering.ops import elementwise
@@ -104,6 +104,20 @@ def _softmax(call: Call) -> Lazy:
 @OPS.register("_log_softmax")
 def _log_softmax(call: Call) -> Lazy:
     return pointwise(lambda v, top, s: v - top - apply("log", s), call.x, *call.reducer.exp_sum(call.x, call.dims()))
+
+
+@OPS.register("_softmax_backward_data")
+def _softmax_backward(call: Call) -> Lazy:
+    grad, output = call["grad_output"], call["output"]
+    total = call.reducer.reduce("sum", pointwise(Expr.__mul__, grad, output), call.dims())
+    return pointwise(lambda g, y, s: y * (g - s), grad, output, total)
+
+
+@OPS.register("_log_softmax_backward_data")
+def _log_softmax_backward(call: Call) -> Lazy:
+    grad = call["grad_output"]
+    total = call.reducer.reduce("sum", grad, call.dims())
+    return pointwise(lambda g, y, s: g - exp(y) * s, grad, call["output"], total)
 
 
 def scan(op: str, terms: Lazy, dim: int, dtype: str) -> Lazy:
