@@ -41,12 +41,16 @@ def optimize(
     out: str | os.PathLike[str] | None = None,
     budget: SearchBudget | None = None,
     freeze: bool = False,
+    backward: bool = False,
 ) -> Optimized:
     """Return a drop-in replacement for `module` whose forward pass is a verified kernel, and its receipt.
 
     `example_inputs` is a tensor, or a tuple of forward's positional arguments. The kernel serves calls like
     those, at any batch size, when no gradient is needed; any other call runs the original code and warns once.
     If the outcome is `unchanged`, `module` itself is returned.
+
+    With `backward=True` the replacement trains: the kernel also gives the gradients of the float inputs and of the
+    parameters that require them now. Both passes are checked, and timed together.
 
     The module is your own trusted code: it is exported in this process, and the replacement shares its
     parameters and runs here unsandboxed. The gates work on a copy, in child processes.
@@ -67,7 +71,8 @@ def optimize(
         from gpu_runner.live import drop_in, original_of, problem_from
 
         original = original_of(module)
-        problem = problem_from(original, example_inputs, Path(scratch)).model_copy(update={"freeze": bool(freeze)})
+        problem = problem_from(original, example_inputs, Path(scratch), bool(backward))
+        problem = problem.model_copy(update={"freeze": bool(freeze)})
         limits = budget.model_dump(exclude_unset=True) if budget else {}
         folder = RunFolder.create(runs_folder(), Run(problem=problem, airgap=not budget, budget=limits, recalls=True))
         written = folder.path if out is None else Path(out)
@@ -92,6 +97,7 @@ def verify(
     eval: bool = False,
     tf32: bool = False,
     freeze: bool = False,
+    backward: bool = False,
     strict: bool = False,
     timeout_s: float = 60,
 ) -> Review:
@@ -100,9 +106,10 @@ def verify(
     `problem` and `kernel` are each a file's path, or its text. `against` is a receipt's path or its JSON as
     a dictionary. Each of `other_batches` maps the positions of tensor inputs to another leading size to check.
     `strict` holds the kernel to the standard of Fusewright's own, so that what would be noted rejects it.
-    Raises `InputError` or `UndecidedError`.
+    `backward` judges its gradients too. Raises `InputError` or `UndecidedError`.
     """
     options = {"dsl": dsl, "target": target, "eval": eval, "tf32": tf32, "freeze": freeze, "timeout_s": timeout_s}
+    options["backward"] = backward
     given: dict[str, Any] = {"timing": timing, "seed": seed, "allow_ops": allow_ops, "other_batches": other_batches}
     given["strict"] = strict
     given["against"] = read_earlier(Path(against)) if isinstance(against, os.PathLike) else against

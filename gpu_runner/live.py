@@ -20,7 +20,7 @@ from gpu_runner.problem.loading import adopt, blank_instance, describe, tensors_
 from gpu_runner.toolchains import DSLS
 
 
-def problem_from(module: Any, example_inputs: Any, folder: Path) -> Problem:
+def problem_from(module: Any, example_inputs: Any, folder: Path, backward: bool = False) -> Problem:
     """Export the module here, and leave a copy of it in `folder` for the gates' child processes."""
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"expected a torch.nn.Module, not {type(module).__name__}")
@@ -34,15 +34,15 @@ def problem_from(module: Any, example_inputs: Any, folder: Path) -> Problem:
             f"the module and its inputs must all be on the CPU or on one GPU; they are on {sorted(devices)}"
         )
     try:
-        graph = capture(module, inputs, dsl.device)
+        graph = capture(module, inputs, dsl.device, backward=backward)
     except FusewrightError:
         raise
     except Exception as error:
         raise InputError(f"the module fails on its example inputs: {describe(error)}") from error
     path = folder / "module.pickle"
     path.write_bytes(_pickled(module, inputs))
-    name = type(module).__name__
-    return Problem(source=_summary(module), filename=name, dsl=dsl.name, live=LiveModule(path=str(path), graph=graph))
+    name, live = type(module).__name__, LiveModule(path=str(path), graph=graph)
+    return Problem(source=_summary(module), filename=name, dsl=dsl.name, live=live, backward=backward)
 
 
 def _summary(module: torch.nn.Module) -> str:

@@ -1,10 +1,12 @@
-"""An exported forward pass as plain data."""
+"""An exported forward pass, and any backward pass, as plain data."""
 
 from typing import Any
 
 from agent_runtime.contracts.base import Contract
 
 GRAPH_VERSION = 2
+DRAWS_KEYS = "aten.randint.low"
+"""A graph that trains asks PyTorch for dropout's keys with this, so that they follow `torch.manual_seed`."""
 Size = int | str
 """A number, or a polynomial in the graph's symbols such as `2*batch + 1`."""
 
@@ -49,6 +51,8 @@ class Input(Contract):
     strides: tuple[Size, ...] | None = None
     """This is None for a contiguous tensor."""
     is_argument: bool = False
+    requires_grad: bool = False
+    """Whether the kernel serves a call that needs its gradient."""
 
     @property
     def is_parameter(self) -> bool:
@@ -97,6 +101,23 @@ class Alias(Contract):
     """Whether the output is that very tensor."""
 
 
+class Training(Contract):
+    """What makes a graph the forward half of an `autograd.Function`. Numbers are positions among its outputs."""
+
+    results: tuple[int, ...]
+    """The outputs that the Function returns. The others are only saved."""
+    assignments: dict[str, int] = {}
+    """Inputs that the reference changes in place where autograd records it, and the result that each ends with."""
+    saved: dict[str, str | int]
+    """For each of the backward graph's inputs that is saved, the forward graph's input or output that it is."""
+    upstream: dict[str, int]
+    """For each of the backward graph's inputs that is an upstream gradient, the output that it belongs to."""
+    gradients: dict[str, int]
+    """For each input that has a gradient, its position among the backward graph's outputs."""
+    backward: "Graph"
+    """It has no symbols of its own: `Graph.backward` gives it the forward graph's."""
+
+
 class Graph(Contract):
     version: int = 1
     """A graph older than `GRAPH_VERSION` lacks what a kernel needs, so the runner exports the problem again."""
@@ -128,6 +149,16 @@ class Graph(Contract):
     framework: str = "torch"
     namespace: dict[str, str] = {}
     """The problem's globals. A module, class or function has the dotted name under which it can be imported."""
+    training: Training | None = None
+
+    @property
+    def backward(self) -> "Graph | None":
+        return self.training.backward.model_copy(update={"symbols": self.symbols}) if self.training else None
+
+    @property
+    def trains(self) -> bool:
+        """Whether it serves calls that need gradients. An outline may, and has no backward graph."""
+        return any(given.requires_grad for given in self.inputs)
 
     def on(self, device: str) -> "Graph":
         """Returns the same graph for another device than the one that it was exported on."""

@@ -13,7 +13,7 @@ from agent_runtime.errors import InputError
 from gpu_runner.compiler.backends.base import Backend
 from gpu_runner.compiler.backends.cpp import CPP
 from gpu_runner.compiler.backends.function import render_function
-from gpu_runner.compiler.backends.module import render_excerpt, render_module
+from gpu_runner.compiler.backends.module import render_excerpt, render_module, whole_partition
 from gpu_runner.compiler.backends.triton import TRITON
 from gpu_runner.compiler.ir.convolution import ChannelsLastConvolution, Convolution
 from gpu_runner.compiler.ir.nest import Nest
@@ -40,16 +40,31 @@ class CompiledGraph:
     reference: Embedded | None
     tuned: Mapping[str, Schedule] = field(default_factory=dict)
     """The schedules that `function` gives to kernels, by what `identify` calls them. Rules choose for the others."""
+    backwards: tuple[Program, ...] = ()
+    """If the graph trains, the backward pass of the program and of each of its variants."""
 
     @cached_property
     def source(self) -> str:
         """The text of kernel.py, which needs nothing from Fusewright."""
-        return render_module(self.program, self.backend, self.schedule, self.reference)
+        return render_module(*self._passes, self.backend, self.schedule, self.reference)
+
+    @property
+    def _passes(self) -> tuple[Program, list[Program]]:
+        """Each kernel of a training step has a schedule of its own, since they are too unlike to share one."""
+        program = self._each_scheduled(self.program) if self.backwards else self.program
+        return program, [self._each_scheduled(backward) for backward in self.backwards]
+
+    def _each_scheduled(self, program: Program) -> Program:
+        steps = [self.scheduled(step) if isinstance(step, Nest) else step for step in program.steps]
+        return replace(program, steps=steps, variants=tuple(map(self._each_scheduled, program.variants)))
+
+    @property
+    def partition(self) -> Partition:
+        return whole_partition(self.program, self.backwards)
 
     def function(self, stepwise: bool = False) -> str:
         """Prints the module for a graph of torch.compile, whose `call(args)` runs the kernels."""
-        steps = [self.scheduled(step) if isinstance(step, Nest) else step for step in self.program.steps]
-        return render_function(replace(self.program, steps=steps), self.backend, self.schedule, stepwise)
+        return render_function(self._each_scheduled(self.program), self.backend, self.schedule, stepwise)
 
     def identify(self, nest: Nest) -> str:
         """Returns a name that equal kernels share. It is in the name of their function, unless they are `tuned`."""
@@ -65,7 +80,7 @@ class CompiledGraph:
     @property
     def excerpt(self) -> str:
         """The kernels and their launches alone, for an LLM to read."""
-        return render_excerpt(self.program, self.backend, self.schedule)
+        return render_excerpt(*self._passes, self.backend, self.schedule)
 
     def load(self) -> ModuleType:
         """Imports kernel.py into this process, with no sandbox. That builds its C++, or finds it in the cache."""
@@ -82,13 +97,15 @@ def compile_graph(
     """
     if backend not in BACKENDS:
         raise InputError(f"the generator writes {' and '.join(BACKENDS)}, not {backend}")
-    schedule = schedule or Schedule()
-    return CompiledGraph(_run_passes(graph, BACKENDS[backend], schedule), BACKENDS[backend], schedule, reference)
+    schedule, printer = schedule or Schedule(), BACKENDS[backend]
+    halves = (variant.backward for variant in (graph, *graph.variants))
+    backwards = tuple(_run_passes(half, printer, schedule) for half in halves if half)
+    return CompiledGraph(_run_passes(graph, printer, schedule), printer, schedule, reference, backwards=backwards)
 
 
 def partition_of(graph: Graph) -> Partition:
     """Returns the partition that the planner starts from, before any schedule is chosen."""
-    return _run_passes(graph, CPP if graph.device == "cpu" else TRITON, Schedule()).partition()
+    return compile_graph(graph, "cpp" if graph.device == "cpu" else "triton").partition
 
 
 def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:

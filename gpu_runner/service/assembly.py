@@ -17,11 +17,11 @@ from gpu_runner.toolchains import DSLS
 from gpu_runner.toolchains.cpp import without_torch
 
 _THE_PROBLEMS = ("Model", "get_inputs", "get_init_inputs", LIST_FUNCTION)
-_HEADER = '''"""A forward pass written by a language model. receipt.json records how Fusewright checked and timed it.
+_HEADER = '''"""{passes} written by a language model. receipt.json records how Fusewright checked and timed it.
 
 Sizes: {sizes}.
 
-Any other call, or one that needs gradients, runs the reference and warns once.
+Any other call{gradients} runs the reference and warns once.
 """'''
 _STANDING_ALONE = """    def _reference(self, *args, **kwargs):
         reference = Model(*self._made_from[0], **self._made_from[1]).train(self.training)
@@ -52,14 +52,13 @@ def assemble(job: AssembleJob) -> Assembled:
     reference = None if problem.live else embeddable(problem.source)
     graph = _guard_only(job.graph, extends, problem.eval)
     unfused = f"{f'super(_Written, self).{method}' if extends else 'self._reference'}({signature(graph)})"
-    methods = guarded_methods(
-        fuse(graph, Splitting()), lambda _: [f"return super().{method}({signature(graph)})"], unfused
-    )
+    program = fuse(graph, Splitting())
+    methods = guarded_methods(program, lambda _: [f"return super().{method}({signature(graph)})"], unfused)
     support = DSLS[job.prepared.dsl].support(code.body)
     futures = dict.fromkeys([*(reference.futures if reference else ()), *code.futures])
     own_imports = framework.imports if framework else ("import torch",)
     own_reference = "" if extends else _STANDING_ALONE
-    guards = guard_support(graph, methods)
+    guards = guard_support(program, methods)
     imports, builder, own, guarded = without_clashes(
         [
             "\n".join([*sorted({*guards.imports, *support.imports}), *own_imports]),
@@ -69,8 +68,13 @@ def assemble(job: AssembleJob) -> Assembled:
         ],
         graph.namespace,
     )
+    header = _HEADER.format(
+        passes="A kernel that trains," if problem.backward else "A forward pass",
+        sizes=served_sizes(graph),
+        gradients="" if problem.backward else ", or one that needs gradients,",
+    )
     parts = [
-        "\n".join([_HEADER.format(sizes=served_sizes(graph)), "", *futures, imports]),
+        "\n".join([header, "", *futures, imports]),
         builder,
         f"# The reference, which also serves every call that the kernel does not.\n{reference.body}"
         if reference
@@ -99,6 +103,7 @@ def _guard_only(graph: Graph, extends: bool, in_eval: bool) -> Graph:
     conditions = list(filter(is_known, graph.assumptions))
     if any(".training" in c for c in graph.assumptions):
         conditions.append(f"self.training is {not in_eval}")
+    updated = [*graph.updates, *(graph.training.assignments if graph.training else ())]
     changes = {
         "inputs": inputs,
         "symbols": tuple(symbols),
@@ -108,7 +113,8 @@ def _guard_only(graph: Graph, extends: bool, in_eval: bool) -> Graph:
         "nodes": (),
         "outputs": (),
         "aliases": {},
-        "updates": {name: name for name in graph.updates if any(given.value.name == name for given in inputs)},
+        "training": None,
+        "updates": {name: name for name in updated if any(given.value.name == name for given in inputs)},
         "variants": tuple(_guard_only(variant, extends, in_eval) for variant in graph.variants),
     }
     return graph.model_copy(update=changes)

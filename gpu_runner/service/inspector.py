@@ -1,6 +1,7 @@
 """The child process that checks that a problem fits, runs and is deterministic, and exports its graph."""
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -25,6 +26,8 @@ from gpu_runner.measure.device_unit import unit_of
 from gpu_runner.problem import sizing
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.cases import copied
+from gpu_runner.problem.dropout import with_masks
+from gpu_runner.compiler.frontend.gradients import needing_gradients
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.hints import Family
 from gpu_runner.problem.hollow import LARGEST_EMULATED_BYTES, Hollow, hollow_if_large, is_too_large
@@ -125,14 +128,24 @@ class Inspector:
 
     def _run(self, loaded: Loaded) -> list[str]:
         model, inputs = loaded.model(), loaded.inputs(0)
-        with _RefuseRandomness(loaded.device, loaded.problem):
-            result = model(*inputs)
+        backward = loaded.problem.backward
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_RefuseRandomness(loaded.device, loaded.problem))
+            if backward:  # The gates can judge dropout in training, and no other draw.
+                stack.enter_context(with_masks(lambda _, x, p: torch.ones_like(x, dtype=torch.bool)))
+                stack.enter_context(torch.enable_grad())
+            result = model(*(needing_gradients(inputs) if backward else inputs))
         if isinstance(model, Adapter):
             self._refuse_variation(model)
         if not tensors_in(result):
             raise InputError(f"{loaded.problem.filename}: forward returns no tensor")
         if not any(tensor.numel() for tensor in tensors_in(result)):
             raise InputError(f"{loaded.problem.filename}: every output is empty; is one of its sizes 0?")
+        if backward and not any(tensor.requires_grad for tensor in tensors_in(result)):
+            raise InputError(
+                f"{loaded.problem.filename}: there is nothing to differentiate, since no output has a gradient with "
+                "respect to a float input or a trainable parameter. Leave out --backward"
+            )
         return _shapes(inputs)
 
     def _refuse_variation(self, model: Adapter) -> None:
@@ -182,9 +195,9 @@ class Inspector:
             return (with_one_batch(graph) if is_for_gpu else graph).model_dump_json()
 
         try:
-            return graph_by(capture), None
+            return graph_by(functools.partial(capture, backward=problem.backward)), None
         except NoKernelError as error:
-            return graph_by(outline), str(error)
+            return graph_by(functools.partial(outline, backward=problem.backward)), str(error)
 
     def _graph(self, loaded: Loaded, method: Capture, memory_bytes: int, pins: Pins) -> Graph:
         sampled = Sampled([], [], [])
@@ -223,9 +236,12 @@ class _RefuseRandomness(TorchDispatchMode):
     def __init__(self, device: str, problem: Problem) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.state = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
-        self.advice = "call module.eval() first" if problem.live else "pass --eval"
+        advice = "call module.eval() first" if problem.live else "pass --eval"
         if problem.eval:
-            self.advice = "tie it to the mode, as in F.dropout(x, p, self.training)"
+            advice = "tie it to the mode, as in F.dropout(x, p, self.training)"
+        self.advice = f"If that is dropout, {advice}."
+        if problem.backward:
+            self.advice = "In training, only the dropout of single elements can be judged, as nn.Dropout does it."
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Attention is tagged as random even without dropout, so the tag only says where to look.
@@ -234,7 +250,7 @@ class _RefuseRandomness(TorchDispatchMode):
         if before is not None and not torch.equal(before, self.state()):
             message = (
                 f"cannot be decided: forward draws random numbers ({func}), so it has no one right answer. "
-                f"If that is dropout, {self.advice}."
+                f"{self.advice}"
             )
             raise UndecidedError(located(message, traceback.extract_stack()))
         return result

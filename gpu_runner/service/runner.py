@@ -176,6 +176,7 @@ class Runner:
     def _inspecting(self, problem: Problem) -> Iterator[tuple[Child, Prepared]]:
         self.progress("loading the problem")
         framework = "torch" if problem.live else framework_of(problem.source, problem.filename)
+        _check_backward(problem, framework)
         target = canonical(problem.target) if problem.target else None
         dsl = self.toolchains.dsl(problem.dsl, target, framework)
         machine = self.toolchains.machine(dsl, target, framework, fresh=True)
@@ -205,3 +206,11 @@ class Runner:
         return Prepared(
             problem=problem, machine=machine, sizes=sizes, input_shapes=shapes, notes=tuple(notes), serves=tuple(serves)
         )
+
+
+def _check_backward(problem: Problem, framework: str) -> None:
+    if problem.backward and problem.freeze:
+        raise InputError("--backward and --freeze exclude each other: training changes the weights")
+    if problem.backward and framework in FRAMEWORKS:
+        label = FRAMEWORK_LABELS[framework]
+        raise InputError(f"--backward needs PyTorch's autograd, and {problem.filename} is a {label} problem")

@@ -139,11 +139,12 @@ def render_candidates(job: TuneJob) -> list[Candidate]:
         key = schedule.splitting, schedule.algebra, schedule.products, schedule.winograd, schedule.flash, schedule.sdpa
         if key not in by_passes:
             by_passes[key] = compile_graph(job.graph, job.prepared.dsl, schedule, reference)
-        if not (program := by_passes[key].program).nests and by_code:  # That is the reference again.
+        compiled = by_passes[key]
+        if by_code and not any(half.nests for half in (compiled.program, *compiled.backwards)):  # That is the reference again.
             continue
-        source = replace(by_passes[key], schedule=schedule).source
+        source = replace(compiled, schedule=schedule).source
         code = source.split('"""', 2)[2]  # The header names the schedule, even where it made no difference.
-        by_code.setdefault(code, Candidate(source=source, schedule=schedule, partition=program.partition()))
+        by_code.setdefault(code, Candidate(source=source, schedule=schedule, partition=compiled.partition))
     found = list(by_code.values())
     if job.prepared.machine.aim.device != "cpu":
         return found

@@ -20,8 +20,7 @@ _GUARDS = """def _fits(tensor, dtype, shape, strides=None):
         and {on_device}
         and tensor.layout is torch.strided
         and (tensor.is_contiguous() if strides is None else tensor.stride() == strides)
-        and not (tensor.requires_grad and torch.is_grad_enabled())
-        and not tensor.is_neg()
+        and not tensor.is_neg(){gradients}
     )
 
 
@@ -39,6 +38,7 @@ def _is_plain_call():
             and any(type(m).__name__ != "DeviceContext" for m in torch.overrides._get_current_function_mode_stack())
         )
     )"""
+_NO_GRADIENTS = "\n        and not (tensor.requires_grad and torch.is_grad_enabled())"
 _FALL_BACK = """_warned = weakref.WeakSet()
 
 
@@ -50,11 +50,15 @@ def _fall_back(model, seen):
         _warned.add(model)
         warnings.warn(f"{{cause}}, so the {reference} is running instead", RuntimeWarning, stacklevel={level})"""
 _TORCH_CAUSE = """    tensors = {name: t for name, t in seen.items() if isinstance(t, torch.Tensor)}
-    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values()):
-        cause = "this call needs gradients, and the kernel is forward only (try torch.no_grad())"
+{gradients}
     else:
         given = ", ".join(f"{name} {t.dtype}{list(t.shape)}" for name, t in list(tensors.items())[:3])
         cause = f"the tensors ({given}) or settings of this call are not those that the kernel was made for\""""
+_FORWARD_ONLY = """    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values()):
+        cause = "this call needs gradients, and the kernel is forward only (try torch.no_grad(), or --backward)\""""
+_MORE_GRADIENTS = """    thawed = [name for name, t in tensors.items() if t.requires_grad and name in {frozen}]
+    if torch.is_grad_enabled() and thawed:
+        cause = f"this call needs the gradient of {{thawed[0]}}, which was frozen when the kernel was made\""""
 _OTHER_CAUSE = '    cause = "the arrays or settings of this call are not those that the kernel was made for"'
 _LAYER = re.compile(r"\bself(\._modules\['\w+'\])+")
 
@@ -71,16 +75,26 @@ _ON_DEVICE = {"cpu": "tensor.is_cpu", "cuda": "tensor.get_device() == torch.cuda
 _ON_DEVICE["npu"] = "tensor.get_device() == torch.npu.current_device()"
 
 
-def guard_support(graph: Graph, methods: str) -> Support:
+def guard_support(program: Program, methods: str) -> Support:
     """Returns the functions that the guards in `methods` call."""
+    graph = program.graph
     imports = ["import os", "import warnings", "import weakref", *(["import inspect"] if graph.init_args else [])]
     imports += ["import math"] if re.search(r"(?<![\w.])math\.", methods) else []
     if framework := FRAMEWORKS.get(graph.framework):
         fall_back = _FALL_BACK.format(cause=_OTHER_CAUSE, reference="reference", level=3)
         return Support(tuple(imports), f"{framework.fits}\n\n\n{fall_back}")
-    checks, own = checks_for(methods), _GUARDS.format(on_device=_ON_DEVICE[graph.device], device=graph.device)
-    fall_back = _FALL_BACK.format(cause=_TORCH_CAUSE, reference="PyTorch reference", level=5)
+    checks, refusal = checks_for(methods), "" if graph.trains else _NO_GRADIENTS
+    own = _GUARDS.format(on_device=_ON_DEVICE[graph.device], device=graph.device, gradients=refusal)
+    gradients = _MORE_GRADIENTS.format(frozen=_untrained(program)) if graph.trains else _FORWARD_ONLY
+    cause = _TORCH_CAUSE.replace("{gradients}", gradients)
+    fall_back = _FALL_BACK.format(cause=cause, reference="PyTorch reference", level=5)
     return Support((*imports, *checks.imports), "\n\n\n".join(filter(None, [own, fall_back, checks.definitions])))
+
+
+def _untrained(program: Program) -> list[str]:
+    """Names the float inputs whose gradients the kernel cannot give."""
+    pairs = zip(program.graph.inputs, program.inputs, strict=True)
+    return [buffer.name for given, buffer in pairs if "float" in buffer.dtype and not given.requires_grad]
 
 
 def checks_for(code: str) -> Support:
@@ -171,7 +185,13 @@ def _checks(program: Program) -> Iterator[str]:
         conditions.append(
             f"({' and '.join(pins)} or {program.inputs[0].name}.is_cpu)  # Only an emulator's tensors are."
         )
-    for updated, _ in program.updates:  # The graph assumes that an update shows through no other tensor.
+    if graph.trains and (untrained := _untrained(program)):
+        needed = " or ".join(f"{name}.requires_grad" for name in untrained)
+        conditions.append(f"not (({needed}) and torch.is_grad_enabled())")
+    assigned = graph.training.assignments if graph.training else {}
+    changed = [b for given, b in zip(graph.inputs, program.inputs, strict=True) if given.value.name in assigned]
+    # The graph assumes that an update shows through no other tensor.
+    for updated in (*(old for old, _ in program.updates), *changed):
         if others := [buffer.name for buffer in program.inputs if buffer is not updated]:
             conditions.append(f"_is_apart({updated.name}, {', '.join(others)})")
     yield "    covered = ("

@@ -2,8 +2,13 @@
 
 import re
 import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.contracts.graph import DRAWS_KEYS
+from agent_runtime.contracts.schedule import Partition, Schedule
+from gpu_runner.compiler.backends import autograd
+from gpu_runner.compiler.backends.autograd import AutogradFunction
 from gpu_runner.compiler.backends.base import Backend
 from gpu_runner.compiler.backends.guards import guard_support, guarded_methods, served_sizes, signature
 from gpu_runner.compiler.backends.namespace import without_clashes
@@ -19,41 +24,70 @@ from gpu_runner.problem.source import Embedded
 _REFRESH = "They were promised to be frozen; call refresh() if one is edited after all."
 
 
-def render_module(program: Program, backend: Backend, schedule: Schedule, reference: Embedded | None) -> str:
-    """Prints kernel.py. Without a reference, `ModelNew` is a mixin for a live module's class."""
+def render_module(
+    program: Program, backwards: Sequence[Program], backend: Backend, schedule: Schedule, reference: Embedded | None
+) -> str:
+    """Prints kernel.py. If it trains, `backwards` has a program for this one and for each of its variants. Without a
+    reference, `ModelNew` is a mixin for a live module's class."""
     graph = program.graph
-    bodies = {id(variant): _Forward(variant) for variant in (program, *program.variants)}
+    bodies = dict(zip(map(id, (program, *program.variants)), _bodies(program, backwards), strict=True))
     rendered = backend.render([run for body in bodies.values() for run in body.runs], schedule, False)
     launches, unfused = iter(rendered.launches), f"super().forward({signature(graph)})"
+    functions = [body.definition(launches) for body in bodies.values() if isinstance(body, AutogradFunction)]
     methods = guarded_methods(program, lambda variant: bodies[id(variant)].lines(launches, unfused), unfused)
     freezes = any(variant.frozen for variant in (program, *program.variants))
     if freezes:  # The reference may be about to train.
         methods = re.sub(r"( +)_fall_back\(", r"\1_frozen.pop(self, None)\n\g<0>", methods)
-    if can_freeze(graph):
+    if can_freeze(graph) and not backwards:
         methods += refresh_method(freezes, may_inherit=not reference or "refresh" in reference.body)
-    guards = guard_support(graph, methods)
+    guards = guard_support(program, methods)
     standard = sorted(line for line in {*guards.imports, *rendered.imports} if "triton" not in line)
     third_party = ["import torch", *(line for line in rendered.imports if "triton" in line)]
     model = f"class ModelNew({'Model' if reference else 'torch.nn.Module'}):\n{methods}"
+    helpers = [autograd.HELPERS] if backwards else [HELPERS] if freezes else []
     imports, kernels, guarded = without_clashes(
         [
             "\n".join([*standard, "", *third_party]),
             rendered.definitions,
-            "\n\n\n".join([guards.definitions, *([HELPERS] if freezes else []), model]),
+            "\n\n\n".join([guards.definitions, *helpers, *functions, model]),
         ],
         graph.namespace,
     )
-    head = "\n\n".join([_header(program, schedule), *(reference.futures if reference else ()), imports, kernels])
+    header = _header(program, backwards, schedule)
+    head = "\n\n".join([header, *(reference.futures if reference else ()), imports, kernels])
     if not reference:
         return f"{head}\n\n\n{guarded}\n"
     comment = "# The reference, which also serves every call that the kernel does not."
     return f"{head}\n\n\n{comment}\n{reference.body}\n\n\n{guarded}\n"
 
 
-def render_excerpt(program: Program, backend: Backend, schedule: Schedule) -> str:
-    body = _Forward(program)
+def _bodies(program: Program, backwards: Sequence[Program]) -> list["_Forward | AutogradFunction"]:
+    variants = (program, *program.variants)
+    if not backwards:
+        return [_Forward(variant) for variant in variants]
+    pairs = enumerate(zip(variants, backwards, strict=True))
+    return [AutogradFunction(forward, backward, f"_Fused{k or ''}") for k, (forward, backward) in pairs]
+
+
+def render_excerpt(program: Program, backwards: Sequence[Program], backend: Backend, schedule: Schedule) -> str:
+    body = _bodies(program, backwards)[0]
     rendered = backend.render(body.runs, schedule, False)
-    return "\n".join([rendered.kernels.strip(), "", "# forward:", *body.lines(iter(rendered.launches), "...")])
+    launches = iter(rendered.launches)
+    function = [body.definition(launches), ""] if isinstance(body, AutogradFunction) else []
+    return "\n".join([rendered.kernels.strip(), "", *function, "# forward:", *body.lines(launches, "...")])
+
+
+def whole_partition(program: Program, backwards: Sequence[Program], resident: int = Schedule().resident) -> Partition:
+    """Counts both passes. Drawing dropout's keys from PyTorch's generator leaves no work to PyTorch."""
+    if not backwards:
+        return program.partition(resident)
+    first = program.partition(resident)
+    second = replace(backwards[0], variants=tuple(backwards[1:])).partition(resident)
+    return Partition(
+        regions=first.regions + second.regions,
+        delegated=tuple(left for left in first.delegated + second.delegated if left.op != DRAWS_KEYS),
+        rewrites=tuple(dict.fromkeys(first.rewrites + second.rewrites)),
+    )
 
 
 def render_unchanged(reference: Embedded | None) -> str:
@@ -67,30 +101,49 @@ def render_unchanged(reference: Embedded | None) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _header(program: Program, schedule: Schedule) -> str:
+def _header(program: Program, backwards: Sequence[Program], schedule: Schedule) -> str:
     def tensor(view: Buffer | View) -> str:
         dtype = view.dtype if isinstance(view, Buffer) else view.buffer.dtype
         return f"{dtype}[{', '.join(map(print_index, view.shape))}]"
 
-    graph, partition = program.graph, program.partition(schedule.resident)
+    graph, partition = program.graph, whole_partition(program, backwards, schedule.resident)
     moved = sum(r.bytes_read + r.bytes_written for r in partition.regions)
     given = [f"{b.name}: {tensor(b)}" for b, i in zip(program.inputs, graph.inputs, strict=True) if i.is_argument]
     frozen = ", ".join(b.name for b in _frozen_inputs(program))
     facts = {
         "Takes": f"{', '.join(given)} on {graph.device}",
         "Returns": ", ".join(map(tensor, program.outputs)),
+        **(_training_facts(program, tensor) if backwards else {}),
         "Sizes": served_sizes(graph),
         "Schedule": f"{len(partition.regions)} loop nest(s) moving {moved / 1e6:.3g} MB; {schedule}",
         "In PyTorch": ", ".join(dict.fromkeys(d.op for d in partition.delegated)) or "nothing",
         **({"Holds": f"what it derives from {frozen}. {_REFRESH}"} if frozen else {}),
-        **({"Algebra": "; ".join(program.rewrites)} if program.rewrites else {}),
+        **({"Algebra": "; ".join(partition.rewrites)} if partition.rewrites else {}),
     }
     table = "\n".join(textwrap.fill(f"{k:<12}{v}", 118, subsequent_indent=" " * 12) for k, v in facts.items())
+    if backwards:
+        return (
+            '"""Fused forward and backward passes, generated by Fusewright. receipt.json records how they were checked.'
+            f"\n\n{table}\n\n"
+            'Any other call runs the PyTorch reference and warns once. A second derivative is refused.\n"""'
+        )
     return (
         '"""A fused forward pass, generated by Fusewright. receipt.json records how it was checked and timed.\n\n'
         f"{table}\n\n"
         'Any other call, or one that needs gradients, runs the PyTorch reference and warns once.\n"""'
     )
+
+
+def _training_facts(program: Program, tensor: Callable[[Buffer | View], str]) -> dict[str, str]:
+    training = program.graph.training
+    assert training
+    names = {given.value.name: b.name for given, b in zip(program.graph.inputs, program.inputs, strict=True)}
+    saved = [names[at] if isinstance(at, str) else tensor(program.outputs[at]) for at in training.saved.values()]
+    return {
+        "Returns": ", ".join(tensor(program.outputs[k]) for k in training.results),
+        "Gradients": ", ".join(names[name] for name in training.gradients),
+        "Saves": ", ".join(saved) or "nothing",
+    }
 
 
 def _frozen_inputs(program: Program) -> list[Buffer]:

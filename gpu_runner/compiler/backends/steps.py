@@ -116,10 +116,14 @@ def needed_after(program: Program) -> set[str]:
 
 def finishing(program: Program) -> list[str]:
     """Prints the updates of inputs, and the return."""
+    return [*updating(program), "return " + program.graph.returns.format(*returned(program))]
+
+
+def updating(program: Program) -> list[str]:
     lines = [f"{old.name}.copy_({_view(new)})" for old, new in program.updates if new.buffer.name != old.name]
     if in_place := [old.name for old, new in program.updates if new.buffer.name == old.name]:
         lines.append(f"torch.autograd.graph.increment_version([{', '.join(in_place)}])")  # Autograd must hear of it.
-    return [*lines, "return " + program.graph.returns.format(*_returned(program))]
+    return lines
 
 
 def _read_by(call: ExternCall) -> list[str]:
@@ -151,7 +155,8 @@ def _allocation(buffer: Buffer, program: Program) -> str:
     return f"torch.empty({print_shape(buffer.shape)}, {options})"
 
 
-def _returned(program: Program) -> Iterator[str]:
+def returned(program: Program) -> Iterator[str]:
+    """Prints each output."""
     for position, output in enumerate(program.outputs):
         alias, buffer = program.graph.aliases.get(position), output.buffer
         if alias and alias.dtype != buffer.dtype:

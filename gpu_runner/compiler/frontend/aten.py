@@ -52,7 +52,7 @@ def encode_aten(
     """Encodes a graph. `origins` has an entry for each input. `orders` gives the order in memory of the axes of eager's
     outputs, which a decomposition may have changed. Raises `NoKernelError` if the graph cannot be plain data."""
     try:
-        return _Encoder(module, device, origins).graph(orders)
+        return AtenEncoder(module, device, origins).graph(orders)
     except UnknownSizeError:
         raise NoKernelError("a size or a number depends on the data") from None
 
@@ -81,7 +81,7 @@ def _example(size: Any) -> int:
     return int(value)
 
 
-class _Encoder(NodeEncoder):
+class AtenEncoder(NodeEncoder):
     def __init__(self, module: fx.GraphModule, device: str, origins: Sequence[Origin]) -> None:
         self.module, self.device, self.symbols = module, device, Symbols()
         self.placeholders = list(module.graph.find_nodes(op="placeholder"))
@@ -95,7 +95,7 @@ class _Encoder(NodeEncoder):
                 self.symbols.declare(value, f"args[{k}]")
         for node in module.graph.nodes:
             if isinstance(value := node.meta.get("val"), Tensor) and is_strided(value):
-                self.bases.setdefault(_memory(node), node)
+                self.bases.setdefault(memory_of(node), node)
 
     def graph(self, orders: Mapping[int, tuple[int, ...]]) -> Graph:
         inputs = [
@@ -210,7 +210,7 @@ class _Encoder(NodeEncoder):
         """An output that shares its memory, or fills only part of it, is a view of its base, which is computed."""
         results: Any = self.module.graph.output_node().args[0]
         tensors = [r for r in results if isinstance(r, fx.Node) and isinstance(r.meta.get("val"), Tensor)]
-        sharers = Counter(map(_memory, dict.fromkeys(tensors)))
+        sharers = Counter(map(memory_of, dict.fromkeys(tensors)))
         outputs: list[str] = []
         aliases: dict[int, Alias] = {}
         orders: dict[int, tuple[int, ...]] = {}
@@ -226,8 +226,8 @@ class _Encoder(NodeEncoder):
             return computed[node]
 
         def position(k: int, node: fx.Node) -> int:
-            value, base = node.meta["val"], self.bases[_memory(node)]
-            if base.op != "placeholder" and sharers[_memory(node)] == 1 and (order := order_of(value)) is not None:
+            value, base = node.meta["val"], self.bases[memory_of(node)]
+            if base.op != "placeholder" and sharers[memory_of(node)] == 1 and (order := order_of(value)) is not None:
                 return compute(node, eager_orders.get(k, order))
             whole = base.meta["val"]
             if value.element_size() != whole.element_size() or value.is_conj() or value.is_neg():
@@ -308,5 +308,5 @@ def _is_same_view(a: Tensor, b: Tensor) -> bool:
     return layout(a) == layout(b)
 
 
-def _memory(node: fx.Node) -> StorageWeakRef:
+def memory_of(node: fx.Node) -> StorageWeakRef:
     return StorageWeakRef(node.meta["val"].untyped_storage())

@@ -3,12 +3,13 @@
 import ast
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 import linecache
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from agent_runtime.contracts.graph import GRAPH_VERSION, Graph, Symbol
+from agent_runtime.contracts.graph import DRAWS_KEYS, GRAPH_VERSION, Graph, Input, Symbol
 from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.decompositions import decomposed, decompositions
@@ -32,6 +33,9 @@ from gpu_runner.compiler.frontend.sizes.regions import holds, names_in, with_che
 from gpu_runner.compiler.frontend.symbols import UnknownSizeError
 from gpu_runner.compiler.lowering.lower import Lowered
 from gpu_runner.problem.cases import copied, resized
+from gpu_runner.problem.dropout import with_masks
+from gpu_runner.compiler.frontend.gradients import Differentiation, needing_gradients
+from gpu_runner.compiler.frontend.halves import with_halves
 from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.hollow import is_hollow
 from gpu_runner.problem.loading import describe, tensors_in
@@ -44,18 +48,20 @@ def capture(
     init_args: Sequence[Any] | None = None,
     module_globals: Mapping[str, Any] | None = None,
     varying: Varying | None = None,
+    backward: bool = False,
 ) -> Graph:
     """Exports `model` with its guards, and leaves it unchanged. The kernel checks `init_args` only if given. Raises
-    `NotGeneralError` if the graph cannot be symbolic in the sizes that are `varying`."""
+    `NotGeneralError` if the graph cannot be symbolic in the sizes that are `varying`. With `backward`, the kernel also
+    gives the gradients of the float arguments and the trainable parameters."""
     parameters = signature_of(model.forward, len(inputs))
     own = Instance(model, inputs, init_args, module_globals or {})
     with torch.no_grad(), quiet(), without_own_hooks(model):
-        whole = _capture(own, parameters, varying)
+        whole = _capture(own, parameters, varying, backward)
         # Where a batch of one takes another path, as `squeeze()` does, it gets a graph of its own.
         single = None
         if whole.single and not varying:
             with contextlib.suppress(Exception):  # The model itself may refuse one, as BatchNorm does in training.
-                single = _capture(own._replace(inputs=whole.single), parameters, None, dynamic=False)
+                single = _capture(own._replace(inputs=whole.single), parameters, None, backward, dynamic=False)
     common: dict[str, Any] = {"version": GRAPH_VERSION, "device": device, "parameters": parameters}
     common["namespace"] = namespace_of(own.module_globals)
     return Graph(**common, **whole.fields, variants=(Graph(**common, **single.fields),) if single else ())
@@ -81,15 +87,18 @@ class _Call(NamedTuple):
     paths: list[str]
     settings: Guards
     lifting: Lifting | None = None
+    differentiation: Callable[[Sequence[Input]], Differentiation] | None = None
 
 
 def _capture(
-    own: Instance, parameters: tuple[str, ...] | None, varying: Varying | None, dynamic: bool = True
+    own: Instance, parameters: tuple[str, ...] | None, varying: Varying | None, backward: bool, dynamic: bool = True
 ) -> _Captured:
     model, inputs = own.model, own.inputs
     scalars, paths = list(scalar_assumptions(inputs, parameters)), argument_paths(inputs, parameters)
     try:
-        settings = Guards(model, tree_map_only(Tensor, copied, inputs), own.module_globals)
+        with torch.set_grad_enabled(backward):
+            given = needing_gradients(inputs) if backward else tree_map_only(Tensor, copied, inputs)
+            settings = Guards(model, given, own.module_globals)
     except NoKernelError:
         with _state_restored(model):  # If the model fails by itself, that is the error to report.
             model(*tree_map_only(Tensor, copied, inputs))
@@ -101,13 +110,14 @@ def _capture(
         if moving.unstable:
             raise NotGeneralError(f"`{moving.unstable[0]}` depends on the size")
         lifting = Lifting(own, parameters, moving, held)
-    call, found = _Call(model, inputs, paths, settings, lifting), None
+    differentiation = functools.partial(Differentiation, own, parameters, settings) if backward else None
+    call, found = _Call(model, inputs, paths, settings, lifting, differentiation), None
     # Export has no one error type; a fixed batch gets its own try and report.
     with contextlib.suppress(Exception):
         found = _dynamic(call) if dynamic else None
     exported, (fields, single) = found or _at_own_batch(call)
     lifted = [*tensors_in(exported.program.constants), *(each.tensor for each in (lifting.held if lifting else ()))]
-    conditions = [*scalars, *settings.conditions(lifted)]
+    conditions = [*scalars, *settings.conditions(lifted), *fields.get("assumptions", ())]
     if _makes_floats(exported.program):
         conditions.append(f"torch.get_default_dtype() is {torch.get_default_dtype()}")
     fields["assumptions"] = tuple(map(lifting.moving.rewritten, conditions) if lifting else conditions)
@@ -118,8 +128,7 @@ def _capture(
 def _at_own_batch(call: _Call) -> tuple[_Exported, _Captured]:
     try:
         exported = _export(call, dynamic=False)
-        encoder = Encoder(exported.program, call.inputs, call.paths, call.settings, call.lifting)
-        return exported, _Captured(encoder.fields(exported.layouts, exported.traced))
+        return exported, _Captured(_encoded(call, exported)[1])
     except NoKernelError:
         raise
     except Exception as error:  # noqa: BLE001  Export has no one error type.
@@ -130,6 +139,22 @@ def _at_own_batch(call: _Call) -> tuple[_Exported, _Captured]:
         raise NoKernelError(f"torch.export cannot capture forward as one graph: {cause}")
     _at_own_batch(call._replace(lifting=None))  # If it fails at fixed sizes too, that is the error to report.
     raise NotGeneralError(cause)
+
+
+def _encoded(call: _Call, exported: _Exported) -> tuple[Encoder, dict[str, Any]]:
+    encoder = Encoder(exported.program, call.inputs, call.paths, call.settings, call.lifting)
+    fields = encoder.fields(exported.layouts, exported.traced)
+    if not call.differentiation:
+        return encoder, fields
+    differentiation = call.differentiation(fields["inputs"])
+    assumptions = tuple(differentiation.conditions())
+    with _state_restored(call.model), torch.backends.cudnn.flags(enabled=False):
+        halves, primals = differentiation.trace(encoder, fields)
+    # That trace may have fixed a size, or related two.
+    encoder = Encoder(exported.program, call.inputs, call.paths, call.settings, call.lifting)
+    fields = encoder.fields(exported.layouts, exported.traced)
+    fields |= {"inputs": call.differentiation(fields["inputs"]).inputs, "assumptions": assumptions}
+    return encoder, with_halves(fields, halves, primals, encoder.symbols)
 
 
 def _makes_floats(program: ExportedProgram) -> bool:
@@ -222,8 +247,7 @@ def at_fixed_shapes(
 
 def _dynamic(call: _Call) -> tuple[_Exported, _Captured]:
     exported = _export(call, dynamic=True)
-    encoder = Encoder(exported.program, call.inputs, call.paths, call.settings, call.lifting)
-    fields = encoder.fields(exported.layouts, exported.traced)
+    encoder, fields = _encoded(call, exported)
     symbols: Sequence[Symbol] = fields["symbols"]
     conditions, batches = fields["size_conditions"], [s.name for s in symbols if s.is_batch]
     own = {s.name: s.example for s in symbols if s.is_batch or s.hinted or s.pinned}
@@ -250,8 +274,9 @@ def _dynamic(call: _Call) -> tuple[_Exported, _Captured]:
 
 def _needs_pytorch(fields: dict[str, Any]) -> bool:
     """Whether an operator would be left to PyTorch. Lowerings do not see the conditions that relate the sizes."""
-    lowered = Lowered(Graph(**fields, device="cpu", parameters=None), Splitting())
-    return any(not call.why.library for call in lowered.extern_calls)
+    graph = Graph(**fields, device="cpu", parameters=None)
+    calls = (call for half in (graph, graph.backward) if half for call in Lowered(half, Splitting()).extern_calls)
+    return any(not call.why.library and not (graph.training and call.node.op == DRAWS_KEYS) for call in calls)
 
 
 def _agrees(call: _Call, exported: _Exported, encoder: Encoder, sizes: Mapping[str, int]) -> bool:
@@ -265,8 +290,9 @@ def _agrees(call: _Call, exported: _Exported, encoder: Encoder, sizes: Mapping[s
         next(given) if s.kind == InputKind.USER_INPUT else known[str(s.target)].clone() for s in signature.input_specs
     ]
     try:
-        wanted = _eager_layouts(call, program, inputs)
-        results = zip(signature.output_specs, _SameShapes(program.graph_module).run(*flat), strict=True)
+        with with_masks(_every_other) if call.differentiation else contextlib.nullcontext():
+            wanted = _eager_layouts(call, program, inputs)
+            results = zip(signature.output_specs, _SameShapes(program.graph_module).run(*flat), strict=True)
         got = tensors_in([value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT])
         for a, b in zip(got, (layout.output for layout in wanted), strict=True):
             if is_hollow():  # There are no values to compare, so the gates alone will, at a reduced size.
@@ -278,6 +304,11 @@ def _agrees(call: _Call, exported: _Exported, encoder: Encoder, sizes: Mapping[s
     except (RuntimeError, ValueError, IndexError, AssertionError):
         return False
     return all(map(Layout.is_like, exported.layouts, wanted))
+
+
+def _every_other(number: int, tensor: Tensor, p: float) -> Tensor:
+    """A dropout mask that is the same for the graph and the module."""
+    return (torch.arange(tensor.numel(), device=tensor.device) % 2 == 0).view(tensor.shape)
 
 
 class _SameShapes(torch.fx.Interpreter):

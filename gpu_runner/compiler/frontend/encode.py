@@ -35,7 +35,33 @@ class NeedsFixedShapesError(UnknownSizeError):
     """The graph's dynamic sizes are used in a way that a kernel cannot follow. The text says how."""
 
 
-class Encoder(NodeEncoder):
+class ExportedNodes(NodeEncoder):
+    """Encodes nodes whose sizes are an export's symbols."""
+
+    symbols: ExportedSymbols
+
+    def _node(self, node: fx.Node) -> Node | None:
+        encoded = super()._node(node)
+        for name, value in encoded.args.items() if encoded else ():
+            if _NEVER_SYMBOLIC.fullmatch(name) and "{'size'" in str(value):
+                raise NeedsFixedShapesError(f"`{name}` of {node.target} depends on the size")
+        return encoded
+
+    def _argument(self, given: Any) -> Any:
+        if isinstance(given, fx.Node) and isinstance(number := given.meta.get("val"), torch.SymFloat):
+            given = self.symbols.constant(number)
+        return super()._argument(given)
+
+    def _unknown_size(self, message: str) -> Exception:
+        if not self.symbols.found:
+            return NoKernelError(message)
+        return NeedsFixedShapesError(message.replace("depends on the data", "is no integer formula in the sizes"))
+
+    def _size(self, size: Any) -> Size:
+        return self.symbols.size(size)
+
+
+class Encoder(ExportedNodes):
     def __init__(
         self, program: ExportedProgram, inputs: list[Any], paths: list[str], settings: Guards, lifting: Lifting | None
     ) -> None:
@@ -45,8 +71,13 @@ class Encoder(NodeEncoder):
         given = [s.arg.name for s in specs if isinstance(self.placeholders[s.arg.name].meta.get("val"), Tensor)]
         self.paths = dict(zip(given[: len(paths)], paths, strict=True))
         self.held = dict(zip(given[len(paths) :], lifting.held if lifting else (), strict=False))
+        self.fakes = {self._name(node): node.meta.get("val") for node in self.placeholders.values()}
+        """The traced inputs, by their names in the graph."""
+        numbers = (self.placeholders[name].meta["val"] for name in given[len(paths) + len(self.held) :])
+        self.numbers = dict(zip(lifting.moving.settings if lifting else (), numbers, strict=True))
+        """For each lifted setting, by its path, the tensor whose length stands for it."""
         meanings = lifting.moving.meanings if lifting else {}
-        traced = self._traced_sizes(given, lifting)
+        traced = self._traced_sizes()
         firsts = [dimension(path, 0) for path in paths]
         examples = zip(firsts, tensors_in(inputs), strict=True)
         leading = {path: len(tensor) for path, tensor in examples if tensor.dim() and path not in meanings}
@@ -60,7 +91,7 @@ class Encoder(NodeEncoder):
         batches = dict(zip(leading, self.symbols.batches, strict=True))
         self.leading = [batches.get(path) for path in firsts]
 
-    def _traced_sizes(self, given: list[str], lifting: Lifting | None) -> dict[str, Any]:
+    def _traced_sizes(self) -> dict[str, Any]:
         """Returns the inputs' sizes and strides, and the lifted settings, by their paths."""
         accesses = self.paths | {name: held.paths[0] for name, held in self.held.items()}
         found: dict[str, Any] = {}
@@ -68,8 +99,7 @@ class Encoder(NodeEncoder):
             tensor = self.placeholders[name].meta["val"]
             found |= {dimension(access, axis): size for axis, size in enumerate(tensor.shape)}
             found |= {stride(access, axis): step for axis, step in enumerate(tensor.stride())}
-        numbers = (self.placeholders[name].meta["val"].shape[0] for name in given[len(accesses) :])
-        return found | dict(zip(lifting.moving.settings if lifting else (), numbers, strict=True))
+        return found | {path: tensor.shape[0] for path, tensor in self.numbers.items()}
 
     def resized_inputs(self, sizes: Mapping[str, int]) -> list[Any]:
         leading = (name or "" for name in self.leading)
@@ -119,18 +149,6 @@ class Encoder(NodeEncoder):
         tensor = self.program.state_dict.get(spec.target, self.program.constants.get(spec.target))
         return bool(self.placeholders[spec.arg.name].users) or all(tensor is not h.tensor for h in self.held.values())
 
-    def _node(self, node: fx.Node) -> Node | None:
-        encoded = super()._node(node)
-        for name, value in encoded.args.items() if encoded else ():
-            if _NEVER_SYMBOLIC.fullmatch(name) and "{'size'" in str(value):
-                raise NeedsFixedShapesError(f"`{name}` of {node.target} depends on the size")
-        return encoded
-
-    def _argument(self, given: Any) -> Any:
-        if isinstance(given, fx.Node) and isinstance(number := given.meta.get("val"), torch.SymFloat):
-            given = self.symbols.constant(number)
-        return super()._argument(given)
-
     def _alias(self, layout: Layout, traced: Tensor) -> Alias:
         assert layout.base
         (name, base), output = layout.base, layout.output
@@ -177,18 +195,10 @@ class Encoder(NodeEncoder):
             return attribute_path(target)
         return tensor_literal(tensor)
 
-    def _unknown_size(self, message: str) -> Exception:
-        if not self.symbols.found:
-            return NoKernelError(message)
-        return NeedsFixedShapesError(message.replace("depends on the data", "is no integer formula in the sizes"))
-
     def _name(self, node: Any) -> str:
         if node.name in self.held:
             return self.held[node.name].name
         return _short(node.name) if node.op == "placeholder" else super()._name(node)
-
-    def _size(self, size: Any) -> Size:
-        return self.symbols.size(size)
 
 
 def _short(placeholder: str) -> str:

@@ -41,6 +41,7 @@ def outline(
     init_args: Sequence[Any],
     module_globals: Mapping[str, Any],
     varying: Varying | None = None,
+    backward: bool = False,
 ) -> Graph:
     """Outlines a PyTorch model. This runs it, and may leave it changed."""
     state = {attribute_path(name): t for name, t in (*model.named_parameters(), *model.named_buffers())}
@@ -51,7 +52,12 @@ def outline(
         except NoKernelError:
             settings = _unchanged_by_a_call(model, inputs, module_globals)
     own = Instance(model, inputs, init_args, module_globals)
-    return _outline(own, signature_of(model.forward, len(inputs)), state, settings, device, varying)
+    graph = _outline(own, signature_of(model.forward, len(inputs)), state, settings, device, varying)
+    if not backward:
+        return graph
+    wanted = [*(t.is_floating_point() for t in tensors_in(inputs)), *(t.requires_grad for t in state.values())]
+    marked = (given.model_copy(update={"requires_grad": w}) for given, w in zip(graph.inputs, wanted, strict=True))
+    return graph.model_copy(update={"inputs": tuple(marked)})
 
 
 def _unchanged_by_a_call(model: torch.nn.Module, inputs: list[Any], module_globals: Mapping[str, Any]) -> list[str]:

@@ -79,3 +79,11 @@ def _module(name: str) -> Any:
 
 def _is_apart(updated: Any, *others: Any) -> bool:
     return updated.untyped_storage().data_ptr() not in [other.untyped_storage().data_ptr() for other in others]
+
+
+def _has_no_backward_hooks(*layers: Any) -> bool:
+    everywhere = torch.nn.modules.module
+    for layer in layers:
+        if layer._backward_hooks or layer._backward_pre_hooks:
+            return False
+    return not (everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)

@@ -12,6 +12,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from agent_runtime.errors import NoKernelError
@@ -36,6 +37,7 @@ class Guards:
     def __init__(self, model: nn.Module, args: Sequence[Any], module_globals: Mapping[str, Any]) -> None:
         refuse_hooks(model)
         self._model, self._trace = model, trace(model, args)
+        self._with_gradients = torch.is_grad_enabled()
         self._module_globals, self._codes = module_globals, set(self._trace.codes)
         self._paths = Paths(model, self._trace, module_globals)
         self._tensors: dict[str, tuple[Tensor, str]] = {}
@@ -59,6 +61,10 @@ class Guards:
         """The tensors that `forward` reads, apart from arguments, parameters and buffers, by their paths."""
         return {path: tensor for path, (tensor, _) in self._tensors.items()}
 
+    def reads_attribute(self, name: str) -> bool:
+        """Returns whether any code that ran, apart from PyTorch's own, names this attribute."""
+        return any(name in code.co_names and "/torch/" not in code.co_filename for code in self._codes)
+
     def access(self, tensor: Tensor) -> str | None:
         """Returns the expression through which `forward` reached a tensor that export lifted."""
         same = [path for path, (own, _) in self._tensors.items() if own is tensor]
@@ -74,7 +80,8 @@ class Guards:
         scope = {**vars(checks), "self": self._model, "globals": lambda: self._module_globals}
         for condition in (unique := list(dict.fromkeys(found))):
             try:
-                holds = eval(condition, scope)
+                with torch.set_grad_enabled(self._with_gradients):
+                    holds = eval(condition, scope)
             except (AttributeError, LookupError, NameError, SyntaxError, TypeError):
                 holds = False
             if not holds:

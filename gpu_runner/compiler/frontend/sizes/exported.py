@@ -52,6 +52,10 @@ class ExportedSymbols(Symbols):
         )
         self._require([*relations, *(self._guards(shapes) if shapes else ())])
 
+    def require_guards(self, shapes: ShapeEnv) -> None:
+        """Takes in the guards that PyTorch has added since."""
+        self._require(self._guards(shapes))
+
     def size(self, size: Any) -> Size:
         if not isinstance(size, torch.SymInt):
             return super().size(size)

@@ -72,18 +72,28 @@ class Lifting:
         return adopt(type("Lifted", (), {"forward": forward}), self.own.model)
 
     def _call(self, inputs: list[Any], extras: list[Tensor]) -> Any:
-        scope = self.own._replace(inputs=inputs).scope(self.parameters)
         tensors = [(path, given) for each, given in zip(self.held, extras, strict=False) for path in each.paths]
         numbers = zip(self.moving.settings, (given.shape[0] for given in extras[len(self.held) :]), strict=True)
-        with contextlib.ExitStack() as stack:
-            for path, value in (*tensors, *numbers):
-                stack.enter_context(_assigned(ast.parse(path, mode="eval").body, value, scope))
-            stack.enter_context(_keeping_symbols(self.own.module_globals))
-            result = self.own.model.forward(*([scope[name] for name in self.parameters] if self.parameters else inputs))
-            for path, given in tensors:  # Export, too, takes an assignment to a buffer for an update in place.
-                if (now := eval(path, scope)) is not given:
-                    given.copy_(now)
-        return result
+        return called_with(self.own._replace(inputs=inputs), self.parameters, tensors, list(numbers))
+
+
+def called_with(
+    own: Instance,
+    parameters: tuple[str, ...] | None,
+    tensors: Sequence[tuple[str, Tensor]],
+    numbers: Sequence[tuple[str, Any]],
+) -> Any:
+    """Calls `forward` with these tensors and numbers in place of those at their paths."""
+    scope = own.scope(parameters)
+    with contextlib.ExitStack() as stack:
+        for path, value in (*tensors, *numbers):
+            stack.enter_context(_assigned(ast.parse(path, mode="eval").body, value, scope))
+        stack.enter_context(_keeping_symbols(own.module_globals))
+        result = own.model.forward(*([scope[name] for name in parameters] if parameters else own.inputs))
+        for path, given in tensors:  # Export, too, takes an assignment to a buffer for an update in place.
+            if (now := eval(path, scope)) is not given:
+                given.copy_(now)
+    return result
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ def _compiled(text: str) -> tuple[CodeType, frozenset[str]]:
 
 def is_same_program(first: Graph, second: Graph) -> bool:
     """Whether two graphs differ in nothing but their regions and their guards."""
-    program = {"inputs", "nodes", "outputs", "returns", "aliases", "orders", "updates"}
+    program = {"inputs", "nodes", "outputs", "returns", "aliases", "orders", "updates", "training"}
     formulas = [[(symbol.name, symbol.formula) for symbol in graph.symbols] for graph in (first, second)]
     return formulas[0] == formulas[1] and first.model_dump(include=program) == second.model_dump(include=program)
 
@@ -104,9 +104,10 @@ def with_one_batch(graph: Graph) -> Graph:
 
     if len(first) == len(free):
         return graph
-    fields = renamed(graph.model_dump(include={"symbols", "inputs", "nodes", "aliases", "size_conditions"}), False)
+    sized = {"symbols", "inputs", "nodes", "aliases", "size_conditions"}
+    fields = renamed(graph.model_dump(include=sized | {"training", "returns"} if graph.training else sized), False)
     fields["symbols"] = [s for s in fields["symbols"] if names.get(s["name"], s["name"]) == s["name"]]
     return Graph.model_validate(dict(graph) | fields)
 
 
-_SIZE_FIELDS = ("shape", "strides", "offset", "size", "formula", "size_conditions")
+_SIZE_FIELDS = ("shape", "strides", "offset", "size", "formula", "size_conditions", "returns")
