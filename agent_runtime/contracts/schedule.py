@@ -98,6 +98,8 @@ class Partition(Contract):
     regions: tuple[Region, ...]
     delegated: tuple[ExternOp, ...]
     rewrites: tuple[str, ...] = ()
+    trains: bool = False
+    """Whether it holds a backward pass too."""
 
     @property
     def has_large_products(self) -> bool:

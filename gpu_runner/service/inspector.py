@@ -27,7 +27,6 @@ from gpu_runner.problem import sizing
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.cases import copied
 from gpu_runner.problem.dropout import with_masks
-from gpu_runner.compiler.frontend.gradients import needing_gradients
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.hints import Family
 from gpu_runner.problem.hollow import LARGEST_EMULATED_BYTES, Hollow, hollow_if_large, is_too_large
@@ -128,24 +127,19 @@ class Inspector:
 
     def _run(self, loaded: Loaded) -> list[str]:
         model, inputs = loaded.model(), loaded.inputs(0)
-        backward = loaded.problem.backward
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(_RefuseRandomness(loaded.device, loaded.problem))
-            if backward:  # The gates can judge dropout in training, and no other draw.
-                stack.enter_context(with_masks(lambda _, x, p: torch.ones_like(x, dtype=torch.bool)))
-                stack.enter_context(torch.enable_grad())
-            result = model(*(needing_gradients(inputs) if backward else inputs))
+        # The gates can judge dropout in training, and no other draw.
+        keeping_all = with_masks(lambda _, x, p: torch.ones_like(x, dtype=torch.bool))
+        masking = keeping_all if loaded.problem.backward else contextlib.nullcontext()
+        with _RefuseRandomness(loaded.device, loaded.problem), masking:
+            result = model(*inputs)
         if isinstance(model, Adapter):
             self._refuse_variation(model)
         if not tensors_in(result):
             raise InputError(f"{loaded.problem.filename}: forward returns no tensor")
         if not any(tensor.numel() for tensor in tensors_in(result)):
             raise InputError(f"{loaded.problem.filename}: every output is empty; is one of its sizes 0?")
-        if backward and not any(tensor.requires_grad for tensor in tensors_in(result)):
-            raise InputError(
-                f"{loaded.problem.filename}: there is nothing to differentiate, since no output has a gradient with "
-                "respect to a float input or a trainable parameter. Leave out --backward"
-            )
+        if loaded.problem.backward:
+            loaded.judged_inputs(0)  # This refuses a problem that has nothing to differentiate.
         return _shapes(inputs)
 
     def _refuse_variation(self, model: Adapter) -> None:

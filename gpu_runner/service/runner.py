@@ -9,7 +9,7 @@ from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, DesignRequest, Schedules, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
 from agent_runtime.contracts.verdict import Strength, Verdict
-from agent_runtime.errors import BudgetError, NoKernelError, UndecidedError
+from agent_runtime.errors import BudgetError, InputError, NoKernelError, UndecidedError
 from gpu_runner.compiler.backends.module import render_unchanged
 from gpu_runner.compiler.pipeline import partition_of
 from gpu_runner.compiler.tuning.space import schedules_for
@@ -176,7 +176,8 @@ class Runner:
     def _inspecting(self, problem: Problem) -> Iterator[tuple[Child, Prepared]]:
         self.progress("loading the problem")
         framework = "torch" if problem.live else framework_of(problem.source, problem.filename)
-        _check_backward(problem, framework)
+        if problem.backward and problem.freeze:
+            raise InputError("--backward and --freeze exclude each other, since training changes the weights")
         target = canonical(problem.target) if problem.target else None
         dsl = self.toolchains.dsl(problem.dsl, target, framework)
         machine = self.toolchains.machine(dsl, target, framework, fresh=True)
@@ -206,11 +207,3 @@ class Runner:
         return Prepared(
             problem=problem, machine=machine, sizes=sizes, input_shapes=shapes, notes=tuple(notes), serves=tuple(serves)
         )
-
-
-def _check_backward(problem: Problem, framework: str) -> None:
-    if problem.backward and problem.freeze:
-        raise InputError("--backward and --freeze exclude each other: training changes the weights")
-    if problem.backward and framework in FRAMEWORKS:
-        label = FRAMEWORK_LABELS[framework]
-        raise InputError(f"--backward needs PyTorch's autograd, and {problem.filename} is a {label} problem")

@@ -140,7 +140,8 @@ def render_candidates(job: TuneJob) -> list[Candidate]:
         if key not in by_passes:
             by_passes[key] = compile_graph(job.graph, job.prepared.dsl, schedule, reference)
         compiled = by_passes[key]
-        if by_code and not any(half.nests for half in (compiled.program, *compiled.backwards)):  # That is the reference again.
+        has_nests = any(half.nests for half in (compiled.program, *compiled.backwards))
+        if by_code and not has_nests:  # That is the reference again.
             continue
         source = replace(compiled, schedule=schedule).source
         code = source.split('"""', 2)[2]  # The header names the schedule, even where it made no difference.

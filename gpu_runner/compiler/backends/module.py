@@ -87,6 +87,7 @@ def whole_partition(program: Program, backwards: Sequence[Program], resident: in
         regions=first.regions + second.regions,
         delegated=tuple(left for left in first.delegated + second.delegated if left.op != DRAWS_KEYS),
         rewrites=tuple(dict.fromkeys(first.rewrites + second.rewrites)),
+        trains=True,
     )
 
 

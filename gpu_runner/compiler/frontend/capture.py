@@ -26,6 +26,8 @@ from gpu_runner.compiler.frontend.decompositions import decomposed, decompositio
 from gpu_runner.compiler.frontend.encode import Encoder, NeedsFixedShapesError
 from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, scalar_assumptions, signature_of
 from gpu_runner.compiler.frontend.guards.printer import Guards
+from gpu_runner.compiler.frontend.joint.halves import with_halves
+from gpu_runner.compiler.frontend.joint.inputs import Differentiation, needing_gradients
 from gpu_runner.compiler.frontend.layouts import Layout, layouts_of
 from gpu_runner.compiler.frontend.sizes.lifting import KEYWORD, Lifting, held_by
 from gpu_runner.compiler.frontend.sizes.moving import Instance, Moving, NotGeneralError, Varying, dimension
@@ -34,8 +36,6 @@ from gpu_runner.compiler.frontend.symbols import UnknownSizeError
 from gpu_runner.compiler.lowering.lower import Lowered
 from gpu_runner.problem.cases import copied, resized
 from gpu_runner.problem.dropout import with_masks
-from gpu_runner.compiler.frontend.gradients import Differentiation, needing_gradients
-from gpu_runner.compiler.frontend.halves import with_halves
 from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.hollow import is_hollow
 from gpu_runner.problem.loading import describe, tensors_in
@@ -118,7 +118,7 @@ def _capture(
     exported, (fields, single) = found or _at_own_batch(call)
     lifted = [*tensors_in(exported.program.constants), *(each.tensor for each in (lifting.held if lifting else ()))]
     conditions = [*scalars, *settings.conditions(lifted), *fields.get("assumptions", ())]
-    if _makes_floats(exported.program):
+    if backward or _makes_floats(exported.program):
         conditions.append(f"torch.get_default_dtype() is {torch.get_default_dtype()}")
     fields["assumptions"] = tuple(map(lifting.moving.rewritten, conditions) if lifting else conditions)
     fields["init_args"] = lifting.moving.init_args if lifting else own.made_from()

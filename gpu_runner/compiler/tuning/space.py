@@ -7,6 +7,7 @@ from agent_runtime.contracts.jobs import DesignRequest
 from agent_runtime.contracts.schedule import Partition, Region, Schedule, Splitting
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.tuning.costs import estimate
+from gpu_runner.compiler.tuning.kernels import graph_schedule
 
 CAUTIOUS = Splitting(chunk=1024, max_length=4096, strided_chunk=64)
 """A kernel that failed on values is retried with these shorter partial sums, which round less."""
@@ -15,6 +16,8 @@ _NO_NEST = Region(kind="pointwise", rows=0, length=1, bytes_read=0, bytes_writte
 
 def schedules_for(request: DesignRequest) -> tuple[Schedule, ...]:
     partition, threads = request.partition, request.machine.threads
+    if request.machine.aim.device == "cpu" and partition.trains and not request.rejected:
+        return tuple(_for_training(partition, threads))
     if request.machine.aim.device == "cpu" and partition.has_large_products:
         return tuple(dict.fromkeys(_with_templates(partition, threads, len(request.rejected))))
     if not (partition.regions or partition.has_sdpa):
@@ -52,6 +55,17 @@ def _for_cpu(partition: Partition, heaviest: Region, threads: int) -> Iterator[S
         changes += [{"width": 1}]
     if bound == "memory":
         changes += [{"width": 2, "streaming": True}, {"resident": 0}]
+    return (first.model_copy(update=change) for change in changes)
+
+
+def _for_training(partition: Partition, threads: int) -> Iterator[Schedule]:
+    """Starts from the back end's schedule. Rules adapt it to each kernel, so few others are worth building."""
+    first = graph_schedule("cpp", threads, freeze=False, autotune=False)
+    changes: list[dict[str, object]] = [{}, {"width": 2}]
+    if any(op.library for op in partition.delegated):
+        changes += [{"products": False, "winograd": False}, {"winograd": False}]
+    if estimate(partition, threads).bound == "memory":
+        changes += [{"prefetch": False}, {"streaming": True}]
     return (first.model_copy(update=change) for change in changes)
 
 

@@ -11,7 +11,8 @@ from agent_runtime.contracts.graph import Alias, Graph, Input, Node, Training
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.aten import AtenEncoder, Origin, memory_of, order_of
 from gpu_runner.compiler.frontend.encode import ExportedNodes
-from gpu_runner.compiler.frontend.joint import Halves
+from gpu_runner.compiler.frontend.joint.floats import with_floats_as_tensors
+from gpu_runner.compiler.frontend.joint.tracing import Halves
 from gpu_runner.compiler.frontend.sizes.exported import ExportedSymbols
 from gpu_runner.compiler.frontend.training.editing import Editor
 
@@ -19,8 +20,11 @@ aten = torch.ops.aten
 
 
 class _Half(ExportedNodes, AtenEncoder):
-    def __init__(self, module: fx.GraphModule, device: str, symbols: ExportedSymbols, names: dict[fx.Node, str]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, device: str, symbols: ExportedSymbols, names: dict[fx.Node, str]
+    ) -> None:
         """`names` has those of the inputs that the export knows."""
+        with_floats_as_tensors(module.graph, symbols)
         super().__init__(module, device, [Origin(node.name) for node in _placeholders(module)])
         self.symbols, self.names = symbols, self.names | names
 
@@ -35,7 +39,9 @@ class _Half(ExportedNodes, AtenEncoder):
         return encoded.model_copy(update={"results": results})
 
 
-def with_halves(fields: dict[str, Any], halves: Halves, primals: Sequence[str], symbols: ExportedSymbols) -> dict[str, Any]:
+def with_halves(
+    fields: dict[str, Any], halves: Halves, primals: Sequence[str], symbols: ExportedSymbols
+) -> dict[str, Any]:
     """Puts the forward half in place of an export's operators, and adds the backward half. `primals` names the traced
     function's arguments. Any that is not among the export's inputs only stands for a number."""
     forward, backward, results, tangents = halves
@@ -72,7 +78,9 @@ def with_halves(fields: dict[str, Any], halves: Halves, primals: Sequence[str], 
     reader = _Half(backward, device, symbols, known | {node: f"grad:{k}" for node, k in upstream.items()})
     # Autograd would copy a parameter's gradient into the parameter's layout.
     layouts = {name: order_of(node.meta["val"]) for node, name in names.items() if name in gradients}
-    weights = {k: order for k, name in enumerate(gradients) if not inputs[name].is_argument and (order := layouts[name])}
+    weights = {
+        k: order for k, name in enumerate(gradients) if not inputs[name].is_argument and (order := layouts[name])
+    }
     second = reader.graph(weights)
     if first.updates or second.updates:
         raise NoKernelError("its backward pass updates an input in place, which a kernel cannot do")

@@ -10,7 +10,7 @@ from agent_runtime.contracts.graph import Input
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.encode import Encoder
 from gpu_runner.compiler.frontend.guards.printer import Guards
-from gpu_runner.compiler.frontend.joint import Halves, Primal, trace_halves
+from gpu_runner.compiler.frontend.joint.tracing import Halves, Primal, trace_halves
 from gpu_runner.compiler.frontend.sizes.lifting import called_with, held_by
 from gpu_runner.compiler.frontend.sizes.moving import Instance
 from gpu_runner.problem.loading import tensors_in
