@@ -42,6 +42,8 @@ class Scatter:
     adds: bool
     start: Lazy
     """The copy of `base` that is written to, unless `base` itself can be."""
+    keeps_max: bool = False
+    """Whether an element keeps the largest of the integers that it is given. Only lowerings for a GPU ask for that."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class Store:
     over: Buffer | None = None
     """An update has this: what the memory holds beforehand. `buffer` is the same memory, under the same name."""
     adds: bool = False
+    keeps_max: bool = False
 
     @property
     def values(self) -> list[Expr]:

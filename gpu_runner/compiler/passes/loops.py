@@ -139,7 +139,7 @@ def build_scatter(targets: Sequence[tuple[Scatter, Buffer, Buffer]], stored: Sto
     checks = _checks_made(read, space)
     outer, inner = space.simplify(rows)
     stores = [
-        Store(after, as_index(place), value, before, scatter.adds)
+        Store(after, as_index(place), value, before, scatter.adds, scatter.keeps_max)
         for (scatter, before, after), place, value in zip(targets, space.offsets, space.values, strict=True)
     ]
     nest = Nest(outer, inner, tuple(stores))

@@ -123,8 +123,8 @@ class TritonNest(TritonBlocks):
         if store.offset.vars != every:
             pointer += f" + tl.zeros({self.shape(over)}, INDEX)"
         mask = f", mask={self.mask(every)}" if self.mask(every) else ""
-        if store.adds:
-            self.line(f'tl.atomic_add({pointer}, {value.text}{mask}, sem="relaxed")')
+        if store.adds or store.keeps_max:
+            self.line(f'tl.atomic_{"add" if store.adds else "max"}({pointer}, {value.text}{mask}, sem="relaxed")')
         else:
             self.line(f"tl.store({pointer}, {self.stored_as(store.buffer.dtype, value.text)}{mask})")
 
