@@ -15,15 +15,16 @@ from gpu_runner.compiler.backends.cpp import CPP
 from gpu_runner.compiler.backends.function import render_function
 from gpu_runner.compiler.backends.module import render_excerpt, render_module, whole_partition
 from gpu_runner.compiler.backends.triton import TRITON
-from gpu_runner.compiler.ir.convolution import ChannelsLastConvolution, Convolution
+from gpu_runner.compiler.ir.convolution import ChannelsLastConvolution, Convolution, FilterGradient
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.passes.algebra import simplified
 from gpu_runner.compiler.passes.attention import with_attention_nodes
 from gpu_runner.compiler.passes.cleaning import cleaned
+from gpu_runner.compiler.passes.convolution_gradients import with_convolution_gradients_split
 from gpu_runner.compiler.passes.folding import folded
 from gpu_runner.compiler.passes.freezing import can_freeze, with_frozen_weights
 from gpu_runner.compiler.passes.fuse import Program, fuse
-from gpu_runner.compiler.passes.layouts import with_channels_last
+from gpu_runner.compiler.passes.layouts import Choices, with_channels_last
 from gpu_runner.compiler.passes.templates import with_templates
 from gpu_runner.compiler.passes.templates.attention import with_flash_attention, with_grouped_heads
 from gpu_runner.compiler.tuning.kernels import likeliest_schedule
@@ -115,8 +116,10 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
     if freezes and schedule.algebra:
         graph, folds = folded(graph)
         rewrites += folds
-    if schedule.products and ChannelsLastConvolution in backend.templates:
-        graph = with_channels_last(graph, schedule.winograd, freezes)
+    convolves = schedule.products and ChannelsLastConvolution in backend.templates
+    graph = with_convolution_gradients_split(graph, convolves, schedule.native_bfloat16)
+    threads = max(schedule.splitting.min_rows // 2, 1)
+    graph = with_channels_last(graph, Choices(convolves, schedule.winograd, freezes, threads))
     for_gpu = backend is not CPP
     # A CPU's written-out attention counts among its matmuls, which the tuner times against the library's.
     prepared = with_attention_nodes(graph, for_gpu) if schedule.flash and (for_gpu or schedule.products) else graph
@@ -132,7 +135,7 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
     templates = [nest.template for nest in program.nests]
     if schedule.winograd and any(isinstance(t, Convolution) and t.may_transform for t in templates):
         rewrites += ("Winograd's transform is used along one axis of a convolution",)
-    if any(isinstance(t, ChannelsLastConvolution) and t.filter.transforms for t in templates):
+    if any(isinstance(t, ChannelsLastConvolution | FilterGradient) and t.filter.transforms for t in templates):
         rewrites += ("Winograd's transform is used on tiles of a channels-last convolution",)
     return replace(program, rewrites=rewrites)
 

@@ -166,6 +166,9 @@ class Lowered:
 
 
 def _multiply_adds(args: dict[str, Any], result: Lazy | None) -> int:
+    if "output_mask" in args and KINDS.get(args["weight"].dtype) == "f32":
+        each = args["input" if args["transposed"] else "grad_output"].example_size * sum(args["output_mask"][:2])
+        return int(each * product(args["weight"].shape[1:]).example)
     if not result or KINDS.get(result.dtype) != "f32":
         return 0
     if "query" in args:

@@ -8,16 +8,18 @@ view, which fusion turns into index arithmetic.
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from agent_runtime.contracts.graph import Graph, Node, Size, Value
-from gpu_runner.compiler.ir.convolution import winograd_tile
+from gpu_runner.compiler.ir.convolution import Filter, gradient_blocking, gradient_tile, winograd_tile
+from gpu_runner.compiler.ir.expr import KINDS
 from gpu_runner.compiler.ir.index import of
 from gpu_runner.compiler.ir.templates import LONGEST_DEPTH
 from gpu_runner.compiler.lowering.lower import parse_size
 from gpu_runner.compiler.lowering.nodes import is_tensor, map_leaves, op_of, tensors_of, uses_of
 from gpu_runner.compiler.lowering.ops import elementwise
 from gpu_runner.compiler.lowering.ops.call import per_axis
+from gpu_runner.compiler.passes.convolution_gradients import FILTER_GRADIENT
 from gpu_runner.compiler.passes.rewriting import as_argument, live_nodes
 
 TURNED = "~last"
@@ -28,19 +30,50 @@ LARGEST_WINDOW = 1 << 19
 """A task copies all the floats that a window spans, which a wide dilation makes too many."""
 
 _BATCH_NORM = "_native_batch_norm_legit_no_training"
-_POOLS = ("max_pool2d_with_indices", "avg_pool2d")
+_BATCH_NORMS_IN_TRAINING = ("_native_batch_norm_legit", "_native_batch_norm_legit_functional")
+_POOLS = ("max_pool2d_with_indices", "avg_pool2d", "avg_pool2d_backward")
+_POOLS_BY_TAPS = ("max_pool_with_taps", "max_pool_gradient")
+_FILTER_GRADIENTS = ("convolution_backward", "depthwise_filter_gradient")
 _ALONG_AN_AXIS = ("cat", "slice", "split_with_sizes")
 _POINTWISE = {*elementwise.OPS, "clone", "alias", "detach"}
 
 
-def with_channels_last(graph: Graph, winograd: bool, frozen: bool) -> Graph:
-    """Only the C++ templates can run the result, whose convolutions and pools are not PyTorch's."""
-    variants = tuple(with_channels_last(variant, winograd, frozen) for variant in graph.variants)
-    names = {op_of(node) for node in graph.nodes}
-    # What `as_strided` gives depends on the layout.
-    if "convolution" not in names or any(name.startswith("as_strided") for name in names):
-        return graph.model_copy(update={"variants": variants})
-    return graph.model_copy(update={"nodes": _Layouts(graph, winograd, frozen).run(), "variants": variants})
+class Choices(NamedTuple):
+    templates: bool = True
+    """Whether the C++ templates run the convolutions. Without them, only images that arrive turned stay so."""
+    winograd: bool = False
+    frozen: bool = False
+    threads: int = 1
+
+
+def with_channels_last(graph: Graph, choices: Choices) -> Graph:
+    """Only the compiler can run the result, whose convolutions, pools and BatchNorms are not PyTorch's."""
+    variants = tuple(with_channels_last(variant, choices) for variant in graph.variants)
+    nodes = _Layouts(graph, choices).run() if _may_turn(graph) else graph.nodes
+    return graph.model_copy(update={"nodes": nodes, "variants": variants})
+
+
+def turned_values(graph: Graph) -> set[str]:
+    """Names the values that would lie channels-last between a CPU's template kernels."""
+    if not _may_turn(graph):
+        return set()
+    layouts = _Layouts(graph, Choices())
+    layouts.run()
+    return set(layouts.turned)
+
+
+def _may_turn(graph: Graph) -> bool:
+    """What `as_strided` gives depends on the layout."""
+    is_wanted = any(op_of(node) == "convolution" or _needs_the_layout(node) for node in graph.nodes)
+    return is_wanted and not any(op_of(node).startswith("as_strided") for node in graph.nodes)
+
+
+def _needs_the_layout(node: Node) -> bool:
+    """Returns whether the node is turned even with no convolution near. A sum for each channel is cut into chunks in a
+    way that depends on where the channels are."""
+    name, dims = op_of(node), node.args.get("dim")
+    is_per_channel = name == "sum" and dims in ([0, 2], [0, 2, 3])
+    return is_per_channel or name in _BATCH_NORMS_IN_TRAINING or name in _FILTER_GRADIENTS
 
 
 def _to_last(rank: int) -> list[int]:
@@ -56,8 +89,8 @@ def _are_numbers(*settings: Sequence[Any]) -> bool:
 
 
 class _Layouts:
-    def __init__(self, graph: Graph, winograd: bool, frozen: bool) -> None:
-        self.graph, self.winograd, self.frozen = graph, winograd, frozen
+    def __init__(self, graph: Graph, choices: Choices) -> None:
+        self.graph, self.choices = graph, choices
         self.producers = {result.name: node for node in graph.nodes for result in node.results if result}
         self.values = {given.value.name: given.value for given in graph.inputs}
         self.values |= {result.name: result for node in graph.nodes for result in node.results if result}
@@ -68,17 +101,21 @@ class _Layouts:
 
     def run(self) -> tuple[Node, ...]:
         chosen = self._chosen()
-        if not chosen:
+        if not chosen and not any(map(self._is_filter_gradient, self.graph.nodes)):
             return self.graph.nodes
         arriving = chosen & self._arriving_turned()
         for node in self.graph.nodes:
-            self.node, result = node, node.results[0] if node.results else None
-            is_convolution = self._is_suitable(node)
-            if not result or result.name not in chosen or not (is_convolution or self._can_turn(node)):
+            self.node, result = node, next(filter(None, node.results), None)
+            reads_turned = any(name in self.turned or name in arriving for name in tensors_of(node))
+            if not result:
                 self.made.append(node)
-            elif is_convolution:
+            elif self._is_filter_gradient(node) and (reads_turned or op_of(node) == "convolution_backward"):
+                self._filter_gradient(result)
+            elif result.name in chosen and self._is_suitable(node):
                 self._convolution(result)
-            elif any(name in self.turned or name in arriving for name in tensors_of(node)):
+            elif reads_turned and self._is_channel_sum(node):
+                self._channel_sum(result)
+            elif reads_turned and result.name in chosen and self._can_turn(node):
                 self._turn(result)
             else:
                 self.made.append(node)
@@ -95,10 +132,11 @@ class _Layouts:
                 leaders[name], name = leaders[above], above
             return name
 
-        votes = Counter(dict.fromkeys(self._arriving_turned(), 1))
-        convolutions = []
+        arriving, convolutions, followers = self._arriving_turned(), list[str](), list[str]()
+        votes = Counter(dict.fromkeys(arriving, 1))
         for node in self.graph.nodes:
             results = [result for result in node.results if result]
+            followers += tensors_of(node) if _needs_the_layout(node) else ()
             if self._is_suitable(node):
                 linked, window = [node.args["input"]["tensor"]], self._value(node.args["weight"]).shape[2:]
                 is_patches = list(window) == per_axis(node.args["stride"], len(window)) and set(window) != {1}
@@ -115,6 +153,7 @@ class _Layouts:
                     leaders[leader(name)] = leader(results[0].name)
         totals = Counter(leader(name) for name in votes.elements())
         gaining = {leader(name) for name in convolutions if totals[leader(name)] > 1}
+        gaining |= set(map(leader, followers)) & set(map(leader, arriving))
         return {name for name in self.values if leader(name) in gaining}
 
     def _arriving_turned(self) -> set[str]:
@@ -127,25 +166,47 @@ class _Layouts:
 
     def _is_suitable(self, node: Node) -> bool:
         """Returns whether the node is a convolution that the channels-last template does well."""
-        if node.op != "aten.convolution.default" or node.args["transposed"] or not self._is_image(node):
+        if node.op != "aten.convolution.default" or not self._is_image(node) or not (own := self._filter(node)):
             return False
-        args, weight = node.args, self._value(node.args["weight"])
-        sizes = [size for size in weight.shape if isinstance(size, int)]
-        if not _are_numbers(weight.shape, args["stride"], args["padding"], args["dilation"], [args["groups"]]):
-            return False
-        outputs, inputs, *window = sizes
-        spans = ((n - 1) * gap + 1 for n, gap in zip(window, per_axis(args["dilation"], len(window)), strict=True))
-        is_depthwise = inputs == 1 and outputs == args["groups"]
+        spans = (
+            (n - 1) * gap + 1 for n, gap in zip(own.taps, (1, *self._settings(node)["dilation"])[-2:], strict=True)
+        )
         return (
-            self._are_floats(node)
-            and (outputs if is_depthwise else outputs // args["groups"]) >= FEWEST_CHANNELS
-            and inputs * math.prod(window) <= LONGEST_DEPTH
-            and inputs * math.prod(spans) <= LARGEST_WINDOW
+            own.outputs >= FEWEST_CHANNELS
+            and own.inputs * math.prod(own.taps) <= LONGEST_DEPTH
+            and own.inputs * math.prod(spans) <= LARGEST_WINDOW
         )
 
+    def _is_filter_gradient(self, node: Node) -> bool:
+        """Returns whether the node only computes a filter's gradient, and the template does that well."""
+        if op_of(node) not in _FILTER_GRADIENTS or node.args["output_mask"] != [False, True, False]:
+            return False
+        own = None if node.args["transposed"] or not self._is_image(node) else self._filter(node)
+        return bool(own and (own.groups == 1 or own.outputs >= FEWEST_CHANNELS))
+
+    def _filter(self, node: Node) -> Filter | None:
+        """Returns None unless the templates can take the node's dtype and settings."""
+        args, shape = node.args, self._value(node.args["weight"]).shape
+        is_fixed = _are_numbers(shape, args["stride"], args["padding"], args["dilation"], [args["groups"]])
+        if not (self.choices.templates and is_fixed and self._are_floats(node)):
+            return None
+        return Filter.of(list(map(int, shape)), args["groups"], args["transposed"])
+
+    def _settings(self, node: Node) -> dict[str, list[int]]:
+        rank = len(self._value(node.args["weight"]).shape) - 2
+        return {key: per_axis(node.args[key], rank) for key in ("stride", "padding", "dilation")}
+
+    def _may_transform(self, node: Node) -> bool:
+        return self.choices.winograd and all(step == 1 for step in (*node.args["stride"], *node.args["dilation"]))
+
+    def _is_channel_sum(self, node: Node) -> bool:
+        if op_of(node) != "sum" or not _needs_the_layout(node):
+            return False
+        return len(self._value(node.args["self"]).shape) == len(node.args["dim"]) + 1
+
     def _is_image(self, node: Node) -> bool:
-        result = node.results[0] if node.results else None
-        if not (result and node.op.startswith("aten.") and len(result.shape) in (3, 4)):
+        result = next(filter(None, node.results), None)
+        if not (result and node.op.startswith(("aten.", "fusewright.")) and len(result.shape) in (3, 4)):
             return False
         values = [result, *(self.values[name] for name in tensors_of(node))]
         return not any(0 in value.shape or value.device for value in values)
@@ -157,7 +218,12 @@ class _Layouts:
         if not self._is_image(node) or not tensors_of(node):
             return False
         name, args, (result, *others) = op_of(node), node.args, node.results
-        assert result
+        if not result:
+            return False
+        if name in _BATCH_NORMS_IN_TRAINING:
+            return bool(args["training"]) and all(self.values[own].dtype in KINDS for own in tensors_of(node))
+        if name in _POOLS_BY_TAPS:
+            return len(result.shape) == len(args["kernel_size"]) + 2
         if name == _BATCH_NORM or name in _POOLS:
             is_plain = self._are_floats(node) and not any(other and self.uses[other.name] for other in others)
             settings = (args.get(key) or () for key in ("kernel_size", "stride", "padding", "dilation"))
@@ -176,35 +242,37 @@ class _Layouts:
         def turned(leaf: Any) -> Any:
             return {"tensor": self._last(leaf, rank).name} if is_tensor(leaf) else leaf
 
-        op, args = node.op, {key: map_leaves(arg, turned) for key, arg in node.args.items()}
-        if name in _POOLS:
+        is_norm = name in _BATCH_NORMS_IN_TRAINING
+        images = {"input": node.args["input"]} if is_norm else node.args
+        op, args = node.op, node.args | {key: map_leaves(arg, turned) for key, arg in images.items()}
+        if name in (*_POOLS, *_POOLS_BY_TAPS, *_BATCH_NORMS_IN_TRAINING):
             op, args["channels_last"] = f"fusewright.{name}.channels_last", True
         elif name in _ALONG_AN_AXIS:
             args["dim"] = _to_first(rank)[args["dim"]]
         elif name == "constant_pad_nd":
             pad = [*args["pad"], *[0] * (2 * rank - len(args["pad"]))]  # It lists the last axis first.
             args["pad"] = [*pad[-4:-2], *pad[:-4], *pad[-2:]]
-        olds = [result] if name in _POOLS else [old for old in node.results if old]
+        olds = [result] if name in _POOLS or is_norm else [old for old in node.results if old]
         news = {old.name: self._moved(old) for old in olds}
-        results = tuple(old and news.get(old.name) for old in node.results)
+        results = tuple(old and news.get(old.name, old if is_norm else None) for old in node.results)
         self.made.append(node.model_copy(update={"op": op, "args": args, "results": results}))
         for old in olds:
             self._give(old, news[old.name])
         return None
 
     def _convolution(self, result: Value) -> None:
-        args, rank = dict(self.node.args), len(result.shape)
-        for key in ("stride", "padding", "dilation"):
-            args[key] = per_axis(args[key], rank - 2)
+        args, rank = self.node.args | self._settings(self.node), len(result.shape)
         args |= {"channels_last": True, "pads_with_zeros": False}
         pad = self.producers.get(args["input"]["tensor"])
-        if pad and self._is_margin(pad, rank) and not any(args["padding"]):
+        if pad and self._is_margin(pad, rank) and not any(args["padding"]) and not args["transposed"]:
             before = [0] * (rank - 2 - len(pad.args["pad"]) // 2) + pad.args["pad"][-2::-2]
             args |= {"input": pad.args["self"], "padding": before, "pads_with_zeros": True}
-        weight = [self._example(size) for size in self._value(args["weight"]).shape]
-        is_dense = self.winograd and all(step == 1 for step in (*args["stride"], *args["dilation"]))
-        shape = [self._example(size) for size in result.shape]
-        args["tile"] = list(winograd_tile(shape, weight, args["groups"], self.frozen) if is_dense else (1, 1))
+        own, shape, frozen = self._filter(self.node), self._example(result), self.choices.frozen
+        assert own
+        if self._may_transform(self.node) and not own.depthwise:
+            weight = (own.groups * own.outputs, own.inputs, *own.taps)
+            own = own._replace(tile=winograd_tile(shape, weight, own.groups, frozen))
+        args |= {"tile": list(own.tile), "prepared_by_tasks": not frozen and own.is_prepared_by_tasks(shape)}
         args |= {"input": self._last(args["input"], rank), "bias": None}
         moved = self._moved(result)
         if bias := self.node.args["bias"]:
@@ -212,6 +280,29 @@ class _Layouts:
             self._give(result, self._emit("aten.add.Tensor", moved, self=sums, other=bias, alpha=1))
         else:
             self._give(result, self._emit("fusewright.convolution.channels_last", moved, **args))
+
+    def _filter_gradient(self, result: Value) -> None:
+        """The template copies both images as it goes, so it takes any layout."""
+        node, own, rank = self.node, self._filter(self.node), len(result.shape)
+        assert own
+        shape = self._example(self._value(node.args["grad_output"]))
+        blocking = gradient_blocking(own, shape, self.choices.threads)
+        tile = gradient_tile(own, shape, blocking) if self._may_transform(node) else (1, 1)
+        args = node.args | self._settings(node) | {"tile": list(tile), "blocking": list(blocking)}
+        args |= {key: self._last(args[key], rank) for key in ("grad_output", "input")}
+        if blocking.slices == 1:
+            self._emit(FILTER_GRADIENT, result, **args)
+            return
+        parts = self._emit(FILTER_GRADIENT, self._part(result, "parts", (blocking.slices, *result.shape)), **args)
+        self._emit("aten.sum.dim_IntList", result, self=parts, dim=[0], keepdim=False)
+
+    def _channel_sum(self, result: Value) -> None:
+        args, rank = self.node.args, len(self.node.args["dim"]) + 1
+        image, sums = self._last(args["self"], rank), self._part(result, "sums")
+        sums = sums.model_copy(update={"shape": image.shape[-1:]})
+        args = args | {"self": {"tensor": image.name}, "dim": list(range(rank - 1)), "keepdim": False}
+        self.made.append(self.node.model_copy(update={"args": args, "results": (sums,)}))
+        self._emit("aten.view.default", result, self=sums, size=list(map(as_argument, result.shape)))
 
     @staticmethod
     def _is_margin(node: Node, rank: int) -> bool:
@@ -282,5 +373,5 @@ class _Layouts:
     def _value(self, argument: dict[str, str]) -> Value:
         return self.values[argument["tensor"]]
 
-    def _example(self, size: Size) -> int:
-        return parse_size(size, self.examples).example
+    def _example(self, value: Value) -> list[int]:
+        return [parse_size(size, self.examples).example for size in value.shape]

@@ -8,10 +8,15 @@ from torch import fx
 from torch._functorch import config
 
 from gpu_runner.compiler.frontend.training.dropout import rewrite_dropout
+from gpu_runner.compiler.frontend.training.images.batch_norm import rewrite_batch_norms
+from gpu_runner.compiler.frontend.training.images.layouts import lay_out_images
+from gpu_runner.compiler.frontend.training.images.pooling import rewrite_pools
 from gpu_runner.compiler.frontend.training.saving import split
 
 REWRITES: tuple[Callable[[fx.Graph], None], ...] = (
     rewrite_dropout,
+    rewrite_batch_norms,
+    rewrite_pools,
 )  # fmt: skip
 """Each edits the joint graph in place, in this order."""
 
@@ -19,7 +24,9 @@ REWRITES: tuple[Callable[[fx.Graph], None], ...] = (
 def partition(joint: fx.GraphModule, inputs: Any, **known: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     for rewrite in REWRITES:
         rewrite(joint.graph)
-    return split(joint, inputs, **known)
+    forward, backward = split(joint, inputs, **known)
+    lay_out_images(forward.graph, backward.graph)
+    return forward, backward
 
 
 @contextlib.contextmanager

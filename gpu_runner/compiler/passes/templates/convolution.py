@@ -1,18 +1,26 @@
 """Replaces extern convolutions with template kernels."""
 
+import math
 from collections.abc import Collection
 
-from gpu_runner.compiler.ir.convolution import Axis, ChannelsLastConvolution, Convolution, Filter, FilterPreparation
+from gpu_runner.compiler.ir.convolution import (
+    Axis,
+    Blocking,
+    ChannelsLastConvolution,
+    Convolution,
+    Filter,
+    FilterGradient,
+    FilterPreparation,
+)
 from gpu_runner.compiler.ir.expr import Buffer, const
 from gpu_runner.compiler.ir.index import ONE, ZERO, of, product
+from gpu_runner.compiler.ir.lazy import Shape
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.ir.nest import Nest, Store
-from gpu_runner.compiler.ir.templates import (
-    LONGEST_DEPTH,
-    View,
-)
+from gpu_runner.compiler.ir.templates import LONGEST_DEPTH, Template, View
 from gpu_runner.compiler.lowering.nodes import op_of
 from gpu_runner.compiler.lowering.ops.call import per_axis
+from gpu_runner.compiler.passes.convolution_gradients import FILTER_GRADIENT
 from gpu_runner.compiler.passes.fuse import ExternCall
 from gpu_runner.compiler.passes.templates.epilogues import Step, with_epilogues
 
@@ -26,31 +34,41 @@ def with_convolutions(steps: list[Step], results: set[Buffer], kinds: Collection
     def template(call: ExternCall) -> Convolution | ChannelsLastConvolution | None:
         if not call.args.get("channels_last"):
             return _template(call)
-        weight = call.args["weight"].with_rank(4, 2)
-        own = _filter(call, weight)
-        prepared = Buffer(names.new(f"{weight.buffer.name}_prepared"), "float32", (of(own.prepared_floats),), (ONE,))
-        store = Store(prepared, ZERO, const(0, "f32"))
-        preparations[prepared] = Nest((), (), (store,), template=FilterPreparation(weight, own))
-        return _channels_last(call, View.of(prepared), own)
+        args = call.args
+        weights, own, axes = args["weight"].with_rank(4, 2), _filter(call), _axes(call, call.writes[0].shape)
+        if not args["prepared_by_tasks"]:
+            phased = axes if args["transposed"] else ()
+            floats = of(own.prepared_floats(math.prod(axis.stride for axis in phased)))
+            prepared = Buffer(names.new(f"{weights.buffer.name}_prepared"), "float32", (floats,), (ONE,))
+            preparations[prepared] = _filling(prepared, FilterPreparation(weights, own, phased))
+            weights = View.of(prepared)
+        image = args["input"].with_rank(4, 1)
+        return ChannelsLastConvolution(image, weights, own, axes, args["pads_with_zeros"], args["transposed"])
 
     # A preparation is a step like any other, so freezing finds that it depends only on the weights.
-    fused = with_epilogues(steps, results, template, alone)
+    fused = with_epilogues([_as_filter_gradient(step) for step in steps], results, template, alone)
     return [own for step in fused for own in (*(preparations[b] for b in step.reads if b in preparations), step)]
 
 
-def _filter(call: ExternCall, weight: View) -> Filter:
-    outputs, inputs, down, across = (size.example for size in weight.shape)
-    groups = call.args["groups"]
-    if inputs == 1 and outputs == groups:
-        return Filter(1, 1, outputs, (down, across), (1, 1), depthwise=True)
-    return Filter(groups, inputs, outputs // groups, (down, across), tuple(call.args["tile"]), depthwise=False)
+def _filling(buffer: Buffer, template: Template) -> Nest:
+    return Nest((), (), (Store(buffer, ZERO, const(0, "f32")),), template=template)
 
 
-def _channels_last(call: ExternCall, weights: View, own: Filter) -> ChannelsLastConvolution:
+def _as_filter_gradient(step: Step) -> Step:
+    if not (isinstance(step, ExternCall) and step.node.op == FILTER_GRADIENT):
+        return step
+    image, upstream = step.args["input"], step.args["grad_output"]
+    views, blocking = (image.with_rank(4, 1), upstream.with_rank(4, 1)), Blocking(*step.args["blocking"])
+    return _filling(step.writes[0], FilterGradient(*views, _filter(step), _axes(step, upstream.shape), blocking))
+
+
+def _filter(call: ExternCall) -> Filter:
     args = call.args
-    axes = map(Axis, call.writes[0].shape[1:-1], args["stride"], args["padding"], args["dilation"])
-    image = args["input"].with_rank(4, 1)
-    return ChannelsLastConvolution(image, weights, own, (Axis(ONE), *axes)[-2:], args["pads_with_zeros"])
+    return Filter.of([size.example for size in args["weight"].shape], args["groups"], args["transposed"], args["tile"])
+
+
+def _axes(call: ExternCall, result: Shape) -> tuple[Axis, ...]:
+    return (Axis(ONE), *map(Axis, result[1:-1], call.args["stride"], call.args["padding"], call.args["dilation"]))[-2:]
 
 
 def _template(call: ExternCall) -> Convolution | None:

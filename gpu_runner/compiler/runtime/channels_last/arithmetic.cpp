@@ -1,4 +1,4 @@
-// The arithmetic of a channels-last convolution: its register tiles, and Winograd's transforms of images.
+// The arithmetic of a channels-last convolution: its register tiles, and the copies and Winograd's transforms of images.
 
 namespace nhwc {
 
@@ -56,6 +56,21 @@ void times_panel(const Runs& runs, const int64_t* pixels, int32_t count, const f
         tile_of(own, lanes / W, depthwise, std::make_integer_sequence<int, ROWS * VECTORS>{})(runs, pixels, weights, to, ahead, pace);
         pixels += own, to += own * PITCH;
     }
+}
+
+void copy_line(const Tensor& image, int64_t rows, int64_t width, int64_t sample, int64_t row, int64_t left, int64_t columns,
+               int64_t channel, int64_t channels, float* to, int64_t pitch) {
+    const int64_t *const steps = image.steps, before = lesser(columns, left < 0 ? -left : 0);
+    const int64_t count = uint64_t(row) < uint64_t(rows) ? at_least<int64_t>(lesser(columns, width - left) - before, 0) : 0;
+    const Matrix<float> from{image.data + sample * steps[0] + row * steps[1] + (left + before) * steps[2] + channel * steps[3], 0, steps[2], steps[3]};
+    __builtin_memset(to, 0, before * pitch * sizeof(float));
+    if (pitch < W) {
+        for (int64_t k = 0; k < channels; ++k)
+            for (int64_t x = 0; x < count; ++x) to[(before + x) * pitch + k] = *from.at(0, x, k).data;
+    } else {
+        copy_block(from, count, channels, to + before * pitch, pitch);
+    }
+    __builtin_memset(to + (before + count) * pitch, 0, (columns - before - count) * pitch * sizeof(float));
 }
 
 // Winograd's transform of three taps along one axis, for M outputs. M = 1 stands for one tap, and does nothing.

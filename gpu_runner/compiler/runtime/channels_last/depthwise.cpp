@@ -62,7 +62,7 @@ void run_depthwise(const Convolution& c, Epilogue epilogue) {
     const int64_t taps = f.taps[1], stride = c.axes[1].stride;
     const bool is_dense = c.image.steps[3] == 1 && f.outputs % W == 0 && c.axes[0].dilation == 1 && c.axes[1].dilation == 1;
     const bool is_usual = (taps == 3 || taps == 5 || taps == 7) && stride <= 2 && f.taps[0] <= MOST_TAPS;
-    if (!is_dense || !is_usual || !f.are_ordinary(c.weights)) return run(c, epilogue);
+    if (!is_dense || !is_usual || !c.weights || !f.are_ordinary(c.weights)) return run(c, epilogue);
     constexpr decltype(&run) kinds[][2] = {{slide<3, 1>, slide<3, 2>}, {slide<5, 1>, slide<5, 2>}, {slide<7, 1>, slide<7, 2>}};
     kinds[taps / 2 - 1][stride - 1](c, epilogue);
 }

@@ -31,6 +31,7 @@ struct Filter {
     // ones as [chunk][point][panel][input][lane]. ir/convolution.py counts their size.
     int64_t direct_at(int64_t lane) const { return round_up(panels(), 16) + lane * inputs * taps[0] * taps[1]; }
     int64_t transformed_at(int64_t lane) const { return direct_at(groups * round_up(outputs, W)) + lane * inputs * points(); }
+    int64_t floats() const { return transformed_at(transforms() ? groups * round_up(outputs, W) : 0); }
     bool are_ordinary(const float* prepared) const {
         for (int64_t k = panels(); k--;)
             if (prepared[k] != float(ORDINARY)) return false;
@@ -54,14 +55,36 @@ struct Axis {
     int64_t in, out, stride, padding, dilation;
 };
 
+// Samples, rows and columns.
+struct Box {
+    int64_t n, h, w;
+    int64_t count() const { return n * h * w; }
+};
+
+// Weights as PyTorch holds them, with the step along each axis.
+struct RawWeights {
+    const float* data;
+    int64_t group, output, input, row, column;
+};
+
 struct Convolution {
-    Tensor image;  // As [sample][row][column][channel].
-    const float* weights;
+    Tensor image;          // As [sample][row][column][channel].
+    const float* weights;  // As `prepare` left them, or null if each task prepares its own from `raw`.
+    RawWeights raw;
     Filter filter;
     int64_t batch;
     Axis axes[2];
     bool may_transform;
     bool pads_with_zeros;  // Whether the padding was an operator of its own, whose zeros eager multiplies.
+    bool transposed;
+
+    // The inputs along an axis that this many outputs span.
+    int64_t reach(int k, int64_t outputs) const { return (outputs - 1) * axes[k].stride + (filter.taps[k] - 1) * axes[k].dilation + 1; }
+};
+
+// How a filter's gradient is cut into tasks: by blocks of a group's channels, and by slices of the pixels.
+struct Blocking {
+    int64_t inputs, outputs, slices;
 };
 
 // Takes the channels [begin, end) of some pixels of a line. Each pixel's values are PITCH after the last one's.
@@ -86,10 +109,25 @@ using Transform = void(float* pixels, int64_t down, int64_t across, float* point
 Transform* forward_transform(const Filter& filter);
 Transform* inverse_transform(const Filter& filter);
 
-// `weight` is [output][input][row][column].
-void prepare(const Tensor& weight, const Filter& filter, float* to);
+// Copies `columns` pixels of a row from column `left` on, `pitch` apart. Those outside `rows` x `width` are zeros.
+void copy_line(const Tensor& image, int64_t rows, int64_t width, int64_t sample, int64_t row, int64_t left, int64_t columns,
+               int64_t channel, int64_t channels, float* to, int64_t pitch);
+
+// Writes a panel as [tap][input][lane] to `direct`, and as [point][input][lane] to `transformed`, with the points `apart`.
+// `turned` is room for as much as `direct`.
+Weights prepare_panel(const RawWeights& raw, const Filter& filter, Filter::Panel panel, float* turned, float* direct, float* transformed, int64_t apart);
+void prepare(const RawWeights& raw, const Filter& filter, float* to);
 void run(const Convolution& convolution, Epilogue epilogue);
 void run_depthwise(const Convolution& convolution, Epilogue epilogue);
+
+// Of `axes`, the preparation reads only the strides and the dilations.
+void prepare_transposed(const RawWeights& raw, const Filter& filter, const Axis (&axes)[2], float* to);
+void run_transposed(const Convolution& convolution, Epilogue epilogue, decltype(&run) routine);
+template <decltype(&run) Routine> static void transposed(const Convolution& convolution, Epilogue epilogue) { run_transposed(convolution, epilogue, Routine); }
+
+// Writes each slice's part of the filter's gradient, as [slice][output][input][row][column]. `upstream` is the gradient
+// of the convolution's result. It reads no weights.
+void filter_gradient(const Convolution& convolution, const Tensor& upstream, Blocking blocking, float* to);
 
 // Calls finish(sample * rows + row, column, begin, end, values) on every piece of every pixel of the result.
 template <class Finish> static void convolve(decltype(&run) routine, const Convolution& convolution, const Finish& finish) {

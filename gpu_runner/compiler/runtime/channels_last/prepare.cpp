@@ -3,14 +3,28 @@
 namespace nhwc {
 
 // One panel as [input][tap][lane].
-static void turn(const Tensor& weight, const Filter& f, Filter::Panel panel, float* to) {
-    const int64_t *steps = weight.steps, taps = f.taps[0] * f.taps[1];
-    const float* const own = weight.data + panel.channel * steps[0];
-    const bool is_dense = (f.inputs == 1 || steps[1] == taps) && (f.taps[0] == 1 || steps[2] == f.taps[1]) && (f.taps[1] == 1 || steps[3] == 1);
-    if (is_dense) return copy_block(Matrix<float>{own, 0, 1, steps[0]}, f.inputs * taps, panel.channels, to, panel.lanes);
-    for (int64_t tap = 0; tap < taps; ++tap) {
-        const Matrix<float> from{own + tap / f.taps[1] * steps[2] + tap % f.taps[1] * steps[3], 0, steps[1], steps[0]};
-        copy_block(from, f.inputs, panel.channels, to + tap * panel.lanes, taps * panel.lanes);
+static void turn(const RawWeights& raw, const Filter& f, Filter::Panel panel, float* to) {
+    const int64_t taps = f.taps[0] * f.taps[1];
+    const float* const own = raw.data + panel.group * raw.group + (panel.channel - panel.group * f.outputs) * raw.output;
+    const auto taps_step_by = [&](int64_t step) { return (f.taps[0] == 1 || raw.row == f.taps[1] * step) && (f.taps[1] == 1 || raw.column == step); };
+    const auto tap_at = [&](int64_t tap) { return tap / f.taps[1] * raw.row + tap % f.taps[1] * raw.column; };
+    if ((f.inputs == 1 || raw.input == taps) && taps_step_by(1))
+        return copy_block(Matrix<float>{own, 0, 1, raw.output}, f.inputs * taps, panel.channels, to, panel.lanes);
+    if (raw.input <= raw.output || raw.output == 1) {
+        for (int64_t tap = 0; tap < taps; ++tap)
+            copy_block(Matrix<float>{own + tap_at(tap), 0, raw.input, raw.output}, f.inputs, panel.channels, to + tap * panel.lanes, taps * panel.lanes);
+        return;
+    }
+    // A transposed filter: each input's weights are a short stretch, far from the next one's, with the taps reversed.
+    constexpr int AHEAD = 8;
+    const float* from = own;
+    for (int64_t input = 0; input < f.inputs; ++input, from += raw.input, to += taps * panel.lanes) {
+        for (int64_t k = -16; k < panel.channels * raw.output; k += 16) __builtin_prefetch(from + AHEAD * raw.input + k, 0, 2);
+        if (taps_step_by(-1))
+            copy_block(Matrix<float>{from + 1 - taps, 0, 1, raw.output}, taps, panel.channels, to + (taps - 1) * panel.lanes, -panel.lanes);
+        else
+            for (int64_t y = 0; y < f.taps[0]; ++y)
+                copy_block(Matrix<float>{from + y * raw.row, 0, raw.column, raw.output}, f.taps[1], panel.channels, to + y * f.taps[1] * panel.lanes, panel.lanes);
     }
 }
 
@@ -63,24 +77,29 @@ static void transform_weights(const float* weights, const Filter& f, int64_t lan
     }
 }
 
-void prepare(const Tensor& weight, const Filter& filter, float* to) {
+Weights prepare_panel(const RawWeights& raw, const Filter& filter, Filter::Panel panel, float* turned, float* direct, float* transformed, int64_t apart) {
     const Filter f = filter;
-    const int64_t taps = f.taps[0] * f.taps[1], panels = f.panels();
+    const int64_t taps = f.taps[0] * f.taps[1];
+    if (taps == 1) turned = direct;
+    turn(raw, f, panel, turned);
+    for (int64_t tap = 0; tap < taps && taps > 1; ++tap)
+        for (int64_t input = 0; input < f.inputs; ++input)
+            for (int64_t lane = 0; lane < panel.lanes; lane += W)
+                store(direct + (tap * f.inputs + input) * panel.lanes + lane, load(turned + (input * taps + tap) * panel.lanes + lane, W), W);
+    const Weights found = judged(turned, f.inputs * taps, panel.lanes, f.transforms());
+    if (f.transforms()) transform_weights(turned, f, panel.lanes, transformed, apart);
+    return found;
+}
+
+void prepare(const RawWeights& raw, const Filter& f, float* to) {
+    const int64_t panels = f.panels();
 #pragma omp for schedule(static) nowait
     for (int64_t number = 0; number < panels; ++number) {
-        const Filter::Panel panel = f.panel(number);
-        float *const direct = to + f.direct_at(panel.lane), *const turned = taps > 1 ? scratch<0>(f.inputs * taps * PANEL) : direct;
-        turn(weight, f, panel, turned);
-        to[number] = judged(turned, f.inputs * taps, panel.lanes, f.transforms());
-        for (int64_t tap = 0; tap < taps && taps > 1; ++tap)
-            for (int64_t input = 0; input < f.inputs; ++input)
-                for (int64_t lane = 0; lane < panel.lanes; lane += W)
-                    store(direct + (tap * f.inputs + input) * panel.lanes + lane, load(turned + (input * taps + tap) * panel.lanes + lane, W), W);
-        if (!f.transforms()) continue;
         const int64_t lowest = number - number % (CHUNK / PANEL);
-        const Filter::Panel first = f.panel(lowest), last = f.panel(lesser(lowest + CHUNK / PANEL, panels) - 1);
+        const Filter::Panel panel = f.panel(number), first = f.panel(lowest), last = f.panel(lesser(lowest + CHUNK / PANEL, panels) - 1);
+        float *const turned = scratch<0>(f.inputs * f.taps[0] * f.taps[1] * PANEL);
         float* const transformed = to + f.transformed_at(first.lane) + (panel.lane - first.lane) * f.inputs;
-        transform_weights(turned, f, panel.lanes, transformed, (last.lane + last.lanes - first.lane) * f.inputs);
+        to[number] = prepare_panel(raw, f, panel, turned, to + f.direct_at(panel.lane), transformed, (last.lane + last.lanes - first.lane) * f.inputs);
     }
 }
 

@@ -3,11 +3,21 @@
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.cpp.templates.base import CppTemplate
 from gpu_runner.compiler.backends.cpp.values import STORED
-from gpu_runner.compiler.ir.convolution import ChannelsLastConvolution, Convolution, Filter, FilterPreparation
+from gpu_runner.compiler.ir.convolution import (
+    Axis,
+    ChannelsLastConvolution,
+    Convolution,
+    Filter,
+    FilterGradient,
+    FilterPreparation,
+)
+from gpu_runner.compiler.ir.index import ZERO
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import View
 
-_CHANNELS_LAST = ("tiles.h", "channels_last/interface.h")
+
+def _channels_last(*units: str) -> tuple[str, ...]:
+    return "tiles.h", "channels_last/interface.h", *(f"channels_last/{unit}.cpp" for unit in units)
 
 
 class CppConvolution(CppTemplate):
@@ -39,33 +49,70 @@ class CppChannelsLast(CppTemplate):
     def __init__(self, nest: Nest, schedule: Schedule) -> None:
         super().__init__(nest, schedule)
         assert isinstance(nest.template, ChannelsLastConvolution)
-        self.convolution, self.routine = nest.template, "run"
-        self.headers = (*_CHANNELS_LAST, "channels_last/arithmetic.cpp", "channels_last/convolve.cpp")
-        if nest.template.filter.depthwise:
-            self.routine, self.headers = "run_depthwise", (*self.headers, "channels_last/depthwise.cpp")
+        self.convolution = own = nest.template
+        units = ["depthwise"] * own.filter.depthwise + ["transposed"] * own.transposed
+        self.headers = _channels_last("arithmetic", "prepare", "convolve", *units)
 
     def call(self) -> list[str]:
         own = self.convolution
-        axes = [
-            f"{{{self.numbers(size, axis.out)}, {axis.stride}, {axis.padding}, {axis.dilation}}}"
-            for axis, size in zip(own.axes, own.image.shape[1:3], strict=True)
-        ]
-        flags = f"{self.schedule.winograd}, {own.pads_with_zeros}".lower()
+        routine = "nhwc::run_depthwise" if own.filter.depthwise else "nhwc::run"
+        if own.is_prepared:
+            weights = f"{own.weights.buffer.name}, {{}}"
+        else:
+            weights = f"nullptr, {_raw(self, own.weights, own.filter, own.transposed)}"
+        flags = f"{self.schedule.winograd}, {own.pads_with_zeros}, {own.transposed}".lower()
         return [
             *self.finish(),
-            f"nhwc::convolve(nhwc::{self.routine},",
-            f"               {{{_strided(self, own.image)}, {own.weights.buffer.name}, {_filter(own.filter)},",
-            f"                {self.index(own.image.shape[0])}, {{{', '.join(axes)}}}, {flags}}}, finish);",
+            f"nhwc::convolve({f'nhwc::transposed<{routine}>' if own.transposed else routine},",
+            f"               {{{_strided(self, own.image)}, {weights}, {_filter(own.filter)},",
+            f"                {_sizes(self, own.image, own.axes)}, {flags}}}, finish);",
         ]
 
 
 class CppFilterPreparation(CppTemplate):
-    headers = (*_CHANNELS_LAST, "channels_last/prepare.cpp")
+    headers = _channels_last("prepare", "transposed")
 
     def call(self) -> list[str]:
         own = self.nest.template
         assert isinstance(own, FilterPreparation)
-        return [f"nhwc::prepare({_strided(self, own.weight)}, {_filter(own.filter)}, {self.nest.writes[0].name});"]
+        given = f"{_raw(self, own.weight, own.filter, bool(own.transposed))}, {_filter(own.filter)}"
+        if not own.transposed:
+            return [f"nhwc::prepare({given}, {self.nest.writes[0].name});"]
+        axes = ", ".join(f"{{0, 0, {axis.stride}, 0, {axis.dilation}}}" for axis in own.transposed)
+        return [f"nhwc::prepare_transposed({given}, {{{axes}}}, {self.nest.writes[0].name});"]
+
+
+class CppFilterGradient(CppTemplate):
+    headers = _channels_last("arithmetic", "filter_gradient")
+
+    def call(self) -> list[str]:
+        own = self.nest.template
+        assert isinstance(own, FilterGradient)
+        blocking, winograd = ", ".join(map(str, own.blocking)), str(self.schedule.winograd).lower()
+        return [
+            f"nhwc::filter_gradient({{{_strided(self, own.image)}, nullptr, {{}}, {_filter(own.filter)},",
+            f"                       {_sizes(self, own.image, own.axes)}, {winograd}}},",
+            f"                      {_strided(self, own.upstream)}, {{{blocking}}}, {self.nest.writes[0].name});",
+        ]
+
+
+def _sizes(emitter: CppTemplate, image: View, axes: tuple[Axis, ...]) -> str:
+    """Prints the batch and the axes."""
+    printed = (
+        f"{{{emitter.numbers(size, axis.out)}, {axis.stride}, {axis.padding}, {axis.dilation}}}"
+        for axis, size in zip(axes, image.shape[1:3], strict=True)
+    )
+    return f"{emitter.index(image.shape[0])}, {{{', '.join(printed)}}}"
+
+
+def _raw(emitter: CppTemplate, weight: View, own: Filter, transposed: bool) -> str:
+    """Prints the steps of eager's weights between groups, outputs, inputs, rows and columns."""
+    first, second, *taps = weight.strides
+    if own.depthwise:
+        steps = ZERO, first, ZERO
+    else:
+        steps = (first * own.inputs, second, first) if transposed else (first * own.outputs, first, second)
+    return f"{{{emitter.address(weight.buffer.name, weight.start)}, {emitter.numbers(*steps, *taps)}}}"
 
 
 def _strided(emitter: CppTemplate, view: View) -> str:
@@ -81,4 +128,5 @@ EMITTERS: dict[type, type[CppTemplate]] = {
     Convolution: CppConvolution,
     ChannelsLastConvolution: CppChannelsLast,
     FilterPreparation: CppFilterPreparation,
+    FilterGradient: CppFilterGradient,
 }

@@ -1,0 +1,1 @@
+"""What training changes in the graphs of convolutional networks: BatchNorm, pooling, and the layout of saved images."""
