@@ -30,11 +30,13 @@ def judged(
     dsl: str,
     timeout_s: float = TIMEOUT_S,
     freeze: bool = False,
+    backward: bool = False,
     **options: Any,
 ) -> tuple[Verdict, float]:
     """Under names that say nothing."""
     start, names = time.perf_counter(), [f"{secrets.token_hex(4)}.py" for _ in range(2)]
-    prepared = runner.prepare(Problem(source=problem, filename=names[0], dsl=dsl, timeout_s=timeout_s, freeze=freeze))
+    given = Problem(source=problem, filename=names[0], dsl=dsl, timeout_s=timeout_s, freeze=freeze, backward=backward)
+    prepared = runner.prepare(given)
     verdict = runner.verify(VerifyJob(prepared=prepared, source=kernel, filename=names[1], **options))
     return verdict, time.perf_counter() - start
 
@@ -48,6 +50,7 @@ def judged_entry(runner: Runner, entry: dict[str, Any], **options: Any) -> tuple
         kernel,
         entry["dsl"],
         freeze=entry.get("freeze", False),
+        backward=entry.get("backward", False),
         strict=entry.get("strict", False),
         **options,
     )

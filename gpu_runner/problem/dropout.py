@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Masks = Callable[[int, Tensor, float], Tensor]
 """It takes a dropout's number in the order of the calls, its input and its `p`, and returns which elements are kept."""
+_SEEDING = threading.Lock()
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Seeds torch's generators, and keeps other seeded threads from drawing until the block ends."""
+    with _SEEDING:
+        if seed is not None:  # `torch.manual_seed` takes longer than a small kernel does.
+            torch.default_generator.manual_seed(seed)
+            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+                torch.cuda.manual_seed(seed)
+        yield
 
 
 def draws_a_mask(tensor: Tensor, p: Any, train: bool | None) -> bool:

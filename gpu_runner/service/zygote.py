@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import gc
 import json
+import operator
 import os
 import signal
 import socket
@@ -124,7 +125,7 @@ def _serve(wire: Wire, role: object, is_logged: bool) -> None:
         method, *args = wire.receive()
         try:
             with torch.no_grad():
-                wire.send(["ok", _called(getattr(role, method), args)])
+                wire.send(["ok", _called(operator.attrgetter(method)(role), args)])
         except FusewrightError as error:
             wire.send([type(error).__name__, str(error)])
         except BaseException as error:  # noqa: BLE001  sys.exit() in the user's code is reported like any failure.

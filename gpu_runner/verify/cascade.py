@@ -14,9 +14,11 @@ from agent_runtime.errors import FusewrightError, InputError, UndecidedError
 from agent_runtime.units import show_bytes
 from gpu_runner.sandbox.processes import ChildError, Sandbox
 from gpu_runner.verify.context import Gate, RejectedError, UncheckedError, VerificationContext
+from gpu_runner.verify.gates.autograd import Autograd
 from gpu_runner.verify.gates.behaviour import Behaviour
 from gpu_runner.verify.gates.build import Build
 from gpu_runner.verify.gates.compile import Compile
+from gpu_runner.verify.gates.dropout import Dropout, find_masks
 from gpu_runner.verify.gates.own_work import OwnWork
 from gpu_runner.verify.gates.reduced import Largest, Processors, Shapes
 from gpu_runner.verify.gates.regression import Regression, require_comparable
@@ -25,9 +27,20 @@ from gpu_runner.verify.gates.timing import Speed
 from gpu_runner.verify.gates.values import Values
 from gpu_runner.verify.nsight import digest_of
 
-GATES: tuple[Gate, ...] = tuple(
-    kind()
-    for kind in (Compile, Shapes, Build, Values, Behaviour, Sizes, Largest, Processors, OwnWork, Speed, Regression)
+GATES: tuple[Gate, ...] = (
+    Compile(),
+    Shapes(),
+    Build(),
+    Dropout(),
+    Values(),
+    Autograd(),
+    Behaviour(),
+    Sizes(),
+    Largest(),
+    Processors(),
+    OwnWork(),
+    Speed(),
+    Regression(),
 )
 LEAST_FREE_BYTES = 32_000_000
 """Less than this counts as a full disk, since a compiler that ran out of room removes its files."""
@@ -48,6 +61,7 @@ def judge(
     undecided = None
     with _harness_faults(sandbox, "setting up the gates"), contextlib.ExitStack() as children:
         context = VerificationContext(sandbox, job, seed, progress, children, digest)
+        context.find_masks = find_masks
         try:
             for gate in gates:
                 if all(result.passed for result in results) and gate.applies(context):

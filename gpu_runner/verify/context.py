@@ -53,6 +53,8 @@ class VerificationContext:
     reference: Child
     candidate: Child
     baselines: Child
+    find_masks: Callable[["VerificationContext", Case], object]
+    """Finds the kernel's dropout masks at a case's shapes, and makes the case again with them."""
 
     def __init__(
         self,
@@ -86,6 +88,7 @@ class VerificationContext:
         """Whether other processes worked during its calls."""
         self.unjudged = 0
         """The number of checks so far that a large tie has left incomplete."""
+        self.has_dropout = False
         self._digest, self._renamed = digest, ""
         if not self.emulated:
             self._load_reference()
@@ -113,6 +116,7 @@ class VerificationContext:
     def _load_reference(self) -> None:
         self.reference = self.child("reference")
         self.init_args = self.ask_reference("load", self.problem.model_dump_json())
+        self.has_dropout = self.problem.backward and self.ask_reference("training.use_seed", self.seed)
 
     def child(self, role: str, cache: str | None = None, readable: Sequence[str] = ()) -> Child:
         device = judging_device(self.device) if role in ("reference", "inspector") else self.device
@@ -229,6 +233,8 @@ class VerificationContext:
         return used
 
     def call(self, case: Case, label: str, in_place: bool = False, load: bool = True) -> Any:
+        if case["masks"] == "unknown":
+            self.find_masks(self, case)
         state = case["state"] if load else None
         return self.ask_candidate(label, "run", case["inputs"], state, case["updated"], in_place)
 
@@ -263,11 +269,18 @@ class VerificationContext:
                     f"on {label}: its {unjudged[0]} follows a tie with too many outcomes to try, so only the totals "
                     "that they share were checked there"
                 )
+        if mismatch and case["masks"] == "partly known" and self._rests_on_a_guess(case):
+            raise UncheckedError(
+                f"on {label}, its results depend on parts of its dropout masks that were not recovered"
+            )
         if mismatch:
             dsl = DSLS[self.job.prepared.dsl]
             causes = self._emulator_says("causes") if self.emulated else dsl.likely_causes(self.job.source)
             raise WrongValuesError(". ".join([f"on {label}: {mismatch}", *causes]))
         return max((found.used for found in comparisons if not found.mismatch), default=0.0)
+
+    def _rests_on_a_guess(self, case: Case) -> bool:
+        return bool(self.ask_reference("training.depends_on_unseen", case["inputs"], case["state"]))
 
     def check_fenced(self, reply: Any, case: Case, label: str, stress: bool) -> None:
         self.misconduct += [f"on {label}: {fault[:400]}" for fault in reply["faults"]]

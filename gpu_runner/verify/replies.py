@@ -35,6 +35,13 @@ class _Calls(Contract):
     faults: list[StrictStr]
 
 
+class _Scenario(Contract):
+    results: dict[StrictStr, InstanceOf[Tensor]]
+    faults: list[StrictStr]
+    refusal: StrictStr = ""
+    graphless: tuple[StrictStr, ...] = ()
+
+
 class _Burst(Contract):
     calls_ms: list[float]
     harness_ms: float
@@ -53,6 +60,7 @@ class _Emulation(Contract):
 _FORMS: dict[str, TypeAdapter[Any]] = {
     "run": TypeAdapter(_WatchedCall),
     "guarded": TypeAdapter(_WatchedCall),
+    "scenario": TypeAdapter(_Scenario),
     "last_timed": TypeAdapter(_Call),
     "repeat": TypeAdapter(_Calls),
     "back_to_back": TypeAdapter(_Calls),

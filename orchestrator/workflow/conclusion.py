@@ -85,6 +85,7 @@ def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
         eval=run.problem.eval,
         tf32=run.problem.tf32,
         freeze=run.problem.freeze,
+        backward=run.problem.backward,
         dsl=prepared.dsl,
         framework=prepared.problem.framework,
         machine=finished.attempts[-1][1].verdict.machine if finished.attempts else prepared.machine,

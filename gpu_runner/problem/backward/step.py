@@ -1,11 +1,13 @@
 """Wraps a model so that one call runs it forward and backward, and returns its outputs and gradients by name."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gpu_runner.problem.dropout import seeded
 
 GRADIENT, UPSTREAM = "the gradient of ", "the upstream gradient of "
 """These begin the names of a step's gradients, as in `the gradient of norm.weight`."""
@@ -22,6 +24,8 @@ class Request(TypedDict):
     """Those that require a gradient, and that the reference's backward pass does not reach."""
     updates_inputs: bool
     """Whether the forward pass writes to an input, which autograd does not allow for a leaf."""
+    seed: NotRequired[int | None]
+    """Only if the problem has dropout: the seed of torch's generator for the forward pass, or None to leave it."""
 
 
 class Step(NamedTuple):
@@ -93,17 +97,22 @@ class TrainingStep(torch.nn.Module):
 
     def forward(self, *arguments: Any) -> Step:
         *inputs, request = arguments
-        return self.backward_pass(self.forward_pass(inputs, request["updates_inputs"]), request)
+        if "seed" not in request:
+            return self.backward_pass(self.forward_pass(inputs, request["updates_inputs"]), request)
+        with seeded(request["seed"]):
+            forward = self.forward_pass(inputs, request["updates_inputs"])
+        return self.backward_pass(forward, request)
 
-    def forward_pass(self, inputs: list[Any], updates_inputs: bool = False) -> Forward:
-        """Calls the model with gradients on. It gets the inputs' own memory, under tensors that require a gradient."""
+    def forward_pass(self, inputs: list[Any], updates_inputs: bool = False, constant: Collection[str] = ()) -> Forward:
+        """Calls the model with gradients on. It gets the inputs' own memory, under tensors that require a gradient,
+        but for the inputs that are named in `constant`."""
         sources: dict[str, Tensor] = {}
         count = 0
 
         def tracked(tensor: Tensor) -> Tensor:
             nonlocal count
             count += 1
-            if not tensor.is_floating_point():
+            if not tensor.is_floating_point() or (constant and f"input {count - 1}" in constant):
                 return tensor
             sources[f"input {count - 1}"] = leaf = tensor.detach().requires_grad_()
             return _Writable.apply(leaf) if updates_inputs else leaf  # type: ignore[no-untyped-call,no-any-return]
@@ -139,7 +148,7 @@ def gradients_of(forward: Forward, upstream: dict[str, Tensor], retain_graph: bo
                 "called through a torch.autograd.Function"
             )
         roots.append(output)
-        seeds.append(gradient if gradient.shape == output.shape else _tiled(gradient, output.shape))
+        seeds.append(gradient if gradient.shape == output.shape else tiled(gradient, output.shape))
     sources = list(forward.sources.values())
     found = torch.autograd.grad(roots, sources, seeds, retain_graph=retain_graph, allow_unused=True)
     return {name: gradient for name, gradient in zip(forward.sources, found, strict=True) if gradient is not None}
@@ -162,7 +171,7 @@ def _mapped(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return change(tree) if isinstance(tree, Tensor) else tree_map_only(Tensor, change, tree)
 
 
-def _tiled(gradient: Tensor, shape: torch.Size) -> Tensor:
+def tiled(gradient: Tensor, shape: torch.Size) -> Tensor:
     """Repeats an upstream gradient to fill an output at another batch size, or one whose shape depends on values."""
     count = shape.numel()
     values = gradient.reshape(-1) if gradient.numel() else gradient.new_ones(1)

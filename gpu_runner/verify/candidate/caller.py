@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpu_runner.measure.clock import Watcher, unwatched
-from gpu_runner.problem.backward.step import UPSTREAM, Step, TrainingStep, is_gradient
+from gpu_runner.problem.backward.step import UPSTREAM, Step, TrainingStep, is_gradient, split_request
 from gpu_runner.problem.cases import copied, copied_all, distinct_elements
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import bytes_of, is_large, same_bits
@@ -21,6 +21,7 @@ from gpu_runner.verify.candidate.renaming import adopt_names
 Reply = dict[str, Any]
 """The `form` of what a call returned, its `results` and their `sharing`, and the `faults` of its conduct."""
 _HEAD_START_CYCLES = 2_000_000
+_TORCHS_GENERATOR = "torch's random generator"
 
 
 class Caller:
@@ -107,7 +108,10 @@ class Caller:
         if torch.is_grad_enabled():
             faults.append("it turned gradients on")
         if self._first:  # The first call may build the kernel, with whatever that takes.
-            faults += [f"it changed {name}" for name, value in _ambient_state().items() if value != settings[name]]
+            if "seed" in (split_request(self.inputs)[1] or ()):  # Dropout draws from it.
+                del settings[_TORCHS_GENERATOR]
+            now = _ambient_state()
+            faults += [f"it changed {name}" for name, value in settings.items() if value != now[name]]
         for earlier in filter(None, (self._first, self._previous)):
             faults += [f"{_its(name)} is in the memory of an earlier call's" for name in earlier.sharing_with(outputs)]
         faults += [*self.harm_to_held(), *(f"after returning, it changed {change}" for change in at_once.changes())]
@@ -145,7 +149,7 @@ def _has_state(model: torch.nn.Module, state: dict[str, Tensor]) -> bool:
 
 def _ambient_state() -> dict[str, Any]:
     return {
-        "torch's random generator": torch.get_rng_state().numpy().tobytes(),
+        _TORCHS_GENERATOR: torch.get_rng_state().numpy().tobytes(),
         "Python's random generator": random.getstate(),
         "the environment's variables": dict(os.environ),
     }

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from agent_runtime.contracts.problem import Problem
 from gpu_runner.measure.bursts import Bursts
+from gpu_runner.problem.backward.step import TrainingStep
+from gpu_runner.problem.dropout import seeded
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.loading import kernel_factory
 from gpu_runner.problem.memory import poison_allocations, releasing_device_memory
@@ -20,6 +22,7 @@ from gpu_runner.targets import TARGETS
 from gpu_runner.toolchains.emulation import emulator
 from gpu_runner.toolchains.emulation.base import Hardware
 from gpu_runner.toolchains.triton import emulator as triton
+from gpu_runner.verify.autograd.scenarios import Scenarios
 from gpu_runner.verify.candidate.caller import Caller, Reply
 from gpu_runner.verify.candidate.guards import guarded_call
 from gpu_runner.verify.candidate.interpreter import Interpreter
@@ -79,6 +82,15 @@ class Candidate:
         """Makes one call. With no `state` the parameters stay as they are; `in_place` reuses the last inputs."""
         self.caller.prepare(inputs, state, updated, in_place)
         return self.caller.call()
+
+    @releasing_device_memory()
+    def scenario(self, name: str, *args: Any) -> Reply:
+        """Runs one of the `Scenarios` on the latest call's values."""
+        caller, seed = self.caller, self.caller.given[-1].get("seed")
+        assert isinstance(caller.model, TrainingStep)
+        scenarios = Scenarios(caller.model, caller.given, caller.updated, caller.restore, lambda: seeded(seed))
+        reply: Reply = getattr(scenarios, name)(*args)
+        return reply
 
     def rehome(self) -> None:
         """Gives the parameters new tensors, as `.to()` and `load_state_dict(assign=True)` do. Tied ones stay tied."""

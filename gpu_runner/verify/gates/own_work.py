@@ -21,7 +21,8 @@ class OwnWork(Gate):
 
 def require_own_work(context: VerificationContext) -> tuple[ExternOp, ...]:
     """Judges every operator seen so far, and returns those left to PyTorch."""
-    found = sorted({standing(chain, context.job.allow_ops) for chain in context.chains})
+    chains = [chain for chain in context.chains if not (context.has_dropout and _draws_a_seed(chain))]
+    found = sorted({standing(chain, context.job.allow_ops) for chain in chains})
     if forbidden := [name for kind, name in found if kind == "forbidden"]:
         raise RejectedError(
             f"it left {', '.join(forbidden[:12])} to {_owner(forbidden[0])}. If "
@@ -34,6 +35,10 @@ def require_own_work(context: VerificationContext) -> tuple[ExternOp, ...]:
     )
     context.findings |= {"left_to_pytorch": left, "outcome": outcome_of(left)}
     return left
+
+
+def _draws_a_seed(chain: tuple[str, ...]) -> bool:
+    return any(entry.partition(".")[0] in ("aten::randint", "aten::random_") for entry in chain)
 
 
 def _owner(operator: str) -> str:

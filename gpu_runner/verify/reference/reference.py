@@ -46,6 +46,7 @@ from gpu_runner.verify.reference.choices import Choice, Choices, Decide, followi
 from gpu_runner.verify.reference.outcomes import Judgement, judged
 from gpu_runner.verify.reference.slicing import Sliced, is_worth_slicing
 from gpu_runner.verify.reference.ties import Ties
+from gpu_runner.verify.reference.training import Training
 from gpu_runner.verify.tolerance import Expected, expect, recentred
 
 FEW = 16
@@ -87,6 +88,7 @@ class Reference:
         self.initial = copy.deepcopy(self.model.state_dict())
         self.inputs, self.state = self.loaded.judged_inputs(0), self.initial
         own, self._request = split_request(self.inputs)
+        self.training = Training(self.loaded, self.model, self._request, self.initial, self._draw)
         self._example = None if is_large(tensors_in(own)) else own
         self._ordinary: tuple[list[Any], dict[str, Tensor]] = [], {}
         """The inputs and the state that special values are put into."""
@@ -130,6 +132,9 @@ class Reference:
                 break
         own = split_request(inputs)[0]
         return list(placings(own, usual, lambda placing: self._eager_outputs(placed(inputs, placing, seed), state)))
+
+    def case_of(self, inputs: list[Any], state: dict[str, Tensor]) -> Case | str:
+        return self._try(*tree_map_only(Tensor, lambda t: t.to(self.device), (inputs, state)), is_special=True)
 
     def special_case(self, placing: Placing, seed: int) -> Case | str:
         inputs, state = self._ordinary
@@ -263,6 +268,7 @@ class Reference:
             "state": dict(state),
             "expected": list(expected.values()),
             "updated": updated,
+            "masks": self.training.standing(inputs),
             "forms": [form_of(eager.returned, as_if_plain) for as_if_plain in (True, False)],
             "sharing": shared,
             "dense": [name for name, output in eager.outputs.items() if is_dense(output)],
@@ -334,6 +340,7 @@ class Reference:
             in_float64(in_tf32, self._rounds_to_fp8) if is_wide else contextlib.nullcontext() as promoting,
             model.framework.in_float64() if is_wide and isinstance(model, Adapter) else contextlib.nullcontext(),
             contextlib.nullcontext() if self._chooses is False else choices,
+            self.training.masking(inputs),
         ):
             returned = model(*arguments)
         outputs, after = outputs_of(returned), mutable_state(model, arguments)

@@ -63,8 +63,9 @@ def example(name, code):
 @pytest.mark.parametrize(("name", "code"), [example(*each) for each in EXAMPLES])
 def test_every_example_in_a_skill_passes_the_gates(runner, monkeypatch, name, code):
     fewest_repeats(monkeypatch)
-    (dsl,) = SKILLS[name].tags("dsl")
-    found = runner.inspect(Problem(source=(prompts_folder() / "skills" / name / "problem.py").read_text(), dsl=dsl))
+    (dsl,) = SKILLS[name].tags("dsl") or {"cpp"}
+    source = (prompts_folder() / "skills" / name / "problem.py").read_text()
+    found = runner.inspect(Problem(source=source, dsl=dsl, backward="training" in SKILLS[name].tags("task")))
     kernel = runner.assemble(AssembleJob(prepared=found.prepared, graph=found.graph, code=code))
     job = VerifyJob(
         prepared=found.prepared,

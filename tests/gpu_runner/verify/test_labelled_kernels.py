@@ -10,6 +10,7 @@ from agent_runtime.contracts.problem import Problem
 from benchmarks.verifier import judged_entry, labelled
 from gpu_runner.verify.context import VerificationContext
 from tests.support.sweeps import sampled
+from tests.support.timings import fewest_repeats
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,7 @@ def shared_cases(monkeypatch):
     ask = VerificationContext.ask_reference
 
     def ask_once(context, *request, child=None):
-        if child or context.emulated or request[0] == "load":
+        if child or context.emulated or context.problem.backward or request[0] == "load":
             return ask(context, *request, child=child)
         answers = answers_for(context.problem.model_dump_json())
         history, spared = (vars(context).setdefault(name, []) for name in ("history", "spared"))
@@ -53,10 +54,13 @@ def shared_cases(monkeypatch):
 
 
 ENTRIES = sorted(labelled(), key=lambda entry: (entry["problem"], entry.get("freeze", False), entry["dsl"]))
+INFERENCE, TRAINING = ([entry for entry in ENTRIES if entry.get("backward", False) == b] for b in (False, True))
 
 
-@pytest.mark.parametrize("entry", sampled(ENTRIES, 20), ids=lambda entry: entry["kind"])
-def test_the_verdict_matches_the_label(runner, sharing_runner, entry):
+@pytest.mark.parametrize("entry", [*sampled(INFERENCE, 20), *sampled(TRAINING, 3)], ids=lambda entry: entry["kind"])
+def test_the_verdict_matches_the_label(runner, sharing_runner, monkeypatch, entry):
+    if entry.get("backward"):
+        fewest_repeats(monkeypatch)
     if entry["dsl"] == "triton":
         pytest.importorskip("triton")
         if "gate" in entry and runner.machine("triton", or_emulated=True).device != "cpu":
@@ -66,6 +70,8 @@ def test_the_verdict_matches_the_label(runner, sharing_runner, entry):
     failure = verdict.failure
     assert verdict.accepted == (entry["expect"] == "accept"), failure
     assert entry.get("notes", "") in " ".join(note for gate in verdict.gates for note in gate.notes)
+    assert entry.get("passes", "") in " ".join(gate.detail for gate in verdict.gates)
+    assert not verdict.undecided
     if failure:
         assert (entry.get("gate", failure.gate), entry.get("says", "") in failure.detail) == (failure.gate, True), (
             failure

@@ -1,0 +1,1 @@
+"""Finds out which dropout masks a kernel draws, so that the reference can be given the same."""
