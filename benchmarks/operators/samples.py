@@ -54,7 +54,7 @@ def operators() -> list[Any]:
     return [op for op in op_db if not any(word in op.name for word in _UNINITIALISED)]
 
 
-def samples_of(op: Any, dtype: torch.dtype, most: int | None, seed: int) -> list[Sample]:
+def samples_of(op: Any, dtype: torch.dtype, most: int | None, seed: int, requires_grad: bool = False) -> list[Sample]:
     """Returns the first `most` of the operator's samples, shuffled."""
     from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
@@ -62,7 +62,7 @@ def samples_of(op: Any, dtype: torch.dtype, most: int | None, seed: int) -> list
         return []
     torch.manual_seed(seed)
     is_elementwise, found = isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo), []
-    every = op.sample_inputs("cpu", dtype, set_seed=False)
+    every = op.sample_inputs("cpu", dtype, requires_grad, set_seed=False)
     for k, given in enumerate(itertools.islice(every, most)):
         leaves, structure = tree_flatten(((given.input, *given.args), given.kwargs))
         found.append(Sample(op.full_name, f"{str(dtype)[6:]} #{k}", op.op, leaves, structure, is_elementwise))

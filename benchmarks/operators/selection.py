@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.operators.differentiating import Differentiated, differentiated
 from benchmarks.operators.samples import DTYPES, Sample, copy_of, emptied, is_repeatable, samples_of, widened
 from gpu_runner.compiler.frontend.capture import quiet
 from gpu_runner.compiler.frontend.decompositions import decompositions
@@ -91,4 +92,28 @@ def chosen_samples(ops: Iterable[Any], most: int | None, seed: int) -> Iterator[
     for op in ops:
         with quiet(), torch.no_grad():
             chosen = _chosen(op, most, seed, table)
+        yield from chosen
+
+
+def _with_gradients(op: Any, most: int | None, seed: int, table: Mapping[Any, Any]) -> list[Differentiated]:
+    def usable(sample: Sample, wanted: list[bool]) -> Differentiated | None:
+        with torch.no_grad():
+            screened = _screened(sample, table) if is_repeatable(sample) else None
+        return differentiated(screened, wanted) if screened else None
+
+    every = samples_of(op, torch.float32, None, seed, requires_grad=True) if op.supports_autograd else []
+    filled = (s for s in every if all(tensor.numel() for tensor in s.tensors))
+    found = (usable(sample, [tensor.requires_grad for tensor in sample.tensors]) for sample in filled)
+    chosen = list(itertools.islice(filter(None, found), most))
+    wide = (usable(widened(s.forward), s.wanted) for s in chosen[:4] if s.tensors[0].dim())
+    return [*chosen, *itertools.islice(filter(None, wide), 1)]
+
+
+def samples_with_gradients(ops: Iterable[Any], most: int | None, seed: int) -> Iterator[Differentiated]:
+    """For each operator that has a derivative, up to `most` of its float32 samples, and one made longer. Those with
+    an empty tensor are left out, since PyTorch runs them."""
+    table = decompositions().materialize()
+    for op in ops:
+        with quiet():
+            chosen = _with_gradients(op, most, seed, table)
         yield from chosen

@@ -37,10 +37,15 @@ class Report:
     delegated: int = 0
     """Samples that are checked too, but of which PyTorch runs some or all, as it does for every empty tensor."""
     not_exported: int = 0
-    comparisons: int = 0
+    compared: Counter[str] = field(default_factory=Counter)
+    """By sample, the variants that were compared."""
     refusals: int = 0
     """Variants on which eager raises an error, and so must the kernel."""
     failures: list[str] = field(default_factory=list)
+
+    @property
+    def comparisons(self) -> int:
+        return self.compared.total()
 
     def __str__(self) -> str:
         return (
@@ -119,9 +124,7 @@ def _run(kernel: Callable[..., Any], inputs: Sequence[list[Tensor]]) -> list[lis
     return [[*own, *after] for own, after in zip(results, given, strict=True)]
 
 
-def _try_variant(
-    samples: Sequence[Sample], kernel: Callable[..., Any], variant: str, seed: int, report: Report
-) -> None:
+def try_variant(samples: Sequence[Sample], kernel: Callable[..., Any], variant: str, seed: int, report: Report) -> None:
     own = [sample.tensors for sample in samples]
     accepted: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
 
@@ -140,7 +143,7 @@ def _try_variant(
                 report.failures.append(f"{sample} with {variant}: the kernel does not raise `{str(error)[:80]}`")
     together = _run(kernel, [accepted[k][0] if k in accepted else tensors for k, tensors in enumerate(own)])
     for k, (tensors, eager) in accepted.items():
-        report.comparisons += 1
+        report.compared[str(samples[k])] += 1
         results = together or alone(k, tensors)
         if fault := disagreement(samples[k], tensors, results[k], eager) if results else "the kernel raises an error":
             report.failures.append(f"{samples[k]} with {variant}: {fault}")
@@ -156,6 +159,6 @@ def sweep(samples: Sequence[Sample], seed: int, progress: Callable[[Report], Non
                 _count(part, compiled.program, report)
                 kernel = type("Kernel", (compiled.load().ModelNew, _NoReference), {})()
                 for variant in VARIANTS:
-                    _try_variant(part, kernel, variant, seed, report)
+                    try_variant(part, kernel, variant, seed, report)
         progress(report)
     return report

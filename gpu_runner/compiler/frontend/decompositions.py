@@ -16,8 +16,9 @@ from torch.export.exported_program import (
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from gpu_runner.compiler.frontend import margins
 from gpu_runner.compiler.frontend.attention import with_lengths_tied
-from gpu_runner.compiler.frontend.training.decompositions import for_training
+from gpu_runner.compiler.frontend.training.decompositions import before_autograd, for_training
 
 _LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm", "select_scatter")
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
@@ -54,8 +55,6 @@ _UNLIKE_EAGER = (
     "native_dropout_backward.default",
 )
 """Operators whose decompositions differ from eager on some values."""
-MOST_LABELS, MOST_LABELS_ON_A_CPU = 64, 20
-"""A multi-label margin loss with more classes is left to PyTorch, which visits only the labels that a sample has."""
 
 
 def decomposed(program: ExportedProgram, table: Any) -> ExportedProgram:
@@ -71,7 +70,7 @@ def decomposing(training: bool = False) -> Iterator[dict[Any, Callable[..., Any]
     whole, table = _for_aot()
     if training:
         whole, table = {}, for_training(table)
-    with _all_left_to_the_table(), _override_composite_implicit_decomp(whole):
+    with _all_left_to_the_table(training), _override_composite_implicit_decomp(whole):
         yield table
 
 
@@ -82,19 +81,23 @@ def _for_aot() -> tuple[dict[Any, Any], dict[Any, Any]]:
 
 
 @contextlib.contextmanager
-def _all_left_to_the_table() -> Iterator[None]:
+def _all_left_to_the_table(training: bool = False) -> Iterator[None]:
     aten = torch.ops.aten
+    packets = aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.upsample_bicubic2d
+    replacements = dict.fromkeys(op.default for op in packets) | (before_autograd() if training else {})
     with contextlib.ExitStack() as stack:
-        for op in (aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.upsample_bicubic2d):
-            stack.enter_context(_left_to_the_table(op.default))
+        for op, replacement in replacements.items():
+            stack.enter_context(_left_to_the_table(op, replacement))
         yield
 
 
 @contextlib.contextmanager
-def _left_to_the_table(op: Any) -> Iterator[None]:
+def _left_to_the_table(op: Any, replacement: Callable[..., Any] | None) -> Iterator[None]:
     """Suspends a decomposition that PyTorch registers as an autograd kernel, and so applies whatever the table says."""
     kernels = op.py_kernels.copy()
-    op.py_kernels.pop(torch._C.DispatchKey.Autograd, None)
+    for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
+        if op.py_kernels.pop(key, None) and replacement:
+            op.py_kernels[key] = replacement
     op._dispatch_cache.clear()
     try:
         yield
@@ -116,8 +119,8 @@ def decompositions() -> Any:
     norm, loss = aten.linalg_vector_norm.default, aten.nll_loss_forward.default
     usual_norm = table[norm] if norm in table else torch._decomp.decomposition_table[norm]
     table[norm], table[loss] = _with_single_terms(usual_norm), _summed_from_zero(table[loss])
-    table[aten.multi_margin_loss.default] = _multi_margin_loss
-    table[aten.multilabel_margin_loss_forward.default] = _multilabel_margin_loss
+    table[aten.multi_margin_loss.default] = margins.multi_margin_loss
+    table[aten.multilabel_margin_loss_forward.default] = margins.multilabel_margin_loss
     table[aten.cat.default] = _without_empty_parts
     table[aten.scaled_dot_product_attention.default] = with_lengths_tied
     table[aten.index_put.default] = _with_sizes_tied
@@ -205,42 +208,3 @@ def _with_range_check(usual: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return usual(given, target, *args, **kwargs) - zero[0]
 
     return decomposition
-
-
-def _multi_margin_loss(
-    given: Tensor, target: Tensor, p: float = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = 1
-) -> Any:
-    """Eager adds up only the margins above 0, so a NaN adds nothing. PyTorch's decomposition would pass it on."""
-    if given.dtype == torch.float64 or not given.numel():
-        return NotImplemented
-    scores, label = torch.atleast_2d(given).float(), target.reshape(-1, 1)
-    excess = margin - scores.gather(1, label) + scores
-    terms = excess if p == 1 else excess * excess
-    if weight is not None:
-        terms = terms * weight.reshape(1, -1).expand_as(scores).gather(1, label)
-    is_other = torch.arange(scores.shape[1], device=given.device) != label
-    losses = terms.where((excess > 0) & is_other, 0).mean(1)
-    return _reduced(losses.view(target.shape), reduction).to(given.dtype)
-
-
-def _multilabel_margin_loss(given: Tensor, target: Tensor, reduction: int) -> Any:
-    """As `_multi_margin_loss`, for every pair of a label and another class. A sample's labels end at its first -1."""
-    most = MOST_LABELS_ON_A_CPU if given.device.type == "cpu" else MOST_LABELS
-    if given.dtype == torch.float64 or not given.numel() or torch.atleast_1d(given).shape[-1] > most:
-        return NotImplemented
-    scores, labels = torch.atleast_2d(given).float(), torch.atleast_2d(target)
-    samples, classes = scores.shape
-    is_listed = (labels == -1).cumsum(1) == 0
-    is_label = is_listed.new_zeros(samples, classes + 1).scatter(1, labels.where(is_listed, classes), True)[:, :-1]
-    # On a CPU, eager refuses a label out of range even after the -1.
-    is_checked = labels != -1 if given.device.type == "cpu" else is_listed
-    bars = (1 - scores.gather(1, labels.where(is_checked, 0))).where(is_listed, -torch.inf)
-    excess = bars[:, :, None] + scores.masked_fill(is_label, -torch.inf)[:, None]
-    losses = excess.where(excess > 0, 0).sum((1, 2)) / classes
-    loss = _reduced(losses.view(given.shape[:-1]), reduction)
-    return loss.to(given.dtype), is_label.reshape(target.shape).to(given.dtype)
-
-
-def _reduced(losses: Tensor, reduction: int) -> Tensor:
-    """Applies a loss's `reduction`, which ATen numbers: none, mean, sum."""
-    return losses.mean() if reduction == 1 else losses.sum() if reduction == 2 else losses

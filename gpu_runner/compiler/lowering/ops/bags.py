@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from gpu_runner.compiler.ir.expr import KINDS, Expr, apply, cast, const, guarded, identity, position, where
+from gpu_runner.compiler.ir.expr import Expr, apply, cast, guarded, identity, position, where
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index
 from gpu_runner.compiler.ir.lazy import (
     Lazy,
@@ -19,6 +19,7 @@ from gpu_runner.compiler.ir.lazy import (
 )
 from gpu_runner.compiler.lowering.ops import gathers, reductions, scatters
 from gpu_runner.compiler.lowering.ops.call import Call, Lowering, Table, require
+from gpu_runner.compiler.lowering.ops.collisions import filled
 from gpu_runner.compiler.lowering.reduce import WIDE
 
 OPS = Table()
@@ -42,7 +43,7 @@ class EvenBags:
     def maximum(self, rows: Lazy, is_kept: Lazy | None) -> Lazy:
         """Eager starts from a bag's first row and takes whatever is greater, so it skips a NaN in any other."""
         places = Lazy((*self.shape, ONE), "int32", lambda _, at: position(at[1], "i32"), is_view=True)
-        first = _filled((), "int32", 0)
+        first = filled((), "int32", 0)
         if is_kept:
             rows = pointwise(lambda kept, v: where(kept, v, -math.inf), is_kept, rows)
             kept_places = pointwise(lambda k, p: where(k, p, identity("min", "i32")), is_kept, places, dtype="int32")
@@ -83,7 +84,7 @@ class RaggedBags:
         self.call = call
         self.shape: Shape = (entries,)
         self.lengths = Lazy((bags, ONE), "int64", length)
-        starts = self._added((entries + 1,), Lazy((bags,), "int64", start), _filled((bags,), "int32", 1))
+        starts = self._added((entries + 1,), Lazy((bags,), "int64", start), filled((bags,), "int32", 1))
         so_far = reductions.scan("sum", view(starts, self.shape, lambda at: at), 0, "int32")
         self.owners = pointwise(lambda count: count - 1, so_far, dtype="int32")
 
@@ -92,12 +93,8 @@ class RaggedBags:
 
     def _added(self, shape: Shape, places: Lazy, terms: Lazy) -> Lazy:
         dtype = WIDE[terms.kind]
-        args = {"self": _filled(shape, dtype, 0), "dim": 0, "index": places, "source": terms}
+        args = {"self": filled(shape, dtype, 0), "dim": 0, "index": places, "source": terms}
         return _lowered(scatters.OPS["index_add"], replace(self.call, args=args, shape=shape, dtype=dtype))
-
-
-def _filled(shape: Shape, dtype: str, value: int) -> Lazy:
-    return Lazy(shape, dtype, lambda *_: const(value, KINDS[dtype]), is_view=True)
 
 
 def _lowered(lowering: Lowering, call: Call) -> Lazy:

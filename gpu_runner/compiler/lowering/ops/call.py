@@ -1,10 +1,11 @@
 """The interface of a lowering: the call that it is given, and the table that it is registered in."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError
+from gpu_runner.compiler.ir.index import ONE
+from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError, reshape
 from gpu_runner.compiler.lowering.reduce import Reducer
 
 
@@ -30,6 +31,12 @@ class Call:
         """The first argument."""
         first: Lazy = next(iter(self.args.values()))
         return first
+
+    def at_least_1d(self) -> "Call":
+        """Gives each 0-d tensor an axis, as the operators that index along one do."""
+        scalars = {name: arg for name, arg in self.args.items() if isinstance(arg, Lazy) and not arg.shape}
+        args = self.args | {name: reshape(arg, [ONE]) for name, arg in scalars.items()}
+        return replace(self, args=args, shape=self.shape or (ONE,))
 
     def dim(self, name: str = "dim") -> int:
         return int(self[name]) % max(len(self.x.shape), 1)

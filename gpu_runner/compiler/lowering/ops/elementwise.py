@@ -335,7 +335,7 @@ def _copy(call: Call) -> Lazy:
     return Lazy(call.shape, call.dtype, lambda read, at: read.broadcast(source, at), is_view=True)
 
 
-@OPS.register("full", "full_like", "scalar_tensor", "empty", "empty_strided", "empty_permuted")
+@OPS.register("full", "full_like", "scalar_tensor", "empty", "empty_strided", "new_empty_strided", "empty_permuted")
 def _fill(call: Call) -> Lazy:
     value, kind = call.args.get("fill_value", call.args.get("s", 0)), KINDS[call.dtype]
     return Lazy(

@@ -13,8 +13,10 @@ from gpu_runner.compiler.ir.lazy import (
     Place,
     Point,
     Reader,
+    ShallowReader,
     Shape,
     broadcast_shape,
+    new_point,
     pointwise,
     put,
     reshape,
@@ -46,13 +48,21 @@ def _any_outside(call: Call, indices: Lazy, extent: Index, wrap: bool) -> Lazy:
     return reshape(call.reducer.reduce("max", flags, range(len(flags.shape))), ())
 
 
+def _is_in_range(indices: Lazy, extent: Index) -> bool:
+    """Constant indices are, since eager has already run with them. So is an `arange` that ends in time."""
+    if indices.is_constant and extent.constant is not None:
+        return True
+    value = ShallowReader(lambda tensor: tensor.is_view)(indices, new_point(indices.shape)[0])
+    return value.op == "position" and below(value.indices[0], extent)
+
+
 def checked(call: Call, place: Place, *bounds: tuple[Lazy, Index], wrap: bool = False) -> Lookups | None:
     """Adds a bounds check of each index tensor that `place` reads.
 
     A fused nest looks up only the indices that its readers need, and eager raises for any of them. So the check is a
-    tensor of its own. Constant indices need none, since eager has already run with them.
+    tensor of its own.
     """
-    varying = [(indices, extent) for indices, extent in bounds if not indices.is_constant or extent.constant is None]
+    varying = [(indices, extent) for indices, extent in bounds if not _is_in_range(indices, extent)]
     if not (flags := [_any_outside(call, indices, extent, wrap) for indices, extent in varying]):
         return None
     check = pointwise(lambda *found: _bounds_checked(reduce(or_, found), ONE), *flags, dtype="int64")
@@ -68,7 +78,7 @@ def _gathered(call: Call, source: Place, *bounds: tuple[Lazy, Index], wrap: bool
 
 @OPS.register("gather")
 def _gather(call: Call) -> Lazy:
-    require(len(call.x.shape) == len(call.shape) > 0, "gathering with scalars")
+    call = call.at_least_1d()
     dim, chosen = call.dim(), call["index"]
     extent = call.x.shape[dim]
     return _gathered(call, lambda read, at: put(at, dim, lookup(read(chosen, at), extent)), (chosen, extent))
@@ -76,7 +86,7 @@ def _gather(call: Call) -> Lazy:
 
 @OPS.register("index_select")
 def _index_select(call: Call) -> Lazy:
-    require(call.x.shape, "selecting from a scalar")
+    call = call.at_least_1d()
     dim = call.dim()
     chosen, extent = reshape(call["index"], [call.shape[dim]]), call.x.shape[dim]
     return _gathered(

@@ -1,19 +1,30 @@
-"""Nearest, linear and cubic resampling, which `F.interpolate` calls. Coordinates are rounded as eager's are."""
+"""Nearest, linear and cubic resampling, which `F.interpolate` calls, and their gradients. Coordinates are rounded as
+eager's are."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import NamedTuple
 
 from gpu_runner.compiler.ir.expr import Expr, apply, cast, const, exact_quotient, position, where
-from gpu_runner.compiler.ir.index import Index, Lookup, of
-from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, view
+from gpu_runner.compiler.ir.index import ZERO, Index, Lookup, of
+from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, Shape, put, reshape, view
 from gpu_runner.compiler.lowering.ops.call import Call, Table, require
+from gpu_runner.compiler.lowering.reduce import unsplit
 
 OPS = Table()
 CUBIC = -0.75
 """The free parameter of Keys' cubic kernel, as PyTorch sets it."""
 Taps = list[tuple[Index, Expr]]
 """The input positions that one output position reads along an axis, with their weights."""
+
+
+class Reach(NamedTuple):
+    """Output `o` can read input `i` if `(o + centre) * step` lies within `length` from `i + start` on."""
+
+    start: float
+    length: int
+    centre: float
 
 
 @dataclass(frozen=True)
@@ -52,19 +63,32 @@ class Axis:
         return apply("fma", _shifted(i, centre), self.step, -centre)
 
     def clamped(self, place: Expr) -> Index:
-        """Turns a whole number into a position, which is in range even in a masked tail and so needs no check."""
-        inside = apply("min", apply("max", cast(place, "i32"), 0), position(self.size - 1, "i32"))
-        return of(Lookup(cast(inside, "i64"), self.size))
+        return _clamped(place, self.size)
+
+    def outputs_within(self, length: int) -> Index:
+        """Bounds the number of outputs that fall within `length` elements of the input, with one more at each end."""
+        size, out, corners = self.size.constant, self.out.constant, int(self.aligns_corners)
+        if self.factor and not corners:
+            return of(int(length * self.factor + 0.01) + 2)
+        if not (size and out):  # Aligned corners at most double the number.
+            return self.out * (length << corners) // self.size + 2
+        return of(out if size == corners else min(length * (out - corners) // (size - corners) + 2, out))
+
+
+def _clamped(place: Expr, extent: Index) -> Index:
+    """Turns a whole number into a position, which is in range even in a masked tail and so needs no check."""
+    inside = apply("min", apply("max", cast(place, "i32"), 0), position(extent - 1, "i32"))
+    return of(Lookup(cast(inside, "i64"), extent))
 
 
 def _shifted(i: Index, centre: float) -> Expr:
     return position(i, "f32") + centre if centre else position(i, "f32")
 
 
-def _axes(call: Call) -> list[Axis]:
-    sizes, outs = call.x.shape[2:], call.shape[2:]
+def _axes(call: Call, given: Shape, resampled: Shape) -> list[Axis]:
+    sizes, outs = given[2:], resampled[2:]
     factors = call["scale_factors"] or [call[name] for name in call.args if name.startswith("scales")]
-    require(all((n.constant or 0) < 2**31 for n in sizes), "an axis this long")
+    require(all((n.constant or 0) < 2**31 for n in (*sizes, *outs)), "an axis this long")
     axes = [
         Axis(size, out, factor, bool(call["align_corners"]))
         for size, out, factor in zip(sizes, outs, factors or [None] * len(sizes), strict=True)
@@ -81,7 +105,7 @@ def _require_one_meaning(axes: Sequence[Axis], ratio: int) -> None:
 
 
 def _nearest(centre: float, call: Call) -> Lazy:
-    axes = _axes(call)
+    axes = _axes(call, call.x.shape, call.shape)
     _require_one_meaning(axes, 2)
 
     def source(axis: Axis, i: Index) -> Index:
@@ -116,7 +140,7 @@ def _cubic_taps(_: Call, axis: Axis, i: Index) -> Taps:
 
 def _interpolated(taps_of: Callable[[Call, Axis, Index], Taps], call: Call) -> Lazy:
     require(call.x.kind == "f32", "interpolating integers")
-    axes = _axes(call)
+    axes = _axes(call, call.x.shape, call.shape)
     # A GPU copies an input that keeps all its sizes, so no weight of 0 meets an infinity.
     is_copied = reduce(Expr.__and__, (axis.keeps_size for axis in axes), const(call.device != "cpu", "bool"))
 
@@ -134,9 +158,75 @@ def _interpolated(taps_of: Callable[[Call, Axis, Index], Taps], call: Call) -> L
     return Lazy(call.shape, call.dtype, formula)
 
 
-for _rank in (1, 2, 3):
-    OPS[f"upsample_nearest{_rank}d"] = partial(_nearest, 0)
-    OPS[f"_upsample_nearest_exact{_rank}d"] = partial(_nearest, 0.5)
+def _gathered_back(gradient: Lazy, dim: int, axis: Axis, taps: Callable[[Index], Taps], reach: Reach) -> Lazy:
+    """Each input adds up the gradients of the outputs that read it. Those lie in a window, so nothing is scattered."""
+    width = axis.outputs_within(reach.length)
+
+    def output(k: Index, i: Index) -> Expr:
+        first = _shifted(i, reach.start) / axis.step - reach.centre
+        return cast(where(first > 0, apply("min", first, position(axis.out, "f32")), 0), "i32") + position(k, "i32")
+
+    def hits(at: Point) -> list[tuple[Expr, Expr]]:
+        """Returns whether each tap of an output in the window reads this input, and its weight."""
+        exists, found = output(*at) < position(axis.out, "i32"), taps(_clamped(output(*at), axis.out))
+        return [(exists & apply("eq", position(i, "i32"), position(at[1], "i32")), weight) for i, weight in found]
+
+    def stage(dtype: str, formula: Callable[[list[tuple[Expr, Expr]]], Expr]) -> Lazy:
+        return Lazy((width, axis.size), dtype, lambda _, at: formula(hits(at)), is_stage=True, name="taps")
+
+    is_read = stage("bool", lambda found: reduce(Expr.__or__, (hit for hit, _ in found)))
+    weights = stage("float32", lambda found: reduce(Expr.__add__, (where(hit, w, 0) for hit, w in found)))
+
+    def term(read: Reader, at: Point) -> Expr:
+        tap = at[dim : dim + 2]
+        value = read(gradient, (*at[:dim], _clamped(output(*tap), axis.out), *at[dim + 2 :]))
+        return where(read(is_read, tap), value * read(weights, tap), 0)
+
+    terms = Lazy(put(gradient.shape, dim, width, axis.size), "float32", term)
+    return reshape(unsplit("sum", terms, [dim]), put(gradient.shape, dim, axis.size))
+
+
+def _backward_axes(call: Call) -> list[tuple[int, Axis]]:
+    """Returns the axes whose size changes. The outer ones come first, since whole rows move along those."""
+    axes = _axes(call, call.shape, call.x.shape)
+    for axis in axes:
+        is_free = not axis.factor or axis.aligns_corners
+        require(is_free or axis.out.example <= axis.size.example * (axis.factor or 0), "a scale factor that is too low")
+    return [(dim, axis) for dim, axis in enumerate(axes, 2) if axis.out != axis.size]
+
+
+def _nearest_backward(centre: float, call: Call) -> Lazy:
+    gradient, axes = call.x, _backward_axes(call)
+    _require_one_meaning([axis for _, axis in axes], 2)
+
+    def taps(axis: Axis, i: Index) -> Taps:
+        return [(axis.clamped(_shifted(i, centre) * axis.step), const(1, "f32"))]
+
+    for dim, axis in axes:
+        ratio = (axis.out // axis.size).constant or 0
+        # The step is exact if it is a power of two.
+        if axis.out % axis.size == ZERO and ratio.bit_count() == 1 and axis.factor in (None, ratio):
+            repeats = reshape(gradient, put(gradient.shape, dim, axis.size, of(ratio)))
+            gradient = reshape(unsplit("sum", repeats, [dim + 1]), put(gradient.shape, dim, axis.size))
+        else:
+            gradient = _gathered_back(gradient, dim, axis, partial(taps, axis), Reach(0, 1, centre))
+    return gradient
+
+
+def _interpolated_backward(taps_of: Callable[[Call, Axis, Index], Taps], count: int, call: Call) -> Lazy:
+    gradient, centre = call.x, 0 if call["align_corners"] else 0.5
+    for dim, axis in _backward_axes(call):
+        reach = Reach(centre - count / 2, count, centre)
+        gradient = _gathered_back(gradient, dim, axis, partial(taps_of, call, axis), reach)
+    return gradient
+
+
+for _name, _centre in {"upsample_nearest": 0, "_upsample_nearest_exact": 0.5}.items():
+    for _rank in (1, 2, 3):
+        OPS[f"{_name}{_rank}d"] = partial(_nearest, _centre)
+        OPS[f"{_name}{_rank}d_backward"] = partial(_nearest_backward, _centre)
 for _name in ("linear1d", "bilinear2d", "trilinear3d"):
     OPS[f"upsample_{_name}"] = partial(_interpolated, _linear_taps)
+    OPS[f"upsample_{_name}_backward"] = partial(_interpolated_backward, _linear_taps, 2)
 OPS["upsample_bicubic2d"] = partial(_interpolated, _cubic_taps)
+OPS["upsample_bicubic2d_backward"] = partial(_interpolated_backward, _cubic_taps, 4)
