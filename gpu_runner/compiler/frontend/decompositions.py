@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gpu_runner.compiler.frontend import margins
 from gpu_runner.compiler.frontend.attention import with_lengths_tied
-from gpu_runner.compiler.frontend.training.decompositions import before_autograd, for_training
+from gpu_runner.compiler.frontend.training.decompositions import Kernels, for_training, resampling_kernels
 
 _LOWERED_WHOLE = ("roll", "silu", "mish", "elu", "leaky_relu", "hardtanh", "baddbmm", "select_scatter")
 """Operators for which our own lowering, or the library, beats PyTorch's decomposition."""
@@ -82,28 +82,29 @@ def _for_aot() -> tuple[dict[Any, Any], dict[Any, Any]]:
 
 @contextlib.contextmanager
 def _all_left_to_the_table(training: bool = False) -> Iterator[None]:
+    """Suspends decompositions that PyTorch registers as autograd kernels, and so applies whatever the table says."""
     aten = torch.ops.aten
     packets = aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.upsample_bicubic2d
-    replacements = dict.fromkeys(op.default for op in packets) | (before_autograd() if training else {})
+    changes: dict[Any, Kernels] = {op.default: {torch._C.DispatchKey.Autograd: None} for op in packets}
     with contextlib.ExitStack() as stack:
-        for op, replacement in replacements.items():
-            stack.enter_context(_left_to_the_table(op, replacement))
+        for op, kernels in (changes | (resampling_kernels() if training else {})).items():
+            stack.enter_context(_with_kernels(op, kernels))
         yield
 
 
 @contextlib.contextmanager
-def _left_to_the_table(op: Any, replacement: Callable[..., Any] | None) -> Iterator[None]:
-    """Suspends a decomposition that PyTorch registers as an autograd kernel, and so applies whatever the table says."""
-    kernels = op.py_kernels.copy()
-    for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
-        if op.py_kernels.pop(key, None) and replacement:
-            op.py_kernels[key] = replacement
-    op._dispatch_cache.clear()
+def _with_kernels(op: Any, changes: Kernels) -> Iterator[None]:
+    def register(kernels: Kernels) -> None:
+        op.py_kernels.clear()
+        op.py_kernels.update({key: kernel for key, kernel in kernels.items() if kernel})
+        op._dispatch_cache.clear()
+
+    usual = op.py_kernels.copy()
+    register(usual | changes)
     try:
         yield
     finally:
-        op.py_kernels.update(kernels)
-        op._dispatch_cache.clear()
+        register(usual)
 
 
 def decompositions() -> Any:

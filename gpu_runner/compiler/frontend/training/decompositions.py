@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -17,6 +18,8 @@ from gpu_runner.compiler.lowering.ops.bags import MAX, SUM
 
 aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
+Kernels = dict[DispatchKey, Callable[..., Any] | None]
+"""An operator's Python kernels. None stands for having none."""
 
 _LOWERED_WHOLE = {getattr(aten, f"{name}_backward").default for name in ("elu", "gelu", "hardswish", "hardtanh")}
 """Gradients for which our own lowering beats PyTorch's decomposition."""
@@ -47,11 +50,21 @@ def for_training(table: Table) -> Table:
     return {op: how for op, how in table.items() if op not in _LOWERED_WHOLE} | own
 
 
-def before_autograd() -> dict[Any, Callable[..., Any] | None]:
-    """PyTorch decomposes resampling before autograd sees it. Returns what replaces those decompositions, with None for
-    an operator that is to stay whole, and have its own derivative."""
-    packets = [getattr(aten, name) for name in _RESAMPLINGS]
-    return {p.default: None for p in packets} | {p.vec: partial(_resampled, p.default) for p in packets}
+def resampling_kernels() -> dict[Any, Kernels]:
+    """PyTorch decomposes resampling before autograd sees it. With these it stays whole, and has its own derivative."""
+    early = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
+    kernels: dict[Any, Kernels] = {}
+    for name in _RESAMPLINGS:
+        op, gradient = getattr(aten, name), getattr(aten, f"{name}_backward")
+        kernels[op.default] = dict.fromkeys(early)
+        kernels[op.vec] = dict.fromkeys(early, partial(_resampled, op.default))
+        if DispatchKey.Meta not in gradient.default.py_kernels:  # The one in C++ takes no symbolic sizes.
+            kernels[gradient.default] = {DispatchKey.Meta: _resampling_gradient}
+    return kernels
+
+
+def _resampling_gradient(gradient: Tensor, _size: Any, input_size: Sequence[int], *_: Any) -> Tensor:
+    return gradient.new_empty(input_size)
 
 
 def _resampled(op: Any, x: Tensor, size: Any, *rest: Any) -> Any:

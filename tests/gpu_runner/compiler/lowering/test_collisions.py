@@ -31,7 +31,8 @@ class Moves(nn.Module):
         return (
             x.gather(1, places) * 2,
             x.gather(1, places[:, :1]) * 2,
-            x[:, 3::4] * x.topk(10).values,
+            x[:, 3::4] * 2,
+            x.topk(10).values,
             F.interpolate(image, scale_factor=1.7, mode="bilinear"),
             F.pad(image, (2, 1, 0, 3), mode="reflect"),
         )
