@@ -12,7 +12,7 @@ from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Machine
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.search import Search
 from agent_runtime.contracts.steps import Review
-from agent_runtime.contracts.verdict import GateResult, Interval, Resources, Strength, Times, Timing
+from agent_runtime.contracts.verdict import Baseline, GateResult, Interval, Resources, Strength, Times, Timing
 from agent_runtime.core.replies import clipped
 from agent_runtime.units import counted, show_bytes, show_time
 from fusewright.terminal import plain, plain_line
@@ -113,13 +113,15 @@ def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machi
 def _times(times: Times, label: Callable[[str], str]) -> RenderableType:
     """A column that nobody has a figure for is left out, as the launch time is on a CPU."""
     rivals = times.baselines | times.others
-    figures = [(name, b.time_ms, b.launch_ms, b.peak_bytes, times.claim(name)) for name, b in rivals.items()]
-    figures.append(("kernel", times.kernel_ms, times.launch_ms, times.peak_bytes, ""))
-    rows = [
-        (label(name), show_interval(time_ms), show_time(launch_ms) if launch_ms else "", _memory(peak_bytes), claim)
-        for name, time_ms, launch_ms, peak_bytes, claim in figures
-    ]
-    headings = ("", "time", "launch", "peak memory", "kernel's speed-up")
+    sides: list[tuple[str, Interval, Baseline | Times, str]]
+    sides = [(name, rival.time_ms, rival, times.claim(name)) for name, rival in rivals.items()]
+    sides.append(("kernel", times.kernel_ms, times, ""))
+    rows = []
+    for name, time_ms, side, claim in sides:
+        launch, memory = show_time(side.launch_ms) if side.launch_ms else "", (side.peak_bytes, side.saved_bytes)
+        rows.append((label(name), show_interval(time_ms), launch, *map(_memory, memory), claim))
+    time = "time" if times.saved_bytes is None else "forward and backward"
+    headings = ("", time, "launch", "peak memory", "saved memory", "kernel's speed-up")
     shown = [k for k in range(len(headings)) if any(row[k] for row in rows)]
     return table([headings[k] for k in shown], ([row[k] for k in shown] for row in rows))
 

@@ -138,8 +138,8 @@ class Baselines:
             self.models["eager"](*self.bursts.feed.inputs)
         return bool(watcher.is_seen)
 
-    def peak_bytes(self, name: str, seed: int) -> int | None:
-        return self.bursts.peak_bytes(self.models[name], seed)
+    def memory(self, name: str, seed: int) -> dict[str, int | None]:
+        return self.bursts.memory(self.models[name], seed)
 
     def limits(self) -> tuple[float, dict[str, float] | None]:
         return limits(self.models["eager"], self.bursts)

@@ -1,6 +1,7 @@
 """Short runs of timed calls. Each call gets new values, and a sample of what it returns is kept for checking."""
 
 import ctypes
+import functools
 import gc
 from collections.abc import Callable
 from time import perf_counter
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from gpu_runner.measure.clock import Clock, Watcher, unwatched
 from gpu_runner.measure.graphs import captured
+from gpu_runner.measure.memory import MemoryMeter
 from gpu_runner.problem.adapter import Adapter
+from gpu_runner.problem.backward.step import TrainingStep
 from gpu_runner.problem.feed import Feed
 from gpu_runner.problem.loading import describe
-from gpu_runner.problem.memory import peak_bytes
 from gpu_runner.problem.results import outputs_of
 
 SAMPLE = 512
@@ -36,8 +38,8 @@ def warming_seeds(after: int) -> list[int]:
 class Bursts:
     def __init__(self, device: str, inputs: list[Any], ripple: float, restored: dict[str, Tensor], probe: str) -> None:
         """`restored` is the state that a call updates, as it must be before each."""
-        self._native = ctypes.CDLL(probe)
-        self._native.use_pool()
+        (native := ctypes.CDLL(probe)).use_pool()
+        self._meter = MemoryMeter(device, native)
         self.device, self.restored = device, restored
         self.clock, self.feed = Clock(device), Feed(inputs, ripple)
         self.last: Any = None
@@ -111,10 +113,17 @@ class Bursts:
         self.last = model.as_tensors(self.last) if isinstance(model, Adapter) else self.last
         return [_sample_of(tensor, seed) for tensor in outputs_of(self.last).values()]
 
-    def peak_bytes(self, model: Any, seed: int) -> int | None:
+    def memory(self, model: Any, seed: int, is_kernel: bool = False) -> dict[str, int | None]:
+        """Returns the memory figures of a `Timing`. The workspaces that a baseline's libraries keep are left out, since
+        much of them is never touched."""
         self._prepare(model, seed)
-        self._native.empty_pool()
-        return peak_bytes(lambda: model(*self.feed.inputs), self.device)
+        call = functools.partial(model, *self.feed.inputs)
+        peak = self._meter.peak_bytes(call)
+        if not isinstance(model, TrainingStep):
+            return {"peak_bytes": peak, "saved_bytes": None}
+        if is_kernel and peak is not None:
+            peak += self._meter.scratch_bytes(call)
+        return {"peak_bytes": peak, "saved_bytes": self._meter.saved_bytes(model, self.feed.inputs)}
 
     def _prepare(self, model: Any, seed: int) -> None:
         self.last = None

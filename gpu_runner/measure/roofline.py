@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode, flop_registry
+from torch.utils.flop_counter import FlopCounterMode
 
 from gpu_runner.measure.bursts import Bursts
 from gpu_runner.problem.adapter import Adapter
@@ -66,11 +66,18 @@ def attention_formulas() -> dict[Any, Callable[..., int]]:
 
         return flops
 
+    def backward(causal_at: int) -> Callable[..., int]:
+        """Each of the two matmuls has two gradients. Recomputing the scores is a kernel's own choice."""
+        return lambda _, *rest, **options: 2 * formula(causal_at)(*rest, **options)
+
     aten = torch.ops.aten
     return {
         aten._scaled_dot_product_flash_attention: formula(1),
         aten._scaled_dot_product_efficient_attention: formula(3),
         aten._scaled_dot_product_cudnn_attention: formula(3),
+        aten._scaled_dot_product_flash_attention_backward: backward(7),
+        aten._scaled_dot_product_efficient_attention_backward: backward(7),
+        aten._scaled_dot_product_cudnn_attention_backward: backward(10),
     }
 
 
@@ -84,17 +91,16 @@ def limits(model: Any, bursts: Bursts) -> tuple[float, dict[str, float] | None]:
     """Returns a problem's roofline bound in ms, and the fields of its `Roofline`."""
     inputs = bursts.feed.inputs
     peaks = DevicePeaks(bursts.device, lambda call: min(bursts.clock.time_ms(call)[1] for _ in range(5)))
-    with FlopCounterMode(display=False, custom_mapping=attention_formulas()) as matmuls, _Elementwise() as rest:
+    with _Operations() as counted:
         returned = model(*inputs)
     read, written = tensors_in([inputs, list(model.parameters())]), tensors_in(returned)
     block = torch.zeros(max(_bytes(read + written) // 8, 1), 2, device=bursts.device)
     moving_ms = peaks.moving_ms(block)
     if isinstance(model, Adapter):  # Its operations cannot be counted.
         return moving_ms, None
-    flops = matmuls.get_total_flops()
-    return peaks.bound_ms(moving_ms, flops, read + written), {
+    return peaks.bound_ms(moving_ms, counted.flops, read + written), {
         "bytes_moved": block.nbytes,
-        "operations": flops + rest.count,
+        "operations": counted.flops + counted.others,
         "operations_per_s": 1000 * peaks.operations_per_ms(float_type(read + written)),
         "bytes_per_s": 1000 * block.nbytes / _streaming_ms(bursts, read, block.view(-1)[: _bytes(written) // 4]),
     }
@@ -133,15 +139,21 @@ def _streaming_ms(bursts: Bursts, read: list[Tensor], written: Tensor) -> float:
     return statistics.median(times[2:])
 
 
-class _Elementwise(TorchDispatchMode):
-    """Counts an operation for each element that an operator other than a view, a copy or a matmul handles."""
+class _Operations(TorchDispatchMode):
+    """Counts the FLOPs of matmuls, and an operation for each element that any other arithmetic handles.
+
+    It takes only the formulas from `FlopCounterMode`, whose hooks on modules make `torch.autograd.grad` raise.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.count = 0
+        self._formulas = FlopCounterMode(display=False, custom_mapping=attention_formulas()).flop_registry
+        self.flops = self.others = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket not in flop_registry and kind_of(func.name()) == "compute":
-            self.count += max((tensor.numel() for tensor in tensors_in([args, result])), default=0)
+        if formula := self._formulas.get(func.overloadpacket):
+            self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        elif kind_of(func.name()) == "compute":
+            self.others += max((tensor.numel() for tensor in tensors_in([args, result])), default=0)
         return result

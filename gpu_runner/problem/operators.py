@@ -23,6 +23,7 @@ _LIBRARY = {
         convolution _convolution mkldnn_convolution cudnn_convolution cudnn_convolution_transpose
         scaled_dot_product_attention _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
         _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention convolution_backward
+        convolution_backward_overrideable
         _scaled_dot_product_flash_attention_backward _scaled_dot_product_flash_attention_for_cpu_backward
         _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward""",
     "mkl": "_mkl_linear",

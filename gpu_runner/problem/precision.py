@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -53,6 +53,12 @@ def raised(tensor: Tensor) -> Tensor:
 def _ulp(tensor: Tensor) -> float:
     """Returns the average relative size of an ulp. Half types count as float32, in which kernels compute with them."""
     return 2.0**-52 if tensor.dtype == torch.float64 else FLOAT32_ULP
+
+
+def rounding_error(dtypes: Iterable[torch.dtype]) -> float:
+    """Returns the usual relative error of one operator, in a problem that has tensors of these float types."""
+    eps = max((torch.finfo(dtype).eps for dtype in dtypes if not is_fp8(dtype)), default=2.0**-23)
+    return eps / 4 if eps > 2.0**-23 else 0.75 * eps
 
 
 def cut_to_tf32(tensor: Tensor) -> Tensor:

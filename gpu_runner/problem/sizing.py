@@ -53,6 +53,8 @@ class Footprint:
     """The length of the last axis of each tensor that the forward pass makes or views."""
     loops: list[int]
     """How many elements each reduction, scan or norm of a large tensor takes at a time."""
+    saved_bytes: int = 0
+    """Under `backward`, all that the forward pass makes, since autograd may keep any of it."""
 
     @property
     def size_bytes(self) -> int:
@@ -61,13 +63,15 @@ class Footprint:
     @property
     def needed_bytes(self) -> int:
         """The memory that a check takes in all its processes, if the float64 reference cannot run in slices."""
-        return 18 * self.given_bytes + 18 * self.largest_bytes + 2 * self.peak_bytes
+        forward = 18 * self.given_bytes + 18 * self.largest_bytes + 2 * self.peak_bytes
+        # Gradients are further results as large as what is given, and upstream gradients are further inputs.
+        return 2 * forward + 4 * self.saved_bytes if self.saved_bytes else forward
 
 
 class _Tally(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = self.largest = self.most_elements = self.multiply_adds = 0
+        self.live = self.made = self.peak = self.largest = self.most_elements = self.multiply_adds = 0
         self.operators: list[tuple[str, list[float]]] = []
         self.integers: set[int] = set()
         self.widths: list[int] = []
@@ -88,7 +92,7 @@ class _Tally(TorchDispatchMode):
                 size = _bytes([tensor])
                 self.largest, self.live = max(self.largest, size), self.live + size
                 self.most_elements = max(self.most_elements, size // tensor.element_size())
-                self.peak = max(self.peak, self.live)
+                self.peak, self.made = max(self.peak, self.live), self.made + size
                 weakref.finalize(tensor, self._release, size)
         return result
 
@@ -152,6 +156,7 @@ def measure(problem: Problem, folder: str) -> Footprint:
         integers=forward.integers,
         widths=forward.widths,
         loops=[length for count, length in forward.loops if count * 16 >= forward.most_elements],
+        saved_bytes=forward.made if problem.backward else 0,
     )
 
 

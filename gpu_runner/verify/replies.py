@@ -49,6 +49,11 @@ class _Burst(Contract):
     warming: list[_Rows]
 
 
+class _Memory(Contract):
+    peak_bytes: StrictInt | None
+    saved_bytes: StrictInt | None
+
+
 class _Emulation(Contract):
     launches: list[Resources]
     beyond: StrictStr | None
@@ -70,7 +75,7 @@ _FORMS: dict[str, TypeAdapter[Any]] = {
     "emulated": TypeAdapter(_Emulation),
     "operators": TypeAdapter(list[list[StrictStr]]),
     "side_effects": TypeAdapter(list[StrictStr]),
-    "peak_bytes": TypeAdapter(StrictInt | None),
+    "memory": TypeAdapter(_Memory),
 }
 
 

@@ -13,6 +13,8 @@ from gpu_runner.problem.results import as_real, equal_or_nan
 
 SHORTEST_ROW = 16
 BOUND_FACTOR = 2
+CANCELLING_FACTORS = {"wide": 24, "half": 2}
+"""How many times the simulated rounding error a gradient may be off by, if the problem is float32 or narrower."""
 _BLOCK = {"cpu": 32000, "cuda": 1 << 22}
 """Elements handled at a time: on a CPU, few enough to stay in cache, and for torch to use one thread."""
 
@@ -61,6 +63,10 @@ class Expected(TypedDict):
     """The result when a matmul skips terms whose weight is zero. It is as valid where the other is NaN."""
     excused: NotRequired[Tensor]
     """Elements that are not judged."""
+    is_gradient: NotRequired[bool]
+    """A gradient is not judged where the reference's is not finite, since there the formula decides what comes out."""
+    is_spoilt: NotRequired[bool]
+    """Whether special values have ruined the step anyway, so that the kernel's gradient may be NaN anywhere."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,23 @@ def expect(
             rooms[-1] += BOUND_FACTOR * _largest_error(want, limit[part])[0]
     room = torch.cat(rooms) + rule.noises * _pooled(torch.cat(noises), torch.cat(counts))
     return expected | {"exact": exact, "rule": rule, "room": room, "alternatives": [eager] if overflows else []}
+
+
+def as_gradient(expected: Expected, rounded: list[Tensor], in_half: bool) -> Expected:
+    """Adds room for cancellation. `rounded` are float64 results with a rounding error put into every operator.
+
+    A row's error may be small by luck, and another formula may put its own in other rows. So every row gets at least
+    the median error of those that have any.
+    """
+    if (room := expected["room"]) is None:
+        return expected
+    rows, others = _rows(expected["exact"]), [_rows(other) for other in rounded]
+    errors = [torch.cat([_largest_error(rows[part], other[part])[0] for part in _blocks(rows)]) for other in others]
+    noise = torch.stack(errors).amax(0)
+    if noise.any():
+        noise = noise.clamp(min=noise[noise > 0].median())
+    factor = CANCELLING_FACTORS["half" if in_half else "wide"]
+    return expected | {"room": room + factor * noise, "is_gradient": True}
 
 
 def _widened(values: Tensor, want: Tensor) -> Tensor:
@@ -241,6 +264,11 @@ def _shares(rows: Tensor, expected: Expected, part: slice, stress: bool) -> tupl
     if "sparing" in expected:
         spared = _shares(rows, expected["sparing"], part, stress)[0]
         share = torch.where(want.isnan(), torch.minimum(share, spared), share)
+    if expected.get("is_gradient"):
+        for other in (want, *(_rows(eager)[part] for eager in expected["alternatives"])):
+            share[~other.isfinite()] = 0
+    if expected.get("is_spoilt"):
+        share[~got.isfinite()] = 0
     if "excused" in expected:
         share[_rows(expected["excused"])[part]] = 0
     return share, float(share.amax())

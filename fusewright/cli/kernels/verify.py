@@ -91,7 +91,7 @@ def read_request(args: argparse.Namespace) -> tuple[Problem, VerifyRequest]:
 
 def _as_before(problem: Problem, earlier: Earlier) -> Problem:
     sizes = problem.overrides if problem.fit_bytes else earlier.sizes | problem.overrides
-    modes = {mode: getattr(problem, mode) or getattr(earlier, mode) for mode in ("eval", "tf32", "freeze")}
+    modes = {mode: getattr(problem, mode) or getattr(earlier, mode) for mode in ("eval", "tf32", "freeze", "backward")}
     absent = earlier.machine.emulates
     place = {"target": problem.target or absent.target, "dsl": problem.dsl or earlier.dsl} if absent else {}
     return problem.model_copy(update={"overrides": sizes, **modes, **place})

@@ -164,5 +164,5 @@ class Candidate:
     def last_timed(self) -> Reply:
         return {"form": form_of(self.bursts.last), "results": outputs_of(self.bursts.last)}
 
-    def peak_bytes(self, _: str, seed: int) -> int | None:
-        return self.bursts.peak_bytes(self.caller.model, seed)
+    def memory(self, seed: int) -> dict[str, int | None]:
+        return self.bursts.memory(self.caller.model, seed, is_kernel=True)

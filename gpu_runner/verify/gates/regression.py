@@ -63,6 +63,11 @@ def require_comparable(job: VerifyJob) -> None:
         return
     if not earlier.accepted:
         raise InputError("the earlier verdict is a rejection, so there is nothing to hold the kernel to")
+    if earlier.backward != prepared.problem.backward:
+        raise InputError(
+            f"the earlier result was taken {'with' if earlier.backward else 'without'} --backward, so it cannot be "
+            f"compared with one {'without' if earlier.backward else 'with'} it"
+        )
     if earlier.input_shapes not in ((), prepared.input_shapes):
         then, now = ", ".join(earlier.input_shapes), ", ".join(prepared.input_shapes)
         raise InputError(f"the earlier result is for inputs {then}, and this problem's are {now}")

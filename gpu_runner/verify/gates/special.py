@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 import torch
 
-from gpu_runner.problem.special import MASK, Placing
+from gpu_runner.problem.backward.step import is_gradient
+from gpu_runner.problem.special import INFINITIES, MASK, NANS, Placing
 from gpu_runner.verify.context import VerificationContext, WrongValuesError
 from gpu_runner.verify.reference.reference import Case
 
@@ -24,8 +25,11 @@ def check_special_values(context: VerificationContext, names: Collection[str]) -
             context.notes.append(f"skipped {label}: {case}")
             continue
         reply = context.call(case, label)
+        ruined = ruined_gradients(case, placing)
         try:
             context.check(reply, case, label, stress=True)
+            if placing.name == NANS and ruined:
+                _require_a_trace(reply["results"], ruined, label)
         except WrongValuesError as error:
             if context.job.strict:
                 raise
@@ -41,6 +45,22 @@ def check_special_values(context: VerificationContext, names: Collection[str]) -
         context.record(reply, case, label)
         del case, reply  # The next are as large.
     return [name for name, agreed in agrees.items() if agreed]
+
+
+def ruined_gradients(case: Case, placing: Placing) -> list[str]:
+    """Returns the gradients that are not finite in the reference, if an output is not either. Nobody uses such a step,
+    and right formulas spread a NaN differently, so the kernel's gradients are marked as free to hold more of them."""
+    gradients = [expected for expected in case["expected"] if is_gradient(expected["name"])]
+    spoilt = [e["name"] for e in case["expected"] if gradients and not e["exact"].isfinite().all()]
+    for expected in gradients:
+        expected["is_spoilt"] = bool(spoilt) if placing.name in (NANS, INFINITIES) else expected["name"] in spoilt
+    return [] if all(map(is_gradient, spoilt)) else [name for name in spoilt if is_gradient(name)]
+
+
+def _require_a_trace(results: dict[str, torch.Tensor], ruined: list[str], label: str) -> None:
+    """A loss scaler looks at the gradients alone, to learn that a step must be skipped."""
+    if all(result.isfinite().all() for name, result in results.items() if is_gradient(name)):
+        raise WrongValuesError(f"on {label}: all its gradients are finite, and in the reference {ruined[0]} is not")
 
 
 def _excuse(context: VerificationContext, case: Case, placing: Placing) -> None:

@@ -90,7 +90,8 @@ class Speed(Gate):
             graphs = _in_graphs(context, benchmark.contenders[1:], ripple)
             context.findings["timing"] = context.findings["timing"].model_copy(update={"graphs": graphs})
         calls = sum(len(burst.seeds) for burst, _ in pairs)
-        return f"{timing.rounds} interleaved rounds; each of {calls} timed calls had new values and was checked"
+        passes = " of forward with backward" if context.problem.backward else ""
+        return f"{timing.rounds} interleaved rounds{passes}; each of {calls} timed calls had new values and was checked"
 
 
 def _case_to_time(context: VerificationContext) -> Case:
@@ -321,8 +322,10 @@ def _distances(own: Tensor, eager: Tensor) -> Tensor:
 def _with_memory(context: VerificationContext, timing: Timing) -> Timing:
     seed = context.seed + _FIRST_SEED
     baselines = {
-        name: baseline.model_copy(update={"peak_bytes": ask_reference(context.baselines, "peak_bytes", name, seed)})
+        name: baseline.model_copy(update=ask_reference(context.baselines, "memory", name, seed))
         for name, baseline in timing.baselines.items()
     }
-    own = context.ask_candidate("a timed call", "peak_bytes", KERNEL, seed)
-    return timing.model_copy(update={"baselines": baselines, "peak_bytes": None if own is None else int(own)})
+    own = context.ask_candidate("a timed call", "memory", seed)
+    return timing.model_copy(
+        update={"baselines": baselines, "peak_bytes": own["peak_bytes"], "saved_bytes": own["saved_bytes"]}
+    )

@@ -5,6 +5,7 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <sys/mman.h>
 
+#include <atomic>
 #include <bit>
 #include <mutex>
 #include <new>
@@ -19,6 +20,9 @@ struct Pool : c10::Allocator {
     std::mutex lock;
     std::unordered_map<void*, size_t> sizes;
     std::unordered_map<size_t, std::vector<void*>> spare;
+    // While memory is measured, freed blocks go back to the system, and `counted` has the size of each live tensor.
+    std::atomic<bool> counting{false};
+    std::unordered_map<void*, size_t> counted;
 
     static Pool& only() {
         static Pool* pool = new Pool;  // Never destroyed, since tensors are freed until the very end.
@@ -27,6 +31,10 @@ struct Pool : c10::Allocator {
 
     c10::DataPtr allocate(size_t bytes) override {
         void* block = bytes < SMALLEST ? c10::alloc_cpu(bytes) : take(bytes);
+        if (counting) {
+            std::lock_guard<std::mutex> held(lock);
+            counted[block] = bytes;
+        }
         return {block, block, give_back, c10::Device(c10::DeviceType::CPU)};
     }
 
@@ -45,9 +53,18 @@ struct Pool : c10::Allocator {
     }
 
     static void give_back(void* block) {
-        std::lock_guard<std::mutex> held(only().lock);
-        const auto found = only().sizes.find(block);
-        found == only().sizes.end() ? c10::free_cpu(block) : only().spare[found->second].push_back(block);
+        Pool& pool = only();
+        std::lock_guard<std::mutex> held(pool.lock);
+        if (pool.counting) pool.counted.erase(block);
+        const auto found = pool.sizes.find(block);
+        if (found == pool.sizes.end()) {
+            c10::free_cpu(block);
+        } else if (pool.counting) {
+            munmap(block, found->second);
+            pool.sizes.erase(found);
+        } else {
+            pool.spare[found->second].push_back(block);
+        }
     }
 
     c10::DeleterFnPtr raw_deleter() const override { return give_back; }
@@ -57,6 +74,21 @@ struct Pool : c10::Allocator {
 }  // namespace
 
 extern "C" void use_pool() { c10::SetCPUAllocator(&Pool::only(), 255); }
+
+extern "C" void count_bytes(bool on) {
+    Pool& pool = Pool::only();
+    std::lock_guard<std::mutex> held(pool.lock);
+    pool.counting = on;
+    pool.counted.clear();
+}
+
+extern "C" size_t counted_bytes() {
+    Pool& pool = Pool::only();
+    std::lock_guard<std::mutex> held(pool.lock);
+    size_t total = 0;
+    for (const auto& [block, bytes] : pool.counted) total += bytes;
+    return total;
+}
 
 extern "C" void empty_pool() {
     Pool& pool = Pool::only();

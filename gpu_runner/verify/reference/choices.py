@@ -23,6 +23,8 @@ _POOLS = {"max_pool2d_with_indices": 2, "max_pool3d_with_indices": 3}
 _RANKERS = (*_FIRST_WINS, *_ORDERS, "kthvalue", "median")
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
 _ROUNDINGS = ("floor", "ceil", "round", "trunc", "sign", "sgn", "floor_divide", "bucketize")
+KINKS = ("point", "shared", "winner")
+"""The kinds of choice that change only gradients. kinks.py records them."""
 
 
 class Layout(NamedTuple):
@@ -40,7 +42,7 @@ class Layout(NamedTuple):
 
 
 class Choice(NamedTuple):
-    kind: Literal["ranking", "pool", "comparison", "rounding"]
+    kind: Literal["ranking", "pool", "comparison", "rounding", "point", "shared", "winner"]
     operands: list[Tensor]
     """What the choice is made from. A ranking has one operand, its scores, with the ranked axis last."""
     own: Tensor

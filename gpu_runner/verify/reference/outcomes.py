@@ -39,7 +39,7 @@ def judged(
         mismatches = (compare(results[each["name"]], each, stress).mismatch for each in expected)
         return Judgement(next(filter(None, mismatches), None), [])
     seen = {each["name"]: _Outcomes(as_real(results[each["name"]]), each, stress) for each in expected}
-    given = {number: results[name] for name, number in behind.items() if name in seen and seen[name].is_whole}
+    given = returned_choices(expected, results, behind)
 
     def is_found(orders: list[Order], large_only: bool = False) -> bool:
         for order in orders:
@@ -59,6 +59,16 @@ def judged(
     return Judgement(mismatch, [name for name, each in seen.items() if each.is_unjudged])
 
 
+def returned_choices(expected: list[Expected], results: dict[str, Tensor], behind: dict[str, int]) -> dict[int, Tensor]:
+    """Returns the indices that the kernel returned, by the number of the choice that makes them."""
+    whole = [each["name"] for each in expected if each["name"] in results and _is_whole(each)]
+    return {number: results[name] for name, number in behind.items() if name in whole}
+
+
+def _is_whole(expected: Expected) -> bool:
+    return "excused" not in expected or not expected["excused"].any()
+
+
 class _Outcomes:
     """One result of the kernel's, and what the reference has given for it so far. A row is the last axis."""
 
@@ -74,7 +84,6 @@ class _Outcomes:
         self._prints: list[Tensor] = []
         self._moves: list[Tensor] = []
         self._is_free = torch.zeros_like(self._matched)
-        self.is_whole = "excused" not in expected or not expected["excused"].any()
 
     def _rows(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(-1, self.actual.shape[-1] if self.actual.dim() > 1 else 1)
@@ -148,7 +157,7 @@ class _Outcomes:
 
         That is how choosing too many, too few, or one twice shows in a scatter or a count.
         """
-        if self.expected["ranking"] or not self.is_whole:
+        if self.expected["ranking"] or not _is_whole(self.expected):
             return torch.zeros_like(self._matched)
         room = _totals(self._base.abs() + self._tolerance) - _totals(self._base.abs())
         totals, varies = _totals(self._got), (self._high - self._low > self._tolerance).any(1)

@@ -30,7 +30,7 @@ from gpu_runner.problem.feed import Feed
 from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.loading import describe, load_problem, tensors_in
 from gpu_runner.problem.memory import is_large, releasing_device_memory, same_bits
-from gpu_runner.problem.precision import SparingZeros, in_float64, nudged, raised, set_tf32, widened
+from gpu_runner.problem.precision import SparingZeros, in_float64, nudged, raised, rounding_error, set_tf32, widened
 from gpu_runner.problem.results import (
     as_real,
     form_of,
@@ -43,11 +43,12 @@ from gpu_runner.problem.results import (
 )
 from gpu_runner.problem.special import Placing, finite_share, placed, placings
 from gpu_runner.verify.reference.choices import Choice, Choices, Decide, following, ranking_of
-from gpu_runner.verify.reference.outcomes import Judgement, judged
+from gpu_runner.verify.reference.kinks import Kinks, Shake
+from gpu_runner.verify.reference.outcomes import Judgement
+from gpu_runner.verify.reference.reconsidering import Rerun, reconsidered
 from gpu_runner.verify.reference.slicing import Sliced, is_worth_slicing
-from gpu_runner.verify.reference.ties import Ties
 from gpu_runner.verify.reference.training import Training
-from gpu_runner.verify.tolerance import Expected, expect, recentred
+from gpu_runner.verify.tolerance import as_gradient, expect
 
 FEW = 16
 """Over fewer elements than this, the largest error that one random nudge causes may be small by luck."""
@@ -95,6 +96,7 @@ class Reference:
         self.own_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in tree_flatten(own)[0]]
         floats = {t.dtype for t in tensors_in([self.inputs, dict(self.initial)]) if t.is_floating_point()}
         self._expect_one = functools.partial(expect, in_double=floats == {torch.float64})
+        self._ulp = rounding_error(floats)
         self._chooses: bool | None = None
         """Whether the forward pass makes choices that matter. The first run finds out."""
         self._rounds_to_fp8 = False
@@ -230,7 +232,7 @@ class Reference:
         """Builds a case. The float64 runs follow eager's choices, so that a flipped choice does not pass for noise."""
         if self._chooses is None:
             self._find_choices(inputs, state)
-        runs = [eager := self._run(inputs, state, copied, choices=Choices(None, in_full, self._rounds_to_fp8))]
+        runs = [eager := self._run(inputs, state, copied, choices=self._choices(None, in_full))]
         before = {**eager.after, **state, **named_inputs(inputs)}
         updated = [k for k, value in eager.after.items() if k in eager.written or not same_bits(value, before[k])]
         shared, as_eager = sharing(eager.outputs, eager.after), following(eager.choices)
@@ -239,11 +241,13 @@ class Reference:
         variants = [(widened, False), (nudged, False)]
         if any(t.is_floating_point() and t.numel() < FEW for t in eager.outputs.values()):
             variants.append((raised, False))
+        if any(is_gradient(name) and t.numel() < FEW for name, t in eager.outputs.items()):
+            variants += [(nudged, False)] * 2
         if self.loaded.problem.tf32:
             variants.append((widened, True))
         for prepare, in_tf32 in variants:
             try:
-                choices = Choices(as_eager, in_full, self._rounds_to_fp8)
+                choices = self._choices(as_eager, in_full, rounding=prepare is nudged)
                 runs.append(run := self._wide_run(inputs, state, prepare, results[0], updated, in_tf32, choices))
             except (RuntimeError, TypeError) as error:
                 cause = f"the reference does not run in float64: {describe(error)}"
@@ -251,12 +255,15 @@ class Reference:
             results.append(run.results(updated))
             run.after.clear()
         expected = {name: self._expect_one(name, *(result[name] for result in results)) for name in results[0]}
+        rounded = [result for (prepare, _), result in zip(variants, results[1:], strict=True) if prepare is nudged]
+        for name in filter(is_gradient, eager.outputs):
+            expected[name] = as_gradient(expected[name], [result[name] for result in rounded], self._ulp > 1e-6)
         if is_special and runs[1].weighs_special_values:
             with SparingZeros():  # type: ignore[no-untyped-call]
-                choices = Choices(as_eager, rounds_to_fp8=self._rounds_to_fp8)
+                choices = self._choices(as_eager)
                 spared = self._wide_run(inputs, state, widened, results[0], updated, choices=choices).results(updated)
             for name, exact in spared.items():
-                if exact.is_floating_point():
+                if exact.is_floating_point() and not is_gradient(name):
                     expected[name]["sparing"] = self._expect_one(name, exact.to(results[0][name].dtype), exact, exact)
         for name in eager.outputs:
             if all(name in run.behind for run in runs):
@@ -282,20 +289,26 @@ class Reference:
         inputs, state = tree_map_only(Tensor, lambda t: t.to(self.device), (case["inputs"], case["state"]))
         torch.manual_seed(0)
         runs = self._examined(inputs, state, is_special=False, in_full=True)[1]
-        ties = Ties([run.choices for run in runs], self._expect_one)
 
-        def outcome(decide: Decide) -> dict[str, Expected]:
+        def rerun(decide: Decide, shake: Shake | None) -> Rerun:
             try:
-                run = self._run(inputs, state, widened, choices=Choices(decide, True, self._rounds_to_fp8))
+                run = self._run(inputs, state, widened, choices=self._choices(decide, True, shake=shake))
             except _OUTSIDE_ITS_DOMAIN:
-                return {}
-            found = run.results(case["updated"])
-            return {e["name"]: _as_chosen(e, found[e["name"]], run) for e in case["expected"] if e["name"] in results}
+                return Rerun({}, [], {})
+            return Rerun(run.results(case["updated"]), run.choices, run.behind)
 
-        return judged(case["expected"], results, stress, ties, runs[1].behind, outcome)
+        choices = [run.choices for run in runs]
+        return reconsidered(case["expected"], results, stress, choices, runs[1].behind, self._expect_one, rerun)
+
+    def _choices(
+        self, decide: Decide | None = None, in_full: bool = False, rounding: bool = False, shake: Shake | None = None
+    ) -> Choices:
+        if not self._request:
+            return Choices(decide, in_full, self._rounds_to_fp8)
+        return Kinks(decide, in_full, self._rounds_to_fp8, self._ulp if rounding else 0, shake)
 
     def _find_choices(self, inputs: list[Any], state: dict[str, Tensor]) -> None:
-        trial = self._run(inputs, state, copied, choices=(seen := Choices()))
+        trial = self._run(inputs, state, copied, choices=(seen := self._choices()))
         self._chooses, self._rounds_to_fp8 = bool(trial.behind) or seen.matter, seen.reads_its_fp8
         narrowest = max(seen.fp8_sources, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
         self._expect_one = functools.partial(self._expect_one, before_fp8=narrowest)
@@ -328,7 +341,7 @@ class Reference:
         in_tf32: bool = False,
         choices: Choices | None = None,
     ) -> _Run:
-        is_wide, choices = prepare is not copied, choices or Choices(rounds_to_fp8=self._rounds_to_fp8)
+        is_wide, choices = prepare is not copied, choices or self._choices()
         if is_wide and self._wide_model is None:
             self._wide_model = self.loaded.judged_model().double()
         model = self._wide_model if is_wide else self.model
@@ -339,7 +352,7 @@ class Reference:
         with (
             in_float64(in_tf32, self._rounds_to_fp8) if is_wide else contextlib.nullcontext() as promoting,
             model.framework.in_float64() if is_wide and isinstance(model, Adapter) else contextlib.nullcontext(),
-            contextlib.nullcontext() if self._chooses is False else choices,
+            contextlib.nullcontext() if self._chooses is False and not self._request else choices,
             self.training.masking(inputs),
         ):
             returned = model(*arguments)
@@ -348,16 +361,6 @@ class Reference:
         behind = {name: number for name, output in outputs.items() if (number := choices.behind(output)) is not None}
         weighs_special_values = bool(promoting and promoting.weighs_special_values)
         return _Run(returned, outputs, after, written, choices.made, behind, weighs_special_values)
-
-
-def _as_chosen(expected: Expected, result: Tensor, run: _Run) -> Expected:
-    """Returns what is expected given this run's choices. Indices are ranked by the scores that those led to."""
-    ranking, number = expected["ranking"], run.behind.get(expected["name"])
-    if not ranking or number is None:
-        return recentred(expected, result)
-    choice = run.choices[number]
-    scores = recentred(ranking["scores"], choice.operands[0])
-    return recentred(expected, choice.own.reshape(result.shape)) | {"ranking": ranking | {"scores": scores}}
 
 
 def _informative(exact: Tensor) -> bool:

@@ -35,8 +35,10 @@ class Ties:
         self._exact = runs[1]
         self._open: dict[int, _Openness] = {}
         for number, same in enumerate(zip(*runs, strict=False)):
-            if same[0].kind != "pool" and all(choice.is_like(same[0]) for choice in same):
-                slacks = [_slack([choice.operands[k] for choice in same], expect) for k in range(len(same[0].operands))]
+            if same[0].kind in _OPENNESS and all(choice.is_like(same[0]) for choice in same):
+                slacks = [
+                    slack_of([choice.operands[k] for choice in same], expect) for k in range(len(same[0].operands))
+                ]
                 self._open[number] = _OPENNESS[same[0].kind](same, slacks)
         sizes = torch.cat([torch.ones(1).long(), *(found.ties.unique().cpu() for found in self._open.values())])
         self.any = int(sizes.max()) > 1
@@ -59,13 +61,13 @@ class Ties:
         return decide
 
 
-def _slack(runs: list[Tensor], expect: Callable[..., Expected]) -> Tensor:
+def slack_of(runs: list[Tensor], expect: Callable[..., Expected], stress: bool = False) -> Tensor:
     """Returns the tolerance that this operand would have as an output."""
     eager, exact = runs[:2]
     if not eager.is_floating_point():
         return torch.zeros(exact.shape, dtype=torch.float64, device=exact.device)
     is_fill = ~(exact.abs() < _FILL_SIZE)
-    slack = tolerance_of(expect("operand", *(run.masked_fill(is_fill, 0) for run in runs)))
+    slack = tolerance_of(expect("operand", *(run.masked_fill(is_fill, 0) for run in runs)), stress)
     return slack + (2 * Rule.of(eager.dtype).relative * exact.abs() * is_fill).nan_to_num(0, 0, 0)
 
 
