@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 from agent_runtime.contracts.graph import Graph, Node, Value
 from agent_runtime.contracts.schedule import LARGE_PRODUCT, RIVALLED, SDPA
-from gpu_runner.compiler.ir.attention import FlashAttention
+from gpu_runner.compiler.ir.attention import Attention, AttentionGradients, FlashAttention
 from gpu_runner.compiler.ir.index import ONE
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.lowering.nodes import op_of
-from gpu_runner.compiler.passes.attention import library_attention
+from gpu_runner.compiler.passes.attention.library import library_attention
 from gpu_runner.compiler.passes.decoding import FEW_ROWS, for_decoding
 from gpu_runner.compiler.passes.fuse import ExternCall, Program
 from gpu_runner.compiler.passes.rewriting import as_argument, live_nodes
+from gpu_runner.compiler.passes.templates.attention_gradients import in_two_kernels, with_gradients_nest
 from gpu_runner.compiler.passes.templates.epilogues import Dataflow, Step, fused_nest, reading_order, result_view
 
 Choice = Literal["library", "own", "faster"]
@@ -24,9 +25,14 @@ def with_flash_attention(program: Program, sdpa: Choice, for_gpu: bool, native_b
     """Replaces the calls that `with_attention_nodes` made. `sdpa` says what runs `scaled_dot_product_attention`."""
     flow, replaced = Dataflow(program.steps, program.results), dict[int, Sequence[Step]]()
     names = Names(b.name for b in (*program.inputs, *(b for step in program.steps for b in step.writes)))
+    backward: list[tuple[ExternCall, AttentionGradients]] = []
     for call in program.steps:
         if not isinstance(call, ExternCall) or not (flash := _template(call, sdpa, for_gpu)):
             continue
+        if isinstance(flash, AttentionGradients):
+            backward.append((call, flash))
+            continue
+        assert isinstance(flash, FlashAttention)
         if op_of(call.node) == SDPA and native_bfloat16 and _is_long_bfloat16(call):
             continue
         if op_of(call.node) == SDPA and sdpa == "faster":
@@ -41,6 +47,10 @@ def with_flash_attention(program: Program, sdpa: Choice, for_gpu: bool, native_b
         if for_gpu:
             replaced[id(nest)] = for_decoding(nest, names)
     steps = [new for step in flow.steps for new in replaced.get(id(step), [step])]
+    for call, gradients in backward:
+        steps, nest = with_gradients_nest(steps, program.results, call, gradients)
+        if for_gpu:
+            steps = [new for step in steps for new in (in_two_kernels(nest, names) if step is nest else [step])]
     variants = tuple(with_flash_attention(variant, sdpa, for_gpu, native_bfloat16) for variant in program.variants)
     return replace(program, steps=steps, variants=variants)
 
@@ -59,9 +69,9 @@ def _with_epilogue(call: ExternCall, flash: FlashAttention, reader: Nest, for_gp
     return nest if for_gpu or all(store.offset.stride(nest.outer[-1]) == ONE for store in nest.stores) else None
 
 
-def _template(call: ExternCall, sdpa: Choice, for_gpu: bool) -> FlashAttention | None:
+def _template(call: ExternCall, sdpa: Choice, for_gpu: bool) -> Attention | None:
     if "written_out" in call.args:
-        found: FlashAttention = call.args["written_out"].template(call.args["operands"])
+        found: Attention = call.args["written_out"].template(call.args["operands"])
         return found
     if op_of(call.node) == SDPA and sdpa != "library":
         return library_attention(call.args, result_view(call).shape, for_gpu)

@@ -4,8 +4,6 @@ namespace flash {
 
 constexpr int64_t TALLEST = 8 * STRIP;    // The rows that pass a chunk while it is in the L2 cache.
 constexpr int64_t SMALL_HEAD = 48 << 10;  // The floats of a head whose successor fits in the L2 cache beside it.
-constexpr float HIDDEN = -4000;           // A key whose logit is surely below this is masked.
-constexpr float VANISHING = 200;          // A key this far below the row's max has a weight of exactly zero.
 
 // Up to R rows of `left`, times panels that are `depth` rows of PANEL and lie `next` apart.
 template <int R = STRIP>
@@ -58,18 +56,8 @@ struct Packed {
         for (int64_t first = 0; first < p.keys; first += PANEL) {
             const int64_t count = lesser(PANEL, p.keys - first);
             next_keys.fetch(PANEL), next_values.fetch(PANEL);
-            Rows from = p.key(head * p.group, first, first + count, spare);
-            for (int64_t j = 0; j < PANEL; j += W)
-                for_lanes<1>(0, p.depth, [&](int64_t k, auto lanes, int) {
-                    vf block[W];
-#pragma GCC unroll 16
-                    for (int r = 0; r < W; ++r) block[r] = of_keys.take(load(from.data + lesser(j + r, count - 1) * from.pitch + k, lanes));
-                    transpose(block);
-#pragma GCC unroll 16
-                    for (int r = 0; r < W; ++r)
-                        if (r < lanes) store(keys + first * p.depth + (k + r) * PANEL + j, block[r], W);
-                });
-            from = p.value(head * p.group, first, first + count, spare);
+            pack_panel(p.key(head * p.group, first, first + count, spare), count, p.depth, keys + first * p.depth, of_keys);
+            const Rows from = p.value(head * p.group, first, first + count, spare);
             for (int64_t k = 0; k < width; k += W) {
                 float* const to = values + k / PANEL * PANEL * length + first * PANEL + k % PANEL;
                 const int lanes = at_least(int64_t(0), lesser(W, p.width - k));
@@ -80,49 +68,11 @@ struct Packed {
         if (is_small() && (head + 1) * p.group < p.matrices) look_ahead(head + 1);
     }
 
-    // Returns the keys in `keys` from the first to the last that may count for the row, if no score is above `bound`.
-    Range in_view(const Row& row, Range keys, float bound) const {
-        const int64_t padded = round_up(keys.end - keys.begin, W);
-        for (int64_t k = 0; k < padded; k += W) store(scores + k, splat(bound), W);
-        p.logits(row.matrix, row.row, keys.begin, keys.end, scores);
-        const auto is_hidden = [&](int64_t k) {
-            return all((load(scores + k, W) * p.factor < HIDDEN) | (iota() >= int32_t(keys.end - keys.begin - k)));
-        };
-        Range found{0, padded};
-        while (found.begin < found.end && is_hidden(found.end - W)) found.end -= W;
-        while (found.begin < found.end && is_hidden(found.begin)) found.begin += W;
-        return {keys.begin + found.begin, lesser(keys.begin + found.end, keys.end)};
-    }
-
-    // Drops the keys at either end that are masked in every row. It tries the ends first, to look at few that are not.
-    Range unmasked(const Row* rows, int64_t count, int64_t length, float bound) const {
-        int64_t begin = length, end = 0;
-        for (int64_t r = count - 1; r >= 0; --r)
-            for (int64_t at = length, step = r == count - 1 ? PANEL : CHUNK; at > end; step = lesser(2 * step, CHUNK)) {
-                const int64_t first = at_least(end, round_up(at, W) - step);
-                if (const Range found = in_view(rows[r], {first, at}, bound); found.begin < found.end) end = found.end;
-                at = first;
-            }
-        for (int64_t r = 0; r < count; ++r)
-            for (int64_t at = 0, step = PANEL; at < lesser(begin, end); at += step, step = lesser(2 * step, CHUNK)) {
-                const Range found = in_view(rows[r], {at, lesser(at + step, lesser(begin, end))}, bound);
-                if (found.begin < found.end) begin = found.begin / PANEL * PANEL;
-            }
-        return {begin, end};
-    }
-
     // Returns where the keys of some rows end. A value that is not finite must reach just the rows that it does in eager.
     int64_t causal_end(const Row* rows, int64_t count) const {
         if (!p.is_causal) return p.keys;
         const int64_t last = rows[0].matrix == rows[count - 1].matrix ? rows[count - 1].row : p.rows - 1;
         return lesser(p.keys, round_up(last + 1, has_finite_values ? W : EAGER_BLOCK));
-    }
-
-    // Whether these rows' weights vanish on the masked keys. They do not in a row that has nothing in view.
-    bool outweigh_masked(const Row* rows, int64_t count) const {
-        for (int64_t r = 0; r < count; ++r)
-            if (!(rows[r].max > LOWEST && rows[r].max * p.factor > HIDDEN + VANISHING)) return false;
-        return true;
     }
 
     // Computes `count` rows from `top`. If it `skips` masked keys that turn out to count, it does their rows again.
@@ -136,7 +86,7 @@ struct Packed {
         const int64_t strip = p.is_causal && !has_finite_values ? 1 : STRIP, share = pieces(STRIP * p.keys, p.rows * p.group);
         for (int64_t r = 0; r < count; r += strip) {
             const int64_t height = lesser(strip, count - r), end = causal_end(rows + r, height);
-            ranges[r] = skips ? unmasked(rows + r, height, end, bound) : Range{0, end};
+            ranges[r] = skips ? unmasked(p, rows + r, height, end, bound) : Range{0, end};
         }
         for (int64_t chunk = 0; chunk < p.keys; chunk += CHUNK)
             for (int64_t r = 0; r < count; r += strip) {
@@ -151,7 +101,7 @@ struct Packed {
                 next_values.fetch(share);
                 strip_times(height, scores, CHUNK, values + some.begin * PANEL, PANEL * length, n, width, rows[r].total, width, adds);
                 if (some.end < all.end) continue;
-                is_done[r] = all.end - all.begin == causal_end(rows + r, height) || outweigh_masked(rows + r, height);
+                is_done[r] = all.end - all.begin == causal_end(rows + r, height) || outweigh_masked(p, rows + r, height);
                 if (is_done[r]) finish_rows(p, rows + r, height);
             }
         for (int64_t r = 0; r < count; r += strip)

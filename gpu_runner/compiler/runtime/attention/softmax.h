@@ -104,12 +104,12 @@ template <int U> INLINE vf to_weights(float* logits, float top, float factor) {
 }
 
 // Turns the scores of some keys into weights, in place. If the rows `have_totals`, it rescales them to the new max.
-inline void weigh(const Problem& p, Row* rows, int64_t count, Range keys, float* scores, bool have_totals) {
+inline void weigh(const Problem& p, Row* rows, int64_t count, Range keys, float* scores, bool have_totals, int64_t pitch = CHUNK) {
     const int64_t length = keys.end - keys.begin, whole = length / W * W;
     const float factor = p.factor;
     for (int64_t r = 0; r < count; ++r) {
         Row& row = rows[r];
-        float* const own = scores + r * CHUNK;
+        float* const own = scores + r * pitch;
         if (p.logits.call) p.logits(row.matrix, row.row, keys.begin, keys.end, own);
         if (whole < length) store(own + whole, select(iota() < int32_t(length - whole), load(own + whole, W), splat(-inf)), W);
         Running<Peak, float, 2> max(row.max);
@@ -124,7 +124,7 @@ inline void weigh(const Problem& p, Row* rows, int64_t count, Range keys, float*
     }
     // A loop of its own, so that no exp waits for its row's max.
     for (int64_t r = 0; r < count; ++r) {
-        float* const own = scores + r * CHUNK;
+        float* const own = scores + r * pitch;
         const float top = rows[r].max;
         vf sums{};
         int64_t k = 0;
@@ -132,6 +132,7 @@ inline void weigh(const Problem& p, Row* rows, int64_t count, Range keys, float*
         for (; k < length; k += W) sums += to_weights<1>(own + k, top, factor);
         rows[r].sums += sums;
     }
+    for (int64_t r = 0; p.dropout.call && r < count; ++r) p.dropout(rows[r].matrix, rows[r].row, keys.begin, keys.end, scores + r * pitch);
 }
 
 inline void finish_rows(const Problem& p, const Row* rows, int64_t count) {

@@ -34,7 +34,7 @@ class TritonAttention(TritonTemplate):
         assert isinstance(nest.template, FlashAttention)
         self.flash, (self.matrix, self.row, self.column) = nest.template, nest.outer
         self.found = Masks.of(self.flash.logit, self.flash.score, self.flash.place)
-        self.uses += Counter(child for node in walk([self.flash.logit, self.flash.query]) for child in node.children)
+        self.uses += Counter(child for node in self.flash.nodes for child in node.children)
         self.depth, self.width = (covering(of(v.extent.largest)) for v in (self.flash.channel, self.column))
         self.is_single = "float32" in self.flash.dtypes
         self.precision = "PRECISION" if self.is_single else "None"
@@ -179,9 +179,16 @@ class TritonAttention(TritonTemplate):
                 branches.append(len(scope.lines))
             self.line(f"values = {self._along_keys(flash.value, self.column, self.width, flash.dtypes[1])}")
             scale = shortest(flash.factor * math.log2(math.e))
-            self.line(f"max0, sum0, total = _attend(scores, values, max0, sum0, total, {scale}, {self.precision})")
+            options = f"{scale}, {self.precision}, {self._dropout()}"
+            self.line(f"max0, sum0, total = _attend(scores, values, max0, sum0, total, {options})")
             for start in branches:
                 scope.lines[start:] = indented(scope.lines[start:])
+
+    def _dropout(self) -> str:
+        if not self.flash.dropout:
+            return "None"
+        factors = self.tensor(self.flash.dropout).text
+        return f"tl.where(key_ok, {factors}, 0.0)" if self.masks[self.flash.place] else factors
 
     def _floor(self) -> str:
         return f"max0[:, None] - {shortest(NEGLIGIBLE / self.flash.factor)}"

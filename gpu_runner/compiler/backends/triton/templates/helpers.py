@@ -2,13 +2,40 @@
 
 HELPERS = {
     "_attend": '''@triton.jit
-def _attend(logits, values, old_max, old_sum, total, scale, PRECISION: tl.constexpr):
+def _attend(logits, values, old_max, old_sum, total, scale, PRECISION: tl.constexpr, dropout):
     """Adds a block of keys to a running softmax and its weighted sum. `scale` includes log2(e)."""
     new_max = tl.maximum(old_max, tl.max(logits, 1))
     weights = tl.exp2((logits - new_max[:, None]) * scale)
     shrink = tl.exp2((old_max - new_max) * scale)
+    new_sum = old_sum * shrink + tl.sum(weights, 1)
+    if dropout is not None:
+        weights *= dropout
     total = tl.dot(weights.to(values.dtype), values, total * shrink[:, None], input_precision=PRECISION)
-    return new_max, old_sum * shrink + tl.sum(weights, 1), total''',
+    return new_max, new_sum, total''',
+    "_add_to_statistics": '''@triton.jit
+def _add_to_statistics(logits, d_probabilities, old_max, old_sum, expected, earliest, end, start, stop, scale):
+    """Adds the keys from `start` up to `stop` to a running softmax, to its weighted sum of `d_probabilities`, and to the
+    range outside which every weight is exactly zero. `scale` includes log2(e)."""
+    largest = tl.max(logits, 1)[:, None]
+    new_max = tl.maximum(old_max, largest)
+    weights = tl.exp2((logits - new_max) * scale)
+    shrink = tl.exp2((old_max - new_max) * scale)
+    counts = tl.exp2((largest - new_max) * scale) > 0
+    earliest = tl.where(counts & ((shrink == 0) | (end == 0)), start, earliest).to(tl.int32)
+    end = tl.where(counts, stop, end).to(tl.int32)
+    expected = expected * shrink + tl.sum(weights * d_probabilities, 1)[:, None]
+    return new_max, old_sum * shrink + tl.sum(weights, 1)[:, None], expected, earliest, end''',
+    "_rows_that_see": '''@triton.jit
+def _rows_that_see(earliest, end, rows, start, stop, ROWS: tl.constexpr):
+    """Returns the range of the blocks of rows that see some key from `start` up to `stop`. `earliest` and `end` point to
+    each row's own range of keys."""
+    first, last = tl.full([256], 2**31 - 1, tl.int32), tl.zeros([256], tl.int32)
+    for top in range(0, rows, 256):
+        row = (top + tl.arange(0, 256)).to(tl.int32)
+        sees = tl.load(earliest + row, mask=row < rows, other=0) < stop
+        sees &= tl.load(end + row, mask=row < rows, other=0) > start
+        first, last = tl.where(sees, tl.minimum(first, row), first), tl.where(sees, row + 1, last)
+    return tl.minimum(tl.min(first), tl.max(last)) // ROWS, tl.cdiv(tl.max(last), ROWS)''',
     "_blocks_in_view": '''@triton.jit
 def _blocks_in_view(low, high, earliest, end, row_ok, KEYS: tl.constexpr):
     """Narrows a range of blocks to those that some row sees. Each row sees the keys from `earliest` up to `end`."""
