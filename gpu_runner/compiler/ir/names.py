@@ -18,7 +18,9 @@ left_tiles right_tiles left2_tiles right2_tiles row_start col_start
 part block low high last inner_first inner_last earliest key_at key_ok key_down depth_at depth_ok query_block key_block
 sample channel line begin values finish weigh scores weights multiply attend convolve
 given arena frozen math call for_vectors for_short fetch load_some u8 i8 i16 pack e4m3 e5m2 scatter
-bits bucket load_near"""
+bits bucket load_near
+inverse expected is_finite probabilities d_probabilities d_logits d_scores logit_block upstream_block
+query_total key_total value_total"""
 _RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_CPP.split(), *_OURS.split()])
 # Loop variables, temporaries and accumulators, and the v-prefixed vector functions.
 _GENERATED = re.compile(

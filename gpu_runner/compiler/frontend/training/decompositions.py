@@ -14,6 +14,7 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gpu_runner.compiler.frontend import margins
+from gpu_runner.compiler.frontend.training.attention import written_out_backward
 from gpu_runner.compiler.lowering.ops.bags import MAX, SUM
 
 aten = torch.ops.aten
@@ -38,6 +39,7 @@ def for_training(table: Table) -> Table:
         aten.scatter_add.default: _scatter_add,
         aten.scatter_reduce.two: _scatter_reduce,
         aten.put.default: _put,
+        aten._scaled_dot_product_flash_attention_for_cpu_backward.default: written_out_backward,
         aten.embedding_dense_backward.default: _embedding_backward,
         aten._embedding_bag_backward.default: _embedding_bag_backward,
         aten._embedding_bag_per_sample_weights_backward.default: _bag_weights_backward,

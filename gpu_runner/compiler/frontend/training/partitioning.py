@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 from torch._functorch import config
 
+from gpu_runner.compiler.frontend.training.attention import rewrite_attention
 from gpu_runner.compiler.frontend.training.dropout import rewrite_dropout
 from gpu_runner.compiler.frontend.training.images.batch_norm import rewrite_batch_norms
 from gpu_runner.compiler.frontend.training.images.layouts import lay_out_images
@@ -17,6 +18,7 @@ REWRITES: tuple[Callable[[fx.Graph], None], ...] = (
     rewrite_dropout,
     rewrite_batch_norms,
     rewrite_pools,
+    rewrite_attention,
 )  # fmt: skip
 """Each edits the joint graph in place, in this order."""
 

@@ -98,12 +98,12 @@ class _TritonGradients(TritonTemplate):
         return f"tl.where({mask}, {text}, {otherwise})" if mask else text
 
     def _logits(self) -> None:
-        """Defines a block of `logits`, and of `d_probabilities`."""
+        """Defines a block of logits, and of `d_probabilities`."""
         flash, known = self.flash, self.scopes[-1].known
         self.line(f"scores = {self._dot('query_block', 'key_block.T')}")
         known[flash.score] = Code("scores")
         logits = self._inside(self.tensor(flash.logit).text, 'float("-inf")')
-        self.line(f"logits = {logits if flash.score in walk([flash.logit]) else f'tl.broadcast_to({logits}, [ROWS, KEYS])'}")
+        self.line(f"logit_block = {logits if flash.score in walk([flash.logit]) else f'tl.broadcast_to({logits}, [ROWS, KEYS])'}")
         if flash.d_probability:
             self.line(f"d_scores = {self._dot('upstream_block', 'values.T')}")
             known[flash.held("d_weight")] = Code("d_scores")
@@ -113,7 +113,7 @@ class _TritonGradients(TritonTemplate):
         """Adds a block of scores to each gradient."""
         flash, known = self.flash, self.scopes[-1].known
         self._logits()
-        self.line(f"probabilities = tl.exp2((logits - max0) * {self.scale}) * inverse")
+        self.line(f"probabilities = tl.exp2((logit_block - max0) * {self.scale}) * inverse")
         known[flash.held("probability")] = Code("probabilities")
         if flash.d_score and any(gradient.role != "value" for gradient in flash.gradients):
             self.line("d_logits = probabilities * (d_probabilities - expected)")
@@ -171,7 +171,7 @@ class TritonQueryGradients(_TritonGradients):
             self._logits()
             state, given = "max0, sum0, expected, earliest, end", "d_probabilities" if flash.d_probability else "0.0"
             keys_and_scale = f"block * KEYS, (block + 1) * KEYS, {self.scale}"
-            self.line(f"{state} = _add_to_statistics(logits, {given}, {state}, {keys_and_scale})")
+            self.line(f"{state} = _add_to_statistics(logit_block, {given}, {state}, {keys_and_scale})")
         self.line(f"inverse = 1 / {'tl.where(sum0 == 0, 1, sum0)' if flash.is_safe else 'sum0'}")
         self.line("expected *= inverse")
         self.line("# A NaN in a row's softmax or in its gradient reaches every key.")
