@@ -159,13 +159,11 @@ def _is_attention(first: Any, softmax: Any, nodes: list[fx.Node], matmuls: list[
 
 
 def _suits(operand: Tensor, width: Any, keys: Any) -> bool:
-    """It goes by the traced sizes and adds no guard, since either answer gives right results."""
-    width, keys = ((size.node.hint or 0) if isinstance(size, torch.SymInt) else size for size in (width, keys))
-    return operand.dtype in _FLOATS and 1 < width <= WIDEST_HEAD and keys > 1
+    return operand.dtype in _FLOATS and 1 < _example(width) <= WIDEST_HEAD and _example(keys) > 1
 
 
 def _recompute_cheap_inputs(inputs: Iterable[fx.Node]) -> None:
-    """Marks what a kernel computes as it loads: repeated heads, scaled or widened operands, and masks of positions."""
+    """Marks what a kernel computes as it loads: repeated heads, scaled or cast operands, and masks of positions."""
     pending, seen, constant = _tensors(inputs), set[fx.Node](), dict[fx.Node, bool]()
 
     def is_constant(node: fx.Node) -> bool:
@@ -174,17 +172,29 @@ def _recompute_cheap_inputs(inputs: Iterable[fx.Node]) -> None:
             constant[node] = is_formula and all(map(is_constant, _tensors(node.all_input_nodes)))
         return constant[node]
 
+    def has_smaller_source(node: fx.Node) -> bool:
+        source = node
+        while _packet(source) in (*_RESHAPES, aten._to_copy, aten.mul, aten.div, aten.where):
+            sources = [given for given in _tensors(source.all_input_nodes) if not is_constant(given)]
+            if len(sources) != 1:
+                break
+            if _bytes(source := sources[0]) <= _bytes(node):
+                return True
+        return False
+
     while pending:
-        if (node := pending.pop()) in seen or node.meta.get("partitioner_tag") == "must_be_in_forward":
-            continue
-        seen.add(node)
-        if is_constant(node) or _only_widens(node, [x for x in _tensors(node.all_input_nodes) if not is_constant(x)]):
-            pending += _tensors(recomputed(node).all_input_nodes)
+        if (node := pending.pop()) not in seen and node.meta.get("partitioner_tag") != "must_be_in_forward":
+            seen.add(node)
+            pending += _tensors(recomputed(node).all_input_nodes) if is_constant(node) or has_smaller_source(node) else []
 
 
-def _only_widens(node: fx.Node, sources: list[fx.Node]) -> bool:
-    is_cheap = _packet(node) in (*_RESHAPES, aten._to_copy, aten.mul, aten.div, aten.where)
-    return is_cheap and len(sources) == 1 and sources[0].meta["val"].itemsize <= node.meta["val"].itemsize
+def _bytes(node: fx.Node) -> int:
+    return math.prod(map(_example, node.meta["val"].shape), start=int(node.meta["val"].itemsize))
+
+
+def _example(size: Any) -> int:
+    """Returns a size's value in the traced call. It adds no guard, since no result depends on the answer."""
+    return int((size.node.hint or 0) if isinstance(size, torch.SymInt) else size)
 
 
 def _is_pointwise(node: Any) -> bool:

@@ -83,7 +83,11 @@ class Finder:
 
     def _is_inlined(self, name: str) -> bool:
         node = self.producers.get(name)
-        return bool(node and op_of(node) in INLINED) and not self.tensors[name].buffer
+        if not node or op_of(node) not in INLINED:
+            return False
+        # A view that changes nothing is the very tensor that it views, buffer and all.
+        own = self.tensors[name]
+        return not own.buffer or any(self.tensors[given] is own for given in tensors_of(node))
 
     def _behind(self, names: list[str]) -> list[str]:
         """Lists the tensors that these are computed from, back to those that cannot be inlined, the earliest first."""

@@ -19,6 +19,7 @@ from gpu_runner.compiler.ir.attention import STATISTICS, AttentionGradients
 from gpu_runner.compiler.ir.expr import Expr, walk
 from gpu_runner.compiler.ir.index import ZERO, Var, of, print_index
 from gpu_runner.compiler.ir.masks import Masks
+from gpu_runner.compiler.ir.nest import Nest
 
 # The block that a program keeps and the block that it steps by, for heads of up to 64 numbers.
 _HALF: Tiles = {"any": ((64, 64, 4, 2), (64, 32, 4, 3))}
