@@ -153,7 +153,11 @@ class AttentionGradients(Attention):
     @property
     def depth(self) -> int:
         length, channels, width = self.place.extent.example, self.channel.extent.example, self.width.example
-        lengths = [channels, width * bool(self.d_score), *(self.axes_of(g.role)[2].extent.example for g in self.gradients)]
+        lengths = [
+            channels,
+            width * bool(self.d_score),
+            *(self.axes_of(g.role)[2].extent.example for g in self.gradients),
+        ]
         return length * sum(lengths) // width
 
     def __str__(self) -> str:

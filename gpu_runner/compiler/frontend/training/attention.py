@@ -39,7 +39,7 @@ def written_out_backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Any:
-    """Decomposes the backward pass of PyTorch's CPU flash attention, into what autograd gives for written-out attention."""
+    """Decomposes the backward pass of PyTorch's CPU flash attention, as if the attention had been written out."""
     is_native = query.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
     if dropout_p or is_native or not _suits(query, query.shape[-1], key.shape[-2]):
         return NotImplemented
@@ -80,8 +80,8 @@ def written_out_backward(
 
 
 def _lost_sums(mask: Tensor) -> Tensor:
-    """PyTorch's kernel saves `max + log(sum)` for each row. If a huge negative number masks a whole row, the second term
-    is rounded away, and the row's gradients come out `sum` times too large. This returns that factor, to match eager."""
+    """PyTorch's kernel saves `max + log(sum)` for each row. If a huge negative number masks a whole row, the second
+    term is rounded away, and the row's gradients come out `sum` times too large. To match eager, this gives `sum`."""
     largest = mask.amax(-1, keepdim=True)
     return (mask == largest).float().sum(-1, keepdim=True).where(largest < ABSORBING, 1)
 
@@ -105,7 +105,10 @@ def _without_logsumexp(call: Any) -> None:
         call.graph.erase_node(picked)
     if [(user.target, user.args[1:]) for user in call.users] != [(operator.getitem, (0,))]:
         return
-    (query, key, value, dropout_p, is_causal), mask = (*call.args, *(0.0, False)[len(call.args) - 3 :]), call.kwargs.get("attn_mask")
+    (query, key, value, dropout_p, is_causal), mask = (
+        (*call.args, *(0.0, False)[len(call.args) - 3 :]),
+        call.kwargs.get("attn_mask"),
+    )
     if mask and mask.target is aten.where.self and list(map(_number, mask.args[1:])) == [0, -math.inf]:
         mask = mask.args[0] if mask.args[0].meta["val"].dim() == mask.meta["val"].dim() else mask
     is_grouped = not statically_known_true(query.meta["val"].shape[1] == key.meta["val"].shape[1])
@@ -185,7 +188,9 @@ def _recompute_cheap_inputs(inputs: Iterable[fx.Node]) -> None:
     while pending:
         if (node := pending.pop()) not in seen and node.meta.get("partitioner_tag") != "must_be_in_forward":
             seen.add(node)
-            pending += _tensors(recomputed(node).all_input_nodes) if is_constant(node) or has_smaller_source(node) else []
+            pending += (
+                _tensors(recomputed(node).all_input_nodes) if is_constant(node) or has_smaller_source(node) else []
+            )
 
 
 def _bytes(node: fx.Node) -> int:

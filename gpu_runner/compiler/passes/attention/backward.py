@@ -121,7 +121,9 @@ class WrittenOutGradients(Pattern):
             return rebuilt(value, lambda e, _: score * (a * b) if e is scores.element else None)
 
         logit, factor = simplified(finished(logit, scores.element), score)
-        others = {r.role: self._other_factor(read, m, r, channel, column) for m, r in zip(self.matmuls, readings, strict=True)}
+        others = {
+            r.role: self._other_factor(read, m, r, channel, column) for m, r in zip(self.matmuls, readings, strict=True)
+        }
         value, d_probability, d_score = const(0, "f32"), None, None
         if self.softmax_backward and self.weights_backward:
             args, dtype = self.softmax_backward.args, self.factors(self.weights_backward)[0].dtype
@@ -165,7 +167,9 @@ class WrittenOutGradients(Pattern):
         ((node, side),) = self.matmuls
         return Var("col", self.result(node).shape[-1 - side])
 
-    def _other_factor(self, read: Inliner, matmul: _Matmul, reading: _Reading, channel: Var, column: Var) -> tuple[Expr, str]:
+    def _other_factor(
+        self, read: Inliner, matmul: _Matmul, reading: _Reading, channel: Var, column: Var
+    ) -> tuple[Expr, str]:
         """Returns an element of the factor that is a query, a key or an upstream gradient, and its dtype."""
         (matrix, row, place), factor = reading.axes, self.factors(matmul.node)[1 - matmul.side]
         axes = place if reading.role == "query" else row, column if reading.role == "value" else channel
@@ -280,12 +284,19 @@ def _nodes_for(found: WrittenOutGradients) -> list[Node]:
         if side:
             rank = len(result.shape)
             dims = [*range(rank - 2), rank - 1, rank - 2]
-            result = result.model_copy(update={"name": f"{result.name}~rows", "shape": tuple(result.shape[d] for d in dims)})
+            result = result.model_copy(
+                update={"name": f"{result.name}~rows", "shape": tuple(result.shape[d] for d in dims)}
+            )
             args = {"self": {"tensor": result.name}, "dims": dims}
             views.append(node.model_copy(update={"op": "aten.permute.default", "args": args}))
         results.append(result)
     given = {"operands": [{"tensor": name} for name in found.operands], "written_out": found}
-    update = {"op": "fusewright.attention_backward.default", "args": given, "results": tuple(results), "returns_many": True}
+    update = {
+        "op": "fusewright.attention_backward.default",
+        "args": given,
+        "results": tuple(results),
+        "returns_many": True,
+    }
     return [found.matmuls[0].node.model_copy(update=update), *views]
 
 

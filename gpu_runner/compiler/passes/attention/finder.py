@@ -37,12 +37,14 @@ class Finder:
         nodes = (self.producers.get(earlier) for earlier in self._behind([name]))
         return [node for node in nodes if node and op_of(node) in FACTORS]
 
-    def with_operands(self, found: P, roots: Iterable[str], stored: Iterable[str], plain: Mapping[str, Sequence[str]]) -> P:
+    def with_operands(
+        self, found: P, roots: Iterable[str], stored: Iterable[str], plain: Mapping[str, Sequence[str]]
+    ) -> P:
         """Chooses what is read from memory, among the tensors that `roots` are computed from.
 
-        That is all that cannot be inlined, those of `stored` that combine tensors, and the least that makes a plain load
-        of each of the template's fields in `plain`, which has the tensors that the field may come from. So repeating
-        heads, widening and scaling need no copy.
+        That is all that cannot be inlined, those of `stored` that combine tensors, and the least that makes a plain
+        load of each of the template's fields in `plain`, which has the tensors that the field may come from. So
+        repeating heads, widening and scaling need no copy.
         """
         operands = self.not_inlined(roots)
         operands += dict.fromkeys(chain[0] for chain in map(self._chain, stored) if self._combines(chain))

@@ -53,8 +53,8 @@ def _moved(own: Store, axes: Sequence[Var], reader: Nest) -> list[Store]:
 
 
 def in_two_kernels(nest: Nest, names: Names) -> list[Nest]:
-    """Splits the nest for a GPU, so that no two programs add to one gradient. A program of the first kernel takes a block
-    of rows, and one of the second takes a block of keys."""
+    """Splits the nest for a GPU, so that no two programs add to one gradient. A program of the first kernel takes a
+    block of rows, and one of the second takes a block of keys."""
     template = nest.template
     assert isinstance(template, AttentionGradients)
     of_queries = tuple(store for store in nest.stores if template.result("query") in walk([store.value]))
@@ -73,4 +73,7 @@ def in_two_kernels(nest: Nest, names: Names) -> list[Nest]:
         gradients=tuple(g for g in template.gradients if g.role != "query"),
         statistics=tuple(load(store.buffer, store.offset) for store in stores),
     )
-    return [replace(nest, stores=(*of_queries, *stores), template=first), replace(nest, stores=of_keys, template=second)]
+    return [
+        replace(nest, stores=(*of_queries, *stores), template=first),
+        replace(nest, stores=of_keys, template=second),
+    ]

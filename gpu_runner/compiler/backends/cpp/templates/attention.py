@@ -119,7 +119,8 @@ class CppAttentionGradients(_CppAttentionBase):
         inverse, expected, own = result_of("inverse"), result_of("expected"), flash.held("probability")
         self.scopes[0].known |= {inverse: Code("inverse"), expected: Code("expected")}
         self.line("const float inverse = given.inverse, *const scores = given.scores;")
-        self.line("float *const weights = given.weights, *const d_scores = given.gradients, *const probabilities = given.probabilities;")
+        self.line("float *const weights = given.weights, *const d_scores = given.gradients;")
+        self.line("float* const probabilities = given.probabilities;")
         probability = numerator * inverse
         loads = {flash.score: "scores", numerator: "weights", flash.held("d_weight"): "d_scores"}
         stores = {"weights": _with(flash.weight, own, probability)}

@@ -55,7 +55,10 @@ class _TritonGradients(TritonTemplate):
 
     def launch(self) -> str:
         kept = self.blocks[0]
-        counts = [self.factor(self.matrix.extent), f'triton.cdiv({print_index(self.along[kept].extent)}, tile["{kept}"])']
+        counts = [
+            self.factor(self.matrix.extent),
+            f'triton.cdiv({print_index(self.along[kept].extent)}, tile["{kept}"])',
+        ]
         # A logit that is fused into the subtraction of the max is no longer the one that the max was taken of.
         options = [*(["_attention_precision()"] if self.is_single else []), "enable_fp_fusion=False"]
         return call(self.name, self.nest, counts, options)
@@ -104,7 +107,8 @@ class _TritonGradients(TritonTemplate):
         self.line(f"scores = {self._dot('query_block', 'key_block.T')}")
         known[flash.score] = Code("scores")
         logits = self._inside(self.tensor(flash.logit).text, 'float("-inf")')
-        self.line(f"logit_block = {logits if flash.score in walk([flash.logit]) else f'tl.broadcast_to({logits}, [ROWS, KEYS])'}")
+        logits = logits if flash.score in walk([flash.logit]) else f"tl.broadcast_to({logits}, [ROWS, KEYS])"
+        self.line(f"logit_block = {logits}")
         if flash.d_probability:
             self.line(f"d_scores = {self._dot('upstream_block', 'values.T')}")
             known[flash.held("d_weight")] = Code("d_scores")

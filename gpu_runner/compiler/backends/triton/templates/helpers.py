@@ -14,8 +14,8 @@ def _attend(logits, values, old_max, old_sum, total, scale, PRECISION: tl.conste
     return new_max, new_sum, total''',
     "_add_to_statistics": '''@triton.jit
 def _add_to_statistics(logits, d_probabilities, old_max, old_sum, expected, earliest, end, start, stop, scale):
-    """Adds the keys from `start` up to `stop` to a running softmax, to its weighted sum of `d_probabilities`, and to the
-    range outside which every weight is exactly zero. `scale` includes log2(e)."""
+    """Adds the keys from `start` up to `stop` to a running softmax, to its weighted sum of `d_probabilities`, and to
+    the range outside which every weight is exactly zero. `scale` includes log2(e)."""
     largest = tl.max(logits, 1)[:, None]
     new_max = tl.maximum(old_max, largest)
     weights = tl.exp2((logits - new_max) * scale)
@@ -27,8 +27,8 @@ def _add_to_statistics(logits, d_probabilities, old_max, old_sum, expected, earl
     return new_max, old_sum * shrink + tl.sum(weights, 1)[:, None], expected, earliest, end''',
     "_rows_that_see": '''@triton.jit
 def _rows_that_see(earliest, end, rows, start, stop, ROWS: tl.constexpr):
-    """Returns the range of the blocks of rows that see some key from `start` up to `stop`. `earliest` and `end` point to
-    each row's own range of keys."""
+    """Returns the range of the blocks of rows that see some key from `start` up to `stop`. `earliest` and `end` point
+    to each row's own range of keys."""
     first, last = tl.full([256], 2**31 - 1, tl.int32), tl.zeros([256], tl.int32)
     for top in range(0, rows, 256):
         row = (top + tl.arange(0, 256)).to(tl.int32)
