@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from agent_runtime.contracts.problem import FREEZE_HELP
+from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP
 from benchmarks.cold import Cost, run_cold
 from fusewright.cli.tables import hardware
 from fusewright.suite.totals import SCORE_HEADINGS, Suite
@@ -43,11 +43,12 @@ def bench_apart(folder: Path, dsl: str, out: Path, *flags: str) -> Suite:
         with tempfile.TemporaryDirectory() as alone:
             shutil.copy(file, alone)
             suite, cost = bench(Path(alone), dsl, out, *flags)
-        entry = suite.problems[0].model_copy(update={"duration_s": cost.wall_s})
-        return suite.model_copy(update={"problems": (entry,)})
+        entries = tuple(entry.model_copy(update={"duration_s": cost.wall_s}) for entry in suite.problems)
+        return suite.model_copy(update={"problems": entries})
 
     suites = [one(file) for file in sorted(folder.glob("*.py"))]
-    return Suite.of([s.problems[0] for s in suites], next((s.machine for s in suites if s.machine), None))
+    entries, left_out = [e for s in suites for e in s.problems], [name for s in suites for name in s.left_out]
+    return Suite.of(entries, next((s.machine for s in suites if s.machine), None), left_out=left_out)
 
 
 def table(headings: Sequence[str], rows: list[list[str]]) -> list[str]:
@@ -58,7 +59,7 @@ def markdown(suite: Suite) -> str:
     shapes = [entry.input_shapes[0] if entry.input_shapes else "" for entry in suite.problems]
     headings, cells = suite.table()
     rows = [[row[0], shape, *row[1:]] for row, shape in zip(cells, shapes, strict=True)]
-    lines = table([headings[0], "first input", *headings[1:]], rows)
+    lines = table([headings[0], "first input", *headings[1:]], rows) if rows else []
     if suite.scores:
         lines += ["", *table(SCORE_HEADINGS, suite.score_rows())]
     if machine := suite.machine:
@@ -77,6 +78,7 @@ def main() -> int:
     parser.add_argument("--apart", action="store_true", help="start afresh for each problem")
     parser.add_argument("--max-autotune", action="store_true", help="time that as a further column")
     parser.add_argument("--freeze", action="store_true", help=FREEZE_HELP)
+    parser.add_argument("--backward", action="store_true", help=BACKWARD_HELP)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scaled:
         for file in args.problems.glob("*.py"):
@@ -85,7 +87,8 @@ def main() -> int:
                 with_scaled_batch(source, args.batch_factor) if args.batch_factor != 1 else source
             )
         given = (Path(scaled), args.dsl, args.out)
-        flags = [flag for flag, given in (("--max-autotune", args.max_autotune), ("--freeze", args.freeze)) if given]
+        options = {"--max-autotune": args.max_autotune, "--freeze": args.freeze, "--backward": args.backward}
+        flags = [flag for flag, is_given in options.items() if is_given]
         suite = bench_apart(*given, *flags) if args.apart else bench(*given, *flags)[0]
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.json").write_text(suite.model_dump_json(indent=2))

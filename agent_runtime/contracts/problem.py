@@ -14,6 +14,8 @@ from agent_runtime.text import one_line
 FRAMEWORK_LABELS = {"torch": "PyTorch", "numpy": "NumPy", "mindspore": "MindSpore"}
 FREEZE_HELP = "promise that the weights will not change, so that kernels and torch.compile may hold copies of them"
 BACKWARD_HELP = "for training: the kernel also gives gradients, which are checked and timed with the forward pass"
+NOTHING_TO_DIFFERENTIATE = "has nothing to differentiate"
+"""The words by which a suite knows that refusal."""
 FROZEN = "The weights were promised not to change (--freeze), so copies of them may be held."
 """What the summary of a result says when that promise was made."""
 

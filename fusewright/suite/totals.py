@@ -85,22 +85,27 @@ class Suite(Contract):
     """The score against each baseline, and against the faster on each problem."""
     cost_usd: float = 0
     """The cost of the LLMs that have a price, before a `--resume` too."""
+    left_out: tuple[str, ...] = ()
+    """Under `--backward`, the problems that have nothing to differentiate. They count in no total."""
 
     @classmethod
-    def of(cls, entries: Sequence[Entry], machine: Machine | None, cost_usd: float = 0) -> "Suite":
+    def of(
+        cls, entries: Sequence[Entry], machine: Machine | None, cost_usd: float = 0, left_out: Sequence[str] = ()
+    ) -> "Suite":
         timings = [entry.timing for entry in entries if entry.timing]
         verified = sum(bool(entry.timing) or entry.evidence == "emulated" for entry in entries)
         return cls(
             total=len(entries),
             verified=verified,
-            correct=verified / len(entries),
+            correct=verified / max(len(entries), 1),
             scores={name: Score.of(speedups) for name, speedups in speedups_of(entries).items()},
             faster=sum(timing.is_faster for timing in timings),
             failed=sum(entry.outcome == "failed" for entry in entries),
-            geomean_speedup=statistics.geometric_mean(entry.speedup for entry in entries),
+            geomean_speedup=statistics.geometric_mean([entry.speedup for entry in entries] or [1]),
             machine=machine,
             problems=tuple(entries),
             cost_usd=round(cost_usd, 6),
+            left_out=tuple(left_out),
         )
 
     def table(self) -> tuple[list[str], list[list[str]]]:
@@ -122,6 +127,10 @@ class Suite(Contract):
         ]
 
     def totals(self) -> str:
+        left_out = f"Left out, with nothing to differentiate: {', '.join(self.left_out)}." if self.left_out else ""
+        return " ".join(filter(None, [self._counts() if self.total else "", left_out]))
+
+    def _counts(self) -> str:
         if self.machine and self.machine.emulates:
             return f"{self.verified} of {self.total} verified in emulation, {self.failed} failed. Nothing was timed."
         told = (
@@ -134,7 +143,18 @@ class Suite(Contract):
         return told
 
 
-HEADINGS = ("problem", "outcome", "kernel", "eager", "torch.compile", MAX_AUTOTUNE, "speed-up", "roofline", "took")
+HEADINGS = (
+    "problem",
+    "outcome",
+    "kernel",
+    "eager",
+    "torch.compile",
+    MAX_AUTOTUNE,
+    "speed-up",
+    "roofline",
+    "memory",
+    "took",
+)
 THE_FASTER = "the faster"
 SCORE_HEADINGS = ("against", "correct", "fast_1", "geometric mean", "median")
 
@@ -148,9 +168,9 @@ def speedups_of(entries: Sequence[Entry]) -> dict[str, list[float]]:
 
 def _times(timing: Timing | None) -> list[str]:
     if timing is None:
-        return [""] * 6
+        return [""] * 7
     if timing.contention:
-        return ["", "", "", "", "inconclusive", ""]
+        return ["", "", "", "", "inconclusive", "", _memory(timing)]
     theirs = [timing.baselines.get(name) for name in ("eager", "torch.compile")]
     theirs[1] = theirs[1] or next((b for name, b in timing.baselines.items() if name != "eager"), None)
     shown = [show_time(baseline.time_ms.median) if baseline else "none" for baseline in theirs]
@@ -161,4 +181,13 @@ def _times(timing: Timing | None) -> list[str]:
         show_time(hardest.time_ms.median) if hardest else "",
         timing.claim(timing.best_baseline),
         f"{share:.0%}" if share else "",
+        _memory(timing),
     ]
+
+
+def _memory(timing: Timing) -> str:
+    """Returns a training step's peak memory as a share of eager's."""
+    eagers = timing.baselines["eager"].peak_bytes
+    if timing.saved_bytes is None or timing.peak_bytes is None or not eagers:
+        return ""
+    return f"{timing.peak_bytes / eagers:.0%} of eager's"

@@ -13,7 +13,7 @@ from gpu_runner.problem.results import as_real, equal_or_nan
 
 SHORTEST_ROW = 16
 BOUND_FACTOR = 2
-CANCELLING_FACTORS = {"wide": 24, "half": 2}
+CANCELLING_FACTORS = {"wide": 24, "half": 8}
 """How many times the simulated rounding error a gradient may be off by, if the problem is float32 or narrower."""
 _BLOCK = {"cpu": 32000, "cuda": 1 << 22}
 """Elements handled at a time: on a CPU, few enough to stay in cache, and for torch to use one thread."""

@@ -5,7 +5,7 @@ import re
 import time
 from pathlib import Path
 
-from agent_runtime.contracts.problem import Machine, sha256
+from agent_runtime.contracts.problem import NOTHING_TO_DIFFERENTIATE, Machine, sha256
 from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.core.tool import Jobs
 from agent_runtime.errors import FusewrightError, InputError
@@ -44,19 +44,22 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     files = _problems(args.folder)
     check_destination(args.out)
     budget = _budget(args, terminal)
-    entries, machine = [], None
+    entries, left_out, machine = [], [], None
     try:
         with start_runner(terminal.progress) as runner:
             for number, file in enumerate(files, 1):
                 name = file.relative_to(args.folder).with_suffix("")
                 terminal.subject = f"[{number}/{len(files)}] {display_name(name)}"
                 entry, used = _one(file, name, args, runner, terminal, budget)
-                entries.append(entry)
+                if _is_left_out(entry):
+                    left_out.append(entry.problem)
+                else:
+                    entries.append(entry)
                 machine = used or machine
     except KeyboardInterrupt as interrupt:
         interrupt.add_note("continue with the same command and --resume")
         raise
-    suite = Suite.of(entries, machine, budget.spent_usd if budget else 0)
+    suite = Suite.of(entries, machine, budget.spent_usd if budget else 0, left_out)
     written = {RESULTS: suite.model_dump_json(indent=2)} | ({PLOT: fast_p(suite)} if suite.scores else {})
     save(args.out, written)
     is_inconclusive = any(entry.is_inconclusive for entry in entries)
@@ -122,8 +125,12 @@ def _one(
         if budget and folder:
             budget.charge(folder)
             budget.save(args.out)
-    terminal.log(entry.outcome, f"{terminal.subject}: {entry.detail}")
+    terminal.log("left out" if _is_left_out(entry) else entry.outcome, f"{terminal.subject}: {entry.detail}")
     return entry.model_copy(update={"capped": bool(folder and _was_capped(folder))}), machine
+
+
+def _is_left_out(entry: Entry) -> bool:
+    return entry.outcome == "failed" and NOTHING_TO_DIFFERENTIATE in entry.detail
 
 
 def _was_capped(folder: RunFolder) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from agent_runtime.contracts.problem import NOTHING_TO_DIFFERENTIATE
 from agent_runtime.errors import InputError
 from gpu_runner.problem.backward.step import Request, TrainingStep, gradients_of, named_outputs
 
-NOTHING_TO_DIFFERENTIATE = "has nothing to differentiate"
 SPARSE_COUNT = 64
 Draw = Callable[[Tensor], Tensor]
 """Given a tensor of an output's shape, dtype and device, returns an upstream gradient for that output."""

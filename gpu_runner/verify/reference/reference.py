@@ -245,10 +245,17 @@ class Reference:
             variants += [(nudged, False)] * 2
         if self.loaded.problem.tf32:
             variants.append((widened, True))
+
+        def wide_run(prepare: Callable[[Tensor], Tensor], in_tf32: bool) -> _Run:
+            run = functools.partial(self._wide_run, inputs, state, prepare, results[0], updated, in_tf32)
+            if self._request and prepare is nudged:
+                with contextlib.suppress(RuntimeError):  # A rounding error may take a probability above 1.
+                    return run(self._choices(as_eager, in_full, rounding=True))
+            return run(self._choices(as_eager, in_full))
+
         for prepare, in_tf32 in variants:
             try:
-                choices = self._choices(as_eager, in_full, rounding=prepare is nudged)
-                runs.append(run := self._wide_run(inputs, state, prepare, results[0], updated, in_tf32, choices))
+                runs.append(run := wide_run(prepare, in_tf32))
             except (RuntimeError, TypeError) as error:
                 cause = f"the reference does not run in float64: {describe(error)}"
                 raise UndecidedError(f"cannot be decided: {cause}") from None

@@ -120,3 +120,13 @@ def test_a_step_names_tied_frozen_and_unused_parameters_as_the_reference_does():
 )
 def test_a_kernel_is_blamed_for_its_own_backward_pass_and_not_for_autograds(chain, expected):
     assert standing(["autograd::engine::evaluate_function: a node", *chain], ())[0] == expected
+
+
+def test_a_suite_lists_what_has_nothing_to_differentiate_and_leaves_it_out_of_the_totals(cli):
+    Path("suite").mkdir()
+    Path("suite/ranks.py").write_text(problem("x: return x.argmax(-1)", "torch.randn(4, 8)"))
+    Path("suite/broken.py").write_text(problem("x: return x.nothing", "torch.randn(4, 8)"))
+    done = cli("bench", "suite", "--airgap", "--backward", "--dsl", "cpp")
+    suite = json.loads(Path("out/bench/suite.json").read_text())
+    assert (suite["total"], suite["failed"], suite["left_out"]) == (1, 1, ["ranks"])
+    assert "Left out, with nothing to differentiate: ranks." in done.out
