@@ -24,9 +24,15 @@ FIRST_CALLS, MOST_CHECKS = 2, 4
 
 class CheckedGraph:
     def __init__(
-        self, eager: fx.GraphModule, inputs: Sequence[Any], ours: Callable[..., Any] | None, record: GraphRecord
+        self,
+        eager: fx.GraphModule,
+        inputs: Sequence[Any],
+        ours: Callable[..., Any] | None,
+        record: GraphRecord,
+        held: tuple[Tensor, ...] = (),
     ) -> None:
-        self.eager, self.ours, self.record = eager, ours, record
+        """The `held` tensors are the last of the `inputs`, and the caller does not pass them."""
+        self.eager, self.ours, self.record, self._held = eager, ours, record, held
         self.is_settled, self._lock = ours is None, threading.RLock()
         self._sizes_seen: set[tuple[int, ...]] = set()
         self._sizes = [k for k, value in enumerate(inputs) if isinstance(value, torch.SymInt)]
@@ -45,6 +51,7 @@ class CheckedGraph:
         self._sharing, self._has_warned = sharing([inputs[k] for k in self._may_overlap]), False
 
     def call(self, *args: Any) -> Any:
+        args += self._held
         if not self.record.calls and self.ours and any(type(arg) is FakeTensor for arg in args):
             return self.ours(*args)  # DistributedDataParallel's splitter wants the shapes of a piece's results.
         record = self.record

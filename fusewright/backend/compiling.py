@@ -35,6 +35,7 @@ from fusewright.backend.executable import Executable, Role, collecting
 from fusewright.backend.options import Options
 from fusewright.backend.splitting import name_of, updates_in
 from fusewright.backend.tuning import tuned_schedules
+from fusewright.backend.wiring import wiring_of
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.aten import ObstacleError, Origin, encode_aten, order_of
 from gpu_runner.compiler.frontend.decompositions import decomposing
@@ -117,6 +118,7 @@ class _Compiler:
             # The promise of `freeze` cannot cover a weight that is being trained.
             pairs = zip(origins, metadata.input_info, strict=True)
             origins = [Origin(origin.name) if info.requires_grad else origin for origin, info in pairs]
+            self._forward = module, metadata
             self._primals = dict(zip(_names(module), origins, strict=True))
         return self._executable(
             module,
@@ -133,7 +135,8 @@ class _Compiler:
         graph = encode_aten(module, self.device, origins, {}).model_copy(update={"owns_inputs": True})
         names = [given.value.name for given in graph.inputs if given.value.name in graph.updates]
         updated = tuple(int(name.rpartition(":")[2]) for name in names)
-        return self._executable(module, inputs, graph, role="backward", positions=None, updated=updated)
+        wiring = wiring_of(self._forward[0], module, self._forward[1])
+        return self._executable(module, inputs, graph, role="backward", positions=None, updated=updated, wiring=wiring)
 
     def _executable(self, module: fx.GraphModule, inputs: Sequence[Any], graph: Graph, **facts: Any) -> Executable:
         schedule = graph_schedule(self.dsl, torch.get_num_threads(), self.options.freeze, self.options.autotune)

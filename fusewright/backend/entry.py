@@ -10,6 +10,7 @@ from torch._dynamo.exc import RestartAnalysis
 from agent_runtime.errors import NoKernelError
 from fusewright.backend.checking import CheckedGraph
 from fusewright.backend.compiling import compile_dynamo_graph
+from fusewright.backend.lifting import with_state_as_inputs
 from fusewright.backend.options import Options
 from fusewright.backend.records import GraphRecord
 from fusewright.backend.splitting import evident_obstacles, name_of, split_around
@@ -40,13 +41,14 @@ def compile_with(options: Options, module: fx.GraphModule, inputs: Sequence[Any]
 def _compiled(module: fx.GraphModule, inputs: Sequence[Any], record: GraphRecord) -> CheckedGraph:
     if obstacles := evident_obstacles(module):
         return _in_pieces(module, inputs, record, obstacles)
+    lifted, held = with_state_as_inputs(module)
     try:
-        run, record.executable, record.backward = compile_dynamo_graph(module, inputs, record.options)
+        run, record.executable, record.backward = compile_dynamo_graph(lifted, [*inputs, *held], record.options)
     except ObstacleError as error:
         if not error.sources <= {node.name for node in module.graph.nodes if node.op.startswith("call_")}:
             raise
         return _in_pieces(module, inputs, record, error.sources)
-    return CheckedGraph(module, inputs, run, record)
+    return CheckedGraph(lifted, [*inputs, *held], run, record, held)
 
 
 def _in_pieces(

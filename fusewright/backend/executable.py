@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.schedule import Schedule
+from fusewright.backend.training_call import Wiring
 from gpu_runner.compiler import CompiledGraph, compile_graph, load_source
 
 Role = Literal["inference", "forward", "backward"]
@@ -38,9 +39,13 @@ class Executable(OutputCode):
     static: tuple[int, ...] = ()
     """Likewise, of those whose addresses are not expected to change."""
     role: Role = "inference"
+    wiring: Wiring | None = None
+    """A backward graph may have this."""
     cudagraphs: bool = False
     tuned: dict[str, Schedule] = field(default_factory=dict)
     """The schedules that measured fastest, by kernel."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         return self.run(inputs)

@@ -5,7 +5,7 @@ import linecache
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from agent_runtime.errors import InputError
 from fusewright.backend.agreement import Generators
+from fusewright.backend.executable import Executable
 from fusewright.backend.explanation import Explanation, GraphReport, KernelReport, SourceLine
 from fusewright.backend.records import GraphRecord, records_of, watching
 from fusewright.backend.stepping import Step, Stepper
+from fusewright.backend.wiring import backward_arguments
 from gpu_runner.compiler.ir.expr import BYTES, Buffer
 from gpu_runner.compiler.ir.index import product
 from gpu_runner.compiler.ir.nest import Nest
@@ -40,19 +42,38 @@ def explanation_of(compiled: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     if not records:
         advice = 'pass what torch.compile(model, backend="fusewright") returned, after calling it once'
         raise InputError(f"the back end has compiled no graph for this {type(compiled).__name__}; {advice}")
-    return Explanation(tuple(map(report_on, records)))
+    return Explanation(tuple(report for record in records for report in reports_on(record)))
 
 
-def report_on(record: GraphRecord) -> GraphReport:
-    kernels: Sequence[KernelReport] = ()
-    if record.executable and record.example and not record.reason:
-        args = record.example.arguments(record.executable.updated)
-        generators = Generators(args)
-        with torch.inference_mode(), contextlib.ExitStack() as stack:
-            stack.callback(generators.restore)
-            stack.enter_context(torch.autocast(record.executable.graph.device, enabled=False))
-            kernels = _kernels(Stepper(record.executable), args, record.executable.updated)
-    return GraphReport(record.place, record.calls, record.checks, record.tolerance_used, tuple(kernels), record.reason)
+def reports_on(record: GraphRecord) -> list[GraphReport]:
+    """Reports on the graph, and then on its backward graph if it has one."""
+    counts = record.calls, record.checks, record.tolerance_used
+    if not (record.executable and record.example) or record.reason:
+        return [GraphReport(record.place, *counts, (), record.reason)]
+    reports = []
+    with torch.inference_mode(), contextlib.ExitStack() as stack:
+        stack.callback(Generators(()).restore)
+        stack.enter_context(torch.autocast(record.executable.graph.device, enabled=False))
+        for half, args in examples_of(record):
+            place = f"the backward pass of {record.place}" if half is record.backward else record.place
+            reports.append(GraphReport(place, *counts, tuple(_kernels(Stepper(half), args, half.updated))))
+    return reports
+
+
+def examples_of(record: GraphRecord) -> Iterator[tuple[Executable, list[Any]]]:
+    """Yields each half of a graph, with arguments that it may update."""
+    forward, backward, example = record.executable, record.backward, record.example
+    assert forward and example
+
+    def arguments() -> list[Any]:
+        given = example.arguments(
+            [forward.positions[k] for k in forward.updated] if forward.positions else forward.updated
+        )
+        return [given[k] for k in forward.positions] if forward.positions else given
+
+    yield forward, arguments()
+    if backward and backward.wiring:
+        yield backward, backward_arguments(backward.wiring, forward.module.call(arguments()))
 
 
 def _kernels(stepper: Stepper, args: list[Any], updated: Sequence[int]) -> list[KernelReport]:

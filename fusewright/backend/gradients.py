@@ -1,7 +1,7 @@
 """Judges a graph that needs gradients, by a trial of its forward and backward passes beside the caller's own."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from agent_runtime.contracts.graph import Graph
 from fusewright.backend.agreement import Agreement, Call, Results
+from fusewright.backend.training_call import refuse_create_graph
 from gpu_runner.compiler.lowering.nodes import op_of
 from gpu_runner.verify.tolerance import Comparison
 
@@ -29,8 +30,7 @@ class GradientAgreement(Agreement):
         self._is_leaf = {k: arg.is_leaf for k, arg in wanted}
         self._share = KINKED if _has_kinks(graph) else SMOOTH
         super().__init__(eager, call, graph)
-        sizes = (_rms(value) for key, value in self._own.items() if key.startswith(_GRADIENT))
-        self._floor = FLOOR * max((size for size in sizes if size < torch.inf), default=0)
+        self._floor = floor_of(value for key, value in self._own.items() if key.startswith(_GRADIENT))
 
     def run(self, forward: Callable[..., Any], args: Sequence[Any]) -> Results:
         leaves = {k: args[k].detach().requires_grad_() for k in self._is_leaf}
@@ -50,14 +50,25 @@ class GradientAgreement(Agreement):
     def judge(self, name: str, found: Any, own: Any, exact: Any, moved: Any) -> Comparison:
         if not name.startswith(_GRADIENT):
             return super().judge(name, found, own, exact, moved)
-        if not (own.isfinite().all() and exact.isfinite().all()):  # A gradient scaler expects some to overflow.
-            is_alike = not (found.isfinite().all() and own.dtype != torch.float16 and not own.isfinite().all())
-            return Comparison(0) if is_alike else Comparison(0, f"{name} is finite, and eager's is not")
-        noise = max(_rms(own - exact), _rms(moved - exact))
-        error, allowed = _rms(found - exact), max(self._share * _rms(exact), NOISE * noise) + self._floor
-        if error <= allowed:
-            return Comparison(error / allowed if error else 0)
-        return Comparison(0, f"{name} is off by {error:.3g} in the mean, where {allowed:.3g} is allowed")
+        return judge_gradient(name, found, own, exact, moved, self._share, self._floor)
+
+
+def floor_of(gradients: Iterable[Tensor]) -> float:
+    return FLOOR * max((size for size in map(_rms, gradients) if size < torch.inf), default=0)
+
+
+def judge_gradient(
+    name: str, found: Tensor, own: Tensor, exact: Tensor, moved: Tensor, share: float, floor: float
+) -> Comparison:
+    """`own` is eager's, `exact` the best that is known, and `moved` that after a one-ulp change of the inputs."""
+    if not (own.isfinite().all() and exact.isfinite().all()):  # A gradient scaler expects some to overflow.
+        is_alike = not (found.isfinite().all() and own.dtype != torch.float16 and not own.isfinite().all())
+        return Comparison(0) if is_alike else Comparison(0, f"{name} is finite, and eager's is not")
+    noise = max(_rms(own - exact), _rms(moved - exact))
+    error, allowed = _rms(found - exact), max(share * _rms(exact), NOISE * noise) + floor
+    if error <= allowed:
+        return Comparison(error / allowed if error else 0)
+    return Comparison(0, f"{name} is off by {error:.3g} in the mean, where {allowed:.3g} is allowed")
 
 
 def _has_kinks(graph: Graph) -> bool:
@@ -69,11 +80,11 @@ def _has_kinks(graph: Graph) -> bool:
 
 
 def _upstream(roots: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Every dtype holds a bfloat16's digits, so a run in float64 gets the same values."""
+    """They are drawn as small integers, so that a run in float64 gets the same values."""
     for k, root in enumerate(roots):
         generator = torch.Generator(root.device).manual_seed(k)
-        drawn = torch.randn(root.shape, generator=generator, device=root.device, dtype=torch.bfloat16)
-        yield torch.empty_like(root).copy_(drawn)
+        drawn = torch.randint(-127, 128, root.shape, generator=generator, device=root.device, dtype=torch.int8)
+        yield torch.empty_like(root).copy_(drawn) / 64
 
 
 def _rms(tensor: Tensor) -> float:
@@ -91,13 +102,5 @@ def refuse_second_derivatives(outputs: Sequence[Any]) -> None:
     tensors = [output for output in outputs if isinstance(output, Tensor)]
     for node in (each.grad_fn for tensor in tensors for each in (tensor, tensor._base) if each is not None):
         if node and hasattr(getattr(node, "_forward_cls", None), "compiled_fw"):
-            node.register_prehook(_without_a_graph)
+            node.register_prehook(refuse_create_graph)
             return
-
-
-def _without_a_graph(_: Any) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "Fusewright: a compiled backward pass cannot be differentiated, so create_graph=True is refused. "
-            "Call the model uncompiled for that loss, or under torch.compiler.set_stance('force_eager')"
-        )

@@ -25,7 +25,7 @@ from agent_runtime.contracts.whole_model import (
 )
 from agent_runtime.errors import InputError
 from agent_runtime.version import VERSION
-from fusewright.model.copies import buffers_guarded, shallow_copy
+from fusewright.model.copies import shallow_copy
 from fusewright.model.export import folder
 from fusewright.model.export.forwards import unwrapped
 from fusewright.model.outputs import Reference
@@ -68,14 +68,17 @@ class Campaign:
 
     def plan(self, min_gain: float) -> ModelPlan:
         machine = self.workload.machine()
-        with buffers_guarded(self.original):
-            try:
-                self.workload(self.original)
-            except Exception as error:
-                raise InputError(f"the model fails on its example inputs: {describe(error, alone=False)}") from error
+        try:
+            self.workload = self.workload.surveyed(self.original)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"the model fails on its example inputs: {describe(error, alone=False)}") from error
         self.reference = Reference(self.original, self.workload)
         self.kit = Recording(self.original, self.workload, self.freeze)
-        if self.original.training:
+        if self.workload.state:
+            self.notes.append("the run is a training step, and what it changes was undone after each run")
+        elif self.original.training:
             self.notes.append("the model is in training mode, and its graphs may serve no call after model.eval()")
         if weak := self.reference.weak:
             self.notes.append(f"rounding moves {weak[0]} by as much as its own size, so its check says little")

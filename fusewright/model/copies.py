@@ -50,6 +50,19 @@ def nudged_copy(model: nn.Module, cast: torch.dtype | None) -> nn.Module:
     return shallow
 
 
+@contextlib.contextmanager
+def nudged_in_place(model: nn.Module, cast: torch.dtype | None) -> Iterator[nn.Module]:
+    """Does the same to the model itself for a while, since an optimizer knows only the model's own parameters."""
+    saved = [(weight, weight.data) for weight in model.parameters() if type(weight) is nn.Parameter]
+    try:
+        for weight, values in saved:
+            weight.data = nudged(values, cast).clone()
+        yield model
+    finally:
+        for weight, values in saved:
+            weight.data = values
+
+
 def nudged(values: Tensor, cast: torch.dtype | None) -> Tensor:
     """Under autocast, an ulp is that of the type `cast`, since a smaller move would be rounded away."""
     if not values.is_floating_point() or values.element_size() == 1:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import numbers
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from torch import Tensor, nn
 
 from agent_runtime.contracts.whole_model import OutputCheck
 from agent_runtime.errors import InputError
-from fusewright.model.copies import nudged, nudged_copy
+from fusewright.backend.gradients import KINKED, floor_of, judge_gradient
+from fusewright.model.copies import nudged, nudged_copy, nudged_in_place
 from fusewright.model.export.graphs import is_close
+from fusewright.model.training import first_gradients, masks_are_fixed, with_fixed_masks
 from fusewright.model.workload import Forward, Workload, layers_of, wrapped
 from gpu_runner.problem.loading import describe
 from gpu_runner.problem.results import as_real
@@ -33,17 +36,19 @@ class Reference:
 
     def __init__(self, model: nn.Module, workload: Workload) -> None:
         self.workload = workload
-        self.own = _outputs(model, workload)
-        if not self.own:
+        self.own, self._gradients = _in_eager(model, workload)
+        if not (self.own or self._gradients):
             raise InputError("the model returns no tensor, number or text, so there is nothing to check")
         with _noting_autocast(model, workload.device.type) as casts:
-            again = _outputs(model, workload)
+            again, _ = _in_eager(model, workload)
         for name in self.own.keys() | again.keys():
             own, other = self.own.get(name, ""), again.get(name, "")
             if not is_close(other, own) if _is_float(own) else _differs(other, own):
                 raise InputError(f"two runs of the model on the same inputs differ in {name}, so none can be checked")
         cast = max(casts, key=lambda dtype: torch.finfo(dtype).eps, default=None)
-        moved = _outputs(nudged_copy(model, cast), workload.with_tensors(lambda tensor: nudged(tensor, cast)))
+        nearby = workload.with_tensors(lambda t: nudged(t.detach(), cast).requires_grad_(t.requires_grad))
+        with nudged_in_place(model, cast) if workload.state else nullcontext(nudged_copy(model, cast)) as other:
+            moved, self._moved_gradients = _in_eager(other, nearby)
         # Once it has chosen another token, that run differs by more than rounding.
         strayed = moved.keys() != self.own.keys() or any(
             _differs(moved[name], own) for name, own in self.own.items() if not _is_float(own)
@@ -72,9 +77,19 @@ class Reference:
 
     def check(self, model: nn.Module) -> OutputCheck:
         """Runs the model and compares its outputs with the original's. Raises `WrongOutputError`."""
-        found, values, exact, used, largest = _outputs(model, self.workload), 0, 0, 0.0, 0.0
-        if odd := sorted(found.keys() ^ self.own.keys()):
+        token = masks_are_fixed.set(self.workload.draws)
+        try:
+            found, gradients = _results(model, self.workload)
+        finally:
+            masks_are_fixed.reset(token)
+        if odd := sorted(found.keys() ^ self.own.keys() | self._gradients.keys() - gradients.keys()):
             raise WrongOutputError(f"only one of the two gives {odd[0]}")
+        values, exact, used, largest, floor = 0, 0, 0.0, 0.0, floor_of(self._gradients.values())
+        for name, right in self._gradients.items():
+            near = self._moved_gradients.get(name, right)
+            if (comparison := judge_gradient(name, gradients[name], right, right, near, KINKED, floor)).mismatch:
+                raise WrongOutputError(comparison.mismatch)
+            values, used = values + right.numel(), max(used, comparison.used)
         for name, own in self.own.items():
             got = found[name]
             if not _is_float(own) or not isinstance(got, Tensor):
@@ -114,6 +129,16 @@ def _differs(one: Tensor | str, other: Tensor | str) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         return one.dtype != other.dtype or not torch.equal(one, other)
     return type(one) is not type(other) or bool(one != other)
+
+
+def _in_eager(model: nn.Module, workload: Workload) -> tuple[Outputs, dict[str, Tensor]]:
+    with with_fixed_masks() if workload.draws else nullcontext():
+        return _results(model, workload)
+
+
+def _results(model: nn.Module, workload: Workload) -> tuple[Outputs, dict[str, Tensor]]:
+    with first_gradients(model) if workload.state else nullcontext({}) as gradients:
+        return _outputs(model, workload), gradients
 
 
 def _outputs(model: nn.Module, workload: Workload) -> Outputs:

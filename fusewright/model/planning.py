@@ -8,7 +8,8 @@ from typing import NamedTuple
 from agent_runtime.contracts.graph import Value
 from agent_runtime.contracts.whole_model import Group, Left
 from agent_runtime.units import counted
-from fusewright.backend.explain import report_on
+from fusewright.backend.executable import Executable
+from fusewright.backend.explain import reports_on
 from fusewright.backend.explanation import KernelReport
 from fusewright.model.pieces import Cutter
 from fusewright.model.recording import Recorded
@@ -21,6 +22,8 @@ class HotKernel(NamedTuple):
     kernel: str
     """The kernel's name in its graph."""
     recorded: Recorded
+    half: Executable
+    """The forward or the backward graph, whichever has the kernel."""
     cutter: Cutter
 
 
@@ -29,17 +32,20 @@ class Profile:
 
     def __init__(self, recorded: Sequence[Recorded], sites: Sequence[str]) -> None:
         self._sites = tuple(sites)
-        self._kernels: dict[Recorded, Sequence[KernelReport]] = {}
+        self._kernels: dict[Recorded, Sequence[tuple[Executable | None, KernelReport]]] = {}
         self.notes: list[str] = []
         for each in recorded:
             try:
-                self._kernels[each] = report_on(each.record).kernels if each.graph.program else ()
+                halves = each.record.executable, each.record.backward
+                reports = zip(halves, reports_on(each.record) if each.graph.program else (), strict=False)
+                self._kernels[each] = [(half, kernel) for half, report in reports for kernel in report.kernels]
             except Exception as error:  # noqa: BLE001  Inputs that are gone were redrawn, and a graph may refuse them.
                 self.notes.append(f"{each.graph.name} could not be profiled: {describe(error, alone=False)}")
 
     def group_of(self, each: Recorded) -> Group:
         """Describes a whole graph. One that is for other sizes has no time."""
-        kernels, calls, executable = self._kernels.get(each, ()), each.calls, each.record.executable
+        kernels = [kernel for _, kernel in self._kernels.get(each, ())]
+        calls, executable = each.calls, each.record.executable
         inputs = [given.value for given in executable.graph.inputs if given.is_argument] if executable else []
         return Group(
             name=each.graph.name,
@@ -54,24 +60,24 @@ class Profile:
 
     def ranked(self, total_ms: float, min_gain: float) -> tuple[list[HotKernel], list[Left]]:
         """Returns the kernels that could save `min_gain` of the run, the best first, and the rest of its time."""
-        found = [(each, kernel, each.calls) for each, own in self._kernels.items() for kernel in own]
+        found = [((each, half), kernel, each.calls) for each, own in self._kernels.items() for half, kernel in own]
         # Each step takes a little longer by itself than it does inside its graph.
         kernels_ms = sum(calls * kernel.time_ms for _, kernel, calls in found)
         scale = min(total_ms / kernels_ms, 1) if kernels_ms else 1
         found.sort(key=lambda entry: entry[2] * (entry[1].bound_ms - scale * entry[1].time_ms))
-        hot, cutters, stems = list[HotKernel](), dict[Recorded, Cutter](), Counter[str]()
-        for each, kernel, calls in found:
+        hot, cutters, stems = list[HotKernel](), dict[Executable, Cutter](), Counter[str]()
+        for (each, half), kernel, calls in found:
             time_ms, floor_ms = calls * kernel.time_ms * scale, calls * kernel.bound_ms
             if time_ms - floor_ms <= min_gain * total_ms:
                 break
-            assert each.record.executable
-            cutter = cutters.get(each) or cutters.setdefault(each, Cutter(each.record.executable))
-            stems[stem := _stem(kernel)] += 1
+            assert half
+            cutter = cutters.get(half) or cutters.setdefault(half, Cutter(half))
+            stems[stem := _stem(kernel) + ("_backward" if half.role == "backward" else "")] += 1
             figures = {"calls": calls * kernel.calls, "time_ms": time_ms, "floor_ms": floor_ms}
             words = {"name": f"{stem}_{stems[stem]}", "layer": ", ".join(kernel.operators), "source": kernel.source}
             inputs = _shown(cutter.inputs_of(kernel.name))
             group = self.group_of(each).model_copy(update=figures | words | {"inputs": inputs})
-            hot.append(HotKernel(group, kernel.name, each, cutter))
+            hot.append(HotKernel(group, kernel.name, each, half, cutter))
         left = []
         if cool := found[len(hot) :]:
             time_ms, why = scale * sum(calls * k.time_ms for _, k, calls in cool), f"none could save {min_gain:.1%}"

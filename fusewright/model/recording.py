@@ -1,5 +1,6 @@
 """Compiles the graphs that a run of the model reaches, and keeps each in the form that an export needs."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,11 +11,13 @@ from torch import fx, nn
 
 from agent_runtime.errors import InputError
 from fusewright.backend.entry import compile_with
+from fusewright.backend.executable import Executable
 from fusewright.backend.options import Options
 from fusewright.backend.records import GraphRecord, watching
 from fusewright.model.copies import shallow_copy
 from fusewright.model.export.forwards import Kit, counts, restore, serving, sizes_of
 from fusewright.model.export.graphs import DeclinedError, Graph, Outline, Program
+from fusewright.model.training import FixedKeys, masks_are_fixed
 from fusewright.model.workload import Forward, Workload, layers_of, wrapped
 
 
@@ -37,7 +40,7 @@ class Recording(Kit):
     is_being_made = True
 
     def __init__(self, original: nn.Module, workload: Workload, freeze: bool) -> None:
-        super().__init__(*_survey(original, workload), [])
+        super().__init__(*_survey(original, workload), [], trains=bool(workload.state))
         self.options, self.recorded = Options(freeze=freeze), list[Recorded]()
         self.model = self.apply(shallow_copy(original))
 
@@ -51,15 +54,23 @@ class Recording(Kit):
             Graph(f"graph_{len(self.recorded) + 1}", outline.digest, outline.guards()),
             record.executable,
         )
-        if executable and executable.positions is not None:
+        is_wired = not record.backward or record.backward.wiring
+        if executable and executable.positions is not None and {*executable.positions} <= {*outline.order} and is_wired:
             places = {position: k for k, position in enumerate(outline.order)}
             graph.positions = [places[position] for position in executable.positions]
             graph.updated = [graph.positions[k] for k in executable.updated]
-            graph.program = Program(executable.source, load=lambda _: executable.module, is_checked=True)
+            graph.program, graph.has_dropout = _program(executable), "fusewright.keep_mask" in executable.graph_json
+            if record.backward:
+                graph.backward, graph.wiring = _program(record.backward), record.backward.wiring
         recorded = Recorded(graph, record, run, graph.bound(eager, outline, inputs))
         self.recorded.append(recorded)
         self.graphs.append(graph)
-        return serving(graph, eager, lambda *args: recorded.run(*args))
+
+        def call(*args: Any) -> Any:
+            with FixedKeys() if masks_are_fixed.get() else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+                return recorded.run(*args)
+
+        return serving(graph, eager, call)
 
     def capture(self, workload: Workload) -> None:
         """Compiles and checks the graphs of a run, and then switches them to the code that an export runs."""
@@ -69,7 +80,7 @@ class Recording(Kit):
             workload(self.model)
         for each in self.recorded[known:]:
             if each.record.reason or not each.graph.program:
-                each.reason = each.record.reason or "its inputs overlap or are subclasses"
+                each.reason = each.record.reason or "its inputs overlap, are subclasses, or are trained and updated"
                 each.graph.program = None
             each.run, each.calls = each.exported, called.count(each.record)
 
@@ -88,6 +99,10 @@ class Recording(Kit):
         """Returns the model with its counts at zero. It goes on compiling any graph that is new to it."""
         self.is_being_made = False
         return self.apply(self.model)
+
+
+def _program(executable: Executable) -> Program:
+    return Program(executable.source, load=lambda _: executable.module, is_checked=True)
 
 
 def _unless_left_to_pytorch(record: GraphRecord, run: Callable[..., Any], *args: Any) -> Any:

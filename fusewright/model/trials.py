@@ -12,7 +12,8 @@ from agent_runtime.contracts.messages import Optimized
 from agent_runtime.contracts.whole_model import Decision, Swap
 from agent_runtime.errors import FusewrightError, NoKernelError
 from fusewright.backend.diagnosis import values_of
-from fusewright.backend.executable import load_function
+from fusewright.backend.executable import Executable, load_function
+from fusewright.backend.explain import examples_of
 from fusewright.model.export.folder import RECEIPT
 from fusewright.model.export.graphs import Kernel, Program
 from fusewright.model.outputs import Reference
@@ -20,7 +21,6 @@ from fusewright.model.pairing import time_interleaved
 from fusewright.model.pieces import Piece, source_with
 from fusewright.model.planning import HotKernel
 from fusewright.model.problem_text import ProblemText
-from fusewright.model.recording import Recorded
 from fusewright.model.summary import LIMIT_REACHED
 from gpu_runner.measure.intervals import ratio
 
@@ -44,7 +44,7 @@ class Trials:
         self.progress, self._waiting = progress, waiting
         self.files: dict[str, str] = {}
         """The problem, the code and the receipt of each kernel that was kept."""
-        self._replaced = defaultdict[Recorded, list[Piece]](list)
+        self._replaced = defaultdict[Executable, list[Piece]](list)
 
     def run(self, kernels: Sequence[HotKernel], make: Maker, max_kernels: int) -> list[Swap]:
         """Makes all the kernels first, so that none is timed while others build."""
@@ -76,7 +76,7 @@ class Trials:
             return Swap(group=hot.group, decision=decision, reason=reason, run_id=result.run_id, alone=alone, **more)
 
         def time_with(program: Program) -> float:
-            graph.program = program
+            setattr(graph, slot, program)
             return self.workload.time_ms(self.model)
 
         timing, name = result.receipt.timing, hot.group.name
@@ -84,28 +84,29 @@ class Trials:
         if result.outcome not in ("kernel", "partial"):
             return decided("no kernel", result.receipt.summary)
         self.progress(f"trying {name} in the model")
-        graph, executable = hot.recorded.graph, hot.recorded.record.executable
-        old, pieces = graph.program, [*self._replaced[hot.recorded], *problem.pieces]
-        assert old and executable
+        graph, slot = hot.recorded.graph, "backward" if hot.half.role == "backward" else "program"
+        old, pieces = getattr(graph, slot), [*self._replaced[hot.half], *problem.pieces]
         added = (Kernel(name, result.kernel, problem.text.weights, problem.text.limits) for _ in problem.pieces)
         try:
-            new = Program(source_with(executable, pieces), [*old.kernels, *added], load_function)
+            new = Program(source_with(hot.half, pieces), [*old.kernels, *added], load_function)
         except NoKernelError as error:
             return decided("no kernel", str(error))
         try:
-            graph.program = new
+            setattr(graph, slot, new)
             self.workload(self.model)  # Its first call is compared with the graph in PyTorch, and returns that result.
             if fault := graph.fault or self.reference.fault_of(self.model):
                 return decided("wrong", fault)
             runs = {"old": lambda: time_with(old), "new": lambda: time_with(new)}
             times, contention = time_interleaved(self.workload, runs, TRIAL_S, self._waiting)
         finally:
-            graph.program, graph.fault = old, ""
+            setattr(graph, slot, old)
+            graph.fault = ""
         if contention:
             return decided("no faster", f"it is right, but its timing decided nothing: {contention}")
         if (gain := ratio(times["old"], times["new"])).low <= 1:
             return decided("no faster", f"with it, the whole model is {gain}", end_to_end=gain)
-        graph.program, self._replaced[hot.recorded] = new, pieces
+        setattr(graph, slot, new)
+        self._replaced[hot.half] = pieces
         self.files |= {f"{name}/problem.py": problem.source, f"{name}/kernel.py": result.kernel}
         self.files[f"{name}/{RECEIPT}"] = result.receipt.model_dump_json(indent=2) + "\n"
         return decided("kept", end_to_end=gain, hits=hot.recorded.calls * len(problem.pieces))
@@ -118,9 +119,8 @@ def _problem_for(hot: HotKernel) -> _Problem:
     for piece in hot.cutter.pieces_of(hot.kernel):
         alike[(text := ProblemText(piece, graph.symbols)).key].append(text)
     texts = max(alike.values(), key=len)
-    assert record.example and record.executable and record.executable.positions is not None
-    given = record.example.arguments(())
-    args = [given[k] for k in record.executable.positions]
+    with torch.no_grad(), torch.random.fork_rng([]):
+        args = next(given for half, given in examples_of(record) if half is hot.half)
     wanted = {value.name for value in (*texts[0].piece.arguments, *texts[0].piece.weights)}
     scope = {"args": args, "torch": torch}
     tensors = {i.value.name: eval(i.access, scope) for i in graph.inputs if i.value.name in wanted}

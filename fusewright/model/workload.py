@@ -16,6 +16,9 @@ from torch.utils._pytree import tree_map
 
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.errors import InputError
+from fusewright.backend.agreement import Generators
+from fusewright.model.copies import buffers_guarded
+from fusewright.model.training import StepState, StopAtBackward, TrainsError
 from gpu_runner.measure.device_unit import unit_of
 from gpu_runner.problem.cases import copied, resized
 from gpu_runner.problem.loading import tensors_in
@@ -32,6 +35,10 @@ class Workload:
     kwargs: dict[str, Any]
     run: Forward | None
     device: torch.device
+    state: StepState | None = None
+    """This is set if the run is a training step."""
+    draws: bool = False
+    """Whether the run draws random numbers."""
 
     @staticmethod
     def of(model: nn.Module, inputs: Any, run: Forward | None) -> "Workload":
@@ -50,6 +57,26 @@ class Workload:
         if len(devices) > 1 or device.type not in ("cpu", "cuda"):
             raise InputError(f"the model must be on the CPU or on one GPU; it is on {sorted(map(str, devices))}")
         return Workload(args, kwargs, run, device)
+
+    def surveyed(self, model: nn.Module) -> "Workload":
+        """Runs the model once, to learn whether the run trains it and whether it draws random numbers."""
+        has_drawn = []
+
+        def run(*args: Any, **kwargs: Any) -> None:
+            generators = Generators(())
+            try:
+                (self.run or (lambda own, *rest, **named: own(*rest, **named)))(*args, **kwargs)
+            finally:
+                has_drawn.append(generators.have_moved)
+
+        state = StepState(model)
+        try:
+            with buffers_guarded(model), _gradients_kept(model), StopAtBackward():
+                replace(self, run=run)(model)
+        except TrainsError:
+            replace(self, run=run, state=state)(model)
+            return replace(self, state=state, draws=has_drawn[-1])
+        return replace(self, draws=has_drawn[-1])
 
     @property
     def dsl(self) -> str:
@@ -101,7 +128,12 @@ class Workload:
         """Returns a run's result and its time in ms. Each run has the same seed and its own copy of the inputs."""
         args, kwargs = tree_map(_own_copy, (self.args, self.kwargs))
         accelerators = [] if self.device.type == "cpu" else [self.device]
-        with torch.no_grad(), torch.random.fork_rng(accelerators), _no_collection():
+        with (
+            self.state.undone() if self.state else contextlib.nullcontext(),
+            torch.set_grad_enabled(bool(self.state)),
+            torch.random.fork_rng(accelerators),
+            _no_collection(),
+        ):
             torch.default_generator.manual_seed(0)
             for device in accelerators:
                 torch.cuda.default_generators[device.index].manual_seed(0)
@@ -118,10 +150,23 @@ class Workload:
 def _own_copy(value: Any) -> Any:
     """Copies an input, since a run may write to it or, if it is a cache, grow it."""
     if isinstance(value, Tensor):
-        return copied(value.detach()) if type(value) is Tensor and value.layout == torch.strided else value
+        is_plain = type(value) is Tensor and value.layout == torch.strided
+        return copied(value.detach()).requires_grad_(value.requires_grad) if is_plain else value
     with contextlib.suppress(TypeError, RuntimeError), warnings.catch_warnings(action="ignore"):
         return value if callable(value) else copy.deepcopy(value)
     return value
+
+
+@contextlib.contextmanager
+def _gradients_kept(model: nn.Module) -> Iterator[None]:
+    """A step may clear the gradients before it is seen to be one."""
+    kept = [(weight, weight.grad) for weight in model.parameters()]
+    model.zero_grad()
+    try:
+        yield
+    finally:
+        for weight, gradient in kept:
+            weight.grad = gradient
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ def step(forward, model, args):
 
 def gradients_agree(model, *calls, ours=None, tolerance=2e-5, **options):
     """Makes each call and its backward pass both ways. Errors count against each result's largest element."""
-    ours = ours or trained(model, **options)
+    ours = trained(model, **options) if ours is None else ours
     for args in calls:
         args = args if isinstance(args, tuple) else (args,)
         exact = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model

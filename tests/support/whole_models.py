@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import fusewright
 from agent_runtime.contracts.messages import Optimized
 from agent_runtime.contracts.receipt import Receipt
-from fusewright.backend.explain import report_on
+from fusewright.backend.explain import reports_on
 from fusewright.model.campaign import Campaign
 from fusewright.model.workload import Workload
 from tests.support.generating import generate
@@ -100,13 +100,12 @@ def script_times(monkeypatch, compiled_ms=10, kernel_gain=2):
         programs = [graph.program for kit in kits[:1] for graph in kit.graphs if graph.program]
         return compiled_ms / kernel_gain ** sum(len(program.kernels) for program in programs) if kits else 20
 
-    def report(record):
-        found = report_on(record)
+    def report(found):
         kernels = (dataclasses.replace(k, time_ms=k.calls, bound_ms=k.calls / 10) for k in found.kernels)
         return dataclasses.replace(found, kernels=tuple(sorted(kernels, key=lambda kernel: -len(kernel.lines))))
 
     monkeypatch.setattr(Workload, "time_ms", time_ms)
-    monkeypatch.setattr("fusewright.model.planning.report_on", report)
+    monkeypatch.setattr("fusewright.model.planning.reports_on", lambda record: list(map(report, reports_on(record))))
     for name in ("campaign.FINAL_S", "trials.TRIAL_S"):
         monkeypatch.setattr(f"fusewright.model.{name}", 0)
     monkeypatch.setattr("gpu_runner.measure.roofline._CPU_GEMM_SIDE", 64)

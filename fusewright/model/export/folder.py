@@ -11,30 +11,38 @@ from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.whole_model import ModelReceipt
 from agent_runtime.errors import InputError
 from agent_runtime.files import write_whole
+from fusewright.backend import training_call
 from fusewright.model.export.forwards import MANIFEST, VERSION, Kit
-from fusewright.model.export.graphs import Graph
+from fusewright.model.export.graphs import Graph, Program
 
 RECEIPT, EARLIER = "receipt.json", "earlier"
-_COPIED = {"__init__.py": "entry.py", "forwards.py": "forwards.py", "graphs.py": "graphs.py"}
+_COPIED = {name: Path(__file__).with_name(name) for name in ("forwards.py", "graphs.py")}
+_COPIED |= {"__init__.py": Path(__file__).with_name("entry.py"), "training_call.py": Path(training_call.__file__)}
 _GENERATED = ("graph_[0-9]*.py", *(f"*_[0-9]*/{name}" for name in ("problem.py", "kernel.py", RECEIPT)))
 
 
 def files_for(kit: Kit | None) -> dict[str, str]:
     """Returns the code, the graphs and their manifest. Without a kit, the folder's `apply` does nothing."""
-    files = {name: Path(__file__).with_name(own).read_text(encoding="utf-8") for name, own in _COPIED.items()}
+    files = {name: own.read_text(encoding="utf-8") for name, own in _COPIED.items()}
+    files["graphs.py"] = files["graphs.py"].replace("from fusewright.backend.", "from .")
     graphs, sites, layers = (kit.graphs, kit.sites, kit.layers) if kit else ([], {}, {})
     manifest = {"version": VERSION, "sites": sites, "graphs": list(map(_entry, graphs)), "layers": layers}
     files[MANIFEST] = json.dumps(manifest, indent=1) + "\n"
+    files |= {f"{each.name}_backward.py": each.backward.source for each in graphs if each.program and each.backward}
     return files | {f"{graph.name}.py": graph.program.source for graph in graphs if graph.program}
 
 
 def _entry(graph: Graph) -> dict[str, Any]:
-    entry = {name: getattr(graph, name) for name in ("name", "digest", "guards", "positions", "updated")}
+    entry = {name: getattr(graph, name) for name in ("name", "digest", "guards", "positions", "updated", "has_dropout")}
     if not graph.program:
         return entry | {"kernels": None}
-    return entry | {
-        "kernels": [{"name": k.name, "weights": k.weights, "limits": k.limits} for k in graph.program.kernels]
-    }
+    if graph.backward and graph.wiring:
+        entry["backward"] = {"kernels": _kernels(graph.backward), "wiring": graph.wiring._asdict()}
+    return entry | {"kernels": _kernels(graph.program)}
+
+
+def _kernels(program: Program) -> list[dict[str, Any]]:
+    return [{"name": k.name, "weights": k.weights, "limits": k.limits} for k in program.kernels]
 
 
 def earlier_files(folder: Path) -> list[Path]:

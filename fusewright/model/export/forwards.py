@@ -21,7 +21,7 @@ import torch._dynamo
 from torch import Tensor, fx, nn
 from torch.fx.experimental import _config as shape_config
 
-from .graphs import DeclinedError, Graph, Kernel, Outline, Program
+from .graphs import DeclinedError, Graph, Kernel, Outline, Program, Wiring
 
 MANIFEST, VERSION = "graphs.json", 1
 _NEEDS_GRADIENTS = "it needs gradients (try torch.no_grad())"
@@ -60,10 +60,12 @@ class Kit:
     is_being_made = False
     """Until the graphs are chosen, a fallback is neither a warning nor an error."""
 
-    def __init__(self, layers: Mapping[str, str], sites: dict[str, str | None], graphs: list[Graph]) -> None:
+    def __init__(
+        self, layers: Mapping[str, str], sites: dict[str, str | None], graphs: list[Graph], trains: bool = False
+    ) -> None:
         """`layers` has the class of each layer that runs. `sites` has those to compile, each with the `sizes_of` the
         one call that has graphs of its own. Every other call goes to graphs with dynamic sizes."""
-        self.layers, self.sites, self.graphs = layers, sites, graphs
+        self.layers, self.sites, self.graphs, self.trains = layers, sites, graphs, trains
         # Dynamo keeps its traces on the code object, so each kit has its own.
         enter = types.FunctionType(_enter.__code__.replace(), globals())
         self.static, self.dynamic = (torch.compile(enter, backend=self.backend, dynamic=d) for d in (False, True))
@@ -73,13 +75,18 @@ class Kit:
         def text(name: str) -> str:
             return (folder / name).read_text(encoding="utf-8")
 
+        def program(name: str, kernels: list[dict[str, Any]]) -> Program:
+            return Program(text(f"{name}.py"), [Kernel(source=text(f"{k['name']}/kernel.py"), **k) for k in kernels])
+
         manifest, graphs = json.loads(text(MANIFEST)), []
         for entry in manifest["graphs"]:
             if (kernels := entry.pop("kernels")) is not None:
-                kernels = [Kernel(source=text(f"{kernel['name']}/kernel.py"), **kernel) for kernel in kernels]
-                entry["program"] = Program(text(f"{entry['name']}.py"), kernels)
+                entry["program"] = program(entry["name"], kernels)
+            if backward := entry.pop("backward", None):
+                entry["backward"] = program(f"{entry['name']}_backward", backward["kernels"])
+                entry["wiring"] = Wiring(**backward["wiring"])
             graphs.append(Graph(**entry))
-        return Kit(manifest["layers"], manifest["sites"], graphs)
+        return Kit(manifest["layers"], manifest["sites"], graphs, any(graph.backward for graph in graphs))
 
     def apply(self, model: nn.Module) -> nn.Module:
         """Have the model run the compiled graphs, in place. If they were made for another, nothing is changed."""
@@ -110,7 +117,7 @@ class Kit:
 
     def backend(self, eager: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         outline = Outline(eager)
-        if outline.needs_gradients:
+        if outline.needs_gradients and not self.trains:
             return _declining(eager, _NEEDS_GRADIENTS)
         if outline.changes_grad_mode:
             return _declining(eager, "it switches gradients on or off")
@@ -190,7 +197,7 @@ class CompiledForward:
     def _obstacle(self, args: Any, kwargs: Any) -> str:
         if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
             return "it runs under vmap or another transform, which cannot see into a kernel"
-        if not torch.is_grad_enabled():
+        if self.kit.trains or not torch.is_grad_enabled():
             return ""
         tensors = itertools.chain(self.layer.parameters(), _leaves([args, kwargs]))
         return _NEEDS_GRADIENTS if any(isinstance(t, Tensor) and t.requires_grad for t in tensors) else ""
@@ -233,11 +240,12 @@ class _Inputs:
 
     def _plain(self, tensor: Tensor) -> Tensor:
         is_channels_last = not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
+        own = tensor if tensor.requires_grad and torch.is_grad_enabled() else tensor.detach()
         if not tensor.storage_offset() and (is_channels_last or _has_usual_strides(tensor)):
-            return tensor.detach() if tensor._is_view() else tensor
+            return own if tensor._is_view() else tensor
         layout = torch.channels_last if is_channels_last else torch.contiguous_format
         with torch.inference_mode(False):  # Otherwise it would not count its updates.
-            made = tensor.detach().clone(memory_format=layout)
+            made = own.clone(memory_format=layout)
         self._copies.append((tensor, made, made._version))
         return made
 
@@ -296,8 +304,8 @@ def refresh(model: nn.Module) -> None:
     """Forget what the graphs derived from frozen weights. Only an edit through `.data` needs this."""
     for kit in {getattr(_ours(layer), "kit", None) for layer in unwrapped(model).modules()}:
         for graph in kit.graphs if kit else ():
-            if graph.program:
-                graph.program.forget()
+            for program in filter(None, (graph.program, graph.backward)):
+                program.forget()
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -15,6 +15,9 @@ import sympy
 import torch
 from torch import SymInt, Tensor, fx, nn
 
+from fusewright.backend.training_call import Wiring as Wiring
+from fusewright.backend.training_call import call_with_gradients
+
 _derived: "weakref.WeakValueDictionary[object, Any]" = weakref.WeakValueDictionary()
 """What the graphs have derived from frozen weights, so that they share one packed copy."""
 
@@ -44,7 +47,10 @@ class Outline:
         results = (node.meta.get("example_value") for node in nodes if node.op != "placeholder")
         self.needs_gradients = any(isinstance(t, Tensor) and t.grad_fn is not None for t in results)
         casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+        facts: tuple[object, ...]
         facts = [described[node] for node in inputs], _operations(module, inputs), casts, torch.get_default_dtype()
+        if self.needs_gradients:
+            facts = (*facts, [getattr(values[node], "requires_grad", False) for node in inputs])
         self.digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
     def guards(self) -> str | None:
@@ -167,6 +173,10 @@ class Graph:
     """Likewise, those that it writes to."""
     program: Program | None = None
     """Without one, the graph is meant to run in PyTorch."""
+    backward: Program | None = None
+    wiring: Wiring | None = None
+    has_dropout: bool = False
+    """Its masks are not eager's, so its first call cannot be compared."""
     fault: str = ""
 
     def bound(self, eager: fx.GraphModule, outline: Outline, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -177,12 +187,37 @@ class Graph:
         gpus = [value.device.index for value in inputs if isinstance(value, Tensor) and value.is_cuda][:1]
         is_cast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
-        def ours(program: Program, args: Sequence[Any]) -> Any:
+        def run(program: Program, given: list[Any]) -> Any:
             with (
                 torch.cuda.device(gpus[0]) if gpus else contextlib.nullcontext(),
                 torch._C._DisableAutocast() if is_cast else contextlib.nullcontext(),  # The casts are in the graph.
             ):
-                return program.module.call([args[k] for k in positions])
+                return program.module.call(given)
+
+        def ours(program: Program, args: Sequence[Any]) -> Any:
+            given = [args[k] for k in positions]
+            if not (self.backward and self.wiring):
+                return run(program, given)
+            halves = functools.partial(run, program), functools.partial(run, self.backward)
+            return call_with_gradients(*halves, self.wiring, given)
+
+        def tried(program: Program, args: Sequence[Any]) -> None:
+            """Checks a graph with dropout or gradients beside the caller's own call."""
+            try:
+                with torch.random.fork_rng(gpus):
+                    found = _trial(functools.partial(ours, program), args, updated)
+            except Exception as error:
+                if not isinstance(error, IndexError):
+                    self.fault = f"{self.name} failed: {error}"
+                raise DeclinedError(self.fault or "has an index out of range") from error
+            with torch.random.fork_rng(gpus):
+                wanted = [] if self.has_dropout else _trial(lambda given: eager.forward(*given), args, updated)
+            # The last is all the gradients, which a kink such as ReLU's makes less exact.
+            if wanted and not (all(map(is_close, found[:-1], wanted)) and is_close(found[-1], wanted[-1], 5e-2)):
+                self.fault = f"{self.name} disagreed with PyTorch, and is switched off"
+                raise DeclinedError(self.fault)
+            for half in filter(None, (program, self.backward)):
+                half.is_checked = True
 
         def checked(program: Program, args: Sequence[Any]) -> Any:
             copies = [_copy(arg) if k in updated else arg for k, arg in enumerate(args)]
@@ -208,8 +243,10 @@ class Graph:
                 written = {args[k].untyped_storage()._cdata for k in updated}
                 if len(written) < len(updated) or any(args[k].untyped_storage()._cdata in written for k in others):
                     raise DeclinedError("it updates a tensor that shares its memory with another")
-            if not program.is_checked:
-                return checked(program, args)
+            if not (program.is_checked and (self.backward or program).is_checked):
+                if not (self.backward or self.has_dropout):
+                    return checked(program, args)
+                tried(program, args)
             try:
                 return ours(program, args)
             except program.module.OutOfRangeError:
@@ -218,11 +255,25 @@ class Graph:
         return call
 
 
+def _trial(forward: Callable[[Sequence[Any]], Any], args: Sequence[Any], updated: Sequence[int]) -> list[Any]:
+    """Returns the outputs of a call on detached tensors, and then all its gradients as one tensor."""
+    given = [_copy(arg) if k in updated else arg for k, arg in enumerate(args)]
+    given = [arg.detach().requires_grad_() if getattr(arg, "requires_grad", False) else arg for arg in given]
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):  # Hides it from a checkpoint.
+        outputs = list(forward(given))
+    roots, leaves = ([t for t in group if getattr(t, "requires_grad", False)] for group in (outputs, given))
+    if not roots:
+        return [*outputs, None]
+    upstream = [torch.arange(root.numel(), device=root.device).view(root.shape).cos().to(root.dtype) for root in roots]
+    gradients = torch.autograd.grad(roots, leaves, upstream, allow_unused=True, materialize_grads=True)
+    return [*outputs, torch.cat([gradient.flatten() for gradient in gradients])]
+
+
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
 
 
-def is_close(ours: Any, theirs: Any) -> bool:
+def is_close(ours: Any, theirs: Any, least_slack: float = 0) -> bool:
     """Compares loosely, to detect different mathematics. Rounding was judged when the graph was compiled."""
     if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
         return type(ours) is type(theirs) and bool(ours == theirs)
@@ -238,4 +289,4 @@ def is_close(ours: Any, theirs: Any) -> bool:
     ours, theirs = ours.detach().double(), theirs.detach().double()
     finite = theirs.isfinite()
     error, size = torch.where(finite, ours - theirs, 0).norm(), torch.where(finite, theirs, 0).norm()
-    return torch.equal(ours.isfinite(), finite) and bool(error <= slack * size)
+    return torch.equal(ours.isfinite(), finite) and bool(error <= max(slack, least_slack) * size)

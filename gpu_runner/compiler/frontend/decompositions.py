@@ -16,7 +16,7 @@ from torch.export.exported_program import (
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gpu_runner.compiler.frontend import margins
+from gpu_runner.compiler.frontend import margins, optimizers
 from gpu_runner.compiler.frontend.attention import with_lengths_tied
 from gpu_runner.compiler.frontend.training.decompositions import Kernels, for_training, resampling_kernels
 
@@ -126,6 +126,7 @@ def decompositions() -> Any:
     table[aten.scaled_dot_product_attention.default] = with_lengths_tied
     table[aten.index_put.default] = _with_sizes_tied
     table[aten.index_add.default] = _with_slices_tied
+    table.update(optimizers.decompositions())
     if torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan():
         table[aten._to_copy.default] = _overflowing_to_nan()
     return table

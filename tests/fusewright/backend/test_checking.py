@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from agent_runtime.contracts.graph import Graph
 from fusewright.backend.agreement import Agreement, Call, Generators
 from fusewright.backend.records import records_of
 from gpu_runner.compiler.lowering.ops import LOWERINGS, activations, elementwise
@@ -58,16 +59,19 @@ def _deep(x, weights, dropout=0.0, cast=lambda x: x):
     return (x,)
 
 
+NO_KERNELS = Graph(device="cpu", symbols=(), inputs=(), nodes=(), outputs=(), returns="[]", parameters=())
+
+
 def _judged(dtype, dropout, mode, error):
     module = torch.fx.symbolic_trace(lambda x, weights: _deep(x, [weights[k] for k in range(48)], dropout))
     args = randn(32, 64, dtype=dtype), randn(48, 64, 64, dtype=dtype) / 2
     torch.manual_seed(0)
     with mode():
-        agreement = Agreement(module, call := Call(args, (), Generators(args)))
+        agreement = Agreement(module, call := Call(args, (), Generators(args)), NO_KERNELS)
         call.generators.restore()
         (found,) = _deep(*args, dropout, _WIDER[dtype])
         after = torch.get_rng_state()
-        verdict = agreement.compare([found * (1 + error)])
+        verdict = agreement.compare(call.results([found * (1 + error)], args))
     assert torch.equal(torch.get_rng_state(), after)
     return verdict
 
@@ -123,7 +127,7 @@ def _choices(x, weights):
 @pytest.mark.parametrize("spoiled", [None, 0, 1])
 def test_ties_that_round_the_other_way_are_no_fault_but_many_wrong_rows_are(spoiled):
     args = randn(4000, 64, dtype=torch.bfloat16), randn(2, 64, 64, dtype=torch.bfloat16) / 8
-    agreement = Agreement(torch.fx.symbolic_trace(_choices), Call(args, (), Generators(args)))
+    agreement = Agreement(torch.fx.symbolic_trace(_choices), Call(args, (), Generators(args)), NO_KERNELS)
     x, weights = (arg.float() for arg in args)
     scores = (F.silu((x @ weights[0]).bfloat16().float()) @ weights[1]).bfloat16()  # One rounding fewer than eager.
     found = [torch.where(scores[:, :1] > scores[:, 1:2], args[0], -args[0]) * 3, scores.argmax(-1)]

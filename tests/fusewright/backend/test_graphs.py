@@ -148,7 +148,7 @@ def test_autocast():
 
 
 RANDOM = {
-    "dropout of a transposed result": lambda x: F.dropout(x.t() + 1, 0.5) + torch.rand(6, 20),
+    "dropout of a transposed result": lambda x: F.dropout(x.t() + 1, 0.5, inplace=True) + torch.rand(6, 20),
     "like": lambda x: (torch.rand_like(x.t() + 1), torch.randn_like(x), torch.randint_like(x, 9)),
     "in place": lambda x: (x.clone().uniform_(2, 3), (x.t() + 1).normal_(), x.exponential_(), x.bernoulli_(0.3)),
     "unused": lambda x: (torch.rand(3), torch.rand(3) + x[0, :3])[1],
@@ -221,11 +221,3 @@ def test_two_threads_share_a_graph():
     with ThreadPoolExecutor(2) as pool:
         torch.testing.assert_close(list(pool.map(ours, inputs)), [x.softmax(-1) + 1 for x in inputs])
     assert sum(record.fallbacks for record in records_of(ours)) == 0
-
-
-def test_a_graph_that_needs_gradients_runs_in_pytorch(monkeypatch):
-    monkeypatch.delenv("FUSEWRIGHT_STRICT")
-    x = randn(3).requires_grad_()
-    with pytest.warns(RuntimeWarning, match="needs gradients"):
-        compiled(lambda x: (x * 2).sum())(x).backward()
-    assert x.grad.tolist() == [2, 2, 2]

@@ -1,4 +1,4 @@
-"""Launches small, independent nests as one kernel, since a launch takes longer than they do.
+"""Launches independent nests as one kernel, if they are small or are all updates in place.
 
 Each nest becomes a device function, and gets its own range of the grid.
 """
@@ -15,6 +15,8 @@ from gpu_runner.compiler.ir.regions import region_of
 LAUNCH_BYTES = 4 << 20
 """A large GPU moves about this much in the time that it takes to start a kernel."""
 MOST_COMBINED = 8
+MOST_ARGUMENTS = 448
+"""A launch can pass 4 kB."""
 
 
 def launch_groups(run: Sequence[Nest], schedule: Schedule) -> Iterator[list[Nest]]:
@@ -24,15 +26,24 @@ def launch_groups(run: Sequence[Nest], schedule: Schedule) -> Iterator[list[Nest
         region = region_of(nest, schedule.resident)
         return not nest.template and region.bytes_read + region.bytes_written <= LAUNCH_BYTES
 
+    def fit_together(nests: Sequence[Nest]) -> bool:
+        if all(map(_is_update, nests)):
+            return len(arguments(nests)) <= MOST_ARGUMENTS
+        return len(nests) <= MOST_COMBINED and all(map(is_small, nests))
+
     group: list[Nest] = []
     for nest in run:
-        joins = len(group) < MOST_COMBINED and all(is_small(other) and _are_apart(other, nest) for other in group)
-        if group and not (joins and is_small(nest)):
+        if group and not (all(_are_apart(other, nest) for other in group) and fit_together([*group, nest])):
             yield group
             group = []
         group.append(nest)
     if group:
         yield group
+
+
+def _is_update(nest: Nest) -> bool:
+    """An optimizer's step has one such nest for each parameter. They want the same tile, whatever their sizes."""
+    return not nest.template and nest.is_pointwise and all(store.over for store in nest.stores)
 
 
 def _are_apart(a: Nest, b: Nest) -> bool:

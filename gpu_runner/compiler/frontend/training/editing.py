@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._guards import detect_fake_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -33,6 +33,11 @@ class Editor:
 
 
 def replace(old: fx.Node, new: fx.Node) -> None:
+    """A new result also takes the old one's fake value, so that views of it are still known to be its views."""
+    was, now = old.meta.get("val"), new.meta.get("val")
+    is_fresh = not (new.users or new.op == "placeholder" or getattr(new.target, "is_view", False))
+    if is_fresh and isinstance(was, Tensor) and isinstance(now, Tensor) and not was._is_view():
+        new.meta["val"] = was
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
 
