@@ -14,7 +14,7 @@ from agent_runtime.contracts.graph import Graph
 from fusewright.backend.agreement import Agreement, Call, Generators, sharing
 from fusewright.backend.diagnosis import first_wrong_kernel
 from fusewright.backend.examples import Example
-from fusewright.backend.gradients import GradientAgreement, refuse_second_derivatives
+from fusewright.backend.gradients import GRADIENT, GradientAgreement, refuse_second_derivatives
 from fusewright.backend.records import GraphRecord, watched
 from gpu_runner.problem.loading import describe
 
@@ -105,9 +105,11 @@ class CheckedGraph:
         record.example = record.example or Example(args)
         try:
             agreement = (GradientAgreement if record.backward else Agreement)(self.eager, call, graph)
-        except Exception:  # noqa: BLE001  The error is eager's own, and it is raised with eager's side effects.
+        except Exception as error:  # noqa: BLE001
             call.restore()
-            return self.eager.forward(*args)
+            outputs = self.eager.forward(*args)  # If the error is eager's own, this raises it with its side effects.
+            self._give_up(f"it could not be checked against eager: {describe(error, alone=False)}", error)
+            return outputs
         call.generators.restore()
         cause: Exception | None
         try:
@@ -125,13 +127,18 @@ class CheckedGraph:
                 call.generators.restore()
                 return ours(*args)
             call.restore()
-            culprit = first_wrong_kernel(record.executable, call.copied())
-            fault, cause = f"it disagrees with eager: {found.mismatch}. {culprit}", None
+            is_forward = not found.mismatch.startswith(GRADIENT)
+            with torch.no_grad():
+                culprit = f". {first_wrong_kernel(record.executable, call.copied())}" if is_forward else ""
+            fault, cause = f"it disagrees with eager: {found.mismatch}{culprit}", None
             call.generators.restore()
-        self.ours, self.is_settled = None, True
-        record.leave_to_pytorch(fault, cause)
-        record.fallbacks += 1
+        self._give_up(fault, cause)
         return self.eager.forward(*args)
+
+    def _give_up(self, fault: str, cause: Exception | None) -> None:
+        self.ours, self.is_settled = None, True
+        self.record.leave_to_pytorch(fault, cause)
+        self.record.fallbacks += 1
 
     def _passed(self, used: float, sizes: tuple[int, ...]) -> None:
         record = self.record

@@ -1,6 +1,8 @@
 """Judges a graph that needs gradients, by a trial of its forward and backward passes beside the caller's own."""
 
 import contextlib
+import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +21,7 @@ error against float64. Behind a kink it may be `KINKED`, since rounding puts a f
 of the graph's largest gradient is allowed besides, for those that are zero but for rounding."""
 _KINKS = {"relu", "leaky_relu", "hardtanh", "abs", "clamp", "maximum", "minimum", "amax", "amin", "max", "min", "topk"}
 _KINKS |= {"sort", "gt", "ge", "lt", "le"}
-_GRADIENT = "the gradient of input"
+GRADIENT = "the gradient of input"
 
 
 class GradientAgreement(Agreement):
@@ -29,8 +31,8 @@ class GradientAgreement(Agreement):
         wanted = ((k, arg) for k, arg in enumerate(call.args) if isinstance(arg, Tensor) and arg.requires_grad)
         self._is_leaf = {k: arg.is_leaf for k, arg in wanted}
         self._share = KINKED if _has_kinks(graph) else SMOOTH
-        super().__init__(eager, call, graph)
-        self._floor = floor_of(value for key, value in self._own.items() if key.startswith(_GRADIENT))
+        super().__init__(_without_checkpoints(eager), call, graph)
+        self._floor = floor_of(value for key, value in self._own.items() if key.startswith(GRADIENT))
 
     def run(self, forward: Callable[..., Any], args: Sequence[Any]) -> Results:
         leaves = {k: args[k].detach().requires_grad_() for k in self._is_leaf}
@@ -45,10 +47,10 @@ class GradientAgreement(Agreement):
                 roots, list(leaves.values()), list(_upstream(roots)), allow_unused=True, materialize_grads=True
             )
         results = {key: value.detach() if isinstance(value, Tensor) else value for key, value in results.items()}
-        return results | {f"{_GRADIENT} {k}": gradient for k, gradient in zip(leaves, gradients, strict=True)}
+        return results | {f"{GRADIENT} {k}": gradient for k, gradient in zip(leaves, gradients, strict=True)}
 
     def judge(self, name: str, found: Any, own: Any, exact: Any, moved: Any) -> Comparison:
-        if not name.startswith(_GRADIENT):
+        if not name.startswith(GRADIENT):
             return super().judge(name, found, own, exact, moved)
         return judge_gradient(name, found, own, exact, moved, self._share, self._floor)
 
@@ -69,6 +71,20 @@ def judge_gradient(
     if error <= allowed:
         return Comparison(error / allowed if error else 0)
     return Comparison(0, f"{name} is off by {error:.3g} in the mean, where {allowed:.3g} is allowed")
+
+
+def _without_checkpoints(module: fx.GraphModule) -> fx.GraphModule:
+    """Eager's backward pass would run a checkpointed region again, and draw other masks than those it was given."""
+    checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+    if not module.graph.find_nodes(op="call_function", target=checkpoint):
+        return module
+    plain = fx.GraphModule(module, copy.deepcopy(module.graph))
+    for node in plain.graph.find_nodes(op="call_function", target=checkpoint):
+        region: Any = node.args[0]
+        setattr(plain, region.target, _without_checkpoints(getattr(module, region.target)))
+        node.target, node.kwargs = operator.call, {}
+    plain.recompile()
+    return plain
 
 
 def _has_kinks(graph: Graph) -> bool:

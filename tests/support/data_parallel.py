@@ -48,7 +48,7 @@ def main(store, rank):
         train(model, model.parameters(), batches.chunk(2, 2)[rank], model.no_sync)
         torch.testing.assert_close(list(model.parameters()), list(alone.parameters()))
         records = records_of(model)
-        assert records and all(record.backward and record.checks and not record.fallbacks for record in records), records
+        assert records and all(record.backward and record.checks and not record.fallbacks for record in records)
     assert len(records_of(split)) > 1
     dist.destroy_process_group()
     print("agreed")
