@@ -11,7 +11,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
 OLDEST_TRITON = $(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton*.py --numprocesses 2
 export FUSEWRIGHT_TEST_CACHE ?= $(HOME)/.cache/fusewright-tests
 
-.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-coverage bench-operators bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models gpu-wheels test-gpu
+.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-coverage bench-operators bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models bench-training gpu-wheels test-gpu
 
 setup: .venv/.dev
 
@@ -118,6 +118,10 @@ bench-analysis: .venv/.dev
 bench-whole-models: $(ENVS)/models/.made
 	$(ENVS)/models/bin/python -m benchmarks.whole_models $(ONLY) --out $(OUT)/models
 
+# Whole training steps. ARGS=--curves compares the losses of 100 steps instead.
+bench-training: $(ENVS)/models/.made
+	$(ENVS)/models/bin/python -m benchmarks.training --out $(OUT)/training $(ARGS)
+
 # Tiny architectures and PyTorch's module_db through the back end. ARGS=--help lists its options, such as --resume.
 bench-coverage: $(ENVS)/transformers/.made
 	$(ENVS)/transformers/bin/python -m benchmarks.coverage --out $(OUT)/coverage $(ARGS)
@@ -144,7 +148,7 @@ test-gpu:
 PACKAGES_triton-3.6 := triton==3.6.0
 PACKAGES_tilelang := tilelang==0.1.16
 PACKAGES_triton-ascend := triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2.4'
-PACKAGES_models := --constraint constraints.txt transformers onnx onnxscript onnxruntime openvino gguf
+PACKAGES_models := --constraint constraints.txt transformers onnx onnxscript onnxruntime openvino gguf peft
 PACKAGES_transformers := transformers==5.27.1
 PACKAGES_mindspore := mindspore==2.10.0 'numpy<2' 'scipy<1.14'
 

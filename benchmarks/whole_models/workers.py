@@ -27,26 +27,15 @@ from gpu_runner.measure.cpu_peaks import CpuPeaks
 _PRELOADED = ["benchmarks.whole_models.workers", "torch._dynamo", "transformers.modeling_utils"]
 
 
-class _Engine:
-    """What a worker does, by the name of the method."""
+class Measured:
+    """What a worker does, by the name of the method. It is made from a case, an engine and a folder."""
 
-    def __init__(self, case: str, engine: str, folder: Path) -> None:
-        self.work = workload(case)
-        self._make: Callable[[], Callable[[], Any]] = lambda: ENGINES[engine](self.work, folder / case)
-
-    def prepare(self) -> float:
-        """Returns the seconds to the first result."""
-        start = time.perf_counter()
-        self.call = self._make()
-        self.call()
-        return time.perf_counter() - start
-
-    def result(self) -> Any:
-        return np.array([self.call() for _ in range(2)][-1])
+    call: Callable[..., Any]
+    warms_up = False
 
     def burst(self, seconds: float) -> list[float]:
-        """Returns the time of each call in ms, after one that refills the caches."""
-        if not self.work.generates:
+        """Returns the time of each call in ms, after any that refills the caches."""
+        if self.warms_up:
             self.call()
         times = [_time_ms(self.call)]
         while sum(times) < 1000 * seconds:
@@ -61,6 +50,23 @@ class _Engine:
         before = _status("RssAnon"), _status("VmRSS")
         self.call()
         return before[0], _status("VmHWM") - before[1]
+
+
+class _Engine(Measured):
+    def __init__(self, case: str, engine: str, folder: Path) -> None:
+        self.work = workload(case)
+        self.warms_up = not self.work.generates
+        self._make: Callable[[], Callable[[], Any]] = lambda: ENGINES[engine](self.work, folder / case)
+
+    def prepare(self) -> float:
+        """Returns the seconds to the first result."""
+        start = time.perf_counter()
+        self.call = self._make()
+        self.call()
+        return time.perf_counter() - start
+
+    def result(self) -> Any:
+        return np.array([self.call() for _ in range(2)][-1])
 
     def roofline_ms(self) -> float:
         """Returns the longer of the times to do the matmuls and convolutions, and to read their weights."""
@@ -81,6 +87,9 @@ class _Engine:
         return counter.get_total_flops(), sum(used)
 
 
+Kind = Callable[[str, str, Path], Measured]
+
+
 def _time_ms(call: Callable[[], Any]) -> float:
     start = time.perf_counter()
     call()
@@ -91,21 +100,21 @@ def _status(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _serve(pipe: Connection, case: str, engine: str, folder: Path, variables: Mapping[str, str]) -> None:
+def _serve(pipe: Connection, case: str, engine: str, folder: Path, kind: Kind, variables: Mapping[str, str]) -> None:
     os.environ.update(variables, FUSEWRIGHT_STRICT="1")
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        own = _Engine(case, engine, folder)
+        own = kind(case, engine, folder)
         while True:
             method, arguments = pipe.recv()
             pipe.send(getattr(own, method)(*arguments))
 
 
 class Worker:
-    def __init__(self, case: str, engine: str, folder: Path, variables: Mapping[str, str]) -> None:
+    def __init__(self, case: str, engine: str, folder: Path, kind: Kind, variables: Mapping[str, str]) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         self.name, (self._pipe, theirs) = f"{engine} on {case}", context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, case, engine, folder, variables))
+        self._process = context.Process(target=_serve, args=(theirs, case, engine, folder, kind, variables))
         self._process.start()
         self.pid = self._process.pid or 0
         theirs.close()
@@ -126,6 +135,6 @@ class Worker:
 
 
 @contextlib.contextmanager
-def started(case: str, engine: str, folder: Path, **variables: str) -> Iterator[Worker]:
-    with contextlib.closing(Worker(case, engine, folder, variables)) as worker:
+def started(case: str, engine: str, folder: Path, kind: Kind = _Engine, **variables: str) -> Iterator[Worker]:
+    with contextlib.closing(Worker(case, engine, folder, kind, variables)) as worker:
         yield worker
