@@ -40,6 +40,7 @@ from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.aten import ObstacleError, Origin, encode_aten, order_of
 from gpu_runner.compiler.frontend.decompositions import decomposing
 from gpu_runner.compiler.frontend.training.dropout import rewrite_dropout
+from gpu_runner.compiler.frontend.training.floats import with_floats_as_tensors
 from gpu_runner.compiler.frontend.training.partitioning import differentiating, partition
 from gpu_runner.compiler.tuning.kernels import graph_schedule
 from gpu_runner.problem.loading import tensors_in
@@ -114,6 +115,7 @@ class _Compiler:
         positions = [source.idx if isinstance(source, PlainAOTInput) else None for source in sources]
         origins = [Origin("x") if k is None else self.origins[k] for k in positions]
         if role == "forward":
+            with_floats_as_tensors(module.graph, _follows_sizes)
             metadata.bw_donated_idxs = []  # Or AOTAutograd refuses `retain_graph`.
             # The promise of `freeze` cannot cover a weight that is being trained.
             pairs = zip(origins, metadata.input_info, strict=True)
@@ -131,6 +133,7 @@ class _Compiler:
         )
 
     def backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
+        with_floats_as_tensors(module.graph, _follows_sizes)
         origins = [self._primals.get(name, Origin(name.rstrip("0123456789_"))) for name in _names(module)]
         graph = encode_aten(module, self.device, origins, {}).model_copy(update={"owns_inputs": True})
         names = [given.value.name for given in graph.inputs if given.value.name in graph.updates]
@@ -180,6 +183,11 @@ def _has_attention_dropout(module: fx.GraphModule) -> bool:
         if node.target is F.multi_head_attention_forward and node.args[10] and node.kwargs.get("training", True):
             return True
     return False
+
+
+def _follows_sizes(number: torch.SymFloat) -> bool:
+    symbols = number.node.expr.free_symbols
+    return bool(symbols) and all(symbol.is_integer for symbol in symbols)
 
 
 def _names(module: fx.GraphModule) -> list[str]:

@@ -11,10 +11,11 @@ from agent_runtime.contracts.graph import Alias, Graph, Input, Node, Training
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.aten import AtenEncoder, Origin, memory_of, order_of
 from gpu_runner.compiler.frontend.encode import ExportedNodes
-from gpu_runner.compiler.frontend.joint.floats import with_floats_as_tensors
 from gpu_runner.compiler.frontend.joint.tracing import Halves
 from gpu_runner.compiler.frontend.sizes.exported import ExportedSymbols
+from gpu_runner.compiler.frontend.symbols import UnknownSizeError
 from gpu_runner.compiler.frontend.training.editing import Editor
+from gpu_runner.compiler.frontend.training.floats import with_floats_as_tensors
 
 aten = torch.ops.aten
 
@@ -24,7 +25,7 @@ class _Half(ExportedNodes, AtenEncoder):
         self, module: fx.GraphModule, device: str, symbols: ExportedSymbols, names: dict[fx.Node, str]
     ) -> None:
         """`names` has those of the inputs that the export knows."""
-        with_floats_as_tensors(module.graph, symbols)
+        with_floats_as_tensors(module.graph, lambda number: _varies(number, symbols))
         super().__init__(module, device, [Origin(node.name) for node in _placeholders(module)])
         self.symbols, self.names = symbols, self.names | names
 
@@ -174,3 +175,11 @@ def _rank(node: fx.Node) -> int:
 
 def _copy(node: fx.Node) -> fx.Node:
     return Editor(node.graph.output_node())(aten.clone.default, node)
+
+
+def _varies(number: torch.SymFloat, symbols: ExportedSymbols) -> bool:
+    try:
+        symbols.constant(number)
+    except UnknownSizeError:
+        return True
+    return False

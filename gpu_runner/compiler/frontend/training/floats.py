@@ -5,12 +5,12 @@ A graph's only symbolic numbers are integers, so such a float would otherwise fi
 
 import contextlib
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from gpu_runner.compiler.frontend.sizes.exported import ExportedSymbols
 from gpu_runner.compiler.frontend.symbols import UnknownSizeError
 from gpu_runner.compiler.frontend.training.editing import Editor
 
@@ -20,25 +20,16 @@ _UNARY = {operator.neg: aten.neg.default, torch._sym_sqrt: aten.sqrt.default, to
 _READERS = {form: op.Tensor for op in _BINARY.values() for form in (op.Tensor, op.Scalar)}
 
 
-def with_floats_as_tensors(graph: fx.Graph, symbols: ExportedSymbols) -> None:
+def with_floats_as_tensors(graph: fx.Graph, varies: Callable[[torch.SymFloat], bool]) -> None:
     for node in [node for node in graph.nodes if node.target in _READERS]:
         result, tensor = node.meta["val"], getattr(node.args[0], "meta", {}).get("val")
         # A float32 scalar promotes as a Python float does, unless the other operand is a narrower scalar.
         is_alike = result.dtype == torch.float32 or (result.element_size() == 2 and result.dim() > 0)
-        if is_alike and isinstance(tensor, Tensor) and _varies(node.args[1], symbols):
+        number = getattr(node.args[1], "meta", {}).get("val")
+        if is_alike and isinstance(tensor, Tensor) and isinstance(number, torch.SymFloat) and varies(number):
             with contextlib.suppress(UnknownSizeError):
                 node.args = (node.args[0], _as_tensor(node.args[1], Editor(node), result.device), *node.args[2:])
                 node.target = _READERS[node.target]
-
-
-def _varies(number: Any, symbols: ExportedSymbols) -> bool:
-    if not (isinstance(number, fx.Node) and isinstance(number.meta.get("val"), torch.SymFloat)):
-        return False
-    try:
-        symbols.constant(number.meta["val"])
-    except UnknownSizeError:
-        return True
-    return False
 
 
 def _as_tensor(number: Any, emit: Editor, device: torch.device) -> fx.Node:
