@@ -14,12 +14,12 @@ from gpu_runner.compiler.ir.names import Names
 FACTORS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
 """The arguments that each matmul operator multiplies."""
 LONGEST_DEPTH = 32768
-"""One running sum of more float32 terms is too inaccurate."""
+"""One running sum of more float32 terms is too inaccurate. A CPU's matmul sums in blocks, and takes any depth."""
 FEWEST_COLUMNS = 16
 """A narrower right factor is not packed, as its panel would be mostly padding."""
 WIDEST_PANEL, PLANES, SPARE_FLOATS = 32, 4, 16 + 3072
 """runtime/matmul/packed.cpp pads the columns and the depth to these, and adds a header and gaps between the planes."""
-SIBLING_ROLES = ("second", "third")
+SIBLING_ROLES = ("second", "third", "fourth", "fifth", "sixth")
 """What `result_of` calls the results of matmuls that share a nest with its own."""
 
 
@@ -96,16 +96,29 @@ class Matmul(Template):
     right: View
     packed: Buffer | None = None
     """The copy of `right` that a `Packing` made, if the weights are frozen."""
+    terms: tuple[Term, ...] = ()
+    """Further matmuls with the same rows and columns, such as a low-rank adapter's."""
 
     @property
     def operands(self) -> tuple[View, ...]:
-        return self.left, View.of(self.packed) if self.packed else self.right
+        own = self.left, View.of(self.packed) if self.packed else self.right
+        return *own, *(view for term in self.terms for view in term.matmul.operands)
 
     @property
     def depth(self) -> int:
-        return self.left.shape[2].example
+        return self.left.shape[2].example + sum(term.matmul.depth for term in self.terms)
+
+    @property
+    def results(self) -> int:
+        """How many sums its epilogue gets: the total, and then those of `SIBLING_ROLES`."""
+        return 1 + max((term.result for term in self.terms), default=0)
 
     def frozen(self, fixed: Collection[Buffer], names: Names) -> tuple[Matmul, Sequence[tuple[Template, Buffer]]]:
+        forms = [matmul._packed(fixed, names) for matmul in (self, *(term.matmul for term in self.terms))]
+        terms = tuple(replace(term, matmul=matmul) for term, (matmul, _) in zip(self.terms, forms[1:], strict=True))
+        return replace(forms[0][0], terms=terms), [each for _, made in forms for each in made]
+
+    def _packed(self, fixed: Collection[Buffer], names: Names) -> tuple[Matmul, Sequence[tuple[Template, Buffer]]]:
         # Nothing here depends on the rows, so a model's graphs for prefill and for decoding share one copy.
         right, (_, depth, columns) = self.right, self.right.shape
         is_plain = all(n.constant is not None for n in (depth, columns, *right.strides[1:], right.start))
@@ -119,7 +132,18 @@ class Matmul(Template):
         return replace(self, packed=panels), [(Packing(first), panels)]
 
     def __str__(self) -> str:
-        return f"a matmul over {print_index(self.left.shape[2])}"
+        depths = [print_index(matmul.left.shape[2]) for matmul in (self, *(term.matmul for term in self.terms))]
+        return f"matmuls over {', '.join(depths[:-1])} and {depths[-1]}" if self.terms else f"a matmul over {depths[0]}"
+
+
+@dataclass(frozen=True)
+class Term:
+    """`scale` times a matmul, which is added to one of another matmul's results. Result 0 is that one's own total. A
+    term that starts a later result has a scale of 1."""
+
+    matmul: Matmul
+    result: int = 0
+    scale: float = 1
 
 
 @dataclass(frozen=True)

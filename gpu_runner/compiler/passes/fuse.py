@@ -17,7 +17,7 @@ from gpu_runner.compiler.ir.index import ONE, ZERO
 from gpu_runner.compiler.ir.lazy import Lazy, are_same, contiguous
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.regions import region_of
-from gpu_runner.compiler.ir.templates import View
+from gpu_runner.compiler.ir.templates import FACTORS, View
 from gpu_runner.compiler.lowering.lower import LazyExternCall, Lowered
 from gpu_runner.compiler.lowering.nodes import leaves, map_leaves, op_of
 from gpu_runner.compiler.passes.fma import with_multiply_adds
@@ -160,7 +160,7 @@ class _Fusion:
             for leaf in leaves(call.args.values()):
                 if not isinstance(leaf, Lazy):
                     continue
-                if not (found := storage.view(leaf, may_realize=True)):
+                if not (found := storage.view(leaf, may_realize=True, may_transpose=op_of(call.node) in FACTORS)):
                     wanted.append(leaf)
                 elif not call.why.library:
                     self.viewed.add(found.buffer)

@@ -53,7 +53,7 @@ def multiply():
     def call(left, rights, packs=False, threads=1, whole_rows=False):
         (matrices, m, depth), n = left.shape, rights[0].shape[2]
         fields = [matrices, m, depth, n, *factor(left), len(rights), *(x for w in (rights * 3)[:3] for x in factor(w))]
-        product, out = torch.tensor([*fields, whole_rows]), torch.zeros(len(rights), matrices, m, n)
+        product, out = torch.tensor([*fields, whole_rows, 0]), torch.zeros(len(rights), matrices, m, n)
         floats = SPARE_FLOATS + -(-depth // 4) * -(-n // 32) * 32 * rights[0].itemsize
         packed = [torch.full([floats], torch.nan) for _ in rights]
         addresses = torch.tensor([buffer.data_ptr() for buffer in packed])
@@ -86,6 +86,23 @@ def test_every_element_is_computed_once_at_any_size(multiply, layout, packs):
             weights = [LAYOUTS[layout](w.to(dtype)) for w in given]
             out, _ = multiply(left, weights, packs, threads=1 + (turn + DTYPES.index(dtype)) % 3)
             assert torch.equal(out, left.float() @ given), (m, depth, n, dtype)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_weights_gradient_is_right_at_any_size(multiply, threads):
+    sizes = [(49, 5, 17), (54, 200, 32), (131, 401, 45), (1100, 37, 300), (60, 70, 1), (850, 300, 8), (77, 33, 16)]
+    for m, depth, n in [*sizes, (8, 300, 600), (50, 32771, 20), (3, 70001, 5)]:
+        for dtype in DTYPES[:2]:
+            left, right = whole_numbers(2, depth, m, dtype=dtype).mT, whole_numbers(2, depth, n, dtype=dtype)
+            out, _ = multiply(left, [right], threads=threads)
+            assert torch.equal(out[0], left.float() @ right.float()), (m, depth, n, dtype)
+
+
+@pytest.mark.parametrize("layout", ["linear", "conv1d"])
+def test_a_sum_of_a_million_terms_stays_accurate(multiply, layout):
+    left, right = torch.full([1, 2, 2**20], 0.1), torch.ones(1, 2**20, 3)
+    out, _ = multiply(left, [LAYOUTS[layout](right)])
+    torch.testing.assert_close(out[0].double(), left.double() @ right.double(), rtol=5e-5, atol=0)
 
 
 @pytest.mark.parametrize(("m", "threads"), [(1, 2), (40, 3), (200, 2), (1201, 2), (50, 1)])

@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 from torch._functorch import config
 
+from gpu_runner.compiler.frontend.training.adapters import rewrite_adapters
 from gpu_runner.compiler.frontend.training.attention import rewrite_attention
 from gpu_runner.compiler.frontend.training.dropout import rewrite_dropout
 from gpu_runner.compiler.frontend.training.images.batch_norm import rewrite_batch_norms
@@ -16,6 +17,7 @@ from gpu_runner.compiler.frontend.training.saving import split
 
 REWRITES: tuple[Callable[[fx.Graph], None], ...] = (
     rewrite_dropout,
+    rewrite_adapters,
     rewrite_batch_norms,
     rewrite_pools,
     rewrite_attention,

@@ -113,11 +113,12 @@ class Storage:
                 return Source(point, value.attr, value.indices)
         return None
 
-    def view(self, tensor: Lazy, may_realize: bool = False) -> View | None:
+    def view(self, tensor: Lazy, may_realize: bool = False, may_transpose: bool = False) -> View | None:
         """Returns the tensor as a strided view of memory that exists anyway, if it is one.
 
         With `may_realize`, a tensor that only rearranges another has that one realized, in the layout that makes the
         view contiguous. The nest is the same as the view's own would be, and other readers can then load its result.
+        A matmul reads a transposed operand as well, so with `may_transpose` that one's base keeps its own layout.
         """
         if found := self.buffer_of(tensor):
             return View.of(found)
@@ -125,7 +126,9 @@ class Storage:
             return View.of(self.realize(tensor)) if may_realize else None
         if not (source := self.source_of(tensor)):
             return None
-        if may_realize:
+        if may_realize and may_transpose and _is_transposition(tensor, source):
+            self.realize(source.base)
+        elif may_realize:
             self._realize_base(source, tensor, contiguous(tensor.shape))
         if not (buffer := self.buffer_of(source.base)):
             return None
@@ -159,6 +162,14 @@ class Storage:
 
 def has_strides(view: View, strides: Shape) -> bool:
     return all(n == ONE or a == b for n, a, b in zip(view.shape, view.strides, strides, strict=True))
+
+
+def _is_transposition(tensor: Lazy, source: Source) -> bool:
+    """Returns whether a view has all of its base in order, but for its own last two axes."""
+    if (rank := len(tensor.shape)) < 2 or product(tensor.shape) != product(source.base.shape):
+        return False
+    turned = strides_in_order(tensor.shape, [*range(rank - 2), rank - 1, rank - 2])
+    return offset(source.at, contiguous(source.base.shape)) == offset(source.point, turned)
 
 
 def _by_step(shape: Shape, steps: Sequence[float]) -> tuple[int, ...]:

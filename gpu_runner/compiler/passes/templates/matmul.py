@@ -9,6 +9,7 @@ from gpu_runner.compiler.ir.expr import FLOAT8, KINDS, Buffer, Expr, rewrite, ro
 from gpu_runner.compiler.ir.index import ONE, Div, Lookup, never_negative, product
 from gpu_runner.compiler.ir.lazy import offset
 from gpu_runner.compiler.ir.masks import rebuilt
+from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.ir.nest import Nest, Store, size
 from gpu_runner.compiler.ir.templates import (
     FACTORS,
@@ -31,13 +32,16 @@ from gpu_runner.compiler.passes.templates.epilogues import (
     with_bias,
     with_epilogues,
 )
+from gpu_runner.compiler.passes.templates.terms import with_sums_stored, with_terms
 
 MOST_STREAMED_ROWS = 8
 """With up to this many rows, reading the weights sets the time, and faster arithmetic gains nothing."""
+LARGEST_RANK = 64
+"""A low-rank adapter's weight has at most this many rows or columns."""
 
 
 def with_matmuls(
-    steps: list[Step], results: set[Buffer], kinds: Collection[type], alone: bool, native_bfloat16: bool
+    steps: list[Step], results: set[Buffer], names: Names, kinds: Collection[type], alone: bool, native_bfloat16: bool
 ) -> list[Step]:
     if Matmul not in kinds:
         return steps
@@ -45,9 +49,19 @@ def with_matmuls(
 
     def template_of(call: ExternCall) -> Matmul | None:
         matmul = _template(call)
-        return None if matmul and on_cpu and _is_for_the_library(matmul, native_bfloat16) else matmul
+        is_left = matmul and (_is_for_the_library(matmul, native_bfloat16) if on_cpu else _is_too_deep(matmul))
+        return None if is_left else matmul
 
-    return with_epilogues(_with_pairs(steps, results, template_of, on_cpu), results, template_of, alone)
+    steps = with_sums_stored(steps, results, names, template_of)
+    return with_epilogues(_with_several(steps, results, template_of, on_cpu), results, template_of, alone)
+
+
+def _is_too_deep(matmul: Matmul) -> bool:
+    """A GPU's template keeps one running sum in each program. An adapter's gradient would give it too few programs."""
+    (_, rows, depth), columns = matmul.left.shape, matmul.right.shape[2]
+    is_transposed = matmul.left.strides[1] == ONE and matmul.left.strides[2] != ONE
+    is_skinny = min(rows.example, columns.example) <= LARGEST_RANK < depth.example // 4
+    return depth.largest > LONGEST_DEPTH or (is_transposed and is_skinny and matmul.left.shape[0] == ONE)
 
 
 def _is_for_the_library(matmul: Matmul, native_bfloat16: bool) -> bool:
@@ -62,24 +76,25 @@ def _template(call: ExternCall) -> Matmul | None:
         return None
     left, right = (call.args[factor].with_rank(3) for factor in FACTORS[name])
     # Over one term the library gives a bare product, whose zeros keep their signs.
-    is_deep = left.shape[2] != ONE and 0 < left.shape[2].largest <= LONGEST_DEPTH
+    is_deep = left.shape[2] != ONE and left.shape[2].largest > 0
     return Matmul(left, right) if is_deep and product(call.writes[0].shape).example else None
 
 
-def _with_pairs(
+def _with_several(
     steps: list[Step], results: set[Buffer], template_of: Callable[[ExternCall], Matmul | None], on_cpu: bool
 ) -> list[Step]:
-    """Fuses two matmuls that share an operand into the nest that reads both."""
+    """Fuses several matmuls into the nest that reads them all. Two that share an operand load it once."""
     flow, found = Dataflow(steps, results), dict[int, list[tuple[ExternCall, Matmul]]]()
     for call in (step for step in steps if isinstance(step, ExternCall)):
         if (matmul := template_of(call)) and (nest := flow.sole_reader(call)):
             found.setdefault(id(nest), []).append((call, matmul))
     for reader in (step for step in steps if id(step) in found and isinstance(step, Nest) and is_epilogue(step)):
         read = found[id(reader)]
-        for chosen in (*itertools.combinations(read, 2), *itertools.combinations(read, 1)):
-            if fused := _pair(reader, chosen, on_cpu):
-                flow.merge([*(call for call, _ in chosen), reader], fused)
-                break
+        tries = (*itertools.combinations(read, 2), *itertools.combinations(read, 1))
+        pair = next(((chosen, fused) for chosen in tries if (fused := _pair(reader, chosen, on_cpu))), None)
+        summed = None if pair and len(pair[0]) == len(read) else with_terms(reader, read, on_cpu)
+        if best := summed or pair:
+            flow.merge([*(call for call, _ in best[0]), reader], best[1])
     return flow.steps
 
 

@@ -10,6 +10,7 @@ from gpu_runner.compiler.ir.nest import Nest, Store, size
 from gpu_runner.compiler.ir.templates import SIBLING_ROLES, Matmul, MatmulRows, SiblingMatmuls, result_of
 from gpu_runner.compiler.passes.templates.epilogues import Step, at_offset, flat_offset, total_of
 
+MOST_SIBLINGS = 3
 FEWEST_WHOLE_ROWS = 512
 """Fewer rows are still in the cache for a norm of their own, and threads do better to share the columns."""
 LONGEST_WHOLE_ROW = 1024
@@ -38,7 +39,8 @@ def _with_sibling(first: Nest, second: Nest) -> Nest | None:
     is_alike = (added.left, added.right.shape) == (matmuls[0].left, matmuls[0].right.shape)
     # Weights are packed only if all the siblings' are, and a batch of right factors is seldom a weight.
     is_alike &= added.right.strides == matmuls[0].right.strides and added.right.strides[0] == ZERO
-    if not is_alike or len(matmuls) > len(SIBLING_ROLES) or set(first.writes) & set(second.reads):
+    is_alike &= not (added.terms or matmuls[0].terms)
+    if not is_alike or len(matmuls) == MOST_SIBLINGS or set(first.writes) & set(second.reads):
         return None
     assert second.total
     own = result_of(SIBLING_ROLES[len(matmuls) - 1], *total_of(first.outer)[0])
@@ -50,7 +52,7 @@ def _with_sibling(first: Nest, second: Nest) -> Nest | None:
 
 def _with_rows(first: Nest, rows: Nest, needed: set[Buffer]) -> Nest | None:
     """Runs `rows` on each row of the matmul while that is in the cache. Of what `first` wrote, `needed` is stored."""
-    if not (isinstance(matmul := first.template, Matmul) and _pays(first, rows)):
+    if not (isinstance(matmul := first.template, Matmul) and matmul.results == 1 and _pays(first, rows)):
         return None
     matrix, row, col = first.outer
     written, start = {store.buffer: store for store in first.stores}, flat_offset((matrix, row)) * col.extent

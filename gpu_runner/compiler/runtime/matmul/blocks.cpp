@@ -15,9 +15,22 @@ INLINE void accumulate(vf& sum, vf a, vf b) {
 }
 
 // Adding to `to` last makes a long sum a blocked one, which rounds less.
-template <int R, class T, bool Keeps = false> static INLINE void tile(const Tile& t) {
-    // With few rows, several sets of sums take turns, so that no FMA waits for the one before.
-    constexpr int SETS = R == 1 ? 4 : R <= 3 ? 2 : 1, RESULTS = R * VECTORS;
+template <int R, int V> static INLINE void put(const Tile& t, vf* sums) {
+    float* const to = t.to;
+    const int64_t pitch = t.pitch;
+    if (t.adds) {
+        const vf scale = splat(t.scale);
+#pragma GCC unroll 24
+        for (int s = 0; s < R * V; ++s) sums[s] = vfma(sums[s], scale, load(to + s / V * pitch + s % V * W, Full{}));
+    }
+#pragma GCC unroll 24
+    for (int s = 0; s < R * V; ++s) store(to + s / V * pitch + s % V * W, sums[s], W);
+}
+
+// R rows by the first V vectors of a panel.
+template <int R, class T, bool Keeps = false, int V = VECTORS> static INLINE void tile(const Tile& t) {
+    // With few results, several sets of sums take turns, so that no FMA waits for the one before.
+    constexpr int RESULTS = R * V, SETS = R == 1 ? 4 : RESULTS <= 3 * VECTORS ? 2 : 1;
     vf sums[SETS * RESULTS];
 #pragma GCC unroll 24
     for (int s = 0; s < SETS * RESULTS; ++s) sums[s] = vf{};
@@ -29,18 +42,18 @@ template <int R, class T, bool Keeps = false> static INLINE void tile(const Tile
     float* kept = t.kept;
     int64_t k = -grouped;  // Counting up to zero saves a comparison.
     const auto step = [&](int u) __attribute__((always_inline)) {
-        vf across[VECTORS];
+        vf across[V];
 #pragma GCC unroll 4
-        for (int v = 0; v < VECTORS; ++v) {
+        for (int v = 0; v < V; ++v) {
             across[v] = load((const T*)(right.at + u * right.gap) + v * W, Full{});
             if constexpr (Keeps) store(kept + u * PANEL + v * W, across[v], W);
         }
 #pragma GCC unroll 6
         for (int r = 0; r < R; ++r) {
             const vf down = splat((left[r] + u)[k]);
-            vf* const own = sums + u % SETS * RESULTS + r * VECTORS;
+            vf* const own = sums + u % SETS * RESULTS + r * V;
 #pragma GCC unroll 4
-            for (int v = 0; v < VECTORS; ++v) accumulate(own[v], down, across[v]);
+            for (int v = 0; v < V; ++v) accumulate(own[v], down, across[v]);
         }
 #pragma GCC unroll 4
         for (unsigned line = 0; line < PANEL * sizeof(T); line += 64) __builtin_prefetch(ahead.at + u * ahead.gap + line, 0, 2);
@@ -51,17 +64,43 @@ template <int R, class T, bool Keeps = false> static INLINE void tile(const Tile
         for (int u = 0; u < GROUP; ++u) step(u);
     }
     for (; k < t.depth - grouped; ++k, right.at += right.gap, kept += Keeps * PANEL) step(0);
-    float* const to = t.to;
-    const int64_t pitch = t.pitch;
 #pragma GCC unroll 24
     for (int s = RESULTS; s < SETS * RESULTS; ++s) sums[s % RESULTS] += sums[s];
-    if (t.adds) {
-#pragma GCC unroll 24
-        for (int s = 0; s < RESULTS; ++s) sums[s] += load(to + s / VECTORS * pitch + s % VECTORS * W, Full{});
-    }
-#pragma GCC unroll 24
-    for (int s = 0; s < RESULTS; ++s) store(to + s / VECTORS * pitch + s % VECTORS * W, sums[s], W);
+    put<R, V>(t, sums);
 }
+
+// The panel is contiguous, and so is the left factor unless the tile keeps it.
+template <bool Keeps> static INLINE void turned_tile(const Tile& t) {
+    vf sums[ROWS * VECTORS];
+#pragma GCC unroll 24
+    for (vf& sum : sums) sum = vf{};
+    const int64_t pitch = Keeps ? t.left_pitch : ROWS;
+    const float *left = t.left, *right = (const float*)t.right.at;
+    Walk ahead = t.ahead;
+    float* kept = t.kept;
+    const auto step = [&]() __attribute__((always_inline)) {
+        vf across[VECTORS];
+#pragma GCC unroll 4
+        for (int v = 0; v < VECTORS; ++v) across[v] = load(right + v * W, Full{});
+#pragma GCC unroll 6
+        for (int r = 0; r < ROWS; ++r) {
+            const vf down = splat(left[r]);
+#pragma GCC unroll 4
+            for (int v = 0; v < VECTORS; ++v) accumulate(sums[r * VECTORS + v], down, across[v]);
+        }
+        if constexpr (Keeps) __builtin_memcpy(kept, left, ROWS * sizeof(float)), kept += ROWS;
+        left += pitch, right += PANEL;
+    };
+    for (int64_t groups = t.depth / GROUP; groups; --groups, ahead.at += ahead.stride) {
+        __builtin_prefetch(ahead.at, 0, 2);
+#pragma GCC unroll 8
+        for (int u = 0; u < GROUP; ++u) step();
+    }
+    for (int64_t rest = t.depth % GROUP; rest; --rest) step();
+    put<ROWS, VECTORS>(t, sums);
+}
+
+void compute_turned_tile(const Tile& t, bool keeps) { keeps ? turned_tile<true>(t) : turned_tile<false>(t); }
 
 template <class T> constexpr void (*TILES[])(const Tile&) = {tile<1, T>, tile<2, T>, tile<3, T>, tile<4, T>, tile<5, T>, tile<6, T>, tile<6, T, true>};
 
@@ -70,18 +109,21 @@ void compute_tile(const Tile& t, int64_t rows, Type type, bool keeps) {
 }
 
 // One loop over many tiles sets up their addresses once, which is worth 1% at a depth of 400.
-__attribute__((noinline)) static void whole_tiles(Tile& given, int64_t count) {
+template <int V> __attribute__((noinline)) static void whole_tiles(Tile& given, int64_t count) {
     Tile t = given;
-    for (; count > 0; --count, t.move_down(ROWS)) tile<ROWS, float>(t);
+    for (; count > 0; --count, t.move_down(ROWS)) tile<ROWS, float, false, V>(t);
     given = t;
 }
 
-void compute_tiles(Tile& t, int64_t rows, Type type) {
+void compute_tiles(Tile& t, int64_t rows, Type type, int64_t columns) {
     if (type != Type::float32) {
         compute_tile(t, rows, type, true);
         t.move_down(ROWS), t.right = Walk::over(t.kept), rows -= ROWS;
     }
-    if (const int64_t count = rows / ROWS - (rows % ROWS != 0); count > 0) whole_tiles(t, count), rows -= count * ROWS;
+    if (const int64_t count = rows / ROWS - (rows % ROWS != 0); count > 0) {
+        (columns > PANEL / 2 ? whole_tiles<VECTORS> : whole_tiles<VECTORS / 2>)(t, count);
+        rows -= count * ROWS;
+    }
     // The last two tiles share their rows evenly, as a tile of few rows has too few FMAs for its loads.
     for (int64_t height; rows > 0; t.move_down(height), rows -= height) {
         height = rows > ROWS ? pieces(rows, 2) : rows;
@@ -103,7 +145,7 @@ void copy_panel(const Factor& f, int64_t matrix, int64_t row, int64_t column, in
 }
 
 Tile top_tile(const Product& p, const Block& b, int64_t k, int64_t steps) {
-    Tile t{(const float*)address(p.left, b.matrix, b.top, k), p.left.down, lesser(steps, p.depth - k), {}, {}, b.sums, b.pitch, k > 0};
+    Tile t{(const float*)address(p.left, b.matrix, b.top, k), p.left.down, lesser(steps, p.depth - k), {}, {}, b.sums, b.pitch, b.adds || k > 0, nullptr, b.scale};
     if (p.left.type == Type::float32 && p.left.across == 1) return t;
     t.left_pitch = skewed(t.depth);
     float* const rows = scratch<LEFT_ROWS>(b.rows * t.left_pitch);
@@ -131,16 +173,29 @@ template <class Work> static void divide(int64_t units, bool claimed, int64_t le
     }
 }
 
+static int results_of(const Product& p) {
+    int results = p.rights;
+    for (int t = 0; t < p.terms; ++t) results += p.term[t].result == results;
+    return results;
+}
+
 static void run(const Product& p, Method method, Epilogue finish, Block b) {
-    b.pitch = skewed(p.rights * spacing(b.columns));
+    b.pitch = skewed(results_of(p) * spacing(b.columns));
     b.sums = scratch<SUMS>(b.rows * b.pitch);
     method.compute(p, b);
+    for (int t = 0, started = p.rights; t < p.terms; ++t) {
+        const Term& term = p.term[t];
+        Block own = b;
+        own.sums += term.result * spacing(b.columns), own.adds = term.result < started, own.scale = term.scale;
+        term.compute({p.matrices, p.m, term.depth, p.n, term.left, 1, {term.right}}, own);
+        started += !own.adds;
+    }
     for (int64_t row = 0; row < b.rows; ++row) finish(b.matrix, b.top + row, b.first, b.first + b.columns, b.sums + row * b.pitch);
 }
 
 // A unit of work is one panel's columns of one band of rows.
 static void share_panels(const Product& p, Method method, Epilogue finish) {
-    const int64_t threads = omp_get_num_threads(), panels = pieces(p.n, PANEL), widest = pieces(method.wide, p.rights * PANEL);
+    const int64_t threads = omp_get_num_threads(), panels = pieces(p.n, PANEL), widest = pieces(method.wide, results_of(p) * PANEL);
     const auto units_of = [&](int64_t rows) { return p.matrices * pieces(p.m, rows) * panels; };
     // Every band reads all the weights. So bands are made lower only while the threads would stand idle for over a ninth.
     int64_t tall = even_piece(p.m, method.tall, ROWS);

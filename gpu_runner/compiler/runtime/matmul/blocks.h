@@ -21,7 +21,7 @@ INLINE int64_t bytes_of(Type type) { return type == Type::float32 ? 4 : 2; }
 template <class F> INLINE auto with_type(Type type, F f) { return type == Type::float32 ? f(float{}) : type == Type::bfloat16 ? f(bf16{}) : f(f16{}); }
 
 // The uses of `scratch`.
-enum { LEFT_ROWS = 100, PANELS, SUMS, TEAM_SUMS };
+enum { LEFT_ROWS = 100, PANELS, SUMS, TEAM_SUMS, SLAB_SUMS, TURNED_SUMS };
 
 INLINE const char* address(const Factor& f, int64_t matrix, int64_t row, int64_t column) {
     return (const char*)f.data + (matrix * f.next + row * f.down + column * f.across) * bytes_of(f.type);
@@ -49,6 +49,7 @@ struct Tile {
     int64_t pitch;
     bool adds;
     float* kept;
+    float scale = 1;  // Of what it adds.
 
     INLINE void move_down(int64_t rows) { left += rows * left_pitch, to += rows * pitch, ahead.skip(depth); }
 };
@@ -57,8 +58,13 @@ struct Tile {
 // panel, it leaves a contiguous float32 copy in `kept`. A narrow panel must be kept.
 void compute_tile(const Tile&, int64_t rows, Type = Type::float32, bool keeps = false);
 
-// Computes the tiles from this one down, for so many rows. The first widens a narrow panel for the others.
-void compute_tiles(Tile&, int64_t rows, Type = Type::float32);
+// Computes a whole tile whose left factor has its rows side by side, and its steps `left_pitch` apart. If it `keeps`
+// that factor, it leaves a contiguous copy in `kept`.
+void compute_turned_tile(const Tile&, bool keeps);
+
+// Computes the tiles from this one down, for so many rows. The first widens a narrow panel for the others. Only the
+// first `columns` are sure to be written.
+void compute_tiles(Tile&, int64_t rows, Type = Type::float32, int64_t columns = PANEL);
 
 // Copies part of a factor as `copy_block` does.
 void copy(const Factor&, int64_t matrix, int64_t row, int64_t column, int64_t rows, int64_t columns, float* to, int64_t pitch);
@@ -71,11 +77,13 @@ struct Block {
     int64_t matrix, top, rows, first, columns;
     float* sums;
     int64_t pitch;
+    bool adds = false;  // Whether `scale` times its sums are added to what is there.
+    float scale = 1;
 };
 
 // A way to multiply, and the largest block that suits it.
 struct Method {
-    void (*compute)(const Product&, const Block&);
+    Compute* compute;
     int64_t tall, wide;
 };
 

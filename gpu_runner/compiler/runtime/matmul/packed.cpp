@@ -16,7 +16,7 @@ static Walk panel_walk(const void* planes, Type type, int64_t depth, int64_t n, 
 
 // Each piece of a panel serves all the rows, and meanwhile the next piece arrives at an even pace. With one tile of
 // rows, memory sets the pace: the streams are then broken less often, and prefetched a short way ahead.
-static void by_panels(const Product& p, const Block& b) {
+void from_packed(const Product& p, const Block& b) {
     constexpr int64_t LONGEST_SUM = 4096, BYTES_AHEAD = 384;
     const int64_t tiles = pieces(b.rows, ROWS), step = even_piece(p.depth, tiles == 1 ? LONGEST_SUM : DEPTH, 16);
     float* const widened = tiles == 1 ? nullptr : scratch<PANELS>(step * PANEL);
@@ -40,7 +40,7 @@ static void by_panels(const Product& p, const Block& b) {
 void multiply_packed(const Product& p, Epilogue finish) {
     // A wide block reuses the left factor. A few short rows stay in the cache anyway, and then so can the sums.
     const int64_t wide = p.m <= ROWS ? 4096 : p.m <= 8 * ROWS && p.depth <= DEPTH ? 128 * p.rights : 768;
-    share(p, {by_panels, 11 * ROWS, wide}, finish);
+    share(p, {from_packed, 11 * ROWS, wide}, finish);
 }
 
 // Calls take(k, column, piece, steps) on a float32 copy of each piece of this thread's panels, while it returns true.

@@ -16,7 +16,7 @@ template <class T> INLINE Factor factor(const T* data, int64_t next, int64_t dow
 }
 
 // Refers to a lambda finish(matrix, row, begin, end, values), which is called on every piece of every row of the
-// product. values[0] is column `begin`. With several right factors, the values of each follow those of the one before.
+// product. values[0] is column `begin`. With several results, the values of each follow those of the one before.
 class Epilogue {
     const void* lambda;
     void (*call)(const void*, int64_t, int64_t, int64_t, int64_t, const float*);
@@ -33,10 +33,25 @@ class Epilogue {
     }
 };
 
-// The columns from one right factor's values to the next one's, for a piece of this width.
+// The columns from one result's values to the next one's, for a piece of this width.
 INLINE int64_t spacing(int64_t columns) { return (columns + 31) / 32 * 32; }
 
 constexpr int MOST_RIGHTS = 3;
+
+struct Product;
+struct Block;
+using Compute = void(const Product&, const Block&);
+Compute in_place, from_packed;
+
+// A further matmul with a product's rows and columns. `scale` times its values are added to those of an earlier result,
+// or else it starts the next result, and its scale is 1.
+struct Term {
+    Compute* compute;  // `from_packed` if its right factor is what `packed` returns, and else `in_place`.
+    int64_t depth;
+    Factor left, right;
+    int result;
+    float scale;
+};
 
 // `matrices` products of m x depth by depth x n, for each of the right factors.
 struct Product {
@@ -44,7 +59,9 @@ struct Product {
     Factor left;
     int rights;
     Factor right[MOST_RIGHTS];
-    bool whole_rows = false;  // Whether the epilogue needs each row in one piece. There is then one right factor.
+    bool whole_rows = false;  // Whether the epilogue needs each row in one piece. There is then one result.
+    int terms = 0;
+    const Term* term = nullptr;
 };
 
 // Every thread of the team must call these. They end with no barrier.

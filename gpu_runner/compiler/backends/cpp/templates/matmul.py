@@ -6,16 +6,16 @@ from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.cpp.loops import CppNest
 from gpu_runner.compiler.backends.cpp.templates.base import CppTemplate
 from gpu_runner.compiler.backends.scopes import Code, indented
-from gpu_runner.compiler.ir.expr import Buffer, load, rewrite
+from gpu_runner.compiler.ir.expr import Buffer, const, load, rewrite
 from gpu_runner.compiler.ir.index import ONE
 from gpu_runner.compiler.ir.nest import Nest
-from gpu_runner.compiler.ir.templates import SIBLING_ROLES, Matmul, MatmulRows, Packing, SiblingMatmuls, View
+from gpu_runner.compiler.ir.templates import SIBLING_ROLES, Matmul, MatmulRows, Packing, SiblingMatmuls, Term, View
 
-_SHARED = ("tiles.h", "matmul/product.h", "matmul/blocks.h", "matmul/blocks.cpp")
-_PACKED, _PLAIN = (*_SHARED, "matmul/packed.cpp"), (*_SHARED, "matmul/plain.cpp")
+SHARED = ("tiles.h", "matmul/product.h", "matmul/blocks.h", "matmul/blocks.cpp")
+_PACKED, _PLAIN = (*SHARED, "matmul/packed.cpp"), (*SHARED, "matmul/plain.cpp")
 
 
-class _CppProduct(CppTemplate):
+class CppProduct(CppTemplate):
     def body(self) -> list[str]:
         return self.call()
 
@@ -23,7 +23,7 @@ class _CppProduct(CppTemplate):
         return f"Gemm::factor({self.address(view.buffer.name, view.start)}, {self.numbers(*view.strides)})"
 
 
-class CppMatmul(_CppProduct):
+class CppMatmul(CppProduct):
     whole_rows = False
 
     def __init__(self, nest: Nest, schedule: Schedule) -> None:
@@ -31,14 +31,28 @@ class CppMatmul(_CppProduct):
         template = nest.template.matmul if isinstance(nest.template, MatmulRows) else nest.template
         assert isinstance(template, Matmul | SiblingMatmuls)
         self.matmuls = (template,) if isinstance(template, Matmul) else template.matmuls
-        self.headers = _PACKED if self.matmuls[0].packed else _PLAIN
+        every = (*self.matmuls, *(term.matmul for term in self.matmuls[0].terms))
+        self.headers = tuple(dict.fromkeys(name for m in every for name in (_PACKED if m.packed else _PLAIN)))
 
     def call(self) -> list[str]:
         first, (matrix, row, *_) = self.matmuls[0], self.nest.outer
-        rights = [f"Gemm::packed({m.packed.name})" if m.packed else self.factor(m.right) for m in self.matmuls]
+        rights, lines = list(map(self._right, self.matmuls)), self.finish()
         fields = [self.numbers(matrix.extent, row.extent, *first.right.shape[1:]), self.factor(first.left)]
-        fields += [str(len(rights)), f"{{{', '.join(rights)}}}", *(["true"] if self.whole_rows else [])]
-        return [*self.finish(), f"Gemm::multiply{'_packed' if first.packed else ''}({{{', '.join(fields)}}}, finish);"]
+        fields += [str(len(rights)), f"{{{', '.join(rights)}}}"]
+        if first.terms:
+            lines += ["const Gemm::Term _terms[] = {", *indented(map(self._term, first.terms)), "};"]
+            fields += [str(self.whole_rows).lower(), str(len(first.terms)), "_terms"]
+        elif self.whole_rows:
+            fields.append("true")
+        return [*lines, f"Gemm::multiply{'_packed' if first.packed else ''}({{{', '.join(fields)}}}, finish);"]
+
+    def _right(self, matmul: Matmul) -> str:
+        return f"Gemm::packed({matmul.packed.name})" if matmul.packed else self.factor(matmul.right)
+
+    def _term(self, term: Term) -> str:
+        matmul, scale = term.matmul, self.value(const(term.scale, "f32")).text
+        fields = [f"Gemm::{'from_packed' if matmul.packed else 'in_place'}", self.index(matmul.left.shape[2])]
+        return f"{{{', '.join([*fields, self.factor(matmul.left), self._right(matmul), str(term.result), scale])}}},"
 
     def load_other_results(self) -> None:
         for node in (node for node in self.nest.nodes if node.op == "result"):
@@ -63,7 +77,7 @@ class CppMatmulRows(CppMatmul):
         return [head, *indented(lines), "};"]
 
 
-class CppPacking(_CppProduct):
+class CppPacking(CppProduct):
     headers = _PACKED
 
     def call(self) -> list[str]:

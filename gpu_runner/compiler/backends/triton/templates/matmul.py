@@ -1,4 +1,4 @@
-"""Prints a matmul, or two that share an operand, and the pointwise epilogue as a Triton kernel."""
+"""Prints a matmul with its further terms, or two that share an operand, and the epilogue as a Triton kernel."""
 
 from typing import NamedTuple
 
@@ -10,11 +10,13 @@ from gpu_runner.compiler.backends.triton.templates.base import SMALLEST, Tile, T
 from gpu_runner.compiler.ir.expr import BYTES, COSTLY
 from gpu_runner.compiler.ir.index import ONE, ZERO, Var, of, print_index
 from gpu_runner.compiler.ir.nest import Nest, size
-from gpu_runner.compiler.ir.templates import Matmul, MatmulPair, View
+from gpu_runner.compiler.ir.templates import Matmul, MatmulPair, Term, View
 
 GROUP = 8
 """This many blocks of rows sweep the columns together, so that both operands are found in the L2."""
 FEW_ROWS = 32
+SHALLOW = 32
+_TOTALS = ("total", "total2")
 WORTH_TMA = 2**31
 """With fewer multiply-adds, the host takes longer to make the descriptors than the GPU to multiply."""
 # Rows, columns and depth. Two matmuls share the columns. Hopper's tiles take up to 192 kB of shared memory, Ampere's
@@ -62,7 +64,9 @@ class TritonMatmul(TritonTemplate):
         for suffix, matmul in zip(("", "2"), matmuls, strict=False):
             sides = _Operand(f"left{suffix}", matmul.left, True), _Operand(f"right{suffix}", matmul.right, False)
             self.totals[f"total{suffix}"] = [self.operands.setdefault((s.view, s.is_left), s).name for s in sides]
-        self.is_single, has_few_rows = matmuls[0].left.buffer.dtype == "float32", self.row.extent.example <= FEW_ROWS
+        self.terms, self.results = matmuls[0].terms, max(len(matmuls), matmuls[0].results)
+        self.is_single = any(view.buffer.dtype == "float32" for view in template.operands)
+        has_few_rows = self.row.extent.example <= FEW_ROWS
         is_large = size(nest.outer).example * template.depth >= WORTH_TMA and not self.is_single
         self.described = [operand for operand in self.operands.values() if is_large and operand.tma_axes]
         self.add_configs(_SINGLE if self.is_single else _FEW_ROWS if has_few_rows else _HALF, self._fitted)
@@ -70,16 +74,16 @@ class TritonMatmul(TritonTemplate):
     def _fitted(self, tile: Tile) -> Config:
         rows, columns, depth, warps, stages = tile
         lefts = sum(operand.is_left for operand in self.operands.values())
-        rows, columns = rows // lefts, columns // (len(self.operands) - lefts)
+        rows, columns = rows // lefts, columns // max(len(self.operands) - lefts, self.results // lefts)
         # An epilogue's own blocks, and its longer functions, need registers beside the accumulators.
         whole = {self.row, self.column}
         blocks = sum(e.op == "load" and e is not self.nest.total and whole <= e.vars for e in self.nest.nodes)
         blocks += sum(e.op in COSTLY - {"exp"} for e in self.nest.nodes)
-        if (blocks or len(self.nest.stores) > 1) and rows * columns * len(self.totals) > 128 * 128:
+        if (blocks or len(self.nest.stores) > 1) and rows * columns * self.results > 128 * 128:
             columns //= 2
         wanted = {"ROWS": (rows, self.row), "COLUMNS": (columns, self.column), "DEPTH": (depth, self.depth)}
         sizes = {block: max(min(most, covering(var.extent)), SMALLEST) for block, (most, var) in wanted.items()}
-        warps = max(min(warps, sizes["ROWS"] * sizes["COLUMNS"] * len(self.totals) // 256), 1)
+        warps = max(min(warps, sizes["ROWS"] * sizes["COLUMNS"] * self.results // 256), 1)
         return sizes, f"num_warps={warps}, num_stages={stages}" + (", pre_hook=_fit_tiles" if self.described else "")
 
     def function(self) -> str:
@@ -94,15 +98,16 @@ class TritonMatmul(TritonTemplate):
         self.line("row_start, col_start = (first + within % group) * ROWS, within // group * COLUMNS")
         self.axis(self.row, "row_start + tl.arange(0, ROWS)[:, None]", "ROWS", "row_ok")
         self.axis(self.column, "col_start + tl.arange(0, COLUMNS)[None, :]", "COLUMNS", "col_ok")
-        for total in self.totals:
+        for total in _TOTALS[: self.results]:
             self.line(f"{total} = tl.zeros([ROWS, COLUMNS], tl.float32)")
+        for k, term in enumerate(self.terms):
+            self._add_term(term, f"_term{k}")
         with self.block(f"for start in range(0, {print_index(self.depth.extent)}, DEPTH):"):
             self.line("steps = (start + tl.arange(0, DEPTH)).to(INDEX)")
             for operand in self.operands.values():
                 self._load_operand(operand)
-            precision = ", input_precision=PRECISION" if self.is_single else ""
             for total, (left, right) in self.totals.items():
-                self.line(f"{total} = tl.dot({left}, {right}, {total}{precision})")
+                self.line(f"{total} = tl.dot({left}, {right}, {total}{self._precision})")
         for node in nest.nodes:
             if node is nest.total or node.op == "result":
                 self.scopes[0].known[node] = Code("total" if node is nest.total else "total2")
@@ -118,13 +123,35 @@ class TritonMatmul(TritonTemplate):
         options = ["_precision()"] if self.is_single else list(map(_descriptor, self.described))
         return call(self.name, self.nest, counts, options)
 
-    def _load_operand(self, operand: _Operand) -> None:
-        axes = (self.row, self.depth) if operand.is_left else (self.depth, self.column)
-        steps = self.var_names[self.depth] = "steps[None, :]" if operand.is_left else "steps[:, None]"
-        masks = [self.masks[self.row if operand.is_left else self.column]]
-        masks.append(self.in_range(steps, self.depth.extent, "DEPTH"))
+    @property
+    def _precision(self) -> str:
+        return ", input_precision=PRECISION" if self.is_single else ""
+
+    def _add_term(self, term: Term, name: str) -> None:
+        """Prints a further matmul's own loop. An adapter's rank takes one block, of the least size that covers it."""
+        depth, total = Var(f"{name}_k", term.matmul.left.shape[2]), _TOTALS[term.result]
+        block = covering(depth.extent) if depth.extent.example <= SHALLOW else "DEPTH"
+        left = _Operand(f"{name}_left", term.matmul.left, True)
+        right = _Operand(f"{name}_right", term.matmul.right, False)
+        with self.block(f"for start in range(0, {print_index(depth.extent)}, {block}):"):
+            self.line(f"{name}_steps = (start + tl.arange(0, {block})).to(INDEX)")
+            for operand in (left, right):
+                self.line(self._plain_load(operand, depth, f"{name}_steps", block))
+            if term.scale == 1:
+                self.line(f"{total} = tl.dot({left.name}, {right.name}, {total}{self._precision})")
+            else:
+                self.line(f"{total} += tl.dot({left.name}, {right.name}{self._precision}) * {term.scale!r}")
+
+    def _plain_load(self, operand: _Operand, depth: Var, steps: str, block: str | int) -> str:
+        axes = (self.row, depth) if operand.is_left else (depth, self.column)
+        steps = self.var_names[depth] = f"{steps}[None, :]" if operand.is_left else f"{steps}[:, None]"
+        masks = [self.masks[self.row if operand.is_left else self.column], self.in_range(steps, depth.extent, block)]
         element = operand.view.element((of(self.matrix), *map(of, axes)))
-        plain = f"{operand.name} = {self.block_of(element, axes, '[{}, {}]'.format(*operand.blocks), masks)}"
+        shape = f"[ROWS, {block}]" if operand.is_left else f"[{block}, COLUMNS]"
+        return f"{operand.name} = {self.block_of(element, axes, shape, masks)}"
+
+    def _load_operand(self, operand: _Operand) -> None:
+        plain = self._plain_load(operand, self.depth, "steps", "DEPTH")
         if operand not in self.described:
             self.line(plain)
             return
