@@ -33,6 +33,13 @@ def timing(speedup, kernel_ms=1.0, wobble=1.0, contention=None, compiled=None):
     )
 
 
+def with_memory(measured):
+    """Adds what a timing under `backward` has."""
+    more = {"peak_bytes": 8_000_000, "saved_bytes": 2000}
+    baselines = {name: baseline.model_copy(update=more) for name, baseline in measured.baselines.items()}
+    return measured.model_copy(update={"peak_bytes": 1_500_000, "saved_bytes": 0, "baselines": baselines})
+
+
 def script_timing(runner, monkeypatch, timing_of):
     """Every other gate is real. `timing_of` is given the kernel's text."""
     verify = runner.verify

@@ -30,7 +30,7 @@ class Autograd(Gate):
         context.run(case, f"'{name}'")
         other = context.ask_reference("case", name, seed + 1, {}, True)
         other_inputs = (case if isinstance(other, str) else other)["inputs"]
-        _check(context, case, "a backward pass with retain_graph, and a second one", "backward_twice")
+        _check(context, case, "a step that runs backward twice, with retain_graph", "backward_twice")
         _check(context, case, "two steps that accumulate in .grad", "accumulate")
         _check(context, case, "the first of two forwards before one backward", "two_forwards", other_inputs, True)
         if not any(name in case["state"] for name in case["updated"]):

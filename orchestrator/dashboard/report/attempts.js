@@ -1,6 +1,6 @@
 // A run's tree of attempts, and the gates, sketch and code of the one that is chosen.
 import { empty, h, pill, table } from "../widgets/dom.js";
-import { claim, duration, quiet, toneOf } from "../widgets/format.js";
+import { bytes, claim, duration, quiet, toneOf } from "../widgets/format.js";
 
 export function listing(rows, label) {
   const marks = { "+": "added", "-": "removed", "...": "gap" };
@@ -31,6 +31,13 @@ export function timingTable(timing) {
   const { graphs } = timing;
   const replayed = graphs && !graphs.contention ? rowsOf(graphs, (name) => `${name}, ${name in graphs.uncaptured ? "not captured" : "in a CUDA graph"}`) : [];
   return table(["Timed", "Median ", "Kernel's speed-up "], [...rowsOf(timing, String), ...replayed].map((cells) => ({ key: cells[0], cells })));
+}
+
+// A step of training is weighed by its memory too, which a busy machine does not disturb.
+export function memoryTable(timing) {
+  if (timing.saved_bytes == null) return null;
+  const row = ([name, side]) => ({ key: name, cells: [name, bytes(side.peak_bytes), bytes(side.saved_bytes)] });
+  return table(["Memory", "Peak ", "Saved for backward "], [...Object.entries(timing.baselines), ["kernel", timing]].map(row));
 }
 
 // The arrow keys move between tabs, as they do in any tab list.
@@ -82,6 +89,7 @@ export function attemptDetail(view, attempt, tab, chooseTab) {
       attempt.gates.length ? gateList(attempt.gates) : waiting ? empty("Under way", "Its gates appear here when they have run.") : empty("It was not judged", attempt.diagnosis || "The run ended first."),
       attempt.advice && h("p.aside", h("strong", "The verifier's reading: "), attempt.advice),
       attempt.timing && timingTable(attempt.timing),
+      attempt.timing && memoryTable(attempt.timing),
     ],
     Sketch: (sketch || idea) && (() => [idea && h("p.aside", idea.reason), h("pre.prose", sketch)]),
     Code: code && (() => listing(code, `Code of ${attempt.id}`)),

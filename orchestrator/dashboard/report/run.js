@@ -2,7 +2,7 @@
 import { attemptDetail, attemptTree, listing, tabs } from "./attempts.js";
 import { rooflinePlot, speedupPlot } from "./charts.js";
 import { card, empty, h, patch, pill, saveFile, stat, table } from "../widgets/dom.js";
-import { claim, clock, compact, conditions, counted, dollars, duration, hardware, quiet, toneOf } from "../widgets/format.js";
+import { bytes, claim, clock, compact, conditions, counted, dollars, duration, hardware, quiet, toneOf } from "../widgets/format.js";
 
 // Returns a function that shows the latest view. `actions` gives the page's further buttons, and `update`
 // draws a view that has just arrived.
@@ -87,6 +87,7 @@ function headline({ receipt, cost }) {
     { "data-key": "headline" },
     quiet(timing) && stat("Kernel", duration(timing.kernel_ms.median), timing.floor_ms ? `the floor is ${duration(timing.floor_ms)}` : ""),
     versus,
+    timing.saved_bytes != null && stat("Peak memory", bytes(timing.peak_bytes), `eager takes ${bytes(timing.baselines.eager.peak_bytes)}`),
     stat("Gates", `${receipt.gates.filter((gate) => gate.passed).length} of ${receipt.gates.length}`, `${receipt.evidence}; seed ${receipt.seed}`),
     stat("Models", cost.calls.length ? (cost.usd ? dollars(cost.usd) : counted(cost.calls.length, "call")) : "None", cost.calls.length ? `${compact(cost.tokens)} tokens` : "nothing was spent"),
   );

@@ -1,6 +1,6 @@
 // The list of verdicts, and one verdict in full.
 import { cancel, resultOf } from "../server/api.js";
-import { gateList, timingTable } from "../report/attempts.js";
+import { gateList, memoryTable, timingTable } from "../report/attempts.js";
 import { showDialog } from "../widgets/dialogs.js";
 import { card, empty, h, pill, saveFile, table } from "../widgets/dom.js";
 import { ago, conditions, hardware, stateOf, toneOf } from "../widgets/format.js";
@@ -34,6 +34,7 @@ export function verdictDetail({ verdict, reproducer }) {
     gateList(verdict.gates),
     verdict.notes.map((note) => h("p.dim.small", `Note: ${note}`)),
     verdict.timing && timingTable(verdict.timing),
+    verdict.timing && memoryTable(verdict.timing),
     reproducer && h("details", h("summary", "The script that repeats this rejection"), h("pre.prose.scroll", { tabindex: 0 }, reproducer)),
     h("div.buttons", reproducer && save("reproduce.py", reproducer), save("verdict.json", JSON.stringify(verdict, null, 2))));
 }

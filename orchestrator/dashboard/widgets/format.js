@@ -10,6 +10,12 @@ export function duration(ms) {
   return ms < 120_000 ? `${three(ms / 1000)} s` : `${three(ms / 60_000)} min`;
 }
 
+export function bytes(count) {
+  if (count == null) return "–";
+  const [unit, size] = [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]].find(([, s]) => count >= 0.9995 * s) ?? ["bytes", 1];
+  return `${three(count / size)} ${unit}`;
+}
+
 export function compact(count) {
   return new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format(count);
 }

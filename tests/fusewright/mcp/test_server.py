@@ -12,6 +12,7 @@ import pytest
 from fusewright.mcp.tools import CALLERS_META, Toolset
 from orchestrator.fleet.local_stack import free_port
 from tests.integration.test_optimize import SLOW_IN_EAGER
+from tests.support.paths import ROOT
 from tests.support.searching import remember_jobs
 from tests.support.servers import eventually
 
@@ -187,3 +188,15 @@ def test_ctrl_c_ends_the_server_though_its_input_stays_open():
         assert json.loads(server.stdout.readline())["id"] == 1
         server.send_signal(signal.SIGINT)
         assert (server.wait(60), "Traceback" in server.stderr.read()) == (130, False)
+
+
+def test_verify_checks_gradients_only_if_it_is_asked_to():
+    kernels = ROOT / "tests/data/kernels/training"
+    files = {"problem": "problems/rms_norm.py", "kernel": "missing_term.py"}
+    arguments = {part: (kernels / name).read_text() for part, name in files.items()} | {"timing": False, "dsl": "cpp"}
+
+    async def work(client):
+        answers = [await client.call_tool("verify", arguments | {"backward": asked}) for asked in (False, True)]
+        return [answer.structured_content["payload"]["finding"] for answer in answers]
+
+    assert session(in_process("read", "run"), work) == ["correct", "rejected"]

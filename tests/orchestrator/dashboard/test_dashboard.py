@@ -13,10 +13,11 @@ from orchestrator.fleet.store import FleetStore, Notes
 from tests.integration.test_optimize import SLOW_IN_EAGER
 from tests.integration.test_up import parts_of, up
 from tests.support.browsing import ask_approval, bury, paste, press, saved
+from tests.support.generating import problem
 from tests.support.model_server import Say
-from tests.support.searching import RUNNING_MAX, SLOW, block, by_sleeps, code, remember_jobs, team
+from tests.support.searching import RUNNING_MAX, SLOW, block, by_sleeps, code, remember_jobs, team, tune_one_schedule
 from tests.support.servers import eventually
-from tests.support.timings import BUSY, script_timing, timing
+from tests.support.timings import BUSY, script_timing, timing, with_memory
 
 pytestmark = [pytest.mark.web, pytest.mark.needs("chromium", "playwright")]
 MARKUP = "</script><img src=x onerror=alert(1)><u>{}</u>"
@@ -259,3 +260,17 @@ def test_a_view_that_cannot_update_says_so(page, expect, api):
     expect(page.get_by_text("The fleet is empty")).to_be_visible()
     api.producer.set_limits(Limits(requests_per_minute=1))
     expect(page.locator("#lost")).to_contain_text("not being updated: over the limit")
+
+
+def test_a_report_on_a_kernel_that_trains_gives_its_memory(page, expect, cli, runner, monkeypatch, tmp_path):
+    remember_jobs(runner, monkeypatch)
+    tune_one_schedule(runner, monkeypatch)
+    script_timing(runner, monkeypatch, lambda _: with_memory(timing(2)))
+    (tmp_path / "p.py").write_text(problem("x: return F.dropout(x.sin(), 0.25) * x", "torch.randn(8, 33)"))
+    receipt = cli("optimize", "p.py", "--out", "o", "--airgap", "--dsl", "cpp", "--backward", "--json").json
+    assert (receipt["outcome"], receipt["backward"]) == ("kernel", True), receipt
+    page.goto((tmp_path / "o/report.html").as_uri())
+    expect(page.locator(".condition")).to_have_text(["forward and backward"])
+    expect(page.locator(".stats")).to_contain_text("eager takes 8 MB")
+    expect(page.get_by_role("row", name="kernel 1.5 MB 0 bytes")).to_be_visible()
+    expect(page.get_by_text("Fusewright's counter-based generator")).to_be_visible()

@@ -11,6 +11,7 @@ from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.envelope import Envelope, Failure, now
 from agent_runtime.contracts.messages import Heartbeat
+from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.core.loop.readiness import ready_llms
 from orchestrator.storage.run_store import RunStore
 from tests.support.browsing import (
@@ -26,9 +27,10 @@ from tests.support.browsing import (
     visit,
 )
 from tests.support.model_server import Say
+from tests.support.paths import STORED
 from tests.support.searching import RUNNING_MAX, block, by_sleeps, remember_jobs, team
 from tests.support.servers import eventually
-from tests.support.timings import script_timing
+from tests.support.timings import script_timing, timing, with_memory
 
 pytestmark = [pytest.mark.web, pytest.mark.needs("chromium", "playwright")]
 NEEDS_MODELS = pytest.mark.needs("anthropic", "autogen_agentchat", "jinja2")
@@ -371,3 +373,30 @@ def test_a_cancelled_search_keeps_its_verified_kernel_and_nothing_else(
     monkeypatch.setattr(Presence, "is_attested", lambda *_: False)
     view = api.client.view_run(run.id)
     assert (view.kernel, [attempt.is_kept for attempt in view.attempts]) == (None, [False, False])
+
+
+def test_a_kernel_for_training_is_asked_for_and_its_memory_is_shown(page, expect, api, bus):
+    visit(page, api, "Runs")
+    page.get_by_label("The problem's code").fill("mine = 1")
+    page.locator("summary").click()
+    page.get_by_label("For training").check()
+    optimise(page, expect)
+    assert orders(api)[0]["backward"] is True
+
+    page.get_by_role("link", name="Judge").click()
+    page.get_by_label("The problem's code").fill("p")
+    page.get_by_label("The kernel's code").fill("k")
+    page.locator("summary").click()
+    page.get_by_label("For training").check()
+    with page.expect_response("**/verdicts?wait_s=0") as sent:
+        page.get_by_role("button", name="Judge").click()
+    assert sent.value.request.post_data_json["backward"] is True
+    stored = json.loads((STORED / "v1/receipt.json").read_text())
+    verdict = Verdict.model_validate(stored | {"accepted": True, "backward": True, "timing": with_memory(timing(2))})
+    review = {"finding": "faster", "verdict": verdict.model_dump(mode="json")}
+    answer(api, bus, sent.value.json()["id"], "result", review)
+    page.reload()
+    page.get_by_role("button", name="kernel.py").click()
+    expect(page.get_by_role("dialog")).to_contain_text("forward and backward")
+    expect(page.get_by_role("row", name="kernel 1.5 MB 0 bytes")).to_be_visible()
+    expect(page.get_by_role("row", name="eager 8 MB 2 kB")).to_be_visible()

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fusewright
+from agent_runtime.core.cards import prompts_folder
 from tests.integration.test_optimize import SLOW_IN_EAGER
 from tests.support.generating import problem
 from tests.support.model_server import CACHED, FRESH, PROVIDERS, WRITTEN, Fail, Say
@@ -391,3 +392,16 @@ def test_a_live_module_gets_a_model_only_when_given_a_budget(cli, untimed, model
     fast, receipt = fusewright.optimize(RunningMax(), x, budget=fusewright.SearchBudget(attempts=1))
     assert (receipt.author, ".cummax(-1)" in prompts["write"][0]) == ("model", True)
     assert fast(x).equal(x.cummax(-1).values)
+
+
+@pytest.mark.sweep
+def test_models_are_told_that_a_kernel_is_for_training_and_may_write_one(optimize, models):
+    folder = prompts_folder() / "skills" / "autograd-functions"
+    example = (folder / "SKILL.md").read_text().partition("```python\n")[2].partition("```")[0]
+    prompts = team(models, write=[block(example)])
+    source = (folder / "problem.py").read_text()
+    receipt = optimize("--provider", "openai", "--attempts", 1, "--backward", source=source).json
+    for task in ("propose", "sketch", "write"):
+        assert "The kernel is for training" in prompts[task][0]
+    assert "torch.is_grad_enabled()" in prompts["write"][0]
+    assert receipt["backward"] and tree(receipt) == [("1.1", "write", None, True)]

@@ -1,4 +1,4 @@
-"""A bias for each channel, and a ReLU."""
+"""A bias for each channel, and a ReLU. Some of its own inputs lie exactly on the kink."""
 import torch
 import torch.nn as nn
 
@@ -13,4 +13,4 @@ class Model(nn.Module):
 
 
 def get_inputs():
-    return [torch.randn(3, 5, 20)]
+    return [torch.randn(3, 5, 20).round(decimals=1)]
