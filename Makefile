@@ -11,7 +11,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
 OLDEST_TRITON = $(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton*.py --numprocesses 2
 export FUSEWRIGHT_TEST_CACHE ?= $(HOME)/.cache/fusewright-tests
 
-.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-coverage bench-operators bench-verifier bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models bench-training gpu-wheels test-gpu
+.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-coverage bench-operators bench-verifier bench-liger bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models bench-training gpu-wheels test-gpu
 
 setup: .venv/.dev
 
@@ -92,6 +92,11 @@ bench-verifier: .venv/.dev
 	$(BIN)/python -m benchmarks.verifier labels
 	$(BIN)/python -m benchmarks.verifier itself
 	$(BIN)/python -m benchmarks.verifier speed
+
+# The verdicts on Liger's kernels under --backward. Its wheel goes in a folder of its own, without its dependencies.
+bench-liger: .venv/.dev
+	$(PIP) --no-deps --upgrade --target $(ENVS)/liger liger-kernel==0.8.7
+	$(BIN)/python -m benchmarks.liger_verdicts $(ENVS)/liger
 
 bench-models: .venv/.dev
 	$(BIN)/python -m benchmarks.models
