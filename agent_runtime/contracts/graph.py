@@ -114,8 +114,12 @@ class Training(Contract):
     """For each of the backward graph's inputs that is an upstream gradient, the output that it belongs to."""
     gradients: dict[str, int]
     """For each input that has a gradient, its position among the backward graph's outputs."""
+    flags: dict[int, str] = {}
+    """If there are several results, a symbol for each that has a gradient. It is 2 if the loss used it, and else 1."""
+    sources: dict[str, tuple[int, ...]] = {}
+    """For each input that reaches only some of those results, which."""
     backward: "Graph"
-    """It has no symbols of its own: `Graph.backward` gives it the forward graph's."""
+    """Its only symbols are the flags. `Graph.backward` adds the forward graph's."""
 
 
 class Graph(Contract):
@@ -153,7 +157,9 @@ class Graph(Contract):
 
     @property
     def backward(self) -> "Graph | None":
-        return self.training.backward.model_copy(update={"symbols": self.symbols}) if self.training else None
+        if not self.training:
+            return None
+        return self.training.backward.model_copy(update={"symbols": self.symbols + self.training.backward.symbols})
 
     @property
     def trains(self) -> bool:

@@ -103,6 +103,9 @@ def _guard_only(graph: Graph, extends: bool, in_eval: bool) -> Graph:
     conditions = list(filter(is_known, graph.assumptions))
     if any(".training" in c for c in graph.assumptions):
         conditions.append(f"self.training is {not in_eval}")
+    if graph.trains:  # The gates have checked no gradient of a weight that was frozen.
+        frozen = (given.access for given in graph.inputs if given.is_parameter and not given.requires_grad)
+        conditions += [f"not ({access}.requires_grad and torch.is_grad_enabled())" for access in frozen]
     updated = [*graph.updates, *(graph.training.assignments if graph.training else ())]
     changes = {
         "inputs": inputs,

@@ -6,7 +6,6 @@ A call that needs less, such as one under `no_grad`, runs the same kernels and s
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from agent_runtime.contracts.graph import Graph
 from gpu_runner.compiler.backends.base import Run
 from gpu_runner.compiler.backends.guards import print_shape
 from gpu_runner.compiler.backends.scopes import indented
@@ -14,7 +13,6 @@ from gpu_runner.compiler.backends.steps import Block, Launches, owned_inputs, re
 from gpu_runner.compiler.ir.expr import Buffer
 from gpu_runner.compiler.ir.lazy import contiguous
 from gpu_runner.compiler.ir.nest import Nest
-from gpu_runner.compiler.lowering.nodes import tensors_of
 from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
 HELPERS = '''def _laid_out(tensor, strides=None):
@@ -145,7 +143,7 @@ class AutogradFunction:
         yield from [f"_ctx.sizes = {', '.join(self._sizes)}"] if self._sizes else []
         if constant := [outputs[k] for k in training.results if k not in training.upstream.values()]:
             yield f"_ctx.mark_non_differentiable({', '.join(constant)})"
-        if len(training.results) > 1:
+        if training.flags:
             yield "_ctx.set_materialize_grads(False)"
         yield f"return {', '.join(outputs[k] for k in training.results)}"
 
@@ -166,9 +164,9 @@ class AutogradFunction:
             yield "_ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, so that each is freed after use."
         for each, buffer in zip(program.graph.inputs, program.inputs, strict=True):
             name, strides = each.value.name, print_shape(buffer.strides)
-            if name in training.upstream and len(training.results) > 1:
+            if flag := training.flags.get(training.upstream.get(name, -1)):
                 options = f'dtype=torch.{buffer.dtype}, device="{each.value.device or program.graph.device}"'
-                yield from (f"_has_{buffer.name} = {buffer.name} is not None", f"if not _has_{buffer.name}:")
+                yield from (f"{flag} = 1 if {buffer.name} is None else 2", f"if {buffer.name} is None:")
                 yield f"    {buffer.name} = torch.zeros({print_shape(buffer.shape)}, {options})"
             # A hook on saved tensors may hand one back in another layout.
             laid_out = f"_laid_out({buffer.name}{'' if buffer.strides == contiguous(buffer.shape) else f', {strides}'})"
@@ -184,26 +182,17 @@ class AutogradFunction:
 
     def _gradients(self, path: _Path, launches: Launches) -> list[str]:
         program, training = self._backward, self._training
-        outputs, reached = list(returned(program)), _reached_by(program.graph, training.upstream)
+        outputs = list(returned(program))
 
         def gradient(name: str) -> str:
             if (k := training.gradients.get(name)) is None or k not in path.outputs:
                 return "None"
-            sources = reached[program.graph.outputs[k]]
-            if not sources or len(sources) == len(training.upstream):
+            if name not in training.sources:
                 return outputs[k]
             # As in eager, a tensor that reaches only unused outputs gets no gradient, and so no weight decay.
-            return f"{outputs[k]} if {' or '.join(f'_has_{self._given[s].name}' for s in sorted(sources))} else None"
+            is_used = " or ".join(f"{training.flags[source]} == 2" for source in training.sources[name])
+            return f"{outputs[k]} if {is_used} else None"
 
         gradients = [*map(gradient, self._parameters), *["None"] * len(self._sizes)]
         steps = path.block.lines(program, launches, 'raise IndexError("index out of range")')
         return [*steps, f"return {', '.join(gradients)}"]
-
-
-def _reached_by(graph: Graph, sources: Collection[str]) -> dict[str, frozenset[str]]:
-    """Returns for each tensor those of the `sources` that it depends on."""
-    reached = {given.value.name: frozenset({given.value.name} & {*sources}) for given in graph.inputs}
-    for node in graph.nodes:
-        own = frozenset[str]().union(*(reached[name] for name in tensors_of(node)))
-        reached.update({result.name: own for result in node.results if result})
-    return reached

@@ -189,11 +189,11 @@ def _checks(program: Program) -> Iterator[str]:
         needed = " or ".join(f"{name}.requires_grad" for name in untrained)
         conditions.append(f"not (({needed}) and torch.is_grad_enabled())")
     assigned = graph.training.assignments if graph.training else {}
-    changed = [b for given, b in zip(graph.inputs, program.inputs, strict=True) if given.value.name in assigned]
-    # The graph assumes that an update shows through no other tensor.
-    for updated in (*(old for old, _ in program.updates), *changed):
-        if others := [buffer.name for buffer in program.inputs if buffer is not updated]:
-            conditions.append(f"_is_apart({updated.name}, {', '.join(others)})")
+    updated = [b.name for given, b in zip(graph.inputs, program.inputs, strict=True) if given.value.name in assigned]
+    updated += [old.name for old, _ in program.updates]
+    if updated and len(program.inputs) > 1:  # The graph assumes that an update shows through no other tensor.
+        others = [buffer.name for buffer in program.inputs if buffer.name not in updated]
+        conditions.append(f"_are_apart([{', '.join(updated)}], [{', '.join(others)}])")
     yield "    covered = ("
     yield from (f"        {'and ' if k else ''}{condition}" for k, condition in enumerate(conditions))
     yield "    )"

@@ -136,6 +136,8 @@ def _at_own_batch(call: _Call) -> tuple[_Exported, _Captured]:
         if isinstance(error, UnknownSizeError):
             cause = str(error) or "PyTorch's conditions on its sizes cannot be printed"
     if not call.lifting:
+        if call.differentiation:
+            raise NoKernelError(f"PyTorch cannot capture forward and backward as one graph: {cause}")
         raise NoKernelError(f"torch.export cannot capture forward as one graph: {cause}")
     _at_own_batch(call._replace(lifting=None))  # If it fails at fixed sizes too, that is the error to report.
     raise NotGeneralError(cause)
@@ -276,7 +278,9 @@ def _needs_pytorch(fields: dict[str, Any]) -> bool:
     """Whether an operator would be left to PyTorch. Lowerings do not see the conditions that relate the sizes."""
     graph = Graph(**fields, device="cpu", parameters=None)
     calls = (call for half in (graph, graph.backward) if half for call in Lowered(half, Splitting()).extern_calls)
-    return any(not call.why.library and not (graph.training and call.node.op == DRAWS_KEYS) for call in calls)
+    left = (call.node.op for call in calls if not call.why.library)
+    # Our own operators wait for the passes that expand them.
+    return any(not (graph.training and op.startswith((DRAWS_KEYS, "fusewright."))) for op in left)
 
 
 def _agrees(call: _Call, exported: _Exported, encoder: Encoder, sizes: Mapping[str, int]) -> bool:

@@ -24,6 +24,7 @@ from gpu_runner.compiler.frontend.guards.assumptions import (
 )
 from gpu_runner.compiler.frontend.guards.conditions import is_same_layer, is_same_value
 from gpu_runner.compiler.frontend.guards.printer import Guards
+from gpu_runner.compiler.frontend.joint.inputs import has_no_backward_hooks, needing_gradients
 from gpu_runner.compiler.frontend.sizes.moving import Instance, Moving, Varying, dimension, stride
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.cases import copied
@@ -47,7 +48,9 @@ def outline(
     state = {attribute_path(name): t for name, t in (*model.named_parameters(), *model.named_buffers())}
     with torch.no_grad(), quiet(), without_own_hooks(model):
         try:
-            traced = Guards(model, tree_map_only(Tensor, copied, inputs), module_globals)
+            with torch.set_grad_enabled(backward):
+                given = needing_gradients(inputs) if backward else tree_map_only(Tensor, copied, inputs)
+                traced = Guards(model, given, module_globals)
             settings = traced.conditions(traced.tensors.values())
         except NoKernelError:
             settings = _unchanged_by_a_call(model, inputs, module_globals)
@@ -56,8 +59,9 @@ def outline(
     if not backward:
         return graph
     wanted = [*(t.is_floating_point() for t in tensors_in(inputs)), *(t.requires_grad for t in state.values())]
-    marked = (given.model_copy(update={"requires_grad": w}) for given, w in zip(graph.inputs, wanted, strict=True))
-    return graph.model_copy(update={"inputs": tuple(marked)})
+    marked = (each.model_copy(update={"requires_grad": w}) for each, w in zip(graph.inputs, wanted, strict=True))
+    assumptions = (*graph.assumptions, *has_no_backward_hooks(model))
+    return graph.model_copy(update={"inputs": tuple(marked), "assumptions": assumptions})
 
 
 def _unchanged_by_a_call(model: torch.nn.Module, inputs: list[Any], module_globals: Mapping[str, Any]) -> list[str]:

@@ -77,8 +77,10 @@ def _module(name: str) -> Any:
     return sys.modules.get(name) or importlib.import_module(name)
 
 
-def _is_apart(updated: Any, *others: Any) -> bool:
-    return updated.untyped_storage().data_ptr() not in [other.untyped_storage().data_ptr() for other in others]
+def _are_apart(updated: list[Any], others: list[Any]) -> bool:
+    """Whether each of the `updated` tensors has its memory to itself."""
+    own = {tensor.untyped_storage().data_ptr() for tensor in updated}
+    return len(own) == len(updated) and own.isdisjoint([other.untyped_storage().data_ptr() for other in others])
 
 
 def _has_no_backward_hooks(*layers: Any) -> bool:

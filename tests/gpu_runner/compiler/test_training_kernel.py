@@ -1,5 +1,6 @@
 """A kernel.py that trains behaves as the reference does under autograd."""
 
+import contextlib
 import copy
 import pickle
 import re
@@ -14,6 +15,7 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.training.dropout import as_kernels_draw
 from gpu_runner.live import drop_in
+from gpu_runner.problem.source import on_cpu
 from tests.support import triton_on_cpu
 from tests.support.training import step
 from tests.support.training_kernels import compiled_for_training, steps_agree, training_kernel
@@ -223,8 +225,8 @@ def assigned_state(self, x):
 
 def clamped_weight(self, x):
     with torch.no_grad():
-        self.linear.weight.clamp_(-0.1, 0.1)
-    return self.linear(x).sigmoid()
+        self.linear.bias.clamp_(-0.1, 0.1)
+    return (x * self.linear.bias).sigmoid()
 
 
 def clipped_gradient(self, x):
@@ -254,7 +256,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [name if name == "own_backward" else pytest.param(name, marks=sweep) for name in CASES])
+@pytest.mark.parametrize(
+    "name", [name if name == "own_backward" else pytest.param(name, marks=sweep) for name in CASES]
+)
 def test_gradients_are_those_of_the_module_itself(name):
     model = Case(CASES[name])
     ours = training_kernel(model, torch.randn(5, 8))
@@ -292,6 +296,22 @@ def test_weights_that_are_untied_later_fall_back():
         ours(torch.randn(5, 8))
 
 
+@sweep
+@pytest.mark.parametrize("dsl", ["cpp", "triton"])
+def test_an_unused_output_leaves_no_nan_in_the_gradients(dsl):
+    def forward(self, x):
+        left, right = (hidden := self.linear(x)).chunk(2, 1)
+        return hidden.sqrt(), left.log(), right.tanh()
+
+    model, x = Case(forward), torch.randn(5, 8, requires_grad=True)
+    source = on_cpu(compiled_for_training(model, x.detach(), dsl=dsl).source, "kernel.py")
+    with triton_on_cpu.emulating() if dsl == "triton" else contextlib.nullcontext():
+        for used in ([2], [1, 2], [0, 1, 2]):
+            ours = drop_in(source, model)
+            found = [torch.autograd.grad(sum(m(x)[k].sum() for k in used), x) for m in (ours, model)]
+            torch.testing.assert_close(*found, equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
 class Lookup(nn.Module):
     def __init__(self):
         super().__init__()
@@ -324,6 +344,6 @@ def test_library_calls_ignore_an_autocast_around_the_backward_pass():
 
 @sweep
 def test_triton_trains_too():
-    source = compiled_for_training(Gated(), *arguments(requires_grad=False), dsl="triton").source
+    source = on_cpu(compiled_for_training(Gated(), *arguments(requires_grad=False), dsl="triton").source, "kernel.py")
     with triton_on_cpu.emulating():
         steps_agree(drop_in(source, Gated()), Gated(), *arguments(7))

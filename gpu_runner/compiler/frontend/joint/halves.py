@@ -12,6 +12,7 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.aten import AtenEncoder, Origin, memory_of, order_of
 from gpu_runner.compiler.frontend.encode import ExportedNodes
 from gpu_runner.compiler.frontend.joint.tracing import Halves
+from gpu_runner.compiler.frontend.joint.unused import with_unused_outputs_masked
 from gpu_runner.compiler.frontend.sizes.exported import ExportedSymbols
 from gpu_runner.compiler.frontend.symbols import UnknownSizeError
 from gpu_runner.compiler.frontend.training.editing import Editor
@@ -111,7 +112,7 @@ def with_halves(
         "aliases": first.aliases,
         "orders": first.orders,
         "updates": {name: encoder._name(returned[k]) for name, k in results.updates.items()},
-        "training": training,
+        "training": with_unused_outputs_masked(training),
     }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from agent_runtime.contracts.graph import Input
@@ -85,10 +85,14 @@ class Differentiation:
                 yield f"{given.access} is {first.access}"
             if self._settings.reads_attribute("requires_grad"):
                 yield f"{given.access}.requires_grad is {given.requires_grad}"
-        layers = []
-        for name, layer in list(self._own.model.named_modules())[1:]:
-            if layer._backward_hooks or layer._backward_pre_hooks:
+        for name, layer in self._own.model.named_modules():
+            if name and (layer._backward_hooks or layer._backward_pre_hooks):
                 raise NoKernelError(f"self.{name} has a backward hook, which a kernel would not run; remove it")
-            layers.append("self" + "".join(f"._modules[{part!r}]" for part in name.split(".")))
-        if layers:
-            yield f"_has_no_backward_hooks({', '.join(layers)})"
+        yield from has_no_backward_hooks(self._own.model)
+
+
+def has_no_backward_hooks(model: nn.Module) -> Iterator[str]:
+    """Guards the layers. The model's own hooks run around the kernel."""
+    names = [name.split(".") for name, _ in model.named_modules() if name]
+    if layers := ["self" + "".join(f"._modules[{part!r}]" for part in parts) for parts in names]:
+        yield f"_has_no_backward_hooks({', '.join(layers)})"
