@@ -267,14 +267,9 @@ def test_gradients_are_those_of_the_module_itself(name):
 
 
 @sweep
-def test_a_hook_on_an_intermediate_is_followed_or_refused():
-    model = Case(clipped_gradient)
-    try:
-        ours = training_kernel(model, torch.randn(5, 8))
-    except NoKernelError as error:
-        assert "hook" in str(error).lower()
-    else:
-        steps_agree(ours, model, torch.randn(5, 8))
+def test_a_hook_on_an_intermediate_is_refused():
+    with pytest.raises(NoKernelError, match="hook"):
+        compiled_for_training(Case(clipped_gradient), torch.randn(5, 8))
 
 
 @sweep

@@ -90,7 +90,11 @@ def test_one_kernel_trains_over_hinted_ranges(tmp_path):
 
 @pytest.mark.sweep
 def test_sizes_are_pinned_for_an_emulator(tmp_path):
-    source = problem("x, y: return self.norm(x) * y.sigmoid()", "torch.randn(64, 2048, 1024), torch.randn(64, 2048, 1024)", "self.norm = nn.RMSNorm(1024)")
+    source = problem(
+        "x, y: return self.norm(x) * y.sigmoid()",
+        "torch.randn(64, 2048, 1024), torch.randn(64, 2048, 1024)",
+        "self.norm = nn.RMSNorm(1024)",
+    )
     graph = graph_of(source, tmp_path, emulated=True)
     assert any(symbol.pinned for symbol in graph.backward.symbols)
     assert sum(symbol.is_batch for symbol in graph.symbols) == 1
