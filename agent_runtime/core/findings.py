@@ -3,6 +3,7 @@
 from agent_runtime.contracts.problem import FRAMEWORK_LABELS
 from agent_runtime.contracts.steps import Finding
 from agent_runtime.contracts.verdict import Timing, Verdict
+from agent_runtime.units import show_bytes
 
 
 def classify(verdict: Verdict) -> tuple[Finding, str]:
@@ -13,6 +14,27 @@ def classify(verdict: Verdict) -> tuple[Finding, str]:
     if not verdict.accepted:
         failure = verdict.failure
         return "rejected", f"failed the {failure.gate} gate: {failure.detail}" if failure else "was not fully checked"
+    if not verdict.backward:
+        return _accepted(verdict)
+    finding, diagnosis = _accepted(verdict)
+    return finding, f"{diagnosis}; that is for forward and backward together{_memory(verdict.timing)}"
+
+
+def _memory(timing: Timing | None) -> str:
+    """Memory is known even where a busy machine spoilt the times."""
+    if not timing:
+        return ""
+    eager = timing.baselines["eager"]
+    figures = {"peak": (timing.peak_bytes, eager.peak_bytes), "saved": (timing.saved_bytes, eager.saved_bytes)}
+    told = [
+        f"{show_bytes(own)} of {kind} memory (eager: {show_bytes(theirs)})"
+        for kind, (own, theirs) in figures.items()
+        if own is not None and theirs is not None
+    ]
+    return f", with {' and '.join(told)}" if told else ""
+
+
+def _accepted(verdict: Verdict) -> tuple[Finding, str]:
     if verdict.timing is None:
         if not (absent := verdict.machine.emulates):
             return "correct", "correct; not timed"

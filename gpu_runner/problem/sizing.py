@@ -65,7 +65,8 @@ class Footprint:
         """The memory that a check takes in all its processes, if the float64 reference cannot run in slices."""
         forward = 18 * self.given_bytes + 18 * self.largest_bytes + 2 * self.peak_bytes
         # Gradients are further results as large as what is given, and upstream gradients are further inputs.
-        return 2 * forward + 4 * self.saved_bytes if self.saved_bytes else forward
+        backward = 18 * self.given_bytes + 6 * self.largest_bytes + 4 * self.saved_bytes
+        return forward + backward if self.saved_bytes else forward
 
 
 class _Tally(TorchDispatchMode):

@@ -73,7 +73,8 @@ class TrainingStep(torch.nn.Module):
         """`compute` stands in for the model's call, as its compiled form does."""
         super().__init__()
         self.model = model
-        vars(self)["compute"] = compute or model  # Not a submodule, or its parameters would count twice.
+        # It is no submodule, or its parameters would count twice.
+        vars(self)["compute"] = model if compute is None else compute
         self.find_parameters()
 
     def find_parameters(self) -> None:

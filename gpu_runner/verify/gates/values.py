@@ -4,7 +4,7 @@ import contextlib
 
 from agent_runtime.errors import UndecidedError
 from gpu_runner.problem.backward import upstream
-from gpu_runner.problem.backward.step import split_request
+from gpu_runner.problem.backward.step import is_gradient, split_request
 from gpu_runner.problem.cases import BACKWARD_SETS, EVERY_SET, INPUT_SETS
 from gpu_runner.problem.reducing import SLOW_BYTES
 from gpu_runner.problem.special import MASK, NANS, SPECIAL_SETS
@@ -35,6 +35,7 @@ class Values(Gate):
         blank: list[str] = []
         unjudged, chooses = context.unjudged, False
         upstream_ranks: list[int] = []
+        gradients: list[str] = []
         for k, (name, label, leading) in enumerate(trials):
             if (EVERY_SET[name].only_for_choices and not chooses) or _adds_nothing(name, upstream_ranks):
                 continue
@@ -46,6 +47,7 @@ class Values(Gate):
             chooses |= case["chooses"]
             if not used and (request := split_request(case["inputs"])[1]):
                 upstream_ranks = [gradient.dim() for gradient in request["upstream_gradients"].values()]
+                gradients = list(filter(is_gradient, case["sharing"]))
             with contextlib.nullcontext() if used else _alone_if_it_tunes(context):
                 used.append(context.run(case, label, EVERY_SET[name].stress))
             blank = _blank_outputs(case, EVERY_SET[name].stress, blank if len(used) > 1 else list(case["sharing"]))
@@ -62,7 +64,8 @@ class Values(Gate):
                 "on nearly every input set, its results follow ties with too many outcomes to try. Return the indices "
                 "too, or break ties by position"
             )
-        if blank:
+        # One gradient may be zero by nature, as that of a bias before a norm is.
+        if any(not is_gradient(name) for name in blank) or (blank and set(gradients) <= set(blank)):
             context.findings["degenerate"] = True
             context.notes.append(f"degenerate problem: zeros would pass for {' and '.join(blank)} on every input set")
         detail = f"{len(used)} input sets agree with float64, using at most {max(used):.0%} of the tolerance"

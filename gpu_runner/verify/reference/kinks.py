@@ -6,6 +6,7 @@ formulas then give that side's gradient, so none is repeated here.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -93,7 +94,7 @@ class Kinks(Choices):
                 self._point(args[0], point)
         if name in _SHARING and len(func._schema.returns) == 1:
             self._shared(args[0], _SHARING[name], given.get("dim") or [])
-        elif name == "linalg_vector_norm" and given["ord"] == float("inf") and not args[0].is_complex():
+        elif name == "linalg_vector_norm" and given["ord"] == math.inf and not args[0].is_complex():
             self._shared(args[0], args[0].sign(), given.get("dim") or [])
 
     def _point(self, operand: Tensor, point: Any) -> None:
@@ -113,11 +114,13 @@ class Kinks(Choices):
     def _shared(self, operand: Tensor, sign: Any, dims: list[int]) -> None:
         """Chooses which elements share the gradient of a maximum."""
         largest = functools.partial(torch.amax, dim=dims, keepdim=True)
-        top = largest(scores := operand * sign)
-        own = scores == top
+        own = (scores := operand * sign) == largest(scores)
         winners = self._decided(Choice("shared", self._kept(scores), own, largest), operand)
-        if (moves := winners & largest(winners != own) & top.isfinite()).any():
-            self._move(operand, moves, ((top + _least_step(top)) * sign).expand(own.shape)[moves])
+        if (changes := largest(winners != own)).any():
+            # Elements only move down. Raising a zero would open the ReLU that gave it, as autograd saves that result.
+            level = -largest(-scores.masked_fill(~winners, math.inf))
+            moves = changes & level.isfinite() & (scores >= level)
+            self._move(operand, moves, (torch.where(winners, level, level - _least_step(level)) * sign)[moves])
 
     def _winner(self, func: Any, args: Any, kwargs: dict[str, Any], values: Tensor, indices: Tensor) -> None:
         """Chooses the element that gets the gradient of a maximum. The values are as good for one as for another."""

@@ -134,6 +134,16 @@ def maximum(first, second):
     return lambda m, a, b: apply(a, b)
 
 
+def routed(weights, experts):
+    """Of two experts that tie, it takes the last."""
+    chosen = len(experts) - 1 - weights.flip(-1).argsort(dim=-1, descending=True, stable=True)[:, :2]
+    return (weights.gather(1, chosen)[..., None] * experts[chosen]).sum(1)
+
+
+def in_float32(linear, x):
+    return F.linear(x.float(), linear.weight.float(), linear.bias.float())
+
+
 _BATCH_NORM = "self.norm = nn.BatchNorm2d({}, track_running_stats=False)"
 PAIRS = {
     "layer norm": Pair(
@@ -228,6 +238,29 @@ PAIRS = {
             lambda m, x: F.relu(windows(x + m.bias, 3).flip(-1).max(-1).values),
         ],
         [lambda m, x: every_tied(windows(F.relu(x + m.bias), 3))],
+    ),
+    "ReLU and amax": Pair(
+        problem("x: return (x - 2).relu().amax(-1)", "torch.randn(60, 20)"),
+        [lambda m, x: (x.max(-1).values - 2).relu()],
+        [lambda m, x: relu(torch.ones_like)(x.max(-1).values - 2)],
+    ),
+    "a router": Pair(
+        problem(
+            "x: w, chosen = self.gate(x).softmax(-1).topk(2); return (w[..., None] * self.experts[chosen]).sum(1)",
+            "torch.randn(30, 16)",
+            "self.gate, self.experts = nn.Linear(16, 6, bias=False), nn.Parameter(torch.randn(6, 16))",
+        ),
+        [lambda m, x: routed(m.gate(x).softmax(-1), m.experts)],
+        [lambda m, x: routed(softmax(0.9)(m, m.gate(x)), m.experts)],
+    ),
+    "bfloat16": Pair(
+        problem(
+            "x: return self.b(self.a(x).relu())",
+            "torch.randn(64, 32).bfloat16()",
+            "self.a, self.b = nn.Linear(32, 64).bfloat16(), nn.Linear(64, 32).bfloat16()",
+        ),
+        [lambda m, x: in_float32(m.b, in_float32(m.a, x).relu()).bfloat16()],
+        [lambda m, x: m.b(relu(lambda z: z > 0.2)(m.a(x)))],
     ),
     "convolution and batch norm": Pair(
         problem(

@@ -1,5 +1,6 @@
 """`fusewright verify --backward`, from the command to the verdict."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
+from gpu_runner.measure.baselines import Baselines
 from gpu_runner.problem.backward.step import GradientError, TrainingStep
 from gpu_runner.problem.backward.upstream import request_for
 from gpu_runner.problem.results import outputs_of
@@ -66,9 +68,29 @@ def test_the_verdict_times_both_passes_and_gives_peak_and_saved_memory(cli, monk
     assert (timing["saved_bytes"], timing["baselines"]["eager"]["saved_bytes"]) == (4000, 64 * 32 * 4)
     assert timing["peak_bytes"] > 29_000_000 > timing["baselines"]["eager"]["peak_bytes"]
     assert timing["roofline"]["operations"] == 3 * 2 * (2 * 64 * 16 * 32)
+    assert "4 kB of saved memory (eager: 8.19 kB)" in verdict["diagnosis"]
     Path("earlier.json").write_text(json.dumps(verdict | {"backward": False}))
     refused = cli("verify", "p.py", "k.py", "--dsl", "cpp", "--backward", "--against", "earlier.json")
     assert refused.code == 2 and "taken without --backward" in refused.err
+
+
+def test_the_compiled_baseline_is_the_model_compiled_and_differentiated_like_eager(monkeypatch, tmp_path):
+    monkeypatch.setattr(Baselines, "_set_up_inductor", lambda _: None)
+    monkeypatch.setattr(
+        "gpu_runner.measure.baselines.torch.compile", functools.partial(_compile_plainly, torch.compile)
+    )
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+    baselines = Baselines("cpu", str(tmp_path))
+    baselines.load(Problem(source=PROBLEM, backward=True).model_dump_json())
+    baselines.compile()
+    eager, compiled = (outputs_of(step(*baselines.loaded.judged_inputs(0))) for step in baselines.models.values())
+    assert list(compiled) == ["output", "the gradient of input 0", "the gradient of a", "the gradient of b"]
+    torch.testing.assert_close(compiled, eager)
+
+
+def _compile_plainly(compile, model, **_):
+    assert type(model).__name__ == "Model"
+    return compile(model, backend="aot_eager", fullgraph=True)
 
 
 @pytest.mark.parametrize(
