@@ -54,6 +54,15 @@ class Lookups:
     check: Lazy
 
 
+@dataclass(frozen=True)
+class ColumnSums:
+    """Says that a tensor holds the sums down the columns of `terms`, for each block of `block_rows` rows. The first axis
+    of `terms` counts its rows. Any other division of them into such blocks would serve the tensor's readers too."""
+
+    terms: Lazy
+    block_rows: int
+
+
 @dataclass(eq=False)
 class Lazy:
     shape: Shape
@@ -67,6 +76,7 @@ class Lazy:
     scatter: Scatter | None = None
     """If the tensor has no `formula` as well, it must be realized this way."""
     lookups: Lookups | None = None
+    column_sums: ColumnSums | None = None
     is_stage: bool = False
     """Whether it must be realized, because loading it is cheaper than computing it again."""
     per_chunk: bool = False

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.ir.expr import COSTLY, KINDS, Buffer, Expr, walk
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Lookup, Sym, Var, print_index, product
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Lookup, Sym, Var, ceil_div, print_index, product
 from gpu_runner.compiler.ir.templates import Template, View
 
 
@@ -19,7 +19,12 @@ class Store:
     over: Buffer | None = None
     """An update has this: what the memory holds beforehand. `buffer` is the same memory, under the same name."""
     adds: bool = False
+    """Without `over`, it adds up a block of the nest's rows, starting from zero."""
     keeps_max: bool = False
+
+    @property
+    def sums_columns(self) -> bool:
+        return self.adds and not self.over
 
     @property
     def values(self) -> list[Expr]:
@@ -83,6 +88,13 @@ class Nest:
     """The load that stands for the template kernel's result in the stores, which are its epilogue."""
     schedule: Schedule | None = None
     """Its own schedule, if it has not the graph's."""
+    block_rows: int = 0
+    """If some stores sum columns, one task takes a block of this many consecutive rows, which is a power of two."""
+
+    @property
+    def block(self) -> Var:
+        """Counts the blocks of rows, in the offsets of column sums."""
+        return Var("block", ceil_div(size(self.outer), self.block_rows))
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -149,12 +161,12 @@ class Nest:
     @property
     def is_plain(self) -> bool:
         """Whether it only computes formulas and sums, so that a template kernel can take it in."""
-        return not (self.template or self.scan or self.can_fail or self.scatters or self.ranks)
+        return not (self.template or self.scan or self.can_fail or self.scatters or self.ranks or self.block_rows)
 
     @cached_property
     def column(self) -> Var | None:
         """The outer variable to vectorise along, or None if that is better done within each row."""
-        if self.ranks:
+        if self.ranks or self.block_rows:
             return None
 
         def across(var: Var) -> float:
@@ -196,14 +208,20 @@ class Nest:
             if p.reductions
         ]
         trips.append((f"running {self.scan} of " if self.scan else "store ") + print_index(size(self.inner)))
-        return f"Writes {written}. Per row, of {rows}: {', then '.join(trips)}."
+        sums = f" Sums the columns of every {self.block_rows} rows." if self.block_rows else ""
+        return f"Writes {written}. Per row, of {rows}: {', then '.join(trips)}.{sums}"
 
     def check(self) -> None:
         """Asserts the invariants that every backend relies on."""
         rows = set(self.outer)
         assert all(e.vars <= rows for e in self.nodes if e.op == "reduce"), "a reduction varies within its row"
         assert all(v.vars <= rows | set(p.over) for p in self.inner_loops for v in p.values), "an unbound variable"
-        places = [(s.offset.vars, rows | set(p.over)) for p in self.inner_loops for s in p.stores if not s.over]
+        places = [
+            (s.offset.vars, {self.block, *p.over} if s.sums_columns else {*rows, *p.over})
+            for p in self.inner_loops
+            for s in p.stores
+            if not s.over
+        ]
         assert all(used == every for used, every in places), "two iterations share an output"
         assert all(KINDS[s.buffer.dtype] == s.value.kind for s in self.stores), "a store of the wrong kind"
         assert not set(self.reads) & set(self.writes), "a nest reads what it writes"

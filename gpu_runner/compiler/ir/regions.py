@@ -31,7 +31,7 @@ def region_of(nest: Nest, resident: int, on_cpu: bool = False) -> Region:
     rows, written = size(nest.outer).example, 0
     for store in nest.stores:
         count = _bytes(store.buffer, rows * size(nest.inner).example) if store.over else store.buffer.example_bytes
-        read, written = read + (count if store.adds else 0), written + count
+        read, written = read + (count if store.adds and store.over else 0), written + count
     return Region(
         kind="scan" if nest.scan else "pointwise" if nest.is_pointwise else "columns" if nest.column else "rows",
         rows=rows,

@@ -12,7 +12,7 @@ from gpu_runner.compiler.ir.index import Index, Sym, of, product
 from gpu_runner.compiler.ir.lazy import Lazy, Shape, UnsupportedError, contiguous, copy_of, pointwise, reshape, view
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.lowering.nodes import leaves, map_leaves, op_of, tensors_of, uses_of
-from gpu_runner.compiler.lowering.ops import LIBRARY, LOWERINGS, MOVES
+from gpu_runner.compiler.lowering.ops import LIBRARY, LOWERINGS, MOVES, reductions
 from gpu_runner.compiler.lowering.ops.attention import result_order
 from gpu_runner.compiler.lowering.ops.call import Call, require
 from gpu_runner.compiler.lowering.reduce import Reducer
@@ -56,7 +56,7 @@ class Lowered:
     """A graph as lazy tensors, by the names that it gives them, and as extern calls."""
 
     def __init__(self, graph: Graph, splitting: Splitting) -> None:
-        self.graph, self.reducer = graph, Reducer(splitting)
+        self.graph, self.reducer = graph, Reducer(splitting, not any(map(_reduces_columns_otherwise, graph.nodes)))
         self.symbols = {
             s.name: of(Sym(s.name, s.example, s.most if s.hinted or s.pinned or s.formula else None, s.pinned))
             for s in graph.symbols
@@ -163,6 +163,11 @@ class Lowered:
             case {"float": text}:
                 return float(text)
         return leaf
+
+
+def _reduces_columns_otherwise(node: Node) -> bool:
+    """A sum shares a loop with such a reduction only if both are split alike."""
+    return op_of(node) in reductions.OPS and op_of(node) != "sum" and 0 in leaves([node.args.get("dim")])
 
 
 def _multiply_adds(args: dict[str, Any], result: Lazy | None) -> int:

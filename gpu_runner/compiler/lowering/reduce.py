@@ -29,6 +29,7 @@ from gpu_runner.compiler.ir.expr import (
 )
 from gpu_runner.compiler.ir.index import ONE, Index, ceil_div, of, product
 from gpu_runner.compiler.ir.lazy import (
+    ColumnSums,
     Lazy,
     Point,
     Reader,
@@ -44,6 +45,10 @@ from gpu_runner.compiler.ir.lazy import (
 from gpu_runner.compiler.ir.online import place_if_best, squared_distance
 
 UNROLLED = 4
+FEWEST_BLOCK_ROWS = 16
+"""The partial sums of shorter blocks would be much of the traffic."""
+BLOCKED_COLUMNS = range(16, 65537)
+"""Shorter rows do not fill a vector, and the partial sums of longer ones do not stay in a cache."""
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "safe_max": "max", "safe_min": "min"}
 WIDE = {"f32": "float32", "i32": "int32", "i64": "int64"}
 Dims = Sequence[int]
@@ -132,8 +137,8 @@ class Chunks:
 
 
 class Reducer:
-    def __init__(self, splitting: Splitting) -> None:
-        self.splitting = splitting
+    def __init__(self, splitting: Splitting, sums_by_blocks: bool = True) -> None:
+        self.splitting, self._sums_by_blocks = splitting, sums_by_blocks
         self._split: dict[tuple[str, Lazy, tuple[int, ...]], tuple[Lazy, Lazy]] = {}
         self.known_sums: dict[tuple[Lazy, tuple[int, ...]], Lazy] = {}
         """The sums that need no loop, by their terms and dimensions, such as those of rows with one nonzero term."""
@@ -144,6 +149,25 @@ class Reducer:
         if not (chunks := self._chunks(x, dims)):
             return unsplit(op, x, dims)
         return self._result(self._stages(op, x, chunks)[1], x, dims)
+
+    def sum(self, x: Lazy, dims: Dims) -> Lazy:
+        """Sums as `reduce` does. Down columns it takes short blocks of rows, so that a nest which walks along those
+        rows anyway can add them up as it goes."""
+        long = [d for d in dims if x.shape[d] != ONE]
+        first_kept = long[-1] + 1 if long else 0
+        rows, kept = product(x.shape[:first_kept]), x.shape[first_kept:]
+        is_down_columns = rows == product(x.shape[d] for d in long) and product(kept).example in BLOCKED_COLUMNS
+        if not (self._sums_by_blocks and is_down_columns and x.kind == "f32" and rows.example >= 4 * FEWEST_BLOCK_ROWS):
+            return self.reduce("sum", x, dims)
+        share = rows.example // (8 * self.splitting.min_rows)
+        block_rows = min(max(share, FEWEST_BLOCK_ROWS), self.splitting.strided_chunk)
+        terms = reshape(x, [rows, *kept])
+        chunks = Chunks(terms.shape, [0], 0, 1 << block_rows.bit_length() - 1)
+        partials = chunks.reduce("sum", chunks.of(terms))
+        partials.column_sums = ColumnSums(terms, chunks.size)
+        total = self.reduce("sum", partials, [0])
+        total.combines_chunks = True
+        return self._result(total, x, dims)
 
     def mean(self, x: Lazy, dims: Dims) -> Lazy:
         return pointwise(lambda s: s / count(x, dims), self.reduce("sum", x, dims))

@@ -3,12 +3,24 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpu_runner.compiler.ir.expr import COSTLY, Buffer, Expr, as_index, position, rewrite, walk
-from gpu_runner.compiler.ir.index import ONE, ZERO, Div, Index, Lookup, Mod, Var, below, of
-from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Reader, Scatter, Shape, new_point, new_var, offset
+from gpu_runner.compiler.ir.index import ONE, ZERO, Div, Index, Lookup, Mod, Var, below, of, product
+from gpu_runner.compiler.ir.lazy import (
+    Lazy,
+    MustRealizeError,
+    Point,
+    Reader,
+    Scatter,
+    Shape,
+    contiguous,
+    new_point,
+    new_var,
+    offset,
+    reshape,
+)
 from gpu_runner.compiler.ir.nest import Nest, Store, size
 
 Stored = Callable[[Lazy], Buffer | None]
@@ -72,16 +84,23 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Stored, over: Mapping[Laz
     """Builds the nest that writes `targets`, or raises `MustRealizeError`.
 
     Each has the shape of the first, or one element for each of the nest's rows. Those in `over` are written in place
-    of the buffers that it gives.
+    of the buffers that it gives. If the first is no column sum, then the nest adds up those that are as it goes.
     """
     first = next(iter(targets))
+    sums = [] if first.column_sums else [target for target in targets if target.column_sums]
     point, variables = new_point(first.shape)
     steps = {i.atom: step.example for i, step in zip(point, targets[first].strides, strict=True)}
     read = _reader(lambda tensor: None if tensor in targets else stored(tensor), targets)
     space = Space(sorted(variables, key=lambda var: -steps[var]), [], [])
     for target, buffer in targets.items():
+        if target in sums:
+            term, column = _column_term(target, buffer, first.shape, read, point)
+            space.values.append(term)
+            space.offsets.append(position(column))
+            continue
         axes = axes_within(target.shape, first.shape)
-        assert axes is not None
+        if axes is None:
+            raise MustRealizeError(target)
         at = [ZERO if axis is None else point[axis] for axis in axes]
         # The store rounds anyway.
         space.values.append(read(target, at) if first.scan_op else _unrounded(read(target, at), target.dtype))
@@ -95,8 +114,15 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Stored, over: Mapping[Laz
 
     reductions = space.reductions()
     rows = _rows(reductions, space.vars, scanned, first if len(targets) == 1 else None)
-    for target, place in zip(targets, space.offsets, strict=True):
-        if target.shape != first.shape and (not reductions or place.vars != rows):
+    places = dict(zip(targets, space.offsets, strict=True))
+    if sums and not reductions:
+        rows -= places[sums[0]].vars
+    for target, place in places.items():
+        if target in sums:
+            is_along_rows = set(space.vars[: len(rows)]) == rows and place.vars == set(space.vars) - rows
+            if not is_along_rows or first.scan_op or target in read.inlined:
+                raise MustRealizeError(target)
+        elif target.shape != first.shape and (not reductions or place.vars != rows):
             raise MustRealizeError(target)
     for pick in (e for e in space.nodes() if e.op == "pick"):
         if not below(pick.indices[0], as_index(pick.args[0].args[2])):
@@ -107,11 +133,34 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Stored, over: Mapping[Laz
     outer, inner = space.simplify(rows)
     stores = map(Store, targets.values(), map(as_index, space.offsets), space.values, map(over.get, targets))
     nest = Nest(outer, inner, tuple(stores), scan=first.scan_op)
+    if sums:
+        nest = _summing_columns(nest, {targets[target]: target for target in sums})
     for target, store in zip(targets, nest.stores, strict=True):
         if store.over and not _can_overwrite(nest, store):
             raise MustRealizeError(target)
     nest.check()
     return Built(nest, {r.origin[0] for r in reductions}, checks, read.inlined.keys())
+
+
+def _column_term(target: Lazy, buffer: Buffer, shape: Shape, read: Reader, point: Point) -> tuple[Expr, Index]:
+    """Returns what a nest over `shape` adds to a column sum at `point`, and the number of the column."""
+    assert target.column_sums
+    terms = target.column_sums.terms
+    axis = next((k for k in range(len(shape)) if product(shape[:k]) == terms.shape[0]), None)
+    if axis is None or product(shape) != product(terms.shape) or buffer.strides != contiguous(buffer.shape):
+        raise MustRealizeError(target)
+    return read(reshape(terms, shape), point), offset(point[axis:], contiguous(shape[axis:]))
+
+
+def _summing_columns(nest: Nest, sums: Mapping[Buffer, Lazy]) -> Nest:
+    """Makes the stores to these buffers add, each block of the nest's rows to a row of its own."""
+    heights = {target.column_sums.block_rows for target in sums.values() if target.column_sums}
+    if len(heights) > 1 or nest.ranks:
+        raise MustRealizeError(next(iter(sums.values())))
+    nest = replace(nest, block_rows=heights.pop())
+    start = of(nest.block) * size(nest.inner)
+    stores = (replace(s, offset=start + s.offset, adds=True) if s.buffer in sums else s for s in nest.stores)
+    return replace(nest, stores=tuple(stores))
 
 
 def _can_overwrite(nest: Nest, store: Store) -> bool:

@@ -52,7 +52,8 @@ class CppLanes(CppValues):
         self, var: Var, begin: str, end: str, width: int, slot: str, current: InnerLoop | None = None
     ) -> Iterator[None]:
         loop, self.edges = f"for_lanes<{width}>({begin}, {end}, ", set()
-        if current and current.stores and not (self.nest.scan or self.nest.scatters or self.arrays):
+        may_repeat = not (self.nest.scan or self.nest.scatters or self.nest.block_rows or self.arrays)
+        if current and current.stores and may_repeat:
             self.edges, low, high = inner_part(current, var)
             loop = f"for_vectors<{width}{f', {low}, {high}' if self.edges else ''}>({begin}, {end}, "
             if begin == "0" and end.isdigit() and int(end) <= min(8 * width, SHORT_ROW):
@@ -76,7 +77,7 @@ class CppLanes(CppValues):
         assert self.lane_var
         lines = []
         walked = {e.attr: e.indices[0] for e in current.body if e.op == "load" and not e.children}
-        walked |= {store.buffer: store.offset for store in current.stores if not self._is_streamed(store)}
+        walked |= {s.buffer: s.offset for s in current.stores if not (self._is_streamed(s) or s.sums_columns)}
         for buffer, offset in walked.items():
             step, each = (offset.stride(self.lane_var) or ZERO).constant, BYTES[buffer.dtype]
             is_large = min(size(offset.vars).example * each, buffer.example_bytes) >= STREAMED_BYTES
@@ -103,7 +104,7 @@ class CppLanes(CppValues):
 
     def _is_streamed(self, store: Store) -> bool:
         assert self.lane_var
-        is_dense = store.offset.stride(self.lane_var) == ONE and not store.over
+        is_dense = store.offset.stride(self.lane_var) == ONE and not (store.over or store.adds)
         return self.schedule.streaming and is_dense and store.buffer.example_bytes >= STREAMED_BYTES
 
     def _transpose(self, column: Var, row: Var, loads: list[Expr]) -> list[str]:

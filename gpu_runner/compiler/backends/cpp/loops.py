@@ -19,6 +19,7 @@ from gpu_runner.compiler.backends.cpp.values import SCALAR, STORED, VECTOR
 from gpu_runner.compiler.backends.scopes import Code, Scope, indented
 from gpu_runner.compiler.ir.expr import COSTLY, Expr, as_index, walk
 from gpu_runner.compiler.ir.index import ONE, Var, of, print_index
+from gpu_runner.compiler.ir.lazy import unflatten
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest, size, terms_of
 from gpu_runner.compiler.ir.online import CACHED_ROWS, SUMS, with_online_reductions
 
@@ -77,6 +78,8 @@ class CppNest(CppLanes):
 
     def body(self) -> list[str]:
         nest = self.nest
+        if nest.block_rows:
+            return self._by_blocks()
         blocked = self.transposition.row if self.transposition and nest.is_pointwise else None
         rows = [v for v in nest.outer if v not in (self.column, blocked)]
         loops = [loop_over(v) for v in rows]
@@ -104,6 +107,24 @@ class CppNest(CppLanes):
             body = [f"#pragma omp for schedule(static){collapse} nowait", *body]
         else:
             body = ["#pragma omp single nowait", "{", *indented(body), "}"]
+        return [*body, "drain();"] if self.streams else body
+
+    def _by_blocks(self) -> list[str]:
+        """Gives each block of rows to one thread, so the column sums are the same at any number of threads."""
+        nest, height = self.nest, self.nest.block_rows
+        rows, columns = self.index(size(nest.outer)), size(nest.inner)
+        self.scopes = [Scope(frozenset(nest.outer))]
+        point = unflatten(of(Var("row", size(nest.outer))), [var.extent for var in nest.outer])
+        for var, coordinate in zip(nest.outer, point, strict=True):
+            self.line(f"const int64_t {var.name} = {self.index(coordinate)};")
+        self._along_rows()
+        block = [
+            f"__builtin_memset({self.address(name, of(nest.block) * columns)}, 0, {self.index(columns * 4)});"
+            for name in dict.fromkeys(store.buffer.name for store in nest.stores if store.sums_columns)
+        ]
+        block.append(f"const int64_t last = at_most<int64_t>((block + 1) * {height}, {rows});")
+        block += [f"for (int64_t row = block * {height}; row < last; ++row) {{", *indented(self.scopes[0].lines), "}"]
+        body = ["#pragma omp for schedule(static) nowait", loop_over(nest.block) + " {", *indented(block), "}"]
         return [*body, "drain();"] if self.streams else body
 
     def _shared_loops(self, rows: list[Var]) -> int | None:

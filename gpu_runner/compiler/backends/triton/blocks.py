@@ -94,8 +94,25 @@ class TritonBlocks(TritonValues):
         self.peelings: dict[Over, Peeling] = {}
         self._persistent: dict[tuple[Over, bool], _Persistent] = {}
 
+    @property
+    def steps_through_block(self) -> bool:
+        """Whether a program loops over the rows of its block, from `first`, since the tile is not as tall."""
+        return self.tiling.rows < self.nest.block_rows
+
+    def start_block(self) -> None:
+        blocks = self._blocks_per_row()
+        self.line("block = program" + ("" if blocks == "1" else f" // {blocks}"))
+        self.masks[self.nest.block] = ""
+
+    def leave_loop(self) -> None:
+        """Forgets the names that a loop over rows defined, which Triton does not let later code use."""
+        self._persistent.clear()
+
     def start_rows(self) -> None:
-        if outer := self.tiling.outer:
+        if self.steps_through_block:
+            positions = f"block * {self.nest.block_rows} + first + tl.arange(0, {self.rows})[:, None]"
+            self._axis("row", self.tiling.outer, positions, self.nest.block_rows)
+        elif outer := self.tiling.outer:
             blocks = self._blocks_per_row()
             first = "program" if blocks == "1" else f"program // {blocks}"
             first += "" if self.rows.text == "1" else f" * {self.rows}"
@@ -165,6 +182,8 @@ class TritonBlocks(TritonValues):
         """Returns the alignment to peel a row to, if it needs that and can have it."""
         found, length = alignment_of(self.nest, over), size(over).example
         if not found or len(over) > 1 or self.nest.scan or self.nest.ranks or self.nest.scatters:
+            return None
+        if self.nest.block_rows:  # A lane must stay in one column from row to row.
             return None
         if length < SHORTEST_PEELED * found.elements or any(isinstance(a, Lookup) for a in found.start.atoms()):
             return None

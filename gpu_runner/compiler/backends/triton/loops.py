@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from agent_runtime.contracts.schedule import Schedule
-from gpu_runner.compiler.backends.scopes import Code, indented
-from gpu_runner.compiler.backends.triton.blocks import Over, TritonBlocks
+from gpu_runner.compiler.backends.scopes import Code, Scope, indented
+from gpu_runner.compiler.backends.triton.blocks import Block, Over, TritonBlocks
 from gpu_runner.compiler.backends.triton.launching import call, definition, parameters
 from gpu_runner.compiler.backends.triton.reductions import FOLDS, SCANS, STEPS, accumulator, masked
 from gpu_runner.compiler.backends.triton.tiling import alternatives, ranked_width, tile
@@ -27,6 +27,7 @@ class TritonNest(TritonBlocks):
         self.name, self.schedule = name, schedule
         self._read_again: set[Buffer] | None = None
         """Inside a loop along a row, the buffers that a later loop reads too."""
+        self._column_sums = {store: self.fresh("sum") for store in nest.stores if store.sums_columns}
 
     def function(self) -> str:
         self.begin(self.tiling.outer)
@@ -49,7 +50,8 @@ class TritonNest(TritonBlocks):
     def programs(self) -> str:
         """Prints the size of the grid, which may read the autotuner's `tile`."""
         tiling = self.tiling
-        counts = [self.rows.cover(size(tiling.outer), 'tile["{}"]')]
+        rows = Block.of("ROWS", [self.nest.block_rows]) if self.nest.block_rows else self.rows
+        counts = [rows.cover(size(tiling.outer), 'tile["{}"]')]
         counts += [self.widths[tiling.spread,].cover(tiling.spread.extent, 'tile["{}"]')] if tiling.spread else []
         return " * ".join(count for count in counts if count != "1") or "1"
 
@@ -74,6 +76,25 @@ class TritonNest(TritonBlocks):
         return self._pick(node) if node.op == "pick" else super().print_expr(node)
 
     def _body(self) -> None:
+        nest = self.nest
+        if nest.block_rows:
+            self.start_block()
+        if not self.steps_through_block:
+            self._rows()
+            return
+        for name in self._column_sums.values():
+            self.line(f"{name} = tl.zeros({self.shape(nest.inner)}, tl.float32)")
+        top = self.scopes[0]
+        self.scopes[0] = Scope(top.vars)
+        self._rows()
+        top.lines += [f"for first in range(0, {nest.block_rows}, {self.rows}):", *indented(self.scopes[0].lines)]
+        self.scopes[0] = top
+        self.leave_loop()
+        with self.columns(nest.inner):
+            for store, name in self._column_sums.items():
+                self.store(store, f"tl.sum({name}, 0)[None, :]", store.offset.vars)
+
+    def _rows(self) -> None:
         self.start_rows()
         for current in self.nest.inner_loops:
             self._inner_loop(current)
@@ -112,7 +133,19 @@ class TritonNest(TritonBlocks):
                 for store in current.stores:
                     self._store(store, over)
 
+    def _sum_columns(self, store: Store, over: Over) -> None:
+        terms = self.tensor(store.value).text
+        if mask := self.mask(frozenset(self.nest.outer)):
+            terms = f"tl.where({mask}, {terms}, 0.0)"
+        if self.steps_through_block:
+            self.line(f"{self._column_sums[store]} += {terms}")
+        else:
+            self.store(store, f"tl.sum(tl.broadcast_to({terms}, {self.shape(over)}), 0)[None, :]", store.offset.vars)
+
     def _store(self, store: Store, over: Over) -> None:
+        if store.sums_columns:
+            self._sum_columns(store, over)
+            return
         value = self._running(store.value, over) if self.nest.scan else self.tensor(store.value)
         if not store.over:
             self.store(

@@ -33,6 +33,8 @@ class Tiling:
 
 
 def tile(nest: Nest, schedule: Schedule) -> Tiling:
+    if nest.block_rows:
+        return _tile_for_column_sums(nest, schedule)
     turned = _transposed_along(nest) if nest.is_pointwise else None
     spread = nest.outer[-1] if nest.is_pointwise and nest.outer and (turned or _is_dense(nest)) else None
     outer = tuple(sorted(nest.outer[:-1], key=lambda var: var == turned)) if spread else nest.outer
@@ -64,10 +66,29 @@ def tile(nest: Nest, schedule: Schedule) -> Tiling:
     return Tiling(outer, rows, columns, spread, next_power_of_2(warps))
 
 
+def _tile_for_column_sums(nest: Nest, schedule: Schedule) -> Tiling:
+    """A program takes one block of rows. If it reduces along them and they can be persistent, it takes a few at a time
+    and keeps the sums in registers. Otherwise its tile is as tall as the block."""
+    overs = [loop.over for loop in nest.inner_loops if loop.over]
+    lengths = [size(over).fixed for over in overs]
+    # The sums take as many registers again as the row.
+    if len(overs) > 1 and all(length and 2 * next_power_of_2(length) <= schedule.resident for length in lengths):
+        columns = {over: next_power_of_2(size(over).example) for over in overs}
+        rows = min(max(schedule.tile // max(columns.values()), 1), nest.block_rows)
+    else:
+        rows = nest.block_rows
+        columns = {over: _snug(size(over), max(schedule.tile // rows, COALESCED_ROWS)) for over in overs}
+    spread = nest.inner[0] if len(overs) == len(nest.inner) == 1 else None
+    warps = min(max(rows * max(columns.values()) // (32 * 4 * schedule.width), 1), MOST_WARPS)
+    return Tiling(nest.outer, rows, columns, spread, next_power_of_2(warps))
+
+
 def alternatives(nest: Nest, first: Tiling) -> list[Tiling]:
     """Lists tiles to autotune over: `first`, one with more warps or wider blocks, and a smaller one."""
     rows, spread = first.rows, first.spread
     found = [first]
+    if nest.block_rows:
+        return found + [replace(first, warps=n) for n in (2 * first.warps, first.warps // 2) if 1 <= n <= MOST_WARPS]
     if rows == 1 and not spread and [size(over).example > 4 * WIDE for over in first.columns] == [True]:
         # Fewer rows are then in flight at once, so a row's second read is likelier to find it in the L2.
         found.append(replace(first, columns=dict.fromkeys(first.columns, WIDE), warps=MOST_WARPS))

@@ -84,7 +84,7 @@ def _layer_norm_backward(call: Call) -> list[Lazy]:
     shift = reducer.mean(weighted, dims)
     grad_input = pointwise(lambda g, v, a, b, r: (g - b - v * a) * r, weighted, standard, slope, shift, rstd)
     rows = range(dims[0])
-    return [grad_input, *(reducer.reduce("sum", t, rows) for t in (pointwise(Expr.__mul__, grad, standard), grad))]
+    return [grad_input, *(reducer.sum(t, rows) for t in (pointwise(Expr.__mul__, grad, standard), grad))]
 
 
 @OPS.register("native_group_norm")

@@ -24,7 +24,8 @@ def _plain(op: str, call: Call) -> Lazy:
     return call.reducer.reduce(op, _terms(call), call.dims())
 
 
-for _name, _op in {"sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}.items():
+OPS["sum"] = lambda call: call.reducer.sum(_terms(call), call.dims())
+for _name, _op in {"prod": "prod", "amax": "max", "amin": "min"}.items():
     OPS[_name] = partial(_plain, _op)
 
 

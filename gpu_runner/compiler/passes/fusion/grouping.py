@@ -65,7 +65,7 @@ class Grouping:
             for item in order:
                 if not isinstance(item, Lazy):
                     steps.append(item)
-                elif not self._join(steps, item) and not self._join_rows(steps, item):
+                elif not (self._join_columns(steps, item) or self._join(steps, item) or self._join_rows(steps, item)):
                     steps.append(self._group((item,)))
             if not (missing := self._missing([step.built for step in steps if isinstance(step, Group)])):
                 return steps
@@ -202,20 +202,36 @@ class Grouping:
         shared = set(alone.reads) & {*step.reads, *step.writes}
         return any(product(buffer.shape).example >= least for buffer in shared)
 
+    def _join_columns(self, steps: list[Step], tensor: Lazy) -> bool:
+        """Joins column sums with a nest that walks along the same rows, such as a norm's weight gradient with its input
+        gradient. Either may come first."""
+        alone = self._group((tensor,))
+        if tensor in self._storage.overwrites:
+            return False
+        for at, step, _ in self._near(steps):
+            if bool(tensor.column_sums) == bool(step.members[0].column_sums) or step.built.nest.scatters:
+                continue
+            members = (*step.members, tensor) if tensor.column_sums else (tensor, *step.members)
+            shared = set(alone.reads) & {*step.reads, *step.writes}
+            saves_a_pass = any(2 * product(buffer.shape).example >= members[0].example_size for buffer in shared)
+            if saves_a_pass and self._regroup(steps, at, members, alone):
+                return True
+        return False
+
     def _join_rows(self, steps: list[Step], tensor: Lazy) -> bool:
         """Joins a tensor with a nest of another shape, where one of the two has an element for each row of the other.
 
         That saves a pass if both need the same reduction, or if one needs the other's result.
         """
-        if tensor.scan_op or tensor in self._storage.overwrites:
+        if tensor.scan_op or tensor.column_sums or tensor in self._storage.overwrites:
             return False
         alone = self._group((tensor,))
         for at, step, _ in self._near(steps):
-            if not step.built.reductions or step.built.nest.scan:
+            if not step.built.reductions or step.built.nest.scan or step.members[0].column_sums:
                 continue
             if step.built.reductions & alone.built.reductions or set(step.writes) & set(alone.reads):
                 first, *others = sorted((*step.members, tensor), key=lambda member: -member.example_size)
-                fits = all(axes_within(other.shape, first.shape) is not None for other in others)
+                fits = all(axes_within(other.shape, first.shape) is not None for other in others if not other.column_sums)
                 # The rows of a column reduction would be read with a stride, and by too few tasks.
                 is_along = not step.built.nest.column or first is not tensor
                 return fits and is_along and self._regroup(steps, at, (first, *others), alone)

@@ -33,7 +33,8 @@ def pieces_of(nest: Nest, most: int = MOST_PIECES) -> list[Nest]:
             return pieces_of(_in_runs(nest, var, run), most)
         # An unmasked bounds check may stand for all of a tensor's indices, of which a piece would skip some.
         checks = any(node.op == "bounds_check" and len(node.indices) == 1 and var in node.vars for node in nest.nodes)
-        if var in nest.outer and not checks and len(seams) < most and _has_long_runs(nest, var, len(seams) + 1):
+        can_cut = var in nest.outer and not checks and not nest.block_rows
+        if can_cut and len(seams) < most and _has_long_runs(nest, var, len(seams) + 1):
             ends = [ZERO, *sorted(seams, key=lambda seam: seam.example), var.extent]
             spans = [(start, end - start) for start, end in itertools.pairwise(ends)]
             if all(never_negative(length - 1) for _, length in spans):
