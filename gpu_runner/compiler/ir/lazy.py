@@ -56,8 +56,8 @@ class Lookups:
 
 @dataclass(frozen=True)
 class ColumnSums:
-    """Says that a tensor holds the sums down the columns of `terms`, for each block of `block_rows` rows. The first axis
-    of `terms` counts its rows. Any other division of them into such blocks would serve the tensor's readers too."""
+    """Says that a tensor holds the sums down the columns of `terms`, for each block of `block_rows` rows. The first
+    axis of `terms` counts its rows. The tensor is only added up, so any other division into blocks would do too."""
 
     terms: Lazy
     block_rows: int

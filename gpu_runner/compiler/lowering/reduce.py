@@ -159,8 +159,8 @@ class Reducer:
         is_down_columns = rows == product(x.shape[d] for d in long) and product(kept).example in BLOCKED_COLUMNS
         if not (self._sums_by_blocks and is_down_columns and x.kind == "f32" and rows.example >= 4 * FEWEST_BLOCK_ROWS):
             return self.reduce("sum", x, dims)
-        share = rows.example // (8 * self.splitting.min_rows)
-        block_rows = min(max(share, FEWEST_BLOCK_ROWS), self.splitting.strided_chunk)
+        share = rows.example // (8 * max(self.splitting.min_rows, 1))
+        block_rows = max(min(share, self.splitting.strided_chunk), FEWEST_BLOCK_ROWS)
         terms = reshape(x, [rows, *kept])
         chunks = Chunks(terms.shape, [0], 0, 1 << block_rows.bit_length() - 1)
         partials = chunks.reduce("sum", chunks.of(terms))

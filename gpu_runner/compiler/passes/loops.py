@@ -20,6 +20,7 @@ from gpu_runner.compiler.ir.lazy import (
     new_var,
     offset,
     reshape,
+    unflatten,
 )
 from gpu_runner.compiler.ir.nest import Nest, Store, size
 
@@ -98,10 +99,8 @@ def build_nest(targets: Mapping[Lazy, Buffer], stored: Stored, over: Mapping[Laz
             space.values.append(term)
             space.offsets.append(position(column))
             continue
-        axes = axes_within(target.shape, first.shape)
-        if axes is None:
+        if (at := row_at(point, first.shape, target.shape)) is None:
             raise MustRealizeError(target)
-        at = [ZERO if axis is None else point[axis] for axis in axes]
         # The store rounds anyway.
         space.values.append(read(target, at) if first.scan_op else _unrounded(read(target, at), target.dtype))
         space.offsets.append(position(offset(at, buffer.strides)))
@@ -196,14 +195,16 @@ def build_scatter(targets: Sequence[tuple[Scatter, Buffer, Buffer]], stored: Sto
     return Built(nest, set(), checks, read.inlined.keys())
 
 
-def axes_within(shape: Shape, whole: Shape) -> list[int | None] | None:
-    """Matches each axis of `shape` with one of `whole`, if it could be the result of reducing that. An axis of length 1
-    needs no match."""
+def row_at(point: Point, whole: Shape, shape: Shape) -> Point | None:
+    """If a tensor of `shape` could be the result of reducing one of shape `whole`, returns the point in it that `point`
+    goes into. Either its axes are among those of `whole`, or its rows are runs of elements, as a group norm's are."""
     for first in dict.fromkeys((0, len(whole) - len(shape))):
-        axes = [None if n == ONE else first + k for k, n in enumerate(shape)]
-        if len(shape) <= len(whole) and all(a is None or whole[a] == n for a, n in zip(axes, shape, strict=True)):
-            return axes
-    return None
+        if len(shape) <= len(whole) and all(n in (ONE, whole[first + k]) for k, n in enumerate(shape)):
+            return tuple(ZERO if n == ONE else point[first + k] for k, n in enumerate(shape))
+    length = product(whole) // product(shape)
+    if length == ONE or length * product(shape) != product(whole):
+        return None
+    return unflatten(offset(point, contiguous(whole)) // length, shape)
 
 
 def _reader(stored: Stored, targets: Collection[Lazy]) -> Reader:

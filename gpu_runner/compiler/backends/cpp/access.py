@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from gpu_runner.compiler.ir.expr import Expr
+from gpu_runner.compiler.ir.expr import Expr, identity
 from gpu_runner.compiler.ir.index import ONE, ZERO, Atom, Div, Index, Lookup, Mod, Var, of
 from gpu_runner.compiler.ir.nest import InnerLoop, Nest
+from gpu_runner.compiler.lowering.reduce import COMBINE
 
 BLOCK_ROWS, BLOCK_COLUMNS, MOST_TRANSPOSED = 32, 128, 4
 """A transposition takes blocks of this size, which fit an L1 cache, of up to this many loads."""
@@ -58,6 +59,20 @@ def masked_ends(current: InnerLoop, var: Var, known: frozenset[Var]) -> set[Inde
     """Returns the conditions that hold up to some value of `var`, as in a chunk that may overhang its row."""
     conditions = (index for node in current.body for index in node.conditions if index.vars <= known | {var})
     return {c for c in conditions if c.stride(var) == -ONE and not any(isinstance(a, Lookup) for a in c.atoms())}
+
+
+def chunk_mask(current: InnerLoop, var: Var, known: frozenset[Var]) -> Expr | None:
+    """Returns a condition that holds up to some value of `var`, from which on no reduction takes a term. A chunk of a
+    dynamic size has one, and may be nearly all masked tail."""
+
+    def mask_of(reduction: Expr) -> Expr | None:
+        term = reduction.args[0]
+        is_masked = term.op == "where" and term.args[0].op == "holds" and reduction.attr in COMBINE
+        return term.args[0] if is_masked and term.args[2] is identity(reduction.attr, term.kind) else None
+
+    masks = set(map(mask_of, current.reductions))
+    mask = masks.pop() if len(masks) == 1 else None
+    return mask if mask and mask.indices[0] in masked_ends(current, var, known) else None
 
 
 def looked_up_row(nest: Nest) -> Lookup | None:

@@ -10,6 +10,7 @@ from gpu_runner.compiler.backends.cpp.access import (
     BLOCK_ROWS,
     Stretch,
     Transposition,
+    chunk_mask,
     inner_part,
     masked_ends,
 )
@@ -43,7 +44,11 @@ class CppLanes(CppValues):
                 opening = f"for (int64_t {row.name} = block; {row.name} < last; ++{row.name}) {{"
                 loops.enter_context(self.block(opening, "}", [row]))
             for var in current.over:
-                if var != but:
+                if var != but and (mask := chunk_mask(current, var, self.scopes[-1].vars - {self.lane_var})):
+                    end = _least([self.index(var.extent), self.index(mask.indices[0] + of(var) + 1)])
+                    opening = f"for (int64_t {var.name} = 0; {var.name} < {end}; ++{var.name}) {{"
+                    loops.enter_context(self.block(opening, "}", [var])).known[mask] = Code("true")
+                elif var != but:
                     loops.enter_context(self.block(loop_over(var) + " {", "}", [var]))
             yield
 

@@ -73,6 +73,12 @@ def _layer_norm(call: Call) -> list[Lazy]:
     return [pointwise(partial(_multiply_add, call), _standardised(call.x, found), weight, bias), *found.saved]
 
 
+@OPS.register("layer_norm_given")
+def _layer_norm_given(call: Call) -> Lazy:
+    standard = pointwise(lambda v, m, r: (v - m) * r, call.x, call["mean"], call["rstd"])
+    return pointwise(partial(_multiply_add, call), standard, call["weight"] or number(1), call["bias"] or number(0))
+
+
 @OPS.register("native_layer_norm_backward")
 def _layer_norm_backward(call: Call) -> list[Lazy]:
     grad, x, dims, reducer = call["grad_out"], call["input"], _normalized_dims(call), call.reducer
@@ -93,10 +99,18 @@ def _group_norm(call: Call) -> list[Lazy]:
     found = _statistics(call, grouped, [2])
     if call["weight"] is None and call["bias"] is None:
         return [_standardised(grouped, found), *found.saved]
-    by_channel = [call.shape[0], call.shape[1], *(ONE for _ in call.shape[2:])]
-    members = call.shape[1] // call["group"]
-    mean, scale, gain = (view(t, by_channel, lambda at: [at[0], at[1] // members, ZERO]) for t in found)
-    return [_affine_per_channel(call, mean, scale, gain), *found.saved]
+    return [_affine_per_channel(call, *(_by_channel(call, each) for each in found)), *found.saved]
+
+
+@OPS.register("group_norm_given")
+def _group_norm_given(call: Call) -> Lazy:
+    return _affine_per_channel(call, _by_channel(call, call["mean"]), number(1), _by_channel(call, call["rstd"]))
+
+
+def _by_channel(call: Call, by_group: Lazy) -> Lazy:
+    """Repeats each group's statistic for its channels."""
+    shape, members = [*call.shape[:2], *(ONE for _ in call.shape[2:])], call.shape[1] // by_group.shape[1]
+    return view(by_group, shape, lambda at: [at[0], at[1] // members, *(ZERO for _ in by_group.shape[2:])])
 
 
 @OPS.register("native_group_norm_backward")

@@ -96,15 +96,27 @@ def _norm(call: Call) -> Lazy:
     return pointwise(lambda s: apply("pow", s, 1 / order), over("sum", lambda v: apply("pow", apply("abs", v), order)))
 
 
-@OPS.register("_softmax")
-def _softmax(call: Call) -> Lazy:
+def _probability(value: Expr, top: Expr, total: Expr) -> Expr:
     # The sum is at least 1, so its reciprocal is safe and one division serves the row.
-    return pointwise(lambda v, top, s: exp_below(v, top) * (1 / s), call.x, *call.reducer.exp_sum(call.x, call.dims()))
+    return exp_below(value, top) * (1 / total)
 
 
-@OPS.register("_log_softmax")
-def _log_softmax(call: Call) -> Lazy:
-    return pointwise(lambda v, top, s: v - top - apply("log", s), call.x, *call.reducer.exp_sum(call.x, call.dims()))
+def _log_probability(value: Expr, top: Expr, total: Expr) -> Expr:
+    return value - top - apply("log", total)
+
+
+@OPS.register("softmax_statistics")
+def _softmax_statistics(call: Call) -> tuple[Lazy, Lazy]:
+    return call.reducer.exp_sum(call.x, call.dims())
+
+
+@OPS.register("softmax_given")
+def _softmax_given(call: Call) -> Lazy:
+    return pointwise(_log_probability if call["log"] else _probability, call.x, call["top"], call["total"])
+
+
+OPS["_softmax"] = lambda call: pointwise(_probability, call.x, *_softmax_statistics(call))
+OPS["_log_softmax"] = lambda call: pointwise(_log_probability, call.x, *_softmax_statistics(call))
 
 
 @OPS.register("_softmax_backward_data")

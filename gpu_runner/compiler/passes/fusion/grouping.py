@@ -10,7 +10,7 @@ from gpu_runner.compiler.ir.expr import Buffer
 from gpu_runner.compiler.ir.index import ONE, product
 from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Shape
 from gpu_runner.compiler.passes.fusion.storage import Storage
-from gpu_runner.compiler.passes.loops import Built, axes_within, build_nest, build_scatter
+from gpu_runner.compiler.passes.loops import Built, build_nest, build_scatter
 
 # A tensor joins only a nest that is near. One from another layer would keep it in memory for longer, and would differ
 # from the other layers' kernels.
@@ -227,14 +227,19 @@ class Grouping:
             return False
         alone = self._group((tensor,))
         for at, step, _ in self._near(steps):
-            if not step.built.reductions or step.built.nest.scan or step.members[0].column_sums:
+            # A norm's saved mean comes before its result, and opens the way for that to join what it normalises.
+            reduces_rows = alone.built.reductions and not alone.built.nest.column and not tensor.per_chunk
+            is_producer = reduces_rows and step.built.nest.is_pointwise and step.built.nest.is_plain
+            if not (step.built.reductions or is_producer) or step.built.nest.scan or step.members[0].column_sums:
                 continue
             if step.built.reductions & alone.built.reductions or set(step.writes) & set(alone.reads):
                 first, *others = sorted((*step.members, tensor), key=lambda member: -member.example_size)
-                fits = all(axes_within(other.shape, first.shape) is not None for other in others if not other.column_sums)
                 # The rows of a column reduction would be read with a stride, and by too few tasks.
                 is_along = not step.built.nest.column or first is not tensor
-                return fits and is_along and self._regroup(steps, at, (first, *others), alone)
+                if is_along and self._regroup(steps, at, (first, *others), alone):
+                    return True
+                if step.built.reductions:
+                    return False
         return False
 
     def _regroup(self, steps: list[Step], at: int, members: tuple[Lazy, ...], alone: Group) -> bool:

@@ -2,7 +2,7 @@
 
 Left whole, the nest would load every part under a mask at each element. Long parts get a loop each, so a cache's old
 rows are a plain copy. Short ones, such as the halves in a rotary embedding, are stored side by side in one loop, or
-get a branch that all lanes take together.
+get a branch that all lanes take together. Long parts that read the same elements are stored side by side too.
 """
 
 import itertools
@@ -71,9 +71,20 @@ def _common_run(nest: Nest, var: Var, seams: list[Index]) -> int | None:
     if len(sizes) <= len(seams) or not SHORTEST_RUN <= (run := math.gcd(*sizes)) < sizes[0]:
         return None
     if var in nest.outer:
-        return run if var == nest.column and sizes[0] <= LONGEST_SHORT_ROW else None
+        is_worth = var == nest.column and (sizes[0] <= LONGEST_SHORT_ROW or _runs_share_loads(nest, var, run))
+        return run if is_worth else None
     is_simple = not nest.column and not nest.scatters and all(len(loop.over) <= 1 for loop in nest.inner_loops)
     return run if is_simple and (sizes[0] <= 8 * run or run >= 8 * SHORTEST_RUN) else None
+
+
+def _runs_share_loads(nest: Nest, var: Var, run: int) -> bool:
+    """Returns whether a few long runs read the same elements, as the gradients of a gate and of its value do."""
+    if not nest.is_pointwise or (count := (var.extent // run).example) > MOST_UNROLLED:
+        return False
+    together = _in_runs(nest, var, run)
+    parts = (walk(store.value for store in together.stores[k::count]) for k in range(count))
+    loads = [node for part in parts for node in part if node.op == "load" and node.vars == set(together.outer)]
+    return len(set(loads)) < len(loads)
 
 
 def _has_long_runs(nest: Nest, var: Var, parts: int) -> bool:

@@ -1,0 +1,93 @@
+"""What the forward graph saves for the backward one. Nothing here is compiled."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from gpu_runner.compiler.frontend.decompositions import decomposing
+from gpu_runner.compiler.frontend.training.partitioning import differentiating, partition
+from tests.support.training import step
+
+ROWS, WIDTH = 64, 32
+ACTIVATION = ROWS * WIDTH * 4
+
+
+def saved_by(forward, model, *args):
+    """Returns the bytes of each saved tensor that is no input, parameter or result, and checks the gradients."""
+    with differentiating(), decomposing(training=True) as table:
+        backend = aot_autograd(
+            fw_compiler=lambda graph, _: make_boxed_func(graph), partition_fn=partition, decompositions=table
+        )
+        torch.compiler.reset()
+        compiled, saved = torch.compile(forward, backend=backend, fullgraph=True), []
+        args = [arg.requires_grad_(arg.is_floating_point()) for arg in args]
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t.detach(), lambda t: t):
+            result = compiled(*args)
+    given = {t.untyped_storage().data_ptr() for t in (result, *args, *(model.parameters() if model else ()))}
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
+    return compiled, sorted(size for place, size in storages.items() if place not in given)
+
+
+def large(sizes):
+    return [size for size in sizes if size >= ROWS * WIDTH]
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+FORMULAS = {
+    "cross-entropy": lambda x, w: F.cross_entropy(x, torch.arange(ROWS) % WIDTH),
+    "softmax": lambda x, w: x.softmax(-1) * w,
+    "layer norm": lambda x, w: F.gelu(F.layer_norm(x, (WIDTH,), w, w)),
+    "group norm": lambda x, w: F.silu(F.group_norm(x.view(2, WIDTH, -1), 4, w, w)),
+    "rms norm": lambda x, w: x * x.pow(2).mean(-1, keepdim=True).rsqrt() * w,
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_only_statistics_are_saved_beside_the_input(name):
+    function, args = FORMULAS[name], (normal(ROWS, WIDTH), normal(WIDTH))
+    compiled, sizes = saved_by(function, None, *args)
+    assert sizes and not large(sizes)
+    torch.testing.assert_close(step(compiled, None, args), step(function, None, args), rtol=1e-5, atol=1e-5)
+
+
+def test_no_dropout_mask_is_saved():
+    assert not large(saved_by(lambda x: F.dropout(x, 0.5).sin(), None, normal(ROWS, WIDTH))[1])
+
+
+def test_no_copy_of_an_input_or_a_weight_is_saved():
+    layer = nn.Linear(WIDTH, ROWS)
+    assert not saved_by(torch.autocast("cpu")(layer.forward), layer, normal(ROWS, WIDTH))[1]
+
+
+class Stack(nn.Module):
+    def __init__(self, depth, call):
+        super().__init__()
+        self.call = call
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH))
+            for _ in range(depth)
+        )
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.call(lambda h, block=block: h + block(h), x)
+        return x
+
+
+def test_each_layer_saves_its_stream_and_the_operands_of_its_matmuls():
+    model = Stack(3, lambda block, x: block(x))
+    assert large(saved_by(model, model, normal(ROWS, WIDTH))[1]) == [ACTIVATION] * (3 * 3 - 1)
+
+
+def test_a_checkpoint_saves_only_its_input():
+    model, args = Stack(3, lambda block, x: checkpoint(block, x, use_reentrant=False)), (normal(ROWS, WIDTH),)
+    compiled, sizes = saved_by(model, model, *args)
+    assert sizes == [ACTIVATION] * 2
+    torch.testing.assert_close(step(compiled, model, args), step(model, model, args), rtol=1e-5, atol=1e-5)
