@@ -76,7 +76,7 @@ class TritonValues(Emitter):
 
     def pointer(self, name: str, offset: Index) -> str:
         text = self.index(offset)
-        if not offset.vars:
+        if not offset.vars and not any(isinstance(atom, Lookup) for atom in offset.atoms()):  # That is a block already.
             return f"{name} + tl.full([1, 1], {text}, INDEX)"
         return f"{name} + {text}" if text.isidentifier() else f"{name} + ({text})"
 

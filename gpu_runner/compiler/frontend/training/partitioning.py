@@ -14,6 +14,7 @@ from gpu_runner.compiler.frontend.training.images.batch_norm import rewrite_batc
 from gpu_runner.compiler.frontend.training.images.layouts import lay_out_images
 from gpu_runner.compiler.frontend.training.images.pooling import rewrite_pools
 from gpu_runner.compiler.frontend.training.saving import split
+from gpu_runner.compiler.frontend.training.statistics import rewrite_statistics
 
 REWRITES: tuple[Callable[[fx.Graph], None], ...] = (
     rewrite_dropout,
@@ -21,6 +22,7 @@ REWRITES: tuple[Callable[[fx.Graph], None], ...] = (
     rewrite_batch_norms,
     rewrite_pools,
     rewrite_attention,
+    rewrite_statistics,
 )  # fmt: skip
 """Each edits the joint graph in place, in this order."""
 
