@@ -307,6 +307,12 @@ def test_an_unused_output_leaves_no_nan_in_the_gradients(dsl):
             torch.testing.assert_close(*found, equal_nan=True, rtol=1e-4, atol=1e-4)
 
 
+@sweep
+def test_a_convolution_trains_at_any_batch():
+    model = nn.Sequential(nn.Conv2d(4, 8, 3, padding=1), nn.SiLU())
+    steps_agree(training_kernel(model, torch.randn(4, 4, 6, 6)), model, torch.randn(19, 4, 6, 6), tolerance=1e-4)
+
+
 class Lookup(nn.Module):
     def __init__(self):
         super().__init__()

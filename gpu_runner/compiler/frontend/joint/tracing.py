@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch._functorch.aot_autograd import aot_function
 from torch._functorch.compilers import nop
 from torch.autograd.function import BackwardCFunction
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx import traceback as fx_traceback
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
@@ -76,6 +77,7 @@ def trace_halves(
     with (
         contextlib.suppress(_PartitionedError),
         torch.enable_grad(),
+        _ignore_backend_decomps(),  # As export does. Choosing a library for a convolution would bound the batch.
         fx_traceback.preserve_node_meta(),
         decomposing(training=True) as table,
         differentiating(),
