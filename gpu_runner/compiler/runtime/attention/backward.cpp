@@ -145,7 +145,7 @@ struct Backward {
             int64_t top = 0, end = count;
             while (top < end && misses(top)) top += STRIP;
             while (top < end && misses(end - 1)) end = (end - 1) / STRIP * STRIP;
-            for (Ahead& some : ahead) some.fetch(STRIP / 2);
+            for (Ahead& some : ahead) some.fetch(STRIP);
             for (int64_t k = 0; top < end && k < right.pitch; k += PANEL)
                 band_tile<true>({left + top * pitch + key, pitch}, {right.data + top * right.pitch + k, right.pitch}, end - top,
                                 sums + key * right.pitch + k, right.pitch, true);

@@ -39,6 +39,11 @@ inline Range in_view(const Problem& p, const Row& row, Range keys, float bound) 
 // Drops the keys at either end that are masked in every row. It tries the ends first, to look at few that are not.
 inline Range unmasked(const Problem& p, const Row* rows, int64_t count, int64_t length, float bound) {
     int64_t begin = length, end = 0;
+    if (p.span.call) {
+        for (int64_t r = 0; r < count; ++r)
+            if (const Range own = p.span(rows[r].matrix, rows[r].row); own.begin < own.end) begin = lesser(begin, own.begin), end = at_least(end, own.end);
+        return {begin / PANEL * PANEL, lesser(round_up(end, W), length)};
+    }
     for (int64_t r = count - 1; r >= 0; --r)
         for (int64_t at = length, step = r == count - 1 ? PANEL : CHUNK; at > end; step = lesser(2 * step, CHUNK)) {
             const int64_t first = at_least(end, round_up(at, W) - step);

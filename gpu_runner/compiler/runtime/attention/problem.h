@@ -11,6 +11,10 @@ template <class Result, class... Args> struct Callback {
     INLINE Result operator()(Args... args) const { return call(lambda, args...); }
 };
 
+struct Range {
+    int64_t begin, end;
+};
+
 struct Rows {
     const float* data;
     int64_t pitch;
@@ -35,6 +39,8 @@ struct Problem {
     bool is_safe;    // Whether a row with every key masked gives zeros, and not NaN.
     bool is_causal;  // Whether this is PyTorch's causal attention, whose rows have no view of later keys.
     bool may_hide;   // Whether the logits may hold another mask, and never fall as the score rises.
+    // (matrix, row) gives the keys that are in view, if the only masks compare positions and overwrite with -inf.
+    Callback<Range, int64_t, int64_t> span;
     Source query, key, value;
     Change logits, dropout;
     Finish finish;

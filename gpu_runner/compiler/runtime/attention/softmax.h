@@ -9,10 +9,6 @@ constexpr int64_t CHUNK = 256;                                           // The 
 constexpr int64_t EAGER_BLOCK = 512;                                     // Eager's causal kernel reads values up to the end of a row's block of this many.
 constexpr float LOWEST = -__FLT_MAX__;
 
-struct Range {
-    int64_t begin, end;
-};
-
 // One row of a head, and its running softmax.
 struct Row {
     vf sums;

@@ -8,7 +8,7 @@ from gpu_runner.compiler.backends.scopes import Code, Scope, indented
 from gpu_runner.compiler.ir.attention import Attention, AttentionGradients, FlashAttention, Role
 from gpu_runner.compiler.ir.expr import Expr, const, rounded, walk
 from gpu_runner.compiler.ir.index import ONE, ZERO, Var
-from gpu_runner.compiler.ir.masks import Masks, never_falls, rebuilt
+from gpu_runner.compiler.ir.masks import Masks, Span, never_falls, rebuilt
 from gpu_runner.compiler.ir.templates import result_of
 
 _HEADERS = ("tiles.h", "attention/problem.h", "attention/softmax.h", "attention/keys.h")
@@ -21,14 +21,25 @@ class _CppAttentionBase(CppTemplate):
         matrix, row, column = self.nest.outer
         self.uses += Counter(child for node in flash.nodes for child in node.children)
         sizes = self.numbers(matrix.extent, flash.group(matrix), *(v.extent for v in (row, flash.place, flash.channel)))
-        flags = ", ".join(str(flag).lower() for flag in (flash.is_safe, is_causal, _may_hide(flash, is_causal)))
+        masks = Masks.of(flash.logit, flash.score, flash.place)
+        must_search = bool(masks.soft or masks.conditions or masks.may_hide_more)
+        # The kernel knows PyTorch's own causal mask without being told.
+        has_span = bool(masks.hard) and not (must_search or is_causal)
+        may_hide = has_span or (must_search and never_falls(flash.logit, flash.score))
+        flags = ", ".join(str(flag).lower() for flag in (flash.is_safe, is_causal, may_hide))
         return [
             f"{sizes}, {self.index(column.extent)}, {self.value(const(flash.factor, 'f32')).text}, {flags},",
+            *(self._span(flash, masks.hard) if has_span else ["{},"]),
             *self._source(rounded(flash.query, flash.dtypes[0]), row, flash.channel),
             *self._source(rounded(flash.key, flash.dtypes[0]), flash.place, flash.channel),
             *self._source(rounded(flash.value, flash.dtypes[1]), flash.place, column),
             *self._change(flash, flash.logit),
         ]
+
+    def _span(self, flash: Attention, span: Span) -> list[str]:
+        self._begin_row(flash)
+        self.line(f"return flash::Range{{{', '.join(self.value(n).text for n in span.limits(flash.place.extent))}}};")
+        return ["[=](int64_t matrix, int64_t row) {", *indented(self.scopes[0].lines), "},"]
 
     def _source(self, element: Expr, down: Var, across: Var) -> list[str]:
         """Prints the lambda that gives some rows of an operand."""
@@ -157,13 +168,6 @@ def _with(value: Expr, old: Expr, new: Expr) -> Expr:
 
 def _along(var: Var, begin: str, end: str) -> str:
     return f"for_lanes<1>({begin}, {end}, [&](int64_t {var.name}, auto lanes, int) {{"
-
-
-def _may_hide(flash: Attention, is_causal: bool) -> bool:
-    """Returns whether the kernel should look for masked keys. It needs no search for PyTorch's own causal mask."""
-    found = Masks.of(flash.logit, flash.score, flash.place)
-    has_mask = found.soft or found.conditions or found.may_hide_more or (found.hard and not is_causal)
-    return bool(has_mask) and never_falls(flash.logit, flash.score)
 
 
 EMITTERS: dict[type, type[CppTemplate]] = {FlashAttention: CppAttention, AttentionGradients: CppAttentionGradients}
