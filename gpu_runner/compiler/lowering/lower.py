@@ -88,7 +88,7 @@ class Lowered:
                 self._leave_to_pytorch(node, name, args, str(error))
 
     def _leave_to_pytorch(self, node: Node, name: str, args: dict[str, Any], reason: str) -> None:
-        serial, order = Lazy((), "bool").serial, result_order(args["query"]) if name == SDPA else ()
+        serial, order = Lazy((), "bool").serial, result_order(self.graph, node, args["query"]) if name == SDPA else ()
         results: list[Lazy | None]
         if order and (value := node.results[0]):
             turned = value.model_copy(update={"shape": tuple(value.shape[axis] for axis in order)})
