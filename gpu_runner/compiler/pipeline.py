@@ -27,6 +27,7 @@ from gpu_runner.compiler.passes.fuse import Program, fuse
 from gpu_runner.compiler.passes.layouts import Choices, with_channels_last
 from gpu_runner.compiler.passes.templates import with_templates
 from gpu_runner.compiler.passes.templates.attention import with_flash_attention, with_grouped_heads
+from gpu_runner.compiler.passes.templates.heads import with_heads
 from gpu_runner.compiler.tuning.kernels import likeliest_schedule
 from gpu_runner.problem.source import Embedded
 
@@ -128,6 +129,7 @@ def _run_passes(graph: Graph, backend: Backend, schedule: Schedule) -> Program:
         prepared = with_grouped_heads(prepared)
     program = fuse(prepared, schedule.splitting, epilogues=schedule.products and backend.rivals_the_library)
     program = with_flash_attention(_as_written(program, graph), sdpa, for_gpu, schedule.native_bfloat16)
+    program = with_heads(program, for_gpu)
     if schedule.products:
         program = with_templates(program, backend.templates, backend.rivals_the_library, schedule.native_bfloat16)
     if freezes:

@@ -120,7 +120,7 @@ def finishing(program: Program) -> list[str]:
 
 
 def updating(program: Program) -> list[str]:
-    lines = [f"{old.name}.copy_({_view(new)})" for old, new in program.updates if new.buffer.name != old.name]
+    lines = [f"{old.name}.copy_({print_view(new)})" for old, new in program.updates if new.buffer.name != old.name]
     if in_place := [old.name for old, new in program.updates if new.buffer.name == old.name]:
         lines.append(f"torch.autograd.graph.increment_version([{', '.join(in_place)}])")  # Autograd must hear of it.
     return lines
@@ -160,17 +160,18 @@ def returned(program: Program) -> Iterator[str]:
     for position, output in enumerate(program.outputs):
         alias, buffer = program.graph.aliases.get(position), output.buffer
         if alias and alias.dtype != buffer.dtype:
-            yield f"{_view(output)}.view(torch.{alias.dtype})"
+            yield f"{print_view(output)}.view(torch.{alias.dtype})"
         elif alias and not alias.is_base and output == View.of(buffer):
             yield f"{buffer.name}.view_as({buffer.name})"
         elif (order := program.graph.orders.get(position)) and output.strides == contiguous(output.shape):
             # No nest can write this dtype, so PyTorch copies it into eager's order.
-            yield f"{_view(output)}.permute{order}.contiguous().permute{tuple(map(order.index, range(len(order))))}"
+            back = tuple(map(order.index, range(len(order))))
+            yield f"{print_view(output)}.permute{order}.contiguous().permute{back}"
         else:
-            yield _view(output)
+            yield print_view(output)
 
 
-def _view(view: View) -> str:
+def print_view(view: View) -> str:
     buffer = view.buffer
     if view == View.of(buffer):
         return buffer.name
@@ -190,7 +191,7 @@ def _view(view: View) -> str:
 def _literal(argument: Any) -> str:
     match argument:
         case View():
-            return _view(argument)
+            return print_view(argument)
         case Index():
             return print_index(argument)
         case list():

@@ -10,6 +10,7 @@ from torch._functorch import config
 from gpu_runner.compiler.frontend.training.adapters import rewrite_adapters
 from gpu_runner.compiler.frontend.training.attention import rewrite_attention
 from gpu_runner.compiler.frontend.training.dropout import rewrite_dropout
+from gpu_runner.compiler.frontend.training.heads.rewriting import rewrite_heads
 from gpu_runner.compiler.frontend.training.images.batch_norm import rewrite_batch_norms
 from gpu_runner.compiler.frontend.training.images.layouts import lay_out_images
 from gpu_runner.compiler.frontend.training.images.pooling import rewrite_pools
@@ -18,6 +19,7 @@ from gpu_runner.compiler.frontend.training.statistics import rewrite_statistics
 
 REWRITES: tuple[Callable[[fx.Graph], None], ...] = (
     rewrite_dropout,
+    rewrite_heads,
     rewrite_adapters,
     rewrite_batch_norms,
     rewrite_pools,

@@ -1,5 +1,5 @@
 """The C++ template kernels."""
 
-from gpu_runner.compiler.backends.cpp.templates import attention, convolution, matmul
+from gpu_runner.compiler.backends.cpp.templates import attention, convolution, heads, matmul
 
-EMITTERS = matmul.EMITTERS | attention.EMITTERS | convolution.EMITTERS
+EMITTERS = matmul.EMITTERS | heads.EMITTERS | attention.EMITTERS | convolution.EMITTERS
