@@ -30,7 +30,11 @@ LARGEST_WINDOW = 1 << 19
 """A task copies all the floats that a window spans, which a wide dilation makes too many."""
 
 _BATCH_NORM = "_native_batch_norm_legit_no_training"
-_BATCH_NORMS_IN_TRAINING = ("_native_batch_norm_legit", "_native_batch_norm_legit_functional")
+_BATCH_NORMS_IN_TRAINING = (
+    "_native_batch_norm_legit",
+    "_native_batch_norm_legit_functional",
+    "native_batch_norm_backward",
+)
 _POOLS = ("max_pool2d_with_indices", "avg_pool2d", "avg_pool2d_backward")
 _POOLS_BY_TAPS = ("max_pool_with_taps", "max_pool_gradient")
 _FILTER_GRADIENTS = ("convolution_backward", "depthwise_filter_gradient")
@@ -221,7 +225,7 @@ class _Layouts:
         if not result:
             return False
         if name in _BATCH_NORMS_IN_TRAINING:
-            return bool(args["training"]) and all(self.values[own].dtype in KINDS for own in tensors_of(node))
+            return bool(args.get("training", True)) and all(self.values[own].dtype in KINDS for own in tensors_of(node))
         if name in _POOLS_BY_TAPS:
             return len(result.shape) == len(args["kernel_size"]) + 2
         if name == _BATCH_NORM or name in _POOLS:
@@ -243,7 +247,7 @@ class _Layouts:
             return {"tensor": self._last(leaf, rank).name} if is_tensor(leaf) else leaf
 
         is_norm = name in _BATCH_NORMS_IN_TRAINING
-        images = {"input": node.args["input"]} if is_norm else node.args
+        images = {key: node.args[key] for key in ("grad_out", "input") if key in node.args} if is_norm else node.args
         op, args = node.op, node.args | {key: map_leaves(arg, turned) for key, arg in images.items()}
         if name in (*_POOLS, *_POOLS_BY_TAPS, *_BATCH_NORMS_IN_TRAINING):
             op, args["channels_last"] = f"fusewright.{name}.channels_last", True

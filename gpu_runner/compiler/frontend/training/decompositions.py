@@ -27,6 +27,7 @@ _LOWERED_WHOLE = {getattr(aten, f"{name}_backward").default for name in ("elu", 
 _LOWERED_WHOLE |= {aten.nll_loss_forward.default, aten.nll_loss_backward.default}
 _LOWERED_WHOLE |= {aten.native_layer_norm_backward.default, aten.native_group_norm_backward.default}
 _LOWERED_WHOLE |= {aten._log_softmax_backward_data.default}
+_LOWERED_WHOLE |= {aten.native_batch_norm_backward.default}
 _RESAMPLINGS = (
     *(f"{mode}{rank}d" for mode in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
     *(f"upsample_{mode}" for mode in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),

@@ -21,6 +21,11 @@ def rewrite_batch_norms(graph: fx.Graph) -> None:
         for call in graph.find_nodes(op="call_function", target=target):
             if _is_plain(call):
                 _rewrite(call)
+    for call in graph.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
+        # Each mode reads one pair of statistics. The other would be saved for nothing, or is empty and has no nest.
+        running, of_batch, is_training = call.args[3:5], call.args[5:7], call.args[7]
+        statistics = (None, None, *of_batch) if is_training else (*running, *running)
+        call.args = (*call.args[:3], *statistics, *call.args[7:])
 
 
 def _is_plain(call: Any) -> bool:

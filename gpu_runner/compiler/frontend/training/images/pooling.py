@@ -58,12 +58,13 @@ def max_pool_gradient(
     ceil_mode: bool,
     taps: Tensor,
 ) -> Tensor:
-    """It reads only the shape of `x`."""
+    """It reads only the shape of `x`. A window whose tap is `MAX_TAPS` passes no gradient on."""
     rank, indices = len(kernel_size), torch.zeros_like(taps, dtype=torch.int64)
-    within = torch.unravel_index(taps.long(), tuple(kernel_size))
+    within = torch.unravel_index(taps.long() % MAX_TAPS, tuple(kernel_size))
     for tap, start, size, gap in zip(within, _starts(taps, stride, padding), x.shape[-rank:], dilation, strict=True):
         indices = indices * size + start + tap * gap
-    gradient: Tensor = _BACKWARD[rank](grad_output, x, kernel_size, stride, padding, dilation, ceil_mode, indices)
+    upstream, indices = (each.where(taps < MAX_TAPS, 0) for each in (grad_output, indices))
+    gradient: Tensor = _BACKWARD[rank](upstream, x, kernel_size, stride, padding, dilation, ceil_mode, indices)
     return gradient
 
 
@@ -122,13 +123,13 @@ def _by_taps(call: Any, settings: list[Any]) -> fx.Node:
     for old in [user for user in pool.users if user is not indices]:
         maxima.meta["val"] = old.meta["val"]  # Its views must still share its memory.
         replace(old, maxima)
-    emit, result = Editor(call), call
+    result = call
     if mask := _relu_mask(call, x):
-        # Only a window's maximum gets any gradient, so the mask can be taken from the maxima, which are fewer.
+        # Only a window's maximum gets any gradient, so the mask can be taken from the maxima, and kept in the taps.
         (result,) = call.users
-        zero = emit(aten.full.default, [], 0, dtype=x.meta["val"].dtype, device=x.meta["val"].device)
-        upstream = emit(aten.where.self, emit(aten.le.Scalar, maxima, mask.args[1]), zero, upstream)
-    new = emit(torch.ops.fusewright.max_pool_gradient.default, upstream, x, *settings, taps)
+        none = emit(aten.full.default, [], MAX_TAPS, dtype=torch.uint8, device=x.meta["val"].device)
+        taps = emit(aten.where.self, emit(aten.le.Scalar, maxima, mask.args[1]), none, taps)
+    new = Editor(call)(torch.ops.fusewright.max_pool_gradient.default, upstream, x, *settings, taps)
     new.meta["val"] = result.meta["val"]
     replace(result, new)
     for old in (*([call] if mask else []), indices, pool):

@@ -13,6 +13,7 @@ from gpu_runner.compiler.lowering.ops.windows.sliding import (
     MAX_TAPS,
     Cover,
     covering,
+    gathered,
     sliding,
     tap_count,
     taps_of,
@@ -61,7 +62,7 @@ def _transposed(call: Call, size: list[int]) -> Lazy:
         terms = [guarded(inside, partial(term, point, taps), zero) for point, inside, taps in covering(covers, at)]
         return reduce(Expr.__add__, [*terms, zero if bias is None else read(bias, [at[1]])])
 
-    return Lazy(call.shape, call.dtype, formula)
+    return gathered(call, covers, Lazy(call.shape, call.dtype, formula))
 
 
 @OPS.register("depthwise_filter_gradient")

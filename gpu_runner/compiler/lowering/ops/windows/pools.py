@@ -14,6 +14,7 @@ from gpu_runner.compiler.lowering.ops.windows.sliding import (
     Window,
     adaptive,
     covering,
+    gathered,
     pooled,
     sliding,
     tap_count,
@@ -90,11 +91,10 @@ def _routed(call: Call, covers: Sequence[Window], has_won: Callable[[Reader, Poi
             return where(has_won(read, at, point, number), read(call.x, point), 0)
 
         zero, taps = const(0, "f32"), enumerate(taps_of(covers, at))
-        return (
-            reduce(Expr.__add__, (guarded(inside, partial(share, point, k), zero) for k, (point, inside) in taps)) + 0
-        )
+        shares = (guarded(inside, partial(share, point, number), zero) for number, (point, inside) in taps)
+        return reduce(Expr.__add__, shares) + 0
 
-    return Lazy(call.shape, call.dtype, formula)
+    return gathered(call, covers, Lazy(call.shape, call.dtype, formula))
 
 
 @OPS.register("max_pool_gradient")
@@ -142,7 +142,7 @@ def _spread(call: Call, windows: Sequence[Window], covers: Sequence[Window]) -> 
     """Lowers an average pool's gradient."""
     require(call.x.kind == "f32", "pooling integers")
     shares = Lazy(call.x.shape, "float32", lambda read, at: read(call.x, at) / _divisor(call, windows, at))
-    return pooled("sum", shares, covers)
+    return gathered(call, covers, pooled("sum", shares, covers))
 
 
 def _spread_evenly(rank: int, call: Call) -> Lazy:

@@ -141,6 +141,14 @@ def tap_count(windows: Sequence[Window]) -> int:
     return math.prod(window.taps for window in windows)
 
 
+def gathered(call: Call, covers: Sequence[Window], gradient: Lazy) -> Lazy:
+    """On a CPU, strided rows are fast only in a pointwise nest, which takes them by phases."""
+    last = covers[-1]
+    is_strided = isinstance(last, Cover) and last.window.step > 1 and last.dim == len(call.shape) - 1
+    gradient.is_stage = is_strided and call.device == "cpu"
+    return gradient
+
+
 def covering(covers: Sequence[Cover], at: Point) -> Iterator[tuple[Point, list[Index], list[Index]]]:
     """Yields what `taps_of` does, and which of its taps each window has at the element, along each axis."""
     choices = itertools.product(*(range(cover.taps) for cover in covers))
