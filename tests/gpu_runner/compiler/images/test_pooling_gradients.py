@@ -34,10 +34,14 @@ def max_pools(x):
         F.max_pool2d(x, (3, 2), (2, 3), 1, 2, ceil_mode=True),
         F.max_pool2d(x, 3, 1, 1, (2, 1)),
         F.max_pool1d(x[0], 3, 2),
-        F.max_pool3d(x, 2, (1, 2, 2), 1),
+        F.max_pool3d(x.contiguous(), 2, (1, 2, 2), 1),
         *F.max_pool2d(x, 3, 2, return_indices=True),
         F.adaptive_max_pool2d(x, (4, 3)),
-        F.adaptive_max_pool3d(x, (2, 5, 7)),
+        F.adaptive_max_pool3d(x.contiguous(), (2, 5, 7)),
+        F.adaptive_max_pool2d(x, 1),
+        F.max_pool2d(x, 9, 1, 4),
+        F.max_pool2d(x[..., 1:], (2, 5), (1, 4), 1),
+        F.max_pool2d(x[..., 1:], 3, 2),
     ]
 
 

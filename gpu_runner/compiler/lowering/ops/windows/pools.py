@@ -1,12 +1,12 @@
 """Max, average and adaptive pooling, and their gradients."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 
-from gpu_runner.compiler.ir.expr import Expr, all_hold, apply, const, guarded, identity, position, where
-from gpu_runner.compiler.ir.index import ONE, ZERO, of, product
-from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, contiguous, offset, reshape
+from gpu_runner.compiler.ir.expr import KINDS, Expr, all_hold, apply, cast, const, guarded, identity, position, where
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, of, product
+from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, contiguous, offset, pointwise, reshape
 from gpu_runner.compiler.lowering.ops.call import Call, Table, require
 from gpu_runner.compiler.lowering.ops.windows.sliding import (
     MAX_TAPS,
@@ -15,6 +15,7 @@ from gpu_runner.compiler.lowering.ops.windows.sliding import (
     adaptive,
     covering,
     gathered,
+    looped,
     pooled,
     sliding,
     tap_count,
@@ -44,7 +45,7 @@ def _blocks(call: Call, rank: int) -> tuple[Lazy, list[int]] | None:
 
 
 def _maxima(call: Call, windows: list[Window]) -> list[Lazy]:
-    """Lowers a max pool. A small window also gets indices: of the first of equals or the last NaN, as in PyTorch."""
+    """Lowers a max pool. An index is that of the first of equals or of the last NaN, as in PyTorch."""
     require(call.x.kind == "f32", "pooling integers")
     x, rank = call.x, len(windows)
 
@@ -58,8 +59,27 @@ def _maxima(call: Call, windows: list[Window]) -> list[Lazy]:
         return place
 
     maxima = pooled("max", x, windows)
-    is_small = tap_count(windows) <= MAX_TAPS
-    return [maxima, Lazy(call.shape, "int64", places)] if is_small else [maxima]
+    if tap_count(windows) <= MAX_TAPS:
+        return [maxima, Lazy(call.shape, "int64", places)]
+    ranking = _Ranking(x, maxima, rank)
+    return [maxima, ranking.indices(looped("max", call.shape, windows, ranking.score, ranking.dtype))]
+
+
+class _Ranking:
+    """Scores the elements of a large window, so that the highest score is that of the element that eager chooses."""
+
+    def __init__(self, x: Lazy, maxima: Lazy, rank: int) -> None:
+        self._x, self._maxima, self._plane = x, maxima, x.shape[-rank:]
+        self.dtype = "int32" if (product(self._plane).fixed or 2**31) < 2**31 else "int64"
+
+    def score(self, read: Reader, at: Point, point: Point) -> Expr:
+        value, kind = read(self._x, point), KINDS[self.dtype]
+        here = position(offset(point[-len(self._plane) :], contiguous(self._plane)), kind)
+        unless_nan = where(apply("eq", value, read(self._maxima, at)), -1 - here, identity("max", kind))
+        return where(apply("ne", value, value), here, unless_nan)
+
+    def indices(self, scores: Lazy) -> Lazy:
+        return pointwise(lambda score: cast(where(score < 0, -1 - score, score), "i64"), scores, dtype="int64")
 
 
 @OPS.register("max_pool_with_taps")
@@ -81,20 +101,8 @@ def _maxima_with_taps(call: Call) -> list[Lazy]:
     return [Lazy(call.shape, dtype, partial(formula, k)) for k, dtype in enumerate((call.dtype, "uint8"))]
 
 
-def _routed(call: Call, covers: Sequence[Window], has_won: Callable[[Reader, Point, Point, int], Expr]) -> Lazy:
-    """Lowers a max pool's gradient. `has_won` gets an element, and a window that may hold it, with its number."""
-    require(call.x.kind == "f32", "pooling integers")
-    require(tap_count(covers) <= MAX_TAPS, f"an element that is in more than {MAX_TAPS} windows")
-
-    def formula(read: Reader, at: Point) -> Expr:
-        def share(point: Point, number: int) -> Expr:
-            return where(has_won(read, at, point, number), read(call.x, point), 0)
-
-        zero, taps = const(0, "f32"), enumerate(taps_of(covers, at))
-        shares = (guarded(inside, partial(share, point, number), zero) for number, (point, inside) in taps)
-        return reduce(Expr.__add__, shares) + 0
-
-    return gathered(call, covers, Lazy(call.shape, call.dtype, formula))
+def _gathered_shares(call: Call, covers: Sequence[Window], shares: Callable[[Reader, Point], Iterator[Expr]]) -> Lazy:
+    return gathered(call, covers, Lazy(call.shape, call.dtype, lambda *own: reduce(Expr.__add__, shares(*own)) + 0))
 
 
 @OPS.register("max_pool_gradient")
@@ -102,22 +110,32 @@ def _routed_by_taps(call: Call) -> Lazy:
     covers = _covers(call, len(call["kernel_size"]))
     steps = contiguous([of(cover.window.taps) for cover in covers])
 
-    def has_won(read: Reader, at: Point, window: Point, number: int) -> Expr:
-        taps = list(covering(covers, at))[number][2]
-        return apply("eq", read(call["taps"], window), position(offset(taps, steps), "i32"))
+    def share(read: Reader, window: Point, taps: list[Index]) -> Expr:
+        has_won = apply("eq", read(call["taps"], window), position(offset(taps, steps), "i32"))
+        return where(has_won, read(call.x, window), 0)
 
-    return _routed(call, covers, has_won)
+    def shares(read: Reader, at: Point) -> Iterator[Expr]:
+        for window, inside, taps in covering(covers, at):
+            yield guarded(inside, partial(share, read, window, taps), const(0, "f32"))
+
+    return _gathered_shares(call, covers, shares)
 
 
 def _routed_by_indices(call: Call, covers: Sequence[Window]) -> Lazy:
-    require(call["indices"].shape == call.x.shape, "indices of another shape")
+    require(call.x.kind == "f32", "pooling integers")
     rank = len(covers)
 
-    def has_won(read: Reader, at: Point, window: Point, _: int) -> Expr:
+    def share(read: Reader, at: Point, window: Point) -> Expr:
         here = offset(at[-rank:], contiguous(call.shape[-rank:]))
-        return apply("eq", read(call["indices"], window), position(here))
+        return where(apply("eq", read(call["indices"], window), position(here)), read(call.x, window), 0)
 
-    return _routed(call, covers, has_won)
+    def shares(read: Reader, at: Point) -> Iterator[Expr]:
+        for window, inside in taps_of(covers, at):
+            yield guarded(inside, partial(share, read, at, window), const(0, "f32"))
+
+    if tap_count(covers) > MAX_TAPS:
+        return looped("sum", call.shape, covers, share, "float32")
+    return _gathered_shares(call, covers, shares)
 
 
 def _divisor(call: Call, windows: Sequence[Window], at: Point) -> Expr:
@@ -170,7 +188,11 @@ def _adaptive_means(rank: int, call: Call) -> Lazy:
 
 def _adaptive_maxima(rank: int, call: Call) -> Sequence[Lazy]:
     if all(n == ONE for n in call.shape[-rank:]):
-        return [call.reducer.reduce("max", call.x, range(len(call.shape))[-rank:])]
+        require(call.x.kind == "f32", "pooling integers")
+        dims = range(len(call.shape))[-rank:]
+        ranking = _Ranking(call.x, maxima := call.reducer.reduce("max", call.x, dims), rank)
+        scores = Lazy(call.x.shape, ranking.dtype, lambda read, at: ranking.score(read, at, at))
+        return [maxima, ranking.indices(call.reducer.reduce("max", scores, dims))]
     return _maxima(call, adaptive(rank, call.x.shape, call.shape))
 
 

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from gpu_runner.compiler.ir.expr import Expr, all_hold, apply, const, guarded, identity, position, where
-from gpu_runner.compiler.ir.index import ZERO, Index, of
-from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, Shape, put
+from gpu_runner.compiler.ir.expr import KINDS, Expr, all_hold, apply, const, guarded, identity, position, where
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, of
+from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, Shape, put, reshape
 from gpu_runner.compiler.lowering.ops.call import Call, per_axis, require
 from gpu_runner.compiler.lowering.reduce import COMBINE, unsplit
 
@@ -88,6 +88,9 @@ def sliding(call: Call, size: Sequence[int], rank: int, image: Shape, result: Sh
 def adaptive(rank: int, image: Shape, result: Shape) -> list[Window]:
     windows = []
     for dim in range(len(image) - rank, len(image)):
+        if image[dim] == ONE:
+            windows.append(Window(dim, ONE, result[dim], taps=1, step=0))
+            continue
         size, out = image[dim].constant, result[dim].constant
         require(size and out, "adaptive windows of a dynamic size")
         assert size and out
@@ -135,6 +138,24 @@ def pooled(op: str, x: Lazy, windows: Sequence[Window]) -> Lazy:
         return Lazy(shape, "float32", unrolled)
     result = unsplit(op, Lazy((*shape, of(taps)), "float32", one_tap, is_view=True), [len(shape)])
     return Lazy(shape, "float32", lambda read, at: read(result, (*at, ZERO)))
+
+
+def looped(
+    op: str, shape: Shape, windows: Sequence[Window], term: Callable[[Reader, Point, Point], Expr], dtype: str
+) -> Lazy:
+    """Reduces in a loop over the taps. `term` gets an element of the result, and where one of its taps falls."""
+    rank = len(shape)
+
+    def one_tap(read: Reader, both: Point) -> Expr:
+        at = point = both[:rank]
+        inside = []
+        for window, tap in zip(windows, both[rank:], strict=True):
+            point = put(point, window.dim, window.source(at[window.dim], tap))
+            inside += window.inside(at[window.dim], tap)
+        return guarded(inside, partial(term, read, at, point), identity(op, KINDS[dtype]))
+
+    terms = Lazy((*shape, *(of(window.taps) for window in windows)), dtype, one_tap, is_view=True)
+    return reshape(unsplit(op, terms, range(rank, len(terms.shape))), shape)
 
 
 def tap_count(windows: Sequence[Window]) -> int:
