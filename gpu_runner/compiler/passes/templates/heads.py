@@ -1,5 +1,6 @@
 """Replaces each call of `linear_cross_entropy` with its template kernel, since PyTorch has no such operator."""
 
+import math
 from dataclasses import replace
 
 from gpu_runner.compiler.ir.expr import Buffer, const
@@ -13,7 +14,8 @@ from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
 LARGEST_CHUNK = 128
 """So many rows use each weight often enough to hide its way from memory."""
-FEWEST_CHUNKS = 4
+CHUNKS = 3
+"""Fewer rows than fill so many chunks get smaller ones."""
 SMALLEST_BLOCK, STATISTICS = 48, 3
 """runtime/matmul/cross_entropy.cpp keeps this many numbers for each row and each block of so many classes."""
 
@@ -41,7 +43,7 @@ def _nest(call: ExternCall, names: Names, for_gpu: bool) -> Nest:
 
 
 def _with_scratch(head: LinearCrossEntropy, names: Names) -> LinearCrossEntropy:
-    chunk = min(max(head.sizes[0].example // FEWEST_CHUNKS // WIDEST_PANEL, 1) * WIDEST_PANEL, LARGEST_CHUNK)
+    chunk = min(math.ceil(head.sizes[0].example / CHUNKS / WIDEST_PANEL) * WIDEST_PANEL, LARGEST_CHUNK)
     scratch = Buffer(names.new("chunk"), "float32", (scratch_floats(head.sizes, chunk),), (ONE,))
     return replace(head, chunk=chunk, scratch=scratch)
 

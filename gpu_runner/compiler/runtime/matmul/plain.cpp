@@ -83,6 +83,8 @@ static void by_copies(const Product& p, const Block& b) {
             const Factor& right = p.right[r];
             const int64_t pace = pieces(PANEL * bytes_of(right.type), pieces(b.rows, ROWS));
             Walk ahead = Walk::evenly(address(right, b.matrix, 0, b.first + column + PANEL), pace);
+            // With only one panel, it is the left factor that has to come from memory.
+            if (p.n <= PANEL) ahead = Walk::evenly(whole.left + ROWS * whole.left_pitch, step < p.depth ? 0 : ROWS * sizeof(float));
             for (int64_t k = 0; k < p.depth; k += step) {
                 float* const to = b.sums + r * spacing(b.columns) + column;
                 Tile t{whole.left + k, whole.left_pitch, lesser(step, p.depth - k), Walk::over(panel), ahead, to, b.pitch, b.adds || k > 0, nullptr, b.scale};

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from gpu_runner.compiler.frontend.training.adapters import example_of
 from gpu_runner.compiler.frontend.training.heads.logits import Link
 from gpu_runner.compiler.frontend.training.heads.nodes import (
     are_equal,
@@ -50,6 +51,13 @@ class Loss:
     on_label: Share | None = None
     on_all: Share | None = None
 
+    @property
+    def picks_every_row(self) -> bool:
+        """Whether `pick` does so at any size."""
+        softmax, axis = self.views[0]
+        labels = value_of(self.pick.args[2 if self.pick.target is aten.gather.default else 1])
+        return has_elements(softmax, labels.numel() * value_of(softmax).shape[axis])
+
 
 def loss_of(softmax: Any) -> Loss:
     loss, axis = Loss(), softmax.args[1] % value_of(softmax).dim()
@@ -60,6 +68,7 @@ def loss_of(softmax: Any) -> Loss:
     require(loss.pick and loss.gradient)
     _take_gradient(loss, loss.gradient.args[0], axis, 1.0, None)
     require(loss.on_label and bool(loss.on_all) == bool(loss.spread))
+    require(not loss.spread or loss.picks_every_row)
     return loss
 
 
@@ -133,9 +142,10 @@ def _is_along(dim: int, view: Link) -> bool:
 
 
 def _is_per_row(node: Any, view: Link) -> bool:
+    """A `gather` may leave rows out, so nothing ties its dynamic sizes to its operand's. The traced ones must match."""
     shape = [1 if k == view.axis else size for k, size in enumerate(value_of(view.node).shape)]
     own = getattr(value_of(node), "shape", ()) if isinstance(node, fx.Node) else ()
-    return len(own) == len(shape) and all(map(are_equal, own, shape))
+    return list(map(example_of, own)) == list(map(example_of, shape))
 
 
 def _is_per_class(node: Any, view: Link) -> bool:

@@ -136,6 +136,10 @@ class _Head:
         self.counts: fx.Node | None = None
         if pick.target is aten.gather.default:
             self.labels = _cast(emit, _reshaped(emit, pick.args[2], [-1]), torch.int64)
+            if not self.loss.picks_every_row:
+                first = emit(aten.full_like.default, pick.args[2], 0)
+                numbers = emit(aten.gather.default, self.narrow[pick.args[0]], pick.args[1], first)
+                self.numbers, self.keeps_rows = _reshaped(emit, numbers, [-1]), False
             return
         _, target, class_weights, _, ignored = pick.args
         target = _cast(emit, target, torch.int64)
