@@ -22,7 +22,7 @@ def seeded(seed: int | None) -> Iterator[None]:
     with _SEEDING:
         if seed is not None:  # `torch.manual_seed` takes longer than a small kernel does.
             torch.default_generator.manual_seed(seed)
-            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            if torch.cuda.is_initialized():
                 torch.cuda.manual_seed(seed)
         yield
 

@@ -22,12 +22,12 @@ from gpu_runner.targets import TARGETS
 from gpu_runner.toolchains.emulation import emulator
 from gpu_runner.toolchains.emulation.base import Hardware
 from gpu_runner.toolchains.triton import emulator as triton
-from gpu_runner.verify.autograd.scenarios import Scenarios
 from gpu_runner.verify.candidate.caller import Caller, Reply
 from gpu_runner.verify.candidate.guards import guarded_call
 from gpu_runner.verify.candidate.interpreter import Interpreter
 from gpu_runner.verify.candidate.probe import Probe
 from gpu_runner.verify.candidate.repeats import Known, back_to_back, from_two_threads, repeat
+from gpu_runner.verify.candidate.scenarios import Scenarios
 
 
 class Candidate:

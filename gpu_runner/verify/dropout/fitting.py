@@ -40,7 +40,7 @@ def undecided_masks(shapes: Sequence[Sequence[int]], device: str) -> list[Tensor
     return [torch.full(tuple(shape), 0.5, dtype=torch.float64, device=device) for shape in shapes]
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def sensitivities(observe: Observe, start: list[Tensor]) -> list[Tensor]:
     """Estimates how much each element of each mask moves the results: the diagonal of the Gauss-Newton matrix."""
     masks = [mask.clone().requires_grad_() for mask in start]
@@ -93,13 +93,13 @@ class _Search:
         total = 0.0
         with torch.enable_grad():
             for trial in self._trials:  # One at a time, so that only one trial's activations are held.
-                (error := trial.error(self.masks())).backward(inputs=self._steps)  # type: ignore[no-untyped-call]
+                (error := trial.error(self.masks())).backward(inputs=self._steps)
                 total += float(error.detach())
         return total
 
     def advance(self) -> float:
         """Takes a few steps, and returns the error before them."""
-        return float(self._optimiser.step(self.error))  # type: ignore[no-untyped-call]
+        return float(self._optimiser.step(self.error))
 
     def longest_step(self) -> float:
         """Returns how far Newton's method would move any one element, by the gradient that `error` left."""

@@ -136,7 +136,9 @@ class Reference:
         return list(placings(own, usual, lambda placing: self._eager_outputs(placed(inputs, placing, seed), state)))
 
     def case_of(self, inputs: list[Any], state: dict[str, Tensor]) -> Case | str:
-        return self._try(*tree_map_only(Tensor, lambda t: t.to(self.device), (inputs, state)), is_special=True)
+        """Returns the case of these values, even if its results are mostly not finite."""
+        inputs, state = tree_map_only(Tensor, lambda t: t.to(self.device), (inputs, state))
+        return self._try(inputs, state, is_special=True)
 
     def special_case(self, placing: Placing, seed: int) -> Case | str:
         inputs, state = self._ordinary

@@ -15,7 +15,7 @@ from gpu_runner.problem.dropout import with_masks
 from gpu_runner.problem.loading import Loaded, tensors_in
 from gpu_runner.problem.memory import same_bits
 from gpu_runner.problem.results import outputs_of
-from gpu_runner.verify.autograd.scenarios import Reply, Scenarios
+from gpu_runner.verify.candidate.scenarios import Reply, Scenarios
 from gpu_runner.verify.dropout.masks import Draw, Found, applying, draws_of, placeholder, shapes_of
 from gpu_runner.verify.dropout.recovery import Recovery, Trial
 

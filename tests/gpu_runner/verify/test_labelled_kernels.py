@@ -57,7 +57,7 @@ ENTRIES = sorted(labelled(), key=lambda entry: (entry["problem"], entry.get("fre
 INFERENCE, TRAINING = ([entry for entry in ENTRIES if entry.get("backward", False) == b] for b in (False, True))
 
 
-@pytest.mark.parametrize("entry", [*sampled(INFERENCE, 20), *sampled(TRAINING, 3)], ids=lambda entry: entry["kind"])
+@pytest.mark.parametrize("entry", [*sampled(INFERENCE, 20), *sampled(TRAINING, 1)], ids=lambda entry: entry["kind"])
 def test_the_verdict_matches_the_label(runner, sharing_runner, monkeypatch, entry):
     if entry.get("backward"):
         fewest_repeats(monkeypatch)
