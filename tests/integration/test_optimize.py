@@ -165,6 +165,19 @@ def test_a_live_module_gets_a_drop_in_that_shares_its_parameters(cli, monkeypatc
     assert block.gain.grad is not None
 
 
+@pytest.mark.sweep
+def test_a_live_module_trains_under_backward(cli, monkeypatch):
+    time_briefly(monkeypatch)
+    block, x = Block(), torch.randn(4, 33)
+    with pytest.raises(fusewright.InputError, match="--backward and --freeze"):
+        fusewright.optimize(block, (x, 12), backward=True, freeze=True)
+    fast, receipt = fusewright.optimize(block, (x, 12), backward=True)
+    assert receipt.outcome == "kernel" and receipt.backward
+    with torch.enable_grad():
+        found, wanted = (torch.autograd.grad(each(x, 12)["y"].sum(), block.gain) for each in (fast, block))
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
 def test_the_api_returns_the_module_itself_when_unchanged_and_raises_on_bad_input(cli):
     linear = torch.nn.Linear(4, 4, bias=False)
     assert fusewright.optimize(linear, torch.randn(2, 4)).module is linear

@@ -15,17 +15,16 @@ from gpu_runner.compiler.ir.lazy import contiguous
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.passes.fuse import ExternCall, Program
 
-HELPERS = '''def _laid_out(tensor, strides=None):
+HELPERS = '''def _laid_out(tensor, dtype, strides=None):
     """Returns the tensor as the kernels read it. Autograd's may be strided, expanded, sparse or a lazy zero."""
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
-    if not (tensor._is_zerotensor() or tensor.is_neg()):
+    if tensor.dtype is dtype and not (tensor._is_zerotensor() or tensor.is_neg()):
         if tensor.is_contiguous() if strides is None else tensor.stride() == strides:
             return tensor
-    options = {"dtype": tensor.dtype, "device": tensor.device}
     if strides is None:
-        return torch.empty(tensor.shape, **options).copy_(tensor)
-    return torch.empty_strided(tensor.shape, strides, **options).copy_(tensor)
+        return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
+    return torch.empty_strided(tensor.shape, strides, dtype=dtype, device=tensor.device).copy_(tensor)
 
 
 _ONLY_ONCE = (
@@ -69,11 +68,11 @@ class AutogradFunction:
         """The forward pass without the steps that only serve the backward pass."""
         self._parameters = self._passed()
         wanted = self._training.gradients
-        arguments = {given.value.name for given in forward.graph.inputs if given.is_argument}
+        self._weights = {given.value.name for given in forward.graph.inputs if not given.is_argument}
         self._all = _Path.to(list(wanted.values()), backward)
         self._fewer: list[tuple[list[str], _Path]] = []
         """Backward passes for when the arguments need no gradients, and for when the weights need none."""
-        for skipped in ([name for name in wanted if (name in arguments) is side] for side in (True, False)):
+        for skipped in ([name for name in wanted if (name in self._weights) is side] for side in (False, True)):
             path = _Path.to([k for name, k in wanted.items() if name not in skipped], backward)
             if path.outputs and path.length < self._all.length:
                 self._fewer.append((skipped, path))
@@ -163,13 +162,14 @@ class AutogradFunction:
             yield f"[{', '.join(given[name].name for name in training.saved)}] = _ctx.saved_tensors"
             yield "_ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, so that each is freed after use."
         for each, buffer in zip(program.graph.inputs, program.inputs, strict=True):
-            name, strides = each.value.name, print_shape(buffer.strides)
+            name = each.value.name
+            strides = "" if buffer.strides == contiguous(buffer.shape) else f", {print_shape(buffer.strides)}"
             if flag := training.flags.get(training.upstream.get(name, -1)):
                 options = f'dtype=torch.{buffer.dtype}, device="{each.value.device or program.graph.device}"'
                 yield from (f"{flag} = 1 if {buffer.name} is None else 2", f"if {buffer.name} is None:")
                 yield f"    {buffer.name} = torch.zeros({print_shape(buffer.shape)}, {options})"
             # A hook on saved tensors may hand one back in another layout.
-            laid_out = f"_laid_out({buffer.name}{'' if buffer.strides == contiguous(buffer.shape) else f', {strides}'})"
+            laid_out = f"_laid_out({buffer.name}, torch.{buffer.dtype}{strides})"
             yield f"{buffer.name} = {laid_out if name in training.saved or name in training.upstream else each.access}"
         lines = []
         for skipped, path in self._fewer:
@@ -182,16 +182,21 @@ class AutogradFunction:
 
     def _gradients(self, path: _Path, launches: Launches) -> list[str]:
         program, training = self._backward, self._training
-        outputs = list(returned(program))
+        outputs, handed_out = list(returned(program)), set[str]()
 
         def gradient(name: str) -> str:
             if (k := training.gradients.get(name)) is None or k not in path.outputs:
                 return "None"
+            # Equal gradients are computed once. Autograd would make two views of them the `.grad` of two tensors.
+            text, memory = outputs[k], program.outputs[k].buffer.name
+            if memory in handed_out and (name in self._weights or text != memory):
+                text += ".clone()"
+            handed_out.add(memory)
             if name not in training.sources:
-                return outputs[k]
+                return text
             # As in eager, a tensor that reaches only unused outputs gets no gradient, and so no weight decay.
             is_used = " or ".join(f"{training.flags[source]} == 2" for source in training.sources[name])
-            return f"{outputs[k]} if {is_used} else None"
+            return f"{text} if {is_used} else None"
 
         gradients = [*map(gradient, self._parameters), *["None"] * len(self._sizes)]
         steps = path.block.lines(program, launches, 'raise IndexError("index out of range")')

@@ -313,6 +313,24 @@ def test_a_convolution_trains_at_any_batch():
     steps_agree(training_kernel(model, torch.randn(4, 4, 6, 6)), model, torch.randn(19, 4, 6, 6), tolerance=1e-4)
 
 
+@sweep
+def test_equal_gradients_accumulate_apart():
+    model, x = nn.RNNCell(8, 8), torch.randn(5, 8)
+    ours = training_kernel(model, x, x.flip(0))
+    for each in (model, ours, model, ours):
+        each(x, x.flip(0)).sum().backward()
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (ours, model)))
+
+
+@sweep
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_tracing_leaves_no_fake_tensor_in_the_module():
+    model, x = nn.Sequential(nn.utils.weight_norm(nn.Linear(8, 8)), nn.Tanh()), torch.randn(5, 8)
+    ours = drop_in(compiled_for_training(model, x).source, model)
+    assert type(model[0].weight) is torch.Tensor
+    torch.testing.assert_close(step(ours, ours, [x]), step(model, model, [x]))
+
+
 class Lookup(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,5 +1,6 @@
 """Adds gradients to an export: says which inputs need them, and what else a kernel that trains must guard."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -76,7 +77,8 @@ class Differentiation:
             else alias
             for k, alias in fields["aliases"].items()
         }
-        return trace_halves(call, primals, aliases), [primal.name for primal in primals]
+        with _attributes_restored(self._own.model):
+            return trace_halves(call, primals, aliases), [primal.name for primal in primals]
 
     def conditions(self) -> Iterator[str]:
         """Guards what a backward pass depends on, beyond what a forward pass does."""
@@ -89,6 +91,18 @@ class Differentiation:
             if name and (layer._backward_hooks or layer._backward_pre_hooks):
                 raise NoKernelError(f"self.{name} has a backward hook, which a kernel would not run; remove it")
         yield from has_no_backward_hooks(self._own.model)
+
+
+@contextlib.contextmanager
+def _attributes_restored(model: nn.Module) -> Iterator[None]:
+    """Weight norm, pruning and recurrent layers keep what they derive from their weights, which here would be fake."""
+    tables = [(vars(layer), dict(vars(layer))) for layer in model.modules()]
+    try:
+        yield
+    finally:
+        for table, before in tables:
+            table.clear()
+            table.update(before)
 
 
 def has_no_backward_hooks(model: nn.Module) -> Iterator[str]:
