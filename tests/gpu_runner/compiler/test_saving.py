@@ -1,4 +1,4 @@
-"""What the forward graph saves for the backward one. Nothing here is compiled."""
+"""What the forward graph saves for the backward one. No kernel is built here."""
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from gpu_runner.compiler.frontend.decompositions import decomposing
 from gpu_runner.compiler.frontend.training.partitioning import differentiating, partition
 from tests.support.training import step
+from tests.support.training_kernels import compiled_for_training
 
 ROWS, WIDTH = 64, 32
 ACTIVATION = ROWS * WIDTH * 4
@@ -64,6 +65,27 @@ def test_no_dropout_mask_is_saved():
 def test_no_copy_of_an_input_or_a_weight_is_saved():
     layer = nn.Linear(WIDTH, ROWS)
     assert not saved_by(torch.autocast("cpu")(layer.forward), layer, normal(ROWS, WIDTH))[1]
+
+
+def test_repeated_heads_are_saved_once():
+    def function(x, w):
+        return (x @ w)[None].expand(4, -1, -1).reshape(-1, WIDTH) @ w
+
+    assert saved_by(function, None, normal(ROWS, WIDTH), normal(WIDTH, WIDTH))[1] == [ACTIVATION]
+
+
+def test_activations_and_their_gradients_are_epilogues():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.gate, self.up, self.down = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
+
+        def forward(self, x):
+            x = F.gelu(self.first(x))
+            return self.down(F.silu(self.gate(x)) * self.up(x))
+
+    kernel = compiled_for_training(Gated(), normal(ROWS, WIDTH))
+    assert all(nest.template for program in (kernel.program, kernel.backwards[0]) for nest in program.nests)
 
 
 class Stack(nn.Module):

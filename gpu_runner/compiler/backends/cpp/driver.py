@@ -7,6 +7,7 @@ barriers.
 from collections.abc import Sequence
 
 from gpu_runner.compiler.backends.base import Launch, Run
+from gpu_runner.compiler.backends.cpp.access import chunk_mask
 from gpu_runner.compiler.backends.cpp.values import STORED
 from gpu_runner.compiler.backends.scopes import indented
 from gpu_runner.compiler.ir.expr import Buffer
@@ -84,6 +85,8 @@ class Driver:
 
 def _work(nest: Nest) -> Index:
     """Counts the elements that a nest visits, or as many as would take as long as its template does."""
+    if any(chunk_mask(loop, var, frozenset(nest.outer)) for loop in nest.inner_loops for var in loop.over):
+        return sum((buffer.span for buffer in nest.reads), ZERO)  # A chunk may be nearly all masked tail.
     if not nest.template:
         return size(nest.outer) * sum((loop.length for loop in nest.inner_loops), ZERO)
     moved = sum((view.buffer.span for view in nest.operands), ZERO)

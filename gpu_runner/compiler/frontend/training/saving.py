@@ -44,7 +44,32 @@ def split(joint: fx.GraphModule, inputs: Any, **known: Any) -> tuple[fx.GraphMod
     choose = functools.partial(_saved_values, partitioners.choose_saved_values_set)
     # The partitioner has no argument for this.
     with config.patch(recompute_views=True), mock.patch.object(partitioners, "choose_saved_values_set", choose):
-        return partitioners.min_cut_rematerialization_partition(joint, inputs, **known)
+        forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **known)
+    _follow_matmuls(backward.graph)
+    backward.recompile()
+    return forward, backward
+
+
+def _follow_matmuls(graph: fx.Graph) -> None:
+    """Moves each pointwise operator up to the matmul whose result it changes, if its other operands are there by then.
+
+    Autograd runs one branch to its end before the next. So the two gradients of a gated activation would be apart, and
+    only the first could be the matmul's epilogue.
+    """
+    places = {node: (k, 0) for k, node in enumerate(graph.nodes)}
+    tails: dict[fx.Node, fx.Node] = {}
+    """For each matmul, the last of the nodes that follow it."""
+    hosts: dict[fx.Node, fx.Node] = {}
+    for node in list(graph.nodes):
+        operands = node.all_input_nodes
+        if name_of(node) in _HOSTS:
+            hosts[node] = tails[node] = node
+        elif operands and (host := hosts.get(latest := max(operands, key=places.__getitem__))):
+            is_as_large = bytes_of(node) == bytes_of(latest)
+            if is_as_large and (is_view(node) or (is_formula(node) and not reduces(node))):
+                tails[host].append(node)
+                places[node] = places[host][0], places[tails[host]][1] + 1
+                hosts[node], tails[host] = host, node
 
 
 def _saved_values(usual: Any, graph: fx.Graph, info: partitioners.NodeInfo, memory_budget: float = 1) -> Any:
@@ -106,7 +131,7 @@ class _Cut:
             return 1 if isinstance(value, torch.SymInt) else LAST_RESORT
         if isinstance(value, list | tuple):
             return math.inf
-        if _is_recomputed(node) or (not _is_saved(node) and (is_view(node) or self._is_copied_input(node))):
+        if _is_recomputed(node) or (not _is_saved(node) and (is_view(node) or self._is_copy(node))):
             return (size + 1) * LAST_RESORT**2
         is_returned = node in self._forward and self._output in readers_of(node)
         return size * (1 + (not self._is_written(node)) + (0 if is_returned else HOLDING))
@@ -121,7 +146,7 @@ class _Cut:
             reads_data = name_of(node) in ("item", "_local_scalar_dense")
             return math.inf if reads_data else 0
         if is_view(node) or node is not source_of(node):
-            return self._to_write_again(node) if not is_view(node) else 0
+            return 0 if is_view(node) else self._to_write_again(node)
         if node not in self._forward:
             # It runs once either way. But a reduction can share a pass with another one, as a variance's mean does.
             shares_a_pass = reduces(node) and any(
@@ -155,11 +180,14 @@ class _Cut:
     def _readers(self, node: fx.Node) -> list[fx.Node]:
         return [reader for reader in readers_of(node) if reader is not self._output]
 
-    def _is_copied_input(self, node: fx.Node) -> bool:
-        """A copy of a weight, such as autocast makes, would double its memory for the whole step."""
-        while is_view(node) or (name_of(node) in _COPIES and is_fused(node)):
-            node = node.all_input_nodes[0]
-        return node.op == "placeholder" and node not in self._updated
+    def _is_copy(self, node: fx.Node) -> bool:
+        """Returns whether the value copies an input, as autocast does a weight, or repeats a smaller value, as
+        attention does its shared heads. To save it would hold the same data twice for the whole step."""
+        original, repeats = node, False
+        while is_view(original) or (name_of(original) in _COPIES and is_fused(original)):
+            copy, original = original, original.all_input_nodes[0]
+            repeats |= name_of(copy) == "expand" and bytes_of(copy) > bytes_of(original)
+        return original not in self._updated and (repeats or original.op == "placeholder")
 
 
 def _is_recomputed(node: fx.Node) -> bool:

@@ -36,9 +36,10 @@ class Dataflow:
     def steps(self) -> list[Step]:
         return [step for step in self._slots if step]
 
-    def sole_reader(self, call: ExternCall) -> Nest | None:
+    def sole_reader(self, call: ExternCall, may_be_returned: bool = False) -> Nest | None:
         """Returns the nest that alone reads the call's result, if the call can wait until then."""
-        if call.writes[0] in self._results or len(self._readers[call.writes[0]]) != 1:
+        may_be_returned &= len(self._writers[call.writes[0].name]) == 1
+        if (call.writes[0] in self._results and not may_be_returned) or len(self._readers[call.writes[0]]) != 1:
             return None
         (last,), first = self._readers[call.writes[0]], self._places[id(call)]
         # A scatter may overwrite an operand by then.
@@ -65,9 +66,9 @@ def with_epilogues(
         has_floats = call.writes and KINDS.get(call.writes[0].dtype) == "f32" and product(call.writes[0].shape).example
         if not (has_floats and (found := template_of(call))):
             continue
-        nest = flow.sole_reader(call)
+        nest = flow.sole_reader(call, may_be_returned=True)
         if nest and reads_in_order(nest, call.writes[0]):
-            flow.merge([call, nest], fused_nest(call, found, nest))
+            flow.merge([call, nest], fused_nest(call, found, nest, keeps_result=call.writes[0] in results))
         elif alone:
             flow.merge([call], fused_nest(call, found, None))
     return flow.steps
@@ -122,7 +123,8 @@ def total_of(outer: tuple[Var, ...]) -> tuple[Point, Expr]:
     return point, load(Buffer("total", "float32", shape, contiguous(shape)), offset(point, contiguous(shape)))
 
 
-def fused_nest(call: ExternCall, template: Template, nest: Nest | None) -> Nest:
+def fused_nest(call: ExternCall, template: Template, nest: Nest | None, keeps_result: bool = False) -> Nest:
+    """With `keeps_result`, it stores that beside its epilogue, as a forward graph saves an activation's input."""
     result, logical = call.writes[0], result_view(call)
     if isinstance(template, Convolution):
         deep, high, wide = (axis.out for axis in template.axes)
@@ -134,14 +136,14 @@ def fused_nest(call: ExternCall, template: Template, nest: Nest | None) -> Nest:
     if call.order:
         flat = offset((*unflatten(point[0], logical.shape[:-2]), *point[1:]), logical.strides)
     biased = with_bias(call, total, point)
-    stores = [Store(result, flat, biased)]
+    stores = [Store(result, flat, biased)] if keeps_result or not nest else []
     if nest:
         order = reading_order(nest, result) or []
         moved = at_offset(flat, order)
         place = flat if order == list(nest.outer) else flat_offset(nest.outer).substitute(moved)
         stored = rounded(biased, result.dtype)
         values = replace_loads(rewrite([store.value for store in nest.stores], moved), result, stored)
-        stores = [Store(store.buffer, place, value) for store, value in zip(nest.stores, values, strict=True)]
+        stores += [Store(store.buffer, place, value) for store, value in zip(nest.stores, values, strict=True)]
     return Nest(outer, (), tuple(stores), template=template, total=total)
 
 
