@@ -69,7 +69,7 @@ class _StableRanking(TorchDispatchMode):
 
 def disagreement(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor], eager: list[Tensor]) -> str | None:
     """Describes the first difference. Where eager overflows or rounds badly, float64's answer is accepted too."""
-    if (fault := _difference(sample, tensors, got, eager)) and re.search("sort|topk", sample.operator):
+    if (fault := _difference(sample, tensors, got, eager)) and re.search("sort|topk|quantile", sample.operator):
         with _StableRanking():  # type: ignore[no-untyped-call]
             return _difference(sample, tensors, got, run_eagerly(sample, tensors))
     return fault

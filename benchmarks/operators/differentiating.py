@@ -47,8 +47,9 @@ def with_gradients(outputs: Sequence[list[Tensor]], leaves: Sequence[list[Tensor
 
 
 def _upstream(output: Tensor, seed: int) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randn(output.shape, generator=generator, dtype=torch.float32).to(output.dtype)
+    """Draws numbers between -2 and 2 that are never 0, and are the same in float32 and float64."""
+    whole = torch.randint(-1024, 1024, output.shape, generator=torch.Generator().manual_seed(seed))
+    return (whole * 2 + 1).to(output.dtype) / 1024
 
 
 def differentiated(sample: Sample, wanted: list[bool]) -> Differentiated | None:

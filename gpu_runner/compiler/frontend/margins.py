@@ -83,6 +83,14 @@ def multilabel_margin_loss_backward(
     return (slopes * gradient.reshape(-1, 1)).view(given.shape).to(given.dtype)
 
 
+def soft_margin_loss_backward(gradient: Tensor, given: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """Eager's quotient is NaN where the exponential overflows, as the loss itself then does."""
+    wide = torch.promote_types(given.dtype, torch.float32)
+    z = (-target.to(wide) * given.to(wide)).exp()
+    slopes = -target.to(wide) * z / (1 + z) * gradient
+    return (slopes / given.numel() if reduction == 1 else slopes).to(given.dtype)
+
+
 def _per_term(slopes: Tensor, reduction: int) -> Tensor:
     """A margin loss is a mean over the classes, and with a `reduction` of 1 over the samples too."""
     return slopes / (slopes.numel() if reduction == 1 else slopes.shape[1])

@@ -47,7 +47,13 @@ def for_training(table: Table) -> Table:
         aten._embedding_bag_per_sample_weights_backward.default: _bag_weights_backward,
         aten.multi_margin_loss_backward.default: margins.multi_margin_loss_backward,
         aten.multilabel_margin_loss_backward.default: margins.multilabel_margin_loss_backward,
+        aten.soft_margin_loss_backward.default: margins.soft_margin_loss_backward,
+        aten.logit_backward.default: partial(_logit_backward, table[aten.logit_backward.default]),
+        aten._weight_norm_interface_backward.default: _weight_norm_backward,
     }
+    for name in ("view", "permute", "narrow"):
+        own[getattr(aten, f"{name}_copy").default] = partial(_copied, getattr(aten, name).default)
+    own[aten.unbind_copy.int] = lambda x, dim=0: [part.clone() for part in x.unbind(dim)]
     for rank in (1, 2, 3):
         own[getattr(aten, f"reflection_pad{rank}d_backward").default] = partial(_pad_backward, True)
         own[getattr(aten, f"replication_pad{rank}d_backward").default] = partial(_pad_backward, False)
@@ -75,6 +81,25 @@ def _resampled(op: Any, x: Tensor, size: Any, *rest: Any) -> Any:
     *corners, factors = rest
     size = upsample_compute_output_size(x.shape, size, factors)  # type: ignore[no-untyped-call]
     return op(x, size, *corners, *factors or ())
+
+
+def _copied(view: Any, *args: Any) -> Any:
+    return view(args[0].contiguous(), *args[1:]).clone(memory_format=torch.contiguous_format)
+
+
+def _logit_backward(usual: Callable[..., Tensor], gradient: Tensor, x: Tensor, eps: float | None = None) -> Tensor:
+    return usual(gradient, x + 0.0, eps)  # Eager's slope is +inf at -0.0 too.
+
+
+def _weight_norm_backward(
+    gradient: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    shape = [size if axis == dim else 1 for axis, size in enumerate(direction.shape)]
+    gradient, v, g, norms = gradient.to(wide), direction.to(wide), length.to(wide).view(shape), norms.view(shape)
+    along = (gradient * v).sum_to_size(shape) / norms
+    across = g / norms * (gradient - v * (along / norms))
+    return across.to(direction.dtype), along.view(length.shape).to(length.dtype)
 
 
 def _added(x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Tensor:

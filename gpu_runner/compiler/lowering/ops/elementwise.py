@@ -70,6 +70,16 @@ def _digamma(x: Expr) -> Expr:
     return where(x < 0, reflected, value)
 
 
+def _trigamma(x: Expr) -> Expr:
+    """Digamma's derivative, by the same three steps."""
+    y = where(x < 0.5, 1 - x, x)
+    r = 1 / (y + 6)
+    series = r * (1 + r * (0.5 + r * (1 / 6 - r * r * (1 / 30 - r * r * (1 / 42)))))
+    value = sum((1 / ((y + k) * (y + k)) for k in (5, 4, 3, 2, 1)), start=series) + 1 / (y * y)
+    sine = apply("sin", x * math.pi)
+    return where(x < 0.5, math.pi**2 / (sine * sine) - value, value)
+
+
 def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     """Interpolates from the nearer end, so that weights of 0 and 1 give the ends exactly."""
     is_near = apply("abs", weight) < 0.5
@@ -134,6 +144,12 @@ simple(
     lambda x, alpha, scale, inner: where(x > 0, x, apply("expm1", x * inner) * alpha) * scale,
     *("self", "alpha", "scale", "input_scale"),
 )
+
+
+@OPS.register("polygamma")
+def _polygamma(call: Call) -> Lazy:
+    require(call["n"] in (0, 1), "an order above 1")
+    return mapped(call, _trigamma if call["n"] else _digamma, "self")
 
 
 @OPS.register("add")
@@ -335,7 +351,8 @@ def _copy(call: Call) -> Lazy:
     return Lazy(call.shape, call.dtype, lambda read, at: read.broadcast(source, at), is_view=True)
 
 
-@OPS.register("full", "full_like", "scalar_tensor", "empty", "empty_strided", "new_empty_strided", "empty_permuted")
+@OPS.register("full", "full_like", "scalar_tensor", "_efficientzerotensor")
+@OPS.register("empty", "empty_strided", "new_empty_strided", "empty_permuted")
 def _fill(call: Call) -> Lazy:
     value, kind = call.args.get("fill_value", call.args.get("s", 0)), KINDS[call.dtype]
     return Lazy(

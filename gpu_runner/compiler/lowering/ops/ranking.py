@@ -6,8 +6,9 @@ down so that the first of equal values wins, and its sign. So both results can b
 
 from gpu_runner.compiler.ir.expr import Expr, all_hold, apply, cast, identity, make, position, where
 from gpu_runner.compiler.ir.index import ONE, ZERO, Index
-from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, new_point, pointwise, put, reshape
+from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, copy_of, new_point, pointwise, put, reshape
 from gpu_runner.compiler.lowering.ops.call import Call, Table, require
+from gpu_runner.compiler.lowering.ops.collisions import filled
 from gpu_runner.compiler.lowering.reduce import Chunks
 
 OPS = Table()
@@ -47,19 +48,20 @@ def _candidates(highs: Lazy, lows: Lazy, dim: int, count: Index, terms: Lazy) ->
     """Returns the `count` largest keys of each chunk. The last chunk is filled up with the smallest key."""
     chunks = Chunks(highs.shape, [dim], dim, LONGEST_ON_A_GPU)
 
-    def filled(half: Lazy, fill: int) -> Lazy:
+    def padded(half: Lazy, fill: int) -> Lazy:
         parts = chunks.of(half)
         return Lazy(parts.shape, "int32", lambda read, at: where(all_hold(chunks.inside(at)), read(parts, at), fill))
 
-    keys = _top(filled(highs, _SIGN), filled(lows, 0), dim + 1, count, terms)
+    keys = _top(padded(highs, _SIGN), padded(lows, 0), dim + 1, count, terms)
     keys.is_stage = True
     return reshape(keys, put(highs.shape, dim, keys.shape[dim] * count))
 
 
 def _ranked(call: Call, descending: bool) -> tuple[Lazy, Lazy]:
     x, dim = call.x, call.dim()
+    if not x.shape or x.shape[dim] == ONE:
+        return copy_of(x, x.dtype), filled(x.shape, "int64", 0)
     require(x.kind != "i64", "ranking 64-bit integers")
-    require(x.shape and x.shape[dim] != ONE, "ranking one element")
     length, count = x.shape[dim], call.shape[dim]
     require(length.largest < _LAST, "a row this long")
 

@@ -30,7 +30,9 @@ for _name, _op in {"prod": "prod", "amax": "max", "amin": "min"}.items():
 
 
 def _extreme(op: str, call: Call) -> tuple[Lazy, Lazy]:
-    require(call.x.kind != "bool", "arithmetic on bool")
+    if call.x.kind == "bool":
+        best, places = call.reducer.arg_extreme(op, elementwise.converted(call.x, "int32"), call.dims())
+        return elementwise.converted(best, "bool"), places
     return call.reducer.arg_extreme(op, call.x, call.dims())
 
 
