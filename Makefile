@@ -32,8 +32,10 @@ test-sweeps: toolchains
 	$(OLDEST_TRITON) -k 'not (suite or spills or scans_windows)'
 
 # Every operator that the generator lowers, against eager on PyTorch's own samples. SAMPLES=8 takes that many of each.
+# BACKWARD=1 compares gradients too, and resumes from the file RECORD if one is named.
 test-operators: .venv/.dev
-	TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python -m benchmarks.operators $(if $(SAMPLES),--most $(SAMPLES))
+	TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python -m benchmarks.operators $(if $(SAMPLES),--most $(SAMPLES)) \
+		$(if $(BACKWARD),--backward) $(if $(RECORD),--record $(RECORD))
 
 # The services together, the whole stack as processes, the installed package, and the longest whole commands.
 test-stack: .venv/.dev

@@ -43,6 +43,8 @@ class Outcome:
     left: list[str] = field(default_factory=list)
     """What PyTorch runs, and why. The library's matmuls and convolutions do not count."""
     comparisons: int = 0
+    rounded: int = 0
+    """The comparisons that pass under the gates' rule, and not element by element."""
     failures: list[str] = field(default_factory=list)
 
 
@@ -116,7 +118,9 @@ def _outcomes(samples: Sequence[Differentiated], seed: int, dsl: str, splits: bo
         try_variant(samples, batch, variant, seed, report)
     for sample, left in zip(samples, batch.left(), strict=True):
         failures = [text for text in report.failures if text.startswith(f"{sample} with ")]
-        yield Outcome(sample.operator, sample.label, left, report.compared[str(sample)], failures)
+        yield Outcome(
+            sample.operator, sample.label, left, report.compared[str(sample)], report.rounded[str(sample)], failures
+        )
 
 
 def _not_compiled(sample: Differentiated, error: Exception) -> Outcome:
@@ -177,7 +181,8 @@ def summary(outcomes: Sequence[Outcome]) -> str:
             *(f"{count:5} samples leave to PyTorch {reason}" for reason, count in reasons.most_common()),
             f"{len(outcomes)} samples of {len(operators)} operators. {sum(not o.left for o in outcomes)} samples, and "
             f"all those of {len(operators - mixed)} operators, are lowered whole, forward and backward. "
-            f"{sum(o.comparisons for o in outcomes)} variants were compared. "
+            f"{sum(o.comparisons for o in outcomes)} variants were compared, and "
+            f"{sum(o.rounded for o in outcomes)} of them needed the gates' rule. "
             f"{sum(bool(o.failures) for o in outcomes)} samples disagree.",
         ]
     )

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.operators.samples import Sample, copy_of
 from gpu_runner.problem.precision import in_float64
-from gpu_runner.verify.tolerance import first_place
+from gpu_runner.verify.tolerance import compare, expect, first_place
 
 TOLERANCES = {torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
 SINGLE = (1.3e-6, 1e-5)
@@ -73,6 +73,21 @@ def disagreement(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor
         with _StableRanking():  # type: ignore[no-untyped-call]
             return _difference(sample, tensors, got, run_eagerly(sample, tensors))
     return fault
+
+
+def passes_the_gates(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor], eager: list[Tensor]) -> bool:
+    """Applies the gates' rule, which judges an element beside its row. A gradient's terms often cancel, and eager
+    itself then misses the rule above. Zeros must still have eager's signs."""
+    try:
+        exact, nudged = (_in_float64(sample, tensors, is_nudged) for is_nudged in (False, True))
+    except (RuntimeError, TypeError):
+        return False
+    for own, *references in zip(got, eager, exact, nudged, strict=True):
+        if compare(own, expect("", *references), stress=False).mismatch:
+            return False
+        if ((own == 0) & (references[0] == 0) & ~_agrees(own, references[0])).any():
+            return False
+    return True
 
 
 def _difference(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor], eager: list[Tensor]) -> str | None:

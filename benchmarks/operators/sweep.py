@@ -12,7 +12,8 @@ from torch import Tensor
 
 from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
 from agent_runtime.contracts.schedule import Schedule, Splitting
-from benchmarks.operators.comparison import disagreement, run_eagerly
+from benchmarks.operators.comparison import disagreement, passes_the_gates, run_eagerly
+from benchmarks.operators.differentiating import Differentiated
 from benchmarks.operators.samples import VARIANTS, Sample, batches, copy_of, varied
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.capture import at_fixed_shapes, quiet
@@ -39,6 +40,8 @@ class Report:
     not_exported: int = 0
     compared: Counter[str] = field(default_factory=Counter)
     """By sample, the variants that were compared."""
+    rounded: Counter[str] = field(default_factory=Counter)
+    """By sample, the variants whose gradients agree only under the gates' rule."""
     refusals: int = 0
     """Variants on which eager raises an error, and so must the kernel."""
     failures: list[str] = field(default_factory=list)
@@ -145,7 +148,11 @@ def try_variant(samples: Sequence[Sample], kernel: Callable[..., Any], variant: 
     for k, (tensors, eager) in accepted.items():
         report.compared[str(samples[k])] += 1
         results = together or alone(k, tensors)
-        if fault := disagreement(samples[k], tensors, results[k], eager) if results else "the kernel raises an error":
+        fault = disagreement(samples[k], tensors, results[k], eager) if results else "the kernel raises an error"
+        may_cancel = fault and isinstance(samples[k], Differentiated)
+        if results and may_cancel and passes_the_gates(samples[k], tensors, results[k], eager):
+            report.rounded[str(samples[k])] += 1
+        elif fault:
             report.failures.append(f"{samples[k]} with {variant}: {fault}")
 
 
