@@ -49,8 +49,9 @@ class _Path(NamedTuple):
             has_effect = step.can_fail if isinstance(step, Nest) else step.may_raise
             if has_effect or any(buffer.name in needed for buffer in step.writes):
                 steps.append(step)
-                parts = (step,) if isinstance(step, Nest) else (step, *step.rival)
-                needed.update(buffer.name for part in parts for buffer in part.reads)
+                needed.update(buffer.name for buffer in step.reads)
+                rivals = () if isinstance(step, Nest) else step.rival
+                needed.update(buffer.name for nest in rivals for buffer in nest.reads)
         return cls(list(outputs), Block(steps[::-1], kept, owned=owned_inputs(program)), len(steps))
 
 

@@ -22,6 +22,8 @@ aten = torch.ops.aten
 
 
 class _Half(ExportedNodes, AtenEncoder):
+    symbols: ExportedSymbols
+
     def __init__(
         self, module: fx.GraphModule, device: str, symbols: ExportedSymbols, names: dict[fx.Node, str]
     ) -> None:

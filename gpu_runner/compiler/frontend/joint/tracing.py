@@ -82,16 +82,14 @@ def trace_halves(
         decomposing(training=True) as table,
         differentiating(),
     ):
-        aot_function(function.run, nop, partition_fn=keep, decompositions=table, inference_compiler=_refuse)(*fakes)
+        aot_function(function.run, nop, partition_fn=keep, decompositions=table)(*fakes)
+    if not found:
+        raise NoKernelError("forward computes nothing that has a gradient, so there is no backward pass to fuse")
     return found[0]
 
 
 def _fresh(fake: Tensor) -> Tensor:
     return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
-
-
-def _refuse(*_: Any) -> Any:
-    raise NoKernelError("forward computes nothing that has a gradient, so there is no backward pass to fuse")
 
 
 class _PureFunction:
