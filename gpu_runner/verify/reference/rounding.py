@@ -14,7 +14,7 @@ from gpu_runner.problem.memory import memory_of, overlap
 from gpu_runner.problem.operators import kind_of
 
 SUM_ULPS, LONG_SUM = 4, 64
-"""A sum of at least `LONG_SUM` terms errs by so many ulps of its terms' root sum of squares, however they cancel."""
+"""A sum of at least `LONG_SUM` terms errs by so many ulps of itself, or of its terms' root sum of squares."""
 _GRADIENT_ARGUMENTS = ("grad_out", "grad_output")
 
 
@@ -39,7 +39,10 @@ def _hidden_errors(func: Any, args: Any, kwargs: dict[str, Any], results: list[T
     """Returns, in ulps, the errors of the results whose terms cancel inside the operator."""
     name, names = func.overloadpacket.__name__, [argument.name for argument in func._schema.arguments]
     if name == "sum" and args[0].is_floating_point() and _is_long_sum(args[0], results[0]):
-        return {0: SUM_ULPS * func(args[0].square(), *args[1:], **kwargs).sqrt()}
+        return {0: SUM_ULPS * torch.maximum(func(args[0].square(), *args[1:], **kwargs).sqrt(), results[0].abs())}
+    if name == "_softmax_backward_data":  # It subtracts the upstream gradient's weighted mean.
+        upstream, weights, axis = args[:3]
+        return {0: SUM_ULPS * weights * (upstream * weights).sum(axis, keepdim=True)}
     if name in ("mm", "mv", "dot") and results[0].numel() < LONG_SUM <= args[0].shape[-1]:
         return {0: SUM_ULPS * func(args[0].square(), args[1].square()).sqrt()}
     place = next((k for k, argument in enumerate(names) if argument in _GRADIENT_ARGUMENTS), None)
@@ -51,7 +54,8 @@ def _hidden_errors(func: Any, args: Any, kwargs: dict[str, Any], results: list[T
     sizes = tensors_in(func(*args[:place], scrambled, *args[place + 1 :], **kwargs))
     errors = {k: SUM_ULPS * size for k, size in enumerate(sizes) if _is_long_sum(upstream, size)}
     if "norm" in name and sizes and sizes[0].shape == upstream.shape:  # A norm subtracts the upstream gradient's mean.
-        errors[0] = upstream * (sizes[0].nan_to_num(0, 0, 0).norm() / upstream.nan_to_num(0, 0, 0).norm())
+        gain = sizes[0].nan_to_num(0, 0, 0).norm() / upstream.nan_to_num(0, 0, 0).norm()
+        errors[0] = SUM_ULPS * gain * upstream
     return errors
 
 

@@ -11,7 +11,7 @@ from gpu_runner.verify.gates.special import ruined_gradients
 from gpu_runner.verify.reference.reference import Reference
 from tests.gpu_runner.verify.gradient_cases import PAIRS, blurred, relu
 from tests.support.generating import mismatch_of, problem
-from tests.support.sweeps import swept
+from tests.support.sweeps import sampled, swept
 
 QUICK = ("layer norm", "softmax", "attention", "ReLU6 in place", "clamp", "convolution and batch norm")
 
@@ -75,3 +75,26 @@ def test_a_relu_that_rounding_flips_passes_with_its_effect_on_the_weights_gradie
     assert mismatch(reference, flipping, case | {"chooses": False})
     assert mismatch(reference, flipping, case) is None
     assert "whichever side of each kink" in mismatch(reference, masked_by(lambda z: z > 2e-3), case)
+
+
+KINKED = [
+    *("F.leaky_relu(x)", "F.prelu(x, x.new_full([1], 0.25))", "F.selu(x)", "x.abs()", "F.threshold(x, 1, 1)"),
+    *("F.hardsigmoid(x)", "F.hardswish(x * 1, inplace=True)", "F.hardtanh(x)", "F.softshrink(x, 1)"),
+    *("x.clamp(min=x[0])", "torch.minimum(x[..., :1], x[..., :1, :])", "x.max()", "x.amin((0, 2))", "x.min(1)[0]"),
+    *("x.cummax(-1)[0]", "F.max_pool1d(x, 2)", "F.adaptive_max_pool2d(x, 2)", "F.max_pool3d(x[None], 2)"),
+    *("x.norm(1, -1)", "x.norm(torch.inf, -1)", "F.margin_ranking_loss(x[0], x[1], torch.ones(6, 16))"),
+]
+
+
+@pytest.mark.parametrize("expression", sampled(KINKED, 4))
+def test_at_a_kink_the_slope_of_a_nearby_point_passes(expression, tmp_path):
+    reference = loaded(problem(f"x: return {expression}", "torch.randn(4, 6, 16)"), tmp_path)
+    (x, request), state = (case := reference.case("whole numbers", 0, {}))["inputs"], case["state"]
+    case = reference._case([x.clamp(-3, 3), request], state)
+
+    def nearby(model, x):
+        moved = model(x + 1e-5 * torch.randn(x.shape, generator=torch.Generator().manual_seed(1)))
+        return model(x.detach()) + (moved - moved.detach())
+
+    assert mismatch(reference, nearby, case | {"chooses": False}, stress=True)
+    assert mismatch(reference, nearby, case, stress=True) is None
