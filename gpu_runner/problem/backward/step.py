@@ -69,6 +69,8 @@ def named_outputs(returned: Any) -> dict[str, Any]:
 class TrainingStep(torch.nn.Module):
     """Its state has the model's own names. A call is timed, so it does little besides the two passes."""
 
+    compute: Callable[..., Any]
+
     def __init__(self, model: torch.nn.Module, compute: Callable[..., Any] | None = None) -> None:
         """`compute` stands in for the model's call, as its compiled form does."""
         super().__init__()
@@ -116,7 +118,7 @@ class TrainingStep(torch.nn.Module):
             if not tensor.is_floating_point() or (constant and f"input {count - 1}" in constant):
                 return tensor
             sources[f"input {count - 1}"] = leaf = tensor.detach().requires_grad_()
-            return _Writable.apply(leaf) if updates_inputs else leaf  # type: ignore[no-untyped-call,no-any-return]
+            return _Writable.apply(leaf) if updates_inputs else leaf  # type: ignore[no-untyped-call]
 
         with torch.enable_grad():
             returned = self.compute(*[_mapped(tracked, argument) for argument in inputs])
@@ -163,7 +165,7 @@ class _Writable(torch.autograd.Function):
         return leaf.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
 
 

@@ -137,7 +137,7 @@ class Kinks(Choices):
         number = len(self.made)
         self.made.append(choice)
         if self._shake and (marks := self._shake(number, choice)) is not None:
-            self._hooks.append(operand.register_hook(functools.partial(_shaken, marks)))  # type: ignore[no-untyped-call]
+            self._hooks.append(operand.register_hook(functools.partial(_shaken, marks)))
         decided = self._decide(number, choice) if self._decide else None
         return choice.own if decided is None else decided
 
