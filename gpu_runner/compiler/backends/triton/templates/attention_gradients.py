@@ -4,8 +4,8 @@ In the first, a program takes a block of rows through the keys twice: once for t
 the queries' gradients. In the second, a program takes a block of keys through the rows. The statistics include which
 keys count for each row, so the later loops skip whatever any kind of mask hides.
 
-Both kernels multiply in the same order. Where one key has all of a row's weight, its `d_probability` then equals the
-expected one exactly, and the gradient is zero, as in eager.
+The statistics are exact only for the very scores that they were taken of, since the last bit of a large logit moves its
+weight by a percent. So both kernels multiply in the same order and in the same tile, which is not autotuned.
 """
 
 import math
@@ -21,16 +21,16 @@ from gpu_runner.compiler.ir.index import ZERO, Var, of, print_index
 from gpu_runner.compiler.ir.masks import Masks
 from gpu_runner.compiler.ir.nest import Nest
 
-# The block that a program keeps and the block that it steps by, for heads of up to 64 numbers.
-_HALF: Tiles = {"any": ((64, 64, 4, 2), (64, 32, 4, 3))}
-_SINGLE: Tiles = {"any": ((32, 32, 4, 2), (32, 16, 4, 2))}
+# Rows and keys, for heads of up to 64 numbers.
+_HALF: Tiles = {"any": ((64, 64, 4, 2),)}
+_SINGLE: Tiles = {"any": ((32, 32, 8, 2),)}
 _NAMES = dict(zip(STATISTICS, ("max0", "inverse", "expected", "earliest", "end"), strict=True))
 _BLOCKS = {"query": "query_block", "key": "key_block", "value": "values", "upstream": "upstream_block"}
 
 
 class _TritonGradients(TritonTemplate):
-    blocks: tuple[str, str]
-    """The names of the block that a program keeps, and of the one that it steps by."""
+    kept: str
+    """The name of the block that a program keeps, while it steps along the other."""
 
     def __init__(self, nest: Nest, schedule: Schedule, name: str) -> None:
         super().__init__(nest, schedule, name)
@@ -44,17 +44,16 @@ class _TritonGradients(TritonTemplate):
         self.add_configs(_SINGLE if self.is_single else _HALF, self._fitted)
 
     def _fitted(self, tile: Tile) -> Config:
-        kept, step, warps, stages = tile
+        *wanted, warps, stages = tile
         excess = max(*self.lengths.values(), 64) // 64
-        wanted = kept // max(excess // 2, 1), step // excess
         sizes = {
-            block: max(min(most, covering(self.along[block].extent)), SMALLEST)
-            for block, most in zip(self.blocks, wanted, strict=True)
+            block: max(min(most // max(excess // 2, 1), covering(var.extent)), SMALLEST)
+            for (block, var), most in zip(self.along.items(), wanted, strict=True)
         }
-        return sizes, f"num_warps={warps * min(excess, 2)}, num_stages={stages if excess < 4 else 1}"
+        return sizes, f"num_warps={warps if excess == 1 else 8}, num_stages={stages if excess == 1 else 1}"
 
     def launch(self) -> str:
-        kept = self.blocks[0]
+        kept = self.kept
         counts = [
             self.factor(self.matrix.extent),
             f'triton.cdiv({print_index(self.along[kept].extent)}, tile["{kept}"])',
@@ -64,7 +63,7 @@ class _TritonGradients(TritonTemplate):
         return call(self.name, self.nest, counts, options)
 
     def _begin_program(self) -> None:
-        kept = self.blocks[0]
+        kept = self.kept
         self.begin([self.matrix, self.along[kept], self.flash.channel, self.column])
         self.masks[self.matrix] = ""
         self.line(f"down = tl.cdiv({print_index(self.along[kept].extent)}, {kept})")
@@ -134,7 +133,7 @@ class _TritonGradients(TritonTemplate):
     def _begin_totals(self) -> None:
         for role, *_ in self.flash.gradients:
             length = self.lengths[self.flash.axes_of(role)[2]]
-            self.line(f"{role}_total = tl.zeros([{self.blocks[0]}, {length}], tl.float32)")
+            self.line(f"{role}_total = tl.zeros([{self.kept}, {length}], tl.float32)")
 
     def _finished(self) -> str:
         names = _NAMES | {role: f"{role}_total" for role, *_ in self.flash.gradients}
@@ -144,7 +143,7 @@ class _TritonGradients(TritonTemplate):
 
 
 class TritonQueryGradients(_TritonGradients):
-    blocks = ("ROWS", "KEYS")
+    kept = "ROWS"
 
     def function(self) -> str:
         flash = self.flash
@@ -185,7 +184,7 @@ class TritonQueryGradients(_TritonGradients):
 
 
 class TritonKeyGradients(_TritonGradients):
-    blocks = ("KEYS", "ROWS")
+    kept = "KEYS"
 
     def function(self) -> str:
         statistics = dict(zip(_NAMES.values(), self.flash.statistics, strict=True))
