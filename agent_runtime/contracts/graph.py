@@ -170,8 +170,21 @@ class Graph(Contract):
         """Returns the same graph for another device than the one that it was exported on."""
         if device == self.device:
             return self
-        text = self.model_dump_json().replace(f'"device":"{self.device}"', f'"device":"{device}"')
+        text = self._saving_contiguously().model_dump_json()
+        text = text.replace(f'"device":"{self.device}"', f'"device":"{device}"')
         return Graph.model_validate_json(text.replace(f"device='{self.device}'", f"device='{device}'"))
+
+    def _saving_contiguously(self) -> "Graph":
+        """Images are saved channels-last for a CPU's own convolutions. The library's results are contiguous."""
+        if not (own := self.training) or not any(node.op == "aten.convolution.default" for node in self.nodes):
+            return self
+        shared = {*own.results, *self.aliases, *(alias.base for alias in self.aliases.values())}
+        last = {k for k, order in self.orders.items() if order in ((0, 2, 1), (0, 2, 3, 1)) and k not in shared}
+        turned = {name for name, source in own.saved.items() if source in last}
+        inputs = [i.model_copy(update={"strides": None}) if i.value.name in turned else i for i in own.backward.inputs]
+        training = own.model_copy(update={"backward": own.backward.model_copy(update={"inputs": tuple(inputs)})})
+        orders = {k: order for k, order in self.orders.items() if k not in map(own.saved.get, turned)}
+        return self.model_copy(update={"orders": orders, "training": training})
 
     def other_batches(self) -> tuple[dict[int, int], ...]:
         """Returns the leading sizes, by argument, that test the claim to serve any batch: the least, and an odd one."""

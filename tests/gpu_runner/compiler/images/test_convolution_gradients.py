@@ -67,6 +67,9 @@ def test_a_kernel_file_trains_the_network_at_any_batch():
     model, x = Network(), torch.randn(3, 3, 26, 30)
     compiled = compiled_for_training(model, x)
     assert not [s for s in (*compiled.program.steps, *compiled.backwards[0].steps) if isinstance(s, ExternCall)]
+    graph = compiled.program.graph
+    assert graph.orders and not graph.on("cuda").orders
+    assert not any(given.strides for given in graph.on("cuda").backward.inputs if len(given.value.shape) == 4)
     ours = training_kernel(model, x)
     for batch in (3, 2, 7):
         steps_agree(ours, model, torch.randn(batch, 3, 26, 30))
@@ -83,7 +86,7 @@ def transformed():
     return ours, model, inputs
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf, -1e9])
+@pytest.mark.parametrize("value", swept(math.nan, math.inf, -1e9))
 def test_no_special_value_spreads_through_a_tile_of_a_filters_gradient(transformed, value):
     ours, model, inputs = transformed
     inputs = [x.clone().requires_grad_() for x in inputs]
@@ -100,6 +103,7 @@ def test_no_special_value_spreads_through_a_tile_of_a_filters_gradient(transform
         torch.testing.assert_close(found, right.float(), rtol=0, atol=1e-3, equal_nan=True)
 
 
+@pytest.mark.sweep
 def test_gradients_are_the_same_on_every_run_and_right_on_any_threads(transformed):
     ours, model, inputs = transformed
     first, second = (step(ours, model, inputs) for _ in range(2))
@@ -128,7 +132,7 @@ def test_pixels_are_sliced_only_where_threads_lack_blocks():
 
 def _random_layer(draw):
     rank, groups = draw.choice([1, 2, 2, 2]), draw.choice([1, 1, 1, 2, 5, 19])
-    inputs, outputs = draw.choice([(1, 1), (1, 1), (4, 8), (12, 20)] if groups > 4 else [(2, 4), (7, 33), (72, 130)])
+    inputs, outputs = draw.choice([(1, 1), (1, 1), (4, 8), (12, 20)] if groups > 4 else [(4, 5), (7, 33), (72, 130)])
     taps, stride, dilation, padding, sides = (
         tuple(draw.choice(choices) for _ in range(rank))
         for choices in ([1, 2, 3, 3, 3, 3, 5], [1, 1, 1, 2, 2, 3], [1, 1, 1, 1, 2], [0, 1, 1, 4], [9, 14, 23, 37])

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from gpu_runner.compiler.frontend.training.images.pooling import max_pool_gradient, max_pool_with_taps
+from tests.support.generating import generate, problem
 from tests.support.sweeps import swept
 from tests.support.training import gradients_agree, halves, left_in_training
 
@@ -96,8 +97,20 @@ class Norms(nn.Module):
         return (self.usual(x) + skip).relu(), F.silu(self.frozen(x)), self.bare(skip[:, :, 0])
 
 
-@pytest.mark.parametrize("layout", [channels_last, *swept(torch.clone)])
+@pytest.mark.parametrize("layout", swept(channels_last, torch.clone))
 def test_batch_norms_have_eagers_gradients_and_running_statistics(layout):
     torch.manual_seed(0)
     calls = [(layout(torch.randn(3, 10, 20, 23) + 5), layout(torch.randn(3, 10, 20, 23))) for _ in range(2)]
     assert left_in_training(gradients_agree(Norms(), *calls)) == set()
+
+
+@pytest.mark.sweep
+def test_rows_that_repeat_their_inputs_are_written_by_phases():
+    source = problem(
+        "x, h: return F.pixel_shuffle(x, 2), F.pixel_shuffle(x[:, :9], 3), h.repeat_interleave(4, -1), "
+        "x.repeat_interleave(2, -1)[..., 1:] > 0, F.interpolate(x, scale_factor=2), x.long().repeat_interleave(2, -1)",
+        "torch.randn(2, 12, 3, 21), torch.randn(2, 37).bfloat16()",
+    )
+    generated = generate(source)
+    assert "interleave(" in generated.source
+    generated.check(["normal", "NaNs"])
