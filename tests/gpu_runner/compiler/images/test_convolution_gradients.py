@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from gpu_runner.compiler.frontend.capture import capture
 from gpu_runner.compiler.ir.convolution import ChannelsLastConvolution, Filter, FilterGradient, gradient_blocking
 from gpu_runner.compiler.passes.fuse import ExternCall
 from tests.support.sweeps import swept
@@ -67,7 +68,7 @@ def test_a_kernel_file_trains_the_network_at_any_batch():
     model, x = Network(), torch.randn(3, 3, 26, 30)
     compiled = compiled_for_training(model, x)
     assert not [s for s in (*compiled.program.steps, *compiled.backwards[0].steps) if isinstance(s, ExternCall)]
-    graph = compiled.program.graph
+    graph = capture(model, [x], "cpu", backward=True)
     assert graph.orders and not graph.on("cuda").orders
     assert not any(given.strides for given in graph.on("cuda").backward.inputs if len(given.value.shape) == 4)
     ours = training_kernel(model, x)
