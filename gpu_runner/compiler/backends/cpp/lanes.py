@@ -23,6 +23,7 @@ from gpu_runner.compiler.ir.nest import InnerLoop, Nest, Store, size
 STREAMED_BYTES = 1 << 20
 """A buffer of this size does not stay in an L2 cache."""
 PREFETCH_BYTES = 2048
+PAGE_BYTES = 4096
 SHORT_ROW = 32
 
 
@@ -74,6 +75,26 @@ class CppLanes(CppValues):
 
     def _fetch_ahead(self, current: InnerLoop) -> None:
         self.scopes[-1].lines += self._fetches(current, "u")
+
+    def _fetch_below(self, current: InnerLoop) -> None:
+        """Prefetches the next row of a tile of columns, in the first loop that touches it. The hardware's prefetcher
+        does not follow a jump of over a page."""
+        if not self.schedule.prefetch or self.nest.template or self.nest.scatters:
+            return
+        assert self.lane_var
+        loops, down = self.nest.inner_loops, current.over[-1]
+        cached = {e.attr for loop in loops[: loops.index(current)] if loop.over for e in loop.body if e.op == "load"}
+        walked = {e.attr: e.indices[0] for e in current.body if e.op == "load" and not e.children}
+        walked |= {store.buffer: store.offset for store in current.stores if not self._is_streamed(store)}
+        for buffer, offset in walked.items():
+            step = offset.stride(down) or ZERO
+            jumps = (
+                offset.stride(self.lane_var) == ONE
+                and not step.vars
+                and step.example * BYTES[buffer.dtype] > PAGE_BYTES
+            )
+            if jumps and buffer not in cached and buffer.example_bytes >= STREAMED_BYTES:
+                self.line(f"fetch({self.address(buffer.name, offset + step)}, u);")
 
     def _fetches(self, current: InnerLoop, turn: str) -> list[str]:
         """Prefetches the large buffers that a loop walks in order. The hardware's prefetcher stops at each new page."""

@@ -261,6 +261,8 @@ class CppNest(CppLanes):
             with loops[0], self._if_own_row(), loops[1]:
                 if self.nest.is_pointwise or self.target_row:
                     self._fetch_ahead(current)
+                elif current.over and self.tile and not self.transposition:
+                    self._fetch_below(current)
                 for node, name in names.items():
                     self.line(
                         f"{name}[{slot}] = {_struct(node.attr)}::of({name}[{slot}], {self.vector(node.args[0])});"

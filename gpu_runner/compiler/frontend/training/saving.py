@@ -67,7 +67,8 @@ def _follow_matmuls(graph: fx.Graph) -> None:
         elif operands and (host := hosts.get(latest := max(operands, key=places.__getitem__))):
             is_as_large = bytes_of(node) == bytes_of(latest)
             if is_as_large and (is_view(node) or (is_formula(node) and not reduces(node))):
-                tails[host].append(node)
+                if tails[host].next is not node:
+                    tails[host].append(node)
                 places[node] = places[host][0], places[tails[host]][1] + 1
                 hosts[node], tails[host] = host, node
 

@@ -9,6 +9,7 @@ from typing import Protocol
 from gpu_runner.compiler.ir.expr import Buffer
 from gpu_runner.compiler.ir.index import ONE, product
 from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Shape
+from gpu_runner.compiler.ir.nest import size
 from gpu_runner.compiler.passes.fusion.storage import Storage
 from gpu_runner.compiler.passes.loops import Built, build_nest, build_scatter
 
@@ -17,6 +18,7 @@ from gpu_runner.compiler.passes.loops import Built, build_nest, build_scatter
 NEAR_STEPS = 16
 NEAR_CALLS = 3
 MOST_MEMBERS = 16
+MANY_ROWS = 8192
 
 
 class Step(Protocol):
@@ -234,8 +236,8 @@ class Grouping:
                 continue
             if step.built.reductions & alone.built.reductions or set(step.writes) & set(alone.reads):
                 first, *others = sorted((*step.members, tensor), key=lambda member: -member.example_size)
-                # The rows of a column reduction would be read with a stride, and by too few tasks.
-                is_along = not step.built.nest.column or first is not tensor
+                # The rows of a column reduction would be read with a stride, and mostly by too few tasks.
+                is_along = not step.built.nest.column or first is not tensor or _has_many_whole_rows(step)
                 if is_along and self._regroup(steps, at, (first, *others), alone):
                     return True
                 if step.built.reductions:
@@ -283,6 +285,12 @@ class Grouping:
             built = build_nest({tensor: realized[tensor] for tensor in members}, realized.get, overwrites)
         self._groups[members] = Group(members, built, any(member in self._checks for member in members))
         return self._groups[members]
+
+
+def _has_many_whole_rows(group: Group) -> bool:
+    """A norm over an image's channels has one for each pixel."""
+    is_split = any(reduction.per_chunk or reduction.combines_chunks for reduction in group.built.reductions)
+    return not is_split and size(group.built.nest.outer).example >= MANY_ROWS
 
 
 def _are_laid_alike(a: Group, b: Group) -> bool:
