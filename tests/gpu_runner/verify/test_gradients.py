@@ -13,7 +13,7 @@ from tests.gpu_runner.verify.gradient_cases import PAIRS, blurred, relu
 from tests.support.generating import mismatch_of, problem
 from tests.support.sweeps import sampled, swept
 
-QUICK = ("layer norm", "softmax", "attention", "ReLU6 in place", "clamp", "convolution and batch norm")
+QUICK = ("layer norm", "softmax", "attention", "clamp", "convolution and batch norm")
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def test_right_gradients_pass_on_every_set_and_wrong_ones_fail_on_some(name, tmp
         assert [mismatch(reference, function, case, stress=True) for function in right] == [None] * len(right)
 
 
-@pytest.mark.parametrize("name", ["amax", "ReLU and max-pool"])
+@pytest.mark.parametrize("name", ["amax", *swept("ReLU and max-pool")])
 def test_tied_elements_may_share_a_gradient_in_any_way_but_may_not_each_take_it(name, tmp_path):
     reference, (_, right, [wrong]) = loaded(PAIRS[name].problem, tmp_path), PAIRS[name]
     case = reference.case("constant", 0, {})
