@@ -76,18 +76,14 @@ def disagreement(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor
 
 
 def passes_the_gates(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor], eager: list[Tensor]) -> bool:
-    """Applies the gates' rule, which judges an element beside its row. A gradient's terms often cancel, and eager
-    itself then misses the rule above. Zeros must still have eager's signs."""
+    """Applies the gates' rule, which judges an element beside its row. A gradient's terms often cancel. Eager
+    itself then misses the rule above, and the order of the terms decides a zero's sign."""
     try:
         exact, nudged = (_in_float64(sample, tensors, is_nudged) for is_nudged in (False, True))
     except (RuntimeError, TypeError):
         return False
-    for own, *references in zip(got, eager, exact, nudged, strict=True):
-        if compare(own, expect("", *references), stress=False).mismatch:
-            return False
-        if ((own == 0) & (references[0] == 0) & ~_agrees(own, references[0])).any():
-            return False
-    return True
+    expected = (expect("", *references) for references in zip(eager, exact, nudged, strict=True))
+    return not any(compare(own, wanted, stress=False).mismatch for own, wanted in zip(got, expected, strict=True))
 
 
 def _difference(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor], eager: list[Tensor]) -> str | None:
