@@ -42,6 +42,7 @@ NONE, MEAN = 0, 1
 def rewrite_heads(graph: fx.Graph) -> None:
     for softmax in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
         with contextlib.suppress(NoMatchError):
+            require(value_of(softmax).dim())
             head = _Head(softmax)
             head.rewrite()
             _sort(graph)
