@@ -52,6 +52,12 @@ def with_einsum(q, k, v):
     return torch.einsum("bhqk,bkhd->bqhd", weights, v.transpose(1, 2)[..., :12]).flatten(2)
 
 
+def groups_as_an_axis(q, k, v):
+    """Its second matmul has the rows in another order than its first."""
+    weights = F.dropout((torch.einsum("bghqd,bgkd->bghqk", q.unflatten(1, (2, 2)), k) / 4).softmax(-1), 0.2)
+    return torch.einsum("bghqk,bgkd->bqghd", weights, v).flatten(2)
+
+
 def alibi(q, k, v):
     slopes = 2 ** -torch.arange(1.0, q.shape[1] + 1)[:, None, None]
     return (q @ k.mT * 0.25 - slopes * distances(q, k).abs()).softmax(-1) @ v
@@ -95,6 +101,7 @@ CASES = {
     "transformers' eager attention": (as_transformers_does, lambda: [*operands(shared=2), from_the_left()]),
     "a capped window": (capped_window, lambda: operands(170, 170, 16, 1, 1)),
     "einsum, with narrower values": (with_einsum, operands),
+    "einsum, with groups as an axis": (groups_as_an_axis, lambda: operands(shared=2)),
     "ALiBi": (alibi, operands),
     "baddbmm with a frozen bias": (with_baddbmm, lambda: [*operands(), torch.randn(1, 70, 90)]),
     "transposed scores": (lambda q, k, v: (k @ q.mT * 0.25).softmax(-2).mT @ v, operands),
@@ -118,6 +125,7 @@ CASES = {
         lambda: operands(shared=2),
     ),
     "SDPA, with dropout, in bfloat16": (library(dropout_p=0.1), lambda: [*operands(dtype=torch.bfloat16), padding()]),
+    "SDPA, under autocast": (under_autocast(library(is_causal=True)), operands),
     "SDPA, checkpointed": (checkpointed(library(is_causal=True)), operands),
 }
 

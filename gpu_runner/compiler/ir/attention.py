@@ -123,6 +123,8 @@ class AttentionGradients(Attention):
 
     axes: tuple[Var, Var, Var]
     """The matrix, the row and the column."""
+    query_row: Index
+    """The row of the queries' gradient that this row is."""
     upstream: Expr
     """The gradient of attention's result."""
     weight: Expr

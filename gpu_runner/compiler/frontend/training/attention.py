@@ -105,17 +105,16 @@ def _without_logsumexp(call: Any) -> None:
         call.graph.erase_node(picked)
     if [(user.target, user.args[1:]) for user in call.users] != [(operator.getitem, (0,))]:
         return
-    (query, key, value, dropout_p, is_causal), mask = (
-        (*call.args, *(0.0, False)[len(call.args) - 3 :]),
-        call.kwargs.get("attn_mask"),
-    )
+    query, key, value, *rest = call.args
+    mask = call.kwargs.get("attn_mask")
     if mask and mask.target is aten.where.self and list(map(_number, mask.args[1:])) == [0, -math.inf]:
         mask = mask.args[0] if mask.args[0].meta["val"].dim() == mask.meta["val"].dim() else mask
     is_grouped = not statically_known_true(query.meta["val"].shape[1] == key.meta["val"].shape[1])
     (picked,) = call.users
     with call.graph.inserting_before(call):
-        options = {"scale": call.kwargs.get("scale"), "enable_gqa": is_grouped}
-        args = query, key, value, mask, dropout_p, is_causal
+        options = {name: given for name, given in call.kwargs.items() if name != "attn_mask"}
+        options["enable_gqa"] = is_grouped
+        args = query, key, value, mask, *rest
         new = call.graph.call_function(aten.scaled_dot_product_attention.default, args, options)
     new.meta = call.meta | {"val": picked.meta["val"]}
     # PyTorch tags the operator as random, and would wrap a checkpointed one in a call that restores the generator.

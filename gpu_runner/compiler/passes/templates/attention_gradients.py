@@ -22,12 +22,13 @@ def with_gradients_nest(
     stores: list[Store] = []
     for gradient, buffer in zip(template.gradients, call.writes, strict=True):
         axes = template.axes_of(gradient.role)
-        own = Store(buffer, flat_offset(axes), template.result(gradient.role) * gradient.scale)
-        reader, *others = [step for step in steps if buffer in step.reads] or [None]
-        current = changed.get(id(reader), reader)
-        if isinstance(current, Nest) and not others and buffer not in results and (moved := _moved(own, axes, current)):
+        offset = flat_offset(axes).substitute({template.axes[1]: template.query_row})
+        own = Store(buffer, offset, template.result(gradient.role) * gradient.scale)
+        readers = [step for step in steps if buffer in step.reads]
+        current = changed.get(id(readers[0]), readers[0]) if len(readers) == 1 else None
+        if isinstance(current, Nest) and buffer not in results and (moved := _moved(own, axes, current)):
             rest = tuple(store for store in current.stores if store.buffer not in {new.buffer for new in moved})
-            changed[id(reader)] = replace(current, stores=rest) if rest else None
+            changed[id(readers[0])] = replace(current, stores=rest) if rest else None
             stores += moved
         else:
             stores.append(own)

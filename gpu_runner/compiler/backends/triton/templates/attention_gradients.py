@@ -46,8 +46,9 @@ class _TritonGradients(TritonTemplate):
     def _fitted(self, tile: Tile) -> Config:
         *wanted, warps, stages = tile
         excess = max(*self.lengths.values(), 64) // 64
+        shrink = excess if self.is_single else max(excess // 2, 1)
         sizes = {
-            block: max(min(most // max(excess // 2, 1), covering(var.extent)), SMALLEST)
+            block: max(min(most // shrink, covering(var.extent)), SMALLEST)
             for (block, var), most in zip(self.along.items(), wanted, strict=True)
         }
         return sizes, f"num_warps={warps if excess == 1 else 8}, num_stages={stages if excess == 1 else 1}"
