@@ -10,6 +10,7 @@ weight by a percent. So both kernels multiply in the same order and in the same 
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.backends.scopes import Code, shortest
@@ -139,7 +140,11 @@ class _TritonGradients(TritonTemplate):
     def _finished(self) -> str:
         names = _NAMES | {role: f"{role}_total" for role, *_ in self.flash.gradients}
         self.scopes[0].known = {node: Code(names[node.attr]) for node in self.nest.nodes if node.op == "result"}
-        self.epilogue()
+        var = self.along[self.kept]
+        for store in self.nest.stores:
+            # An axis of length 1 drops out of an offset, but the block still has rows along it to mask.
+            offset = store.offset if var in store.offset.vars else store.offset + of(var)
+            self.store(replace(store, offset=offset), self.tensor(store.value).text, offset.vars)
         return self.defined(["PRECISION"] if self.is_single else [])
 
 
