@@ -1,4 +1,4 @@
-"""What the forward graph saves for the backward one. No kernel is built here."""
+"""What the forward graph saves for the backward one."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from gpu_runner.compiler.frontend.decompositions import decomposing
 from gpu_runner.compiler.frontend.training.partitioning import differentiating, partition
 from tests.support.training import step
-from tests.support.training_kernels import compiled_for_training
+from tests.support.training_kernels import compiled_for_training, steps_agree, training_kernel
 
 ROWS, WIDTH = 64, 32
 ACTIVATION = ROWS * WIDTH * 4
@@ -113,3 +113,19 @@ def test_a_checkpoint_saves_only_its_input():
     compiled, sizes = saved_by(model, model, *args)
     assert sizes == [ACTIVATION] * 2
     torch.testing.assert_close(step(compiled, model, args), step(model, model, args), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.sweep
+def test_a_buffer_that_is_updated_is_not_read_again():
+    class Decaying(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.full((WIDTH,), 2.0))
+
+        def forward(self, x):
+            result = x * (self.scale + 1)
+            self.scale.mul_(0.5)
+            return result
+
+    ours = training_kernel(Decaying(), x := normal(ROWS, WIDTH))
+    steps_agree(ours, Decaying(), x)

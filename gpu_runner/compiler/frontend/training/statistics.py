@@ -22,7 +22,6 @@ def softmax_statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return _softmax_statistics(x, dim)
 
 
-@softmax_statistics.register_fake
 def _softmax_statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     top = x.float().amax(dim, keepdim=True).clamp_min(torch.finfo(torch.float32).min)
     return top.contiguous(), (x - top).exp().sum(dim, keepdim=True).contiguous()
@@ -46,6 +45,7 @@ def group_norm_given(x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | Non
     return result
 
 
+softmax_statistics.register_fake(_softmax_statistics)
 softmax_given.register_fake(lambda x, *_: x.new_empty(x.shape))
 layer_norm_given.register_fake(lambda x, *_: x.new_empty(x.shape))
 group_norm_given.register_fake(lambda x, *_: torch.empty_like(x))
@@ -56,7 +56,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def rewrite_statistics(graph: fx.Graph) -> None:
-    """This comes after the rewrites that match a whole softmax."""
+    """Splits what the earlier rewrites, which match a whole softmax, have left."""
     devices = {value.device.type for value in map(value_of, graph.nodes) if isinstance(value, Tensor)}
     for node in list(graph.nodes):
         is_softmax = node.target in (aten._softmax.default, aten._log_softmax.default)

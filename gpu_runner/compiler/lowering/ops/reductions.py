@@ -117,8 +117,11 @@ def _softmax_given(call: Call) -> Lazy:
     return pointwise(_log_probability if call["log"] else _probability, call.x, call["top"], call["total"])
 
 
-OPS["_softmax"] = lambda call: pointwise(_probability, call.x, *_softmax_statistics(call))
-OPS["_log_softmax"] = lambda call: pointwise(_log_probability, call.x, *_softmax_statistics(call))
+def _softmax(formula: elementwise.Formula, call: Call) -> Lazy:
+    return pointwise(formula, call.x, *call.reducer.exp_sum(call.x, call.dims()))
+
+
+OPS["_softmax"], OPS["_log_softmax"] = partial(_softmax, _probability), partial(_softmax, _log_probability)
 
 
 @OPS.register("_softmax_backward_data")
