@@ -33,14 +33,14 @@ class Trainer(Measured):
             loss.backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return float(loss)
+        return float(loss.detach())
 
     def prepare(self) -> float:
         """Returns the seconds to the end of the first step, and then gets the checked calls over with."""
         start = time.perf_counter()
         self.call()
         first_s = time.perf_counter() - start
-        for _ in range(2):
+        for _ in range(3):  # A classifier is traced again at its second call.
             self.call()
         return first_s
 
