@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import Any
 
 import torch
@@ -82,6 +82,8 @@ class Agreement:
 
     def __init__(self, eager: fx.GraphModule, call: Call, graph: Graph) -> None:
         self._eager, self._call, self._graph = eager, call, graph
+        self._doubted: Collection[str] | None = None
+        """The results that further references are needed for."""
         has_empty = any("empty" in str(node.target) for node in eager.graph.nodes)
         with _Zeroing() if has_empty else contextlib.nullcontext():
             self._own = self._in_eager(call.copied())
@@ -107,6 +109,7 @@ class Agreement:
                 judged = {key: self.judge(key, found[key], self._own[key], exact[key], moved[key]) for key in failed}
                 used = max([used, *(each.used for each in judged.values() if not each.mismatch)])
                 failed = {key: each for key, each in judged.items() if each.mismatch}
+                self._doubted = failed.keys()
                 if not failed or not all(each.is_comparable for each in failed.values()):
                     break
         return next(iter(failed.values()), Comparison(used))

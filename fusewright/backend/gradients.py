@@ -35,6 +35,9 @@ class GradientAgreement(Agreement):
         self._floor = floor_of(value for key, value in self._own.items() if key.startswith(GRADIENT))
 
     def run(self, forward: Callable[..., Any], args: Sequence[Any]) -> Results:
+        if self._doubted and not any(name.startswith(GRADIENT) for name in self._doubted):
+            with torch.no_grad():
+                return super().run(forward, args)
         leaves = {k: args[k].detach().requires_grad_() for k in self._is_leaf}
         given = [leaves.get(k, arg) for k, arg in enumerate(args)]
         with _own_saved_tensors():
