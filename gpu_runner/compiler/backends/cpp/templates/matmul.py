@@ -7,12 +7,13 @@ from gpu_runner.compiler.backends.cpp.loops import CppNest
 from gpu_runner.compiler.backends.cpp.templates.base import CppTemplate
 from gpu_runner.compiler.backends.scopes import Code, indented
 from gpu_runner.compiler.ir.expr import Buffer, const, load, rewrite
-from gpu_runner.compiler.ir.index import ONE
+from gpu_runner.compiler.ir.index import ONE, ZERO
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import SIBLING_ROLES, Matmul, MatmulRows, Packing, SiblingMatmuls, Term, View
 
 SHARED = ("tiles.h", "matmul/product.h", "matmul/blocks.h", "matmul/blocks.cpp")
 _PACKED, _PLAIN = (*SHARED, "matmul/packed.cpp"), (*SHARED, "matmul/plain.cpp")
+ROWS_AHEAD, FEWEST_PREFETCHED_ROWS = 2, 64
 
 
 class CppProduct(CppTemplate):
@@ -55,10 +56,22 @@ class CppMatmul(CppProduct):
         return f"{{{', '.join([*fields, self.factor(matmul.left), self._right(matmul), str(term.result), scale])}}},"
 
     def load_other_results(self) -> None:
+        self._fetch_later_rows()
         for node in (node for node in self.nest.nodes if node.op == "result"):
             name, place = self.fresh("t"), f"{SIBLING_ROLES.index(node.attr) + 1} * Gemm::spacing(end - begin)"
             self.line(f"const vf {name} = load(values + {place} + (col - begin), lanes);")
             self.scopes[-1].known[node] = Code(name)
+
+    def _fetch_later_rows(self) -> None:
+        """An epilogue gets short pieces of rows, on each of which the hardware's prefetcher would start again."""
+        nest, (_, row, column) = self.nest, self.nest.outer
+        if not self.schedule.prefetch or row.extent.example < FEWEST_PREFETCHED_ROWS:
+            return
+        loads = (e for e in nest.nodes if e.op == "load" and e is not nest.total and not e.children)
+        walked = {e.attr: e.indices[0] for e in loads} | {store.buffer: store.offset for store in nest.stores}
+        for buffer, offset in walked.items():
+            if offset.stride(column) == ONE and (down := offset.stride(row)) and down != ZERO:
+                self.line(f"fetch({self.address(buffer.name, offset + down * ROWS_AHEAD)}, u);")
 
 
 class CppMatmulRows(CppMatmul):
