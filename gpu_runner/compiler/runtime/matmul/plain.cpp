@@ -139,7 +139,10 @@ static void by_strips(const Product& p, const Block& b) {
         const int64_t depth = lesser(step, p.depth - k);
         const float* const from = (const float*)address(right, b.matrix, k, b.first);
         for (int64_t s = 0; s < depth; ++s)
-            for (int64_t c = 0; c < b.columns / PANEL; ++c) __builtin_memcpy(panels + c * size + s * PANEL, from + s * right.down + c * PANEL, PANEL * sizeof(float));
+            for (int64_t c = 0; c < b.columns / PANEL; ++c) {
+                __builtin_prefetch(from + (s + GROUP) * right.down + c * PANEL);
+                __builtin_memcpy(panels + c * size + s * PANEL, from + s * right.down + c * PANEL, PANEL * sizeof(float));
+            }
         if (const int64_t rest = b.columns % PANEL) copy_panel(right, b.matrix, k, b.first + b.columns - rest, depth, rest, panels + (count - 1) * size);
         const float* const left = (const float*)address(p.left, b.matrix, b.top, k);
         // Each tile prefetches either a quarter of the left factor's next cache lines, or a row of the next panels.
