@@ -46,7 +46,9 @@ def _is_scaling(node: Any) -> bool:
     """float16 has too little range to take a factor anywhere else."""
     if node.target not in _SCALINGS or not isinstance(factor := node.args[1], int | float):
         return False
-    before, after = node.args[0].meta["val"], node.meta["val"]
+    before, after = getattr(node.args[0], "meta", {}).get("val"), node.meta["val"]
+    if not isinstance(before, torch.Tensor):
+        return False
     is_alike = before.dtype == after.dtype and after.dtype in (torch.float32, torch.bfloat16)
     # The views that follow must suit the operand too.
     return is_alike and str(before.stride()) == str(after.stride()) and 1 / _MODERATE <= abs(factor) <= _MODERATE

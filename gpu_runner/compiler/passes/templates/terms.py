@@ -52,7 +52,7 @@ def with_sums_stored(
         if buffer not in alike or not (found := _sum_of(nests, buffer, alike)):
             continue
         (roots, parts), outer = found, (Var("i", product(buffer.shape)),)
-        stored, flat = replace(buffer, name=names.new("summed")), flat_offset(outer)
+        stored, flat = replace(buffer, name=names.new("summed"), dtype="float32"), flat_offset(outer)
         summed = Nest(outer, (), (Store(stored, flat, _moved(roots[0], flat)),))
         slots[max(made[part] for part in parts)].append(summed)
         swaps = {root: make("load", "f32", indices=_place(root), attr=stored) for root in roots}

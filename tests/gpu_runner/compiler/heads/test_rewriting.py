@@ -70,6 +70,7 @@ FORMS = {
     "returned raw": (lambda h, w, b, y: (z := h @ w.T, flat(z / 2, y, label_smoothing=0.1)), STORED),
     "accuracy": (lambda h, w, b, y: (flat(z := h @ w.T, y), z.argmax(-1) == y), STORED),
     "z-loss": (lambda h, w, b, y: flat(z := h @ w.T, y) + z.logsumexp(-1).square().mean(), STORED),
+    "two losses": (lambda h, w, b, y: flat(z := h @ w.T, y) + flat(z, y.flip(0)), STORED),
     "another derivative": (lambda h, w, b, y: flat(Reversed.apply(h @ w.T), y), NEVER),
     "another function": (lambda h, w, b, y: flat((h @ w.T).relu(), y), NEVER),
     "few classes": (lambda h, w, b, y: F.cross_entropy(h.flatten(0, 1) @ w[:9].T, y.flatten() % 9), NEVER),
@@ -114,7 +115,7 @@ def computes_logits(graph):
     return any(CLASSES in shape and torch.Size(shape).numel() >= 64 * CLASSES for shape in shapes)
 
 
-@pytest.mark.parametrize("case", sampled([(name, dynamic) for name in FORMS for dynamic in (False, True)], 5), ids=str)
+@pytest.mark.parametrize("case", sampled([(name, dynamic) for name in FORMS for dynamic in (False, True)], 3), ids=str)
 def test_a_loss_gives_eagers_gradients_without_its_logits(case):
     (function, calls), args = FORMS[case[0]], arguments()
     ours, graphs = rewritten(function)

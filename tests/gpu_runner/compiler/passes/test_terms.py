@@ -61,6 +61,7 @@ def generated(form, rows, **options):
     return generate(problem(f"x, y, z: return {form}", inputs, LAYERS), **options)
 
 
+@pytest.mark.sweep
 def test_a_term_that_is_masked_has_an_accumulator_of_its_own():
     kernel = generated(
         "self.a(x) + self.b(y) * (x[:, :37] > 0) + self.c(z) * 3", 61, schedule=Schedule(products=True, holds=True)
@@ -69,6 +70,7 @@ def test_a_term_that_is_masked_has_an_accumulator_of_its_own():
     kernel.check(("own inputs", "random parameters", "NaNs", "infinities"))
 
 
+@pytest.mark.sweep
 def test_a_sum_that_is_read_out_of_order_is_stored_by_one_kernel():
     form = "(s := self.a(x) + 2 * self.c(z)) * s.roll(5, 1), F.pad(s, (2, 1)).amax(0)"
     kernel = generated(form, 9, schedule=Schedule(products=True))

@@ -18,6 +18,7 @@ from gpu_runner.compiler.frontend.training.heads.nodes import (
     is_backward,
     is_copy,
     is_sum,
+    is_zero,
     readers_of,
     require,
     value_of,
@@ -159,7 +160,7 @@ def gradients_of(logits: Logits, node: Any) -> Gradients:
         if node is None or is_copy(node) or node.target in (aten.view.default, aten.squeeze.dims):
             continue
         if node.target in (aten.permute.default, aten.slice_scatter.default, aten.slice_backward.default):
-            is_padding = node.target is not aten.slice_scatter.default or node.args[0].target is aten.full.default
+            is_padding = node.target is not aten.slice_scatter.default or is_zero(node.args[0])
             require(is_padding and not found.upstream and not found.uses)
         elif factor := factor_of(node):
             gain *= factor
@@ -192,7 +193,7 @@ def _uses(logits: Logits, gradient: fx.Node, reader: Any, is_turned: bool = Fals
     hidden, weight = map(value_of, logits.factors)
     if reader.target is aten.sum.dim_IntList and not is_turned:
         shape = value_of(gradient).shape
-        is_over_rows = sorted(dim % len(shape) for dim in reader.args[1]) == [*range(len(shape) - 1)]
+        is_over_rows = sorted(dim % len(shape) for dim in reader.args[1] or ()) == [*range(len(shape) - 1)]
         return [Use(reader, "d_bias")] if is_over_rows and are_equal(shape[-1], logits.classes) else []
     if reader.target is aten.permute.default and value_of(reader).dim() == 2 and not is_turned:
         found = [_uses(logits, reader, later, True) for later in readers_of(reader)]

@@ -8,7 +8,6 @@ There are three forms:
 - If the logits are needed anyway, the forward graph stays as it is. The backward graph's call reads them.
 """
 
-import contextlib
 import operator
 from typing import Any
 
@@ -41,22 +40,25 @@ NONE, MEAN = 0, 1
 
 def rewrite_heads(graph: fx.Graph) -> None:
     for softmax in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
-        with contextlib.suppress(NoMatchError):
-            require(value_of(softmax).dim())
+        if not softmax.users:  # Nothing needs it, so an earlier rewrite may have erased it.
+            continue
+        try:
             head = _Head(softmax)
-            head.rewrite()
-            _sort(graph)
-            graph.eliminate_dead_code()
+        except NoMatchError:
+            continue
+        head.rewrite()
+        _sort(graph)
+        graph.eliminate_dead_code()
 
 
 class _Head:
     """The constructor matches, and raises `NoMatchError` before anything is changed."""
 
     def __init__(self, softmax: fx.Node) -> None:
+        require(elements_of(softmax) >= FEWEST_LOGITS and not is_backward(softmax))
         self.graph, self.logits, self.loss = softmax.graph, logits_of(softmax), loss_of(softmax)
         logits, loss = self.logits, self.loss
-        require(example_of(logits.classes) >= FEWEST_CLASSES and elements_of(softmax) >= FEWEST_LOGITS)
-        require(elements_of(logits.factors[0]) and not is_backward(softmax))
+        require(example_of(logits.classes) >= FEWEST_CLASSES and elements_of(logits.factors[0]))
         self.gradients = gradients_of(logits, loss.gradient)
         self.results = list(dict.fromkeys(use.result for use in self.gradients.uses))
         self.stored = self._stored(logits.read_elsewhere(softmax))
@@ -152,7 +154,7 @@ class _Head:
             self.row_weights = self._where(emit, self.counts, weights)
         self.total_weight = emit(aten.sum.dim_IntList, self.row_weights, [0])
 
-    def _share(self, share: Share | Any) -> fx.Node:
+    def _share(self, share: Share) -> fx.Node:
         (node, factor), emit = share, self.backward
         if node.target is not aten.nll_loss_backward.default:
             return emit(aten.mul.Tensor, _cast(emit, _reshaped(emit, node, [-1]), torch.float32), factor)
