@@ -25,13 +25,13 @@ class Adapted(nn.Module):
         return self.base(x) + self.up(self.down(x)) * 1.5
 
 
-class Projections(nn.Module):
+class Gated(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList([Adapted(50, 70, 4), Adapted(50, 33, 8)])
+        self.gate, self.value = Adapted(50, 70, 4), Adapted(50, 70, 8)
 
     def forward(self, x):
-        return [F.silu(layer(x)) for layer in self.layers]
+        return F.silu(self.gate(x)) * self.value(x)
 
 
 def terms_in(program):
@@ -42,11 +42,11 @@ def terms_in(program):
 
 def test_adapters_share_their_base_layers_accumulator_in_both_passes():
     torch.manual_seed(0)
-    model, x = Projections(), torch.randn(3, 41, 50)
+    model, x = Gated(), torch.randn(3, 41, 50)
     compiled = compiled_for_training(model, x)
     backward = compiled.backwards[0]
     assert terms_in(compiled.program) == [[(0, 1.5)]] * 2 and terms_in(backward) == [[(0, 1)] * 3]
-    # Only SiLU's gradient is stored for each layer, and no scaled copy of it.
+    # Each layer's upstream gradient is stored, and no scaled copy of it.
     assert sum(len(nest.writes) for nest in backward.nests if not nest.template) == 2
     ours = drop_in(compiled.source, model)
     for batch in (3, 9):
