@@ -130,6 +130,7 @@ class WrittenOutGradients(Pattern):
             return rebuilt(value, lambda e, _: score * (a * b) if e is scores.element else None)
 
         logit, factor = simplified(finished(logit, scores.element), score)
+        d_probability = d_score = None
         if self.softmax_backward and self.weights_backward:
             given = (self.softmax_backward.args[name]["tensor"] for name in ("grad_output", "output"))
             incoming, output = (read(self.tensors[name], at) for name in given)
@@ -143,7 +144,6 @@ class WrittenOutGradients(Pattern):
             d_score = cheaper(finished(terms.pop(), result_of("d_logit", *at)), score)
         else:
             upstream, value, dtype = narrowed(base.other, base.dtype), const(0, "f32"), base.dtype
-            d_probability = d_score = None
 
         loaded = {"query": (key, first_dtype), "key": (query, first_dtype), "value": (upstream, dtype)}
         return AttentionGradients(

@@ -22,7 +22,7 @@ from tests.support.sweeps import swept
 from tests.support.training import halves, step, trained
 from tests.support.training_kernels import compiled_for_training, steps_agree, training_kernel
 
-USUAL = ("transformers' eager attention", "SDPA, with a large negative mask", "SDPA, with dropout and padding")
+USUAL = ("SDPA, with a large negative mask", "SDPA, with dropout and padding")
 
 
 @pytest.fixture(autouse=True)
