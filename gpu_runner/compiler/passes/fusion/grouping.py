@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from agent_runtime.contracts.schedule import Schedule
 from gpu_runner.compiler.ir.expr import Buffer
 from gpu_runner.compiler.ir.index import ONE, product
 from gpu_runner.compiler.ir.lazy import Lazy, MustRealizeError, Shape
@@ -230,8 +231,7 @@ class Grouping:
         alone = self._group((tensor,))
         for at, step, _ in self._near(steps):
             # A norm's saved mean comes before its result, and opens the way for that to join what it normalises.
-            reduces_rows = alone.built.reductions and not alone.built.nest.column and not tensor.per_chunk
-            is_producer = reduces_rows and step.built.nest.is_pointwise and step.built.nest.is_plain
+            is_producer = _reduces_persistent_rows(alone) and step.built.nest.is_pointwise and step.built.nest.is_plain
             if not (step.built.reductions or is_producer) or step.built.nest.scan or step.members[0].column_sums:
                 continue
             if step.built.reductions & alone.built.reductions or set(step.writes) & set(alone.reads):
@@ -285,6 +285,14 @@ class Grouping:
             built = build_nest({tensor: realized[tensor] for tensor in members}, realized.get, overwrites)
         self._groups[members] = Group(members, built, any(member in self._checks for member in members))
         return self._groups[members]
+
+
+def _reduces_persistent_rows(group: Group) -> bool:
+    """A longer row's values would be computed again in each loop over it."""
+    nest, (tensor,) = group.built.nest, group.members
+    lengths = [loop.length.fixed for loop in nest.inner_loops if loop.reductions]
+    is_along_rows = bool(lengths) and not nest.column and not tensor.per_chunk
+    return is_along_rows and all(length and length <= Schedule().resident for length in lengths)
 
 
 def _has_many_whole_rows(group: Group) -> bool:

@@ -44,6 +44,19 @@ def test_a_bias_gradient_is_added_up_where_its_terms_are_written(dsl):
     assert [store.sums_columns for store in program.nests[0].stores] == [False, True]
 
 
+def test_norms_that_return_their_statistics_stay_one_nest():
+    def over_channels(x):
+        length = x.square().sum(1, keepdim=True).sqrt()
+        return [x / length, length]
+
+    forwards = [
+        lambda x: [total := x * 2, *aten.native_layer_norm(total, [64], None, None, 1e-5)],
+        lambda x: list(aten.native_group_norm(x, None, None, 4, 12, 64 * 64, 3, 1e-5)),
+        over_channels,
+    ]
+    assert [len(compiled(traced(f, torch.empty(4, 12, 64, 64))).program.nests) for f in forwards] == [1, 1, 1]
+
+
 @pytest.mark.parametrize("results", [NORM, *swept(BIAS, GATED, CENTRED)])
 @pytest.mark.parametrize("schedule", [SCHEDULES[0], *swept(*SCHEDULES[1:])])
 def test_values_at_any_number_of_rows(results, schedule):

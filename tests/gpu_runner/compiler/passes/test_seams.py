@@ -34,6 +34,12 @@ def test_a_caches_old_rows_are_a_plain_copy():
     assert [node.op for node in new.nodes] == ["load", "sin"]
 
 
+def test_long_parts_that_read_the_same_elements_share_a_loop():
+    graph = traced(lambda x, y: [torch.cat([x.exp() * y, x.exp() + y], 1)], torch.empty(3, 512), torch.empty(3, 512))
+    (piece,) = pieces_of(compiled(graph).program.nests[0])
+    assert len(piece.stores) == 2 and [node.op for node in piece.nodes].count("exp") == 1
+
+
 def test_a_cat_with_an_empty_tensor_is_a_copy():
     program = compiled(
         traced(lambda old, new: [torch.cat([old, new], -2)], torch.empty(0), torch.empty(2, 5, 8))
