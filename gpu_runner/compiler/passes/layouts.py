@@ -172,9 +172,10 @@ class _Layouts:
         """Returns whether the node is a convolution that the channels-last template does well."""
         if node.op != "aten.convolution.default" or not self._is_image(node) or not (own := self._filter(node)):
             return False
-        spans = (
-            (n - 1) * gap + 1 for n, gap in zip(own.taps, (1, *self._settings(node)["dilation"])[-2:], strict=True)
-        )
+        gaps, steps = ((1, *self._settings(node)[key])[-2:] for key in ("dilation", "stride"))
+        if node.args["transposed"] and not own.depthwise and 1 < steps[0] <= own.taps[0] // 2:
+            return False  # Every phase has several rows of taps, which only the template for any layout transforms.
+        spans = ((n - 1) * gap + 1 for n, gap in zip(own.taps, gaps, strict=True))
         return (
             own.outputs >= FEWEST_CHANNELS
             and own.inputs * math.prod(own.taps) <= LONGEST_DEPTH

@@ -183,3 +183,16 @@ def test_gradients_under_autocast_are_close_to_eagers():
         found, right = step(trained(model), model, [x]), step(model, model, [x])
     for own, eager in zip(found, right, strict=True):
         torch.testing.assert_close(own, eager, rtol=0, atol=0.03 * float(eager.detach().abs().max()))
+
+
+@pytest.mark.sweep
+def test_a_frozen_filter_saves_no_input_and_statistics_are_kept_without_gradients():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 8, 1, bias=False), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1, bias=False))
+    model[0].requires_grad_(False)
+    x = torch.randn(3, 4, 21, 19)
+    ours = gradients_agree(model, x)
+    assert x.shape not in [given.value.shape for given in halves(ours)[1].graph.inputs]
+    eager = copy.deepcopy(model)
+    with torch.no_grad():
+        torch.testing.assert_close([ours(x), *model.buffers()], [eager(x), *eager.buffers()], rtol=1e-4, atol=1e-4)
