@@ -197,7 +197,7 @@ class _Layouts:
             return None
         return Filter.of(list(map(int, shape)), args["groups"], args["transposed"])
 
-    def _settings(self, node: Node) -> dict[str, list[int]]:
+    def _settings(self, node: Node) -> dict[str, Any]:
         rank = len(self._value(node.args["weight"]).shape) - 2
         return {key: per_axis(node.args[key], rank) for key in ("stride", "padding", "dilation")}
 

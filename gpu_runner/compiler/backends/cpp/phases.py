@@ -19,8 +19,8 @@ FEWEST_LANES = 4
 
 class Phased(NamedTuple):
     nest: Nest
-    """It has each of the original stores `count` times in a row, once for each phase."""
-    count: int
+    """It has each of the original stores `period` times in a row, once for each phase."""
+    period: int
     column: Var
     room: Index | None
     """How many elements are left in the row, if its last phases may be short."""
@@ -78,7 +78,7 @@ class CppPhases(CppNest):
 
     def _store(self, store: Store, value: str) -> None:
         self._waiting.append((store, value))
-        if len(self._waiting) == self._phases.count:
+        if len(self._waiting) == self._phases.period:
             first, values = self._waiting[0][0], ", ".join(value for _, value in self._waiting)
             room = f", {self.index(self._phases.room)}" if self._phases.room else ""
             self.line(f"interleave({self.address(first.buffer.name, first.offset)}, {{{values}}}, lanes{room});")

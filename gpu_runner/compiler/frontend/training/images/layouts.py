@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from agent_runtime.contracts.graph import Graph, Input, Size
+from agent_runtime.contracts.graph import Graph, Input, Node, Size
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.nodes import NodeEncoder
 from gpu_runner.compiler.frontend.symbols import UnknownSizeError
@@ -77,7 +77,7 @@ class _AtExampleSizes(NodeEncoder):
     """Encodes as much of a graph as the layout pass reads, and adds no guards."""
 
     def graph(self, graph: fx.Graph) -> Graph:
-        inputs, nodes = [], []
+        inputs, nodes = list[Input](), list[Node]()
         for node in graph.nodes:
             if node.op == "call_function":
                 nodes += filter(None, [self._node(node)])

@@ -90,7 +90,7 @@ def rewrite_pools(graph: fx.Graph) -> None:
                 call = _by_taps(call, settings)
             _forget_input(call)
     for call in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        if not call.args[-1][1]:  # type: ignore[index]
+        if not call.args[-1][1]:
             _forget_input(call)
 
 
