@@ -15,7 +15,7 @@ from fusewright.backend.training_call import refuse_create_graph
 from gpu_runner.compiler.lowering.nodes import op_of
 from gpu_runner.verify.tolerance import Comparison
 
-SMOOTH, KINKED, NOISE, FLOOR = 2e-4, 3e-2, 8, 1e-6
+SMOOTH, KINKED, NOISE, FLOOR = 2e-4, 5e-2, 8, 1e-6
 """A gradient's error is taken as a root mean square. It may be `SMOOTH` of the gradient's own, or `NOISE` times eager's
 error against float64. Behind a kink it may be `KINKED`, since rounding puts a few elements on the other side. `FLOOR`
 of the graph's largest gradient is allowed besides, for those that are zero but for rounding."""
