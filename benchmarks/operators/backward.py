@@ -3,14 +3,15 @@
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch.aot_autograd import aot_function, make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._functorch.aot_autograd import aot_function
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from agent_runtime.contracts.schedule import Splitting
@@ -68,17 +69,17 @@ class _Batch:
         given = iter(tensors)
         return [sample.leaves_from([next(given) for _ in sample.wanted]) for sample in self.samples]
 
-    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        graph = encode_aten(module, "cpu", [Origin("x")] * len(module.graph.find_nodes(op="placeholder")), {})
+    def _compile(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+        graph = encode_aten(gm, "cpu", [Origin("x")] * len(gm.graph.find_nodes(op="placeholder")), {})
         with unset_fake_temporarily():
             compiled = compile_graph(graph if self.dsl == "cpp" else graph.on("cuda"), self.dsl, self.schedule)
             if self.dsl == "cpp" and not any(nest.template for nest in compiled.program.nests):
                 compiled = replace(compiled, backend=_IN_ONE_UNIT)
             call = load_source(compiled.function().replace('"cuda"', '"cpu"').replace("'cuda'", "'cpu'")).call
         self.programs.append(compiled.program)
-        return make_boxed_func(lambda *args: call(list(args)))  # type: ignore[no-untyped-call]
+        return make_boxed_func(lambda *args: call(list(args)))
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    @torch.enable_grad()
     def __call__(self, *tensors: Tensor) -> list[list[Tensor]]:
         leaves = self._leaves(tensors)
         return with_gradients(self._outputs(leaves), leaves)
@@ -136,7 +137,10 @@ def _not_compiled(sample: Differentiated, error: Exception) -> Outcome:
 
 
 def _can_be_traced(sample: Differentiated) -> bool:
-    traced: Callable[..., Any] = aot_function(sample.outputs, lambda module, _: make_boxed_func(module))  # type: ignore[no-untyped-call]
+    def as_it_is(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+        return make_boxed_func(gm)
+
+    traced = aot_function(sample.outputs, as_it_is)
     try:
         traced(sample.leaves_from([copy_of(tensor) for tensor in sample.tensors]))
     except Exception:  # noqa: BLE001

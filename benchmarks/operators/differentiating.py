@@ -28,7 +28,7 @@ class Differentiated(Sample):
         given = [leaf.clone() for leaf in leaves] if self.updates else leaves
         return [output.clone() for output in super().__call__(given)]
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    @torch.enable_grad()
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         leaves = self.leaves_from(tensors)
         return with_gradients([self.outputs(leaves)], [leaves])[0]

@@ -79,7 +79,7 @@ def _resampling_gradient(gradient: Tensor, _size: Any, input_size: Sequence[int]
 
 def _resampled(op: Any, x: Tensor, size: Any, *rest: Any) -> Any:
     *corners, factors = rest
-    size = upsample_compute_output_size(x.shape, size, factors)  # type: ignore[no-untyped-call]
+    size = upsample_compute_output_size(x.shape, size, factors)
     return op(x, size, *corners, *factors or ())
 
 

@@ -4,6 +4,7 @@ eager's are."""
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from operator import or_
 from typing import NamedTuple
 
 from gpu_runner.compiler.ir.expr import Expr, apply, cast, const, exact_quotient, position, where
@@ -174,7 +175,7 @@ def _gathered_back(gradient: Lazy, dim: int, axis: Axis, taps: Callable[[Index],
     def stage(dtype: str, formula: Callable[[list[tuple[Expr, Expr]]], Expr]) -> Lazy:
         return Lazy((width, axis.size), dtype, lambda _, at: formula(hits(at)), is_stage=True, name="taps")
 
-    is_read = stage("bool", lambda found: reduce(Expr.__or__, (hit for hit, _ in found)))
+    is_read = stage("bool", lambda found: reduce(or_, (hit for hit, _ in found)))
     weights = stage("float32", lambda found: reduce(Expr.__add__, (where(hit, w, 0) for hit, w in found)))
 
     def term(read: Reader, at: Point) -> Expr:
