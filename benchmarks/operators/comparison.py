@@ -96,6 +96,8 @@ def _difference(sample: Sample, tensors: Sequence[Tensor], got: Sequence[Tensor]
         right = _agrees(own, want)
         if _EITHER_ZERO.search(sample.operator):
             right |= own == want
+        if sample.operator == "logit" and k:  # At -0.0, its slope is -inf in eager's vector loop and inf in the tail.
+            right |= own.isinf() & want.isinf() & (tensors[0] == 0)
         if right.all():
             continue
         try:

@@ -48,7 +48,6 @@ def for_training(table: Table) -> Table:
         aten.multi_margin_loss_backward.default: margins.multi_margin_loss_backward,
         aten.multilabel_margin_loss_backward.default: margins.multilabel_margin_loss_backward,
         aten.soft_margin_loss_backward.default: margins.soft_margin_loss_backward,
-        aten.logit_backward.default: partial(_logit_backward, table[aten.logit_backward.default]),
         aten._weight_norm_interface_backward.default: _weight_norm_backward,
     }
     for name in ("view", "permute", "narrow"):
@@ -85,10 +84,6 @@ def _resampled(op: Any, x: Tensor, size: Any, *rest: Any) -> Any:
 
 def _copied(view: Any, *args: Any) -> Any:
     return view(args[0].contiguous(), *args[1:]).clone(memory_format=torch.contiguous_format)
-
-
-def _logit_backward(usual: Callable[..., Tensor], gradient: Tensor, x: Tensor, eps: float | None = None) -> Tensor:
-    return usual(gradient, x + 0.0, eps)  # Eager's slope is +inf at -0.0 too.
 
 
 def _weight_norm_backward(
