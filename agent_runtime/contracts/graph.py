@@ -140,6 +140,8 @@ class Graph(Contract):
     """Inputs that the reference changes in place, and the value each ends with."""
     owns_inputs: bool = False
     """Whether a call lets go of each input after its last use, as a backward graph does of what was saved for it."""
+    is_forward_half: bool = False
+    """Whether it is the forward graph of a training step under torch.compile. A kernel's has `training` instead."""
     parameters: tuple[str, ...] | None
     """The names of `forward`'s parameters, or None if it must take `*args`."""
     assumptions: tuple[str, ...] = ()

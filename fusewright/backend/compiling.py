@@ -122,10 +122,11 @@ class _Compiler:
             origins = [Origin(origin.name) if info.requires_grad else origin for origin, info in pairs]
             self._forward = module, metadata
             self._primals = dict(zip(_names(module), origins, strict=True))
+        graph = encode_aten(module, self.device, origins, self._orders(module))
         return self._executable(
             module,
             inputs,
-            encode_aten(module, self.device, origins, self._orders(module)),
+            graph.model_copy(update={"is_forward_half": role == "forward"}),
             role=role,
             positions=None if None in positions else tuple(k for k in positions if k is not None),
             updated=tuple(k for k, info in enumerate(metadata.input_info) if info.mutates_data),

@@ -107,11 +107,16 @@ class Filter(NamedTuple):
         return self.prepared_floats() > CACHED_FLOATS and self.tiles_in(result) <= FEW_TILES
 
 
-def winograd_tile(result: Sequence[int], weight: Sequence[int], groups: int, frozen: bool) -> tuple[int, int]:
+def winograd_tile(
+    result: Sequence[int], weight: Sequence[int], groups: int, frozen: bool, is_differentiated: bool = False
+) -> tuple[int, int]:
     """Chooses the tile for a convolution with no stride or dilation, given its shapes as eager has them.
 
     A larger tile takes fewer products. But more of it overhangs a small image, and it has more weights, which a model
     reads from DRAM, and without freezing prepares on every call.
+
+    It also rounds more. In the forward graph of training that would move more values across a ReLU's kink, each of
+    which changes the gradients by far more than the rounding does. So such a graph takes tiles of up to four outputs.
     """
     plain = Filter.of(weight, groups)
     inputs, outputs = plain.inputs, plain.outputs
@@ -126,7 +131,7 @@ def winograd_tile(result: Sequence[int], weight: Sequence[int], groups: int, fro
         preparation = (own.transforms and not frozen) * PREPARING * weights
         return overlapping[1] + overlapping[0] / 4 + transforms + preparation
 
-    return min([(1, 1), *tiles], key=cost)
+    return min([(1, 1), *(tile for tile in tiles if not is_differentiated or math.prod(tile) <= 4)], key=cost)
 
 
 @dataclass(frozen=True)

@@ -276,7 +276,8 @@ class _Layouts:
         assert own
         if self._may_transform(self.node) and not own.depthwise:
             weight = (own.groups * own.outputs, own.inputs, *own.taps)
-            own = own._replace(tile=winograd_tile(shape, weight, own.groups, frozen))
+            is_differentiated = self.graph.is_forward_half or self.graph.training is not None
+            own = own._replace(tile=winograd_tile(shape, weight, own.groups, frozen, is_differentiated))
         args |= {"tile": list(own.tile), "prepared_by_tasks": not frozen and own.is_prepared_by_tasks(shape)}
         args |= {"input": self._last(args["input"], rank), "bias": None}
         moved = self._moved(result)

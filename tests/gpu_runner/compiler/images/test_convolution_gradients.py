@@ -84,6 +84,8 @@ def transformed():
     )
     ours = gradients_agree(model, inputs)
     assert {own.filter.tile for own in templates(halves(ours)[1], FilterGradient)} == {(4, 4), (1, 4)}
+    tiles = [{own.filter.tile for own in templates(half, ChannelsLastConvolution)} for half in halves(ours)]
+    assert tiles[0] == {(2, 2), (1, 4)} and (4, 4) in tiles[1]
     return ours, model, inputs
 
 
