@@ -135,6 +135,6 @@ class Worker:
 
 
 @contextlib.contextmanager
-def started(case: str, engine: str, folder: Path, kind: Kind = _Engine, **variables: str) -> Iterator[Worker]:
+def started(case: str, engine: str, folder: Path, kind: Kind = _Engine, /, **variables: str) -> Iterator[Worker]:
     with contextlib.closing(Worker(case, engine, folder, kind, variables)) as worker:
         yield worker

@@ -68,7 +68,7 @@ class CheckedGraph:
             outputs = self.ours(*args) if self.is_settled else self._perhaps_checked(self.ours, args)
         except self._errors:
             return self.eager.forward(*args)  # To raise PyTorch's own error.
-        if record.backward and self.ours:
+        if record.backward and not record.reason:
             refuse_second_derivatives(outputs)
         return outputs
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -108,7 +109,7 @@ def _upstream(roots: Sequence[Tensor]) -> Iterator[Tensor]:
 
 def _rms(tensor: Tensor) -> float:
     wide = torch.promote_types(tensor.dtype, torch.float64)
-    return float(torch.linalg.vector_norm(tensor, dtype=wide)) / max(tensor.numel(), 1) ** 0.5
+    return float(torch.linalg.vector_norm(tensor, dtype=wide)) / math.sqrt(max(tensor.numel(), 1))
 
 
 def _own_saved_tensors() -> contextlib.AbstractContextManager[Any]:

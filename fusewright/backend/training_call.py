@@ -28,7 +28,7 @@ class Wiring(NamedTuple):
 
 
 def _laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+    return tensor.permute(list(order)).contiguous().permute([order.index(axis) for axis in range(len(order))])
 
 
 def call_with_gradients(forward: Half, backward: Half, wiring: Wiring, args: Sequence[Any]) -> list[Any]:

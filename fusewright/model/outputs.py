@@ -47,8 +47,8 @@ class Reference:
                 raise InputError(f"two runs of the model on the same inputs differ in {name}, so none can be checked")
         cast = max(casts, key=lambda dtype: torch.finfo(dtype).eps, default=None)
         nearby = workload.with_tensors(lambda t: nudged(t.detach(), cast).requires_grad_(t.requires_grad))
-        with nudged_in_place(model, cast) if workload.state else nullcontext(nudged_copy(model, cast)) as other:
-            moved, self._moved_gradients = _in_eager(other, nearby)
+        with nudged_in_place(model, cast) if workload.state else nullcontext(nudged_copy(model, cast)) as nudged_model:
+            moved, self._moved_gradients = _in_eager(nudged_model, nearby)
         # Once it has chosen another token, that run differs by more than rounding.
         strayed = moved.keys() != self.own.keys() or any(
             _differs(moved[name], own) for name, own in self.own.items() if not _is_float(own)
@@ -137,7 +137,9 @@ def _in_eager(model: nn.Module, workload: Workload) -> tuple[Outputs, dict[str, 
 
 
 def _results(model: nn.Module, workload: Workload) -> tuple[Outputs, dict[str, Tensor]]:
-    with first_gradients(model) if workload.state else nullcontext({}) as gradients:
+    if not workload.state:
+        return _outputs(model, workload), {}
+    with first_gradients(model) as gradients:
         return _outputs(model, workload), gradients
 
 

@@ -111,7 +111,7 @@ def first_gradients(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     with contextlib.ExitStack() as hooks:
         for name, weight in model.named_parameters():
             if weight.requires_grad:
-                hooks.enter_context(weight.register_post_accumulate_grad_hook(keeping(f"the gradient of {name}")))  # type: ignore[no-untyped-call]
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(keeping(f"the gradient of {name}")))
         yield found
 
 

@@ -280,7 +280,7 @@ def is_close(ours: Any, theirs: Any, least_slack: float = 0) -> bool:
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False
     if theirs.is_complex():
-        return is_close(*(torch.view_as_real(t.resolve_conj()) for t in (ours, theirs)))
+        return is_close(torch.view_as_real(ours.resolve_conj()), torch.view_as_real(theirs.resolve_conj()))
     if not theirs.is_floating_point():
         return float((ours != theirs).sum()) <= 0.01 * theirs.numel()  # Ties may break either way.
     slack = 5e-3 if theirs.is_cuda else 1e-3  # cuDNN uses TF32.

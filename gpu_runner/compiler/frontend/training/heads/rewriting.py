@@ -111,12 +111,12 @@ class _Head:
         numbers = self._arange(self.rows)
         numbers = _reshaped(emit, numbers, [*emit.shape_of(logits.factors[0])[:-1], 1])
         self.keeps_rows = has_elements(self.loss.views[0].node, value_of(logits.matmul).numel())
-        narrow = {}
+        narrow: dict[Any, fx.Node] = {}
         for link in (*logits.chain, *self.loss.views):
             is_view = link in self.loss.views[1:]
             numbers = narrow[link.node] = self._narrowed(link, narrow[link.node.args[0]] if is_view else numbers)
             for size in [user for user in link.node.users if user not in readers_of(link.node)]:
-                is_classes = size.args[1] % value_of(link.node).dim() == link.axis  # type: ignore[operator]
+                is_classes = size.args[1] % value_of(link.node).dim() == link.axis
                 size.args = (self.weight, 0) if is_classes else (numbers, size.args[1])
         self.narrow, self.numbers = narrow, _reshaped(emit, narrow[self.loss.views[0].node], [-1])
 
