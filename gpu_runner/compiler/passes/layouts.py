@@ -294,8 +294,9 @@ class _Layouts:
         shape = self._example(self._value(node.args["grad_output"]))
         blocking = gradient_blocking(own, shape, self.choices.threads)
         tile = gradient_tile(own, shape, blocking) if self._may_transform(node) else (1, 1)
-        args = node.args | self._settings(node) | {"tile": list(tile), "blocking": list(blocking)}
-        args |= {key: self._last(args[key], rank) for key in ("grad_output", "input")}
+        images = {key: self._last(node.args[key], rank) for key in ("grad_output", "input")}
+        args: dict[str, Any] = node.args | self._settings(node) | images
+        args |= {"tile": list(tile), "blocking": list(blocking)}
         if blocking.slices == 1:
             self._emit(FILTER_GRADIENT, result, **args)
             return
