@@ -117,6 +117,8 @@ class _Compiler:
         if role == "forward":
             with_floats_as_tensors(module.graph, _follows_sizes)
             metadata.bw_donated_idxs = []  # Or AOTAutograd refuses `retain_graph`.
+            # An unsafe view has its own version counter, so autograd would miss an update of an output that is saved.
+            metadata.unsafe_view_out_indices, metadata.num_unsafe_view_outputs = [], 0
             # The promise of `freeze` cannot cover a weight that is being trained.
             pairs = zip(origins, metadata.input_info, strict=True)
             origins = [Origin(origin.name) if info.requires_grad else origin for origin, info in pairs]

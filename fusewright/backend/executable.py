@@ -48,7 +48,10 @@ class Executable(OutputCode):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        return self.run(inputs)
+        results = self.run(inputs)
+        if self.role == "forward":  # A view would require grad as soon as its base does, even if it was detached.
+            return [t.detach() if isinstance(t, torch.Tensor) and t._is_view() else t for t in results]
+        return results
 
     def post_compile(self, example_inputs: Sequence[Any], *_: Any) -> None:
         """Builds and loads the kernels, whether they are new or come from the cache."""

@@ -48,6 +48,30 @@ def test_a_second_derivative_is_refused():
         torch.autograd.grad(trained(lambda x: x.exp()[1:])(x).sum(), x, create_graph=True)
 
 
+@pytest.mark.sweep
+def test_an_update_of_a_saved_output_is_noticed():
+    layer = nn.Linear(8, 8)
+    hidden, loss = trained(lambda x: (h := layer(x), (h * 2).sin().sum()))(randn(2, 3, 8))
+    assert hidden.data_ptr() in [saved.data_ptr() for saved in loss.grad_fn.saved_tensors]
+    hidden.mul_(-2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.sweep
+def test_an_input_that_needs_a_gradient_is_saved_as_it_was_before_its_update():
+    def scaled(h, x):
+        return h.mul_(x).sin()
+
+    ours, args = trained(scaled), [randn(2, 4), randn(2, 4) + 1]
+    torch.testing.assert_close(*(step(lambda h, x, f=f: f(h * 1, x), None, args) for f in (ours, scaled)))
+
+
+@pytest.mark.sweep
+def test_a_detached_output_needs_no_gradient_beside_a_view_that_does():
+    gradients_agree(lambda x: ((h := x.exp()).sum(), h.detach(), h[:, 1:3]), randn(2, 4))
+
+
 def test_a_wrong_backward_graph_is_caught_before_it_is_used(monkeypatch):
     from fusewright.backend.executable import Executable
 

@@ -14,6 +14,8 @@ import networkx
 import torch
 from torch import Tensor, fx
 from torch._functorch import config, partitioners
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from gpu_runner.compiler.frontend.training.prices import (
@@ -92,7 +94,7 @@ class _Cut:
             deepest = max((self._depths[operand] for operand in node.all_input_nodes), default=0)
             self._depths[node] = deepest + (bytes_of(node) > 0 and node.op == "call_function" and not is_fused(node))
         updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
-        self._updated = {update.args[0] for update in updates if update in self._forward}
+        self._updated = {update.args[0] for update in updates if update in self._forward} | _updated_afterwards(graph)
         self._gradients = set(self._output.all_input_nodes) & set(info.required_bw_nodes)
 
     def saved(self) -> list[fx.Node]:
@@ -189,6 +191,13 @@ class _Cut:
             copy, original = original, original.all_input_nodes[0]
             repeats |= name_of(copy) == "expand" and bytes_of(copy) > bytes_of(original)
         return original not in self._updated and (repeats or original.op == "placeholder")
+
+
+def _updated_afterwards(graph: fx.Graph) -> set[fx.Node]:
+    """Returns the inputs that AOTAutograd updates once the forward graph has run, as it does those that need grad."""
+    made = tree_leaves(graph.output_node().meta.get("desc"))
+    updated = [each.mutated_input for each in made if isinstance(each, InputMutationAOTOutput)]
+    return {node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in updated}
 
 
 def _is_recomputed(node: fx.Node) -> bool:
