@@ -84,6 +84,8 @@ bench: .venv/.runner
 	$(BIN)/python -m benchmarks.suite --problems benchmarks/problems/contraction --out $(OUT)/contraction
 	$(BIN)/python -m benchmarks.suite --problems benchmarks/problems/contraction --freeze --out $(OUT)/frozen
 	$(BIN)/python -m benchmarks.suite --problems benchmarks/problems/missed --out $(OUT)/missed
+	$(BIN)/python -m benchmarks.suite --problems benchmarks/problems/training --backward --out $(OUT)/training
+	$(BIN)/python -m benchmarks.suite --backward --out $(OUT)/backward
 	$(BIN)/python -m benchmarks.cold optimize examples/bias_swiglu.py --out $(OUT)/demo --airgap
 
 # Every lowered operator beside eager and Inductor. Run it again to go on; `make bench-operators ARGS=--help` lists its options.
@@ -127,7 +129,7 @@ bench-whole-models: $(ENVS)/models/.made
 
 # Whole training steps. ARGS=--curves compares the losses of 100 steps instead.
 bench-training: $(ENVS)/models/.made
-	$(ENVS)/models/bin/python -m benchmarks.training --out $(OUT)/training $(ARGS)
+	$(ENVS)/models/bin/python -m benchmarks.training --out $(OUT)/steps $(ARGS)
 
 # Tiny architectures and PyTorch's module_db through the back end. ARGS=--help lists its options, such as --resume.
 bench-coverage: $(ENVS)/transformers/.made

@@ -59,7 +59,7 @@ def report(args: argparse.Namespace) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES | UNSEEN))
-    parser.add_argument("--out", type=Path, default=Path("out/training"))
+    parser.add_argument("--out", type=Path, default=Path("out/steps"))
     parser.add_argument("--curves", action="store_true", help="compare losses, with dropout off, and time nothing")
     parser.add_argument("--steps", type=int, default=100, help="for --curves")
     parser.add_argument("--rows", type=int, default=0, help="for --curves, cut each batch to this many examples")
