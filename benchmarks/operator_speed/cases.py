@@ -247,3 +247,7 @@ def _labels(t: Inputs) -> list[Tensor]:
 case("withhold_nonfinite restore_nonfinite", _causal, partial(_one, low=-1, high=1), 4, 0.25)
 case("multi_margin_loss", F.multi_margin_loss, lambda t: [t.data(), t.indices(t.shape[1], t.shape[0])], scale=0.5)
 case("multilabel_margin_loss", F.multilabel_margin_loss, _labels, scale=0.5)
+case("keep_mask", partial(F.dropout, p=0.1))
+case("polygamma", partial(torch.polygamma, 1), _positive, scale=0.25)
+case("diagonal_scatter", lambda x: x.diagonal_scatter(x.diagonal() * 2))
+case("new_empty_strided", lambda x: x.new_empty_strided(x.shape, (1, len(x))).copy_(x) + 1)

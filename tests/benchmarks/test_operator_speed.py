@@ -1,6 +1,7 @@
 """The benchmark of every lowered operator: its cases, and how it resumes. No test here looks at a time."""
 
 import itertools
+import re
 
 import pytest
 
@@ -10,9 +11,15 @@ from benchmarks.operator_speed.inputs import LAYOUTS, SIZES, Inputs
 from benchmarks.operator_speed.race import Result, race
 from gpu_runner.compiler.lowering.ops import LOWERINGS
 
+ONLY_IN_TRAINING = re.compile(
+    r".*_(backward(_data)?|gradient|given|statistics|with_taps)|nll_loss_forward|_efficient.*"
+)
+"""The sweep runs under no_grad. The suites with --backward time these."""
 
-def test_every_lowered_operator_has_a_case():
-    missing = set(LOWERINGS) - {operator for case in CASES.values() for operator in case.operators}
+
+def test_every_operator_that_inference_lowers_has_a_case():
+    missing = {name for name in LOWERINGS if not ONLY_IN_TRAINING.fullmatch(name)}
+    missing -= {operator for case in CASES.values() for operator in case.operators}
     assert not missing, "add a line for each to benchmarks/operator_speed/cases.py"
 
 

@@ -127,13 +127,13 @@ def _choices(x, weights):
 @pytest.mark.parametrize("spoiled", [None, 0, 1])
 def test_ties_that_round_the_other_way_are_no_fault_but_many_wrong_rows_are(spoiled):
     args = randn(4000, 64, dtype=torch.bfloat16), randn(2, 64, 64, dtype=torch.bfloat16) / 8
-    agreement = Agreement(torch.fx.symbolic_trace(_choices), Call(args, (), Generators(args)), NO_KERNELS)
+    agreement = Agreement(torch.fx.symbolic_trace(_choices), call := Call(args, (), Generators(args)), NO_KERNELS)
     x, weights = (arg.float() for arg in args)
     scores = (F.silu((x @ weights[0]).bfloat16().float()) @ weights[1]).bfloat16()  # One rounding fewer than eager.
     found = [torch.where(scores[:, :1] > scores[:, 1:2], args[0], -args[0]) * 3, scores.argmax(-1)]
     if spoiled is not None:
         found[spoiled][-40:] += 1
-    assert bool(agreement.compare(found).mismatch) == (spoiled is not None)
+    assert bool(agreement.compare(call.results(found, args)).mismatch) == (spoiled is not None)
 
 
 def test_a_check_does_not_rewind_what_another_thread_draws(monkeypatch):

@@ -148,7 +148,7 @@ def test_autocast():
 
 
 RANDOM = {
-    "dropout of a transposed result": lambda x: F.dropout(x.t() + 1, 0.5, inplace=True) + torch.rand(6, 20),
+    "dropout in place": lambda x: F.dropout(x + 1, 0.5, inplace=True).t() + torch.rand(6, 20),
     "like": lambda x: (torch.rand_like(x.t() + 1), torch.randn_like(x), torch.randint_like(x, 9)),
     "in place": lambda x: (x.clone().uniform_(2, 3), (x.t() + 1).normal_(), x.exponential_(), x.bernoulli_(0.3)),
     "unused": lambda x: (torch.rand(3), torch.rand(3) + x[0, :3])[1],

@@ -11,7 +11,7 @@ from gpu_runner.compiler.backends.cpp.access import chunk_mask
 from gpu_runner.compiler.backends.cpp.values import STORED
 from gpu_runner.compiler.backends.scopes import indented
 from gpu_runner.compiler.ir.expr import Buffer
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index, from_terms, print_index
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, Sym, from_terms, print_index
 from gpu_runner.compiler.ir.nest import Nest, size
 from gpu_runner.compiler.passes.memory import ARENA, created_by, phases_of, plan_memory
 
@@ -32,7 +32,9 @@ class Driver:
             self._buffers[ARENA] = Buffer(ARENA, "uint8", (arena_bytes,), (ONE,))
             self._allocated.append(self._buffers[ARENA])
         self._tensors = [name for name in self._buffers if name not in self._places]
-        self._symbols = sorted({symbol.name for nest in run.nests for symbol in nest.symbols})
+        self._work = from_terms(term for nest in run.nests for term in _work(nest).terms)
+        symbols = (*self._work.atoms(), *(symbol for nest in run.nests for symbol in nest.symbols))
+        self._symbols = sorted({symbol.name for symbol in symbols if isinstance(symbol, Sym)})
 
     @property
     def names(self) -> list[str]:
@@ -50,8 +52,7 @@ class Driver:
         lines += [f"const int64_t {own} = given[{k}];" for k, own in sizes]
         for own, (base, start) in self._places.items():
             lines.append(pointer(own, base if start == ZERO else f"((char*){base} + {print_index(start, divide='/')})"))
-        work = from_terms(term for nest in self.nests for term in _work(nest).terms)
-        team = f"#pragma omp parallel num_threads(threads) if({print_index(work, divide='/')} > {SERIAL_WORK})"
+        team = f"#pragma omp parallel num_threads(threads) if({print_index(self._work, divide='/')} > {SERIAL_WORK})"
         body = indented(line for k in range(len(self._phases)) for line in self._phase(k))
         if self._can_fail:
             lines += ["int failed = 0;", team, "do {", *body, "} while (false);", "return failed;"]
