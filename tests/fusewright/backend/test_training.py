@@ -68,6 +68,17 @@ def test_an_input_that_needs_a_gradient_is_saved_as_it_was_before_its_update():
 
 
 @pytest.mark.sweep
+def test_a_queue_that_was_cloned_may_be_updated_before_backward():
+    def scores(x, queue):
+        return (x @ queue.clone().detach().T).tanh().sum()
+
+    x, queue = randn(4, 8).requires_grad_(), randn(32, 8)
+    losses = trained(scores)(x, queue), scores(x, queue)
+    queue.zero_()
+    torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
+
+
+@pytest.mark.sweep
 def test_a_detached_output_needs_no_gradient_beside_a_view_that_does():
     gradients_agree(lambda x: ((h := x.exp()).sum(), h.detach(), h[:, 1:3]), randn(2, 4))
 

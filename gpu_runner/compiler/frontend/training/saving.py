@@ -143,7 +143,7 @@ class _Cut:
         """Prices running the operator in the backward graph."""
         if node.op == "get_attr" or _is_recomputed(node):
             return 0
-        if node.op == "placeholder" or _is_saved(node):
+        if node.op == "placeholder" or _is_saved(node) or (node in self._forward and _is_snapshot(node)):
             return math.inf
         if isinstance(value_of(node), _NUMBERS):
             reads_data = name_of(node) in ("item", "_local_scalar_dense")
@@ -188,6 +188,8 @@ class _Cut:
         attention does its shared heads. To save it would hold the same data twice for the whole step."""
         original, repeats = node, False
         while is_view(original) or (name_of(original) in _COPIES and is_fused(original)):
+            if _is_snapshot(original):
+                return False
             copy, original = original, original.all_input_nodes[0]
             repeats |= name_of(copy) == "expand" and bytes_of(copy) > bytes_of(original)
         return original not in self._updated and (repeats or original.op == "placeholder")
@@ -198,6 +200,16 @@ def _updated_afterwards(graph: fx.Graph) -> set[fx.Node]:
     made = tree_leaves(graph.output_node().meta.get("desc"))
     updated = [each.mutated_input for each in made if isinstance(each, InputMutationAOTOutput)]
     return {node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in updated}
+
+
+def _is_snapshot(node: fx.Node) -> bool:
+    """Returns whether it is a plain clone of an input, which code makes so as to update the input before backward."""
+    if node.target is not aten.clone.default or node.kwargs.get("memory_format") not in (None, torch.preserve_format):
+        return False
+    original = node.all_input_nodes[0]
+    while is_view(original):
+        original = original.all_input_nodes[0]
+    return original.op == "placeholder"
 
 
 def _is_recomputed(node: fx.Node) -> bool:
