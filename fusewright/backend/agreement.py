@@ -19,6 +19,8 @@ from gpu_runner.verify.tolerance import Comparison, compare, expect, wrong_eleme
 Results = dict[str, Any]
 MORE_TIES, JUMP = 0.25, 4
 """See `_are_ties`. A row has jumped if its noise is `JUMP` times the median."""
+NUDGES = 4
+"""In a deep network, one direction can make up a row's whole noise, and any one nudge may all but miss it."""
 _BITS = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bfloat16: torch.int16}
 
 
@@ -78,7 +80,7 @@ class Call:
 
 
 class Agreement:
-    """Applies the tolerance rule. Its noise term takes two runs in float64, so it is worked out only if needed."""
+    """Applies the tolerance rule. Its noise term takes runs in float64, so it is worked out only if needed."""
 
     def __init__(self, eager: fx.GraphModule, call: Call, graph: Graph) -> None:
         self._eager, self._call, self._graph = eager, call, graph
@@ -122,17 +124,20 @@ class Agreement:
                 self._call.generators.restore()
                 with draws:
                     self._in_eager(self._call.copied())
-            yield (exact := self._in_float64(draws, nudge=False)), exact
-            yield exact, self._in_float64(draws, nudge=True)
+            yield (exact := self._in_float64(draws, nudge=0)), (moved := exact)
+            for nudge in range(1, NUDGES + 1):
+                other = self._in_float64(draws, nudge)
+                moved = {key: _farther(exact[key], moved[key], other[key]) for key in other}
+                yield exact, moved
         except (RuntimeError, TypeError, ValueError, IndexError):  # Not every operator has a float64 form.
             return
         finally:
             if self._is_random:
                 after.restore()
 
-    def _in_float64(self, draws: "_Recording", nudge: bool) -> Results:
+    def _in_float64(self, draws: "_Recording", nudge: int) -> Results:
         def wide(tensor: Tensor) -> Tensor:
-            return _widened(_nudged(tensor.detach()) if nudge else tensor)  # type: ignore[no-any-return]
+            return _widened(_nudged(tensor.detach(), nudge) if nudge else tensor)  # type: ignore[no-any-return]
 
         # Attention compares its operands' dtypes before any operator of ATen's is called.
         copies = self._call.copied(lambda tensor: wide(tensor).clone())
@@ -173,14 +178,14 @@ class _Recording(TorchDispatchMode):
 class _InFloat64(_Zeroing):
     """Widens each weight when an operator takes it, so that a model's weights are never all in float64 at once."""
 
-    def __init__(self, nudge: bool, draws: _Recording) -> None:
+    def __init__(self, nudge: int, draws: _Recording) -> None:
         super().__init__()
         self._nudge = nudge
         self._draws = {func: deque(results) for func, results in draws.results.items() if any(map(_is_set, results))}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def taken(value: Any) -> Any:
-            return _widened(_nudged(value) if self._nudge and isinstance(value, Tensor) else value)
+            return _widened(_nudged(value, self._nudge) if self._nudge and isinstance(value, Tensor) else value)
 
         if self._draws and is_random_composite(func):
             with self:
@@ -209,11 +214,20 @@ def _widened(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) and value.dtype in _BITS else value
 
 
-def _nudged(tensor: Tensor) -> Tensor:
-    """Moves each float by one ulp. Whole numbers stay, since they may be masks or positions."""
+def _farther(exact: Any, one: Any, other: Any) -> Any:
+    if not (isinstance(exact, Tensor) and exact.is_floating_point() and exact.shape == one.shape == other.shape):
+        return other if one is exact else one
+    return torch.where((one - exact).abs() > (other - exact).abs(), one, other)
+
+
+def _nudged(tensor: Tensor, nudge: int) -> Tensor:
+    """Moves each float by one ulp, up or down by one of its low bits, which each `nudge` chooses anew. Whole numbers
+    stay, since they may be masks or positions."""
     if tensor.dtype not in _BITS:
         return tensor
-    return (tensor.view(_BITS[tensor.dtype]) ^ (tensor.frac().abs() > 0)).view(tensor.dtype)
+    bits = tensor.view(_BITS[tensor.dtype])
+    step = 1 - 2 * ((bits >> nudge - 1) & 1)
+    return (bits + step * (tensor.frac().abs() > 0)).view(tensor.dtype)
 
 
 def _with_copies(
