@@ -139,6 +139,12 @@ def _streaming_ms(bursts: Bursts, read: list[Tensor], written: Tensor) -> float:
     return statistics.median(times[2:])
 
 
+def _convolution_gradients(upstream: Any, image: Any, filters: Any, *rest: Any, **_: Any) -> int:
+    """Each gradient takes as many FLOPs as the convolution. PyTorch's own formula ignores groups in the filter's."""
+    transposed, wanted = rest[4], rest[7]
+    return int(2 * math.prod(image if transposed else upstream) * math.prod(filters[1:]) * sum(wanted[:2]))
+
+
 class _Operations(TorchDispatchMode):
     """Counts the FLOPs of matmuls, and an operation for each element that any other arithmetic handles.
 
@@ -147,7 +153,8 @@ class _Operations(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._formulas = FlopCounterMode(display=False, custom_mapping=attention_formulas()).flop_registry
+        own = attention_formulas() | {torch.ops.aten.convolution_backward: _convolution_gradients}
+        self._formulas = FlopCounterMode(display=False, custom_mapping=own).flop_registry
         self.flops = self.others = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

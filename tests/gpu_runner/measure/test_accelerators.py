@@ -13,7 +13,7 @@ from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Problem
 from gpu_runner.measure.baselines import Baselines, warm_up
 from gpu_runner.measure.bursts import _sample_of, sample_places
-from gpu_runner.measure.roofline import attention_formulas
+from gpu_runner.measure.roofline import _Operations, attention_formulas
 from gpu_runner.service.inspector import _architecture
 from gpu_runner.toolchains.ascendc.build import build_ascendc
 from gpu_runner.verify import nsight
@@ -125,3 +125,12 @@ def test_grouped_attention_has_a_roofline(is_causal, scores):
         torch.ops.aten._scaled_dot_product_flash_attention(q, k, k, 0.0, is_causal)
         torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, k, None, False, 0.0, is_causal)
     assert counter.get_total_flops() == 2 * (2 * 4 * scores * 4 * 16)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Conv1d, torch.nn.ConvTranspose1d])
+def test_a_grouped_convolutions_two_gradients_each_count_as_much_as_it_does(kind):
+    with _Operations() as forward:
+        result = kind(8, 16, 3, stride=2, groups=8)(torch.ones(2, 8, 11, requires_grad=True))
+    with _Operations() as backward:
+        result.sum().backward()
+    assert backward.flops == 2 * forward.flops > 0
