@@ -19,8 +19,9 @@ from gpu_runner.verify.tolerance import Comparison, compare, expect, wrong_eleme
 Results = dict[str, Any]
 MORE_TIES, JUMP = 0.25, 4
 """See `_are_ties`. A row has jumped if its noise is `JUMP` times the median."""
-NUDGES = 4
-"""In a deep network, one direction can make up a row's whole noise, and any one nudge may all but miss it."""
+ROUNDINGS = 4
+"""In a deep network, one direction can make up a row's whole noise, and one run of eager may all but miss it. So
+before a fault is found, eager runs this many times more."""
 _BITS = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bfloat16: torch.int16}
 
 
@@ -124,9 +125,10 @@ class Agreement:
                 self._call.generators.restore()
                 with draws:
                     self._in_eager(self._call.copied())
-            yield (exact := self._in_float64(draws, nudge=0)), (moved := exact)
-            for nudge in range(1, NUDGES + 1):
-                other = self._in_float64(draws, nudge)
+            yield (exact := self._in_float64(draws, nudge=False)), exact
+            yield exact, (moved := self._in_float64(draws, nudge=True))
+            for bit in range(ROUNDINGS):
+                other = self._rounded_otherwise(bit)
                 moved = {key: _farther(exact[key], moved[key], other[key]) for key in other}
                 yield exact, moved
         except (RuntimeError, TypeError, ValueError, IndexError):  # Not every operator has a float64 form.
@@ -135,9 +137,21 @@ class Agreement:
             if self._is_random:
                 after.restore()
 
-    def _in_float64(self, draws: "_Recording", nudge: int) -> Results:
+    def _rounded_otherwise(self, bit: int) -> Results:
+        """Runs eager in its own dtypes on nudged inputs, after which each of its roundings may go another way."""
+        self._call.generators.restore()
+        args = enumerate(self._call.copied())
+        plain = (Tensor, torch.nn.Parameter)
+        return self._in_eager(
+            [
+                _nudged(arg.detach(), bit) if type(arg) in plain and k not in self._call.updated else arg
+                for k, arg in args
+            ]
+        )
+
+    def _in_float64(self, draws: "_Recording", nudge: bool) -> Results:
         def wide(tensor: Tensor) -> Tensor:
-            return _widened(_nudged(tensor.detach(), nudge) if nudge else tensor)  # type: ignore[no-any-return]
+            return _widened(_nudged(tensor.detach()) if nudge else tensor)  # type: ignore[no-any-return]
 
         # Attention compares its operands' dtypes before any operator of ATen's is called.
         copies = self._call.copied(lambda tensor: wide(tensor).clone())
@@ -178,14 +192,14 @@ class _Recording(TorchDispatchMode):
 class _InFloat64(_Zeroing):
     """Widens each weight when an operator takes it, so that a model's weights are never all in float64 at once."""
 
-    def __init__(self, nudge: int, draws: _Recording) -> None:
+    def __init__(self, nudge: bool, draws: _Recording) -> None:
         super().__init__()
         self._nudge = nudge
         self._draws = {func: deque(results) for func, results in draws.results.items() if any(map(_is_set, results))}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def taken(value: Any) -> Any:
-            return _widened(_nudged(value, self._nudge) if self._nudge and isinstance(value, Tensor) else value)
+            return _widened(_nudged(value) if self._nudge and isinstance(value, Tensor) else value)
 
         if self._draws and is_random_composite(func):
             with self:
@@ -220,13 +234,13 @@ def _farther(exact: Any, one: Any, other: Any) -> Any:
     return torch.where((one - exact).abs() > (other - exact).abs(), one, other)
 
 
-def _nudged(tensor: Tensor, nudge: int) -> Tensor:
-    """Moves each float by one ulp, up or down by one of its low bits, which each `nudge` chooses anew. Whole numbers
-    stay, since they may be masks or positions."""
+def _nudged(tensor: Tensor, bit: int = 0) -> Tensor:
+    """Moves each float by one ulp, up or down by one of its bits. That is a bit that a bfloat16 has too, since many
+    weights were one once. Whole numbers stay, since they may be masks or positions."""
     if tensor.dtype not in _BITS:
         return tensor
     bits = tensor.view(_BITS[tensor.dtype])
-    step = 1 - 2 * ((bits >> nudge - 1) & 1)
+    step = 1 - 2 * ((bits >> (16 if tensor.dtype == torch.float32 else 0) + bit) & 1)
     return (bits + step * (tensor.frac().abs() > 0)).view(tensor.dtype)
 
 
