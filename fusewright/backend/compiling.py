@@ -181,11 +181,16 @@ def _has_attention_dropout(module: fx.GraphModule) -> bool:
     """Attention hides its dropout unless it is decomposed, as it is for training."""
     graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
     for node in (node for graph in graphs for node in graph.nodes if "attention" in name_of(node)):
-        if name_of(node) == SDPA and node.kwargs.get("dropout_p", (*node.args, 0, 0)[4]):
+        is_training = node.kwargs.get("training", True)
+        if name_of(node) == SDPA and _dropout_of(node, 4):
             return True
-        if node.target is F.multi_head_attention_forward and node.args[10] and node.kwargs.get("training", True):
+        if node.target is F.multi_head_attention_forward and _dropout_of(node, 10) and is_training:
             return True
     return False
+
+
+def _dropout_of(node: fx.Node, position: int) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get("dropout_p")
 
 
 def _follows_sizes(number: torch.SymFloat) -> bool:

@@ -221,3 +221,7 @@ def test_two_threads_share_a_graph():
     with ThreadPoolExecutor(2) as pool:
         torch.testing.assert_close(list(pool.map(ours, inputs)), [x.softmax(-1) + 1 for x in inputs])
     assert sum(record.fallbacks for record in records_of(ours)) == 0
+
+
+def test_attention_may_take_its_tensors_by_keyword():
+    agree(lambda x: F.scaled_dot_product_attention(query=x, key=x, value=x), randn(1, 2, 5, 8))
