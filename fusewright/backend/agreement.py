@@ -230,7 +230,7 @@ def _widened(value: Any) -> Any:
 
 def _farther(exact: Any, one: Any, other: Any) -> Any:
     if not (isinstance(exact, Tensor) and exact.is_floating_point() and exact.shape == one.shape == other.shape):
-        return other if one is exact else one
+        return one
     return torch.where((one - exact).abs() > (other - exact).abs(), one, other)
 
 

@@ -85,8 +85,8 @@ def compile_dynamo_graph(module: fx.GraphModule, inputs: Sequence[Any], options:
             keep_inference_input_mutations=True,
         )
         run = lowering(module, inputs)
-    # Dynamo keeps itself out of what a back end returns, so AOTAutograd's wrapper to that end only costs time.
     halves = {executable.role == "backward": executable for executable in loaded}
+    # Dynamo keeps itself out of what a back end returns, so AOTAutograd's wrapper to that end only costs time.
     return Compiled(run.__wrapped__, halves[False], halves.get(True))  # type: ignore[attr-defined]
 
 
