@@ -159,6 +159,8 @@ class SearchBudget(Contract):
     attempts: int = Field(default=6, ge=1, le=200)
     """How many kernels LLMs are asked to write."""
     parallel: int = Field(default=2, ge=1, le=8)
+    tool_calls: int = Field(default=30, ge=0, le=200)
+    """How often kernel-gen may use its workbench in one attempt. With 0 it writes without running anything."""
     tokens: PositiveInt = 1_000_000
     usd: float | None = Field(default=DEFAULT_USD, gt=0)
     """This cap only counts the LLMs that have a price."""

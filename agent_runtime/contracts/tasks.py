@@ -3,6 +3,7 @@
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import Budget
 from agent_runtime.contracts.problem import Inspection
+from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.contracts.search import Idea, LlmAttempt, Move
 from agent_runtime.contracts.verdict import Resources, Timing
 
@@ -20,6 +21,8 @@ class Situation(Contract):
     """The timing of the generator's kernel if there is one, or else of the reference."""
     generated: str = ""
     """An excerpt of the generator's kernel."""
+    schedule: Schedule | None = None
+    """The schedule of that kernel."""
     generator_said: str
     profile: str = ""
     resources: tuple[Resources, ...] = ()
@@ -60,6 +63,8 @@ class WriteTask(SketchTask):
     sketch: Sketch
     move: Move
     earlier: LlmAttempt | None = None
+    tool_calls: int = 0
+    """How often it may use the workbench."""
 
 
 class Written(Answer):

@@ -62,6 +62,7 @@ VARIABLES = {
     "FUSEWRIGHT_SKILLS": "skills",
     "FUSEWRIGHT_ATTEMPTS": "budget.attempts",
     "FUSEWRIGHT_PARALLEL": "budget.parallel",
+    "FUSEWRIGHT_MAX_TOOL_CALLS": "budget.tool_calls",
     "FUSEWRIGHT_MAX_TOKENS": "budget.tokens",
     "FUSEWRIGHT_MAX_USD": "budget.usd",
     "FUSEWRIGHT_MAX_SUITE_USD": "budget.suite_usd",
@@ -162,7 +163,7 @@ class LlmSettings(_Strict):
         limits = {f"budget.{key}": value for key, value in budget.items()}
         for name, provider in self.providers.items():
             limits |= {f"providers.{name}.{key}": getattr(provider, key) for key in ("timeout_s", "max_output_tokens")}
-        return {key: value or math.inf for key, value in limits.items()}
+        return {key: math.inf if value is None else value for key, value in limits.items()}
 
 
 def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> LlmSettings:

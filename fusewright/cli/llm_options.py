@@ -17,6 +17,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--fresh", action="store_true", help="start from no kernel that an earlier run found")
     add("--attempts", type=int, metavar="N", help="the most kernels that models write (default 6)")
     add("--parallel", type=int, metavar="N", help="how many at a time (default 2)")
+    add("--max-tool-calls", type=int, metavar="N", help="on the workbench, for each attempt (default 30; 0 for none)")
     add("--max-tokens", type=_count, metavar="N", help="such as 200k (default 1M)")
     add("--max-usd", type=_dollars, metavar="USD", help="for each problem (default 5)")
     add("--max-time", type=seconds, metavar="S", help="for the search and its gates (default 1800)")
@@ -42,7 +43,7 @@ def add_suite_option(parser: argparse.ArgumentParser, what: str) -> None:
 
 def budget_flags(args: argparse.Namespace) -> dict[str, float]:
     """Returns the limits that were given, by their names in a `SearchBudget`."""
-    limits = {"attempts": args.attempts, "parallel": args.parallel}
+    limits = {"attempts": args.attempts, "parallel": args.parallel, "tool_calls": args.max_tool_calls}
     limits |= {"tokens": args.max_tokens, "usd": args.max_usd, "seconds": args.max_time}
     return {name: limit for name, limit in limits.items() if limit is not None}
 

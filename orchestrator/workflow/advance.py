@@ -199,6 +199,7 @@ class _Workflow:
             inspection=self.inspection,
             timing=timing,
             generated=candidate.excerpt if candidate else "",
+            schedule=candidate.schedule if candidate else None,
             generator_said=done.generator_failure or said,
             profile=verdict.profile if verdict else "",
             resources=verdict.resources if verdict else (),

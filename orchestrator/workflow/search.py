@@ -181,7 +181,13 @@ class Searcher:
             branch.sketch = sketch
         budget = self._step_budget(share, asker, KERNEL_GEN.name, key := f"write.{name}")
         task = WriteTask(
-            allowance=budget, situation=now, idea=branch.idea, sketch=branch.sketch, move=choice.move, earlier=parent
+            allowance=budget,
+            situation=now,
+            idea=branch.idea,
+            sketch=branch.sketch,
+            move=choice.move,
+            earlier=parent,
+            tool_calls=self.budget.tool_calls,
         )
         written = asker.ask(KERNEL_GEN.name, WRITE, key, task)
         if failed(written):
