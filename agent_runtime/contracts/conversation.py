@@ -57,6 +57,8 @@ class Message(Contract):
 class Request(Contract):
     step: str
     """Names the call within its run. A recording is replayed by this, so that editing a prompt does not spoil it."""
+    run: str = Field(default="", exclude=True)
+    """The trace that the call belongs to, which keeps runs apart in a relay's folder."""
     level: Level = "standard"
     system: str
     messages: tuple[Message, ...]

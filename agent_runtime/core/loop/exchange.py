@@ -45,6 +45,7 @@ class Exchange:
 
     def complete(self, request: Request) -> Reply:
         """Makes one call, or reads its reply back from the journal."""
+        request = request.model_copy(update={"run": self.context.message.trace_id})
         if not self.journal_key:
             return self._call_until_it_fits(request)
         self._turn += 1
