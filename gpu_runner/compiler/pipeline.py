@@ -12,6 +12,7 @@ from agent_runtime.contracts.schedule import Partition, Schedule
 from agent_runtime.errors import InputError
 from gpu_runner.compiler.backends.base import Backend
 from gpu_runner.compiler.backends.cpp import CPP
+from gpu_runner.compiler.backends.draft import render_draft
 from gpu_runner.compiler.backends.function import render_function
 from gpu_runner.compiler.backends.module import render_excerpt, render_module, whole_partition
 from gpu_runner.compiler.backends.triton import TRITON
@@ -83,6 +84,12 @@ class CompiledGraph:
     def excerpt(self) -> str:
         """The kernels and their launches alone, for an LLM to read."""
         return render_excerpt(*self._passes, self.backend, self.schedule)
+
+    @property
+    def draft(self) -> str:
+        """The kernels and `forward` as an LLM would write them, for one to edit."""
+        dsl = next(name for name, backend in BACKENDS.items() if backend is self.backend)
+        return render_draft(*self._passes, self.backend, self.schedule, dsl)
 
     def load(self) -> ModuleType:
         """Imports kernel.py into this process, with no sandbox. That builds its C++, or finds it in the cache."""

@@ -7,9 +7,19 @@ from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.jobs import Assembled, AssembleJob
 from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.errors import InputError
-from gpu_runner.compiler.backends.guards import guard_support, guarded_methods, method_of, served_sizes, signature
+from gpu_runner.compiler.backends.base import Support
+from gpu_runner.compiler.backends.guards import (
+    guard_support,
+    guarded_methods,
+    method_of,
+    served_sizes,
+    signature,
+    variant_method,
+)
+from gpu_runner.compiler.backends.named import python_helpers
 from gpu_runner.compiler.backends.namespace import without_clashes
-from gpu_runner.compiler.passes.fuse import fuse
+from gpu_runner.compiler.passes import freezing
+from gpu_runner.compiler.passes.fuse import Program, fuse
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.hints import LIST_FUNCTION
 from gpu_runner.problem.source import apply_edits, embeddable, parse
@@ -53,16 +63,21 @@ def assemble(job: AssembleJob) -> Assembled:
     graph = _guard_only(job.graph, extends, problem.eval)
     unfused = f"{f'super(_Written, self).{method}' if extends else 'self._reference'}({signature(graph)})"
     program = fuse(graph, Splitting())
-    methods = guarded_methods(program, lambda _: [f"return super().{method}({signature(graph)})"], unfused)
+    defined = {statement.name for statement in written.body if isinstance(statement, ast.FunctionDef)}
+    methods = _guard(program, defined, unfused)
     support = DSLS[job.prepared.dsl].support(code.body)
+    helpers = Support() if framework else python_helpers(code.body, job.prepared.dsl, graph.namespace)
+    if freezing.HELPERS in helpers.definitions:
+        methods = freezing.thawing(methods) + freezing.refresh_method(freezes=True, may_inherit=True)
     futures = dict.fromkeys([*(reference.futures if reference else ()), *code.futures])
     own_imports = framework.imports if framework else ("import torch",)
     own_reference = "" if extends else _STANDING_ALONE
     guards = guard_support(program, methods)
-    imports, builder, own, guarded = without_clashes(
+    imports, builder, named, own, guarded = without_clashes(
         [
-            "\n".join([*sorted({*guards.imports, *support.imports}), *own_imports]),
+            "\n".join([*sorted({*guards.imports, *support.imports, *helpers.imports}), *own_imports]),
             without_torch(support.definitions) if framework else support.definitions,
+            helpers.definitions,
             re.sub(r"\bModelNew\b", "_Written", code.body),  # Or `super(ModelNew, self)` would mean the guard.
             f"{guards.definitions}\n\n\nclass ModelNew(_Written):\n{own_reference}{methods}",
         ],
@@ -76,6 +91,7 @@ def assemble(job: AssembleJob) -> Assembled:
     parts = [
         "\n".join([header, "", *futures, imports]),
         builder,
+        named,
         f"# The reference, which also serves every call that the kernel does not.\n{reference.body}"
         if reference
         else "Model = torch.nn.Module",
@@ -83,6 +99,15 @@ def assemble(job: AssembleJob) -> Assembled:
         f"# The guard.\n{guarded}",
     ]
     return Assembled(source="\n\n\n".join(filter(None, parts)) + "\n")
+
+
+def _guard(program: Program, defined: set[str], unfused: str) -> str:
+    """Prints the guard's methods. The calls of a variant go to the code's own method for it, if it has defined one."""
+    graph, targets = program.graph, {}
+    for k, variant in enumerate((program, *program.variants)):
+        own = variant_method(graph, k)
+        targets[id(variant)] = own if own in defined else method_of(graph)
+    return guarded_methods(program, lambda each: [f"return super().{targets[id(each)]}({signature(graph)})"], unfused)
 
 
 def _guard_only(graph: Graph, extends: bool, in_eval: bool) -> Graph:

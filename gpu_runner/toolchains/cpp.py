@@ -8,19 +8,10 @@ from functools import cache
 
 from agent_runtime.errors import UndecidedError
 from gpu_runner.compiler.backends.base import RUNTIME, Support, copied_from
-from gpu_runner.compiler.backends.cpp import helpers_for
+from gpu_runner.compiler.backends.cpp.library import library_for
 from gpu_runner.settings import Settings
 from gpu_runner.toolchains.base import Dsl
 
-_HEADERS = """#if defined(__AVX2__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-#include <cstdint>
-#include <type_traits>
-#include <utility>"""
-"""simd.h's includes, which must first be read outside any namespace. Only the first can be precompiled."""
 _CAPABILITY = """def _capability():
     with open("/proc/cpuinfo") as file:
         flags = set(file.read().split())
@@ -38,14 +29,18 @@ class Cpp(Dsl):
         return {"compiler": _compiler_version(Settings.from_environment().compiler)}
 
     def support(self, code: str) -> Support:
-        """Returns `build_cpp` and the vector helpers, in a namespace so that the code may reuse their names."""
+        """Returns `build_cpp` with the helpers and templates that the code names, in a namespace of their own."""
         if "build_cpp" not in code:
             return Support()
-        builder = copied_from(RUNTIME / "build.py")
-        helpers = f"{_HEADERS}\nnamespace fw {{\n{helpers_for(code)}\n}}"
-        wrapper = copied_from(RUNTIME / "support.py").definitions.rpartition("\n\n\n")[2]
-        parts = [f'_SIMD = r"""\n{helpers}\n"""', builder.definitions, wrapper]
-        return Support((*builder.imports, "import re"), "\n\n\n".join(parts))
+        builder, wrapper, library = (
+            copied_from(RUNTIME / "build.py"),
+            copied_from(RUNTIME / "support.py"),
+            library_for(code),
+        )
+        texts = {"_SHARED": library.shared, "_TEMPLATES": library.arithmetic, "_SIMD": library.own}
+        parts = [f'{name} = r"""\n{text}\n"""' if text else f'{name} = ""' for name, text in texts.items()]
+        parts += [builder.definitions.rpartition("\n\n\n")[0], wrapper.definitions.partition("\n\n\n")[2]]
+        return Support(tuple({*builder.imports, *wrapper.imports}), "\n\n\n".join(parts))
 
 
 def without_torch(support: str) -> str:

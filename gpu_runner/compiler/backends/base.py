@@ -33,6 +33,14 @@ class Launch(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Support:
+    """Code that is copied into kernel.py for the rest to call, and the imports that it needs."""
+
+    imports: tuple[str, ...] = ()
+    definitions: str = ""
+
+
+@dataclass(frozen=True)
 class Rendered:
     imports: tuple[str, ...]
     """The import statements that the kernels need, apart from torch."""
@@ -42,14 +50,8 @@ class Rendered:
     """The launches of each run."""
     kernels: str
     """The kernels alone, for an LLM to read."""
-
-
-@dataclass(frozen=True)
-class Support:
-    """Code that is copied into kernel.py for the rest to call, and the imports that it needs."""
-
-    imports: tuple[str, ...] = ()
-    definitions: str = ""
+    as_written: Support
+    """The definitions as an LLM would write them, with no builder and no helpers."""
 
 
 @dataclass(frozen=True)

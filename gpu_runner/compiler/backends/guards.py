@@ -126,6 +126,10 @@ def method_of(graph: Graph) -> str:
     return FRAMEWORKS[graph.framework].method if graph.framework in FRAMEWORKS else "forward"
 
 
+def variant_method(graph: Graph, number: int) -> str:
+    return f"_forward_{number}" if number else method_of(graph)
+
+
 def signature(graph: Graph) -> str:
     return ", ".join(graph.parameters) if graph.parameters is not None else "*args, **kwargs"
 
@@ -135,11 +139,11 @@ def guarded_methods(program: Program, body: Callable[[Program], Iterable[str]], 
     to the next method, and from the last to `reference`."""
     given, methods = signature(program.graph), []
     for k, variant in enumerate((program, *program.variants)):
-        otherwise = [f"return self._forward_{k + 1}({given})"]
+        otherwise = [f"return self.{variant_method(program.graph, k + 1)}({given})"]
         if k == len(program.variants):
             otherwise = ["_fall_back(self, locals())", f"return {reference}"]
         lines = [*_checks(variant), "if not covered:", *indented(otherwise), *body(variant)]
-        head = f"def {f'_forward_{k}' if k else method_of(program.graph)}({', '.join(filter(None, ['self', given]))}):"
+        head = f"def {variant_method(program.graph, k)}({', '.join(filter(None, ['self', given]))}):"
         methods.append("\n    ".join([head, *lines]))
     constructor = _CONSTRUCTOR.format(init_args=program.graph.init_args) if program.graph.init_args else ""
     return constructor + textwrap.indent("\n\n".join(methods), "    ")
@@ -177,7 +181,7 @@ def _checks(program: Program) -> Iterator[str]:
         dtype = f"torch.{buffer.dtype}" if in_torch else f'"{buffer.dtype}"'
         conditions.append(f"_fits({buffer.name}, {dtype}, {print_shape(buffer.shape)}{strides})")
     for symbol in graph.symbols:
-        yield f"    {symbol.name} = {symbol.formula or _read_off(Sym(symbol.name, symbol.example), program)}"
+        yield f"    {symbol.name} = {symbol.formula or read_off(Sym(symbol.name, symbol.example), program)}"
         conditions.append(f"{symbol.least} <= {symbol.name}" + (f" <= {symbol.most}" if symbol.most else ""))
     conditions += graph.size_conditions
     if pins := [f"{symbol.name} == {symbol.example}" for symbol in graph.symbols if symbol.pinned]:
@@ -201,7 +205,7 @@ def _checks(program: Program) -> Iterator[str]:
     yield "    covered = False"
 
 
-def _read_off(symbol: Sym, program: Program) -> str:
+def read_off(symbol: Sym, program: Program) -> str:
     """Prints how to get the symbol from the first dimension that is linear in it. `_fits` checks the others."""
     for buffer in program.inputs:
         for dim, size in enumerate(buffer.shape):

@@ -1,6 +1,5 @@
 """Assembles kernel.py: the kernels, the reference, and a `ModelNew` that chooses between them."""
 
-import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,7 +16,7 @@ from gpu_runner.compiler.backends.steps import Block, Launches, finishing, neede
 from gpu_runner.compiler.ir.expr import Buffer
 from gpu_runner.compiler.ir.index import print_index
 from gpu_runner.compiler.ir.templates import View
-from gpu_runner.compiler.passes.freezing import HELPERS, can_freeze, refresh_method
+from gpu_runner.compiler.passes.freezing import HELPERS, can_freeze, refresh_method, thawing
 from gpu_runner.compiler.passes.fuse import Program
 from gpu_runner.problem.source import Embedded
 
@@ -30,14 +29,14 @@ def render_module(
     """Prints kernel.py. If it trains, `backwards` has a program for this one and for each of its variants. Without a
     reference, `ModelNew` is a mixin for a live module's class."""
     graph = program.graph
-    bodies = dict(zip(map(id, (program, *program.variants)), _bodies(program, backwards), strict=True))
+    bodies = dict(zip(map(id, (program, *program.variants)), bodies_of(program, backwards), strict=True))
     rendered = backend.render([run for body in bodies.values() for run in body.runs], schedule, False)
     launches, unfused = iter(rendered.launches), f"super().forward({signature(graph)})"
     functions = [body.definition(launches) for body in bodies.values() if isinstance(body, AutogradFunction)]
     methods = guarded_methods(program, lambda variant: bodies[id(variant)].lines(launches, unfused), unfused)
     freezes = any(variant.frozen for variant in (program, *program.variants))
-    if freezes:  # The reference may be about to train.
-        methods = re.sub(r"( +)_fall_back\(", r"\1_frozen.pop(self, None)\n\g<0>", methods)
+    if freezes:
+        methods = thawing(methods)
     if can_freeze(graph) and not backwards:
         methods += refresh_method(freezes, may_inherit=not reference or "refresh" in reference.body)
     guards = guard_support(program, methods)
@@ -61,7 +60,7 @@ def render_module(
     return f"{head}\n\n\n{comment}\n{reference.body}\n\n\n{guarded}\n"
 
 
-def _bodies(program: Program, backwards: Sequence[Program]) -> list["_Forward | AutogradFunction"]:
+def bodies_of(program: Program, backwards: Sequence[Program]) -> list["_Forward | AutogradFunction"]:
     variants = (program, *program.variants)
     if not backwards:
         return [_Forward(variant) for variant in variants]
@@ -70,7 +69,7 @@ def _bodies(program: Program, backwards: Sequence[Program]) -> list["_Forward | 
 
 
 def render_excerpt(program: Program, backwards: Sequence[Program], backend: Backend, schedule: Schedule) -> str:
-    body = _bodies(program, backwards)[0]
+    body = bodies_of(program, backwards)[0]
     rendered = backend.render(body.runs, schedule, False)
     launches = iter(rendered.launches)
     function = [body.definition(launches), ""] if isinstance(body, AutogradFunction) else []

@@ -38,6 +38,11 @@ def without_clashes(parts: Sequence[str], taken: Mapping[str, str]) -> list[str]
     return edited
 
 
+def unbound_names(tree: ast.Module) -> set[str]:
+    """Returns the globals that a module uses and does not bind."""
+    return {node.id for node in _global_uses(tree, frozenset())} - {name for name, _ in _bindings(tree)}
+
+
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
     """Yields every node of a scope, without entering the scopes nested in it."""
     for node in ast.iter_child_nodes(scope):

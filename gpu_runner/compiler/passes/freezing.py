@@ -54,6 +54,11 @@ def can_freeze(graph: Graph) -> bool:
     )
 
 
+def thawing(methods: str) -> str:
+    """Makes a guard forget what is frozen whenever it falls back, since the reference may be about to train."""
+    return re.sub(r"( +)_fall_back\(", r"\1_frozen.pop(self, None)\n\g<0>", methods)
+
+
 def refresh_method(freezes: bool, may_inherit: bool) -> str:
     """Prints `refresh`, for the end of a class's body. It calls the model's own method of that name, if any."""
     lines = ["def refresh(self, *args, **kwargs):" if may_inherit else "def refresh(self):"]

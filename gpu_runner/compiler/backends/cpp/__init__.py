@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from agent_runtime.contracts.schedule import Schedule
-from gpu_runner.compiler.backends.base import RUNTIME, Backend, Launch, Rendered, Run, copied_from
+from gpu_runner.compiler.backends.base import RUNTIME, Backend, Launch, Rendered, Run, Support, copied_from
 from gpu_runner.compiler.backends.cpp.driver import Driver
 from gpu_runner.compiler.backends.cpp.loops import CppNest
 from gpu_runner.compiler.backends.cpp.pieces import CppPieces
@@ -39,7 +39,8 @@ def render(runs: Sequence[Run], schedule: Schedule, separately: bool) -> Rendere
         imports, definitions = _by_units(kernels.texts, drivers.texts, headers, library)
     else:
         imports, definitions = _as_one(code, library)
-    return Rendered((*imports, _PACK), definitions, launches, kernels=code)
+    written = f'_lib = build_cpp(r"""\nusing namespace fw;\n\n{code}\n""")'
+    return Rendered((*imports, _PACK), definitions, launches, code, Support((_PACK,), written) if code else Support())
 
 
 def identify(nest: Nest, schedule: Schedule) -> str:
@@ -106,6 +107,10 @@ def _all_helpers() -> str:
 
 
 def helpers_for(code: str) -> str:
+    return "\n\n".join(helper_blocks(code))
+
+
+def helper_blocks(code: str) -> list[str]:
     """Returns the blocks of the headers that `code` needs. A block uses only those before it."""
     base, *blocks = _blocks()
     used, needed = _words(code), list[str]()
@@ -113,7 +118,7 @@ def helpers_for(code: str) -> str:
         if used & {name for groups in _DEFINES.findall(block) for name in groups if name}:
             needed.insert(0, block)
             used |= _words(block)
-    return "\n\n".join([base, *needed])
+    return [base, *needed]
 
 
 def _words(code: str) -> set[str]:

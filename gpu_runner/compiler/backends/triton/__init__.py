@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from agent_runtime.contracts.schedule import Schedule
-from gpu_runner.compiler.backends.base import Backend, Launch, Rendered, Run
+from gpu_runner.compiler.backends.base import Backend, Launch, Rendered, Run, Support
 from gpu_runner.compiler.backends.sharing import NAME, Distinct, digest_of, names_in
 from gpu_runner.compiler.backends.triton import helpers, templates
 from gpu_runner.compiler.backends.triton.combining import CombinedNests, launch_groups
@@ -13,7 +13,11 @@ from gpu_runner.compiler.backends.triton.loops import TritonNest
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.passes.memory import created_by
 
-_IMPORTS = {
+HELPERS = {"_faster": templates.FASTER} | templates.HELPERS | helpers.HELPERS
+"""What goes into kernel.py if a kernel, a launch or an earlier helper names it."""
+IMPORTS = {
+    "triton": "import triton",
+    "tl": "import triton.language as tl",
     "libdevice": "from triton.language.extra import libdevice",
     "TensorDescriptor": "from triton.tools.tensor_descriptor import TensorDescriptor",
 }
@@ -39,9 +43,13 @@ def render(runs: Sequence[Run], schedule: Schedule, separately: bool) -> Rendere
         if re.search(rf"\b{name}\b", "\n".join([*functions, *launches, *needed])):
             needed.append(definition)
     definitions = "\n\n\n".join([*needed, *functions])
-    imports = ["import triton", "import triton.language as tl"]
-    imports += [line for name, line in _IMPORTS.items() if re.search(rf"\b{name}\b", "".join([definitions, *launches]))]
-    return Rendered(tuple(imports), "\n" + definitions, made, kernels=definitions)
+    written = Support(_imports([*functions, *launches]), "\n\n\n".join(functions))
+    return Rendered(_imports([definitions, *launches]), "\n" + definitions, made, definitions, written)
+
+
+def _imports(texts: Sequence[str]) -> tuple[str, ...]:
+    words = {"triton", "tl", *re.findall(r"\w+", "\n".join(texts))}
+    return tuple(line for name, line in IMPORTS.items() if name in words)
 
 
 def identify(nest: Nest, schedule: Schedule) -> str:

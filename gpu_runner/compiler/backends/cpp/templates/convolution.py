@@ -16,7 +16,7 @@ from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import View
 
 
-def _channels_last(*units: str) -> tuple[str, ...]:
+def channels_last(*units: str) -> tuple[str, ...]:
     return "tiles.h", "channels_last/interface.h", *(f"channels_last/{unit}.cpp" for unit in units)
 
 
@@ -51,7 +51,7 @@ class CppChannelsLast(CppTemplate):
         assert isinstance(nest.template, ChannelsLastConvolution)
         self.convolution = own = nest.template
         units = ["depthwise"] * own.filter.depthwise + ["transposed"] * own.transposed
-        self.headers = _channels_last("arithmetic", "prepare", "convolve", *units)
+        self.headers = channels_last("arithmetic", "prepare", "convolve", *units)
 
     def call(self) -> list[str]:
         own = self.convolution
@@ -70,7 +70,7 @@ class CppChannelsLast(CppTemplate):
 
 
 class CppFilterPreparation(CppTemplate):
-    headers = _channels_last("prepare", "transposed")
+    headers = channels_last("prepare", "transposed")
 
     def call(self) -> list[str]:
         own = self.nest.template
@@ -83,7 +83,7 @@ class CppFilterPreparation(CppTemplate):
 
 
 class CppFilterGradient(CppTemplate):
-    headers = _channels_last("arithmetic", "filter_gradient")
+    headers = channels_last("arithmetic", "filter_gradient")
 
     def call(self) -> list[str]:
         own = self.nest.template

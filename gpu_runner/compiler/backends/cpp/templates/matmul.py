@@ -12,7 +12,7 @@ from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.ir.templates import SIBLING_ROLES, Matmul, MatmulRows, Packing, SiblingMatmuls, Term, View
 
 SHARED = ("tiles.h", "matmul/product.h", "matmul/blocks.h", "matmul/blocks.cpp")
-_PACKED, _PLAIN = (*SHARED, "matmul/packed.cpp"), (*SHARED, "matmul/plain.cpp")
+PACKED, PLAIN = (*SHARED, "matmul/packed.cpp"), (*SHARED, "matmul/plain.cpp")
 ROWS_AHEAD, FEWEST_PREFETCHED_ROWS = 2, 64
 
 
@@ -33,7 +33,7 @@ class CppMatmul(CppProduct):
         assert isinstance(template, Matmul | SiblingMatmuls)
         self.matmuls = (template,) if isinstance(template, Matmul) else template.matmuls
         every = (*self.matmuls, *(term.matmul for term in self.matmuls[0].terms))
-        self.headers = tuple(dict.fromkeys(name for m in every for name in (_PACKED if m.packed else _PLAIN)))
+        self.headers = tuple(dict.fromkeys(name for m in every for name in (PACKED if m.packed else PLAIN)))
 
     def call(self) -> list[str]:
         first, (matrix, row, *_) = self.matmuls[0], self.nest.outer
@@ -91,7 +91,7 @@ class CppMatmulRows(CppMatmul):
 
 
 class CppPacking(CppProduct):
-    headers = _PACKED
+    headers = PACKED
 
     def call(self) -> list[str]:
         packing = self.nest.template
