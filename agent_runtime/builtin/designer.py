@@ -1,5 +1,6 @@
 """The designer asks the compiler which schedules are worth measuring. With an LLM, it sketches an idea."""
 
+from agent_runtime.builtin.estimates import time_ms_in
 from agent_runtime.contracts.jobs import DesignRequest
 from agent_runtime.contracts.schedule import Region
 from agent_runtime.contracts.steps import Design
@@ -9,7 +10,7 @@ from agent_runtime.core.context import Context
 from agent_runtime.core.dispatch import dispatch
 from agent_runtime.core.loop.chatting import CHAT
 from agent_runtime.core.loop.consulting import Consultation
-from agent_runtime.core.replies import nonempty
+from agent_runtime.core.replies import nonempty, sections
 from agent_runtime.core.tool import SCHEDULES
 from agent_runtime.units import counted, show_bytes
 
@@ -32,7 +33,9 @@ def _describe(region: Region) -> str:
 def sketch(context: Context, task: SketchTask) -> Sketch:
     consultation = Consultation(context, task.allowance).offering("design", task.situation.inspection.prepared)
     text = consultation.ask("sketch", nonempty, 12_000, situation=task.situation, idea=task.idea)
-    return Sketch(text=text, skills=tuple(consultation.loaded))
+    predicted = dict(sections(text, "predicted")).get("PREDICTED", "")
+    predicted_ms = None if task.situation.inspection.prepared.machine.emulates else time_ms_in(predicted)
+    return Sketch(text=text, skills=tuple(consultation.loaded), predicted_ms=predicted_ms)
 
 
 SKETCH = Handler("sketch", SketchTask, Sketch, sketch)

@@ -1,8 +1,10 @@
 """The planner has the graph partitioned, and decides whether a kernel is worthwhile. With an LLM, it proposes ideas."""
 
+import re
 from typing import Any
 
 from agent_runtime.builtin.describing import DESCRIBE, PLANNERS_CHAT
+from agent_runtime.builtin.estimates import time_ms_in
 from agent_runtime.contracts.problem import Inspection
 from agent_runtime.contracts.search import Idea
 from agent_runtime.contracts.steps import Plan, PlanRequest
@@ -60,6 +62,9 @@ def propose(context: Context, task: Task) -> Proposal:
     facts = {"situation": situation, "most_ideas": MOST_IDEAS, "advice": advice_on(context, situation)}
     consultation = Consultation(context, task.allowance).offering("plan", situation.inspection.prepared)
     proposal = consultation.ask("propose", _proposal, 8000, **facts)
+    if situation.inspection.prepared.machine.emulates:  # No time is claimed for hardware that is absent.
+        ideas = tuple(idea.model_copy(update={"expected_ms": None}) for idea in proposal.ideas)
+        return proposal.model_copy(update={"ideas": ideas})
     floor_ms = situation.timing and situation.timing.floor_ms
     if floor_ms and situation.best_ms and situation.best_ms < NEAR_THE_ROOFLINE * floor_ms:
         measured = (
@@ -72,14 +77,28 @@ def propose(context: Context, task: Task) -> Proposal:
 def _proposal(reply: str) -> Proposal:
     """A reply that ignores the form is taken as one idea."""
     parts = sections(reply, "outlook", "idea", "stop") or [("IDEA", nonempty(reply))]
-    lines = [text.partition("\n") for label, text in parts if label == "IDEA" and text]
-    ideas = [
-        Idea(title=clipped(title.strip("*_# "), 120), reason=clipped(rest or title, 1500)) for title, _, rest in lines
-    ]
+    ideas = [_idea(text) for label, text in parts if label == "IDEA" and text]
     if not ideas and "STOP" not in dict(parts):
         raise BadReplyError("the reply has neither an `IDEA:` nor a `STOP:` line")
     outlook = " ".join(text for label, text in parts if label == "OUTLOOK" or not ideas)
     return Proposal(outlook=clipped(outlook, 700), ideas=tuple(ideas[:MOST_IDEAS]))
+
+
+def _idea(text: str) -> Idea:
+    """An idea that names no route goes to the designer."""
+    title, _, rest = text.partition("\n")
+    reason, fields = [], {}
+    for line in rest.split("\n"):
+        if field := sections(line, "route", "expect"):
+            fields.update(field)
+        else:
+            reason.append(line)
+    return Idea(
+        title=clipped(title.strip("*_# "), 120),
+        reason=clipped(" ".join(reason).strip() or title, 2500),
+        needs_sketch=not re.match(r"\W*(straight to |to )?kernel", fields.get("ROUTE", ""), re.IGNORECASE),
+        expected_ms=time_ms_in(fields.get("EXPECT", "")),
+    )
 
 
 PROPOSE = Handler("propose", Task, Proposal, propose)

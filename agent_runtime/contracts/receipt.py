@@ -6,6 +6,7 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.jobs import Trial
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.schedule import ExternOp, Schedule
+from agent_runtime.contracts.scorecard import Scorecard
 from agent_runtime.contracts.search import Cost, Search
 from agent_runtime.contracts.verdict import Evidence, GateResult, Resources, Timing
 
@@ -19,6 +20,7 @@ class Attempt(Contract):
     """The tuner's own rough times. Only `timing` is fit to quote."""
     gates: tuple[GateResult, ...]
     timing: Timing | None
+    scorecard: Scorecard | None = None
 
 
 class Receipt(Contract):
@@ -60,5 +62,6 @@ class Receipt(Contract):
     description: str | None = None
     framework: str = "torch"
     resources: tuple[Resources, ...] = ()
+    scorecard: Scorecard | None = None
     rewrites: tuple[str, ...] = ()
     """The algebraic rewrites that the generator's kernel uses."""

@@ -6,24 +6,33 @@ from typing import Literal
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import LlmUse, SearchBudget
 from agent_runtime.contracts.envelope import Failure
+from agent_runtime.contracts.scorecard import Scorecard
 from agent_runtime.contracts.steps import Finding
 from agent_runtime.contracts.verdict import GateResult, Timing
 from agent_runtime.units import counted
 
 Move = Literal["write", "repair", "improve", "recall"]
 Ending = Literal[
-    "planner stopped", "out of ideas", "attempts spent", "budget spent", "bad reply", "failed", "nothing to time"
+    "planner stopped", "out of ideas", "attempts spent", "budget spent", "bad reply", "failed", "nothing to time", "little to gain"
 ]
 
 
 class Idea(Contract):
     title: str
     reason: str = ""
+    needs_sketch: bool = True
+    """False if the planner sends it straight on to kernel-gen."""
+    expected_ms: float | None = None
+    """The planner's estimate of the kernel's time."""
 
 
 class SearchedIdea(Idea):
     number: int
     sketch: str = ""
+    predicted_ms: float | None = None
+    """The designer's estimate of the kernel's time."""
+    measured_ms: float | None = None
+    """The time of the idea's fastest correct attempt, if the machine was quiet."""
 
 
 class LlmAttempt(Contract):
@@ -43,6 +52,9 @@ class LlmAttempt(Contract):
     kernel_sha256: str = ""
     gates: tuple[GateResult, ...] = ()
     timing: Timing | None = None
+    scorecard: Scorecard | None = None
+    tool_calls: int = 0
+    """How often kernel-gen used its workbench."""
 
     @property
     def is_correct(self) -> bool:
@@ -57,6 +69,11 @@ class LlmAttempt(Contract):
     def time_ms(self) -> float:
         """Returns the time that steers the search, for which a disturbed one will do."""
         return self.timing.kernel_ms.median if self.timing else float("inf")
+
+    @property
+    def score(self) -> float:
+        """Returns what the search tries to lower: the time, or with no hardware the scorecard's charge."""
+        return self.scorecard.charge if self.scorecard and self.is_correct else self.time_ms
 
 
 class Cost(Contract):
@@ -108,6 +125,8 @@ class Search(Contract):
     """The attempt that is `kernel.py`."""
     rival: Timing | None = None
     """The timing of the kernel that there was to beat, taken again beside the winner."""
+    rival_scorecard: Scorecard | None = None
+    """That kernel's scorecard, where the hardware is absent."""
     runner_up: str | None = None
     """A correct attempt that may be faster than `kernel.py`: their timings decided nothing."""
 

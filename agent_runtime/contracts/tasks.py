@@ -4,6 +4,7 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import Budget
 from agent_runtime.contracts.problem import Inspection
 from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.contracts.scorecard import Scorecard
 from agent_runtime.contracts.search import Idea, LlmAttempt, Move
 from agent_runtime.contracts.verdict import Resources, Timing
 
@@ -27,6 +28,8 @@ class Situation(Contract):
     profile: str = ""
     resources: tuple[Resources, ...] = ()
     best_ms: float | None = None
+    scorecard: Scorecard | None = None
+    """The scorecard to beat, where the hardware is absent."""
     allow_ops: tuple[str, ...] = ()
     lessons: tuple[str, ...] = ()
     history: tuple[Tried, ...] = ()
@@ -57,6 +60,7 @@ class Sketch(Answer):
     text: str = ""
     skills: tuple[str, ...] = ()
     """The skills that the designer read, which kernel-gen then gets without asking."""
+    predicted_ms: float | None = None
 
 
 class WriteTask(SketchTask):
@@ -71,6 +75,8 @@ class Written(Answer):
     code: str = ""
     stopped: str | None = None
     """Why the LLM sees no way to improve on the earlier code."""
+    tool_calls: int = 0
+    """How often it used the workbench."""
 
 
 class DiagnoseTask(Task):

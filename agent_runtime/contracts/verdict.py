@@ -6,6 +6,7 @@ from typing import Literal
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.schedule import ExternOp
+from agent_runtime.contracts.scorecard import Scorecard
 
 MAX_AUTOTUNE = "max-autotune"
 FROZEN_COMPILE = "torch.compile with freezing"
@@ -222,6 +223,8 @@ class Verdict(Contract):
     framework: str = "torch"
     resources: tuple[Resources, ...] = ()
     """The resources of every config, if the kernel was compiled for absent hardware."""
+    scorecard: Scorecard | None = None
+    """What one call would ask of that hardware. It ranks kernels that cannot be timed."""
     reduced: bool = False
     """Whether its values were checked only at smaller shapes than the problem's."""
     undecided: str | None = None

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Machine
 from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.contracts.scorecard import Scorecard
 from agent_runtime.contracts.search import Search
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Baseline, GateResult, Interval, Resources, Strength, Times, Timing
@@ -42,9 +43,13 @@ def hardware(machine: Machine) -> str:
 def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
     if receipt.search and receipt.search.attempts:
         yield _tree(receipt.search)
+        for idea in receipt.search.ideas:
+            if idea.predicted_ms and idea.measured_ms:
+                predicted, measured = show_time(idea.predicted_ms), show_time(idea.measured_ms)
+                yield plain(f"Idea {idea.number}: the designer predicted {predicted}, and it took {measured}.")
     if receipt.gates:
         yield from _evidence(receipt.gates, receipt.timing, receipt.machine)
-        yield from _resources(receipt.resources)
+        yield from _resources(receipt.resources, receipt.scorecard)
     elif receipt.attempts:
         yield from _evidence(receipt.attempts[-1].gates, receipt.attempts[-1].timing, receipt.machine)
     yield from _notes(receipt.sizes, receipt.notes)
@@ -78,7 +83,7 @@ def _tree(search: Search) -> RenderableType:
 def show_review(review: Review) -> Iterator[RenderableType]:
     verdict = review.verdict
     yield from _evidence(verdict.gates, verdict.timing, verdict.machine)
-    yield from _resources(verdict.resources)
+    yield from _resources(verdict.resources, verdict.scorecard)
     yield from _notes(verdict.sizes, verdict.notes)
     good = "accepted, partial: " if verdict.outcome == "partial" else "accepted: "
     yield mark(verdict.accepted, good, "undecided: " if verdict.undecided else "rejected: ") + plain(review.diagnosis)
@@ -126,13 +131,15 @@ def _times(times: Times, label: Callable[[str], str]) -> RenderableType:
     return table([headings[k] for k in shown], ([row[k] for k in shown] for row in rows))
 
 
-def _resources(launches: Sequence[Resources]) -> Iterator[RenderableType]:
+def _resources(launches: Sequence[Resources], scorecard: Scorecard | None) -> Iterator[RenderableType]:
     if any(launch.registers for launch in launches):
         rows = []
         for launch in launches:
             grid, memory = " x ".join(map(str, launch.grid)), map(_memory, (launch.spilled_bytes, launch.shared_bytes))
             rows.append((launch.label, grid, str(launch.threads), str(launch.registers), *memory))
         yield table(("launch", "grid", "threads", "registers", "spilled", "shared memory"), rows)
+    if scorecard:
+        yield plain(f"Scorecard of one call: {scorecard}.")
 
 
 def show_interval(time_ms: Interval) -> str:

@@ -39,7 +39,8 @@ def gist(request: Envelope | None, reply: Envelope) -> str | None:
         case "write":
             written = reply.read(Written)
             made = f"{request.payload['move']}, {counted(len(written.code.splitlines()), 'line')}"
-            return f"{attempt}: {f'no more to gain: {written.stopped}' if written.stopped else made}"
+            told = [made if written.code else "", f"no more to gain: {written.stopped}" if written.stopped else ""]
+            return f"{attempt}: {'; '.join(filter(None, told))}"
         case "diagnose":
             return f"{attempt}: {reply.read(Diagnosis).advice}"
     return None
@@ -49,6 +50,7 @@ def _reviewed(key: list[str], review: Review) -> str:
     timing = review.verdict.timing
     timing = None if timing and timing.contention else timing
     told = review.diagnosis + (f", in {show_time(timing.kernel_ms.median)}" if timing else "")
+    told += f"; {review.verdict.scorecard}" if review.verdict.accepted and review.verdict.scorecard else ""
     match key:
         case ["reference", *_] if timing:
             return "; ".join(f"{name} takes {show_time(b.time_ms.median)}" for name, b in timing.baselines.items())

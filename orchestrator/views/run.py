@@ -177,7 +177,7 @@ class _Reader:
     def _answered(self, kind: str, key: list[str], reply: Envelope) -> None:
         payload = reply.payload
         attempt = self.attempts.get(".".join(key[1:3] if key[0] == "check" else key[-2:]), {})
-        if payload.get("out_of_budget") or payload.get("stopped"):
+        if payload.get("out_of_budget") or (payload.get("stopped") and not payload.get("code")):
             if kind != "diagnose":
                 self.attempts.pop(attempt.get("id", ""), None)
             return
@@ -198,7 +198,7 @@ class _Reader:
                 first = len(self.ideas) + 1
                 self.ideas += [SearchedIdea(**dict(idea), number=k) for k, idea in enumerate(proposal.ideas, first)]
             case "sketch":
-                self.ideas[int(key[1]) - 1] = self.ideas[int(key[1]) - 1].model_copy(update={"sketch": payload["text"]})
+                self.ideas[int(key[1]) - 1] = self.ideas[int(key[1]) - 1].model_copy(update={"sketch": payload["text"], "predicted_ms": payload.get("predicted_ms")})
             case "write":
                 attempt["code"] = payload["code"]
             case "diagnose":

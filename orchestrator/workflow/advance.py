@@ -81,14 +81,23 @@ class _Workflow:
             done.notes.append(
                 "these models have searched this graph before; --fresh, or a larger budget, searches again"
             )
-        elif self.budget and (done.best or done.unverified) and (absent := self.inspection.prepared.machine.emulates):
-            done.notes.append(f"no model was asked, since without an {absent.name} nothing can show its kernel faster")
+        elif self.budget and (why := self._why_unbeatable()):
+            done.notes.append(f"no model was asked, since {why}")
         elif self.budget:
             self._search(self.budget, known)
         done.cost = Cost.of([*self.order.earlier_calls, *(use for uses in self.record.uses.values() for use in uses)])
         if unpriced := done.cost.unpriced_llms:
             done.notes.append(unpriced_note(unpriced))
         return done
+
+    def _why_unbeatable(self) -> str | None:
+        """Returns why no kernel could be shown to be better than the one in hand, where the hardware is absent."""
+        kernel, absent = self.done.best or self.done.unverified, self.inspection.prepared.machine.emulates
+        if not (kernel and absent):
+            return None
+        if not (self.done.best and (scorecard := kernel.review.verdict.scorecard)):
+            return f"without an {absent.name} nothing can show its kernel faster"
+        return "the kernel's scorecard leaves too little to gain" if scorecard.is_unbeatable else None
 
     def _search(self, budget: SearchBudget, known: Remembered) -> None:
         done = self.done

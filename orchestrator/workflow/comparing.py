@@ -1,10 +1,14 @@
-"""Compares two kernels that were timed separately. The answer can be that the timings do not decide."""
+"""Compares two kernels that were judged separately, by their timings or else by their scorecards."""
 
 from agent_runtime.contracts.verdict import NO_GAIN, Interval, Standing, Timing
 from orchestrator.workflow.judging import Proven, beats
 
 
 def compared(challenger: Proven, incumbent: Proven) -> Standing:
+    """The answer can be that the timings do not decide."""
+    own_card, other_card = challenger.review.verdict.scorecard, incumbent.review.verdict.scorecard
+    if own_card and other_card:
+        return "faster" if own_card.beats(other_card) else "no faster"
     ours, theirs = challenger.review.verdict.timing, incumbent.review.verdict.timing
     if ours and theirs and (ours.contention or theirs.contention):
         return "inconclusive"

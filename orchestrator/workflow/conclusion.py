@@ -19,7 +19,7 @@ from orchestrator.storage.record import Run
 from orchestrator.workflow.advance import Finished
 
 _HOW_IT_WAS_JUDGED = ("kernel_sha256", "machine", "evidence", "isolation", "seed")
-_WHAT_WAS_FOUND = ("gates", "timing", "deterministic", "degenerate", "resources")
+_WHAT_WAS_FOUND = ("gates", "timing", "deterministic", "degenerate", "resources", "scorecard")
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,7 @@ def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
                 trials=candidate.trials,
                 gates=review.verdict.gates,
                 timing=review.verdict.timing,
+                scorecard=review.verdict.scorecard,
             )
             for candidate, review in finished.attempts
         ),
@@ -178,6 +179,8 @@ def _fruitless(search: Search) -> str:
             f"{told}: {correct} correct, and the timing did not decide whether attempt {search.runner_up} is faster. "
             "Its code is in the receipt; repeat the run on a quiet machine to compare them."
         )
+    if any(attempt.is_correct and attempt.scorecard for attempt in search.attempts):
+        return f"{told}: {correct} correct, none with a clearly better scorecard."
     if correct:
         return f"{told}: {correct} correct, none clearly faster."
     return f"{told}, none correct; the last: {search.attempts[-1].diagnosis.rstrip('.')}."
@@ -186,8 +189,13 @@ def _fruitless(search: Search) -> str:
 def _origin(finished: Finished) -> str:
     search = finished.search
     told = [f"It was remembered from run {finished.remembered}, and verified again."] if finished.remembered else []
-    if search and search.winner and finished.best and (own := finished.best.review.verdict.timing):
-        rival = "the best before it" if finished.recalled else "the generator's"
+    rival = "the best before it" if finished.recalled else "the generator's"
+    if search and search.winner and finished.best and search.rival_scorecard:
+        told.append(
+            f"A model wrote it, and it was chosen by its scorecard, which is a count and no time: "
+            f"{finished.best.review.verdict.scorecard}. For {rival} that was {search.rival_scorecard}."
+        )
+    elif search and search.winner and finished.best and (own := finished.best.review.verdict.timing):
         other = search.rival
         versus = f", and {rival} {show_time(other.kernel_ms.median)}" if other and not other.contention else ""
         takes = "" if own.contention else f"; it takes {show_time(own.kernel_ms.median)}{versus}"

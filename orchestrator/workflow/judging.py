@@ -62,7 +62,7 @@ def judged(
 
 
 def with_review(attempt: LlmAttempt, review: Review) -> LlmAttempt:
-    found = {name: getattr(review.verdict, name) for name in ("kernel_sha256", "gates", "timing")}
+    found = {name: getattr(review.verdict, name) for name in ("kernel_sha256", "gates", "timing", "scorecard")}
     return attempt.model_copy(update={**found, "finding": review.finding, "diagnosis": review.diagnosis})
 
 

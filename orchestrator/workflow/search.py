@@ -8,23 +8,25 @@ from dataclasses import dataclass, field
 
 from agent_runtime.builtin.designer import DESIGNER, SKETCH
 from agent_runtime.builtin.kernel_gen import KERNEL_GEN, WRITE
-from agent_runtime.builtin.planner import PLANNER, PROPOSE
+from agent_runtime.builtin.planner import NEAR_THE_ROOFLINE, PLANNER, PROPOSE
 from agent_runtime.builtin.verifier import DIAGNOSE, VERIFIER
 from agent_runtime.contracts.conversation import Budget, SearchBudget
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.problem import sha256
-from agent_runtime.contracts.search import Ending, LlmAttempt, Search, SearchedIdea
+from agent_runtime.contracts.search import Ending, LlmAttempt, Search
 from agent_runtime.contracts.steps import Review
-from agent_runtime.contracts.tasks import Answer, DiagnoseTask, Situation, SketchTask, Task, WriteTask
+from agent_runtime.contracts.tasks import Answer, DiagnoseTask, Situation, Sketch, SketchTask, Task, WriteTask
 from agent_runtime.contracts.verdict import Standing, Timing
 from agent_runtime.errors import BudgetError, CancelledError, FusewrightError, ProviderError
 from orchestrator.storage.record import Record
 from orchestrator.workflow.comparing import compared
-from orchestrator.workflow.ideas import Branch, Choice, choose
+from orchestrator.workflow.ideas import PROMISE, TOKENS_TO_GO_ON, Branch, Choice, Progress, choose
 from orchestrator.workflow.judging import Proven, judged, verified, with_review
 from orchestrator.workflow.steps import Asker, Step, WaitingError
 
 MOST_PROPOSALS, MOST_FINALISTS = 3, 3
+PAST_THE_ROOFLINE = 0.8
+"""A kernel that takes under this share of the bound does less work than the reference, so the bound says nothing."""
 _NO_TIME = Budget(seconds=0)
 _JUDGED_ONCE = (
     "the time budget ran out before the best kernels were judged again side by side, so the choice rests on their "
@@ -70,13 +72,11 @@ class Searcher:
             outlook=self.outlook,
             ending="failed" if self.failure else ending,
             failure=self.failure,
-            ideas=tuple(
-                SearchedIdea(**b.idea.model_dump(), number=b.number, sketch=b.sketch.text if b.sketch else "")
-                for b in self.branches
-            ),
+            ideas=tuple(branch.searched() for branch in self.branches),
             attempts=tuple(self._attempts),
             winner=winner.attempt.id if winner and winner.attempt else None,
             rival=self._rival,
+            rival_scorecard=self.incumbent and self.incumbent.review.verdict.scorecard,
             runner_up=None if winner else self._runner_up,
         )
         return search, winner
@@ -95,18 +95,46 @@ class Searcher:
             return "failed"
         if self.unjudged:
             return "budget spent"
-        if self._is_untimed and any(p.is_of_use or self._is_beyond_checking for p in self.proven):
+        leader = self._best_scored() if self._is_untimed else None
+        scorecard = leader.review.verdict.scorecard if leader else None
+        if (leader and not scorecard) or (self.proven and self._is_beyond_checking):
             return "nothing to time"
+        if scorecard and scorecard.is_unbeatable:
+            return "little to gain"
         if (left := self.budget.attempts - len(self._attempts)) <= 0:
             return "attempts spent"
         best_ms = min([self.situation.best_ms or float("inf"), *(attempt.time_ms for attempt in self._attempts)])
         history = (*self.situation.history, *(branch.told() for branch in self.branches))
         now = self.situation.model_copy(
-            update={"history": history, "best_ms": best_ms if best_ms < float("inf") else None}
+            update={"history": history, "best_ms": best_ms if best_ms < float("inf") else None, "scorecard": scorecard}
         )
-        if choices := choose(self.branches, best_ms, min(self._width, left)):
+        progress = Progress(
+            scorecard.charge if scorecard else best_ms, self._has_won(leader), TOKENS_TO_GO_ON * self.budget.tokens
+        )
+        floor_ms = now.timing.floor_ms if now.timing else None
+        is_tuned = any(attempt.tool_calls and attempt.is_correct for attempt in self._attempts)
+        if is_tuned and floor_ms and PAST_THE_ROOFLINE < best_ms / floor_ms < NEAR_THE_ROOFLINE:
+            return "little to gain"
+        if choices := choose(self.branches, progress, min(self._width, left)):
             return self._round(choices, now)
+        if progress.has_won and self.budget.tokens - self._left.tokens >= progress.tokens_to_go_on:
+            return "little to gain"
         return self._propose(now) if self._proposals < MOST_PROPOSALS else "out of ideas"
+
+    def _has_won(self, leader: Proven | None) -> bool:
+        """Returns whether kernel-gen has tuned a kernel on its workbench that beats all there was before."""
+        if self._is_untimed:
+            return bool(leader and leader is not self.incumbent and leader.attempt and leader.attempt.tool_calls)
+        to_beat_ms = PROMISE * (self.situation.best_ms or float("inf"))
+        return any(a.tool_calls and a.is_correct and a.time_ms < to_beat_ms for a in self._attempts)
+
+    def _best_scored(self) -> Proven | None:
+        """With no hardware, each correct kernel in turn takes the lead if its scorecard is clearly better."""
+        best = self.incumbent
+        for proven in self.proven:
+            if proven.is_of_use and (not best or compared(proven, best) == "faster"):
+                best = proven
+        return best
 
     @property
     def _is_untimed(self) -> bool:
@@ -145,6 +173,7 @@ class Searcher:
                 is_short = True
             except FusewrightError as error:
                 self._fail(error)
+            choice.branch.tokens += sum(use.usage.total_tokens for use in asker.uses())
         if waiting:
             raise WaitingError(*waiting)
         self._left = self._left.within(_NO_TIME) if self.unjudged else _after(self._left, *askers)
@@ -171,7 +200,7 @@ class Searcher:
                 branch.attempts.append(attempt.model_copy(update={"diagnosis": answer.fault}))
             return bool(answer.fault)
 
-        if not branch.sketch:
+        if branch.idea.needs_sketch and not branch.sketch:
             budget = self._step_budget(share, asker, DESIGNER.name, key := f"sketch.{name}")
             sketch = asker.ask(
                 DESIGNER.name, SKETCH, key, SketchTask(allowance=budget, situation=now, idea=branch.idea)
@@ -184,7 +213,7 @@ class Searcher:
             allowance=budget,
             situation=now,
             idea=branch.idea,
-            sketch=branch.sketch,
+            sketch=branch.sketch or Sketch(),
             move=choice.move,
             earlier=parent,
             tool_calls=self.budget.tool_calls,
@@ -192,10 +221,12 @@ class Searcher:
         written = asker.ask(KERNEL_GEN.name, WRITE, key, task)
         if failed(written):
             return
-        if written.stopped:
+        is_unchanged = choice.move == "improve" and parent and written.code == parent.code and written.tool_calls
+        if is_unchanged or (written.stopped and not written.code):
             branch.closed = True
             return
-        attempt = attempt.model_copy(update={"code": written.code})
+        branch.is_exhausted = branch.is_exhausted or bool(written.stopped)
+        attempt = attempt.model_copy(update={"code": written.code, "tool_calls": written.tool_calls})
         try:
             attempt, proven = judged(asker, now.inspection, attempt, _after(share, asker).seconds)
         except BudgetError as error:
@@ -229,13 +260,13 @@ class Searcher:
 
     def _winner(self) -> Proven | None:
         """The best of several is partly the luckiest, so it is judged again on fresh seeds, with the incumbent."""
+        if self._is_untimed:  # It was not chosen for a time, so luck had no part.
+            return None if (best := self._best_scored()) is self.incumbent else best
         useful = [proven for proven in self.proven if proven.is_of_use]
         for finalist in sorted(useful, key=lambda p: p.attempt.time_ms if p.attempt else 0)[:MOST_FINALISTS]:
             if self._standing(finalist) == "no faster":
                 continue
             assert finalist.attempt
-            if self._is_untimed:  # It was not chosen for a time, so luck had no part.
-                return finalist
             try:
                 review = self._again("final", finalist)
                 if self.incumbent and review.verdict.accepted:

@@ -3,7 +3,8 @@
 A Triton launch is counted from its compiled IR, its grid and its arguments. ir.py parses the IR, walk.py follows it
 through every program and loop trip with the integers of values.py and arithmetic.py, and footprint.py sums the
 addresses. ptx.py reads the width of each load. A call into PyTorch is counted by its operands, in library.py.
-recording.py watches a whole call. The counts are predictions, and say nothing of time.
+work.py counts arithmetic. recording.py watches a whole call, and scoring.py makes a verdict's scorecard of that. The
+counts are predictions, and say nothing of time.
 
 Reads and writes are summed apart, and an atomic is both. Within one launch:
 

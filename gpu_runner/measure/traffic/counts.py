@@ -20,6 +20,11 @@ class Launch:
     assumptions: tuple[str, ...] = ()
     is_complete: bool = True
     """False if it may move more than was counted."""
+    operations: float = 0
+    busy_programs: float = 0
+    """The whole work over the busiest program's."""
+    accesses: int = 0
+    """The most loads and stores that one program makes."""
 
     @property
     def bytes(self) -> Bytes:

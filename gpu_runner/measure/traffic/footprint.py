@@ -51,10 +51,14 @@ class Footprint:
         """For each shape, the offsets at which it is touched, by which programs, and in which sweep."""
         self._count = 0
         self._scattered: Counter[int] = Counter()
+        self.by_program: NDArray[np.float64] = np.zeros(1)
+        """The bytes that each program requests."""
 
     def touch(self, pointer: Value, mask: Value, width: int, active: NDArray[np.bool_], sweep: int) -> int:
         """Records one access by the `active` programs, of `width` bytes a lane. Returns the bytes that it requests."""
         programs, requested = np.flatnonzero(active), 0
+        if len(self.by_program) != len(active):
+            self.by_program = np.zeros(len(active))
 
         def of_active(column: Integers) -> Integers:
             return column[programs] if len(column) > 1 else column
@@ -67,12 +71,14 @@ class Footprint:
             if not live.any():
                 continue
             if pointer.unknown and max(pointer.unknown) > 1:
-                requested += self._scatter(offsets[group], pointer.variation[1:], live, width)
+                requested += (scattered := self._scatter(offsets[group], pointer.variation[1:], live, width))
+                self.by_program[programs[group]] += scattered / len(programs[group])
                 continue
             shape = self._shape(lanes if live.all() else np.extract(*np.broadcast_arrays(live, lanes)), width)
             self._blocks[shape].append((offsets[group], programs[group], sweep))
             starts, stops = self._runs[shape]
-            requested += int((stops - starts).sum()) * len(programs[group])
+            requested += (each := int((stops - starts).sum())) * len(programs[group])
+            self.by_program[programs[group]] += each
         self._count += len(programs)
         check_size(self._count)
         return requested

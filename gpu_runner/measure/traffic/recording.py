@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from agent_runtime.errors import UndecidedError
-from gpu_runner.measure.traffic import ir, library, ptx
+from gpu_runner.measure.traffic import ir, library, ptx, work
 from gpu_runner.measure.traffic.counts import Launch, Needs, Traffic
 from gpu_runner.measure.traffic.footprint import Bytes, address_of
 from gpu_runner.measure.traffic.library import Operand, buffer_of
@@ -38,10 +38,10 @@ class Recorder:
         self._may_be_scores: dict[int, int] = {}
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, trains: bool = False) -> Iterator[None]:
         """Counts the calls into PyTorch. Whoever launches a Triton kernel meanwhile tells `launched`."""
         # Only in inference mode does a composite operator, such as attention, reach a mode in one piece.
-        with torch.inference_mode(), _Operators(self._called, self._attend):
+        with contextlib.nullcontext() if trains else torch.inference_mode(), _Operators(self._called, self._attend):
             yield
 
     def may_launch(self, kernel: Any) -> None:
@@ -63,7 +63,8 @@ class Recorder:
         except UndecidedError as error:
             raise UndecidedError(f"{kernel.name} cannot be counted: {error}") from None
         self._written.update({number: count.moved for number, count in writes.items() if number in names})
-        assembly = kernel.asm["ptx"]
+        self._read.update({number: count.moved for number, count in reads.items() if number in names})
+        assembly = kernel.asm.get("ptx")
         self.launches.append(
             Launch(
                 kernel.name,
@@ -71,10 +72,13 @@ class Recorder:
                 reads={names.get(number, "elsewhere"): count for number, count in reads.items()},
                 writes={names.get(number, "elsewhere"): count for number, count in writes.items()},
                 config=_show_config(config, kernel),
-                load_widths=ptx.load_widths(assembly, walk.loads),
-                tensor_cores=ptx.tensor_cores(assembly),
+                load_widths=ptx.load_widths(assembly, walk.loads) if assembly else {},
+                tensor_cores=ptx.tensor_cores(assembly) if assembly else None,
                 assumptions=tuple(walk.assumptions),
                 is_complete=walk.is_complete,
+                operations=float(walk.operations.sum()),
+                busy_programs=walk.busy_programs,
+                accesses=int(walk.accesses.max(initial=0)),
             )
         )
 
@@ -85,10 +89,11 @@ class Recorder:
         elements = [tensor.untyped_storage().nbytes() // tensor.element_size() for tensor in scratch]
         return Traffic(tuple(self.launches), self._spilled_bytes, max(elements, default=0))
 
-    def needs(self, given: Any, returned: Any) -> Needs:
-        """Says what the problem needs, if the call was its reference."""
+    def needs(self, given: Any, returned: Any, uses_all: bool = False) -> Needs:
+        """Says what the problem needs, going by what this call used. `uses_all` is for a call not wholly seen."""
         sizes = {self._number(tensor): library.bytes_in(tensor) for tensor in tensors_in(given)}
         used = sum(min(size, counts[k]) for k, size in sizes.items() for counts in (self._read, self._written))
+        used = sum(sizes.values()) if uses_all else used
         results = {
             (self._number(tensor), tensor.storage_offset()): library.bytes_in(tensor)
             for tensor in tensors_in(returned)
@@ -120,8 +125,9 @@ class Recorder:
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         result = attention_result(query, value)
         read = [Operand(tensor, library.bytes_in(tensor), False) for tensor in tensors_in([query, key, value, mask])]
-        self._count(ATTENTION, [*read, Operand(result, result.nbytes, True)], multiplies=True)
-        self._scores.append(query.shape[:-1].numel() * key.shape[-2])
+        self._scores.append(scores := query.shape[:-1].numel() * key.shape[-2])
+        operations = work.multiply_adds(scores * (query.shape[-1] + value.shape[-1]), query.dtype)
+        self._count(ATTENTION, [*read, Operand(result, result.nbytes, True)], True, operations)
         return result
 
     def _called(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -129,17 +135,17 @@ class Recorder:
             return
         name, operands = operator.overloadpacket.__name__, list(library.operands(operator, args, kwargs, result))
         multiplies = kind_of(operator.name()) == "library" or "attention" in name
-        self._count(name, operands, multiplies)
+        self._count(name, operands, multiplies, work.matmul_operations(operator, args, kwargs, result))
         self._follow_scores(name, operands, multiplies)
 
-    def _count(self, name: str, operands: list[Operand], multiplies: bool) -> None:
+    def _count(self, name: str, operands: list[Operand], multiplies: bool, operations: float) -> None:
         reads: dict[str, Bytes] = defaultdict(Bytes)
         writes: dict[str, Bytes] = defaultdict(Bytes)
         for tensor, size, is_written in operands:
             (self._written if is_written else self._read)[self._number(tensor)] += size
             (writes if is_written else reads)[str(list(tensor.shape))] += Bytes(size, size, size)
         cores = "library" if multiplies else None
-        self.launches.append(Launch(name, False, dict(reads), dict(writes), tensor_cores=cores))
+        self.launches.append(Launch(name, False, dict(reads), dict(writes), tensor_cores=cores, operations=operations))
 
     def _follow_scores(self, name: str, operands: list[Operand], multiplies: bool) -> None:
         """Finds attention that is written out: a matmul, then a softmax or an exponential, then another matmul."""
@@ -205,10 +211,7 @@ def traffic_of(model: torch.nn.Module, inputs: Sequence[Any]) -> Traffic:
         if not warmup:
             recorder.may_launch(kernel)
         if is_tuned and not warmup:
-            defaults = {p.name: p.default for p in function.params if p.has_default}
-            given = defaults | dict(zip(function.arg_names, args, strict=False)) | options
-            sizes = [int(size) for size in (grid(given) if callable(grid) else grid)]
-            recorder.launched(kernel, sizes, given, options)
+            recorder.launched(kernel, *arguments_of(function, args, grid, options), options)
         return kernel
 
     JITFunction.run = counted
@@ -220,6 +223,13 @@ def traffic_of(model: torch.nn.Module, inputs: Sequence[Any]) -> Traffic:
     finally:
         JITFunction.run = run
     return recorder.traffic([inputs, *model.parameters(), *model.buffers()], returned)
+
+
+def arguments_of(function: Any, args: Any, grid: Any, options: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
+    """Returns a Triton launch's grid, and its arguments by name."""
+    defaults = {p.name: p.default for p in function.params if p.has_default}
+    given = defaults | dict(zip(function.arg_names, args, strict=False)) | options
+    return [int(size) for size in (grid(given) if callable(grid) else grid)], given
 
 
 def _show_config(settings: Mapping[str, Any], kernel: Any) -> str:

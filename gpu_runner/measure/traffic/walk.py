@@ -14,6 +14,7 @@ from gpu_runner.measure.traffic import arithmetic, values
 from gpu_runner.measure.traffic.footprint import Footprint
 from gpu_runner.measure.traffic.ir import Block, Operation, Place, nested
 from gpu_runner.measure.traffic.values import Value, scalar
+from gpu_runner.measure.traffic.work import operations_in
 
 MOST_TRIPS = 100_000
 _ACCESSES = {
@@ -60,8 +61,17 @@ class Walk:
                 self._descriptors[name] = tuple(map(scalar, given))
             self._values[name] = scalar(given) if isinstance(given, int) else values.data((1,))
         values.check_size(programs := math.prod(grid))
+        self.operations, self.accesses = np.zeros(programs), np.zeros(programs, int)
+        """Each program's arithmetic, and the number of its loads and stores."""
+        self._operations_in: dict[int, float] = {}
         if programs:
             self._function(blocks, np.ones(programs, bool))
+
+    @property
+    def busy_programs(self) -> float:
+        """Returns the whole work over the busiest program's, by bytes or by arithmetic, whichever is less even."""
+        works = (self.reads.by_program + self.writes.by_program, self.operations)
+        return min((float(work.sum() / work.max()) for work in works if work.any()), default=0)
 
     def _function(self, blocks: list[Block], everyone: Active) -> None:
         """An early `return` makes several blocks. Each is walked after all those that can jump to it."""
@@ -83,6 +93,9 @@ class Walk:
 
     def _block(self, block: Block, active: Active) -> list[int]:
         """Returns the values that the block yields."""
+        if id(block) not in self._operations_in:
+            self._operations_in[id(block)] = operations_in(block)
+        self.operations += self._operations_in[id(block)] * active
         for operation in block.operations:
             name = operation.name
             if name in _ACCESSES:
@@ -199,6 +212,7 @@ class Walk:
 
     def _access(self, operation: Operation, active: Active) -> None:
         reads, writes, _ = _ACCESSES[operation.name]
+        self.accesses += active
         target, *rest = _addressing(operation)
         if is_tiled := target in self._descriptors:
             pointer, mask = _tile(operation, self._descriptors[target], [self._values[index] for index in rest])

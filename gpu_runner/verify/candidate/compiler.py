@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_runtime.contracts.problem import Problem
+from gpu_runner.measure.traffic.scoring import score_call
 from gpu_runner.problem.hollow import Hollow, hollow_if_large
 from gpu_runner.problem.loading import load_kernel, load_problem
 from gpu_runner.problem.precision import set_tf32
@@ -32,8 +33,14 @@ class Compiler:
         """Returns the autotune configs that do not fit, and the notes for the verdict."""
         self.hardware.grids_only = grids_only
         with self._memory:
-            load_kernel(source, filename, self.init_args, self.problem, "cpu", self.folder)(*self.inputs)
+            self._model = load_kernel(source, filename, self.init_args, self.problem, "cpu", self.folder)
+            self._model(*self.inputs)
         return list(self.hardware.skipped), list(self.hardware.remarks)
+
+    def score(self) -> str:
+        """Calls the compiled kernel again, and returns that call's scorecard as JSON."""
+        with self._memory:
+            return score_call(self._model, self.inputs, self.hardware).model_dump_json()
 
     def offsets(self) -> tuple[int, list[str] | None]:
         """Returns the most elements in any tensor of the call, and the kernels that multiply 32-bit integers. Only

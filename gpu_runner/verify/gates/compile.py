@@ -5,10 +5,11 @@ from typing import NamedTuple
 from pydantic import StrictStr, TypeAdapter, ValidationError
 
 from agent_runtime.contracts.problem import Prepared, Problem
+from agent_runtime.contracts.scorecard import Scorecard
 from agent_runtime.contracts.verdict import Resources
 from agent_runtime.units import counted, show_bytes
 from gpu_runner.problem.source import as_if_on_gpu
-from gpu_runner.sandbox.processes import ChildError, Sandbox
+from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
 from gpu_runner.toolchains import DSLS
 from gpu_runner.verify.context import (
     COMPILE_LIMIT_S,
@@ -27,6 +28,7 @@ class _Compiled(NamedTuple):
     launches: tuple[Resources, ...]
     skipped_configs: list[str]
     remarks: list[str]
+    scorecard: Scorecard | None
 
 
 _TUNED: dict[object, _Compiled] = {}
@@ -43,8 +45,8 @@ class Compile(Gate):
         job, target = context.job, context.job.prepared.machine.aim.target
         DSLS[job.prepared.dsl].prepare(job.source, context.sandbox.lasting_folder("probe"), context.builds)
         given = (context.sandbox, job.prepared, job.source, job.filename)
-        launches, context.skipped_configs, remarks = _compiled(*given, context.builds)
-        context.findings["resources"] = launches
+        launches, context.skipped_configs, remarks, scorecard = _compiled(*given, context.builds)
+        context.findings |= {"resources": launches, "scorecard": scorecard}
         if not launches:
             return f"it launches nothing that is written in {job.prepared.dsl}"
         spilling = [launch for launch in launches if launch.spilled_bytes]
@@ -59,6 +61,11 @@ class Compile(Gate):
 def compile_for_target(sandbox: Sandbox, prepared: Prepared, source: str, filename: str) -> tuple[Resources, ...]:
     """Compiles each launch at the problem's own shapes. Raises `RejectedError` or `UncheckedError`."""
     return _compiled(sandbox, prepared, source, filename).launches
+
+
+def scorecard_of(sandbox: Sandbox, prepared: Prepared, source: str, filename: str) -> Scorecard | None:
+    """Compiles as `compile_for_target` does. Returns None if the call could not be counted."""
+    return _compiled(sandbox, prepared, source, filename).scorecard
 
 
 def grids_for_target(context: VerificationContext, prepared: Prepared) -> tuple[Resources, ...]:
@@ -101,4 +108,14 @@ def _in_child(
         except ChildError as error:
             launches_of(child)
             raise RejectedError(str(error)) from None
-        return _Compiled(launches_of(child), skipped, [remark[:400] for remark in remarks])
+        launches = launches_of(child)
+        scorecard, why_none = (None, []) if grids_only else _scored(child)
+        return _Compiled(launches, skipped, [remark[:400] for remark in (*remarks, *why_none)], scorecard)
+
+
+def _scored(child: Child) -> tuple[Scorecard | None, list[str]]:
+    """Returns the scorecard, or a note on why there is none. A kernel is no less right for lacking one."""
+    try:
+        return Scorecard.model_validate_json(child.call("score")), []
+    except (ChildError, ValidationError) as error:
+        return None, [f"it has no scorecard, since counting its call failed: {error}"]

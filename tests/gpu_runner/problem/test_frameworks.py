@@ -139,7 +139,7 @@ def test_a_models_cuda_is_repaired_from_a_race_and_the_search_then_stops(cli, mo
     assert (receipt["outcome"], receipt["evidence"], receipt["search"]["ending"]) == (
         "kernel",
         "emulated",
-        "nothing to time",
+        "little to gain",
     )
     assert "no barrier in between" in prompts["repair"][0] and "A100: 108" in prompts["repair"][0]
     assert (
