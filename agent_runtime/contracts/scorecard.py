@@ -1,7 +1,7 @@
 """What a kernel asks of a GPU that is absent, and the rule that ranks two such kernels.
 
-The rule charges everything in bytes of memory traffic, at roughly the rates of a data-centre GPU. It ranks, and is never
-turned into a time.
+The rule charges everything in bytes of memory traffic, at roughly the rates of a data-centre GPU. It ranks, and is
+never turned into a time.
 """
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt

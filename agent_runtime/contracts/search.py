@@ -13,7 +13,14 @@ from agent_runtime.units import counted
 
 Move = Literal["write", "repair", "improve", "recall"]
 Ending = Literal[
-    "planner stopped", "out of ideas", "attempts spent", "budget spent", "bad reply", "failed", "nothing to time", "little to gain"
+    "planner stopped",
+    "out of ideas",
+    "attempts spent",
+    "budget spent",
+    "bad reply",
+    "failed",
+    "nothing to time",
+    "little to gain",
 ]
 
 

@@ -198,7 +198,9 @@ class _Reader:
                 first = len(self.ideas) + 1
                 self.ideas += [SearchedIdea(**dict(idea), number=k) for k, idea in enumerate(proposal.ideas, first)]
             case "sketch":
-                self.ideas[int(key[1]) - 1] = self.ideas[int(key[1]) - 1].model_copy(update={"sketch": payload["text"], "predicted_ms": payload.get("predicted_ms")})
+                self.ideas[int(key[1]) - 1] = self.ideas[int(key[1]) - 1].model_copy(
+                    update={"sketch": payload["text"], "predicted_ms": payload.get("predicted_ms")}
+                )
             case "write":
                 attempt["code"] = payload["code"]
             case "diagnose":

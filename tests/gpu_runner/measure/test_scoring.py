@@ -51,7 +51,7 @@ def test_a_scorecard_counts_launches_bytes_and_what_pytorch_runs(runner):
 )
 def test_one_launch_that_moves_the_least_does_not_win_if_it_wastes_the_gpu(runner, shape):
     wasteful, unfused = scored(runner, *shape), scored(runner, result="out + 0")
-    assert wasteful.launches[0].bytes_moved == wasteful.least_bytes and unfused.beats(wasteful)
+    assert wasteful.launches[0].bytes_moved == wasteful.least_bytes and wasteful.charge > unfused.charge
 
 
 @pytest.mark.sweep
