@@ -7,12 +7,15 @@ from agent_runtime.contracts.steps import Design, Plan, Review
 from agent_runtime.contracts.tasks import Diagnosis, Proposal, Sketch, Written
 from agent_runtime.core.replies import clipped
 from agent_runtime.units import counted, show_time
+from orchestrator.views.tool_calls import tool_call
 
 
 def gist(request: Envelope | None, reply: Envelope) -> str | None:
     if reply.payload_type == "model":
         use = reply.read(LlmUse)
         return use.error and f"{use.provider} failed: {use.error}"
+    if call := tool_call(request, reply):
+        return f"{call.attempt}: {call.summary}" if call.attempt else call.summary
     if not request or reply.payload_type != "result":
         return None
     attempt = request.payload.get("allowance", {}).get("step", "").split(".", 2)[-1]

@@ -17,6 +17,7 @@ from agent_runtime.contracts.verdict import GateResult, Timing
 from orchestrator.storage.run_store import RunSummary
 from orchestrator.views import listing
 from orchestrator.views.narration import gist
+from orchestrator.views.tool_calls import ToolCallView, tool_call
 
 
 class AttemptView(Contract):
@@ -69,12 +70,14 @@ class RunView(Contract):
     outlook: str
     ideas: list[SearchedIdea]
     attempts: list[AttemptView]
+    tool_calls: list[ToolCallView]
     timeline: list[Moment]
     cost: Cost
     kernel: str | None
     receipt: Receipt | None
     listings: dict[str, list[listing.Row]]
-    """With `highlight`, the coloured `problem` and `kernel`, and `code ID` and `diff ID` for each attempt."""
+    """With `highlight`, the coloured `problem` and `kernel`, `code ID` and `diff ID` for each attempt, and
+    `call K code` for each tool call that was given code."""
     order: dict[str, Any] | None = None
     """The arguments of `optimize` that repeat the run. Only a stack's run that has ended has them."""
 
@@ -89,6 +92,7 @@ def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized
     has_kernel = delivered and delivered.outcome != "unchanged"
     texts = {"problem": reader.source, "kernel": delivered.kernel if delivered and has_kernel else ""}
     texts |= {f"code {attempt.id}": attempt.code for attempt in attempts}
+    texts |= {f"call {k} code": call.arguments.get("code", "") for k, call in enumerate(reader.tool_calls)}
     listings = {name: listing.rows(text) for name, text in texts.items() if text and highlight}
     for attempt in attempts if highlight else ():
         if attempt.code and (before := texts.get(f"code {attempt.parent}")):
@@ -103,6 +107,7 @@ def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized
         outlook=reader.outlook,
         ideas=reader.ideas,
         attempts=attempts,
+        tool_calls=reader.tool_calls,
         timeline=reader.timeline,
         cost=delivered.receipt.cost if delivered else Cost.of(reader.uses),
         kernel=delivered.kernel if delivered else None,
@@ -127,6 +132,7 @@ class _Reader:
         self.attempts: dict[str, dict[str, Any]] = {}
         self.ideas: list[SearchedIdea] = []
         self.uses: list[LlmUse] = []
+        self.tool_calls: list[ToolCallView] = []
         self.timeline: list[Moment] = []
 
     def read(self, envelope: Envelope) -> None:
@@ -136,6 +142,8 @@ class _Reader:
             self._asked(envelope, self._key(envelope))
         elif kind == "model":
             self.uses.append(envelope.read(LlmUse))
+        elif call := tool_call(request, envelope):
+            self.tool_calls.append(call)
         elif kind == "result" and request:
             self._answered(request.payload_type, self._key(request), envelope)
         text = gist(request, envelope) or self._aside(envelope)

@@ -1,6 +1,7 @@
 // One run's page. It knows no server, so the dashboard and report.html share it.
 import { attemptDetail, attemptTree, listing, tabs } from "./attempts.js";
 import { rooflinePlot, speedupPlot } from "./charts.js";
+import { toolCalls } from "./tool-calls.js";
 import { card, empty, h, patch, pill, saveFile, stat, table } from "../widgets/dom.js";
 import { bytes, claim, clock, compact, conditions, counted, dollars, duration, hardware, quiet, toneOf } from "../widgets/format.js";
 
@@ -32,6 +33,7 @@ export function runPage(root, actions = () => [], update = patch) {
         attempt
           ? h("div.split", { "data-key": "attempts" }, attemptTree(view, attempt, choose("attempt")), attemptDetail(view, attempt, chosen.tab, choose("tab")))
           : view.summary.state === "running" ? empty("No attempt yet", "Attempts appear here as the agents make them.") : empty("No kernel was attempted", "The reason is at the top of the page.")),
+      toolCalls(view),
       h("section.card", { "data-key": "more", tabindex: -1 }, tabs("More", more, chosen.more, choose("more"))),
     );
   }
@@ -75,9 +77,25 @@ function heading(view, buttons) {
   );
 }
 
-function headline({ receipt, cost }) {
+// What a run has spent, while it goes and if it ends with no time to show.
+function spending({ summary, cost, tool_calls: calls }) {
+  if (!cost.calls.length) return null;
+  const priced = cost.calls.reduce((sum, call) => sum + (call.cost_usd ?? 0), 0);
+  const figure = cost.usd != null ? dollars(cost.usd) : priced ? `≥ ${dollars(priced)}` : "Unknown";
+  const about = cost.calls.some((call) => call.usage.estimated) ? "~" : "";
+  return h(
+    "div.stats",
+    { "data-key": "spending" },
+    stat(summary.state === "running" ? "Cost so far" : "Spent", figure, cost.usd == null ? "a model has no price" : ""),
+    stat("Tokens", `${about}${compact(cost.tokens)}`, counted(cost.calls.length, "model call")),
+    calls.length > 0 && stat("Tool calls", String(calls.length), `the latest was ${calls.at(-1).tool}, at ${clock(calls.at(-1).at)}`),
+  );
+}
+
+function headline(view) {
+  const { receipt, cost } = view;
   const timing = receipt?.timing;
-  if (!timing) return null;
+  if (!timing) return spending(view);
   const versus = Object.entries({ ...timing.baselines, ...timing.others }).map(([name, baseline]) => {
     const { figure, detail, isGain } = claim(timing, baseline);
     return stat(`Over ${name}`, figure, `${detail}${isGain ? "" : "; not claimed"}`, isGain ? "good" : "dim");

@@ -20,6 +20,7 @@ export const RUN_OPTIONS = [
   ...OF_A_PROBLEM,
   { name: "fresh", label: "Ignore remembered kernels", flag: "--fresh" },
   { name: "attempts", label: "Model attempts", flag: "--attempts", input: number({ min: 1, max: 200 }), budget: "attempts" },
+  { name: "tool_calls", label: "Tool calls an attempt", flag: "--max-tool-calls", input: number({ min: 0, max: 200 }), budget: "tool_calls" },
   { name: "usd", label: "Most dollars", flag: "--max-usd", input: number({ min: 0.0001, step: "any" }), budget: "usd" },
   { name: "tokens", label: "Most tokens", flag: "--max-tokens", input: number({ min: 1 }), budget: "tokens" },
   { name: "seconds", label: "Search seconds", flag: "--max-time", input: number({ min: 0.001, step: "any" }), budget: "seconds" },
