@@ -20,7 +20,7 @@ from agent_runtime.core.tool import Gives, Takes, Tool, shown
 from agent_runtime.core.waiting import aside, waited
 from agent_runtime.errors import FusewrightError, InputError
 
-MOST_TRACED_CHARACTERS = 2000
+MOST_TRACED_CHARACTERS, MOST_TRACED_CODE_CHARACTERS = 2000, 40_000
 
 
 def dispatch(context: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapping[str, Any]) -> Gives:
@@ -30,11 +30,9 @@ def dispatch(context: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapp
 
     def record(error: str | None, result: Gives | None = None) -> None:
         use = ToolUse(tool=tool.name, duration_s=round(time.monotonic() - started, 3), error=error)
-        if tool.function:  # The runner's jobs carry whole graphs, which their steps already hold.
+        if tool.function or tool.description:  # The runner's jobs carry whole graphs, which their steps already hold.
             texts = {"arguments": given, "result": result and shown(result)}
-            use = use.model_copy(
-                update={k: text and clipped(text, MOST_TRACED_CHARACTERS) for k, text in texts.items()}
-            )
+            use = use.model_copy(update={k: text and _traced(context, text) for k, text in texts.items()})
         context.note("tool", use, call.node)
 
     def work() -> Gives:
@@ -57,6 +55,13 @@ def dispatch(context: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapp
     record(None, result)
     context.progress.sources.append(clipped(f"{tool.name} {given}", 200))
     return result
+
+
+def _traced(context: Context, text: str) -> str:
+    """A built-in agent's tools take and give code, which a run's page shows with its lines and indentation."""
+    if context.toolkit:
+        return clipped(text, MOST_TRACED_CHARACTERS)
+    return text if len(text) <= MOST_TRACED_CODE_CHARACTERS else f"{text[:MOST_TRACED_CODE_CHARACTERS]}..."
 
 
 def _canonical(arguments: object) -> str:

@@ -17,7 +17,15 @@ from orchestrator.views.run import RunView, view_of
 DASHBOARD = Path(__file__).parents[1] / "dashboard"
 MARK = '<meta name="generator" content="Fusewright">'
 FileName = Literal["kernel.py", "receipt.json", "report.html"]
-_MODULES = ("widgets/dom", "widgets/format", "report/charts", "report/attempts", "report/tool-calls", "report/run", "report/report")
+_MODULES = (
+    "widgets/dom",
+    "widgets/format",
+    "report/charts",
+    "report/attempts",
+    "report/tool-calls",
+    "report/run",
+    "report/report",
+)
 """The report's scripts, in import order. They are joined into one, so no two may define the same name."""
 _PAGE = """<!doctype html>
 <html lang="en">

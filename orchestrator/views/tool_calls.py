@@ -1,6 +1,7 @@
 """The calls that an LLM made to its tools, as a run's page and the terminal show them."""
 
 import json
+import re
 
 from pydantic_core import from_json
 
@@ -11,6 +12,7 @@ from agent_runtime.core.tool import RUNNER_JOBS
 from agent_runtime.units import counted
 
 MOST_INLINE_CHARACTERS = 40
+_CUT_ESCAPE = re.compile(r"(?<!\\)\\+(u[0-9a-f]{0,3})?\.\.\.$")
 
 
 class ToolCallView(Contract):
@@ -52,11 +54,11 @@ def tool_call(request: Envelope | None, event: Envelope) -> ToolCallView | None:
 
 
 def _arguments(traced: str | None) -> dict[str, str]:
-    """A trace keeps only the start of long arguments, so their JSON may stop inside a string."""
+    """A trace keeps only the start of long arguments, so their JSON may stop inside a string or an escape."""
     if not traced:
         return {}
     try:
-        given = from_json(traced, allow_partial="trailing-strings")
+        given = from_json(_CUT_ESCAPE.sub("...", traced), allow_partial="trailing-strings")
     except ValueError:
         given = None
     if not isinstance(given, dict):
