@@ -1,6 +1,7 @@
 """Carries out, in this process, the operations that need no stack."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -117,7 +118,8 @@ class Local:
             self._progress = lambda _: heartbeat()
             return work()
 
-        return waited(self._worker.submit(begun), heartbeat)
+        in_trace = contextvars.copy_context().run
+        return waited(self._worker.submit(lambda: in_trace(begun)), heartbeat)
 
     def _job(self, name: str, arguments: Contract) -> Contract:
         return self._tools()[name](arguments)

@@ -20,6 +20,7 @@ from agent_runtime.service.worker import Worker
 from orchestrator.api.bridge import Bridge
 from orchestrator.api.http.app import application
 from orchestrator.settings import DEFAULT_PORT, TOKEN, ServerSettings, login_link
+from orchestrator.span_relay import SpanRelay
 from orchestrator.workflow.drivers.over_bus import drive
 
 CONCURRENT_RUNS = 64
@@ -44,7 +45,7 @@ def main() -> None:
         raise InputError(f"{TOKEN} is not set")
     for warning in connection.check():
         log.warning("%s", warning)
-    bridge, runs = Bridge(connection), run_worker(connection)
+    bridge, runs, spans = Bridge(connection), run_worker(connection), SpanRelay(connection)
     app = application(Producer(connection), token, lambda: bridge.listening, ServerSettings.read().host_names)
     ended, asked, served = threading.Event(), threading.Event(), threading.Event()
 
@@ -62,7 +63,7 @@ def main() -> None:
             ended.set()
 
     on_stop(asked.set)
-    for work in (bridge.run, runs.run, server.run):
+    for work in (bridge.run, runs.run, spans.run, server.run):
         threading.Thread(target=part, args=(work,), daemon=True).start()
     if args.published_port:
         log.info("the dashboard is at %s", login_link(args.published_port, token))
@@ -77,6 +78,7 @@ def main() -> None:
             raise FusewrightError(f"the HTTP server was stuck for {HTTP_STALL_S} s")
     # Runs are not drained: they continue from their stored results on the next start.
     runs.fall_silent()
+    spans.stop()
     with contextlib.suppress(BusError):
         Presence(connection).leave(keys.ORCHESTRATOR)
         Journal(connection).note_exit(keys.ORCHESTRATOR, "it was told to stop")

@@ -20,6 +20,8 @@ EVENTS = "fw:events"
 SPENDING = "fw:spending"
 DEPLOYMENTS = "fw:fleet:deployments"
 EXITS = "fw:fleet:exits"
+SPANS, SPAN_POLICY = "fw:trace:#spans", "fw:trace:#policy"
+"""The spans that wait for the orchestrator, and what it wants recorded. No run's id holds a `#`."""
 GROUP = "workers"
 ORCHESTRATOR, RECONCILER, RUNNER = "orchestrator", "reconciler", "runner"
 REMOTE = "remote."
@@ -105,6 +107,10 @@ def run(run_id: str) -> str:
 
 def trace(run_id: str) -> str:
     return f"fw:trace:{run_id}"
+
+
+def unfinished_spans(trace_id: str) -> str:
+    return trace(f"#unfinished:{trace_id}")
 
 
 def memory(digest: str) -> str:

@@ -48,6 +48,8 @@ class Envelope(Contract):
     """The callers, outermost first. Delegated work has them, and so does a step within a tool call."""
     team: str | None = None
     """The tenant whose work this is. Tenants take turns."""
+    traceparent: str | None = Field(default=None, exclude_if=lambda given: given is None)
+    """The OpenTelemetry span that this work is part of, as W3C Trace Context writes it."""
 
     def lasting(self, seconds: float) -> "Envelope":
         return self.model_copy(update={"duration_s": round(max(seconds, 0), 3)})

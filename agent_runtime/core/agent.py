@@ -15,6 +15,7 @@ from agent_runtime.core.replies import BadReplyError
 from agent_runtime.core.tool import Gives, Takes, Toolbox
 from agent_runtime.errors import BudgetError, FusewrightError, InputError
 from agent_runtime.llm.settings import LlmSettings
+from agent_runtime.telemetry.genai import agent_span, note_reply
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,17 @@ class Agent(Generic[Takes, Gives]):
         dependencies: Dependencies | None = None,
     ) -> Envelope:
         """Returns a `result` or an `error` envelope. Events on the way go to `emit`."""
+        with agent_span(self.name, message, llms) as scope:
+            given = dependencies or Dependencies()
+            reply = self._handled(Context(self.card, message, toolbox, emit, llms, heartbeat, given, scope=scope))
+            note_reply(scope, message, reply)
+        return reply
+
+    def _handled(self, context: Context) -> Envelope:
+        message = context.message
         try:
             if not (handler := next((d for d in (self.main, *self.handlers) if d.name == message.payload_type), None)):
                 raise InputError(f"{self.name} accepts `{self.accepts}`, not `{message.payload_type}`")
-            context = Context(self.card, message, toolbox, emit, llms, heartbeat, dependencies or Dependencies())
             return message.reply("result", handler.do(context))
         except FusewrightError as error:
             return message.reply("error", Failure.of(error))

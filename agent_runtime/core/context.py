@@ -16,6 +16,7 @@ from agent_runtime.contracts.envelope import Caller, Envelope, new_id
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.core.dependencies import Dependencies, HeartbeatCallback
 from agent_runtime.llm.settings import LlmSettings
+from agent_runtime.telemetry.spans import Scope
 
 Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 
@@ -83,6 +84,8 @@ class Context:
     progress: Progress = field(default_factory=Progress)
     node: str = ""
     """The step that this work is part of, if it is not the message itself."""
+    scope: Scope = field(default_factory=Scope)
+    """The OpenTelemetry span that this work is part of."""
 
     @property
     def place(self) -> str:

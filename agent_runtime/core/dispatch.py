@@ -14,24 +14,42 @@ from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.envelope import ToolUse
 from agent_runtime.core.approving import approved, must_ask
 from agent_runtime.core.context import Context
-from agent_runtime.core.journal import begin, journaled
+from agent_runtime.core.journal import begin, has_effects, journaled, kept
 from agent_runtime.core.replies import clipped
 from agent_runtime.core.tool import Gives, Takes, Tool, shown
 from agent_runtime.core.waiting import aside, waited
 from agent_runtime.errors import FusewrightError, InputError
+from agent_runtime.telemetry.genai import note_tool_content, record_unmade_call, tool_span
+from agent_runtime.telemetry.spans import Scope
 
 MOST_TRACED_CHARACTERS, MOST_TRACED_CODE_CHARACTERS = 2000, 40_000
 
 
 def dispatch(context: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapping[str, Any]) -> Gives:
-    started = time.monotonic()
     given = _canonical(arguments)
     call = context.under(context.step("tool", f"{tool.name} {given}"))
+    # A call that is read back from the journal got its span on an earlier delivery.
+    is_replayed = context.scope.sink and has_effects(call) and kept(call, call.node) is not None
+    with tool_span(Scope() if is_replayed else context.scope, tool.name, call.node) as scope:
+        return _recorded(context, dataclasses.replace(call, scope=scope), tool, arguments, given)
+
+
+def trace_unmade_call(context: Context, name: str, error: str) -> None:
+    """Records an LLM's call that never reaches `dispatch`, because it is not JSON or names no tool."""
+    context.note("tool", ToolUse(tool=name[:100], duration_s=0, error=error[:300]))
+    record_unmade_call(context.scope, name[:100], error)
+
+
+def _recorded(
+    context: Context, call: Context, tool: Tool[Takes, Gives], arguments: Takes | Mapping[str, Any], given: str
+) -> Gives:
+    started = time.monotonic()
 
     def record(error: str | None, result: Gives | None = None) -> None:
         use = ToolUse(tool=tool.name, duration_s=round(time.monotonic() - started, 3), error=error)
         if tool.function or tool.description:  # The runner's jobs carry whole graphs, which their steps already hold.
-            texts = {"arguments": given, "result": result and shown(result)}
+            texts = {"arguments": given, "result": shown(result) if result else None}
+            note_tool_content(call.scope, given, texts["result"])
             use = use.model_copy(update={k: text and _traced(context, text) for k, text in texts.items()})
         context.note("tool", use, call.node)
 

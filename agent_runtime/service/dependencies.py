@@ -17,6 +17,7 @@ from agent_runtime.core.delegation import profile_of
 from agent_runtime.core.dependencies import HeartbeatCallback
 from agent_runtime.errors import FusewrightError, NotFoundError
 from agent_runtime.service.job import APPROVAL, Job, Wait
+from agent_runtime.telemetry.local import here
 
 LONGEST_WAIT_S = 30 * 86_400
 """The longest wait for an approval, which a journal must outlast."""
@@ -96,9 +97,8 @@ class BusTeam:
             raise NotFoundError(f"the fleet has no {request.recipient}")
         address = keys.ORCHESTRATOR if request.payload_type == "optimize" else request.recipient
         asked = self.job.message
-        submission = Submission(
-            request.model_copy(update={"team": asked.team}), address, internal=True, parent=asked.id
-        )
+        request = request.model_copy(update={"team": asked.team, "traceparent": here().traceparent})
+        submission = Submission(request, address, internal=True, parent=asked.id)
         retry(lambda: self.producer.send(submission), heartbeat)
         if reply := retry(lambda: self.producer.result(request.id), heartbeat):
             return reply

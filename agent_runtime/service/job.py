@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from agent_runtime.bus.connection import retry
 from agent_runtime.bus.inbox import Letter
 from agent_runtime.bus.producer import Producer
+from agent_runtime.bus.spans import RedisSink
 from agent_runtime.contracts.conversation import LlmUse
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.errors import CancelledError, LeaseLost
+from agent_runtime.telemetry.spans import Scope
 
 SUSPECT_DELIVERIES = 3
 """From this delivery on, a message is handled alone, so that it takes no neighbour with it to the dead letters."""
@@ -119,6 +121,11 @@ class Job:
             self.heartbeat()
             while not self.slots.take(self, 0.2):
                 self.heartbeat()
+
+    def traced(self) -> contextlib.AbstractContextManager[Scope]:
+        """Has the spans of the block go to the orchestrator, if it has a collector."""
+        sink = RedisSink(self.producer.connection)
+        return retry(lambda: sink.scope_of(self.message), self.heartbeat).entered()
 
     def emit(self, event: Envelope) -> None:
         retry(lambda: (self.producer.note if self.is_in_a_run else self.producer.note_step)(event))

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,14 @@ def dependencies_of(job: Job, team: str, guarded: tuple[Path, ...] = ()) -> Depe
     return Dependencies(team, BusTeam(job, team), store, store, approver, guarded)
 
 
+def _traced(handle: Callable[[Job], Envelope]) -> Callable[[Job], Envelope]:
+    def handle_in_trace(job: Job) -> Envelope:
+        with job.traced():
+            return handle(job)
+
+    return handle_in_trace
+
+
 def own_worker(
     connection: Connection,
     name: str,
@@ -81,7 +90,7 @@ def own_worker(
         name,
         kind,
         addresses,
-        handle,
+        _traced(handle),
         starting,
         concurrency,
         on_beat=on_beat,
@@ -134,7 +143,7 @@ def agent_worker(
         name,
         agent.name,
         [name, agent.name] if pooled else [name],
-        handle,
+        _traced(handle),
         introduction,
         concurrency,
         converses=bool(llms),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from agent_runtime.errors import FusewrightError, InputError
+from agent_runtime.telemetry.local import airgapped
 from agent_runtime.version import VERSION
 from fusewright.cli.command import Command
 from fusewright.cli.kernels import analyze, bench, doctor, optimize, optimize_model, resume, verify
@@ -80,7 +81,7 @@ def dispatch(words: list[str]) -> int:
         args = _parsed(words)
         given = [each for value in vars(args).values() for each in (value if isinstance(value, list) else [value])]
         terminal.file_names = [part for each in given if isinstance(each, Path) for part in each.parts]
-        with terminal:
+        with terminal, airgapped(getattr(args, "airgap", False)):
             return int(args.run(args, terminal))
     except BaseException as error:
         if interrupt := _interrupt_behind(error):

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from autogen_agentchat.agents import AssistantAgent
-from autogen_core import FunctionCall
+from autogen_agentchat.messages import TextMessage
+from autogen_core import CancellationToken, FunctionCall
 from autogen_core.models import CreateResult, FunctionExecutionResultMessage, LLMMessage, RequestUsage
 from autogen_core.tools import StaticWorkbench, TextResultContent, ToolResult, ToolSchema
+from opentelemetry import trace
 
 from agent_runtime.contracts.conversation import Message, Outcome, Reply, Request, ToolSpec, Transcript
-from agent_runtime.contracts.envelope import ToolUse
 from agent_runtime.core.context import Context
-from agent_runtime.core.dispatch import dispatch
+from agent_runtime.core.dispatch import dispatch, trace_unmade_call
 from agent_runtime.core.tool import Tool, shown
 from agent_runtime.core.waiting import aside
 from agent_runtime.errors import CancelledError, FusewrightError
@@ -34,9 +35,13 @@ def converse(
     specs = tuple(ToolSpec(name=tool.name, description=tool.description, parameters=tool.parameters) for tool in tools)
     workbench = _Workbench(context, tools)
     client = _Client(llm, opening.model_copy(update={"tools": specs}), list(opening.messages), workbench)
-    agent = AssistantAgent("agent", client, workbench=workbench, system_message=None, max_tool_iterations=most_turns)  # type: ignore[arg-type]
+    # In an application that has a tracer provider, AutoGen's spans would repeat ours. So the one for making an agent
+    # gets a parent that is not sampled, and `on_messages` stands in for `run`, which only adds another.
+    with trace.use_span(trace.NonRecordingSpan(trace.SpanContext(1, 1, is_remote=False))):
+        options: dict[str, Any] = {"workbench": workbench, "system_message": None, "max_tool_iterations": most_turns}
+        agent = AssistantAgent("agent", client, **options)  # type: ignore[arg-type]
     with _event_loop() as loop:
-        loop.run_until_complete(agent.run(task=""))
+        loop.run_until_complete(agent.on_messages([TextMessage(content="", source="user")], CancellationToken()))
         last = client.replies[-1]
         is_calling = bool(last.tool_calls) and last.stop == "done"
         if is_calling:
@@ -117,7 +122,7 @@ class _Workbench(StaticWorkbench):
         """Traces the calls that AutoGen answers itself, because they are not JSON or name no tool."""
         for result in results.content:
             if result.call_id not in self._made:
-                self._context.note("tool", ToolUse(tool=result.name[:100], duration_s=0, error=result.content[:300]))
+                trace_unmade_call(self._context, result.name, result.content)
         self._made.clear()
 
     def _call(self, name: str, arguments: Mapping[str, Any] | None) -> ToolResult:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from agent_runtime.errors import InputError
+from agent_runtime.telemetry.local import airgapped
 from fusewright.cli.kernels.running import finish
 from fusewright.cli.options import path
 from fusewright.terminal import Terminal
@@ -24,4 +25,5 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         raise InputError(f"run {folder.run.id} was for a live module, which is gone; call fusewright.optimize again")
     out = args.out or Path(folder.run.out or folder.path)
     check_destination(out)
-    return finish(folder, out, terminal)
+    with airgapped(folder.run.airgap):
+        return finish(folder, out, terminal)

@@ -1,6 +1,7 @@
 """Drives a run by calling the agents in this process, with no Redis and no Docker."""
 
 import contextlib
+import contextvars
 import math
 import queue
 import threading
@@ -15,6 +16,7 @@ from agent_runtime.core.tool import Toolbox
 from agent_runtime.errors import CancelledError, FusewrightError
 from agent_runtime.llm.settings import LlmSettings
 from agent_runtime.process import home
+from agent_runtime.telemetry.genai import note_delivery, run_span
 from orchestrator.storage.recall import FolderMemory, Key, recall
 from orchestrator.storage.record import Record
 from orchestrator.storage.run_folder import RunFolder
@@ -41,7 +43,11 @@ def drive(
 
     The caller must look at the delivery's `failure`.
     """
-    with folder.locked(), contextlib.closing(_Driver(folder, toolbox, observe, llms, heartbeat)) as driver:
+    with (
+        folder.locked(),
+        run_span(folder.run.id, folder.run.problem.filename, folder.path) as span,
+        contextlib.closing(_Driver(folder, toolbox, observe, llms, heartbeat)) as driver,
+    ):
         finished = driver.finish()
         learn(driver.memory, folder.run, finished)
         try:
@@ -52,6 +58,7 @@ def drive(
             page = write_report(report(view), folder.path, folder.run.id)
             error.add_note(f"its attempts are in {page}")
             raise
+        note_delivery(span, delivery.receipt, delivery.speedup, delivery.failure)
         copies = " and ".join(map(str, kept)) or None
         driver.announce("delivered", {"outcome": delivery.receipt.outcome, "kept": copies})
         if delivery.failure:
@@ -106,7 +113,8 @@ class _Driver:
             for step in steps:
                 if step.consults and step.id not in begun:
                     begun.add(step.id)
-                    self._threads.append(threading.Thread(target=self._take_aside, args=(step,), daemon=True))
+                    in_trace = contextvars.copy_context().run
+                    self._threads.append(threading.Thread(target=in_trace, args=(self._take_aside, step), daemon=True))
                     self._threads[-1].start()
             if own := next((step for step in steps if not step.consults), None):
                 self._take(own)

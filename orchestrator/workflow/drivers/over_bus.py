@@ -19,6 +19,9 @@ from agent_runtime.contracts.steps import Plan, PlanRequest, Review, VerifyReque
 from agent_runtime.core.findings import classify
 from agent_runtime.errors import CancelledError, FusewrightError, NotFoundError
 from agent_runtime.service.job import Job
+from agent_runtime.telemetry.genai import note_delivery, run_span
+from agent_runtime.telemetry.local import here
+from agent_runtime.telemetry.spans import Scope
 from orchestrator.storage.recall import Key, RedisMemory, recall
 from orchestrator.storage.record import Record, Run
 from orchestrator.storage.run_store import RunStore, RunSummary
@@ -31,14 +34,21 @@ Result = TypeVar("Result")
 
 
 def drive(job: Job) -> Envelope:
-    message, driver = job.message, _Driver(job)
+    driver = _Driver(job)
+    with job.traced(), run_span(driver.run.id, driver.run.problem.filename) as span:
+        return _to_the_end(driver, job.message, span)
+
+
+def _to_the_end(driver: "_Driver", message: Envelope, span: Scope) -> Envelope:
     try:
         finished = driver.finish()
         driver.retry(lambda: learn(driver.memory, driver.run, finished))
         delivery = conclude(driver.run, finished)
     except FusewrightError as error:
+        span.fail(type(error).__name__, str(error))
         state = "cancelled" if isinstance(error, CancelledError) else "failed"
         return driver.save(message.reply("error", Failure.of(error)), state, str(error))
+    note_delivery(span, delivery.receipt, delivery.speedup, delivery.failure)
     state, detail = delivery.ending
     return driver.save(delivery.as_reply(message).lasting(driver.record().spent_s), state, detail, delivery.speedup)
 
@@ -78,7 +88,8 @@ class _Driver:
             for step in steps:
                 if step.id not in self._sent:
                     self._sent[step.id] = step
-                    request = self.save(step.envelope(self.run.id).model_copy(update={"team": self.job.message.team}))
+                    origin = {"team": self.job.message.team, "traceparent": here().traceparent}
+                    request = self.save(step.envelope(self.run.id).model_copy(update=origin))
                     submission = Submission(request, step.agent, internal=True, parent=self.run.id)
                     self.retry(partial(self.producer.send, submission))
             self._receive()

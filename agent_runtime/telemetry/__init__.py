@@ -1,0 +1,1 @@
+"""Runs, steps, tool calls and model calls as OpenTelemetry spans."""
