@@ -14,11 +14,14 @@ from agent_runtime.core.context import Context
 from agent_runtime.core.dispatch import dispatch
 from agent_runtime.errors import InputError
 
-MOST_FINDINGS = 12
+MOST_FINDINGS = 6
 
 
 def advice_on(context: Context, situation: Situation) -> list[str]:
-    """Returns the specialists' findings, with those that call for a change first."""
+    """Returns the specialists' findings that point at a launch or a line and call for a change.
+
+    What they say of the whole call follows from its time alone. It would fit any kernel, and the prompt has the time.
+    """
     run = Digest(
         origins=(Origin(name=MEASURED, format="verdict"),),
         device=device_of(situation.inspection.prepared.machine, situation.timing),
@@ -26,9 +29,7 @@ def advice_on(context: Context, situation: Situation) -> list[str]:
         code=_code(situation.generated),
     )
     answers = [(one.name, dispatch(context, one.tool, Case(run=run))) for one in SPECIALISTS]
-    found = sorted(
-        ((name, f) for name, answer in answers for f in answer.findings), key=lambda pair: not pair[1].change
-    )
+    found = [(name, f) for name, answer in answers for f in answer.findings if f.change and f.kernel != MEASURED]
     # A kernel must keep the reference's types, so advice that changes results is of no use here.
     usable = {
         key: about["title"] for key, about in sheet("changes").items() if "results change" not in about["assumes"]

@@ -86,7 +86,9 @@ class Machine(Contract):
     threads: int
     toolchain: dict[str, str]
     cache_bytes: dict[str, int] = {}
-    """The size of each level of cache, where the system reports it."""
+    """The size of one cache at each level, where the system reports it."""
+    cache_cpus: dict[str, int] = {}
+    """How many logical CPUs share one cache at each level."""
     unit: str = ""
     """Which of several accelerators it is."""
     emulates: Absent | None = None

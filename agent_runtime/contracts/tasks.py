@@ -6,7 +6,7 @@ from agent_runtime.contracts.problem import Inspection
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.contracts.scorecard import Scorecard
 from agent_runtime.contracts.search import Idea, LlmAttempt, Move
-from agent_runtime.contracts.verdict import Resources, Timing
+from agent_runtime.contracts.verdict import Breakdown, Resources, Timing
 
 
 class Tried(Contract):
@@ -26,6 +26,8 @@ class Situation(Contract):
     """The schedule of that kernel."""
     generator_said: str
     profile: str = ""
+    breakdown: Breakdown | None = None
+    """Where the times in `timing` go."""
     resources: tuple[Resources, ...] = ()
     best_ms: float | None = None
     scorecard: Scorecard | None = None

@@ -3,6 +3,8 @@
 import math
 from typing import Literal
 
+from pydantic import Field
+
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.schedule import ExternOp
@@ -30,7 +32,7 @@ class Interval(Contract):
 class Baseline(Contract):
     time_ms: Interval
     speedup: Interval
-    """The baseline's time over the kernel's, round by round."""
+    """The baseline's median time over the kernel's. The interval comes from their ratios round by round."""
     peak_bytes: int | None = None
     saved_bytes: int | None = None
     launch_ms: float | None = None
@@ -63,7 +65,8 @@ class Times(Contract):
     solo_ms: Interval | None = None
     """The kernel's time with nothing in between its calls."""
     steady: bool = True
-    """Whether `solo_ms` agrees with `kernel_ms`, on a quiet machine. If not, at most a lower bound is claimed."""
+    """Whether, on a quiet machine, `solo_ms` agrees with `kernel_ms`, and the medians with the ratios of single rounds.
+    If not, at most a bound is claimed."""
     contention: str | None = None
     """What disturbed too many of the rounds. If it is set, no time or ratio here is fit to quote."""
     disturbed_rounds: int | None = None
@@ -164,6 +167,26 @@ class Timing(Times):
     """Only a GPU has these."""
 
 
+class TimeShare(Contract):
+    """One part of a call's time: an operator of PyTorch's at one source line, or a kernel that is launched directly."""
+
+    name: str = Field(max_length=200)
+    share: float = Field(ge=0, le=1)
+    calls: int = 1
+    line: int | None = None
+    """For an operator of the backward pass, this is the line of the forward operator that it differentiates."""
+    shapes: str = Field(default="", max_length=1000)
+    is_backward: bool = False
+    is_own: bool = False
+
+
+class Breakdown(Contract):
+    """Where the times of a `Timing` go, the largest share first. What the shares leave over is mostly Python's."""
+
+    eager: tuple[TimeShare, ...] = ()
+    kernel: tuple[TimeShare, ...] = ()
+
+
 class Resources(Contract):
     """What one launch asks of the target, as its compiler says. None where it does not."""
 
@@ -190,6 +213,12 @@ class GateResult(Contract):
     passed: bool
     detail: str
     notes: tuple[str, ...] = ()
+    excerpt: str = ""
+    """For wrong values, a few short lines: both results around the first wrong element, and the inputs' rows there."""
+
+    @property
+    def report(self) -> str:
+        return f"{self.detail}\n{self.excerpt}" if self.excerpt else self.detail
 
 
 class Verdict(Contract):
@@ -231,6 +260,8 @@ class Verdict(Contract):
     """Why its values could not be checked. It is then neither accepted nor rejected."""
     profile: str = ""
     """A digest of the hardware's counters, if one was asked for and a profiler is installed."""
+    breakdown: Breakdown | None = None
+    """Where the time goes, if a profile was asked for and the kernel was timed."""
 
     @property
     def failure(self) -> GateResult | None:

@@ -141,6 +141,9 @@ class Baselines:
     def memory(self, name: str, seed: int) -> dict[str, int | None]:
         return self.bursts.memory(self.models[name], seed)
 
+    def breakdown(self) -> list[dict[str, Any]]:
+        return self.bursts.breakdown(self.models["eager"])
+
     def limits(self) -> tuple[float, dict[str, float] | None]:
         return limits(self.models["eager"], self.bursts)
 

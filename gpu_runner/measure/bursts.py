@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpu_runner.measure.breakdown import breakdown
 from gpu_runner.measure.clock import Clock, Watcher, unwatched
 from gpu_runner.measure.graphs import captured
 from gpu_runner.measure.memory import MemoryMeter
@@ -124,6 +125,10 @@ class Bursts:
         if is_kernel and peak is not None:
             peak += self._meter.scratch_bytes(call)
         return {"peak_bytes": peak, "saved_bytes": self._meter.saved_bytes(model, self.feed.inputs)}
+
+    def breakdown(self, model: Any) -> list[dict[str, Any]]:
+        """Returns where a call's time goes."""
+        return breakdown(lambda: model(*self.feed.inputs), lambda: self._prepare(model, 0), self.clock)
 
     def _prepare(self, model: Any, seed: int) -> None:
         self.last = None

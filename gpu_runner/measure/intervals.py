@@ -25,6 +25,20 @@ def ratio(before: Sequence[float], after: Sequence[float]) -> Interval:
 
 
 def speedup(theirs: Sequence[float], own: Sequence[float]) -> Interval:
-    """Returns the `ratio` of times that two processes took, widened by `PROCESS_BIAS`."""
-    found = ratio(theirs, own)
-    return Interval(median=found.median, low=found.low / PROCESS_BIAS, high=found.high * PROCESS_BIAS)
+    """Returns the quotient of two processes' median times, so that it agrees with the times that are shown beside it.
+
+    Its interval is that of their `ratio`, widened by `PROCESS_BIAS`, and further if that leaves the quotient out.
+    """
+    found, quotient = ratio(theirs, own), statistics.median(theirs) / statistics.median(own)
+    low, high = found.low / PROCESS_BIAS, found.high * PROCESS_BIAS
+    return Interval(median=quotient, low=min(low, quotient), high=max(high, quotient))
+
+
+def medians_agree(theirs: Sequence[float], own: Sequence[float], within: float) -> bool:
+    """Whether the quotient of the medians is near the median of the rounds' ratios.
+
+    If the machine has a fast state and a slow one, about equally often, the two medians may come from different states.
+    Two equal kernels can then seem a factor of two apart, though nearly every round shows them equal.
+    """
+    apart = speedup(theirs, own).median / ratio(theirs, own).median
+    return max(apart, 1 / apart) <= 1 + within

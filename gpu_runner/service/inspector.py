@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import platform
 import re
 import traceback
@@ -22,6 +21,7 @@ from gpu_runner.compiler.frontend.families import Capture, Exporter, Pins
 from gpu_runner.compiler.frontend.outline import adapted_outline, outline
 from gpu_runner.compiler.frontend.pinning import pinned
 from gpu_runner.compiler.frontend.sizes.regions import with_one_batch
+from gpu_runner.measure.caches import Cache, data_caches
 from gpu_runner.measure.device_unit import unit_of
 from gpu_runner.problem import sizing
 from gpu_runner.problem.adapter import Adapter
@@ -40,8 +40,6 @@ from gpu_runner.verify.reference import budget
 
 RUNTIME_BYTES = 400_000_000
 """Roughly what a process takes once it has imported torch."""
-_SYSCONF_CACHES = {"L1": 188, "L2": 191, "L3": 194}
-"""These are glibc's `sysconf` keys for the cache sizes, for which Python has no names."""
 
 
 class Inspector:
@@ -73,13 +71,15 @@ class Inspector:
         else:
             wide = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
             name, target = _processor(), wide or ("neon" if platform.machine() in ("aarch64", "arm64") else "generic")
+        caches = _caches(device)
         return {
             "device": device,
             "name": name,
             "target": target,
             "threads": torch.get_num_threads(),
             "toolchain": toolchain,
-            "cache_bytes": _cache_bytes(device),
+            "cache_bytes": {level: cache.size_bytes for level, cache in caches.items()},
+            "cache_cpus": {level: cache.cpus for level, cache in caches.items() if cache.cpus},
             "unit": unit_of(torch.device(device, 0)),
         }
 
@@ -218,12 +218,10 @@ def _architecture(device: str, properties: Any) -> str:
     return f"sm_{properties.major}{properties.minor}"
 
 
-def _cache_bytes(device: str) -> dict[str, int]:
+def _caches(device: str) -> dict[str, Cache]:
     if device == "cuda":
-        return {"L2": torch.cuda.get_device_properties(0).L2_cache_size}
-    with contextlib.suppress(OSError, ValueError):
-        return {level: size for level, name in _SYSCONF_CACHES.items() if (size := os.sysconf(name)) > 0}
-    return {}
+        return {"L2": Cache(torch.cuda.get_device_properties(0).L2_cache_size, None)}
+    return data_caches() if device == "cpu" else {}
 
 
 class _RefuseRandomness(TorchDispatchMode):

@@ -111,11 +111,11 @@ def _run(gate: Gate, context: VerificationContext) -> GateResult:
     context.progress(f"running the {gate.name} gate")
     with _harness_faults(context.sandbox, f"the {gate.name} gate"):
         try:
-            passed, detail = True, gate.run(context)
+            passed, detail, excerpt = True, gate.run(context), ""
         except RejectedError as error:
             _require_room(context.sandbox)
-            passed, detail = False, str(error)
-    return GateResult(gate=gate.name, passed=passed, detail=detail, notes=tuple(context.notes))
+            passed, detail, excerpt = False, str(error), error.excerpt
+    return GateResult(gate=gate.name, passed=passed, detail=detail, notes=tuple(context.notes), excerpt=excerpt)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from gpu_runner.sandbox.processes import Child, ChildError, Sandbox, SlowChildEr
 from gpu_runner.sandbox.workspace import remove
 from gpu_runner.targets import judging_device
 from gpu_runner.toolchains import DSLS
+from gpu_runner.verify.excerpt import excerpt_of
 from gpu_runner.verify.probe import build_probe
 from gpu_runner.verify.reference.reference import Case
 from gpu_runner.verify.replies import malformation
@@ -37,6 +38,10 @@ RECONSIDERING_CALLS = 20
 
 class RejectedError(Exception):
     """A gate rejects the kernel. The cascade turns this into the verdict."""
+
+    def __init__(self, message: str, excerpt: str = "") -> None:
+        super().__init__(message)
+        self.excerpt = excerpt
 
 
 class WrongValuesError(RejectedError):
@@ -276,7 +281,9 @@ class VerificationContext:
         if mismatch:
             dsl = DSLS[self.job.prepared.dsl]
             causes = self._emulator_says("causes") if self.emulated else dsl.likely_causes(self.job.source)
-            raise WrongValuesError(". ".join([f"on {label}: {mismatch}", *causes]))
+            has_ties = all(found.mismatch != mismatch for found in comparisons)  # Then `reconsider` worded it.
+            excerpt = excerpt_of(mismatch, results, case, stress, has_ties)
+            raise WrongValuesError(". ".join([f"on {label}: {mismatch}", *causes]), excerpt)
         return max((found.used for found in comparisons if not found.mismatch), default=0.0)
 
     def _rests_on_a_guess(self, case: Case) -> bool:

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, InstanceOf, StrictInt, StrictStr, TypeAdapt
 from torch import Tensor
 
 from agent_runtime.contracts.base import Contract, explain
-from agent_runtime.contracts.verdict import Resources
+from agent_runtime.contracts.verdict import Resources, TimeShare
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -76,6 +76,7 @@ _FORMS: dict[str, TypeAdapter[Any]] = {
     "operators": TypeAdapter(list[list[StrictStr]]),
     "side_effects": TypeAdapter(list[StrictStr]),
     "memory": TypeAdapter(_Memory),
+    "breakdown": TypeAdapter(list[TimeShare]),
 }
 
 

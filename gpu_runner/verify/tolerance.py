@@ -1,6 +1,7 @@
 """Decides when a kernel's output counts as equal to the reference's. docs/tolerance.md gives the reasoning."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import NamedTuple, NotRequired, TypedDict
 
@@ -313,3 +314,10 @@ def mismatch_at(actual: Tensor, expected: Expected, wrong: Tensor, used: float) 
         f"{expected['name']}{list(place) or ''} is {actual[place].item():.8g}, and should be "
         f"{expected['exact'][place].item():.8g}; {count} of {wrong.numel()} elements are wrong{how_far}",
     )
+
+
+def place_named(mismatch: str, name: str) -> tuple[int, ...] | None:
+    """Returns the element of this result that a message of `mismatch_at` names, or None if it names none."""
+    if not (found := re.match(rf"{re.escape(name)}(?:\[([\d, ]+)\])? is \S+, and should be ", mismatch)):
+        return None
+    return tuple(map(int, found[1].split(","))) if found[1] else ()

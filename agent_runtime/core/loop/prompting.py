@@ -9,9 +9,11 @@ import jinja2
 import yaml
 
 from agent_runtime.contracts.card import Card
-from agent_runtime.contracts.graph import Graph, Node, Value
+from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.core.cards import prompts_folder
+from agent_runtime.core.loop.figures import caches, shares, times
+from agent_runtime.core.loop.listing import listing
 from agent_runtime.errors import InputError
 from agent_runtime.units import show_bytes, show_time
 
@@ -43,41 +45,22 @@ def fenced(text: str, language: str = "text", most: int | None = None) -> str:
     return f"{fence}{language}\n{text.strip(chr(10))}\n{fence}"
 
 
-def fact_sheet(machine: Machine) -> list[str]:
-    """Returns the facts about the target's family, and then those about the target itself."""
+def fact_sheet(machine: Machine, graph: Graph | None = None) -> list[str]:
+    """Returns the facts about the target's family, and then those about the target itself.
+
+    A fact that is only for some operators is left out if the graph is known and has none of them.
+    """
     sheets = yaml.safe_load((prompts_folder() / "knowledge" / "targets.yaml").read_text(encoding="utf-8"))
     aim = machine.aim
-    return [*sheets.get("rocm" if aim.target.startswith("gfx") else aim.device, ()), *sheets.get(aim.target, ())]
+    facts = [*sheets.get("rocm" if aim.target.startswith("gfx") else aim.device, ()), *sheets.get(aim.target, ())]
+    graphs = [each for each in (graph, graph and graph.backward) if each]
+    operators = [node.op.split(".")[1] for each in graphs for node in each.nodes]
 
+    def applies(kind: str) -> bool:
+        return not operators or any(re.search(sheets["operators"][kind], name) for name in operators)
 
-def listing(graph: Graph) -> str:
-    names = {given.value.name: re.sub(r"\._modules\['([^\W\d]\w*)'\]", r".\1", given.access) for given in graph.inputs}
-    lines = [
-        f"{names[given.value.name]}: {_typed(given.value)}"
-        + (f" with strides {given.strides}" if given.strides else "")
-        for given in graph.inputs
-    ]
-    lines += [_call(node, names) for node in graph.nodes]
-    lines += [f"{names.get(old, old)} is updated in place to {new}" for old, new in graph.updates.items()]
-    if graph.nodes:
-        lines.append(f"return {graph.returns.format(*graph.outputs)}")
-    return "\n".join(lines)
-
-
-def _typed(value: Value) -> str:
-    return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
-
-
-def _call(node: Node, names: dict[str, str]) -> str:
-    def shown(argument: Any) -> str:
-        if isinstance(argument, list):
-            return f"[{', '.join(map(shown, argument))}]"
-        inner = next(iter(argument.values())) if isinstance(argument, dict) else repr(argument)
-        return str(names.get(inner, inner))
-
-    results = ", ".join(f"{result.name}: {_typed(result)}" for result in node.results if result)
-    arguments = ", ".join(shown(argument) for argument in node.args.values() if argument is not None)
-    return f"{results} = {node.op.split('.')[1]}({arguments})"
+    entries = [{"fact": fact} if isinstance(fact, str) else fact for fact in facts]
+    return [entry["fact"] for entry in entries if "for" not in entry or applies(entry["for"])]
 
 
 @functools.cache
@@ -90,4 +73,5 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters.update(fenced=fenced, listing=listing, fact_sheet=fact_sheet, bytes=show_bytes, time=show_time)
+    environment.filters.update(times=times, shares=shares, caches=caches)
     return environment

@@ -161,6 +161,9 @@ class Candidate:
     def use_graph(self, _: str, wanted: bool) -> str | None:
         return self.bursts.use_graph(self.caller.model, wanted, self.probe.watch)
 
+    def breakdown(self) -> list[dict[str, Any]]:
+        return self.bursts.breakdown(self.caller.model)
+
     def last_timed(self) -> Reply:
         return {"form": form_of(self.bursts.last), "results": outputs_of(self.bursts.last)}
 

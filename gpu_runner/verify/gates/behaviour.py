@@ -139,7 +139,8 @@ def _edit_through_data(context: VerificationContext, seed: int) -> None:
             context.run(case, label, stress=True, in_place=True, load=False)
         except WrongValuesError as error:
             if context.job.strict:
-                raise RejectedError(f"{error}. It may hold copies of its weights only if they are frozen") from None
+                rule = "It may hold copies of its weights only if they are frozen"
+                raise RejectedError(f"{error}. {rule}", error.excerpt) from None
             context.run(case, f"{label}, and then loaded", stress=True, in_place=True)
             context.notes.append(
                 f"it holds copies of its weights, and gives stale answers after an edit through .data ({error}). "

@@ -12,6 +12,7 @@ from agent_runtime.contracts.verdict import (
     FROZEN_COMPILE,
     MAX_AUTOTUNE,
     Baseline,
+    Breakdown,
     GraphTimes,
     Interval,
     Roofline,
@@ -22,7 +23,7 @@ from agent_runtime.units import counted, show_time
 from gpu_runner.measure.baselines import compiler_of
 from gpu_runner.measure.bursts import sample_places
 from gpu_runner.measure.clock import HOST_BUDGET_MS
-from gpu_runner.measure.intervals import interval, speedup
+from gpu_runner.measure.intervals import interval, medians_agree, speedup
 from gpu_runner.measure.rounds import Rounds
 from gpu_runner.problem.feed import RIPPLES
 from gpu_runner.problem.results import equal_or_nan
@@ -42,6 +43,7 @@ BUSY_SHARE = 0.25
 """With more disturbed rounds than this for each quiet one, no more time is spent on a sharper figure."""
 HIDDEN_SHARE, HIDDEN_MS = 0.15, 1.0
 SUSPECTS = 2
+BREAKDOWN_CALLS = 6
 GRAPH_DEVICES = ("cuda",)
 _FIRST_SEED = 2000
 
@@ -84,6 +86,8 @@ class Speed(Gate):
             )
         context.review_conduct()
         require_own_work(context)
+        if context.job.profile and context.problem.framework == "torch":
+            context.findings["breakdown"] = _breakdown(benchmark)
         if context.device in GRAPH_DEVICES and not timing.contention:
             if is_below_floor:  # That check gave the kernel and the reference another case.
                 ripple = _get_set(context, _case_to_time(context))
@@ -140,6 +144,24 @@ def _get_set(context: VerificationContext, case: Case) -> float:
     return ripple
 
 
+def _breakdown(benchmark: Benchmark) -> Breakdown | None:
+    """Finds where eager's time and the kernel's go. That only informs, so a failure is a note."""
+    context = benchmark.context
+    context.progress("timing each operator")
+    limit_s = BREAKDOWN_CALLS * context.problem.timeout_s
+    try:
+        with context.sandbox.lease(context.device), benchmark.alone():
+            context.candidate.pause()
+            eager = ask_reference(context.baselines, "breakdown", at_least_s=limit_s)
+            context.baselines.pause()
+            context.candidate.resume()
+            kernel = context.ask_candidate("a call with its operators timed", "breakdown", at_least_s=limit_s)
+    except (RejectedError, InputError) as error:
+        context.notes.append(f"its operators were not timed one by one, since that failed: {error}")
+        return None
+    return Breakdown(eager=eager, kernel=kernel)
+
+
 def _in_graphs(context: VerificationContext, baselines: list[str], ripple: float) -> GraphTimes | None:
     """Times everyone again, replayed from CUDA graphs. It comes last, and a failure is only a note, because a kernel
     owes nobody a graph, and a capture that fails can leave its process unable to use the device."""
@@ -194,7 +216,12 @@ def _caveats(timing: Timing) -> list[str]:
     ]
     if timing.disturbed_rounds:
         notes.append(f"it leaves out {counted(timing.disturbed_rounds, 'more round')} that other work disturbed")
-    if not timing.steady and timing.solo_ms:
+    if not timing.steady and timing.solo_ms and _agree(timing.kernel_ms, timing.solo_ms):
+        notes.append(
+            "the machine's speed changed between rounds, so the median times and the ratios of single rounds were "
+            f"never within {AGREEMENT:.0%}; only a bound that holds for both is claimed"
+        )
+    elif not timing.steady and timing.solo_ms:
         notes.append(
             f"it takes {show_time(timing.solo_ms.median)} alone and {show_time(timing.kernel_ms.median)} "
             f"interleaved, and they were never within {AGREEMENT:.0%}; only a bound that holds for both is claimed"
@@ -245,6 +272,7 @@ def _timing(benchmark: Benchmark, rounds: Rounds[dict[str, Burst]], solo: list[B
         name: Baseline(time_ms=interval(theirs), speedup=speedup(theirs, own), launch_ms=launch_ms(name))
         for name, theirs in times.items()
     }
+    is_consistent = all(medians_agree(times[name], own, AGREEMENT) for name in times if name != MAX_AUTOTUNE)
     return Timing(
         kernel_ms=kernel_ms,
         baselines={name: baseline for name, baseline in baselines.items() if name != MAX_AUTOTUNE},
@@ -252,7 +280,7 @@ def _timing(benchmark: Benchmark, rounds: Rounds[dict[str, Burst]], solo: list[B
         launch_ms=launch_ms(KERNEL),
         rounds=len(own),
         solo_ms=solo_ms,
-        steady=_agree(kernel_ms, solo_ms) and not rounds.contention,
+        steady=_agree(kernel_ms, solo_ms) and is_consistent and not rounds.contention,
         contention=rounds.contention,
         disturbed_rounds=rounds.disturbed,
     )

@@ -1,0 +1,167 @@
+"""Shows a wrong result around its first wrong element, beside the reference's values and the operands' own."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from agent_runtime.text import one_line
+from gpu_runner.problem.fp8 import computable
+from gpu_runner.problem.results import as_real, named_inputs
+from gpu_runner.verify.reference.reference import Case
+from gpu_runner.verify.tolerance import Expected, Ranking, place_named, wrong_elements
+
+WINDOW, BEFORE = 8, 2
+MOST_COLUMNS, MOST_ROWS = 3, 3
+"""How many operands are shown beside the results, and how many rows of operands below them."""
+LONGEST_WHOLE_ROW, ROW_START, IN_A_LINE = 32, 8, 8
+LONGEST_NAME = 40
+Place = tuple[int, ...]
+Index = tuple[int | slice, ...]
+
+
+def excerpt_of(mismatch: str, results: Mapping[str, Tensor], case: Case, stress: bool, has_ties: bool) -> str:
+    """Returns a few short lines about the element that `mismatch` names, or nothing if it names none.
+
+    If the result `has_ties`, other elements may differ from the case's and still be right, so only that one is marked.
+    """
+    for expected in case["expected"]:
+        if (place := place_named(mismatch, expected["name"])) is not None:
+            actual = as_real(results[expected["name"]])
+            wrong = None if has_ties else wrong_elements(actual, expected, stress)
+            inputs, state = _dense(named_inputs(case["inputs"])), _dense(case["state"])
+            lines = _table(actual, expected, inputs | state, place, wrong)
+            lines += _extent(wrong) if wrong is not None else []
+            rows = [(name, tensor, row) for name, tensor in inputs.items() for row in _rows(tensor, actual, place)]
+            lines += [line for name, tensor, row in rows[:MOST_ROWS] for line in _row(name, tensor, row, actual)]
+            return "\n".join(lines)
+    return ""
+
+
+def _dense(operands: Mapping[str, object]) -> dict[str, Tensor]:
+    return {
+        _clipped(name): as_real(value)
+        for name, value in operands.items()
+        if isinstance(value, Tensor) and value.layout is torch.strided and value.numel()
+    }
+
+
+def _clipped(name: str) -> str:
+    name = one_line(name)
+    return name if len(name) <= LONGEST_NAME else f"...{name[3 - LONGEST_NAME :]}"
+
+
+def _table(
+    actual: Tensor, expected: Expected, operands: dict[str, Tensor], place: Place, wrong: Tensor | None
+) -> list[str]:
+    """Gives a line to each element of the window, with a column for each operand that broadcasts to the result."""
+    columns = {"kernel": actual, "reference": expected["exact"]}
+    if ranking := expected["ranking"]:
+        columns["kernel's score"] = _scores(actual, ranking)
+        columns["reference's score"] = _scores(expected["exact"], ranking)
+    aligned = [name for name, tensor in operands.items() if tensor.dim() and _broadcasts(tensor, actual)]
+    columns |= {name: operands[name].expand(actual.shape) for name in aligned[:MOST_COLUMNS]}
+    cells = [[_clipped(expected["name"]), *columns, ""]]
+    for at in _window(actual.shape, place):
+        values = [_number(column[at]) for column in columns.values()]
+        if "excused" in expected and expected["excused"][at]:
+            values[0] = "not judged"  # Of a timed call, only a sample is the kernel's own.
+        is_wrong = at == place or (wrong is not None and bool(wrong[at]))
+        cells.append([_printed(at), *values, "wrong" if is_wrong else ""])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells]
+
+
+def _scores(indices: Tensor, ranking: Ranking) -> Tensor:
+    """Returns the score that each index points to, and NaN for one that is out of range."""
+    scores, dim = ranking["scores"]["exact"], ranking["dim"]
+    given = indices.to(scores.device).reshape(ranking["shape"]).movedim(dim, -1).long()
+    chosen = given.clamp(0, scores.shape[-1] - 1)
+    found = scores.gather(-1, chosen).double().masked_fill(given != chosen, torch.nan)
+    return found.movedim(-1, dim).reshape(indices.shape)
+
+
+def _broadcasts(operand: Tensor, result: Tensor) -> bool:
+    sizes = zip(reversed(operand.shape), reversed(result.shape), strict=False)
+    return operand.dim() <= result.dim() and all(own in (1, theirs) for own, theirs in sizes)
+
+
+def _window(shape: torch.Size, place: Place) -> list[Place]:
+    """Returns the element's neighbours along the last axis that has any."""
+    axis = next((k for k in reversed(range(len(shape))) if shape[k] > 1), None)
+    if axis is None:
+        return [place]
+    start = max(min(place[axis] - BEFORE, shape[axis] - WINDOW), 0)
+    return [(*place[:axis], k, *place[axis + 1 :]) for k in range(start, min(start + WINDOW, shape[axis]))]
+
+
+def _extent(wrong: Tensor) -> list[str]:
+    """Says where the wrong elements lie, if they keep to a part of the result, as those of a bad tail do."""
+    spans = []
+    for axis, size in enumerate(wrong.shape):
+        found = wrong.movedim(axis, 0).reshape(size, -1).any(1).nonzero()
+        start, stop = int(found[0]), int(found[-1]) + 1
+        spans.append(slice(None) if stop - start == size else slice(start, stop))
+    if all(span == slice(None) for span in spans):
+        return []
+    return [f"All the wrong elements are in {_printed(spans)}, of the shape {list(wrong.shape)}."]
+
+
+def _rows(operand: Tensor, result: Tensor, place: Place) -> Iterator[Index]:
+    """Yields each row of an input that the shapes put in line with the element. A square may have two."""
+    own, theirs, whole = tuple(operand.shape), tuple(result.shape), slice(None)
+    if own and own == theirs:
+        if own[-1] > WINDOW:  # A shorter row is all in the table.
+            yield (*place[:-1], whole)
+        return
+    if _broadcasts(operand, result):
+        return
+    if own == theirs[:-1]:  # It has a value for each row, as labels do.
+        yield place[:-1]
+    for axis in reversed(range(len(own))):
+        others = own[:axis] + own[axis + 1 :]
+        if others == theirs:  # The result has lost this axis.
+            yield (*place[:axis], whole, *place[axis:])
+        elif len(own) == len(theirs) and others == theirs[:axis] + theirs[axis + 1 :]:  # Or it has another length.
+            yield (*place[:axis], whole, *place[axis + 1 :])
+
+
+def _row(name: str, operand: Tensor, index: Index, result: Tensor) -> list[str]:
+    """Prints a short row whole. Of a long one it gives a summary, and the start unless the table has a part of it."""
+    row, title = computable(operand[index]), f"{name}{_printed(index)}"
+    if not row.dim():
+        return [f"{title} is {_number(row)}."]
+    if len(row) <= LONGEST_WHOLE_ROW:
+        return [f"{title} is:", *_wrapped(row)]
+    summary = f"{title} has {len(row):,} values: {_summary(row.double())}."
+    return [summary] if operand.shape == result.shape else [f"{summary} It starts:", *_wrapped(row[:ROW_START])]
+
+
+def _summary(row: Tensor) -> str:
+    parts = []
+    if (finite := row.isfinite()).any():
+        least, most = int(row.where(finite, torch.inf).argmin()), int(row.where(finite, -torch.inf).argmax())
+        spread = f"least {_number(row[least])} at {least}, greatest {_number(row[most])} at {most}"
+        parts.append(f"each finite one is {_number(row[least])}" if row[least] == row[most] else spread)
+    for kind, marks in (("NaN", row.isnan()), ("-inf", row.isneginf()), ("inf", row.isposinf())):
+        if count := int(marks.count_nonzero()):
+            parts.append(f"{count:,} {kind} from {int(marks.nonzero()[0])} on")
+    return ", ".join(parts)
+
+
+def _wrapped(row: Tensor) -> list[str]:
+    return ["  " + " ".join(map(_number, part)) for part in row.split(IN_A_LINE)]
+
+
+def _number(element: Tensor) -> str:
+    value = computable(element).item()
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+def _printed(index: Sequence[int | slice]) -> str:
+    def one(part: int | slice) -> str:
+        if isinstance(part, int):
+            return str(part)
+        return ":" if part.stop is None else f"{part.start}:{part.stop}"
+
+    return f"[{', '.join(map(one, index))}]" if index else ""
