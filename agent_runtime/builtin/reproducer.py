@@ -18,7 +18,7 @@ review = fusewright.verify(
     pathlib.Path(sys.argv[1]) if sys.argv[1:] else KERNEL,
 {options}
 )
-print(review.diagnosis)
+print(review.diagnosis, *(gate.excerpt for gate in review.verdict.gates if gate.excerpt), sep="\\n")
 sys.exit(0 if review.verdict.accepted else 1)
 '''
 

@@ -108,6 +108,7 @@ def _evidence(gates: Sequence[GateResult], timing: Timing | None, machine: Machi
     if gates:
         results = ((g.gate, mark(g.passed), plain("\n".join([g.detail, *g.notes]))) for g in gates)
         yield table(("gate", "result", "detail"), results)
+        yield from (plain(f"{gate.excerpt}\n") for gate in gates if gate.excerpt)
     if timing and not timing.contention:
         yield _times(timing, str)
         if timing.graphs and not timing.graphs.contention:

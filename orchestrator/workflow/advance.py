@@ -211,6 +211,7 @@ class _Workflow:
             schedule=candidate.schedule if candidate else None,
             generator_said=done.generator_failure or said,
             profile=verdict.profile if verdict else "",
+            breakdown=verdict.breakdown if verdict else None,
             resources=verdict.resources if verdict else (),
             best_ms=min(times, default=None),
             allow_ops=allowed_ops(self.inspection),

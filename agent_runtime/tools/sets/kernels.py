@@ -133,7 +133,8 @@ def verify_kernel(
     )
     review = _asked(context, "verifier", "verify", request, Review)
     handle = _stored(context, "verified", _Work(source=work.source, review=review)) if review.verdict.accepted else None
-    return {"verified": handle, "finding": review.finding, "diagnosis": review.diagnosis}
+    diagnosis = "\n".join([review.diagnosis, *(gate.excerpt for gate in review.verdict.gates if gate.excerpt)])
+    return {"verified": handle, "finding": review.finding, "diagnosis": diagnosis}
 
 
 def optimize_kernel(
