@@ -18,6 +18,7 @@ from gpu_runner.problem.loading import is_user_file, tensors_in
 
 BUDGET_S, FEWEST_REPEATS, MOST_REPEATS = 0.4, 2, 20
 MOST_PARTS, MOST_OPERANDS = 40, 3
+_ALLOCATIONS = ("empty", "new_empty", "scalar_tensor", "_unsafe_view")
 
 
 class _Site(NamedTuple):
@@ -30,8 +31,8 @@ class _Site(NamedTuple):
 def breakdown(call: Callable[[], Any], prepare: Callable[[], None], clock: Clock) -> list[dict[str, Any]]:
     """Returns the fields of a `TimeShare` for each part of the call, the largest first.
 
-    Plain calls alternate with calls whose parts are timed. What a plain call takes beyond its parts is Python's and the
-    dispatcher's, and is in no share. Each figure is the least of its repeats, since a disturbance only adds time.
+    Plain calls alternate with calls whose parts are timed. What a plain call takes beyond its parts goes on Python, views
+    and allocation, and is in no share. Each figure is the least of its repeats, since a disturbance only adds time.
     """
     start, plain_ms, timers = perf_counter(), list[float](), list[_Timer]()
     while len(timers) < FEWEST_REPEATS or (len(timers) < MOST_REPEATS and perf_counter() - start < BUDGET_S):
@@ -70,23 +71,31 @@ class _Timer(TorchDispatchMode):
         return False  # Hiding from Dynamo would import it, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if func.is_view or name.startswith(_ALLOCATIONS):  # Their time here would be that of calling them from Python.
+            self._line()
+            return func(*args, **(kwargs or {}))
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(args)[:MOST_OPERANDS])
-        return self.timed(func.overloadpacket.__name__, False, shapes, func, *args, **(kwargs or {}))
+        return self.timed(name, False, shapes, func, *args, **(kwargs or {}))
+
+    def _line(self) -> int | None:
+        """Returns the user's line that is running, or in a backward pass the one whose node is."""
+        line = _users_line()
+        if (node := torch._C._current_autograd_node()) is not None:
+            return line or self._forward_lines.get(node._sequence_nr())
+        # Autograd has made the operator's node by now, so the latest number is that node's.
+        self._forward_lines.setdefault(torch.autograd._get_sequence_nr() - 1, line)
+        return line
 
     def timed(self, name: str, is_own: bool, shapes: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_timing:  # This is a part of the launch that is being timed, or it is the clock's own work.
             return run(*args, **kwargs)
-        line, node = _users_line(), torch._C._current_autograd_node()
-        if node is None:  # Autograd has made the operator's node by now, so the latest number is that node's.
-            self._forward_lines.setdefault(torch.autograd._get_sequence_nr() - 1, line)
-        else:
-            line = line or self._forward_lines.get(node._sequence_nr())
+        site = _Site(name, self._line(), torch._C._current_autograd_node() is not None, is_own)
         self._is_timing = True
         try:
             result, time_ms = self._clock.time_ms(lambda: run(*args, **kwargs))
         finally:
             self._is_timing = False
-        site = _Site(name, line, node is not None, is_own)
         self.times_ms[site] += time_ms
         self.calls[site] += 1
         if self.shapes.setdefault(site, shapes) != shapes:

@@ -14,7 +14,8 @@ from gpu_runner.verify.tolerance import Expected, Ranking, place_named, wrong_el
 WINDOW, BEFORE = 8, 2
 MOST_COLUMNS, MOST_ROWS = 3, 3
 """How many operands are shown beside the results, and how many rows of operands below them."""
-LONGEST_WHOLE_ROW, ROW_START, IN_A_LINE = 32, 8, 8
+ROW_VALUES, IN_A_LINE = 64, 8
+"""How many values those rows may show between them."""
 LONGEST_NAME = 40
 Place = tuple[int, ...]
 Index = tuple[int | slice, ...]
@@ -32,9 +33,7 @@ def excerpt_of(mismatch: str, results: Mapping[str, Tensor], case: Case, stress:
             inputs, state = _dense(named_inputs(case["inputs"])), _dense(case["state"])
             lines = _table(actual, expected, inputs | state, place, wrong)
             lines += _extent(wrong) if wrong is not None else []
-            rows = [(name, tensor, row) for name, tensor in inputs.items() for row in _rows(tensor, actual, place)]
-            lines += [line for name, tensor, row in rows[:MOST_ROWS] for line in _row(name, tensor, row, actual)]
-            return "\n".join(lines)
+            return "\n".join([*lines, *_input_rows(inputs, actual, place)])
     return ""
 
 
@@ -66,10 +65,13 @@ def _table(
         values = [_number(column[at]) for column in columns.values()]
         if "excused" in expected and expected["excused"][at]:
             values[0] = "not judged"  # Of a timed call, only a sample is the kernel's own.
-        is_wrong = at == place or (wrong is not None and bool(wrong[at]))
-        cells.append([_printed(at), *values, "wrong" if is_wrong else ""])
+        mark = "first wrong" if at == place else "wrong" if wrong is not None and wrong[at] else ""
+        cells.append([_printed(at), *values, mark])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells]
+    return [
+        "  ".join([at.ljust(widths[0]), *map(str.rjust, values, widths[1:]), mark]).rstrip()
+        for at, *values, mark in cells
+    ]
 
 
 def _scores(indices: Tensor, ranking: Ranking) -> Tensor:
@@ -126,15 +128,20 @@ def _rows(operand: Tensor, result: Tensor, place: Place) -> Iterator[Index]:
             yield (*place[:axis], whole, *place[axis + 1 :])
 
 
-def _row(name: str, operand: Tensor, index: Index, result: Tensor) -> list[str]:
-    """Prints a short row whole. Of a long one it gives a summary, and the start unless the table has a part of it."""
-    row, title = computable(operand[index]), f"{name}{_printed(index)}"
-    if not row.dim():
-        return [f"{title} is {_number(row)}."]
-    if len(row) <= LONGEST_WHOLE_ROW:
-        return [f"{title} is:", *_wrapped(row)]
-    summary = f"{title} has {len(row):,} values: {_summary(row.double())}."
-    return [summary] if operand.shape == result.shape else [f"{summary} It starts:", *_wrapped(row[:ROW_START])]
+def _input_rows(inputs: dict[str, Tensor], result: Tensor, place: Place) -> Iterator[str]:
+    """Prints short rows whole. Of a long one it gives a summary, and the start unless the table has a part of it."""
+    found = [(name, tensor, index) for name, tensor in inputs.items() for index in _rows(tensor, result, place)]
+    room = ROW_VALUES
+    for name, tensor, index in found[:MOST_ROWS]:
+        row, title = computable(tensor[index]), f"{name}{_printed(index)}"
+        if not row.dim():
+            yield f"{title} is {_number(row)}."
+        elif len(row) <= max(room, IN_A_LINE):
+            room -= len(row)
+            yield from (f"{title} is:", *_wrapped(row))
+        else:
+            yield f"{title} has {len(row):,} values: {_summary(row.double())}."
+            yield from () if tensor.shape == result.shape else (f"{_wrapped(row[:IN_A_LINE])[0]} ...",)
 
 
 def _summary(row: Tensor) -> str:

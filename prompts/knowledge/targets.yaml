@@ -2,8 +2,8 @@
 # prompt adds the threads, the caches and the floor that were found on the machine itself.
 # A fact with `for` is given only if an operator of the graph has a name that fits that pattern.
 operators:
-  matmuls: 'mm|matmul|linear|conv|attention|dot|mv$|cross_entropy'
-  maths: 'exp|log|tanh|sigmoid|softmax|[egi]lu$|erf|sin|cos|pow|softplus|mish|attention|cross_entropy'
+  matmuls: 'mm$|mv$|matmul|linear$|convolution|attention|dot|cross_entropy'
+  maths: 'exp(?!and)|log(?!ical)|tan|sin|cos|erf|sigmoid|softmax|softplus|gelu|silu|glu|^[sc]?elu|mish|attention|cross_entropy'
   selection: 'sort|topk|median|kthvalue|argm|cumm|unique|nonzero|searchsorted|bucketize|masked_select'
 cpu:
   - An ordinary store reads its line first, so writing a large output costs twice its size. A streaming store does not, but leaves nothing in cache.

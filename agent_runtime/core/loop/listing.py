@@ -1,4 +1,4 @@
-"""Prints a graph for a prompt, with one operator to a line."""
+"""Prints code for a prompt: a graph with one operator to a line, and the generator's kernel in outline."""
 
 import re
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ Names = dict[str, str]
 """What is printed for each of a graph's own names."""
 _PLACEMENT = ("device", "layout", "pin_memory")
 """These say nothing of the values, and the graph of an absent GPU was exported on a CPU."""
+_UNIT_FACTORS = (("alpha", 1), ("beta", 1))
+_UNPACKING = re.compile(r"(?m)^ +const (?:auto|int64_t) \w+ = .*\bgiven\[\d+\];\n")
 
 
 def listing(graph: Graph) -> str:
@@ -58,7 +60,7 @@ def _calls(graph: Graph, names: Names, taken: set[str]) -> list[str]:
     for result in (result for node in graph.nodes for result in node.results if result):
         name = re.sub(r"\W+", "_", result.name).rstrip("_")
         while name in taken:
-            name += "_"
+            name += "_b"
         names[result.name] = name
         taken.add(name)
     return [_call(node, names) for node in graph.nodes]
@@ -75,8 +77,23 @@ def _call(node: Node, names: Names) -> str:
     arguments, is_by_position = [], True
     for key, argument in node.args.items():
         # An argument after one that is left out needs its name, or `clamp(x, max=6)` would read as a lower bound.
-        is_by_position &= argument is not None and key not in node.keywords
-        if argument is not None and key not in _PLACEMENT:
+        is_shown = argument is not None and key not in _PLACEMENT and (key, argument) not in _UNIT_FACTORS
+        is_by_position &= is_shown and key not in node.keywords
+        if is_shown:
             arguments.append(shown(argument) if is_by_position else f"{key}={shown(argument)}")
     results = ", ".join(f"{names[result.name]}: {_typed(result)}" if result else "_" for result in node.results)
     return f"{results}{' = ' if results else ''}{node.op.split('.')[1]}({', '.join(arguments)})"
+
+
+def abridged(excerpt: str, most: int) -> str:
+    """Fits a kernel's excerpt into about `most` characters, by leaving out the bodies of its longest functions.
+
+    What remains says what each function computes. The launches come last, and stay whole.
+    """
+    *blocks, launches = re.split(r"\n\n+(?=\S)", _UNPACKING.sub("", excerpt))
+    for k in sorted(range(len(blocks)), key=lambda k: len(blocks[k]), reverse=True):
+        if sum(map(len, blocks)) + len(launches) <= most:
+            break
+        if head := re.match(r"(?sm).*?^(?:extern [^\n]*\{|def .*?:(?:\n +\"{3}.*?\"{3})?)$", blocks[k]):
+            blocks[k] = f"{head[0]}\n    ..." + ("\n}" if head[0].endswith("{") else "")
+    return "\n\n".join([*blocks, launches])

@@ -13,7 +13,7 @@ from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.core.cards import prompts_folder
 from agent_runtime.core.loop.figures import caches, shares, times
-from agent_runtime.core.loop.listing import listing
+from agent_runtime.core.loop.listing import abridged, listing
 from agent_runtime.errors import InputError
 from agent_runtime.units import show_bytes, show_time
 
@@ -73,5 +73,5 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters.update(fenced=fenced, listing=listing, fact_sheet=fact_sheet, bytes=show_bytes, time=show_time)
-    environment.filters.update(times=times, shares=shares, caches=caches)
+    environment.filters.update(times=times, shares=shares, caches=caches, abridged=abridged)
     return environment
