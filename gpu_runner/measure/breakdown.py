@@ -31,8 +31,8 @@ class _Site(NamedTuple):
 def breakdown(call: Callable[[], Any], prepare: Callable[[], None], clock: Clock) -> list[dict[str, Any]]:
     """Returns the fields of a `TimeShare` for each part of the call, the largest first.
 
-    Plain calls alternate with calls whose parts are timed. What a plain call takes beyond its parts goes on Python, views
-    and allocation, and is in no share. Each figure is the least of its repeats, since a disturbance only adds time.
+    Plain calls alternate with calls whose parts are timed. What a plain call takes beyond its parts is in no share: it
+    goes on Python, views and allocation. Each figure is the least of its repeats, since a disturbance only adds time.
     """
     start, plain_ms, timers = perf_counter(), list[float](), list[_Timer]()
     while len(timers) < FEWEST_REPEATS or (len(timers) < MOST_REPEATS and perf_counter() - start < BUDGET_S):
