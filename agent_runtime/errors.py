@@ -59,6 +59,10 @@ class NoToolsError(ProviderError):
     """The LLM cannot be offered tools. The same request without them may succeed."""
 
 
+class RefusalError(ProviderError):
+    """The provider declined the request. It is not asked again, and nor is any other."""
+
+
 class BudgetError(FusewrightError):
     """The next call to an LLM would cost more than is left."""
 

@@ -134,11 +134,13 @@ def no_real_models(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def models(monkeypatch, tmp_path):
     """A scripted server, which the environment names as all three providers."""
-    from tests.support.model_server import model_server
+    from tests.support.model_server import Clock, model_server
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("agent_runtime.llm.fallback.FIRST_WAIT_S", 0.001)
     with model_server() as server:
+        server.clock = Clock()
+        for module in ("retries", "meter", "calling"):
+            monkeypatch.setattr(f"agent_runtime.llm.{module}.time", server.clock)
         for name, path in (("ANTHROPIC_BASE_URL", ""), ("OPENAI_BASE_URL", "/v1"), ("FUSEWRIGHT_LOCAL_URL", "/v1")):
             monkeypatch.setenv(name, server.url + path)
         monkeypatch.setenv("FUSEWRIGHT_LADDER", "anthropic,openai,local")

@@ -11,6 +11,8 @@ from agent_runtime.contracts.base import Contract
 from agent_runtime.units import counted
 
 Level = Literal["complex", "standard", "fast"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Stop = Literal["done", "length", "refusal"]
 Outcome = Literal["done", "turn limit", "length", "refusal"]
 DEFAULT_USD, DEFAULT_SUITE_USD = 5.0, 25.0
 
@@ -52,6 +54,12 @@ class Message(Contract):
     is_error: bool = False
     native: dict[str, list[dict[str, Any]]] = {}
     """An assistant's turn as its provider gave it, by that provider's name. Signed reasoning must go back unchanged."""
+    # It is kept out of `repr`, by which the steps of a custom agent's recordings are named.
+    thinking_tokens: int = Field(default=0, repr=False)
+    """The size of that reasoning, which is billed again as input."""
+
+    def without_thinking(self) -> "Message":
+        return self.model_copy(update={"native": {}, "thinking_tokens": 0})
 
 
 class Request(Contract):
@@ -64,13 +72,27 @@ class Request(Contract):
     messages: tuple[Message, ...]
     tools: tuple[ToolSpec, ...] = ()
     max_output_tokens: int = 16_000
+    """The room for the reply's text and tool calls."""
+    thinking_tokens: int = 0
+    """The room for thinking. Callers leave this and `effort` alone, since they depend on the provider and the budget."""
+    effort: Effort | None = None
     stream: bool | None = None
     """None leaves the choice to the settings."""
 
     @property
     def estimated_tokens(self) -> int:
         fields = {"system": True, "tools": True, "messages": {"__all__": {"text", "tool_calls"}}}
-        return estimated_tokens(self.model_dump_json(include=fields))  # type: ignore[arg-type]
+        thinking = sum(message.thinking_tokens for message in self.messages if message.native)
+        return estimated_tokens(self.model_dump_json(include=fields)) + thinking  # type: ignore[arg-type]
+
+    @property
+    def cap(self) -> int:
+        """Returns the limit that the provider is given, which covers thinking and text together."""
+        return self.max_output_tokens + self.thinking_tokens
+
+    def with_cap(self, cap: int) -> "Request":
+        text = min(self.max_output_tokens, cap)
+        return self.model_copy(update={"max_output_tokens": text, "thinking_tokens": cap - text})
 
 
 class Usage(Contract):
@@ -84,23 +106,55 @@ class Usage(Contract):
     """The provider gave no counts, so these come from the lengths of the texts."""
 
     @property
+    def prompt_tokens(self) -> int:
+        return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens
+
+    @property
     def total_tokens(self) -> int:
-        return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens + self.output_tokens
+        return self.prompt_tokens + self.output_tokens
+
+
+class Refusal(Contract):
+    """Why a provider declined a request, in its own words. It may give neither part."""
+
+    category: str = ""
+    explanation: str = ""
+
+    def __str__(self) -> str:
+        reason = self.explanation or "it gave no explanation"
+        return f"{reason} (category: {self.category})" if self.category else reason
 
 
 class Reply(Contract):
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
-    stop: Literal["done", "length", "refusal"] = "done"
+    stop: Stop = "done"
+    refusal: Refusal | None = None
+    out_of_room: str = ""
+    """If thinking used up the cap, and nothing is left to try, this says so and names the settings to change."""
     usage: Usage | None = None
     provider: str = ""
     model: str = ""
     native: list[dict[str, Any]] = []
 
+    @property
+    def thinking_tokens(self) -> int:
+        """Estimates the output that was billed and is neither text nor a tool call."""
+        shown = estimated_tokens(self.text + "".join(call.arguments for call in self.tool_calls))
+        return max(self.usage.output_tokens - shown, 0) if self.usage else 0
+
+    @property
+    def why_final(self) -> str:
+        """Says why there is no answer if it must not be asked for again, and is empty otherwise."""
+        if self.stop == "refusal":
+            return f"the model refused: {self.refusal or Refusal(explanation=self.text[:1000])}"
+        return self.out_of_room
+
     def message(self) -> Message:
-        native = {self.provider: self.native} if self.native else {}
-        return Message(role="assistant", text=self.text, tool_calls=self.tool_calls, native=native)
+        said = Message(role="assistant", text=self.text, tool_calls=self.tool_calls)
+        signed = {"native": {self.provider: self.native}, "thinking_tokens": self.thinking_tokens}
+        return said.model_copy(update=signed) if self.native else said
 
 
 class Transcript(Contract):
@@ -125,7 +179,19 @@ class LlmUse(Contract):
     usage: Usage = Usage()
     cost_usd: float | None = None
     """None where the LLM has no known price."""
+    recorded_usd: float | None = None
+    """For a replayed call, which costs nothing, what it cost when it was recorded."""
     error: str | None = None
+    stop: Stop | None = None
+    refusal: Refusal | None = None
+    effort: Effort | None = None
+    max_output_tokens: int | None = None
+    """The cap that was sent, on thinking and text together."""
+
+    @property
+    def counted_usd(self) -> float:
+        """Returns what counts against a cap in dollars."""
+        return self.cost_usd or self.recorded_usd or 0
 
 
 class Budget(Contract):
@@ -144,7 +210,7 @@ class Budget(Contract):
 
     def less(self, uses: Sequence[LlmUse], seconds: float = 0) -> "Budget":
         tokens = self.tokens - sum(use.usage.total_tokens for use in uses)
-        usd = None if self.usd is None else self.usd - sum(use.cost_usd or 0 for use in uses)
+        usd = None if self.usd is None else self.usd - sum(use.counted_usd for use in uses)
         return Budget(tokens=tokens, usd=usd, seconds=self.seconds - seconds)
 
     def within(self, other: "Budget") -> "Budget":

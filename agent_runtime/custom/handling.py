@@ -20,6 +20,7 @@ from agent_runtime.core.cards import read_text
 from agent_runtime.core.context import Context, Facade, must_be_awaited
 from agent_runtime.core.dispatch import dispatch
 from agent_runtime.core.journal import once
+from agent_runtime.core.loop.exchange import check_answered
 from agent_runtime.core.tool import plain
 from agent_runtime.core.waiting import aside
 from agent_runtime.custom.prompting import answer_with_tools, open_exchange
@@ -220,7 +221,7 @@ def _completed(context: Context, prompt: Prompt, system: str | None, on_text: Ca
 
 
 def _whole(reply: Reply) -> str:
-    if reply.stop != "done":
-        cause = "refused" if reply.stop == "refusal" else "ran past the limit on its reply's length"
-        raise ProviderError(f"the model {cause}: {reply.text[:200]}")
+    check_answered(reply)
+    if reply.stop == "length":
+        raise ProviderError(f"the model ran past the limit on its reply's length: {reply.text[:200]}")
     return reply.text

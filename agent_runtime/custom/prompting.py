@@ -4,11 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from agent_runtime.contracts.asking import Ask, Evidence, Note, Result, Turn
-from agent_runtime.contracts.conversation import Message, Request
+from agent_runtime.contracts.conversation import Message, Refusal, Request
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.core import memory
 from agent_runtime.core.context import Context
+from agent_runtime.core.journal import once
 from agent_runtime.core.loop.exchange import Exchange
 from agent_runtime.core.tool import Tool
 from agent_runtime.custom import callback
@@ -17,10 +20,10 @@ from agent_runtime.errors import needing
 from agent_runtime.llm.providers.provider import OnText
 
 RECALLED_NOTES, RECALLED_CHARACTERS, OUTPUT_TOKENS = 8, 6000, 8000
+_TURNS = TypeAdapter(list[Turn])
 _UNFINISHED = {
     "turn limit": "It reached its limit of {turns} turns and was still calling tools.",
     "length": "The reply ran past the limit on its length.",
-    "refusal": "The model refused.",
 }
 
 
@@ -34,7 +37,13 @@ def open_exchange(
     card, toolkit = context.card, toolkit_in(context)
     given = [Turn(role="user", content=prompt)] if isinstance(prompt, str) else list(prompt)
     name = context.step("said", json.dumps([system, has_tools, [turn.model_dump() for turn in given]]))
-    turns = [*memory.history(context), *given] if isinstance(prompt, str) else given
+
+    def history() -> str:
+        return _TURNS.dump_json(memory.history(context)).decode()
+
+    # The session may have moved on before a restart. The exchange journals the rest of the prompt.
+    earlier = _TURNS.validate_json(once(context, f"{name}.history", history)) if isinstance(prompt, str) else []
+    turns = [*earlier, *given]
     messages = tuple(Message(role=turn.role, text=turn.content) for turn in turns if turn.role != "system")
     facts: dict[str, Any] = {
         "card": card,
@@ -74,8 +83,11 @@ def answer_with_tools(
     done = exchange.converse(request, tools, turns)
     thoughts = [text for r in done.replies for text in (r.reasoning, r.text if r.tool_calls else "") if text.strip()]
     text = done.last.text.strip()
-    if done.ending != "done":
-        text = f"{_UNFINISHED[done.ending].format(turns=turns)}\n\n{text}".strip()
+    if done.ending == "refusal":  # What it wrote before the refusal is incomplete.
+        text = f"The model refused: {done.last.refusal or Refusal(explanation=text)}"
+    elif done.ending != "done":
+        cause = f"{_UNFINISHED[done.ending].format(turns=turns)} {done.last.out_of_room}".strip()
+        text = f"{cause}\n\n{text}".strip()
     return Result(message=text, outcome=done.ending, evidence=Evidence(reasoning="\n\n".join(thoughts)[-8000:]))
 
 

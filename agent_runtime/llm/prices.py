@@ -19,9 +19,10 @@ def free(usage: Usage) -> float:
 
 def pricing_of(settings: LlmSettings, name: str, llm: str) -> Pricing | None:
     """Returns None if the LLM has no known price at the provider of that name."""
-    provider = settings.providers[name]
     if llm in settings.prices:
         return settings.prices[llm].of
+    if not (provider := settings.providers.get(name)):  # A recording may come from someone else's provider.
+        return _look_up(llm, provider_id="litellm") if llm else None
     return free if provider.protocol == "relay" else _listed(name, provider, llm)
 
 

@@ -25,7 +25,7 @@ from pydantic import (
 )
 
 from agent_runtime.contracts.base import Contract, explain
-from agent_runtime.contracts.conversation import DEFAULT_SUITE_USD, Level, SearchBudget, Usage
+from agent_runtime.contracts.conversation import DEFAULT_SUITE_USD, Effort, Level, SearchBudget, Usage
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.errors import InputError
 from agent_runtime.llm.project_file import ProjectFile
@@ -38,6 +38,8 @@ USER_FILE_TEXT = "FUSEWRIGHT_MODEL_SETTINGS"
 LEVELS: tuple[Level, ...] = ("complex", "standard", "fast")
 VENDORS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com/v1"}
 """The built-in hosted providers, and where their SDKs send by default."""
+ADVISED_ROOM = 25_000
+"""The tokens that OpenAI advises reserving for a reasoning model's reply. Unless it is set, no cap starts lower."""
 CACHE_WRITE_FACTOR = 1.25
 """Both vendors charge this much more for input that they also write to their cache."""
 _BUILT_IN: dict[str, dict[str, Any]] = {
@@ -103,7 +105,15 @@ class Provider(_Strict):
     """A level with no LLM takes that of another level. With none at all, the server is asked which it has."""
     timeout_s: PositiveFloat = 600
     max_output_tokens: PositiveInt | None = None
-    """A cap for an LLM that allows fewer tokens than a task asks for, or that rambles."""
+    """The cap on each reply, thinking included. It replaces the one that is worked out for each call."""
+    effort: dict[Level, Effort] = {}
+    check_truncation: bool = True
+    """Turn this off for a server whose usage figures leave out the part of a prompt that it had cached."""
+
+    @field_validator("effort", mode="before")
+    @classmethod
+    def _for_every_level(cls, effort: Any) -> Any:
+        return dict.fromkeys(LEVELS, effort) if isinstance(effort, str) else effort
 
     @field_validator("url")
     @classmethod
@@ -141,7 +151,7 @@ class LlmSettings(_Strict):
     providers: dict[str, Provider] = {}
     ladder: tuple[str, ...] = ()
     """The providers to try, in order. By default, those that the user has set up and that lack nothing."""
-    stream: bool = False
+    stream: bool = True
     levels: dict[Literal["planner", "designer", "kernel-gen", "verifier"], Level] = {}
     """Maps an agent to the level that replaces its card's."""
     prices: dict[str, Price] = {}
@@ -154,7 +164,8 @@ class LlmSettings(_Strict):
     def team(self) -> str:
         """Returns a digest that differs when other LLMs would answer, or would be told other things."""
         providers = [(name, self.providers[name].url, self.providers[name].models) for name in self.ladder]
-        return sha256(repr((providers, self.levels, self.skills, self.replay)))[:16]
+        efforts = [effort for name in self.ladder if (effort := self.providers[name].effort)]
+        return sha256(repr((providers, self.levels, self.skills, self.replay, *efforts)))[:16]
 
     @property
     def limits(self) -> dict[str, float]:
@@ -162,12 +173,18 @@ class LlmSettings(_Strict):
         budget = self.budget.model_dump() | {"suite_usd": self.budget.suite_usd or DEFAULT_SUITE_USD}
         limits = {f"budget.{key}": value for key, value in budget.items()}
         for name, provider in self.providers.items():
-            limits |= {f"providers.{name}.{key}": getattr(provider, key) for key in ("timeout_s", "max_output_tokens")}
+            limits[f"providers.{name}.timeout_s"] = provider.timeout_s
+            limits[f"providers.{name}.max_output_tokens"] = provider.max_output_tokens or ADVISED_ROOM
         return {key: math.inf if value is None else value for key, value in limits.items()}
 
 
-def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()) -> LlmSettings:
-    """Merges the settings. `flags` have dotted names, and `model` sets the first provider's LLM at every level."""
+def load_settings(
+    flags: Mapping[str, Any] | None = None, project: Path = Path(), to_diagnose: bool = False
+) -> LlmSettings:
+    """Merges the settings. `flags` have dotted names, and `model` sets the first provider's LLM at every level.
+
+    With `to_diagnose`, the ladder keeps the named providers that lack a key or an address.
+    """
     user_file = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "fusewright" / "config.toml"
     from_user = _read(user_file, os.environ.get(USER_FILE_TEXT))
     ours = ProjectFile(project / PROJECT_FILE, _read(project / PROJECT_FILE), user_file)
@@ -183,12 +200,12 @@ def load_settings(flags: Mapping[str, Any] | None = None, project: Path = Path()
     ours.check_ladder(settings.ladder, named)
     ladder = settings.ladder or users.ladder
     if "ladder" not in users.model_fields_set and not ladder:
-        ladder = tuple(name for name in named if not settings.providers[name].lack(name))
+        ladder = tuple(name for name in named if to_diagnose or not settings.providers[name].lack(name))
     providers = _with_base_urls(settings.providers, ladder)
     for name in ladder:
         if name not in providers:
             raise InputError(f"the ladder names {name!r}, and the providers are {', '.join(providers)}")
-        if not settings.replay and (lack := providers[name].lack(name)):
+        if not (settings.replay or to_diagnose) and (lack := providers[name].lack(name)):
             raise InputError(f"the ladder names {name}, which needs {lack}")
     if ladder and (model := above.get("model") or from_user.get("model")):
         providers[ladder[0]] = providers[ladder[0]].model_copy(update={"models": {"standard": str(model)}})

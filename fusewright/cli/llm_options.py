@@ -33,7 +33,7 @@ def add_llm_options(parser: argparse.ArgumentParser) -> None:
     add("--relay", type=path, metavar="DIR", help="write each request to this folder, and wait for a reply file")
     add("--record", type=path, metavar="DIR", help="keep every request and reply")
     add("--replay", type=path, metavar="DIR", help="take the replies from a recording, with no provider")
-    add("--stream", action=argparse.BooleanOptionalAction, help="stream the replies")
+    add("--stream", action=argparse.BooleanOptionalAction, help="stream the replies (the default)")
     add("--skills", type=path, action="append", metavar="DIR", help="a folder of your own skills; repeatable")
 
 

@@ -1,10 +1,16 @@
-"""A loopback server that speaks Messages, Responses and Chat Completions, and says what it is scripted to."""
+"""A loopback server that speaks Messages, Responses and Chat Completions, and says what it is scripted to.
+
+Around the script it keeps the providers' rules: thinking counts against the cap, and signed thinking is valid only under
+the prompt that produced it.
+"""
 
 import contextlib
+import hashlib
 import json
 import ssl
 import threading
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
@@ -22,6 +28,14 @@ class Say:
     stop: str = "done"
     breaks: str = ""
     """`early` ends a stream cleanly before its last events; `abruptly` drops the connection; `error` sends one."""
+    error: dict = field(default_factory=lambda: {"type": "overloaded_error", "message": "Overloaded"})
+    thinks: int | dict = 0
+    """The tokens that it thinks for before it writes, or a table of those by effort."""
+    refusal: dict | None = None
+    """Anthropic's `category` and `explanation`."""
+    fresh: int = FRESH
+    written: int = WRITTEN
+    signature: str = "signed"
 
 
 @dataclass
@@ -29,6 +43,62 @@ class Fail:
     status: int
     body: object
     retry_after: str = ""
+    headers: dict = field(default_factory=dict)
+
+
+class Clock:
+    """Stands in for the `time` module. A sleep takes no time, and moves the clock on."""
+
+    slept_s = 0.0
+
+    def monotonic(self):
+        return time.monotonic() + self.slept_s
+
+    def sleep(self, seconds):
+        self.slept_s += seconds
+
+
+def cap_of(body):
+    return body.get("max_tokens") or body["max_output_tokens"]
+
+
+def effort_of(body):
+    return (body.get("output_config") or body.get("reasoning") or {}).get("effort") or body.get("reasoning_effort")
+
+
+def signature(body, turns):
+    prefix = [body.get("system"), body.get("tools"), body.get("messages", [])[:turns]]
+    return "signed-" + hashlib.sha256(json.dumps(prefix, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def rejection(server, body):
+    """Returns the 400 that a provider gives before its model is asked, if there is one."""
+    if cap_of(body) > server.most_tokens:
+        text = f"max_tokens: {cap_of(body)} > {server.most_tokens}, which is the maximum allowed for this model"
+        return Fail(400, {"type": "invalid_request_error", "message": text})
+    if effort_of(body) and not server.takes_effort:
+        return Fail(400, {"type": "invalid_request_error", "message": "This model has no effort parameter."})
+    for k, turn in enumerate(body.get("messages", ())):
+        for block in turn["content"] if isinstance(turn["content"], list) else ():
+            if block["type"] == "thinking" and block["signature"] != signature(body, k):
+                text = (
+                    f"messages.{k}: Invalid `signature` in `thinking` block. It is bound to a different conversation."
+                )
+                return Fail(400, {"type": "invalid_request_error", "message": text})
+    return None
+
+
+def as_generated(server, body, say):
+    """Applies the cap, and Ollama's context, to what the script would like to say."""
+    thinks = say.thinks[effort_of(body)] if isinstance(say.thinks, dict) else say.thinks
+    say, room = replace(say, signature=signature(body, None), written=say.written + thinks), cap_of(body)
+    if server.context:
+        prompt = sum(len(turn["content"]) for turn in body["messages"]) // 4
+        prompt = prompt if prompt <= server.context else server.context // 2 + 2
+        say, room = replace(say, fresh=prompt - CACHED), min(room, server.context - prompt)
+    if thinks and say.written > room:
+        return replace(say, text="", calls=(), reasoning=say.reasoning or "Hm.", stop="length", written=room)
+    return say
 
 
 def halves(text):
@@ -38,28 +108,29 @@ def halves(text):
 def messages(say):
     blocks = []
     if say.reasoning:
-        blocks.append(({"type": "thinking", "thinking": say.reasoning, "signature": "signed"}, "thinking"))
+        blocks.append(({"type": "thinking", "thinking": say.reasoning, "signature": say.signature}, "thinking"))
     if say.text:
         blocks.append(({"type": "text", "text": say.text}, "text"))
     for k, (name, arguments) in enumerate(say.calls):
         blocks.append(({"type": "tool_use", "id": f"call{k}", "name": name, "input": json.loads(arguments)}, "input"))
     stop = {"length": "max_tokens", "refusal": "refusal", "done": "tool_use" if say.calls else "end_turn"}[say.stop]
-    usage = {"input_tokens": FRESH, "cache_read_input_tokens": CACHED, "output_tokens": WRITTEN}
+    usage = {"input_tokens": say.fresh, "cache_read_input_tokens": CACHED, "output_tokens": say.written}
     head = {"id": "m", "type": "message", "role": "assistant", "model": "m", "usage": usage}
     events = [{"type": "message_start", "message": head | {"content": []}}]
-    for index, (block, field) in enumerate(blocks):
-        empty = block | {field: {} if field == "input" else ""} | ({"signature": ""} if field == "thinking" else {})
-        if field == "input":
-            deltas = [{"type": "input_json_delta", "partial_json": part} for part in halves(json.dumps(block[field]))]
+    for index, (block, key) in enumerate(blocks):
+        empty = block | {key: {} if key == "input" else ""} | ({"signature": ""} if key == "thinking" else {})
+        if key == "input":
+            deltas = [{"type": "input_json_delta", "partial_json": part} for part in halves(json.dumps(block[key]))]
         else:
-            deltas = [{"type": f"{field}_delta", field: part} for part in halves(block[field])]
-        if field == "thinking":
-            deltas.append({"type": "signature_delta", "signature": "signed"})
+            deltas = [{"type": f"{key}_delta", key: part} for part in halves(block[key])]
+        if key == "thinking":
+            deltas.append({"type": "signature_delta", "signature": say.signature})
         events.append({"type": "content_block_start", "index": index, "content_block": empty})
         events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
         events.append({"type": "content_block_stop", "index": index})
-    ending = [{"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}, {"type": "message_stop"}]
-    return head | {"content": [block for block, _ in blocks], "stop_reason": stop}, events, ending
+    why = {"stop_reason": stop, "stop_details": say.refusal and {"type": "refusal", **say.refusal}}
+    ending = [{"type": "message_delta", "delta": why, "usage": usage}, {"type": "message_stop"}]
+    return head | {"content": [block for block, _ in blocks], **why}, events, ending
 
 
 def responses(say):
@@ -73,9 +144,9 @@ def responses(say):
     for k, (name, arguments) in enumerate(say.calls):
         output.append({"type": "function_call", "call_id": f"call{k}", "name": name, "arguments": arguments})
     usage = {
-        "input_tokens": FRESH + CACHED,
+        "input_tokens": say.fresh + CACHED,
         "input_tokens_details": {"cached_tokens": CACHED},
-        "output_tokens": WRITTEN,
+        "output_tokens": say.written,
     }
     whole = {"id": "r", "object": "response", "status": "completed", "output": output, "usage": usage}
     if say.stop == "length":
@@ -90,8 +161,8 @@ def completions(say):
         for k, (name, arguments) in enumerate(say.calls)
     ]
     finish = {"length": "length", "refusal": "content_filter", "done": "tool_calls" if calls else "stop"}[say.stop]
-    usage = {"prompt_tokens": FRESH + CACHED, "prompt_tokens_details": {"cached_tokens": CACHED}}
-    usage["completion_tokens"] = WRITTEN
+    usage = {"prompt_tokens": say.fresh + CACHED, "prompt_tokens_details": {"cached_tokens": CACHED}}
+    usage["completion_tokens"] = say.written
     message = {"role": "assistant", "content": say.text, "reasoning_content": say.reasoning, "tool_calls": calls}
     deltas = [{"reasoning_content": part} for part in halves(say.reasoning)] + [
         {"content": p} for p in halves(say.text)
@@ -112,21 +183,26 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self.send(200, json.dumps({"data": [{"id": "served"}]}))
+        if self.path == "/api/ps" and self.server.context:
+            loaded = {"name": "served:latest", "context_length": self.server.context}
+            return self.send(200, json.dumps({"models": [loaded]}))
+        return self.send(200, json.dumps({"data": [{"id": "served"}]}))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.seen.append(body | {"path": self.path, "headers": dict(self.headers)})
-        turn = self.server.answer(json.dumps(body))
+        turn = rejection(self.server, body) or self.server.answer(json.dumps(body))
         if isinstance(turn, Fail):
             text = turn.body if isinstance(turn.body, str) else json.dumps({"error": turn.body})
-            return self.send(turn.status, text, {"retry-after": turn.retry_after})
+            return self.send(turn.status, text, {"retry-after": turn.retry_after, **turn.headers})
         protocol = {"messages": messages, "responses": responses, "completions": completions}
-        whole, events, ending = protocol[self.path.rpartition("/")[2]](turn)
+        whole, events, ending = protocol[self.path.rpartition("/")[2]](as_generated(self.server, body, turn))
         missing = 10 * (turn.breaks == "abruptly")
         if not body.get("stream"):
             return self.send(200, json.dumps(whole), missing=missing)
-        error = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
+        error = {"type": "error", "error": turn.error}
+        if self.path.endswith("responses"):
+            error = {"type": "response.failed", "response": {"status": "failed", "error": turn.error}}
         events += {"": ending, "error": [error]}.get(turn.breaks, [])
         lines = [(f"event: {e['type']}\n" if "type" in e else "") + f"data: {json.dumps(e)}\n\n" for e in events]
         return self.send(200, "".join(lines), {"content-type": "text/event-stream"}, missing)
@@ -148,6 +224,7 @@ def model_server():
     with no_certificates, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.seen, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
         server.answer = lambda _: server.script.pop(0)
+        server.most_tokens, server.takes_effort, server.context = 128_000, True, None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

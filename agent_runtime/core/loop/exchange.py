@@ -14,8 +14,8 @@ from agent_runtime.core.journal import once
 from agent_runtime.core.loop.metering import SharedMeter
 from agent_runtime.core.loop.readiness import NO_LLM
 from agent_runtime.core.tool import Tool
-from agent_runtime.errors import ContextOverflowError, ProviderError, needing
-from agent_runtime.llm.fallback import ProviderFallback
+from agent_runtime.errors import ContextOverflowError, ProviderError, RefusalError, needing
+from agent_runtime.llm.fallback import ProviderFallback, Route
 from agent_runtime.llm.meter import Meter
 from agent_runtime.llm.providers.provider import Client, OnText
 from agent_runtime.llm.settings import LlmSettings
@@ -33,6 +33,8 @@ class Exchange:
     history_length: int = 0
     """How many of the first messages may be left out if the prompt is too long."""
     on_text: OnText | None = None
+    routes: dict[tuple[str, str], Route] = field(default_factory=dict)
+    _sent: Request | None = None
     _turn: int = 0
     _dropped: int = 0
     _has_streamed: bool = False
@@ -50,6 +52,7 @@ class Exchange:
             return self._call_until_it_fits(request)
         self._turn += 1
         key, self._has_streamed = f"{self.journal_key}.{self._turn}", False
+        request = self._as_first_sent(request, key)
         stored = once(self.context, key, lambda: self._call_until_it_fits(request).model_dump_json())
         reply = Reply.model_validate_json(stored)
         if not self._has_streamed:
@@ -58,13 +61,29 @@ class Exchange:
             self.context.note("said", Chat(message=reply.text), key)
         return reply
 
+    def _as_first_sent(self, request: Request, key: str) -> Request:
+        """Journals what each turn adds to the prompt, and returns the prompt as the journal has it.
+
+        A reply's signed thinking is valid only under the very prompt that it answered, and after a restart a tool's
+        description or a read's result may differ.
+        """
+        earlier = self._sent.messages if self._sent else ()
+        added = request.model_copy(update={"messages": request.messages[len(earlier) :]})
+        if self._sent:
+            added = added.model_copy(update={"system": "", "tools": ()})
+        added = Request.model_validate_json(once(self.context, f"{key}.prompt", added.model_dump_json))
+        opening = self._sent or added
+        prompt = {"system": opening.system, "tools": opening.tools, "messages": (*earlier, *added.messages)}
+        self._sent = request.model_copy(update=prompt)
+        return self._sent
+
     def _call_until_it_fits(self, request: Request) -> Reply:
         """Drops the older half of the remaining history each time that the prompt is too long."""
         if not self.settings:
             raise ProviderError(f"{self.context.card.name} cannot answer: {NO_LLM}")
         while True:
             meter = SharedMeter(self.context, self.meter)
-            providers = ProviderFallback(self.settings, meter, self._report, self._receive, self.clients)
+            providers = ProviderFallback(self.settings, meter, self._report, self._receive, self.clients, self.routes)
             try:
                 return providers.complete(request.model_copy(update={"messages": request.messages[self._dropped :]}))
             except ContextOverflowError:
@@ -92,6 +111,12 @@ class Exchange:
         # A retry would start again, after text that has already been passed on.
         if self._has_streamed and use.error and use.error != "abandoned":
             raise ProviderError(f"the stream broke off: {use.error}")
+
+
+def check_answered(reply: Reply) -> None:
+    """Raises `ProviderError` if there is no answer, and asking again would be wrong or would fare no better."""
+    if reply.why_final:
+        raise (RefusalError if reply.stop == "refusal" else ProviderError)(reply.why_final)
 
 
 @functools.cache

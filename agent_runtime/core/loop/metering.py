@@ -8,8 +8,11 @@ from agent_runtime.contracts.conversation import DEFAULT_USD, Budget, LlmUse, Re
 from agent_runtime.contracts.envelope import Caller, new_id
 from agent_runtime.core.context import Context
 from agent_runtime.errors import BudgetError
-from agent_runtime.llm.meter import Meter, highest_cost
+from agent_runtime.llm.meter import Meter, affordable_room, highest_cost
 from agent_runtime.llm.prices import Pricing
+from agent_runtime.llm.sizing import least_room
+
+DELEGATES_AT_ONCE = 4
 
 _reserving = threading.Condition()
 _under_way: dict[str, str] = {}
@@ -75,35 +78,40 @@ class SharedMeter(Meter):
         self.context, self.own, self._key = context, own, ""
         self._chain = next((account.id for account in _accounts(context)), "")
 
-    def fitted(self, request: Request, pricing: Pricing | None) -> Request:
+    def fitted(self, request: Request, pricing: Pricing | None, least: int = 0) -> Request:
         if not self._chain:
             self.left = self.own.left
-            return super().fitted(request, pricing)
+            return super().fitted(request, pricing, least)
         with _reserving:
-            while not (fitted := self._fitted_now(request, pricing)):
+            while not (fitted := self._fitted_now(request, pricing, least)):
                 self.context.heartbeat()
                 _reserving.wait(0.1)
             key, usd = new_id(), highest_cost(fitted, pricing) if pricing else 0
-            charge(self.context, fitted.estimated_tokens + fitted.max_output_tokens, usd, key)
+            charge(self.context, fitted.estimated_tokens + fitted.cap, usd, key)
             self._key, _under_way[key] = key, self._chain
         return fitted
 
-    def _fitted_now(self, request: Request, pricing: Pricing | None) -> Request | None:
+    def _fitted_now(self, request: Request, pricing: Pricing | None, least: int) -> Request | None:
         """Returns None if the request should wait, since calls that are under way will give most of theirs back."""
         can_wait = self._chain in _under_way.values() and self.left_s > 0
         self.left = self.own.left.within(left(self.context))
+        if self.context.message.callers:
+            # Delegates on other replicas cannot wait for this reservation, so its room for thinking leaves them some.
+            share, _ = affordable_room(request, pricing, self.left.share(DELEGATES_AT_ONCE))
+            fewest = max(request.max_output_tokens, least_room(request, request.effort), least)
+            request = request.with_cap(min(max(share, fewest), request.cap))
         try:
-            fitted = super().fitted(request, pricing)
+            fitted = super().fitted(request, pricing, least)
         except BudgetError:
             if can_wait:
                 return None
             raise
-        return None if can_wait and fitted.max_output_tokens < request.max_output_tokens else fitted
+        return None if can_wait and fitted.cap < request.cap else fitted
 
     def charge(self, use: LlmUse) -> None:
         self.own.charge(use)
         try:
-            charge(self.context, use.usage.total_tokens, use.cost_usd, self._key)
+            charge(self.context, use.usage.total_tokens, use.counted_usd, self._key)
         finally:
             self.release()
 

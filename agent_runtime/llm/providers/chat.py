@@ -6,12 +6,12 @@ from typing import Any
 
 import openai
 
-from agent_runtime.contracts.conversation import Reply, Request, ToolCall
+from agent_runtime.contracts.conversation import Refusal, Reply, Request, ToolCall
 from agent_runtime.contracts.envelope import new_id
 from agent_runtime.llm.providers.chat_format import chat_messages, chat_tools
 from agent_runtime.llm.providers.failures import CallError, translated
 from agent_runtime.llm.providers.openai_sdk import OpenAiClient, usage_of
-from agent_runtime.llm.providers.provider import OnText
+from agent_runtime.llm.providers.provider import OnText, timeout
 
 _REASONING = ("reasoning_content", "reasoning")
 
@@ -21,9 +21,11 @@ class Chat(OpenAiClient):
         arguments: dict[str, Any] = {
             "model": llm,
             "messages": chat_messages(request),
-            "max_tokens": request.max_output_tokens,
-            "timeout": timeout_s,
+            "max_tokens": request.cap,
+            "timeout": timeout(timeout_s),
         }
+        if request.effort:
+            arguments["reasoning_effort"] = request.effort
         if request.tools:
             arguments["tools"] = chat_tools(request)
         with translated(openai):
@@ -54,10 +56,13 @@ def _gathered(chunks: Iterable[Any], on_text: OnText) -> Reply:
                 call["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
     if not finish:
         raise CallError("cut off", "the stream ended before the reply did")
+    is_refused = bool(refusal) or finish in ("content_filter", "refusal")
+    why = Refusal(category="content_filter" if finish == "content_filter" else "", explanation=refusal)
     return Reply(
         text=refusal or text,
         reasoning=reasoning,
         tool_calls=tuple(ToolCall(**call | {"id": call["id"] or new_id()}) for call in calls.values()),
-        stop="refusal" if refusal or finish == "content_filter" else "length" if finish == "length" else "done",
+        stop="refusal" if is_refused else "length" if finish == "length" else "done",
+        refusal=why if is_refused else None,
         usage=usage and usage_of(usage.prompt_tokens, usage.prompt_tokens_details, usage.completion_tokens),
     )

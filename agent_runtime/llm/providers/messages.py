@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import anthropic
 
-from agent_runtime.contracts.conversation import Message, Reply, Request, ToolCall, Usage
+from agent_runtime.contracts.conversation import Message, Refusal, Reply, Request, ToolCall, Usage
 from agent_runtime.llm.providers.failures import CallError, translated
-from agent_runtime.llm.providers.provider import OnText
+from agent_runtime.llm.providers.provider import OnText, timeout
 from agent_runtime.llm.settings import VENDORS, Provider
 
 _CACHED = {"type": "ephemeral"}
@@ -29,18 +29,20 @@ class Messages:
 
     def default_llm(self) -> str:
         with translated(anthropic):
-            return self._sdk.models.list(timeout=30).data[0].id
+            return self._sdk.models.list(timeout=timeout(30)).data[0].id
 
     def complete(self, request: Request, llm: str, timeout_s: float, on_text: OnText) -> Reply:
         arguments: dict[str, Any] = {
             "model": llm,
-            "max_tokens": request.max_output_tokens,
+            "max_tokens": request.cap,
             # One mark after what every call of an agent shares, and one that follows the conversation.
             "system": [{"type": "text", "text": request.system, "cache_control": _CACHED}],
             "cache_control": _CACHED,
             "messages": self._turns(request.messages),
-            "timeout": timeout_s,
+            "timeout": timeout(timeout_s),
         }
+        if request.effort:
+            arguments["output_config"] = {"effort": request.effort}
         if request.tools:
             arguments["tools"] = [
                 {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
@@ -88,7 +90,8 @@ def _usage(usage: anthropic.types.Usage) -> Usage:
 
 
 def _reply(message: anthropic.types.Message) -> Reply:
-    blocks = message.content
+    blocks, why = message.content, message.stop_details
+    refusal = Refusal(category=why.category or "", explanation=why.explanation or "") if why else Refusal()
     return Reply(
         text="".join(block.text for block in blocks if block.type == "text"),
         reasoning="".join(block.thinking for block in blocks if block.type == "thinking"),
@@ -98,6 +101,7 @@ def _reply(message: anthropic.types.Message) -> Reply:
             if block.type == "tool_use"
         ),
         stop=_STOPS.get(message.stop_reason or "", "done"),
+        refusal=refusal if message.stop_reason == "refusal" else None,
         usage=_usage(message.usage) if message.usage else None,
         native=[block.model_dump(mode="json", exclude_none=True, warnings=False) for block in blocks],
     )

@@ -6,6 +6,7 @@ import openai
 
 from agent_runtime.contracts.conversation import Usage
 from agent_runtime.llm.providers.failures import translated
+from agent_runtime.llm.providers.provider import timeout
 from agent_runtime.llm.settings import VENDORS, Provider
 
 
@@ -25,7 +26,7 @@ class OpenAiClient:
 
     def default_llm(self) -> str:
         with translated(openai):
-            return self.sdk.models.list(timeout=30).data[0].id
+            return self.sdk.models.list(timeout=timeout(30)).data[0].id
 
 
 def usage_of(input_tokens: int, details: Any, output_tokens: int) -> Usage:

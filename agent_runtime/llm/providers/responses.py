@@ -6,10 +6,10 @@ from typing import Any
 import openai
 from openai.types.responses import Response
 
-from agent_runtime.contracts.conversation import Message, Reply, Request, ToolCall
+from agent_runtime.contracts.conversation import Message, Refusal, Reply, Request, ToolCall
 from agent_runtime.llm.providers.failures import CallError, failure_of, translated
 from agent_runtime.llm.providers.openai_sdk import OpenAiClient, usage_of
-from agent_runtime.llm.providers.provider import OnText
+from agent_runtime.llm.providers.provider import OnText, timeout
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
@@ -22,12 +22,14 @@ class Responses(OpenAiClient):
             "input": [
                 item for message in request.messages for item in message.native.get(self.name) or _items(message)
             ],
-            "max_output_tokens": request.max_output_tokens,
+            "max_output_tokens": request.cap,
             "store": False,
             "include": ["reasoning.encrypted_content"],
             "prompt_cache_key": hashlib.sha256(request.system.encode()).hexdigest()[:32],
-            "timeout": timeout_s,
+            "timeout": timeout(timeout_s),
         }
+        if request.effort:
+            arguments["reasoning"] = {"effort": request.effort}
         if request.tools:
             arguments["tools"] = [{"type": "function", "strict": False, **tool.model_dump()} for tool in request.tools]
         with translated(openai):
@@ -63,6 +65,7 @@ def _reply(response: Response) -> Reply:
     refusal = "".join(part.refusal for part in parts if part.type == "refusal")
     is_filtered = response.incomplete_details and response.incomplete_details.reason == "content_filter"
     usage = response.usage
+    why = Refusal(category="content_filter" if is_filtered else "", explanation=refusal)
     return Reply(
         text=refusal or "".join(part.text for part in parts if part.type == "output_text"),
         reasoning="\n".join(str(vars(thought)["text"]) for thought in thoughts),
@@ -72,6 +75,7 @@ def _reply(response: Response) -> Reply:
             if item.type == "function_call"
         ),
         stop="refusal" if refusal or is_filtered else "length" if response.status == "incomplete" else "done",
+        refusal=why if refusal or is_filtered else None,
         usage=usage_of(usage.input_tokens, usage.input_tokens_details, usage.output_tokens) if usage else None,
         native=[item.model_dump(mode="json", exclude_none=True, warnings=False) for item in response.output],
     )

@@ -92,11 +92,11 @@ def test_settings_override_the_listed_price_and_a_cache_write_costs_more_than_in
 
 def test_a_listed_price_limits_the_answer_and_an_unpriced_model_keeps_its_token_cap(models):
     models.answer = lambda _: Say("Yes.")
-    fallback, uses, _ = providers_of("anthropic", budget=Budget(usd=0.015), model="claude-sonnet-4-5")
+    fallback, uses, _ = providers_of("anthropic", budget=Budget(usd=0.15), model="claude-sonnet-4-5")
     fallback.complete(ASK)
-    assert 980 < models.seen[0]["max_tokens"] < 1000
+    assert 9980 < models.seen[0]["max_tokens"] < 10_000
     assert uses[0].cost_usd == pytest.approx((3 * FRESH + 0.3 * CACHED + 15 * WRITTEN) / MILLION)
-    fallback, uses, _ = providers_of("local", budget=Budget(tokens=350, usd=1e-9))
+    fallback, uses, _ = providers_of("local", budget=Budget(tokens=4100, usd=1e-9))
     fallback.complete(ASK)
     with pytest.raises(BudgetError, match="token"):
         fallback.complete(ASK)

@@ -62,7 +62,7 @@ def test_a_passing_failure_is_never_an_answer_and_is_tried_again(models, provide
     fallback, uses, _ = providers_of(provider, stream=True)
     assert fallback.complete(ASK).text == "Whole."
     assert [use.error and use.error.partition(":")[0] for use in uses] == [kind, None]
-    assert (uses[0].usage.total_tokens > 0) == (kind == "cut off")
+    assert (uses[0].usage.total_tokens > 0) == isinstance(bad, Say)
 
 
 @each_provider
@@ -124,12 +124,12 @@ def test_thoughts_in_the_text_are_kept_apart(models, said, text, reasoning):
 def test_a_budget_limits_each_answer_and_refuses_the_call_that_it_cannot_pay_for(models):
     models.script += [Say("One."), Say("Two.")]
     prices = {"prices": {"claude-sonnet-5-6": {"input": 1000, "cache_write": 1000, "cache_read": 100, "output": 2000}}}
-    fallback, uses, _ = providers_of("anthropic", budget=Budget(usd=0.7), **prices)
+    fallback, uses, _ = providers_of("anthropic", budget=Budget(usd=12.2), **prices)
     fallback.complete(ASK), fallback.complete(ASK)
     with pytest.raises(BudgetError, match="money"):
         fallback.complete(ASK)
     assert uses[0].cost_usd == pytest.approx((1000 * FRESH + 100 * CACHED + 2000 * WRITTEN) / 1e6)
-    assert 350 > models.seen[0]["max_tokens"] > models.seen[1]["max_tokens"]
+    assert 6100 > models.seen[0]["max_tokens"] > models.seen[1]["max_tokens"]
     for budget, said in ((Budget(tokens=100), "token"), (Budget(seconds=0), "time"), (Budget(usd=0.001), "money")):
         with pytest.raises(BudgetError, match=said):
             providers_of("openai", budget=budget)[0].complete(ASK)
@@ -174,14 +174,14 @@ def test_the_relay_waits_for_a_reply_to_this_very_request(models, monkeypatch):
 def test_flags_beat_the_environment_which_beats_the_project_and_then_the_user(models, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     (tmp_path / "fusewright").mkdir()
-    assert (load_settings().stream, load_settings().ladder) == (False, PROVIDERS)
+    assert (load_settings().stream, load_settings().ladder) == (True, PROVIDERS)
     monkeypatch.delenv("FUSEWRIGHT_LADDER")
-    Path("fusewright/config.toml").write_text("[models]\nstream = true\nladder = ['local']")
-    assert load_settings().stream
-    Path("fusewright.toml").write_text("[models]\r\nstream = false", encoding="utf-8-sig")
-    assert (load_settings().stream, load_settings().ladder) == (False, ("local",))
-    monkeypatch.setenv("FUSEWRIGHT_STREAM", "1")
-    assert (load_settings().stream, load_settings({"stream": False}).stream) == (True, False)
+    Path("fusewright/config.toml").write_text("[models]\nstream = false\nladder = ['local']")
+    assert not load_settings().stream
+    Path("fusewright.toml").write_text("[models]\r\nstream = true", encoding="utf-8-sig")
+    assert (load_settings().stream, load_settings().ladder) == (True, ("local",))
+    monkeypatch.setenv("FUSEWRIGHT_STREAM", "0")
+    assert (load_settings().stream, load_settings({"stream": True}).stream) == (False, True)
     models.script += [Say("Yes.")]
-    ProviderFallback(load_settings()).complete(ASK.model_copy(update={"stream": False}))
+    ProviderFallback(load_settings({"stream": True})).complete(ASK.model_copy(update={"stream": False}))
     assert "stream" not in models.seen[0]

@@ -132,6 +132,8 @@ def test_a_provider_with_a_key_and_no_url_does_not_become_the_sdks_vendor(keys, 
         ("models.budget.tokens = '2000000'", "raise `budget.tokens` from 1000000 to 2000000"),
         ("models.budget.attempts = 7", "raise `budget.attempts`"),
         ("models.budget.seconds = 1801", "raise `budget.seconds`"),
+        ("models.providers.openai.max_output_tokens = 90000", "raise `providers.openai.max_output_tokens`"),
+        ("models.providers.openai.effort = 'max'", "`providers.openai.effort`"),
         ("models.providers.openai.timeout_s = 601", "raise `providers.openai.timeout_s`"),
     ],
 )
