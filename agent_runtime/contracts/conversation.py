@@ -74,7 +74,7 @@ class Request(Contract):
     max_output_tokens: int = 16_000
     """The room for the reply's text and tool calls."""
     thinking_tokens: int = 0
-    """The room for thinking. Callers leave this and `effort` alone, since they depend on the provider and the budget."""
+    """The room for thinking. Callers leave this and `effort` alone: they depend on the provider and the budget."""
     effort: Effort | None = None
     stream: bool | None = None
     """None leaves the choice to the settings."""

@@ -1,7 +1,7 @@
 """A loopback server that speaks Messages, Responses and Chat Completions, and says what it is scripted to.
 
-Around the script it keeps the providers' rules: thinking counts against the cap, and signed thinking is valid only under
-the prompt that produced it.
+Around the script it keeps the providers' rules: thinking counts against the cap, and signed thinking is valid only
+under the prompt that produced it.
 """
 
 import contextlib

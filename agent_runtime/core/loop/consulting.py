@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from agent_runtime.contracts.conversation import Budget, Message, Request
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.core.context import Context
-from agent_runtime.core.loop.exchange import Exchange
+from agent_runtime.core.loop.exchange import Exchange, check_answered
 from agent_runtime.core.loop.readiness import why_no_llm
-from agent_runtime.core.replies import BadReplyError, clipped
+from agent_runtime.core.replies import BadReplyError
 from agent_runtime.core.skills import READ_SKILL, Skill, SkillName, SkillText, load_skills, named_skill
 from agent_runtime.errors import ContextOverflowError, NoToolsError, ProviderError
 from agent_runtime.llm.meter import Meter
@@ -85,8 +85,7 @@ class Consultation:
         context = replace(self.context, toolbox={READ_SKILL.name: self._read_skill}, progress=afresh)
         for correction in range(1, CORRECTIONS + 2):
             done = replace(self._exchange, context=context).converse(request, tools, MOST_TURNS)
-            if done.ending == "refusal":
-                raise BadReplyError(f"the model refused: {clipped(done.last.text, 200) or 'it gave no reason'}")
+            check_answered(done.last)
             try:
                 if done.ending != "done":
                     raise BadReplyError(_UNFINISHED[done.ending])

@@ -26,9 +26,9 @@ def test_the_wait_that_a_provider_asks_for_is_kept(models, providers, form):
         asked = {"seconds": limited("45"), "milliseconds": limited("1", **{"retry-after-ms": "45000"})}
         return Say("Yes.") if len(models.seen) > 1 else asked.get(form, limited(date))
 
-    models.answer = answer
+    models.answer, started = answer, models.clock.monotonic()
     assert providers_of(*providers)[0].complete(ASK).provider == providers[0]
-    assert 30 < models.clock.slept_s <= 45
+    assert models.clock.monotonic() - started >= 44 and models.clock.slept_s < 46
 
 
 def test_a_long_wait_is_kept_only_within_the_time_budget_and_can_be_cancelled(models):

@@ -143,18 +143,35 @@ def test_one_bad_reply_costs_a_call_and_not_the_attempt(optimize, models, provid
 @pytest.mark.parametrize(
     ("bad", "told"),
     [
-        (Say("No.", stop="refusal"), "the model refused"),
         (Say("Prose."), "no complete python block"),
         (block("class ModelNew(:\n"), "syntax error"),
         (block(code(start="nought")), "in `float best = nought;`"),
     ],
-    ids=["refusal", "no code", "bad Python", "bad C++"],
+    ids=["no code", "bad Python", "bad C++"],
 )
 def test_a_model_that_keeps_failing_is_reported_with_its_cost(optimize, models, tmp_path, provider, bad, told):
     team(models, write=[bad])
     done = optimize("--provider", provider, "--attempts", 1)
     assert (done.code, told in done.err, "model calls" in done.err) == (1, True, True)
     assert done.json["cost"]["calls"] and not (tmp_path / "o").exists()
+
+
+@pytest.mark.parametrize(
+    ("bad", "told", "calls"),
+    [
+        (
+            Say(stop="refusal", refusal={"category": "cyber", "explanation": "Not this."}),
+            "Not this. (category: cyber)",
+            1,
+        ),
+        (Say("Too late.", thinks=500_000), "on thinking at low effort", 2),
+    ],
+    ids=["refusal", "only thinking"],
+)
+def test_what_must_not_be_asked_again_ends_the_search(optimize, models, bad, told, calls):
+    prompts = team(models, write=[bad])
+    done = optimize("--attempts", 4)
+    assert (done.code, told in done.json["error"]["message"], len(prompts["write"])) == (3, True, calls)
 
 
 @each_provider
@@ -277,7 +294,7 @@ def test_the_generators_kernel_stays_unless_it_is_beaten_and_the_planner_can_sto
 
 
 @pytest.mark.parametrize(
-    ("flags", "calls"), [(("--max-tokens", "100"), 0), (("--max-usd", "$0.34"), 2), (("--max-time", "0.001"), 0)]
+    ("flags", "calls"), [(("--max-tokens", "100"), 0), (("--max-usd", "$5.10"), 2), (("--max-time", "0.001"), 0)]
 )
 def test_a_budget_is_checked_before_each_call(optimize, models, user_settings, flags, calls):
     user_settings.write_text("[models.prices.dear]\ninput = 0\noutput = 1000\ncache_read = 1250\n")
