@@ -19,6 +19,8 @@ from agent_runtime.environment import Environment
 from agent_runtime.errors import InputError
 from agent_runtime.units import Size
 
+SHARED_HEADERS = "include"
+"""The folder of a child's build cache in which its compiler looks for headers first."""
 _TOOLCHAIN_PATHS = ("LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME", "CUDA_PATH", "ASCEND_HOME_PATH")
 _INTERPRETER = "FUSEWRIGHT_PYTHON_"
 
@@ -112,6 +114,7 @@ def settle_in(folder: str, cache: str) -> None:
         # For the ninja that load_inline runs, which is beside this Python whether or not its environment is active.
         PATH=os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]),
         TMPDIR=folder,
+        CPATH=os.pathsep.join(filter(None, [os.path.join(cache, SHARED_HEADERS), os.environ.get("CPATH")])),
         FUSEWRIGHT_CACHE=cache,
         TRITON_CACHE_DIR=os.path.join(cache, "triton"),
         TORCHINDUCTOR_CACHE_DIR=os.path.join(cache, "inductor"),

@@ -43,10 +43,15 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def precompiled_intrinsics():
-    from tests.support.compiling import precompile_intrinsics
+    """Every build in the tests gets what the workbench's builds do."""
+    from agent_runtime.errors import UndecidedError
+    from gpu_runner.settings import SHARED_HEADERS
+    from gpu_runner.toolchains import DSLS
 
-    precompile_intrinsics(folder := Path(os.environ["FUSEWRIGHT_CACHE"], "test-headers"))
-    os.environ["CPATH"] = os.pathsep.join(filter(None, [os.environ.get("CPATH"), str(folder)]))
+    (cache := Path(os.environ["FUSEWRIGHT_CACHE"], "test-headers")).mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(UndecidedError):  # Tests that need a compiler say so themselves.
+        DSLS["cpp"].prepare("", str(cache), str(cache))
+    os.environ["CPATH"] = os.pathsep.join(filter(None, [os.environ.get("CPATH"), str(cache / SHARED_HEADERS)]))
 
 
 @pytest.fixture(autouse=True)

@@ -67,7 +67,7 @@ def assemble(job: AssembleJob) -> Assembled:
     methods = _guard(program, defined, unfused)
     support = DSLS[job.prepared.dsl].support(code.body)
     helpers = Support() if framework else python_helpers(code.body, job.prepared.dsl, graph.namespace)
-    if freezing.HELPERS in helpers.definitions:
+    if freezing.HELPERS in helpers.definitions + code.body:
         methods = freezing.thawing(methods) + freezing.refresh_method(freezes=True, may_inherit=True)
     futures = dict.fromkeys([*(reference.futures if reference else ()), *code.futures])
     own_imports = framework.imports if framework else ("import torch",)

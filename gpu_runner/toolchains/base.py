@@ -28,7 +28,7 @@ class Dsl(ABC):
 
     def prepare(self, source: str, lasting: str, builds: str) -> None:
         """Builds in `lasting` what kernels like this one can share, and offers it in the job's own `builds`. It runs in
-        the supervisor before an emulation, so it must not compile or run anything of the kernel's."""
+        the supervisor, before an emulation or the workbench's builds, so it must not compile or run the kernel."""
         return
 
     def support(self, code: str) -> Support:

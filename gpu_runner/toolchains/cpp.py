@@ -1,5 +1,6 @@
 """The toolchain for C++ with OpenMP, which a kernel compiles on first import and calls through ctypes."""
 
+import contextlib
 import os
 import shlex
 import subprocess
@@ -9,8 +10,9 @@ from functools import cache
 from agent_runtime.errors import UndecidedError
 from gpu_runner.compiler.backends.base import RUNTIME, Support, copied_from
 from gpu_runner.compiler.backends.cpp.library import library_for
-from gpu_runner.settings import Settings
+from gpu_runner.settings import SHARED_HEADERS, Settings
 from gpu_runner.toolchains.base import Dsl
+from gpu_runner.toolchains.intrinsics import precompiled_intrinsics
 
 _CAPABILITY = """def _capability():
     with open("/proc/cpuinfo") as file:
@@ -27,6 +29,13 @@ class Cpp(Dsl):
 
     def toolchain(self, native: bool) -> dict[str, str]:
         return {"compiler": _compiler_version(Settings.from_environment().compiler)}
+
+    def prepare(self, source: str, lasting: str, builds: str) -> None:
+        """Links the precompiled intrinsics into `builds`, where a child's CPATH looks for them."""
+        link = os.path.join(builds, SHARED_HEADERS)
+        if not os.path.lexists(link) and (folder := precompiled_intrinsics(lasting, self.toolchain(True)["compiler"])):
+            with contextlib.suppress(OSError):
+                os.symlink(folder.absolute(), link)
 
     def support(self, code: str) -> Support:
         """Returns `build_cpp` with the helpers and templates that the code names, in a namespace of their own."""

@@ -2,20 +2,21 @@
 
 import ast
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from gpu_runner.compiler.backends import autograd, triton
 from gpu_runner.compiler.backends.base import Support
 from gpu_runner.compiler.backends.namespace import unbound_names
 from gpu_runner.compiler.passes import freezing
 
-_IN_ANY_LANGUAGE = {"_laid_out": autograd.HELPERS, "_ONLY_ONCE": autograd.HELPERS, "_freeze": freezing.HELPERS}
+_IN_ANY_DSL = {"_laid_out": autograd.HELPERS, "_ONLY_ONCE": autograd.HELPERS}
+_BY_DSL = {"cpp": {"_freeze": freezing.HELPERS}, "triton": triton.HELPERS}
 _IMPORTS = {"ctypes": "import ctypes", "weakref": "import weakref", **triton.IMPORTS}
 
 
 def python_helpers(code: str, dsl: str, taken: Collection[str] = ()) -> Support:
     """Returns the helpers that the code uses and does not define. A name that is `taken` means the problem's own."""
-    table: Mapping[str, str] = _IN_ANY_LANGUAGE | (triton.HELPERS if dsl == "triton" else {})
+    table = _IN_ANY_DSL | _BY_DSL.get(dsl, {})
     tree, found = ast.parse(code), list[str]()
     defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
     wanted = unbound_names(tree).difference(taken)

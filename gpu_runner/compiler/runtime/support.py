@@ -11,18 +11,33 @@ _SHARED = _TEMPLATES = _SIMD = ""
 
 
 def build_cpp(source: str) -> ctypes.CDLL:
-    """Compile `source` after the vector helpers. An error quotes the line that caused it."""
+    """Compile `source` after the vector helpers. The templates are compiled by themselves, so an edit spares them."""
     whole = f'{_SHARED}\n{_SIMD}\n// {hashlib.sha256(_TEMPLATES.encode()).hexdigest()}\n#line 1 "cpp"\n{source}'
     cached, _, is_there = _cached(whole, "kernel.so")
     if is_there:
         return ctypes.CDLL(cached)
     with tempfile.TemporaryDirectory() as folder:
-        text = ["-x", "c++", "-"]
+        text = ["-Werror=return-type", "-x", "c++", "-"]
         try:
             objects = [_compile(_SHARED + _TEMPLATES, "templates.o", ["-c", *text], folder)] if _TEMPLATES else []
             return ctypes.CDLL(_compile(whole, "kernel.so", ["-shared", *objects, *text], folder))
         except RuntimeError as error:
-            lines = ["", *source.split("\n"), ""]
-            found = re.findall(r"^cpp:(\d+):\d+: +(?:fatal )?error: (.*)", str(error), re.MULTILINE)
-            quoted = [f"{message} in `{lines[min(int(line), len(lines) - 1)].strip()}`" for line, message in found[:3]]
-            raise RuntimeError("the C++ does not compile: " + "; ".join(quoted) if found else str(error)) from None
+            raise RuntimeError(_compile_errors(str(error), source)) from None
+
+
+def _compile_errors(log: str, source: str) -> str:
+    """The first errors, each with its line of `source`. One inside a helper gets the line that called the helper."""
+    lines, errors = ["", *source.split("\n"), ""], dict[int, str]()
+    caller, unplaced = 0, ""  # GCC names the caller before the error, and Clang after it.
+    for file, number, said in re.findall(r"(?m)^(?:.* at )?(\S+?):(\d+):\d+[:,] *(.*)", log):
+        line, found = min(int(number), len(lines) - 1) if file == "cpp" else 0, re.match("(?:fatal )?error: (.*)", said)
+        if found and (line or caller):
+            errors.setdefault(line or caller, found[1])
+        elif found:
+            unplaced = found[1]
+        elif line and unplaced and "requested here" in said:
+            errors.setdefault(line, unplaced)
+        elif line and not said.startswith(("note", "warning")):
+            caller = line
+    quoted = [f"{said[:220]} in `{lines[line].strip()[:160]}`" for line, said in list(errors.items())[:3]]
+    return f"the C++ does not compile: {'; '.join(quoted)}" if quoted else log

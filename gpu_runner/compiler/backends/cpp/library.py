@@ -29,7 +29,17 @@ class _Entry(NamedTuple):
 
 
 _GEMM, _FLASH, _NHWC, _HEAD = (f"namespace {name} = templates::{name};" for name in ("Gemm", "flash", "nhwc", "Head"))
+_LANES = "using templates::across, templates::lane_bits, templates::permute;"
 _ENTRIES = (
+    _Entry(r"\bfw::matmul\b", (*matmul.PLAIN, "calls/matmul.h"), "using templates::matmul;"),
+    _Entry(
+        r"\bfw::convolution\b",
+        (*convolution.CppConvolution.headers, "calls/convolution.h"),
+        "using templates::convolution;",
+    ),
+    _Entry(r"\bfw::attention\b", (*attention.CppAttention.headers, "calls/attention.h"), "using templates::attention;"),
+    _Entry(r"\bfw::(across|lane_bits|permute)\b", ("calls/lanes.h",), _LANES),
+    _Entry(r"\bfw::transpose\b", ("tiles.h",), "using templates::transpose;"),
     _Entry(r"\bGemm::(multiply|in_place)\b", matmul.PLAIN, _GEMM),
     _Entry(r"\bGemm::(multiply_packed|from_packed|pack)\b", matmul.PACKED, _GEMM),
     _Entry(r"\bHead::cross_entropy\b", heads.CppHead.headers, f"{_GEMM} {_HEAD}"),
