@@ -43,6 +43,8 @@ class ProviderFallback:
     clients: dict[str, Client] = field(default_factory=dict)
     routes: dict[tuple[str, str], Route] = field(default_factory=dict)
     """Maps a provider's name and a level to its route. The calls of one conversation share this."""
+    trace: Callable[[LlmUse, Request, Reply | None], None] = lambda *_: None
+    """Unlike `report`, it also gets what was sent, and the reply if there was one."""
     _billed_tries: int = 0
 
     def complete(self, request: Request) -> Reply:
@@ -152,7 +154,7 @@ class ProviderFallback:
             max_output_tokens=call.request.cap,
         )
         how = {"error": ending} if isinstance(ending, str) else {"stop": ending.stop, "refusal": ending.refusal}
-        self._charge(use.model_copy(update=how))
+        self._charge(use.model_copy(update=how), call.request, None if isinstance(ending, str) else ending)
 
     def _replayed(self, folder: str, request: Request) -> Reply:
         """A replay costs nothing, but the budget is charged what the recorded call cost, so that the caps hold."""
@@ -167,10 +169,12 @@ class ProviderFallback:
         if usd and self.meter.left.usd is not None and usd > self.meter.left.usd:
             raise BudgetError(f"the money budget has too little left for step {request.step}, which cost ${usd:.4f}")
         use = LlmUse(step=request.step, provider="replay", model=reply.model, duration_s=0, usage=used, cost_usd=0)
-        self._charge(use.model_copy(update={"recorded_usd": usd, "stop": reply.stop, "refusal": reply.refusal}))
+        use = use.model_copy(update={"recorded_usd": usd, "stop": reply.stop, "refusal": reply.refusal})
+        self._charge(use, request, reply)
         return reply
 
-    def _charge(self, use: LlmUse) -> None:
+    def _charge(self, use: LlmUse, request: Request, reply: Reply | None) -> None:
+        self.trace(use, request, reply)
         self.meter.charge(use)
         self.report(use)
 

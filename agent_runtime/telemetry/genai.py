@@ -92,23 +92,26 @@ def record_unmade_call(scope: Scope, tool: str, error: str) -> None:
     scope.record(f"execute_tool {tool}", 0, ending)
 
 
-def record_chat(scope: Scope, llms: LlmSettings, use: LlmUse, request: Request, outcome: Reply | str) -> None:
-    """Records one try at one provider, since each may be billed. Its `outcome` is a reply or the kind of its error."""
+def record_chat(scope: Scope, llms: LlmSettings, use: LlmUse, request: Request, reply: Reply | None) -> None:
+    """Records one try at one provider, since each may be billed."""
     if not scope.sink:
         return
     with never_failing():
         ending = Ending({**_request_attributes(llms, use, request), **_usage_attributes(use)})
-        if isinstance(outcome, str):
-            reason, ending.error_type = "error", outcome
-            ending.error_text = scope.cleaned(use.error or "") if scope.has_content else None
+        if reply:
+            reason = "tool_call" if reply.tool_calls and reply.stop == "done" else _finish_reason(reply.stop)
         else:
-            reason = "tool_call" if outcome.tool_calls and outcome.stop == "done" else _finish_reason(outcome.stop)
+            reason, error = "error", use.error or ""
+            ending.error_type = error.partition(":")[0]  # The text starts with the kind of failure.
+            ending.error_text = scope.cleaned(error) if scope.has_content else None
         ending.attributes["gen_ai.response.finish_reasons"] = [reason]
+        if use.refusal and use.refusal.category:
+            ending.attributes["fusewright.refusal.category"] = use.refusal.category
         if scope.has_content:
             ending.attributes |= _prompt_attributes(scope, request)
-            if isinstance(outcome, Reply):
-                said = _message(scope, outcome.message()) | {"finish_reason": reason}
-                said["parts"][:0] = _text_parts(scope, outcome.reasoning, "reasoning")
+            if reply:
+                said = _message(scope, reply.message()) | {"finish_reason": reason}
+                said["parts"][:0] = _text_parts(scope, reply.reasoning, "reasoning")
                 ending.attributes["gen_ai.output.messages"] = _json([said])
         scope.record(f"chat {use.model}".strip(), use.duration_s, ending, is_client=True)
 
@@ -124,11 +127,12 @@ def _request_attributes(llms: LlmSettings, use: LlmUse, request: Request) -> Att
         OPERATION: "chat",
         "gen_ai.provider.name": use.provider,
         "gen_ai.request.model": use.model or None,
-        "gen_ai.request.max_tokens": request.max_output_tokens,
+        "gen_ai.request.max_tokens": use.max_output_tokens,
         "gen_ai.request.stream": request.stream or None,
         "server.address": server.hostname,
         "server.port": server.port or {"https": 443, "http": 80}.get(server.scheme),
         "fusewright.call": use.step,
+        "fusewright.effort": use.effort,
     }
 
 
@@ -136,7 +140,7 @@ def _usage_attributes(use: LlmUse) -> Attributes:
     usage = use.usage
     return {
         # Unlike ours, the conventions' count includes the cached tokens.
-        "gen_ai.usage.input_tokens": usage.total_tokens - usage.output_tokens,
+        "gen_ai.usage.input_tokens": usage.prompt_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens or None,
         # The conventions renamed this one, and back ends read either name.

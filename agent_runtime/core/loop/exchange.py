@@ -19,6 +19,7 @@ from agent_runtime.llm.fallback import ProviderFallback, Route
 from agent_runtime.llm.meter import Meter
 from agent_runtime.llm.providers.provider import Client, OnText
 from agent_runtime.llm.settings import LlmSettings
+from agent_runtime.telemetry.genai import record_chat
 
 
 @dataclass
@@ -84,6 +85,7 @@ class Exchange:
         while True:
             meter = SharedMeter(self.context, self.meter)
             providers = ProviderFallback(self.settings, meter, self._report, self._receive, self.clients, self.routes)
+            providers.trace = functools.partial(record_chat, self.context.scope, self.settings)
             try:
                 return providers.complete(request.model_copy(update={"messages": request.messages[self._dropped :]}))
             except ContextOverflowError:

@@ -99,7 +99,11 @@ def test_a_delegate_is_below_the_call_that_asked_it_and_the_variables_are_honour
     with pytest.raises(FusewrightError):
         lead.run("go")
     root = collector.wait_for("invoke_agent lead")
-    assert collector.tree(root) == ["invoke_agent lead", "  execute_tool send_agent_message", "    invoke_agent failing"]
+    assert collector.tree(root) == [
+        "invoke_agent lead",
+        "  execute_tool send_agent_message",
+        "    invoke_agent failing",
+    ]
     assert (root.trace, root.parent, all(span.error for span in collector.spans)) == (TRACE, SPAN, True)
     assert (root.resource["service.name"], root.resource["team"]) == ("kernels", "perf")
     assert {(path, headers["authorization"]) for path, headers in collector.requests} == {("/own/path", "Bearer abc")}
