@@ -55,7 +55,7 @@ class ProviderFallback:
         while name := retries.next(self.meter.left_s, lambda: self.on_text("")):
             billed_before = self._billed_tries
             try:
-                return self.ask(name, request)
+                return self._answer(name, request)
             except CallError as error:
                 causes[name] = f"{name}: {self.redacted(str(error))}"
                 if self.meter.left_s <= 0:
@@ -66,13 +66,15 @@ class ProviderFallback:
         told = [f"{cause} ({retries.outcome(name)})" for name, cause in causes.items()]
         raise ProviderError("; ".join(told) or "no model is set up")
 
-    def ask(self, name: str, request: Request) -> Reply:
-        """Asks one provider, and does not wait for it to recover. Raises `CallError` or `BudgetError`."""
-        route, is_shown_live = self._route(name, request), bool(request.stream)
-        if request.stream is None:
-            request = request.model_copy(update={"stream": self.settings.stream})
+    def ask_once(self, name: str, request: Request) -> Reply:
+        """Gets one reply from one provider, with no waiting and no recording. Raises `CallError` or `BudgetError`."""
+        return self._accepted(self._route(name, request), request)[1]
+
+    def _answer(self, name: str, request: Request) -> Reply:
+        """Asks a second time if thinking used up the cap, provided that the effort or the cap can be changed."""
+        route = self._route(name, request)
         sent, reply = self._accepted(route, request)
-        can_take_back = not (is_shown_live and reply.text)
+        can_take_back = not (request.stream and reply.text)  # A caller that asks for a stream has passed the text on.
         if is_crowded_out(sent, reply) and can_take_back and route.sizer.makes_room(request, sent):
             # The same effort is worth paying for again only with more room, whatever the budget cuts the cap to.
             least = sent.cap * 3 // 2 if route.sizer.lowered == sent.effort else 0
@@ -101,8 +103,10 @@ class ProviderFallback:
 
     def _accepted(self, route: Route, request: Request, least_room: int = 0) -> tuple[Request, Reply]:
         """Sends the request until it is in a form that the LLM accepts. Returns that form, and the reply."""
+        if request.stream is None:
+            request = request.model_copy(update={"stream": self.settings.stream})
+        pricing = pricing_of(self.settings, route.name, route.llm)
         while True:
-            pricing = pricing_of(self.settings, route.name, route.llm)
             sent = self.meter.fitted(route.sizer.sized(request), pricing, least_room)
             try:
                 return sent, self._try(route, sent)

@@ -39,7 +39,8 @@ def squeezed(request: Request, room: int) -> Request:
 def is_crowded_out(request: Request, reply: Reply) -> bool:
     """Returns whether the reply was cut off because of its thinking, rather than because its text ran on."""
     is_blank = not (reply.text.strip() or reply.tool_calls)
-    return reply.stop == "length" and (is_blank or reply.thinking_tokens > request.cap / 2)
+    has_thought = bool(reply.reasoning or reply.native) and reply.thinking_tokens > request.cap / 2
+    return reply.stop == "length" and (is_blank or has_thought)
 
 
 @dataclass

@@ -9,9 +9,11 @@ from agent_runtime.contracts.problem import Machine, Problem
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.contracts.search import unpriced_note
 from agent_runtime.core.findings import classify
-from agent_runtime.core.loop.readiness import ready_llms
+from agent_runtime.core.loop.readiness import ready_llms, why_no_llm
 from agent_runtime.errors import FusewrightError, UndecidedError
+from agent_runtime.llm.checkup import check_provider
 from agent_runtime.llm.prices import unpriced_llms
+from agent_runtime.llm.settings import LlmSettings, load_settings
 from agent_runtime.units import show_bytes
 from agent_runtime.version import VERSION
 from fusewright.cli.tables import hardware, mark, table
@@ -43,11 +45,16 @@ class Check(Contract):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes only `--json`."""
+    parser.add_argument(
+        "--models", action="store_true", help="instead, make one tiny real call to each provider that you have named"
+    )
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     terminal.subject = "doctor"
+    if args.models:
+        checks = _providers()
+        return _report(terminal, checks, all(check.ok for check in checks), "is not ready to use models")
     basics, dsls, frameworks = [_runs()], [], []
     try:
         with start_runner(terminal.progress) as runner:
@@ -58,11 +65,14 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     except FusewrightError as error:
         basics.append(Check(name="runner", ok=False, detail=str(error)))
     ready = all(check.ok for check in basics) and any(check.ok for check in dsls if check.name in GENERATED)
-    checks = [*basics, *dsls, *frameworks, _llms()]
+    return _report(terminal, [*basics, *dsls, *frameworks, _llms()], ready, "cannot optimise on this machine yet")
+
+
+def _report(terminal: Terminal, checks: list[Check], ready: bool, otherwise: str) -> int:
     terminal.result(
         {"fusewright": VERSION, "ready": ready, "checks": [check.model_dump() for check in checks]},
         table(("check", "", ""), ((check.name, mark(check.ok, "yes", "no"), check.detail) for check in checks)),
-        plain(f"Fusewright {VERSION} {'is ready' if ready else 'cannot optimise on this machine yet'}.", "bold"),
+        plain(f"Fusewright {VERSION} {'is ready' if ready else otherwise}.", "bold"),
     )
     return 0 if ready else UndecidedError.exit_code
 
@@ -83,10 +93,27 @@ def _llms() -> Check:
         found = str(error)
     if isinstance(found, str):
         return Check(name="models", ok=False, detail=found)
-    detail = f"{', then '.join(found.ladder) or 'a recording'} (not called); up to {found.budget.for_one_run()}"
+    named = ", then ".join(found.ladder) or "a recording"
+    detail = f"{named} (not called without --models); up to {found.budget.for_one_run()}"
     if unpriced := unpriced_llms(found):
         detail += f"; {unpriced_note(unpriced)}"
     return Check(name="models", ok=True, detail=detail)
+
+
+def _providers() -> list[Check]:
+    try:
+        settings = load_settings(to_diagnose=True)
+    except FusewrightError as error:
+        return [Check(name="models", ok=False, detail=str(error))]
+    checks = [_provider(settings, name) for name in dict.fromkeys(settings.ladder)]
+    return checks or [Check(name="models", ok=False, detail=why_no_llm())]
+
+
+def _provider(settings: LlmSettings, name: str) -> Check:
+    try:
+        return Check(name=name, ok=True, detail=check_provider(settings, name))
+    except FusewrightError as error:
+        return Check(name=name, ok=False, detail=str(error))
 
 
 def _dsl(runner: "Runner", dsl: str) -> Check:
