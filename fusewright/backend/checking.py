@@ -127,6 +127,11 @@ class CheckedGraph:
                 call.generators.restore()
                 return ours(*args)
             call.restore()
+            if suspects := record.kept.at_work:  # The next calls check the graph without them.
+                for kept in suspects:
+                    kept.switch_off(f"with it the graph disagrees with eager: {found.mismatch}")
+                record.checks = 0
+                return self.eager.forward(*args)
             is_forward = not found.mismatch.startswith(GRADIENT)
             with torch.no_grad():
                 culprit = f". {first_wrong_kernel(record.executable, call.copied())}" if is_forward else ""

@@ -1,9 +1,10 @@
 """Takes a graph from Dynamo through AOTAutograd and the compiler, or finds the result in AOTAutograd's cache."""
 
+import contextlib
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import (
     PlainAOTInput,
@@ -32,6 +34,9 @@ from agent_runtime.errors import NoKernelError
 from agent_runtime.version import VERSION
 from fusewright.backend.agreement import sharing
 from fusewright.backend.executable import Executable, Role, collecting
+from fusewright.backend.kept.adopting import adopt, mention_training_kernels
+from fusewright.backend.kept.choosing import Uses, stored
+from fusewright.backend.kept.training import with_training_kernels
 from fusewright.backend.options import Options
 from fusewright.backend.splitting import name_of, updates_in
 from fusewright.backend.tuning import tuned_schedules
@@ -43,7 +48,9 @@ from gpu_runner.compiler.frontend.training.dropout import rewrite_dropout
 from gpu_runner.compiler.frontend.training.floats import with_floats_as_tensors
 from gpu_runner.compiler.frontend.training.partitioning import differentiating, partition
 from gpu_runner.compiler.tuning.kernels import graph_schedule
-from gpu_runner.problem.loading import tensors_in
+from gpu_runner.problem.loading import describe, tensors_in
+from gpu_runner.settings import is_strict
+from orchestrator.storage.kernel_store import Kept
 
 
 class Compiled(NamedTuple):
@@ -53,12 +60,50 @@ class Compiled(NamedTuple):
     backward: Executable | None = None
 
 
-def compile_dynamo_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
-    """Raises `NoKernelError` if the graph cannot be compiled."""
+def compile_dynamo_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options, uses: Uses) -> Compiled:
+    """Raises `NoKernelError` if the graph cannot be compiled. `uses` learns what became of any kept kernels."""
     values = tensors_in([node.meta.get("example_value") for node in module.graph.nodes])
     device = _device_of(values)
     placeholders = module.graph.find_nodes(op="placeholder")
     origins = [_origin(node, given) for node, given in zip(placeholders, inputs, strict=True)]
+    kernels, trainers = list[Kept](), list[Kept]()
+    with _without_kept_on_failure(uses, options):
+        kernels = stored(uses, options)
+        if options.allow_model_code and _needs_gradients(module):
+            trainers = [kept for kept in kernels if kept.receipt.backward]
+        if trainers:
+            module = with_training_kernels(module, device, origins, trainers, options, uses)
+    compiled = _lowered(module, inputs, replace(options, allow_model_code=False), device, origins, not uses.calls)
+    for half in filter(None, (compiled.forward, compiled.backward)) if kernels else ():
+        with _without_kept_on_failure(uses, options):
+            adopt(half, inputs, kernels, options, uses)
+            if half is compiled.forward and not trainers:
+                mention_training_kernels(half, kernels, options, uses)
+    return compiled
+
+
+@contextlib.contextmanager
+def _without_kept_on_failure(uses: Uses, options: Options) -> Iterator[None]:
+    """Whatever is wrong with the store or with a kernel in it, the compiler's own version of the graph still serves."""
+    before = dict(uses.calls)
+    try:
+        yield
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        uses.calls, note = before, f"the kept kernels are not used for this graph: {describe(error, alone=False)}"
+        if not options.allow_model_code:
+            uses.notes[note] = None
+        elif is_strict():
+            raise
+        else:
+            uses.warn(note)
+
+
+def _lowered(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options, device: str, origins: list[Origin], caches: bool
+) -> Compiled:
+    """A graph that names the places of kept kernels holds only in this process, so it must not be cached."""
     compiler = _Compiler(module, options, device, origins)
     # Source lines are in the key only for the sake of reports.
     lines = [node.meta.get("stack_trace") for node in module.graph.nodes]
@@ -68,7 +113,7 @@ def compile_dynamo_graph(module: fx.GraphModule, inputs: Sequence[Any], options:
     facts = _own_digest(), options, machine, origins, lines, shared
     tag = f"{torch.compiler.config.cache_key_tag} fusewright {hashlib.sha256(repr(facts).encode()).hexdigest()}"
     with (
-        aot_config.patch(bundled_autograd_cache=True),
+        aot_config.patch({"bundled_autograd_cache": True} | ({} if caches else {"enable_autograd_cache": False})),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         inductor_config.patch(fallback_random=True),  # Or tracing would drop a random operator that is not used.
         # A checkpoint may run the same code with and without gradients, and must get the same masks.

@@ -10,6 +10,7 @@ from torch._dynamo.exc import RestartAnalysis
 from agent_runtime.errors import NoKernelError
 from fusewright.backend.checking import CheckedGraph
 from fusewright.backend.compiling import compile_dynamo_graph
+from fusewright.backend.kept.choosing import Uses
 from fusewright.backend.lifting import with_state_as_inputs
 from fusewright.backend.options import Options
 from fusewright.backend.records import GraphRecord
@@ -43,8 +44,9 @@ def _compiled(module: fx.GraphModule, inputs: Sequence[Any], record: GraphRecord
         return _in_pieces(module, inputs, record, obstacles)
     lifted, held = with_state_as_inputs(module)
     try:
-        run, record.executable, record.backward = compile_dynamo_graph(lifted, [*inputs, *held], record.options)
+        run, record.executable, record.backward = compile_dynamo_graph(lifted, [*inputs, *held], record.options, record.kept)
     except ObstacleError as error:
+        record.kept = Uses()
         if not error.sources <= {node.name for node in module.graph.nodes if node.op.startswith("call_")}:
             raise
         return _in_pieces(module, inputs, record, error.sources)

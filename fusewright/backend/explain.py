@@ -16,7 +16,7 @@ from fusewright.backend.agreement import Generators
 from fusewright.backend.executable import Executable
 from fusewright.backend.explanation import Explanation, GraphReport, KernelReport, SourceLine
 from fusewright.backend.records import GraphRecord, records_of, watching
-from fusewright.backend.stepping import Step, Stepper
+from fusewright.backend.stepping import KEPT, Step, Stepper
 from fusewright.backend.wiring import backward_arguments
 from gpu_runner.compiler.ir.expr import BYTES, Buffer
 from gpu_runner.compiler.ir.index import product
@@ -28,6 +28,7 @@ from gpu_runner.measure.cpu_peaks import CpuPeaks
 from gpu_runner.measure.roofline import DevicePeaks
 
 FEWEST_ROUNDS, MOST_ROUNDS, BUDGET_S = 3, 25, 1.0
+_LIBRARY = "a call to the vendor's library"
 SMALLEST_BLOCK, LARGEST_BLOCK = 1 << 22, 1 << 28
 """Bandwidth is measured on blocks between these sizes. On a smaller one, PyTorch's own overhead would set the time."""
 
@@ -50,13 +51,16 @@ def reports_on(record: GraphRecord) -> list[GraphReport]:
     counts = record.calls, record.checks, record.tolerance_used
     if not (record.executable and record.example) or record.reason:
         return [GraphReport(record.place, *counts, (), record.reason)]
-    reports = []
-    with torch.inference_mode(), contextlib.ExitStack() as stack:
+    reports, notes = list[GraphReport](), tuple(record.kept.lines())
+    with torch.inference_mode(not record.kept.calls), torch.no_grad(), contextlib.ExitStack() as stack:
+        for call in record.kept.calls.values():  # These calls are not the user's.
+            stack.callback(vars(call).update, hits=call.hits, fallbacks=call.fallbacks)
         stack.callback(Generators(()).restore)
         stack.enter_context(torch.autocast(record.executable.graph.device, enabled=False))
         for half, args in examples_of(record):
             place = f"the backward pass of {record.place}" if half is record.backward else record.place
-            reports.append(GraphReport(place, *counts, tuple(_kernels(Stepper(half), args, half.updated))))
+            kernels = tuple(_kernels(Stepper(half), args, half.updated))
+            reports.append(GraphReport(place, *counts, kernels, kept=() if reports else notes))
     return reports
 
 
@@ -86,6 +90,9 @@ def _kernels(stepper: Stepper, args: list[Any], updated: Sequence[int]) -> list[
         steps, work = [step for step, _ in calls], calls[0][0].work
         places = sorted({place for step in steps for place in step.lines})
         operators = dict.fromkeys(op_of(node).strip("_") for node in steps[0].nodes if op_of(node) not in indexing.OPS)
+        summary, left = (work.summary(), "") if isinstance(work, Nest) else ("", work.why.reason or _LIBRARY)
+        if name.startswith(KEPT):
+            operators, summary, left = {"a model's kernel": None}, "A kept kernel, which a model wrote.", ""
         reports.append(
             KernelReport(
                 name=name,
@@ -94,8 +101,8 @@ def _kernels(stepper: Stepper, args: list[Any], updated: Sequence[int]) -> list[
                 bound_ms=sum(map(bounds.of, steps)),
                 operators=tuple(operators) or ("copy",),
                 lines=tuple(SourceLine(file, line, linecache.getline(file, line).strip()) for file, line in places),
-                summary=work.summary() if isinstance(work, Nest) else "",
-                left_to_pytorch="" if isinstance(work, Nest) else work.why.reason or "a call to the vendor's library",
+                summary=summary,
+                left_to_pytorch=left,
                 code=stepper.code_of(work) if isinstance(work, Nest) else "",
             )
         )

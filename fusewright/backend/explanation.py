@@ -79,6 +79,8 @@ class GraphReport:
     """The slowest comes first."""
     left_to_pytorch: str = ""
     """Why PyTorch runs the whole graph, if it does."""
+    kept: tuple[str, ...] = ()
+    """A sentence on each kept kernel that computes part of the graph, which says whether it is used, and if not why."""
 
     @property
     def time_ms(self) -> float:
@@ -108,6 +110,7 @@ class GraphReport:
             yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
             left = dict.fromkeys(f"{k.name} ({k.left_to_pytorch})" for k in self.kernels if k.left_to_pytorch)
             yield f"Left to PyTorch: {'; '.join(left) or 'nothing'}"
+        yield from (f"Note: {note}" for note in self.kept)
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,7 +134,8 @@ def _section(graph: GraphReport) -> str:
     head = "".join(f"<th>{heading}</th>" for heading in HEADINGS)
     rows = "".join(_rows(graph, kernel) for kernel in graph.kernels)
     table = f"<table><thead><tr>{head}</tr></thead>{rows}</table>" if rows else ""
-    return f"<section><h2>{escape(graph.place)}</h2><p>{escape(graph.headline)}.</p>{table}</section>"
+    notes = "".join(f"<p>Note: {escape(note)}.</p>" for note in graph.kept)
+    return f"<section><h2>{escape(graph.place)}</h2><p>{escape(graph.headline)}.</p>{table}{notes}</section>"
 
 
 def _rows(graph: GraphReport, kernel: KernelReport) -> str:

@@ -18,6 +18,8 @@ _MODES: dict[str, dict[str, bool]] = {
 class Options:
     freeze: bool = False
     """The caller's promise that the weights will not change."""
+    allow_model_code: bool = False
+    """Whether kept kernels, which LLMs wrote, may run in the caller's process."""
     autotune: bool = False
     cudagraphs: bool = False
     triton: bool = False
@@ -27,11 +29,14 @@ class Options:
     def of(mode: str | None, options: Mapping[str, Any] | None) -> "Options":
         """torch.compile takes `mode` or `options` but not both, so `options` can name the mode too."""
         given = dict(options or {})
-        mode, freeze = given.pop("mode", mode or "default"), given.pop("freeze", False)
+        mode = given.pop("mode", mode or "default")
+        switches = {name: given.pop(name, False) for name in ("freeze", "allow_model_code")}
         if given:
-            raise InputError(f"the fusewright back end takes the options 'freeze' and 'mode', not {min(given)!r}")
+            known = "'allow_model_code', 'freeze' and 'mode'"
+            raise InputError(f"the fusewright back end takes the options {known}, not {min(given)!r}")
         if not isinstance(mode, str) or mode not in _MODES:
             raise InputError(f"the mode must be one of {', '.join(_MODES)}, not {mode!r}")
-        if not isinstance(freeze, bool):
-            raise InputError(f"the option 'freeze' must be True or False, not {freeze!r}")
-        return Options(freeze=freeze, **_MODES[mode])
+        for name, value in switches.items():
+            if not isinstance(value, bool):
+                raise InputError(f"the option {name!r} must be True or False, not {value!r}")
+        return Options(**switches, **_MODES[mode])

@@ -18,6 +18,7 @@ from torch._dynamo import OptimizedModule
 
 from fusewright.backend.examples import Example
 from fusewright.backend.executable import Executable
+from fusewright.backend.kept.choosing import Uses
 from fusewright.backend.options import Options
 from gpu_runner.settings import is_strict
 
@@ -42,6 +43,7 @@ class GraphRecord:
     checks: int = 0
     tolerance_used: float = 0.0
     example: Example | None = None
+    kept: Uses = field(default_factory=Uses)
     owners: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
     """The models and functions that were passed to torch.compile, and were seen to reach this graph."""
 

@@ -8,10 +8,14 @@ from torch import Tensor
 
 from agent_runtime.contracts.graph import Node
 from fusewright.backend.executable import Executable, load_function
+from fusewright.backend.kept.operators import BACKWARD, FORWARD
 from gpu_runner.compiler.backends.base import Run
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.lowering.nodes import tensors_of
 from gpu_runner.compiler.passes.fuse import ExternCall
+
+KEPT = "kept_"
+"""The name of a kept kernel's step starts with this, and goes on with its id."""
 
 
 class Step(NamedTuple):
@@ -50,7 +54,7 @@ class Stepper:
                     pending += [name for name in tensors_of(program.graph.nodes[k]) if name not in stored]
             nodes = [program.graph.nodes[k] for k in sorted(found)]
             if isinstance(work, ExternCall):
-                steps.append(Step(work, work.node.op, [work.node]))
+                steps.append(Step(work, _name_of(work.node), [work.node]))
                 continue
             # A partial result is none of the graph's values, so it takes the lines of the step that finishes it.
             readers = (later.nodes for later in reversed(steps) if set(later.work.reads) & set(work.writes))
@@ -75,3 +79,7 @@ class Stepper:
         running: Iterator[dict[str, Tensor]] = self._call(args)
         next(running)
         return running
+
+
+def _name_of(call: Node) -> str:
+    return KEPT + call.args["place"].partition(":")[0] if call.op in (FORWARD, BACKWARD) else call.op

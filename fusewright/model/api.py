@@ -44,16 +44,17 @@ def plan_model(
     run: Callable[..., Any] | None = None,
     min_gain: float = MIN_GAIN,
     freeze: bool = False,
+    allow_model_code: bool = False,
 ) -> ModelPlan:
     """Compile the model, and report where its time then goes and how much faster it could be at best.
 
     No agent works on it, and nothing is exported. The arguments are those of `optimize_model`.
     """
-    check_options(min_gain, MAX_KERNELS, None)
+    check_options(min_gain, MAX_KERNELS, None, allow_model_code)
     require_runner()
     from fusewright.model.campaign import Campaign
 
-    campaign = Campaign(model, example_inputs, run, lambda _: None, freeze)
+    campaign = Campaign(model, example_inputs, run, lambda _: None, freeze, allow_model_code)
     with campaign.sharing():
         return campaign.plan(min_gain)
 
@@ -70,6 +71,7 @@ def optimize_model(
     max_kernels: int = MAX_KERNELS,
     against_compile: bool = False,
     freeze: bool = False,
+    allow_model_code: bool = False,
     other_sizes: bool = True,
     progress: Progress | None = _on_stderr,
     on_plan: Callable[[ModelPlan], None] | None = None,
@@ -85,6 +87,9 @@ def optimize_model(
     not change, so that the graphs may hold packed copies of them. `against_compile` also times the original under
     torch.compile's own back end.
 
+    `allow_model_code=True` uses the kernels that language models won in earlier runs, wherever the model computes what
+    one of them does. They then run in this process and in the export. No language model is called for that.
+
     With a `budget` or a `fleet`, the agents work on each kernel that could save `min_gain` of the run's time. Language
     models are used only with a `budget`, which is for each kernel, except that its `suite_usd` ($25) is for all.
     `fleet` is a stack's `Client` or address, or False for none; with a budget, a running one is used by default.
@@ -93,7 +98,7 @@ def optimize_model(
     The model is your own trusted code and runs in this process. Raises `InputError` or `UndecidedError`.
     """
     folder = home() / "models" / f"model_{secrets.token_hex(6)}" if out is None else Path(out).expanduser()
-    check_options(min_gain, max_kernels, folder)
+    check_options(min_gain, max_kernels, folder, allow_model_code)
     require_runner()
     say, client = progress or (lambda _: None), find_fleet(fleet) if budget or fleet else None
     with start_runner() if budget and not client else contextlib.nullcontext() as runner:
@@ -101,7 +106,7 @@ def optimize_model(
         from fusewright.model.export.folder import earlier_files
 
         earlier_files(folder)
-        campaign = Campaign(model, example_inputs, run, say, freeze)
+        campaign = Campaign(model, example_inputs, run, say, freeze, allow_model_code)
         order = KernelOptions(campaign.workload.dsl, budget, say, freeze)
         make: FleetMaker | LocalMaker | None = FleetMaker(client, order) if client else None
         if runner:
@@ -141,7 +146,9 @@ def outlook(plan: ModelPlan) -> str:
     )
 
 
-def check_options(min_gain: float, max_kernels: int, out: Path | None) -> None:
+def check_options(min_gain: float, max_kernels: int, out: Path | None, allow_model_code: bool = False) -> None:
+    if not isinstance(allow_model_code, bool):
+        raise InputError(f"allow_model_code must be True or False, not {allow_model_code!r}")
     if out is not None:
         check_destination(out)
     if not (isinstance(min_gain, int | float) and 0 <= min_gain < 1):

@@ -25,6 +25,7 @@ from agent_runtime.contracts.whole_model import (
 )
 from agent_runtime.errors import InputError
 from agent_runtime.version import VERSION
+from fusewright.backend.options import Options
 from fusewright.model.copies import shallow_copy
 from fusewright.model.export import folder
 from fusewright.model.export.forwards import unwrapped
@@ -48,12 +49,13 @@ NO_WHOLE_GAIN = 1.03
 
 class Campaign:
     def __init__(
-        self, model: Any, inputs: Any, run: Forward | None, progress: Callable[[str], None], freeze: bool = False
+        self, model: Any, inputs: Any, run: Forward | None, progress: Callable[[str], None], freeze: bool = False, allow_model_code: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
             raise InputError(f"expected a torch.nn.Module with Python code, not {type(model).__name__}")
         self.workload = Workload.of(model := unwrapped(model), inputs, run)
         self.original, self.progress, self.freeze = shallow_copy(model), progress, freeze
+        self._options = Options(freeze=freeze, allow_model_code=allow_model_code)
         self.notes: list[str] = []
         self.verdict: Decision = "kept"
         self.fault = ""
@@ -75,7 +77,7 @@ class Campaign:
         except Exception as error:
             raise InputError(f"the model fails on its example inputs: {describe(error, alone=False)}") from error
         self.reference = Reference(self.original, self.workload)
-        self.kit = Recording(self.original, self.workload, self.freeze)
+        self.kit = Recording(self.original, self.workload, self._options)
         if self.workload.state:
             self.notes.append("the run is a training step, and what it changes was undone after each run")
         elif self.original.training:
@@ -104,6 +106,7 @@ class Campaign:
             groups=groups,
             left=(Left(layer="the whole model", time_ms=times[0], reason=self.fault),) if self.fault else tuple(left),
             contention=stretch.disturbance,
+            kept=self._kept_notes(),
         )
 
     def pursue(self, make: Maker, max_kernels: int) -> None:
@@ -133,13 +136,17 @@ class Campaign:
             swaps=(*map(self._swap_of, self.kit.recorded), *tried),
             outputs=outputs,
             timing=timing,
-            notes=tuple(self.notes),
+            notes=(*self.notes, *self._kept_notes()),
             freeze=self.freeze,
             folder=str(out.absolute()),
             files={name: sha256(text) for name, text in files.items()},
         )
         folder.write(out, files | {folder.RECEIPT: receipt.model_dump_json(indent=2) + "\n"})
         return self.original if self.fault else self.kit.finish(), receipt
+
+    def _kept_notes(self) -> tuple[str, ...]:
+        graphs = (each for each in self.kit.recorded if each.graph.program)
+        return tuple(f"in {each.graph.name}, {line}" for each in graphs for line in each.record.kept.lines())
 
     def _compile(self) -> None:
         self.progress("compiling the model")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from agent_runtime.contracts.graph import Graph, Node, Value
 from agent_runtime.errors import NoKernelError
 from fusewright.backend.executable import Executable
+from fusewright.backend.kept.operators import exportable
+from fusewright.backend.kept.replacing import Piece, results_of, with_call
 from fusewright.backend.stepping import Stepper
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.lowering.nodes import op_of, tensors_of, uses_of
@@ -17,14 +19,6 @@ MOST_OPERATORS = 100
 _CALL = "agents.kernel.default"
 
 
-@dataclass(frozen=True)
-class Piece:
-    nodes: list[Node]
-    arguments: list[Value]
-    weights: list[Value]
-    outputs: list[Value]
-
-
 class Cutter:
     """Cuts pieces from a graph as it was captured, before the compiler rewrote it."""
 
@@ -32,7 +26,7 @@ class Cutter:
         self.graph, self._stepper = executable.graph, Stepper(executable)
         self._makers = {r.name: k for k, node in enumerate(self.graph.nodes) for r in node.results if r}
         self._values = {
-            value.name: value for value in (*(i.value for i in self.graph.inputs), *_results(self.graph.nodes))
+            value.name: value for value in (*(i.value for i in self.graph.inputs), *results_of(self.graph.nodes))
         }
         self._weights = {given.value.name for given in self.graph.inputs if given.is_parameter and not given.strides}
         self._used, self._writers = uses_of(self.graph), self._find_writers()
@@ -52,12 +46,12 @@ class Cutter:
         held, writers = self._stepper.values, dict[str, int]()
         for k, step in enumerate(self._stepper.steps):
             names = [held[buffer.name] for buffer in step.work.writes if buffer.name in held]
-            writers |= dict.fromkeys(names or [result.name for result in _results(step.nodes[-1:])], k)
+            writers |= dict.fromkeys(names or [result.name for result in results_of(step.nodes[-1:])], k)
         # A rewrite may store a value of its own, of which the captured ones are views.
         for node in self._stepper.program.graph.nodes:
             sources = tensors_of(node)
             if op_of(node) in MOVES and len(sources) == 1 and sources[0] in writers and sources[0] not in self._makers:
-                for result in _results([node]):
+                for result in results_of([node]):
                     writers.setdefault(result.name, writers[sources[0]])
         captured = ((name.partition(TURNED)[0], k) for name, k in writers.items())
         return {name: k for name, k in captured if name in self._makers}
@@ -84,7 +78,7 @@ class Cutter:
             nodes,
             arguments=[self._values[name] for name in given if name not in self._weights],
             weights=[self._values[name] for name in given if name in self._weights],
-            outputs=[result for result in _results(nodes) if result.name in outputs],
+            outputs=[result for result in results_of(nodes) if result.name in outputs],
         )
 
 
@@ -92,45 +86,6 @@ def source_with(executable: Executable, pieces: Sequence[Piece]) -> str:
     """Compiles the graph again, with `_run_kernel(k, tensors)` in the place of the k-th piece."""
     graph = executable.graph
     for number, piece in enumerate(pieces):
-        graph = _with_call(graph, piece, number)
+        graph = with_call(graph, piece, _CALL, {"number": number})
     source = compile_graph(graph, executable.dsl, executable.schedule).function()
-    return source.replace(f"torch.ops.{_CALL}(", "_run_kernel(")
-
-
-def _with_call(graph: Graph, piece: Piece, number: int) -> Graph:
-    args = {"number": number, "tensors": [{"tensor": value.name} for value in (*piece.arguments, *piece.weights)]}
-    call = Node(op=_CALL, args=args, results=tuple(piece.outputs), returns_many=True)
-    inside, nodes = {result.name for result in _results(piece.nodes)}, list[Node]()
-    needed = {*graph.outputs, *graph.updates.values(), *tensors_of(call)}
-    for node in reversed(graph.nodes):
-        if piece.outputs[0] in node.results:
-            nodes.append(call)
-        # Another kernel may compute some of the piece's operators again, so they stay while they have a reader.
-        if any(result.name in inside for result in _results([node])):
-            others = tuple(None if result in piece.outputs else result for result in node.results)
-            if not any(result and result.name in needed for result in others):
-                continue
-            renamed = (
-                r.model_copy(update={"name": f"{r.name}'"}) if r in piece.outputs and r else r for r in node.results
-            )
-            node = node.model_copy(update={"results": tuple(renamed)})
-        nodes.append(node)
-        needed.update(tensors_of(node))
-    return graph.model_copy(update={"nodes": tuple(_in_order(nodes[::-1], {i.value.name for i in graph.inputs}))})
-
-
-def _in_order(nodes: Sequence[Node], known: set[str]) -> Iterator[Node]:
-    """Holds each node back until what it reads has been computed."""
-    waiting: list[Node] = []
-    for node in nodes:
-        waiting.append(node)
-        while ready := next((each for each in waiting if known.issuperset(tensors_of(each))), None):
-            waiting.remove(ready)
-            known.update(result.name for result in _results([ready]))
-            yield ready
-    if waiting:
-        raise NoKernelError("one of its inputs depends on one of its results")
-
-
-def _results(nodes: Iterable[Node]) -> list[Value]:
-    return [result for node in nodes for result in node.results if result]
+    return exportable(source).replace(f"torch.ops.{_CALL}(", "_run_kernel(")

@@ -11,6 +11,7 @@ from agent_runtime.units import counted
 from fusewright.backend.executable import Executable
 from fusewright.backend.explain import reports_on
 from fusewright.backend.explanation import KernelReport
+from fusewright.backend.stepping import KEPT
 from fusewright.model.pieces import Cutter
 from fusewright.model.recording import Recorded
 from gpu_runner.compiler.backends.guards import served_sizes
@@ -65,6 +66,8 @@ class Profile:
         kernels_ms = sum(calls * kernel.time_ms for _, kernel, calls in found)
         scale = min(total_ms / kernels_ms, 1) if kernels_ms else 1
         found.sort(key=lambda entry: entry[2] * (entry[1].bound_ms - scale * entry[1].time_ms))
+        kept = [entry for entry in found if entry[1].name.startswith(KEPT)]
+        found = [entry for entry in found if not entry[1].name.startswith(KEPT)]
         hot, cutters, stems = list[HotKernel](), dict[Executable, Cutter](), Counter[str]()
         for (each, half), kernel, calls in found:
             time_ms, floor_ms = calls * kernel.time_ms * scale, calls * kernel.bound_ms
@@ -78,7 +81,10 @@ class Profile:
             inputs = _shown(cutter.inputs_of(kernel.name))
             group = self.group_of(each).model_copy(update=figures | words | {"inputs": inputs})
             hot.append(HotKernel(group, kernel.name, each, half, cutter))
-        left = []
+        left = [
+            Left(layer=kernel.name, time_ms=scale * calls * kernel.time_ms, reason="a model has won this kernel before")
+            for _, kernel, calls in kept
+        ]
         if cool := found[len(hot) :]:
             time_ms, why = scale * sum(calls * k.time_ms for _, k, calls in cool), f"none could save {min_gain:.1%}"
             left.append(Left(layer=counted(len(cool), "other kernel"), time_ms=time_ms, reason=why))

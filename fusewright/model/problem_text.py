@@ -9,7 +9,8 @@ from torch import Tensor
 
 from agent_runtime.contracts.graph import Node, Size, Symbol, Value
 from agent_runtime.errors import NoKernelError
-from fusewright.model.pieces import Piece
+from fusewright.backend.kept.printing import statement
+from fusewright.backend.kept.replacing import Piece
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.lowering.nodes import op_of
 from gpu_runner.problem.results import tuple_text
@@ -27,7 +28,7 @@ class ProblemText:
         self._names = {value.name: f"x{k}" for k, value in enumerate(piece.arguments, 1)}
         self._names |= {value.name: f"self.{name}" for value, name in zip(piece.weights, self.weights, strict=True)}
         self._names |= {r.name: fresh.new(op_of(node)) for node in piece.nodes for r in node.results if r}
-        self._body = [*map(self._statement, piece.nodes)]
+        self._body = [statement(node, self._names, "x1.device") for node in piece.nodes]
         self._body.append(f"return [{', '.join(f'{self._names[v.name]}.contiguous()' for v in piece.outputs)}]")
         shapes = [(value.dtype, value.shape) for value in (*piece.arguments, *piece.weights)]
         self.key = repr((shapes, self._body))
@@ -79,35 +80,6 @@ class ProblemText:
                     found = f"(x{k + 1}.shape[{axis}] - {start})" if start else f"x{k + 1}.shape[{axis}]"
                     return f"{symbol.name} = {found}" + (f" // {step}" if step != 1 else "")
         raise NoKernelError("it uses a size that none of its inputs has")
-
-    def _statement(self, node: Node) -> str:
-        if not node.op.startswith("aten.") or op_of(node).startswith("as_strided"):
-            raise NoKernelError(f"it calls {node.op}, which a problem file cannot")
-        args = [
-            f"{name}={self._literal(a)}" if name in node.keywords else self._literal(a) for name, a in node.args.items()
-        ]
-        # The inputs are contiguous here, so a view that was possible in the graph may need a copy.
-        operator = "aten.reshape" if node.op in ("aten.view.default", "aten._unsafe_view.default") else node.op
-        names = ", ".join(self._names[result.name] if result else "_" for result in node.results)
-        return (
-            f"{f'[{names}]' if node.returns_many else names} = {operator.removesuffix('.default')}({', '.join(args)})"
-        )
-
-    def _literal(self, argument: Any) -> str:
-        match argument:
-            case list():
-                return f"[{', '.join(map(self._literal, argument))}]"
-            case {"tensor": name}:
-                return self._names[name]
-            case {"size": size}:
-                return str(size)
-            case {"float": text}:
-                return f'float("{text}")'
-            case {"torch": name}:
-                return f"torch.{name}"
-            case {"device": _}:
-                return "x1.device"
-        return repr(argument)
 
 
 def _mentions(text: str, symbol: Symbol) -> bool:

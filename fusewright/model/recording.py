@@ -12,6 +12,7 @@ from torch import fx, nn
 from agent_runtime.errors import InputError
 from fusewright.backend.entry import compile_with
 from fusewright.backend.executable import Executable
+from fusewright.backend.kept.operators import exportable
 from fusewright.backend.options import Options
 from fusewright.backend.records import GraphRecord, watching
 from fusewright.model.copies import shallow_copy
@@ -39,9 +40,9 @@ class Recording(Kit):
 
     is_being_made = True
 
-    def __init__(self, original: nn.Module, workload: Workload, freeze: bool) -> None:
+    def __init__(self, original: nn.Module, workload: Workload, options: Options) -> None:
         super().__init__(*_survey(original, workload), [], trains=bool(workload.state))
-        self.options, self.recorded = Options(freeze=freeze), list[Recorded]()
+        self.options, self.recorded = options, list[Recorded]()
         self.model = self.apply(shallow_copy(original))
 
     def unknown(self, eager: fx.GraphModule, outline: Outline, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -59,9 +60,9 @@ class Recording(Kit):
             places = {position: k for k, position in enumerate(outline.order)}
             graph.positions = [places[position] for position in executable.positions]
             graph.updated = [graph.positions[k] for k in executable.updated]
-            graph.program, graph.has_dropout = _program(executable), "fusewright.keep_mask" in executable.graph_json
+            graph.program, graph.has_dropout = _program(executable, record), "fusewright.keep_mask" in executable.graph_json
             if record.backward:
-                graph.backward, graph.wiring = _program(record.backward), record.backward.wiring
+                graph.backward, graph.wiring = _program(record.backward, record), record.backward.wiring
         recorded = Recorded(graph, record, run, graph.bound(eager, outline, inputs))
         self.recorded.append(recorded)
         self.graphs.append(graph)
@@ -101,8 +102,9 @@ class Recording(Kit):
         return self.apply(self.model)
 
 
-def _program(executable: Executable) -> Program:
-    return Program(executable.source, load=lambda _: executable.module, is_checked=True)
+def _program(executable: Executable, record: GraphRecord) -> Program:
+    kept = {place: call for place, call in record.kept.calls.items() if repr(place) in executable.source}
+    return Program(exportable(executable.source), load=lambda _: executable.module, is_checked=True, kept=kept)
 
 
 def _unless_left_to_pytorch(record: GraphRecord, run: Callable[..., Any], *args: Any) -> Any:

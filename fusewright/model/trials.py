@@ -18,7 +18,8 @@ from fusewright.model.export.folder import RECEIPT
 from fusewright.model.export.graphs import Kernel, Program
 from fusewright.model.outputs import Reference
 from fusewright.model.pairing import time_interleaved
-from fusewright.model.pieces import Piece, source_with
+from fusewright.backend.kept.replacing import Piece
+from fusewright.model.pieces import source_with
 from fusewright.model.planning import HotKernel
 from fusewright.model.problem_text import ProblemText
 from fusewright.model.summary import LIMIT_REACHED
@@ -88,7 +89,7 @@ class Trials:
         old, pieces = getattr(graph, slot), [*self._replaced[hot.half], *problem.pieces]
         added = (Kernel(name, result.kernel, problem.text.weights, problem.text.limits) for _ in problem.pieces)
         try:
-            new = Program(source_with(hot.half, pieces), [*old.kernels, *added], load_function)
+            new = Program(source_with(hot.half, pieces), [*old.kernels, *added], load_function, kept=old.kept)
         except NoKernelError as error:
             return decided("no kernel", str(error))
         try:

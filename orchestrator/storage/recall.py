@@ -9,7 +9,7 @@ import contextlib
 import json
 import re
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import Connection
@@ -75,7 +75,10 @@ RECALL = Handler("recall", Key, Remembered, lambda *_: Remembered())
 def key_of(inspection: Inspection) -> Key:
     """Returns the problem's key in memory. Comments, blank lines and the file's name make no difference to it."""
     prepared = inspection.prepared
-    graph = re.sub(r'"line":\d+', "", inspection.graph.model_dump_json(exclude_defaults=True))
+    # These repeat the forward half, and an earlier release's keys lack them.
+    repeated: Any = {"training": {"exported_nodes", "exported_outputs"}}
+    text = inspection.graph.model_dump_json(exclude_defaults=True, exclude=repeated | {"variants": {"__all__": repeated}})
+    graph = re.sub(r'"line":\d+', "", text)
     unexported = (
         ast.dump(ast.parse(prepared.problem.source)) if not inspection.graph.nodes and inspection.obstacle else ""
     )

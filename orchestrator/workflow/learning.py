@@ -1,12 +1,15 @@
-"""Adds what a finished run found to memory."""
+"""Adds what a finished run found to memory, and to the store of kept kernels."""
 
 from agent_runtime.contracts.search import Search
 from agent_runtime.core.replies import clipped
+from agent_runtime.errors import InputError
 from agent_runtime.units import show_time
 from agent_runtime.version import VERSION
+from orchestrator.storage.kernel_store import Kept, KernelStore, id_of
 from orchestrator.storage.recall import Memory, Remembered, key_of, recall
 from orchestrator.storage.record import Run
 from orchestrator.workflow.advance import Finished
+from orchestrator.workflow.conclusion import Delivery
 from orchestrator.workflow.judging import Proven
 
 MOST_LESSONS = 12
@@ -35,6 +38,22 @@ def learn(memory: Memory, run: Run, finished: Finished) -> None:
             changes |= {"searched": search.budget, "searched_by": finished.plan.team}
     if known.version == 1 and (learnt := known.model_copy(update=changes)) != Remembered():
         memory.write(key, learnt.model_dump_json())
+
+
+def keep(finished: Finished, delivery: Delivery) -> Delivery:
+    """Stores a kernel that an LLM has won, for the back end. Returns the delivery with a note that says so."""
+    store, inspection = KernelStore(), finished.plan.inspection
+    try:
+        if finished.recalled and finished.recalled.finding == "rejected":
+            stale = store.read(id_of(inspection))
+            if isinstance(stale, Kept) and stale.receipt.kernel_sha256 == finished.recalled.kernel_sha256:
+                store.remove([stale.id])
+        if not (name := store.keep(inspection, delivery.kernel, delivery.receipt)):
+            return delivery
+        note = f"it is kept as {name}, which torch.compile and optimize_model use under the option allow_model_code"
+    except (OSError, InputError) as error:  # The run itself has succeeded.
+        note = f"it could not be kept in {store.folder} for torch.compile: {error}"
+    return Delivery(delivery.kernel, delivery.receipt.model_copy(update={"notes": (*delivery.receipt.notes, note)}))
 
 
 def _code(known: Remembered, run: Run, finished: Finished) -> dict[str, object]:

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plan", action="store_true", help="only say where the compiled model's time goes")
     add("--eval", action="store_true", help="put the model in eval mode")
     add("--freeze", action="store_true", help=FREEZE_HELP)
+    add("--allow-model-code", action="store_true", help="use the kept kernels that language models won earlier")
     add("--compile", action="store_true", help="also time the whole model under torch.compile")
     add("--example-sizes", action="store_true", help="export only the graphs that the example inputs need")
     add("--min-gain", type=_share, default=MIN_GAIN, metavar="SHARE", help="what a kernel must be able to save (1%%)")
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         model, inputs, own_run = load_model_file(args.file, shown, scratch, args.eval)
         if args.plan:
             terminal.progress("compiling and profiling the model")
-            plan = plan_model(model, inputs, run=own_run, min_gain=args.min_gain, freeze=args.freeze)
+            plan = plan_model(model, inputs, run=own_run, min_gain=args.min_gain, freeze=args.freeze, allow_model_code=args.allow_model_code)
         else:
             _, receipt = optimize_model(
                 model,
@@ -75,6 +76,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
                 max_kernels=args.max_kernels,
                 against_compile=args.compile,
                 freeze=args.freeze,
+                allow_model_code=args.allow_model_code,
                 other_sizes=not args.example_sizes,
                 progress=lambda line: terminal.log("model", line),
                 on_plan=lambda found: terminal.aside(*show_plan(found)),
@@ -117,6 +119,7 @@ def show_plan(plan: ModelPlan) -> Iterator[RenderableType]:
         ]
         yield table(("kernel", "calls", "inputs", "source", "time", "share", "floor", "could save"), rows)
     yield from (plain(f"{entry.layer} runs in PyTorch: {entry.reason}") for entry in plan.left if not entry.time_ms)
+    yield from (plain(f"Note: {note}") for note in plan.kept)
     if left := [entry for entry in plan.left if entry.time_ms >= SMALLEST_SHOWN * total_ms]:
         reasons = [(entry.layer, show_time(entry.time_ms), share(entry.time_ms), entry.reason) for entry in left]
         yield table(("left as it is", "own time", "share", "why"), reasons)

@@ -12,23 +12,28 @@ from agent_runtime.contracts.whole_model import ModelReceipt
 from agent_runtime.errors import InputError
 from agent_runtime.files import write_whole
 from fusewright.backend import training_call
+from fusewright.backend.kept import kept_call
+from fusewright.backend.kept.kept_call import KeptCall
 from fusewright.model.export.forwards import MANIFEST, VERSION, Kit
 from fusewright.model.export.graphs import Graph, Program
 
 RECEIPT, EARLIER = "receipt.json", "earlier"
 _COPIED = {name: Path(__file__).with_name(name) for name in ("forwards.py", "graphs.py")}
 _COPIED |= {"__init__.py": Path(__file__).with_name("entry.py"), "training_call.py": Path(training_call.__file__)}
-_GENERATED = ("graph_[0-9]*.py", *(f"*_[0-9]*/{name}" for name in ("problem.py", "kernel.py", RECEIPT)))
+_COPIED["kept_call.py"] = Path(kept_call.__file__)
+_GENERATED = ("graph_[0-9]*.py", "kept_*/kernel.py", "kept_*/binding_*.py", *(f"*_[0-9]*/{name}" for name in ("problem.py", "kernel.py", RECEIPT)))
 
 
 def files_for(kit: Kit | None) -> dict[str, str]:
     """Returns the code, the graphs and their manifest. Without a kit, the folder's `apply` does nothing."""
     files = {name: own.read_text(encoding="utf-8") for name, own in _COPIED.items()}
-    files["graphs.py"] = files["graphs.py"].replace("from fusewright.backend.", "from .")
+    files["graphs.py"] = files["graphs.py"].replace("from fusewright.backend.kept.", "from .").replace("from fusewright.backend.", "from .")
     graphs, sites, layers = (kit.graphs, kit.sites, kit.layers) if kit else ([], {}, {})
     manifest = {"version": VERSION, "sites": sites, "graphs": list(map(_entry, graphs)), "layers": layers}
     files[MANIFEST] = json.dumps(manifest, indent=1) + "\n"
     files |= {f"{each.name}_backward.py": each.backward.source for each in graphs if each.program and each.backward}
+    for call in (call for graph in graphs for call in _kept(graph).values()):
+        files |= dict(zip(_files_of(call), (call.source, call.binding_source), strict=True))
     return files | {f"{graph.name}.py": graph.program.source for graph in graphs if graph.program}
 
 
@@ -36,9 +41,20 @@ def _entry(graph: Graph) -> dict[str, Any]:
     entry = {name: getattr(graph, name) for name in ("name", "digest", "guards", "positions", "updated", "has_dropout")}
     if not graph.program:
         return entry | {"kernels": None}
+    if kept := _kept(graph):
+        entry["kept"] = {place: {"files": _files_of(call), "fault": call.fault} for place, call in kept.items()}
     if graph.backward and graph.wiring:
         entry["backward"] = {"kernels": _kernels(graph.backward), "wiring": graph.wiring._asdict()}
     return entry | {"kernels": _kernels(graph.program)}
+
+
+def _kept(graph: Graph) -> dict[str, KeptCall]:
+    halves = filter(None, (graph.program, graph.backward)) if graph.program else ()
+    return {place: call for half in halves for place, call in half.kept.items()}
+
+
+def _files_of(call: KeptCall) -> list[str]:
+    return [f"kept_{call.name}/kernel.py", f"kept_{call.name}/binding_{sha256(call.binding_source)[:8]}.py"]
 
 
 def _kernels(program: Program) -> list[dict[str, Any]]:

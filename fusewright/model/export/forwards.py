@@ -21,7 +21,7 @@ import torch._dynamo
 from torch import Tensor, fx, nn
 from torch.fx.experimental import _config as shape_config
 
-from .graphs import DeclinedError, Graph, Kernel, Outline, Program, Wiring
+from .graphs import DeclinedError, Graph, KeptCall, Kernel, Outline, Program, Wiring
 
 MANIFEST, VERSION = "graphs.json", 1
 _NEEDS_GRADIENTS = "it needs gradients (try torch.no_grad())"
@@ -76,10 +76,17 @@ class Kit:
             return (folder / name).read_text(encoding="utf-8")
 
         def program(name: str, kernels: list[dict[str, Any]]) -> Program:
-            return Program(text(f"{name}.py"), [Kernel(source=text(f"{k['name']}/kernel.py"), **k) for k in kernels])
+            own = [Kernel(source=text(f"{k['name']}/kernel.py"), **k) for k in kernels]
+            return Program(text(f"{name}.py"), own, kept=kept)
+
+        def kept_call(place: str, files: list[str], fault: str) -> KeptCall:
+            call = KeptCall(place.partition(":")[0], *map(text, files))
+            call.fault = fault
+            return call
 
         manifest, graphs = json.loads(text(MANIFEST)), []
         for entry in manifest["graphs"]:
+            kept = {place: kept_call(place, **each) for place, each in entry.pop("kept", {}).items()}
             if (kernels := entry.pop("kernels")) is not None:
                 entry["program"] = program(entry["name"], kernels)
             if backward := entry.pop("backward", None):

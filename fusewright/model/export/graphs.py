@@ -3,11 +3,10 @@
 import contextlib
 import functools
 import hashlib
-import linecache
 import threading
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +14,8 @@ import sympy
 import torch
 from torch import SymInt, Tensor, fx, nn
 
+from fusewright.backend.kept.kept_call import KeptCall as KeptCall
+from fusewright.backend.kept.kept_call import is_close, run_source
 from fusewright.backend.training_call import Wiring as Wiring
 from fusewright.backend.training_call import call_with_gradients
 
@@ -100,11 +101,7 @@ def _operations(module: fx.GraphModule, inputs: Sequence[fx.Node]) -> list[objec
 
 
 def load(source: str) -> types.ModuleType:
-    """Runs generated code as a new module, which builds its kernels or finds them in the cache."""
-    module = types.ModuleType("fusewright_graph")
-    name = f"fusewright-graph-{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
-    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # Triton reads its source.
-    exec(compile(source, name, "exec", dont_inherit=True), vars(module))
+    module = run_source(source)
     if hasattr(module, "_Frozen"):
         module._Frozen.shared = _derived
     return module
@@ -148,11 +145,15 @@ class Program:
     kernels: Sequence[Kernel] = ()
     load: Callable[[str], types.ModuleType] = load
     is_checked: bool = False
+    kept: Mapping[str, KeptCall] = field(default_factory=dict)
+    """The kept kernels that it calls, by the names of their places."""
 
     @functools.cached_property
     def module(self) -> types.ModuleType:
-        module, kernels = self.load(self.source), self.kernels
+        module, kernels, kept = self.load(self.source), self.kernels, self.kept
         vars(module)["_run_kernel"] = lambda number, tensors: kernels[number](tensors)
+        vars(module)["_kept_forward"] = lambda place, tensors: kept[place].forward(tensors)
+        vars(module)["_kept_backward"] = lambda place, tensors: kept[place].backward(tensors)
         return module
 
     def forget(self) -> None:
@@ -160,6 +161,8 @@ class Program:
             frozen.forget()
         for kernel in self.kernels:
             kernel.instance = None
+        for call in self.kept.values():
+            call.instance = None
 
 
 @dataclass(eq=False)
@@ -271,22 +274,3 @@ def _trial(forward: Callable[[Sequence[Any]], Any], args: Sequence[Any], updated
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
-
-
-def is_close(ours: Any, theirs: Any, least_slack: float = 0) -> bool:
-    """Compares loosely, to detect different mathematics. Rounding was judged when the graph was compiled."""
-    if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
-        return type(ours) is type(theirs) and bool(ours == theirs)
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        return False
-    if theirs.is_complex():
-        return is_close(torch.view_as_real(ours.resolve_conj()), torch.view_as_real(theirs.resolve_conj()))
-    if not theirs.is_floating_point():
-        return float((ours != theirs).sum()) <= 0.01 * theirs.numel()  # Ties may break either way.
-    slack = 5e-3 if theirs.is_cuda else 1e-3  # cuDNN uses TF32.
-    if theirs.element_size() < 4 or torch.is_autocast_enabled(theirs.device.type):
-        slack = 5e-2
-    ours, theirs = ours.detach().double(), theirs.detach().double()
-    finite = theirs.isfinite()
-    error, size = torch.where(finite, ours - theirs, 0).norm(), torch.where(finite, theirs, 0).norm()
-    return torch.equal(ours.isfinite(), finite) and bool(error <= max(slack, least_slack) * size)
