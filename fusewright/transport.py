@@ -19,8 +19,10 @@ from pydantic_core import to_jsonable_python
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.errors import InputError, NotFoundError, UndecidedError
 from agent_runtime.process import home, read_secret
+from fusewright.keeping import keep_if_won
 from orchestrator.api.intake import check_size
 from orchestrator.api.operations.base import KEY, TENANT, WAIT, File, Operation
+from orchestrator.api.operations.runs import get_run
 from orchestrator.settings import DEFAULT_PORT, TOKEN, ClientSettings
 
 
@@ -63,7 +65,13 @@ class Stack:
         return False
 
     def call(self, operation: Operation[Any], arguments: Mapping[str, Any] | None = None) -> Any:
-        """Calls the operation over HTTP, and returns its answer as plain data."""
+        """Calls the operation over HTTP, and returns its answer as plain data. The command line, the client and the MCP
+        server all get their results here, so this is where a kernel that the stack has won is kept."""
+        answer = self._answer(operation, arguments)
+        keep_if_won(answer, lambda run_id: self._answer(get_run, {"run_id": run_id}))
+        return answer
+
+    def _answer(self, operation: Operation[Any], arguments: Mapping[str, Any] | None) -> Any:
         query, body = operation.split(arguments or {})
         if TENANT in operation.parameters and TENANT not in query and (tenant := ClientSettings.read().tenant):
             query[TENANT] = tenant

@@ -17,6 +17,7 @@ from gpu_runner.compiler import load_source
 from gpu_runner.compiler.frontend.capture import capture
 from gpu_runner.compiler.frontend.guards.paths import INSTALLED
 from gpu_runner.problem.loading import adopt, blank_instance, describe, tensors_in
+from gpu_runner.skeleton import skeleton_of
 from gpu_runner.toolchains import DSLS
 
 
@@ -41,7 +42,7 @@ def problem_from(module: Any, example_inputs: Any, folder: Path, backward: bool 
         raise InputError(f"the module fails on its example inputs: {describe(error)}") from error
     path = folder / "module.pickle"
     path.write_bytes(_pickled(module, inputs))
-    name, live = type(module).__name__, LiveModule(path=str(path), graph=graph)
+    name, live = type(module).__name__, LiveModule(path=str(path), graph=graph, skeleton=skeleton_of(module))
     return Problem(source=_summary(module), filename=name, dsl=dsl.name, live=live, backward=backward)
 
 

@@ -118,6 +118,9 @@ class Training(Contract):
     """If there are several results, a symbol for each that has a gradient. It is 2 if the loss used it, and else 1."""
     sources: dict[str, tuple[int, ...]] = {}
     """For each input that reaches only some of those results, which."""
+    exported_nodes: tuple[Node, ...] = ()
+    exported_outputs: tuple[str, ...] = ()
+    """The forward pass as it was exported without gradients, by which a kept kernel is found in a larger graph."""
     backward: "Graph"
     """Its only symbols are the flags. `Graph.backward` adds the forward graph's."""
 

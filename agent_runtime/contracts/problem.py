@@ -34,6 +34,8 @@ class LiveModule(Contract):
     path: str
     """A file that the caller wrote, holding a copy of the module and its example inputs for the gates."""
     graph: Graph
+    skeleton: str = ""
+    """Code that builds the module's layers and settings without its weights, for its kernel to be kept with."""
 
 
 class Problem(Contract):

@@ -56,6 +56,8 @@ class ModelPlan(Contract):
     left: tuple[Left, ...]
     contention: str | None = None
     """What disturbed the profile, whose times are then only rough."""
+    kept: tuple[str, ...] = ()
+    """A sentence on each kept kernel that computes part of the model, which says whether it is used, and if not why."""
 
 
 class Swap(Contract):

@@ -44,7 +44,9 @@ def _compiled(module: fx.GraphModule, inputs: Sequence[Any], record: GraphRecord
         return _in_pieces(module, inputs, record, obstacles)
     lifted, held = with_state_as_inputs(module)
     try:
-        run, record.executable, record.backward = compile_dynamo_graph(lifted, [*inputs, *held], record.options, record.kept)
+        run, record.executable, record.backward = compile_dynamo_graph(
+            lifted, [*inputs, *held], record.options, record.kept
+        )
     except ObstacleError as error:
         record.kept = Uses()
         if not error.sources <= {node.name for node in module.graph.nodes if node.op.startswith("call_")}:

@@ -49,7 +49,13 @@ NO_WHOLE_GAIN = 1.03
 
 class Campaign:
     def __init__(
-        self, model: Any, inputs: Any, run: Forward | None, progress: Callable[[str], None], freeze: bool = False, allow_model_code: bool = False,
+        self,
+        model: Any,
+        inputs: Any,
+        run: Forward | None,
+        progress: Callable[[str], None],
+        freeze: bool = False,
+        allow_model_code: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
             raise InputError(f"expected a torch.nn.Module with Python code, not {type(model).__name__}")

@@ -1,10 +1,9 @@
 """Finds the piece of a graph that a kernel computes, and puts a call of another kernel in its place."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from agent_runtime.contracts.graph import Graph, Node, Value
+from agent_runtime.contracts.graph import Value
 from agent_runtime.errors import NoKernelError
 from fusewright.backend.executable import Executable
 from fusewright.backend.kept.operators import exportable

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from agent_runtime.contracts.graph import Node, Size, Symbol, Value
+from agent_runtime.contracts.graph import Size, Symbol, Value
 from agent_runtime.errors import NoKernelError
 from fusewright.backend.kept.printing import statement
 from fusewright.backend.kept.replacing import Piece

@@ -60,7 +60,10 @@ class Recording(Kit):
             places = {position: k for k, position in enumerate(outline.order)}
             graph.positions = [places[position] for position in executable.positions]
             graph.updated = [graph.positions[k] for k in executable.updated]
-            graph.program, graph.has_dropout = _program(executable, record), "fusewright.keep_mask" in executable.graph_json
+            graph.program, graph.has_dropout = (
+                _program(executable, record),
+                "fusewright.keep_mask" in executable.graph_json,
+            )
             if record.backward:
                 graph.backward, graph.wiring = _program(record.backward, record), record.backward.wiring
         recorded = Recorded(graph, record, run, graph.bound(eager, outline, inputs))

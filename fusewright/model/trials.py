@@ -14,11 +14,11 @@ from agent_runtime.errors import FusewrightError, NoKernelError
 from fusewright.backend.diagnosis import values_of
 from fusewright.backend.executable import Executable, load_function
 from fusewright.backend.explain import examples_of
+from fusewright.backend.kept.replacing import Piece
 from fusewright.model.export.folder import RECEIPT
 from fusewright.model.export.graphs import Kernel, Program
 from fusewright.model.outputs import Reference
 from fusewright.model.pairing import time_interleaved
-from fusewright.backend.kept.replacing import Piece
 from fusewright.model.pieces import source_with
 from fusewright.model.planning import HotKernel
 from fusewright.model.problem_text import ProblemText

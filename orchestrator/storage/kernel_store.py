@@ -7,7 +7,6 @@ kept here runs without the gates, so every file is held to the hash that it had 
 import json
 import shutil
 from dataclasses import dataclass
-from pathlib import Path
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.graph import Graph

@@ -77,7 +77,9 @@ def key_of(inspection: Inspection) -> Key:
     prepared = inspection.prepared
     # These repeat the forward half, and an earlier release's keys lack them.
     repeated: Any = {"training": {"exported_nodes", "exported_outputs"}}
-    text = inspection.graph.model_dump_json(exclude_defaults=True, exclude=repeated | {"variants": {"__all__": repeated}})
+    text = inspection.graph.model_dump_json(
+        exclude_defaults=True, exclude=repeated | {"variants": {"__all__": repeated}}
+    )
     graph = re.sub(r'"line":\d+', "", text)
     unexported = (
         ast.dump(ast.parse(prepared.problem.source)) if not inspection.graph.nodes and inspection.obstacle else ""

@@ -11,6 +11,7 @@ from fusewright.backend.kept.matching import Match, Pattern, is_literal
 from fusewright.backend.kept.printing import statement
 from fusewright.backend.kept.replacing import results_of
 from fusewright.backend.kept.sizes import expression, verified_ranges
+from gpu_runner.compiler.backends.guards import variant_method
 from gpu_runner.problem.results import tuple_text
 from orchestrator.storage.kernel_store import Kept
 
@@ -46,7 +47,10 @@ def binding_for(kept: Kept, pattern: Pattern, match: Match, trained: Sequence[in
         verified=[k for k, given in enumerate(inputs) if given.requires_grad],
         trained=list(trained),
     )
-    symbols, results = list(_symbols(graph, inputs)), [pattern.flow.values[pattern.outputs[k]] for k, _ in match.outputs]
+    symbols, results = (
+        list(_symbols(graph, inputs)),
+        [pattern.flow.values[pattern.outputs[k]] for k, _ in match.outputs],
+    )
     sized = ["_shapes = [tensor.shape for tensor in _given]", *symbols] if symbols else []
     conditions = [f"_shapes[{k}] == {tuple_text(given.value.shape)}" for k, given in enumerate(inputs)]
     for name, (least, most) in verified_ranges(graph).items():
@@ -56,12 +60,17 @@ def binding_for(kept: Kept, pattern: Pattern, match: Match, trained: Sequence[in
         for k, given in enumerate(inputs)
     ]
     empties = [f"_given[0].new_empty({tuple_text(value.shape)}, dtype=torch.{value.dtype})" for value in results]
+    # The code may have a method of its own for each further set of shapes.
+    method = f"getattr(_model, {variant_method(graph, pattern.variant)!r}, _model.forward)"
     functions = {
         "build(code)": _construction(kept),
         "weights(self)": [f"return [{', '.join(given.access for given in inputs if not given.is_argument)}]"],
-        "serves(_shapes)": [*symbols, f"return {' and '.join([*conditions, *map('({})'.format, graph.size_conditions)])}"],
+        "serves(_shapes)": [
+            *symbols,
+            f"return {' and '.join([*conditions, *map('({})'.format, graph.size_conditions)])}",
+        ],
         "laid_out(_given)": [*sized, f"return [{', '.join(layouts)}]"],
-        "call(_model, _given)": [*sized, f"return _model.forward({', '.join(_arguments(graph, inputs))})"],
+        "call(_model, _given)": [*sized, f"return {method}({', '.join(_arguments(graph, inputs))})"],
         "empty_results(_given)": [*sized, f"return [{', '.join(empties)}]"],
         "reference(_given)": [*sized, *_reference(pattern, inputs, [value.name for value in results])],
     }
@@ -79,7 +88,7 @@ def sizes_in_words(graph: Graph) -> str:
 
 
 def _construction(kept: Kept) -> list[str]:
-    """The guard of kernel.py is left out. It ties the kernel to the problem's own classes, and the match replaces it."""
+    """The guard of kernel.py is left out. It asks for the problem's own classes, and the match replaces it."""
     written = 'written = getattr(code, "_Written", code.ModelNew)'
     if kept.subject.skeleton:
         return [written, *kept.subject.skeleton.splitlines(), "model.__class__ = written", "return model"]
@@ -99,7 +108,11 @@ def _symbols(graph: Graph, inputs: Sequence[Input]) -> Iterator[str]:
         for k, axis, size in sizes:
             step, rest = size.coeff(symbol), size - size.coeff(symbol) * symbol
             if step.is_Integer and step != 0 and rest.is_Integer:
-                yield f"{name} = _shapes[{k}][{axis}]" if size == symbol else f"{name} = (_shapes[{k}][{axis}] - {rest}) // {step}"
+                yield (
+                    f"{name} = _shapes[{k}][{axis}]"
+                    if size == symbol
+                    else f"{name} = (_shapes[{k}][{axis}] - {rest}) // {step}"
+                )
                 break
         else:
             raise NoKernelError(f"none of its inputs' shapes gives its size {name}")

@@ -76,13 +76,13 @@ def stored(uses: Uses, options: Options) -> list[Kept]:
 def patterns_of(kept: Kept, as_partitioned: bool = False) -> Iterator[Pattern]:
     """Yields a pattern for each set of shapes that the kernel serves. A kernel that trains has its operators both as
     they were exported and `as_partitioned` into a forward half."""
-    for graph in (kept.subject.graph, *kept.subject.graph.variants):
+    for variant, graph in enumerate((kept.subject.graph, *kept.subject.graph.variants)):
         if not graph.training:
-            yield Pattern(graph, graph.nodes, graph.outputs)
+            yield Pattern(graph, graph.nodes, graph.outputs, variant)
         elif as_partitioned:
-            yield Pattern(graph, graph.nodes, [graph.outputs[k] for k in graph.training.results])
+            yield Pattern(graph, graph.nodes, [graph.outputs[k] for k in graph.training.results], variant)
         else:
-            yield Pattern(graph, graph.training.exported_nodes, graph.training.exported_outputs)
+            yield Pattern(graph, graph.training.exported_nodes, graph.training.exported_outputs, variant)
 
 
 def choose(
@@ -132,7 +132,9 @@ def obstacle(kept: Kept, graph: Graph, match: Match, target: Flow, options: Opti
         return "it was verified with --tf32, and PyTorch is not set to use TF32"
     if receipt.freeze and not options.freeze:
         return "it was verified with --freeze, and the weights were not promised to stay as they are"
-    if receipt.freeze and any(not own or own.is_argument or own.value.name in target.graph.updates for _, own in weights):
+    if receipt.freeze and any(
+        not own or own.is_argument or own.value.name in target.graph.updates for _, own in weights
+    ):
         return "it may hold copies of its weights, and here one of them is computed, trained or updated"
     if any(own and bool(own.strides) != bool(given.strides) for given, own in weights):
         return "one of its weights has another layout here"

@@ -85,7 +85,8 @@ class _State:
 class Pattern:
     """What a kept kernel computes."""
 
-    def __init__(self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
+    def __init__(self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str], variant: int) -> None:
+        self.variant = variant
         self.flow = flow = Flow(graph, nodes)
         self.outputs = [flow.resolved(name) for name in outputs]
         made = [name for name in flow.makers if name in self.outputs]

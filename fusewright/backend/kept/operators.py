@@ -16,7 +16,9 @@ places: "weakref.WeakValueDictionary[str, KeptCall]" = weakref.WeakValueDictiona
 
 def exportable(source: str) -> str:
     """Returns a graph's module with plain functions for the operators, which an exported `Program` provides."""
-    return source.replace(f"torch.ops.{FORWARD}(", "_kept_forward(").replace(f"torch.ops.{BACKWARD}(", "_kept_backward(")
+    return source.replace(f"torch.ops.{FORWARD}(", "_kept_forward(").replace(
+        f"torch.ops.{BACKWARD}(", "_kept_backward("
+    )
 
 
 def _empty_results(place: str, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -33,4 +33,6 @@ def statement(node: Node, names: Mapping[str, str], device: str) -> str:
     # The inputs are contiguous here, so a view that was possible in the graph may need a copy.
     operator = "aten.reshape" if node.op in ("aten.view.default", "aten._unsafe_view.default") else node.op
     results = ", ".join(names[result.name] if result else "_" for result in node.results)
-    return f"{f'[{results}]' if node.returns_many else results} = {operator.removesuffix('.default')}({', '.join(args)})"
+    return (
+        f"{f'[{results}]' if node.returns_many else results} = {operator.removesuffix('.default')}({', '.join(args)})"
+    )

@@ -170,7 +170,9 @@ class _Editor:
                     results[output] = graph.call_function(operator.getitem, (call, k))
                     results[output].meta = dict(output.meta)
             # What is left of a region is computed from its own nodes, since one may update another in place.
-            copies[node] = graph.node_copy(node, (lambda n: copies[n] if n in self._inner else current(n)) if node in self._inner else current)
+            copies[node] = graph.node_copy(
+                node, (lambda n: copies[n] if n in self._inner else current(n)) if node in self._inner else current
+            )
             vars(copies[node])["_dynamo_source"] = getattr(node, "_dynamo_source", None)
         for node in reversed(self._places):
             if node in self._inner and not copies[node].users:

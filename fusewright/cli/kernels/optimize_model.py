@@ -63,7 +63,14 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         model, inputs, own_run = load_model_file(args.file, shown, scratch, args.eval)
         if args.plan:
             terminal.progress("compiling and profiling the model")
-            plan = plan_model(model, inputs, run=own_run, min_gain=args.min_gain, freeze=args.freeze, allow_model_code=args.allow_model_code)
+            plan = plan_model(
+                model,
+                inputs,
+                run=own_run,
+                min_gain=args.min_gain,
+                freeze=args.freeze,
+                allow_model_code=args.allow_model_code,
+            )
         else:
             _, receipt = optimize_model(
                 model,

@@ -21,13 +21,22 @@ RECEIPT, EARLIER = "receipt.json", "earlier"
 _COPIED = {name: Path(__file__).with_name(name) for name in ("forwards.py", "graphs.py")}
 _COPIED |= {"__init__.py": Path(__file__).with_name("entry.py"), "training_call.py": Path(training_call.__file__)}
 _COPIED["kept_call.py"] = Path(kept_call.__file__)
-_GENERATED = ("graph_[0-9]*.py", "kept_*/kernel.py", "kept_*/binding_*.py", *(f"*_[0-9]*/{name}" for name in ("problem.py", "kernel.py", RECEIPT)))
+_GENERATED = (
+    "graph_[0-9]*.py",
+    "kept_*/kernel.py",
+    "kept_*/binding_*.py",
+    *(f"*_[0-9]*/{name}" for name in ("problem.py", "kernel.py", RECEIPT)),
+)
 
 
 def files_for(kit: Kit | None) -> dict[str, str]:
     """Returns the code, the graphs and their manifest. Without a kit, the folder's `apply` does nothing."""
     files = {name: own.read_text(encoding="utf-8") for name, own in _COPIED.items()}
-    files["graphs.py"] = files["graphs.py"].replace("from fusewright.backend.kept.", "from .").replace("from fusewright.backend.", "from .")
+    files["graphs.py"] = (
+        files["graphs.py"]
+        .replace("from fusewright.backend.kept.", "from .")
+        .replace("from fusewright.backend.", "from .")
+    )
     graphs, sites, layers = (kit.graphs, kit.sites, kit.layers) if kit else ([], {}, {})
     manifest = {"version": VERSION, "sites": sites, "graphs": list(map(_entry, graphs)), "layers": layers}
     files[MANIFEST] = json.dumps(manifest, indent=1) + "\n"

@@ -25,7 +25,7 @@ from orchestrator.views.run import view_of
 from orchestrator.workflow.advance import Finished, advance
 from orchestrator.workflow.conclusion import Delivery, conclude
 from orchestrator.workflow.drivers.files import deliver, write_report
-from orchestrator.workflow.learning import learn
+from orchestrator.workflow.learning import keep, learn
 from orchestrator.workflow.steps import SENDER, Step
 
 Observer = Callable[[Envelope], None]
@@ -51,7 +51,7 @@ def drive(
         finished = driver.finish()
         learn(driver.memory, folder.run, finished)
         try:
-            delivery, kept = deliver(conclude(folder.run, finished, out), out)
+            delivery, kept = deliver(keep(finished, conclude(folder.run, finished, out)), out)
         except FusewrightError as error:
             driver.announce("error", Failure.of(error).model_dump())
             view = view_of(folder.summary(), folder.trace(), None, True)

@@ -99,6 +99,8 @@ def with_halves(
         results=tuple(position_of.values()),
         assignments={name: position_of[k] for name, k in results.assignments.items()},
         saved=kept,
+        exported_nodes=fields["nodes"],
+        exported_outputs=fields["outputs"],
         upstream=upstreams,
         gradients=dict(zip(gradients, _positions(second), strict=True)),
         backward=second.model_copy(update={"inputs": tuple(own), "symbols": (), "owns_inputs": True}),
