@@ -37,7 +37,7 @@ from fusewright.model.summary import account, headline
 from fusewright.model.trials import Maker, Trials
 from fusewright.model.workload import Forward, Workload
 from gpu_runner.measure.contention import Monitor
-from gpu_runner.measure.intervals import interval, ratio
+from gpu_runner.measure.intervals import interval, medians_agree, ratio, speedup
 from gpu_runner.problem.loading import describe
 from gpu_runner.settings import is_strict
 
@@ -202,7 +202,7 @@ class Campaign:
         self.progress("timing the whole model")
         runs = {name: functools.partial(self.workload.time_ms, model) for name, model in models.items()}
         times, contention = time_interleaved(self.workload, runs, FINAL_S if len(runs) > 1 else 0, self._waiting)
-        paired = {n: Paired(time_ms=interval(own), speedup=ratio(times["original"], own)) for n, own in times.items()}
+        paired = {n: self._paired(n, times["original"], own) for n, own in times.items()}
         outcome: ModelOutcome = "unchanged"
         if optimized := paired.get("optimized"):
             if optimized.speedup.low > 1 and not contention:
@@ -219,6 +219,15 @@ class Campaign:
             compiled=paired.get("compiled"),
             contention=contention,
         )
+
+    def _paired(self, name: str, original: list[float], own: list[float]) -> Paired:
+        if medians_agree(original, own):
+            return Paired(time_ms=interval(own), speedup=speedup(original, own, bias=1))
+        self.notes.append(
+            f"the machine's speed changed between rounds, so the {name} model's speed-up is the median of the rounds' "
+            "ratios, and not the quotient of the times"
+        )
+        return Paired(time_ms=interval(own), speedup=ratio(original, own))
 
     def _swap_of(self, each: Recorded) -> Swap:
         group = self._profile.group_of(each)

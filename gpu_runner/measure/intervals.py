@@ -8,6 +8,8 @@ from agent_runtime.contracts.verdict import Interval
 
 PROCESS_BIAS = 1.03
 """Two processes running the same code differ by a factor that no number of rounds averages out."""
+AGREEMENT = 0.15
+"""Two estimates of one figure agree if the larger exceeds the smaller by no more than this share."""
 
 
 def interval(samples: Sequence[float]) -> Interval:
@@ -24,21 +26,21 @@ def ratio(before: Sequence[float], after: Sequence[float]) -> Interval:
     return interval([b / a for b, a in zip(before, after, strict=True)])
 
 
-def speedup(theirs: Sequence[float], own: Sequence[float]) -> Interval:
-    """Returns the quotient of two processes' median times, so that it agrees with the times that are shown beside it.
+def speedup(theirs: Sequence[float], own: Sequence[float], bias: float = PROCESS_BIAS) -> Interval:
+    """Returns the quotient of the median times, so that it agrees with the times that are shown beside it.
 
-    Its interval is that of their `ratio`, widened by `PROCESS_BIAS`, and further if that leaves the quotient out.
+    Its interval is that of their `ratio`, widened by `bias`, and further if that leaves the quotient out.
     """
     found, quotient = ratio(theirs, own), statistics.median(theirs) / statistics.median(own)
-    low, high = found.low / PROCESS_BIAS, found.high * PROCESS_BIAS
+    low, high = found.low / bias, found.high * bias
     return Interval(median=quotient, low=min(low, quotient), high=max(high, quotient))
 
 
-def medians_agree(theirs: Sequence[float], own: Sequence[float], within: float) -> bool:
+def medians_agree(theirs: Sequence[float], own: Sequence[float]) -> bool:
     """Whether the quotient of the medians is near the median of the rounds' ratios.
 
     If the machine has a fast state and a slow one, about equally often, the two medians may come from different states.
     Two equal kernels can then seem a factor of two apart, though nearly every round shows them equal.
     """
     apart = speedup(theirs, own).median / ratio(theirs, own).median
-    return max(apart, 1 / apart) <= 1 + within
+    return max(apart, 1 / apart) <= 1 + AGREEMENT

@@ -1,5 +1,6 @@
 """Shows a wrong result around its first wrong element, beside the reference's values and the operands' own."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -33,7 +34,7 @@ def excerpt_of(mismatch: str, results: Mapping[str, Tensor], case: Case, stress:
             inputs, state = _dense(named_inputs(case["inputs"])), _dense(case["state"])
             lines = _table(actual, expected, inputs | state, place, wrong)
             lines += _extent(wrong) if wrong is not None else []
-            return "\n".join([*lines, *_input_rows(inputs, actual, place)])
+            return "\n".join([*lines, *_source_rows(inputs, expected["ranking"], actual, place)])
     return ""
 
 
@@ -128,12 +129,19 @@ def _rows(operand: Tensor, result: Tensor, place: Place) -> Iterator[Index]:
             yield (*place[:axis], whole, *place[axis + 1 :])
 
 
-def _input_rows(inputs: dict[str, Tensor], result: Tensor, place: Place) -> Iterator[str]:
+def _source_rows(inputs: dict[str, Tensor], ranking: Ranking | None, result: Tensor, place: Place) -> Iterator[str]:
     """Prints short rows whole. Of a long one it gives a summary, and the start unless the table has a part of it."""
-    found = [(name, tensor, index) for name, tensor in inputs.items() for index in _rows(tensor, result, place)]
+    rows = [
+        (f"{name}{_printed(index)}", computable(tensor[index]), tensor.shape == result.shape)
+        for name, tensor in inputs.items()
+        for index in _rows(tensor, result, place)
+    ]
+    if ranking:
+        scores = _ranked_row(ranking, result.shape, place).cpu()
+        if not any(row.shape == scores.shape and row.cpu().double().equal(scores.double()) for _, row, _ in rows):
+            rows.insert(0, ("The row of scores that it chose from", scores, False))
     room = ROW_VALUES
-    for name, tensor, index in found[:MOST_ROWS]:
-        row, title = computable(tensor[index]), f"{name}{_printed(index)}"
+    for title, row, is_in_table in rows[:MOST_ROWS]:
         if not row.dim():
             yield f"{title} is {_number(row)}."
         elif len(row) <= max(room, IN_A_LINE):
@@ -141,7 +149,15 @@ def _input_rows(inputs: dict[str, Tensor], result: Tensor, place: Place) -> Iter
             yield from (f"{title} is:", *_wrapped(row))
         else:
             yield f"{title} has {len(row):,} values: {_summary(row.double())}."
-            yield from () if tensor.shape == result.shape else (f"{_wrapped(row[:IN_A_LINE])[0]} ...",)
+            yield from () if is_in_table else (f"{_wrapped(row[:IN_A_LINE])[0]} ...",)
+
+
+def _ranked_row(ranking: Ranking, shape: torch.Size, place: Place) -> Tensor:
+    """Returns the scores from which the index at this place was chosen."""
+    flat = sum(k * math.prod(shape[axis + 1 :]) for axis, k in enumerate(place))
+    at = [int(k) for k in torch.unravel_index(torch.tensor(flat), ranking["shape"])]
+    del at[ranking["dim"]]
+    return ranking["scores"]["exact"][tuple(at)]
 
 
 def _summary(row: Tensor) -> str:

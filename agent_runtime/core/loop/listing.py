@@ -1,5 +1,6 @@
 """Prints code for a prompt: a graph with one operator to a line, and the generator's kernel in outline."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,9 @@ from agent_runtime.contracts.graph import Graph, Input, Node, Training, Value
 
 Names = dict[str, str]
 """What is printed for each of a graph's own names."""
+Computed = dict[str, list[str | None]]
+"""The names of the results of each call, by the call as it is printed."""
+LONGEST_STEM = 18
 _PLACEMENT = ("device", "layout", "pin_memory")
 """These say nothing of the values, and the graph of an absent GPU was exported on a CPU."""
 _UNIT_FACTORS = (("alpha", 1), ("beta", 1))
@@ -18,30 +22,30 @@ def listing(graph: Graph) -> str:
     names = {given.value.name: re.sub(r"\._modules\['([^\W\d]\w*)'\]", r".\1", given.access) for given in graph.inputs}
     lines = [_declared(given, names) for given in graph.inputs]
     lines += ["", "# forward"] if graph.training else []
-    lines += _calls(graph, names, set(names.values()))
-    lines += [
-        f"{names.get(old, old)} is updated in place to {names.get(new, new)}" for old, new in graph.updates.items()
-    ]
+    lines += _calls(graph, names, set(names.values()), {})
     outputs = [names.get(output, output) for output in graph.outputs]
-    if graph.training:
-        lines += [f"{names[old]} is updated in place to {outputs[k]}" for old, k in graph.training.assignments.items()]
+    updates = {old: names.get(new, new) for old, new in graph.updates.items()}
+    updates |= {old: outputs[k] for old, k in graph.training.assignments.items()} if graph.training else {}
+    lines += [f"{names.get(old, old)} is updated in place to {new}" for old, new in updates.items()]
     if graph.nodes:
         lines.append(f"return {graph.returns.format(*outputs)}")
     if graph.training:
-        lines += _backward(graph.training, names, outputs)
+        computed = {_call(node, names): [names[r.name] if r else None for r in node.results] for node in graph.nodes}
+        lines += _backward(graph.training, names, outputs, computed)
     return "\n".join(lines)
 
 
-def _backward(training: Training, forward: Names, outputs: list[str]) -> Iterator[str]:
-    """Saved tensors keep the names that they have in the forward pass."""
+def _backward(training: Training, forward: Names, outputs: list[str], computed: Computed) -> Iterator[str]:
+    """What is saved or recomputed keeps the name that it has in the forward pass."""
     graph = training.backward
     saved = {name: outputs[own] if isinstance(own, int) else forward[own] for name, own in training.saved.items()}
     upstream = {name: f"grad_{outputs[k]}" for name, k in training.upstream.items()}
     names = {given.value.name: given.access for given in graph.inputs} | saved | upstream
     kept = ", ".join(dict.fromkeys(saved.values())) or "nothing"
-    yield from ("", f"# backward, as the generator splits it: it keeps {kept} from the forward pass")
+    yield from ("", f"# backward. The generator saves {kept}, and recomputes any other forward value")
     yield from (_declared(given, names) for given in graph.inputs if given.value.name not in saved)
-    yield from _calls(graph, names, {*forward.values(), *names.values()})
+    yield from (f"{flag} is 2 if the loss used {outputs[k]}, and else 1" for k, flag in training.flags.items())
+    yield from _calls(graph, names, {*forward.values(), *names.values()}, computed)
     for name, k in training.gradients.items():
         yield f"the gradient of {forward[name]} is {names.get(graph.outputs[k], graph.outputs[k])}"
 
@@ -55,15 +59,26 @@ def _typed(value: Value) -> str:
     return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
 
 
-def _calls(graph: Graph, names: Names, taken: set[str]) -> list[str]:
-    """Prints the operators, and adds their results to `names`. The export's names hold marks such as `:`."""
-    for result in (result for node in graph.nodes for result in node.results if result):
-        name = re.sub(r"\W+", "_", result.name).rstrip("_")
-        while name in taken:
-            name += "_b"
-        names[result.name] = name
-        taken.add(name)
-    return [_call(node, names) for node in graph.nodes]
+def _calls(graph: Graph, names: Names, taken: set[str], computed: Computed) -> Iterator[str]:
+    """Prints the operators that compute something new, and adds all results to `names`."""
+    for node in graph.nodes:
+        call = _call(node, names)
+        known = [names.get(node.args["self"]["tensor"])] if node.op == "aten.alias.default" else computed.get(call)
+        if known and all(name or not result for result, name in zip(node.results, known, strict=True)):
+            names |= {result.name: name for result, name in zip(node.results, known, strict=True) if result and name}
+            continue
+        names |= {result.name: _fresh(result.name, taken) for result in node.results if result}
+        results = ", ".join(f"{names[result.name]}: {_typed(result)}" if result else "_" for result in node.results)
+        yield f"{results} = {call}" if results else call
+
+
+def _fresh(name: str, taken: set[str]) -> str:
+    """Returns a short name that is not yet taken. The export's own hold overloads, and marks such as `:`."""
+    plain = re.sub(r"_(?:default|tensor|self)(?=_\d|$)", "", re.sub(r"\W+", "_", name).rstrip("_"))
+    stem = re.sub(r"_\d+$", "", plain)[:LONGEST_STEM].rstrip("_")
+    choices = itertools.chain([plain] if len(plain) <= LONGEST_STEM else [], (f"{stem}_{k}" for k in itertools.count()))
+    taken.add(found := next(choice for choice in choices if choice not in taken))
+    return found
 
 
 def _call(node: Node, names: Names) -> str:
@@ -81,8 +96,7 @@ def _call(node: Node, names: Names) -> str:
         is_by_position &= is_shown and key not in node.keywords
         if is_shown:
             arguments.append(shown(argument) if is_by_position else f"{key}={shown(argument)}")
-    results = ", ".join(f"{names[result.name]}: {_typed(result)}" if result else "_" for result in node.results)
-    return f"{results}{' = ' if results else ''}{node.op.split('.')[1]}({', '.join(arguments)})"
+    return f"{node.op.split('.')[1]}({', '.join(arguments)})"
 
 
 def abridged(excerpt: str, most: int) -> str:

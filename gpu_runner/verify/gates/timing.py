@@ -23,7 +23,7 @@ from agent_runtime.units import counted, show_time
 from gpu_runner.measure.baselines import compiler_of
 from gpu_runner.measure.bursts import sample_places
 from gpu_runner.measure.clock import HOST_BUDGET_MS
-from gpu_runner.measure.intervals import interval, medians_agree, speedup
+from gpu_runner.measure.intervals import AGREEMENT, interval, medians_agree, speedup
 from gpu_runner.measure.rounds import Rounds
 from gpu_runner.problem.feed import RIPPLES
 from gpu_runner.problem.results import equal_or_nan
@@ -38,7 +38,7 @@ SOLO_EVERY, SOLO_BURSTS = 4, 3
 USUAL_S, MOST_S = 1, 8
 SHARP = 1.35
 """An interval whose ends are further apart than this factor gets more rounds."""
-AGREEMENT, MOST_TRIES = 0.15, 3
+MOST_TRIES = 3
 BUSY_SHARE = 0.25
 """With more disturbed rounds than this for each quiet one, no more time is spent on a sharper figure."""
 HIDDEN_SHARE, HIDDEN_MS = 0.15, 1.0
@@ -272,7 +272,7 @@ def _timing(benchmark: Benchmark, rounds: Rounds[dict[str, Burst]], solo: list[B
         name: Baseline(time_ms=interval(theirs), speedup=speedup(theirs, own), launch_ms=launch_ms(name))
         for name, theirs in times.items()
     }
-    is_consistent = all(medians_agree(times[name], own, AGREEMENT) for name in times if name != MAX_AUTOTUNE)
+    is_consistent = all(medians_agree(times[name], own) for name in times if name != MAX_AUTOTUNE)
     return Timing(
         kernel_ms=kernel_ms,
         baselines={name: baseline for name, baseline in baselines.items() if name != MAX_AUTOTUNE},

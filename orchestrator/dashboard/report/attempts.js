@@ -17,7 +17,8 @@ export function listing(rows, label) {
 export function gateList(gates) {
   const item = (gate) =>
     h("li", h("span.tick-mark", { class: gate.passed ? "good" : "bad", role: "img", "aria-label": gate.passed ? "passed" : "failed" }, gate.passed ? "✓" : "✕"),
-      h("strong", gate.gate), h("span", gate.detail, gate.notes.map((note) => h("span.note", note))));
+      h("strong", gate.gate), h("div", gate.detail, gate.notes.map((note) => h("span.note", note)),
+        gate.excerpt ? h("pre.scroll", { tabindex: 0, role: "region", "aria-label": "The values around the first wrong one" }, gate.excerpt) : null));
   return h("ul.gates", gates.map(item));
 }
 

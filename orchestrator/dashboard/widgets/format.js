@@ -37,7 +37,7 @@ export function claim(timing, { speedup }) {
   if (low <= 1 && high > NO_GAIN) return { figure: "Inconclusive", detail: interval({ low, high }), isGain: false };
   if (timing.steady) return { figure: times(speedup.median), detail: interval(speedup), isGain: low > 1 };
   const bound = low >= 10 ? `≥ ${Math.floor(low)}×` : low > 1 ? `≥ ${times(Math.floor(100 * low) / 100)}` : `≤ ${times(high)}`;
-  return { figure: bound, detail: "its times alone and interleaved differ", isGain: low > 1 };
+  return { figure: bound, detail: "its times were unsteady", isGain: low > 1 };
 }
 
 // A timing from a busy machine has no figure to show.

@@ -73,5 +73,5 @@ def test_a_speed_up_is_the_quotient_of_its_times_and_medians_from_two_states_are
     eager, kernel = [4.99] * 7 + [9.0] * 6, [5.09] * 6 + [9.11] * 7  # They are equal in all rounds but one.
     found = speedup(eager, kernel)
     assert found.median == pytest.approx(4.99 / 9.11) and found.low <= found.median and found.high > 0.98
-    assert not medians_agree(eager, kernel, 0.15)
-    assert medians_agree(eager, [time_ms / 3 for time_ms in eager], 0.15)
+    assert not medians_agree(eager, kernel)
+    assert medians_agree(eager, [time_ms / 3 for time_ms in eager])

@@ -87,3 +87,14 @@ def test_a_verdict_shows_wrong_indices_with_their_scores(runner):
     row = [float(value) for value in failure.excerpt.partition("input 0[0, :] is:")[2].split()]
     assert "kernel's score" in heading and "\n" not in failure.detail and failure.report.endswith(rest[-1])
     assert (row[int(own)], row[int(theirs)], len(row)) == (own_score, their_score, 12) and their_score == max(row)
+
+
+def test_an_index_that_was_ranked_along_another_axis_comes_with_that_row_of_scores():
+    x = counting(3, 4)
+    scores = expect("scores", *[-x.T.contiguous()] * 3)
+    ranking = {"scores": scores, "exact_rows": torch.ones(4, 1, dtype=torch.bool), "shape": [1, 4], "dim": 0}
+    ranking |= {"first_wins": True, "distinct": False, "any_order": False}
+    expected, got = expect("output", *[torch.zeros(4, dtype=torch.int64)] * 3), torch.tensor([0, 0, 99, 0])
+    case = {"expected": [expected | {"ranking": ranking}], "inputs": [x], "state": {}}
+    text = excerpt_of(compare(got, case["expected"][0], False).mismatch, {"output": got}, case, False, False)
+    assert "chose from is:\n  -2 -6 -10" in text and text.splitlines()[3].split()[:5] == ["[2]", "99", "0", "nan", "-2"]
