@@ -33,7 +33,7 @@ def excerpt_of(mismatch: str, results: Mapping[str, Tensor], case: Case, stress:
             wrong = None if has_ties else wrong_elements(actual, expected, stress)
             inputs, state = _dense(named_inputs(case["inputs"])), _dense(case["state"])
             lines = _table(actual, expected, inputs | state, place, wrong)
-            lines += _extent(wrong) if wrong is not None else []
+            lines += _extent(wrong) if wrong is not None and "excused" not in expected else []
             return "\n".join([*lines, *_source_rows(inputs, expected["ranking"], actual, place)])
     return ""
 
