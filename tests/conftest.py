@@ -16,6 +16,9 @@ import pytest
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # Test processes share cores, where a spinning OpenMP thread holds up the very thread that it waits for.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# Whoever runs the tests may have a collector of their own.
+for _name in [name for name in os.environ if name.startswith(("OTEL_", "TRACEPARENT"))]:
+    del os.environ[_name]
 _HOME = tempfile.TemporaryDirectory(prefix="fusewright-tests-")
 os.environ["FUSEWRIGHT_HOME"] = _HOME.name
 # Builds are stored by their content, so all workers share them. The Makefile names a folder that outlasts the run.

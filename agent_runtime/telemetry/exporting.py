@@ -91,8 +91,8 @@ class Exporter:
                 cause = re.sub(rf"(?<![\w.]){re.escape(spelling)}(?![\w.])", "[key]", cause)
         if found := re.search(r"\[Errno -?\d+\] ([\w ]+)", cause):
             cause = found[1]
-        text = f"spans did not reach the collector at {self.collector.url} ({cause[:300]}); the work is not affected"
-        warn_once(re.sub(r"\?\S+", "", without_passwords(text)))
+        cause = re.sub(r"\?\S+", "", without_passwords(cause))[:300]  # A URL's query may hold a key.
+        warn_once(f"spans did not reach the collector at {self.collector} ({cause}); the work is not affected")
 
     def _converted(self, span: Span) -> ReadableSpan:
         self._ids.trace_id, self._ids.span_id, parent = int(span.trace_id, 16), int(span.id, 16), Context()

@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 from agent_runtime.contracts.base import Contract
 from agent_runtime.errors import InputError
 from agent_runtime.process import read_secret
+from agent_runtime.text import without_passwords
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 GRPC_PORT = 4317
@@ -35,6 +36,9 @@ class Collector(NamedTuple):
     url: str
     protocol: Literal["grpc", "http/protobuf"]
     policy: Policy
+
+    def __str__(self) -> str:
+        return without_passwords(self.url.partition("?")[0])
 
 
 def named_collector() -> Collector | None:

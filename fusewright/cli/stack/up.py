@@ -7,6 +7,7 @@ from pathlib import Path
 
 from agent_runtime.errors import InputError
 from agent_runtime.process import home, take_secret
+from agent_runtime.telemetry.local import running_exporter
 from fusewright.cli.options import path
 from fusewright.terminal import Terminal, plain
 from fusewright.transport import signpost
@@ -56,6 +57,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
                 f"Runners:     copy remote.url and {CERTIFICATE} from {stack.secrets}, and there run",
                 f"             FUSEWRIGHT_REDIS_URL_FILE=remote.url fusewright runner --ca-file {CERTIFICATE}",
             ]
+        if exporter := running_exporter():  # It warns here of what the orchestrator could only log.
+            lines.append(f"Spans:       {exporter.collector}")
         terminal.result({"link": stack.link, "data": str(data)}, *map(plain, lines))
         stack.keep_alive()
     except KeyboardInterrupt:

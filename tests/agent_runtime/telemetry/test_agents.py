@@ -199,13 +199,13 @@ def test_an_applications_own_spans_go_above_and_below_ours_and_autogen_adds_none
     assert trace.get_tracer_provider() is provider
 
 
-def test_a_script_imports_the_sdk_only_for_a_collector_and_sends_before_it_exits(collector):
+def test_a_script_imports_the_exporter_only_for_a_collector_and_sends_before_it_exits(collector):
     code = """if True:
         import os, sys
         from fusewright import Agent
         url, agent = os.environ.pop("OTEL_EXPORTER_OTLP_ENDPOINT"), Agent("echo", handler=lambda context, text: text)
         agent.run("unseen")
-        assert not [name for name in sys.modules if name.startswith(("opentelemetry", "grpc"))]
+        assert not [name for name in sys.modules if name.startswith(("opentelemetry.sdk.trace", "opentelemetry.exp"))]
         os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = url
         agent.run("seen")
     """
