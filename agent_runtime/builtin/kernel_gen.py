@@ -1,15 +1,25 @@
 """Kernel-gen has the runner render and benchmark the designer's schedules. With an LLM, it writes and repairs code."""
 
+import re
+import time
+from dataclasses import replace
+from functools import partial
+
+from agent_runtime.builtin.workbench import Workbench
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob
 from agent_runtime.contracts.tasks import WriteTask, Written
 from agent_runtime.core.agent import Agent, Handler
 from agent_runtime.core.context import Context
 from agent_runtime.core.dispatch import dispatch
 from agent_runtime.core.loop.chatting import CHAT
-from agent_runtime.core.loop.consulting import Consultation
-from agent_runtime.core.replies import BadReplyError, clipped, code_defining, sections
+from agent_runtime.core.loop.consulting import MOST_TURNS, Consultation
+from agent_runtime.core.replies import BadReplyError, clipped, code_defining, prose, sections
 from agent_runtime.core.tool import ASSEMBLE, TUNE
-from agent_runtime.errors import ContextOverflowError, InputError
+from agent_runtime.errors import BudgetError, ContextOverflowError, InputError, ProviderError
+
+CONVERSATIONS_SHARE = 0.75
+"""The rest of an attempt's time is kept for the gates."""
+CALLS_FOR_EACH = 6
 
 
 def generate(context: Context, request: TuneJob) -> Candidate:
@@ -19,23 +29,63 @@ def generate(context: Context, request: TuneJob) -> Candidate:
 
 
 def write(context: Context, task: WriteTask) -> Written:
+    """Has the LLM write a kernel. If the conversation is cut short, its best draft still goes to the gates."""
+    budget = task.allowance
+    if task.tool_calls:
+        budget = budget.model_copy(update={"seconds": CONVERSATIONS_SHARE * budget.seconds})
+    bench = Workbench(task.situation, task.tool_calls, time.monotonic() + budget.seconds)
+    start = task.earlier.code if task.earlier else None
+    if start:
+        bench.add(start)
 
-    def read(reply: str) -> Written:
-        if code := code_defining("ModelNew", reply):
-            return Written(code=code)
-        if task.move == "improve" and (stop := sections(reply, "stop")):
-            return Written(stopped=clipped(stop[0][1], 300) or "no reason given")
-        raise BadReplyError("the reply holds no complete python block that defines `class ModelNew`")
+    def has_work() -> bool:
+        return len(bench.drafts) > bool(start)
 
-    prepared = task.situation.inspection.prepared
-    consultation = Consultation(context, task.allowance).offering("write", prepared, task.sketch.skills)
+    consultation = Consultation(
+        _with_room(context, task.tool_calls),
+        budget,
+        tools=bench.tools if task.tool_calls else (),
+        most_turns=MOST_TURNS + task.tool_calls // 2,
+        can_start_again=lambda: not has_work(),
+    ).offering("write", task.situation.inspection.prepared, task.sketch.skills)
     facts = {"situation": task.situation, "idea": task.idea, "sketch": task.sketch.text, "earlier": task.earlier}
     try:
-        return consultation.ask(task.move, read, 20_000, **facts)
-    except ContextOverflowError as error:
-        if not task.earlier:
+        written = consultation.ask(task.move, partial(_read, task, bench), 20_000, calls=task.tool_calls, **facts)
+    except (BadReplyError, BudgetError, ProviderError) as error:
+        if has_work() and (best := bench.best()) and best != start:
+            written = Written(code=best, cut_short=str(error))
+        elif isinstance(error, ContextOverflowError) and (start or has_work()):
+            raise BadReplyError(str(error)) from None  # It is this code that is too long, so other attempts may fit.
+        else:
             raise
-        raise BadReplyError(str(error)) from None  # It is this code that is too long, so other attempts may fit.
+    return written.model_copy(update={"tool_calls": task.tool_calls - bench.calls_left})
+
+
+def _with_room(context: Context, runner_calls: int) -> Context:
+    """Raises the card's limit by what the budget allows on the workbench, where most calls follow an edit or two."""
+    limits = context.card.limits
+    limits = limits.model_copy(update={"tool_calls": limits.tool_calls + CALLS_FOR_EACH * runner_calls})
+    return replace(context, card=context.card.model_copy(update={"limits": limits}))
+
+
+def _read(task: WriteTask, bench: Workbench, reply: str) -> Written:
+    parts = dict(sections(prose(reply), "submit", "stop"))
+    stopped = (clipped(parts["STOP"], 300) or "no reason given") if "STOP" in parts else None
+    code = code_defining("ModelNew", reply)
+    if not code and "SUBMIT" in parts:
+        number = re.search(r"\d+", parts["SUBMIT"].partition("\n")[0])
+        try:
+            code = bench.code_of(int(number[0][:9]) if number else None)
+        except InputError as error:
+            raise BadReplyError(str(error)) from None
+        if task.move == "improve" and task.earlier and code == task.earlier.code:
+            return Written(stopped=stopped or "no draft was faster")
+    if code:
+        return Written(code=code, stopped=stopped)
+    if stopped and (task.move == "improve" or bench.calls_left < task.tool_calls):
+        return Written(stopped=stopped)
+    instead = ", and no `SUBMIT:` line with a draft's number" if bench.calls_left < task.tool_calls else ""
+    raise BadReplyError(f"the reply holds no complete python block that defines `class ModelNew`{instead}")
 
 
 WRITE = Handler("write", WriteTask, Written, write)

@@ -10,6 +10,7 @@ from agent_runtime.contracts.card import Effect
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, DesignRequest, Schedules, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Inspection, Prepared, Problem
 from agent_runtime.contracts.verdict import Verdict
+from agent_runtime.contracts.workbench import Draft, DraftJob, TryJob, TryResult
 from agent_runtime.core.context import Context
 
 Takes = TypeVar("Takes", bound=Contract)
@@ -74,8 +75,10 @@ SCHEDULES = Tool("schedules", "read", DesignRequest, Schedules)
 TUNE = Tool("tune", "read", TuneJob, Candidate)
 VERIFY = Tool("verify", "read", VerifyJob, Verdict)
 ASSEMBLE = Tool("assemble", "read", AssembleJob, Assembled)
+TRY_OUT = Tool("try_out", "read", TryJob, TryResult)
+DRAFT = Tool("draft", "read", DraftJob, Draft)
 RUNNER_JOBS: dict[str, Tool[Any, Any]] = {
-    tool.name: tool for tool in (PREPARE, INSPECT, SCHEDULES, TUNE, ASSEMBLE, VERIFY)
+    tool.name: tool for tool in (PREPARE, INSPECT, SCHEDULES, TUNE, ASSEMBLE, VERIFY, TRY_OUT, DRAFT)
 }
 
 
@@ -86,6 +89,8 @@ class Jobs(Protocol):
     def tune(self, job: TuneJob) -> Candidate: ...
     def assemble(self, job: AssembleJob) -> Assembled: ...
     def verify(self, job: VerifyJob) -> Verdict: ...
+    def try_out(self, job: TryJob) -> TryResult: ...
+    def draft(self, job: DraftJob) -> Draft: ...
 
 
 def runner_tools(runner: Jobs) -> Toolbox:

@@ -13,7 +13,20 @@ from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, Desi
 from agent_runtime.contracts.messages import Offer
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
 from agent_runtime.contracts.verdict import Verdict
-from agent_runtime.core.tool import ASSEMBLE, INSPECT, PREPARE, SCHEDULES, TUNE, VERIFY, Gives, Takes, Tool
+from agent_runtime.contracts.workbench import Draft, DraftJob, TryJob, TryResult
+from agent_runtime.core.tool import (
+    ASSEMBLE,
+    DRAFT,
+    INSPECT,
+    PREPARE,
+    SCHEDULES,
+    TRY_OUT,
+    TUNE,
+    VERIFY,
+    Gives,
+    Takes,
+    Tool,
+)
 from agent_runtime.errors import InputError, UndecidedError
 from agent_runtime.service.job import RUNNER, Job, Wait
 
@@ -47,6 +60,12 @@ class RemoteRunner:
 
     def verify(self, job: VerifyJob) -> Verdict:
         return self._call(VERIFY, job, job.prepared.problem, job.prepared.machine)
+
+    def try_out(self, job: TryJob) -> TryResult:
+        return self._call(TRY_OUT, job, job.prepared.problem, job.prepared.machine)
+
+    def draft(self, job: DraftJob) -> Draft:
+        return self._call(DRAFT, job, job.prepared.problem, job.prepared.machine)
 
     def _call(self, tool: Tool[Takes, Gives], arguments: Takes, problem: Problem, machine: Machine | None) -> Gives:
         """`machine` is where the problem was prepared. A run stays on that kind, so that its times compare."""

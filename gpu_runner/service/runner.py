@@ -9,6 +9,7 @@ from agent_runtime.contracts.graph import GRAPH_VERSION, Graph
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, DesignRequest, Schedules, TuneJob, VerifyJob
 from agent_runtime.contracts.problem import Inspection, Machine, Prepared, Problem
 from agent_runtime.contracts.verdict import Strength, Verdict
+from agent_runtime.contracts.workbench import Draft, DraftJob, TryJob, TryResult
 from agent_runtime.errors import BudgetError, InputError, NoKernelError, UndecidedError
 from gpu_runner.compiler.backends.module import render_unchanged
 from gpu_runner.compiler.pipeline import partition_of
@@ -18,8 +19,11 @@ from gpu_runner.problem.hints import Family, fixed_sizes
 from gpu_runner.problem.source import embeddable, on_cpu, with_overrides
 from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
 from gpu_runner.service.assembly import assemble
+from gpu_runner.service.drafts import editable
 from gpu_runner.service.placement import Toolchains, recognised
 from gpu_runner.service.tuning import tune
+from gpu_runner.service.workbench.jobs import try_out
+from gpu_runner.service.workbench.warm import WarmProblems
 from gpu_runner.settings import Settings
 from gpu_runner.targets import canonical, judging_device
 from gpu_runner.toolchains import DSLS, GENERATED
@@ -38,11 +42,13 @@ class Runner:
         self.sandbox = sandbox or Sandbox(Settings.from_environment())
         self.isolation = str(self.sandbox.confinement)
         self.toolchains = Toolchains(self.sandbox)
+        self._warm = WarmProblems(self.sandbox)
 
     def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._warm.close()
         self.sandbox.close()
 
     def warm_up(self) -> None:
@@ -105,6 +111,26 @@ class Runner:
     def assemble(self, job: AssembleJob) -> Assembled:
         """Make an LLM's code into a kernel file. That code is not run."""
         return assemble(job.model_copy(update={"graph": self._current(job.graph, job.prepared)}))
+
+    def draft(self, job: DraftJob) -> Draft:
+        """Render one schedule as code that an LLM can edit."""
+        return Draft(code=editable(job.prepared, self._current(job.graph, job.prepared), job.schedule))
+
+    def try_out(self, job: TryJob) -> TryResult:
+        """Build, check, time or profile an LLM's draft, quickly and with no verdict."""
+        if (assembled := self.assemble(job)).fault:
+            return TryResult(passed=False, text=assembled.fault)
+        given = VerifyJob(
+            prepared=job.prepared,
+            source=assembled.source,
+            timing=False,
+            other_batches=job.graph.other_batches(),
+            allow_ops=job.allow_ops,
+            strict=True,
+        )
+        given = self._recognised(given)
+        with self._within(job.time_limit_s):
+            return try_out(self._sandbox_for(given.prepared), self._warm.of(given.prepared), given, job.action)
 
     def _current(self, graph: Graph, prepared: Prepared) -> Graph:
         """Exports the graph again if it is in an older format, as a resumed run's may be."""

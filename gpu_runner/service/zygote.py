@@ -26,6 +26,7 @@ from gpu_runner.sandbox.accelerators import create_device_nodes, finish_queued_w
 from gpu_runner.sandbox.confinement import Confinement, paths
 from gpu_runner.sandbox.wire import Wire
 from gpu_runner.service.inspector import Inspector
+from gpu_runner.service.workbench.sampler import Sampler
 from gpu_runner.settings import settle_in
 from gpu_runner.toolchains.ascendc.build import build_ascendc
 from gpu_runner.toolchains.cuda.build import build_cuda
@@ -34,7 +35,7 @@ from gpu_runner.verify.candidate.compiler import Compiler
 from gpu_runner.verify.reference.reference import Reference
 
 ROLES: dict[str, type] = {
-    role.__name__.lower(): role for role in (Inspector, Reference, Baselines, Candidate, Compiler, Timer)
+    role.__name__.lower(): role for role in (Inspector, Reference, Baselines, Candidate, Compiler, Timer, Sampler)
 }
 
 

@@ -11,6 +11,7 @@ from agent_runtime.core.loop.exchange import Exchange, check_answered
 from agent_runtime.core.loop.readiness import why_no_llm
 from agent_runtime.core.replies import BadReplyError
 from agent_runtime.core.skills import READ_SKILL, Skill, SkillName, SkillText, load_skills, named_skill
+from agent_runtime.core.tool import Tool
 from agent_runtime.errors import ContextOverflowError, NoToolsError, ProviderError
 from agent_runtime.llm.meter import Meter
 
@@ -28,6 +29,10 @@ class Consultation:
     """The skills that are in the prompt, or that the LLM has read."""
     preamble: str = "always"
     """The file that comes before the agent's role."""
+    tools: Sequence[Tool[Any, Any]] = ()
+    most_turns: int = MOST_TURNS
+    can_start_again: Callable[[], bool] = lambda: True
+    """Says whether a shorter prompt may replace the conversation, which it may not once that holds work."""
 
     def __post_init__(self) -> None:
         if not (llms := self.context.llms):
@@ -55,6 +60,8 @@ class Consultation:
                 tokens = min(output_tokens, SHORT_OUTPUT_TOKENS) if is_short else output_tokens
                 return self._converse(task, read, tokens, has_tools and not is_short, {**facts, "short": is_short})
             except ContextOverflowError as error:
+                if not self.can_start_again():
+                    raise
                 if is_short:
                     raise ContextOverflowError(
                         f"{error}; the shortest form of the prompt does not fit either"
@@ -77,14 +84,18 @@ class Consultation:
         system = (
             f"{system_prompt(card, self.preamble)}\n\n{render('skills', loaded=shown, catalogue=catalogue)}".strip()
         )
-        messages = (Message(role="user", text=render(task, **facts)),)
+        tools = [*([READ_SKILL] if catalogue else []), *(self.tools if has_tools else ())]
+        messages = (Message(role="user", text=render(task, **facts, has_workbench=has_tools and bool(self.tools))),)
         level = next((level for agent, level in self._settings.levels.items() if agent == card.name), card.model)
-        step, tools = self.budget.step, [READ_SKILL] if catalogue else []
+        step = self.budget.step
         request = Request(step=step, level=level, system=system, messages=messages, max_output_tokens=tokens)
         afresh = replace(self.context.progress, calls=0)
-        context = replace(self.context, toolbox={READ_SKILL.name: self._read_skill}, progress=afresh)
+        toolbox = {**self.context.toolbox, READ_SKILL.name: self._read_skill}
+        context = replace(self.context, toolbox=toolbox, progress=afresh)
         for correction in range(1, CORRECTIONS + 2):
-            done = replace(self._exchange, context=context).converse(request, tools, MOST_TURNS)
+            # A long conversation is journaled, so that a worker that takes it over does not pay for it again.
+            key = request.step if has_tools and self.tools else None
+            done = replace(self._exchange, context=context, journal_key=key).converse(request, tools, self.most_turns)
             check_answered(done.last)
             try:
                 if done.ending != "done":
@@ -108,5 +119,5 @@ class Consultation:
 
 _UNFINISHED = {
     "length": "the reply ran past the limit on its length",
-    "turn limit": f"the reply was still calling tools after {MOST_TURNS} turns",
+    "turn limit": "the reply was still calling tools after the last turn",
 }

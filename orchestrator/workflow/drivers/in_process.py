@@ -7,12 +7,17 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from agent_runtime.builtin import AGENTS
+from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope, Failure
 from agent_runtime.core.tool import Toolbox
+from agent_runtime.core.waiting import Value, waited
 from agent_runtime.errors import CancelledError, FusewrightError
 from agent_runtime.llm.settings import LlmSettings
 from agent_runtime.process import home
@@ -81,7 +86,7 @@ def ask(
 
 @dataclass
 class _Driver:
-    """Steps that wait for an LLM each get a thread. The runner's are taken one at a time, on this one."""
+    """Steps that wait for an LLM each get a thread. The runner's jobs, theirs too, are done one at a time on this one."""
 
     folder: RunFolder
     toolbox: Toolbox
@@ -95,7 +100,8 @@ class _Driver:
         self._trace = [envelope for envelope in self.folder.trace() if envelope.payload_type != "error"]
         self._writing, self._is_closed = threading.Lock(), False
         self._is_stopping, self._threads = False, list[threading.Thread]()
-        self._ended = queue.SimpleQueue[Exception | None]()
+        self._errands = queue.SimpleQueue[Callable[[], None]]()
+        """What the other threads want done on this one. A step that ends puts something here too."""
         self._deadline = math.inf
 
     def close(self) -> None:
@@ -117,9 +123,9 @@ class _Driver:
                     self._threads.append(threading.Thread(target=in_trace, args=(self._take_aside, step), daemon=True))
                     self._threads[-1].start()
             if own := next((step for step in steps if not step.consults), None):
-                self._take(own)
-            elif fault := self._ended.get():
-                raise fault
+                self._take(own, self.toolbox)
+            else:
+                self._errands.get()()
         return steps
 
     def _on_the_clock(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
@@ -146,18 +152,30 @@ class _Driver:
         if self._is_stopping:
             raise CancelledError("the run has ended")
 
-    def _take(self, step: Step) -> None:
+    def _take(self, step: Step, toolbox: Toolbox) -> None:
         request, started = step.envelope(self.folder.run.id), time.monotonic()
         if isinstance(step.payload, Key):
             self._emit(request.reply("result", recall(self.memory, step.payload)))
             return
         self._emit(request)
-        reply = AGENTS[step.agent].answer(request, self.toolbox, self._emit, self.llms, self._heartbeat)
+        reply = AGENTS[step.agent].answer(request, toolbox, self._emit, self.llms, self._heartbeat)
         self._emit(reply.lasting(time.monotonic() - started))
 
     def _take_aside(self, step: Step) -> None:
+        toolbox: Toolbox = {name: partial(self._on_the_drivers_thread, job) for name, job in self.toolbox.items()}
+        ended = Future[None]()
+        _settle(ended, lambda: self._take(step, toolbox))
+        self._errands.put(ended.result)  # Which raises the step's fault there.
+
+    def _on_the_drivers_thread(self, job: Callable[[Any], Contract], arguments: Contract) -> Contract:
+        result = Future[Contract]()
+        self._errands.put(lambda: _settle(result, lambda: job(arguments)))
+        return waited(result, self._heartbeat)
+
+
+def _settle(future: "Future[Value]", work: Callable[[], Value]) -> None:
+    if future.set_running_or_notify_cancel():
         try:
-            self._take(step)
-            self._ended.put(None)
-        except Exception as error:  # noqa: BLE001  It is raised again on the driver's thread.
-            self._ended.put(error)
+            future.set_result(work())
+        except Exception as error:  # noqa: BLE001  It is raised again for whoever waits.
+            future.set_exception(error)

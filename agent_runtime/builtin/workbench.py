@@ -1,0 +1,195 @@
+"""Kernel-gen's workbench: numbered drafts of one kernel, and tools that edit them and try them on the runner."""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import Field
+
+from agent_runtime.contracts.base import Contract, Declared
+from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.contracts.tasks import Situation
+from agent_runtime.contracts.workbench import Action, DraftJob, TryJob, TryResult
+from agent_runtime.core.context import Context
+from agent_runtime.core.dispatch import dispatch
+from agent_runtime.core.tool import DRAFT, TRY_OUT, Returned, Tool
+from agent_runtime.errors import InputError
+
+GROUP = "workbench"
+MOST_DRAFT_CHARACTERS, MOST_SHOWN_CHARACTERS = 200_000, 16_000
+
+
+class _Nothing(Declared):
+    pass
+
+
+class _Code(Declared):
+    code: str
+
+
+class _Edit(Declared):
+    old: str = Field(min_length=1)
+    new: str = ""
+
+
+class _From(Declared):
+    first_line: int = Field(default=1, ge=1)
+
+
+class _Number(Declared):
+    draft: int
+
+
+class _Depth(Declared):
+    thorough: bool = False
+
+
+class _Start(Declared):
+    schedule: dict[str, int | bool] = {}
+    show: bool = True
+
+
+_TUNABLE = ("tile", "width", "resident", "streaming", "prefetch", "products", "winograd", "flash", "algebra")
+
+
+@dataclass
+class _Draft:
+    code: str
+    is_right: bool | None = None
+    """Whether it has passed all its checks, if it has had any."""
+    time_ms: float = math.inf
+
+
+@dataclass
+class Workbench:
+    situation: Situation
+    calls_left: int
+    """Only the calls that go to the runner count."""
+    deadline: float
+    """When the time is up, on the monotonic clock."""
+    drafts: list[_Draft] = field(default_factory=list)
+    _current: int = 0
+
+    @property
+    def tools(self) -> list[Tool[Any, Any]]:
+        machine = self.situation.inspection.prepared.machine
+        timing = "Times the draft beside eager, as the gates will but more roughly. It does not check values."
+        assembly = "Profiles the draft: the share of time in each of its hot loops, with their assembly."
+        if machine.emulates:
+            timing = "Gives the draft's scorecard, since nothing can be timed here."
+        if machine.aim.device != "cpu":
+            assembly = "Gives the compiler's report on each launch: grid, registers, spills and shared memory."
+        checking = (
+            "Builds the draft, and compares it with the reference on a few input sets, masks and NaNs among them. "
+            "`thorough` takes longer, and runs every gate but the timing."
+        )
+        tools = [
+            _tool("write", _Code, "Makes a new draft from the whole code.", lambda _, given: self.add(given.code)),
+            _tool("edit", _Edit, "Makes a new draft, with the one place that reads `old` changed.", self._edit),
+            _tool("show", _From, "Returns the draft's code.", lambda _, given: self._shown(given.first_line)),
+            _tool("restore", _Number, "Goes back to an earlier draft.", self._restore),
+            _tool("build", _Nothing, "Only builds the draft.", lambda context, _: self._try(context, "build")),
+            _tool("check", _Depth, checking, self._check),
+            _tool("time", _Nothing, timing, lambda context, _: self._try(context, "time")),
+            _tool("assembly", _Nothing, assembly, lambda context, _: self._try(context, "assembly")),
+        ]
+        if schedule := self.situation.schedule:
+            now = ", ".join(f"{name}={str(getattr(schedule, name)).lower()}" for name in _TUNABLE)
+            about = f"Makes a draft of the generator's kernel. `schedule` changes any of: {now}."
+            tools.append(_tool("start_from_generator", _Start, about, self._start))
+        return tools
+
+    def add(self, code: str) -> str:
+        if len(code) > MOST_DRAFT_CHARACTERS:
+            raise InputError(f"the code has {len(code):,} characters, and the limit is {MOST_DRAFT_CHARACTERS:,}")
+        self.drafts.append(_Draft(code.replace("\r\n", "\n")))
+        self._current = len(self.drafts)
+        return f"Draft {self._current}."
+
+    def code_of(self, number: int | None = None) -> str:
+        """Returns the code of that draft, or of the current one."""
+        return self._draft(number).code
+
+    def best(self) -> str | None:
+        """Returns what to submit if the conversation is cut short: the fastest right draft, or else the latest."""
+        right = [draft for draft in reversed(self.drafts) if draft.is_right]
+        found = min(right, key=lambda draft: draft.time_ms, default=self.drafts[-1] if self.drafts else None)
+        return found.code if found else None
+
+    def _draft(self, number: int | None = None) -> _Draft:
+        if not self.drafts:
+            raise InputError("there is no draft yet; `write` makes one")
+        if number is not None and not 1 <= number <= len(self.drafts):
+            raise InputError(f"there is no draft {number}; they run from 1 to {len(self.drafts)}")
+        return self.drafts[(number or self._current) - 1]
+
+    def _edit(self, _: Context, edit: _Edit) -> str:
+        code, old = self.code_of(), edit.old.replace("\r\n", "\n")
+        lines = [code.count("\n", 0, found.start()) + 1 for found in re.finditer(f"(?={re.escape(old)})", code)]
+        if len(lines) == 1:
+            return self.add(code.replace(old, edit.new))
+        where = f"is at lines {', '.join(map(str, lines[:10]))}; give more of its surroundings" if lines else "is not there"
+        raise InputError(f"draft {self._current} is unchanged, since `old` {where}")
+
+    def _shown(self, first_line: int) -> str:
+        rest = "".join(self.code_of().splitlines(keepends=True)[first_line - 1 :])
+        if len(rest) <= MOST_SHOWN_CHARACTERS:
+            return rest
+        part = rest[:MOST_SHOWN_CHARACTERS].rpartition("\n")[0] or rest[:MOST_SHOWN_CHARACTERS]
+        next_line = first_line + part.count("\n") + 1
+        return f"{part}\n[`show` with first_line {next_line} gives the rest]"
+
+    def _restore(self, _: Context, given: _Number) -> str:
+        self._draft(given.draft)
+        self._current = given.draft
+        return f"Draft {given.draft}."
+
+    def _start(self, context: Context, start: _Start) -> str:
+        if unknown := [name for name in start.schedule if name not in _TUNABLE]:
+            raise InputError(f"a schedule has no `{unknown[0][:40]}`; it has {', '.join(_TUNABLE)}")
+        assert self.situation.schedule
+        for name, value in start.schedule.items():
+            is_switch = isinstance(getattr(self.situation.schedule, name), bool)
+            if not (value in (0, 1) if is_switch else 0 < value <= 2**20 and not value & (value - 1)):
+                raise InputError(f"`{name}` must be {'true or false' if is_switch else 'a power of two up to 2**20'}")
+        self._charge()
+        inspection, schedule = self.situation.inspection, dict(self.situation.schedule) | start.schedule
+        job = DraftJob(prepared=inspection.prepared, graph=inspection.graph, schedule=Schedule.model_validate(schedule))
+        told = self.add(dispatch(context, DRAFT, job).code)
+        return f"{told}\n{self._shown(1)}" if start.show else told
+
+    def _check(self, context: Context, depth: _Depth) -> str:
+        return self._try(context, "check all" if depth.thorough else "check")
+
+    def _try(self, context: Context, action: Action) -> str:
+        draft, inspection = self._draft(), self.situation.inspection
+        self._charge()
+        left_s = self.deadline - time.monotonic()
+        job = TryJob(
+            prepared=inspection.prepared,
+            graph=inspection.graph,
+            code=draft.code,
+            action=action,
+            allow_ops=self.situation.allow_ops,
+            number=self.calls_left,
+            time_limit_s=None if math.isinf(left_s) else max(left_s, 0),
+        )
+        result: TryResult = dispatch(context, TRY_OUT, job)
+        if action in ("check", "check all"):
+            draft.is_right = result.passed and draft.is_right is not False
+        draft.time_ms = result.time_ms or draft.time_ms
+        warning = f"\n{self.calls_left} calls to the runner are left." if self.calls_left <= 5 else ""
+        return f"Draft {self._current}: {result.text}{warning}"
+
+    def _charge(self) -> None:
+        if not self.calls_left:
+            raise InputError("the calls to the runner are used up; submit your best draft")
+        self.calls_left -= 1
+
+
+def _tool(name: str, takes: type[Contract], description: str, work: Callable[[Context, Any], str]) -> Tool[Any, Any]:
+    """The drafts are the conversation's own, and the runner changes nothing outside it, so every tool only reads."""
+    return Tool(name, "read", takes, Returned, description, lambda *given: Returned(value=work(*given)), GROUP)

@@ -1,0 +1,89 @@
+"""Does what kernel-gen asks of its workbench, and words the answer for an LLM."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from agent_runtime.contracts.jobs import VerifyJob
+from agent_runtime.contracts.verdict import Resources, Verdict
+from agent_runtime.contracts.workbench import Action, TryResult
+from agent_runtime.units import show_bytes
+from gpu_runner.sandbox.processes import ChildError, Sandbox
+from gpu_runner.service.workbench.quick import QuickTiming, QuickValues, WarmBuilds
+from gpu_runner.service.workbench.warm import Warm
+from gpu_runner.verify.cascade import GATES, judge
+from gpu_runner.verify.context import Gate, RejectedError, VerificationContext, options_of, probe_of
+from gpu_runner.verify.gates.build import Build
+from gpu_runner.verify.gates.compile import Compile, compile_for_target
+from gpu_runner.verify.gates.own_work import OwnWork
+from gpu_runner.verify.gates.reduced import Shapes
+
+MOST_CHARACTERS = 8000
+
+
+def try_out(sandbox: Sandbox, warm: Warm, job: VerifyJob, action: Action) -> TryResult:
+    """Runs the gates that the action needs. Their verdict goes no further than the words that are returned."""
+
+    def judged(*gates: Gate) -> Verdict:
+        return judge(sandbox, job.model_copy(update={"seed": warm.seed}), lambda _: None, (WarmBuilds(warm), *gates))
+
+    machine = job.prepared.machine
+    if action == "build":
+        return _told(judged(Compile() if machine.emulates else Build()))
+    if action == "check":
+        return _told(judged(Compile(), Shapes(), Build(), QuickValues(warm), OwnWork()), ("values",))
+    if action == "check all":
+        return _told(judged(*GATES), ("values", "behaviour"))
+    if action == "assembly":
+        return _told(judged(_HotLoops() if machine.aim.device == "cpu" else _ResourceReport()))
+    if machine.emulates:
+        return _told(judged(_ResourceReport()))
+    result = _told(judged(Build(), timing := QuickTiming(warm)))
+    return result.model_copy(update={"time_ms": timing.time_ms})
+
+
+def _told(verdict: Verdict, gates: Sequence[str] = ()) -> TryResult:
+    """On a pass, it gives what the named gates found, or else the last one."""
+    if verdict.undecided:
+        return TryResult(passed=False, text=f"It cannot be checked here: {verdict.undecided}")
+    if failure := verdict.failure:
+        return TryResult(passed=False, text=f"It failed ({failure.gate}): {failure.report}"[:MOST_CHARACTERS])
+    shown = [gate for gate in verdict.gates if gate.gate in gates] or verdict.gates[-1:]
+    lines = [line for gate in shown for line in (gate.detail, *gate.notes)]
+    return TryResult(passed=True, text="\n".join(lines)[:MOST_CHARACTERS])
+
+
+@dataclass
+class _HotLoops(Gate):
+    name = "profile"
+
+    def run(self, context: VerificationContext) -> str:
+        sampler, limit_s = context.child("sampler", context.builds), 3 * context.problem.timeout_s
+        sampler.call("use", context.ask_reference("own_inputs"))
+        sampler.decides = False
+        try:
+            given = (context.job.source, context.init_args, options_of(context.problem))
+            sampler.call("try_out", 0, *given, at_least_s=limit_s)
+            return str(sampler.call("profile", 0, probe_of(context.sandbox), at_least_s=limit_s))
+        except ChildError as error:
+            raise RejectedError(str(error)) from None
+
+
+@dataclass
+class _ResourceReport(Gate):
+    name = "compile"
+
+    def run(self, context: VerificationContext) -> str:
+        job = context.job
+        launches = compile_for_target(context.sandbox, job.prepared, job.source, job.filename, context.builds)
+        return "\n".join(map(_usage, launches)) or f"it launches nothing that is written in {job.prepared.dsl}"
+
+
+def _usage(launch: Resources) -> str:
+    figures = [
+        launch.grid and f"grid {' x '.join(map(str, launch.grid))}",
+        launch.threads and f"{launch.threads} threads a block",
+        launch.registers and f"{launch.registers} registers a thread",
+        launch.spilled_bytes is not None and f"{launch.spilled_bytes} bytes a thread spilled",
+        launch.shared_bytes is not None and f"{show_bytes(launch.shared_bytes)} of shared memory",
+    ]
+    return f"{launch.label}: {', '.join(figure for figure in figures if isinstance(figure, str))}"

@@ -1,0 +1,107 @@
+"""The short forms of the gates. They use the gates' own cases, tolerance and clock, on fewer inputs and rounds."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from agent_runtime.units import show_time
+from gpu_runner.problem.cases import EVERY_SET
+from gpu_runner.problem.feed import RIPPLES
+from gpu_runner.problem.special import INFINITIES, Placing
+from gpu_runner.service.workbench.warm import Warm
+from gpu_runner.verify.context import Gate, VerificationContext, ask_reference, probe_of
+from gpu_runner.verify.gates.benchmark import KERNEL, Benchmark
+from gpu_runner.verify.gates.special import ruined_gradients
+from gpu_runner.verify.reference.reference import Case
+
+QUICK_SETS = ("normal", "x100", "whole numbers")
+"""Between them these show wrong arithmetic, an overflow and a wrongly broken tie."""
+FEWEST_ROUNDS, MOST_ROUNDS, TIMING_MS = 3, 9, 500
+
+_Trial = tuple[str, Case, bool]
+"""A label, a case, and whether it has the tolerance of a stress input."""
+
+
+@dataclass
+class WarmBuilds(Gate):
+    """This comes before the other gates, and has them build in the problem's lasting cache."""
+
+    warm: Warm
+    name = "set-up"
+
+    def run(self, context: VerificationContext) -> str:
+        context.builds = self.warm.builds.name
+        return ""
+
+
+@dataclass
+class QuickValues(Gate):
+    warm: Warm
+    name = "values"
+
+    def run(self, context: VerificationContext) -> str:
+        # A case with dropout holds the masks of one kernel, and an emulated one is of a form that the kernel chose.
+        is_reusable = not (context.has_dropout or context.emulated)
+        trials = self.warm.kept("checks", lambda: _trials(context)) if is_reusable else _trials(context)
+        labels, used = [], 0.0
+        for label, case, stress in trials:
+            used = max(used, context.run(case, label, stress))
+            if not labels:
+                fenced = "fenced and poisoned memory"
+                context.check_fenced(context.ask_candidate(fenced, "guarded", "end"), case, fenced, stress)
+            labels.append(label)
+        context.review_conduct()
+        return f"right on {'; '.join(labels)}, using at most {used:.0%} of the tolerance"
+
+
+def _trials(context: VerificationContext) -> Iterator[_Trial]:
+    wanted: list[tuple[str, str, dict[int, int]]] = [(name, f"'{name}'", {}) for name in QUICK_SETS]
+    if context.job.other_batches and not context.is_reduced:
+        leading = min(context.job.other_batches, key=lambda sizes: sum(sizes.values()))
+        wanted.append(("normal", f"batch size {', '.join(map(str, dict.fromkeys(leading.values())))}", leading))
+    is_any_usable = False
+    for k, (name, label, leading) in enumerate(wanted):
+        if not isinstance(case := context.ask_reference("case", name, context.seed + k, leading), str):
+            is_any_usable = True
+            yield label, case, EVERY_SET[name].stress
+    if not is_any_usable:
+        yield "'own inputs'", context.usable_case(("own inputs",), context.seed)[0], False
+    seen = {INFINITIES}
+    for placing in (Placing(*given) for given in context.ask_reference("special_placings", context.seed)):
+        if placing.name in seen or isinstance(case := context.ask_reference("special_case", placing, context.seed), str):
+            continue
+        seen.add(placing.name)
+        ruined_gradients(case, placing)
+        yield f"'{placing.name}' in input {', '.join(map(str, placing.targets))}", case, True
+
+
+@dataclass
+class QuickTiming(Gate):
+    warm: Warm
+    time_ms: float | None = None
+    name = "timing"
+
+    def run(self, context: VerificationContext) -> str:
+        ((given, ripple),) = self.warm.kept("timing", lambda: [_inputs_to_time(context)])
+        context.baselines = context.child("baselines")
+        ask_reference(context.baselines, "load", context.problem.model_dump_json())
+        context.ask_candidate("the inputs used for timing", "get_set", *given, ripple, probe_of(context.sandbox))
+        ask_reference(context.baselines, "get_set", *given, ripple, probe_of(context.sandbox))
+        benchmark = Benchmark(context, ["eager"])
+        with context.sandbox.lease(context.device), benchmark.alone():
+            benchmark.warm_up()
+            round_ms = sum(burst.wall_ms for burst in benchmark.pairs[-1])
+            rounds = [benchmark.round() for _ in range(min(max(int(TIMING_MS / round_ms), FEWEST_ROUNDS), MOST_ROUNDS))]
+        quiet = [bursts for bursts in rounds if not any(burst.disturbance for burst in bursts.values())]
+        own, eager = ([bursts[name].time_ms for bursts in quiet or rounds] for name in (KERNEL, "eager"))
+        self.time_ms = statistics.median(own)
+        return (
+            f"{show_time(self.time_ms)} ({show_time(min(own))} to {show_time(max(own))} in {len(own)} rounds), where "
+            f"eager took {show_time(statistics.median(eager))}" + ("" if quiet else "; the machine was busy")
+        )
+
+
+def _inputs_to_time(context: VerificationContext) -> tuple[list[object], float]:
+    case = context.usable_case(("random parameters", "own inputs", "normal"), context.seed)[0]
+    ripple = next((r for r in RIPPLES[:-1] if context.ask_reference("tolerates", context.seed, r)), RIPPLES[-1])
+    return [case["inputs"], case["state"], case["updated"]], ripple
