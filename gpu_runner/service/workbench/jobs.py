@@ -1,7 +1,6 @@
 """Does what kernel-gen asks of its workbench, and words the answer for an LLM."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.verdict import Resources, Verdict
@@ -13,7 +12,7 @@ from gpu_runner.service.workbench.warm import Warm
 from gpu_runner.verify.cascade import GATES, judge
 from gpu_runner.verify.context import Gate, RejectedError, VerificationContext, options_of, probe_of
 from gpu_runner.verify.gates.build import Build
-from gpu_runner.verify.gates.compile import Compile, compile_for_target
+from gpu_runner.verify.gates.compile import Compile
 from gpu_runner.verify.gates.own_work import OwnWork
 from gpu_runner.verify.gates.reduced import Shapes
 
@@ -36,7 +35,7 @@ def try_out(sandbox: Sandbox, warm: Warm, job: VerifyJob, action: Action) -> Try
     if action == "assembly":
         return _told(judged(_HotLoops() if machine.aim.device == "cpu" else _ResourceReport()))
     if machine.emulates:
-        return _told(judged(_ResourceReport()))
+        return _told(judged(_Scorecard()))
     result = _told(judged(Build(), timing := QuickTiming(warm)))
     return result.model_copy(update={"time_ms": timing.time_ms})
 
@@ -52,7 +51,6 @@ def _told(verdict: Verdict, gates: Sequence[str] = ()) -> TryResult:
     return TryResult(passed=True, text="\n".join(lines)[:MOST_CHARACTERS])
 
 
-@dataclass
 class _HotLoops(Gate):
     name = "profile"
 
@@ -68,14 +66,19 @@ class _HotLoops(Gate):
             raise RejectedError(str(error)) from None
 
 
-@dataclass
-class _ResourceReport(Gate):
-    name = "compile"
+class _Scorecard(Compile):
+    def run(self, context: VerificationContext) -> str:
+        told = super().run(context)
+        return scorecard.report() if (scorecard := context.findings["scorecard"]) else told
+
+
+class _ResourceReport(Compile):
+    def applies(self, context: VerificationContext) -> bool:
+        return True  # The report is wanted on the hardware too.
 
     def run(self, context: VerificationContext) -> str:
-        job = context.job
-        launches = compile_for_target(context.sandbox, job.prepared, job.source, job.filename, context.builds)
-        return "\n".join(map(_usage, launches)) or f"it launches nothing that is written in {job.prepared.dsl}"
+        told = super().run(context)
+        return "\n".join(map(_usage, context.findings["resources"])) or told
 
 
 def _usage(launch: Resources) -> str:

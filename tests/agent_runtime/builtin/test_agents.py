@@ -3,7 +3,7 @@
 import pytest
 
 from agent_runtime.analysis.agents.analysts import SPECIALISTS
-from agent_runtime.builtin import AGENTS, TEAM
+from agent_runtime.builtin import AGENTS, TEAM, workbench
 from agent_runtime.contracts.card import Card
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.problem import Machine, Problem
@@ -29,7 +29,8 @@ def test_its_card_names_only_what_exists(agent, runner):
     card = agent.card
     assert card.name == agent.name
     assert card.role and agent.accepts in card.capabilities
-    assert set(card.tools) <= {*runner_tools(runner), READ_SKILL.name, *(one.tool.name for one in SPECIALISTS)}
+    specialists = (one.tool.name for one in SPECIALISTS)
+    assert set(card.tools) <= {*runner_tools(runner), READ_SKILL.name, workbench.GROUP, *specialists}
     assert set(card.delegates) <= set(AGENTS)
 
 

@@ -1,0 +1,83 @@
+"""Kernel-gen at its workbench, from the command line: real SDKs, a scripted server, and the real runner."""
+
+import json
+
+import pytest
+
+from tests.orchestrator.workflow.test_search import optimize, real_repeats  # noqa: F401
+from tests.support.generating import problem
+from tests.support.model_server import Fail, Say
+from tests.support.searching import FAST, code, team, trace, tree
+
+pytestmark = pytest.mark.needs("anthropic", "openai", "autogen_agentchat", "jinja2")
+
+
+def calling(*calls):
+    return Say(calls=tuple((name, json.dumps(arguments)) for name, arguments in calls))
+
+
+WRITE_WRONG = calling(("write", {"code": code(start="0")}), ("check", {}))
+MEND = calling(("edit", {"old": "best = 0", "new": "best = -inf"}), ("check", {}))
+SPOIL = calling(("edit", {"old": "best = -inf", "new": "best = 0"}), ("check", {}))
+
+
+@pytest.fixture
+def search(optimize):  # noqa: F811
+    return lambda *flags, **more: optimize("--provider", "anthropic", "--attempts", 1, *flags, **more)
+
+
+def test_a_mistake_is_found_and_mended_within_one_attempt(search, models, tmp_path):
+    prompts = team(models, write=[WRITE_WRONG, MEND, SPOIL, Say("SUBMIT: 2\nSTOP: At the floor.")])
+    receipt = search().json
+    assert (tree(receipt), receipt["author"]) == ([("1.1", "write", None, True)], "model")
+    assert receipt["search"]["attempts"][0]["code"] == code()
+    assert "Draft 1: It failed (values)" in prompts["write"][1] and "Draft 2: right on" in prompts["write"][2]
+    events = [e["payload"] for e in trace(tmp_path / "home") if e["sender"] == "kernel-gen"]
+    assert [e["tool"] for e in events if "tool" in e][:3] == ["write", "try_out", "check"]
+
+
+def test_the_gates_decide_whatever_the_workbench_said(search, models):
+    team(models, write=[calling(("write", {"code": code(start="0")}), ("build", {})), Say("SUBMIT: 1")])
+    done = search()
+    assert done.code == 1 and "failed the values gate" in done.err
+
+
+@pytest.mark.parametrize(
+    "ending", [calling(("show", {})), Fail(400, {"message": "prompt is too long"}), Say("SUBMIT: 9")], ids=str
+)
+def test_a_conversation_that_is_cut_short_submits_its_last_right_draft(search, models, ending):
+    team(models, write=[WRITE_WRONG, MEND, SPOIL, ending])
+    receipt = search("--max-tool-calls", 4).json
+    assert (receipt["author"], receipt["search"]["attempts"][0]["code"]) == ("model", code())
+    assert any("attempt 1.1 was cut short" in note for note in receipt["notes"])
+
+
+def test_bad_calls_are_explained_and_the_budget_holds(search, models):
+    turns = [
+        calling(("check", {}), ("write", {"code": code()}), ("restore", {"draft": 2})),
+        calling(("edit", {"old": "best", "new": "top"}), ("edit", {"old": "worst"}), ("build", {}), ("build", {})),
+        Say("SUBMIT: draft 1"),
+    ]
+    prompts = team(models, write=turns)
+    assert search("--max-tool-calls", 1).json["author"] == "model"
+    told = ("no draft yet", "no draft 2", "is at lines 7, 10", "is not there", "0 calls to the runner", "used up")
+    assert [words for words in told if words not in prompts["write"][-1]] == []
+
+
+def test_with_no_tool_calls_it_is_told_that_it_cannot_run_the_code(search, models):
+    prompts = team(models, write=[FAST])
+    assert search("--max-tool-calls", 0).json["author"] == "model"
+    assert "You cannot run the code" in prompts["write"][0] and '"assembly"' not in prompts["write"][0]
+
+
+def test_it_can_start_from_the_generators_kernel_under_another_schedule(search, models, runner, monkeypatch):
+    turns = [
+        calling(("start_from_generator", {"schedule": {"tile": 3}}), ("start_from_generator", {"schedule": {"a": 1}})),
+        calling(("start_from_generator", {"schedule": {"width": 4}}), ("check", {})),
+        Say("STOP: No better."),
+    ]
+    prompts = team(models, write=turns)
+    receipt = search(source=problem("x: return (x * 2).exp()", "torch.randn(8, 100)")).json
+    assert (receipt["author"], receipt["search"]["attempts"]) == ("generator", [])
+    told = ("a power of two", "has no `a`", "class ModelNew(Model)", "for_lanes<4>", "Draft 1: right on")
+    assert [words for words in told if words not in prompts["write"][2]] == []
