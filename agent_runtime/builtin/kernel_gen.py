@@ -15,7 +15,7 @@ from agent_runtime.core.loop.chatting import CHAT
 from agent_runtime.core.loop.consulting import MOST_TURNS, Consultation
 from agent_runtime.core.replies import BadReplyError, clipped, code_defining, prose, sections
 from agent_runtime.core.tool import ASSEMBLE, TUNE
-from agent_runtime.errors import BudgetError, ContextOverflowError, InputError, ProviderError
+from agent_runtime.errors import BudgetError, ContextOverflowError, InputError, ProviderError, RefusalError
 
 CONVERSATIONS_SHARE = 0.75
 """The rest of an attempt's time is kept for the gates."""
@@ -51,6 +51,8 @@ def write(context: Context, task: WriteTask) -> Written:
     facts = {"situation": task.situation, "idea": task.idea, "sketch": task.sketch.text, "earlier": task.earlier}
     try:
         written = consultation.ask(task.move, partial(_read, task, bench), 20_000, calls=task.tool_calls, **facts)
+    except RefusalError:  # The search must end here, and not go on to ask again.
+        raise
     except (BadReplyError, BudgetError, ProviderError) as error:
         if has_work() and (best := bench.best()) and best != start:
             written = Written(code=best, cut_short=str(error))

@@ -131,7 +131,9 @@ class Workbench:
         lines = [code.count("\n", 0, found.start()) + 1 for found in re.finditer(f"(?={re.escape(old)})", code)]
         if len(lines) == 1:
             return self.add(code.replace(old, edit.new))
-        where = f"is at lines {', '.join(map(str, lines[:10]))}; give more of its surroundings" if lines else "is not there"
+        where = (
+            f"is at lines {', '.join(map(str, lines[:10]))}; give more of its surroundings" if lines else "is not there"
+        )
         raise InputError(f"draft {self._current} is unchanged, since `old` {where}")
 
     def _shown(self, first_line: int) -> str:

@@ -79,6 +79,8 @@ class Written(Answer):
     """Why the LLM sees no way to improve on the earlier code."""
     tool_calls: int = 0
     """How often it used the workbench."""
+    cut_short: str | None = None
+    """Why the conversation ended before the LLM chose a draft. The code is then its best one."""
 
 
 class DiagnoseTask(Task):

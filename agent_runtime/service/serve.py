@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_runtime.builtin import AGENTS
+from agent_runtime.builtin.kernel_gen import WRITE
 from agent_runtime.bus.approvals import Approvals
 from agent_runtime.bus.connection import Connection, retry
 from agent_runtime.bus.roster import Roster
@@ -122,6 +123,8 @@ def agent_worker(
             return _analysed(job, llms)
         runner, started = RemoteRunner(job), time.monotonic()
         job.is_in_a_run = not job.message.callers
+        if job.message.payload_type == WRITE.name:
+            job.afterwards = lambda: close_journal(job.producer, job.message.id)
         reply = agent.answer(
             job.message, runner_tools(runner), job.emit, llms, job.heartbeat, dependencies_of(job, name)
         )

@@ -129,9 +129,9 @@ class VerificationContext:
         return self._children.enter_context(self.sandbox.child(role, device, self.problem.timeout_s, readable, cache))
 
     def load_candidate(self, processors: int | None = None) -> None:
-        """Loads the kernel in a new process. The processes that emulate one kernel share what they build."""
+        """Loads the kernel in a new process. The processes that hold one kernel share what they build."""
         job, probe, absent = self.job, probe_of(self.sandbox), self.job.prepared.machine.emulates
-        self.candidate = self.child("candidate", self.builds if absent else None)
+        self.candidate = self.child("candidate", self.builds)
         source, limit_s = self.kernel_text(self.form.constants if self.form else {}), 3 * self.problem.timeout_s
         setting = (options_of(self.problem), probe, absent and absent.target, processors)
         self.candidate.call("set_up", source, *setting, at_least_s=max(limit_s, SET_UP_LIMIT_S))

@@ -225,6 +225,8 @@ class Searcher:
         if is_unchanged or (written.stopped and not written.code):
             branch.closed = True
             return
+        if written.cut_short:
+            self.notes.append(f"attempt {name} was cut short, and its best draft was judged: {written.cut_short}")
         branch.is_exhausted = branch.is_exhausted or bool(written.stopped)
         attempt = attempt.model_copy(update={"code": written.code, "tool_calls": written.tool_calls})
         try:
@@ -298,7 +300,7 @@ class Searcher:
             review = verified(asker, self.situation.inspection, purpose, proven.source, self._left.seconds)
         except BudgetError:
             self._left = self._left.within(_NO_TIME)
-            self.notes = [_JUDGED_ONCE]
+            self.notes += [] if _JUDGED_ONCE in self.notes else [_JUDGED_ONCE]
             return proven.review
         self._left = _after(self._left, asker)
         return review

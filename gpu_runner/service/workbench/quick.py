@@ -9,6 +9,7 @@ from gpu_runner.problem.cases import EVERY_SET
 from gpu_runner.problem.feed import RIPPLES
 from gpu_runner.problem.special import INFINITIES, Placing
 from gpu_runner.service.workbench.warm import Warm
+from gpu_runner.toolchains import DSLS
 from gpu_runner.verify.context import Gate, VerificationContext, ask_reference, probe_of
 from gpu_runner.verify.gates.benchmark import KERNEL, Benchmark
 from gpu_runner.verify.gates.special import ruined_gradients
@@ -31,6 +32,9 @@ class WarmBuilds(Gate):
 
     def run(self, context: VerificationContext) -> str:
         context.builds = self.warm.builds.name
+        if not context.emulated:  # There, the compile gate does this.
+            lasting = context.sandbox.lasting_folder("probe")
+            DSLS[context.job.prepared.dsl].prepare(context.job.source, lasting, context.builds)
         return ""
 
 
@@ -68,7 +72,9 @@ def _trials(context: VerificationContext) -> Iterator[_Trial]:
         yield "'own inputs'", context.usable_case(("own inputs",), context.seed)[0], False
     seen = {INFINITIES}
     for placing in (Placing(*given) for given in context.ask_reference("special_placings", context.seed)):
-        if placing.name in seen or isinstance(case := context.ask_reference("special_case", placing, context.seed), str):
+        if placing.name in seen or isinstance(
+            case := context.ask_reference("special_case", placing, context.seed), str
+        ):
             continue
         seen.add(placing.name)
         ruined_gradients(case, placing)

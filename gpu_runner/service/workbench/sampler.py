@@ -36,7 +36,9 @@ class Sampler(Timer):
             else:
                 elsewhere[next((name for part, name in _LIBRARIES.items() if part in Path(file).name), "other")] += 1
         shares = Counter({"your C++": sum(sum(hits.values()) for hits in own.values())}) + elsewhere
-        told = [f"{name} {count / len(samples):.0%}" for name, count in shares.most_common() if count * 100 > len(samples)]
+        told = [
+            f"{name} {count / len(samples):.0%}" for name, count in shares.most_common() if count * 100 > len(samples)
+        ]
         code = [instruction for file, hits in own.items() for instruction in instructions_of(_disassembly(file), hits)]
         return "\n\n".join([f"Of {len(samples)} samples: {'; '.join(told)}.", *hot_loops(code, len(samples))])
 
