@@ -48,7 +48,7 @@ class _Depth(Declared):
 
 
 class _Start(Declared):
-    schedule: dict[str, int | bool] = {}
+    schedule: dict[str, int | bool] = Field(default_factory=dict)
     show: bool = True
 
 
@@ -131,9 +131,8 @@ class Workbench:
         lines = [code.count("\n", 0, found.start()) + 1 for found in re.finditer(f"(?={re.escape(old)})", code)]
         if len(lines) == 1:
             return self.add(code.replace(old, edit.new))
-        where = (
-            f"is at lines {', '.join(map(str, lines[:10]))}; give more of its surroundings" if lines else "is not there"
-        )
+        listed = ", ".join(map(str, lines[:10]))
+        where = f"is at lines {listed}; give more of its surroundings" if lines else "is not there"
         raise InputError(f"draft {self._current} is unchanged, since `old` {where}")
 
     def _shown(self, first_line: int) -> str:

@@ -86,7 +86,7 @@ def ask(
 
 @dataclass
 class _Driver:
-    """Steps that wait for an LLM each get a thread. The runner's jobs, theirs too, are done one at a time on this one."""
+    """Steps that wait for an LLM each get a thread. All the runner's jobs are done on this one, one at a time."""
 
     folder: RunFolder
     toolbox: Toolbox

@@ -120,9 +120,7 @@ def test_results_too_large_to_keep_are_made_again_and_none_is_lost():
         assert made == expected
 
 
-@pytest.mark.parametrize(
-    ("back", "vector"), [("jne    14 <f+0x4>", "vaddps %ymm0,%ymm1"), ("b.ne\t14 <f+0x4>", "fadd v0.4s")]
-)
+@pytest.mark.parametrize(("back", "vector"), [("jne  14 <f+0x4>", "vaddps %ymm0"), ("b.ne\t14 <f+0x4>", "fadd v0.4s")])
 def test_samples_go_to_the_innermost_loop(back, vector):
     lines = ["setup", vector, back, "outer", back.replace("14", "10"), "ret"]
     listing = "\n".join(["0000000000000010 <f>:", *(f"  {16 + 4 * k:x}:\t{line}" for k, line in enumerate(lines))])

@@ -71,13 +71,15 @@ def test_with_no_tool_calls_it_is_told_that_it_cannot_run_the_code(search, model
 
 
 def test_it_can_start_from_the_generators_kernel_under_another_schedule(search, models, runner, monkeypatch):
+    drafted, draft = [], runner.draft
+    monkeypatch.setattr(runner, "draft", lambda job: drafted.append(job.schedule.tile) or draft(job))
     turns = [
         calling(("start_from_generator", {"schedule": {"tile": 3}}), ("start_from_generator", {"schedule": {"a": 1}})),
-        calling(("start_from_generator", {"schedule": {"width": 4}}), ("check", {})),
+        calling(("start_from_generator", {"schedule": {"tile": 64}}), ("check", {})),
         Say("STOP: No better."),
     ]
     prompts = team(models, write=turns)
     receipt = search(source=problem("x: return (x * 2).exp()", "torch.randn(8, 100)")).json
-    assert (receipt["author"], receipt["search"]["attempts"]) == ("generator", [])
-    told = ("a power of two", "has no `a`", "class ModelNew(Model)", "for_lanes<4>", "Draft 1: right on")
+    assert (receipt["author"], receipt["search"]["attempts"], drafted) == ("generator", [], [64])
+    told = ("a power of two", "has no `a`", "class ModelNew(Model)", "Draft 1: right on")
     assert [words for words in told if words not in prompts["write"][2]] == []
