@@ -23,7 +23,7 @@ USER 10001:10001
 
 FROM base AS agent
 RUN apt-get update && apt-get install -y --no-install-recommends tinyproxy-bin git && rm -rf /var/lib/apt/lists/*
-RUN python requirements.py models mcp agents kubernetes > /tmp/requirements && pip install -c constraints.txt -r /tmp/requirements
+RUN python requirements.py models mcp agents kubernetes telemetry > /tmp/requirements && pip install -c constraints.txt -r /tmp/requirements
 # A new volume takes its owner from here.
 RUN install -d -o 10001 -g 10001 /data
 RUN printf '#!/bin/sh\nexec python -P -m fusewright "$@"\n' > /usr/local/bin/fusewright && chmod +x /usr/local/bin/fusewright

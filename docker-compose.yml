@@ -78,6 +78,29 @@ services:
     depends_on:
       secrets: {condition: service_completed_successfully}
 
+  # Copies files between your folders and a volume that the agents mount, so that no agent has a folder of the host's.
+  folders:
+    <<: *control
+    command: [python, -m, orchestrator.fleet.folders]
+    user: "0"
+    cap_add: [CHOWN, DAC_OVERRIDE] # To read your files whatever their mode, and to give you the ones that it writes.
+    security_opt: [no-new-privileges, label=disable]
+    environment: [FUSEWRIGHT_PULSE_FILE=/workspace/heartbeat]
+    volumes:
+      - folders:/folders
+      - ./docker-compose.yml:/host/docker-compose.yml:ro # Its owner is given a folder that Docker had to make.
+      - {type: bind, source: "${FUSEWRIGHT_RELAY:-/dev/null}", target: /host/relay, bind: {create_host_path: true}}
+      - {type: bind, source: "${FUSEWRIGHT_RECORD:-/dev/null}", target: /host/record, bind: {create_host_path: true}}
+      - {type: bind, source: "${FUSEWRIGHT_REPLAY:-/dev/null}", target: /host/replay, read_only: true, bind: {create_host_path: false}}
+      - {type: bind, source: "${FUSEWRIGHT_SKILLS:-/dev/null}", target: /host/skills, read_only: true, bind: {create_host_path: false}}
+    network_mode: none
+    healthcheck:
+      test: [CMD, test, -e, /workspace/heartbeat]
+      interval: 5s
+      retries: 30
+    depends_on:
+      secrets: {condition: service_completed_successfully}
+
   reconciler:
     <<: *control
     command: [python, -m, orchestrator.fleet.serve, docker, --fleet, /deploy/fleet.yaml, --agents, /agents]
@@ -106,8 +129,13 @@ services:
       - FUSEWRIGHT_MAX_USD
       - FUSEWRIGHT_MAX_SUITE_USD
       - FUSEWRIGHT_MAX_TIME
+      - FUSEWRIGHT_RELAY=${FUSEWRIGHT_RELAY:+/folders/relay}
+      - FUSEWRIGHT_RECORD=${FUSEWRIGHT_RECORD:+/folders/record}
+      - FUSEWRIGHT_REPLAY=${FUSEWRIGHT_REPLAY:+/folders/replay}
+      - FUSEWRIGHT_SKILLS=${FUSEWRIGHT_SKILLS:+/folders/skills}
     volumes:
       - secrets:/secrets:ro
+      - folders:/folders:ro
       - ${FUSEWRIGHT_DEPLOY:-./deploy}:/deploy:ro
       - ${FUSEWRIGHT_AGENTS:-./agents}:/agents:ro
       - ${FUSEWRIGHT_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
@@ -121,6 +149,7 @@ services:
     depends_on:
       redis: {condition: service_healthy}
       proxy: {condition: service_started}
+      folders: {condition: service_healthy}
       runner-image: {condition: service_completed_successfully}
 
   orchestrator:
@@ -133,6 +162,24 @@ services:
       FUSEWRIGHT_HOSTS: ${FUSEWRIGHT_HOSTS-}
       FUSEWRIGHT_PULSE_FILE: /workspace/heartbeat
       FUSEWRIGHT_REDIS_FOLDER: /redis # Only to tell when its disk is full.
+      # These are passed on only if they are set. See docs/telemetry.md.
+      OTEL_EXPORTER_OTLP_ENDPOINT:
+      OTEL_EXPORTER_OTLP_TRACES_ENDPOINT:
+      OTEL_EXPORTER_OTLP_HEADERS:
+      OTEL_EXPORTER_OTLP_TRACES_HEADERS:
+      OTEL_EXPORTER_OTLP_PROTOCOL:
+      OTEL_EXPORTER_OTLP_TRACES_PROTOCOL:
+      OTEL_EXPORTER_OTLP_COMPRESSION:
+      OTEL_EXPORTER_OTLP_INSECURE:
+      OTEL_EXPORTER_OTLP_TIMEOUT:
+      OTEL_SERVICE_NAME:
+      OTEL_RESOURCE_ATTRIBUTES:
+      OTEL_SDK_DISABLED:
+      OTEL_TRACES_EXPORTER:
+      OTEL_TRACES_SAMPLER:
+      OTEL_TRACES_SAMPLER_ARG:
+      OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT:
+    extra_hosts: ["host.docker.internal:host-gateway"] # For a collector on the host.
     volumes: ["secrets:/secrets:ro", "redis:/redis:ro"]
     ports: ["127.0.0.1:${FUSEWRIGHT_PORT:-8470}:8470"]
     networks: [bus, front]
@@ -164,3 +211,4 @@ networks:
 volumes:
   secrets: {}
   redis: {}
+  folders: {}

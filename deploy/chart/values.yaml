@@ -41,6 +41,22 @@ agents:
   models: ""
   egress: [api.anthropic.com, api.openai.com]  # The hosts that agents may reach, through the proxy.
 
+# The agents' folders: the relay, recordings and your skills. Runners get none of them.
+folders:
+  claim: ""  # A PersistentVolumeClaim of your own. Each of the next four is a folder in it, and is off while empty.
+  relay: ""
+  record: ""
+  replay: ""
+  skills: ""
+  accessMode: ReadWriteOnce  # The claim's. All the agents then share a node. ReadWriteMany lets them spread.
+  skillConfigMaps: []  # With no claim: each holds one skill, under the key SKILL.md.
+  replayConfigMap: ""  # With no claim: it holds a recording's files.
+
+# The orchestrator sends the whole stack's spans to an OpenTelemetry collector. See docs/telemetry.md.
+telemetry:
+  env: {}  # Such as OTEL_EXPORTER_OTLP_ENDPOINT: http://collector.monitoring:4318
+  secret: ""  # Its keys, such as OTEL_EXPORTER_OTLP_HEADERS, become the orchestrator's variables.
+
 ownAgents:
   files: {}  # File name to text, such as --set-file 'ownAgents.files.reviewer\.md=agents/reviewer.md'.
   secret: ""  # Its keys become their variables.
@@ -101,4 +117,5 @@ networkPolicy:
       - ipBlock: {cidr: 34.118.224.0/20}
       - ipBlock: {cidr: "fc00::/7"}
   apiServer: {to: [], ports: [443, 6443]}
+  collector: {to: [], ports: [4317, 4318, 443]}  # Opened to the orchestrator once `telemetry` is set.
   proxy: {to: [], ports: [443, 80]}  # Add the port of a local model server.

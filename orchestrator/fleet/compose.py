@@ -11,12 +11,18 @@ from docker.errors import DockerException
 from agent_runtime.bus import keys
 from agent_runtime.bus.connection import BusError
 from agent_runtime.errors import InputError
+from orchestrator.fleet.backends.agent_settings import FOLDER_FAULTS
 from orchestrator.fleet.backends.docker import KILLED, DockerBackend
 from orchestrator.fleet.backends.exits import OUT_OF_MEMORY, exit_cause
 from orchestrator.fleet.spec import check_fleet_file
 from orchestrator.fleet.store import FleetStore
 
 log = logging.getLogger(__name__)
+
+
+def _folder_faults() -> list[str]:
+    """The service that copies the user's folders has no network, so it leaves its faults in a file."""
+    return FOLDER_FAULTS.read_text(encoding="utf-8").splitlines() if FOLDER_FAULTS.exists() else []
 
 
 class ComposeStack:
@@ -39,7 +45,7 @@ class ComposeStack:
             raise InputError("; ".join(faults))
 
     def follow(self) -> None:
-        if (faults := self.backend.agent_settings.follow()) != self._faults:
+        if (faults := [*self.backend.agent_settings.follow(), *_folder_faults()]) != self._faults:
             self.store.set_settings_faults(faults)
             self._faults = faults
             for fault in faults:

@@ -6,6 +6,7 @@ import os
 import runpy
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import docker
 import pytest
@@ -32,6 +33,9 @@ class Stack:
             "FUSEWRIGHT_PORT": str(free_port()),
             "FUSEWRIGHT_DEPLOY": str(deploy),
             "FUSEWRIGHT_AGENTS": str(deploy / "agents"),
+            "FUSEWRIGHT_RELAY": str(deploy / "relay"),
+            "FUSEWRIGHT_RECORD": str(deploy / "calls"),
+            "FUSEWRIGHT_SKILLS": str(deploy / "skills"),
             "FUSEWRIGHT_EGRESS": "allowed.test",
             "OPENAI_API_KEY": "not-a-real-key",
             "FUSEWRIGHT_REDIS_MEMORY": "512MiB",
@@ -68,6 +72,9 @@ class Stack:
 def stack(tmp_path_factory):
     started = Stack(shutil.copytree(ROOT / "deploy", tmp_path_factory.mktemp("compose") / "deploy"))
     (started.deploy / "agents").mkdir(mode=0o700)
+    for folder in ("relay", "calls", "skills"):
+        (started.deploy / folder).mkdir()
+    (started.deploy / "skills/SKILL.md").write_text("---\nname: ours\ndescription: Our style.\n---\nUse tabs.")
     (started.deploy / "fusewright.toml").write_text(SETTINGS)
     (started.deploy / "agents.env").write_bytes(b'# Secrets\r\nexport A_WORD="two words" # why\r\n')
     for path in started.deploy.iterdir():  # Private to a user who is not the reconciler's.
@@ -248,6 +255,34 @@ def test_an_agent_can_load_every_providers_sdk_within_its_memory(stack):
     code += "agent_runtime.llm.providers.responses, agent_runtime.core.loop.prompting"
     assert stack.python(AGENTS[0], f"{code}; print(1)") == 1
     assert "models: openai" in stack.container(AGENTS[0]).logs().decode()
+
+
+ASK_THE_RELAY = """
+import json
+from agent_runtime.contracts.conversation import Request
+from agent_runtime.core.loop.readiness import ready_llms
+from agent_runtime.core.skills import load_skills
+from agent_runtime.llm.fallback import ProviderFallback
+settings = ready_llms({"ladder": "relay", "providers.relay.timeout_s": 120})
+request = Request(run="r", step="ask.0", system=load_skills(settings.skills)["ours"].text, messages=())
+print(json.dumps(ProviderFallback(settings).complete(request).text))
+"""
+
+
+def test_the_relay_recordings_and_skills_work_from_private_folders_that_no_replica_mounts(stack):
+    asked, recorded = stack.deploy / "relay/r.ask.0.request.md", stack.deploy / "calls/ask.0.json"
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(stack.python, AGENTS[2], ASK_THE_RELAY)
+        eventually(lambda: asked.exists() or (reply.done() and reply.result()))
+        assert "Use tabs." in asked.read_text()
+        (answer := asked.with_name("r.ask.0.reply.md")).touch(0o600)
+        answer.write_text("Gladly.")
+        assert reply.result() == "Gladly."
+    owner = asked.parent.stat().st_uid
+    eventually(lambda: recorded.exists() and recorded.stat().st_uid == owner)
+    assert (asked.stat().st_uid, json.loads(recorded.read_text())["reply"]["text"]) == (owner, "Gladly.")
+    mounts = {name: [m.get("Name") for m in stack.container(name).attrs["Mounts"]] for name in (AGENTS[2], RUNNER)}
+    assert mounts == {AGENTS[2]: [f"{PROJECT}_folders"], RUNNER: []}
 
 
 def test_private_settings_are_read_and_broken_ones_neither_lift_the_cap_nor_start(stack):

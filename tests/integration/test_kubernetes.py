@@ -45,6 +45,29 @@ def pod_of(workload):
     return workload["spec"]["template"]["spec"]
 
 
+FOLDERS = {
+    "FUSEWRIGHT_RELAY": [("shared", "box", False)],
+    "FUSEWRIGHT_RECORD": [("shared", "calls", False)],
+    "FUSEWRIGHT_SKILLS": [("shared", "advice", True), ("style", None, True)],
+}
+
+
+def folders_of(pod):
+    """For each variable, what is mounted at its paths: the claim or ConfigMap, the folder, and whether read-only."""
+    container, volumes = pod["containers"][0], {volume["name"]: volume for volume in pod.get("volumes", ())}
+    mounted = {}
+    for mount in container["volumeMounts"]:
+        if mount["mountPath"].startswith("/folders"):
+            volume = volumes[mount["name"]]
+            source = (
+                volume["configMap"]["name"] if "configMap" in volume else volume["persistentVolumeClaim"]["claimName"]
+            )
+            mounted[mount["mountPath"]] = (source, mount.get("subPath"), mount.get("readOnly", False))
+    named = [each for each in container.get("env", ()) if each.get("value", "").startswith("/folders")]
+    found = {each["name"]: [mounted.pop(path) for path in each["value"].split(":")] for each in named}
+    return found | mounted
+
+
 class Rig:
     """The reconciler under the chart's service account, with the chart's templates."""
 
@@ -164,6 +187,7 @@ def test_every_pod_passes_the_restricted_level_and_uninstalling_removes_the_repl
         remoteRunners={"enabled": True, "host": "hub.test", "tlsSecret": "tls"},
         agents={"keysSecret": "keys", "models": 'note = "$(HOME)"'},
         ownAgents={"secret": "mine", "dataClaim": "files"},
+        folders={"claim": "shared", "relay": "box", "record": "calls", "skills": "advice", "skillConfigMaps": "style"},
     )
     rig.mounted.mount()
     rig.declare({"type": "planner"}, {"type": "runner"}, {"type": "reviewer"})
@@ -184,6 +208,11 @@ def test_every_pod_passes_the_restricted_level_and_uninstalling_removes_the_repl
             part == "reconciler"
         )
         assert ("envFrom" in container) == (part == "agent")
+        assert folders_of(pod["spec"]) == (FOLDERS if part == "agent" else {})
+        if part == "agent":
+            (rule,) = pod["spec"]["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+            assert rule["labelSelector"]["matchLabels"] == {"fusewright/folders": "fusewright"}
+            assert pod["metadata"]["labels"]["fusewright/folders"] == "fusewright"
     policies = {name[11:]: each["spec"] for name, each in rig.space.all("networkpolicies").items()}
     assert policies.keys() == parts and all(each["policyTypes"] == ["Ingress", "Egress"] for each in policies.values())
     assert [port["port"] for rule in policies["runner"]["egress"] for port in rule["ports"]] == [53, 53, 6379]
@@ -276,6 +305,17 @@ def test_one_name_serves_for_a_list_and_maps_of_ones_own_take_any_key(space):
 def test_a_misspelt_value_is_refused_by_name(setting, named):
     done = subprocess.run(["helm", "template", CHART, "--set", setting], capture_output=True, text=True)
     assert done.returncode and re.search(rf"schema.*\b{named}\b", done.stderr, re.DOTALL), done.stderr
+
+
+def test_a_recording_can_come_from_a_config_map_and_a_folder_needs_a_claim():
+    def rendered(setting):
+        return subprocess.run(["helm", "template", CHART, "--set", setting], capture_output=True, text=True)
+
+    documents = yaml.safe_load_all(rendered("folders.replayConfigMap=calls").stdout)
+    (text,) = (each["data"]["agent.yaml"] for each in documents if each and "agent.yaml" in (each.get("data") or {}))
+    pod = yaml.safe_load(text)["spec"]
+    assert folders_of(pod) == {"FUSEWRIGHT_REPLAY": [("calls", None, True)]} and "affinity" not in pod
+    assert "folders.relay needs folders.claim" in rendered("folders.relay=box").stderr
 
 
 def test_the_charts_schema_knows_the_fields_of_a_fleet_file():

@@ -14,6 +14,7 @@ from agent_runtime.llm.settings import Provider
 from agent_runtime.text import utf8_text
 
 POLL_S, SETTLE_S = 0.1, 0.5
+REQUEST, REPLY = ".request.md", ".reply.md"
 
 
 class Relay:
@@ -25,13 +26,8 @@ class Relay:
 
     def complete(self, request: Request, llm: str, timeout_s: float, on_text: OnText) -> Reply:
         stem, deadline = _stem(request), time.monotonic() + timeout_s
-        asked, answer = (self.folder / f"{stem}.{kind}.md" for kind in ("request", "reply"))
-        question = page(request, answer.name)
         try:
-            # A resumed run takes the reply that is waiting. One to a different question is set aside.
-            if answer.exists() and not is_same_question(_earlier_question(asked), question):
-                answer.replace(answer.with_name(f"{stem}.{time.time_ns()}.old.md"))
-            write_at_once(asked, question)
+            answer = put_request(self.folder / f"{stem}{REQUEST}", page(request, f"{stem}{REPLY}"))
             while not (text := _settled_text(answer)):
                 on_text("")
                 if time.monotonic() > deadline:
@@ -40,6 +36,16 @@ class Relay:
         except OSError as error:
             raise CallError("bad request", f"the relay's folder cannot be used: {error}") from None
         return read_reply(text, request)
+
+
+def put_request(path: Path, question: str) -> Path:
+    """Returns the reply's path. A resumed run takes a waiting reply, and one to another question is set aside."""
+    stem = path.name.removesuffix(REQUEST)
+    answer = path.with_name(f"{stem}{REPLY}")
+    if answer.exists() and not is_same_question(_earlier_question(path), question):
+        answer.replace(path.with_name(f"{stem}.{time.time_ns()}.old.md"))
+    write_at_once(path, question)
+    return answer
 
 
 def _stem(request: Request) -> str:

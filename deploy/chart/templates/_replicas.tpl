@@ -2,8 +2,12 @@
 
 {{- define "fw.agentPod" -}}
 {{- $root := first . }}{{ $own := last . }}{{ $agents := $root.Values.agents }}{{ $ours := $root.Values.ownAgents -}}
+{{- $folders := include "fw.folders" $root | fromYaml -}}
 metadata:
   labels: {{- include "fw.labels" (list $root "agent") | nindent 4 }}
+    {{- with $folders.together }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
   {{- if $own }}
   annotations: {fusewright/access-mode: {{ $ours.accessMode }}}
   {{- end }}
@@ -11,6 +15,12 @@ spec:
   {{- include "fw.pod" (list $root $agents 10001) | nindent 2 }}
   automountServiceAccountToken: false
   terminationGracePeriodSeconds: 300
+  {{- with $folders.together }}
+  affinity:
+    podAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - {labelSelector: {matchLabels: {{ toJson . }}}, topologyKey: kubernetes.io/hostname}
+  {{- end }}
   {{- if and $own (not $ours.dataClaim) }}
   # The top of a volume belongs to root, and git refuses a repository that is another user's.
   initContainers:
@@ -38,17 +48,26 @@ spec:
         {{- with $agents.models }}
         - {name: FUSEWRIGHT_MODEL_SETTINGS, value: {{ replace "$" "$$" . | toJson }}}
         {{- end }}
+        {{- range $folders.env }}
+        - {{ toJson . }}
+        {{- end }}
         {{- if $own }}
         - {name: FUSEWRIGHT_HOME, value: /data/home}
       workingDir: /data
         {{- end }}
       volumeMounts:
         {{- include "fw.mounts" $root | nindent 8 }}
+        {{- range $folders.mounts }}
+        - {{ toJson . }}
+        {{- end }}
         {{- if $own }}
         - {name: data, mountPath: /data{{ if not $ours.dataClaim }}, subPath: data{{ end }}}
         {{- end }}
   volumes:
     {{- include "fw.volumes" (list $root "agent") | nindent 4 }}
+    {{- range $folders.volumes }}
+    - {{ toJson . }}
+    {{- end }}
     {{- if and $own $ours.dataClaim }}
     - {name: data, persistentVolumeClaim: {claimName: {{ $ours.dataClaim | quote }}}}
     {{- else if $own }}

@@ -8,6 +8,7 @@
 
 {{- if .Values.networkPolicy.enabled }}
 {{- $rules := .Values.networkPolicy }}{{ $external := .Values.redis.external }}
+{{- $telemetry := .Values.telemetry | default dict }}
 {{- range $part := list "orchestrator" "reconciler" "agent" "runner" "proxy" (ternary "" "redis" $external.enabled) | compact }}
 ---
 # What is not listed is refused, in both directions.
@@ -56,6 +57,8 @@ spec:
     - {ports: [{port: 8888}], to: [{{ include "fw.peer" (list $ "proxy") }}]}
     {{- else if eq $part "reconciler" }}
     - {ports: {{ include "fw.ports" $rules.apiServer.ports }}{{ with $rules.apiServer.to }}, to: {{ toJson . }}{{ end }}}
+    {{- else if and (eq $part "orchestrator") $rules.collector (or $telemetry.env $telemetry.secret) }}
+    - {ports: {{ include "fw.ports" $rules.collector.ports }}{{ with $rules.collector.to }}, to: {{ toJson . }}{{ end }}}
     {{- end }}
   {{- end }}
 {{- end }}

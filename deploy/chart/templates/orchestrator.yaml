@@ -1,5 +1,6 @@
 {{- $name := include "fw.name" . }}{{ $own := .Values.orchestrator }}
 {{- $service := printf "%s.%s" $name .Release.Namespace }}
+{{- $telemetry := .Values.telemetry | default dict }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -30,12 +31,18 @@ spec:
           ports: [{name: http, containerPort: 8470}]
           {{- include "fw.probes" . | nindent 10 }}
           readinessProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 5}
+          {{- with $telemetry.secret }}
+          envFrom: [{secretRef: {name: {{ . | quote }}}}]
+          {{- end }}
           env:
             {{- include "fw.env" (list . "orchestrator") | nindent 12 }}
             - {name: FUSEWRIGHT_TOKEN_FILE, value: /token/token}
             - {name: FUSEWRIGHT_URL, value: "http://127.0.0.1:8470"}
             - name: FUSEWRIGHT_HOSTS
               value: {{ concat (list $name $service (print $service ".svc") (print $service ".svc.cluster.local")) (toStrings $own.hosts) | join "," | quote }}
+            {{- range $variable, $value := $telemetry.env }}
+            - {name: {{ $variable | quote }}, value: {{ toString $value | replace "$" "$$" | toJson }}}
+            {{- end }}
           volumeMounts:
             {{- include "fw.mounts" . | nindent 12 }}
             - {name: token, mountPath: /token, readOnly: true}

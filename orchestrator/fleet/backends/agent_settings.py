@@ -11,11 +11,14 @@ from pathlib import Path
 from dotenv.parser import parse_stream
 
 from agent_runtime.errors import InputError
-from agent_runtime.llm.settings import PROJECT_FILE, USER_FILE_TEXT, load_settings
+from agent_runtime.llm.settings import PROJECT_FILE, USER_FILE_TEXT, LlmSettings, load_settings
 from agent_runtime.text import utf8_text
 from orchestrator.settings import environment_with
 
 SECRETS_FILE, FLEET_FILE = "agents.env", "fleet.yaml"
+FOLDERS = Path("/folders")
+"""Where the volume is mounted that holds the agents' side of the user's folders."""
+FOLDER_FAULTS = FOLDERS / "faults"
 MOST_BYTES = 100_000
 """A file is passed on in an environment variable, and Linux takes none above 128 KiB."""
 
@@ -32,6 +35,10 @@ class AgentSettings:
     @property
     def for_agents(self) -> dict[str, str]:
         return self.variables | ({USER_FILE_TEXT: self._llm_settings} if self._llm_settings else {})
+
+    @property
+    def uses_folders(self) -> bool:
+        return any(value.startswith(f"{FOLDERS}/") for value in self.variables.values())
 
     def follow(self) -> list[str]:
         """Returns a fault for each file that is not in force."""
@@ -54,7 +61,7 @@ class AgentSettings:
             raise InputError(f"{self.folder} has no {FLEET_FILE} and no {PROJECT_FILE}; check FUSEWRIGHT_DEPLOY")
         try:
             with environment_with(self.variables | {USER_FILE_TEXT: text}):
-                load_settings()
+                _check_folders(load_settings())
         except InputError as error:
             # It takes the text for the user's own file, and names that.
             cause = re.sub(r"^\S+config\.toml( cannot be read)?: ", "", str(error))
@@ -71,6 +78,16 @@ class AgentSettings:
                 number = line.original.line + text.removesuffix(text.lstrip()).count("\n")
                 raise InputError(f"{path}, line {number}: write NAME=VALUE on one line, and close any quote")
         self.for_own_agents = found
+
+
+def _check_folders(settings: LlmSettings) -> None:
+    """The file cannot have a folder mounted, so a relay that it named would wait where nobody can answer."""
+    relays = [settings.providers[name].folder for name in settings.ladder]
+    named = {"RELAY": relays, "RECORD": [settings.record], "REPLAY": [settings.replay], "SKILLS": [*settings.skills]}
+    for variable, folders in named.items():
+        for folder in filter(None, folders):
+            if not (Path(folder).is_relative_to(FOLDERS) or Path(folder).is_dir()):
+                raise InputError(f"the containers have no folder {folder}; name yours in FUSEWRIGHT_{variable} instead")
 
 
 def _text_of(path: Path) -> str:

@@ -13,7 +13,7 @@ from docker.types import DeviceRequest
 from agent_runtime.builtin import POOLS
 from agent_runtime.bus import keys
 from agent_runtime.process import REDIS_URL
-from orchestrator.fleet.backends.agent_settings import AgentSettings
+from orchestrator.fleet.backends.agent_settings import FOLDERS, AgentSettings
 from orchestrator.fleet.backends.base import BackendError, Found, arguments
 from orchestrator.fleet.backends.exits import OUT_OF_MEMORY, TAIL_LINES, exit_cause
 from orchestrator.fleet.backends.gpus import ON_THE_CPU, GpuAssignments
@@ -26,7 +26,7 @@ USER, DATA = "10001:10001", "/data"
 CDI_GPU = "nvidia.com/gpu="
 KILLED = 137
 DEPLOY_FOLDER, PROXY = Path("/deploy"), "http://proxy:8888"
-"""These, and the names of the images and the networks, are those that docker-compose.yml gives."""
+"""These, and the names of the images, networks and shared volume, are those that docker-compose.yml gives."""
 
 
 @contextlib.contextmanager
@@ -93,6 +93,9 @@ class DockerBackend:
         cpus = min(limits.cpus or (self.engine["NCPU"] if is_runner else 1), self.engine["NCPU"])
         # A runner builds kernels in its workspace and loads them from there.
         workspace = "exec,size=2g" if is_runner else "noexec,size=64m"
+        volumes = [f"{self.stack}-data-{deployment.type}:{DATA}"] if is_own else []
+        if self.agent_settings.uses_folders and not is_runner:
+            volumes.append(f"{self.stack}_folders:{FOLDERS}")
         confinement = self.api.create_host_config(
             read_only=True,
             tmpfs={"/workspace": f"{workspace},nosuid,nodev,mode=1777"},
@@ -103,7 +106,7 @@ class DockerBackend:
             memswap_limit=memory,
             nano_cpus=int(cpus * 1e9),
             pids_limit=limits.pids or (max(1024, 32 * self.engine["NCPU"]) if is_runner else 1024 if is_own else 256),
-            binds=[f"{self.stack}-data-{deployment.type}:{DATA}"] if is_own else None,
+            binds=volumes or None,
             init=True,
             network_mode=f"{self.stack}_bus",
             device_requests=[_request(self.engine, gpus)] if gpus else None,

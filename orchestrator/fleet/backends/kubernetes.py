@@ -183,11 +183,12 @@ def _fit(pod: dict[str, Any], name: str, deployment: Deployment, gpu: str) -> No
 
 def _keep_with_its_volume(pod: dict[str, Any]) -> None:
     """Only one node can mount a ReadWriteOnce volume, and the scheduler does not allow for that by itself."""
-    (claim,) = (each["persistentVolumeClaim"] for each in pod["spec"]["volumes"] if "persistentVolumeClaim" in each)
+    (claim,) = (each["persistentVolumeClaim"] for each in pod["spec"]["volumes"] if each["name"] == "data")
     mark = {CLAIM: _label(claim["claimName"])}
     pod["metadata"]["labels"] |= mark
     together = {"labelSelector": {"matchLabels": mark}, "topologyKey": "kubernetes.io/hostname"}
-    pod["spec"]["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [together]}}
+    # A claim of folders may already keep all the agents on one node.
+    pod["spec"].setdefault("affinity", {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [together]}})
 
 
 def _found(workload: Any, pods: list[Any]) -> Found:

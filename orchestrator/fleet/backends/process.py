@@ -47,6 +47,8 @@ class ProcessBackend:
     def launch(self, name: str, deployment: Deployment, revision: str) -> None:
         is_runner, limits = deployment.type == keys.RUNNER, deployment.limits
         environment = inherited_environment(with_keys=not is_runner) | {REDIS_URL: self.urls.of(deployment.type)}
+        if is_runner:  # The collector's headers hold its key, and a runner sends no spans.
+            environment = {key: value for key, value in environment.items() if not key.startswith("OTEL_")}
         if is_runner and limits.memory:
             environment["FUSEWRIGHT_MEMORY"] = str(limits.memory)
         if is_runner and limits.cpus:

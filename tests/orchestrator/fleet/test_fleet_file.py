@@ -125,6 +125,7 @@ def deploy(tmp_path):
         ("fusewright.toml", lambda path: path.write_text(CAPPED.replace("budget", "budgit")), "budgit"),
         ("fusewright.toml", lambda path: path.write_text(CAPPED.replace("1000", "-1")), "budget.tokens"),
         ("fusewright.toml", lambda path: path.write_text(CAPPED, "utf-16-le"), "not UTF-8"),
+        ("fusewright.toml", lambda path: path.write_text("[models]\nrecord = 'lost'"), "FUSEWRIGHT_RECORD"),
         ("agents.env", lambda path: path.mkdir(), "Is a directory"),
         ("agents.env", lambda path: path.write_text("A=1\nB: secret"), "line 2"),
         ("agents.env", lambda path: path.write_text("A=1\r\n\r\n\r\nsecret"), "line 4"),
