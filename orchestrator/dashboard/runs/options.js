@@ -1,9 +1,11 @@
 // The options of a run and of a verdict. Each shows its command-line flag, since that is how advice names it.
 import { h } from "../widgets/dom.js";
-import { field, invalid, tickBox } from "../widgets/forms.js";
+import { filePicker, onDrop, textOf } from "../widgets/files.js";
+import { codeBox, field, invalid, tickBox } from "../widgets/forms.js";
 
 const number = (attributes) => ({ type: "number", placeholder: "default", ...attributes });
 // An option with no `input` is a box to tick. `budget` is its name in the request's `budget`.
+// One with a `filename` is a file's text, and that option holds the file's name.
 const OF_A_PROBLEM = [
   { name: "set", label: "Sizes", flag: "--set", input: { placeholder: "rows=64 n=512" }, read: sizesIn },
   { name: "fit", label: "Shrink to fit", flag: "--fit", input: { placeholder: "64MB" } },
@@ -26,6 +28,8 @@ export const RUN_OPTIONS = [
   { name: "seconds", label: "Search seconds", flag: "--max-time", input: number({ min: 0.001, step: "any" }), budget: "seconds" },
   { name: "parallel", label: "Attempts at once", flag: "--parallel", input: number({ min: 1, max: 8 }), budget: "parallel" },
   { name: "budget_s", label: "Run seconds", flag: "budget_s", input: number({ min: 0.001, step: "any", placeholder: "1800" }) },
+  { name: "kernel_filename", label: "Your kernel's name", flag: "kernel_filename", input: { placeholder: "kernel.py", maxlength: 200 } },
+  { name: "kernel", label: "Start from your kernel", flag: "--from", input: { placeholder: "class ModelNew(torch.nn.Module): ..." }, filename: "kernel_filename" },
 ];
 export const VERDICT_OPTIONS = [
   ...OF_A_PROBLEM,
@@ -51,15 +55,29 @@ function sizesIn(typed) {
   return Object.fromEntries(sizes);
 }
 
+function fileOption({ name, label, flag, input, filename }) {
+  const [area, fault] = [codeBox(label, name, { ...input, required: false, rows: 5 }), h("span.bad", { "aria-live": "polite" })];
+  function fill(text, file) {
+    [area.value, area.form.elements[filename].value, fault.textContent] = [text, file.name, ""];
+    area.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+  const take = ([file]) => textOf(file).then((text) => fill(text, file), (error) => (fault.textContent = error.message));
+  onDrop(area, take);
+  return [h("div.buttons", h("span.dim", `${label} `, h("code", flag)), filePicker("Upload a kernel", take, { accept: ".py,.txt" }), fault), area];
+}
+
 // The closed panel still lists what is set, once `update` has been given the form's values.
 export function optionsPanel(options) {
   const label = (option) => [`${option.label} `, h("code", option.flag)];
   const inForce = h("code.in-force");
   const node = h("details", h("summary", "Options ", inForce),
-    h("div.fields", options.filter(({ input }) => input).map((option) => field(label(option), option.name, option.input))),
-    h("div.buttons", options.filter(({ input }) => !input).map((option) => tickBox(label(option), option.name))));
+    h("div.fields", options.filter(({ input, filename }) => input && !filename).map((option) => field(label(option), option.name, option.input))),
+    h("div.buttons", options.filter(({ input }) => !input).map((option) => tickBox(label(option), option.name))),
+    options.filter(({ filename }) => filename).map(fileOption));
   function update(values) {
-    inForce.textContent = options.filter(({ name }) => values[name]).map(({ name, flag, input }) => (input ? `${flag} ${values[name]}` : flag)).join("  ");
+    const isSet = ({ name }) => values[name] && !options.some(({ filename }) => filename === name);
+    const shown = ({ name, flag, input, filename }) => (filename ? `${flag} ${values[filename] || "kernel.py"}` : input ? `${flag} ${values[name]}` : flag);
+    inForce.textContent = options.filter(isSet).map(shown).join("  ");
   }
   return { node, update };
 }
@@ -67,10 +85,10 @@ export function optionsPanel(options) {
 // Turns a form's values into the fields of a request.
 export function requestFields(options, values) {
   const fields = {};
-  for (const { name, input, read, budget } of options) {
+  for (const { name, input, read, budget, filename } of options) {
     const given = input ? values[name].trim() : values[name];
     if (!given) continue;
-    const value = read ? read(given) : input?.type === "number" ? Number(given) : given;
+    const value = filename ? values[name] : read ? read(given) : input?.type === "number" ? Number(given) : given;
     if (budget) fields.budget = { ...fields.budget, [budget]: value };
     else fields[name] = value;
   }

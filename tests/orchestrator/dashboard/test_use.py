@@ -9,7 +9,8 @@ import pytest
 from agent_runtime.analysis.agents.analysts import ANALYSTS
 from agent_runtime.bus.journal import Journal
 from agent_runtime.bus.presence import Presence
-from agent_runtime.contracts.envelope import Envelope, Failure, now
+from agent_runtime.contracts.conversation import LlmUse
+from agent_runtime.contracts.envelope import Envelope, Failure, ToolUse, now
 from agent_runtime.contracts.messages import Heartbeat
 from agent_runtime.contracts.verdict import Verdict
 from agent_runtime.core.loop.readiness import ready_llms
@@ -400,3 +401,39 @@ def test_a_kernel_for_training_is_asked_for_and_its_memory_is_shown(page, expect
     expect(page.get_by_role("dialog")).to_contain_text("forward and backward")
     expect(page.get_by_role("row", name="kernel 1.5 MB 0 bytes")).to_be_visible()
     expect(page.get_by_role("row", name="eager 8 MB 2 kB")).to_be_visible()
+
+
+def test_a_run_starts_from_an_uploaded_kernel_and_shows_its_tool_calls_and_cost_within_a_step(
+    page, expect, api, tmp_path
+):
+    (tmp_path / "mine.py").write_text(ZEROS, encoding="utf-8-sig", newline="\r\n")
+    visit(page, api, "Runs")
+    page.get_by_label("The problem's code").fill("x = 1")
+    page.locator("summary").click()
+    page.get_by_label("Tool calls an attempt").fill("0")
+    page.locator("details input[type=file]").set_input_files(tmp_path / "mine.py")
+    expect(page.locator("summary")).to_contain_text("--max-tool-calls 0  --from mine.py")
+    page.get_by_role("button", name="Optimise").click()
+    expect(page.get_by_role("button", name="Cancel the run")).to_be_visible()
+    assert orders(api) == [
+        {"source": "x = 1", "budget": {"tool_calls": 0}, "kernel": ZEROS, "kernel_filename": "mine.py"}
+    ]
+
+    (run,) = api.client.list_runs().items
+    store, task = RunStore(api.producer), {"allowance": {"step": "a.write.1.1"}}
+    names = {"id": f"{run.id}.write.1.1.kernel-gen", "sender": "orchestrator", "recipient": "kernel-gen"}
+    store.save(run, step := Envelope(trace_id=run.id, payload_type="write", payload=task, **names))
+    old, new = '  puts("<u>\\n");\n  x++;', "  // none"
+    edit = ToolUse(tool="edit", duration_s=0, arguments=json.dumps({"old": old, "new": new}), result="Draft 2.")
+    use = LlmUse(
+        step="a.write.1.1.0", provider="p", model="m", duration_s=1, usage={"input_tokens": 900}, cost_usd=0.25
+    )
+    for count, spent in ((1, "$0.2500"), (2, "$0.5000")):
+        store.save(run, step.reply("model", use))
+        store.save(run, step.reply("tool", edit))
+        expect(page.locator(".stat", has_text="Cost so far")).to_contain_text(spent)
+        expect(page.locator("details.call")).to_have_count(count)
+        page.locator("details.call summary").last.click()
+    expect(page.get_by_label("old of call 1")).to_be_visible()
+    assert page.get_by_label("old of call 1").text_content() == f"{old}\n"
+    expect(page.get_by_label("Result of call 2")).to_have_text("Draft 2.")
