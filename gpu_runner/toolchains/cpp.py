@@ -46,7 +46,7 @@ class Cpp(Dsl):
             copied_from(RUNTIME / "support.py"),
             library_for(code),
         )
-        texts = {"_SHARED": library.shared, "_TEMPLATES": library.arithmetic, "_SIMD": library.own}
+        texts = {"_FW_SHARED": library.shared, "_FW_TEMPLATES": library.arithmetic, "_SIMD": library.own}
         parts = [f'{name} = r"""\n{text}\n"""' if text else f'{name} = ""' for name, text in texts.items()]
         parts += [builder.definitions.rpartition("\n\n\n")[0], wrapper.definitions.partition("\n\n\n")[2]]
         return Support(tuple({*builder.imports, *wrapper.imports}), "\n\n\n".join(parts))

@@ -7,19 +7,20 @@ import tempfile
 
 from gpu_runner.compiler.runtime.build import _cached, _compile
 
-_SHARED = _TEMPLATES = _SIMD = ""
+_FW_SHARED = _FW_TEMPLATES = _SIMD = ""
 
 
 def build_cpp(source: str) -> ctypes.CDLL:
     """Compile `source` after the vector helpers. The templates are compiled by themselves, so an edit spares them."""
-    whole = f'{_SHARED}\n{_SIMD}\n// {hashlib.sha256(_TEMPLATES.encode()).hexdigest()}\n#line 1 "cpp"\n{source}'
+    linked = hashlib.sha256(_FW_TEMPLATES.encode()).hexdigest()  # The cache's key must cover them too.
+    whole = f'{_FW_SHARED}\n{_SIMD}\n// {linked}\n#line 1 "cpp"\n{source}'
     cached, _, is_there = _cached(whole, "kernel.so")
     if is_there:
         return ctypes.CDLL(cached)
     with tempfile.TemporaryDirectory() as folder:
-        text = ["-Werror=return-type", "-x", "c++", "-"]
+        text, unit = ["-Werror=return-type", "-x", "c++", "-"], _FW_SHARED + _FW_TEMPLATES
         try:
-            objects = [_compile(_SHARED + _TEMPLATES, "templates.o", ["-c", *text], folder)] if _TEMPLATES else []
+            objects = [_compile(unit, "templates.o", ["-c", *text], folder)] if _FW_TEMPLATES else []
             return ctypes.CDLL(_compile(whole, "kernel.so", ["-shared", *objects, *text], folder))
         except RuntimeError as error:
             raise RuntimeError(_compile_errors(str(error), source)) from None

@@ -85,6 +85,23 @@ def test_drafts_call_the_templates_that_the_generator_does(body, inputs, init, f
     drafted.agrees(drafted.model())
 
 
+def test_the_guard_sends_each_variant_to_its_own_method():
+    drafted = Drafted(problem("x: return x + 1 if x.shape[0] > 1 else x - 1", "torch.randn(6, 19)"))
+    assert "def _forward_1(" in drafted.code
+    model = drafted.model()
+    for batch in (6, 1):
+        drafted.agrees(model, torch.randn(batch, 19))
+
+
+@sweep
+def test_a_triton_draft_may_time_its_attention_against_the_library():
+    source = problem(ATTENTION, "*(torch.randn(1, 2, 20, 16) for _ in range(3))")
+    drafted = Drafted(source, Schedule(flash=True, sdpa="faster"), dsl="triton")
+    assert "_faster(" in drafted.code
+    with emulating():
+        drafted.agrees(drafted.model())
+
+
 def test_a_frozen_draft_notices_new_weights_and_can_be_refreshed():
     drafted = Drafted(problem("x: return x * self.w.softmax(0)", "torch.randn(6, 19)", WEIGHT), freeze=True)
     assert "_freeze(" in drafted.code and "def _freeze" not in drafted.code
