@@ -87,7 +87,8 @@ def _call(node: Node, names: Names) -> str:
             return f"[{', '.join(map(shown, argument))}]"
         if not isinstance(argument, dict):
             return repr(argument)
-        return names.get(argument["tensor"], argument["tensor"]) if "tensor" in argument else str(*argument.values())
+        (inner,) = map(str, argument.values())
+        return names.get(inner, inner) if "tensor" in argument else inner
 
     arguments, is_by_position = [], True
     for key, argument in node.args.items():

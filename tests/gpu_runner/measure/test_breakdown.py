@@ -1,14 +1,20 @@
 """Where a call's time goes, the caches' sizes, and the agreement of a speed-up with its times."""
 
 import ctypes
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from agent_runtime.contracts.jobs import VerifyJob
+from agent_runtime.contracts.problem import Problem
 from gpu_runner.measure import caches
 from gpu_runner.measure.breakdown import breakdown
 from gpu_runner.measure.intervals import medians_agree, speedup
 from gpu_runner.problem.loading import run_module
+from gpu_runner.verify.gates.timing import _caveats, _timing
+from tests.support.generating import problem
+from tests.support.timings import disturb, fewest_repeats, time_briefly
 
 SOURCE = """import ctypes, torch
 lib = ctypes.CDLL(None)
@@ -56,6 +62,18 @@ def test_each_part_has_its_line_and_pass_and_the_launches_are_put_back(tmp_path,
     assert isinstance(module.lib.getpid, ctypes._CFuncPtr)
 
 
+def test_a_profiled_verdict_divides_both_sides_times(runner, monkeypatch):
+    fewest_repeats(monkeypatch)
+    time_briefly(monkeypatch)
+    disturb(monkeypatch, None)
+    source = problem("x: return (x + x).relu()", "torch.randn(4, 33)")
+    kernel = f"{source}\n\nclass ModelNew(Model):\n    def forward(self, x):\n        return x.clamp(min=0) * 2\n"
+    job = VerifyJob(prepared=runner.prepare(Problem(source=source)), source=kernel, allow_ops=("*",), profile=True)
+    found = runner.verify(job).breakdown
+    assert [{part.name for part in side} for side in (found.eager, found.kernel)] == [{"add", "relu"}, {"clamp", "mul"}]
+    assert "(x + x).relu()" in job.prepared.problem.source.split("\n")[found.eager[0].line - 1]
+
+
 def test_a_cache_is_one_dies_and_not_the_packages(tmp_path, monkeypatch):
     listed = [("Data", 1, "32K", "3,67"), ("Instruction", 1, "64K", "3,67"), ("Unified", 3, "32768K", "0-7,64-71")]
     for k, values in enumerate(listed):
@@ -73,5 +91,9 @@ def test_a_speed_up_is_the_quotient_of_its_times_and_medians_from_two_states_are
     eager, kernel = [4.99] * 7 + [9.0] * 6, [5.09] * 6 + [9.11] * 7  # They are equal in all rounds but one.
     found = speedup(eager, kernel)
     assert found.median == pytest.approx(4.99 / 9.11) and found.low <= found.median and found.high > 0.98
-    assert not medians_agree(eager, kernel)
+    bursts = [[SimpleNamespace(time_ms=t, launch_ms=None, disturbance=None) for t in side] for side in (eager, kernel)]
+    counted = [{"eager": theirs, "kernel": own} for theirs, own in zip(*bursts, strict=True)]
+    rounds = SimpleNamespace(counted=counted, contention=None, disturbed=0)
+    timing = _timing(SimpleNamespace(contenders=["kernel", "eager"]), rounds, bursts[1])
+    assert timing.claim("eager") == "at most 1.02x" and "speed changed" in _caveats(timing)[0]
     assert medians_agree(eager, [time_ms / 3 for time_ms in eager])
