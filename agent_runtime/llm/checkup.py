@@ -71,7 +71,7 @@ def _ollamas_context(name: str, provider: Provider, llm: str) -> int | None:
     """A tiny call cannot show a small context, but Ollama lists that of each loaded LLM. Other servers answer 404."""
     import httpx2
 
-    if name in VENDORS or provider.key_variable or not provider.url:
+    if not (provider.url and provider.is_self_hosted(name)):
         return None
     with contextlib.suppress(httpx2.HTTPError, ValueError, LookupError, TypeError):
         listed = httpx2.get(f"{provider.url.rstrip('/').removesuffix('/v1')}/api/ps", timeout=timeout(10)).json()

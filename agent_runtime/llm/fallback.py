@@ -60,6 +60,8 @@ class ProviderFallback:
                 causes[name] = f"{name}: {self.redacted(str(error))}"
                 if self.meter.left_s <= 0:
                     raise BudgetError(f"the time budget ran out during step {request.step}") from None
+                if error.kind == "context overflow" and self.settings.providers[name].is_self_hosted(name):
+                    causes[name] += f". {ADVICE}"
                 if not error.is_transient:
                     raise _ERRORS.get(error.kind, ProviderError)(causes[name]) from None
                 retries.failed(name, error, self._billed_tries > billed_before)

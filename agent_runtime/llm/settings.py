@@ -141,6 +141,10 @@ class Provider(_Strict):
             return "a `url` (FUSEWRIGHT_LOCAL_URL)" if name == "local" else "a `url`"
         return self.key_variable if self.key_variable and not self.key() else None
 
+    def is_self_hosted(self, name: str) -> bool:
+        """A server that needs no key is taken to be the user's own."""
+        return bool(self.url) and name not in VENDORS and not self.key_variable
+
     def is_vendors_own(self, name: str, vendor: str) -> bool:
         """Returns whether it is the server that the vendor's variables, such as `*_CUSTOM_HEADERS`, were set for."""
         meant = os.environ.get(f"{vendor.upper()}_BASE_URL", "").strip() or VENDORS[vendor]

@@ -38,7 +38,10 @@ _OVERFLOW = re.compile(
     re.I,
 )
 _NO_TOOLS = re.compile(r"not support tools|tools? (param|choice) requires|tool_choice.*requires|enable-auto-tool", re.I)
-_CAP = re.compile(r"max_(new_|output_|completion_)?tokens|(output|completion) tokens|in the (completion|output)", re.I)
+_CAP = re.compile(
+    r"max(imum)?[_ ]?(new|output|completion)?[_ ]?tokens|(output|completion) tokens|in the (completion|output)", re.I
+)
+_TOO_HIGH = re.compile(r"too (large|high)|exceed|greater than(?! or equal)|less than|at most|above|range|<=| > ", re.I)
 _MOST_TOKENS = re.compile(
     r"> (\d+), which is the maximum|supports at most (\d+)|less than or equal to `?(\d+)|<= (\d+)|range.*\[1, (\d+)\]"
 )
@@ -98,9 +101,9 @@ def failure_of(status: int | None, body: Any, headers: Mapping[str, str] | None 
     failure = CallError(
         kind, detail, _retry_after_s(headers), should_retry, is_busy=status in (429, 502, 503, 504, 529)
     )
-    stated = _MOST_TOKENS.search(detail)
-    if _CAP.search(f"{detail} {fields.get('param')}") and (kind == "context overflow" or (stated and status < 429)):
-        failure.rejects = "cap"
+    is_too_high = kind == "context overflow" or (kind == "bad request" and _TOO_HIGH.search(detail))
+    if is_too_high and _CAP.search(f"{detail} {fields.get('param')}"):
+        stated, failure.rejects = _MOST_TOKENS.search(detail), "cap"
         failure.most_tokens = int(stated[stated.lastindex or 0]) if stated and kind == "bad request" else None
     elif kind == "bad request":
         failure.rejects = next((part for part, words in _REJECTED.items() if words.search(str(body))), None)

@@ -99,6 +99,8 @@ def test_an_older_models_limits_are_learned_once_and_for_nothing(models, provide
         (400, "max_tokens is too large: 48000. This model supports at most 16384 completion tokens", 16_384),
         (400, "Invalid max_tokens value, the valid range of max_tokens is [1, 8192]", 8192),
         (400, "'max_tokens' is too large: 48000. This model's maximum context length is 32768 tokens", 24_000),
+        (400, "The maximum tokens you requested exceeds the model limit", 24_000),
+        (400, "max_tokens=48000 cannot be greater than max_model_len", 24_000),
         (429, "Request too large for m: Limit 30000. The input or output tokens must be reduced", 24_000),
     ],
 )
@@ -109,7 +111,7 @@ def test_a_cap_that_a_server_rejects_is_lowered(models, status, message, cap):
 
 def test_a_prompt_that_fits_under_no_cap_is_an_overflow(models):
     models.answer = lambda _: Fail(400, {"message": "maximum context length is 8 tokens (9 in the completion)"})
-    with pytest.raises(ContextOverflowError):
+    with pytest.raises(ContextOverflowError, match="OLLAMA_CONTEXT_LENGTH"):
         providers_of("local")[0].complete(ASK)
     assert [cap for cap, _ in sent(models)] == [48_000, 24_000, 12_000, 6000, 3000, 1500, 750, 375]
 
