@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from agent_runtime.contracts.base import explain
 from agent_runtime.contracts.conversation import SearchBudget
-from agent_runtime.contracts.problem import Problem
+from agent_runtime.contracts.problem import GivenKernel, Problem
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.core.loop.readiness import ready_llms
@@ -42,6 +42,7 @@ def optimize(
     budget: SearchBudget | None = None,
     freeze: bool = False,
     backward: bool = False,
+    start_from: str | os.PathLike[str] | None = None,
 ) -> Optimized:
     """Return a drop-in replacement for `module` whose forward pass is a verified kernel, and its receipt.
 
@@ -60,25 +61,36 @@ def optimize(
 
     Language models are used only when given a `budget`, since what they write then runs in this process too.
 
+    `start_from` is your own kernel, as a file's path or its text. With a `budget` it is mended or sped up, and without
+    one it is only compared with the generator's. Its `ModelNew` is mixed into the module's class and never constructed,
+    so it must read the module's own attributes.
+
     `kernel.py` and `receipt.json` are written to `out`, or else to the run's folder. Raises `InputError`,
     `NoKernelError` or `UndecidedError`.
     """
+    given = None
+    if start_from is not None:
+        file = _file(start_from)
+        given = GivenKernel.of(file["source"], file.get("filename", "kernel.py"))
     if out is not None:
         check_destination(Path(out))
     if isinstance(llms := ready_llms() if budget else None, str):
         raise InputError(f"a budget was given, but {llms}")
-    with start_runner(trusted=not budget) as runner, tempfile.TemporaryDirectory(prefix="fusewright-") as scratch:
+    with (
+        start_runner(trusted=not (budget or given)) as runner,
+        tempfile.TemporaryDirectory(prefix="fusewright-") as scratch,
+    ):
         from gpu_runner.live import drop_in, original_of, problem_from
 
         original = original_of(module)
         problem = problem_from(original, example_inputs, Path(scratch), bool(backward))
-        problem = problem.model_copy(update={"freeze": bool(freeze)})
+        problem = problem.model_copy(update={"freeze": bool(freeze), "start_from": given})
         limits = budget.model_dump(exclude_unset=True) if budget else {}
         folder = RunFolder.create(runs_folder(), Run(problem=problem, airgap=not budget, budget=limits, recalls=True))
         written = folder.path if out is None else Path(out)
         delivery = drive(folder, runner_tools(runner), written, llms=llms)
     if failure := delivery.failure:
-        raise type(failure)(f"{failure} in {written}")
+        raise type(failure)(f"{failure}{'' if delivery.kernel else '; the receipt is'} in {written}")
     unchanged = delivery.receipt.outcome == "unchanged"
     return Optimized(module if unchanged else drop_in(delivery.kernel, original), delivery.receipt)
 

@@ -29,7 +29,7 @@ def plan(context: Context, request: PlanRequest) -> Plan:
     try:
         worthwhile, reason = _assess(inspection)
     except NoKernelError as error:
-        if not request.with_models:
+        if not (request.with_models or request.problem.start_from):
             raise NoKernelError(f"{error}\nThat is beyond the generator; a language model may write it.") from None
         return Plan(inspection=inspection, worthwhile=False, reason=str(error), beyond_generator=True, **search)
     return Plan(inspection=inspection, worthwhile=worthwhile, reason=reason, **search)

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_valida
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.envelope import Envelope, now
-from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, Machine, Problem
+from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, FROM_HELP, GivenKernel, Machine, Problem
 from agent_runtime.contracts.receipt import Outcome, Receipt
 from agent_runtime.contracts.search import Described
 from agent_runtime.errors import InputError
@@ -48,6 +48,8 @@ class Optimize(Contract):
 
     source: str = Field(description="The text of a file with `Model` and `get_inputs()`.")
     filename: str = Field(default="problem.py", max_length=300)
+    kernel: str | None = Field(default=None, description=f"The text of {FROM_HELP}.")
+    kernel_filename: str = Field(default="kernel.py", max_length=300)
     dsl: str | None = None
     target: str | None = None
     set: dict[str, Any] = {}
@@ -82,6 +84,8 @@ class Optimize(Contract):
     @classmethod
     def of(cls, problem: Problem) -> "Optimize":
         same = problem.model_dump(include=set(cls.model_fields))
+        if given := problem.start_from:
+            same |= {"kernel": given.source, "kernel_filename": given.filename}
         return cls(**same, set=problem.overrides, fit=problem.fit_bytes, timeout=problem.timeout_s)
 
     def problem(self) -> Problem:
@@ -100,6 +104,7 @@ class Optimize(Contract):
             target=self.target,
             timeout_s=self.timeout,
             max_autotune=self.max_autotune,
+            start_from=None if self.kernel is None else GivenKernel.of(self.kernel, self.kernel_filename),
         )
 
 
@@ -107,6 +112,7 @@ class Optimized(Contract):
     run_id: str
     outcome: Outcome
     kernel: str
+    """This is empty if the outcome is `failed`."""
     receipt: Receipt
 
 

@@ -9,11 +9,13 @@ from pydantic import AfterValidator, Field, model_validator
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.schedule import Partition
+from agent_runtime.errors import InputError
 from agent_runtime.text import one_line
 
 FRAMEWORK_LABELS = {"torch": "PyTorch", "numpy": "NumPy", "mindspore": "MindSpore"}
 FREEZE_HELP = "promise that the weights will not change, so that kernels and torch.compile may hold copies of them"
 BACKWARD_HELP = "for training: the kernel also gives gradients, which are checked and timed with the forward pass"
+FROM_HELP = "your own kernel to start from: it is mended if it is wrong, and sped up if it is right"
 NOTHING_TO_DIFFERENTIATE = "has nothing to differentiate"
 """The words by which a suite knows that refusal."""
 FROZEN = "The weights were promised not to change (--freeze), so copies of them may be held."
@@ -36,6 +38,21 @@ class LiveModule(Contract):
     graph: Graph
     skeleton: str = ""
     """Code that builds the module's layers and settings without its weights, for its kernel to be kept with."""
+
+
+class GivenKernel(Contract):
+    """The user's own kernel, from which a run starts."""
+
+    source: Source
+    filename: Annotated[str, AfterValidator(one_line)] = "kernel.py"
+
+    @classmethod
+    def of(cls, source: str, filename: str) -> "GivenKernel":
+        """Refuses a file that is no kernel at all, so that nothing is spent on mending it."""
+        given = cls(source=source, filename=filename)
+        if "ModelNew" not in source:
+            raise InputError(f"{given.filename} has no `ModelNew`, so it is not a kernel to start from")
+        return given
 
 
 class Problem(Contract):
@@ -63,6 +80,8 @@ class Problem(Contract):
     live: LiveModule | None = None
     max_autotune: bool = False
     """Whether to time Inductor with freezing and max-autotune as well."""
+    start_from: GivenKernel | None = Field(default=None, repr=False)
+    """If no DSL is named, this kernel's is used. A prepared problem no longer carries it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -132,6 +151,8 @@ class Inspection(Contract):
     """The problem in the form of a kernel file, which is handed over when no kernel beats it."""
     obstacle: str | None = None
     """Why the generator has nothing to work with. If export failed, the graph has inputs and no operators."""
+    given_code: str = ""
+    """The user's kernel as an LLM is shown it, without any helpers and guards that Fusewright had added."""
 
 
 def sha256(text: str) -> str:

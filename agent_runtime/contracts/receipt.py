@@ -3,14 +3,15 @@
 from typing import Literal
 
 from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.jobs import Trial
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.schedule import ExternOp, Schedule
 from agent_runtime.contracts.scorecard import Scorecard
-from agent_runtime.contracts.search import Cost, Search
+from agent_runtime.contracts.search import Cost, GivenAttempt, Search
 from agent_runtime.contracts.verdict import Evidence, GateResult, Resources, Timing
 
-Outcome = Literal["kernel", "partial", "unchanged", "unverified"]
+Outcome = Literal["kernel", "partial", "unchanged", "unverified", "failed"]
 
 
 class Attempt(Contract):
@@ -54,7 +55,11 @@ class Receipt(Contract):
     deterministic: bool | None = None
     degenerate: bool = False
     serves: tuple[str, ...] = ()
-    author: Literal["generator", "model"] | None = None
+    author: Literal["generator", "model", "user"] | None = None
+    started_from: GivenAttempt | None = None
+    """How the kernel that the user gave fared."""
+    failure: Failure | None = None
+    """Why the outcome is `failed`. The receipt then describes no kernel, and `kernel_sha256` is empty."""
     remembered: str | None = None
     """The earlier run that found this kernel, if this one only verified it again."""
     search: Search | None = None

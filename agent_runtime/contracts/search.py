@@ -11,7 +11,7 @@ from agent_runtime.contracts.steps import Finding
 from agent_runtime.contracts.verdict import GateResult, Timing
 from agent_runtime.units import counted
 
-Move = Literal["write", "repair", "improve", "recall"]
+Move = Literal["write", "repair", "improve", "recall", "given"]
 Ending = Literal[
     "planner stopped",
     "out of ideas",
@@ -81,6 +81,15 @@ class LlmAttempt(Contract):
     def score(self) -> float:
         """Returns what the search tries to lower: the time, or with no hardware the scorecard's charge."""
         return self.scorecard.charge if self.scorecard and self.is_correct else self.time_ms
+
+
+class GivenAttempt(LlmAttempt):
+    """The user's own kernel, as the search's first attempt."""
+
+    id: str = "0.1"
+    idea: int = 0
+    move: Move = "given"
+    filename: str
 
 
 class Cost(Contract):

@@ -6,7 +6,7 @@ import math
 import os
 from pathlib import Path
 
-from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, Problem
+from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, FROM_HELP, GivenKernel, Problem
 from agent_runtime.errors import InputError
 from agent_runtime.units import parse_bytes
 from gpu_runner.problem.hints import read_hints
@@ -41,6 +41,16 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=seconds, default=60.0, metavar="S", help="the limit on one call of your code (default 60)")
 
 
+def add_from_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--from", dest="start_from", type=path, metavar="KERNEL.py", help=FROM_HELP)
+
+
+def read_given(args: argparse.Namespace) -> GivenKernel | None:
+    """Reads the kernel that --from names, for a command that has that option."""
+    file = getattr(args, "start_from", None)
+    return GivenKernel.of(read_source(file), display_name(file.name)) if file else None
+
+
 def read_problem(file: Path, args: argparse.Namespace) -> Problem:
     """Reads a problem file, and at once refuses what can be refused without importing torch."""
     source, filename = read_source(file), display_name(file.name)
@@ -62,6 +72,7 @@ def problem_with(source: str, filename: str, args: argparse.Namespace) -> Proble
         target=args.target,
         timeout_s=args.timeout,
         max_autotune=args.max_autotune,
+        start_from=read_given(args),
     )
 
 

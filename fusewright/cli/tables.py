@@ -17,7 +17,7 @@ from agent_runtime.contracts.verdict import Baseline, GateResult, Interval, Reso
 from agent_runtime.core.replies import clipped
 from agent_runtime.units import counted, show_bytes, show_time
 from fusewright.terminal import plain, plain_line
-from orchestrator.workflow.drivers.files import KERNEL, RECEIPT, REPORT
+from orchestrator.workflow.drivers.files import KERNEL, RECEIPT, REPORT, receipt_name
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> RenderableType:
@@ -50,7 +50,7 @@ def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
     if receipt.gates:
         yield from _evidence(receipt.gates, receipt.timing, receipt.machine)
         yield from _resources(receipt.resources, receipt.scorecard)
-    elif receipt.attempts:
+    elif receipt.attempts and receipt.outcome != "failed":
         yield from _evidence(receipt.attempts[-1].gates, receipt.attempts[-1].timing, receipt.machine)
     yield from _notes(receipt.sizes, receipt.notes)
     for op in receipt.left_to_pytorch if receipt.outcome != "unchanged" else ():
@@ -59,6 +59,9 @@ def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
     yield from (plain(f"Algebra: {rewrite}") for rewrite in receipt.rewrites)
     if receipt.cost.calls:
         yield plain(f"Cost: {receipt.cost}.")
+    if receipt.outcome == "failed":
+        yield plain(f"Wrote {out / receipt_name(out, receipt)}, and no kernel")
+        return
     won = receipt.timing and receipt.timing.is_faster
     yield Text(f"{receipt.outcome}: ", "bold green" if won else "bold yellow") + plain(receipt.summary)
     remark = " (the reference)" if receipt.outcome == "unchanged" else ""

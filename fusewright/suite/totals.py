@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import Literal
 
 from pydantic import Field
 
@@ -15,7 +14,7 @@ from agent_runtime.units import counted, show_time
 
 class Entry(Contract):
     problem: str
-    outcome: Outcome | Literal["failed"]
+    outcome: Outcome
     detail: str
     duration_s: float
     input_shapes: tuple[str, ...] = ()

@@ -20,6 +20,7 @@ from gpu_runner.problem.source import embeddable, on_cpu, with_overrides
 from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
 from gpu_runner.service.assembly import assemble
 from gpu_runner.service.drafts import editable
+from gpu_runner.service.given import own_code, wanted_dsl
 from gpu_runner.service.placement import Toolchains, recognised
 from gpu_runner.service.tuning import tune
 from gpu_runner.service.workbench.jobs import try_out
@@ -88,6 +89,7 @@ class Runner:
             partition=partition_of(graph),
             reference=render_unchanged(None if problem.live else embeddable(prepared.problem.source)),
             obstacle=obstacle,
+            given_code=own_code(problem.start_from.source, prepared.dsl) if problem.start_from else "",
         )
 
     def _export(self, child: Child, prepared: Prepared) -> tuple[Graph, str | None]:
@@ -205,9 +207,9 @@ class Runner:
         if problem.backward and problem.freeze:
             raise InputError("--backward and --freeze exclude each other, since training changes the weights")
         target = canonical(problem.target) if problem.target else None
-        dsl = self.toolchains.dsl(problem.dsl, target, framework)
+        dsl = self.toolchains.dsl(wanted_dsl(problem, framework), target, framework)
         machine = self.toolchains.machine(dsl, target, framework, fresh=True)
-        problem = problem.model_copy(update={"dsl": dsl, "target": target, "framework": framework})
+        problem = problem.model_copy(update={"dsl": dsl, "target": target, "framework": framework, "start_from": None})
         sandbox = self.toolchains.sandbox(dsl, framework)
         device = judging_device(machine.device)
         with sandbox.child("inspector", device, problem.timeout_s, readable_for(problem)) as child:

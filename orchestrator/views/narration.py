@@ -59,7 +59,9 @@ def _reviewed(key: list[str], review: Review) -> str:
             return "; ".join(f"{name} takes {show_time(b.time_ms.median)}" for name, b in timing.baselines.items())
         case ["reference", *_] if review.verdict.timing:
             return f"the baselines' times are only rough, since {review.verdict.timing.contention}"
-        case ["check", "0", *_] | ["recall", *_]:
+        case ["given", *_]:
+            return f"your kernel: {told}"
+        case ["check", "0", "0", *_] | ["recall", *_]:
             return f"remembered: {told}"
         case ["check", idea, number, *_]:
             return f"{idea}.{number}: {told}"

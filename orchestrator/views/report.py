@@ -46,7 +46,7 @@ _PAGE = """<!doctype html>
 def file_of(name: FileName, summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized | None) -> str:
     if name == "report.html":
         return report(view_of(summary, trace, delivered, highlight=True))
-    if not delivered:
+    if not delivered or (name == "kernel.py" and not delivered.kernel):
         raise NotFoundError(f"run {summary.id} has no {name}: it is {summary.state}")
     return delivered.kernel if name == "kernel.py" else delivered.receipt.model_dump_json(indent=2) + "\n"
 

@@ -22,7 +22,7 @@ from orchestrator.views.tool_calls import ToolCallView, tool_call
 
 class AttemptView(Contract):
     id: str
-    author: Literal["generator", "model"]
+    author: Literal["generator", "model", "user"]
     move: str
     parent: str | None = None
     idea: int | None = None
@@ -89,7 +89,7 @@ def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized
     kept = _kept(list(reader.attempts.values()), delivered.receipt) if delivered else None
     unjudged: dict[str, Any] = {"state": "running" if summary.state == "running" else "unfinished"}
     attempts = [AttemptView(**unjudged | fields, is_kept=name == kept) for name, fields in reader.attempts.items()]
-    has_kernel = delivered and delivered.outcome != "unchanged"
+    has_kernel = delivered and delivered.outcome not in ("unchanged", "failed")
     texts = {"problem": reader.source, "kernel": delivered.kernel if delivered and has_kernel else ""}
     texts |= {f"code {attempt.id}": attempt.code for attempt in attempts}
     texts |= {f"call {k} code": call.arguments.get("code", "") for k, call in enumerate(reader.tool_calls)}
@@ -105,12 +105,12 @@ def view_of(summary: RunSummary, trace: Sequence[Envelope], delivered: Optimized
         input_shapes=reader.prepared.get("input_shapes", ()),
         conditions=Conditions(**reader.problem, sizes=sizes),
         outlook=reader.outlook,
-        ideas=reader.ideas,
+        ideas=[SearchedIdea(title="Your kernel", number=0)] * ("0.1" in reader.attempts) + reader.ideas,
         attempts=attempts,
         tool_calls=reader.tool_calls,
         timeline=reader.timeline,
         cost=delivered.receipt.cost if delivered else Cost.of(reader.uses),
-        kernel=delivered.kernel if delivered else None,
+        kernel=(delivered.kernel or None) if delivered else None,
         receipt=delivered.receipt if delivered else None,
         listings=listings,
     )
@@ -126,7 +126,7 @@ def _kept(attempts: list[dict[str, Any]], receipt: Receipt) -> str | None:
 class _Reader:
     def __init__(self, run_id: str) -> None:
         self._run_id, self._requests = run_id, dict[str, Envelope]()
-        self.source = self.outlook = self._sketch = ""
+        self.source = self.outlook = self._sketch = self._given = ""
         self.problem: dict[str, Any] = {}
         self.prepared: dict[str, Any] = {}
         self.attempts: dict[str, dict[str, Any]] = {}
@@ -179,6 +179,8 @@ class _Reader:
                 earlier = payload.get("earlier") or {}
                 found = {"author": "model", "move": payload.get("move", "write"), "parent": earlier.get("id")}
                 self.attempts[f"{idea}.{turn}"] = {"id": f"{idea}.{turn}", "idea": int(idea), **found}
+            case "verify", ["given", _]:
+                self.attempts["0.1"] = {"id": "0.1", "idea": 0, "author": "user", "move": "given", "code": self._given}
             case "assemble", [*_, "0", "0"]:
                 self.attempts["0.0"] = {"id": "0.0", "author": "model", "move": "recall", "code": payload["code"]}
 
@@ -195,6 +197,7 @@ class _Reader:
         match kind:
             case "plan":
                 self.prepared = payload["inspection"]["prepared"]
+                self._given = payload["inspection"].get("given_code", "")
             case "design":
                 self._sketch = payload["sketch"]
             case "generate":
@@ -227,4 +230,4 @@ class _Reader:
 
 
 def _generated(key: list[str]) -> str:
-    return f"G{int(key[0]) + 1}" if key[0].isdecimal() else "G0" if key[0] == "recall" else ""
+    return f"G{int(key[0]) + 1}" if key[0].isdecimal() else {"recall": "G0", "given": "0.1"}.get(key[0], "")

@@ -10,7 +10,7 @@ from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.jobs import Candidate, DesignRequest, TuneJob
 from agent_runtime.contracts.schedule import Schedule
-from agent_runtime.contracts.search import Cost, LlmAttempt, Search, unpriced_note
+from agent_runtime.contracts.search import Cost, GivenAttempt, LlmAttempt, Search, unpriced_note
 from agent_runtime.contracts.steps import Plan, PlanRequest, Review, VerifyRequest
 from agent_runtime.contracts.tasks import Situation, Tried
 from agent_runtime.core.agent import Agent
@@ -20,7 +20,8 @@ from agent_runtime.units import show_time
 from orchestrator.storage.recall import MEMORY, RECALL, Remembered, key_of
 from orchestrator.storage.record import Record
 from orchestrator.workflow.comparing import compared
-from orchestrator.workflow.judging import Proven, allowed_ops, judged
+from orchestrator.workflow.given import branch_of, first_attempt
+from orchestrator.workflow.judging import Proven, allowed_ops, as_given, judged
 from orchestrator.workflow.search import Searcher
 from orchestrator.workflow.steps import Asker, Step, WaitingError
 
@@ -41,6 +42,8 @@ class Finished:
     """The run that first found the kernel, if it came from memory."""
     recalled: LlmAttempt | None = None
     """How an LLM's kernel from memory fared."""
+    given: GivenAttempt | None = None
+    """How the user's own kernel fared."""
     generator_failure: str | None = None
     search: Search | None = None
     cost: Cost = field(default_factory=Cost)
@@ -69,14 +72,17 @@ class _Workflow:
         if self.order.recalls:
             known = self.asker.ask(MEMORY, RECALL, "recall.0", key_of(self.inspection))
             known = Remembered(lessons=known.lessons) if self.order.fresh else known
+        from_user = self._given()
         from_memory = self._recalled(known)
         is_settled = not self.budget or (
-            known.settles(self.budget, done.plan.team) and bool(from_memory or not known.code)
+            not from_user and known.settles(self.budget, done.plan.team) and bool(from_memory or not known.code)
         )
         if not (from_memory and is_settled and known.code_has_won):
             self._generate(known)
         if from_memory:
             self._weigh(from_memory, known)
+        if from_user:
+            self._weigh_given(from_user)
         if self.budget and is_settled:
             done.notes.append(
                 "these models have searched this graph before; --fresh, or a larger budget, searches again"
@@ -93,7 +99,7 @@ class _Workflow:
     def _why_unbeatable(self) -> str | None:
         """Returns why no kernel could be shown to be better than the one in hand, where the hardware is absent."""
         kernel, absent = self.done.best or self.done.unverified, self.inspection.prepared.machine.emulates
-        if not (kernel and absent):
+        if not (kernel and absent) or (self.done.given and self.done.given.finding == "rejected"):
             return None
         if not (self.done.best and (scorecard := kernel.review.verdict.scorecard)):
             return f"without an {absent.name} nothing can show its kernel faster"
@@ -101,9 +107,11 @@ class _Workflow:
 
     def _search(self, budget: SearchBudget, known: Remembered) -> None:
         done = self.done
-        searcher = Searcher(self.record, budget, self._situation(known), done.best)
+        branches = [branch_of(done.given)] if done.given and done.given.finding != "undecided" else []
+        searcher = Searcher(self.record, budget, self._situation(known), done.best, branches)
         search, winner = searcher.run()
-        done.unverified = searcher.unverified or done.unverified
+        if not (done.unverified and done.unverified.given_as):
+            done.unverified = searcher.unverified or done.unverified
         done.notes += searcher.notes
         if winner:
             done.best, done.remembered = winner, None
@@ -123,6 +131,31 @@ class _Workflow:
                     f"the budget of {budget_s:g} s was spent before the {agent.name}'s turn; raise `budget_s`"
                 ) from None
             raise
+
+    def _given(self) -> Proven | None:
+        if not (kernel := self.order.problem.start_from):
+            return None
+        review = self._ask(VERIFIER, "given.0", as_given(self.inspection, kernel.source, kernel.filename))
+        self.done.given, proven = first_attempt(kernel, self.inspection, review)
+        return proven
+
+    def _weigh_given(self, from_user: Proven) -> None:
+        """The user's kernel stays unless another is clearly better."""
+        done, verdict = self.done, from_user.review.verdict
+        if verdict.undecided:
+            done.unverified = from_user
+        if verdict.accepted and verdict.machine.emulates and not verdict.resources:
+            done.notes.append(f"{from_user.given_as} launches nothing on the target, so it is only a starting point")
+        if not from_user.is_of_use:
+            return
+        standing = compared(done.best, from_user) if done.best else "no faster"
+        if standing != "faster":
+            done.best, done.remembered = from_user, None
+        if standing == "inconclusive":
+            done.notes.append(
+                f"the timing did not decide between {from_user.given_as} and Fusewright's own kernel; "
+                "repeat the run on a quiet machine to compare them"
+            )
 
     def _recalled(self, known: Remembered) -> Proven | None:
         """Judges the remembered kernel again. An air-gapped run delivers nothing that an LLM wrote."""
@@ -166,7 +199,7 @@ class _Workflow:
                 if verdict.accepted or verdict.undecided or (rejected and not done.attempts[-1][0].schedule.products):
                     return
         except NoKernelError as error:
-            if not self.budget or self.asker.asked[-1] not in self.record.failures:
+            if not (self.budget or done.given) or self.asker.asked[-1] not in self.record.failures:
                 raise
             done.generator_failure = str(error)
 

@@ -17,6 +17,7 @@ from agent_runtime.units import counted, show_time
 from agent_runtime.version import VERSION
 from orchestrator.storage.record import Run
 from orchestrator.workflow.advance import Finished
+from orchestrator.workflow.given import fate_of
 
 _HOW_IT_WAS_JUDGED = ("kernel_sha256", "machine", "evidence", "isolation", "seed")
 _WHAT_WAS_FOUND = ("gates", "timing", "deterministic", "degenerate", "resources", "scorecard")
@@ -25,6 +26,7 @@ _WHAT_WAS_FOUND = ("gates", "timing", "deterministic", "degenerate", "resources"
 @dataclass(frozen=True)
 class Delivery:
     kernel: str
+    """This is empty if the search found no kernel."""
     receipt: Receipt
 
     @property
@@ -38,7 +40,8 @@ class Delivery:
         """Returns the run's state, and a sentence."""
         if not self.failure:
             return self.receipt.outcome, self.receipt.summary
-        return "failed" if self.receipt.search and self.receipt.search.failure else "unverified", str(self.failure)
+        has_failed = self.receipt.failure or (self.receipt.search and self.receipt.search.failure)
+        return "failed" if has_failed else "unverified", str(self.failure)
 
     @property
     def speedup(self) -> float | None:
@@ -56,8 +59,10 @@ class Delivery:
 
     @property
     def failure(self) -> FusewrightError | None:
-        """Returns why a run with a kernel failed: the search was cut short, or nothing could check the kernel."""
+        """Returns why the run failed: it has no kernel, its search was cut short, or nothing could check the kernel."""
         receipt = self.receipt
+        if receipt.failure:
+            return receipt.failure.error()
         if not (failure := receipt.search and receipt.search.failure):
             cause = f"cannot be decided: the kernel is written, and its evidence is only `{receipt.evidence}`"
             return UndecidedError(cause) if receipt.outcome == "unverified" else None
@@ -67,7 +72,7 @@ class Delivery:
 
 
 def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
-    """Raises `NoKernelError`, or what ended the search, if a kernel was wanted and none was correct."""
+    """A search that found no correct kernel still gets a receipt. With no search, that raises `NoKernelError`."""
     plan, search, best = finished.plan, finished.search, finished.best or finished.unverified
     prepared, reference = plan.inspection.prepared, plan.inspection.reference
     receipt = Receipt(
@@ -103,22 +108,35 @@ def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
             for candidate, review in finished.attempts
         ),
         search=search,
+        started_from=finished.given,
         cost=finished.cost,
         description=run.described.description if run.described else None,
     )
+    fate = fate_of(finished.given, best, search, bool(plan.budget)) if finished.given else ""
     if not best:
-        summary = " ".join(filter(None, [_why_unchanged(finished), _fruitless(search) if search else ""]))
+        try:
+            why = _why_unchanged(finished)
+        except FusewrightError as error:
+            failure = Failure(
+                kind=type(error).__name__, message=f"{error}. {fate}".removesuffix(".") if fate else str(error)
+            )
+            if not search:
+                raise failure.error() from None
+            failed = {"outcome": "failed", "summary": failure.message, "failure": failure, "kernel_sha256": ""}
+            return Delivery("", receipt.model_copy(update=failed | {"left_to_pytorch": ()}))
+        summary = " ".join(filter(None, [why, fate, _fruitless(search) if search else ""]))
         return Delivery(reference, receipt.model_copy(update={"summary": summary}))
     verdict = best.review.verdict
-    delegated = verdict.left_to_pytorch if best.attempt else finished.attempts[-1][0].partition.delegated
-    told = [f"The kernel is {best.review.diagnosis}.", _origin(finished), FROZEN if run.problem.freeze else ""]
+    generated = None if best.attempt or best.given_as else finished.attempts[-1][0].partition
+    delegated = generated.delegated if generated else verdict.left_to_pytorch
+    told = [f"The kernel is {best.review.diagnosis}.", _origin(finished), fate, FROZEN if run.problem.freeze else ""]
     proven = {field: getattr(verdict, field) for field in (*_HOW_IT_WAS_JUDGED, *_WHAT_WAS_FOUND)} | {
         "outcome": outcome_of(delegated) if verdict.accepted else "unverified",
         "summary": " ".join(filter(None, told)),
         "left_to_pytorch": delegated,
-        "rewrites": () if best.attempt else finished.attempts[-1][0].partition.rewrites,
+        "rewrites": generated.rewrites if generated else (),
         "notes": (*verdict.notes, *finished.notes, *_unpromised(run, finished), *_time_again(run, verdict.timing, out)),
-        "author": "model" if best.attempt else "generator",
+        "author": "generator" if generated else "model" if best.attempt else "user",
         "remembered": finished.remembered,
     }
     return Delivery(best.source, receipt.model_copy(update=proven))
@@ -140,7 +158,8 @@ def _time_again(run: Run, timing: Timing | None, out: Path | None) -> list[str]:
 
 def _unpromised(run: Run, finished: Finished) -> list[str]:
     """Warns of a kernel from a resumed run of release 0.1.0, which froze the weights unasked."""
-    if run.problem.freeze or not finished.best or finished.best.attempt or not finished.attempts[-1][0].schedule.holds:
+    best = finished.best
+    if run.problem.freeze or not best or best.attempt or best.given_as or not finished.attempts[-1][0].schedule.holds:
         return []
     return ["an earlier release made this kernel, and it may miss an edit of its weights; run `optimize` again"]
 
@@ -158,7 +177,7 @@ def _why_unchanged(finished: Finished) -> str:
     is_answered = search and (
         (search.ending == "planner stopped" and not search.attempts) or any(a.is_correct for a in search.attempts)
     )
-    if is_answered or (plan.budget and not search):
+    if is_answered or (plan.budget and not search) or (finished.given and finished.given.is_correct):
         return f"The generator has no kernel: {cause}."
     if not search:
         raise NoKernelError(cause)
@@ -189,7 +208,7 @@ def _fruitless(search: Search) -> str:
 def _origin(finished: Finished) -> str:
     search = finished.search
     told = [f"It was remembered from run {finished.remembered}, and verified again."] if finished.remembered else []
-    rival = "the best before it" if finished.recalled else "the generator's"
+    rival = "the best before it" if finished.recalled or finished.given else "the generator's"
     if search and search.winner and finished.best and search.rival_scorecard:
         told.append(
             f"A model wrote it, and it was chosen by its scorecard, which is a count and no time: "

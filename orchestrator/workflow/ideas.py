@@ -66,6 +66,8 @@ class Branch:
 
     def _may_gain(self, attempt: LlmAttempt, progress: Progress) -> bool:
         """Kernel-gen has already iterated on an attempt that used the workbench, so that must lead and be cheap."""
+        if attempt.move == "given":  # The user has asked for it, however far behind it is.
+            return attempt.score < float("inf")
         if self.is_exhausted or not attempt.score < IN_REACH * progress.best_score:
             return False
         if not attempt.tool_calls:

@@ -1,6 +1,7 @@
 """Puts an LLM's code through the gates, and decides whether it has beaten the incumbent."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 from agent_runtime.builtin.kernel_gen import FINISH, KERNEL_GEN
 from agent_runtime.builtin.verifier import VERIFIER
@@ -11,6 +12,8 @@ from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.contracts.verdict import Timing
 from orchestrator.workflow.steps import Asker
 
+Attempt = TypeVar("Attempt", bound=LlmAttempt)
+
 
 @dataclass(frozen=True)
 class Proven:
@@ -19,11 +22,19 @@ class Proven:
     source: str
     review: Review
     attempt: LlmAttempt | None = None
-    """This is None for the generator's kernel."""
+    """This is None for the generator's kernel and for the user's."""
+    given_as: str | None = None
+    """The file's name, if it is the user's own kernel."""
 
     @property
     def is_of_use(self) -> bool:
-        return self.review.verdict.accepted and self.review.finding != "no faster"
+        """The user's own kernel gives way to the reference only if it is shown to be slower."""
+        verdict = self.review.verdict
+        if not self.given_as:
+            return verdict.accepted and self.review.finding != "no faster"
+        if verdict.machine.emulates:
+            return verdict.accepted and bool(verdict.resources)
+        return verdict.accepted and not (verdict.timing and verdict.timing.bounds("eager")[1] < 1)
 
 
 def allowed_ops(inspection: Inspection) -> tuple[str, ...]:
@@ -32,7 +43,19 @@ def allowed_ops(inspection: Inspection) -> tuple[str, ...]:
     return partition.unsupported_ops if partition.regions else ()
 
 
-def verified(asker: Asker, inspection: Inspection, purpose: str, source: str, left_s: float | None = None) -> Review:
+def as_given(inspection: Inspection, source: str, filename: str) -> VerifyRequest:
+    """The user's kernel is judged as `verify` would judge it, and may leave any operator to PyTorch."""
+    return VerifyRequest(problem=inspection.prepared, source=source, filename=filename, allow_ops=("*",))
+
+
+def verified(
+    asker: Asker,
+    inspection: Inspection,
+    purpose: str,
+    source: str,
+    left_s: float | None = None,
+    given_as: str | None = None,
+) -> Review:
     """The step's id holds the kernel's hash, so no stored verdict can pass for another kernel's.
 
     Raises `BudgetError` if the gates take longer than `left_s`.
@@ -43,8 +66,9 @@ def verified(asker: Asker, inspection: Inspection, purpose: str, source: str, le
         other_batches=inspection.graph.other_batches(),
         allow_ops=allowed_ops(inspection),
         strict=True,
-        time_limit_s=None if left_s is None else max(round(left_s, 3), 0),
     )
+    request = as_given(inspection, source, given_as) if given_as else request
+    request = request.model_copy(update={"time_limit_s": None if left_s is None else max(round(left_s, 3), 0.0)})
     return asker.ask(VERIFIER.name, VERIFIER.main, f"{purpose}.{sha256(source)[:8]}.0", request)
 
 
@@ -61,7 +85,7 @@ def judged(
     return attempt, Proven(assembled.source, review, attempt) if is_usable else None
 
 
-def with_review(attempt: LlmAttempt, review: Review) -> LlmAttempt:
+def with_review(attempt: Attempt, review: Review) -> Attempt:
     found = {name: getattr(review.verdict, name) for name in ("kernel_sha256", "gates", "timing", "scorecard")}
     return attempt.model_copy(update={**found, "finding": review.finding, "diagnosis": review.diagnosis})
 

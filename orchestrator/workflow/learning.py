@@ -34,7 +34,7 @@ def learn(memory: Memory, run: Run, finished: Finished) -> None:
     if search := finished.search:
         changes["lessons"] = tuple(dict.fromkeys([*known.lessons, *_lessons(search)]))[-MOST_LESSONS:]
         had_its_chance = search.ending == "planner stopped" or any(attempt.is_correct for attempt in search.attempts)
-        if had_its_chance and not search.failure:
+        if had_its_chance and not (search.failure or finished.given):
             changes |= {"searched": search.budget, "searched_by": finished.plan.team}
     if known.version == 1 and (learnt := known.model_copy(update=changes)) != Remembered():
         memory.write(key, learnt.model_dump_json())

@@ -1,6 +1,7 @@
 """Finds the best kernel that a cancelled run had verified, in its trace, since cancelling waits for nothing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from agent_runtime.bus.presence import Presence
 from agent_runtime.contracts.envelope import Envelope
@@ -13,6 +14,7 @@ from orchestrator.storage.record import Record, Run
 from orchestrator.workflow.advance import Finished
 from orchestrator.workflow.comparing import compared
 from orchestrator.workflow.conclusion import conclude
+from orchestrator.workflow.given import first_attempt
 from orchestrator.workflow.judging import Proven
 
 NOTE = "the run was cancelled, and this is the best kernel that had passed the gates by then"
@@ -41,8 +43,14 @@ def salvage(run_id: str, trace: Sequence[Envelope], presence: Presence) -> Optim
             ):
                 continue
             if asked.source in judged:  # It was judged again, and the later verdict stands.
-                attempt = judged[asked.source].attempt
-            elif purpose == "check":
+                judged[asked.source] = replace(judged[asked.source], review=review)
+                continue
+            if purpose == "given" and run.problem.start_from:
+                finished.given, judged[asked.source] = first_attempt(
+                    run.problem.start_from, finished.plan.inspection, review
+                )
+                continue
+            if purpose == "check":
                 attempt = _attempt(key, review)
             elif asked.source in candidates:
                 attempt = None

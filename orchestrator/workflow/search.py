@@ -4,7 +4,7 @@ It goes in rounds. A round's attempts are chosen, and given their shares of the 
 the same record always gives the same tree, in whatever order the results came.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from agent_runtime.builtin.designer import DESIGNER, SKETCH
 from agent_runtime.builtin.kernel_gen import KERNEL_GEN, WRITE
@@ -20,7 +20,7 @@ from agent_runtime.contracts.verdict import Standing, Timing
 from agent_runtime.errors import BudgetError, CancelledError, FusewrightError, ProviderError
 from orchestrator.storage.record import Record
 from orchestrator.workflow.comparing import compared
-from orchestrator.workflow.ideas import PROMISE, TOKENS_TO_GO_ON, Branch, Choice, Progress, choose
+from orchestrator.workflow.ideas import PROMISE, REPAIRS, TOKENS_TO_GO_ON, Branch, Choice, Progress, choose
 from orchestrator.workflow.judging import Proven, judged, verified, with_review
 from orchestrator.workflow.steps import Asker, Step, WaitingError
 
@@ -88,7 +88,7 @@ class Searcher:
 
     @property
     def _attempts(self) -> list[LlmAttempt]:
-        return [attempt for branch in self.branches for attempt in branch.attempts]
+        return [attempt for branch in self.branches for attempt in branch.attempts if attempt.move != "given"]
 
     def _turn(self) -> Ending | None:
         if self.failure:
@@ -97,9 +97,9 @@ class Searcher:
             return "budget spent"
         leader = self._best_scored() if self._is_untimed else None
         scorecard = leader.review.verdict.scorecard if leader else None
-        if (leader and not scorecard) or (self.proven and self._is_beyond_checking):
+        if (leader and not scorecard and not self._is_mending) or (self.proven and self._is_beyond_checking):
             return "nothing to time"
-        if scorecard and scorecard.is_unbeatable:
+        if scorecard and scorecard.is_unbeatable and not self._is_mending:
             return "little to gain"
         if (left := self.budget.attempts - len(self._attempts)) <= 0:
             return "attempts spent"
@@ -137,6 +137,12 @@ class Searcher:
         return best
 
     @property
+    def _is_mending(self) -> bool:
+        """Returns whether the user's kernel is wrong, and its repairs have neither succeeded nor run out."""
+        own = next((branch for branch in self.branches if not branch.number), None)
+        return bool(own and len(own.attempts) <= REPAIRS and not any(attempt.is_correct for attempt in own.attempts))
+
+    @property
     def _is_untimed(self) -> bool:
         return bool(self.situation.inspection.prepared.machine.emulates)
 
@@ -157,7 +163,7 @@ class Searcher:
         self._left = _after(self._left, asker)
         self.outlook = self.outlook or proposal.outlook or proposal.fault or ""
         for idea in proposal.ideas:
-            self.branches.append(Branch(len(self.branches) + 1, idea))
+            self.branches.append(Branch(self.branches[-1].number + 1 if self.branches else 1, idea))
         if proposal.fault:
             return "budget spent" if proposal.out_of_budget else "bad reply"
         return None if proposal.ideas else "planner stopped"
@@ -274,7 +280,9 @@ class Searcher:
                 if self.incumbent and review.verdict.accepted:
                     rival = self._again("rival", self.incumbent)
                     if rival.verdict.accepted:
-                        self.incumbent, self._rival = Proven(self.incumbent.source, rival), rival.verdict.timing
+                        self.incumbent, self._rival = replace(self.incumbent, review=rival), rival.verdict.timing
+                    elif rival.verdict.failure:  # It is wrong on some seeds, so its speed counts for nothing.
+                        self.incumbent = None
             except FusewrightError as error:
                 self._fail(error)
                 return None
@@ -287,7 +295,7 @@ class Searcher:
                 if review.verdict.timing and review.verdict.timing.contention:  # The next would fare no better.
                     return None
             if not review.verdict.accepted and again.attempt:
-                attempts = self.branches[finalist.attempt.idea - 1].attempts
+                attempts = next(branch.attempts for branch in self.branches if finalist.attempt in branch.attempts)
                 attempts[attempts.index(finalist.attempt)] = again.attempt.model_copy(
                     update={"diagnosis": f"when judged again, {review.diagnosis}"}
                 )
@@ -297,7 +305,9 @@ class Searcher:
         """Judges a kernel again. If there is no time left for that, the first verdict stands, and a note says so."""
         asker = Asker(self.record)
         try:
-            review = verified(asker, self.situation.inspection, purpose, proven.source, self._left.seconds)
+            review = verified(
+                asker, self.situation.inspection, purpose, proven.source, self._left.seconds, proven.given_as
+            )
         except BudgetError:
             self._left = self._left.within(_NO_TIME)
             self.notes += [] if _JUDGED_ONCE in self.notes else [_JUDGED_ONCE]

@@ -7,7 +7,7 @@ from agent_runtime.errors import InputError
 from fusewright.cli.kernels.describing import optimize_described
 from fusewright.cli.kernels.running import finish, new_run
 from fusewright.cli.llm_options import add_llm_options
-from fusewright.cli.options import add_problem_options, path
+from fusewright.cli.options import add_from_option, add_problem_options, path
 from fusewright.terminal import Terminal
 
 
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--yes", action="store_true", help="with --describe, go on without asking")
     add("--out", type=path, metavar="DIR", help="where to write (default: out/PROBLEM)")
+    add_from_option(parser)
     add_problem_options(parser)
     add_llm_options(parser)
 

@@ -16,7 +16,7 @@ from agent_runtime.text import utf8_text
 from fusewright.cli.command import Command
 from fusewright.cli.kernels.verify import add_check_options, read_request
 from fusewright.cli.llm_options import add_run_options, budget_flags
-from fusewright.cli.options import add_problem_options, display_name, path, read_problem
+from fusewright.cli.options import add_from_option, add_problem_options, display_name, path, read_problem
 from fusewright.cli.stack.approvals import described
 from fusewright.cli.tables import show_receipt, table
 from fusewright.client import Client
@@ -48,6 +48,7 @@ def _send_arguments(parser: argparse.ArgumentParser) -> None:
     add("--payload", metavar="JSON|@FILE", help="the payload, or options to add to it")
     add("--session", metavar="NAME", help="with the planner or your own agent, the conversation to continue")
     add("--id", help="sending the same id again does not repeat the work")
+    add_from_option(parser)
     add_problem_options(parser)
     add_check_options(parser)
     add_run_options(parser)
@@ -74,6 +75,8 @@ def _from_files(kind: str, args: argparse.Namespace) -> dict[str, Any]:
     _refuse_unused(args, add_problem_options, bool(args.problem), "--problem")
     _refuse_unused(args, add_check_options, bool(args.problem and args.kernel), "--problem and --kernel")
     _refuse_unused(args, add_run_options, kind == "optimize", "--problem, for an `optimize`")
+    if args.start_from and (kind != "optimize" or args.kernel or not args.problem):
+        raise InputError("--from needs --problem and no --kernel, for an `optimize`")
     if args.problem and args.kernel:
         return read_request(args)[1].model_dump(mode="json", exclude_defaults=True)
     fields: dict[str, Any] = {}

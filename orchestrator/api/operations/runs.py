@@ -59,7 +59,7 @@ class Verify(Contract):
         if not (self.problem.strip() and self.kernel.strip()):
             raise InputError("`problem` and `kernel` each take the text of a file")
         check_depth(self.set)
-        options = self.model_dump(include=set(Optimize.model_fields))
+        options = self.model_dump(include=set(Optimize.model_fields) - {"kernel", "kernel_filename"})
         problem = Optimize(source=self.problem, filename=self.problem_filename, **options).problem()
         checks = self.model_dump(include={"timing", "seed", "allow_ops", "against"})
         return VerifyRequest(problem=problem, source=self.kernel, filename=self.kernel_filename, **checks)

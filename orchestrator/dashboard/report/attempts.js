@@ -71,7 +71,7 @@ export function attemptTree(view, chosen, choose) {
   };
   const branch = (title, members) =>
     h("li", h("span.branch", title), members.length ? h("ul", members.filter((a) => !a.parent).map(node)) : h("span.note", "not tried"));
-  const own = (author) => view.attempts.filter((a) => a.author === author && !a.idea);
+  const own = (author) => view.attempts.filter((a) => a.author === author && a.idea == null);
   return h(
     "ul.tree",
     own("generator").length > 0 && branch("The generator", own("generator")),

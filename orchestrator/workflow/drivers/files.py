@@ -2,12 +2,13 @@
 
 import hashlib
 import itertools
+import json
 import tempfile
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from agent_runtime.contracts.problem import sha256
+from agent_runtime.contracts.problem import normalised, sha256
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.errors import InputError
 from agent_runtime.files import write_whole
@@ -34,19 +35,31 @@ def deliver(delivery: Delivery, out: Path) -> tuple[Delivery, list[Path]]:
     again = f"`fusewright resume {delivery.receipt.run_id}` writes it again"
     with reported_as(f"cannot write to {out}", again):
         out.mkdir(parents=True, exist_ok=True)
+        if (name := receipt_name(out, delivery.receipt)) != RECEIPT:
+            write_whole(out, {name: delivery.receipt.model_dump_json(indent=2) + "\n"})
+            return delivery, []
         if kept := _keep_earlier(out, delivery):
             note = f"what was in the folder before is kept as {' and '.join(file.name for file in kept)}"
             receipt = delivery.receipt.model_copy(update={"notes": (*delivery.receipt.notes, note)})
             delivery = Delivery(delivery.kernel, receipt)
-        write_whole(out, {KERNEL: delivery.kernel, RECEIPT: delivery.receipt.model_dump_json(indent=2) + "\n"})
+        kernel = {KERNEL: delivery.kernel} if delivery.kernel else {}
+        write_whole(out, kernel | {RECEIPT: delivery.receipt.model_dump_json(indent=2) + "\n"})
     return delivery, kept
 
 
+def receipt_name(out: Path, receipt: Receipt) -> str:
+    """The receipt of a search that found nothing must not pass for that of a kernel which is in the folder."""
+    is_aside = receipt.outcome == "failed" and (out / KERNEL).exists()
+    return f"receipt_failed_{sha256(receipt.run_id)[:8]}.json" if is_aside else RECEIPT
+
+
 def write_report(page: str, out: Path, run_id: str) -> Path:
-    """Writes report.html, under another name if there is one that Fusewright did not write."""
+    """Writes report.html, under another name if the one there is not Fusewright's, or goes with another receipt."""
     file = out / REPORT
     try:
-        if file.is_dir() or (file.exists() and MARK.encode() not in file.read_bytes()[:500]):
+        receipt = out / RECEIPT
+        is_aside = receipt.is_file() and json.dumps(run_id, ensure_ascii=False).encode() not in receipt.read_bytes()
+        if is_aside or file.is_dir() or (file.exists() and MARK.encode() not in file.read_bytes()[:500]):
             file = out / f"report_{sha256(run_id)[:8]}.html"
         write_whole(out, {file.name: page})
     except OSError as error:
@@ -74,6 +87,9 @@ def _loses_nothing(found: dict[str, bytes], delivery: Delivery) -> bool:
     """Only an unedited result that cost nothing gives way, and only to one that does the same job as well."""
     new, kernel = delivery.receipt, sha256(found.get(KERNEL, b"").decode(errors="replace"))
     is_same_kernel = KERNEL not in found or kernel == new.kernel_sha256
+    given = new.started_from and new.started_from.kernel_sha256
+    if not is_same_kernel and given == sha256(normalised(found[KERNEL].decode(errors="replace"))):
+        return False
     try:
         old = Receipt.model_validate_json(found.get(RECEIPT, b""))
     except ValidationError:
@@ -82,7 +98,7 @@ def _loses_nothing(found: dict[str, bytes], delivery: Delivery) -> bool:
         return False
     if old.run_id == new.run_id and is_same_kernel:
         return True
-    if old.search or old.cost.calls or (old.author == "model" and not is_same_kernel):
+    if old.search or old.cost.calls or (old.author in ("model", "user") and not is_same_kernel):
         return False
     if is_same_kernel or old.outcome == "unchanged":
         return True

@@ -153,7 +153,9 @@ def test_a_model_that_keeps_failing_is_reported_with_its_cost(optimize, models, 
     team(models, write=[bad])
     done = optimize("--provider", provider, "--attempts", 1)
     assert (done.code, told in done.err, "model calls" in done.err) == (1, True, True)
-    assert done.json["cost"]["calls"] and not (tmp_path / "o").exists()
+    receipt = json.loads((tmp_path / "o/receipt.json").read_text())
+    assert receipt["cost"]["calls"] and receipt["cost"] == done.json["cost"]
+    assert (receipt["outcome"], receipt["kernel_sha256"], (tmp_path / "o/kernel.py").exists()) == ("failed", "", False)
 
 
 @pytest.mark.parametrize(

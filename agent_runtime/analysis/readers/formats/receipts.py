@@ -86,7 +86,7 @@ def of_receipt(name: str, receipt: Receipt) -> Digest:
     judged = Judged(
         subject=receipt.problem,
         summary=f"{receipt.outcome}: {receipt.summary}",
-        accepted=receipt.outcome != "unverified",
+        accepted=receipt.outcome not in ("unverified", "failed"),
         undecided=receipt.summary if receipt.outcome == "unverified" else None,
         evidence=receipt.evidence,
         isolation=receipt.isolation or "",
