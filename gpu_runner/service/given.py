@@ -20,7 +20,10 @@ def wanted_dsl(problem: Problem, framework: str) -> str | None:
     """Returns the DSL that was named, or else the one that the user's kernel is written in."""
     if problem.dsl or not problem.start_from or framework in FRAMEWORKS:
         return problem.dsl
-    dsl = recognised(problem.start_from.source, "cpp")
+    source = problem.start_from.source
+    # A file with a syntax error still shows its language in its imports.
+    imports = "".join(f"import {name}\n" for name in re.findall(r"(?m)^(?:import|from) ([a-z]\w*)", source))
+    dsl = recognised(source, "cpp") or recognised(imports, "cpp")
     return dsl.name if dsl else None
 
 

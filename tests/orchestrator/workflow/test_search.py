@@ -196,6 +196,23 @@ def test_a_providers_failure_is_never_success_and_the_best_kernel_is_kept(
     assert len(done.json["cost"]["calls"]) == len(kept["cost"]["calls"]) + 1
 
 
+def test_the_users_wrong_kernel_is_mended_across_a_resume_and_kept(optimize, cli, models, tmp_path):
+    team(models, write=[WRONG], repair=[NO_KEY])
+    alone = code(start="0").replace("(Model)", "(torch.nn.Module)")
+    own = f"\ufeffimport torch\nfrom fusewright.kernels import build_cpp\n{alone}".replace("\n", "\r\n").encode()
+    (tmp_path / "o").mkdir()
+    (tmp_path / "o/kernel.py").write_bytes(own)
+    failed = optimize("--from", "o/kernel.py", "--attempts", 1)
+    (aside,) = (tmp_path / "o").glob("receipt*.json")
+    assert (failed.code, failed.json["outcome"], aside.name.startswith("receipt_failed")) == (3, "failed", True)
+
+    prompts = team(models)
+    receipt = cli("resume", "--json").json
+    assert (tree(receipt), receipt["started_from"]["finding"]) == ([("0.2", "repair", "0.1", True)], "rejected")
+    assert list(prompts) == ["repair"] and all(text in prompts["repair"][0] for text in ("values gate", "best = 0"))
+    assert [file.read_bytes() for file in (tmp_path / "o").glob("kernel_*.py")] == [own]
+
+
 def test_a_failed_diagnosis_or_code_too_long_to_repair_does_not_end_the_search(optimize, models):
     overflow = Fail(400, {"message": "maximum context length"})
     team(models, write=[WRONG, FAST], diagnose=[Fail(404, {"message": "no such model"})], repair=[overflow])
