@@ -38,8 +38,8 @@ class Branch:
     """How many moves were begun, including those that came to no attempt."""
     tokens: int = 0
     closed: bool = False
-    is_exhausted: bool = False
-    """Whether kernel-gen said, beside its code, that nothing is left to gain. That code may still need a repair."""
+    stopped: str | None = None
+    """Why kernel-gen sees nothing left to gain. If it said so beside its code, that code may still need a repair."""
 
     def next_move(self, progress: Progress) -> "Choice | None":
         if self.closed:
@@ -68,7 +68,7 @@ class Branch:
         """Kernel-gen has already iterated on an attempt that used the workbench, so that must lead and be cheap."""
         if attempt.move == "given":  # The user has asked for it, however far behind it is.
             return attempt.score < float("inf")
-        if self.is_exhausted or not attempt.score < IN_REACH * progress.best_score:
+        if self.stopped or not attempt.score < IN_REACH * progress.best_score:
             return False
         if not attempt.tool_calls:
             return True
@@ -82,9 +82,9 @@ class Branch:
     def told(self) -> Tried:
         """Returns a line for each attempt. An idea whose code was never correct has not been shown to be bad."""
         lines = [f"{attempt.move}: {_result(attempt)}" for attempt in self.attempts]
-        if self.is_exhausted or self.closed:
-            lines.append("kernel-gen saw nothing more to gain")
-        if lines and not any(a.is_correct for a in self.attempts):
+        if self.stopped:
+            lines.append(f"kernel-gen stopped: {self.stopped}")
+        if self.attempts and not any(a.is_correct for a in self.attempts):
             lines.append("its code was never correct, so its speed is unknown")
         return Tried(idea=self.idea.title, results=tuple(lines) or ("not tried yet",))
 

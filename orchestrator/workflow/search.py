@@ -58,6 +58,8 @@ class Searcher:
     def __post_init__(self) -> None:
         whole = Budget(tokens=self.budget.tokens, usd=self.budget.usd, seconds=self.budget.seconds)
         self._left = whole.less(self.record.run.earlier_calls)
+        self._given_up = 0
+        """The conversations at the workbench that ended with no new code, each of which counts as an attempt."""
         self._rival: Timing | None = None
         self._runner_up: str | None = None
         self._width, self._proposals = 1 if self._is_untimed else self.budget.parallel, 0
@@ -101,7 +103,7 @@ class Searcher:
             return "nothing to time"
         if scorecard and scorecard.is_unbeatable and not self._is_mending:
             return "little to gain"
-        if (left := self.budget.attempts - len(self._attempts)) <= 0:
+        if (left := self.budget.attempts - len(self._attempts) - self._given_up) <= 0:
             return "attempts spent"
         best_ms = min([self.situation.best_ms or float("inf"), *(attempt.time_ms for attempt in self._attempts)])
         history = (*self.situation.history, *(branch.told() for branch in self.branches))
@@ -139,7 +141,7 @@ class Searcher:
     @property
     def _is_mending(self) -> bool:
         """Returns whether the user's kernel is wrong, and its repairs have neither succeeded nor run out."""
-        own = next((branch for branch in self.branches if not branch.number), None)
+        own = next((branch for branch in self.branches if not branch.number and not branch.closed), None)
         return bool(own and len(own.attempts) <= REPAIRS and not any(attempt.is_correct for attempt in own.attempts))
 
     @property
@@ -227,13 +229,13 @@ class Searcher:
         written = asker.ask(KERNEL_GEN.name, WRITE, key, task)
         if failed(written):
             return
-        is_unchanged = choice.move == "improve" and parent and written.code == parent.code and written.tool_calls
-        if is_unchanged or (written.stopped and not written.code):
+        branch.stopped = written.stopped or branch.stopped
+        if written.stopped and not written.code:
+            self._given_up += bool(written.tool_calls)
             branch.closed = True
             return
         if written.cut_short:
             self.notes.append(f"attempt {name} was cut short, and its best draft was judged: {written.cut_short}")
-        branch.is_exhausted = branch.is_exhausted or bool(written.stopped)
         attempt = attempt.model_copy(update={"code": written.code, "tool_calls": written.tool_calls})
         try:
             attempt, proven = judged(asker, now.inspection, attempt, _after(share, asker).seconds)

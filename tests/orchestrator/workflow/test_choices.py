@@ -119,6 +119,12 @@ def test_a_tuned_kernel_gets_another_conversation_only_where_that_may_gain(propo
     assert (steps, delivery.kernel) == (["propose.1", "write.1.1", *asked], kernel(best))
 
 
+def test_an_idea_that_is_given_up_at_the_workbench_counts_as_an_attempt():
+    written = [tuned(0)] * 5 + [Written(stopped="It cannot work.", tool_calls=9)] * 2
+    delivery, steps = search(ideas(4, 5, 6), written)
+    assert (steps[-1], delivery.receipt.search.ending) == ("write.2.1", "attempts spent")
+
+
 def test_the_designers_prediction_is_kept_beside_the_measurement():
     delivery, steps = search("IDEA: Tile it\n**Route:** designer\nWhy.", [tuned(4)], tokens=90_000)
     (idea,) = delivery.receipt.search.ideas

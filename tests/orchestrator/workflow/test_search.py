@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import fusewright
+from agent_runtime.contracts.jobs import AssembleJob
+from agent_runtime.contracts.problem import Problem
 from agent_runtime.core.cards import prompts_folder
 from tests.integration.test_optimize import SLOW_IN_EAGER
 from tests.support.generating import problem
@@ -196,10 +198,11 @@ def test_a_providers_failure_is_never_success_and_the_best_kernel_is_kept(
     assert len(done.json["cost"]["calls"]) == len(kept["cost"]["calls"]) + 1
 
 
-def test_the_users_wrong_kernel_is_mended_across_a_resume_and_kept(optimize, cli, models, tmp_path):
-    team(models, write=[WRONG], repair=[NO_KEY])
-    alone = code(start="0").replace("(Model)", "(torch.nn.Module)")
-    own = f"\ufeffimport torch\nfrom fusewright.kernels import build_cpp\n{alone}".replace("\n", "\r\n").encode()
+def test_the_users_wrong_kernel_is_mended_across_a_resume_and_kept(optimize, cli, runner, models, tmp_path):
+    team(models, repair=[NO_KEY])
+    found = runner.inspect(Problem(source=RUNNING_MAX, filename="p.py", dsl="cpp"))
+    wrong = runner.assemble(AssembleJob(prepared=found.prepared, graph=found.graph, code=code(start="0"))).source
+    own = wrong.replace("\n", "\r\n").encode("utf-8-sig")
     (tmp_path / "o").mkdir()
     (tmp_path / "o/kernel.py").write_bytes(own)
     failed = optimize("--from", "o/kernel.py", "--attempts", 1)
@@ -210,6 +213,7 @@ def test_the_users_wrong_kernel_is_mended_across_a_resume_and_kept(optimize, cli
     receipt = cli("resume", "--json").json
     assert (tree(receipt), receipt["started_from"]["finding"]) == ([("0.2", "repair", "0.1", True)], "rejected")
     assert list(prompts) == ["repair"] and all(text in prompts["repair"][0] for text in ("values gate", "best = 0"))
+    assert "_fall_back" not in prompts["repair"][0] and receipt["summary"].endswith("This kernel is yours, mended.")
     assert [file.read_bytes() for file in (tmp_path / "o").glob("kernel_*.py")] == [own]
 
 
