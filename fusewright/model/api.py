@@ -100,7 +100,8 @@ def optimize_model(
     folder = home() / "models" / f"model_{secrets.token_hex(6)}" if out is None else Path(out).expanduser()
     check_options(min_gain, max_kernels, folder, allow_model_code)
     require_runner()
-    say, client = progress or (lambda _: None), find_fleet(fleet) if budget or fleet else None
+    say = progress or (lambda _: None)
+    client = find_fleet(fleet, say) if budget or fleet else None
     with start_runner() if budget and not client else contextlib.nullcontext() as runner:
         from fusewright.model.campaign import Campaign
         from fusewright.model.export.folder import earlier_files

@@ -26,12 +26,13 @@ Problems = Sequence[tuple[str, str]]
 """The name and the source of each problem."""
 
 
-def find_fleet(fleet: Client | str | bool | None) -> Client | None:
+def find_fleet(fleet: Client | str | bool | None, progress: Callable[[str], None]) -> Client | None:
     """Returns a client for the stack, or None. One that is named must answer; by default, a running one is used."""
     if fleet is False or (fleet is None and not named_stack(None)):
         return None
     client = fleet if isinstance(fleet, Client) else Client(fleet if isinstance(fleet, str) else None)
     if fleet is None and not client.stack.is_listening():
+        progress(f"no stack answers at {client.stack.url}, so the kernels are made here, one after another")
         return None
     client.status()
     return client

@@ -11,6 +11,7 @@ from gpu_runner.compiler.lowering.nodes import is_tensor, op_of, tensors_of
 
 MOST_STEPS = 20_000
 """The search from one starting point ends after this many, since each commutative operator may double it."""
+_PERMUTE = "aten.permute.default"
 _VIEWS = {"view", "_unsafe_view", "reshape"}
 _PASS_THROUGH = {"alias", "clone", "contiguous", "detach", "lift_fresh_copy", "expand", "slice", "_to_copy", *_VIEWS}
 """These return their operand's values unchanged, if the result has its shape and dtype."""
@@ -53,11 +54,24 @@ class Flow:
         return [node for node in self.nodes if id(node) in found]
 
     def _passed_through(self, node: Node, result: Value) -> str | None:
+        if node.op == _PERMUTE:
+            return self._unpermuted(node)
         if not node.op.startswith("aten.") or op_of(node) not in _PASS_THROUGH:
             return None
         source = self.values[tensors_of(node)[0]]
         is_same = (source.dtype, source.shape, source.device) == (result.dtype, result.shape, result.device)
         return source.name if is_same else None
+
+    def _unpermuted(self, node: Node) -> str | None:
+        """Returns the value that a permutation leaves as it is, or turns back into."""
+        (name,), axes = tensors_of(node), _arguments(node, self)["dims"]
+        if axes == sorted(axes):
+            return name
+        earlier = self.makers.get(self.resolved(name), (None,))[0]
+        if not earlier or earlier.op != _PERMUTE:
+            return None
+        both = [_arguments(earlier, self)["dims"][axis] for axis in axes]
+        return tensors_of(earlier)[0] if both == sorted(both) else None
 
 
 @dataclass(frozen=True)
