@@ -60,7 +60,7 @@ def shares(parts: Sequence[TimeShare], total_ms: float, source: str = "") -> str
         names = list(dict.fromkeys(one_line(part.name) for part in others))
         rows.append(row(small, f"smaller parts: {', '.join(names[:4])}{', ...' if names[4:] else ''}", ""))
     if (rest := 1 - sum(part.share for part in parts)) >= 0.01:
-        rows.append(row(rest, "the rest: Python, dispatch, views and allocation", ""))
+        rows.append(row(rest, f"the rest: Python, {'autograd' if trains else 'dispatch'}, views and allocation", ""))
     if trains:
         backward = sum(part.share for part in parts if part.is_backward)
         return "\n".join([*_aligned(rows), f"The backward pass's parts take {backward:.0%} in all."])

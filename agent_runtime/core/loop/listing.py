@@ -103,10 +103,11 @@ def _call(node: Node, names: Names) -> str:
 def abridged(excerpt: str, most: int) -> str:
     """Fits a kernel's excerpt into about `most` characters, by leaving out the bodies of its longest functions.
 
-    What remains says what each function computes. The launches come last, and stay whole.
+    What remains says what each function computes. The launches stay whole, and so do the C++ drivers that they call.
     """
     *blocks, launches = re.split(r"\n\n+(?=\S)", _UNPACKING.sub("", excerpt))
-    for k in sorted(range(len(blocks)), key=lambda k: len(blocks[k]), reverse=True):
+    kernels = [k for k, block in enumerate(blocks) if "(const int64_t* given)" not in block]
+    for k in sorted(kernels, key=lambda k: len(blocks[k]), reverse=True):
         if sum(map(len, blocks)) + len(launches) <= most:
             break
         if head := re.match(r"(?sm).*?^(?:extern [^\n]*\{|def .*?:(?:\n +\"{3}.*?\"{3})?)$", blocks[k]):

@@ -57,6 +57,7 @@ def test_an_abridged_kernel_keeps_its_launches_and_says_what_each_function_write
     short = abridged(excerpt, 0)
     assert len(short) < 0.7 * len(excerpt) and short.endswith(excerpt[excerpt.index("class _Fused") :])
     assert re.findall("Writes .*", short) == re.findall("Writes .*", excerpt) != []
+    assert re.findall(r" nest\d\(", short) == re.findall(r" nest\d\(", excerpt)
     assert "\n    ...\n" not in abridged(excerpt, len(excerpt))
 
 
