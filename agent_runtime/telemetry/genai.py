@@ -110,8 +110,9 @@ def record_chat(scope: Scope, llms: LlmSettings, use: LlmUse, request: Request, 
         if scope.has_content:
             ending.attributes |= _prompt_attributes(scope, request)
             if reply:
-                said = _message(scope, reply.message()) | {"finish_reason": reason}
+                said = _message(scope, reply.message())
                 said["parts"][:0] = _text_parts(scope, reply.reasoning, "reasoning")
+                said["finish_reason"] = reason
                 ending.attributes["gen_ai.output.messages"] = _json([said])
         scope.record(f"chat {use.model}".strip(), use.duration_s, ending, is_client=True)
 

@@ -9,6 +9,7 @@ import pytest
 from agent_runtime.telemetry import local
 from agent_runtime.telemetry.settings import CONTENT, named_collector
 from fusewright import Agent, FusewrightError, Registry
+from gpu_runner.sandbox.environment import child_environment
 from tests.support.collector import grpc_collector
 from tests.support.model_server import CACHED, FRESH, WRITTEN, Fail, Say
 from tests.support.own_agents import script
@@ -107,6 +108,20 @@ def test_a_delegate_is_below_the_call_that_asked_it_and_the_variables_are_honour
     assert (root.trace, root.parent, all(span.error for span in collector.spans)) == (TRACE, SPAN, True)
     assert (root.resource["service.name"], root.resource["team"]) == ("kernels", "perf")
     assert {(path, headers["authorization"]) for path, headers in collector.requests} == {("/own/path", "Bearer abc")}
+
+
+def test_a_call_that_is_read_back_from_the_journal_gets_no_second_span(collector, bus):
+    registry = Registry(redis_url=bus.urls["agent"])
+    card = {"tools": [look_up], "scopes": ["read", "write"]}
+    agent = registry.create("reader", handler=lambda context, word: context.call_tool("look_up", word=word), **card)
+    assert agent.run("word", id="same").message == agent.run("word", id="same").message
+    first, second = (collector.tree(collector.wait_for("invoke_agent", count)) for count in (1, 2))
+    assert (first, second) == (["invoke_agent reader", "  execute_tool look_up"], ["invoke_agent reader"])
+
+
+def test_a_sandboxed_child_does_not_get_the_collectors_headers(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=hidden-value")
+    assert "hidden-value" not in str(child_environment())
 
 
 def test_spans_go_over_grpc(collector, monkeypatch):
