@@ -23,7 +23,7 @@ def test_the_worked_example_prints_what_the_page_shows(tmp_path, monkeypatch, ca
 
 
 def anchors(page):
-    text = re.sub(r"(?ms)^ *```.*?^ *```$", "", page.read_text())
+    text = re.sub(r"(?ms)^ *(`{3,}).*?^ *\1$", "", page.read_text())
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in re.findall(r"(?m)^#+ (.*)", text)}
 
 
