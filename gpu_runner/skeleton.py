@@ -1,6 +1,7 @@
 """Prints a live module without its weights and its own classes, so that its kernel can run in another process."""
 
 import contextlib
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,10 +21,13 @@ def skeleton_of(module: nn.Module) -> str:
     def printed(value: Any, depth: int = 0) -> str | None:
         if isinstance(value, nn.Module | Tensor):
             return names.get(id(value)) or (layer(value) if isinstance(value, nn.Module) else tensor(value))
-        if (text := literal(value)) is not None or depth == DEEPEST or callable(value):
+        if (text := literal(value)) is not None or depth == DEEPEST:
             return text
+        if callable(value) or isinstance(value, ModuleType):
+            return None
         with contextlib.suppress(TypeError):  # It has no attributes.
-            return f"types.SimpleNamespace(**{table(vars(value), depth + 1)})"
+            public = {name: each for name, each in vars(value).items() if not str(name).startswith("_")}
+            return f"types.SimpleNamespace(**{table(public, depth + 1)})"
         return None
 
     def table(entries: Any, depth: int = 0) -> str:

@@ -44,6 +44,8 @@ class Executable(OutputCode):
     cudagraphs: bool = False
     tuned: dict[str, Schedule] = field(default_factory=dict)
     """The schedules that measured fastest, by kernel."""
+    plain: "Executable | None" = None
+    """If it calls kept kernels, the compiler's own version, which serves the calls that none of them does."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 

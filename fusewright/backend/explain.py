@@ -59,7 +59,8 @@ def reports_on(record: GraphRecord) -> list[GraphReport]:
         stack.enter_context(torch.autocast(record.executable.graph.device, enabled=False))
         for half, args in examples_of(record):
             place = f"the backward pass of {record.place}" if half is record.backward else record.place
-            kernels = tuple(_kernels(Stepper(half), args, half.updated))
+            running = half.plain if half.plain and not record.kept.at_work else half
+            kernels = tuple(_kernels(Stepper(running), args, half.updated))
             reports.append(GraphReport(place, *counts, kernels, kept=() if reports else notes))
     return reports
 

@@ -51,16 +51,16 @@ def blocks(count=2, **sizes):
 
 
 @functools.cache
-def _graph(source, backward):
+def _graph(source, backward, in_eval=False):
     with tempfile.TemporaryDirectory() as folder:
-        loaded = load_problem(Problem(source=source), "cpu", folder)
+        loaded = load_problem(Problem(source=source, eval=in_eval), "cpu", folder)
         return capture(loaded.model(), loaded.inputs(0), "cpu", loaded.init_args(), vars(loaded.module), None, backward)
 
 
 def keep(source=ROUTER, code=ROUTER_CODE, target=None, **options):
     """Stores the code as the verified kernel of the problem, and returns its folder."""
     given = Problem(source=source, dsl="cpp", **options)
-    return keep_for(given, _graph(source, given.backward), code, target)
+    return keep_for(given, _graph(source, given.backward, given.eval), code, target)
 
 
 def keep_for(given, graph, code, target=None):

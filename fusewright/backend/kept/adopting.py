@@ -1,6 +1,7 @@
 """Puts kept kernels into a graph that is already compiled. PyTorch's cache holds only the compiler's own version, so
 a kernel that was removed, or is no longer allowed, cannot come back from there."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -51,9 +52,11 @@ def adopt(executable: Executable, inputs: Sequence[Any], kernels: list[Kept], op
     # Nothing has shown that a model's kernel can be captured in a CUDA graph.
     changed = replace(executable, source=source, graph_json=graph.model_dump_json(), cudagraphs=False)
     changed.post_compile(inputs)
-    run = _either(changed.run, executable.run, graph, sites)
+    vars(changed.module)["OutOfRangeError"] = executable.module.OutOfRangeError  # Callers catch one class.
+    changed.run = _either(changed.run, executable.run, graph, sites)
+    changed.plain = copy.copy(executable)
     executable.prepare_for_serialization()
-    vars(executable).update(vars(changed), run=run)
+    vars(executable).update(vars(changed))
 
 
 def mention_training_kernels(executable: Executable, kernels: list[Kept], options: Options, uses: Uses) -> None:

@@ -91,7 +91,8 @@ def _construction(kept: Kept) -> list[str]:
     """The guard of kernel.py is left out. It asks for the problem's own classes, and the match replaces it."""
     written = 'written = getattr(code, "_Written", code.ModelNew)'
     if kept.subject.skeleton:
-        return [written, *kept.subject.skeleton.splitlines(), "model.__class__ = written", "return model"]
+        mixed = 'model.__class__ = type("Kept", (written, type(model)), {})'
+        return [written, *kept.subject.skeleton.split("\n"), mixed, "return model"]
     made = 'model = written(*(getattr(code, "get_init_inputs", list)() or ()))'
     return [written, made, "return model.eval()" if kept.receipt.eval else "return model"]
 

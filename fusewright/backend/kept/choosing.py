@@ -59,7 +59,8 @@ class Uses:
             if working := [call for call in calls if not call.fault]:
                 missed = sum(call.fallbacks for call in working)
                 others = f"; {counted(missed, 'call')} at other sizes did not use it" if missed else ""
-                yield f"{label}, which a model wrote, is used in {counted(len(working), 'place')}{others}"
+                fate = "is used in" if any(call.hits for call in working) else "has served no call yet in its"
+                yield f"{label}, which a model wrote, {fate} {counted(len(working), 'place')}{others}"
             yield from dict.fromkeys(f"{label} is switched off, because {call.fault}" for call in calls if call.fault)
         yield from self.notes
 

@@ -121,7 +121,8 @@ class KeptCall:
         """Lends the weights to the kernel for one call, so that it follows them and keeps none alive."""
         tensors = self.binding.laid_out(tensors)
         weights = [tensors[k] for k in self.binding.WEIGHTS]
-        is_new = self.instance is None or (self.binding.FROZEN and not self._still_frozen(weights))
+        promised = [tensors[k] for k in self.binding.WEIGHTS if k not in self.binding.VERIFIED]
+        is_new = self.instance is None or (self.binding.FROZEN and not self._still_frozen(promised))
         if is_new:
             self._build(tensors[0].device)
         try:
@@ -130,7 +131,7 @@ class KeptCall:
                 with torch.inference_mode(False):
                     self.instance.load_state_dict(self.instance.state_dict(), assign=True)
                 self._lend(weights)
-                self._frozen = [(weakref.ref(each.untyped_storage()), _stamp(each)) for each in weights]
+                self._frozen = [(weakref.ref(each.untyped_storage()), _stamp(each)) for each in promised]
             results = torch.utils._pytree.tree_leaves(self.binding.call(self.instance, tensors))
         finally:
             self._lend([None] * len(weights))

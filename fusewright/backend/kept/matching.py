@@ -28,6 +28,8 @@ class Flow:
         self.inputs = {given.value.name: given for given in graph.inputs}
         self.values = {name: given.value for name, given in self.inputs.items()}
         self.makers: dict[str, tuple[Node, int]] = {}
+        self.forms: dict[str, tuple[Node, int]] = {}
+        """Like `makers`, but in the form that is compared."""
         self.by_operator = defaultdict[tuple[str, int], list[str]](list)
         self._same: dict[str, str] = {}
         for node in self.nodes:
@@ -38,7 +40,8 @@ class Flow:
                 if source := self._passed_through(node, result):
                     self._same[result.name] = self.resolved(source)
                 else:
-                    self.by_operator[_kind(node), place].append(result.name)
+                    self.forms[result.name] = (form := self._as_select(node) or node), place
+                    self.by_operator[_kind(form), place].append(result.name)
 
     def resolved(self, name: str) -> str:
         return self._same.get(name, name)
@@ -61,6 +64,20 @@ class Flow:
         source = self.values[tensors_of(node)[0]]
         is_same = (source.dtype, source.shape, source.device) == (result.dtype, result.shape, result.device)
         return source.name if is_same else None
+
+    def _as_select(self, node: Node) -> Node | None:
+        """Export unpacks a tensor with a slice and a squeeze for each part, where Dynamo selects."""
+        if node.op != "aten.squeeze.dims":
+            return None
+        cut = self.makers.get(tensors_of(node)[0], (None,))[0]
+        if not cut or cut.op != "aten.slice.Tensor":
+            return None
+        args = _arguments(cut, self)
+        is_single = isinstance(args["start"], int) and args["start"] >= 0 and args["end"] == args["start"] + 1
+        if not is_single or _arguments(node, self)["dim"] != [args["dim"]]:
+            return None
+        selected = {"self": args["self"], "dim": args["dim"], "index": args["start"]}
+        return node.model_copy(update={"op": "aten.select.int", "args": selected})
 
     def _unpermuted(self, node: Node) -> str | None:
         """Returns the value that a permutation leaves as it is, or turns back into."""
@@ -114,7 +131,7 @@ class Pattern:
                 yield found
 
     def _candidates(self, root: str, target: Flow) -> list[str]:
-        node, place = self.flow.makers[root]
+        node, place = self.flow.forms[root]
         return target.by_operator.get((_kind(node), place), [])
 
     def _completed(self, start: str, target: Flow) -> Iterator[_State]:
@@ -147,7 +164,7 @@ class Pattern:
             return [state] if is_there or not is_literal(given) else []
         if other not in target.makers:
             return []
-        (node, place), (rival, rivals_place) = self.flow.makers[own], target.makers[other]
+        (node, place), (rival, rivals_place) = self.flow.forms[own], target.forms[other]
         operands: list[tuple[str, str]] = []
         if (_kind(node), place, len(node.results)) != (_kind(rival), rivals_place, len(rival.results)):
             return []

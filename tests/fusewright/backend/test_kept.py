@@ -141,6 +141,33 @@ def test_a_frozen_kernel_holds_a_copy_for_each_place_until_the_weight_is_updated
     assert calls == [10, 10]
 
 
+COUNTING = (
+    "class ModelNew(Model):\n def forward(self, *a):\n  torch.kernel_calls.append(1)\n  return super().forward(*a)"
+)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("body", "other", "is_found"),
+    [
+        ("a, b = x.view(-1, 2, 8).transpose(0, 1); return a - b", lambda x: x.view(-1, 2, 8).transpose(0, 1), True),
+        ("return x.exp() * x.sin()", lambda x: (x.sin().clone(), x.exp()), True),
+        ("return x.exp() - x.sin()", lambda x: (x.sin(), x.exp()), False),
+        ("return x.exp() * x.sin()", lambda x: (x.exp(), (x + 1).sin()), False),
+        ("return x.cumsum(0) * (x + 1)", lambda x: (x.cumsum(1), x + 1), False),
+        ("return x.cumsum(0) * (x + 1)", lambda x: (x.cumsum(0), x + 1.00001), False),
+    ],
+)
+def test_only_the_same_mathematics_is_found(calls, body, other, is_found):
+    def function(x):
+        parts = other(x)
+        return parts[0] - parts[1] if " - " in body else parts[0] * parts[1]
+
+    keep(problem(f"x: {body}", "torch.randn(6, 16)"), COUNTING)
+    run(function, randn(5, 16), **ALLOWED)
+    assert bool(calls) == is_found
+
+
 class Router(nn.Module):
     def __init__(self):
         super().__init__()
