@@ -60,7 +60,7 @@ class Damaged:
 def is_won(receipt: Receipt) -> bool:
     """Whether an LLM wrote the kernel for PyTorch, and it passed the gates on the hardware that it is for."""
     is_verified = receipt.outcome in ("kernel", "partial") and receipt.evidence == "measured"
-    return is_verified and receipt.author not in (None, "generator") and receipt.framework == "torch"
+    return is_verified and receipt.author == "model" and receipt.framework == "torch"
 
 
 class KernelStore:

@@ -84,6 +84,7 @@ def test_a_stack_searches_for_a_models_kernels_side_by_side_and_they_reach_the_c
     api.staff(ready_llms({"ladder": "anthropic", "model": "m"}))
     inputs, budget = (randn(4, 33), randn(6, 33)), fusewright.SearchBudget(attempts=1)
     _, receipt = fusewright.optimize_model(TwoScans(), inputs, out=tmp_path / "out", budget=budget, other_sizes=False)
+    assert [swap.decision for swap in receipt.swaps[1:]] == ["kept"] * 2, [swap.reason for swap in receipt.swaps]
     kept = cli("kernels", "--json").json["kernels"]
     assert {each["run"] for each in kept} == {swap.run_id for swap in receipt.swaps[1:]} and len(kept) == 2
     assert len(served(TwoScans(), *inputs)) == 2
