@@ -9,6 +9,7 @@ import fusewright
 from agent_runtime.core.loop.readiness import ready_llms
 from benchmarks.verifier import KERNELS
 from fusewright.mcp.tools import Toolset
+from gpu_runner.service.runner import Runner
 from tests.integration.test_runs_on_the_bus import optimize, start  # noqa: F401
 from tests.support.generating import problem
 from tests.support.model_server import Say
@@ -94,9 +95,10 @@ class RunningMax(torch.nn.Module):
         return x.double().cummax(-1).values.float()
 
 
-def test_python_and_mcp_take_the_kernel(cli, runner, monkeypatch):
-    verify = type(runner).verify
-    monkeypatch.setattr(type(runner), "verify", lambda own, job: verify(own, job.model_copy(update={"timing": False})))
+def test_python_and_mcp_take_the_kernel(monkeypatch, tmp_path):
+    verify = Runner.verify
+    monkeypatch.setenv("FUSEWRIGHT_HOME", str(tmp_path))
+    monkeypatch.setattr(Runner, "verify", lambda own, job: verify(own, job.model_copy(update={"timing": False})))
     fast, receipt = fusewright.optimize(RunningMax(), x := torch.randn(4, 33), start_from=IN_PYTORCH)
     assert (receipt.author, receipt.outcome, fast(x).equal(x.cummax(-1).values)) == ("user", "partial", True)
     tools = Toolset(["run"], is_local=True)
