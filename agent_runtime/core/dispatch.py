@@ -47,10 +47,12 @@ def _recorded(
 
     def record(error: str | None, result: Gives | None = None) -> None:
         use = ToolUse(tool=tool.name, duration_s=round(time.monotonic() - started, 3), error=error)
-        if tool.function or tool.description:  # The runner's jobs carry whole graphs, which their steps already hold.
+        # A built-in agent's LLM passes code to its tools, and a run's page shows that with its lines and indentation.
+        is_code = bool(tool.description) and not (context.toolkit or context.node)
+        if tool.function or is_code:  # The runner's jobs carry whole graphs, which their steps already hold.
             texts = {"arguments": given, "result": shown(result) if result else None}
             note_tool_content(call.scope, given, texts["result"])
-            use = use.model_copy(update={k: text and _traced(context, text) for k, text in texts.items()})
+            use = use.model_copy(update={k: text and _traced(text, is_code) for k, text in texts.items()})
         context.note("tool", use, call.node)
 
     def work() -> Gives:
@@ -75,9 +77,8 @@ def _recorded(
     return result
 
 
-def _traced(context: Context, text: str) -> str:
-    """A built-in agent's tools take and give code, which a run's page shows with its lines and indentation."""
-    if context.toolkit:
+def _traced(text: str, is_code: bool) -> str:
+    if not is_code:
         return clipped(text, MOST_TRACED_CHARACTERS)
     return text if len(text) <= MOST_TRACED_CODE_CHARACTERS else f"{text[:MOST_TRACED_CODE_CHARACTERS]}..."
 

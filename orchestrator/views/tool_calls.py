@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope, ToolUse
 from agent_runtime.core.replies import clipped
-from agent_runtime.core.tool import RUNNER_JOBS
+from agent_runtime.core.skills import READ_SKILL
 from agent_runtime.units import counted
 
 MOST_INLINE_CHARACTERS = 40
@@ -35,7 +35,8 @@ def tool_call(request: Envelope | None, event: Envelope) -> ToolCallView | None:
     if event.payload_type != "tool" or not request or "allowance" not in request.payload:
         return None
     use = event.read(ToolUse)
-    if use.tool in RUNNER_JOBS and use.arguments is None and not use.error:
+    # The other steps' code calls tools of its own, such as the analysts.
+    if request.payload_type != "write" and use.tool != READ_SKILL.name:
         return None
     attempt = request.payload["allowance"].get("step", "").split(".", 2)[-1]
     arguments, result = _arguments(use.arguments), use.error or use.result or ""
@@ -63,9 +64,10 @@ def _arguments(traced: str | None) -> dict[str, str]:
         given = None
     if not isinstance(given, dict):
         return {"arguments": traced}
+    # A trace sorts the arguments by name, which would put an edit's `new` before its `old`.
     return {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for name, value in given.items()
+        for name, value in sorted(given.items(), key=lambda argument: argument[0] != "old")
         if value is not None
     }
 

@@ -21,7 +21,7 @@ function callDetails(call, k, listings) {
     h("summary",
       h("span.dim", `${clock(call.at)} ${call.agent} ${call.attempt} `),
       h("code", { class: call.is_error && "bad" }, call.summary),
-      h("span.dim.unbroken", ` ${duration(call.duration_s * 1000)}`)),
+      h("span.dim.unbroken", call.duration_s ? ` ${duration(call.duration_s * 1000)}` : "")),
     Object.entries(call.arguments).map(argument),
     result,
   );

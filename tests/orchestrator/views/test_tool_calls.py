@@ -69,6 +69,12 @@ def test_a_step_that_has_not_ended_shows_its_calls_with_their_code_and_not_their
     ]
 
 
+def test_the_calls_that_a_steps_own_code_makes_are_not_the_llms():
+    step = STEP.model_copy(update={"payload_type": "propose", "payload": {"allowance": {"step": "abc.propose.1"}}})
+    uses = (ToolUse(tool=name, duration_s=0, arguments='{"name": "simd"}') for name in ("ask_memory", "read_skill"))
+    assert [gist(step, step.reply("tool", use)) for use in uses] == [None, "read_skill(name: simd)"]
+
+
 @pytest.mark.parametrize("padding", range(4))
 def test_code_that_is_too_long_for_the_trace_is_shown_from_its_start(padding):
     code = " " * padding + 'x"\n' * MOST_TRACED_CODE_CHARACTERS
