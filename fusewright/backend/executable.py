@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.contracts.schedule import Schedule
+from fusewright.backend.kept_places import exportable, link
 from fusewright.backend.training_call import Wiring
 from gpu_runner.compiler import CompiledGraph, compile_graph, load_source
 
@@ -117,7 +118,8 @@ class Executable(OutputCode):
 
 def load_function(source: str) -> ModuleType:
     with unset_fake_temporarily():
-        module = load_source(source)
+        module = load_source(exportable(source))
+    link(module)
     if hasattr(module, "_Frozen"):
         module._Frozen.shared = _derived
     return module

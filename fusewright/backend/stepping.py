@@ -8,7 +8,7 @@ from torch import Tensor
 
 from agent_runtime.contracts.graph import Node
 from fusewright.backend.executable import Executable, load_function
-from fusewright.backend.kept.operators import BACKWARD, FORWARD
+from fusewright.backend.kept_places import BACKWARD, FORWARD
 from gpu_runner.compiler.backends.base import Run
 from gpu_runner.compiler.ir.nest import Nest
 from gpu_runner.compiler.lowering.nodes import tensors_of

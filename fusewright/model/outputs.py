@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from agent_runtime.contracts.whole_model import OutputCheck
 from agent_runtime.errors import InputError
 from fusewright.backend.gradients import KINKED, floor_of, judge_gradient
+from fusewright.backend.kept.kept_call import is_close
 from fusewright.model.copies import nudged, nudged_copy, nudged_in_place
-from fusewright.model.export.graphs import is_close
 from fusewright.model.training import first_gradients, masks_are_fixed, with_fixed_masks
 from fusewright.model.workload import Forward, Workload, layers_of, wrapped
 from gpu_runner.problem.loading import describe

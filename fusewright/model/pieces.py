@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from agent_runtime.contracts.graph import Value
 from agent_runtime.errors import NoKernelError
 from fusewright.backend.executable import Executable
-from fusewright.backend.kept.operators import exportable
 from fusewright.backend.kept.replacing import Piece, results_of, with_call
+from fusewright.backend.kept_places import exportable
 from fusewright.backend.stepping import Stepper
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.lowering.nodes import op_of, tensors_of, uses_of

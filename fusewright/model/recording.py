@@ -12,7 +12,7 @@ from torch import fx, nn
 from agent_runtime.errors import InputError
 from fusewright.backend.entry import compile_with
 from fusewright.backend.executable import Executable
-from fusewright.backend.kept.operators import exportable
+from fusewright.backend.kept_places import exportable
 from fusewright.backend.options import Options
 from fusewright.backend.records import GraphRecord, watching
 from fusewright.model.copies import shallow_copy

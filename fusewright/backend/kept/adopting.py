@@ -16,8 +16,8 @@ from fusewright.backend.executable import Executable
 from fusewright.backend.kept.choosing import Uses, choose, obstacle, patterns_of, shares_work
 from fusewright.backend.kept.kept_call import KeptCall
 from fusewright.backend.kept.matching import Flow, Match, Pattern
-from fusewright.backend.kept.operators import FORWARD
 from fusewright.backend.kept.replacing import Piece, with_call
+from fusewright.backend.kept_places import FORWARD
 from fusewright.backend.options import Options
 from gpu_runner.compiler import compile_graph
 from orchestrator.storage.kernel_store import Kept

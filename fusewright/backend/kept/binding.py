@@ -23,8 +23,9 @@ import types
 import torch
 
 aten = torch.ops.aten
-LABEL, SIZES, FROZEN = {label!r}, {sizes!r}, {frozen}
-INPUTS, OUTPUTS, WEIGHTS, RESULTS = {inputs}, {outputs}, {weights}, {results}
+LABEL, SIZES = {label!r}, {sizes!r}
+INPUTS, OUTPUTS, RESULTS = {inputs}, {outputs}, {results}  # Two counts, and which of the kernel's results are used.
+WEIGHTS, FROZEN = {weights}, {frozen}  # The inputs that are its weights, and those of which it may hold copies.
 VERIFIED, TRAINED = {verified}, {trained}  # The inputs whose gradients the kernel gives, and those that are wanted.
 
 
@@ -36,13 +37,14 @@ def _strided(tensor, strides):
 def binding_for(kept: Kept, pattern: Pattern, match: Match, trained: Sequence[int] = ()) -> str:
     """`trained` lists the inputs that need gradients. Raises `NoKernelError`."""
     graph, inputs = pattern.flow.graph, [given for given, _ in match.inputs]
+    weights = [k for k, given in enumerate(inputs) if not given.is_argument]
     head = _MODULE.format(
         label=kept.label,
         sizes=sizes_in_words(graph),
-        frozen=kept.receipt.freeze,
+        frozen=[k for k in weights if kept.receipt.freeze and not inputs[k].requires_grad],
         inputs=len(inputs),
         outputs=len(match.outputs),
-        weights=[k for k, given in enumerate(inputs) if not given.is_argument],
+        weights=weights,
         results=[k for k, _ in match.outputs],
         verified=[k for k, given in enumerate(inputs) if given.requires_grad],
         trained=list(trained),

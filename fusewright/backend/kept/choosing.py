@@ -14,8 +14,8 @@ from agent_runtime.units import counted
 from fusewright.backend.kept.binding import binding_for, sizes_in_words
 from fusewright.backend.kept.kept_call import KeptCall
 from fusewright.backend.kept.matching import Flow, Match, Pattern
-from fusewright.backend.kept.operators import places
 from fusewright.backend.kept.replacing import results_of
+from fusewright.backend.kept_places import places
 from fusewright.backend.options import Options
 from gpu_runner.compiler.lowering.nodes import tensors_of
 from orchestrator.storage.kernel_store import Damaged, Kept, KernelStore

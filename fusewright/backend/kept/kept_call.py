@@ -38,7 +38,7 @@ class KeptCall:
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """For a kernel that trains, the last result is a token. What the backward pass needs lives as long as it."""
         if not self.binding.TRAINED:
-            with torch.no_grad():
+            with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
                 return [output.contiguous() for output in self._results(tensors)]
         with _recording():
             recorded = (leaves := self._leaves(tensors)), self._results(leaves)
@@ -121,21 +121,20 @@ class KeptCall:
         """Lends the weights to the kernel for one call, so that it follows them and keeps none alive."""
         tensors = self.binding.laid_out(tensors)
         weights = [tensors[k] for k in self.binding.WEIGHTS]
-        promised = [tensors[k] for k in self.binding.WEIGHTS if k not in self.binding.VERIFIED]
-        is_new = self.instance is None or (self.binding.FROZEN and not self._still_frozen(promised))
+        promised = [tensors[k] for k in self.binding.FROZEN]
+        is_new = self.instance is None or (promised and not self._still_frozen(promised))
         if is_new:
             self._build(tensors[0].device)
         try:
             self._lend(weights)
-            if is_new and self.binding.FROZEN:  # The gates load a kernel's weights, which is when it may pack them.
+            if is_new and promised:  # The gates load a kernel's weights, which is when it may pack them.
                 with torch.inference_mode(False):
                     self.instance.load_state_dict(self.instance.state_dict(), assign=True)
                 self._lend(weights)
                 self._frozen = [(weakref.ref(each.untyped_storage()), _stamp(each)) for each in promised]
-            results = torch.utils._pytree.tree_leaves(self.binding.call(self.instance, tensors))
+            results = _tensors_in(self.binding.call(self.instance, tensors))
         finally:
             self._lend([None] * len(weights))
-        results = [result for result in results if isinstance(result, Tensor)]
         return [results[k] for k in self.binding.RESULTS]
 
     def _still_frozen(self, weights: Sequence[Tensor]) -> bool:
@@ -156,6 +155,13 @@ class KeptCall:
             random.setstate(state)
         self._slots = [_slots_of(instance, weight) for weight in self.binding.weights(instance)]
         self.instance = instance
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [tensor for item in items for tensor in _tensors_in(item)]
 
 
 def _slots_of(model: nn.Module, weight: Tensor) -> list[_Slot]:

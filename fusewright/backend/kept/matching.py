@@ -221,7 +221,7 @@ def _alike(own: Any, other: Any, operands: list[tuple[str, str]], sizes: list[Pa
     if is_tensor(own) and is_tensor(other):
         operands.append((own["tensor"], other["tensor"]))
         return True
-    pair = [each.get("size") if isinstance(each, dict) else each for each in (own, other)]
+    pair: list[Any] = [each.get("size") if isinstance(each, dict) else each for each in (own, other)]
     if any(isinstance(each, dict) and "size" in each for each in (own, other)):
         if not all(isinstance(size, int | str) for size in pair):
             return False

@@ -1,24 +1,15 @@
-"""The two operators that stand for a kept kernel in a graph: its forward pass and its backward pass."""
+"""The two operators that stand for a kept kernel in a graph: its forward pass and its backward pass.
 
-import weakref
+Tracing and diagnosis call them. A compiled graph calls the kernel directly (`kept_places`).
+"""
+
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusewright.backend.kept.kept_call import KeptCall
-
-FORWARD, BACKWARD = "fusewright_kept.forward.default", "fusewright_kept.backward.default"
-places: "weakref.WeakValueDictionary[str, KeptCall]" = weakref.WeakValueDictionary()
-"""Each place at which a graph calls a kept kernel, by the name that the operators take. Its graph keeps it alive."""
-
-
-def exportable(source: str) -> str:
-    """Returns a graph's module with plain functions for the operators, which an exported `Program` provides."""
-    return source.replace(f"torch.ops.{FORWARD}(", "_kept_forward(").replace(
-        f"torch.ops.{BACKWARD}(", "_kept_backward("
-    )
+from fusewright.backend.kept_places import places
 
 
 def _empty_results(place: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -46,11 +37,10 @@ def _differentiate(ctx: Any, upstream: Sequence[Tensor | None]) -> Any:
     return None, [found.get(k) for k in range(binding.INPUTS)]
 
 
-# `custom_op` would add its own checks to every call, which take longer than a small kernel does.
-_library = torch.library.Library("fusewright_kept", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("fusewright_kept", "DEF")
 for _name, _fake in (("forward", _empty_results), ("backward", _empty_gradients)):
     torch.library.define(f"fusewright_kept::{_name}", "(str place, Tensor[] tensors) -> Tensor[]", lib=_library)
     torch.library.register_fake(f"fusewright_kept::{_name}", _fake, lib=_library)
-_library.impl("forward", lambda place, tensors: places[place].forward(tensors), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-_library.impl("backward", lambda place, tensors: places[place].backward(tensors), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl("forward", lambda place, tensors: places[place].forward(tensors), "CompositeExplicitAutograd")
+_library.impl("backward", lambda place, tensors: places[place].backward(tensors), "CompositeExplicitAutograd")
 torch.library.register_autograd("fusewright_kept::forward", _differentiate, setup_context=_save, lib=_library)

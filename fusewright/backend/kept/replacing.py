@@ -21,6 +21,8 @@ def with_call(graph: Graph, piece: Piece, op: str, leading: dict[str, Any]) -> G
     """The operator takes the `leading` arguments, and then a list of the piece's inputs. Raises `NoKernelError`."""
     args = leading | {"tensors": [{"tensor": value.name} for value in (*piece.arguments, *piece.weights)]}
     call = Node(op=op, args=args, results=tuple(piece.outputs), returns_many=True)
+    if last := next((node for node in reversed(piece.nodes) if node.file and node.line), None):
+        call = call.model_copy(update={"file": last.file, "line": last.line})
     inside, nodes = {result.name for result in results_of(piece.nodes)}, list[Node]()
     needed = {*graph.outputs, *graph.updates.values(), *tensors_of(call)}
     for node in reversed(graph.nodes):

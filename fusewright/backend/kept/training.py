@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch._functorch.aot_autograd import aot_function
 from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensor
 
 from agent_runtime.contracts.graph import Graph
 from agent_runtime.errors import NoKernelError
@@ -57,7 +58,11 @@ def with_training_kernels(
     module: fx.GraphModule, device: str, origins: Sequence[Origin], kernels: list[Kept], options: Options, uses: Uses
 ) -> fx.GraphModule:
     """Returns a copy of the graph that calls the kernels wherever they may serve, or the graph itself."""
-    target = Flow(_marked(module, device, origins))
+    try:
+        target = Flow(_marked(module, device, origins))
+    except NoKernelError as error:  # Mostly the graph is then split, and its parts are searched.
+        uses.notes[f"no kept kernel that trains was looked for in this graph, because {error}"] = None
+        return module
     marks = (node for node in target.nodes if node.op.startswith("fusewright_kept_trace."))
     held = {node.args["node"]: target.resolved(tensors_of(node)[0]) for node in marks}
     editor = _Editor(module, held, uses)
@@ -73,12 +78,12 @@ def _marked(module: fx.GraphModule, device: str, origins: Sequence[Origin]) -> G
         (marking := _Marking(module)).run(*args)
         return marking.marks
 
-    def keep(traced: fx.GraphModule, _: Any) -> Any:
-        found.append(encode_aten(traced, device, origins, {}))
+    def keep(gm: fx.GraphModule, example_inputs: Any) -> Any:
+        found.append(encode_aten(gm, device, origins, {}))
         raise _TracedError
 
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    mode = next(example.fake_mode for example in examples if isinstance(example, Tensor))
+    mode = next(example.fake_mode for example in examples if isinstance(example, FakeTensor))
     with mode:
         fresh = [_fresh(example) if isinstance(example, Tensor) else example for example in examples]
     with contextlib.suppress(_TracedError), tracing(TracingContext(mode)), torch.no_grad(), decomposing() as table:
@@ -162,6 +167,10 @@ class _Editor:
         def current(node: fx.Node) -> fx.Node:
             return results.get(node) or copies[node]
 
+        def within(node: fx.Node) -> fx.Node:
+            """What the model still needs of a region is computed from its own nodes, which may work in place."""
+            return copies[node] if node in self._inner else current(node)
+
         for node in self._places:
             for place, inputs, outputs in self._calls.get(node, ()):
                 call = graph.call_function(torch.ops.fusewright_kept.forward.default, (place, [*map(current, inputs)]))
@@ -169,10 +178,7 @@ class _Editor:
                 for k, output in enumerate(outputs):
                     results[output] = graph.call_function(operator.getitem, (call, k))
                     results[output].meta = dict(output.meta)
-            # What is left of a region is computed from its own nodes, since one may update another in place.
-            copies[node] = graph.node_copy(
-                node, (lambda n: copies[n] if n in self._inner else current(n)) if node in self._inner else current
-            )
+            copies[node] = graph.node_copy(node, within if node in self._inner else current)
             vars(copies[node])["_dynamo_source"] = getattr(node, "_dynamo_source", None)
         for node in reversed(self._places):
             if node in self._inner and not copies[node].users:

@@ -69,6 +69,7 @@ def test_by_default_none_of_its_code_runs_and_explain_says_that_it_exists(calls)
     assert calls == []
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("stored", "reason"),
     [({"freeze": True}, "--freeze"), ({"tf32": True}, "--tf32"), ({"target": "another"}, "verified on another")],
@@ -87,6 +88,7 @@ def test_an_edited_file_is_never_run(calls, file, cli):
     assert calls == [] and file in cli("kernels", "--json").json["damaged"][0]["fault"]
 
 
+@pytest.mark.sweep
 def test_the_command_lists_and_removes_and_a_removed_kernel_does_not_come_back_from_a_cache(calls, cli):
     path = (folder := keep()) / "kernel.py"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
@@ -114,6 +116,7 @@ def test_a_kernel_that_is_wrong_here_is_switched_off_and_the_graph_stays_compile
     assert (record.reason, record.fallbacks, "switched off" in notes(fast)) == ("", 0, True) and len(calls) <= 4
 
 
+@pytest.mark.sweep
 def test_only_the_verified_sizes_are_served(calls):
     source = problem("x: return x.cummax(-1).values", "torch.randn(4, 33)")
     keep(

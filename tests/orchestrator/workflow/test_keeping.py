@@ -1,5 +1,6 @@
 """A kernel that a search wins, here or on a stack, is kept for the back end: a scripted server, and the real gates."""
 
+import json
 import threading
 
 import pytest
@@ -11,8 +12,8 @@ from agent_runtime.core.loop.readiness import ready_llms
 from fusewright.backend.records import records_of
 from tests.support.backend import compiled, randn
 from tests.support.model_server import Say
-from tests.support.searching import RUNNING_MAX, block, by_sleeps, code, remember_jobs, team, tune_one_schedule
-from tests.support.timings import script_timing
+from tests.support.searching import RUNNING_MAX, block, code, remember_jobs, team, tune_one_schedule
+from tests.support.timings import script_timing, timing
 from tests.support.whole_models import script_times
 
 pytestmark = pytest.mark.needs("anthropic", "openai", "autogen_agentchat", "jinja2")
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.needs("anthropic", "openai", "autogen_agentchat", "jinj
 def scripted(cli, models, runner, monkeypatch):
     remember_jobs(runner, monkeypatch, repeats_too=True)
     tune_one_schedule(runner, monkeypatch)
-    script_timing(runner, monkeypatch, by_sleeps)
+    script_timing(runner, monkeypatch, lambda source: timing(600, 0.01) if "running_max(" in source else timing(1.5, 4))
 
 
 def running_max(scores):
@@ -85,6 +86,8 @@ def test_a_stack_searches_for_a_models_kernels_side_by_side_and_they_reach_the_c
     inputs, budget = (randn(4, 33), randn(6, 33)), fusewright.SearchBudget(attempts=1)
     _, receipt = fusewright.optimize_model(TwoScans(), inputs, out=tmp_path / "out", budget=budget, other_sizes=False)
     assert [swap.decision for swap in receipt.swaps[1:]] == ["kept"] * 2, [swap.reason for swap in receipt.swaps]
+    runs = [json.loads(path.read_text()) for path in tmp_path.glob("out/*/receipt.json")]
+    assert [run["author"] for run in runs] == ["model"] * 2, [run["summary"] for run in runs]
     kept = cli("kernels", "--json").json["kernels"]
     assert {each["run"] for each in kept} == {swap.run_id for swap in receipt.swaps[1:]} and len(kept) == 2
     assert len(served(TwoScans(), *inputs)) == 2
