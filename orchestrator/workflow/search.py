@@ -78,7 +78,7 @@ class Searcher:
             attempts=tuple(self._attempts),
             winner=winner.attempt.id if winner and winner.attempt else None,
             rival=self._rival,
-            rival_scorecard=self.incumbent and self.incumbent.review.verdict.scorecard,
+            rival_scorecard=self.incumbent.review.verdict.scorecard if self.incumbent else None,
             runner_up=None if winner else self._runner_up,
         )
         return search, winner
