@@ -7,6 +7,7 @@ from pydantic import StrictStr, TypeAdapter, ValidationError
 from agent_runtime.contracts.problem import Prepared, Problem
 from agent_runtime.contracts.scorecard import Scorecard
 from agent_runtime.contracts.verdict import Resources
+from agent_runtime.errors import InputError
 from agent_runtime.units import counted, show_bytes
 from gpu_runner.problem.source import as_if_on_gpu
 from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
@@ -96,12 +97,16 @@ def _in_child(
     grids_only: bool = False,
 ) -> _Compiled:
     timeout_s = problem.timeout_s
+    try:
+        source = as_if_on_gpu(source, filename)
+    except InputError as error:  # A syntax error rejects a kernel, as it does where the hardware is present.
+        raise RejectedError(str(error)) from None
     with sandbox.child("compiler", "cpu", timeout_s, cache=builds) as child:
         ask_reference(child, "load", problem.model_dump_json(), target, at_least_s=4 * timeout_s)
         child.decides = False
         try:
             limit_s = min(COMPILE_LIMIT_S, 5 * timeout_s)
-            reply = child.call("compile", as_if_on_gpu(source, filename), filename, grids_only, at_least_s=limit_s)
+            reply = child.call("compile", source, filename, grids_only, at_least_s=limit_s)
             skipped, remarks = _SKIPS.validate_python(reply)
         except ValidationError:
             raise RejectedError("its process sent a malformed reply") from None

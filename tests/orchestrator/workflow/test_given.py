@@ -51,6 +51,17 @@ def briefly(monkeypatch):
 
 @pytest.mark.no_gpu
 @pytest.mark.needs("triton")
+def test_a_triton_kernel_with_a_syntax_error_is_mended_in_triton(cli, models, tmp_path):
+    right = (KERNELS / "dsls/softmax.triton.py").read_text()
+    (tmp_path / "mine.py").write_text(right.replace("(self, x):", "(self, x)"))
+    prompts = team(models, repair=[block(right)])
+    receipt = cli("optimize", SOFTMAX, "--from", "mine.py", "--out", "o", "--json").json
+    assert (receipt["dsl"], tree(receipt), list(prompts)) == ("triton", [("0.2", "repair", "0.1", True)], ["repair"])
+    assert "syntax error" in prompts["repair"][0]
+
+
+@pytest.mark.no_gpu
+@pytest.mark.needs("triton")
 def test_a_wrong_triton_kernel_sets_the_language_and_without_an_llm_is_not_mended(cli, tmp_path):
     wrong = (KERNELS / "dsls/softmax.triton.py").read_text().replace('float("-inf")', "0.0")
     (tmp_path / "mine.py").write_text(wrong)
