@@ -209,10 +209,14 @@ def _origin(finished: Finished) -> str:
     search = finished.search
     told = [f"It was remembered from run {finished.remembered}, and verified again."] if finished.remembered else []
     rival = "the best before it" if finished.recalled or finished.given else "the generator's"
-    if search and search.winner and finished.best and search.rival_scorecard:
+    scorecard = finished.best.review.verdict.scorecard if finished.best else None
+    if search and search.winner and scorecard and search.rival_scorecard:
+        how = (
+            "it was chosen by its scorecard" if scorecard.beats(search.rival_scorecard) else "its scorecard is as good"
+        )
         told.append(
-            f"A model wrote it, and it was chosen by its scorecard, which is a count and no time: "
-            f"{finished.best.review.verdict.scorecard}. For {rival} that was {search.rival_scorecard}."
+            f"A model wrote it, and {how}, which is a count and no time: {scorecard}. "
+            f"For {rival} that was {search.rival_scorecard}."
         )
     elif search and search.winner and finished.best and (own := finished.best.review.verdict.timing):
         other = search.rival

@@ -68,7 +68,7 @@ class Searcher:
         """Returns the search's record, and its kernel if that beat the incumbent. Raises `WaitingError`."""
         while not (ending := self._turn()):
             pass
-        winner = self._winner()
+        winner = self._winner() or self._mended()
         search = Search(
             budget=self.budget,
             outlook=self.outlook,
@@ -302,6 +302,15 @@ class Searcher:
                     update={"diagnosis": f"when judged again, {review.diagnosis}"}
                 )
         return None
+
+    def _mended(self) -> Proven | None:
+        """Returns the user's kernel, mended, if the incumbent is no better. It is the one that they asked for."""
+        own = next((branch.attempts for branch in self.branches if not branch.number), [])
+        if not (own and self.incumbent) or own[0].is_correct:
+            return None
+        # An attempt that failed when it was judged again is no longer among the branch's.
+        mended = (proven for proven in reversed(self.proven) if proven.is_of_use and proven.attempt in own)
+        return next((proven for proven in mended if compared(self.incumbent, proven) == "no faster"), None)
 
     def _again(self, purpose: str, proven: Proven) -> Review:
         """Judges a kernel again. If there is no time left for that, the first verdict stands, and a note says so."""

@@ -154,6 +154,8 @@ def test_with_no_gpu_the_search_goes_on_by_the_scorecard_and_claims_no_time():
     ("options", "author", "best", "told"),
     [
         ({"given": 0, "written": [tuned(4)]}, "model", 4, "yours, mended"),
+        ({"given": 0, "written": [tuned(10.1)]}, "model", 10.1, "yours, mended"),
+        ({"given": 0, "written": [tuned(1.0)], "generator": 1, "absent": H100}, "model", 1.0, "is as good"),
         ({"given": 0, "written": [tuned(15)]}, "generator", 10, "Attempt 0.2 mends it"),
         ({"given": 0, "written": [tuned(2)], "generator": 1, "absent": H100}, "generator", 1, "Attempt 0.2 mends it"),
         ({"given": 5, "written": [tuned(4)]}, "model", 4, "yours, made faster"),
