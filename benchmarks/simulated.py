@@ -28,7 +28,7 @@ class SimulatedRunner:
     def __init__(self, machine: Machine, work: Callable[[VerifyJob], None]) -> None:
         self.own, self.work = machine, work
         self.sandbox = SimpleNamespace(alive=True, heartbeat=lambda: None, settings=Settings("c++", 0, ""))
-        self.inspect = self.schedules = self.tune = self.assemble = self.prepare
+        self.inspect = self.schedules = self.tune = self.assemble = self.try_out = self.draft = self.prepare
 
     def warm_up(self) -> None:
         pass
