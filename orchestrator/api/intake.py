@@ -113,7 +113,8 @@ def envelope_of(fields: dict[str, Any], label: Envelope) -> Envelope:
     if misplaced := [name for name in given if name in options and name not in _ENVELOPE_FIELDS]:
         raise InputError(f"`{misplaced[0]}` belongs inside `payload`")
     check_depth(payload)
-    stated = {key: str(given[key])[:MAX_NAME] for key in ("timestamp", "parent_id", "traceparent") if key in given}
+    optional = ["timestamp", "parent_id", "traceparent"]
+    stated = {key: str(given[key])[:MAX_NAME] for key in optional if key in given}
     if tenant := str(given.get("team", "")).strip()[:MAX_NAME] or (label.sender != "anonymous" and label.sender):
         stated["team"] = tenant
     try:

@@ -49,7 +49,7 @@ class Folders:
 
     def copy(self) -> list[str]:
         """Makes one pass, and returns its faults. A file that cannot be copied holds up no other."""
-        faults = []
+        faults: list[str] = []
         for name in self.named:
             with _noting(name, faults):
                 for copy in self._copies(name):

@@ -82,12 +82,12 @@ class AgentSettings:
 
 def _check_folders(settings: LlmSettings) -> None:
     """The file cannot have a folder mounted, so a relay that it named would wait where nobody can answer."""
-    relays = [settings.providers[name].folder for name in settings.ladder]
-    named = {"RELAY": relays, "RECORD": [settings.record], "REPLAY": [settings.replay], "SKILLS": [*settings.skills]}
-    for variable, folders in named.items():
-        for folder in filter(None, folders):
-            if not (Path(folder).is_relative_to(FOLDERS) or Path(folder).is_dir()):
-                raise InputError(f"the containers have no folder {folder}; name yours in FUSEWRIGHT_{variable} instead")
+    named = [("RECORD", settings.record), ("REPLAY", settings.replay)]
+    named += [("RELAY", settings.providers[name].folder) for name in settings.ladder]
+    named += [("SKILLS", folder) for folder in settings.skills]
+    for variable, folder in named:
+        if folder and not (Path(folder).is_relative_to(FOLDERS) or Path(folder).is_dir()):
+            raise InputError(f"the containers have no folder {folder}; name yours in FUSEWRIGHT_{variable} instead")
 
 
 def _text_of(path: Path) -> str:
