@@ -138,3 +138,11 @@ def test_the_models_own_hook_runs_once():
     generate(
         problem("x: return x.relu()", "torch.randn(3, 9)", "self.register_forward_hook(lambda *a: a[2] * 2)")
     ).check()
+
+
+def test_a_recurrent_layer_keeps_its_kernel_when_its_weights_are_replaced():
+    made = generate(problem("x: return self.rnn(x)[0]", "torch.randn(2, 3, 4)", "self.rnn = nn.GRU(4, 5)"))
+    kernel, x = made.model(), torch.randn(2, 3, 4)
+    kernel.load_state_dict({name: weight * 2 for name, weight in kernel.state_dict().items()}, assign=True)
+    with torch.no_grad():
+        torch.testing.assert_close(kernel(x), kernel.rnn(x)[0])

@@ -106,6 +106,8 @@ class Guards:
             self._paths.scopes.setdefault(id(value.__globals__), f"{path}.__globals__")
         if _HOOKS.search(path) or id(value) in self._paths.scopes:
             return  # `_is_layer` looks at the hooks.
+        if "._flat_weight_refs" in path:
+            return  # A recurrent layer's own forward renews these after a weight is replaced, and a kernel does not.
         if _BOOKKEEPING.fullmatch(path) and (kind != "DICT_KEYS" or "__dict__" in path) and "CONTAINS" not in kind:
             return
         match kind:
