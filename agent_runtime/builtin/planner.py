@@ -87,7 +87,7 @@ def _proposal(reply: str) -> Proposal:
 def _idea(text: str) -> Idea:
     """An idea that names no route goes to the designer."""
     title, _, rest = text.partition("\n")
-    reason, fields = [], {}
+    reason, fields = list[str](), dict[str, str]()
     for line in rest.split("\n"):
         if field := sections(line, "route", "expect"):
             fields.update(field)

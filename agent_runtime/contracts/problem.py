@@ -133,6 +133,8 @@ class Prepared(Contract):
     sizes: dict[str, str] = {}
     """What `--set` and `--fit` changed."""
     input_shapes: tuple[str, ...] = ()
+    strided_outputs: tuple[str, ...] = ()
+    """The layout of each output that is not contiguous, which a kernel must match."""
     notes: tuple[str, ...] = ()
     serves: tuple[str, ...] = ()
     """The other sizes that a kernel must serve: the hints, and the shapes of each listed case."""

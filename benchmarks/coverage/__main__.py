@@ -25,7 +25,8 @@ from benchmarks.coverage.architectures import architecture_cases
 from benchmarks.coverage.judging import Case, Outcome, judge
 from benchmarks.coverage.modules import module_cases
 from fusewright.backend.options import Options
-from tests.support.compiling import precompile_intrinsics
+from gpu_runner.settings import SHARED_HEADERS
+from gpu_runner.toolchains import DSLS
 
 EMULATED = "bert|llama|t5|resnet|swin|(LayerNorm|GroupNorm|CrossEntropyLoss|MaxPool2d|Embedding|GLU|GRUCell)/.*"
 """The cases that are also checked as Triton, in the emulator."""
@@ -47,8 +48,8 @@ def main(words: Sequence[str] | None = None) -> int:
     earlier = log.read_text().splitlines() if given.resume and log.exists() else []
     outcomes = {(o.group, o.name): o for o in (Outcome(**json.loads(line)) for line in earlier)}
     with tempfile.TemporaryDirectory() as headers, log.open("a" if given.resume else "w", buffering=1) as file:
-        precompile_intrinsics(Path(headers))  # type: ignore[no-untyped-call]
-        os.environ["CPATH"] = os.pathsep.join(filter(None, [os.environ.get("CPATH"), headers]))
+        DSLS["cpp"].prepare("", headers, headers)
+        os.environ["CPATH"] = os.pathsep.join(filter(None, [os.environ.get("CPATH"), f"{headers}/{SHARED_HEADERS}"]))
         for case, options in _cases(given.samples or None, given.seed, given.freeze):
             has_passed = (known := outcomes.get((case.group, case.name))) and not known.fault
             if not has_passed and any(re.fullmatch(given.only, text) for text in (case.name, case.group)):

@@ -33,6 +33,7 @@ from gpu_runner.problem.hollow import LARGEST_EMULATED_BYTES, Hollow, hollow_if_
 from gpu_runner.problem.loading import Loaded, load_problem, located, tensors_in
 from gpu_runner.problem.memory import dtype_name, same_bits
 from gpu_runner.problem.reducing import Form, Reducer, Step
+from gpu_runner.problem.results import is_dense
 from gpu_runner.problem.sampling import LARGEST_SAMPLE_BYTES, Sampled, sample
 from gpu_runner.service.placement import toolchain_of
 from gpu_runner.verify.probe import torch_build
@@ -118,14 +119,18 @@ class Inspector:
         self._memory = hollow_if_large(problem, self.folder) if device == "cpu" else contextlib.nullcontext()
         with self._memory:
             self.loaded = load_problem(problem, device, self.folder)
-            shapes = self._run(self.loaded)
+            shapes, self._strided_outputs = self._run(self.loaded)
         if isinstance(self._memory, Hollow) and (small := self.forms(given)[0]).size_bytes <= LARGEST_EMULATED_BYTES:
             # Any other error may come of the reduction, and then the gates go on to a larger form.
             with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
                 self._run(load_problem(problem.model_copy(update={"source": small.source}), device, self.folder))
         return shapes
 
-    def _run(self, loaded: Loaded) -> list[str]:
+    def strided_outputs(self) -> list[str]:
+        return self._strided_outputs
+
+    def _run(self, loaded: Loaded) -> tuple[list[str], list[str]]:
+        """Returns the inputs' shapes, and the layout of each output that is dense but not contiguous."""
         model, inputs = loaded.model(), loaded.inputs(0)
         # The gates can judge dropout in training, and no other draw.
         keeping_all = with_masks(lambda _, x, p: torch.ones_like(x, dtype=torch.bool))
@@ -140,7 +145,9 @@ class Inspector:
             raise InputError(f"{loaded.problem.filename}: every output is empty; is one of its sizes 0?")
         if loaded.problem.backward:
             loaded.judged_inputs(0)  # This refuses a problem that has nothing to differentiate.
-        return _shapes(inputs)
+        strided = [t for t in tensors_in(result) if t.layout is torch.strided and is_dense(t) and not t.is_contiguous()]
+        layouts = [f"{shape} with strides {t.stride()}" for shape, t in zip(_shapes(strided), strided, strict=True)]
+        return _shapes(inputs), layouts
 
     def _refuse_variation(self, model: Adapter) -> None:
         """Compares two calls, since another framework's random draws can be seen only by their effect."""

@@ -233,5 +233,11 @@ class Runner:
         shapes = ask_reference(child, "run_once", problem.model_dump_json(), device)
         serves += ask_reference(child, "listed_shapes")
         return Prepared(
-            problem=problem, machine=machine, sizes=sizes, input_shapes=shapes, notes=tuple(notes), serves=tuple(serves)
+            problem=problem,
+            machine=machine,
+            sizes=sizes,
+            input_shapes=shapes,
+            strided_outputs=ask_reference(child, "strided_outputs"),
+            notes=tuple(notes),
+            serves=tuple(serves),
         )

@@ -47,7 +47,7 @@ class QuickValues(Gate):
         # A case with dropout holds the masks of one kernel, and an emulated one is of a form that the kernel chose.
         is_reusable = not (context.has_dropout or context.emulated)
         trials = self.warm.kept("checks", lambda: _trials(context)) if is_reusable else _trials(context)
-        labels, used = [], 0.0
+        labels, used = list[str](), 0.0
         for label, case, stress in trials:
             used = max(used, context.run(case, label, stress))
             if not labels:

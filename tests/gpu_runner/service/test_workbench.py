@@ -127,3 +127,8 @@ def test_samples_go_to_the_innermost_loop(back, vector):
     inner, outer = hot_loops(list(instructions_of(listing, {0x14: 70, 0x18: 10, 0x1C: 19, 0x24: 1})), 100)
     assert inner.startswith("80% in f, at 14: 2 instructions, 1 on vector registers") and "<- 70%" in inner
     assert outer.startswith("19% in f, at 10: 3 instructions")
+
+
+def test_an_llm_is_told_the_strides_that_an_output_must_have(runner):
+    prepared = runner.prepare(Problem(source=problem("x: return x + 1, x.t() + 1", "torch.randn(4, 6)")))
+    assert prepared.strided_outputs == ("float32[6, 4] with strides (1, 6)",)
