@@ -55,12 +55,13 @@ class _Start(Declared):
 _TUNABLE = ("tile", "width", "resident", "streaming", "prefetch", "products", "winograd", "flash", "algebra")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Draft:
     code: str
     is_right: bool | None = None
     """Whether it has passed all its checks, if it has had any."""
     time_ms: float = math.inf
+    """This is scaled by its rival's, so that a machine that drifts between two timings does not reorder drafts."""
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Workbench:
     @property
     def tools(self) -> list[Tool[Any, Any]]:
         machine = self.situation.inspection.prepared.machine
-        timing = "Times the draft beside eager, as the gates will but more roughly. It does not check values."
+        timing = "Times the draft beside the fastest right one so far, or else eager. It does not check values."
         assembly = "Profiles the draft: the share of time in each of its hot loops, with their assembly."
         if machine.emulates:
             timing = "Gives the draft's scorecard, since nothing can be timed here."
@@ -168,6 +169,7 @@ class Workbench:
     def _try(self, context: Context, action: Action) -> str:
         draft, inspection = self._draft(), self.situation.inspection
         self._charge()
+        rival = self._leader(draft) if action == "time" else None
         left_s = self.deadline - time.monotonic()
         job = TryJob(
             prepared=inspection.prepared,
@@ -175,15 +177,23 @@ class Workbench:
             code=draft.code,
             action=action,
             allow_ops=self.situation.allow_ops,
+            rival=rival.code if rival else None,
             number=self.calls_left,
             time_limit_s=None if math.isinf(left_s) else max(left_s, 0),
         )
         result: TryResult = dispatch(context, TRY_OUT, job)
         if action in ("check", "check all"):
             draft.is_right = result.passed and draft.is_right is not False
-        draft.time_ms = result.time_ms or draft.time_ms
+        label = f"Draft {self._current}"
+        if result.time_ms and result.rival_ms:
+            draft.time_ms = result.time_ms * (rival.time_ms / result.rival_ms if rival else 1)
+            label += f" beside draft {self.drafts.index(rival) + 1}" if rival else " beside eager"
         warning = f"\n{self.calls_left} calls to the runner are left." if self.calls_left <= 5 else ""
-        return f"Draft {self._current}: {result.text}{warning}"
+        return f"{label}: {result.text}{warning}"
+
+    def _leader(self, but: _Draft) -> _Draft | None:
+        timed = (draft for draft in self.drafts if draft.is_right and draft.time_ms < math.inf and draft is not but)
+        return min(timed, key=lambda draft: draft.time_ms, default=None)
 
     def _charge(self) -> None:
         if not self.calls_left:

@@ -14,6 +14,8 @@ Action = Literal["build", "check", "check all", "time", "assembly"]
 class TryJob(AssembleJob):
     action: Action
     allow_ops: tuple[str, ...] = ()
+    rival: str | None = None
+    """An earlier draft, which a timing runs in the same rounds. Without one, it runs eager."""
     number: int = 0
     """Counts a conversation's jobs. The bus would answer one that is the same as an earlier one from its store."""
     time_limit_s: float | None = None
@@ -23,6 +25,7 @@ class TryResult(Contract):
     passed: bool
     text: str
     time_ms: float | None = None
+    rival_ms: float | None = None
 
 
 class DraftJob(Contract):

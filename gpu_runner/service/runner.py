@@ -131,8 +131,9 @@ class Runner:
             strict=True,
         )
         given = self._recognised(given)
+        rival = job.rival and self.assemble(job.model_copy(update={"code": job.rival})).source
         with self._within(job.time_limit_s):
-            return try_out(self._sandbox_for(given.prepared), self._warm.of(given.prepared), given, job.action)
+            return try_out(self._sandbox_for(given.prepared), self._warm.of(given.prepared), given, job.action, rival)
 
     def _current(self, graph: Graph, prepared: Prepared) -> Graph:
         """Exports the graph again if it is in an older format, as a resumed run's may be."""

@@ -60,6 +60,8 @@ class Searcher:
         self._left = whole.less(self.record.run.earlier_calls)
         self._given_up = 0
         """The conversations at the workbench that ended with no new code, each of which counts as an attempt."""
+        self._latest: list[Branch] = []
+        """The ideas of the latest proposal."""
         self._rival: Timing | None = None
         self._runner_up: str | None = None
         self._width, self._proposals = 1 if self._is_untimed else self.budget.parallel, 0
@@ -121,6 +123,8 @@ class Searcher:
             return self._round(choices, now)
         if progress.has_won and self.budget.tokens - self._left.tokens >= progress.tokens_to_go_on:
             return "little to gain"
+        if self._proposals and not any(branch.turns for branch in self._latest):
+            return "little to gain"  # The planner's own estimates have ruled out all its ideas.
         return self._propose(now) if self._proposals < MOST_PROPOSALS else "out of ideas"
 
     def _has_won(self, leader: Proven | None) -> bool:
@@ -164,8 +168,9 @@ class Searcher:
             return None
         self._left = _after(self._left, asker)
         self.outlook = self.outlook or proposal.outlook or proposal.fault or ""
-        for idea in proposal.ideas:
-            self.branches.append(Branch(self.branches[-1].number + 1 if self.branches else 1, idea))
+        first = self.branches[-1].number + 1 if self.branches else 1
+        self._latest = [Branch(number, idea) for number, idea in enumerate(proposal.ideas, first)]
+        self.branches += self._latest
         if proposal.fault:
             return "budget spent" if proposal.out_of_budget else "bad reply"
         return None if proposal.ideas else "planner stopped"

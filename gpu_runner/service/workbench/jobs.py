@@ -19,7 +19,7 @@ from gpu_runner.verify.gates.reduced import Shapes
 MOST_CHARACTERS = 8000
 
 
-def try_out(sandbox: Sandbox, warm: Warm, job: VerifyJob, action: Action) -> TryResult:
+def try_out(sandbox: Sandbox, warm: Warm, job: VerifyJob, action: Action, rival: str | None) -> TryResult:
     """Runs the gates that the action needs. Their verdict goes no further than the words that are returned."""
 
     def judged(*gates: Gate) -> Verdict:
@@ -36,8 +36,8 @@ def try_out(sandbox: Sandbox, warm: Warm, job: VerifyJob, action: Action) -> Try
         return _told(judged(_HotLoops() if machine.aim.device == "cpu" else _ResourceReport()))
     if machine.emulates:
         return _told(judged(_Scorecard()))
-    result = _told(judged(Build(), timing := QuickTiming(warm)))
-    return result.model_copy(update={"time_ms": timing.time_ms})
+    result = _told(judged(Build(), timing := QuickTiming(warm, rival)))
+    return result.model_copy(update=dict(zip(("time_ms", "rival_ms"), timing.times_ms or (), strict=False)))
 
 
 def _told(verdict: Verdict, gates: Sequence[str] = ()) -> TryResult:

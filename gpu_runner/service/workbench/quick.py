@@ -8,6 +8,7 @@ from agent_runtime.units import show_time
 from gpu_runner.problem.cases import EVERY_SET
 from gpu_runner.problem.feed import RIPPLES
 from gpu_runner.problem.special import INFINITIES, Placing
+from gpu_runner.sandbox.processes import Child
 from gpu_runner.service.workbench.warm import Warm
 from gpu_runner.toolchains import DSLS
 from gpu_runner.verify.context import Gate, VerificationContext, ask_reference, probe_of
@@ -17,7 +18,7 @@ from gpu_runner.verify.reference.reference import Case
 
 QUICK_SETS = ("normal", "x100", "whole numbers")
 """Between them these show wrong arithmetic, an overflow and a wrongly broken tie."""
-FEWEST_ROUNDS, MOST_ROUNDS, TIMING_MS = 3, 9, 500
+FEWEST_ROUNDS, MOST_ROUNDS, TIMING_MS = 3, 15, 500
 
 _Trial = tuple[str, Case, bool]
 """A label, a case, and whether it has the tolerance of a stress input."""
@@ -84,13 +85,14 @@ def _trials(context: VerificationContext) -> Iterator[_Trial]:
 @dataclass
 class QuickTiming(Gate):
     warm: Warm
-    time_ms: float | None = None
+    rival: str | None
+    """The source of a kernel to time it beside. Without one, that is eager."""
+    times_ms: tuple[float, float] | None = None
     name = "timing"
 
     def run(self, context: VerificationContext) -> str:
         ((given, ripple),) = self.warm.kept("timing", lambda: [_inputs_to_time(context)])
-        context.baselines = context.child("baselines")
-        ask_reference(context.baselines, "load", context.problem.model_dump_json())
+        context.baselines = self._other_side(context)
         context.ask_candidate("the inputs used for timing", "get_set", *given, ripple, probe_of(context.sandbox))
         ask_reference(context.baselines, "get_set", *given, ripple, probe_of(context.sandbox))
         benchmark = Benchmark(context, ["eager"])
@@ -99,12 +101,25 @@ class QuickTiming(Gate):
             round_ms = sum(burst.wall_ms for burst in benchmark.pairs[-1])
             rounds = [benchmark.round() for _ in range(min(max(int(TIMING_MS / round_ms), FEWEST_ROUNDS), MOST_ROUNDS))]
         quiet = [bursts for bursts in rounds if not any(burst.disturbance for burst in bursts.values())]
-        own, eager = ([bursts[name].time_ms for bursts in quiet or rounds] for name in (KERNEL, "eager"))
-        self.time_ms = statistics.median(own)
+        own, other = ([bursts[name].time_ms for bursts in quiet or rounds] for name in (KERNEL, "eager"))
+        own_ms, other_ms = self.times_ms = statistics.median(own), statistics.median(other)
+        ratios = [theirs / ours for ours, theirs in zip(own, other, strict=True)]
         return (
-            f"{show_time(self.time_ms)} ({show_time(min(own))} to {show_time(max(own))} in {len(own)} rounds), where "
-            f"eager took {show_time(statistics.median(eager))}" + ("" if quiet else "; the machine was busy")
+            f"{show_time(own_ms)} against {show_time(other_ms)}, or {other_ms / own_ms:.2f} times the speed "
+            f"({min(ratios):.2f} to {max(ratios):.2f} in {len(own)} rounds{'' if quiet else ' on a busy machine'})"
         )
+
+    def _other_side(self, context: VerificationContext) -> Child:
+        """A kernel's process answers a benchmark as the baselines' does, so a rival can take eager's place."""
+        if not self.rival:
+            child = context.child("baselines")
+            ask_reference(child, "load", context.problem.model_dump_json())
+            return child
+        job, candidate = context.job, context.candidate
+        context.job = job.model_copy(update={"source": self.rival})
+        context.load_candidate()
+        child, context.job, context.candidate = context.candidate, job, candidate
+        return child
 
 
 def _inputs_to_time(context: VerificationContext) -> tuple[list[object], float]:

@@ -76,9 +76,10 @@ def test_a_thorough_check_finds_what_only_the_gates_look_for(try_out):
     assert "two threads" in try_out("check all", code()).text
 
 
-def test_a_timing_has_eager_beside_it_and_counts_a_sleep(try_out):
-    told = try_out("time", code(wait_s=0.002))
-    assert told.time_ms >= 2 and "eager took" in told.text
+@pytest.mark.parametrize(("rival", "rival_sleeps_ms"), [(None, 6), (code(wait_s=0.02), 20)], ids=["eager", "a draft"])
+def test_a_timing_has_its_rival_beside_it_and_counts_their_sleeps(try_out, rival, rival_sleeps_ms):
+    told = try_out("time", code(wait_s=0.002), rival=rival)
+    assert told.time_ms >= 2 and told.rival_ms >= rival_sleeps_ms and "times the speed" in told.text
 
 
 @pytest.mark.needs("objdump")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from agent_runtime.contracts.workbench import TryResult
 from tests.orchestrator.workflow.test_search import optimize, real_repeats  # noqa: F401
 from tests.support.generating import problem
 from tests.support.model_server import Fail, Say
@@ -50,6 +51,24 @@ def test_a_conversation_that_is_cut_short_submits_its_last_right_draft(search, m
     receipt = search("--max-tool-calls", 4).json
     assert (receipt["author"], receipt["search"]["attempts"][0]["code"]) == ("model", code())
     assert any("attempt 1.1 was cut short" in note for note in receipt["notes"])
+
+
+def test_drafts_are_ranked_by_their_paired_times_though_the_machine_drifts(search, models, runner, monkeypatch):
+    times_ms, rivals, try_out = iter([(1, 6), (1.5, 3), (0.9, 0.8)]), [], runner.try_out
+
+    def drifting(job):
+        if job.action != "time":
+            return try_out(job)
+        rivals.append(job.rival)
+        own_ms, rival_ms = next(times_ms)
+        return TryResult(passed=True, text="timed", time_ms=own_ms, rival_ms=rival_ms)
+
+    monkeypatch.setattr(runner, "try_out", drifting)
+    drafts = [code(wait_s=0.002), code(), code(wait_s=0.001)]
+    turns = [calling(("write", {"code": draft}), ("check", {}), ("time", {})) for draft in drafts]
+    prompts = team(models, write=[*turns, Say("I give up.")])
+    assert search().json["search"]["attempts"][0]["code"] == drafts[1]
+    assert rivals == [None, *drafts[:2]] and "Draft 3 beside draft 2: timed" in prompts["write"][3]
 
 
 def test_bad_calls_are_explained_and_the_budget_holds(search, models):
