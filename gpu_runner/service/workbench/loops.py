@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-MOST_LOOPS, MOST_LINES, LEAST_SHARE = 4, 120, 0.04
+MOST_LOOPS, MOST_LINES, LEAST_SHARE = 6, 120, 0.04
 _FUNCTION = re.compile(r"[0-9a-f]+ <(.*)>:$")
 _INSTRUCTION = re.compile(r" *([0-9a-f]+):\t(.*)")
 _JUMP = re.compile(r"(?:j\w+|b|b\.\w+|cbn?z|tbn?z) .*?\b([0-9a-f]+) <")
