@@ -72,7 +72,7 @@ def _with_room(context: Context, runner_calls: int) -> Context:
 
 def _read(task: WriteTask, bench: Workbench, reply: str) -> Written:
     parts = dict(sections(prose(reply), "submit", "stop"))
-    stopped = (clipped(parts["STOP"], 300) or "no reason given") if "STOP" in parts else None
+    stopped = (clipped(parts["STOP"], 700) or "no reason given") if "STOP" in parts else None
     code = code_defining("ModelNew", reply)
     if not code and "SUBMIT" in parts:
         number = re.search(r"\d+", parts["SUBMIT"].partition("\n")[0])
