@@ -102,8 +102,10 @@ bench-liger: .venv/.dev
 	$(PIP) --no-deps --upgrade --target $(ENVS)/liger liger-kernel==0.8.7
 	$(BIN)/python -m benchmarks.liger_verdicts $(ENVS)/liger
 
+# Replays twelve recorded searches. ARGS=--help lists its options, such as searching afresh.
 bench-models: .venv/.dev
-	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.models --out $(OUT)/searches $(ARGS)
+	$(BIN)/python -m benchmarks.workbench
 
 bench-bus: .venv/.runner
 	$(PIP) 'autogen-ext[grpc]==0.7.5'
