@@ -3,16 +3,22 @@
 import io
 import json
 import sys
+import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 from rich.console import Console, RenderableType
 from rich.status import Status
 from rich.text import Text
 
 from agent_runtime.contracts.envelope import Envelope
-from agent_runtime.text import UNPRINTABLE
+from agent_runtime.text import UNPRINTABLE, shortened
 from orchestrator.views.narration import gist
+
+Progress = Callable[[str], None]
+QUIET_S = 15
+"""Long work is never silent for longer than this."""
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -23,6 +29,63 @@ def plain(text: str, style: str = "") -> Text:
 def plain_line(text: str, style: str = "") -> Text:
     """Like `plain`, for a log line or a table cell, where a line break would let a name pass for another entry."""
     return plain(text.replace("\n", "\\n"), style)
+
+
+def on_stderr(line: str) -> None:
+    print(plain_line(f"fusewright: {line}").plain, file=sys.stderr, flush=True)
+
+
+class Narrator:
+    """Passes lines of progress on. While it is entered, a thread breaks any long silence with what is being done."""
+
+    def __init__(self, progress: Progress | None) -> None:
+        self._progress, self._lock, self._ended = progress, threading.RLock(), threading.Event()
+        self._doing, self._asked = "", dict[str, Envelope]()
+        self._started = self._spoke = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._progress:
+            threading.Thread(target=self._break_silences, name="fusewright-progress", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._ended.set()
+
+    def say(self, line: str) -> None:
+        """Reports something that has happened."""
+        with self._lock:
+            self.heard()
+            if self._progress:
+                self._progress(shortened(line))
+
+    def begin(self, step: str) -> None:
+        """Reports a step that is starting."""
+        self.doing(step)
+        self.say(step)
+
+    def doing(self, step: str) -> None:
+        """Notes a small step, which is reported only after a silence. With no step, silences are left alone."""
+        self._doing = step
+
+    def heard(self) -> None:
+        self._spoke = time.monotonic()
+
+    def observe(self, envelope: Envelope) -> None:
+        """Reports the results of a run's steps."""
+        if envelope.sender == "orchestrator":
+            self._asked[envelope.id] = envelope
+            if step := envelope.payload.get("allowance", {}).get("step"):
+                self.doing(f"asking the model ({step})")
+        elif line := gist(self._asked.get(envelope.parent_id or ""), envelope):
+            self.say(f"{envelope.sender}: {line}")
+
+    def _break_silences(self) -> None:
+        while not self._ended.wait(max(self._spoke + QUIET_S - time.monotonic(), QUIET_S / 10)):
+            with self._lock:
+                now = time.monotonic()
+                if self._doing and now >= self._spoke + QUIET_S and not self._ended.is_set():
+                    self.say(f"still working after {now - self._started:.0f} s: {self._doing}")
 
 
 class _Console(Console):
@@ -45,6 +108,8 @@ class Terminal:
         self._started = time.monotonic()
         self._agent = "runner"
         self._asked: dict[str, Envelope] = {}
+        self.narrator = Narrator(None if self._status else lambda line: self.log(self._agent, line))
+        """A long command enters this. A live line needs no such help."""
         self.subject = ""
         """When set, it labels the live line and nothing else is logged: a suite prints a row for each problem."""
         self.file_names: list[str] = []
@@ -59,6 +124,7 @@ class Terminal:
         self.settle()
 
     def progress(self, doing: str) -> None:
+        self.narrator.doing(f"{self.subject} {doing}".strip())
         if self._status:
             self._status.update(plain_line(f"{self.subject} {self._agent}: {doing}".strip(), "dim"))
         elif not self.subject:
@@ -96,7 +162,8 @@ class Terminal:
 
     def log(self, who: str, what: str, style: str = "") -> None:
         clock = Text(f"{time.monotonic() - self._started:6.1f} s  ", "dim")
-        self._err.print(clock + plain_line(f"{who:<11} ", style) + plain_line(what), soft_wrap=True)
+        self.narrator.heard()
+        self._err.print(clock + plain_line(f"{who:<11} ", style) + plain_line(shortened(what)), soft_wrap=True)
 
     def result(self, document: Any, *shown: RenderableType) -> None:
         self.settle()
@@ -115,7 +182,7 @@ class Terminal:
     def fail(self, kind: str, message: str, kept: dict[str, Any] | None = None, *shown: RenderableType) -> None:
         """Reports an error. `kept` and `shown` are any partial result, as JSON and for people."""
         self.result({**(kept or {}), "error": {"kind": kind, "message": message}}, *shown)
-        lines = self._names_joined(plain(message)).plain.replace("\n", "\n       ")
+        lines = self._names_joined(plain(shortened(message))).plain.replace("\n", "\n       ")
         self._err.print(Text("error: ", "bold red") + Text(lines), soft_wrap=True)
 
     def _names_joined(self, text: Text) -> Text:
@@ -124,5 +191,6 @@ class Terminal:
         return text
 
     def settle(self) -> None:
+        self.narrator.doing("")
         if self._status:
             self._status.stop()

@@ -10,6 +10,7 @@ from agent_runtime.contracts.schedule import ExternOp, Schedule
 from agent_runtime.contracts.scorecard import Scorecard
 from agent_runtime.contracts.search import Cost, GivenAttempt, Search
 from agent_runtime.contracts.verdict import Evidence, GateResult, Resources, Timing
+from agent_runtime.text import paragraphs
 
 Outcome = Literal["kernel", "partial", "unchanged", "unverified", "failed"]
 
@@ -70,3 +71,12 @@ class Receipt(Contract):
     scorecard: Scorecard | None = None
     rewrites: tuple[str, ...] = ()
     """The algebraic rewrites that the generator's kernel uses."""
+    why_slow: str = ""
+    """If a right kernel was discarded as no faster than eager, what the measurements say of why."""
+
+    def __repr__(self) -> str:
+        """A notebook prints this. `model_dump()` has every field."""
+        heading = f"Receipt for {self.problem} (run {self.run_id}): {self.outcome}"
+        return paragraphs(heading, self.summary, *(f"Note: {note}" for note in self.notes))
+
+    __str__ = __repr__

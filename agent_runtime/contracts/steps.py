@@ -10,6 +10,7 @@ from agent_runtime.contracts.jobs import VerifyJob
 from agent_runtime.contracts.problem import Inspection, Prepared, Problem, Source
 from agent_runtime.contracts.schedule import Schedule
 from agent_runtime.contracts.verdict import Earlier, Verdict
+from agent_runtime.text import paragraphs
 
 
 class PlanRequest(Contract):
@@ -62,3 +63,9 @@ class Review(Contract):
     diagnosis: str
     reproducer: str | None = None
     """For a rejection, a Python script that repeats it."""
+
+    def __repr__(self) -> str:
+        """A notebook prints this. `model_dump()` has every field."""
+        return paragraphs(f"Review: {self.diagnosis}", *(f"Note: {note}" for note in self.verdict.notes))
+
+    __str__ = __repr__

@@ -5,6 +5,8 @@ from typing import Literal
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.problem import Machine
 from agent_runtime.contracts.verdict import Interval
+from agent_runtime.text import paragraphs
+from agent_runtime.units import counted, show_time
 
 Decision = Literal["kept", "no kernel", "wrong", "no faster", "not tried"]
 ModelOutcome = Literal["faster", "unchanged", "inconclusive"]
@@ -58,6 +60,35 @@ class ModelPlan(Contract):
     """What disturbed the profile, whose times are then only rough."""
     kept: tuple[str, ...] = ()
     """A sentence on each kept kernel that computes part of the model, which says whether it is used, and if not why."""
+
+    @property
+    def outlook(self) -> str:
+        rough = f"; these figures are only rough, since {self.contention}" if self.contention else ""
+        took = f"one run takes {show_time(self.time_ms)}"
+        if self.compiled_ms is None:
+            return f"{took}, and the model is left as it is{rough}"
+        took += f", and {show_time(self.compiled_ms)} when compiled"
+        if not self.groups:
+            return f"{took}; no kernel is worth more work{rough}"
+        return (
+            f"{took}; more work on {counted(len(self.groups), 'kernel')} could make it "
+            f"about {self.attainable_speedup:.2f}x the original's speed at best{rough}"
+        )
+
+    def __repr__(self) -> str:
+        """A notebook prints this. `model_dump()` has every field."""
+        hot = (
+            f"{group.name}: {show_time(group.time_ms)} in {counted(group.calls, 'call')}, with a roofline bound of "
+            f"{show_time(group.floor_ms)}{f' ({group.source})' if group.source else ''}"
+            for group in self.groups
+        )
+        left = (
+            f"{entry.layer}: {show_time(entry.time_ms) if entry.time_ms else 'runs in PyTorch'}; {entry.reason}"
+            for entry in self.left
+        )
+        return paragraphs(f"{self.model}: {self.outlook}.", *hot, *left, *(f"Note: {note}" for note in self.kept))
+
+    __str__ = __repr__
 
 
 class Swap(Contract):
@@ -126,3 +157,11 @@ class ModelReceipt(Contract):
     def speedup(self) -> float:
         """Returns the end-to-end speed-up over the original. It is 1 unless a gain was shown."""
         return self.timing.optimized.speedup.median if self.timing.optimized and self.outcome == "faster" else 1.0
+
+    def __repr__(self) -> str:
+        """A notebook prints this. `model_dump()` has every field."""
+        heading = f"Receipt for {self.plan.model} (in {self.folder}): {self.outcome}"
+        swaps = ("; ".join(filter(None, [f"{swap.group.name}: {swap.decision}", swap.reason])) for swap in self.swaps)
+        return paragraphs(heading, self.summary, *swaps, *(f"Note: {note}" for note in self.notes))
+
+    __str__ = __repr__

@@ -84,10 +84,19 @@ class CheckedGraph:
             return False
         if not self._has_warned:
             self._has_warned = True
-            reason = "an input that it updates shares memory with another, in a way that it was not compiled for"
+            reason = (
+                "an input that it updates shares memory with another in a new way: "
+                f"here {self._in_words(found)}, and it was compiled for a call in which {self._in_words(self._sharing)}"
+            )
             message = f"Fusewright: a call of the graph at {self.record.place} runs in PyTorch, because {reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return True
+
+    def _in_words(self, shared: Sequence[tuple[int, int, int]]) -> str:
+        names = [str(node.target) for node in self.eager.graph.find_nodes(op="placeholder")]
+        names = [names[k].removeprefix("L_").rstrip("_") for k in self._may_overlap]
+        pairs = [f"{names[k]} starts {gap:,} bytes from {names[first]} in the same memory" for k, first, gap in shared]
+        return " and ".join(pairs[:3]) or "no inputs share memory"
 
     def _perhaps_checked(self, ours: Callable[..., Any], args: Sequence[Any]) -> Any:
         sizes = tuple(args[k] for k in self._sizes)

@@ -7,7 +7,7 @@ from html import escape
 from itertools import groupby
 from typing import NamedTuple
 
-from agent_runtime.text import UNPRINTABLE
+from agent_runtime.text import UNPRINTABLE, shortened
 from agent_runtime.units import counted, show_time
 
 HEADINGS = ("kernel", "calls", "time", "share", "roofline", "computes", "source")
@@ -120,7 +120,9 @@ class Explanation:
     graphs: tuple[GraphReport, ...]
 
     def __repr__(self) -> str:
-        return "\n\n".join("\n".join(UNPRINTABLE.sub("?", line) for line in graph.lines()) for graph in self.graphs)
+        return "\n\n".join(
+            "\n".join(UNPRINTABLE.sub("?", shortened(line)) for line in graph.lines()) for graph in self.graphs
+        )
 
     def html(self) -> str:
         """Returns the report as one page, which loads nothing else."""

@@ -16,6 +16,7 @@ from typing import Any
 from torch import fx, nn
 from torch._dynamo import OptimizedModule
 
+from agent_runtime.text import shortened
 from fusewright.backend.examples import Example
 from fusewright.backend.executable import Executable
 from fusewright.backend.kept.choosing import Uses
@@ -66,7 +67,8 @@ class GraphRecord:
                     self.owners.add(_unwrapped(frame.f_locals.get("fn")))
 
     def leave_to_pytorch(self, reason: str, cause: Exception | None = None) -> None:
-        self.reason, message = reason, f"Fusewright: the graph at {self.place} runs in PyTorch, because {reason}"
+        self.reason = reason
+        message = shortened(f"Fusewright: the graph at {self.place} runs in PyTorch, because {reason}")
         if is_strict():
             raise RuntimeError(f"{message}; and falling back is off (FUSEWRIGHT_STRICT)") from cause
         warnings.warn(message, RuntimeWarning, stacklevel=_users_level())

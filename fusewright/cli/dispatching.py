@@ -2,6 +2,7 @@
 
 import _thread
 import argparse
+import contextlib
 import shlex
 import sys
 import threading
@@ -28,6 +29,8 @@ COMMANDS = (
     *backups.COMMANDS,
     *map(Command.of, (api, mcp)),
 )
+_LONG = ("optimize", "verify", "bench", "resume")
+"""The commands whose silences the terminal breaks. `optimize_model` does that by itself."""
 EXIT_CODES = "exit codes: 0 verified or unchanged, 1 rejected or no kernel, 2 bad input, 3 cannot be decided here"
 
 
@@ -81,7 +84,8 @@ def dispatch(words: list[str]) -> int:
         args = _parsed(words)
         given = [each for value in vars(args).values() for each in (value if isinstance(value, list) else [value])]
         terminal.file_names = [part for each in given if isinstance(each, Path) for part in each.parts]
-        with terminal, airgapped(getattr(args, "airgap", False)):
+        narrating = terminal.narrator if args.command in _LONG else contextlib.nullcontext()
+        with terminal, narrating, airgapped(getattr(args, "airgap", False)):
             return int(args.run(args, terminal))
     except BaseException as error:
         if interrupt := _interrupt_behind(error):

@@ -14,7 +14,9 @@ from agent_runtime.contracts.scorecard import Scorecard
 from agent_runtime.contracts.search import Search
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Baseline, GateResult, Interval, Resources, Strength, Times, Timing
+from agent_runtime.core.findings import why_slow
 from agent_runtime.core.replies import clipped
+from agent_runtime.text import shortened
 from agent_runtime.units import counted, show_bytes, show_time
 from fusewright.terminal import plain, plain_line
 from orchestrator.workflow.drivers.files import KERNEL, RECEIPT, REPORT, receipt_name
@@ -63,7 +65,7 @@ def show_receipt(receipt: Receipt, out: Path) -> Iterator[RenderableType]:
         yield plain(f"Wrote {out / receipt_name(out, receipt)}, and no kernel")
         return
     won = receipt.timing and receipt.timing.is_faster
-    yield Text(f"{receipt.outcome}: ", "bold green" if won else "bold yellow") + plain(receipt.summary)
+    yield Text(f"{receipt.outcome}: ", "bold green" if won else "bold yellow") + plain(shortened(receipt.summary))
     remark = " (the reference)" if receipt.outcome == "unchanged" else ""
     yield plain(f"Wrote {out / KERNEL}{remark}, {RECEIPT} and {REPORT}")
 
@@ -88,8 +90,11 @@ def show_review(review: Review) -> Iterator[RenderableType]:
     yield from _evidence(verdict.gates, verdict.timing, verdict.machine)
     yield from _resources(verdict.resources, verdict.scorecard)
     yield from _notes(verdict.sizes, verdict.notes)
+    if review.finding == "no faster" and verdict.timing:
+        yield plain(f"{why_slow(verdict.timing, verdict.breakdown)}.")
     good = "accepted, partial: " if verdict.outcome == "partial" else "accepted: "
-    yield mark(verdict.accepted, good, "undecided: " if verdict.undecided else "rejected: ") + plain(review.diagnosis)
+    bad = "undecided: " if verdict.undecided else "rejected: "
+    yield mark(verdict.accepted, good, bad) + plain(shortened(review.diagnosis))
 
 
 def show_strength(strength: Strength) -> Iterator[RenderableType]:
@@ -157,4 +162,4 @@ def _memory(count: int | None) -> str:
 def _notes(sizes: dict[str, str], notes: Sequence[str]) -> Iterator[Text]:
     if sizes:
         yield plain("Sizes changed: " + ", ".join(f"{name} = {value}" for name, value in sizes.items()))
-    yield from (plain(f"Note: {note}") for note in notes)
+    yield from (plain(shortened(f"Note: {note}")) for note in notes)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,29 +11,26 @@ from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.whole_model import ModelPlan, ModelReceipt
 from agent_runtime.errors import InputError
 from agent_runtime.process import home
-from agent_runtime.units import counted, show_time
+from agent_runtime.units import counted
 from fusewright.client import Client
 from fusewright.local import require_runner, start_runner
 from fusewright.model.kernel_makers import FleetMaker, KernelOptions, LocalMaker, find_fleet
-from fusewright.terminal import plain
+from fusewright.terminal import Narrator, Progress, on_stderr
+from gpu_runner.settings import timing_conditions
 from orchestrator.workflow.drivers.files import check_destination
 
 if TYPE_CHECKING:
     import torch
 
+    from fusewright.model.campaign import Campaign
     from fusewright.model.export.forwards import Counts
 
 MIN_GAIN, MAX_KERNELS = 0.01, 24
-Progress = Callable[[str], None]
 
 
 class OptimizedModel(NamedTuple):
     model: "torch.nn.Module"
     receipt: ModelReceipt
-
-
-def _on_stderr(line: str) -> None:
-    print(plain(f"fusewright: {line}").plain, file=sys.stderr, flush=True)
 
 
 def plan_model(
@@ -45,6 +41,7 @@ def plan_model(
     min_gain: float = MIN_GAIN,
     freeze: bool = False,
     allow_model_code: bool = False,
+    progress: Progress | None = on_stderr,
 ) -> ModelPlan:
     """Compile the model, and report where its time then goes and how much faster it could be at best.
 
@@ -52,11 +49,12 @@ def plan_model(
     """
     check_options(min_gain, MAX_KERNELS, None, allow_model_code)
     require_runner()
-    from fusewright.model.campaign import Campaign
+    with Narrator(progress) as narrator:
+        from fusewright.model.campaign import Campaign
 
-    campaign = Campaign(model, example_inputs, run, lambda _: None, freeze, allow_model_code)
-    with campaign.sharing():
-        return campaign.plan(min_gain)
+        campaign = Campaign(model, example_inputs, run, narrator.begin, freeze, allow_model_code)
+        with campaign.sharing():
+            return campaign.plan(min_gain)
 
 
 def optimize_model(
@@ -73,7 +71,7 @@ def optimize_model(
     freeze: bool = False,
     allow_model_code: bool = False,
     other_sizes: bool = True,
-    progress: Progress | None = _on_stderr,
+    progress: Progress | None = on_stderr,
     on_plan: Callable[[ModelPlan], None] | None = None,
 ) -> OptimizedModel:
     """Return a shallow copy of `model` that is compiled, and checked and timed end to end, with a receipt.
@@ -93,36 +91,46 @@ def optimize_model(
     With a `budget` or a `fleet`, the agents work on each kernel that could save `min_gain` of the run's time. Language
     models are used only with a `budget`, which is for each kernel, except that its `suite_usd` ($25) is for all.
     `fleet` is a stack's `Client` or address, or False for none; with a budget, a running one is used by default.
-    `on_plan` is called before anything is spent, and may raise to stop.
+    `on_plan` is called before anything is spent, and may raise to stop. If the call is interrupted, repeating it goes
+    on from what it had finished.
+
+    `progress` gets each line of progress, from another thread during a long step. None turns that off.
 
     The model is your own trusted code and runs in this process. Raises `InputError` or `UndecidedError`.
     """
     folder = home() / "models" / f"model_{secrets.token_hex(6)}" if out is None else Path(out).expanduser()
     check_options(min_gain, max_kernels, folder, allow_model_code)
     require_runner()
-    say = progress or (lambda _: None)
-    client = find_fleet(fleet, say) if budget or fleet else None
-    with start_runner() if budget and not client else contextlib.nullcontext() as runner:
+    with Narrator(progress) as narrator, contextlib.ExitStack() as resources:
+        client = find_fleet(fleet, narrator.say) if budget or fleet else None
+        runner = resources.enter_context(start_runner(narrator.doing)) if budget and not client else None
         from fusewright.model.campaign import Campaign
         from fusewright.model.export.folder import earlier_files
 
         earlier_files(folder)
-        campaign = Campaign(model, example_inputs, run, say, freeze, allow_model_code)
-        order = KernelOptions(campaign.workload.dsl, budget, say, freeze)
+        campaign = Campaign(model, example_inputs, run, narrator.begin, freeze, allow_model_code)
+        order = KernelOptions(campaign.workload.dsl, budget, narrator, freeze)
         make: FleetMaker | LocalMaker | None = FleetMaker(client, order) if client else None
         if runner:
             runner.machine(order.dsl)  # If it cannot work here, say so before compiling.
             make = LocalMaker(runner, order)
-        with campaign.sharing():
-            plan = campaign.plan(min_gain)
-        say(outlook(plan))
-        if on_plan:
-            on_plan(plan)
-        with campaign.sharing():
-            if make:
-                campaign.pursue(make, max_kernels)
-            faster, receipt = campaign.conclude(plan, folder, against_compile, other_sizes)
-    say(receipt.summary)
+        try:
+            with campaign.sharing():
+                plan = campaign.plan(min_gain)
+            narrator.doing("")  # `on_plan` may wait for a person.
+            narrator.say(plan.outlook)
+            if on_plan:
+                on_plan(plan)
+            with campaign.sharing():
+                if make and plan.groups:
+                    _open_journal(order, campaign, client)
+                    campaign.pursue(make, max_kernels, order.journal)
+                faster, receipt = campaign.conclude(plan, folder, against_compile, other_sizes)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(_what_is_kept(order, campaign))
+            raise
+        order.journal.close()
+        narrator.say(receipt.summary)
     return OptimizedModel(faster, receipt)
 
 
@@ -133,18 +141,24 @@ def kernel_counts(model: "torch.nn.Module") -> "dict[str, Counts]":
     return counts(model)
 
 
-def outlook(plan: ModelPlan) -> str:
-    rough = f"; these figures are only rough, since {plan.contention}" if plan.contention else ""
-    took = f"one run takes {show_time(plan.time_ms)}"
-    if plan.compiled_ms is None:
-        return f"{took}, and the model is left as it is{rough}"
-    took += f", and {show_time(plan.compiled_ms)} when compiled"
-    if not plan.groups:
-        return f"{took}; no kernel is worth more work{rough}"
-    return (
-        f"{took}; more work on {counted(len(plan.groups), 'kernel')} could make it "
-        f"about {plan.attainable_speedup:.2f}x the original's speed at best{rough}"
-    )
+def _open_journal(order: KernelOptions, campaign: "Campaign", client: Client | None) -> None:
+    """Two calls are the same work if they have the same graphs, options and place. The cap on the total may differ."""
+    limits = order.budget and order.budget.model_dump(exclude={"suite_usd"})
+    place = client.stack.url if client else timing_conditions()
+    order.journal.open(campaign.kit.identity, order.problem_options, limits, place)
+    if runs := order.journal.runs:
+        order.narrator.say(f"going on from an interrupted call, which had started {counted(len(runs), 'run')}")
+    else:
+        order.narrator.say("the agents' work is saved as it goes; if it is interrupted, repeat the command or the call")
+
+
+def _what_is_kept(order: KernelOptions, campaign: "Campaign") -> str:
+    kept = ["the graphs that were compiled stay in the cache"]
+    if runs := order.journal.runs:
+        kept.append(f"every finished step of the agents' {counted(len(runs), 'run')} is saved")
+    if campaign.exported:
+        kept.append(f"{campaign.exported} already serves the example's sizes")
+    return f"{', and '.join(kept)}; repeat it with the same arguments to go on"
 
 
 def check_options(min_gain: float, max_kernels: int, out: Path | None, allow_model_code: bool = False) -> None:

@@ -29,6 +29,7 @@ from fusewright.backend.options import Options
 from fusewright.model.copies import shallow_copy
 from fusewright.model.export import folder
 from fusewright.model.export.forwards import unwrapped
+from fusewright.model.journal import Journal
 from fusewright.model.outputs import Reference
 from fusewright.model.pairing import time_interleaved
 from fusewright.model.planning import Profile
@@ -45,6 +46,7 @@ PROFILE_RUNS, FINAL_S = 3, 8
 """The plan takes the best of this many runs, and the finished model is timed for this long."""
 NO_WHOLE_GAIN = 1.03
 """A whole model is called no faster only if its interval rules out a larger speed-up than this."""
+UNFINISHED = "this export was written before the graphs for other sizes; repeat the command or the call to add them"
 
 
 class Campaign:
@@ -66,6 +68,8 @@ class Campaign:
         self.verdict: Decision = "kept"
         self.fault = ""
         """Why the compiled model is not handed over, if its `verdict` is not `kept`."""
+        self.exported: Path | None = None
+        """The folder, once it serves the example's sizes while others are still being compiled."""
         self._tried: list[Swap] = []
         self._kernel_files: dict[str, str] = {}
         self._waiting = functools.cache(lambda: progress("waiting for another timing on this device"))  # Said once.
@@ -75,6 +79,7 @@ class Campaign:
         return self.workload.sharing(self._waiting)
 
     def plan(self, min_gain: float) -> ModelPlan:
+        self.progress("running the original model, for its outputs and their tolerance")
         machine = self.workload.machine()
         try:
             self.workload = self.workload.surveyed(self.original)
@@ -83,7 +88,7 @@ class Campaign:
         except Exception as error:
             raise InputError(f"the model fails on its example inputs: {describe(error, alone=False)}") from error
         self.reference = Reference(self.original, self.workload)
-        self.kit = Recording(self.original, self.workload, self._options)
+        self.kit = Recording(self.original, self.workload, self._options, self.progress)
         if self.workload.state:
             self.notes.append("the run is a training step, and what it changes was undone after each run")
         elif self.original.training:
@@ -115,9 +120,9 @@ class Campaign:
             kept=self._kept_notes(),
         )
 
-    def pursue(self, make: Maker, max_kernels: int) -> None:
+    def pursue(self, make: Maker, max_kernels: int, journal: Journal | None = None) -> None:
         trials = Trials(self.kit.model, self.reference, self.progress, self._waiting)
-        self._tried, self._kernel_files = trials.run(self._hot, make, max_kernels), trials.files
+        self._tried, self._kernel_files = trials.run(self._hot, make, max_kernels, journal or Journal()), trials.files
 
     def conclude(
         self, plan: ModelPlan, out: Path, against_compile: bool, other_sizes: bool
@@ -125,7 +130,18 @@ class Campaign:
         """Times the result afresh, since the times that chose the kernels are biased by that, and exports it."""
         outcome, timing = self._timed(against_compile)
         if other_sizes and not self.fault:
+            if not folder.earlier_files(out):  # An earlier export may serve more sizes, and stays until this one does.
+                self._export(plan, out, outcome, timing, UNFINISHED)
+                self.exported = out
+                self.progress(f"{out} now serves the example's sizes")
             self._compile_other_sizes()
+        receipt = self._export(plan, out, outcome, timing)
+        return self.original if self.fault else self.kit.finish(), receipt
+
+    def _export(
+        self, plan: ModelPlan, out: Path, outcome: ModelOutcome, timing: ModelTiming, *notes: str
+    ) -> ModelReceipt:
+        self.progress(f"checking the outputs, and writing {out}")
         outputs = None if self.fault else self.reference.check(self.kit.model)
         files = folder.files_for(None) if self.fault else folder.files_for(self.kit) | self._kernel_files
         if earlier := folder.keep_earlier(out, files):
@@ -142,13 +158,13 @@ class Campaign:
             swaps=(*map(self._swap_of, self.kit.recorded), *tried),
             outputs=outputs,
             timing=timing,
-            notes=(*self.notes, *self._kept_notes()),
+            notes=(*self.notes, *self._kept_notes(), *notes),
             freeze=self.freeze,
             folder=str(out.absolute()),
             files={name: sha256(text) for name, text in files.items()},
         )
         folder.write(out, files | {folder.RECEIPT: receipt.model_dump_json(indent=2) + "\n"})
-        return self.original if self.fault else self.kit.finish(), receipt
+        return receipt
 
     def _kept_notes(self) -> tuple[str, ...]:
         graphs = (each for each in self.kit.recorded if each.graph.program)
@@ -164,6 +180,7 @@ class Campaign:
             self._give_up("no kernel", f"torch.compile fails on it: {describe(error, alone=False)}")
             return
         self.kit.drop_idle_sites()
+        self.progress("comparing the compiled model's outputs with the original's")
         if not self.kit.sites:
             reasons = (each.reason for each in self.kit.recorded if each.reason)
             self._give_up("no kernel", next(reasons, "Dynamo finds nothing in it to compile"))
@@ -211,7 +228,8 @@ class Campaign:
                 outcome = "inconclusive"
                 self.notes.append("to time it again, repeat the command or the call on a quiet machine")
             else:
-                self._give_up("no faster", f"when compiled it is {optimized.speedup} the speed of the original")
+                why = self._profile.why_slow(paired["original"].time_ms.median, optimized.time_ms.median)
+                self._give_up("no faster", f"when compiled it is {optimized.speedup} the speed of the original. {why}")
         return outcome, ModelTiming(
             rounds=len(times["original"]),
             original_ms=paired["original"].time_ms,

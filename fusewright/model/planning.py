@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from agent_runtime.contracts.graph import Value
 from agent_runtime.contracts.whole_model import Group, Left
-from agent_runtime.units import counted
+from agent_runtime.core.findings import AT_THE_BOUND
+from agent_runtime.units import counted, show_time
 from fusewright.backend.executable import Executable
 from fusewright.backend.explain import reports_on
 from fusewright.backend.explanation import KernelReport
@@ -92,6 +93,28 @@ class Profile:
             why = "it is Python, Dynamo's guards, and what is left to PyTorch"
             left.append(Left(layer="the rest of the run", time_ms=total_ms - kernels_ms, reason=why))
         return hot, left
+
+    def why_slow(self, original_ms: float, compiled_ms: float) -> str:
+        """Says from the profile why the compiled model is no faster than the original."""
+        found = [(kernel, each.calls) for each, own in self._kernels.items() for _, kernel in own]
+        kernels_ms = sum(calls * kernel.time_ms for kernel, calls in found)
+        left = {kernel: calls * kernel.time_ms for kernel, calls in found if kernel.left_to_pytorch}
+        own = {kernel: calls * kernel.time_ms for kernel, calls in found if not kernel.left_to_pytorch}
+        told = f"It took {show_time(compiled_ms)}, and the original {show_time(original_ms)}"
+        if not found:
+            return told
+        if (bound_ms := sum(calls * kernel.bound_ms for kernel, calls in found)) >= AT_THE_BOUND * original_ms:
+            share = min(bound_ms / original_ms, 1)
+            return f"{told}: the original is already at {share:.0%} of the roofline bound of {show_time(bound_ms)}"
+        parts = [(compiled_ms - kernels_ms, "outside its kernels, in Python, Dynamo's guards and uncompiled code")]
+        for times, what in ((left, "in what PyTorch still runs"), (own, "in the compiler's kernels")):
+            if times:
+                slowest = max(times, key=times.__getitem__)
+                led = f"led by {_stem(slowest)} at {min(slowest.roofline_share, 1):.0%} of its roofline bound"
+                parts.append((sum(times.values()), f"{what}, {led}"))
+        part_ms, where = max(parts)
+        share = part_ms / max(compiled_ms, kernels_ms)
+        return f"{told}: {share:.0%} of its time ({show_time(share * compiled_ms)}) is {where}"
 
 
 def _floor_ms(kernel: KernelReport) -> float:

@@ -37,6 +37,11 @@ class ProblemText:
         self._most = {s.name: min(s.most or 2**62, max(USUAL_LENGTH, 2 * s.example)) for s in self._symbols}
 
     @property
+    def identity(self) -> str:
+        """This is all that the file says, apart from the values of its tensors."""
+        return repr((self.key, [symbol.example for symbol in self._symbols], self._least, self._most))
+
+    @property
     def limits(self) -> list[list[int]]:
         return [
             [k, axis, _value(size, self._least), _value(size, self._most)] for k, axis, size in self._dynamic_axes()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 from torch import fx, nn
 
 from agent_runtime.errors import InputError
+from agent_runtime.units import counted
 from fusewright.backend.entry import compile_with
 from fusewright.backend.executable import Executable
 from fusewright.backend.kept_places import exportable
@@ -40,21 +42,26 @@ class Recording(Kit):
 
     is_being_made = True
 
-    def __init__(self, original: nn.Module, workload: Workload, options: Options) -> None:
+    def __init__(
+        self, original: nn.Module, workload: Workload, options: Options, progress: Callable[[str], None]
+    ) -> None:
         super().__init__(*_survey(original, workload), [], trains=bool(workload.state))
-        self.options, self.recorded = options, list[Recorded]()
+        self.options, self.recorded, self._progress = options, list[Recorded](), progress
         self.model = self.apply(shallow_copy(original))
 
     def unknown(self, eager: fx.GraphModule, outline: Outline, inputs: Sequence[Any]) -> Callable[..., Any]:
+        name, started = f"graph_{len(self.recorded) + 1}", time.monotonic()
+        if self.is_being_made:
+            operators = sum(node.op.startswith("call_") for node in eager.graph.nodes)
+            self._progress(f"compiling {name}, which has {counted(operators, 'operator')}")
         run = compile_with(self.options, eager, inputs)
         record: GraphRecord = run.__self__.record  # type: ignore[attr-defined]
         record.owners.add(self.model)
         if not self.is_being_made:
             return serving(None, eager, functools.partial(_unless_left_to_pytorch, record, run))
-        graph, executable = (
-            Graph(f"graph_{len(self.recorded) + 1}", outline.digest, outline.guards()),
-            record.executable,
-        )
+        graph, executable = Graph(name, outline.digest, outline.guards()), record.executable
+        if executable:
+            self._progress(f"checking {name} at {record.place}, which took {time.monotonic() - started:.1f} s to build")
         is_wired = not record.backward or record.backward.wiring
         if executable and executable.positions is not None and {*executable.positions} <= {*outline.order} and is_wired:
             places = {position: k for k, position in enumerate(outline.order)}
@@ -87,6 +94,8 @@ class Recording(Kit):
                 each.reason = each.record.reason or "its inputs overlap, are subclasses, or are trained and updated"
                 each.graph.program = None
             each.run, each.calls = each.exported, called.count(each.record)
+            fate = f"runs in PyTorch, because {each.reason}" if each.reason else "compiled, and agrees with eager"
+            self._progress(f"{each.graph.name}: {fate}")
 
     def drop_idle_sites(self) -> None:
         for site, (hits, _) in counts(self.model).items():
@@ -101,7 +110,7 @@ class Recording(Kit):
 
     def finish(self) -> nn.Module:
         """Returns the model with its counts at zero. It goes on compiling any graph that is new to it."""
-        self.is_being_made = False
+        self.is_being_made, self._progress = False, lambda _: None
         return self.apply(self.model)
 
 

@@ -1,5 +1,6 @@
 """Has the agents make kernels for a compiled model's hottest pieces, and keeps those that make the model faster."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,12 +18,13 @@ from fusewright.backend.explain import examples_of
 from fusewright.backend.kept.replacing import Piece
 from fusewright.model.export.folder import RECEIPT
 from fusewright.model.export.graphs import Kernel, Program
+from fusewright.model.journal import Journal
 from fusewright.model.outputs import Reference
 from fusewright.model.pairing import time_interleaved
 from fusewright.model.pieces import source_with
 from fusewright.model.planning import HotKernel
 from fusewright.model.problem_text import ProblemText
-from fusewright.model.summary import LIMIT_REACHED
+from fusewright.model.summary import LIMIT_REACHED, why_no_gain
 from gpu_runner.measure.intervals import ratio
 
 TRIAL_S = 4
@@ -47,12 +49,13 @@ class Trials:
         """The problem, the code and the receipt of each kernel that was kept."""
         self._replaced = defaultdict[Executable, list[Piece]](list)
 
-    def run(self, kernels: Sequence[HotKernel], make: Maker, max_kernels: int) -> list[Swap]:
+    def run(self, kernels: Sequence[HotKernel], make: Maker, max_kernels: int, journal: Journal) -> list[Swap]:
         """Makes all the kernels first, so that none is timed while others build."""
         problems, wanted = list[_Problem | NoKernelError](), dict[str, str]()
         for hot in kernels:
+            self.progress(f"writing {hot.group.name} as a problem")
             try:
-                problems.append(problem := _problem_for(hot))
+                problems.append(problem := _problem_for(hot, journal))
             except NoKernelError as error:
                 problems.append(error)
                 continue
@@ -68,7 +71,8 @@ class Trials:
             else:
                 decision: Decision = "no kernel" if result else "not tried"
                 swap = Swap(group=hot.group, decision=decision, reason=str(result or LIMIT_REACHED))
-            self.progress(f"{hot.group.name}: {'; '.join(filter(None, (swap.decision, swap.reason)))}")
+            gain = f"with it, the whole model is {swap.end_to_end}" if swap.decision == "kept" else ""
+            self.progress(f"{hot.group.name}: {'; '.join(filter(None, (swap.decision, swap.reason or gain)))}")
             swaps.append(swap)
         return swaps
 
@@ -105,7 +109,8 @@ class Trials:
         if contention:
             return decided("no faster", f"it is right, but its timing decided nothing: {contention}")
         if (gain := ratio(times["old"], times["new"])).low <= 1:
-            return decided("no faster", f"with it, the whole model is {gain}", end_to_end=gain)
+            why = why_no_gain(hot.group, timing, statistics.median(times["old"]))
+            return decided("no faster", f"with it, the whole model is {gain}. {why}", end_to_end=gain)
         setattr(graph, slot, new)
         self._replaced[hot.half] = pieces
         self.files |= {f"{name}/problem.py": problem.source, f"{name}/kernel.py": result.kernel}
@@ -113,7 +118,7 @@ class Trials:
         return decided("kept", end_to_end=gain, hits=hot.recorded.calls * len(problem.pieces))
 
 
-def _problem_for(hot: HotKernel) -> _Problem:
+def _problem_for(hot: HotKernel, journal: Journal) -> _Problem:
     """Calls of one library operator may differ in their shapes. The problem is then for the commonest."""
     graph, record = hot.cutter.graph, hot.recorded.record
     alike = defaultdict[str, list[ProblemText]](list)
@@ -129,4 +134,5 @@ def _problem_for(hot: HotKernel) -> _Problem:
         computed = values_of(graph, args, wanted)
         while len(tensors) < len(wanted):
             tensors.update([next(computed)])
-    return _Problem([text.piece for text in texts], texts[0], texts[0].source(tensors))
+    source = journal.source_of(texts[0].identity, texts[0].source(tensors))
+    return _Problem([text.piece for text in texts], texts[0], source)

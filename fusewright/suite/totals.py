@@ -132,9 +132,10 @@ class Suite(Contract):
     def _counts(self) -> str:
         if self.machine and self.machine.emulates:
             return f"{self.verified} of {self.total} verified in emulation, {self.failed} failed. Nothing was timed."
+        over_eager = f", and {self.scores['eager'].geomean:.2f}x over eager" if "eager" in self.scores else ""
         told = (
             f"{self.verified} of {self.total} verified, {self.faster} faster than both baselines, "
-            f"{self.failed} failed. Geometric mean {self.geomean_speedup:.2f}x over the faster baseline; "
+            f"{self.failed} failed. Geometric mean {self.geomean_speedup:.2f}x over the faster baseline{over_eager}; "
             "a problem with no kernel counts as 1x."
         )
         if undecided := sum(entry.is_inconclusive for entry in self.problems):
@@ -150,6 +151,7 @@ HEADINGS = (
     "torch.compile",
     MAX_AUTOTUNE,
     "speed-up",
+    "over eager",
     "roofline",
     "memory",
     "took",
@@ -167,9 +169,9 @@ def speedups_of(entries: Sequence[Entry]) -> dict[str, list[float]]:
 
 def _times(timing: Timing | None) -> list[str]:
     if timing is None:
-        return [""] * 7
+        return [""] * 8
     if timing.contention:
-        return ["", "", "", "", "inconclusive", "", _memory(timing)]
+        return ["", "", "", "", "inconclusive", "", "", _memory(timing)]
     theirs = [timing.baselines.get(name) for name in ("eager", "torch.compile")]
     theirs[1] = theirs[1] or next((b for name, b in timing.baselines.items() if name != "eager"), None)
     shown = [show_time(baseline.time_ms.median) if baseline else "none" for baseline in theirs]
@@ -179,6 +181,7 @@ def _times(timing: Timing | None) -> list[str]:
         *shown,
         show_time(hardest.time_ms.median) if hardest else "",
         timing.claim(timing.best_baseline),
+        f"{timing.credit('eager'):.2f}x" if timing.standing("eager") == "faster" else "",
         f"{share:.0%}" if share else "",
         _memory(timing),
     ]

@@ -12,6 +12,7 @@ from agent_runtime.contracts.receipt import Attempt, Receipt
 from agent_runtime.contracts.schedule import outcome_of
 from agent_runtime.contracts.search import Search
 from agent_runtime.contracts.verdict import Timing
+from agent_runtime.core.findings import why_slow
 from agent_runtime.errors import FusewrightError, NoKernelError, UndecidedError
 from agent_runtime.units import counted, show_time
 from agent_runtime.version import VERSION
@@ -124,8 +125,9 @@ def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
                 raise failure.error() from None
             failed = {"outcome": "failed", "summary": failure.message, "failure": failure, "kernel_sha256": ""}
             return Delivery("", receipt.model_copy(update=failed | {"left_to_pytorch": ()}))
-        summary = " ".join(filter(None, [why, fate, _fruitless(search) if search else ""]))
-        return Delivery(reference, receipt.model_copy(update={"summary": summary}))
+        generators, others = _why_discarded(finished)
+        summary = " ".join(filter(None, [why, generators, fate, _fruitless(search) if search else "", others]))
+        return Delivery(reference, receipt.model_copy(update={"summary": summary, "why_slow": generators or others}))
     verdict = best.review.verdict
     generated = None if best.attempt or best.given_as else finished.attempts[-1][0].partition
     delegated = generated.delegated if generated else verdict.left_to_pytorch
@@ -186,6 +188,19 @@ def _why_unchanged(finished: Finished) -> str:
         message = f"the search failed ({search.failure.message}), and {told}"
         raise Failure(kind=search.failure.kind, message=message).error()
     raise NoKernelError(told)
+
+
+def _why_discarded(finished: Finished) -> tuple[str, str]:
+    """Says why the generator's kernel was slow, and why the fastest of the user's and the LLMs' was."""
+    generators = others = ""
+    review = finished.attempts[-1][1] if finished.attempts else None
+    if review and review.finding == "no faster" and review.verdict.timing:
+        generators = f"{why_slow(review.verdict.timing, review.verdict.breakdown)}."
+    written = [*filter(None, [finished.given]), *(finished.search.attempts if finished.search else ())]
+    if slow := [(each.timing, each.id) for each in written if each.finding == "no faster" and each.timing]:
+        timing, name = min(slow, key=lambda pair: pair[0].kernel_ms.median)
+        others = f"Attempt {name} was discarded. {why_slow(timing)}."
+    return generators, others
 
 
 def _fruitless(search: Search) -> str:

@@ -9,7 +9,7 @@ from agent_runtime.contracts.problem import NOTHING_TO_DIFFERENTIATE, Machine, s
 from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.core.tool import Jobs
 from agent_runtime.errors import FusewrightError, InputError
-from agent_runtime.text import one_line
+from agent_runtime.text import one_line, shortened
 from agent_runtime.units import counted
 from agent_runtime.version import VERSION
 from fusewright.cli.kernels.running import announce, carry_on, new_run
@@ -69,9 +69,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         suite.model_dump(mode="json"),
         table(*suite.table()),
         *([plain(f"{how} {hardware(machine)}.", "dim")] if machine else []),
-        *(plain(f"{entry.problem}: {entry.detail}") for entry in entries if entry.outcome == "failed"),
+        *(plain(shortened(f"{entry.problem}: {entry.detail}")) for entry in entries if entry.outcome == "failed"),
         *([table(SCORE_HEADINGS, suite.score_rows())] if suite.scores else []),
-        plain(suite.totals(), "bold"),
+        plain(shortened(suite.totals()), "bold"),
         *([plain(_bill(budget, suite))] if budget else []),
         *([plain(f"To time those again on a quiet machine: {again}")] if is_inconclusive else []),
         plain(f"Wrote {' and '.join(display_name(args.out / name) for name in written)}"),

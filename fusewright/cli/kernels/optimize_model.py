@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import sys
 import tempfile
@@ -14,19 +15,20 @@ from rich.text import Text
 from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.problem import FREEZE_HELP
 from agent_runtime.contracts.verdict import FROZEN_COMPILE
-from agent_runtime.contracts.whole_model import ModelPlan, ModelReceipt
+from agent_runtime.contracts.whole_model import Group, ModelPlan, ModelReceipt
 from agent_runtime.errors import InputError
+from agent_runtime.text import shortened
 from agent_runtime.units import counted, show_time
 from fusewright.cli.command import Command
 from fusewright.cli.llm_options import add_suite_option
 from fusewright.cli.options import display_name, path
 from fusewright.cli.tables import hardware, mark, show_interval, table
 from fusewright.local import require_runner
-from fusewright.model.api import MAX_KERNELS, MIN_GAIN, check_options, optimize_model, outlook, plan_model
-from fusewright.terminal import Terminal, plain
+from fusewright.model.api import MAX_KERNELS, MIN_GAIN, check_options, optimize_model, plan_model
+from fusewright.terminal import Narrator, Terminal, plain
 from gpu_runner.problem.source import parse, read_source
 
-SMALLEST_SHOWN = 0.01
+SMALLEST_SHOWN, MOST_INPUTS = 0.01, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,13 +58,14 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     check_options(args.min_gain, args.max_kernels, None if args.plan else out)
     budget = _budget(args)
     require_runner()
-    from fusewright.model.model_file import load_model_file
+    progress = functools.partial(terminal.log, "model")
+    with tempfile.TemporaryDirectory(prefix="fusewright-") as scratch, _stdout_kept_clear(), _repeatable(args):
+        with Narrator(progress) as narrator:
+            narrator.begin(f"loading {shown}")
+            from fusewright.model.model_file import load_model_file
 
-    with tempfile.TemporaryDirectory(prefix="fusewright-") as scratch, _stdout_kept_clear():
-        terminal.progress(f"loading {shown}")
-        model, inputs, own_run = load_model_file(args.file, shown, scratch, args.eval)
+            model, inputs, own_run = load_model_file(args.file, shown, scratch, args.eval)
         if args.plan:
-            terminal.progress("compiling and profiling the model")
             plan = plan_model(
                 model,
                 inputs,
@@ -70,6 +73,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
                 min_gain=args.min_gain,
                 freeze=args.freeze,
                 allow_model_code=args.allow_model_code,
+                progress=progress,
             )
         else:
             _, receipt = optimize_model(
@@ -85,11 +89,11 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
                 freeze=args.freeze,
                 allow_model_code=args.allow_model_code,
                 other_sizes=not args.example_sizes,
-                progress=lambda line: terminal.log("model", line),
+                progress=progress,
                 on_plan=lambda found: terminal.aside(*show_plan(found)),
             )
     if args.plan:
-        terminal.result(plan.model_dump(mode="json"), *show_plan(plan), plain(f"{plan.model}: {outlook(plan)}."))
+        terminal.result(plan.model_dump(mode="json"), *show_plan(plan), plain(f"{plan.model}: {plan.outlook}."))
     else:
         shown_receipt = list(show_model_receipt(receipt, out))
         if receipt.outcome == "inconclusive":
@@ -119,14 +123,14 @@ def show_plan(plan: ModelPlan) -> Iterator[RenderableType]:
     if plan.groups:
         rows = [
             (
-                *(g.name, str(g.calls), ", ".join(g.inputs), g.source),
+                *(g.name, str(g.calls), _inputs(g), g.source),
                 *(show_time(g.time_ms), share(g.time_ms), show_time(g.floor_ms), share(g.gain_ms)),
             )
             for g in plan.groups
         ]
         yield table(("kernel", "calls", "inputs", "source", "time", "share", "floor", "could save"), rows)
-    yield from (plain(f"{entry.layer} runs in PyTorch: {entry.reason}") for entry in plan.left if not entry.time_ms)
-    yield from (plain(f"Note: {note}") for note in plan.kept)
+    yield from (_line(f"{entry.layer} runs in PyTorch: {entry.reason}") for entry in plan.left if not entry.time_ms)
+    yield from (_line(f"Note: {note}") for note in plan.kept)
     if left := [entry for entry in plan.left if entry.time_ms >= SMALLEST_SHOWN * total_ms]:
         reasons = [(entry.layer, show_time(entry.time_ms), share(entry.time_ms), entry.reason) for entry in left]
         yield table(("left as it is", "own time", "share", "why"), reasons)
@@ -136,13 +140,13 @@ def show_model_receipt(receipt: ModelReceipt, out: Path) -> Iterator[RenderableT
     if receipt.swaps:
         rows = [
             (
-                *(s.group.name, mark(s.decision == "kept", "kept", s.decision), ", ".join(s.group.inputs[:2])),
+                *(s.group.name, mark(s.decision == "kept", "kept", s.decision), _inputs(s.group)),
                 *(str(s.alone or ""), str(s.end_to_end or ""), str(s.hits or "")),
             )
             for s in receipt.swaps
         ]
         yield table(("graph or kernel", "result", "inputs", "alone", "end to end", "calls"), rows)
-    yield from (plain(f"{swap.group.name}: {swap.reason}") for swap in receipt.swaps if swap.reason)
+    yield from (_line(f"{swap.group.name}: {swap.reason}") for swap in receipt.swaps if swap.reason)
     timing = receipt.timing
     if timing.contention:
         yield plain(f"No time is given for the whole model, since {timing.contention}.")
@@ -154,9 +158,9 @@ def show_model_receipt(receipt: ModelReceipt, out: Path) -> Iterator[RenderableT
         if outputs.exact:
             checks.append(f"{outputs.exact:,} that must be equal are")
         yield plain(f"Outputs match: {', and '.join(checks)}.")
-    yield from (plain(f"Note: {note}") for note in receipt.notes)
+    yield from (_line(f"Note: {note}") for note in receipt.notes)
     style = "bold green" if receipt.outcome == "faster" else "bold yellow"
-    yield Text(f"{receipt.outcome}: ", style) + plain(receipt.summary)
+    yield Text(f"{receipt.outcome}: ", style) + _line(receipt.summary)
     yield plain(
         f"Wrote {out}, whose apply(model) {'has it run the compiled graphs' if timing.optimized else 'does nothing'}"
     )
@@ -173,6 +177,24 @@ def _times(receipt: ModelReceipt) -> Iterator[RenderableType]:
     yield table(("", "time", "speed-up"), [("original", show_interval(timing.original_ms), ""), *rows])
     where = hardware(receipt.plan.machine)
     yield plain(f"Medians with 99% intervals from {timing.rounds} paired rounds, measured on {where}.", "dim")
+
+
+def _line(text: str) -> Text:
+    return plain(shortened(text))
+
+
+def _inputs(group: Group) -> str:
+    more = len(group.inputs) - MOST_INPUTS
+    return ", ".join(group.inputs[:MOST_INPUTS]) + (f" and {more} more" if more > 0 else "")
+
+
+@contextlib.contextmanager
+def _repeatable(args: argparse.Namespace) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"the command is `{display_name(args.command_line)}`")
+        raise
 
 
 @contextlib.contextmanager

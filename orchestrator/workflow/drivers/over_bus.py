@@ -16,7 +16,7 @@ from agent_runtime.contracts.envelope import Envelope, Failure, now
 from agent_runtime.contracts.messages import Optimize
 from agent_runtime.contracts.problem import Prepared
 from agent_runtime.contracts.steps import Plan, PlanRequest, Review, VerifyRequest
-from agent_runtime.core.findings import classify
+from agent_runtime.core.findings import is_faithful
 from agent_runtime.errors import CancelledError, FusewrightError, NotFoundError
 from agent_runtime.service.job import Job
 from agent_runtime.telemetry.genai import note_delivery, run_span
@@ -123,9 +123,5 @@ def _is_attested(presence: Presence, step: Step, reply: Envelope) -> bool:
             return presence.is_attested(problem, reply.read(Plan).inspection)
         case VerifyRequest(problem=Prepared() as prepared) as request:
             review = reply.read(Review)
-            # A run can outlive an upgrade, and release 0.1.0 had other words for a timing that decided nothing.
-            timing = review.verdict.timing
-            is_older = bool(timing and timing.disturbed_rounds is None and review.finding in ("correct", "no faster"))
-            faithful = is_older or (review.finding, review.diagnosis) == classify(review.verdict)
-            return faithful and presence.is_attested(request.job(prepared), review.verdict)
+            return is_faithful(review) and presence.is_attested(request.job(prepared), review.verdict)
     return True

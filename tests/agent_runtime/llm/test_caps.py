@@ -15,6 +15,7 @@ from agent_runtime.errors import BudgetError
 from agent_runtime.llm.prices import pricing_of
 from agent_runtime.llm.settings import VENDORS, load_settings
 from fusewright.model.kernel_makers import FleetMaker, KernelOptions, LocalMaker
+from fusewright.terminal import Narrator
 from orchestrator.storage.record import Record
 from orchestrator.workflow.drivers import in_process
 from tests.agent_runtime.llm.test_fallback import ASK, providers_of
@@ -132,8 +133,8 @@ def test_a_suite_stops_at_its_cap_and_resuming_counts_what_it_has_spent(cli, qui
 
 def test_a_models_kernels_share_one_cap_and_a_failed_run_counts(cli, runner, quick, dear):
     team(dear, sketch=[Fail(401, {"message": "No"})])
-    make = LocalMaker(runner, KernelOptions("cpp", SearchBudget(suite_usd=1.5), lambda _: None, False))
-    make([("first", GEMM), ("second", GEMM)])
+    make = LocalMaker(runner, KernelOptions("cpp", SearchBudget(suite_usd=1.5), Narrator(None), False))
+    make([("first", GEMM), ("second", f"{GEMM}\n")])
     assert (round(make.suite.spent_usd, 2), len(dear.seen)) == (1.5, 1)
 
 
@@ -141,7 +142,7 @@ def test_a_models_kernels_share_one_cap_and_a_failed_run_counts(cli, runner, qui
 def test_kernels_made_on_a_stack_share_the_cap_and_keep_the_stacks_lower_one(api, runner, quick, dear, monkeypatch):
     team(dear, propose=[Say("STOP: No.")])
     api.staff(ready_llms({"budget.usd": 2}))
-    make = FleetMaker(fusewright.Client(), KernelOptions("cpp", SearchBudget(suite_usd=4), lambda _: None, False))
+    make = FleetMaker(fusewright.Client(), KernelOptions("cpp", SearchBudget(suite_usd=4), Narrator(None), False))
     other = problem("a: return a @ a", "torch.randn(9, 9)")
     (first,), (second,) = make([("first", GEMM)]), make([("second", other)])
     assert (first.receipt.search.budget.usd, second.receipt.search.budget.usd) == (2, 2)

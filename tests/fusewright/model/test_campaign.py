@@ -328,7 +328,7 @@ def test_a_fleet_gets_every_problem_before_any_is_answered_and_its_kernels_pass_
     script_timing(runner, monkeypatch, lambda _: timing(3))
 
     def progress(line):
-        if line.startswith("waiting for") and "(1 of 2)" in line:
+        if line.startswith("waiting for 2 kernels"):
             api.staff()  # Until now, nobody could have answered.
 
     model = Lambda(lambda self, x, y: (self.gate(x), (y.exp() * y).sum(0)), gate=tiny().gate).eval()
