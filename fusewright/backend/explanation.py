@@ -120,9 +120,8 @@ class Explanation:
     graphs: tuple[GraphReport, ...]
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            "\n".join(UNPRINTABLE.sub("?", shortened(line)) for line in graph.lines()) for graph in self.graphs
-        )
+        tables = ("\n".join(UNPRINTABLE.sub("?", line) for line in graph.lines()) for graph in self.graphs)
+        return shortened("\n\n".join(tables))
 
     def html(self) -> str:
         """Returns the report as one page, which loads nothing else."""

@@ -140,13 +140,11 @@ class FleetMaker:
                 results[run_id] = reply.failure() if reply.payload_type == "error" else reply.read(Optimized)
                 self._charge(run_id, reply)
                 order.report(names[run_id], results[run_id], self.suite)
-        except KeyboardInterrupt as interrupt:
-            if going := [
-                run_id for run_id in names if run_id not in results
-            ]:  # Cancelling would lose what is paid for.
+        except KeyboardInterrupt as interrupt:  # Cancelling the runs would lose what has been paid for.
+            if going := [run_id for run_id in names if run_id not in results]:
                 interrupt.add_note(
                     f"the stack goes on with {counted(len(going), 'run')} within the budget, "
-                    f"and `fusewright cancel ID` stops one: {' '.join(going)}"
+                    f"and `fusewright cancel ID` stops one:\n{' '.join(going)}"
                 )
             raise
         return [results[run_id] for run_id in names]

@@ -18,6 +18,7 @@ from fusewright.backend.kept_places import exportable
 from fusewright.backend.options import Options
 from fusewright.backend.records import GraphRecord, watching
 from fusewright.model.copies import shallow_copy
+from fusewright.model.export.differences import traits_of
 from fusewright.model.export.forwards import Kit, counts, restore, serving, sizes_of
 from fusewright.model.export.graphs import DeclinedError, Graph, Outline, Program
 from fusewright.model.training import FixedKeys, masks_are_fixed
@@ -51,6 +52,7 @@ class Recording(Kit):
 
     def unknown(self, eager: fx.GraphModule, outline: Outline, inputs: Sequence[Any]) -> Callable[..., Any]:
         name, started = f"graph_{len(self.recorded) + 1}", time.monotonic()
+        traits = traits_of(eager)
         if self.is_being_made:
             operators = sum(node.op.startswith("call_") for node in eager.graph.nodes)
             self._progress(f"compiling {name}, which has {counted(operators, 'operator')}")
@@ -59,7 +61,7 @@ class Recording(Kit):
         record.owners.add(self.model)
         if not self.is_being_made:
             return serving(None, eager, functools.partial(_unless_left_to_pytorch, record, run))
-        graph, executable = Graph(name, outline.digest, outline.guards()), record.executable
+        graph, executable = Graph(name, outline.digest, outline.guards(), traits=traits), record.executable
         if executable:
             self._progress(f"checking {name} at {record.place}, which took {time.monotonic() - started:.1f} s to build")
         is_wired = not record.backward or record.backward.wiring

@@ -18,7 +18,9 @@ from fusewright.model.export.forwards import MANIFEST, VERSION, Kit
 from fusewright.model.export.graphs import Graph, Program
 
 RECEIPT, EARLIER = "receipt.json", "earlier"
-_COPIED = {name: Path(__file__).with_name(name) for name in ("forwards.py", "graphs.py")}
+WRITING = ".writing.json"
+"""While an export is being written, this has the hashes that its files may have, in case the write is killed."""
+_COPIED = {name: Path(__file__).with_name(name) for name in ("forwards.py", "graphs.py", "differences.py")}
 _COPIED |= {"__init__.py": Path(__file__).with_name("entry.py"), "training_call.py": Path(training_call.__file__)}
 _COPIED["kept_call.py"] = Path(kept_call.__file__)
 _GENERATED = (
@@ -48,6 +50,7 @@ def files_for(kit: Kit | None) -> dict[str, str]:
 
 def _entry(graph: Graph) -> dict[str, Any]:
     entry = {name: getattr(graph, name) for name in ("name", "digest", "guards", "positions", "updated", "has_dropout")}
+    entry["traits"] = graph.traits
     if not graph.program:
         return entry | {"kernels": None}
     if kept := _kept(graph):
@@ -75,17 +78,23 @@ def earlier_files(folder: Path) -> list[Path]:
     listed: dict[str, str] = {}
     with contextlib.suppress(OSError, ValueError):
         listed = ModelReceipt.model_validate_json((folder / RECEIPT).read_bytes()).files
-    ours = [folder / RECEIPT] if listed else []
+    ours, cut_short = [folder / RECEIPT] if listed else [], _being_written(folder)
     at_risk = [folder / name for name in (RECEIPT, MANIFEST, *_COPIED)]
     at_risk += [path for path in folder.glob("*.py") if path.name in listed]  # An earlier release had other files.
     for path in (*at_risk, *(path for pattern in _GENERATED for path in folder.glob(pattern))):
         name = path.relative_to(folder).as_posix()
         if path not in ours and path.exists():
-            if not (path.is_file() and _digest(path) == listed.get(name)):
+            if not (path.is_file() and _digest(path) in (listed.get(name), *cut_short.get(name, ()))):
                 what = "has been edited" if name in listed else "is not from an earlier export"
                 raise InputError(f"{path} {what}, and would be overwritten; choose another folder")
             ours.append(path)
     return ours
+
+
+def _being_written(folder: Path) -> dict[str, list[str]]:
+    with contextlib.suppress(OSError, ValueError):
+        return dict(json.loads((folder / WRITING).read_bytes()))
+    return {}
 
 
 def keep_earlier(folder: Path, files: Mapping[str, str]) -> Path | None:
@@ -93,7 +102,7 @@ def keep_earlier(folder: Path, files: Mapping[str, str]) -> Path | None:
     try:
         found = {file.relative_to(folder).as_posix(): file.read_text("utf-8") for file in earlier_files(folder)}
         kernels = [name for name in found if "/" in name or name.startswith("graph_")]
-        if not any(_is_lost(name, found[name], files.get(name)) for name in kernels):
+        if RECEIPT not in found or not any(_is_lost(name, found[name], files.get(name)) for name in kernels):
             return None
     except OSError as error:
         raise InputError(f"cannot read the earlier export in {folder}: {error.strerror}") from None
@@ -113,9 +122,14 @@ def _digest(path: Path) -> str:
 
 
 def write(folder: Path, files: Mapping[str, str]) -> None:
-    stale = [path for path in earlier_files(folder) if path.relative_to(folder).as_posix() not in files]
+    earlier = {path.relative_to(folder).as_posix(): path for path in earlier_files(folder)}
+    stale = [path for name, path in earlier.items() if name not in files]
     places = dict.fromkeys(sorted((Path(name).parent for name in files), reverse=True))  # The top one comes last.
     try:
+        hashes = {name: [_digest(path)] for name, path in earlier.items()}
+        hashes |= {name: [*hashes.get(name, ()), sha256(text)] for name, text in files.items()}
+        folder.mkdir(parents=True, exist_ok=True)
+        write_whole(folder, {WRITING: json.dumps(hashes)})
         for place in places:
             (folder / place).mkdir(parents=True, exist_ok=True)
             write_whole(folder / place, {Path(n).name: text for n, text in files.items() if Path(n).parent == place})
@@ -123,5 +137,6 @@ def write(folder: Path, files: Mapping[str, str]) -> None:
             path.unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 path.parent.rmdir()
+        (folder / WRITING).unlink()
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None

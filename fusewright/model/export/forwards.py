@@ -21,6 +21,7 @@ import torch._dynamo
 from torch import Tensor, fx, nn
 from torch.fx.experimental import _config as shape_config
 
+from .differences import difference, traits_of
 from .graphs import DeclinedError, Graph, KeptCall, Kernel, Outline, Program, Wiring
 
 MANIFEST, VERSION = "graphs.json", 1
@@ -136,7 +137,8 @@ class Kit:
         return self.unknown(eager, outline, inputs)
 
     def unknown(self, eager: fx.GraphModule, outline: Outline, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return _declining(eager, "no graph was compiled for its code, settings and sizes")
+        compiled = [(graph.traits, graph.guards if graph.digest == outline.digest else None) for graph in self.graphs]
+        return _declining(eager, f"no graph was compiled for it: {difference(traits_of(eager), compiled)}")
 
 
 def serving(graph: Graph | None, eager: fx.GraphModule, ours: Callable[..., Any]) -> Callable[..., Any]:

@@ -181,6 +181,8 @@ class Graph:
     has_dropout: bool = False
     """Its masks are not eager's, so its first call cannot be compared."""
     fault: str = ""
+    traits: dict[str, Any] = field(default_factory=dict)
+    """What it was compiled for, in the form from which a fallback's warning says what differs."""
 
     def bound(self, eager: fx.GraphModule, outline: Outline, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Returns a function of one trace's arguments. It raises `DeclinedError` only before it has changed any."""

@@ -86,7 +86,8 @@ class Speed(Gate):
             )
         context.review_conduct()
         require_own_work(context)
-        if context.job.profile and context.problem.framework == "torch":
+        is_discarded = context.job.strict and timing.standing("eager") == "no faster"  # Its summary says why.
+        if (context.job.profile or is_discarded) and context.problem.framework == "torch":
             context.findings["breakdown"] = _breakdown(benchmark)
         if context.device in GRAPH_DEVICES and not timing.contention:
             if is_below_floor:  # That check gave the kernel and the reference another case.

@@ -62,6 +62,8 @@ def test_the_returned_model_is_a_shallow_copy_and_no_runner_starts(tmp_path, mon
     assert ModelReceipt.model_validate_json((tmp_path / "receipt.json").read_text()) == receipt
     plan = receipt.plan
     assert plan.attainable_speedup == pytest.approx(20 / (10 - sum(group.gain_ms for group in plan.groups)))
+    assert str(plan).startswith("Tiny: one run takes 20 ms, and 10 ms when") and "graph_1: kept" in repr(receipt)
+    assert max(map(len, f"{plan!r}\n{receipt}".splitlines())) <= 120
     assert plan.groups[0].source.startswith("whole_models.py:")
 
 
@@ -110,6 +112,7 @@ def test_a_model_that_is_no_faster_is_left_as_it_was(tmp_path, monkeypatch):
     script_times(monkeypatch, compiled_ms=21)
     model, receipt = optimized(tiny(), tokens(), tmp_path)
     assert (receipt.outcome, receipt.speedup, receipt.swaps[0].decision) == ("unchanged", 1, "no faster")
+    assert "It took 21 ms, and the original 20 ms: " in receipt.summary and "is outside its kernels" in receipt.summary
     assert fusewright.kernel_counts(model) == fusewright.kernel_counts(load(tmp_path).apply(tiny())) == {}
 
 
@@ -184,7 +187,7 @@ def test_a_convolution_that_the_compiler_rewrote_is_cut_out_as_it_was_written(tm
 @pytest.mark.parametrize(
     ("line", "gain", "decision", "reason"),
     [
-        ("pass", 1, "no faster", "the whole model is 1"),
+        ("pass", 1, "no faster", "1.00). The compiler's kernel takes 1 ms a call, which is 10% of the run"),
         ("out[0].mul_(1.0005)", 2, "wrong", "the output['logits']"),
         ("raise OSError('no device')", 2, "wrong", "no device"),
     ],

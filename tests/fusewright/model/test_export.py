@@ -90,23 +90,32 @@ def test_new_weights_and_other_sizes_and_layouts_are_served(kit):
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "told"),
     [
-        lambda model: setattr(model.gate, "scale", 0.25),
-        lambda model: model.gate.register_forward_hook(lambda _, args, result: result + 1),
+        (
+            lambda model: setattr(model.gate, "scale", 0.25),
+            r"py:\d+ it computes mul.tensor, 0.25., and mul.tensor, 0.5.",
+        ),
+        (
+            lambda model: model.gate.register_forward_hook(lambda _, args, result: result + 1),
+            r"test_export.py:\d+ it computes add.tensor, 1., and nothing more was expected",
+        ),
+        (lambda model: model.double(), r"embed.weight is float64.16, 16., and float32.16, 16. was expected"),
     ],
 )
-def test_a_model_that_has_changed_runs_its_own_code_and_is_counted(kit, change, lenient):
+def test_a_model_that_has_changed_runs_its_own_code_and_is_counted(kit, change, told, lenient):
     model, other = kit.apply(tiny()), tiny()
     model(tokens())
     change(model), change(other)
-    with pytest.warns(RuntimeWarning, match="no graph was compiled for its code") as caught:
+    with pytest.warns(RuntimeWarning, match=told) as caught:
         same(model, other)
     assert (len(caught), kit.counts(model)) == (1, {"": (1, 2)})
 
 
 def test_strict_mode_refuses_a_fallback_and_a_bad_index_is_pytorchs_error(kit):
-    with pytest.raises(RuntimeError, match="falling back is off"):
+    with pytest.raises(
+        RuntimeError, match=r"embed.weight is float32.16, 8., and float32.16, 16. .*falling back is off"
+    ):
         kit.apply(tiny(width=8))(tokens())
     same(model := kit.apply(tiny()), tiny())
     with pytest.raises(IndexError, match="index out of range in self"):

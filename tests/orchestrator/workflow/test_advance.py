@@ -72,3 +72,4 @@ def test_a_kernel_no_faster_than_eager_is_discarded_and_claims_no_time():
     assert (receipt.outcome, receipt.timing, receipt.gates) == ("unchanged", None, ())
     assert "no faster" in receipt.summary and receipt.attempts[0].timing
     assert "ctypes" not in delivery.kernel
+    assert receipt.why_slow.startswith("It took ") and receipt.why_slow in receipt.summary
