@@ -16,9 +16,8 @@ from pathlib import Path
 
 def _load(folder: Path) -> types.ModuleType:
     """Names the code by its text, so that folders share what they have in common, and a rewritten one is read again."""
-    texts = {
-        stem: (folder / f"{stem}.py").read_bytes() for stem in ("training_call", "kept_call", "graphs", "forwards")
-    }
+    stems = "training_call", "kept_call", "graphs", "differences", "forwards"
+    texts = {stem: (folder / f"{stem}.py").read_bytes() for stem in stems}
     package = f"fusewright_export_{hashlib.sha256(b''.join(texts.values())).hexdigest()[:12]}"
     if package not in sys.modules:
         for stem, text in texts.items():
