@@ -18,6 +18,7 @@ from fusewright.backend.kept_places import exportable
 from fusewright.backend.options import Options
 from fusewright.backend.records import GraphRecord, watching
 from fusewright.model.copies import shallow_copy
+from fusewright.model.export.description import description_of
 from fusewright.model.export.differences import traits_of
 from fusewright.model.export.forwards import Kit, counts, restore, serving, sizes_of
 from fusewright.model.export.graphs import DeclinedError, Graph, Outline, Program
@@ -73,6 +74,7 @@ class Recording(Kit):
                 _program(executable, record),
                 "fusewright.keep_mask" in executable.graph_json,
             )
+            graph.describe = functools.partial(description_of, record)
             if record.backward:
                 graph.backward, graph.wiring = _program(record.backward, record), record.backward.wiring
         recorded = Recorded(graph, record, run, graph.bound(eager, outline, inputs))

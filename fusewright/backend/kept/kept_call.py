@@ -26,8 +26,8 @@ class KeptCall:
     Its first call is compared with the graph's own operators. Those also serve any call that the kernel does not.
     """
 
-    def __init__(self, name: str, source: str, binding: str) -> None:
-        self.name, self.source, self.binding_source = name, source, binding
+    def __init__(self, name: str, source: str, binding: str, file: str = "") -> None:
+        self.name, self.source, self.binding_source, self.file = name, source, binding, file
         self.binding = run_source(binding)
         self.fault, self.hits, self.fallbacks, self.is_checked = "", 0, 0, False
         self.instance: Any = None
@@ -150,7 +150,7 @@ class KeptCall:
         gpus, state = [device.index] if device.type == "cuda" else [], random.getstate()
         try:
             with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.no_grad(), device:
-                instance = self.binding.build(_run_once(self.source)).to(device)
+                instance = self.binding.build(_run_once(self.source, self.file)).to(device)
         finally:
             random.setstate(state)
         self._slots = [_slots_of(instance, weight) for weight in self.binding.weights(instance)]
@@ -196,9 +196,11 @@ def _recording() -> Iterator[None]:
         yield
 
 
-def run_source(source: str) -> types.ModuleType:
+def run_source(source: str, file: str = "") -> types.ModuleType:
     """Runs generated code as a new module, which builds its kernels or finds them in the cache."""
     module = types.ModuleType("fusewright_graph")
+    if file:  # A packed module's libraries are beside it.
+        module.__file__ = file
     name = f"fusewright-graph-{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # Triton reads its source.
     exec(compile(source, name, "exec", dont_inherit=True), vars(module))

@@ -25,6 +25,7 @@ _COPIED |= {"__init__.py": Path(__file__).with_name("entry.py"), "training_call.
 _COPIED["kept_call.py"] = Path(kept_call.__file__)
 _GENERATED = (
     "graph_[0-9]*.py",
+    "graph_[0-9]*.json",
     "kept_*/kernel.py",
     "kept_*/binding_*.py",
     *(f"*_[0-9]*/{name}" for name in ("problem.py", "kernel.py", RECEIPT)),
@@ -43,6 +44,7 @@ def files_for(kit: Kit | None) -> dict[str, str]:
     manifest = {"version": VERSION, "sites": sites, "graphs": list(map(_entry, graphs)), "layers": layers}
     files[MANIFEST] = json.dumps(manifest, indent=1) + "\n"
     files |= {f"{each.name}_backward.py": each.backward.source for each in graphs if each.program and each.backward}
+    files |= {f"{each.name}.json": each.describe() for each in graphs if each.program and each.describe}
     for call in (call for graph in graphs for call in _kept(graph).values()):
         files |= dict(zip(_files_of(call), (call.source, call.binding_source), strict=True))
     return files | {f"{graph.name}.py": graph.program.source for graph in graphs if graph.program}
@@ -101,7 +103,7 @@ def keep_earlier(folder: Path, files: Mapping[str, str]) -> Path | None:
     """Copies the earlier export, whole and still importable, if `files` would replace or drop one of its kernels."""
     try:
         found = {file.relative_to(folder).as_posix(): file.read_text("utf-8") for file in earlier_files(folder)}
-        kernels = [name for name in found if "/" in name or name.startswith("graph_")]
+        kernels = [name for name in found if "/" in name or (name.startswith("graph_") and name.endswith(".py"))]
         if RECEIPT not in found or not any(_is_lost(name, found[name], files.get(name)) for name in kernels):
             return None
     except OSError as error:

@@ -4,6 +4,7 @@ Exported folders copy this, so it needs only torch.
 """
 
 import copy
+import functools
 import itertools
 import json
 import operator
@@ -22,7 +23,7 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental import _config as shape_config
 
 from .differences import difference, traits_of
-from .graphs import DeclinedError, Graph, KeptCall, Kernel, Outline, Program, Wiring
+from .graphs import DeclinedError, Graph, KeptCall, Kernel, Outline, Program, Wiring, load
 
 MANIFEST, VERSION = "graphs.json", 1
 _NEEDS_GRADIENTS = "it needs gradients (try torch.no_grad())"
@@ -77,11 +78,12 @@ class Kit:
             return (folder / name).read_text(encoding="utf-8")
 
         def program(name: str, kernels: list[dict[str, Any]]) -> Program:
-            own = [Kernel(source=text(f"{k['name']}/kernel.py"), **k) for k in kernels]
-            return Program(text(f"{name}.py"), own, kept=kept)
+            files = [f"{kernel['name']}/kernel.py" for kernel in kernels]
+            own = [Kernel(source=text(f), file=str(folder / f), **k) for f, k in zip(files, kernels, strict=True)]
+            return Program(text(f"{name}.py"), own, functools.partial(load, file=str(folder / f"{name}.py")), kept=kept)
 
         def kept_call(place: str, files: list[str], fault: str) -> KeptCall:
-            call = KeptCall(place.partition(":")[0], *map(text, files))
+            call = KeptCall(place.partition(":")[0], text(files[0]), text(files[1]), str(folder / files[0]))
             call.fault = fault
             return call
 

@@ -17,7 +17,7 @@ from torch import SymInt, Tensor, fx, nn
 from fusewright.backend.kept.kept_call import KeptCall as KeptCall
 from fusewright.backend.kept.kept_call import is_close, run_source
 from fusewright.backend.training_call import Wiring as Wiring
-from fusewright.backend.training_call import call_with_gradients
+from fusewright.backend.training_call import call_with_gradients as call_with_gradients
 
 _derived: "weakref.WeakValueDictionary[object, Any]" = weakref.WeakValueDictionary()
 """What the graphs have derived from frozen weights, so that they share one packed copy."""
@@ -100,8 +100,8 @@ def _operations(module: fx.GraphModule, inputs: Sequence[fx.Node]) -> list[objec
     return [(node.op, target(node), fx.map_arg((node.args, node.kwargs), names.get)) for node in body]
 
 
-def load(source: str) -> types.ModuleType:
-    module = run_source(source)
+def load(source: str, file: str = "") -> types.ModuleType:
+    module = run_source(source, file)
     if hasattr(module, "_Frozen"):
         module._Frozen.shared = _derived
     return module
@@ -120,11 +120,12 @@ class Kernel:
     """The names of its parameters, which the graph passes after the arguments."""
     limits: Sequence[Sequence[int]]
     """The sizes that the gates checked. Each entry has an argument, an axis, and its least and greatest size."""
+    file: str = ""
     instance: Any = field(default=None, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        split, code = len(tensors) - len(self.weights), _load_once(self.source)
+        split, code = len(tensors) - len(self.weights), _load_once(self.source, self.file)
         args = [tensor.contiguous() for tensor in tensors[:split]]
         is_checked = all(least <= args[k].shape[axis] <= most for k, axis, least, most in self.limits)
         with self._lock, torch.no_grad():
@@ -147,6 +148,8 @@ class Program:
     is_checked: bool = False
     kept: Mapping[str, KeptCall] = field(default_factory=dict)
     """The kept kernels that it calls, by the names of their places."""
+    operator: Callable[[Sequence[Any]], Any] | None = None
+    """In a package, this does what the module's `call` does, through the graph's `torch.library` operator."""
 
     @functools.cached_property
     def module(self) -> types.ModuleType:
@@ -183,6 +186,8 @@ class Graph:
     fault: str = ""
     traits: dict[str, Any] = field(default_factory=dict)
     """What it was compiled for, in the form from which a fallback's warning says what differs."""
+    describe: Callable[[], str] | None = None
+    """While the graph is being made, this returns what `fusewright pack` needs to know of it."""
 
     def bound(self, eager: fx.GraphModule, outline: Outline, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Returns a function of one trace's arguments. It raises `DeclinedError` only before it has changed any."""
@@ -197,6 +202,9 @@ class Graph:
                 torch.cuda.device(gpus[0]) if gpus else contextlib.nullcontext(),
                 torch._C._DisableAutocast() if is_cast else contextlib.nullcontext(),  # The casts are in the graph.
             ):
+                # The operator checks every tensor, which Dynamo has done already. Only a profile needs its name.
+                if program.operator and torch.autograd._profiler_enabled():
+                    return program.operator(given)
                 return program.module.call(given)
 
         def ours(program: Program, args: Sequence[Any]) -> Any:

@@ -1,0 +1,1 @@
+"""Packs a whole model's export."""
