@@ -7,7 +7,8 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_valida
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.envelope import Envelope, now
-from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, FROM_HELP, GivenKernel, Machine, Problem
+from agent_runtime.contracts.own_files import FILES_HELP
+from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, FROM_HELP, Files, GivenKernel, Machine, Problem
 from agent_runtime.contracts.receipt import Outcome, Receipt
 from agent_runtime.contracts.search import Described
 from agent_runtime.errors import InputError
@@ -48,8 +49,10 @@ class Optimize(Contract):
 
     source: str = Field(description="The text of a file with `Model` and `get_inputs()`.")
     filename: str = Field(default="problem.py", max_length=300)
+    files: Files = Field(default={}, description=FILES_HELP)
     kernel: str | None = Field(default=None, description=f"The text of {FROM_HELP}.")
     kernel_filename: str = Field(default="kernel.py", max_length=300)
+    kernel_files: Files = Field(default={}, description="As `files`, for modules that only the kernel imports.")
     dsl: str | None = None
     target: str | None = None
     set: dict[str, Any] = {}
@@ -94,6 +97,8 @@ class Optimize(Contract):
         return Problem(
             source=self.source,
             filename=self.filename,
+            files=self.files,
+            kernel_files=self.kernel_files,
             overrides={name: value if isinstance(value, str) else repr(value) for name, value in self.set.items()},
             fit_bytes=parse_bytes(self.fit) if isinstance(self.fit, str) else self.fit,
             eval=self.eval,

@@ -1,6 +1,7 @@
 """What is to be optimised, and what the runner found out about it."""
 
 import hashlib
+import json
 import re
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.graph import Graph
+from agent_runtime.contracts.own_files import checked
 from agent_runtime.contracts.schedule import Partition
 from agent_runtime.errors import InputError
 from agent_runtime.text import one_line
@@ -28,6 +30,8 @@ def normalised(source: str) -> str:
 
 Source = Annotated[str, AfterValidator(normalised)]
 """A Python file's text, with LF line ends and no BOM however it was sent."""
+Files = Annotated[dict[str, Source], AfterValidator(checked)]
+"""Python files, by their paths from the folder that they are imported from."""
 
 
 class LiveModule(Contract):
@@ -59,6 +63,12 @@ class Problem(Contract):
     source: Source
     filename: Annotated[str, AfterValidator(one_line)] = "problem.py"
     """The name is only ever shown: in errors, logs and the kernel's header."""
+    files: Files = {}
+    """The user's own modules that the source imports, and those that they import."""
+    kernel_files: Files = {}
+    """Those that only the user's kernel imports."""
+    searched: tuple[str, ...] = ()
+    """The folders in which a module that is imported was not found, for the error if the runner lacks it too."""
     overrides: dict[str, str] = {}
     """Module-level names, and the Python literals that replace their values."""
     fit_bytes: int | None = None
@@ -87,6 +97,11 @@ class Problem(Contract):
     @classmethod
     def _from_text(cls, given: Any) -> Any:
         return {"source": given} if isinstance(given, str) else given
+
+    @property
+    def digest(self) -> str:
+        """Identifies the problem's text, together with that of the files that it imports."""
+        return sha256(json.dumps([self.source, self.files], sort_keys=True) if self.files else self.source)
 
 
 class Absent(Contract):
@@ -155,6 +170,8 @@ class Inspection(Contract):
     """Why the generator has nothing to work with. If export failed, the graph has inputs and no operators."""
     given_code: str = ""
     """The user's kernel as an LLM is shown it, without any helpers and guards that Fusewright had added."""
+    imported_code: str = ""
+    """The definitions that the problem uses from its own files, as an LLM is shown them."""
 
 
 def sha256(text: str) -> str:

@@ -2,15 +2,22 @@
 
 import argparse
 import contextlib
+import functools
 import math
 import os
+import sys
 from pathlib import Path
 
 from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, FROM_HELP, GivenKernel, Problem
 from agent_runtime.errors import InputError
+from agent_runtime.text import one_line
 from agent_runtime.units import parse_bytes
+from fusewright.own_code import read_own_code, with_kernel
 from gpu_runner.problem.hints import read_hints
+from gpu_runner.problem.imports.naming import is_named
 from gpu_runner.problem.source import read_source
+
+PROBLEM_HELP = "a file with Model and get_inputs(); or pkg.module:name or file.py:name, for a function or a module"
 
 
 def path(text: str) -> Path:
@@ -31,6 +38,9 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
         "RTX5090, are emulated if absent; cuda, avx2 and the like must be present"
     )
     add("--target", metavar="T", help=targets)
+    inputs = "for MODULE:NAME, example arguments such as 'torch.randn(8, 4), eps=1e-5', or MODULE:NAME that returns them"
+    add("--inputs", metavar="ARGS", help=inputs)
+    add("--init", metavar="ARGS", help="for a class, its constructor's arguments, given as --inputs are")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="override a module-level size; repeatable")
     add("--fit", metavar="SIZE", help="shrink the problem's sizes until its tensors fit, such as 64MB")
     add("--eval", action="store_true", help="put the model in eval mode")
@@ -52,10 +62,30 @@ def read_given(args: argparse.Namespace) -> GivenKernel | None:
 
 
 def read_problem(file: Path, args: argparse.Namespace) -> Problem:
-    """Reads a problem file, and at once refuses what can be refused without importing torch."""
-    source, filename = read_source(file), display_name(file.name)
-    read_hints(source, filename)
-    return problem_with(source, filename, args)
+    """Reads a problem with the files that it and the user's kernel import, and at once refuses what can be refused
+    without importing torch."""
+    sizes = dict(map(_assignment, args.set))
+    found, search = read_own_code(file, getattr(args, "inputs", None), getattr(args, "init", None), sizes)
+    filename = display_name(file.name)
+    read_hints(found.source, filename)
+    for warning in found.warnings:
+        _warn_once(warning)
+    imported = {"files": dict(sorted(found.files.items())), "searched": found.searched}
+    problem = problem_with(found.source, filename, args).model_copy(update=imported)
+    kernel = getattr(args, "start_from", None) or getattr(args, "kernel", None)
+    return with_kernel(problem, search, kernel) if kernel else problem
+
+
+def naming_words(file: Path, args: argparse.Namespace) -> tuple[str, ...]:
+    """Returns the words that name the problem on a command line, unless it is simply a file."""
+    options = [(f"--{name}", getattr(args, name, None)) for name in ("inputs", "init")]
+    words = [word for pair in options if pair[1] is not None for word in pair]
+    return tuple(map(display_name, [file, *words])) if words or is_named(file) else ()
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    print(f"warning: {one_line(text)}", file=sys.stderr)
 
 
 def problem_with(source: str, filename: str, args: argparse.Namespace) -> Problem:

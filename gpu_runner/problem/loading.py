@@ -24,6 +24,7 @@ from gpu_runner.problem.backward.upstream import request_for
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.frameworks.base import Framework
 from gpu_runner.problem.hints import LIST_FUNCTION
+from gpu_runner.problem.imports.importing import imported_file, offer_files, where_we_looked, without_scratch_paths
 from gpu_runner.problem.source import on_cpu, quoted_line, without_encoding_line
 
 BUILD_SEED = 0
@@ -63,8 +64,8 @@ def is_user_file(path: str) -> bool:
 def located(message: str, frames: list[traceback.FrameSummary]) -> str:
     """Returns the message, with the innermost of the user's lines among `frames`."""
     for frame in reversed(frames):
-        if frame.filename in _shown:
-            filename, source = _shown[frame.filename]
+        if known := _shown.get(frame.filename) or imported_file(frame.filename):
+            filename, source = known
             return f"{filename}, line {frame.lineno}: {message}{quoted_line(source, frame.lineno)}"
     return message
 
@@ -73,16 +74,19 @@ def describe(error: BaseException, alone: bool = True) -> str:
     """Explains an error in one line, with the user's line. `alone` says that the code ran in a confined child."""
     if isinstance(error, GradientError):
         return str(error)
-    if isinstance(error, SyntaxError) and error.filename in _shown:
+    if isinstance(error, SyntaxError) and error.filename and (error.filename in _shown or imported_file(error.filename)):
         return located(f"syntax error: {error.msg}", [traceback.FrameSummary(error.filename, error.lineno, "")])
     lines = [line for line in str(error).strip().splitlines() if line.strip()]
     if all(hasattr(error, name) for name in ("error_message", "src", "node")):
         lines = [_tritons_cause(error)]
     errors = [line for line in lines[1:] if "error" in line.lower()]
     details = (errors[:1] or lines[1:3]) if lines and lines[0].endswith(":") else []
-    text = " ".join(line.strip() for line in lines[:1] + details)[:600]
+    text = " ".join(line.strip() for line in lines[:1] + details)
+    text = without_scratch_paths(text)[:600]
     if alone and isinstance(error, ModuleNotFoundError):
-        text += " (a file is loaded by itself, so only installed modules can be imported)"
+        text += f" ({where_we_looked(error.name)})"
+    elif alone and isinstance(error, FileNotFoundError):
+        text += " (only Python files come with a problem; give data a full path, and name it in FUSEWRIGHT_READABLE)"
     elif alone and isinstance(error, PermissionError) and error.filename:
         text += " (it is confined: it can write in tempfile.gettempdir(), and FUSEWRIGHT_READABLE lets it read more)"
     return located(f"{type(error).__name__}: {text}".rstrip(": "), traceback.extract_tb(error.__traceback__))
@@ -212,16 +216,24 @@ def _argument_of(framework: Framework, value: Any) -> Any:
     return value if (array := framework.unwrap(value)) is None else as_tensor(array)
 
 
+def run_problem(problem: Problem, device: str, folder: str) -> types.ModuleType:
+    offer_files(problem, device, folder)
+    with torch.device(device):
+        source = on_cpu(problem.source, problem.filename) if device == "cpu" else problem.source
+        return run_module(source, problem.filename, folder, problem.framework)
+
+
 def load_problem(problem: Problem, device: str, folder: str) -> Loaded:
     if problem.live:
         return Loaded(problem, _live_module(problem.live.path), device)
-    with torch.device(device):
-        source = on_cpu(problem.source, problem.filename) if device == "cpu" else problem.source
-        module = run_module(source, problem.filename, folder, problem.framework)
+    module = run_problem(problem, device, folder)
     if not hasattr(module, "Model"):
         classes = [name for name, c in vars(module).items() if inspect.isclass(c) and c.__module__ == module.__name__]
         found = f" (it defines {', '.join(classes)})" if classes else ""
-        raise InputError(f"{problem.filename} has no class `Model`{found}; a problem needs `Model` and `get_inputs()`")
+        raise InputError(
+            f"{problem.filename} has no class `Model`{found}; a problem needs `Model` and `get_inputs()`. "
+            f"For a function or another class, give the command {problem.filename}:NAME"
+        )
     if not callable(getattr(module, "get_inputs", getattr(module, LIST_FUNCTION, None))):
         raise InputError(f"{problem.filename} has no `get_inputs()`, which must return a list of forward's arguments")
     return Loaded(problem, module, device)
@@ -234,6 +246,7 @@ def load_kernel(source: str, filename: str, init_args: torch.Tensor, problem: Pr
 def kernel_factory(
     source: str, filename: str, problem: Problem, device: str, folder: str
 ) -> Callable[[torch.Tensor], Any]:
+    offer_files(problem, device, folder)
     with torch.device(device):
         module = run_module(source, filename, folder, problem.framework)
     if not hasattr(module, "ModelNew"):

@@ -118,7 +118,7 @@ def with_overrides(source: str, filename: str, overrides: Mapping[str, str]) -> 
     for name, text in overrides.items():
         if name not in known:
             raise InputError(f"{filename} sets no module-level `{name}`; it sets: {', '.join(known) or 'nothing'}")
-        values[name] = _literal(name, text)
+        values[name] = python_literal(name, text)
     edits: list[Edit] = []
     for statement, names in found:
         if changed := [name for name in names if name in values]:
@@ -131,7 +131,7 @@ def with_overrides(source: str, filename: str, overrides: Mapping[str, str]) -> 
     return apply_edits(source, edits)
 
 
-def _literal(name: str, text: str) -> str:
+def python_literal(name: str, text: str) -> str:
     if re.fullmatch(r"\d{1,3}(,\d{3})+", text.strip()):
         raise InputError(f"{name}={text} could be one number or several; drop the commas, or add brackets")
     try:
@@ -140,11 +140,16 @@ def _literal(name: str, text: str) -> str:
         raise InputError(f"{name}={text}: the value must be a Python literal, such as 64 or '(8, 128)'") from None
 
 
-def on_cpu(source: str, filename: str) -> str:
-    """Turns requests for an accelerator into requests for the CPU. Tests of which device is in use are left alone."""
+def on_cpu(source: str, filename: str, is_imported: bool = False) -> str:
+    """Turns requests for an accelerator into requests for the CPU. Tests of which device is in use are left alone. So
+    are an imported module's tables and decorators, which may hold something for each device."""
     while "cuda" in source or "npu" in source:  # One edit at a time, since `x.cuda().cuda()` nests.
         tree = parse(source, filename)
         asking = [n for n in ast.walk(tree) if isinstance(n, ast.Compare) or _calls(n, "autocast")]
+        if is_imported:
+            tables = ast.Dict | ast.Set | ast.List | ast.Tuple | ast.Subscript | ast.MatchValue
+            asking += [node for node in ast.walk(tree) if isinstance(node, tables)]
+            asking += [each for node in ast.walk(tree) for each in getattr(node, "decorator_list", ())]
         parts = [part for node in asking for part in ast.iter_child_nodes(node)]
         parts += [part.value for part in parts if isinstance(part, ast.keyword)]
         spared = {id(part) for part in parts if isinstance(part, ast.Constant)}
@@ -202,6 +207,8 @@ class Embedded:
 
     futures: tuple[str, ...]
     body: str
+    needs: str = ""
+    """The user's own top-level modules that it imports."""
 
 
 def embeddable(source: str) -> Embedded:

@@ -16,7 +16,9 @@ from gpu_runner.compiler.pipeline import partition_of
 from gpu_runner.compiler.tuning.space import schedules_for
 from gpu_runner.problem.frameworks import FRAMEWORKS, framework_of
 from gpu_runner.problem.hints import Family, fixed_sizes
-from gpu_runner.problem.source import embeddable, on_cpu, with_overrides
+from gpu_runner.problem.imports.naming import is_unwrapped
+from gpu_runner.problem.imports.showing import reference_of, used_code
+from gpu_runner.problem.source import on_cpu, with_overrides
 from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
 from gpu_runner.service.assembly import assemble
 from gpu_runner.service.drafts import editable
@@ -87,9 +89,10 @@ class Runner:
             prepared=prepared,
             graph=graph,
             partition=partition_of(graph),
-            reference=render_unchanged(None if problem.live else embeddable(prepared.problem.source)),
+            reference=render_unchanged(reference_of(prepared.problem)),
             obstacle=obstacle,
             given_code=own_code(problem.start_from.source, prepared.dsl) if problem.start_from else "",
+            imported_code=used_code(prepared.problem),
         )
 
     def _export(self, child: Child, prepared: Prepared) -> tuple[Graph, str | None]:
@@ -225,6 +228,10 @@ class Runner:
             source = moved
             notes.append("the problem asks for CUDA, and was run on the CPU")
         problem = problem.model_copy(update={"source": source, "overrides": overrides})
+        if is_unwrapped(source):
+            source, usage = ask_reference(child, "wrap", problem.model_dump_json(), device)
+            problem = problem.model_copy(update={"source": source})
+            notes.append(usage)
         if problem.fit_bytes:
             source, shrunk = ask_reference(child, "shrink", problem.model_dump_json(), at_least_s=ANALYSIS_LIMIT_S)
             problem, sizes = problem.model_copy(update={"source": source}), sizes | shrunk

@@ -84,7 +84,7 @@ def key_of(inspection: Inspection) -> Key:
     unexported = (
         ast.dump(ast.parse(prepared.problem.source)) if not inspection.graph.nodes and inspection.obstacle else ""
     )
-    parts = [
+    parts: list[Any] = [
         graph,
         unexported,
         prepared.dsl,
@@ -98,7 +98,16 @@ def key_of(inspection: Inspection) -> Key:
         parts.append("follows its weights")
     if prepared.problem.backward:
         parts.append("gives gradients")
+    if prepared.problem.files:
+        parts.append({path: _without_comments(source) for path, source in prepared.problem.files.items()})
     return Key(digest=sha256(json.dumps(parts))[:32])
+
+
+def _without_comments(source: str) -> str:
+    try:
+        return ast.dump(ast.parse(source))
+    except (SyntaxError, ValueError, RecursionError):  # A file that is never imported need not parse.
+        return source
 
 
 class FolderMemory:

@@ -7,13 +7,14 @@ from agent_runtime.errors import InputError
 from fusewright.cli.kernels.describing import optimize_described
 from fusewright.cli.kernels.running import finish, new_run
 from fusewright.cli.llm_options import add_llm_options
-from fusewright.cli.options import add_from_option, add_problem_options, path
+from fusewright.cli.options import PROBLEM_HELP, add_from_option, add_problem_options, path
 from fusewright.terminal import Terminal
+from gpu_runner.problem.imports.naming import short_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("problem", nargs="?", type=path, metavar="PROBLEM.py", help="a file with Model and get_inputs()")
+    add("problem", nargs="?", type=path, metavar="PROBLEM.py", help=PROBLEM_HELP)
     add(
         "--describe",
         metavar="TEXT",
@@ -31,5 +32,5 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         raise InputError("give either PROBLEM.py or --describe TEXT (see `fusewright optimize --help`)")
     if args.problem is None:
         return optimize_described(args, terminal)
-    out = args.out or Path("out", args.problem.stem)
+    out = args.out or Path("out", short_name(args.problem))
     return finish(new_run(args.problem, out, args), out, terminal)

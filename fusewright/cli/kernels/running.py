@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
+from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.search import Cost, Described, unpriced_note
 from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.core.tool import Jobs, runner_tools
@@ -11,10 +12,11 @@ from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.llm.prices import unpriced_llms
 from agent_runtime.llm.settings import LlmSettings
 from fusewright.cli.llm_options import llm_flags
-from fusewright.cli.options import read_problem
+from fusewright.cli.options import naming_words, read_problem
 from fusewright.cli.tables import show_receipt
 from fusewright.local import start_runner
 from fusewright.terminal import Terminal
+from gpu_runner.problem.source import read_source
 from orchestrator.settings import runs_folder
 from orchestrator.storage.record import Run
 from orchestrator.storage.run_folder import RunFolder
@@ -32,11 +34,11 @@ def new_run(
 ) -> RunFolder:
     problem = read_problem(file, args)
     check_destination(out)
-    if any((out / name).exists() and (out / name).samefile(file) for name in (KERNEL, RECEIPT)):
-        raise InputError(f"the output would overwrite {file}; choose another --out")
+    _refuse_overwriting(file, problem, out)
     run = Run(
         problem=problem,
         file=str(file.resolve()),
+        named=naming_words(file, args),
         out=str(out.resolve()),
         airgap=args.airgap,
         model_flags={} if args.airgap else llm_flags(args),
@@ -48,6 +50,15 @@ def new_run(
     )
     llms_of(run)
     return RunFolder.create(runs_folder(), run)
+
+
+def _refuse_overwriting(file: Path, problem: Problem, out: Path) -> None:
+    for written in (out / name for name in (KERNEL, RECEIPT) if (out / name).exists()):
+        if file.exists() and written.samefile(file):
+            raise InputError(f"the output would overwrite {file}; choose another --out")
+    namesakes = [text for path, text in problem.files.items() if Path(path).name == KERNEL]
+    if namesakes and (out / KERNEL).is_file() and read_source(out / KERNEL) in namesakes:
+        raise InputError(f"the output would overwrite {out / KERNEL}, which the problem imports; choose another --out")
 
 
 def llms_of(run: Run) -> LlmSettings | str | None:

@@ -9,11 +9,12 @@ from agent_runtime.contracts.problem import Problem, sha256
 from agent_runtime.contracts.steps import Review, VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import UndecidedError
-from fusewright.cli.options import add_problem_options, display_name, path, read_problem, seconds
+from fusewright.cli.options import PROBLEM_HELP, add_problem_options, display_name, path, read_problem, seconds
 from fusewright.cli.tables import show_review, show_strength
 from fusewright.local import start_runner
 from fusewright.terminal import Terminal, plain
 from fusewright.verification import keep_reproducer, prepared_for, read_earlier, review
+from gpu_runner.problem.imports.naming import is_named
 from gpu_runner.problem.source import read_source
 
 MUTANTS, MOST_MUTANTS = 20, 1000
@@ -30,7 +31,7 @@ def add_check_options(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("problem", type=path, metavar="PROBLEM.py", help="a file with Model and get_inputs()")
+    add("problem", type=path, metavar="PROBLEM.py", help=PROBLEM_HELP)
     add("kernel", type=path, metavar="KERNEL.py", help="a file with ModelNew")
     add_check_options(parser)
     about_test = "your own test, run last and unconfined; $FUSEWRIGHT_KERNEL names the kernel"
@@ -47,7 +48,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     with start_runner(terminal.progress) as runner:
         from gpu_runner.verify.gates.anchor import Anchor
 
-        files = {"FUSEWRIGHT_KERNEL": str(args.kernel.absolute()), "FUSEWRIGHT_PROBLEM": str(args.problem.absolute())}
+        named = args.problem if is_named(args.problem) else args.problem.absolute()
+        files = {"FUSEWRIGHT_KERNEL": str(args.kernel.absolute()), "FUSEWRIGHT_PROBLEM": str(named)}
         anchors = [Anchor(args.test, os.environ | files, args.test_timeout)] if args.test else []
         job = request.job(prepared_for(runner, problem, request.source))
         done = review(runner, request.model_copy(update={"problem": job.prepared}), anchors)
