@@ -1,6 +1,7 @@
 """The user's own source files, which travel with a problem that imports them."""
 
 import sys
+from collections.abc import Iterable
 
 from agent_runtime.units import show_bytes
 
@@ -15,6 +16,11 @@ RESERVED = frozenset((*sys.stdlib_module_names, "__main__", *_FRAMEWORKS, *_TORC
 
 def top_name(path: str) -> str:
     return path.partition("/")[0].removesuffix(".py")
+
+
+def top_names(paths: Iterable[str]) -> str:
+    """Lists the packages and top-level modules that the files make up."""
+    return ", ".join(dict.fromkeys(map(top_name, paths)))
 
 
 def checked(files: dict[str, str]) -> dict[str, str]:

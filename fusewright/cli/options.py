@@ -38,7 +38,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
         "RTX5090, are emulated if absent; cuda, avx2 and the like must be present"
     )
     add("--target", metavar="T", help=targets)
-    inputs = "for MODULE:NAME, example arguments such as 'torch.randn(8, 4), eps=1e-5', or MODULE:NAME that returns them"
+    inputs = "for MODULE:NAME, example arguments such as 'torch.randn(8, 4), eps=1e-5', or a MODULE:NAME to call"
     add("--inputs", metavar="ARGS", help=inputs)
     add("--init", metavar="ARGS", help="for a class, its constructor's arguments, given as --inputs are")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="override a module-level size; repeatable")

@@ -246,7 +246,7 @@ def load_kernel(source: str, filename: str, init_args: torch.Tensor, problem: Pr
 def kernel_factory(
     source: str, filename: str, problem: Problem, device: str, folder: str
 ) -> Callable[[torch.Tensor], Any]:
-    offer_files(problem, device, folder)
+    offer_files(problem, device, folder, to_kernel=True)
     with torch.device(device):
         module = run_module(source, filename, folder, problem.framework)
     if not hasattr(module, "ModelNew"):

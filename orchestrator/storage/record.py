@@ -27,6 +27,8 @@ class Run(Contract):
     problem: Problem
     file: str | None = None
     """Where the problem was read from."""
+    named: tuple[str, ...] = ()
+    """The words that named the problem, if it was given as `pkg.module:name` or with `--inputs`."""
     out: str | None = None
     """Where `kernel.py` and `receipt.json` are delivered."""
     budget_s: float | None = None

@@ -38,7 +38,8 @@ class Search:
 
     first: tuple[Path, ...]
     last: tuple[Path, ...]
-    importer: Path | None = None
+    importers: tuple[Path, ...] = ()
+    """The problem and kernel files. If one is named after a library that it imports, the library is meant."""
 
     @classmethod
     def around(cls, file: Path, source: str = "") -> "Search":
@@ -47,14 +48,14 @@ class Search:
         file = file.resolve()
         root, _ = place_of(file, source)
         above = list(root.parents[:2]) if "sys.path" in source else []
-        return cls((root,), _with_src([root, file.parent, *above, *_project_of(root), Path.cwd()]), file)
+        return cls((root,), _with_src([root, file.parent, *above, *_project_of(root), Path.cwd()]), (file,))
 
     @classmethod
     def here(cls) -> "Search":
         return cls((Path.cwd(),), _with_src([Path.cwd(), *_project_of(Path.cwd())]))
 
     def then(self, other: "Search") -> "Search":
-        return Search((*self.first, *other.first), (*self.last, *other.last), other.importer)
+        return Search((*self.first, *other.first), (*self.last, *other.last), (*self.importers, *other.importers))
 
     def folders(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(os.fsencode(f).decode(errors="replace") for f in (*self.first, *self.last)))
@@ -67,10 +68,9 @@ class Search:
         known = _known_to_python(name)
         if known and any(_is_declared_readable(place) for place in known):
             return []
-        # A problem that is named after a library means the library.
-        if found := [place for place in _regular(name, self.first) if place != self.importer]:
+        if found := [place for place in _regular(name, self.first) if not (known and place in self.importers)]:
             return found
-        own = [place for place in known or () if not _is_installed(place) and place != self.importer]
+        own = [place for place in known or () if not _is_installed(place)]
         if known is not None and not (known and all(_is_namespace(place) for place in known)):
             return own
         folders = [folder / name for folder in (*self.first, *self.last) if os.path.isdir(folder / name)]
@@ -153,7 +153,7 @@ def without_helpers(files: Sequence[Path]) -> list[Path]:
 
 def _top_level(name: str, search: Search, found: Found) -> list[Path]:
     if name in RESERVED:
-        hidden = [place for place in _regular(name, search.first) if place != search.importer]
+        hidden = [place for place in _regular(name, search.first) if place not in search.importers]
         found.warnings += [
             f"`import {name}` gives the library, not {place}; rename that if it was meant"
             for place in hidden

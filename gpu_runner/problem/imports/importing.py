@@ -64,9 +64,10 @@ class _Finder(importlib.abc.MetaPathFinder):
 _OWN = _Finder()
 
 
-def offer_files(problem: Problem, device: str, folder: str) -> None:
-    """Makes the problem's files importable, in place of any others."""
-    files, _OWN.searched, _OWN.device = problem.kernel_files | problem.files, problem.searched, device
+def offer_files(problem: Problem, device: str, folder: str, to_kernel: bool = False) -> None:
+    """Makes the problem's files importable, in place of any others. A kernel's own never reach the reference."""
+    files = problem.kernel_files | problem.files if to_kernel else problem.files
+    _OWN.searched, _OWN.device = problem.searched, device
     if files == _OWN.files and (not files or Path(_OWN.root).is_dir()):
         return
     if _OWN.take_modules() and (tracer := sys.modules.get("torch._dynamo.symbolic_convert")):
@@ -111,7 +112,7 @@ def where_we_looked(module: str | None) -> str:
     if module and module.partition(".")[0] in _OWN.names:
         return (
             f"no {module.replace('.', '/')}.py came with the problem. Only Python files that an import names are "
-            "sent, so add a plain `import` for one whose name is computed, and install a package that has compiled parts"
+            "sent, so add a plain `import` for a computed name, and install a package that has compiled parts"
         )
     if _OWN.searched:
         return f"it is not installed on the runner, and is not in {', '.join(_OWN.searched)}"

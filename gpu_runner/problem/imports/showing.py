@@ -5,15 +5,10 @@ import textwrap
 from collections import deque
 from dataclasses import replace
 
-from agent_runtime.contracts.own_files import top_name
+from agent_runtime.contracts.own_files import top_names
 from agent_runtime.contracts.problem import Problem
 from gpu_runner.problem.imports.statements import bound_by, reachable, tree_of
 from gpu_runner.problem.source import Embedded, embeddable
-
-
-def needs_of(problem: Problem) -> str:
-    """Names the user's top-level modules that the problem's kernel.py imports, if any."""
-    return ", ".join(dict.fromkeys(map(top_name, problem.files)))
 
 
 def reference_of(problem: Problem) -> Embedded | None:
@@ -21,7 +16,7 @@ def reference_of(problem: Problem) -> Embedded | None:
     if problem.live:
         return None
     reference = embeddable(problem.source)
-    if not (needs := needs_of(problem)):
+    if not (needs := top_names(problem.files)):
         return reference
     comment = f"It needs your own {needs} to be importable: installed, or in a folder on sys.path or PYTHONPATH."
     lines = textwrap.fill(comment, 118, initial_indent="# ", subsequent_indent="# ")
