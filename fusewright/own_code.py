@@ -1,5 +1,6 @@
 """Reads a problem together with the user's own files that it imports."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -22,8 +23,21 @@ def read_own_code(
     return find_imports(source, search), search
 
 
+def with_own_files(problem: Problem, file: Path | None, kernel: Path | None) -> Problem:
+    """Adds what the problem and the kernel import, for each that was read from a file."""
+    search = Search.around(file, problem.source) if file else Search((), ())
+    if file:
+        found = imports_of_file(file, problem.source)
+        for warning in found.warnings:
+            warnings.warn(warning, stacklevel=3)
+        files = dict(sorted((found.files | problem.files).items()))
+        problem = problem.model_copy(update={"source": found.source, "files": files, "searched": found.searched})
+    return with_kernel(problem, search, kernel) if kernel else problem
+
+
 def with_kernel(problem: Problem, search: Search, kernel: Path) -> Problem:
     """Adds the files that only the user's kernel imports."""
     found = imports_of_kernel(kernel, read_source(kernel), search, problem.files)
     searched = tuple(dict.fromkeys([*problem.searched, *found.searched]))
-    return problem.model_copy(update={"kernel_files": dict(sorted(found.files.items())), "searched": searched})
+    files = dict(sorted((found.files | problem.kernel_files).items()))
+    return problem.model_copy(update={"kernel_files": files, "searched": searched})

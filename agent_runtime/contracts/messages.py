@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_valida
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.envelope import Envelope, now
-from agent_runtime.contracts.own_files import FILES_HELP
+from agent_runtime.contracts.own_files import FILES_HELP, KERNEL_FILES_HELP
 from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, FROM_HELP, Files, GivenKernel, Machine, Problem
 from agent_runtime.contracts.receipt import Outcome, Receipt
 from agent_runtime.contracts.search import Described
@@ -52,7 +52,7 @@ class Optimize(Contract):
     files: Files = Field(default={}, description=FILES_HELP)
     kernel: str | None = Field(default=None, description=f"The text of {FROM_HELP}.")
     kernel_filename: str = Field(default="kernel.py", max_length=300)
-    kernel_files: Files = Field(default={}, description="As `files`, for modules that only the kernel imports.")
+    kernel_files: Files = Field(default={}, description=KERNEL_FILES_HELP)
     dsl: str | None = None
     target: str | None = None
     set: dict[str, Any] = {}

@@ -7,6 +7,7 @@ from agent_runtime.units import show_bytes
 
 MOST_FILES, MOST_BYTES, LONGEST_PATH = 500, 2_000_000, 240
 FILES_HELP = 'The text of your own modules that it imports, by path, such as {"pkg/ops.py": TEXT}.'
+KERNEL_FILES_HELP = "As `files`, for the modules that only the kernel imports."
 _FRAMEWORKS = ("torch", "functorch", "torchgen", "triton", "tilelang", "numpy", "mindspore")
 _TORCH_NEEDS = ("sympy", "mpmath", "networkx", "jinja2", "filelock", "fsspec", "typing_extensions")
 _OURS = ("fusewright", "gpu_runner", "agent_runtime", "cloudpickle", "pydantic")

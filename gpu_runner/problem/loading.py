@@ -74,7 +74,11 @@ def describe(error: BaseException, alone: bool = True) -> str:
     """Explains an error in one line, with the user's line. `alone` says that the code ran in a confined child."""
     if isinstance(error, GradientError):
         return str(error)
-    if isinstance(error, SyntaxError) and error.filename and (error.filename in _shown or imported_file(error.filename)):
+    if (
+        isinstance(error, SyntaxError)
+        and error.filename
+        and (error.filename in _shown or imported_file(error.filename))
+    ):
         return located(f"syntax error: {error.msg}", [traceback.FrameSummary(error.filename, error.lineno, "")])
     lines = [line for line in str(error).strip().splitlines() if line.strip()]
     if all(hasattr(error, name) for name in ("error_message", "src", "node")):

@@ -67,7 +67,9 @@ def find_named(given: str, near: Search | None = None) -> Named:
     return Named(module, name, Search(around.first, around.last), file)
 
 
-def start_of_problem(named: Named, inputs: str | None, init: str | None, sizes: Mapping[str, str]) -> tuple[str, Search]:
+def start_of_problem(
+    named: Named, inputs: str | None, init: str | None, sizes: Mapping[str, str]
+) -> tuple[str, Search]:
     """Returns the text, and where to look for what it imports. `sizes` are names that `inputs` and `init` may use."""
     source = read_source(named.file) if named.file else ""
     parse(source, str(named.file))
