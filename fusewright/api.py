@@ -17,6 +17,7 @@ from agent_runtime.core.loop.readiness import ready_llms
 from agent_runtime.core.tool import runner_tools
 from agent_runtime.errors import InputError
 from fusewright.local import start_runner
+from fusewright.own_code import with_own_files
 from fusewright.verification import prepared_for, read_earlier, review
 from gpu_runner.problem.source import read_source
 from orchestrator.settings import runs_folder
@@ -112,21 +113,28 @@ def verify(
     backward: bool = False,
     strict: bool = False,
     timeout_s: float = 60,
+    files: Mapping[str, str] | None = None,
+    kernel_files: Mapping[str, str] | None = None,
 ) -> Review:
     """Judge a kernel, as `fusewright verify` does. A rejection is a result, not an exception.
 
     `problem` and `kernel` are each a file's path, or its text. `against` is a receipt's path or its JSON as
     a dictionary. Each of `other_batches` maps the positions of tensor inputs to another leading size to check.
     `strict` holds the kernel to the standard of Fusewright's own, so that what would be noted rejects it.
-    `backward` judges its gradients too. Raises `InputError` or `UndecidedError`.
+    `backward` judges its gradients too. Your own modules that a file imports are found beside it. For a text, give
+    theirs by path, as `files={"pkg/ops.py": text}`, or as `kernel_files` if only the kernel imports them.
+    Raises `InputError` or `UndecidedError`.
     """
     options = {"dsl": dsl, "target": target, "eval": eval, "tf32": tf32, "freeze": freeze, "timeout_s": timeout_s}
     options["backward"] = backward
     given: dict[str, Any] = {"timing": timing, "seed": seed, "allow_ops": allow_ops, "other_batches": other_batches}
     given["strict"] = strict
     given["against"] = read_earlier(Path(against)) if isinstance(against, os.PathLike) else against
+    stated, judged = _file(problem), _file(kernel)
+    paths = [Path(each) if "filename" in file else None for each, file in ((problem, stated), (kernel, judged))]
     try:
-        request = VerifyRequest.model_validate({"problem": _file(problem) | options, **_file(kernel), **given})
+        read = Problem.model_validate(stated | options | {"files": files or {}, "kernel_files": kernel_files or {}})
+        request = VerifyRequest.model_validate({"problem": with_own_files(read, *paths), **judged, **given})
     except ValidationError as error:
         raise InputError(explain(error)) from None
     with start_runner() as runner:

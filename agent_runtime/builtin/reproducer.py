@@ -26,7 +26,8 @@ sys.exit(0 if review.verdict.accepted else 1)
 def reproducer(job: VerifyJob, seed: int) -> str:
     problem = job.prepared.problem
     options = {"seed": seed} | problem.model_dump(
-        include={"dsl", "target", "eval", "tf32", "freeze", "backward", "timeout_s"}, exclude_defaults=True
+        include={"dsl", "target", "eval", "tf32", "freeze", "backward", "timeout_s", "files", "kernel_files"},
+        exclude_defaults=True,
     )
     options |= job.model_dump(
         include={"timing", "allow_ops", "other_batches", "against", "strict"}, exclude_defaults=True

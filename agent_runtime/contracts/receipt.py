@@ -34,7 +34,9 @@ class Receipt(Contract):
     summary: str
     problem: str
     problem_sha256: str
-    """The hash of the problem's text as UTF-8 with LF line ends, before `sizes` were applied."""
+    """The hash of the problem's text as UTF-8 with LF line ends, before `sizes` were applied. It covers `imports`."""
+    imports: dict[str, str] = {}
+    """The hash of each of the user's own files that `kernel.py` needs, by its path."""
     kernel_sha256: str
     sizes: dict[str, str]
     input_shapes: tuple[str, ...]

@@ -84,6 +84,8 @@ class ExternOp(Contract):
 
     op: str
     line: int | None = None
+    file: str | None = None
+    """The file that has that line, if it is one that the problem imports."""
     library: bool
     """GEMM, convolution and SDPA go to the vendor's library by design; any other makes a kernel partial."""
     reason: str = ""
@@ -91,7 +93,8 @@ class ExternOp(Contract):
     """About how many multiply-adds a library call does."""
 
     def __str__(self) -> str:
-        return self.op + (f" (line {self.line})" if self.line else "")
+        place = f"{self.file}, line {self.line}" if self.file else f"line {self.line}"
+        return self.op + (f" ({place})" if self.line else "")
 
 
 class Partition(Contract):

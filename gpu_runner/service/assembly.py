@@ -22,6 +22,7 @@ from gpu_runner.compiler.passes import freezing
 from gpu_runner.compiler.passes.fuse import Program, fuse
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.hints import LIST_FUNCTION
+from gpu_runner.problem.imports.showing import reference_of
 from gpu_runner.problem.source import apply_edits, embeddable, parse
 from gpu_runner.toolchains import DSLS
 from gpu_runner.toolchains.cpp import without_torch
@@ -59,7 +60,7 @@ def assemble(job: AssembleJob) -> Assembled:
     ]
     copies += [s for s in tree.body if isinstance(s, ast.ImportFrom) and s.module == "fusewright.kernels"]
     code = embeddable(apply_edits(job.code, [(s, "") for s in copies if not getattr(s, "decorator_list", None)]))
-    reference = None if problem.live else embeddable(problem.source)
+    reference = reference_of(problem)
     graph = _guard_only(job.graph, extends, problem.eval)
     unfused = f"{f'super(_Written, self).{method}' if extends else 'self._reference'}({signature(graph)})"
     program = fuse(graph, Splitting())

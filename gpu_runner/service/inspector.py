@@ -30,6 +30,7 @@ from gpu_runner.problem.dropout import with_masks
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.hints import Family
 from gpu_runner.problem.hollow import LARGEST_EMULATED_BYTES, Hollow, hollow_if_large, is_too_large
+from gpu_runner.problem.imports.wrapping import wrapped
 from gpu_runner.problem.loading import Loaded, load_problem, located, tensors_in
 from gpu_runner.problem.memory import dtype_name, same_bits
 from gpu_runner.problem.reducing import Form, Reducer, Step
@@ -83,6 +84,9 @@ class Inspector:
             "cache_cpus": {level: cache.cpus for level, cache in caches.items() if cache.cpus},
             "unit": unit_of(torch.device(device, 0)),
         }
+
+    def wrap(self, given: str, device: str) -> tuple[str, str]:
+        return wrapped(Problem.model_validate_json(given), device, self.folder)
 
     def shrink(self, given: str) -> tuple[str, dict[str, str]]:
         problem = Problem.model_validate_json(given)

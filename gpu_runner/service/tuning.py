@@ -13,8 +13,8 @@ from gpu_runner.compiler import CompiledGraph, compile_graph
 from gpu_runner.compiler.tuning.costs import HOPELESS, estimate
 from gpu_runner.measure.contention import Monitor
 from gpu_runner.measure.rounds import REPEATING_S
+from gpu_runner.problem.imports.showing import reference_of
 from gpu_runner.problem.loading import tensors_in
-from gpu_runner.problem.source import embeddable
 from gpu_runner.sandbox.processes import Child, ChildError, Sandbox
 from gpu_runner.verify.context import RejectedError, UncheckedError, ask_reference, options_of, probe_of, readable_for
 from gpu_runner.verify.gates.compile import compile_for_target
@@ -130,7 +130,7 @@ def _chosen(job: TuneJob, candidate: Candidate, trials: list[Trial]) -> Candidat
 def render_candidates(job: TuneJob) -> list[Candidate]:
     """Returns one candidate for each schedule that gives different code and is not hopelessly slow."""
     problem = job.prepared.problem
-    reference = None if problem.live else embeddable(problem.source)
+    reference = reference_of(problem)
     by_passes: dict[object, CompiledGraph] = {}
     by_code: dict[str, Candidate] = {}
     for proposed in job.schedules:

@@ -86,7 +86,7 @@ def judge(
         isolation=str(sandbox.confinement) + ("; a live module's children can read any file" if problem.live else ""),
         seed=seed,
         machine=prepared.machine,
-        problem_sha256=sha256(problem.source),
+        problem_sha256=problem.digest,
         kernel_sha256=sha256(job.source),
         sizes=prepared.sizes,
         notes=tuple(notes),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from agent_runtime.contracts.envelope import Envelope, Failure, now
 from agent_runtime.contracts.messages import Optimized
+from agent_runtime.contracts.own_files import top_names
 from agent_runtime.contracts.problem import FROZEN, Problem, sha256
 from agent_runtime.contracts.receipt import Attempt, Receipt
 from agent_runtime.contracts.schedule import outcome_of
@@ -83,7 +84,8 @@ def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
         outcome="unchanged",
         summary="",
         problem=run.problem.filename,
-        problem_sha256=sha256(run.problem.source),
+        problem_sha256=run.problem.digest,
+        imports=_hashes(run.problem.files),
         kernel_sha256=sha256(reference),
         sizes=prepared.sizes,
         input_shapes=prepared.input_shapes,
@@ -96,7 +98,7 @@ def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
         framework=prepared.problem.framework,
         machine=finished.attempts[-1][1].verdict.machine if finished.attempts else prepared.machine,
         left_to_pytorch=plan.inspection.partition.delegated,
-        notes=(*prepared.notes, *finished.notes),
+        notes=(*prepared.notes, *finished.notes, *_needs(run.problem.files)),
         attempts=tuple(
             Attempt(
                 kernel_sha256=review.verdict.kernel_sha256,
@@ -132,16 +134,27 @@ def conclude(run: Run, finished: Finished, out: Path | None = None) -> Delivery:
     generated = None if best.attempt or best.given_as else finished.attempts[-1][0].partition
     delegated = generated.delegated if generated else verdict.left_to_pytorch
     told = [f"The kernel is {best.review.diagnosis}.", _origin(finished), fate, FROZEN if run.problem.freeze else ""]
+    files = run.problem.files if generated else run.problem.files | run.problem.kernel_files
+    notes = (*verdict.notes, *finished.notes, *_needs(files), *_unpromised(run, finished))
     proven = {field: getattr(verdict, field) for field in (*_HOW_IT_WAS_JUDGED, *_WHAT_WAS_FOUND)} | {
         "outcome": outcome_of(delegated) if verdict.accepted else "unverified",
         "summary": " ".join(filter(None, told)),
         "left_to_pytorch": delegated,
         "rewrites": generated.rewrites if generated else (),
-        "notes": (*verdict.notes, *finished.notes, *_unpromised(run, finished), *_time_again(run, verdict.timing, out)),
+        "imports": _hashes(files),
+        "notes": (*notes, *_time_again(run, verdict.timing, out)),
         "author": "generator" if generated else "model" if best.attempt else "user",
         "remembered": finished.remembered,
     }
     return Delivery(best.source, receipt.model_copy(update=proven))
+
+
+def _hashes(files: dict[str, str]) -> dict[str, str]:
+    return {path: sha256(source) for path, source in files.items()}
+
+
+def _needs(files: dict[str, str]) -> list[str]:
+    return [f"kernel.py imports your own {top_names(files)}, which must be installed or on sys.path"] if files else []
 
 
 def _time_again(run: Run, timing: Timing | None, out: Path | None) -> list[str]:
@@ -151,7 +164,8 @@ def _time_again(run: Run, timing: Timing | None, out: Path | None) -> list[str]:
     if run.problem.live:
         return ["to time it again, repeat the call of `fusewright.optimize` on a quiet machine"]
     folder = out.absolute() if out and run.file else Path()
-    words = [run.file or run.problem.filename, str(folder / "kernel.py"), "--receipt", str(folder / "receipt.json")]
+    named = run.named or [run.file or run.problem.filename]
+    words = [*named, str(folder / "kernel.py"), "--receipt", str(folder / "receipt.json")]
     if run.problem.timeout_s != Problem.model_fields["timeout_s"].default:
         words += ["--timeout", f"{run.problem.timeout_s:g}"]
     command = os.fsencode(shlex.join(words)).decode(errors="replace")

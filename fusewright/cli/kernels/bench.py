@@ -22,6 +22,7 @@ from fusewright.suite.plot import fast_p
 from fusewright.suite.progress import Finished, save
 from fusewright.suite.totals import SCORE_HEADINGS, Entry, Suite
 from fusewright.terminal import Terminal, plain
+from gpu_runner.problem.imports.finding import without_helpers
 from gpu_runner.settings import timing_conditions
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.workflow.drivers.files import KERNEL, RECEIPT, check_destination
@@ -154,7 +155,9 @@ def _problems(folder: Path) -> list[Path]:
     ]
     if not found:
         raise InputError(f"{folder} holds no .py file")
-    return found
+    if not (problems := without_helpers(found)):
+        raise InputError(f"{folder} holds no problem, since none of its files has `get_inputs()`")
+    return problems
 
 
 def _numbers_in_order(file: Path) -> list[str]:

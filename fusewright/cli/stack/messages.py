@@ -22,6 +22,7 @@ from fusewright.cli.tables import show_receipt, table
 from fusewright.client import Client
 from fusewright.terminal import Terminal, plain
 from fusewright.transport import Stack, add_url
+from gpu_runner.problem.imports.naming import short_name
 from gpu_runner.problem.source import read_source
 from orchestrator.api.dead_letters import ExplainedLetter
 from orchestrator.api.operations import messages
@@ -135,7 +136,7 @@ def _follow(stack: Stack, answer: dict[str, Any], args: argparse.Namespace, term
     if "receipt" in reply.payload:
         result = reply.read(Optimized)
         # The name came from whoever sent the run, so it must not steer where we write.
-        out = args.out or Path("out", Path(result.receipt.problem).stem.strip(".") or "problem")
+        out = args.out or Path("out", short_name(result.receipt.problem).strip(".") or "problem")
         if not args.out and result.receipt.problem == Optimize.model_fields["filename"].default:
             out = out.with_name(f"run-{result.run_id}")
         if kept := deliver(Delivery(result.kernel, result.receipt), out)[1]:

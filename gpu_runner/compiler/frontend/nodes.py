@@ -13,6 +13,7 @@ from agent_runtime.contracts.graph import Node, Size, Value
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.guards.assumptions import literal
 from gpu_runner.compiler.frontend.symbols import UnknownSizeError
+from gpu_runner.problem.imports.importing import imported_file
 from gpu_runner.problem.loading import is_user_file
 from gpu_runner.problem.memory import dtype_name
 
@@ -98,7 +99,10 @@ def tensor_literal(tensor: Tensor) -> str:
 def place_of(node: fx.Node) -> tuple[str | None, int | None]:
     """Returns the innermost line outside PyTorch that led to the node. A problem's own file needs no name."""
     frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [(None, line) for path, line in frames if is_user_file(path)]
+    own: list[tuple[str | None, str]] = []
+    for path, line in frames:
+        if (imported := imported_file(path)) or is_user_file(path):
+            own.append((imported[0] if imported else None, line))
     found = own or [(path, line) for path, line in frames if "/torch/" not in path]
     return (found[-1][0], int(found[-1][1])) if found else (None, None)
 

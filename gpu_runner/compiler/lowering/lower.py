@@ -99,7 +99,8 @@ class Lowered:
             results = [self._in_memory(r, self.names.new(stem)) if r else None for r in node.results]
         library = name in LIBRARY or name == SDPA
         reason, work = ("", _multiply_adds(args, results[0])) if library else (reason, 0)
-        why = ExternOp(op=node.op, line=node.line, library=library, reason=reason, operations=work)
+        file = node.file if node.file and not node.file.startswith(("/", "<")) else None
+        why = ExternOp(op=node.op, file=file, line=node.line, library=library, reason=reason, operations=work)
         self.extern_calls.append(LazyExternCall(node, args, results, why, serial, order))
 
     def _inline(self, node: Node, name: str, args: dict[str, Any]) -> None:

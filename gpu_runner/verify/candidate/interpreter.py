@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from gpu_runner.problem.imports.importing import imported_file
 from gpu_runner.problem.loading import is_user_file
 
 _OURS = ("gpu_runner", "agent_runtime")
@@ -66,6 +67,8 @@ def _is_watched(name: str) -> bool:
 def _is_upkeep(owner: str, value: Any) -> bool:
     """Whether a replacement is an installed library's own patch of another, as some make when they are imported."""
     if not isinstance(value, types.FunctionType) or owner.startswith(_OURS) or is_user_file(value.__code__.co_filename):
+        return False
+    if imported_file(value.__code__.co_filename):
         return False
     writer = sys.modules.get(value.__globals__.get("__name__", ""))
     return getattr(writer, "__file__", None) == value.__code__.co_filename and not owner.startswith("time")

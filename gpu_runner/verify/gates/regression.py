@@ -72,6 +72,6 @@ def require_comparable(job: VerifyJob) -> None:
         then, now = ", ".join(earlier.input_shapes), ", ".join(prepared.input_shapes)
         raise InputError(f"the earlier result is for inputs {then}, and this problem's are {now}")
     # A receipt's hash is of the problem before it was resized or moved to the CPU, and that text is not here.
-    is_other = earlier.problem_sha256 != sha256(prepared.problem.source) and not (prepared.sizes or prepared.notes)
+    is_other = earlier.problem_sha256 != prepared.problem.digest and not (prepared.sizes or prepared.notes)
     if is_other and earlier.kernel_sha256 != sha256(job.source):
         raise InputError("the earlier result is for another problem and another kernel")

@@ -10,7 +10,8 @@ from agent_runtime.bus.producer import Producer
 from agent_runtime.contracts.base import Contract
 from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.messages import Optimize
-from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP
+from agent_runtime.contracts.own_files import FILES_HELP, KERNEL_FILES_HELP
+from agent_runtime.contracts.problem import BACKWARD_HELP, FREEZE_HELP, Files
 from agent_runtime.contracts.steps import VerifyRequest
 from agent_runtime.contracts.verdict import Earlier
 from agent_runtime.errors import InputError
@@ -38,6 +39,8 @@ class Verify(Contract):
     kernel: str = Field(description="The text of a file with `ModelNew`.")
     problem_filename: str = Field(default="problem.py", max_length=300)
     kernel_filename: str = Field(default="kernel.py", max_length=300)
+    files: Files = Field(default={}, description=FILES_HELP)
+    kernel_files: Files = Field(default={}, description=KERNEL_FILES_HELP)
     timing: bool = True
     seed: int | None = Field(default=None, ge=0, lt=2**31)
     allow_ops: Annotated[
