@@ -1,11 +1,13 @@
-"""Sorting and top-k.
+"""Sorting, top-k and short medians.
 
 Each element becomes a 64-bit key. Its high half orders the values. Its low half holds the element's position, counted
 down so that the first of equal values wins, and its sign. So both results can be read back from the sorted keys.
 """
 
-from gpu_runner.compiler.ir.expr import Expr, all_hold, apply, cast, identity, make, position, where
-from gpu_runner.compiler.ir.index import ONE, ZERO, Index
+from collections.abc import Iterator
+
+from gpu_runner.compiler.ir.expr import Expr, all_hold, apply, cast, const, identity, make, position, where
+from gpu_runner.compiler.ir.index import ONE, ZERO, Index, of
 from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, copy_of, new_point, pointwise, put, reshape
 from gpu_runner.compiler.lowering.ops.call import Call, Table, require
 from gpu_runner.compiler.lowering.ops.collisions import filled
@@ -14,6 +16,8 @@ from gpu_runner.compiler.lowering.reduce import Chunks
 OPS = Table()
 LONGEST_ON_A_GPU = 2048
 """One program sorts a row in its registers. A longer row's top-k is taken from the top-k of its chunks."""
+LONGEST_MEDIAN = 16
+"""A median is unrolled into comparisons, which vectorise across neighbouring rows. More take too long to build."""
 _LAST, _SIGN = 2**30 - 1, -(2**31)
 
 
@@ -92,3 +96,52 @@ def _ranked(call: Call, descending: bool) -> tuple[Lazy, Lazy]:
 
 OPS["sort"] = lambda call: _ranked(call, call["descending"])
 OPS["topk"] = lambda call: _ranked(call, call["largest"])
+
+
+def _comparators(length: int) -> Iterator[tuple[int, int]]:
+    """Yields the pairs of places that Batcher's odd-even merge sort puts in order."""
+    for run in (1 << k for k in range((length - 1).bit_length())):
+        for gap in (run >> k for k in range(run.bit_length())):
+            for low in range(gap % run, length - gap):
+                if (low - gap % run) // gap % 2 == 0 and low // (2 * run) == (low + gap) // (2 * run):
+                    yield low, low + gap
+
+
+def _middle(row: list[Expr]) -> Expr:
+    """Returns the lower median, or NaN if any element is. The comparisons that it does not need are never printed."""
+    row = list(row)
+    for low, high in _comparators(len(row)):
+        row[low], row[high] = apply("min", row[low], row[high]), apply("max", row[low], row[high])
+    return row[(len(row) - 1) // 2]
+
+
+def _at_middle(row: list[Expr], options: list[Expr], otherwise: Expr) -> Expr:
+    """Returns the option of the element that a stable sort would put in the middle, which tells 0.0 from -0.0."""
+    middle, found = _middle(row), otherwise
+    ahead = sum((cast(value < middle, "i32") for value in row), const(0, "i32"))
+    for value, option in zip(row, options, strict=True):
+        is_equal = apply("eq", value, middle)
+        found = where(is_equal & apply("eq", ahead, (len(row) - 1) // 2), option, found)
+        ahead += cast(is_equal, "i32")
+    return found
+
+
+@OPS.register("median")
+def _median(call: Call) -> tuple[Lazy, Lazy]:
+    require(call.device == "cpu" and call["dim"] is not None, "a median on a GPU, or of a whole tensor")
+    call = call.at_least_1d()
+    x, dim = call.x, call.dim()
+    length, shape = x.shape[dim].constant or 0, put(x.shape, dim, ONE)
+    require(0 < length <= LONGEST_MEDIAN and x.kind == "f32", "a median of integers, or along a long or dynamic size")
+
+    def value(read: Reader, at: Point) -> Expr:
+        row = [read(x, put(at, dim, of(k))) for k in range(length)]
+        return _at_middle(row, row, _middle(row))
+
+    def place(read: Reader, at: Point) -> Expr:
+        row, first_nan = [read(x, put(at, dim, of(k))) for k in range(length)], const(0, "i32")
+        for k in reversed(range(length)):
+            first_nan = where(apply("ne", row[k], row[k]), k, first_nan)
+        return cast(_at_middle(row, [const(k, "i32") for k in range(length)], first_nan), "i64")
+
+    return Lazy(shape, x.dtype, value), Lazy(shape, "int64", place)

@@ -1,16 +1,18 @@
 """Reductions and scans."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 
 from gpu_runner.compiler.ir.expr import KINDS, Expr, all_hold, apply, cast, exp, position, where
-from gpu_runner.compiler.ir.index import ONE, ZERO
+from gpu_runner.compiler.ir.index import ONE, ZERO, of
 from gpu_runner.compiler.ir.lazy import Lazy, Point, Reader, pointwise
 from gpu_runner.compiler.lowering.ops import elementwise
 from gpu_runner.compiler.lowering.ops.call import Call, Table, require
 from gpu_runner.compiler.lowering.reduce import WIDE, count, exp_below
 
 OPS = Table()
+UNROLLED_DISTANCE, MOST_WITHOUT_MATMUL = 8, 25
+"""Eager takes Euclidean distances by a matmul if either set has more points than the second, unless told not to."""
 
 
 def _terms(call: Call) -> Lazy:
@@ -96,6 +98,28 @@ def _norm(call: Call) -> Lazy:
     if op := {1: "sum", math.inf: "max", -math.inf: "min"}.get(order):
         return over(op, partial(apply, "abs"))
     return pointwise(lambda s: apply("pow", s, 1 / order), over("sum", lambda v: apply("pow", apply("abs", v), order)))
+
+
+@OPS.register("_cdist_forward")
+def _distances(call: Call) -> Lazy:
+    """Lowers `cdist` as a sum over each pair's differences. Few coordinates are unrolled, so that pairs vectorise."""
+    first, second, order, mode = call["x1"], call["x2"], call["p"], call["compute_mode"] or 0
+    are_few = all((x.shape[-2].constant or math.inf) <= MOST_WITHOUT_MATMUL for x in (first, second))
+    require(order == 1 or (order == 2 and (mode == 2 or (mode == 0 and are_few))), "this norm, or its matmul form")
+    width = first.shape[-1]
+
+    def term(read: Reader, at: Point) -> Expr:
+        *batch, i, j, k = at
+        difference = read.broadcast(first, (*batch, i, k)) - read.broadcast(second, (*batch, j, k))
+        return apply("abs", difference) if order == 1 else difference * difference
+
+    if (few := width.constant) and few <= UNROLLED_DISTANCE:
+        sums = Lazy(
+            call.shape, "float32", lambda read, at: reduce(Expr.__add__, [term(read, (*at, of(k))) for k in range(few)])
+        )
+    else:
+        sums = call.reducer.reduce("sum", Lazy((*call.shape, width), "float32", term), [len(call.shape)])
+    return sums if order == 1 else pointwise(partial(apply, "sqrt"), sums)
 
 
 def _probability(value: Expr, top: Expr, total: Expr) -> Expr:

@@ -82,3 +82,24 @@ def test_a_gpu_leaves_a_long_sort_to_the_library():
         for_a_gpu(problem("x: return (x * 2).sort().values", "torch.randn(2, 5000)")).program.partition().delegated
     )
     assert left.op == "aten.sort.default"
+
+
+@pytest.mark.parametrize("lengths", [(1, 4, 9), *swept((2, 3, 5, 6, 7, 8), (11, 16))])
+@torch.no_grad()
+def test_a_short_median_is_eagers_bit_for_bit(lengths):
+    medians = ", ".join(f"*x[:, :{length}].median(1)" for length in lengths)
+    generated = generate(problem(f"x: return {medians}", "torch.randn(500, 32)"))
+    assert not generated.program.partition().delegated
+    x = torch.randn(500, 32, generator=torch.Generator().manual_seed(0))
+    x[:250].round_()
+    x[::7, 1], x[::11, 2], x[::13, 0] = torch.nan, torch.nan, torch.inf
+    for ours, eagers in zip(generated.model()(x), generated.reference.model(x), strict=True):
+        torch.testing.assert_close(ours, eagers, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(ours.nan_to_num().signbit(), eagers.nan_to_num().signbit())
+
+
+def test_distances_fuse_with_their_top_unless_eager_multiplies():
+    body = "x, y: return torch.cdist(x, y, p=1), torch.cdist(x[..., :3], y[:9, :3]).topk(2, largest=False).values"
+    generated = generate(problem(body, "torch.randn(2, 20, 19), torch.randn(30, 19)"))
+    assert not generated.program.partition().delegated
+    generated.check(SETS, other_batches=False)
