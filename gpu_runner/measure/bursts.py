@@ -16,6 +16,7 @@ from gpu_runner.measure.graphs import captured
 from gpu_runner.measure.memory import MemoryMeter
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.backward.step import TrainingStep
+from gpu_runner.problem.dropout import seeded
 from gpu_runner.problem.feed import Feed
 from gpu_runner.problem.loading import describe
 from gpu_runner.problem.results import outputs_of
@@ -138,7 +139,8 @@ class Bursts:
             self.feed.fill(seed)
             torch.set_num_threads(threads)
         else:
-            self.feed.fill(seed)
+            with seeded(seed):  # A model that samples then draws the same noise in every process.
+                self.feed.fill(seed)
         if self.restored:
             getattr(model, "_orig_mod", model).load_state_dict(self.restored, strict=False)
 

@@ -37,6 +37,7 @@ from gpu_runner.problem.reducing import Form, Reducer, Step
 from gpu_runner.problem.results import is_dense
 from gpu_runner.problem.sampling import LARGEST_SAMPLE_BYTES, Sampled, sample
 from gpu_runner.service.placement import toolchain_of
+from gpu_runner.verify.draws import is_sampling
 from gpu_runner.verify.probe import torch_build
 from gpu_runner.verify.reference import budget
 
@@ -136,7 +137,7 @@ class Inspector:
     def _run(self, loaded: Loaded) -> tuple[list[str], list[str]]:
         """Returns the inputs' shapes, and the layout of each output that is dense but not contiguous."""
         model, inputs = loaded.model(), loaded.inputs(0)
-        # The gates can judge dropout in training, and no other draw.
+        # The gates can judge dropout in training and sampling in inference, and no other draw.
         keeping_all = with_masks(lambda _, x, p: torch.ones_like(x, dtype=torch.bool))
         masking = keeping_all if loaded.problem.backward else contextlib.nullcontext()
         with _RefuseRandomness(loaded.device, loaded.problem), masking:
@@ -242,11 +243,16 @@ class _RefuseRandomness(TorchDispatchMode):
         advice = "call module.eval() first" if problem.live else "pass --eval"
         if problem.eval:
             advice = "tie it to the mode, as in F.dropout(x, p, self.training)"
-        self.advice = f"If that is dropout, {advice}."
+        self.advice = (
+            f"If that is dropout, {advice}. Otherwise draw the numbers outside, and pass them in as an argument."
+        )
+        self.may_sample = not problem.backward and problem.framework == "torch" and device in ("cpu", "cuda")
         if problem.backward:
             self.advice = "In training, only the dropout of single elements can be judged, as nn.Dropout does it."
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.may_sample and is_sampling(func, args, kwargs or {}):
+            return func(*args, **(kwargs or {}))
         # Attention is tagged as random even without dropout, so the tag only says where to look.
         before = self.state() if torch.Tag.nondeterministic_seeded in func.tags else None
         result = func(*args, **(kwargs or {}))

@@ -93,7 +93,7 @@ class VerificationContext:
         """Whether other processes worked during its calls."""
         self.unjudged = 0
         """The number of checks so far that a large tie has left incomplete."""
-        self.has_dropout = False
+        self.has_dropout = self.samples = False
         self._digest, self._renamed = digest, ""
         if not self.emulated:
             self._load_reference()
@@ -240,8 +240,8 @@ class VerificationContext:
     def call(self, case: Case, label: str, in_place: bool = False, load: bool = True) -> Any:
         if case["masks"] == "unknown":
             self.find_masks(self, case)
-        state = case["state"] if load else None
-        return self.ask_candidate(label, "run", case["inputs"], state, case["updated"], in_place)
+        state, self.samples = case["state"] if load else None, case["seed"] is not None
+        return self.ask_candidate(label, "run", case["inputs"], state, case["updated"], in_place, case["seed"])
 
     def record(self, reply: Any, case: Case, label: str) -> None:
         """Keeps what later gates need of a call that has been checked."""
@@ -300,6 +300,8 @@ class VerificationContext:
             self._renamed = renamed
             remarks = faults if self.job.strict else self.notes
             remarks.append(f"its parameters have other names than the reference's: {renamed}")
+        if reply.get("generator") != case["generator"]:
+            faults.append("it left torch's generator in another state than the reference does, so later draws differ")
         for name, allowed in case["sharing"].items():
             extra = [other for other in reply["sharing"].get(name, ()) if other not in allowed]
             if is_gradient(name):  # Autograd takes any layout, and copies a gradient that is passed on or given twice.

@@ -27,6 +27,7 @@ class _WatchedCall(_Call):
     sharing: dict[StrictStr, list[StrictStr]]
     faults: list[StrictStr]
     renamed: tuple[StrictStr, ...] = ()
+    generator: StrictInt | None = None
 
 
 class _Calls(Contract):

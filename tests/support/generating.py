@@ -91,8 +91,9 @@ class Generated:
         for label, case, stress in self._cases(sets, self.program.graph.other_batches() if other_batches else ()):
             if isinstance(case, str):
                 continue
-            caller.prepare(case["inputs"], case["state"], case["updated"], in_place=False)
+            caller.prepare(case["inputs"], case["state"], case["updated"], in_place=False, seed=case["seed"])
             reply = caller.call()
+            assert reply.get("generator") == case["generator"]
             assert reply["form"] in case["forms"] and reply["faults"] == []
             assert all(set(reply["sharing"][name]) <= set(allowed) for name, allowed in case["sharing"].items())
             results = reply["results"]

@@ -16,7 +16,7 @@ from torch.export.exported_program import (
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gpu_runner.compiler.frontend import margins, optimizers
+from gpu_runner.compiler.frontend import margins, optimizers, sampling
 from gpu_runner.compiler.frontend.attention import with_lengths_tied
 from gpu_runner.compiler.frontend.training.decompositions import Kernels, for_training, resampling_kernels
 
@@ -77,6 +77,7 @@ def decomposing(training: bool = False) -> Iterator[dict[Any, Callable[..., Any]
 @functools.cache
 def _for_aot() -> tuple[dict[Any, Any], dict[Any, Any]]:
     composite, others = _split_decomp_table_to_cia_and_python_decomp(decompositions().materialize())
+    del others[torch.ops.aten.multinomial.default]  # The back end's checks replay a draw, and see no near ties in one.
     return {op: how for op, how in composite.items() if how in (_special_op_to_preserve_cia, with_lengths_tied)}, others
 
 
@@ -122,6 +123,7 @@ def decompositions() -> Any:
     table[norm], table[loss] = _with_single_terms(usual_norm), _summed_from_zero(table[loss])
     table[aten.multi_margin_loss.default] = margins.multi_margin_loss
     table[aten.multilabel_margin_loss_forward.default] = margins.multilabel_margin_loss
+    table[aten.multinomial.default] = sampling.multinomial
     table[aten.cat.default] = _without_empty_parts
     table[aten.scaled_dot_product_attention.default] = with_lengths_tied
     table[aten.index_put.default] = _with_sizes_tied

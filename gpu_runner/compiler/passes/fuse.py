@@ -25,6 +25,9 @@ from gpu_runner.compiler.passes.fusion.costs import CPU, GPU, Costs
 from gpu_runner.compiler.passes.fusion.grouping import Group, Grouping
 from gpu_runner.compiler.passes.fusion.storage import Storage, has_strides
 
+NOISE = ("exponential", "uniform", "rand", "rand_like")
+"""A sampler's noise comes from PyTorch's generator by design, so drawing it counts as no work left to PyTorch."""
+
 
 @dataclass(frozen=True)
 class ExternCall:
@@ -86,7 +89,7 @@ class Program:
         return overwritten | {view.buffer for view in (*self.outputs, *(value for _, value in self.updates))}
 
     def partition(self, resident: int = Schedule().resident) -> Partition:
-        delegated = [step.why for step in self.steps if isinstance(step, ExternCall)]
+        delegated = [step.why for step in self.steps if isinstance(step, ExternCall) and op_of(step.node) not in NOISE]
         elsewhere = dict.fromkeys(op for variant in self.variants for op in variant.partition().delegated)
         delegated += [op for op in elsewhere if op not in delegated]
         each_call = replace(self, steps=self.steps[self.frozen :]).nests

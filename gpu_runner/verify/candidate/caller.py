@@ -12,11 +12,13 @@ from torch import Tensor
 from gpu_runner.measure.clock import Watcher, unwatched
 from gpu_runner.problem.backward.step import UPSTREAM, Step, TrainingStep, is_gradient, split_request
 from gpu_runner.problem.cases import copied, copied_all, distinct_elements
+from gpu_runner.problem.dropout import seeded
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.memory import bytes_of, is_large, same_bits
 from gpu_runner.problem.results import form_of, mutable_state, named_inputs, outputs_of, sharing
 from gpu_runner.verify.candidate.conduct import Snapshot
 from gpu_runner.verify.candidate.renaming import adopt_names
+from gpu_runner.verify.draws import generator_digest
 
 Reply = dict[str, Any]
 """The `form` of what a call returned, its `results` and their `sharing`, and the `faults` of its conduct."""
@@ -33,13 +35,22 @@ class Caller:
         """A private copy of the values of `inputs`, which the kernel never sees."""
         self.results: dict[str, Tensor] = {}
         self.updated: list[str] = []
+        self.seed: int | None = None
+        """If the reference samples, what torch's generator is seeded with before the call."""
         self.restored: dict[str, Tensor] = {}
         self.renamed: list[str] = []
         self._first: Snapshot | None = None
         self._previous: Snapshot | None = None
 
-    def prepare(self, inputs: list[Any], state: dict[str, Tensor] | None, updated: list[str], in_place: bool) -> None:
-        self.given, self.updated = inputs, updated
+    def prepare(
+        self,
+        inputs: list[Any],
+        state: dict[str, Tensor] | None,
+        updated: list[str],
+        in_place: bool,
+        seed: int | None = None,
+    ) -> None:
+        self.given, self.updated, self.seed = inputs, updated, seed
         if not in_place:
             self.inputs, self.results = [], {}  # Freed first, since they may be large.
             self.inputs = copied_all(inputs)
@@ -77,12 +88,13 @@ class Caller:
             if name in state:
                 distinct_elements(tensor.data).copy_(distinct_elements(state[name]))
 
-    def forward(self, inputs: list[Any]) -> Any:
-        self.watch(True)
-        try:
-            return self.model(*inputs)
-        finally:
-            self.watch(False)
+    def forward(self, inputs: list[Any], seed: int | None = None) -> Any:
+        with contextlib.nullcontext() if seed is None else seeded(seed):
+            self.watch(True)
+            try:
+                return self.model(*inputs)
+            finally:
+                self.watch(False)
 
     def call(self, around: contextlib.AbstractContextManager[Any] | None = None) -> Reply:
         """Calls the kernel once and reports what it did. `around` encloses the forward pass alone."""
@@ -91,7 +103,7 @@ class Caller:
         if self.device == "cuda":  # Work on a stream that the caller's does not wait for then finishes too late.
             torch.cuda._sleep(_HEAD_START_CYCLES)
         with around or contextlib.nullcontext():
-            returned = self.forward(self.inputs)
+            returned = self.forward(self.inputs, self.seed)
         form = form_of(returned)
         outputs = outputs_of(returned)
         if not all(map(_is_plain, outputs.values())):
@@ -108,7 +120,7 @@ class Caller:
         if torch.is_grad_enabled():
             faults.append("it turned gradients on")
         if self._first:  # The first call may build the kernel, with whatever that takes.
-            if "seed" in (split_request(self.inputs)[1] or ()):  # Dropout draws from it.
+            if self.seed is not None or "seed" in (split_request(self.inputs)[1] or ()):  # It samples, or drops out.
                 del settings[_TORCHS_GENERATOR]
             now = _ambient_state()
             faults += [f"it changed {name}" for name, value in settings.items() if value != now[name]]
@@ -120,7 +132,8 @@ class Caller:
         if not self._first:  # A pool of buffers shows in the outputs, so large inputs are not worth two more copies.
             inputs = {name: t for name, t in named_inputs(self.inputs).items() if name not in self.updated}
             self._first = self._previous if is_large(inputs.values()) else Snapshot(self._previous.live | inputs)
-        return {"form": form, "results": self.results, "sharing": shared, "faults": faults, "renamed": self.renamed}
+        reply = {"form": form, "results": self.results, "sharing": shared, "faults": faults, "renamed": self.renamed}
+        return reply if self.seed is None else reply | {"generator": generator_digest(self.device)}
 
     def harm_to_held(self) -> Iterator[str]:
         """Yields changes to earlier calls' tensors. The first call's are held to the end, to expose a buffer pool."""

@@ -78,9 +78,16 @@ class Candidate:
             self.caller = Caller(build(init_args), self.device, self.probe.watch)
 
     @releasing_device_memory()
-    def run(self, inputs: list[Any], state: dict[str, Tensor] | None, updated: list[str], in_place: bool) -> Reply:
+    def run(
+        self,
+        inputs: list[Any],
+        state: dict[str, Tensor] | None,
+        updated: list[str],
+        in_place: bool,
+        seed: int | None = None,
+    ) -> Reply:
         """Makes one call. With no `state` the parameters stay as they are; `in_place` reuses the last inputs."""
-        self.caller.prepare(inputs, state, updated, in_place)
+        self.caller.prepare(inputs, state, updated, in_place, seed)
         return self.caller.call()
 
     @releasing_device_memory()
@@ -99,7 +106,7 @@ class Candidate:
 
     def remember(self) -> None:
         """Keeps the latest call, which has been found right, so that repeats of it can be compared with it here."""
-        self.known.append(Known(self.caller.given, self.caller.results))
+        self.known.append(Known(self.caller.given, self.caller.results, self.caller.seed))
 
     @releasing_device_memory()
     def repeat(self, fewest: int, budget_s: float) -> dict[str, Any]:

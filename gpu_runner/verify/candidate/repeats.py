@@ -1,5 +1,6 @@
 """Makes many quick calls on inputs with known results, to find faults that come only sometimes or later."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -19,6 +20,7 @@ from gpu_runner.problem.memory import bytes_of, is_large, overlap, same_bits
 from gpu_runner.problem.results import equal_or_nan, form_of, mutable_state, outputs_of, sharing
 from gpu_runner.verify.candidate.caller import Caller
 from gpu_runner.verify.candidate.conduct import Snapshot
+from gpu_runner.verify.draws import Drawing
 
 MOST_CALLS, MOST_BACK_TO_BACK, MOST_IN_A_TURN = 2200, 512, 32
 HELD_BYTES = 128_000_000
@@ -32,6 +34,7 @@ _BLOCK = 1 << 22
 class Known(NamedTuple):
     inputs: list[Any]
     results: dict[str, Tensor]
+    seed: int | None = None
 
 
 class Deviations:
@@ -64,7 +67,7 @@ def repeat(caller: Caller, known: list[Known], fewest: int, budget_s: float) -> 
         for again in (False, True):  # With no refill between the two, unless the call consumes its arguments.
             if caller.updated or not (again or (inputs is apart and strays.calls > 4)):
                 caller.refill(inputs, known[which].inputs)
-            pair.append(caller.forward(inputs))
+            pair.append(caller.forward(inputs, known[which].seed))
         given = mutable_state(caller.model, inputs)
         both = [outputs_of(returned) for returned in pair]
         shared = sharing(both[0], given)
@@ -88,9 +91,9 @@ def back_to_back(caller: Caller, known: list[Known], fewest: int, budget_s: floa
     steps = [draw.randrange(1, len(known)) for _ in range(_affordable(caller, known, MOST_BACK_TO_BACK, least))]
     order = [total % len(known) for total in itertools.accumulate(steps)]
     queue, returned, start = _arguments(caller, known, order), [], monotonic()
-    for inputs in queue:
+    for which, inputs in zip(order, queue, strict=True):
         caller.restore()
-        returned.append(caller.forward(inputs))
+        returned.append(caller.forward(inputs, known[which].seed))
         if _is_enough(len(returned), fewest, start, budget_s):
             break
     for which, result in zip(order, returned, strict=False):
@@ -114,9 +117,11 @@ def from_two_threads(callers: Sequence[Caller], known: list[Known], fewest: int,
                     queue = _arguments(caller, known, order)
                 together.wait()
                 returned = []
-                for inputs in queue:
+                for which, inputs in zip(order, queue, strict=True):
                     caller.restore()
-                    returned.append(caller.model(*inputs))
+                    seed = known[which].seed
+                    with contextlib.nullcontext() if seed is None else Drawing(caller.device, seed):
+                        returned.append(caller.model(*inputs))
                     if _is_enough(counts[me] + len(returned), fewest, start, budget_s):
                         break
                 counts[me] += len(returned)

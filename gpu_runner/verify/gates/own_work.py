@@ -3,6 +3,7 @@
 from agent_runtime.contracts.problem import FRAMEWORK_LABELS
 from agent_runtime.contracts.schedule import ExternOp, outcome_of
 from gpu_runner.verify.context import Gate, RejectedError, VerificationContext
+from gpu_runner.verify.draws import NOISE
 from gpu_runner.verify.operators import standing, unknown
 
 
@@ -16,13 +17,16 @@ class OwnWork(Gate):
             raise RejectedError("its calls set other processes to work, where nothing can be observed")
         left = [f"{op.op}{'' if op.library else ' (allowed)'}" for op in require_own_work(context)]
         label = FRAMEWORK_LABELS[context.problem.framework]
-        return f"{label} only allocated, viewed and copied" + (f", and ran {', '.join(left)}" if left else "")
+        did = "allocated, viewed, copied and drew noise" if context.samples else "allocated, viewed and copied"
+        return f"{label} only {did}" + (f", and ran {', '.join(left)}" if left else "")
 
 
 def require_own_work(context: VerificationContext) -> tuple[ExternOp, ...]:
     """Judges every operator seen so far, and returns those left to PyTorch."""
     chains = [chain for chain in context.chains if not (context.has_dropout and _draws_a_seed(chain))]
     found = sorted({standing(chain, context.job.allow_ops) for chain in chains})
+    if context.samples:
+        found = [(kind, name) for kind, name in found if name.removeprefix("aten::") not in NOISE]
     if forbidden := [name for kind, name in found if kind == "forbidden"]:
         raise RejectedError(
             f"it left {', '.join(forbidden[:12])} to {_owner(forbidden[0])}. If "

@@ -68,6 +68,11 @@ class Values(Gate):
         if any(not is_gradient(name) for name in blank) or (blank and set(gradients) <= set(blank)):
             context.findings["degenerate"] = True
             context.notes.append(f"degenerate problem: zeros would pass for {' and '.join(blank)} on every input set")
+        if context.samples:
+            context.notes.append(
+                "it samples, so each call was compared with eager's under the same seed. A fault that moves little "
+                "probability seldom changes a sample; return the probabilities too, and they are checked in full"
+            )
         detail = f"{len(used)} input sets agree with float64, using at most {max(used):.0%} of the tolerance"
         special = check_special_values(context, names)
         return f"{detail}; so do those with special values ({', '.join(special)})" if special else detail

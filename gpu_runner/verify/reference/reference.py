@@ -42,6 +42,7 @@ from gpu_runner.problem.results import (
     strides_of,
 )
 from gpu_runner.problem.special import Placing, finite_share, placed, placings
+from gpu_runner.verify.draws import Drawing, Replaying
 from gpu_runner.verify.reference.choices import Choice, Choices, Decide, following, ranking_of
 from gpu_runner.verify.reference.kinks import Kinks, Shake
 from gpu_runner.verify.reference.outcomes import Judgement
@@ -55,7 +56,8 @@ FEW = 16
 _OUTSIDE_ITS_DOMAIN = (RuntimeError, ValueError, IndexError, AssertionError)
 Case = dict[str, Any]
 """`inputs` and `state`; the `expected` results, those `updated` in place, their `forms`, `sharing` and `strides`;
-and whether the reference `chooses`, so that a result which differs may yet be right."""
+and whether the reference `chooses`, so that a result which differs may yet be right. If it samples, the
+call's `seed`, and a digest of the `generator` after it."""
 
 
 class _Run(NamedTuple):
@@ -99,7 +101,9 @@ class Reference:
         self._ulp = rounding_error(floats)
         self._chooses: bool | None = None
         """Whether the forward pass makes choices that matter. The first run finds out."""
-        self._rounds_to_fp8 = False
+        self._rounds_to_fp8 = self._samples = False
+        self._seed, self._drawing = 0, Drawing("cpu", 0)
+        """The seed of the case that is being made, and what eager drew in its latest run."""
         self._sliced: dict[str, Sliced | None] = {}
         """The forward pass in slices, for each set of shapes."""
         given_bytes = sum(tensor.nbytes for tensor in tensors_in([self.inputs, dict(self.initial)]))
@@ -112,7 +116,7 @@ class Reference:
     def case(self, name: str, seed: int, leading: dict[int, int], same_state: bool = False) -> Case | str:
         """Returns a case from the named input set, or the reason why that set is outside the reference's domain."""
         input_set = EVERY_SET[name]
-        reason, self._ordinary = "", ([], {})
+        reason, self._ordinary, self._seed = "", ([], {}), seed + 1  # Or the noise would repeat the inputs.
         # The second draw keeps inputs positive and parameters as built, for logarithms and the like.
         for tame in (False, True):
             inputs, state = self._draw(name, seed, leading, tame), self.state if same_state else self.initial
@@ -141,7 +145,7 @@ class Reference:
         return self._try(inputs, state, is_special=True)
 
     def special_case(self, placing: Placing, seed: int) -> Case | str:
-        inputs, state = self._ordinary
+        (inputs, state), self._seed = self._ordinary, seed
         return self._try(placed(inputs, Placing(*placing), seed), state, is_special=True)
 
     def without_special_values(self, updated: list[str]) -> dict[str, Tensor]:
@@ -158,7 +162,7 @@ class Reference:
 
     def edited(self, target: str, seed: int) -> Case | str:
         """Returns the latest case with a few elements changed: in one input, the `parameters`, or their `order`."""
-        reason = ""
+        reason, self._seed = "", seed
         for edit in (swapped,) if target == "order" else (spiked, swapped):
             torch.manual_seed(seed)
             inputs, state = self.inputs, self.state
@@ -181,7 +185,7 @@ class Reference:
 
     def timed_case(self, seed: int, ripple: float) -> Case | str:
         """Returns the case that a `Feed` makes from the latest with this seed. It does not become the latest."""
-        base, feed = self.inputs, Feed(self.inputs, ripple)
+        base, feed, self._seed = self.inputs, Feed(self.inputs, ripple), seed
         feed.fill(seed)
         try:
             return self._try(feed.inputs, self.state)
@@ -284,6 +288,8 @@ class Reference:
             "state": dict(state),
             "expected": list(expected.values()),
             "updated": updated,
+            "seed": self._seed if self._samples else None,
+            "generator": self._drawing.digest if self._samples else None,
             "masks": self.training.standing(inputs),
             "forms": [form_of(eager.returned, as_if_plain) for as_if_plain in (True, False)],
             "sharing": shared,
@@ -296,6 +302,7 @@ class Reference:
     def reconsider(self, case: Case, results: dict[str, Tensor], stress: bool) -> Judgement:
         """Judges results that differ from the case's, given any valid way to make the reference's choices."""
         inputs, state = tree_map_only(Tensor, lambda t: t.to(self.device), (case["inputs"], case["state"]))
+        self._seed = case["seed"] or 0
         torch.manual_seed(0)
         runs = self._examined(inputs, state, is_special=False, in_full=True)[1]
 
@@ -319,6 +326,7 @@ class Reference:
     def _find_choices(self, inputs: list[Any], state: dict[str, Tensor]) -> None:
         trial = self._run(inputs, state, copied, choices=(seen := self._choices()))
         self._chooses, self._rounds_to_fp8 = bool(trial.behind) or seen.matter, seen.reads_its_fp8
+        self._samples = bool(self._drawing.noise)
         narrowest = max(seen.fp8_sources, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
         self._expect_one = functools.partial(self._expect_one, before_fp8=narrowest)
 
@@ -334,7 +342,7 @@ class Reference:
     ) -> _Run:
         """Runs in float64: in slices if the problem is large and makes no choices. `like` has eager's results."""
         key = repr([updated, [(t.shape, t.stride()) for t in tensors_in(inputs)]])
-        if key not in self._sliced and self._is_large and not self._chooses:
+        if key not in self._sliced and self._is_large and not (self._chooses or self._samples):
             self._sliced[key] = Sliced.trace(self.model, inputs, state, updated)
         if not (sliced := self._sliced.get(key)):
             return self._run(inputs, state, prepare, in_tf32, choices)
@@ -363,6 +371,7 @@ class Reference:
             model.framework.in_float64() if is_wide and isinstance(model, Adapter) else contextlib.nullcontext(),
             contextlib.nullcontext() if self._chooses is False and not self._request else choices,
             self.training.masking(inputs),
+            self._draws(is_wide),
         ):
             returned = model(*arguments)
         outputs, after = outputs_of(returned), mutable_state(model, arguments)
@@ -370,6 +379,14 @@ class Reference:
         behind = {name: number for name, output in outputs.items() if (number := choices.behind(output)) is not None}
         weighs_special_values = bool(promoting and promoting.weighs_special_values)
         return _Run(returned, outputs, after, written, choices.made, behind, weighs_special_values)
+
+    def _draws(self, is_wide: bool) -> contextlib.AbstractContextManager[object]:
+        if self._request or not (self._samples or self._chooses is None):
+            return contextlib.nullcontext()
+        if is_wide:
+            return Replaying(self._drawing.noise)
+        self._drawing = Drawing(self.device, self._seed)
+        return self._drawing
 
 
 def _informative(exact: Tensor) -> bool:

@@ -1,0 +1,1 @@
+"""Three operators as engineers write them, which Fusewright takes as they are."""
