@@ -4,6 +4,7 @@ from agent_runtime.analysis.contracts import Analysis, Comparison, Findings, Nar
 from agent_runtime.analysis.digest import Digest
 from agent_runtime.contracts.asking import Approval, Evidence, Note, Result
 from agent_runtime.contracts.conversation import SearchBudget
+from agent_runtime.contracts.packing import PackReceipt
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.contracts.steps import Review
 from agent_runtime.contracts.verdict import Verdict
@@ -26,6 +27,7 @@ from fusewright.api import Optimized, optimize, verify
 from fusewright.client import Client
 from fusewright.explaining import explain
 from fusewright.model.api import OptimizedModel, kernel_counts, optimize_model, plan_model
+from fusewright.pack.api import Packed, pack
 
 __all__ = [
     "Agent",
@@ -48,6 +50,8 @@ __all__ = [
     "Note",
     "Optimized",
     "OptimizedModel",
+    "PackReceipt",
+    "Packed",
     "Receipt",
     "Recommendation",
     "Registry",
@@ -65,6 +69,7 @@ __all__ = [
     "kernel_counts",
     "optimize",
     "optimize_model",
+    "pack",
     "plan_model",
     "read_profile",
     "tool",

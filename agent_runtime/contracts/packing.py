@@ -3,6 +3,7 @@
 from typing import Literal
 
 from agent_runtime.contracts.base import Contract
+from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.verdict import GateResult
 
 
@@ -26,6 +27,8 @@ class PackedKernel(Contract):
     kernel_sha256: str
     """The hash of kernel.py as its own receipt has it, before its builder was replaced."""
     dsl: str
+    use: str = ""
+    """A line of Python that shows how to get it."""
     libraries: tuple[PackedLibrary, ...] = ()
     not_built: dict[str, str] = {}
     """Why an instruction set has no library."""
@@ -42,3 +45,18 @@ class PackReceipt(Contract):
     package_version: str
     kernels: tuple[PackedKernel, ...]
     notes: tuple[str, ...] = ()
+
+
+class Example(Contract):
+    """What the Python API leaves beside a kernel, so that the gates can judge it again when it is packed."""
+
+    version: int = 1
+    kernel_sha256: str
+    pickle_sha256: str
+    problem: Problem
+    origin: tuple[str, str] | None = None
+    """For a function, the module and the name from which it can be imported."""
+    files: dict[str, str] = {}
+    """The user's own files which that import needs."""
+    script: str = ""
+    """For a function of the main script, the part of the script that it uses."""

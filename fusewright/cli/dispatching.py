@@ -13,7 +13,7 @@ from agent_runtime.errors import FusewrightError, InputError
 from agent_runtime.telemetry.local import airgapped
 from agent_runtime.version import VERSION
 from fusewright.cli.command import Command
-from fusewright.cli.kernels import analyze, bench, doctor, kernels, optimize, optimize_model, resume, verify
+from fusewright.cli.kernels import analyze, bench, doctor, kernels, optimize, optimize_model, pack, resume, verify
 from fusewright.cli.stack import agents, api, approvals, backups, fleet, mcp, messages, runner, runs, status, up
 from fusewright.exit_codes import INTERRUPTED
 from fusewright.terminal import Terminal
@@ -21,7 +21,7 @@ from fusewright.terminal import Terminal
 COMMANDS = (
     Command.of(optimize),
     optimize_model.COMMAND,
-    *map(Command.of, (verify, analyze, bench, resume, runs, kernels, doctor, up, runner, status)),
+    *map(Command.of, (verify, pack, analyze, bench, resume, runs, kernels, doctor, up, runner, status)),
     *messages.COMMANDS,
     *agents.COMMANDS,
     *approvals.COMMANDS,

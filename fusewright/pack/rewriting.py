@@ -46,7 +46,7 @@ def packed_source(source: str, libraries: str = "lib", order: Sequence[str] = WI
 
 def recording_source(source: str) -> str:
     """Returns the module with a builder that reports to the sandbox's `Packer`, and builds nothing."""
-    return _replaced(source, "from gpu_runner.service.packer import record as _packed_library")
+    return _replaced(source, "from gpu_runner.service.packing.packer import record as _packed_library")
 
 
 def _builders(tree: ast.Module) -> list[ast.FunctionDef]:

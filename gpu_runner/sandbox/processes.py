@@ -138,6 +138,16 @@ class Sandbox:
     def folder(self) -> "tempfile.TemporaryDirectory[str]":
         return tempfile.TemporaryDirectory(dir=self._scratch.name, ignore_cleanup_errors=True)
 
+    @contextlib.contextmanager
+    def readable_folder(self) -> Iterator[str]:
+        """Yields a folder that every child may read, and none may write."""
+        with self.folder() as folder:
+            self._readable.append(folder)
+            try:
+                yield folder
+            finally:
+                self._readable.remove(folder)
+
     def lasting_folder(self, name: str) -> str:
         """Returns a folder in the user's cache; or, if that cannot be written, one that lasts as long as the runner."""
         path = Path(self.settings.cache, name)

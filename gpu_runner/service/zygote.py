@@ -26,7 +26,7 @@ from gpu_runner.sandbox.accelerators import create_device_nodes, finish_queued_w
 from gpu_runner.sandbox.confinement import Confinement, paths
 from gpu_runner.sandbox.wire import Wire
 from gpu_runner.service.inspector import Inspector
-from gpu_runner.service.packer import Packer
+from gpu_runner.service.packing.packer import Packer
 from gpu_runner.service.workbench.sampler import Sampler
 from gpu_runner.settings import settle_in
 from gpu_runner.toolchains.ascendc.build import build_ascendc

@@ -2,8 +2,11 @@
 
 import contextlib
 import hashlib
+import importlib
+import json
 import os
 import subprocess
+import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +16,9 @@ import torch
 
 from agent_runtime.contracts.problem import Problem
 from gpu_runner.compiler.runtime.build import _compiler
-from gpu_runner.problem.loading import kernel_factory, load_problem, run_module
+from gpu_runner.problem.loading import Loaded, construct, kernel_factory, load_problem, run_module
+from gpu_runner.service.packing.describing import Call, NoOperatorError, describe
+from gpu_runner.service.packing.trial import try_operator
 
 _recorded: list[tuple[list[str], str]] = []
 
@@ -46,6 +51,33 @@ class Packer:
             model(*loaded.judged_inputs(0))
         return _recorded
 
+    def describe(self, problem: str) -> tuple[str | None, str]:
+        """Returns the operator's description as JSON, or None and the reason. It runs only the reference."""
+        loaded = load_problem(Problem.model_validate_json(problem), self.device, self.folder)
+        try:
+            return json.dumps(describe(loaded.model(), _calls(loaded))), ""
+        except NoOperatorError as error:
+            return None, str(error)
+
+    def try_out(self, folder: str, package: str, name: str, problem: str) -> dict[str, str]:
+        """Imports the package and calls a kernel as a user would. Returns the operator's schema, and any faults."""
+        loaded = load_problem(Problem.model_validate_json(problem), self.device, self.folder)
+        original, started = loaded.model(), list[str]()
+        events = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn")
+        sys.addaudithook(lambda event, args: started.append(str(args[0])[:80]) if event in events else None)
+        sys.path.insert(0, folder)
+        packed = importlib.import_module(f"{package}.{name}")
+        if not loaded.problem.live:
+            module = construct(packed.ModelNew, loaded.init_args(), self.device, loaded.problem)
+        elif packed.ABOUT["kind"] == "module":
+            module = packed.wrap(original)
+        else:
+            module = (getattr(packed, name) if packed.ABOUT["origin"] else packed.wrap(original.function)).module
+        for args, kwargs in _calls(loaded):
+            module.forward(*args, **kwargs)
+        found = {"started": next(iter(started), "")}
+        return found | (try_operator(packed, module, _calls(loaded), loaded.problem.backward) if packed.op else {})
+
     def link(self, compiler: list[str], units: list[str], helpers: str) -> torch.Tensor | str:
         """Returns a library's bytes, or the compiler's first error. Objects are shared with the earlier calls."""
         usual = _compiler()
@@ -73,6 +105,10 @@ class Packer:
 
     def _path(self, command: list[str], text: str, suffix: str) -> str:
         return os.path.join(self.folder, hashlib.sha256(repr((command, text)).encode()).hexdigest()[:32] + suffix)
+
+
+def _calls(loaded: Loaded) -> list[Call]:
+    return [(inputs, {}) for inputs in (loaded.inputs(0), *loaded.listed_inputs(0))]
 
 
 def _run(command: list[str], text: str = "") -> None:

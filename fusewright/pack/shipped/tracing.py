@@ -1,0 +1,138 @@
+"""What a packed module does under torch.compile and torch.export: it calls its operator. Dynamo traces this file."""
+
+import inspect
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusewright.pack.shipped.operator import Operator, Way
+from gpu_runner.service.packing.forms import flatten, follow, unflatten
+
+_OF_EVERY_MODULE = {*vars(torch.nn.Module()), "_made_from"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_tracers: list["Tracer"] = []
+
+
+def _at_trace_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Does what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@_at_trace_time
+def _prepare(number: int) -> bool:
+    _tracers[number].prepare()
+    return True
+
+
+@_at_trace_time
+def _warn(number: int, cause: str) -> bool:
+    if (tracer := _tracers[number]).warned.isdisjoint([cause]):
+        tracer.warned.add(cause)
+        warnings.warn(f"{tracer.name}: {cause}, so its reference is traced instead", RuntimeWarning, stacklevel=2)
+    return True
+
+
+class Tracer:
+    def __init__(self, name: str, operator: Operator | None, names: dict[str, Any]) -> None:
+        """`names` has the globals of the kernel's file."""
+        self.name, self.operator, self.number, self._names = name, operator, len(_tracers), names
+        self.warned: set[str] = set()
+        self.defaults: dict[str, Any] = {}
+        self.classes: dict[str, Any] = {}
+        self.settings: list[tuple[list[str], Any]] = []
+        self.layers: list[tuple[list[str], type]] = []
+        _tracers.append(self)
+
+    def prepare(self) -> None:
+        """Reads from the operator's template what a module must share with it."""
+        assert self.operator
+        template, about = self.operator.template(), self.operator.about
+        forward = self.operator.reference(template) if about["is_live"] else self._names["Model"].forward
+        parameters = inspect.signature(forward).parameters
+        self.defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        known = {**vars(torch.return_types), **self._names}
+        self.classes = {name: kind for name, kind in known.items() if name in about["classes"]}
+        layers = [([*filter(None, prefix.split("."))], layer) for prefix, layer in template.named_modules()]
+        self.layers = [(path, type(layer)) for path, layer in layers if path]
+        self.settings = [
+            setting
+            for path, layer in layers
+            for name, value in {**layer._parameters, **layer._buffers, **vars(layer)}.items()
+            if name not in _OF_EVERY_MODULE or (name == "training" and about["reads_mode"])
+            if [*path, name] not in about["state"].values()
+            for setting in _settings([*path, name], value)
+        ]
+
+    def call(self, module: Any, reference: Way, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls the operator, or else `reference` if the operator would not do what the module does."""
+        operator = self.operator
+        if operator is None:
+            _warn(self.number, "it has no operator (pack.json says why)")
+            return reference(module)(*args, **kwargs)
+        _prepare(self.number)
+        about, values = operator.about, {}
+        given = {**self.defaults, **dict(zip(about["positional"], args, strict=False)), **kwargs}
+        is_bound = len(given) == len(about["parameters"]) and all(name in given for name in about["parameters"])
+        is_bound = is_bound and len(args) <= len(about["positional"])
+        is_bound = is_bound and not any(name in kwargs for name in about["positional"][: len(args)])
+        forms = [flatten(given[name], name, values) for name in about["parameters"]] if is_bound else None
+        calls = [call for call in about["calls"] if call["given"] == forms]
+        for name, path in about["state"].items():
+            values[name] = follow(module, path)
+        cause = self._difference(module, values) if calls else "its operator was not made for these kinds of arguments"
+        if cause:
+            _warn(self.number, cause)
+            return reference(module)(*args, **kwargs)
+        if about["seed"]:
+            values[about["seed"]] = torch.randint(2**62, (), device="cpu")
+        returned = operator.op(*[values.get(name) for name in operator.names])
+        outputs = [returned] if isinstance(returned, torch.Tensor) else list(returned or ())
+        for name, new in zip(operator.handed_back, outputs[operator.count :], strict=True):
+            if name in values:
+                values[name].copy_(new)
+        results = dict(zip(calls[0]["returned"], outputs, strict=False))
+        for name, own in calls[0]["passed_on"].items():
+            results[name] = values[own]
+        return unflatten(calls[0]["result"], results, self.classes)
+
+    def _difference(self, module: Any, values: dict[str, Any]) -> str:
+        assert self.operator
+        about = self.operator.about
+        if torch.is_autocast_enabled("cuda" if about["on_gpu"] else "cpu"):
+            return "autocast is on"
+        needs_gradients = any(isinstance(value, torch.Tensor) and value.requires_grad for value in values.values())
+        if needs_gradients and torch.is_grad_enabled() and self.operator.declared:
+            return "this call needs gradients, and the kernel is forward only (try torch.no_grad())"
+        for name, path in about["state"].items():
+            if not isinstance(values[name], torch.Tensor):
+                return ".".join(path) + " is not a tensor"
+        for path, kind in self.layers:
+            layer = follow(module, path)
+            if type(layer) is not kind or any(len(getattr(layer, hooks)) > 0 for hooks in _HOOKS):
+                return "the layer " + ".".join(path) + " has another class, or a hook"
+        for path, value in self.settings:
+            found = follow(module, path)
+            if not (found is value if callable(value) else found == value):
+                return "the setting " + ".".join(path) + " is not the one that its operator has"
+        return ""
+
+
+def _settings(path: list[str], value: Any) -> list[tuple[list[str], Any]]:
+    """Lists the plain values of an attribute, following it into objects such as a `config`."""
+    if isinstance(value, (types.MethodType, types.ModuleType)):
+        return []
+    if _is_plain(value) or callable(value):
+        return [(path, value)]
+    public = {name: each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    return [([*path, name], each) for name, each in public.items() if _is_plain(each)]
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, (tuple, list, dict)):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _PLAIN)

@@ -1,0 +1,1 @@
+"""The work of `fusewright pack` that runs a kernel's code, and so happens in a sandboxed child."""
