@@ -18,6 +18,7 @@ from agent_runtime.core.tool import runner_tools
 from agent_runtime.errors import InputError
 from fusewright.local import start_runner
 from fusewright.own_code import with_own_files
+from fusewright.terminal import Narrator, Progress, on_stderr
 from fusewright.verification import prepared_for, read_earlier, review
 from gpu_runner.problem.source import read_source
 from orchestrator.settings import runs_folder
@@ -44,6 +45,7 @@ def optimize(
     freeze: bool = False,
     backward: bool = False,
     start_from: str | os.PathLike[str] | None = None,
+    progress: Progress | None = on_stderr,
 ) -> Optimized:
     """Return a drop-in replacement for `module` whose forward pass is a verified kernel, and its receipt.
 
@@ -66,6 +68,8 @@ def optimize(
     one it is only compared with the generator's. Its `ModelNew` is mixed into the module's class and never constructed,
     so it must read the module's own attributes.
 
+    `progress` gets each line of progress, from another thread during a long step. None turns that off.
+
     `kernel.py` and `receipt.json` are written to `out`, or else to the run's folder. Raises `InputError`,
     `NoKernelError` or `UndecidedError`.
     """
@@ -78,9 +82,11 @@ def optimize(
     if isinstance(llms := ready_llms() if budget else None, str):
         raise InputError(f"a budget was given, but {llms}")
     with (
-        start_runner(trusted=not (budget or given)) as runner,
+        Narrator(progress) as narrator,
+        start_runner(narrator.doing, trusted=not (budget or given)) as runner,
         tempfile.TemporaryDirectory(prefix="fusewright-") as scratch,
     ):
+        narrator.begin("tracing the code")
         from gpu_runner.live import drop_in, original_of, problem_from
 
         original = original_of(module)
@@ -89,9 +95,10 @@ def optimize(
         limits = budget.model_dump(exclude_unset=True) if budget else {}
         folder = RunFolder.create(runs_folder(), Run(problem=problem, airgap=not budget, budget=limits, recalls=True))
         written = folder.path if out is None else Path(out)
-        delivery = drive(folder, runner_tools(runner), written, llms=llms)
+        delivery = drive(folder, runner_tools(runner), written, narrator.observe, llms)
     if failure := delivery.failure:
         raise type(failure)(f"{failure}{'' if delivery.kernel else '; the receipt is'} in {written}")
+    narrator.say(f"{delivery.receipt.outcome}: {delivery.receipt.summary}")
     unchanged = delivery.receipt.outcome == "unchanged"
     return Optimized(module if unchanged else drop_in(delivery.kernel, original), delivery.receipt)
 

@@ -41,7 +41,7 @@ class Narrator:
     def __init__(self, progress: Progress | None) -> None:
         self._progress, self._lock, self._ended = progress, threading.RLock(), threading.Event()
         self._doing, self._asked = "", dict[str, Envelope]()
-        self._started = self._spoke = time.monotonic()
+        self._since = self._spoke = time.monotonic()
 
     def __enter__(self) -> Self:
         if self._progress:
@@ -66,7 +66,7 @@ class Narrator:
 
     def doing(self, step: str) -> None:
         """Notes a small step, which is reported only after a silence. With no step, silences are left alone."""
-        self._doing = step
+        self._doing, self._since = step, time.monotonic()
 
     def heard(self) -> None:
         self._spoke = time.monotonic()
@@ -85,7 +85,7 @@ class Narrator:
             with self._lock:
                 now = time.monotonic()
                 if self._doing and now >= self._spoke + QUIET_S and not self._ended.is_set():
-                    self.say(f"still working after {now - self._started:.0f} s: {self._doing}")
+                    self.say(f"still working: {self._doing} ({now - self._since:.0f} s so far)")
 
 
 class _Console(Console):
@@ -101,9 +101,10 @@ class Terminal:
         if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not fit the locale.
             sys.stdout.reconfigure(errors="backslashreplace")
         self._out = _Console(markup=False, highlight=False, emoji=False)
-        if not self._out.is_terminal:
-            self._out.width = max(self._out.width, 120)
         self._err = _Console(markup=False, highlight=False, emoji=False, stderr=True)
+        for console in (self._out, self._err):
+            if not console.is_terminal:
+                console.width = max(console.width, 120)
         self._status = Status("", console=self._err) if self._err.is_terminal else None
         self._started = time.monotonic()
         self._agent = "runner"

@@ -13,7 +13,7 @@ def test_a_silence_is_broken_with_what_is_being_done_even_in_a_suite(monkeypatch
     with terminal.narrator:
         terminal.progress("repeating calls")
         line = lines.get(timeout=60)
-    assert line.startswith("still working after ") and line.endswith(" s: [1/2] relu repeating calls")
+    assert line.startswith("still working: [1/2] relu repeating calls (")
 
 
 def test_an_overlong_line_keeps_its_start_and_its_end(capsys):
