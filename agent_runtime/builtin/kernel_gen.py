@@ -1,11 +1,12 @@
 """Kernel-gen has the runner render and benchmark the designer's schedules. With an LLM, it writes and repairs code."""
 
+import math
 import re
-import time
 from dataclasses import replace
 from functools import partial
 
 from agent_runtime.builtin.workbench import Workbench
+from agent_runtime.contracts.conversation import Budget
 from agent_runtime.contracts.jobs import Assembled, AssembleJob, Candidate, TuneJob
 from agent_runtime.contracts.tasks import WriteTask, Written
 from agent_runtime.core.agent import Agent, Handler
@@ -33,20 +34,13 @@ def write(context: Context, task: WriteTask) -> Written:
     budget = task.allowance
     if task.tool_calls:
         budget = budget.model_copy(update={"seconds": CONVERSATIONS_SHARE * budget.seconds})
-    bench = Workbench(task.situation, task.tool_calls, time.monotonic() + budget.seconds)
-    start = task.earlier.code if task.earlier else None
-    if start:
-        bench.add(start)
-
-    def has_work() -> bool:
-        return len(bench.drafts) > bool(start)
-
-    consultation = Consultation(
-        _with_room(context, task.tool_calls),
+    bench = Workbench(task.situation, task.tool_calls, lambda: consultation.meter.left_s, task.earlier)
+    consultation: Consultation = Consultation(
+        _with_limits(context, task.tool_calls, budget),
         budget,
         tools=bench.tools if task.tool_calls else (),
         most_turns=MOST_TURNS + task.tool_calls // 2,
-        can_start_again=lambda: not has_work(),
+        can_start_again=lambda: not bench.best(),
     ).offering("write", task.situation.inspection.prepared, task.sketch.skills)
     facts = {"situation": task.situation, "idea": task.idea, "sketch": task.sketch.text, "earlier": task.earlier}
     try:
@@ -54,20 +48,29 @@ def write(context: Context, task: WriteTask) -> Written:
     except RefusalError:  # The search must end here, and not go on to ask again.
         raise
     except (BadReplyError, BudgetError, ProviderError) as error:
-        if has_work() and (best := bench.best()) and best != start:
+        if best := bench.best():
             written = Written(code=best, cut_short=str(error))
-        elif isinstance(error, ContextOverflowError) and (start or has_work()):
+        elif isinstance(error, ContextOverflowError) and bench.drafts:
             raise BadReplyError(str(error)) from None  # It is this code that is too long, so other attempts may fit.
         else:
             raise
     return written.model_copy(update={"tool_calls": task.tool_calls - bench.calls_left})
 
 
-def _with_room(context: Context, runner_calls: int) -> Context:
-    """Raises the card's limit by what the budget allows on the workbench, where most calls follow an edit or two."""
+def _with_limits(context: Context, runner_calls: int, budget: Budget) -> Context:
+    """Raises the card's limit by what the budget allows on the workbench, where most calls follow an edit or two.
+
+    The budget becomes the card's too. Those limits count every delivery of a message, so a replica that takes over
+    the conversation has only what the last one left.
+    """
     limits = context.card.limits
-    limits = limits.model_copy(update={"tool_calls": limits.tool_calls + CALLS_FOR_EACH * runner_calls})
-    return replace(context, card=context.card.model_copy(update={"limits": limits}))
+    allowed = budget.within(Budget(tokens=limits.tokens or math.inf, usd=limits.usd))
+    changes = {
+        "tool_calls": limits.tool_calls + CALLS_FOR_EACH * runner_calls,
+        "tokens": None if math.isinf(allowed.tokens) else max(math.ceil(allowed.tokens), 1),
+        "usd": allowed.usd,
+    }
+    return replace(context, card=context.card.model_copy(update={"limits": limits.model_copy(update=changes)}))
 
 
 def _read(task: WriteTask, bench: Workbench, reply: str) -> Written:

@@ -8,7 +8,7 @@ from agent_runtime.builtin.estimates import time_ms_in
 from agent_runtime.contracts.problem import Inspection
 from agent_runtime.contracts.search import Idea
 from agent_runtime.contracts.steps import Plan, PlanRequest
-from agent_runtime.contracts.tasks import Proposal, Task
+from agent_runtime.contracts.tasks import Proposal, ProposeTask
 from agent_runtime.core.agent import Agent, Handler
 from agent_runtime.core.context import Context
 from agent_runtime.core.dispatch import dispatch
@@ -55,11 +55,12 @@ def _assess(inspection: Inspection) -> tuple[bool, str]:
     return False, f"all the work is in {left}, which the vendor's library runs" if left else "forward computes nothing"
 
 
-def propose(context: Context, task: Task) -> Proposal:
+def propose(context: Context, task: ProposeTask) -> Proposal:
     from agent_runtime.builtin.advising import advice_on  # Late, to keep the other agents' memory small.
 
     situation = task.situation
     facts = {"situation": situation, "most_ideas": MOST_IDEAS, "advice": advice_on(context, situation)}
+    facts |= {"earlier_ideas": task.earlier_ideas, "best": task.best, "bar_ms": task.bar_ms}
     consultation = Consultation(context, task.allowance).offering("plan", situation.inspection.prepared)
     proposal = consultation.ask("propose", _proposal, 8000, **facts)
     if situation.inspection.prepared.machine.emulates:  # No time is claimed for hardware that is absent.
@@ -101,5 +102,5 @@ def _idea(text: str) -> Idea:
     )
 
 
-PROPOSE = Handler("propose", Task, Proposal, propose)
+PROPOSE = Handler("propose", ProposeTask, Proposal, propose)
 PLANNER = Agent("planner", "plan", PlanRequest, Plan, plan, (PROPOSE, DESCRIBE, PLANNERS_CHAT))

@@ -2,7 +2,6 @@
 
 import math
 import re
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,7 @@ from pydantic import Field
 
 from agent_runtime.contracts.base import Contract, Declared
 from agent_runtime.contracts.schedule import Schedule
+from agent_runtime.contracts.search import LlmAttempt
 from agent_runtime.contracts.tasks import Situation
 from agent_runtime.contracts.workbench import Action, DraftJob, TryJob, TryResult
 from agent_runtime.core.context import Context
@@ -59,9 +59,10 @@ _TUNABLE = ("tile", "width", "resident", "streaming", "prefetch", "products", "w
 class _Draft:
     code: str
     is_right: bool | None = None
-    """Whether it has passed all its checks, if it has had any."""
-    time_ms: float = math.inf
-    """This is scaled by its rival's, so that a machine that drifts between two timings does not reorder drafts."""
+    """Whether it has passed all its checks, if it has had any. A failure while it is timed counts too."""
+    score: float = math.inf
+    """Its time in ms, or else its scorecard's charge. A time is scaled by the rival's, so that a machine that drifts
+    between two timings does not reorder drafts."""
 
 
 @dataclass
@@ -69,10 +70,17 @@ class Workbench:
     situation: Situation
     calls_left: int
     """Only the calls that go to the runner count."""
-    deadline: float
-    """When the time is up, on the monotonic clock."""
+    left_s: Callable[[], float]
+    earlier: LlmAttempt | None = None
+    """The attempt that is being repaired or improved, which becomes draft 1."""
     drafts: list[_Draft] = field(default_factory=list)
     _current: int = 0
+
+    def __post_init__(self) -> None:
+        if self.earlier and self.earlier.code:
+            # The gates have judged it, so it is the one to time the next draft beside.
+            self.drafts.append(_Draft(self.earlier.code, self.earlier.is_correct or None, self.earlier.score))
+            self._current = 1
 
     @property
     def tools(self) -> list[Tool[Any, Any]]:
@@ -115,10 +123,13 @@ class Workbench:
         return self._draft(number).code
 
     def best(self) -> str | None:
-        """Returns what to submit if the conversation is cut short: the fastest right draft, or else the latest."""
-        right = [draft for draft in reversed(self.drafts) if draft.is_right]
-        found = min(right, key=lambda draft: draft.time_ms, default=self.drafts[-1] if self.drafts else None)
-        return found.code if found else None
+        """Returns what to submit if the conversation is cut short: the best right draft, or else the latest.
+
+        The earlier attempt's code is never returned, since the gates have had it.
+        """
+        new = [draft for draft in reversed(self.drafts) if not (self.earlier and draft.code == self.earlier.code)]
+        found = min((draft for draft in new if draft.is_right), key=lambda draft: draft.score, default=None)
+        return (found or new[0]).code if new else None
 
     def _draft(self, number: int | None = None) -> _Draft:
         if not self.drafts:
@@ -167,33 +178,45 @@ class Workbench:
         return self._try(context, "check all" if depth.thorough else "check")
 
     def _try(self, context: Context, action: Action) -> str:
-        draft, inspection = self._draft(), self.situation.inspection
+        draft, lines = self._draft(), list[str]()
         self._charge()
         rival = self._leader(draft) if action == "time" else None
-        left_s = self.deadline - time.monotonic()
+        result = self._run(context, action, rival)
+        if rival and result.rival_failed:
+            lines.append(f"Draft {self.drafts.index(rival) + 1} failed as its rival, and is out: {result.text}")
+            rival.is_right, rival = False, None
+            result = self._run(context, action, None)
+        if action in ("check", "check all") or (action == "time" and not result.passed):
+            draft.is_right = result.passed and draft.is_right is not False
+        label = f"Draft {self._current}"
+        draft.score = result.charge or draft.score
+        if result.time_ms and result.rival_ms:
+            draft.score = result.time_ms * (rival.score / result.rival_ms if rival else 1)
+            label += f" beside draft {self.drafts.index(rival) + 1}" if rival else " beside eager"
+        lines.append(f"{label}: {result.text}")
+        if self.calls_left <= 5:
+            lines.append(f"{self.calls_left} calls to the runner are left.")
+        return "\n".join(lines)
+
+    def _run(self, context: Context, action: Action, rival: _Draft | None) -> TryResult:
+        inspection, left_s = self.situation.inspection, self.left_s()
         job = TryJob(
             prepared=inspection.prepared,
             graph=inspection.graph,
-            code=draft.code,
+            code=self.code_of(),
             action=action,
             allow_ops=self.situation.allow_ops,
             rival=rival.code if rival else None,
             number=self.calls_left,
             time_limit_s=None if math.isinf(left_s) else max(left_s, 0),
         )
-        result: TryResult = dispatch(context, TRY_OUT, job)
-        if action in ("check", "check all"):
-            draft.is_right = result.passed and draft.is_right is not False
-        label = f"Draft {self._current}"
-        if result.time_ms and result.rival_ms:
-            draft.time_ms = result.time_ms * (rival.time_ms / result.rival_ms if rival else 1)
-            label += f" beside draft {self.drafts.index(rival) + 1}" if rival else " beside eager"
-        warning = f"\n{self.calls_left} calls to the runner are left." if self.calls_left <= 5 else ""
-        return f"{label}: {result.text}{warning}"
+        return dispatch(context, TRY_OUT, job)
 
     def _leader(self, but: _Draft) -> _Draft | None:
-        timed = (draft for draft in self.drafts if draft.is_right and draft.time_ms < math.inf and draft is not but)
-        return min(timed, key=lambda draft: draft.time_ms, default=None)
+        if self.situation.inspection.prepared.machine.emulates:
+            return None
+        timed = (draft for draft in self.drafts if draft.is_right and draft.score < math.inf and draft is not but)
+        return min(timed, key=lambda draft: draft.score, default=None)
 
     def _charge(self) -> None:
         if not self.calls_left:

@@ -111,6 +111,11 @@ class Cost(Contract):
         return sum(use.cost_usd or 0 for use in self.calls)
 
     @property
+    def replayed_usd(self) -> float:
+        """Returns what the replayed calls cost when they were recorded. A dollar cap counts that too."""
+        return sum(use.recorded_usd or 0 for use in self.calls)
+
+    @property
     def unpriced_llms(self) -> list[str]:
         return sorted({use.model for use in self.calls if use.cost_usd is None and use.usage.total_tokens})
 
@@ -144,7 +149,7 @@ class Search(Contract):
     rival_scorecard: Scorecard | None = None
     """That kernel's scorecard, where the hardware is absent."""
     runner_up: str | None = None
-    """A correct attempt that may be faster than `kernel.py`: their timings decided nothing."""
+    """A correct attempt that may be faster than `kernel.py`: their timings or scorecards decided nothing."""
 
 
 class Described(Contract):

@@ -43,6 +43,14 @@ class Task(Contract):
     situation: Situation
 
 
+class ProposeTask(Task):
+    earlier_ideas: tuple[Idea, ...] = ()
+    best: LlmAttempt | None = None
+    """The attempt that leads, unless the generator's kernel or a baseline does."""
+    bar_ms: float | None = None
+    """An idea that is expected to take this long is not tried."""
+
+
 class Answer(Contract):
     fault: str | None = None
     """Why the answer is empty. A provider's failure is an error, not a fault."""

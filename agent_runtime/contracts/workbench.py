@@ -26,6 +26,10 @@ class TryResult(Contract):
     text: str
     time_ms: float | None = None
     rival_ms: float | None = None
+    charge: float | None = None
+    """The draft's scorecard's charge, where nothing can be timed."""
+    rival_failed: bool = False
+    """Whether the rival spoilt the timing. The text is then about the rival, and the draft is not at fault."""
 
 
 class DraftJob(Contract):

@@ -78,3 +78,5 @@ class Dependencies:
     """Where handlers and async tools run, if the caller has a loop of its own."""
     approver_prevails: bool = False
     """Whether the approver was given for this one message, and so replaces an agent's own."""
+    queued_s: Callable[[], float] = lambda: 0
+    """Returns how long the message has waited in runners' queues so far, which no time budget counts."""

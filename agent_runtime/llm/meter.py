@@ -1,6 +1,7 @@
 """Holds LLM calls to a budget."""
 
 import time
+from collections.abc import Callable
 
 from agent_runtime.contracts.conversation import Budget, LlmUse, Request, Usage
 from agent_runtime.errors import BudgetError
@@ -11,13 +12,14 @@ from agent_runtime.llm.sizing import least_room, squeezed
 class Meter:
     """A budget that is being spent. It is asked before every call, and charged after it."""
 
-    def __init__(self, budget: Budget | None = None) -> None:
-        self.left = budget or Budget()
-        self._deadline = time.monotonic() + self.left.seconds
+    def __init__(self, budget: Budget | None = None, queued_s: Callable[[], float] = lambda: 0) -> None:
+        """`queued_s` returns the time so far that the budget does not count."""
+        self.left, self._queued_s = budget or Budget(), queued_s
+        self._deadline = time.monotonic() + self.left.seconds - queued_s()
 
     @property
     def left_s(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._deadline + self._queued_s() - time.monotonic()
 
     def fitted(self, request: Request, pricing: Pricing | None, least: int = 0) -> Request:
         """Returns the request, with its cap and its effort cut to what can be paid for.

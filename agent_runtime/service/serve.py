@@ -4,6 +4,7 @@ import argparse
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -125,9 +126,8 @@ def agent_worker(
         job.is_in_a_run = not job.message.callers
         if job.message.payload_type == WRITE.name:
             job.afterwards = lambda: close_journal(job.producer, job.message.id)
-        reply = agent.answer(
-            job.message, runner_tools(runner), job.emit, llms, job.heartbeat, dependencies_of(job, name)
-        )
+        dependencies = replace(dependencies_of(job, name), queued_s=lambda: runner.queued_s)
+        reply = agent.answer(job.message, runner_tools(runner), job.emit, llms, job.heartbeat, dependencies)
         if reference := job.message.payload_type == "chat" and reply.payload.get("reference"):
             asked = Approval(
                 id=job.message.id,

@@ -113,7 +113,7 @@ class LocalMaker:
         return folder
 
     def _count_cost(self) -> None:
-        self.suite.spent_usd = 0
+        self.suite.spent_usd = self.suite.replayed_usd = 0
         for folder in filter(None, map(_folder_of, self.order.journal.runs)):
             self.suite.charge(folder)
 
@@ -162,7 +162,7 @@ class FleetMaker:
                 else:
                     reserved_usd += run.share_usd
                 usable[run.source] = run.run_id
-        left = SuiteBudget(self.suite.cap_usd, self.suite.spent_usd + reserved_usd)
+        left = SuiteBudget(self.suite.cap_usd, self.suite.spent_usd + reserved_usd, self.suite.replayed_usd)
         ways = sum(source not in usable for _, source in problems) or 1
         options = self.order.problem_options | {
             "airgap": not self.order.budget,
@@ -196,4 +196,4 @@ class FleetMaker:
             with contextlib.suppress(NotFoundError):
                 has_failed = reply.payload_type == "error"
                 cost = self.client.view_run(run_id).cost if has_failed else reply.read(Optimized).receipt.cost
-                self.suite.spent_usd += cost.priced_usd
+                self.suite.add(cost)

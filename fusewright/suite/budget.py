@@ -18,12 +18,15 @@ LEAST_USD = 1e-9
 class _Spent(Contract):
     version: int = 1
     usd: float
+    replayed_usd: float = 0
 
 
 @dataclass
 class SuiteBudget:
     cap_usd: float = DEFAULT_SUITE_USD
     spent_usd: float = 0
+    replayed_usd: float = 0
+    """What replayed calls cost when they were recorded. Nobody pays it again, but it counts towards the cap."""
 
     @classmethod
     def of(cls, *budgets: SearchBudget) -> "SuiteBudget":
@@ -32,23 +35,29 @@ class SuiteBudget:
 
     def share(self, ways: int = 1) -> dict[str, float]:
         """Returns the budget field that holds each of `ways` simultaneous runs to its part of what is left."""
-        return {"suite_usd": max(round((self.cap_usd - self.spent_usd) / ways, 9), LEAST_USD)}
+        return {"suite_usd": max(round((self.cap_usd - self.spent_usd - self.replayed_usd) / ways, 9), LEAST_USD)}
 
     def charge(self, folder: RunFolder) -> None:
         """Adds a run's cost, from its trace, since a run that failed or was interrupted has no receipt."""
-        self.spent_usd += Cost.of(use for uses in folder.record().uses.values() for use in uses).priced_usd
+        self.add(Cost.of(use for uses in folder.record().uses.values() for use in uses))
+
+    def add(self, cost: Cost) -> None:
+        self.spent_usd += cost.priced_usd
+        self.replayed_usd += cost.replayed_usd
 
     def save(self, out: Path) -> None:
-        if self.spent_usd or (out / SPENT).exists():
-            save(out, {SPENT: _Spent(usd=self.spent_usd).model_dump_json()})
+        if self.spent_usd or self.replayed_usd or (out / SPENT).exists():
+            save(out, {SPENT: _Spent(usd=self.spent_usd, replayed_usd=self.replayed_usd).model_dump_json()})
 
     def resume(self, out: Path) -> None:
         try:
-            self.spent_usd = _Spent.model_validate_json((out / SPENT).read_bytes()).usd
+            spent = _Spent.model_validate_json((out / SPENT).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return
         except (OSError, ValueError):
             raise InputError(f"{out / SPENT} cannot be read; delete it to count the suite's cost from zero") from None
+        self.spent_usd, self.replayed_usd = spent.usd, spent.replayed_usd
 
     def __str__(self) -> str:
-        return f"${self.spent_usd:.4f} of the ${self.cap_usd:g} that the suite may spend"
+        replayed = f", which also counts ${self.replayed_usd:.4f} of replayed calls" if self.replayed_usd else ""
+        return f"${self.spent_usd:.4f} of the ${self.cap_usd:g} that the suite may spend{replayed}"

@@ -152,9 +152,10 @@ class _Workflow:
         if standing != "faster":
             done.best, done.remembered = from_user, None
         if standing == "inconclusive":
+            what, where = ("scorecard", "the hardware") if verdict.machine.emulates else ("timing", "a quiet machine")
             done.notes.append(
-                f"the timing did not decide between {from_user.given_as} and Fusewright's own kernel; "
-                "repeat the run on a quiet machine to compare them"
+                f"the {what} did not decide between {from_user.given_as} and Fusewright's own kernel; "
+                f"repeat the run on {where} to compare them"
             )
 
     def _recalled(self, known: Remembered) -> Proven | None:

@@ -8,7 +8,10 @@ def compared(challenger: Proven, incumbent: Proven) -> Standing:
     """The answer can be that the timings do not decide."""
     own_card, other_card = challenger.review.verdict.scorecard, incumbent.review.verdict.scorecard
     if own_card and other_card:
-        return "faster" if own_card.beats(other_card) else "no faster"
+        if not own_card.beats(other_card):
+            return "no faster"
+        # Code that is not followed can hide any amount of work in a launch, and the user is promised nothing slower.
+        return "inconclusive" if incumbent.given_as and not own_card.is_counted else "faster"
     ours, theirs = challenger.review.verdict.timing, incumbent.review.verdict.timing
     if ours and theirs and (ours.contention or theirs.contention):
         return "inconclusive"

@@ -222,6 +222,11 @@ def _fruitless(search: Search) -> str:
         return f"Models wrote nothing ({search.ending}). {search.outlook}".rstrip()
     correct = sum(attempt.is_correct for attempt in search.attempts)
     told = f"Models made {counted(len(search.attempts), 'attempt')} ({search.ending})"
+    if search.runner_up and search.rival_scorecard:
+        return (
+            f"{told}: {correct} correct. Attempt {search.runner_up} has a better scorecard, which cannot show that it "
+            "is faster than yours. Its code is in the receipt; repeat the run on the hardware to compare them."
+        )
     if search.runner_up:
         return (
             f"{told}: {correct} correct, and the timing did not decide whether attempt {search.runner_up} is faster. "

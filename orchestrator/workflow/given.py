@@ -49,7 +49,7 @@ def fate_of(attempt: GivenAttempt, best: Proven | None, search: Search | None, h
         verb = "was rejected: it" if attempt.finding == "rejected" else "is"
         told = [f"Your {name} {verb} {attempt.diagnosis.rstrip('.')}."]
     derived = [a for a in search.attempts if a.idea == attempt.idea and a.is_correct] if search else []
-    if best and best.attempt and search and search.winner and best.attempt.idea == attempt.idea:
+    if best and best.attempt and best.attempt.move != "recall" and best.attempt.idea == attempt.idea:
         told.append(f"This kernel is yours, {'made faster' if attempt.quiet_timing else 'reworked'}.")
         if attempt.finding == "rejected":
             told[-1] = "This kernel is yours, mended."

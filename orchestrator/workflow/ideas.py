@@ -27,6 +27,11 @@ class Progress:
     """Whether a kernel that was tuned on the workbench has beaten all that there was before the search."""
     tokens_to_go_on: float
 
+    @property
+    def bar(self) -> float:
+        """Returns the score that a further idea must be expected to beat."""
+        return (PROMISE_AFTER_A_WIN if self.has_won else PROMISE) * self.best_score
+
 
 @dataclass
 class Branch:
@@ -106,7 +111,7 @@ class Choice:
 
 def choose(branches: list[Branch], progress: Progress, count: int) -> list[Choice]:
     choices: list[Choice] = []
-    bar = (PROMISE_AFTER_A_WIN if progress.has_won else PROMISE) * progress.best_score
+    bar = progress.bar
     for position, branch in enumerate(branches):
         expected_ms = branch.idea.expected_ms
         if not (choice := branch.next_move(progress)):

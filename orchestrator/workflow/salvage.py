@@ -8,7 +8,7 @@ from agent_runtime.contracts.envelope import Envelope
 from agent_runtime.contracts.jobs import Candidate
 from agent_runtime.contracts.messages import Optimized
 from agent_runtime.contracts.problem import Prepared
-from agent_runtime.contracts.search import Cost, LlmAttempt
+from agent_runtime.contracts.search import Cost, LlmAttempt, Move
 from agent_runtime.contracts.steps import Plan, PlanRequest, Review, VerifyRequest
 from orchestrator.storage.record import Record, Run
 from orchestrator.workflow.advance import Finished
@@ -69,6 +69,7 @@ def salvage(run_id: str, trace: Sequence[Envelope], presence: Presence) -> Optim
 
 def _attempt(key: list[str], review: Review) -> LlmAttempt:
     idea, turn = key[:2]
+    move: Move = "recall" if turn == "0" else "write"
     return LlmAttempt(
-        id=f"{idea}.{turn}", idea=int(idea), move="write", finding=review.finding, diagnosis=review.diagnosis
+        id=f"{idea}.{turn}", idea=int(idea), move=move, finding=review.finding, diagnosis=review.diagnosis
     )

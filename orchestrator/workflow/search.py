@@ -15,9 +15,9 @@ from agent_runtime.contracts.envelope import Failure
 from agent_runtime.contracts.problem import sha256
 from agent_runtime.contracts.search import Ending, LlmAttempt, Search
 from agent_runtime.contracts.steps import Review
-from agent_runtime.contracts.tasks import Answer, DiagnoseTask, Situation, Sketch, SketchTask, Task, WriteTask
+from agent_runtime.contracts.tasks import Answer, DiagnoseTask, ProposeTask, Situation, Sketch, SketchTask, WriteTask
 from agent_runtime.contracts.verdict import Standing, Timing
-from agent_runtime.errors import BudgetError, CancelledError, FusewrightError, ProviderError
+from agent_runtime.errors import BudgetError, CancelledError, FusewrightError, ProviderError, RefusalError
 from orchestrator.storage.record import Record
 from orchestrator.workflow.comparing import compared
 from orchestrator.workflow.ideas import PROMISE, REPAIRS, TOKENS_TO_GO_ON, Branch, Choice, Progress, choose
@@ -123,9 +123,11 @@ class Searcher:
             return self._round(choices, now)
         if progress.has_won and self.budget.tokens - self._left.tokens >= progress.tokens_to_go_on:
             return "little to gain"
+        if progress.has_won and self._is_untimed:
+            return "little to gain"  # After a win an idea needs an expected time, and here it can have none.
         if self._proposals and not any(branch.turns for branch in self._latest):
             return "little to gain"  # The planner's own estimates have ruled out all its ideas.
-        return self._propose(now) if self._proposals < MOST_PROPOSALS else "out of ideas"
+        return self._propose(now, progress) if self._proposals < MOST_PROPOSALS else "out of ideas"
 
     def _has_won(self, leader: Proven | None) -> bool:
         """Returns whether kernel-gen has tuned a kernel on its workbench that beats all there was before."""
@@ -138,7 +140,7 @@ class Searcher:
         """With no hardware, each correct kernel in turn takes the lead if its scorecard is clearly better."""
         best = self.incumbent
         for proven in self.proven:
-            if proven.is_of_use and (not best or compared(proven, best) == "faster"):
+            if proven.is_of_use and (not best or compared(proven, best) != "no faster"):
                 best = proven
         return best
 
@@ -157,10 +159,17 @@ class Searcher:
         absent = self.situation.inspection.prepared.machine.emulates
         return bool(absent and not absent.has_stand_in)
 
-    def _propose(self, now: Situation) -> Ending | None:
+    def _propose(self, now: Situation, progress: Progress) -> Ending | None:
         self._proposals += 1
         asker, key = Asker(self.record), f"propose.{self._proposals}"
-        task = Task(allowance=self._step_budget(self._left, asker, PLANNER.name, key), situation=now)
+        correct = [attempt for branch in self.branches for attempt in branch.attempts if attempt.is_correct]
+        task = ProposeTask(
+            allowance=self._step_budget(self._left, asker, PLANNER.name, key),
+            situation=now,
+            earlier_ideas=tuple(branch.idea for branch in self.branches),
+            best=next((attempt for attempt in correct if attempt.score == progress.best_score), None),
+            bar_ms=progress.bar if self.branches and now.best_ms else None,  # The first idea is always tried.
+        )
         try:
             proposal = asker.ask(PLANNER.name, PROPOSE, key, task)
         except FusewrightError as error:
@@ -258,6 +267,8 @@ class Searcher:
                 told = asker.ask(
                     VERIFIER.name, DIAGNOSE, key, DiagnoseTask(allowance=budget, situation=now, attempt=attempt)
                 )
+            except RefusalError:  # A repair would put the same code to the provider again.
+                raise
             except ProviderError:  # The gates' own diagnosis will do, and the receipt's costs show the failure.
                 return
             branch.attempts[-1] = attempt.model_copy(update={"advice": told.advice, "lesson": told.lesson})
@@ -276,7 +287,7 @@ class Searcher:
     def _winner(self) -> Proven | None:
         """The best of several is partly the luckiest, so it is judged again on fresh seeds, with the incumbent."""
         if self._is_untimed:  # It was not chosen for a time, so luck had no part.
-            return None if (best := self._best_scored()) is self.incumbent else best
+            return self._winner_by_scorecard()
         useful = [proven for proven in self.proven if proven.is_of_use]
         for finalist in sorted(useful, key=lambda p: p.attempt.time_ms if p.attempt else 0)[:MOST_FINALISTS]:
             if self._standing(finalist) == "no faster":
@@ -307,6 +318,15 @@ class Searcher:
                     update={"diagnosis": f"when judged again, {review.diagnosis}"}
                 )
         return None
+
+    def _winner_by_scorecard(self) -> Proven | None:
+        best = self._best_scored()
+        if not (best and best.attempt) or best is self.incumbent:
+            return None
+        if self.incumbent and self.incumbent.given_as and compared(best, self.incumbent) != "faster":
+            self._runner_up = best.attempt.id
+            return None
+        return best
 
     def _mended(self) -> Proven | None:
         """Returns the user's kernel, mended, if the incumbent is no better. It is the one that they asked for."""

@@ -37,7 +37,8 @@ class Consultation:
     def __post_init__(self) -> None:
         if not (llms := self.context.llms):
             raise ProviderError(f"the {self.context.card.name} cannot go on, since {why_no_llm()}")
-        self._settings, self._exchange = llms, Exchange(self.context, llms, Meter(self.budget))
+        self.meter = Meter(self.budget, self.context.dependencies.queued_s)
+        self._settings, self._exchange = llms, Exchange(self.context, llms, self.meter)
 
     def offering(self, stage: str, prepared: Prepared, chosen: Sequence[str] = ()) -> "Consultation":
         known = load_skills(self._settings.skills).values()

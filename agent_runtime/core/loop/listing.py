@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from agent_runtime.contracts.graph import Graph, Input, Node, Training, Value
+from agent_runtime.core.loop.repeats import folded
 
 Names = dict[str, str]
 """What is printed for each of a graph's own names."""
@@ -32,7 +33,7 @@ def listing(graph: Graph) -> str:
     if graph.training:
         computed = {_call(node, names): [names[r.name] if r else None for r in node.results] for node in graph.nodes}
         lines += _backward(graph.training, names, outputs, computed)
-    return "\n".join(lines)
+    return "\n".join(folded(lines))
 
 
 def _backward(training: Training, forward: Names, outputs: list[str], computed: Computed) -> Iterator[str]:

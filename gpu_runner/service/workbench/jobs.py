@@ -23,7 +23,11 @@ def try_out(sandbox: Sandbox, warm: Warm, job: VerifyJob, action: Action, rival:
     """Runs the gates that the action needs. Their verdict goes no further than the words that are returned."""
 
     def judged(*gates: Gate) -> Verdict:
-        return judge(sandbox, job.model_copy(update={"seed": warm.seed}), lambda _: None, (WarmBuilds(warm), *gates))
+        seeded = job.model_copy(update={"seed": warm.seed})
+        try:
+            return judge(sandbox, seeded, lambda _: None, (WarmBuilds(warm), *gates))
+        finally:
+            warm.trim_builds()
 
     machine = job.prepared.machine
     if action == "build":
@@ -35,8 +39,11 @@ def try_out(sandbox: Sandbox, warm: Warm, job: VerifyJob, action: Action, rival:
     if action == "assembly":
         return _told(judged(_HotLoops() if machine.aim.device == "cpu" else _ResourceReport()))
     if machine.emulates:
-        return _told(judged(_Scorecard()))
+        verdict = judged(_Scorecard())
+        return _told(verdict).model_copy(update={"charge": verdict.scorecard and verdict.scorecard.charge})
     result = _told(judged(Build(), timing := QuickTiming(warm, rival)))
+    if timing.rival_fault:
+        return TryResult(passed=False, text=timing.rival_fault[:MOST_CHARACTERS], rival_failed=True)
     return result.model_copy(update=dict(zip(("time_ms", "rival_ms"), timing.times_ms or (), strict=False)))
 
 

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from agent_runtime.errors import InputError
 from agent_runtime.units import show_time
 from gpu_runner.problem.cases import EVERY_SET
 from gpu_runner.problem.feed import RIPPLES
@@ -11,7 +12,7 @@ from gpu_runner.problem.special import INFINITIES, Placing
 from gpu_runner.sandbox.processes import Child
 from gpu_runner.service.workbench.warm import Warm
 from gpu_runner.toolchains import DSLS
-from gpu_runner.verify.context import Gate, VerificationContext, ask_reference, probe_of
+from gpu_runner.verify.context import Gate, RejectedError, VerificationContext, ask_reference, probe_of
 from gpu_runner.verify.gates.benchmark import KERNEL, Benchmark
 from gpu_runner.verify.gates.special import ruined_gradients
 from gpu_runner.verify.reference.reference import Case
@@ -88,10 +89,20 @@ class QuickTiming(Gate):
     rival: str | None
     """The source of a kernel to time it beside. Without one, that is eager."""
     times_ms: tuple[float, float] | None = None
+    rival_fault: str | None = None
     name = "timing"
 
     def run(self, context: VerificationContext) -> str:
         ((given, ripple),) = self.warm.kept("timing", lambda: [_inputs_to_time(context)])
+        try:
+            return self._timed(context, given, ripple)
+        except InputError as error:  # This is how a failure on eager's side arrives.
+            if self.rival is None:
+                raise
+            self.rival_fault = str(error).removeprefix("the reference failed: ")
+            raise RejectedError(self.rival_fault) from None
+
+    def _timed(self, context: VerificationContext, given: list[object], ripple: float) -> str:
         context.baselines = self._other_side(context)
         context.ask_candidate("the inputs used for timing", "get_set", *given, ripple, probe_of(context.sandbox))
         ask_reference(context.baselines, "get_set", *given, ripple, probe_of(context.sandbox))
@@ -111,15 +122,19 @@ class QuickTiming(Gate):
 
     def _other_side(self, context: VerificationContext) -> Child:
         """A kernel's process answers a benchmark as the baselines' does, so a rival can take eager's place."""
-        if not self.rival:
+        if self.rival is None:
             child = context.child("baselines")
             ask_reference(child, "load", context.problem.model_dump_json())
             return child
         job, candidate = context.job, context.candidate
         context.job = job.model_copy(update={"source": self.rival})
-        context.load_candidate()
-        child, context.job, context.candidate = context.candidate, job, candidate
-        return child
+        try:
+            context.load_candidate()
+            return context.candidate
+        except RejectedError as error:
+            raise InputError(str(error)) from None
+        finally:
+            context.job, context.candidate = job, candidate
 
 
 def _inputs_to_time(context: VerificationContext) -> tuple[list[object], float]:

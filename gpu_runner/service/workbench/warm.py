@@ -7,16 +7,21 @@ import secrets
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from agent_runtime.contracts.problem import Prepared, sha256
 from gpu_runner.problem.loading import tensors_in
 from gpu_runner.sandbox.processes import Sandbox
+from gpu_runner.sandbox.workspace import bytes_in, remove
 
 Item = TypeVar("Item", bound=tuple[Any, ...])
 MOST_PROBLEMS = 8
 MOST_BYTES = 2_000_000_000
 """The expected results of all the problems together may take this much, or an eighth of the runner's memory."""
+MOST_BUILD_BYTES = 150_000_000
+"""The builds of the problem in hand may take this much, and so may the others' together. A runner in a container has
+2 GB of scratch space, which the gates need too."""
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Warm:
     seed: int = field(default_factory=lambda: secrets.randbits(31))
     """The gates draw their own, so a kernel that is fitted to these inputs gains nothing."""
     size_bytes: int = 0
+    build_bytes: float = 0
     _kept: dict[str, list[Any]] = field(default_factory=dict)
 
     def kept(self, name: str, make: Callable[[], Iterable[Item]]) -> Iterable[Item]:
@@ -45,6 +51,17 @@ class Warm:
 
     def forget_results(self) -> None:
         self._kept, self.size_bytes = {}, 0
+
+    def trim_builds(self) -> None:
+        """Empties the build cache if a job has made it too large. A draft can write what it likes there."""
+        self.build_bytes = bytes_in(Path(self.builds.name))
+        if self.build_bytes > MOST_BUILD_BYTES:
+            self.forget_builds()
+
+    def forget_builds(self) -> None:
+        remove(folder := Path(self.builds.name))
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self.build_bytes = 0
 
 
 def _emptying(first: list[Item], rest: Iterable[Item]) -> Iterable[Item]:
@@ -67,6 +84,8 @@ class WarmProblems:
         for other in self._problems.values():
             if sum(each.size_bytes for each in self._problems.values()) > self._room_bytes // 2:
                 other.forget_results()
+            if sum(each.build_bytes for each in self._problems.values()) > MOST_BUILD_BYTES:
+                other.forget_builds()
         self._problems[key] = warm
         return warm
 

@@ -11,6 +11,7 @@ from agent_runtime.contracts.search import LlmAttempt
 from agent_runtime.contracts.tasks import Situation
 from agent_runtime.contracts.verdict import Breakdown, GateResult, TimeShare
 from agent_runtime.core.loop.listing import abridged, listing
+from agent_runtime.core.loop.repeats import folded
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.capture import capture
 from tests.support.paths import STORED
@@ -49,6 +50,16 @@ def test_a_training_graph_lists_both_passes_under_plain_names_that_are_all_defin
     used = re.findall(r"(?m)= \w+\(([a-z_][\w.]*)|^the gradient of (?:x|self\.weight) is (\S+)", text)
     assert len(defined) == len(set(defined)) and {a or b for a, b in used} <= set(defined)
     assert backward.count("the gradient of") == 2 and not re.search(r":[:,)]", text)
+
+
+def test_an_unrolled_loop_is_listed_by_its_first_and_last_steps():
+    steps = [f"h_{k + 1}: f[4] = tanh(h_{k})" for k in range(20)]
+    tail = f"out: f[80] = cat([{', '.join(f'h_{k + 1}' for k in range(20))}])"
+    first, second, told, last, end = folded([*steps, tail])
+    assert ([first, second, last], "17 more steps" in told) == ([*steps[:2], steps[-1]], True)
+    assert end == "out: f[80] = cat([h_1, ... 18 more ..., h_20])"
+    for unlike in ([f"h_{k}: f[{k}] = pool(h)" for k in range(20)], [f"self.w{k}: f[4]" for k in range(20)]):
+        assert list(folded(unlike)) == unlike
 
 
 @pytest.mark.parametrize("dsl", ["cpp", "triton"])

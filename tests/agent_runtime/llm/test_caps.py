@@ -131,6 +131,17 @@ def test_a_suite_stops_at_its_cap_and_resuming_counts_what_it_has_spent(cli, qui
     assert ("cost $4.5000 of the $25 that the suite may spend" in done.out, len(dear.seen)) == (True, 3)
 
 
+@pytest.mark.sweep
+def test_a_replayed_suite_stops_at_its_cap_and_costs_nothing(cli, quick, dear):
+    Path("suite").mkdir()
+    for name in "abc":
+        Path(f"suite/{name}.py").write_text(GEMM)
+    team(dear, propose=[Say("STOP: No.")])
+    cli("optimize", "suite/a.py", "--dsl", "cpp", "--record", "kept")
+    suite = cli("bench", "suite", "--dsl", "cpp", "--fresh", "--json", "--replay", "kept", "--max-suite-usd", 3.5).json
+    assert ([entry["capped"] for entry in suite["problems"]], suite["cost_usd"]) == ([False, False, True], 0)
+
+
 def test_a_models_kernels_share_one_cap_and_a_failed_run_counts(cli, runner, quick, dear):
     team(dear, sketch=[Fail(401, {"message": "No"})])
     make = LocalMaker(runner, KernelOptions("cpp", SearchBudget(suite_usd=1.5), Narrator(None), False))

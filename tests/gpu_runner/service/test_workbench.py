@@ -1,12 +1,15 @@
 """The workbench's jobs on a real runner."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.contracts.workbench import TryJob
 from agent_runtime.errors import BudgetError
 from gpu_runner.service.workbench.loops import hot_loops, instructions_of
-from gpu_runner.service.workbench.warm import Warm
+from gpu_runner.service.workbench.warm import Warm, WarmProblems
 from gpu_runner.verify import context
 from tests.support.generating import problem
 from tests.support.searching import RUNNING_MAX, code
@@ -82,6 +85,28 @@ def test_a_timing_has_its_rival_beside_it_and_counts_their_sleeps(try_out, rival
     assert told.time_ms >= 2 and told.rival_ms >= rival_sleeps_ms and "times the speed" in told.text
 
 
+@pytest.mark.parametrize(
+    "rival", [code().replace("pass", "import os; os._exit(7)"), "class ModelNew("], ids=["crashes", "does not load"]
+)
+def test_a_rivals_failure_is_not_blamed_on_the_draft(try_out, rival):
+    assert try_out("time", code(), rival=rival).rival_failed
+
+
+def test_the_build_caches_are_emptied_when_they_grow_too_large(runner, monkeypatch):
+    monkeypatch.setattr("gpu_runner.service.workbench.warm.MOST_BUILD_BYTES", 100_000)
+    problems = WarmProblems(runner.sandbox)
+
+    def build(name, size_bytes):
+        warm = problems.of(Problem(source=name))
+        (file := Path(warm.builds.name, "kernel.so")).write_bytes(os.urandom(size_bytes))
+        warm.trim_builds()
+        return file
+
+    files = [build("a", 60_000), build("b", 60_000), build("c", 200_000)]
+    assert [(file.exists(), file.parent.exists()) for file in files] == [(False, True), (True, True), (False, True)]
+    problems.close()
+
+
 @pytest.mark.needs("objdump")
 def test_the_profile_shows_the_loop_that_takes_the_time(try_out):
     wasteful = code().replace("float best =", "for (volatile int k = 0; k < 300000; k = k + 1);\n float best =")
@@ -100,7 +125,7 @@ def test_with_no_gpu_it_gives_resources_and_a_scorecard_and_no_time(runner):
     try_out = bench_for(runner, problem("x: return x * 2", "torch.randn(8, 100)"), dsl="triton")
     assert "doubled: grid 4, 128 threads a block" in try_out("assembly", TRITON).text
     scored = try_out("time", TRITON)
-    assert scored.passed and scored.time_ms is None and "6.4 kB" in scored.text
+    assert scored.passed and scored.time_ms is None and "6.4 kB" in scored.text and scored.charge > 0
     assert [try_out("check", TRITON.replace("* 2", factor)).passed for factor in ("* 2", "* 3")] == [True, False]
 
 

@@ -44,12 +44,13 @@ def ideas(*expected_ms):
 
 
 def reviewed(source, machine):
+    is_followed = "CUDA" not in source
     cost = float(source.rpartition(" ")[2]) if source.startswith("class ModelNew") else EAGER_MS
     found = {"accepted": bool(cost), "kernel_sha256": sha256(source), "machine": machine, "timing": None}
     if not cost:
         found["gates"] = (GateResult(gate="values", passed=False, detail="it is wrong"),)
     elif machine.emulates:
-        launch = ScoredLaunch(name="k", bytes_moved=10**8, blocks=999, busy_blocks=999)
+        launch = ScoredLaunch(name="k", bytes_moved=10**8 if is_followed else None, blocks=999, busy_blocks=999)
         found["scorecard"] = Scorecard(launches=(launch,) * int(cost), least_bytes=10**8, processors=132)
         found["resources"] = (Resources(kernel="k"),)
     else:
@@ -171,6 +172,19 @@ def test_the_user_gets_back_nothing_slower_or_less_right_than_they_gave(options,
     receipt = delivery.receipt
     assert (receipt.author, delivery.kernel, told in receipt.summary) == (author, kernel(best), True)
     assert receipt.started_from.kernel_sha256 == sha256(kernel(options["given"]))
+
+
+def test_a_scorecard_that_cannot_see_inside_a_launch_never_replaces_the_users_kernel():
+    delivery, _ = search(given="CUDA 3", generator=0, written=[tuned("CUDA 1")], absent=H100)
+    receipt = delivery.receipt
+    assert (receipt.author, delivery.kernel, receipt.search.runner_up) == ("user", kernel("CUDA 3"), "0.2")
+    assert "cannot show that it is faster than yours" in receipt.summary
+    assert search(given=3, generator=0, written=[tuned(1)], absent=H100)[0].kernel == kernel(1)
+
+
+def test_with_no_gpu_the_planner_is_not_paid_for_ideas_that_would_not_be_tried():
+    _, steps = search("IDEA: Fuse\nROUTE: kernel-gen", [tuned(2, stopped="Done.")], generator=5, absent=H100)
+    assert steps == ["propose.1", "write.1.1"]
 
 
 def test_a_kernel_that_is_slower_than_eager_gives_way_and_one_that_is_wrong_is_never_delivered():

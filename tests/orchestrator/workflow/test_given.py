@@ -1,6 +1,7 @@
 """Runs that start from the user's kernel, and searches with no GPU, with the real gates and by each way in."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +14,8 @@ from gpu_runner.service.runner import Runner
 from tests.integration.test_runs_on_the_bus import optimize, start  # noqa: F401
 from tests.support.generating import problem
 from tests.support.model_server import Say
-from tests.support.searching import RUNNING_MAX, WRONG, block, team, tree
-from tests.support.timings import fewest_repeats
+from tests.support.searching import RUNNING_MAX, WRONG, block, by_sleeps, code, team, tree
+from tests.support.timings import fewest_repeats, script_timing
 
 pytestmark = [pytest.mark.sweep, pytest.mark.needs("anthropic", "autogen_agentchat", "jinja2")]
 SOFTMAX = KERNELS / "dsls/softmax.problem.py"
@@ -130,3 +131,26 @@ def test_on_a_stack_a_kernel_that_cannot_be_mended_gets_a_receipt_with_the_cost(
     assert (receipt["outcome"], receipt["started_from"]["filename"]) == ("failed", "mine.py")
     assert len(receipt["cost"]["calls"]) == len(models.seen) and "cummin" in json.dumps(models.seen[0], default=str)
     assert store.summary(receipt["run_id"]).state == "failed"
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_send_from_delivers_the_mended_kernel_and_keeps_it(
+    api, cli, models, runner, monkeypatch, tmp_path, is_cancelled
+):
+    def propose(_):
+        if is_cancelled:
+            fusewright.Client().cancel("mine")
+        return Say("STOP: Enough.")
+
+    script_timing(runner, monkeypatch, by_sleeps)
+    (tmp_path / "p.py").write_text(RUNNING_MAX)
+    (tmp_path / "mine.py").write_text(IN_PYTORCH.replace("cummax", "cummin"))
+    checking = Say(calls=(("write", json.dumps({"code": code()})), ("check", "{}")))
+    team(models, repair=[checking, Say("SUBMIT: 2\nSTOP: Done.")], propose=[propose])
+    api.staff(ready_llms({"ladder": "anthropic"}))
+    cli("send", "planner", "--problem", "p.py", "--from", "mine.py", "--id", "mine", "--out", "o")
+    receipt = json.loads((tmp_path / "o/receipt.json").read_text())
+    assert "This kernel is yours, mended" in receipt["summary"] and "running_max" in Path("o/kernel.py").read_text()
+    assert any("was cancelled" in note for note in receipt["notes"]) == is_cancelled
+    assert is_cancelled or [kept["run"] for kept in cli("kernels", "--json").json["kernels"]] == ["mine"]
