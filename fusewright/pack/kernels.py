@@ -38,7 +38,12 @@ class _Part:
     libraries: list[PackedLibrary] = field(default_factory=list)
     order: Sequence[str] = WIDEST_FIRST
     schema: str | None = None
+    requires: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def carried(self) -> dict[str, str]:
+        return self.kernel.files if self.about["origin"] or not self.about["is_live"] else {}
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,9 @@ class Packing:
     progress: Callable[[str], None]
 
     def contents(self, kernels: Sequence[Kernel]) -> Contents:
-        needs = {k.name: requirements({str(k.folder / "kernel.py"): k.source}, k.files) for k in kernels}
         parts = [self._part(kernel) for kernel in kernels]
         for part in parts:
-            self._try_out(part, parts)
+            self._try_out(part)
         packed = [
             PackedKernel(
                 name=part.kernel.name,
@@ -66,16 +70,17 @@ class Packing:
                 use=self._use(part),
                 libraries=tuple(part.libraries),
                 not_built=part.built.missing,
-                requires=needs[part.kernel.name],
+                requires=part.requires,
                 notes=tuple(part.notes),
             )
             for part in parts
         ]
-        return Contents(self._files(parts), packed, sorted({name for names in needs.values() for name in names}))
+        return Contents(self._files(parts), packed, sorted({name for part in parts for name in part.requires}))
 
     def _part(self, kernel: Kernel) -> _Part:
         self.progress(f"packing {kernel.name}")
-        part, receipt = _Part(kernel, self.runner.inspect(kernel.problem)), kernel.receipt
+        needs = requirements({str(kernel.folder / "kernel.py"): kernel.source}, {} if kernel.example else kernel.files)
+        part, receipt = _Part(kernel, self.runner.inspect(kernel.problem), requires=needs), kernel.receipt
         if receipt.dsl == "cpp":
             self._build(part)
         else:
@@ -90,6 +95,14 @@ class Packing:
             "on_gpu": receipt.machine.aim.device != "cpu",
             "reads_mode": any("training" in text for text in part.inspection.graph.assumptions),
         }
+        if (example := kernel.example) and example.origin:
+            try:
+                texts = {f"the module of {kernel.name}": example.script or f"import {example.origin[0]}"}
+                part.requires += requirements(texts, example.files)
+            except InputError as error:
+                _leave_out_reference(part, str(error))
+        elif kernel.is_function:
+            _leave_out_reference(part, "it is not a function at the top level of a file")
         text, why_not = self._ask(part, "describe")
         part.about |= json.loads(text or "{}")
         part.notes += [] if text else [f"it has no operator, since {why_not}"]
@@ -146,7 +159,7 @@ class Packing:
             return None
         raise NoKernelError(f"nothing was written, since the {isa} library of {kernel.name} is wrong; {fault}")
 
-    def _try_out(self, part: _Part, parts: Sequence[_Part]) -> None:
+    def _try_out(self, part: _Part) -> None:
         """Imports the package in the sandbox. A kernel whose operator differs from a plain call goes without one."""
         machine = part.inspection.prepared.machine
         if machine.emulates or (part.libraries and not any(library.verified for library in part.libraries)):
@@ -155,8 +168,14 @@ class Packing:
                 part.notes.append("its operator was not tried, since this machine cannot run the kernel")
             return
         self.progress(f"trying the operator of {part.kernel.name}")
-        _write(self.staging / "site" / self.package, self._files(parts))
-        found = self._ask(part, "try_out", str(self.staging / "site"), self.package, part.kernel.name)
+        _write(self.staging / "site" / self.package, self._files([part]))
+        try:
+            found = self._ask(part, "try_out", str(self.staging / "site"), self.package, part.kernel.name)
+        except NoKernelError as error:
+            if not part.about["origin"]:
+                raise
+            _leave_out_reference(part, f"a copy of it does not behave as it did ({error.__cause__})")
+            return self._try_out(part)
         if found["started"] and part.libraries:
             raise InputError(f"{part.kernel.name} starts a program ({found['started']}), so it needs more than torch")
         part.schema = found.get("schema")
@@ -175,7 +194,9 @@ class Packing:
             try:
                 return child.call(method, *args, prepared.problem.model_dump_json())
             except ChildError as error:
-                raise NoKernelError(f"nothing was written, since {part.kernel.name} fails as packed: {error}") from None
+                raise NoKernelError(
+                    f"nothing was written, since {part.kernel.name} fails as packed: {error}"
+                ) from error
 
     def _use(self, part: _Part) -> str:
         about = part.about
@@ -192,16 +213,25 @@ class Packing:
                 "operator.json": json.dumps(about) + "\n",
                 "receipt.json": kernel.receipt_text,
                 "original_kernel.py.txt": kernel.source,
-                **({"_script.py": kernel.example.script} if kernel.example and kernel.example.script else {}),
+                **(
+                    {"_script.py": kernel.example.script}
+                    if about["origin"] and kernel.example and kernel.example.script
+                    else {}
+                ),
                 **{f"lib/{path}": data for path, data in part.built.files.items()},
             }
             files |= {f"{kernel.name}/{path}": data for path, data in own.items()}
-            for path, text in kernel.files.items():
+            for path, text in part.carried.items():
                 if files.setdefault(f"{entries.CARRIED}/{path}", text) != text:
                     raise InputError(f"these kernels were made from two versions of {path}; pack them apart")
         uses = {part.kernel.name: self._use(part) for part in parts}
         functions = [part.kernel.name for part in parts if part.about["origin"]]
-        return files | entries.shared_files(self.version, uses, functions, any(part.kernel.files for part in parts))
+        return files | entries.shared_files(self.version, uses, functions, any(part.carried for part in parts))
+
+
+def _leave_out_reference(part: _Part, why: str) -> None:
+    part.about["origin"], part.requires = None, ()
+    part.notes.append(f"the package does not hold the function itself, so pass that to wrap(): {why}")
 
 
 def _write(folder: Path, files: Mapping[str, bytes | str]) -> None:

@@ -1,6 +1,7 @@
 """Reads a kernel's folder, and refuses one that its receipt does not vouch for. It runs none of its code."""
 
 import ast
+import contextlib
 import hashlib
 import keyword
 import re
@@ -16,7 +17,10 @@ from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.errors import InputError
 from fusewright.pack.entries import RESERVED
 from fusewright.pack.example import EXAMPLE, PICKLE
+from gpu_runner.problem.imports.finding import Search, find_imports
 from gpu_runner.problem.source import parse, read_source
+from orchestrator.settings import runs_folder
+from orchestrator.storage.run_folder import RunFolder
 from orchestrator.workflow.drivers.files import KERNEL, RECEIPT
 
 _REFERENCE = re.compile(r"^# The reference, which also serves every call.*\n", re.MULTILINE)
@@ -69,8 +73,9 @@ def read_kernel(folder: Path, name: str | None = None) -> Kernel:
     if reference := _reference_in(source):
         modes = receipt.model_dump(include={"eval", "tf32", "freeze", "backward", "dsl"})
         target = receipt.machine.aim.target if receipt.dsl == "triton" else None
-        problem = Problem(source=reference, filename=receipt.problem, target=target, **modes)
-        return Kernel(name, folder, source, receipt, text, problem)
+        files = _own_files(folder, source, receipt)
+        problem = Problem(source=reference, filename=receipt.problem, target=target, files=files, **modes)
+        return Kernel(name, folder, source, receipt, text, problem, files=files)
     example = _example(folder, receipt)
     return Kernel(name, folder, source, receipt, text, example.problem, example, example.files)
 
@@ -93,6 +98,22 @@ def _reference_in(source: str) -> str | None:
     ends = [*re.finditer(r"(?m)^# The LLM's code\.$", rest)][:1] or [*re.finditer(r"(?m)^def _fits_*\(", rest)][-1:]
     futures = [s for s in parse(source, KERNEL).body if isinstance(s, ast.ImportFrom) and s.module == "__future__"]
     return "\n".join([*map(ast.unparse, futures), rest[: ends[0].start()].strip(), ""]) if ends else None
+
+
+def _own_files(folder: Path, source: str, receipt: Receipt) -> dict[str, str]:
+    """Finds the user's modules as they were when the kernel was verified: in its run, or else where they are now."""
+    if not receipt.imports:
+        return {}
+    found = find_imports(source, Search.here().then(Search.around(folder / KERNEL))).files
+    with contextlib.suppress(InputError):
+        problem = RunFolder.open(runs_folder() / receipt.run_id).run.problem
+        found |= problem.files | problem.kernel_files
+    for path, digest in receipt.imports.items():
+        if path not in found:
+            raise InputError(f"{folder / KERNEL} imports {path}; run this from the folder that holds that")
+        if sha256(found[path]) != digest:
+            raise InputError(f"{path} has changed since {folder / KERNEL} was made from it; optimize it again")
+    return {path: found[path] for path in receipt.imports}
 
 
 def _example(folder: Path, receipt: Receipt) -> Example:

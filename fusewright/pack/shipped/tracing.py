@@ -84,7 +84,8 @@ class Tracer:
         calls = [call for call in about["calls"] if call["given"] == forms]
         for name, path in about["state"].items():
             values[name] = follow(module, path)
-        cause = self._difference(module, values) if calls else "its operator was not made for these kinds of arguments"
+        cause = "its operator was not made for these kinds of arguments"
+        cause = self._difference(operator, module, values) if calls else cause
         if cause:
             _warn(self.number, cause)
             return reference(module)(*args, **kwargs)
@@ -100,13 +101,12 @@ class Tracer:
             results[name] = values[own]
         return unflatten(calls[0]["result"], results, self.classes)
 
-    def _difference(self, module: Any, values: dict[str, Any]) -> str:
-        assert self.operator
-        about = self.operator.about
+    def _difference(self, operator: Operator, module: Any, values: dict[str, Any]) -> str:
+        about = operator.about
         if torch.is_autocast_enabled("cuda" if about["on_gpu"] else "cpu"):
             return "autocast is on"
         needs_gradients = any(isinstance(value, torch.Tensor) and value.requires_grad for value in values.values())
-        if needs_gradients and torch.is_grad_enabled() and self.operator.declared:
+        if needs_gradients and torch.is_grad_enabled() and operator.declared:
             return "this call needs gradients, and the kernel is forward only (try torch.no_grad())"
         for name, path in about["state"].items():
             if not isinstance(values[name], torch.Tensor):

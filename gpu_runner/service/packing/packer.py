@@ -1,6 +1,7 @@
 """The child that finds a kernel's C++ and compiles it for a package. The kernel may be anyone's code."""
 
 import contextlib
+import copy
 import hashlib
 import importlib
 import json
@@ -18,7 +19,7 @@ from agent_runtime.contracts.problem import Problem
 from gpu_runner.compiler.runtime.build import _compiler
 from gpu_runner.problem.loading import Loaded, construct, kernel_factory, load_problem, run_module
 from gpu_runner.service.packing.describing import Call, NoOperatorError, describe
-from gpu_runner.service.packing.trial import try_operator
+from gpu_runner.service.packing.trial import require_alike, try_operator
 
 _recorded: list[tuple[list[str], str]] = []
 
@@ -61,22 +62,28 @@ class Packer:
 
     def try_out(self, folder: str, package: str, name: str, problem: str) -> dict[str, str]:
         """Imports the package and calls a kernel as a user would. Returns the operator's schema, and any faults."""
-        loaded = load_problem(Problem.model_validate_json(problem), self.device, self.folder)
-        original, started = loaded.model(), list[str]()
+        started = list[str]()
         events = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn")
         sys.addaudithook(lambda event, args: started.append(str(args[0])[:80]) if event in events else None)
         sys.path.insert(0, folder)
         packed = importlib.import_module(f"{package}.{name}")
+        during_import = started[:]
+        loaded = load_problem(Problem.model_validate_json(problem), self.device, self.folder)
+        original, calls = loaded.model(), _calls(loaded)
+        started[:] = during_import  # What the problem's own code starts is not the package's doing.
         if not loaded.problem.live:
             module = construct(packed.ModelNew, loaded.init_args(), self.device, loaded.problem)
         elif packed.ABOUT["kind"] == "module":
             module = packed.wrap(original)
+        elif packed.ABOUT["origin"]:
+            require_alike(getattr(packed, name).__wrapped__, original.function, calls)
+            module = getattr(packed, name).module
         else:
-            module = (getattr(packed, name) if packed.ABOUT["origin"] else packed.wrap(original.function)).module
-        for args, kwargs in _calls(loaded):
+            module = packed.wrap(original.function).module
+        for args, kwargs in copy.deepcopy(calls):
             module.forward(*args, **kwargs)
         found = {"started": next(iter(started), "")}
-        return found | (try_operator(packed, module, _calls(loaded), loaded.problem.backward) if packed.op else {})
+        return found | (try_operator(packed, module, calls, loaded.problem.backward) if packed.op else {})
 
     def link(self, compiler: list[str], units: list[str], helpers: str) -> torch.Tensor | str:
         """Returns a library's bytes, or the compiler's first error. Objects are shared with the earlier calls."""

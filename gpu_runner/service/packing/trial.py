@@ -20,6 +20,18 @@ def try_operator(packed: ModuleType, module: Any, calls: list[Call], trains: boo
     return {"schema": str(packed.op._schema)}
 
 
+def require_alike(copied: Any, original: Any, calls: list[Call]) -> None:
+    """Raises unless the package's copy of a function gives what the original gave. Its globals are made afresh."""
+
+    def effects(function: Any, call: Call) -> list[torch.Tensor]:
+        torch.manual_seed(0)
+        args, kwargs = copy.deepcopy(call)
+        return tensors_in((function(*args, **kwargs), args, kwargs))
+
+    for call in calls:
+        torch.testing.assert_close(effects(copied, call), effects(original, call), equal_nan=True)
+
+
 def _compare(packed: ModuleType, module: Any, call: Call, trains: bool) -> None:
     state, operator = copy.deepcopy(module.state_dict()), packed.TRACER.operator
     real, given = operator.op, list[tuple[Any, ...]]()
