@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
 from agent_runtime.units import show_bytes
-from gpu_runner.problem.imports.importing import throwaway_imports
+from gpu_runner.problem.imports.importing import leaving_no_fakes
 from gpu_runner.problem.loading import load_problem, tensors_in
 from gpu_runner.problem.operators import kind_of
 from gpu_runner.problem.source import apply_edits, assignments, parse, whole_number
@@ -135,7 +135,7 @@ def measure(problem: Problem, folder: str) -> Footprint:
     init_args: list[Any] = []
     state: list[torch.Tensor] | None = None
     # Whatever goes wrong here happens again in the real run, which reports it.
-    with contextlib.suppress(Exception), throwaway_imports(), FakeTensorMode(allow_non_fake_inputs=True):
+    with contextlib.suppress(Exception), leaving_no_fakes(), FakeTensorMode(allow_non_fake_inputs=True):
         with setup:
             loaded = load_problem(problem, "cpu", folder)
             inputs, init_args, model = loaded.inputs(0), loaded.init_args(), loaded.model()

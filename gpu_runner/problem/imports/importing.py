@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from agent_runtime.contracts.own_files import top_name
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
+from gpu_runner.problem.imports.caches import forget_fakes
 from gpu_runner.problem.source import on_cpu, without_encoding_line
 
 
@@ -57,8 +58,8 @@ class _Finder(importlib.abc.MetaPathFinder):
             spec.submodule_search_locations = [str(Path(self.root, name)), *parts]
         return spec
 
-    def take_modules(self) -> dict[str, types.ModuleType]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in self.names}
+    def modules(self) -> dict[str, types.ModuleType]:
+        return {name: each for name, each in list(sys.modules.items()) if name.partition(".")[0] in self.names}
 
 
 _OWN = _Finder()
@@ -70,7 +71,9 @@ def offer_files(problem: Problem, device: str, folder: str, to_kernel: bool = Fa
     _OWN.searched, _OWN.device = problem.searched, device
     if files == _OWN.files and (not files or Path(_OWN.root).is_dir()):
         return
-    if _OWN.take_modules() and (tracer := sys.modules.get("torch._dynamo.symbolic_convert")):
+    for name in _OWN.modules():
+        del sys.modules[name]
+    if _OWN.files and (tracer := sys.modules.get("torch._dynamo.symbolic_convert")):
         getattr(getattr(tracer, "_import_module", None), "cache_clear", list)()  # Dynamo keeps modules by name.
     _OWN.files, _OWN.names = {}, set()
     if taken := [path for path in files if top_name(path) in sys.modules]:
@@ -86,15 +89,12 @@ def offer_files(problem: Problem, device: str, folder: str, to_kernel: bool = Fa
 
 
 @contextlib.contextmanager
-def throwaway_imports() -> Iterator[None]:
-    """Imports the user's modules afresh and then drops them, for a run that may leave fake tensors in their caches."""
-    files, kept = _OWN.files, _OWN.take_modules()
+def leaving_no_fakes() -> Iterator[None]:
+    """Surrounds a run on fake or hollow tensors, which the user's modules may have cached."""
     try:
         yield
     finally:
-        _OWN.take_modules()
-        if _OWN.files is files:
-            sys.modules.update(kept)
+        forget_fakes(list(_OWN.modules().values()))
 
 
 def imported_file(path: str) -> tuple[str, str] | None:

@@ -14,6 +14,11 @@ from gpu_runner.problem.loading import run_problem
 
 _Parameter = inspect.Parameter
 _COPY = f"    def __init__(self):\n        vars(self).update(vars(copy.deepcopy({TARGET})))"
+_DEFAULT = """import inspect
+
+
+def _default(function, name):
+    return inspect.signature(function).parameters[name].default"""
 
 
 class _Example(NamedTuple):
@@ -28,14 +33,17 @@ class _Positional(NamedTuple):
     """A call that is recast to take its arguments by position, as a problem's do."""
 
     parameters: list[str]
+    optional: list[str]
     passed: list[str]
     values: list[str]
     is_as_declared: bool
     """Whether the callee itself takes `values` by position."""
 
-    def method(self, name: str, callee: str) -> str:
+    def method(self, name: str, callee: str, declarer: str) -> str:
+        """The defaults are read from `declarer` on import, so that they follow an edit of it."""
+        parameters = [f'{p}=_default({declarer}, "{p}")' if p in self.optional else p for p in self.parameters]
         call = f"{'' if name == '__init__' else 'return '}{callee}({', '.join(self.passed)})"
-        return f"    def {name}({', '.join(['self', *self.parameters])}):\n        {call}"
+        return f"    def {name}({', '.join(['self', *parameters])}):\n        {call}"
 
 
 def wrapped(problem: Problem, device: str, folder: str) -> tuple[str, str]:
@@ -53,7 +61,7 @@ def wrapped(problem: Problem, device: str, folder: str) -> tuple[str, str]:
     if is_class:
         advice = "give the constructor's arguments with --init '64, eps=1e-5', or define get_init_inputs() beside it"
         init = _positional(target.__init__, made, True, f"{shown} cannot be constructed", advice)
-        methods += [] if init.is_as_declared else [init.method("__init__", "super().__init__")]
+        methods += [] if init.is_as_declared else [init.method("__init__", "super().__init__", f"{TARGET}.__init__")]
         makers += [_maker("get_init_inputs", made, init)] if init.values else []
     elif f"def {INIT_EXAMPLE}(" in problem.source:
         raise InputError(f"--init gives a class its constructor's arguments, and {shown} is not a class")
@@ -62,10 +70,12 @@ def wrapped(problem: Problem, device: str, folder: str) -> tuple[str, str]:
     callee = target.forward if is_module else target
     call = _positional(callee, example, is_class, f"the example inputs do not fit {shown}", "see --inputs")
     if not (is_module and call.is_as_declared):
-        methods.append(call.method("forward", "super().forward" if is_module else TARGET))
+        ways = ("super().forward", f"{TARGET}.forward") if is_module else (TARGET, TARGET)
+        methods.append(call.method("forward", *ways))
     base = TARGET if is_class else f"type({TARGET})" if is_module else "torch.nn.Module"
     model = f"class Model({base}):\n" + ("\n\n".join(methods) or "    pass")
-    parts = [problem.source.rstrip(), *(["import copy"] if _COPY in methods else []), model]
+    support = (["import copy"] if _COPY in methods else []) + ([_DEFAULT] if "=_default(" in model else [])
+    parts = [problem.source.rstrip(), *support, model]
     source = "\n\n\n".join([*parts, _maker("get_inputs", example, call), *makers]) + "\n"
     if is_class:
         return source, f"`ModelNew` derives from {shown}, and is constructed and called as that is"
@@ -117,7 +127,8 @@ def _positional(callee: Callable[..., Any], example: _Example, has_self: bool, f
     given = max((k + 1 for k, slot in enumerate(slots) if slot.value), default=0)
     required = max((k + 1 for k, slot in enumerate(slots) if not slot.default), default=0)
     return _Positional(
-        [slot.name if k < required else f"{slot.name}={slot.default}" for k, slot in enumerate(slots)],
+        [slot.name for slot in slots],
+        [slot.name for slot in slots[required:]],
         [f"{slot.name}={slot.name}" if slot.by_name else slot.name for slot in slots],
         [str(slot.value or slot.default) for slot in slots[:given]],
         not any(slot.by_name for slot in slots[:given]),

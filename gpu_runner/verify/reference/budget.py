@@ -4,7 +4,7 @@ import contextlib
 
 from agent_runtime.contracts.problem import Problem
 from gpu_runner.problem.hollow import Hollow
-from gpu_runner.problem.imports.importing import throwaway_imports
+from gpu_runner.problem.imports.importing import leaving_no_fakes
 from gpu_runner.problem.loading import load_problem
 from gpu_runner.problem.results import mutable_state, outputs_of
 from gpu_runner.problem.sizing import Footprint
@@ -20,7 +20,7 @@ def needed_bytes(problem: Problem, footprint: Footprint, folder: str) -> int:
     if problem.backward or not is_worth_slicing(problem, footprint.given_bytes, folder):
         return footprint.needed_bytes
     # Whatever goes wrong here happens again in the real run, which reports it.
-    with contextlib.suppress(Exception), throwaway_imports(), Hollow():
+    with contextlib.suppress(Exception), leaving_no_fakes(), Hollow():
         loaded = load_problem(problem, "cpu", folder)
         model, inputs = loaded.model(), loaded.inputs(0)
         versions = {name: tensor._version for name, tensor in mutable_state(model, inputs).items()}

@@ -162,8 +162,10 @@ def test_a_kernels_files_do_not_reach_the_reference(project):
 
 
 def test_a_modules_tensors_are_real_and_the_same_in_every_load(project):
-    own = "import functools, torch\nT = torch.randn(32, device='cuda')\nones = functools.cache(torch.ones)\n"
-    own += "def f(x):\n    return T * ones(32)"
+    own = "import functools, torch\nT = torch.randn(32, device='cuda')\n"
+    own += "ones = functools.cache(lambda n: torch.ones(n))\n"
+    own += "kept = {}\n"
+    own += "def f(x):\n    return T * ones(32) * kept.setdefault(1, torch.ones(1))"
     problem = Problem(source=PROBLEM.format(imports="from own import f\nU = torch.rand(1)"), files={"own.py": own})
     folder, results = str(project({})), []
     for _ in range(2):
@@ -172,6 +174,14 @@ def test_a_modules_tensors_are_real_and_the_same_in_every_load(project):
             results.append([*each.model()(None).tolist(), each.module.U.item()])
         del sys.modules["own"]
     assert results == [results[0]] * 4
+
+
+def test_a_module_runs_once_since_it_may_register_things(project):
+    own = "import torch\ntorch.library.define('own_once::a', '(Tensor x) -> Tensor')\nf = lambda x: x + 1"
+    problem = Problem(source=PROBLEM.format(imports="from own import f"), files={"own.py": own})
+    module = load_problem(problem, "cpu", str(project({}))).module
+    assert sizing.measure(problem, str(project({}))).complete
+    assert sys.modules["own"].f is module.f
 
 
 def test_errors_name_the_users_file_and_where_we_looked(project):
@@ -249,6 +259,17 @@ def test_a_named_function_becomes_a_kernel_that_follows_its_package(cli, project
     assert any("your own own" in note for note in done.json["notes"])
     assert all(gate["passed"] for gate in done.json["attempts"][0]["gates"])
     assert "from own.ops import scale" in (folder / "out/scale/kernel.py").read_text()
+
+
+def test_a_stack_gets_the_files(api, cli, project):
+    kernel = PROBLEM.format(imports="from own import f").replace("Model", "ModelNew").replace("f(x)", "f(x) + 1")
+    project({"own.py": "def f(x):\n    return x * 2", "new.py": kernel})
+    api.staff()
+    named = ("--problem", "own:f", "--inputs", "torch.randn(8, 32)")
+    done = cli("send", "verifier", *named, "--kernel", "new.py", "--no-timing", "--allow-op", "*", "--json")
+    assert done.code == 1, done
+    gates = done.json["payload"]["verdict"]["gates"]
+    assert [(gate["gate"], gate["passed"]) for gate in gates] == [("build", True), ("values", False)]
 
 
 def test_a_kernels_helper_is_checked_against_the_problems_package(cli, project):
