@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,14 +32,17 @@ if TYPE_CHECKING:
 
 
 class Optimized(NamedTuple):
-    module: "torch.nn.Module"
+    module: Any
+    """The replacement: a module for a module, and a function for a function."""
     receipt: Receipt
 
 
 def optimize(
-    module: "torch.nn.Module",
-    example_inputs: Any,
+    module: "torch.nn.Module | Callable[..., Any]",
+    example_inputs: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
     *,
+    dynamic_shapes: Any = None,
     out: str | os.PathLike[str] | None = None,
     budget: SearchBudget | None = None,
     freeze: bool = False,
@@ -47,11 +50,15 @@ def optimize(
     start_from: str | os.PathLike[str] | None = None,
     progress: Progress | None = on_stderr,
 ) -> Optimized:
-    """Return a drop-in replacement for `module` whose forward pass is a verified kernel, and its receipt.
+    """Return a drop-in replacement for a module or a function, which runs a verified kernel, and its receipt.
 
-    `example_inputs` is a tensor, or a tuple of forward's positional arguments. The kernel serves calls like
-    those, at any batch size, when no gradient is needed; any other call runs the original code and warns once.
-    If the outcome is `unchanged`, `module` itself is returned.
+    `example_inputs` is a tensor or a tuple of positional arguments, and `kwargs` holds any keyword arguments. For
+    several examples, give a list of `Call`: each is verified, and the first is tuned and timed. The kernel serves calls
+    like those, however their arguments are passed, when no gradient is needed; any other call runs the original code
+    and warns once. If the outcome is `unchanged`, `module` itself is returned.
+
+    The batch size may vary, and so may any size or integer that differs between the examples or that
+    `torch._dynamo.mark_dynamic` has marked. `dynamic_shapes` says exactly which vary, as it does for `torch.export`.
 
     With `backward=True` the replacement trains: the kernel also gives the gradients of the float inputs and of the
     parameters that require them now. Both passes are checked, and timed together.
@@ -90,7 +97,7 @@ def optimize(
         from gpu_runner.live import drop_in, original_of, problem_from
 
         original = original_of(module)
-        problem = problem_from(original, example_inputs, Path(scratch), bool(backward))
+        problem = problem_from(original, example_inputs, Path(scratch), bool(backward), kwargs, dynamic_shapes)
         problem = problem.model_copy(update={"freeze": bool(freeze), "start_from": given})
         limits = budget.model_dump(exclude_unset=True) if budget else {}
         folder = RunFolder.create(runs_folder(), Run(problem=problem, airgap=not budget, budget=limits, recalls=True))

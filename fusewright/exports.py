@@ -3,6 +3,7 @@
 from agent_runtime.analysis.contracts import Analysis, Comparison, Findings, Narration, Recommendation, Report
 from agent_runtime.analysis.digest import Digest
 from agent_runtime.contracts.asking import Approval, Evidence, Note, Result
+from agent_runtime.contracts.call import Call
 from agent_runtime.contracts.conversation import SearchBudget
 from agent_runtime.contracts.packing import PackReceipt
 from agent_runtime.contracts.receipt import Receipt
@@ -34,6 +35,7 @@ __all__ = [
     "Analysis",
     "Approval",
     "BudgetError",
+    "Call",
     "Client",
     "Comparison",
     "Context",

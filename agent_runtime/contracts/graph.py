@@ -125,6 +125,20 @@ class Training(Contract):
     """Its only symbols are the flags. `Graph.backward` adds the forward graph's."""
 
 
+class Signature(Contract):
+    """How a kernel declares the parameters of `forward` and passes them on, as Python text."""
+
+    declared: str
+    """Such as `a, b, mask=None, *, eps=1e-06`. A default that cannot be printed is `...`."""
+    unpacking: str = ""
+    """If a parameter's name would hide one that the kernel uses, a statement that binds the call to other names."""
+    passed: str
+    """Such as `a, b, mask, eps=eps`."""
+    given: tuple[tuple[str, str], ...]
+    """The parameters that the example call gave, each after what passes it: nothing, `eps=`, `*` or `**`."""
+    defaults: dict[str, str] = {}
+
+
 class Graph(Contract):
     version: int = 1
     """A graph older than `GRAPH_VERSION` lacks what a kernel needs, so the runner exports the problem again."""
@@ -146,7 +160,11 @@ class Graph(Contract):
     is_forward_half: bool = False
     """Whether it is the forward graph of a training step under torch.compile. A kernel's has `training` instead."""
     parameters: tuple[str, ...] | None
-    """The names of `forward`'s parameters, or None if it must take `*args`."""
+    """The names that `forward`'s parameters have in the kernel, or None if it takes `*args, **kwargs`."""
+    signature: Signature | None = None
+    """This is None if the names say it all."""
+    is_function: bool = False
+    """Whether the module only calls a function, which is its `function`."""
     assumptions: tuple[str, ...] = ()
     """Python conditions on all that the export took as constant: scalar arguments, modes, settings."""
     size_conditions: tuple[str, ...] = ()
@@ -170,6 +188,25 @@ class Graph(Contract):
     def trains(self) -> bool:
         """Whether it serves calls that need gradients. An outline may, and has no backward graph."""
         return any(given.requires_grad for given in self.inputs)
+
+    @property
+    def passed(self) -> str:
+        """The arguments with which a method of the kernel passes its call on."""
+        if self.signature:
+            return self.signature.passed
+        return "*args, **kwargs" if self.parameters is None else ", ".join(self.parameters)
+
+    @property
+    def passed_as_in_example(self) -> str:
+        """The same for a call that the guards admit, without the defaults that the example call left out."""
+        return ", ".join(map("".join, self.signature.given)) if self.signature else self.passed
+
+    def head(self, method: str) -> list[str]:
+        """Returns the first line of a method that takes what `forward` does, and any that its body starts with."""
+        declared, unpacking = (
+            (self.signature.declared, self.signature.unpacking) if self.signature else (self.passed, "")
+        )
+        return [f"def {method}({', '.join(filter(None, ['self', declared]))}):", *filter(None, [unpacking])]
 
     def on(self, device: str) -> "Graph":
         """Returns the same graph for another device than the one that it was exported on."""

@@ -42,6 +42,10 @@ class LiveModule(Contract):
     graph: Graph
     skeleton: str = ""
     """Code that builds the module's layers and settings without its weights, for its kernel to be kept with."""
+    calls: tuple[str, ...] = ()
+    """Labels for the other calls in that file, which the gates check too: further examples, and other sizes."""
+    call: int = 0
+    """Which call is loaded. The first example is 0, and the others count from 1."""
 
 
 class GivenKernel(Contract):

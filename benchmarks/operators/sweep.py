@@ -77,7 +77,7 @@ def _graph(samples: Sequence[Sample]) -> Graph | None:
     """Exports at fixed shapes and with no guards on settings, which takes a fraction of `capture`'s time."""
     inputs = [copy_of(tensor) for sample in samples for tensor in sample.tensors]
     try:
-        _, captured = at_fixed_shapes(Batch(samples), inputs, argument_paths(inputs, None), _no_settings())
+        _, captured = at_fixed_shapes(Batch(samples), inputs, argument_paths({"args": inputs}), _no_settings())
         return Graph(version=GRAPH_VERSION, device="cpu", parameters=None, **captured.fields)
     except Exception:  # noqa: BLE001  Export has no one error type.
         return None

@@ -229,7 +229,7 @@ def run_problem(problem: Problem, device: str, folder: str) -> types.ModuleType:
 
 def load_problem(problem: Problem, device: str, folder: str) -> Loaded:
     if problem.live:
-        return Loaded(problem, _live_module(problem.live.path), device)
+        return Loaded(problem, _live_module(problem.live.path, problem.live.call), device)
     module = run_problem(problem, device, folder)
     if not hasattr(module, "Model"):
         classes = [name for name, c in vars(module).items() if inspect.isclass(c) and c.__module__ == module.__name__]
@@ -272,11 +272,11 @@ def blank_instance(mixin: type, base: type, members: dict[str, Any]) -> torch.nn
     return shallow
 
 
-def _live_module(path: str) -> types.ModuleType:
+def _live_module(path: str, call: int) -> types.ModuleType:
     """Loads a live module from its pickle, which is safe because the Python API's trusted caller wrote it."""
     with open(path, "rb") as file:
-        search_path, model, inputs = cloudpickle.load(file)
+        search_path, model, *calls = cloudpickle.load(file)
     sys.path += [entry for entry in search_path if entry not in sys.path]
     module = types.ModuleType("live")
-    vars(module).update(Model=lambda: cloudpickle.loads(model), get_inputs=lambda: cloudpickle.loads(inputs))
+    vars(module).update(Model=lambda: cloudpickle.loads(model), get_inputs=lambda: cloudpickle.loads(calls[call]))
     return module

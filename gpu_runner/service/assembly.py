@@ -108,7 +108,11 @@ def _guard(program: Program, defined: set[str], unfused: str) -> str:
     for k, variant in enumerate((program, *program.variants)):
         own = variant_method(graph, k)
         targets[id(variant)] = own if own in defined else method_of(graph)
-    return guarded_methods(program, lambda each: [f"return super().{targets[id(each)]}({signature(graph)})"], unfused)
+
+    def call(variant: Program) -> list[str]:
+        return [f"return super().{targets[id(variant)]}({variant.graph.passed_as_in_example})"]
+
+    return guarded_methods(program, call, unfused)
 
 
 def _guard_only(graph: Graph, extends: bool, in_eval: bool) -> Graph:

@@ -239,7 +239,7 @@ class Runner:
         if not (problem.live or machine.emulates):
             ask_reference(child, "check_size", problem.model_dump_json(), device, self.sandbox.settings.memory_bytes)
         shapes = ask_reference(child, "run_once", problem.model_dump_json(), device)
-        serves += ask_reference(child, "listed_shapes")
+        serves += problem.live.calls if problem.live else ask_reference(child, "listed_shapes")
         return Prepared(
             problem=problem,
             machine=machine,

@@ -141,6 +141,8 @@ def _arguments(graph: Graph, inputs: Sequence[Input]) -> list[str]:
             return value
         raise NoKernelError(f"the value of its argument {path} is not recorded")
 
+    if graph.signature:
+        return [prefix + printed(name) for prefix, name in graph.signature.given]
     return [f"*{printed('args')}"] if graph.parameters is None else [*map(printed, graph.parameters)]
 
 

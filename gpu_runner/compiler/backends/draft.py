@@ -23,9 +23,9 @@ def render_draft(program: Program, backwards: Sequence[Program], backend: Backen
     methods = []
     for k, (variant, body) in enumerate(zip((program, *program.variants), bodies, strict=True)):
         lines = body.lines(launches, f"super().forward({given})")
-        head = f"def {variant_method(program.graph, k)}({', '.join(filter(None, ['self', given]))}):"
+        head, *unpacking = program.graph.head(variant_method(program.graph, k))
         summary = [f'"""The guard sends it the calls with {_calls_of(variant, program)}."""'] if k else []
-        methods.append("\n".join([head, *indented([*summary, *_bindings(variant, lines), *lines])]))
+        methods.append("\n".join([head, *indented([*summary, *unpacking, *_bindings(variant, lines), *lines])]))
     model = "class ModelNew(Model):\n" + textwrap.indent("\n\n".join(methods), "    ")
     code = "\n\n\n".join(filter(None, [rendered.as_written.definitions, *functions, model]))
     helpers = python_helpers(code, dsl)

@@ -131,7 +131,7 @@ def variant_method(graph: Graph, number: int) -> str:
 
 
 def signature(graph: Graph) -> str:
-    return ", ".join(graph.parameters) if graph.parameters is not None else "*args, **kwargs"
+    return graph.passed
 
 
 def guarded_methods(program: Program, body: Callable[[Program], Iterable[str]], reference: str) -> str:
@@ -143,8 +143,7 @@ def guarded_methods(program: Program, body: Callable[[Program], Iterable[str]], 
         if k == len(program.variants):
             otherwise = ["_fall_back(self, locals())", f"return {reference}"]
         lines = [*_checks(variant), "if not covered:", *indented(otherwise), *body(variant)]
-        head = f"def {variant_method(program.graph, k)}({', '.join(filter(None, ['self', given]))}):"
-        methods.append("\n    ".join([head, *lines]))
+        methods.append("\n    ".join([*program.graph.head(variant_method(program.graph, k)), *lines]))
     constructor = _CONSTRUCTOR.format(init_args=program.graph.init_args) if program.graph.init_args else ""
     return constructor + textwrap.indent("\n\n".join(methods), "    ")
 

@@ -9,7 +9,7 @@ import itertools
 import linecache
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,20 +24,22 @@ from agent_runtime.contracts.schedule import Splitting
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.decompositions import decomposed, decompositions
 from gpu_runner.compiler.frontend.encode import Encoder, NeedsFixedShapesError
-from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, scalar_assumptions, signature_of
+from gpu_runner.compiler.frontend.guards.assumptions import argument_paths, scalar_assumptions
 from gpu_runner.compiler.frontend.guards.printer import Guards
 from gpu_runner.compiler.frontend.joint.halves import with_halves
 from gpu_runner.compiler.frontend.joint.inputs import Differentiation, needing_gradients
 from gpu_runner.compiler.frontend.layouts import Layout, layouts_of
-from gpu_runner.compiler.frontend.sizes.lifting import KEYWORD, Lifting, held_by
+from gpu_runner.compiler.frontend.sizes.lifting import KEYWORD, Lifting, held_by, taking_inputs
 from gpu_runner.compiler.frontend.sizes.moving import Instance, Moving, NotGeneralError, Varying, dimension
 from gpu_runner.compiler.frontend.sizes.regions import holds, names_in, with_checked_batches
+from gpu_runner.compiler.frontend.sizes.tables import tables_in
 from gpu_runner.compiler.frontend.symbols import UnknownSizeError
 from gpu_runner.compiler.lowering.lower import Lowered
 from gpu_runner.problem.cases import copied, resized
 from gpu_runner.problem.dropout import with_masks
 from gpu_runner.problem.fp8 import computable
 from gpu_runner.problem.hollow import is_hollow
+from gpu_runner.problem.keywords import called
 from gpu_runner.problem.loading import describe, tensors_in
 
 
@@ -49,20 +51,22 @@ def capture(
     module_globals: Mapping[str, Any] | None = None,
     varying: Varying | None = None,
     backward: bool = False,
+    static: Collection[int] = (),
 ) -> Graph:
     """Exports `model` with its guards, and leaves it unchanged. The kernel checks `init_args` only if given. Raises
     `NotGeneralError` if the graph cannot be symbolic in the sizes that are `varying`. With `backward`, the kernel also
-    gives the gradients of the float arguments and the trainable parameters."""
-    parameters = signature_of(model.forward, len(inputs))
+    gives the gradients of the float arguments and the trainable parameters. The tensor arguments at the `static`
+    positions have no batch."""
     own = Instance(model, inputs, init_args, module_globals or {})
-    with torch.no_grad(), quiet(), without_own_hooks(model):
-        whole = _capture(own, parameters, varying, backward)
+    with torch.no_grad(), quiet(), without_own_hooks(model), generators_restored(device):
+        whole = _capture(own, varying, backward, static)
         # Where a batch of one takes another path, as `squeeze()` does, it gets a graph of its own.
         single = None
         if whole.single and not varying:
             with contextlib.suppress(Exception):  # The model itself may refuse one, as BatchNorm does in training.
-                single = _capture(own._replace(inputs=whole.single), parameters, None, backward, dynamic=False)
-    common: dict[str, Any] = {"version": GRAPH_VERSION, "device": device, "parameters": parameters}
+                single = _capture(own._replace(inputs=whole.single), None, backward, dynamic=False)
+    common: dict[str, Any] = {"version": GRAPH_VERSION, "device": device, "is_function": own.is_function}
+    common |= {"parameters": own.binding().names, "signature": own.binding().printed()}
     common["namespace"] = namespace_of(own.module_globals)
     return Graph(**common, **whole.fields, variants=(Graph(**common, **single.fields),) if single else ())
 
@@ -88,30 +92,32 @@ class _Call(NamedTuple):
     settings: Guards
     lifting: Lifting | None = None
     differentiation: Callable[[Sequence[Input]], Differentiation] | None = None
+    static: Collection[int] = ()
+    """The positions of the tensor arguments whose leading size is no batch."""
 
 
 def _capture(
-    own: Instance, parameters: tuple[str, ...] | None, varying: Varying | None, backward: bool, dynamic: bool = True
+    own: Instance, varying: Varying | None, backward: bool, static: Collection[int] = (), dynamic: bool = True
 ) -> _Captured:
-    model, inputs = own.model, own.inputs
-    scalars, paths = list(scalar_assumptions(inputs, parameters)), argument_paths(inputs, parameters)
+    model, inputs, binding = own.model, own.inputs, own.binding()
+    scalars, paths = list(scalar_assumptions(binding.arguments)), argument_paths(binding.arguments)
     try:
         with torch.set_grad_enabled(backward):
             given = needing_gradients(inputs) if backward else tree_map_only(Tensor, copied, inputs)
             settings = Guards(model, given, own.module_globals)
     except NoKernelError:
-        with _state_restored(model):  # If the model fails by itself, that is the error to report.
-            model(*tree_map_only(Tensor, copied, inputs))
+        with state_restored(model):  # If the model fails by itself, that is the error to report.
+            called(model, tree_map_only(Tensor, copied, inputs))
         raise
-    lifting = None
+    own, lifting = own._replace(homes=settings.homes), None
     if varying:
         held, known = held_by(model, settings.tensors), settings.conditions(settings.tensors.values())
-        moving = Moving(varying, own, parameters, [*paths, *(each.paths[0] for each in held)], [*scalars, *known])
+        moving = Moving(varying, own, [*paths, *(each.paths[0] for each in held)], [*scalars, *known])
         if moving.unstable:
             raise NotGeneralError(f"`{moving.unstable[0]}` depends on the size")
-        lifting = Lifting(own, parameters, moving, held)
-    differentiation = functools.partial(Differentiation, own, parameters, settings) if backward else None
-    call, found = _Call(model, inputs, paths, settings, lifting, differentiation), None
+        lifting = Lifting(own, moving, held)
+    differentiation = functools.partial(Differentiation, own, settings) if backward else None
+    call, found = _Call(model, inputs, paths, settings, lifting, differentiation, static), None
     # Export has no one error type; a fixed batch gets its own try and report.
     with contextlib.suppress(Exception):
         found = _dynamic(call) if dynamic else None
@@ -120,7 +126,8 @@ def _capture(
     conditions = [*scalars, *settings.conditions(lifted), *fields.get("assumptions", ())]
     if backward or _makes_floats(exported.program):
         conditions.append(f"torch.get_default_dtype() is {torch.get_default_dtype()}")
-    fields["assumptions"] = tuple(map(lifting.moving.rewritten, conditions) if lifting else conditions)
+    rewritten = map(lifting.moving.rewritten, conditions) if lifting else conditions
+    fields["assumptions"] = (*binding.on_omitted(), *rewritten)
     fields["init_args"] = lifting.moving.init_args if lifting else own.made_from()
     return _Captured(fields, single)
 
@@ -150,7 +157,7 @@ def _encoded(call: _Call, exported: _Exported) -> tuple[Encoder, dict[str, Any]]
         return encoder, fields
     differentiation = call.differentiation(fields["inputs"])
     assumptions = tuple(differentiation.conditions())
-    with _state_restored(call.model), torch.backends.cudnn.flags(enabled=False):
+    with state_restored(call.model), torch.backends.cudnn.flags(enabled=False):
         halves, primals = differentiation.trace(encoder, fields)
     # That trace may have fixed a size, or related two.
     encoder = Encoder(exported.program, call.inputs, call.paths, call.settings, call.lifting)
@@ -201,6 +208,7 @@ def _export(call: _Call, dynamic: bool) -> _Exported:
     moves = lifting.moving.meanings if lifting else {}
     given = zip(call.paths, tensors_in(call.inputs), strict=True)
     free = [dynamic and tensor.dim() > 0 and dimension(path, 0) not in moves for path, tensor in given]
+    free = [is_free and k not in call.static for k, is_free in enumerate(free)]
     # Export takes a size of 1 for a constant, so a batch of one is traced as a batch of two.
     first = next((t for t, is_free in zip(tensors_in(call.inputs), free, strict=True) if is_free), None)
     grown = iter(free if first is not None and len(first) == 1 and first.dim() > 1 else [False] * len(free))
@@ -217,10 +225,10 @@ def _export(call: _Call, dynamic: bool) -> _Exported:
     for tensor, own in zip((*tensors_in(example), *extras), (*axes, *(lifting.axes() if lifting else ())), strict=True):
         if own:
             shapes[tensor] = dict.fromkeys(own, Dim.AUTO)
-    module, keywords = (lifting.module(), {KEYWORD: extras}) if lifting else (model, {})
+    module, keywords = (lifting.module(), {KEYWORD: extras}) if lifting else (taking_inputs(model, call.inputs), {})
     torch.fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)  # Or torch 2.11 drops it as unused.
     # cuDNN's and oneDNN's fused forms hide the arithmetic.
-    with _state_restored(model), torch.backends.cudnn.flags(enabled=False):
+    with state_restored(model), torch.backends.cudnn.flags(enabled=False):
         program = torch.export.export(module, example, keywords, dynamic_shapes=shapes if len(shapes) else None)
         results = (getattr(node, "meta", {}).get("val") for node in program.graph.output_node().args[0])
         traced = [result for result in results if isinstance(result, Tensor)]
@@ -236,8 +244,8 @@ def _eager_layouts(call: _Call, program: ExportedProgram, inputs: Sequence[Any])
     state = {name: value for name, value in state.items() if all(value is not tensor for tensor in lifted)}
     given, specs = iter([*tree_leaves(arguments), *lifted]), program.graph_signature.input_specs
     named = {s.arg.name: next(given, 0) if s.kind == InputKind.USER_INPUT else state.get(str(s.target)) for s in specs}
-    with _state_restored(model):
-        outputs = tensors_in(model(*arguments))
+    with state_restored(model, call.settings.tensors.values()), generators_restored(*_devices(arguments)):
+        outputs = tensors_in(called(model, arguments))
     return layouts_of(outputs, {name: value for name, value in named.items() if isinstance(value, Tensor)})
 
 
@@ -249,6 +257,10 @@ def at_fixed_shapes(
 
 def _dynamic(call: _Call) -> tuple[_Exported, _Captured]:
     exported = _export(call, dynamic=True)
+    moves = call.lifting.moving.meanings if call.lifting else {}
+    if tables := {k for k in tables_in(exported.program, len(call.paths)) if dimension(call.paths[k], 0) not in moves}:
+        call = call._replace(static={*call.static, *tables})
+        exported = _export(call, dynamic=True)
     encoder, fields = _encoded(call, exported)
     symbols: Sequence[Symbol] = fields["symbols"]
     conditions, batches = fields["size_conditions"], [s.name for s in symbols if s.is_batch]
@@ -335,9 +347,10 @@ class _SameShapes(torch.fx.Interpreter):
 
 
 @contextlib.contextmanager
-def _state_restored(model: torch.nn.Module) -> Iterator[None]:
-    """Restores the buffers afterwards, since a forward pass in training mode moves running statistics."""
-    saved = [(buffer, copy.deepcopy(buffer)) for buffer in model.buffers()]
+def state_restored(model: torch.nn.Module, others: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Restores the buffers and the `others` afterwards, since a forward pass may move statistics or fill a cache."""
+    unregistered = (tensor for tensor in others if not tensor.requires_grad)
+    saved = [(buffer, copy.deepcopy(buffer)) for buffer in (*model.buffers(), *unregistered)]
     tables = [(layer._buffers, dict(layer._buffers)) for layer in model.modules()]
     try:
         yield
@@ -347,6 +360,18 @@ def _state_restored(model: torch.nn.Module) -> Iterator[None]:
         for buffer, value in saved:
             if not torch.equal(computable(buffer), computable(value)):
                 buffer.copy_(value)
+
+
+def generators_restored(*devices: str) -> contextlib.AbstractContextManager[Any]:
+    """Restores the random generators afterwards, so that whatever runs next draws the same numbers."""
+    forked: contextlib.AbstractContextManager[Any] = torch.random.fork_rng(
+        [torch.cuda.current_device()] if "cuda" in devices and torch.cuda.is_available() else []
+    )
+    return forked
+
+
+def _devices(inputs: Sequence[Any]) -> set[str]:
+    return {tensor.device.type for tensor in tensors_in(inputs)}
 
 
 @contextlib.contextmanager

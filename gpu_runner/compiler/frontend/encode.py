@@ -76,7 +76,9 @@ class Encoder(ExportedNodes):
         numbers = (self.placeholders[name].meta["val"] for name in given[len(paths) + len(self.held) :])
         self.numbers = dict(zip(lifting.moving.settings if lifting else (), numbers, strict=True))
         """For each lifted setting, by its path, the tensor whose length stands for it."""
-        meanings = lifting.moving.meanings if lifting else {}
+        self.shift = lifting.moving.shift if lifting else 0
+        meanings = dict(lifting.moving.meanings) if lifting else {}
+        meanings |= {path: meanings[path] + self.shift for path in self.numbers}
         traced = self._traced_sizes()
         firsts = [dimension(path, 0) for path in paths]
         examples = zip(firsts, tensors_in(inputs), strict=True)

@@ -98,7 +98,7 @@ class Exporter:
         most_graphs = MOST_ENUMERATED + 2 ** sum(hint.values[0] == 1 for hint in hints) - 1
         graphs, sizes = list[Graph](), own
         for _ in range(most_graphs):
-            _include(graphs, self._export_at(sizes, axes, probed))
+            include(graphs, self._export_at(sizes, axes, probed))
             if not (missed := self._unserved(graphs, axes, own, probed)):
                 return [_restricted(graph, axes) for graph in graphs]
             sizes = missed
@@ -138,7 +138,7 @@ class Exporter:
             probes.append(Probe(pins | point, build))
         hinted = (axis.symbol.model_copy(update={"example": point[axis.symbol.name]}) for axis in axes.values())
         varying = Varying([*hinted, *self.pins.symbols], probes, self.pins.rebinds_globals) if probes else None
-        model, inputs, init_args, module_globals = instance
+        model, inputs, init_args, module_globals, _ = instance
         return self.capture(model, inputs, self.loaded.device, init_args, module_globals, varying)
 
     def _unserved(
@@ -151,7 +151,7 @@ class Exporter:
         # Only the problem itself can tell the value of a symbol such as the product of two sizes.
         if not missed and any(s.hinted and s.name not in named for graph in graphs for s in graph.symbols):
             for sizes in probed:
-                scope = self._build(self._family.at(sizes), sizes).scope(graphs[0].parameters)
+                scope = self._build(self._family.at(sizes), sizes).scope()
                 missed += [] if _serve(graphs, scope) else [sizes]
 
         def distance(sizes: Sizes) -> float:
@@ -210,12 +210,12 @@ class Exporter:
         served, own = [], _instance(self.loaded, [])
         for k, case in cases.items():
             instance = own._replace(inputs=case)
-            if not (graphs and _serve(graphs, instance.scope(graphs[0].parameters))):
+            if not (graphs and _serve(graphs, instance.scope())):
                 if len(graphs) > MOST_ENUMERATED:
                     raise NotGeneralError("they take different paths")
                 others = [other for other in cases.values() if other is not case]
-                _include(graphs, self._export(_instance(self.loaded, case), {}, {}, (), others, k))
-            served.append(instance.scope(graphs[0].parameters))
+                include(graphs, self._export(_instance(self.loaded, case), {}, {}, (), others, k))
+            served.append(instance.scope())
 
         def restricted(graph: Graph) -> Graph:
             if not (used := [symbol for symbol in graph.symbols if symbol.hinted]):
@@ -266,7 +266,8 @@ def _serve(graphs: Sequence[Graph], given: Mapping[str, Any]) -> bool:
     return any(holds(graph.symbols, graph.size_conditions, given) for graph in graphs)
 
 
-def _include(graphs: list[Graph], new: Graph) -> None:
+def include(graphs: list[Graph], new: Graph) -> None:
+    """Adds a graph, or widens the region of one that is the same program."""
     for k, graph in enumerate(graphs):
         if graph.assumptions == new.assumptions and is_same_program(graph, new):
             graphs[k] = joined(graph, new)

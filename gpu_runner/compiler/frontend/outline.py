@@ -20,7 +20,6 @@ from gpu_runner.compiler.frontend.guards.assumptions import (
     equals,
     literal,
     scalar_assumptions,
-    signature_of,
 )
 from gpu_runner.compiler.frontend.guards.conditions import is_same_layer, is_same_value
 from gpu_runner.compiler.frontend.guards.printer import Guards
@@ -55,7 +54,7 @@ def outline(
         except NoKernelError:
             settings = _unchanged_by_a_call(model, inputs, module_globals)
     own = Instance(model, inputs, init_args, module_globals)
-    graph = _outline(own, signature_of(model.forward, len(inputs)), state, settings, device, varying)
+    graph = _outline(own, state, settings, device, varying)
     if not backward:
         return graph
     wanted = [*(t.is_floating_point() for t in tensors_in(inputs)), *(t.requires_grad for t in state.values())]
@@ -129,23 +128,22 @@ def adapted_outline(
     state = {held.access: getattr(model, name) for name, held in model.held.items()}
     read = set(re.findall(r"self\.(\w+)", inspect.getsource(type(model.model))))
     plain = (equals(f"self.{name}", getattr(model.model, name, ...)) for name in sorted(read))
-    parameters = signature_of(getattr(model.model, model.framework.method), len(inputs))
     own = Instance(model, inputs, init_args, module_globals)
-    graph = _outline(own, parameters, state, list(filter(None, plain)), device, varying)
+    graph = _outline(own, state, list(filter(None, plain)), device, varying)
     return graph.model_copy(update={"framework": model.framework.name})
 
 
 def _outline(
     own: Instance,
-    parameters: tuple[str, ...] | None,
     state: dict[str, Tensor],
     settings: list[str],
     device: str,
     varying: Varying | None,
 ) -> Graph:
-    arguments = dict(zip(argument_paths(own.inputs, parameters), tensors_in(own.inputs), strict=True))
-    conditions = [*scalar_assumptions(own.inputs, parameters), *settings]
-    moving = Moving(varying, own, parameters, [*arguments, *state], conditions) if varying else None
+    binding = own.binding()
+    arguments = dict(zip(argument_paths(binding.arguments), tensors_in(own.inputs), strict=True))
+    conditions = [*scalar_assumptions(binding.arguments), *settings]
+    moving = Moving(varying, own, [*arguments, *state], conditions) if varying else None
     if moving:  # An LLM's kernel reads afresh whatever else changes with the size.
         stable = (c for c in conditions if not any(text in c for text in moving.unstable))
         conditions = list(map(moving.rewritten, stable))
@@ -171,7 +169,8 @@ def _outline(
         nodes=(),
         outputs=(),
         returns="",
-        parameters=parameters,
-        assumptions=tuple(conditions),
+        parameters=binding.names,
+        signature=binding.printed(),
+        assumptions=(*binding.on_omitted(), *conditions),
         init_args=moving.init_args if moving else own.made_from(),
     )

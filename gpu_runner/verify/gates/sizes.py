@@ -1,4 +1,5 @@
-"""This gate checks the kernel at a sample of the other sizes that the problem's hints and listed cases claim."""
+"""This gate checks the kernel at a sample of the other sizes that the problem's hints and listed cases claim,
+or on a live module's other calls."""
 
 from collections.abc import Sequence
 
@@ -21,19 +22,29 @@ class Sizes(Gate):
         return bool(context.job.prepared.serves)
 
     def run(self, context: VerificationContext) -> str:
-        problem, seed = context.problem, context.seed + _FIRST_SEED
-        family = Family.of(problem.source, problem.filename)  # In emulation, its other sizes are reduced.
-        most_bytes = LARGEST_EMULATED_BYTES if context.emulated else LARGEST_SAMPLE_BYTES
-        device, memory_bytes = judging_device(context.device), context.sandbox.settings.memory_bytes
-        given = (context.problem.model_dump_json(), device, seed, most_bytes, memory_bytes)
-        sampled = Sampled(*context.ask_reference("sample", *given, child=context.inspector))
-        context.notes += sampled.notes
-        sources = {sizes_text(sizes): family.at(sizes) for sizes in sampled.sizes}
-        sources |= {f"listed case {case + 1}": with_listed_case(problem.source, case) for case in sampled.cases}
-        checked = [label for label, source in sources.items() if check_at(context, label, source, seed)]
+        seed, live = context.seed + _FIRST_SEED, context.problem.live
+        if live:
+            calls = enumerate(live.calls, 1)
+            checked = [label for k, label in calls if check_at(context, label, context.problem.source, seed, call=k)]
+        else:
+            sources = _sampled_sources(context, seed)
+            checked = [label for label, source in sources.items() if check_at(context, label, source, seed)]
         context.ask_candidate("the problem's own sizes", "rebuild", None)
         context.review_conduct()
         return f"right and in bounds at {'; '.join(checked)}" if checked else "no other size could be checked"
+
+
+def _sampled_sources(context: VerificationContext, seed: int) -> dict[str, str]:
+    """Returns the problem's text at each of the sizes and listed cases to check, by their labels."""
+    problem = context.problem
+    family = Family.of(problem.source, problem.filename)  # In emulation, its other sizes are reduced.
+    most_bytes = LARGEST_EMULATED_BYTES if context.emulated else LARGEST_SAMPLE_BYTES
+    device, memory_bytes = judging_device(context.device), context.sandbox.settings.memory_bytes
+    given = (problem.model_dump_json(), device, seed, most_bytes, memory_bytes)
+    sampled = Sampled(*context.ask_reference("sample", *given, child=context.inspector))
+    context.notes += sampled.notes
+    sources = {sizes_text(sizes): family.at(sizes) for sizes in sampled.sizes}
+    return sources | {f"listed case {case + 1}": with_listed_case(problem.source, case) for case in sampled.cases}
 
 
 def check_at(
@@ -44,12 +55,14 @@ def check_at(
     sets: Sequence[str] = SETS,
     calls: int = 0,
     constants: dict[str, str] | None = None,
+    call: int = 0,
 ) -> bool:
     """Checks one size, and returns whether any set was usable. With `calls`, one set runs that often, unfenced.
-    `constants` are as in `Form`."""
+    `constants` are as in `Form`, and `call` is as in `LiveModule`."""
     context.progress(f"checking {label}")
     reference = context.child("reference")
-    problem, checked = context.problem.model_copy(update={"source": source}).model_dump_json(), False
+    live = context.problem.live and context.problem.live.model_copy(update={"call": call})
+    problem, checked = context.problem.model_copy(update={"source": source, "live": live}).model_dump_json(), False
     try:
         init_args = context.ask_reference("load", problem, child=reference)
         for k, name in enumerate(sets):

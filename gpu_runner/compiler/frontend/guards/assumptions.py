@@ -4,23 +4,12 @@ import ast
 import inspect
 import keyword
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
 
 from agent_runtime.errors import NoKernelError
-from gpu_runner.compiler.ir.names import Names
-
-
-def signature_of(forward: Callable[..., Any], count: int) -> tuple[str, ...] | None:
-    """Returns forward's parameter names, if the inputs fill exactly those and the kernel can reuse them."""
-    parameters = list(inspect.signature(forward).parameters.values())
-    plain = all(
-        p.kind == p.POSITIONAL_OR_KEYWORD and p.default is p.empty and Names.is_safe_in_python(p.name)
-        for p in parameters
-    )
-    return tuple(p.name for p in parameters) if plain and len(parameters) == count else None
 
 
 def _walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -30,20 +19,19 @@ def _walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from _walk(value[key], f"{path}[{key!r}]")
 
 
-def _arguments(inputs: list[Any], parameters: tuple[str, ...] | None) -> Iterator[tuple[str, Any]]:
-    for k, value in enumerate(inputs):
-        yield from _walk(value, parameters[k] if parameters else f"args[{k}]")
+def parts_of(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields each argument and all that it holds, with an expression for it."""
+    for name, value in arguments.items():
+        yield from _walk(value, name)
 
 
-def argument_paths(inputs: list[Any], parameters: tuple[str, ...] | None) -> list[str]:
-    """Returns an expression for each tensor among the inputs."""
-    return [path for path, value in _arguments(inputs, parameters) if isinstance(value, torch.Tensor)]
+def argument_paths(arguments: Mapping[str, Any]) -> list[str]:
+    """Returns an expression for each tensor among the arguments."""
+    return [path for path, value in parts_of(arguments) if isinstance(value, torch.Tensor)]
 
 
-def scalar_assumptions(inputs: list[Any], parameters: tuple[str, ...] | None) -> Iterator[str]:
-    if parameters is None:
-        yield f"len(args) == {len(inputs)} and not kwargs"
-    for path, value in _arguments(inputs, parameters):
+def scalar_assumptions(arguments: Mapping[str, Any]) -> Iterator[str]:
+    for path, value in parts_of(arguments):
         if isinstance(value, dict):
             yield f"isinstance({path}, dict) and list({path}) == {list(value)!r}"
         elif isinstance(value, list | tuple):

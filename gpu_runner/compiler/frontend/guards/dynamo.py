@@ -17,6 +17,8 @@ from torch import nn
 
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.runtime.checks import _LIBRARIES, _package_of
+from gpu_runner.compiler.runtime.function import _Function, _named
+from gpu_runner.problem.keywords import split
 from gpu_runner.problem.loading import located
 
 _LOGGING = [
@@ -65,8 +67,8 @@ class Trace:
         return eval(source.name, self.scope)
 
 
-def _call(self: nn.Module, args: Sequence[Any]) -> Any:
-    return self.__class__.forward(self, *args)
+def _call(self: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return self.__class__.forward(self, *args, **kwargs)
 
 
 def is_library(thing: Any) -> bool:
@@ -74,25 +76,25 @@ def is_library(thing: Any) -> bool:
     return _package_of(thing) in _LIBRARIES
 
 
-def trace(model: nn.Module, args: Sequence[Any]) -> Trace:
+def trace(model: nn.Module, inputs: Sequence[Any]) -> Trace:
     """Traces a call without running it or changing `model`. Raises `NoKernelError`."""
     from torch._dynamo.convert_frame import fullgraph_capture
     from torch._dynamo.guards import _get_closure_vars
     from torch._dynamo.utils import get_metrics_context
 
     # Dynamo finds any globals but the outermost frame's by importing their module, which a script's may not allow.
-    forwards = (type(layer).forward for layer in model.modules())
+    forwards = (_named(m.function) if isinstance(m, _Function) else type(m).forward for m in model.modules())
     homes = (f.__globals__ for f in forwards if hasattr(f, "__globals__") and not is_library(f))
     home = next(homes, {"__builtins__": builtins})
-    before = set(home)
+    before, (args, kwargs) = set(home), split(inputs)
     try:
         with (
             get_metrics_context(),
             torch._dynamo.config.patch(**_CONFIG),
             warnings.catch_warnings(record=True, action="always") as warned,
         ):
-            captured = fullgraph_capture(types.FunctionType(_call.__code__, home), (model, args))
-        scope = {**_get_closure_vars(), "G": dict(home), "L": {"self": model, "args": args}}
+            captured = fullgraph_capture(types.FunctionType(_call.__code__, home), (model, args, kwargs))
+        scope = {**_get_closure_vars(), "G": dict(home), "L": {"self": model, "args": args, "kwargs": kwargs}}
     except Exception as error:  # noqa: BLE001  Dynamo has no one error type.
         raise _refusal(error) from None
     finally:

@@ -20,8 +20,9 @@ from gpu_runner.compiler.frontend.guards.assumptions import attribute_path, lite
 from gpu_runner.compiler.frontend.guards.conditions import is_same_layer, is_same_type, is_same_value
 from gpu_runner.compiler.frontend.guards.dynamo import Read, is_library, trace
 from gpu_runner.compiler.frontend.guards.effects import refuse_changes, refuse_environment, refuse_hooks
-from gpu_runner.compiler.frontend.guards.paths import Paths, ancestor_path, module_path
+from gpu_runner.compiler.frontend.guards.paths import INSTALLED, Paths, ancestor_path, module_path
 from gpu_runner.compiler.runtime import checks
+from gpu_runner.problem.keywords import called
 
 _REGISTERED = re.compile(r"self(\._modules\['[^']*'\])*\._(parameters|buffers)\['[^']*'\]")
 _BOOKKEEPING = re.compile(r".*\.(_modules|_parameters|_buffers|__dict__|_non_persistent_buffers_set)")
@@ -45,7 +46,8 @@ class Guards:
         self._objects: dict[type, dict[str, Any]] = {}
         self.classes: dict[type, str] = {}
         """An expression for each class that `forward` names."""
-        refuse_changes(self._trace, lambda: model(*args))
+        self._homes = {id(self._trace.home): self._trace.home}
+        refuse_changes(self._trace, lambda: called(model, args))
         refuse_environment(self._trace)
         self._mentioned = {name for code in self._codes for name in code.co_names}
         reads = sorted(self._trace.reads, key=lambda read: ("G[" in read.source.name, "G['__" in read.source.name))
@@ -60,6 +62,11 @@ class Guards:
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that `forward` reads, apart from arguments, parameters and buffers, by their paths."""
         return {path: tensor for path, (tensor, _) in self._tensors.items()}
+
+    @property
+    def homes(self) -> list[dict[str, Any]]:
+        """The globals of the user's own functions that ran."""
+        return [names for names in self._homes.values() if not str(names.get("__file__")).startswith(INSTALLED)]
 
     def reads_attribute(self, name: str) -> bool:
         """Returns whether any code that ran, apart from PyTorch's own, names this attribute."""
@@ -104,6 +111,7 @@ class Guards:
             value, path = self._trace.value(read.source.base), path.removesuffix(".__code__")
         if inspect.isfunction(value):
             self._paths.scopes.setdefault(id(value.__globals__), f"{path}.__globals__")
+            self._homes[id(value.__globals__)] = value.__globals__
         if _HOOKS.search(path) or id(value) in self._paths.scopes:
             return  # `_is_layer` looks at the hooks.
         if "._flat_weight_refs" in path:

@@ -31,10 +31,8 @@ def needing_gradients(inputs: list[Any]) -> list[Any]:
 class Differentiation:
     """An export's inputs as the tensors that they are in the module, where tied weights are one."""
 
-    def __init__(
-        self, own: Instance, parameters: tuple[str, ...] | None, settings: Guards, inputs: Sequence[Input]
-    ) -> None:
-        self._own, self._parameters, self._settings, scope = own, parameters, settings, own.scope(parameters)
+    def __init__(self, own: Instance, settings: Guards, inputs: Sequence[Input]) -> None:
+        self._own, self._settings, scope = own, settings, own.scope()
         held = {id(each.tensor): each.paths for each in held_by(own.model, settings.tensors)}
         self.inputs: list[Input] = []
         """The inputs, marked. Literals are left out, since each half has its own."""
@@ -65,8 +63,8 @@ class Differentiation:
             arguments = (named[each.value.name] for each in self.inputs if each.is_argument)
             inputs = tree_map_only(Tensor, lambda _: next(arguments), self._own.inputs)
             tensors = [(path, named[name]) for name, paths in self._paths.items() for path in paths]
-            numbers = [(path, named[path].shape[0]) for path in encoder.numbers]
-            outputs = tensors_in(called_with(self._own._replace(inputs=inputs), self._parameters, tensors, numbers))
+            numbers = [(path, named[path].shape[0] - encoder.shift) for path in encoder.numbers]
+            outputs = tensors_in(called_with(self._own._replace(inputs=inputs), tensors, numbers))
             if len(outputs) != len(fields["outputs"]):
                 raise NoKernelError("forward returns other tensors when gradients are on than when they are off")
             return outputs

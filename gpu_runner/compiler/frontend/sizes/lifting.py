@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from gpu_runner.compiler.frontend.sizes.moving import Instance, Moving, dimension
 from gpu_runner.problem.cases import copied
+from gpu_runner.problem.keywords import called, split
 from gpu_runner.problem.loading import adopt
 
 KEYWORD = "_lifted"
@@ -45,14 +46,14 @@ class Lifting:
     """Wraps a model, so that `forward` also takes a list of tensors: those that vary, and one for each setting that
     does. The length of such a tensor stands for the setting's value."""
 
-    def __init__(self, own: Instance, parameters: tuple[str, ...] | None, moving: Moving, held: Sequence[Held]) -> None:
-        self.own, self.parameters, self.moving = own, parameters, moving
+    def __init__(self, own: Instance, moving: Moving, held: Sequence[Held]) -> None:
+        self.own, self.moving = own, moving
         self.held = [each for each in held if moving.moves(each.paths[0])]
 
     def extras(self) -> list[Tensor]:
         # Copies, since export would tie a tensor's size to that of the static weight whose memory it shared.
         tensors = [copied(each.tensor.detach()) for each in self.held]
-        return [*tensors, *(torch.empty(n, 0) for n in self.moving.settings.values())]
+        return [*tensors, *(torch.empty(n + self.moving.shift, 0) for n in self.moving.settings.values())]
 
     def axes(self) -> list[list[int]]:
         """Returns the axes that vary in each of the extras."""
@@ -67,29 +68,42 @@ class Lifting:
         # Export names the graph's inputs after the parameters.
         kind, own = inspect.Parameter, inspect.signature(self.own.model.forward).parameters.values()
         named = [p for p in own if p.kind not in (kind.KEYWORD_ONLY, kind.VAR_KEYWORD)]
+        if split(self.own.inputs)[1]:
+            named = [kind("inputs", kind.VAR_POSITIONAL)]
         signature = inspect.Signature([kind("self", kind.POSITIONAL_ONLY), *named, kind(KEYWORD, kind.KEYWORD_ONLY)])
         forward.__signature__ = signature  # type: ignore[attr-defined]
         return adopt(type("Lifted", (), {"forward": forward}), self.own.model)
 
     def _call(self, inputs: list[Any], extras: list[Tensor]) -> Any:
         tensors = [(path, given) for each, given in zip(self.held, extras, strict=False) for path in each.paths]
-        numbers = zip(self.moving.settings, (given.shape[0] for given in extras[len(self.held) :]), strict=True)
-        return called_with(self.own._replace(inputs=inputs), self.parameters, tensors, list(numbers))
+        lengths = (given.shape[0] - self.moving.shift for given in extras[len(self.held) :])
+        numbers = zip(self.moving.settings, lengths, strict=True)
+        return called_with(self.own._replace(inputs=inputs), tensors, list(numbers))
+
+
+def taking_inputs(model: nn.Module, inputs: Sequence[Any]) -> nn.Module:
+    """Returns the model, or if the inputs hold keyword arguments, a shallow copy whose `forward` takes them so."""
+
+    def forward(_: nn.Module, *inputs: Any) -> Any:
+        return called(model.forward, inputs)
+
+    return adopt(type("Positional", (), {"forward": forward}), model) if split(inputs)[1] else model
 
 
 def called_with(
     own: Instance,
-    parameters: tuple[str, ...] | None,
     tensors: Sequence[tuple[str, Tensor]],
     numbers: Sequence[tuple[str, Any]],
 ) -> Any:
     """Calls `forward` with these tensors and numbers in place of those at their paths."""
-    scope = own.scope(parameters)
+    scope = own.scope()
     with contextlib.ExitStack() as stack:
         for path, value in (*tensors, *numbers):
             stack.enter_context(_assigned(ast.parse(path, mode="eval").body, value, scope))
-        stack.enter_context(_keeping_symbols(own.module_globals))
-        result = own.model.forward(*([scope[name] for name in parameters] if parameters else own.inputs))
+        for names in (own.module_globals, *own.homes):
+            stack.enter_context(_keeping_symbols(names))
+        stack.enter_context(_SymbolicPooling())
+        result = own.binding().call(own.model.forward, scope)
         for path, given in tensors:  # Export, too, takes an assignment to a buffer for an update in place.
             if (now := eval(path, scope)) is not given:
                 given.copy_(now)
@@ -159,8 +173,7 @@ def _keeping_symbols(module_globals: Any) -> Iterator[None]:
     added = {name: value for name, value in ours.items() if name not in module_globals}
     module_globals.update(added)
     try:
-        with _SymbolicPooling():
-            yield
+        yield
     finally:
         for name in added:
             del module_globals[name]

@@ -17,8 +17,10 @@ from torch import Tensor
 from agent_runtime.contracts.graph import Size, Symbol
 from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.guards.assumptions import bound_arguments, shared_arguments
+from gpu_runner.compiler.frontend.guards.binding import Binding
 from gpu_runner.compiler.ir.names import Names
 from gpu_runner.compiler.runtime import checks
+from gpu_runner.compiler.runtime.function import _Function
 from gpu_runner.problem.adapter import Adapter
 from gpu_runner.problem.source import apply_edits
 
@@ -40,11 +42,24 @@ class Instance(NamedTuple):
     inputs: list[Any]
     init_args: Sequence[Any] | None
     module_globals: Mapping[str, Any]
+    homes: Sequence[dict[str, Any]] = ()
+    """The globals of the user's other files whose code runs."""
 
-    def scope(self, parameters: tuple[str, ...] | None) -> dict[str, Any]:
-        """Returns the namespace in which a kernel's guard would see this call."""
-        given = dict(zip(parameters, self.inputs, strict=True)) if parameters else {"args": self.inputs, "kwargs": {}}
-        return {**vars(checks), **given, "self": self._owner, "globals": lambda: self.module_globals}
+    def binding(self) -> Binding:
+        method = self.model.framework.method if isinstance(self.model, Adapter) else "forward"
+        forward, kind = getattr(self._owner, method), type(self._owner)
+        # A kernel's class goes in front of the model's. One that an LLM wrote for a problem need not derive from it.
+        home = "Model" if self.module_globals.get("Model") is kind else f"type(self).__mro__[{-len(kind.__mro__)}]"
+        holders = {"self.function": self.model.function} if self.is_function else {f"{home}.{method}": forward}
+        return Binding(forward, self.inputs, holders)
+
+    @property
+    def is_function(self) -> bool:
+        return isinstance(self.model, _Function)
+
+    def scope(self) -> dict[str, Any]:
+        """Returns the namespace in which a kernel's guard would see the arguments of this call."""
+        return {**vars(checks), **self.binding().arguments, "self": self._owner, "globals": lambda: self.module_globals}
 
     def made_from(self) -> str | None:
         """Prints the constructor's arguments, bound by name."""
@@ -70,6 +85,8 @@ class Varying(NamedTuple):
     probes: Sequence[Probe]
     rebinds_globals: bool = False
     """Whether kernel.py's globals are given new values along with the sizes."""
+    shift: int = 0
+    """How much longer than its value the tensor is that stands for an integer. Export fixes a length of 0 or 1."""
 
 
 def variable(name: str) -> sympy.Symbol:
@@ -91,7 +108,6 @@ class Moving:
         self,
         varying: Varying,
         own: Instance,
-        parameters: tuple[str, ...] | None,
         accesses: Sequence[str],
         conditions: Sequence[str],
     ) -> None:
@@ -103,11 +119,11 @@ class Moving:
         self.unstable: list[str] = []
         """The conditions that fail at another size, because more than an integer changes."""
         self.init_args = own.made_from()
-        self._varying = varying
+        self._varying, self.shift = varying, varying.shift
         self._points = [{s.name: s.example for s in varying.symbols}, *(probe.point for probe in varying.probes)]
-        self._names = Names([*(parameters or ()), *(symbol.name for symbol in varying.symbols)])
+        self._names = Names([*own.binding().names, *(symbol.name for symbol in varying.symbols)])
         self._by_column: dict[Column, sympy.Expr] = {}
-        shapes, settings = self._measured(own, parameters, accesses, conditions)
+        shapes, settings = self._measured(own, accesses, conditions)
         self.settings = {path: column[0] for path, column in settings.items()}
         # A symbol is read from the first number that has it, so the globals come last.
         for path, column in sorted((shapes | settings).items(), key=lambda item: _is_global(item[0])):
@@ -134,17 +150,17 @@ class Moving:
         return apply_edits(condition, edits)
 
     def _measured(
-        self, own: Instance, parameters: tuple[str, ...] | None, accesses: Sequence[str], conditions: Sequence[str]
+        self, own: Instance, accesses: Sequence[str], conditions: Sequence[str]
     ) -> tuple[dict[str, Column], dict[str, Column]]:
         """Returns the tensors' numbers that vary, and the settings that do."""
-        scope = own.scope(parameters)
+        scope = own.scope()
         strided = {a for a in accesses if isinstance(tensor := eval(a, scope), Tensor) and not tensor.is_contiguous()}
         shapes = {path: [size] for path, size in _shapes(accesses, strided, scope).items()}
         settings = {path: [eval(path, scope)] for condition in conditions for path, _ in _integers(condition)}
         # Each integer is compared with itself, which leaves whatever else the condition says.
         rests = {c: apply_edits(c, [(node, path) for path, node in _integers(c)]) for c in conditions}
         for probe in self._varying.probes:
-            scope = (instance := probe.build()).scope(parameters)
+            scope = (instance := probe.build()).scope()
             if (found := _shapes(accesses, strided, scope)).keys() != shapes.keys():
                 raise NotGeneralError("the size changes which tensors there are, or their ranks")
             for path, size in found.items():
