@@ -30,13 +30,13 @@ from gpu_runner.problem.dropout import with_masks
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.hints import Family
 from gpu_runner.problem.hollow import LARGEST_EMULATED_BYTES, Hollow, hollow_if_large, is_too_large
-from gpu_runner.problem.imports.wrapping import wrapped
 from gpu_runner.problem.loading import Loaded, load_problem, located, tensors_in
 from gpu_runner.problem.memory import dtype_name, same_bits
 from gpu_runner.problem.reducing import Form, Reducer, Step
 from gpu_runner.problem.results import is_dense
 from gpu_runner.problem.sampling import LARGEST_SAMPLE_BYTES, Sampled, sample
 from gpu_runner.service.placement import toolchain_of
+from gpu_runner.service.wrapping import wrapped
 from gpu_runner.verify.draws import is_sampling
 from gpu_runner.verify.probe import torch_build
 from gpu_runner.verify.reference import budget

@@ -1,6 +1,6 @@
 """Turns `pkg.module:name` and its example inputs into the start of a problem file, without running any of it.
 
-What the name stands for is known only once it is imported, so `wrapping` adds `Model` in the sandbox.
+What the name stands for is known only once it is imported, so `service.wrapping` adds `Model` in the sandbox.
 """
 
 import ast

@@ -14,8 +14,8 @@ from gpu_runner.problem import sizing
 from gpu_runner.problem.imports.finding import without_helpers
 from gpu_runner.problem.imports.importing import offer_files
 from gpu_runner.problem.imports.showing import used_code
-from gpu_runner.problem.imports.wrapping import wrapped
 from gpu_runner.problem.loading import describe, load_problem
+from gpu_runner.service.wrapping import wrapped
 
 PROBLEM = """import torch
 {imports}
