@@ -18,6 +18,7 @@ from agent_runtime.core.tool import runner_tools
 from agent_runtime.errors import InputError
 from fusewright.local import start_runner
 from fusewright.own_code import with_own_files
+from fusewright.pack.example import keep_example
 from fusewright.terminal import Narrator, Progress, on_stderr
 from fusewright.verification import prepared_for, read_earlier, review
 from gpu_runner.problem.source import read_source
@@ -103,6 +104,8 @@ def optimize(
         folder = RunFolder.create(runs_folder(), Run(problem=problem, airgap=not budget, budget=limits, recalls=True))
         written = folder.path if out is None else Path(out)
         delivery = drive(folder, runner_tools(runner), written, narrator.observe, llms)
+        if out is not None:
+            keep_example(original, problem, delivery.receipt, written)
     if failure := delivery.failure:
         raise type(failure)(f"{failure}{'' if delivery.kernel else '; the receipt is'} in {written}")
     narrator.say(f"{delivery.receipt.outcome}: {delivery.receipt.summary}")

@@ -46,7 +46,7 @@ class Kernel:
 
     @property
     def is_function(self) -> bool:
-        return bool(self.problem.live and getattr(self.problem.live.graph, "is_function", False))
+        return bool(self.problem.live and self.problem.live.graph.is_function)
 
 
 def read_kernel(folder: Path, name: str | None = None) -> Kernel:

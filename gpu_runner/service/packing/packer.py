@@ -17,6 +17,7 @@ import torch
 
 from agent_runtime.contracts.problem import Problem
 from gpu_runner.compiler.runtime.build import _compiler
+from gpu_runner.problem.keywords import split
 from gpu_runner.problem.loading import Loaded, construct, kernel_factory, load_problem, run_module
 from gpu_runner.service.packing.describing import Call, NoOperatorError, describe
 from gpu_runner.service.packing.trial import require_alike, try_operator
@@ -115,7 +116,12 @@ class Packer:
 
 
 def _calls(loaded: Loaded) -> list[Call]:
-    return [(inputs, {}) for inputs in (loaded.inputs(0), *loaded.listed_inputs(0))]
+    """Returns every example call: a problem's own and listed inputs, or a live module's calls."""
+    problem, cases = loaded.problem, [loaded.inputs(0), *loaded.listed_inputs(0)]
+    if live := problem.live:
+        others = (live.model_copy(update={"call": number + 1}) for number in range(len(live.calls)))
+        cases += [load_problem(problem.model_copy(update={"live": o}), loaded.device, "").inputs(0) for o in others]
+    return [(list(args), kwargs) for args, kwargs in map(split, cases)]
 
 
 def _run(command: list[str], text: str = "") -> None:
