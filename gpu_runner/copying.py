@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import inspect
+import io
+import operator
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -19,6 +21,15 @@ from gpu_runner.compiler.runtime.function import _Function
 _NOT_THE_USERS = ("torch", "gpu_runner", "agent_runtime", "orchestrator", "fusewright")
 
 
+class _WithoutExports(cloudpickle.Pickler):  # type: ignore[misc]
+    """The reference is the model's own code, and not the graphs that an export's `apply` has put in it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if getattr(type(value), "is_transparent", False):
+            return operator.getitem, ([value.__wrapped__], 0)
+        return super().reducer_override(value)
+
+
 def pickled(module: torch.nn.Module, value: Any) -> bytes:
     """Pickles a value. The files that define `module` go by value, since importing one would run its script."""
     defined = [_code_of(layer.function) if isinstance(layer, _Function) else type(layer) for layer in module.modules()]
@@ -29,7 +40,8 @@ def pickled(module: torch.nn.Module, value: Any) -> bytes:
                 cloudpickle.register_pickle_by_value(home)
                 registered.callback(cloudpickle.unregister_pickle_by_value, home)
         try:
-            return bytes(cloudpickle.dumps(value))
+            _WithoutExports(file := io.BytesIO()).dump(value)
+            return file.getvalue()
         except Exception as error:
             raise InputError(f"the gates need a copy of the module, and it cannot be pickled: {error}") from error
 

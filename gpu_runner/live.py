@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import cloudpickle
 import torch
@@ -20,7 +20,7 @@ from gpu_runner.compiler.frontend.examples.exporting import export_examples
 from gpu_runner.compiler.frontend.examples.marks import marks_of
 from gpu_runner.compiler.frontend.guards.assumptions import literal
 from gpu_runner.compiler.frontend.sizes.moving import Instance
-from gpu_runner.compiler.runtime.function import _as_function, _as_module, _Function, _named
+from gpu_runner.compiler.runtime.function import _as_function, _as_module, _Function, _named, _without_a_kernel
 from gpu_runner.copying import functions_behind, pickled, with_settings
 from gpu_runner.problem.keywords import TakesKeywords, as_inputs, split
 from gpu_runner.problem.loading import adopt, blank_instance, describe, tensors_in
@@ -124,15 +124,18 @@ def _descriptions(module: torch.nn.Module) -> Iterator[str]:
 
 
 def drop_in(source: str, module: Any) -> Any:
+    """Our own kernel.py makes its drop-in, whose pickles need only torch. A user's own kernel has only `ModelNew`."""
+    if hasattr(file := _loaded(source), "_wrap_module"):
+        return file.wrap(module)
     if not isinstance(module, torch.nn.Module):
-        return _as_function(drop_in(source, _as_module(module)), module)
-    return adopt(_mixin(source), module, _pickling(source, type(module)))
+        function = _without_a_kernel(module)
+        return _as_function(drop_in(source, _as_module(function)), function, functools.partial(drop_in, source))
+    return adopt(file.ModelNew, module, _pickling(source, type(module)))
 
 
 def original_of(module: Any) -> Any:
     """Returns what a drop-in replaced, from which optimising it again starts."""
-    if type(module).__name__ == "_FastFunction":  # Each kernel.py has its own copy of the class.
-        return module.__wrapped__
+    module = _without_a_kernel(module)
     if base := vars(type(module)).get("_fusewright_base"):
         original: Any = object.__new__(base)
         object.__setattr__(original, "__dict__", vars(module))
@@ -141,8 +144,8 @@ def original_of(module: Any) -> Any:
 
 
 def restore(source: str, base: type) -> torch.nn.Module:
-    """Pickles of drop-in modules name this function, so it must stay here."""
-    return blank_instance(_mixin(source), base, _pickling(source, base))
+    """Earlier pickles of drop-in modules, and those of a user's own kernel, name this function. It must stay here."""
+    return blank_instance(_loaded(source).ModelNew, base, _pickling(source, base))
 
 
 def _pickling(source: str, base: type) -> dict[str, Any]:
@@ -150,5 +153,5 @@ def _pickling(source: str, base: type) -> dict[str, Any]:
 
 
 @functools.cache
-def _mixin(source: str) -> type:
-    return cast(type, load_source(source).ModelNew)
+def _loaded(source: str) -> Any:
+    return load_source(source)

@@ -20,6 +20,7 @@ from fusewright.backend.records import GraphRecord, watching
 from fusewright.model.copies import shallow_copy
 from fusewright.model.export.description import description_of
 from fusewright.model.export.differences import traits_of
+from fusewright.model.export.folder import files_for
 from fusewright.model.export.forwards import Kit, counts, restore, serving, sizes_of
 from fusewright.model.export.graphs import DeclinedError, Graph, Outline, Program
 from fusewright.model.training import FixedKeys, masks_are_fixed
@@ -100,6 +101,13 @@ class Recording(Kit):
             each.run, each.calls = each.exported, called.count(each.record)
             fate = f"runs in PyTorch, because {each.reason}" if each.reason else "compiled, and agrees with eager"
             self._progress(f"{each.graph.name}: {fate}")
+
+    def files(self) -> dict[str, str]:
+        """A pickle holds what an export does. Once loaded, it compiles nothing new."""
+        halves = (half for graph in self.graphs if graph.program for half in (graph.program, graph.backward) if half)
+        return files_for(self) | {
+            f"{kernel.name}/kernel.py": kernel.source for half in halves for kernel in half.kernels
+        }
 
     def drop_idle_sites(self) -> None:
         for site, (hits, _) in counts(self.model).items():

@@ -102,7 +102,7 @@ def compile_graph(
     """Compiles a graph with one of `BACKENDS`. Nothing is built, run or timed.
 
     Given a problem's text as `reference`, kernel.py holds that too, and its `ModelNew` derives from the problem's
-    `Model`. Otherwise `ModelNew` is a mixin, to go in front of the class of the module that was captured.
+    `Model`. Otherwise its `wrap` puts `ModelNew` in front of the class of the module that was captured.
     """
     if backend not in BACKENDS:
         raise InputError(f"the generator writes {' and '.join(BACKENDS)}, not {backend}")

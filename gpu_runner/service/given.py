@@ -6,6 +6,7 @@ import textwrap
 
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
+from gpu_runner.compiler.backends.building import intolerant
 from gpu_runner.compiler.backends.named import python_helpers
 from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.source import apply_edits, parse
@@ -13,6 +14,7 @@ from gpu_runner.service.placement import recognised
 
 _WRITTEN = re.compile(r"^# The LLM's code\.\n(.*)^# The guard\.$", re.MULTILINE | re.DOTALL)
 _FALL_BACK = re.compile(r"^def _fall_back_*\(", re.MULTILINE)
+_ADDED = ("__init__", "refresh", "__reduce_ex__")
 _KERNELS = re.compile(r'^(_KERNELS_*) = r"""\n(.*?)"""$', re.MULTILINE | re.DOTALL)
 
 
@@ -30,6 +32,7 @@ def wanted_dsl(problem: Problem, framework: str) -> str | None:
 def own_code(source: str, dsl: str) -> str:
     """Takes from a kernel.py of Fusewright's what `assemble` adds again: the helpers, the reference and the guards.
     Any other kernel is returned whole."""
+    source = intolerant(source)
     if written := _WRITTEN.search(source):
         return re.sub(r"\b_Written\b", "ModelNew", written[1]).strip() + "\n"
     try:
@@ -45,7 +48,7 @@ def _generated(source: str, dsl: str) -> str:
     models = [s for s in parse(source, "kernel.py").body if isinstance(s, ast.ClassDef) and s.name == "ModelNew"]
     if not models:
         return source
-    methods = [_unguarded(source, s) for s in models[-1].body if getattr(s, "name", "") not in ("__init__", "refresh")]
+    methods = [_unguarded(source, s) for s in models[-1].body if getattr(s, "name", "") not in _ADDED]
     model = "class ModelNew(Model):\n" + "\n\n".join(methods)
     source = apply_edits(source, [(models[-1], model)])
     used = _used_by_the_model(ast.parse(source), dsl)

@@ -34,3 +34,11 @@ class Dsl(ABC):
     def support(self, code: str) -> Support:
         """Returns the builder that must go in front of an LLM's `code`, so that kernel.py stands alone."""
         return Support()
+
+    @abstractmethod
+    def needs(self, code: str) -> str:
+        """Words what an LLM's `code` needs in order to build and run, for the header of kernel.py."""
+
+    def precondition(self, code: str) -> str:
+        """Returns a statement that raises wherever the code would build and then crash. `support` defines its names."""
+        return ""

@@ -9,9 +9,12 @@ from functools import cache
 
 from agent_runtime.errors import UndecidedError
 from gpu_runner.compiler.backends.base import RUNTIME, Support, copied_from
+from gpu_runner.compiler.backends.building import WITH_A_COMPILER
 from gpu_runner.compiler.backends.cpp.library import library_for
+from gpu_runner.compiler.backends.surroundings import copied, joined
 from gpu_runner.settings import SHARED_HEADERS, Settings
 from gpu_runner.toolchains.base import Dsl
+from gpu_runner.toolchains.instruction_sets import forced_flags, processor_for
 from gpu_runner.toolchains.intrinsics import precompiled_intrinsics
 
 _CAPABILITY = """def _capability():
@@ -37,7 +40,18 @@ class Cpp(Dsl):
             with contextlib.suppress(OSError):
                 os.symlink(folder.absolute(), link)
 
+    def needs(self, code: str) -> str:
+        tools = f"ninja, setuptools, {WITH_A_COMPILER}" if "cpp_extension" in code else WITH_A_COMPILER
+        return ", ".join(filter(None, [processor_for(code), tools]))
+
+    def precondition(self, code: str) -> str:
+        flags = forced_flags(code)
+        return f"_require_cpu({', '.join(map(repr, flags))})" if flags else ""
+
     def support(self, code: str) -> Support:
+        return joined(self._builder(code), copied("processor") if forced_flags(code) else Support())
+
+    def _builder(self, code: str) -> Support:
         """Returns `build_cpp` with the helpers and templates that the code names, in a namespace of their own."""
         if "build_cpp" not in code:
             return Support()

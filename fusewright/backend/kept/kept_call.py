@@ -204,6 +204,8 @@ def run_source(source: str, file: str = "") -> types.ModuleType:
     name = f"fusewright-graph-{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # Triton reads its source.
     exec(compile(source, name, "exec", dont_inherit=True), vars(module))
+    for error in getattr(module, "_build_failures", ()):  # The caller has its own fallback, and must know.
+        raise error
     return module
 
 

@@ -5,10 +5,12 @@ Exported folders copy this, so it needs only torch.
 
 import copy
 import functools
+import hashlib
 import itertools
 import json
 import operator
 import os
+import pkgutil
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,6 +35,17 @@ _SETTINGS = (
     shape_config._make_closure_patcher(use_duck_shape=False),  # type: ignore[attr-defined]
     torch._dynamo.config._make_closure_patcher(skip_nnmodule_hook_guards=False, recompile_limit=64),
 )
+_CODE = "training_call.py", "kept_call.py", "graphs.py", "differences.py", "forwards.py"  # Each imports earlier ones.
+_UNPICKLE = """
+import sys, types
+if package not in sys.modules:
+    for name in code:
+        module = sys.modules[f"{package}.{name[:-3]}"] = types.ModuleType(f"{package}.{name[:-3]}")
+        module.__package__ = package
+        exec(compile(files[name], f"{package}/{name}", "exec", dont_inherit=True), vars(module))
+    sys.modules[package] = types.ModuleType(package)
+kit = sys.modules[f"{package}.forwards"].unpickled(tuple(files.items()), folder)
+"""
 
 
 class Counts(NamedTuple):
@@ -61,6 +74,8 @@ class Kit:
 
     is_being_made = False
     """Until the graphs are chosen, a fallback is neither a warning nor an error."""
+    folder = home = ""
+    """Where it was read from, and for a kit in a wheel its own name, as `package:attribute`."""
 
     def __init__(
         self, layers: Mapping[str, str], sites: dict[str, str | None], graphs: list[Graph], trains: bool = False
@@ -68,14 +83,20 @@ class Kit:
         """`layers` has the class of each layer that runs. `sites` has those to compile, each with the `sizes_of` the
         one call that has graphs of its own. Every other call goes to graphs with dynamic sizes."""
         self.layers, self.sites, self.graphs, self.trains = layers, sites, graphs, trains
+        self._files: dict[str, str] = {}
         # Dynamo keeps its traces on the code object, so each kit has its own.
         enter = types.FunctionType(_enter.__code__.replace(), globals())
         self.static, self.dynamic = (torch.compile(enter, backend=self.backend, dynamic=d) for d in (False, True))
 
     @staticmethod
-    def read(folder: Path) -> "Kit":
+    def read(folder: Path, files: Mapping[str, str] | None = None) -> "Kit":
+        """`files` has the texts of the folder's files, if they are not to be read from it."""
+        texts = dict(files or {name: (folder / name).read_text(encoding="utf-8") for name in _CODE})
+
         def text(name: str) -> str:
-            return (folder / name).read_text(encoding="utf-8")
+            if name not in texts:
+                texts[name] = (folder / name).read_text(encoding="utf-8")
+            return texts[name]
 
         def program(name: str, kernels: list[dict[str, Any]]) -> Program:
             files = [f"{kernel['name']}/kernel.py" for kernel in kernels]
@@ -96,7 +117,25 @@ class Kit:
                 entry["backward"] = program(f"{entry['name']}_backward", backward["kernels"])
                 entry["wiring"] = Wiring(**backward["wiring"])
             graphs.append(Graph(**entry))
-        return Kit(manifest["layers"], manifest["sites"], graphs, any(graph.backward for graph in graphs))
+        kit = Kit(manifest["layers"], manifest["sites"], graphs, any(graph.backward for graph in graphs))
+        kit._files, kit.folder = texts, str(folder)
+        return kit
+
+    def files(self) -> dict[str, str]:
+        return self._files
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle carries the folder's texts, code included, so that it loads wherever torch does. A kit in a wheel
+        is pickled by its name instead, since the wheel has its libraries."""
+        if self.home:
+            return pkgutil.resolve_name, (self.home,)
+        files = self.files()
+        digest = hashlib.sha256("".join(files[name] for name in _CODE).encode()).hexdigest()[:12]
+        scope = {"package": f"fusewright_export_{digest}", "code": _CODE, "files": files, "folder": self.folder}
+        return eval, ("exec(text, scope) or scope['kit']", {"text": _UNPICKLE, "scope": scope})
+
+    def forward_for(self, site: str, layer: nn.Module, replaced: Callable[..., Any] | None) -> "CompiledForward":
+        return CompiledForward(self, site, layer, replaced)
 
     def apply(self, model: nn.Module) -> nn.Module:
         """Have the model run the compiled graphs, in place. If they were made for another, nothing is changed."""
@@ -110,7 +149,7 @@ class Kit:
                 raise ValueError(f"{start}: it has a {kind} at {place}, not a {type(found[name]).__name__}")
         for site in self.sites:
             restore(layer := found[site])
-            vars(layer)["forward"] = CompiledForward(self, site, layer, vars(layer).get("forward"))
+            vars(layer)["forward"] = self.forward_for(site, layer, vars(layer).get("forward"))
         return model
 
     def revert(self, model: nn.Module) -> nn.Module:
@@ -141,6 +180,12 @@ class Kit:
     def unknown(self, eager: fx.GraphModule, outline: Outline, inputs: Sequence[Any]) -> Callable[..., Any]:
         compiled = [(graph.traits, graph.guards if graph.digest == outline.digest else None) for graph in self.graphs]
         return _declining(eager, f"no graph was compiled for it: {difference(traits_of(eager), compiled)}")
+
+
+@functools.lru_cache(16)
+def unpickled(files: tuple[tuple[str, str], ...], folder: str) -> Kit:
+    """Pickles name this function. Those of one kit share its graphs, as the models that it was applied to do."""
+    return Kit.read(Path(folder), dict(files))
 
 
 def serving(graph: Graph | None, eager: fx.GraphModule, ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -231,8 +276,7 @@ class CompiledForward:
         return CompiledForward(self.kit, self.site, copy.deepcopy(self.layer, memo), copy.deepcopy(self.replaced, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        warnings.warn("a pickled model has no kernels; call apply() on it after loading", RuntimeWarning, stacklevel=1)
-        return operator.getitem, ([self.__wrapped__], 0)
+        return operator.methodcaller("forward_for", self.site, self.layer, self.replaced), (self.kit,)
 
 
 class _Inputs:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from agent_runtime.contracts.graph import Graph
 from gpu_runner.compiler.backends.base import RUNTIME, Support, copied_from
 from gpu_runner.compiler.backends.scopes import indented
+from gpu_runner.compiler.backends.surroundings import copied, fallback_support, joined
 from gpu_runner.compiler.ir.index import Sym, print_index
 from gpu_runner.compiler.ir.lazy import Shape
 from gpu_runner.compiler.passes.fuse import Program
@@ -39,27 +40,6 @@ def _is_plain_call():
         )
     )"""
 _NO_GRADIENTS = "\n        and not (tensor.requires_grad and torch.is_grad_enabled())"
-_FALL_BACK = """_warned = weakref.WeakSet()
-
-
-def _fall_back(model, seen):
-{cause}
-    if os.environ.get("FUSEWRIGHT_STRICT") == "1":
-        raise RuntimeError(f"{{cause}}, and falling back is off (FUSEWRIGHT_STRICT, which the gates set)")
-    if model not in _warned:
-        _warned.add(model)
-        warnings.warn(f"{{cause}}, so the {reference} is running instead", RuntimeWarning, stacklevel={level})"""
-_TORCH_CAUSE = """    tensors = {name: t for name, t in seen.items() if isinstance(t, torch.Tensor)}
-{gradients}
-    else:
-        given = ", ".join(f"{name} {t.dtype}{list(t.shape)}" for name, t in list(tensors.items())[:3])
-        cause = f"the tensors ({given}) or settings of this call are not those that the kernel was made for\""""
-_FORWARD_ONLY = """    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values()):
-        cause = "this call needs gradients, and the kernel is forward only (try torch.no_grad(), or --backward)\""""
-_MORE_GRADIENTS = """    thawed = [name for name, t in tensors.items() if t.requires_grad and name in {frozen}]
-    if torch.is_grad_enabled() and thawed:
-        cause = f"this call needs the gradient of {{thawed[0]}}, which was frozen when the kernel was made\""""
-_OTHER_CAUSE = '    cause = "the arrays or settings of this call are not those that the kernel was made for"'
 _LAYER = re.compile(r"\bself(\._modules\['\w+'\])+")
 
 _CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
@@ -68,7 +48,9 @@ _CONSTRUCTOR = """    def __init__(self, *args, **kwargs):
         given = inspect.signature(Model.__init__).bind(self, *args, **kwargs)
         given.apply_defaults()
         made_for = {init_args}
-        self._built_alike = all(repr(given.arguments[name]) == repr(value) for name, value in made_for.items())
+        texts = {{name: (repr(given.arguments[name]), repr(value)) for name, value in made_for.items()}}
+        self._other_arguments = {{name: pair for name, pair in texts.items() if pair[0] != pair[1]}}
+        self._built_alike = not self._other_arguments
 
 """
 _ON_DEVICE = {"cpu": "tensor.is_cpu", "cuda": "tensor.get_device() == torch.cuda.current_device()"}
@@ -78,17 +60,14 @@ _ON_DEVICE["npu"] = "tensor.get_device() == torch.npu.current_device()"
 def guard_support(program: Program, methods: str) -> Support:
     """Returns the functions that the guards in `methods` call."""
     graph = program.graph
-    imports = ["import os", "import warnings", "import weakref", *(["import inspect"] if graph.init_args else [])]
+    imports = ["import inspect"] if graph.init_args else []
     imports += ["import math"] if re.search(r"(?<![\w.])math\.", methods) else []
     if framework := FRAMEWORKS.get(graph.framework):
-        fall_back = _FALL_BACK.format(cause=_OTHER_CAUSE, reference="reference", level=3)
-        return Support(tuple(imports), f"{framework.fits}\n\n\n{fall_back}")
-    checks, refusal = checks_for(methods), "" if graph.trains else _NO_GRADIENTS
+        return joined(Support(tuple(imports), framework.fits), fallback_support(graph))
+    refusal = "" if graph.trains else _NO_GRADIENTS
     own = _GUARDS.format(on_device=_ON_DEVICE[graph.device], device=graph.device, gradients=refusal)
-    gradients = _MORE_GRADIENTS.format(frozen=_untrained(program)) if graph.trains else _FORWARD_ONLY
-    cause = _TORCH_CAUSE.replace("{gradients}", gradients)
-    fall_back = _FALL_BACK.format(cause=cause, reference="PyTorch reference", level=5)
-    return Support((*imports, *checks.imports), "\n\n\n".join(filter(None, [own, fall_back, checks.definitions])))
+    probe = copied("triton_probe") if "_can_launch()" in methods else Support()
+    return joined(Support(tuple(imports), own), checks_for(methods), probe, fallback_support(graph))
 
 
 def _untrained(program: Program) -> list[str]:
@@ -134,7 +113,9 @@ def signature(graph: Graph) -> str:
     return graph.passed
 
 
-def guarded_methods(program: Program, body: Callable[[Program], Iterable[str]], reference: str) -> str:
+def guarded_methods(
+    program: Program, body: Callable[[Program], Iterable[str]], reference: str, uses_triton: bool = False
+) -> str:
     """Prints the methods of `ModelNew`, one for each variant of the program. A call that fails a method's guard goes on
     to the next method, and from the last to `reference`."""
     given, methods = signature(program.graph), []
@@ -142,7 +123,7 @@ def guarded_methods(program: Program, body: Callable[[Program], Iterable[str]], 
         otherwise = [f"return self.{variant_method(program.graph, k + 1)}({given})"]
         if k == len(program.variants):
             otherwise = ["_fall_back(self, locals())", f"return {reference}"]
-        lines = [*_checks(variant), "if not covered:", *indented(otherwise), *body(variant)]
+        lines = [*_checks(variant, uses_triton), "if not covered:", *indented(otherwise), *body(variant)]
         methods.append("\n    ".join([*program.graph.head(variant_method(program.graph, k)), *lines]))
     constructor = _CONSTRUCTOR.format(init_args=program.graph.init_args) if program.graph.init_args else ""
     return constructor + textwrap.indent("\n\n".join(methods), "    ")
@@ -162,12 +143,12 @@ def served_sizes(graph: Graph) -> str:
     return "; ".join(ranges) or "fixed"
 
 
-def _checks(program: Program) -> Iterator[str]:
+def _checks(program: Program, uses_triton: bool) -> Iterator[str]:
     graph = program.graph
     in_torch = graph.framework not in FRAMEWORKS
     layers, texts = with_layers_named([*(given.access for given in graph.inputs), *graph.assumptions])
     accesses, assumptions = texts[: len(graph.inputs)], texts[len(graph.inputs) :]
-    conditions = ["_is_plain_call()"] if in_torch else []
+    conditions = ["not _build_failures", *(["_is_plain_call()"] if in_torch else [])]
     if graph.init_args:
         conditions.append("self._built_alike")
     conditions += assumptions
@@ -197,6 +178,8 @@ def _checks(program: Program) -> Iterator[str]:
     if updated and len(program.inputs) > 1:  # The graph assumes that an update shows through no other tensor.
         others = [buffer.name for buffer in program.inputs if buffer.name not in updated]
         conditions.append(f"_are_apart([{', '.join(updated)}], [{', '.join(others)}])")
+    if uses_triton and graph.device == "cuda":
+        conditions.append("_can_launch()")
     yield "    covered = ("
     yield from (f"        {'and ' if k else ''}{condition}" for k, condition in enumerate(conditions))
     yield "    )"

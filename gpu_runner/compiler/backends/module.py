@@ -9,10 +9,12 @@ from agent_runtime.contracts.schedule import Partition, Schedule
 from gpu_runner.compiler.backends import autograd
 from gpu_runner.compiler.backends.autograd import AutogradFunction
 from gpu_runner.compiler.backends.base import Backend
+from gpu_runner.compiler.backends.building import WITH_A_COMPILER, WITH_TRITON, needs, tolerant
 from gpu_runner.compiler.backends.guards import guard_support, guarded_methods, served_sizes, signature
 from gpu_runner.compiler.backends.namespace import without_clashes
 from gpu_runner.compiler.backends.scopes import indented
 from gpu_runner.compiler.backends.steps import Block, Launches, finishing, needed_after
+from gpu_runner.compiler.backends.surroundings import completed, copied, use_of, with_guard_lines
 from gpu_runner.compiler.ir.expr import Buffer
 from gpu_runner.compiler.ir.index import print_index
 from gpu_runner.compiler.ir.templates import View
@@ -27,32 +29,37 @@ def render_module(
     program: Program, backwards: Sequence[Program], backend: Backend, schedule: Schedule, reference: Embedded | None
 ) -> str:
     """Prints kernel.py. If it trains, `backwards` has a program for this one and for each of its variants. Without a
-    reference, `ModelNew` is a mixin for a live module's class."""
+    reference, `wrap` puts `ModelNew` in front of a live module's class."""
     graph = program.graph
     bodies = dict(zip(map(id, (program, *program.variants)), bodies_of(program, backwards), strict=True))
     rendered = backend.render([run for body in bodies.values() for run in body.runs], schedule, False)
     launches, unfused = iter(rendered.launches), f"super().forward({signature(graph)})"
     functions = [body.definition(launches) for body in bodies.values() if isinstance(body, AutogradFunction)]
-    methods = guarded_methods(program, lambda variant: bodies[id(variant)].lines(launches, unfused), unfused)
+    tritons = [line for line in rendered.imports if "triton" in line]
+    methods = guarded_methods(program, lambda each: bodies[id(each)].lines(launches, unfused), unfused, bool(tritons))
     freezes = any(variant.frozen for variant in (program, *program.variants))
     if freezes:
         methods = thawing(methods)
     if can_freeze(graph) and not backwards:
         methods += refresh_method(freezes, may_inherit=not reference or "refresh" in reference.body)
     guards = guard_support(program, methods)
-    standard = sorted(line for line in {*guards.imports, *rendered.imports} if "triton" not in line)
-    third_party = ["import torch", *(line for line in rendered.imports if "triton" in line)]
-    model = f"class ModelNew({'Model' if reference else 'torch.nn.Module'}):\n{methods}"
+    unbuilt = copied("unbuilt")
+    model = completed(
+        f"class ModelNew({'Model' if reference else 'torch.nn.Module'}):\n{methods}", graph, not reference
+    )
+    standard = sorted({*guards.imports, *rendered.imports, *unbuilt.imports, *model.imports} - {*tritons})
     helpers = [autograd.HELPERS] if backwards else [HELPERS] if freezes else []
     imports, kernels, guarded = without_clashes(
         [
-            "\n".join([*standard, "", *third_party]),
-            rendered.definitions,
-            "\n\n\n".join([guards.definitions, *helpers, *functions, model]),
+            "\n".join([*standard, "", "import torch"]),
+            f"{unbuilt.definitions}\n\n\n" + tolerant("\n".join([*tritons, rendered.definitions])),
+            "\n\n\n".join([guards.definitions, *helpers, *functions, model.definitions]),
         ],
         graph.namespace,
     )
-    header = _header(program, backwards, schedule)
+    guarded = with_guard_lines(guarded)
+    needed = needs("torch", WITH_TRITON if tritons else WITH_A_COMPILER, reference.body if reference else "")
+    header = _header(program, backwards, schedule, needed, "" if reference else f"{use_of(graph)}\n")
     head = "\n\n".join([header, *(reference.futures if reference else ()), imports, kernels])
     if not reference:
         return f"{head}\n\n\n{guarded}\n"
@@ -92,16 +99,18 @@ def whole_partition(program: Program, backwards: Sequence[Program], resident: in
 
 def render_unchanged(reference: Embedded | None) -> str:
     body = refresh_method(False, False).strip() if reference and "refresh" not in reference.body else "pass"
+    facts = needs("", "", reference.body) if reference else f"{use_of(None)}\n{needs('torch', '', '')}"
     parts = [
-        '"""The PyTorch reference, unchanged. receipt.json says why Fusewright wrote no kernel."""',
+        f'"""The PyTorch reference, unchanged. receipt.json says why Fusewright wrote no kernel.\n\n{facts}\n"""',
         "\n".join(reference.futures) if reference else "",
         reference.body if reference else "import torch",
         f"\nclass ModelNew({'Model' if reference else 'torch.nn.Module'}):\n    {body}",
+        "" if reference else '\ndef wrap(original):\n    """Return it as it is."""\n    return original',
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _header(program: Program, backwards: Sequence[Program], schedule: Schedule) -> str:
+def _header(program: Program, backwards: Sequence[Program], schedule: Schedule, needed: str, use: str) -> str:
     def tensor(view: Buffer | View) -> str:
         dtype = view.dtype if isinstance(view, Buffer) else view.buffer.dtype
         return f"{dtype}[{', '.join(map(print_index, view.shape))}]"
@@ -121,6 +130,7 @@ def _header(program: Program, backwards: Sequence[Program], schedule: Schedule) 
         **({"Algebra": "; ".join(partition.rewrites)} if partition.rewrites else {}),
     }
     table = "\n".join(textwrap.fill(f"{k:<12}{v}", 118, subsequent_indent=" " * 12) for k, v in facts.items())
+    table = f"{use}{table}\n{needed}"
     if backwards:
         return (
             '"""Fused forward and backward passes, generated by Fusewright. receipt.json records how they were checked.'

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import pkgutil
+import sys
 from typing import Any
 
 import torch
@@ -63,14 +65,37 @@ class _FastFunction(functools.partial[Any]):
     module: torch.nn.Module
     __name__: str
     __wrapped__: Any
+    rewrap: Any
+    """What gives a function this kernel. It can be pickled, and `module` cannot."""
 
     def __repr__(self) -> str:
         return f"<kernel for {self.__wrapped__!r}>"
 
+    def __reduce__(self) -> Any:
+        original = self.__wrapped__
+        home, name = getattr(original, "__module__", ""), getattr(original, "__qualname__", "")
+        if getattr(sys.modules.get(home), name, None) is self:  # As after `f = wrap(f)`, which pickle would refuse.
+            original = _ByName(f"{home}:{name}")
+        return self.rewrap, (original,)
 
-def _as_function(module: torch.nn.Module, function: Any) -> _FastFunction:
+
+class _ByName:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, (self.name,)
+
+
+def _without_a_kernel(function: Any) -> Any:
+    """Each kernel.py has its own copy of the class, so it is known by its name."""
+    return function.__wrapped__ if type(function).__name__ == "_FastFunction" else function
+
+
+def _as_function(module: torch.nn.Module, function: Any, rewrap: Any) -> _FastFunction:
     """Returns `module.forward` with the function's name, docstring and signature."""
     fast = _FastFunction(module.forward)
     functools.update_wrapper(fast, _named(function), updated=())
     fast.__name__, fast.__wrapped__, fast.module = type(module).__name__, function, module
+    fast.rewrap = rewrap
     return fast

@@ -19,6 +19,9 @@ class AscendC(Dsl):
     def recognises(self, source: str) -> bool:
         return "__aicore__" in source or "kernel_operator.h" in source
 
+    def needs(self, code: str) -> str:
+        return "an Ascend NPU, torch_npu and CANN's compiler"
+
     def toolchain(self, native: bool) -> dict[str, str]:
         if not native:
             return {}

@@ -26,6 +26,11 @@ class Cuda(Dsl):
         is_cuda = "__global__" in source or ("cpp_extension" in source and bool(_CUDA_SOURCES.search(source)))
         return is_cuda and "__aicore__" not in source and "kernel_operator.h" not in source
 
+    def needs(self, code: str) -> str:
+        return "an NVIDIA GPU and its driver, " + (
+            "nvcc, a C++ compiler and ninja" if "cpp_extension" in code else "and nvcc or NVRTC"
+        )
+
     def toolchain(self, native: bool) -> dict[str, str]:
         if nvcc := nvcc_version():
             return {"nvcc": nvcc}

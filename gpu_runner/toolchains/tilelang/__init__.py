@@ -17,6 +17,9 @@ class TileLang(Dsl):
     def recognises(self, source: str) -> bool:
         return imports(source, "tilelang")
 
+    def needs(self, code: str) -> str:
+        return "TileLang, an NVIDIA GPU and nvcc"
+
     def toolchain(self, native: bool) -> dict[str, str]:
         found = installed(("tilelang",), self.name, "`pip install tilelang` installs it beside any torch.")
         if not (nvcc := nvcc_version()):

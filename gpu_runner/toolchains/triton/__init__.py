@@ -1,5 +1,6 @@
 """Triton's toolchain, for NVIDIA's and AMD's GPUs."""
 
+from gpu_runner.compiler.backends.building import WITH_TRITON
 from gpu_runner.packages import installed
 from gpu_runner.problem.source import imports, parse
 from gpu_runner.targets import NVIDIA
@@ -18,6 +19,9 @@ class Triton(Dsl):
 
     def likely_causes(self, source: str) -> list[str]:
         return list(unreset_atomics(parse(source, "")))
+
+    def needs(self, code: str) -> str:
+        return WITH_TRITON
 
     def toolchain(self, native: bool) -> dict[str, str]:
         advice = "It comes with PyTorch's builds for GPUs; without one, `pip install triton`."

@@ -16,6 +16,9 @@ class TritonAscend(Dsl):
     def recognises(self, source: str) -> bool:
         return imports(source, "triton")
 
+    def needs(self, code: str) -> str:
+        return "an Ascend NPU, torch_npu, CANN and triton-ascend"
+
     def toolchain(self, native: bool) -> dict[str, str]:
         """Returns the packages' versions. A machine with an NPU has its compiler from CANN, and needs no package."""
         found = installed(("triton-ascend",), self.name, _ADVICE)

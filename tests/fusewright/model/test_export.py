@@ -17,12 +17,17 @@ from tests.support.whole_models import Gate, load, optimized, script_times, tiny
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def made(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patches:
         script_times(patches)
-        _, receipt = optimized(tiny(), tokens(), out := tmp_path_factory.mktemp("export"), other_sizes=True)
+        model, receipt = optimized(tiny(), tokens(), out := tmp_path_factory.mktemp("export"), other_sizes=True)
     assert (receipt.outcome, [swap.decision for swap in receipt.swaps]) == ("faster", ["kept"] * 3)
-    return out
+    return model, out
+
+
+@pytest.fixture(scope="module")
+def folder(made):
+    return made[1]
 
 
 @pytest.fixture
@@ -43,11 +48,12 @@ def same(model, other, given=None):
         torch.testing.assert_close(model(given), other(given), rtol=1e-4, atol=1e-4)
 
 
-def test_it_works_from_anywhere_in_a_process_that_cannot_import_fusewright(folder, tmp_path):
+def test_it_works_from_anywhere_in_a_process_that_cannot_import_fusewright(made, folder, tmp_path):
+    torch.save(made[0], tmp_path / "optimized.pt")
     shutil.copytree(folder, tmp_path / "moved")
     classes = Path(inspect.getfile(Gate)).read_text().partition("class Gate")[2].partition("def tiny")[0]
     script = f"""
-import sys, torch
+import pickle, sys, torch
 from torch import nn
 from torch.nn import functional as F
 sys.modules.update(dict.fromkeys(["fusewright", "gpu_runner", "agent_runtime", "orchestrator", "pydantic"]))
@@ -58,9 +64,15 @@ before = model(given)
 moved.apply(model)(given)
 torch.testing.assert_close(model(given), before, rtol=1e-4, atol=1e-4)
 print(moved.counts(model))
+sys.modules[{Gate.__module__!r}] = sys.modules["__main__"]
+sys.modules.update(dict.fromkeys(["tests", "tests.support"], sys))
+loaded = pickle.loads(pickle.dumps(torch.load("optimized.pt", weights_only=False)))
+with torch.no_grad():
+    loaded(given)
+print(moved.counts(loaded))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.strip() == "{'': Counts(hits=2, fallbacks=0)}", done.stderr
+    assert done.stdout.splitlines() == [f"{{'': Counts(hits={n}, fallbacks=0)}}" for n in (2, 1)], done.stderr
 
 
 def test_applying_changes_no_state_and_reverting_leaves_no_trace(kit, folder):
@@ -140,16 +152,15 @@ def test_another_model_is_refused_whole(kit):
         assert kit.counts(model) == {}
 
 
-def test_a_copy_is_compiled_on_its_own_weights_and_a_pickle_says_that_it_is_not(kit):
+def test_a_copy_is_compiled_on_its_own_weights_and_so_is_a_pickle(kit):
     model, other = kit.apply(tiny()), tiny()
     twin = copy.deepcopy(model)
     for each in (twin, other):
         each.gate.norm.weight.mul_(2)
     same(twin, other)
-    with pytest.warns(RuntimeWarning, match="call apply"):
-        loaded = pickle.loads(pickle.dumps(model))
+    loaded = pickle.loads(pickle.dumps(model))
     same(loaded, tiny())
-    assert [kit.counts(each) for each in (model, twin, loaded)] == [{"": (0, 0)}, {"": (2, 0)}, {}]
+    assert [kit.counts(each) for each in (model, twin, loaded)] == [{"": (0, 0)}, {"": (2, 0)}, {"": (2, 0)}]
 
 
 def test_gradients_are_the_models_own(kit, lenient):

@@ -92,7 +92,7 @@ def test_a_change_to_what_forward_reads_gets_the_reference(built, change):
     file, model, x = built
     before = model(x)
     CHANGES[change](model, file)
-    with pytest.warns(RuntimeWarning, match="settings"):
+    with pytest.warns(RuntimeWarning, match="expected|the code of|lacks|now has"):
         after = model(x)
     assert after.equal(file.Model.forward(model, x)) and not after.allclose(before)
 

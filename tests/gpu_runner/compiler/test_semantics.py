@@ -112,7 +112,7 @@ def test_the_problem_may_use_any_name_that_the_kernel_does(monkeypatch):
     both(model, torch.randn(3, 9))
     assert (file.os, file._lib) == ("linux", 2)
     monkeypatch.delenv("FUSEWRIGHT_STRICT")
-    with pytest.warns(RuntimeWarning, match=r"x torch.float32\[2, 3, 9\]"):
+    with pytest.warns(RuntimeWarning, match=r"x has shape \[2, 3, 9\], expected \[batch, 9\]"):
         both(model, torch.randn(2, 3, 9))
 
 

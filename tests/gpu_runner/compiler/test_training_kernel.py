@@ -92,7 +92,7 @@ def test_a_call_that_needs_fewer_gradients_is_served(ours):
 
 def test_a_call_that_needs_more_gradients_falls_back_and_says_which(ours, monkeypatch):
     monkeypatch.delenv("FUSEWRIGHT_STRICT")
-    with pytest.warns(RuntimeWarning, match="gradient of shift, which was frozen"):
+    with pytest.warns(RuntimeWarning, match="gradient of self.shift, which was frozen"):
         gradients_match(ours, total, lambda model: model.shift.requires_grad_())
 
 
