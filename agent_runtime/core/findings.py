@@ -9,7 +9,8 @@ from agent_runtime.units import show_bytes, show_time
 
 AT_THE_BOUND, DOMINANT = 0.7, 0.5
 """Eager leaves little to gain from this share of the roofline, and a part dominates from this share of a call."""
-TINY_MS = 0.05
+NOTABLE, TINY_MS = 0.1, 0.05
+"""A smaller share of a call is not mentioned, and a shorter call may be mostly overhead."""
 
 
 def classify(verdict: Verdict) -> tuple[Finding, str]:
@@ -72,7 +73,7 @@ def _by_parts(breakdown: Breakdown, own_ms: float, eager_ms: float) -> str:
     if replaced := [part for part in breakdown.eager if part.name not in names]:
         theirs = show_time(_total(replaced) * eager_ms)
         told += f", where the operators that it replaces, led by {replaced[0].name}, take {theirs} in eager"
-    return told
+    return told + (f"; a call's fixed overhead adds {show_time(overhead * own_ms)}" if overhead >= NOTABLE else "")
 
 
 def _total(parts: Sequence[TimeShare]) -> float:

@@ -9,8 +9,12 @@ import torch
 from torch import SymInt, Tensor, fx
 
 Traits = dict[str, Any]
-"""A graph's `settings`, `tensors` and `steps`, as JSON."""
+"""A graph's `settings`, `tensors`, `steps` and number of `results`, as JSON."""
 MOST_SHOWN, LONGEST_STEP = 3, 120
+_ONLY_IN_DETAIL = (
+    "it has the expected tensors and operators, so what differs is an integer argument, a stride, or which tensor "
+    "goes to which operator"
+)
 _PATH_NOISE = ("L", "G", "forward", "self", "__self__", "_modules", "_parameters", "_buffers", "kwargs")
 
 
@@ -23,7 +27,8 @@ def traits_of(module: fx.GraphModule) -> Traits:
     # Arithmetic on sizes is left out, since only a graph with dynamic sizes has any.
     computed = (node for node in nodes if node.op.startswith("call_") and not isinstance(_value(node), SymInt | int))
     steps = [_step(node) for node in computed if node.target is not torch._C._set_grad_enabled]
-    return {"settings": settings, "tensors": tensors, "steps": steps}
+    results = sum(isinstance(_value(node), Tensor) for node in nodes[-1].all_input_nodes)
+    return {"settings": settings, "tensors": tensors, "steps": steps, "results": results}
 
 
 def difference(call: Traits, compiled: Sequence[tuple[Traits, str | None]]) -> str:
@@ -37,12 +42,7 @@ def difference(call: Traits, compiled: Sequence[tuple[Traits, str | None]]) -> s
     found = [_differences(call, traits) for traits, _ in compiled]
     nearest = min(zip(found, compiled, strict=True), key=lambda pair: _distance(call, pair[1][0], pair[0]))[0]
     more = f"; and {len(nearest) - MOST_SHOWN} more" if len(nearest) > MOST_SHOWN else ""
-    return "; ".join(nearest[:MOST_SHOWN]) + more if nearest else _only_in_sizes(call)
-
-
-def _only_in_sizes(call: Traits) -> str:
-    shapes = ", ".join(f"{each['name']} is {each['shape']}" for each in call["tensors"][:MOST_SHOWN])
-    return f"an integer or a relation between sizes is not as in any graph ({shapes})"
+    return "; ".join(nearest[:MOST_SHOWN]) + more if nearest else _ONLY_IN_DETAIL
 
 
 def _distance(call: Traits, traits: Traits, found: Sequence[str]) -> tuple[bool, int, int]:
@@ -71,7 +71,10 @@ def _differences(call: Traits, traits: Traits) -> list[str]:
         elif missing:
             found.append(f"it does not read {_listed(missing)}, which the graph expects")
     found += filter(None, (_tensor_difference(*pair) for pair in pairs))
-    return found or _step_difference(call["steps"], traits["steps"])
+    found = found or _step_difference(call["steps"], traits["steps"])
+    if not found and call["results"] != traits["results"]:
+        found.append(f"it returns or stores {call['results']} tensors, and {traits['results']} were expected")
+    return found
 
 
 def _tensor_difference(ours: Traits, theirs: Traits) -> str:
