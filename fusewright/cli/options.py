@@ -78,9 +78,10 @@ def read_problem(file: Path, args: argparse.Namespace) -> Problem:
 
 def naming_words(file: Path, args: argparse.Namespace) -> tuple[str, ...]:
     """Returns the words that name the problem on a command line, unless it is simply a file."""
-    options = [(f"--{name}", getattr(args, name, None)) for name in ("inputs", "init")]
-    words = [word for pair in options if pair[1] is not None for word in pair]
-    return tuple(map(display_name, [file, *words])) if words or is_named(file) else ()
+    words = [f"--{name}={value}" for name in ("inputs", "init") if (value := getattr(args, name, None)) is not None]
+    if words:  # They may use the names that --set gives.
+        words += [f"--set={assignment}" for assignment in args.set]
+    return tuple(map(display_name, [str(file), *words])) if words or is_named(file) else ()
 
 
 @functools.cache

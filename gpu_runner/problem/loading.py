@@ -25,7 +25,8 @@ from gpu_runner.problem.frameworks import FRAMEWORKS
 from gpu_runner.problem.frameworks.base import Framework
 from gpu_runner.problem.hints import LIST_FUNCTION
 from gpu_runner.problem.imports.importing import imported_file, offer_files, where_we_looked, without_scratch_paths
-from gpu_runner.problem.source import on_cpu, quoted_line, without_encoding_line
+from gpu_runner.problem.imports.naming import is_named
+from gpu_runner.problem.source import IMPORTS_FOLDER, on_cpu, quoted_line, without_encoding_line
 
 BUILD_SEED = 0
 """Both sides import and construct with this seed, so that state outside `state_dict` is drawn alike."""
@@ -61,11 +62,18 @@ def is_user_file(path: str) -> bool:
     return path in _shown
 
 
+def is_wrapper(path: str) -> bool:
+    """Whether the file was written here for a `pkg.module:name`, so that its lines mean nothing to the user."""
+    return path in _shown and is_named(_shown[path][0])
+
+
 def located(message: str, frames: list[traceback.FrameSummary]) -> str:
     """Returns the message, with the innermost of the user's lines among `frames`."""
     for frame in reversed(frames):
         if known := _shown.get(frame.filename) or imported_file(frame.filename):
             filename, source = known
+            if is_wrapper(frame.filename):
+                return f"{filename}: {message}{quoted_line(source, frame.lineno)}"
             return f"{filename}, line {frame.lineno}: {message}{quoted_line(source, frame.lineno)}"
     return message
 
@@ -89,7 +97,7 @@ def describe(error: BaseException, alone: bool = True) -> str:
     text = without_scratch_paths(text)[:600]
     if alone and isinstance(error, ModuleNotFoundError):
         text += f" ({where_we_looked(error.name)})"
-    elif alone and isinstance(error, FileNotFoundError):
+    elif alone and isinstance(error, FileNotFoundError) and IMPORTS_FOLDER in str(error.filename):
         text += " (only Python files come with a problem; give data a full path, and name it in FUSEWRIGHT_READABLE)"
     elif alone and isinstance(error, PermissionError) and error.filename:
         text += " (it is confined: it can write in tempfile.gettempdir(), and FUSEWRIGHT_READABLE lets it read more)"

@@ -16,6 +16,8 @@ from agent_runtime.errors import InputError
 from agent_runtime.units import show_bytes
 
 MAX_SOURCE_BYTES = 2_000_000
+IMPORTS_FOLDER = "user-imports-"
+"""How the name starts of the folder in which a child keeps the files that a problem imports."""
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -207,8 +209,6 @@ class Embedded:
 
     futures: tuple[str, ...]
     body: str
-    needs: str = ""
-    """The user's own top-level modules that it imports."""
 
 
 def embeddable(source: str) -> Embedded:

@@ -207,7 +207,7 @@ class Runner:
     @contextlib.contextmanager
     def _inspecting(self, problem: Problem) -> Iterator[tuple[Child, Prepared]]:
         self.progress("loading the problem")
-        framework = "torch" if problem.live else framework_of(problem.source, problem.filename)
+        framework = "torch" if problem.live else framework_of(problem.source, problem.filename, problem.files.values())
         if problem.backward and problem.freeze:
             raise InputError("--backward and --freeze exclude each other, since training changes the weights")
         target = canonical(problem.target) if problem.target else None

@@ -14,7 +14,7 @@ from agent_runtime.errors import NoKernelError
 from gpu_runner.compiler.frontend.guards.assumptions import literal
 from gpu_runner.compiler.frontend.symbols import UnknownSizeError
 from gpu_runner.problem.imports.importing import imported_file
-from gpu_runner.problem.loading import is_user_file
+from gpu_runner.problem.loading import is_user_file, is_wrapper
 from gpu_runner.problem.memory import dtype_name
 
 LARGEST_LITERAL = 4096
@@ -99,6 +99,7 @@ def tensor_literal(tensor: Tensor) -> str:
 def place_of(node: fx.Node) -> tuple[str | None, int | None]:
     """Returns the innermost line outside PyTorch that led to the node. A problem's own file needs no name."""
     frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [(path, line) for path, line in frames if not is_wrapper(path)]
     own: list[tuple[str | None, str]] = []
     for path, line in frames:
         if (imported := imported_file(path)) or is_user_file(path):

@@ -3,9 +3,12 @@
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Collection, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
+
+from gpu_runner.problem.source import IMPORTS_FOLDER
 
 
 class Held(NamedTuple):
@@ -22,6 +25,11 @@ class Held(NamedTuple):
 Replace = Callable[[Any], None]
 
 
+def _is_the_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return kind.__module__.startswith("user_module") or IMPORTS_FOLDER in file
+
+
 def leaves_of(value: Any, access: str, replace: Replace, seen: set[int]) -> Iterator[tuple[str, Any, Replace]]:
     """Yields each leaf of tuples, lists, dictionaries and the user's objects, with its path and a setter."""
     members: list[tuple[str, Any, Replace]]
@@ -36,7 +44,7 @@ def leaves_of(value: Any, access: str, replace: Replace, seen: set[int]) -> Iter
     elif isinstance(value, list | dict):
         keys = value if isinstance(value, dict) else range(len(value))
         members = [(f"{access}[{k!r}]", value[k], functools.partial(operator.setitem, value, k)) for k in keys]
-    elif isinstance(value, SimpleNamespace) or type(value).__module__.startswith("user_module"):
+    elif isinstance(value, SimpleNamespace) or _is_the_users(type(value)):
         slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
         names = [name for name in (*getattr(value, "__dict__", ()), *slots) if hasattr(value, name)]
         members = [(f"{access}.{n}", getattr(value, n), functools.partial(object.__setattr__, value, n)) for n in names]

@@ -20,7 +20,7 @@ from agent_runtime.contracts.own_files import top_name
 from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError
 from gpu_runner.problem.imports.caches import forget_fakes
-from gpu_runner.problem.source import on_cpu, without_encoding_line
+from gpu_runner.problem.source import IMPORTS_FOLDER, on_cpu, without_encoding_line
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
@@ -78,7 +78,7 @@ def offer_files(problem: Problem, device: str, folder: str, to_kernel: bool = Fa
     _OWN.files, _OWN.names = {}, set()
     if taken := [path for path in files if top_name(path) in sys.modules]:
         raise InputError(f"{taken[0]} would hide the library `{top_name(taken[0])}`, which is in use; rename it")
-    _OWN.root = tempfile.mkdtemp(prefix="user-imports-", dir=folder)
+    _OWN.root = tempfile.mkdtemp(prefix=IMPORTS_FOLDER, dir=folder)
     for path, source in files.items():
         # Real files, because Triton and torch.compile read functions' source.
         Path(_OWN.root, path).parent.mkdir(parents=True, exist_ok=True)

@@ -32,7 +32,8 @@ class Named(NamedTuple):
 
 
 def is_named(given: str | Path) -> bool:
-    return bool(_NAMED.fullmatch(str(given))) and not os.path.exists(given)
+    """Whether it has the form `pkg.module:name` or `file.py:name`, and is not a file with a colon in its name."""
+    return bool(_NAMED.fullmatch(str(given))) and not str(given).endswith(".py") and not os.path.exists(given)
 
 
 def short_name(given: str | Path) -> str:

@@ -20,7 +20,7 @@ def reference_of(problem: Problem) -> Embedded | None:
         return reference
     comment = f"It needs your own {needs} to be importable: installed, or in a folder on sys.path or PYTHONPATH."
     lines = textwrap.fill(comment, 118, initial_indent="# ", subsequent_indent="# ")
-    return replace(reference, body=f"{lines}\n{reference.body}", needs=needs)
+    return replace(reference, body=f"{lines}\n{reference.body}")
 
 
 def used_code(problem: Problem) -> str:

@@ -11,6 +11,7 @@ from agent_runtime.contracts.problem import Problem, sha256
 from agent_runtime.errors import InputError
 from fusewright.own_code import read_own_code
 from gpu_runner.problem import sizing
+from gpu_runner.problem.frameworks import framework_of
 from gpu_runner.problem.imports.finding import without_helpers
 from gpu_runner.problem.imports.importing import offer_files
 from gpu_runner.problem.imports.showing import used_code
@@ -190,6 +191,15 @@ def test_errors_name_the_users_file_and_where_we_looked(project):
         load_problem(problem_of(folder / "problem.py"), "cpu", str(folder))
     assert describe(raised.value).startswith("own.py, line 2: ModuleNotFoundError: No module named 'absent_one'")
     assert f"is not in {folder}" in describe(raised.value)
+
+
+def test_a_numpy_model_may_come_from_a_module(project):
+    own = "import numpy\nclass Inner:\n    def __init__(self):\n        self.w = numpy.ones(3, 'float32')\n"
+    own += "class Net:\n    def __init__(self):\n        self.inner = Inner()\n    def __call__(self, x): ..."
+    source = "from own import Net as Model\ndef get_inputs(): ..."
+    problem = Problem(source=source, files={"own.py": own}, framework=framework_of(source, "p.py", [own]))
+    assert problem.framework == "numpy"
+    assert len(load_problem(problem, "cpu", str(project({}))).model().state_dict()) == 1
 
 
 def test_the_hash_and_a_message_carry_the_files():
