@@ -1,6 +1,7 @@
 """Reads a model's exported folder, and refuses one that cannot be packed as its receipt describes it."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -37,15 +38,14 @@ def read_export(folder: Path) -> Export:
         raise InputError(f"{folder / RECEIPT} is not a whole model's receipt; {_AGAIN}") from None
     if receipt.outcome == "unchanged":
         raise InputError(f"{folder} has nothing to pack, since its model was left unchanged: {receipt.summary}")
+    if not any(re.fullmatch(r"graph_\d+\.json", name) for name in receipt.files):
+        lacks = "does not describe its graphs, so their libraries could not be verified"
+        raise InputError(f"{folder} was exported by Fusewright {receipt.fusewright} and {lacks}; {_AGAIN}")
     files = {name: _text(folder, name) for name in receipt.files}
     for name, digest in receipt.files.items():
         if sha256(files[name]) != digest:
             raise InputError(f"{folder / name} has been edited, so the receipt no longer holds; undo that, or {_AGAIN}")
-    entries = json.loads(files[MANIFEST])["graphs"] if MANIFEST in files else []
-    graphs = [entry for entry in entries if entry["kernels"] is not None]
-    if not graphs or any(f"{entry['name']}.json" not in files for entry in graphs):
-        lacks = "does not describe its graphs, so their libraries could not be verified"
-        raise InputError(f"{folder} was exported by Fusewright {receipt.fusewright} and {lacks}; {_AGAIN}")
+    graphs = [entry for entry in json.loads(files[MANIFEST])["graphs"] if entry["kernels"] is not None]
     return Export(receipt, files | {RECEIPT: text}, graphs)
 
 
