@@ -1,6 +1,6 @@
 """Times packed kernels where there is only torch: no Fusewright, no compiler on PATH, no network, nothing writable.
 
-    python -m benchmarks.packed [--python OTHER_PYTHON]... [--kernel FOLDER]
+    python -m benchmarks.packed [--python OTHER_PYTHON]... [--kernel FOLDER] [--export FOLDER]
 
 Each row gives the time in the kernel's receipt, and then the packed kernel's and eager's in the new environment.
 """
@@ -14,10 +14,13 @@ from pathlib import Path
 
 import fusewright
 from agent_runtime.contracts.receipt import Receipt
+from agent_runtime.contracts.whole_model import ModelReceipt
 from benchmarks.packed.bare import make_environment, run_bare
 from fusewright.pack.api import pack
+from fusewright.pack.libraries import runnable
 
 EXAMPLE = Path(fusewright.__file__).parents[1] / "examples" / "bias_swiglu.py"
+ENCODER = Path(__file__).with_name("encoder.py")
 TIMING = """import json, statistics, time, torch
 
 def report(import_s, **calls):
@@ -52,6 +55,15 @@ report(
     import_s, packed=lambda: fast(*inputs), eager=lambda: eager(*inputs), operator=lambda: example.op(*inputs, *weights)
 )
 """
+_MODEL = """start = time.perf_counter()
+import packed_model
+import_s = time.perf_counter() - start
+fast, eager, inputs = packed_model.apply(get_model()), get_model(), get_inputs()
+with torch.no_grad():
+    for _ in range(2):  # The first call returns PyTorch's own result.
+        torch.testing.assert_close(fast(*inputs), eager(*inputs), rtol=1e-4, atol=1e-4)
+report(import_s, packed=lambda: fast(*inputs), eager=lambda: eager(*inputs))
+"""
 
 
 @dataclass(frozen=True)
@@ -76,14 +88,30 @@ def operator_case(scratch: Path, folder: Path | None) -> Case:
     return Case(receipt.problem, wheel, TIMING + _OPERATOR, receipt.timing.kernel_ms.median, speedup)
 
 
+def model_case(scratch: Path, folder: Path | None) -> Case:
+    """Only this CPU's libraries are built, which halves the time."""
+    if not folder:
+        options = ["--freeze", "--example-sizes", "--out", str(folder := scratch / "export")]
+        command = [sys.executable, "-m", "fusewright", "optimize-model", str(ENCODER), *options]
+        subprocess.run(command, check=True, capture_output=True)
+    receipt = ModelReceipt.model_validate_json((folder / "receipt.json").read_bytes())
+    timing = receipt.timing.optimized
+    assert timing, receipt.summary
+    wheel = pack(folder, scratch / "dist", name="packed_model", isas=runnable()[:1]).path
+    name = ENCODER.name + ("" if receipt.outcome == "faster" else f" (its receipt is {receipt.outcome})")
+    script = TIMING + ENCODER.read_text(encoding="utf-8") + _MODEL
+    return Case(name, wheel, script, timing.time_ms.median, timing.speedup.median, on_any_torch=False)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", action="append", default=[], help="another Python that has torch; repeatable")
     parser.add_argument("--kernel", type=Path, help="what `optimize` wrote (default: optimize the example)")
+    parser.add_argument("--export", type=Path, help="an export of encoder.py (default: make one)")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="fusewright-packed-") as name:
         scratch = Path(name)
-        cases = [operator_case(scratch, args.kernel)]
+        cases = [operator_case(scratch, args.kernel), model_case(scratch, args.export)]
         print("| Packed | torch | Receipt | Packed | Through `torch.ops` | Eager | Speed-up (receipt's) | Import |")
         print("|---|---|---|---|---|---|---|---|")
         for number, python in enumerate([sys.executable, *args.python]):

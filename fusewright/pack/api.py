@@ -10,13 +10,17 @@ from agent_runtime.contracts.packing import PackReceipt
 from agent_runtime.errors import InputError
 from agent_runtime.version import VERSION
 from fusewright.local import start_runner
+from fusewright.pack.hub import check_layout, layout_notes, write_layout
 from fusewright.pack.kernels import Packing
 from fusewright.pack.libraries import ISAS
+from fusewright.pack.model.exports import default_name, is_export, read_export
+from fusewright.pack.model.packing import model_contents
 from fusewright.pack.reading import Kernel, read_kernel
 from fusewright.pack.wheel import check_name, check_output, check_version, write_wheel
 
 Folder = str | os.PathLike[str]
 PACK_RECEIPT = "pack.json"
+LAYOUTS = ("wheel", "kernels")
 
 
 class Packed(NamedTuple):
@@ -31,6 +35,7 @@ def pack(
     name: str | None = None,
     version: str = "0.1.0",
     isas: Sequence[str] | None = None,
+    layout: str = "wheel",
     force: bool = False,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Packed:
@@ -40,17 +45,29 @@ def pack(
     avx2, avx512 and neon; by default, all that have a compiler here, and one that is asked for by name must be built.
     Each library that this machine can run goes through the gates. `force` replaces a wheel of this name and version.
 
+    A whole model's export is packed alone. `layout="kernels"` writes a folder for Hugging Face's `kernels` instead.
+
     Raises `InputError`, `NoKernelError` or `UndecidedError`.
     """
     asked = list(dict.fromkeys([isas] if isinstance(isas, str) else isas or ()))
     if unknown := [isa for isa in asked if isa not in ISAS]:
         raise InputError(f"{unknown[0]!r} is not an instruction set; choose from {', '.join(ISAS)}")
-    kernels = _kernels(_named(folders))
-    name = f"{kernels[0].name}_kernels" if name is None else name
+    if layout not in LAYOUTS:
+        raise InputError(f"{layout!r} is not a layout; choose from {', '.join(LAYOUTS)}")
+    export = _export(named := _named(folders))
+    kernels = [] if export else _kernels(named)
+    if name is None:
+        name = (named[0][0] or default_name(export)) if export else f"{kernels[0].name}_kernels"
     package, version, out = check_name(name), check_version(version), Path(out)
-    check_output(out, name, version, force)
+    if layout == "wheel":
+        check_output(out, name, version, force)
+    else:
+        check_layout(out, name, force)
     with start_runner(progress) as runner, runner.sandbox.readable_folder() as staging:
-        contents = Packing(runner, Path(staging), package, version, asked or ISAS, progress).contents(kernels)
+        if export:
+            contents = model_contents(runner, export, package, asked or ISAS, progress)
+        else:
+            contents = Packing(runner, Path(staging), package, version, asked or ISAS, progress).contents(kernels)
     for kernel in contents.kernels:
         if missing := [isa for isa in asked if isa in kernel.not_built]:
             raise InputError(f"{kernel.name} can have no {missing[0]} library: {kernel.not_built[missing[0]]}")
@@ -60,8 +77,11 @@ def pack(
         name=name,
         package_version=version,
         kernels=tuple(contents.kernels),
+        notes=layout_notes(contents) if layout == "kernels" else (),
     )
     contents.files[PACK_RECEIPT] = receipt.model_dump_json(indent=2) + "\n"
+    if layout == "kernels":
+        return Packed(write_layout(contents, receipt, out, force), receipt)
     files = {f"{package}/{path}": data for path, data in contents.files.items()}
     summary = f"Kernels made by Fusewright: {', '.join(kernel.name for kernel in contents.kernels)}"
     return Packed(write_wheel(files, name, version, out, contents.requires, summary, force), receipt)
@@ -79,6 +99,16 @@ def _named(folders: Folder | Sequence[Folder] | Mapping[str, Folder]) -> list[tu
         is_named = equals and os.sep not in name and not os.path.exists(folder)
         pairs.append((name, Path(os.path.expanduser(rest))) if is_named else (None, Path(folder)))
     return pairs
+
+
+def _export(folders: Sequence[tuple[str | None, Path]]) -> Path | None:
+    """Returns the folder if it is a whole model's export, after refusing one that cannot be packed."""
+    export = next((folder for _, folder in folders if is_export(folder)), None)
+    if export and len(folders) > 1:
+        raise InputError(f"{export} is a whole model's export, which makes a package of its own; pack it alone")
+    if export:
+        read_export(export)
+    return export
 
 
 def _kernels(folders: Sequence[tuple[str | None, Path]]) -> list[Kernel]:

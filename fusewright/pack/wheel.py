@@ -45,13 +45,17 @@ def check_version(version: str) -> str:
         raise InputError(f"{version!r} is not a version that pip accepts, such as 1.2.0") from None
 
 
-def check_output(out: Path, name: str, version: str, force: bool = False) -> list[Path]:
-    """Refuses at the start what would fail at the end. Returns the wheels that `force` will replace."""
+def check_folder(out: Path) -> None:
     nearest = next(folder for folder in (out, *out.absolute().parents) if os.path.exists(folder))
     if not nearest.is_dir():
         raise InputError(f"cannot write to {out}: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(f"cannot write to {out}: {nearest} is read-only")
+
+
+def check_output(out: Path, name: str, version: str, force: bool = False) -> list[Path]:
+    """Refuses at the start what would fail at the end. Returns the wheels that `force` will replace."""
+    check_folder(out)
     earlier = sorted(out.glob(f"{check_name(name)}-{check_version(version)}-*.whl"))
     if earlier and not force:
         raise InputError(f"{earlier[0]} exists; give another --version, or --force to replace it")

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from agent_runtime.contracts.packing import PackedKernel
 from fusewright.cli.options import display_name, path
-from fusewright.pack.api import pack
+from fusewright.pack.api import LAYOUTS, pack
 from fusewright.pack.libraries import ISAS
 from fusewright.terminal import Terminal, plain
 
@@ -21,12 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--version", default="0.1.0", metavar="V", help="the package's version (default 0.1.0)")
     about_isa = "build only for this instruction set; repeatable (default: all that have a compiler here)"
     add("--isa", action="append", choices=ISAS, help=about_isa)
+    about_layout = "`kernels` writes a folder for Hugging Face's package of that name (default wheel)"
+    add("--layout", choices=LAYOUTS, default="wheel", help=about_layout)
     add("--force", action="store_true", help="replace a package of the same name and version")
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     options = {"name": args.name, "version": args.version, "isas": args.isa, "force": args.force}
-    written, receipt = pack(args.folders, args.out, progress=terminal.progress, **options)
+    written, receipt = pack(args.folders, args.out, layout=args.layout, progress=terminal.progress, **options)
     shown = [line for kernel in receipt.kernels for line in _lines(kernel)]
     shown += [plain(f"Note: {note}") for note in receipt.notes]
     place = display_name(str(written))

@@ -11,6 +11,7 @@ receipt.json says how the model was checked and timed, and pack.json which libra
 import contextlib
 import importlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,16 +21,17 @@ _here = Path(__file__).resolve().parent
 
 @contextlib.contextmanager
 def _without_a_cache() -> Iterator[None]:
-    """Importing Dynamo and calling `torch.compile` each make Inductor's cache folder, which the graphs never use. So
-    they are shown a folder that exists."""
-    if "TORCHINDUCTOR_CACHE_DIR" in os.environ:
-        yield
-        return
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(_here)
+    """Importing Dynamo and calling `torch.compile` look for a writable temporary folder, and make Inductor's cache in
+    it. The graphs never use that cache, so both are shown a folder that exists, and it is not tried."""
+    existing = next(filter(os.path.isdir, (os.environ.get("TMPDIR", ""), "/tmp", str(_here))))
+    temporary, cache = tempfile.tempdir, os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    tempfile.tempdir, os.environ["TORCHINDUCTOR_CACHE_DIR"] = temporary or existing, cache or existing
     try:
         yield
     finally:
-        del os.environ["TORCHINDUCTOR_CACHE_DIR"]
+        tempfile.tempdir = temporary
+        if cache is None:
+            del os.environ["TORCHINDUCTOR_CACHE_DIR"]
 
 
 with _without_a_cache():

@@ -49,6 +49,12 @@ def read_export(folder: Path) -> Export:
     return Export(receipt, files | {RECEIPT: text}, graphs)
 
 
+def default_name(folder: Path) -> str:
+    """The package is imported as the folder was, if that was named for it, as `my_kernels` is."""
+    own = re.sub(r"[^a-z0-9]+", "_", folder.resolve().name.lower()).lstrip("_0123456789").rstrip("_") or "model"
+    return own if own.endswith("kernels") and own != "kernels" else f"{own}_kernels"
+
+
 def _text(folder: Path, name: str) -> str:
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
         raise InputError(f"{folder / RECEIPT} lists {name!r}, which is outside its folder")

@@ -107,6 +107,7 @@ def _entry(
     return PackedKernel(
         name=part.name,
         kind="model",
+        use=f"{package}.apply(model)" if part.name == export.graphs[0]["name"] else "",
         operator=f"{package}::{signatures['schema']}" if signatures.get("schema") else None,
         kernel_sha256=sha256(sources[0]),
         dsl="triton" if is_triton else "cpp",

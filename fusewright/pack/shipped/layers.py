@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 
-
 class _Held:
     """Keeps a module's drop-in, since what a kernel derives from frozen weights lasts only as long as that. A copy or a
     pickle of the module gets None."""

@@ -208,7 +208,9 @@ def test_the_agents_kernels_are_built_ahead_and_verified_in_their_graph(runner, 
     script_times(monkeypatch)
     with torch.no_grad():
         with_agents(tiny(), tokens(), tmp_path / "out", quick(), max_kernels=1)
-    ((name, library),) = [(n, own) for n, own in installed(runner, tmp_path / "out", tmp_path).items() if n != "graph_1"]
+    ((name, library),) = [
+        (n, own) for n, own in installed(runner, tmp_path / "out", tmp_path).items() if n != "graph_1"
+    ]
     assert library.verified
     script = f"""
 model = packed.apply(tiny())
