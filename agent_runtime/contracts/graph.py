@@ -136,7 +136,6 @@ class Signature(Contract):
     """Such as `a, b, mask, eps=eps`."""
     given: tuple[tuple[str, str], ...]
     """The parameters that the example call gave, each after what passes it: nothing, `eps=`, `*` or `**`."""
-    defaults: dict[str, str] = {}
 
 
 class Graph(Contract):

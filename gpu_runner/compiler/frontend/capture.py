@@ -9,7 +9,7 @@ import itertools
 import linecache
 import logging
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -244,7 +244,7 @@ def _eager_layouts(call: _Call, program: ExportedProgram, inputs: Sequence[Any])
     state = {name: value for name, value in state.items() if all(value is not tensor for tensor in lifted)}
     given, specs = iter([*tree_leaves(arguments), *lifted]), program.graph_signature.input_specs
     named = {s.arg.name: next(given, 0) if s.kind == InputKind.USER_INPUT else state.get(str(s.target)) for s in specs}
-    with state_restored(model, call.settings.tensors.values()), generators_restored(*_devices(arguments)):
+    with state_restored(model), generators_restored(*_devices(arguments)):
         outputs = tensors_in(called(model, arguments))
     return layouts_of(outputs, {name: value for name, value in named.items() if isinstance(value, Tensor)})
 
@@ -347,10 +347,9 @@ class _SameShapes(torch.fx.Interpreter):
 
 
 @contextlib.contextmanager
-def state_restored(model: torch.nn.Module, others: Iterable[Tensor] = ()) -> Iterator[None]:
-    """Restores the buffers and the `others` afterwards, since a forward pass may move statistics or fill a cache."""
-    unregistered = (tensor for tensor in others if not tensor.requires_grad)
-    saved = [(buffer, copy.deepcopy(buffer)) for buffer in (*model.buffers(), *unregistered)]
+def state_restored(model: torch.nn.Module) -> Iterator[None]:
+    """Restores the buffers afterwards, since a forward pass may move running statistics or fill a cache."""
+    saved = [(buffer, copy.deepcopy(buffer)) for buffer in model.buffers()]
     tables = [(layer._buffers, dict(layer._buffers)) for layer in model.modules()]
     try:
         yield

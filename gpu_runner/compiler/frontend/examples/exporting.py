@@ -82,7 +82,7 @@ def _export(examples: dict[str, Instance], marks: Marks, setting: _Setting) -> E
     first, *others = (graph.model_copy(update={"variants": ()}) for graph in flat)
     checked = {label: example.inputs for label, example in list(examples.items())[1:]}
     for form in forms:
-        checked |= form.other_calls(with_batches=form is not forms[0])
+        checked |= form.other_calls(is_first=form is forms[0])
     return Exported(first.model_copy(update={"variants": tuple(others)}), checked)
 
 
@@ -101,7 +101,7 @@ class _Form:
     def __init__(self, examples: dict[str, Instance], marks: Marks, setting: _Setting) -> None:
         self.examples, self.setting = examples, setting
         self.graphs: list[Graph] = []
-        self._exported_at: list[Sizes] = []
+        self._exports: list[tuple[Sizes, Graph]] = []
         self._calls: dict[tuple[tuple[Place, int], ...], Instance | None] = {}
         # At a size of 1, an axis broadcasts and has no telling stride, so other calls are made from the fullest.
         ordered = sorted(examples.items(), key=lambda item: _axes_of_one(item[1]))
@@ -129,12 +129,13 @@ class _Form:
             if self._is_affordable(sizes) and (call := self._at(sizes)):
                 self._cover(call)
 
-    def other_calls(self, with_batches: bool) -> dict[str, list[Any]]:
+    def other_calls(self, is_first: bool) -> dict[str, list[Any]]:
         """Returns calls at the sizes of each graph, at the ends of the ranges, and at sizes that leave loops a tail."""
         small = tuple(max(v.least, 3 + 2 * k) if v.admits(3 + 2 * k) else v.least for k, v in enumerate(self.variables))
         odd = tuple((size + 1 + 2 * k) | 1 for k, size in enumerate(self.own))
         given = [self._sizes_in(example) for example in self.examples.values()]
-        wanted = [*self._exported_at, self._least, small, odd, *map(self._largest, range(len(self.own)))]
+        exported = [sizes for sizes, _ in self._exports]
+        wanted = [*exported, self._least, small, odd, *map(self._largest, range(len(self.own)))]
         chosen = [sizes for sizes in dict.fromkeys(wanted) if sizes not in given and self._at(sizes)]
         for k, variable in enumerate(self.variables):
             if len({sizes[k] for sizes in (*given, *chosen)}) == 1:
@@ -143,12 +144,14 @@ class _Form:
                     "tried, so none could be checked. Give a second example call at another value"
                 )
         found = {f"{self.label} at {self._text(sizes)}": self._at(sizes) for sizes in chosen}
-        label, first = next(iter(self.examples.items()))
-        paths = argument_paths(first.binding().arguments)
-        for leading in self.graphs[0].other_batches() if with_batches else ():
-            batches = {Place(paths[k], 0): size for k, size in leading.items()}
-            sizes = ", ".join(map(str, dict.fromkeys(leading.values())))
-            found[f"{label} at batch size {sizes}"] = self._call_with(batches)
+        paths = argument_paths(self.template.binding().arguments)
+        for k, (sizes, graph) in enumerate(self._exports):
+            # The values gate tries the batches of the kernel's first graph. A graph for special sizes gets the least.
+            for leading in graph.other_batches()[: 1 if k else 0 if is_first else None]:
+                batches = {Place(paths[position], 0): size for position, size in leading.items()}
+                batch = f"batch size {', '.join(map(str, dict.fromkeys(leading.values())))}"
+                label = f"{self.label} at {', '.join(filter(None, [self._text(sizes), batch]))}"
+                found[label] = self._call_with(self._numbers_at(sizes) | batches)
         served = {label: call for label, call in found.items() if call and self._is_served(call)}
         return {label: call.inputs for label, call in served.items()}
 
@@ -164,7 +167,7 @@ class _Form:
         device, backward = self.setting.device, self.setting.backward
         graph = capture(call.model, call.inputs, device, varying=varying, backward=backward, static=self._static)
         include(self.graphs, graph)
-        self._exported_at.append(sizes)
+        self._exports.append((sizes, graph))
         for variable in self.variables:
             own = [s for each in self.graphs for s in each.symbols if s.name == variable.symbol_name]
             is_short = variable.most is not None and variable.most - variable.least < MOST_ENUMERATED

@@ -86,7 +86,6 @@ class Binding:
                 for p in self._parameters
                 if p not in self._omitted
             ),
-            defaults={local_name(name): text for name, text in defaults.items()},
         )
 
     @property

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
+from agent_runtime.contracts.jobs import AssembleJob, VerifyJob
 from agent_runtime.errors import InputError, NoKernelError
 from fusewright import Call
+from fusewright.local import start_runner
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.capture import capture
 from gpu_runner.live import drop_in, problem_from
@@ -142,8 +144,8 @@ class Calling(nn.Module):
     ("function", "is_table"),
     [
         (lambda table, x, at: x * table.cos()[at], True),
-        (lambda table, x, at: x * table[: x.shape[0]], True),
-        (lambda table, x, at: table.index_copy_(0, at, x * 2), True),
+        pytest.param(lambda table, x, at: x * table[: x.shape[0]], True, marks=pytest.mark.sweep),
+        pytest.param(lambda table, x, at: table.index_copy_(0, at, x * 2), True, marks=pytest.mark.sweep),
         (lambda table, x, at: x * table.cumsum(0)[0], False),
     ],
 )
@@ -219,3 +221,33 @@ def test_an_integer_that_cannot_vary_gets_a_graph_for_each_value(tmp_path):
     serves(fast, summed, x, dim=2)
     with pytest.raises(NoKernelError, match="marked as varying"):
         problem_from(lambda x: torch.stack([row * 2 for row in x]), x, tmp_path, dynamic_shapes=[{0: Dim("n")}])
+
+
+def shifted(x, *, shift=None):
+    return x * 2 if shift is None else x * 2 + shift
+
+
+WRITTEN = """
+class ModelNew(Model):
+    def forward(self, x, *, shift=None):
+        return x * 2 if shift is None or {careless} else x * 2 + shift
+"""
+
+
+@pytest.mark.sweep
+def test_the_gates_check_an_llms_kernel_on_each_example_and_at_other_sizes(tmp_path):
+    x, width = torch.randn(4, 8), Dim("width", min=2)
+    shapes = {"x": {1: width}, "shift": {0: width}}
+    problem = problem_from(shifted, [Call(x), Call(x, shift=x[0] + 1)], tmp_path, dynamic_shapes=shapes)
+    with start_runner() as runner:
+        found = runner.inspect(problem)
+
+        def last_gate(careless):
+            job = AssembleJob(prepared=found.prepared, graph=found.graph, code=WRITTEN.format(careless=careless))
+            given = VerifyJob(prepared=found.prepared, source=runner.assemble(job).source, timing=False)
+            return next(gate for gate in runner.verify(given).gates if gate.gate == "sizes")
+
+        assert last_gate("False").passed
+        assert "at example 2:" in last_gate("True").detail
+        assert not (wide := last_gate("x.shape[1] > 100")).passed
+        assert "at example 2 at width = 1024" in wide.detail
