@@ -104,7 +104,9 @@ def _judged(graph: Any, description: Description, signatures: dict[str, Any]) ->
         call.generators.restore()
         try:
             results = agreement.run(ours, call.copied())
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
+            if "has no library for this CPU" in str(error):
+                raise _UndecidedError("a kernel that it calls has no library for this instruction set") from error
             return {"passed": False, "detail": f"it fails where PyTorch does not: {describe(error)}"}
         if (comparison := agreement.compare(results)).mismatch:
             return {"passed": False, "detail": comparison.mismatch}

@@ -18,7 +18,7 @@ from fusewright.pack.libraries import Built, Library, build, collect, runnable
 from fusewright.pack.model.exports import Export, read_export
 from fusewright.pack.model.signatures import signatures_of
 from fusewright.pack.model.verifying import Finding, verify
-from fusewright.pack.rewriting import has_builder, packed_source
+from fusewright.pack.rewriting import WIDEST_FIRST, has_builder, packed_source
 
 if TYPE_CHECKING:
     from gpu_runner.service.runner import Runner
@@ -55,7 +55,7 @@ def model_contents(runner: "Runner", folder: Path, package: str, isas: Sequence[
     files["operators.json"] = json.dumps({"namespace": package, "graphs": signatures}) + "\n"
     files |= {name: (_EXPORT / own).read_text(encoding="utf-8") for name, own in _SHIPPED.items()}
     for part in parts:
-        files |= {name: packed_source(export.files[name]) for name in part.modules}
+        files |= {name: packed_source(export.files[name], "lib", _order(part, export)) for name in part.modules}
         files |= {name: data for isa in isas for name, data in part.files(isa).items()}
     findings = {}
     for isa in (isa for isa in runnable() if any(part.files(isa) for part in parts)):
@@ -95,6 +95,15 @@ def _built_parts(runner: "Runner", export: Export, isas: Sequence[str], progress
     return [*graphs, *kernels]
 
 
+def _order(part: _Part, export: Export) -> tuple[str, ...]:
+    """Returns the instruction sets as the loader prefers them. An LLM's library comes first only if it is verified."""
+    author = json.loads(export.files.get(f"{part.name}/receipt.json", "{}")).get("author")
+    is_generated, here = part.is_graph or author == "generator", runnable()
+    if is_generated or "avx512" in here or "avx2" not in here or not {"avx2", "avx512"} <= part.built.compilers.keys():
+        return WIDEST_FIRST
+    return "avx2", "avx512", "neon"
+
+
 def _entry(
     part: _Part, export: Export, findings: dict[str, list[Finding]], signatures: dict[str, Any], package: str
 ) -> PackedKernel:
@@ -102,6 +111,8 @@ def _entry(
     is_triton = any(re.search(r"(?m)^(import|from) triton\b", source) for source in sources)
     if not part.libraries and any(map(has_builder, sources)):
         notes.append("it builds no library when it is imported, so none was packed, and PyTorch may compute its part")
+    if _order(part, export) != WIDEST_FIRST:
+        notes.append("an LLM's C++ may assume the vectors' width, so an AVX-512 CPU runs its avx2 library")
     if is_triton:
         notes.append("Triton compiles its kernels when they are first called, which needs a writable cache")
     return PackedKernel(
