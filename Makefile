@@ -160,7 +160,7 @@ PACKAGES_triton-3.6 := triton==3.6.0
 PACKAGES_tilelang := tilelang==0.1.16
 PACKAGES_triton-ascend := triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2.4'
 PACKAGES_models := --constraint constraints.txt transformers onnx onnxscript onnxruntime openvino gguf peft
-PACKAGES_transformers := transformers==5.27.1
+PACKAGES_transformers := transformers==5.27.1 kernels==0.19.3
 PACKAGES_mindspore := mindspore==2.10.0 'numpy<2' 'scipy<1.14'
 
 # Each sees .venv's packages behind its own, which saves a copy of torch.
