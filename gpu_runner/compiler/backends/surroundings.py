@@ -12,6 +12,8 @@ _FALL_BACK = '''_warned = weakref.WeakSet()
 
 def _cause(seen):
     """Says what differs between a call and the nearest variant of the kernel."""
+    if isinstance(seen, str):  # The caller knows the cause.
+        return seen
     if _build_failures:
         return _Unbuilt.cause(){obstacles}
     nearest = min(({report}(lines, globals() | seen) for lines in _GUARD_LINES), key=lambda each: each.distance)
@@ -45,6 +47,8 @@ _NOT_ALONE = """
         if type(self) is ModelNew:
             raise TypeError("this kernel runs on your own {thing}: use wrap({thing}), from the same file")
         super().__init__(*args, **kwargs)"""
+_MADE_FOR = '''def _made_for({}):
+    """The parameters of the code that the kernel was made from."""'''
 _WRAP_MODULE = '''def wrap(module):
     """Return a drop-in for `module` that shares its parameters, and runs its own code for any other call."""
     return _wrap_module(module)'''
@@ -89,13 +93,20 @@ def _thing(graph: Graph | None) -> str:
     return "original" if graph is None else "function" if graph.is_function else "module"
 
 
+def _declared(graph: Graph) -> str:
+    if not graph.signature:
+        return graph.passed
+    renamed = re.search(r"= \(lambda (.*): \(", graph.signature.unpacking)
+    return renamed[1] if renamed else graph.signature.declared
+
+
 def completed(model: str, graph: Graph, is_live: bool) -> Support:
     """Ends the class `ModelNew`, and adds what follows it. `with_guard_lines` fills in the table."""
     model += _PICKLING
     parts = [copied("pickling")]
     if is_live:
         model += _NOT_ALONE.format(thing=_thing(graph))
-        parts.append(copied("wrapping"))
+        parts += [Support((), _MADE_FOR.format(_declared(graph))), copied("wrapping")]
         parts += [copied_from(RUNTIME / "function.py")] if graph.is_function else []
         parts.append(Support((), _WRAP_FUNCTION if graph.is_function else _WRAP_MODULE))
     table = "# The text of each variant's guard. Only a fallback's warning reads it.\n_GUARD_LINES = []"

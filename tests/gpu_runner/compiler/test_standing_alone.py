@@ -247,12 +247,15 @@ def test_the_headers_line_gives_a_drop_in_that_falls_back_to_the_original(live, 
     assert isinstance(fast, nn.Sequential) and fast[0].weight is model[0].weight
     with pytest.raises(TypeError, match=r"use wrap\(module\)"):
         kernel.ModelNew()
+    loaded = pickle.loads(pickle.dumps(nn.Sequential(fast)))[0]
+    assert type(loaded) is type(fast) and loaded(X).equal(fast(X))
     monkeypatch.delenv("FUSEWRIGHT_STRICT")
     assert said_by(lambda: fast(X[None]))[1].equal(model(X[None]))
     other = kernel.wrap(nn.Tanh())
     assert said_by(lambda: other(X))[1].equal(X.tanh())
 
 
+@pytest.mark.sweep
 def test_copies_and_pickles_keep_their_kernels_in_a_process_with_only_torch(generated, live, tmp_path):
     models = [imported(tmp_path / "kernel.py", text_of(generated, a)).ModelNew() for a in (None, None, AT_IMPORT)]
     outer = nn.Sequential(nn.Identity(), imported(tmp_path / "kernel.py", live[1]).wrap(live[0]))
@@ -319,3 +322,6 @@ def test_a_functions_kernel_stands_alone_names_the_nearest_example_and_is_pickle
     with pytest.warns(RuntimeWarning, match=r"^x has dtype torch\.float64") as caught:
         assert fast(X.double()).equal(X.double().exp())
     assert caught[0].filename == __file__
+    edited = kernel.wrap(lambda x, mask=3: x.exp() * mask)
+    said, result = said_by(lambda: edited(X))
+    assert said.startswith("the code takes (x, mask=3), expected (x, mask=None)") and result.equal(X.exp() * 3)

@@ -23,12 +23,19 @@ class _TorchGuardReport(_GuardReport):
             "torch.jit.trace": torch._C._is_tracing(),
             "vmap or another torch.func transform": torch._C._are_functorch_transforms_active(),
             "forward-mode AD": torch.autograd.forward_ad._current_level >= 0,
-            "torch.export or make_fx": torch._C._get_dispatch_mode(keys.PROXY),
+            "torch.export": torch.compiler.is_exporting(),
+            "make_fx": torch._C._get_dispatch_mode(keys.PROXY),
             "FakeTensorMode": torch._C._get_dispatch_mode(keys.FAKE),
             **{f"the function mode {mode}": mode != "DeviceContext" for mode in modes},
         }
         cause = next((name for name, is_on in causes.items() if is_on), "a tracer")
         return f"this call runs under {cause}, which cannot see into a kernel"
+
+    def check_tensor(self, fits: Any, given: Any, dtype: Any, shape: Any, strides: Any = None) -> None:
+        if getattr(self.value(given), "is_nested", False):
+            self.differences.append((20, f"{self.path(given)} is a nested tensor, expected a plain one"))
+        else:
+            super().check_tensor(fits, given, dtype, shape, strides)
 
     def unfit(self, path: str, tensor: Any, strides: Any) -> str:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):

@@ -1,14 +1,45 @@
 """Makes a drop-in from the Python API's kernel.py. Everything below the imports is copied into it."""
 
 import functools
-from typing import Any
+import inspect
+from typing import Any, cast
 
 import torch
 
 
 @functools.cache
 def _drop_in_class(base: type) -> type:
-    return type(base.__name__, (globals()["ModelNew"], base), {"_fusewright_base": base})
+    names, members = globals(), dict[str, Any](_fusewright_base=base)
+    if cause := _other_signature(cast(Any, object.__new__(base)).forward, names["_made_for"]):
+
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            names["_fall_back"](self, cause)
+            return inspect.getattr_static(base, "forward").__get__(self)(*args, **kwargs)
+
+        members["forward"] = forward
+    return type(base.__name__, (names["ModelNew"], base), members)
+
+
+def _other_signature(forward: Any, made_for: Any) -> str:
+    """Says how the parameters have changed. The kernel's own fallback would pass on the defaults that it knows."""
+    expected = inspect.signature(made_for)
+    if str(expected) == "(*args, **kwargs)":
+        return ""
+    found = [p.replace(annotation=p.empty) for p in inspect.signature(forward).parameters.values()]
+    # A default that could not be printed is `...`, and is looked up on every call.
+    wanted = list(expected.parameters.values())
+    is_same = len(found) == len(wanted) and all(
+        (a.name, a.kind) == (b.name, b.kind) and (b.default is ... or _as_written(a.default) == _as_written(b.default))
+        for a, b in zip(found, wanted, strict=True)
+    )
+    return "" if is_same else f"the code takes {inspect.Signature(found)}, expected {expected}"
+
+
+def _as_written(default: Any) -> str:
+    """A kernel declares a default of a subclass, such as `torch.Size` or NumPy's float, as the plain type."""
+    if isinstance(default, list | tuple):
+        return str(list(map(_as_written, default)))
+    return repr(float(default) if isinstance(default, float) else default)
 
 
 def _wrap_module(module: Any) -> Any:
