@@ -20,6 +20,8 @@ _BUILDERS = {
 """For each builder of runtime/, the translation units of its library and the helpers that they start with."""
 _COMPILING = ("_compile_errors", "_precompiled", "_compile", "_cached", "_compiler")
 """What only the builders use. Each comes before those that it calls."""
+_TOOLCHAIN = re.compile(r'The\s+kernel\s+also\s+needs\s[^"]*?\sWithout\s+those,')
+"""What the header says of the compiler, which a packed module no longer needs."""
 _LOADER = Path(__file__).with_name("shipped") / "loader.py"
 
 
@@ -41,6 +43,8 @@ def packed_source(source: str, libraries: str = "lib", order: Sequence[str] = WI
         f"folder = os.path.join(os.path.dirname(os.path.abspath(__file__)), {libraries!r})",
         f"return _load_packed(units, folder, {tuple(order)!r})",
     ]
+    if has_builder(source):
+        source = _TOOLCHAIN.sub("It is packed, and loads a library that was built ahead. Without one,", source, count=1)
     return _replaced(source, "def _packed_library(units, helpers):\n" + re.sub(r"(?m)^(?=.)", "    ", "\n".join(body)))
 
 
