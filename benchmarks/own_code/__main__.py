@@ -84,8 +84,9 @@ def rope() -> Job:
         "a batch of 1": Call(**step(1, 16, 0)),
         "one token in a batch of 9": Call(**step(9, 1, 21)),
     }
-    tokens = Dim("tokens", max=128)
-    shapes = {"q": {2: tokens}, "k": {2: tokens}, "v": {2: tokens}, "positions": {0: tokens}}
+    batch, tokens = Dim("batch"), Dim("tokens", max=128)
+    shapes = {name: {0: batch, 2: tokens} for name in ("q", "k", "v")}
+    shapes |= {"positions": {0: tokens}, "k_cache": {0: batch}, "v_cache": {0: batch}}
     return Job(rope_and_cache, [Call(*step(4, 16, 5).values())], shapes, calls)
 
 

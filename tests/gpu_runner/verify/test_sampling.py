@@ -36,9 +36,7 @@ def test_the_generators_sampler_passes_every_gate(runner):
     assert not generated.program.partition().delegated
 
 
-@pytest.mark.parametrize(
-    "fault", ["the same noise next time", "no nucleus", *swept(*list(WRONG)[1:3], "pytorch's work")]
-)
+@pytest.mark.parametrize("fault", ["the same noise next time", *swept(*list(WRONG)[:3], "pytorch's work")])
 def test_a_wrong_sampler_is_rejected(runner, fault):
     draw, old, new, gate, cause = WRONG[fault]
     body = f"x: {NUCLEUS.replace(old, new)} return order.gather(-1, {draw})"

@@ -28,7 +28,7 @@ class Phased(NamedTuple):
 
 def phased(nest: Nest) -> Phased | None:
     """Returns None unless phases make every load linear, and some contiguous."""
-    last = _with_stride(nest, ONE) if nest.is_plain and nest.is_pointwise else None
+    last = _with_stride(nest, ONE) if (nest.is_plain and nest.is_pointwise) or _overwrites_rows(nest) else None
     if last is None:
         return None
     if (count := last.extent.constant) in PHASES and (column := _with_stride(nest, last.extent)):
@@ -39,8 +39,16 @@ def phased(nest: Nest) -> Phased | None:
         found = _unrolled(nest, last, column, [of(column) * count + phase for phase in range(count)], room)
     else:
         return None
+    if found.room and nest.scatters:
+        return None
     steps = {node.indices[0].stride(column) for node in found.nest.nodes if node.op == "load"}
     return found if ONE in steps and None not in steps and column.extent.example >= FEWEST_LANES else None
+
+
+def _overwrites_rows(nest: Nest) -> bool:
+    """Whether it is a scatter such as a cache's update, which may store interleaved rotary pairs."""
+    is_simple = not (nest.template or nest.scan or nest.ranks) and len(nest.inner_loops) == 1
+    return is_simple and all(store.over and not store.adds for store in nest.stores)
 
 
 def _with_stride(nest: Nest, stride: Index) -> Var | None:
@@ -60,7 +68,7 @@ def _unrolled(nest: Nest, var: Var, column: Var, phases: list[Index], room: Inde
         for number, phase in enumerate(phases):
             (value,) = rewrite([store.value], {var: phase})
             value = only_where([room - 1 - number], value) if room and number else value
-            stores.append(Store(store.buffer, store.offset.substitute({var: phase}), value))
+            stores.append(replace(store, offset=store.offset.substitute({var: phase}), value=value))
     outer = (*(other for other in nest.outer if other not in (var, column)), column)
     return Phased(replace(nest, outer=outer, stores=tuple(stores)), len(phases), column, room)
 

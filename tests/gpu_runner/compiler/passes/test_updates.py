@@ -7,7 +7,7 @@ import torch
 
 from tests.support.generating import SCHEDULES, generate, problem
 from tests.support.gpu_lowering import check_emulated, for_a_gpu
-from tests.support.sweeps import sampled
+from tests.support.sweeps import sampled, swept
 
 INPUTS = "torch.randn(3, 21, 21), torch.randn(3, 21, 21).mT, torch.randn(3, 21, 21), torch.tensor([[2, 7]])"
 STEPS = [
@@ -77,3 +77,12 @@ def test_a_bad_index_raises_after_just_the_updates_that_eager_makes():
         with pytest.raises(IndexError):
             model(*tensors, torch.tensor([[2, 21]]))
     assert all(map(torch.equal, ours, eagers))
+
+
+@pytest.mark.parametrize("update", ["cache.index_copy_(1, at, k)", *swept("cache[:, 3:8] = k")])
+def test_interleaved_pairs_reach_a_cache_with_no_gather(update):
+    turn = "a, b = k[..., ::2], k[..., 1::2]; k = torch.stack([a * c - b, b * c + a], -1).flatten(-2)"
+    inputs = "torch.randn(2, 5, 44), torch.randn(5, 22), torch.tensor([4, 0, 8, 2, 3]), torch.randn(2, 9, 44)"
+    generated = generate(problem(f"k, c, at, cache: {turn}; {update}; return c * 2", inputs))
+    assert "interleave(cache" in generated.source and "gather(k," not in generated.source
+    generated.check(("normal", "infinities"), other_batches=False)
