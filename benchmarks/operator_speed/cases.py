@@ -169,6 +169,8 @@ case("_softmax", lambda x: x.softmax(-1), scale=0.5)
 case("_log_softmax", lambda x: x.log_softmax(-1), scale=0.5)
 case("sort", lambda x: x.sort(dim=-1, stable=True), scale=0.05)
 case("topk", lambda x: x.topk(5).values, scale=0.25)
+case("median", lambda x: x.unfold(-1, 3, 1).median(-1).values, scale=0.05)
+case("_cdist_forward", lambda x: torch.cdist(x, x[:8], p=1), scale=0.25)
 
 
 def _per_channel(t: Inputs, count: int = 2, axis: int = 1) -> list[Tensor]:
