@@ -82,10 +82,9 @@ def description_of(record: GraphRecord) -> str:
     with torch.no_grad():
         _, args = next(examples_of(record))
     arguments = [Sketch.of(a) if isinstance(a, Tensor) else a if isinstance(a, int | float) else None for a in args]
-    forward, backward = (
-        _without_lines(half.graph_json) if half else None for half in (record.executable, record.backward)
-    )
-    return Description(forward=forward, backward=backward, arguments=arguments).model_dump_json() + "\n"
+    forward = _without_lines(record.executable.graph_json)
+    backward = _without_lines(record.backward.graph_json) if record.backward else None
+    return Description(forward=forward, backward=backward, arguments=tuple(arguments)).model_dump_json() + "\n"
 
 
 def _without_lines(text: str) -> Graph:

@@ -203,7 +203,7 @@ class Graph:
                 torch._C._DisableAutocast() if is_cast else contextlib.nullcontext(),  # The casts are in the graph.
             ):
                 # The operator checks every tensor, which Dynamo has done already. Only a profile needs its name.
-                if program.operator and torch.autograd._profiler_enabled():
+                if program.operator and torch._C._autograd._profiler_enabled():
                     return program.operator(given)
                 return program.module.call(given)
 

@@ -151,8 +151,8 @@ def _define_graph(library: torch.library.Library, graph: Graph, facts: Mapping[s
     backward = graph.backward and _define_half(
         library, f"{graph.name}_backward", graph.backward, Signature(facts["backward"]), lambda _: True
     )
-    library.define(facts["schema"])  # type: ignore[no-untyped-call]
-    library.impl(graph.name, whole, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+    library.define(facts["schema"])
+    library.impl(graph.name, whole, "CompositeImplicitAutograd")
 
 
 def _define_half(
@@ -186,8 +186,8 @@ def _define_half(
 
     written, returned = "(a!)" if signature.updated else "", ", ".join(["Tensor"] * len(signature.computed))
     schema = f"{name}(Tensor[] read, Tensor{written}[] updated, SymInt[] sizes) -> ({returned})"
-    library.define(schema)  # type: ignore[no-untyped-call]
-    library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    library.define(schema)
+    library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
     operator = getattr(getattr(torch.ops, library.ns), name).default
     program.operator = call

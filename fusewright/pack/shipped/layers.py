@@ -65,9 +65,9 @@ def _signature(entry: Any) -> inspect.Signature:
     )
 
 
-def _as_kernel(kernel: Any, module: torch.nn.Module) -> Any:
+def _as_kernel(kernel: Any, module: Any) -> Any:
     """Returns a `ModelNew` that shares the module's attributes."""
-    drop_in: Any = object.__new__(_drop_in_class(kernel, type(module)))
+    drop_in: Any = object.__new__(_drop_in_class(kernel, module.__class__))
     object.__setattr__(drop_in, "__dict__", vars(module))
     return drop_in
 
