@@ -1,10 +1,12 @@
 """The layout for Hugging Face's `kernels`, which loads it here from a local folder."""
 
+import importlib
 import json
 import os
 import subprocess
 
 import pytest
+import torch
 
 import fusewright
 from agent_runtime.contracts.packing import PackedKernel, PackReceipt
@@ -13,6 +15,8 @@ from fusewright.pack.contents import Contents
 from fusewright.pack.hub import write_layout
 from fusewright.pack.libraries import runnable
 from tests.support.packing import kernel_folder
+from tests.support.searching import tune_one_schedule
+from tests.support.timings import script_timing, timing
 
 NORM = """import torch
 from torch import nn
@@ -72,10 +76,53 @@ with kernels.use_kernel_mapping({"Norm": {"cpu": layer}}):
 def test_kernels_loads_the_folder_and_kernelizes_the_users_own_layer(runner, tmp_path):
     folder = kernel_folder(runner, tmp_path / "norm", NORM)
     repository, _ = fusewright.pack(folder, tmp_path / "dist", isas=runnable()[:1], layout="kernels")
+    with_kernels(USER, repository)
+
+
+def with_kernels(script, *arguments):
     python = os.path.join(os.environ["FUSEWRIGHT_PYTHON_TRANSFORMERS"], "bin", "python")
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "FUSEWRIGHT_STRICT": "0", "CXX": "false"}
-    done = subprocess.run([python, "-c", USER, repository], env=environment, capture_output=True, text=True)
+    done = subprocess.run([python, "-c", script, *arguments], env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "integrity" not in done.stderr, done.stderr[-3000:]
+
+
+GATED = """import torch
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(32)
+
+    def forward(self, x, *, scale=2.0):
+        return self.norm(x).sigmoid() * x * scale
+"""
+
+
+@pytest.mark.sweep
+@pytest.mark.toolchains
+@pytest.mark.needs("FUSEWRIGHT_PYTHON_TRANSFORMERS")
+def test_the_kernel_of_a_live_module_is_a_layer(cli, runner, tmp_path, monkeypatch):
+    (tmp_path / "gated_layer.py").write_text(GATED)
+    monkeypatch.syspath_prepend(tmp_path)
+    tune_one_schedule(runner, monkeypatch)
+    script_timing(runner, monkeypatch, lambda _: timing(2))
+    fusewright.optimize(importlib.import_module("gated_layer").Gated().eval(), torch.randn(6, 32), out="made")
+    repository = cli("pack", "gated=made", "--isa", runnable()[0], "--layout", "kernels", "--json").json["path"]
+    script = """
+import pathlib, sys, warnings, kernels, torch
+from gated_layer import Gated
+kernels.replace_kernel_forward_from_hub(Gated, "Gated")
+model, x = Gated().eval().requires_grad_(False), torch.randn(9, 32)
+wanted, layer = model(x), kernels.LocalLayerRepository(pathlib.Path(sys.argv[1]), layer_name="gated")
+with kernels.use_kernel_mapping({"Gated": {"cpu": layer}}):
+    kernels.kernelize(model, mode=kernels.Mode.INFERENCE, use_fallback=False)
+with warnings.catch_warnings(action="error"):
+    torch.testing.assert_close((model(x), model(x, scale=2.0)), (wanted, wanted))
+with warnings.catch_warnings(record=True) as warned:
+    torch.testing.assert_close(model(x, scale=4.0), 2 * wanted)
+assert len(warned) == 1
+"""
+    with_kernels(script, repository)
 
 
 def written(out, text="", dsl="cpp", force=False):

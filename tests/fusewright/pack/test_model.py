@@ -200,7 +200,7 @@ for bad in ([x[:4] if each is x else each for each in tensors], [each.double() f
         continue
     raise AssertionError("it took the wrong tensors")
 """
-    in_production(tmp_path, script, FUSEWRIGHT_STRICT="1", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+    in_production(tmp_path, script, FUSEWRIGHT_STRICT="1")
 
 
 @pytest.mark.sweep
