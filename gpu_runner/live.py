@@ -61,8 +61,9 @@ def problem_from(
     except Exception as error:
         raise InputError(f"the module fails on its example inputs: {describe(error)}") from error
     judged = with_settings(adopt(TakesKeywords, module) if has_keywords else module)
-    inputs = [copy(each) for each in (examples[0].inputs, *checked.values())]
-    (path := folder / "module.pickle").write_bytes(cloudpickle.dumps((sys.path, copy(judged), *inputs)))
+    with (path := folder / "module.pickle").open("wb") as file:
+        cloudpickle.dump((sys.path, copy(judged), copy(examples[0].inputs)), file)
+        file.write(copy(list(checked.values())))  # Together, so that a tensor which they share is stored once.
     live = LiveModule(path=str(path), graph=graph, skeleton=skeleton_of(module), calls=tuple(checked))
     name = type(module).__name__
     return Problem(source=_summary(module), filename=name, dsl=dsl.name, live=live, backward=backward)

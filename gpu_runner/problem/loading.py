@@ -283,8 +283,12 @@ def blank_instance(mixin: type, base: type, members: dict[str, Any]) -> torch.nn
 def _live_module(path: str, call: int) -> types.ModuleType:
     """Loads a live module from its pickle, which is safe because the Python API's trusted caller wrote it."""
     with open(path, "rb") as file:
-        search_path, model, *calls = cloudpickle.load(file)
+        search_path, model, example = cloudpickle.load(file)
+        others = file.read() if call else b""
     sys.path += [entry for entry in search_path if entry not in sys.path]
     module = types.ModuleType("live")
-    vars(module).update(Model=lambda: cloudpickle.loads(model), get_inputs=lambda: cloudpickle.loads(calls[call]))
+    vars(module).update(
+        Model=lambda: cloudpickle.loads(model),
+        get_inputs=lambda: cloudpickle.loads(others)[call - 1] if call else cloudpickle.loads(example),
+    )
     return module

@@ -12,12 +12,14 @@ from torch import nn
 from torch.export import Dim
 
 from agent_runtime.contracts.jobs import AssembleJob, VerifyJob
+from agent_runtime.contracts.problem import Problem
 from agent_runtime.errors import InputError, NoKernelError
 from fusewright import Call
 from fusewright.local import start_runner
 from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.capture import capture
 from gpu_runner.live import drop_in, problem_from
+from gpu_runner.problem.loading import load_problem
 
 GEOMETRY = """
 EPS = 1e-6
@@ -125,6 +127,8 @@ def test_an_integer_that_differs_between_examples_varies_from_zero(tmp_path):
     assert not cache.any()
     assert shapes_of(live.graph)[1] == (32, 8)
     assert {"example 1 at pos = 0", "example 1 at pos = 29"} <= set(live.calls)
+    last = Problem(source="", live=live.model_copy(update={"call": live.calls.index("example 1 at pos = 29") + 1}))
+    assert load_problem(last, "cpu", str(tmp_path)).inputs(0)[3] == 29
     wanted = cache.clone()
     for pos in (0, 1, 2, 17, 29):
         torch.testing.assert_close(fast(x, cos, cache, pos), rope(x, cos, wanted, pos))
@@ -251,3 +255,11 @@ def test_the_gates_check_an_llms_kernel_on_each_example_and_at_other_sizes(tmp_p
         assert "at example 2:" in last_gate("True").detail
         assert not (wide := last_gate("x.shape[1] > 100")).passed
         assert "at example 2 at width = 1024" in wide.detail
+
+
+@pytest.mark.sweep
+def test_a_cache_that_is_no_argument_or_buffer_is_refused_and_left_as_it_was(tmp_path):
+    cache = torch.zeros(4, 8)
+    with pytest.raises(NoKernelError, match="register it as buffer"):
+        problem_from(lambda x: cache.add_(x) * 2, torch.ones(4, 8), tmp_path)
+    assert not cache.any()

@@ -102,7 +102,8 @@ class _Form:
         self.examples, self.setting = examples, setting
         self.graphs: list[Graph] = []
         self._exports: list[tuple[Sizes, Graph]] = []
-        self._calls: dict[tuple[tuple[Place, int], ...], Instance | None] = {}
+        self._runs: dict[tuple[Any, ...], bool] = {}
+        """Whether the reference takes each call that has been tried."""
         # At a size of 1, an axis broadcasts and has no telling stride, so other calls are made from the fullest.
         ordered = sorted(examples.items(), key=lambda item: _axes_of_one(item[1]))
         self.label, self.template = ordered[0]
@@ -116,7 +117,6 @@ class _Form:
             if any(each[place] != numbers[0][place] for each in numbers):
                 raise NotGeneralError(f"the reference takes no `{place}` near those of the examples")
         self.own = self._sizes_in(self.template)
-        self._calls.clear()  # Those were made before any graph showed whether an index may repeat.
         leading = (Place(path, 0) for path in argument_paths(binding.arguments))
         self._static = {k for k, place in enumerate(leading) if place in marks and not marks[place]}
 
@@ -258,17 +258,21 @@ class _Form:
         return self._call_with(self._numbers_at(sizes)) if is_allowed else None
 
     def _call_with(self, numbers: Numbers) -> Instance | None:
-        if (key := tuple(numbers.items())) not in self._calls:
-            self._calls[key] = None
-            # Which of two writes to one index wins is undefined.
-            may_repeat = not any(node.overwrites for graph in self.graphs for node in graph.nodes)
-            for wraps_indices in (False, True) if may_repeat else (False,):
-                with contextlib.suppress(Exception):  # The user's code may refuse a size in any way.
-                    inputs = resized_call(self.template, numbers, wraps_indices, may_repeat)
+        # Which of two writes to one index wins is undefined.
+        may_repeat = not any(node.overwrites for graph in self.graphs for node in graph.nodes)
+        for wraps_indices in (False, True) if may_repeat else (False,):
+            if self._runs.get(key := (*numbers.items(), wraps_indices)) is False:
+                continue
+            try:
+                inputs = resized_call(self.template, numbers, wraps_indices, may_repeat)
+                if key not in self._runs:
                     tried(self.template.model, inputs, self.setting.device)
-                    self._calls[key] = self.template._replace(inputs=inputs)
-                    break
-        return self._calls[key]
+            except Exception:  # noqa: BLE001  The user's code may refuse a size in any way.
+                self._runs[key] = False
+            else:
+                self._runs[key] = True
+                return self.template._replace(inputs=inputs)
+        return None
 
     def _bytes_of(self, label: str, example: Instance) -> int:
         try:

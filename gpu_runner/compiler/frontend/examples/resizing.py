@@ -21,7 +21,8 @@ def resized_call(
     example: Instance, numbers: Mapping[Place, int], wraps_indices: bool = False, may_repeat: bool = True
 ) -> list[Any]:
     """Returns the example's inputs with these numbers at their places. With `wraps_indices`, integers that could have
-    been indices along an axis are brought within its new size. `may_repeat` lets an index occur twice."""
+    been indices along an axis are brought within its new size. `may_repeat` lets an index occur twice. A tensor that
+    does not change is shared."""
     arguments = example.binding().arguments
     own = numbers_in(arguments)
     shrunk = [(own[place], size) for place, size in numbers.items() if place.axis is not None and size < own[place]]
@@ -30,6 +31,8 @@ def resized_call(
         if not isinstance(value, Tensor):
             return numbers.get(Place(path), value)
         shape = [numbers.get(Place(path, axis), size) for axis, size in enumerate(value.shape)]
+        if shape == list(value.shape) and not (wraps_indices and _holds_integers(value)):
+            return value
         tensor = _resized(value, shape, may_repeat)
         if wraps_indices and _holds_integers(value) and tensor.numel():
             bound = min((new for old, new in shrunk if int(value.max()) < old), default=None)
