@@ -17,6 +17,7 @@ from gpu_runner.problem.imports.importing import offer_files
 from gpu_runner.problem.imports.showing import used_code
 from gpu_runner.problem.loading import describe, load_problem
 from gpu_runner.service.wrapping import wrapped
+from orchestrator.storage.recall import key_of
 
 PROBLEM = """import torch
 {imports}
@@ -288,3 +289,14 @@ def test_a_kernels_helper_is_checked_against_the_problems_package(cli, project):
     project(files | {"problem.py": PROBLEM.format(imports="from own import f")})
     done = cli("verify", "problem.py", "k/new.py", "--no-timing", "--allow-op", "*", "--json")
     assert [(gate["gate"], gate["passed"]) for gate in done.json["gates"]] == [("build", True), ("values", False)]
+
+
+def test_an_edit_changes_memorys_key_and_the_prompts_code(runner):
+    def inspected(own):
+        return runner.inspect(Problem(source=PROBLEM.format(imports="from own import f"), files={"own.py": own}))
+
+    own = "def f(x):\n    return x * 2\n"
+    first = inspected(own)
+    assert own.strip() in first.imported_code
+    assert key_of(first) == key_of(inspected(f"{own}# A comment.\n"))
+    assert key_of(first) != key_of(inspected(f"{own}UNUSED = 1\n"))
