@@ -43,7 +43,7 @@ class _GuardReport:
 
     @staticmethod
     def shown(value: Any) -> str:
-        if hasattr(value, "dtype") and getattr(value, "ndim", 0):
+        if hasattr(value, "dtype") and getattr(value, "ndim", None):
             return "a tensor"
         text = " ".join(repr(value).split())
         return text if len(text) <= 60 else f"a {type(value).__name__}" if text[0] == "<" else text[:57] + "..."
@@ -95,7 +95,7 @@ class _GuardReport:
         return f"{path} is {found}, expected a plain array {f'with strides {strides}' if strides else 'in C order'}"
 
     @staticmethod
-    def gap(found: Any, expected: Any) -> float:
+    def gap(found: int, expected: int) -> float:
         return 1 + abs(found - expected) / (abs(found) + abs(expected) + 1) / 2
 
     def where(self, node: Any) -> str:
@@ -107,7 +107,7 @@ class _GuardReport:
     def comparison(self, node: Any) -> tuple[float, str]:
         left, operator, right = node.left, type(node.ops[0]), node.comparators[0]
         if operator is ast.LtE and isinstance(left, ast.Constant):
-            least, size, most = left.value, self.value(right), [self.value(each) for each in node.comparators[1:]]
+            least, size, most = self.value(left), self.value(right), [self.value(each) for each in node.comparators[1:]]
             expected = f"{least} to {most[0]}" if most else f"at least {least}"
             gap = self.gap(size, least if size < least else most[0])
             return gap, f"{self.path(right)} is {size}, expected {expected}"
