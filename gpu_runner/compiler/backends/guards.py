@@ -183,7 +183,8 @@ def _checks(program: Program, uses_triton: bool) -> Iterator[str]:
     yield "    covered = ("
     yield from (f"        {'and ' if k else ''}{condition}" for k, condition in enumerate(conditions))
     yield "    )"
-    yield "except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError):"
+    # Without CUDA, asking for the current GPU raises an AssertionError.
+    yield "except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError, RuntimeError):"
     yield "    covered = False"
 
 

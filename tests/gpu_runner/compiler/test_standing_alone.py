@@ -198,6 +198,15 @@ def test_without_triton_the_reference_runs(generated, lenient, monkeypatch):
         torch.testing.assert_close(result, EXPECTED)
 
 
+@pytest.mark.needs("triton")
+def test_a_gpus_kernel_runs_the_reference_on_a_cpu(generated, lenient):
+    source = compile_graph(generated.program.graph.on("cuda"), "triton", reference=embeddable(SOURCE)).source
+    model = load_source(source).ModelNew()
+    said, result = said_by(lambda: model(X, Y, 3))
+    assert "is on cpu, expected cuda" in said
+    torch.testing.assert_close(result, EXPECTED)
+
+
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="the code is for x86")
 def test_code_that_forces_an_instruction_set_is_never_loaded_without_it(generated, lenient, monkeypatch):
     code = AT_IMPORT.replace('extern "C"', 'extern "C" __attribute__((target("avx2,fma")))')

@@ -1,6 +1,7 @@
 """Says why a guard refused a call. Everything below the imports is copied into kernel.py."""
 
 import ast
+import contextlib
 import re
 from typing import Any, cast
 
@@ -86,8 +87,10 @@ class _GuardReport:
             if size != expected:
                 self.differences.append((self.gap(size, expected), said + self.where(dim)))
         layout = strides and self.value(strides)
-        if len(self.differences) == known and not fits(tensor, wanted, tuple(found), layout):
-            self.differences.append((1, self.unfit(path, tensor, layout)))
+        with contextlib.suppress(AssertionError, AttributeError, RuntimeError):  # The kernel's device may be absent.
+            if len(self.differences) > known or fits(tensor, wanted, tuple(found), layout):
+                return
+        self.differences.append((1, self.unfit(path, tensor, layout)))
 
     def unfit(self, path: str, tensor: Any, strides: Any) -> str:
         """Words what is wrong with a tensor that has the right dtype and shape."""
