@@ -34,6 +34,12 @@ class Operator:
         """What the operator updates in place."""
         self.handed_back = about["updated"] if about["trains"] else []
         """PyTorch gives no backward to an operator that updates its arguments, so this one returns their new values."""
+        self._own = {*about["state"], about["seed"]}
+        self._calls: list[tuple[set[str], list[tuple[str, Any]], dict[str, Any]]] = []
+        """Each example call, after the arguments and the flags by which it is known."""
+        for call in about["calls"]:
+            leaves = [leaf for form in call["given"] for leaf in leaves_of(form)]
+            self._calls.append(({leaf[1] for leaf in leaves}, [(f[1], f[2]) for f in leaves if len(f) == 3], call))
         self._template: Any = None
         self._instance = functools.lru_cache(256)(lambda *_: _copy_of(self.template()))
         while hasattr(getattr(torch.ops, namespace), name):  # Another release of the package is loaded.
@@ -86,12 +92,10 @@ class Operator:
         return {**self.about["defaults"], **dict(zip(self.names, args, strict=False))}
 
     def _call_for(self, values: Values) -> dict[str, Any]:
-        own = {*self.about["state"], self.about["seed"]}
-        given = {name for name, value in values.items() if value is not None and name not in own}
-        for call in self.about["calls"]:
-            leaves = [leaf for form in call["given"] for leaf in leaves_of(form)]
-            if given == {leaf[1] for leaf in leaves} and all(values[f[1]] == f[2] for f in leaves if len(f) == 3):
-                return dict(call)
+        given = {name for name, value in values.items() if value is not None} - self._own
+        for names, flags, call in self._calls:
+            if given == names and all(values[name] == flag for name, flag in flags):
+                return call
         raise ValueError(f"{self.op} was not made for these flags, or for this set of arguments: {sorted(given)}")
 
     def _run(self, way: Way, module: Any, values: Values) -> list[Tensor]:
@@ -116,7 +120,7 @@ class Operator:
         for result in (results[name] for name in call["returned"]):
             # An operator's results have memory of their own, in the layout that the fake implementation gives.
             is_shared = any(_shares(result, other) for other in (*tensors.values(), *outputs))
-            is_dense = torch.empty_like(result, device="meta").stride() == result.stride()
+            is_dense = result.is_contiguous() or torch.empty_like(result, device="meta").stride() == result.stride()
             outputs.append(result.clone() if is_shared or result.storage_offset() or not is_dense else result)
         return [*outputs, *(torch.empty(0) if values[name] is None else values[name] for name in self.handed_back)]
 
@@ -146,7 +150,8 @@ class Operator:
         values = self._values(args)
         with torch.no_grad(), self._seeded(values):
             outputs = self._run(self.kernel, self._kernel_for(values), values)
-        torch.autograd.graph.increment_version([values[name] for name in self.declared if values[name] is not None])
+        if self.declared:
+            torch.autograd.graph.increment_version([values[name] for name in self.declared if values[name] is not None])
         return _as_returned(outputs)
 
     def _fake(self, *args: Any) -> Any:
