@@ -46,7 +46,7 @@ def make_environment(python: str, folder: Path, wheels: Sequence[Path], others: 
         if not os.path.lexists(site / Path(path).name):
             (site / Path(path).name).symlink_to(path)
     own = folder / "bin" / "python"
-    install = ["install", "--quiet", "--no-index", "--no-deps", "--disable-pip-version-check", *wheels]
+    install = ["install", "--quiet", "--no-index", "--no-deps", "--disable-pip-version-check", *map(str, wheels)]
     subprocess.run([sys.executable, "-m", "pip", "--python", own, *install], check=True)
     return own
 
@@ -56,7 +56,7 @@ def run_bare(python: Path, script: str, *arguments: str, **variables: str) -> An
     (home := python.parents[1] / "home").mkdir(exist_ok=True)
     kept = {name: os.environ[name] for name in ("OMP_NUM_THREADS",) if name in os.environ}
     environment = {"PATH": str(python.parent), "HOME": str(home), "FUSEWRIGHT_STRICT": "1", **kept, **variables}
-    command = [sys.executable, "-c", _CONFINED, json.dumps(environment), python, "-I", "-c", _CHECKS + script]
+    command = [sys.executable, "-c", _CONFINED, json.dumps(environment), str(python), "-I", "-c", _CHECKS + script]
     done = subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"the script failed in {python}:\n{done.stderr}")

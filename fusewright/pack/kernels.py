@@ -111,9 +111,7 @@ class Packing:
     def _build(self, part: _Part) -> None:
         kernel, problem = part.kernel, part.inspection.prepared.problem
         is_generated = kernel.receipt.author in (None, "generator")
-        libraries = collect(
-            self.runner, kernel.source, str(kernel.folder / "kernel.py"), None if is_generated else problem
-        )
+        libraries = collect(self.runner, kernel.source, str(kernel.folder / "kernel.py"), problem)
         if not libraries:
             raise InputError(f"{kernel.name} does not build its C++ with `build_cpp`, so that cannot be built ahead")
         built = part.built = build(self.runner, libraries, self.isas, self.progress)

@@ -67,7 +67,8 @@ def _signature(entry: Any) -> inspect.Signature:
 
 def _as_kernel(kernel: Any, module: Any) -> Any:
     """Returns a `ModelNew` that shares the module's attributes."""
-    drop_in: Any = object.__new__(_drop_in_class(kernel, module.__class__))
+    base: Any = type(module)
+    drop_in: Any = object.__new__(_drop_in_class(kernel, base))
     object.__setattr__(drop_in, "__dict__", vars(module))
     return drop_in
 

@@ -210,7 +210,9 @@ class Operator:
 
 
 def _as_returned(outputs: list[Tensor]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+    if not outputs:
+        return None
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def _shares(tensor: Tensor, other: Any) -> bool:

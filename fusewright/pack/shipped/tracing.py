@@ -75,7 +75,8 @@ class Tracer:
             _warn(self.number, "it has no operator (pack.json says why)")
             return reference(module)(*args, **kwargs)
         _prepare(self.number)
-        about, values = operator.about, {}
+        about = operator.about
+        values: dict[str, Any] = {}
         given = {**self.defaults, **dict(zip(about["positional"], args, strict=False)), **kwargs}
         is_bound = len(given) == len(about["parameters"]) and all(name in given for name in about["parameters"])
         is_bound = is_bound and len(args) <= len(about["positional"])

@@ -38,7 +38,7 @@ def describe(model: Any, calls: list[Call]) -> dict[str, Any]:
         if not (name.isascii() and name.isidentifier()):
             raise NoOperatorError(f"{name!r} cannot name an operator's argument")
     always = set.intersection(*({leaf[1] for form in call["given"] for leaf in leaves_of(form)} for call in seen))
-    defaults = {name: None for name in kinds if name not in always}
+    defaults: dict[str, Any] = {name: None for name in kinds if name not in always}
     for name, parameter in signature.parameters.items():
         default = parameter.default
         if name in always and isinstance(default, int | float) and math.isfinite(default):
