@@ -41,7 +41,7 @@ Marks = dict[Place, Mark | None]
 
 
 def numbers_in(arguments: Arguments) -> dict[Place, int]:
-    found = {}
+    found: dict[Place, int] = {}
     for path, value in parts_of(arguments):
         if isinstance(value, Tensor):
             found |= {Place(path, axis): size for axis, size in enumerate(value.shape)}
