@@ -53,6 +53,8 @@ class Example(Contract):
     version: int = 1
     kernel_sha256: str
     pickle_sha256: str
+    python: str
+    """The release that wrote the pickle, whose bytecode no other can run."""
     problem: Problem
     origin: tuple[str, str] | None = None
     """For a function, the module and the name from which it can be imported."""

@@ -19,6 +19,7 @@ from gpu_runner.problem.source import imports
 from orchestrator.os_errors import reported_as
 
 EXAMPLE, PICKLE = "fusewright_example.json", "fusewright_example.pickle"
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 SCRIPT = "._script"
 """The module, beside a packed kernel, that holds what was cut out of the user's script."""
 
@@ -32,7 +33,9 @@ def keep_example(original: object, problem: Problem, receipt: Receipt, out: Path
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         live = problem.live.model_copy(update={"path": PICKLE})
         kept = problem.model_copy(update={"live": live, "start_from": None})
-        example = Example(kernel_sha256=receipt.kernel_sha256, pickle_sha256=digest, problem=kept, **_origin(original))
+        example = Example(
+            kernel_sha256=receipt.kernel_sha256, pickle_sha256=digest, python=PYTHON, problem=kept, **_origin(original)
+        )
         write_whole(out, {EXAMPLE: example.model_dump_json() + "\n"})
 
 

@@ -16,7 +16,7 @@ from agent_runtime.contracts.problem import FRAMEWORK_LABELS, Problem, sha256
 from agent_runtime.contracts.receipt import Receipt
 from agent_runtime.errors import InputError
 from fusewright.pack.entries import RESERVED
-from fusewright.pack.example import EXAMPLE, PICKLE
+from fusewright.pack.example import EXAMPLE, PICKLE, PYTHON
 from gpu_runner.problem.imports.finding import Search, find_imports
 from gpu_runner.problem.source import parse, read_source
 from orchestrator.settings import runs_folder
@@ -131,6 +131,8 @@ def _example(folder: Path, receipt: Receipt) -> Example:
         )
     if (example.kernel_sha256, example.pickle_sha256) != (receipt.kernel_sha256, digest):
         raise InputError(f"{folder / PICKLE} is not the example that this kernel was made for. {again}")
+    if example.python != PYTHON:
+        raise InputError(f"{folder / PICKLE} was written by Python {example.python}, so pack it with that release")
     live = example.problem.live.model_copy(update={"path": str((folder / PICKLE).absolute())})
     return example.model_copy(update={"problem": example.problem.model_copy(update={"live": live})})
 

@@ -67,7 +67,7 @@ def _signature(entry: Any) -> inspect.Signature:
 
 def _as_kernel(kernel: Any, module: Any) -> Any:
     """Returns a `ModelNew` that shares the module's attributes."""
-    base: Any = type(module)
+    base: Any = module.__class__
     drop_in: Any = object.__new__(_drop_in_class(kernel, base))
     object.__setattr__(drop_in, "__dict__", vars(module))
     return drop_in
