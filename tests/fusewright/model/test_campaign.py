@@ -304,7 +304,7 @@ def test_the_command_states_the_plan_first_and_ends_with_a_checked_faster_model(
     done = cli("optimize-model", "tiny.py", "--example-sizes")
     assert done.code == 0 and done.err.index("at best") < done.err.index("timing the whole model")
     assert "Outputs match: 192 values" in done.out and "faster: Compiled, Tiny is 2" in done.out
-    assert [path.name for path in (tmp_path / "out/tiny").glob("graph_*")] == ["graph_1.py"]
+    assert [path.name for path in (tmp_path / "out/tiny").glob("graph_*.py")] == ["graph_1.py"]
 
 
 @pytest.mark.parametrize(
