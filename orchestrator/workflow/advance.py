@@ -115,6 +115,9 @@ class _Workflow:
         done.notes += searcher.notes
         if winner:
             done.best, done.remembered = winner, None
+        elif done.best and not searcher.incumbent:
+            done.best, done.remembered = None, None
+            done.notes.append("the best kernel before the search was discarded, since it failed on fresh seeds")
         has_answer = done.best or any(attempt.is_correct for attempt in search.attempts)
         if searcher.unjudged and not has_answer and (done.plan.beyond_generator or done.generator_failure):
             # The only kernel that there may be was neither accepted nor rejected.

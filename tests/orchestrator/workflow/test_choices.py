@@ -182,6 +182,19 @@ def test_a_scorecard_that_cannot_see_inside_a_launch_never_replaces_the_users_ke
     assert search(given=3, generator=0, written=[tuned(1)], absent=H100)[0].kernel == kernel(1)
 
 
+def test_a_kernel_that_fails_when_it_is_judged_again_is_not_delivered(monkeypatch):
+    later, seen, at_first = {kernel(10): kernel(0), kernel(4): kernel(30)}, set(), reviewed
+
+    def fickle(source, machine):
+        review = at_first(later[source] if source in seen else source, machine)
+        seen.add(source)
+        return review
+
+    monkeypatch.setitem(globals(), "reviewed", fickle)
+    receipt = search(ideas(4), [tuned(4)], tokens=90_000)[0].receipt
+    assert receipt.outcome == "unchanged" and "failed on fresh seeds" in receipt.notes[0]
+
+
 def test_with_no_gpu_the_planner_is_not_paid_for_ideas_that_would_not_be_tried():
     _, steps = search("IDEA: Fuse\nROUTE: kernel-gen", [tuned(2, stopped="Done.")], generator=5, absent=H100)
     assert steps == ["propose.1", "write.1.1"]
