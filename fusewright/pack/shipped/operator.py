@@ -216,7 +216,7 @@ def _as_returned(outputs: list[Tensor]) -> Any:
 
 
 def _shares(tensor: Tensor, other: Any) -> bool:
-    return isinstance(other, Tensor) and bool(torch._C._is_alias_of(tensor, other))
+    return isinstance(other, Tensor) and torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined]
 
 
 def _copy_of(module: Any) -> Any:
