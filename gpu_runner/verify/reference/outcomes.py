@@ -12,6 +12,7 @@ from gpu_runner.verify.reference.choices import Decide
 from gpu_runner.verify.reference.ties import Order, Ties
 from gpu_runner.verify.tolerance import Expected, compare, mismatch_at, tolerance_of, wrong_elements
 
+_FIXED: list[Order] = ["own", "stable", "first", "last", "up"]
 _RANDOM: list[Order] = ["random", "shared"]
 LARGE_TIE_DRAWS, FEWEST_DRAWS, DRAWS_FOR_EACH_TIED = 6, 24, 5
 """How many outcomes are drawn in each of the random orders."""
@@ -49,7 +50,7 @@ def judged(
                 return True
         return False
 
-    if is_found(["own", "first", "last"]) or (ties.has_large and is_found(_RANDOM * LARGE_TIE_DRAWS, large_only=True)):
+    if is_found(_FIXED) or (ties.has_large and is_found(_RANDOM * LARGE_TIE_DRAWS, large_only=True)):
         return Judgement(None, [])
     for each in seen.values():
         each.free_what_moved()

@@ -16,8 +16,9 @@ LARGEST_SMALL_TIE = 12
 _FILL_SIZE = 1e4
 """Scores from this size up are taken for a mask's fill value, which says nothing about how the others round."""
 
-Order = Literal["own", "first", "last", "shared", "random"]
-"""How ties break: as in float64, by position, by one random order for all rows, or by one for each row."""
+Order = Literal["own", "first", "last", "stable", "up", "shared", "random"]
+"""How ties break: as in float64, by position, by one random order for all rows, or by one for each row. `stable` and
+`up` rank as `first` does, with float64's own thresholds or those of `last`, since a top-p may end in a tie."""
 
 
 class _Openness(NamedTuple):
@@ -55,8 +56,8 @@ class Ties:
             if order == "own" or found is None or not choice.is_like(self._exact[number]):
                 return None
             if choice.kind == "ranking":
-                return _ranked(choice, found, order, large_only)
-            return None if large_only else _flipped(choice, found, order)
+                return _ranked(choice, found, "first" if order in ("stable", "up") else order, large_only)
+            return None if large_only or order == "stable" else _flipped(choice, found, order)
 
         return decide
 
@@ -151,10 +152,10 @@ def _ranked(choice: Choice, found: _Openness, order: Order, large_only: bool) ->
 
 
 def _flipped(choice: Choice, found: _Openness, order: Order) -> Tensor:
-    """Compares or rounds again. The orders by position move every open element the same way."""
+    """Compares or rounds again. The orders that are not random move every open element the same way."""
     first = choice.operands[0]
-    if order in ("first", "last"):
-        is_up = torch.full_like(found.slack, order == "last", dtype=torch.bool)
+    if order in ("first", "last", "up"):
+        is_up = torch.full_like(found.slack, order in ("last", "up"), dtype=torch.bool)
     else:
         is_up = _priorities(found.slack, order) > 0.5
     if choice.kind == "rounding":

@@ -73,3 +73,11 @@ def test_other_draws_are_refused_with_the_way_out(tmp_path, draw):
     source = problem(f"x: return {draw}", "torch.rand(2, 3)")
     with pytest.raises(UndecidedError, match="pass them in as an argument"):
         Inspector("cpu", str(tmp_path)).run_once(Problem(source=source).model_dump_json(), "cpu")
+
+
+@pytest.mark.sweep
+def test_a_nucleus_may_end_anywhere_near_its_threshold_in_a_run_of_equal_logits():
+    body = "x: s, order = torch.sort(x / 0.7, descending=True); out = s.softmax(-1).cumsum(-1) > 0.9; "
+    body += "out[..., 1:] = out[..., :-1].clone(); out[..., 0] = False; "
+    body += "return (x / 0.7).masked_fill(out.scatter(1, order, out), -torch.inf)"
+    generate(problem(body, "torch.randn(2, 32000) * 3")).check(other_batches=False)
