@@ -58,10 +58,10 @@ test-containers: .venv/.dev
 test-web: .venv/.dev
 	$(BIN)/python -m pytest -m web --numprocesses 2 --dist loadfile
 
-# Needs llama.cpp's llama-server on PATH, and downloads a 270 MB model.
-test-local-model: .venv/.dev
+# A real 270 MB model, which it downloads: as the agents' LLM, and in the tutorial. Needs llama.cpp's llama-server on PATH.
+test-local-model: $(ENVS)/transformers/.made
 	$(PIP) gguf huggingface_hub safetensors
-	$(BIN)/python -m pytest -m slow
+	FUSEWRIGHT_PYTHON_TRANSFORMERS=$(ENVS)/transformers $(BIN)/python -m pytest -m slow
 
 # The toolchains that conflict with ours each get an environment, 5 GB in all.
 toolchains: .venv/.dev $(addprefix $(ENVS)/,$(addsuffix /.made,triton-3.6 tilelang triton-ascend mindspore transformers))

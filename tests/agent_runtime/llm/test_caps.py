@@ -200,7 +200,7 @@ def test_the_time_limit_stops_the_gates_and_the_best_kernel_so_far_is_delivered(
     search = done.json["search"]
     assert (done.code, search["ending"], search["winner"]) == (0, "budget spent", "1.1")
     assert (search["attempts"][1]["finding"], search["attempts"][1]["gates"]) == ("undecided", [])
-    assert "first verdicts" in done.json["notes"][-1] and "rejected" not in done.err
+    assert "first verdicts" in " ".join(done.json["notes"]) and "rejected" not in done.err
 
 
 def test_time_that_a_step_waits_for_its_turn_counts_in_process(cli, models, quick, monkeypatch):

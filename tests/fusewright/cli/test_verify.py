@@ -61,7 +61,8 @@ def test_a_rejection_leaves_a_script_that_repeats_it(verify, monkeypatch, capsys
     wrong = HONEST.read_text().replace("* up[i]", "* fabsf(up[i])") + "# \"\"\" ''' \\ {seed}\n"
     Path("k.py").write_text(wrong)
     done = verify("k.py", "--no-timing", "--json")
-    for arguments, status, printed in (([], 1, done.json["diagnosis"]), ([str(HONEST)], 0, "correct; not timed")):
+    rejection = f"{done.json['diagnosis']}\n{done.json['gates'][-1]['excerpt']}"
+    for arguments, status, printed in (([], 1, rejection), ([str(HONEST)], 0, "correct; not timed")):
         monkeypatch.setattr(sys, "argv", ["script", *arguments])
         with pytest.raises(SystemExit) as ended:
             runpy.run_path(done.json["reproducer"])
