@@ -1,3 +1,3 @@
 """The release. It is read from here, not from package metadata, so that a bare checkout runs too."""
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
