@@ -58,7 +58,8 @@ def _origin(function: object) -> dict[str, Any]:
 
 def _part_for(source: str, name: str) -> str:
     """Returns the statements of a script that define `name`, and those that define what they use."""
-    body, wanted, kept = ast.parse(source).body, {name, "annotations"}, set[ast.stmt]()
+    body = [each for statement in ast.parse(source).body for each in _one_name_each(statement)]
+    wanted, kept = {name, "annotations"}, set[ast.stmt]()
     while found := [statement for statement in body if statement not in kept and _defined_by(statement) & wanted]:
         kept.update(found)
         for statement in found:
@@ -68,6 +69,15 @@ def _part_for(source: str, name: str) -> str:
             own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
             wanted |= used - own if isinstance(statement, ast.FunctionDef) else used
     return "\n\n\n".join(ast.unparse(statement) for statement in body if statement in kept) + "\n"
+
+
+def _one_name_each(statement: ast.stmt) -> list[ast.stmt]:
+    """Splits `import torch, fusewright`, so that needing one does not bring the other."""
+    if isinstance(statement, ast.Import):
+        return [ast.Import([alias]) for alias in statement.names]
+    if isinstance(statement, ast.ImportFrom):
+        return [ast.ImportFrom(statement.module, [alias], statement.level) for alias in statement.names]
+    return [statement]
 
 
 def _defined_by(statement: ast.stmt) -> set[str]:

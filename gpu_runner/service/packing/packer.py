@@ -63,13 +63,16 @@ class Packer:
 
     def try_out(self, folder: str, package: str, name: str, problem: str) -> dict[str, str]:
         """Imports the package and calls a kernel as a user would. Returns the operator's schema, and any faults."""
-        started = list[str]()
+        given, started = Problem.model_validate_json(problem), list[str]()
+        # A problem's own files must be offered before anything imports them. A live module's pickle comes after the
+        # package instead, since it adds the user's folders to the path, and those would hide what the package carries.
+        early = None if given.live else load_problem(given, self.device, self.folder)
         events = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn")
         sys.addaudithook(lambda event, args: started.append(str(args[0])[:80]) if event in events else None)
         sys.path.insert(0, folder)
         packed = importlib.import_module(f"{package}.{name}")
         during_import = started[:]
-        loaded = load_problem(Problem.model_validate_json(problem), self.device, self.folder)
+        loaded = early or load_problem(given, self.device, self.folder)
         original, calls = loaded.model(), _calls(loaded)
         started[:] = during_import  # What the problem's own code starts is not the package's doing.
         if not loaded.problem.live:

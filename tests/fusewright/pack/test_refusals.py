@@ -92,6 +92,6 @@ def test_an_import_is_carried_named_or_refused():
 
 
 def test_a_function_is_cut_out_of_a_script_without_the_rest():
-    script = "import math, sys\nimport fusewright\nK = math.e\nx = sys.exit()\ndef f(x): return x * K\nprint(f(x))"
+    script = "import math, sys, fusewright\nK = math.e\nx = sys.exit()\ndef f(x): return x * K\nprint(f(x))"
     exec(_part_for(script, "f"), names := {})
     assert names["f"](1) == names["K"] and "fusewright" not in names

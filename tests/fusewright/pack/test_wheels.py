@@ -173,6 +173,19 @@ def test_a_triton_kernel_is_packed_as_source(cli, runner, tmp_path):
 
 
 @pytest.mark.sweep
+def test_a_problems_own_modules_are_carried(cli, runner, tmp_path, monkeypatch):
+    (tmp_path / "own_scaling.py").write_text("def scaled(x):\n    return x * 2 + 1\n")
+    text = "from own_scaling import scaled\n" + problem("x: return scaled(x)", "torch.randn(8, 64)")
+    (tmp_path / "double.py").write_text(text)
+    script_timing(runner, monkeypatch, lambda _: timing(2))
+    assert cli("optimize", "double.py", "--airgap", "--out", "made").code == 0
+    (tmp_path / "own_scaling.py").unlink()
+    wheel = cli("pack", "made", "--isa", libraries.runnable()[0], "--json").json["path"]
+    script = "import torch, double_kernels\nprint(float(double_kernels.double.ModelNew()(torch.ones(2, 64)).sum()))"
+    assert run_bare(make_environment(sys.executable, tmp_path / "bare", [wheel]), script) == 384
+
+
+@pytest.mark.sweep
 def test_a_function_is_packed_with_its_own_modules(cli, runner, tmp_path, monkeypatch):
     import fusewright
 
