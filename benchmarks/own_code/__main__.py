@@ -3,7 +3,7 @@
     python -m benchmarks.own_code [NAME ...]
 
 It runs under FUSEWRIGHT_STRICT=1, so a call that would fall back is an error. It fails if one does, if a result is not
-eager's, or if a kernel is not faster than both eager and torch.compile.
+eager's, or if a kernel is not measured faster than both eager and torch.compile, as none is on a busy machine.
 """
 
 import argparse
@@ -106,7 +106,7 @@ def run(name: str) -> bool:
     job, start = JOBS[name](), time.monotonic()
     fast, receipt = fusewright.optimize(job.function, job.examples, dynamic_shapes=job.dynamic_shapes)
     print(f"{name} ({time.monotonic() - start:.0f} s): {receipt.summary}")
-    timing = receipt.timing
+    timing = receipt.timing if receipt.timing and not receipt.timing.contention else None
     speedups = {label: baseline.speedup for label, baseline in timing.baselines.items()} if timing else {}
     for label, speedup in speedups.items():
         print(f"  {speedup.median:.2f}x over {label} ({speedup.low:.2f} to {speedup.high:.2f})")
