@@ -35,7 +35,7 @@ def main() -> None:
             problem = Problem(source=file.read_text(encoding="utf-8"), dsl="cpp", backward="--backward" in one.flags)
             found, draft = runner.inspect(problem), first_draft(one.name)
             for name, (action, edits) in CALLS.items():
-                code = draft.replace("using namespace fw;", "using namespace fw;" + " // Edited." * edits)
+                code = draft.replace('extern "C"', "/* Edited. */ " * edits + 'extern "C"', 1)
                 start = time.monotonic()
                 told = runner.try_out(TryJob(prepared=found.prepared, graph=found.graph, code=code, action=action))
                 times_s[name].append(time.monotonic() - start)

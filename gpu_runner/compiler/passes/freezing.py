@@ -40,6 +40,7 @@ def _freeze(model, make, *weights):
         if not _hooks:
             from torch.optim.optimizer import register_optimizer_step_post_hook
 
+            _stepped._torchdynamo_disable = True  # To trace it, a compiled step would import this file by name.
             _hooks.append(register_optimizer_step_post_hook(_stepped))
         # Holding the weights keeps others from taking their addresses.
         last = _frozen[model] = stamp, make(), [(w, w.untyped_storage()) for w in weights]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from agent_runtime.contracts.schedule import Schedule
+from gpu_runner.compiler import load_source
 from tests.support.generating import generate, problem
 
 SOURCE = problem(
@@ -109,3 +110,11 @@ def test_nothing_that_is_frozen_reaches_the_caller_through_a_view():
     model, x = generate(source, schedule=Schedule(holds=True)).model(), torch.randn(4, 6)
     model(x)[1].zero_()
     assert model(x)[1].tolist() == [3 + 3j] * 3
+
+
+def test_a_compiled_optimizer_step_is_noticed_by_a_kernel_that_cannot_be_imported_by_name(generated):
+    model = load_source(generated.source).ModelNew()
+    assert agrees(model)
+    model.l.weight.grad = torch.ones_like(model.l.weight)
+    torch.compile(torch.optim.SGD([model.l.weight], lr=1).step, backend="eager")()
+    assert agrees(model)
