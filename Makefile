@@ -11,7 +11,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 5))')
 OLDEST_TRITON = $(ENVS)/triton-3.6/bin/python -m pytest tests/gpu_runner/toolchains/test_triton*.py --numprocesses 2
 export FUSEWRIGHT_TEST_CACHE ?= $(HOME)/.cache/fusewright-tests
 
-.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-coverage bench-operators bench-verifier bench-liger bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models bench-training gpu-wheels test-gpu
+.PHONY: setup toolchains demo test test-labelled test-sweeps test-stack test-cluster test-node test-containers test-local-model test-toolchains test-operators test-web lint bench bench-coverage bench-operators bench-verifier bench-liger bench-own-code bench-packed bench-bus bench-models bench-runners bench-api bench-emulated bench-analysis bench-whole-models bench-training gpu-wheels test-gpu
 
 setup: .venv/.dev
 
@@ -106,6 +106,12 @@ bench-liger: .venv/.dev
 bench-models: .venv/.dev
 	$(BIN)/python -m benchmarks.models --out $(OUT)/searches $(ARGS)
 	$(BIN)/python -m benchmarks.workbench
+
+bench-own-code: .venv/.runner
+	$(BIN)/python -m benchmarks.own_code $(ARGS)
+
+bench-packed: .venv/.runner
+	$(BIN)/python -m benchmarks.packed $(ARGS)
 
 bench-bus: .venv/.runner
 	$(PIP) 'autogen-ext[grpc]==0.7.5'
