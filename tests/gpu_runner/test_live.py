@@ -20,6 +20,7 @@ from gpu_runner.compiler import compile_graph
 from gpu_runner.compiler.frontend.capture import capture
 from gpu_runner.live import drop_in, problem_from
 from gpu_runner.problem.loading import load_problem
+from tests.support import generating
 
 GEOMETRY = """
 EPS = 1e-6
@@ -263,3 +264,36 @@ def test_a_cache_that_is_no_argument_or_buffer_is_refused_and_left_as_it_was(tmp
     with pytest.raises(NoKernelError, match="register it as buffer"):
         problem_from(lambda x: cache.add_(x) * 2, torch.ones(4, 8), tmp_path)
     assert not cache.any()
+
+
+@pytest.mark.parametrize("is_module", [False, True])
+def test_a_default_that_is_assigned_later_is_never_replaced_by_the_old_one(tmp_path, monkeypatch, is_module):
+    def scaled(x, by=2.0, *, max=1.0):
+        return (x * by).clamp(max=max)
+
+    class Scaled(nn.Module):
+        def forward(self, x, by=2.0, *, max=1.0):
+            return (x * by).clamp(max=max)
+
+    target, code, x = *((Scaled(), Scaled.forward) if is_module else (scaled, scaled)), torch.randn(4, 8)
+    fast, _ = made(tmp_path, target, (x,))
+    serves(fast, target, x)
+    monkeypatch.delenv("FUSEWRIGHT_STRICT")
+    code.__kwdefaults__ = {"max": 0.5}
+    with pytest.raises(RuntimeError, match=r"the default of max is now 0\.5, expected 1\.0"):
+        fast(x)
+    code.__defaults__ = (3.0,)
+    with pytest.raises(RuntimeError, match=r"the default of by is now 3\.0, expected 2\.0"):
+        fast(x, max=0.5)
+    with pytest.warns(RuntimeWarning):
+        serves(fast, target, x, 3.0, max=0.5)
+
+
+def test_a_problems_default_that_was_edited_since_reaches_the_reference(monkeypatch):
+    source, x = generating.problem("x, by=2.0: return x * by", "torch.randn(4, 8)"), torch.randn(4, 8)
+    generated = generating.generate(source)
+    assert generated.model()(x).equal(x * 2)
+    generated.source = generated.source.replace("def forward(self, x, by=2.0)", "def forward(self, x, by=3.0)", 1)
+    monkeypatch.delenv("FUSEWRIGHT_STRICT")
+    with pytest.warns(RuntimeWarning, match=r"the default of by is now 3\.0"):
+        assert (edited := generated.model())(x).equal(x * 3) and edited(x, 2.0).equal(x * 2)

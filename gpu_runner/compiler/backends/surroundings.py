@@ -20,7 +20,7 @@ def _cause(seen):
     return nearest.differences[0][1] if nearest.differences else "this call is not one that the kernel was made for"
 
 
-def _fall_back(model, seen):
+def _fall_back(model, seen):{defaults}
     if os.environ.get("FUSEWRIGHT_STRICT") == "1":
         raise RuntimeError(_cause(seen) + ", and falling back is off (FUSEWRIGHT_STRICT, which the gates set)")
     if (subject := _Unbuilt if _build_failures else model) not in _warned:
@@ -37,6 +37,8 @@ _OBSTACLES = """
         return "this call runs under torch.compile, which cannot see into a kernel"
     if not _is_plain_call():
         return _TorchGuardReport.obstacle()"""
+_OLD_DEFAULTS = "\n    _refuse_old_defaults({code}, _made_for, seen)"
+_EDITED_DEFAULTS = "_follow_edited_defaults(ModelNew, Model, _made_for, _fall_back)"
 _PICKLING = """
 
     def __reduce_ex__(self, protocol):
@@ -76,9 +78,15 @@ def fallback_support(graph: Graph) -> Support:
     """Returns `_fall_back`, which words its warning by running the guard's text again."""
     imports = ("import os", "import sys", "import warnings", "import weakref")
     if graph.framework in FRAMEWORKS:
-        own = _FALL_BACK.format(obstacles="", report="_GuardReport", reference="reference")
+        own = _FALL_BACK.format(obstacles="", defaults="", report="_GuardReport", reference="reference")
         return joined(copied("report"), Support(imports, own))
-    own = _FALL_BACK.format(obstacles=_OBSTACLES, report="_TorchGuardReport", reference="PyTorch reference")
+    code = "model.function" if graph.is_function else "_forward_behind(model, globals())"
+    own = _FALL_BACK.format(
+        obstacles=_OBSTACLES,
+        defaults=_OLD_DEFAULTS.format(code=code) if _has_defaults(graph) else "",
+        report="_TorchGuardReport",
+        reference="PyTorch reference",
+    )
     reports = copied("report", "torch_report")
     placed = reports.definitions.replace('device = "cpu"', f'device = "{graph.device}"')
     return joined(Support(reports.imports, placed), Support(imports, own))
@@ -100,13 +108,21 @@ def _declared(graph: Graph) -> str:
     return renamed[1] if renamed else graph.signature.declared
 
 
+def _has_defaults(graph: Graph) -> bool:
+    return graph.framework not in FRAMEWORKS and "=" in _declared(graph)
+
+
 def completed(model: str, graph: Graph, is_live: bool) -> Support:
     """Ends the class `ModelNew`, and adds what follows it. `with_guard_lines` fills in the table."""
     model += _PICKLING
     parts = [copied("pickling")]
+    if is_live or _has_defaults(graph):
+        parts += [Support((), _MADE_FOR.format(_declared(graph))), copied("defaults")]
+    if _has_defaults(graph) and not is_live:
+        parts.append(Support((), _EDITED_DEFAULTS))
     if is_live:
         model += _NOT_ALONE.format(thing=_thing(graph))
-        parts += [Support((), _MADE_FOR.format(_declared(graph))), copied("wrapping")]
+        parts.append(copied("wrapping"))
         parts += [copied_from(RUNTIME / "function.py")] if graph.is_function else []
         parts.append(Support((), _WRAP_FUNCTION if graph.is_function else _WRAP_MODULE))
     table = "# The text of each variant's guard. Only a fallback's warning reads it.\n_GUARD_LINES = []"

@@ -27,19 +27,12 @@ def _other_signature(forward: Any, made_for: Any) -> str:
         return ""
     found = [p.replace(annotation=p.empty) for p in inspect.signature(forward).parameters.values()]
     # A default that could not be printed is `...`, and is looked up on every call.
-    wanted = list(expected.parameters.values())
+    wanted, printed = list(expected.parameters.values()), globals()["_printed_default"]
     is_same = len(found) == len(wanted) and all(
-        (a.name, a.kind) == (b.name, b.kind) and (b.default is ... or _as_written(a.default) == _as_written(b.default))
+        (a.name, a.kind) == (b.name, b.kind) and (b.default is ... or printed(a.default) == printed(b.default))
         for a, b in zip(found, wanted, strict=True)
     )
     return "" if is_same else f"the code takes {inspect.Signature(found)}, expected {expected}"
-
-
-def _as_written(default: Any) -> str:
-    """A kernel declares a default of a subclass, such as `torch.Size` or NumPy's float, as the plain type."""
-    if isinstance(default, list | tuple):
-        return str(list(map(_as_written, default)))
-    return repr(float(default) if isinstance(default, float) else default)
 
 
 def _wrap_module(module: Any) -> Any:
