@@ -1,6 +1,8 @@
 """What a packed module does under torch.compile and torch.export: it calls its operator. Dynamo traces this file."""
 
+import enum
 import inspect
+import logging
 import types
 import warnings
 from collections.abc import Callable
@@ -11,10 +13,13 @@ import torch
 from fusewright.pack.shipped.operator import Operator, Way
 from gpu_runner.service.packing.forms import flatten, follow, unflatten
 
-_OF_EVERY_MODULE = {*vars(torch.nn.Module()), "_made_from"}
+_OF_EVERY_MODULE = {*vars(torch.nn.Module()), "_made_from", "_flat_weights", "_flat_weight_refs"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum)
+_DEEPEST = 8
 _tracers: list["Tracer"] = []
+Setting = tuple[list[Any], Any, bool]
+"""A path for `_read`, the template's value there, and whether an equal value will do."""
 
 
 def _at_trace_time(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,8 +49,11 @@ class Tracer:
         self.warned: set[str] = set()
         self.defaults: dict[str, Any] = {}
         self.classes: dict[str, Any] = {}
-        self.settings: list[tuple[list[str], Any]] = []
+        self.settings: list[Setting] = []
         self.layers: list[tuple[list[str], type]] = []
+        self.parts: list[tuple[list[str], list[str]]] = []
+        """The names of each layer's own layers."""
+        self.kind: type | None = None
         _tracers.append(self)
 
     def prepare(self) -> None:
@@ -59,6 +67,8 @@ class Tracer:
         self.classes = {name: kind for name, kind in known.items() if name in about["classes"]}
         layers = [([*filter(None, prefix.split("."))], layer) for prefix, layer in template.named_modules()]
         self.layers = [(path, type(layer)) for path, layer in layers if path]
+        self.parts = [(path, list(layer._modules)) for path, layer in layers]
+        self.kind = None if about["kind"] == "function" else type(template)  # A function is one of the settings.
         self.settings = [
             setting
             for path, layer in layers
@@ -116,24 +126,51 @@ class Tracer:
             layer = follow(module, path)
             if type(layer) is not kind or any(len(getattr(layer, hooks)) > 0 for hooks in _HOOKS):
                 return "the layer " + ".".join(path) + " has another class, or a hook"
-        for path, value in self.settings:
-            found = follow(module, path)
-            if not (found is value if callable(value) else found == value):
-                return "the setting " + ".".join(path) + " is not the one that its operator has"
+        if self.kind is not None and type(module) is not self.kind:
+            return "the module has another class than its operator's"
+        for path, names in self.parts:
+            if list(follow(module, path)._modules.keys()) != names:
+                return ".".join(["self", *path]) + " has other layers than its operator has"
+        for path, value, is_plain in self.settings:
+            found = _read(module, path)
+            if not (found == value if is_plain else found is value):
+                name = ".".join([step for step in path if isinstance(step, str)])
+                return "the setting " + name + " is not the one that its operator has"
         return ""
 
 
-def _settings(path: list[str], value: Any) -> list[tuple[list[str], Any]]:
-    """Lists the plain values of an attribute, following it into objects such as a `config`."""
-    if isinstance(value, (types.MethodType, types.ModuleType)):
-        return []
-    if _is_plain(value) or callable(value):
-        return [(path, value)]
-    public = {name: each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
-    return [([*path, name], each) for name, each in public.items() if _is_plain(each)]
+def _read(thing: Any, path: list[Any]) -> Any:
+    """A step is an attribute's name, a list that holds a key, or None for the length."""
+    for step in path:
+        if isinstance(step, str):
+            thing = getattr(thing, step, None)
+        elif not isinstance(thing, (list, tuple, dict)):
+            return None
+        elif step is None:
+            thing = len(thing)
+        else:
+            thing = thing.get(step[0]) if isinstance(thing, dict) else thing[step[0]]
+    return thing
+
+
+def _settings(path: list[Any], value: Any) -> list[Setting]:
+    """Lists the parts of an attribute, such as a `config`. What cannot be taken apart must be the very same object."""
+    if _is_plain(value):
+        return [(path, value, True)]
+    if isinstance(value, types.MethodType):
+        return [([*path, "__func__"], value.__func__, False)]
+    if len(path) > _DEEPEST or callable(value) or isinstance(value, (torch.Tensor, types.ModuleType, logging.Logger)):
+        return [(path, value, False)]
+    if isinstance(value, (list, tuple, dict)):
+        keys = list(value) if isinstance(value, dict) else range(len(value))
+        return [([*path, None], len(value), True), *(s for k in keys for s in _settings([*path, [k]], value[k]))]
+    if not (names := [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]):
+        return [(path, value, False)]
+    parts = (s for name in names if name[:2] != "__" for s in _settings([*path, name], getattr(value, name, None)))
+    return [([*path, "__class__"], type(value), False), *parts]
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, (tuple, list, dict)):
+    if isinstance(value, (tuple, list, dict, set, frozenset)):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, _PLAIN)
