@@ -6,6 +6,7 @@ from agent_runtime.errors import UndecidedError
 from gpu_runner.problem.backward import upstream
 from gpu_runner.problem.backward.step import is_gradient, split_request
 from gpu_runner.problem.cases import BACKWARD_SETS, EVERY_SET, INPUT_SETS
+from gpu_runner.problem.loading import tensors_in
 from gpu_runner.problem.reducing import SLOW_BYTES
 from gpu_runner.problem.special import MASK, NANS, SPECIAL_SETS
 from gpu_runner.verify.context import Gate, UncheckedError, VerificationContext, launches_of
@@ -16,6 +17,8 @@ from gpu_runner.verify.tolerance import zeros_pass
 FEWEST_SETS = 2
 TELLING = ("own inputs", "normal", "negative", "x1e-3", "-200", "edges", MASK, NANS)
 """A form that is slow to emulate gets fewer input sets, but always these."""
+SAMPLES, MOST_DRAWS, MOST_EMULATED_DRAWS, DRAWN_BYTES = 1024, 128, 8, 128_000_000
+"""A sampler gets further calls until it has given this many samples, within limits on the calls and on their inputs."""
 
 
 class Values(Gate):
@@ -69,13 +72,31 @@ class Values(Gate):
             context.findings["degenerate"] = True
             context.notes.append(f"degenerate problem: zeros would pass for {' and '.join(blank)} on every input set")
         if context.samples:
+            drawn = _check_further_samples(context, context.seed + len(trials))
             context.notes.append(
-                "it samples, so each call was compared with eager's under the same seed. A fault that moves little "
-                "probability seldom changes a sample; return the probabilities too, and they are checked in full"
+                f"it samples, so each call was compared with eager's under the same seed, with {drawn} further "
+                "samples. A fault that moves little probability seldom changes a sample; return the probabilities "
+                "too, and they are checked in full"
             )
         detail = f"{len(used)} input sets agree with float64, using at most {max(used):.0%} of the tolerance"
         special = check_special_values(context, names)
         return f"{detail}; so do those with special values ({', '.join(special)})" if special else detail
+
+
+def _check_further_samples(context: VerificationContext, seed: int) -> int:
+    """Returns their number. Ignoring `top_p=0.95` changes one sample in twenty, and a call may give only one."""
+    context.progress("checking further samples")
+    samples = size_bytes = 0
+    for k in range(MOST_EMULATED_DRAWS if context.emulated else MOST_DRAWS):
+        name = ("own inputs", "normal")[k % 2]
+        if isinstance(case := context.ask_reference("case", name, seed + k, {}), str):
+            continue
+        context.run(case, f"'{name}', drawn again")
+        samples += min((expected["exact"].numel() for expected in case["expected"]), default=SAMPLES)
+        size_bytes += sum(tensor.nbytes for tensor in tensors_in([case["inputs"], case["state"]]))
+        if samples >= SAMPLES or size_bytes >= DRAWN_BYTES:
+            break
+    return samples
 
 
 def _adds_nothing(name: str, upstream_ranks: list[int]) -> bool:

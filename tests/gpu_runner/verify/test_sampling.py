@@ -81,3 +81,13 @@ def test_a_nucleus_may_end_anywhere_near_its_threshold_in_a_run_of_equal_logits(
     body += "out[..., 1:] = out[..., :-1].clone(); out[..., 0] = False; "
     body += "return (x / 0.7).masked_fill(out.scatter(1, order, out), -torch.inf)"
     generate(problem(body, "torch.randn(2, 32000) * 3")).check(other_batches=False)
+
+
+@pytest.mark.sweep
+def test_a_sampler_that_ignores_a_wide_nucleus_is_rejected_on_few_samples_a_call(runner):
+    body = f"x: {NUCLEUS} return order.gather(-1, p.multinomial(1))"
+    source, kernel = (problem(body.replace("0.8", p), "torch.randn(100)") for p in ("0.97", "1.8"))
+    prepared = runner.prepare(Problem(source=source, dsl="cpp"))
+    job = VerifyJob(prepared=prepared, source=kernel + "ModelNew = Model\n", timing=False, seed=0)
+    failure = judge(runner.sandbox, job, lambda _: None).failure
+    assert failure.gate == "values", failure
