@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import site
+import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -128,6 +129,7 @@ def find_imports(source: str, search: Search) -> Found:
             if not (file := _source_file(places[name])):
                 continue
             path = "/".join([*parts[:count], INIT]) if file.name == INIT else "/".join(parts[:count]) + ".py"
+            _check_link(file, search)
             found.files[path] = text = read_source(file)
             found.paths.add(file.resolve())
             if is_too_much(len(found.files), size_bytes := size_bytes + len(text.encode())):
@@ -149,6 +151,19 @@ def without_helpers(files: Sequence[Path]) -> list[Path]:
     plain = [file for file, text in texts.items() if "get_inputs" not in text]
     helpers = {file for file in plain if file.resolve() in imported or os.path.isfile(file.with_name(INIT))}
     return [file for file in files if file not in helpers]
+
+
+def _check_link(file: Path, search: Search) -> None:
+    """What is found gets sent and packed, so a link must not bring in another kind of file, or one from elsewhere."""
+    target, folders = file.resolve(), [*search.first, *search.last]
+    if target.suffix != ".py":
+        raise InputError(f"{file} is a link to {target}, which is not a .py file, and so is not read")
+    allowed = [*folders, *(Path(folder).resolve() for folder in sys.path)]
+    if any(map(file.is_relative_to, folders)) and not any(map(target.is_relative_to, allowed)):
+        raise InputError(
+            f"{file} leads through a link to {target}, which is outside the project. If that may be sent with the "
+            "problem, put its folder on PYTHONPATH"
+        )
 
 
 def _top_level(name: str, search: Search, found: Found) -> list[Path]:

@@ -300,3 +300,20 @@ def test_an_edit_changes_memorys_key_and_the_prompts_code(runner):
     assert own.strip() in first.imported_code
     assert key_of(first) == key_of(inspected(f"{own}# A comment.\n"))
     assert key_of(first) != key_of(inspected(f"{own}UNUSED = 1\n"))
+
+
+def test_a_link_brings_in_only_a_python_file_of_the_project(project, tmp_path_factory, monkeypatch):
+    root = project({"p.py": PROBLEM.format(imports="from linked import f"), "lib/ops.py": OPS, "notes.txt": "f = 1"})
+    (outside := tmp_path_factory.mktemp("outside") / "ops.py").write_text(OPS)
+
+    def files_with(target):
+        (root / "linked.py").unlink(missing_ok=True)
+        (root / "linked.py").symlink_to(target)
+        return read_own_code(root / "p.py")[0].files
+
+    assert files_with(root / "lib/ops.py") == {"linked.py": OPS}
+    for target, cause in ((root / "notes.txt", "not a .py file"), (outside, "outside the project")):
+        with pytest.raises(InputError, match=cause):
+            files_with(target)
+    monkeypatch.syspath_prepend(outside.parent)
+    assert files_with(outside) == {"linked.py": OPS}
