@@ -65,6 +65,13 @@ def finite_share(outputs: list[Tensor]) -> float:
     return max((int(computable(t).isfinite().count_nonzero()) / t.numel() for t in outputs if t.numel()), default=0)
 
 
+def overflows(outputs_on: Callable[..., list[Tensor]], edited: tuple[Any, ...], usual: tuple[Any, ...]) -> bool:
+    """Whether an output that is finite on the `usual` arguments is not on the `edited` ones."""
+    if all(finite := [bool(computable(t).isfinite().all()) for t in outputs_on(*edited)]):
+        return False
+    return any(computable(t).isfinite().all() and not now for t, now in zip(outputs_on(*usual), finite, strict=False))
+
+
 def placed(inputs: list[Any], placing: Placing, seed: int) -> list[Any]:
     """Returns a copy of the inputs with the special values in it."""
     tensors, changed = tensors_in(inputs), {}

@@ -41,7 +41,7 @@ from gpu_runner.problem.results import (
     sharing,
     strides_of,
 )
-from gpu_runner.problem.special import Placing, finite_share, placed, placings
+from gpu_runner.problem.special import Placing, finite_share, overflows, placed, placings
 from gpu_runner.verify.draws import Drawing, Replaying
 from gpu_runner.verify.reference.choices import Choice, Choices, Decide, following, ranking_of
 from gpu_runner.verify.reference.kinks import Kinks, Shake
@@ -165,7 +165,7 @@ class Reference:
         reason, self._seed = "", seed
         for edit in (swapped,) if target == "order" else (spiked, swapped):
             torch.manual_seed(seed)
-            inputs, state = self.inputs, self.state
+            inputs, state = latest = self.inputs, self.state
             if target == "parameters":
                 weights = dict(self.model.named_parameters(remove_duplicate=False))
                 tables = [k for k, v in state.items() if isinstance(v, Tensor) and not v.is_floating_point()]
@@ -173,6 +173,8 @@ class Reference:
             else:
                 chosen = {id(t): edit(t) for name, t in named_inputs(inputs).items() if target in (name, "order")}
                 inputs = tree_map_only(Tensor, lambda t, chosen=chosen: chosen.get(id(t), t), inputs)  # type: ignore[misc]
+            if edit is spiked and self._chooses and overflows(self._eager_outputs, (inputs, state), latest):
+                continue  # Eager would choose among NaNs and infinities that the float64 run does not have.
             if not isinstance(case := self._try(inputs, state), str):
                 return case
             reason = case
