@@ -384,7 +384,7 @@ def test_a_kernel_for_training_is_asked_for_and_its_memory_is_shown(page, expect
     optimise(page, expect)
     assert orders(api)[0]["backward"] is True
 
-    page.get_by_role("link", name="Judge").click()
+    page.get_by_role("navigation", name="Views").get_by_role("link", name="Judge").click()
     page.get_by_label("The problem's code").fill("p")
     page.get_by_label("The kernel's code").fill("k")
     page.locator("summary").click()
