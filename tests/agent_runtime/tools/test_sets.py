@@ -361,7 +361,7 @@ def test_http_gets_posts_and_keeps_secrets_to_their_host(sites, monkeypatch):
 def test_http_checks_every_hop_and_caps_size_and_time(sites):
     a, b = sites
     named = f"localhost:{b.server_port}"
-    call = caller(tools=["http"], http={"private": [a.host], "allow": [named], "max_size": "1kB", "timeout_s": 1})
+    call = caller(tools=["http"], http={"private": [a.host], "allow": [named], "max_size": "1kB"})
     for url, cause in (
         (b.url, "not among the hosts"),
         (f"{a.url}/move?to={b.url}", "not among the hosts"),
@@ -370,10 +370,11 @@ def test_http_checks_every_hop_and_caps_size_and_time(sites):
         (f"{a.url}/move?to=file:///etc/hostname", "starts with http"),
         (f"http://{a.host}@{b.host}/", "holds no password"),
         (f"{a.url}/move", "more than 5 redirects"),
-        (f"{a.url}/drip", "no complete answer within 1 s"),
     ):
         with pytest.raises(ToolError, match=cause):
             call("http_get", url=url)
+    with pytest.raises(ToolError, match="no complete answer within 1 s"):
+        caller(tools=["http"], http={"private": [a.host], "timeout_s": 1})("http_get", url=f"{a.url}/drip")
     big = call("http_get", url=f"{a.url}/packed")
     assert (b.seen, big["truncated"], big["text"]) == ([], True, "a" * 1000)
     with pytest.raises(ToolError, match="over the limit"):
