@@ -68,6 +68,11 @@ def no_silent_fallback(monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_STRICT", "1")
 
 
+@pytest.fixture
+def lenient(monkeypatch):
+    monkeypatch.delenv("FUSEWRIGHT_STRICT")
+
+
 @pytest.fixture(scope="session")
 def runner():
     from gpu_runner.service.runner import Runner

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from agent_runtime.errors import InputError
 from agent_runtime.units import show_time
 from gpu_runner.problem.cases import EVERY_SET
-from gpu_runner.problem.feed import RIPPLES
 from gpu_runner.problem.special import INFINITIES, Placing
 from gpu_runner.sandbox.processes import Child
 from gpu_runner.service.workbench.warm import Warm
@@ -15,6 +14,7 @@ from gpu_runner.toolchains import DSLS
 from gpu_runner.verify.context import Gate, RejectedError, VerificationContext, ask_reference, probe_of
 from gpu_runner.verify.gates.benchmark import KERNEL, Benchmark
 from gpu_runner.verify.gates.special import ruined_gradients
+from gpu_runner.verify.gates.timing import case_to_time, ripple_for
 from gpu_runner.verify.reference.reference import Case
 
 QUICK_SETS = ("normal", "x100", "whole numbers")
@@ -74,9 +74,9 @@ def _trials(context: VerificationContext) -> Iterator[_Trial]:
         yield "'own inputs'", context.usable_case(("own inputs",), context.seed)[0], False
     seen = {INFINITIES}
     for placing in (Placing(*given) for given in context.ask_reference("special_placings", context.seed)):
-        if placing.name in seen or isinstance(
-            case := context.ask_reference("special_case", placing, context.seed), str
-        ):
+        if placing.name in seen:
+            continue
+        if isinstance(case := context.ask_reference("special_case", placing, context.seed), str):
             continue
         seen.add(placing.name)
         ruined_gradients(case, placing)
@@ -138,6 +138,5 @@ class QuickTiming(Gate):
 
 
 def _inputs_to_time(context: VerificationContext) -> tuple[list[object], float]:
-    case = context.usable_case(("random parameters", "own inputs", "normal"), context.seed)[0]
-    ripple = next((r for r in RIPPLES[:-1] if context.ask_reference("tolerates", context.seed, r)), RIPPLES[-1])
-    return [case["inputs"], case["state"], case["updated"]], ripple
+    case = case_to_time(context, context.seed)
+    return [case["inputs"], case["state"], case["updated"]], ripple_for(context, context.seed)

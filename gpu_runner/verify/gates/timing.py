@@ -55,7 +55,7 @@ class Speed(Gate):
         return context.job.timing and not context.emulated
 
     def run(self, context: VerificationContext) -> str:
-        case = _case_to_time(context)
+        case = case_to_time(context, context.seed + _FIRST_SEED)
         benchmark = Benchmark(context, _baselines(context, case))
         ripple = _get_set(context, case)
         context.progress(f"timing against {' and '.join(benchmark.contenders[1:])}")
@@ -91,7 +91,7 @@ class Speed(Gate):
             context.findings["breakdown"] = _breakdown(benchmark)
         if context.device in GRAPH_DEVICES and not timing.contention:
             if is_below_floor:  # That check gave the kernel and the reference another case.
-                ripple = _get_set(context, _case_to_time(context))
+                ripple = _get_set(context, case_to_time(context, context.seed + _FIRST_SEED))
             graphs = _in_graphs(context, benchmark.contenders[1:], ripple)
             context.findings["timing"] = context.findings["timing"].model_copy(update={"graphs": graphs})
         calls = sum(len(burst.seeds) for burst, _ in pairs)
@@ -99,8 +99,12 @@ class Speed(Gate):
         return f"{timing.rounds} interleaved rounds{passes}; each of {calls} timed calls had new values and was checked"
 
 
-def _case_to_time(context: VerificationContext) -> Case:
-    return context.usable_case(("random parameters", "own inputs", "normal"), context.seed + _FIRST_SEED)[0]
+def case_to_time(context: VerificationContext, seed: int) -> Case:
+    return context.usable_case(("random parameters", "own inputs", "normal"), seed)[0]
+
+
+def ripple_for(context: VerificationContext, seed: int) -> float:
+    return next((r for r in RIPPLES[:-1] if context.ask_reference("tolerates", seed, r)), RIPPLES[-1])
 
 
 def _baselines(context: VerificationContext, case: Case) -> list[str]:
@@ -137,8 +141,7 @@ def _compile_frozen(context: VerificationContext, name: str, case: Case) -> None
 
 
 def _get_set(context: VerificationContext, case: Case) -> float:
-    seed = context.seed + _FIRST_SEED
-    ripple = next((r for r in RIPPLES[:-1] if context.ask_reference("tolerates", seed, r)), RIPPLES[-1])
+    ripple = ripple_for(context, context.seed + _FIRST_SEED)
     given = (case["inputs"], case["state"], case["updated"], ripple, probe_of(context.sandbox))
     context.ask_candidate("the inputs used for timing", "get_set", *given)
     ask_reference(context.baselines, "get_set", *given)

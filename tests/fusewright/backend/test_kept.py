@@ -30,11 +30,6 @@ def calls(monkeypatch, tmp_path):
     return seen
 
 
-@pytest.fixture
-def lenient(monkeypatch):
-    monkeypatch.delenv("FUSEWRIGHT_STRICT")
-
-
 def notes(fast):
     return "\n".join(line for record in records_of(fast) for line in record.kept.lines())
 

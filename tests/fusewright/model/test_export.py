@@ -36,11 +36,6 @@ def kit(folder):
         yield load(folder)
 
 
-@pytest.fixture
-def lenient(monkeypatch):
-    monkeypatch.delenv("FUSEWRIGHT_STRICT")
-
-
 def same(model, other, given=None):
     """It calls twice, since a graph's first call returns PyTorch's own result."""
     given = tokens() if given is None else given

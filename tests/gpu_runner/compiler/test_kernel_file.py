@@ -20,11 +20,6 @@ def generated():
     return generate(SOURCE)
 
 
-@pytest.fixture
-def lenient(monkeypatch):
-    monkeypatch.delenv("FUSEWRIGHT_STRICT")
-
-
 def reference(model, *inputs):
     return type(model).__mro__[1].forward(model, *inputs)
 

@@ -96,11 +96,6 @@ def generated():
     return generate(SOURCE)
 
 
-@pytest.fixture
-def lenient(monkeypatch):
-    monkeypatch.delenv("FUSEWRIGHT_STRICT")
-
-
 def written(generated, code, dsl="cpp"):
     prepared = Prepared.model_construct(problem=Problem(source=SOURCE, dsl=dsl))
     return assemble(AssembleJob.model_construct(prepared=prepared, graph=generated.program.graph, code=code)).source

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from gpu_runner.compiler.frontend.training.adapters import example_of
 from gpu_runner.compiler.frontend.training.editing import recomputed, replace, saved
 from gpu_runner.compiler.ir.attention import WIDEST_HEAD
 
@@ -161,7 +162,7 @@ def _is_attention(first: Any, softmax: Any, nodes: list[fx.Node], matmuls: list[
 
 
 def _suits(operand: Tensor, width: Any, keys: Any) -> bool:
-    return operand.dtype in _FLOATS and 1 < _example(width) <= WIDEST_HEAD and _example(keys) > 1
+    return operand.dtype in _FLOATS and 1 < example_of(width) <= WIDEST_HEAD and example_of(keys) > 1
 
 
 def _recompute_cheap_inputs(inputs: Iterable[fx.Node]) -> None:
@@ -193,12 +194,7 @@ def _recompute_cheap_inputs(inputs: Iterable[fx.Node]) -> None:
 
 
 def _bytes(node: fx.Node) -> int:
-    return math.prod(map(_example, node.meta["val"].shape), start=int(node.meta["val"].itemsize))
-
-
-def _example(size: Any) -> int:
-    """Returns a size's value in the traced call. It adds no guard, since no result depends on the answer."""
-    return int((size.node.hint or 0) if isinstance(size, torch.SymInt) else size)
+    return math.prod(map(example_of, node.meta["val"].shape), start=int(node.meta["val"].itemsize))
 
 
 def _is_pointwise(node: Any) -> bool:
